@@ -1,0 +1,116 @@
+"""Finding objects and weights by the words that users give."""
+
+import difflib
+import fnmatch
+from collections.abc import Iterable
+
+from . import names
+from .checkpoint import Checkpoint, Node, Weight
+from .errors import KerasFileError
+
+
+def _suggest(word: str, candidates: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, set(candidates), n=3, cutoff=0.5)
+    if not nearest:
+        return "`summary()` lists what is there."
+    return f"Did you mean {' or '.join(map(repr, nearest))}?"
+
+
+def _text(word: object, what: str) -> str:
+    if isinstance(word, bool) or not isinstance(word, str | int):
+        raise KerasFileError(f"Expected {what} as a string. Received: {word!r}")
+    return str(word)
+
+
+def find_object(checkpoint: Checkpoint, word: str) -> str:
+    """The path of the one object with this full path, last segment or layer name."""
+    word, root = _text(word, "an object's path or name"), checkpoint.root
+    path = word.strip("/")
+    if path in ("", "vars") and "vars" not in root.children:
+        return ""
+    if "/" in word and root.get(path):
+        return path
+    found = [
+        place for place, node in root.walk() if word in (names.split(place)[1], node.name) and place
+    ]
+    if not found and word == root.name:
+        return ""
+    if len(found) == 1:
+        return found[0]
+    if found:
+        # A leading slash makes a top-level key a path rather than a bare word.
+        listed = ", ".join(repr(p if "/" in p else f"/{p}") for p in found[:10])
+        raise KerasFileError(
+            f"{checkpoint.label}: {word!r} is ambiguous. It is the key or the layer name of "
+            f"{listed}{' and more' if len(found) > 10 else ''}. Pass the full path."
+        )
+    known = (t for p, node in root.walk() for t in (p, names.split(p)[1], node.name) if t)
+    raise KerasFileError(f"{checkpoint.label}: object {word!r} not found. {_suggest(word, known)}")
+
+
+def find_layer(checkpoint: Checkpoint, word: str) -> str:
+    """As `find_object`, for an argument that is a layer's name before it is anything else."""
+    named = [path for path, node in checkpoint.root.walk() if node.name == word]
+    return named[0] if len(named) == 1 else find_object(checkpoint, word)
+
+
+def find_weight(checkpoint: Checkpoint, path: str, word: str | int) -> str:
+    """The key of an object's weight, given its key (`0`) or its name (`kernel`)."""
+    word, weights = _text(word, "a weight's name"), checkpoint.root[path].weights
+    if word in weights:
+        return word
+    found = [key for key, weight in weights.items() if weight.role == word]
+    if len(found) == 1:
+        return found[0]
+    listed = ", ".join(f"{k!r} ({w.role})" if w.role else repr(k) for k, w in weights.items())
+    inner = [p for p, node in checkpoint.root[path].walk(path) if node.weights and p != path]
+    held = f"It holds {listed}." if listed else "It has no weights of its own."
+    held += f" There are more under {inner[0]!r}." if inner else ""
+    raise KerasFileError(f"{checkpoint.label}: weight {word!r} not found in {path!r}. {held}")
+
+
+def find_weights(checkpoint: Checkpoint, word: str) -> dict[str, Weight]:
+    """One weight by its path or as `layer/kernel`, or else all the weights of an object."""
+    everything = checkpoint.root.all_weights()
+    if word in everything:
+        return {word: everything[word]}
+    try:
+        path = find_object(checkpoint, word)
+    except KerasFileError:
+        owner, key = names.split(word)
+        if not owner:
+            raise
+        path = find_object(checkpoint, owner)
+        path = names.join(path, find_weight(checkpoint, path, key))
+        return {path: everything[path]}
+    return checkpoint.root[path].all_weights(path)
+
+
+def select(checkpoint: Checkpoint, pattern: str | None) -> Node:
+    """The tree cut down to what a glob matches by path, key or layer name, with its parents."""
+    if pattern is None:
+        return checkpoint.root
+    glob = _text(pattern, "a pattern")
+
+    def matches(*texts: str | None) -> bool:
+        return any(text and (text == glob or fnmatch.fnmatchcase(text, glob)) for text in texts)
+
+    def cut(path: str, node: Node) -> Node | None:
+        if path and matches(path, names.split(path)[1], node.name):
+            return node
+        weights = {
+            key: weight
+            for key, weight in node.weights.items()
+            if matches(names.join(path, key), weight.role and names.join(path, weight.role))
+        }
+        children = {k: c for k, n in node.children.items() if (c := cut(names.join(path, k), n))}
+        if not weights and not children:
+            return None
+        return Node(weights, children, node.groups, name=node.name, layer=node.layer)
+
+    if (selected := cut("", checkpoint.root)) is None:
+        known = (t for path, node in checkpoint.root.walk() for t in (path, node.name) if t)
+        raise KerasFileError(
+            f"{checkpoint.label}: no path or layer name matches {glob!r}. {_suggest(glob, known)}"
+        )
+    return selected

@@ -1,0 +1,87 @@
+"""The result of a comparison."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from ..errors import KerasFileError
+from ..tensor import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One thing that `compare` found.
+
+    Attributes:
+        kind: A fixed word, such as `missing_object` or `shape`. docs/api.md lists them.
+        path: The object or weight, as the file has it or would have to have it.
+        message: What is wrong, in words.
+        fix: The call that would put it right.
+        layer: The layer's name, where it is known.
+        weight: The weight's name, such as `kernel`, where it is known.
+        saved_shape: The weight's shape in the file.
+        model_shape: The weight's shape in the model.
+    """
+
+    kind: str
+    path: str
+    message: str
+    fix: str = ""
+    layer: str | None = None
+    weight: str | None = None
+    saved_shape: Shape | None = None
+    model_shape: Shape | None = None
+
+    @property
+    def place(self) -> str:
+        known = [f"layer {self.layer!r}"] if self.layer else []
+        known += [self.weight] if self.weight else []
+        return (self.path or "the model") + (f" ({', '.join(known)})" if known else "")
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message}" + (f" Fix: {self.fix}" if self.fix else "")
+
+
+class Comparison(dict[str, Any]):
+    """What loading a file would do: a dict of `status`, `error_count` and `match_count`.
+
+    Attributes:
+        errors: Findings that make Keras raise, leave a weight out, or change the result.
+        misplaced: Weights that Keras would load, but into another layer.
+        warnings: Casts, and training state that will be skipped.
+        outlook: Whether `repair` can fix what was found, in words. Empty if `ok`.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        match_count: int,
+        errors: Iterable[Finding] = (),
+        misplaced: Iterable[Finding] = (),
+        warnings: Iterable[Finding] = (),
+    ) -> None:
+        self._source = source
+        self.errors, self.misplaced, self.warnings = list(errors), list(misplaced), list(warnings)
+        self.outlook = ""
+        status = "error" if self.errors else "success"
+        super().__init__(status=status, error_count=len(self.errors), match_count=match_count)
+
+    @property
+    def ok(self) -> bool:
+        """True when there are neither errors nor misplaced weights."""
+        return not self.errors and not self.misplaced
+
+    def raise_for_errors(self) -> None:
+        """Raise `KerasFileError`, with the findings, unless the comparison is `ok`."""
+        if not self.ok:
+            found = [*self.errors, *self.misplaced]
+            lines = [f"{self._source} does not fit the model:", *(f"  {f}" for f in found[:10])]
+            lines += [f"  ... and {len(found) - 10} more."] if found[10:] else []
+            raise KerasFileError("\n".join([*lines, self.outlook]).rstrip())
+
+    def _as_json(self) -> dict[str, Any]:
+        groups = {"errors": self.errors, "misplaced": self.misplaced, "warnings": self.warnings}
+        listed = {key: [dataclasses.asdict(f) for f in found] for key, found in groups.items()}
+        return {**self, "ok": self.ok, **listed, "outlook": self.outlook}

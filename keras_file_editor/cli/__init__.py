@@ -1,0 +1,66 @@
+"""The `keras-file-editor` command, a thin layer over `KerasFileEditor`."""
+
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import click
+
+from ..errors import KerasFileError, RepairError
+from ..names import printable
+from . import editing, reports
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="keras-file-editor")
+def command() -> None:
+    """Inspect, compare, edit and repair saved Keras models.
+
+    Exit codes: 0 fine, 1 a mismatch or a refused repair, 2 could not run.
+    """
+
+
+for _subcommand in (reports.summary, reports.compare, editing.edit, editing.convert):
+    command.add_command(_subcommand)
+
+
+def complain(label: str, message: object) -> None:
+    lines = map(printable, str(message).splitlines())
+    click.echo(click.style(f"{label}: ", fg="red", bold=True) + "\n".join(lines), err=True)
+
+
+def _show_warning(message: Any, *details: Any, **more: Any) -> None:
+    complain("warning", message)
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit code."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            code = command.main(arguments, "keras-file-editor", standalone_mode=False)
+        return code or 0
+    except click.ClickException as error:
+        error.show()
+    except click.Abort:
+        return 130
+    except KerasFileError as error:
+        complain("error", error)
+        return 1 if isinstance(error, RepairError) else 2
+    except OSError as error:
+        complain("error", f"{error.strerror}: {error.filename}" if error.filename else error)
+    return 2
+
+
+def main() -> NoReturn:
+    # Leaving by an exception lets a save in progress remove its temporary files.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(run())
+    except BrokenPipeError:
+        os._exit(0)

@@ -1,0 +1,97 @@
+"""What the commands share: the reference model, the output, and JSON."""
+
+import contextlib
+import importlib
+import importlib.util
+import io
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .. import reference
+from ..editor import KerasFileEditor
+from ..errors import KerasFileError
+
+file = click.argument("file")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+model = click.option(
+    "--model",
+    metavar="MODULE:FUNCTION|FILE",
+    help="The reference: a function that returns a built model, or another saved model.",
+)
+imports = click.option(
+    "--import",
+    "imports",
+    multiple=True,
+    metavar="MODULE",
+    help="Import a module or .py file whose classes the config names. Repeatable.",
+)
+
+
+def layout(function: Callable[..., Any]) -> Callable[..., Any]:
+    size = click.option("--max-shard-size", type=float, metavar="GB", help="The most in a shard.")
+    return click.option("--folder", is_flag=True, help="Write a model folder.")(size(function))
+
+
+def _import(name: str) -> Any:
+    reference.import_keras()  # Picks a backend before the user's code imports Keras.
+    is_file = name.endswith(".py")
+    sys.path.insert(0, str(Path(name).absolute().parent) if is_file else os.getcwd())
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            return importlib.import_module(Path(name).stem if is_file else name)
+    except Exception as error:
+        raise KerasFileError(f"Cannot import {name!r}: {type(error).__name__}: {error}") from None
+
+
+def _model(spec: str | None) -> Any:
+    if spec is None or os.path.exists(spec) or ":" not in spec:
+        return spec
+    module, _, name = spec.rpartition(":")
+    found = getattr(_import(module), name, None)
+    if found is None:
+        raise KerasFileError(f"--model: {module!r} has no {name!r}. Expected MODULE:FUNCTION.")
+    if isinstance(found, reference.import_keras().Layer):
+        return found
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            built = found()
+    except Exception as error:
+        raise KerasFileError(f"--model: {spec} raised {type(error).__name__}: {error}") from None
+    if built is None:
+        raise KerasFileError(f"--model: {spec} returned None. Expected a built Keras model.")
+    return built
+
+
+def open_editor(
+    path: str, spec: str | None = None, modules: tuple[str, ...] = ()
+) -> KerasFileEditor:
+    editor = KerasFileEditor(path)  # First, so that a wrong path fails before Keras starts.
+    for module in map(_import, modules):
+        own = {
+            k: v for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+        }
+        editor._custom_objects |= own
+    editor._model = _model(spec)
+    return editor
+
+
+def save(editor: KerasFileEditor, output: str, folder: bool, max_shard_size: float | None) -> None:
+    zipped = not (folder or output.endswith(("/", os.sep)))
+    editor.save(output, reference_model=editor._model, zipped=zipped, max_shard_size=max_shard_size)
+
+
+@contextlib.contextmanager
+def quiet(enabled: bool) -> Iterator[None]:
+    """Hold back a printed report, where JSON takes its place."""
+    with contextlib.redirect_stdout(io.StringIO() if enabled else sys.stdout):
+        yield
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))

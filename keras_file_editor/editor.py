@@ -1,0 +1,434 @@
+"""`KerasFileEditor`, the front of the package."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Self
+
+from . import addressing, edits, formats, judging, references, saving
+from .analysis.findings import Comparison
+from .checkpoint import Checkpoint
+from .errors import KerasFileError, warn
+from .formats.hdf5_read import plain
+from .formats.source import Files
+from .references import Reference
+from .session import Session, as_json, nested_edits
+from .tensor import Tensor, as_dtype, as_tensor
+from .views import comparison as comparison_view
+from .views import summary as summary_view
+
+FilePath = str | os.PathLike[str]
+
+
+class KerasFileEditor:
+    """Inspects, compares, edits and repairs a saved Keras model.
+
+    Opening reads only the file's structure and does not import Keras. Edits change the editor's
+    view, and nothing on disk, until `save`. An object is named by its full path
+    (`layers/dense_1`), its last segment (`dense_1`) or its layer name.
+
+    Args:
+        filepath: The checkpoint. Its format is recognised by its content.
+        reference_model: The model to use wherever a method is given none. Wherever a model is
+            taken, the path of a saved model or another editor will do too.
+        custom_objects: Classes and functions that the file's config names, by name.
+
+    Example:
+        >>> editor = KerasFileEditor("model.keras")
+        >>> editor.compare(model)
+        >>> editor.rename_object("layers/dense_1", "dense_2")
+        >>> editor.save("fixed.keras")
+    """
+
+    def __init__(
+        self,
+        filepath: FilePath,
+        reference_model: Any = None,
+        *,
+        custom_objects: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.filepath = filepath
+        self._files = Files()
+        self._session = Session(formats.read(_path(filepath), self._files))
+        self._model = reference_model
+        self._custom_objects = dict(custom_objects or {})
+        self._compared: list[Any] = []
+        self._weights: tuple[Checkpoint, Mapping[str, Tensor]] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"KerasFileEditor({os.fspath(self.filepath)!r})"
+
+    def close(self) -> None:
+        """Release the file. Its tensors can no longer be read, and unsaved edits are lost."""
+        self._files.close()
+
+    # Read
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """The model's config, or None. Changes to it are edits, and are saved."""
+        return self._session.document("config")
+
+    @config.setter
+    def config(self, value: dict[str, Any] | None) -> None:
+        self._session.record(edits.SetConfig(None if value is None else as_json(value, "config")))
+
+    @property
+    def metadata(self) -> dict[str, Any] | None:
+        """The Keras version and the date of saving, or None. Changes to it are saved."""
+        return self._session.document("metadata")
+
+    @property
+    def object_metadata(self) -> dict[str, dict[str, Any]]:
+        """A copy of each object's attributes, such as `{"/layers/dense": {"name": "head"}}`."""
+        found = {}
+        for path, node in self._view.root.walk():
+            attributes = {**node.groups.get("", {}), **node.groups.get("vars", {})}
+            attributes |= {"name": node.name} if node.name else {}
+            if attributes:
+                found[f"/{path or 'vars'}"] = {k: plain(value) for k, value in attributes.items()}
+        return found
+
+    @property
+    def weights(self) -> Mapping[str, Tensor]:
+        """Every tensor by path, such as `layers/dense/0`. Read-only and lazy."""
+        view = self._view
+        if self._weights is None or self._weights[0] is not view:
+            tensors = {path: weight.tensor for path, weight in view.root.all_weights().items()}
+            self._weights = view, MappingProxyType(tensors)
+        return self._weights[1]
+
+    @property
+    def weights_dict(self) -> dict[str, Any]:
+        """The tensors as nested dicts. Setting or deleting an entry is an edit, and is saved."""
+        return self._session.weights_dict()
+
+    # Show
+
+    def summary(
+        self,
+        pattern: str | None = None,
+        *,
+        depth: int | None = None,
+        print_fn: Callable[[str], object] | None = None,
+    ) -> None:
+        """Print the file's objects and weights as a tree, with totals.
+
+        Args:
+            pattern: A glob over paths and layer names, such as `"*attention*"`.
+            depth: How many levels of layers to show. 1 lists the top-level layers.
+            print_fn: Called with each line, in place of `print`.
+        """
+        for line in summary_view.lines(summary_view.summarize(self._view, pattern, depth)):
+            (print_fn or print)(line)
+
+    # Judge
+
+    def compare(self, reference_model: Any = None, *, strict: bool = False) -> Comparison:
+        """Print and return what loading the edited view would do. Nothing is loaded or changed.
+
+        Args:
+            reference_model: The model to load into. With none here or in the constructor, the
+                file's own is built from its config, which answers "will `load_model` work?".
+            strict: Count warnings as errors.
+
+        Returns:
+            A `Comparison`.
+
+        Example:
+            >>> editor.compare(model).raise_for_errors()
+        """
+        given = self._model if reference_model is None else reference_model
+        if given is None:
+            result = judging.against_config(self._view, self._custom_objects, strict=strict)
+            question = f"Comparing {self._view.label} with the model in its own config."
+        else:
+            model = self._reference(given)
+            result = judging.against_model(self._view, model, strict=strict)
+            question = f"Comparing {self._view.label} with the model {model.model.name!r}."
+            self._compared = [*(other for other in self._compared if other is not given), given]
+        print("\n".join(comparison_view.lines(result, question)))
+        return result
+
+    # Edit
+
+    def add_object(self, object_path: str, weights: Mapping[Any, Any]) -> None:
+        """Add an object. One that is already at the path is replaced, with a warning.
+
+        Args:
+            object_path: Its full path. Missing parents are made.
+            weights: Arrays by key (`"0"`, `"1"`, ...), and dicts of the same for its sublayers.
+
+        Example:
+            >>> editor.add_object("layers/dense_1", {"0": kernel, "1": bias})
+        """
+        path = _text(object_path).strip("/")
+        replaces = bool(path) and self._view.root.get(path) is not None
+        step = list(nested_edits(path, _dict(weights)))
+        if replaces:
+            warn(f"{self._view.label}: `add_object` replaces the object at {path!r}.")
+        self._session.record(*step)
+
+    def add_weights(self, object_name: str, weights: Mapping[Any, Any]) -> None:
+        """Add weights to an object, replacing any under the same keys.
+
+        Args:
+            object_name: The object.
+            weights: Arrays by key.
+        """
+        tensors = {str(key): as_tensor(value) for key, value in _dict(weights).items()}
+        self._session.record(edits.AddWeights(self._find(object_name), tensors))
+
+    def rename_object(self, object_name: str, new_name: str) -> None:
+        """Give an object another key under the same parent.
+
+        Args:
+            object_name: The object.
+            new_name: Its new last segment, which must be free.
+        """
+        self._session.record(edits.RenameObject(self._find(object_name), _text(new_name)))
+
+    def rename_weight(self, object_name: str, weight_name: str, new_name: str) -> None:
+        """Give a weight another key.
+
+        Args:
+            object_name: The object.
+            weight_name: The weight's key (`"1"`) or, where it is known, its name (`"bias"`).
+            new_name: Its new key, which must be free.
+        """
+        place = self._find_weight(object_name, weight_name)
+        self._session.record(edits.RenameWeight(*place, str(new_name)))
+
+    def delete_object(self, object_name: str) -> None:
+        """Remove an object with all that it holds.
+
+        Args:
+            object_name: The object.
+        """
+        self._session.record(edits.DeleteObject(self._find(object_name)))
+
+    def delete_weight(self, object_name: str, weight_name: str) -> None:
+        """Remove one weight. The others keep their keys.
+
+        Args:
+            object_name: The object.
+            weight_name: The weight's key or name.
+        """
+        self._session.record(edits.DeleteWeight(*self._find_weight(object_name, weight_name)))
+
+    def move_object(self, object_name: str, new_path: str) -> None:
+        """Move an object anywhere in the tree.
+
+        Args:
+            object_name: The object.
+            new_path: Its new full path, which must be free. Missing parents are made.
+        """
+        self._session.record(edits.MoveObject(self._find(object_name), _text(new_path).strip("/")))
+
+    def copy_object(self, object_name: str, new_path: str, *, source: Any = None) -> None:
+        """Copy an object, with its assets but without its layer name.
+
+        Args:
+            object_name: The object.
+            new_path: The copy's full path, which must be free.
+            source: Where to copy from, if not this file: a path, an editor or a model.
+
+        Example:
+            >>> editor.copy_object("backbone", "layers/functional", source="pretrained.keras")
+        """
+        new_path = _text(new_path).strip("/")
+        if source is None or source is self:
+            return self._session.record(edits.CopyObject(self._find(object_name), new_path))
+        other = self._other(source)
+        path = addressing.find_object(other, object_name)
+        content = edits.Subtree(references.detached(other.root[path], self._files))
+        self._session.record(edits.ImportObject(path, new_path, other.label, content))
+
+    def replace_weight(self, object_name: str, weight_name: str, value: Any) -> None:
+        """Give a weight new values, keeping its shape and dtype.
+
+        Args:
+            object_name: The object.
+            weight_name: The weight's key or name.
+            value: An array of the same shape.
+        """
+        place = self._find_weight(object_name, weight_name)
+        self._session.record(edits.ReplaceWeight(*place, as_tensor(value)))
+
+    def resize_weight(
+        self, object_name: str, weight_name: str, shape: Sequence[int], *, fill: float = 0
+    ) -> None:
+        """Crop or pad a weight at the end of each axis; an LSTM's or GRU's gate by gate.
+
+        Args:
+            object_name: The object.
+            weight_name: The weight's key or name.
+            shape: The new shape, of the same rank.
+            fill: The value of the new elements.
+
+        Example:
+            >>> editor.resize_weight("embedding", "0", (50_000, 64))
+        """
+        try:
+            sizes, fill = tuple(map(operator.index, shape)), float(fill)
+        except (TypeError, ValueError):
+            raise KerasFileError(
+                f"Expected a tuple of sizes and a number. Received: shape={shape!r}, fill={fill!r}"
+            ) from None
+        place = self._find_weight(object_name, weight_name)
+        self._session.record(edits.ResizeWeight(*place, sizes, fill))
+
+    def cast(self, dtype: Any, pattern: str | None = None) -> None:
+        """Store floating-point weights in another precision.
+
+        Integers and quantized layers are left alone, and so is optimizer state unless the pattern
+        matches nothing else. Keras casts the values to the model's dtype when it loads them.
+
+        Args:
+            dtype: `"float16"`, `"bfloat16"`, `"float32"` or `"float64"`.
+            pattern: A glob over paths and layer names. By default, every model weight.
+        """
+        self._session.record(edits.Cast(as_dtype(dtype).name, pattern))
+
+    def strip_optimizer(self) -> None:
+        """Remove all optimizer and metric state. The compile settings stay."""
+        self._session.record(edits.StripOptimizer())
+
+    def rename_layer(self, layer_name: str, new_name: str) -> None:
+        """Change a layer's Keras name, in the config too. Its path stays.
+
+        Args:
+            layer_name: The layer.
+            new_name: A name that no other layer of the same model has.
+        """
+        path = addressing.find_layer(self._view, layer_name)
+        self._session.record(edits.RenameLayer(path, _text(new_name)))
+
+    # Finish
+
+    @property
+    def history(self) -> list[edits.Edit]:
+        """The edits so far, oldest first."""
+        return self._session.history()
+
+    def undo(self) -> None:
+        """Take back the latest call that edited the view."""
+        self._session.undo()
+
+    def load_into(self, model: Any) -> None:
+        """Load the edited view into a model, assets included, with no file in between.
+
+        It compares first. If that is not `ok`, it raises and the model is untouched.
+
+        Args:
+            model: A built Keras model.
+        """
+        if isinstance(model, str | os.PathLike | KerasFileEditor):
+            raise KerasFileError(f"Expected a Keras model to load into. Received: {model!r}")
+        described = self._reference(model)
+        judging.against_model(self._view, described).raise_for_errors()
+        judging.load_into(self._view, described)
+
+    def save(
+        self,
+        filepath: FilePath,
+        *,
+        reference_model: Any = None,
+        zipped: bool = True,
+        max_shard_size: float | None = None,
+    ) -> None:
+        """Write the edited view. The target is at all times the old file or the new one.
+
+        Args:
+            filepath: A name that ends in `.keras`, `.weights.h5` or `.weights.json`, or a folder.
+                It may be the file that was opened.
+            reference_model: The model that the weights now fit. If the edits changed which
+                weights exist, or there is no config, a `.keras` or a folder gets its config.
+            zipped: False writes a folder.
+            max_shard_size: The most GB in a shard, for `.weights.json` or a folder.
+
+        Example:
+            >>> editor.save("fixed.keras", reference_model=model)
+        """
+        saving.save(
+            self._view,
+            _path(filepath),
+            self._files,
+            lambda: self._fitting_model(reference_model),
+            model_is_given=reference_model is not None,
+            zipped=zipped,
+            max_shard_size=max_shard_size,
+        )
+
+    def resave_weights(self, filepath: FilePath) -> None:
+        """The same as `save(filepath)`, under the name that Keras's editor also has."""
+        self.save(filepath)
+
+    @property
+    def _view(self) -> Checkpoint:
+        return self._session.view
+
+    def _find(self, object_name: str) -> str:
+        return addressing.find_object(self._view, object_name)
+
+    def _find_weight(self, object_name: str, weight_name: str) -> tuple[str, str]:
+        path = self._find(object_name)
+        return path, addressing.find_weight(self._view, path, weight_name)
+
+    def _other(self, source: Any) -> Checkpoint:
+        if isinstance(source, KerasFileEditor):
+            return source._view
+        if isinstance(source, str | os.PathLike):
+            return formats.read(_path(source), self._files)
+        return self._reference(source).checkpoint
+
+    def _reference(self, given: Any) -> Reference:
+        if isinstance(given, str | os.PathLike | KerasFileEditor):
+            return references.of_file(self._other(given), self._custom_objects)
+        return references.of_model(given, self._custom_objects)
+
+    def _fitting_model(self, given: Any) -> Reference | None:
+        """The model given to `save`, else the constructor's, else the only compared one to fit."""
+        if given is not None:
+            model = self._reference(given)
+            judging.against_model(self._view, model).raise_for_errors()
+            return model
+        for candidates in ([self._model], self._compared):
+            models = (self._reference(model) for model in candidates if model is not None)
+            fitting = [model for model in models if judging.against_model(self._view, model).ok]
+            if len(fitting) == 1:
+                return fitting[0]
+        return None
+
+
+def _path(filepath: FilePath) -> Path:
+    if not isinstance(filepath, str | os.PathLike) or not os.fspath(filepath):
+        raise KerasFileError(f"Expected a path. Received: {filepath!r}")
+    if "://" in str(filepath):
+        raise KerasFileError(f"{filepath}: only local files can be used. Download it first.")
+    return Path(filepath).expanduser()
+
+
+def _text(name: Any) -> str:
+    if not isinstance(name, str):
+        raise KerasFileError(f"Expected a name or a path as a string. Received: {name!r}")
+    return name
+
+
+def _dict(weights: Any) -> Mapping[Any, Any]:
+    if not isinstance(weights, Mapping):
+        raise KerasFileError(
+            "Expected `weights` as a dict of arrays by key, such as {'0': kernel, '1': bias}. "
+            f"Received: {type(weights).__name__}"
+        )
+    return weights

@@ -1,0 +1,150 @@
+"""Bytes to checkpoints and back. Reading goes by content, writing by the target's name."""
+
+from __future__ import annotations
+
+import errno
+from dataclasses import replace
+from pathlib import Path
+
+from .. import limits
+from ..checkpoint import Checkpoint
+from ..errors import KerasFileError, warn
+from . import archive, atomic, bundle, detect, folder, shards, weights
+from .hdf5_read import list_hdf5
+from .hdf5_write import Hdf5Image
+from .source import Files, Window
+
+SUFFIXES = {
+    "keras": (".keras",),
+    "weights": (".weights.h5",),
+    "sharded": (".weights.json",),
+    "legacy": (".h5", ".hdf5"),
+}
+
+
+def _named_format(name: str) -> str | None:
+    return next((kind for kind, suffixes in SUFFIXES.items() if name.endswith(suffixes)), None)
+
+
+def _read_index(window: Window, files: Files) -> Checkpoint:
+    limits.check(window.size, limits.JSON_BYTES, "The size of the index in bytes")
+    index = limits.parse_json(window.read(0, window.size), "It")
+    if isinstance(index, dict) and "class_name" in index:
+        raise KerasFileError(
+            "It is a model's config, with no weights. Open the file that has them."
+        )
+    beside = window.file.path.parent
+    root, shard_bytes = shards.read(
+        index, lambda name: files.open(beside / name) if (beside / name).is_file() else None
+    )
+    return Checkpoint(root, format="sharded", details={"shard_bytes": shard_bytes, "index": index})
+
+
+def _read_folder(path: Path, files: Files) -> Checkpoint:
+    if folder.holds_model(path):
+        return folder.read(path, files)
+    if len(indexes := list(path.glob("*.weights.json"))) == 1:
+        return _read_index(files.open(indexes[0]), files)
+    inside = sorted(p.name for p in path.iterdir() if _named_format(p.name))
+    advice = f" Open one file in it, such as {inside[0]!r}." if inside else ""
+    raise KerasFileError(f"It is a folder without {bundle.WEIGHTS}, not a format we read.{advice}")
+
+
+def _read_file(path: Path, files: Files) -> Checkpoint:
+    if not path.is_file():
+        raise KerasFileError("It is a pipe or a device. Save it to a file first.")
+    window = files.open(path)
+    kind = detect.kind_of(window)
+    if kind == "zip":
+        checkpoint = archive.read(window, files)
+    elif kind == "json":
+        checkpoint = _read_index(window, files)
+    elif kind == "hdf5":
+        checkpoint = Checkpoint(weights.to_tree(list_hdf5(window)), format="weights")
+    else:
+        raise detect.unreadable()
+    if _named_format(path.name) != checkpoint.format:
+        wrong = f"its content needs a name that ends in {SUFFIXES[checkpoint.format][0]}"
+        checkpoint = replace(checkpoint, packaging=(*checkpoint.packaging, wrong))
+    return checkpoint
+
+
+def read(path: Path, files: Files) -> Checkpoint:
+    """Open a checkpoint, reading only its structure. `files` keeps what stays open."""
+    if not path.exists():
+        message = "No such file or folder"
+        if path.name and atomic.previous_name(path).is_dir():
+            message = f"A save was interrupted. Rename {atomic.previous_name(path)} back to"
+        raise FileNotFoundError(errno.ENOENT, message, str(path))
+    try:
+        checkpoint = _read_folder(path, files) if path.is_dir() else _read_file(path, files)
+    except BaseException as error:
+        files.close()
+        if isinstance(error, KerasFileError) and not str(error).startswith(str(path)):
+            raise KerasFileError(f"{path}: {error}") from None
+        raise
+    return replace(checkpoint, path=path).rebased()
+
+
+def target_format(target: Path, zipped: bool, max_shard_size: float | None) -> str:
+    kind = _named_format(target.name.lower())
+    if not zipped:
+        if kind:
+            raise KerasFileError(f"{target}: with `zipped=False`, give the name of a folder.")
+        kind = "folder"
+    if kind is None:
+        raise KerasFileError(
+            f"{target}: expected a name that ends in `.keras`, `.weights.h5` or `.weights.json`, "
+            "or `zipped=False` for a folder."
+        )
+    if max_shard_size is not None:
+        if kind not in ("sharded", "folder"):
+            raise KerasFileError(
+                f"{target}: `max_shard_size` needs a `.weights.json` name or a folder."
+            )
+        if not isinstance(max_shard_size, int | float) or not 0 < max_shard_size < float("inf"):
+            raise KerasFileError(
+                f"Expected `max_shard_size` in GB, above zero. Received: {max_shard_size!r}"
+            )
+    if kind != "folder" and target.is_dir():
+        raise KerasFileError(f"{target} is a folder. Choose another name for the file.")
+    if not target.absolute().parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder to save in", str(target.parent))
+    return kind
+
+
+def write(checkpoint: Checkpoint, target: Path, kind: str, max_shard_size: float | None) -> None:
+    shard_bytes = checkpoint.details.get("shard_bytes")
+    if max_shard_size is not None:
+        shard_bytes = int(max_shard_size * 1024**3)
+    if kind in ("keras", "folder"):
+        return _write_whole_model(checkpoint, target, kind, shard_bytes, max_shard_size is not None)
+    members = [name for name in checkpoint.members if not name.startswith("__MACOSX/")]
+    if left_out := [*bundle.assets(checkpoint.root), *members]:
+        warn(
+            f"{target} cannot hold assets such as a vocabulary, or other files: {left_out[0]!r}"
+            + (f" and {len(left_out) - 1} more are" if left_out[1:] else " is")
+            + " left out. Save as `.keras` to keep everything."
+        )
+    if kind == "sharded":
+        size = shards.DEFAULT_SHARD_BYTES if shard_bytes is None else shard_bytes
+        return shards.write(checkpoint.root, target, size, checkpoint.details.get("index", {}))
+    with atomic.replacing(target) as handle:
+        handle.writelines(Hdf5Image(weights.to_listing(checkpoint.root)).chunks())
+
+
+def _write_whole_model(
+    checkpoint: Checkpoint, target: Path, kind: str, shard_bytes: int | None, asked_to_shard: bool
+) -> None:
+    if kind == "keras":
+        return archive.write(checkpoint, target)
+    is_preset = checkpoint.metadata is not None and any(
+        key in checkpoint.metadata.value for key in ("keras_hub_version", "keras_nlp_version")
+    )
+    if asked_to_shard and not is_preset:
+        warn(
+            f"{target} gets sharded weights, which `load_model` does not read. Load them with "
+            f"`model.load_weights('{target / bundle.INDEX}')`."
+        )
+    sharded = asked_to_shard or checkpoint.format == "folder"
+    folder.write(checkpoint, target, shard_bytes if sharded else None)

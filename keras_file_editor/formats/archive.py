@@ -1,0 +1,137 @@
+"""The `.keras` zip archive."""
+
+from __future__ import annotations
+
+import re
+import stat
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from .. import limits, names
+from ..checkpoint import Blob, Checkpoint
+from ..errors import KerasFileError
+from . import atomic, bundle
+from .detect import unreadable
+from .source import COPY_BYTES, Files, Window
+
+_ZIP_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError),
+    *(NotImplementedError, ValueError, OverflowError),
+)
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+
+class _Compressed:
+    def __init__(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, path: Path) -> None:
+        self._archive, self._info, self._path, self.size = archive, info, path, info.file_size
+
+    def chunks(self) -> Iterator[bytes]:
+        try:
+            with self._archive.open(self._info) as member:
+                while chunk := member.read(COPY_BYTES):
+                    yield chunk
+        except KerasFileError:
+            raise
+        except _ZIP_ERRORS as error:
+            raise KerasFileError(
+                f"{self._path}: {self._info.filename!r} is damaged ({error}). Get a new copy."
+            ) from None
+
+
+def _safe_name(info: zipfile.ZipInfo) -> str:
+    name = info.filename.replace("\\", "/")
+    keys = [key for key in name.split("/") if key not in ("", ".")]
+    if re.match(r"/|[A-Za-z]:", name) or ".." in keys or stat.S_ISLNK(info.external_attr >> 16):
+        raise KerasFileError(
+            f"Its member {info.filename!r} points outside the archive, so the file is refused."
+        )
+    if info.flag_bits & 1:
+        raise KerasFileError(f"Its member {name!r} is encrypted. Unpack it and open the folder.")
+    return "/".join(keys) + ("/" if name.endswith("/") else "")
+
+
+def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, whole: Window) -> Blob:
+    if info.compress_type == zipfile.ZIP_DEFLATED:
+        return _Compressed(archive, info, whole.file.path)
+    if info.compress_type != zipfile.ZIP_STORED:
+        raise KerasFileError(
+            f"Its member {info.filename!r} is neither stored nor deflated. Unpack the archive "
+            "and open the folder."
+        )
+    magic, *lengths = _LOCAL_HEADER.unpack(whole.read(info.header_offset, _LOCAL_HEADER.size))
+    start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+    if magic != b"PK\x03\x04" or start + info.file_size > whole.size:
+        raise zipfile.BadZipFile(f"{info.filename!r} is not where the directory says")
+    return Window(whole.file, start, info.file_size, crc=info.CRC, member=info.filename)
+
+
+def _members(whole: Window) -> dict[str, Blob]:
+    members: dict[str, Blob] = {}
+    try:
+        archive = zipfile.ZipFile(whole.as_file())
+        limits.check(len(archive.infolist()), limits.ENTRIES, "The number of archive members")
+        declared = sum(info.file_size for info in archive.infolist())
+        limits.check_expansion(declared, whole.size, "The archive")
+        for info in archive.infolist():
+            if (name := _safe_name(info)) in members:
+                raise KerasFileError(f"It holds {name!r} twice, so which one counts is unclear.")
+            if name.strip("/"):
+                members[name] = _member(archive, info, whole)
+    except KerasFileError:
+        raise
+    except _ZIP_ERRORS as error:
+        raise KerasFileError(
+            f"The zip archive is truncated or damaged ({error}). Copy or download it again."
+        ) from None
+    return members
+
+
+def _model_folder(members: dict[str, Blob]) -> str:
+    """The folder inside the archive that holds the model: none, unless it was zipped by hand."""
+    found = {p for p, key in map(names.split, members) if key in (bundle.WEIGHTS, bundle.INDEX)}
+    if len(found) > 1 and "" not in found:
+        raise KerasFileError(f"It holds several models: {sorted(found)}. Unpack it and open one.")
+    if not found and any(name.endswith("data.pkl") for name in members):
+        raise unreadable("a PyTorch file")
+    if inner := [name for name in members if not found and name.endswith((".keras", ".h5"))]:
+        raise unreadable(f"a zip archive around {inner[0]!r}. Unpack it first")
+    return min(found, default="")
+
+
+def read(whole: Window, files: Files) -> Checkpoint:
+    members = _members(whole)
+    if folder := _model_folder(members):
+        members = {name.removeprefix(f"{folder}/"): blob for name, blob in members.items()}
+    parents = {parent for name in members for parent in names.ancestors(names.split(name)[0])[:99]}
+    filled = {parent for name in members if (parent := names.split(name.rstrip("/"))[0])}
+    members = {n: b for n, b in members.items() if n and not (n[-1] == "/" and n[:-1] in filled)}
+    if clash := parents & members.keys():
+        raise KerasFileError(f"Its member {min(clash)!r} is both a file and a folder.")
+
+    def window_of(name: str) -> Window:
+        if isinstance(member := members[name], Window):
+            return member
+        # HDF5 needs random access, which a deflated member does not give.
+        spool = tempfile.TemporaryFile()  # noqa: SIM115  (`files` closes it)
+        spool.writelines(member.chunks())
+        spool.flush()
+        return files.open(whole.file.path, spool)
+
+    packaging = (f"the model is inside the folder {folder!r} of the archive",) if folder else ()
+    return replace(bundle.read(members, window_of), format="keras", packaging=packaging)
+
+
+def write(checkpoint: Checkpoint, target: Path) -> None:
+    with atomic.replacing(target) as handle, zipfile.ZipFile(handle, "w") as archive:
+        for name, blob in bundle.files(checkpoint):
+            info = zipfile.ZipInfo(name)
+            info.file_size = blob.size  # From this, zipfile knows when it needs zip64.
+            info.external_attr = (0o40755 if name.endswith("/") else 0o100644) << 16
+            with archive.open(info, "w") as member:
+                for chunk in blob.chunks():
+                    member.write(chunk)

@@ -1,0 +1,141 @@
+"""Sharded weights: a JSON index, and HDF5 files that share out the tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .. import limits, names
+from ..checkpoint import Blob, MemoryBlob, Node
+from ..errors import KerasFileError
+from . import atomic, weights
+from .detect import require_hdf5
+from .hdf5_read import Listing, list_hdf5
+from .hdf5_write import Hdf5Image
+from .source import Window
+
+DEFAULT_SHARD_BYTES = 5 << 30  # Keras's default.
+
+
+def _weight_map(index: Any) -> dict[str, list[str]]:
+    listed = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(listed, dict):
+        raise KerasFileError("It is JSON, but not a format we read: it has no `weight_map`.")
+    found = {}
+    for group, files in listed.items():
+        files = [files] if isinstance(files, str) else files
+        if not isinstance(files, list) or not all(isinstance(name, str) for name in files):
+            raise KerasFileError(f"The index gives {files!r} for {group!r}. Expected file names.")
+        for name in files:
+            if name in ("", ".", "..") or re.search(r"[/\\:\x00\ud800-\udfff]", name):
+                raise KerasFileError(
+                    f"The index names the shard {name!r}, which points outside its folder."
+                )
+        found[group.replace("\\", "/").strip("/")] = files
+    return found
+
+
+def shard_names(index: Any) -> list[str]:
+    return sorted({name for files in _weight_map(index).values() for name in files})
+
+
+def read(index: Any, open_shard: Callable[[str], Window | None]) -> tuple[Node, int]:
+    """The tree, and the most bytes of tensors in one shard."""
+    merged, holders, largest = Listing(), set(), 0
+    for name in shard_names(index):
+        if (window := open_shard(name)) is None:
+            raise KerasFileError(f"The shard {name!r} is missing. Put it beside the index.")
+        try:
+            require_hdf5(window)
+            listing = list_hdf5(window)
+        except KerasFileError as error:
+            raise KerasFileError(f"In the shard {name!r}: {error}") from None
+        if twice := listing.datasets.keys() & merged.datasets.keys():
+            raise KerasFileError(
+                f"{min(twice)!r} is in {name!r} and in another shard, so the shards come from "
+                "different saves. Get the whole set again."
+            )
+        merged.datasets.update(listing.datasets)
+        for path, attributes in listing.groups.items():
+            merged.groups[path] = {**attributes, **merged.groups.get(path, {})}
+            holders.add((path, name))
+        limits.check(len(merged.datasets), limits.ENTRIES, "The number of HDF5 objects")
+        largest = max(largest, sum(w.tensor.nbytes for w in listing.datasets.values()))
+    for group, files in _weight_map(index).items():
+        if absent := [name for name in files if (group, name) not in holders]:
+            raise KerasFileError(
+                f"The index puts {group!r} in {absent[0]!r}, which does not hold it. The index "
+                "and the shards come from different saves: get the whole set again."
+            )
+    return weights.to_tree(merged), largest
+
+
+def _base(index_name: str) -> str:
+    return Path(index_name).stem.replace(".weights", "")
+
+
+def _shard_name(index_name: str, number: int) -> str:
+    return f"{_base(index_name)}_{number:05}.weights.h5"
+
+
+def is_shard_name(index_name: str, name: str) -> bool:
+    return bool(re.fullmatch(re.escape(_base(index_name)) + r"_\d{5,}\.weights\.h5", name))
+
+
+def _share_out(root: Node, shard_bytes: int) -> list[Listing]:
+    whole = weights.to_listing(root)
+    shards, used = [Listing()], 0
+    for path, weight in whole.datasets.items():
+        if used and used + weight.tensor.nbytes > shard_bytes:
+            shards, used = [*shards, Listing()], 0
+        shards[-1].datasets[path] = weight
+        for group in names.ancestors(names.split(path)[0]):
+            shards[-1].groups[group] = whole.groups.get(group, {})
+        used += weight.tensor.nbytes
+    placed = {group for shard in shards for group in shard.groups}
+    shards[0].groups.update({k: v for k, v in whole.groups.items() if k not in placed})
+    return shards
+
+
+def files(
+    root: Node, index_name: str, shard_bytes: int, extra: dict[str, Any], first: int = 0
+) -> Iterator[tuple[str, Blob]]:
+    """The shards, numbered from `first`, and last the index, which keeps the keys of `extra`."""
+    weight_map: dict[str, list[str]] = {}
+    total = 0
+    for number, shard in enumerate(_share_out(root, shard_bytes), first):
+        name = _shard_name(index_name, number)
+        holding = (re.sub(r"(/vars)/.*", r"\1", f"/{names.split(p)[0]}") for p in shard.datasets)
+        for group in dict.fromkeys(holding) or ["/"]:
+            weight_map.setdefault(group, []).append(name)
+        total += sum(weight.tensor.nbytes for weight in shard.datasets.values())
+        yield name, Hdf5Image(shard)
+    metadata = extra["metadata"] if isinstance(extra.get("metadata"), dict) else {}
+    index = {**extra, "metadata": {**metadata, "total_size": total}, "weight_map": weight_map}
+    yield index_name, MemoryBlob(json.dumps(index, indent=4).encode())
+
+
+def write(root: Node, target: Path, shard_bytes: int, extra: dict[str, Any]) -> None:
+    folder, old = target.parent, []
+    with contextlib.suppress(OSError, KerasFileError):
+        old = shard_names(limits.parse_json(target.read_bytes(), target.name))
+    taken = [path.name for path in folder.iterdir() if is_shard_name(target.name, path.name)]
+    first = max((int(name.split("_")[-1].split(".")[0]) + 1 for name in taken), default=0)
+    # Keras opens shard 0 before it looks at the index, so an empty one stands in for it.
+    opener = folder / _shard_name(target.name, 0)
+    empty: list[tuple[str, Blob]] = [(opener.name, Hdf5Image(Listing()))]
+    needed = empty if first and not opener.exists() else []
+    new = files(root, target.name, shard_bytes, extra, first)
+    atomic.write_files(folder, itertools.chain(needed, new))
+    with contextlib.suppress(OSError):  # The new set is whole; this only frees space.
+        # Shards under another base name belong to the index that this one was copied from.
+        for name in old:
+            if name != opener.name and is_shard_name(target.name, name):
+                (folder / name).unlink(missing_ok=True)
+        if first and opener.name in old:
+            atomic.write_files(folder, empty)

@@ -1,0 +1,214 @@
+"""Open files that lazy tensors read from, and the checks that their bytes are still right."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from ..errors import KerasFileError
+from ..tensor import Shape, Tensor, leaves
+
+COPY_BYTES = 1 << 20
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class OpenFile:
+    """A file held open, so that it stays readable after a save has replaced it."""
+
+    def __init__(self, path: Path, handle: BinaryIO | None = None) -> None:
+        self.path = path
+        self._handle: Any = handle or io.FileIO(path)
+        self._lock = threading.Lock()
+        self._stamp = _stamp(os.fstat(self._handle.fileno()))
+        self._location = None if handle else path.absolute()
+        self._stamp_at_location = self._stamp
+        self.size = self._stamp[2]
+        self.users: weakref.WeakSet[Files] = weakref.WeakSet()
+        self.close = weakref.finalize(self, self._handle.close)
+
+    def read_into(self, offset: int, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        with self._lock:
+            if self._handle.closed:
+                raise KerasFileError(f"{self.path}: its editor is closed. Open the file again.")
+            self._handle.seek(offset)
+            done = 0
+            while done < len(view) and (count := self._handle.readinto(view[done:])):
+                done += count
+            if _stamp(os.fstat(self._handle.fileno())) != self._stamp:
+                raise self._changed()
+        return done
+
+    def _changed(self) -> KerasFileError:
+        return KerasFileError(
+            f"{self.path} has changed on disk since it was opened. Open it again and redo the "
+            "edits; `history.save(...)` and `apply` can carry them over."
+        )
+
+    def _now_at_location(self) -> tuple[int, ...] | None:
+        try:
+            return _stamp(os.stat(self._location)) if self._location else None
+        except OSError:
+            return None
+
+    def check_unchanged(self) -> None:
+        self.read_into(0, bytearray())
+        if self._now_at_location() not in (None, self._stamp_at_location):
+            raise self._changed()
+
+    def accept_replacement(self) -> None:
+        """Note that whatever is at the path now is our own save."""
+        self._stamp_at_location = self._now_at_location() or self._stamp
+
+
+class Window:
+    """A stretch of an open file: all of it, or a zip member with its checksum."""
+
+    def __init__(
+        self,
+        file: OpenFile,
+        start: int = 0,
+        size: int | None = None,
+        *,
+        crc: int | None = None,
+        member: str = "",
+    ) -> None:
+        self.file, self.start, self.member = file, start, member
+        self.size = file.size if size is None else size
+        self._expected_crc = crc
+        self._progress: tuple[int, int] | None = None  # (offset, checksum up to there)
+
+    def read_into(self, offset: int, buffer: Any) -> None:
+        view = memoryview(buffer).cast("B")
+        if offset + len(view) > self.size or self.file.read_into(self.start + offset, view) < len(
+            view
+        ):
+            raise KerasFileError(f"{self.file.path} is truncated. Copy or download it again.")
+        if self._progress and offset >= self._progress[0]:
+            self._progress = offset + len(view), crc32(view, self._checksum_up_to(offset))
+
+    def read(self, offset: int, size: int) -> bytes:
+        buffer = bytearray(max(0, min(size, self.size - offset)))
+        if buffer:
+            self.read_into(offset, buffer)
+        return bytes(buffer)
+
+    def chunks(self) -> Iterator[bytes]:
+        with verified([self]):
+            for offset in range(0, self.size, COPY_BYTES):
+                yield self.read(offset, COPY_BYTES)
+
+    def _checksum_up_to(self, stop: int) -> int:
+        assert self._progress
+        start, checksum = self._progress
+        for offset in range(start, stop, COPY_BYTES):
+            buffer = bytearray(min(COPY_BYTES, stop - offset))
+            self.file.read_into(self.start + offset, buffer)
+            checksum = crc32(buffer, checksum)
+        return checksum
+
+    def as_file(self) -> io.RawIOBase:
+        return _WindowFile(self)
+
+
+class _WindowFile(io.RawIOBase):
+    """For h5py and zipfile. `ZipFile.open` would reread the member on each backward seek."""
+
+    def __init__(self, window: Window) -> None:
+        self._window, self._position = window, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._window.size)[whence]
+        if position < 0:
+            raise OSError("an offset points before the start of the file")
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")[: max(0, self._window.size - self._position)]
+        count = (
+            self._window.file.read_into(self._window.start + self._position, view) if view else 0
+        )
+        self._position += count
+        return count
+
+
+@contextlib.contextmanager
+def verified(windows: Iterable[Window]) -> Iterator[None]:
+    """Check the windows' checksums from what the block reads, then from whatever it skipped."""
+    pending = [w for w in set(windows) if w._expected_crc is not None and w._progress is None]
+    for window in pending:
+        window._progress = (0, 0)
+    try:
+        yield
+        for window in pending:
+            if window._checksum_up_to(window.size) != window._expected_crc:
+                raise KerasFileError(
+                    f"{window.file.path}: {window.member} fails its CRC check, so some of its "
+                    "bytes are damaged. Copy or download the file again."
+                )
+    finally:
+        for window in pending:
+            window._progress = None
+
+
+class StoredTensor(Tensor):
+    """A tensor whose data is in a window; at `offset`, if its bytes lie there as they are."""
+
+    def __init__(self, shape: Shape, dtype: np.dtype, window: Window, offset: int = 0) -> None:
+        super().__init__(shape, dtype)
+        self._window, self._offset = window, offset
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        raw = np.empty((stop - start) * self.dtype.itemsize, np.uint8)
+        if len(raw):
+            self._window.read_into(self._offset + start * self.dtype.itemsize, raw)
+        return raw.view(self.dtype)
+
+
+def windows_of(tensors: Iterable[Tensor]) -> set[Window]:
+    found = (leaf for tensor in tensors for leaf in leaves(tensor))
+    return {leaf._window for leaf in found if isinstance(leaf, StoredTensor)}
+
+
+class Files:
+    """The files that one editor has open."""
+
+    def __init__(self) -> None:
+        self.opened: list[OpenFile] = []
+
+    def open(self, path: Path, handle: BinaryIO | None = None) -> Window:
+        self.share(OpenFile(path, handle))
+        return Window(self.opened[-1])
+
+    def share(self, file: OpenFile) -> None:
+        if file not in self.opened:
+            self.opened.append(file)
+            file.users.add(self)
+
+    def close(self) -> None:
+        for file in self.opened:
+            file.users.discard(self)
+            if not file.users:
+                file.close()

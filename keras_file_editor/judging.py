@@ -1,0 +1,69 @@
+"""Comparing a checkpoint with a model, and loading it into one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from . import optimizer_state, reference, references
+from .analysis.compare import compare, sort_findings
+from .analysis.findings import Comparison, Finding
+from .analysis.loading import Loading
+from .checkpoint import Checkpoint
+from .errors import warn
+from .formats.source import verified, windows_of
+from .references import Reference
+
+
+def _packaging(checkpoint: Checkpoint, kind: str) -> list[Finding]:
+    return [
+        Finding(kind, "", f"Keras will not open the file as it is: {problem}.", "save(...)")
+        for problem in checkpoint.packaging
+    ]
+
+
+def against_model(
+    checkpoint: Checkpoint, model: Reference, *, strict: bool = False, own: bool = False
+) -> Comparison:
+    """Judge the checkpoint as `save` would write it. `own` asks about `load_model`."""
+    settled, dropped = optimizer_state.settled(checkpoint, model.checkpoint)
+    known = _packaging(checkpoint, "packaging" if own else "packaging_note")
+    message = "its slots cannot follow the edited weights, so it will be left out."
+    known += [Finding("state_skipped", path, message, "strip_optimizer()") for path in dropped]
+    return compare(settled, model.checkpoint, strict=strict, known=known)
+
+
+def against_config(
+    checkpoint: Checkpoint, custom_objects: Mapping[str, Any], *, strict: bool = False
+) -> Comparison:
+    """Will `load_model` work? Raises if that depends on a class or code that is not here."""
+    try:
+        model = references.of_config(checkpoint, custom_objects)
+    except reference.UnbuildableError as error:
+        if error.cause != "config":
+            raise
+        message = str(error).removeprefix(f"{checkpoint.label}: ")
+        found = [*_packaging(checkpoint, "packaging"), Finding("config", "", message)]
+        return sort_findings(checkpoint.label, 0, found, strict)
+    return against_model(checkpoint, model, strict=strict, own=True)
+
+
+def warn_of_dropped(checkpoint: Checkpoint, dropped: list[str]) -> None:
+    for path in dropped:
+        warn(
+            f"{checkpoint.label}: the optimizer state {path!r} is left out. Weights have moved, "
+            "and it is not certain which slots are theirs. A reference model may settle that; "
+            "`strip_optimizer()` silences this."
+        )
+
+
+def load_into(checkpoint: Checkpoint, model: Reference) -> None:
+    """Load a checkpoint that fits the model."""
+    settled, dropped = optimizer_state.settled(checkpoint, model.checkpoint)
+    warn_of_dropped(checkpoint, dropped)
+    # Checksums are checked first, so that a damaged file leaves the model untouched.
+    with verified(windows_of(weight.tensor for weight in settled.root.all_weights().values())):
+        pass
+    sources = Loading(settled, model.checkpoint).sources
+    objects = {path: node for path, source in sources.items() if (node := settled.root.get(source))}
+    reference.load_into(model.model, settled, objects)

@@ -1,0 +1,51 @@
+"""Bounds on what a file may ask of us. docs/formats.md states them."""
+
+import json
+from typing import Any
+
+from .errors import KerasFileError
+
+JSON_BYTES = 64 << 20
+JSON_DEPTH = 200
+JSON_CONTAINERS = 2_000_000
+GROUP_DEPTH = 100
+ENTRIES = 250_000
+EXPANSION_FLOOR = 256 << 20
+EXPANSION_RATIO = 200
+
+
+def check(amount: int, limit: int, what: str) -> None:
+    if amount > limit:
+        raise KerasFileError(
+            f"{what} is over the limit of {limit:,}. No real model comes near it, so the file "
+            "is damaged or hostile. Get a new copy."
+        )
+
+
+def check_expansion(declared: int, stored: int, what: str) -> None:
+    if declared > EXPANSION_FLOOR and declared > EXPANSION_RATIO * stored:
+        raise KerasFileError(
+            f"{what} declares {declared:,} bytes but stores {stored:,}, which is over the limit "
+            f"of {EXPANSION_RATIO} to 1. If you trust the file, store it uncompressed first."
+        )
+
+
+def parse_json(data: bytes | str, what: str) -> Any:
+    """Parse JSON within the limits, in any UTF encoding, with or without a BOM."""
+    check(len(data), JSON_BYTES, f"The size of {what} in bytes")
+    raw = data.encode(errors="replace") if isinstance(data, str) else data
+    check(raw.count(b"[") + raw.count(b"{"), JSON_CONTAINERS, f"The object count of {what}")
+    try:
+        value = json.loads(raw)
+    except RecursionError:
+        check(JSON_DEPTH + 1, JSON_DEPTH, f"The nesting of {what}")
+    except ValueError as error:
+        raise KerasFileError(
+            f"{what} is not valid JSON ({error}). It is truncated or damaged: get a new copy."
+        ) from None
+    level, depth = [value], 0
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        check(depth, JSON_DEPTH, f"The nesting of {what}")
+        level = [v for item in level for v in (item.values() if isinstance(item, dict) else item)]
+    return value

@@ -1,0 +1,17 @@
+"""The only code that imports Keras, and so the only user of `keras.src`."""
+
+from .build import UnbuildableError, build_model, custom_classes_of
+from .internals import import_keras, to_numpy
+from .load import load_into
+from .record import describe, serialize
+
+__all__ = [
+    "UnbuildableError",
+    "build_model",
+    "custom_classes_of",
+    "describe",
+    "import_keras",
+    "load_into",
+    "serialize",
+    "to_numpy",
+]

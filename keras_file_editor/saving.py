@@ -1,0 +1,107 @@
+"""What `save` writes besides the weights: which config, and which optimizer state."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from . import formats, judging, names, optimizer_state
+from .checkpoint import Checkpoint, Document, layout, training_state
+from .errors import KerasFileError, warn
+from .formats.source import Files
+from .references import Reference
+
+
+def with_config(checkpoint: Checkpoint, config: Document, metadata: Document) -> Checkpoint:
+    """The checkpoint under a model's config. An uncompiled model keeps the file's settings."""
+    old, new = checkpoint.config.value if checkpoint.config else {}, config.value
+    same_outputs = _output_names(old) == _output_names(new) or len(_output_names(new)) < 2
+    if old.get("compile_config") and not new.get("compile_config") and same_outputs:
+        keyed = any(
+            isinstance(value, dict) and "class_name" not in value
+            for value in old["compile_config"].values()
+        )
+        if _output_names(old) == _output_names(new) or (len(_output_names(old)) < 2 and not keyed):
+            config = Document.of({**new, "compile_config": old["compile_config"]})
+    kept = checkpoint.metadata.value if checkpoint.metadata else {}
+    return replace(checkpoint, config=config, metadata=Document.of({**kept, **metadata.value}))
+
+
+def _output_names(config: dict) -> list[str]:
+    options = config.get("config")
+    pending = [options.get("output_layers")] if isinstance(options, dict) else []
+    found = []
+    for item in pending:
+        if isinstance(item, list) and item and isinstance(item[0], str):
+            found.append(item[0])
+        elif isinstance(item, list | dict):
+            pending += item.values() if isinstance(item, dict) else item
+    return found
+
+
+def _configured(
+    checkpoint: Checkpoint, target: Path, model: Reference | None, *, changed: bool
+) -> tuple[Checkpoint, str | None]:
+    """The checkpoint with the config to write, and what to say about it afterwards."""
+    if checkpoint.config and (not changed or checkpoint.config_source == "user"):
+        return checkpoint, None
+    if model and model.documents:
+        note = f"{target} has the config of the model {model.model.name!r}, which its weights fit."
+        return with_config(checkpoint, *model.documents), note
+    advice = (
+        f"The model {model.model.name!r} cannot give one: implement its `get_config`."
+        if model
+        else "Pass the model that the weights fit as `reference_model`."
+    )
+    if checkpoint.config is None:
+        raise KerasFileError(
+            f"{target} needs a model config, and {checkpoint.label} has none. {advice} Or save "
+            "as `.weights.h5`."
+        )
+    shapes = [
+        {path: shape for path, (_, shape) in layout(root).items()}
+        for root in (checkpoint.root, checkpoint.baseline)
+    ]
+    if shapes[0] != shapes[1] or checkpoint.config_source == "outdated":
+        warn(
+            f"{target} keeps a config that no longer describes its weights, so only "
+            f"`load_weights` will work on it. For `load_model` it needs a new config. {advice}"
+        )
+    return checkpoint, None
+
+
+def save(
+    checkpoint: Checkpoint,
+    target: Path,
+    files: Files,
+    find_model: Callable[[], Reference | None],
+    *,
+    model_is_given: bool,
+    zipped: bool,
+    max_shard_size: float | None,
+) -> None:
+    """Write the checkpoint. `find_model` imports Keras, so it is called only where needed."""
+    kind = formats.target_format(target, zipped, max_shard_size)
+    for file in files.opened:
+        file.check_unchanged()
+    moved = layout(checkpoint.root) != layout(checkpoint.baseline)
+    replaceable = ("outdated", "repair") if model_is_given else ("outdated",)
+    changed = moved or checkpoint.config_source in replaceable
+    is_whole = kind in ("keras", "folder")
+    needs_config = is_whole and (changed or checkpoint.config is None)
+    needs_order = moved and "optimizer" in training_state(checkpoint.root).values()
+    model = find_model() if needs_config or needs_order or model_is_given else None
+    checkpoint, dropped = optimizer_state.settled(checkpoint, model.checkpoint if model else None)
+    note = None
+    if is_whole:
+        checkpoint, note = _configured(checkpoint, target, model, changed=changed)
+    judging.warn_of_dropped(checkpoint, dropped)
+    try:
+        formats.write(checkpoint, target, kind, max_shard_size)
+    finally:
+        for file in files.opened:
+            file.accept_replacement()
+    if note:
+        print(names.printable(note), file=sys.stderr)
