@@ -6,6 +6,7 @@ The names listed here are the public API. Every submodule is private.
 from .analysis.findings import Comparison, Finding
 from .editor import KerasFileEditor
 from .errors import KerasFileError, KerasFileWarning, RepairError
+from .repair.plan import Plan, Step
 
 __all__ = [
     "Comparison",
@@ -13,5 +14,7 @@ __all__ = [
     "KerasFileEditor",
     "KerasFileError",
     "KerasFileWarning",
+    "Plan",
     "RepairError",
+    "Step",
 ]

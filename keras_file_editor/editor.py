@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
-from . import addressing, edits, formats, judging, references, saving
+from . import addressing, edits, formats, judging, references, repairing, saving
 from .analysis.findings import Comparison
 from .checkpoint import Checkpoint
 from .errors import KerasFileError, warn
 from .formats.hdf5_read import plain
 from .formats.source import Files
 from .references import Reference
+from .repair.plan import History, Plan
 from .session import Session, as_json, nested_edits
 from .tensor import Tensor, as_dtype, as_tensor
 from .views import comparison as comparison_view
@@ -56,6 +57,7 @@ class KerasFileEditor:
         self._session = Session(formats.read(_path(filepath), self._files))
         self._model = reference_model
         self._custom_objects = dict(custom_objects or {})
+        self._repaired_for: Any = None
         self._compared: list[Any] = []
         self._weights: tuple[Checkpoint, Mapping[str, Tensor]] | None = None
 
@@ -150,6 +152,7 @@ class KerasFileEditor:
         """
         given = self._model if reference_model is None else reference_model
         if given is None:
+            model = None
             result = judging.against_config(self._view, self._custom_objects, strict=strict)
             question = f"Comparing {self._view.label} with the model in its own config."
         else:
@@ -157,6 +160,7 @@ class KerasFileEditor:
             result = judging.against_model(self._view, model, strict=strict)
             question = f"Comparing {self._view.label} with the model {model.model.name!r}."
             self._compared = [*(other for other in self._compared if other is not given), given]
+        result = repairing.with_outlook(result, self._view, model, self._custom_objects, strict)
         print("\n".join(comparison_view.lines(result, question)))
         return result
 
@@ -314,12 +318,84 @@ class KerasFileEditor:
         path = addressing.find_layer(self._view, layer_name)
         self._session.record(edits.RenameLayer(path, _text(new_name)))
 
+    # Repair
+
+    def plan_repair(
+        self, reference_model: Any = None, *, hints: Mapping[str, str | None] | None = None
+    ) -> Plan:
+        """Work out the best repair without making it. No tensor data is read.
+
+        Args:
+            reference_model: The model to load into. With none here or in the constructor, the
+                file is made to load in the installed Keras.
+            hints: `{saved path: model path}` for layers, or weights, that are the same.
+                None for the model path says that a saved layer is gone.
+
+        Returns:
+            The `Plan`, lossy or not.
+
+        Raises:
+            RepairError: If two answers tie, or there is none.
+        """
+        if not isinstance(hints or {}, Mapping):
+            raise KerasFileError(
+                f"Expected `hints` as {{saved path: model path}}. Received: {hints!r}"
+            )
+        given = self._model if reference_model is None else reference_model
+        model = None if given is None else self._reference(given)
+        return repairing.plan(self._view, model, hints or {}, self._custom_objects)
+
+    def apply(self, plan: Plan | History | FilePath) -> None:
+        """Carry out a plan, whole or not at all. One `undo` takes it back.
+
+        Args:
+            plan: A `Plan`, the path of a saved one, or another editor's `history`.
+
+        Raises:
+            RepairError: If the plan was made for another kind of checkpoint.
+        """
+        if isinstance(plan, History):
+            plan = plan.to_plan()
+        repairing.apply(plan if isinstance(plan, Plan) else Plan.load(_path(plan)), self._session)
+
+    def repair(
+        self,
+        reference_model: Any = None,
+        *,
+        allow: str | Iterable[str] = (),
+        hints: Mapping[str, str | None] | None = None,
+    ) -> Plan:
+        """Plan the best repair and apply it, if it is exact or its losses are allowed.
+
+        Args:
+            reference_model: As for `plan_repair`.
+            allow: The losses to accept: `"drop"`, `"initialize"`, `"resize"`, `"cast"`.
+            hints: As for `plan_repair`.
+
+        Returns:
+            The `Plan` that was applied.
+
+        Raises:
+            RepairError: With the `allow` or `hints` that would settle it. The editor is as it was.
+
+        Example:
+            >>> print(editor.repair(model, allow="initialize"))
+            >>> editor.save("fixed.keras")
+        """
+        allowed = repairing.allowed_losses(allow)
+        plan = self.plan_repair(reference_model, hints=hints)
+        repairing.require_permission(plan, allowed, self._view.label)
+        self.apply(plan)
+        if reference_model is not None:
+            self._repaired_for = reference_model
+        return plan
+
     # Finish
 
     @property
-    def history(self) -> list[edits.Edit]:
-        """The edits so far, oldest first."""
-        return self._session.history()
+    def history(self) -> History:
+        """The edits so far, as a list. `history.save(path)` writes them as a plan."""
+        return History(self._session.history(), self._session.states[0])
 
     def undo(self) -> None:
         """Take back the latest call that edited the view."""
@@ -336,7 +412,8 @@ class KerasFileEditor:
         if isinstance(model, str | os.PathLike | KerasFileEditor):
             raise KerasFileError(f"Expected a Keras model to load into. Received: {model!r}")
         described = self._reference(model)
-        judging.against_model(self._view, described).raise_for_errors()
+        result = judging.against_model(self._view, described)
+        repairing.with_outlook(result, self._view, described, {}, False).raise_for_errors()
         judging.load_into(self._view, described)
 
     def save(
@@ -398,12 +475,12 @@ class KerasFileEditor:
         return references.of_model(given, self._custom_objects)
 
     def _fitting_model(self, given: Any) -> Reference | None:
-        """The model given to `save`, else the constructor's, else the only compared one to fit."""
+        """The model given to `save`, `repair` or the constructor, else the one compared to fit."""
         if given is not None:
             model = self._reference(given)
             judging.against_model(self._view, model).raise_for_errors()
             return model
-        for candidates in ([self._model], self._compared):
+        for candidates in ([self._repaired_for], [self._model], self._compared):
             models = (self._reference(model) for model in candidates if model is not None)
             fitting = [model for model in models if judging.against_model(self._view, model).ok]
             if len(fitting) == 1:

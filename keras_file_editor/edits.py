@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from . import addressing, config_tree, layer_facts, names, transforms
-from .checkpoint import Checkpoint, Document, Node, Weight, class_of, without_state
+from .checkpoint import Checkpoint, Document, MemoryBlob, Node, Weight, class_of, without_state
 from .errors import KerasFileError
 from .tensor import Tensor, as_dtype, dtype_name, is_float, is_number
 
@@ -53,6 +53,13 @@ def check_key(key: str) -> None:
             f"{key!r} cannot be a key: it must be printable, without slashes, and not `vars`. "
             "To give an object another parent, use `move_object`."
         )
+
+
+def asset(name: str, data: bytes) -> MemoryBlob:
+    """An asset from a plan, whose name must stay inside its object's folder."""
+    for key in name.split("/"):
+        check_key(key)
+    return MemoryBlob(data)
 
 
 def _check_free(checkpoint: Checkpoint, parent: str, key: str) -> None:

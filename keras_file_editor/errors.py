@@ -25,7 +25,7 @@ class RepairError(KerasFileError):
         message: str,
         *,
         allow: Sequence[str] = (),
-        hints: Sequence[Mapping[str, str]] = (),
+        hints: Sequence[Mapping[str, str | None]] = (),
     ) -> None:
         super().__init__(message)
         self.allow = tuple(allow)

@@ -30,9 +30,9 @@ def check_expansion(declared: int, stored: int, what: str) -> None:
         )
 
 
-def parse_json(data: bytes | str, what: str) -> Any:
+def parse_json(data: bytes | str, what: str, most_bytes: int = JSON_BYTES) -> Any:
     """Parse JSON within the limits, in any UTF encoding, with or without a BOM."""
-    check(len(data), JSON_BYTES, f"The size of {what} in bytes")
+    check(len(data), most_bytes, f"The size of {what} in bytes")
     raw = data.encode(errors="replace") if isinstance(data, str) else data
     check(raw.count(b"[") + raw.count(b"{"), JSON_CONTAINERS, f"The object count of {what}")
     try:

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import click
 
 from ..errors import KerasFileError, RepairError
-from ..names import printable
-from . import editing, reports
+from . import editing, repairing, reports
+from .options import complain
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -23,13 +23,15 @@ def command() -> None:
     """
 
 
-for _subcommand in (reports.summary, reports.compare, editing.edit, editing.convert):
+for _subcommand in (
+    reports.summary,
+    reports.compare,
+    repairing.repair,
+    repairing.apply,
+    editing.edit,
+    editing.convert,
+):
     command.add_command(_subcommand)
-
-
-def complain(label: str, message: object) -> None:
-    lines = map(printable, str(message).splitlines())
-    click.echo(click.style(f"{label}: ", fg="red", bold=True) + "\n".join(lines), err=True)
 
 
 def _show_warning(message: Any, *details: Any, **more: Any) -> None:

@@ -16,6 +16,7 @@ import click
 from .. import reference
 from ..editor import KerasFileEditor
 from ..errors import KerasFileError
+from ..names import printable
 
 file = click.argument("file")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
@@ -95,3 +96,8 @@ def quiet(enabled: bool) -> Iterator[None]:
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def complain(label: str, message: object) -> None:
+    lines = map(printable, str(message).splitlines())
+    click.echo(click.style(f"{label}: ", fg="red", bold=True) + "\n".join(lines), err=True)

@@ -22,7 +22,7 @@ SUFFIXES = {
 }
 
 
-def _named_format(name: str) -> str | None:
+def named_format(name: str) -> str | None:
     return next((kind for kind, suffixes in SUFFIXES.items() if name.endswith(suffixes)), None)
 
 
@@ -45,7 +45,7 @@ def _read_folder(path: Path, files: Files) -> Checkpoint:
         return folder.read(path, files)
     if len(indexes := list(path.glob("*.weights.json"))) == 1:
         return _read_index(files.open(indexes[0]), files)
-    inside = sorted(p.name for p in path.iterdir() if _named_format(p.name))
+    inside = sorted(p.name for p in path.iterdir() if named_format(p.name))
     advice = f" Open one file in it, such as {inside[0]!r}." if inside else ""
     raise KerasFileError(f"It is a folder without {bundle.WEIGHTS}, not a format we read.{advice}")
 
@@ -63,7 +63,7 @@ def _read_file(path: Path, files: Files) -> Checkpoint:
         checkpoint = Checkpoint(weights.to_tree(list_hdf5(window)), format="weights")
     else:
         raise detect.unreadable()
-    if _named_format(path.name) != checkpoint.format:
+    if named_format(path.name) != checkpoint.format:
         wrong = f"its content needs a name that ends in {SUFFIXES[checkpoint.format][0]}"
         checkpoint = replace(checkpoint, packaging=(*checkpoint.packaging, wrong))
     return checkpoint
@@ -87,7 +87,7 @@ def read(path: Path, files: Files) -> Checkpoint:
 
 
 def target_format(target: Path, zipped: bool, max_shard_size: float | None) -> str:
-    kind = _named_format(target.name.lower())
+    kind = named_format(target.name.lower())
     if not zipped:
         if kind:
             raise KerasFileError(f"{target}: with `zipped=False`, give the name of a folder.")

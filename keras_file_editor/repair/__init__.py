@@ -1,0 +1,1 @@
+"""Matching, version rules and the plan: checkpoints in, edits out."""

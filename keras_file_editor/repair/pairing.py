@@ -1,0 +1,214 @@
+"""From all the evidence to one pairing of saved layers with the model's, or a refusal."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from .. import addressing, names
+from ..checkpoint import Checkpoint, chosen_name
+from ..config_tree import Entry
+from ..errors import KerasFileError, RepairError
+from . import units
+from .graph import Graphs
+from .matching import Answer, Matcher, Pair
+from .parts import Part, parts_of
+
+Hints = Mapping[str, str | None]  # None: the saved layer has no place in the model.
+_MOST_SHOWN = 8
+_MOST_ROUNDS = 4
+
+
+class Match(NamedTuple):
+    """A saved object and the model's, with the weights that pair by key."""
+
+    source: str
+    target: str
+    keys: units.KeyPairs
+    reason: str
+    roles: dict[str, str | None] = {}  # What the saved weights are, by key.
+
+
+def _moves(pairs: tuple[Pair, ...]) -> dict[str, str]:
+    return {
+        p.saved.path: p.wanted.path for p in pairs if not p.saved.members and not p.wanted.members
+    }
+
+
+class Pairing:
+    def __init__(
+        self, saved: Checkpoint, model: Checkpoint, model_config: Callable[[], Entry | None]
+    ) -> None:
+        self.saved, self.model, self._model_config = saved, model, model_config
+        self.saved_graphs = Graphs(saved.config.value if saved.config else None, saved.root)
+
+    @functools.cached_property
+    def model_graphs(self) -> Graphs:
+        return Graphs(self._model_config(), self.model.root)
+
+    def depends_on_graph(self) -> bool:
+        """Whether unnamed look-alikes sit in branches, where Keras's order is not to be trusted."""
+        unnamed = Counter(
+            (names.split(path)[0], *(w.tensor.shape for w in node.all_weights().values()))
+            for path, node in self.saved.root.walk()
+            if path in self.saved_graphs.known and node.holds_data() and not chosen_name(path, node)
+        )
+        has_twins = any(count > 1 for count in unnamed.values())
+        return has_twins and self.saved_graphs.has_branches and self.model_graphs.has_branches
+
+    @staticmethod
+    def _find(side: Checkpoint, word: str) -> str:
+        return word if side.root.get(str(word)) else addressing.find_object(side, word)
+
+    def _resolve(self, hints: Hints) -> tuple[Hints, dict[str, dict[str, str]]]:
+        """(paired objects, paired keys by saved object)"""
+        objects: dict[str, str | None] = {}
+        keys: dict[str, dict[str, str]] = {}
+        weights = self.saved.root.all_weights() if hints else {}
+        for source, target in hints.items():
+            if target is None:
+                source = self._find(self.saved, source)
+            elif source in weights:
+                (source, key), (owner, other) = names.split(source), names.split(str(target))
+                target = addressing.find_object(self.model, f"/{owner}")
+                keys.setdefault(source, {})[key] = addressing.find_weight(self.model, target, other)
+            else:
+                source, target = self._find(self.saved, source), self._find(self.model, target)
+            if objects.setdefault(source, target) != target:
+                raise KerasFileError(f"The hints send {source!r} to two places.")
+        if twice := [
+            path for path, count in Counter(objects.values()).items() if path and count > 1
+        ]:
+            raise KerasFileError(f"The hints send two saved layers to {twice[0]!r}.")
+        return objects, keys
+
+    def _attempt(self, hints: Hints, order: str) -> Answer:
+        graphs = (self.saved_graphs, self.model_graphs) if order != "stored" else None
+        ranks = (
+            [g.flow if order == "flow" else g.input_first() for g in graphs] if graphs else [{}, {}]
+        )
+        roots = parts_of(self.saved, ranks[0]), parts_of(self.model, ranks[1])
+        index = [{path: p for p in reversed([*root.walk()]) for path in p.paths} for root in roots]
+        for side, paths, parts in (
+            (self.saved, hints, index[0]),
+            (self.model, hints.values(), index[1]),
+        ):
+            if empty := [path for path in paths if path is not None and path not in parts]:
+                raise KerasFileError(f"{side.label}: the hint's {empty[0]!r} holds no weights.")
+        inputs: dict[Part, frozenset[str]] = {}
+        if self.saved_graphs.inputs:
+            labels = [
+                set().union(*g.inputs.values()) for g in (self.saved_graphs, self.model_graphs)
+            ]
+            are_named = all(label.startswith("<") for label in labels[0])
+            for graph, parts in zip((self.saved_graphs, self.model_graphs), index):
+                if labels[0] == labels[1] and (are_named or order == "input"):
+                    fed = (
+                        (p, graph.inputs[path]) for path, p in parts.items() if path in graph.inputs
+                    )
+                    inputs |= {inner: sources for part, sources in fed for inner in part.walk()}
+        return Matcher(
+            *roots,
+            {index[0][s]: None if t is None else index[1][t] for s, t in hints.items()},
+            inputs,
+        ).answer()
+
+    def _best(self, hints: Hints) -> Answer:
+        """Under Keras's order and the graph's. The winner loses in neither weights nor edges."""
+        answers = [self._attempt(hints, "stored")]
+        if self.saved_graphs.has_branches and self.model_graphs.has_branches:
+            orders = ["flow", "input"] if self.saved_graphs.inputs else ["flow"]
+            answers += [self._attempt(hints, order) for order in orders]
+
+        def merit(answer: Answer) -> tuple[int, int]:
+            moves = {pair.saved.path: pair.wanted.path for pair in answer.pairs}
+            return answer.score, self.saved_graphs.edges_kept(self.model_graphs, moves)
+
+        if len(answers) == 1:
+            return answers[0]
+        best = max(answers, key=lambda answer: (merit(answer), answer.rival is not None))
+        for other in answers:
+            beaten = merit(other) != merit(best) and merit(other)[1] <= merit(best)[1]
+            if best.rival is None and not beaten and _moves(other.pairs) != _moves(best.pairs):
+                return best._replace(rival=other.pairs)
+        return best
+
+    def matches(self, hints: Hints) -> list[Match]:
+        objects, keys = self._resolve(hints)
+        answer = self._best(objects)
+        if answer.rival is not None:
+            raise self._tie(hints, objects, _moves(answer.pairs), _moves(answer.rival))
+        found = []
+        for saved, wanted, reason in answer.pairs:
+            wrappers = zip(saved.paths[:-1], wanted.paths[:-1])
+            found += [Match(source, target, [], reason) for source, target in wrappers]
+            source, target = saved.paths[-1], wanted.paths[-1]
+            if saved.members:
+                found.append(Match(source, target, [], reason))
+                continue
+            first, *rivals = units.pair_weights(saved, wanted, keys.get(source, {}))
+            if rivals:
+                paths = (
+                    {names.join(source, a): names.join(target, b) for a, b in p}
+                    for p in (first, rivals[0])
+                )
+                raise self.refusal(
+                    [{**hints, **each} for each in paths], f"what the weights of {source!r} are"
+                )
+            roles = units.possible_roles(saved, wanted) if saved.node.weights else []
+            known = dict(zip(saved.node.weights, roles[0])) if len(roles) == 1 else {}
+            found.append(Match(source, target, first, reason, known))
+        return found
+
+    def _tie(self, given: Hints, objects: Hints, *answers: dict[str, str]) -> RepairError:
+        choices = []
+        for wanted, rival in answers, answers[::-1]:
+            # What one answer pairs and the other leaves out can only be settled by saying so.
+            unpaired = {source: None for source in rival if source not in wanted}
+            only_leaves_out = wanted.items() <= rival.items()
+            choices.append(
+                {
+                    **given,
+                    **(unpaired if only_leaves_out else self._hints_for(objects, wanted, rival)),
+                }
+            )
+        return self.refusal(choices, "which saved layer is which of the model's")
+
+    def _hints_for(
+        self, given: Hints, wanted: dict[str, str], rival: dict[str, str]
+    ) -> dict[str, str]:
+        """A short list of hints under which `wanted` is the only answer."""
+        differing = [(s, t) for s, t in wanted.items() if rival.get(s) != t and s not in given]
+        # In a long run of look-alikes, order carries one hint at an end to all the others.
+        tries = [differing[:1], differing[-1:]] if len(differing) > _MOST_SHOWN else []
+        for hints in map(dict, [*tries, differing]):
+            answer = self._best({**given, **hints})
+            if answer.rival is None and _moves(answer.pairs) == wanted:
+                return hints
+        for _ in range(_MOST_ROUNDS):
+            others = (_moves(answer.pairs), _moves(answer.rival or answer.pairs))
+            hints |= {s: t for s, t in wanted.items() if any(o.get(s) != t for o in others)}
+            if (answer := self._best({**given, **hints})).rival is None:
+                return hints
+        return {source: target for source, target in wanted.items() if source not in given}
+
+    def refusal(self, answers: Sequence[Hints], question: str) -> RepairError:
+        lines = [f"{self.saved.label}: the repair is ambiguous. Nothing says {question}."]
+        for number, hints in enumerate(answers, 1):
+            shown = [
+                f"{self._named(s, self.saved)} -> {self._named(t, self.model)}"
+                for s, t in hints.items()
+            ]
+            more = [f"... and {len(shown) - _MOST_SHOWN} more"] if shown[_MOST_SHOWN:] else []
+            lines += [f"Answer {number}:", *(f"  {line}" for line in shown[:_MOST_SHOWN] + more)]
+            lines.append(f"  To choose it, pass hints={hints!r}")
+        return RepairError("\n".join(map(names.printable, lines)), hints=answers)
+
+    @staticmethod
+    def _named(path: str | None, side: Checkpoint) -> str:
+        if path is None:
+            return "nothing"
+        node = side.root.get(path)
+        return f"{path} ({node.name})" if node and node.name else path
