@@ -70,14 +70,17 @@ class Weight:
 class Layer:
     """What a config or a model says about an object. It moves with the object."""
 
-    class_name: str
+    class_name: str  # Empty where it is not known.
     options: Mapping[str, Any] = field(default_factory=dict)
     position: int | None = None  # Among its siblings.
     config_path: str | None = None  # Where the config puts it.
     # The rest is known for a model only.
     base: str | None = None  # The nearest built-in class.
     links: tuple[Link, ...] = ()
-    flat_order: tuple[str, ...] = ()  # Its weights and its sublayers', as legacy files list them.
+    sublayers: tuple[str, ...] = ()  # Their paths, in the order in which it got them.
+    sublayers_by_key: tuple[str, ...] = ()  # The same with each dict's sorted, as in Keras 2.
+    # Its weights and its sublayers' by path, as a legacy file lists them.
+    flat_weights: Mapping[str, Weight] = field(default_factory=dict)
     loads: Literal["mirror", "anything", "unknown"] = "mirror"
     needs_assets: bool = False
 
@@ -185,9 +188,9 @@ def with_origins(root: Node) -> Node:
 
 def class_of(path: str, node: Node) -> str | None:
     """The node's class: from the config, else from its key in a list or its automatic name."""
-    if node.layer:
-        return node.layer.class_name
     by_name = names.class_behind(node.name) if node.name else None
+    if node.layer:
+        return node.layer.class_name or by_name
     parent, key = names.split(path)
     if names.split(parent)[1] == "layers" and key != node.name:
         return names.class_behind(key) or names.split_counter(key)[0]
@@ -205,7 +208,7 @@ def chosen_name(path: str, node: Node) -> str | None:
 
 def is_optimizer(path: str, node: Node) -> bool:
     if node.layer:
-        return node.layer.base == "Optimizer"
+        return "Optimizer" in (node.layer.base, node.layer.class_name)
     key = names.split(path)[1]
     first = node.weights.get("0")
     counts_steps = first is not None and not first.tensor.shape and first.tensor.dtype.kind in "iu"
@@ -256,6 +259,7 @@ class Checkpoint:
     root: Node
     path: Path | None = None
     format: str = "model"
+    is_flat: bool = False  # Whether the tree is a legacy file's, with a flat list for each layer.
     config: Document | None = None
     metadata: Document | None = None
     members: Mapping[str, Blob] = field(default_factory=dict)  # Files that we do not interpret.

@@ -12,6 +12,7 @@ from .checkpoint import Document, Layer, Node, Weight, chosen_name
 
 Entry = dict[str, Any]  # {"class_name": ..., "config": {...}, ...}
 OLD_LAYER_LIST = "_layer_checkpoint_dependencies"  # Keras 2.13's key for `layers`.
+REPLACED = "written_for_keras_3"  # Marks an entry that the rules for older versions leave alone.
 OP_LAYERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 
 
@@ -136,6 +137,12 @@ def current_paths(root: Node) -> dict[str, str]:
     return {old: "/".join(map(current_key, names.ancestors(new))) for old, new in paths.items()}
 
 
+def moved(path: str, moves: Mapping[str, str]) -> str:
+    """Where a path is once the nearest object at or above it has moved."""
+    nearest = next((place for place in reversed(names.ancestors(path)) if place in moves), None)
+    return path if nearest is None else moves[nearest] + path[len(nearest) :]
+
+
 def _with_roles(node: Node, entry: Entry, trains: bool) -> Mapping[str, Weight]:
     options = options_of(entry)
     roles = layer_facts.configured_roles(entry["class_name"], options)
@@ -146,7 +153,7 @@ def _with_roles(node: Node, entry: Entry, trains: bool) -> Mapping[str, Weight]:
     return {
         key: replace(
             weight,
-            role=role,
+            role=weight.role or role,
             trainable=(trains and role not in layer_facts.STATISTICS) if plain else None,
         )
         for (key, weight), role in zip(node.weights.items(), roles)
@@ -165,6 +172,8 @@ def annotate(root: Node, config: Entry) -> Node:
         if place not in placed:
             return node
         entry, position, trains = placed[place]
+        if node.layer and node.layer.position is not None:
+            position = node.layer.position
         layer = Layer(entry["class_name"].rpartition(">")[2], options_of(entry), position, place)
         node = replace(node, layer=layer, weights=_with_roles(node, entry, trains))
         # A chosen name stored beside the weights outranks the config: it moved with them.

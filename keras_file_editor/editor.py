@@ -9,12 +9,24 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
-from . import addressing, edits, formats, judging, references, repairing, saving
+from . import (
+    addressing,
+    config_edits,
+    edits,
+    formats,
+    judging,
+    old_files,
+    reference,
+    references,
+    repairing,
+    saving,
+)
 from .analysis.findings import Comparison
 from .checkpoint import Checkpoint
 from .errors import KerasFileError, warn
 from .formats.hdf5_read import plain
 from .formats.source import Files
+from .reference import built_ins
 from .references import Reference
 from .repair.plan import History, Plan
 from .session import Session, as_json, nested_edits
@@ -318,6 +330,34 @@ class KerasFileEditor:
         path = addressing.find_layer(self._view, layer_name)
         self._session.record(edits.RenameLayer(path, _text(new_name)))
 
+    def replace_layer(self, layer_name: str, layer: Any) -> None:
+        """Put a Keras 3 layer in a layer's place in the config. The name and saved weights stay.
+
+        Args:
+            layer_name: The layer's name, or its path.
+            layer: The layer to use instead.
+
+        Example:
+            >>> editor.replace_layer("lambda", keras.layers.Rescaling(1 / 255))
+            >>> editor.repair()
+        """
+        self._session.record(
+            config_edits.ReplaceLayer(_text(layer_name), built_ins.layer_entry(layer))
+        )
+        self._custom_objects |= reference.custom_classes_of(layer)
+
+    def rename_class(self, class_name: str, new_class: type | str) -> None:
+        """Point a saved class at its new name, in the config and in its layers' keys.
+
+        Args:
+            class_name: The class's name, or its registered name, in the file.
+            new_class: The class, or its registered name such as `"my_package>Block"`.
+        """
+        address = built_ins.class_address(new_class)
+        self._session.record(config_edits.RenameClass(_text(class_name), *address))
+        if isinstance(new_class, type) and address[2]:
+            self._custom_objects[address[2]] = new_class
+
     # Repair
 
     def plan_repair(
@@ -414,7 +454,7 @@ class KerasFileEditor:
         described = self._reference(model)
         result = judging.against_model(self._view, described)
         repairing.with_outlook(result, self._view, described, {}, False).raise_for_errors()
-        judging.load_into(self._view, described)
+        judging.load_into(repairing.as_keras3(self._view, described), described)
 
     def save(
         self,
@@ -471,7 +511,14 @@ class KerasFileEditor:
 
     def _reference(self, given: Any) -> Reference:
         if isinstance(given, str | os.PathLike | KerasFileEditor):
-            return references.of_file(self._other(given), self._custom_objects)
+            other = self._other(given)
+            for edit in (
+                repairing.plan(other, None, {}, self._custom_objects)._edits
+                if old_files.is_old(other)
+                else ()
+            ):
+                other = edit.apply(other)
+            return references.of_file(other, self._custom_objects)
         return references.of_model(given, self._custom_objects)
 
     def _fitting_model(self, given: Any) -> Reference | None:

@@ -355,7 +355,10 @@ class RenameLayer(Edit, frozen=True):
                 f"{self.new_name!r}. Rename that one first."
             )
         root = checkpoint.root.with_node(self.path, node.named(self.new_name))
-        return replace(checkpoint, root=root, config=config)
+        renamed = replace(checkpoint, root=root, config=config)
+        if checkpoint.is_flat and self.path:  # A legacy file's keys are its layers' names.
+            return RenameObject(self.path, self.new_name).apply(renamed)
+        return renamed
 
 
 def _rename_entry(config: dict[str, Any], path: str, new_name: str) -> set[str | None]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from . import optimizer_state, reference, references
+from . import old_files, optimizer_state, reference, references
+from .analysis import flat
 from .analysis.compare import compare, sort_findings
 from .analysis.findings import Comparison, Finding
 from .analysis.loading import Loading
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, without_state
 from .errors import warn
 from .formats.source import verified, windows_of
 from .references import Reference
@@ -26,8 +27,18 @@ def against_model(
     checkpoint: Checkpoint, model: Reference, *, strict: bool = False, own: bool = False
 ) -> Comparison:
     """Judge the checkpoint as `save` would write it. `own` asks about `load_model`."""
-    settled, dropped = optimizer_state.settled(checkpoint, model.checkpoint)
     known = _packaging(checkpoint, "packaging" if own else "packaging_note")
+    known += old_files.changed_meanings(checkpoint, model.checkpoint)
+    if checkpoint.format == "tf_checkpoint" and old_files.is_old(checkpoint):
+        found = Finding(
+            "packaging", "", "Keras 3 cannot load a TensorFlow checkpoint.", "repair(model)"
+        )
+        return sort_findings(checkpoint.label, 0, [found], strict)
+    if checkpoint.is_flat:
+        wanted = flat.flattened(model.checkpoint, checkpoint)[0]
+        saved = checkpoint.with_root(without_state(checkpoint.root)) if own else checkpoint
+        return compare(saved, wanted, strict=strict, known=known)
+    settled, dropped = optimizer_state.settled(checkpoint, model.checkpoint)
     message = "its slots cannot follow the edited weights, so it will be left out."
     known += [Finding("state_skipped", path, message, "strip_optimizer()") for path in dropped]
     return compare(settled, model.checkpoint, strict=strict, known=known)
@@ -36,16 +47,30 @@ def against_model(
 def against_config(
     checkpoint: Checkpoint, custom_objects: Mapping[str, Any], *, strict: bool = False
 ) -> Comparison:
-    """Will `load_model` work? Raises if that depends on a class or code that is not here."""
+    """Will `load_model` work? Raises if that depends on a class that is not here."""
     try:
         model = references.of_config(checkpoint, custom_objects)
     except reference.UnbuildableError as error:
-        if error.cause != "config":
+        upgraded = old_files.upgraded(checkpoint, custom_objects)
+        found = old_files.as_findings(upgraded.changes if upgraded else [])
+        if error.cause == "class" and not found:
             raise
-        message = str(error).removeprefix(f"{checkpoint.label}: ")
-        found = [*_packaging(checkpoint, "packaging"), Finding("config", "", message)]
-        return sort_findings(checkpoint.label, 0, found, strict)
-    return against_model(checkpoint, model, strict=strict, own=True)
+        found = found or [Finding("config", "", str(error).removeprefix(f"{checkpoint.label}: "))]
+        return sort_findings(
+            checkpoint.label, 0, _packaging(checkpoint, "packaging") + found, strict
+        )
+    result = against_model(checkpoint, model, strict=strict, own=True)
+    upgraded = (
+        old_files.upgraded(checkpoint, custom_objects) if old_files.is_old(checkpoint) else None
+    )
+    # Keras builds some configs that mean something else now.
+    changes = [
+        change for change in (upgraded.changes if upgraded else ()) if change.effect != "loud"
+    ]
+    found = [*result.errors, *result.misplaced, *result.warnings, *old_files.as_findings(changes)]
+    return sort_findings(
+        checkpoint.label, result["match_count"], list(dict.fromkeys(found)), strict
+    )
 
 
 def warn_of_dropped(checkpoint: Checkpoint, dropped: list[str]) -> None:

@@ -131,7 +131,9 @@ def settled(checkpoint: Checkpoint, model: Checkpoint | None) -> tuple[Checkpoin
         now, before = layout(root), layout(checkpoint.baseline)
         origins = {place: origin for place, (origin, _) in now.items()}
         plan = None
-        if path == "optimizer" and model and model.trainable is not None:
+        if checkpoint.is_flat:
+            pass  # Its slots are laid out in another way, and only `repair` converts them.
+        elif path == "optimizer" and model and model.trainable is not None:
             sources = Loading(checkpoint, model).sources
             owners = [names.split(place) for place in model.trainable]
             trainable = tuple(names.join(sources.get(owner, owner), key) for owner, key in owners)

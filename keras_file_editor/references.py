@@ -38,7 +38,8 @@ def of_config(checkpoint: Checkpoint, custom_objects: Mapping[str, Any]) -> Refe
             "Give a reference model (`--model` on the command line)."
         )
     try:
-        model = reference.build_model(checkpoint.config.value, custom_objects)
+        legacy = checkpoint.details["training_config"] or {} if checkpoint.is_flat else None
+        model = reference.build_model(checkpoint.config.value, custom_objects, legacy)
         if not model.built:
             if any(node.weights for _, node in checkpoint.root.walk()):
                 raise reference.UnbuildableError(

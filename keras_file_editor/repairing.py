@@ -5,15 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from . import references
+import msgspec
+
+from . import judging, old_files, references
+from .analysis import flat
 from .analysis.compare import sort_findings
 from .analysis.findings import Comparison, Finding
 from .checkpoint import Checkpoint
 from .errors import KerasFileError, RepairError
 from .references import Reference
 from .repair import planner
-from .repair.plan import LOSSES, Loss, Plan
+from .repair.fingerprint import Fingerprint
+from .repair.parts import ByOrder
+from .repair.plan import LOSSES, Loss, Parameters, Plan, Step
 from .session import Session
+from .tensor import leaves
+from .upgrade import staging
+from .upgrade.rules import version_of
 
 
 def plan(
@@ -22,7 +30,58 @@ def plan(
     hints: Mapping[str, str | None],
     custom_objects: Mapping[str, Any],
 ) -> Plan:
-    return planner.plan_for(saved, model or references.of_config(saved, custom_objects), hints)
+    is_own, stage = model is None, None
+    if model is None:
+        stage, model = old_files.own_model(saved, custom_objects)
+    elif old_files.is_old(saved):
+        stage = staging.stage(saved, old_files.upgraded(saved, custom_objects), model.checkpoint)
+    keys_are_lost = [] if hints or saved.is_flat else old_files.dict_order(saved, model.checkpoint)
+    for finding in keys_are_lost:
+        raise RepairError(f"{saved.label}: {finding}, or pair its layers with `hints`.")
+    if stage is None:
+        return planner.plan_for(saved, model, hints)
+    staged = stage.edit.apply(saved)
+    # The staged paths are nobody's concern, so hints and steps speak of the file's own.
+    stored = stage.stored_paths()
+    by_stored = {old: new for new, old in reversed(stored.items())}
+    hints = {by_stored.get(source, source): target for source, target in hints.items()}
+    if is_own:
+        hints = {**old_files.same_names(staged, model.checkpoint), **hints}
+    elif saved.is_flat and judging.against_model(saved, model).ok:
+        staged = old_files.without_lost_names(staged, model.checkpoint)
+    by_order: ByOrder = "key" if (version_of(saved) or (2,)) < (3,) else "insertion"
+    found = planner.plan_for(
+        staged, model, hints, by_order=by_order if stage.is_by_order else None, is_staged=True
+    )
+    steps = [
+        msgspec.structs.replace(step, source=stored.get(step.source or "", step.source))
+        for step in found.steps
+        if not (is_own and step.action == "move")
+    ]
+    steps += [Step("repackage", None, None, problem) for problem in saved.packaging]
+    notes = [
+        *found.notes,
+        *(
+            str(f)
+            for f in old_files.changed_meanings(saved, model.checkpoint)
+            if f.kind == "unchecked"
+        ),
+    ]
+    parameters = Parameters(found.kept, found.dropped, found.initialized)
+    return Plan(
+        Fingerprint.of(saved),
+        [stage.edit, *found._edits],
+        [*stage.steps, *steps],
+        parameters,
+        notes,
+    )
+
+
+def as_keras3(saved: Checkpoint, model: Reference) -> Checkpoint:
+    """A legacy file that fits the model, in Keras 3's layout."""
+    for edit in plan(saved, model, {}, {})._edits if saved.is_flat else ():
+        saved = edit.apply(saved)
+    return saved
 
 
 def apply(chosen: Plan, session: Session) -> None:
@@ -84,6 +143,34 @@ def _by_graph(saved: Checkpoint, model: Reference) -> list[Finding]:
     ]
 
 
+def _by_stored_names(saved: Checkpoint, model: Reference) -> list[Finding]:
+    """Weights that Keras's legacy loader, which goes by order alone, would put in the wrong place."""
+    try:
+        right = as_keras3(saved, model).root.all_weights()
+    except RepairError as error:
+        message = (
+            "its weights are not in the order in which their layers were made, as after freezing."
+        )
+        return [Finding("misplaced", "", message, "repair(model)")] if error.hints else []
+    held, targets = saved.root.all_weights(), flat.flattened(model.checkpoint, saved)[1]
+    wrong = [
+        path.rpartition("/")[0]
+        for path, target in targets.items()
+        if target in right
+        and not any(
+            leaf is next(leaves(held[path].tensor)) for leaf in leaves(right[target].tensor)
+        )
+    ]
+    message = (
+        "its weights would load in the wrong order: it was frozen differently, or its layers "
+        "have moved."
+    )
+    return [
+        Finding("changed_meaning", p, message, "repair(model)", saved.root[p].name)
+        for p in dict.fromkeys(wrong)
+    ]
+
+
 def with_outlook(
     result: Comparison,
     saved: Checkpoint,
@@ -92,7 +179,19 @@ def with_outlook(
     strict: bool,
 ) -> Comparison:
     """The comparison with what the graph adds to it, and with whether `repair` can help."""
-    if result.ok and model and (more := _by_graph(saved, model)):
+    if result.ok and saved.is_flat and model is None:
+        own = references.of_config(saved, custom_objects)
+        result = sort_findings(
+            saved.label,
+            result["match_count"],
+            result.warnings + _by_stored_names(saved, own),
+            strict,
+        )
+    if (
+        result.ok
+        and model
+        and (more := (_by_stored_names if saved.is_flat else _by_graph)(saved, model))
+    ):
         result = sort_findings(saved.label, result["match_count"], result.warnings + more, strict)
     if result.ok:
         return result

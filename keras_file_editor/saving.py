@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import formats, judging, names, optimizer_state
-from .checkpoint import Checkpoint, Document, layout, training_state
+from .checkpoint import Checkpoint, Document, Node, layout, training_state
 from .errors import KerasFileError, warn
 from .formats.source import Files
 from .references import Reference
@@ -41,6 +41,10 @@ def _output_names(config: dict) -> list[str]:
     return found
 
 
+def _shapes(root: Node) -> dict[str, tuple[int, ...]]:
+    return {path: shape for path, (_, shape) in layout(root).items()}
+
+
 def _configured(
     checkpoint: Checkpoint, target: Path, model: Reference | None, *, changed: bool
 ) -> tuple[Checkpoint, str | None]:
@@ -60,11 +64,10 @@ def _configured(
             f"{target} needs a model config, and {checkpoint.label} has none. {advice} Or save "
             "as `.weights.h5`."
         )
-    shapes = [
-        {path: shape for path, (_, shape) in layout(root).items()}
-        for root in (checkpoint.root, checkpoint.baseline)
-    ]
-    if shapes[0] != shapes[1] or checkpoint.config_source == "outdated":
+    if (
+        _shapes(checkpoint.root) != _shapes(checkpoint.baseline)
+        or checkpoint.config_source == "outdated"
+    ):
         warn(
             f"{target} keeps a config that no longer describes its weights, so only "
             f"`load_weights` will work on it. For `load_model` it needs a new config. {advice}"
@@ -83,7 +86,7 @@ def save(
     max_shard_size: float | None,
 ) -> None:
     """Write the checkpoint. `find_model` imports Keras, so it is called only where needed."""
-    kind = formats.target_format(target, zipped, max_shard_size)
+    kind = formats.target_format(checkpoint, target, zipped, max_shard_size)
     for file in files.opened:
         file.check_unchanged()
     moved = layout(checkpoint.root) != layout(checkpoint.baseline)
@@ -95,6 +98,14 @@ def save(
     model = find_model() if needs_config or needs_order or model_is_given else None
     checkpoint, dropped = optimizer_state.settled(checkpoint, model.checkpoint if model else None)
     note = None
+    if (
+        kind == "legacy"
+        and checkpoint.config
+        and [*_shapes(checkpoint.root).values()] != [*_shapes(checkpoint.baseline).values()]
+    ):
+        warn(
+            f"{target} keeps its config, which may no longer describe its weights: try `compare()`."
+        )
     if is_whole:
         checkpoint, note = _configured(checkpoint, target, model, changed=changed)
     judging.warn_of_dropped(checkpoint, dropped)

@@ -3,6 +3,7 @@
 import io
 import warnings
 import zipfile
+from pathlib import Path
 
 import h5py
 import keras
@@ -129,3 +130,13 @@ def write_weights(name, tensors):
             owner, _, key = path.rpartition("/")
             file[f"{owner}/vars/{key}"] = value
     return name
+
+
+DATA = Path(__file__).parent / "data"
+
+
+def assert_predicts(model, sample):
+    """`sample` holds an input and what the Keras that wrote the file predicted for it."""
+    recorded = np.load(DATA / f"{sample}.io.npz")
+    got = keras.ops.convert_to_numpy(model(recorded["x"], training=False))
+    np.testing.assert_allclose(got, recorded["y"], atol=1e-5)

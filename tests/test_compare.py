@@ -109,7 +109,7 @@ def test_nothing_in_a_config_is_run(function, monkeypatch):
     editor = opened(stack("a"))
     editor.config["config"]["layers"][1]["config"]["activation"] = function
     with pytest.raises(KerasFileError, match="reference model"):
-        editor.compare()
+        editor.compare().raise_for_errors()
     assert not Path("ran").exists()
 
 

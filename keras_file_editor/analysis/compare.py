@@ -196,8 +196,8 @@ def _weight_problem(
         )
         return "shape", f"shape {held.tensor.shape} in the file, {shape} in the model.", fix
     known = layer_facts.KNOWN_ROLES
-    if held.role != needed.role and held.role in known and needed.role in known:
-        home = next((k for k, w in wanted.weights.items() if w.role == held.role), None)
+    home = next((k for k, w in wanted.weights.items() if w.role and w.role == held.role), None)
+    if held.role != needed.role and (home or (held.role in known and needed.role in known)):
         fix = add if home is None else f"rename_weight({source!r}, {key!r}, {home!r})"
         return "role", f"the saved {held.role} would load into {needed.role}.", fix
     stored = held.tensor.dtype

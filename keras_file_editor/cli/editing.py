@@ -70,6 +70,7 @@ _EDITS: dict[str, tuple[str, str, Callable[..., None]]] = {
     "cast": ("DTYPE", "Store the model's weights in another precision.", Editor.cast),
     "cast-matching": ("DTYPE PATTERN", "Cast only what a glob matches.", Editor.cast),
     "strip-optimizer": ("", "Remove optimizer and metric state.", Editor.strip_optimizer),
+    "rename-class": ("CLASS NAME", "Point a saved class at its new name.", Editor.rename_class),
     "rename-layer": ("LAYER NAME", "Change a layer's Keras name.", Editor.rename_layer),
 }
 

@@ -110,6 +110,8 @@ def apply(plan_path: str, files: tuple[str, ...], output: str) -> int:
             with options.open_editor(str(path)) as editor:
                 editor.apply(plan)
                 kind = editor._view.format
+                if kind in ("legacy", "tf_checkpoint") and not editor._view.is_flat:
+                    kind = "keras" if editor.config else "weights"
                 target = Path(output) if is_name else Path(output, _target_name(path, kind))
                 target.parent.mkdir(parents=True, exist_ok=True)
                 editor.save(target, zipped=bool(is_name) or kind != "folder")

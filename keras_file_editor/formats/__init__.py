@@ -9,7 +9,7 @@ from pathlib import Path
 from .. import limits
 from ..checkpoint import Checkpoint
 from ..errors import KerasFileError, warn
-from . import archive, atomic, bundle, detect, folder, shards, weights
+from . import archive, atomic, bundle, detect, folder, legacy, shards, tf_checkpoint, weights
 from .hdf5_read import list_hdf5
 from .hdf5_write import Hdf5Image
 from .source import Files, Window
@@ -60,7 +60,13 @@ def _read_file(path: Path, files: Files) -> Checkpoint:
     elif kind == "json":
         checkpoint = _read_index(window, files)
     elif kind == "hdf5":
-        checkpoint = Checkpoint(weights.to_tree(list_hdf5(window)), format="weights")
+        listing = list_hdf5(window)
+        is_legacy = legacy.is_legacy(listing)
+        checkpoint = (
+            legacy.read(listing)
+            if is_legacy
+            else Checkpoint(weights.to_tree(listing), format="weights")
+        )
     else:
         raise detect.unreadable()
     if named_format(path.name) != checkpoint.format:
@@ -71,6 +77,9 @@ def _read_file(path: Path, files: Files) -> Checkpoint:
 
 def read(path: Path, files: Files) -> Checkpoint:
     """Open a checkpoint, reading only its structure. `files` keeps what stays open."""
+    prefix = None if folder.holds_model(path) else tf_checkpoint.find_prefix(path)
+    if prefix:
+        return replace(tf_checkpoint.read(prefix), path=path).rebased()
     if not path.exists():
         message = "No such file or folder"
         if path.name and atomic.previous_name(path).is_dir():
@@ -86,7 +95,9 @@ def read(path: Path, files: Files) -> Checkpoint:
     return replace(checkpoint, path=path).rebased()
 
 
-def target_format(target: Path, zipped: bool, max_shard_size: float | None) -> str:
+def target_format(
+    checkpoint: Checkpoint, target: Path, zipped: bool, max_shard_size: float | None
+) -> str:
     kind = named_format(target.name.lower())
     if not zipped:
         if kind:
@@ -96,6 +107,17 @@ def target_format(target: Path, zipped: bool, max_shard_size: float | None) -> s
         raise KerasFileError(
             f"{target}: expected a name that ends in `.keras`, `.weights.h5` or `.weights.json`, "
             "or `zipped=False` for a folder."
+        )
+    is_raw = checkpoint.format == "tf_checkpoint" and checkpoint.config_source == "file"
+    if is_raw or (checkpoint.is_flat and kind != "legacy"):
+        raise KerasFileError(
+            f"{checkpoint.label} is not in Keras 3's layout. Call `repair()`, or `repair(model)` "
+            f"if it has no config, before saving it as {target.name}."
+        )
+    if kind == "legacy" and not checkpoint.is_flat:
+        raise KerasFileError(
+            f"{target}: only a legacy file that was not repaired is saved as legacy `.h5`. Use a "
+            "name that ends in `.keras` or `.weights.h5`."
         )
     if max_shard_size is not None:
         if kind not in ("sharded", "folder"):
@@ -129,8 +151,11 @@ def write(checkpoint: Checkpoint, target: Path, kind: str, max_shard_size: float
     if kind == "sharded":
         size = shards.DEFAULT_SHARD_BYTES if shard_bytes is None else shard_bytes
         return shards.write(checkpoint.root, target, size, checkpoint.details.get("index", {}))
+    listing = (
+        legacy.to_listing(checkpoint) if kind == "legacy" else weights.to_listing(checkpoint.root)
+    )
     with atomic.replacing(target) as handle:
-        handle.writelines(Hdf5Image(weights.to_listing(checkpoint.root)).chunks())
+        handle.writelines(Hdf5Image(listing, mark_dtypes=kind != "legacy").chunks())
 
 
 def _write_whole_model(

@@ -77,6 +77,21 @@ def _deserialize(config: dict[str, Any], custom: dict[str, Any]) -> Any:
         return keras.saving.deserialize_keras_object(fresh, custom, safe_mode=True)
 
 
+def _deserialize_legacy(config: dict[str, Any], settings: Any, custom: dict[str, Any]) -> Any:
+    """As `load_model` does for a legacy file."""
+    decode = private("legacy.saving.json_utils.decode")
+    scope = private("legacy.saving.saving_options.keras_option_scope")
+    with scope(use_legacy_config=True), private("saving.serialization_lib.SafeModeScope")(True):
+        with _deferring():
+            model = private("legacy.saving.saving_utils.model_from_config")(
+                decode(json.dumps(config)), custom
+            )
+        if settings:
+            arguments = private("legacy.saving.saving_utils.compile_args_from_training_config")
+            model.compile(**arguments(decode(json.dumps(settings)), custom))
+    return model
+
+
 def _compile(model: Any, settings: dict[str, Any], custom: dict[str, Any]) -> None:
     if type(model).compile is not import_keras().Model.compile:
         return  # Nor does `load_model` compile it.
@@ -90,8 +105,15 @@ def _compile(model: Any, settings: dict[str, Any], custom: dict[str, Any]) -> No
             model.optimizer.build(model.trainable_variables)
 
 
-def build_model(config: dict[str, Any], custom_objects: Mapping[str, Any] | None) -> Any:
-    """The model that `load_model` would make. Its variables have shapes but no values."""
+def build_model(
+    config: dict[str, Any],
+    custom_objects: Mapping[str, Any] | None,
+    legacy: dict[str, Any] | None = None,
+) -> Any:
+    """The model that `load_model` would make. Its variables have shapes but no values.
+
+    `legacy` is given for a legacy file: its training config, or an empty dict.
+    """
     keras = import_keras()
     custom = dict(custom_objects or {})
     scoped = private("backend.common.global_state.get_global_attribute")(
@@ -99,7 +121,7 @@ def build_model(config: dict[str, Any], custom_objects: Mapping[str, Any] | None
     )
     known = {*custom, *keras.saving.get_custom_objects(), *(scoped or ())}
     known |= {name.rpartition(">")[2] for name in known}
-    for cause, layer, what in screen.objections(config, known):
+    for cause, layer, what in screen.objections([config, legacy], known):
         if cause == "class":
             raise _unknown_class(what, layer)
         raise UnbuildableError(
@@ -114,6 +136,8 @@ def build_model(config: dict[str, Any], custom_objects: Mapping[str, Any] | None
         entry.pop("compile_config", None)  # Compiling makes variables that cannot be deferred.
     try:
         with _leaving_no_trace():
+            if legacy is not None:
+                return _deserialize_legacy(bare, legacy, custom)
             try:
                 with _deferring():
                     model = _deserialize(bare, custom)

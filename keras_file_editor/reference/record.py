@@ -7,7 +7,7 @@ import functools
 import json
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -18,7 +18,7 @@ from ..errors import KerasFileError
 from ..tensor import ComputedTensor, Tensor, as_dtype
 from .internals import import_keras, private, to_numpy
 
-_OPTIONS = ("equation", "activation", "recurrent_activation", "reset_after", "merge_mode")
+_OPTIONS = ("equation", "activation", "recurrent_activation", "data_format")
 
 
 @functools.cache
@@ -95,12 +95,17 @@ class _Walk:
                 links[relative] = Link(relative, self.paths[id(child)], access)
         base = _built_in_base(saveable)
         options = {key: getattr(saveable, key) for key in _OPTIONS if hasattr(saveable, key)}
+        held = [self.paths.get(id(layer)) for layer in getattr(saveable, "_layers", ())]
+        sublayers = tuple(dict.fromkeys(filter(None, held)))
         layer = Layer(
             type(saveable).__name__,
-            {key: getattr(value, "__name__", value) for key, value in options.items()},
+            {key: _plain_option(value) for key, value in options.items()},
             position,
             base=base,
             links=tuple(links.values()),
+            sublayers=sublayers,
+            sublayers_by_key=self.by_key(sublayers, links.values()),
+            flat_weights=self.flat_weights(saveable) if path else {},
             loads=loads,
             needs_assets=base in layer_facts.LOOKUPS and _lacks_vocabulary(saveable),
         )
@@ -108,6 +113,36 @@ class _Walk:
         name = getattr(saveable, "name", None)
         has_vars = hasattr(saveable, "save_own_variables") and isinstance(name, str)
         self.nodes[path] = node.named(name) if has_vars else node
+
+    def by_key(self, sublayers: tuple[str, ...], links: Iterable[Link]) -> tuple[str, ...]:
+        dicts: dict[str, dict[str, str]] = {}
+        for link in links:
+            holder, key = names.split(link.access)
+            if (
+                holder
+                and not key.isdecimal()
+                and link.target in sublayers
+                and self.objects[link.target].weights
+            ):
+                dicts.setdefault(holder, {})[key] = link.target
+        swaps = {
+            old: members[key]
+            for members in dicts.values()
+            for old, key in zip(members.values(), sorted(members))
+        }
+        return tuple(swaps.get(path, path) for path in sublayers)
+
+    def flat_weights(self, layer: Any) -> dict[str, Weight]:
+        listed = [
+            *getattr(layer, "trainable_weights", ()),
+            *getattr(layer, "non_trainable_weights", ()),
+        ]
+        return {
+            self.variables.get(id(v), f"{v.path} (not stored)"): Weight(
+                Tensor(_shape(v), _dtype(v)), v.name
+            )
+            for v in listed
+        }
 
     def own_weights(self, saveable: Any, path: str) -> tuple[dict[str, Weight], Any]:
         base = _built_in_base(saveable)
@@ -151,6 +186,14 @@ class _Walk:
         """None if one of them is not saved as it is, as with LoRA."""
         found = [self.variables.get(id(variable)) for variable in variables]
         return None if None in found else tuple(filter(None, found))
+
+
+def _plain_option(value: Any) -> Any:
+    """A function by its name, if it is Keras's own."""
+    if callable(value):
+        is_built_in = getattr(value, "__module__", "").startswith("keras.")
+        return getattr(value, "__name__", None) if is_built_in else None
+    return value if isinstance(value, str) else None
 
 
 def _lookup(layer: Any) -> Any:

@@ -37,15 +37,18 @@ def _is_known(entry: Entry, custom: Container[str]) -> bool:
     ) or name == "FeatureSpace"
 
 
-def objections(config: Entry, custom: Container[str]) -> Iterator[tuple[str, str | None, str]]:
+def objections(config: object, custom: Container[str]) -> Iterator[tuple[str, str | None, str]]:
     """(`code` or `class`, the layer's name, what it is) for all that stops a safe build."""
     layer = None
     for entry in config_tree.entries(config):
         class_name = entry["class_name"]
         options = entry["config"] if isinstance(entry["config"], dict) else {}
         layer = options["name"] if isinstance(options.get("name"), str) else layer
-        holds_bytecode = class_name == "Lambda" and isinstance(options.get("function"), list)
-        if class_name == "__lambda__" or holds_bytecode:
+        holds_bytecode = class_name == "Lambda" and any(
+            isinstance(options.get(key), list) and isinstance((options[key] or [0])[0], str)
+            for key in ("function", "output_shape")
+        )
+        if class_name == "__lambda__" or holds_bytecode or options.get("function_type") == "lambda":
             yield "code", layer, "Python bytecode"
         elif class_name in _LOADS_OTHER_FILES:
             yield "code", layer, _LOADS_OTHER_FILES[class_name]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from .. import layer_facts, names
@@ -55,13 +55,10 @@ def _scale_layout(
 
 
 class _Carrier:
-    def __init__(self, pairing: Pairing, given: Mapping[str, recipes.Recipe]) -> None:
-        self.pairing, self.given = pairing, given
+    def __init__(self, pairing: Pairing) -> None:
+        self.pairing = pairing
         self.saved, self.model = pairing.saved, pairing.model
         self.result = Carried()
-
-    def recipe(self, path: str) -> recipes.Recipe:
-        return self.given.get(path) or recipes.Saved(path)
 
     def is_packed(self, match: Match) -> bool:
         """Whether the layer's input comes from a Flatten or the like, on either side."""
@@ -121,7 +118,7 @@ class _Carrier:
             )
         self.result.used_up += saved.weights[scale].tensor.size
         paths = (names.join(match.source, k) for k in (key, scale))
-        values, factors = map(self.recipe, paths)
+        values, factors = map(recipes.Saved, paths)
         return recipes.Dequantized(values, factors, *layout)
 
     def weight(self, match: Match, key: str, other: str) -> Iterator[Step]:
@@ -134,7 +131,8 @@ class _Carrier:
                 f"{self.saved.label}: {source!r} is float, and the model's is quantized. "
                 "Repair into the float model, then call `model.quantize(...)` on it."
             )
-        recipe, dtype, steps = self.recipe(source), old.dtype, []
+        recipe: recipes.Recipe = recipes.Saved(source)
+        dtype, steps = old.dtype, []
         if old.dtype.name in ("int8", "uint8") and is_float(new.dtype):
             recipe, dtype = self.dequantized(match, key, wanted), new.dtype
             recipe = recipes.Converted(recipe, dtype.name)
@@ -162,9 +160,8 @@ class _Carrier:
         yield from steps
 
 
-def carry(pairing: Pairing, matches: list[Match], given: Mapping[str, recipes.Recipe]) -> Carried:
-    """`given` holds the recipes of saved weights that are not read as they are."""
-    carrier = _Carrier(pairing, given)
+def carry(pairing: Pairing, matches: list[Match]) -> Carried:
+    carrier = _Carrier(pairing)
     for match in matches:
         for key, other in match.keys:
             carrier.result.steps += carrier.weight(match, key, other)

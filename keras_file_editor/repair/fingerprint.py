@@ -17,7 +17,16 @@ from ..tensor import dtype_name
 _INCIDENTAL = ("compile_config", "shared_object_id", "seed")
 
 
-def _digest(config: dict[str, Any]) -> str:
+def _digest(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.config is None:
+        return None
+    config = checkpoint.config.value
+    if checkpoint.is_flat or (checkpoint.keras_version or "").startswith("2."):
+        # An upgrade writes the compile settings into the plan, so they must be the same too.
+        config = {
+            **config,
+            "training": [config.get("compile_config"), checkpoint.details.get("training_config")],
+        }
     automatic: dict[str, str] = {}
     for entry in config_tree.entries(config):
         name = config_tree.name_of(entry) if config_tree.is_entry(entry) else None
@@ -51,9 +60,7 @@ class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         # Counters are left out: their width depends on the backend.
         state = {p: str([*t.shape]) for p, t in tensors.items() if p not in weights and t.shape}
         named = {p: name for p, node in root.walk() if p and (name := chosen_name(p, node))}
-        return cls(
-            weights, state, named, _digest(checkpoint.config.value) if checkpoint.config else None
-        )
+        return cls(weights, state, named, _digest(checkpoint))
 
     def check(self, checkpoint: Checkpoint) -> None:
         found = Fingerprint.of(checkpoint)

@@ -14,7 +14,7 @@ from ..errors import KerasFileError, RepairError
 from . import units
 from .graph import Graphs
 from .matching import Answer, Matcher, Pair
-from .parts import Part, parts_of
+from .parts import ByOrder, Part, parts_of
 
 Hints = Mapping[str, str | None]  # None: the saved layer has no place in the model.
 _MOST_SHOWN = 8
@@ -39,8 +39,13 @@ def _moves(pairs: tuple[Pair, ...]) -> dict[str, str]:
 
 class Pairing:
     def __init__(
-        self, saved: Checkpoint, model: Checkpoint, model_config: Callable[[], Entry | None]
+        self,
+        saved: Checkpoint,
+        model: Checkpoint,
+        model_config: Callable[[], Entry | None],
+        by_order: ByOrder = None,
     ) -> None:
+        self.by_order = by_order
         self.saved, self.model, self._model_config = saved, model, model_config
         self.saved_graphs = Graphs(saved.config.value if saved.config else None, saved.root)
 
@@ -89,7 +94,7 @@ class Pairing:
         ranks = (
             [g.flow if order == "flow" else g.input_first() for g in graphs] if graphs else [{}, {}]
         )
-        roots = parts_of(self.saved, ranks[0]), parts_of(self.model, ranks[1])
+        roots = parts_of(self.saved, ranks[0]), parts_of(self.model, ranks[1], self.by_order)
         index = [{path: p for p in reversed([*root.walk()]) for path in p.paths} for root in roots]
         for side, paths, parts in (
             (self.saved, hints, index[0]),
@@ -163,36 +168,32 @@ class Pairing:
         return found
 
     def _tie(self, given: Hints, objects: Hints, *answers: dict[str, str]) -> RepairError:
-        choices = []
-        for wanted, rival in answers, answers[::-1]:
-            # What one answer pairs and the other leaves out can only be settled by saying so.
-            unpaired = {source: None for source in rival if source not in wanted}
-            only_leaves_out = wanted.items() <= rival.items()
-            choices.append(
-                {
-                    **given,
-                    **(unpaired if only_leaves_out else self._hints_for(objects, wanted, rival)),
-                }
-            )
+        choices = [
+            {**given, **self._hints_for(objects, *pair)} for pair in (answers, answers[::-1])
+        ]
         return self.refusal(choices, "which saved layer is which of the model's")
 
-    def _hints_for(
-        self, given: Hints, wanted: dict[str, str], rival: dict[str, str]
-    ) -> dict[str, str]:
+    def _hints_for(self, given: Hints, wanted: dict[str, str], rival: dict[str, str]) -> Hints:
         """A short list of hints under which `wanted` is the only answer."""
-        differing = [(s, t) for s, t in wanted.items() if rival.get(s) != t and s not in given]
+
+        def against(other: Mapping[str, str | None]) -> dict[str, str | None]:
+            sources = (s for s in {**wanted, **other} if s not in given)
+            return {s: wanted.get(s) for s in sources if wanted.get(s) != other.get(s)}
+
+        differing = [*against(rival).items()]
         # In a long run of look-alikes, order carries one hint at an end to all the others.
-        tries = [differing[:1], differing[-1:]] if len(differing) > _MOST_SHOWN else []
+        tries = [differing[-1:], differing[:1]] if len(differing) > _MOST_SHOWN else []
         for hints in map(dict, [*tries, differing]):
             answer = self._best({**given, **hints})
             if answer.rival is None and _moves(answer.pairs) == wanted:
                 return hints
         for _ in range(_MOST_ROUNDS):
-            others = (_moves(answer.pairs), _moves(answer.rival or answer.pairs))
-            hints |= {s: t for s, t in wanted.items() if any(o.get(s) != t for o in others)}
-            if (answer := self._best({**given, **hints})).rival is None:
+            hints |= against(_moves(answer.pairs)) | against(_moves(answer.rival or answer.pairs))
+            answer = self._best({**given, **hints})
+            if answer.rival is None and _moves(answer.pairs) == wanted:
                 return hints
-        return {source: target for source, target in wanted.items() if source not in given}
+        every = (part.path for part in parts_of(self.saved, {}).walk() if not part.members)
+        return against(dict.fromkeys(every, "?"))
 
     def refusal(self, answers: Sequence[Hints], question: str) -> RepairError:
         lines = [f"{self.saved.label}: the repair is ambiguous. Nothing says {question}."]

@@ -11,8 +11,10 @@ from ..analysis.compare import built_in_kind
 from ..checkpoint import Checkpoint, Node, chosen_name, class_of, without_state
 from ..edits import gate_count
 
+# For a legacy file, a model's sublayers are in the order in which it got them, attributes too.
+ByOrder = Literal["insertion", "key"] | None
 OWN_WEIGHTS = "own weights"
-_ATTENTION_KEYS = {"query_dense", "key_dense", "value_dense", "output_dense", "softmax"}
+_ATTENTION_KEYS = {"query_dense", "key_dense", "value_dense", "output_dense"}
 _SEE_THROUGH = {*layer_facts.CELLS, "RNN", "TimeDistributed"}
 
 
@@ -54,7 +56,8 @@ class Part:
 
 
 class _Builder:
-    def __init__(self, checkpoint: Checkpoint, ranks: Mapping[str, int]) -> None:
+    def __init__(self, checkpoint: Checkpoint, ranks: Mapping[str, int], by_order: ByOrder) -> None:
+        self.by_order = by_order
         self.root, self.ranks = without_state(checkpoint.root), ranks
         self.is_model = checkpoint.format == "model"
         self.attributes: dict[str, set[str]] = {}
@@ -73,8 +76,18 @@ class _Builder:
         if kind in layer_facts.LOOKUPS or (path and node.assets and not node.children):
             return part
         keys = {key.lstrip("_") for key in node.children}
-        is_attention = kind in layer_facts.ATTENTION or keys >= _ATTENTION_KEYS
-        self.add_members(part, is_list, is_attention or fixed_names)
+        is_attention = kind in layer_facts.ATTENTION or (
+            class_name is None and keys >= _ATTENTION_KEYS
+        )
+        if (
+            self.by_order
+            and node.layer
+            and (kind is None or kind in layer_facts.MODELS)
+            and not is_attention
+        ):
+            self.add_sublayers(part)
+        else:
+            self.add_members(part, is_list, is_attention or fixed_names)
         if not part.members:
             part.gates = gate_count(self.root, path) if node.weights else 1
             return part if node.weights else None
@@ -98,6 +111,17 @@ class _Builder:
             ]
             part.shape = "group" if is_plain else "block"
         return part
+
+    def add_sublayers(self, part: Part) -> None:
+        assert part.node.layer
+        layer = part.node.layer
+        holder = Part("layers", [names.join(part.path, "layers")], Node(), parent=part)
+        for path in layer.sublayers_by_key if self.by_order == "key" else layer.sublayers:
+            node = self.root.get(path)
+            if node and names.is_within(path, part.path) and (member := self.part(path, node)):
+                member.parent, member.order = holder, ("", len(holder.members))
+                holder.members.append(member)
+        part.members += [holder] if holder.members else []
 
     def add_members(self, part: Part, is_list: bool, fixed_names: bool) -> None:
         places = {key: names.join(part.path, key) for key in part.node.children}
@@ -128,7 +152,7 @@ class _Builder:
         return all(not layer or layer.config_path in (None, path) for path, layer in layers)
 
 
-def parts_of(checkpoint: Checkpoint, ranks: Mapping[str, int]) -> Part:
+def parts_of(checkpoint: Checkpoint, ranks: Mapping[str, int], by_order: ByOrder = None) -> Part:
     """The tree of parts. `ranks` overrides the order of list members."""
-    builder = _Builder(checkpoint, ranks)
+    builder = _Builder(checkpoint, ranks, by_order)
     return builder.part("", builder.root) or Part("group", [""], builder.root)

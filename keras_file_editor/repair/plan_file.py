@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from .. import edits, limits
+from .. import config_edits, edits, limits
 from ..checkpoint import Layer, Node, Weight, assemble, blob_bytes
 from ..errors import KerasFileError
 from ..formats.source import verified, windows_of
@@ -38,6 +38,8 @@ AnyEdit = (
     | edits.SetConfig
     | edits.SetMetadata
     | edits.StripOptimizer
+    | config_edits.RenameClass
+    | config_edits.ReplaceLayer
     | Rebuild
 )
 

@@ -8,21 +8,24 @@ from .. import names
 from ..analysis.compare import compare
 from ..analysis.loading import Loading
 from ..checkpoint import Checkpoint, Node, blob_bytes, chosen_name, without_state
+from ..config_tree import Entry
 from ..errors import RepairError
 from ..references import Reference
 from . import carrying, recipes, training
 from .fingerprint import Fingerprint
 from .pairing import Match, Pairing
+from .parts import ByOrder
 from .plan import Parameters, Plan, Step
 from .rebuild import PlacedObject, PlacedWeight, Rebuild
 
 _MOST_HINTS = 5
 
 
-def pairing_with(saved: Checkpoint, model: Reference) -> Pairing:
-    return Pairing(
-        saved, model.checkpoint, lambda: model.documents[0].value if model.documents else None
-    )
+def pairing_with(saved: Checkpoint, model: Reference, by_order: ByOrder = None) -> Pairing:
+    def config() -> Entry | None:
+        return model.documents[0].value if model.documents else None
+
+    return Pairing(saved, model.checkpoint, config, by_order)
 
 
 def in_place(saved: Checkpoint, model: Checkpoint) -> list[Match]:
@@ -79,12 +82,10 @@ def _about(root: Node, path: str) -> str:
 
 
 class _Planner:
-    def __init__(
-        self, pairing: Pairing, matches: list[Match], given: Mapping[str, recipes.Recipe]
-    ) -> None:
+    def __init__(self, pairing: Pairing, matches: list[Match]) -> None:
         self.saved, self.model, self.matches = pairing.saved, pairing.model, matches
         self.held, self.wanted = without_state(self.saved.root), without_state(self.model.root)
-        self.carried = carrying.carry(pairing, matches, given)
+        self.carried = carrying.carry(pairing, matches)
         self.homes = {"": ""} | {m.target: m.source for m in matches if m.target}
         self.opaque = self._opaque()
         used = {
@@ -220,22 +221,27 @@ class _Planner:
         )
 
 
-def plan_for(saved: Checkpoint, model: Reference, hints: Mapping[str, str | None]) -> Plan:
-    pairing = pairing_with(saved, model)
-    matches = _matches(pairing, hints)
-    planner = _Planner(pairing, matches, {})
+def plan_for(
+    saved: Checkpoint,
+    model: Reference,
+    hints: Mapping[str, str | None],
+    *,
+    by_order: ByOrder = None,
+    is_staged: bool = False,
+) -> Plan:
+    """`is_staged` says that `saved` is halfway through an upgrade, whose paths mean nothing yet."""
+    pairing = pairing_with(saved, model, by_order)
+    has_real_paths = not by_order and (saved.config is not None or saved.format != "tf_checkpoint")
+    matches = _matches(pairing, hints) if has_real_paths else pairing.matches(hints)
+    planner = _Planner(pairing, matches)
     moves = {match.source: match.target for match in matches}
     state = training.decide(saved, model.checkpoint, planner.carried.sources, moves)
     steps = [*planner.moves(), *planner.carried.steps, *planner.losses(), *state.steps]
     steps += [Step("repackage", None, None, problem) for problem in saved.packaging]
     objects, changes = planner.objects(), []
-    if steps:
+    if steps or is_staged:
         config, metadata = (d.value for d in model.documents) if model.documents else (None, {})
-        changes.append(
-            Rebuild(
-                objects, state.kept, state.slots, model.checkpoint.trainable, config, metadata or {}
-            )
-        )
-    return Plan(
-        Fingerprint.of(saved), changes, steps, planner.parameters(), planner.look_alikes(steps)
-    )
+        trainable = model.checkpoint.trainable
+        changes.append(Rebuild(objects, state.kept, state.slots, trainable, config, metadata or {}))
+    notes = planner.look_alikes(steps)
+    return Plan(Fingerprint.of(saved), changes, steps, planner.parameters(), notes)

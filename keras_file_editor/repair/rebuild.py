@@ -24,6 +24,7 @@ class PlacedObject(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit
     source: str | None = None  # The saved object whose attributes and assets it takes over.
     weights: dict[str, PlacedWeight] = {}
     assets: dict[str, bytes] = {}  # From the reference, where the file has none.
+    position: int | None = None  # In its list, where no config says.
 
 
 class Rebuild(edits.Edit, frozen=True):
@@ -34,6 +35,7 @@ class Rebuild(edits.Edit, frozen=True):
         slots: The top-level optimizer's new variables, if it is rearranged.
         trainable: The weights that train, in the optimizer's order.
         config: The config that describes the new tree, if the model could give one.
+        keeps_compile_settings: Whether the file's stay if `config` has none.
     """
 
     objects: dict[str, PlacedObject]
@@ -42,6 +44,7 @@ class Rebuild(edits.Edit, frozen=True):
     trainable: tuple[str, ...] | None = None
     config: dict[str, Any] | None = None
     metadata: dict[str, Any] = {}
+    keeps_compile_settings: bool = True
 
     def __repr__(self) -> str:
         return "repair(...)"
@@ -54,8 +57,9 @@ class Rebuild(edits.Edit, frozen=True):
             tensor = recipe.build(saved)
             attributes = saved[recipe.path].attributes if isinstance(recipe, Saved) else {}
             weights[key] = Weight(tensor, role, attributes=attributes)
+        old = replace(old, groups={**old.groups, "vars": old.groups.get("vars", {})})
         assets = {**{k: edits.asset(k, data) for k, data in placed.assets.items()}, **old.assets}
-        layer = Layer(placed.class_name)
+        layer = Layer(placed.class_name, position=placed.position)
         return replace(old, weights=weights, children={}, assets=assets, layer=layer).named(
             placed.name
         )
@@ -93,8 +97,12 @@ class Rebuild(edits.Edit, frozen=True):
         if self.slots is not None and optimizer and optimizer_state.has_slots(optimizer):
             root = optimizer_state.with_slots(root, optimizer, self.slots)
         result = replace(checkpoint, root=root, trainable=self.trainable, packaging=())
+        result = replace(
+            result, is_flat=False, config=result.config if self.keeps_compile_settings else None
+        )
         if self.config is None:
-            return replace(result, config_source="outdated").rebased()
+            metadata = Document.of(self.metadata) if self.metadata else result.metadata
+            return replace(result, config_source="outdated", metadata=metadata).rebased()
         result = saving.with_config(result, Document.of(self.config), Document.of(self.metadata))
         root = config_tree.annotate(root, self.config)
         return replace(result, root=root, config_source="repair").rebased()

@@ -10,7 +10,7 @@ import numpy as np
 from .. import names, transforms
 from ..checkpoint import Weight
 from ..errors import KerasFileError
-from ..tensor import ArrayTensor, ComputedTensor, RowTensor, Tensor, as_dtype
+from ..tensor import ArrayTensor, ComputedTensor, RowTensor, Tensor, as_dtype, is_float
 
 Weights = Mapping[str, Weight]
 
@@ -141,11 +141,12 @@ class Scaled(_Recipe, frozen=True):
 
 
 class Rearranged(_Recipe, frozen=True):
-    """With its axes in the order `axes`, then reshaped."""
+    """With its axes in the order `axes`, then reshaped, then reversed along `mirrored`."""
 
     of: Recipe
     axes: tuple[int, ...]
     shape: tuple[int, ...]
+    mirrored: tuple[int, ...] = ()
 
     def build(self, weights: Weights) -> Tensor:
         source = self.of.build(weights)
@@ -153,8 +154,38 @@ class Rearranged(_Recipe, frozen=True):
             self.shape
         )  # Raises now if ever.
         return ComputedTensor(
-            self.shape, source.dtype, lambda: np.asarray(source).transpose(self.axes), (source,)
+            self.shape,
+            source.dtype,
+            lambda: np.flip(
+                np.asarray(source).transpose(self.axes).reshape(self.shape), self.mirrored
+            ),
+            (source,),
         )
 
 
-Recipe = Saved | Value | Converted | Resized | Dequantized | Joined | Scaled | Rearranged
+class LowRankSum(_Recipe, frozen=True):
+    """`of + factor * first @ second`, which merges LoRA."""
+
+    of: Recipe
+    first: Recipe
+    second: Recipe
+    factor: float
+
+    def build(self, weights: Weights) -> Tensor:
+        base, first, second = parts = tuple(
+            r.build(weights) for r in (self.of, self.first, self.second)
+        )
+        if (*first.shape[:-1], *second.shape[1:]) != base.shape or not is_float(base.dtype):
+            raise KerasFileError(f"Cannot merge {self.sources()}: their shapes or types differ.")
+
+        def rows(start: int, stop: int) -> np.ndarray:
+            return base._rows(start, stop) + self.factor * (
+                first._rows(start, stop) @ np.asarray(second)
+            )
+
+        return RowTensor(base.shape, base.dtype, rows, parts)
+
+
+Recipe = (
+    LowRankSum | Saved | Value | Converted | Resized | Dequantized | Joined | Scaled | Rearranged
+)

@@ -16,6 +16,8 @@ _FORMATS = {
     "weights": "weights (HDF5)",
     "sharded": "sharded weights",
     "folder": "model folder",
+    "legacy": "legacy HDF5",
+    "tf_checkpoint": "TensorFlow checkpoint",
 }
 
 

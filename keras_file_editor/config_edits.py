@@ -1,0 +1,145 @@
+"""The edits that change a config's layers and classes, and the keys that follow from them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from . import config_tree, edits, names
+from .checkpoint import Checkpoint, Document, Layer, Node, assemble
+from .config_tree import Entry
+from .errors import KerasFileError
+
+
+def _edited(checkpoint: Checkpoint, change: Callable[[Entry], None]) -> Checkpoint:
+    """Apply `change` to a copy of the config, and move each object to its class's new key."""
+    if checkpoint.config is None:
+        raise KerasFileError(
+            f"{checkpoint.label} has no config to change. Pass your model to `repair`."
+        )
+    config = copy.deepcopy(checkpoint.config.value)
+    before = config_tree.placed_layers(config)
+    change(config)
+    after = config_tree.placed_layers(config)
+    new_paths = {id(entry): path for path, (entry, _, _) in after.items()}
+    moves = {path: new_paths[id(e)] for path, (e, _, _) in before.items() if id(e) in new_paths}
+
+    def follow(root: Node) -> Node:
+        current = config_tree.current_paths(root)
+        nodes: dict[str, Node] = {}
+        for path, node in root.walk():
+            place = moves.get(node.layer.config_path or "") if node.layer and path else None
+            if node.layer and place:
+                entry = after[place][0]
+                layer = Layer(
+                    entry["class_name"], config_tree.options_of(entry), node.layer.position, place
+                )
+                node = replace(node, layer=layer)
+            weights = {
+                k: replace(w, origin=w.origin and relocated(w.origin))
+                for k, w in node.weights.items()
+            }
+            new = path if checkpoint.is_flat else config_tree.moved(current[path], moves)
+            if new in nodes and (node.is_object or nodes[new].is_object):
+                raise KerasFileError(
+                    f"{checkpoint.label}: two objects would be at {new!r}. Move one first."
+                )
+            nodes[new] = replace(node, weights=weights, children={})
+        return assemble(nodes)
+
+    def relocated(origin: str) -> str:
+        owner, key = names.split(origin)
+        return (
+            origin
+            if checkpoint.is_flat
+            else names.join(config_tree.moved(stored.get(owner, owner), moves), key)
+        )
+
+    stored = config_tree.current_paths(checkpoint.baseline)
+    trainable = checkpoint.trainable and tuple(map(relocated, checkpoint.trainable))
+    root, baseline = follow(checkpoint.root), follow(checkpoint.baseline)
+    return replace(
+        checkpoint, root=root, baseline=baseline, trainable=trainable, config=Document.of(config)
+    )
+
+
+class ReplaceLayer(edits.Edit, frozen=True):
+    layer_name: str
+    entry: dict[str, Any]
+
+    def __repr__(self) -> str:
+        return f"replace_layer({self.layer_name!r}, {self.entry.get('class_name')}(...))"
+
+    def apply(self, checkpoint: Checkpoint) -> Checkpoint:
+        def change(config: Entry) -> None:
+            placed = config_tree.placed_layers(config)
+            members = [
+                layer for entry, _, _ in placed.values() for layer in config_tree.layers_of(entry)
+            ]
+            node = checkpoint.root.get(self.layer_name) if "/" in self.layer_name else None
+            path = node.layer.config_path if node and node.layer else None
+            found = [placed[path][0]] if path in placed and path else []
+            found = found or [
+                e
+                for e in (*members, *(e for e, _, _ in placed.values()))
+                if config_tree.name_of(e) == self.layer_name
+            ]
+            if len({*map(id, found)}) != 1:
+                raise KerasFileError(
+                    f"{checkpoint.label}: {'several layers are' if found else 'no layer is'} named "
+                    f"{self.layer_name!r} in the config. `summary()` lists names and paths."
+                )
+            old, name = found[0], config_tree.name_of(found[0])
+            kept = {key: old[key] for key in ("name", "inbound_nodes") if key in old}
+            shape = {
+                k: v for k, v in config_tree.options_of(old).items() if k == "batch_input_shape"
+            }
+            old.clear()
+            old.update(copy.deepcopy(self.entry), **kept)
+            for entry in config_tree.entries({k: v for k, v in old.items() if k == "config"}):
+                entry[config_tree.REPLACED] = True
+            old[config_tree.REPLACED] = True
+            config_tree.options_of(old).update(shape, name=name)
+
+        return _edited(checkpoint, change)
+
+
+class RenameClass(edits.Edit, frozen=True):
+    class_name: str
+    new_class_name: str
+    module: str | None
+    registered_name: str | None
+
+    def __repr__(self) -> str:
+        return f"rename_class({self.class_name!r}, {self.registered_name or self.new_class_name!r})"
+
+    def apply(self, checkpoint: Checkpoint) -> Checkpoint:
+        def change(config: Entry) -> None:
+            entries = list(config_tree.entries(config))
+            found = [
+                e
+                for e in entries
+                if self.class_name
+                in (e["class_name"], e["class_name"].rpartition(">")[2], e.get("registered_name"))
+            ]
+            if not found:
+                listed = sorted(
+                    {e["class_name"] for e in entries if not e["class_name"].startswith("__")}
+                )
+                raise KerasFileError(
+                    f"{checkpoint.label}: the config has no class {self.class_name!r}. It "
+                    f"has {listed}."
+                )
+            for entry in found:
+                if "module" in entry:
+                    entry.update(
+                        class_name=self.new_class_name,
+                        module=self.module,
+                        registered_name=self.registered_name,
+                    )
+                else:  # A legacy file knows a class by one name.
+                    entry["class_name"] = self.registered_name or self.new_class_name
+
+        return _edited(checkpoint, change)

@@ -1,0 +1,160 @@
+"""Files that other Keras versions wrote, against those versions' own predictions."""
+
+import json
+
+import h5py
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from models import DATA, assert_predicts, assert_same_weights, chain, contents, opened
+
+from keras_file_editor import KerasFileEditor, KerasFileError, RepairError
+from keras_file_editor.cli import run
+
+SILENT = ["lstm_hard_sigmoid", "nested_model_called_twice", "softmax_two_axes"]
+LOUD = ["attention", "tf_op_layers", "legacy_optimizer"]
+WHOLE = [
+    *(f"k2.15_{name}.h5" for name in [*SILENT, *LOUD, "nested_partly_frozen"]),
+    "k2.13_nested.keras",
+    "k3.16_cnn.keras",
+]
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_the_command_makes_a_file_that_stock_keras_loads(name):
+    assert run(["repair", str(DATA / name), "-o", "new.keras"]) == 0
+    assert_predicts(keras.saving.load_model("new.keras"), name.rpartition(".")[0])
+    assert KerasFileEditor("new.keras").plan_repair().steps == ()
+
+
+@pytest.mark.parametrize("name", SILENT)
+def test_compare_reports_what_would_predict_wrongly(name):
+    result = KerasFileEditor(DATA / f"k2.15_{name}.h5").compare()
+    assert "changed_meaning" in {finding.kind for finding in result.errors}
+    assert result.outlook == "repair() can fix this exactly."
+
+
+def test_an_upgrade_replays_from_a_plan_file():
+    KerasFileEditor(path := DATA / "k2.15_lstm_hard_sigmoid.h5").plan_repair().save("plan.json")
+    assert run(["apply", "plan.json", str(path), "-o", "fixed"]) == 0
+    assert_predicts(keras.saving.load_model(f"fixed/{path.stem}.keras"), path.stem)
+
+
+def test_a_legacy_file_is_edited_and_saved_as_legacy():
+    editor = KerasFileEditor(DATA / "k2.15_adam.h5")
+    editor.save("same.h5")
+    assert contents("same.h5") == contents(DATA / "k2.15_adam.h5")
+    editor.rename_layer("out", "head")
+    editor.replace_weight("head", "bias", [1, 2])
+    editor.save("edited.h5")
+    assert keras.saving.load_model("edited.h5", compile=False).get_layer("head").get_weights()[
+        1
+    ].tolist() == [1, 2]
+    with pytest.raises(KerasFileError, match="repair"):
+        editor.save("out.keras")
+
+
+def test_adam_resumes_where_keras_2_left_off():
+    editor = KerasFileEditor(DATA / "k2.15_adam.h5")
+    editor.repair()
+    editor.save("new.keras")
+    step, _, *slots = keras.saving.load_model("new.keras").optimizer.variables
+    for got, wanted in zip(
+        [step, *slots], np.load(DATA / "k2.15_adam.optimizer.npz").values(), strict=True
+    ):
+        np.testing.assert_array_equal(got, wanted)
+
+
+def test_bytecode_is_refused_and_replace_layer_is_the_way_forward():
+    editor = KerasFileEditor(DATA / "k2.15_lambda_bytecode.h5")
+    with pytest.raises(RepairError, match=r"'lambda'.*replace_layer"):
+        editor.repair()
+    editor.replace_layer("lambda", L.Lambda(keras.ops.square))
+    editor.repair()
+    editor.save("new.keras")
+    assert_predicts(keras.saving.load_model("new.keras"), "k2.15_lambda_bytecode")
+
+
+def test_rename_class_changes_the_config_and_the_keys_together():
+    class Before(L.Dense):
+        pass
+
+    editor = opened(old := chain((4,), L.Dense(4), Before(4), L.Dense(4)))
+    with pytest.raises(RepairError, match="rename_class"):
+        editor.repair()
+    editor.rename_class("Before", L.Dense)
+    editor.save("new.keras")
+    assert_same_weights(keras.saving.load_model("new.keras"), old)
+
+
+def backbone_and_head(frozen):
+    parts = [
+        L.Dense(4, "tanh", trainable=not frozen),
+        L.BatchNormalization(),
+        L.Dense(4, "tanh"),
+        L.BatchNormalization(),
+    ]
+    return keras.Sequential(
+        [keras.Input((4,)), keras.Sequential(parts, name="backbone"), L.Dense(2, name="head")]
+    )
+
+
+def test_old_weights_load_into_a_model_frozen_the_same_way():
+    KerasFileEditor(DATA / "k2.15_frozen_weights.h5").load_into(model := backbone_and_head(True))
+    assert_predicts(model, "k2.15_frozen_weights")
+
+
+def test_old_weights_frozen_another_way_are_not_guessed_at():
+    editor, model = KerasFileEditor(DATA / "k2.15_frozen_weights.h5"), backbone_and_head(False)
+    assert not editor.compare(model).ok
+    with pytest.raises(RepairError, match="ambiguous") as refusal:
+        editor.repair(model)
+    outputs = []
+    for hints in refusal.value.hints:
+        editor.repair(model, hints=hints)
+        editor.load_into(model)
+        editor.undo()
+        recorded = np.load(DATA / "k2.15_frozen_weights.io.npz")
+        outputs.append(
+            np.allclose(keras.ops.convert_to_numpy(model(recorded["x"])), recorded["y"], atol=1e-5)
+        )
+    assert sorted(outputs) == [False, True]
+
+
+def test_a_tensorflow_checkpoint_is_repaired_into_a_model():
+    pytest.importorskip("tensorflow")
+    editor, model = KerasFileEditor(DATA / "k2.15_frozen.tfckpt"), backbone_and_head(False)
+    assert "repair(model) can fix this" in editor.compare(model).outlook
+    editor.repair(model)
+    editor.save("new.keras")
+    assert_predicts(keras.saving.load_model("new.keras"), "k2.15_frozen_weights")
+
+
+def test_keras_1_gates_are_put_in_order():
+    random, x = np.random.default_rng(0), np.ones((1, 1, 3), "float32")
+    sizes = {"W": (3, 2), "U": (2, 2), "b": (2,)}
+    arrays = {
+        f"lstm_{k}_{g}:0": random.normal(size=s).astype("f")
+        for g in "icfo"
+        for k, s in sizes.items()
+    }
+    options = {
+        "name": "lstm",
+        "output_dim": 2,
+        "inner_activation": "hard_sigmoid",
+        "batch_input_shape": [None, 1, 3],
+    }
+    with h5py.File("old.h5", "w") as file:
+        file.attrs["model_config"] = json.dumps(
+            {"class_name": "Sequential", "config": [{"class_name": "LSTM", "config": options}]}
+        )
+        file.create_group("model_weights").attrs["layer_names"] = [np.bytes_("lstm")]
+        file.create_group("model_weights/lstm").attrs["weight_names"] = [*map(np.bytes_, arrays)]
+        file["model_weights/lstm"].update(arrays)
+    assert run(["repair", "old.h5", "-o", "new.keras"]) == 0
+    i, c, o = (x[0] @ arrays[f"lstm_W_{gate}:0"] + arrays[f"lstm_b_{gate}:0"] for gate in "ico")
+    wanted = np.clip(0.2 * o + 0.5, 0, 1) * np.tanh(np.clip(0.2 * i + 0.5, 0, 1) * np.tanh(c))
+    np.testing.assert_allclose(
+        keras.saving.load_model("new.keras").predict(x, verbose=0), wanted, atol=1e-6
+    )

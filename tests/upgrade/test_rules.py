@@ -1,0 +1,201 @@
+"""Each rule on a config that needs it: Keras must build the result, with the same meaning."""
+
+import keras
+import numpy as np
+import pytest
+
+from keras_file_editor.checkpoint import Checkpoint, Document, Node
+from keras_file_editor.upgrade import rules
+
+
+def layer(kind, name="it", nodes=None, **options):
+    return {
+        "class_name": kind,
+        "name": name,
+        "config": {"name": name, **options},
+        "inbound_nodes": nodes or [[["x", 0, 0, {}]]],
+    }
+
+
+def graph(*layers, shape=(3, 4), output=0, name="model"):
+    source = {**layer("InputLayer", "x", batch_input_shape=[None, *shape]), "inbound_nodes": []}
+    ends = {"input_layers": [["x", 0, 0]], "output_layers": [[layers[-1]["name"], output, 0]]}
+    return layer("Model", name, layers=[source, *layers], **ends)
+
+
+def upgraded(config, version="2.15.0", **training):
+    found = Checkpoint(
+        Node(),
+        is_flat=True,
+        config=Document.of(config),
+        metadata=Document.of({"keras_version": version}),
+        details={"training_config": training or None},
+    )
+    return rules.upgrade(found, frozenset())
+
+
+def built(config, version="2.15.0", **training):
+    result = upgraded(config, version, **training)
+    assert not [change for change in result.changes if change.effect == "refused"]
+    return keras.saving.deserialize_keras_object(result.config)
+
+
+def run(model, x):
+    return keras.ops.convert_to_numpy(model(x))
+
+
+X = np.linspace(-4, 4, 24, dtype="float32").reshape(2, 3, 4)
+
+
+def test_sequential_input_and_sequential_build():
+    bare = {
+        "class_name": "Sequential",
+        "config": [layer("Dense", units=2, batch_input_shape=[None, 4])],
+    }
+    assert built(bare, "2.1.0").count_params() == 10
+
+
+def test_keras1_names():
+    old = layer(
+        "Convolution1D", nb_filter=2, filter_length=3, border_mode="same", bias=False, init="one"
+    )
+    assert built(graph(old), "1.2.0").layers[1].kernel.shape == (3, 4, 2)
+
+
+def test_stale_build_config_and_list_form_nodes():
+    nodes = [[["x", 0, 0, {"value": ["x", 0, 0]}]]]
+    attention = layer(
+        "MultiHeadAttention", nodes=nodes, num_heads=1, key_dim=2, query_shape=[None, 3, 4]
+    )
+    assert (
+        len(built(graph({**attention, "build_config": {"input_shape": [None, 3, 4]}})).weights) == 8
+    )
+
+
+def test_slash_in_name():
+    model = built(graph(layer("ReLU", "a_b"), layer("ReLU", "a/b", [[["a_b", 0, 0, {}]]])))
+    assert [each.name for each in model.layers] == ["x", "a_b", "a_b_"]
+
+
+def test_nested_model_index_and_single_output():
+    inner = graph(layer("Rescaling", scale=2.0, offset=0.0), name="inner")
+    inner["inbound_nodes"].append([["inner", 1, 0, {}]])
+    np.testing.assert_allclose(run(built(graph(inner, output=2)), X), 4 * X)
+
+
+def graph_op(op, constants, **attributes):
+    return layer("TensorFlowOpLayer", node_def={"op": op, "attr": attributes}, constants=constants)
+
+
+@pytest.mark.parametrize(
+    ("old", "expected"),
+    [
+        (
+            layer(
+                "TFOpLambda",
+                nodes=[["_CONSTANT_VALUE", -1, 2, {"y": ["x", 0, 0]}]],
+                function="math.subtract",
+            ),
+            2 - X,
+        ),
+        (
+            layer("TFOpLambda", nodes=[["x", 0, 0, {"axis": [1]}]], function="math.reduce_max"),
+            X.max(1),
+        ),
+        (graph_op("RealDiv", {"1": 4.0}), X / 4),
+        (graph_op("Mean", {"1": [2]}, keep_dims={"b": True}), X.mean(2, keepdims=True)),
+        (
+            graph_op(
+                "StridedSlice",
+                {"1": [0, 1], "2": [0, 2], "3": [1, 1]},
+                begin_mask={"i": "1"},
+                end_mask={"i": "1"},
+                shrink_axis_mask={"i": "2"},
+            ),
+            X[:, 1],
+        ),
+    ],
+)
+def test_tf_op_layers(old, expected):
+    np.testing.assert_allclose(run(built(graph(old)), X), expected, atol=1e-6)
+
+
+def test_removed_class():
+    np.testing.assert_array_equal(
+        run(built(graph(layer("ThresholdedReLU", theta=1.5))), X), X * (X > 1.5)
+    )
+
+
+def test_renamed_class():
+    initializer = {
+        "class_name": "OrthogonalInitializer",
+        "module": "keras.initializers",
+        "config": {},
+    }
+    model = built(graph(layer("Dense", units=4, kernel_initializer=initializer)))
+    assert isinstance(model.layers[1].kernel_initializer, keras.initializers.Orthogonal)
+
+
+def test_dtype_policy():
+    policy = {"class_name": "Policy", "config": {"name": "mixed_float16"}}
+    assert built(graph(layer("Dense", units=1, dtype=policy))).layers[1].compute_dtype == "float16"
+
+
+def test_renamed_argument():
+    np.testing.assert_allclose(
+        run(built(graph(layer("LeakyReLU", alpha=0.5))), X), np.maximum(X, X / 2)
+    )
+
+
+def test_changed_default():
+    gru = built(graph(layer("GRU", units=2)), "2.0.0").layers[1]
+    assert (gru.reset_after, gru.recurrent_activation.__name__) == (False, "hard_sigmoid")
+
+
+def test_axis_list():
+    assert built(graph(layer("BatchNormalization", axis=[1]))).weights[0].shape == (3,)
+
+
+def test_hard_sigmoid():
+    model = built(graph(layer("Activation", activation="hard_sigmoid")))
+    np.testing.assert_allclose(run(model, X), np.clip(0.2 * X + 0.5, 0, 1), atol=1e-6)
+
+
+def test_optimizer_arguments():
+    optimizer = {"class_name": "Adam", "config": {"lr": 0.1, "decay": 0.5}}
+    model = built(graph(layer("Dense", units=1)), optimizer_config=optimizer, loss="mse")
+    model.optimizer.iterations.assign(2)
+    assert float(model.optimizer.learning_rate) == pytest.approx(0.05)
+
+
+def test_loss_arguments():
+    loss = {"class_name": "Huber", "config": {"reduction": "auto", "delta": 3.0, "fn": "huber"}}
+    model = built(graph(layer("Dense", units=1)), optimizer_config="adam", loss=loss)
+    assert model.loss.reduction == "sum_over_batch_size"
+
+
+def test_removed_argument_and_call_arguments():
+    old = layer(
+        "DepthwiseConv1D", nodes=[[["x", 0, 0, {"training": False}]]], kernel_size=3, groups=1
+    )
+    assert built(graph(old)).output_shape == (None, 1, 4)
+
+
+@pytest.mark.parametrize(
+    ("rule", "old"),
+    [
+        ("bytecode", layer("Lambda", function=["4wEAAA==", None, None])),
+        ("removed_argument", layer("LSTM", units=2, time_major=True)),
+        ("removed_class", layer("CuDNNLSTM", units=2)),
+        ("axis_list", layer("BatchNormalization", axis=[1, 2])),
+        ("hard_sigmoid", layer("LSTM", units=2, activation="hard_sigmoid")),
+        ("tf_op_layers", layer("TFOpLambda", nodes=[["x", 0, 0, {}]], function="signal.fft")),
+        (
+            "tf_op_layers",
+            layer("TFOpLambda", nodes=[["x", 0, 0, {"reverse": True}]], function="math.cumsum"),
+        ),
+    ],
+)
+def test_what_has_no_exact_counterpart_is_refused(rule, old):
+    (refused,) = [change for change in upgraded(graph(old)).changes if change.effect == "refused"]
+    assert refused.rule == rule and "replace_layer" in refused.message
