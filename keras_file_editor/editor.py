@@ -5,9 +5,10 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from . import (
     addressing,
@@ -20,10 +21,12 @@ from . import (
     references,
     repairing,
     saving,
+    showing,
 )
 from .analysis.findings import Comparison
 from .checkpoint import Checkpoint
-from .errors import KerasFileError, warn
+from .errors import KerasFileError, missing_extra, warn
+from .formats import arrays, atomic
 from .formats.hdf5_read import plain
 from .formats.source import Files
 from .reference import built_ins
@@ -32,7 +35,12 @@ from .repair.plan import History, Plan
 from .session import Session, as_json, nested_edits
 from .tensor import Tensor, as_dtype, as_tensor
 from .views import comparison as comparison_view
+from .views import page
 from .views import summary as summary_view
+from .views.diff import Diff
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FilePath = str | os.PathLike[str]
 
@@ -70,6 +78,7 @@ class KerasFileEditor:
         self._model = reference_model
         self._custom_objects = dict(custom_objects or {})
         self._repaired_for: Any = None
+        self._judged: tuple[Checkpoint, Comparison | Diff] | None = None
         self._compared: list[Any] = []
         self._weights: tuple[Checkpoint, Mapping[str, Tensor]] | None = None
 
@@ -80,7 +89,8 @@ class KerasFileEditor:
         self.close()
 
     def __repr__(self) -> str:
-        return f"KerasFileEditor({os.fspath(self.filepath)!r})"
+        model = "" if self._model is None else ", model"
+        return f"KerasFileEditor({os.fspath(self.filepath)!r}{model})"
 
     def close(self) -> None:
         """Release the file. Its tensors can no longer be read, and unsaved edits are lost."""
@@ -134,6 +144,8 @@ class KerasFileEditor:
         pattern: str | None = None,
         *,
         depth: int | None = None,
+        stats: bool = False,
+        heatmaps: FilePath | bool | None = None,
         print_fn: Callable[[str], object] | None = None,
     ) -> None:
         """Print the file's objects and weights as a tree, with totals.
@@ -141,10 +153,69 @@ class KerasFileEditor:
         Args:
             pattern: A glob over paths and layer names, such as `"*attention*"`.
             depth: How many levels of layers to show. 1 lists the top-level layers.
+            stats: Also read each listed tensor, for its range, spread, zeros, NaN and Inf.
+            heatmaps: A `.png` or `.pdf` to draw each listed tensor in; True in a notebook.
             print_fn: Called with each line, in place of `print`.
         """
-        for line in summary_view.lines(summary_view.summarize(self._view, pattern, depth)):
+        found = summary_view.summarize(self._view, pattern, depth, stats=stats)
+        for line in summary_view.lines(found):
             (print_fn or print)(line)
+        if heatmaps:
+            showing.heatmaps(self._view, found, None if heatmaps is True else _path(heatmaps))
+
+    def plot(self, path: str | None = None) -> Figure:
+        """Draw a weight or a layer's weights, each as a heatmap and a histogram, or an overview.
+
+        Args:
+            path: A weight or a layer. None gives each layer's size and range of values.
+
+        Returns:
+            A matplotlib `Figure`. No screen is needed.
+
+        Example:
+            >>> editor.plot("layers/dense/0").savefig("kernel.png")
+        """
+        return showing.plot(self._view, path)
+
+    def to_html(self, filepath: FilePath) -> None:
+        """Write a report that needs no network. The latest `compare` or `diff` is marked in it.
+
+        Args:
+            filepath: The HTML file to write.
+        """
+        document = page.document(self._view, self._marks())
+        with atomic.replacing(_path(filepath)) as file:
+            file.write(document.encode())
+
+    def _repr_html_(self) -> str:
+        return page.framed(self._view, self._marks())
+
+    def widget(self) -> Any:
+        """Make a notebook editor whose edits are this editor's. It needs the `notebook` extra.
+
+        Returns:
+            An anywidget; leave it at the end of a cell.
+        """
+        try:
+            from .views.widget import EditorWidget
+        except ImportError:
+            raise missing_extra("`widget()`", "notebook") from None
+        return EditorWidget(self)
+
+    def export(self, filepath: FilePath, pattern: str | None = None) -> list[Path]:
+        """Write tensors as `.npz`, `.npy` or `.idx`.
+
+        `.npy` and `.idx` hold one tensor, so for several, `out.npy` becomes a folder `out/`.
+
+        Args:
+            filepath: The file to write.
+            pattern: A glob over paths and layer names. By default, every tensor.
+
+        Returns:
+            The files that were written.
+        """
+        chosen = addressing.select(self._view, pattern).all_weights()
+        return arrays.export({path: w.tensor for path, w in chosen.items()}, _path(filepath))
 
     # Judge
 
@@ -174,6 +245,28 @@ class KerasFileEditor:
             self._compared = [*(other for other in self._compared if other is not given), given]
         result = repairing.with_outlook(result, self._view, model, self._custom_objects, strict)
         print("\n".join(comparison_view.lines(result, question)))
+        self._judged = self._view, result
+        return result
+
+    def diff(self, other: Any, *, rtol: float = 0, atol: float = 0) -> Diff:
+        """Print and return the differences from another checkpoint, in any format.
+
+        Values differ where `abs(a - b) > atol + rtol * abs(b)`. NaN equals NaN.
+
+        Args:
+            other: A path, an editor or a model.
+            rtol: The relative tolerance.
+            atol: The absolute tolerance.
+
+        Returns:
+            A `Diff`.
+
+        Example:
+            >>> assert editor.diff("yesterday.keras", atol=1e-6).identical
+        """
+        result = Diff(self._view, self._other(other), rtol, atol)
+        print(result)
+        self._judged = self._view, result
         return result
 
     # Edit
@@ -507,7 +600,14 @@ class KerasFileEditor:
             return source._view
         if isinstance(source, str | os.PathLike):
             return formats.read(_path(source), self._files)
-        return self._reference(source).checkpoint
+        model = self._reference(source)
+        return replace(model.checkpoint, config=model.documents[0] if model.documents else None)
+
+    def _marks(self) -> list[page.Mark]:
+        """The latest findings, unless an edit has outdated them."""
+        return page.marks_of(
+            self._judged[1] if self._judged and self._judged[0] is self._view else None
+        )
 
     def _reference(self, given: Any) -> Reference:
         if isinstance(given, str | os.PathLike | KerasFileEditor):

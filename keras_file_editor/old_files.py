@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from . import config_tree, names, reference, references
+from . import config_tree, layer_facts, names, reference, references
 from .analysis.findings import Finding
 from .analysis.loading import Loading
 from .checkpoint import Checkpoint, Document, without_state
@@ -93,6 +93,18 @@ def dict_order(saved: Checkpoint, model: Checkpoint) -> list[Finding]:
     ]
 
 
+def _keep_lookup_settings(model: Reference, config: config_tree.Entry) -> None:
+    """A lookup layer that has not loaded its vocabulary would report the wrong size for it."""
+    lookups = (e for e in config_tree.entries(config) if e["class_name"] in layer_facts.LOOKUPS)
+    saved = {config_tree.name_of(entry): entry["config"] for entry in lookups}
+    if saved and model.documents:
+        written, metadata = model.documents
+        for entry in config_tree.entries(written.value):
+            if entry["class_name"] in layer_facts.LOOKUPS:
+                entry["config"] = saved.get(config_tree.name_of(entry), entry["config"])
+        model.documents = Document.of(written.value), metadata
+
+
 def own_model(
     saved: Checkpoint, custom_objects: Mapping[str, Any]
 ) -> tuple[staging.Stage | None, Reference]:
@@ -135,6 +147,7 @@ def own_model(
             error.cause == "class"
         )
         raise RepairError(f"{error}{advice}") from None
+    _keep_lookup_settings(model, config.config)
     stage = staging.stage(saved, config, None)
     stage.steps += left_out or (
         [] if stage.steps else [Step("upgrade", None, None, "the config, as Keras 3 writes it")]
@@ -143,7 +156,7 @@ def own_model(
 
 
 def same_names(saved: Checkpoint, model: Checkpoint) -> dict[str, str]:
-    """{saved path: model path}. A model built from the file's config has even its automatic names."""
+    """{saved path: model path}. A model built from a config has even its automatic names."""
 
     def members(side: Checkpoint) -> dict[tuple[str | None, ...], str]:
         root = without_state(side.root)

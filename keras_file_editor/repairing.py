@@ -144,7 +144,7 @@ def _by_graph(saved: Checkpoint, model: Reference) -> list[Finding]:
 
 
 def _by_stored_names(saved: Checkpoint, model: Reference) -> list[Finding]:
-    """Weights that Keras's legacy loader, which goes by order alone, would put in the wrong place."""
+    """Weights that Keras's legacy loader, which goes by order alone, would misplace."""
     try:
         right = as_keras3(saved, model).root.all_weights()
     except RepairError as error:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import click
 
 from ..errors import KerasFileError, RepairError
-from . import editing, repairing, reports
+from . import editing, looking, repairing, reports
 from .options import complain
 
 
@@ -19,13 +19,17 @@ from .options import complain
 def command() -> None:
     """Inspect, compare, edit and repair saved Keras models.
 
-    Exit codes: 0 fine, 1 a mismatch or a refused repair, 2 could not run.
+    Exit codes: 0 fine, 1 a mismatch, a difference or a refused repair, 2 could not run.
     """
 
 
 for _subcommand in (
     reports.summary,
     reports.compare,
+    reports.diff,
+    looking.plot,
+    looking.report,
+    looking.export,
     repairing.repair,
     repairing.apply,
     editing.edit,

@@ -17,6 +17,7 @@ from .. import reference
 from ..editor import KerasFileEditor
 from ..errors import KerasFileError
 from ..names import printable
+from ..views.text import json_safe
 
 file = click.argument("file")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
@@ -95,7 +96,7 @@ def quiet(enabled: bool) -> Iterator[None]:
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(json.dumps(json_safe(value), indent=2))
 
 
 def complain(label: str, message: object) -> None:

@@ -1,7 +1,10 @@
 """The commands that only read."""
 
+from pathlib import Path
+
 import click
 
+from .. import showing
 from ..views import summary as summary_view
 from . import options
 
@@ -10,14 +13,26 @@ from . import options
 @options.file
 @click.argument("pattern", required=False)
 @click.option("--depth", type=click.IntRange(0), help="How many levels of layers to show.")
+@click.option("--stats", is_flag=True, help="Also read the tensors, for their statistics.")
+@click.option("--heatmaps", metavar="PNG|PDF", help="Draw each listed tensor in this file.")
 @options.as_json
-def summary(file: str, pattern: str | None, depth: int | None, as_json: bool) -> None:
+def summary(
+    file: str,
+    pattern: str | None,
+    depth: int | None,
+    stats: bool,
+    heatmaps: str | None,
+    as_json: bool,
+) -> None:
     """List FILE's layers and weights, or those that the glob PATTERN matches."""
     with options.open_editor(file) as editor:
+        found = summary_view.summarize(editor._view, pattern, depth, stats=stats)
         if as_json:
-            options.print_json(summary_view.summarize(editor._view, pattern, depth))
+            options.print_json(found)
         else:
-            editor.summary(pattern, depth=depth)
+            click.echo("\n".join(summary_view.lines(found)))
+        if heatmaps:
+            showing.heatmaps(editor._view, found, Path(heatmaps))
 
 
 @click.command()
@@ -35,3 +50,23 @@ def compare(
     if as_json:
         options.print_json(result._as_json())
     return 0 if result.ok else 1
+
+
+@click.command()
+@options.file
+@click.argument("other", required=False)
+@options.model
+@click.option("--rtol", type=float, default=0.0, help="Relative tolerance.")
+@click.option("--atol", type=float, default=0.0, help="Absolute tolerance.")
+@options.as_json
+def diff(
+    file: str, other: str | None, model: str | None, rtol: float, atol: float, as_json: bool
+) -> int:
+    """List the differences between FILE and OTHER, or a model."""
+    if bool(other) == bool(model):
+        raise click.UsageError("Give one of OTHER and --model.")
+    with options.open_editor(file, model) as editor, options.quiet(as_json):
+        result = editor.diff(other or editor._model, rtol=rtol, atol=atol)
+    if as_json:
+        options.print_json(result._as_json())
+    return 0 if result.identical else 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import os
 import shutil
@@ -67,6 +68,8 @@ def _put(temporary: Path, target: Path) -> None:
 def replacing(target: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the target's place if the block succeeds."""
     target = Path(os.path.realpath(target))
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder to write in", str(target.parent))
     temporary = _beside(target)
     try:
         with _synced(temporary) as handle:

@@ -53,7 +53,7 @@ def module_of(class_name: str) -> str | None:
 def arguments(
     class_name: str, module: str | None, method: str = "__init__"
 ) -> frozenset[str] | None:
-    """What a built-in class's method takes, by itself or by passing it on. None if it is unknown."""
+    """What a built-in class's method takes or passes on. None if the class is unknown."""
     kind, found = _find(class_name, module), set()
     if not inspect.isclass(kind):
         return None
@@ -86,7 +86,7 @@ def layer_entry(layer: Any) -> dict[str, Any]:
 
 
 def class_address(new_class: Any) -> tuple[str, str | None, str | None]:
-    """(`class_name`, `module`, `registered_name`) for a class, or for a name such as `pkg>Block`."""
+    """(`class_name`, `module`, `registered_name`) of a class, or of a name like `pkg>Block`."""
     if inspect.isclass(new_class) and not new_class.__module__.startswith("keras."):
         registered = import_keras().saving.get_registered_name(new_class)
         return new_class.__name__, new_class.__module__, registered

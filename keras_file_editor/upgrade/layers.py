@@ -24,6 +24,11 @@ _GONE = (
     "DenseFeatures",
     "RadialConstraint",
 )
+_APPLICATION_LAYERS: dict[str, tuple[str, str, set[str]]] = {
+    "LayerScale": ("convnext", "convnext_", {"init_values", "projection_dim"}),
+    "StochasticDepth": ("convnext", "convnext_", {"drop_path_rate"}),
+    "CustomScaleLayer": ("inception_resnet_v2", "custom_scale_layer", {"scale"}),
+}
 _ANY = object()
 # The values at which an argument does nothing, so that a Keras without it computes the same.
 _NEUTRAL: dict[str, Any] = {
@@ -100,6 +105,16 @@ def renamed_class(entry: Entry, options: dict[str, Any], context: Context) -> It
         yield Note(f"The class {old} is {new} now.")
     elif had_module != module:
         yield Note(f"{new} has moved from {had_module} to {module}.")
+
+
+def application_layer(entry: Entry, options: dict[str, Any], context: Context) -> Iterator[Note]:
+    """The private layers of `keras.applications`, known by their class, name and arguments."""
+    kind = entry["class_name"].removeprefix("Custom>")
+    module, in_name, arguments = _APPLICATION_LAYERS.get(kind, ("", "", set()))
+    is_same = options.keys() - {"name", "trainable", "dtype"} == arguments
+    if module and is_same and in_name in options.get("name", "") and kind not in context.custom:
+        entry.update(class_name=kind, module=f"keras.src.applications.{module}", registered_name=kind)
+        yield Note(f"{kind} is private to keras.applications, and must be named with its module.")
 
 
 def removed_class(entry: Entry, options: dict[str, Any], context: Context) -> Iterator[Note]:

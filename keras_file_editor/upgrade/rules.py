@@ -22,6 +22,7 @@ RULES: tuple[Rule, ...] = (
     graphs.list_form_nodes,
     graphs.single_output,
     tf_ops.tf_op_layers,
+    layers.application_layer,
     layers.removed_class,
     layers.renamed_class,
     layers.bytecode,

@@ -32,7 +32,7 @@ class Stage:
     is_by_order: bool = False
 
     def stored_paths(self) -> dict[str, str]:
-        """{staged path: the file's path}, for each weight, and each layer that is one in the file."""
+        """{staged path: the file's path}, for weights and for the file's own layers."""
         found = {}
         for path, placed in self.edit.objects.items():
             for key, weight in placed.weights.items():

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 from .. import addressing, config_tree, names
+from ..analysis.statistics import statistics
 from ..checkpoint import Checkpoint, Node, class_of, training_state
 from ..errors import KerasFileError
 from ..tensor import dtype_name
-from . import text
+from . import progress, text
 
 _FORMATS = {
     "keras": ".keras archive",
@@ -62,7 +64,28 @@ def _object(path: str, node: Node, depth: int | None, closed: set[str]) -> dict[
     }
 
 
-def summarize(checkpoint: Checkpoint, pattern: str | None, depth: int | None) -> dict[str, Any]:
+def listed_weights(entry: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield from entry["weights"]
+    for child in entry["children"]:
+        yield from listed_weights(child)
+
+
+def _add_statistics(tree: dict[str, Any], root: Node) -> None:
+    listed = {weight["path"]: weight for weight in listed_weights(tree)}
+    weights = root.all_weights()
+    with progress.reading("Reading", sum(weight["bytes"] for weight in listed.values())) as advance:
+        for path, weight in listed.items():
+            weight["statistics"] = dataclasses.asdict(statistics(weights[path].tensor, advance))
+
+
+def summarize(
+    checkpoint: Checkpoint,
+    pattern: str | None,
+    depth: int | None,
+    *,
+    stats: bool = False,
+    folds_state: bool = True,
+) -> dict[str, Any]:
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise KerasFileError(f"Expected `depth` to be 0 or more. Received: {depth!r}")
     root, state = checkpoint.root, training_state(checkpoint.root)
@@ -75,10 +98,13 @@ def summarize(checkpoint: Checkpoint, pattern: str | None, depth: int | None) ->
     config = checkpoint.config.value if checkpoint.config else {}
     has_model = config_tree.is_entry(config)
     # An optimizer's slots repeat the model's shapes, so they are listed only on request.
-    closed = set(state) if pattern is None else set()
+    closed = set(state) if pattern is None and folds_state else set()
     extras = {
         names.join(p, k): w.tensor.nbytes for p, n in root.walk() for k, w in n.extras.items()
     }
+    tree = _object("", addressing.select(checkpoint, pattern), depth, closed)
+    if stats:
+        _add_statistics(tree, root)
     return {
         "file": checkpoint.label,
         "format": checkpoint.format,
@@ -87,39 +113,53 @@ def summarize(checkpoint: Checkpoint, pattern: str | None, depth: int | None) ->
         "model_class": config["class_name"] if has_model else None,
         "model_name": (config_tree.name_of(config) if has_model else None) or root.name,
         "pattern": pattern,
-        "tree": _object("", addressing.select(checkpoint, pattern), depth, closed),
+        "tree": tree,
+        "facts": dict(checkpoint.details.get("facts", {})),
         "totals": totals,
         "other_members": {name: blob.size for name, blob in checkpoint.members.items()} | extras,
     }
 
 
+def _figures(found: dict[str, Any] | None) -> list[str]:
+    if not found:
+        return []
+    figures = [text.number(found[name]) for name in ("min", "max", "mean", "std")]
+    zeros = "" if found["sparsity"] is None else f"{found['sparsity']:.1%}"
+    odd = ", ".join(
+        f"{found[key]:,} {name}" for key, name in (("nan", "NaN"), ("inf", "Inf")) if found[key]
+    )
+    values = [v if isinstance(v, str) else text.number(v) for v in found["unique"] or ()]
+    return [*figures, zeros, odd and f"!! {odd} !!", " ".join(values)]
+
+
 def _rows(entry: dict[str, Any], indent: str) -> Iterator[list[str]]:
     start = len(entry["path"]) + bool(entry["path"])
     for weight in entry["weights"]:
-        shape, amount = str(tuple(weight["shape"])), f"{weight['parameters']:,}"
-        label = indent + weight["path"][start:]
+        about = [weight["name"] or "", "", str(tuple(weight["shape"])), weight["dtype"]]
+        amounts = [f"{weight['parameters']:,}", text.size(weight["bytes"])]
         yield [
-            label,
-            weight["name"] or "",
-            "",
-            shape,
-            weight["dtype"],
-            amount,
-            text.size(weight["bytes"]),
+            indent + weight["path"][start:],
+            *about,
+            *amounts,
+            *_figures(weight.get("statistics")),
         ]
     for name, size in entry["assets"].items():
         yield [indent + name, "", "(asset)", "", "", "", text.size(size)]
     for child in entry["children"]:
         inner = list(_rows(child, indent + "  "))
-        folded = child["tensors"] and not inner
+        folded = (
+            f"[{text.count(child['tensors'], 'tensor')}]" if child["tensors"] and not inner else ""
+        )
+        amounts = (
+            [f"{child['parameters']:,}", text.size(child["bytes"])] if child["tensors"] else []
+        )
         yield [
             f"{indent}{child['path'][start:]}/",
             child["name"] or "",
             child["class"] or "",
-            f"[{text.count(child['tensors'], 'tensor')}]" if folded else "",
+            folded,
             "",
-            f"{child['parameters']:,}" if child["tensors"] else "",
-            text.size(child["bytes"]) if child["tensors"] else "",
+            *amounts,
         ]
         yield from inner
 
@@ -134,25 +174,41 @@ def _facts(facts: dict[str, Any]) -> list[str]:
     return [names.printable(f"{k + ':':{width}}{value}") for k, value in facts.items() if value]
 
 
-def lines(summary: dict[str, Any]) -> list[str]:
+def head(summary: dict[str, Any]) -> dict[str, Any]:
     date, name = summary["date_saved"], summary["model_name"]
-    head = {
+    return {
         "File": summary["file"],
         "Format": _FORMATS.get(summary["format"], summary["format"]),
         "Keras": summary["keras_version"],
         "Saved": date and str(date).replace("@", " "),
         "Model": " ".join(filter(None, (summary["model_class"], name and repr(name)))),
+        **summary["facts"],
     }
-    heading = ["Key", "Name", "Class", "Shape", "Dtype", "Parameters", "Size"]
-    rows = list(_rows(summary["tree"], ""))
+
+
+def foot(summary: dict[str, Any]) -> dict[str, Any]:
     totals, members = summary["totals"], list(summary["other_members"])
-    foot = {
+    found = [
+        (w["path"], w["statistics"]) for w in listed_weights(summary["tree"]) if "statistics" in w
+    ]
+    broken = [path for path, figures in found if figures["nan"] or figures["inf"]]
+    return {
         "Matched": summary["pattern"] and _amounts(summary["tree"]),
         "Model weights": _amounts(totals["model"]),
         "Optimizer state": totals["optimizer"]["tensors"] and _amounts(totals["optimizer"]),
         "Metric state": totals["metrics"]["tensors"] and _amounts(totals["metrics"]),
-        "Other members": ", ".join(members[:8])
-        + (f" and {len(members) - 8} more" if members[8:] else ""),
+        "Other members": _first_few(members),
+        "NaN or Inf in": _first_few(broken) or (found and "none of the listed tensors"),
     }
-    body = [*text.table([heading, *rows], right={5, 6}), ""] if rows else []
-    return [*_facts(head), "", *body, *_facts(foot)]
+
+
+def _first_few(words: list[str]) -> str:
+    return ", ".join(words[:8]) + (f" and {len(words) - 8} more" if words[8:] else "")
+
+
+def lines(summary: dict[str, Any]) -> list[str]:
+    heading = ["Key", "Name", "Class", "Shape", "Dtype", "Parameters", "Size"]
+    heading += ["Min", "Max", "Mean", "Std", "Zeros", "Not finite", "Distinct values"]
+    rows = [row + [""] * (len(heading) - len(row)) for row in _rows(summary["tree"], "")]
+    body = [*text.table([heading, *rows], right=range(5, 12)), ""] if rows else []
+    return [*_facts(head(summary)), "", *body, *_facts(foot(summary))]

@@ -1,6 +1,8 @@
 """Plain-text building blocks. Every string from a file passes through `printable` here."""
 
+import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from rich.cells import cell_len
 
@@ -35,3 +37,18 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[st
         return gap + cell if index in right else cell + gap
 
     return ["  ".join(pad(index, row[index]) for index in shown).rstrip() for row in cells]
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return str(int(value)) if isinstance(value, int) else f"{value:.4g}"
+
+
+def json_safe(value: Any) -> Any:
+    """JSON has no NaN or Infinity, so they become strings."""
+    if isinstance(value, dict):
+        return {key: json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

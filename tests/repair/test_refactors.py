@@ -82,7 +82,11 @@ def draw_refactor(seed):
         wrapped = (start, draw.randint(start + 1, len(specs))) if draw.random() < 0.3 else None
         return specs, draw.choice(["functional", "functional", "list"]), wrapped, head
 
-    return dress(old, 7), dress(new, draw.choice([7, 7, 9]))
+    before, after = dress(old, 7), dress(new, draw.choice([7, 7, 9]))
+    if before[2] and after[2] and not seed % 2:
+        # A weights file has no order across classes: rewrapping looks like moving the wrapper.
+        after = (*after[:2], None, after[3])
+    return before, after
 
 
 def values(tagged):

@@ -136,6 +136,11 @@ def test_renamed_class():
     assert isinstance(model.layers[1].kernel_initializer, keras.initializers.Orthogonal)
 
 
+def test_application_layer():
+    old = layer("LayerScale", "convnext_tiny_layer_scale", init_values=0.5, projection_dim=4)
+    np.testing.assert_allclose(run(built(graph(old)), X), X / 2)
+
+
 def test_dtype_policy():
     policy = {"class_name": "Policy", "config": {"name": "mixed_float16"}}
     assert built(graph(layer("Dense", units=1, dtype=policy))).layers[1].compute_dtype == "float16"

@@ -1,0 +1,135 @@
+"""The result of `diff`, which prints as a report and plots itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Any
+
+from .. import addressing
+from ..analysis.diff import Difference, differences, subtract
+from ..checkpoint import Checkpoint
+from ..errors import KerasFileError
+from ..names import printable
+from ..tensor import Tensor, as_dtype, is_number
+from . import progress, text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_TITLES = {
+    "only_first": "Only in the first",
+    "only_second": "Only in the second",
+    "moved": "Moved, with the same values",
+    "shape": "Shape",
+    "dtype": "Dtype",
+    "values": "Values",
+    "asset": "Assets",
+    "config": "Config",
+}
+
+
+class _Gap(Tensor):
+    def __init__(self, first: Tensor, second: Tensor) -> None:
+        super().__init__(first.shape, as_dtype("float64"), (first, second))
+
+    def _read(self, start: int, stop: int) -> Any:
+        return subtract(*(side._read(start, stop) for side in reversed(self._inputs)))
+
+
+def describe(found: Difference) -> str:
+    if found.kind == "values":
+        sizes = (
+            f"largest {text.number(found.max_difference)}, relative "
+            f"{text.number(found.relative_difference)}, "
+        )
+        return (
+            f"{sizes * (found.max_difference is not None)}{100 * (found.share or 0):.3g}% of "
+            f"elements"
+        )
+    if found.kind == "config":
+        shown = [json.dumps(value, ensure_ascii=False) for value in (found.first, found.second)]
+        change = " -> ".join(shown) if max(map(len, shown)) < 60 else "differs"
+        return f"{found.setting}: {change}"
+    if found.kind == "asset":
+        return " -> ".join(
+            "absent" if n is None else text.size(n) for n in (found.first, found.second)
+        )
+    if found.kind.startswith("only"):
+        return str(found.first if found.kind == "only_first" else found.second)
+    return f"{found.first} -> {found.second}".removeprefix(f"{found.path} ")
+
+
+class Diff:
+    """The differences between two checkpoints. It prints as a report of them.
+
+    Attributes:
+        differences: Each `Difference`: tensors by path, then assets, then the config.
+    """
+
+    def __init__(self, first: Checkpoint, second: Checkpoint, rtol: float, atol: float) -> None:
+        if not all(isinstance(limit, int | float) and limit >= 0 for limit in (rtol, atol)):
+            raise KerasFileError(
+                f"Expected tolerances of 0 or more. Received: rtol={rtol!r}, atol={atol!r}"
+            )
+        self._sides = first, second
+        total = sum(weight.tensor.nbytes for weight in first.root.all_weights().values())
+        with progress.reading("Comparing", total) as advance:
+            self.differences = differences(first, second, rtol, atol, advance)
+
+    @property
+    def identical(self) -> bool:
+        """True when nothing differs beyond the tolerances."""
+        return not self.differences
+
+    def __repr__(self) -> str:
+        lines = [f"First:  {self._sides[0].label}", f"Second: {self._sides[1].label}"]
+        for kind, title in _TITLES.items():
+            rows = [
+                [f"  {d.path or 'the model'}", describe(d)]
+                for d in self.differences
+                if d.kind == kind
+            ]
+            lines += ["", f"{title}:", *text.table(rows)] if rows else []
+        verdict = (
+            "Identical."
+            if self.identical
+            else f"{text.count(len(self.differences), 'difference')}."
+        )
+        return "\n".join(map(printable, [*lines, "", verdict]))
+
+    def _as_json(self) -> dict[str, Any]:
+        listed = [dataclasses.asdict(found) for found in self.differences]
+        return {"identical": self.identical, "differences": listed}
+
+    def plot(self, path: str | None = None) -> Figure:
+        """Plot how far each tensor has changed, or one tensor's or layer's change element by
+        element.
+
+        Args:
+            path: A weight or a layer. The picture shows the second side minus the first.
+
+        Returns:
+            A matplotlib `Figure`.
+        """
+        from . import plots
+
+        if path is None:
+            return plots.of_differences(
+                [d for d in self.differences if d.kind == "values"], len(self.differences)
+            )
+        others, gaps = self._sides[1].root.all_weights(), {}
+        for place, weight in addressing.find_weights(self._sides[0], path).items():
+            pair = weight.tensor, others[place].tensor if place in others else None
+            if (
+                pair[1] is not None
+                and pair[0].shape == pair[1].shape
+                and is_number(pair[1].dtype)
+                and is_number(pair[0].dtype)
+            ):
+                gaps[place] = dataclasses.replace(weight, tensor=_Gap(pair[0], pair[1]))
+        if not gaps:
+            raise KerasFileError(
+                f"{path!r} has no numbers of the same shape on both sides to subtract."
+            )
+        return plots.of_weights(gaps, "second minus first")
