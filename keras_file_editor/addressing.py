@@ -54,6 +54,14 @@ def find_layer(checkpoint: Checkpoint, word: str) -> str:
     return named[0] if len(named) == 1 else find_object(checkpoint, word)
 
 
+def find_copyable(checkpoint: Checkpoint, word: str) -> tuple[str, Node]:
+    """An object; or one of an export's loose tensors, as an object's weight `0`."""
+    if checkpoint.is_read_only and (weight := checkpoint.root.all_weights().get(word)):
+        return word, Node({"0": weight}, groups={"vars": {}})
+    path = find_object(checkpoint, word)
+    return path, checkpoint.root[path]
+
+
 def find_weight(checkpoint: Checkpoint, path: str, word: str | int) -> str:
     """The key of an object's weight, given its key (`0`) or its name (`kernel`)."""
     word, weights = _text(word, "a weight's name"), checkpoint.root[path].weights

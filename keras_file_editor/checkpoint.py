@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 from . import names
+from .errors import KerasFileError
 from .layer_facts import OPTIMIZERS
 from .tensor import Shape, Tensor
 
@@ -233,7 +234,7 @@ def training_state(root: Node) -> dict[str, Literal["optimizer", "metrics"]]:
             elif owner == "metrics" and "\\" in key:
                 found[place] = "metrics"
                 continue
-            if is_optimizer(place, child):
+            if key == ".OPTIMIZER_SLOT" or is_optimizer(place, child):
                 found[place] = "optimizer"
             else:
                 visit(place, child)
@@ -280,6 +281,22 @@ class Checkpoint:
     def keras_version(self) -> str | None:
         version = self.metadata.value.get("keras_version") if self.metadata else None
         return None if version is None else str(version)
+
+    @property
+    def is_read_only(self) -> bool:
+        """An export is; so is a TensorFlow checkpoint, until a repair gives it Keras's layout."""
+        is_raw = self.format == "tf_checkpoint" and self.config_source == "file"
+        return is_raw or self.format in ("tflite", "graphdef", "coreml")
+
+    def require_writable(self) -> None:
+        if self.is_read_only:
+            advice = "`repair(model)` turns it into Keras weights; " * (
+                self.format == "tf_checkpoint"
+            )
+            raise KerasFileError(
+                f"{self.label} is read-only: it is not a Keras file. {advice}`export` writes its "
+                "tensors, and `copy_object(..., source=...)` brings them into a Keras file."
+            )
 
     def with_root(self, root: Node) -> Checkpoint:
         return replace(self, root=root)

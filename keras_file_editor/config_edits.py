@@ -93,6 +93,11 @@ class ReplaceLayer(edits.Edit, frozen=True):
                 )
             old, name = found[0], config_tree.name_of(found[0])
             kept = {key: old[key] for key in ("name", "inbound_nodes") if key in old}
+            if old["class_name"] in config_tree.OP_LAYERS:  # An op's constants are not the layer's.
+                kept["inbound_nodes"] = [
+                    [[*r[:3], {}] for r in config_tree.tensor_references(node)]
+                    for node in old["inbound_nodes"]
+                ]
             shape = {
                 k: v for k, v in config_tree.options_of(old).items() if k == "batch_input_shape"
             }

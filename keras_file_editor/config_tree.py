@@ -208,12 +208,8 @@ def rename_in_graph(model: Entry, renamed: Mapping[str, str]) -> None:
     options = options_of(model)
 
     def follow(value: Any) -> None:
-        if isinstance(value, dict):
-            value = list(value.values())
-        elif isinstance(value, list) and is_tensor_reference(value):
-            value[0] = renamed.get(value[0], value[0])
-        for item in value if isinstance(value, list) else ():
-            follow(item)
+        for reference in tensor_references(value):
+            reference[0] = renamed.get(reference[0], reference[0])
 
     for layer in layers_of(model):
         if (name := name_of(layer) or "") in renamed:
@@ -243,3 +239,19 @@ def is_tensor_reference(value: Any) -> bool:
         and type(value[1]) is int
         and type(value[2]) is int
     )
+
+
+def tensor_references(value: Any) -> Iterator[list[Any]]:
+    """The references in a node, or in a model's inputs or outputs. Dicts go by key, as in Keras."""
+    if is_tensor_reference(value):
+        yield value
+        value = value[3:]
+    elif isinstance(value, dict):
+        value = [value[key] for key in sorted(value)]
+    for item in value if isinstance(value, list) else ():
+        yield from tensor_references(item)
+
+
+def feeders(value: Any) -> Iterator[str]:
+    """The names of the layers that those references point to."""
+    return (reference[0] for reference in tensor_references(value))

@@ -16,12 +16,13 @@ from . import (
     edits,
     formats,
     judging,
-    old_files,
+    operators,
     reference,
     references,
     repairing,
     saving,
     showing,
+    snapping,
 )
 from .analysis.findings import Comparison
 from .checkpoint import Checkpoint
@@ -35,7 +36,7 @@ from .repair.plan import History, Plan
 from .session import Session, as_json, nested_edits
 from .tensor import Tensor, as_dtype, as_tensor
 from .views import comparison as comparison_view
-from .views import page
+from .views import dot, listing, page
 from .views import summary as summary_view
 from .views.diff import Diff
 
@@ -202,6 +203,49 @@ class KerasFileEditor:
             raise missing_extra("`widget()`", "notebook") from None
         return EditorWidget(self)
 
+    def ls(self, node: str | None = None, *, full: bool = False) -> None:
+        """Print a graph's operators or layers, or one with its attributes, ends and consumers.
+
+        Args:
+            node: An operator's name, or its number in the list.
+            full: Without `node`, print the whole model, with no array cut short.
+        """
+        found = listing.listing(operators.graph_of(self._view), node, full, self._view.label)
+        for line in listing.lines(found, is_table=node is None and not full):
+            print(line)
+
+    def to_dot(self, filepath: FilePath | None = None) -> str:
+        """Draw the object graph, with variables, optimizers and slots; of an export, its operators.
+
+        Args:
+            filepath: A `.dot` file to write, or a `.svg`, which needs Graphviz.
+
+        Returns:
+            The graph in the DOT language.
+        """
+        source = dot.source(self._view)
+        if filepath is not None:
+            dot.write(source, _path(filepath))
+        return source
+
+    def snap(
+        self, node: str, feed: Any, outdir: FilePath, *, format: str = "idx"
+    ) -> dict[str, Path]:
+        """Run a frozen graph or a Keras model, and write one node's inputs and outputs.
+
+        Args:
+            node: A graph's node, one tensor such as `"relu:0"`, or a Keras layer.
+            feed: Arrays or `.npy` paths by input name; for a single input, just the one.
+            outdir: The folder to write to.
+            format: `"idx"` or `"npy"`.
+
+        Returns:
+            The file of each tensor, by the tensor's name.
+        """
+        return snapping.snap(
+            self._view, _text(node), feed, _path(outdir), format, self._custom_objects
+        )
+
     def export(self, filepath: FilePath, pattern: str | None = None) -> list[Path]:
         """Write tensors as `.npz`, `.npy` or `.idx`.
 
@@ -359,8 +403,8 @@ class KerasFileEditor:
         if source is None or source is self:
             return self._session.record(edits.CopyObject(self._find(object_name), new_path))
         other = self._other(source)
-        path = addressing.find_object(other, object_name)
-        content = edits.Subtree(references.detached(other.root[path], self._files))
+        path, node = addressing.find_copyable(other, object_name)
+        content = edits.Subtree(references.detached(node, self._files))
         self._session.record(edits.ImportObject(path, new_path, other.label, content))
 
     def replace_weight(self, object_name: str, weight_name: str, value: Any) -> None:
@@ -611,13 +655,7 @@ class KerasFileEditor:
 
     def _reference(self, given: Any) -> Reference:
         if isinstance(given, str | os.PathLike | KerasFileEditor):
-            other = self._other(given)
-            for edit in (
-                repairing.plan(other, None, {}, self._custom_objects)._edits
-                if old_files.is_old(other)
-                else ()
-            ):
-                other = edit.apply(other)
+            other = repairing.upgraded(self._other(given), self._custom_objects)
             return references.of_file(other, self._custom_objects)
         return references.of_model(given, self._custom_objects)
 

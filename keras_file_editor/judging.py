@@ -11,7 +11,7 @@ from .analysis.compare import compare, sort_findings
 from .analysis.findings import Comparison, Finding
 from .analysis.loading import Loading
 from .checkpoint import Checkpoint, without_state
-from .errors import warn
+from .errors import KerasFileError, warn
 from .formats.source import verified, windows_of
 from .references import Reference
 
@@ -27,6 +27,11 @@ def against_model(
     checkpoint: Checkpoint, model: Reference, *, strict: bool = False, own: bool = False
 ) -> Comparison:
     """Judge the checkpoint as `save` would write it. `own` asks about `load_model`."""
+    if checkpoint.format != "tf_checkpoint" and checkpoint.is_read_only:
+        raise KerasFileError(
+            f"{checkpoint.label} is no Keras checkpoint, so Keras cannot load it. "
+            f"`diff(model)` compares its values."
+        )
     known = _packaging(checkpoint, "packaging" if own else "packaging_note")
     known += old_files.changed_meanings(checkpoint, model.checkpoint)
     if checkpoint.format == "tf_checkpoint" and old_files.is_old(checkpoint):

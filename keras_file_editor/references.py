@@ -86,7 +86,10 @@ def detached(node: Node, files: Files) -> Node:
         return tensor
 
     def detach(path: str, inner: Node) -> Node:
-        weights = {key: replace(w, tensor=keep(w.tensor)) for key, w in inner.weights.items()}
+        weights = {
+            key: replace(w, tensor=keep(w.tensor), stored_name=None)
+            for key, w in inner.weights.items()
+        }
         assets = {name: MemoryBlob(blob_bytes(blob)) for name, blob in inner.assets.items()}
         layer = inner.layer and Layer(inner.layer.class_name, inner.layer.options)
         return replace(inner, weights=weights, assets=assets, layer=layer)

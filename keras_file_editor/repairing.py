@@ -30,6 +30,8 @@ def plan(
     hints: Mapping[str, str | None],
     custom_objects: Mapping[str, Any],
 ) -> Plan:
+    if saved.format != "tf_checkpoint":
+        saved.require_writable()
     is_own, stage = model is None, None
     if model is None:
         stage, model = old_files.own_model(saved, custom_objects)
@@ -75,6 +77,13 @@ def plan(
         parameters,
         notes,
     )
+
+
+def upgraded(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> Checkpoint:
+    """An old file as the installed Keras would save it, and any other as it is."""
+    for edit in plan(saved, None, {}, custom_objects)._edits if old_files.is_old(saved) else ():
+        saved = edit.apply(saved)
+    return saved
 
 
 def as_keras3(saved: Checkpoint, model: Reference) -> Checkpoint:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from . import formats, judging, names, optimizer_state
+from . import config_tree, formats, judging, names, optimizer_state
 from .checkpoint import Checkpoint, Document, Node, layout, training_state
 from .errors import KerasFileError, warn
 from .formats.source import Files
@@ -31,14 +31,7 @@ def with_config(checkpoint: Checkpoint, config: Document, metadata: Document) ->
 
 def _output_names(config: dict) -> list[str]:
     options = config.get("config")
-    pending = [options.get("output_layers")] if isinstance(options, dict) else []
-    found = []
-    for item in pending:
-        if isinstance(item, list) and item and isinstance(item[0], str):
-            found.append(item[0])
-        elif isinstance(item, list | dict):
-            pending += item.values() if isinstance(item, dict) else item
-    return found
+    return [*config_tree.feeders(options.get("output_layers"))] if isinstance(options, dict) else []
 
 
 def _shapes(root: Node) -> dict[str, tuple[int, ...]]:

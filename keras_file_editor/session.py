@@ -16,6 +16,7 @@ import numpy as np
 from . import edits, names
 from .checkpoint import Checkpoint, Node
 from .errors import KerasFileError
+from .repair.rebuild import Rebuild
 from .tensor import Tensor, as_tensor
 
 
@@ -86,6 +87,8 @@ class Session:
     def _record(self, step: tuple[edits.Edit, ...]) -> None:
         state = self.states[-1]
         for edit in step:
+            if not isinstance(edit, Rebuild):
+                state.require_writable()
             state = edit.apply(state)
         if step:
             self.states.append(state)
@@ -126,7 +129,10 @@ class Session:
     def _dict_for(self, node: Node) -> dict[str, Any]:
         live, _ = self._dicts.get(node.identity, ({}, {}))
         content: dict[str, Any] = {key: _ReadOnly(w.tensor) for key, w in node.weights.items()}
-        content |= {k: inner for k, c in node.children.items() if (inner := self._dict_for(c))}
+        for key, child in node.children.items():
+            if inner := self._dict_for(child):
+                # In TensorFlow a variable's name can begin another's: `W` and `W/Adam`.
+                content[key] = {"": content[key], **inner} if key in content else inner
         live.clear()
         live.update(content)
         self._dicts[node.identity] = live, content

@@ -24,7 +24,9 @@ def _plain(value: Any) -> Any:
         and config_tree.name_of(value)
     ):
         return config_tree.name_of(value)
-    if config_tree.is_entry(value) and names.is_automatic(config_tree.name_of(value) or "", value["class_name"]):
+    if config_tree.is_entry(value) and names.is_automatic(
+        config_tree.name_of(value) or "", value["class_name"]
+    ):
         value = {**value, "config": {**config_tree.options_of(value), "name": None}}
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items() if key not in _INCIDENTAL}

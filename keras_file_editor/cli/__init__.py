@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import click
 
 from ..errors import KerasFileError, RepairError
-from . import editing, looking, repairing, reports
+from . import editing, graphs, looking, repairing, reports
 from .options import complain
 
 
@@ -30,6 +30,9 @@ for _subcommand in (
     looking.plot,
     looking.report,
     looking.export,
+    graphs.ls,
+    graphs.graph,
+    graphs.snap,
     repairing.repair,
     repairing.apply,
     editing.edit,

@@ -4,30 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-import numpy as np
 
 from .. import names
 from ..editor import KerasFileEditor as Editor
 from ..errors import KerasFileError
+from ..formats.arrays import read_npy
 from . import options
-
-
-def _array(path: str) -> np.ndarray:
-    try:
-        array = np.load(path, allow_pickle=False)
-    except (ValueError, EOFError):
-        array = None
-    if not isinstance(array, np.ndarray):
-        raise KerasFileError(f"{path} is not a plain .npy array. Write it with `np.save`.")
-    return array
 
 
 def _add(editor: Editor, weight: str, path: str) -> None:
     owner, key = names.split(weight)
     if "/" in owner and editor._view.root.get(owner) is None:
-        editor.add_object(owner, {key: _array(path)})
+        editor.add_object(owner, {key: read_npy(path)})
     else:
-        editor.add_weights(owner, {key: _array(path)})
+        editor.add_weights(owner, {key: read_npy(path)})
 
 
 def _resize(editor: Editor, weight: str, shape: str) -> None:
@@ -58,7 +48,7 @@ _EDITS: dict[str, tuple[str, str, Callable[..., None]]] = {
     "set": (
         "WEIGHT NPY",
         "Replace a weight's values.",
-        lambda editor, weight, path: editor.replace_weight(*names.split(weight), _array(path)),
+        lambda editor, weight, path: editor.replace_weight(*names.split(weight), read_npy(path)),
     ),
     "add": ("WEIGHT NPY", "Add a weight, and its object if that is new.", _add),
     "rename-weight": (

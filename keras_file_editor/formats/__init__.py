@@ -9,7 +9,20 @@ from pathlib import Path
 from .. import limits
 from ..checkpoint import Checkpoint
 from ..errors import KerasFileError, warn
-from . import archive, atomic, bundle, detect, folder, legacy, shards, tf_checkpoint, weights
+from . import (
+    archive,
+    atomic,
+    bundle,
+    coreml,
+    detect,
+    folder,
+    graphdef,
+    legacy,
+    shards,
+    tf_checkpoint,
+    tflite,
+    weights,
+)
 from .hdf5_read import list_hdf5
 from .hdf5_write import Hdf5Image
 from .source import Files, Window
@@ -43,11 +56,23 @@ def _read_index(window: Window, files: Files) -> Checkpoint:
 def _read_folder(path: Path, files: Files) -> Checkpoint:
     if folder.holds_model(path):
         return folder.read(path, files)
+    if (path / coreml.MANIFEST).is_file():
+        return coreml.read(path)
     if len(indexes := list(path.glob("*.weights.json"))) == 1:
         return _read_index(files.open(indexes[0]), files)
     inside = sorted(p.name for p in path.iterdir() if named_format(p.name))
     advice = f" Open one file in it, such as {inside[0]!r}." if inside else ""
     raise KerasFileError(f"It is a folder without {bundle.WEIGHTS}, not a format we read.{advice}")
+
+
+def _read_export(kind: str | None, window: Window) -> Checkpoint:
+    if kind == "tflite":
+        return tflite.read(window)
+    if kind in ("graphdef", "pbtxt"):
+        return graphdef.read(window, is_text=kind == "pbtxt")
+    if kind == "coreml":
+        return coreml.read(window.file.path)
+    raise detect.unreadable()
 
 
 def _read_file(path: Path, files: Files) -> Checkpoint:
@@ -68,7 +93,7 @@ def _read_file(path: Path, files: Files) -> Checkpoint:
             else Checkpoint(weights.to_tree(listing), format="weights")
         )
     else:
-        raise detect.unreadable()
+        return _read_export(kind, window)
     if named_format(path.name) != checkpoint.format:
         wrong = f"its content needs a name that ends in {SUFFIXES[checkpoint.format][0]}"
         checkpoint = replace(checkpoint, packaging=(*checkpoint.packaging, wrong))
@@ -98,6 +123,7 @@ def read(path: Path, files: Files) -> Checkpoint:
 def target_format(
     checkpoint: Checkpoint, target: Path, zipped: bool, max_shard_size: float | None
 ) -> str:
+    checkpoint.require_writable()
     kind = named_format(target.name.lower())
     if not zipped:
         if kind:
@@ -108,8 +134,7 @@ def target_format(
             f"{target}: expected a name that ends in `.keras`, `.weights.h5` or `.weights.json`, "
             "or `zipped=False` for a folder."
         )
-    is_raw = checkpoint.format == "tf_checkpoint" and checkpoint.config_source == "file"
-    if is_raw or (checkpoint.is_flat and kind != "legacy"):
+    if checkpoint.is_flat and kind != "legacy":
         raise KerasFileError(
             f"{checkpoint.label} is not in Keras 3's layout. Call `repair()`, or `repair(model)` "
             f"if it has no config, before saving it as {target.name}."

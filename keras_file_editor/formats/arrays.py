@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import struct
 import urllib.parse
 import zipfile
@@ -62,7 +63,10 @@ _WRITERS = {"npy": _npy, "idx": _idx}
 
 def file_name(name: str) -> str:
     """One file name for each tensor name, with nothing in it that a path could follow."""
-    keys = (urllib.parse.quote(key, safe="").replace(".", "%2E") for key in name.split("/"))
+    keys = (
+        urllib.parse.quote(key, safe=":").replace(".", "%2E").replace(":", "@")
+        for key in name.split("/")
+    )
     return ".".join(keys).lstrip(".")
 
 
@@ -111,3 +115,13 @@ def export(tensors: Mapping[str, Tensor], target: Path) -> list[Path]:
                 ) as member:
                     _npy(member, tensor, name)
     return [target]
+
+
+def read_npy(path: str | os.PathLike[str]) -> np.ndarray:
+    try:
+        array = np.load(path, allow_pickle=False)
+    except (ValueError, EOFError):
+        array = None
+    if not isinstance(array, np.ndarray):
+        raise KerasFileError(f"{path} is not a plain .npy array. Write it with `np.save`.")
+    return array

@@ -1,6 +1,7 @@
 """Telling what a file is from its first bytes."""
 
 import json
+import re
 
 from ..errors import KerasFileError
 from .source import Window
@@ -17,7 +18,10 @@ _FOREIGN = {
     b"\x89PNG": "a PNG image",
     **{bytes([0x80, protocol]): "a Python pickle, which is never run" for protocol in range(2, 6)},
 }
-READABLE = "`.keras`, `.weights.h5`, `.weights.json`, legacy `.h5` and model folders"
+READABLE = (
+    "`.keras`, `.weights.h5`, `.weights.json`, legacy `.h5`, model folders, TensorFlow "
+    "checkpoints and graphs, TFLite and Core ML"
+)
 
 
 def _is_hdf5(window: Window) -> bool:
@@ -27,12 +31,14 @@ def _is_hdf5(window: Window) -> bool:
 
 
 def kind_of(window: Window) -> str | None:
-    """`zip`, `hdf5`, `json` or None. Raises for what is plainly no model."""
+    """The container or the format, if it is one that we read. Raises for what is plainly no model."""
     head = window.read(0, 1024)
     if not head:
         raise KerasFileError("It is empty (0 bytes). The save or download that made it failed.")
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "zip"
+    if head[4:8] == b"TFL3":
+        return "tflite"
     if _is_hdf5(window):
         return "hdf5"
     if _HDF5.startswith(head) or b"PK\x03\x04".startswith(head):
@@ -54,7 +60,25 @@ def kind_of(window: Window) -> str | None:
     for magic, what in _FOREIGN.items():
         if head.startswith(magic):
             raise unreadable(what)
-    return "json" if start.startswith("{") else None
+    if start.startswith("{"):
+        return "json"
+    if re.match(r"(\s*#.*\n)*\s*(node|versions|library)\s*:?\s*[{<]", start):
+        return "pbtxt"
+    return _protobuf_kind(head)
+
+
+def _protobuf_kind(head: bytes) -> str | None:
+    """By the first fields: a GraphDef's are a node and its name; Core ML's, a version and more."""
+    length = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
+    if re.match(rb"\x0a" + length + rb"\x0a", head):
+        return "graphdef"
+    if head.startswith(b"\x08\x01\x12") and (
+        b"serve" in head or b"type\x32" in head or b'"\x01T' in head
+    ):
+        raise unreadable("a SavedModel's graph without its `variables` folder")
+    if re.match(rb"\x08[\x01-\x20]\x12" + length + rb"[\x0a\x52\xa2]", head):
+        return "coreml"
+    return None
 
 
 def unreadable(what: str | None = None) -> KerasFileError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import mmap
 import os
 import threading
 import weakref
@@ -50,6 +51,9 @@ class OpenFile:
             if _stamp(os.fstat(self._handle.fileno())) != self._stamp:
                 raise self._changed()
         return done
+
+    def mapped(self) -> mmap.mmap:
+        return mmap.mmap(self._handle.fileno(), 0, access=mmap.ACCESS_READ)
 
     def _changed(self) -> KerasFileError:
         return KerasFileError(

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import names
-from ..checkpoint import Checkpoint, Node, Weight, assemble
+from ..checkpoint import Checkpoint, Weight
 from ..errors import KerasFileError, missing_extra
 from ..tensor import ComputedTensor, as_dtype
+from . import exported
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -110,15 +111,13 @@ def read(prefix: str) -> Checkpoint:
     shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
     graph = _graph(guarded(reader.get_tensor, _GRAPH)) if _GRAPH in shapes else None
     own_names = {path: name for item in graph or () for path, name in item.values.items()}
-    weights: dict[str, dict[str, Weight]] = {}
+    weights = {}
     for key in sorted(shapes.keys() - {_GRAPH}, key=names.natural):
         path, dtype = _path_of(key), dtypes[key]
         compute = functools.partial(guarded, reader.get_tensor, key)
         stored = as_dtype(dtype.name if dtype.name == "string" else dtype.as_numpy_dtype)
         tensor = ComputedTensor(tuple(shapes[key]), stored, compute)
-        owner, last = names.split(path)
-        weights.setdefault(owner, {})[last] = Weight(
-            tensor, stored_name=own_names.get(path) or path
-        )
-    root = assemble({path: Node(held, groups={"vars": {}}) for path, held in weights.items()})
-    return Checkpoint(root, format="tf_checkpoint", details={"object_graph": graph})
+        weights[path] = Weight(tensor, stored_name=own_names.get(path) or path)
+    facts = {"Object graph": f"{len(graph)} objects" if graph else "none (name-based)"}
+    details = {"object_graph": graph, "facts": facts}
+    return Checkpoint(exported.tree_of(weights), format="tf_checkpoint", details=details)

@@ -109,8 +109,10 @@ def build_model(
     config: dict[str, Any],
     custom_objects: Mapping[str, Any] | None,
     legacy: dict[str, Any] | None = None,
+    *,
+    allocate: bool = False,
 ) -> Any:
-    """The model that `load_model` would make. Its variables have shapes but no values.
+    """The model that `load_model` would make. Unless `allocate`, its variables have no values.
 
     `legacy` is given for a legacy file: its training config, or an empty dict.
     """
@@ -139,7 +141,7 @@ def build_model(
             if legacy is not None:
                 return _deserialize_legacy(bare, legacy, custom)
             try:
-                with _deferring():
+                with contextlib.nullcontext() if allocate else _deferring():
                     model = _deserialize(bare, custom)
             except (ValueError, TypeError) as error:
                 if "stateless scope" not in str(error):
@@ -147,7 +149,7 @@ def build_model(
                 model = _deserialize(bare, custom)
             if not isinstance(model, keras.Layer):
                 raise TypeError("it does not describe a model")
-            if settings:
+            if settings and not allocate:
                 _compile(model, settings, custom)
     except KerasFileError:
         raise

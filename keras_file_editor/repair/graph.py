@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from .. import config_tree, names
@@ -19,17 +18,6 @@ _MOST_ROUTES = 16
 Edge = tuple[str, tuple[str, ...], str]  # (from, the weightless layers and slots passed, to)
 
 
-def references(value: Any) -> Iterator[str]:
-    """The layers whose outputs a node, or a list of outputs, refers to."""
-    if config_tree.is_tensor_reference(value):
-        yield value[0]
-        value = value[3:]
-    elif isinstance(value, dict):
-        value = [value[key] for key in sorted(value)]
-    for item in value if isinstance(value, list) else ():
-        yield from references(item)
-
-
 class _ModelGraph:
     def __init__(self, entry: Entry) -> None:
         self.entries = {config_tree.name_of(e) or "": e for e in config_tree.layers_of(entry)}
@@ -43,7 +31,7 @@ class _ModelGraph:
             self.outputs = self.known(options.get("output_layers"))
 
     def known(self, value: Any) -> list[str]:
-        return [name for name in references(value) if name in self.entries]
+        return [name for name in config_tree.feeders(value) if name in self.entries]
 
     def flow(self) -> list[str]:
         """Branch by branch. Keras goes by depth, which an insertion anywhere can reshuffle."""

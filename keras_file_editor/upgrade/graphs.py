@@ -22,16 +22,6 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, dict) and value.get("class_name") == "__keras_tensor__"
 
 
-def _references(value: Any) -> Iterator[list[Any]]:
-    if is_tensor_reference(value):
-        yield value
-        value = value[3:]
-    for item in (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    ):
-        yield from _references(item)
-
-
 def _first_layer(entry: Entry) -> Entry:
     inner = config_tree.layers_of(entry)
     return _first_layer(inner[0]) if inner and entry["class_name"] == "Sequential" else entry
@@ -94,8 +84,10 @@ def nested_model_index(entry: Entry, options: dict[str, Any], context: Context) 
     if "output_layers" not in options or not context.is_before(entry, 3):
         return
     layers = config_tree.layers_of(entry)
-    inner = [r for layer in layers for r in _references(layer.get("inbound_nodes"))]
-    outer = [*_references(options["output_layers"])]
+    inner = [
+        r for layer in layers for r in config_tree.tensor_references(layer.get("inbound_nodes"))
+    ]
+    outer = [*config_tree.tensor_references(options["output_layers"])]
     for layer in layers:
         name, calls = config_tree.name_of(layer), len(layer.get("inbound_nodes") or ())
         is_functional = "output_layers" in config_tree.options_of(layer)

@@ -113,7 +113,9 @@ def application_layer(entry: Entry, options: dict[str, Any], context: Context) -
     module, in_name, arguments = _APPLICATION_LAYERS.get(kind, ("", "", set()))
     is_same = options.keys() - {"name", "trainable", "dtype"} == arguments
     if module and is_same and in_name in options.get("name", "") and kind not in context.custom:
-        entry.update(class_name=kind, module=f"keras.src.applications.{module}", registered_name=kind)
+        entry.update(
+            class_name=kind, module=f"keras.src.applications.{module}", registered_name=kind
+        )
         yield Note(f"{kind} is private to keras.applications, and must be named with its module.")
 
 

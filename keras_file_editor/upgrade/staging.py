@@ -45,7 +45,7 @@ class Stage:
 
 def old_layout(saved: Checkpoint) -> str | None:
     """Why the file's weights are not where Keras 3 keeps them, if they are not."""
-    if saved.is_flat or (saved.format == "tf_checkpoint" and saved.config_source == "file"):
+    if saved.is_flat or (saved.format == "tf_checkpoint" and saved.is_read_only):
         return _LAYOUTS[saved.format]
     moved = any(old != new for old, new in config_tree.current_paths(saved.root).items())
     return _LAYOUTS["keys"] if moved else None
@@ -155,6 +155,8 @@ def stage(saved: Checkpoint, upgraded: Upgraded | None, model: Checkpoint | None
     settings = (upgraded.config.get("compile_config") if upgraded else None) or {}
     kept = {}
     for path, kind in training_state(saved.root).items():
+        if path.endswith(".OPTIMIZER_SLOT"):
+            continue  # The optimizer's own step speaks for its slots.
         node, why_not = (
             saved.root[path],
             f"{kind} state is left out: it cannot be carried over exactly",
@@ -173,7 +175,7 @@ def stage(saved: Checkpoint, upgraded: Upgraded | None, model: Checkpoint | None
         ):
             objects[path] = adam
             steps.append(Step("upgrade", path, path, "Adam's state, in Keras 3's layout"))
-        elif kind == "metrics" or optimizer_state.has_slots(node):
+        elif kind == "metrics" or saved.is_read_only or optimizer_state.has_slots(node):
             steps += [Step("leave out", path, None, why_not)] if node.holds_data() else []
     edit = Rebuild(
         objects,

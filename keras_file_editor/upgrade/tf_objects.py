@@ -22,7 +22,7 @@ _ASIDE = re.compile(
 )
 _KERAS3 = {"_all_variables", "_operations", "_layers", "_functional"}
 _NOT_WEIGHTS = re.compile(
-    r"optimizer|\.OPTIMIZER_SLOT|save_counter|global_step|seed_generator|_metric|_loss_tracker|/Adam(_1)?$|beta\d_power"
+    r"optimizer(?!/_trainable_variables)|\.OPTIMIZER_SLOT|save_counter|global_step|seed_generator|_metric|_loss_tracker|/Adam(_1)?$|beta\d_power"
 )
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from .. import config_tree
 from ..config_tree import Entry
 from ..reference import built_ins
-from ..repair.graph import references
 from .context import Context, Note, built_in, refusal
 from .graphs import is_tensor
 
@@ -200,7 +199,14 @@ def _arithmetic(name: str, x: Any, take: Any) -> Call | None:
         case "cast":
             return _op("core.Cast", x, dtype=take("dtype"))
         case "matmul":
-            return _op("numpy.Matmul", _operand(x), _operand(take("b")))
+            left, right = (
+                "ji" if take("transpose_a", 0) else "ij",
+                "kj" if take("transpose_b", 0) else "jk",
+            )
+            operands = _operand(x), _operand(take("b"))
+            if (left, right) == ("ij", "jk"):
+                return _op("numpy.Matmul", *operands)
+            return _op("numpy.Einsum", *operands, subscripts=f"...{left},...{right}->...ik")
         case "where":
             return _op("numpy.Where", x, _operand(take("x")), _operand(take("y")))
         case "cumsum":
@@ -319,7 +325,7 @@ def _batch_sizes(layers: dict[str, Entry]) -> dict[str, Any]:
     found = {}
     for name, layer in layers.items():
         for node in layer["inbound_nodes"][:1] if _function(layer).endswith("getitem") else ():
-            source = layers.get(next(references(node["args"]), ""))
+            source = layers.get(next(config_tree.feeders(node["args"]), ""))
             is_shape = source and _function(source).rpartition(".")[2] == "shape"
             if source and is_shape and node["kwargs"].get("slice_spec") == 0:
                 found[name] = source["inbound_nodes"][0]["args"][0]
@@ -343,11 +349,11 @@ def tf_op_layers(entry: Entry, options: dict[str, Any], context: Context) -> Ite
         except (_Unsupported, KeyError, TypeError, ValueError, IndexError):
             failed[name] = function
     # What only computed a size for a reshape is no longer used.
-    used, waiting = set(), [*references(options["output_layers"])]
+    used, waiting = set(), [*config_tree.feeders(options["output_layers"])]
     for name in waiting:
         if name not in used and name in layers:
             used.add(name)
-            waiting += references(layers[name].get("inbound_nodes"))
+            waiting += config_tree.feeders(layers[name].get("inbound_nodes"))
     options["layers"] = [
         layer for name, layer in layers.items() if name in used or name not in pending
     ]

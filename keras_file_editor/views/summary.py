@@ -19,6 +19,9 @@ _FORMATS = {
     "sharded": "sharded weights",
     "folder": "model folder",
     "legacy": "legacy HDF5",
+    "tflite": "TFLite",
+    "graphdef": "TensorFlow GraphDef",
+    "coreml": "Core ML",
     "tf_checkpoint": "TensorFlow checkpoint",
 }
 
@@ -46,7 +49,9 @@ def _object(path: str, node: Node, depth: int | None, closed: set[str]) -> dict[
         "weights": [
             {
                 "path": names.join(path, key),
-                "name": weight.role,
+                "name": weight.role
+                or (weight.stored_name != names.join(path, key) and weight.stored_name)
+                or None,
                 "shape": list(weight.tensor.shape),
                 "dtype": dtype_name(weight.tensor.dtype),
                 "parameters": weight.tensor.size,
@@ -92,13 +97,17 @@ def summarize(
     totals = {kind: dict.fromkeys(_totals(Node()), 0) for kind in ("optimizer", "metrics")}
     totals = {"model": _totals(root), **totals}
     for path, kind in state.items():
+        # TensorFlow may store a Keras 3 model's own weights under its optimizer.
+        borrowed = _totals(root[path].get("_trainable_variables") or Node())
         for key, amount in _totals(root[path]).items():
-            totals[kind][key] += amount
-            totals["model"][key] -= amount
+            totals[kind][key] += amount - borrowed[key]
+            totals["model"][key] -= amount - borrowed[key]
     config = checkpoint.config.value if checkpoint.config else {}
     has_model = config_tree.is_entry(config)
     # An optimizer's slots repeat the model's shapes, so they are listed only on request.
-    closed = set(state) if pattern is None and folds_state else set()
+    closed = (
+        set(state) if pattern is None and folds_state and not checkpoint.is_read_only else set()
+    )
     extras = {
         names.join(p, k): w.tensor.nbytes for p, n in root.walk() for k, w in n.extras.items()
     }

@@ -1,0 +1,58 @@
+"""What the adapters for exported models share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import names
+from ..checkpoint import Node, Weight, assemble
+from ..errors import KerasFileError
+
+_DEEPEST = 50
+
+
+def tree_of(weights: Mapping[str, Weight]) -> Node:
+    """A tree in which each weight's path is its name, as far as a path can be."""
+    owners: dict[str, dict[str, Weight]] = {}
+    for name, weight in weights.items():
+        first, *fused = name.partition(";")  # TFLite joins the names of what it has fused.
+        *above, key = [key for key in first.split("/", _DEEPEST) if key] or ["unnamed"]
+        held, key = owners.setdefault("/".join(above), {}), key + "".join(fused)
+        held[key if key not in held else f"{key}#{len(held)}"] = weight
+    ordered = sorted(owners, key=names.natural)
+    return assemble({path: Node(owners[path], groups={"vars": {}}) for path in ordered})
+
+
+def unpack_bits(data: Any, width: int, count: int) -> np.ndarray:
+    """`count` numbers of `width` bits each, most significant bit first."""
+    packed = np.frombuffer(data, np.uint8)
+    if not 1 <= width <= 8 or not 0 <= count * width <= 8 * len(packed):
+        raise KerasFileError(
+            f"{len(packed)} bytes cannot hold {count} indices of {width} bits, so it is damaged."
+        )
+    bits = np.unpackbits(packed, count=count * width).reshape(count, width)
+    return np.packbits(bits, axis=1)[:, 0] >> (8 - width)
+
+
+@contextlib.contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Other libraries' parsers raise whatever a damaged file leads them to."""
+    try:
+        yield
+    except KerasFileError:
+        raise
+    except Exception as error:
+        raise KerasFileError(
+            f"It cannot be read as {what} ({type(error).__name__}: {str(error)[:200]}), so it is "
+            "truncated, damaged or not a format we read."
+        ) from None
+
+
+def message_as_dict(message: Any) -> dict[str, Any]:
+    from google.protobuf.json_format import MessageToDict
+
+    return MessageToDict(message, preserving_proto_field_name=True)
