@@ -148,3 +148,23 @@ class RenameClass(edits.Edit, frozen=True):
                     entry["class_name"] = self.registered_name or self.new_class_name
 
         return _edited(checkpoint, change)
+
+
+def with_config(checkpoint: Checkpoint, config: Document, metadata: Document) -> Checkpoint:
+    """The checkpoint under a model's config. An uncompiled model keeps the file's settings."""
+    old, new = checkpoint.config.value if checkpoint.config else {}, config.value
+    same_outputs = _output_names(old) == _output_names(new) or len(_output_names(new)) < 2
+    if old.get("compile_config") and not new.get("compile_config") and same_outputs:
+        keyed = any(
+            isinstance(value, dict) and "class_name" not in value
+            for value in old["compile_config"].values()
+        )
+        if _output_names(old) == _output_names(new) or (len(_output_names(old)) < 2 and not keyed):
+            config = Document.of({**new, "compile_config": old["compile_config"]})
+    kept = checkpoint.metadata.value if checkpoint.metadata else {}
+    return replace(checkpoint, config=config, metadata=Document.of({**kept, **metadata.value}))
+
+
+def _output_names(config: dict) -> list[str]:
+    options = config.get("config")
+    return [*config_tree.feeders(options.get("output_layers"))] if isinstance(options, dict) else []

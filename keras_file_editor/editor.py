@@ -10,38 +10,38 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
-from . import (
-    addressing,
-    config_edits,
-    edits,
-    formats,
-    judging,
-    operators,
-    reference,
-    references,
-    repairing,
-    saving,
-    showing,
-    snapping,
-)
+from . import addressing, edits, formats
 from .analysis.findings import Comparison
 from .checkpoint import Checkpoint
 from .errors import KerasFileError, missing_extra, warn
-from .formats import arrays, atomic
+from .formats import atomic
 from .formats.hdf5_read import plain
 from .formats.source import Files
-from .reference import built_ins
-from .references import Reference
+from .lazy import LazyModule
 from .repair.plan import History, Plan
 from .session import Session, as_json, nested_edits
 from .tensor import Tensor, as_dtype, as_tensor
 from .views import comparison as comparison_view
-from .views import dot, listing, page
 from .views import summary as summary_view
 from .views.diff import Diff
+from .workflows import saving, showing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from . import config_edits, operators, reference
+    from .formats import arrays
+    from .reference import Reference, built_ins
+    from .views import dot, listing, page
+    from .workflows import judging, references, repairing, snapping
+else:
+    config_edits, operators, reference = map(LazyModule, ("config_edits", "operators", "reference"))
+    arrays, built_ins = map(LazyModule, ("formats.arrays", "reference.built_ins"))
+    dot, listing, page = (LazyModule(f"views.{name}") for name in ("dot", "listing", "page"))
+    judging, references, repairing, snapping = (
+        LazyModule(f"workflows.{name}")
+        for name in ("judging", "references", "repairing", "snapping")
+    )
 
 FilePath = str | os.PathLike[str]
 

@@ -25,6 +25,7 @@ class Edit(
     """One entry of `KerasFileEditor.history`. It prints as the call that makes it."""
 
     keywords: ClassVar[tuple[str, ...]] = ()
+    needs_keras_layout: ClassVar[bool] = True
 
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         raise NotImplementedError

@@ -11,6 +11,7 @@ from .analysis import slots
 from .analysis.loading import Loading
 from .checkpoint import Checkpoint, Node, Weight, layout, training_state
 from .edits import gate_count, with_tensor
+from .errors import warn
 
 
 class Slot(NamedTuple):
@@ -147,3 +148,12 @@ def settled(checkpoint: Checkpoint, model: Checkpoint | None) -> tuple[Checkpoin
         else:
             root = with_slots(root, root[path], plan)
     return checkpoint.with_root(root), dropped
+
+
+def warn_of_dropped(checkpoint: Checkpoint, dropped: list[str]) -> None:
+    for path in dropped:
+        warn(
+            f"{checkpoint.label}: the optimizer state {path!r} is left out. Weights have moved, "
+            "and it is not certain which slots are theirs. A reference model may settle that; "
+            "`strip_optimizer()` silences this."
+        )

@@ -16,7 +16,6 @@ import numpy as np
 from . import edits, names
 from .checkpoint import Checkpoint, Node
 from .errors import KerasFileError
-from .repair.rebuild import Rebuild
 from .tensor import Tensor, as_tensor
 
 
@@ -87,7 +86,7 @@ class Session:
     def _record(self, step: tuple[edits.Edit, ...]) -> None:
         state = self.states[-1]
         for edit in step:
-            if not isinstance(edit, Rebuild):
+            if edit.needs_keras_layout:
                 state.require_writable()
             state = edit.apply(state)
         if step:

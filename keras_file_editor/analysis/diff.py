@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from .. import names
 from ..checkpoint import Checkpoint, blob_bytes
+from ..formats.source import StoredTensor
 from ..tensor import BLOCK_BYTES, Shape, Tensor, dtype_name, is_number
 from . import settings
 from .statistics import Advance
 
+_SHARED_BLOCK_BYTES = 2 * BLOCK_BYTES  # Threads lose more time to each other on smaller ones.
 _SAMPLE = 64  # Elements that sort out the candidates for a move.
 
 
@@ -43,8 +47,10 @@ class Difference:
     share: float | None = None
 
 
-def _block_pairs(first: Tensor, second: Tensor) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    step = BLOCK_BYTES // max(first.dtype.itemsize, second.dtype.itemsize, 1) or 1
+def _block_pairs(
+    first: Tensor, second: Tensor, size: int = BLOCK_BYTES
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    step = size // max(first.dtype.itemsize, second.dtype.itemsize, 1) or 1
     for start in range(0, first.size, step):
         stop = min(start + step, first.size)
         yield first._read(start, stop), second._read(start, stop)
@@ -155,6 +161,31 @@ def _moves(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> dict[st
     return moves
 
 
+def _equal_on_disk(
+    first: Mapping[str, Tensor], second: Mapping[str, Tensor], advance: Advance
+) -> set[str]:
+    """The large tensors whose stored bytes are equal, found on two cores."""
+
+    def is_equal(path: str) -> bool:
+        equal = all(
+            _same_bytes(*blocks)
+            for blocks in _block_pairs(first[path], second[path], _SHARED_BLOCK_BYTES)
+        )
+        advance(first[path].nbytes * equal)
+        return equal
+
+    paths = [
+        path
+        for path, a in first.items()
+        if type(a) is type(b := second.get(path)) is StoredTensor
+        and b is not None
+        and a.shape == b.shape
+        and a.nbytes > BLOCK_BYTES
+    ]
+    with ThreadPoolExecutor(2) as workers:
+        return set(itertools.compress(paths, workers.map(is_equal, paths)))
+
+
 def _tensors(
     first: Mapping[str, Tensor],
     second: Mapping[str, Tensor],
@@ -163,7 +194,8 @@ def _tensors(
     advance: Advance,
 ) -> Iterator[Difference]:
     changed: dict[str, list[Difference]] = {}
-    for path in (path for path in first if path in second):
+    equal = _equal_on_disk(first, second, advance)
+    for path in (path for path in first if path in second and path not in equal):
         a, b, found = first[path], second[path], []
         if a.shape != b.shape:
             found.append(Difference("shape", path, a.shape, b.shape))

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from .. import showing
 from ..views import summary as summary_view
+from ..workflows import showing
 from . import options
 
 

@@ -13,14 +13,11 @@ from . import (
     archive,
     atomic,
     bundle,
-    coreml,
     detect,
     folder,
-    graphdef,
     legacy,
     shards,
     tf_checkpoint,
-    tflite,
     weights,
 )
 from .hdf5_read import list_hdf5
@@ -56,6 +53,8 @@ def _read_index(window: Window, files: Files) -> Checkpoint:
 def _read_folder(path: Path, files: Files) -> Checkpoint:
     if folder.holds_model(path):
         return folder.read(path, files)
+    from . import coreml
+
     if (path / coreml.MANIFEST).is_file():
         return coreml.read(path)
     if len(indexes := list(path.glob("*.weights.json"))) == 1:
@@ -66,6 +65,8 @@ def _read_folder(path: Path, files: Files) -> Checkpoint:
 
 
 def _read_export(kind: str | None, window: Window) -> Checkpoint:
+    from . import coreml, graphdef, tflite
+
     if kind == "tflite":
         return tflite.read(window)
     if kind in ("graphdef", "pbtxt"):
@@ -180,7 +181,9 @@ def write(checkpoint: Checkpoint, target: Path, kind: str, max_shard_size: float
         legacy.to_listing(checkpoint) if kind == "legacy" else weights.to_listing(checkpoint.root)
     )
     with atomic.replacing(target) as handle:
-        handle.writelines(Hdf5Image(listing, mark_dtypes=kind != "legacy").chunks())
+        handle.writelines(
+            atomic.read_ahead(Hdf5Image(listing, mark_dtypes=kind != "legacy").chunks())
+        )
 
 
 def _write_whole_model(

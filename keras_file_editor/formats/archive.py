@@ -11,6 +11,9 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, BinaryIO
+
+from zlib_ng.zlib_ng import crc32
 
 from .. import limits, names
 from ..checkpoint import Blob, Checkpoint
@@ -126,6 +129,20 @@ def read(whole: Window, files: Files) -> Checkpoint:
     return replace(bundle.read(members, window_of), format="keras", packaging=packaging)
 
 
+def _fill(member: Any, archive_file: BinaryIO, blob: Blob) -> None:
+    """zipfile's own CRC takes longer than the copy, so it is handed a finished one instead."""
+    if not all(hasattr(member, name) for name in ("_crc", "_file_size")):
+        return member.writelines(blob.chunks())
+
+    def counted() -> Iterator[atomic.Chunk]:
+        for chunk in blob.chunks():
+            member._crc = crc32(chunk, member._crc)
+            member._file_size += len(chunk)
+            yield chunk
+
+    archive_file.writelines(atomic.read_ahead(counted()))
+
+
 def write(checkpoint: Checkpoint, target: Path) -> None:
     with atomic.replacing(target) as handle, zipfile.ZipFile(handle, "w") as archive:
         for name, blob in bundle.files(checkpoint):
@@ -133,5 +150,4 @@ def write(checkpoint: Checkpoint, target: Path) -> None:
             info.file_size = blob.size  # From this, zipfile knows when it needs zip64.
             info.external_attr = (0o40755 if name.endswith("/") else 0o100644) << 16
             with archive.open(info, "w") as member:
-                for chunk in blob.chunks():
-                    member.write(chunk)
+                _fill(member, handle, blob)

@@ -9,26 +9,58 @@ import os
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..checkpoint import Blob
 
+Chunk = bytes | memoryview
+_BATCH_BYTES = 4 << 20
 _WRITEBACK_BYTES = 16 << 20
 
 
 class _EagerFile(io.FileIO):
     """Starts the disk on each stretch as it is written, so the final sync has little left."""
 
-    _started = 0
+    def __init__(self, path: Path) -> None:
+        self._started, self._adviser = 0, ThreadPoolExecutor(1)
+        super().__init__(path, "x")
 
     def write(self, data: Any) -> int:
         count = super().write(data)
         if sys.platform == "linux" and (ahead := self.tell() - self._started) >= _WRITEBACK_BYTES:
-            with contextlib.suppress(OSError):
-                os.posix_fadvise(self.fileno(), self._started, ahead, os.POSIX_FADV_DONTNEED)
+            advice = self.fileno(), self._started, ahead, os.POSIX_FADV_DONTNEED
+            self._adviser.submit(os.posix_fadvise, *advice)  # Only advice: a failure is no matter.
             self._started += ahead
         return count
+
+    def close(self) -> None:
+        self._adviser.shutdown(cancel_futures=True)
+        super().close()
+
+
+def read_ahead(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    """The same chunks, made on another core while the caller writes the earlier ones."""
+    source = iter(chunks)
+
+    def batch() -> list[Chunk]:
+        found, size = [], 0
+        for chunk in source:
+            found.append(chunk)
+            if (size := size + len(chunk)) >= _BATCH_BYTES:
+                break
+        return found
+
+    ready = batch()
+    if sum(map(len, ready)) < _BATCH_BYTES:
+        yield from ready
+        return
+    with ThreadPoolExecutor(1) as worker:
+        while ready:
+            following = worker.submit(batch)
+            yield from ready
+            ready = following.result()
 
 
 def _beside(target: Path) -> Path:
@@ -46,7 +78,7 @@ def _sync_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _synced(path: Path) -> Iterator[BinaryIO]:
-    with io.BufferedWriter(_EagerFile(path, "x")) as handle:
+    with io.BufferedWriter(_EagerFile(path)) as handle:
         yield handle
         handle.flush()
         os.fsync(handle.fileno())
@@ -54,7 +86,7 @@ def _synced(path: Path) -> Iterator[BinaryIO]:
 
 def _write(path: Path, blob: Blob) -> None:
     with _synced(path) as handle:
-        handle.writelines(blob.chunks())
+        handle.writelines(read_ahead(blob.chunks()))
 
 
 def _put(temporary: Path, target: Path) -> None:

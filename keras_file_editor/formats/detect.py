@@ -31,7 +31,7 @@ def _is_hdf5(window: Window) -> bool:
 
 
 def kind_of(window: Window) -> str | None:
-    """The container or the format, if it is one that we read. Raises for what is plainly no model."""
+    """The container or the format, if we read it. Raises for what is plainly no model."""
     head = window.read(0, 1024)
     if not head:
         raise KerasFileError("It is empty (0 bytes). The save or download that made it failed.")

@@ -41,16 +41,21 @@ class OpenFile:
 
     def read_into(self, offset: int, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
-        with self._lock:
-            if self._handle.closed:
-                raise KerasFileError(f"{self.path}: its editor is closed. Open the file again.")
-            self._handle.seek(offset)
-            done = 0
-            while done < len(view) and (count := self._handle.readinto(view[done:])):
-                done += count
-            if _stamp(os.fstat(self._handle.fileno())) != self._stamp:
-                raise self._changed()
+        if self._handle.closed:
+            raise KerasFileError(f"{self.path}: its editor is closed. Open the file again.")
+        done = 0
+        while done < len(view) and (count := self._read_some(offset + done, view[done:])):
+            done += count
+        if _stamp(os.fstat(self._handle.fileno())) != self._stamp:
+            raise self._changed()
         return done
+
+    def _read_some(self, offset: int, view: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._handle.fileno(), [view[: 1 << 30]], offset)
+        with self._lock:
+            self._handle.seek(offset)
+            return self._handle.readinto(view)
 
     def mapped(self) -> mmap.mmap:
         return mmap.mmap(self._handle.fileno(), 0, access=mmap.ACCESS_READ)

@@ -7,6 +7,7 @@ import copy
 import json
 import random
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -54,6 +55,23 @@ def _leaving_no_trace() -> Iterator[None]:
         random.setstate(seeds)
         for key, value in before.items():
             put(key, value)
+
+
+@contextlib.contextmanager
+def _without_tensorflow() -> Iterator[bool]:
+    """Keras imports TensorFlow, for seconds and 400 MB, just to ask whether a shape is its own.
+
+    Yields whether it was hidden.
+    """
+    lazy = private("utils.module_utils.tensorflow")
+    hides = "tensorflow" not in sys.modules and vars(lazy).get("_available", True) is None
+    if hides:
+        lazy._available = False
+    try:
+        yield hides
+    finally:
+        if hides:
+            lazy._available = None
 
 
 def _deferring() -> Any:
@@ -132,6 +150,20 @@ def build_model(
             cause,
             layer,
         )
+    if not allocate:
+        with _without_tensorflow() as is_hidden:
+            try:
+                return _build(config, custom, legacy, allocate)
+            except UnbuildableError:
+                if not is_hidden:
+                    raise
+    return _build(config, custom, legacy, allocate)
+
+
+def _build(
+    config: dict[str, Any], custom: dict[str, Any], legacy: dict[str, Any] | None, allocate: bool
+) -> Any:
+    keras = import_keras()
     bare = json.loads(json.dumps(config))
     settings = bare.get("compile_config")
     for entry in config_tree.entries(bare):

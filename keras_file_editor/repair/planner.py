@@ -10,7 +10,7 @@ from ..analysis.loading import Loading
 from ..checkpoint import Checkpoint, Node, blob_bytes, chosen_name, without_state
 from ..config_tree import Entry
 from ..errors import RepairError
-from ..references import Reference
+from ..reference import Reference
 from . import carrying, recipes, training
 from .fingerprint import Fingerprint
 from .pairing import Match, Pairing

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from .. import config_tree, edits, names, optimizer_state, saving
+from .. import config_edits, config_tree, edits, names, optimizer_state
 from ..checkpoint import Checkpoint, Document, Layer, Node, Weight, assemble, training_state
 from ..errors import KerasFileError
 from .recipes import Recipe, Saved
@@ -45,6 +45,7 @@ class Rebuild(edits.Edit, frozen=True):
     config: dict[str, Any] | None = None
     metadata: dict[str, Any] = {}
     keeps_compile_settings: bool = True
+    needs_keras_layout = False
 
     def __repr__(self) -> str:
         return "repair(...)"
@@ -103,6 +104,8 @@ class Rebuild(edits.Edit, frozen=True):
         if self.config is None:
             metadata = Document.of(self.metadata) if self.metadata else result.metadata
             return replace(result, config_source="outdated", metadata=metadata).rebased()
-        result = saving.with_config(result, Document.of(self.config), Document.of(self.metadata))
+        result = config_edits.with_config(
+            result, Document.of(self.config), Document.of(self.metadata)
+        )
         root = config_tree.annotate(root, self.config)
         return replace(result, root=root, config_source="repair").rebased()

@@ -4,8 +4,6 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from rich.cells import cell_len
-
 from ..names import printable
 
 
@@ -22,7 +20,11 @@ def size(nbytes: float) -> str:
 
 
 def _width(text: str) -> int:
-    return len(text) if text.isascii() else cell_len(text)
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:

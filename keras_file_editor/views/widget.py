@@ -12,8 +12,9 @@ import anywidget
 import numpy as np
 import traitlets
 
-from .. import names, repairing
+from .. import names
 from ..errors import KerasFileError
+from ..workflows import repairing
 from . import page, text
 
 if TYPE_CHECKING:

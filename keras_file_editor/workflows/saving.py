@@ -4,34 +4,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from . import config_tree, formats, judging, names, optimizer_state
-from .checkpoint import Checkpoint, Document, Node, layout, training_state
-from .errors import KerasFileError, warn
-from .formats.source import Files
-from .references import Reference
+from .. import formats, names, optimizer_state
+from ..checkpoint import Checkpoint, Node, layout, training_state
+from ..config_edits import with_config
+from ..errors import KerasFileError, warn
+from ..formats.source import Files
 
-
-def with_config(checkpoint: Checkpoint, config: Document, metadata: Document) -> Checkpoint:
-    """The checkpoint under a model's config. An uncompiled model keeps the file's settings."""
-    old, new = checkpoint.config.value if checkpoint.config else {}, config.value
-    same_outputs = _output_names(old) == _output_names(new) or len(_output_names(new)) < 2
-    if old.get("compile_config") and not new.get("compile_config") and same_outputs:
-        keyed = any(
-            isinstance(value, dict) and "class_name" not in value
-            for value in old["compile_config"].values()
-        )
-        if _output_names(old) == _output_names(new) or (len(_output_names(old)) < 2 and not keyed):
-            config = Document.of({**new, "compile_config": old["compile_config"]})
-    kept = checkpoint.metadata.value if checkpoint.metadata else {}
-    return replace(checkpoint, config=config, metadata=Document.of({**kept, **metadata.value}))
-
-
-def _output_names(config: dict) -> list[str]:
-    options = config.get("config")
-    return [*config_tree.feeders(options.get("output_layers"))] if isinstance(options, dict) else []
+if TYPE_CHECKING:
+    from ..reference import Reference
 
 
 def _shapes(root: Node) -> dict[str, tuple[int, ...]]:
@@ -101,7 +84,7 @@ def save(
         )
     if is_whole:
         checkpoint, note = _configured(checkpoint, target, model, changed=changed)
-    judging.warn_of_dropped(checkpoint, dropped)
+    optimizer_state.warn_of_dropped(checkpoint, dropped)
     try:
         formats.write(checkpoint, target, kind, max_shard_size)
     finally:

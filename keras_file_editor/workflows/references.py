@@ -2,32 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from . import reference
-from .analysis.compare import compare
-from .analysis.loading import Loading
-from .checkpoint import Checkpoint, Document, Layer, MemoryBlob, Node, blob_bytes
-from .errors import KerasFileError
-from .formats.source import Files, windows_of
-from .tensor import ArrayTensor, ComputedTensor, Tensor, leaves
-
-
-class Reference:
-    """A Keras model, described at one moment."""
-
-    def __init__(
-        self, model: Any, checkpoint: Checkpoint, custom_objects: Mapping[str, Any]
-    ) -> None:
-        self.model, self.checkpoint, self.custom_objects = model, checkpoint, custom_objects
-
-    @functools.cached_property
-    def documents(self) -> tuple[Document, Document] | None:
-        """(config, metadata), or None if the model cannot give a config."""
-        return reference.serialize(self.model)
+from .. import reference
+from ..analysis.compare import compare
+from ..analysis.loading import Loading
+from ..checkpoint import Checkpoint, Layer, MemoryBlob, Node, blob_bytes
+from ..errors import KerasFileError
+from ..formats.source import Files, windows_of
+from ..reference import Reference
+from ..tensor import ArrayTensor, ComputedTensor, Tensor, leaves
 
 
 def of_config(checkpoint: Checkpoint, custom_objects: Mapping[str, Any]) -> Reference:

@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from . import config_tree, layer_facts, names, reference, references
-from .analysis.findings import Finding
-from .analysis.loading import Loading
-from .checkpoint import Checkpoint, Document, without_state
-from .errors import RepairError
-from .references import Reference
-from .repair.plan import Step
-from .upgrade import rules, staging
-from .upgrade.context import Change
+from .. import config_tree, layer_facts, names, reference
+from ..analysis.findings import Finding
+from ..analysis.loading import Loading
+from ..checkpoint import Checkpoint, Document, without_state
+from ..errors import RepairError
+from ..reference import Reference
+from ..repair.plan import Step
+from ..upgrade import rules, staging
+from ..upgrade.context import Change
+from . import references
 
 
 def is_old(saved: Checkpoint) -> bool:

@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from . import addressing, judging, operators, reference, references, repairing
-from .analysis.loading import Loading
-from .checkpoint import Checkpoint
-from .errors import KerasFileError
-from .formats import arrays, graphdef_run
-from .reference import record, run
-from .tensor import ArrayTensor
-from .views import listing
+from .. import addressing, operators, reference
+from ..analysis.loading import Loading
+from ..checkpoint import Checkpoint
+from ..errors import KerasFileError
+from ..formats import arrays, graphdef_run
+from ..reference import record, run
+from ..tensor import ArrayTensor
+from ..views import listing
+from . import judging, references, repairing
 
 
 def _loaded(feed: Any) -> Any:

@@ -7,21 +7,21 @@ from typing import Any
 
 import msgspec
 
+from ..analysis import flat
+from ..analysis.compare import sort_findings
+from ..analysis.findings import Comparison, Finding
+from ..checkpoint import Checkpoint
+from ..errors import KerasFileError, RepairError
+from ..reference import Reference
+from ..repair import planner
+from ..repair.fingerprint import Fingerprint
+from ..repair.parts import ByOrder
+from ..repair.plan import LOSSES, Loss, Parameters, Plan, Step
+from ..session import Session
+from ..tensor import leaves
+from ..upgrade import staging
+from ..upgrade.rules import version_of
 from . import judging, old_files, references
-from .analysis import flat
-from .analysis.compare import sort_findings
-from .analysis.findings import Comparison, Finding
-from .checkpoint import Checkpoint
-from .errors import KerasFileError, RepairError
-from .references import Reference
-from .repair import planner
-from .repair.fingerprint import Fingerprint
-from .repair.parts import ByOrder
-from .repair.plan import LOSSES, Loss, Parameters, Plan, Step
-from .session import Session
-from .tensor import leaves
-from .upgrade import staging
-from .upgrade.rules import version_of
 
 
 def plan(

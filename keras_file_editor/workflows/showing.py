@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import addressing
-from .checkpoint import Checkpoint
-from .errors import KerasFileError
-from .views import summary
+from .. import addressing
+from ..checkpoint import Checkpoint
+from ..errors import KerasFileError
+from ..views import summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def heatmaps(checkpoint: Checkpoint, summarized: dict[str, Any], target: Path | None) -> None:
     """A heatmap for each listed tensor: in a file, or else in the notebook."""
-    from .views import plots
+    from ..views import plots
 
     weights = checkpoint.root.all_weights()
     listed = {w["path"]: weights[w["path"]] for w in summary.listed_weights(summarized["tree"])}
@@ -33,7 +33,7 @@ def heatmaps(checkpoint: Checkpoint, summarized: dict[str, Any], target: Path | 
 
 
 def plot(checkpoint: Checkpoint, path: str | None) -> Figure:
-    from .views import plots
+    from ..views import plots
 
     if path is None:
         return plots.overview(checkpoint)

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from . import old_files, optimizer_state, reference, references
-from .analysis import flat
-from .analysis.compare import compare, sort_findings
-from .analysis.findings import Comparison, Finding
-from .analysis.loading import Loading
-from .checkpoint import Checkpoint, without_state
-from .errors import KerasFileError, warn
-from .formats.source import verified, windows_of
-from .references import Reference
+from .. import optimizer_state, reference
+from ..analysis import flat
+from ..analysis.compare import compare, sort_findings
+from ..analysis.findings import Comparison, Finding
+from ..analysis.loading import Loading
+from ..checkpoint import Checkpoint, without_state
+from ..errors import KerasFileError
+from ..formats.source import verified, windows_of
+from ..reference import Reference
+from . import old_files, references
 
 
 def _packaging(checkpoint: Checkpoint, kind: str) -> list[Finding]:
@@ -78,19 +79,10 @@ def against_config(
     )
 
 
-def warn_of_dropped(checkpoint: Checkpoint, dropped: list[str]) -> None:
-    for path in dropped:
-        warn(
-            f"{checkpoint.label}: the optimizer state {path!r} is left out. Weights have moved, "
-            "and it is not certain which slots are theirs. A reference model may settle that; "
-            "`strip_optimizer()` silences this."
-        )
-
-
 def load_into(checkpoint: Checkpoint, model: Reference) -> None:
     """Load a checkpoint that fits the model."""
     settled, dropped = optimizer_state.settled(checkpoint, model.checkpoint)
-    warn_of_dropped(checkpoint, dropped)
+    optimizer_state.warn_of_dropped(checkpoint, dropped)
     # Checksums are checked first, so that a damaged file leaves the model untouched.
     with verified(windows_of(weight.tensor for weight in settled.root.all_weights().values())):
         pass

@@ -1,0 +1,145 @@
+"""Each job beside its floor and its peer, as whole processes in one run.
+
+python benchmarks/run.py [jobs] [scale] [planning]
+
+All three run by default. `scale` needs 35 GiB of disk.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+
+OURS = "from keras_file_editor import KerasFileEditor as E; "
+PEER = "from keras.saving import KerasFileEditor as E; "
+SUMMARY = "E('{}').summary()"
+RESAVE = "e = E('{0}'); e.rename_object('layers/dense', 'first'); e.save('out.{0}')"
+DIFF = "assert E('m.weights.h5').diff('twin.weights.h5').identical"
+LIMIT_SECONDS = 120
+
+TRANSFORMER = """
+import keras
+from keras import layers as L
+x = inputs = keras.Input((8, 1024))
+for _ in range(21):
+    x = L.LayerNormalization()(x + L.MultiHeadAttention(16, 64)(x, x))
+    x = L.LayerNormalization()(x + L.Dense(1024)(L.Dense(4096)(x)))
+keras.Model(inputs, x).save("m.keras")
+keras.Model(inputs, x).save_weights("m.weights.h5")
+"""
+# Tensors of the given sizes in float32 elements, in a weights file and in a .keras.
+SYNTHETIC = """
+import h5py, numpy as np
+from keras_file_editor import KerasFileEditor
+block = np.random.default_rng(0).random(1 << 24, "float32")
+with h5py.File("m.weights.h5", "w") as file:
+    for index, size in enumerate({}):
+        key = f"dense_{{index}}" if index else "dense"
+        data = file.create_dataset(f"layers/{{key}}/vars/0", (size,), "float32")
+        for start in range(0, size, len(block)):
+            data[start : start + len(block)] = block[: size - start]
+editor = KerasFileEditor("m.weights.h5")
+editor.config = {{}}
+editor.save("m.keras")
+"""
+PLANNING = """
+import time, keras
+from keras_file_editor import KerasFileEditor, RepairError
+def model(names):
+    return keras.Sequential([keras.Input((4,)), *(keras.layers.Dense(4, name=n) for n in names)])
+for label, names in ("named", [f"part{i}" for i in range(2001)]), ("identical", [None] * 2001):
+"identical"), [None] * 2001):
+    model(names[1:]).save("deep.keras")
+    editor, new, start = KerasFileEditor("deep.keras"), model(names), time.perf_counter()
+    try:
+        outcome = f"{len(editor.plan_repair(new).steps)} steps"
+    except RepairError:
+        outcome = "refused, with hints"
+    print(f"planning, 2,000 layers, {label}: {time.perf_counter() - start:.1f} s, {outcome}")
+"""
+
+
+def python(code):
+    return [sys.executable, "-W", "ignore", "-c", code]
+
+
+def once(command):
+    """(seconds, peak MB). The seconds are infinite if it fails or outlasts the limit."""
+    for name in (name for name in os.listdir() if name.startswith("out")):
+        os.remove(name)
+    os.sync()
+    start, quiet = time.perf_counter(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    child = subprocess.Popen(["timeout", str(LIMIT_SECONDS), *command], **quiet)
+    _, status, usage = os.wait4(child.pid, 0)
+    return float("inf") if status else time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def report(job, ours, floor_name, floor, rounds=3):
+    runs = [(once(python(OURS + ours)), once(floor)) for _ in range(rounds)]
+    (seconds, memory), (base, _) = map(min, zip(*runs))
+    print(
+        f"{job}: {seconds:.2f} s, {seconds / base:.1f} x {floor_name}, {memory:.0f} MB", flush=True
+    )
+
+
+def report_peer(name, command):
+    seconds, memory = once(command)
+    print(f"    {name}: {seconds:.2f} s, {memory:.0f} MB", flush=True)
+
+
+def copy(name):
+    return ["sh", "-c", f"cp --reflink=never {name} out.bin && sync out.bin"]
+
+
+def jobs():
+    subprocess.run(python(TRANSFORMER), check=True)
+    shutil.copy("m.weights.h5", "twin.weights.h5")
+    for name in "m.keras", "m.weights.h5":
+        report(f"summary of {name}", SUMMARY.format(name), "import h5py", python("import h5py"))
+        report(f"rename and save {name}", RESAVE.format(name), "cp + sync", copy(name))
+    for job, code in ("summary", SUMMARY), ("rename and save", RESAVE):
+        report_peer(f"Keras's editor, {job}", python(PEER + code.format("m.weights.h5")))
+    report("diff of equal files", DIFF, "cmp", ["cmp", "m.weights.h5", "twin.weights.h5"])
+    if shutil.which("h5diff"):
+        report_peer("h5diff", ["h5diff", "m.weights.h5", "twin.weights.h5"])
+    report(
+        "compare to its config",
+        "assert E('m.keras').compare().ok",
+        "import keras",
+        python("import keras"),
+    )
+
+
+def scale():
+    cases = {
+        "2,000 tensors": "[16] * 2_000",
+        "20,000 tensors": "[16] * 20_000",
+        "1 GiB": "[1 << 27, 1 << 26, 1 << 26]",
+        "10 GiB": "[10 << 27, 10 << 26, 10 << 26]",  # The first is 5 GiB.
+    }
+    for label, sizes in cases.items():
+        subprocess.run(python(SYNTHETIC.format(sizes)), check=True)
+        report(
+            f"{label}, summary", SUMMARY.format("m.keras"), "import h5py", python("import h5py"), 1
+        )
+        same = "assert E('m.keras').diff('m.weights.h5').identical"
+        report(f"{label}, diff", same, "cat", ["cat", "m.keras", "m.weights.h5"], 1)
+        os.remove("m.weights.h5")
+        report(
+            f"{label}, rename and save", RESAVE.format("m.keras"), "cp + sync", copy("m.keras"), 1
+        )
+
+
+def planning():
+    subprocess.run(python(PLANNING), check=True)
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("KERAS_BACKEND", "numpy")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for part in jobs, scale, planning:
+            if part.__name__ in sys.argv or not sys.argv[1:]:
+                part()

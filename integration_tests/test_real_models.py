@@ -1,0 +1,58 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from models import assert_same_weights, opened
+
+from keras_file_editor import KerasFileEditor
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_example_runs():
+    printed = subprocess.check_output(
+        [sys.executable, ROOT / "examples/fix_checkpoint.py"], text=True
+    )
+    assert "could not be loaded" in printed and printed.endswith(
+        "predictions equal the original's.\n"
+    )
+
+
+def test_resnet50_with_a_layer_inserted_is_fixed_by_hand_and_reported():
+    old, fresh = (keras.applications.ResNet50(weights=None) for _ in range(2))
+    neck = keras.layers.Dense(2048, name="neck")
+    head = keras.layers.Dense(1000, name="predictions")
+    new = keras.Model(fresh.input, head(neck(fresh.layers[-2].output)))
+    editor = opened(old)
+    assert not editor.compare(new).ok
+    editor.to_html("report.html")
+    assert os.path.getsize("report.html") < 5e6
+    editor.rename_object("predictions", "dense_1")
+    editor.add_object("layers/dense", dict(enumerate(neck.get_weights())))
+    editor.save("fixed.keras")
+    new.load_weights("fixed.keras")
+    for layer in old.layers[1:]:
+        assert_same_weights(new.get_layer(layer.name), layer)
+    assert_same_weights(keras.saving.load_model("fixed.keras"), new)
+
+
+def test_a_litert_export_opens():
+    pytest.importorskip("tensorflow")
+    pytest.importorskip("ai_edge_litert")
+    script = """if True:
+        import keras
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+        model.save("m.keras")
+        model.export("m.tflite", format="litert")
+    """
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, env=os.environ | {"KERAS_BACKEND": "tensorflow"}
+    )
+    kernel = np.asarray(KerasFileEditor("m.keras").weights["layers/dense/0"])
+    assert any(
+        np.array_equal(kernel.T, tensor) for tensor in KerasFileEditor("m.tflite").weights.values()
+    )

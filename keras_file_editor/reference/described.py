@@ -1,0 +1,24 @@
+"""A model together with what has been worked out about it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from ..checkpoint import Checkpoint, Document
+from .record import serialize
+
+
+class Reference:
+    """A Keras model, described at one moment."""
+
+    def __init__(
+        self, model: Any, checkpoint: Checkpoint, custom_objects: Mapping[str, Any]
+    ) -> None:
+        self.model, self.checkpoint, self.custom_objects = model, checkpoint, custom_objects
+
+    @functools.cached_property
+    def documents(self) -> tuple[Document, Document] | None:
+        """(config, metadata), or None if the model cannot give a config."""
+        return serialize(self.model)

@@ -1,0 +1,1 @@
+"""What each verb does, from formats, the reference, analysis and repair."""
