@@ -115,6 +115,8 @@ def is_undisturbed(checkpoint: Checkpoint, path: str, *, additions_matter: bool)
         return True  # The user put it there, for the weights as they are.
     before = layout(checkpoint.baseline[_scope(checkpoint.baseline, was_at)])
     now = layout(checkpoint.root[_scope(checkpoint.root, path)])
+    if checkpoint.is_flat:  # Only order counts there.
+        return [*before.values()] == [*now.values()]
     return before == now if additions_matter else before.items() <= now.items()
 
 

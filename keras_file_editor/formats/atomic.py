@@ -17,7 +17,7 @@ from ..checkpoint import Blob
 
 Chunk = bytes | memoryview
 _BATCH_BYTES = 4 << 20
-_WRITEBACK_BYTES = 16 << 20
+_WRITEBACK_BYTES = 64 << 20
 
 
 class _EagerFile(io.FileIO):
