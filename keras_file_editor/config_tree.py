@@ -58,10 +58,15 @@ def entries(value: Any) -> Iterator[Entry]:
             pending.extend(v for v in reversed(item) if isinstance(v, dict | list))
 
 
+def class_of(entry: Entry) -> str:
+    """Older Keras 3 writes one class under the name that it is exported by."""
+    return entry["class_name"].replace("GroupQueryAttention", "GroupedQueryAttention")
+
+
 def _keyed(members: list[Entry], prefix: str) -> Iterator[tuple[str, Entry]]:
     seen: Counter[str] = Counter()
     for member in members:
-        stem = names.class_key(member["class_name"])
+        stem = names.class_key(class_of(member))
         yield f"{prefix}/{names.numbered(stem, seen[stem])}", member
         seen[stem] += 1
 
@@ -72,7 +77,7 @@ def _implied(class_name: str, options: Mapping[str, Any]) -> Entry:
 
 def sublayers(entry: Entry) -> Iterator[tuple[str, Entry]]:
     """(relative path, entry) of what a built-in layer or model holds, in the order it is built."""
-    class_name, options = entry["class_name"], options_of(entry)
+    class_name, options = class_of(entry), options_of(entry)
     if is_model(entry):
         members = layers_of(entry)
         if class_name == "Sequential":
@@ -174,7 +179,7 @@ def annotate(root: Node, config: Entry) -> Node:
         entry, position, trains = placed[place]
         if node.layer and node.layer.position is not None:
             position = node.layer.position
-        layer = Layer(entry["class_name"].rpartition(">")[2], options_of(entry), position, place)
+        layer = Layer(class_of(entry).rpartition(">")[2], options_of(entry), position, place)
         node = replace(node, layer=layer, weights=_with_roles(node, entry, trains))
         # A chosen name stored beside the weights outranks the config: it moved with them.
         return replace(node, name=chosen_name(path, node) or name_of(entry) or node.name)

@@ -113,6 +113,13 @@ def test_nothing_in_a_config_is_run(function, monkeypatch):
     assert not Path("ran").exists()
 
 
+def test_a_graph_with_a_cycle_is_an_error_and_not_a_hang():
+    editor = opened(stack("a", "b"))
+    node = editor.config["config"]["layers"][1]["inbound_nodes"][0]
+    node["args"][0]["config"]["keras_history"][0] = "b"
+    assert kinds(editor.compare().errors) == ["config"]
+
+
 def draw_model(seed):
     draw = random.Random(seed)
     makers = [

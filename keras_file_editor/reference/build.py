@@ -9,6 +9,7 @@ import random
 import re
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -72,6 +73,27 @@ def _without_tensorflow() -> Iterator[bool]:
     finally:
         if hides:
             lazy._available = None
+
+
+@contextlib.contextmanager
+def _without_endless_retries() -> Iterator[None]:
+    """Older Keras retries for ever a node whose input never comes."""
+    original = private("models.functional.deserialize_node")
+    module, waiting = sys.modules[original.__module__], Counter[int]()
+
+    def bounded(node: Any, *arguments: Any, **keywords: Any) -> Any:
+        waiting[id(node)] += 1
+        if waiting[id(node)] > 2:
+            raise ValueError("a layer takes its input from a call that is never made")
+        result = original(node, *arguments, **keywords)
+        waiting.clear()
+        return result
+
+    setattr(module, original.__name__, bounded)
+    try:
+        yield
+    finally:
+        setattr(module, original.__name__, original)
 
 
 def _deferring() -> Any:
@@ -169,7 +191,7 @@ def _build(
     for entry in config_tree.entries(bare):
         entry.pop("compile_config", None)  # Compiling makes variables that cannot be deferred.
     try:
-        with _leaving_no_trace():
+        with _leaving_no_trace(), _without_endless_retries():
             if legacy is not None:
                 return _deserialize_legacy(bare, legacy, custom)
             try:

@@ -80,7 +80,7 @@ def layer_entry(layer: Any) -> dict[str, Any]:
     if '"__lambda__"' in json.dumps(entry):
         raise KerasFileError(
             "A Python lambda is saved as bytecode, which safe mode refuses. Use a built-in layer, "
-            "a registered class, or `Lambda` with a function from `keras.ops`."
+            "a registered class, or `Lambda` with a registered function."
         )
     return {key: value for key, value in entry.items() if key != "build_config"}
 

@@ -46,6 +46,7 @@ class Pairing:
         by_order: ByOrder = None,
     ) -> None:
         self.by_order = by_order
+        self.stored_paths: Mapping[str, str] = {}  # What hints are to call the saved paths.
         self.saved, self.model, self._model_config = saved, model, model_config
         self.saved_graphs = Graphs(saved.config.value if saved.config else None, saved.root)
 
@@ -197,19 +198,21 @@ class Pairing:
 
     def refusal(self, answers: Sequence[Hints], question: str) -> RepairError:
         lines = [f"{self.saved.label}: the repair is ambiguous. Nothing says {question}."]
-        for number, hints in enumerate(answers, 1):
+        choices = [{self.stored_paths.get(s, s): t for s, t in hints.items()} for hints in answers]
+        for number, (hints, choice) in enumerate(zip(answers, choices), 1):
             shown = [
-                f"{self._named(s, self.saved)} -> {self._named(t, self.model)}"
-                for s, t in hints.items()
+                (
+                    f"{stored}{self._name_at(source, self.saved)} -> "
+                    f"{target or 'nothing'}{self._name_at(target, self.model)}"
+                )
+                for stored, (source, target) in zip(choice, hints.items())
             ]
             more = [f"... and {len(shown) - _MOST_SHOWN} more"] if shown[_MOST_SHOWN:] else []
             lines += [f"Answer {number}:", *(f"  {line}" for line in shown[:_MOST_SHOWN] + more)]
-            lines.append(f"  To choose it, pass hints={hints!r}")
-        return RepairError("\n".join(map(names.printable, lines)), hints=answers)
+            lines.append(f"  To choose it, pass hints={choice!r}")
+        return RepairError("\n".join(map(names.printable, lines)), hints=choices)
 
     @staticmethod
-    def _named(path: str | None, side: Checkpoint) -> str:
-        if path is None:
-            return "nothing"
-        node = side.root.get(path)
-        return f"{path} ({node.name})" if node and node.name else path
+    def _name_at(path: str | None, side: Checkpoint) -> str:
+        node = side.root.get(path) if path else None
+        return f" ({node.name})" if node and node.name else ""

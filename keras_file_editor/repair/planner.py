@@ -156,7 +156,7 @@ class _Planner:
             reason = why_not.get(path, f"the file has nothing for {_about(self.wanted, path)}")
             yield Step("initialize", None, path, reason, "initialize")
 
-    def look_alikes(self, steps: list[Step]) -> list[str]:
+    def look_alikes(self, steps: list[Step], stored: Mapping[str, str]) -> list[str]:
         def look(root: Node, path: str) -> object:
             weights = node.all_weights().values() if (node := root.get(path)) else ()
             return tuple(weight.tensor.shape for weight in weights)
@@ -164,7 +164,7 @@ class _Planner:
         spare: dict[object, list[str]] = {}
         for step in steps:
             if step.action == "drop" and step.source and (shapes := look(self.held, step.source)):
-                spare.setdefault(shapes, []).append(step.source)
+                spare.setdefault(shapes, []).append(stored.get(step.source, step.source))
         hints = {}
         for target in (
             step.target for step in steps if step.action == "initialize" and step.target
@@ -227,10 +227,11 @@ def plan_for(
     hints: Mapping[str, str | None],
     *,
     by_order: ByOrder = None,
-    is_staged: bool = False,
+    stored_paths: Mapping[str, str] | None = None,
 ) -> Plan:
-    """`is_staged` says that `saved` is halfway through an upgrade, whose paths mean nothing yet."""
+    """If `saved` is halfway through an upgrade, `stored_paths` gives the paths that users know."""
     pairing = pairing_with(saved, model, by_order)
+    pairing.stored_paths = stored_paths or {}
     has_real_paths = not by_order and (saved.config is not None or saved.format != "tf_checkpoint")
     matches = _matches(pairing, hints) if has_real_paths else pairing.matches(hints)
     planner = _Planner(pairing, matches)
@@ -239,9 +240,9 @@ def plan_for(
     steps = [*planner.moves(), *planner.carried.steps, *planner.losses(), *state.steps]
     steps += [Step("repackage", None, None, problem) for problem in saved.packaging]
     objects, changes = planner.objects(), []
-    if steps or is_staged:
+    if steps or stored_paths is not None:
         config, metadata = (d.value for d in model.documents) if model.documents else (None, {})
         trainable = model.checkpoint.trainable
         changes.append(Rebuild(objects, state.kept, state.slots, trainable, config, metadata or {}))
-    notes = planner.look_alikes(steps)
+    notes = planner.look_alikes(steps, pairing.stored_paths)
     return Plan(Fingerprint.of(saved), changes, steps, planner.parameters(), notes)

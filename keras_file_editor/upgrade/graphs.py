@@ -33,6 +33,7 @@ def sequential_input(entry: Entry, options: dict[str, Any], context: Context) ->
         return
     if isinstance(entry["config"], list):
         entry["config"] = options
+        options["name"] = "sequential"
         yield Note("Up to Keras 2.1 a Sequential's config is a bare list.")
     built_for = options.pop("build_input_shape", None)
     if layers[0]["class_name"] == "InputLayer":

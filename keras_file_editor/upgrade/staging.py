@@ -31,14 +31,14 @@ class Stage:
     steps: list[Step] = field(default_factory=list)
     is_by_order: bool = False
 
-    def stored_paths(self) -> dict[str, str]:
+    def stored_paths(self, is_flat: bool) -> dict[str, str]:
         """{staged path: the file's path}, for weights and for the file's own layers."""
-        found = {}
+        found = {path: placed.source for path, placed in self.edit.objects.items() if placed.source}
         for path, placed in self.edit.objects.items():
+            layer = "/".join(path.split("/")[:2]) if is_flat else path
             for key, weight in placed.weights.items():
                 for source in weight.recipe.sources()[:1]:
-                    found[names.join(path, key)] = source
-                    found[path] = names.split(source)[0]
+                    found[names.join(path, key)], found[layer] = source, names.split(source)[0]
         counts = Counter(found.values())
         return {staged: stored for staged, stored in found.items() if counts[stored] == 1}
 

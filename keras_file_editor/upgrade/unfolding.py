@@ -258,17 +258,14 @@ class Unfolding:
                 ),
                 [],
             ).append(scope)
-        for number, scopes in enumerate(sorts.values()):
-            chains = self.chains(scopes)
-            for chain_number, chain in enumerate(chains):
-                for index, scope in enumerate(chain):
-                    key = names.numbered(f"sort{number}chain{chain_number}", index)
-                    self.by_scope(
-                        names.join(path, "layers", key),
-                        layers[scope],
-                        key_for(scope.rpartition("/")[2]),
-                        None,
-                    )
+        chains = (chain for scopes in sorts.values() for chain in self.chains(scopes))
+        for number, chain in enumerate(chains):
+            own_names = [key_for(scope.rpartition("/")[2]) for scope in chain]
+            for index, (scope, name) in enumerate(zip(chain, own_names)):
+                key = names.numbered(
+                    f"{own_names[0]}-run{number}", index
+                )  # A key's stem is its chain.
+                self.by_scope(names.join(path, "layers", key), layers[scope], name, None)
 
     def chains(self, scopes: list[str]) -> list[list[str]]:
         """The layers of one sort, in groups whose order can be trusted."""

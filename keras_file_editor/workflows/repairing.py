@@ -44,8 +44,8 @@ def plan(
         return planner.plan_for(saved, model, hints)
     staged = stage.edit.apply(saved)
     # The staged paths are nobody's concern, so hints and steps speak of the file's own.
-    stored = stage.stored_paths()
-    by_stored = {old: new for new, old in reversed(stored.items())}
+    stored = stage.stored_paths(saved.is_flat)
+    by_stored = {old: new for new, old in stored.items()}
     hints = {by_stored.get(source, source): target for source, target in hints.items()}
     if is_own:
         hints = {**old_files.same_names(staged, model.checkpoint), **hints}
@@ -53,7 +53,7 @@ def plan(
         staged = old_files.without_lost_names(staged, model.checkpoint)
     by_order: ByOrder = "key" if (version_of(saved) or (2,)) < (3,) else "insertion"
     found = planner.plan_for(
-        staged, model, hints, by_order=by_order if stage.is_by_order else None, is_staged=True
+        staged, model, hints, by_order=by_order if stage.is_by_order else None, stored_paths=stored
     )
     steps = [
         msgspec.structs.replace(step, source=stored.get(step.source or "", step.source))

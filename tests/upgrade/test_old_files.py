@@ -66,11 +66,17 @@ def test_adam_resumes_where_keras_2_left_off():
         np.testing.assert_array_equal(got, wanted)
 
 
+@keras.saving.register_keras_serializable("tests")
+class Square(L.Layer):
+    def call(self, x):
+        return x * x
+
+
 def test_bytecode_is_refused_and_replace_layer_is_the_way_forward():
     editor = KerasFileEditor(DATA / "k2.15_lambda_bytecode.h5")
     with pytest.raises(RepairError, match=r"'lambda'.*replace_layer"):
         editor.repair()
-    editor.replace_layer("lambda", L.Lambda(keras.ops.square))
+    editor.replace_layer("lambda", Square())
     editor.repair()
     editor.save("new.keras")
     assert_predicts(keras.saving.load_model("new.keras"), "k2.15_lambda_bytecode")
@@ -120,6 +126,18 @@ def test_old_weights_frozen_another_way_are_not_guessed_at():
             np.allclose(keras.ops.convert_to_numpy(model(recorded["x"])), recorded["y"], atol=1e-5)
         )
     assert sorted(outputs) == [False, True]
+
+
+def test_hints_for_a_legacy_file_speak_of_its_own_paths():
+    editor = KerasFileEditor(DATA / "k2.15_adam.h5")  # Its `dense` is the second Dense layer.
+    saved = np.asarray(editor.weights["layers/dense/0"])
+    model = chain((4,), L.Dense(6, name="hidden"), L.Dense(6), L.Dense(6), L.Dense(2, name="out"))
+    with pytest.raises(RepairError) as refusal:
+        editor.repair(model, allow="initialize")
+    assert refusal.value.hints[1] == {"layers/dense": "layers/dense_2"}
+    editor.repair(model, allow="initialize", hints=refusal.value.hints[1])
+    editor.load_into(model)
+    np.testing.assert_array_equal(model.layers[3].get_weights()[0], saved)
 
 
 def test_a_tensorflow_checkpoint_is_repaired_into_a_model():

@@ -106,7 +106,7 @@ function gridView(weight, grid, zoom) {
         return [start, start + size];
       });
       const focused = [...view.querySelectorAll("button")].indexOf(document.activeElement);
-      const next = gridView(weight, await zoom(weight.path, edges), zoom);
+      const next = gridView(weight, (await zoom(weight.path, edges)) ?? grid, zoom);
       view.replaceWith(next);
       next.querySelectorAll("button")[focused]?.focus();
     };
