@@ -609,7 +609,8 @@ class KerasFileEditor:
             reference_model: The model that the weights now fit. If the edits changed which
                 weights exist, or there is no config, a `.keras` or a folder gets its config.
             zipped: False writes a folder.
-            max_shard_size: The most GB in a shard, for `.weights.json` or a folder.
+            max_shard_size: A shard's size in GiB, for `.weights.json` or a folder. A larger
+                tensor gets a shard of its own.
 
         Example:
             >>> editor.save("fixed.keras", reference_model=model)

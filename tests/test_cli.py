@@ -65,7 +65,8 @@ def test_edit_applies_its_options_in_order():
 def test_convert_writes_a_folder():
     (model := stack("a")).save("m.keras")
     assert cli("convert m.keras -o out --folder") == 0
-    assert_same_weights(keras.saving.load_model("out"), model)
+    assert cli("edit out --rename-layer a b -o out --max-shard-size 1") == 0
+    assert_same_weights(keras.saving.load_model("out").get_layer("b"), model)
 
 
 @pytest.mark.parametrize(

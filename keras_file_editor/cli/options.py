@@ -16,6 +16,7 @@ import click
 from .. import reference
 from ..editor import KerasFileEditor
 from ..errors import KerasFileError
+from ..formats import named_format
 from ..names import printable
 from ..views.text import json_safe
 
@@ -36,7 +37,12 @@ imports = click.option(
 
 
 def layout(function: Callable[..., Any]) -> Callable[..., Any]:
-    size = click.option("--max-shard-size", type=float, metavar="GB", help="The most in a shard.")
+    size = click.option(
+        "--max-shard-size",
+        type=float,
+        metavar="GIB",
+        help="A shard's size. A larger tensor gets its own.",
+    )
     return click.option("--folder", is_flag=True, help="Write a model folder.")(size(function))
 
 
@@ -84,7 +90,15 @@ def open_editor(
 
 
 def save(editor: KerasFileEditor, output: str, folder: bool, max_shard_size: float | None) -> None:
-    zipped = not (folder or output.endswith(("/", os.sep)))
+    is_folder = output.endswith(("/", os.sep)) or (
+        os.path.isdir(output) and not named_format(output)
+    )
+    zipped = not (folder or is_folder)
+    if zipped and not named_format(output.lower()):
+        raise KerasFileError(
+            f"{output}: expected a name that ends in .keras, .weights.h5 or "
+            f".weights.json, or --folder for a folder."
+        )
     editor.save(output, reference_model=editor._model, zipped=zipped, max_shard_size=max_shard_size)
 
 

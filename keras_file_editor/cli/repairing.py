@@ -78,8 +78,10 @@ def repair(
         options.print_json(plan._as_json())
     else:
         click.echo(plan)
-    if not output and not plan_path:
-        click.echo("Nothing was written: name a file with -o.", err=True)
+    written = " and ".join(filter(None, (output, plan_path)))
+    click.echo(
+        f"Wrote {written}." if written else "Nothing was written: name a file with -o.", err=True
+    )
 
 
 def _target_name(path: Path, kind: str) -> str:

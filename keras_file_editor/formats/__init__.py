@@ -152,7 +152,7 @@ def target_format(
             )
         if not isinstance(max_shard_size, int | float) or not 0 < max_shard_size < float("inf"):
             raise KerasFileError(
-                f"Expected `max_shard_size` in GB, above zero. Received: {max_shard_size!r}"
+                f"Expected `max_shard_size` in GiB, above zero. Received: {max_shard_size!r}"
             )
     if kind != "folder" and target.is_dir():
         raise KerasFileError(f"{target} is a folder. Choose another name for the file.")
@@ -191,6 +191,9 @@ def _write_whole_model(
 ) -> None:
     if kind == "keras":
         return archive.write(checkpoint, target)
+    total = sum(weight.tensor.nbytes for weight in checkpoint.root.all_weights().values())
+    if asked_to_shard and total <= (shard_bytes or 0):
+        return folder.write(checkpoint, target, None)
     is_preset = checkpoint.metadata is not None and any(
         key in checkpoint.metadata.value for key in ("keras_hub_version", "keras_nlp_version")
     )

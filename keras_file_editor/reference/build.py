@@ -208,7 +208,11 @@ def _build(
     except KerasFileError:
         raise
     except ImportError as error:
-        raise UnbuildableError(f"The model needs another package: {error}", "class") from None
+        raise UnbuildableError(
+            f"The model needs a package, such as keras_hub or tensorflow, that is missing "
+            f"or does not work with Keras {keras.__version__}: {error}",
+            "class",
+        ) from None
     except Exception as error:  # A config can make Keras raise anything.
         if found := _UNKNOWN.search(str(error)):
             raise _unknown_class(found[1], None) from None

@@ -8,7 +8,6 @@ import json
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -59,6 +58,7 @@ class _Walk:
         self.paths: dict[int, str] = {}
         self.objects: dict[str, Any] = {}
         self.nodes: dict[str, Node] = {}
+        self.newer_paths: dict[str, int] = {}  # Where a later Keras would save an object.
         self.variables: dict[int, str] = {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Reading every attribute wakes deprecation notices.
@@ -74,7 +74,7 @@ class _Walk:
             for index, item in held.items() if isinstance(held, dict) else enumerate(held):
                 if isinstance(item, self.saveable):
                     stem = names.class_key(type(item).__name__)
-                elif self.nested and isinstance(item, list | tuple | dict):
+                elif isinstance(item, list | tuple | dict):
                     stem = "container"
                 else:
                     continue
@@ -90,6 +90,9 @@ class _Walk:
         links = {}
         for attribute, held in self.attributes(saveable):
             for relative, access, child in self.members(held, attribute, attribute):
+                if relative.count("/") > 1 and not self.nested:
+                    self.newer_paths[names.join(path, relative)] = id(child)
+                    continue
                 if id(child) not in self.paths:
                     self.visit(child, names.join(path, relative), positions.get(id(child)))
                 links[relative] = Link(relative, self.paths[id(child)], access)
@@ -242,7 +245,10 @@ def describe(model: Any, *, allocated: bool = True) -> Checkpoint:
         )
     walk = _Walk(model, allocated)
     trainable = walk.paths_of(model.trainable_variables)
-    return replace(Checkpoint(assemble(walk.nodes)), trainable=trainable).rebased()
+    newer = {path: walk.paths[key] for path, key in walk.newer_paths.items() if key in walk.paths}
+    return Checkpoint(
+        assemble(walk.nodes), trainable=trainable, details={"newer_paths": newer}
+    ).rebased()
 
 
 def saveables(model: Any) -> dict[str, Any]:

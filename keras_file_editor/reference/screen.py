@@ -26,7 +26,11 @@ def _is_known(entry: Entry, custom: Container[str]) -> bool:
     module = entry.get("module", "builtins")
     if not isinstance(module, str):
         return False
-    package, *parts = (part for part in module.split(".") if part not in ("src", "legacy"))
+    package, *parts = (
+        part
+        for part in module.replace(".backend.torch.optimizers", ".optimizers").split(".")
+        if part not in ("src", "legacy")
+    )
     if package != "keras":
         return module == "builtins" or (package in _PACKAGES and not is_function)
     if not parts:

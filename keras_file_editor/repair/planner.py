@@ -38,10 +38,27 @@ def in_place(saved: Checkpoint, model: Checkpoint) -> list[Match]:
     ]
 
 
+def _from_newer_keras(saved: Checkpoint, model: Checkpoint) -> dict[str, str]:
+    """Hints for lists inside lists, if the file would fit in the Keras that can save those."""
+    root, newer = without_state(saved.root), model.details.get("newer_paths", {})
+    moves = {
+        old: new
+        for old, new in newer.items()
+        if root.get(old) and not root.get(new) and root[old].holds_data()
+    }
+    for old, new in moves.items():
+        root = root.with_node(new, root.get(old)).with_node(old, None)
+    if not moves or not compare(saved.with_root(root), model).ok:
+        return {}
+    layers = root["layers"].children.items() if root.get("layers") else ()
+    stayed = (f"layers/{key}" for key, node in layers if node.holds_data())
+    return {path: path for path in stayed if path not in moves.values()} | moves
+
+
 def _matches(pairing: Pairing, hints: Mapping[str, str | None]) -> list[Match]:
     saved, model = pairing.saved, pairing.model
     if hints or not compare(without_optimizers(saved), model).ok:
-        return pairing.matches(hints)
+        return pairing.matches(hints or _from_newer_keras(saved, model))
     loaded = in_place(saved, model)
     if pairing.depends_on_graph():
         found = pairing.matches({})

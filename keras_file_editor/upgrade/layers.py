@@ -186,7 +186,8 @@ def removed_argument(entry: Entry, options: dict[str, Any], context: Context) ->
     for key in [key for key in options if key not in accepted and key in _NEUTRAL]:
         if key == "dtype" and entry.get("module") == "keras.layers":
             continue
-        if _NEUTRAL[key] is _ANY or options[key] in _NEUTRAL[key]:
+        is_unscaled = key == "lora_alpha" and options[key] == options.get("lora_rank")
+        if _NEUTRAL[key] is _ANY or options[key] in _NEUTRAL[key] or is_unscaled:
             del options[key]
             yield Note(f"{entry['class_name']} no longer takes `{key}`, which does nothing here.")
         else:

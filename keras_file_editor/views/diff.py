@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from .. import addressing
@@ -17,6 +18,7 @@ from . import progress, text
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_MOST_CASTS = 10  # More changes of dtype than this are counted, not listed.
 _TITLES = {
     "only_first": "Only in the first",
     "only_second": "Only in the second",
@@ -90,7 +92,13 @@ class Diff:
                 for d in self.differences
                 if d.kind == kind
             ]
+            if kind == "dtype" and len(rows) > _MOST_CASTS:
+                counts = Counter(change for _, change in rows)
+                rows = [[f"  {text.count(n, 'tensor')}", change] for change, n in counts.items()]
             lines += ["", f"{title}:", *text.table(rows)] if rows else []
+        if len(sized := [d for d in self.differences if d.relative_difference is not None]) > 1:
+            worst = max(sized, key=lambda found: found.relative_difference or 0)
+            lines += ["", f"Most changed: {worst.path}, {describe(worst)}"]
         verdict = (
             "Identical."
             if self.identical

@@ -191,7 +191,11 @@ def overview(checkpoint: Checkpoint) -> Figure:
                 va="center",
                 weight="bold",
             )
-    ranges.set(xscale="symlog", xlabel="grey: all values; blue: the first weight's mean ± std")
+    is_wide = any(figures.reach > 100 for each in found for figures in each)
+    ranges.set(
+        xscale="symlog" if is_wide else "linear",
+        xlabel="grey: all values; blue: the first weight's mean ± std",
+    )
     figure.suptitle(f"{_literal(checkpoint.label)}: {text.count(sum(counts), 'parameter')}")
     return figure
 

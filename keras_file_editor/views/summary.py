@@ -153,7 +153,7 @@ def _rows(entry: dict[str, Any], indent: str) -> Iterator[list[str]]:
             *_figures(weight.get("statistics")),
         ]
     for name, size in entry["assets"].items():
-        yield [indent + name, "", "(asset)", "", "", "", text.size(size)]
+        yield [indent + name, "", "(in assets/)", "", "", "", text.size(size)]
     for child in entry["children"]:
         inner = list(_rows(child, indent + "  "))
         folded = (

@@ -13,9 +13,10 @@ from models import (
     subclassed,
     train_step,
     with_slots,
+    write_weights,
 )
 
-from keras_file_editor import KerasFileError, RepairError
+from keras_file_editor import KerasFileEditor, KerasFileError, RepairError
 
 
 def repaired(editor, model, **options):
@@ -95,10 +96,10 @@ def test_the_graph_finds_towers_that_a_dropout_has_swapped():
     old, new, x = towers(False, 0), towers(True, 1), np.ones((1, 4))
     editor = opened(old)
     new.load_weights("m.keras")
-    assert not np.allclose(new(x), old(x))
+    assert not np.allclose(new.predict_on_batch(x), old.predict_on_batch(x))
     assert len(editor.compare(new).misplaced) == 2
     repaired(editor, new)
-    np.testing.assert_array_equal(new(x), old(x))
+    np.testing.assert_array_equal(new.predict_on_batch(x), old.predict_on_batch(x))
 
 
 def test_attributes_renamed_and_gathered():
@@ -110,6 +111,17 @@ def test_attributes_renamed_and_gathered():
     )
     for got, wanted in zip(others, layers):
         assert_same_weights(got, wanted)
+
+
+def test_lists_inside_lists_load_under_any_keras():
+    def grid(seed):
+        layers = [L.Dense(4), L.Dense(4), L.Dense(4)]
+        return subclassed(layers, seed, stem=layers[0], grid=[[layers[1]], [layers[2]]])
+
+    old, paths = grid(0), ["layers/dense", "grid/container/dense", "grid/container_1/dense"]
+    tensors = {f"{paths[i // 2]}/{i % 2}": value for i, value in enumerate(old.get_weights())}
+    repaired(KerasFileEditor(write_weights("m.weights.h5", tensors)), new := grid(1))
+    assert_same_weights(new, old)
 
 
 def test_a_wrapper_and_a_cell_pair_but_another_class_does_not():
