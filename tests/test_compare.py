@@ -86,6 +86,13 @@ def test_the_own_model_is_built_without_allocating_or_leaving_a_trace():
         pass
 
 
+@pytest.mark.parametrize("optimizer", ["nadam", "adafactor", "sgd", "loss scale"])
+def test_each_optimizer_s_own_state_fits(optimizer):
+    scaled = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam())
+    model = with_slots(stack("a"), scaled if optimizer == "loss scale" else optimizer)
+    assert opened(model).compare(strict=True).ok
+
+
 def test_an_unbuilt_model_and_an_unknown_class_say_what_to_do():
     editor = opened(chain((4,), Custom(2)))
     with pytest.raises(KerasFileError, match=r"not built.*build"):

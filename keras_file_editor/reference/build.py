@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import json
 import random
 import re
@@ -132,16 +133,26 @@ def _deserialize_legacy(config: dict[str, Any], settings: Any, custom: dict[str,
     return model
 
 
+def _place_slots_anywhere(optimizer: Any) -> None:
+    """On TensorFlow, slots go by their weight's device and id. A deferred weight has neither."""
+    base = private("optimizers.base_optimizer.BaseOptimizer")
+    for each in filter(None, (optimizer, getattr(optimizer, "inner_optimizer", None))):
+        for method in "add_variable_from_reference", "_var_key":
+            object.__setattr__(each, method, functools.partial(getattr(base, method), each))
+
+
 def _compile(model: Any, settings: dict[str, Any], custom: dict[str, Any]) -> None:
     if type(model).compile is not import_keras().Model.compile:
         return  # Nor does `load_model` compile it.
     model.compile(**_deserialize(settings, custom))
     if model.built and getattr(model, "optimizer", None) is not None:
         try:
+            _place_slots_anywhere(model.optimizer)
             with _deferring():
                 model.optimizer.build(model.trainable_variables)
         except ValueError:  # Nadam makes a variable from a value, which cannot be deferred.
             model.compile(**_deserialize(settings, custom))
+            _place_slots_anywhere(model.optimizer)
             model.optimizer.build(model.trainable_variables)
 
 

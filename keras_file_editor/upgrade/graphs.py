@@ -138,7 +138,7 @@ def list_form_nodes(entry: Entry, options: dict[str, Any], context: Context) -> 
     layers = config_tree.layers_of(entry)
     known = {config_tree.name_of(layer) for layer in layers}
     for layer in layers:
-        for index, node in enumerate(layer.get("inbound_nodes") or ()):
+        for index, node in enumerate(list(layer.get("inbound_nodes") or ())):
             if isinstance(node, dict) and node.keys() == {"args", "kwargs"}:
                 continue
             keywords: dict[str, Any] = {}
