@@ -50,7 +50,6 @@ from keras_file_editor import KerasFileEditor, RepairError
 def model(names):
     return keras.Sequential([keras.Input((4,)), *(keras.layers.Dense(4, name=n) for n in names)])
 for label, names in ("named", [f"part{i}" for i in range(2001)]), ("identical", [None] * 2001):
-"identical"), [None] * 2001):
     model(names[1:]).save("deep.keras")
     editor, new, start = KerasFileEditor("deep.keras"), model(names), time.perf_counter()
     try:

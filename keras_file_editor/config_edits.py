@@ -152,7 +152,8 @@ class RenameClass(edits.Edit, frozen=True):
 
 def with_config(checkpoint: Checkpoint, config: Document, metadata: Document) -> Checkpoint:
     """The checkpoint under a model's config. An uncompiled model keeps the file's settings."""
-    old, new = checkpoint.config.value if checkpoint.config else {}, config.value
+    is_usable = not (checkpoint.keras_version or "").startswith("2.")
+    old, new = checkpoint.config.value if checkpoint.config and is_usable else {}, config.value
     same_outputs = _output_names(old) == _output_names(new) or len(_output_names(new)) < 2
     if old.get("compile_config") and not new.get("compile_config") and same_outputs:
         keyed = any(

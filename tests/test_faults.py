@@ -132,6 +132,24 @@ def test_a_damaged_tensor_is_never_passed_on(name):
     assert_same_weights(target, stack("a", "b", seed=1))
 
 
+def test_a_failed_save_does_not_switch_the_crc_check_off(monkeypatch):
+    editor = KerasFileEditor(
+        write_weights("m.weights.h5", {"a/0": np.full(4_000_000, 7, "float32")})
+    )
+    editor.config = {}
+    editor.save("m.keras")
+    Path("m.keras").write_bytes(
+        Path("m.keras").read_bytes().replace(np.float32([7, 7]).tobytes(), bytes(8), 1)
+    )
+    editor = KerasFileEditor("m.keras")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError) as kept_alive:
+        patch.setattr(atomic._EagerFile, "write", lambda file, data: 1 // 0)
+        editor.save("out.weights.h5")
+    with pytest.raises(KerasFileError, match="CRC"):
+        editor.save("out.weights.h5")
+    del kept_alive  # A notebook keeps the last traceback, and with it the unfinished save.
+
+
 def archive_with(config):
     with zipfile.ZipFile("bad", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.write(write_weights("w.h5", {"a/0": 1}), "model.weights.h5")

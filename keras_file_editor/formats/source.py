@@ -97,7 +97,7 @@ class Window:
         self.file, self.start, self.member = file, start, member
         self.size = file.size if size is None else size
         self._expected_crc = crc
-        self._progress: tuple[int, int] | None = None  # (offset, checksum up to there)
+        self._checks: list[_Checksum] = []
 
     def read_into(self, offset: int, buffer: Any) -> None:
         view = memoryview(buffer).cast("B")
@@ -105,8 +105,8 @@ class Window:
             view
         ):
             raise KerasFileError(f"{self.file.path} is truncated. Copy or download it again.")
-        if self._progress and offset >= self._progress[0]:
-            self._progress = offset + len(view), crc32(view, self._checksum_up_to(offset))
+        for check in tuple(self._checks):
+            check.take(offset, view)
 
     def read(self, offset: int, size: int) -> bytes:
         buffer = bytearray(max(0, min(size, self.size - offset)))
@@ -119,17 +119,33 @@ class Window:
             for offset in range(0, self.size, COPY_BYTES):
                 yield self.read(offset, COPY_BYTES)
 
-    def _checksum_up_to(self, stop: int) -> int:
-        assert self._progress
-        start, checksum = self._progress
-        for offset in range(start, stop, COPY_BYTES):
-            buffer = bytearray(min(COPY_BYTES, stop - offset))
-            self.file.read_into(self.start + offset, buffer)
-            checksum = crc32(buffer, checksum)
-        return checksum
-
     def as_file(self) -> io.RawIOBase:
         return _WindowFile(self)
+
+
+class _Checksum:
+    """A window's CRC, kept up from the reads that go forward through it."""
+
+    def __init__(self, window: Window) -> None:
+        self.window, self._offset, self._value = window, 0, 0
+
+    def take(self, offset: int, data: memoryview | bytes) -> None:
+        if offset >= self._offset:
+            for start in range(self._offset, offset, COPY_BYTES):
+                skipped = bytearray(min(COPY_BYTES, offset - start))
+                self.window.file.read_into(self.window.start + start, skipped)
+                self._value = crc32(skipped, self._value)
+            self._offset, self._value = offset + len(data), crc32(data, self._value)
+
+    def finish(self) -> None:
+        window = self.window
+        self.take(window.size, b"")
+        if window._expected_crc not in (None, self._value):
+            raise KerasFileError(
+                f"{window.file.path}: {window.member} fails its CRC check, so some of its bytes "
+                "are damaged. Copy or download the file again."
+            )
+        window._expected_crc = None  # Once is enough: every read notices a changed file.
 
 
 class _WindowFile(io.RawIOBase):
@@ -166,20 +182,16 @@ class _WindowFile(io.RawIOBase):
 @contextlib.contextmanager
 def verified(windows: Iterable[Window]) -> Iterator[None]:
     """Check the windows' checksums from what the block reads, then from whatever it skipped."""
-    pending = [w for w in set(windows) if w._expected_crc is not None and w._progress is None]
-    for window in pending:
-        window._progress = (0, 0)
+    checks = [_Checksum(window) for window in set(windows) if window._expected_crc is not None]
+    for check in checks:
+        check.window._checks.append(check)
     try:
         yield
-        for window in pending:
-            if window._checksum_up_to(window.size) != window._expected_crc:
-                raise KerasFileError(
-                    f"{window.file.path}: {window.member} fails its CRC check, so some of its "
-                    "bytes are damaged. Copy or download the file again."
-                )
+        for check in checks:
+            check.finish()
     finally:
-        for window in pending:
-            window._progress = None
+        for check in checks:
+            check.window._checks.remove(check)
 
 
 class StoredTensor(Tensor):

@@ -26,7 +26,11 @@ def _configured(
 ) -> tuple[Checkpoint, str | None]:
     """The checkpoint with the config to write, and what to say about it afterwards."""
     if checkpoint.config and (not changed or checkpoint.config_source == "user"):
-        return checkpoint, None
+        is_repaired = checkpoint.config_source == "repair"
+        return (
+            checkpoint,
+            f"{target} has the config of the repaired model." if is_repaired else None,
+        )
     if model and model.documents:
         note = f"{target} has the config of the model {model.model.name!r}, which its weights fit."
         return with_config(checkpoint, *model.documents), note
@@ -81,6 +85,17 @@ def save(
     ):
         warn(
             f"{target} keeps its config, which may no longer describe its weights: try `compare()`."
+        )
+    is_keras2 = (checkpoint.keras_version or "").startswith("2.")
+    if (
+        kind in ("weights", "sharded")
+        and is_keras2
+        and checkpoint.config
+        and b"hard_sigmoid" in checkpoint.config.data
+    ):
+        warn(
+            f"{target} will not record that its weights are for Keras 2's hard_sigmoid. "
+            f"Call `repair()` first."
         )
     if is_whole:
         checkpoint, note = _configured(checkpoint, target, model, changed=changed)
