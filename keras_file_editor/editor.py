@@ -24,7 +24,6 @@ from .tensor import Tensor, as_dtype, as_tensor
 from .views import comparison as comparison_view
 from .views import summary as summary_view
 from .views.diff import Diff
-from .workflows import saving, showing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,14 +32,14 @@ if TYPE_CHECKING:
     from .formats import arrays
     from .reference import Reference, built_ins
     from .views import dot, listing, page
-    from .workflows import judging, references, repairing, snapping
+    from .workflows import judging, references, repairing, saving, showing, snapping
 else:
     config_edits, operators, reference = map(LazyModule, ("config_edits", "operators", "reference"))
     arrays, built_ins = map(LazyModule, ("formats.arrays", "reference.built_ins"))
     dot, listing, page = (LazyModule(f"views.{name}") for name in ("dot", "listing", "page"))
-    judging, references, repairing, snapping = (
+    judging, references, repairing, saving, showing, snapping = (
         LazyModule(f"workflows.{name}")
-        for name in ("judging", "references", "repairing", "snapping")
+        for name in ("judging", "references", "repairing", "saving", "showing", "snapping")
     )
 
 FilePath = str | os.PathLike[str]

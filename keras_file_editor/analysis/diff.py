@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from typing import Any
 
 import numpy as np
@@ -182,7 +182,7 @@ def _equal_on_disk(
         and a.shape == b.shape
         and a.nbytes > BLOCK_BYTES
     ]
-    with ThreadPoolExecutor(2) as workers:
+    with futures.ThreadPoolExecutor(2) as workers:
         return set(itertools.compress(paths, workers.map(is_equal, paths)))
 
 

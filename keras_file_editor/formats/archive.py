@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import stat
 import struct
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -119,6 +118,8 @@ def read(whole: Window, files: Files) -> Checkpoint:
     def window_of(name: str) -> Window:
         if isinstance(member := members[name], Window):
             return member
+        import tempfile
+
         # HDF5 needs random access, which a deflated member does not give.
         spool = tempfile.TemporaryFile()  # noqa: SIM115  (`files` closes it)
         spool.writelines(member.chunks())

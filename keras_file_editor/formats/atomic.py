@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,7 +24,7 @@ class _EagerFile(io.FileIO):
     """Starts the disk on each stretch as it is written, so the final sync has little left."""
 
     def __init__(self, path: Path) -> None:
-        self._started, self._adviser = 0, ThreadPoolExecutor(1)
+        self._started, self._adviser = 0, futures.ThreadPoolExecutor(1)
         super().__init__(path, "x")
 
     def write(self, data: Any) -> int:
@@ -56,7 +56,7 @@ def read_ahead(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     if sum(map(len, ready)) < _BATCH_BYTES:
         yield from ready
         return
-    with ThreadPoolExecutor(1) as worker:
+    with futures.ThreadPoolExecutor(1) as worker:
         while ready:
             following = worker.submit(batch)
             yield from ready

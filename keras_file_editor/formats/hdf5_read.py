@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from .source import StoredTensor, Window
 
 # What h5py turns the library's complaints about a damaged file into.
 _HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+_HEADER_BYTES = 4096  # One read then serves most of an object's many small ones.
 _TEXT = h5py.string_dtype()
 _TEXT_IN_MEMORY = h5t.py_create(_TEXT)
 _TEXT_ON_DISK = h5t.py_create(_TEXT, logical=True)
@@ -76,38 +78,31 @@ class _DecodedTensor(StoredTensor):
 class _Lister:
     def __init__(self, window: Window) -> None:
         self.window = window
-        self.file = h5py.File(window.as_file(), "r")
+        self.file = h5py.File(io.BufferedReader(window.as_file(), _HEADER_BYTES), "r")
         self.listing = Listing()
-        self.seen_groups: set[int] = set()
         self.types: dict[bytes, tuple[np.dtype, bool]] = {}
         self.declared = 0
 
-    def group(self, group: h5g.GroupID, path: str, depth: int) -> None:
-        limits.check(depth, limits.GROUP_DEPTH, "The nesting of the HDF5 groups")
-        self.listing.groups[path] = self.attributes(group, path)
-        count = len(self.listing.groups) + len(self.listing.datasets) + group.get_num_objs()
-        limits.check(count, limits.ENTRIES, "The number of HDF5 objects")
-        links: list[tuple[bytes, int, int]] = []
-        group.links.iterate(lambda name, link: links.append((name, link.type, link.u)), info=True)
-        for raw_name, kind, address in links:
-            key = raw_name.decode(errors="surrogateescape")
-            place = f"{path}/{key}" if path else key
-            if kind != h5l.TYPE_HARD:
-                raise _refused(
-                    place, "a soft link" if kind == h5l.TYPE_SOFT else "an external link"
-                )
-            if key in ("", ".", "..") or "/" in key:
-                raise _refused(place, "a name that points outside its group")
-            item = h5o.open(group, raw_name)
+    def run(self) -> Listing:
+        root, groups = h5g.open(self.file.id, b"/"), self.listing.groups
+        groups[""], group_addresses = self.attributes(root, ""), set()
+        for raw_path, address in _hard_links(root):
+            path = raw_path.decode(errors="surrogateescape")
+            parent, key = names.split(path)
+            is_repeated = path in groups or path in self.listing.datasets
+            if key in ("", ".", "..") or path[0] == "/" or parent not in groups or is_repeated:
+                raise _refused(path, "a name that points outside its group")
+            item = _open(root, raw_path, h5d if parent.endswith("vars") else h5g)
             if isinstance(item, h5d.DatasetID):
-                self.listing.datasets[place] = self.dataset(item, place)
+                self.listing.datasets[path] = self.dataset(item, path)
             elif not isinstance(item, h5g.GroupID):
-                raise _refused(place, "a named HDF5 type")
-            elif address in self.seen_groups:
-                raise _refused(place, "a second link to one group")
+                raise _refused(path, "a named HDF5 type")
+            elif address in group_addresses:
+                raise _refused(path, "a second link to one group")
             else:
-                self.seen_groups.add(address)
-                self.group(item, place, depth + 1)
+                group_addresses.add(address)
+                groups[path] = self.attributes(item, path)
+        return self.listing
 
     def attributes(self, item: Any, path: str) -> Attributes:
         found = {}
@@ -158,6 +153,34 @@ class _Lister:
         return Weight(tensor, attributes=attributes)
 
 
+def _hard_links(root: h5g.GroupID) -> list[tuple[bytes, int]]:
+    """(path, address) of everything in the file, parents first. No other link is followed."""
+    found: list[tuple[bytes, int]] = []
+
+    def take(path: bytes, link: Any) -> KerasFileError | None:
+        try:
+            if link.type != h5l.TYPE_HARD:
+                kind = "a soft link" if link.type == h5l.TYPE_SOFT else "an external link"
+                raise _refused(path.decode(errors="surrogateescape"), kind)
+            limits.check(path.count(b"/"), limits.GROUP_DEPTH, "The nesting of the HDF5 groups")
+            limits.check(len(found), limits.ENTRIES, "The number of HDF5 objects")
+        except KerasFileError as error:
+            return error  # This stops the walk; h5py does not pass on a raised one.
+        found.append((path, link.u))
+        return None
+
+    if error := root.links.visit(take, info=True):
+        raise error
+    return found
+
+
+def _open(group: h5g.GroupID, name: bytes, likely_kind: Any) -> Any:
+    try:
+        return likely_kind.open(group, name)  # Faster than asking what it is.
+    except _HDF5_ERRORS:
+        return h5o.open(group, name)
+
+
 def _true_dtype(dtype: np.dtype, attributes: Attributes) -> np.dtype:
     """HDF5 has no bfloat16 or float8: they are opaque bytes, which an attribute may name."""
     if dtype.kind != "V" or dtype.names:
@@ -177,8 +200,7 @@ def _refused(path: str, what: str) -> KerasFileError:
 
 def list_hdf5(window: Window) -> Listing:
     try:
-        lister = _Lister(window)
-        lister.group(h5g.open(lister.file.id, b"/"), "", 0)
+        return _Lister(window).run()
     except KerasFileError:
         raise
     except _HDF5_ERRORS as error:
@@ -186,4 +208,3 @@ def list_hdf5(window: Window) -> Listing:
         raise KerasFileError(
             f"The HDF5 data is {cause} ({error}). Copy or download it again."
         ) from None
-    return lister.listing

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from typing import Any
 
@@ -40,6 +39,8 @@ def _digest(checkpoint: Checkpoint) -> str | None:
             is_reference = config_tree.is_tensor_reference(value)
             return [plain(item, is_reference and not index) for index, item in enumerate(value)]
         return automatic.get(value, value) if is_name and isinstance(value, str) else value
+
+    import hashlib  # OpenSSL is slow to load, and a summary has no use for it.
 
     return hashlib.sha256(json.dumps(plain(config), sort_keys=True).encode()).hexdigest()
 
