@@ -9,10 +9,10 @@ from .checkpoint import Checkpoint, Node, Weight
 from .errors import KerasFileError
 
 
-def _suggest(word: str, candidates: Iterable[str]) -> str:
+def suggest(word: str, candidates: Iterable[str], lister: str = "summary()") -> str:
     nearest = difflib.get_close_matches(word, set(candidates), n=3, cutoff=0.5)
     if not nearest:
-        return "`summary()` lists what is there."
+        return f"`{lister}` lists what is there."
     return f"Did you mean {' or '.join(map(repr, nearest))}?"
 
 
@@ -45,7 +45,7 @@ def find_object(checkpoint: Checkpoint, word: str) -> str:
             f"{listed}{' and more' if len(found) > 10 else ''}. Pass the full path."
         )
     known = (t for p, node in root.walk() for t in (p, names.split(p)[1], node.name) if t)
-    raise KerasFileError(f"{checkpoint.label}: object {word!r} not found. {_suggest(word, known)}")
+    raise KerasFileError(f"{checkpoint.label}: object {word!r} not found. {suggest(word, known)}")
 
 
 def find_layer(checkpoint: Checkpoint, word: str) -> str:
@@ -119,6 +119,6 @@ def select(checkpoint: Checkpoint, pattern: str | None) -> Node:
     if (selected := cut("", checkpoint.root)) is None:
         known = (t for path, node in checkpoint.root.walk() for t in (path, node.name) if t)
         raise KerasFileError(
-            f"{checkpoint.label}: no path or layer name matches {glob!r}. {_suggest(glob, known)}"
+            f"{checkpoint.label}: no path or layer name matches {glob!r}. {suggest(glob, known)}"
         )
     return selected

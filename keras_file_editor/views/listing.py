@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from ..addressing import suggest
 from ..errors import KerasFileError
 from ..names import printable
 from ..operators import Operator, OperatorGraph
@@ -26,8 +26,7 @@ def find(graph: OperatorGraph, node: str | int, label: str) -> Operator:
     ):
         if found := [op for index, op in enumerate(graph.operators) if test(index, op)]:
             return found[0]
-    nearest = difflib.get_close_matches(word, [op.name for op in graph.operators], 3, 0.4)
-    advice = f"Did you mean {' or '.join(map(repr, nearest))}?" if nearest else "`ls` lists them."
+    advice = suggest(word, (op.name for op in graph.operators), "ls()")
     raise KerasFileError(f"{label}: there is no node {word!r}. {advice}")
 
 

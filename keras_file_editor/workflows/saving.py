@@ -55,6 +55,25 @@ def _configured(
     return checkpoint, None
 
 
+def _warn_of_lost_meaning(checkpoint: Checkpoint, target: Path, kind: str) -> None:
+    """Where a format that takes no new config parts the weights from what explains them."""
+    if checkpoint.config is None:
+        return
+    if kind == "legacy":
+        if [*_shapes(checkpoint.root).values()] != [*_shapes(checkpoint.baseline).values()]:
+            warn(
+                f"{target} keeps its config, which may no longer describe its weights: try "
+                "`compare()`."
+            )
+    elif kind in ("weights", "sharded"):
+        is_keras2 = (checkpoint.keras_version or "").startswith("2.")
+        if is_keras2 and b"hard_sigmoid" in checkpoint.config.data:
+            warn(
+                f"{target} will not record that its weights are for Keras 2's hard_sigmoid. "
+                "Call `repair()` first."
+            )
+
+
 def save(
     checkpoint: Checkpoint,
     target: Path,
@@ -78,25 +97,7 @@ def save(
     model = find_model() if needs_config or needs_order or model_is_given else None
     checkpoint, dropped = optimizer_state.settled(checkpoint, model.checkpoint if model else None)
     note = None
-    if (
-        kind == "legacy"
-        and checkpoint.config
-        and [*_shapes(checkpoint.root).values()] != [*_shapes(checkpoint.baseline).values()]
-    ):
-        warn(
-            f"{target} keeps its config, which may no longer describe its weights: try `compare()`."
-        )
-    is_keras2 = (checkpoint.keras_version or "").startswith("2.")
-    if (
-        kind in ("weights", "sharded")
-        and is_keras2
-        and checkpoint.config
-        and b"hard_sigmoid" in checkpoint.config.data
-    ):
-        warn(
-            f"{target} will not record that its weights are for Keras 2's hard_sigmoid. "
-            f"Call `repair()` first."
-        )
+    _warn_of_lost_meaning(checkpoint, target, kind)
     if is_whole:
         checkpoint, note = _configured(checkpoint, target, model, changed=changed)
     optimizer_state.warn_of_dropped(checkpoint, dropped)

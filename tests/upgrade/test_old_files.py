@@ -9,7 +9,7 @@ import pytest
 from keras import layers as L
 from models import DATA, assert_predicts, assert_same_weights, chain, contents, opened
 
-from keras_file_editor import KerasFileEditor, KerasFileError, RepairError
+from keras_file_editor import KerasFileEditor, KerasFileError, KerasFileWarning, RepairError
 from keras_file_editor.cli import run
 
 SILENT = ["lstm_hard_sigmoid", "nested_model_called_twice", "softmax_two_axes"]
@@ -39,6 +39,34 @@ def test_an_upgrade_replays_from_a_plan_file():
     KerasFileEditor(path := DATA / "k2.15_lstm_hard_sigmoid.h5").plan_repair().save("plan.json")
     assert run(["apply", "plan.json", str(path), "-o", "fixed"]) == 0
     assert_predicts(keras.saving.load_model(f"fixed/{path.stem}.keras"), path.stem)
+
+
+def test_save_says_that_a_repair_changed_the_config(capsys):
+    editor = KerasFileEditor(DATA / "k2.13_nested.keras")
+    editor.save("same.keras")
+    assert capsys.readouterr().err == ""
+    editor.repair()
+    editor.save("new.keras")
+    assert "new.keras has the config of the repaired model" in capsys.readouterr().err
+
+
+def test_weights_saved_without_their_keras_2_config_warn_of_hard_sigmoid():
+    editor = opened(chain((3, 4), L.LSTM(2, recurrent_activation="hard_sigmoid")))
+    editor.save("keras3.weights.h5")
+    editor.metadata["keras_version"] = "2.15.0"
+    with pytest.warns(KerasFileWarning, match="hard_sigmoid"):
+        editor.save("keras2.weights.h5")
+
+
+@pytest.mark.parametrize("version, is_kept", [("3.0.0", True), ("2.15.0", False)])
+def test_only_keras_3_compile_settings_pass_into_a_new_config(version, is_kept):
+    (old := chain((4,), L.Dense(4), L.Dense(2))).compile("adam", "mse")
+    editor = opened(old)
+    editor.metadata["keras_version"] = version
+    editor.strip_optimizer()
+    editor.delete_object("layers/dense_1")
+    editor.save("new.keras", reference_model=chain((4,), L.Dense(4)))
+    assert keras.saving.load_model("new.keras").compiled == is_kept
 
 
 def test_a_legacy_file_is_edited_and_saved_as_legacy():
