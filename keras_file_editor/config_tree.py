@@ -32,6 +32,8 @@ def options_of(entry: Entry) -> dict[str, Any]:
 
 def name_of(entry: Entry) -> str | None:
     name = options_of(entry).get("name", entry.get("name"))
+    if entry["class_name"] == "TensorFlowOpLayer":  # Its config lacks the prefix `tf_op_layer_`.
+        name = entry.get("name", name)
     return name if isinstance(name, str) else None
 
 

@@ -587,10 +587,7 @@ class KerasFileEditor:
         """
         if isinstance(model, str | os.PathLike | KerasFileEditor):
             raise KerasFileError(f"Expected a Keras model to load into. Received: {model!r}")
-        described = self._reference(model)
-        result = judging.against_model(self._view, described)
-        repairing.with_outlook(result, self._view, described, {}, False).raise_for_errors()
-        judging.load_into(repairing.as_keras3(self._view, described), described)
+        repairing.load_into(self._view, self._reference(model))
 
     def save(
         self,

@@ -60,7 +60,7 @@ def split_counter(key: str) -> tuple[str, int]:
 
 def _squash(name: str) -> str:
     """Keras versions put underscores in different places, and abbreviate differently."""
-    squashed = name.replace("_", "").lower().replace("convolution", "conv")
+    squashed = name.replace("_", "").lower().replace("convolution", "conv").removeprefix("atrous")
     return squashed.removesuffix("v1").removesuffix("v2")
 
 

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers as L
+from tf_ops import OPS
 
 SHAPES = {0: (6,), 1: (6, 4), 2: (6, 6, 4), 3: (4, 4, 4, 2)}
 WORDS = np.array([["a cat"], ["the dog sat"], ["a dog"], ["cat"]])
@@ -178,31 +179,6 @@ def layer_cases():
     }
 
 
-OPS = {
-    "arithmetic": lambda x: (2 - x) * x / 3 + tf.abs(x) ** 1.5 - tf.maximum(x, 0.1) + -x,
-    "constants": lambda x: x * tf.constant([1.0, 2.0, 3.0, 4.0]) + np.ones(4, "float32"),
-    "functions": lambda x: tf.exp(tf.sin(x)) + tf.math.rsqrt(tf.square(x) + 1) + tf.math.erf(x),
-    "activations": lambda x: (
-        tf.nn.softmax(x, 1) + tf.nn.leaky_relu(x) + tf.nn.gelu(x) + tf.nn.swish(x)
-    ),
-    "reductions": lambda x: (
-        tf.reduce_sum(x, [1]) + tf.reduce_max(x, 1) + tf.math.reduce_std(x, axis=1)
-    ),
-    "reshape": lambda x: tf.transpose(tf.reshape(x, (-1, 3, 8)), (0, 2, 1)),
-    "dynamic-reshape": lambda x: (
-        tf.reshape(x, [tf.shape(x)[0], 24]) + tf.reshape(x, [tf.shape(x)[0], -1])
-    ),
-    "slices": lambda x: x[:, ::-1, 1:3][..., 0, tf.newaxis],
-    "split": lambda x: tf.concat(tf.split(x, [1, 3], -1)[::-1] + tf.split(x, 2, axis=2), 2),
-    "stack": lambda x: tf.stack(tf.unstack(tf.squeeze(tf.expand_dims(x, 1), [1]), axis=2), 1),
-    "casts": lambda x: tf.cast(tf.cast(x * 3, tf.int32), "float32") + tf.cast(x > 0, tf.float32),
-    "pad": lambda x: tf.tile(
-        tf.pad(tf.clip_by_value(x, 0, 1), [[0, 0], [1, 2], [0, 0]]), [1, 1, 2]
-    ),
-    "matmul": lambda x: tf.matmul(x, x, transpose_b=True),
-}
-
-
 def enliven(model, x):
     """Random weights, with batch statistics taken from the input so that no layer saturates."""
     random = np.random.default_rng(0)
@@ -229,12 +205,15 @@ def save(folder, name, model, x):
     y = np.asarray(model(x, training=False))
     assert np.ptp(y.astype("float64"), axis=0).max() > 1e-4, f"{name}'s output ignores its input"
     np.savez(folder / f"{name}.npz", x=x, y=y)
-    for suffix in ".h5", ".keras":
+    targets = {f"{name}{suffix}": model.save for suffix in (".h5", ".keras")}
+    if any(isinstance(weight, tf.Variable) for weight in model.weights):
+        targets |= dict.fromkeys((f"{name}.hdf5", f"{name}.weights.h5", name), model.save_weights)
+    for target, write in targets.items():
         try:
-            model.save(folder / f"{name}{suffix}")
+            write(str(folder / target))
         except (NotImplementedError, TypeError, ValueError) as error:
-            (folder / f"{name}{suffix}").unlink(missing_ok=True)
-            print(f"Keras 2 cannot save {name}{suffix}: {str(error)[:60]}")
+            (folder / target).unlink(missing_ok=True)
+            print(f"Keras 2 cannot save {target}: {str(error)[:60]}")
 
 
 def main(folder, words):
@@ -265,4 +244,5 @@ def main(folder, words):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    tf.get_logger().setLevel("ERROR")
     main(Path(sys.argv[1]), sys.argv[2:])

@@ -14,9 +14,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .. import config_tree
+from .. import config_tree, layer_facts
 from ..errors import KerasFileError
-from . import screen
+from . import built_ins, screen
 from .internals import import_keras, private
 
 _UNKNOWN = re.compile(r"(?:Could not locate \w+|Unknown (?:layer|object|\w+ function):) '([^']+)'")
@@ -225,7 +225,9 @@ def _build(
             "class",
         ) from None
     except Exception as error:  # A config can make Keras raise anything.
-        if found := _UNKNOWN.search(str(error)):
+        # A legacy wrapper's layer is "unknown" to Keras even if it is built in.
+        found = _UNKNOWN.search(str(error))
+        if found and not (built_ins.module_of(found[1]) or found[1] in layer_facts.MODELS):
             raise _unknown_class(found[1], None) from None
         reason = _innermost(error) or type(error).__name__
         raise UnbuildableError(

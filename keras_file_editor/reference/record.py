@@ -17,7 +17,10 @@ from ..errors import KerasFileError
 from ..tensor import ComputedTensor, Tensor, as_dtype
 from .internals import import_keras, private, to_numpy
 
-_OPTIONS = ("equation", "activation", "recurrent_activation", "data_format")
+_OPTIONS = (
+    *("equation", "activation", "recurrent_activation", "data_format", "interpolation"),
+    *("padding", "kernel_size", "pool_size", "strides"),
+)
 
 
 @functools.cache
@@ -196,7 +199,8 @@ def _plain_option(value: Any) -> Any:
     if callable(value):
         is_built_in = getattr(value, "__module__", "").startswith("keras.")
         return getattr(value, "__name__", None) if is_built_in else None
-    return value if isinstance(value, str) else None
+    is_sizes = isinstance(value, tuple) and all(isinstance(size, int) for size in value)
+    return value if is_sizes or isinstance(value, str) else None
 
 
 def _lookup(layer: Any) -> Any:

@@ -163,6 +163,20 @@ class Rearranged(_Recipe, frozen=True):
         )
 
 
+class Summed(_Recipe, frozen=True):
+    """Over the first axis."""
+
+    of: Recipe
+
+    def build(self, weights: Weights) -> Tensor:
+        source = self.of.build(weights)
+        if not source.ndim or not is_float(source.dtype):
+            raise KerasFileError(f"Cannot sum {self.sources()}: it is no array of floats.")
+        return ComputedTensor(
+            source.shape[1:], source.dtype, lambda: np.asarray(source).sum(0), (source,)
+        )
+
+
 class LowRankSum(_Recipe, frozen=True):
     """`of + factor * first @ second`, which merges LoRA."""
 
@@ -187,5 +201,14 @@ class LowRankSum(_Recipe, frozen=True):
 
 
 Recipe = (
-    LowRankSum | Saved | Value | Converted | Resized | Dequantized | Joined | Scaled | Rearranged
+    LowRankSum
+    | Saved
+    | Value
+    | Converted
+    | Resized
+    | Dequantized
+    | Joined
+    | Scaled
+    | Rearranged
+    | Summed
 )

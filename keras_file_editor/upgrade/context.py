@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from .. import config_tree
 from ..config_tree import Entry
 from ..reference import built_ins
+from .writer import Writer
 
 # loud: Keras raises without the change. silent: it loads and predicts wrongly. refused: no exact
 # change.
@@ -35,6 +36,7 @@ class Context:
     version: tuple[int, ...]  # Of the Keras that wrote the file.
     is_legacy: bool
     custom: frozenset[str] = frozenset()  # Class names that the user has taken over.
+    writer: Writer = field(default_factory=Writer)
     # By the identity of a layer's entry: a factor for each equal block of its output columns.
     scales: dict[int, tuple[float, ...]] = field(default_factory=dict)
 

@@ -33,7 +33,7 @@ def sequential_input(entry: Entry, options: dict[str, Any], context: Context) ->
         return
     if isinstance(entry["config"], list):
         entry["config"] = options
-        options["name"] = "sequential"
+        options["name"] = entry.get("name", "sequential")
         yield Note("Up to Keras 2.1 a Sequential's config is a bare list.")
     built_for = options.pop("build_input_shape", None)
     if layers[0]["class_name"] == "InputLayer":
@@ -52,6 +52,8 @@ def sequential_input(entry: Entry, options: dict[str, Any], context: Context) ->
             dtype=dtype if isinstance(dtype, str) else None,
         )
         options["layers"].insert(0, source)
+        if context.is_legacy and "batch_input_shape" in first and "inbound_nodes" not in entry:
+            yield Note("Keras 3 takes the first layer's batch size for one more axis.", "silent")
 
 
 def sequential_build(entry: Entry, options: dict[str, Any], context: Context) -> Iterator[Note]:

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from .. import config_tree
 from ..config_tree import Entry
 from .context import Context, Note, refusal
 
-_CLASSES = {f"Convolution{rank}D": f"Conv{rank}D" for rank in (1, 2, 3)}
+_CLASSES = {
+    **{f"{k}Convolution{rank}D": f"Conv{rank}D" for k in ("", "Atrous") for rank in (1, 2, 3)},
+    "SeparableConvolution2D": "SeparableConv2D",
+    "TimeDistributedDense": "Dense",
+}
 _MERGES = {
     "sum": "Add",
     "mul": "Multiply",
     "ave": "Average",
     "max": "Maximum",
     "concat": "Concatenate",
+    "dot": "Dot",
 }
 _ARGUMENTS = {
     "bias": "use_bias",
@@ -36,6 +43,7 @@ _ARGUMENTS = {
     "length": "size",
     "sigma": "stddev",
     "p": "rate",
+    "atrous_rate": "dilation_rate",
 }
 # These only say how weights start out, how a sum is arranged, or what the input shape says too.
 _WITHOUT_EFFECT = (
@@ -48,6 +56,40 @@ _WITHOUT_EFFECT = (
     "input_length",
 )
 _PENALTIES = ("L1L2Regularizer", "WeightRegularizer", "ActivityRegularizer")
+_CONSTRAINTS = ("MaxNorm", "MinMaxNorm", "NonNeg", "UnitNorm")
+_ORDERED = re.compile(r"(ZeroPadding|UpSampling|Cropping)[23]D")
+_BOUNDS = {"m": "max_value", "high": "max_value", "low": "min_value"}
+
+
+def _penalty_or_constraint(value: Any) -> Any:
+    """Keras 1 puts the class under `name`, beside the arguments."""
+    kind = value.get("name") if isinstance(value, dict) else None
+    if kind in _PENALTIES:
+        return {"class_name": "L1L2", "config": {k: value.get(k, 0.0) for k in ("l1", "l2")}}
+    if kind in _CONSTRAINTS:
+        arguments = {_BOUNDS.get(key, key): item for key, item in value.items() if key != "name"}
+        return {"class_name": kind, "config": arguments}
+    return value
+
+
+def keras1_ordering(entry: Entry, options: dict[str, Any], context: Context) -> Iterator[Note]:
+    """Some layers did not save where the channels are, so the model's other layers must say."""
+    if not context.is_before(entry, 2) or not config_tree.is_model(entry):
+        return
+    inside = [each for each in config_tree.entries(entry) if config_tree.is_entry(each)]
+    said = {config_tree.options_of(each).get("dim_ordering") for each in inside} - {None}
+    for each in inside:
+        settings = config_tree.options_of(each)
+        if _ORDERED.fullmatch(each["class_name"]) and "dim_ordering" not in settings:
+            if config_tree.REPLACED in each:
+                continue
+            if len(said) != 1:
+                name = config_tree.name_of(each)
+                yield refusal(f"Its layer {name!r} does not say where the channels are.")
+                continue
+            (settings["dim_ordering"],) = said
+            if said == {"th"}:
+                yield Note("Padding, cropping and upsampling had the channels first.", "silent")
 
 
 def keras1_names(entry: Entry, options: dict[str, Any], context: Context) -> Iterator[Note]:
@@ -61,6 +103,7 @@ def keras1_names(entry: Entry, options: dict[str, Any], context: Context) -> Ite
             return
         entry["class_name"] = _MERGES[options["mode"]]
         axis = {"axis": options.get("concat_axis", -1)} if options["mode"] == "concat" else {}
+        axis = {"axes": options["dot_axes"]} if options["mode"] == "dot" else axis
         entry["config"] = {"name": options.get("name"), **axis}
         yield Note(f"Keras 1's Merge is {entry['class_name']} now.")
         return
@@ -75,15 +118,8 @@ def keras1_names(entry: Entry, options: dict[str, Any], context: Context) -> Ite
             )
             options[new] = options.pop(old)
     for key, value in options.items():
-        if (
-            key.endswith("_regularizer")
-            and isinstance(value, dict)
-            and value.get("name") in _PENALTIES
-        ):
-            options[key] = {
-                "class_name": "L1L2",
-                "config": {k: value.get(k, 0.0) for k in ("l1", "l2")},
-            }
+        if key.endswith(("_regularizer", "_constraint")):
+            options[key] = _penalty_or_constraint(value)
     if kind == "Embedding":
         options.pop("dropout", None)  # It acted in training only, as Keras 2 also ruled.
     elif "output_dim" in options:

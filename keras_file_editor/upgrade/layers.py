@@ -1,4 +1,4 @@
-"""The rules for one serialized object: its class, its arguments, and what they mean."""
+"""The rules for one serialized object: its class and its arguments."""
 
 from __future__ import annotations
 
@@ -18,11 +18,15 @@ _RENAMED_CLASSES = {
 }
 _GONE = (
     "LocallyConnected",
-    "CuDNN",
     "RandomHeight",
     "RandomWidth",
     "DenseFeatures",
     "RadialConstraint",
+    "Deconvolution2D",
+    "Highway",
+    "MaxoutDense",
+    "ParametricSoftplus",
+    "SReLU",
 )
 _APPLICATION_LAYERS: dict[str, tuple[str, str, set[str]]] = {
     "LayerScale": ("convnext", "convnext_", {"init_values", "projection_dim"}),
@@ -62,10 +66,6 @@ _ACTIVATION_ALIASES = {
     "swish_f32": "silu",
     "log_softmax_v2": "log_softmax",
 }
-_OLD_SLOPE = 1.2  # Keras 2's hard_sigmoid has the slope 0.2, which is 1.2 times Keras 3's.
-# Which of a cell's gates go through `recurrent_activation`; the others go through `activation`.
-_GATES = {"LSTM": (True, True, False, True), "GRU": (True, True, False), "SimpleRNN": (False,)}
-_AFFINE = ("Dense", "EinsumDense", "Conv1D", "Conv2D", "Conv3D")
 
 
 def renamed_class(entry: Entry, options: dict[str, Any], context: Context) -> Iterator[Note]:
@@ -131,6 +131,16 @@ def removed_class(entry: Entry, options: dict[str, Any], context: Context) -> It
         )
     elif kind.startswith(_GONE) and kind not in context.custom:
         yield refusal(f"Keras 3 has no {kind}.")
+
+
+def cudnn_layer(entry: Entry, options: dict[str, Any], context: Context) -> Iterator[Note]:
+    """Its weights are known by the length of their bias, and converted when they are unfolded."""
+    old = entry["class_name"]
+    if old in ("CuDNNLSTM", "CuDNNGRU") and old not in context.custom:
+        options.update(activation="tanh", recurrent_activation="sigmoid")
+        options.update({"reset_after": True} if old == "CuDNNGRU" else {})
+        entry["class_name"] = old.removeprefix("CuDNN")
+        yield Note(f"{old} is {entry['class_name']} now, with another layout of its weights.")
 
 
 def bytecode(entry: Entry, options: dict[str, Any], context: Context) -> Iterator[Note]:
@@ -231,42 +241,6 @@ def changed_default(entry: Entry, options: dict[str, Any], context: Context) -> 
         yield Note(
             "`recurrent_activation` defaulted to hard_sigmoid when this was saved.", "silent"
         )
-
-
-def hard_sigmoid(entry: Entry, options: dict[str, Any], context: Context) -> Iterator[Note]:
-    uses = [options.get(key) == "hard_sigmoid" for key in ("activation", "recurrent_activation")]
-    if not any(uses) or not context.is_before(entry, 3):
-        return
-    kind = entry["class_name"]
-    family = "LSTM" if "LSTM" in kind else kind.removesuffix("Cell")
-    message = "hard_sigmoid had the slope 0.2 and has 1/6 now, so its input is scaled by 1.2."
-    is_affine = (
-        kind in _AFFINE
-        or kind.startswith(("DepthwiseConv", "SeparableConv"))
-        or "Transpose" in kind
-    )
-    if kind == "Activation":
-        name = options["name"]
-        steps = [
-            built_in("Rescaling", name=f"{name}_slope", scale=_OLD_SLOPE, offset=0.0),
-            built_in(kind, **options),
-        ]
-        steps[1][config_tree.REPLACED] = True
-        entry.update(built_in("Sequential", "keras", name=name, layers=steps))
-    elif family in _GATES and not (
-        family == "LSTM" and uses[0]
-    ):  # An LSTM applies that to its state too.
-        context.scales[id(entry)] = tuple(
-            _OLD_SLOPE if uses[gate] else 1.0 for gate in _GATES[family]
-        )
-    elif is_affine:
-        context.scales[id(entry)] = (_OLD_SLOPE,)
-    else:
-        yield refusal(
-            "hard_sigmoid has another slope now, and no scaling of this layer makes up for it."
-        )
-        return
-    yield Note(message, "silent")
 
 
 def stale_build_config(entry: Entry, options: dict[str, Any], context: Context) -> Iterator[Note]:

@@ -11,9 +11,11 @@ from ..errors import RepairError
 from ..formats.legacy import role_of
 from ..repair import recipes
 from ..tensor import Shape
+from . import meanings
 
 _KERAS1 = re.compile(
-    r"(?:^|_)([WUb](?:_[ifcozrh])?|gamma|beta|running_mean|running_std|alphas)(?::\d+)?$"
+    r"(?:^|_)([WUb](?:_[ifcozrh])?|gamma|beta|running_mean|running_std|alphas"
+    r"|depthwise_kernel|pointwise_kernel)(?::\d+)?$"
 )
 _KERAS1_ROLES = {
     **{"W": "kernel", "U": "recurrent_kernel", "b": "bias", "alphas": "alpha"},
@@ -97,15 +99,15 @@ def _with_lora_merged(weights: list[Old], options: Mapping[str, Any]) -> list[Ol
     )
 
 
-def _convolution(
-    kernel: Old, bias: Old | None, kind: str, options: Mapping[str, Any], flips: bool
-) -> Old:
-    """Keras 1 puts filters first under Theano's ordering. Theano also mirrors the window."""
+def _keras1_kernel(kernel: Old, bias: Old | None, kind: str, options: Mapping[str, Any]) -> Old:
+    """Keras 1 has a spare axis in one dimension, and puts filters first under Theano's ordering."""
     rank, shape = len(kernel.shape), kernel.shape
     axes = tuple(range(rank))
-    if options.get("keras1") and kind == "Conv1D" and rank == 4 and shape[1] == 1:
+    if kind == "Conv1D" and rank == 4 and bias and bias.shape != shape[-1:] == (1,):
+        axes, shape = (2, 1, 0, 3), shape[2::-1]  # As Keras 1.0 has it.
+    elif kind == "Conv1D" and rank == 4 and shape[1] == 1:
         shape = (shape[0], *shape[2:])
-    elif options.get("keras1") and options.get("data_format") == "channels_first":
+    elif options.get("data_format") == "channels_first":
         axes = (*axes[2:], 1, 0)
         shape = tuple(shape[axis] for axis in axes)
     if bias and bias.shape != shape[-1:]:
@@ -113,12 +115,38 @@ def _convolution(
             f"The Keras 1 kernel {kernel.scope!r} has the shape {kernel.shape}, which is Theano's "
             "ordering. Pass a model whose convolutions have data_format='channels_first'."
         )
-    mirrored = tuple(range(len(shape) - 2)) if flips else ()
-    if shape == kernel.shape and axes == tuple(range(rank)) and not flips:
+    if shape == kernel.shape and axes == tuple(range(rank)):
         return kernel
-    return kernel._replace(
-        recipe=recipes.Rearranged(kernel.recipe, axes, shape, mirrored), shape=shape
-    )
+    return kernel._replace(recipe=recipes.Rearranged(kernel.recipe, axes, shape), shape=shape)
+
+
+def _mirrored(weight: Old) -> Old:
+    axes = tuple(range(len(weight.shape)))
+    if len(axes) < 3:
+        return weight
+    return weight._replace(recipe=recipes.Rearranged(weight.recipe, axes, weight.shape, axes[:-2]))
+
+
+def _from_cudnn(weights: list[Old], kind: str) -> list[Old]:
+    """cuDNN has each gate's matrix transposed in memory, and two biases end to end."""
+    gates = {"LSTMCell": 4, "GRUCell": 3}.get(kind, 0)
+    if not gates or [len(weight.shape) for weight in weights] != [2, 2, 1]:
+        return weights
+    *kernels, bias = weights
+    width = kernels[0].shape[1]
+    if bias.shape != (2 * width,) or width % gates:
+        return weights
+    converted, units = [], width // gates
+    for kernel in kernels:
+        rows = kernel.shape[0]
+        recipe = recipes.Rearranged(kernel.recipe, (0, 1), (rows, gates, units))
+        recipe = recipes.Rearranged(recipe, (1, 0, 2), (gates, units, rows))
+        recipe = recipes.Rearranged(recipe, (2, 0, 1), kernel.shape)
+        converted.append(kernel._replace(recipe=recipe))
+    both = bias._replace(recipe=recipes.Rearranged(bias.recipe, (0,), (2, width)), shape=(2, width))
+    if kind == "LSTMCell":
+        both = both._replace(recipe=recipes.Summed(both.recipe), shape=(width,))
+    return [*converted, both]
 
 
 def in_keras3_form(
@@ -139,13 +167,12 @@ def in_keras3_form(
         weights = sorted(
             weights, key=lambda w: order.index(w.role) if w.role in order else len(order)
         )
-    if (
-        weights
-        and weights[0].role == "kernel"
-        and len(weights[0].shape) > 2
-        and (is_theano or options.get("keras1"))
-    ):
+    if not weights or weights[0].role != "kernel" or len(weights[0].shape) < 3:
+        return _from_cudnn(weights, kind)
+    if options.get("keras1"):
         if kind not in ("", "Conv1D", "Conv2D", "Conv3D"):
-            raise RepairError(f"A {kind} from Keras 1 or Theano has no known exact conversion.")
-        weights[0] = _convolution(weights[0], held.get("bias"), kind, options, is_theano)
+            raise RepairError(f"A {kind} from Keras 1 has no known exact conversion.")
+        weights[0] = _keras1_kernel(weights[0], held.get("bias"), kind, options)
+    if is_theano and (not kind or meanings.theano_mirrors(kind)):
+        weights = [*map(_mirrored, weights)]
     return weights

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from .. import config_tree
 from ..checkpoint import Checkpoint
 from ..config_tree import Entry
-from . import compiling, graphs, keras1, layers, tf_ops
+from . import compiling, graphs, keras1, layers, meanings, tf_ops
 from .context import Change, Context, Rule
+from .writer import version_of, writer_of
 
 # Each runs over the whole config before the next one starts.
 RULES: tuple[Rule, ...] = (
     graphs.sequential_input,
+    keras1.keras1_ordering,
     keras1.keras1_names,
     layers.stale_build_config,
     graphs.slash_in_name,
@@ -24,6 +25,7 @@ RULES: tuple[Rule, ...] = (
     tf_ops.tf_op_layers,
     layers.application_layer,
     layers.removed_class,
+    layers.cudnn_layer,
     layers.renamed_class,
     layers.bytecode,
     layers.dtype_policy,
@@ -31,7 +33,10 @@ RULES: tuple[Rule, ...] = (
     graphs.sequential_build,
     layers.changed_default,
     layers.axis_list,
-    layers.hard_sigmoid,
+    meanings.theano_kernels,
+    meanings.theano_padding,
+    meanings.bilinear_grid,
+    meanings.hard_sigmoid,
     compiling.optimizer_arguments,
     compiling.loss_arguments,
     layers.removed_argument,
@@ -47,13 +52,6 @@ class Upgraded:
     old_paths: dict[int, str]  # By the identity of an entry.
     old_names: dict[int, str | None]
     originals: list[Entry]  # Held, so that no new entry can take over one of those identities.
-
-
-def version_of(checkpoint: Checkpoint) -> tuple[int, ...] | None:
-    found = re.match(r"(\d{1,4})\.(\d{1,4})", checkpoint.keras_version or "")
-    if found is None and checkpoint.is_flat:
-        return (1, 0)  # Keras has written its version into these files since 2.0.
-    return tuple(map(int, found.groups())) if found else None
 
 
 def _copied(value: Any) -> Any:
@@ -77,7 +75,9 @@ def upgrade(checkpoint: Checkpoint, custom: frozenset[str]) -> Upgraded:
     """The checkpoint's config for the installed Keras, with what had to change."""
     assert checkpoint.config
     config = _copied(checkpoint.config.value)
-    context = Context(version_of(checkpoint) or (3, 0), checkpoint.is_flat, custom)
+    context = Context(
+        version_of(checkpoint) or (3, 0), checkpoint.is_flat, custom, writer_of(checkpoint)
+    )
     if checkpoint.is_flat or context.version < (3,):
         training = (
             _copied(checkpoint.details.get("training_config")) if checkpoint.is_flat else None

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import msgspec
 
 from .. import config_tree, names, optimizer_state
 from ..checkpoint import Checkpoint, training_state, without_state
+from ..edits import Edit
 from ..errors import RepairError
 from ..reference import built_ins
 from ..repair import recipes
 from ..repair.plan import Step
 from ..repair.rebuild import PlacedObject, PlacedWeight, Rebuild
-from . import compiling, tf_objects
-from .rules import Upgraded, version_of
+from . import compiling, doubts, meanings, tf_objects
+from .rules import Upgraded
 from .unfolding import Unfolding
+from .writer import version_of
 
 _LAYOUTS = {
     "legacy": "a legacy file lists weights flat; Keras 3 stores them layer by layer",
@@ -41,6 +44,19 @@ class Stage:
                     found[names.join(path, key)], found[layer] = source, names.split(source)[0]
         counts = Counter(found.values())
         return {staged: stored for staged, stored in found.items() if counts[stored] == 1}
+
+    def scale_for(self, model: Checkpoint, placing: Iterable[Edit]) -> None:
+        """With no config, the layers that get a hard_sigmoid in the model show which had one."""
+        slopes = doubts.slopes_of(model)
+        factors: dict[str, tuple[float, ...]] = {}
+        for edit in (edit for edit in placing if isinstance(edit, Rebuild)):
+            for path in slopes.keys() & edit.objects.keys():
+                for weight in edit.objects[path].weights.values():
+                    factors |= {names.split(s)[0]: slopes[path] for s in weight.recipe.sources()}
+        _scale(self.edit.objects, factors)
+        if factors:
+            reason = f"hard_sigmoid: {meanings.SLOPE_CHANGED}"
+            self.steps.append(Step("upgrade", None, None, reason))
 
 
 def old_layout(saved: Checkpoint) -> str | None:
@@ -87,19 +103,19 @@ def _scale_inputs(
                 f"{path}/cell" if f"{path}/cell" in placed and "cell" not in options else path
             ] = scales[id(entry)]
     if model and factors:
-        using = [
-            n
-            for _, n in model.root.walk()
-            if n.weights and n.layer and "hard_sigmoid" in n.layer.options.values()
-        ]
+        using = doubts.slopes_of(model)
         if not using:
             return False
         if len(using) != len(factors):
             raise RepairError(
                 f"The file has {len(factors)} layers with Keras 2's hard_sigmoid, and the "
-                f"model has "
-                f"{len(using)} with Keras 3's. Call `repair()` without a model first."
+                f"model has {len(using)} with Keras 3's. Call `repair()` without a model first."
             )
+    _scale(objects, factors)
+    return bool(factors)
+
+
+def _scale(objects: dict[str, PlacedObject], factors: dict[str, tuple[float, ...]]) -> None:
     for path in factors.keys() & objects.keys():
         weights = {
             key: w
@@ -108,7 +124,6 @@ def _scale_inputs(
             for key, w in objects[path].weights.items()
         }
         objects[path] = msgspec.structs.replace(objects[path], weights=weights)
-    return bool(factors)
 
 
 def _rule_steps(upgraded: Upgraded, *, rules: tuple[str, ...] | None) -> list[Step]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 from .. import config_tree
 from ..config_tree import Entry
 from ..reference import built_ins
+from . import graph_ops
 from .context import Context, Note, built_in, refusal
 from .graphs import is_tensor
 
 Call = tuple[Entry, list[Any]]  # The operation, and what it is called on.
+Sources = dict[str, graph_ops.Call]  # By the name of the op layer.
 
 _UNARY = {
     **{
@@ -63,46 +66,13 @@ _REDUCTIONS = {
     },
     "reduce_variance": "Var",
 }
-# TensorFlow 2.0 to 2.3 saved graph ops: {op: (function, the names of its inputs after the first)}
-_GRAPH_OPS = {
-    **{
-        op: (op.lower(), "")
-        for op in ("Relu", "Relu6", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus", "Softmax", "Abs")
-    },
-    **{
-        op: (op.lower(), "")
-        for op in ("Exp", "Log", "Sqrt", "Rsqrt", "Square", "Neg", "Identity", "Cast", "Squeeze")
-    },
-    **{op: (op.lower(), "y") for op in ("Add", "Maximum", "Minimum", "Pow", "RealDiv")},
-    **{
-        "AddV2": ("add", "y"),
-        "Sub": ("subtract", "y"),
-        "Mul": ("multiply", "y"),
-        "BiasAdd": ("add", "y"),
-    },
-    **{op: (f"reduce_{op.lower()}", "axis") for op in ("Mean", "Sum", "Max", "Min", "Prod")},
-    **{
-        "Reshape": ("reshape", "shape"),
-        "Transpose": ("transpose", "perm"),
-        "Pad": ("pad", "paddings"),
-    },
-    **{
-        "ExpandDims": ("expand_dims", "axis"),
-        "LeakyRelu": ("leaky_relu", ""),
-        "Tile": ("tile", "multiples"),
-    },
-    **{
-        "StridedSlice": ("strided_slice", "begin end strides"),
-        "ConcatV2": ("concat", ""),
-        "Pack": ("stack", ""),
-    },
-    "Split": ("split", ""),
-}
-_GRAPH_DTYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float16"}
 
 
 class _Unsupported(Exception):
     pass
+
+
+_UNKNOWN_FORM = _Unsupported, KeyError, TypeError, ValueError, IndexError
 
 
 def _op(path: str, *inputs: Any, **options: Any) -> Call:
@@ -138,37 +108,29 @@ def _index(item: Any) -> Any:
     raise _Unsupported
 
 
-def _strided(keywords: dict[str, Any]) -> Iterator[Any]:
-    """The index that StridedSlice's bit masks stand for."""
-    for axis, (start, stop, step) in enumerate(
-        zip(*(keywords.pop(k) for k in ("begin", "end", "strides")))
-    ):
-        bits = {
-            k: keywords.get(f"{k}_mask", 0) >> axis & 1
-            for k in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-        }
-        if bits["ellipsis"] or bits["new_axis"] or bits["shrink_axis"]:
-            yield (
-                {"class_name": "__ellipsis__"}
-                if bits["ellipsis"]
-                else None
-                if bits["new_axis"]
-                else start
-            )
-        else:
-            yield {
-                "start": None if bits["begin"] else start,
-                "stop": None if bits["end"] else stop,
-                "step": step,
-            }
+def _source(value: Any, function: str, sources: Sources) -> graph_ops.Call | None:
+    """The call that made a tensor, if it is a call of `function`."""
+    call = sources.get(value["config"]["keras_history"][0]) if is_tensor(value) else None
+    return call if call and call.function == function else None
 
 
-def _reshape(x: Any, shape: Any, batch_of: dict[str, Any]) -> Call:
+def _is_batch_size(size: Any, x: Any, sources: Sources) -> bool:
+    """Whether `size` is `tf.shape(x)[0]`."""
+    item = _source(size, "getitem", sources)
+    shape = (
+        item and item.keywords["slice_spec"] in (0, [0]) and _source(item.first, "shape", sources)
+    )
+    return bool(shape and shape.first == x)
+
+
+def _reshape(x: Any, shape: Any, sources: Sources) -> Call:
+    if stacked := _source(shape, "stack", sources):
+        shape = stacked.first
     sizes = shape if isinstance(shape, list) else [shape] * 2
     dynamic = [size for size in sizes if is_tensor(size)]
     if len(dynamic) == 1 and -1 not in sizes:
         return _op("numpy.Reshape", x, newshape=[-1 if is_tensor(size) else size for size in sizes])
-    if dynamic == sizes[:1] and batch_of.get(dynamic[0]["config"]["keras_history"][0]) == x:
+    if dynamic == sizes[:1] and _is_batch_size(sizes[0], x, sources):
         return built_in("Reshape", target_shape=sizes[1:]), [x]
     return _op("numpy.Reshape", x, newshape=shape)
 
@@ -216,10 +178,10 @@ def _arithmetic(name: str, x: Any, take: Any) -> Call | None:
     return None
 
 
-def _rearrangement(name: str, x: Any, take: Any, batch_of: dict[str, Any]) -> Call:
+def _rearrangement(name: str, x: Any, take: Any, sources: Sources) -> Call:
     match name:
         case "reshape":
-            return _reshape(x, take("shape"), batch_of)
+            return _reshape(x, take("shape"), sources)
         case "transpose":
             return _op("numpy.Transpose", x, axes=take("perm", None))
         case "expand_dims":
@@ -252,65 +214,30 @@ def _rearrangement(name: str, x: Any, take: Any, batch_of: dict[str, Any]) -> Ca
     raise _Unsupported
 
 
-def _from_graph_op(options: dict[str, Any], tensors: Any) -> tuple[str, Any, dict[str, Any]]:
-    """A TensorFlowOpLayer as the function, first argument and keywords of a TFOpLambda."""
-    op, inputs = options["node_def"]["op"], list(tensors)
-    for index, value in sorted((int(i), v) for i, v in (options.get("constants") or {}).items()):
-        inputs.insert(index, value)
-    name, rest = _GRAPH_OPS[op]
-    keywords = dict(zip(rest.split(), inputs[1:]))
-    for key, held in options["node_def"].get("attr", {}).items():
-        ((kind, value),) = held.items()
-        if key == "DstT":
-            keywords["dtype"] = _GRAPH_DTYPES.get(value, value.removeprefix("DT_").lower())
-        elif key == "data_format" and value != "TkhXQw==":  # Base64 for NHWC.
-            raise _Unsupported
-        elif kind in ("i", "b", "f", "list") and key not in ("N", "Truncate"):
-            keywords[key] = (
-                [*map(int, value.get("i", ()))] or None
-                if kind == "list"
-                else int(value)
-                if kind == "i"
-                else value
-            )
-    if op == "StridedSlice":
-        return "getitem", inputs[0], {"slice_spec": [*_strided(keywords)]}
-    if op == "Split":
-        return name, inputs[1], {"axis": inputs[0], "num_or_size_splits": keywords["num_split"]}
-    if op in ("ConcatV2", "Pack"):
-        return (
-            (name, inputs[:-1], {"axis": inputs[-1]})
-            if op == "ConcatV2"
-            else (name, inputs, keywords)
-        )
-    return name, inputs[0], keywords
-
-
 def _function(layer: Entry) -> str:
     options = config_tree.options_of(layer)
     return str(options.get("function") or options.get("node_def", {}).get("op"))
 
 
-def _convert(layer: Entry, batch_of: dict[str, Any]) -> None:
-    calls = []
+def _calls(layer: Entry) -> Iterator[graph_ops.Call]:
+    function = _function(layer)
     for node in layer["inbound_nodes"]:
-        name, x, keywords = (
-            _function(layer).rpartition(".")[2],
-            node["args"][0],
-            dict(node["kwargs"]),
-        )
         if layer["class_name"] == "TensorFlowOpLayer":
-            name, x, keywords = _from_graph_op(config_tree.options_of(layer), x)
-        elif (
-            "backend" in _function(layer)
-            or "image" in _function(layer)
-            or "numpy" in _function(layer)
-        ):
+            yield graph_ops.as_call(config_tree.options_of(layer), node["args"][0])
+        elif any(module in function for module in ("backend", "image", "numpy")):
             raise _Unsupported  # Other functions under the same last name.
+        else:
+            yield graph_ops.Call(function.rpartition(".")[2], node["args"][0], dict(node["kwargs"]))
+
+
+def _convert(layer: Entry, sources: Sources) -> None:
+    calls = []
+    for name, x, keywords in _calls(layer):
         calls.append(
-            _arithmetic(name, x, keywords.pop) or _rearrangement(name, x, keywords.pop, batch_of)
+            _arithmetic(name, x, keywords.pop) or _rearrangement(name, x, keywords.pop, sources)
         )
-        if any(value not in (None, False) for key, value in keywords.items() if key != "name"):
+        # A zero is a value, but False is how an option is off.
+        if any(v is not None and v is not False for k, v in keywords.items() if k != "name"):
             raise _Unsupported
     entry = calls[0][0]
     accepted = built_ins.arguments(entry["class_name"], entry["module"])
@@ -320,15 +247,12 @@ def _convert(layer: Entry, batch_of: dict[str, Any]) -> None:
     layer.update(entry, inbound_nodes=[{"args": inputs, "kwargs": {}} for _, inputs in calls])
 
 
-def _batch_sizes(layers: dict[str, Entry]) -> dict[str, Any]:
-    """{layer: the tensor whose batch size it gives}, for `tf.shape(x)[0]`."""
+def _sources(layers: dict[str, Entry]) -> Sources:
+    """By name, what each op layer that is called once computes."""
     found = {}
     for name, layer in layers.items():
-        for node in layer["inbound_nodes"][:1] if _function(layer).endswith("getitem") else ():
-            source = layers.get(next(config_tree.feeders(node["args"]), ""))
-            is_shape = source and _function(source).rpartition(".")[2] == "shape"
-            if source and is_shape and node["kwargs"].get("slice_spec") == 0:
-                found[name] = source["inbound_nodes"][0]["args"][0]
+        with contextlib.suppress(*_UNKNOWN_FORM):
+            (found[name],) = _calls(layer)
     return found
 
 
@@ -341,12 +265,12 @@ def tf_op_layers(entry: Entry, options: dict[str, Any], context: Context) -> Ite
     }
     if not pending or "output_layers" not in options:
         return
-    batch_of, failed = _batch_sizes(pending), {}
+    sources, failed = _sources(pending), {}
     for name, layer in pending.items():
         function = _function(layer)
         try:
-            _convert(layer, batch_of)
-        except (_Unsupported, KeyError, TypeError, ValueError, IndexError):
+            _convert(layer, sources)
+        except _UNKNOWN_FORM:
             failed[name] = function
     # What only computed a size for a reshape is no longer used.
     used, waiting = set(), [*config_tree.feeders(options["output_layers"])]

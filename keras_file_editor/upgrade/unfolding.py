@@ -16,18 +16,45 @@ from ..formats.legacy import key_for
 from ..repair.rebuild import PlacedObject, PlacedWeight
 from . import old_weights
 from .old_weights import Old
-from .rules import Upgraded, version_of
+from .rules import Upgraded
+from .writer import version_of, writer_of
 
 _ATTENTION = dict(
     zip(("query", "key", "value", "attention_output"), layer_facts.ATTENTION["MultiHeadAttention"])
 )
 
+_SIDES = ["forward", "backward"]
+# The end of a scope that lies inside a built-in layer.
+_INNER = re.compile(rf"(/({'|'.join(_ATTENTION)})|/(forward|backward)_.*|/\w*_cell)(_\d+)?$")
+
 
 def _by_scope(weights: list[Old]) -> list[list[Old]]:
-    groups: dict[str, list[Old]] = {}
+    """TensorFlow 1 gives stacked cells one scope, in which each name then comes again."""
+    groups: dict[tuple[str, int], list[Old]] = {}
+    seen: Counter[tuple[str, str]] = Counter()
     for weight in weights:
-        groups.setdefault(weight.scope, []).append(weight)
+        repeats = seen[weight.scope, weight.role] * (weight.role in layer_facts.KNOWN_ROLES)
+        groups.setdefault((weight.scope, repeats), []).append(weight)
+        seen[weight.scope, weight.role] += 1
     return list(groups.values())
+
+
+def _are_attention(groups: list[list[Old]]) -> bool:
+    ends = [re.sub(r"_\d+$", "", group[0].scope.rpartition("/")[2]) for group in groups]
+    return ends == list(_ATTENTION)
+
+
+def _are_directions(groups: list[list[Old]]) -> bool:
+    scopes = [f"/{group[0].scope}" for group in groups]
+    return [next((s for s in _SIDES if f"/{s}_" in scope), None) for scope in scopes] == _SIDES
+
+
+def _are_stacked_cells(groups: list[list[Old]]) -> bool:
+    are_cells = all(old_weights.class_from_roles(group).endswith("Cell") for group in groups)
+    return are_cells and len({_INNER.sub("", group[0].scope) for group in groups}) == 1
+
+
+_COMPOUNDS = _are_attention, _are_directions, _are_stacked_cells
 
 
 def _flat_order(entry: Entry) -> list[tuple[str, str]]:
@@ -55,12 +82,7 @@ class Unfolding:
         self.is_by_order = False
         self.label, self.old_names = saved.label, upgraded.old_names if upgraded else {}
         self.is_keras1 = saved.is_flat and (version_of(saved) or (3,)) < (2,)
-        stored = [w.stored_name or "" for w in saved.root.all_weights().values()]
-        backend = saved.metadata.value.get("backend") if saved.metadata else None
-        # Only TensorFlow ends its names in `:0`.
-        self.is_theano = backend == "theano" or (
-            self.is_keras1 and not any(n.endswith(":0") for n in stored)
-        )
+        self.is_theano = writer_of(saved).is_theano
         layers = [node.layer for _, node in model.root.walk() if node.layer] if model else []
         formats = {
             layer.options.get("data_format") for layer in layers if "Conv" in (layer.base or "")
@@ -211,14 +233,12 @@ class Unfolding:
     ) -> None:
         """A layer that no config describes, taken apart by its weights' stored names."""
         groups = _by_scope(weights)
-        ends = [re.sub(r"_\d+$", "", group[0].scope.rpartition("/")[2]) for group in groups]
-        sides = [
-            next((s for s in ("forward", "backward") if f"/{s}_" in f"/{g[0].scope}"), None)
-            for g in groups
-        ]
-        if len(groups) == 1:
+        known = names.class_behind(name or "") or ""
+        if groups and not kind and known == "TimeDistributed":
+            self.objects[path] = PlacedObject(known, name, position=position)
+            self.by_scope(f"{path}/layer", weights, None, None)
+        elif len(groups) == 1:
             kind = kind or old_weights.class_from_roles(weights)
-            known = names.class_behind(name or "") or ""
             self.unit(
                 path,
                 weights,
@@ -227,14 +247,19 @@ class Unfolding:
                 name,
                 position,
             )
-        elif ends == list(_ATTENTION):
+        elif _are_attention(groups):
             self.objects[path] = PlacedObject("MultiHeadAttention", name, position=position)
             for key, group in zip(_ATTENTION.values(), groups):
                 self.unit(f"{path}/{key}", group, "EinsumDense", {}, None)
-        elif sides == ["forward", "backward"]:
+        elif _are_directions(groups):
             self.objects[path] = PlacedObject("Bidirectional", name, position=position)
-            for side, group in zip(sides, groups):
+            for side, group in zip(_SIDES, groups):
                 self.by_scope(f"{path}/{side}_layer", group, None, None)
+        elif _are_stacked_cells(groups):
+            self.objects[path] = PlacedObject("RNN", name, position=position)
+            self.objects[f"{path}/cell"] = PlacedObject("StackedRNNCells")
+            for index, group in enumerate(groups):
+                self.by_scope(f"{path}/cell/cells/cell-{index}", group, None, index)
         elif groups:
             self.is_by_order = True
             self.objects[path] = PlacedObject(kind, name, position=position)
@@ -244,8 +269,9 @@ class Unfolding:
         """Freezing moves a layer's weights to the end, so order is kept within a sort only."""
         layers: dict[str, list[Old]] = {}
         for group in groups:
-            inner = rf"(/({'|'.join(_ATTENTION)})|/(forward|backward)_.*|/\w*_cell)(_\d+)?$"
-            layers.setdefault(re.sub(inner, "", group[0].scope), []).extend(group)
+            layers.setdefault(_INNER.sub("", group[0].scope), []).extend(group)
+        if len(layers) == 1 < len(groups) and not any(test(groups) for test in _COMPOUNDS):
+            layers = {f"{group[0].scope}-{index}": group for index, group in enumerate(groups)}
         sorts: dict[object, list[str]] = {}
         for scope, weights in layers.items():
             first = weights[0]

@@ -14,6 +14,7 @@ from ..checkpoint import Checkpoint, without_state
 from ..errors import KerasFileError
 from ..formats.source import verified, windows_of
 from ..reference import Reference
+from ..upgrade.doubts import doubts
 from . import old_files, references
 
 
@@ -35,6 +36,7 @@ def against_model(
         )
     known = _packaging(checkpoint, "packaging" if own else "packaging_note")
     known += old_files.changed_meanings(checkpoint, model.checkpoint)
+    known += [] if own else doubts(checkpoint, model.checkpoint)
     if checkpoint.format == "tf_checkpoint" and old_files.is_old(checkpoint):
         found = Finding(
             "packaging", "", "Keras 3 cannot load a TensorFlow checkpoint.", "repair(model)"

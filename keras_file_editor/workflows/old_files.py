@@ -13,13 +13,14 @@ from ..checkpoint import Checkpoint, Document, without_state
 from ..errors import RepairError
 from ..reference import Reference
 from ..repair.plan import Step
-from ..upgrade import rules, staging
+from ..upgrade import doubts, meanings, rules, staging
 from ..upgrade.context import Change
+from ..upgrade.writer import version_of, writer_of
 from . import references
 
 
 def is_old(saved: Checkpoint) -> bool:
-    return bool(staging.old_layout(saved)) or (rules.version_of(saved) or (3,)) < (3,)
+    return bool(staging.old_layout(saved)) or (version_of(saved) or (3,)) < (3,)
 
 
 def upgraded(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> rules.Upgraded | None:
@@ -49,25 +50,14 @@ def as_findings(changes: list[Change]) -> list[Finding]:
 def changed_meanings(saved: Checkpoint, model: Checkpoint) -> list[Finding]:
     """What changes the result when an old file's weights go into the user's own model."""
     found = dict_order(saved, model)
-    layers = (node.layer for _, node in model.root.walk() if node.layer and node.weights)
-    if (rules.version_of(saved) or (3,)) < (3,) and any(
-        "hard_sigmoid" in layer.options.values() for layer in layers
-    ):
-        if config := upgraded(saved, {}):
-            return found + as_findings([c for c in config.changes if c.rule == "hard_sigmoid"])
-        message = (
-            "the model uses hard_sigmoid, whose slope was 0.2 in the Keras that wrote the "
-            "file and is 1/6 now."
-        )
-        found.append(
-            Finding(
-                "unchecked",
-                "",
-                message,
-                "use the activation lambda x: keras.ops.hard_sigmoid(1.2 * x)",
-            )
-        )
-    return found
+    kinds = (kind for _, kind, _ in doubts.layers_of(model))
+    if writer_of(saved).is_theano and any(map(meanings.theano_mirrors, kinds)):
+        found.append(Finding("changed_meaning", "", meanings.MIRROR_CHANGED, "repair(model)"))
+    if (version_of(saved) or (3,)) >= (3,) or not doubts.slopes_of(model):
+        return found
+    if config := upgraded(saved, {}):
+        return found + as_findings([c for c in config.changes if c.rule == "hard_sigmoid"])
+    return [*found, Finding("changed_meaning", "", meanings.SLOPE_CHANGED, "repair(model)")]
 
 
 def dict_order(saved: Checkpoint, model: Checkpoint) -> list[Finding]:
@@ -77,7 +67,7 @@ def dict_order(saved: Checkpoint, model: Checkpoint) -> list[Finding]:
         for path, node in model.root.walk()
         if node.layer and node.layer.sublayers != node.layer.sublayers_by_key
     ]
-    version = rules.version_of(saved)
+    version = version_of(saved)
     if not unsorted or saved.format == "tf_checkpoint" or (version and version >= (3,)):
         return []
     if version is None:

@@ -11,7 +11,7 @@ from ..analysis import flat
 from ..analysis.compare import sort_findings
 from ..analysis.findings import Comparison, Finding
 from ..checkpoint import Checkpoint
-from ..errors import KerasFileError, RepairError
+from ..errors import KerasFileError, RepairError, warn
 from ..reference import Reference
 from ..repair import planner
 from ..repair.fingerprint import Fingerprint
@@ -20,8 +20,11 @@ from ..repair.plan import LOSSES, Loss, Parameters, Plan, Step
 from ..session import Session
 from ..tensor import leaves
 from ..upgrade import staging
-from ..upgrade.rules import version_of
+from ..upgrade.doubts import doubts
+from ..upgrade.writer import version_of
 from . import judging, old_files, references
+
+_CAUTION = "Predictions may differ. "
 
 
 def plan(
@@ -40,8 +43,11 @@ def plan(
     keys_are_lost = [] if hints or saved.is_flat else old_files.dict_order(saved, model.checkpoint)
     for finding in keys_are_lost:
         raise RepairError(f"{saved.label}: {finding}, or pair its layers with `hints`.")
+    cautions = [] if is_own else _cautions(saved, model)
     if stage is None:
-        return planner.plan_for(saved, model, hints)
+        found = planner.plan_for(saved, model, hints)
+        found.notes += tuple(cautions)
+        return found
     staged = stage.edit.apply(saved)
     # The staged paths are nobody's concern, so hints and steps speak of the file's own.
     stored = stage.stored_paths(saved.is_flat)
@@ -55,28 +61,26 @@ def plan(
     found = planner.plan_for(
         staged, model, hints, by_order=by_order if stage.is_by_order else None, stored_paths=stored
     )
+    if saved.config is None and (version_of(saved) or (3,)) < (3,):
+        stage.scale_for(model.checkpoint, found._edits)
     steps = [
         msgspec.structs.replace(step, source=stored.get(step.source or "", step.source))
         for step in found.steps
         if not (is_own and step.action == "move")
     ]
     steps += [Step("repackage", None, None, problem) for problem in saved.packaging]
-    notes = [
-        *found.notes,
-        *(
-            str(f)
-            for f in old_files.changed_meanings(saved, model.checkpoint)
-            if f.kind == "unchecked"
-        ),
-    ]
     parameters = Parameters(found.kept, found.dropped, found.initialized)
     return Plan(
         Fingerprint.of(saved),
         [stage.edit, *found._edits],
         [*stage.steps, *steps],
         parameters,
-        notes,
+        [*found.notes, *cautions],
     )
+
+
+def _cautions(saved: Checkpoint, model: Reference) -> list[str]:
+    return [f"{_CAUTION}{finding}" for finding in doubts(saved, model.checkpoint)]
 
 
 def upgraded(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> Checkpoint:
@@ -104,6 +108,17 @@ def apply(chosen: Plan, session: Session) -> None:
             f"{session.view.label}: the plan's steps do not agree with each other ({error!r}), "
             "so it was damaged or changed by hand. Make it again."
         ) from None
+    for note in chosen.notes:
+        if note.startswith(_CAUTION):
+            warn(f"{session.view.label}: {note}")
+
+
+def load_into(saved: Checkpoint, model: Reference) -> None:
+    """Compare first, so that a refusal leaves the model untouched."""
+    with_outlook(judging.against_model(saved, model), saved, model, {}, False).raise_for_errors()
+    for caution in _cautions(saved, model):
+        warn(f"{saved.label}: {caution}")
+    judging.load_into(as_keras3(saved, model), model)
 
 
 def allowed_losses(allow: str | Iterable[str]) -> set[str]:

@@ -23,12 +23,12 @@ def graph(*layers, shape=(3, 4), output=0, name="model"):
     return layer("Model", name, layers=[source, *layers], **ends)
 
 
-def upgraded(config, version="2.15.0", **training):
+def upgraded(config, version="2.15.0", backend="tensorflow", **training):
     found = Checkpoint(
         Node(),
         is_flat=True,
         config=Document.of(config),
-        metadata=Document.of({"keras_version": version}),
+        metadata=Document.of({"keras_version": version, "backend": backend}),
         details={"training_config": training or None},
     )
     return rules.upgrade(found, frozenset())
@@ -60,6 +60,28 @@ def test_keras1_names():
         "Convolution1D", nb_filter=2, filter_length=3, border_mode="same", bias=False, init="one"
     )
     assert built(graph(old), "1.2.0").layers[1].kernel.shape == (3, 4, 2)
+
+
+def test_keras1_ordering():
+    padding = layer("ZeroPadding2D", "pad", padding=[1, 1])
+    pooling = layer("MaxPooling2D", nodes=[[["pad", 0, 0]]], pool_size=[1, 1], dim_ordering="th")
+    assert built(graph(padding, pooling, shape=(3, 4, 4)), "1.2.0").output_shape == (None, 3, 6, 6)
+    (refused,) = (c for c in upgraded(graph(padding), "1.2.0").changes if c.effect == "refused")
+    assert "where the channels are" in refused.message
+
+
+def test_bilinear_grid_is_left_alone_for_the_keras_inside_tensorflow():
+    old = graph(layer("UpSampling2D", size=[3, 3], interpolation="bilinear"), shape=(2, 2, 1))
+    assert built(old, "2.2.4-tf").layers[1].interpolation == "bilinear"
+    assert [c.rule for c in upgraded(old, "2.2.4").changes if c.effect == "refused"] == [
+        "bilinear_grid"
+    ]
+
+
+def test_theano_padding_refuses_pooling():
+    old = graph(layer("MaxPooling1D", pool_size=[2], strides=[2], padding="same"))
+    changes = upgraded(old, "2.2.4", backend="theano").changes
+    assert [c.rule for c in changes if c.effect == "refused"] == ["theano_padding"]
 
 
 def test_stale_build_config_and_list_form_nodes():
@@ -191,7 +213,7 @@ def test_removed_argument_and_call_arguments():
     [
         ("bytecode", layer("Lambda", function=["4wEAAA==", None, None])),
         ("removed_argument", layer("LSTM", units=2, time_major=True)),
-        ("removed_class", layer("CuDNNLSTM", units=2)),
+        ("removed_class", layer("LocallyConnected1D", filters=2)),
         ("axis_list", layer("BatchNormalization", axis=[1, 2])),
         ("hard_sigmoid", layer("LSTM", units=2, activation="hard_sigmoid")),
         ("tf_op_layers", layer("TFOpLambda", nodes=[["x", 0, 0, {}]], function="signal.fft")),
