@@ -84,6 +84,8 @@ class Layer:
     flat_weights: Mapping[str, Weight] = field(default_factory=dict)
     loads: Literal["mirror", "anything", "unknown"] = "mirror"
     needs_assets: bool = False
+    # What a layer that loads anything has now, and must find under the same keys in any size.
+    open_weights: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

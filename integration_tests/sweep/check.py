@@ -74,7 +74,10 @@ def weights_only(path, fixed):
     editor = KerasFileEditor(path)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always", KerasFileWarning)
-        editor.repair(model)
+        # The vocabulary and its weights are not carried over from a TensorFlow checkpoint.
+        editor.repair(
+            model, allow=("drop", "initialize") * (path.name == "TextVectorization.index")
+        )
         editor.load_into(model)
     try:
         assert_predicts(model, path, "the repaired weights file")

@@ -42,6 +42,8 @@ class _Judge:
                 if wanted.layer.loads == "unknown":
                     message = "its class stores weights in its own way, which cannot be checked."
                     yield Finding("unchecked", source, message, layer=wanted.name)
+                elif wanted.layer.open_weights and not (saved and saved.weights):
+                    missing.setdefault(source.removesuffix("/_lookup_layer"))
             elif saved is not None:
                 yield from self.weights(source, saved, target, wanted)
             elif wanted.weights:

@@ -14,7 +14,7 @@ from typing import Any
 from .. import layer_facts, names
 from ..checkpoint import Checkpoint, Document, Layer, Link, Node, Weight, assemble
 from ..errors import KerasFileError
-from ..tensor import ComputedTensor, Tensor, as_dtype
+from ..tensor import ArrayTensor, ComputedTensor, Tensor, as_dtype
 from .internals import import_keras, private, to_numpy
 
 _OPTIONS = (
@@ -114,6 +114,7 @@ class _Walk:
             flat_weights=self.flat_weights(saveable) if path else {},
             loads=loads,
             needs_assets=base in layer_facts.LOOKUPS and _lacks_vocabulary(saveable),
+            open_weights=_idf_weights(saveable) if base in layer_facts.LOOKUPS else {},
         )
         node = Node(weights, layer=layer)
         name = getattr(saveable, "name", None)
@@ -212,6 +213,12 @@ def _lacks_vocabulary(layer: Any) -> bool:
     return lookup.input_vocabulary is None and not lookup.get_vocabulary(
         include_special_tokens=False
     )
+
+
+def _idf_weights(layer: Any) -> dict[str, Tensor]:
+    if getattr(_lookup(layer), "idf_weights_const", None) is None:
+        return {}
+    return {key: ArrayTensor(value) for key, value in _own_values(layer).items()}
 
 
 def _own_values(saveable: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from ..checkpoint import Checkpoint, Node, blob_bytes, chosen_name, without_stat
 from ..config_tree import Entry
 from ..errors import RepairError
 from ..reference import Reference
+from ..tensor import Tensor
 from . import carrying, recipes, training
 from .fingerprint import Fingerprint
 from .pairing import Match, Pairing
@@ -137,6 +138,14 @@ class _Planner:
                 found[path] = list(self.held[self.homes[path]].weights)
         return found
 
+    def unfilled(self) -> dict[str, Mapping[str, Tensor]]:
+        """The own values of such layers, where they have no twin to take any from."""
+        return {
+            path: node.layer.open_weights
+            for path, node in self.wanted.walk()
+            if node.layer and node.layer.open_weights and not self.opaque.get(path)
+        }
+
     def moves(self) -> Iterator[Step]:
         arrived = {match.target: match.source for match in self.matches}
         for source, target, keys, reason, _ in self.matches:
@@ -172,6 +181,9 @@ class _Planner:
         for path in _topmost(self.wanted, self.fresh):
             reason = why_not.get(path, f"the file has nothing for {_about(self.wanted, path)}")
             yield Step("initialize", None, path, reason, "initialize")
+        for path in dict.fromkeys(p.removesuffix("/_lookup_layer") for p in self.unfilled()):
+            reason = f"the file has no idf weights for {_about(self.wanted, path)}"
+            yield Step("initialize", None, path, reason, "initialize")
 
     def look_alikes(self, steps: list[Step], stored: Mapping[str, str]) -> list[str]:
         def look(root: Node, path: str) -> object:
@@ -197,7 +209,7 @@ class _Planner:
         ]
 
     def objects(self) -> dict[str, PlacedObject]:
-        placed = {}
+        placed, unfilled = {}, self.unfilled()
         for path, node in self.wanted.walk():
             if node.layer is None or not node.is_object:
                 continue
@@ -209,6 +221,8 @@ class _Planner:
                 )
             for key in self.opaque.get(path, ()):
                 weights[key] = PlacedWeight(recipes.Saved(names.join(source or "", key)))
+            for key, tensor in unfilled.get(path, {}).items():
+                weights[key] = PlacedWeight(recipes.Value(tensor))
             has_own = source is not None and bool(self.held[source].assets)
             if node.layer.needs_assets and not has_own and not path.endswith("/_lookup_layer"):
                 raise RepairError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .. import names
+from .. import layer_facts, names
 from ..checkpoint import Checkpoint
 from ..formats.legacy import key_for
 from ..formats.tf_checkpoint import GraphObject
@@ -26,6 +26,14 @@ _NOT_WEIGHTS = re.compile(
 )
 
 
+def _layer_name(scope: str, known: set[str | None]) -> str | None:
+    """The end of a scope. A name may hold slashes itself, for which Keras 3 has underscores."""
+    keys = re.sub(r"/\w*_cell(_\d+)?$", "", scope).split("/")
+    ends = ["_".join(keys[start:]) for start in range(len(keys))]
+    name = next((end for end in ends if end in known), ends[-1])
+    return None if names.class_behind(name) in layer_facts.WRAPPERS else name or None
+
+
 def unfold(saved: Checkpoint, unfolding: Unfolding) -> None:
     graph: list[GraphObject] = saved.details["object_graph"] or []
     weights = saved.root.all_weights()
@@ -35,7 +43,10 @@ def unfold(saved: Checkpoint, unfolding: Unfolding) -> None:
 
     def visit(item: GraphObject, path: str, position: int | None) -> None:
         own, inner = [], []
-        for key, index in item.children.items():
+        children = item.children
+        if {"vector_u", "layer"} <= children.keys():  # It shares its layer's kernel.
+            children = graph[children["layer"]].children | {"vector_u": children["vector_u"]}
+        for key, index in children.items():
             child = graph[index]
             if (
                 index in seen
@@ -50,14 +61,10 @@ def unfold(saved: Checkpoint, unfolding: Unfolding) -> None:
                 own.append(Old(recipes.Saved(stored), key, scope, weights[stored].tensor.shape))
             else:
                 inner.append((key, child))
-        name = (
-            re.sub(r"/\w*_cell(_\d+)?$", "", own[0].scope).rpartition("/")[2]
-            if own and not inner
-            else None
-        )
+        name = _layer_name(own[0].scope, unfolding.model_names) if own and not inner else None
         is_list = bool(inner) and all(key.isdecimal() for key, _ in inner)
         if own:
-            unfolding.unit(path, own, old_weights.class_from_roles(own), {}, name or None, position)
+            unfolding.unit(path, own, old_weights.class_from_roles(own), {}, name, position)
         elif not is_list or position is not None:
             unfolding.objects[path] = PlacedObject("", position=position)
         for key, child in inner:

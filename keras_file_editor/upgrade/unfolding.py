@@ -87,6 +87,7 @@ class Unfolding:
         formats = {
             layer.options.get("data_format") for layer in layers if "Conv" in (layer.base or "")
         }
+        self.model_names = {node.name for _, node in model.root.walk()} if model else set()
         self.model_options = {"data_format": formats.pop()} if len(formats) == 1 else {}
         trains = {
             w.trainable
@@ -122,6 +123,10 @@ class Unfolding:
         name: str | None,
         position: int | None = None,
     ) -> None:
+        if not kind and {"kernel", "vector_u"} <= {weight.role for weight in weights}:
+            inner = [weight for weight in weights if weight.role != "vector_u"]
+            self.unit(names.join(path, "layer"), inner, "", options, None)
+            kind, weights = "SpectralNormalization", [w for w in weights if w.role != "bias"]
         options = {**options, "keras1": self.is_keras1}
         formed = old_weights.in_keras3_form(weights, kind, options, self.is_theano)
         placed = {str(i): PlacedWeight(w.recipe, w.role) for i, w in enumerate(formed)}
@@ -239,6 +244,7 @@ class Unfolding:
             self.by_scope(f"{path}/layer", weights, None, None)
         elif len(groups) == 1:
             kind = kind or old_weights.class_from_roles(weights)
+            known = "" if known in layer_facts.WRAPPERS else known
             self.unit(
                 path,
                 weights,

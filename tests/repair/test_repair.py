@@ -204,3 +204,16 @@ def test_state_without_evidence_is_left_out_and_the_plan_says_so():
     editor = opened(net(a="x", b="y"), "m.weights.h5")
     assert "optimizer state is left out" in str(editor.repair(net(c="y", d="x")))
     assert "optimizer/0" not in editor.weights
+
+
+def test_a_new_tf_idf_layer_keeps_its_own_weights():
+    pytest.importorskip("tensorflow")
+    lookup = L.IntegerLookup(vocabulary=[5, 6], idf_weights=[0.5, 2.0], output_mode="tf_idf")
+    editor = opened(old := chain((3,), L.Dense(2, name="head")))
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), lookup, L.Dense(2, name="head")])
+    assert [finding.kind for finding in editor.compare(model).errors] == ["missing_object"]
+    assert editor.repair(model, allow="initialize").losses == ("initialize",)
+    editor.save("new.weights.h5")
+    model.load_weights("new.weights.h5")
+    assert lookup.idf_weights_const.numpy()[1:].tolist() == [0.5, 2.0]
+    assert_same_weights(model.layers[1], old)
