@@ -45,8 +45,9 @@ editor.config = {{}}
 editor.save("m.keras")
 """
 PLANNING = """
-import time, keras
+import sys, time, keras
 from keras_file_editor import KerasFileEditor, RepairError
+sys.setrecursionlimit(20_000)  # Keras recurses once for each layer of a chain.
 def model(names):
     return keras.Sequential([keras.Input((4,)), *(keras.layers.Dense(4, name=n) for n in names)])
 for label, names in ("named", [f"part{i}" for i in range(2001)]), ("identical", [None] * 2001):
