@@ -18,6 +18,7 @@ SUMMARY = "E('{}').summary()"
 RESAVE = "e = E('{0}'); e.rename_object('layers/dense', 'first'); e.save('out.{0}')"
 DIFF = "assert E('m.weights.h5').diff('twin.weights.h5').identical"
 LIMIT_SECONDS = 120
+ROUNDS = 3
 
 TRANSFORMER = """
 import keras
@@ -76,8 +77,8 @@ def once(command):
     return float("inf") if status else time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
-def report(job, ours, floor_name, floor, rounds=3):
-    runs = [(once(python(OURS + ours)), once(floor)) for _ in range(rounds)]
+def report(job, ours, floor_name, floor):
+    runs = [(once(python(OURS + ours)), once(floor)) for _ in range(ROUNDS)]
     (seconds, memory), (base, _) = map(min, zip(*runs))
     print(
         f"{job}: {seconds:.2f} s, {seconds / base:.1f} x {floor_name}, {memory:.0f} MB", flush=True
@@ -121,15 +122,11 @@ def scale():
     }
     for label, sizes in cases.items():
         subprocess.run(python(SYNTHETIC.format(sizes)), check=True)
-        report(
-            f"{label}, summary", SUMMARY.format("m.keras"), "import h5py", python("import h5py"), 1
-        )
+        report(f"{label}, summary", SUMMARY.format("m.keras"), "import h5py", python("import h5py"))
         same = "assert E('m.keras').diff('m.weights.h5').identical"
-        report(f"{label}, diff", same, "cat", ["cat", "m.keras", "m.weights.h5"], 1)
+        report(f"{label}, diff", same, "cksum", ["cksum", "m.keras", "m.weights.h5"])
         os.remove("m.weights.h5")
-        report(
-            f"{label}, rename and save", RESAVE.format("m.keras"), "cp + sync", copy("m.keras"), 1
-        )
+        report(f"{label}, rename and save", RESAVE.format("m.keras"), "cp + sync", copy("m.keras"))
 
 
 def planning():
