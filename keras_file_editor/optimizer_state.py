@@ -89,7 +89,8 @@ def with_slots(root: Node, optimizer: Node, plan: list[Slot]) -> Node:
     for index, (source, owner) in enumerate(plan):
         old = optimizer.weights[source] if source is not None else None
         if old is None or (owner and owners[owner].tensor.shape != old.tensor.shape):
-            assert owner
+            if not owner:
+                raise ValueError("a counter has no saved value")
             like = owners[owner].tensor
             zeros = transforms.filled(like.shape, old.tensor.dtype if old else like.dtype)
             gates = gate_count(root, names.split(owner)[0])

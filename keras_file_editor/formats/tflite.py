@@ -226,6 +226,7 @@ class _Model:
             "Metadata": _joined_names(self.model.metadata),
         }
 
+    @exported.parsing("TFLite")
     def graph(self) -> OperatorGraph:
         self.window.file.check_unchanged()
         operators = [
@@ -248,6 +249,7 @@ class _Model:
             )
         return OperatorGraph(operators, tensors, self.whole)
 
+    @exported.parsing("TFLite")
     def whole(self) -> dict[str, Any]:
         whole = _plain(self.model)
         for code, name in zip(whole.get("operatorCodes", ()), self.codes):

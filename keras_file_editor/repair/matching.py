@@ -2,12 +2,14 @@
 
 Names pair what they can. The rest is paired so as to keep the most weights unchanged, then to
 resize the most, without breaking a known order. Layers that hold others are paired whole, unless
-opening them keeps more. Two answers that tie are both returned.
+opening them keeps more. Two answers that tie are both returned, and so are both where opening
+would overrule a name.
 """
 
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from .parts import Part
 from .region import LEVELS, Region, are_akin, pairwise, sort_of
 
 _MOST_DEEP_COMPARISONS = 400
+_BY_SEARCH = "class, shapes and order"
 
 
 class Pair(NamedTuple):
@@ -39,6 +42,26 @@ def _together(answers: list[Answer]) -> Answer:
     rival = tuple(pair for a in answers for pair in (a.pairs if a.rival is None else a.rival))
     is_tied = any(answer.rival is not None for answer in answers)
     return Answer(sum(answer.score for answer in answers), pairs, rival if is_tied else None)
+
+
+def _units_within(pairs: tuple[Pair, ...], holders: Mapping[Part, Part]) -> Counter[Part]:
+    """For each saved holder, how many of its layers pair with one in its counterpart."""
+    return Counter(
+        holder
+        for saved, wanted, _ in pairs
+        if not saved.members
+        for holder in saved.above()
+        if holder in holders and holders[holder] in wanted.above()
+    )
+
+
+def _unless_it_overrules_names(opened: Answer, whole: Answer) -> Answer:
+    """Shapes alone do not take layers out of a holder that a name has paired."""
+    for pairs in whole.pairs, whole.rival or ():
+        named = {p.saved: p.wanted for p in pairs if p.saved.members and p.reason != _BY_SEARCH}
+        if _units_within(pairs, named) - _units_within(opened.pairs, named):
+            return opened._replace(rival=pairs)
+    return opened
 
 
 def _weights(part: Part) -> list[Weight]:
@@ -90,7 +113,10 @@ class Matcher:
             if level and not any(part.shape == shapes[-1] for part in inside):
                 continue
             found = self._solve(Region(saved, wanted, level, self.bonds), reason)
-            best = found if best is None or found.score > best.score else best
+            if best is None:
+                best = found
+            elif found.score > best.score:
+                best = _unless_it_overrules_names(found, best)
             if best.score >= ceiling:
                 break
         assert best
@@ -114,7 +140,7 @@ class Matcher:
         *orders, keeps_sides = region.orders(rows, columns)
         gains = self._gains(rows, columns) * region.allowed(rows, columns)
         found = alignment.align(gains * keeps_sides, *orders)
-        if found.rival is None and not keeps_sides.all():
+        if not keeps_sides.all():
             # A named layer that moved past these looks the same as one removed and one added.
             freer = alignment.align(gains, *orders)
             if freer.score // units.KEPT > found.score // units.KEPT:
@@ -123,9 +149,7 @@ class Matcher:
             found = found._replace(rival=_better_out_of_order(gains, found.pairs))
 
         def answers(pairs: alignment.Pairs) -> Answer:
-            chosen = [
-                self.pair(rows[i], columns[j], "class, shapes and order") for i, j in sorted(pairs)
-            ]
+            chosen = [self.pair(rows[i], columns[j], _BY_SEARCH) for i, j in sorted(pairs)]
             return _together([*anchored, *chosen])
 
         answer = answers(found.pairs)

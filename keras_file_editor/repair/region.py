@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -109,7 +110,7 @@ class Region:
         lonely = {holder for partner in partners if partner for holder in partner.above()}
         if self._open_where(lonely.__contains__):
             return True
-        sorts = [[sort_of(part) for part in side] for side in free]
+        sorts = [[self._sort(part) for part in side] for side in free]
         akin = pairwise(sorts[0], sorts[1], are_akin)
         for side, has_kin in zip(free, (akin.sum(1), akin.sum(0))):
             lonely.update(p for p, kin in zip(side, has_kin) if not kin and p.shape != "attention")
@@ -117,6 +118,16 @@ class Region:
         return self._open_where(lambda p: p in lonely and p.shape == "group") or self._open_where(
             lonely.__contains__
         )
+
+    def _sort(self, part: Part) -> tuple:
+        """A list may stand for a nested model or the outer one. With layers over, that matters."""
+        is_list = part.shape == "group" and all(m.shape != "layers" for m in part.members)
+        return ("list", None, frozenset()) if is_list and self.is_uneven else sort_of(part)
+
+    @functools.cached_property
+    def is_uneven(self) -> bool:
+        sides = self.left, self.right
+        return len({sum(not p.members for p in side.root.walk()) for side in sides}) > 1
 
     def _anchor(self) -> None:
         across = set(self.right.items)

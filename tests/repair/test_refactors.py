@@ -68,6 +68,9 @@ def draw_refactor(seed):
     if change == "insert":
         for _ in range(draw.randint(1, 2)):
             new.insert(draw.randint(0, len(new)), spec())
+        for each in new:
+            if each["name"] and draw.random() < 0.3:
+                each["hidden"] = 8 - each["hidden"]  # So that a neighbour may fit it better.
     elif change == "remove":
         del new[draw.randrange(len(new))]
     elif change == "swap" and len(named := [i for i, s in enumerate(new) if s["name"]]) > 1:
@@ -83,10 +86,9 @@ def draw_refactor(seed):
         return specs, draw.choice(["functional", "functional", "list"]), wrapped, head
 
     before, after = dress(old, 7), dress(new, draw.choice([7, 7, 9]))
-    if before[2] and after[2] and not seed % 2:
-        # A weights file has no order across classes: rewrapping looks like moving the wrapper.
-        after = (*after[:2], None, after[3])
-    return before, after
+    # A weights file has no order across classes, so it cannot show a layer passing a wrapper.
+    needs_config = before[2] and (after[2] or change == "swap")
+    return before, after, "m.keras" if seed % 2 or needs_config else "m.weights.h5"
 
 
 def values(tagged):
@@ -99,10 +101,10 @@ def values(tagged):
 
 
 def outcome(seed):
-    before, after = draw_refactor(seed)
+    before, after, name = draw_refactor(seed)
     (old, old_layers), (new, new_layers) = make_model(*before, 0), make_model(*after, 1)
     saved, wanted = values(old_layers), values(new_layers)
-    editor = opened(old, "m.keras" if seed % 2 else "m.weights.h5")
+    editor = opened(old, name)
     try:
         editor.repair(new, allow=EVERYTHING)
     except RepairError as error:

@@ -64,6 +64,37 @@ def test_a_tie_is_refused_with_hints_that_settle_it():
     assert_same_weights(new.layers[3], old.layers[2])
 
 
+def nested(hidden, name=None):
+    return keras.Sequential([L.Dense(hidden), L.Dense(4)], name=name)
+
+
+def refused_and_settled(editor, new):
+    with pytest.raises(RepairError, match="ambiguous") as refusal:
+        editor.plan_repair(new)
+    assert len({str(editor.plan_repair(new, hints=hints)) for hints in refusal.value.hints}) == 2
+
+
+def test_a_named_model_is_not_emptied_into_a_neighbour_that_fits_better():
+    editor = opened(chain((4,), nested(3, "encoder")))
+    refused_and_settled(editor, chain((4,), nested(5, "encoder"), nested(3)))
+
+
+def test_an_attribute_is_not_emptied_into_a_neighbour_that_fits_better():
+    old, wider, extra = nested(3), nested(5), nested(3)
+    editor = opened(subclassed([old], encoder=old), "m.weights.h5")
+    refused_and_settled(editor, subclassed([wider, extra], encoder=wider, extra=extra))
+
+
+def test_a_named_model_that_passed_a_twin_does_not_trade_layers_with_it():
+    editor = opened(chain((4,), nested(3), nested(3, "encoder"), nested(3)))
+    refused_and_settled(editor, chain((4,), nested(3), nested(3), nested(3, "encoder")))
+
+
+def test_a_list_may_stand_for_the_outer_model_as_well_as_the_nested_one():
+    old, kept = chain((4,), L.Dense(4), keras.Sequential([L.Dense(4)])), L.Dense(4)
+    refused_and_settled(opened(old, "m.weights.h5"), subclassed([kept], body=[kept]))
+
+
 def test_parted_look_alikes_get_the_hint_that_pairs_them():
     old, new = stack("a", "b"), stack("extra", "a", "c", seed=1)
     assert "hints={'layers/dense_1': 'layers/dense" in str(opened(old).plan_repair(new))
