@@ -64,6 +64,22 @@ def _unless_it_overrules_names(opened: Answer, whole: Answer) -> Answer:
     return opened
 
 
+def _bridges_a_name(answer: Answer) -> bool:
+    """Whether it takes a layer to have gained or lost its name."""
+    return any(
+        p.reason == _BY_SEARCH and bool(p.saved.names) != bool(p.wanted.names) for p in answer.pairs
+    )
+
+
+def _unless_others_fit(whole: Answer, opened: Answer) -> Answer:
+    """A tie if opening does as well with a layer that `whole` leaves over."""
+    used = {part for pair in whole.pairs for part in pair[:2]}
+    for pairs in (opened.pairs, opened.rival or ()) if whole.rival is None else ():
+        if any(not p.saved.members and {p.saved, p.wanted} - used for p in pairs):
+            return whole._replace(rival=pairs)
+    return whole
+
+
 def _weights(part: Part) -> list[Weight]:
     return [w for unit in part.walk() if not unit.members for w in unit.node.weights.values()]
 
@@ -107,7 +123,7 @@ class Matcher:
                 return Answer()
             keys = units.pair_weights(saved, wanted, {})[0]
             return Answer(units.score(saved, wanted, keys), head)
-        best, ceiling = None, min(self._ceiling(saved), self._ceiling(wanted))
+        best, ceilings = None, {self._ceiling(saved), self._ceiling(wanted)}
         for level, shapes in enumerate(LEVELS):
             inside = (p for root in (saved, wanted) for p in root.walk() if p is not root)
             if level and not any(part.shape == shapes[-1] for part in inside):
@@ -117,7 +133,10 @@ class Matcher:
                 best = found
             elif found.score > best.score:
                 best = _unless_it_overrules_names(found, best)
-            if best.score >= ceiling:
+            elif level == 1 and found.score == best.score and _bridges_a_name(best):
+                best = _unless_others_fit(best, found)
+            is_open = level == 0 and len(ceilings) > 1 and _bridges_a_name(best)
+            if best.score >= min(ceilings) and not is_open:
                 break
         assert best
         return _together([Answer(0, head if saved.members and wanted.members else ()), best])

@@ -86,6 +86,11 @@ def draw_refactor(seed):
         return specs, draw.choice(["functional", "functional", "list"]), wrapped, head
 
     before, after = dress(old, 7), dress(new, draw.choice([7, 7, 9]))
+    if before[2] and after[2]:
+        held = ([each["tag"] for each in side[0][slice(*side[2])]] for side in (before, after))
+        if set(next(held)).isdisjoint(next(held)):
+            # One wrapper gone and another come looks like the same wrapper.
+            after = (*after[:2], None, after[3])
     # A weights file has no order across classes, so it cannot show a layer passing a wrapper.
     needs_config = before[2] and (after[2] or change == "swap")
     return before, after, "m.keras" if seed % 2 or needs_config else "m.weights.h5"

@@ -90,6 +90,12 @@ def test_a_named_model_that_passed_a_twin_does_not_trade_layers_with_it():
     refused_and_settled(editor, chain((4,), nested(3), nested(3), nested(3, "encoder")))
 
 
+def test_a_named_layer_is_not_taken_for_an_unnamed_one_that_may_have_moved_in():
+    old = chain((4,), keras.Sequential([L.Dense(4, name="a"), L.Dense(4, name="b")]), L.Dense(4))
+    new = chain((4,), keras.Sequential([L.Dense(4, name="a"), L.Dense(4)]))
+    refused_and_settled(opened(old), new)
+
+
 def test_a_list_may_stand_for_the_outer_model_as_well_as_the_nested_one():
     old, kept = chain((4,), L.Dense(4), keras.Sequential([L.Dense(4)])), L.Dense(4)
     refused_and_settled(opened(old, "m.weights.h5"), subclassed([kept], body=[kept]))
