@@ -1,5 +1,7 @@
 """Tensors made from other tensors, block by block, when they are read."""
 
+import math
+
 import numpy as np
 
 from .errors import KerasFileError
@@ -38,6 +40,8 @@ class _Cast(Tensor):
 
 
 def filled(shape: Shape, dtype: np.dtype, value: float = 0) -> Tensor:
+    if math.prod(filter(None, shape)) * dtype.itemsize >= 1 << 63:
+        raise KerasFileError(f"No file can hold a tensor of shape {shape}.")
     return _Filled(shape, dtype, value)
 
 

@@ -91,9 +91,10 @@ def draw_refactor(seed):
         if set(next(held)).isdisjoint(next(held)):
             # One wrapper gone and another come looks like the same wrapper.
             after = (*after[:2], None, after[3])
-    # A weights file has no order across classes, so it cannot show a layer passing a wrapper.
-    needs_config = before[2] and (after[2] or change == "swap")
-    return before, after, "m.keras" if seed % 2 or needs_config else "m.weights.h5"
+    if before[2] and (after[2] or change == "swap"):
+        # Keys give no order across classes, so only a graph shows a layer passing a wrapper.
+        return (before[0], "functional", *before[2:]), after, "m.keras"
+    return before, after, "m.keras" if seed % 2 else "m.weights.h5"
 
 
 def values(tagged):
