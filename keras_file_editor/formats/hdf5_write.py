@@ -6,6 +6,7 @@ streamed in offset order, so it can go straight into a zip and no tensor is ever
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from h5py import h5a, h5d, h5g, h5p, h5s, h5t
 
 from .. import names
 from ..checkpoint import Attributes, Weight
+from ..errors import KerasFileError
 from ..tensor import Tensor, is_float, leaves
 from .hdf5_read import Listing, Typed
 from .source import COPY_BYTES, StoredTensor, verified, windows_of
@@ -71,7 +73,10 @@ class _SparseFile(io.RawIOBase):
 
 
 def _encode(name: str) -> bytes:
-    return name.encode(errors="surrogateescape")
+    with contextlib.suppress(UnicodeEncodeError):
+        if "\0" not in name:
+            return name.encode(errors="surrogateescape")
+    raise KerasFileError(f"HDF5 cannot store the text {name!r}. Choose another name.")
 
 
 def _is_opaque(dtype: np.dtype) -> bool:
