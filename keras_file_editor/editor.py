@@ -464,7 +464,7 @@ class KerasFileEditor:
             new_name: A name that no other layer of the same model has.
         """
         path = addressing.find_layer(self._view, layer_name)
-        self._session.record(edits.RenameLayer(path, _text(new_name)))
+        self._session.record(config_edits.RenameLayer(path, _text(new_name)))
 
     def replace_layer(self, layer_name: str, layer: Any) -> None:
         """Put a Keras 3 layer in a layer's place in the config. The name and saved weights stay.

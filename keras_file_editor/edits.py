@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -331,52 +330,6 @@ class Cast(Edit, frozen=True):
 class StripOptimizer(Edit, frozen=True):
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint.with_root(without_state(checkpoint.root))
-
-
-class RenameLayer(Edit, frozen=True):
-    path: str
-    new_name: str
-
-    def apply(self, checkpoint: Checkpoint) -> Checkpoint:
-        node = node_at(checkpoint, self.path)
-        if not self.new_name or "/" in self.new_name or "\0" in self.new_name:
-            raise KerasFileError(f"Expected a layer name without `/`. Received: {self.new_name!r}")
-        if not node.is_object:
-            raise KerasFileError(f"{checkpoint.label}: {self.path!r} is a list, not a layer.")
-        siblings = checkpoint.root[names.split(self.path)[0]].children.values() if self.path else ()
-        taken = {other.name for other in siblings if other is not node}
-        config = checkpoint.config
-        if config and node.layer and node.layer.config_path is not None:
-            value = copy.deepcopy(config.value)
-            taken |= _rename_entry(value, node.layer.config_path, self.new_name)
-            config = Document.of(value)
-        if self.new_name in taken:
-            raise KerasFileError(
-                f"{checkpoint.label}: another layer beside {self.path!r} is already named "
-                f"{self.new_name!r}. Rename that one first."
-            )
-        root = checkpoint.root.with_node(self.path, node.named(self.new_name))
-        renamed = replace(checkpoint, root=root, config=config)
-        if checkpoint.is_flat and self.path:  # A legacy file's keys are its layers' names.
-            return RenameObject(self.path, self.new_name).apply(renamed)
-        return renamed
-
-
-def _rename_entry(config: dict[str, Any], path: str, new_name: str) -> set[str | None]:
-    """Rename the layer at `path` in place. Returns the names of the model's other layers."""
-    placed = config_tree.placed_layers(config)
-    if path not in placed:
-        return set()
-    entry, old_name = placed[path][0], config_tree.name_of(placed[path][0])
-    others: set[str | None] = set()
-    for model, _, _ in placed.values():
-        members = config_tree.layers_of(model)
-        if old_name and any(member is entry for member in members):
-            others = {config_tree.name_of(member) for member in members if member is not entry}
-            config_tree.rename_in_graph(model, {old_name: new_name})
-    if old_name:
-        config_tree.set_name(entry, new_name)
-    return others
 
 
 class SetConfig(Edit, frozen=True):

@@ -9,75 +9,26 @@ would overrule a name.
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
 from ..checkpoint import Weight
 from . import alignment, units
+from .answers import (
+    BY_SEARCH,
+    Answer,
+    Pair,
+    bridges_a_name,
+    together,
+    unless_it_overrules_names,
+    unless_others_fit,
+)
 from .bonds import Bonds
 from .parts import Part
 from .region import LEVELS, Region, are_akin, pairwise, sort_of
 
 _MOST_DEEP_COMPARISONS = 400
-_BY_SEARCH = "class, shapes and order"
-
-
-class Pair(NamedTuple):
-    saved: Part
-    wanted: Part
-    reason: str
-
-
-class Answer(NamedTuple):
-    score: int = 0
-    pairs: tuple[Pair, ...] = ()  # Of composites too, ahead of what they hold.
-    rival: tuple[Pair, ...] | None = None
-
-
-def _together(answers: list[Answer]) -> Answer:
-    pairs = tuple(pair for answer in answers for pair in answer.pairs)
-    rival = tuple(pair for a in answers for pair in (a.pairs if a.rival is None else a.rival))
-    is_tied = any(answer.rival is not None for answer in answers)
-    return Answer(sum(answer.score for answer in answers), pairs, rival if is_tied else None)
-
-
-def _units_within(pairs: tuple[Pair, ...], holders: Mapping[Part, Part]) -> Counter[Part]:
-    """For each saved holder, how many of its layers pair with one in its counterpart."""
-    return Counter(
-        holder
-        for saved, wanted, _ in pairs
-        if not saved.members
-        for holder in saved.above()
-        if holder in holders and holders[holder] in wanted.above()
-    )
-
-
-def _unless_it_overrules_names(opened: Answer, whole: Answer) -> Answer:
-    """Shapes alone do not take layers out of a holder that a name has paired."""
-    for pairs in whole.pairs, whole.rival or ():
-        named = {p.saved: p.wanted for p in pairs if p.saved.members and p.reason != _BY_SEARCH}
-        if _units_within(pairs, named) - _units_within(opened.pairs, named):
-            return opened._replace(rival=pairs)
-    return opened
-
-
-def _bridges_a_name(answer: Answer) -> bool:
-    """Whether it takes a layer to have gained or lost its name."""
-    return any(
-        p.reason == _BY_SEARCH and bool(p.saved.names) != bool(p.wanted.names) for p in answer.pairs
-    )
-
-
-def _unless_others_fit(whole: Answer, opened: Answer) -> Answer:
-    """A tie if opening does as well with a layer that `whole` leaves over."""
-    used = {part for pair in whole.pairs for part in pair[:2]}
-    for pairs in (opened.pairs, opened.rival or ()) if whole.rival is None else ():
-        if any(not p.saved.members and {p.saved, p.wanted} - used for p in pairs):
-            return whole._replace(rival=pairs)
-    return whole
 
 
 def _weights(part: Part) -> list[Weight]:
@@ -111,9 +62,7 @@ class Matcher:
             self.pair(part, self.bonds.partner[part], self.bonds.reasons[part]) for part in direct
         ]
         is_free = not {self.saved, self.wanted} & self.bonds.settled
-        return _together(
-            [self.pair(self.saved, self.wanted, "") if is_free else Answer(), *settled]
-        )
+        return together([self.pair(self.saved, self.wanted, "") if is_free else Answer(), *settled])
 
     def pair(self, saved: Part, wanted: Part, reason: str) -> Answer:
         """The answer for two parts that are taken to be the same."""
@@ -132,14 +81,14 @@ class Matcher:
             if best is None:
                 best = found
             elif found.score > best.score:
-                best = _unless_it_overrules_names(found, best)
-            elif level == 1 and found.score == best.score and _bridges_a_name(best):
-                best = _unless_others_fit(best, found)
-            is_open = level == 0 and len(ceilings) > 1 and _bridges_a_name(best)
-            if best.score >= min(ceilings) and not is_open:
+                best = unless_it_overrules_names(found, best)
+            elif level == 1 and found.score == best.score and bridges_a_name(best):
+                best = unless_others_fit(best, found)
+            may_yet_tie = level == 0 and len(ceilings) > 1 and bridges_a_name(best)
+            if best.score >= min(ceilings) and not may_yet_tie:
                 break
         assert best
-        return _together([Answer(0, head if saved.members and wanted.members else ()), best])
+        return together([Answer(0, head if saved.members and wanted.members else ()), best])
 
     def _ceiling(self, part: Part) -> int:
         if not part.members:
@@ -155,7 +104,7 @@ class Matcher:
         ]
         rows, columns = region.free(region.left), region.free(region.right)
         if not rows or not columns:
-            return _together(anchored)
+            return together(anchored)
         *orders, keeps_sides = region.orders(rows, columns)
         gains = self._gains(rows, columns) * region.allowed(rows, columns)
         found = alignment.align(gains * keeps_sides, *orders)
@@ -168,8 +117,8 @@ class Matcher:
             found = found._replace(rival=_better_out_of_order(gains, found.pairs))
 
         def answers(pairs: alignment.Pairs) -> Answer:
-            chosen = [self.pair(rows[i], columns[j], _BY_SEARCH) for i, j in sorted(pairs)]
-            return _together([*anchored, *chosen])
+            chosen = [self.pair(rows[i], columns[j], BY_SEARCH) for i, j in sorted(pairs)]
+            return together([*anchored, *chosen])
 
         answer = answers(found.pairs)
         return answer if found.rival is None else answer._replace(rival=answers(found.rival).pairs)

@@ -12,8 +12,9 @@ from ..checkpoint import Checkpoint, chosen_name
 from ..config_tree import Entry
 from ..errors import KerasFileError, RepairError
 from . import units
+from .answers import Answer, Pair
 from .graph import Graphs
-from .matching import Answer, Matcher, Pair
+from .matching import Matcher
 from .parts import ByOrder, Part, parts_of
 
 Hints = Mapping[str, str | None]  # None: the saved layer has no place in the model.

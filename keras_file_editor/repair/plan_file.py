@@ -30,7 +30,7 @@ AnyEdit = (
     | edits.DeleteWeight
     | edits.ImportObject
     | edits.MoveObject
-    | edits.RenameLayer
+    | config_edits.RenameLayer
     | edits.RenameObject
     | edits.RenameWeight
     | edits.ReplaceWeight

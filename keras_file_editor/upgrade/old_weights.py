@@ -129,7 +129,7 @@ def _mirrored(weight: Old) -> Old:
 
 def _from_cudnn(weights: list[Old], kind: str) -> list[Old]:
     """cuDNN has each gate's matrix transposed in memory, and two biases end to end."""
-    gates = {"LSTMCell": 4, "GRUCell": 3}.get(kind, 0)
+    gates = layer_facts.GATES.get(kind, 0)
     if not gates or [len(weight.shape) for weight in weights] != [2, 2, 1]:
         return weights
     *kernels, bias = weights

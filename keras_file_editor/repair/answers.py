@@ -1,0 +1,68 @@
+"""A matcher's answer, and when one from opened layers ties with one from whole layers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .parts import Part
+
+BY_SEARCH = "class, shapes and order"
+
+
+class Pair(NamedTuple):
+    saved: Part
+    wanted: Part
+    reason: str
+
+
+class Answer(NamedTuple):
+    score: int = 0
+    pairs: tuple[Pair, ...] = ()  # Of composites too, ahead of what they hold.
+    rival: tuple[Pair, ...] | None = None
+
+
+def together(answers: list[Answer]) -> Answer:
+    pairs = tuple(pair for answer in answers for pair in answer.pairs)
+    rival = tuple(pair for a in answers for pair in (a.pairs if a.rival is None else a.rival))
+    is_tied = any(answer.rival is not None for answer in answers)
+    return Answer(sum(answer.score for answer in answers), pairs, rival if is_tied else None)
+
+
+def _units_within(pairs: tuple[Pair, ...], holders: Mapping[Part, Part]) -> Counter[Part]:
+    """For each saved holder, how many of its layers pair with one in its counterpart."""
+    return Counter(
+        holder
+        for saved, wanted, _ in pairs
+        if not saved.members
+        for holder in saved.above()
+        if holder in holders and holders[holder] in wanted.above()
+    )
+
+
+def unless_it_overrules_names(opened: Answer, whole: Answer) -> Answer:
+    """Shapes alone do not take layers out of a holder that a name has paired."""
+    for pairs in whole.pairs, whole.rival or ():
+        named = {p.saved: p.wanted for p in pairs if p.saved.members and p.reason != BY_SEARCH}
+        if _units_within(pairs, named) - _units_within(opened.pairs, named):
+            return opened._replace(rival=pairs)
+    return opened
+
+
+def bridges_a_name(answer: Answer) -> bool:
+    """Whether it takes a layer to have gained or lost its name."""
+    return any(
+        p.reason == BY_SEARCH and bool(p.saved.names) != bool(p.wanted.names) for p in answer.pairs
+    )
+
+
+def unless_others_fit(whole: Answer, opened: Answer) -> Answer:
+    """A tie if opening does as well with a layer that `whole` leaves over."""
+    if whole.rival is not None:
+        return whole
+    used = {part for pair in whole.pairs for part in pair[:2]}
+    for pairs in opened.pairs, opened.rival or ():
+        if any(not p.saved.members and {p.saved, p.wanted} - used for p in pairs):
+            return whole._replace(rival=pairs)
+    return whole
