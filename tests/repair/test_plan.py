@@ -58,14 +58,6 @@ def test_history_replays_as_a_plan():
     assert contents("first.weights.h5") == contents("second.weights.h5")
 
 
-def test_a_version_1_plan_still_applies():
-    editor = opened(old := stack("a", "b"), "m.weights.h5")
-    editor.apply(Path(__file__).parents[1] / "data/plan_v1.json")
-    editor.load_into(new := stack("b", "new", "a", seed=5))
-    assert_same_weights(new.get_layer("a"), old.get_layer("a"))
-    assert_same_weights(new.get_layer("new"), stack("b", "new", "a", seed=1).get_layer("new"))
-
-
 def test_a_newer_plan_asks_for_an_upgrade():
     Path("plan.json").write_text(
         json.dumps({"format": "keras-file-editor plan", "format_version": 2})

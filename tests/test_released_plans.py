@@ -1,0 +1,56 @@
+"""Plans that a release wrote apply as they did then. Never regenerate data/plans_v1."""
+
+import hashlib
+import json
+import typing
+
+import msgspec
+import numpy as np
+import pytest
+from models import DATA, assert_same_weights, opened, stack
+
+from keras_file_editor import KerasFileEditor
+from keras_file_editor.repair import plan_file, recipes
+
+PLANS = DATA / "plans_v1"
+RELEASED = json.loads((PLANS / "expected.json").read_text())
+
+
+def digest(data):
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+@pytest.mark.parametrize("name", RELEASED["plans"])
+def test_a_released_plan_gives_the_same_tensors_and_config(name):
+    source, expected = RELEASED["plans"][name]
+    editor = KerasFileEditor(DATA / source)
+    editor.apply(PLANS / f"{name}.json")
+    tensors = {
+        path: [list(tensor.shape), str(tensor.dtype), digest(np.asarray(tensor).tobytes())]
+        for path, tensor in editor.weights.items()
+        if not path.startswith("task/")
+    }
+    assert tensors == expected["tensors"]
+    assert digest(json.dumps(editor.config, sort_keys=True).encode()) == expected["config"]
+
+
+def test_a_released_plan_loads_in_keras():
+    editor = opened(old := stack("a", "b"), "m.weights.h5")
+    editor.apply(DATA / "plan_v1.json")
+    editor.load_into(new := stack("b", "new", "a", seed=5))
+    assert_same_weights(new.get_layer("a"), old.get_layer("a"))
+    assert_same_weights(new.get_layer("new"), stack("b", "new", "a", seed=1).get_layer("new"))
+
+
+def test_the_plans_use_every_released_edit_and_recipe():
+    text = "".join((PLANS / f"{name}.json").read_text() for name in RELEASED["plans"])
+    tags = [tag for tag in RELEASED["fields"] if f'"{tag}"' in text]
+    assert len(tags) == len(RELEASED["fields"]) == 19 + 10
+
+
+def test_optional_fields_keep_their_names_too():
+    kinds = typing.get_args(plan_file.AnyEdit) + typing.get_args(recipes.Recipe)
+    now = {kind.__struct_config__.tag: msgspec.structs.fields(kind) for kind in kinds}
+    for tag, released in RELEASED["fields"].items():
+        assert {*released} <= {field.encode_name for field in now[tag]}
+        assert {field.encode_name for field in now[tag] if field.required} <= {*released}
