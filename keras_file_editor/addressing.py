@@ -2,11 +2,54 @@
 
 import difflib
 import fnmatch
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 
 from . import names
 from .checkpoint import Checkpoint, Node, Weight
 from .errors import KerasFileError
+from .tensor import Tensor
+
+
+class TensorsByPath(Mapping[str, Tensor]):
+    """A tree's tensors. Looking one up does not walk the tree, so it is cheap after each edit."""
+
+    def __init__(self, root: Node) -> None:
+        self._root = root
+
+    @functools.cached_property
+    def _all(self) -> dict[str, Tensor]:
+        return {path: weight.tensor for path, weight in self._root.all_weights().items()}
+
+    def __getitem__(self, path: str) -> Tensor:
+        if isinstance(path, str) and not path.startswith("/"):
+            owner, key = names.split(path)
+            if (node := self._root.get(owner)) and key in node.weights:
+                return node.weights[key].tensor
+        return self._all[path]  # A key may hold a slash.
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def __repr__(self) -> str:
+        return repr(self._all)
+
+    # `MappingProxyType` passes these on, as for a dict.
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._all)
+
+    def __or__(self, other: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {**self._all, **other}
+
+    def __ror__(self, other: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {**other, **self._all}
+
+    def copy(self) -> dict[str, Tensor]:
+        return dict(self._all)
 
 
 def suggest(word: str, candidates: Iterable[str], lister: str = "summary()") -> str:
@@ -30,9 +73,7 @@ def find_object(checkpoint: Checkpoint, word: str) -> str:
         return ""
     if "/" in word and root.get(path):
         return path
-    found = [
-        place for place, node in root.walk() if word in (names.split(place)[1], node.name) and place
-    ]
+    found = checkpoint.paths_called(word)
     if not found and word == root.name:
         return ""
     if len(found) == 1:

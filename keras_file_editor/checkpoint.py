@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from . import names
 from .errors import KerasFileError
 from .layer_facts import OPTIMIZERS
+from .patched import with_entry
 from .tensor import Shape, Tensor
 
 Attributes = Mapping[str, Any]
@@ -143,14 +144,13 @@ class Node:
         if not path:
             return node or Node()
         key, _, rest = path.partition("/")
-        children = dict(self.children)
         if rest:
-            children[key] = children.get(key, Node()).with_node(rest, node)
-        elif node is None:
+            node = self.children.get(key, Node()).with_node(rest, node)
+        if node is None:
+            children = dict(self.children.items())
             del children[key]
-        else:
-            children[key] = node
-        return replace(self, children=children)
+            return replace(self, children=children)
+        return replace(self, children=with_entry(self.children, key, node))
 
     def mapped(self, change: Callable[[str, Node], Node], path: str = "") -> Node:
         """A tree with `change` applied to every node, children first."""
@@ -274,6 +274,8 @@ class Checkpoint:
     trainable: tuple[str, ...] | None = None
     packaging: tuple[str, ...] = ()  # Why Keras will not open the file as it is wrapped or named.
     details: Mapping[str, Any] = field(default_factory=dict)  # What only its format has.
+    # {key or layer name: paths}, filled on first use. A changed copy starts without it.
+    _paths_by_word: dict[str, list[str]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def label(self) -> str:
@@ -302,6 +304,22 @@ class Checkpoint:
 
     def with_root(self, root: Node) -> Checkpoint:
         return replace(self, root=root)
+
+    def with_weights(self, path: str, weights: Mapping[str, Weight]) -> Checkpoint:
+        """The checkpoint with other weights in the object at `path`."""
+        node = self.root[path]
+        node = replace(node, weights=weights, groups={"vars": {}, **node.groups})
+        changed = self.with_root(self.root.with_node(path, node))
+        object.__setattr__(changed, "_paths_by_word", self._paths_by_word)  # No object has moved.
+        return changed
+
+    def paths_called(self, word: str) -> list[str]:
+        """The objects whose key or layer name is `word`."""
+        if not self._paths_by_word:
+            for path, node in self.root.walk():
+                for each in {names.split(path)[1], node.name or ""} - {""} if path else ():
+                    self._paths_by_word.setdefault(each, []).append(path)
+        return self._paths_by_word.get(word, [])
 
     def rebased(self) -> Checkpoint:
         """The checkpoint with its present tree as the baseline."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,9 +15,9 @@ from . import addressing, edits, formats
 from .analysis.findings import Comparison
 from .checkpoint import Checkpoint
 from .errors import KerasFileError, missing_extra, warn
-from .formats import atomic
+from .formats import outputs
+from .formats.files import Files
 from .formats.hdf5_read import plain
-from .formats.source import Files
 from .lazy import LazyModule
 from .repair.plan import History, Plan
 from .session import Session, as_json, nested_edits
@@ -128,8 +129,7 @@ class KerasFileEditor:
         """Every tensor by path, such as `layers/dense/0`. Read-only and lazy."""
         view = self._view
         if self._weights is None or self._weights[0] is not view:
-            tensors = {path: weight.tensor for path, weight in view.root.all_weights().items()}
-            self._weights = view, MappingProxyType(tensors)
+            self._weights = view, MappingProxyType(addressing.TensorsByPath(view.root))
         return self._weights[1]
 
     @property
@@ -184,7 +184,7 @@ class KerasFileEditor:
             filepath: The HTML file to write.
         """
         document = page.document(self._view, self._marks())
-        with atomic.replacing(_path(filepath)) as file:
+        with outputs.replacing(_path(filepath)) as file:
             file.write(document.encode())
 
     def _repr_html_(self) -> str:
@@ -307,7 +307,9 @@ class KerasFileEditor:
         Example:
             >>> assert editor.diff("yesterday.keras", atol=1e-6).identical
         """
-        result = Diff(self._view, self._other(other), rtol, atol)
+        files = Files()
+        result = Diff(self._view, self._other(other, files), rtol, atol)
+        files.release()  # `Diff.plot` opens them again.
         print(result)
         self._judged = self._view, result
         return result
@@ -636,11 +638,12 @@ class KerasFileEditor:
         path = self._find(object_name)
         return path, addressing.find_weight(self._view, path, weight_name)
 
-    def _other(self, source: Any) -> Checkpoint:
+    def _other(self, source: Any, files: Files | None = None) -> Checkpoint:
+        """A second checkpoint. Its files are its own, and close when it is no longer used."""
         if isinstance(source, KerasFileEditor):
             return source._view
         if isinstance(source, str | os.PathLike):
-            return formats.read(_path(source), self._files)
+            return formats.read(_path(source), files or Files())
         model = self._reference(source)
         return replace(model.checkpoint, config=model.documents[0] if model.documents else None)
 
@@ -663,7 +666,12 @@ class KerasFileEditor:
             judging.against_model(self._view, model).raise_for_errors()
             return model
         for candidates in ([self._repaired_for], [self._model], self._compared):
-            models = (self._reference(model) for model in candidates if model is not None)
+            models = []
+            for candidate in (each for each in candidates if each is not None):
+                # A file that was given as the model may be gone by now, which stops no save.
+                is_file = isinstance(candidate, str | os.PathLike | KerasFileEditor)
+                with contextlib.suppress(*((KerasFileError, OSError) if is_file else ())):
+                    models.append(self._reference(candidate))
             fitting = [model for model in models if judging.against_model(self._view, model).ok]
             if len(fitting) == 1:
                 return fitting[0]

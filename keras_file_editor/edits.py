@@ -10,6 +10,7 @@ import msgspec
 from . import addressing, config_tree, layer_facts, names, transforms
 from .checkpoint import Checkpoint, Document, MemoryBlob, Node, Weight, class_of, without_state
 from .errors import KerasFileError
+from .patched import with_entry
 from .tensor import Tensor, as_dtype, dtype_name, is_float, is_number
 
 
@@ -83,13 +84,14 @@ def _put(checkpoint: Checkpoint, path: str, node: Node) -> Checkpoint:
 
 def _set_weights(checkpoint: Checkpoint, path: str, changes: dict[str, Any]) -> Checkpoint:
     """Set weights by key; None removes one."""
-    node = node_at(checkpoint, path)
-    merged = {**node.weights, **changes}
-    weights = {key: merged[key] for key in sorted(merged, key=names.natural) if merged[key]}
-    groups = {"vars": {}, **node.groups}
-    return checkpoint.with_root(
-        checkpoint.root.with_node(path, replace(node, weights=weights, groups=groups))
-    )
+    weights = node_at(checkpoint, path).weights
+    if all(weight and key in weights for key, weight in changes.items()):
+        for key, weight in changes.items():
+            weights = with_entry(weights, key, weight)
+    else:
+        merged = {**weights, **changes}
+        weights = {key: merged[key] for key in sorted(merged, key=names.natural) if merged[key]}
+    return checkpoint.with_weights(path, weights)
 
 
 def with_tensor(weight: Weight, tensor: Tensor) -> Weight:

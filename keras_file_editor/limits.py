@@ -5,11 +5,11 @@ from typing import Any
 
 from .errors import KerasFileError
 
-JSON_BYTES = 64 << 20
+JSON_BYTES = 8 << 30  # A config can hold a whole embedding matrix, at 22 bytes a number.
 JSON_DEPTH = 200
-JSON_CONTAINERS = 2_000_000
+JSON_CONTAINERS = 2_000_000  # And one more for every 16 bytes, as in a matrix with one column.
 GROUP_DEPTH = 100
-ENTRIES = 250_000
+ENTRIES = 2_000_000
 EXPANSION_FLOOR = 256 << 20
 EXPANSION_RATIO = 200
 
@@ -17,8 +17,8 @@ EXPANSION_RATIO = 200
 def check(amount: int, limit: int, what: str) -> None:
     if amount > limit:
         raise KerasFileError(
-            f"{what} is over the limit of {limit:,}. No real model comes near it, so the file "
-            "is damaged or hostile. Get a new copy."
+            f"{what} is over the limit of {limit:,}. The limit keeps a crafted file from "
+            "using up memory. If Keras saved this one, please report it to keras-file-editor."
         )
 
 
@@ -34,7 +34,8 @@ def parse_json(data: bytes | str, what: str, most_bytes: int = JSON_BYTES) -> An
     """Parse JSON within the limits, in any UTF encoding, with or without a BOM."""
     check(len(data), most_bytes, f"The size of {what} in bytes")
     raw = data.encode(errors="replace") if isinstance(data, str) else data
-    check(raw.count(b"[") + raw.count(b"{"), JSON_CONTAINERS, f"The object count of {what}")
+    containers = raw.count(b"[") + raw.count(b"{")
+    check(containers, JSON_CONTAINERS + len(raw) // 16, f"The object count of {what}")
     try:
         value = json.loads(raw)
     except RecursionError:

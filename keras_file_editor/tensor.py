@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from .errors import KerasFileError
 Shape = tuple[int, ...]
 BLOCK_BYTES = 256 << 10  # Fits the processor's cache, which makes diff and statistics fastest.
 _READ_ONLY = "Saved tensors are read-only. Change a copy and pass it to `replace_weight`."
+_MOST_REMEMBERED = 4  # A diff reads two tensors in turn, and each may be made from two others.
+_remembered: dict[Hashable, np.ndarray] = {}
 
 
 def as_dtype(dtype: Any) -> np.dtype:
@@ -97,6 +99,13 @@ class Tensor(NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         return f"<Tensor shape={self.shape} dtype={dtype_name(self.dtype)}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a copy holds the values, since the open file cannot go along."""
+        return ArrayTensor, (np.asarray(self),)
+
+    def __copy__(self) -> Tensor:
+        return self
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if not self.size:
             return np.empty(self.shape, dtype or self.dtype)
@@ -178,10 +187,23 @@ class ArrayTensor(Tensor):
         return self._flat[start:stop]
 
 
-class ComputedTensor(Tensor):
-    """Values that a function gives all at once. The latest result is kept for the next block."""
+def remembered(
+    key: Hashable, compute: Callable[[], np.ndarray], *, is_last_use: bool
+) -> np.ndarray:
+    """The computed values, flat. They are kept for a reader that goes block by block."""
+    values = _remembered.pop(key, None)
+    if values is None:
+        values = compute().reshape(-1)[...]
+        values.flags.writeable = False
+    if not is_last_use:
+        _remembered[key] = values
+        for old in list(_remembered)[:-_MOST_REMEMBERED]:
+            _remembered.pop(old, None)
+    return values
 
-    _latest: tuple[ComputedTensor, np.ndarray] | None = None
+
+class ComputedTensor(Tensor):
+    """Values that a function gives all at once."""
 
     def __init__(
         self,
@@ -191,17 +213,16 @@ class ComputedTensor(Tensor):
         inputs: tuple[Tensor, ...] = (),
     ) -> None:
         super().__init__(shape, dtype, inputs)
-        self._compute = compute
+        self._compute, self._key = compute, object()
 
     def _read(self, start: int, stop: int) -> np.ndarray:
-        latest = ComputedTensor._latest
-        # A read from the start computes afresh: a model's variable may have changed since.
-        if start == 0 or latest is None or latest[0] is not self:
-            flat = np.asarray(self._compute(), self.dtype).reshape(-1)[...]
-            flat.flags.writeable = False
-            latest = (self, flat)
-        ComputedTensor._latest = latest if stop < self.size else None
-        return latest[1][start:stop]
+        if start == 0:  # A model's variable may have changed since the last reading.
+            _remembered.pop(self._key, None)
+        return remembered(
+            self._key,
+            lambda: np.asarray(self._compute(), self.dtype),
+            is_last_use=stop == self.size,
+        )[start:stop]
 
 
 class RowTensor(Tensor):

@@ -29,7 +29,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and resou
 KILLER = """
 import itertools, json, os, shutil, signal, sys
 from keras_file_editor import KerasFileEditor
-from keras_file_editor.formats import atomic
+from keras_file_editor.formats import atomic, folder_swap
 
 name, options, can_exchange = json.loads(sys.argv[1])
 for step in itertools.count():
@@ -45,7 +45,8 @@ for step in itertools.count():
         for call in "fsync", "replace", "rename", "unlink", "rmdir", "mkdir":
             setattr(os, call, fatal(getattr(os, call)))
         atomic._EagerFile.write = fatal(atomic._EagerFile.write)
-        atomic._exchange = fatal(atomic._exchange if can_exchange else lambda *paths: False)
+        exchange = folder_swap._exchange if can_exchange else lambda *paths: False
+        folder_swap._exchange = fatal(exchange)
         KerasFileEditor("new.keras").save(f"after{step}/{name}", **options)
         os._exit(0)
     if not os.WIFSIGNALED(os.wait()[1]):
@@ -163,7 +164,6 @@ def hdf5_with(fill):
 
 
 GREEDY = {
-    "config size": lambda: archive_with([b" " * 2**20] * 65),
     "config nesting": lambda: archive_with([b"[" * 100_000]),
     "config objects": lambda: archive_with([b"[", b"[]," * 5_000_000, b"0]"]),
     "archive expansion": lambda: archive_with([b" " * 2**20] * 300),
@@ -192,6 +192,14 @@ def test_a_greedy_file_is_refused_under_a_memory_cap(kind):
         env=environment,
     )
     assert done.returncode == 2 and "over the limit" in done.stderr
+
+
+def test_a_config_over_the_limit_is_not_called_damaged(monkeypatch):
+    monkeypatch.setattr(limits, "JSON_BYTES", 100)
+    stack("a").save("m.keras")
+    with pytest.raises(KerasFileError, match="over the limit") as refusal:
+        KerasFileEditor("m.keras")
+    assert "damaged" not in str(refusal.value)
 
 
 def test_too_many_objects_are_refused(monkeypatch):

@@ -13,8 +13,26 @@ from ..errors import KerasFileError, RepairError
 from . import editing, graphs, looking, repairing, reports
 from .options import complain
 
+_CLOSED_PIPE = 141  # As a shell reports a program that SIGPIPE ended.
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+
+class _Commands(click.Group):
+    """Click would exit with 1 on a closed pipe, and 1 means a mismatch here."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except BrokenPipeError:
+            ctx.exit(_CLOSED_PIPE)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            ctx.exit(_CLOSED_PIPE)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="keras-file-editor")
 def command() -> None:
     """Inspect, compare, edit and repair saved Keras models.
@@ -51,7 +69,10 @@ def run(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             code = command.main(arguments, "keras-file-editor", standalone_mode=False)
+        sys.stdout.flush()
         return code or 0
+    except BrokenPipeError:
+        return _CLOSED_PIPE
     except click.ClickException as error:
         error.show()
     except click.Abort:
@@ -70,6 +91,9 @@ def main() -> NoReturn:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(run())
-    except BrokenPipeError:
-        os._exit(0)
+        code = run()
+    except BrokenPipeError:  # It was stderr that was closed.
+        code = _CLOSED_PIPE
+    if code == _CLOSED_PIPE:
+        os._exit(code)  # A normal exit would try to flush the pipe again.
+    sys.exit(code)

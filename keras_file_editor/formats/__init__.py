@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,14 +16,16 @@ from . import (
     bundle,
     detect,
     folder,
+    folder_swap,
     legacy,
     shards,
     tf_checkpoint,
     weights,
 )
+from .files import Files
 from .hdf5_read import list_hdf5
 from .hdf5_write import Hdf5Image
-from .source import Files, Window
+from .source import Window
 
 SUFFIXES = {
     "keras": (".keras",),
@@ -36,17 +39,26 @@ def named_format(name: str) -> str | None:
     return next((kind for kind, suffixes in SUFFIXES.items() if name.endswith(suffixes)), None)
 
 
-def _read_index(window: Window, files: Files) -> Checkpoint:
+def _open(path: Path, files: Files, *, one_of_many: bool = False) -> Window:
+    files.watch(path)
+    return Window(files.open(path, one_of_many=one_of_many))
+
+
+def _read_index(path: Path, window: Window, files: Files) -> Checkpoint:
     limits.check(window.size, limits.JSON_BYTES, "The size of the index in bytes")
     index = limits.parse_json(window.read(0, window.size), "It")
     if isinstance(index, dict) and "class_name" in index:
         raise KerasFileError(
             "It is a model's config, with no weights. Open the file that has them."
         )
-    beside = window.file.path.parent
-    root, shard_bytes = shards.read(
-        index, lambda name: files.open(beside / name) if (beside / name).is_file() else None
-    )
+
+    def open_shard(name: str) -> Window | None:
+        # The shards of a linked index may be beside the link, or beside the index itself.
+        places = (home.parent / name for home in (path, path.resolve()))
+        place = next((place for place in places if os.path.isfile(place)), None)
+        return _open(place, files, one_of_many=True) if place else None
+
+    root, shard_bytes = shards.read(index, open_shard)
     return Checkpoint(root, format="sharded", details={"shard_bytes": shard_bytes, "index": index})
 
 
@@ -58,7 +70,7 @@ def _read_folder(path: Path, files: Files) -> Checkpoint:
     if (path / coreml.MANIFEST).is_file():
         return coreml.read(path)
     if len(indexes := list(path.glob("*.weights.json"))) == 1:
-        return _read_index(files.open(indexes[0]), files)
+        return _read_index(indexes[0], _open(indexes[0], files), files)
     inside = sorted(p.name for p in path.iterdir() if named_format(p.name))
     advice = f" Open one file in it, such as {inside[0]!r}." if inside else ""
     raise KerasFileError(f"It is a folder without {bundle.WEIGHTS}, not a format we read.{advice}")
@@ -72,19 +84,19 @@ def _read_export(kind: str | None, window: Window) -> Checkpoint:
     if kind in ("graphdef", "pbtxt"):
         return graphdef.read(window, is_text=kind == "pbtxt")
     if kind == "coreml":
-        return coreml.read(window.file.path)
+        return coreml.read(Path(window.file.name))
     raise detect.unreadable()
 
 
 def _read_file(path: Path, files: Files) -> Checkpoint:
     if not path.is_file():
         raise KerasFileError("It is a pipe or a device. Save it to a file first.")
-    window = files.open(path)
+    window = _open(path, files)
     kind = detect.kind_of(window)
     if kind == "zip":
         checkpoint = archive.read(window, files)
     elif kind == "json":
-        checkpoint = _read_index(window, files)
+        checkpoint = _read_index(path, window, files)
     elif kind == "hdf5":
         listing = list_hdf5(window)
         is_legacy = legacy.is_legacy(listing)
@@ -108,8 +120,8 @@ def read(path: Path, files: Files) -> Checkpoint:
         return replace(tf_checkpoint.read(prefix), path=path).rebased()
     if not path.exists():
         message = "No such file or folder"
-        if path.name and atomic.previous_name(path).is_dir():
-            message = f"A save was interrupted. Rename {atomic.previous_name(path)} back to"
+        if path.name and folder_swap.previous_name(path).is_dir():
+            message = f"A save was interrupted. Rename {folder_swap.previous_name(path)} back to"
         raise FileNotFoundError(errno.ENOENT, message, str(path))
     try:
         checkpoint = _read_folder(path, files) if path.is_dir() else _read_file(path, files)
@@ -161,12 +173,16 @@ def target_format(
     return kind
 
 
-def write(checkpoint: Checkpoint, target: Path, kind: str, max_shard_size: float | None) -> None:
+def write(
+    checkpoint: Checkpoint, target: Path, kind: str, max_shard_size: float | None, files: Files
+) -> None:
     shard_bytes = checkpoint.details.get("shard_bytes")
     if max_shard_size is not None:
         shard_bytes = int(max_shard_size * 1024**3)
     if kind in ("keras", "folder"):
-        return _write_whole_model(checkpoint, target, kind, shard_bytes, max_shard_size is not None)
+        return _write_whole_model(
+            checkpoint, target, kind, shard_bytes, max_shard_size is not None, files
+        )
     members = [name for name in checkpoint.members if not name.startswith("__MACOSX/")]
     if left_out := [*bundle.assets(checkpoint.root), *members]:
         warn(
@@ -187,13 +203,18 @@ def write(checkpoint: Checkpoint, target: Path, kind: str, max_shard_size: float
 
 
 def _write_whole_model(
-    checkpoint: Checkpoint, target: Path, kind: str, shard_bytes: int | None, asked_to_shard: bool
+    checkpoint: Checkpoint,
+    target: Path,
+    kind: str,
+    shard_bytes: int | None,
+    asked_to_shard: bool,
+    files: Files,
 ) -> None:
     if kind == "keras":
         return archive.write(checkpoint, target)
     total = sum(weight.tensor.nbytes for weight in checkpoint.root.all_weights().values())
     if asked_to_shard and total <= (shard_bytes or 0):
-        return folder.write(checkpoint, target, None)
+        return folder.write(checkpoint, target, None, files)
     is_preset = checkpoint.metadata is not None and any(
         key in checkpoint.metadata.value for key in ("keras_hub_version", "keras_nlp_version")
     )
@@ -203,4 +224,4 @@ def _write_whole_model(
             f"`model.load_weights('{target / bundle.INDEX}')`."
         )
     sharded = asked_to_shard or checkpoint.format == "folder"
-    folder.write(checkpoint, target, shard_bytes if sharded else None)
+    folder.write(checkpoint, target, shard_bytes if sharded else None, files)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import stat
 import struct
@@ -19,7 +20,8 @@ from ..checkpoint import Blob, Checkpoint
 from ..errors import KerasFileError
 from . import atomic, bundle
 from .detect import unreadable
-from .source import COPY_BYTES, Files, Window
+from .files import Files
+from .source import COPY_BYTES, Window
 
 _ZIP_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError),
@@ -29,7 +31,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 class _Compressed:
-    def __init__(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, path: Path) -> None:
+    def __init__(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo, path: str) -> None:
         self._archive, self._info, self._path, self.size = archive, info, path, info.file_size
 
     def chunks(self) -> Iterator[bytes]:
@@ -48,7 +50,8 @@ class _Compressed:
 def _safe_name(info: zipfile.ZipInfo) -> str:
     name = info.filename.replace("\\", "/")
     keys = [key for key in name.split("/") if key not in ("", ".")]
-    if re.match(r"/|[A-Za-z]:", name) or ".." in keys or stat.S_ISLNK(info.external_attr >> 16):
+    is_absolute = re.match(r"/|[A-Za-z]:/", name) or Path(name).anchor
+    if is_absolute or ".." in keys or stat.S_ISLNK(info.external_attr >> 16):
         raise KerasFileError(
             f"Its member {info.filename!r} points outside the archive, so the file is refused."
         )
@@ -59,7 +62,7 @@ def _safe_name(info: zipfile.ZipInfo) -> str:
 
 def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, whole: Window) -> Blob:
     if info.compress_type == zipfile.ZIP_DEFLATED:
-        return _Compressed(archive, info, whole.file.path)
+        return _Compressed(archive, info, whole.file.name)
     if info.compress_type != zipfile.ZIP_STORED:
         raise KerasFileError(
             f"Its member {info.filename!r} is neither stored nor deflated. Unpack the archive "
@@ -105,10 +108,25 @@ def _model_folder(members: dict[str, Blob]) -> str:
     return min(found, default="")
 
 
+def _relative_to(folder: str, members: dict[str, Blob]) -> dict[str, Blob]:
+    """The members as the model's folder sees them. Nothing from outside may pass for its own."""
+    prefix = f"{folder}/"
+    found = {n.removeprefix(prefix): blob for n, blob in members.items() if n.startswith(prefix)}
+    taken = {name.partition("/")[0] for name in found}
+    aside = next(
+        n for count in itertools.count() if (n := names.numbered("outside", count)) not in taken
+    )
+    for name, blob in members.items():
+        if not name.startswith(prefix):
+            clashes = bundle.is_model_file(name) or name.partition("/")[0] in (*taken, aside)
+            found[f"{aside}/{name}" if clashes else name] = blob
+    return found
+
+
 def read(whole: Window, files: Files) -> Checkpoint:
     members = _members(whole)
     if folder := _model_folder(members):
-        members = {name.removeprefix(f"{folder}/"): blob for name, blob in members.items()}
+        members = _relative_to(folder, members)
     parents = {parent for name in members for parent in names.ancestors(names.split(name)[0])[:99]}
     filled = {parent for name in members if (parent := names.split(name.rstrip("/"))[0])}
     members = {n: b for n, b in members.items() if n and not (n[-1] == "/" and n[:-1] in filled)}
@@ -118,13 +136,8 @@ def read(whole: Window, files: Files) -> Checkpoint:
     def window_of(name: str) -> Window:
         if isinstance(member := members[name], Window):
             return member
-        import tempfile
-
         # HDF5 needs random access, which a deflated member does not give.
-        spool = tempfile.TemporaryFile()  # noqa: SIM115  (`files` closes it)
-        spool.writelines(member.chunks())
-        spool.flush()
-        return files.open(whole.file.path, spool)
+        return Window(files.spool(whole.file.name, member.chunks()))
 
     packaging = (f"the model is inside the folder {folder!r} of the archive",) if folder else ()
     return replace(bundle.read(members, window_of), format="keras", packaging=packaging)
@@ -147,6 +160,11 @@ def _fill(member: Any, archive_file: BinaryIO, blob: Blob) -> None:
 def write(checkpoint: Checkpoint, target: Path) -> None:
     with atomic.replacing(target) as handle, zipfile.ZipFile(handle, "w") as archive:
         for name, blob in bundle.files(checkpoint):
+            if name.encode(errors="replace").decode() != name:
+                raise KerasFileError(
+                    f"{target}: a zip archive cannot hold {name!r}, whose name is not UTF-8. "
+                    "Rename that file, or save as a folder."
+                )
             info = zipfile.ZipInfo(name)
             info.file_size = blob.size  # From this, zipfile knows when it needs zip64.
             info.external_attr = (0o40755 if name.endswith("/") else 0o100644) << 16

@@ -15,7 +15,7 @@ import numpy as np
 from .. import transforms
 from ..errors import KerasFileError
 from ..tensor import Tensor, dtype_name, is_float
-from . import atomic
+from . import outputs
 from .source import COPY_BYTES, verified, windows_of
 
 _IDX_CODES = {
@@ -84,7 +84,7 @@ def write_each(tensors: Mapping[str, Tensor], folder: Path, kind: str) -> dict[s
     with verified(windows_of(tensors.values())):
         pass  # First, so that no file is written from a damaged archive.
     for name, tensor in tensors.items():
-        with atomic.replacing(paths[name]) as file:
+        with outputs.replacing(paths[name]) as file:
             _WRITERS[kind](file, tensor, name)
     return paths
 
@@ -97,7 +97,7 @@ def export(tensors: Mapping[str, Tensor], target: Path) -> list[Path]:
         raise KerasFileError("There is no tensor to export. `summary()` lists what is there.")
     if kind != "npz" and len(tensors) > 1:
         return list(write_each(tensors, target.with_suffix(""), kind).values())
-    with atomic.replacing(target) as file, verified(windows_of(tensors.values())):
+    with outputs.replacing(target) as file, verified(windows_of(tensors.values())):
         if kind != "npz":
             ((name, tensor),) = tensors.items()
             _WRITERS[kind](file, tensor, name)

@@ -1,4 +1,4 @@
-"""Replacing files and folders so that the target is always the old one or the new one."""
+"""Replacing files so that the target is always the old one or the new one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import errno
 import io
 import os
-import shutil
+import stat
 import sys
 from collections.abc import Iterable, Iterator
 from concurrent import futures
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..checkpoint import Blob
+from ..errors import KerasFileError
 
 Chunk = bytes | memoryview
 _BATCH_BYTES = 4 << 20
@@ -63,11 +64,29 @@ def read_ahead(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
             ready = following.result()
 
 
-def _beside(target: Path) -> Path:
+def beside(target: Path) -> Path:
+    """A name for a temporary file or folder that can be renamed to `target`."""
     return target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}.tmp")
 
 
-def _sync_folder(folder: Path) -> None:
+def mode_of(path: Path) -> int | None:
+    try:
+        return stat.S_IMODE(path.stat().st_mode)
+    except OSError:
+        return None
+
+
+def require_replaceable(target: Path) -> None:
+    """A rename would replace anything, so refuse what a plain write would not have replaced."""
+    if not target.exists():
+        return
+    if not target.is_file() and not target.is_dir():
+        raise KerasFileError(f"{target} is a pipe or a device. Name a file to write.")
+    if not os.access(target, os.W_OK) or not target.stat().st_mode & 0o222:
+        raise KerasFileError(f"{target} is read-only. Make it writable, or choose another name.")
+
+
+def sync_folder(folder: Path) -> None:
     with contextlib.suppress(OSError):  # Windows and some network mounts cannot.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -77,48 +96,50 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _synced(path: Path) -> Iterator[BinaryIO]:
+def _synced(path: Path, mode: int | None) -> Iterator[BinaryIO]:
     with io.BufferedWriter(_EagerFile(path)) as handle:
+        if mode is not None:
+            with contextlib.suppress(OSError):  # Some file systems have no modes.
+                path.chmod(mode)
         yield handle
         handle.flush()
         os.fsync(handle.fileno())
 
 
-def _write(path: Path, blob: Blob) -> None:
-    with _synced(path) as handle:
+def write_new(path: Path, blob: Blob, mode: int | None) -> None:
+    with _synced(path, mode) as handle:
         handle.writelines(read_ahead(blob.chunks()))
 
 
 def _put(temporary: Path, target: Path) -> None:
-    with contextlib.suppress(OSError):
-        shutil.copymode(target, temporary)
     os.replace(temporary, target)
-    _sync_folder(target.parent)
+    sync_folder(target.parent)
 
 
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the target's place if the block succeeds."""
+    require_replaceable(target)
     target = Path(os.path.realpath(target))
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder to write in", str(target.parent))
-    temporary = _beside(target)
+    temporary = beside(target)
     try:
-        with _synced(temporary) as handle:
+        with _synced(temporary, mode_of(target)) as handle:
             yield handle
         _put(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def write_files(folder: Path, files: Iterable[tuple[str, Blob]]) -> None:
+def write_files(folder: Path, files: Iterable[tuple[str, Blob]], new_mode: int | None) -> None:
     """Write a set in which only the last file may replace one; renaming it commits the set."""
     staged: list[tuple[Path, Path]] = []
     renaming = False
     try:
         for name, blob in files:
-            staged.append((_beside(folder / name), folder / name))
-            _write(staged[-1][0], blob)
+            staged.append((beside(folder / name), folder / name))
+            write_new(staged[-1][0], blob, mode_of(folder / name) or new_mode)
         renaming = True
         for temporary, target in staged:
             _put(temporary, target)
@@ -129,59 +150,24 @@ def write_files(folder: Path, files: Iterable[tuple[str, Blob]]) -> None:
         raise
 
 
-def previous_name(target: Path) -> Path:
-    """Where the old folder waits during a swap that takes two renames."""
-    return target.with_name(f"{target.name}.previous")
+@contextlib.contextmanager
+def only_writer(target: Path) -> Iterator[None]:
+    """Wait until no other process is saving to `target`. The system frees a killed one's lock."""
+    lock = target.with_name(f".{target.name[:50]}.lock")
+    if sys.platform == "win32":  # There, a second writer gets FileExistsError instead.
+        with open(os.open(lock, os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)):
+            yield
+        return
+    import fcntl
 
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two paths in one step, where the system can."""
-    if sys.platform != "linux":
-        return False
-    import ctypes
-
-    current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    paths = current_folder, os.fsencode(first), current_folder, os.fsencode(second)
-    return rename is not None and rename(*paths, exchange) == 0
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
-
-
-def write_folder(target: Path, files: Iterable[tuple[str, Blob]], keep: Iterable[str]) -> None:
-    """Swap in a folder of `files`. The old folder's subfolders named in `keep` carry over."""
-    staged, previous = _beside(target), previous_name(target)
-    staged.mkdir()
-    try:
-        for name, blob in files:
-            (staged / name).parent.mkdir(parents=True, exist_ok=True)
-            if name.endswith("/"):
-                (staged / name).mkdir(exist_ok=True)
-            else:
-                _write(staged / name, blob)
-        for folder, _, _ in os.walk(staged):
-            _sync_folder(Path(folder))
-        for name in keep:
-            if (target / name).is_dir():
-                shutil.copytree(target / name, staged / name, True, copy_function=_link_or_copy)
-        if not target.exists():
-            os.rename(staged, target)
-            return
-        shutil.copymode(target, staged)
-        if not _exchange(staged, target):
-            os.rename(target, previous)
-            try:
-                os.rename(staged, target)
-            except BaseException:
-                if not target.exists():
-                    os.rename(previous, target)
-                raise
-            os.rename(previous, staged)
-    finally:
-        _sync_folder(target.parent)
-        shutil.rmtree(staged, ignore_errors=True)
+    while True:
+        with open(lock, "ab") as file:
+            with contextlib.suppress(OSError):  # Some network mounts have no locks.
+                fcntl.flock(file, fcntl.LOCK_EX)
+            # The writer before us deletes the file that we waited on, and then it locks nothing.
+            if os.fstat(file.fileno()).st_nlink and lock.exists():
+                try:
+                    yield
+                finally:
+                    lock.unlink(missing_ok=True)
+                return

@@ -19,6 +19,12 @@ CONFIG, METADATA = "config.json", "metadata.json"
 WEIGHTS, INDEX = "model.weights.h5", "model.weights.json"
 
 
+def is_model_file(name: str) -> bool:
+    """Whether Keras reads a member of this name."""
+    is_listed = name in (CONFIG, METADATA, WEIGHTS, INDEX)
+    return is_listed or name.startswith("assets/") or shards.is_shard_name(INDEX, name)
+
+
 def _document(members: dict[str, Blob], name: str) -> Document | None:
     if name not in members:
         return None

@@ -159,6 +159,8 @@ def _package(folder: Path) -> tuple[Path, Path, dict[str, Any]]:
 
 def read(path: Path) -> Checkpoint:
     coremltools = _import()
+    if path.is_dir():
+        exported.require_utf8_path(str(path), "coremltools")
     with exported.parsing("Core ML"):
         source, folder, manifest = (
             _package(path) if path.is_dir() else (path, path.parent / "weights", {})

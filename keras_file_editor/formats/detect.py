@@ -24,10 +24,18 @@ READABLE = (
 )
 
 
-def _is_hdf5(window: Window) -> bool:
-    """The signature is at the start, or after a user block of 512 bytes times a power of two."""
-    offsets = (0, *(512 << power for power in range(12)))
-    return any(window.read(offset, len(_HDF5)) == _HDF5 for offset in offsets)
+def _is_tar(head: bytes) -> bool:
+    import tarfile
+
+    try:
+        tarfile.TarInfo.frombuf(head[: tarfile.BLOCKSIZE], "utf-8", "replace")
+    except tarfile.HeaderError:
+        return False
+    return True
+
+
+def _is_hdf5_after_user_block(window: Window) -> bool:
+    return any(window.read(512 << power, len(_HDF5)) == _HDF5 for power in range(12))
 
 
 def kind_of(window: Window) -> str | None:
@@ -39,7 +47,11 @@ def kind_of(window: Window) -> str | None:
         return "zip"
     if head[4:8] == b"TFL3":
         return "tflite"
-    if _is_hdf5(window):
+    if head.startswith(_HDF5):
+        return "hdf5"
+    if _is_tar(head):  # Its first member starts where HDF5 may start too.
+        raise unreadable("a tar archive. Unpack it first")
+    if _is_hdf5_after_user_block(window):
         return "hdf5"
     if _HDF5.startswith(head) or b"PK\x03\x04".startswith(head):
         raise KerasFileError("It is truncated after a few bytes. Copy or download it again.")
@@ -55,8 +67,6 @@ def kind_of(window: Window) -> str | None:
         )
     if head[8:10] == b'{"' and head[4:8] == bytes(4):
         raise unreadable("a safetensors file")
-    if head[257:262] == b"ustar":
-        raise unreadable("a tar archive. Unpack it first")
     for magic, what in _FOREIGN.items():
         if head.startswith(magic):
             raise unreadable(what)

@@ -38,6 +38,13 @@ def unpack_bits(data: Any, width: int, count: int) -> np.ndarray:
     return np.packbits(bits, axis=1)[:, 0] >> (8 - width)
 
 
+def require_utf8_path(path: str, library: str) -> None:
+    if path.encode(errors="replace").decode() != path:
+        raise KerasFileError(
+            f"{names.printable(path)}: {library} cannot open a path that is not UTF-8. Rename it."
+        )
+
+
 @contextlib.contextmanager
 def parsing(what: str) -> Iterator[None]:
     """Other libraries' parsers raise whatever a damaged file leads them to."""

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from .. import limits
 from ..checkpoint import Blob, Checkpoint, MemoryBlob
 from ..errors import KerasFileError
-from . import atomic, bundle, shards
-from .source import Files, Window
+from . import atomic, bundle, folder_swap
+from .files import Files
+from .source import Window
 
-_NOT_THE_MODEL = (".git", ".cache")  # They belong to the place: left out of copies, kept in swaps.
+# These belong to the place, not the model: they are left out of copies, and kept in a swap.
+_TOOL_FOLDERS = (".git", ".cache")
+_DESKTOP_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")
 _SMALL_BYTES = 64 << 10
 
 
@@ -26,7 +31,7 @@ def _member_names(folder: Path) -> list[str]:
     for parent, subfolders, filenames in os.walk(folder):
         prefix = Path(parent).relative_to(folder).as_posix() + "/"
         if prefix == "./":
-            prefix, subfolders[:] = "", [n for n in subfolders if n not in _NOT_THE_MODEL]
+            prefix, subfolders[:] = "", [n for n in subfolders if n not in _TOOL_FOLDERS]
         elif not subfolders and not filenames:
             found.append(prefix)
         found += [prefix + name for name in filenames]
@@ -35,46 +40,89 @@ def _member_names(folder: Path) -> list[str]:
     return sorted(found)
 
 
+def _is_desktop_file(name: str) -> bool:
+    return name.rpartition("/")[2] in _DESKTOP_FILES
+
+
 def read(folder: Path, files: Files) -> Checkpoint:
     members: dict[str, Blob] = {}
-    windows: dict[str, Window] = {}
-    for name in _member_names(folder):
-        path = folder / name
+    files.folder = folder.resolve()
+    for name in itertools.filterfalse(_is_desktop_file, _member_names(folder)):
+        path = files.folder / name
         if name.endswith("/"):
             members[name] = MemoryBlob(b"")
-        elif not path.is_file():
+            continue
+        if not path.is_file():
             raise KerasFileError(
                 f"{name!r} is a broken link, a link to a folder, or a device. Put the files "
                 "themselves there."
             )
-        elif name.endswith((".h5", ".weights.json", bundle.CONFIG)) or (
-            path.stat().st_size > _SMALL_BYTES
-        ):
-            members[name] = windows[name] = files.open(path)
-        else:  # Holding every small file open would run out of descriptors.
+        if bundle.is_model_file(name):
+            files.watch(path)
+        if name.endswith(".h5") or path.stat().st_size > _SMALL_BYTES:
+            members[name] = Window(files.open(path, one_of_many=name != bundle.WEIGHTS))
+        else:
             members[name] = MemoryBlob(path.read_bytes())
-    checkpoint = bundle.read(members, lambda n: windows.get(n) or files.open(folder / n))
-    return replace(checkpoint, format="folder")
+
+    def window_of(name: str) -> Window:
+        member = members[name]
+        return member if isinstance(member, Window) else Window(files.open(folder / name))
+
+    return replace(bundle.read(members, window_of), format="folder")
 
 
-def write(checkpoint: Checkpoint, target: Path, shard_bytes: int | None) -> None:
-    target = Path(os.path.realpath(target))
+def _require_replaceable(checkpoint: Checkpoint, target: Path, is_source: bool) -> None:
     if target.exists() and not target.is_dir():
         raise KerasFileError(f"{target} is a file. Choose another name for the folder.")
-    if atomic.previous_name(target).exists() and target.exists():
+    atomic.require_replaceable(target)
+    if folder_swap.previous_name(target).exists() and target.exists():
         raise KerasFileError(
-            f"{atomic.previous_name(target)} is in the way. If an interrupted save left it, it "
-            "holds the folder as it was before: delete it or move it."
+            f"{folder_swap.previous_name(target)} is in the way. If an interrupted save left it, "
+            "it holds the folder as it was before: delete it or move it."
         )
-    own = {bundle.CONFIG, bundle.METADATA, bundle.WEIGHTS, bundle.INDEX, *checkpoint.members}
     is_model = holds_model(target)
-    for name in _member_names(target):
-        replaced = name in own or name.startswith("assets/")
-        if not is_model or not (replaced or shards.is_shard_name(bundle.INDEX, name)):
+    for name in itertools.filterfalse(_is_desktop_file, _member_names(target)):
+        if is_model and (
+            bundle.is_model_file(name) or (name in checkpoint.members and not is_source)
+        ):
+            atomic.require_replaceable(target / name)
+        elif not is_source:
             raise KerasFileError(
                 f"{target} holds unrelated files, such as {name!r}, and saving would replace the "
                 "whole folder. Choose a new or empty folder."
             )
-    # Keras reads a folder's JSON as text, which fails on a BOM.
-    members = bundle.files(checkpoint, shard_bytes, strip_bom=True)
-    atomic.write_folder(target, members, keep=_NOT_THE_MODEL)
+
+
+def write(checkpoint: Checkpoint, target: Path, shard_bytes: int | None, files: Files) -> None:
+    """Over the folder that was opened, only the model's own files are replaced."""
+    target = target.resolve()
+    is_source = target == files.folder and target.is_dir()
+    _require_replaceable(checkpoint, target, is_source)
+    if is_source:
+        checkpoint = replace(checkpoint, members={})
+    written: set[str] = set()
+
+    def new_files() -> Iterator[tuple[str, Blob]]:
+        # Keras reads a folder's JSON as text, which fails on a BOM.
+        for name, blob in bundle.files(checkpoint, shard_bytes, strip_bom=True):
+            if not _is_desktop_file(name):
+                written.add(name)
+                yield name, blob
+
+    def kept() -> list[str]:
+        found = [name for name in _TOOL_FOLDERS if (target / name).is_dir()]
+        if not is_source:
+            return [*found, *filter(_is_desktop_file, _member_names(target))]
+        files.check_unchanged()
+        others = [name for name in _member_names(target) if not files.is_watched(target / name)]
+        if clashes := written.intersection(others):
+            raise KerasFileError(
+                f"{target / min(clashes)} was added since the folder was opened, and saving would "
+                "replace it. Move it, or save to another folder."
+            )
+        return found + others
+
+    new_mode = atomic.mode_of(target / bundle.WEIGHTS) or atomic.mode_of(target / bundle.INDEX)
+    folder_swap.write_folder(target, new_files(), kept, new_mode)
+    for name in written if is_source else ():
+        files.watch(target / name)

@@ -14,7 +14,7 @@ from h5py import h5a, h5d, h5g, h5l, h5o, h5t
 from .. import limits, names
 from ..checkpoint import Attributes, Weight
 from ..errors import KerasFileError
-from ..tensor import RowTensor, Shape, Tensor, as_dtype
+from ..tensor import Shape, Tensor, as_dtype, remembered
 from .source import StoredTensor, Window
 
 # What h5py turns the library's complaints about a damaged file into.
@@ -56,17 +56,34 @@ class _DecodedTensor(StoredTensor):
 
     def __init__(self, dataset: h5py.Dataset, dtype: np.dtype, window: Window) -> None:
         super().__init__(dataset.shape, dtype, window)
-        self._dataset = dataset
+        self._dataset, self._key = dataset, object()
 
     def _read(self, start: int, stop: int) -> np.ndarray:
-        self._window.file.read_into(0, bytearray())  # The library may answer from its cache.
+        self._window.file.read_into(0, bytearray())  # Raises if the file has changed.
+        if start == stop:
+            return np.empty(0, self.dtype)
+        # A chunk is decoded whole, so whole bands of chunks are read, and kept for the next block.
+        height = (self._dataset.chunks or (1,))[0]
+        band = height * math.prod(self.shape[1:])
+        first, last = start // band, -(-stop // band)
+        if last - first > 1 and start % band:
+            edge = (first + 1) * band
+            return np.concatenate([self._read(start, edge), self._read(edge, stop)])
+        if last - first > 1 and stop % band and stop < self.size:
+            edge = (last - 1) * band
+            return np.concatenate([self._read(start, edge), self._read(edge, stop)])
         try:
-            return RowTensor(self.shape, self.dtype, self._decode)._read(start, stop)
+            values = remembered(
+                (self._key, first, last),
+                lambda: self._decode(first * height, last * height),
+                is_last_use=stop == min(last * band, self.size),
+            )
+            return values[start - first * band : stop - first * band]
         except KerasFileError:
             raise
         except _HDF5_ERRORS as error:
             raise KerasFileError(
-                f"{self._window.file.path}: {self._dataset.name} cannot be decoded ({error}). "
+                f"{self._window.file.name}: {self._dataset.name} cannot be decoded ({error}). "
                 "The file is damaged, or needs an HDF5 compression plugin."
             ) from None
 

@@ -16,12 +16,12 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5p, h5s, h5t
 
-from .. import names
+from .. import limits, names
 from ..checkpoint import Attributes, Weight
 from ..errors import KerasFileError
 from ..tensor import Tensor, is_float, leaves
 from .hdf5_read import Listing, Typed
-from .source import COPY_BYTES, StoredTensor, verified, windows_of
+from .source import COPY_BYTES, StoredTensor, raw_bytes, verified, windows_of
 
 _PAGE = 4096
 _TEXT = h5py.string_dtype()
@@ -92,6 +92,9 @@ class Hdf5Image:
     """The bytes of the HDF5 file that holds a listing, as a `Blob`."""
 
     def __init__(self, listing: Listing, *, mark_dtypes: bool = True) -> None:
+        # What is written must open again.
+        deepest = max((path.count("/") for path in (*listing.groups, *listing.datasets)), default=0)
+        limits.check(deepest, limits.GROUP_DEPTH, "The nesting of the objects")
         self._skeleton = _SparseFile()
         self._holes: list[tuple[int, Tensor]] = []
         self._tensors = [weight.tensor for weight in listing.datasets.values()]
@@ -164,6 +167,6 @@ class Hdf5Image:
             for offset, tensor in self._holes:
                 yield from self._skeleton.between(position, offset)
                 for block in tensor._blocks(COPY_BYTES):
-                    yield np.ascontiguousarray(block).view(np.uint8).data
+                    yield raw_bytes(block)
                 position = offset + tensor.nbytes
             yield from self._skeleton.between(position, self.size)

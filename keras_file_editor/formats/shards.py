@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +23,14 @@ from .source import Window
 DEFAULT_SHARD_BYTES = 5 << 30  # Keras's default.
 
 
+def _is_file_name(name: str) -> bool:
+    """Whether it names a file right beside the index, on this system."""
+    try:
+        return name not in ("", "..") and Path(name).name == name and b"\0" not in os.fsencode(name)
+    except UnicodeError:
+        return False
+
+
 def _weight_map(index: Any) -> dict[str, list[str]]:
     listed = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(listed, dict):
@@ -32,7 +41,7 @@ def _weight_map(index: Any) -> dict[str, list[str]]:
         if not isinstance(files, list) or not all(isinstance(name, str) for name in files):
             raise KerasFileError(f"The index gives {files!r} for {group!r}. Expected file names.")
         for name in files:
-            if name in ("", ".", "..") or re.search(r"[/\\:\x00\ud800-\udfff]", name):
+            if not _is_file_name(name):
                 raise KerasFileError(
                     f"The index names the shard {name!r}, which points outside its folder."
                 )
@@ -120,22 +129,53 @@ def files(
     yield index_name, MemoryBlob(json.dumps(index, indent=4).encode())
 
 
-def write(root: Node, target: Path, shard_bytes: int, extra: dict[str, Any]) -> None:
-    folder, old = target.parent, []
+def _replace_set(
+    root: Node, index: Path, name: str, shard_bytes: int, extra: dict[str, Any]
+) -> list[str]:
+    """Write shards that are named after `name`, then the index. Returns the old shards' names."""
+    folder, old = index.parent, []
     with contextlib.suppress(OSError, KerasFileError):
-        old = shard_names(limits.parse_json(target.read_bytes(), target.name))
-    taken = [path.name for path in folder.iterdir() if is_shard_name(target.name, path.name)]
-    first = max((int(name.split("_")[-1].split(".")[0]) + 1 for name in taken), default=0)
+        old = shard_names(limits.parse_json(index.read_bytes(), name))
+    # Shards under another base name belong to the index that this one was copied from.
+    own = [shard for shard in old if is_shard_name(name, shard)]
+    for shard in own:
+        atomic.require_replaceable(folder / shard)
+    modes = filter(None, (atomic.mode_of(folder / each) for each in (index.name, *old)))
+    mode = min(modes, key=lambda mode: mode & 0o077, default=None)  # The most private one.
+    taken = [path.name for path in folder.iterdir() if is_shard_name(name, path.name)]
+    first = max((int(shard.split("_")[-1].split(".")[0]) + 1 for shard in taken), default=0)
     # Keras opens shard 0 before it looks at the index, so an empty one stands in for it.
-    opener = folder / _shard_name(target.name, 0)
+    opener = folder / _shard_name(name, 0)
     empty: list[tuple[str, Blob]] = [(opener.name, Hdf5Image(Listing()))]
     needed = empty if first and not opener.exists() else []
-    new = files(root, target.name, shard_bytes, extra, first)
-    atomic.write_files(folder, itertools.chain(needed, new))
+    new = files(root, name, shard_bytes, extra, first)
+    renamed = ((index.name if each == name else each, blob) for each, blob in new)
+    atomic.write_files(folder, itertools.chain(needed, renamed), mode)
     with contextlib.suppress(OSError):  # The new set is whole; this only frees space.
-        # Shards under another base name belong to the index that this one was copied from.
-        for name in old:
-            if name != opener.name and is_shard_name(target.name, name):
-                (folder / name).unlink(missing_ok=True)
+        for shard in own:
+            if shard != opener.name:
+                (folder / shard).unlink(missing_ok=True)
         if first and opener.name in old:
-            atomic.write_files(folder, empty)
+            atomic.write_files(folder, empty, mode)
+    return old
+
+
+def _relink(link: Path, index: Path, old: list[str]) -> None:
+    """Keras looks for shards beside the name that it is given, so links to them follow too."""
+    linked = [link.parent / name for name in old if (link.parent / name).is_symlink()]
+    for name in shard_names(json.loads(index.read_bytes())) if linked else ():
+        if not os.path.lexists(link.parent / name):
+            (link.parent / name).symlink_to(index.parent / name)
+    for path in linked:
+        if not path.exists():
+            path.unlink()
+
+
+def write(root: Node, target: Path, shard_bytes: int, extra: dict[str, Any]) -> None:
+    atomic.require_replaceable(target)
+    index = Path(os.path.realpath(target))
+    name = index.name if index.name.endswith(".weights.json") else target.name
+    with atomic.only_writer(index):
+        old = _replace_set(root, index, name, shard_bytes, extra)
+        if target.is_symlink():
+            _relink(target, index, old)

@@ -1,85 +1,21 @@
-"""Open files that lazy tensors read from, and the checks that their bytes are still right."""
+"""Stretches of a file that lazy tensors read from, and the checks that their bytes are right."""
 
 from __future__ import annotations
 
 import contextlib
 import io
-import mmap
 import os
-import threading
-import weakref
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from ..errors import KerasFileError
-from ..tensor import Shape, Tensor, leaves
+from ..tensor import ArrayTensor, Shape, Tensor, leaves
+from .files import ByteSource, Files
 
 COPY_BYTES = 1 << 20
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
-
-
-class OpenFile:
-    """A file held open, so that it stays readable after a save has replaced it."""
-
-    def __init__(self, path: Path, handle: BinaryIO | None = None) -> None:
-        self.path = path
-        self._handle: Any = handle or io.FileIO(path)
-        self._lock = threading.Lock()
-        self._stamp = _stamp(os.fstat(self._handle.fileno()))
-        self._location = None if handle else path.absolute()
-        self._stamp_at_location = self._stamp
-        self.size = self._stamp[2]
-        self.users: weakref.WeakSet[Files] = weakref.WeakSet()
-        self.close = weakref.finalize(self, self._handle.close)
-
-    def read_into(self, offset: int, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        if self._handle.closed:
-            raise KerasFileError(f"{self.path}: its editor is closed. Open the file again.")
-        done = 0
-        while done < len(view) and (count := self._read_some(offset + done, view[done:])):
-            done += count
-        if _stamp(os.fstat(self._handle.fileno())) != self._stamp:
-            raise self._changed()
-        return done
-
-    def _read_some(self, offset: int, view: memoryview) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self._handle.fileno(), [view[: 1 << 30]], offset)
-        with self._lock:
-            self._handle.seek(offset)
-            return self._handle.readinto(view)
-
-    def mapped(self) -> mmap.mmap:
-        return mmap.mmap(self._handle.fileno(), 0, access=mmap.ACCESS_READ)
-
-    def _changed(self) -> KerasFileError:
-        return KerasFileError(
-            f"{self.path} has changed on disk since it was opened. Open it again and redo the "
-            "edits; `history.save(...)` and `apply` can carry them over."
-        )
-
-    def _now_at_location(self) -> tuple[int, ...] | None:
-        try:
-            return _stamp(os.stat(self._location)) if self._location else None
-        except OSError:
-            return None
-
-    def check_unchanged(self) -> None:
-        self.read_into(0, bytearray())
-        if self._now_at_location() not in (None, self._stamp_at_location):
-            raise self._changed()
-
-    def accept_replacement(self) -> None:
-        """Note that whatever is at the path now is our own save."""
-        self._stamp_at_location = self._now_at_location() or self._stamp
 
 
 class Window:
@@ -87,7 +23,7 @@ class Window:
 
     def __init__(
         self,
-        file: OpenFile,
+        file: ByteSource,
         start: int = 0,
         size: int | None = None,
         *,
@@ -104,7 +40,7 @@ class Window:
         if offset + len(view) > self.size or self.file.read_into(self.start + offset, view) < len(
             view
         ):
-            raise KerasFileError(f"{self.file.path} is truncated. Copy or download it again.")
+            raise KerasFileError(f"{self.file.name} is truncated. Copy or download it again.")
         for check in tuple(self._checks):
             check.take(offset, view)
 
@@ -142,7 +78,7 @@ class _Checksum:
         self.take(window.size, b"")
         if window._expected_crc not in (None, self._value):
             raise KerasFileError(
-                f"{window.file.path}: {window.member} fails its CRC check, so some of its bytes "
+                f"{window.file.name}: {window.member} fails its CRC check, so some of its bytes "
                 "are damaged. Copy or download the file again."
             )
         window._expected_crc = None  # Once is enough: every read notices a changed file.
@@ -213,23 +149,21 @@ def windows_of(tensors: Iterable[Tensor]) -> set[Window]:
     return {leaf._window for leaf in found if isinstance(leaf, StoredTensor)}
 
 
-class Files:
-    """The files that one editor has open."""
+def spooled(tensors: Mapping[str, Tensor], files: Files) -> dict[str, Tensor]:
+    """Copies that no longer depend on any file or model. The large ones wait on disk."""
+    large = {k: t for k, t in tensors.items() if t.nbytes > COPY_BYTES and not t.dtype.hasobject}
+    blocks = (block for tensor in large.values() for block in tensor._blocks(COPY_BYTES))
+    with verified(windows_of(tensors.values())):
+        copies: dict[str, Tensor] = {
+            k: ArrayTensor(t) for k, t in tensors.items() if k not in large
+        }
+        if large:
+            window, offset = Window(files.spool("A copied object", map(raw_bytes, blocks))), 0
+            for key, tensor in large.items():
+                copies[key] = StoredTensor(tensor.shape, tensor.dtype, window, offset)
+                offset += tensor.nbytes
+    return copies
 
-    def __init__(self) -> None:
-        self.opened: list[OpenFile] = []
 
-    def open(self, path: Path, handle: BinaryIO | None = None) -> Window:
-        self.share(OpenFile(path, handle))
-        return Window(self.opened[-1])
-
-    def share(self, file: OpenFile) -> None:
-        if file not in self.opened:
-            self.opened.append(file)
-            file.users.add(self)
-
-    def close(self) -> None:
-        for file in self.opened:
-            file.users.discard(self)
-            if not file.users:
-                file.close()
+def raw_bytes(block: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(block).view(np.uint8).data

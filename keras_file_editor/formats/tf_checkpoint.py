@@ -97,6 +97,7 @@ def _graph(data: bytes) -> list[GraphObject]:
 
 def read(prefix: str) -> Checkpoint:
     tf = import_tensorflow("Reading a TensorFlow checkpoint")
+    exported.require_utf8_path(prefix, "TensorFlow")
 
     def guarded(function: Any, *arguments: Any) -> Any:
         try:

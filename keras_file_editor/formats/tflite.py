@@ -72,7 +72,7 @@ class _Model:
     def __init__(self, window: Window, schema: Any) -> None:
         self.window = window
         # The flatbuffer's arrays are views of the map, so no tensor data is read here.
-        self.mapped = np.frombuffer(window.file.mapped(), np.uint8)
+        self.mapped = np.frombuffer(window.file.whole(), np.uint8)
         self.model = schema.ModelT.InitFromPackedBuf(self.mapped.data, 0)
         self.subgraphs = _listed(self.model.subgraphs)
         self.types, built_in = _names(schema.TensorType), _names(schema.BuiltinOperator)
@@ -228,7 +228,7 @@ class _Model:
 
     @exported.parsing("TFLite")
     def graph(self) -> OperatorGraph:
-        self.window.file.check_unchanged()
+        self.window.file.read_into(0, bytearray())  # Raises if the mapped file has changed.
         operators = [
             Operator(
                 f"{self.codes[op.opcodeIndex]}_{self.number(subgraph, index)}",

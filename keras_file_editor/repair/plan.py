@@ -11,7 +11,7 @@ import msgspec
 
 from .. import edits
 from ..checkpoint import Checkpoint
-from ..formats import atomic
+from ..formats import outputs
 from ..views import plan as plan_view
 from .fingerprint import Fingerprint
 
@@ -97,7 +97,7 @@ class Plan:
         from . import plan_file
 
         data = plan_file.encode(self)
-        with atomic.replacing(Path(path)) as file:
+        with outputs.replacing(Path(path)) as file:
             file.write(data)
 
     @classmethod

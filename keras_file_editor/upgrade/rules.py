@@ -8,6 +8,8 @@ from typing import Any
 from .. import config_tree
 from ..checkpoint import Checkpoint
 from ..config_tree import Entry
+from ..errors import KerasFileError
+from ..reference import import_keras
 from . import compiling, graphs, keras1, layers, meanings, tf_ops
 from .context import Change, Context, Rule
 from .writer import version_of, writer_of
@@ -74,6 +76,7 @@ def _objects(config: Entry) -> list[Entry]:
 def upgrade(checkpoint: Checkpoint, custom: frozenset[str]) -> Upgraded:
     """The checkpoint's config for the installed Keras, with what had to change."""
     assert checkpoint.config
+    import_keras()  # The rules ask Keras what it accepts.
     config = _copied(checkpoint.config.value)
     context = Context(
         version_of(checkpoint) or (3, 0), checkpoint.is_flat, custom, writer_of(checkpoint)
@@ -99,8 +102,13 @@ def upgrade(checkpoint: Checkpoint, custom: frozenset[str]) -> Upgraded:
             try:
                 notes = list(rule(entry, config_tree.options_of(entry), context))
                 changes.update(dict.fromkeys(Change(rule.__name__, name, *note) for note in notes))
+            except KerasFileError:
+                raise
             except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
-                message = f"Its config is not as any Keras writes it ({error!r}), so it is damaged."
-                changes[Change(rule.__name__, name, message, "refused")] = None
+                raise KerasFileError(
+                    f"{checkpoint.label}: the rule {rule.__name__} failed on the layer {name!r} "
+                    f"({error!r}). If Keras wrote this config, please report that as a bug in "
+                    "keras-file-editor."
+                ) from error
         objects = _objects(config) if len(changes) > before or rule is RULES[0] else objects
     return Upgraded(config, list(changes), context, old_paths, old_names, originals)

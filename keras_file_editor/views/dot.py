@@ -11,7 +11,7 @@ from .. import names, operators, optimizer_state
 from ..analysis import slots
 from ..checkpoint import Checkpoint, Weight, class_of, training_state
 from ..errors import KerasFileError, warn
-from ..formats import atomic
+from ..formats import outputs
 from ..formats.tf_checkpoint import GraphObject
 from ..tensor import dtype_name
 
@@ -190,5 +190,5 @@ def write(dot: str, target: Path) -> None:
             warn(
                 f"SVG needs Graphviz, whose `dot` is not on PATH. The graph is in {target} instead."
             )
-    with atomic.replacing(target) as file:
+    with outputs.replacing(target) as file:
         file.write(data)

@@ -21,7 +21,7 @@ from ..analysis.diff import Difference
 from ..analysis.statistics import Statistics, histogram, statistics
 from ..checkpoint import Checkpoint, Weight, without_state
 from ..errors import KerasFileError
-from ..formats import atomic
+from ..formats import outputs
 from ..tensor import dtype_name
 from . import heatmap, progress, text
 
@@ -122,7 +122,7 @@ def image_format(path: Path) -> str:
 
 
 def save(figure: Figure, path: Path) -> None:
-    with atomic.replacing(path) as file, warnings.catch_warnings():
+    with outputs.replacing(path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(file, format=image_format(path))
 
@@ -130,7 +130,7 @@ def save(figure: Figure, path: Path) -> None:
 def save_sheet(weights: Mapping[str, Weight], path: Path) -> None:
     if image_format(path) != "pdf" or not weights:
         return save(sheet(weights), path)
-    with atomic.replacing(path) as file, PdfPages(file) as document:
+    with outputs.replacing(path) as file, PdfPages(file) as document:
         for page in pages(weights):
             document.savefig(page)
 

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from .. import reference
+from .. import names, reference
 from ..analysis.compare import compare
 from ..analysis.loading import Loading
 from ..checkpoint import Checkpoint, Layer, MemoryBlob, Node, blob_bytes
 from ..errors import KerasFileError
-from ..formats.source import Files, windows_of
+from ..formats.files import Files
+from ..formats.source import spooled
 from ..reference import Reference
-from ..tensor import ArrayTensor, ComputedTensor, Tensor, leaves
+from ..tensor import ArrayTensor
 
 
 def of_config(checkpoint: Checkpoint, custom_objects: Mapping[str, Any]) -> Reference:
@@ -62,22 +63,17 @@ def of_model(model: Any, custom_objects: Mapping[str, Any]) -> Reference:
 
 
 def detached(node: Node, files: Files) -> Node:
-    """An object from elsewhere that outlives its editor, and that its model cannot change."""
-
-    def keep(tensor: Tensor) -> Tensor:
-        if any(isinstance(leaf, ComputedTensor) for leaf in leaves(tensor)):
-            return ArrayTensor(tensor)
-        for window in windows_of([tensor]):
-            files.share(window.file)
-        return tensor
+    """A copy of an object from elsewhere, which no later change to its file or model reaches."""
+    copies = spooled({path: weight.tensor for path, weight in node.all_weights().items()}, files)
 
     def detach(path: str, inner: Node) -> Node:
         weights = {
-            key: replace(w, tensor=keep(w.tensor), stored_name=None)
-            for key, w in inner.weights.items()
+            key: replace(weight, tensor=copies[names.join(path, key)], stored_name=None)
+            for key, weight in inner.weights.items()
         }
+        extras = {k: replace(w, tensor=ArrayTensor(w.tensor)) for k, w in inner.extras.items()}
         assets = {name: MemoryBlob(blob_bytes(blob)) for name, blob in inner.assets.items()}
         layer = inner.layer and Layer(inner.layer.class_name, inner.layer.options)
-        return replace(inner, weights=weights, assets=assets, layer=layer)
+        return replace(inner, weights=weights, extras=extras, assets=assets, layer=layer)
 
     return node.mapped(detach)

@@ -11,7 +11,7 @@ from .. import formats, names, optimizer_state
 from ..checkpoint import Checkpoint, Node, layout, training_state
 from ..config_edits import with_config
 from ..errors import KerasFileError, warn
-from ..formats.source import Files
+from ..formats.files import Files
 
 if TYPE_CHECKING:
     from ..reference import Reference
@@ -86,8 +86,7 @@ def save(
 ) -> None:
     """Write the checkpoint. `find_model` imports Keras, so it is called only where needed."""
     kind = formats.target_format(checkpoint, target, zipped, max_shard_size)
-    for file in files.opened:
-        file.check_unchanged()
+    files.check_unchanged()
     moved = layout(checkpoint.root) != layout(checkpoint.baseline)
     replaceable = ("outdated", "repair") if model_is_given else ("outdated",)
     changed = moved or checkpoint.config_source in replaceable
@@ -101,10 +100,12 @@ def save(
     if is_whole:
         checkpoint, note = _configured(checkpoint, target, model, changed=changed)
     optimizer_state.warn_of_dropped(checkpoint, dropped)
+    files.hold_beside(target)
     try:
-        formats.write(checkpoint, target, kind, max_shard_size)
-    finally:
-        for file in files.opened:
-            file.accept_replacement()
+        formats.write(checkpoint, target, kind, max_shard_size, files)
+    except KeyboardInterrupt:  # The new file may be in place already.
+        files.accept_changes()
+        raise
+    files.accept_changes()
     if note:
         print(names.printable(note), file=sys.stderr)

@@ -1,0 +1,62 @@
+"""Writing what is not a checkpoint, such as a report or a plan, without ever replacing one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import zipfile
+from pathlib import Path
+from typing import BinaryIO
+
+from .. import limits
+from ..errors import KerasFileError
+from . import atomic, bundle, detect, folder, tf_checkpoint
+from .files import LocalFile
+from .source import Window
+
+_MODEL_SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json", ".tflite", ".pb", ".mlmodel", ".pkl")
+_MODEL_KEYS = {"weight_map", "class_name", "modelTopology"}
+
+
+def _has_model_content(path: Path) -> bool:
+    try:
+        kind = detect.kind_of(Window(LocalFile(path)))
+        if kind == "zip":
+            with zipfile.ZipFile(path) as archive:
+                return any(n.endswith((bundle.WEIGHTS, bundle.INDEX)) for n in archive.namelist())
+        if kind == "json":
+            return bool(_MODEL_KEYS & limits.parse_json(path.read_bytes(), path.name).keys())
+    except (KerasFileError, zipfile.BadZipFile):
+        return False
+    return kind is not None
+
+
+def _is_part_of_a_checkpoint(path: Path) -> bool:
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    for parent in path.parents:
+        name = path.relative_to(parent).as_posix()
+        if parent.suffix == ".mlpackage" or (
+            bundle.is_model_file(name) and folder.holds_model(parent)
+        ):
+            return True
+    # A file that is only named like one may be a damaged checkpoint, which is no less precious.
+    return (
+        path.name.lower().endswith(_MODEL_SUFFIXES)
+        or bool(tf_checkpoint.find_prefix(path))
+        or _has_model_content(path)
+    )
+
+
+def require_no_checkpoint(target: Path) -> None:
+    if any(map(_is_part_of_a_checkpoint, (target.absolute(), Path(os.path.realpath(target))))):
+        raise KerasFileError(
+            f"{target} is a saved model, or part of one, and this output would replace it. "
+            "Choose another name."
+        )
+
+
+def replacing(target: Path) -> contextlib.AbstractContextManager[BinaryIO]:
+    """As `atomic.replacing`, unless there is a checkpoint at `target`."""
+    require_no_checkpoint(target)
+    return atomic.replacing(target)

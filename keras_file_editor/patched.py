@@ -1,0 +1,41 @@
+"""Changing one entry of a large mapping without copying it, as every edit in a history does."""
+
+from __future__ import annotations
+
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from typing import TypeVar
+
+Value = TypeVar("Value")
+_SMALL = 64
+
+
+class _Patched(Mapping[str, Value]):
+    """A shared dict, with other values for a few of its keys."""
+
+    def __init__(self, base: Mapping[str, Value], patch: dict[str, Value]) -> None:
+        self.base, self.patch = base, patch
+
+    def __getitem__(self, key: str) -> Value:
+        return self.patch[key] if key in self.patch else self.base[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.base)
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+    def items(self) -> ItemsView[str, Value]:
+        return {**self.base, **self.patch}.items()
+
+    def values(self) -> ValuesView[Value]:
+        return {**self.base, **self.patch}.values()
+
+
+def with_entry(mapping: Mapping[str, Value], key: str, value: Value) -> Mapping[str, Value]:
+    """The mapping with `value` under `key`. The given one is left as it is."""
+    base, patch = (mapping.base, mapping.patch) if isinstance(mapping, _Patched) else (mapping, {})
+    patch = {**patch, key: value}
+    # At this size, copying the patch costs as much as now and then folding it in.
+    if key not in base or len(base) < _SMALL or len(patch) ** 2 > len(base):
+        return {**base, **patch}
+    return _Patched(base, patch)
