@@ -5,9 +5,10 @@ The names listed here are the public API. Every submodule is private.
 
 from .analysis.diff import Difference
 from .analysis.findings import Comparison, Finding
+from .base.errors import KerasFileError, KerasFileWarning, RepairError
 from .editor import KerasFileEditor
-from .errors import KerasFileError, KerasFileWarning, RepairError
-from .repair.plan import Plan, Step
+from .edits.plan import Plan
+from .edits.steps import Step
 from .views.diff import Diff
 
 __all__ = [

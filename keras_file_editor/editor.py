@@ -2,48 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
-from . import addressing, edits, formats
 from .analysis.findings import Comparison
-from .checkpoint import Checkpoint
-from .errors import KerasFileError, missing_extra, warn
+from .base.errors import KerasFileError, missing_extra, warn
+from .edits import weight_edits
+from .edits.history import History
+from .edits.plan import Plan
+from .edits.session import as_json, nested_edits
 from .formats import outputs
-from .formats.files import Files
 from .formats.hdf5_read import plain
-from .lazy import LazyModule
-from .repair.plan import History, Plan
-from .session import Session, as_json, nested_edits
-from .tensor import Tensor, as_dtype, as_tensor
+from .model import addressing, operators
+from .model.checkpoint import Checkpoint
+from .operations.workspace import FilePath, Workspace, as_path, checkpoint_of
+from .runtime.keras_internals import as_tensor
+from .storage.files import Files
+from .tensors.tensor import Tensor, as_dtype
 from .views import comparison as comparison_view
 from .views import summary as summary_view
 from .views.diff import Diff
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from . import config_edits, operators, reference
-    from .formats import arrays
-    from .reference import Reference, built_ins
-    from .views import dot, listing, page
-    from .workflows import judging, references, repairing, saving, showing, snapping
-else:
-    config_edits, operators, reference = map(LazyModule, ("config_edits", "operators", "reference"))
-    arrays, built_ins = map(LazyModule, ("formats.arrays", "reference.built_ins"))
-    dot, listing, page = (LazyModule(f"views.{name}") for name in ("dot", "listing", "page"))
-    judging, references, repairing, saving, showing, snapping = (
-        LazyModule(f"workflows.{name}")
-        for name in ("judging", "references", "repairing", "saving", "showing", "snapping")
-    )
-
-FilePath = str | os.PathLike[str]
 
 
 class KerasFileEditor:
@@ -74,13 +59,8 @@ class KerasFileEditor:
         custom_objects: Mapping[str, Any] | None = None,
     ) -> None:
         self.filepath = filepath
-        self._files = Files()
-        self._session = Session(formats.read(_path(filepath), self._files))
-        self._model = reference_model
-        self._custom_objects = dict(custom_objects or {})
-        self._repaired_for: Any = None
-        self._judged: tuple[Checkpoint, Comparison | Diff] | None = None
-        self._compared: list[Any] = []
+        self._workspace = Workspace(filepath, _unwrapped(reference_model), custom_objects)
+        self._session = self._workspace.session
         self._weights: tuple[Checkpoint, Mapping[str, Tensor]] | None = None
 
     def __enter__(self) -> Self:
@@ -90,12 +70,12 @@ class KerasFileEditor:
         self.close()
 
     def __repr__(self) -> str:
-        model = "" if self._model is None else ", model"
+        model = "" if self._workspace.model is None else ", model"
         return f"KerasFileEditor({os.fspath(self.filepath)!r}{model})"
 
     def close(self) -> None:
         """Release the file. Its tensors can no longer be read, and unsaved edits are lost."""
-        self._files.close()
+        self._workspace.close()
 
     # Read
 
@@ -106,7 +86,9 @@ class KerasFileEditor:
 
     @config.setter
     def config(self, value: dict[str, Any] | None) -> None:
-        self._session.record(edits.SetConfig(None if value is None else as_json(value, "config")))
+        self._session.record(
+            weight_edits.SetConfig(None if value is None else as_json(value, "config"))
+        )
 
     @property
     def metadata(self) -> dict[str, Any] | None:
@@ -161,7 +143,9 @@ class KerasFileEditor:
         for line in summary_view.lines(found):
             (print_fn or print)(line)
         if heatmaps:
-            showing.heatmaps(self._view, found, None if heatmaps is True else _path(heatmaps))
+            from .views import figures
+
+            figures.heatmaps(self._view, found, None if heatmaps is True else as_path(heatmaps))
 
     def plot(self, path: str | None = None) -> Figure:
         """Draw a weight or a layer's weights, each as a heatmap and a histogram, or an overview.
@@ -175,7 +159,9 @@ class KerasFileEditor:
         Example:
             >>> editor.plot("layers/dense/0").savefig("kernel.png")
         """
-        return showing.plot(self._view, path)
+        from .views import figures
+
+        return figures.plot(self._view, path)
 
     def to_html(self, filepath: FilePath) -> None:
         """Write a report that needs no network. The latest `compare` or `diff` is marked in it.
@@ -183,12 +169,16 @@ class KerasFileEditor:
         Args:
             filepath: The HTML file to write.
         """
-        document = page.document(self._view, self._marks())
-        with outputs.replacing(_path(filepath)) as file:
+        from .views import page
+
+        document = page.document(self._view, self._workspace.latest_result)
+        with outputs.replacing(as_path(filepath)) as file:
             file.write(document.encode())
 
     def _repr_html_(self) -> str:
-        return page.framed(self._view, self._marks())
+        from .views import page
+
+        return page.framed(self._view, self._workspace.latest_result)
 
     def widget(self) -> Any:
         """Make a notebook editor whose edits are this editor's. It needs the `notebook` extra.
@@ -197,10 +187,10 @@ class KerasFileEditor:
             An anywidget; leave it at the end of a cell.
         """
         try:
-            from .views.widget import EditorWidget
+            from .widget.editor_widget import EditorWidget
         except ImportError:
             raise missing_extra("`widget()`", "notebook") from None
-        return EditorWidget(self)
+        return EditorWidget(self, self._workspace)
 
     def ls(self, node: str | None = None, *, full: bool = False) -> None:
         """Print a graph's operators or layers, or one with its attributes, ends and consumers.
@@ -209,6 +199,8 @@ class KerasFileEditor:
             node: An operator's name, or its number in the list.
             full: Without `node`, print the whole model, with no array cut short.
         """
+        from .views import listing
+
         found = listing.listing(operators.graph_of(self._view), node, full, self._view.label)
         for line in listing.lines(found, is_table=node is None and not full):
             print(line)
@@ -222,9 +214,11 @@ class KerasFileEditor:
         Returns:
             The graph in the DOT language.
         """
+        from .views import dot
+
         source = dot.source(self._view)
         if filepath is not None:
-            dot.write(source, _path(filepath))
+            dot.write(source, as_path(filepath))
         return source
 
     def snap(
@@ -241,8 +235,10 @@ class KerasFileEditor:
         Returns:
             The file of each tensor, by the tensor's name.
         """
-        return snapping.snap(
-            self._view, _text(node), feed, _path(outdir), format, self._custom_objects
+        from .operations.snap import snap
+
+        return snap(
+            self._view, _text(node), feed, as_path(outdir), format, self._workspace.custom_objects
         )
 
     def export(self, filepath: FilePath, pattern: str | None = None) -> list[Path]:
@@ -257,8 +253,10 @@ class KerasFileEditor:
         Returns:
             The files that were written.
         """
+        from .formats import arrays
+
         chosen = addressing.select(self._view, pattern).all_weights()
-        return arrays.export({path: w.tensor for path, w in chosen.items()}, _path(filepath))
+        return arrays.export({path: w.tensor for path, w in chosen.items()}, as_path(filepath))
 
     # Judge
 
@@ -276,19 +274,10 @@ class KerasFileEditor:
         Example:
             >>> editor.compare(model).raise_for_errors()
         """
-        given = self._model if reference_model is None else reference_model
-        if given is None:
-            model = None
-            result = judging.against_config(self._view, self._custom_objects, strict=strict)
-            question = f"Comparing {self._view.label} with the model in its own config."
-        else:
-            model = self._reference(given)
-            result = judging.against_model(self._view, model, strict=strict)
-            question = f"Comparing {self._view.label} with the model {model.model.name!r}."
-            self._compared = [*(other for other in self._compared if other is not given), given]
-        result = repairing.with_outlook(result, self._view, model, self._custom_objects, strict)
+        from .operations.compare import compare_view
+
+        result, question = compare_view(self._workspace, _unwrapped(reference_model), strict=strict)
         print("\n".join(comparison_view.lines(result, question)))
-        self._judged = self._view, result
         return result
 
     def diff(self, other: Any, *, rtol: float = 0, atol: float = 0) -> Diff:
@@ -308,10 +297,10 @@ class KerasFileEditor:
             >>> assert editor.diff("yesterday.keras", atol=1e-6).identical
         """
         files = Files()
-        result = Diff(self._view, self._other(other, files), rtol, atol)
+        result = Diff(self._view, checkpoint_of(_unwrapped(other), files), rtol, atol)
         files.release()  # `Diff.plot` opens them again.
         print(result)
-        self._judged = self._view, result
+        self._workspace.remember(result)
         return result
 
     # Edit
@@ -341,7 +330,7 @@ class KerasFileEditor:
             weights: Arrays by key.
         """
         tensors = {str(key): as_tensor(value) for key, value in _dict(weights).items()}
-        self._session.record(edits.AddWeights(self._find(object_name), tensors))
+        self._session.record(weight_edits.AddWeights(self._find(object_name), tensors))
 
     def rename_object(self, object_name: str, new_name: str) -> None:
         """Give an object another key under the same parent.
@@ -350,7 +339,7 @@ class KerasFileEditor:
             object_name: The object.
             new_name: Its new last segment, which must be free.
         """
-        self._session.record(edits.RenameObject(self._find(object_name), _text(new_name)))
+        self._session.record(weight_edits.RenameObject(self._find(object_name), _text(new_name)))
 
     def rename_weight(self, object_name: str, weight_name: str, new_name: str) -> None:
         """Give a weight another key.
@@ -361,7 +350,7 @@ class KerasFileEditor:
             new_name: Its new key, which must be free.
         """
         place = self._find_weight(object_name, weight_name)
-        self._session.record(edits.RenameWeight(*place, str(new_name)))
+        self._session.record(weight_edits.RenameWeight(*place, str(new_name)))
 
     def delete_object(self, object_name: str) -> None:
         """Remove an object with all that it holds.
@@ -369,7 +358,7 @@ class KerasFileEditor:
         Args:
             object_name: The object.
         """
-        self._session.record(edits.DeleteObject(self._find(object_name)))
+        self._session.record(weight_edits.DeleteObject(self._find(object_name)))
 
     def delete_weight(self, object_name: str, weight_name: str) -> None:
         """Remove one weight. The others keep their keys.
@@ -378,7 +367,9 @@ class KerasFileEditor:
             object_name: The object.
             weight_name: The weight's key or name.
         """
-        self._session.record(edits.DeleteWeight(*self._find_weight(object_name, weight_name)))
+        self._session.record(
+            weight_edits.DeleteWeight(*self._find_weight(object_name, weight_name))
+        )
 
     def move_object(self, object_name: str, new_path: str) -> None:
         """Move an object anywhere in the tree.
@@ -387,7 +378,9 @@ class KerasFileEditor:
             object_name: The object.
             new_path: Its new full path, which must be free. Missing parents are made.
         """
-        self._session.record(edits.MoveObject(self._find(object_name), _text(new_path).strip("/")))
+        self._session.record(
+            weight_edits.MoveObject(self._find(object_name), _text(new_path).strip("/"))
+        )
 
     def copy_object(self, object_name: str, new_path: str, *, source: Any = None) -> None:
         """Copy an object, with its assets but without its layer name.
@@ -402,11 +395,10 @@ class KerasFileEditor:
         """
         new_path = _text(new_path).strip("/")
         if source is None or source is self:
-            return self._session.record(edits.CopyObject(self._find(object_name), new_path))
-        other = self._other(source)
-        path, node = addressing.find_copyable(other, object_name)
-        content = edits.Subtree(references.detached(node, self._files))
-        self._session.record(edits.ImportObject(path, new_path, other.label, content))
+            return self._session.record(weight_edits.CopyObject(self._find(object_name), new_path))
+        from .operations.copy_object import copy_from
+
+        copy_from(self._workspace, _unwrapped(source), object_name, new_path)
 
     def replace_weight(self, object_name: str, weight_name: str, value: Any) -> None:
         """Give a weight new values, keeping its shape and dtype.
@@ -417,7 +409,7 @@ class KerasFileEditor:
             value: An array of the same shape.
         """
         place = self._find_weight(object_name, weight_name)
-        self._session.record(edits.ReplaceWeight(*place, as_tensor(value)))
+        self._session.record(weight_edits.ReplaceWeight(*place, as_tensor(value)))
 
     def resize_weight(
         self, object_name: str, weight_name: str, shape: Sequence[int], *, fill: float = 0
@@ -440,7 +432,7 @@ class KerasFileEditor:
                 f"Expected a tuple of sizes and a number. Received: shape={shape!r}, fill={fill!r}"
             ) from None
         place = self._find_weight(object_name, weight_name)
-        self._session.record(edits.ResizeWeight(*place, sizes, fill))
+        self._session.record(weight_edits.ResizeWeight(*place, sizes, fill))
 
     def cast(self, dtype: Any, pattern: str | None = None) -> None:
         """Store floating-point weights in another precision.
@@ -452,11 +444,11 @@ class KerasFileEditor:
             dtype: `"float16"`, `"bfloat16"`, `"float32"` or `"float64"`.
             pattern: A glob over paths and layer names. By default, every model weight.
         """
-        self._session.record(edits.Cast(as_dtype(dtype).name, pattern))
+        self._session.record(weight_edits.Cast(as_dtype(dtype).name, pattern))
 
     def strip_optimizer(self) -> None:
         """Remove all optimizer and metric state. The compile settings stay."""
-        self._session.record(edits.StripOptimizer())
+        self._session.record(weight_edits.StripOptimizer())
 
     def rename_layer(self, layer_name: str, new_name: str) -> None:
         """Change a layer's Keras name, in the config too. Its path stays.
@@ -465,6 +457,8 @@ class KerasFileEditor:
             layer_name: The layer.
             new_name: A name that no other layer of the same model has.
         """
+        from .edits import config_edits
+
         path = addressing.find_layer(self._view, layer_name)
         self._session.record(config_edits.RenameLayer(path, _text(new_name)))
 
@@ -479,10 +473,14 @@ class KerasFileEditor:
             >>> editor.replace_layer("lambda", keras.layers.Rescaling(1 / 255))
             >>> editor.repair()
         """
+        from .edits import config_edits
+        from .runtime import built_ins
+        from .runtime.build import custom_classes_of
+
         self._session.record(
             config_edits.ReplaceLayer(_text(layer_name), built_ins.layer_entry(layer))
         )
-        self._custom_objects |= reference.custom_classes_of(layer)
+        self._workspace.custom_objects |= custom_classes_of(layer)
 
     def rename_class(self, class_name: str, new_class: type | str) -> None:
         """Point a saved class at its new name, in the config and in its layers' keys.
@@ -491,10 +489,13 @@ class KerasFileEditor:
             class_name: The class's name, or its registered name, in the file.
             new_class: The class, or its registered name such as `"my_package>Block"`.
         """
+        from .edits import config_edits
+        from .runtime import built_ins
+
         address = built_ins.class_address(new_class)
         self._session.record(config_edits.RenameClass(_text(class_name), *address))
         if isinstance(new_class, type) and address[2]:
-            self._custom_objects[address[2]] = new_class
+            self._workspace.custom_objects[address[2]] = new_class
 
     # Repair
 
@@ -515,13 +516,9 @@ class KerasFileEditor:
         Raises:
             RepairError: If two answers tie, or there is none.
         """
-        if not isinstance(hints or {}, Mapping):
-            raise KerasFileError(
-                f"Expected `hints` as {{saved path: model path}}. Received: {hints!r}"
-            )
-        given = self._model if reference_model is None else reference_model
-        model = None if given is None else self._reference(given)
-        return repairing.plan(self._view, model, hints or {}, self._custom_objects)
+        from .operations import repair
+
+        return repair.plan_view(self._workspace, _unwrapped(reference_model), hints)
 
     def apply(self, plan: Plan | History | FilePath) -> None:
         """Carry out a plan, whole or not at all. One `undo` takes it back.
@@ -532,9 +529,11 @@ class KerasFileEditor:
         Raises:
             RepairError: If the plan was made for another kind of checkpoint.
         """
+        from .operations import repair
+
         if isinstance(plan, History):
             plan = plan.to_plan()
-        repairing.apply(plan if isinstance(plan, Plan) else Plan.load(_path(plan)), self._session)
+        repair.apply(plan if isinstance(plan, Plan) else Plan.load(as_path(plan)), self._session)
 
     def repair(
         self,
@@ -560,13 +559,9 @@ class KerasFileEditor:
             >>> print(editor.repair(model, allow="initialize"))
             >>> editor.save("fixed.keras")
         """
-        allowed = repairing.allowed_losses(allow)
-        plan = self.plan_repair(reference_model, hints=hints)
-        repairing.require_permission(plan, allowed, self._view.label)
-        self.apply(plan)
-        if reference_model is not None:
-            self._repaired_for = reference_model
-        return plan
+        from .operations import repair
+
+        return repair.repair_view(self._workspace, _unwrapped(reference_model), allow, hints)
 
     # Finish
 
@@ -587,9 +582,9 @@ class KerasFileEditor:
         Args:
             model: A built Keras model.
         """
-        if isinstance(model, str | os.PathLike | KerasFileEditor):
-            raise KerasFileError(f"Expected a Keras model to load into. Received: {model!r}")
-        repairing.load_into(self._view, self._reference(model))
+        from .operations.load_into import load_view
+
+        load_view(self._workspace, _unwrapped(model))
 
     def save(
         self,
@@ -613,14 +608,11 @@ class KerasFileEditor:
         Example:
             >>> editor.save("fixed.keras", reference_model=model)
         """
-        saving.save(
-            self._view,
-            _path(filepath),
-            self._files,
-            lambda: self._fitting_model(reference_model),
-            model_is_given=reference_model is not None,
-            zipped=zipped,
-            max_shard_size=max_shard_size,
+        from .operations.save import save
+
+        model = _unwrapped(reference_model)
+        save(
+            self._workspace, as_path(filepath), model, zipped=zipped, max_shard_size=max_shard_size
         )
 
     def resave_weights(self, filepath: FilePath) -> None:
@@ -638,52 +630,10 @@ class KerasFileEditor:
         path = self._find(object_name)
         return path, addressing.find_weight(self._view, path, weight_name)
 
-    def _other(self, source: Any, files: Files | None = None) -> Checkpoint:
-        """A second checkpoint. Its files are its own, and close when it is no longer used."""
-        if isinstance(source, KerasFileEditor):
-            return source._view
-        if isinstance(source, str | os.PathLike):
-            return formats.read(_path(source), files or Files())
-        model = self._reference(source)
-        return replace(model.checkpoint, config=model.documents[0] if model.documents else None)
 
-    def _marks(self) -> list[page.Mark]:
-        """The latest findings, unless an edit has outdated them."""
-        return page.marks_of(
-            self._judged[1] if self._judged and self._judged[0] is self._view else None
-        )
-
-    def _reference(self, given: Any) -> Reference:
-        if isinstance(given, str | os.PathLike | KerasFileEditor):
-            other = repairing.upgraded(self._other(given), self._custom_objects)
-            return references.of_file(other, self._custom_objects)
-        return references.of_model(given, self._custom_objects)
-
-    def _fitting_model(self, given: Any) -> Reference | None:
-        """The model given to `save`, `repair` or the constructor, else the one compared to fit."""
-        if given is not None:
-            model = self._reference(given)
-            judging.against_model(self._view, model).raise_for_errors()
-            return model
-        for candidates in ([self._repaired_for], [self._model], self._compared):
-            models = []
-            for candidate in (each for each in candidates if each is not None):
-                # A file that was given as the model may be gone by now, which stops no save.
-                is_file = isinstance(candidate, str | os.PathLike | KerasFileEditor)
-                with contextlib.suppress(*((KerasFileError, OSError) if is_file else ())):
-                    models.append(self._reference(candidate))
-            fitting = [model for model in models if judging.against_model(self._view, model).ok]
-            if len(fitting) == 1:
-                return fitting[0]
-        return None
-
-
-def _path(filepath: FilePath) -> Path:
-    if not isinstance(filepath, str | os.PathLike) or not os.fspath(filepath):
-        raise KerasFileError(f"Expected a path. Received: {filepath!r}")
-    if "://" in str(filepath):
-        raise KerasFileError(f"{filepath}: only local files can be used. Download it first.")
-    return Path(filepath).expanduser()
+def _unwrapped(model: Any) -> Any:
+    """The verbs know another editor by its workspace."""
+    return model._workspace if isinstance(model, KerasFileEditor) else model
 
 
 def _text(name: Any) -> str:

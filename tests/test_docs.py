@@ -9,7 +9,7 @@ from models import DATA, stack
 
 import keras_file_editor
 from keras_file_editor import cli
-from keras_file_editor.upgrade.rules import RULES
+from keras_file_editor.migration.rules import RULES
 
 ROOT = Path(__file__).parents[1]
 

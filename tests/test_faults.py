@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 from models import assert_same_weights, opened, stack, write_weights
 
-from keras_file_editor import KerasFileEditor, KerasFileError, limits
-from keras_file_editor.formats import atomic
+from keras_file_editor import KerasFileEditor, KerasFileError
+from keras_file_editor.base import limits
+from keras_file_editor.storage import atomic
 
 TARGETS = {
     "t.keras": {},
@@ -29,7 +30,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and resou
 KILLER = """
 import itertools, json, os, shutil, signal, sys
 from keras_file_editor import KerasFileEditor
-from keras_file_editor.formats import atomic, folder_swap
+from keras_file_editor.storage import atomic, folder_swap
 
 name, options, can_exchange = json.loads(sys.argv[1])
 for step in itertools.count():

@@ -3,7 +3,9 @@ import pytest
 from keras import layers as L
 from models import chain, opened
 
-from keras_file_editor import layer_facts, names, reference
+from keras_file_editor.base import names
+from keras_file_editor.model import layer_facts
+from keras_file_editor.runtime.record import describe
 
 LAYERS = {
     "dense": lambda: L.Dense(2, use_bias=False),
@@ -30,7 +32,7 @@ def test_the_config_gives_each_weight_the_name_that_keras_does(kind):
     model = chain((4, 4), LAYERS.get(kind, LAYERS["dense"])())
     if kind not in LAYERS:
         model.quantize(kind)
-    saved, live = opened(model)._view.root, reference.describe(model).root
+    saved, live = opened(model)._view.root, describe(model).root
     roles = [{path: w.role for path, w in root.all_weights().items()} for root in (saved, live)]
     assert roles[0] == roles[1]
 

@@ -19,9 +19,9 @@ import pytest
 from models import DATA, assert_same_weights, opened, stack, write_weights
 
 from keras_file_editor import KerasFileEditor, KerasFileError
-from keras_file_editor.checkpoint import Node
 from keras_file_editor.cli import run
-from keras_file_editor.tensor import BLOCK_BYTES, ComputedTensor
+from keras_file_editor.model.checkpoint import Node
+from keras_file_editor.tensors.tensor import BLOCK_BYTES, ComputedTensor
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files and processes")
 LATIN_1 = os.fsdecode(b"caf\xe9")

@@ -10,7 +10,8 @@ import pytest
 from models import DATA, assert_same_weights, opened, stack
 
 from keras_file_editor import KerasFileEditor
-from keras_file_editor.repair import plan_file, recipes
+from keras_file_editor.edits import plan_file
+from keras_file_editor.tensors import recipes
 
 PLANS = DATA / "plans_v1"
 RELEASED = json.loads((PLANS / "expected.json").read_text())

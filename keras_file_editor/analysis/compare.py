@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .. import layer_facts, names
-from ..checkpoint import Checkpoint, Node, Weight, chosen_name, class_of, training_state
-from ..tensor import casts_exactly, dtype_name, is_float
+from ..base import names
+from ..model import layer_facts
+from ..model.checkpoint import (
+    Checkpoint,
+    Node,
+    Weight,
+    built_in_kind,
+    chosen_name,
+    training_state,
+)
+from ..tensors.tensor import casts_exactly, dtype_name, is_float
 from .findings import Comparison, Finding
 from .loading import Loading, fits
 
 _WARNINGS = {"dtype", "state_skipped", "unchecked", "packaging_note"}
-
-
-def built_in_kind(path: str, node: Node) -> str | None:
-    kind = (node.layer and node.layer.base) or class_of(path, node)
-    return kind if kind in layer_facts.BUILT_IN_CLASSES else None
 
 
 class _Judge:

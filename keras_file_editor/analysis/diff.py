@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import names
-from ..checkpoint import Checkpoint, blob_bytes
-from ..formats.source import StoredTensor
-from ..tensor import BLOCK_BYTES, Shape, Tensor, dtype_name, is_number
+from ..base import names
+from ..base.blob import blob_bytes
+from ..model.checkpoint import Checkpoint
+from ..storage.windows import StoredTensor
+from ..tensors.tensor import BLOCK_BYTES, Shape, Tensor, dtype_name, is_number
 from . import settings
 from .statistics import Advance
 

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from ..errors import KerasFileError
-from ..tensor import Shape
+from ..base.errors import KerasFileError
+from ..tensors.tensor import Shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,11 +77,6 @@ class Comparison(dict[str, Any]):
         """Raise `KerasFileError`, with the findings, unless the comparison is `ok`."""
         if not self.ok:
             found = [*self.errors, *self.misplaced]
-            lines = [f"{self._source} does not fit the model:", *(f"  {f}" for f in found[:10])]
+            lines = ["it does not fit the model:", *(f"  {f}" for f in found[:10])]
             lines += [f"  ... and {len(found) - 10} more."] if found[10:] else []
-            raise KerasFileError("\n".join([*lines, self.outlook]).rstrip())
-
-    def _as_json(self) -> dict[str, Any]:
-        groups = {"errors": self.errors, "misplaced": self.misplaced, "warnings": self.warnings}
-        listed = {key: [dataclasses.asdict(f) for f in found] for key, found in groups.items()}
-        return {**self, "ok": self.ok, **listed, "outlook": self.outlook}
+            raise KerasFileError("\n".join([*lines, self.outlook]).rstrip(), file=self._source)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from .. import config_tree, names
-from ..checkpoint import Checkpoint, Node, is_optimizer
+from ..base import names
+from ..model import config_tree
+from ..model.checkpoint import Checkpoint, Node, is_optimizer
 
 
 def fits(saved: Node | None, wanted: Node) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .. import config_tree, names
-from ..checkpoint import Checkpoint
+from ..model import config_tree
+from ..model.automatic_names import is_automatic
+from ..model.checkpoint import Checkpoint
 
 _INCIDENTAL = (
     "shared_object_id",
@@ -24,7 +25,7 @@ def _plain(value: Any) -> Any:
         and config_tree.name_of(value)
     ):
         return config_tree.name_of(value)
-    if config_tree.is_entry(value) and names.is_automatic(
+    if config_tree.is_entry(value) and is_automatic(
         config_tree.name_of(value) or "", value["class_name"]
     ):
         value = {**value, "config": {**config_tree.options_of(value), "name": None}}
@@ -84,6 +85,6 @@ def _layer_settings(entry: config_tree.Entry) -> dict[str, Any]:
     }
     if entry["class_name"] == "Bidirectional" and config_tree.is_entry(options.get("layer")):
         settings |= {f"layer {k}": v for k, v in _layer_settings(options["layer"]).items()}
-    if names.is_automatic(config_tree.name_of(entry) or "", entry["class_name"]):
+    if is_automatic(config_tree.name_of(entry) or "", entry["class_name"]):
         settings.pop("name", None)
     return settings

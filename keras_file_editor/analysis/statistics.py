@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..tensor import Tensor, is_float, is_number
+from ..tensors.tensor import Tensor, is_float, is_number
 
 FEW = 16  # Distinct values are listed up to this many.
 Advance = Callable[[int], object]  # Told of the bytes read.

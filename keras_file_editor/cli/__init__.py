@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import click
 
-from ..errors import KerasFileError, RepairError
-from . import editing, graphs, looking, repairing, reports
+from ..base.errors import KerasFileError, RepairError
+from . import edit_commands, graph_commands, output_commands, read_commands, repair_commands
 from .options import complain
 
 _CLOSED_PIPE = 141  # As a shell reports a program that SIGPIPE ended.
@@ -42,19 +42,19 @@ def command() -> None:
 
 
 for _subcommand in (
-    reports.summary,
-    reports.compare,
-    reports.diff,
-    looking.plot,
-    looking.report,
-    looking.export,
-    graphs.ls,
-    graphs.graph,
-    graphs.snap,
-    repairing.repair,
-    repairing.apply,
-    editing.edit,
-    editing.convert,
+    read_commands.summary,
+    read_commands.compare,
+    read_commands.diff,
+    output_commands.plot,
+    output_commands.report,
+    output_commands.export,
+    graph_commands.ls,
+    graph_commands.graph,
+    graph_commands.snap,
+    repair_commands.repair,
+    repair_commands.apply,
+    edit_commands.edit,
+    edit_commands.convert,
 ):
     command.add_command(_subcommand)
 

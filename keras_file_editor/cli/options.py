@@ -13,12 +13,12 @@ from typing import Any
 
 import click
 
-from .. import reference
+from ..base.errors import KerasFileError
+from ..base.names import printable
+from ..base.text import json_safe
 from ..editor import KerasFileEditor
-from ..errors import KerasFileError
 from ..formats import named_format
-from ..names import printable
-from ..views.text import json_safe
+from ..runtime.keras_internals import import_keras
 
 file = click.argument("file")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
@@ -47,7 +47,7 @@ def layout(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _import(name: str) -> Any:
-    reference.import_keras()  # Picks a backend before the user's code imports Keras.
+    import_keras()  # Picks a backend before the user's code imports Keras.
     is_file = name.endswith(".py")
     sys.path.insert(0, str(Path(name).absolute().parent) if is_file else os.getcwd())
     try:
@@ -57,14 +57,14 @@ def _import(name: str) -> Any:
         raise KerasFileError(f"Cannot import {name!r}: {type(error).__name__}: {error}") from None
 
 
-def _model(spec: str | None) -> Any:
+def load_model(spec: str | None) -> Any:
     if spec is None or os.path.exists(spec) or ":" not in spec:
         return spec
     module, _, name = spec.rpartition(":")
     found = getattr(_import(module), name, None)
     if found is None:
         raise KerasFileError(f"--model: {module!r} has no {name!r}. Expected MODULE:FUNCTION.")
-    if isinstance(found, reference.import_keras().Layer):
+    if isinstance(found, import_keras().Layer):
         return found
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -76,20 +76,20 @@ def _model(spec: str | None) -> Any:
     return built
 
 
-def open_editor(
-    path: str, spec: str | None = None, modules: tuple[str, ...] = ()
-) -> KerasFileEditor:
-    editor = KerasFileEditor(path)  # First, so that a wrong path fails before Keras starts.
-    for module in map(_import, modules):
-        own = {
-            k: v for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
-        }
-        editor._custom_objects |= own
-    editor._model = _model(spec)
-    return editor
+def open_editor(path: str, modules: tuple[str, ...] = ()) -> KerasFileEditor:
+    """An editor that knows the classes and functions of the modules."""
+    custom_objects = {
+        name: value
+        for module in map(_import, modules)
+        for name, value in vars(module).items()
+        if getattr(value, "__module__", "") == module.__name__
+    }
+    return KerasFileEditor(path, custom_objects=custom_objects)
 
 
-def save(editor: KerasFileEditor, output: str, folder: bool, max_shard_size: float | None) -> None:
+def save(
+    editor: KerasFileEditor, output: str, model: Any, folder: bool, max_shard_size: float | None
+) -> None:
     is_folder = output.endswith(("/", os.sep)) or (
         os.path.isdir(output) and not named_format(output)
     )
@@ -99,7 +99,7 @@ def save(editor: KerasFileEditor, output: str, folder: bool, max_shard_size: flo
             f"{output}: expected a name that ends in .keras, .weights.h5 or "
             f".weights.json, or --folder for a folder."
         )
-    editor.save(output, reference_model=editor._model, zipped=zipped, max_shard_size=max_shard_size)
+    editor.save(output, reference_model=model, zipped=zipped, max_shard_size=max_shard_size)
 
 
 @contextlib.contextmanager

@@ -7,25 +7,15 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from .. import limits
-from ..checkpoint import Checkpoint
-from ..errors import KerasFileError, warn
-from . import (
-    archive,
-    atomic,
-    bundle,
-    detect,
-    folder,
-    folder_swap,
-    legacy,
-    shards,
-    tf_checkpoint,
-    weights,
-)
-from .files import Files
+from ..base import limits
+from ..base.errors import KerasFileError, warn
+from ..model.checkpoint import Checkpoint
+from ..storage import atomic, folder_swap
+from ..storage.files import Files
+from ..storage.windows import Window
+from . import archive, bundle, detect, folder, legacy, shards, tf_checkpoint, weights
 from .hdf5_read import list_hdf5
 from .hdf5_write import Hdf5Image
-from .source import Window
 
 SUFFIXES = {
     "keras": (".keras",),
@@ -128,7 +118,7 @@ def read(path: Path, files: Files) -> Checkpoint:
     except BaseException as error:
         files.close()
         if isinstance(error, KerasFileError) and not str(error).startswith(str(path)):
-            raise KerasFileError(f"{path}: {error}") from None
+            raise KerasFileError(f"{error}", file=path) from None
         raise
     return replace(checkpoint, path=path).rebased()
 
@@ -140,34 +130,37 @@ def target_format(
     kind = named_format(target.name.lower())
     if not zipped:
         if kind:
-            raise KerasFileError(f"{target}: with `zipped=False`, give the name of a folder.")
+            raise KerasFileError("with `zipped=False`, give the name of a folder.", file=target)
         kind = "folder"
     if kind is None:
         raise KerasFileError(
-            f"{target}: expected a name that ends in `.keras`, `.weights.h5` or `.weights.json`, "
-            "or `zipped=False` for a folder."
+            "expected a name that ends in `.keras`, `.weights.h5` or `.weights.json`, "
+            "or `zipped=False` for a folder.",
+            file=target,
         )
     if checkpoint.is_flat and kind != "legacy":
         raise KerasFileError(
-            f"{checkpoint.label} is not in Keras 3's layout. Call `repair()`, or `repair(model)` "
-            f"if it has no config, before saving it as {target.name}."
+            f"it is not in Keras 3's layout. Call `repair()`, or `repair(model)` "
+            f"if it has no config, before saving it as {target.name}.",
+            file=checkpoint.label,
         )
     if kind == "legacy" and not checkpoint.is_flat:
         raise KerasFileError(
-            f"{target}: only a legacy file that was not repaired is saved as legacy `.h5`. Use a "
-            "name that ends in `.keras` or `.weights.h5`."
+            "only a legacy file that was not repaired is saved as legacy `.h5`. Use a "
+            "name that ends in `.keras` or `.weights.h5`.",
+            file=target,
         )
     if max_shard_size is not None:
         if kind not in ("sharded", "folder"):
             raise KerasFileError(
-                f"{target}: `max_shard_size` needs a `.weights.json` name or a folder."
+                "`max_shard_size` needs a `.weights.json` name or a folder.", file=target
             )
         if not isinstance(max_shard_size, int | float) or not 0 < max_shard_size < float("inf"):
             raise KerasFileError(
                 f"Expected `max_shard_size` in GiB, above zero. Received: {max_shard_size!r}"
             )
     if kind != "folder" and target.is_dir():
-        raise KerasFileError(f"{target} is a folder. Choose another name for the file.")
+        raise KerasFileError("it is a folder. Choose another name for the file.", file=target)
     if not target.absolute().parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder to save in", str(target.parent))
     return kind

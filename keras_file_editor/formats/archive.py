@@ -15,13 +15,15 @@ from typing import Any, BinaryIO
 
 from zlib_ng.zlib_ng import crc32
 
-from .. import limits, names
-from ..checkpoint import Blob, Checkpoint
-from ..errors import KerasFileError
-from . import atomic, bundle
+from ..base import limits, names
+from ..base.blob import Blob
+from ..base.errors import KerasFileError
+from ..model.checkpoint import Checkpoint
+from ..storage import atomic
+from ..storage.files import Files
+from ..storage.windows import COPY_BYTES, Window
+from . import bundle
 from .detect import unreadable
-from .files import Files
-from .source import COPY_BYTES, Window
 
 _ZIP_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError),
@@ -43,7 +45,7 @@ class _Compressed:
             raise
         except _ZIP_ERRORS as error:
             raise KerasFileError(
-                f"{self._path}: {self._info.filename!r} is damaged ({error}). Get a new copy."
+                f"{self._info.filename!r} is damaged ({error}). Get a new copy.", file=self._path
             ) from None
 
 
@@ -162,8 +164,9 @@ def write(checkpoint: Checkpoint, target: Path) -> None:
         for name, blob in bundle.files(checkpoint):
             if name.encode(errors="replace").decode() != name:
                 raise KerasFileError(
-                    f"{target}: a zip archive cannot hold {name!r}, whose name is not UTF-8. "
-                    "Rename that file, or save as a folder."
+                    f"a zip archive cannot hold {name!r}, whose name is not UTF-8. "
+                    "Rename that file, or save as a folder.",
+                    file=target,
                 )
             info = zipfile.ZipInfo(name)
             info.file_size = blob.size  # From this, zipfile knows when it needs zip64.

@@ -12,11 +12,11 @@ from typing import IO
 
 import numpy as np
 
-from .. import transforms
-from ..errors import KerasFileError
-from ..tensor import Tensor, dtype_name, is_float
+from ..base.errors import KerasFileError
+from ..storage.windows import COPY_BYTES, verified, windows_of
+from ..tensors import transforms
+from ..tensors.tensor import Tensor, dtype_name, is_float
 from . import outputs
-from .source import COPY_BYTES, verified, windows_of
 
 _IDX_CODES = {
     "uint8": 0x08,
@@ -92,7 +92,7 @@ def write_each(tensors: Mapping[str, Tensor], folder: Path, kind: str) -> dict[s
 def export(tensors: Mapping[str, Tensor], target: Path) -> list[Path]:
     kind = target.suffix[1:].lower()
     if kind not in (*_WRITERS, "npz"):
-        raise KerasFileError(f"{target}: expected a name that ends in .npy, .npz or .idx.")
+        raise KerasFileError("expected a name that ends in .npy, .npz or .idx.", file=target)
     if not tensors:
         raise KerasFileError("There is no tensor to export. `summary()` lists what is there.")
     if kind != "npz" and len(tensors) > 1:
@@ -123,5 +123,5 @@ def read_npy(path: str | os.PathLike[str]) -> np.ndarray:
     except (ValueError, EOFError):
         array = None
     if not isinstance(array, np.ndarray):
-        raise KerasFileError(f"{path} is not a plain .npy array. Write it with `np.save`.")
+        raise KerasFileError("it is not a plain .npy array. Write it with `np.save`.", file=path)
     return array

@@ -6,14 +6,16 @@ import codecs
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from .. import config_tree, limits, names
-from ..checkpoint import Blob, Checkpoint, Document, MemoryBlob, Node, blob_bytes
-from ..errors import KerasFileError
+from ..base import limits, names
+from ..base.blob import Blob, MemoryBlob, blob_bytes
+from ..base.errors import KerasFileError
+from ..model import config_tree
+from ..model.checkpoint import Checkpoint, Document, Node
+from ..storage.windows import Window
 from . import shards, weights
 from .detect import require_hdf5
 from .hdf5_read import list_hdf5
 from .hdf5_write import Hdf5Image
-from .source import Window
 
 CONFIG, METADATA = "config.json", "metadata.json"
 WEIGHTS, INDEX = "model.weights.h5", "model.weights.json"

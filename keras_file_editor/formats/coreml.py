@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import limits
-from ..checkpoint import Checkpoint, Weight
-from ..errors import KerasFileError, missing_extra
-from ..operators import Operator, OperatorGraph
-from ..tensor import ComputedTensor
+from ..base import limits
+from ..base.errors import KerasFileError, missing_extra
+from ..model.checkpoint import Checkpoint, Weight
+from ..model.operators import Operator, OperatorGraph
+from ..tensors.tensor import ComputedTensor
 from . import coreml_layers, exported
 from .coreml_layers import Contents
 

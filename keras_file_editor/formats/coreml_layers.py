@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..checkpoint import Weight
-from ..operators import Operator
-from ..tensor import ComputedTensor
+from ..model.checkpoint import Weight
+from ..model.operators import Operator
+from ..tensors.tensor import ComputedTensor
 from . import exported
 
 

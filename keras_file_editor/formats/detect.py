@@ -3,8 +3,8 @@
 import json
 import re
 
-from ..errors import KerasFileError
-from .source import Window
+from ..base.errors import KerasFileError
+from ..storage.windows import Window
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _FOREIGN = {

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import names
-from ..checkpoint import Node, Weight, assemble
-from ..errors import KerasFileError
+from ..base import names
+from ..base.errors import KerasFileError
+from ..model.checkpoint import Node, Weight, assemble
 
 _DEEPEST = 50
 

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from .. import limits
-from ..checkpoint import Blob, Checkpoint, MemoryBlob
-from ..errors import KerasFileError
-from . import atomic, bundle, folder_swap
-from .files import Files
-from .source import Window
+from ..base import limits
+from ..base.blob import Blob, MemoryBlob
+from ..base.errors import KerasFileError
+from ..model.checkpoint import Checkpoint
+from ..storage import atomic, folder_swap
+from ..storage.files import Files
+from ..storage.windows import Window
+from . import bundle
 
 # These belong to the place, not the model: they are left out of copies, and kept in a swap.
 _TOOL_FOLDERS = (".git", ".cache")
@@ -73,7 +75,7 @@ def read(folder: Path, files: Files) -> Checkpoint:
 
 def _require_replaceable(checkpoint: Checkpoint, target: Path, is_source: bool) -> None:
     if target.exists() and not target.is_dir():
-        raise KerasFileError(f"{target} is a file. Choose another name for the folder.")
+        raise KerasFileError("it is a file. Choose another name for the folder.", file=target)
     atomic.require_replaceable(target)
     if folder_swap.previous_name(target).exists() and target.exists():
         raise KerasFileError(
@@ -88,8 +90,9 @@ def _require_replaceable(checkpoint: Checkpoint, target: Path, is_source: bool) 
             atomic.require_replaceable(target / name)
         elif not is_source:
             raise KerasFileError(
-                f"{target} holds unrelated files, such as {name!r}, and saving would replace the "
-                "whole folder. Choose a new or empty folder."
+                f"it holds unrelated files, such as {name!r}, and saving would replace the "
+                "whole folder. Choose a new or empty folder.",
+                file=target,
             )
 
 

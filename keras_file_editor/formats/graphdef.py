@@ -8,13 +8,13 @@ import math
 from collections import Counter
 from typing import Any
 
-from .. import limits
-from ..checkpoint import Checkpoint, Weight
-from ..errors import KerasFileError
-from ..operators import Operator, OperatorGraph
-from ..tensor import ComputedTensor, as_dtype
+from ..base import limits
+from ..base.errors import KerasFileError
+from ..model.checkpoint import Checkpoint, Weight
+from ..model.operators import Operator, OperatorGraph
+from ..storage.windows import Window
+from ..tensors.tensor import ComputedTensor, as_dtype
 from . import exported
-from .source import Window
 from .tf_checkpoint import import_tensorflow
 
 

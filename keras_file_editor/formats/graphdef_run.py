@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import KerasFileError
+from ..base.errors import KerasFileError
 from .graphdef import tensor_name
 from .tf_checkpoint import import_tensorflow
 

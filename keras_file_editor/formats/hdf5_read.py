@@ -11,11 +11,11 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5t
 
-from .. import limits, names
-from ..checkpoint import Attributes, Weight
-from ..errors import KerasFileError
-from ..tensor import Shape, Tensor, as_dtype, remembered
-from .source import StoredTensor, Window
+from ..base import limits, names
+from ..base.errors import KerasFileError
+from ..model.checkpoint import Attributes, Weight
+from ..storage.windows import StoredTensor, Window
+from ..tensors.tensor import Shape, Tensor, as_dtype, remembered
 
 # What h5py turns the library's complaints about a damaged file into.
 _HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
@@ -83,8 +83,9 @@ class _DecodedTensor(StoredTensor):
             raise
         except _HDF5_ERRORS as error:
             raise KerasFileError(
-                f"{self._window.file.name}: {self._dataset.name} cannot be decoded ({error}). "
-                "The file is damaged, or needs an HDF5 compression plugin."
+                f"{self._dataset.name} cannot be decoded ({error}). "
+                "The file is damaged, or needs an HDF5 compression plugin.",
+                file=self._window.file.name,
             ) from None
 
     def _decode(self, start: int, stop: int) -> np.ndarray:

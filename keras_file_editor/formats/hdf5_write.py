@@ -16,12 +16,12 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5p, h5s, h5t
 
-from .. import limits, names
-from ..checkpoint import Attributes, Weight
-from ..errors import KerasFileError
-from ..tensor import Tensor, is_float, leaves
+from ..base import limits, names
+from ..base.errors import KerasFileError
+from ..model.checkpoint import Attributes, Weight
+from ..storage.windows import COPY_BYTES, StoredTensor, raw_bytes, verified, windows_of
+from ..tensors.tensor import Tensor, is_float, leaves
 from .hdf5_read import Listing, Typed
-from .source import COPY_BYTES, StoredTensor, raw_bytes, verified, windows_of
 
 _PAGE = 4096
 _TEXT = h5py.string_dtype()

@@ -10,9 +10,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from .. import config_tree, limits, names
-from ..checkpoint import Attributes, Checkpoint, Document, Layer, Node, Weight
-from ..errors import KerasFileError
+from ..base import limits, names
+from ..base.errors import KerasFileError
+from ..model import config_tree
+from ..model.checkpoint import Attributes, Checkpoint, Document, Layer, Node, Weight
 from .hdf5_read import Listing, Typed, plain, text
 
 _WEIGHTS, _OPTIMIZER, _OWN = "model_weights", "optimizer_weights", "top_level_model_weights"

@@ -8,11 +8,12 @@ import zipfile
 from pathlib import Path
 from typing import BinaryIO
 
-from .. import limits
-from ..errors import KerasFileError
-from . import atomic, bundle, detect, folder, tf_checkpoint
-from .files import LocalFile
-from .source import Window
+from ..base import limits
+from ..base.errors import KerasFileError
+from ..storage import atomic
+from ..storage.files import LocalFile
+from ..storage.windows import Window
+from . import bundle, detect, folder, tf_checkpoint
 
 _MODEL_SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json", ".tflite", ".pb", ".mlmodel", ".pkl")
 _MODEL_KEYS = {"weight_map", "class_name", "modelTopology"}
@@ -51,8 +52,9 @@ def _is_part_of_a_checkpoint(path: Path) -> bool:
 def require_no_checkpoint(target: Path) -> None:
     if any(map(_is_part_of_a_checkpoint, (target.absolute(), Path(os.path.realpath(target))))):
         raise KerasFileError(
-            f"{target} is a saved model, or part of one, and this output would replace it. "
-            "Choose another name."
+            "it is a saved model, or part of one, and this output would replace it. "
+            "Choose another name.",
+            file=target,
         )
 
 

@@ -11,14 +11,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import limits, names
-from ..checkpoint import Blob, MemoryBlob, Node
-from ..errors import KerasFileError
-from . import atomic, weights
+from ..base import limits, names
+from ..base.blob import Blob, MemoryBlob
+from ..base.errors import KerasFileError
+from ..model.checkpoint import Node
+from ..storage import atomic
+from ..storage.windows import Window
+from . import weights
 from .detect import require_hdf5
 from .hdf5_read import Listing, list_hdf5
 from .hdf5_write import Hdf5Image
-from .source import Window
 
 DEFAULT_SHARD_BYTES = 5 << 30  # Keras's default.
 

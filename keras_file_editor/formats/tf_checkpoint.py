@@ -8,10 +8,10 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import names
-from ..checkpoint import Checkpoint, Weight
-from ..errors import KerasFileError, missing_extra
-from ..tensor import ComputedTensor, as_dtype
+from ..base import names
+from ..base.errors import KerasFileError, missing_extra
+from ..model.checkpoint import Checkpoint, Weight
+from ..tensors.tensor import ComputedTensor, as_dtype
 from . import exported
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -61,7 +61,7 @@ def find_prefix(path: Path) -> str | None:
         prefixes = [p for p in prefixes if latest and Path(p).name == latest[1]] or prefixes
     if len(prefixes) > 1:
         raise KerasFileError(
-            f"{path} holds several checkpoints. Open one, such as {prefixes[-1]!r}."
+            f"it holds several checkpoints. Open one, such as {prefixes[-1]!r}.", file=path
         )
     return prefixes[0] if prefixes else None
 
@@ -104,8 +104,9 @@ def read(prefix: str) -> Checkpoint:
             return function(*arguments)
         except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
             raise KerasFileError(
-                f"{prefix}: TensorFlow cannot read it ({error}). One of its files is missing, "
-                "truncated or damaged."
+                f"TensorFlow cannot read it ({error}). One of its files is missing, "
+                "truncated or damaged.",
+                file=prefix,
             ) from None
 
     reader = guarded(tf.train.load_checkpoint, prefix)

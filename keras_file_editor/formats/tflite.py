@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoint import Checkpoint, Weight
-from ..errors import KerasFileError, missing_extra
-from ..operators import Operator, OperatorGraph
-from ..tensor import ArrayTensor, ComputedTensor, Tensor, as_dtype
+from ..base.errors import KerasFileError, missing_extra
+from ..model.checkpoint import Checkpoint, Weight
+from ..model.operators import Operator, OperatorGraph
+from ..storage.windows import StoredTensor, Window
+from ..tensors.tensor import ArrayTensor, ComputedTensor, Tensor, as_dtype
 from . import exported, tflite_lut
-from .source import StoredTensor, Window
 
 _PACKED = {"int4": 4, "uint4": 4, "int2": 2}
 _DTYPES = {

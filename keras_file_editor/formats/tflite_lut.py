@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import KerasFileError
+from ..base.errors import KerasFileError
 from .exported import unpack_bits
 
 METADATA, DECODE_OP = b"COMPRESSION_METADATA", "TFLM_DECODE"

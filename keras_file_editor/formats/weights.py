@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-from .. import names
-from ..checkpoint import Node, assemble
-from ..errors import KerasFileError
+from ..base import names
+from ..base.errors import KerasFileError
+from ..model.checkpoint import Node, assemble
 from .hdf5_read import Listing, text
 
 

@@ -1,8 +1,8 @@
 """A comparison as text."""
 
 from ..analysis.findings import Comparison
-from ..names import printable
-from . import text
+from ..base import text
+from ..base.names import printable
 
 _MOST_SHOWN = 25
 

@@ -7,13 +7,14 @@ import json
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from .. import addressing
 from ..analysis.diff import Difference, differences, subtract
-from ..checkpoint import Checkpoint
-from ..errors import KerasFileError
-from ..names import printable
-from ..tensor import Tensor, as_dtype, is_number
-from . import progress, text
+from ..base import text
+from ..base.errors import KerasFileError
+from ..base.names import printable
+from ..model import addressing
+from ..model.checkpoint import Checkpoint
+from ..tensors.tensor import Tensor, as_dtype, is_number
+from . import progress
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -105,10 +106,6 @@ class Diff:
             else f"{text.count(len(self.differences), 'difference')}."
         )
         return "\n".join(map(printable, [*lines, "", verdict]))
-
-    def _as_json(self) -> dict[str, Any]:
-        listed = [dataclasses.asdict(found) for found in self.differences]
-        return {"identical": self.identical, "differences": listed}
 
     def plot(self, path: str | None = None) -> Figure:
         """Plot how far each tensor has changed, or one tensor's or layer's change element by

@@ -7,13 +7,15 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import names, operators, optimizer_state
-from ..analysis import slots
-from ..checkpoint import Checkpoint, Weight, class_of, training_state
-from ..errors import KerasFileError, warn
+from ..analysis import slot_owners
+from ..base import names
+from ..base.errors import KerasFileError, warn
+from ..edits import optimizer_slots
 from ..formats import outputs
 from ..formats.tf_checkpoint import GraphObject
-from ..tensor import dtype_name
+from ..model import operators
+from ..model.checkpoint import Checkpoint, Weight, class_of, training_state
+from ..tensors.tensor import dtype_name
 
 _STYLES = {
     "object": 'shape=box, style="rounded,filled", fillcolor="#eeeeee"',
@@ -97,7 +99,7 @@ def _tensorflow(checkpoint: Checkpoint, graph: list[GraphObject]) -> Iterator[st
 
 
 def _keras(checkpoint: Checkpoint) -> Iterator[str]:
-    checkpoint = optimizer_state.settled(checkpoint, None)[0]
+    checkpoint = optimizer_slots.settled(checkpoint, None)[0]
     root, state = checkpoint.root, training_state(checkpoint.root)
     numbers = {path: index for index, (path, _) in enumerate(root.walk())}
     variables = {path: len(numbers) + index for index, path in enumerate(root.all_weights())}
@@ -123,7 +125,7 @@ def _keras(checkpoint: Checkpoint) -> Iterator[str]:
             )
             yield _edge(numbers[path], variables[place], "", is_slot)
     found = (
-        slots.attribute(checkpoint, root["optimizer"].weights, lambda _: None)
+        slot_owners.attribute(checkpoint, root["optimizer"].weights, lambda _: None)
         if "optimizer" in state
         else None
     )
@@ -161,8 +163,9 @@ def source(checkpoint: Checkpoint) -> str:
         body = _tensorflow(checkpoint, graph)
     else:
         raise KerasFileError(
-            f"{checkpoint.label} is a name-based checkpoint, so it has no object graph. "
-            f"`summary` lists its variables."
+            "it is a name-based checkpoint, so it has no object graph. "
+            "`summary` lists its variables.",
+            file=checkpoint.label,
         )
     head = [
         "digraph checkpoint {",
@@ -176,7 +179,7 @@ def source(checkpoint: Checkpoint) -> str:
 def write(dot: str, target: Path) -> None:
     data = dot.encode()
     if target.suffix.lower() not in (".svg", ".dot", ".gv"):
-        raise KerasFileError(f"{target}: expected a name that ends in .svg or .dot.")
+        raise KerasFileError("expected a name that ends in .svg or .dot.", file=target)
     if target.suffix.lower() == ".svg":
         if program := shutil.which("dot"):
             done = subprocess.run([program, "-Tsvg"], input=data, capture_output=True, check=False)

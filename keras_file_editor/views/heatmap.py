@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.ticker import MaxNLocator
 
-from ..analysis import shrinking
-from ..tensor import Tensor, is_number
+from ..analysis import thumbnails
+from ..tensors.tensor import Tensor, is_number
 
 NAN_COLOUR, INF_COLOUR = "#00b050", "#000000"
 _MOST_WINDOW = 400  # Elements in one filter, beyond which a 4-D tensor is no convolution.
@@ -33,7 +33,7 @@ def _filters(tensor: Tensor, cells: int) -> _Picture:
     down, across = window[-2], math.prod(window) // window[-2]
     most = max(1, cells // down), max(1, cells // across)
     grids = [
-        shrinking.shrink(
+        thumbnails.shrink(
             tensor, outputs, range(inputs), range(outputs), most, tap * inputs * outputs
         )
         for tap in range(down * across)
@@ -50,7 +50,7 @@ def _picture(tensor: Tensor, cells: int) -> _Picture:
     shape = tensor.shape
     if len(shape) > 3 and 1 < math.prod(shape[:-2]) <= _MOST_WINDOW and shape[-3] == shape[-4]:
         return _filters(tensor, cells)
-    grid, (height, width) = shrinking.whole(tensor, (cells, cells)), shrinking.matrix_shape(shape)
+    grid, (height, width) = thumbnails.whole(tensor, (cells, cells)), thumbnails.matrix_shape(shape)
     x, y, divisions = (f"axis {len(shape) - 1}", width), ("axis 0", height), (1, 1)
     if len(shape) < 2:
         x, y = (

@@ -9,25 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..addressing import suggest
-from ..errors import KerasFileError
-from ..names import printable
-from ..operators import Operator, OperatorGraph
-from . import text
-
-
-def find(graph: OperatorGraph, node: str | int, label: str) -> Operator:
-    """By its name, the name of an output, or its number in the list."""
-    word = str(node)
-    for test in (
-        lambda i, op: op.name == word,
-        lambda i, op: word in op.outputs,
-        lambda i, op: word == str(i),
-    ):
-        if found := [op for index, op in enumerate(graph.operators) if test(index, op)]:
-            return found[0]
-    advice = suggest(word, (op.name for op in graph.operators), "ls()")
-    raise KerasFileError(f"{label}: there is no node {word!r}. {advice}")
+from ..base import text
+from ..base.names import printable
+from ..model.operators import OperatorGraph, find_operator
 
 
 def listing(graph: OperatorGraph, node: str | int | None, full: bool, label: str) -> Any:
@@ -37,7 +21,7 @@ def listing(graph: OperatorGraph, node: str | int | None, full: bool, label: str
             if full
             else {"operators": [dataclasses.asdict(op) for op in graph.operators]}
         )
-    op = find(graph, node, label)
+    op = find_operator(graph, node, label)
     users = [
         other.name for other in graph.operators if {*other.inputs} & {*op.outputs, f"^{op.name}"}
     ]

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..analysis import shrinking
+from ..analysis import thumbnails
 from ..analysis.findings import Comparison
 from ..analysis.statistics import Advance, statistics
-from ..checkpoint import Checkpoint
-from ..tensor import Tensor, is_number
-from . import diff, progress, summary, text
+from ..base import text
+from ..model.checkpoint import Checkpoint
+from ..tensors.tensor import Tensor, is_number
+from . import diff, progress, summary
 
 _PAGE_CELLS = 2_400_000  # Shared out among the tensors, at a byte each.
 _MOST_EXACT = 256  # A grid of up to this many cells carries its values, not only their colours.
@@ -52,13 +53,13 @@ def frontend(name: str) -> str:
     return (resources.files(__package__) / "frontend" / name).read_text("utf-8")
 
 
-def state(checkpoint: Checkpoint, marks: Sequence[Mark]) -> dict[str, Any]:
+def state(checkpoint: Checkpoint, result: Comparison | diff.Diff | None) -> dict[str, Any]:
     found = summary.summarize(checkpoint, None, None, folds_state=False)
     facts = [*summary.head(found).items(), *summary.foot(found).items()]
     return {
         "facts": [[label, str(value)] for label, value in facts if value],
         "tree": found["tree"],
-        "marks": [mark._asdict() for mark in marks],
+        "marks": [mark._asdict() for mark in marks_of(result)],
     }
 
 
@@ -66,13 +67,13 @@ def grid(tensor: Tensor, side: int, window: Sequence[int] | None = None) -> dict
     """A tensor's colour grid, or that of `window`: (top, bottom, left, right)."""
     if not tensor.size or not is_number(tensor.dtype):
         return None
-    height, width = shrinking.matrix_shape(tensor.shape)
+    height, width = thumbnails.matrix_shape(tensor.shape)
     top, bottom, left, right = window or (0, height, 0, width)
     rows, columns = (
         range(height)[top:bottom] or range(height),
         range(width)[left:right] or range(width),
     )
-    found = shrinking.shrink(tensor, width, rows, columns, (side, side))
+    found = thumbnails.shrink(tensor, width, rows, columns, (side, side))
     values, blank = np.ma.getdata(found.values), np.ma.getmaskarray(found.values)
     finite = np.where(np.isfinite(values) & ~blank, values, 0)
     reach = float(np.abs(finite).max())
@@ -96,7 +97,9 @@ def preview(tensor: Tensor, side: int, advance: Advance = int) -> dict[str, Any]
     }
 
 
-def document(checkpoint: Checkpoint, marks: Sequence[Mark], most_bytes: float = math.inf) -> str:
+def document(
+    checkpoint: Checkpoint, result: Comparison | diff.Diff | None, most_bytes: float = math.inf
+) -> str:
     tensors = {}
     for path, weight in checkpoint.root.all_weights().items():
         if weight.tensor.nbytes <= most_bytes:
@@ -105,7 +108,7 @@ def document(checkpoint: Checkpoint, marks: Sequence[Mark], most_bytes: float = 
     with progress.reading("Reading", sum(tensor.nbytes for tensor in tensors.values())) as advance:
         previews = [[path, preview(tensor, side, advance)] for path, tensor in tensors.items()]
     data = json.dumps(
-        text.json_safe({**state(checkpoint, marks), "previews": previews}), separators=(",", ":")
+        text.json_safe({**state(checkpoint, result), "previews": previews}), separators=(",", ":")
     )
     return string.Template(frontend("page.html")).substitute(
         title=html.escape(checkpoint.label.encode(errors="replace").decode()),
@@ -115,9 +118,9 @@ def document(checkpoint: Checkpoint, marks: Sequence[Mark], most_bytes: float = 
     )
 
 
-def framed(checkpoint: Checkpoint, marks: Sequence[Mark]) -> str:
+def framed(checkpoint: Checkpoint, result: Comparison | diff.Diff | None) -> str:
     """The page for a notebook cell, in a frame that keeps it apart from the notebook."""
-    page = html.escape(document(checkpoint, marks, _NOTEBOOK_BYTES))
+    page = html.escape(document(checkpoint, result, _NOTEBOOK_BYTES))
     style = "width:100%;height:560px;border:0"
     attributes = f'title="Checkpoint" sandbox="allow-scripts" style="{style}"'
     return f'<iframe {attributes} srcdoc="{page}"></iframe>'

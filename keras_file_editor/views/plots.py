@@ -16,14 +16,14 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from .. import names
 from ..analysis.diff import Difference
 from ..analysis.statistics import Statistics, histogram, statistics
-from ..checkpoint import Checkpoint, Weight, without_state
-from ..errors import KerasFileError
+from ..base import names, text
+from ..base.errors import KerasFileError
 from ..formats import outputs
-from ..tensor import dtype_name
-from . import heatmap, progress, text
+from ..model.checkpoint import Checkpoint, Weight, without_state
+from ..tensors.tensor import dtype_name
+from . import heatmap, progress
 
 _BLUE, _RED = "#4878a8", "#c0392b"
 _MOST_ROWS, _MOST_LABELS, _MOST_IN_IMAGE = 12, 60, 600
@@ -117,7 +117,7 @@ def pages(weights: Mapping[str, Weight]) -> Iterator[Figure]:
 
 def image_format(path: Path) -> str:
     if (suffix := path.suffix[1:].lower()) not in ("png", "pdf", "svg"):
-        raise KerasFileError(f"{path}: expected a name that ends in .png, .pdf or .svg.")
+        raise KerasFileError("expected a name that ends in .png, .pdf or .svg.", file=path)
     return suffix
 
 

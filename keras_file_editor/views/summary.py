@@ -6,12 +6,13 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from .. import addressing, config_tree, names
 from ..analysis.statistics import statistics
-from ..checkpoint import Checkpoint, Node, class_of, training_state
-from ..errors import KerasFileError
-from ..tensor import dtype_name
-from . import progress, text
+from ..base import names, text
+from ..base.errors import KerasFileError
+from ..model import addressing, config_tree
+from ..model.checkpoint import Checkpoint, Node, class_of, training_state
+from ..tensors.tensor import dtype_name
+from . import progress
 
 _FORMATS = {
     "keras": ".keras archive",

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from keras_file_editor.repair.alignment import Problem, align, in_line
+from keras_file_editor.matching.alignment import Problem, align, in_line
 
 
 @pytest.mark.parametrize("seed", range(300))

@@ -4,8 +4,8 @@ import keras
 import numpy as np
 import pytest
 
-from keras_file_editor.checkpoint import Checkpoint, Document, Node
-from keras_file_editor.upgrade import rules
+from keras_file_editor.migration import rules
+from keras_file_editor.model.checkpoint import Checkpoint, Document, Node
 
 
 def layer(kind, name="it", nodes=None, **options):

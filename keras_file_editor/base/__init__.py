@@ -1,0 +1,1 @@
+"""Errors, limits, paths and plain text."""

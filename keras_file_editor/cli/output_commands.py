@@ -1,0 +1,53 @@
+"""The commands that write something to look at."""
+
+from pathlib import Path
+
+import click
+
+from . import options
+
+_output = click.option("-o", "--output", required=True, help="The file to write.")
+_against = click.option(
+    "--diff", "other", metavar="FILE", help="Show the differences from this file."
+)
+
+
+@click.command()
+@options.file
+@click.argument("path", required=False)
+@_output
+@_against
+def plot(file: str, path: str | None, output: str, other: str | None) -> None:
+    """Draw the weight or layer at PATH, or an overview, as .png, .pdf or .svg."""
+    from ..views import plots
+
+    plots.image_format(Path(output))
+    with options.open_editor(file) as editor, options.quiet(True):
+        plots.save((editor.diff(other) if other else editor).plot(path), Path(output))
+
+
+@click.command()
+@options.file
+@_output
+@options.model
+@_against
+def report(file: str, output: str, model: str | None, other: str | None) -> None:
+    """Write a self-contained HTML report, with the findings of --model or --diff marked."""
+    if model and other:
+        raise click.UsageError("Give --model or --diff, not both.")
+    with options.open_editor(file) as editor, options.quiet(True):
+        if model:
+            editor.compare(options.load_model(model))
+        elif other:
+            editor.diff(other)
+        editor.to_html(output)
+
+
+@click.command()
+@options.file
+@click.argument("pattern", required=False)
+@_output
+def export(file: str, pattern: str | None, output: str) -> None:
+    """Write all tensors, or those that the glob PATTERN matches, as .npz, .npy or .idx."""
+    with options.open_editor(file) as editor:
+        click.echo("\n".join(map(str, editor.export(output, pattern))))

@@ -1,0 +1,74 @@
+"""The commands that only read."""
+
+import contextlib
+from pathlib import Path
+
+import click
+
+from ..operations.workspace import Workspace
+from ..views import figures, json_results
+from ..views import summary as summary_view
+from . import options
+
+
+@click.command()
+@options.file
+@click.argument("pattern", required=False)
+@click.option("--depth", type=click.IntRange(0), help="How many levels of layers to show.")
+@click.option("--stats", is_flag=True, help="Also read the tensors, for their statistics.")
+@click.option("--heatmaps", metavar="PNG|PDF", help="Draw each listed tensor in this file.")
+@options.as_json
+def summary(
+    file: str,
+    pattern: str | None,
+    depth: int | None,
+    stats: bool,
+    heatmaps: str | None,
+    as_json: bool,
+) -> None:
+    """List FILE's layers and weights, or those that the glob PATTERN matches."""
+    with contextlib.closing(Workspace(file)) as opened:
+        found = summary_view.summarize(opened.view, pattern, depth, stats=stats)
+        if as_json:
+            options.print_json(found)
+        else:
+            click.echo("\n".join(summary_view.lines(found)))
+        if heatmaps:
+            figures.heatmaps(opened.view, found, Path(heatmaps))
+
+
+@click.command()
+@options.file
+@options.model
+@options.imports
+@click.option("--strict", is_flag=True, help="Count warnings as errors.")
+@options.as_json
+def compare(
+    file: str, model: str | None, imports: tuple[str, ...], strict: bool, as_json: bool
+) -> int:
+    """Say whether FILE loads into a model, or else whether load_model works on it."""
+    with options.open_editor(file, imports) as editor, options.quiet(as_json):
+        result = editor.compare(options.load_model(model), strict=strict)
+    if as_json:
+        options.print_json(json_results.of_comparison(result))
+    return 0 if result.ok else 1
+
+
+@click.command()
+@options.file
+@click.argument("other", required=False)
+@options.model
+@click.option("--rtol", type=float, default=0.0, help="Relative tolerance.")
+@click.option("--atol", type=float, default=0.0, help="Absolute tolerance.")
+@options.as_json
+def diff(
+    file: str, other: str | None, model: str | None, rtol: float, atol: float, as_json: bool
+) -> int:
+    """List the differences between FILE and OTHER, or a model."""
+    if bool(other) == bool(model):
+        raise click.UsageError("Give one of OTHER and --model.")
+    with options.open_editor(file) as editor, options.quiet(as_json):
+        result = editor.diff(other or options.load_model(model), rtol=rtol, atol=atol)
+    if as_json:
+        options.print_json(json_results.of_diff(result))
+    return 0 if result.identical else 1

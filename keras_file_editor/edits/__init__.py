@@ -1,0 +1,1 @@
+"""Edits as values, their history, and the plan that holds them."""

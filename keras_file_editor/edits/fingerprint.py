@@ -1,0 +1,89 @@
+"""What the checkpoints of one run have in common, so that a plan refuses any other file."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import msgspec
+
+from ..base.errors import RepairError
+from ..model import config_tree
+from ..model.automatic_names import is_automatic
+from ..model.checkpoint import Checkpoint, chosen_name, without_state
+from ..tensors.tensor import dtype_name
+
+# These differ between the checkpoints of one model, or between two starts of its script.
+_INCIDENTAL = ("compile_config", "shared_object_id", "seed")
+
+
+def _digest(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.config is None:
+        return None
+    config = checkpoint.config.value
+    if checkpoint.is_flat or (checkpoint.keras_version or "").startswith("2."):
+        # An upgrade writes the compile settings into the plan, so they must be the same too.
+        config = {
+            **config,
+            "training": [config.get("compile_config"), checkpoint.details.get("training_config")],
+        }
+    automatic: dict[str, str] = {}
+    for entry in config_tree.entries(config):
+        name = config_tree.name_of(entry) if config_tree.is_entry(entry) else None
+        if name and is_automatic(name, entry["class_name"]):
+            automatic.setdefault(name, f"#{len(automatic)}")
+
+    def plain(value: Any, is_name: bool = False) -> Any:
+        if isinstance(value, dict):
+            return {k: plain(v, k == "name") for k, v in value.items() if k not in _INCIDENTAL}
+        if isinstance(value, list):
+            is_reference = config_tree.is_tensor_reference(value)
+            return [plain(item, is_reference and not index) for index, item in enumerate(value)]
+        return automatic.get(value, value) if is_name and isinstance(value, str) else value
+
+    import hashlib  # OpenSSL is slow to load, and a summary has no use for it.
+
+    return hashlib.sha256(json.dumps(plain(config), sort_keys=True).encode()).hexdigest()
+
+
+class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    weights: dict[str, str]  # Such as "float32[4, 6]".
+    state: dict[str, str]
+    layer_names: dict[str, str]
+    config: str | None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Fingerprint:
+        root = without_state(checkpoint.root)
+        tensors = {path: weight.tensor for path, weight in checkpoint.root.all_weights().items()}
+        weights = {
+            p: f"{dtype_name(tensors[p].dtype)}{[*tensors[p].shape]}" for p in root.all_weights()
+        }
+        # Counters are left out: their width depends on the backend.
+        state = {p: str([*t.shape]) for p, t in tensors.items() if p not in weights and t.shape}
+        named = {p: name for p, node in root.walk() if p and (name := chosen_name(p, node))}
+        return cls(weights, state, named, _digest(checkpoint))
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        found = Fingerprint.of(checkpoint)
+        compared = [(self.weights, found.weights)]
+        compared += [(self.state, found.state)] if found.state else []
+        compared += (
+            [(self.layer_names, found.layer_names)]
+            if any(n.name for _, n in checkpoint.root.walk()) and self.layer_names
+            else []
+        )
+        problems = [
+            f"{path!r} is {held.get(path, 'absent')}, but should be {wanted.get(path, 'absent')}"
+            for wanted, held in compared
+            for path in wanted | held
+            if wanted.get(path) != held.get(path)
+        ]
+        if self.config and found.config and self.config != found.config:
+            problems.append("its config describes another model")
+        if problems:
+            raise RepairError(
+                f"the plan does not fit this file: {problems[0]}. It may be "
+                "repaired already; if not, make a plan for it with `plan_repair`.",
+                file=checkpoint.label,
+            )

@@ -1,0 +1,70 @@
+"""An editor's edits as a list, and what they keep and lose in the terms of a plan."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from ..base import names
+from ..model.checkpoint import Checkpoint, without_state
+from ..tensors.tensor import Tensor, casts_exactly, leaves
+from . import weight_edits
+from .fingerprint import Fingerprint
+from .plan import Plan
+from .steps import Loss, Parameters, Step
+from .weight_edits import Edit
+
+
+def _sources(checkpoint: Checkpoint) -> dict[int, Tensor]:
+    """The model's weights, by the identity of the tensor that each starts from."""
+    tensors = (weight.tensor for weight in without_state(checkpoint.root).all_weights().values())
+    return {id(next(leaves(tensor))): tensor for tensor in tensors}
+
+
+def _loss(before: dict[int, Tensor], after: dict[int, Tensor]) -> Loss | None:
+    if before.keys() - after.keys():
+        return "drop"
+    if after.keys() - before.keys():
+        return "initialize"
+    if any(tensor.shape != after[key].shape for key, tensor in before.items()):
+        return "resize"
+    exact = all(casts_exactly(tensor.dtype, after[key].dtype) for key, tensor in before.items())
+    return None if exact else "cast"
+
+
+def _account(opened: Checkpoint, edits: Iterable[Edit]) -> tuple[list[Step], Parameters]:
+    steps, state = [], opened
+    first = latest = _sources(opened)
+    for edit in edits:
+        state, before = edit.apply(state), latest
+        latest = _sources(state)
+        paths = getattr(edit, "path", None), getattr(edit, "new_path", None)
+        steps.append(
+            Step(names.class_key(type(edit).__name__), *paths, repr(edit), _loss(before, latest))
+        )
+    kept = sum(_overlap(tensor, latest[key]) for key, tensor in first.items() if key in latest)
+    sizes = [sum(tensor.size for tensor in side.values()) for side in (first, latest)]
+    return steps, Parameters(kept, sizes[0] - kept, sizes[1] - kept)
+
+
+def _overlap(first: Tensor, second: Tensor) -> int:
+    count = 1
+    for sizes in zip(first.shape, second.shape):
+        count *= min(sizes)
+    return count
+
+
+class History(list[weight_edits.Edit]):
+    """A copy of an editor's edits, oldest first. Each prints as the call that makes it."""
+
+    def __init__(self, changes: Iterable[weight_edits.Edit], opened: Checkpoint) -> None:
+        super().__init__(changes)
+        self._opened = opened
+
+    def to_plan(self) -> Plan:
+        """The edits as a `Plan` that fits files like the one that was opened."""
+        return Plan(Fingerprint.of(self._opened), self, *_account(self._opened, self))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """The same as `to_plan().save(path)`."""
+        self.to_plan().save(path)

@@ -1,0 +1,82 @@
+"""A repair as a value: steps to read, edits to apply, and the files that it fits."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from ..base.names import printable
+from ..formats import outputs
+from . import weight_edits
+from .fingerprint import Fingerprint
+from .steps import LOSSES, Loss, Parameters, Step, as_table
+
+
+class Plan:
+    """What a repair does, from `plan_repair`, `repair` or `Plan.load`. It prints as a table.
+
+    Attributes:
+        steps: The `Step`s. Empty if the file needs no repair.
+        notes: What else to know, such as training state that is left out.
+        kept: How many of the model's parameters come from the file.
+        dropped: How many of the file's parameters are left out.
+        initialized: How many of the model's parameters come from the reference.
+
+    Example:
+        >>> editor.plan_repair(model).save("plan.json")
+        >>> other.apply(Plan.load("plan.json"))
+    """
+
+    def __init__(
+        self,
+        fits: Fingerprint,
+        changes: Iterable[weight_edits.Edit],
+        steps: Iterable[Step],
+        parameters: Parameters,
+        notes: Iterable[str] = (),
+    ) -> None:
+        self._fits, self._edits = fits, tuple(changes)
+        self.steps, self.notes = tuple(steps), tuple(notes)
+        self.kept, self.dropped, self.initialized = msgspec.structs.astuple(parameters)
+
+    @property
+    def losses(self) -> tuple[Loss, ...]:
+        """The kinds of loss that its steps have, as `allow` takes them. Empty if it is exact."""
+        return tuple(kind for kind in LOSSES if any(step.loss == kind for step in self.steps))
+
+    def __repr__(self) -> str:
+        return "\n".join([*as_table(self.steps, self._parameters), *map(printable, self.notes)])
+
+    @property
+    def _parameters(self) -> Parameters:
+        return Parameters(self.kept, self.dropped, self.initialized)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON, with any values that it takes from the reference.
+
+        Args:
+            path: The file to write.
+        """
+        from . import plan_file
+
+        data = plan_file.encode(self._fits, self._edits, self.steps, self._parameters, self.notes)
+        with outputs.replacing(Path(path)) as file:
+            file.write(data)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        """Read a plan. This needs neither Keras nor the model's code.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The plan.
+        """
+        from . import plan_file
+
+        found = plan_file.decode(Path(path).read_bytes(), str(path))
+        return Plan(found.fits, found.edits, found.steps, found.parameters, found.notes)

@@ -1,0 +1,125 @@
+"""The one edit that a repair makes: a new tree, with every weight placed at once."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from ..base import names
+from ..base.errors import KerasFileError
+from ..model import config_tree
+from ..model.checkpoint import Checkpoint, Document, Layer, Node, Weight, assemble, training_state
+from ..tensors.recipes import Recipe, Saved
+from ..tensors.tensor import Tensor
+from . import config_edits, optimizer_slots, weight_edits
+
+
+class PlacedWeight(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    recipe: Recipe
+    role: str | None = None
+
+
+class PlacedObject(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    class_name: str
+    name: str | None = None
+    source: str | None = None  # The saved object whose attributes and assets it takes over.
+    weights: dict[str, PlacedWeight] = {}
+    assets: dict[str, bytes] = {}  # From the reference, where the file has none.
+    position: int | None = None  # In its list, where no config says.
+
+
+class Rebuild(weight_edits.Edit, frozen=True):
+    """
+    Attributes:
+        objects: The new tree, by path.
+        kept: {new path: saved path} of optimizers that come along as they are.
+        slots: The top-level optimizer's new variables, if it is rearranged.
+        trainable: The weights that train, in the optimizer's order.
+        config: The config that describes the new tree, if the model could give one.
+        keeps_compile_settings: Whether the file's stay if `config` has none.
+    """
+
+    objects: dict[str, PlacedObject]
+    kept: dict[str, str] = {}
+    slots: list[optimizer_slots.Slot] | None = None
+    trainable: tuple[str, ...] | None = None
+    config: dict[str, Any] | None = None
+    metadata: dict[str, Any] = {}
+    keeps_compile_settings: bool = True
+    needs_keras_layout = False
+
+    def __repr__(self) -> str:
+        return "repair(...)"
+
+    def _node(
+        self,
+        placed: PlacedObject,
+        checkpoint: Checkpoint,
+        saved: dict[str, Weight],
+        tensors: dict[str, Tensor],
+    ) -> Node:
+        old = Node() if placed.source is None else checkpoint.root.get(placed.source) or Node()
+        weights = {}
+        for key, (recipe, role) in ((k, (w.recipe, w.role)) for k, w in placed.weights.items()):
+            weight_edits.check_key(key.replace("/", "_"))
+            tensor = recipe.build(tensors)
+            attributes = saved[recipe.path].attributes if isinstance(recipe, Saved) else {}
+            weights[key] = Weight(tensor, role, attributes=attributes)
+        old = replace(old, groups={**old.groups, "vars": old.groups.get("vars", {})})
+        assets = {
+            **{k: weight_edits.asset(k, data) for k, data in placed.assets.items()},
+            **old.assets,
+        }
+        layer = Layer(placed.class_name, position=placed.position)
+        return replace(old, weights=weights, children={}, assets=assets, layer=layer).named(
+            placed.name
+        )
+
+    def _unknown_members(self, checkpoint: Checkpoint, nodes: dict[str, Node]) -> dict[str, Node]:
+        """Groups that are no part of the model, and so are not the repair's to remove."""
+        used = {placed.source for placed in self.objects.values()}
+        state = training_state(checkpoint.root)
+        return {
+            path: replace(node, children={})
+            for path, node in checkpoint.root.walk()
+            if not node.is_object
+            and (node.extras or node.assets or node.groups.get(""))
+            and path not in used
+            and path not in nodes
+            and not any(names.is_within(path, other) for other in state)
+        }
+
+    def apply(self, checkpoint: Checkpoint) -> Checkpoint:
+        saved = checkpoint.root.all_weights()
+        tensors = {path: weight.tensor for path, weight in saved.items()}
+        for key in {key for path in (*self.objects, *self.kept) if path for key in path.split("/")}:
+            weight_edits.check_key(key)
+        nodes = {
+            path: self._node(placed, checkpoint, saved, tensors)
+            for path, placed in self.objects.items()
+        }
+        root = replace(
+            assemble(nodes | self._unknown_members(checkpoint, nodes)),
+            identity=checkpoint.root.identity,
+        )
+        if not set(self.trainable or ()) <= root.all_weights().keys():
+            raise KerasFileError("The plan lists a trainable weight that it does not place.")
+        for path, source in self.kept.items():
+            root = root.with_node(path, node) if (node := checkpoint.root.get(source)) else root
+        optimizer = checkpoint.root.get("optimizer")
+        if self.slots is not None and optimizer and optimizer_slots.has_slots(optimizer):
+            root = optimizer_slots.with_slots(root, optimizer, self.slots)
+        result = replace(checkpoint, root=root, trainable=self.trainable, packaging=())
+        result = replace(
+            result, is_flat=False, config=result.config if self.keeps_compile_settings else None
+        )
+        if self.config is None:
+            metadata = Document.of(self.metadata) if self.metadata else result.metadata
+            return replace(result, config_source="outdated", metadata=metadata).rebased()
+        result = config_edits.with_config(
+            result, Document.of(self.config), Document.of(self.metadata)
+        )
+        root = config_tree.annotate(root, self.config)
+        return replace(result, root=root, config_source="repair").rebased()

@@ -1,0 +1,60 @@
+"""What a plan tells its reader: the steps, their losses, and the parameter counts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from ..base import text
+
+Loss = Literal["drop", "initialize", "resize", "cast"]
+LOSSES: tuple[Loss, ...] = ("drop", "initialize", "resize", "cast")
+
+
+class Step(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One row of a plan.
+
+    Attributes:
+        action: A word such as `move`, `resize` or `upgrade`.
+        source: The path in the file, if the step has one.
+        target: The path in the model, if the step has one.
+        reason: Why, in words.
+        loss: None for an exact step, else the kind that `allow` must name.
+    """
+
+    action: str
+    source: str | None
+    target: str | None
+    reason: str
+    loss: Loss | None = None
+
+
+class Parameters(msgspec.Struct, forbid_unknown_fields=True):
+    kept: int = 0
+    dropped: int = 0
+    initialized: int = 0
+
+
+_MOST_EXACT_SHOWN = 40
+
+
+def as_table(steps: Sequence[Step], parameters: Parameters) -> list[str]:
+    """Every lossy step is shown; a long run of exact ones is cut short."""
+    exact = [step for step in steps if not step.loss and step.action != "leave out"]
+    hidden = {id(step) for step in exact[_MOST_EXACT_SHOWN:]}
+    rows = [["Step", "From", "To", "Loss", "Reason"]]
+    for step in steps:
+        if id(step) not in hidden:
+            loss = step.loss or ("state" if step.action == "leave out" else "exact")
+            rows.append([step.action, step.source or "", step.target or "", loss, step.reason])
+    shown = text.table(rows) if steps else ["Nothing to repair."]
+    shown += [f"... and {len(hidden):,} more exact steps, in `plan.steps`."] if hidden else []
+    kept, dropped, initialized = msgspec.structs.astuple(parameters)
+    counts = f"{kept:,} kept, {dropped:,} dropped, {initialized:,} initialized"
+    return [*shown, f"Parameters: {counts}."]
+
+
+def allow_argument(losses: tuple[Loss, ...]) -> str:
+    return f"allow={losses[0] if len(losses) == 1 else losses!r}"

@@ -1,0 +1,201 @@
+"""Two parts that are the same thing, opened down to the members that are to be paired."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import numpy as np
+
+from .named_pairs import NamedPairs
+from .parts import OWN_WEIGHTS, Part
+
+# How far to open: only what has no counterpart, then nested models and lists, then blocks too.
+LEVELS = ((), ("group",), ("group", "block"))
+
+
+def pairwise(
+    left: Sequence[Hashable], right: Sequence[Hashable], test: Callable[..., bool]
+) -> np.ndarray:
+    """`test` for every pair, called once for each pair of distinct values."""
+    rows, columns = ({value: i for i, value in enumerate(dict.fromkeys(s))} for s in (left, right))
+    table = np.array([[test(a, b) for b in columns] for a in rows], bool).reshape(
+        len(rows), len(columns)
+    )
+    return table[np.ix_([rows[value] for value in left], [columns[value] for value in right])]
+
+
+def sort_of(part: Part) -> tuple[str, str | None, frozenset[str]]:
+    inside = frozenset(a for member in part.members for a in member.attributes) - {OWN_WEIGHTS}
+    return part.shape, part.class_key, inside if part.shape == "block" else frozenset()
+
+
+def are_akin(first: tuple, second: tuple) -> bool:
+    """Whether two composites, given by `sort_of`, are alike enough to pair whole."""
+    if first[0] != second[0]:
+        return False
+    shared = first[2] & second[2]
+    same_class = first[1] is not None and first[1] == second[1]
+    return first[0] != "block" or same_class or 2 * len(shared) > min(len(first[2]), len(second[2]))
+
+
+class Side:
+    def __init__(self, root: Part) -> None:
+        self.root = root
+        self.items = list(root.members) if root.members else [root] * (root.shape == "unit")
+
+    def labels(self, part: Part, evidence: str) -> Iterable[str]:
+        return () if part is self.root else getattr(part, evidence)
+
+    def open(self, parts: set[Part]) -> None:
+        self.items = [inner for p in self.items for inner in (p.members if p in parts else [p])]
+
+    def before(self) -> np.ndarray:
+        """`[i, k]` is true where item i is known to come before item k."""
+        table = np.zeros((len(self.items),) * 2, bool)
+        places = {part: index for index, part in enumerate(self.items)}
+
+        def fill(part: Part, start: int) -> int:
+            if part in places:
+                return start + 1
+            for chain, members in itertools.groupby(part.members, lambda m: m.order and m.order[0]):
+                ends = list(itertools.accumulate(members, lambda at, m: fill(m, at), initial=start))
+                start = ends[-1]
+                for first, last in itertools.pairwise(ends) if chain is not None else ():
+                    table[first:last, last:start] = True
+            return start
+
+        fill(self.root, 0)
+        return table
+
+
+class Region:
+    """
+    Attributes:
+        anchors: {saved item: (model item, why)} for the pairs that a name settles.
+    """
+
+    def __init__(self, saved: Part, wanted: Part, level: int, named_pairs: NamedPairs) -> None:
+        self.left, self.right, self.named_pairs = Side(saved), Side(wanted), named_pairs
+        self.anchors: dict[Part, tuple[Part, str]] = {}
+        self.taken: set[Part] = set()
+        while self._open_where(lambda part: part.shape in ("layers", *LEVELS[level])):
+            pass
+        self._anchor()
+        while self._open_unmatched():
+            while self._open_where(lambda part: part.shape in ("layers", *LEVELS[level])):
+                pass
+            self._anchor()
+
+    def _open_where(self, test: Callable[[Part], bool]) -> bool:
+        closed = self.taken | self.named_pairs.settled
+        items = (part for side in (self.left, self.right) for part in side.items)
+        opened = {part for part in items if part.members and part not in closed and test(part)}
+        self.left.open(opened)
+        self.right.open(opened)
+        return bool(opened)
+
+    def free(self, side: Side) -> list[Part]:
+        return [p for p in side.items if p not in self.taken and not self.is_settled(p)]
+
+    def is_settled(self, part: Part) -> bool:
+        return part in self.named_pairs.settled and part not in (self.left.root, self.right.root)
+
+    def _open_unmatched(self) -> bool:
+        """Open what has nothing of its sort across, or holds the partner of something across."""
+        free = self.free(self.left), self.free(self.right)
+        partners = (self.named_pairs.partner.get(p) for p in (*self.left.items, *self.right.items))
+        lonely = {holder for partner in partners if partner for holder in partner.above()}
+        if self._open_where(lonely.__contains__):
+            return True
+        sorts = [[self._sort(part) for part in side] for side in free]
+        akin = pairwise(sorts[0], sorts[1], are_akin)
+        for side, has_kin in zip(free, (akin.sum(1), akin.sum(0))):
+            lonely.update(p for p, kin in zip(side, has_kin) if not kin and p.shape != "attention")
+        # Models first: the counterpart of a block may be inside one.
+        return self._open_where(lambda p: p in lonely and p.shape == "group") or self._open_where(
+            lonely.__contains__
+        )
+
+    def _sort(self, part: Part) -> tuple:
+        """A list may stand for a nested model or the outer one. With layers over, that matters."""
+        is_list = part.shape == "group" and all(m.shape != "layers" for m in part.members)
+        return ("list", None, frozenset()) if is_list and self.is_uneven else sort_of(part)
+
+    @functools.cached_property
+    def is_uneven(self) -> bool:
+        sides = self.left, self.right
+        return len({sum(not p.members for p in side.root.walk()) for side in sides}) > 1
+
+    def _anchor(self) -> None:
+        across = set(self.right.items)
+        for part in self.left.items:
+            if (
+                partner := self.named_pairs.partner.get(part)
+            ) in across and part is not self.left.root:
+                self._pin(part, partner, self.named_pairs.reasons[part])
+        for evidence, reason in ("names", "same layer name"), ("attributes", "same attribute name"):
+            unique = []
+            for side in self.left, self.right:
+                free = [part for part in self.free(side) if part not in self.named_pairs.partner]
+                counts = Counter(label for part in free for label in side.labels(part, evidence))
+                unique.append(
+                    {t: p for p in free for t in side.labels(p, evidence) if counts[t] == 1}
+                )
+            for label, part in unique[0].items():
+                other = unique[1].get(label)
+                if other and not self._are_parted(part, other):
+                    self._pin(part, other, reason)
+
+    def _pin(self, saved: Part, wanted: Part, reason: str) -> None:
+        if not {saved, wanted} & self.taken:
+            self.anchors[saved] = wanted, reason
+            self.taken |= {saved, wanted}
+
+    def _scopes(self, side: Side, parts: list[Part]) -> list[frozenset[object]]:
+        return [self.named_pairs.scope(part, side.root) for part in parts]
+
+    def _are_parted(self, saved: Part, wanted: Part) -> bool:
+        (first,), (second,) = self._scopes(self.left, [saved]), self._scopes(self.right, [wanted])
+        renamed = saved.names and wanted.names and not {*saved.names} & {*wanted.names}
+        return bool(renamed) or not (first <= second or second <= first)
+
+    def allowed(self, rows: list[Part], columns: list[Part]) -> np.ndarray:
+        """Which free items the names let pair."""
+        scopes = self._scopes(self.left, rows), self._scopes(self.right, columns)
+        table = pairwise(*scopes, lambda first, second: first <= second or second <= first)
+        for evidence in "names", "attributes":
+            left = [set(self.left.labels(part, evidence)) for part in rows]
+            right = [set(self.right.labels(part, evidence)) for part in columns]
+            shared = {
+                label: i + 1 for i, label in enumerate(set().union(*left) & set().union(*right))
+            }
+            a, b = (
+                np.array([max((shared.get(t, 0) for t in labels), default=0) for labels in side])
+                for side in (left, right)
+            )
+            table &= a[:, None] == b[None, :]  # A label that both sides have is spoken for.
+            if evidence == "names":
+                table &= ~(np.outer([*map(bool, left)], [*map(bool, right)]) & (a == 0)[:, None])
+        for parts, others, view in (rows, columns, table), (columns, rows, table.T):
+            for index, part in enumerate(parts):
+                partner = self.named_pairs.partner.get(part)
+                if partner and part not in (self.left.root, self.right.root):
+                    view[index] &= [partner in other.above() for other in others]
+        return table
+
+    def orders(self, rows: list[Part], columns: list[Part]) -> tuple[np.ndarray, ...]:
+        """(the rows' order, the columns' order, the pairs that keep their side of each anchor)"""
+        left, right = self.left.before(), self.right.before()
+        at = {p: i for side in (self.left, self.right) for i, p in enumerate(side.items)}
+        i, j = [at[part] for part in rows], [at[part] for part in columns]
+        a, b = [at[part] for part in self.anchors], [at[p] for p, _ in self.anchors.values()]
+        # An anchor that has changed places with another says nothing about the rest.
+        crossed = left[np.ix_(a, a)] & right[np.ix_(b, b)].T
+        stayed = ~(crossed.any(0) | crossed.any(1))
+        a, b = np.array(a, int)[stayed].tolist(), np.array(b, int)[stayed].tolist()
+        clashes = left[np.ix_(i, a)].astype("float32") @ right[np.ix_(b, j)].astype("float32")
+        clashes += left[np.ix_(a, i)].T.astype("float32") @ right[np.ix_(j, b)].T.astype("float32")
+        return left[np.ix_(i, i)], right[np.ix_(j, j)], clashes == 0

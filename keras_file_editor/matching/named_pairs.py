@@ -1,0 +1,82 @@
+"""The pairs that hints and chosen names settle, wherever in the two trees the parts are."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from .parts import Part
+
+
+def _by_unique_name(root: Part) -> dict[str, Part]:
+    counts = Counter(name for part in root.walk() for name in part.names)
+    return {name: part for part in root.walk() for name in part.names if counts[name] == 1}
+
+
+def _are_in_parted_blocks(saved: Part, wanted: Part) -> bool:
+    """A class gives its sublayers the same names every time, so they follow their block."""
+    return any(
+        a.shape == b.shape == "block"
+        and a.class_key == b.class_key
+        and bool(a.names and b.names)
+        and not {*a.names} & {*b.names}
+        for a, b in zip(saved.above(), wanted.above())
+    )
+
+
+class NamedPairs:
+    """
+    Attributes:
+        partner: Both ways, for parts of either tree.
+        reasons: Why, by the saved part.
+        settled: Parts that are paired directly, and take no share in any search.
+    """
+
+    def __init__(self, saved: Part, wanted: Part, hints: Mapping[Part, Part | None]) -> None:
+        self.partner: dict[Part, Part] = {}
+        self.reasons: dict[Part, str] = {}
+        self.settled: set[Part] = {*hints, *filter(None, hints.values())}
+        self._dropped = {p for part, second in hints.items() if not second for p in part.walk()}
+        for first, second in hints.items():
+            if second:
+                self._bind(first, second, "hinted")
+        others = _by_unique_name(wanted)
+        for name, first in _by_unique_name(saved).items():
+            if name in others and not _are_in_parted_blocks(first, others[name]):
+                self._bind(first, others[name], "same layer name")
+        self._bind_holders(saved)
+
+    def _bind(self, saved: Part, wanted: Part, reason: str) -> None:
+        if not {saved, wanted} & self.partner.keys() and saved not in self._dropped:
+            self.partner[saved], self.partner[wanted] = wanted, saved
+            self.reasons[saved] = reason
+            if saved.shape == wanted.shape == "unit":
+                self.settled |= {saved, wanted}
+
+    def _counterpart(self, holder: Part) -> Part | None:
+        """The one part that holds the partners of this one's members."""
+        found = {self.partner[m].parent for m in holder.members if m in self.partner}
+        return found.pop() if len(found) == 1 else None
+
+    def _bind_holders(self, saved: Part) -> None:
+        """Two unnamed blocks of one class are the same block if their named members are."""
+        for first in reversed([*saved.walk()]):
+            second = self._counterpart(first)
+            if not (second and first.parent and second.parent) or (first.names and second.names):
+                continue
+            if (first.shape, first.class_key) != (second.shape, second.class_key):
+                continue
+            if self._counterpart(second) is first:
+                self._bind(first, second, "same layer names inside")
+
+    def scope(self, part: Part, root: Part) -> frozenset[object]:
+        """The named or bound parts that enclose this one, below `root`."""
+        labels: set[object] = set()
+        for holder in part.above() if part is not root else ():
+            if holder is root:
+                break
+            if holder in self.partner and holder.shape != "layers":
+                labels.add(frozenset((holder, self.partner[holder])))
+            elif holder.names:
+                labels.add(holder.names[0])
+        return frozenset(labels)

@@ -1,0 +1,173 @@
+"""Carrying each matched weight into the model: unchanged, cast, dequantized, resized, or not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ..base import names
+from ..base.errors import RepairError
+from ..edits.steps import Loss, Step
+from ..model import layer_facts
+from ..model.automatic_names import class_behind
+from ..model.checkpoint import Node, Weight, gate_count
+from ..tensors import recipes
+from ..tensors.tensor import Shape, casts_exactly, dtype_name, is_float
+from .pairing import Match, Pairing
+from .wiring import PACKING
+
+
+@dataclass
+class Transfer:
+    """The recipes by model path, with the steps that they amount to."""
+
+    made: dict[str, recipes.Recipe] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)  # The saved weight behind each.
+    steps: list[Step] = field(default_factory=list)
+    why_not: dict[str, str] = field(default_factory=dict)  # By saved path and by model path.
+    kept: int = 0
+    used_up: int = 0  # Parameters of scales that went into dequantized weights.
+
+
+def _scale_layout(
+    kernel: Shape, scale: Shape, wanted: Node
+) -> tuple[tuple[int, ...], Shape] | None:
+    """How to lay an int8 layer's scale over its kernel: (the order of its axes, its shape)."""
+    layer, axes = wanted.layer, tuple(range(len(scale)))
+    kind = layer.base if layer else None
+    shape: Shape | None = {"Dense": (1, kernel[-1]), "Embedding": (kernel[0], 1)}.get(kind or "")
+    if layer and kind == "EinsumDense":
+        # The scale is stored in the layout of the layer's output.
+        left, output = layer.options["equation"].replace("...", "").split("->")
+        letters = left.split(",")[1]
+        if len(scale) >= len(output):
+            extra = len(scale) - len(output)
+            output = "." * extra + output
+            axes = tuple(sorted(axes, key=lambda axis: letters.find(output[axis])))
+            shape = tuple(scale[output.index(c)] if c in output else 1 for c in letters)
+    if (
+        shape
+        and math.prod(shape) == math.prod(scale)
+        and all(a in (1, b) for a, b in zip(shape, kernel))
+    ):
+        return axes, shape
+    return None
+
+
+class _Transferrer:
+    def __init__(self, pairing: Pairing) -> None:
+        self.pairing = pairing
+        self.saved, self.model = pairing.saved, pairing.model
+        self.result = Transfer()
+
+    def is_packed(self, match: Match) -> bool:
+        """Whether the layer's input comes from a Flatten or the like, on either side."""
+        sides = (
+            (self.pairing.saved_graphs, self.saved, match.source),
+            (self.pairing.model_graphs, self.model, match.target),
+        )
+        verdicts = []
+        for graphs, side, path in sides:
+            if known := [place for place in names.ancestors(path) if place in graphs.known]:
+                verdicts.append(known[-1] in graphs.packed)
+            elif side is self.model or not self._packers(self.model.root) >= self._packers(
+                side.root
+            ):
+                verdicts.append("Flatten" in self._packers(side.root))
+        return any(verdicts)
+
+    @staticmethod
+    def _packers(root: Node) -> set[str]:
+        found = (
+            class_behind(n.layer.class_name if n.layer else names.split(p)[1])
+            for p, n in root.walk()
+        )
+        return {kind for kind in found if kind in PACKING}
+
+    def why_not_resize(self, match: Match, held: Weight, needed: Weight) -> str | None:
+        old, new = held.tensor.shape, needed.tensor.shape
+        layer = self.model.root[match.target].layer
+        kind = (layer and layer.base) or ""
+        if len(old) != len(new) or not is_float(needed.tensor.dtype):
+            return f"{old} cannot be resized to {new}"
+        if "Conv" in kind and old[:-2] != new[:-2]:
+            return f"a {old[:-2]} window has no overlap with a {new[:-2]} one"
+        reads_input = needed.role not in ("bias", "recurrent_kernel", "embeddings")
+        axis = -2 if "Conv" in kind and "Transpose" not in kind and len(old) > 1 else 0
+        if reads_input and old[axis] != new[axis] and self.is_packed(match):
+            return "its input is flattened or concatenated, so the overlap would mean nothing"
+        return None
+
+    def dequantized(self, match: Match, key: str, wanted: Node) -> recipes.Recipe:
+        saved = self.saved.root[match.source]
+        roles = {match.roles.get(k) or weight.role: k for k, weight in saved.weights.items()}
+        scale = roles.get("kernel_scale") or roles.get("embeddings_scale")
+        mode = layer_facts.quantization_mode(saved.layer.options) if saved.layer else None
+        shapes = [saved.weights[k].tensor.shape for k in (key, scale) if k]
+        layout = (
+            _scale_layout(shapes[0], shapes[1], wanted) if scale and len(shapes[0]) > 1 else None
+        )
+        # Without a config, only the shape tells int8 from int4, which packs two values a byte.
+        is_int8 = mode == "int8" or (
+            mode is None and any(w.tensor.shape == shapes[0] for w in wanted.weights.values())
+        )
+        if not scale or layout is None or not is_int8:
+            raise RepairError(
+                f"{match.source!r} is quantized in a way that cannot be "
+                "undone here. Quantize the model the same way with `model.quantize(...)`.",
+                file=self.saved.label,
+                path=match.source,
+            )
+        self.result.used_up += saved.weights[scale].tensor.size
+        paths = (names.join(match.source, k) for k in (key, scale))
+        values, factors = map(recipes.Saved, paths)
+        return recipes.Dequantized(values, factors, *layout)
+
+    def weight(self, match: Match, key: str, other: str) -> Iterator[Step]:
+        wanted = self.model.root[match.target]
+        held, needed = self.saved.root[match.source].weights[key], wanted.weights[other]
+        source, target = names.join(match.source, key), names.join(match.target, other)
+        old, new = held.tensor, needed.tensor
+        if is_float(old.dtype) and new.dtype.name in ("int8", "uint8"):
+            raise RepairError(
+                f"{source!r} is float, and the model's is quantized. "
+                "Repair into the float model, then call `model.quantize(...)` on it.",
+                file=self.saved.label,
+                path=source,
+            )
+        recipe: recipes.Recipe = recipes.Saved(source)
+        dtype, steps = old.dtype, []
+        if old.dtype.name in ("int8", "uint8") and is_float(new.dtype):
+            recipe, dtype = self.dequantized(match, key, wanted), new.dtype
+            recipe = recipes.Converted(recipe, dtype.name)
+            steps.append(Step("dequantize", source, target, "int8 into a float weight", "cast"))
+        why_not = self.why_not_resize(match, held, needed) if old.shape != new.shape else None
+        if (dtype_name(dtype) == "string") != (dtype_name(new.dtype) == "string"):
+            why_not = "one is text and the other is not"
+        if why_not:
+            self.result.why_not |= {source: why_not, target: why_not}
+            return
+        is_counter = dtype.kind in "iu" and new.dtype.kind in "iu" and not new.shape
+        if dtype_name(dtype) != dtype_name(new.dtype) and not is_counter:
+            loss: Loss | None = None if casts_exactly(dtype, new.dtype) else "cast"
+            recipe = recipes.Converted(recipe, new.dtype.name)
+            steps.append(Step("cast", source, target, f"{dtype.name} to {new.dtype.name}", loss))
+        if old.shape != new.shape:
+            gates = gate_count(self.model.root, match.target)
+            recipe = recipes.Resized(recipe, recipes.Value(recipes.Snapshot(new)), gates)
+            how = f"{old.shape} to {new.shape}" + (", gate by gate" if gates > 1 else "")
+            steps.append(Step("resize", source, target, how, "resize"))
+        if key != other:
+            steps.append(Step("move", source, target, f"it is the layer's {needed.role}"))
+        self.result.made[target], self.result.sources[target] = recipe, source
+        self.result.kept += math.prod(map(min, old.shape, new.shape))
+        yield from steps
+
+
+def transfer(pairing: Pairing, matches: list[Match]) -> Transfer:
+    transferrer = _Transferrer(pairing)
+    for match in matches:
+        for key, other in match.keys:
+            transferrer.result.steps += transferrer.weight(match, key, other)
+    return transferrer.result

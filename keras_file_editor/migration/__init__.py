@@ -1,0 +1,1 @@
+"""From the Keras that wrote a file to another one."""

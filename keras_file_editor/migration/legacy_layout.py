@@ -1,0 +1,317 @@
+"""From a legacy file's flat lists of weights to a tree of layers."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from ..base import names
+from ..base.errors import RepairError
+from ..edits.rebuild import PlacedObject, PlacedWeight
+from ..formats.legacy import key_for
+from ..model import config_tree, layer_facts
+from ..model.automatic_names import class_behind
+from ..model.checkpoint import Checkpoint, Node
+from ..model.config_tree import Entry
+from . import old_weights
+from .old_weights import Old
+from .rules import Upgraded
+from .writer import version_of, writer_of
+
+_ATTENTION = dict(
+    zip(("query", "key", "value", "attention_output"), layer_facts.ATTENTION["MultiHeadAttention"])
+)
+
+_SIDES = ["forward", "backward"]
+# The end of a scope that lies inside a built-in layer.
+_INNER = re.compile(rf"(/({'|'.join(_ATTENTION)})|/(forward|backward)_.*|/\w*_cell)(_\d+)?$")
+
+
+def _by_scope(weights: list[Old]) -> list[list[Old]]:
+    """TensorFlow 1 gives stacked cells one scope, in which each name then comes again."""
+    groups: dict[tuple[str, int], list[Old]] = {}
+    seen: Counter[tuple[str, str]] = Counter()
+    for weight in weights:
+        repeats = seen[weight.scope, weight.role] * (weight.role in layer_facts.KNOWN_ROLES)
+        groups.setdefault((weight.scope, repeats), []).append(weight)
+        seen[weight.scope, weight.role] += 1
+    return list(groups.values())
+
+
+def _are_attention(groups: list[list[Old]]) -> bool:
+    ends = [re.sub(r"_\d+$", "", group[0].scope.rpartition("/")[2]) for group in groups]
+    return ends == list(_ATTENTION)
+
+
+def _are_directions(groups: list[list[Old]]) -> bool:
+    scopes = [f"/{group[0].scope}" for group in groups]
+    return [next((s for s in _SIDES if f"/{s}_" in scope), None) for scope in scopes] == _SIDES
+
+
+def _are_stacked_cells(groups: list[list[Old]]) -> bool:
+    are_cells = all(old_weights.class_from_roles(group).endswith("Cell") for group in groups)
+    return are_cells and len({_INNER.sub("", group[0].scope) for group in groups}) == 1
+
+
+_COMPOUNDS = _are_attention, _are_directions, _are_stacked_cells
+
+
+def _flat_order(entry: Entry) -> list[tuple[str, str]]:
+    """(path, role) of each weight as a legacy file lists them: those that train come first."""
+    listed = [
+        (not trains or role in layer_facts.STATISTICS, path, role)
+        for path, (held, _, trains) in config_tree.placed_layers(entry).items()
+        for role in layer_facts.configured_roles(held["class_name"], config_tree.options_of(held))
+        if held["class_name"] != "SpectralNormalization" or role != "kernel"
+    ]
+    return [(path, role) for _, path, role in sorted(listed, key=lambda item: item[0])]
+
+
+class LayerTree:
+    """
+    Attributes:
+        objects: The tree, by path.
+        is_by_order: Whether some layers are known only by the order of their weights.
+    """
+
+    def __init__(
+        self, saved: Checkpoint, upgraded: Upgraded | None, model: Checkpoint | None
+    ) -> None:
+        self.objects: dict[str, PlacedObject] = {}
+        self.is_by_order = False
+        self.label, self.old_names = saved.label, upgraded.old_names if upgraded else {}
+        self.is_keras1 = saved.is_flat and (version_of(saved) or (3,)) < (2,)
+        self.is_theano = writer_of(saved).is_theano
+        layers = [node.layer for _, node in model.root.walk() if node.layer] if model else []
+        formats = {
+            layer.options.get("data_format") for layer in layers if "Conv" in (layer.base or "")
+        }
+        self.model_names = {node.name for _, node in model.root.walk()} if model else set()
+        self.model_options = {"data_format": formats.pop()} if len(formats) == 1 else {}
+        trains = {
+            w.trainable
+            for w in (model.root.all_weights().values() if model else ())
+            if w.role not in layer_facts.STATISTICS
+        }
+        self.model_is_partly_frozen = trains >= {True, False}
+
+    def old(self, path: str, node: Node) -> list[Old]:
+        weights = [
+            old_weights.of_stored(
+                names.join(path, key),
+                w.stored_name or w.role or key,
+                w.tensor.shape,
+                self.is_keras1,
+            )
+            for key, w in node.weights.items()
+        ]
+        # A weight that the user added has no stored name, and belongs with its neighbours.
+        scope = next((weight.scope for weight in weights if weight.scope), "")
+        weights = [
+            w if h.stored_name else w._replace(scope=scope)
+            for w, h in zip(weights, node.weights.values())
+        ]
+        return old_weights.with_gates_joined(weights) if self.is_keras1 else weights
+
+    def unit(
+        self,
+        path: str,
+        weights: list[Old],
+        kind: str,
+        options: Mapping[str, Any],
+        name: str | None,
+        position: int | None = None,
+    ) -> None:
+        if not kind and {"kernel", "vector_u"} <= {weight.role for weight in weights}:
+            inner = [weight for weight in weights if weight.role != "vector_u"]
+            self.unit(names.join(path, "layer"), inner, "", options, None)
+            kind, weights = "SpectralNormalization", [w for w in weights if w.role != "bias"]
+        options = {**options, "keras1": self.is_keras1}
+        formed = old_weights.in_keras3_form(weights, kind, options, self.is_theano)
+        placed = {str(i): PlacedWeight(w.recipe, w.role) for i, w in enumerate(formed)}
+        self.objects[path] = PlacedObject(kind, name, weights=placed, position=position)
+
+    def whole(self, saved: Checkpoint, config: Entry | None) -> None:
+        layers = dict((saved.root.get("layers") or Node()).children)
+        self.unit(
+            "",
+            self.old("", saved.root),
+            config["class_name"] if config else "",
+            {},
+            saved.root.name,
+        )
+        if config is None or not config_tree.is_model(config):
+            self.is_by_order = True
+            for position, (key, node) in enumerate(layers.items()):
+                self.by_scope(
+                    f"layers/{key}", self.old(f"layers/{key}", node), node.name or key, position
+                )
+            return
+        keys = {node.name: key for key, node in layers.items()}
+        for relative, entry in config_tree.sublayers(config):
+            if key := keys.get(self.old_names.get(id(entry)), ""):
+                self.by_config(relative, self.old(f"layers/{key}", layers.pop(key)), entry)
+        for key, node in layers.items():
+            self.by_scope(
+                f"unlisted/{key}", self.old(f"layers/{key}", node), node.name or key, None
+            )
+
+    def by_config(self, path: str, weights: list[Old], entry: Entry) -> None:
+        kind, options, name = (
+            entry["class_name"],
+            config_tree.options_of(entry),
+            config_tree.name_of(entry),
+        )
+        held = dict(config_tree.sublayers(entry))
+        if not held:
+            if kind not in layer_facts.ROLES and len(_by_scope(weights)) > 1:
+                self.by_scope(path, weights, name, None, kind)
+            else:
+                self.unit(path, weights, kind, options, name)
+            return
+        own = [
+            weight
+            for weight in weights
+            if weight.role == "vector_u" and kind == "SpectralNormalization"
+        ]
+        weights = [weight for weight in weights if weight not in own]
+        self.unit(
+            path, [w for w in weights if own and w.role == "kernel"] + own, kind, options, name
+        )
+        if len(held) == 1:
+            shares = dict.fromkeys(held, weights)
+        else:
+            shares = self.shared_by_name(weights, held) or self.shared_by_order(
+                weights, entry, held
+            )
+        for relative, share in shares.items():
+            self.by_config(names.join(path, relative), share, held[relative])
+
+    def shared_by_name(
+        self, weights: list[Old], held: dict[str, Entry]
+    ) -> dict[str, list[Old]] | None:
+        """Each weight to the one sublayer that its stored name mentions."""
+        owners: dict[str, set[str]] = {}
+        for relative, member in held.items():
+            for entry, _, _ in config_tree.placed_layers(member).values():
+                if name := self.old_names.get(id(entry)):
+                    owners.setdefault(name, set()).add(relative)
+        shares: dict[str, list[Old]] = {relative: [] for relative in held}
+        for weight in weights:
+            keys = weight.scope.split("/")
+            spans = (
+                "/".join(keys[i:j]) for i, j in itertools.combinations(range(len(keys) + 1), 2)
+            )
+            found = [owners[span] for span in spans if span in owners]
+            if not found or len(only := set.intersection(*found)) != 1:
+                return None
+            shares[only.pop()].append(weight)
+        sizes = (
+            (len(shares[relative]), len(_flat_order(member))) for relative, member in held.items()
+        )
+        return shares if all(count >= least for count, least in sizes) else None
+
+    def shared_by_order(
+        self, weights: list[Old], entry: Entry, held: dict[str, Entry]
+    ) -> dict[str, list[Old]]:
+        shares: dict[str, list[Old]] = {relative: [] for relative in held}
+        order, groups = _flat_order(entry), _by_scope(weights)
+        if not config_tree.is_model(entry) and len(groups) == len(held):
+            return dict(zip(held, groups))
+        named = all(
+            w.role in (role, "depthwise_kernel") or w.role not in layer_facts.KNOWN_ROLES
+            for w, (_, role) in zip(weights, order)
+        )
+        if len(order) != len(weights) or not named:
+            raise RepairError(
+                f"neither names nor order show which weights of the layer "
+                f"{config_tree.name_of(entry)!r} belong to which of its sublayers. Load the file "
+                "in the Keras that wrote it, and save it as .keras.",
+                file=self.label,
+            )
+        for weight, (path, _) in zip(weights, order):
+            shares[next(p for p in names.ancestors(path) if p in held)].append(weight)
+        return shares
+
+    def by_scope(
+        self, path: str, weights: list[Old], name: str | None, position: int | None, kind: str = ""
+    ) -> None:
+        """A layer that no config describes, taken apart by its weights' stored names."""
+        groups = _by_scope(weights)
+        known = class_behind(name or "") or ""
+        if groups and not kind and known == "TimeDistributed":
+            self.objects[path] = PlacedObject(known, name, position=position)
+            self.by_scope(f"{path}/layer", weights, None, None)
+        elif len(groups) == 1:
+            kind = kind or old_weights.class_from_roles(weights)
+            known = "" if known in layer_facts.WRAPPERS else known
+            self.unit(
+                path,
+                weights,
+                kind or (known if known in layer_facts.ROLES else ""),
+                self.model_options,
+                name,
+                position,
+            )
+        elif _are_attention(groups):
+            self.objects[path] = PlacedObject("MultiHeadAttention", name, position=position)
+            for key, group in zip(_ATTENTION.values(), groups):
+                self.unit(f"{path}/{key}", group, "EinsumDense", {}, None)
+        elif _are_directions(groups):
+            self.objects[path] = PlacedObject("Bidirectional", name, position=position)
+            for side, group in zip(_SIDES, groups):
+                self.by_scope(f"{path}/{side}_layer", group, None, None)
+        elif _are_stacked_cells(groups):
+            self.objects[path] = PlacedObject("RNN", name, position=position)
+            self.objects[f"{path}/cell"] = PlacedObject("StackedRNNCells")
+            for index, group in enumerate(groups):
+                self.by_scope(f"{path}/cell/cells/cell-{index}", group, None, index)
+        elif groups:
+            self.is_by_order = True
+            self.objects[path] = PlacedObject(kind, name, position=position)
+            self.members(path, groups)
+
+    def members(self, path: str, groups: list[list[Old]]) -> None:
+        """Freezing moves a layer's weights to the end, so order is kept within a sort only."""
+        layers: dict[str, list[Old]] = {}
+        for group in groups:
+            layers.setdefault(_INNER.sub("", group[0].scope), []).extend(group)
+        if len(layers) == 1 < len(groups) and not any(test(groups) for test in _COMPOUNDS):
+            layers = {f"{group[0].scope}-{index}": group for index, group in enumerate(groups)}
+        sorts: dict[object, list[str]] = {}
+        for scope, weights in layers.items():
+            first = weights[0]
+            sorts.setdefault(
+                (
+                    first.role,
+                    len(first.shape),
+                    old_weights.class_from_roles(weights),
+                    len(_by_scope(weights)),
+                ),
+                [],
+            ).append(scope)
+        chains = (chain for scopes in sorts.values() for chain in self.chains(scopes))
+        for number, chain in enumerate(chains):
+            own_names = [key_for(scope.rpartition("/")[2]) for scope in chain]
+            for index, (scope, name) in enumerate(zip(chain, own_names)):
+                key = names.numbered(
+                    f"{own_names[0]}-run{number}", index
+                )  # A key's stem is its chain.
+                self.by_scope(names.join(path, "layers", key), layers[scope], name, None)
+
+    def chains(self, scopes: list[str]) -> list[list[str]]:
+        """The layers of one sort, in groups whose order can be trusted."""
+        last = [scope.rpartition("/")[2] for scope in scopes]
+        counters = [names.split_counter(name) for name in last if class_behind(name)]
+        stem = Counter(stem for stem, _ in counters).most_common(1)[0][0] if counters else None
+        counts = [count for each, count in counters if each == stem]
+        descents = sum(first > second for first, second in itertools.pairwise(counts))
+        if not descents:
+            return [scopes]
+        # Out of the order in which they were made: the model must confirm that some were frozen.
+        if descents == 1 and len(counts) == len(scopes) and self.model_is_partly_frozen:
+            return [[scope for _, scope in sorted(zip(counts, scopes))]]
+        return [[scope] for scope in scopes]

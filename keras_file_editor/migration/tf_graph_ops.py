@@ -1,0 +1,86 @@
+"""The graph ops that TensorFlow saved up to 2.3, as the Python calls that it saved later."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..base import names
+
+
+class Call(NamedTuple):
+    function: str
+    first: Any
+    keywords: dict[str, Any]
+
+
+# {op: its function}, where that is not the op's name in snake case.
+_FUNCTIONS = {
+    **{op: f"reduce_{op.lower()}" for op in ("Mean", "Sum", "Max", "Min", "Prod", "All", "Any")},
+    **dict.fromkeys(("AddV2", "BiasAdd"), "add"),
+    **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2"), "matmul"),
+    **{"Sub": "subtract", "Mul": "multiply", "RealDiv": "divide", "DivNoNan": "divide_no_nan"},
+    **{"FloorDiv": "floordiv", "FloorMod": "floormod", "SelectV2": "where", "MirrorPad": "pad"},
+    **{"ConcatV2": "concat", "Pack": "stack", "Unpack": "unstack", "SplitV": "split"},
+}
+# {function: the names of its inputs after the first}. Any other's second input is `y`.
+_INPUTS = {
+    **{"reshape": "shape", "transpose": "perm", "pad": "paddings", "tile": "multiples"},
+    **{"expand_dims": "axis", "cumsum": "axis", "matmul": "b", "where": "x y"},
+    **{"strided_slice": "begin end strides", "split": "num_or_size_splits axis"},
+    "clip_by_value": "clip_value_min clip_value_max",
+}
+_ATTRIBUTES = {"adj_x": "transpose_a", "adj_y": "transpose_b"}
+_WITHOUT_EFFECT = ("N", "Truncate", "num_split", "incompatible_shape_error")
+_DTYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float16"}
+_TEXTS = {"TkhXQw==": None, "UkVGTEVDVA==": "reflect", "U1lNTUVUUklD": "symmetric"}  # None: NHWC.
+
+
+def _strided(keywords: dict[str, Any]) -> Iterator[Any]:
+    """The index that StridedSlice's bit masks stand for."""
+    for axis, bounds in enumerate(zip(keywords["begin"], keywords["end"], keywords["strides"])):
+        start, stop, step = bounds
+        bits = {
+            kind: keywords.get(f"{kind}_mask", 0) >> axis & 1
+            for kind in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+        }
+        if bits["ellipsis"]:
+            yield {"class_name": "__ellipsis__"}
+        elif bits["new_axis"] or bits["shrink_axis"]:
+            yield None if bits["new_axis"] else start
+        else:
+            start, stop = None if bits["begin"] else start, None if bits["end"] else stop
+            yield {"start": start, "stop": stop, "step": step}
+
+
+def _keywords(attributes: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, held in attributes.items():
+        ((kind, value),) = held.items()
+        if key == "DstT":
+            yield "dtype", _DTYPES.get(value, value.removeprefix("DT_").lower())
+        elif kind == "list":
+            yield key, [*map(int, value.get("i", ()))] or None
+        elif kind == "s":
+            yield key, _TEXTS[value]
+        elif kind != "type" and key not in _WITHOUT_EFFECT:
+            yield _ATTRIBUTES.get(key, key), int(value) if kind == "i" else value
+
+
+def as_call(options: dict[str, Any], tensors: list[Any]) -> Call:
+    """Raises KeyError or ValueError for an op that is not as expected."""
+    op, attributes = options["node_def"]["op"], options["node_def"].get("attr", {})
+    inputs, keywords = list(tensors), dict(_keywords(attributes))
+    for index, value in sorted((int(i), v) for i, v in (options.get("constants") or {}).items()):
+        inputs.insert(index, value)
+    function = _FUNCTIONS.get(op) or names.class_key(op)
+    if op == "ConcatV2":
+        return Call(function, inputs[:-1], {"axis": inputs[-1]})
+    if op in ("Pack", "AddN"):
+        return Call(function, inputs, keywords)
+    if op == "Split":
+        inputs = [inputs[1], int(attributes["num_split"]["i"]), inputs[0]]
+    others = ["axis"] if function.startswith("reduce_") else _INPUTS.get(function, "y").split()
+    keywords |= dict(zip(others, inputs[1:], strict=len(inputs) > 1))
+    if op == "StridedSlice":
+        return Call("getitem", inputs[0], {"slice_spec": [*_strided(keywords)]})
+    return Call(function, inputs[0], keywords)

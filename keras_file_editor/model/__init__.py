@@ -1,0 +1,1 @@
+"""What a saved model is, in every format: weights, graph and provenance."""

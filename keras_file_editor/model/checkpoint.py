@@ -1,0 +1,329 @@
+"""The one data model: an immutable tree of objects with lazy tensors, a config and assets."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from ..base import names
+from ..base.blob import Blob
+from ..base.errors import KerasFileError
+from ..base.shared_mapping import with_entry
+from ..tensors.tensor import Shape, Tensor
+from . import layer_facts
+from .automatic_names import class_behind, is_automatic
+from .layer_facts import OPTIMIZERS
+
+Attributes = Mapping[str, Any]
+_OPTIMIZER_KEYS = {names.class_key(name) for name in OPTIMIZERS}
+
+
+class Document(NamedTuple):
+    """Parsed JSON with the bytes that it came from, so that saving changes none of them."""
+
+    value: dict[str, Any]
+    data: bytes
+
+    @classmethod
+    def of(cls, value: dict[str, Any]) -> Document:
+        data = json.dumps(value).encode()
+        return cls(json.loads(data), data)
+
+
+class Link(NamedTuple):
+    """One way in which Keras gets from a model's object to another while loading."""
+
+    relative: str
+    target: str  # The path under which the other object is saved.
+    access: str  # The same step in Python: the attribute, then list indices and dict keys.
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Weight:
+    tensor: Tensor
+    role: str | None = None  # `kernel`, where the key is `0`.
+    trainable: bool | None = None
+    origin: str | None = None  # Its path in `Checkpoint.baseline`; None if it is new.
+    attributes: Attributes = field(default_factory=dict)
+    stored_name: str | None = None  # Its full name in a legacy file or a TensorFlow checkpoint.
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Layer:
+    """What a config or a model says about an object. It moves with the object."""
+
+    class_name: str  # Empty where it is not known.
+    options: Mapping[str, Any] = field(default_factory=dict)
+    position: int | None = None  # Among its siblings.
+    config_path: str | None = None  # Where the config puts it.
+    # The rest is known for a model only.
+    base: str | None = None  # The nearest built-in class.
+    links: tuple[Link, ...] = ()
+    sublayers: tuple[str, ...] = ()  # Their paths, in the order in which it got them.
+    sublayers_by_key: tuple[str, ...] = ()  # The same with each dict's sorted, as in Keras 2.
+    # Its weights and its sublayers' by path, as a legacy file lists them.
+    flat_weights: Mapping[str, Weight] = field(default_factory=dict)
+    loads: Literal["mirror", "anything", "unknown"] = "mirror"
+    needs_assets: bool = False
+    # What a layer that loads anything has now, and must find under the same keys in any size.
+    open_weights: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """A layer, an optimizer, or a list of them."""
+
+    weights: Mapping[str, Weight] = field(default_factory=dict)
+    children: Mapping[str, Node] = field(default_factory=dict)
+    # The attributes of its HDF5 groups: "" is its own, and "vars" marks it as an object.
+    groups: Mapping[str, Attributes] = field(default_factory=dict)
+    extras: Mapping[str, Weight] = field(default_factory=dict)  # Datasets outside `vars`.
+    assets: Mapping[str, Blob] = field(default_factory=dict)
+    name: str | None = None
+    layer: Layer | None = None
+    identity: object = field(default_factory=object)  # Stays the same through edits.
+
+    @property
+    def is_object(self) -> bool:
+        return "vars" in self.groups or bool(self.weights)
+
+    def get(self, path: str) -> Node | None:
+        node: Node | None = self
+        for key in path.split("/") if path else ():
+            node = node.children.get(key) if node else None
+        return node
+
+    def __getitem__(self, path: str) -> Node:
+        if (node := self.get(path)) is None:
+            raise KeyError(path)
+        return node
+
+    def walk(self, path: str = "") -> Iterator[tuple[str, Node]]:
+        """Every node, parents first."""
+        pending = [(path, self)]
+        while pending:
+            path, node = pending.pop()
+            yield path, node
+            prefix = f"{path}/" if path else ""
+            pending.extend(
+                (prefix + key, child) for key, child in reversed([*node.children.items()])
+            )
+
+    def all_weights(self, path: str = "") -> dict[str, Weight]:
+        return {
+            names.join(place, key): weight
+            for place, node in self.walk(path)
+            for key, weight in node.weights.items()
+        }
+
+    def holds_data(self) -> bool:
+        return any(node.weights or node.assets for _, node in self.walk())
+
+    def with_node(self, path: str, node: Node | None) -> Node:
+        """A tree with `node` at `path`, or with nothing there. Missing parents are made."""
+        if not path:
+            return node or Node()
+        key, _, rest = path.partition("/")
+        if rest:
+            node = self.children.get(key, Node()).with_node(rest, node)
+        if node is None:
+            children = dict(self.children.items())
+            del children[key]
+            return replace(self, children=children)
+        return replace(self, children=with_entry(self.children, key, node))
+
+    def mapped(self, change: Callable[[str, Node], Node], path: str = "") -> Node:
+        """A tree with `change` applied to every node, children first."""
+        children = {k: c.mapped(change, names.join(path, k)) for k, c in self.children.items()}
+        return change(path, replace(self, children=children) if children else self)
+
+    def named(self, name: str | None) -> Node:
+        if name is None:
+            return self
+        groups = {**self.groups, "vars": {**self.groups.get("vars", {}), "name": name}}
+        return replace(self, name=name, groups=groups)
+
+
+def assemble(nodes: Mapping[str, Node]) -> Node:
+    """One tree from childless nodes by path. Missing parents are made."""
+    children: dict[str, dict[str, Node]] = {"": {}}
+    for path in nodes:
+        for ancestor in [path] if names.split(path)[0] in children else names.ancestors(path):
+            if ancestor not in children:
+                parent, key = names.split(ancestor)
+                children[ancestor] = {}
+                node = nodes.get(ancestor) or Node()
+                children[parent][key] = replace(node, children=children[ancestor])
+    return replace(nodes.get("") or Node(), children=children[""])
+
+
+def with_origins(root: Node) -> Node:
+    """The tree with each weight marked as belonging where it is now."""
+
+    def mark(path: str, node: Node) -> Node:
+        if not node.weights:
+            return node
+        weights = {k: replace(w, origin=names.join(path, k)) for k, w in node.weights.items()}
+        return replace(node, weights=weights)
+
+    return root.mapped(mark)
+
+
+def class_of(path: str, node: Node) -> str | None:
+    """The node's class: from the config, else from its key in a list or its automatic name."""
+    by_name = class_behind(node.name) if node.name else None
+    if node.layer:
+        return node.layer.class_name or by_name
+    parent, key = names.split(path)
+    if names.split(parent)[1] == "layers" and key != node.name:
+        return class_behind(key) or names.split_counter(key)[0]
+    return by_name or (class_behind(key) if parent and key != node.name else None)
+
+
+def chosen_name(path: str, node: Node) -> str | None:
+    if node.name is None:
+        return None
+    automatic = is_automatic(node.name, class_of(path, node))
+    if not automatic and node.layer is None and "/" in path and names.split(path)[1] != node.name:
+        automatic = is_automatic(node.name, names.split_counter(names.split(path)[1])[0])
+    return None if automatic else node.name
+
+
+def is_optimizer(path: str, node: Node) -> bool:
+    if node.layer:
+        return "Optimizer" in (node.layer.base, node.layer.class_name)
+    key = names.split(path)[1]
+    first = node.weights.get("0")
+    counts_steps = first is not None and not first.tensor.shape and first.tensor.dtype.kind in "iu"
+    stems = {names.split_counter(names.class_key(text))[0] for text in (key, node.name or "")}
+    return path == "optimizer" or (
+        counts_steps and bool(path) and ("optimizer" in key or bool(stems & _OPTIMIZER_KEYS))
+    )
+
+
+def training_state(root: Node) -> dict[str, Literal["optimizer", "metrics"]]:
+    """The topmost paths that hold optimizer or metric state rather than model weights."""
+    found: dict[str, Literal["optimizer", "metrics"]] = {}
+
+    def visit(path: str, node: Node) -> None:
+        for key, child in node.children.items():
+            place = names.join(path, key)
+            owner = key.rpartition("\\")[0].rpartition("\\")[2] or key
+            if child.layer is None and not child.weights and key in ("metrics", "_metrics"):
+                if not child.is_object:
+                    found[place] = "metrics"
+                    continue
+            elif owner == "metrics" and "\\" in key:
+                found[place] = "metrics"
+                continue
+            if key == ".OPTIMIZER_SLOT" or is_optimizer(place, child):
+                found[place] = "optimizer"
+            else:
+                visit(place, child)
+
+    visit("", root)
+    return found
+
+
+def without_state(root: Node) -> Node:
+    for path in training_state(root):
+        root = root.with_node(path, None)
+    return root
+
+
+def layout(root: Node) -> dict[str, tuple[str | None, Shape]]:
+    """Which model weight is where, and its shape."""
+    weights = without_state(root).all_weights()
+    return {path: (weight.origin, weight.tensor.shape) for path, weight in weights.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    root: Node
+    path: Path | None = None
+    format: str = "model"
+    is_flat: bool = False  # Whether the tree is a legacy file's, with a flat list for each layer.
+    config: Document | None = None
+    metadata: Document | None = None
+    members: Mapping[str, Blob] = field(default_factory=dict)  # Files that we do not interpret.
+    # The tree that the config and the optimizer's slots describe.
+    baseline: Node = field(default_factory=Node)
+    # Whose the config is: the file's, the user's, a repair's, or no longer anyone's.
+    config_source: Literal["file", "user", "repair", "outdated"] = "file"
+    # The baseline's trainable weights in the optimizer's order, where a model has told us.
+    trainable: tuple[str, ...] | None = None
+    packaging: tuple[str, ...] = ()  # Why Keras will not open the file as it is wrapped or named.
+    details: Mapping[str, Any] = field(default_factory=dict)  # What only its format has.
+    # {key or layer name: paths}, filled on first use. A changed copy starts without it.
+    _paths_by_word: dict[str, list[str]] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def label(self) -> str:
+        return str(self.path) if self.path else "the model"
+
+    @property
+    def keras_version(self) -> str | None:
+        version = self.metadata.value.get("keras_version") if self.metadata else None
+        return None if version is None else str(version)
+
+    @property
+    def is_read_only(self) -> bool:
+        """An export is; so is a TensorFlow checkpoint, until a repair gives it Keras's layout."""
+        is_raw = self.format == "tf_checkpoint" and self.config_source == "file"
+        return is_raw or self.format in ("tflite", "graphdef", "coreml")
+
+    def require_writable(self) -> None:
+        if self.is_read_only:
+            advice = "`repair(model)` turns it into Keras weights; " * (
+                self.format == "tf_checkpoint"
+            )
+            raise KerasFileError(
+                f"it is read-only: it is not a Keras file. {advice}`export` writes its "
+                "tensors, and `copy_object(..., source=...)` brings them into a Keras file.",
+                file=self.label,
+            )
+
+    def with_root(self, root: Node) -> Checkpoint:
+        return replace(self, root=root)
+
+    def with_weights(self, path: str, weights: Mapping[str, Weight]) -> Checkpoint:
+        """The checkpoint with other weights in the object at `path`."""
+        node = self.root[path]
+        node = replace(node, weights=weights, groups={"vars": {}, **node.groups})
+        changed = self.with_root(self.root.with_node(path, node))
+        object.__setattr__(changed, "_paths_by_word", self._paths_by_word)  # No object has moved.
+        return changed
+
+    def paths_called(self, word: str) -> list[str]:
+        """The objects whose key or layer name is `word`."""
+        if not self._paths_by_word:
+            for path, node in self.root.walk():
+                for each in {names.split(path)[1], node.name or ""} - {""} if path else ():
+                    self._paths_by_word.setdefault(each, []).append(path)
+        return self._paths_by_word.get(word, [])
+
+    def rebased(self) -> Checkpoint:
+        """The checkpoint with its present tree as the baseline."""
+        root = with_origins(self.root)
+        return replace(self, root=root, baseline=root)
+
+
+def built_in_kind(path: str, node: Node) -> str | None:
+    kind = (node.layer and node.layer.base) or class_of(path, node)
+    return kind if kind in layer_facts.BUILT_IN_CLASSES else None
+
+
+def gate_count(root: Node, path: str) -> int:
+    """How many gates the last axis of an object's weights holds: 4 in an LSTM's cell, else 1."""
+    node, parent = root[path], names.split(path)[0]
+    kind = (node.layer and node.layer.base) or class_of(path, node)
+    if kind not in layer_facts.GATES and names.split(path)[1] == "cell":
+        kind = layer_facts.CELLS.get(class_of(parent, root[parent]) or "", kind)
+        recurrent = node.weights.get("1")
+        if kind is None and recurrent and recurrent.tensor.ndim == 2 and recurrent.tensor.size:
+            units, columns = recurrent.tensor.shape
+            return columns // units if columns in (3 * units, 4 * units) else 1
+    return layer_facts.GATES.get(kind or "", 1)

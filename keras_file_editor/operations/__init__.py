@@ -1,0 +1,1 @@
+"""One module for each verb. The editor, the command and the widget all call these."""

@@ -1,0 +1,53 @@
+"""The model that a checkpoint is held against: a live one, another file's, or its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..analysis.compare import compare
+from ..analysis.loading import Loading
+from ..base.errors import KerasFileError, about_file
+from ..model.checkpoint import Checkpoint, Node
+from ..runtime.build import UnbuildableError, build_model
+from ..runtime.record import describe
+from ..runtime.reference import Reference
+
+
+def of_config(checkpoint: Checkpoint, custom_objects: Mapping[str, Any]) -> Reference:
+    """The checkpoint's own model. Its weights have shapes but no values."""
+    if checkpoint.config is None:
+        raise KerasFileError(
+            "it holds weights but no config, so there is no model to build. "
+            "Give a reference model (`--model` on the command line).",
+            file=checkpoint.label,
+        )
+    with about_file(checkpoint.label):
+        legacy = checkpoint.details["training_config"] or {} if checkpoint.is_flat else None
+        model = build_model(checkpoint.config.value, custom_objects, legacy)
+        if not model.built:
+            if any(node.weights for _, node in checkpoint.root.walk()):
+                raise UnbuildableError(
+                    "The config gives no input shape, so Keras makes a model without weights."
+                )
+            model.built = True
+    return Reference(model, describe(model, allocated=False), custom_objects)
+
+
+def of_file(other: Checkpoint, custom_objects: Mapping[str, Any]) -> Reference:
+    """The model of another file, with that file's values."""
+    built = of_config(other, custom_objects)
+    compare(other, built.checkpoint).raise_for_errors()
+    sources = Loading(other, built.checkpoint).sources
+
+    def fill(path: str, node: Node) -> Node:
+        saved = other.root.get(sources[path]) if path in sources else None
+        if saved is None or saved.weights.keys() != node.weights.keys():
+            return node
+        filled = {k: replace(w, tensor=saved.weights[k].tensor) for k, w in node.weights.items()}
+        layer = node.layer and replace(node.layer, needs_assets=False)
+        return replace(node, weights=filled, assets=saved.assets, layer=layer)
+
+    built.checkpoint = built.checkpoint.with_root(built.checkpoint.root.mapped(fill))
+    return built

@@ -1,0 +1,139 @@
+"""What `save` writes besides the weights: which config, and which optimizer state."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .. import formats
+from ..base import names
+from ..base.errors import KerasFileError, warn
+from ..edits import optimizer_slots
+from ..edits.config_edits import with_config
+from ..model.checkpoint import Checkpoint, Node, layout, training_state
+from .workspace import Workspace, is_saved
+
+if TYPE_CHECKING:
+    from ..runtime.reference import Reference
+
+
+def _shapes(root: Node) -> dict[str, tuple[int, ...]]:
+    return {path: shape for path, (_, shape) in layout(root).items()}
+
+
+def _configured(
+    checkpoint: Checkpoint, target: Path, model: Reference | None, *, changed: bool
+) -> tuple[Checkpoint, str | None]:
+    """The checkpoint with the config to write, and what to say about it afterwards."""
+    if checkpoint.config and (not changed or checkpoint.config_source == "user"):
+        is_repaired = checkpoint.config_source == "repair"
+        return (
+            checkpoint,
+            f"{target} has the config of the repaired model." if is_repaired else None,
+        )
+    if model and model.documents:
+        note = f"{target} has the config of the model {model.model.name!r}, which its weights fit."
+        return with_config(checkpoint, *model.documents), note
+    advice = (
+        f"The model {model.model.name!r} cannot give one: implement its `get_config`."
+        if model
+        else "Pass the model that the weights fit as `reference_model`."
+    )
+    if checkpoint.config is None:
+        raise KerasFileError(
+            f"it needs a model config, and {checkpoint.label} has none. {advice} Or save "
+            "as `.weights.h5`.",
+            file=target,
+        )
+    if (
+        _shapes(checkpoint.root) != _shapes(checkpoint.baseline)
+        or checkpoint.config_source == "outdated"
+    ):
+        warn(
+            f"{target} keeps a config that no longer describes its weights, so only "
+            f"`load_weights` will work on it. For `load_model` it needs a new config. {advice}"
+        )
+    return checkpoint, None
+
+
+def _warn_of_lost_meaning(checkpoint: Checkpoint, target: Path, kind: str) -> None:
+    """Where a format that takes no new config parts the weights from what explains them."""
+    if checkpoint.config is None:
+        return
+    if kind == "legacy":
+        if [*_shapes(checkpoint.root).values()] != [*_shapes(checkpoint.baseline).values()]:
+            warn(
+                f"{target} keeps its config, which may no longer describe its weights: try "
+                "`compare()`."
+            )
+    elif kind in ("weights", "sharded"):
+        is_keras2 = (checkpoint.keras_version or "").startswith("2.")
+        if is_keras2 and b"hard_sigmoid" in checkpoint.config.data:
+            warn(
+                f"{target} will not record that its weights are for Keras 2's hard_sigmoid. "
+                "Call `repair()` first."
+            )
+
+
+def _fitting_model(workspace: Workspace, given: Any) -> Reference | None:
+    """The model given to `save`, `repair` or the constructor, else the one compared to fit."""
+    candidates = [workspace.repaired_for], [workspace.model], workspace.compared
+    if given is None and all(each is None for listed in candidates for each in listed):
+        return None
+    from . import fit, repair
+
+    if given is not None:
+        model = repair.reference_for(given, workspace.custom_objects)
+        fit.against_model(workspace.view, model).raise_for_errors()
+        return model
+    for listed in candidates:
+        models = []
+        for candidate in (each for each in listed if each is not None):
+            try:
+                models.append(repair.reference_for(candidate, workspace.custom_objects))
+            except (KerasFileError, OSError):
+                if not is_saved(candidate):  # A file may be gone by now, which stops no save.
+                    raise
+        fitting = [model for model in models if fit.against_model(workspace.view, model).ok]
+        if len(fitting) == 1:
+            return fitting[0]
+    return None
+
+
+def save(
+    workspace: Workspace,
+    target: Path,
+    given: Any = None,
+    *,
+    zipped: bool = True,
+    max_shard_size: float | None = None,
+) -> None:
+    """Write the edited view. `given` is the model that its weights fit, if the user named one."""
+    checkpoint, files, model_is_given = workspace.view, workspace.files, given is not None
+    kind = formats.target_format(checkpoint, target, zipped, max_shard_size)
+    files.check_unchanged()
+    moved = layout(checkpoint.root) != layout(checkpoint.baseline)
+    replaceable = ("outdated", "repair") if model_is_given else ("outdated",)
+    changed = moved or checkpoint.config_source in replaceable
+    is_whole = kind in ("keras", "folder")
+    needs_config = is_whole and (changed or checkpoint.config is None)
+    needs_order = moved and "optimizer" in training_state(checkpoint.root).values()
+    model = (
+        _fitting_model(workspace, given) if needs_config or needs_order or model_is_given else None
+    )
+    checkpoint, dropped = optimizer_slots.settled(checkpoint, model.checkpoint if model else None)
+    note = None
+    _warn_of_lost_meaning(checkpoint, target, kind)
+    if is_whole:
+        checkpoint, note = _configured(checkpoint, target, model, changed=changed)
+    optimizer_slots.warn_of_dropped(checkpoint, dropped)
+    files.hold_beside(target)
+    try:
+        formats.write(checkpoint, target, kind, max_shard_size, files)
+    except KeyboardInterrupt:  # The new file may be in place already.
+        files.accept_changes()
+        raise
+    files.accept_changes()
+    if note:
+        print(names.printable(note), file=sys.stderr)

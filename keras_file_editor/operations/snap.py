@@ -1,0 +1,71 @@
+"""`snap`: the one call that runs a graph."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..analysis.loading import Loading
+from ..base.errors import KerasFileError
+from ..formats import arrays, graphdef_run
+from ..model import addressing, operators
+from ..model.checkpoint import Checkpoint
+from ..model.operators import find_operator
+from ..runtime import record, run
+from ..runtime.build import build_model
+from ..runtime.reference import Reference
+from ..tensors.tensor import ArrayTensor
+from . import fit, repair
+from .load_into import load_fitting
+
+
+def _loaded(feed: Any) -> Any:
+    if isinstance(feed, Mapping):
+        return {name: _loaded(value) for name, value in feed.items()}
+    return arrays.read_npy(feed) if isinstance(feed, str | os.PathLike) else feed
+
+
+def _of_keras(
+    saved: Checkpoint, node: str, feed: Any, custom_objects: Mapping[str, Any]
+) -> dict[str, Any]:
+    saved = repair.upgraded(saved, custom_objects)
+    path = addressing.find_layer(saved, node)
+    if saved.config is None:
+        raise KerasFileError(
+            "it has no config, so there is no model to run. Save it as .keras first.",
+            file=saved.label,
+        )
+    built = build_model(saved.config.value, custom_objects, allocate=True)
+    model = Reference.of_model(built, custom_objects)
+    fit.against_model(saved, model).raise_for_errors()
+    load_fitting(saved, model)
+    targets = {
+        source: target for target, source in Loading(saved, model.checkpoint).sources.items()
+    }
+    if path not in targets:
+        raise KerasFileError(f"{node!r} is not a layer of the model.", file=saved.label)
+    return run.layer_values(built, record.saveables(built)[targets[path]], feed)
+
+
+def snap(
+    saved: Checkpoint,
+    node: str,
+    feed: Any,
+    folder: Path,
+    kind: str,
+    custom_objects: Mapping[str, Any],
+) -> dict[str, Path]:
+    if saved.format == "graphdef":
+        find_operator(operators.graph_of(saved), node.partition(":")[0], saved.label)
+        values = graphdef_run.run(saved.details["graph_def"], node, _loaded(feed))
+    elif saved.is_read_only:
+        raise KerasFileError(
+            "`snap` runs frozen GraphDefs and Keras models only.", file=saved.label
+        )
+    else:
+        values = _of_keras(saved, node, _loaded(feed), custom_objects)
+    return arrays.write_each(
+        {name: ArrayTensor(value) for name, value in values.items()}, folder, kind
+    )

@@ -1,0 +1,76 @@
+"""An opened checkpoint with its edits, and what the verbs remember between calls."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from .. import formats
+from ..base.errors import KerasFileError
+from ..edits.session import Session
+from ..model.checkpoint import Checkpoint
+from ..storage.files import Files
+
+FilePath = str | os.PathLike[str]
+
+
+def as_path(filepath: FilePath) -> Path:
+    if not isinstance(filepath, str | os.PathLike) or not os.fspath(filepath):
+        raise KerasFileError(f"Expected a path. Received: {filepath!r}")
+    if "://" in str(filepath):
+        raise KerasFileError("only local files can be used. Download it first.", file=filepath)
+    return Path(filepath).expanduser()
+
+
+class Workspace:
+    """
+    Attributes:
+        model: The model to use wherever a verb is given none.
+        repaired_for: The model of the latest repair.
+        compared: The models that the view has been compared with.
+    """
+
+    def __init__(
+        self, filepath: FilePath, model: Any = None, custom_objects: Mapping[str, Any] | None = None
+    ) -> None:
+        self.files = Files()
+        self.session = Session(formats.read(as_path(filepath), self.files))
+        self.model, self.custom_objects = model, dict(custom_objects or {})
+        self.repaired_for: Any = None
+        self.compared: list[Any] = []
+        self._latest: tuple[Checkpoint, Any] | None = None
+
+    @property
+    def view(self) -> Checkpoint:
+        return self.session.view
+
+    @property
+    def latest_result(self) -> Any:
+        """What `compare` or `diff` last gave, or None if an edit has outdated it."""
+        return self._latest[1] if self._latest and self._latest[0] is self.view else None
+
+    def remember(self, result: Any) -> None:
+        self._latest = self.view, result
+
+    def close(self) -> None:
+        self.files.close()
+
+
+def is_saved(source: Any) -> bool:
+    """Whether what was given as a model is a file or another editor, and not a Keras model."""
+    return isinstance(source, str | os.PathLike | Workspace)
+
+
+def checkpoint_of(source: Any, files: Files | None = None) -> Checkpoint:
+    """A second checkpoint. Its files are its own, and close when it is no longer used."""
+    if isinstance(source, Workspace):
+        return source.view
+    if is_saved(source):
+        return formats.read(as_path(source), files or Files())
+    from ..runtime.reference import Reference
+
+    model = Reference.of_model(source, {})
+    return replace(model.checkpoint, config=model.documents[0] if model.documents else None)

@@ -1,1 +1,0 @@
-"""Matching, version rules and the plan: checkpoints in, edits out."""

@@ -1,0 +1,242 @@
+"""Building the model that a file's config describes, safely and without allocating it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import json
+import random
+import re
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..base.errors import KerasFileError
+from ..model import config_tree, layer_facts
+from . import built_ins, safe_config
+from .keras_internals import import_keras, private
+
+_UNKNOWN = re.compile(r"(?:Could not locate \w+|Unknown (?:layer|object|\w+ function):) '([^']+)'")
+
+
+class UnbuildableError(KerasFileError):
+    """`cause` is `class` or `code` if the config needs something from outside, else `config`."""
+
+    def __init__(self, message: str, cause: str = "config", layer: str | None = None) -> None:
+        super().__init__(message)
+        self.cause, self.layer = cause, layer
+
+
+def _unknown_class(name: str, layer: str | None) -> UnbuildableError:
+    return UnbuildableError(
+        f"The config names {name!r}{f' (layer {layer!r})' if layer else ''}, which Keras does not "
+        f"know. Import the module that registers it, pass `custom_objects={{{name!r}: ...}}` when "
+        "opening the file, or give a reference model.",
+        "class",
+        layer,
+    )
+
+
+@contextlib.contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Keep automatic names, random seeds and the list of deferred variables as they were."""
+    get = private("backend.common.global_state.get_global_attribute")
+    put = private("backend.common.global_state.set_global_attribute")
+    keys = ("uninitialized_variables", "object_name_uids")
+    before, seeds = {key: get(key) for key in keys}, random.getstate()
+    put(keys[0], [])
+    put(keys[1], copy.copy(before[keys[1]]))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        random.setstate(seeds)
+        for key, value in before.items():
+            put(key, value)
+
+
+@contextlib.contextmanager
+def _without_tensorflow() -> Iterator[bool]:
+    """Keras imports TensorFlow, for seconds and 400 MB, just to ask whether a shape is its own.
+
+    Yields whether it was hidden.
+    """
+    lazy = private("utils.module_utils.tensorflow")
+    hides = "tensorflow" not in sys.modules and vars(lazy).get("_available", True) is None
+    if hides:
+        lazy._available = False
+    try:
+        yield hides
+    finally:
+        if hides:
+            lazy._available = None
+
+
+@contextlib.contextmanager
+def _without_endless_retries() -> Iterator[None]:
+    """Older Keras retries for ever a node whose input never comes."""
+    original = private("models.functional.deserialize_node")
+    module, waiting = sys.modules[original.__module__], Counter[int]()
+
+    def bounded(node: Any, *arguments: Any, **keywords: Any) -> Any:
+        waiting[id(node)] += 1
+        if waiting[id(node)] > 2:
+            raise ValueError("a layer takes its input from a call that is never made")
+        result = original(node, *arguments, **keywords)
+        waiting.clear()
+        return result
+
+    setattr(module, original.__name__, bounded)
+    try:
+        yield
+    finally:
+        setattr(module, original.__name__, original)
+
+
+def _deferring() -> Any:
+    return import_keras().StatelessScope(initialize_variables=False)
+
+
+def _innermost(error: BaseException) -> str:
+    """Keras wraps an error once for each enclosing layer, with the whole config each time."""
+    text = re.sub(r"\x1b\[\d+m", "", str(error)).rpartition("Exception encountered: ")[2]
+    layers = re.findall(r"deserializing class '(\w+)' using config=\{'name': '([^']*)'", str(error))
+    where = f"{layers[-1][0]} {layers[-1][1]!r}: " if layers else ""
+    return where + " ".join(text.partition("Full object config")[0].split())[:400]
+
+
+def _deserialize(config: dict[str, Any], custom: dict[str, Any]) -> Any:
+    keras = import_keras()
+    sharing = private("saving.serialization_lib.ObjectSharingScope")
+    # The scope also overrides `keras.config.enable_unsafe_deserialization()`.
+    with sharing(), private("saving.serialization_lib.SafeModeScope")(True):
+        fresh = json.loads(json.dumps(config))  # Keras consumes what it is given.
+        return keras.saving.deserialize_keras_object(fresh, custom, safe_mode=True)
+
+
+def _deserialize_legacy(config: dict[str, Any], settings: Any, custom: dict[str, Any]) -> Any:
+    """As `load_model` does for a legacy file."""
+    decode = private("legacy.saving.json_utils.decode")
+    scope = private("legacy.saving.saving_options.keras_option_scope")
+    with scope(use_legacy_config=True), private("saving.serialization_lib.SafeModeScope")(True):
+        with _deferring():
+            model = private("legacy.saving.saving_utils.model_from_config")(
+                decode(json.dumps(config)), custom
+            )
+        if settings:
+            arguments = private("legacy.saving.saving_utils.compile_args_from_training_config")
+            model.compile(**arguments(decode(json.dumps(settings)), custom))
+    return model
+
+
+def _place_slots_anywhere(optimizer: Any) -> None:
+    """On TensorFlow, slots go by their weight's device and id. A deferred weight has neither."""
+    base = private("optimizers.base_optimizer.BaseOptimizer")
+    for each in filter(None, (optimizer, getattr(optimizer, "inner_optimizer", None))):
+        for method in "add_variable_from_reference", "_var_key":
+            object.__setattr__(each, method, functools.partial(getattr(base, method), each))
+
+
+def _compile(model: Any, settings: dict[str, Any], custom: dict[str, Any]) -> None:
+    if type(model).compile is not import_keras().Model.compile:
+        return  # Nor does `load_model` compile it.
+    model.compile(**_deserialize(settings, custom))
+    if model.built and getattr(model, "optimizer", None) is not None:
+        try:
+            _place_slots_anywhere(model.optimizer)
+            with _deferring():
+                model.optimizer.build(model.trainable_variables)
+        except ValueError:  # Nadam makes a variable from a value, which cannot be deferred.
+            model.compile(**_deserialize(settings, custom))
+            _place_slots_anywhere(model.optimizer)
+            model.optimizer.build(model.trainable_variables)
+
+
+def build_model(
+    config: dict[str, Any],
+    custom_objects: Mapping[str, Any] | None,
+    legacy: dict[str, Any] | None = None,
+    *,
+    allocate: bool = False,
+) -> Any:
+    """The model that `load_model` would make. Unless `allocate`, its variables have no values.
+
+    `legacy` is given for a legacy file: its training config, or an empty dict.
+    """
+    keras = import_keras()
+    custom = dict(custom_objects or {})
+    scoped = private("backend.common.global_state.get_global_attribute")(
+        "custom_objects_scope_dict"
+    )
+    known = {*custom, *keras.saving.get_custom_objects(), *(scoped or ())}
+    known |= {name.rpartition(">")[2] for name in known}
+    for cause, layer, what in safe_config.objections([config, legacy], known):
+        if cause == "class":
+            raise _unknown_class(what, layer)
+        raise UnbuildableError(
+            f"The layer {layer!r} holds {what}, which is never run or opened. Give a reference "
+            "model, built from your own code.",
+            cause,
+            layer,
+        )
+    if not allocate:
+        with _without_tensorflow() as is_hidden:
+            try:
+                return _build(config, custom, legacy, allocate)
+            except UnbuildableError:
+                if not is_hidden:
+                    raise
+    return _build(config, custom, legacy, allocate)
+
+
+def _build(
+    config: dict[str, Any], custom: dict[str, Any], legacy: dict[str, Any] | None, allocate: bool
+) -> Any:
+    keras = import_keras()
+    bare = json.loads(json.dumps(config))
+    settings = bare.get("compile_config")
+    for entry in config_tree.entries(bare):
+        entry.pop("compile_config", None)  # Compiling makes variables that cannot be deferred.
+    try:
+        with _leaving_no_trace(), _without_endless_retries():
+            if legacy is not None:
+                return _deserialize_legacy(bare, legacy, custom)
+            try:
+                with contextlib.nullcontext() if allocate else _deferring():
+                    model = _deserialize(bare, custom)
+            except (ValueError, TypeError) as error:
+                if "stateless scope" not in str(error):
+                    raise
+                model = _deserialize(bare, custom)
+            if not isinstance(model, keras.Layer):
+                raise TypeError("it does not describe a model")
+            if settings and not allocate:
+                _compile(model, settings, custom)
+    except KerasFileError:
+        raise
+    except ImportError as error:
+        raise UnbuildableError(
+            f"The model needs a package, such as keras_hub or tensorflow, that is missing "
+            f"or does not work with Keras {keras.__version__}: {error}",
+            "class",
+        ) from None
+    except Exception as error:  # A config can make Keras raise anything.
+        # A legacy wrapper's layer is "unknown" to Keras even if it is built in.
+        found = _UNKNOWN.search(str(error))
+        if found and not (built_ins.module_of(found[1]) or found[1] in layer_facts.MODELS):
+            raise _unknown_class(found[1], None) from None
+        reason = _innermost(error) or type(error).__name__
+        raise UnbuildableError(
+            f"Keras {keras.__version__} cannot build the config: {reason}"
+        ) from None
+    return model
+
+
+def custom_classes_of(model: Any) -> dict[str, Any]:
+    """The classes of a model's layers that are not Keras's own, as `custom_objects`."""
+    classes = {type(layer) for layer in model._flatten_layers()}
+    return {kind.__name__: kind for kind in classes if not kind.__module__.startswith("keras.")}

@@ -1,0 +1,97 @@
+"""What the installed Keras has, and which arguments it takes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+from typing import Any
+
+from ..base.errors import KerasFileError
+from .keras_internals import import_keras, private
+
+_MODULES = (
+    "layers",
+    "initializers",
+    "regularizers",
+    "constraints",
+    "optimizers",
+    "losses",
+    "metrics",
+)
+
+
+@functools.cache
+def _classes() -> dict[str, tuple[str, type]]:
+    keras = import_keras()
+    modules = {f"keras.{name}": getattr(keras, name) for name in _MODULES}
+    modules["keras.optimizers.schedules"] = keras.optimizers.schedules
+    found: dict[str, tuple[str, type]] = {}
+    for path, module in modules.items():
+        for name, value in vars(module).items():
+            if inspect.isclass(value):
+                found.setdefault(name, (path, value))
+    return found
+
+
+def _find(class_name: str, module: str | None) -> type | None:
+    if module and module.startswith("keras.src.ops."):
+        try:
+            return private(f"{module.removeprefix('keras.src.')}.{class_name}")
+        except KerasFileError:
+            return None
+    submodule = getattr(import_keras(), (module or "").removeprefix("keras."), None)
+    return getattr(submodule, class_name, None) or _classes().get(class_name, (None, None))[1]
+
+
+def module_of(class_name: str) -> str | None:
+    """The public module of a built-in class."""
+    return _classes()[class_name][0] if class_name in _classes() else None
+
+
+@functools.cache
+def arguments(
+    class_name: str, module: str | None, method: str = "__init__"
+) -> frozenset[str] | None:
+    """What a built-in class's method takes or passes on. None if the class is unknown."""
+    kind, found = _find(class_name, module), set()
+    if not inspect.isclass(kind):
+        return None
+    for base in (base for base in kind.__mro__[:-1] if method in vars(base)):
+        parameters = inspect.signature(vars(base)[method]).parameters.values()
+        found |= {parameter.name for parameter in parameters}
+        if method == "call" or not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            break
+    return frozenset(found)
+
+
+def version() -> str:
+    return str(import_keras().__version__)
+
+
+def layer_entry(layer: Any) -> dict[str, Any]:
+    keras = import_keras()
+    if not isinstance(layer, keras.Layer):
+        raise KerasFileError(f"Expected a Keras 3 layer. Received: {layer!r}")
+    try:
+        entry = json.loads(json.dumps(keras.saving.serialize_keras_object(layer)))
+    except (TypeError, NotImplementedError, OSError) as error:
+        raise KerasFileError(f"The layer {layer.name!r} cannot give a config: {error}") from None
+    if '"__lambda__"' in json.dumps(entry):
+        raise KerasFileError(
+            "A Python lambda is saved as bytecode, which safe mode refuses. Use a built-in layer, "
+            "a registered class, or `Lambda` with a registered function."
+        )
+    return {key: value for key, value in entry.items() if key != "build_config"}
+
+
+def class_address(new_class: Any) -> tuple[str, str | None, str | None]:
+    """(`class_name`, `module`, `registered_name`) of a class, or of a name like `pkg>Block`."""
+    if inspect.isclass(new_class) and not new_class.__module__.startswith("keras."):
+        registered = import_keras().saving.get_registered_name(new_class)
+        return new_class.__name__, new_class.__module__, registered
+    name = new_class.__name__ if inspect.isclass(new_class) else new_class
+    if not isinstance(name, str) or not name.rpartition(">")[2].isidentifier():
+        raise KerasFileError(f"Expected a class, or its registered name. Received: {new_class!r}")
+    module = module_of(name)
+    return name.rpartition(">")[2], module, None if module else name

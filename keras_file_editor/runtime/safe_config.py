@@ -1,0 +1,63 @@
+"""Refusing a config that would make Keras run, import or fetch anything.
+
+Keras's safe mode is used as well, but what it stops depends on the Keras version.
+"""
+
+from collections.abc import Container, Iterator
+
+from ..model import config_tree, layer_facts
+from ..model.config_tree import Entry
+
+_PACKAGES = ("keras", "keras_hub", "keras_nlp", "keras_cv")
+_MODELLING = {
+    *("activations", "applications", "constraints", "dtype_policies", "initializers", "layers"),
+    *("losses", "metrics", "models", "ops", "optimizers", "quantizers", "regularizers", "engine"),
+}
+_LOADS_OTHER_FILES = {"TorchModuleWrapper": "a pickle", "TFSMLayer": "a SavedModel"}
+
+
+def _is_known(entry: Entry, custom: Container[str]) -> bool:
+    is_function = entry["class_name"] == "function"
+    name = entry["config"] if is_function else entry.get("registered_name") or entry["class_name"]
+    if not isinstance(name, str):
+        return False
+    if name in custom or entry["class_name"].startswith("__"):
+        return entry["class_name"] != "__typespec__"
+    module = entry.get("module", "builtins")
+    if not isinstance(module, str):
+        return False
+    package, *parts = (
+        part
+        for part in module.replace(".backend.torch.optimizers", ".optimizers").split(".")
+        if part not in ("src", "legacy")
+    )
+    if package != "keras":
+        return module == "builtins" or (package in _PACKAGES and not is_function)
+    if not parts:
+        return not is_function
+    return (
+        parts[0] in _MODELLING
+        and (parts[0] != "applications" or "preprocess" in name or not is_function)
+    ) or name == "FeatureSpace"
+
+
+def objections(config: object, custom: Container[str]) -> Iterator[tuple[str, str | None, str]]:
+    """(`code` or `class`, the layer's name, what it is) for all that stops a safe build."""
+    layer = None
+    for entry in config_tree.entries(config):
+        class_name = entry["class_name"]
+        options = entry["config"] if isinstance(entry["config"], dict) else {}
+        layer = options["name"] if isinstance(options.get("name"), str) else layer
+        holds_bytecode = class_name == "Lambda" and any(
+            isinstance(options.get(key), list) and isinstance((options[key] or [0])[0], str)
+            for key in ("function", "output_shape")
+        )
+        if class_name == "__lambda__" or holds_bytecode or options.get("function_type") == "lambda":
+            yield "code", layer, "Python bytecode"
+        elif class_name in _LOADS_OTHER_FILES:
+            yield "code", layer, _LOADS_OTHER_FILES[class_name]
+        elif class_name in layer_facts.LOOKUPS and isinstance(options.get("vocabulary"), str):
+            yield "code", layer, "the path of a file to read"
+        elif not _is_known(entry, custom):
+            is_function = class_name == "function"
+            yield "class", layer, str(entry["config"] if is_function else class_name)

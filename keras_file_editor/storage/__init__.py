@@ -1,0 +1,1 @@
+"""Where bytes come from, and how they are written without losing any."""

@@ -1,0 +1,1 @@
+"""Lazy tensors, and the recipes that derive one from others."""

@@ -1,0 +1,214 @@
+"""How a repaired weight is made from saved ones. Recipes are data, so a plan can store them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import msgspec
+import numpy as np
+
+from ..base import names
+from ..base.errors import KerasFileError
+from . import transforms
+from .tensor import ArrayTensor, ComputedTensor, RowTensor, Tensor, as_dtype, is_float
+
+Weights = Mapping[str, Tensor]
+
+
+class Snapshot(Tensor):
+    """A model's weight, copied when it is first needed and not affected by the model after that."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor.shape, tensor.dtype)
+        self._tensor = tensor
+
+    def _taken(self) -> Tensor:
+        if not isinstance(self._tensor, ArrayTensor):
+            self._tensor = ArrayTensor(self._tensor)
+        return self._tensor
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        return self._taken()._read(start, stop)
+
+
+class _Recipe(
+    msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="make", tag=names.class_key
+):
+    def build(self, weights: Weights) -> Tensor:
+        raise NotImplementedError
+
+    def sources(self) -> list[str]:
+        """The paths of the saved weights that it uses."""
+        held = [
+            part
+            for v in msgspec.structs.astuple(self)
+            for part in (v if isinstance(v, list) else [v])
+        ]
+        return [path for part in held if isinstance(part, _Recipe) for path in part.sources()]
+
+
+class Saved(_Recipe, frozen=True):
+    path: str
+
+    def build(self, weights: Weights) -> Tensor:
+        if self.path not in weights:
+            raise KerasFileError(f"The plan needs the weight {self.path!r}, which the file lacks.")
+        return weights[self.path]
+
+    def sources(self) -> list[str]:
+        return [self.path]
+
+
+class Value(_Recipe, frozen=True):
+    tensor: Tensor
+
+    def build(self, weights: Weights) -> Tensor:
+        return self.tensor._taken() if isinstance(self.tensor, Snapshot) else self.tensor
+
+
+class Converted(_Recipe, frozen=True):
+    of: Recipe
+    dtype: str
+
+    def build(self, weights: Weights) -> Tensor:
+        place = repr(", ".join(self.sources()))
+        return transforms.cast(self.of.build(weights), as_dtype(self.dtype), place)
+
+
+class Resized(_Recipe, frozen=True):
+    of: Recipe
+    rest: Recipe
+    gates: int
+
+    def build(self, weights: Weights) -> Tensor:
+        return transforms.overlay(self.of.build(weights), self.rest.build(weights), self.gates)
+
+
+class Dequantized(_Recipe, frozen=True):
+    """`of / scale`, with the scale's axes put in the order `axes` and then given `shape`."""
+
+    of: Recipe
+    scale: Recipe
+    axes: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def build(self, weights: Weights) -> Tensor:
+        values, scale = self.of.build(weights), self.scale.build(weights)
+        np.broadcast_to(
+            np.empty(scale.shape).transpose(self.axes).reshape(self.shape), values.shape
+        )
+
+        def rows(start: int, stop: int) -> np.ndarray:
+            factors = np.asarray(scale, "float32").transpose(self.axes).reshape(self.shape)
+            return values._rows(start, stop) / np.broadcast_to(factors, values.shape)[start:stop]
+
+        return RowTensor(values.shape, np.dtype("float32"), rows, (values, scale))
+
+
+class Joined(_Recipe, frozen=True):
+    """Side by side along the last axis."""
+
+    parts: list[Recipe]
+
+    def build(self, weights: Weights) -> Tensor:
+        first, *_ = parts = tuple(part.build(weights) for part in self.parts)
+        if not first.ndim or any(part.shape != first.shape for part in parts):
+            raise KerasFileError(f"Cannot join {self.sources()}: their shapes differ.")
+        shape = (*first.shape[:-1], first.shape[-1] * len(parts))
+        return ComputedTensor(
+            shape, first.dtype, lambda: np.concatenate([*map(np.asarray, parts)], -1), parts
+        )
+
+
+class Scaled(_Recipe, frozen=True):
+    """Each of the last axis's equal blocks times its factor."""
+
+    of: Recipe
+    factors: tuple[float, ...]
+
+    def build(self, weights: Weights) -> Tensor:
+        source = self.of.build(weights)
+        if not source.ndim or source.shape[-1] % len(self.factors):
+            raise KerasFileError(f"Cannot split {self.sources()} into {len(self.factors)} gates.")
+        factors = np.repeat(self.factors, source.shape[-1] // len(self.factors))
+
+        def rows(start: int, stop: int) -> np.ndarray:
+            return source._rows(start, stop) * (
+                factors[start:stop] if source.ndim == 1 else factors
+            )
+
+        return RowTensor(source.shape, source.dtype, rows, (source,))
+
+
+class Rearranged(_Recipe, frozen=True):
+    """With its axes in the order `axes`, then reshaped, then reversed along `mirrored`."""
+
+    of: Recipe
+    axes: tuple[int, ...]
+    shape: tuple[int, ...]
+    mirrored: tuple[int, ...] = ()
+
+    def build(self, weights: Weights) -> Tensor:
+        source = self.of.build(weights)
+        np.broadcast_to(0, source.shape).transpose(self.axes).reshape(
+            self.shape
+        )  # Raises now if ever.
+        return ComputedTensor(
+            self.shape,
+            source.dtype,
+            lambda: np.flip(
+                np.asarray(source).transpose(self.axes).reshape(self.shape), self.mirrored
+            ),
+            (source,),
+        )
+
+
+class Summed(_Recipe, frozen=True):
+    """Over the first axis."""
+
+    of: Recipe
+
+    def build(self, weights: Weights) -> Tensor:
+        source = self.of.build(weights)
+        if not source.ndim or not is_float(source.dtype):
+            raise KerasFileError(f"Cannot sum {self.sources()}: it is no array of floats.")
+        return ComputedTensor(
+            source.shape[1:], source.dtype, lambda: np.asarray(source).sum(0), (source,)
+        )
+
+
+class LowRankSum(_Recipe, frozen=True):
+    """`of + factor * first @ second`, which merges LoRA."""
+
+    of: Recipe
+    first: Recipe
+    second: Recipe
+    factor: float
+
+    def build(self, weights: Weights) -> Tensor:
+        base, first, second = parts = tuple(
+            r.build(weights) for r in (self.of, self.first, self.second)
+        )
+        if (*first.shape[:-1], *second.shape[1:]) != base.shape or not is_float(base.dtype):
+            raise KerasFileError(f"Cannot merge {self.sources()}: their shapes or types differ.")
+
+        def rows(start: int, stop: int) -> np.ndarray:
+            return base._rows(start, stop) + self.factor * (
+                first._rows(start, stop) @ np.asarray(second)
+            )
+
+        return RowTensor(base.shape, base.dtype, rows, parts)
+
+
+Recipe = (
+    LowRankSum
+    | Saved
+    | Value
+    | Converted
+    | Resized
+    | Dequantized
+    | Joined
+    | Scaled
+    | Rearranged
+    | Summed
+)

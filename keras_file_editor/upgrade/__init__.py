@@ -1,1 +1,0 @@
-"""Version rules: what makes a file from another Keras mean the same in the installed one."""

@@ -1,0 +1,29 @@
+"""Results as the commands print them with `--json`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import msgspec
+
+from ..analysis.findings import Comparison
+from ..edits.plan import Plan
+from .diff import Diff
+
+
+def of_comparison(result: Comparison) -> dict[str, Any]:
+    groups = {"errors": result.errors, "misplaced": result.misplaced, "warnings": result.warnings}
+    listed = {key: [dataclasses.asdict(f) for f in found] for key, found in groups.items()}
+    return {**result, "ok": result.ok, **listed, "outlook": result.outlook}
+
+
+def of_diff(result: Diff) -> dict[str, Any]:
+    listed = [dataclasses.asdict(found) for found in result.differences]
+    return {"identical": result.identical, "differences": listed}
+
+
+def of_plan(plan: Plan) -> dict[str, Any]:
+    parameters = {"kept": plan.kept, "dropped": plan.dropped, "initialized": plan.initialized}
+    steps = msgspec.to_builtins(plan.steps)
+    return {"steps": steps, "losses": plan.losses, "parameters": parameters, "notes": plan.notes}

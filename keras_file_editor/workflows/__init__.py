@@ -1,1 +1,0 @@
-"""What each verb does, from formats, the reference, analysis and repair."""
