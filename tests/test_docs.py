@@ -9,7 +9,7 @@ from models import DATA, stack
 
 import keras_file_editor
 from keras_file_editor import cli
-from keras_file_editor.migration.rules import RULES
+from keras_file_editor.migration.migrate import PASSES
 
 ROOT = Path(__file__).parents[1]
 
@@ -39,7 +39,7 @@ def test_the_references_leave_nothing_out():
         name for name, _ in inspect.getmembers(keras_file_editor.KerasFileEditor) if name[0] != "_"
     ]
     assert [name for name in [*methods, *keras_file_editor.__all__] if f"`{name}" not in api] == []
-    assert [rule for rule in RULES if f"`{rule.__name__}`" not in old] == []
+    assert [rule for rule in PASSES if f"`{rule.name}`" not in old] == []
     for name, command in cli.command.commands.items():
         flags = [option.opts[-1] for option in command.params if option.opts[-1].startswith("--")]
         assert (

@@ -6,14 +6,9 @@ from collections.abc import Iterator
 
 from ..base import names
 from ..model import layer_facts
-from ..model.checkpoint import (
-    Checkpoint,
-    Node,
-    Weight,
-    built_in_kind,
-    chosen_name,
-    training_state,
-)
+from ..model.checkpoint import Checkpoint, Node, Weight, built_in_kind, chosen_name
+from ..model.live import live
+from ..model.training_state import training_state
 from ..tensors.tensor import casts_exactly, dtype_name, is_float
 from .findings import Comparison, Finding
 from .loading import Loading, fits
@@ -41,11 +36,11 @@ class _Judge:
         missing: dict[str, None] = {}
         for target, source in self.pairs.items():
             wanted, saved = self.model[target], self.saved.get(source)
-            if wanted.layer and wanted.layer.loads != "mirror":
-                if wanted.layer.loads == "unknown":
+            if live(wanted).loads != "mirror":
+                if live(wanted).loads == "unknown":
                     message = "its class stores weights in its own way, which cannot be checked."
                     yield Finding("unchecked", source, message, layer=wanted.name)
-                elif wanted.layer.open_weights and not (saved and saved.weights):
+                elif live(wanted).open_weights and not (saved and saved.weights):
                     missing.setdefault(source.removesuffix("/_lookup_layer"))
             elif saved is not None:
                 yield from self.weights(source, saved, target, wanted)
@@ -88,7 +83,7 @@ class _Judge:
         differ = kinds[0] != kinds[1] and {*kinds} != {"Dense", "EinsumDense"}
         if (
             differ
-            and {*kinds} <= layer_facts.ROLES.keys()
+            and {*kinds} <= layer_facts.WITH_WEIGHTS
             and wanted.weights
             and fits(saved, wanted)
         ):
@@ -138,13 +133,8 @@ class _Judge:
         for target, source in self.pairs.items():
             wanted, saved = self.model[target], self.saved.get(source)
             parent = names.split(target)[0]
-            inside = parent and (holder := self.model[parent].layer) and holder.needs_assets
-            if (
-                wanted.layer
-                and wanted.layer.needs_assets
-                and not inside
-                and not (saved and saved.assets)
-            ):
+            inside = parent and live(self.model[parent]).needs_assets
+            if live(wanted).needs_assets and not inside and not (saved and saved.assets):
                 yield Finding(
                     "missing_assets",
                     source,

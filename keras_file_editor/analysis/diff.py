@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import formats
 from ..base import names
 from ..base.blob import blob_bytes
 from ..model.checkpoint import Checkpoint
@@ -237,7 +238,7 @@ def _configs(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
 
 
 def _assets(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
-    if {first.format, second.format} <= {"keras", "folder"}:  # The others cannot hold any.
+    if all(side.format and formats.named(side.format).holds_model for side in (first, second)):
         ours, theirs = (
             {
                 names.join(path, name): blob

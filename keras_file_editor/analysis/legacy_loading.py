@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from ..model.checkpoint import Checkpoint, Layer, Link, Node, Weight, assemble
+from ..model.checkpoint import Checkpoint, Node, Weight, assemble
+from ..model.live import Link, LiveLayer, live
 
 
 def _listed(node: Node) -> dict[str, Weight]:
-    return dict(node.layer.flat_weights) if node.layer else {}
+    return dict(live(node).flat_weights)
 
 
 def flattened(model: Checkpoint, saved: Checkpoint) -> tuple[Checkpoint, dict[str, str]]:
@@ -18,7 +19,7 @@ def flattened(model: Checkpoint, saved: Checkpoint) -> tuple[Checkpoint, dict[st
     free = (f"layer_{index}" for index in itertools.count() if f"layer_{index}" not in held)
     keys = itertools.chain((key for key, node in held.items() if node.weights), free)
     nodes, targets, links = {}, {}, []
-    layers = [model.root[path] for path in (model.root.layer.sublayers if model.root.layer else ())]
+    layers = [model.root[path] for path in live(model.root).sublayers]
     for node, key in zip(filter(_listed, layers), keys):
         path = f"layers/{key}"
         stored = (held.get(key) or Node()).weights
@@ -30,10 +31,9 @@ def flattened(model: Checkpoint, saved: Checkpoint) -> tuple[Checkpoint, dict[st
             is_alias = (role, weight.role) == ("depthwise_kernel", "kernel")
             weights[label] = replace(weight, role=role) if is_alias else weight
             targets[f"{path}/{label}"] = target
-        assert node.layer
         nodes[path] = replace(
-            node, weights=weights, children={}, layer=replace(node.layer, links=())
+            node, weights=weights, children={}, layer=replace(live(node), links=())
         )
         links.append(Link(path, path, path))
-    nodes[""] = replace(model.root, children={}, layer=Layer("", links=tuple(links)))
+    nodes[""] = replace(model.root, children={}, layer=LiveLayer("", links=tuple(links)))
     return model.with_root(assemble(nodes)), targets

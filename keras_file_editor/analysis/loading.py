@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from ..base import names
-from ..model import config_tree
-from ..model.checkpoint import Checkpoint, Node, is_optimizer
+from ..model.checkpoint import Checkpoint, Node
+from ..model.live import live
+from ..model.old_keys import OLD_LAYER_LIST
+from ..model.training_state import is_optimizer
 
 
 def fits(saved: Node | None, wanted: Node) -> bool:
     """Whether the model's object can take the saved object's own weights."""
-    if wanted.layer and wanted.layer.loads != "mirror":
+    if live(wanted).loads != "mirror":
         return True
     held = saved.weights if saved else {}
     return held.keys() == wanted.weights.keys() and all(
@@ -46,8 +48,8 @@ class Loading:
 
     def _stored_path(self, path: str) -> str:
         node = self._saved.get(path)
-        if (node is None or not node.is_object) and config_tree.OLD_LAYER_LIST in self._saved:
-            old = path.replace("layers", config_tree.OLD_LAYER_LIST)
+        if (node is None or not node.is_object) and OLD_LAYER_LIST in self._saved:
+            old = path.replace("layers", OLD_LAYER_LIST)
             return old if old in self._saved else path
         return path
 
@@ -68,7 +70,7 @@ class Loading:
             self.attempts.setdefault(target, []).append(stored)
         failures = len(failed)
         self._open.add(target)
-        for link in wanted.layer.links if wanted.layer else ():
+        for link in live(wanted).links:
             place = names.join(path, link.relative)
             # Keras passes over failures in a list within a list that the file does not have.
             is_excused = link.relative.count("/") > 1 and names.split(place)[0] not in self._saved

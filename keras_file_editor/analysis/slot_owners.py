@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from ..base import names
 from ..model import layer_facts
-from ..model.checkpoint import Checkpoint, Node, Weight, class_of, without_state
+from ..model.checkpoint import Checkpoint, Node, Weight, class_of
+from ..model.training_state import without_state
 from ..tensors.tensor import Shape, is_float
 
 _MOST_SLOTS = 5  # Adam with amsgrad, a moving average and gradient accumulation.
@@ -82,7 +83,7 @@ class _OrderSearch:
         """The sublayers, in groups whose inner order is known."""
         members = [(p, child) for p, child in _sublayers(path, node) if child.holds_data()]
         kind = class_of(path, node) or ""
-        built = layer_facts.ATTENTION.get(kind, ("forward_layer", "backward_layer"))
+        built = layer_facts.of(kind).projections or ("forward_layer", "backward_layer")
         ranks = {names.join(path, key): rank for rank, key in enumerate(built)}
         for order in (
             {p: c.layer.position for p, c in members if c.layer and c.layer.position is not None},
@@ -102,11 +103,15 @@ class _OrderSearch:
         """The ways for an object's own weights; those that train are stored first."""
         floats = [(k, w) for k, w in node.weights.items() if is_float(w.tensor.dtype)]
         kind = class_of(path, node)
-        fixed = {"BatchNormalization": 2, "Normalization": 2, "SpectralNormalization": 1}
-        trains = [(k, w) for k, w in floats[: len(floats) - fixed.get(kind or "", 0)]]
+        statistics = [
+            weight.role
+            for weight in layer_facts.of(kind).weights
+            if not weight.trains and weight.exists(node.layer.options if node.layer else {})
+        ]
+        trains = floats[: len(floats) - len(statistics)] if len(statistics) < len(floats) else []
         if all(weight.trainable is not None for _, weight in floats) and not self.may_freeze:
             choices = [[(key, weight) for key, weight in floats if weight.trainable]]
-        elif kind in layer_facts.ROLES or names.split(path)[1] == "cell":
+        elif kind in layer_facts.WITH_WEIGHTS or names.split(path)[1] == "cell":
             choices = [trains, []] if self.may_freeze else [trains]
         else:  # Any of a custom layer's last weights may be statistics.
             choices = [floats[:n] for n in range(len(floats) + 1)] if self.may_freeze else [floats]

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 
 _COUNTER = re.compile(r"(.*?)(?:_(\d{1,9}))?", re.DOTALL)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -53,3 +54,9 @@ def split_counter(key: str) -> tuple[str, int]:
     found = _COUNTER.fullmatch(key)
     assert found
     return found[1], int(found[2] or 0)
+
+
+def moved(path: str, moves: Mapping[str, str]) -> str:
+    """Where a path is once the nearest object at or above it has moved."""
+    nearest = next((place for place in reversed(ancestors(path)) if place in moves), None)
+    return path if nearest is None else moves[nearest] + path[len(nearest) :]

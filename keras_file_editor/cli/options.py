@@ -17,7 +17,7 @@ from ..base.errors import KerasFileError
 from ..base.names import printable
 from ..base.text import json_safe
 from ..editor import KerasFileEditor
-from ..formats import named_format
+from ..formats import for_file_name
 from ..runtime.keras_internals import import_keras
 
 file = click.argument("file")
@@ -91,10 +91,10 @@ def save(
     editor: KerasFileEditor, output: str, model: Any, folder: bool, max_shard_size: float | None
 ) -> None:
     is_folder = output.endswith(("/", os.sep)) or (
-        os.path.isdir(output) and not named_format(output)
+        os.path.isdir(output) and not for_file_name(output)
     )
     zipped = not (folder or is_folder)
-    if zipped and not named_format(output.lower()):
+    if zipped and not for_file_name(output.lower()):
         raise KerasFileError(
             f"{output}: expected a name that ends in .keras, .weights.h5 or "
             f".weights.json, or --folder for a folder."

@@ -92,13 +92,6 @@ def repair(
     )
 
 
-def _target_name(path: Path, kind: str) -> str:
-    """The same name, unless Keras could not load the repaired file under it."""
-    if kind == "folder" or path.name.endswith(formats.SUFFIXES[kind]):
-        return path.name
-    return path.name.removesuffix(path.suffix) + formats.SUFFIXES[kind][0]
-
-
 @click.command()
 @click.argument("plan_path", metavar="PLAN")
 @click.argument("files", nargs=-1, required=True)
@@ -115,19 +108,17 @@ def apply(plan_path: str, files: tuple[str, ...], output: str) -> int:
     paths = [
         Path(p) for f in files for p in ([f] if os.path.exists(f) else sorted(glob.glob(f)) or [f])
     ]
-    is_name = len(paths) == 1 and formats.named_format(output) and not os.path.isdir(output)
+    is_name = len(paths) == 1 and formats.for_file_name(output) and not os.path.isdir(output)
     if twice := [name for name, count in Counter(p.name for p in paths).items() if count > 1]:
         raise click.UsageError(f"Two files are named {twice[0]}, and would overwrite each other.")
     for path in paths:
         try:
             with contextlib.closing(Workspace(path)) as opened:
                 apply_plan(plan, opened.session)
-                kind = opened.view.format
-                if kind in ("legacy", "tf_checkpoint") and not opened.view.is_flat:
-                    kind = "keras" if opened.view.config else "weights"
-                target = Path(output) if is_name else Path(output, _target_name(path, kind))
+                kind, name = formats.default_output(opened.view, path.name)
+                target = Path(output) if is_name else Path(output, name)
                 target.parent.mkdir(parents=True, exist_ok=True)
-                save(opened, target, zipped=bool(is_name) or kind != "folder")
+                save(opened, target, zipped=bool(is_name or kind.suffixes))
             click.echo(f"{path} -> {target}")
         except (KerasFileError, OSError) as error:
             options.complain("error", error)

@@ -2,48 +2,50 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from ..base import names
 from ..base.errors import KerasFileError
-from ..model import config_tree
 from ..model.checkpoint import Checkpoint, Document, Layer, Node, assemble
-from ..model.config_tree import Entry
+from ..model.config import read_config, write_config
+from ..model.graph import REPLACED, TF_OP_LAYERS, Call, Component, name_in_graph, rename_layer
+from ..model.old_keys import current_paths
+from ..model.placement import placed_layers
+from ..model.provenance import Layout
 from . import weight_edits
 
 
-def _edited(checkpoint: Checkpoint, change: Callable[[Entry], None]) -> Checkpoint:
-    """Apply `change` to a copy of the config, and move each object to its class's new key."""
-    if checkpoint.config is None:
+def _edited(checkpoint: Checkpoint, change: Callable[[Component], None]) -> Checkpoint:
+    """Apply `change` to a copy of the model, and move each object to its class's new key."""
+    if checkpoint.config is None or checkpoint.architecture is None:
         raise KerasFileError(
             "it has no config to change. Pass your model to `repair`.", file=checkpoint.label
         )
-    config = copy.deepcopy(checkpoint.config.value)
-    before = config_tree.placed_layers(config)
-    change(config)
-    after = config_tree.placed_layers(config)
-    new_paths = {id(entry): path for path, (entry, _, _) in after.items()}
-    moves = {path: new_paths[id(e)] for path, (e, _, _) in before.items() if id(e) in new_paths}
+    model = read_config(checkpoint.config.value)
+    before = placed_layers(model)
+    change(model)
+    after = placed_layers(model)
+    new_paths = {placed.layer: path for path, placed in after.items()}
+    moves = {path: new_paths[p.layer] for path, p in before.items() if p.layer in new_paths}
+    # A legacy file's keys are its layers' names, which say nothing of the class.
+    key_moves = {} if checkpoint.provenance.layout is Layout.FLAT else moves
 
     def follow(root: Node) -> Node:
-        current = config_tree.current_paths(root)
+        current = current_paths(root)
         nodes: dict[str, Node] = {}
         for path, node in root.walk():
             place = moves.get(node.layer.config_path or "") if node.layer and path else None
             if node.layer and place:
-                entry = after[place][0]
-                layer = Layer(
-                    entry["class_name"], config_tree.options_of(entry), node.layer.position, place
-                )
+                now = after[place].layer
+                layer = Layer(now.class_name, now.settings, node.layer.position, place)
                 node = replace(node, layer=layer)
             weights = {
                 k: replace(w, origin=w.origin and relocated(w.origin))
                 for k, w in node.weights.items()
             }
-            new = path if checkpoint.is_flat else config_tree.moved(current[path], moves)
+            new = names.moved(current[path], key_moves)
             if new in nodes and (node.is_object or nodes[new].is_object):
                 raise KerasFileError(
                     f"two objects would be at {new!r}. Move one first.",
@@ -55,17 +57,17 @@ def _edited(checkpoint: Checkpoint, change: Callable[[Entry], None]) -> Checkpoi
 
     def relocated(origin: str) -> str:
         owner, key = names.split(origin)
-        return (
-            origin
-            if checkpoint.is_flat
-            else names.join(config_tree.moved(stored.get(owner, owner), moves), key)
-        )
+        return names.join(names.moved(stored.get(owner, owner), key_moves), key)
 
-    stored = config_tree.current_paths(checkpoint.baseline)
+    stored = current_paths(checkpoint.baseline)
     trainable = checkpoint.trainable and tuple(map(relocated, checkpoint.trainable))
     root, baseline = follow(checkpoint.root), follow(checkpoint.baseline)
     return replace(
-        checkpoint, root=root, baseline=baseline, trainable=trainable, config=Document.of(config)
+        checkpoint,
+        root=root,
+        baseline=baseline,
+        trainable=trainable,
+        config=Document.of(write_config(model)),
     )
 
 
@@ -84,10 +86,10 @@ class RenameLayer(weight_edits.Edit, frozen=True):
         siblings = checkpoint.root[names.split(self.path)[0]].children.values() if self.path else ()
         taken = {other.name for other in siblings if other is not node}
         config = checkpoint.config
-        if config and node.layer and node.layer.config_path is not None:
-            value = copy.deepcopy(config.value)
-            taken |= _rename_entry(value, node.layer.config_path, self.new_name)
-            config = Document.of(value)
+        if config and config.model and node.layer and node.layer.config_path is not None:
+            model = read_config(config.value)
+            taken |= _rename_at(model, node.layer.config_path, self.new_name)
+            config = Document.of(write_config(model))
         if self.new_name in taken:
             raise KerasFileError(
                 f"another layer beside {self.path!r} is already named "
@@ -97,26 +99,24 @@ class RenameLayer(weight_edits.Edit, frozen=True):
             )
         root = checkpoint.root.with_node(self.path, node.named(self.new_name))
         renamed = replace(checkpoint, root=root, config=config)
-        if checkpoint.is_flat and self.path:  # A legacy file's keys are its layers' names.
+        if (
+            checkpoint.provenance.layout is Layout.FLAT and self.path
+        ):  # A legacy file's keys are its layers' names.
             return weight_edits.RenameObject(self.path, self.new_name).apply(renamed)
         return renamed
 
 
-def _rename_entry(config: dict[str, Any], path: str, new_name: str) -> set[str | None]:
-    """Rename the layer at `path` in place. Returns the names of the model's other layers."""
-    placed = config_tree.placed_layers(config)
-    if path not in placed:
+def _rename_at(model: Component, path: str, new_name: str) -> set[str | None]:
+    """Rename the layer at `path`. Returns the names of the other layers of its model."""
+    placed = placed_layers(model)
+    if path not in placed or not (layer := placed[path].layer).name:
         return set()
-    entry, old_name = placed[path][0], config_tree.name_of(placed[path][0])
-    others: set[str | None] = set()
-    for model, _, _ in placed.values():
-        members = config_tree.layers_of(model)
-        if old_name and any(member is entry for member in members):
-            others = {config_tree.name_of(member) for member in members if member is not entry}
-            config_tree.rename_in_graph(model, {old_name: new_name})
-    if old_name:
-        config_tree.set_name(entry, new_name)
-    return others
+    holder = next((each.layer for each in placed.values() if layer in each.layer.layers), None)
+    if holder is None:
+        layer.rename(new_name)
+        return set()
+    rename_layer(holder, layer, new_name)
+    return {other.name for other in holder.layers if other is not layer}
 
 
 class ReplaceLayer(weight_edits.Edit, frozen=True):
@@ -126,42 +126,33 @@ class ReplaceLayer(weight_edits.Edit, frozen=True):
     def __repr__(self) -> str:
         return f"replace_layer({self.layer_name!r}, {self.entry.get('class_name')}(...))"
 
+    def _find(self, checkpoint: Checkpoint, model: Component) -> Component:
+        placed = {path: each.layer for path, each in placed_layers(model).items()}
+        node = checkpoint.root.get(self.layer_name) if "/" in self.layer_name else None
+        if node and node.layer and (path := node.layer.config_path) and path in placed:
+            return placed[path]
+        layers = (each for holder in placed.values() for each in (holder, *holder.layers))
+        found = {layer for layer in layers if layer.name == self.layer_name}
+        if len(found) != 1:
+            raise KerasFileError(
+                f"{'several layers are' if found else 'no layer is'} named {self.layer_name!r} "
+                "in the config. `summary()` lists names and paths.",
+                file=checkpoint.label,
+            )
+        return found.pop()
+
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
-        def change(config: Entry) -> None:
-            placed = config_tree.placed_layers(config)
-            members = [
-                layer for entry, _, _ in placed.values() for layer in config_tree.layers_of(entry)
-            ]
-            node = checkpoint.root.get(self.layer_name) if "/" in self.layer_name else None
-            path = node.layer.config_path if node and node.layer else None
-            found = [placed[path][0]] if path in placed and path else []
-            found = found or [
-                e
-                for e in (*members, *(e for e, _, _ in placed.values()))
-                if config_tree.name_of(e) == self.layer_name
-            ]
-            if len({*map(id, found)}) != 1:
-                raise KerasFileError(
-                    f"{'several layers are' if found else 'no layer is'} named "
-                    f"{self.layer_name!r} in the config. `summary()` lists names and paths.",
-                    file=checkpoint.label,
-                )
-            old, name = found[0], config_tree.name_of(found[0])
-            kept = {key: old[key] for key in ("name", "inbound_nodes") if key in old}
-            if old["class_name"] in config_tree.OP_LAYERS:  # An op's constants are not the layer's.
-                kept["inbound_nodes"] = [
-                    [[*r[:3], {}] for r in config_tree.tensor_references(node)]
-                    for node in old["inbound_nodes"]
-                ]
-            shape = {
-                k: v for k, v in config_tree.options_of(old).items() if k == "batch_input_shape"
-            }
-            old.clear()
-            old.update(copy.deepcopy(self.entry), **kept)
-            for entry in config_tree.entries({k: v for k, v in old.items() if k == "config"}):
-                entry[config_tree.REPLACED] = True
-            old[config_tree.REPLACED] = True
-            config_tree.options_of(old).update(shape, name=name)
+        def change(model: Component) -> None:
+            old, new = self._find(checkpoint, model), read_config(self.entry)
+            for component in new.walk():
+                component.fields[REPLACED] = True
+            if "batch_input_shape" in old.settings:
+                new.settings["batch_input_shape"] = old.settings["batch_input_shape"]
+            new.settings["name"] = old.name
+            if old.class_name in TF_OP_LAYERS:  # An op's constants are not the new layer's.
+                tensors = (call.inputs for call in old.calls)
+                old.calls = [Call([each] if len(each) > 1 else each) for each in tensors]
+            old.replace_with(new)
 
         return _edited(checkpoint, change)
 
@@ -176,51 +167,51 @@ class RenameClass(weight_edits.Edit, frozen=True):
         return f"rename_class({self.class_name!r}, {self.registered_name or self.new_class_name!r})"
 
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
-        def change(config: Entry) -> None:
-            entries = list(config_tree.entries(config))
+        def change(model: Component) -> None:
             found = [
-                e
-                for e in entries
+                each
+                for each in model.walk()
                 if self.class_name
-                in (e["class_name"], e["class_name"].rpartition(">")[2], e.get("registered_name"))
+                in (
+                    each.class_name,
+                    each.class_name.rpartition(">")[2],
+                    each.fields.get("registered_name"),
+                )
             ]
             if not found:
-                listed = sorted(
-                    {e["class_name"] for e in entries if not e["class_name"].startswith("__")}
-                )
+                listed = sorted({each.class_name for each in model.walk()})
                 raise KerasFileError(
                     f"the config has no class {self.class_name!r}. It has {listed}.",
                     file=checkpoint.label,
                 )
-            for entry in found:
-                if "module" in entry:
-                    entry.update(
-                        class_name=self.new_class_name,
-                        module=self.module,
-                        registered_name=self.registered_name,
-                    )
+            for each in found:
+                if "module" in each.fields:
+                    each.class_name = self.new_class_name
+                    each.fields.update(module=self.module, registered_name=self.registered_name)
                 else:  # A legacy file knows a class by one name.
-                    entry["class_name"] = self.registered_name or self.new_class_name
+                    each.class_name = self.registered_name or self.new_class_name
 
         return _edited(checkpoint, change)
 
 
 def with_config(checkpoint: Checkpoint, config: Document, metadata: Document) -> Checkpoint:
     """The checkpoint under a model's config. An uncompiled model keeps the file's settings."""
-    is_usable = not (checkpoint.keras_version or "").startswith("2.")
-    old, new = checkpoint.config.value if checkpoint.config and is_usable else {}, config.value
-    same_outputs = _output_names(old) == _output_names(new) or len(_output_names(new)) < 2
-    if old.get("compile_config") and not new.get("compile_config") and same_outputs:
-        keyed = any(
-            isinstance(value, dict) and "class_name" not in value
-            for value in old["compile_config"].values()
-        )
-        if _output_names(old) == _output_names(new) or (len(_output_names(old)) < 2 and not keyed):
-            config = Document.of({**new, "compile_config": old["compile_config"]})
+    old = checkpoint.config
+    settings = old.value.get("compile_config") if old else None
+    if (
+        settings
+        and not checkpoint.provenance.is_before(3)
+        and not config.value.get("compile_config")
+    ):
+        before, after = _output_names(checkpoint.architecture), _output_names(config.model)
+        is_keyed = any(isinstance(v, dict) and "class_name" not in v for v in settings.values())
+        if before == after or (len(before) < 2 and len(after) < 2 and not is_keyed):
+            config = Document.of({**config.value, "compile_config": settings})
     kept = checkpoint.metadata.value if checkpoint.metadata else {}
-    return replace(checkpoint, config=config, metadata=Document.of({**kept, **metadata.value}))
+    return replace(checkpoint, config=config).with_metadata(Document.of({**kept, **metadata.value}))
 
 
-def _output_names(config: dict) -> list[str]:
-    options = config.get("config")
-    return [*config_tree.feeders(options.get("output_layers"))] if isinstance(options, dict) else []
+def _output_names(model: Component | None) -> list[str]:
+    if not model or not model.graph or model.graph.is_sequential:
+        return []
+    return [name_in_graph(value.layer) for value in model.graph.output_values]

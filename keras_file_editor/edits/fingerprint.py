@@ -8,9 +8,11 @@ from typing import Any
 import msgspec
 
 from ..base.errors import RepairError
-from ..model import config_tree
 from ..model.automatic_names import is_automatic
-from ..model.checkpoint import Checkpoint, chosen_name, without_state
+from ..model.checkpoint import Checkpoint, chosen_name
+from ..model.entries import entries, is_entry, is_tensor_reference, name_of
+from ..model.provenance import Layout
+from ..model.training_state import without_state
 from ..tensors.tensor import dtype_name
 
 # These differ between the checkpoints of one model, or between two starts of its script.
@@ -21,15 +23,15 @@ def _digest(checkpoint: Checkpoint) -> str | None:
     if checkpoint.config is None:
         return None
     config = checkpoint.config.value
-    if checkpoint.is_flat or (checkpoint.keras_version or "").startswith("2."):
+    if checkpoint.provenance.layout is Layout.FLAT or checkpoint.provenance.is_before(3):
         # An upgrade writes the compile settings into the plan, so they must be the same too.
         config = {
             **config,
-            "training": [config.get("compile_config"), checkpoint.details.get("training_config")],
+            "training": [config.get("compile_config"), checkpoint.training_config],
         }
     automatic: dict[str, str] = {}
-    for entry in config_tree.entries(config):
-        name = config_tree.name_of(entry) if config_tree.is_entry(entry) else None
+    for entry in entries(config):
+        name = name_of(entry) if is_entry(entry) else None
         if name and is_automatic(name, entry["class_name"]):
             automatic.setdefault(name, f"#{len(automatic)}")
 
@@ -37,7 +39,7 @@ def _digest(checkpoint: Checkpoint) -> str | None:
         if isinstance(value, dict):
             return {k: plain(v, k == "name") for k, v in value.items() if k not in _INCIDENTAL}
         if isinstance(value, list):
-            is_reference = config_tree.is_tensor_reference(value)
+            is_reference = is_tensor_reference(value)
             return [plain(item, is_reference and not index) for index, item in enumerate(value)]
         return automatic.get(value, value) if is_name and isinstance(value, str) else value
 

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable
 
 from ..base import names
-from ..model.checkpoint import Checkpoint, without_state
+from ..model.checkpoint import Checkpoint
+from ..model.training_state import without_state
 from ..tensors.tensor import Tensor, casts_exactly, leaves
 from . import weight_edits
 from .fingerprint import Fingerprint

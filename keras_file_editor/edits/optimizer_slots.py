@@ -10,7 +10,9 @@ from ..analysis import slot_owners
 from ..analysis.loading import Loading
 from ..base import names
 from ..base.errors import warn
-from ..model.checkpoint import Checkpoint, Node, Weight, gate_count, layout, training_state
+from ..model.checkpoint import Checkpoint, Node, Weight, gate_count
+from ..model.provenance import Layout
+from ..model.training_state import training_state, weight_places
 from ..tensors import transforms
 from .weight_edits import with_tensor
 
@@ -117,9 +119,9 @@ def is_undisturbed(checkpoint: Checkpoint, path: str, *, additions_matter: bool)
     was_at = next((p for p, n in checkpoint.baseline.walk() if n.identity is node.identity), None)
     if was_at is None or not any(weight.origin for weight in node.all_weights().values()):
         return True  # The user put it there, for the weights as they are.
-    before = layout(checkpoint.baseline[_scope(checkpoint.baseline, was_at)])
-    now = layout(checkpoint.root[_scope(checkpoint.root, path)])
-    if checkpoint.is_flat:  # Only order counts there.
+    before = weight_places(checkpoint.baseline[_scope(checkpoint.baseline, was_at)])
+    now = weight_places(checkpoint.root[_scope(checkpoint.root, path)])
+    if checkpoint.provenance.layout is Layout.FLAT:  # Only order counts there.
         return [*before.values()] == [*now.values()]
     return before == now if additions_matter else before.items() <= now.items()
 
@@ -135,10 +137,10 @@ def settled(checkpoint: Checkpoint, model: Checkpoint | None) -> tuple[Checkpoin
             continue
         if is_undisturbed(checkpoint, path, additions_matter=model is not None):
             continue
-        now, before = layout(root), layout(checkpoint.baseline)
+        now, before = weight_places(root), weight_places(checkpoint.baseline)
         origins = {place: origin for place, (origin, _) in now.items()}
         plan = None
-        if checkpoint.is_flat:
+        if checkpoint.provenance.layout is Layout.FLAT:
             pass  # Its slots are laid out in another way, and only `repair` converts them.
         elif path == "optimizer" and model and model.trainable is not None:
             sources = Loading(checkpoint, model).sources

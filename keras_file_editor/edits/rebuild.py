@@ -9,8 +9,10 @@ import msgspec
 
 from ..base import names
 from ..base.errors import KerasFileError
-from ..model import config_tree
-from ..model.checkpoint import Checkpoint, Document, Layer, Node, Weight, assemble, training_state
+from ..model.checkpoint import Checkpoint, Document, Layer, Node, Weight, assemble
+from ..model.placement import annotate
+from ..model.provenance import Layout
+from ..model.training_state import training_state
 from ..tensors.recipes import Recipe, Saved
 from ..tensors.tensor import Tensor
 from . import config_edits, optimizer_slots, weight_edits
@@ -113,13 +115,16 @@ class Rebuild(weight_edits.Edit, frozen=True):
             root = optimizer_slots.with_slots(root, optimizer, self.slots)
         result = replace(checkpoint, root=root, trainable=self.trainable, packaging=())
         result = replace(
-            result, is_flat=False, config=result.config if self.keeps_compile_settings else None
+            result,
+            provenance=replace(result.provenance, layout=Layout.KERAS3),
+            config=result.config if self.keeps_compile_settings else None,
         )
         if self.config is None:
-            metadata = Document.of(self.metadata) if self.metadata else result.metadata
-            return replace(result, config_source="outdated", metadata=metadata).rebased()
+            if self.metadata:
+                result = result.with_metadata(Document.of(self.metadata))
+            return replace(result, config_source="outdated").rebased()
         result = config_edits.with_config(
             result, Document.of(self.config), Document.of(self.metadata)
         )
-        root = config_tree.annotate(root, self.config)
+        root = annotate(root, result.architecture)
         return replace(result, root=root, config_source="repair").rebased()

@@ -11,15 +11,10 @@ from ..base import names
 from ..base.blob import MemoryBlob
 from ..base.errors import KerasFileError
 from ..base.shared_mapping import with_entry
-from ..model import addressing, config_tree
-from ..model.checkpoint import (
-    Checkpoint,
-    Document,
-    Node,
-    Weight,
-    gate_count,
-    without_state,
-)
+from ..model import addressing
+from ..model.checkpoint import Checkpoint, Document, Node, Weight, gate_count
+from ..model.placement import reannotate
+from ..model.training_state import without_state
 from ..tensors import transforms
 from ..tensors.tensor import Tensor, as_dtype, dtype_name, is_float, is_number
 
@@ -348,8 +343,9 @@ class SetConfig(Edit, frozen=True):
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         if self.config is None:
             return replace(checkpoint, config=None)
-        root = config_tree.reannotate(checkpoint.root, checkpoint.config, self.config)
-        return replace(checkpoint, root=root, config=Document.of(self.config), config_source="user")
+        config = Document.of(self.config)
+        root = reannotate(checkpoint.root, checkpoint.architecture, config.model)
+        return replace(checkpoint, root=root, config=config, config_source="user")
 
     def __repr__(self) -> str:
         return "config = {...}"
@@ -361,7 +357,7 @@ class SetMetadata(Edit, frozen=True):
     metadata: dict[str, Any]
 
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
-        return replace(checkpoint, metadata=Document.of(self.metadata))
+        return checkpoint.with_metadata(Document.of(self.metadata))
 
     def __repr__(self) -> str:
         return f"metadata.update({self.metadata!r})"

@@ -24,6 +24,7 @@ from ..storage.files import Files
 from ..storage.windows import COPY_BYTES, Window
 from . import bundle
 from .detect import unreadable
+from .interface import Format
 
 _ZIP_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError),
@@ -142,7 +143,7 @@ def read(whole: Window, files: Files) -> Checkpoint:
         return Window(files.spool(whole.file.name, member.chunks()))
 
     packaging = (f"the model is inside the folder {folder!r} of the archive",) if folder else ()
-    return replace(bundle.read(members, window_of), format="keras", packaging=packaging)
+    return replace(bundle.read(members, window_of), packaging=packaging)
 
 
 def _fill(member: Any, archive_file: BinaryIO, blob: Blob) -> None:
@@ -173,3 +174,14 @@ def write(checkpoint: Checkpoint, target: Path) -> None:
             info.external_attr = (0o40755 if name.endswith("/") else 0o100644) << 16
             with archive.open(info, "w") as member:
                 _fill(member, handle, blob)
+
+
+FORMAT = Format(
+    "keras",
+    ".keras archive",
+    recognises=lambda probe: probe.container == "zip",
+    read=lambda probe: read(probe.window, probe.files),
+    write=lambda checkpoint, target: write(checkpoint, target.path),
+    suffixes=(".keras",),
+    holds_model=True,
+)

@@ -9,8 +9,8 @@ from dataclasses import replace
 from ..base import limits, names
 from ..base.blob import Blob, MemoryBlob, blob_bytes
 from ..base.errors import KerasFileError
-from ..model import config_tree
 from ..model.checkpoint import Checkpoint, Document, Node
+from ..model.placement import annotate
 from ..storage.windows import Window
 from . import shards, weights
 from .detect import require_hdf5
@@ -73,8 +73,8 @@ def read(found: Mapping[str, Blob], window_of: Callable[[str], Window]) -> Check
     else:
         raise KerasFileError(f"It has no {WEIGHTS}, so it is incomplete or not a format we read.")
     root = _attach_assets(root, members)
-    root = config_tree.annotate(root, config.value) if config else root
-    return Checkpoint(root, config=config, metadata=metadata, members=members, details=details)
+    root = annotate(root, config.model) if config else root
+    return Checkpoint(root, config=config, metadata=metadata, members=members, format_data=details)
 
 
 def assets(root: Node) -> dict[str, Blob]:
@@ -96,7 +96,7 @@ def files(
     if shard_bytes is None:
         yield WEIGHTS, Hdf5Image(weights.to_listing(checkpoint.root))
     else:
-        extra = checkpoint.details.get("index", {})
+        extra = checkpoint.format_data.get("index", {})
         for name, blob in shards.files(checkpoint.root, INDEX, shard_bytes, extra):
             written.add(name)
             yield name, blob

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,10 +15,12 @@ import numpy as np
 from ..base import limits
 from ..base.errors import KerasFileError, missing_extra
 from ..model.checkpoint import Checkpoint, Weight
-from ..model.operators import Operator, OperatorGraph
+from ..model.export import Export, Operator, OperatorGraph
+from ..model.provenance import Layout
 from ..tensors.tensor import ComputedTensor
-from . import coreml_layers, exported
+from . import coreml_layers, detect, exported
 from .coreml_layers import Contents
+from .interface import Format, Probe
 
 MANIFEST = "Manifest.json"
 
@@ -213,5 +216,14 @@ def read(path: Path) -> Checkpoint:
 
         return OperatorGraph(described.operators, described.tensors, whole)
 
-    details = {"facts": facts, "operators": functools.cache(graph)}
-    return Checkpoint(exported.tree_of(found.weights), format="coreml", details=details)
+    return Checkpoint(exported.tree_of(found.weights), export=Export(facts, functools.cache(graph)))
+
+
+def _recognises(probe: Probe) -> bool:
+    """A package, or a protobuf that starts with a version and a description."""
+    start = rb"\x08[\x01-\x20]\x12" + detect.PROTOBUF_LENGTH + rb"[\x0a\x52\xa2]"
+    is_model = re.match(start, probe.head) and not detect.is_saved_model_graph(probe.head)
+    return bool(is_model) or (probe.path / MANIFEST).is_file()
+
+
+FORMAT = Format("coreml", "Core ML", _recognises, lambda probe: read(probe.path), Layout.EXPORT)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..model.checkpoint import Weight
-from ..model.operators import Operator
+from ..model.export import Operator
 from ..tensors.tensor import ComputedTensor
 from . import exported
 

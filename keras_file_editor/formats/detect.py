@@ -1,11 +1,14 @@
 """Telling what a file is from its first bytes."""
 
 import json
-import re
+from typing import Literal
 
 from ..base.errors import KerasFileError
 from ..storage.windows import Window
 
+Container = Literal["zip", "hdf5", "tar", "json"]
+HEAD_BYTES = 1024
+PROTOBUF_LENGTH = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _FOREIGN = {
     b"\x1f\x8b": "a gzip archive. Unpack it first",
@@ -38,57 +41,57 @@ def _is_hdf5_after_user_block(window: Window) -> bool:
     return any(window.read(512 << power, len(_HDF5)) == _HDF5 for power in range(12))
 
 
-def kind_of(window: Window) -> str | None:
-    """The container or the format, if we read it. Raises for what is plainly no model."""
-    head = window.read(0, 1024)
-    if not head:
-        raise KerasFileError("It is empty (0 bytes). The save or download that made it failed.")
+def text_of(head: bytes) -> str:
+    """The start of a text file in any UTF encoding, in lower case."""
+    text = head.decode(json.detect_encoding(head), errors="ignore")
+    return text.lstrip("\ufeff \t\r\n").lower()
+
+
+def container_of(window: Window) -> Container | None:
+    head = window.read(0, HEAD_BYTES)
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "zip"
-    if head[4:8] == b"TFL3":
-        return "tflite"
     if head.startswith(_HDF5):
         return "hdf5"
     if _is_tar(head):  # Its first member starts where HDF5 may start too.
-        raise unreadable("a tar archive. Unpack it first")
+        return "tar"
     if _is_hdf5_after_user_block(window):
         return "hdf5"
+    return "json" if text_of(head).startswith("{") and not _is_safetensors(head) else None
+
+
+def _is_safetensors(head: bytes) -> bool:
+    return head[8:10] == b'{"' and head[4:8] == bytes(4)
+
+
+def why_unreadable(head: bytes) -> KerasFileError:
+    """The error for a file that no format recognises, naming what it is if that shows."""
+    start = text_of(head)
+    if not head:
+        return KerasFileError("It is empty (0 bytes). The save or download that made it failed.")
     if _HDF5.startswith(head) or b"PK\x03\x04".startswith(head):
-        raise KerasFileError("It is truncated after a few bytes. Copy or download it again.")
-    start = head.decode(json.detect_encoding(head), errors="ignore").lstrip("\ufeff \t\r\n").lower()
+        return KerasFileError("It is truncated after a few bytes. Copy or download it again.")
     if start.startswith("version https://git-lfs"):
-        raise KerasFileError(
+        return KerasFileError(
             "It is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
         )
     if start.startswith("<") and any(tag in start for tag in ("html", "<head", "<body", "<?xml")):
-        raise KerasFileError(
+        return KerasFileError(
             "It is an HTML page (or XML), such as a sign-in or preview page saved in place of "
             "the model. Download the raw file."
         )
-    if head[8:10] == b'{"' and head[4:8] == bytes(4):
-        raise unreadable("a safetensors file")
-    for magic, what in _FOREIGN.items():
-        if head.startswith(magic):
-            raise unreadable(what)
-    if start.startswith("{"):
-        return "json"
-    if re.match(r"(\s*#.*\n)*\s*(node|versions|library)\s*:?\s*[{<]", start):
-        return "pbtxt"
-    return _protobuf_kind(head)
+    if _is_safetensors(head):
+        return unreadable("a safetensors file")
+    if _is_tar(head):
+        return unreadable("a tar archive. Unpack it first")
+    if is_saved_model_graph(head):
+        return unreadable("a SavedModel's graph without its `variables` folder")
+    return unreadable(next((w for magic, w in _FOREIGN.items() if head.startswith(magic)), None))
 
 
-def _protobuf_kind(head: bytes) -> str | None:
-    """By the first fields: a GraphDef's are a node and its name; Core ML's, a version and more."""
-    length = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
-    if re.match(rb"\x0a" + length + rb"\x0a", head):
-        return "graphdef"
-    if head.startswith(b"\x08\x01\x12") and (
-        b"serve" in head or b"type\x32" in head or b'"\x01T' in head
-    ):
-        raise unreadable("a SavedModel's graph without its `variables` folder")
-    if re.match(rb"\x08[\x01-\x20]\x12" + length + rb"[\x0a\x52\xa2]", head):
-        return "coreml"
-    return None
+def is_saved_model_graph(head: bytes) -> bool:
+    marks = b"serve", b"type\x32", b'"\x01T'
+    return head.startswith(b"\x08\x01\x12") and any(mark in head for mark in marks)
 
 
 def unreadable(what: str | None = None) -> KerasFileError:
@@ -97,5 +100,8 @@ def unreadable(what: str | None = None) -> KerasFileError:
 
 
 def require_hdf5(window: Window) -> None:
-    if kind_of(window) != "hdf5":
-        raise KerasFileError("It is not HDF5, so it is damaged or another kind of file.")
+    if container_of(window) == "hdf5":
+        return
+    if container_of(window) is None:
+        raise why_unreadable(window.read(0, HEAD_BYTES))
+    raise KerasFileError("It is not HDF5, so it is damaged or another kind of file.")

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from ..base import limits
 from ..base.blob import Blob, MemoryBlob
-from ..base.errors import KerasFileError
+from ..base.errors import KerasFileError, warn
 from ..model.checkpoint import Checkpoint
 from ..storage import atomic, folder_swap
 from ..storage.files import Files
 from ..storage.windows import Window
-from . import bundle
+from . import bundle, shards
+from .interface import Format, Target
 
 # These belong to the place, not the model: they are left out of copies, and kept in a swap.
 _TOOL_FOLDERS = (".git", ".cache")
@@ -70,7 +71,7 @@ def read(folder: Path, files: Files) -> Checkpoint:
         member = members[name]
         return member if isinstance(member, Window) else Window(files.open(folder / name))
 
-    return replace(bundle.read(members, window_of), format="folder")
+    return bundle.read(members, window_of)
 
 
 def _require_replaceable(checkpoint: Checkpoint, target: Path, is_source: bool) -> None:
@@ -96,9 +97,27 @@ def _require_replaceable(checkpoint: Checkpoint, target: Path, is_source: bool) 
             )
 
 
-def write(checkpoint: Checkpoint, target: Path, shard_bytes: int | None, files: Files) -> None:
+def _shard_bytes(checkpoint: Checkpoint, target: Target) -> int | None:
+    """None for a single weights file, which is all that `load_model` reads."""
+    size = shards.shard_bytes_for(checkpoint, target)
+    if target.max_shard_size is None:
+        return size if checkpoint.format == FORMAT.name else None
+    if sum(weight.tensor.nbytes for weight in checkpoint.root.all_weights().values()) <= (
+        size or 0
+    ):
+        return None
+    metadata = checkpoint.metadata.value if checkpoint.metadata else {}
+    if not {"keras_hub_version", "keras_nlp_version"} & metadata.keys():
+        warn(
+            f"{target.path} gets sharded weights, which `load_model` does not read. Load them "
+            f"with `model.load_weights('{target.path / bundle.INDEX}')`."
+        )
+    return size
+
+
+def write(checkpoint: Checkpoint, to: Target) -> None:
     """Over the folder that was opened, only the model's own files are replaced."""
-    target = target.resolve()
+    target, files, shard_bytes = to.path.resolve(), to.files, _shard_bytes(checkpoint, to)
     is_source = target == files.folder and target.is_dir()
     _require_replaceable(checkpoint, target, is_source)
     if is_source:
@@ -129,3 +148,14 @@ def write(checkpoint: Checkpoint, target: Path, shard_bytes: int | None, files: 
     folder_swap.write_folder(target, new_files(), kept, new_mode)
     for name in written if is_source else ():
         files.watch(target / name)
+
+
+FORMAT: Format = Format(
+    "folder",
+    "model folder",
+    recognises=lambda probe: holds_model(probe.path),
+    read=lambda probe: read(probe.path, probe.files),
+    write=write,
+    holds_model=True,
+    can_shard=True,
+)

@@ -5,22 +5,21 @@ from __future__ import annotations
 import functools
 import json
 import math
+import re
 from collections import Counter
 from typing import Any
 
 from ..base import limits
 from ..base.errors import KerasFileError
 from ..model.checkpoint import Checkpoint, Weight
-from ..model.operators import Operator, OperatorGraph
+from ..model.export import Export, Operator, OperatorGraph
+from ..model.provenance import Layout
 from ..storage.windows import Window
 from ..tensors.tensor import ComputedTensor, as_dtype
-from . import exported
+from . import detect, exported, graphdef_run
+from .graphdef_run import tensor_name
+from .interface import Format, Probe
 from .tf_checkpoint import import_tensorflow
-
-
-def tensor_name(reference: str) -> str:
-    """`x` is short for `x:0`; `^x` only orders two nodes."""
-    return reference if ":" in reference or reference.startswith("^") else f"{reference}:0"
 
 
 def _shape(proto: Any) -> tuple[int | None, ...] | None:
@@ -117,9 +116,27 @@ def read(window: Window, is_text: bool) -> Checkpoint:
                 f"{op} {n}" for op, n in Counter(node.op for node in graph.node).items()
             ),
         }
-    details = {
-        "facts": facts,
-        "graph_def": graph,
-        "operators": functools.cache(lambda: _graph(tf, graph)),
-    }
-    return Checkpoint(exported.tree_of(weights), format="graphdef", details=details)
+    run = functools.partial(graphdef_run.run, graph)
+    export = Export(facts, functools.cache(lambda: _graph(tf, graph)), run=run)
+    return Checkpoint(exported.tree_of(weights), export=export)
+
+
+def _is_text(probe: Probe) -> bool:
+    start = r"(\s*#.*\n)*\s*(node|versions|library)\s*:?\s*[{<]"
+    return bool(re.match(start, detect.text_of(probe.head)))
+
+
+def _recognises(probe: Probe) -> bool:
+    """A binary one starts with a node and its name."""
+    return _is_text(probe) or bool(
+        re.match(rb"\x0a" + detect.PROTOBUF_LENGTH + rb"\x0a", probe.head)
+    )
+
+
+FORMAT = Format(
+    "graphdef",
+    "TensorFlow GraphDef",
+    _recognises,
+    read=lambda probe: read(probe.window, _is_text(probe)),
+    layout=Layout.EXPORT,
+)

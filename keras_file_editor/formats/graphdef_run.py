@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import KerasFileError
-from .graphdef import tensor_name
 from .tf_checkpoint import import_tensorflow
 
 # TensorFlow marks what has effects as stateful, and all of that is refused unless it is here.
@@ -20,6 +19,11 @@ _HARMLESS = re.compile(
 _OUTWARD = re.compile(
     r"File|PyFunc|^Save|Restore|Reader|Dataset|Summary|Checkpoint|Debug|Print|Remote|Rpc|^Immutable|Vocab|LoadAndRemap|Send|Recv|Abort|Xla|^_"
 )
+
+
+def tensor_name(reference: str) -> str:
+    """`x` is short for `x:0`; `^x` only orders two nodes."""
+    return reference if ":" in reference or reference.startswith("^") else f"{reference}:0"
 
 
 def _needed(nodes: Mapping[str, Any], wanted: Iterable[str], fed: Iterable[str]) -> dict[str, Any]:

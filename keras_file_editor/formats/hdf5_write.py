@@ -10,6 +10,7 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -19,6 +20,7 @@ from h5py import h5a, h5d, h5g, h5p, h5s, h5t
 from ..base import limits, names
 from ..base.errors import KerasFileError
 from ..model.checkpoint import Attributes, Weight
+from ..storage import atomic
 from ..storage.windows import COPY_BYTES, StoredTensor, raw_bytes, verified, windows_of
 from ..tensors.tensor import Tensor, is_float, leaves
 from .hdf5_read import Listing, Typed
@@ -170,3 +172,8 @@ class Hdf5Image:
                     yield raw_bytes(block)
                 position = offset + tensor.nbytes
             yield from self._skeleton.between(position, self.size)
+
+
+def write_hdf5(listing: Listing, target: Path, *, mark_dtypes: bool = True) -> None:
+    with atomic.replacing(target) as handle:
+        handle.writelines(atomic.read_ahead(Hdf5Image(listing, mark_dtypes=mark_dtypes).chunks()))

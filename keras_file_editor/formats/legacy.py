@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +13,12 @@ import numpy as np
 
 from ..base import limits, names
 from ..base.errors import KerasFileError
-from ..model import config_tree
 from ..model.checkpoint import Attributes, Checkpoint, Document, Layer, Node, Weight
+from ..model.placement import sublayers
+from ..model.provenance import Layout, Provenance, parse_version
 from .hdf5_read import Listing, Typed, plain, text
+from .hdf5_write import write_hdf5
+from .interface import Format
 
 _WEIGHTS, _OPTIMIZER, _OWN = "model_weights", "optimizer_weights", "top_level_model_weights"
 _NAMES_PER_ATTRIBUTE = 3000  # An attribute holds 64 KiB, and each name takes 16 bytes of it.
@@ -81,8 +85,17 @@ def _json(attribute: Any, name: str) -> Document | None:
     return Document(value, data)
 
 
+def _inferred(stated_version: str | None, layers: Iterable[Node]) -> Provenance:
+    """Keras has written its version and backend into these files since 2.0."""
+    if (parse_version(stated_version or "") or (1, 0)) >= (2, 0):
+        return Provenance()
+    stored = (weight.stored_name or "" for node in layers for weight in node.weights.values())
+    is_tensorflow = any(name.endswith(":0") for name in stored)
+    return Provenance(version=(1, 0), backend="tensorflow" if is_tensorflow else "theano")
+
+
 def read(listing: Listing) -> Checkpoint:
-    """What no `layer_names` or `weight_names` lists stays in `details`, and is saved back."""
+    """What no `layer_names` or `weight_names` lists stays in `format_data`, and is saved back."""
     home = "" if _has_layers(listing.groups[""]) else _WEIGHTS
     rest = Listing(dict(listing.groups), dict(listing.datasets))
 
@@ -107,19 +120,14 @@ def read(listing: Listing) -> Checkpoint:
 
     top = listing.groups[""]
     config, training = (_json(top.get(name), name) for name in ("model_config", "training_config"))
-    model = config.value if config and config_tree.is_entry(config.value) else None
-    placed = config_tree.placed_layers(model or {})
-    entries = {
-        config_tree.name_of(e): (e, p) for p, (e, _, _) in placed.items() if p.count("/") == 1
+    model = config.model if config else None
+    described = {
+        layer.name: Layer(layer.class_name, layer.settings, None, path)
+        for path, layer in (sublayers(model) if model else ())
     }
     layers = {}
     for name in _names(listing.groups[home], "layer_names"):
-        entry, path = entries.get(name, (None, None))
-        layer = (
-            Layer(entry["class_name"], config_tree.options_of(entry), None, path)
-            if entry
-            else Layer("")
-        )
+        layer = described.get(name, Layer(""))
         layers[key_for(name)] = replace(take(names.join(home, name.strip("/")), name), layer=layer)
     own = names.join(home, _OWN)
     root = take(own, None) if own in listing.groups else Node(groups={"vars": {}})
@@ -131,14 +139,14 @@ def read(listing: Listing) -> Checkpoint:
         key: text(listing.groups[home].get(key, top.get(key)))
         for key in ("keras_version", "backend")
     }
-    model_name = config_tree.name_of(model) if model else None
+    model_name = model.name if model else None
     return Checkpoint(
         replace(root, children=children, name=model_name),
-        format="legacy",
-        is_flat=True,
+        provenance=_inferred(facts["keras_version"], layers.values()),
         config=config,
         metadata=Document.of({key: value for key, value in facts.items() if value}),
-        details={"rest": rest, "home": home, "training_config": training and training.value},
+        training_config=training.value if training else None,
+        format_data={"rest": rest, "home": home},
     )
 
 
@@ -154,7 +162,11 @@ def _put(listing: Listing, path: str, node: Node) -> None:
 
 
 def to_listing(checkpoint: Checkpoint) -> Listing:
-    root, home, rest = checkpoint.root, checkpoint.details["home"], checkpoint.details["rest"]
+    root, home, rest = (
+        checkpoint.root,
+        checkpoint.format_data["home"],
+        checkpoint.format_data["rest"],
+    )
     layers = (root.get("layers") or Node()).children
     places = {"", "layers", "optimizer", *(f"layers/{key}" for key in layers)}
     if stray := [path for path, node in root.walk() if path not in places or node.assets]:
@@ -183,3 +195,14 @@ def to_listing(checkpoint: Checkpoint) -> Listing:
     top |= {key: str(value) for key, value in metadata.items() if text(held.get(key)) != value}
     listing.groups[""] = top
     return listing
+
+
+FORMAT = Format(
+    "legacy",
+    "legacy HDF5",
+    recognises=lambda probe: probe.container == "hdf5" and is_legacy(probe.hdf5),
+    read=lambda probe: read(probe.hdf5),
+    layout=Layout.FLAT,
+    write=lambda saved, target: write_hdf5(to_listing(saved), target.path, mark_dtypes=False),
+    suffixes=(".h5", ".hdf5"),
+)

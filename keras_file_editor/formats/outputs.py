@@ -8,28 +8,27 @@ import zipfile
 from pathlib import Path
 from typing import BinaryIO
 
-from ..base import limits
 from ..base.errors import KerasFileError
 from ..storage import atomic
-from ..storage.files import LocalFile
-from ..storage.windows import Window
-from . import bundle, detect, folder, tf_checkpoint
+from ..storage.files import Files
+from . import all_formats, bundle, folder
+from .interface import Probe
 
 _MODEL_SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json", ".tflite", ".pb", ".mlmodel", ".pkl")
 _MODEL_KEYS = {"weight_map", "class_name", "modelTopology"}
 
 
 def _has_model_content(path: Path) -> bool:
+    probe = Probe(path, Files())
     try:
-        kind = detect.kind_of(Window(LocalFile(path)))
-        if kind == "zip":
+        if probe.container == "zip":  # An .npz is one too.
             with zipfile.ZipFile(path) as archive:
                 return any(n.endswith((bundle.WEIGHTS, bundle.INDEX)) for n in archive.namelist())
-        if kind == "json":
-            return bool(_MODEL_KEYS & limits.parse_json(path.read_bytes(), path.name).keys())
+        if probe.container == "json":  # So is a plan.
+            return bool(_MODEL_KEYS & probe.json.keys())
+        return probe.container == "hdf5" or any(each.recognises(probe) for each in all_formats())
     except (KerasFileError, zipfile.BadZipFile):
         return False
-    return kind is not None
 
 
 def _is_part_of_a_checkpoint(path: Path) -> bool:
@@ -42,11 +41,7 @@ def _is_part_of_a_checkpoint(path: Path) -> bool:
         ):
             return True
     # A file that is only named like one may be a damaged checkpoint, which is no less precious.
-    return (
-        path.name.lower().endswith(_MODEL_SUFFIXES)
-        or bool(tf_checkpoint.find_prefix(path))
-        or _has_model_content(path)
-    )
+    return path.name.lower().endswith(_MODEL_SUFFIXES) or _has_model_content(path)
 
 
 def require_no_checkpoint(target: Path) -> None:

@@ -14,13 +14,14 @@ from typing import Any
 from ..base import limits, names
 from ..base.blob import Blob, MemoryBlob
 from ..base.errors import KerasFileError
-from ..model.checkpoint import Node
+from ..model.checkpoint import Checkpoint, Node
 from ..storage import atomic
 from ..storage.windows import Window
 from . import weights
 from .detect import require_hdf5
 from .hdf5_read import Listing, list_hdf5
 from .hdf5_write import Hdf5Image
+from .interface import Format, Probe, Target
 
 DEFAULT_SHARD_BYTES = 5 << 30  # Keras's default.
 
@@ -173,11 +174,55 @@ def _relink(link: Path, index: Path, old: list[str]) -> None:
             path.unlink()
 
 
-def write(root: Node, target: Path, shard_bytes: int, extra: dict[str, Any]) -> None:
+def shard_bytes_for(checkpoint: Checkpoint, target: Target) -> int | None:
+    """The size that was asked for, else that of the checkpoint's own shards, if it has any."""
+    if target.max_shard_size is None:
+        return checkpoint.format_data.get("shard_bytes")
+    return int(target.max_shard_size * 1024**3)
+
+
+def _write(checkpoint: Checkpoint, to: Target) -> None:
+    target, size = to.path, shard_bytes_for(checkpoint, to)
+    shard_bytes = DEFAULT_SHARD_BYTES if size is None else size
+    extra = checkpoint.format_data.get("index", {})
     atomic.require_replaceable(target)
     index = Path(os.path.realpath(target))
     name = index.name if index.name.endswith(".weights.json") else target.name
     with atomic.only_writer(index):
-        old = _replace_set(root, index, name, shard_bytes, extra)
+        old = _replace_set(checkpoint.root, index, name, shard_bytes, extra)
         if target.is_symlink():
             _relink(target, index, old)
+
+
+def _index_in(folder: Path) -> Path | None:
+    found = list(folder.glob("*.weights.json")) if folder.is_dir() else []
+    return found[0] if len(found) == 1 else None
+
+
+def _read(probe: Probe) -> Checkpoint:
+    if inner := _index_in(probe.path):
+        probe = Probe(inner, probe.files)
+    if isinstance(probe.json, dict) and "class_name" in probe.json:
+        raise KerasFileError(
+            "It is a model's config, with no weights. Open the file that has them."
+        )
+
+    def open_shard(name: str) -> Window | None:
+        # The shards of a linked index may be beside the link, or beside the index itself.
+        places = (home.parent / name for home in (probe.path, probe.path.resolve()))
+        place = next((place for place in places if os.path.isfile(place)), None)
+        return probe.open(place, one_of_many=True) if place else None
+
+    root, shard_bytes = read(probe.json, open_shard)
+    return Checkpoint(root, format_data={"shard_bytes": shard_bytes, "index": probe.json})
+
+
+FORMAT = Format(
+    "sharded",
+    "sharded weights",
+    recognises=lambda probe: probe.container == "json" or _index_in(probe.path) is not None,
+    read=_read,
+    write=_write,
+    suffixes=(".weights.json",),
+    can_shard=True,
+)

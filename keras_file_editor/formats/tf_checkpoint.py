@@ -6,23 +6,20 @@ import functools
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..base import names
 from ..base.errors import KerasFileError, missing_extra
 from ..model.checkpoint import Checkpoint, Weight
+from ..model.export import Export, GraphObject
+from ..model.provenance import Layout, Provenance
 from ..tensors.tensor import ComputedTensor, as_dtype
 from . import exported
+from .interface import Format
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # The last bytes of an index.
-
-
-class GraphObject(NamedTuple):
-    children: dict[str, int]
-    values: dict[str, str]  # {path in `weights`: the variable's own name}
-    slots: list[tuple[int, str, int]]  # (variable, slot name, slot variable)
 
 
 def import_tensorflow(purpose: str) -> Any:
@@ -121,5 +118,19 @@ def read(prefix: str) -> Checkpoint:
         tensor = ComputedTensor(tuple(shapes[key]), stored, compute)
         weights[path] = Weight(tensor, stored_name=own_names.get(path) or path)
     facts = {"Object graph": f"{len(graph)} objects" if graph else "none (name-based)"}
-    details = {"object_graph": graph, "facts": facts}
-    return Checkpoint(exported.tree_of(weights), format="tf_checkpoint", details=details)
+    # Only Keras 2 lists its layers so. Which release it was is not stored.
+    is_keras2 = any("layer_with_weights-0" in item.children for item in graph or ())
+    return Checkpoint(
+        exported.tree_of(weights),
+        provenance=Provenance(version=(2, 15) if is_keras2 else None),
+        export=Export(facts, objects=graph or ()),
+    )
+
+
+FORMAT = Format(
+    "tf_checkpoint",
+    "TensorFlow checkpoint",
+    recognises=lambda probe: find_prefix(probe.path) is not None,
+    read=lambda probe: read(find_prefix(probe.path) or ""),
+    layout=Layout.TENSORFLOW,
+)

@@ -13,10 +13,12 @@ import numpy as np
 
 from ..base.errors import KerasFileError, missing_extra
 from ..model.checkpoint import Checkpoint, Weight
-from ..model.operators import Operator, OperatorGraph
+from ..model.export import Export, Operator, OperatorGraph
+from ..model.provenance import Layout
 from ..storage.windows import StoredTensor, Window
 from ..tensors.tensor import ArrayTensor, ComputedTensor, Tensor, as_dtype
 from . import exported, tflite_lut
+from .interface import Format
 
 _PACKED = {"int4": 4, "uint4": 4, "int2": 2}
 _DTYPES = {
@@ -276,5 +278,14 @@ def read(window: Window) -> Checkpoint:
         raise missing_extra("It is a TFLite model. Reading it", "tflite") from None
     with exported.parsing("TFLite"):
         model = _Model(window, schema_py_generated)
-        details = {"facts": model.facts(), "operators": functools.cache(model.graph)}
-        return Checkpoint(exported.tree_of(model.weights()), format="tflite", details=details)
+        export = Export(model.facts(), functools.cache(model.graph))
+        return Checkpoint(exported.tree_of(model.weights()), export=export)
+
+
+FORMAT = Format(
+    "tflite",
+    "TFLite",
+    recognises=lambda probe: probe.head[4:8] == b"TFL3",
+    read=lambda probe: read(probe.window),
+    layout=Layout.EXPORT,
+)

@@ -5,8 +5,11 @@ from typing import Any
 
 from ..base import names
 from ..base.errors import KerasFileError
-from ..model.checkpoint import Node, assemble
+from ..model.checkpoint import Checkpoint, Node, assemble
+from . import legacy
 from .hdf5_read import Listing, text
+from .hdf5_write import write_hdf5
+from .interface import Format
 
 
 def _owner(path: str) -> tuple[str, str]:
@@ -55,3 +58,13 @@ def to_listing(root: Node) -> Listing:
         for key, weight in node.weights.items():
             listing.datasets[names.join(path, "vars", key)] = weight
     return listing
+
+
+FORMAT = Format(
+    "weights",
+    "weights (HDF5)",
+    recognises=lambda probe: probe.container == "hdf5" and not legacy.is_legacy(probe.hdf5),
+    read=lambda probe: Checkpoint(to_tree(probe.hdf5)),
+    write=lambda checkpoint, target: write_hdf5(to_listing(checkpoint.root), target.path),
+    suffixes=(".weights.h5",),
+)

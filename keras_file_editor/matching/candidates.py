@@ -1,4 +1,4 @@
-"""Two parts that are the same thing, opened down to the members that are to be paired."""
+"""The layers inside two paired models or blocks, and which of them may pair with which."""
 
 from __future__ import annotations
 

@@ -64,14 +64,20 @@ def possible_roles(saved: Part, wanted: Part) -> list[tuple[str | None, ...]]:
     if None not in known and len({*known}) == len(known) and {*known} & {*needed}:
         return [known]
     kind = saved.kind or wanted.kind
-    if kind not in layer_facts.ROLES or (saved.kind and not wanted.kind):
+    if kind not in layer_facts.WITH_WEIGHTS or (saved.kind and not wanted.kind):
         return []
     if [is_float(w.tensor.dtype) for w in weights] == [is_float(w.tensor.dtype) for w in others]:
         return [needed]
     if not saved.kind and weights[0].tensor.ndim < 2:
         return []  # It could be any kind of normalization.
-    mode = "int8" if weights[0].tensor.dtype == np.int8 else "float8" if len(weights) > 6 else None
-    switches = [*layer_facts.OPTIONAL_ROLES.values(), "bias_axes"]
+    mode = (
+        "int8"
+        if weights[0].tensor.dtype == np.int8
+        else "float8"
+        if len(weights) > 6 and kind != "BatchNormalization"
+        else None
+    )
+    switches = layer_facts.SWITCHES
     options = (
         {"dtype": mode and f"{mode}_from_", **dict(zip(switches, values))}
         for values in itertools.product((True, None), repeat=len(switches))

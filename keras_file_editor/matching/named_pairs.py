@@ -25,11 +25,12 @@ def _are_in_parted_blocks(saved: Part, wanted: Part) -> bool:
 
 
 class NamedPairs:
-    """
+    """The pairs that need no search.
+
     Attributes:
         partner: Both ways, for parts of either tree.
         reasons: Why, by the saved part.
-        settled: Parts that are paired directly, and take no share in any search.
+        settled: Parts whose partner is certain, so that the search leaves them out.
     """
 
     def __init__(self, saved: Part, wanted: Part, hints: Mapping[Part, Part | None]) -> None:

@@ -9,7 +9,8 @@ from ..base import names
 from ..edits import optimizer_slots
 from ..edits.steps import Step
 from ..model import layer_facts
-from ..model.checkpoint import Checkpoint, Node, layout, training_state
+from ..model.checkpoint import Checkpoint, Node
+from ..model.training_state import training_state, weight_places
 
 _NO_EVIDENCE = "the file does not show which slots belong to which weight"
 _CLASSES = {name.lower(): name for name in layer_facts.OPTIMIZERS}
@@ -50,9 +51,9 @@ class _Decision:
             return False
         now = {
             p: (self.origins.get(names.join(scopes[1], p)), shape)
-            for p, (_, shape) in layout(after).items()
+            for p, (_, shape) in weight_places(after).items()
         }
-        return layout(before) == now
+        return weight_places(before) == now
 
     def optimizer(self, path: str, new_path: str) -> str | None:
         """Carry an optimizer over, or say why not."""

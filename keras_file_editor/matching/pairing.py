@@ -11,7 +11,8 @@ from ..base import names
 from ..base.errors import KerasFileError, RepairError
 from ..model import addressing
 from ..model.checkpoint import Checkpoint, chosen_name
-from ..model.config_tree import Entry
+from ..model.graph import Component
+from ..model.live import LiveModel
 from . import layer_weights
 from .answers import Answer, Pair
 from .matcher import Matcher
@@ -43,14 +44,14 @@ class Pairing:
     def __init__(
         self,
         saved: Checkpoint,
-        model: Checkpoint,
-        model_config: Callable[[], Entry | None],
+        model: LiveModel,
+        model_config: Callable[[], Component | None],
         by_order: ByOrder = None,
     ) -> None:
         self.by_order = by_order
         self.stored_paths: Mapping[str, str] = {}  # What hints are to call the saved paths.
         self.saved, self.model, self._model_config = saved, model, model_config
-        self.saved_graphs = Graphs(saved.config.value if saved.config else None, saved.root)
+        self.saved_graphs = Graphs(saved.architecture, saved.root)
 
     @functools.cached_property
     def model_graphs(self) -> Graphs:

@@ -8,28 +8,23 @@ from typing import Literal
 
 from ..base import names
 from ..model import layer_facts
-from ..model.checkpoint import (
-    Checkpoint,
-    Node,
-    built_in_kind,
-    chosen_name,
-    class_of,
-    gate_count,
-    without_state,
-)
+from ..model.checkpoint import Checkpoint, Node, built_in_kind, chosen_name, class_of, gate_count
+from ..model.live import LiveModel, live
+from ..model.training_state import without_state
 
 # For a legacy file, a model's sublayers are in the order in which it got them, attributes too.
 ByOrder = Literal["insertion", "key"] | None
 OWN_WEIGHTS = "own weights"
-_ATTENTION_KEYS = {"query_dense", "key_dense", "value_dense", "output_dense"}
-_SEE_THROUGH = {*layer_facts.CELLS, "RNN", "TimeDistributed"}
+_ATTENTION_KEYS = {*layer_facts.projections("MultiHeadAttention", {})}
+_SEE_THROUGH = {*layer_facts.RECURRENT, "RNN", "TimeDistributed"}
 
 
 @dataclass(eq=False)
 class Part:
     """A layer, a nested model or a list. A wrapper and what it wraps are one part."""
 
-    # unit: has weights and no members. layers: a model's own list, which is no part of its own.
+    # unit: one layer with weights. layers: a model's `layers` list. group: a nested model or a
+    # list. block: a custom layer that holds others. attention: a built-in attention layer.
     shape: Literal["unit", "layers", "group", "block", "attention"]
     paths: list[str]  # From the outermost wrapper inwards.
     node: Node  # The innermost one.
@@ -66,10 +61,10 @@ class _Builder:
     def __init__(self, checkpoint: Checkpoint, ranks: Mapping[str, int], by_order: ByOrder) -> None:
         self.by_order = by_order
         self.root, self.ranks = without_state(checkpoint.root), ranks
-        self.is_model = checkpoint.format == "model"
+        self.is_model = isinstance(checkpoint, LiveModel)
         self.attributes: dict[str, set[str]] = {}
         for _, node in self.root.walk():
-            for link in node.layer.links if node.layer else ():
+            for link in live(node).links:
                 if not (last := names.split(link.access)[1]).isdecimal():
                     self.attributes.setdefault(link.target, set()).add(last.lstrip("_"))
 
@@ -102,7 +97,7 @@ class _Builder:
         wraps = kind in _SEE_THROUGH or (kind is None and inner.attributes == {"cell"})
         if wraps and len(part.members) == 1 and not node.weights and path:
             inner.paths, inner.names = [path, *inner.paths], part.names + inner.names
-            inner.kind = inner.kind or layer_facts.CELLS.get(kind or "")
+            inner.kind = inner.kind or layer_facts.of(kind).cell
             inner.attributes, inner.order = set(), None
             return inner
         if node.weights:
@@ -120,8 +115,7 @@ class _Builder:
         return part
 
     def add_sublayers(self, part: Part) -> None:
-        assert part.node.layer
-        layer = part.node.layer
+        layer = live(part.node)
         holder = Part("layers", [names.join(part.path, "layers")], Node(), parent=part)
         for path in layer.sublayers_by_key if self.by_order == "key" else layer.sublayers:
             node = self.root.get(path)

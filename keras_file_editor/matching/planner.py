@@ -13,8 +13,10 @@ from ..edits.fingerprint import Fingerprint
 from ..edits.plan import Plan
 from ..edits.rebuild import PlacedObject, PlacedWeight, Rebuild
 from ..edits.steps import Parameters, Step
-from ..model.checkpoint import Checkpoint, Node, chosen_name, without_state
-from ..model.config_tree import Entry
+from ..model.checkpoint import Checkpoint, Node, chosen_name
+from ..model.graph import Component
+from ..model.live import LiveModel, live
+from ..model.training_state import without_state
 from ..runtime.reference import Reference
 from ..tensors import recipes
 from ..tensors.tensor import Tensor
@@ -26,8 +28,8 @@ _MOST_HINTS = 5
 
 
 def pairing_with(saved: Checkpoint, model: Reference, by_order: ByOrder = None) -> Pairing:
-    def config() -> Entry | None:
-        return model.documents[0].value if model.documents else None
+    def config() -> Component | None:
+        return model.documents[0].model if model.documents else None
 
     return Pairing(saved, model.checkpoint, config, by_order)
 
@@ -42,9 +44,9 @@ def in_place(saved: Checkpoint, model: Checkpoint) -> list[Match]:
     ]
 
 
-def _from_newer_keras(saved: Checkpoint, model: Checkpoint) -> dict[str, str]:
+def _from_newer_keras(saved: Checkpoint, model: LiveModel) -> dict[str, str]:
     """Hints for lists inside lists, if the file would fit in the Keras that can save those."""
-    root, newer = without_state(saved.root), model.details.get("newer_paths", {})
+    root, newer = without_state(saved.root), model.newer_paths
     moves = {
         old: new
         for old, new in newer.items()
@@ -129,7 +131,7 @@ class _Planner:
                 # What has no weights to match on stays with its parent.
                 source = names.join(self.homes.get(parent, parent), key)
                 saved = self.held.get(source)
-                is_open = node.layer and node.layer.loads != "mirror"
+                is_open = live(node).loads != "mirror"
                 if (
                     saved
                     and source not in taken
@@ -137,16 +139,16 @@ class _Planner:
                     and (is_open or not saved.weights)
                 ):
                     self.homes[path] = source
-            if node.layer and node.layer.loads != "mirror" and path in self.homes:
+            if live(node).loads != "mirror" and path in self.homes:
                 found[path] = list(self.held[self.homes[path]].weights)
         return found
 
     def unfilled(self) -> dict[str, Mapping[str, Tensor]]:
         """The own values of such layers, where they have no twin to take any from."""
         return {
-            path: node.layer.open_weights
+            path: live(node).open_weights
             for path, node in self.wanted.walk()
-            if node.layer and node.layer.open_weights and not self.opaque.get(path)
+            if live(node).open_weights and not self.opaque.get(path)
         }
 
     def moves(self) -> Iterator[Step]:
@@ -227,7 +229,7 @@ class _Planner:
             for key, tensor in unfilled.get(path, {}).items():
                 weights[key] = PlacedWeight(recipes.Value(tensor))
             has_own = source is not None and bool(self.held[source].assets)
-            if node.layer.needs_assets and not has_own and not path.endswith("/_lookup_layer"):
+            if live(node).needs_assets and not has_own and not path.endswith("/_lookup_layer"):
                 raise RepairError(
                     f"the vocabulary of the layer {node.name!r} was never "
                     "saved. Call `adapt` or `set_vocabulary` on it in your own model, and pass "
@@ -262,12 +264,13 @@ def plan_for(
     hints: Mapping[str, str | None],
     *,
     by_order: ByOrder = None,
+    has_keras_paths: bool = True,
     stored_paths: Mapping[str, str] | None = None,
 ) -> Plan:
     """If `saved` is halfway through an upgrade, `stored_paths` gives the paths that users know."""
     pairing = pairing_with(saved, model, by_order)
     pairing.stored_paths = stored_paths or {}
-    has_real_paths = not by_order and (saved.config is not None or saved.format != "tf_checkpoint")
+    has_real_paths = not by_order and has_keras_paths
     matches = _matches(pairing, hints) if has_real_paths else pairing.matches(hints)
     planner = _Planner(pairing, matches)
     moves = {match.source: match.target for match in matches}

@@ -1,4 +1,4 @@
-"""Carrying each matched weight into the model: unchanged, cast, dequantized, resized, or not."""
+"""How each paired weight gets into the model: unchanged, cast, dequantized or resized."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ..edits.steps import Loss, Step
 from ..model import layer_facts
 from ..model.automatic_names import class_behind
 from ..model.checkpoint import Node, Weight, gate_count
+from ..model.live import live
 from ..tensors import recipes
 from ..tensors.tensor import Shape, casts_exactly, dtype_name, is_float
 from .pairing import Match, Pairing
@@ -34,10 +35,10 @@ def _scale_layout(
     kernel: Shape, scale: Shape, wanted: Node
 ) -> tuple[tuple[int, ...], Shape] | None:
     """How to lay an int8 layer's scale over its kernel: (the order of its axes, its shape)."""
-    layer, axes = wanted.layer, tuple(range(len(scale)))
-    kind = layer.base if layer else None
+    layer, axes = live(wanted), tuple(range(len(scale)))
+    kind = layer.base
     shape: Shape | None = {"Dense": (1, kernel[-1]), "Embedding": (kernel[0], 1)}.get(kind or "")
-    if layer and kind == "EinsumDense":
+    if kind == "EinsumDense":
         # The scale is stored in the layout of the layer's output.
         left, output = layer.options["equation"].replace("...", "").split("->")
         letters = left.split(",")[1]
@@ -87,15 +88,16 @@ class _Transferrer:
 
     def why_not_resize(self, match: Match, held: Weight, needed: Weight) -> str | None:
         old, new = held.tensor.shape, needed.tensor.shape
-        layer = self.model.root[match.target].layer
-        kind = (layer and layer.base) or ""
+        kind = live(self.model.root[match.target]).base or ""
         if len(old) != len(new) or not is_float(needed.tensor.dtype):
             return f"{old} cannot be resized to {new}"
         if "Conv" in kind and old[:-2] != new[:-2]:
             return f"a {old[:-2]} window has no overlap with a {new[:-2]} one"
-        reads_input = needed.role not in ("bias", "recurrent_kernel", "embeddings")
-        axis = -2 if "Conv" in kind and "Transpose" not in kind and len(old) > 1 else 0
-        if reads_input and old[axis] != new[axis] and self.is_packed(match):
+        known = {weight.role: weight.input_axis for weight in layer_facts.of(kind).weights}
+        axis = known.get(needed.role or "", None if needed.role == "bias" else 0)
+        if kind == "EinsumDense" and needed.role == "kernel":
+            axis = 0
+        if axis is not None and old[axis] != new[axis] and self.is_packed(match):
             return "its input is flattened or concatenated, so the overlap would mean nothing"
         return None
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
 
-from ..model import config_tree
 from ..model.automatic_names import is_automatic
 from ..model.checkpoint import Node
-from ..model.config_tree import Entry
+from ..model.graph import Component, Graph, name_in_graph
+from ..model.live import live
+from ..model.placement import placed_layers
 
 # The order of their inputs does not change their result.
 _SYMMETRIC = {"Add", "Multiply", "Average", "Maximum", "Minimum"}
@@ -20,19 +21,14 @@ Edge = tuple[str, tuple[str, ...], str]  # (from, the weightless layers and slot
 
 
 class _ModelGraph:
-    def __init__(self, entry: Entry) -> None:
-        self.entries = {config_tree.name_of(e) or "": e for e in config_tree.layers_of(entry)}
-        options, listed = config_tree.options_of(entry), list(self.entries)
-        if entry["class_name"] == "Sequential":
-            self.feeders = {name: listed[max(0, i - 1) : i] for i, name in enumerate(listed)}
-            self.inputs, self.outputs = [], listed[-1:]
-        else:
-            self.feeders = {n: self.known(e.get("inbound_nodes")) for n, e in self.entries.items()}
-            self.inputs = self.known(options.get("input_layers"))
-            self.outputs = self.known(options.get("output_layers"))
+    def __init__(self, graph: Graph) -> None:
+        self.entries = {name_in_graph(layer): layer for layer in graph.layers}
+        self.feeders = {n: self.known(graph.producers(each)) for n, each in self.entries.items()}
+        self.inputs = [] if graph.is_sequential else self.known(v.layer for v in graph.input_values)
+        self.outputs = self.known(value.layer for value in graph.output_values)
 
-    def known(self, value: Any) -> list[str]:
-        return [name for name in config_tree.feeders(value) if name in self.entries]
+    def known(self, layers: Iterable[Component]) -> list[str]:
+        return [name for name in map(name_in_graph, layers) if name in self.entries]
 
     def flow(self) -> list[str]:
         """Branch by branch. Keras goes by depth, which an insertion anywhere can reshuffle."""
@@ -59,7 +55,7 @@ class Graphs:
         known: The layers that the graphs cover.
     """
 
-    def __init__(self, config: Entry | None, root: Node) -> None:
+    def __init__(self, model: Component | None, root: Node) -> None:
         self.flow: dict[str, int] = {}
         self.inputs: dict[str, frozenset[str]] = {}
         self.edges: set[Edge] = set()
@@ -68,13 +64,13 @@ class Graphs:
         self.has_branches = False
         nodes = dict(root.walk())
         now = {n.layer.config_path: p for p, n in nodes.items() if n.layer and n.layer.config_path}
-        placed = config_tree.placed_layers(config or {})
-        is_model = bool(root.layer and root.layer.links)
-        self._paths = {id(e): p if is_model else now.get(p) for p, (e, _, _) in placed.items()}
+        placed = placed_layers(model)
+        is_model = bool(live(root).links)
+        self._paths = {e: p if is_model else now.get(p) for p, (e, _, _) in placed.items()}
         self._weighted = {p for p in self._paths.values() if p in nodes and nodes[p].holds_data()}
         for path, (entry, _, _) in placed.items():
-            if config_tree.is_model(entry):
-                self._add(_ModelGraph(entry), self._paths[id(entry)] or path)
+            if entry.graph:
+                self._add(_ModelGraph(entry.graph), self._paths[entry] or path)
 
     def _add(self, graph: _ModelGraph, model_path: str) -> None:
         chosen = all(not is_automatic(name, "InputLayer") for name in graph.inputs)
@@ -85,7 +81,7 @@ class Graphs:
         packs: dict[str, bool] = {}
         for rank, name in enumerate(graph.flow()):
             entry, feeders = graph.entries[name], [f for f in graph.feeders[name] if f in sources]
-            kind, path = entry["class_name"], self._paths.get(id(entry))
+            kind, path = entry.class_name, self._paths.get(entry)
             own = {labels[name]} if name in labels else set()
             sources[name] = frozenset(own.union(*(sources[feeder] for feeder in feeders)))
             has_slots = len(feeders) > 1 and kind not in _SYMMETRIC

@@ -12,27 +12,27 @@ from ..base import names
 from ..base.errors import RepairError
 from ..edits.rebuild import PlacedObject, PlacedWeight
 from ..formats.legacy import key_for
-from ..model import config_tree, layer_facts
+from ..model import layer_facts
 from ..model.automatic_names import class_behind
 from ..model.checkpoint import Checkpoint, Node
-from ..model.config_tree import Entry
+from ..model.graph import Component
+from ..model.live import live
+from ..model.placement import placed_layers, sublayers
 from . import old_weights
-from .old_weights import Old
-from .rules import Upgraded
-from .writer import version_of, writer_of
+from .interface import Migration
+from .old_weights import OldWeight
+from .passes import keras1_weights
+from .weight_order import in_keras3_form
 
-_ATTENTION = dict(
-    zip(("query", "key", "value", "attention_output"), layer_facts.ATTENTION["MultiHeadAttention"])
-)
-
+_ATTENTION = {name: key for key, name in layer_facts.projections("MultiHeadAttention", {}).items()}
 _SIDES = ["forward", "backward"]
 # The end of a scope that lies inside a built-in layer.
 _INNER = re.compile(rf"(/({'|'.join(_ATTENTION)})|/(forward|backward)_.*|/\w*_cell)(_\d+)?$")
 
 
-def _by_scope(weights: list[Old]) -> list[list[Old]]:
+def _by_scope(weights: list[OldWeight]) -> list[list[OldWeight]]:
     """TensorFlow 1 gives stacked cells one scope, in which each name then comes again."""
-    groups: dict[tuple[str, int], list[Old]] = {}
+    groups: dict[tuple[str, int], list[OldWeight]] = {}
     seen: Counter[tuple[str, str]] = Counter()
     for weight in weights:
         repeats = seen[weight.scope, weight.role] * (weight.role in layer_facts.KNOWN_ROLES)
@@ -41,17 +41,17 @@ def _by_scope(weights: list[Old]) -> list[list[Old]]:
     return list(groups.values())
 
 
-def _are_attention(groups: list[list[Old]]) -> bool:
+def _are_attention(groups: list[list[OldWeight]]) -> bool:
     ends = [re.sub(r"_\d+$", "", group[0].scope.rpartition("/")[2]) for group in groups]
     return ends == list(_ATTENTION)
 
 
-def _are_directions(groups: list[list[Old]]) -> bool:
+def _are_directions(groups: list[list[OldWeight]]) -> bool:
     scopes = [f"/{group[0].scope}" for group in groups]
     return [next((s for s in _SIDES if f"/{s}_" in scope), None) for scope in scopes] == _SIDES
 
 
-def _are_stacked_cells(groups: list[list[Old]]) -> bool:
+def _are_stacked_cells(groups: list[list[OldWeight]]) -> bool:
     are_cells = all(old_weights.class_from_roles(group).endswith("Cell") for group in groups)
     return are_cells and len({_INNER.sub("", group[0].scope) for group in groups}) == 1
 
@@ -59,13 +59,13 @@ def _are_stacked_cells(groups: list[list[Old]]) -> bool:
 _COMPOUNDS = _are_attention, _are_directions, _are_stacked_cells
 
 
-def _flat_order(entry: Entry) -> list[tuple[str, str]]:
+def _flat_order(layer: Component) -> list[tuple[str, str]]:
     """(path, role) of each weight as a legacy file lists them: those that train come first."""
     listed = [
         (not trains or role in layer_facts.STATISTICS, path, role)
-        for path, (held, _, trains) in config_tree.placed_layers(entry).items()
-        for role in layer_facts.configured_roles(held["class_name"], config_tree.options_of(held))
-        if held["class_name"] != "SpectralNormalization" or role != "kernel"
+        for path, (held, _, trains) in placed_layers(layer).items()
+        for role in layer_facts.configured_roles(held.class_name, held.settings)
+        if held.class_name != "SpectralNormalization" or role == "vector_u"
     ]
     return [(path, role) for _, path, role in sorted(listed, key=lambda item: item[0])]
 
@@ -78,14 +78,14 @@ class LayerTree:
     """
 
     def __init__(
-        self, saved: Checkpoint, upgraded: Upgraded | None, model: Checkpoint | None
+        self, saved: Checkpoint, migration: Migration | None, model: Checkpoint | None
     ) -> None:
         self.objects: dict[str, PlacedObject] = {}
         self.is_by_order = False
-        self.label, self.old_names = saved.label, upgraded.old_names if upgraded else {}
-        self.is_keras1 = saved.is_flat and (version_of(saved) or (3,)) < (2,)
-        self.is_theano = writer_of(saved).is_theano
-        layers = [node.layer for _, node in model.root.walk() if node.layer] if model else []
+        self.label, self.source = saved.label, saved.provenance
+        self.saved_names = migration.saved_names if migration else {}
+        self.is_keras1 = self.source.is_before(2)
+        layers = [live(node) for _, node in model.root.walk()] if model else []
         formats = {
             layer.options.get("data_format") for layer in layers if "Conv" in (layer.base or "")
         }
@@ -98,7 +98,7 @@ class LayerTree:
         }
         self.model_is_partly_frozen = trains >= {True, False}
 
-    def old(self, path: str, node: Node) -> list[Old]:
+    def old(self, path: str, node: Node) -> list[OldWeight]:
         weights = [
             old_weights.of_stored(
                 names.join(path, key),
@@ -114,12 +114,12 @@ class LayerTree:
             w if h.stored_name else w._replace(scope=scope)
             for w, h in zip(weights, node.weights.values())
         ]
-        return old_weights.with_gates_joined(weights) if self.is_keras1 else weights
+        return keras1_weights.with_gates_joined(weights) if self.is_keras1 else weights
 
     def unit(
         self,
         path: str,
-        weights: list[Old],
+        weights: list[OldWeight],
         kind: str,
         options: Mapping[str, Any],
         name: str | None,
@@ -129,21 +129,20 @@ class LayerTree:
             inner = [weight for weight in weights if weight.role != "vector_u"]
             self.unit(names.join(path, "layer"), inner, "", options, None)
             kind, weights = "SpectralNormalization", [w for w in weights if w.role != "bias"]
-        options = {**options, "keras1": self.is_keras1}
-        formed = old_weights.in_keras3_form(weights, kind, options, self.is_theano)
+        formed = in_keras3_form(weights, kind, options, self.source)
         placed = {str(i): PlacedWeight(w.recipe, w.role) for i, w in enumerate(formed)}
         self.objects[path] = PlacedObject(kind, name, weights=placed, position=position)
 
-    def whole(self, saved: Checkpoint, config: Entry | None) -> None:
+    def whole(self, saved: Checkpoint, config: Component | None) -> None:
         layers = dict((saved.root.get("layers") or Node()).children)
         self.unit(
             "",
             self.old("", saved.root),
-            config["class_name"] if config else "",
+            config.class_name if config else "",
             {},
             saved.root.name,
         )
-        if config is None or not config_tree.is_model(config):
+        if config is None or not config.graph:
             self.is_by_order = True
             for position, (key, node) in enumerate(layers.items()):
                 self.by_scope(
@@ -151,23 +150,19 @@ class LayerTree:
                 )
             return
         keys = {node.name: key for key, node in layers.items()}
-        for relative, entry in config_tree.sublayers(config):
-            if key := keys.get(self.old_names.get(id(entry)), ""):
-                self.by_config(relative, self.old(f"layers/{key}", layers.pop(key)), entry)
+        for relative, layer in sublayers(config):
+            if key := keys.get(self.saved_names.get(layer), ""):
+                self.by_config(relative, self.old(f"layers/{key}", layers.pop(key)), layer)
         for key, node in layers.items():
             self.by_scope(
                 f"unlisted/{key}", self.old(f"layers/{key}", node), node.name or key, None
             )
 
-    def by_config(self, path: str, weights: list[Old], entry: Entry) -> None:
-        kind, options, name = (
-            entry["class_name"],
-            config_tree.options_of(entry),
-            config_tree.name_of(entry),
-        )
-        held = dict(config_tree.sublayers(entry))
+    def by_config(self, path: str, weights: list[OldWeight], layer: Component) -> None:
+        kind, options, name = layer.class_name, layer.settings, layer.name
+        held = dict(sublayers(layer))
         if not held:
-            if kind not in layer_facts.ROLES and len(_by_scope(weights)) > 1:
+            if kind not in layer_facts.WITH_WEIGHTS and len(_by_scope(weights)) > 1:
                 self.by_scope(path, weights, name, None, kind)
             else:
                 self.unit(path, weights, kind, options, name)
@@ -179,27 +174,31 @@ class LayerTree:
         ]
         weights = [weight for weight in weights if weight not in own]
         self.unit(
-            path, [w for w in weights if own and w.role == "kernel"] + own, kind, options, name
+            path,
+            [w for w in weights if own and w.role in ("kernel", "embeddings")] + own,
+            kind,
+            options,
+            name,
         )
         if len(held) == 1:
             shares = dict.fromkeys(held, weights)
         else:
             shares = self.shared_by_name(weights, held) or self.shared_by_order(
-                weights, entry, held
+                weights, layer, held
             )
         for relative, share in shares.items():
             self.by_config(names.join(path, relative), share, held[relative])
 
     def shared_by_name(
-        self, weights: list[Old], held: dict[str, Entry]
-    ) -> dict[str, list[Old]] | None:
+        self, weights: list[OldWeight], held: dict[str, Component]
+    ) -> dict[str, list[OldWeight]] | None:
         """Each weight to the one sublayer that its stored name mentions."""
         owners: dict[str, set[str]] = {}
         for relative, member in held.items():
-            for entry, _, _ in config_tree.placed_layers(member).values():
-                if name := self.old_names.get(id(entry)):
+            for layer, _, _ in placed_layers(member).values():
+                if name := self.saved_names.get(layer):
                     owners.setdefault(name, set()).add(relative)
-        shares: dict[str, list[Old]] = {relative: [] for relative in held}
+        shares: dict[str, list[OldWeight]] = {relative: [] for relative in held}
         for weight in weights:
             keys = weight.scope.split("/")
             spans = (
@@ -215,11 +214,11 @@ class LayerTree:
         return shares if all(count >= least for count, least in sizes) else None
 
     def shared_by_order(
-        self, weights: list[Old], entry: Entry, held: dict[str, Entry]
-    ) -> dict[str, list[Old]]:
-        shares: dict[str, list[Old]] = {relative: [] for relative in held}
-        order, groups = _flat_order(entry), _by_scope(weights)
-        if not config_tree.is_model(entry) and len(groups) == len(held):
+        self, weights: list[OldWeight], layer: Component, held: dict[str, Component]
+    ) -> dict[str, list[OldWeight]]:
+        shares: dict[str, list[OldWeight]] = {relative: [] for relative in held}
+        order, groups = _flat_order(layer), _by_scope(weights)
+        if not layer.graph and len(groups) == len(held):
             return dict(zip(held, groups))
         named = all(
             w.role in (role, "depthwise_kernel") or w.role not in layer_facts.KNOWN_ROLES
@@ -228,7 +227,7 @@ class LayerTree:
         if len(order) != len(weights) or not named:
             raise RepairError(
                 f"neither names nor order show which weights of the layer "
-                f"{config_tree.name_of(entry)!r} belong to which of its sublayers. Load the file "
+                f"{layer.name!r} belong to which of its sublayers. Load the file "
                 "in the Keras that wrote it, and save it as .keras.",
                 file=self.label,
             )
@@ -237,7 +236,12 @@ class LayerTree:
         return shares
 
     def by_scope(
-        self, path: str, weights: list[Old], name: str | None, position: int | None, kind: str = ""
+        self,
+        path: str,
+        weights: list[OldWeight],
+        name: str | None,
+        position: int | None,
+        kind: str = "",
     ) -> None:
         """A layer that no config describes, taken apart by its weights' stored names."""
         groups = _by_scope(weights)
@@ -251,7 +255,7 @@ class LayerTree:
             self.unit(
                 path,
                 weights,
-                kind or (known if known in layer_facts.ROLES else ""),
+                kind or (known if known in layer_facts.WITH_WEIGHTS else ""),
                 self.model_options,
                 name,
                 position,
@@ -274,9 +278,9 @@ class LayerTree:
             self.objects[path] = PlacedObject(kind, name, position=position)
             self.members(path, groups)
 
-    def members(self, path: str, groups: list[list[Old]]) -> None:
+    def members(self, path: str, groups: list[list[OldWeight]]) -> None:
         """Freezing moves a layer's weights to the end, so order is kept within a sort only."""
-        layers: dict[str, list[Old]] = {}
+        layers: dict[str, list[OldWeight]] = {}
         for group in groups:
             layers.setdefault(_INNER.sub("", group[0].scope), []).extend(group)
         if len(layers) == 1 < len(groups) and not any(test(groups) for test in _COMPOUNDS):

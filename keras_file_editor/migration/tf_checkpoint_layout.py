@@ -7,14 +7,14 @@ import re
 from ..base import names
 from ..edits.rebuild import PlacedObject
 from ..formats.legacy import key_for
-from ..formats.tf_checkpoint import GraphObject
 from ..model import layer_facts
 from ..model.automatic_names import class_behind
 from ..model.checkpoint import Checkpoint
+from ..model.export import GraphObject
 from ..tensors import recipes
 from . import old_weights
 from .legacy_layout import LayerTree
-from .old_weights import Old
+from .old_weights import OldWeight
 
 _LISTED = re.compile(r"layer_with_weights-(\d+)")
 # Other ways to the same variables, and what is not the model's.
@@ -37,7 +37,7 @@ def _layer_name(scope: str, known: set[str | None]) -> str | None:
 
 
 def unfold(saved: Checkpoint, tree: LayerTree) -> None:
-    graph: list[GraphObject] = saved.details["object_graph"] or []
+    graph = saved.export.objects
     weights = saved.root.all_weights()
     if not graph or any(_KERAS3 & item.children.keys() for item in graph):
         return _by_stored_names(saved, tree)
@@ -60,7 +60,9 @@ def unfold(saved: Checkpoint, tree: LayerTree) -> None:
             seen.add(index)
             if len(child.values) == 1 and (stored := next(iter(child.values))) in weights:
                 scope = child.values[stored].rpartition("/")[0]
-                own.append(Old(recipes.Saved(stored), key, scope, weights[stored].tensor.shape))
+                own.append(
+                    OldWeight(recipes.Saved(stored), key, scope, weights[stored].tensor.shape)
+                )
             else:
                 inner.append((key, child))
         name = _layer_name(own[0].scope, tree.model_names) if own and not inner else None
@@ -86,7 +88,7 @@ def unfold(saved: Checkpoint, tree: LayerTree) -> None:
 
 def _by_stored_names(saved: Checkpoint, tree: LayerTree) -> None:
     """Keras 3 and TensorFlow 1 leave only each variable's name to go by."""
-    layers: dict[str, list[Old]] = {}
+    layers: dict[str, list[OldWeight]] = {}
     seen = set()
     for path, weight in saved.root.all_weights().items():
         name = weight.stored_name or path

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..base import names
 
 
-class Call(NamedTuple):
+class TfCall(NamedTuple):
     function: str
     first: Any
     keywords: dict[str, Any]
@@ -66,7 +66,7 @@ def _keywords(attributes: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield _ATTRIBUTES.get(key, key), int(value) if kind == "i" else value
 
 
-def as_call(options: dict[str, Any], tensors: list[Any]) -> Call:
+def as_call(options: dict[str, Any], tensors: list[Any]) -> TfCall:
     """Raises KeyError or ValueError for an op that is not as expected."""
     op, attributes = options["node_def"]["op"], options["node_def"].get("attr", {})
     inputs, keywords = list(tensors), dict(_keywords(attributes))
@@ -74,13 +74,13 @@ def as_call(options: dict[str, Any], tensors: list[Any]) -> Call:
         inputs.insert(index, value)
     function = _FUNCTIONS.get(op) or names.class_key(op)
     if op == "ConcatV2":
-        return Call(function, inputs[:-1], {"axis": inputs[-1]})
+        return TfCall(function, inputs[:-1], {"axis": inputs[-1]})
     if op in ("Pack", "AddN"):
-        return Call(function, inputs, keywords)
+        return TfCall(function, inputs, keywords)
     if op == "Split":
         inputs = [inputs[1], int(attributes["num_split"]["i"]), inputs[0]]
     others = ["axis"] if function.startswith("reduce_") else _INPUTS.get(function, "y").split()
     keywords |= dict(zip(others, inputs[1:], strict=len(inputs) > 1))
     if op == "StridedSlice":
-        return Call("getitem", inputs[0], {"slice_spec": [*_strided(keywords)]})
-    return Call(function, inputs[0], keywords)
+        return TfCall("getitem", inputs[0], {"slice_spec": [*_strided(keywords)]})
+    return TfCall(function, inputs[0], keywords)

@@ -105,7 +105,7 @@ def find_layer(checkpoint: Checkpoint, word: str) -> str:
 
 def find_copyable(checkpoint: Checkpoint, word: str) -> tuple[str, Node]:
     """An object; or one of an export's loose tensors, as an object's weight `0`."""
-    if checkpoint.is_read_only and (weight := checkpoint.root.all_weights().get(word)):
+    if checkpoint.provenance.is_read_only and (weight := checkpoint.root.all_weights().get(word)):
         return word, Node({"0": weight}, groups={"vars": {}})
     path = find_object(checkpoint, word)
     return path, checkpoint.root[path]

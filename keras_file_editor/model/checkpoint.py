@@ -2,43 +2,45 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, Self
 
 from ..base import names
 from ..base.blob import Blob
 from ..base.errors import KerasFileError
 from ..base.shared_mapping import with_entry
-from ..tensors.tensor import Shape, Tensor
+from ..tensors.tensor import Tensor
 from . import layer_facts
 from .automatic_names import class_behind, is_automatic
-from .layer_facts import OPTIMIZERS
+from .config import read_config
+from .entries import is_entry
+from .export import Export
+from .graph import Component
+from .provenance import Layout, Provenance
 
 Attributes = Mapping[str, Any]
-_OPTIMIZER_KEYS = {names.class_key(name) for name in OPTIMIZERS}
 
 
-class Document(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Document:
     """Parsed JSON with the bytes that it came from, so that saving changes none of them."""
 
     value: dict[str, Any]
     data: bytes
 
+    @functools.cached_property
+    def model(self) -> Component | None:
+        """The model that it describes. This one is shared: to change one, call `read_config`."""
+        return read_config(self.value) if is_entry(self.value) else None
+
     @classmethod
     def of(cls, value: dict[str, Any]) -> Document:
         data = json.dumps(value).encode()
         return cls(json.loads(data), data)
-
-
-class Link(NamedTuple):
-    """One way in which Keras gets from a model's object to another while loading."""
-
-    relative: str
-    target: str  # The path under which the other object is saved.
-    access: str  # The same step in Python: the attribute, then list indices and dict keys.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -59,17 +61,10 @@ class Layer:
     options: Mapping[str, Any] = field(default_factory=dict)
     position: int | None = None  # Among its siblings.
     config_path: str | None = None  # Where the config puts it.
-    # The rest is known for a model only.
-    base: str | None = None  # The nearest built-in class.
-    links: tuple[Link, ...] = ()
-    sublayers: tuple[str, ...] = ()  # Their paths, in the order in which it got them.
-    sublayers_by_key: tuple[str, ...] = ()  # The same with each dict's sorted, as in Keras 2.
-    # Its weights and its sublayers' by path, as a legacy file lists them.
-    flat_weights: Mapping[str, Weight] = field(default_factory=dict)
-    loads: Literal["mirror", "anything", "unknown"] = "mirror"
-    needs_assets: bool = False
-    # What a layer that loads anything has now, and must find under the same keys in any size.
-    open_weights: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def built_in_class(self) -> str | None:
+        return self.class_name if self.class_name in layer_facts.BUILT_IN_CLASSES else None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -192,60 +187,12 @@ def chosen_name(path: str, node: Node) -> str | None:
     return None if automatic else node.name
 
 
-def is_optimizer(path: str, node: Node) -> bool:
-    if node.layer:
-        return "Optimizer" in (node.layer.base, node.layer.class_name)
-    key = names.split(path)[1]
-    first = node.weights.get("0")
-    counts_steps = first is not None and not first.tensor.shape and first.tensor.dtype.kind in "iu"
-    stems = {names.split_counter(names.class_key(text))[0] for text in (key, node.name or "")}
-    return path == "optimizer" or (
-        counts_steps and bool(path) and ("optimizer" in key or bool(stems & _OPTIMIZER_KEYS))
-    )
-
-
-def training_state(root: Node) -> dict[str, Literal["optimizer", "metrics"]]:
-    """The topmost paths that hold optimizer or metric state rather than model weights."""
-    found: dict[str, Literal["optimizer", "metrics"]] = {}
-
-    def visit(path: str, node: Node) -> None:
-        for key, child in node.children.items():
-            place = names.join(path, key)
-            owner = key.rpartition("\\")[0].rpartition("\\")[2] or key
-            if child.layer is None and not child.weights and key in ("metrics", "_metrics"):
-                if not child.is_object:
-                    found[place] = "metrics"
-                    continue
-            elif owner == "metrics" and "\\" in key:
-                found[place] = "metrics"
-                continue
-            if key == ".OPTIMIZER_SLOT" or is_optimizer(place, child):
-                found[place] = "optimizer"
-            else:
-                visit(place, child)
-
-    visit("", root)
-    return found
-
-
-def without_state(root: Node) -> Node:
-    for path in training_state(root):
-        root = root.with_node(path, None)
-    return root
-
-
-def layout(root: Node) -> dict[str, tuple[str | None, Shape]]:
-    """Which model weight is where, and its shape."""
-    weights = without_state(root).all_weights()
-    return {path: (weight.origin, weight.tensor.shape) for path, weight in weights.items()}
-
-
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     root: Node
     path: Path | None = None
-    format: str = "model"
-    is_flat: bool = False  # Whether the tree is a legacy file's, with a flat list for each layer.
+    format: str = ""  # Its name in `formats`, which alone gives it a meaning.
+    provenance: Provenance = field(default_factory=Provenance)
     config: Document | None = None
     metadata: Document | None = None
     members: Mapping[str, Blob] = field(default_factory=dict)  # Files that we do not interpret.
@@ -256,7 +203,9 @@ class Checkpoint:
     # The baseline's trainable weights in the optimizer's order, where a model has told us.
     trainable: tuple[str, ...] | None = None
     packaging: tuple[str, ...] = ()  # Why Keras will not open the file as it is wrapped or named.
-    details: Mapping[str, Any] = field(default_factory=dict)  # What only its format has.
+    training_config: dict[str, Any] | None = None  # Compile settings kept outside the config.
+    export: Export = field(default_factory=Export)
+    format_data: Mapping[str, Any] = field(default_factory=dict)  # For its own format's writer.
     # {key or layer name: paths}, filled on first use. A changed copy starts without it.
     _paths_by_word: dict[str, list[str]] = field(default_factory=dict, init=False, repr=False)
 
@@ -265,28 +214,26 @@ class Checkpoint:
         return str(self.path) if self.path else "the model"
 
     @property
-    def keras_version(self) -> str | None:
-        version = self.metadata.value.get("keras_version") if self.metadata else None
-        return None if version is None else str(version)
-
-    @property
-    def is_read_only(self) -> bool:
-        """An export is; so is a TensorFlow checkpoint, until a repair gives it Keras's layout."""
-        is_raw = self.format == "tf_checkpoint" and self.config_source == "file"
-        return is_raw or self.format in ("tflite", "graphdef", "coreml")
+    def architecture(self) -> Component | None:
+        return self.config.model if self.config else None
 
     def require_writable(self) -> None:
-        if self.is_read_only:
-            advice = "`repair(model)` turns it into Keras weights; " * (
-                self.format == "tf_checkpoint"
-            )
-            raise KerasFileError(
-                f"it is read-only: it is not a Keras file. {advice}`export` writes its "
-                "tensors, and `copy_object(..., source=...)` brings them into a Keras file.",
-                file=self.label,
-            )
+        if not self.provenance.is_read_only:
+            return
+        advice = "`export` writes its tensors"
+        if self.provenance.layout is Layout.TENSORFLOW:
+            advice = f"`repair(model)` turns it into Keras weights; {advice}"
+        raise KerasFileError(
+            f"it is read-only: it is not a Keras file. {advice}, and "
+            "`copy_object(..., source=...)` brings them into a Keras file.",
+            file=self.label,
+        )
 
-    def with_root(self, root: Node) -> Checkpoint:
+    def with_metadata(self, metadata: Document) -> Self:
+        provenance = self.provenance.with_metadata(metadata.value)
+        return replace(self, metadata=metadata, provenance=provenance)
+
+    def with_root(self, root: Node) -> Self:
         return replace(self, root=root)
 
     def with_weights(self, path: str, weights: Mapping[str, Weight]) -> Checkpoint:
@@ -305,25 +252,25 @@ class Checkpoint:
                     self._paths_by_word.setdefault(each, []).append(path)
         return self._paths_by_word.get(word, [])
 
-    def rebased(self) -> Checkpoint:
+    def rebased(self) -> Self:
         """The checkpoint with its present tree as the baseline."""
         root = with_origins(self.root)
         return replace(self, root=root, baseline=root)
 
 
 def built_in_kind(path: str, node: Node) -> str | None:
-    kind = (node.layer and node.layer.base) or class_of(path, node)
+    kind = (node.layer and node.layer.built_in_class) or class_of(path, node)
     return kind if kind in layer_facts.BUILT_IN_CLASSES else None
 
 
 def gate_count(root: Node, path: str) -> int:
     """How many gates the last axis of an object's weights holds: 4 in an LSTM's cell, else 1."""
     node, parent = root[path], names.split(path)[0]
-    kind = (node.layer and node.layer.base) or class_of(path, node)
-    if kind not in layer_facts.GATES and names.split(path)[1] == "cell":
-        kind = layer_facts.CELLS.get(class_of(parent, root[parent]) or "", kind)
+    kind = (node.layer and node.layer.built_in_class) or class_of(path, node)
+    if not layer_facts.of(kind).gates and names.split(path)[1] == "cell":
+        kind = layer_facts.of(class_of(parent, root[parent])).cell or kind
         recurrent = node.weights.get("1")
         if kind is None and recurrent and recurrent.tensor.ndim == 2 and recurrent.tensor.size:
             units, columns = recurrent.tensor.shape
-            return columns // units if columns in (3 * units, 4 * units) else 1
-    return layer_facts.GATES.get(kind or "", 1)
+            kind = None if columns % units else layer_facts.cell_with(columns // units)
+    return len(layer_facts.of(kind).gates) or 1

@@ -12,6 +12,7 @@ from ..base.errors import KerasFileError, RepairError
 from ..edits.steps import allow_argument
 from ..matching import planner
 from ..model.checkpoint import Checkpoint
+from ..model.provenance import Layout
 from ..runtime.reference import Reference
 from ..tensors.tensor import leaves
 from . import fit, references, repair
@@ -78,7 +79,7 @@ def with_outlook(
     strict: bool,
 ) -> Comparison:
     """The comparison with what the graph adds to it, and with whether `repair` can help."""
-    if result.ok and saved.is_flat and model is None:
+    if result.ok and saved.provenance.layout is Layout.FLAT and model is None:
         own = references.of_config(saved, custom_objects)
         result = sort_findings(
             saved.label,
@@ -89,7 +90,11 @@ def with_outlook(
     if (
         result.ok
         and model
-        and (more := (_by_stored_names if saved.is_flat else _by_graph)(saved, model))
+        and (
+            more := (_by_stored_names if saved.provenance.layout is Layout.FLAT else _by_graph)(
+                saved, model
+            )
+        )
     ):
         result = sort_findings(saved.label, result["match_count"], result.warnings + more, strict)
     if result.ok:

@@ -10,8 +10,10 @@ from ..analysis.compare import compare, sort_findings
 from ..analysis.findings import Comparison, Finding
 from ..base.errors import KerasFileError
 from ..edits import optimizer_slots
-from ..migration.doubts import doubts
-from ..model.checkpoint import Checkpoint, without_state
+from ..migration.migrate import judge, migrate
+from ..model.checkpoint import Checkpoint
+from ..model.provenance import Layout
+from ..model.training_state import without_state
 from ..runtime.build import UnbuildableError
 from ..runtime.reference import Reference
 from . import old_files, references
@@ -28,21 +30,21 @@ def against_model(
     checkpoint: Checkpoint, model: Reference, *, strict: bool = False, own: bool = False
 ) -> Comparison:
     """Judge the checkpoint as `save` would write it. `own` asks about `load_model`."""
-    if checkpoint.format != "tf_checkpoint" and checkpoint.is_read_only:
+    if checkpoint.provenance.layout is Layout.EXPORT:
         raise KerasFileError(
             "it is no Keras checkpoint, so Keras cannot load it. "
             "`diff(model)` compares its values.",
             file=checkpoint.label,
         )
     known = _packaging(checkpoint, "packaging" if own else "packaging_note")
-    known += old_files.changed_meanings(checkpoint, model.checkpoint)
-    known += [] if own else doubts(checkpoint, model.checkpoint)
-    if checkpoint.format == "tf_checkpoint" and old_files.is_old(checkpoint):
+    changed = judge(checkpoint, model.checkpoint)
+    known += [finding for finding in changed if not own or finding.kind != "unchecked"]
+    if checkpoint.provenance.layout is Layout.TENSORFLOW:
         found = Finding(
             "packaging", "", "Keras 3 cannot load a TensorFlow checkpoint.", "repair(model)"
         )
         return sort_findings(checkpoint.label, 0, [found], strict)
-    if checkpoint.is_flat:
+    if checkpoint.provenance.layout is Layout.FLAT:
         wanted = legacy_loading.flattened(model.checkpoint, checkpoint)[0]
         saved = checkpoint.with_root(without_state(checkpoint.root)) if own else checkpoint
         return compare(saved, wanted, strict=strict, known=known)
@@ -59,7 +61,7 @@ def against_config(
     try:
         model = references.of_config(checkpoint, custom_objects)
     except UnbuildableError as error:
-        upgraded = old_files.upgraded(checkpoint, custom_objects)
+        upgraded = migrate(checkpoint, custom_objects)
         found = old_files.as_findings(upgraded.changes if upgraded else [])
         if error.cause == "class" and not found:
             raise
@@ -68,9 +70,7 @@ def against_config(
             checkpoint.label, 0, _packaging(checkpoint, "packaging") + found, strict
         )
     result = against_model(checkpoint, model, strict=strict, own=True)
-    upgraded = (
-        old_files.upgraded(checkpoint, custom_objects) if old_files.is_old(checkpoint) else None
-    )
+    upgraded = migrate(checkpoint, custom_objects) if checkpoint.provenance.is_old else None
     # Keras builds some configs that mean something else now.
     changes = [
         change for change in (upgraded.changes if upgraded else ()) if change.effect != "loud"

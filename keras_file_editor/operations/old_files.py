@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from ..analysis.findings import Finding
-from ..analysis.loading import Loading
 from ..base import names
 from ..base.errors import RepairError
 from ..edits.steps import Step
-from ..migration import doubts, meanings, rules, upgrade
-from ..migration.context import Change
-from ..migration.writer import version_of, writer_of
-from ..model import config_tree, layer_facts
-from ..model.checkpoint import Checkpoint, Document, without_state
+from ..migration.interface import Change
+from ..migration.migrate import migrate
+from ..migration.upgrade import Upgrade, upgrade
+from ..model import layer_facts
+from ..model.checkpoint import Checkpoint, Document
+from ..model.config import read_config, write_config
+from ..model.graph import Component
+from ..model.live import live
+from ..model.placement import placed_layers
+from ..model.training_state import without_state
 from ..runtime.build import UnbuildableError
 from ..runtime.reference import Reference
 from . import references
-
-
-def is_old(saved: Checkpoint) -> bool:
-    return bool(upgrade.old_layout(saved)) or (version_of(saved) or (3,)) < (3,)
-
-
-def upgraded(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> rules.Upgraded | None:
-    if saved.config is None or not config_tree.is_entry(saved.config.value):
-        return None
-    return rules.upgrade(saved, frozenset(custom_objects))
 
 
 def as_findings(changes: list[Change]) -> list[Finding]:
@@ -49,106 +44,71 @@ def as_findings(changes: list[Change]) -> list[Finding]:
     return found
 
 
-def changed_meanings(saved: Checkpoint, model: Checkpoint) -> list[Finding]:
-    """What changes the result when an old file's weights go into the user's own model."""
-    found = dict_order(saved, model)
-    kinds = (kind for _, kind, _ in doubts.layers_of(model))
-    if writer_of(saved).is_theano and any(map(meanings.theano_mirrors, kinds)):
-        found.append(Finding("changed_meaning", "", meanings.MIRROR_CHANGED, "repair(model)"))
-    if (version_of(saved) or (3,)) >= (3,) or not doubts.slopes_of(model):
-        return found
-    if config := upgraded(saved, {}):
-        return found + as_findings([c for c in config.changes if c.rule == "hard_sigmoid"])
-    return [*found, Finding("changed_meaning", "", meanings.SLOPE_CHANGED, "repair(model)")]
-
-
-def dict_order(saved: Checkpoint, model: Checkpoint) -> list[Finding]:
-    """Keras 2 stores the layers of a dict by key and Keras 3 by insertion, and neither the keys."""
-    unsorted = [
-        path
-        for path, node in model.root.walk()
-        if node.layer and node.layer.sublayers != node.layer.sublayers_by_key
-    ]
-    version = version_of(saved)
-    if not unsorted or saved.format == "tf_checkpoint" or (version and version >= (3,)):
-        return []
-    if version is None:
-        # No version is stored, but Keras 3 names its layers, or at least puts them elsewhere.
-        sources = Loading(saved, model).sources.items()
-        foreign = any(s != t and "container" not in t and model.root[t].weights for t, s in sources)
-        if not foreign or any(node.name for _, node in saved.root.walk()):
-            return []
-    message = (
-        "it holds layers in a dict, which Keras 2 stored by key and Keras 3 loads by insertion."
-    )
-    return [
-        Finding("changed_meaning", unsorted[0], message, "create the dict with its keys sorted")
-    ]
-
-
-def _keep_lookup_settings(model: Reference, config: config_tree.Entry) -> None:
+def _keep_lookup_settings(model: Reference, migrated: Component) -> None:
     """A lookup layer that has not loaded its vocabulary would report the wrong size for it."""
-    lookups = (e for e in config_tree.entries(config) if e["class_name"] in layer_facts.LOOKUPS)
-    saved = {config_tree.name_of(entry): entry["config"] for entry in lookups}
+    saved = {c.name: c.settings for c in migrated.walk() if c.class_name in layer_facts.LOOKUPS}
     if saved and model.documents:
-        written, metadata = model.documents
-        for entry in config_tree.entries(written.value):
-            if entry["class_name"] in layer_facts.LOOKUPS:
-                entry["config"] = saved.get(config_tree.name_of(entry), entry["config"])
-        model.documents = Document.of(written.value), metadata
+        written = read_config(model.documents[0].value)
+        for layer in written.walk():
+            if layer.class_name in layer_facts.LOOKUPS:
+                layer.settings = saved.get(layer.name, layer.settings)
+        model.documents = Document.of(write_config(written)), model.documents[1]
+
+
+def _build(
+    saved: Checkpoint, migrated: Component, custom_objects: Mapping[str, Any]
+) -> tuple[Reference, list[Step]]:
+    """The migrated model; without its compile settings, if they are what Keras cannot build."""
+
+    def attempt() -> Reference:
+        candidate = Checkpoint(saved.root, saved.path, config=Document.of(write_config(migrated)))
+        return references.of_config(candidate, custom_objects)
+
+    try:
+        return attempt(), []
+    except UnbuildableError as error:
+        if not migrated.fields.pop("compile_config", None):
+            raise
+        reason = f"the compile settings are left out: {error.reason}"
+        return attempt(), [Step("leave out", None, None, reason)]
 
 
 def own_model(
     saved: Checkpoint, custom_objects: Mapping[str, Any]
-) -> tuple[upgrade.Stage | None, Reference]:
+) -> tuple[Upgrade | None, Reference]:
     """The file's own model, and what it takes to bring the file up to it."""
     if saved.config is None:
         raise RepairError(
-            "it holds weights but no config, so there is no model to repair it for. "
-            "Give a reference model (`--model` on the command line).",
+            "it holds weights but no config, so there is no model to repair it for. Give a "
+            "reference model (`--model` on the command line).",
             file=saved.label,
         )
-    if not is_old(saved):
-        try:
+    if not saved.provenance.is_old:
+        with contextlib.suppress(UnbuildableError):
             return None, references.of_config(saved, custom_objects)
-        except UnbuildableError:
-            pass
-    config = upgraded(saved, custom_objects)
-    if config is None:
+    migration = migrate(saved, custom_objects)
+    if migration is None:
         raise RepairError(
             "its config describes no model. Give a reference model.", file=saved.label
         )
-    if refused := [change for change in config.changes if change.effect == "refused"]:
+    if refused := [change for change in migration.changes if change.effect == "refused"]:
         lines = (f"  Layer {change.layer!r}: {change.message}" for change in refused[:10])
         raise RepairError(
             "\n".join(["it has no exact repair.", *map(names.printable, lines)]), file=saved.label
         )
-
-    def build() -> Reference:
-        candidate = Checkpoint(saved.root, saved.path, config=Document.of(config.config))
-        return references.of_config(candidate, custom_objects)
-
-    left_out = []
     try:
-        try:
-            model = build()
-        except UnbuildableError as error:
-            if not config.config.pop("compile_config", None):
-                raise
-            model = build()
-            why = error.reason
-            left_out = [Step("leave out", None, None, f"the compile settings are left out: {why}")]
+        model, left_out = _build(saved, migration.model, custom_objects)
     except UnbuildableError as error:
-        advice = " If it was renamed, use `rename_class`; or `replace_layer`." * (
-            error.cause == "class"
-        )
-        raise RepairError(error.reason + advice, file=error.file) from None
-    _keep_lookup_settings(model, config.config)
-    stage = upgrade.stage(saved, config, None)
-    stage.steps += left_out or (
-        [] if stage.steps else [Step("upgrade", None, None, "the config, as Keras 3 writes it")]
-    )
-    return stage, model
+        reason = error.reason
+        if error.cause == "class":
+            reason += " If it was renamed, use `rename_class`; or `replace_layer`."
+        raise RepairError(reason, file=saved.label) from None
+    _keep_lookup_settings(model, migration.model)
+    found = upgrade(saved, migration, None)
+    found.steps += left_out
+    if not found.steps:
+        found.steps.append(Step("upgrade", None, None, "the config, as Keras 3 writes it"))
+    return found, model
 
 
 def same_names(saved: Checkpoint, model: Checkpoint) -> dict[str, str]:
@@ -163,11 +123,11 @@ def same_names(saved: Checkpoint, model: Checkpoint) -> dict[str, str]:
             and set(path.split("/")[::2]) == {"layers"}
             and node.name
             and "layers" not in node.children
-            and (node.holds_data() or (node.layer and node.layer.needs_assets))
+            and (node.holds_data() or (live(node).needs_assets))
         }
 
     theirs = members(model)
-    listed = config_tree.placed_layers(saved.config.value if saved.config else {})
+    listed = placed_layers(saved.architecture)
     return {
         path: theirs[chain]
         for chain, path in members(saved).items()

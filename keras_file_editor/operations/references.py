@@ -10,6 +10,8 @@ from ..analysis.compare import compare
 from ..analysis.loading import Loading
 from ..base.errors import KerasFileError, about_file
 from ..model.checkpoint import Checkpoint, Node
+from ..model.live import live
+from ..model.provenance import Layout
 from ..runtime.build import UnbuildableError, build_model
 from ..runtime.record import describe
 from ..runtime.reference import Reference
@@ -24,7 +26,11 @@ def of_config(checkpoint: Checkpoint, custom_objects: Mapping[str, Any]) -> Refe
             file=checkpoint.label,
         )
     with about_file(checkpoint.label):
-        legacy = checkpoint.details["training_config"] or {} if checkpoint.is_flat else None
+        legacy = (
+            checkpoint.training_config or {}
+            if checkpoint.provenance.layout is Layout.FLAT
+            else None
+        )
         model = build_model(checkpoint.config.value, custom_objects, legacy)
         if not model.built:
             if any(node.weights for _, node in checkpoint.root.walk()):
@@ -46,7 +52,7 @@ def of_file(other: Checkpoint, custom_objects: Mapping[str, Any]) -> Reference:
         if saved is None or saved.weights.keys() != node.weights.keys():
             return node
         filled = {k: replace(w, tensor=saved.weights[k].tensor) for k, w in node.weights.items()}
-        layer = node.layer and replace(node.layer, needs_assets=False)
+        layer = node.layer and replace(live(node), needs_assets=False)
         return replace(node, weights=filled, assets=saved.assets, layer=layer)
 
     built.checkpoint = built.checkpoint.with_root(built.checkpoint.root.mapped(fill))

@@ -10,14 +10,16 @@ import msgspec
 from ..base.errors import KerasFileError, RepairError, warn
 from ..edits.fingerprint import Fingerprint
 from ..edits.plan import Plan
+from ..edits.rebuild import Rebuild
 from ..edits.session import Session
 from ..edits.steps import LOSSES, Parameters, Step, allow_argument
 from ..matching import planner
 from ..matching.parts import ByOrder
-from ..migration import upgrade
-from ..migration.doubts import doubts
-from ..migration.writer import version_of
+from ..migration.migrate import judge, migrate
+from ..migration.passes import dict_order, hard_sigmoid
+from ..migration.upgrade import upgrade
 from ..model.checkpoint import Checkpoint
+from ..model.provenance import Layout
 from ..runtime.reference import Reference
 from . import fit, old_files, references
 from .workspace import Workspace, checkpoint_of, is_saved
@@ -31,14 +33,18 @@ def plan(
     hints: Mapping[str, str | None],
     custom_objects: Mapping[str, Any],
 ) -> Plan:
-    if saved.format != "tf_checkpoint":
+    if saved.provenance.layout is not Layout.TENSORFLOW:
         saved.require_writable()
     is_own, stage = model is None, None
     if model is None:
         stage, model = old_files.own_model(saved, custom_objects)
-    elif old_files.is_old(saved):
-        stage = upgrade.stage(saved, old_files.upgraded(saved, custom_objects), model.checkpoint)
-    keys_are_lost = [] if hints or saved.is_flat else old_files.dict_order(saved, model.checkpoint)
+    elif saved.provenance.is_old:
+        stage = upgrade(saved, migrate(saved, custom_objects), model.checkpoint)
+    keys_are_lost = (
+        []
+        if hints or saved.provenance.layout is Layout.FLAT
+        else dict_order.find_reordered(saved, model.checkpoint)
+    )
     for finding in keys_are_lost:
         raise RepairError(f"{finding}, or pair its layers with `hints`.", file=saved.label)
     cautions = [] if is_own else cautions_about(saved, model)
@@ -47,20 +53,29 @@ def plan(
         found.notes += tuple(cautions)
         return found
     staged = stage.edit.apply(saved)
-    # The staged paths are nobody's concern, so hints and steps speak of the file's own.
-    stored = stage.stored_paths(saved.is_flat)
+    # Users never see the upgraded tree, so hints and steps use the paths that the file has.
+    stored = stage.stored_paths(saved.provenance.layout is Layout.FLAT)
     by_stored = {old: new for new, old in stored.items()}
     hints = {by_stored.get(source, source): target for source, target in hints.items()}
     if is_own:
         hints = {**old_files.same_names(staged, model.checkpoint), **hints}
-    elif saved.is_flat and fit.against_model(saved, model).ok:
+    elif saved.provenance.layout is Layout.FLAT and fit.against_model(saved, model).ok:
         staged = old_files.without_lost_names(staged, model.checkpoint)
-    by_order: ByOrder = "key" if (version_of(saved) or (2,)) < (3,) else "insertion"
+    by_order: ByOrder = "key" if saved.provenance.is_before(3) else "insertion"
     found = planner.plan_for(
-        staged, model, hints, by_order=by_order if stage.is_by_order else None, stored_paths=stored
+        staged,
+        model,
+        hints,
+        by_order=by_order if stage.is_by_order else None,
+        has_keras_paths=saved.provenance.layout is not Layout.TENSORFLOW,
+        stored_paths=stored,
     )
-    if saved.config is None and (version_of(saved) or (3,)) < (3,):
-        stage.scale_for(model.checkpoint, found._edits)
+    if saved.config is None and saved.provenance.is_before(3):
+        (placing,) = found._edits
+        assert isinstance(placing, Rebuild)
+        stage.steps += hard_sigmoid.scale_by_model(
+            stage.edit.objects, placing.objects, model.checkpoint
+        )
     steps = [
         msgspec.structs.replace(step, source=stored.get(step.source or "", step.source))
         for step in found.steps
@@ -78,19 +93,23 @@ def plan(
 
 
 def cautions_about(saved: Checkpoint, model: Reference) -> list[str]:
-    return [f"{_CAUTION}{finding}" for finding in doubts(saved, model.checkpoint)]
+    return [
+        f"{_CAUTION}{finding}"
+        for finding in judge(saved, model.checkpoint)
+        if finding.kind == "unchecked"
+    ]
 
 
 def upgraded(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> Checkpoint:
     """An old file as the installed Keras would save it, and any other as it is."""
-    for edit in plan(saved, None, {}, custom_objects)._edits if old_files.is_old(saved) else ():
+    for edit in plan(saved, None, {}, custom_objects)._edits if saved.provenance.is_old else ():
         saved = edit.apply(saved)
     return saved
 
 
 def as_keras3(saved: Checkpoint, model: Reference) -> Checkpoint:
     """A legacy file that fits the model, in Keras 3's layout."""
-    for edit in plan(saved, model, {}, {})._edits if saved.is_flat else ():
+    for edit in plan(saved, model, {}, {})._edits if saved.provenance.layout is Layout.FLAT else ():
         saved = edit.apply(saved)
     return saved
 

@@ -11,7 +11,10 @@ from ..base import names
 from ..base.errors import KerasFileError, warn
 from ..edits import optimizer_slots
 from ..edits.config_edits import with_config
-from ..model.checkpoint import Checkpoint, Node, layout, training_state
+from ..formats.interface import Format, Target
+from ..model.checkpoint import Checkpoint, Node
+from ..model.provenance import Layout
+from ..model.training_state import training_state, weight_places
 from .workspace import Workspace, is_saved
 
 if TYPE_CHECKING:
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def _shapes(root: Node) -> dict[str, tuple[int, ...]]:
-    return {path: shape for path, (_, shape) in layout(root).items()}
+    return {path: shape for path, (_, shape) in weight_places(root).items()}
 
 
 def _configured(
@@ -57,23 +60,20 @@ def _configured(
     return checkpoint, None
 
 
-def _warn_of_lost_meaning(checkpoint: Checkpoint, target: Path, kind: str) -> None:
+def _warn_of_lost_meaning(checkpoint: Checkpoint, target: Path, kind: Format) -> None:
     """Where a format that takes no new config parts the weights from what explains them."""
     if checkpoint.config is None:
         return
-    if kind == "legacy":
+    if kind.layout is Layout.FLAT:
         if [*_shapes(checkpoint.root).values()] != [*_shapes(checkpoint.baseline).values()]:
             warn(
                 f"{target} keeps its config, which may no longer describe its weights: try "
                 "`compare()`."
             )
-    elif kind in ("weights", "sharded"):
-        is_keras2 = (checkpoint.keras_version or "").startswith("2.")
-        if is_keras2 and b"hard_sigmoid" in checkpoint.config.data:
-            warn(
-                f"{target} will not record that its weights are for Keras 2's hard_sigmoid. "
-                "Call `repair()` first."
-            )
+    elif not kind.holds_model and checkpoint.provenance.is_old:
+        from ..migration.passes import hard_sigmoid
+
+        hard_sigmoid.warn_if_unrecorded(checkpoint, target)
 
 
 def _fitting_model(workspace: Workspace, given: Any) -> Reference | None:
@@ -113,10 +113,10 @@ def save(
     checkpoint, files, model_is_given = workspace.view, workspace.files, given is not None
     kind = formats.target_format(checkpoint, target, zipped, max_shard_size)
     files.check_unchanged()
-    moved = layout(checkpoint.root) != layout(checkpoint.baseline)
+    moved = weight_places(checkpoint.root) != weight_places(checkpoint.baseline)
     replaceable = ("outdated", "repair") if model_is_given else ("outdated",)
     changed = moved or checkpoint.config_source in replaceable
-    is_whole = kind in ("keras", "folder")
+    is_whole = kind.holds_model
     needs_config = is_whole and (changed or checkpoint.config is None)
     needs_order = moved and "optimizer" in training_state(checkpoint.root).values()
     model = (
@@ -130,7 +130,7 @@ def save(
     optimizer_slots.warn_of_dropped(checkpoint, dropped)
     files.hold_beside(target)
     try:
-        formats.write(checkpoint, target, kind, max_shard_size, files)
+        formats.write(checkpoint, kind, Target(target, files, max_shard_size))
     except KeyboardInterrupt:  # The new file may be in place already.
         files.accept_changes()
         raise

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..analysis.loading import Loading
 from ..base.errors import KerasFileError
-from ..formats import arrays, graphdef_run
+from ..formats import arrays
 from ..model import addressing, operators
 from ..model.checkpoint import Checkpoint
 from ..model.operators import find_operator
@@ -57,10 +57,10 @@ def snap(
     kind: str,
     custom_objects: Mapping[str, Any],
 ) -> dict[str, Path]:
-    if saved.format == "graphdef":
+    if saved.export.run:
         find_operator(operators.graph_of(saved), node.partition(":")[0], saved.label)
-        values = graphdef_run.run(saved.details["graph_def"], node, _loaded(feed))
-    elif saved.is_read_only:
+        values = saved.export.run(node, _loaded(feed))
+    elif saved.provenance.is_read_only:
         raise KerasFileError(
             "`snap` runs frozen GraphDefs and Keras models only.", file=saved.label
         )

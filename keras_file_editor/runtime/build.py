@@ -15,7 +15,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..base.errors import KerasFileError
-from ..model import config_tree, layer_facts
+from ..model import layer_facts
+from ..model.entries import entries
 from . import built_ins, safe_config
 from .keras_internals import import_keras, private
 
@@ -199,7 +200,7 @@ def _build(
     keras = import_keras()
     bare = json.loads(json.dumps(config))
     settings = bare.get("compile_config")
-    for entry in config_tree.entries(bare):
+    for entry in entries(bare):
         entry.pop("compile_config", None)  # Compiling makes variables that cannot be deferred.
     try:
         with _leaving_no_trace(), _without_endless_retries():

@@ -14,7 +14,8 @@ from typing import Any
 from ..base import names
 from ..base.errors import KerasFileError
 from ..model import layer_facts
-from ..model.checkpoint import Checkpoint, Document, Layer, Link, Node, Weight, assemble
+from ..model.checkpoint import Document, Node, Weight, assemble
+from ..model.live import Link, LiveLayer, LiveModel
 from ..tensors.tensor import ArrayTensor, ComputedTensor, Tensor, as_dtype
 from .keras_internals import import_keras, private, to_numpy
 
@@ -104,7 +105,7 @@ class _Walk:
         options = {key: getattr(saveable, key) for key in _OPTIONS if hasattr(saveable, key)}
         held = [self.paths.get(id(layer)) for layer in getattr(saveable, "_layers", ())]
         sublayers = tuple(dict.fromkeys(filter(None, held)))
-        layer = Layer(
+        layer = LiveLayer(
             type(saveable).__name__,
             {key: _plain_option(value) for key, value in options.items()},
             position,
@@ -243,7 +244,7 @@ def _dtype(value: Any) -> Any:
         return to_numpy(value).dtype
 
 
-def describe(model: Any, *, allocated: bool = True) -> Checkpoint:
+def describe(model: Any, *, allocated: bool = True) -> LiveModel:
     """The model as a checkpoint whose tensors read its variables."""
     keras = import_keras()
     if not isinstance(model, keras.Layer):
@@ -258,9 +259,7 @@ def describe(model: Any, *, allocated: bool = True) -> Checkpoint:
     walk = _Walk(model, allocated)
     trainable = walk.paths_of(model.trainable_variables)
     newer = {path: walk.paths[key] for path, key in walk.newer_paths.items() if key in walk.paths}
-    return Checkpoint(
-        assemble(walk.nodes), trainable=trainable, details={"newer_paths": newer}
-    ).rebased()
+    return LiveModel(assemble(walk.nodes), trainable=trainable, newer_paths=newer).rebased()
 
 
 def saveables(model: Any) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from ..model.checkpoint import Checkpoint, Document
+from ..model.checkpoint import Document
+from ..model.live import LiveModel
 from .build import custom_classes_of
 from .record import describe, serialize
 
@@ -15,7 +16,7 @@ class Reference:
     """A Keras model, described at one moment."""
 
     def __init__(
-        self, model: Any, checkpoint: Checkpoint, custom_objects: Mapping[str, Any]
+        self, model: Any, checkpoint: LiveModel, custom_objects: Mapping[str, Any]
     ) -> None:
         self.model, self.checkpoint, self.custom_objects = model, checkpoint, custom_objects
 

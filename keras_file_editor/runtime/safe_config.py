@@ -5,8 +5,8 @@ Keras's safe mode is used as well, but what it stops depends on the Keras versio
 
 from collections.abc import Container, Iterator
 
-from ..model import config_tree, layer_facts
-from ..model.config_tree import Entry
+from ..model import layer_facts
+from ..model.entries import Entry, entries
 
 _PACKAGES = ("keras", "keras_hub", "keras_nlp", "keras_cv")
 _MODELLING = {
@@ -44,7 +44,7 @@ def _is_known(entry: Entry, custom: Container[str]) -> bool:
 def objections(config: object, custom: Container[str]) -> Iterator[tuple[str, str | None, str]]:
     """(`code` or `class`, the layer's name, what it is) for all that stops a safe build."""
     layer = None
-    for entry in config_tree.entries(config):
+    for entry in entries(config):
         class_name = entry["class_name"]
         options = entry["config"] if isinstance(entry["config"], dict) else {}
         layer = options["name"] if isinstance(options.get("name"), str) else layer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..analysis import slot_owners
@@ -12,9 +12,10 @@ from ..base import names
 from ..base.errors import KerasFileError, warn
 from ..edits import optimizer_slots
 from ..formats import outputs
-from ..formats.tf_checkpoint import GraphObject
 from ..model import operators
-from ..model.checkpoint import Checkpoint, Weight, class_of, training_state
+from ..model.checkpoint import Checkpoint, Weight, class_of
+from ..model.export import GraphObject
+from ..model.training_state import training_state
 from ..tensors.tensor import dtype_name
 
 _STYLES = {
@@ -50,7 +51,7 @@ def _about(name: str, weight: Weight) -> str:
     return f"{name} {weight.tensor.shape} {dtype_name(weight.tensor.dtype)}"
 
 
-def _tensorflow(checkpoint: Checkpoint, graph: list[GraphObject]) -> Iterator[str]:
+def _tensorflow(checkpoint: Checkpoint, graph: Sequence[GraphObject]) -> Iterator[str]:
     weights = checkpoint.root.all_weights()
     labels = {index: key for item in reversed(graph) for key, index in item.children.items()}
     pairs = [(owner, *slot) for owner, item in enumerate(graph) for slot in item.slots]
@@ -155,11 +156,11 @@ def _operators(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def source(checkpoint: Checkpoint) -> str:
-    if "operators" in checkpoint.details:
+    if checkpoint.export.operators:
         body = _operators(checkpoint)
-    elif not checkpoint.is_read_only:
+    elif not checkpoint.provenance.is_read_only:
         body = _keras(checkpoint)
-    elif graph := checkpoint.details["object_graph"]:
+    elif graph := checkpoint.export.objects:
         body = _tensorflow(checkpoint, graph)
     else:
         raise KerasFileError(

@@ -11,7 +11,8 @@ import numpy as np
 
 from ..base import text
 from ..base.names import printable
-from ..model.operators import OperatorGraph, find_operator
+from ..model.export import OperatorGraph
+from ..model.operators import find_operator
 
 
 def listing(graph: OperatorGraph, node: str | int | None, full: bool, label: str) -> Any:

@@ -21,7 +21,8 @@ from ..analysis.statistics import Statistics, histogram, statistics
 from ..base import names, text
 from ..base.errors import KerasFileError
 from ..formats import outputs
-from ..model.checkpoint import Checkpoint, Weight, without_state
+from ..model.checkpoint import Checkpoint, Weight
+from ..model.training_state import without_state
 from ..tensors.tensor import dtype_name
 from . import heatmap, progress
 

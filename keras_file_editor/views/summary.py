@@ -6,25 +6,15 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from .. import formats
 from ..analysis.statistics import statistics
 from ..base import names, text
 from ..base.errors import KerasFileError
-from ..model import addressing, config_tree
-from ..model.checkpoint import Checkpoint, Node, class_of, training_state
+from ..model import addressing
+from ..model.checkpoint import Checkpoint, Node, class_of
+from ..model.training_state import training_state
 from ..tensors.tensor import dtype_name
 from . import progress
-
-_FORMATS = {
-    "keras": ".keras archive",
-    "weights": "weights (HDF5)",
-    "sharded": "sharded weights",
-    "folder": "model folder",
-    "legacy": "legacy HDF5",
-    "tflite": "TFLite",
-    "graphdef": "TensorFlow GraphDef",
-    "coreml": "Core ML",
-    "tf_checkpoint": "TensorFlow checkpoint",
-}
 
 
 def _totals(node: Node) -> dict[str, int]:
@@ -103,11 +93,12 @@ def summarize(
         for key, amount in _totals(root[path]).items():
             totals[kind][key] += amount - borrowed[key]
             totals["model"][key] -= amount - borrowed[key]
-    config = checkpoint.config.value if checkpoint.config else {}
-    has_model = config_tree.is_entry(config)
+    model = checkpoint.architecture
     # An optimizer's slots repeat the model's shapes, so they are listed only on request.
     closed = (
-        set(state) if pattern is None and folds_state and not checkpoint.is_read_only else set()
+        set(state)
+        if pattern is None and folds_state and not checkpoint.provenance.is_read_only
+        else set()
     )
     extras = {
         names.join(p, k): w.tensor.nbytes for p, n in root.walk() for k, w in n.extras.items()
@@ -118,13 +109,13 @@ def summarize(
     return {
         "file": checkpoint.label,
         "format": checkpoint.format,
-        "keras_version": checkpoint.keras_version,
+        "keras_version": checkpoint.provenance.stated_version,
         "date_saved": checkpoint.metadata.value.get("date_saved") if checkpoint.metadata else None,
-        "model_class": config["class_name"] if has_model else None,
-        "model_name": (config_tree.name_of(config) if has_model else None) or root.name,
+        "model_class": model.class_name if model else None,
+        "model_name": (model.name if model else None) or root.name,
         "pattern": pattern,
         "tree": tree,
-        "facts": dict(checkpoint.details.get("facts", {})),
+        "facts": dict(checkpoint.export.facts),
         "totals": totals,
         "other_members": {name: blob.size for name, blob in checkpoint.members.items()} | extras,
     }
@@ -188,7 +179,7 @@ def head(summary: dict[str, Any]) -> dict[str, Any]:
     date, name = summary["date_saved"], summary["model_name"]
     return {
         "File": summary["file"],
-        "Format": _FORMATS.get(summary["format"], summary["format"]),
+        "Format": formats.named(summary["format"]).title,
         "Keras": summary["keras_version"],
         "Saved": date and str(date).replace("@", " "),
         "Model": " ".join(filter(None, (summary["model_class"], name and repr(name)))),

@@ -4,8 +4,10 @@ import keras
 import numpy as np
 import pytest
 
-from keras_file_editor.migration import rules
+from keras_file_editor.migration.migrate import migrate
 from keras_file_editor.model.checkpoint import Checkpoint, Document, Node
+from keras_file_editor.model.config import write_config
+from keras_file_editor.model.provenance import Layout, Provenance
 
 
 def layer(kind, name="it", nodes=None, **options):
@@ -26,18 +28,19 @@ def graph(*layers, shape=(3, 4), output=0, name="model"):
 def upgraded(config, version="2.15.0", backend="tensorflow", **training):
     found = Checkpoint(
         Node(),
-        is_flat=True,
+        provenance=Provenance(Layout.FLAT, backend=backend).with_metadata(
+            {"keras_version": version}
+        ),
         config=Document.of(config),
-        metadata=Document.of({"keras_version": version, "backend": backend}),
-        details={"training_config": training or None},
+        training_config=training or None,
     )
-    return rules.upgrade(found, frozenset())
+    return migrate(found)
 
 
 def built(config, version="2.15.0", **training):
     result = upgraded(config, version, **training)
     assert not [change for change in result.changes if change.effect == "refused"]
-    return keras.saving.deserialize_keras_object(result.config)
+    return keras.saving.deserialize_keras_object(write_config(result.model))
 
 
 def run(model, x):

@@ -1,22 +1,16 @@
-"""TensorFlow op layers as Keras operations."""
+"""TensorFlow's functions as Keras operations."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ..model import config_tree
-from ..model.config_tree import Entry
-from ..runtime import built_ins
-from . import tf_graph_ops
-from .context import Context, Note, built_in, refusal
-from .graphs import is_tensor
+from ..model.graph import Component, Value, built_in, find_all
+from .tf_graph_ops import TfCall
 
-Call = tuple[Entry, list[Any]]  # The operation, and what it is called on.
-Sources = dict[str, tf_graph_ops.Call]  # By the name of the op layer.
+Translated = tuple[Component, list[Any]]  # The operation, and what it is called on.
+Sources = dict[Component, TfCall]  # What each op layer that is called once computes.
 
 _UNARY = {
     **{
@@ -68,28 +62,25 @@ _REDUCTIONS = {
 }
 
 
-class _Unsupported(Exception):
+class UnsupportedCallError(Exception):
     pass
 
 
-_UNKNOWN_FORM = _Unsupported, KeyError, TypeError, ValueError, IndexError
-
-
-def _op(path: str, *inputs: Any, **options: Any) -> Call:
+def _op(path: str, *inputs: Any, **options: Any) -> Translated:
     """`path` is under `keras.src.ops`. Its settings must be fixed, not computed by the model."""
     module, _, class_name = f"keras.src.ops.{path}".rpartition(".")
-    if any(config_tree.entries(options)):
-        raise _Unsupported
-    entry = {**built_in(class_name, module, **options), "registered_name": class_name}
-    return entry, list(inputs)
+    if any(find_all(Value, options)):
+        raise UnsupportedCallError
+    operation = Component(class_name, options, {"module": module, "registered_name": class_name})
+    return operation, list(inputs)
 
 
 def _operand(value: Any) -> Any:
     """A list of numbers as an array; a bare number stays weakly typed."""
     if not isinstance(value, list):
         return value
-    if any(config_tree.entries(value)):
-        raise _Unsupported
+    if any(find_all(Value, value)):
+        raise UnsupportedCallError
     dtype = {"f": "float32", "b": "bool"}.get(np.array(value).dtype.kind, "int32")
     return {"class_name": "__numpy__", "config": {"value": value, "dtype": dtype}}
 
@@ -98,19 +89,19 @@ def _index(item: Any) -> Any:
     if (
         isinstance(item, dict)
         and item.keys() == {"start", "stop", "step"}
-        and not any(config_tree.entries(item))
+        and not any(find_all(Value, item))
     ):
         return {"class_name": "__slice__", "config": item}
     if isinstance(item, dict) and item.get("class_name") == "__ellipsis__":
         return {"class_name": "__ellipsis__", "config": {}}
     if item is None or isinstance(item, int):
         return item
-    raise _Unsupported
+    raise UnsupportedCallError
 
 
-def _source(value: Any, function: str, sources: Sources) -> tf_graph_ops.Call | None:
+def _source(value: Any, function: str, sources: Sources) -> TfCall | None:
     """The call that made a tensor, if it is a call of `function`."""
-    call = sources.get(value["config"]["keras_history"][0]) if is_tensor(value) else None
+    call = sources.get(value.layer) if isinstance(value, Value) else None
     return call if call and call.function == function else None
 
 
@@ -123,19 +114,21 @@ def _is_batch_size(size: Any, x: Any, sources: Sources) -> bool:
     return bool(shape and shape.first == x)
 
 
-def _reshape(x: Any, shape: Any, sources: Sources) -> Call:
+def _reshape(x: Any, shape: Any, sources: Sources) -> Translated:
     if stacked := _source(shape, "stack", sources):
         shape = stacked.first
     sizes = shape if isinstance(shape, list) else [shape] * 2
-    dynamic = [size for size in sizes if is_tensor(size)]
+    dynamic = [size for size in sizes if isinstance(size, Value)]
     if len(dynamic) == 1 and -1 not in sizes:
-        return _op("numpy.Reshape", x, newshape=[-1 if is_tensor(size) else size for size in sizes])
+        return _op(
+            "numpy.Reshape", x, newshape=[-1 if isinstance(size, Value) else size for size in sizes]
+        )
     if dynamic == sizes[:1] and _is_batch_size(sizes[0], x, sources):
         return built_in("Reshape", target_shape=sizes[1:]), [x]
     return _op("numpy.Reshape", x, newshape=shape)
 
 
-def _arithmetic(name: str, x: Any, take: Any) -> Call | None:
+def _arithmetic(name: str, x: Any, take: Any) -> Translated | None:
     if name in _UNARY:
         return _op(_UNARY[name], x)
     if name in _BINARY:
@@ -178,7 +171,7 @@ def _arithmetic(name: str, x: Any, take: Any) -> Call | None:
     return None
 
 
-def _rearrangement(name: str, x: Any, take: Any, sources: Sources) -> Call:
+def _rearrangement(name: str, x: Any, take: Any, sources: Sources) -> Translated:
     match name:
         case "reshape":
             return _reshape(x, take("shape"), sources)
@@ -203,7 +196,7 @@ def _rearrangement(name: str, x: Any, take: Any, sources: Sources) -> Call:
         case "split":
             sizes, axis = take("num_or_size_splits"), take("axis", 0)
             if isinstance(sizes, list) and -1 in sizes[:-1]:
-                raise _Unsupported
+                raise UnsupportedCallError
             cuts = np.cumsum(sizes[:-1]).tolist() if isinstance(sizes, list) else sizes
             return _op("numpy.Split", x, indices_or_sections=cuts, axis=axis)
         case "getitem":
@@ -211,82 +204,14 @@ def _rearrangement(name: str, x: Any, take: Any, sources: Sources) -> Call:
             return _op(
                 "numpy.GetItem", x, [*map(_index, index if isinstance(index, list) else [index])]
             )
-    raise _Unsupported
+    raise UnsupportedCallError
 
 
-def _function(layer: Entry) -> str:
-    options = config_tree.options_of(layer)
-    return str(options.get("function") or options.get("node_def", {}).get("op"))
-
-
-def _calls(layer: Entry) -> Iterator[tf_graph_ops.Call]:
-    function = _function(layer)
-    for node in layer["inbound_nodes"]:
-        if layer["class_name"] == "TensorFlowOpLayer":
-            yield tf_graph_ops.as_call(config_tree.options_of(layer), node["args"][0])
-        elif any(module in function for module in ("backend", "image", "numpy")):
-            raise _Unsupported  # Other functions under the same last name.
-        else:
-            yield tf_graph_ops.Call(
-                function.rpartition(".")[2], node["args"][0], dict(node["kwargs"])
-            )
-
-
-def _convert(layer: Entry, sources: Sources) -> None:
-    calls = []
-    for name, x, keywords in _calls(layer):
-        calls.append(
-            _arithmetic(name, x, keywords.pop) or _rearrangement(name, x, keywords.pop, sources)
-        )
-        # A zero is a value, but False is how an option is off.
-        if any(v is not None and v is not False for k, v in keywords.items() if k != "name"):
-            raise _Unsupported
-    entry = calls[0][0]
-    accepted = built_ins.arguments(entry["class_name"], entry["module"])
-    if accepted is None or any(other != entry for other, _ in calls):
-        raise _Unsupported
-    entry["config"].update({"name": layer["name"]} if "name" in accepted else {})
-    layer.update(entry, inbound_nodes=[{"args": inputs, "kwargs": {}} for _, inputs in calls])
-
-
-def _sources(layers: dict[str, Entry]) -> Sources:
-    """By name, what each op layer that is called once computes."""
-    found = {}
-    for name, layer in layers.items():
-        with contextlib.suppress(*_UNKNOWN_FORM):
-            (found[name],) = _calls(layer)
+def translate(call: TfCall, sources: Sources) -> Translated:
+    """Raises `UnsupportedCallError`, or what a lookup raises on arguments of another form."""
+    name, x, keywords = call.function, call.first, dict(call.keywords)
+    found = _arithmetic(name, x, keywords.pop) or _rearrangement(name, x, keywords.pop, sources)
+    # A zero is a value, but False is how an option is off.
+    if any(v is not None and v is not False for k, v in keywords.items() if k != "name"):
+        raise UnsupportedCallError
     return found
-
-
-def tf_op_layers(entry: Entry, options: dict[str, Any], context: Context) -> Iterator[Note]:
-    layers = {layer.get("name", ""): layer for layer in config_tree.layers_of(entry)}
-    pending = {
-        name: layer
-        for name, layer in layers.items()
-        if layer["class_name"] in config_tree.OP_LAYERS
-    }
-    if not pending or "output_layers" not in options:
-        return
-    sources, failed = _sources(pending), {}
-    for name, layer in pending.items():
-        function = _function(layer)
-        try:
-            _convert(layer, sources)
-        except _UNKNOWN_FORM:
-            failed[name] = function
-    # What only computed a size for a reshape is no longer used.
-    used, waiting = set(), [*config_tree.feeders(options["output_layers"])]
-    for name in waiting:
-        if name not in used and name in layers:
-            used.add(name)
-            waiting += config_tree.feeders(layers[name].get("inbound_nodes"))
-    options["layers"] = [
-        layer for name, layer in layers.items() if name in used or name not in pending
-    ]
-    for name in sorted(failed.keys() & used):
-        yield refusal(
-            f"Its layer {name!r} calls TensorFlow's {failed[name]} in a way that has no "
-            f"exact counterpart."
-        )
-    if pending.keys() - failed.keys():
-        yield Note("TensorFlow op layers are gone; Keras operations take their place.")

@@ -213,3 +213,10 @@ def test_a_repacked_archive_opens_and_saves_as_keras_wants_it():
     assert {finding.kind for finding in editor.compare().errors} == {"packaging"}
     editor.save("out.keras")
     assert_same_weights(keras.saving.load_model("out.keras"), model)
+
+
+def test_an_error_carries_its_file_and_path():
+    with pytest.raises(KerasFileError) as error:
+        opened(stack("a")).delete_weight("a", "gamma")
+    assert (error.value.file, error.value.path) == ("m.keras", "layers/dense")
+    assert str(error.value) == f"m.keras: {error.value.reason}"

@@ -1,0 +1,116 @@
+"""What a migration pass is, and what it can see and say."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+from ..analysis.findings import Finding
+from ..model.checkpoint import Checkpoint
+from ..model.graph import Component, Graph, built_in
+from ..model.live import LiveLayer, LiveModel, live
+from ..model.placement import placed_layers
+from ..model.provenance import Provenance, Version
+from ..runtime import built_ins
+
+# loud: Keras raises without the change. silent: Keras loads the layer, and it predicts wrongly.
+# refused: no change gives the same predictions.
+Effect = Literal["loud", "silent", "refused"]
+_WAY_FORWARD = (
+    "Put a Keras 3 layer in its place with `replace_layer`, or pass your own model to `repair`."
+)
+
+
+class Note(NamedTuple):
+    """What a pass changed, or could not."""
+
+    message: str
+    effect: Effect = "loud"
+
+
+def refusal(why: str) -> Note:
+    return Note(f"{why} {_WAY_FORWARD}", "refused")
+
+
+class Change(NamedTuple):
+    """A note, with the pass that made it and the layer that it is about."""
+
+    rule: str
+    layer: str | None
+    message: str
+    effect: Effect
+
+
+class Migration:
+    """One model on its way from the Keras that wrote it to another.
+
+    Attributes:
+        model: The model, which the passes change in place.
+        custom: The class and function names that the user has taken over.
+        saved_paths: Where each layer was before any pass ran.
+        saved_names: What each was called then.
+        column_factors: For a layer whose weights must be scaled, a factor for each gate.
+    """
+
+    def __init__(
+        self, model: Component, source: Provenance, target: Version, custom: frozenset[str]
+    ) -> None:
+        self.model, self.source, self.target, self.custom = model, source, target, custom
+        placed = placed_layers(model).items()
+        self.saved_paths = {p.layer: path for path, p in placed if not p.layer.implied_by}
+        self.saved_names = {component: component.name for component in model.walk()}
+        self.column_factors: dict[Component, tuple[float, ...]] = {}
+        self.changes: list[Change] = []
+
+    def crosses(self, layer: Component, *version: int) -> bool:
+        """Whether the layer was written before this version, and is going to it or beyond."""
+        return self.source.is_before(*version) and self.target >= version and not layer.is_replaced
+
+    def accepted(self, layer: Component, method: str = "__init__") -> frozenset[str] | None:
+        """The arguments that the target Keras takes. None if the class is not its own."""
+        module = layer.fields.get("module")
+        is_built_in = isinstance(module, str) and module.split(".")[0] == "keras"
+        if not is_built_in or layer.class_name in self.custom:
+            return None
+        return built_ins.arguments(layer.class_name, module, method)
+
+
+class Pass(NamedTuple):
+    """One change between Keras versions.
+
+    Attributes:
+        name: What a plan calls it.
+        rewrite: Detects the change in one component, makes it, and says so.
+        changed_in: The version that brought it. None if the component itself shows the need.
+        judge: Finds what the change does to old weights in the user's own model.
+    """
+
+    name: str
+    rewrite: Callable[[Component, Migration], Iterator[Note]]
+    changed_in: Version | None = None
+    judge: Callable[[Checkpoint, LiveModel], Iterator[Finding]] | None = None
+
+
+def per_axis(value: Any, rank: int) -> list[int]:
+    """A window's size or stride, which a config may give as one number for all axes."""
+    return list(value) if isinstance(value, list | tuple) else [value] * rank
+
+
+def become_steps(layer: Component, *steps: Component) -> None:
+    """Put a Sequential in the layer's place, under its name."""
+    sequence = built_in("Sequential", "keras", name=layer.name)
+    sequence.graph = Graph.sequential(list(steps))
+    layer.replace_with(sequence)
+
+
+def built_in_layers(model: LiveModel) -> Iterator[tuple[str, str, LiveLayer]]:
+    """(path, built-in class, layer). A recurrent layer's cell speaks for it."""
+    for path, node in model.root.walk():
+        if (base := live(node).base) and "cell" not in node.children:
+            yield path, base, live(node)
+
+
+def caution(model: LiveModel, path: str, message: str, fix: str) -> Finding:
+    """A warning that no weight can make up for the change."""
+    place = path.removesuffix("/cell")
+    return Finding("unchecked", place, message, fix, model.root[place].name)

@@ -1,0 +1,132 @@
+"""The passes in the order in which they run, and the running of them over a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..analysis.findings import Finding
+from ..base.errors import KerasFileError, about_file
+from ..model.checkpoint import Checkpoint
+from ..model.config import read_config
+from ..model.graph import Component, map_nested
+from ..model.live import LiveModel
+from ..model.provenance import parse_version
+from ..runtime import built_ins
+from .interface import Change, Migration, Pass
+from .passes import (
+    application_layers,
+    axis_list,
+    bilinear_upsampling,
+    build_config,
+    compile_settings,
+    cudnn,
+    dict_order,
+    dtype_policy,
+    graph_nodes,
+    hard_sigmoid,
+    keras1_channel_order,
+    keras1_names,
+    lambda_layers,
+    recurrent_defaults,
+    removed_arguments,
+    removed_classes,
+    renamed_arguments,
+    renamed_classes,
+    sequential_input,
+    slash_in_name,
+    tf_op_layers,
+    theano_kernels,
+    theano_padding,
+)
+
+# Each runs over the whole model before the next one starts.
+PASSES: tuple[Pass, ...] = (
+    sequential_input.SEQUENTIAL_INPUT,
+    keras1_channel_order.PASS,
+    keras1_names.PASS,
+    build_config.PASS,
+    slash_in_name.PASS,
+    graph_nodes.NESTED_MODEL_INDEX,
+    graph_nodes.LIST_FORM_NODES,
+    graph_nodes.SINGLE_OUTPUT,
+    tf_op_layers.PASS,
+    application_layers.PASS,
+    removed_classes.PASS,
+    cudnn.PASS,
+    renamed_classes.PASS,
+    lambda_layers.PASS,
+    dtype_policy.PASS,
+    renamed_arguments.PASS,
+    sequential_input.SEQUENTIAL_BUILD,
+    recurrent_defaults.PASS,
+    axis_list.PASS,
+    theano_kernels.PASS,
+    theano_padding.PASS,
+    bilinear_upsampling.PASS,
+    hard_sigmoid.PASS,
+    compile_settings.OPTIMIZER_ARGUMENTS,
+    compile_settings.LOSS_ARGUMENTS,
+    removed_arguments.PASS,
+    graph_nodes.CALL_ARGUMENTS,
+)
+
+
+def _with_plain_lists(value: Any) -> Any:
+    """A legacy file marks its tuples and shapes."""
+
+    def unmarked(item: Any) -> Any:
+        is_marked = isinstance(item, dict) and item.get("class_name") in (
+            "__tuple__",
+            "TensorShape",
+        )
+        return _with_plain_lists(item["items"]) if is_marked and "items" in item else item
+
+    return map_nested(unmarked, value)
+
+
+def _run(each: Pass, component: Component, migration: Migration) -> list[Change]:
+    if each.changed_in and not migration.crosses(component, *each.changed_in):
+        return []
+    name = component.name
+    try:
+        return [Change(each.name, name, *note) for note in each.rewrite(component, migration)]
+    except KerasFileError:
+        raise
+    except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
+        raise KerasFileError(
+            f"the rule {each.name} failed on the layer {name!r} ({error!r}). If Keras wrote this "
+            "config, please report that as a bug in keras-file-editor."
+        ) from error
+
+
+def migrate(checkpoint: Checkpoint, custom: Iterable[str] = ()) -> Migration | None:
+    """The checkpoint's model for the installed Keras. None if it has no config of a model."""
+    if checkpoint.config is None or checkpoint.architecture is None:
+        return None
+    config, source = _with_plain_lists(checkpoint.config.value), checkpoint.provenance
+    if source.is_old:
+        training = _with_plain_lists(checkpoint.training_config)
+        if settings := compile_settings.settings_of(config, training):
+            config["compile_config"] = settings
+    target = parse_version(built_ins.version())
+    assert target
+    migration = Migration(read_config(config), source, target, frozenset(custom))
+    components = list(migration.model.walk())
+    with about_file(checkpoint.label):
+        for each in PASSES:
+            changes = [c for component in components for c in _run(each, component, migration)]
+            migration.changes += dict.fromkeys(changes)
+            # A pass may have added components. The first adds an InputLayer without a note.
+            if changes or each is PASSES[0]:
+                components = list(migration.model.walk())
+    return migration
+
+
+def judge(saved: Checkpoint, model: LiveModel) -> list[Finding]:
+    """What old weights compute otherwise in the user's own model. Each reason is given once."""
+    found: dict[str, Finding] = {}
+    for judge_one in (dict_order.find_reordered, *(each.judge for each in PASSES if each.judge)):
+        for finding in judge_one(saved, model):
+            found.setdefault(finding.message, finding)
+    return list(found.values())

@@ -1,0 +1,1 @@
+"""One module for each change between Keras versions. `migrate.PASSES` gives their order."""

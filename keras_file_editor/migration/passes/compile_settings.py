@@ -1,0 +1,75 @@
+"""Compile settings from Keras 1 and 2: where they are kept, and their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...model.entries import Entry, is_entry, options_of
+from ...model.graph import Component, built_in
+from ..interface import Migration, Note, Pass
+
+_SETTINGS = ("optimizer", "loss", "loss_weights", "metrics", "weighted_metrics")
+_ONLY_ABOUT_SPEED = ("jit_compile", "is_legacy_optimizer")
+
+
+def _plain_metrics(metrics: Any) -> Any:
+    """Keras 2 saved a list for each output, and a wrapper for each metric given by name."""
+    if is_entry(metrics):
+        options = options_of(metrics)
+        if metrics["class_name"] == "MeanMetricWrapper" and isinstance(options.get("fn"), str):
+            return options["name"] if options.get("name") in ("accuracy", "acc") else options["fn"]
+        return {"module": "keras.metrics", **metrics}
+    if isinstance(metrics, list):
+        listed = metrics[0] if len(metrics) == 1 and isinstance(metrics[0], list) else metrics
+        return [_plain_metrics(metric) for metric in listed] or None
+    return metrics
+
+
+def settings_of(config: Entry, training_config: Any) -> dict[str, Any] | None:
+    """The compile settings under Keras 3's keys, from either place that a file has them in."""
+    held = training_config if isinstance(training_config, dict) else config.get("compile_config")
+    if not isinstance(held, dict):
+        return None
+    held = {"optimizer": held.get("optimizer_config"), **held}
+    found = {key: held.get(key) for key in _SETTINGS}
+    return found | {key: _plain_metrics(found[key]) for key in ("metrics", "weighted_metrics")}
+
+
+def _optimizer_arguments(layer: Component, migration: Migration) -> Iterator[Note]:
+    if layer.fields.get("module") != "keras.optimizers":
+        return
+    before = dict(layer.settings)
+    if "lr" in layer.settings:
+        layer.settings["learning_rate"] = layer.settings.pop("lr")
+    if decay := layer.settings.pop("decay", None):  # It divided the rate by 1 + decay * step.
+        rate = {
+            "initial_learning_rate": layer.settings["learning_rate"],
+            "decay_steps": 1,
+            "decay_rate": decay,
+        }
+        layer.settings["learning_rate"] = built_in(
+            "InverseTimeDecay", "keras.optimizers.schedules", **rate
+        )
+    for key in _ONLY_ABOUT_SPEED:
+        layer.settings.pop(key, None)
+    if not layer.settings.get("use_ema", True) and migration.crosses(layer, 3):
+        layer.settings["ema_overwrite_frequency"] = None
+    if layer.settings != before:
+        yield Note(
+            "The optimizer has arguments that are renamed or gone, such as `lr` and `decay`."
+        )
+
+
+def _loss_arguments(layer: Component, migration: Migration) -> Iterator[Note]:
+    if layer.fields.get("module") != "keras.losses":
+        return
+    if layer.settings.get("reduction") == "auto":
+        layer.settings["reduction"] = "sum_over_batch_size"
+        yield Note("The reduction `auto` is `sum_over_batch_size` now.")
+    if layer.settings.pop("fn", None):
+        yield Note("A built-in loss no longer takes `fn`.")
+
+
+OPTIMIZER_ARGUMENTS = Pass("optimizer_arguments", _optimizer_arguments)
+LOSS_ARGUMENTS = Pass("loss_arguments", _loss_arguments, changed_in=(3,))

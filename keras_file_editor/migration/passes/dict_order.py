@@ -1,0 +1,32 @@
+"""Keras 2 stores the layers of a dict by key and Keras 3 by insertion, and neither the keys."""
+
+from __future__ import annotations
+
+from ...analysis.findings import Finding
+from ...analysis.loading import Loading
+from ...model.checkpoint import Checkpoint
+from ...model.live import live
+from ...model.provenance import Layout
+
+
+def find_reordered(saved: Checkpoint, model: Checkpoint) -> list[Finding]:
+    unsorted = [
+        path
+        for path, node in model.root.walk()
+        if live(node).sublayers != live(node).sublayers_by_key
+    ]
+    provenance = saved.provenance
+    if not unsorted or provenance.layout is Layout.TENSORFLOW or provenance.is_at_least(3):
+        return []
+    if provenance.version is None:
+        # No version is stored, but Keras 3 names its layers, or at least puts them elsewhere.
+        sources = Loading(saved, model).sources.items()
+        foreign = any(s != t and "container" not in t and model.root[t].weights for t, s in sources)
+        if not foreign or provenance.stores_names:
+            return []
+    message = (
+        "it holds layers in a dict, which Keras 2 stored by key and Keras 3 loads by insertion."
+    )
+    return [
+        Finding("changed_meaning", unsorted[0], message, "create the dict with its keys sorted")
+    ]

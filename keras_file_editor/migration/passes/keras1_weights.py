@@ -1,0 +1,59 @@
+"""Keras 1's weights: an array for each gate, and kernels with other axes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...base.errors import RepairError
+from ...tensors import recipes
+from ..old_weights import OldWeight
+
+_KERAS1_ROLES = {
+    **{"W": "kernel", "U": "recurrent_kernel", "b": "bias", "alphas": "alpha"},
+    **{"running_mean": "moving_mean", "running_std": "moving_variance"},
+}
+_GATE_ORDER = "ifcozrh"
+
+
+def with_gates_joined(weights: list[OldWeight]) -> list[OldWeight]:
+    """Keras 1 has an array for each gate, in another order than they are used in."""
+    groups: dict[tuple[str, str], list[OldWeight]] = {}
+    for weight in weights:
+        letter = weight.role[0] if re.fullmatch(r"[WUb]_.", weight.role) else weight.role
+        groups.setdefault((weight.scope, _KERAS1_ROLES.get(letter, letter)), []).append(weight)
+    joined = []
+    for (scope, role), parts in groups.items():
+        if len(parts) == 1:
+            joined.append(parts[0]._replace(role=role))
+        else:
+            parts.sort(key=lambda part: _GATE_ORDER.find(part.role[-1]))
+            shape = (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
+            joined.append(
+                OldWeight(recipes.Joined([part.recipe for part in parts]), role, scope, shape)
+            )
+    return joined
+
+
+def with_keras3_axes(
+    kernel: OldWeight, bias: OldWeight | None, kind: str, options: Mapping[str, Any]
+) -> OldWeight:
+    """Keras 1 has a spare axis in one dimension, and puts filters first under Theano's ordering."""
+    rank, shape = len(kernel.shape), kernel.shape
+    axes = tuple(range(rank))
+    if kind == "Conv1D" and rank == 4 and bias and bias.shape != shape[-1:] == (1,):
+        axes, shape = (2, 1, 0, 3), shape[2::-1]  # As Keras 1.0 has it.
+    elif kind == "Conv1D" and rank == 4 and shape[1] == 1:
+        shape = (shape[0], *shape[2:])
+    elif options.get("data_format") == "channels_first":
+        axes = (*axes[2:], 1, 0)
+        shape = tuple(shape[axis] for axis in axes)
+    if bias and bias.shape != shape[-1:]:
+        raise RepairError(
+            f"The Keras 1 kernel {kernel.scope!r} has the shape {kernel.shape}, which is Theano's "
+            "ordering. Pass a model whose convolutions have data_format='channels_first'."
+        )
+    if shape == kernel.shape and axes == tuple(range(rank)):
+        return kernel
+    return kernel._replace(recipe=recipes.Rearranged(kernel.recipe, axes, shape), shape=shape)

@@ -1,0 +1,52 @@
+"""Recurrent layers have other defaults for `reset_after` and `recurrent_activation`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...analysis.findings import Finding
+from ...model.checkpoint import Checkpoint
+from ...model.graph import Component
+from ...model.live import LiveModel
+from ..interface import Migration, Note, Pass, built_in_layers, caution
+
+
+def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    if layer.class_name in ("GRU", "GRUCell") and "reset_after" not in layer.settings:
+        layer.settings["reset_after"] = False
+        yield Note("`reset_after` was False when this was saved; it defaults to True now.")
+    gated = (
+        layer.class_name.removesuffix("Cell") in ("LSTM", "GRU") or "ConvLSTM" in layer.class_name
+    )
+    if gated and "recurrent_activation" not in layer.settings and migration.crosses(layer, 2, 3):
+        layer.settings["recurrent_activation"] = "hard_sigmoid"
+        yield Note(
+            "`recurrent_activation` defaulted to hard_sigmoid when this was saved.", "silent"
+        )
+
+
+def _had_hard_gates(saved: Checkpoint, kind: str) -> bool:
+    if saved.architecture is None:
+        if any("cudnn" in (n.name or "").replace("_", "") for _, n in saved.root.walk()):
+            return False
+        return "ConvLSTM" in kind or saved.provenance.is_before(2, 3)
+    return any(
+        "hard_sigmoid" in map(each.settings.get, ("recurrent_activation", "inner_activation"))
+        for each in saved.architecture.walk()
+        if each.class_name.startswith(kind.removesuffix("Cell"))
+    )
+
+
+def _judge(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
+    first_of_kind: dict[str, str] = {}
+    for path, kind, layer in built_in_layers(model) if saved.provenance.is_before(3) else ():
+        if layer.options.get("recurrent_activation") == "sigmoid":
+            first_of_kind.setdefault(kind, path)
+    for kind, path in first_of_kind.items():
+        if _had_hard_gates(saved, kind):
+            message = "its gates use sigmoid, and the old default was hard_sigmoid."
+            fix = "for that, pass recurrent_activation='hard_sigmoid' to it"
+            yield caution(model, path, message, fix)
+
+
+PASS = Pass("changed_default", _rewrite, changed_in=(3,), judge=_judge)

@@ -1,0 +1,39 @@
+"""Arguments and activations that have another name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...model.graph import Component
+from ..interface import Migration, Note, Pass
+
+_ACTIVATION_ALIASES = {
+    "softmax_v2": "softmax",
+    "swish_f32": "silu",
+    "log_softmax_v2": "log_softmax",
+}
+
+
+def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    renames = {
+        "LeakyReLU": ("alpha", "negative_slope"),
+        "InputLayer": ("batch_input_shape", "batch_shape"),
+    }
+    old, new = renames.get(layer.class_name, ("", ""))
+    if old in layer.settings:
+        layer.settings[new] = layer.settings.pop(old)
+    for key in ("activation", "recurrent_activation"):
+        value = layer.settings.get(key)
+        if (
+            isinstance(value, dict)
+            and value.get("class_name") == "function"
+            and migration.crosses(layer, 3)
+        ):
+            is_keras = str(value.get("module")).split(".")[0] in ("builtins", "keras", "tensorflow")
+            value = layer.settings[key] = value["config"] if is_keras else value
+        if isinstance(value, str) and value in _ACTIVATION_ALIASES:
+            layer.settings[key] = _ACTIVATION_ALIASES[value]
+            yield Note(f"The activation {value} is {layer.settings[key]} now.")
+
+
+PASS = Pass("renamed_argument", _rewrite)

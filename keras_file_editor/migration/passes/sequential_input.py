@@ -1,0 +1,58 @@
+"""Keras 3 builds a Sequential from an InputLayer and a `build_config`. Old files lack both."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...model.graph import Component, Dialect, Graph, built_in
+from ...model.provenance import Layout
+from ..interface import Migration, Note, Pass
+
+
+def _first_settings(model: Component) -> dict[str, Any]:
+    """Those of the layer that says what the model's input is."""
+    first = model.layers[0]
+    return _first_settings(first) if first.layers else first.settings
+
+
+def _sequential_input(layer: Component, migration: Migration) -> Iterator[Note]:
+    if not layer.graph or not layer.graph.is_sequential or not layer.layers:
+        return
+    if layer.graph.dialect is Dialect.EARLY:
+        layer.graph.dialect = Dialect.KERAS3
+        layer.settings["name"] = layer.fields.get("name", "sequential")
+        yield Note("Up to Keras 2.1 a Sequential's config is a bare list.")
+    built_for = layer.settings.pop("build_input_shape", None)
+    if layer.layers[0].class_name == "InputLayer":
+        return
+    first = _first_settings(layer)
+    shape = first.get("batch_input_shape") or first.get("batch_shape") or built_for
+    if isinstance(shape, list) and (migration.crosses(layer, 3) or built_for):
+        dtype = first.get("input_dtype") or first.get("dtype")
+        source = built_in(
+            "InputLayer",
+            name=f"{layer.layers[0].name}_input",
+            batch_shape=shape,
+            dtype=dtype if isinstance(dtype, str) else None,
+        )
+        layer.graph = Graph.sequential([source, *layer.layers])
+        is_legacy = migration.source.layout is Layout.FLAT
+        if is_legacy and "batch_input_shape" in first and not _is_in_a_graph(layer):
+            yield Note("Keras 3 takes the first layer's batch size for one more axis.", "silent")
+
+
+def _is_in_a_graph(layer: Component) -> bool:
+    """Only a Functional model lists its layers with their names, and builds them by its calls."""
+    return bool(layer.calls) and "name" in layer.fields
+
+
+def _sequential_build(layer: Component, migration: Migration) -> Iterator[Note]:
+    shape = layer.layers[0].settings.get("batch_shape") if layer.layers else None
+    if shape and layer.graph and layer.graph.is_sequential and not _is_in_a_graph(layer):
+        layer.fields.setdefault("build_config", {"input_shape": shape})
+    return iter(())
+
+
+SEQUENTIAL_INPUT = Pass("sequential_input", _sequential_input)
+SEQUENTIAL_BUILD = Pass("sequential_build", _sequential_build)

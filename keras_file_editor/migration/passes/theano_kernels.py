@@ -1,0 +1,43 @@
+"""Theano mirrored a convolution's window."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from ...analysis.findings import Finding
+from ...model.checkpoint import Checkpoint
+from ...model.graph import Component
+from ...model.live import LiveModel
+from ...tensors import recipes
+from ..interface import Migration, Note, Pass, built_in_layers
+from ..old_weights import OldWeight
+
+_MIRRORED = re.compile(r"Conv(LSTM)?\dD(Transpose)?|ConvLSTMCell")  # Keras undid it for the others.
+_MESSAGE = "Theano mirrored a convolution's window, and Keras 3 does not."
+
+
+def _mirrored(weight: OldWeight) -> OldWeight:
+    axes = tuple(range(len(weight.shape)))
+    if len(axes) < 3:
+        return weight
+    return weight._replace(recipe=recipes.Rearranged(weight.recipe, axes, weight.shape, axes[:-2]))
+
+
+def turned_round(weights: list[OldWeight], kind: str) -> list[OldWeight]:
+    """A convolution's weights from Theano. `kind` is empty where the class is not known."""
+    return [*map(_mirrored, weights)] if not kind or _MIRRORED.fullmatch(kind) else weights
+
+
+def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    if migration.source.is_theano and _MIRRORED.fullmatch(layer.class_name):
+        yield Note(_MESSAGE, "silent")
+
+
+def _judge(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
+    kinds = (kind for _, kind, _ in built_in_layers(model))
+    if saved.provenance.is_theano and any(map(_MIRRORED.fullmatch, kinds)):
+        yield Finding("changed_meaning", "", _MESSAGE, "repair(model)")
+
+
+PASS = Pass("theano_kernels", _rewrite, changed_in=(3,), judge=_judge)

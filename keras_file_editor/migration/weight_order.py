@@ -1,0 +1,64 @@
+"""One old layer's weights under Keras 3's names, order and shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ..base.errors import RepairError
+from ..model import layer_facts
+from ..model.provenance import Provenance
+from ..tensors import recipes
+from .old_weights import OldWeight
+from .passes import cudnn, keras1_weights, theano_kernels
+
+
+def _usual_order(held: Collection[str]) -> tuple[str, ...]:
+    """The order of the built-in class that has the most of these weights."""
+    orders = (facts.roles for facts in layer_facts.LAYERS.values())
+    return max(orders, key=lambda roles: sum(role in held for role in roles))
+
+
+def _with_lora_merged(weights: list[OldWeight], options: Mapping[str, Any]) -> list[OldWeight]:
+    by_role = {weight.role: weight for weight in weights}
+    for role in ("kernel", "embeddings"):
+        if (
+            options.get("lora_rank")
+            and {role, f"lora_{role}_a", f"lora_{role}_b"} <= by_role.keys()
+        ):
+            first, second = (by_role.pop(f"lora_{role}_{half}").recipe for half in "ab")
+            factor = (options.get("lora_alpha") or options["lora_rank"]) / options["lora_rank"]
+            merged = recipes.LowRankSum(by_role[role].recipe, first, second, factor)
+            by_role[role] = by_role[role]._replace(recipe=merged)
+    return (
+        list(by_role.values())
+        if len(by_role) < len(weights) == len({w.role for w in weights})
+        else weights
+    )
+
+
+def in_keras3_form(
+    weights: list[OldWeight], kind: str, options: Mapping[str, Any], source: Provenance
+) -> list[OldWeight]:
+    weights = _with_lora_merged(weights, options)
+    roles = layer_facts.configured_roles(kind, options)
+    renames = {"kernel": "embeddings"} if kind == "Embedding" else {"depthwise_kernel": "kernel"}
+    if "pointwise_kernel" not in {weight.role for weight in weights}:
+        weights = [
+            weight._replace(role=renames.get(weight.role, weight.role)) for weight in weights
+        ]
+    held = {weight.role: weight for weight in weights}
+    if len(roles) == len(weights) and not held.keys() & layer_facts.KNOWN_ROLES:
+        weights = [weight._replace(role=role) for weight, role in zip(weights, roles)]  # `param_0`
+    elif kind in layer_facts.WITH_WEIGHTS or held.keys() <= layer_facts.KNOWN_ROLES:
+        order = roles if {*roles} == held.keys() else _usual_order(held.keys())
+        weights = sorted(
+            weights, key=lambda w: order.index(w.role) if w.role in order else len(order)
+        )
+    if not weights or weights[0].role != "kernel" or len(weights[0].shape) < 3:
+        return cudnn.from_cudnn_layout(weights, kind)
+    if source.is_before(2):
+        if kind not in ("", "Conv1D", "Conv2D", "Conv3D"):
+            raise RepairError(f"A {kind} from Keras 1 has no known exact conversion.")
+        weights[0] = keras1_weights.with_keras3_axes(weights[0], held.get("bias"), kind, options)
+    return theano_kernels.turned_round(weights, kind) if source.is_theano else weights

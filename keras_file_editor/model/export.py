@@ -1,0 +1,47 @@
+"""What a model for another runtime has besides its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    type: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class OperatorGraph:
+    operators: list[Operator]
+    tensors: Mapping[str, Mapping[str, Any]]  # What is known of each: shape, dtype, and more.
+    whole: Callable[[], Any]  # The whole model as dicts, lists and arrays.
+
+
+class GraphObject(NamedTuple):
+    """One object of a TensorFlow checkpoint."""
+
+    children: dict[str, int]
+    values: dict[str, str]  # {path in `weights`: the variable's own name}
+    slots: list[tuple[int, str, int]]  # (variable, slot name, slot variable)
+
+
+@dataclass(frozen=True)
+class Export:
+    """
+    Attributes:
+        facts: Lines for the head of a summary.
+        operators: Reads the graph of operators, if there is one.
+        objects: A TensorFlow checkpoint's object graph, if it has one.
+        run: Gives a node's tensors for a feed, if the graph can be run.
+    """
+
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    operators: Callable[[], OperatorGraph] | None = None
+    objects: Sequence[GraphObject] = ()
+    run: Callable[[str, Any], dict[str, Any]] | None = None

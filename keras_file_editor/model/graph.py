@@ -1,0 +1,208 @@
+"""A model's config as layers, calls and the tensors between them.
+
+`config.read_config` makes one from any Keras's config, and `config.write_config` writes it back.
+A component keeps its identity through every change, so it can be the key of a dict.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, TypeVar
+
+REPLACED = "written_for_keras_3"  # The field that marks what `replace_layer` put in a config.
+TF_OP_LAYERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
+Item = TypeVar("Item")
+
+
+class Dialect(Enum):
+    """How a config writes down which tensor goes where."""
+
+    KERAS3 = "each call has `args` and `kwargs`"
+    KERAS2 = "each call is a list of [layer, call, output, keywords]"
+    EARLY = "the same without keywords, and a Sequential is a bare list, as up to Keras 2.1"
+
+
+@dataclass(frozen=True)
+class Value:
+    """One output of one call of a layer. Both numbers count from 0, whatever the dialect."""
+
+    layer: Component
+    call_number: int = 0
+    output_number: int = 0
+    described: Mapping[str, Any] | None = field(default=None, compare=False)  # Shape and dtype.
+
+    @property
+    def producer(self) -> Call | None:
+        """None for a model's input, and where the config names a call that it does not have."""
+        calls = self.layer.calls
+        return calls[self.call_number] if 0 <= self.call_number < len(calls) else None
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A fixed value where Keras 2 expects a tensor."""
+
+    value: Any
+
+
+@dataclass(eq=False)
+class Call:
+    """One use of a layer. The arguments are nested lists and dicts, with `Value`s among them."""
+
+    args: list[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> list[Value]:
+        return list(find_all(Value, [self.args, self.kwargs]))
+
+
+@dataclass(eq=False, repr=False)
+class Component:
+    """Anything that Keras serializes: a model, a layer, an operation, an initializer.
+
+    Attributes:
+        settings: The arguments of its class. Components inside them are parsed too.
+        fields: What the config has beside those, such as `module` and `build_config`.
+        graph: A model's layers and their wiring.
+        calls: Its uses in the model that holds it.
+        first_call_number: What that model's config counts its calls from.
+        implied_by: For a sublayer that no config lists, such as a cell, whose settings it has.
+    """
+
+    class_name: str
+    settings: dict[str, Any]
+    fields: dict[str, Any] = field(default_factory=dict)
+    graph: Graph | None = None
+    calls: list[Call] = field(default_factory=list)
+    first_call_number: int = 0
+    implied_by: Component | None = None
+
+    @property
+    def name(self) -> str | None:
+        name = self.settings.get("name", self.fields.get("name"))
+        if self.class_name == "TensorFlowOpLayer":  # Its settings lack the prefix `tf_op_layer_`.
+            name = self.fields.get("name", name)
+        return name if isinstance(name, str) else None
+
+    @property
+    def layers(self) -> list[Component]:
+        return self.graph.layers if self.graph else []
+
+    @property
+    def is_operation(self) -> bool:
+        """Whether it is a call of `keras.ops`, which Keras stores no weights for."""
+        return str(self.fields.get("module")).startswith(("keras.src.ops.", "keras.src.backend."))
+
+    @property
+    def is_replaced(self) -> bool:
+        return REPLACED in self.fields
+
+    def rename(self, name: str) -> None:
+        self.settings["name"] = name
+        if "name" in self.fields:
+            self.fields["name"] = name
+
+    def replace_with(self, other: Component) -> None:
+        """Become `other`, under the same name in the graph and with the same calls."""
+        kept = {"name": self.fields["name"]} if "name" in self.fields else {}
+        self.class_name, self.settings, self.graph = other.class_name, other.settings, other.graph
+        self.fields = {**other.fields, **kept}
+
+    def walk(self) -> Iterator[Component]:
+        """This component and all inside it, parents first."""
+        yield self
+        for inner in (*find_all(Component, [self.settings, self.fields]), *self.layers):
+            yield from inner.walk()
+
+
+@dataclass(eq=False)
+class Graph:
+    """A model's layers, in the config's order. `inputs` and `outputs` are nested `Value`s."""
+
+    layers: list[Component]
+    inputs: Any = None
+    outputs: Any = None
+    is_sequential: bool = False
+    dialect: Dialect = Dialect.KERAS3
+
+    @classmethod
+    def sequential(cls, layers: list[Component], dialect: Dialect = Dialect.KERAS3) -> Graph:
+        """Each layer is called on the one before. Without an InputLayer, one stands in for it."""
+        has_input = bool(layers) and layers[0].class_name == "InputLayer"
+        first = last = Value(layers[0] if has_input else Component("InputLayer", {}))
+        for layer in layers[has_input:]:
+            layer.calls, last = [Call([last])], Value(layer)
+        return cls(layers, first, last, is_sequential=True, dialect=dialect)
+
+    @property
+    def input_values(self) -> list[Value]:
+        return list(find_all(Value, self.inputs))
+
+    @property
+    def output_values(self) -> list[Value]:
+        return list(find_all(Value, self.outputs))
+
+    def producers(self, layer: Component) -> list[Component]:
+        """The layers whose outputs this one is called on, once for each use."""
+        return [value.layer for call in layer.calls for value in call.inputs]
+
+    def used_layers(self) -> set[Component]:
+        """The layers that an output depends on."""
+        used, pending = set(), [value.layer for value in self.output_values]
+        while pending:
+            if (layer := pending.pop()) not in used:
+                used.add(layer)
+                pending += self.producers(layer)
+        return used
+
+
+def find_all(kind: type[Item], nested: Any) -> Iterator[Item]:
+    """The items of one type in nested lists and dicts. Dicts go by key, as in Keras."""
+    if isinstance(nested, kind):
+        yield nested
+    elif isinstance(nested, dict):
+        if nested.get("class_name") != "__numpy__":  # That can be a whole embedding matrix.
+            for key in sorted(nested):
+                if not isinstance(nested[key], str | int | float | None):
+                    yield from find_all(kind, nested[key])
+    elif isinstance(nested, list):
+        for item in nested:
+            if not isinstance(item, str | int | float | None):
+                yield from find_all(kind, item)
+
+
+def map_nested(change: Callable[[Any], Any], nested: Any) -> Any:
+    """A copy with `change` applied to each part, outermost first.
+
+    Where `change` returns the part itself, a list or a dict is looked into.
+    """
+    if isinstance(nested, str | int | float | None):
+        return nested
+    if (changed := change(nested)) is not nested:
+        return changed
+    if isinstance(nested, dict) and nested.get("class_name") != "__numpy__":
+        return {key: map_nested(change, item) for key, item in nested.items()}
+    return [map_nested(change, item) for item in nested] if isinstance(nested, list) else nested
+
+
+def name_in_graph(layer: Component) -> str:
+    """What the other layers of its model call it. Some operations have no name of their own."""
+    name = layer.fields.get("name")
+    return name if isinstance(name, str) else layer.name or ""
+
+
+def built_in(class_name: str, module: str = "keras.layers", **settings: Any) -> Component:
+    return Component(class_name, settings, {"module": module, "registered_name": None})
+
+
+def rename_layer(model: Component, layer: Component, name: str) -> None:
+    """Rename one of a model's layers. With several outputs, losses are keyed by that name."""
+    old_name, compiled = layer.name, model.fields.get("compile_config")
+    layer.rename(name)
+    if isinstance(compiled, dict) and model.graph and not isinstance(model.graph.outputs, dict):
+        for key in "loss", "loss_weights", "metrics", "weighted_metrics":
+            if isinstance(compiled.get(key), dict):
+                compiled[key] = {name if k == old_name else k: v for k, v in compiled[key].items()}
