@@ -5,6 +5,7 @@ The names listed here are the public API. Every submodule is private.
 
 from .analysis.diff import Difference
 from .analysis.findings import Comparison, Finding
+from .analysis.verification import LayerDifference, Verification
 from .base.errors import KerasFileError, KerasFileWarning, RepairError
 from .editor import KerasFileEditor
 from .edits.plan import Plan
@@ -19,7 +20,9 @@ __all__ = [
     "KerasFileEditor",
     "KerasFileError",
     "KerasFileWarning",
+    "LayerDifference",
     "Plan",
     "RepairError",
     "Step",
+    "Verification",
 ]

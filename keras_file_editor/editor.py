@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 from .analysis.findings import Comparison
+from .analysis.verification import Verification
 from .base.errors import KerasFileError, missing_extra, warn
 from .edits import weight_edits
 from .edits.history import History
@@ -297,10 +298,46 @@ class KerasFileEditor:
             >>> assert editor.diff("yesterday.keras", atol=1e-6).identical
         """
         files = Files()
-        result = Diff(self._view, checkpoint_of(_unwrapped(other), files), rtol, atol)
+        result = Diff(self._view, checkpoint_of(_unwrapped(other), files, self._view), rtol, atol)
         files.release()  # `Diff.plot` opens them again.
         print(result)
         self._workspace.remember(result)
+        return result
+
+    def verify(
+        self,
+        other: Any = None,
+        *,
+        inputs: Any = None,
+        expected: Any = None,
+        rtol: float = 1e-3,
+        atol: float = 1e-5,
+    ) -> Verification:
+        """Run the edited view and another side, and print and return whether they predict the same.
+
+        The view runs in the model that it was repaired for, or else in its own. No model and no
+        file is changed.
+
+        Args:
+            other: A path, an editor or a model, with its own weights. By default, the file as it
+                was opened.
+            inputs: Arrays, a list or dict of them, or a `.npy` or `.npz` path. By default, seeded
+                ones that suit the model.
+            expected: The outputs for `inputs` as recorded elsewhere, in place of `other`.
+            rtol: The relative tolerance.
+            atol: The absolute tolerance.
+
+        Returns:
+            A `Verification`.
+
+        Example:
+            >>> editor.repair(model)
+            >>> assert editor.verify().ok
+        """
+        from .operations.verify import verify
+
+        result = verify(self._workspace, _unwrapped(other), inputs, expected, rtol, atol)
+        print(result)
         return result
 
     # Edit
@@ -518,7 +555,7 @@ class KerasFileEditor:
         """
         from .operations import repair
 
-        return repair.plan_view(self._workspace, _unwrapped(reference_model), hints)
+        return repair.work_out(self._workspace, _unwrapped(reference_model), hints).plan
 
     def apply(self, plan: Plan | History | FilePath) -> None:
         """Carry out a plan, whole or not at all. One `undo` takes it back.
@@ -533,7 +570,7 @@ class KerasFileEditor:
 
         if isinstance(plan, History):
             plan = plan.to_plan()
-        repair.apply(plan if isinstance(plan, Plan) else Plan.load(as_path(plan)), self._session)
+        repair.apply(plan if isinstance(plan, Plan) else Plan.load(as_path(plan)), self._workspace)
 
     def repair(
         self,
@@ -632,7 +669,7 @@ class KerasFileEditor:
 
 
 def _unwrapped(model: Any) -> Any:
-    """The verbs know another editor by its workspace."""
+    """The operations take a `Workspace` where the user gives another editor."""
     return model._workspace if isinstance(model, KerasFileEditor) else model
 
 

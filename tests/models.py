@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 import keras
 import numpy as np
+import pytest
 from keras import layers as L
 
 from keras_file_editor import KerasFileEditor
@@ -140,3 +141,7 @@ def assert_predicts(model, sample):
     recorded = np.load(DATA / f"{sample}.io.npz")
     got = keras.ops.convert_to_numpy(model(recorded["x"], training=False))
     np.testing.assert_allclose(got, recorded["y"], atol=1e-5)
+
+
+# For tests about something else, whose two models do not compute the same function.
+changes_the_model = pytest.mark.filterwarnings("ignore:.*Predictions may differ")

@@ -13,7 +13,11 @@ from ..tensors.tensor import casts_exactly, dtype_name, is_float
 from .findings import Comparison, Finding
 from .loading import Loading, fits
 
-_WARNINGS = {"dtype", "state_skipped", "unchecked", "packaging_note"}
+# Warnings that bear on the predictions. `repair` and `load_into` pass them on.
+CAUTIONS = {"setting", "graph", "order", "unchecked"}
+_WARNINGS = {*CAUTIONS, "dtype", "state_skipped", "packaging_note"}
+# Errors that Keras itself does not raise for.
+LOADS_SILENTLY = {"role", "class", "quantized", "changed_meaning", "surplus_object"}
 
 
 class _Judge:
@@ -52,12 +56,10 @@ class _Judge:
             node = holders.get(path) or self.model.get(path) or Node()
             shapes = {key: weight.tensor.shape for key, weight in node.weights.items()}
             listed = ", ".join(f"{w.role} {shapes[k]}" for k, w in node.weights.items())
-            values = ", ".join(f"{key!r}: <{shape}>" for key, shape in shapes.items())
             yield Finding(
                 "missing_object",
                 path,
                 f"the model has it, the file does not{f' ({listed})' if listed else ''}.",
-                f"add_object({path!r}, {{{values or '...'}}})",
                 layer=node.name,
             )
         yield from self.surplus()
@@ -74,7 +76,6 @@ class _Judge:
                         "surplus_object",
                         top,
                         "the file has it, and no layer of the model would read it.",
-                        f"delete_object({top!r})",
                         layer=self.saved[top].name,
                     )
 
@@ -88,12 +89,15 @@ class _Judge:
             and fits(saved, wanted)
         ):
             message = f"a saved {kinds[0]} would load into a {kinds[1]}."
-            fix = f"delete_object({source!r}), then add the right weights"
-            yield Finding("class", source, message, fix, layer=wanted.name)
+            yield Finding("class", source, message, layer=wanted.name)
+            return
+        if saved.weights and not wanted.weights and not live(wanted).is_built:
+            message = "the model's layer is not built, so it has no weights yet to load into."
+            yield Finding("surplus_weight", source, message, layer=wanted.name)
             return
         for key in sorted({*saved.weights, *wanted.weights}, key=names.natural):
             held, needed = saved.weights.get(key), wanted.weights.get(key)
-            problem = _weight_problem(source, key, held, needed, wanted)
+            problem = _weight_problem(held, needed, wanted)
             self.match_count += problem is None or problem[0] == "dtype"
             if problem:
                 yield Finding(
@@ -115,7 +119,7 @@ class _Judge:
                     else "Keras 3 keeps none"
                 )
                 message = f"the {kind} state will be skipped: {why}."
-                yield Finding("state_skipped", path, message, "strip_optimizer()")
+                yield Finding("state_skipped", path, message)
         for target, source in self.optimizers.items():
             wanted, saved = self.model[target], self.saved.get(source) or Node()
             if len(saved.weights) != len(wanted.weights):
@@ -123,11 +127,10 @@ class _Judge:
                     f"the optimizer state will be skipped: the file has {len(saved.weights)} "
                     f"variables for it, and the model's optimizer has {len(wanted.weights)}."
                 )
-                fix = "build the optimizer, or strip_optimizer()" if saved.weights else ""
-                yield Finding("state_skipped", source, message, fix, layer=wanted.name)
+                yield Finding("state_skipped", source, message, layer=wanted.name)
             elif not fits(saved, wanted):
                 message = "the optimizer state has other shapes than the model's, so Keras raises."
-                yield Finding("optimizer", source, message, "strip_optimizer()", layer=wanted.name)
+                yield Finding("optimizer", source, message, layer=wanted.name)
 
     def assets(self) -> Iterator[Finding]:
         for target, source in self.pairs.items():
@@ -161,55 +164,45 @@ class _Judge:
                 continue
             if (home := waiting.get(held.get(source, ""))) is not None:
                 message = f"it would load into {node.name!r}; the model has it at {home!r}."
-                fix = f"move_object({source!r}, {home!r})"
             elif (stray := astray.get(wanted.get(target, ""))) is not None:
                 message = f"it would load into {node.name!r}, which the file has at {stray!r}."
-                fix = f"move_object({stray!r}, {source!r})"
             else:
                 continue
             reported.add(source)
-            yield Finding("misplaced", source, message, fix, layer=saved.name)
+            yield Finding("misplaced", source, message, layer=saved.name)
 
 
 def _weight_problem(
-    source: str, key: str, held: Weight | None, needed: Weight | None, wanted: Node
-) -> tuple[str, str, str] | None:
-    """(kind, message, fix)"""
+    held: Weight | None, needed: Weight | None, wanted: Node
+) -> tuple[str, str] | None:
+    """(kind, message)"""
     if needed is None:
         assert held
         message = f"the file has it, with shape {held.tensor.shape}; the model does not."
-        return "surplus_weight", message, f"delete_weight({source!r}, {key!r})"
+        return "surplus_weight", message
     shape, dtype = needed.tensor.shape, needed.tensor.dtype
-    add = f"add_weights({source!r}, {{{key!r}: <{shape}>}})"
     if held is None:
-        return "missing_weight", f"the model has it, with shape {shape}; the file does not.", add
+        return "missing_weight", f"the model has it, with shape {shape}; the file does not."
     if held.tensor.shape != shape:
-        fix = (
-            f"resize_weight({source!r}, {key!r}, {shape})"
-            if held.tensor.ndim == len(shape)
-            else add
-        )
-        return "shape", f"shape {held.tensor.shape} in the file, {shape} in the model.", fix
+        return "shape", f"shape {held.tensor.shape} in the file, {shape} in the model."
     known = layer_facts.KNOWN_ROLES
     home = next((k for k, w in wanted.weights.items() if w.role and w.role == held.role), None)
     if held.role != needed.role and (home or (held.role in known and needed.role in known)):
-        fix = add if home is None else f"rename_weight({source!r}, {key!r}, {home!r})"
-        return "role", f"the saved {held.role} would load into {needed.role}.", fix
+        return "role", f"the saved {held.role} would load into {needed.role}."
     stored = held.tensor.dtype
     if stored == dtype or (stored.kind in "iu" and dtype.kind in "iu" and not shape):
         return None  # The backends differ in how wide a counter is.
     change = f"{dtype_name(stored)} in the file, {dtype_name(dtype)} in the model"
     if stored.name in ("int8", "uint8") and is_float(dtype):
-        return "quantized", f"{change}: quantized values would load without their scale.", add
+        return "quantized", f"{change}: quantized values would load without their scale."
     if is_float(stored) and not is_float(dtype):
-        return "quantized", f"{change}: the values would be cut to whole numbers.", add
+        return "quantized", f"{change}: the values would be cut to whole numbers."
     if (stored.kind in "OSU") != (dtype.kind in "OSU") or stored.name.startswith(
         ("void", "float8")
     ):
-        return "unreadable", f"{change}, which Keras cannot convert.", add
+        return "unreadable", f"{change}, which Keras cannot convert."
     loss = "" if casts_exactly(stored, dtype) else ", losing precision"
-    fix = f"cast({dtype.name!r}, {names.join(source, key)!r})" if is_float(stored) else add
-    return "dtype", f"{change}: it will be cast{loss}.", fix
+    return "dtype", f"{change}: it will be cast{loss}."
 
 
 def compare(
@@ -223,6 +216,11 @@ def compare(
     judge = _Judge(saved, model, Loading(saved, model))
     found = [*(known or ()), *judge.objects(), *judge.assets(), *judge.state(), *judge.misplaced()]
     return sort_findings(saved.label, judge.match_count, found, strict)
+
+
+def is_error(finding: Finding) -> bool:
+    """Whether it makes a comparison fail even without `strict`."""
+    return finding.kind not in _WARNINGS
 
 
 def sort_findings(source: str, match_count: int, found: list[Finding], strict: bool) -> Comparison:

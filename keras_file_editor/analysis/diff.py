@@ -14,6 +14,7 @@ import numpy as np
 from .. import formats
 from ..base import names
 from ..base.blob import blob_bytes
+from ..base.errors import KerasFileError
 from ..model.checkpoint import Checkpoint
 from ..storage.windows import StoredTensor
 from ..tensors.tensor import BLOCK_BYTES, Shape, Tensor, dtype_name, is_number
@@ -47,6 +48,13 @@ class Difference:
     max_difference: float | None = None
     relative_difference: float | None = None
     share: float | None = None
+
+
+def require_tolerances(rtol: float, atol: float) -> None:
+    if not all(isinstance(limit, int | float) and limit >= 0 for limit in (rtol, atol)):
+        raise KerasFileError(
+            f"Expected tolerances of 0 or more. Received: rtol={rtol!r}, atol={atol!r}"
+        )
 
 
 def _block_pairs(

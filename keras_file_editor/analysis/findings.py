@@ -18,7 +18,7 @@ class Finding:
         kind: A fixed word, such as `missing_object` or `shape`. docs/api.md lists them.
         path: The object or weight, as the file has it or would have to have it.
         message: What is wrong, in words.
-        fix: The call that would put it right.
+        fix: The call on the editor that would put it right, or else what to look at.
         layer: The layer's name, where it is known.
         weight: The weight's name, such as `kernel`, where it is known.
         saved_shape: The weight's shape in the file.
@@ -50,7 +50,8 @@ class Comparison(dict[str, Any]):
     Attributes:
         errors: Findings that make Keras raise, leave a weight out, or change the result.
         misplaced: Weights that Keras would load, but into another layer.
-        warnings: Casts, and training state that will be skipped.
+        warnings: Changed settings and wiring, casts, and training state that will be skipped.
+        cause: What happened to the model or the file, in words. Empty if `ok`.
         outlook: Whether `repair` can fix what was found, in words. Empty if `ok`.
     """
 
@@ -64,7 +65,7 @@ class Comparison(dict[str, Any]):
     ) -> None:
         self._source = source
         self.errors, self.misplaced, self.warnings = list(errors), list(misplaced), list(warnings)
-        self.outlook = ""
+        self.cause = self.outlook = ""
         status = "error" if self.errors else "success"
         super().__init__(status=status, error_count=len(self.errors), match_count=match_count)
 

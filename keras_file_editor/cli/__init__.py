@@ -45,6 +45,7 @@ for _subcommand in (
     read_commands.summary,
     read_commands.compare,
     read_commands.diff,
+    read_commands.verify,
     output_commands.plot,
     output_commands.report,
     output_commands.export,

@@ -36,6 +36,16 @@ imports = click.option(
 )
 
 
+def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
+    inputs = click.option(
+        "--inputs", metavar="NPY|NPZ", help="What to run on. By default, seeded inputs."
+    )
+    expected = click.option(
+        "--expected", metavar="NPY|NPZ", help="The outputs for --inputs, as recorded elsewhere."
+    )
+    return inputs(expected(function))
+
+
 def layout(function: Callable[..., Any]) -> Callable[..., Any]:
     size = click.option(
         "--max-shard-size",
@@ -76,7 +86,7 @@ def load_model(spec: str | None) -> Any:
     return built
 
 
-def open_editor(path: str, modules: tuple[str, ...] = ()) -> KerasFileEditor:
+def open_editor(path: str, modules: tuple[str, ...] = (), model: Any = None) -> KerasFileEditor:
     """An editor that knows the classes and functions of the modules."""
     custom_objects = {
         name: value
@@ -84,7 +94,7 @@ def open_editor(path: str, modules: tuple[str, ...] = ()) -> KerasFileEditor:
         for name, value in vars(module).items()
         if getattr(value, "__module__", "") == module.__name__
     }
-    return KerasFileEditor(path, custom_objects=custom_objects)
+    return KerasFileEditor(path, model, custom_objects=custom_objects)
 
 
 def save(

@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -72,3 +73,32 @@ def diff(
     if as_json:
         options.print_json(json_results.of_diff(result))
     return 0 if result.identical else 1
+
+
+@click.command()
+@options.file
+@click.argument("other", required=False)
+@options.model
+@options.imports
+@options.recorded
+@click.option("--rtol", type=float, default=1e-3, show_default=True, help="Relative tolerance.")
+@click.option("--atol", type=float, default=1e-5, show_default=True, help="Absolute tolerance.")
+@options.as_json
+def verify(
+    file: str,
+    other: str | None,
+    model: str | None,
+    imports: tuple[str, ...],
+    as_json: bool,
+    **arguments: Any,
+) -> int:
+    """Run FILE and OTHER, and say whether they predict the same.
+
+    With --model, FILE's weights run in that model.
+    """
+    editor = options.open_editor(file, imports, options.load_model(model))
+    with editor, options.quiet(as_json):
+        result = editor.verify(other, **arguments)
+    if as_json:
+        options.print_json(json_results.of_verification(result))
+    return 0 if result.ok else 1

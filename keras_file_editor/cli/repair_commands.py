@@ -48,6 +48,8 @@ def _in_flags(error: RepairError) -> str:
     help="Pair two layers; - for MODEL drops.",
 )
 @click.option("--plan", "plan_path", metavar="JSON", help="Also save the plan, for `apply`.")
+@click.option("--verify", is_flag=True, help="Run both sides first, and write only if they agree.")
+@options.recorded
 @options.layout
 @options.as_json
 def repair(
@@ -58,10 +60,13 @@ def repair(
     allow: tuple[str, ...],
     hints: tuple[tuple[str, str], ...],
     plan_path: str | None,
+    verify: bool,
+    inputs: str | None,
+    expected: str | None,
     folder: bool,
     max_shard_size: float | None,
     as_json: bool,
-) -> None:
+) -> int:
     """Make FILE load into a model, or without one, in the installed Keras."""
     kinds = [kind.strip() for listed in allow for kind in listed.split(",")]
     with options.open_editor(file, imports) as editor:
@@ -77,19 +82,29 @@ def repair(
                     {"refused": str(error), "allow": error.allow, "hints": error.hints}
                 )
             raise RepairError(_in_flags(error)) from None
+        with options.quiet(True):
+            is_asked = verify or inputs or expected
+            checked = editor.verify(inputs=inputs, expected=expected) if is_asked else None
+        if checked is not None and not checked.ok:
+            output = plan_path = None
         if output:
             # The plan has brought the model's config along.
             options.save(editor, output, None, folder, max_shard_size)
     if plan_path:
         plan.save(plan_path)
     if as_json:
-        options.print_json(json_results.of_plan(plan))
+        more = {} if checked is None else {"verification": json_results.of_verification(checked)}
+        options.print_json(json_results.of_plan(plan) | more)
     else:
-        click.echo(plan)
+        click.echo(plan if checked is None else f"{plan}\n{checked}")
+    if checked is not None and not checked.ok:
+        click.echo("Nothing was written, because the predictions differ.", err=True)
+        return 1
     written = " and ".join(filter(None, (output, plan_path)))
     click.echo(
         f"Wrote {written}." if written else "Nothing was written: name a file with -o.", err=True
     )
+    return 0
 
 
 @click.command()
@@ -114,7 +129,7 @@ def apply(plan_path: str, files: tuple[str, ...], output: str) -> int:
     for path in paths:
         try:
             with contextlib.closing(Workspace(path)) as opened:
-                apply_plan(plan, opened.session)
+                apply_plan(plan, opened)
                 kind, name = formats.default_output(opened.view, path.name)
                 target = Path(output) if is_name else Path(output, name)
                 target.parent.mkdir(parents=True, exist_ok=True)

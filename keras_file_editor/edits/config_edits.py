@@ -208,7 +208,9 @@ def with_config(checkpoint: Checkpoint, config: Document, metadata: Document) ->
         if before == after or (len(before) < 2 and len(after) < 2 and not is_keyed):
             config = Document.of({**config.value, "compile_config": settings})
     kept = checkpoint.metadata.value if checkpoint.metadata else {}
-    return replace(checkpoint, config=config).with_metadata(Document.of({**kept, **metadata.value}))
+    return replace(checkpoint, config=config, config_source="repair").with_metadata(
+        Document.of({**kept, **metadata.value})
+    )
 
 
 def _output_names(model: Component | None) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from ..base.errors import RepairError
+from ..model import preset
 from ..model.automatic_names import is_automatic
 from ..model.checkpoint import Checkpoint, chosen_name
 from ..model.entries import entries, is_entry, is_tensor_reference, name_of
@@ -65,6 +66,10 @@ class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         state = {p: str([*t.shape]) for p, t in tensors.items() if p not in weights and t.shape}
         named = {p: name for p, node in root.walk() if p and (name := chosen_name(p, node))}
         return cls(weights, state, named, _digest(checkpoint))
+
+    @property
+    def has_task(self) -> bool:
+        return any(path.startswith(f"{preset.TASK}/") for path in self.weights)
 
     def check(self, checkpoint: Checkpoint) -> None:
         found = Fingerprint.of(checkpoint)

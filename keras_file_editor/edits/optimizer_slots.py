@@ -11,8 +11,9 @@ from ..analysis.loading import Loading
 from ..base import names
 from ..base.errors import warn
 from ..model.checkpoint import Checkpoint, Node, Weight, gate_count
+from ..model.optimizer_facts import SlotStart, slot_starts
 from ..model.provenance import Layout
-from ..model.training_state import training_state, weight_places
+from ..model.training_state import optimizer_at, other_optimizer, training_state, weight_places
 from ..tensors import transforms
 from .weight_edits import with_tensor
 
@@ -20,8 +21,13 @@ from .weight_edits import with_tensor
 class Slot(NamedTuple):
     """One variable of the rearranged optimizer."""
 
-    source: str | None  # Its key in the saved optimizer; None starts at zero.
+    source: str | None  # Its key in the saved optimizer; None for a new one.
     owner: str | None  # The path of its weight; None for a counter.
+
+
+class Rearrangement(NamedTuple):
+    slots: list[Slot]
+    starts: dict[int, SlotStart]  # By index, what is new in a slot starts at, unless that is zero.
 
 
 def _sibling_order(
@@ -58,7 +64,7 @@ def rearranged(
     origins: Mapping[str, str | None],
     model: Checkpoint | None,
     trainable: tuple[str, ...] | None,
-) -> list[Slot] | None:
+) -> Rearrangement | None:
     """The top-level optimizer's variables for weights that came from `origins`.
 
     Args:
@@ -81,28 +87,40 @@ def rearranged(
     old = found.keys()
     new = found._replace(owners=found.owners if trainable is None else trainable).keys()
     counters = [Slot(str(index), None) for index in range(found.counters)]
-    return counters + [Slot(old.get((origins.get(path) or "", n)), path) for path, n in new]
+    listed = counters + [Slot(old.get((origins.get(path) or "", n)), path) for path, n in new]
+    is_compiled = model is not None and model.root.get("optimizer") is not None
+    known = slot_starts(*optimizer_at(model if model and is_compiled else checkpoint, "optimizer"))
+    starts = {
+        int(key): known[number]
+        for (_, number), key in new.items()
+        if number < len(known) and known[number]
+    }
+    return Rearrangement(listed, starts)
 
 
 def has_slots(optimizer: Node) -> bool:
     return any(weight.tensor.shape for weight in optimizer.all_weights().values())
 
 
-def with_slots(root: Node, optimizer: Node, plan: list[Slot]) -> Node:
-    """`root` with the optimizer laid out as planned. What is new in a slot starts at zero."""
+def with_slots(root: Node, optimizer: Node, plan: Rearrangement) -> Node:
+    """`root` with the optimizer laid out as planned."""
     owners, weights = root.all_weights(), {}
-    for index, (source, owner) in enumerate(plan):
+    for index, (source, owner) in enumerate(plan.slots):
         old = optimizer.weights[source] if source is not None else None
         if old is None or (owner and owners[owner].tensor.shape != old.tensor.shape):
             if not owner:
                 raise ValueError("a counter has no saved value")
-            like = owners[owner].tensor
-            zeros = transforms.filled(like.shape, old.tensor.dtype if old else like.dtype)
+            like, start = owners[owner].tensor, plan.starts.get(index, 0)
+            dtype = old.tensor.dtype if old else like.dtype
+            if start == "weight":
+                fresh = transforms.cast(like, dtype, repr(owner))
+            else:
+                fresh = transforms.filled(like.shape, dtype, start)
             gates = gate_count(root, names.split(owner)[0])
             old = (
-                with_tensor(old, transforms.overlay(old.tensor, zeros, gates))
+                with_tensor(old, transforms.overlay(old.tensor, fresh, gates))
                 if old
-                else Weight(zeros)
+                else Weight(fresh)
             )
         weights[str(index)] = old
     return root.with_node("optimizer", replace(optimizer, weights=weights))
@@ -126,13 +144,20 @@ def is_undisturbed(checkpoint: Checkpoint, path: str, *, additions_matter: bool)
     return before == now if additions_matter else before.items() <= now.items()
 
 
-def settled(checkpoint: Checkpoint, model: Checkpoint | None) -> tuple[Checkpoint, list[str]]:
-    """The checkpoint with its slots on the right weights, and the optimizers that were dropped.
+def settled(checkpoint: Checkpoint, model: Checkpoint | None) -> tuple[Checkpoint, dict[str, str]]:
+    """The checkpoint with its slots on the right weights, and why any optimizer is left out.
 
     `model` is the one that the weights now fit, if it is known.
     """
-    root, dropped = checkpoint.root, []
+    root, dropped = checkpoint.root, {}
     for path, kind in training_state(root).items():
+        if (
+            kind == "optimizer"
+            and model
+            and (why := other_optimizer(checkpoint, path, model, path))
+        ):
+            root, dropped[path] = root.with_node(path, None), why
+            continue
         if kind != "optimizer" or not has_slots(root[path]):
             continue
         if is_undisturbed(checkpoint, path, additions_matter=model is not None):
@@ -152,16 +177,18 @@ def settled(checkpoint: Checkpoint, model: Checkpoint | None) -> tuple[Checkpoin
             plan = rearranged(checkpoint, origins, None, None)
         if plan is None:
             root = root.with_node(path, None)
-            dropped.append(path)
+            dropped[path] = (
+                "weights have moved, and it is not certain which slots are theirs. A reference "
+                "model may settle that"
+            )
         else:
             root = with_slots(root, root[path], plan)
     return checkpoint.with_root(root), dropped
 
 
-def warn_of_dropped(checkpoint: Checkpoint, dropped: list[str]) -> None:
-    for path in dropped:
+def warn_of_dropped(checkpoint: Checkpoint, dropped: Mapping[str, str]) -> None:
+    for path, why in dropped.items():
         warn(
-            f"{checkpoint.label}: the optimizer state {path!r} is left out. Weights have moved, "
-            "and it is not certain which slots are theirs. A reference model may settle that; "
+            f"{checkpoint.label}: the optimizer state {path!r} is left out: {why}. "
             "`strip_optimizer()` silences this."
         )

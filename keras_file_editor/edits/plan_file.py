@@ -17,11 +17,12 @@ from ..model.checkpoint import Layer, Node, Weight, assemble
 from ..storage.windows import verified, windows_of
 from ..tensors.tensor import ArrayTensor, Tensor, as_dtype, dtype_name
 from . import config_edits, weight_edits
+from .backbone_only import OnBackbone
 from .fingerprint import Fingerprint
 from .rebuild import Rebuild
 from .steps import Parameters, Step
 
-FORMAT, VERSION = "keras-file-editor plan", 1
+FORMAT, VERSIONS = "keras-file-editor plan", (1, 2)
 
 AnyEdit = (
     weight_edits.AddObject
@@ -42,6 +43,7 @@ AnyEdit = (
     | weight_edits.StripOptimizer
     | config_edits.RenameClass
     | config_edits.ReplaceLayer
+    | OnBackbone
     | Rebuild
 )
 
@@ -128,7 +130,9 @@ def encode(
     parameters: Parameters,
     notes: tuple[str, ...],
 ) -> bytes:
-    content = _File(FORMAT, VERSION, steps, notes, parameters, fits, edits)
+    # A plan that uses nothing new stays readable by older releases.
+    version = max((edit.plan_format for edit in edits), default=1)
+    content = _File(FORMAT, version, steps, notes, parameters, fits, edits)
     # The standard library writes NaN and Infinity as a config has them; msgspec would write null.
     return (
         json.dumps(msgspec.to_builtins(content, enc_hook=_encode_custom), indent=1).encode() + b"\n"
@@ -141,13 +145,13 @@ def decode(data: bytes, label: str) -> _File:
         raise KerasFileError(
             "it is not a plan. Expected a file that `Plan.save` wrote.", file=label
         )
-    if value.get("format_version") != VERSION:
+    if value.get("format_version") not in VERSIONS:
         raise KerasFileError(
             f"it is a plan of format version {value.get('format_version')!r}, and this "
-            f"release reads version {VERSION}. Upgrade keras-file-editor.",
+            f"release reads up to version {VERSIONS[-1]}. Upgrade keras-file-editor.",
             file=label,
         )
     try:
-        return msgspec.convert(value, _File, dec_hook=_decode_custom)
+        return msgspec.convert(value, _File, str_keys=True, dec_hook=_decode_custom)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise KerasFileError(f"it is a damaged plan: {error}. Make it again.", file=label) from None

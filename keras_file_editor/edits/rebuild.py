@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from ..base import names
 from ..base.errors import KerasFileError
+from ..model import preset
 from ..model.checkpoint import Checkpoint, Document, Layer, Node, Weight, assemble
 from ..model.placement import annotate
 from ..model.provenance import Layout
 from ..model.training_state import training_state
-from ..tensors.recipes import Recipe, Saved
+from ..tensors import transforms
+from ..tensors.recipes import Recipe, Reordered, Saved
 from ..tensors.tensor import Tensor
 from . import config_edits, optimizer_slots, weight_edits
 
@@ -41,6 +43,11 @@ class Rebuild(weight_edits.Edit, frozen=True):
         trainable: The weights that train, in the optimizer's order.
         config: The config that describes the new tree, if the model could give one.
         keeps_compile_settings: Whether the file's stay if `config` has none.
+        slot_starts: By index, what the new part of a slot starts at, where that is not zero.
+        learning_rate: Takes the place of the top-level optimizer's stored one.
+        task_config: A KerasHub task's config, if `objects` holds its head.
+
+    The last three are new in plan format 2.
     """
 
     objects: dict[str, PlacedObject]
@@ -50,7 +57,10 @@ class Rebuild(weight_edits.Edit, frozen=True):
     config: dict[str, Any] | None = None
     metadata: dict[str, Any] = {}
     keeps_compile_settings: bool = True
-    needs_keras_layout = False
+    slot_starts: dict[int, float | Literal["weight"]] = {}
+    learning_rate: float | None = None
+    task_config: dict[str, Any] | None = None
+    needs_writable_file = False
 
     def __repr__(self) -> str:
         return "repair(...)"
@@ -93,6 +103,35 @@ class Rebuild(weight_edits.Edit, frozen=True):
             and not any(names.is_within(path, other) for other in state)
         }
 
+    def _with_optimizer(self, root: Node, saved: Node | None) -> Node:
+        if self.slots is not None and saved and optimizer_slots.has_slots(saved):
+            # A slot's rows move as those of its weight do.
+            weights = dict(saved.weights)
+            for source, owner in self.slots:
+                path, key = names.split(owner or "")
+                recipe = self.objects[path].weights[key].recipe if owner else None
+                if source is not None and isinstance(recipe, Reordered):
+                    weights[source] = replace(
+                        weights[source], tensor=recipe.applied_to(weights[source].tensor)
+                    )
+            plan = optimizer_slots.Rearrangement(self.slots, self.slot_starts)
+            root = optimizer_slots.with_slots(root, replace(saved, weights=weights), plan)
+        optimizer = root.get("optimizer")
+        if self.learning_rate is not None and optimizer and (old := optimizer.weights.get("1")):
+            rate = replace(old, tensor=transforms.filled((), old.tensor.dtype, self.learning_rate))
+            root = root.with_node(
+                "optimizer", replace(optimizer, weights={**optimizer.weights, "1": rate})
+            )
+        return root
+
+    @property
+    def plan_format(self) -> int:
+        made = (
+            weight.recipe for placed in self.objects.values() for weight in placed.weights.values()
+        )
+        has_new_field = self.slot_starts or self.learning_rate is not None or self.task_config
+        return 2 if has_new_field or any(isinstance(recipe, Reordered) for recipe in made) else 1
+
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         saved = checkpoint.root.all_weights()
         tensors = {path: weight.tensor for path, weight in saved.items()}
@@ -110,15 +149,19 @@ class Rebuild(weight_edits.Edit, frozen=True):
             raise KerasFileError("The plan lists a trainable weight that it does not place.")
         for path, source in self.kept.items():
             root = root.with_node(path, node) if (node := checkpoint.root.get(source)) else root
-        optimizer = checkpoint.root.get("optimizer")
-        if self.slots is not None and optimizer and optimizer_slots.has_slots(optimizer):
-            root = optimizer_slots.with_slots(root, optimizer, self.slots)
-        result = replace(checkpoint, root=root, trainable=self.trainable, packaging=())
+        root = self._with_optimizer(root, checkpoint.root.get("optimizer"))
         result = replace(
-            result,
-            provenance=replace(result.provenance, layout=Layout.KERAS3),
-            config=result.config if self.keeps_compile_settings else None,
+            checkpoint,
+            root=root,
+            trainable=self.trainable,
+            packaging=(),
+            provenance=replace(checkpoint.provenance, layout=Layout.KERAS3, hides_bfloat16=False),
+            config=checkpoint.config if self.keeps_compile_settings else None,
         )
+        if self.task_config is not None:
+            result = replace(result, task_config=Document.of(self.task_config))
+        elif head := preset.head_of(checkpoint):
+            result = result.with_root(root := root.with_node(preset.TASK, head))
         if self.config is None:
             if self.metadata:
                 result = result.with_metadata(Document.of(self.metadata))

@@ -88,7 +88,7 @@ class Session:
     def _record(self, step: tuple[weight_edits.Edit, ...]) -> None:
         state = self.states[-1]
         for edit in step:
-            if edit.needs_keras_layout:
+            if edit.needs_writable_file:
                 state.require_writable()
             state = edit.apply(state)
         if step:

@@ -30,10 +30,15 @@ class Edit(
     """One entry of `KerasFileEditor.history`. It prints as the call that makes it."""
 
     keywords: ClassVar[tuple[str, ...]] = ()
-    needs_keras_layout: ClassVar[bool] = True
+    needs_writable_file: ClassVar[bool] = True
 
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         raise NotImplementedError
+
+    @property
+    def plan_format(self) -> int:
+        """The oldest plan format that can hold it."""
+        return 1
 
     def __repr__(self) -> str:
         values = msgspec.structs.asdict(self).items()
@@ -186,7 +191,7 @@ class DeleteObject(Edit, frozen=True):
 
 
 def _as_copy(node: Node) -> Node:
-    """A copy has its own identity, no optimizer slots, and no name that could misplace it."""
+    """A copy has its own identity, no optimizer slots, and no layer name to be matched by."""
 
     def detach(path: str, inner: Node) -> Node:
         weights = {key: replace(w, origin=None) for key, w in inner.weights.items()}

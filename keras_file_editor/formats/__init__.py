@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..base.errors import KerasFileError, about_file, warn
+from ..model import preset
 from ..model.checkpoint import Checkpoint
 from ..model.old_keys import OLD_LAYER_LIST
 from ..model.provenance import Layout, Provenance
@@ -63,8 +64,15 @@ def _unrecognised(probe: Probe) -> Exception:
 
 def _provenance(checkpoint: Checkpoint, found: Format) -> Provenance:
     provenance = replace(checkpoint.provenance, layout=found.layout)
+    nodes = dict(checkpoint.root.walk())
+    opaque = (
+        w for node in nodes.values() for w in node.weights.values() if w.tensor.dtype.kind == "V"
+    )
+    if not provenance.is_read_only and any(
+        w.tensor.dtype.name == "bfloat16" and "dtype" not in w.attributes for w in opaque
+    ):
+        provenance = replace(provenance, hides_bfloat16=True)
     if found.layout is Layout.KERAS3:
-        nodes = dict(checkpoint.root.walk())
         provenance = replace(provenance, stores_names=any(node.name for node in nodes.values()))
         if any(OLD_LAYER_LIST in path for path in nodes):
             provenance = replace(provenance, layout=Layout.OLD_KEYS, version=(2, 13))
@@ -157,6 +165,8 @@ def write(checkpoint: Checkpoint, found: Format, target: Target) -> None:
     assert found.write
     members = [name for name in checkpoint.members if not name.startswith("__MACOSX/")]
     left_out = [] if found.holds_model else [*bundle.assets(checkpoint.root), *members]
+    if preset.head_of(checkpoint) and not found.holds_model:
+        checkpoint, left_out = preset.without_head(checkpoint), [bundle.TASK_WEIGHTS, *left_out]
     if left_out:
         warn(
             f"{target.path} cannot hold assets such as a vocabulary, or other files: "

@@ -125,3 +125,16 @@ def read_npy(path: str | os.PathLike[str]) -> np.ndarray:
     if not isinstance(array, np.ndarray):
         raise KerasFileError("it is not a plain .npy array. Write it with `np.save`.", file=path)
     return array
+
+
+def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
+    """A `.npy`'s array, or those of a `.npz` by key."""
+    if not zipfile.is_zipfile(path):
+        return read_npy(path)
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            return {key: np.asarray(archive[key]) for key in archive}
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise KerasFileError(
+            "it is not a plain .npz. Write it with `np.savez`.", file=path
+        ) from None

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..base import limits, names
 from ..base.blob import Blob, MemoryBlob, blob_bytes
 from ..base.errors import KerasFileError
+from ..model import preset
 from ..model.checkpoint import Checkpoint, Document, Node
 from ..model.placement import annotate
 from ..storage.windows import Window
@@ -19,11 +20,12 @@ from .hdf5_write import Hdf5Image
 
 CONFIG, METADATA = "config.json", "metadata.json"
 WEIGHTS, INDEX = "model.weights.h5", "model.weights.json"
+TASK_CONFIG, TASK_WEIGHTS = "task.json", "task.weights.h5"
 
 
 def is_model_file(name: str) -> bool:
     """Whether Keras reads a member of this name."""
-    is_listed = name in (CONFIG, METADATA, WEIGHTS, INDEX)
+    is_listed = name in (CONFIG, METADATA, WEIGHTS, INDEX, TASK_CONFIG, TASK_WEIGHTS)
     return is_listed or name.startswith("assets/") or shards.is_shard_name(INDEX, name)
 
 
@@ -51,6 +53,14 @@ def _attach_assets(root: Node, members: dict[str, Blob]) -> Node:
     return root
 
 
+def _tree(window: Window, name: str) -> Node:
+    try:
+        require_hdf5(window)
+        return weights.to_tree(list_hdf5(window))
+    except KerasFileError as error:
+        raise KerasFileError(f"In {name}: {error.reason}") from None
+
+
 def read(found: Mapping[str, Blob], window_of: Callable[[str], Window]) -> Checkpoint:
     members, details = dict(found), {}
 
@@ -59,11 +69,7 @@ def read(found: Mapping[str, Blob], window_of: Callable[[str], Window]) -> Check
 
     config, metadata = _document(members, CONFIG), _document(members, METADATA)
     if window := take(WEIGHTS):
-        try:
-            require_hdf5(window)
-            root = weights.to_tree(list_hdf5(window))
-        except KerasFileError as error:
-            raise KerasFileError(f"In {WEIGHTS}: {error}") from None
+        root = _tree(window, WEIGHTS)
     elif index := _document(members, INDEX):
         root, shard_bytes = shards.read(index.value, take)
         details = {"shard_bytes": shard_bytes, "index": index.value}
@@ -74,7 +80,23 @@ def read(found: Mapping[str, Blob], window_of: Callable[[str], Window]) -> Check
         raise KerasFileError(f"It has no {WEIGHTS}, so it is incomplete or not a format we read.")
     root = _attach_assets(root, members)
     root = annotate(root, config.model) if config else root
-    return Checkpoint(root, config=config, metadata=metadata, members=members, format_data=details)
+    # A preset has its own keys in the metadata. Any other folder's task.json is someone else's.
+    is_preset = metadata is not None and is_preset_metadata(metadata) and not root.get(preset.TASK)
+    task_config = _document(members, TASK_CONFIG) if is_preset else None
+    if task_config and (window := take(TASK_WEIGHTS)):
+        root = root.with_node(preset.TASK, _tree(window, TASK_WEIGHTS))
+    return Checkpoint(
+        root,
+        config=config,
+        metadata=metadata,
+        members=members,
+        task_config=task_config,
+        format_data=details,
+    )
+
+
+def is_preset_metadata(metadata: Document) -> bool:
+    return bool({"keras_hub_version", "keras_nlp_version"} & metadata.value.keys())
 
 
 def assets(root: Node) -> dict[str, Blob]:
@@ -88,7 +110,12 @@ def assets(root: Node) -> dict[str, Blob]:
 def files(
     checkpoint: Checkpoint, shard_bytes: int | None = None, *, strip_bom: bool = False
 ) -> Iterator[tuple[str, Blob]]:
-    for name, document in (METADATA, checkpoint.metadata), (CONFIG, checkpoint.config):
+    head, task_config = preset.head_of(checkpoint), checkpoint.task_config
+    checkpoint = preset.without_head(checkpoint)
+    if task_config and checkpoint.config and checkpoint.config_source != "file":
+        task_config = preset.with_backbone(task_config, checkpoint.config)
+    documents = {METADATA: checkpoint.metadata, CONFIG: checkpoint.config, TASK_CONFIG: task_config}
+    for name, document in documents.items():
         if document:
             data = document.data.removeprefix(codecs.BOM_UTF8) if strip_bom else document.data
             yield name, MemoryBlob(data)
@@ -100,5 +127,7 @@ def files(
         for name, blob in shards.files(checkpoint.root, INDEX, shard_bytes, extra):
             written.add(name)
             yield name, blob
+    if head:
+        yield TASK_WEIGHTS, Hdf5Image(weights.to_listing(head))
     others = {**checkpoint.members, **assets(checkpoint.root)}
     yield from ((name, blob) for name, blob in others.items() if name not in written)

@@ -60,8 +60,6 @@ def read(folder: Path, files: Files) -> Checkpoint:
                 f"{name!r} is a broken link, a link to a folder, or a device. Put the files "
                 "themselves there."
             )
-        if bundle.is_model_file(name):
-            files.watch(path)
         if name.endswith(".h5") or path.stat().st_size > _SMALL_BYTES:
             members[name] = Window(files.open(path, one_of_many=name != bundle.WEIGHTS))
         else:
@@ -71,7 +69,10 @@ def read(folder: Path, files: Files) -> Checkpoint:
         member = members[name]
         return member if isinstance(member, Window) else Window(files.open(folder / name))
 
-    return bundle.read(members, window_of)
+    checkpoint = bundle.read(members, window_of)
+    for name in members.keys() - checkpoint.members.keys():
+        files.watch(files.folder / name)
+    return checkpoint
 
 
 def _require_replaceable(checkpoint: Checkpoint, target: Path, is_source: bool) -> None:
@@ -106,8 +107,7 @@ def _shard_bytes(checkpoint: Checkpoint, target: Target) -> int | None:
         size or 0
     ):
         return None
-    metadata = checkpoint.metadata.value if checkpoint.metadata else {}
-    if not {"keras_hub_version", "keras_nlp_version"} & metadata.keys():
+    if not (checkpoint.metadata and bundle.is_preset_metadata(checkpoint.metadata)):
         warn(
             f"{target.path} gets sharded weights, which `load_model` does not read. Load them "
             f"with `model.load_weights('{target.path / bundle.INDEX}')`."

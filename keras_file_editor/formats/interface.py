@@ -67,8 +67,8 @@ class Format:
         title: What a person calls it.
         recognises: Says from the content whether this format should read the path.
         read: Reads the structure, and no tensor data.
-        layout: How its weights are arranged. Only a checkpoint in that layout can be written.
-        write: None if the format is read-only.
+        layout: How its weights are arranged. `EXPORT` makes a checkpoint read-only.
+        write: None if nothing can be saved in it.
         suffixes: The file names that Keras expects for it. A folder has none.
         holds_model: Whether it takes a config, assets and other files besides the weights.
         can_shard: Whether it heeds `max_shard_size`.

@@ -66,5 +66,5 @@ FORMAT = Format(
     recognises=lambda probe: probe.container == "hdf5" and not legacy.is_legacy(probe.hdf5),
     read=lambda probe: Checkpoint(to_tree(probe.hdf5)),
     write=lambda checkpoint, target: write_hdf5(to_listing(checkpoint.root), target.path),
-    suffixes=(".weights.h5",),
+    suffixes=(".weights.h5", ".lora.h5"),
 )

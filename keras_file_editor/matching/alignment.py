@@ -67,7 +67,7 @@ def _prefix_scores(gains: np.ndarray) -> np.ndarray:
     return table
 
 
-def _two_chains(gains: np.ndarray) -> Alignment:
+def of_two_chains(gains: np.ndarray) -> Alignment:
     """A weighted longest common subsequence."""
     ahead, behind = _prefix_scores(gains), _prefix_scores(gains[::-1, ::-1])[::-1, ::-1]
     score = int(ahead[-1, -1])
@@ -179,7 +179,7 @@ def _search(problem: Problem) -> Alignment:
 
 def _solve(problem: Problem) -> Alignment:
     if _is_chain(problem.rows) and _is_chain(problem.columns):
-        return _two_chains(problem.gains)
+        return of_two_chains(problem.gains)
     if len(groups := _independent_rows(problem)) > 1:
         found = _joined([problem.solve_part(rows) for rows in groups])
         if problem.permits(found.pairs):

@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +18,11 @@ LEVELS = ((), ("group",), ("group", "block"))
 
 
 def pairwise(
-    left: Sequence[Hashable], right: Sequence[Hashable], test: Callable[..., bool]
+    left: Sequence[Hashable], right: Sequence[Hashable], test: Callable[..., Any], dtype: Any = bool
 ) -> np.ndarray:
     """`test` for every pair, called once for each pair of distinct values."""
     rows, columns = ({value: i for i, value in enumerate(dict.fromkeys(s))} for s in (left, right))
-    table = np.array([[test(a, b) for b in columns] for a in rows], bool).reshape(
+    table = np.array([[test(a, b) for b in columns] for a in rows], dtype).reshape(
         len(rows), len(columns)
     )
     return table[np.ix_([rows[value] for value in left], [columns[value] for value in right])]

@@ -36,7 +36,8 @@ def _weights(part: Part) -> list[Weight]:
 
 
 class Matcher:
-    """
+    """The search for the pairs that `named_pairs` leaves open.
+
     Args:
         inputs: The model inputs that feed a part, for the parts that may not change inputs.
     """
@@ -45,11 +46,10 @@ class Matcher:
         self,
         saved: Part,
         wanted: Part,
-        hints: Mapping[Part, Part | None],
+        named_pairs: NamedPairs,
         inputs: Mapping[Part, frozenset[str]],
     ) -> None:
-        self.saved, self.wanted, self.inputs = saved, wanted, inputs
-        self.named_pairs = NamedPairs(saved, wanted, hints)
+        self.saved, self.wanted, self.inputs, self.named_pairs = saved, wanted, inputs, named_pairs
         classes = [{part.class_key for part in root.walk()} for root in (saved, wanted)]
         self.lasting_classes = (classes[0] & classes[1]) - {None}
         self.scores: dict[tuple[int, int], int] = {}

@@ -33,7 +33,14 @@ class NamedPairs:
         settled: Parts whose partner is certain, so that the search leaves them out.
     """
 
-    def __init__(self, saved: Part, wanted: Part, hints: Mapping[Part, Part | None]) -> None:
+    def __init__(
+        self,
+        saved: Part,
+        wanted: Part,
+        hints: Mapping[Part, Part | None],
+        evident: Mapping[Part, tuple[Part, str]] | None = None,
+    ) -> None:
+        """`evident` holds the pairs that other evidence has settled, each with its reason."""
         self.partner: dict[Part, Part] = {}
         self.reasons: dict[Part, str] = {}
         self.settled: set[Part] = {*hints, *filter(None, hints.values())}
@@ -45,7 +52,19 @@ class NamedPairs:
         for name, first in _by_unique_name(saved).items():
             if name in others and not _are_in_parted_blocks(first, others[name]):
                 self._bind(first, others[name], "same layer name")
+        for first, (second, reason) in (evident or {}).items():
+            self._bind(first, second, reason)
+            self.settled |= {first, second}
         self._bind_holders(saved)
+
+    def is_open(self, part: Part) -> bool:
+        """Whether nothing is known yet about the layer or any layer inside it."""
+        is_inside_a_pair = any(
+            p in self.partner and p.shape not in ("group", "layers") and p.parent
+            for p in part.above()
+        )
+        taken = (self.partner, self._dropped)
+        return not is_inside_a_pair and not any(p in each for p in part.walk() for each in taken)
 
     def _bind(self, saved: Part, wanted: Part, reason: str) -> None:
         if not {saved, wanted} & self.partner.keys() and saved not in self._dropped:
@@ -68,7 +87,7 @@ class NamedPairs:
             if (first.shape, first.class_key) != (second.shape, second.class_key):
                 continue
             if self._counterpart(second) is first:
-                self._bind(first, second, "same layer names inside")
+                self._bind(first, second, "same layers inside")
 
     def scope(self, part: Part, root: Part) -> frozenset[object]:
         """The named or bound parts that enclose this one, below `root`."""

@@ -2,34 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..base import names
 from ..edits import optimizer_slots
 from ..edits.steps import Step
-from ..model import layer_facts
 from ..model.checkpoint import Checkpoint, Node
-from ..model.training_state import training_state, weight_places
+from ..model.optimizer_facts import SlotStart
+from ..model.training_state import optimizer_at, other_optimizer, training_state, weight_places
+from ..tensors.tensor import is_float
+from .weight_transfer import Transfer
 
 _NO_EVIDENCE = "the file does not show which slots belong to which weight"
-_CLASSES = {name.lower(): name for name in layer_facts.OPTIMIZERS}
 
 
 @dataclass
 class Training:
     kept: dict[str, str] = field(default_factory=dict)
     slots: list[optimizer_slots.Slot] | None = None
+    slot_starts: dict[int, SlotStart] = field(default_factory=dict)
+    learning_rate: float | None = None
     steps: list[Step] = field(default_factory=list)
-
-
-def saved_class(saved: Checkpoint) -> str | None:
-    settings = saved.config.value.get("compile_config") if saved.config else None
-    entry = settings.get("optimizer") if isinstance(settings, dict) else None
-    name = entry.get("class_name") if isinstance(entry, dict) else entry
-    if not isinstance(name, str):
-        name = names.split_counter(saved.root["optimizer"].name or "")[0]
-    return _CLASSES.get(name.rpartition(">")[2].replace("_", "").lower())
 
 
 def _shapes(node: Node) -> list[tuple[int, ...]]:
@@ -37,11 +32,12 @@ def _shapes(node: Node) -> list[tuple[int, ...]]:
 
 
 class _Decision:
-    def __init__(self, saved: Checkpoint, model: Checkpoint, sources: Mapping[str, str]) -> None:
+    def __init__(self, saved: Checkpoint, model: Checkpoint, transfer: Transfer) -> None:
+        self.is_reordered = any(step.action == "reorder" for step in transfer.steps)
         self.saved, self.model, self.result = saved, model, Training()
         self.weights = model.root.all_weights()
         held = saved.root.all_weights()
-        self.origins = {path: held[source].origin for path, source in sources.items()}
+        self.origins = {path: held[source].origin for path, source in transfer.sources.items()}
 
     def is_in_place(self, path: str, new_path: str) -> bool:
         """Whether the optimizer's model has the same weights at the same places inside it."""
@@ -59,43 +55,59 @@ class _Decision:
         """Carry an optimizer over, or say why not."""
         node, theirs = self.saved.root[path], self.model.root.get(new_path)
         is_built = theirs is not None and optimizer_slots.has_slots(theirs)
-        ours = saved_class(self.saved) if path == new_path == "optimizer" else None
-        other = theirs.layer.class_name if theirs and theirs.layer else None
-        if ours and other in _CLASSES.values() and ours != other:
-            return f"it is {ours}'s, and the model has {other}"
+        if why_not := other_optimizer(self.saved, path, self.model, new_path):
+            return why_not
         fits = not is_built or _shapes(node) == _shapes(theirs or Node())
         if not optimizer_slots.has_slots(node):
             self.result.kept[new_path] = path
             return None
-        slots = None
+        found = None
         if path == new_path == "optimizer" and self.model.trainable is not None:
-            slots = optimizer_slots.rearranged(
+            found = optimizer_slots.rearranged(
                 self.saved, self.origins, self.model, self.model.trainable
             )
-        if slots is None:
-            if not (fits and self.is_in_place(path, new_path)):
+        if found is None:
+            if self.is_reordered or not (fits and self.is_in_place(path, new_path)):
                 return _NO_EVIDENCE
             self.result.kept[new_path] = path
             return None
+        slots = found.slots
         shapes = [self.weights[slot.owner].tensor.shape if slot.owner else () for slot in slots]
         if is_built and shapes != _shapes(theirs or Node()):
             return "the model's optimizer keeps other slots"
-        if [slot.source for slot in slots] == list(node.weights) and shapes == _shapes(node):
+        is_unchanged = [slot.source for slot in slots] == list(node.weights) and shapes == _shapes(
+            node
+        )
+        if is_unchanged and not self.is_reordered:
             self.result.kept[new_path] = path
             return None
-        self.result.slots = slots
-        fresh = "; new ones start at zero" if any(slot.source is None for slot in slots) else ""
-        self.result.steps.append(
-            Step("rearrange", path, path, f"slots follow their weights{fresh}")
-        )
+        self.result.slots, self.result.slot_starts = found
+        reason = "slots follow their weights"
+        if any(slot.source is None for slot in slots):
+            reason += "; new ones start as the optimizer starts them"
+        self.result.steps.append(Step("rearrange", path, path, reason))
         return None
+
+    def keep_learning_rate(self) -> None:
+        """Keras loads the stored rate over the one that the model was compiled with."""
+        wanted = optimizer_at(self.model, "optimizer")[1].get("learning_rate")
+        stored = self.saved.root["optimizer"].weights.get("1")
+        if wanted is None or not stored or stored.tensor.shape or not is_float(stored.tensor.dtype):
+            return
+        rate = optimizer_at(self.saved, "optimizer")[1].get("learning_rate")
+        if not isinstance(rate, float):  # Without a config, this one number has to be read.
+            rate = float(stored.tensor[()])
+        if not math.isclose(rate, wanted, rel_tol=1e-6):
+            self.result.learning_rate = wanted
+            reason = f"the model's learning rate of {wanted:.3g} stays; the file has {rate:.3g}"
+            self.result.steps.append(Step("keep", None, "optimizer/1", reason))
 
 
 def decide(
-    saved: Checkpoint, model: Checkpoint, sources: Mapping[str, str], moves: Mapping[str, str]
+    saved: Checkpoint, model: Checkpoint, transfer: Transfer, moves: Mapping[str, str]
 ) -> Training:
-    """`sources` gives each model weight's saved one, and `moves` each saved object's new path."""
-    decision = _Decision(saved, model, sources)
+    """`moves` gives each saved object's new path."""
+    decision = _Decision(saved, model, transfer)
     for path, kind in training_state(saved.root).items():
         owner, key = names.split(path)
         if not saved.root[path].holds_data():
@@ -112,4 +124,6 @@ def decide(
             decision.result.steps.append(
                 Step("leave out", path, None, f"{kind} state is left out: {why_not}")
             )
+        elif path == "optimizer":
+            decision.keep_learning_rate()
     return decision.result

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ..analysis.dataflow import dataflow, pair_inputs
 from ..base import names
 from ..base.errors import KerasFileError, RepairError
 from ..model import addressing
-from ..model.checkpoint import Checkpoint, chosen_name
+from ..model.checkpoint import Checkpoint
 from ..model.graph import Component
 from ..model.live import LiveModel
 from . import layer_weights
 from .answers import Answer, Pair
+from .creation_order import CreationOrder, crosses_a_list, pair_by_creation
+from .layer_inputs import feeding_inputs
 from .matcher import Matcher
-from .parts import ByOrder, Part, parts_of
-from .wiring import Graphs
+from .named_pairs import NamedPairs
+from .parts import ByOrder, Part, by_path, parts_of
+from .wiring import pair_by_wiring
 
 Hints = Mapping[str, str | None]  # None: the saved layer has no place in the model.
+Evident = dict[Part, tuple[Part, str]]  # {saved part: (the model's, why)}
+BY_WIRING, BY_CREATION = "same place in the graph", "the order in which they were made"
 _MOST_SHOWN = 8
 _MOST_ROUNDS = 4
 
@@ -34,38 +40,109 @@ class Match(NamedTuple):
     roles: dict[str, str | None] = {}  # What the saved weights are, by key.
 
 
+def _because(reason: str, pairs: Mapping[Part, Part]) -> Evident:
+    return {saved: (wanted, reason) for saved, wanted in pairs.items()}
+
+
+def _has_all(answer: Answer, pairs: Mapping[Part, Part]) -> bool:
+    return pairs.items() <= {(pair.saved, pair.wanted) for pair in answer.pairs}
+
+
+def _lacks_only_an_order(answer: Answer) -> bool:
+    """Whether it ties with an answer that pairs the same layers with each other in another way."""
+    first, second = _moves(answer.pairs), _moves(answer.rival or ())
+    return first.keys() == second.keys() and {*first.values()} == {*second.values()}
+
+
+def _overrules_attributes(answer: Answer, created: Mapping[Part, Part]) -> bool:
+    holders = {p.saved: p.wanted for p in answer.pairs if "attribute" in p.reason}
+    return any(
+        holders[part] not in (wanted, *wanted.above())
+        for saved, wanted in created.items()
+        for part in (saved, *saved.above())
+        if part in holders
+    )
+
+
+def _weighed(
+    by_position: Answer, by_creation: Answer, created: Mapping[Part, Part], may_settle: bool
+) -> Answer:
+    """The answer that keeps more. Between equals, creation order only settles what was open."""
+    kept = [answer.score // layer_weights.KEPT for answer in (by_position, by_creation)]
+    if kept[0] > kept[1]:
+        return by_position
+    if not _overrules_attributes(by_position, created):
+        is_open = may_settle and _lacks_only_an_order(by_position)
+        if kept[0] < kept[1] or (is_open and not crosses_a_list(created.items())):
+            return by_creation
+    if _moves(by_position.pairs) == _moves(by_creation.pairs):
+        return by_position
+    # The author may only have reordered some lines.
+    return by_position._replace(rival=by_creation.pairs)
+
+
 def _moves(pairs: tuple[Pair, ...]) -> dict[str, str]:
     return {
         p.saved.path: p.wanted.path for p in pairs if not p.saved.members and not p.wanted.members
     }
 
 
+class TieError(RepairError):
+    """`is_about_creation` says that the order of creation is what speaks for one answer."""
+
+    is_about_creation = False
+
+
 class Pairing:
+    """
+    Attributes:
+        flows: What each side computes, where its config says.
+        stored_paths: What hints are to call the saved paths.
+    """
+
     def __init__(
         self,
         saved: Checkpoint,
         model: LiveModel,
-        model_config: Callable[[], Component | None],
+        architectures: tuple[Component | None, Component | None],
         by_order: ByOrder = None,
     ) -> None:
-        self.by_order = by_order
-        self.stored_paths: Mapping[str, str] = {}  # What hints are to call the saved paths.
-        self.saved, self.model, self._model_config = saved, model, model_config
-        self.saved_graphs = Graphs(saved.architecture, saved.root)
+        self.saved, self.model, self.architectures = saved, model, architectures
+        self.stored_paths: Mapping[str, str] = {}
+        self.flows = dataflow(saved, architectures[0]), dataflow(model, architectures[1])
+        first, second = self.flows
+        self.both_flows = (first, second) if first and second else None
+        self._by_order = by_order
+        self._is_creation_in_doubt = False
 
     @functools.cached_property
-    def model_graphs(self) -> Graphs:
-        return Graphs(self._model_config(), self.model.root)
+    def _trees(self) -> tuple[Part, Part]:
+        """With graphs, layers go branch by branch, since an insertion shifts Keras's order."""
+        ranks: list[dict[str, int]] = [{}, {}]
+        for side, flow in zip(ranks, self.both_flows or ()):
+            for op in flow.ops:
+                for path in names.ancestors(op.path or "") if op.has_weights else ():
+                    side.setdefault(path, op.number)
+        return parts_of(self.saved, ranks[0]), parts_of(self.model, ranks[1], self._by_order)
 
-    def depends_on_graph(self) -> bool:
-        """Whether unnamed look-alikes sit in branches, where Keras's order is not to be trusted."""
-        unnamed = Counter(
-            (names.split(path)[0], *(w.tensor.shape for w in node.all_weights().values()))
-            for path, node in self.saved.root.walk()
-            if path in self.saved_graphs.known and node.holds_data() and not chosen_name(path, node)
-        )
-        has_twins = any(count > 1 for count in unnamed.values())
-        return has_twins and self.saved_graphs.has_branches and self.model_graphs.has_branches
+    @functools.cached_property
+    def _parts(self) -> list[dict[str, Part]]:
+        return [by_path(tree) for tree in self._trees]
+
+    @functools.cached_property
+    def _inputs(self) -> dict[Part, frozenset[str]]:
+        """A layer stays behind its inputs, where it is certain which input is which."""
+        pairs, is_certain = pair_inputs(*self.both_flows) if self.both_flows else ({}, False)
+        if not self.both_flows or not is_certain or len(pairs) < 2:
+            return {}
+        labels = {op: str(number) for number, pair in enumerate(pairs.items()) for op in pair}
+        return {
+            inner: fed
+            for flow, parts in zip(self.both_flows, self._parts)
+            for path, fed in feeding_inputs(flow, labels).items()
+            if path in parts
+            for inner in parts[path].walk()
+        }
 
     @staticmethod
     def _find(side: Checkpoint, word: str) -> str:
@@ -93,62 +170,70 @@ class Pairing:
             raise KerasFileError(f"The hints send two saved layers to {twice[0]!r}.")
         return objects, keys
 
-    def _attempt(self, hints: Hints, order: str) -> Answer:
-        graphs = (self.saved_graphs, self.model_graphs) if order != "stored" else None
-        ranks = (
-            [g.flow if order == "flow" else g.input_first() for g in graphs] if graphs else [{}, {}]
-        )
-        roots = parts_of(self.saved, ranks[0]), parts_of(self.model, ranks[1], self.by_order)
-        index = [{path: p for p in reversed([*root.walk()]) for path in p.paths} for root in roots]
-        for side, paths, parts in (
-            (self.saved, hints, index[0]),
-            (self.model, hints.values(), index[1]),
-        ):
+    def _as_parts(self, hints: Hints) -> dict[Part, Part | None]:
+        saved, wanted = self._parts
+        for side, paths, parts in (self.saved, hints, saved), (self.model, hints.values(), wanted):
             if empty := [path for path in paths if path is not None and path not in parts]:
                 raise KerasFileError(f"the hint's {empty[0]!r} holds no weights.", file=side.label)
-        inputs: dict[Part, frozenset[str]] = {}
-        if self.saved_graphs.inputs:
-            labels = [
-                set().union(*g.inputs.values()) for g in (self.saved_graphs, self.model_graphs)
-            ]
-            are_named = all(label.startswith("<") for label in labels[0])
-            for graph, parts in zip((self.saved_graphs, self.model_graphs), index):
-                if labels[0] == labels[1] and (are_named or order == "input"):
-                    fed = (
-                        (p, graph.inputs[path]) for path, p in parts.items() if path in graph.inputs
-                    )
-                    inputs |= {inner: sources for part, sources in fed for inner in part.walk()}
+        return {saved[s]: None if t is None else wanted[t] for s, t in hints.items()}
+
+    def _by_wiring(self, hinted: Mapping[Part, Part | None]) -> list[Evident]:
+        """One answer, or two that tie."""
+        if not self.both_flows:
+            return [{}]
+        answers = pair_by_wiring(self.both_flows, self._trees, NamedPairs(*self._trees, hinted))
+        return [_because(BY_WIRING, answer) for answer in answers]
+
+    def _by_creation(self, hinted: Mapping[Part, Part | None], evident: Evident) -> CreationOrder:
+        known = NamedPairs(*self._trees, hinted, evident)
+        return pair_by_creation(self._trees, (self.saved.root, self.model.root), known)
+
+    def _search(self, hinted: Mapping[Part, Part | None], evident: Evident) -> Answer:
         return Matcher(
-            *roots,
-            {index[0][s]: None if t is None else index[1][t] for s, t in hints.items()},
-            inputs,
+            *self._trees, NamedPairs(*self._trees, hinted, evident), self._inputs
         ).answer()
 
+    def agrees_with(self, moves: Mapping[str, str]) -> bool:
+        """Whether the graph and the order of creation have nothing against these pairs."""
+        evident, *rivals = self._by_wiring({})
+        pairs = {saved: wanted for saved, (wanted, _) in evident.items()}
+        pairs |= self._by_creation({}, evident).certain
+        return not rivals and all(moves.get(a.path) == b.path for a, b in pairs.items())
+
     def _best(self, hints: Hints) -> Answer:
-        """Under Keras's order and the graph's. The winner loses in neither weights nor edges."""
-        answers = [self._attempt(hints, "stored")]
-        if self.saved_graphs.has_branches and self.model_graphs.has_branches:
-            orders = ["flow", "input"] if self.saved_graphs.inputs else ["flow"]
-            answers += [self._attempt(hints, order) for order in orders]
+        """Hints and names come first, then the graph, then position and creation order together."""
+        hinted = self._as_parts(hints)
+        evident, *rivals = self._by_wiring(hinted)
+        answer = self._search(hinted, evident)
+        if rivals:
+            return answer._replace(rival=self._search(hinted, rivals[0]).pairs)
+        created = self._by_creation(hinted, evident)
 
-        def merit(answer: Answer) -> tuple[int, int]:
-            moves = {pair.saved.path: pair.wanted.path for pair in answer.pairs}
-            return answer.score, self.saved_graphs.edges_kept(self.model_graphs, moves)
+        def with_pairs(pairs: Mapping[Part, Part]) -> Answer:
+            return self._search(hinted, evident | _because(BY_CREATION, pairs))
 
-        if len(answers) == 1:
-            return answers[0]
-        best = max(answers, key=lambda answer: (merit(answer), answer.rival is not None))
-        for other in answers:
-            beaten = merit(other) != merit(best) and merit(other)[1] <= merit(best)[1]
-            if best.rival is None and not beaten and _moves(other.pairs) != _moves(best.pairs):
-                return best._replace(rival=other.pairs)
+        best = answer
+        if created.certain and (answer.rival is not None or not _has_all(answer, created.certain)):
+            # A legacy file lists every layer, so an order is open only where that list is in doubt.
+            may_settle = self._by_order is None
+            best = _weighed(answer, with_pairs(created.certain), created.certain, may_settle)
+        # Without the file's graph, its order is Keras's order by depth, which breaks no tie.
+        has_branches = self.flows[1] is not None and self.flows[1].has_branches
+        for pairs in created.answers if has_branches and not self.both_flows else ():
+            if best.rival is None and not _has_all(best, pairs):
+                other = with_pairs(pairs)
+                best = best._replace(rival=other.pairs) if other.score >= best.score else best
+        self._is_creation_in_doubt = best is not answer
         return best
 
     def matches(self, hints: Hints) -> list[Match]:
         objects, keys = self._resolve(hints)
         answer = self._best(objects)
         if answer.rival is not None:
-            raise self._tie(hints, objects, _moves(answer.pairs), _moves(answer.rival))
+            is_about_creation = self._is_creation_in_doubt
+            error = self._tie(hints, objects, _moves(answer.pairs), _moves(answer.rival))
+            error.is_about_creation = is_about_creation
+            raise error
         found = []
         for saved, wanted, reason in answer.pairs:
             wrappers = zip(saved.paths[:-1], wanted.paths[:-1])
@@ -171,7 +256,7 @@ class Pairing:
             found.append(Match(source, target, first, reason, known))
         return found
 
-    def _tie(self, given: Hints, objects: Hints, *answers: dict[str, str]) -> RepairError:
+    def _tie(self, given: Hints, objects: Hints, *answers: dict[str, str]) -> TieError:
         choices = [
             {**given, **self._hints_for(objects, *pair)} for pair in (answers, answers[::-1])
         ]
@@ -196,10 +281,10 @@ class Pairing:
             answer = self._best({**given, **hints})
             if answer.rival is None and _moves(answer.pairs) == wanted:
                 return hints
-        every = (part.path for part in parts_of(self.saved, {}).walk() if not part.members)
+        every = (part.path for part in self._trees[0].walk() if not part.members)
         return against(dict.fromkeys(every, "?"))
 
-    def refusal(self, answers: Sequence[Hints], question: str) -> RepairError:
+    def refusal(self, answers: Sequence[Hints], question: str) -> TieError:
         lines = [f"the repair is ambiguous. Nothing says {question}."]
         choices = [{self.stored_paths.get(s, s): t for s, t in hints.items()} for hints in answers]
         for number, (hints, choice) in enumerate(zip(answers, choices), 1):
@@ -213,7 +298,7 @@ class Pairing:
             more = [f"... and {len(shown) - _MOST_SHOWN} more"] if shown[_MOST_SHOWN:] else []
             lines += [f"Answer {number}:", *(f"  {line}" for line in shown[:_MOST_SHOWN] + more)]
             lines.append(f"  To choose it, pass hints={choice!r}")
-        return RepairError(
+        return TieError(
             "\n".join(map(names.printable, lines)), hints=choices, file=self.saved.label
         )
 

@@ -157,3 +157,8 @@ def parts_of(checkpoint: Checkpoint, ranks: Mapping[str, int], by_order: ByOrder
     """The tree of parts. `ranks` overrides the order of list members."""
     builder = _Builder(checkpoint, ranks, by_order)
     return builder.part("", builder.root) or Part("group", [""], builder.root)
+
+
+def by_path(root: Part) -> dict[str, Part]:
+    """Each part under each of its paths. A layer's own weights give way to the layer."""
+    return {path: part for part in reversed([*root.walk()]) for path in part.paths}

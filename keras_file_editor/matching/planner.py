@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
-from ..analysis.compare import compare
-from ..analysis.loading import Loading
+from ..analysis.feature_order import Reordering
+from ..analysis.findings import Finding
 from ..base import names
 from ..base.blob import blob_bytes
 from ..base.errors import RepairError
@@ -13,72 +14,17 @@ from ..edits.fingerprint import Fingerprint
 from ..edits.plan import Plan
 from ..edits.rebuild import PlacedObject, PlacedWeight, Rebuild
 from ..edits.steps import Parameters, Step
-from ..model.checkpoint import Checkpoint, Node, chosen_name
-from ..model.graph import Component
-from ..model.live import LiveModel, live
+from ..model.checkpoint import Node, chosen_name
+from ..model.live import live
 from ..model.training_state import without_state
 from ..runtime.reference import Reference
 from ..tensors import recipes
 from ..tensors.tensor import Tensor
-from . import optimizer_transfer, weight_transfer
-from .pairing import Match, Pairing
-from .parts import ByOrder
+from . import optimizer_transfer, predictions, weight_transfer
+from .pairing import Hints, Match, Pairing
+from .predictions import Effects
 
 _MOST_HINTS = 5
-
-
-def pairing_with(saved: Checkpoint, model: Reference, by_order: ByOrder = None) -> Pairing:
-    def config() -> Component | None:
-        return model.documents[0].model if model.documents else None
-
-    return Pairing(saved, model.checkpoint, config, by_order)
-
-
-def in_place(saved: Checkpoint, model: Checkpoint) -> list[Match]:
-    """The pairs that Keras's own load makes."""
-    wanted = dict(without_state(model.root).walk())
-    return [
-        Match(source, target, [(k, k) for k in wanted[target].weights], "Keras's older layout")
-        for target, source in Loading(saved, model).sources.items()
-        if target in wanted and saved.root.get(source)
-    ]
-
-
-def _from_newer_keras(saved: Checkpoint, model: LiveModel) -> dict[str, str]:
-    """Hints for lists inside lists, if the file would fit in the Keras that can save those."""
-    root, newer = without_state(saved.root), model.newer_paths
-    moves = {
-        old: new
-        for old, new in newer.items()
-        if root.get(old) and not root.get(new) and root[old].holds_data()
-    }
-    for old, new in moves.items():
-        root = root.with_node(new, root.get(old)).with_node(old, None)
-    if not moves or not compare(saved.with_root(root), model).ok:
-        return {}
-    layers = root["layers"].children.items() if root.get("layers") else ()
-    stayed = (f"layers/{key}" for key, node in layers if node.holds_data())
-    return {path: path for path in stayed if path not in moves.values()} | moves
-
-
-def _matches(pairing: Pairing, hints: Mapping[str, str | None]) -> list[Match]:
-    saved, model = pairing.saved, pairing.model
-    if hints or not compare(without_optimizers(saved), model).ok:
-        return pairing.matches(hints or _from_newer_keras(saved, model))
-    loaded = in_place(saved, model)
-    if pairing.depends_on_graph():
-        found = pairing.matches({})
-        homes = {match.source: match.target for match in loaded}
-        if any(match.keys and homes.get(match.source) != match.target for match in found):
-            return [
-                m._replace(reason="the graph in the config") if "order" in m.reason else m
-                for m in found
-            ]
-    return loaded
-
-
-def without_optimizers(checkpoint: Checkpoint) -> Checkpoint:
-    return checkpoint.with_root(without_state(checkpoint.root))
 
 
 def _topmost(root: Node, chosen: set[str]) -> Iterator[str]:
@@ -105,10 +51,12 @@ def _about(root: Node, path: str) -> str:
 
 
 class _Planner:
-    def __init__(self, pairing: Pairing, matches: list[Match]) -> None:
+    def __init__(
+        self, pairing: Pairing, matches: list[Match], reorderings: Mapping[str, Reordering]
+    ) -> None:
         self.saved, self.model, self.matches = pairing.saved, pairing.model, matches
         self.held, self.wanted = without_state(self.saved.root), without_state(self.model.root)
-        self.transfer = weight_transfer.transfer(pairing, matches)
+        self.transfer = weight_transfer.transfer(pairing, matches, reorderings)
         self.homes = {"": ""} | {m.target: m.source for m in matches if m.target}
         self.opaque = self._opaque()
         used = {
@@ -242,6 +190,56 @@ class _Planner:
             placed[path] = PlacedObject(node.layer.class_name, node.name, source, weights, assets)
         return placed
 
+    def require_built_layers(self, hints: Hints) -> None:
+        """A layer that is not built has no weights yet, which is no sign that it was removed."""
+        homes = {target: source for target, source in self.homes.items() if target}
+        unbuilt = {
+            key: node
+            for path, node in self.wanted.walk()
+            if not live(node).is_built and not node.holds_data()
+            for key in (chosen_name(path, node), names.moved(path, homes))
+            if key
+        }
+        owners = {place for path in self.dropped for place in names.ancestors(path)[:-1]}
+        for path in sorted(owners) if unbuilt else ():
+            node = unbuilt.get(path) or unbuilt.get(self.held[path].name or "")
+            if node and not hints.keys() & {*names.ancestors(path)}:
+                raise RepairError(
+                    f"the layer {node.name!r} is not built, so it has no weights yet to take those "
+                    f"at {path!r}. Build it in the `build` method of the layer that holds it, or "
+                    "give a model that has been called on a batch.",
+                    file=self.saved.label,
+                    path=path,
+                )
+
+    def causes(self, steps: list[Step]) -> list[str]:
+        """What happened to the model, in a user's words."""
+
+        def layers(root: Node, paths: Iterable[str | None], verb: str) -> list[str]:
+            owners = (path if root.get(path) else names.split(path)[0] for path in paths if path)
+            found = [repr(root[path].name or path) for path in dict.fromkeys(owners)]
+            listed = ", ".join(found[:3]) + (f" and {len(found) - 3} more" if found[3:] else "")
+            plural = f"layers {listed} {verb.replace('was', 'were').replace('has', 'have')}"
+            return [plural if found[1:] else f"layer {listed} {verb}"] if found else []
+
+        def paths(action: str, root: Node, whole: bool) -> list[str | None]:
+            listed = (step.target or step.source for step in steps if step.action == action)
+            return [path for path in listed if bool(root.get(path or "")) == whole]
+
+        found = [
+            *layers(self.wanted, paths("initialize", self.wanted, True), "was inserted"),
+            *layers(self.held, paths("drop", self.held, True), "was removed"),
+            *layers(self.wanted, paths("initialize", self.wanted, False), "has new weights"),
+            *layers(self.held, paths("drop", self.held, False), "has lost weights"),
+            *layers(self.wanted, paths("resize", self.wanted, False), "has another size"),
+            *layers(
+                self.held, (s.source for s in steps if s.action == "dequantize"), "was quantized"
+            ),
+            *dict.fromkeys(step.reason for step in steps if step.action == "reorder"),
+        ]
+        moved = [step.target for step in steps if step.action == "move"]
+        return found or layers(self.wanted, moved, "has moved")
+
     def parameters(self) -> Parameters:
         sizes = [
             sum(w.tensor.size for w in root.all_weights().values())
@@ -258,29 +256,62 @@ class _Planner:
         )
 
 
+class Repair(NamedTuple):
+    """A plan, and what was learnt in making it.
+
+    Attributes:
+        causes: What happened to the model, in a user's words.
+        warnings: What may change the predictions even after the plan. Its notes say the same.
+        matches: Which saved object is which of the model's.
+        objection: Why nobody should be advised to accept the plan's losses, if there is a reason.
+    """
+
+    plan: Plan
+    causes: list[str]
+    warnings: list[Finding]
+    matches: list[Match]
+    objection: str | None = None
+
+
 def plan_for(
-    saved: Checkpoint,
+    pairing: Pairing,
+    matches: list[Match],
     model: Reference,
-    hints: Mapping[str, str | None],
+    hints: Hints,
     *,
-    by_order: ByOrder = None,
-    has_keras_paths: bool = True,
-    stored_paths: Mapping[str, str] | None = None,
-) -> Plan:
-    """If `saved` is halfway through an upgrade, `stored_paths` gives the paths that users know."""
-    pairing = pairing_with(saved, model, by_order)
-    pairing.stored_paths = stored_paths or {}
-    has_real_paths = not by_order and has_keras_paths
-    matches = _matches(pairing, hints) if has_real_paths else pairing.matches(hints)
-    planner = _Planner(pairing, matches)
+    is_own: bool,
+    is_upgraded: bool,
+) -> Repair:
+    """
+    Args:
+        is_own: Whether the model was built from the file's config, so that the two cannot differ.
+        is_upgraded: Whether the file is halfway through an upgrade, which the plan must finish.
+    """
+    saved = pairing.saved
+    effects = Effects([], {}, []) if is_own else predictions.effects(pairing, matches)
+    planner = _Planner(pairing, matches, effects.reorderings)
+    planner.require_built_layers(hints)
     moves = {match.source: match.target for match in matches}
-    state = optimizer_transfer.decide(saved, model.checkpoint, planner.transfer.sources, moves)
+    state = optimizer_transfer.decide(saved, model.checkpoint, planner.transfer, moves)
     steps = [*planner.moves(), *planner.transfer.steps, *planner.losses(), *state.steps]
     steps += [Step("repackage", None, None, problem) for problem in saved.packaging]
+    if saved.provenance.hides_bfloat16:
+        steps.append(Step("repackage", None, None, "its bfloat16 weights get their dtype's name"))
     objects, changes = planner.objects(), []
-    if steps or stored_paths is not None:
+    if steps or is_upgraded:
         config, metadata = (d.value for d in model.documents) if model.documents else (None, {})
-        trainable = model.checkpoint.trainable
-        changes.append(Rebuild(objects, state.kept, state.slots, trainable, config, metadata or {}))
+        rebuild = Rebuild(
+            objects,
+            state.kept,
+            state.slots,
+            model.checkpoint.trainable,
+            config,
+            metadata or {},
+            slot_starts=state.slot_starts,
+            learning_rate=state.learning_rate,
+            task_config=model.task_config.value if model.task_config else None,
+        )
+        changes.append(rebuild)
     notes = planner.look_alikes(steps, pairing.stored_paths)
-    return Plan(Fingerprint.of(saved), changes, steps, planner.parameters(), notes)
+    plan = Plan(Fingerprint.of(saved), changes, steps, planner.parameters(), notes)
+    return Repair(plan, planner.causes(steps), effects.warnings, matches)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from ..analysis import op_kinds
+from ..analysis.feature_order import Reordering
 from ..base import names
 from ..base.errors import RepairError
 from ..edits.steps import Loss, Step
@@ -15,8 +17,8 @@ from ..model.checkpoint import Node, Weight, gate_count
 from ..model.live import live
 from ..tensors import recipes
 from ..tensors.tensor import Shape, casts_exactly, dtype_name, is_float
+from .layer_inputs import packed_layers
 from .pairing import Match, Pairing
-from .wiring import PACKING
 
 
 @dataclass
@@ -32,12 +34,16 @@ class Transfer:
 
 
 def _scale_layout(
-    kernel: Shape, scale: Shape, wanted: Node
+    kernel: Shape, scale: Shape, wanted: Node, role: str | None
 ) -> tuple[tuple[int, ...], Shape] | None:
     """How to lay an int8 layer's scale over its kernel: (the order of its axes, its shape)."""
     layer, axes = live(wanted), tuple(range(len(scale)))
     kind = layer.base
-    shape: Shape | None = {"Dense": (1, kernel[-1]), "Embedding": (kernel[0], 1)}.get(kind or "")
+    shape: Shape | None = None
+    if role == "embeddings":
+        shape = (kernel[0], 1)
+    elif kind == "Dense" or role == "reverse_embeddings":
+        shape = (1, kernel[-1])
     if kind == "EinsumDense":
         # The scale is stored in the layout of the layer's output.
         left, output = layer.options["equation"].replace("...", "").split("->")
@@ -57,21 +63,18 @@ def _scale_layout(
 
 
 class _Transferrer:
-    def __init__(self, pairing: Pairing) -> None:
-        self.pairing = pairing
+    def __init__(self, pairing: Pairing, reorderings: Mapping[str, Reordering]) -> None:
+        self.reorderings = reorderings
+        self.packed = [packed_layers(flow) if flow else {} for flow in pairing.flows]
         self.saved, self.model = pairing.saved, pairing.model
         self.result = Transfer()
 
     def is_packed(self, match: Match) -> bool:
         """Whether the layer's input comes from a Flatten or the like, on either side."""
-        sides = (
-            (self.pairing.saved_graphs, self.saved, match.source),
-            (self.pairing.model_graphs, self.model, match.target),
-        )
         verdicts = []
-        for graphs, side, path in sides:
-            if known := [place for place in names.ancestors(path) if place in graphs.known]:
-                verdicts.append(known[-1] in graphs.packed)
+        for packed, side, path in zip(self.packed, (self.saved, self.model), match[:2]):
+            if known := [place for place in names.ancestors(str(path)) if place in packed]:
+                verdicts.append(packed[known[-1]])
             elif side is self.model or not self._packers(self.model.root) >= self._packers(
                 side.root
             ):
@@ -84,7 +87,7 @@ class _Transferrer:
             class_behind(n.layer.class_name if n.layer else names.split(p)[1])
             for p, n in root.walk()
         )
-        return {kind for kind in found if kind in PACKING}
+        return {kind for kind in found if kind in op_kinds.PACKING}
 
     def why_not_resize(self, match: Match, held: Weight, needed: Weight) -> str | None:
         old, new = held.tensor.shape, needed.tensor.shape
@@ -104,11 +107,14 @@ class _Transferrer:
     def dequantized(self, match: Match, key: str, wanted: Node) -> recipes.Recipe:
         saved = self.saved.root[match.source]
         roles = {match.roles.get(k) or weight.role: k for k, weight in saved.weights.items()}
-        scale = roles.get("kernel_scale") or roles.get("embeddings_scale")
+        role = match.roles.get(key) or saved.weights[key].role
+        scale = roles.get(f"{role}_scale")
         mode = layer_facts.quantization_mode(saved.layer.options) if saved.layer else None
         shapes = [saved.weights[k].tensor.shape for k in (key, scale) if k]
         layout = (
-            _scale_layout(shapes[0], shapes[1], wanted) if scale and len(shapes[0]) > 1 else None
+            _scale_layout(shapes[0], shapes[1], wanted, role)
+            if scale and len(shapes[0]) > 1
+            else None
         )
         # Without a config, only the shape tells int8 from int4, which packs two values a byte.
         is_int8 = mode == "int8" or (
@@ -160,6 +166,10 @@ class _Transferrer:
             recipe = recipes.Resized(recipe, recipes.Value(recipes.Snapshot(new)), gates)
             how = f"{old.shape} to {new.shape}" + (", gate by gate" if gates > 1 else "")
             steps.append(Step("resize", source, target, how, "resize"))
+        elif target in self.reorderings:
+            axis, shuffle = self.reorderings[target]
+            recipe = recipes.Reordered(recipe, axis, tuple(shuffle.order.tolist()))
+            steps.append(Step("reorder", source, target, shuffle.cause))
         if key != other:
             steps.append(Step("move", source, target, f"it is the layer's {needed.role}"))
         self.result.made[target], self.result.sources[target] = recipe, source
@@ -167,8 +177,10 @@ class _Transferrer:
         yield from steps
 
 
-def transfer(pairing: Pairing, matches: list[Match]) -> Transfer:
-    transferrer = _Transferrer(pairing)
+def transfer(
+    pairing: Pairing, matches: list[Match], reorderings: Mapping[str, Reordering]
+) -> Transfer:
+    transferrer = _Transferrer(pairing, reorderings)
     for match in matches:
         for key, other in match.keys:
             transferrer.result.steps += transferrer.weight(match, key, other)

@@ -1,125 +1,322 @@
-"""What the graphs in a config say about layers: their order, their neighbours, their inputs."""
+"""Pairing layers by their place in the graph, where both sides have one.
+
+A layer's place is the set of paired layers and inputs that lead to it, and the set that it leads
+to. Layers of one class and shape that are alone in their place are paired, which narrows the
+places of the others, and so on. Look-alikes in one place are told apart by their order along a
+path, their settings, the ops around them, and last by the order in which they were made.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import random
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from ..model.automatic_names import is_automatic
-from ..model.checkpoint import Node
-from ..model.graph import Component, Graph, name_in_graph
-from ..model.live import live
-from ..model.placement import placed_layers
+import numpy as np
 
-# The order of their inputs does not change their result.
-_SYMMETRIC = {"Add", "Multiply", "Average", "Maximum", "Minimum"}
-# They lay several things side by side on one axis, so a change of size shifts what is on it.
-PACKING = {"Flatten", "Reshape", "Concatenate", "Bidirectional"}
-_NEW_FEATURES = ("Dense", "Conv", "LSTM", "GRU", "RNN", "Embedding", "Attention")
-_MOST_ROUTES = 16
+from ..analysis import op_kinds
+from ..analysis.dataflow import Dataflow, Op, pair_inputs
+from ..model.automatic_names import creation_number
+from .named_pairs import NamedPairs
+from .parts import Part, by_path
 
-Edge = tuple[str, tuple[str, ...], str]  # (from, the weightless layers and slots passed, to)
-
-
-class _ModelGraph:
-    def __init__(self, graph: Graph) -> None:
-        self.entries = {name_in_graph(layer): layer for layer in graph.layers}
-        self.feeders = {n: self.known(graph.producers(each)) for n, each in self.entries.items()}
-        self.inputs = [] if graph.is_sequential else self.known(v.layer for v in graph.input_values)
-        self.outputs = self.known(value.layer for value in graph.output_values)
-
-    def known(self, layers: Iterable[Component]) -> list[str]:
-        return [name for name in map(name_in_graph, layers) if name in self.entries]
-
-    def flow(self) -> list[str]:
-        """Branch by branch. Keras goes by depth, which an insertion anywhere can reshuffle."""
-        done: dict[str, None] = {}
-        seen, pending = set(), [(name, False) for name in reversed(self.outputs)]
-        while pending:
-            name, is_fed = pending.pop()
-            if is_fed:
-                done[name] = None
-            elif name not in seen:
-                seen.add(name)
-                pending += [(name, True), *((f, False) for f in reversed(self.feeders[name]))]
-        return list(done)
+Group = tuple[list["_Layer"], list["_Layer"]]  # Saved layers, and the model's.
 
 
-class Graphs:
-    """The graphs of all the models in a config, by the paths that their layers have now.
+@dataclass(eq=False, repr=False)
+class _Layer:
+    """A layer with weights, or an input. `before` and `after` are sets of layers, as bits."""
 
+    ops: list[Op]
+    part: Part | None
+    number: int
+    before: int = 0
+    after: int = 0
+    outputs: frozenset[int] = frozenset()  # The positions of the outputs that it feeds.
+
+
+def _described(op: Op) -> Hashable:
+    return op.kind, "" if op.kind == "Input" else repr(sorted(op.settings.items()))
+
+
+class _Side:
+    def __init__(self, flow: Dataflow, parts: Mapping[str, Part]) -> None:
+        self.flow = flow
+        self.users: dict[Op, list[tuple[Op, int]]] = {op: [] for op in flow.ops}
+        layers: dict[object, _Layer] = {}
+        self.layer_of: dict[Op, _Layer] = {}
+        for op in flow.ops:
+            is_unordered = op.kind in op_kinds.COMMUTATIVE
+            for slot, port in enumerate(op.inputs):
+                self.users[port.op].append((op, 0 if is_unordered else slot))
+            part = parts.get(op.path or "") if op.has_weights else None
+            if part or op.kind == "Input":
+                self.layer_of[op] = layers.setdefault(part or op, _Layer([], part, len(layers)))
+                self.layer_of[op].ops.append(op)
+        self.layers = list(layers.values())
+        self._trace()
+        self.places = np.zeros(len(self.layers), np.uint64)  # Equal for layers in the same place.
+
+    def _trace(self) -> None:
+        before: dict[Op, int] = {}
+        after: dict[Op, int] = {}
+        outputs: dict[Op, set[int]] = {op: set() for op in self.flow.ops}
+        own = {op: 1 << layer.number for op, layer in self.layer_of.items()}
+        for position, port in enumerate(self.flow.outputs):
+            outputs[port.op].add(position)
+        for op in self.flow.ops:
+            before[op] = 0
+            for port in op.inputs:
+                before[op] |= before[port.op] | own.get(port.op, 0)
+        for op in reversed(self.flow.ops):
+            after[op] = 0
+            for user, _ in self.users[op]:
+                after[op] |= after[user] | own.get(user, 0)
+                outputs[op] |= outputs[user]
+        for op, layer in self.layer_of.items():
+            layer.before, layer.after = layer.before | before[op], layer.after | after[op]
+            layer.outputs |= outputs[op]
+
+    def mark(self, layer: _Layer, marks: tuple[int, int]) -> None:
+        """Add a newly paired layer to the place of each that comes before or after it."""
+        for bits, mark in zip((layer.before, layer.after), marks):
+            packed = np.frombuffer(bits.to_bytes(len(self.layers) // 8 + 1, "little"), np.uint8)
+            chosen = np.unpackbits(packed, count=len(self.layers), bitorder="little")
+            self.places[chosen.view(bool)] ^= np.uint64(mark)
+
+    def settings(self, layer: _Layer, *, own_only: bool = False) -> Hashable:
+        """Its settings, and its activation: its own, or else one that alone follows it."""
+        users = [user for user, _ in self.users[layer.ops[0]]]
+        follows = len(users) == 1 and users[0].kind in ("Activation", "Softmax")
+        has_activation = follows and (users[0].is_part or not own_only)
+        return _described(layer.ops[0]), has_activation and _described(users[0])
+
+    @functools.cached_property
+    def whole_surroundings(self) -> tuple[dict[Op, int], dict[Op, int]]:
+        """For each op, a hash of all that leads to it, and one of all that follows it."""
+        up: dict[Op, int] = {}
+        down: dict[Op, int] = {}
+        for op in self.flow.ops:
+            up[op] = self._hash_up(op, up.__getitem__)
+        for op in reversed(self.flow.ops):
+            down[op] = self._hash_down(op, down.__getitem__)
+        return up, down
+
+    def _hash_up(self, op: Op, further: Callable[[Op], int]) -> int:
+        inputs = [(further(port.op), port.output) for port in op.inputs]
+        return hash(
+            (_described(op), *(sorted(inputs) if op.kind in op_kinds.COMMUTATIVE else inputs))
+        )
+
+    def _hash_down(self, op: Op, further: Callable[[Op], int]) -> int:
+        keys = zip(self.flow.output_names or (), self.flow.outputs)
+        named = tuple(key for key, port in keys if port.op is op)
+        return hash(
+            (_described(op), named, *sorted((further(u), slot) for u, slot in self.users[op]))
+        )
+
+    def surroundings(self, layer: _Layer, depth: int, is_upward: bool) -> Hashable:
+        """A hash of the ops within `depth` steps of the layer, on one side of it."""
+        step = self._hash_up if is_upward else self._hash_down
+
+        @functools.cache
+        def within(op: Op, left: int) -> int:
+            return step(op, lambda other: within(other, left - 1) if left else 0)
+
+        return tuple(sorted(within(op, depth) for op in layer.ops))
+
+
+def _split(group: Group, labels: Sequence[Sequence[Hashable]]) -> list[Group]:
+    parts: dict[Hashable, Group] = {}
+    for side in 0, 1:
+        for layer, label in zip(group[side], labels[side]):
+            parts.setdefault(label, ([], []))[side].append(layer)
+    return list(parts.values())
+
+
+def _are_even(groups: list[Group]) -> bool:
+    return all(len(first) == len(second) for first, second in groups)
+
+
+def _singles(groups: list[Group]) -> list[tuple[_Layer, _Layer]]:
+    return [(first[0], second[0]) for first, second in groups if len(first) == len(second) == 1]
+
+
+def _as_created(layers: list[_Layer]) -> list[_Layer] | None:
+    """None unless all have automatic names of one class."""
+    given = (None if layer.part and layer.part.names else layer.ops[0].name for layer in layers)
+    numbers = [number for number in map(creation_number, given) if number]
+    if len({*numbers}) < len(layers) or len({stem for stem, _ in numbers}) > 1:
+        return None
+    return [layer for _, layer in sorted(zip(numbers, layers), key=lambda item: item[0])]
+
+
+class _Search:
+    """
     Attributes:
-        flow: Each layer's place in its model's branch-by-branch order.
-        inputs: Which of its model's inputs feed each layer, where there are several.
-        edges: Which layer with weights feeds which, and through what.
-        packed: The layers whose input comes from a Flatten or the like.
-        known: The layers that the graphs cover.
+        met_conflict: Whether two kinds of evidence disagreed. `is_second_try` says which won.
     """
 
-    def __init__(self, model: Component | None, root: Node) -> None:
-        self.flow: dict[str, int] = {}
-        self.inputs: dict[str, frozenset[str]] = {}
-        self.edges: set[Edge] = set()
-        self.packed: set[str] = set()
-        self.known: set[str] = set()
-        self.has_branches = False
-        nodes = dict(root.walk())
-        now = {n.layer.config_path: p for p, n in nodes.items() if n.layer and n.layer.config_path}
-        placed = placed_layers(model)
-        is_model = bool(live(root).links)
-        self._paths = {e: p if is_model else now.get(p) for p, (e, _, _) in placed.items()}
-        self._weighted = {p for p in self._paths.values() if p in nodes and nodes[p].holds_data()}
-        for path, (entry, _, _) in placed.items():
-            if entry.graph:
-                self._add(_ModelGraph(entry.graph), self._paths[entry] or path)
+    def __init__(
+        self,
+        flows: tuple[Dataflow, Dataflow],
+        roots: tuple[Part, Part],
+        known: NamedPairs,
+        is_second_try: bool,
+    ) -> None:
+        self.roots, self.known = roots, known
+        self.is_second_try, self.met_conflict = is_second_try, False
+        self.sides = [_Side(flow, by_path(root)) for flow, root in zip(flows, roots)]
+        self.pairs: dict[_Layer, _Layer] = {}
+        self._marks = random.Random(0)
+        self.free = [
+            {layer: None for layer in side.layers if layer.part and known.is_open(layer.part)}
+            for side in self.sides
+        ]
+        by_part = {layer.part: layer for layer in self.sides[1].layers}
+        for layer in self.sides[0].layers:
+            if layer.part and (partner := known.partner.get(layer.part)) and partner in by_part:
+                self._mark(layer, by_part[partner])
+        self._pair_inputs()
 
-    def _add(self, graph: _ModelGraph, model_path: str) -> None:
-        chosen = all(not is_automatic(name, "InputLayer") for name in graph.inputs)
-        labels = {name: f"<{name}>" if chosen else f"#{i}" for i, name in enumerate(graph.inputs)}
-        self.has_branches |= any(len(set(f)) > 1 for f in (*graph.feeders.values(), graph.outputs))
-        sources: dict[str, frozenset[str]] = {}
-        routes: dict[str, list[tuple[str, tuple[str, ...]]]] = {}
-        packs: dict[str, bool] = {}
-        for rank, name in enumerate(graph.flow()):
-            entry, feeders = graph.entries[name], [f for f in graph.feeders[name] if f in sources]
-            kind, path = entry.class_name, self._paths.get(entry)
-            own = {labels[name]} if name in labels else set()
-            sources[name] = frozenset(own.union(*(sources[feeder] for feeder in feeders)))
-            has_slots = len(feeders) > 1 and kind not in _SYMMETRIC
-            arriving = [
-                (start, (*passed, str(slot)) if has_slots else passed)
-                for slot, feeder in enumerate(feeders)
-                for start, passed in routes[feeder]
+    def _mark(self, saved: _Layer, wanted: _Layer) -> None:
+        marks = self._marks.getrandbits(64), self._marks.getrandbits(64)
+        for side, layer in zip(self.sides, (saved, wanted)):
+            side.mark(layer, marks)
+
+    def _either(self, first: list[Any], second: list[Any]) -> list[Any]:
+        """One of two lists of pairs that are equally well founded."""
+        self.met_conflict |= {*first} != {*second}
+        return second if self.is_second_try else first
+
+    def _pair_inputs(self) -> None:
+        found, is_certain = pair_inputs(self.sides[0].flow, self.sides[1].flow)
+        pairs = [(self.sides[0].layer_of[a], self.sides[1].layer_of[b]) for a, b in found.items()]
+        saved, wanted = (_as_created([pair[side] for pair in pairs]) for side in (0, 1))
+        if not is_certain and saved and wanted:
+            pairs = self._either(pairs, list(zip(saved, wanted)))
+        for pair in pairs:
+            self._mark(*pair)
+
+    def _look(self, layer: _Layer, side: int, with_shapes: bool) -> Hashable:
+        assert layer.part
+        units = (part for part in layer.part.walk() if not part.members)
+        first_weights = (w for unit in units for w in list(unit.node.weights.values())[:1])
+        shapes = sorted(w.tensor.shape if with_shapes else (w.tensor.ndim,) for w in first_weights)
+        holders = self.known.scope(layer.part, self.roots[side])
+        return (
+            layer.ops[0].kind,
+            tuple(shapes),
+            frozenset(h for h in holders if not isinstance(h, str)),
+        )
+
+    def _labelled(self, group: Group, label: Callable[[_Side, _Layer], Hashable]) -> list[Group]:
+        return _split(group, [[label(side, x) for x in xs] for side, xs in zip(self.sides, group)])
+
+    def _by_order_on_a_path(self, group: Group) -> list[Group]:
+        inside = [sum(1 << layer.number for layer in layers) for layers in group]
+        depths = [
+            [((x.before & bits).bit_count(), (x.after & bits).bit_count()) for x in layers]
+            for layers, bits in zip(group, inside)
+        ]
+        return _split(group, depths)
+
+    def _pair_twins(self, group: Group) -> list[tuple[_Layer, _Layer]]:
+        """Pair some of the look-alikes that are side by side in one place."""
+        tests: list[Callable[[_Side, _Layer], Hashable]] = [
+            lambda side, x: tuple(hashes[x.ops[0]] for hashes in side.whole_surroundings),
+            _Side.settings,
+            *(
+                functools.partial(_Side.surroundings, depth=depth, is_upward=is_upward)
+                for depth in (8, 4, 2, 1)
+                for is_upward in (True, False)
+            ),
+        ]
+        for test in tests:
+            if len(parts := self._labelled(group, test)) > 1 and _are_even(parts):
+                return _singles(parts) or self._pair_twins(parts[0])
+        by_output = self._labelled(group, lambda side, layer: layer.outputs)
+        fed = _singles(by_output) if _are_even(by_output) else []
+        saved, wanted = map(_as_created, group)
+        if saved and wanted:
+            made = list(zip(saved, wanted))
+            return made if {*fed} <= {*made} else self._either(fed, made)
+        are_interchangeable = len(self._labelled(group, tests[0])) == 1
+        return fed or (list(zip(*group)) if are_interchangeable else [])
+
+    def _pair_group(self, group: Group) -> list[tuple[_Layer, _Layer]]:
+        by_settings = self._labelled(group, _Side.settings)
+        if len(group[0]) != len(group[1]):
+            # Some were added or removed. Settings say which, if the rest have kept theirs.
+            by_own = self._labelled(group, functools.partial(_Side.settings, own_only=True))
+            smaller = int(len(group[1]) < len(group[0]))
+            if any(len(part[smaller]) > len(part[1 - smaller]) for part in by_settings):
+                return []
+            return [pair for pair in _singles(by_settings) if pair in _singles(by_own)]
+        if not _are_even(parts := self._by_order_on_a_path(group)):
+            return []
+        if not (pairs := _singles(parts)):
+            return self._pair_twins(parts[0])
+        if _are_even(by_settings) and len(pairs) == len(group[0]):
+            # Either the layers changed places, or their settings did.
+            return self._either(pairs, [p for part in by_settings for p in zip(*part)])
+        return pairs
+
+    def _take(self, pairs: Iterable[tuple[_Layer, _Layer]]) -> None:
+        for saved, wanted in pairs:
+            self.pairs[saved] = wanted
+            del self.free[0][saved], self.free[1][wanted]
+            self._mark(saved, wanted)
+
+    def _place(self, side: _Side, layer: _Layer) -> int:
+        return int(side.places[layer.number])
+
+    def run(self, with_shapes: bool) -> None:
+        looks = {x: self._look(x, side, with_shapes) for side in (0, 1) for x in self.free[side]}
+        numbers = {look: number for number, look in enumerate(dict.fromkeys(looks.values()))}
+        kinds = {layer: numbers[look] for layer, look in looks.items()}
+        count = None
+        while count != len(self.pairs):
+            count, free = len(self.pairs), (list(self.free[0]), list(self.free[1]))
+            groups = self._labelled(free, lambda side, x: (kinds[x], self._place(side, x)))
+            self._take(_singles(groups))
+            # Larger groups wait for the surer pairs, and uneven ones wait longest.
+            for is_even in True, False:
+                for group in groups if count == len(self.pairs) else ():
+                    if (
+                        all(group)
+                        and _are_even([group]) == is_even
+                        and len(self._labelled(group, self._place)) == 1
+                    ):
+                        self._take(self._pair_group(group))
+
+    def result(self) -> dict[Part, Part]:
+        self.run(with_shapes=True)
+        is_whole = not any(self.free) and len(self.sides[0].layers) == len(self.sides[1].layers)
+        left = [{self._look(x, side, True) for x in self.free[side]} for side in (0, 1)]
+        if not left[0] & left[1]:  # No layer is resized while another would fit as it is.
+            self.run(with_shapes=False)
+        found = {}
+        for first, second in self.pairs.items():
+            assert first.part and second.part
+            scopes = [
+                self.known.scope(x, root) for x, root in zip((first.part, second.part), self.roots)
             ]
-            is_packed = any(packs[f] for f in feeders) if feeders else model_path in self.packed
-            packs[name] = kind in PACKING or (
-                is_packed and not any(k in kind for k in _NEW_FEATURES)
-            )
-            if path in self._weighted:
-                self.edges.update((start, passed, path) for start, passed in arriving)
-                routes[name] = [(path, ())]
-            else:
-                routes[name] = [(start, (*passed[-8:], kind)) for start, passed in arriving]
-                routes[name] = routes[name][:_MOST_ROUTES] + [(label, ()) for label in own]
-            if path:
-                self.flow[path] = rank
-                self.known.add(path)
-                self.packed.update([path] if is_packed else [])
-                self.inputs.update({path: sources[name]} if len(labels) > 1 else {})
-        for slot, name in enumerate(graph.outputs):
-            self.edges.update(
-                (start, passed, f"#out {slot}") for start, passed in routes.get(name, ())
-            )
+            has_name = first.part.names or second.part.names
+            # A name that only one side has may mean another layer, unless all else is as it was.
+            if is_whole or not (has_name or (scopes[0] - scopes[1] and scopes[1] - scopes[0])):
+                found[first.part] = second.part
+        return found
 
-    def input_first(self) -> dict[str, int]:
-        """The flow order, with the layers behind the first input ahead of the others."""
-        fed = {path: sorted(self.inputs.get(path, ())) for path in self.flow}
-        ordered = sorted(self.flow, key=lambda p: (len(fed[p]), fed[p], self.flow[p]))
-        return {path: rank for rank, path in enumerate(ordered)}
 
-    def edges_kept(self, other: Graphs, moves: dict[str, str]) -> int:
-        """How many of the edges `other` has too, after `moves`. Inputs and outputs stay put."""
-
-        def moved(end: str) -> str | None:
-            return moves.get(end) if end in self._weighted else end
-
-        return sum((moved(a), passed, moved(b)) in other.edges for a, passed, b in self.edges)
+def pair_by_wiring(
+    flows: tuple[Dataflow, Dataflow], roots: tuple[Part, Part], known: NamedPairs
+) -> list[dict[Part, Part]]:
+    """The pairs that the graphs settle besides the known ones. Two answers mean a tie."""
+    search = _Search(flows, roots, known, is_second_try=False)
+    found = search.result()
+    if search.met_conflict and (other := _Search(flows, roots, known, True).result()) != found:
+        return [found, other]
+    return [found]

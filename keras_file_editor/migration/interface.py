@@ -46,7 +46,7 @@ class Migration:
 
     Attributes:
         model: The model, which the passes change in place.
-        custom: The class and function names that the user has taken over.
+        custom: The class and function names that the user supplies as custom objects.
         saved_paths: Where each layer was before any pass ran.
         saved_names: What each was called then.
         column_factors: For a layer whose weights must be scaled, a factor for each gate.
@@ -96,21 +96,21 @@ def per_axis(value: Any, rank: int) -> list[int]:
     return list(value) if isinstance(value, list | tuple) else [value] * rank
 
 
-def become_steps(layer: Component, *steps: Component) -> None:
+def replace_with_sequential(layer: Component, *layers: Component) -> None:
     """Put a Sequential in the layer's place, under its name."""
     sequence = built_in("Sequential", "keras", name=layer.name)
-    sequence.graph = Graph.sequential(list(steps))
+    sequence.graph = Graph.sequential(list(layers))
     layer.replace_with(sequence)
 
 
 def built_in_layers(model: LiveModel) -> Iterator[tuple[str, str, LiveLayer]]:
-    """(path, built-in class, layer). A recurrent layer's cell speaks for it."""
+    """(path, built-in class, layer). A recurrent layer is given as its cell."""
     for path, node in model.root.walk():
         if (base := live(node).base) and "cell" not in node.children:
             yield path, base, live(node)
 
 
 def caution(model: LiveModel, path: str, message: str, fix: str) -> Finding:
-    """A warning that no weight can make up for the change."""
+    """A warning about a change that editing the weights cannot fix."""
     place = path.removesuffix("/cell")
     return Finding("unchecked", place, message, fix, model.root[place].name)

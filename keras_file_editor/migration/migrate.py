@@ -13,6 +13,7 @@ from ..model.graph import Component, map_nested
 from ..model.live import LiveModel
 from ..model.provenance import parse_version
 from ..runtime import built_ins
+from ..runtime.keras_internals import import_keras
 from .interface import Change, Migration, Pass
 from .passes import (
     application_layers,
@@ -72,6 +73,9 @@ PASSES: tuple[Pass, ...] = (
 )
 
 
+_ABOUT_WEIGHTS = keras1_names.PASS, cudnn.PASS, recurrent_defaults.PASS, hard_sigmoid.PASS
+
+
 def _with_plain_lists(value: Any) -> Any:
     """A legacy file marks its tuples and shapes."""
 
@@ -100,8 +104,15 @@ def _run(each: Pass, component: Component, migration: Migration) -> list[Change]
         ) from error
 
 
-def migrate(checkpoint: Checkpoint, custom: Iterable[str] = ()) -> Migration | None:
-    """The checkpoint's model for the installed Keras. None if it has no config of a model."""
+def migrate(
+    checkpoint: Checkpoint, custom: Iterable[str] = (), *, weights_only: bool = False
+) -> Migration | None:
+    """The checkpoint's model for the installed Keras. None if it has no config of a model.
+
+    With `weights_only`, just the passes that bear on the weights run, and they need no backend.
+    """
+    if not weights_only:
+        import_keras()
     if checkpoint.config is None or checkpoint.architecture is None:
         return None
     config, source = _with_plain_lists(checkpoint.config.value), checkpoint.provenance
@@ -114,7 +125,7 @@ def migrate(checkpoint: Checkpoint, custom: Iterable[str] = ()) -> Migration | N
     migration = Migration(read_config(config), source, target, frozenset(custom))
     components = list(migration.model.walk())
     with about_file(checkpoint.label):
-        for each in PASSES:
+        for each in _ABOUT_WEIGHTS if weights_only else PASSES:
             changes = [c for component in components for c in _run(each, component, migration)]
             migration.changes += dict.fromkeys(changes)
             # A pass may have added components. The first adds an InputLayer without a note.
@@ -124,7 +135,7 @@ def migrate(checkpoint: Checkpoint, custom: Iterable[str] = ()) -> Migration | N
 
 
 def judge(saved: Checkpoint, model: LiveModel) -> list[Finding]:
-    """What old weights compute otherwise in the user's own model. Each reason is given once."""
+    """Where old weights would predict differently in the user's model, once for each reason."""
     found: dict[str, Finding] = {}
     for judge_one in (dict_order.find_reordered, *(each.judge for each in PASSES if each.judge)):
         for finding in judge_one(saved, model):

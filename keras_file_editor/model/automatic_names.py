@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from ..base import names
 from .layer_facts import BUILT_IN_CLASSES
 
 _MODEL_STEMS = {"model", "functional", "sequential"}
@@ -36,3 +37,9 @@ def is_automatic(name: str, class_name: str | None) -> bool:
     if own == "inputlayer":
         return stem in (own, "input", "kerastensor") or stem.endswith("input")
     return stem == own or {stem, own} <= _MODEL_STEMS
+
+
+def creation_number(name: str | None) -> tuple[str, int] | None:
+    """(`dense`, 7) for `dense_7`. Keras counts each class's layers as they are made."""
+    stem, count = names.split_counter(name or "")
+    return (_squash(stem), count) if stem and not re.search(r"_\d+$", stem) else None

@@ -204,6 +204,7 @@ class Checkpoint:
     trainable: tuple[str, ...] | None = None
     packaging: tuple[str, ...] = ()  # Why Keras will not open the file as it is wrapped or named.
     training_config: dict[str, Any] | None = None  # Compile settings kept outside the config.
+    task_config: Document | None = None  # A KerasHub task's, where `config` is its backbone's.
     export: Export = field(default_factory=Export)
     format_data: Mapping[str, Any] = field(default_factory=dict)  # For its own format's writer.
     # {key or layer name: paths}, filled on first use. A changed copy starts without it.

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 REPLACED = "written_for_keras_3"  # The field that marks what `replace_layer` put in a config.
 TF_OP_LAYERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 Item = TypeVar("Item")
+_SCALARS = (str, int, float, type(None))
 
 
 class Dialect(Enum):
@@ -68,8 +69,8 @@ class Component:
         fields: What the config has beside those, such as `module` and `build_config`.
         graph: A model's layers and their wiring.
         calls: Its uses in the model that holds it.
-        first_call_number: What that model's config counts its calls from.
-        implied_by: For a sublayer that no config lists, such as a cell, whose settings it has.
+        first_call_number: The number that that model's config gives its first call.
+        implied_by: The layer that an unlisted sublayer, such as a cell, takes its settings from.
     """
 
     class_name: str
@@ -160,17 +161,17 @@ class Graph:
 
 
 def find_all(kind: type[Item], nested: Any) -> Iterator[Item]:
-    """The items of one type in nested lists and dicts. Dicts go by key, as in Keras."""
+    """The items of one type in nested lists and dicts. A dict's keys are sorted, as in Keras."""
     if isinstance(nested, kind):
         yield nested
     elif isinstance(nested, dict):
         if nested.get("class_name") != "__numpy__":  # That can be a whole embedding matrix.
             for key in sorted(nested):
-                if not isinstance(nested[key], str | int | float | None):
+                if not isinstance(nested[key], _SCALARS):
                     yield from find_all(kind, nested[key])
     elif isinstance(nested, list):
         for item in nested:
-            if not isinstance(item, str | int | float | None):
+            if not isinstance(item, _SCALARS):
                 yield from find_all(kind, item)
 
 
@@ -179,7 +180,7 @@ def map_nested(change: Callable[[Any], Any], nested: Any) -> Any:
 
     Where `change` returns the part itself, a list or a dict is looked into.
     """
-    if isinstance(nested, str | int | float | None):
+    if isinstance(nested, _SCALARS):
         return nested
     if (changed := change(nested)) is not nested:
         return changed

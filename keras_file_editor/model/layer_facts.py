@@ -156,18 +156,6 @@ SWITCHES = ("use_bias", "scale", "center", "bias_axes", "renorm", "tie_weights")
 MODELS = {"Sequential", "Functional", "Model"}
 LOOKUPS = {"TextVectorization", "StringLookup", "IntegerLookup"}
 WRAPPERS = {"TimeDistributed", "SpectralNormalization", "Bidirectional", "RNN", "StackedRNNCells"}
-OPTIMIZERS = {
-    *("Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb", "Lion"),
-    *(
-        "LossScaleOptimizer",
-        "MultiOptimizer",
-        "Muon",
-        "Nadam",
-        "RMSprop",
-        "ScheduleFreeAdamW",
-        "SGD",
-    ),
-}
 # The classes that can hold weights or assets, and the commonest of the others.
 BUILT_IN_CLASSES = {
     *(*LAYERS, *MODELS, *LOOKUPS, *WRAPPERS),

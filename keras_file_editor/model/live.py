@@ -37,6 +37,8 @@ class LiveLayer(Layer):
     flat_weights: Mapping[str, Weight] = field(default_factory=dict)
     loads: Literal["mirror", "anything", "unknown"] = "mirror"
     needs_assets: bool = False
+    is_built: bool = True
+    input_shape: tuple[int | None, ...] | None = None
     open_weights: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property

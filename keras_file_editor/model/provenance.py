@@ -37,6 +37,7 @@ class Provenance:
         stated_version: The same in the file's own words, if it has any.
         backend: The backend's name, or None if it is unknown.
         stores_names: Whether each layer's name is known. Weights files have them from Keras 3.6.
+        hides_bfloat16: Whether it has bfloat16 weights without the mark that Keras 3 needs.
     """
 
     layout: Layout = Layout.KERAS3
@@ -44,6 +45,7 @@ class Provenance:
     stated_version: str | None = None
     backend: str | None = None
     stores_names: bool = True
+    hides_bfloat16: bool = False
 
     def is_before(self, *version: int) -> bool:
         return self.version is not None and self.version < version
@@ -67,7 +69,7 @@ class Provenance:
 
     @property
     def is_standalone(self) -> bool:
-        """Whether it is the old `keras` package. TensorFlow's copy says `-tf` until it says 2.4."""
+        """Whether it is the old `keras` package. Before 2.4, tf.keras versions end in `-tf`."""
         return self.is_before(2, 4) and not (self.stated_version or "").endswith("-tf")
 
     def with_metadata(self, metadata: Mapping[str, Any]) -> Provenance:

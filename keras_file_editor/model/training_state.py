@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from ..base import names
 from ..tensors.tensor import Shape
-from .checkpoint import Node
-from .layer_facts import OPTIMIZERS
+from . import optimizer_facts
+from .checkpoint import Checkpoint, Node
+from .graph import Component
+from .optimizer_facts import OPTIMIZERS
 
 _OPTIMIZER_KEYS = {names.class_key(name) for name in OPTIMIZERS}
 
@@ -58,3 +61,26 @@ def weight_places(root: Node) -> dict[str, tuple[str | None, Shape]]:
     """Which model weight is where, and its shape."""
     weights = without_state(root).all_weights()
     return {path: (weight.origin, weight.tensor.shape) for path, weight in weights.items()}
+
+
+def optimizer_at(checkpoint: Checkpoint, path: str) -> tuple[str | None, Mapping[str, Any]]:
+    """An optimizer's class and settings, as far as the model, the config or its name tells."""
+    node, model = checkpoint.root.get(path) or Node(), checkpoint.architecture
+    if node.layer and node.layer.built_in_class == "Optimizer":
+        return node.layer.class_name, node.layer.options
+    compiled = model.fields.get("compile_config") if model and path == "optimizer" else None
+    described = compiled.get("optimizer") if isinstance(compiled, dict) else None
+    if isinstance(described, Component):
+        name = described.class_name.rpartition(">")[2]
+        return optimizer_facts.class_called(name) or name, described.settings
+    return optimizer_facts.class_called(
+        described if isinstance(described, str) else node.name or ""
+    ), {}
+
+
+def other_optimizer(saved: Checkpoint, path: str, model: Checkpoint, model_path: str) -> str | None:
+    """Why the saved state is not for the model's optimizer, if their classes differ."""
+    ours, theirs = optimizer_at(saved, path)[0], optimizer_at(model, model_path)[0]
+    if ours and theirs and ours != theirs:
+        return f"it is {ours}'s, and the model has {theirs}"
+    return None

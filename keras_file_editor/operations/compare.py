@@ -1,135 +1,178 @@
-"""`compare`: what loading would do, and whether `repair` can help."""
+"""`compare`: what loading would do to the predictions, why, and what would fix it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ..analysis import legacy_loading
-from ..analysis.compare import sort_findings
+from ..analysis import legacy_loading, vocabularies
+from ..analysis.compare import is_error, sort_findings
 from ..analysis.findings import Comparison, Finding
-from ..base.errors import KerasFileError, RepairError
+from ..base import names
+from ..base.errors import KerasFileError
 from ..edits.steps import allow_argument
-from ..matching import planner
+from ..matching import choice
+from ..matching.pairing import BY_CREATION, TieError
+from ..matching.planner import Repair
 from ..model.checkpoint import Checkpoint
 from ..model.provenance import Layout
 from ..runtime.reference import Reference
 from ..tensors.tensor import leaves
-from . import fit, references, repair
+from . import fit, planning, references
 from .workspace import Workspace
 
 
-def _by_graph(saved: Checkpoint, model: Reference) -> list[Finding]:
-    """Unnamed look-alikes that Keras would load into another branch than their own."""
-    pairing = planner.pairing_with(saved, model)
-    if not pairing.depends_on_graph():
-        return []
-    try:
-        found = pairing.matches({})
-    except RepairError:
-        message = "the graph has changed, and look-alike layers may have changed places with it."
-        return [Finding("unchecked", "", message, "plan_repair(model) shows the answers")]
-    homes = {match.source: match.target for match in planner.in_place(saved, model.checkpoint)}
-    return [
-        Finding(
-            "misplaced",
-            match.source,
-            f"the graph in the config shows that it belongs at {match.target!r}.",
-            "repair(model)",
-            layer=saved.root[match.source].name,
-        )
-        for match in found
-        if match.keys and homes.get(match.source) != match.target
-    ]
+def _misplaced_by_evidence(saved: Checkpoint, model: Reference, found: Repair) -> Iterator[Finding]:
+    """Look-alikes that Keras would load into each other's places."""
+    homes = {match.source: match.target for match in choice.in_place(saved, model.checkpoint)}
+    for source, target, keys, reason, _ in found.matches:
+        if keys and homes.get(source) != target:
+            name = saved.root[source].name
+            if reason == BY_CREATION:
+                message = f"by the order in which the layers were made, it belongs at {target!r}."
+                yield Finding("order", source, message, "repair(model)", name)
+            else:
+                message = f"the graph in the config shows that it belongs at {target!r}."
+                yield Finding("misplaced", source, message, layer=name)
 
 
-def _by_stored_names(saved: Checkpoint, model: Reference) -> list[Finding]:
+def _misplaced_by_order(saved: Checkpoint, model: Reference, found: Repair) -> Iterator[Finding]:
     """Weights that Keras's legacy loader, which goes by order alone, would misplace."""
-    try:
-        right = repair.as_keras3(saved, model).root.all_weights()
-    except RepairError as error:
-        message = (
-            "its weights are not in the order in which their layers were made, as after freezing."
-        )
-        return [Finding("misplaced", "", message, "repair(model)")] if error.hints else []
-    held, targets = saved.root.all_weights(), legacy_loading.flattened(model.checkpoint, saved)[1]
-    wrong = [
-        path.rpartition("/")[0]
-        for path, target in targets.items()
+    held, right = saved.root.all_weights(), planning.applied(found.plan, saved).root.all_weights()
+    wrong = (
+        names.split(path)[0]
+        for path, target in legacy_loading.flattened(model.checkpoint, saved)[1].items()
         if target in right
         and not any(
             leaf is next(leaves(held[path].tensor)) for leaf in leaves(right[target].tensor)
         )
-    ]
+    )
     message = (
         "its weights would load in the wrong order: it was frozen differently, or its layers "
         "have moved."
     )
-    return [
-        Finding("changed_meaning", p, message, "repair(model)", saved.root[p].name)
-        for p in dict.fromkeys(wrong)
-    ]
+    for path in dict.fromkeys(wrong):
+        yield Finding("changed_meaning", path, message, layer=saved.root[path].name)
 
 
-def with_outlook(
-    result: Comparison,
+def _beyond_keras(saved: Checkpoint, model: Reference, found: Repair) -> Iterator[Finding]:
+    """What only the repair's pairing shows about a file that Keras would load."""
+    if saved.provenance.layout is Layout.FLAT:
+        yield from _misplaced_by_order(saved, model, found)
+    elif saved.provenance.layout is Layout.KERAS3 and not saved.provenance.is_old:
+        yield from _misplaced_by_evidence(saved, model, found)
+    elif any(step.action == "move" for step in found.plan.steps):
+        yield Finding(
+            "misplaced", "", "the graph shows that look-alike layers have changed places."
+        )
+    for step in found.plan.steps:
+        if step.action == "reorder":
+            message = f"its rows would load in the wrong order, because {step.reason}."
+            yield Finding("changed_meaning", step.source or "", message)
+
+
+def _of_a_tie(saved: Checkpoint, tie: TieError) -> Finding:
+    fix = "plan_repair(model) shows both answers, and the hints that choose one"
+    if saved.provenance.layout is Layout.FLAT and not tie.is_about_creation:
+        message = (
+            "its weights are not in the order in which their layers were made, as after freezing."
+        )
+        return Finding("misplaced", "", message, fix)
+    if tie.is_about_creation:
+        message = "look-alike layers were made in another order than they would load in."
+        return Finding("order", "", message, fix)
+    message = "the graph has changed, and look-alike layers may have changed places with it."
+    return Finding("graph", "", message, fix)
+
+
+def _advice(outcome: Repair | KerasFileError, has_model: bool) -> tuple[str, str]:
+    """(the fix for whatever is wrong with the weights, the outlook)"""
+    model = ["model"] if has_model else []
+    if isinstance(outcome, TieError):
+        fix = f"plan_repair({', '.join(model)}) shows both answers, and the hints that choose one"
+        return fix, f"repair needs `hints` for this: {outcome.reason}"
+    why_not = outcome.reason if isinstance(outcome, KerasFileError) else outcome.objection
+    if why_not or isinstance(outcome, KerasFileError):
+        return "see the outlook, which says what to look at", f"repair cannot fix this: {why_not}"
+    plan = outcome.plan
+    if not plan.steps:
+        return "", "repair has nothing to change here."
+    call = f"repair({', '.join([*model, allow_argument(plan.losses)] if plan.losses else model)})"
+    is_exact = not plan.losses and not outcome.warnings
+    others = [note for note in plan.notes if not note.startswith(planning.CAUTION)]
+    return call, "\n".join([f"{call} can fix this{' exactly' if is_exact else ''}.", *others])
+
+
+class Verdict(NamedTuple):
+    comparison: Comparison
+    repair: Repair | None  # The plan that was consulted, if one was made.
+
+
+def verdict(
     saved: Checkpoint,
     model: Reference | None,
     custom_objects: Mapping[str, Any],
-    strict: bool,
-) -> Comparison:
-    """The comparison with what the graph adds to it, and with whether `repair` can help."""
-    if result.ok and saved.provenance.layout is Layout.FLAT and model is None:
-        own = references.of_config(saved, custom_objects)
-        result = sort_findings(
-            saved.label,
-            result["match_count"],
-            result.warnings + _by_stored_names(saved, own),
-            strict,
+    *,
+    strict: bool = False,
+    by_keras: bool = True,
+) -> Verdict:
+    """Judge a load into the model, or without one, `load_model`.
+
+    `by_keras` says that Keras will read the file itself, as it does not for `load_into`.
+    """
+    result = fit.against_model(saved, model) if model else fit.against_config(saved, custom_objects)
+    found = [*result.errors, *result.misplaced, *result.warnings]
+    beyond_repair = list(vocabularies.misread(saved.root))
+    if saved.provenance.hides_bfloat16 and by_keras:
+        message = (
+            "Keras raises on its bfloat16 weights, which are stored without their dtype's name."
         )
-    if (
-        result.ok
-        and model
-        and (
-            more := (_by_stored_names if saved.provenance.layout is Layout.FLAT else _by_graph)(
-                saved, model
-            )
-        )
-    ):
-        result = sort_findings(saved.label, result["match_count"], result.warnings + more, strict)
-    if result.ok:
-        return result
-    argument = ["model"] if model else []
+        found.append(Finding("unreadable", "", message))
+    is_flat = saved.provenance.layout is Layout.FLAT
+    if not model and not is_flat and not found and not beyond_repair:
+        return Verdict(result, None)
+    outcome: Repair | KerasFileError
     try:
-        found = repair.plan(saved, model, {}, custom_objects)
+        outcome = planning.work_out(saved, model, {}, custom_objects)
     except KerasFileError as error:
-        needs_hints = isinstance(error, RepairError) and error.hints
-        verdict = "needs `hints` for this" if needs_hints else "cannot fix this"
-        result.outlook = f"repair {verdict}: {error.reason}"
-        return result
-    argument += [allow_argument(found.losses)] if found.losses else []
-    result.outlook = (
-        f"repair({', '.join(argument)}) can fix this{'' if found.losses else ' exactly'}."
-    )
-    if not found.steps:
-        result.outlook = "repair has nothing to change here."
-    result.outlook = "\n".join([result.outlook, *found.notes])
-    return result
+        outcome = error
+    repair = outcome if isinstance(outcome, Repair) else None
+    if repair and result.ok and (model or is_flat):
+        loaded = fit.as_loaded(saved, model or references.of_config(saved, custom_objects))
+        found += _beyond_keras(*loaded, repair)
+    elif isinstance(outcome, TieError) and result.ok:
+        found.append(_of_a_tie(saved, outcome))
+    found = [*dict.fromkeys([*found, *(repair.warnings if repair else ())])]
+    fix, outlook = _advice(outcome, model is not None)
+    # Advice for one weight alone can destroy what the plan keeps, so every error gets the plan's.
+    found = [
+        replace(each, fix=fix)
+        if is_error(each) and (repair or not each.fix or "repair(" in each.fix)
+        else each
+        for each in found
+    ]
+    result = sort_findings(saved.label, result["match_count"], [*found, *beyond_repair], strict)
+    if not result.ok:
+        result.outlook = outlook
+        first = [*result.errors, *result.misplaced][0]
+        result.cause = (
+            "; ".join(repair.causes)
+            if repair and repair.causes
+            else f"{first.place}: {first.message}"
+        )
+        result.cause = result.cause.removesuffix(".")
+    return Verdict(result, repair)
 
 
 def compare_view(workspace: Workspace, given: Any, *, strict: bool) -> tuple[Comparison, str]:
     """The comparison, and the question that it answers."""
-    view, custom_objects = workspace.view, workspace.custom_objects
+    view = workspace.view
     given = workspace.model if given is None else given
-    if given is None:
-        model = None
-        result = fit.against_config(view, custom_objects, strict=strict)
-        question = f"Comparing {view.label} with the model in its own config."
-    else:
-        model = repair.reference_for(given, custom_objects)
-        result = fit.against_model(view, model, strict=strict)
-        question = f"Comparing {view.label} with the model {model.model.name!r}."
-        workspace.compared = [*(other for other in workspace.compared if other is not given), given]
-    result = with_outlook(result, view, model, custom_objects, strict)
+    model = None if given is None else planning.reference_for(given, workspace)
+    result = verdict(view, model, workspace.custom_objects, strict=strict).comparison
     workspace.remember(result)
-    return result, question
+    if model is None:
+        return result, f"Comparing {view.label} with the model in its own config."
+    workspace.compared = [*(other for other in workspace.compared if other is not given), given]
+    return result, f"Comparing {view.label} with the model {model.model.name!r}."

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..analysis import legacy_loading
-from ..analysis.compare import compare, sort_findings
+from ..analysis.compare import LOADS_SILENTLY, compare, sort_findings
 from ..analysis.findings import Comparison, Finding
+from ..analysis.loading import fits
 from ..base.errors import KerasFileError
 from ..edits import optimizer_slots
 from ..migration.migrate import judge, migrate
+from ..model import preset
 from ..model.checkpoint import Checkpoint
+from ..model.live import live
 from ..model.provenance import Layout
 from ..model.training_state import without_state
+from ..runtime import keras_hub
 from ..runtime.build import UnbuildableError
 from ..runtime.reference import Reference
 from . import old_files, references
@@ -21,9 +27,28 @@ from . import old_files, references
 
 def _packaging(checkpoint: Checkpoint, kind: str) -> list[Finding]:
     return [
-        Finding(kind, "", f"Keras will not open the file as it is: {problem}.", "save(...)")
+        Finding(kind, "", f"Keras will not open the file as it is: {problem}.")
         for problem in checkpoint.packaging
     ]
+
+
+def as_loaded(saved: Checkpoint, model: Reference) -> tuple[Checkpoint, Reference]:
+    """The part of a checkpoint that the model loads, and the model with the shapes it takes."""
+    if not model.as_preset:
+        saved = preset.without_head(saved)
+    root = model.checkpoint.root
+    for path, node in model.checkpoint.root.walk():
+        held = saved.root.get(path) if node.weights and not live(node).base else None
+        if (
+            held
+            and not fits(held, node)
+            and keras_hub.loads_other_shapes(model.objects.get(path), held)
+        ):
+            root = root.with_node(path, replace(root[path], weights=held.weights))
+    if root is not model.checkpoint.root:
+        model = copy.copy(model)
+        model.checkpoint = model.checkpoint.with_root(root)
+    return saved, model
 
 
 def against_model(
@@ -36,6 +61,7 @@ def against_model(
             "`diff(model)` compares its values.",
             file=checkpoint.label,
         )
+    checkpoint, model = as_loaded(checkpoint, model)
     known = _packaging(checkpoint, "packaging" if own else "packaging_note")
     changed = judge(checkpoint, model.checkpoint)
     known += [finding for finding in changed if not own or finding.kind != "unchecked"]
@@ -49,8 +75,10 @@ def against_model(
         saved = checkpoint.with_root(without_state(checkpoint.root)) if own else checkpoint
         return compare(saved, wanted, strict=strict, known=known)
     settled, dropped = optimizer_slots.settled(checkpoint, model.checkpoint)
-    message = "its slots cannot follow the edited weights, so it will be left out."
-    known += [Finding("state_skipped", path, message, "strip_optimizer()") for path in dropped]
+    known += [
+        Finding("state_skipped", path, f"`load_into` and `save` will leave this state out: {why}.")
+        for path, why in dropped.items()
+    ]
     return compare(settled, model.checkpoint, strict=strict, known=known)
 
 
@@ -62,7 +90,7 @@ def against_config(
         model = references.of_config(checkpoint, custom_objects)
     except UnbuildableError as error:
         upgraded = migrate(checkpoint, custom_objects)
-        found = old_files.as_findings(upgraded.changes if upgraded else [])
+        found = old_files.as_findings(upgraded.changes if upgraded else [], keras_loads_it=False)
         if error.cause == "class" and not found:
             raise
         found = found or [Finding("config", "", error.reason)]
@@ -75,7 +103,15 @@ def against_config(
     changes = [
         change for change in (upgraded.changes if upgraded else ()) if change.effect != "loud"
     ]
-    found = [*result.errors, *result.misplaced, *result.warnings, *old_files.as_findings(changes)]
+    keras_loads_it = not checkpoint.provenance.hides_bfloat16 and all(
+        error.kind in LOADS_SILENTLY for error in result.errors
+    )
+    found = [
+        *result.errors,
+        *result.misplaced,
+        *result.warnings,
+        *old_files.as_findings(changes, keras_loads_it=keras_loads_it),
+    ]
     return sort_findings(
         checkpoint.label, result["match_count"], list(dict.fromkeys(found)), strict
     )

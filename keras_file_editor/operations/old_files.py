@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..analysis.findings import Finding
-from ..base import names
+from ..base import names, text
 from ..base.errors import RepairError
 from ..edits.steps import Step
 from ..migration.interface import Change
@@ -26,21 +26,19 @@ from ..runtime.reference import Reference
 from . import references
 
 
-def as_findings(changes: list[Change]) -> list[Finding]:
+def as_findings(changes: list[Change], *, keras_loads_it: bool) -> list[Finding]:
     """One finding for each message, however many layers it is about."""
     grouped: dict[str, list[Change]] = {}
     for change in changes:
         grouped.setdefault(change.message, []).append(change)
     found = []
     for message, (first, *others) in grouped.items():
-        message += f" The same holds for {len(others)} more layers." if others else ""
-        message += " Keras loads this without an error and predicts wrongly." * (
-            first.effect == "silent"
-        )
+        if others:
+            message += f" The same holds for {text.count(len(others), 'more layer')}."
+        if first.effect == "silent" and keras_loads_it:
+            message += " Keras loads this without an error and predicts wrongly."
         kind = "changed_meaning" if first.effect == "silent" else "config"
-        found.append(
-            Finding(kind, "", message, "" if first.effect == "refused" else "repair()", first.layer)
-        )
+        found.append(Finding(kind, "", message, layer=first.layer))
     return found
 
 

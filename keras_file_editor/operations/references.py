@@ -9,7 +9,8 @@ from typing import Any
 from ..analysis.compare import compare
 from ..analysis.loading import Loading
 from ..base.errors import KerasFileError, about_file
-from ..model.checkpoint import Checkpoint, Node
+from ..model import preset
+from ..model.checkpoint import Checkpoint, Document, Node
 from ..model.live import live
 from ..model.provenance import Layout
 from ..runtime.build import UnbuildableError, build_model
@@ -17,8 +18,18 @@ from ..runtime.record import describe
 from ..runtime.reference import Reference
 
 
-def of_config(checkpoint: Checkpoint, custom_objects: Mapping[str, Any]) -> Reference:
-    """The checkpoint's own model. Its weights have shapes but no values."""
+def _task_config(task: Document, backbone: Document) -> dict[str, Any]:
+    """The task around the backbone. Its preprocessor has no weights, and would need TensorFlow."""
+    config = preset.with_backbone(task, backbone).value
+    if not isinstance(settings := config.get("config"), dict):
+        return config
+    return {**config, "config": {**settings, "preprocessor": None}}
+
+
+def of_config(
+    checkpoint: Checkpoint, custom_objects: Mapping[str, Any], *, allocate: bool = False
+) -> Reference:
+    """The checkpoint's own model. Unless `allocate`, its weights have shapes but no values."""
     if checkpoint.config is None:
         raise KerasFileError(
             "it holds weights but no config, so there is no model to build. "
@@ -31,14 +42,21 @@ def of_config(checkpoint: Checkpoint, custom_objects: Mapping[str, Any]) -> Refe
             if checkpoint.provenance.layout is Layout.FLAT
             else None
         )
-        model = build_model(checkpoint.config.value, custom_objects, legacy)
+        config, as_preset = checkpoint.config.value, preset.head_of(checkpoint) is not None
+        if checkpoint.task_config and as_preset:
+            config = _task_config(checkpoint.task_config, checkpoint.config)
+        model = build_model(config, custom_objects, legacy, allocate=allocate)
         if not model.built:
             if any(node.weights for _, node in checkpoint.root.walk()):
                 raise UnbuildableError(
                     "The config gives no input shape, so Keras makes a model without weights."
                 )
             model.built = True
-    return Reference(model, describe(model, allocated=False), custom_objects)
+    described = describe(model, allocated=allocate, as_preset=as_preset)
+    built = Reference(model, described, custom_objects, as_preset=as_preset)
+    if as_preset:
+        built.task_config = checkpoint.task_config  # It has the preprocessor too.
+    return built
 
 
 def of_file(other: Checkpoint, custom_objects: Mapping[str, Any]) -> Reference:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import formats
+from ..analysis import vocabularies
+from ..analysis.loading import Loading
 from ..base import names
 from ..base.errors import KerasFileError, warn
 from ..edits import optimizer_slots
 from ..edits.config_edits import with_config
 from ..formats.interface import Format, Target
-from ..model.checkpoint import Checkpoint, Node
+from ..model.checkpoint import Checkpoint, Node, assemble
 from ..model.provenance import Layout
 from ..model.training_state import training_state, weight_places
 from .workspace import Workspace, is_saved
@@ -37,6 +40,7 @@ def _configured(
         )
     if model and model.documents:
         note = f"{target} has the config of the model {model.model.name!r}, which its weights fit."
+        checkpoint = replace(checkpoint, task_config=model.task_config or checkpoint.task_config)
         return with_config(checkpoint, *model.documents), note
     advice = (
         f"The model {model.model.name!r} cannot give one: implement its `get_config`."
@@ -76,22 +80,56 @@ def _warn_of_lost_meaning(checkpoint: Checkpoint, target: Path, kind: Format) ->
         hard_sigmoid.warn_if_unrecorded(checkpoint, target)
 
 
+def _with_vocabularies(checkpoint: Checkpoint, target: Path, model: Reference | None) -> Checkpoint:
+    """A lookup layer without a vocabulary gets the model's, or else a warning."""
+    for path in vocabularies.lacking(checkpoint):
+        theirs = (model and model.checkpoint.root.get(path)) or Node()
+        if not theirs.assets:
+            warn(
+                f"{target} has no vocabulary for the lookup layer at {path!r}, so it will not "
+                "load. "
+                "Call `adapt` or `set_vocabulary` on that layer in your model, and pass the model "
+                "as `reference_model`."
+            )
+        for place, node in theirs.walk(path):
+            ours = checkpoint.root.get(place) or Node(groups={"vars": {}})
+            checkpoint = checkpoint.with_root(
+                checkpoint.root.with_node(place, replace(ours, assets=node.assets))
+            )
+    return checkpoint
+
+
+def _as_one_task(checkpoint: Checkpoint, model: Reference) -> Checkpoint:
+    """A preset's backbone and head as the one model that Keras would save for the task."""
+    from ..runtime.reference import Reference
+
+    whole = Reference.of_model(model.model, model.custom_objects)
+    paths = {id(saveable): path for path, saveable in whole.objects.items()}
+    nodes = {
+        paths[id(model.objects[target])]: replace(node, children={})
+        for target, source in Loading(checkpoint, model.checkpoint).sources.items()
+        if (node := checkpoint.root.get(source))
+    }
+    joined = replace(checkpoint, root=assemble(nodes), task_config=None).rebased()
+    return with_config(joined, *whole.documents) if whole.documents else joined
+
+
 def _fitting_model(workspace: Workspace, given: Any) -> Reference | None:
     """The model given to `save`, `repair` or the constructor, else the one compared to fit."""
     candidates = [workspace.repaired_for], [workspace.model], workspace.compared
     if given is None and all(each is None for listed in candidates for each in listed):
         return None
-    from . import fit, repair
+    from . import fit, planning
 
     if given is not None:
-        model = repair.reference_for(given, workspace.custom_objects)
+        model = planning.reference_for(given, workspace)
         fit.against_model(workspace.view, model).raise_for_errors()
         return model
     for listed in candidates:
         models = []
         for candidate in (each for each in listed if each is not None):
             try:
-                models.append(repair.reference_for(candidate, workspace.custom_objects))
+                models.append(planning.reference_for(candidate, workspace))
             except (KerasFileError, OSError):
                 if not is_saved(candidate):  # A file may be gone by now, which stops no save.
                     raise
@@ -119,14 +157,18 @@ def save(
     is_whole = kind.holds_model
     needs_config = is_whole and (changed or checkpoint.config is None)
     needs_order = moved and "optimizer" in training_state(checkpoint.root).values()
-    model = (
-        _fitting_model(workspace, given) if needs_config or needs_order or model_is_given else None
-    )
+    is_task_file = checkpoint.task_config is not None and bool(kind.suffixes)
+    needs_vocabulary = is_whole and bool(vocabularies.lacking(checkpoint))
+    needs_model = needs_config or needs_order or needs_vocabulary or is_task_file
+    model = _fitting_model(workspace, given) if needs_model or model_is_given else None
+    if model and model.as_preset and is_task_file:
+        checkpoint, model, changed = _as_one_task(checkpoint, model), None, False
     checkpoint, dropped = optimizer_slots.settled(checkpoint, model.checkpoint if model else None)
     note = None
     _warn_of_lost_meaning(checkpoint, target, kind)
     if is_whole:
         checkpoint, note = _configured(checkpoint, target, model, changed=changed)
+        checkpoint = _with_vocabularies(checkpoint, target, model)
     optimizer_slots.warn_of_dropped(checkpoint, dropped)
     files.hold_beside(target)
     try:

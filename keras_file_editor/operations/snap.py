@@ -13,12 +13,10 @@ from ..formats import arrays
 from ..model import addressing, operators
 from ..model.checkpoint import Checkpoint
 from ..model.operators import find_operator
-from ..runtime import record, run
-from ..runtime.build import build_model
-from ..runtime.reference import Reference
+from ..runtime import run
 from ..tensors.tensor import ArrayTensor
-from . import fit, repair
-from .load_into import load_fitting
+from . import planning
+from .load_into import runnable
 
 
 def _loaded(feed: Any) -> Any:
@@ -30,23 +28,20 @@ def _loaded(feed: Any) -> Any:
 def _of_keras(
     saved: Checkpoint, node: str, feed: Any, custom_objects: Mapping[str, Any]
 ) -> dict[str, Any]:
-    saved = repair.upgraded(saved, custom_objects)
+    saved = planning.upgraded(saved, custom_objects)
     path = addressing.find_layer(saved, node)
     if saved.config is None:
         raise KerasFileError(
             "it has no config, so there is no model to run. Save it as .keras first.",
             file=saved.label,
         )
-    built = build_model(saved.config.value, custom_objects, allocate=True)
-    model = Reference.of_model(built, custom_objects)
-    fit.against_model(saved, model).raise_for_errors()
-    load_fitting(saved, model)
+    model = runnable(saved, custom_objects)
     targets = {
         source: target for target, source in Loading(saved, model.checkpoint).sources.items()
     }
     if path not in targets:
         raise KerasFileError(f"{node!r} is not a layer of the model.", file=saved.label)
-    return run.layer_values(built, record.saveables(built)[targets[path]], feed)
+    return run.layer_values(model.model, model.objects[targets[path]], feed)
 
 
 def snap(

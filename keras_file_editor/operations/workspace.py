@@ -31,6 +31,7 @@ class Workspace:
         model: The model to use wherever a verb is given none.
         repaired_for: The model of the latest repair.
         compared: The models that the view has been compared with.
+        cautions: What each repair warned of, by the checkpoint that it made.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Workspace:
         self.model, self.custom_objects = model, dict(custom_objects or {})
         self.repaired_for: Any = None
         self.compared: list[Any] = []
+        self.cautions: dict[Checkpoint, list[str]] = {}
         self._latest: tuple[Checkpoint, Any] | None = None
 
     @property
@@ -64,13 +66,18 @@ def is_saved(source: Any) -> bool:
     return isinstance(source, str | os.PathLike | Workspace)
 
 
-def checkpoint_of(source: Any, files: Files | None = None) -> Checkpoint:
-    """A second checkpoint. Its files are its own, and close when it is no longer used."""
+def checkpoint_of(
+    source: Any, files: Files | None = None, like: Checkpoint | None = None
+) -> Checkpoint:
+    """A second checkpoint. Its files are its own, and close when it is no longer used.
+
+    A model is laid out as `like` is, where KerasHub gives it more than one layout.
+    """
     if isinstance(source, Workspace):
         return source.view
     if is_saved(source):
         return formats.read(as_path(source), files or Files())
     from ..runtime.reference import Reference
 
-    model = Reference.of_model(source, {})
+    model = Reference.of_model(source, {}, like if like and like.task_config else None)
     return replace(model.checkpoint, config=model.documents[0] if model.documents else None)

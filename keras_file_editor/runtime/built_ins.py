@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import json
+import sys
+from importlib import metadata
 from typing import Any
 
 from ..base.errors import KerasFileError
@@ -66,7 +68,9 @@ def arguments(
 
 
 def version() -> str:
-    return str(import_keras().__version__)
+    """The installed Keras's. Finding it out needs no backend."""
+    loaded = sys.modules.get("keras")
+    return str(loaded.__version__) if loaded else metadata.version("keras")
 
 
 def layer_entry(layer: Any) -> dict[str, Any]:
@@ -95,3 +99,19 @@ def class_address(new_class: Any) -> tuple[str, str | None, str | None]:
         raise KerasFileError(f"Expected a class, or its registered name. Received: {new_class!r}")
     module = module_of(name)
     return name.rpartition(">")[2], module, None if module else name
+
+
+@functools.cache
+def defaults(class_name: str, module: str | None) -> dict[str, Any] | None:
+    """A built-in class's arguments that have a plain default. None if the class is unknown."""
+    kind = _find(class_name, module)
+    if not inspect.isclass(kind):
+        return None
+    bases = (base for base in reversed(kind.__mro__[:-1]) if "__init__" in vars(base))
+    signatures = (inspect.signature(vars(base)["__init__"]) for base in bases)
+    parameters = {p.name: p for each in signatures for p in each.parameters.values()}.values()
+    return {
+        p.name: list(p.default) if isinstance(p.default, tuple) else p.default
+        for p in parameters
+        if isinstance(p.default, str | int | float | tuple)
+    }

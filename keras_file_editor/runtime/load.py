@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import KerasFileError
+from ..model import preset
 from ..model.checkpoint import Checkpoint, Node, Weight
 from .keras_internals import private
-from .record import saveables
+from .reference import Reference
 
 
 class _Values(Mapping[str, np.ndarray]):
@@ -31,7 +32,7 @@ class _Values(Mapping[str, np.ndarray]):
         return len(self._weights)
 
 
-def load_into(model: Any, checkpoint: Checkpoint, objects: Mapping[str, Node]) -> None:
+def load_into(model: Reference, checkpoint: Checkpoint, objects: Mapping[str, Node]) -> None:
     """Load `objects`, which are keyed by the paths that the model saves under."""
 
     class Store(private("saving.saving_lib.H5IOStore")):  # type: ignore[misc]
@@ -51,7 +52,9 @@ def load_into(model: Any, checkpoint: Checkpoint, objects: Mapping[str, Node]) -
     load = private("saving.saving_lib._load_state")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
-        load(model, Store(), None, "", False, set(), set(), errors)
+        done: set[int] = set()  # A task's layers that are its backbone's are loaded once.
+        for path in ("", preset.TASK) if model.as_preset else ("",):
+            load(model.objects[path], Store(), None, path, False, done, set(), errors)
     for saveable, error in errors.values():
         raise KerasFileError(
             f"Keras could not load {saveable.name!r}, and other layers are already loaded: {error}",
@@ -60,11 +63,11 @@ def load_into(model: Any, checkpoint: Checkpoint, objects: Mapping[str, Node]) -
     _load_assets(model, objects)
 
 
-def _load_assets(model: Any, objects: Mapping[str, Node]) -> None:
+def _load_assets(model: Reference, objects: Mapping[str, Node]) -> None:
     """Each object with saved assets gets them; one without keeps what it has."""
     if not any(node.assets for node in objects.values()):
         return
-    for path, saveable in saveables(model).items():
+    for path, saveable in model.objects.items():
         if path in objects and objects[path].assets and hasattr(saveable, "load_assets"):
             with tempfile.TemporaryDirectory() as folder:
                 for name, blob in objects[path].assets.items():

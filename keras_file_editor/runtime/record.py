@@ -8,14 +8,16 @@ import json
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from ..base import names
+from ..base.blob import Blob, MemoryBlob
 from ..base.errors import KerasFileError
-from ..model import layer_facts
+from ..model import layer_facts, preset
 from ..model.checkpoint import Document, Node, Weight, assemble
-from ..model.live import Link, LiveLayer, LiveModel
+from ..model.live import Link, LiveLayer, LiveModel, live
 from ..tensors.tensor import ArrayTensor, ComputedTensor, Tensor, as_dtype
 from .keras_internals import import_keras, private, to_numpy
 
@@ -49,13 +51,18 @@ def _saves_nested_lists() -> bool:
 def _built_in_base(saveable: Any) -> str | None:
     if isinstance(saveable, import_keras().optimizers.Optimizer):
         return "Optimizer"
-    bases = (c.__name__ for c in type(saveable).__mro__ if c.__module__.startswith("keras.src."))
+    bases = (
+        kind.__name__
+        for kind in type(saveable).__mro__
+        # KerasHub had this class before Keras did.
+        if kind.__module__.startswith("keras.src.") or kind.__name__ == "ReversibleEmbedding"
+    )
     base = next(bases, None)
     return base if base not in ("Layer", "Model", "Operation", "Wrapper") else None
 
 
 class _Walk:
-    def __init__(self, model: Any, allocated: bool) -> None:
+    def __init__(self, model: Any, allocated: bool, as_preset: bool = False) -> None:
         self.keras, self.allocated = import_keras(), allocated
         self.saveable = private("saving.keras_saveable.KerasSaveable")
         self.attributes = private("saving.saving_lib._walk_saveable")
@@ -67,7 +74,20 @@ class _Walk:
         self.variables: dict[int, str] = {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Reading every attribute wakes deprecation notices.
-            self.visit(model, "", None)
+            self.visit(model.backbone if as_preset else model, "", None)
+            if as_preset:
+                self.add_head(model)
+
+    def add_head(self, task: Any) -> None:
+        """KerasHub saves and loads a task's layers apart from its backbone's."""
+        self.visit(task, preset.TASK, None)
+        for path, node in self.nodes.items():
+            links = live(node).links
+            if not path:
+                links += (Link(preset.TASK, preset.TASK, preset.TASK),)
+            elif names.is_within(path, preset.TASK):
+                links = tuple(link for link in links if names.is_within(link.target, preset.TASK))
+            self.nodes[path] = replace(node, layer=replace(live(node), links=links))
 
     def members(
         self, held: Any, relative: str, access: str, above: tuple[int, ...] = ()
@@ -102,12 +122,11 @@ class _Walk:
                     self.visit(child, names.join(path, relative), positions.get(id(child)))
                 links[relative] = Link(relative, self.paths[id(child)], access)
         base = _built_in_base(saveable)
-        options = {key: getattr(saveable, key) for key in _OPTIONS if hasattr(saveable, key)}
         held = [self.paths.get(id(layer)) for layer in getattr(saveable, "_layers", ())]
         sublayers = tuple(dict.fromkeys(filter(None, held)))
         layer = LiveLayer(
             type(saveable).__name__,
-            {key: _plain_option(value) for key, value in options.items()},
+            _optimizer_options(saveable) if base == "Optimizer" else _options(saveable),
             position,
             base=base,
             links=tuple(links.values()),
@@ -116,9 +135,12 @@ class _Walk:
             flat_weights=self.flat_weights(saveable) if path else {},
             loads=loads,
             needs_assets=base in layer_facts.LOOKUPS and _lacks_vocabulary(saveable),
+            is_built=getattr(saveable, "built", True),
+            input_shape=_input_shape(saveable),
             open_weights=_idf_weights(saveable) if base in layer_facts.LOOKUPS else {},
         )
-        node = Node(weights, layer=layer)
+        assets = _vocabulary(saveable) if base in layer_facts.LOOKUPS else {}
+        node = Node(weights, assets=assets, layer=layer)
         name = getattr(saveable, "name", None)
         has_vars = hasattr(saveable, "save_own_variables") and isinstance(name, str)
         self.nodes[path] = node.named(name) if has_vars else node
@@ -170,6 +192,14 @@ class _Walk:
                 return {}, "unknown"
         own = [*getattr(saveable, "_trainable_variables", ())]
         own += getattr(saveable, "_non_trainable_variables", ())
+        # A layer that a dtype policy has quantized gives None for its scale until it is loaded.
+        for key in [key for key, value in stored.items() if value is None]:
+            listed = {id(value) for value in stored.values()}
+            stored[key] = next(
+                (v for v in own if id(v) not in listed and "lora" not in v.name), None
+            )
+        if any(value is None for value in stored.values()):
+            return {}, "unknown"
         weights = {}
         for key, value in stored.items():
             variable = value if isinstance(value, self.keras.Variable) else None
@@ -204,6 +234,38 @@ def _plain_option(value: Any) -> Any:
         return getattr(value, "__name__", None) if is_built_in else None
     is_sizes = isinstance(value, tuple) and all(isinstance(size, int) for size in value)
     return value if is_sizes or isinstance(value, str) else None
+
+
+def _options(layer: Any) -> dict[str, Any]:
+    return {key: _plain_option(getattr(layer, key)) for key in _OPTIONS if hasattr(layer, key)}
+
+
+def _optimizer_options(optimizer: Any) -> dict[str, Any]:
+    keys = "use_ema", "gradient_accumulation_steps", "initial_accumulator_value"
+    options = {key: getattr(optimizer, key) for key in keys if hasattr(optimizer, key)}
+    rate = getattr(optimizer, "_learning_rate", None)
+    if isinstance(rate, import_keras().Variable) and rate._value is not None:
+        options["learning_rate"] = float(to_numpy(rate))
+    return options
+
+
+def _input_shape(layer: Any) -> tuple[int | None, ...] | None:
+    """A Sequential's config does not record it."""
+    shapes = {
+        tuple(tensor.shape)[1:]
+        for node in getattr(layer, "_inbound_nodes", ())
+        for tensor in node.input_tensors[:1]
+    }
+    return (None, *shapes.pop()) if len(shapes) == 1 else None
+
+
+def _vocabulary(layer: Any) -> dict[str, Blob]:
+    """What Keras would save beside the weights for a vocabulary that the config does not hold."""
+    lookup = _lookup(layer)
+    if lookup.input_vocabulary is not None or _lacks_vocabulary(layer):
+        return {}
+    words = lookup.get_vocabulary(include_special_tokens=True)
+    return {"vocabulary.txt": MemoryBlob("\n".join(map(str, words)).encode())}
 
 
 def _lookup(layer: Any) -> Any:
@@ -244,8 +306,8 @@ def _dtype(value: Any) -> Any:
         return to_numpy(value).dtype
 
 
-def describe(model: Any, *, allocated: bool = True) -> LiveModel:
-    """The model as a checkpoint whose tensors read its variables."""
+def describe(model: Any, *, allocated: bool = True, as_preset: bool = False) -> LiveModel:
+    """The model as a checkpoint whose tensors read its variables; a KerasHub task `as_preset`."""
     keras = import_keras()
     if not isinstance(model, keras.Layer):
         raise KerasFileError(
@@ -256,15 +318,15 @@ def describe(model: Any, *, allocated: bool = True) -> LiveModel:
             f"The model {model.name!r} is not built, so it has no weights yet. Call it on a batch "
             "of data, call `model.build(input_shape)`, or start it with `keras.Input`."
         )
-    walk = _Walk(model, allocated)
+    walk = _Walk(model, allocated, as_preset)
     trainable = walk.paths_of(model.trainable_variables)
     newer = {path: walk.paths[key] for path, key in walk.newer_paths.items() if key in walk.paths}
     return LiveModel(assemble(walk.nodes), trainable=trainable, newer_paths=newer).rebased()
 
 
-def saveables(model: Any) -> dict[str, Any]:
+def saveables(model: Any, *, as_preset: bool = False) -> dict[str, Any]:
     """The model's own objects, by the path that each is saved under."""
-    return _Walk(model, allocated=False).objects
+    return _Walk(model, False, as_preset).objects
 
 
 def serialize(model: Any) -> tuple[Document, Document] | None:

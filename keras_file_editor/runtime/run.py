@@ -1,54 +1,120 @@
-"""Running a model and keeping what goes into and comes out of one layer."""
+"""Running a model, and keeping what goes into and comes out of its layers."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from ..base.errors import KerasFileError
 from .keras_internals import import_keras, to_numpy
+from .sample_inputs import graph_of
+
+Listener = Callable[[Any, Any], None]  # Is told a call's arguments and its result.
 
 
-def _inputs(model: Any, feed: Any) -> Any:
-    keras = import_keras()
-    graph = getattr(model, "_functional", None) or model
-    names = [tensor.name for tensor in getattr(graph, "inputs", None) or ()]
-    if not names:
-        return keras.tree.map_structure(keras.ops.convert_to_tensor, feed)
-    if not isinstance(feed, Mapping):
-        feed = (
-            dict(zip(names, feed))
-            if len(names) > 1 and isinstance(feed, list | tuple)
-            else {names[0]: feed}
-        )
-    if missing := [name for name in names if name not in feed]:
-        raise KerasFileError(f"The model needs a feed for {', '.join(map(repr, missing))}.")
-    return keras.tree.pack_sequence_as(
-        graph.input, [keras.ops.convert_to_tensor(feed[name]) for name in names]
+def _tensor(value: Any) -> Any:
+    value = np.asarray(value)
+    return import_keras().ops.convert_to_tensor(
+        value.tolist() if value.dtype.kind in "OSU" else value
     )
 
 
-def layer_values(model: Any, layer: Any, feed: Any) -> dict[str, Any]:
-    """The model is ours to change. A layer that is called twice gives the tensors of both calls."""
-    keras, call = import_keras(), layer.call
-    seen: dict[str, list[Any]] = {"input": [], "output": []}
+def input_names(model: Any) -> list[str]:
+    graph = graph_of(model)
+    if graph is None:
+        return []
+    return sorted(graph.input) if isinstance(graph.input, dict) else [x.name for x in graph.inputs]
+
+
+def _inputs(model: Any, feed: Any) -> Any:
+    """The feed in the model's own structure. A dict goes by name, and anything else by position."""
+    keras, wanted = import_keras(), input_names(model)
+    if not wanted:
+        return keras.tree.map_structure(_tensor, feed)
+    if isinstance(feed, Mapping):
+        own = [tensor.name for tensor in graph_of(model).inputs]
+        wanted = own if feed.keys() >= {*own} else wanted
+        if missing := [name for name in wanted if name not in feed]:
+            raise KerasFileError(f"The model needs a feed for {', '.join(map(repr, missing))}.")
+        feed = [feed[name] for name in wanted]
+    elif not isinstance(feed, list | tuple) or (len(wanted) == 1 and not is_list_of_arrays(feed)):
+        feed = [feed]
+    if len(feed) != len(wanted):
+        raise KerasFileError(f"The model needs a feed for each of {wanted}. Received: {len(feed)}.")
+    return keras.tree.pack_sequence_as(graph_of(model).input, [*map(_tensor, feed)])
+
+
+def is_list_of_arrays(value: Any) -> bool:
+    """As against one array that is written as a list."""
+    return isinstance(value, list | tuple) and all(hasattr(item, "shape") for item in value)
+
+
+def arrays_in(value: Any) -> list[np.ndarray]:
+    keras = import_keras()
+    arrays = (np.asarray(to_numpy(v)) for v in keras.tree.flatten(value) if keras.ops.is_tensor(v))
+    return [array.astype("float32") if array.dtype.kind == "V" else array for array in arrays]
+
+
+@contextlib.contextmanager
+def _listening(layer: Any, listener: Listener) -> Iterator[None]:
+    method = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
+    call, own = getattr(layer, method), vars(layer).get(method)
 
     @functools.wraps(call)
     def recording(*arguments: Any, **keywords: Any) -> Any:
         result = call(*arguments, **keywords)
-        for side, values in ("input", (arguments, keywords)), ("output", result):
-            seen[side] += [
-                to_numpy(v) for v in keras.tree.flatten(values) if keras.ops.is_tensor(v)
-            ]
+        listener((arguments, keywords), result)
         return result
 
-    inputs = _inputs(model, feed)
-    object.__setattr__(layer, "call", recording)
+    object.__setattr__(layer, method, recording)
     try:
-        model(inputs, training=False)
-    except Exception as error:  # Each backend has errors of its own.
-        raise KerasFileError(f"The model cannot run on this feed: {str(error)[-400:]}") from None
+        yield
+    finally:
+        object.__delattr__(layer, method)
+        if own is not None:
+            object.__setattr__(layer, method, own)
+
+
+def predict(model: Any, feed: Any, listeners: Iterable[tuple[Any, Listener]] = ()) -> Any:
+    """The model's outputs. Each listener hears of every call of its layer."""
+    inputs = _inputs(model, feed)
+    with contextlib.ExitStack() as stack:
+        for layer, listener in listeners:
+            stack.enter_context(_listening(layer, listener))
+        try:
+            return model(inputs, training=False)
+        except Exception as error:  # Each backend has errors of its own.
+            reason = re.sub(r"\x1b\[\d+m", "", str(error))[-400:]
+            raise KerasFileError(f"The model cannot run on this feed: {reason}") from None
+
+
+@contextlib.contextmanager
+def leaving_unchanged() -> Iterator[None]:
+    """Inside, variables take new values as usual. Afterwards they have their old ones."""
+    with import_keras().StatelessScope():
+        yield
+
+
+def reset_states(model: Any) -> None:
+    for layer in model._flatten_layers():
+        if getattr(layer, "stateful", False) and hasattr(layer, "reset_state"):
+            layer.reset_state()
+
+
+def layer_values(model: Any, layer: Any, feed: Any) -> dict[str, Any]:
+    """A layer's inputs and outputs. One that is called twice gives the tensors of both calls."""
+    seen: dict[str, list[Any]] = {"input": [], "output": []}
+
+    def listener(given: Any, result: Any) -> None:
+        seen["input"] += arrays_in(given)
+        seen["output"] += arrays_in(result)
+
+    predict(model, feed, [(layer, listener)])
     if not seen["output"]:
         raise KerasFileError(f"The model never calls {layer.name!r}. Name a layer that computes.")
     return {

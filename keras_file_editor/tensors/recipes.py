@@ -163,6 +163,27 @@ class Rearranged(_Recipe, frozen=True):
         )
 
 
+class Reordered(_Recipe, frozen=True):
+    """Entry `i` along `axis` is entry `order[i]` of the source. New in plan format 2."""
+
+    of: Recipe
+    axis: int
+    order: tuple[int, ...]
+
+    def build(self, weights: Weights) -> Tensor:
+        return self.applied_to(self.of.build(weights))
+
+    def applied_to(self, source: Tensor) -> Tensor:
+        if sorted(self.order) != list(range(source.shape[self.axis])):
+            raise KerasFileError(f"Cannot reorder {self.sources()}: the order does not fit.")
+        return ComputedTensor(
+            source.shape,
+            source.dtype,
+            lambda: np.take(np.asarray(source), self.order, self.axis),
+            (source,),
+        )
+
+
 class Summed(_Recipe, frozen=True):
     """Over the first axis."""
 
@@ -210,5 +231,6 @@ Recipe = (
     | Joined
     | Scaled
     | Rearranged
+    | Reordered
     | Summed
 )

@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from ..analysis.diff import Difference, differences, subtract
+from ..analysis.diff import Difference, differences, require_tolerances, subtract
 from ..base import text
 from ..base.errors import KerasFileError
 from ..base.names import printable
@@ -71,10 +71,7 @@ class Diff:
     """
 
     def __init__(self, first: Checkpoint, second: Checkpoint, rtol: float, atol: float) -> None:
-        if not all(isinstance(limit, int | float) and limit >= 0 for limit in (rtol, atol)):
-            raise KerasFileError(
-                f"Expected tolerances of 0 or more. Received: rtol={rtol!r}, atol={atol!r}"
-            )
+        require_tolerances(rtol, atol)
         self._sides = first, second
         total = sum(weight.tensor.nbytes for weight in first.root.all_weights().values())
         with progress.reading("Comparing", total) as advance:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from ..analysis.findings import Comparison
+from ..analysis.verification import Verification
 from ..edits.plan import Plan
 from .diff import Diff
 
@@ -15,7 +16,7 @@ from .diff import Diff
 def of_comparison(result: Comparison) -> dict[str, Any]:
     groups = {"errors": result.errors, "misplaced": result.misplaced, "warnings": result.warnings}
     listed = {key: [dataclasses.asdict(f) for f in found] for key, found in groups.items()}
-    return {**result, "ok": result.ok, **listed, "outlook": result.outlook}
+    return {**result, "ok": result.ok, **listed, "cause": result.cause, "outlook": result.outlook}
 
 
 def of_diff(result: Diff) -> dict[str, Any]:
@@ -27,3 +28,7 @@ def of_plan(plan: Plan) -> dict[str, Any]:
     parameters = {"kept": plan.kept, "dropped": plan.dropped, "initialized": plan.initialized}
     steps = msgspec.to_builtins(plan.steps)
     return {"steps": steps, "losses": plan.losses, "parameters": parameters, "notes": plan.notes}
+
+
+def of_verification(result: Verification) -> dict[str, Any]:
+    return dataclasses.asdict(result)

@@ -10,7 +10,7 @@ from .. import formats
 from ..analysis.statistics import statistics
 from ..base import names, text
 from ..base.errors import KerasFileError
-from ..model import addressing
+from ..model import addressing, keras_hub_names
 from ..model.checkpoint import Checkpoint, Node, class_of
 from ..model.training_state import training_state
 from ..tensors.tensor import dtype_name
@@ -84,6 +84,9 @@ def summarize(
 ) -> dict[str, Any]:
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise KerasFileError(f"Expected `depth` to be 0 or more. Received: {depth!r}")
+    model = checkpoint.architecture
+    if model and str(model.fields.get("module")).startswith(("keras_hub", "keras_nlp")):
+        checkpoint = checkpoint.with_root(keras_hub_names.described(checkpoint.root))
     root, state = checkpoint.root, training_state(checkpoint.root)
     totals = {kind: dict.fromkeys(_totals(Node()), 0) for kind in ("optimizer", "metrics")}
     totals = {"model": _totals(root), **totals}
@@ -93,7 +96,6 @@ def summarize(
         for key, amount in _totals(root[path]).items():
             totals[kind][key] += amount - borrowed[key]
             totals["model"][key] -= amount - borrowed[key]
-    model = checkpoint.architecture
     # An optimizer's slots repeat the model's shapes, so they are listed only on request.
     closed = (
         set(state)

@@ -24,7 +24,7 @@ def test_a_finding_says_where_what_and_how_to_fix_it(capsys):
     (found,) = result.errors
     assert (found.path, found.layer, found.weight) == ("layers/dense/0", "head", "kernel")
     assert (found.saved_shape, found.model_shape) == ((4, 4), (5, 4))
-    assert "resize_weight('layers/dense', '0', (5, 4))" in capsys.readouterr().out
+    assert found.fix == "repair(model, allow='resize')" and found.fix in capsys.readouterr().out
 
 
 def test_an_object_counts_once_however_much_it_holds():

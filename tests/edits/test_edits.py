@@ -2,7 +2,17 @@ import keras
 import numpy as np
 import pytest
 from keras import layers as L
-from models import assert_same_weights, chain, contents, mixed, opened, slots_of, stack, with_slots
+from models import (
+    assert_same_weights,
+    chain,
+    changes_the_model,
+    contents,
+    mixed,
+    opened,
+    slots_of,
+    stack,
+    with_slots,
+)
 
 from keras_file_editor import KerasFileEditor, KerasFileError, KerasFileWarning
 
@@ -133,6 +143,7 @@ def test_a_cast_that_overflows_fails_the_save():
         editor.save("out.keras")
 
 
+@changes_the_model
 def test_a_copy_outlives_the_editor_it_came_from():
     editor, donor = opened(stack("a")), stack("x", seed=3)
     with opened(donor, "donor.keras") as other:

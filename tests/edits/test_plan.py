@@ -6,7 +6,15 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from models import assert_same_weights, contents, opened, slots_of, stack, with_slots
+from models import (
+    assert_same_weights,
+    changes_the_model,
+    contents,
+    opened,
+    slots_of,
+    stack,
+    with_slots,
+)
 
 from keras_file_editor import KerasFileEditor, KerasFileError, Plan, RepairError
 from keras_file_editor.cli import run
@@ -42,6 +50,7 @@ def test_a_plan_is_not_applied_twice():
     editor.apply(plan)
 
 
+@changes_the_model
 def test_history_replays_as_a_plan():
     opened(stack("x", seed=2), "donor.keras")
     editor = opened(stack("a", "b"))
@@ -60,7 +69,7 @@ def test_history_replays_as_a_plan():
 
 def test_a_newer_plan_asks_for_an_upgrade():
     Path("plan.json").write_text(
-        json.dumps({"format": "keras-file-editor plan", "format_version": 2})
+        json.dumps({"format": "keras-file-editor plan", "format_version": 99})
     )
     with pytest.raises(KerasFileError, match="Upgrade"):
         Plan.load("plan.json")

@@ -6,7 +6,7 @@ import random
 import keras
 import numpy as np
 from keras import layers as L
-from models import chain, opened, subclassed
+from models import chain, changes_the_model, opened, subclassed
 
 from keras_file_editor import RepairError
 
@@ -86,14 +86,6 @@ def draw_refactor(seed):
         return specs, draw.choice(["functional", "functional", "list"]), wrapped, head
 
     before, after = dress(old, 7), dress(new, draw.choice([7, 7, 9]))
-    if before[2] and after[2]:
-        held = ([each["tag"] for each in side[0][slice(*side[2])]] for side in (before, after))
-        if set(next(held)).isdisjoint(next(held)):
-            # One wrapper gone and another come looks like the same wrapper.
-            after = (*after[:2], None, after[3])
-    if before[2] and (after[2] or change == "swap"):
-        # Keys give no order across classes, so only a graph shows a layer passing a wrapper.
-        return (before[0], "functional", *before[2:]), after, "m.keras"
     return before, after, "m.keras" if seed % 2 else "m.weights.h5"
 
 
@@ -128,6 +120,7 @@ def outcome(seed):
     return "right"
 
 
+@changes_the_model
 def test_no_repair_is_wrong(request):
     tally = collections.Counter(map(outcome, range(request.config.getoption("--refactors"))))
     print(dict(tally))

@@ -5,6 +5,7 @@ from keras import layers as L
 from models import (
     assert_same_weights,
     chain,
+    changes_the_model,
     mixed,
     opened,
     randomize,
@@ -35,7 +36,7 @@ def test_a_file_that_fits_needs_no_steps():
 def test_a_loss_needs_leave_and_the_refusal_names_it(capsys):
     editor, new = opened(old := stack("a", "b")), stack("a", "extra", "b", seed=1)
     editor.compare(new)
-    assert capsys.readouterr().out.endswith("repair(model, allow='initialize') can fix this.\n")
+    assert "\nrepair(model, allow='initialize') can fix this.\n" in capsys.readouterr().out
     with pytest.raises(RepairError, match="pass allow='initialize'"):
         editor.repair(new, allow="drop")
     with pytest.raises(KerasFileError, match="among"):
@@ -76,7 +77,9 @@ def refused_and_settled(editor, new):
 
 def test_a_named_model_is_not_emptied_into_a_neighbour_that_fits_better():
     editor = opened(chain((4,), nested(3, "encoder")))
-    refused_and_settled(editor, chain((4,), nested(5, "encoder"), nested(3)))
+    plan = editor.plan_repair(chain((4,), nested(5, "encoder"), nested(3)))
+    assert {s.target.split("/")[1] for s in plan.steps if s.action == "resize"} == {"sequential"}
+    assert [s.target for s in plan.steps if s.action == "initialize"] == ["layers/sequential_1"]
 
 
 def test_an_attribute_is_not_emptied_into_a_neighbour_that_fits_better():
@@ -150,6 +153,7 @@ def test_attributes_renamed_and_gathered():
         assert_same_weights(got, wanted)
 
 
+@changes_the_model
 def test_lists_inside_lists_load_under_any_keras():
     def grid(seed):
         layers = [L.Dense(4), L.Dense(4), L.Dense(4)]
@@ -223,6 +227,7 @@ def test_the_next_training_step_is_the_old_model_s(name, optimizer):
         np.testing.assert_allclose(got, wanted, rtol=1e-6)
 
 
+@changes_the_model
 def test_an_uncompiled_model_keeps_the_file_s_training_state():
     old = with_slots(stack("a", "b"))
     editor = opened(old)

@@ -7,7 +7,15 @@ import keras
 import numpy as np
 import pytest
 from keras import layers as L
-from models import DATA, assert_predicts, assert_same_weights, chain, contents, opened
+from models import (
+    DATA,
+    assert_predicts,
+    assert_same_weights,
+    chain,
+    changes_the_model,
+    contents,
+    opened,
+)
 
 from keras_file_editor import KerasFileEditor, KerasFileError, KerasFileWarning, RepairError
 from keras_file_editor.cli import run
@@ -156,10 +164,17 @@ def test_old_weights_frozen_another_way_are_not_guessed_at():
     assert sorted(outputs) == [False, True]
 
 
+@changes_the_model
 def test_hints_for_a_legacy_file_speak_of_its_own_paths():
     editor = KerasFileEditor(DATA / "k2.15_adam.h5")  # Its `dense` is the second Dense layer.
     saved = np.asarray(editor.weights["layers/dense/0"])
-    model = chain((4,), L.Dense(6, name="hidden"), L.Dense(6), L.Dense(6), L.Dense(2, name="out"))
+    model = chain(
+        (4,),
+        L.Dense(6, name="hidden"),
+        L.Dense(6, "tanh"),
+        L.Dense(6, "tanh"),
+        L.Dense(2, name="out"),
+    )
     with pytest.raises(RepairError) as refusal:
         editor.repair(model, allow="initialize")
     assert refusal.value.hints[1] == {"layers/dense": "layers/dense_2"}

@@ -84,5 +84,6 @@ def test_a_changed_default_warns_on_every_way_into_the_model():
     ],
 )
 def test_what_no_weights_make_up_for_warns(name, make, cause):
-    with pytest.warns(KerasFileWarning, match=cause):
+    with pytest.warns(KerasFileWarning) as said:
         KerasFileEditor(DATA / f"{name}.h5").repair(chain((6, 6, 4), make()))
+    assert any(cause in str(warning.message) for warning in said)

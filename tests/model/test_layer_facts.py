@@ -4,7 +4,7 @@ from keras import layers as L
 from models import chain, opened
 
 from keras_file_editor.base import names
-from keras_file_editor.model import layer_facts
+from keras_file_editor.model import layer_facts, optimizer_facts
 from keras_file_editor.model.provenance import parse_version
 from keras_file_editor.runtime.record import describe
 
@@ -88,7 +88,20 @@ def test_axes_gates_and_statistics_are_as_keras_has_them(kind):
             assert layer.kernel.shape[-1] == layer.units * len(facts.gates)
 
 
+@pytest.mark.parametrize("name", ["Adam", "Adagrad", "Ftrl", "RMSprop", "ScheduleFreeAdamW"])
+def test_slots_start_as_the_optimizer_starts_them(name):
+    if not hasattr(keras.optimizers, name):
+        pytest.skip("This Keras does not have it.")
+    optimizer = getattr(keras.optimizers, name)(gradient_accumulation_steps=2)
+    optimizer.build([keras.Variable([7.0])])
+    built = [float(slot.numpy()[0]) for slot in optimizer.variables[2:]]
+    starts = [
+        7 if s == "weight" else s for s in optimizer_facts.slot_starts(name, optimizer.get_config())
+    ]
+    assert built == pytest.approx(starts + [0] * (len(built) - len(starts)))
+
+
 def test_every_optimizer_of_the_installed_keras_is_listed():
     classes = (value for value in vars(keras.optimizers).values() if isinstance(value, type))
     found = {kind.__name__ for kind in classes if issubclass(kind, keras.optimizers.Optimizer)}
-    assert found - layer_facts.OPTIMIZERS == {keras.optimizers.Optimizer.__name__}
+    assert found - optimizer_facts.OPTIMIZERS == {keras.optimizers.Optimizer.__name__}

@@ -14,11 +14,11 @@ from ..interface import (
     Migration,
     Note,
     Pass,
-    become_steps,
     built_in_layers,
     caution,
     per_axis,
     refusal,
+    replace_with_sequential,
 )
 
 
@@ -45,7 +45,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             built_in("AveragePooling2D", name=f"{name}_mean", **mean),
         ]
     if steps:
-        become_steps(layer, *steps)
+        replace_with_sequential(layer, *steps)
         yield Note(
             "Bilinear upsampling went by pixel corners and goes by centres now, so it is "
             "spelled out in layers.",

@@ -10,6 +10,12 @@ from ...model.graph import Component, built_in
 from ..interface import Migration, Note, Pass
 
 _SETTINGS = ("optimizer", "loss", "loss_weights", "metrics", "weighted_metrics")
+_RENAMED = {
+    "logcosh": "log_cosh",
+    "huber_loss": "huber",
+    **dict.fromkeys(("kullback_leibler_divergence", "kld", "KLD"), "kl_divergence"),
+    **dict.fromkeys(("cosine_proximity", "cosine"), "cosine_similarity"),
+}
 _ONLY_ABOUT_SPEED = ("jit_compile", "is_legacy_optimizer")
 
 
@@ -26,6 +32,17 @@ def _plain_metrics(metrics: Any) -> Any:
     return metrics
 
 
+def _with_new_names(value: Any) -> Any:
+    """Losses and metrics that are given by name. The keys of a dict are the names of outputs."""
+    if isinstance(value, dict):
+        return {
+            key: item if key == "name" else _with_new_names(item) for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [*map(_with_new_names, value)]
+    return _RENAMED.get(value, value) if isinstance(value, str) else value
+
+
 def settings_of(config: Entry, training_config: Any) -> dict[str, Any] | None:
     """The compile settings under Keras 3's keys, from either place that a file has them in."""
     held = training_config if isinstance(training_config, dict) else config.get("compile_config")
@@ -33,6 +50,7 @@ def settings_of(config: Entry, training_config: Any) -> dict[str, Any] | None:
         return None
     held = {"optimizer": held.get("optimizer_config"), **held}
     found = {key: held.get(key) for key in _SETTINGS}
+    found = _with_new_names(found)
     return found | {key: _plain_metrics(found[key]) for key in ("metrics", "weighted_metrics")}
 
 
@@ -42,15 +60,21 @@ def _optimizer_arguments(layer: Component, migration: Migration) -> Iterator[Not
     before = dict(layer.settings)
     if "lr" in layer.settings:
         layer.settings["learning_rate"] = layer.settings.pop("lr")
+    if layer.class_name == "Nadam":  # Its `decay` is about the momentum, and is fixed now.
+        for key in "decay", "schedule_decay":
+            layer.settings.pop(key, None)
     if decay := layer.settings.pop("decay", None):  # It divided the rate by 1 + decay * step.
-        rate = {
+        schedule = {
             "initial_learning_rate": layer.settings["learning_rate"],
             "decay_steps": 1,
             "decay_rate": decay,
         }
         layer.settings["learning_rate"] = built_in(
-            "InverseTimeDecay", "keras.optimizers.schedules", **rate
+            "InverseTimeDecay", "keras.optimizers.schedules", **schedule
         )
+    rate = layer.settings.get("learning_rate")
+    if isinstance(rate, Component) and rate.settings.get("name", "") is None:
+        del rate.settings["name"]  # Keras 3 needs one, and has a default.
     for key in _ONLY_ABOUT_SPEED:
         layer.settings.pop(key, None)
     if not layer.settings.get("use_ema", True) and migration.crosses(layer, 3):

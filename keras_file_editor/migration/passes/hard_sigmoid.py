@@ -20,7 +20,15 @@ from ...model.graph import REPLACED, Component, built_in
 from ...model.live import LiveModel
 from ...model.placement import placed_layers
 from ...tensors import recipes
-from ..interface import Migration, Note, Pass, become_steps, built_in_layers, caution, refusal
+from ..interface import (
+    Migration,
+    Note,
+    Pass,
+    built_in_layers,
+    caution,
+    refusal,
+    replace_with_sequential,
+)
 
 _FACTOR = 1.2
 _MESSAGE = "hard_sigmoid had the slope 0.2 and has 1/6 now, so its input is scaled by 1.2."
@@ -48,7 +56,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         activation = built_in("Activation", **layer.settings)
         activation.fields[REPLACED] = True
         slope = built_in("Rescaling", name=f"{layer.name}_slope", scale=_FACTOR, offset=0.0)
-        become_steps(layer, slope, activation)
+        replace_with_sequential(layer, slope, activation)
     elif factors := _factors(layer.class_name, layer.settings):
         migration.column_factors[layer] = factors
     else:

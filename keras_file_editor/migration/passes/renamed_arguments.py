@@ -31,7 +31,10 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         ):
             is_keras = str(value.get("module")).split(".")[0] in ("builtins", "keras", "tensorflow")
             value = layer.settings[key] = value["config"] if is_keras else value
-        if isinstance(value, str) and value in _ACTIVATION_ALIASES:
+        if isinstance(value, str) and value in migration.custom:
+            function = {"class_name": "function", "config": value, "registered_name": value}
+            layer.settings[key] = {"module": "builtins", **function}
+        elif isinstance(value, str) and value in _ACTIVATION_ALIASES:
             layer.settings[key] = _ACTIVATION_ALIASES[value]
             yield Note(f"The activation {value} is {layer.settings[key]} now.")
 

@@ -14,11 +14,11 @@ from ..interface import (
     Migration,
     Note,
     Pass,
-    become_steps,
     built_in_layers,
     caution,
     per_axis,
     refusal,
+    replace_with_sequential,
 )
 
 _WINDOWED = re.compile(r"(\w*Conv|ConvLSTM|MaxPooling|AveragePooling)([123])D(Transpose)?")
@@ -50,7 +50,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     place = {"padding": sides[0]} if rank == 1 else {"padding": sides}
     if layer.settings.get("data_format") == "channels_first":
         place["data_format"] = layer.settings["data_format"]
-    become_steps(
+    replace_with_sequential(
         layer,
         built_in(f"ZeroPadding{rank}D", name=f"{layer.settings['name']}_padding", **place),
         built_in(kind, **{**layer.settings, "padding": "valid"}),

@@ -1,0 +1,56 @@
+"""Whether to take Keras's own pairing of the layers, or to search for another."""
+
+from __future__ import annotations
+
+from ..analysis.compare import compare
+from ..analysis.loading import Loading
+from ..model.checkpoint import Checkpoint
+from ..model.live import LiveModel
+from ..model.training_state import weight_places, without_state
+from ..runtime.reference import Reference
+from .pairing import Hints, Match, Pairing
+from .parts import ByOrder
+
+
+def in_place(saved: Checkpoint, model: Checkpoint) -> list[Match]:
+    """The pairs that Keras's own load makes."""
+    wanted = dict(without_state(model.root).walk())
+    return [
+        Match(source, target, [(k, k) for k in wanted[target].weights], "Keras's older layout")
+        for target, source in Loading(saved, model).sources.items()
+        if target in wanted and saved.root.get(source)
+    ]
+
+
+def _from_newer_keras(saved: Checkpoint, model: LiveModel) -> dict[str, str]:
+    """Hints for lists inside lists, if the file would fit in the Keras that can save those."""
+    root, newer = without_state(saved.root), model.newer_paths
+    moves = {
+        old: new
+        for old, new in newer.items()
+        if root.get(old) and not root.get(new) and root[old].holds_data()
+    }
+    for old, new in moves.items():
+        root = root.with_node(new, root.get(old)).with_node(old, None)
+    if not moves or not compare(saved.with_root(root), model).ok:
+        return {}
+    layers = root["layers"].children.items() if root.get("layers") else ()
+    stayed = (f"layers/{key}" for key, node in layers if node.holds_data())
+    return {path: path for path in stayed if path not in moves.values()} | moves
+
+
+def pairing_with(saved: Checkpoint, model: Reference, by_order: ByOrder = None) -> Pairing:
+    described = None if saved.config_source == "outdated" else saved.architecture
+    return Pairing(saved, model.checkpoint, (described, model.architecture), by_order)
+
+
+def choose(pairing: Pairing, hints: Hints) -> list[Match]:
+    """Keras's own pairs if the file fits and no evidence is against them. Otherwise, the best."""
+    saved, model = pairing.saved, pairing.model
+    if hints or not compare(saved.with_root(without_state(saved.root)), model).ok:
+        return pairing.matches(hints or _from_newer_keras(saved, model))
+    loaded = in_place(saved, model)
+    moves = {match.source: match.target for match in loaded}
+    # Whoever has moved weights by hand until they fit means them to be there.
+    is_arranged_by_hand = weight_places(saved.root) != weight_places(saved.baseline)
+    return loaded if is_arranged_by_hand or pairing.agrees_with(moves) else pairing.matches({})

@@ -1,0 +1,35 @@
+"""What the graph says about where a layer's input comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ..analysis import op_kinds
+from ..analysis.dataflow import Dataflow, Op
+
+
+def packed_layers(flow: Dataflow) -> dict[str, bool]:
+    """For each layer with weights, whether its input comes from a Flatten or the like."""
+    packs: dict[Op, bool] = {}
+    found = {}
+    for op in flow.ops:
+        is_packed = any(packs[port.op] for port in op.inputs)
+        makes_features = any(
+            word in op.kind
+            for word in ("Dense", "Conv", "LSTM", "GRU", "RNN", "Embedding", "Attention")
+        )
+        packs[op] = op.kind in op_kinds.PACKING or (is_packed and not makes_features)
+        if op.has_weights and op.path:
+            found[op.path] = is_packed
+    return found
+
+
+def feeding_inputs(flow: Dataflow, labels: Mapping[Op, str]) -> dict[str, frozenset[str]]:
+    """For each layer with weights, the labels of the inputs that lead to it."""
+    fed: dict[Op, frozenset[str]] = {op: frozenset([label]) for op, label in labels.items()}
+    found: dict[str, frozenset[str]] = {}
+    for op in flow.ops:
+        fed.setdefault(op, frozenset().union(*(fed[port.op] for port in op.inputs)))
+        if op.has_weights and op.path:
+            found[op.path] = found.get(op.path, frozenset()) | fed[op]
+    return found

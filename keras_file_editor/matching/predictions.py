@@ -1,0 +1,117 @@
+"""What a pairing means for the predictions: the rows to move, and what else has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..analysis.dataflow import Op
+from ..analysis.feature_order import FeatureOrder, Reordering
+from ..analysis.findings import Finding
+from ..analysis.inference_settings import inference_settings
+from ..analysis.model_changes import ModelChanges, setting_findings
+from ..base import names, text
+from ..model import layer_facts
+from ..model.graph import Component
+from ..model.live import live
+from .pairing import Match, Pairing
+
+
+class Effects(NamedTuple):
+    """
+    Attributes:
+        warnings: What may change the predictions, whatever is done to the weights.
+        reorderings: By the path of the model's weight.
+        counterparts: (saved layer, the model's) whose outputs should be equal.
+    """
+
+    warnings: list[Finding]
+    reorderings: dict[str, Reordering]
+    counterparts: list[tuple[str, str]]
+
+
+def _grouped(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for each message, however many layers it is about."""
+    groups: dict[str, list[Finding]] = {}
+    for finding in dict.fromkeys(findings):
+        groups.setdefault(finding.message, []).append(finding)
+    found = []
+    for first, *others in groups.values():
+        more = f" The same holds for {text.count(len(others), 'more layer')}." if others else ""
+        found.append(replace(first, message=first.message + more))
+    return found
+
+
+def _unnamed_look_alikes(pairing: Pairing, matches: list[Match]) -> Iterator[Finding]:
+    """A file with neither names nor a config holds no evidence of which look-alike is which."""
+    saved = pairing.saved
+    if saved.provenance.stores_names or pairing.architectures[0]:
+        return
+    alike: dict[object, list[str]] = {}
+    for match in matches:
+        # An attribute's name is evidence, so only a list's members can be in doubt.
+        listed = [
+            p
+            for p in names.ancestors(match.source)[1:]
+            if not saved.root[names.split(p)[0]].is_object
+        ]
+        if match.keys and listed and match.reason != "hinted":
+            shapes = tuple(w.tensor.shape for w in saved.root[match.source].weights.values())
+            stem = names.split_counter(names.split(listed[-1])[1])[0]
+            alike.setdefault((stem, match.source[len(listed[-1]) :], shapes), []).append(listed[-1])
+    for paths in [paths for paths in alike.values() if len(paths) > 1][:1]:
+        message = (
+            f"it looks like {paths[1]!r}, and weights files from before Keras 3.6 store no layer "
+            "names, so nothing shows whether such layers have changed places."
+        )
+        yield Finding("unchecked", paths[0], message, "check with verify(inputs=x, expected=y)")
+
+
+def _without_graphs(saved: Component, wanted: Component) -> Iterator[Finding]:
+    """A subclassed model's config holds only the arguments of its class."""
+    if saved.graph or wanted.graph:
+        message = "only one side's config shows the wiring, so it could not be compared."
+        yield Finding("unchecked", "", message, "check with verify()")
+    elif saved.class_name == wanted.class_name:
+        yield from setting_findings(inference_settings(saved), inference_settings(wanted), "", None)
+
+
+def _counterparts(
+    changes: ModelChanges, shuffled: set[Op], weighted: Mapping[str, str]
+) -> list[tuple[str, str]]:
+    givers: list[dict[Op, list[tuple[str, Any]]]] = [{}, {}]
+    for side, flow in zip(givers, (changes.saved, changes.wanted)):
+        for path, port in flow.results.items():
+            side.setdefault(port.op, []).append((path, port.axes))
+    pairs, covered = [], set()
+    for saved, wanted in changes.matches:
+        if saved in givers[0] and wanted in givers[1]:
+            (source, old_axes), (target, new_axes) = givers[0][saved][0], givers[1][wanted][0]
+            covered |= {(0, source), (1, target)}
+            if old_axes == new_axes and wanted not in shuffled:
+                pairs.append((source, target))
+    rest = (pair for pair in weighted.items() if not covered & {*enumerate(pair)})
+    return [*pairs, *rest]
+
+
+def effects(pairing: Pairing, matches: list[Match]) -> Effects:
+    moves = {
+        match.source: match.target
+        for match in matches
+        if match.keys or live(pairing.model.root[match.target]).base in layer_facts.LOOKUPS
+    }
+    warnings = list(_unnamed_look_alikes(pairing, matches))
+    if not pairing.both_flows:
+        saved, wanted = pairing.architectures
+        if saved and wanted:
+            warnings += _without_graphs(saved, wanted)
+        return Effects(warnings, {}, [(match.source, match.target) for match in matches])
+    changes = ModelChanges(*pairing.both_flows, moves)
+    order = FeatureOrder(changes, pairing.saved.root, pairing.model.root)
+    whole = {m.source: m.target for m in matches if m.source in changes.saved.results}
+    return Effects(
+        _grouped([*changes.findings, *order.findings]),
+        order.reorderings,
+        _counterparts(changes, order.shuffled, whole),
+    )

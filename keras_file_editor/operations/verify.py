@@ -1,0 +1,212 @@
+"""`verify`: run both sides on the same inputs, and find the first layer where they part."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..analysis.diff import require_tolerances
+from ..analysis.verification import LayerDifference, Verification, gap
+from ..base import names
+from ..base.errors import KerasFileError, RepairError
+from ..edits.config_edits import with_config
+from ..formats import arrays
+from ..matching import choice, predictions
+from ..matching.pairing import Pairing
+from ..model import preset
+from ..model.checkpoint import Checkpoint
+from ..model.training_state import without_state
+from ..runtime import run
+from ..runtime.keras_internals import as_tensor
+from ..runtime.reference import Reference
+from ..runtime.sample_inputs import sample_inputs
+from ..tensors.tensor import is_float
+from . import fit, planning
+from .load_into import load_fitting, runnable
+from .recording import Recording
+from .workspace import Workspace, as_path, checkpoint_of, is_saved
+
+Side = Callable[
+    [], contextlib.AbstractContextManager[Reference]
+]  # Gives a model that is ready to run.
+
+
+def _arrays(given: Any, letter: str) -> Any:
+    """`inputs` or `expected` as arrays. An `.npz` may hold both: `x` or `x0`, `y` or `y0`."""
+    if isinstance(given, str | os.PathLike):
+        held = arrays.read_arrays(as_path(given))
+        if not isinstance(held, dict):
+            return held
+        numbered = [key for key in held if re.fullmatch(rf"({letter}|arr_)\d*", key)]
+        return [held[key] for key in sorted(numbered, key=names.natural)] or held
+    if isinstance(given, Mapping):
+        return {key: _arrays(value, letter) for key, value in given.items()}
+    if isinstance(given, list | tuple) and all(
+        hasattr(v, "shape") or isinstance(v, os.PathLike) for v in given
+    ):
+        return [_arrays(value, letter) for value in given]
+    if isinstance(given, list | tuple) and all(
+        isinstance(v, str) and v.endswith(".npy") for v in given
+    ):
+        return [_arrays(value, letter) for value in given]
+    return given if isinstance(given, np.ndarray) else np.asarray(as_tensor(given))
+
+
+@contextlib.contextmanager
+def _own_model(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> Iterator[Reference]:
+    if saved.config is None:
+        raise KerasFileError(
+            "it has no config, so there is no model to run it in. Record what the old model "
+            "predicts, and pass that as `inputs` and `expected`; or give the model that it fits "
+            "when opening it.",
+            file=saved.label,
+        )
+    yield runnable(planning.upgraded(saved, custom_objects), custom_objects)
+
+
+@contextlib.contextmanager
+def _as_it_is(model: Reference) -> Iterator[Reference]:
+    with run.leaving_unchanged():
+        yield model
+
+
+@contextlib.contextmanager
+def _borrowed(saved: Checkpoint, model: Reference) -> Iterator[Reference]:
+    """The user's model, with the checkpoint's weights for as long as the block lasts."""
+    if saved.provenance.is_old:
+        saved = planning.applied(
+            planning.work_out(saved, model, {}, model.custom_objects).plan, saved
+        )
+    saved = saved.with_root(without_state(saved.root))
+    if any(node.assets for _, node in saved.root.walk()) and model.documents:
+        # Loading a vocabulary cannot be undone, so a copy of the model takes it.
+        yield runnable(with_config(saved, *model.documents), model.custom_objects)
+        return
+    with run.leaving_unchanged():
+        load_fitting(
+            saved.with_root(saved.root.mapped(lambda _, node: replace(node, assets={}))), model
+        )
+        yield model
+
+
+def _side(saved: Checkpoint, candidates: Iterable[Any], workspace: Workspace) -> Side:
+    """The checkpoint in the first of these models that it fits, or else in its own."""
+    if preset.is_adapter(saved):
+        raise KerasFileError(
+            "an adapter is no whole model. Call `load_into` on its backbone, and verify that.",
+            file=saved.label,
+        )
+    custom_objects = workspace.custom_objects
+    for given in (each for each in candidates if each is not None):
+        model = planning.reference_for(given, workspace)
+        if not fit.against_model(saved, model).ok:
+            continue
+        if not is_saved(given):
+            return functools.partial(_borrowed, saved, model)
+        if model.documents and not saved.provenance.is_old:
+            return functools.partial(
+                _own_model, with_config(saved, *model.documents), custom_objects
+            )
+    return functools.partial(_own_model, saved, custom_objects)
+
+
+def _other_side(other: Any, workspace: Workspace) -> tuple[Side, Checkpoint | None]:
+    if isinstance(other, Workspace):
+        return _side(other.view, [other.repaired_for, other.model], other), other.view
+    saved = (
+        workspace.session.states[0]
+        if other is None
+        else checkpoint_of(other)
+        if is_saved(other)
+        else None
+    )
+    if saved is None:
+        model = Reference.of_model(other, workspace.custom_objects, workspace.view)
+        return functools.partial(_as_it_is, model), None
+    # A file is run in the model that it describes. Only one that describes none borrows ours.
+    borrowed = [] if saved.config else [workspace.model, workspace.repaired_for]
+    return _side(saved, borrowed, workspace), saved
+
+
+def _layer_gaps(
+    ours: Recording, theirs: Recording, rtol: float, atol: float
+) -> list[LayerDifference]:
+    sides = theirs.described, ours.described
+    pairing = Pairing(*sides, (sides[0].architecture, sides[1].architecture))
+    try:
+        pairs = predictions.effects(pairing, choice.choose(pairing, {})).counterparts
+    except RepairError:  # With a tie, only the layers that have kept their names can be paired.
+        named = {node.name: path for path, node in sides[0].root.walk() if node.name}
+        pairs = [(named[n.name], path) for path, n in sides[1].root.walk() if n.name in named]
+    counterparts, ran, found = {our: their for their, our in pairs}, {*theirs.layers}, []
+    for path in ours.layers:
+        if path and counterparts.get(path) in ran:
+            largest, ok = gap(
+                ours.outputs_of(path), theirs.outputs_of(counterparts[path]), rtol, atol
+            )
+            found.append(LayerDifference(sides[1].root[path].name, path, largest, ok))
+    return found
+
+
+def _notes(outputs: list[np.ndarray], wanted: list[np.ndarray]) -> Iterator[str]:
+    shapes = [[array.shape for array in side] for side in (outputs, wanted)]
+    if shapes[0] != shapes[1]:
+        yield f"The outputs have the shapes {shapes[0]} here, and {shapes[1]} on the other side."
+    if any(is_float(array.dtype) and np.isnan(array).any() for array in (*outputs, *wanted)):
+        yield "An output has NaN."
+    elif all(array.ndim and len(array) > 1 and (array == array[:1]).all() for array in outputs):
+        yield "The outputs were the same for every input, so this shows little. Pass real `inputs`."
+
+
+def _in_order(expected: Any, recording: Recording) -> list[np.ndarray]:
+    if isinstance(expected, dict):
+        keys = recording.output_names or sorted(expected)
+        if missing := [key for key in keys if key not in expected]:
+            raise KerasFileError(f"`expected` has nothing for the output {missing[0]!r}.")
+        return [expected[key] for key in keys]
+    return expected if isinstance(expected, list) else [expected]
+
+
+def verify(
+    workspace: Workspace, other: Any, inputs: Any, expected: Any, rtol: float, atol: float
+) -> Verification:
+    require_tolerances(rtol, atol)
+    if expected is not None and (inputs is None or other is not None):
+        raise KerasFileError("`expected` takes the place of the other side, and needs `inputs`.")
+    view, feed = workspace.view, None if inputs is None else _arrays(inputs, "x")
+    if isinstance(feed, list) and len(feed) == 1:
+        (feed,) = feed
+    our_side = _side(view, [workspace.repaired_for, workspace.model], workspace)
+    layers, notes = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        with our_side() as model:
+            feed = sample_inputs(model.model) if feed is None else feed
+            ours, given_as = Recording(model, feed, Path(folder)), run.input_names(model.model)
+        del model
+        if expected is not None:
+            wanted = _in_order(_arrays(expected, "y"), ours)
+        else:
+            their_side, saved = _other_side(other, workspace)
+            with their_side() as model:
+                if isinstance(feed, Mapping) and not feed.keys() >= {*run.input_names(model.model)}:
+                    feed = [feed[name] for name in given_as]  # It calls them something else.
+                theirs = Recording(model, feed, Path(folder))
+            wanted, layers = theirs.outputs, _layer_gaps(ours, theirs, rtol, atol)
+            if saved and saved.provenance.is_old and workspace.session.states[0].provenance.is_old:
+                notes.append(
+                    "Both sides went through the same version rules, so this cannot show that they "
+                    "match the old Keras. For that, pass its predictions as `inputs` and "
+                    "`expected`."
+                )
+    largest, ok = gap(ours.outputs, wanted, rtol, atol)
+    first = None if ok else next((layer for layer in layers if not layer.ok), None)
+    return Verification(ok, largest, tuple(layers), first, (*_notes(ours.outputs, wanted), *notes))
