@@ -42,6 +42,7 @@ with tempfile.TemporaryDirectory() as folder:
     with KerasFileEditor(saved) as editor:
         editor.compare(new)
         print(f"\n{editor.repair(new)}\n")
+        assert editor.verify().ok
         editor.save(fixed)
     loaded = keras.saving.load_model(fixed)
 

@@ -24,7 +24,9 @@ def run_examples(page, names):
     assert blocks
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/old-files.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide.md", "docs/verdicts.md", "docs/old-files.md"]
+)
 def test_the_examples_run(page):
     stack("a").save("m.keras")
     shutil.copyfile(DATA / "k2.15_attention.h5", "old.h5")

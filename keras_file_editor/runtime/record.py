@@ -113,7 +113,11 @@ class _Walk:
         weights, loads = self.own_weights(saveable, path)
         positions = {id(layer): i for i, layer in enumerate(getattr(saveable, "_layers", ()))}
         links = {}
-        for attribute, held in self.attributes(saveable):
+        # Asking Keras for a layer's attributes takes a millisecond, so plain ones are skipped.
+        is_plain = type(saveable).__module__.startswith("keras.src.layers.") and not (
+            positions or saveable._metrics
+        )
+        for attribute, held in () if is_plain else self.attributes(saveable):
             for relative, access, child in self.members(held, attribute, attribute):
                 if relative.count("/") > 1 and not self.nested:
                     self.newer_paths[names.join(path, relative)] = id(child)
