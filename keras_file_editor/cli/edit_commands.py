@@ -38,6 +38,12 @@ def _delete(editor: Editor, name: str) -> None:
         editor.delete_object(name)
 
 
+def _replace_layer(editor: Editor, name: str, call: str) -> None:
+    from ..runtime.built_ins import layer_from_text
+
+    editor.replace_layer(name, layer_from_text(call))
+
+
 # flag: (its arguments, what it does, how)
 _EDITS: dict[str, tuple[str, str, Callable[..., None]]] = {
     "rename": ("OBJECT KEY", "Give an object another key.", Editor.rename_object),
@@ -65,6 +71,11 @@ _EDITS: dict[str, tuple[str, str, Callable[..., None]]] = {
     "cast-matching": ("DTYPE PATTERN", "Cast only what a glob matches.", Editor.cast),
     "strip-optimizer": ("", "Remove optimizer and metric state.", Editor.strip_optimizer),
     "rename-class": ("CLASS NAME", "Point a saved class at its new name.", Editor.rename_class),
+    "replace-layer": (
+        "LAYER CALL",
+        "Put a built-in layer in a layer's place, such as 'Rescaling(0.5)'.",
+        _replace_layer,
+    ),
     "rename-layer": ("LAYER NAME", "Change a layer's Keras name.", Editor.rename_layer),
 }
 

@@ -15,7 +15,7 @@ from ..model.old_keys import OLD_LAYER_LIST
 from ..model.provenance import Layout, Provenance
 from ..storage import folder_swap
 from ..storage.files import Files
-from . import bundle, detect
+from . import bundle, detect, partners
 from .interface import Format, Probe, Target
 
 # Each module has a `FORMAT`. They are asked in this order, and imported only when their turn comes.
@@ -25,7 +25,10 @@ _MODULES = (
     "archive",
     "weights",
     "legacy",
+    "tfjs",
+    "architecture",
     "shards",
+    "pickled",
     "tflite",
     "graphdef",
     "coreml",
@@ -63,7 +66,9 @@ def _unrecognised(probe: Probe) -> Exception:
 
 
 def _provenance(checkpoint: Checkpoint, found: Format) -> Provenance:
-    provenance = replace(checkpoint.provenance, layout=found.layout)
+    provenance = checkpoint.provenance
+    if found.layout is not Layout.KERAS3:
+        provenance = replace(provenance, layout=found.layout)
     nodes = dict(checkpoint.root.walk())
     opaque = (
         w for node in nodes.values() for w in node.weights.values() if w.tensor.dtype.kind == "V"
@@ -72,7 +77,7 @@ def _provenance(checkpoint: Checkpoint, found: Format) -> Provenance:
         w.tensor.dtype.name == "bfloat16" and "dtype" not in w.attributes for w in opaque
     ):
         provenance = replace(provenance, hides_bfloat16=True)
-    if found.layout is Layout.KERAS3:
+    if provenance.layout is Layout.KERAS3:
         provenance = replace(provenance, stores_names=any(node.name for node in nodes.values()))
         if any(OLD_LAYER_LIST in path for path in nodes):
             provenance = replace(provenance, layout=Layout.OLD_KEYS, version=(2, 13))
@@ -81,14 +86,22 @@ def _provenance(checkpoint: Checkpoint, found: Format) -> Provenance:
     return provenance.with_metadata(checkpoint.metadata.value if checkpoint.metadata else {})
 
 
-def read(path: Path, files: Files) -> Checkpoint:
-    """Open a checkpoint, reading only its structure. `files` keeps what stays open."""
+def read(path: Path, files: Files, *, as_model: bool = False) -> Checkpoint:
+    """Open a checkpoint, reading only its structure. `files` keeps what stays open.
+
+    With `as_model`, an architecture without weights will do.
+    """
     probe = Probe(path, files)
     try:
         with about_file(path):
             found = next((each for each in all_formats() if each.recognises(probe)), None)
             if found is None:
                 raise _unrecognised(probe)
+            if not found.holds_weights and not as_model:
+                raise KerasFileError(
+                    "It is a model's config without its weights. "
+                    + partners.advice_for_architecture(path)
+                )
             checkpoint = found.read(probe)
     except BaseException:
         files.close()

@@ -23,11 +23,11 @@ _FOREIGN = {
 }
 READABLE = (
     "`.keras`, `.weights.h5`, `.weights.json`, legacy `.h5`, model folders, TensorFlow "
-    "checkpoints and graphs, TFLite and Core ML"
+    "checkpoints, SavedModels and graphs, TensorFlow.js, pickled models, TFLite and Core ML"
 )
 
 
-def _is_tar(head: bytes) -> bool:
+def is_tar(head: bytes) -> bool:
     import tarfile
 
     try:
@@ -53,7 +53,7 @@ def container_of(window: Window) -> Container | None:
         return "zip"
     if head.startswith(_HDF5):
         return "hdf5"
-    if _is_tar(head):  # Its first member starts where HDF5 may start too.
+    if is_tar(head):  # Its first member starts where HDF5 may start too.
         return "tar"
     if _is_hdf5_after_user_block(window):
         return "hdf5"
@@ -82,7 +82,7 @@ def why_unreadable(head: bytes) -> KerasFileError:
         )
     if _is_safetensors(head):
         return unreadable("a safetensors file")
-    if _is_tar(head):
+    if is_tar(head):
         return unreadable("a tar archive. Unpack it first")
     if is_saved_model_graph(head):
         return unreadable("a SavedModel's graph without its `variables` folder")

@@ -67,10 +67,11 @@ class Format:
         title: What a person calls it.
         recognises: Says from the content whether this format should read the path.
         read: Reads the structure, and no tensor data.
-        layout: How its weights are arranged. `EXPORT` makes a checkpoint read-only.
+        layout: How its weights are arranged. With the default, `read` may say otherwise.
         write: None if nothing can be saved in it.
         suffixes: The file names that Keras expects for it. A folder has none.
         holds_model: Whether it takes a config, assets and other files besides the weights.
+        holds_weights: False for an architecture, which can only be given as a model.
         can_shard: Whether it heeds `max_shard_size`.
     """
 
@@ -82,4 +83,5 @@ class Format:
     write: Callable[[Checkpoint, Target], None] | None = None
     suffixes: tuple[str, ...] = ()
     holds_model: bool = False
+    holds_weights: bool = True
     can_shard: bool = False

@@ -75,6 +75,12 @@ def key_for(layer_name: str) -> str:
     return f"({key})" if key in (".", "..", "vars") else key
 
 
+def _place(group: str, stored_name: str) -> str:
+    """To HDF5, a name such as Theano's `/iterations` starts at the file's root."""
+    whole = stored_name if stored_name.startswith("/") else f"{group}/{stored_name}"
+    return "/".join(filter(None, whole.split("/")))
+
+
 def _json(attribute: Any, name: str) -> Document | None:
     if attribute is None:
         return None
@@ -106,7 +112,9 @@ def read(listing: Listing) -> Checkpoint:
             )
         weights = {}
         for index, stored in enumerate(_names(listing.groups[path], "weight_names")):
-            place = "/".join(filter(None, f"{path}/{stored}".split("/")))
+            place = _place(path, stored)
+            if place not in rest.datasets:
+                place = _place(path, stored.lstrip("/"))
             if (weight := rest.datasets.pop(place, None)) is None:
                 raise KerasFileError(
                     f"It lists the weight {place!r} but does not hold it, so it is damaged."
@@ -156,9 +164,16 @@ def _put(listing: Listing, path: str, node: Node) -> None:
         name = weight.stored_name or f"weight_{key}"
         stored[name if name not in stored else f"{name}_{key}"] = weight
     listing.groups[path] = _with_names(node.groups.get("", {}), "weight_names", [*stored])
-    listing.datasets |= {
-        "/".join(filter(None, f"{path}/{k}".split("/"))): w for k, w in stored.items()
-    }
+    listing.datasets |= {_place(path, name): weight for name, weight in stored.items()}
+
+
+def listing_of(layers: dict[str, dict[str, Weight]], attributes: Attributes) -> Listing:
+    """The legacy file that would hold these layers, each with its weights by their stored names."""
+    listing = Listing({"": attributes, _WEIGHTS: _with_names({}, "layer_names", [*layers])})
+    for layer, weights in layers.items():
+        named = {name: replace(weight, stored_name=name) for name, weight in weights.items()}
+        _put(listing, names.join(_WEIGHTS, layer.strip("/")), Node(named))
+    return listing
 
 
 def to_listing(checkpoint: Checkpoint) -> Listing:

@@ -1,4 +1,4 @@
-"""TensorFlow checkpoints and a SavedModel's variables, read with TensorFlow."""
+"""TensorFlow checkpoints and SavedModels, read with TensorFlow."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..model.checkpoint import Checkpoint, Weight
 from ..model.export import Export, GraphObject
 from ..model.provenance import Layout, Provenance
 from ..tensors.tensor import ComputedTensor, as_dtype
-from . import exported
+from . import exported, saved_model
 from .interface import Format
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -120,11 +120,14 @@ def read(prefix: str) -> Checkpoint:
     facts = {"Object graph": f"{len(graph)} objects" if graph else "none (name-based)"}
     # Only Keras 2 lists its layers so. Which release it was is not stored.
     is_keras2 = any("layer_with_weights-0" in item.children for item in graph or ())
-    return Checkpoint(
+    variables = Checkpoint(
         exported.tree_of(weights),
-        provenance=Provenance(version=(2, 15) if is_keras2 else None),
+        provenance=Provenance(Layout.TENSORFLOW, version=(2, 15) if is_keras2 else None),
         export=Export(facts, objects=graph or ()),
     )
+    if Path(prefix).parts[-2:] == ("variables", "variables"):
+        return saved_model.with_keras_model(variables, Path(prefix).parent.parent)
+    return variables
 
 
 FORMAT = Format(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ..analysis.findings import Finding
@@ -12,12 +12,15 @@ from ..model.live import LiveLayer, LiveModel, live
 from ..model.placement import placed_layers
 from ..model.provenance import Provenance, Version
 from ..runtime import built_ins
+from ..tensors.tensor import Tensor
+from .rewriting import Rewriter
 
 # loud: Keras raises without the change. silent: Keras loads the layer, and it predicts wrongly.
-# refused: no change gives the same predictions.
-Effect = Literal["loud", "silent", "refused"]
+# refused: no change gives the same predictions. left out: a part that only training needs is gone.
+Effect = Literal["loud", "silent", "refused", "left out"]
 _WAY_FORWARD = (
-    "Put a Keras 3 layer in its place with `replace_layer`, or pass your own model to `repair`."
+    "Put a Keras 3 layer in its place with `replace_layer` (`--replace-layer`), or pass your "
+    "own model to `repair`."
 )
 
 
@@ -46,21 +49,33 @@ class Migration:
 
     Attributes:
         model: The model, which the passes change in place.
-        custom: The class and function names that the user supplies as custom objects.
+        custom: The user's custom objects, by name.
         saved_paths: Where each layer was before any pass ran.
         saved_names: What each was called then.
+        saved_classes: The class that each had then.
+        rewriter: Adds operations to the model's graphs.
+        stored: Gives the weights that the file has for a layer of the outermost model.
+        functions: For a layer that Keras operations must replace, what it computes.
         column_factors: For a layer whose weights must be scaled, a factor for each gate.
     """
 
     def __init__(
-        self, model: Component, source: Provenance, target: Version, custom: frozenset[str]
+        self, model: Component, source: Provenance, target: Version, custom: Mapping[str, Any]
     ) -> None:
         self.model, self.source, self.target, self.custom = model, source, target, custom
         placed = placed_layers(model).items()
         self.saved_paths = {p.layer: path for path, p in placed if not p.layer.implied_by}
         self.saved_names = {component: component.name for component in model.walk()}
+        self.saved_classes = {component: component.class_name for component in self.saved_names}
+        self.rewriter = Rewriter(custom)
+        self.stored: Callable[[Component], list[Tensor]] = lambda layer: []
+        self.functions: dict[Component, Callable[[Any], Any]] = {}
         self.column_factors: dict[Component, tuple[float, ...]] = {}
         self.changes: list[Change] = []
+
+    @property
+    def has_refused(self) -> bool:
+        return any(change.effect == "refused" for change in self.changes)
 
     def crosses(self, layer: Component, *version: int) -> bool:
         """Whether the layer was written before this version, and is going to it or beyond."""

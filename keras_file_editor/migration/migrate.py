@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 from ..analysis.findings import Finding
@@ -14,21 +15,26 @@ from ..model.live import LiveModel
 from ..model.provenance import parse_version
 from ..runtime import built_ins
 from ..runtime.keras_internals import import_keras
+from ..tensors.tensor import Tensor
 from .interface import Change, Migration, Pass
 from .passes import (
+    addons,
     application_layers,
     axis_list,
     bilinear_upsampling,
     build_config,
+    changed_layers,
     compile_settings,
     cudnn,
     dict_order,
     dtype_policy,
+    functions,
     graph_nodes,
     hard_sigmoid,
     keras1_channel_order,
     keras1_names,
-    lambda_layers,
+    keras3_operations,
+    masks,
     recurrent_defaults,
     removed_arguments,
     removed_classes,
@@ -36,9 +42,9 @@ from .passes import (
     renamed_classes,
     sequential_input,
     slash_in_name,
-    tf_op_layers,
     theano_kernels,
     theano_padding,
+    training_branches,
 )
 
 # Each runs over the whole model before the next one starts.
@@ -51,12 +57,13 @@ PASSES: tuple[Pass, ...] = (
     graph_nodes.NESTED_MODEL_INDEX,
     graph_nodes.LIST_FORM_NODES,
     graph_nodes.SINGLE_OUTPUT,
-    tf_op_layers.PASS,
+    training_branches.PASS,
+    keras3_operations.PASS,
+    addons.PASS,
     application_layers.PASS,
     removed_classes.PASS,
     cudnn.PASS,
     renamed_classes.PASS,
-    lambda_layers.PASS,
     dtype_policy.PASS,
     renamed_arguments.PASS,
     sequential_input.SEQUENTIAL_BUILD,
@@ -65,11 +72,15 @@ PASSES: tuple[Pass, ...] = (
     theano_kernels.PASS,
     theano_padding.PASS,
     bilinear_upsampling.PASS,
+    changed_layers.PASS,
     hard_sigmoid.PASS,
     compile_settings.OPTIMIZER_ARGUMENTS,
     compile_settings.LOSS_ARGUMENTS,
     removed_arguments.PASS,
     graph_nodes.CALL_ARGUMENTS,
+    # These two ask Keras for shapes, so every layer must be in Keras 3's form by now.
+    functions.PASS,
+    masks.PASS,
 )
 
 
@@ -77,9 +88,15 @@ _ABOUT_WEIGHTS = keras1_names.PASS, cudnn.PASS, recurrent_defaults.PASS, hard_si
 
 
 def _with_plain_lists(value: Any) -> Any:
-    """A legacy file marks its tuples and shapes."""
+    """A legacy file marks its tuples, shapes and arrays."""
 
     def unmarked(item: Any) -> Any:
+        if (
+            isinstance(item, dict)
+            and item.keys() == {"type", "value"}
+            and item["type"] == "ndarray"
+        ):
+            return item["value"]
         is_marked = isinstance(item, dict) and item.get("class_name") in (
             "__tuple__",
             "TensorShape",
@@ -87,6 +104,14 @@ def _with_plain_lists(value: Any) -> Any:
         return _with_plain_lists(item["items"]) if is_marked and "items" in item else item
 
     return map_nested(unmarked, value)
+
+
+def _stored(checkpoint: Checkpoint, migration: Migration, layer: Component) -> list[Tensor]:
+    path = migration.saved_paths.get(layer)
+    nodes = (
+        node for _, node in checkpoint.root.walk() if node.layer and node.layer.config_path == path
+    )
+    return [weight.tensor for node in nodes for weight in node.weights.values()]
 
 
 def _run(each: Pass, component: Component, migration: Migration) -> list[Change]:
@@ -105,7 +130,7 @@ def _run(each: Pass, component: Component, migration: Migration) -> list[Change]
 
 
 def migrate(
-    checkpoint: Checkpoint, custom: Iterable[str] = (), *, weights_only: bool = False
+    checkpoint: Checkpoint, custom: Mapping[str, Any] | None = None, *, weights_only: bool = False
 ) -> Migration | None:
     """The checkpoint's model for the installed Keras. None if it has no config of a model.
 
@@ -122,7 +147,8 @@ def migrate(
             config["compile_config"] = settings
     target = parse_version(built_ins.version())
     assert target
-    migration = Migration(read_config(config), source, target, frozenset(custom))
+    migration = Migration(read_config(config), source, target, custom or {})
+    migration.stored = functools.partial(_stored, checkpoint, migration)
     components = list(migration.model.walk())
     with about_file(checkpoint.label):
         for each in _ABOUT_WEIGHTS if weights_only else PASSES:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
 
 from ..base import names
 from ..edits.rebuild import PlacedObject
@@ -11,6 +14,8 @@ from ..model import layer_facts
 from ..model.automatic_names import class_behind
 from ..model.checkpoint import Checkpoint
 from ..model.export import GraphObject
+from ..model.graph import Component
+from ..model.placement import sublayers
 from ..tensors import recipes
 from . import old_weights
 from .legacy_layout import LayerTree
@@ -36,14 +41,15 @@ def _layer_name(scope: str, known: set[str | None]) -> str | None:
     return None if class_behind(name) in layer_facts.WRAPPERS else name or None
 
 
-def unfold(saved: Checkpoint, tree: LayerTree) -> None:
+def unfold(saved: Checkpoint, tree: LayerTree, config: Component | None) -> None:
     graph = saved.export.objects
     weights = saved.root.all_weights()
     if not graph or any(_KERAS3 & item.children.keys() for item in graph):
         return _by_stored_names(saved, tree)
     seen = {0}
 
-    def visit(item: GraphObject, path: str, position: int | None) -> None:
+    def members(item: GraphObject) -> tuple[list[OldWeight], list[tuple[str, GraphObject]]]:
+        """Its own variables and the objects that it holds, but for those already seen."""
         own, inner = [], []
         children = item.children
         if {"vector_u", "layer"} <= children.keys():  # It shares its layer's kernel.
@@ -65,6 +71,10 @@ def unfold(saved: Checkpoint, tree: LayerTree) -> None:
                 )
             else:
                 inner.append((key, child))
+        return own, inner
+
+    def visit(item: GraphObject, path: str, position: int | None) -> None:
+        own, inner = members(item)
         name = _layer_name(own[0].scope, tree.model_names) if own and not inner else None
         is_list = bool(inner) and all(key.isdecimal() for key, _ in inner)
         if own:
@@ -83,7 +93,63 @@ def unfold(saved: Checkpoint, tree: LayerTree) -> None:
             else:
                 visit(child, names.join(path, key_for(key)), None)
 
-    visit(graph[0], "", None)
+    def visit_layer(item: GraphObject, path: str, layer: Component) -> None:
+        seen.intersection_update({0})  # A config describes a shared layer in each of its places.
+        if not layer.graph and layer.class_name not in layer_facts.BUILT_IN_CLASSES:
+            visit(item, path, None)
+            placed = tree.objects.get(path, PlacedObject(""))
+            tree.objects[path] = replace(placed, class_name=layer.class_name, name=layer.name)
+            return
+        tree.unit(path, members(item)[0], layer.class_name, layer.settings, layer.name)
+        held = (graph[index] for key, index in item.children.items() if key.startswith("layer-"))
+        by_name = {child.name: child for child in held if child.name}
+        for position, (relative, member) in enumerate(sublayers(layer)):
+            if layer.graph:
+                child = by_name.get(tree.saved_names.get(member) or "")
+            else:
+                child = _attribute(graph, item, relative, position)
+            if child is not None:
+                visit_layer(child, names.join(path, relative), member)
+
+    if config and config.graph and any(item.name for item in graph):
+        visit_layer(graph[0], "", config)
+    else:
+        visit(graph[0], "", None)
+
+
+def _attribute(
+    graph: Sequence[GraphObject], item: GraphObject, relative: str, position: int
+) -> GraphObject | None:
+    """The sublayer that Keras 3 stores at `relative`. Keras 2 numbered those in a list."""
+    name, _, in_list = relative.lstrip("_").partition("/")
+    index = item.children.get(name, item.children.get(f"_{name}"))
+    if index is not None and in_list:
+        index = graph[index].children.get(str(position))
+    return None if index is None else graph[index]
+
+
+def optimizer_variables(saved: Checkpoint, objects: Mapping[str, PlacedObject]) -> list[str]:
+    """The paths of Adam's variables, in the order that a legacy file would list them."""
+    graph = saved.export.objects
+    if not graph or "optimizer" not in graph[0].children:
+        return []
+    optimizer = graph[graph[0].children["optimizer"]]
+    paths = {index: next(iter(item.values), "") for index, item in enumerate(graph)}
+    if "_variables" in optimizer.children:
+        listed = graph[optimizer.children["_variables"]].children
+        return [paths[index] for index in listed.values()]
+    if "iter" not in optimizer.children:
+        return []
+    slots = {(paths.get(owner), name): paths.get(slot, "") for owner, name, slot in optimizer.slots}
+    made = (weight.recipe for placed in objects.values() for weight in placed.weights.values())
+    owners = [recipe.path for recipe in made if isinstance(recipe, recipes.Saved)]
+    found = [
+        slots[key]
+        for name in ("m", "v", "vhat")
+        for owner in owners
+        if (key := (owner, name)) in slots
+    ]
+    return [paths[optimizer.children["iter"]], *found] if len(found) == len(slots) else []
 
 
 def _by_stored_names(saved: Checkpoint, tree: LayerTree) -> None:

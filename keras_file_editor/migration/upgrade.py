@@ -43,6 +43,7 @@ class Upgrade:
     edit: Rebuild
     steps: list[Step] = field(default_factory=list)
     is_by_order: bool = False
+    notes: list[str] = field(default_factory=list)
 
     def stored_paths(self, is_flat: bool) -> dict[str, str]:
         """{upgraded path: the file's path}, for weights and for the file's own layers."""
@@ -58,7 +59,9 @@ class Upgrade:
 
 def _rule_steps(migration: Migration, *, rules: tuple[str, ...] | None) -> list[Step]:
     changes = [
-        c for c in migration.changes if c.effect != "refused" and (rules is None or c.rule in rules)
+        c
+        for c in migration.changes
+        if c.effect in ("loud", "silent") and (rules is None or c.rule in rules)
     ]
     counts, first = Counter(c.message for c in changes), {c.message: c for c in reversed(changes)}
     return [
@@ -99,10 +102,21 @@ def _carry_training_state(saved: Checkpoint, edit: Rebuild, is_scaled: bool) -> 
         node = saved.root[path]
         if path.endswith(".OPTIMIZER_SLOT") or not node.holds_data():
             continue  # The optimizer's own step speaks for its slots.
-        is_usable = kind == "optimizer" and not is_scaled and not source.is_read_only
-        if is_usable and source.is_at_least(3) and not node.children:
+        is_usable = kind == "optimizer" and not is_scaled
+        variables = {names.join(path, key): weight for key, weight in node.weights.items()}
+        if source.is_read_only:
+            listed, held = (
+                tf_checkpoint_layout.optimizer_variables(saved, edit.objects),
+                saved.root.all_weights(),
+            )
+            variables = {each: held[each] for each in listed} if held.keys() >= {*listed} else {}
+        if is_usable and source.is_at_least(3) and not node.children and not source.is_read_only:
             edit.kept[current_paths(saved.root)[path]] = path
-        elif is_usable and path == "optimizer" and (adam := adam_state(node, optimizer, as_saved)):
+        elif (
+            is_usable
+            and path == "optimizer"
+            and (adam := adam_state(variables, optimizer, as_saved))
+        ):
             edit.objects[path] = adam
             yield Step("upgrade", path, path, "Adam's state, in Keras 3's layout")
         elif kind == "metrics" or source.is_read_only or optimizer_slots.has_slots(node):
@@ -116,7 +130,7 @@ def upgrade(saved: Checkpoint, migration: Migration | None, model: LiveModel | N
     if layout is Layout.FLAT:
         tree.whole(saved, migration.model if migration else None)
     elif layout is Layout.TENSORFLOW:
-        tf_checkpoint_layout.unfold(saved, tree)
+        tf_checkpoint_layout.unfold(saved, tree, migration.model if migration else None)
     objects = tree.objects or _rekeyed(saved, migration)
     steps = [Step("upgrade", None, None, why)] if (why := _WHY_REARRANGED.get(layout)) else []
     is_scaled = migration is not None and hard_sigmoid.scale_by_config(objects, migration, model)
@@ -131,4 +145,7 @@ def upgrade(saved: Checkpoint, migration: Migration | None, model: LiveModel | N
         keeps_compile_settings=False,
     )
     steps += _carry_training_state(saved, edit, is_scaled)
-    return Upgrade(edit, steps, tree.is_by_order)
+    changes = migration.changes if migration and model is None else []
+    return Upgrade(
+        edit, steps, tree.is_by_order, [c.message for c in changes if c.effect == "left out"]
+    )

@@ -223,7 +223,12 @@ class Checkpoint:
             return
         advice = "`export` writes its tensors"
         if self.provenance.layout is Layout.TENSORFLOW:
-            advice = f"`repair(model)` turns it into Keras weights; {advice}"
+            how = (
+                "`repair()` turns it into a Keras model"
+                if self.config
+                else "`repair(model)` turns it into Keras weights"
+            )
+            advice = f"{how}; {advice}"
         raise KerasFileError(
             f"it is read-only: it is not a Keras file. {advice}, and "
             "`copy_object(..., source=...)` brings them into a Keras file.",

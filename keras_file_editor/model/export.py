@@ -29,6 +29,7 @@ class GraphObject(NamedTuple):
     children: dict[str, int]
     values: dict[str, str]  # {path in `weights`: the variable's own name}
     slots: list[tuple[int, str, int]]  # (variable, slot name, slot variable)
+    name: str | None = None  # A layer's, where a SavedModel gives it.
 
 
 @dataclass(frozen=True)

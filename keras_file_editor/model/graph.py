@@ -150,6 +150,19 @@ class Graph:
         """The layers whose outputs this one is called on, once for each use."""
         return [value.layer for call in layer.calls for value in call.inputs]
 
+    def calls_in_order(self) -> list[tuple[Component, int]]:
+        """(layer, call number) of the calls that an output depends on, each after its inputs'."""
+        done: dict[tuple[Component, int], None] = {}
+        seen, pending = set(), [(value, False) for value in reversed(self.output_values)]
+        while pending:
+            value, is_fed = pending.pop()
+            if is_fed:
+                done[value.layer, value.call_number] = None
+            elif (call := value.producer) and call not in seen:
+                seen.add(call)
+                pending += [(value, True), *((each, False) for each in reversed(call.inputs))]
+        return list(done)
+
     def used_layers(self) -> set[Component]:
         """The layers that an output depends on."""
         used, pending = set(), [value.layer for value in self.output_values]

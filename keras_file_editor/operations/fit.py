@@ -67,7 +67,10 @@ def against_model(
     known += [finding for finding in changed if not own or finding.kind != "unchecked"]
     if checkpoint.provenance.layout is Layout.TENSORFLOW:
         found = Finding(
-            "packaging", "", "Keras 3 cannot load a TensorFlow checkpoint.", "repair(model)"
+            "packaging",
+            "",
+            "Keras 3 cannot load a TensorFlow checkpoint.",
+            "repair()" if own else "repair(model)",
         )
         return sort_findings(checkpoint.label, 0, [found], strict)
     if checkpoint.provenance.layout is Layout.FLAT:
@@ -101,7 +104,9 @@ def against_config(
     upgraded = migrate(checkpoint, custom_objects) if checkpoint.provenance.is_old else None
     # Keras builds some configs that mean something else now.
     changes = [
-        change for change in (upgraded.changes if upgraded else ()) if change.effect != "loud"
+        change
+        for change in (upgraded.changes if upgraded else ())
+        if change.effect in ("silent", "refused")
     ]
     keras_loads_it = not checkpoint.provenance.hides_bfloat16 and all(
         error.kind in LOADS_SILENTLY for error in result.errors

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ..analysis.findings import Finding
 from ..base import names, text
 from ..base.errors import RepairError
 from ..edits.steps import Step
-from ..migration.interface import Change
+from ..formats import partners
+from ..migration.interface import Change, Migration
 from ..migration.migrate import migrate
 from ..migration.upgrade import Upgrade, upgrade
 from ..model import layer_facts
@@ -21,9 +24,13 @@ from ..model.graph import Component
 from ..model.live import live
 from ..model.placement import placed_layers
 from ..model.training_state import without_state
+from ..runtime import symbolic
 from ..runtime.build import UnbuildableError
 from ..runtime.reference import Reference
 from . import references
+
+# Classes that many projects copy, and a built-in one that takes their settings.
+_WELL_KNOWN_CLASSES = {"FixedDropout": "Dropout"}
 
 
 def as_findings(changes: list[Change], *, keras_loads_it: bool) -> list[Finding]:
@@ -54,13 +61,13 @@ def _keep_lookup_settings(model: Reference, migrated: Component) -> None:
 
 
 def _build(
-    saved: Checkpoint, migrated: Component, custom_objects: Mapping[str, Any]
+    saved: Checkpoint, migrated: Component, custom_objects: Mapping[str, Any], allocate: bool
 ) -> tuple[Reference, list[Step]]:
     """The migrated model; without its compile settings, if they are what Keras cannot build."""
 
     def attempt() -> Reference:
         candidate = Checkpoint(saved.root, saved.path, config=Document.of(write_config(migrated)))
-        return references.of_config(candidate, custom_objects)
+        return references.of_config(candidate, custom_objects, allocate=allocate)
 
     try:
         return attempt(), []
@@ -71,19 +78,29 @@ def _build(
         return attempt(), [Step("leave out", None, None, reason)]
 
 
-def own_model(
-    saved: Checkpoint, custom_objects: Mapping[str, Any]
-) -> tuple[Upgrade | None, Reference]:
-    """The file's own model, and what it takes to bring the file up to it."""
-    if saved.config is None:
-        raise RepairError(
-            "it holds weights but no config, so there is no model to repair it for. Give a "
-            "reference model (`--model` on the command line).",
-            file=saved.label,
+def _advice_for_class(saved: Checkpoint, model: Component) -> str:
+    for old in {layer.class_name for layer in model.walk()} & _WELL_KNOWN_CLASSES.keys():
+        edited = Path(saved.label).with_name(f"renamed_{Path(saved.label).name}")
+        command = [
+            "edit",
+            saved.label,
+            "--rename-class",
+            old,
+            _WELL_KNOWN_CLASSES[old],
+            "-o",
+            str(edited),
+        ]
+        return (
+            f" If it is the usual {old}, it predicts as {_WELL_KNOWN_CLASSES[old]} does. Then run "
+            f"`keras-file-editor {shlex.join(command)}`, and repair that file."
         )
-    if not saved.provenance.is_old:
-        with contextlib.suppress(UnbuildableError):
-            return None, references.of_config(saved, custom_objects)
+    return " If it was renamed, use `rename_class`; or `replace_layer`."
+
+
+def migrated_model(
+    saved: Checkpoint, custom_objects: Mapping[str, Any], *, allocate: bool = False
+) -> tuple[Migration, Reference, list[Step]]:
+    """The model of the file's config as the installed Keras builds it, and what that leaves out."""
     migration = migrate(saved, custom_objects)
     if migration is None:
         raise RepairError(
@@ -95,13 +112,35 @@ def own_model(
             "\n".join(["it has no exact repair.", *map(names.printable, lines)]), file=saved.label
         )
     try:
-        model, left_out = _build(saved, migration.model, custom_objects)
+        model, left_out = _build(saved, migration.model, custom_objects, allocate)
     except UnbuildableError as error:
         reason = error.reason
         if error.cause == "class":
-            reason += " If it was renamed, use `rename_class`; or `replace_layer`."
+            reason += _advice_for_class(saved, migration.model)
         raise RepairError(reason, file=saved.label) from None
+    if why_not := symbolic.why_not_callable(model.model):
+        raise RepairError(
+            f"the repaired model would load, but not run: {why_not}", file=saved.label
+        )
     _keep_lookup_settings(model, migration.model)
+    return migration, model, left_out
+
+
+def own_model(
+    saved: Checkpoint, custom_objects: Mapping[str, Any]
+) -> tuple[Upgrade | None, Reference]:
+    """The file's own model, and what it takes to bring the file up to it."""
+    if saved.config is None:
+        raise RepairError(
+            "it holds weights but no config, so there is no model to repair it for. Give a "
+            "reference model (`--model` on the command line)."
+            + partners.advice_for_weights(saved.path),
+            file=saved.label,
+        )
+    if not saved.provenance.is_old:
+        with contextlib.suppress(UnbuildableError):
+            return None, references.of_config(saved, custom_objects)
+    migration, model, left_out = migrated_model(saved, custom_objects)
     found = upgrade(saved, migration, None)
     found.steps += left_out
     if not found.steps:

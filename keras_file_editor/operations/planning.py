@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from .. import formats
 from ..base.errors import RepairError
 from ..edits.fingerprint import Fingerprint
 from ..edits.plan import Plan
@@ -72,7 +73,7 @@ def _for_old_file(
         [first.edit, placing],
         [*first.steps, *steps],
         second.plan._parameters,
-        second.plan.notes,
+        [*first.notes, *second.plan.notes],
     )
     writer = f"Keras {source.stated_version}" if source.stated_version else "an older Keras"
     causes = [
@@ -118,8 +119,7 @@ def work_out(
     if preset.is_adapter(saved) and found.plan.steps:
         raise RepairError(
             "an adapter knows its layers only by number, so it fits only the backbone, the rank "
-            "and "
-            "the target layers that it was made with.",
+            "and the target layers that it was made with.",
             file=saved.label,
         )
     doubts = [] if is_own else judge(saved, model.checkpoint)
@@ -145,5 +145,8 @@ def reference_for(given: Any, workspace: Workspace) -> Reference:
     """A live model, or the model of another file or editor with that one's values."""
     custom_objects = workspace.custom_objects
     if is_saved(given):
-        return references.of_file(upgraded(checkpoint_of(given), custom_objects), custom_objects)
+        other = checkpoint_of(given, as_model=True)
+        if not formats.named(other.format).holds_weights:
+            return old_files.migrated_model(other, custom_objects, allocate=True)[1]
+        return references.of_file(upgraded(other, custom_objects), custom_objects)
     return Reference.of_model(given, custom_objects, workspace.view)

@@ -9,6 +9,7 @@ from typing import Any
 from ..analysis.compare import compare
 from ..analysis.loading import Loading
 from ..base.errors import KerasFileError, about_file
+from ..formats import partners
 from ..model import preset
 from ..model.checkpoint import Checkpoint, Document, Node
 from ..model.live import live
@@ -33,7 +34,8 @@ def of_config(
     if checkpoint.config is None:
         raise KerasFileError(
             "it holds weights but no config, so there is no model to build. "
-            "Give a reference model (`--model` on the command line).",
+            "Give a reference model (`--model` on the command line)."
+            + partners.advice_for_weights(checkpoint.path),
             file=checkpoint.label,
         )
     with about_file(checkpoint.label):
@@ -45,7 +47,10 @@ def of_config(
         config, as_preset = checkpoint.config.value, preset.head_of(checkpoint) is not None
         if checkpoint.task_config and as_preset:
             config = _task_config(checkpoint.task_config, checkpoint.config)
-        model = build_model(config, custom_objects, legacy, allocate=allocate)
+        # Keras makes a stateful layer's states from values, which cannot be deferred.
+        layers = checkpoint.architecture.walk() if checkpoint.architecture else ()
+        is_stateful = any(layer.settings.get("stateful") for layer in layers)
+        model = build_model(config, custom_objects, legacy, allocate=allocate or is_stateful)
         if not model.built:
             if any(node.weights for _, node in checkpoint.root.walk()):
                 raise UnbuildableError(

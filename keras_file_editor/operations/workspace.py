@@ -67,7 +67,11 @@ def is_saved(source: Any) -> bool:
 
 
 def checkpoint_of(
-    source: Any, files: Files | None = None, like: Checkpoint | None = None
+    source: Any,
+    files: Files | None = None,
+    like: Checkpoint | None = None,
+    *,
+    as_model: bool = False,
 ) -> Checkpoint:
     """A second checkpoint. Its files are its own, and close when it is no longer used.
 
@@ -76,7 +80,7 @@ def checkpoint_of(
     if isinstance(source, Workspace):
         return source.view
     if is_saved(source):
-        return formats.read(as_path(source), files or Files())
+        return formats.read(as_path(source), files or Files(), as_model=as_model)
     from ..runtime.reference import Reference
 
     model = Reference.of_model(source, {}, like if like and like.task_config else None)

@@ -42,7 +42,7 @@ def _unknown_class(name: str, layer: str | None) -> UnbuildableError:
 
 
 @contextlib.contextmanager
-def _leaving_no_trace() -> Iterator[None]:
+def leaving_no_trace() -> Iterator[None]:
     """Keep automatic names, random seeds and the list of deferred variables as they were."""
     get = private("backend.common.global_state.get_global_attribute")
     put = private("backend.common.global_state.set_global_attribute")
@@ -98,11 +98,11 @@ def _without_endless_retries() -> Iterator[None]:
         setattr(module, original.__name__, original)
 
 
-def _deferring() -> Any:
+def deferring() -> Any:
     return import_keras().StatelessScope(initialize_variables=False)
 
 
-def _innermost(error: BaseException) -> str:
+def innermost(error: BaseException) -> str:
     """Keras wraps an error once for each enclosing layer, with the whole config each time."""
     text = re.sub(r"\x1b\[\d+m", "", str(error)).rpartition("Exception encountered: ")[2]
     layers = re.findall(r"deserializing class '(\w+)' using config=\{'name': '([^']*)'", str(error))
@@ -110,7 +110,7 @@ def _innermost(error: BaseException) -> str:
     return where + " ".join(text.partition("Full object config")[0].split())[:400]
 
 
-def _deserialize(config: dict[str, Any], custom: dict[str, Any]) -> Any:
+def deserialize(config: dict[str, Any], custom: dict[str, Any]) -> Any:
     keras = import_keras()
     sharing = private("saving.serialization_lib.ObjectSharingScope")
     # The scope also overrides `keras.config.enable_unsafe_deserialization()`.
@@ -124,7 +124,7 @@ def _deserialize_legacy(config: dict[str, Any], settings: Any, custom: dict[str,
     decode = private("legacy.saving.json_utils.decode")
     scope = private("legacy.saving.saving_options.keras_option_scope")
     with scope(use_legacy_config=True), private("saving.serialization_lib.SafeModeScope")(True):
-        with _deferring():
+        with deferring():
             model = private("legacy.saving.saving_utils.model_from_config")(
                 decode(json.dumps(config)), custom
             )
@@ -145,16 +145,35 @@ def _place_slots_anywhere(optimizer: Any) -> None:
 def _compile(model: Any, settings: dict[str, Any], custom: dict[str, Any]) -> None:
     if type(model).compile is not import_keras().Model.compile:
         return  # Nor does `load_model` compile it.
-    model.compile(**_deserialize(settings, custom))
+    model.compile(**deserialize(settings, custom))
     if model.built and getattr(model, "optimizer", None) is not None:
         try:
             _place_slots_anywhere(model.optimizer)
-            with _deferring():
+            with deferring():
                 model.optimizer.build(model.trainable_variables)
         except ValueError:  # Nadam makes a variable from a value, which cannot be deferred.
-            model.compile(**_deserialize(settings, custom))
+            model.compile(**deserialize(settings, custom))
             _place_slots_anywhere(model.optimizer)
             model.optimizer.build(model.trainable_variables)
+
+
+def require_safe(config: Any, custom: Mapping[str, Any]) -> None:
+    """Refuse a config that names an unknown class, or would make Keras run or open anything."""
+    keras = import_keras()
+    scoped = private("backend.common.global_state.get_global_attribute")(
+        "custom_objects_scope_dict"
+    )
+    known = {*custom, *keras.saving.get_custom_objects(), *(scoped or ())}
+    known |= {name.rpartition(">")[2] for name in known}
+    for cause, layer, what in safe_config.objections(config, known):
+        if cause == "class":
+            raise _unknown_class(what, layer)
+        raise UnbuildableError(
+            f"The layer {layer!r} holds {what}, which is never run or opened. Give a reference "
+            "model, built from your own code.",
+            cause,
+            layer,
+        )
 
 
 def build_model(
@@ -168,22 +187,8 @@ def build_model(
 
     `legacy` is given for a legacy file: its training config, or an empty dict.
     """
-    keras = import_keras()
     custom = dict(custom_objects or {})
-    scoped = private("backend.common.global_state.get_global_attribute")(
-        "custom_objects_scope_dict"
-    )
-    known = {*custom, *keras.saving.get_custom_objects(), *(scoped or ())}
-    known |= {name.rpartition(">")[2] for name in known}
-    for cause, layer, what in safe_config.objections([config, legacy], known):
-        if cause == "class":
-            raise _unknown_class(what, layer)
-        raise UnbuildableError(
-            f"The layer {layer!r} holds {what}, which is never run or opened. Give a reference "
-            "model, built from your own code.",
-            cause,
-            layer,
-        )
+    require_safe([config, legacy], custom)
     if not allocate:
         with _without_tensorflow() as is_hidden:
             try:
@@ -203,16 +208,16 @@ def _build(
     for entry in entries(bare):
         entry.pop("compile_config", None)  # Compiling makes variables that cannot be deferred.
     try:
-        with _leaving_no_trace(), _without_endless_retries():
+        with leaving_no_trace(), _without_endless_retries():
             if legacy is not None:
                 return _deserialize_legacy(bare, legacy, custom)
             try:
-                with contextlib.nullcontext() if allocate else _deferring():
-                    model = _deserialize(bare, custom)
+                with contextlib.nullcontext() if allocate else deferring():
+                    model = deserialize(bare, custom)
             except (ValueError, TypeError) as error:
                 if "stateless scope" not in str(error):
                     raise
-                model = _deserialize(bare, custom)
+                model = deserialize(bare, custom)
             if not isinstance(model, keras.Layer):
                 raise TypeError("it does not describe a model")
             if settings and not allocate:
@@ -230,7 +235,7 @@ def _build(
         found = _UNKNOWN.search(str(error))
         if found and not (built_ins.module_of(found[1]) or found[1] in layer_facts.MODELS):
             raise _unknown_class(found[1], None) from None
-        reason = _innermost(error) or type(error).__name__
+        reason = innermost(error) or type(error).__name__
         raise UnbuildableError(
             f"Keras {keras.__version__} cannot build the config: {reason}"
         ) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import inspect
 import json
@@ -115,3 +116,27 @@ def defaults(class_name: str, module: str | None) -> dict[str, Any] | None:
         for p in parameters
         if isinstance(p.default, str | int | float | tuple)
     }
+
+
+def layer_from_text(text: str) -> Any:
+    """A built-in layer from a call with literal arguments, such as `Rescaling(0.5, offset=-1)`."""
+    try:
+        match ast.parse(text.strip(), mode="eval").body:
+            case ast.Call(callee, given, keywords):
+                kind = getattr(import_keras().layers, ast.unparse(callee).rpartition(".")[2])
+                named = {str(each.arg): _literal(each.value) for each in keywords}
+                return kind(*map(_literal, given), **named)
+        reason = "it is not a call"
+    except KerasFileError:
+        raise
+    except (SyntaxError, AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
+        reason = str(error)
+    raise KerasFileError(
+        f"Expected a Keras layer such as 'Rescaling(1 / 255)'. Received: {text!r} ({reason})."
+    )
+
+
+def _literal(node: ast.expr) -> Any:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
+        return _literal(node.left) / _literal(node.right)
+    return ast.literal_eval(node)

@@ -108,11 +108,11 @@ class Square(L.Layer):
         return x * x
 
 
-def test_bytecode_is_refused_and_replace_layer_is_the_way_forward():
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_lambda_is_translated_unless_it_is_replaced(is_replaced):
     editor = KerasFileEditor(DATA / "k2.15_lambda_bytecode.h5")
-    with pytest.raises(RepairError, match=r"'lambda'.*replace_layer"):
-        editor.repair()
-    editor.replace_layer("lambda", Square())
+    if is_replaced:
+        editor.replace_layer("lambda", Square())
     editor.repair()
     editor.save("new.keras")
     assert_predicts(keras.saving.load_model("new.keras"), "k2.15_lambda_bytecode")

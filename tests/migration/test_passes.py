@@ -214,16 +214,17 @@ def test_removed_argument_and_call_arguments():
 @pytest.mark.parametrize(
     ("rule", "old"),
     [
-        ("bytecode", layer("Lambda", function=["4wEAAA==", None, None])),
+        ("functions", layer("Lambda", function=["4wEAAA==", None, None])),
         ("removed_argument", layer("LSTM", units=2, time_major=True)),
         ("removed_class", layer("LocallyConnected1D", filters=2)),
         ("axis_list", layer("BatchNormalization", axis=[1, 2])),
         ("hard_sigmoid", layer("LSTM", units=2, activation="hard_sigmoid")),
-        ("tf_op_layers", layer("TFOpLambda", nodes=[["x", 0, 0, {}]], function="signal.fft")),
+        ("functions", layer("TFOpLambda", nodes=[["x", 0, 0, {}]], function="signal.fft")),
         (
-            "tf_op_layers",
+            "functions",
             layer("TFOpLambda", nodes=[["x", 0, 0, {"reverse": True}]], function="math.cumsum"),
         ),
+        ("functions", layer("TFOpLambda", nodes=[["x", 0, 0, {}]], function="__operators__.eq")),
     ],
 )
 def test_what_has_no_exact_counterpart_is_refused(rule, old):

@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ...edits.rebuild import PlacedObject, PlacedWeight
-from ...model.checkpoint import Node
+from ...model.checkpoint import Weight
 from ...model.entries import is_entry, options_of
 from ...tensors import recipes
 from ...tensors.tensor import ArrayTensor
 
 
-def adam_state(saved: Node, optimizer: Any, as_saved: Any) -> PlacedObject | None:
+def adam_state(saved: Mapping[str, Weight], optimizer: Any, as_saved: Any) -> PlacedObject | None:
     """Keras 2's Adam in Keras 3's layout: it lacks the rate, and may list all momenta first.
 
-    `optimizer` is its config after the passes have run, and `as_saved` before.
+    `saved` has its variables by path. `optimizer` is its config after the passes have run, and
+    `as_saved` before.
     """
     kind, options = ("Adam", {}) if optimizer == "adam" else (None, {})
     if is_entry(optimizer):
         kind, options = optimizer["class_name"], options_of(optimizer)
     # The newer Adam has no `decay`, and keeps each weight's two slots together.
     is_interleaved = "decay" not in options_of(as_saved) if is_entry(as_saved) else None
-    keys, shapes = list(saved.weights)[1:], [w.tensor.shape for w in saved.weights.values()][1:]
+    keys, shapes = list(saved)[1:], [w.tensor.shape for w in saved.values()][1:]
     if (
         kind not in ("Adam", "AdamW")
         or options.get("use_ema")
         or not keys
-        or saved.weights["0"].tensor.shape
+        or saved[next(iter(saved))].tensor.shape
     ):
         return None
     third = len(keys) // 3
@@ -45,9 +47,9 @@ def adam_state(saved: Node, optimizer: Any, as_saved: Any) -> PlacedObject | Non
         return None
     ordered = pairs if fits[0] else [key for pair in zip(pairs, pairs[count:]) for key in pair]
     rate = options.get("learning_rate", 0.001)
-    made: list[recipes.Recipe] = [recipes.Converted(recipes.Saved("optimizer/0"), "int64")]
+    made: list[recipes.Recipe] = [recipes.Converted(recipes.Saved(next(iter(saved))), "int64")]
     made += [] if isinstance(rate, dict) else [recipes.Value(ArrayTensor(np.float32(rate)))]
-    made += [recipes.Saved(f"optimizer/{key}") for key in (*ordered, *highest)]
+    made += [recipes.Saved(key) for key in (*ordered, *highest)]
     return PlacedObject(
         "Optimizer", "adam", weights={str(i): PlacedWeight(r) for i, r in enumerate(made)}
     )

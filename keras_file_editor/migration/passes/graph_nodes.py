@@ -59,7 +59,8 @@ def _call_arguments(layer: Component, migration: Migration) -> Iterator[Note]:
         return
     for call in layer.calls:
         for key in [key for key in call.kwargs if key not in accepted]:
-            if call.kwargs[key] is None or key == "training":
+            is_no_mask = key == "mask" and not any(find_all(Value, call.kwargs[key]))
+            if call.kwargs[key] is None or key == "training" or is_no_mask:
                 del call.kwargs[key]
             elif key == "constants":
                 yield refusal("Keras 3's recurrent layers take no `constants`.")

@@ -70,8 +70,8 @@ def _penalty_or_constraint(value: Any) -> Any:
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    if layer.graph:
-        return
+    if layer.graph or not (migration.crosses(layer, 2) or layer.class_name == "Merge"):
+        return  # Keras 2.0 still had Merge.
     before = layer.class_name, dict(layer.settings)
     kind = layer.class_name = _CLASSES.get(layer.class_name, layer.class_name)
     if kind == "Merge":
@@ -122,4 +122,4 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         yield Note("Keras 1's class and argument names are gone.")
 
 
-PASS = Pass("keras1_names", _rewrite, changed_in=(2,))
+PASS = Pass("keras1_names", _rewrite, changed_in=(3,))

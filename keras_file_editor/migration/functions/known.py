@@ -1,0 +1,162 @@
+"""The one list of functions that a saved model may name, by the name that it uses."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...model.provenance import Provenance
+from ...runtime.keras_internals import import_keras
+from ...tensors.tensor import as_dtype
+from . import keras_backend, tensorflow
+from .operands import Size, UnsupportedError, fixed, is_tensor, shape_of
+
+# These compute on their arguments and do nothing else, so `keras.ops` can be asked directly.
+_KERAS_OPS = {
+    *(
+        "abs",
+        "absolute",
+        "add",
+        "all",
+        "any",
+        "argmax",
+        "argmin",
+        "cast",
+        "ceil",
+        "clip",
+        "concatenate",
+    ),
+    *(
+        "cos",
+        "cumsum",
+        "divide",
+        "einsum",
+        "elu",
+        "equal",
+        "erf",
+        "exp",
+        "expand_dims",
+        "flip",
+        "floor",
+    ),
+    *("gelu", "greater", "hard_sigmoid", "leaky_relu", "less", "log", "log1p", "log_softmax"),
+    *(
+        "logical_and",
+        "logical_not",
+        "logical_or",
+        "logsumexp",
+        "matmul",
+        "max",
+        "maximum",
+        "mean",
+        "min",
+    ),
+    *("minimum", "moveaxis", "multiply", "negative", "norm", "normalize", "not_equal", "one_hot"),
+    *(
+        "ones_like",
+        "pad",
+        "power",
+        "prod",
+        "relu",
+        "relu6",
+        "repeat",
+        "round",
+        "rsqrt",
+        "sigmoid",
+        "sign",
+    ),
+    *("silu", "sin", "softmax", "softplus", "split", "sqrt", "square", "squeeze", "stack", "std"),
+    *("stop_gradient", "subtract", "sum", "swapaxes", "take", "tanh", "tile", "transpose", "var"),
+    *("where", "zeros_like"),
+}
+_ACTIVATIONS = ("relu", "elu", "sigmoid", "softmax", "softplus", "softsign", "tanh")
+_DTYPES = ("float16", "float32", "float64", "int32", "int64", "uint8", "bool")
+_ALIASES = (
+    (r"^(tf_keras|keras\.api|keras\.src|tensorflow(\.python|\.compat\.v[12])?\.keras)\b", "keras"),
+    (r"^keras\.backend\.(tensorflow|theano)_backend\b", "keras.backend"),
+    (r"^tensorflow\.compat\.v1\.", "tensorflow.v1."),
+    (
+        r"^(tensorflow(?:\.v1)?)\.(compat\.v2\.)?(math\.|nn\.|linalg\.|dtypes\.|__operators__\.)?",
+        r"\1.",
+    ),
+)
+
+
+def canonical(name: str) -> str:
+    """One name for a function that its library exports under several."""
+    for pattern, replacement in _ALIASES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _keras_op(name: str, *arguments: Any, **keywords: Any) -> Any:
+    flat = import_keras().tree.flatten([arguments, keywords])
+    if not any(map(is_tensor, flat)):
+        raise UnsupportedError(f"it calls {name} on no tensor")
+    for value in (value for value in (*arguments, *keywords.values()) if isinstance(value, Size)):
+        fixed(value)
+    return getattr(import_keras().ops, name)(*arguments, **keywords)
+
+
+def _ignoring_options_that_are_off(function: Callable[..., Any]) -> Callable[..., Any]:
+    """TensorFlow saves every keyword, also those that the functions here have no use for."""
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        taken = inspect.signature(function).parameters
+        kept = {
+            key: value
+            for key, value in keywords.items()
+            if key != "name" and (key in taken or (value is not None and value is not False))
+        }
+        return function(*arguments, **kept)
+
+    return call
+
+
+class KnownFunctions:
+    def __init__(self, source: Provenance) -> None:
+        old, self._source = keras_backend.functions(), source
+        self._functions: dict[str, Callable[..., Any]] = {
+            **{f"tensorflow.{name}": each for name, each in tensorflow.functions().items()},
+            **{f"keras.backend.{name}": each for name, each in old.items()},
+            **{f"keras.activations.{name}": old[name] for name in _ACTIVATIONS},
+            **{f"keras.ops.{name}": functools.partial(_keras_op, name) for name in _KERAS_OPS},
+            "keras.ops.shape": lambda x: tuple(shape_of(x)),
+            "keras.ops.reshape": lambda x, newshape: tensorflow.reshape(x, newshape),
+            "numpy.array": lambda value, dtype=None: np.array(
+                fixed(value), dtype and as_dtype(dtype)
+            ),
+            "numpy.prod": lambda values: math.prod(fixed(values)),
+            **{
+                f"{module}.{name}": getattr(math, name)
+                for module in ("numpy", "math")
+                for name in ("sqrt", "log", "exp")
+            },
+        }
+        self.constants: dict[str, Any] = {
+            **{f"{module}.{name}": name for module in ("tensorflow", "numpy") for name in _DTYPES},
+            **{f"{module}.newaxis": None for module in ("tensorflow", "numpy")},
+            **{f"{module}.pi": math.pi for module in ("math", "numpy")},
+            "tensorflow.image.ResizeMethod.BILINEAR": "bilinear",
+            "tensorflow.image.ResizeMethod.NEAREST_NEIGHBOR": "nearest",
+        }
+
+    def find(self, name: str) -> Callable[..., Any]:
+        key = canonical(name)
+        if key == "tensorflow.image.resize" and self._source.is_before(2, 3):
+            raise UnsupportedError(
+                "it calls tf.image.resize, which has another grid in TensorFlow 1 than in 2, and "
+                "the file does not say which it ran on"
+            )
+        found = self._functions.get(key) or self._functions.get(key.replace(".v1.", "."))
+        if found is None and "random" in key:
+            raise UnsupportedError(f"it draws random numbers with {name}")
+        if found is None:
+            raise UnsupportedError(f"it calls {name}, which is not among the known functions")
+        return _ignoring_options_that_are_off(found)

@@ -1,0 +1,98 @@
+"""A `Lambda` layer's function, as one that Keras operations can be recorded from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..analysis.inference_settings import inference_settings
+from ..base.names import printable
+from ..model.entries import is_entry
+from ..model.graph import Component, map_nested
+from ..runtime.keras_internals import import_keras
+from ..tensors.tensor import as_dtype
+from .functions.known import KnownFunctions
+from .functions.operands import UnsupportedError, is_tensor
+from .python.evaluation import Evaluation
+from .python.expression import function_of
+from .python.unmarshal import read_code
+
+
+def _data(value: Any) -> Any:
+    """An argument, a default or a closure's value, from the form that a config has it in."""
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, Component):
+            raise UnsupportedError(f"it is given a {item.class_name}")
+        if is_entry(item) and item["class_name"] == "__tuple__":
+            return tuple(_data(item["config"]["value"]))
+        if is_entry(item) and item["class_name"] in ("__numpy__", "__tensor__"):
+            return np.array(item["config"]["value"], as_dtype(item["config"]["dtype"]))
+        return item
+
+    return map_nested(convert, value)
+
+
+def _saved_function(layer: Component) -> Any:
+    function: Any = layer.settings.get("function")
+    if isinstance(function, Component) and function.class_name == "__lambda__":
+        return function.settings["value"]
+    if is_entry(function) and function["class_name"] == "__lambda__":
+        return function["config"]["value"]
+    return function
+
+
+def needs_translation(layer: Component, custom: Mapping[str, Any]) -> bool:
+    """A Lambda of a function that is registered, or that the user supplies, can stay."""
+    function = _saved_function(layer) if layer.class_name == "Lambda" else {}
+    if isinstance(function, str) and function in custom:
+        return False
+    return not isinstance(function, dict) or function.get("class_name") == "__tuple__"
+
+
+class LambdaFunction:
+    """Call it on symbolic tensors. `str` gives it as Python, as far as it could be read."""
+
+    def __init__(self, layer: Component, known: KnownFunctions, custom: Mapping[str, Any]) -> None:
+        self._layer, self._known, self._custom = layer, known, custom
+        self._shown = "a function"
+        self.assumed: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        return printable(self._shown if len(self._shown) < 400 else f"{self._shown[:397]}...")
+
+    def __call__(self, inputs: Any) -> Any:
+        settings, keras = self._layer.settings, import_keras()
+        saved, arguments = (
+            _data(_saved_function(self._layer)),
+            _data(settings.get("arguments") or {}),
+        )
+        # Like any layer, it casts the floats that it is given to its own dtype.
+        dtype = inference_settings(self._layer).get("dtype") or "float32"
+        inputs = keras.tree.map_structure(
+            lambda x: keras.ops.cast(x, dtype) if "float" in x.dtype and x.dtype != dtype else x,
+            inputs,
+        )
+        if isinstance(saved, str) and saved.isidentifier():
+            self._shown = f"`{saved}`"
+            if not str(settings.get("module")).endswith(
+                ("keras.backend", "_backend", "src.backend")
+            ):
+                raise UnsupportedError(
+                    "only its name is saved. Give the function when you open the file, as "
+                    f"custom_objects={{{saved!r}: ...}}"
+                )
+            return self._known.find(f"keras.backend.{saved}")(inputs, **arguments)
+        text, defaults, closure = (saved, None, None) if isinstance(saved, str) else saved
+        code = read_code(text)
+        self._shown = f"a function that uses {', '.join(code.names) or 'only its arguments'}"
+        function = function_of(code)
+        self._shown = f"`{function}`"
+        evaluation = Evaluation(function, self._known, self._custom)
+        result = evaluation.call(inputs, arguments, defaults or (), closure or ())
+        self.assumed = evaluation.assumed
+        if not all(map(is_tensor, keras.tree.flatten(result))):
+            raise UnsupportedError("it gives something other than tensors")
+        return result

@@ -1,0 +1,109 @@
+"""Layers that Keras 3 still has, and that compute something else for some settings or inputs."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...model import layer_facts
+from ...model.graph import Component, Value, built_in
+from ...runtime.keras_internals import private
+from ..functions.tensorflow import l2_normalize
+from ..interface import Migration, Note, Pass, per_axis, refusal, replace_with_sequential
+
+
+def _resizing(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Keras 2 gave float32 whatever it was given."""
+    if layer.class_name != "Resizing":
+        return
+    if layer.settings.get("interpolation", "bilinear") not in (
+        "bilinear",
+        "nearest",
+        "bicubic",
+        "lanczos3",
+        "lanczos5",
+    ):
+        yield refusal(f"Keras 3 cannot resize by {layer.settings['interpolation']!r}.")
+    elif layer.settings.get("interpolation") != "nearest" and any(
+        _may_be_whole(v) for c in layer.calls for v in c.inputs
+    ):
+        # Rescaling by one is a cast to float.
+        cast = built_in("Rescaling", name=f"{layer.name}_cast", scale=1.0, offset=0.0)
+        replace_with_sequential(layer, cast, built_in("Resizing", **layer.settings))
+        yield Note("Resizing gave floats for whole numbers, and Keras 3's rounds them.", "silent")
+
+
+def _may_be_whole(value: Value) -> bool:
+    while call := value.producer:
+        if layer_facts.of(value.layer.class_name).weights or value.layer.class_name == "Rescaling":
+            return False
+        value = call.inputs[0]
+    return "int" in str(value.layer.settings.get("dtype"))
+
+
+def _unit_normalization(layer: Component, migration: Migration) -> Iterator[Note]:
+    if layer.class_name == "UnitNormalization":
+        migration.functions[layer] = functools.partial(
+            l2_normalize, axis=layer.settings.get("axis", -1)
+        )
+        yield Note("UnitNormalization treated tiny inputs in another way, so it is spelled out.")
+
+
+def _causal_separable(layer: Component, migration: Migration) -> Iterator[Note]:
+    settings = layer.settings
+    if layer.class_name != "SeparableConv1D" or settings.get("padding") != "causal":
+        return
+    (size,), (rate,) = (
+        per_axis(settings["kernel_size"], 1),
+        per_axis(settings.get("dilation_rate", 1), 1),
+    )
+    padding = built_in(
+        "ZeroPadding1D", name=f"{layer.name}_padding", padding=[rate * (size - 1), 0]
+    )
+    inner = built_in("SeparableConv1D", **{**settings, "padding": "valid"})
+    if layer in migration.saved_paths:
+        migration.saved_paths[inner] = migration.saved_paths.pop(layer)
+    replace_with_sequential(layer, padding, inner)
+    yield Note('SeparableConv1D has no "causal" padding now, so the padding becomes a layer.')
+
+
+def _discretization(layer: Component, migration: Migration) -> Iterator[Note]:
+    settings = layer.settings
+    if layer.class_name != "Discretization" or settings.get("bin_boundaries") is not None:
+        return
+    if len(stored := migration.stored(layer)) != 1 or not stored[0].size:
+        yield refusal("The summary that this Discretization layer was adapted to cannot be found.")
+        return
+    boundaries = private("layers.preprocessing.discretization.get_bin_boundaries")
+    found = boundaries(np.asarray(stored[0]), settings["num_bins"])
+    settings.update(bin_boundaries=np.asarray(found).tolist(), num_bins=None)
+    yield Note("An adapted Discretization keeps its boundaries in the config now.")
+
+
+def _reversed_bidirectional(layer: Component, migration: Migration) -> Iterator[Note]:
+    inner = layer.settings.get("layer")
+    if layer.class_name != "Bidirectional" or layer.settings.get("backward_layer"):
+        return
+    if isinstance(inner, Component) and inner.settings.get("go_backwards"):
+        backward = copy.deepcopy(inner)
+        backward.settings.update(go_backwards=False, name=f"backward_{inner.name}")
+        layer.settings["backward_layer"] = backward
+        yield Note("Keras 3 needs both layers of a Bidirectional whose first one goes backwards.")
+
+
+def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    if layer.class_name not in migration.custom:
+        for change in (
+            _resizing,
+            _unit_normalization,
+            _causal_separable,
+            _discretization,
+            _reversed_bidirectional,
+        ):
+            yield from change(layer, migration)
+
+
+PASS = Pass("changed_layers", _rewrite, changed_in=(3,))

@@ -1,0 +1,215 @@
+"""Lambda layers and TensorFlow op layers. Keras operations take their place.
+
+The two are one pass because each needs the shapes that the other gives.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...base.errors import KerasFileError
+from ...model.graph import (
+    TF_OP_LAYERS,
+    Call,
+    Component,
+    Constant,
+    Graph,
+    Value,
+    built_in,
+    find_all,
+    map_nested,
+    name_in_graph,
+)
+from ...runtime.build import UnbuildableError
+from .. import tf_graph_ops
+from ..functions.known import KnownFunctions
+from ..functions.operands import UnsupportedError
+from ..interface import Migration, Note, Pass, refusal
+from ..lambda_functions import LambdaFunction, needs_translation
+
+_MERGES = {
+    "Add": "add",
+    "Subtract": "subtract",
+    "Multiply": "multiply",
+    "Maximum": "maximum",
+    "Minimum": "minimum",
+}
+_CANNOT = (
+    KerasFileError,
+    KeyError,
+    TypeError,
+    ValueError,
+    IndexError,
+    AttributeError,
+    ArithmeticError,
+)
+
+
+def _why(error: Exception) -> str:
+    if isinstance(error, KerasFileError):
+        return error.reason.removesuffix(".")
+    return f"its arguments have no exact counterpart ({' '.join(str(error).split())[:150]})"
+
+
+def _has_constant_input(layer: Component) -> bool:
+    is_merge = layer.class_name in (*_MERGES, "Concatenate") and not layer.is_operation
+    return is_merge and any(any(find_all(Constant, call.args)) for call in layer.calls)
+
+
+class _Translation:
+    def __init__(self, migration: Migration) -> None:
+        self.migration, self.rewriter = migration, migration.rewriter
+        self.known = KnownFunctions(migration.source)
+        self.notes: list[Note] = []
+        self.done: set[Component] = set()
+
+    def is_pending(self, layer: Component) -> bool:
+        return _is_function(layer, self.migration)
+
+    def op_layer(self, layer: Component, first: Any, keywords: dict[str, Any]) -> Any:
+        if layer.class_name == "Concatenate":
+            return self.known.find("tensorflow.concat")(first, layer.settings.get("axis", -1))
+        if layer.class_name in _MERGES:
+            return functools.reduce(
+                self.known.find(f"tensorflow.{_MERGES[layer.class_name]}"), first
+            )
+        if layer.class_name == "TensorFlowOpLayer":
+            name, first, keywords = tf_graph_ops.as_call(layer.settings, first)
+        else:
+            name = layer.settings["function"]
+        if name in ("__operators__.eq", "__operators__.ne") and not keywords:
+            raise UnsupportedError(
+                "Keras 2 did not save the right-hand side of its `==` or `!=`, so nothing says "
+                "what it compares with"
+            )
+        return self.known.find(f"tensorflow.{name}")(first, **keywords)
+
+    def attempt(self, layer: Component, action: Callable[[Any], Any]) -> Any:
+        """Give `action` the layer's function. None, with a refusal, if that fails."""
+        if layer in self.migration.functions:  # Its own pass has said why.
+            return [action(self.migration.functions[layer])]
+        function: Any = functools.partial(self.op_layer, layer)
+        shown: Any = f"TensorFlow's {layer.settings.get('function') or layer.class_name}"
+        if layer.class_name == "Lambda":
+            shown = lambda_function = LambdaFunction(layer, self.known, self.migration.custom)
+            function = lambda first, keywords=None: lambda_function(first)  # noqa: E731
+        try:
+            result = action(function)
+        except _CANNOT as error:
+            self.notes.append(
+                refusal(f"Its layer {layer.name!r} calls {shown}, and {_why(error)}.")
+            )
+            return None
+        if isinstance(shown, LambdaFunction):
+            taken = "".join(
+                f", taking {name} for {module}"
+                for name, module in shown.assumed.items()
+                if name != module
+            )
+            self.notes.append(Note(f"Keras operations compute the Lambda {shown}{taken}."))
+        else:
+            self.notes.append(
+                Note("TensorFlow op layers are gone; Keras operations take their place.")
+            )
+        return [result]
+
+    def as_model(self, layer: Component, example: Any) -> bool:
+        return bool(
+            self.attempt(
+                layer, lambda function: self.rewriter.become_model(layer, function, example)
+            )
+        )
+
+    def wrapped(self, wrapper: Component, given: Value) -> bool:
+        """TimeDistributed calls its layer on one step at a time."""
+        inner = wrapper.settings.get("layer")
+        if not isinstance(inner, Component) or not any(map(self.is_pending, inner.walk())):
+            return True
+        described = self.rewriter.describe(given)
+        shape = [described["shape"][0], *described["shape"][2:]]
+        step = Value(built_in("InputLayer", batch_shape=shape, dtype=described["dtype"]))
+        self.rewriter.enter(inner, [step])
+        return self.model(inner) if inner.graph else self.as_model(inner, step)
+
+    def model(self, model: Component) -> bool:
+        """Translate one graph, from its inputs on. False once something is refused."""
+        graph = model.graph
+        if graph is None or model in self.done or not any(map(self.is_pending, model.walk())):
+            return True
+        self.done.add(model)
+        results: dict[tuple[Component, int], Any] = {}
+
+        def current(item: Any) -> Any:
+            if isinstance(item, Constant):
+                return item.value
+            if not isinstance(item, Value) or (item.layer, item.call_number) not in results:
+                return item
+            result = results[item.layer, item.call_number]
+            tensors = list(find_all(Value, result))
+            return tensors[item.output_number] if tensors else result  # Or a shape, or a size.
+
+        order, outputs = graph.calls_in_order(), {value.layer for value in graph.output_values}
+        pending = set(filter(self.is_pending, graph.layers))
+        for layer, number in order:
+            call = layer.calls[number]
+            call.args, call.kwargs = map_nested(current, [call.args, call.kwargs])
+            self.rewriter.enter(layer, call.inputs)
+            # An output keeps its name, which losses go by, and a Sequential stays one.
+            stays = graph.is_sequential or (
+                layer in outputs and len(layer.calls) == len(call.inputs) == 1
+            )
+            if layer not in pending:
+                is_wrapper = layer.class_name == "TimeDistributed"
+                is_done = self.wrapped(layer, call.inputs[0]) if is_wrapper else self.model(layer)
+            elif layer in self.migration.functions or (layer.class_name == "Lambda" and stays):
+                is_done, call.kwargs = self.as_model(layer, call.args[0]), {}
+                pending.remove(layer)
+            else:
+                name = name_in_graph(layer).replace(".", "_")
+                found = self.attempt(layer, functools.partial(self._add_call, graph, name, call))
+                is_done, results[layer, number] = bool(found), found and found[0]
+            if not is_done:
+                return False
+        graph.outputs = map_nested(current, graph.outputs)
+        used = graph.used_layers() | {value.layer for value in graph.input_values}
+        graph.layers = [layer for layer in graph.layers if layer in used]
+        return True
+
+    def _add_call(self, graph: Graph, name: str, call: Call, function: Callable[..., Any]) -> Any:
+        return self.rewriter.call(graph, name, function, call.args[0], call.kwargs)
+
+
+def _is_function(layer: Component, migration: Migration) -> bool:
+    return (
+        layer.class_name in TF_OP_LAYERS
+        or (layer in migration.functions and not layer.graph)
+        or needs_translation(layer, migration.custom)
+        or _has_constant_input(layer)
+    )
+
+
+def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    if layer.class_name == "Lambda" and migration.crosses(layer, 3):
+        for key in "function_type", "module", "output_shape_type", "output_shape_module":
+            layer.settings.pop(key, None)
+    if layer is not migration.model or not any(
+        _is_function(each, migration) for each in layer.walk()
+    ):
+        return
+    translation = _Translation(migration)
+    try:
+        # A custom layer may hold a model of its own.
+        is_done = all(translation.model(each) for each in list(layer.walk()))
+    except UnbuildableError as error:
+        translation.notes.append(Note(error.reason, "refused"))
+        is_done = False
+    yield from translation.notes
+    for left in filter(translation.is_pending, layer.walk()) if is_done else ():
+        yield refusal(
+            f"Its layer {left.name!r} is a function in a place whose input shape is not known."
+        )
+
+
+PASS = Pass("functions", _rewrite)

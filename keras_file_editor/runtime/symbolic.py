@@ -1,0 +1,121 @@
+"""Calling layers and operations on tensors that have a shape and a dtype, but no values."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..model.config import read_config
+from ..model.entries import Entry, name_of
+from ..model.graph import Call, Component, Value
+from .build import (
+    UnbuildableError,
+    deferring,
+    deserialize,
+    innermost,
+    leaving_no_trace,
+    require_safe,
+)
+from .keras_internals import import_keras, private
+from .sample_inputs import graph_of
+
+_FREE_SIZES = 256, 32  # Tried for an axis that may have any size.
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    with leaving_no_trace(), deferring():
+        yield
+
+
+def placeholder(shape: Any, dtype: Any) -> Any:
+    return import_keras().KerasTensor(tuple(shape), dtype or "float32")
+
+
+def outputs_of(layer: Entry, node: dict[str, Any], custom_objects: Mapping[str, Any]) -> list[Any]:
+    """What a layer gives for one of its calls, both as a config has them."""
+    custom = dict(custom_objects)
+    require_safe([layer, node], custom)
+    try:
+        with leaving_no_trace():
+            arguments = deserialize(node, custom)
+            with deferring():
+                result = deserialize(layer, custom)(*arguments["args"], **arguments["kwargs"])
+    except Exception as error:  # A config can make Keras raise anything.
+        raise UnbuildableError(
+            f"Keras cannot build the layer {name_of(layer)!r}: {innermost(error)}"
+        ) from None
+    return import_keras().tree.flatten(result)
+
+
+def recorded(result: Any, known: Mapping[int, Value]) -> tuple[Any, list[Component]]:
+    """The result with `Value`s for its tensors, and the operations that made them, in order.
+
+    `known` gives the `Value` of each tensor that it started from, by the tensor's `id`.
+    """
+    keras, values = import_keras(), dict(known)
+    made: list[Component] = []
+
+    def convert(item: Any, is_argument: bool = True) -> Any:
+        if isinstance(item, keras.KerasTensor):
+            if id(item) not in values:
+                add(item._keras_history.operation._inbound_nodes[item._keras_history.node_index])
+            return values[id(item)]
+        has_tensor = any(isinstance(each, keras.KerasTensor) for each in keras.tree.flatten(item))
+        if has_tensor and isinstance(item, dict):
+            return {key: convert(each, is_argument) for key, each in item.items()}
+        if has_tensor:
+            return [convert(each, is_argument) for each in item]
+        return keras.saving.serialize_keras_object(item) if is_argument else item
+
+    def add(node: Any) -> None:
+        kwargs = {key: convert(item) for key, item in node.arguments.kwargs.items()}
+        call = Call([*map(convert, node.arguments.args)], kwargs)
+        component = read_config(
+            json.loads(json.dumps(keras.saving.serialize_keras_object(node.operation)))
+        )
+        component.calls = [call]
+        made.append(component)
+        for number, tensor in enumerate(node.output_tensors):
+            described = {"shape": list(tensor.shape), "dtype": tensor.dtype}
+            values[id(tensor)] = Value(component, 0, number, described)
+
+    return convert(result, is_argument=False), made
+
+
+def why_not_callable(model: Any) -> str | None:
+    """Trace the model's real computation, which building it does not. None if that works."""
+    keras, graph = import_keras(), graph_of(model)
+    has_tables = any(hasattr(layer, "get_vocabulary") for layer in model._flatten_layers())
+    has_text = graph is not None and any(x.dtype == "string" for x in graph.inputs)
+    # Tables and text cannot be traced, and the other backends would compute for real.
+    if (
+        graph is None
+        or has_tables
+        or has_text
+        or keras.backend.backend() not in ("jax", "tensorflow")
+    ):
+        return None
+    trace, reason = private("backend.compute_output_spec"), None
+    has_free_axes = any(None in x.shape[1:] for x in graph.inputs)
+    for size in _FREE_SIZES if has_free_axes else _FREE_SIZES[:1]:
+        for batch in 2, 1:  # A constant in the graph may be for one sample.
+            shapes = [
+                (x.shape[0] or batch, *(n or size for n in x.shape[1:])) if x.shape else ()
+                for x in graph.inputs
+            ]
+            inputs = [placeholder(shape, x.dtype) for shape, x in zip(shapes, graph.inputs)]
+            try:
+                with tracing():
+                    trace(
+                        lambda given: model(given, training=False),
+                        keras.tree.pack_sequence_as(graph.input, inputs),
+                    )
+                return None
+            except Exception as error:  # Each backend has errors of its own.
+                if "tracer" in f"{type(error).__name__} {error}".lower():
+                    return None  # A layer needs real values, as some preprocessing does.
+                reason = reason or innermost(error)
+    return reason

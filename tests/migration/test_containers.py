@@ -1,0 +1,141 @@
+"""Models in other containers, with Lambdas and with masks, against their writers' predictions."""
+
+import base64
+import json
+import pickle
+import random
+import shlex
+import shutil
+from pathlib import Path
+
+import h5py
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from models import DATA, assert_same_weights, chain
+
+from keras_file_editor import KerasFileEditor, KerasFileError, KerasFileWarning
+from keras_file_editor.cli import run
+from keras_file_editor.migration.python.expression import function_of
+from keras_file_editor.migration.python.unmarshal import read_code
+
+BYTECODE = json.loads((DATA / "lambdas/bytecode.json").read_text())
+
+
+def repaired(path, model=None):
+    editor = KerasFileEditor(path)
+    editor.repair(model)
+    editor.save("new.keras")
+    return keras.saving.load_model("new.keras")
+
+
+def assert_as_written(model, name):
+    held = np.load(DATA / f"{name}.io.npz")
+    inputs, (wanted,) = ([held[key] for key in sorted(held) if key[0] == side] for side in "xy")
+    got = model(inputs if inputs[1:] else inputs[0], training=False)
+    np.testing.assert_allclose(keras.tree.flatten(got)[0], wanted, atol=1e-4)
+
+
+def test_a_saved_model_keeps_its_optimizer():
+    pytest.importorskip("tensorflow")
+    saved = KerasFileEditor(DATA / "tf2.8_trained.savedmodel").weights
+    model = repaired(DATA / "tf2.8_trained.savedmodel")
+    assert_as_written(model, "tf2.8_trained")
+    assert int(model.optimizer.iterations.numpy()) == np.asarray(saved["optimizer/iter"]) > 0
+    for slot, index in ("m", -4), ("v", -3):
+        path = f"layer_with_weights-2/kernel/.OPTIMIZER_SLOT/optimizer/{slot}"
+        np.testing.assert_array_equal(model.optimizer.variables[index], saved[path])
+
+
+def test_a_saved_model_keeps_its_vocabulary():
+    tf = pytest.importorskip("tensorflow")
+    model, held = repaired(DATA / "tf2.8_text.savedmodel"), np.load(DATA / "tf2.8_text.io.npz")
+    values, wanted = (held[key] for key in sorted(held))
+    values = tf.constant(values.tolist())
+    for layer in model.layers[1:]:  # Only TensorFlow's backend takes strings into a whole model.
+        values = layer(values)
+    np.testing.assert_allclose(values, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("suffix", ["json", "yaml"])
+def test_an_architecture_is_a_model_for_its_weights(suffix):
+    model = repaired(DATA / "tf2.3_cnn_weights.h5", DATA / f"tf2.3_cnn.{suffix}")
+    assert_as_written(model, "tf2.3_cnn")
+
+
+@pytest.mark.parametrize("opened", ["tf2.3_cnn.json", "tf2.3_cnn_weights.h5"])
+def test_either_half_gives_a_command_that_joins_them(opened):
+    for name in "tf2.3_cnn.json", "tf2.3_cnn_weights.h5":
+        shutil.copy(DATA / name, name)
+    with pytest.raises(KerasFileError) as raised:
+        KerasFileEditor(opened).repair()
+    assert run(shlex.split(str(raised.value).split("`")[-2])[1:]) == 0
+    assert_as_written(keras.saving.load_model("tf2.3_cnn_weights.keras"), "tf2.3_cnn")
+
+
+def test_yaml_runs_no_code():
+    Path("m.yaml").write_text("class_name: Model\nconfig: !!python/object/apply:os.mkdir [ran]\n")
+    with pytest.raises(KerasFileError, match="running code"):
+        repaired(DATA / "tf2.3_cnn_weights.h5", "m.yaml")
+    assert not Path("ran").exists()
+
+
+def test_tfjs_and_a_shard_that_is_cut_short():
+    folder = shutil.copytree(DATA / "tf2.8_rnn.tfjs", Path("web"))
+    assert_as_written(repaired(folder / "model.json"), "tf2.8_rnn")
+    (folder / "group1-shard2of3.bin").write_bytes(b"1234")
+    with pytest.raises(KerasFileError, match="truncated"):
+        KerasFileEditor(folder / "model.json")
+
+
+def test_tfjs_quantized():
+    config = json.loads(chain((2,), L.Dense(2, use_bias=False, name="d")).to_json())
+    quantization = {"dtype": "uint8", "scale": 0.5, "min": -1}
+    entry = {"name": "d/kernel", "shape": [2, 2], "dtype": "float32", "quantization": quantization}
+    manifest = [{"paths": ["w.bin"], "weights": [entry]}]
+    Path("w.bin").write_bytes(bytes([0, 1, 2, 255]))
+    Path("m.json").write_text(json.dumps({"modelTopology": config, "weightsManifest": manifest}))
+    kernel = KerasFileEditor("m.json").weights["layers/d/0"]
+    np.testing.assert_array_equal(kernel, [[-1, -0.5], [0, 126.5]])
+
+
+def test_pickles():
+    assert_as_written(repaired(DATA / "k2.15.0_pickled.pkl"), "k2.15.0_pickled")
+    model = chain((4,), L.Dense(3))
+    Path("m.pkl").write_bytes(pickle.dumps(model))
+    assert_same_weights(repaired("m.pkl"), model)
+    Path("pipeline.pkl").write_bytes(pickle.dumps({"scale": 2, "model": model}))
+    with pytest.warns(KerasFileWarning, match="Only the model is read"):
+        KerasFileEditor("pipeline.pkl")
+
+
+@pytest.mark.parametrize("name", ["distance", "dueling"])
+@pytest.mark.parametrize("python", BYTECODE)
+def test_a_lambda_from_each_python(python, name):
+    shutil.copy(DATA / f"lambdas/{name}.h5", "old.h5")
+    with h5py.File("old.h5", "r+") as file:
+        config = json.loads(file.attrs["model_config"])
+        (layer,) = (each for each in config["config"]["layers"] if each["class_name"] == "Lambda")
+        function = layer["config"]["function"]
+        (function["items"] if isinstance(function, dict) else function)[0] = BYTECODE[python][name]
+        file.attrs["model_config"] = json.dumps(config)
+    assert_as_written(repaired("old.h5"), f"lambdas/{name}")
+
+
+def test_damaged_bytecode_raises_only_our_errors():
+    rng, refused = random.Random(0), 0
+    for _ in range(3000):
+        data = bytearray(base64.b64decode(rng.choice([*BYTECODE.values()])["dueling"]))
+        for _ in range(rng.randint(1, 3)):
+            data[rng.randrange(len(data))] = rng.randrange(256)
+        try:
+            function_of(read_code(base64.b64encode(data).decode()))
+        except KerasFileError:
+            refused += 1
+    assert refused > 1000
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("masks/*[5s]")), ids=lambda path: path.stem)
+def test_masks_keep_their_meaning(path):
+    assert_as_written(repaired(path), f"masks/{path.stem}")
