@@ -102,8 +102,10 @@ def leaving_unchanged() -> Iterator[None]:
 
 def reset_states(model: Any) -> None:
     for layer in model._flatten_layers():
-        if getattr(layer, "stateful", False) and hasattr(layer, "reset_state"):
-            layer.reset_state()
+        if getattr(layer, "stateful", False):
+            # Older Keras's own `reset_state` fails on newer JAX.
+            for state in import_keras().tree.flatten(getattr(layer, "states", None) or []):
+                state.assign(import_keras().ops.zeros(state.shape, state.dtype))
 
 
 def layer_values(model: Any, layer: Any, feed: Any) -> dict[str, Any]:

@@ -58,10 +58,11 @@ SETTINGS = {
 def test_a_changed_setting_is_a_warning_and_a_note(setting):
     old, new = (chain((4, 4), L.Dense(4), SETTINGS[setting](on)) for on in (False, True))
     editor = opened(old)
-    (warning,) = editor.compare(new).warnings
+    # Older Keras also records a Cast operation in front of a layer with another dtype.
+    (warning,) = (each for each in editor.compare(new).warnings if "Cast" not in each.message)
     assert warning.kind == "setting" and setting in warning.message
     assert not editor.compare(new, strict=True).ok
-    (note,) = editor.plan_repair(new).notes
+    (note,) = (each for each in editor.plan_repair(new).notes if "Cast" not in each)
     assert warning.message in note
     with pytest.warns(KerasFileWarning, match=setting):
         editor.load_into(new)
