@@ -64,8 +64,9 @@ def test_a_changed_setting_is_a_warning_and_a_note(setting):
     assert not editor.compare(new, strict=True).ok
     (note,) = (each for each in editor.plan_repair(new).notes if "Cast" not in each)
     assert warning.message in note
-    with pytest.warns(KerasFileWarning, match=setting):
+    with pytest.warns(KerasFileWarning) as caught:
         editor.load_into(new)
+    assert any(setting in str(each.message) for each in caught)
 
 
 SAME = {
