@@ -22,6 +22,7 @@ from .interface import Format, Probe, Target
 _MODULES = (
     "folder",
     "tf_checkpoint",
+    "orbax",
     "archive",
     "weights",
     "legacy",

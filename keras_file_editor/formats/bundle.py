@@ -40,7 +40,7 @@ def _document(members: dict[str, Blob], name: str) -> Document | None:
     return Document(value, data)
 
 
-def _attach_assets(root: Node, members: dict[str, Blob]) -> Node:
+def attach_assets(root: Node, members: dict[str, Blob]) -> Node:
     """Give each asset to the deepest object above it, so that it moves with that object."""
     owned: dict[str, dict[str, Blob]] = {}
     for name in [n for n in members if n.startswith("assets/") and not n.endswith("/")]:
@@ -78,7 +78,7 @@ def read(found: Mapping[str, Blob], window_of: Callable[[str], Window]) -> Check
                 del members[name]  # Only the empty shard that Keras opens first.
     else:
         raise KerasFileError(f"It has no {WEIGHTS}, so it is incomplete or not a format we read.")
-    root = _attach_assets(root, members)
+    root = attach_assets(root, members)
     root = annotate(root, config.model) if config else root
     # A preset has its own keys in the metadata. Any other folder's task.json is someone else's.
     is_preset = metadata is not None and is_preset_metadata(metadata) and not root.get(preset.TASK)

@@ -23,7 +23,8 @@ _FOREIGN = {
 }
 READABLE = (
     "`.keras`, `.weights.h5`, `.weights.json`, legacy `.h5`, model folders, TensorFlow "
-    "checkpoints, SavedModels and graphs, TensorFlow.js, pickled models, TFLite and Core ML"
+    "checkpoints, SavedModels and graphs, TensorFlow.js, pickled models, Orbax checkpoints, "
+    "TFLite and Core ML"
 )
 
 

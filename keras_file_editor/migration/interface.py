@@ -10,7 +10,7 @@ from ..model.checkpoint import Checkpoint
 from ..model.graph import Component, Graph, built_in
 from ..model.live import LiveLayer, LiveModel, live
 from ..model.placement import placed_layers
-from ..model.provenance import Provenance, Version
+from ..model.provenance import Provenance, Reader, Version, parse_version
 from ..runtime import built_ins
 from ..tensors.tensor import Tensor
 from .rewriting import Rewriter
@@ -49,26 +49,34 @@ class Migration:
 
     Attributes:
         model: The model, which the passes change in place.
+        target: The installed Keras's version. The passes first bring the model to its form.
+        reader: The Keras that is to load the result, if that is another.
         custom: The user's custom objects, by name.
         saved_paths: Where each layer was before any pass ran.
         saved_names: What each was called then.
         saved_classes: The class that each had then.
         rewriter: Adds operations to the model's graphs.
-        stored: Gives the weights that the file has for a layer of the outermost model.
+        stored: Gives the weights that the file has for a layer, or for a sublayer of it.
         functions: For a layer that Keras operations must replace, what it computes.
         column_factors: For a layer whose weights must be scaled, a factor for each gate.
     """
 
     def __init__(
-        self, model: Component, source: Provenance, target: Version, custom: Mapping[str, Any]
+        self,
+        model: Component,
+        source: Provenance,
+        custom: Mapping[str, Any],
+        reader: Reader | None = None,
     ) -> None:
-        self.model, self.source, self.target, self.custom = model, source, target, custom
+        self.model, self.source, self.custom = model, source, custom
+        self.target = parse_version(built_ins.version()) or (3,)
+        self.reader = reader or Reader(self.target)
         placed = placed_layers(model).items()
         self.saved_paths = {p.layer: path for path, p in placed if not p.layer.implied_by}
         self.saved_names = {component: component.name for component in model.walk()}
         self.saved_classes = {component: component.class_name for component in self.saved_names}
         self.rewriter = Rewriter(custom)
-        self.stored: Callable[[Component], list[Tensor]] = lambda layer: []
+        self.stored: Callable[..., list[Tensor]] = lambda layer, sublayer="": []
         self.functions: dict[Component, Callable[[Any], Any]] = {}
         self.column_factors: dict[Component, tuple[float, ...]] = {}
         self.changes: list[Change] = []

@@ -40,7 +40,8 @@ def _saved_function(layer: Component) -> Any:
     if isinstance(function, Component) and function.class_name == "__lambda__":
         return function.settings["value"]
     if is_entry(function) and function["class_name"] == "__lambda__":
-        return function["config"]["value"]
+        held = function["config"]
+        return held.get("value") or [held["code"], held["defaults"], held["closure"]]
     return function
 
 

@@ -12,7 +12,7 @@ from ..model.checkpoint import Checkpoint
 from ..model.config import read_config
 from ..model.graph import Component, map_nested
 from ..model.live import LiveModel
-from ..model.provenance import parse_version
+from ..model.provenance import Reader, parse_version
 from ..runtime import built_ins
 from ..runtime.keras_internals import import_keras
 from ..tensors.tensor import Tensor
@@ -44,6 +44,7 @@ from .passes import (
     slash_in_name,
     theano_kernels,
     theano_padding,
+    training_argument,
     training_branches,
 )
 
@@ -77,6 +78,7 @@ PASSES: tuple[Pass, ...] = (
     compile_settings.OPTIMIZER_ARGUMENTS,
     compile_settings.LOSS_ARGUMENTS,
     removed_arguments.PASS,
+    training_argument.PASS,
     graph_nodes.CALL_ARGUMENTS,
     # These two ask Keras for shapes, so every layer must be in Keras 3's form by now.
     functions.PASS,
@@ -84,7 +86,9 @@ PASSES: tuple[Pass, ...] = (
 )
 
 
-_ABOUT_WEIGHTS = keras1_names.PASS, cudnn.PASS, recurrent_defaults.PASS, hard_sigmoid.PASS
+# These two sets need no backend.
+ABOUT_WEIGHTS = keras1_names.PASS, cudnn.PASS, recurrent_defaults.PASS, hard_sigmoid.PASS
+_WITHIN_KERAS_3 = graph_nodes.SINGLE_OUTPUT, training_argument.PASS
 
 
 def _with_plain_lists(value: Any) -> Any:
@@ -106,8 +110,12 @@ def _with_plain_lists(value: Any) -> Any:
     return map_nested(unmarked, value)
 
 
-def _stored(checkpoint: Checkpoint, migration: Migration, layer: Component) -> list[Tensor]:
-    path = migration.saved_paths.get(layer)
+def _stored(
+    checkpoint: Checkpoint, migration: Migration, layer: Component, sublayer: str = ""
+) -> list[Tensor]:
+    if layer not in migration.saved_paths:
+        return []
+    path = "/".join(filter(None, (migration.saved_paths[layer], sublayer)))
     nodes = (
         node for _, node in checkpoint.root.walk() if node.layer and node.layer.config_path == path
     )
@@ -130,13 +138,17 @@ def _run(each: Pass, component: Component, migration: Migration) -> list[Change]
 
 
 def migrate(
-    checkpoint: Checkpoint, custom: Mapping[str, Any] | None = None, *, weights_only: bool = False
+    checkpoint: Checkpoint,
+    custom: Mapping[str, Any] | None = None,
+    *,
+    reader: Reader | None = None,
+    passes: tuple[Pass, ...] = PASSES,
 ) -> Migration | None:
     """The checkpoint's model for the installed Keras. None if it has no config of a model.
 
-    With `weights_only`, just the passes that bear on the weights run, and they need no backend.
+    `reader` is the Keras that it is then to be taken on to.
     """
-    if not weights_only:
+    if passes is PASSES:
         import_keras()
     if checkpoint.config is None or checkpoint.architecture is None:
         return None
@@ -145,13 +157,11 @@ def migrate(
         training = _with_plain_lists(checkpoint.training_config)
         if settings := compile_settings.settings_of(config, training):
             config["compile_config"] = settings
-    target = parse_version(built_ins.version())
-    assert target
-    migration = Migration(read_config(config), source, target, custom or {})
+    migration = Migration(read_config(config), source, custom or {}, reader)
     migration.stored = functools.partial(_stored, checkpoint, migration)
     components = list(migration.model.walk())
     with about_file(checkpoint.label):
-        for each in _ABOUT_WEIGHTS if weights_only else PASSES:
+        for each in passes:
             changes = [c for component in components for c in _run(each, component, migration)]
             migration.changes += dict.fromkeys(changes)
             # A pass may have added components. The first adds an InputLayer without a note.
@@ -167,3 +177,41 @@ def judge(saved: Checkpoint, model: LiveModel) -> list[Finding]:
         for finding in judge_one(saved, model):
             found.setdefault(finding.message, finding)
     return list(found.values())
+
+
+def changed_meanings(saved: Checkpoint) -> list[Finding]:
+    """What the installed Keras would load without a word from another release of Keras 3."""
+    if saved.provenance.version in (None, parse_version(built_ins.version())):
+        return []
+    migration = migrate(saved, passes=_WITHIN_KERAS_3)
+    return [
+        *(
+            Finding("changed_meaning", "", change.message, "repair()", change.layer)
+            for change in (migration.changes if migration else ())
+        ),
+        *changed_masks(saved, saved.architecture),
+    ]
+
+
+def changed_masks(saved: Checkpoint, model: Component | None) -> list[Finding]:
+    """Whether the installed Keras passes this model's masks on as the file's writer did.
+
+    `model` is the file's own, or the user's.
+    """
+    if model is None or saved.provenance.version is None:
+        return []
+    try:
+        found = masks.first_difference(Migration(model, saved.provenance, {}))
+    except KerasFileError:  # A custom layer hides a shape.
+        return []
+    if found is None:
+        return []
+    writer = f"Keras {saved.provenance.stated_version or 2}"
+    message = (
+        f"{'it is' if found.is_certain else 'it may be'} given another mask than under {writer}, "
+        "which changes the predictions for padded inputs."
+    )
+    if found.is_certain and model is saved.architecture:
+        return [Finding("changed_meaning", "", message, "repair()", found.layer.name)]
+    fix = "pass that layer its mask as an argument, and check with verify(inputs=..., expected=...)"
+    return [Finding("unchecked", "", message, fix, found.layer.name)]

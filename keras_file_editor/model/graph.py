@@ -163,6 +163,20 @@ class Graph:
                 pending += [(value, True), *((each, False) for each in reversed(call.inputs))]
         return list(done)
 
+    def calls_as_keras_runs_them(self) -> list[tuple[Component, int]]:
+        """The same, farthest from the outputs first. A shared layer's calls draw each other out."""
+        distances: dict[tuple[Component, int], int] = {}
+        of_layers: dict[Component, int] = {}
+        order = self.calls_in_order()
+        for layer, number in reversed(order):
+            distance = max(distances.get((layer, number), 0), of_layers.get(layer, 0))
+            distances[layer, number] = of_layers[layer] = distance
+            for value in layer.calls[number].inputs:
+                key = value.layer, value.call_number
+                distances[key] = max(distances.get(key, 0), distance + 1)
+        listed = set(order)
+        return sorted((key for key in distances if key in listed), key=lambda k: -distances[k])
+
     def used_layers(self) -> set[Component]:
         """The layers that an output depends on."""
         used, pending = set(), [value.layer for value in self.output_values]

@@ -124,7 +124,10 @@ LAYERS: dict[str, LayerFacts] = {
     "GroupNormalization": LayerFacts((_GAMMA, _BETA)),
     "RMSNormalization": LayerFacts((WeightFacts("scale", -1),), keeps_features=True),
     "Normalization": LayerFacts(
-        (*_statistics("mean", "variance"), WeightFacts("count", trains=False))
+        tuple(
+            weight._replace(exists=lambda s: s.get("mean") is None)
+            for weight in (*_statistics("mean", "variance"), WeightFacts("count", trains=False))
+        )
     ),
     "PReLU": LayerFacts((WeightFacts("alpha", -1),), keeps_features=True),
     "SpectralNormalization": LayerFacts(

@@ -39,3 +39,25 @@ def slot_starts(class_name: str | None, settings: Mapping[str, Any]) -> list[Slo
     if class_name == "ScheduleFreeAdamW":
         starts.append("weight")
     return starts
+
+
+def slot_runs(class_name: str | None) -> list[tuple[str, ...]]:
+    """The names that its slots can have, in stored order. Each run goes through all the weights."""
+    own = [("momentum", "velocity", "norm", "accumulator", "linear"), ("velocity_hat",)]
+    if class_name == "Adadelta":
+        own = [("accumulated_grad", "accumulated_delta_var")]
+    elif class_name == "RMSprop":
+        own = [("velocity",), ("momentum",), ("average_gradient",)]
+    elif class_name not in (
+        "Adagrad",
+        "Adam",
+        "AdamW",
+        "Adamax",
+        "Ftrl",
+        "Lamb",
+        "Lion",
+        "Nadam",
+        "SGD",
+    ):
+        return []
+    return [("average",), ("gradient_accumulator",), *own]

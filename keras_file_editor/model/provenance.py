@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 Version = tuple[int, ...]
 
@@ -24,6 +24,23 @@ class Layout(Enum):
 def parse_version(text: str) -> Version | None:
     found = re.match(r"(\d{1,4})\.(\d{1,4})", text)
     return tuple(map(int, found.groups())) if found else None
+
+
+class Reader(NamedTuple):
+    """The Keras that is to load a file. TensorFlow.js has about the layers of Keras 2.2."""
+
+    version: Version
+    is_javascript: bool = False
+
+    def is_before(self, *version: int) -> bool:
+        return self.version < version
+
+    def __str__(self) -> str:
+        number = ".".join(map(str, self.version))
+        return "TensorFlow.js" if self.is_javascript else f"Keras {number}"
+
+
+JAVASCRIPT = Reader((2, 2), is_javascript=True)
 
 
 @dataclass(frozen=True)

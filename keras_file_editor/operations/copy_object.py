@@ -8,7 +8,7 @@ from typing import Any
 from ..base import names
 from ..base.blob import MemoryBlob, blob_bytes
 from ..edits import weight_edits
-from ..migration.migrate import migrate
+from ..migration.migrate import ABOUT_WEIGHTS, migrate
 from ..migration.upgrade import upgrade
 from ..model import addressing
 from ..model.checkpoint import Checkpoint, Layer, Node
@@ -38,7 +38,7 @@ def _detached(node: Node, files: Files) -> Node:
 
 def _upgraded(old: Checkpoint, path: str) -> Node | None:
     """The object with its weights as Keras 3 needs them. None if it is no part of the model."""
-    found = upgrade(old, migrate(old, weights_only=True), None)
+    found = upgrade(old, migrate(old, passes=ABOUT_WEIGHTS), None)
     root = found.edit.apply(old).root
     places = {
         stored: new

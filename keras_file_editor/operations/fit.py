@@ -13,7 +13,7 @@ from ..analysis.findings import Comparison, Finding
 from ..analysis.loading import fits
 from ..base.errors import KerasFileError
 from ..edits import optimizer_slots
-from ..migration.migrate import judge, migrate
+from ..migration.migrate import changed_meanings, judge, migrate
 from ..model import preset
 from ..model.checkpoint import Checkpoint
 from ..model.live import live
@@ -102,6 +102,7 @@ def against_config(
         )
     result = against_model(checkpoint, model, strict=strict, own=True)
     upgraded = migrate(checkpoint, custom_objects) if checkpoint.provenance.is_old else None
+    within_keras3 = [] if upgraded else changed_meanings(checkpoint)
     # Keras builds some configs that mean something else now.
     changes = [
         change
@@ -115,6 +116,7 @@ def against_config(
         *result.errors,
         *result.misplaced,
         *result.warnings,
+        *within_keras3,
         *old_files.as_findings(changes, keras_loads_it=keras_loads_it),
     ]
     return sort_findings(

@@ -13,9 +13,8 @@ from ..analysis.findings import Finding
 from ..base import names, text
 from ..base.errors import RepairError
 from ..edits.steps import Step
-from ..formats import partners
 from ..migration.interface import Change, Migration
-from ..migration.migrate import migrate
+from ..migration.migrate import changed_meanings, migrate
 from ..migration.upgrade import Upgrade, upgrade
 from ..model import layer_facts
 from ..model.checkpoint import Checkpoint, Document
@@ -126,18 +125,20 @@ def migrated_model(
     return migration, model, left_out
 
 
+def is_current(saved: Checkpoint) -> bool:
+    """Whether its layout and its config mean to the installed Keras what they did to its writer."""
+    if saved.provenance.is_old:
+        return False
+    return all(found.kind == "unchecked" for found in changed_meanings(saved))
+
+
 def own_model(
     saved: Checkpoint, custom_objects: Mapping[str, Any]
 ) -> tuple[Upgrade | None, Reference]:
     """The file's own model, and what it takes to bring the file up to it."""
     if saved.config is None:
-        raise RepairError(
-            "it holds weights but no config, so there is no model to repair it for. Give a "
-            "reference model (`--model` on the command line)."
-            + partners.advice_for_weights(saved.path),
-            file=saved.label,
-        )
-    if not saved.provenance.is_old:
+        raise RepairError(references.why_no_model(saved), file=saved.label)
+    if is_current(saved):
         with contextlib.suppress(UnbuildableError):
             return None, references.of_config(saved, custom_objects)
     migration, model, left_out = migrated_model(saved, custom_objects)

@@ -17,7 +17,7 @@ from ..matching import choice, planner
 from ..matching.pairing import Hints
 from ..matching.parts import ByOrder
 from ..matching.planner import Repair
-from ..migration.migrate import judge, migrate
+from ..migration.migrate import changed_masks, judge, migrate
 from ..migration.passes import dict_order, hard_sigmoid
 from ..migration.upgrade import Upgrade, upgrade
 from ..model import preset
@@ -122,7 +122,11 @@ def work_out(
             "and the target layers that it was made with.",
             file=saved.label,
         )
-    doubts = [] if is_own else judge(saved, model.checkpoint)
+    if is_own:
+        doubts = [] if first else changed_masks(saved, saved.architecture)
+    else:
+        doubts = judge(saved, model.checkpoint)
+        doubts += changed_masks(saved, model.architecture) if model.has_masks else []
     warnings = [*found.warnings, *(doubt for doubt in doubts if doubt.kind == "unchecked")]
     found.plan.notes += tuple(f"{CAUTION}{warning}" for warning in warnings)
     return found._replace(warnings=warnings, objection=_objection(saved, found.plan, is_own))
@@ -136,7 +140,7 @@ def applied(plan: Plan, saved: Checkpoint) -> Checkpoint:
 
 def upgraded(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> Checkpoint:
     """An old file as the installed Keras would save it, and any other as it is."""
-    if not saved.provenance.is_old:
+    if old_files.is_current(saved):
         return saved
     return applied(work_out(saved, None, {}, custom_objects).plan, saved)
 

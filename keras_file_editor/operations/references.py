@@ -27,17 +27,20 @@ def _task_config(task: Document, backbone: Document) -> dict[str, Any]:
     return {**config, "config": {**settings, "preprocessor": None}}
 
 
+def why_no_model(checkpoint: Checkpoint) -> str:
+    return (
+        "it holds weights but no config, so there is no model to build. "
+        "Give a reference model (`--model` on the command line)."
+        + partners.advice_for_weights(checkpoint.path)
+    )
+
+
 def of_config(
     checkpoint: Checkpoint, custom_objects: Mapping[str, Any], *, allocate: bool = False
 ) -> Reference:
     """The checkpoint's own model. Unless `allocate`, its weights have shapes but no values."""
     if checkpoint.config is None:
-        raise KerasFileError(
-            "it holds weights but no config, so there is no model to build. "
-            "Give a reference model (`--model` on the command line)."
-            + partners.advice_for_weights(checkpoint.path),
-            file=checkpoint.label,
-        )
+        raise KerasFileError(why_no_model(checkpoint), file=checkpoint.label)
     with about_file(checkpoint.label):
         legacy = (
             checkpoint.training_config or {}

@@ -9,7 +9,7 @@ from typing import Any
 from ..model import preset
 from ..model.checkpoint import Checkpoint, Document
 from ..model.graph import Component
-from ..model.live import LiveModel
+from ..model.live import LiveModel, live
 from . import keras_hub
 from .build import custom_classes_of
 from .record import describe, saveables, serialize
@@ -56,6 +56,11 @@ class Reference:
     @property
     def architecture(self) -> Component | None:
         return self.documents[0].model if self.documents else None
+
+    @property
+    def has_masks(self) -> bool:
+        layers = (live(node) for _, node in self.checkpoint.root.walk())
+        return any(layer.base == "Masking" or layer.options.get("mask_zero") for layer in layers)
 
     @functools.cached_property
     def task_config(self) -> Document | None:

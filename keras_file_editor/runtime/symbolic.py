@@ -88,6 +88,13 @@ def recorded(result: Any, known: Mapping[int, Value]) -> tuple[Any, list[Compone
 def why_not_callable(model: Any) -> str | None:
     """Trace the model's real computation, which building it does not. None if that works."""
     keras, graph = import_keras(), graph_of(model)
+    first = model._layers[0] if isinstance(model, keras.Sequential) and model.layers else None
+    if graph is None and isinstance(first, keras.layers.InputLayer):
+        try:  # Keras keeps quiet if it cannot build a Sequential.
+            with tracing():
+                model.compute_output_spec(first.output)
+        except Exception as error:
+            return innermost(error)
     has_tables = any(hasattr(layer, "get_vocabulary") for layer in model._flatten_layers())
     has_text = graph is not None and any(x.dtype == "string" for x in graph.inputs)
     # Tables and text cannot be traced, and the other backends would compute for real.

@@ -6,6 +6,7 @@ import pickle
 import random
 import shlex
 import shutil
+import warnings
 from pathlib import Path
 
 import h5py
@@ -139,3 +140,105 @@ def test_damaged_bytecode_raises_only_our_errors():
 @pytest.mark.parametrize("path", sorted(DATA.glob("masks/*[5s]")), ids=lambda path: path.stem)
 def test_masks_keep_their_meaning(path):
     assert_as_written(repaired(path), f"masks/{path.stem}")
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("keras3/*.keras")), ids=lambda path: path.stem)
+def test_what_another_keras_3_meant_is_kept(path):
+    """`compare` objects exactly if stock Keras gets it wrong."""
+    name = f"keras3/{path.stem}"
+    try:
+        assert_as_written(keras.saving.load_model(path), name)
+        is_right = True
+    except (AssertionError, ValueError, TypeError):
+        is_right = False
+    assert KerasFileEditor(path).compare().ok == is_right
+    assert_as_written(repaired(path), name)
+
+
+@pytest.mark.parametrize("name", ["tf2.8_rnn.tfjs/model.json", "k2.15.0_pickled.pkl"])
+def test_a_damaged_container_raises_only_our_errors(name):
+    shutil.copytree(DATA / "tf2.8_rnn.tfjs", "here")
+    whole, path = (DATA / name).read_bytes(), Path("here", Path(name).name)
+    assert_only_our_errors(whole, path, lambda: KerasFileEditor(path).close())
+
+
+@pytest.mark.parametrize("suffix", ["json", "yaml"])
+def test_a_damaged_architecture_raises_only_our_errors(suffix):
+    whole, path = (DATA / f"tf2.3_cnn.{suffix}").read_bytes(), Path(f"m.{suffix}")
+    editor = KerasFileEditor(DATA / "tf2.3_cnn_weights.h5")
+    assert_only_our_errors(whole, path, lambda: editor.plan_repair(path), count=80)
+
+
+@pytest.mark.parametrize("name", ["saved_model.pb", "keras_metadata.pb"])
+def test_a_damaged_saved_model_raises_only_our_errors(name):
+    pytest.importorskip("tensorflow")
+    path = shutil.copytree(DATA / "tf2.8_trained.savedmodel", Path("here")) / name
+    assert_only_our_errors(
+        path.read_bytes(), path, lambda: KerasFileEditor("here").plan_repair(), 40
+    )
+
+
+def assert_only_our_errors(whole, path, action, count=300):
+    rng, refused = random.Random(0), 0
+    for _ in range(count):
+        data, start = bytearray(whole), rng.randrange(len(whole))
+        data[start : start + rng.choice([1, 1, 5, len(data)])] = rng.choice(
+            [b"", b"7", b"[", b"\xff"]
+        )
+        path.write_bytes(data)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                action()
+        except KerasFileError:
+            refused += 1
+    assert refused > count // 10
+
+
+def test_an_operation_in_a_keras_3_h5_file():
+    x = keras.Input((4,))
+    model = keras.Model(x, L.Dense(2)(x / 127.5 - 1))
+    model.save("m.h5")
+    np.testing.assert_allclose(repaired("m.h5")(np.ones((1, 4))), model(np.ones((1, 4))), atol=1e-6)
+
+
+def with_layer_changed(model, index, change):
+    """A legacy file of the model that says Keras 2 wrote it, with one layer's entry changed."""
+    model.save("old.h5")
+    with h5py.File("old.h5", "r+") as file:
+        config = json.loads(file.attrs["model_config"])
+        change(config["config"]["layers"][index])
+        file.attrs["model_config"] = json.dumps(config)
+        file.attrs["keras_version"] = file["model_weights"].attrs["keras_version"] = "2.9.0"
+    return "old.h5"
+
+
+def test_instance_normalization_from_addons():
+    def change(entry):
+        entry["class_name"] = "Addons>InstanceNormalization"
+        del entry["config"]["groups"]
+
+    model, x = chain((3, 4), L.GroupNormalization(-1)), np.arange(12.0).reshape(1, 3, 4) ** 2
+    np.testing.assert_allclose(
+        repaired(with_layer_changed(model, 1, change))(x), model(x), atol=1e-5
+    )
+
+
+def test_the_advice_for_a_well_known_class_works():
+    model, x = chain((4,), L.Dropout(0.5), L.Dense(2)), np.ones((1, 4))
+    with pytest.raises(KerasFileError) as raised:
+        repaired(
+            with_layer_changed(model, 1, lambda entry: entry.update(class_name="FixedDropout"))
+        )
+    assert run(shlex.split(str(raised.value).split("`")[-2])[1:]) == 0
+    np.testing.assert_allclose(repaired("renamed_old.h5")(x), model(x), atol=1e-6)
+
+
+def test_a_layer_is_replaced_from_the_command_line():
+    model, x = chain((4,), L.Lambda(lambda x: x / 2, name="half"), L.Dense(2)), np.ones((1, 4))
+    model.save("m.keras")
+    assert (
+        run(["edit", "m.keras", "--replace-layer", "half", "Rescaling(1 / 2)", "-o", "e.keras"])
+        == 0
+    )
+    np.testing.assert_allclose(repaired("e.keras")(x), model(x), atol=1e-6)
+    np.testing.assert_allclose(repaired("m.keras")(x), model(x), atol=1e-6)

@@ -13,23 +13,11 @@ from ...runtime.keras_internals import import_keras
 from . import tensorflow
 from .operands import UnsupportedError, fixed, is_tensor, operands, shape_of
 
-_AS_IN_TENSORFLOW = (
-    *(
-        "abs",
-        "exp",
-        "square",
-        "sign",
-        "sin",
-        "cos",
-        "tanh",
-        "round",
-        "sigmoid",
-        "softplus",
-        "softsign",
-    ),
-    *("stop_gradient", "identity", "maximum", "minimum", "equal", "not_equal", "greater", "less"),
-    *("greater_equal", "less_equal", "log", "cast", "shape", "zeros_like", "ones_like", "constant"),
-)
+_AS_IN_TENSORFLOW = """
+    abs exp square sign sin cos tanh round sigmoid softplus softsign stop_gradient identity maximum
+    minimum equal not_equal greater less greater_equal less_equal log cast shape zeros_like
+    ones_like constant
+""".split()
 _REDUCTIONS = ("mean", "sum", "max", "min", "prod", "std", "var", "any", "all", "logsumexp")
 
 

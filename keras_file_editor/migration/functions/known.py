@@ -18,63 +18,19 @@ from . import keras_backend, tensorflow
 from .operands import Size, UnsupportedError, fixed, is_tensor, shape_of
 
 # These compute on their arguments and do nothing else, so `keras.ops` can be asked directly.
-_KERAS_OPS = {
-    *(
-        "abs",
-        "absolute",
-        "add",
-        "all",
-        "any",
-        "argmax",
-        "argmin",
-        "cast",
-        "ceil",
-        "clip",
-        "concatenate",
-    ),
-    *(
-        "cos",
-        "cumsum",
-        "divide",
-        "einsum",
-        "elu",
-        "equal",
-        "erf",
-        "exp",
-        "expand_dims",
-        "flip",
-        "floor",
-    ),
-    *("gelu", "greater", "hard_sigmoid", "leaky_relu", "less", "log", "log1p", "log_softmax"),
-    *(
-        "logical_and",
-        "logical_not",
-        "logical_or",
-        "logsumexp",
-        "matmul",
-        "max",
-        "maximum",
-        "mean",
-        "min",
-    ),
-    *("minimum", "moveaxis", "multiply", "negative", "norm", "normalize", "not_equal", "one_hot"),
-    *(
-        "ones_like",
-        "pad",
-        "power",
-        "prod",
-        "relu",
-        "relu6",
-        "repeat",
-        "round",
-        "rsqrt",
-        "sigmoid",
-        "sign",
-    ),
-    *("silu", "sin", "softmax", "softplus", "split", "sqrt", "square", "squeeze", "stack", "std"),
-    *("stop_gradient", "subtract", "sum", "swapaxes", "take", "tanh", "tile", "transpose", "var"),
-    *("where", "zeros_like"),
-}
+_KERAS_OPS = """
+    abs absolute add all any argmax argmin cast ceil clip concatenate cos cumsum divide einsum elu
+    equal erf exp expand_dims flip floor gelu greater hard_sigmoid leaky_relu less log log1p
+    log_softmax logical_and logical_not logical_or logsumexp matmul max maximum mean min minimum
+    moveaxis multiply negative norm normalize not_equal one_hot ones_like pad power prod relu relu6
+    repeat round rsqrt sigmoid sign silu sin softmax softplus split sqrt square squeeze stack std
+    stop_gradient subtract sum swapaxes take tanh tile transpose var where zeros_like
+""".split()
+# These have no weights, and compute the same in every Keras.
+_LAYERS = """
+    Add Subtract Multiply Average Maximum Minimum Concatenate add subtract multiply average maximum
+    minimum concatenate Cropping1D Cropping2D ZeroPadding1D ZeroPadding2D Reshape Permute
+""".split()
 _ACTIVATIONS = ("relu", "elu", "sigmoid", "softmax", "softplus", "softsign", "tanh")
 _DTYPES = ("float16", "float32", "float64", "int32", "int64", "uint8", "bool")
 _ALIASES = (
@@ -104,6 +60,10 @@ def _keras_op(name: str, *arguments: Any, **keywords: Any) -> Any:
     return getattr(import_keras().ops, name)(*arguments, **keywords)
 
 
+def _layer(name: str, *arguments: Any, **keywords: Any) -> Any:
+    return getattr(import_keras().layers, name)(*arguments, **keywords)
+
+
 def _ignoring_options_that_are_off(function: Callable[..., Any]) -> Callable[..., Any]:
     """TensorFlow saves every keyword, also those that the functions here have no use for."""
 
@@ -127,6 +87,7 @@ class KnownFunctions:
             **{f"keras.backend.{name}": each for name, each in old.items()},
             **{f"keras.activations.{name}": old[name] for name in _ACTIVATIONS},
             **{f"keras.ops.{name}": functools.partial(_keras_op, name) for name in _KERAS_OPS},
+            **{f"keras.layers.{name}": functools.partial(_layer, name) for name in _LAYERS},
             "keras.ops.shape": lambda x: tuple(shape_of(x)),
             "keras.ops.reshape": lambda x, newshape: tensorflow.reshape(x, newshape),
             "numpy.array": lambda value, dtype=None: np.array(

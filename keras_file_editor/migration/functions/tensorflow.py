@@ -22,25 +22,11 @@ from .operands import (
     shape_of,
 )
 
-_SAME_NAME = (
-    *(
-        "abs",
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "sqrt",
-        "rsqrt",
-        "square",
-        "sign",
-        "sin",
-        "cos",
-        "tan",
-    ),
-    *("tanh", "sinh", "cosh", "floor", "ceil", "round", "negative", "reciprocal", "erf", "relu"),
-    *("relu6", "elu", "selu", "sigmoid", "softplus", "softsign", "silu", "swish", "log_sigmoid"),
-    *("logical_not", "stop_gradient"),
-)
+_SAME_NAME = """
+    abs exp expm1 log log1p sqrt rsqrt square sign sin cos tan tanh sinh cosh floor ceil round
+    negative reciprocal erf relu relu6 elu selu sigmoid softplus softsign silu swish log_sigmoid
+    logical_not stop_gradient
+""".split()
 _UNARY = {
     **{name: name for name in _SAME_NAME},
     **{"neg": "negative", "identity": "copy", "atan": "arctan", "asin": "arcsin", "acos": "arccos"},

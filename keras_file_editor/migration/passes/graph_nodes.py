@@ -50,7 +50,13 @@ def _single_output(layer: Component, migration: Migration) -> Iterator[Note]:
 
     if graph := layer.graph:
         graph.inputs, graph.outputs = unwrapped(graph.inputs), unwrapped(graph.outputs)
-    return iter(())
+    if graph and graph.is_sequential and migration.crosses(layer, 3, 11):
+        for member in layer.layers[:-1]:
+            if member.graph and unwrapped(member.graph.outputs) is not member.graph.outputs:
+                yield Note(
+                    f"The nested model {member.name!r} would give a list where it gave a tensor.",
+                    "silent",
+                )
 
 
 def _call_arguments(layer: Component, migration: Migration) -> Iterator[Note]:

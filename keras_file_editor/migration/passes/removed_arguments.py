@@ -28,6 +28,7 @@ _NEUTRAL: dict[str, Any] = {
     ),
     **dict.fromkeys(("kernel_regularizer", "kernel_constraint", "axis"), (None,)),
     "groups": (1,),
+    "value_range": _ANY,  # Only a layer that never used it has lost it.
     "oov_method": ("floormod",),
     "causal": (False,),
     # These describe the input, pick among equal implementations, or belong to what is off.

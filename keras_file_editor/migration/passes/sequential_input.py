@@ -59,14 +59,12 @@ def _sequential_build(layer: Component, migration: Migration) -> Iterator[Note]:
     shape = layer.layers[0].settings.get("batch_shape") if layer.layers else None
     if shape and layer.graph and layer.graph.is_sequential and not _is_in_a_graph(layer):
         layer.fields.setdefault("build_config", {"input_shape": shape})
-    elif (
-        shape
-        and None in shape[1:]
-        and _starts_with_embedding(layer)
-        and migration.crosses(layer, 3)
-    ):
-        # The Embedding gave it an input of any length. Keras 3 refuses to narrow that in a call.
-        layer.graph = Graph.sequential(layer.layers[1:])
+    elif shape and None in shape[1:] and layer.graph and migration.crosses(layer, 3):
+        # Keras 3 refuses to call a Sequential on a narrower shape than its input's.
+        if _starts_with_embedding(layer):
+            layer.graph = Graph.sequential(layer.layers[1:])
+        else:
+            migration.rewriter.open_up(layer)
     return iter(())
 
 

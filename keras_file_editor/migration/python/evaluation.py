@@ -20,6 +20,7 @@ _USUAL_GLOBALS = {
     **dict.fromkeys(("K", "backend"), "keras.backend"),
     **dict.fromkeys(("tf", "tensorflow"), "tensorflow"),
     **dict.fromkeys(("np", "numpy"), "numpy"),
+    **dict.fromkeys(("layers", "KL"), "keras.layers"),
     **{"ops": "keras.ops", "keras": "keras", "math": "math"},
 }
 _OPERATORS: dict[Any, str] = {
