@@ -630,26 +630,38 @@ class KerasFileEditor:
         reference_model: Any = None,
         zipped: bool = True,
         max_shard_size: float | None = None,
+        keras_version: str | None = None,
     ) -> None:
         """Write the edited view. The target is at all times the old file or the new one.
 
         Args:
             filepath: A name that ends in `.keras`, `.weights.h5` or `.weights.json`, or a folder.
-                It may be the file that was opened.
+                It may be the file that was opened. Any other `.json` is a TensorFlow.js model.
             reference_model: The model that the weights now fit. If the edits changed which
                 weights exist, or there is no config, a `.keras` or a folder gets its config.
             zipped: False writes a folder.
             max_shard_size: A shard's size in GiB, for `.weights.json` or a folder. A larger
                 tensor gets a shard of its own.
+            keras_version: The Keras that is to load it, from "2.10" on, if that is not the
+                installed one. Keras 2 takes a name that ends in `.h5`.
+
+        Raises:
+            RepairError: If that reader cannot compute what the model does.
 
         Example:
             >>> editor.save("fixed.keras", reference_model=model)
+            >>> editor.save("for_keras_2.h5", keras_version="2.15")
         """
         from .operations.save import save
 
-        model = _unwrapped(reference_model)
+        target, model = as_path(filepath), _unwrapped(reference_model)
         save(
-            self._workspace, as_path(filepath), model, zipped=zipped, max_shard_size=max_shard_size
+            self._workspace,
+            target,
+            model,
+            keras_version,
+            zipped=zipped,
+            max_shard_size=max_shard_size,
         )
 
     def resave_weights(self, filepath: FilePath) -> None:

@@ -127,20 +127,30 @@ def edit(
 @options.file
 @click.argument("target", required=False)
 @click.option("-o", "--output", help="The file to write, in place of TARGET.")
+@click.option(
+    "--keras-version",
+    metavar="VERSION",
+    help="Write it for this Keras, from 2.10 on. Keras 2 takes a name that ends in .h5.",
+)
 @options.model
+@options.imports
 @options.layout
 def convert(
     file: str,
     target: str | None,
     output: str | None,
+    keras_version: str | None,
     model: str | None,
+    imports: tuple[str, ...],
     folder: bool,
     max_shard_size: float | None,
 ) -> None:
-    """Write FILE as .keras, .weights.h5, sharded .weights.json, or a folder."""
+    """Write FILE as .keras, .weights.h5, sharded .weights.json, or a folder.
+
+    With --keras-version it is written for another Keras, and as model.json for TensorFlow.js.
+    """
     if bool(target) == bool(output):
         raise click.UsageError("Name one file to write, with -o.")
-    with options.open_editor(file) as editor:
-        options.save(
-            editor, output or target or "", options.load_model(model), folder, max_shard_size
-        )
+    with options.open_editor(file, imports) as editor:
+        name, reference = output or target or "", options.load_model(model)
+        options.save(editor, name, reference, folder, max_shard_size, keras_version)

@@ -17,7 +17,7 @@ from ..base.errors import KerasFileError
 from ..base.names import printable
 from ..base.text import json_safe
 from ..editor import KerasFileEditor
-from ..formats import for_file_name
+from ..formats import for_file_name, is_for_javascript
 from ..runtime.keras_internals import import_keras
 
 file = click.argument("file")
@@ -98,18 +98,24 @@ def open_editor(path: str, modules: tuple[str, ...] = (), model: Any = None) -> 
 
 
 def save(
-    editor: KerasFileEditor, output: str, model: Any, folder: bool, max_shard_size: float | None
+    editor: KerasFileEditor,
+    output: str,
+    model: Any,
+    folder: bool,
+    max_shard_size: float | None,
+    keras_version: str | None = None,
 ) -> None:
     is_folder = output.endswith(("/", os.sep)) or (
         os.path.isdir(output) and not for_file_name(output)
     )
     zipped = not (folder or is_folder)
-    if zipped and not for_file_name(output.lower()):
+    if zipped and not for_file_name(output.lower()) and not is_for_javascript(output):
         raise KerasFileError(
-            f"{output}: expected a name that ends in .keras, .weights.h5 or "
-            f".weights.json, or --folder for a folder."
+            f"{output}: expected a name that ends in .keras, .weights.h5 or .weights.json, "
+            "model.json for TensorFlow.js, or --folder for a folder."
         )
-    editor.save(output, reference_model=model, zipped=zipped, max_shard_size=max_shard_size)
+    layout: dict[str, Any] = {"zipped": zipped, "max_shard_size": max_shard_size}
+    editor.save(output, reference_model=model, keras_version=keras_version, **layout)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from ..base.errors import KerasFileError, about_file, warn
 from ..model import preset
 from ..model.checkpoint import Checkpoint
 from ..model.old_keys import OLD_LAYER_LIST
-from ..model.provenance import Layout, Provenance
+from ..model.provenance import Layout, Provenance, Reader
 from ..storage import folder_swap
 from ..storage.files import Files
 from . import bundle, detect, partners
@@ -127,7 +127,8 @@ def _require_same_layout(checkpoint: Checkpoint, found: Format, target: Path) ->
     if found.layout is Layout.FLAT and not is_flat:
         raise KerasFileError(
             "only a legacy file that was not repaired is saved as legacy `.h5`. Use a name that "
-            "ends in `.keras` or `.weights.h5`.",
+            "ends in `.keras` or `.weights.h5`, or pass `keras_version` (`--keras-version 2.15`) "
+            "to write it for Keras 2.",
             file=target,
         )
 
@@ -152,6 +153,47 @@ def target_format(
             raise KerasFileError("`max_shard_size` needs a `.weights.json` name or a folder.")
         if zipped and target.is_dir():
             raise KerasFileError("it is a folder. Choose another name for the file.")
+    _require_a_place(target, max_shard_size)
+    return found
+
+
+def is_for_javascript(name: str) -> bool:
+    return name.lower().endswith(".json") and for_file_name(name.lower()) is None
+
+
+def format_for_reader(
+    target: Path, reader: Reader, zipped: bool, max_shard_size: float | None
+) -> Format:
+    """The format that the target's name asks for, if the reader can load it."""
+    found = for_file_name(target.name.lower()) if zipped else named("folder")
+    if reader.is_javascript:
+        found = named("tfjs")
+    # {format: the first release that loads it, and the first that no longer should}
+    releases = {
+        "tfjs": ((2,), (2, 10)),
+        "legacy": ((2, 10), (3,)),
+        "weights": ((2, 10), (4,)),
+        "keras": ((3,), (4,)),
+        "folder": ((3, 4), (4,)),
+        "sharded": ((3, 10), (4,)),
+    }
+    first, end = releases[found.name] if found else ((), ())
+    has_old_keys = found is named("weights") and (2, 12) <= reader.version < (2, 15)
+    with about_file(target):
+        if found is None or not first <= reader.version < end or has_old_keys:
+            suffix = ".h5" if reader.is_before(3) else ".keras"
+            raise KerasFileError(f"for {reader}, use a name that ends in `{suffix}`.")
+        is_shardable = found.can_shard and (reader.is_javascript or not reader.is_before(3, 10))
+        if max_shard_size is not None and not is_shardable:
+            raise KerasFileError(f"{reader} reads no shards under this name.")
+        if zipped and target.is_dir():
+            raise KerasFileError("it is a folder. Choose another name for the file.")
+    # A model for the web is several files, so its folder is made for it.
+    _require_a_place(target.parent if reader.is_javascript else target, max_shard_size)
+    return found
+
+
+def _require_a_place(target: Path, max_shard_size: float | None) -> None:
     is_size = isinstance(max_shard_size, int | float) and 0 < max_shard_size < float("inf")
     if max_shard_size is not None and not is_size:
         raise KerasFileError(
@@ -159,7 +201,6 @@ def target_format(
         )
     if not target.absolute().parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder to save in", str(target.parent))
-    return found
 
 
 def default_output(checkpoint: Checkpoint, name: str) -> tuple[Format, str]:
@@ -168,7 +209,7 @@ def default_output(checkpoint: Checkpoint, name: str) -> tuple[Format, str]:
     is_upgraded = (
         checkpoint.provenance.layout is Layout.KERAS3 and found.layout is not Layout.KERAS3
     )
-    if is_upgraded or not found.write:
+    if is_upgraded or not found.write or found is named("tfjs"):
         found = named("keras" if checkpoint.config else "weights")
     if found.suffixes and not name.endswith(found.suffixes):
         name = name.removesuffix(Path(name).suffix) + found.suffixes[0]

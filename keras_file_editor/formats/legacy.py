@@ -169,7 +169,9 @@ def _put(listing: Listing, path: str, node: Node) -> None:
 
 def listing_of(layers: dict[str, dict[str, Weight]], attributes: Attributes) -> Listing:
     """The legacy file that would hold these layers, each with its weights by their stored names."""
-    listing = Listing({"": attributes, _WEIGHTS: _with_names({}, "layer_names", [*layers])})
+    # Without a version beside the weights, Keras 2 takes them for those of Keras 1.
+    facts = {key: attributes[key] for key in ("keras_version", "backend")}
+    listing = Listing({"": attributes, _WEIGHTS: _with_names(facts, "layer_names", [*layers])})
     for layer, weights in layers.items():
         named = {name: replace(weight, stored_name=name) for name, weight in weights.items()}
         _put(listing, names.join(_WEIGHTS, layer.strip("/")), Node(named))

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
 import math
+import os
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
+from ..base import limits
+from ..base.blob import Blob, MemoryBlob
 from ..base.errors import KerasFileError
 from ..model.checkpoint import Checkpoint, Document, Weight
 from ..model.graph import Component
 from ..model.provenance import Layout, Provenance
-from ..storage.windows import Window
-from ..tensors.tensor import ComputedTensor
+from ..storage import atomic
+from ..storage.windows import COPY_BYTES, Window, raw_bytes, verified, windows_of
+from ..tensors.tensor import ComputedTensor, Tensor
 from . import exported, legacy
-from .interface import Format, Probe
+from .interface import Format, Probe, Target
 
+_SHARD_BYTES = 4 << 20  # The converter's default, which browsers cache.
 _DTYPES = ("float32", "float16", "int32", "uint8", "uint16", "bool")
 
 
@@ -119,4 +126,89 @@ def _recognises(probe: Probe) -> bool:
     return probe.container == "json" and "modelTopology" in probe.json
 
 
-FORMAT = Format("tfjs", "TensorFlow.js layers model", _recognises, read, Layout.FLAT)
+class _Shard:
+    """The next `size` bytes of a stream that all shards share, so they are read in order."""
+
+    def __init__(self, stream: _Stream, size: int) -> None:
+        self._stream, self.size = stream, size
+
+    def chunks(self) -> Iterator[memoryview]:
+        return self._stream.take(self.size)
+
+
+class _Stream:
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._blocks = (raw_bytes(b) for tensor in tensors for b in tensor._blocks(COPY_BYTES))
+        self._rest = memoryview(b"")
+
+    def take(self, size: int) -> Iterator[memoryview]:
+        while size:
+            block = self._rest or next(self._blocks).cast("B")
+            chunk, self._rest = block[:size], block[size:]
+            size -= len(chunk)
+            yield chunk
+
+
+def _files(checkpoint: Checkpoint, target: Path, shard_bytes: int) -> Iterator[tuple[str, Blob]]:
+    """The shards, under names that nothing in the folder has, and last the JSON file."""
+    weights = list(checkpoint.root.all_weights().values())
+    tensors = [weight.tensor for weight in weights]
+    total, stream = sum(tensor.nbytes for tensor in tensors), _Stream(tensors)
+    starts = range(0, total, shard_bytes)
+    taken = {path.name.partition("-shard")[0] for path in target.parent.iterdir()}
+    group = next(name for n in itertools.count(1) if (name := f"group{n}") not in taken)
+    paths = [f"{group}-shard{number + 1}of{len(starts)}.bin" for number in range(len(starts))]
+    with verified(windows_of(tensors)):
+        for path, start in zip(paths, starts):
+            yield path, _Shard(stream, min(shard_bytes, total - start))
+    entries = [
+        {"name": w.stored_name, "shape": w.tensor.shape, "dtype": w.tensor.dtype.name}
+        for w in weights
+    ]
+    assert checkpoint.config
+    topology = {"keras_version": "2.15.0", "backend": "tensorflow"}
+    document = {
+        "format": "layers-model",
+        "generatedBy": "keras-file-editor",
+        "convertedBy": None,
+        "modelTopology": {**topology, "model_config": checkpoint.config.value},
+        "weightsManifest": [{"paths": paths, "weights": entries}],
+    }
+    yield target.name, MemoryBlob(json.dumps(document).encode())
+
+
+def _shards_of(path: Path) -> set[str] | None:
+    """None if the file is no TensorFlow.js model."""
+    try:
+        document = limits.parse_json(path.read_bytes(), path.name)
+        if "modelTopology" not in document:
+            return None
+        return {name for group in document.get("weightsManifest", ()) for name in group["paths"]}
+    except (OSError, KerasFileError, AttributeError, KeyError, TypeError):
+        return None
+
+
+def write(checkpoint: Checkpoint, to: Target) -> None:
+    atomic.require_replaceable(to.path)
+    target = Path(os.path.realpath(to.path))
+    target.parent.mkdir(exist_ok=True)
+    size = _SHARD_BYTES if to.max_shard_size is None else max(int(to.max_shard_size * 2**30), 4)
+    with atomic.only_writer(target):
+        old = _shards_of(target) if target.exists() and target.stat().st_size else set()
+        if old is None:
+            raise KerasFileError(
+                "it is not a TensorFlow.js model, so it is not replaced. Choose another name.",
+                file=target,
+            )
+        atomic.write_files(target.parent, _files(checkpoint, target, size), atomic.mode_of(target))
+        for other in target.parent.glob("*.json") if old else ():
+            old -= _shards_of(other) or set()
+        for path in target.parent.iterdir():  # The new set is whole; this only frees space.
+            if path.name in old and path.suffix in (".bin", ""):
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+
+FORMAT = Format(
+    "tfjs", "TensorFlow.js layers model", _recognises, read, Layout.FLAT, write, can_shard=True
+)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ..analysis.findings import Finding
-from ..model.checkpoint import Checkpoint
+from ..model.checkpoint import Checkpoint, Node
 from ..model.graph import Component, Graph, built_in
 from ..model.live import LiveLayer, LiveModel, live
 from ..model.placement import placed_layers
@@ -35,6 +35,11 @@ def refusal(why: str) -> Note:
     return Note(f"{why} {_WAY_FORWARD}", "refused")
 
 
+def inexpressible(why: str) -> Note:
+    """The reader has nothing that computes the same."""
+    return Note(why, "refused")
+
+
 class Change(NamedTuple):
     """A note, with the pass that made it and the layer that it is about."""
 
@@ -59,6 +64,7 @@ class Migration:
         stored: Gives the weights that the file has for a layer, or for a sublayer of it.
         functions: For a layer that Keras operations must replace, what it computes.
         column_factors: For a layer whose weights must be scaled, a factor for each gate.
+        held: On the way to a reader, each layer's weights and assets.
     """
 
     def __init__(
@@ -79,6 +85,7 @@ class Migration:
         self.stored: Callable[..., list[Tensor]] = lambda layer, sublayer="": []
         self.functions: dict[Component, Callable[[Any], Any]] = {}
         self.column_factors: dict[Component, tuple[float, ...]] = {}
+        self.held: dict[Component, Node] = {}
         self.changes: list[Change] = []
 
     @property
@@ -98,6 +105,9 @@ class Migration:
         return built_ins.arguments(layer.class_name, module, method)
 
 
+Rewrite = Callable[[Component, Migration], Iterator[Note]]
+
+
 class Pass(NamedTuple):
     """One change between Keras versions.
 
@@ -106,12 +116,18 @@ class Pass(NamedTuple):
         rewrite: Detects the change in one component, makes it, and says so.
         changed_in: The version that brought it. None if the component itself shows the need.
         judge: Finds what the change does to old weights in the user's own model.
+        reverse: Undoes the change in one component, for a reader from before it.
     """
 
     name: str
-    rewrite: Callable[[Component, Migration], Iterator[Note]]
+    rewrite: Rewrite
     changed_in: Version | None = None
     judge: Callable[[Checkpoint, LiveModel], Iterator[Finding]] | None = None
+    reverse: Rewrite | None = None
+
+    def backwards(self) -> Pass:
+        assert self.reverse
+        return Pass(self.name, self.reverse)
 
 
 def per_axis(value: Any, rank: int) -> list[int]:

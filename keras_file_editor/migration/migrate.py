@@ -137,6 +137,16 @@ def _run(each: Pass, component: Component, migration: Migration) -> list[Change]
         ) from error
 
 
+def run(passes: tuple[Pass, ...], migration: Migration) -> None:
+    components = list(migration.model.walk())
+    for each in passes:
+        changes = [c for component in components for c in _run(each, component, migration)]
+        migration.changes += dict.fromkeys(changes)
+        # A pass may have added components. The first adds an InputLayer without a note.
+        if changes or each is PASSES[0]:
+            components = list(migration.model.walk())
+
+
 def migrate(
     checkpoint: Checkpoint,
     custom: Mapping[str, Any] | None = None,
@@ -159,14 +169,8 @@ def migrate(
             config["compile_config"] = settings
     migration = Migration(read_config(config), source, custom or {}, reader)
     migration.stored = functools.partial(_stored, checkpoint, migration)
-    components = list(migration.model.walk())
     with about_file(checkpoint.label):
-        for each in passes:
-            changes = [c for component in components for c in _run(each, component, migration)]
-            migration.changes += dict.fromkeys(changes)
-            # A pass may have added components. The first adds an InputLayer without a note.
-            if changes or each is PASSES[0]:
-                components = list(migration.model.walk())
+        run(passes, migration)
     return migration
 
 

@@ -105,6 +105,44 @@ class Rewriter:
         graph.layers.append(layer)
         return layer
 
+    def add_call(self, graph: Graph, name: str, layer: Component, first: Any, **more: Any) -> Value:
+        """Add a new layer, called once."""
+        layer.settings.setdefault("name", name)
+        layer.calls = [Call([first], more)]
+        return Value(self.add(graph, layer, name))
+
+    def replace_calls(self, model: Component, make: Callable[[Component, int], Any]) -> None:
+        """Offer each call to `make`, from the inputs on. What it returns replaces the outputs.
+
+        It returns None to leave a call alone. A Sequential that comes to branch is opened up.
+        """
+        graph = model.graph
+        assert graph
+        results: dict[tuple[Component, int], list[Value]] = {}
+
+        def current(item: Any) -> Any:
+            if not isinstance(item, Value) or (item.layer, item.call_number) not in results:
+                return item
+            result = results[item.layer, item.call_number][item.output_number]
+            return replace(result, described=result.described or item.described)
+
+        for layer, number in graph.calls_in_order():
+            call = layer.calls[number]
+            if results:
+                call.args, call.kwargs = map_nested(current, [call.args, call.kwargs])
+            if (result := make(layer, number)) is not None:
+                results[layer, number] = list(find_all(Value, result))
+        if not results:
+            return
+        graph.outputs = map_nested(current, graph.outputs)
+        used = graph.used_layers() | {value.layer for value in graph.input_values}
+        graph.layers = [layer for layer in graph.layers if layer in used]
+        if graph.is_sequential:
+            called = [layer for layer, _ in graph.calls_in_order()]
+            graph.layers = [*(layer for layer in graph.layers if not layer.calls), *called]
+            if any(layer.is_operation or len(graph.producers(layer)) > 1 for layer in called):
+                self.open_up(model)
+
     def call(self, graph: Graph, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """Add to the graph what `function` does with the tensors among its arguments."""
         tensors = {
@@ -155,23 +193,30 @@ class Rewriter:
             raise UnsupportedError("it does not use all of its inputs")
         layer.replace_with(_functional(name, graph))
 
+    def declare_input(self, model: Component) -> None:
+        """Give a Sequential that has no InputLayer one for the tensor that it is called on."""
+        graph = model.graph
+        assert graph
+        source = graph.input_values[0].layer
+        if source not in graph.layers:
+            described = self._shape_and_dtype(Value(source))
+            settings = {"batch_shape": described["shape"], "dtype": described["dtype"]}
+            source.replace_with(built_in("InputLayer", name="", **settings))
+            self.add(graph, source, f"{model.name}_input")
+            graph.layers.insert(0, graph.layers.pop())
+
+    def one_step(self, given: Value) -> Value:
+        """A tensor like those that TimeDistributed calls its layer on."""
+        described = self.describe(given)
+        shape = [described["shape"][0], *described["shape"][2:]]
+        return Value(built_in("InputLayer", batch_shape=shape, dtype=described["dtype"]))
+
     def open_up(self, model: Component) -> Graph:
         """The model's graph. A Sequential becomes a Functional model, which can branch."""
         graph = model.graph
         assert graph
         if graph.is_sequential:
-            source = graph.input_values[0].layer
-            if source not in graph.layers:
-                described = self._shape_and_dtype(Value(source))
-                source.replace_with(
-                    built_in(
-                        "InputLayer",
-                        name="",
-                        batch_shape=described["shape"],
-                        dtype=described["dtype"],
-                    )
-                )
-                self.add(graph, source, f"{model.name}_input")
+            self.declare_input(model)
             graph.is_sequential = False
             compiled = {key: model.fields[key] for key in model.fields.keys() & {"compile_config"}}
             trains = model.settings.get("trainable", True)

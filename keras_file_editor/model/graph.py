@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 REPLACED = "written_for_keras_3"  # The field that marks what `replace_layer` put in a config.
 TF_OP_LAYERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 Item = TypeVar("Item")
+_OPERATION_MODULES = ("keras.src.ops.", "keras.src.backend.", "keras.src.activations.")
 _SCALARS = (str, int, float, type(None))
 
 
@@ -95,7 +96,13 @@ class Component:
     @property
     def is_operation(self) -> bool:
         """Whether it is a call of `keras.ops`, which Keras stores no weights for."""
-        return str(self.fields.get("module")).startswith(("keras.src.ops.", "keras.src.backend."))
+        return str(self.fields.get("module")).startswith(_OPERATION_MODULES)
+
+    @property
+    def innermost(self) -> Component:
+        """The layer that TimeDistributed applies. Any other layer is its own."""
+        inner = self.settings.get("layer") if self.class_name == "TimeDistributed" else None
+        return inner.innermost if isinstance(inner, Component) else self
 
     @property
     def is_replaced(self) -> bool:
@@ -163,19 +170,37 @@ class Graph:
                 pending += [(value, True), *((each, False) for each in reversed(call.inputs))]
         return list(done)
 
-    def calls_as_keras_runs_them(self) -> list[tuple[Component, int]]:
-        """The same, farthest from the outputs first. A shared layer's calls draw each other out."""
+    def _distances(self) -> dict[tuple[Component, int], int]:
+        """How far each call is from the outputs. A shared layer's calls draw each other out."""
         distances: dict[tuple[Component, int], int] = {}
         of_layers: dict[Component, int] = {}
-        order = self.calls_in_order()
-        for layer, number in reversed(order):
+        for layer, number in reversed(self.calls_in_order()):
             distance = max(distances.get((layer, number), 0), of_layers.get(layer, 0))
             distances[layer, number] = of_layers[layer] = distance
             for value in layer.calls[number].inputs:
                 key = value.layer, value.call_number
                 distances[key] = max(distances.get(key, 0), distance + 1)
-        listed = set(order)
+        return distances
+
+    def calls_as_keras_runs_them(self) -> list[tuple[Component, int]]:
+        """The same calls, farthest from the outputs first."""
+        distances, listed = self._distances(), set(self.calls_in_order())
         return sorted((key for key in distances if key in listed), key=lambda k: -distances[k])
+
+    def layers_as_keras_lists_them(self) -> list[Component]:
+        """The order of `model.layers` after loading, by which Keras finds each layer's weights."""
+        met: dict[Component, None] = {}
+        seen, pending = set(), self.output_values[::-1]
+        while pending:
+            value = pending.pop()
+            met.setdefault(value.layer)
+            if (call := value.producer) and call not in seen:
+                seen.add(call)
+                pending += reversed(call.inputs)
+        depths = dict.fromkeys([*met, *(value.layer for value in self.input_values)], 0)
+        for (layer, _), distance in self._distances().items():
+            depths[layer] = max(depths[layer], distance)
+        return sorted(depths, key=lambda layer: -depths[layer])
 
     def used_layers(self) -> set[Component]:
         """The layers that an output depends on."""

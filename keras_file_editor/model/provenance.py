@@ -35,9 +35,12 @@ class Reader(NamedTuple):
     def is_before(self, *version: int) -> bool:
         return self.version < version
 
+    @property
+    def number(self) -> str:
+        return ".".join(map(str, self.version))
+
     def __str__(self) -> str:
-        number = ".".join(map(str, self.version))
-        return "TensorFlow.js" if self.is_javascript else f"Keras {number}"
+        return "TensorFlow.js" if self.is_javascript else f"Keras {self.number}"
 
 
 JAVASCRIPT = Reader((2, 2), is_javascript=True)

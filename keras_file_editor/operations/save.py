@@ -18,7 +18,8 @@ from ..formats.interface import Format, Target
 from ..model.checkpoint import Checkpoint, Node, assemble
 from ..model.provenance import Layout
 from ..model.training_state import training_state, weight_places
-from .workspace import Workspace, is_saved
+from .fitting_model import fitting_model
+from .workspace import Workspace
 
 if TYPE_CHECKING:
     from ..runtime.reference import Reference
@@ -114,40 +115,35 @@ def _as_one_task(checkpoint: Checkpoint, model: Reference) -> Checkpoint:
     return with_config(joined, *whole.documents) if whole.documents else joined
 
 
-def _fitting_model(workspace: Workspace, given: Any) -> Reference | None:
-    """The model given to `save`, `repair` or the constructor, else the one compared to fit."""
-    candidates = [workspace.repaired_for], [workspace.model], workspace.compared
-    if given is None and all(each is None for listed in candidates for each in listed):
-        return None
-    from . import fit, planning
-
-    if given is not None:
-        model = planning.reference_for(given, workspace)
-        fit.against_model(workspace.view, model).raise_for_errors()
-        return model
-    for listed in candidates:
-        models = []
-        for candidate in (each for each in listed if each is not None):
-            try:
-                models.append(planning.reference_for(candidate, workspace))
-            except (KerasFileError, OSError):
-                if not is_saved(candidate):  # A file may be gone by now, which stops no save.
-                    raise
-        fitting = [model for model in models if fit.against_model(workspace.view, model).ok]
-        if len(fitting) == 1:
-            return fitting[0]
-    return None
+def write(checkpoint: Checkpoint, kind: Format, target: Target) -> None:
+    """The target may be one of the files that the checkpoint is read from."""
+    target.files.hold_beside(target.path)
+    try:
+        formats.write(checkpoint, kind, target)
+    except KeyboardInterrupt:  # The new file may be in place already.
+        target.files.accept_changes()
+        raise
+    target.files.accept_changes()
 
 
 def save(
     workspace: Workspace,
     target: Path,
     given: Any = None,
+    keras_version: str | None = None,
     *,
     zipped: bool = True,
     max_shard_size: float | None = None,
 ) -> None:
     """Write the edited view. `given` is the model that its weights fit, if the user named one."""
+    if keras_version is not None or (zipped and formats.is_for_javascript(target.name)):
+        from . import convert
+
+        saved, kind = convert.for_reader(
+            workspace, target, given, keras_version, zipped, max_shard_size
+        )
+        write(saved, kind, Target(target, workspace.files, max_shard_size))
+        return
     checkpoint, files, model_is_given = workspace.view, workspace.files, given is not None
     kind = formats.target_format(checkpoint, target, zipped, max_shard_size)
     files.check_unchanged()
@@ -160,7 +156,7 @@ def save(
     is_task_file = checkpoint.task_config is not None and bool(kind.suffixes)
     needs_vocabulary = is_whole and bool(vocabularies.lacking(checkpoint))
     needs_model = needs_config or needs_order or needs_vocabulary or is_task_file
-    model = _fitting_model(workspace, given) if needs_model or model_is_given else None
+    model = fitting_model(workspace, given) if needs_model or model_is_given else None
     if model and model.as_preset and is_task_file:
         checkpoint, model, changed = _as_one_task(checkpoint, model), None, False
     checkpoint, dropped = optimizer_slots.settled(checkpoint, model.checkpoint if model else None)
@@ -170,12 +166,6 @@ def save(
         checkpoint, note = _configured(checkpoint, target, model, changed=changed)
         checkpoint = _with_vocabularies(checkpoint, target, model)
     optimizer_slots.warn_of_dropped(checkpoint, dropped)
-    files.hold_beside(target)
-    try:
-        formats.write(checkpoint, kind, Target(target, files, max_shard_size))
-    except KeyboardInterrupt:  # The new file may be in place already.
-        files.accept_changes()
-        raise
-    files.accept_changes()
+    write(checkpoint, kind, Target(target, files, max_shard_size))
     if note:
         print(names.printable(note), file=sys.stderr)

@@ -38,7 +38,7 @@ def _classes() -> dict[str, tuple[str, type]]:
 
 
 def _find(class_name: str, module: str | None) -> type | None:
-    if module and module.startswith("keras.src.ops."):
+    if module and module.startswith(("keras.src.ops.", "keras.src.activations.")):
         try:
             return private(f"{module.removeprefix('keras.src.')}.{class_name}")
         except KerasFileError:
@@ -66,6 +66,12 @@ def arguments(
         if method == "call" or not any(p.kind is p.VAR_KEYWORD for p in parameters):
             break
     return frozenset(found)
+
+
+def call_parameters(class_name: str, module: str | None) -> list[str]:
+    """The names of a built-in class's call arguments, in order."""
+    call = getattr(_find(class_name, module), "call", None)
+    return list(inspect.signature(call).parameters)[1:] if call else []
 
 
 def version() -> str:

@@ -132,6 +132,8 @@ class Trace:
             return [self.follow_attention(layer, number)]
         if all(self.at(value) == Masks() for value in call.inputs):
             return [Masks()]
+        if not kind and not layer.is_operation and layer.class_name in rules.MERGES:
+            return [Masks(None, self.reader.merged([masks.reader for masks in inputs]))]
         if layer.is_operation or not kind:
             return [self.follow_operation(layer, call, inputs[0])]
         if not is_built_in(layer):

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
-from ...model.graph import Component
+from ...model.checkpoint import Weight
+from ...model.graph import Component, Value, built_in
+from ...tensors import recipes
 from ..interface import Migration, Note, Pass
 
 _APPLICATION_LAYERS: dict[str, tuple[str, str, set[str]]] = {
@@ -29,4 +33,39 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         yield Note(f"{kind} is private to keras.applications, and must be named with its module.")
 
 
-PASS = Pass("application_layer", _rewrite)
+def _kind(layer: Component) -> str:
+    is_private = str(layer.fields.get("module")).startswith("keras.src.applications.")
+    return layer.class_name if is_private else ""
+
+
+def _reverse(model: Component, migration: Migration) -> Iterator[Note]:
+    """No stock loader but Keras 3's finds these, so built-in layers take their place."""
+    graph, rewriter = model.graph, migration.rewriter
+    if graph is None or not any(map(_kind, graph.layers)):
+        return
+    for layer in graph.layers:
+        kept: dict[str, Any] = {key: layer.settings.get(key) for key in ("name", "dtype")}
+        if _kind(layer) == "StochasticDepth":
+            if layer.settings["drop_path_rate"]:
+                yield Note("StochasticDepth, which only acts in training", "left out")
+            layer.replace_with(built_in("Activation", activation="linear", **kept))
+        elif _kind(layer) == "LayerScale":
+            node = migration.held[layer]
+            gamma = node.weights["0"].tensor
+            kernel = recipes.Rearranged(recipes.Value(gamma), (0,), (1, 1, gamma.size, 1))
+            migration.held[layer] = replace(node, weights={"0": Weight(kernel.build({}))})
+            layer.replace_with(built_in("DepthwiseConv2D", kernel_size=1, use_bias=False, **kept))
+
+    def make(layer: Component, number: int) -> Value | None:
+        if _kind(layer) != "CustomScaleLayer":
+            return None
+        (kept, added), name = layer.calls[number].inputs, str(layer.name)
+        scaling = built_in("Rescaling", scale=layer.settings["scale"], offset=0.0)
+        scaled = rewriter.add_call(graph, name, scaling, added)
+        return rewriter.add_call(graph, name, built_in("Add"), [kept, scaled])
+
+    rewriter.replace_calls(model, make)
+    yield Note("Built-in layers take the place of those that are private to keras.applications.")
+
+
+PASS = Pass("application_layer", _rewrite, reverse=_reverse)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...model import layer_facts
-from ...model.graph import Component
+from ...model.graph import Call, Component
 from ..interface import Migration, Note, Pass
 
 
@@ -16,4 +16,16 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
                 yield Note("Keras 2's build shapes for attention do not fit Keras 3.")
 
 
-PASS = Pass("stale_build_config", _rewrite, changed_in=(3,))
+def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Keras 2's attention builds itself from shapes among its settings."""
+    if layer.class_name == "MultiHeadAttention" and migration.reader.is_before(3):
+        call = layer.calls[0] if layer.calls else Call([])
+        tensors = dict(zip(("query", "value", "key"), call.args)) | call.kwargs
+        for role in "query", "value", "key":
+            tensor = tensors.get(role) or tensors.get("value")
+            shape = migration.rewriter.describe(tensor)["shape"] if tensor else None
+            layer.settings[f"{role}_shape"] = shape
+    return iter(())
+
+
+PASS = Pass("stale_build_config", _rewrite, changed_in=(3,), reverse=_reverse)

@@ -8,11 +8,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...base.blob import blob_bytes
 from ...model import layer_facts
+from ...model.checkpoint import Node
 from ...model.graph import Component, Value, built_in
-from ...runtime.keras_internals import private
+from ...runtime.keras_internals import import_keras, private
 from ..functions.tensorflow import l2_normalize
-from ..interface import Migration, Note, Pass, per_axis, refusal, replace_with_sequential
+from ..interface import (
+    Migration,
+    Note,
+    Pass,
+    inexpressible,
+    per_axis,
+    refusal,
+    replace_with_sequential,
+)
+from ..keras_ops.saved_calls import python_value
 
 
 def _resizing(layer: Component, migration: Migration) -> Iterator[Note]:
@@ -106,4 +117,36 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             yield from change(layer, migration)
 
 
-PASS = Pass("changed_layers", _rewrite, changed_in=(3,))
+def _vocabulary_in_config(layer: Component, migration: Migration) -> Iterator[Note]:
+    """A legacy file has no assets."""
+    nodes = [node for _, node in migration.held.pop(layer, Node()).walk()]
+    for blob in (blob for node in nodes for blob in node.assets.values()):
+        words = blob_bytes(blob).decode(layer.settings.get("encoding") or "utf-8").split("\n")
+        is_whole = layer.class_name == "IntegerLookup"
+        layer.settings["vocabulary"] = [int(word) for word in words if word] if is_whole else words
+    for weight in (weight for node in nodes for weight in node.weights.values()):
+        layer.settings["idf_weights"] = np.asarray(weight.tensor).tolist()
+    if isinstance(ngrams := python_value(layer.settings.get("ngrams")), list):
+        layer.settings["ngrams"] = {"class_name": "__tuple__", "items": ngrams}
+    layer.settings.pop("vocabulary_size", None)
+    yield Note("A lookup layer has its vocabulary in the config.")
+
+
+def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    kind, describe = layer.class_name, migration.rewriter.describe
+    if not migration.reader.is_before(3) or layer.is_operation:
+        return
+    if kind == "Resizing" and layer.settings.get("interpolation") != "nearest":
+        if any("int" in describe(call.inputs[0])["dtype"] for call in layer.calls):
+            yield inexpressible("Keras 3's Resizing rounds whole numbers, and Keras 2's does not.")
+    elif kind == "UnitNormalization" and len(layer.calls) == 1:
+        normalize = functools.partial(
+            import_keras().ops.normalize, axis=layer.settings.get("axis", -1), epsilon=1e-12
+        )
+        migration.rewriter.become_model(layer, normalize, layer.calls[0].args[0])
+        yield Note("UnitNormalization treated tiny inputs in another way, so it is spelled out.")
+    elif kind in layer_facts.LOOKUPS:
+        yield from _vocabulary_in_config(layer, migration)
+
+
+PASS = Pass("changed_layers", _rewrite, changed_in=(3,), reverse=_reverse)

@@ -1,11 +1,14 @@
-"""Keras 2's `Policy` class is gone."""
+"""Each Keras has its own class for a dtype policy. All of them take a policy's name."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...model import layer_facts
 from ...model.graph import Component
-from ..interface import Migration, Note, Pass
+from ..interface import Migration, Note, Pass, inexpressible
+
+_CHOOSE_THEIR_DTYPE = {*layer_facts.LOOKUPS, "Hashing", "Discretization"}
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
@@ -15,4 +18,23 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         yield Note("Keras 2's Policy class is gone; its name says the same.")
 
 
-PASS = Pass("dtype_policy", _rewrite)
+def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    policy, reader = layer.settings.get("dtype"), migration.reader
+    if mode := layer_facts.quantization_mode(layer.settings):
+        if reader.is_before(*min(migration.source.version or (3,), migration.target)):
+            yield inexpressible(f"It is quantized to {mode}, which each release stores anew.")
+        return
+    if isinstance(policy, Component) and layer.is_operation:
+        del layer.settings["dtype"]  # Some releases saved one, and none used it.
+    elif isinstance(policy, Component):
+        policy = layer.settings["dtype"] = policy.name
+    if layer.class_name == "InputLayer":
+        if reader.is_javascript and policy not in ("bool", "string"):
+            layer.settings["dtype"] = "int32" if "int" in str(policy) else "float32"
+    elif reader.is_javascript and layer.settings.pop("dtype", None) not in (None, "float32"):
+        yield Note(f"the dtype {policy}, as TensorFlow.js computes in float32", "left out")
+    elif layer.graph or (reader.is_before(3) and layer.class_name in _CHOOSE_THEIR_DTYPE):
+        layer.settings.pop("dtype", None)
+
+
+PASS = Pass("dtype_policy", _rewrite, reverse=_reverse)

@@ -17,7 +17,6 @@ from ...model.graph import (
     Constant,
     Graph,
     Value,
-    built_in,
     find_all,
     map_nested,
     name_in_graph,
@@ -127,9 +126,7 @@ class _Translation:
         inner = wrapper.settings.get("layer")
         if not isinstance(inner, Component) or not any(map(self.is_pending, inner.walk())):
             return True
-        described = self.rewriter.describe(given)
-        shape = [described["shape"][0], *described["shape"][2:]]
-        step = Value(built_in("InputLayer", batch_shape=shape, dtype=described["dtype"]))
+        step = self.rewriter.one_step(given)
         self.rewriter.enter(inner, [step])
         return self.model(inner) if inner.graph else self.as_model(inner, step)
 

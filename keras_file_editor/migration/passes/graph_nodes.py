@@ -7,7 +7,10 @@ from typing import Any
 
 from ...model import layer_facts
 from ...model.graph import TF_OP_LAYERS, Component, Dialect, Value, find_all
-from ..interface import Migration, Note, Pass, refusal
+from ...runtime import built_ins
+from .. import readers
+from ..interface import Migration, Note, Pass, inexpressible, refusal
+from ..keras_ops.saved_calls import plain, python_value
 
 _RECURRENT = {*layer_facts.RECURRENT, "RNN", "Bidirectional"}
 
@@ -72,7 +75,76 @@ def _call_arguments(layer: Component, migration: Migration) -> Iterator[Note]:
                 yield refusal("Keras 3's recurrent layers take no `constants`.")
 
 
-NESTED_MODEL_INDEX = Pass("nested_model_index", _nested_model_index)
-LIST_FORM_NODES = Pass("list_form_nodes", _list_form_nodes)
-SINGLE_OUTPUT = Pass("single_output", _single_output)
-CALL_ARGUMENTS = Pass("call_arguments", _call_arguments)
+def _count_from_one(layer: Component, migration: Migration) -> Iterator[Note]:
+    if layer.graph:
+        layer.first_call_number = 1 if migration.reader.is_before(3) else 0
+    return iter(())
+
+
+def _as_list_form(layer: Component, migration: Migration) -> Iterator[Note]:
+    if not layer.graph or not migration.reader.is_before(3):
+        return
+    layer.graph.dialect = Dialect.KERAS2
+    for member in layer.layers:
+        for call in member.calls:
+            state = list(find_all(Value, call.kwargs.pop("initial_state", None)))
+            if state:
+                call.args = [[call.args[0], *state]]
+            call.kwargs = {key: plain(python_value(item)) for key, item in call.kwargs.items()}
+            if migration.reader.is_javascript and any(find_all(Value, call.kwargs)):
+                yield inexpressible(f"Its layer {member.name!r} is given a tensor by keyword.")
+            # Keras 2 marks no tuples here.
+            call.args = python_value(call.args)
+
+
+def _as_lists_of_one(layer: Component, migration: Migration) -> Iterator[Note]:
+    graph, reader = layer.graph, migration.reader
+    if not graph or graph.is_sequential or not reader.is_before(3, 11):
+        return
+    graph.inputs, graph.outputs = python_value([graph.inputs, graph.outputs])
+    is_nested = any(
+        not isinstance(ends, Value) and ends != list(find_all(Value, ends))
+        for ends in (graph.inputs, graph.outputs)
+    )
+    if is_nested and reader.is_javascript:
+        if layer is not migration.model:
+            yield inexpressible("TensorFlow.js has no dicts of inputs or outputs.")
+        yield Note("the keys of its inputs and outputs, which are lists sorted by key", "left out")
+        graph.inputs, graph.outputs = graph.input_values, graph.output_values
+    graph.inputs, graph.outputs = (
+        [ends] if isinstance(ends, Value) else ends for ends in (graph.inputs, graph.outputs)
+    )
+
+
+def _call_parameters(layer: Component) -> list[str]:
+    if layer.graph:
+        return ["inputs", "training", "mask"]
+    return built_ins.call_parameters(layer.class_name, layer.fields.get("module"))
+
+
+def _accepted_call_arguments(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Keras 2 takes one argument by position, and each release has its own keywords."""
+    reader, names = migration.reader, _call_parameters(layer)
+    accepted = readers.arguments_of(reader, layer) or ()
+    for call in layer.calls if layer.class_name not in TF_OP_LAYERS else ():
+        if reader.is_before(3):
+            given = dict(zip(names, call.args)) | call.kwargs
+            first = given.pop(names[0]) if names else call.args[0]
+            call.args, call.kwargs = [first], given if names else call.kwargs
+        for key, value in list(call.kwargs.items()):
+            is_no_mask = key.endswith("mask") and not any(find_all(Value, value))
+            is_taken = f"call.{key}" in accepted or (layer.graph and key in ("mask", "training"))
+            if value is None or (is_no_mask and value is not True):
+                del call.kwargs[key]
+            elif key == "initial_state" or is_taken:
+                continue
+            elif value is False or key in ("training", "mask"):  # The masks pass has seen to it.
+                del call.kwargs[key]
+            else:
+                yield inexpressible(f"It is called with `{key}`, which {reader} lacks.")
+
+
+NESTED_MODEL_INDEX = Pass("nested_model_index", _nested_model_index, reverse=_count_from_one)
+LIST_FORM_NODES = Pass("list_form_nodes", _list_form_nodes, reverse=_as_list_form)
+SINGLE_OUTPUT = Pass("single_output", _single_output, reverse=_as_lists_of_one)
+CALL_ARGUMENTS = Pass("call_arguments", _call_arguments, reverse=_accepted_call_arguments)

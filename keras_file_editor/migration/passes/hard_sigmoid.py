@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from ...base.errors import RepairError, warn
 from ...edits.rebuild import PlacedObject, PlacedWeight
 from ...edits.steps import Step
 from ...model import layer_facts
-from ...model.checkpoint import Checkpoint
+from ...model.checkpoint import Checkpoint, Weight
 from ...model.graph import REPLACED, Component, built_in
 from ...model.live import LiveModel
 from ...model.placement import placed_layers
@@ -26,6 +27,7 @@ from ..interface import (
     Pass,
     built_in_layers,
     caution,
+    inexpressible,
     refusal,
     replace_with_sequential,
 )
@@ -52,6 +54,8 @@ def _factors(kind: str, settings: Mapping[str, Any]) -> tuple[float, ...] | None
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     if not _uses_it(layer.settings):
         return
+    if layer.class_name == "Activation" and migration.reader.is_before(3):
+        return
     if layer.class_name == "Activation":
         activation = built_in("Activation", **layer.settings)
         activation.fields[REPLACED] = True
@@ -65,6 +69,46 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         )
         return
     yield Note(_MESSAGE, "silent")
+
+
+def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    if not migration.reader.is_before(3):
+        return
+    if graph := layer.graph:
+        for member in list(graph.layers):
+            inner = member.innermost
+            if inner.class_name != "Activation" or not _uses_it(inner.settings):
+                continue
+            if not migration.crosses(inner, 3):
+                for call in member.calls:
+                    slope = built_in("Rescaling", scale=1 / _FACTOR, offset=0.0)
+                    migration.saved_classes[slope] = "Activation"  # It had its input's mask.
+                    name = f"{member.name}_slope"
+                    call.args = [migration.rewriter.add_call(graph, name, slope, call.args[0])]
+                yield Note("hard_sigmoid had the slope 0.2, so its input is divided by 1.2.")
+    elif layer.class_name != "Activation" and _uses_it(layer.settings):
+        if factors := _factors(layer.class_name, layer.settings):
+            migration.column_factors[layer] = tuple(1 / factor for factor in factors)
+        else:
+            yield inexpressible(f"hard_sigmoid has another slope in {migration.reader}.")
+
+
+def scaled(weight: Weight, factors: tuple[float, ...] | None) -> Weight:
+    if factors is None or weight.role == "depthwise_kernel":
+        return weight
+    return replace(weight, tensor=recipes.Scaled(recipes.Value(weight.tensor), factors).build({}))
+
+
+def for_keras_2(model: LiveModel) -> Factors:
+    """By path, what scales the user's model's weights for the same layers in Keras 2."""
+    found = _factors_in(model)
+    for path, _, layer in built_in_layers(model):
+        if _uses_it(layer.options) and path not in found:
+            raise RepairError(
+                f"hard_sigmoid has another slope in Keras 2, and no scaling of the weights makes "
+                f"up for that in the layer {model.root[path].name!r}. Write the whole model."
+            )
+    return {path: tuple(1 / factor for factor in factors) for path, factors in found.items()}
 
 
 def _factors_in(model: LiveModel) -> Factors:
@@ -172,4 +216,4 @@ def _judge(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
             yield caution(model, path, message, _OLD_ACTIVATION)
 
 
-PASS = Pass("hard_sigmoid", _rewrite, changed_in=(3,), judge=_judge)
+PASS = Pass("hard_sigmoid", _rewrite, changed_in=(3,), judge=_judge, reverse=_reverse)

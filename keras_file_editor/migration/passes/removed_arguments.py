@@ -1,4 +1,4 @@
-"""Arguments that the target Keras does not take."""
+"""Arguments that the installed Keras, or another reader, does not take."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 
 from ...model.graph import Component
 from ...runtime import built_ins
-from ..interface import Migration, Note, Pass, refusal
+from .. import readers
+from ..interface import Migration, Note, Pass, inexpressible, refusal
 
 _ANY = object()
 # The values at which an argument does nothing, so that a Keras without it computes the same.
@@ -38,6 +39,13 @@ _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(("batch_input_shape", "implementation", "fused", "kernel_initializer"), _ANY),
     **dict.fromkeys(("renorm_clipping", "renorm_momentum", "trainable", "autocast", "dtype"), _ANY),
 }
+# What only training uses, what the masks pass has seen to, and what has a computed default.
+_NEUTRAL_FOR_READERS: dict[str, Any] = {
+    **dict.fromkeys(("seed", "use_cudnn", "synchronized", "zero_output_for_mask"), _ANY),
+    "data_format": ("channels_last",),
+    "dilation_rate": ([1], [1, 1], [1, 1, 1]),
+}
+_FOR_TRAINING = ("_initializer", "_regularizer", "_constraint")
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
@@ -61,4 +69,59 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             )
 
 
-PASS = Pass("removed_argument", _rewrite)
+def _does_nothing(layer: Component, key: str) -> bool:
+    value = layer.settings[key]
+    defaults = built_ins.defaults(layer.class_name, layer.fields.get("module")) or {}
+    if value is None or (key in defaults and value == defaults[key]):
+        return True
+    if layer.is_operation:
+        return key == "name" or (key == "data_format" and value == "channels_last")
+    neutral = _NEUTRAL_FOR_READERS.get(key) or _NEUTRAL.get(key, ())
+    return neutral is _ANY or value in neutral
+
+
+def _for_training(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Initializers, regularizers and constraints. One that the reader lacks can be left out."""
+    reader = migration.reader
+    takes = readers.arguments_of(reader, layer) or ()
+    for key in [k for k in layer.settings if k.endswith(_FOR_TRAINING)]:
+        part = layer.settings[key]
+        if isinstance(part, Component):
+            if reader.is_javascript and part.class_name in ("L1", "L2"):
+                part.class_name, part.settings = "L1L2", {"l1": 0.0, "l2": 0.0, **part.settings}
+            accepted = readers.arguments_of(reader, part)
+            extra = part.settings.keys() - (accepted or ())
+            is_simple = all(isinstance(v, int | float | None) for v in part.settings.values())
+            is_usable = key in takes and accepted and (is_simple or not reader.is_javascript)
+            if is_usable and all(_does_nothing(part, each) for each in extra):
+                part.settings = {k: v for k, v in part.settings.items() if k not in extra}
+                continue
+        elif isinstance(part, str) and key in takes:
+            continue
+        del layer.settings[key]
+        if part is not None and not key.endswith("initializer"):  # The weights are all there.
+            yield Note(f"a {key} that {reader} lacks", "left out")
+
+
+def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    reader, name = migration.reader, readers.name_of(layer) or ""
+    if layer.graph:
+        layer.settings = {k: v for k, v in layer.settings.items() if k in ("name", "trainable")}
+    if not name.startswith("layers.") and not layer.is_operation:
+        return
+    if (accepted := readers.arguments(reader, name)) is None:
+        yield inexpressible(f"{reader} has no {layer.class_name}.")
+        return
+    yield from _for_training(layer, migration)
+    for key in "lora_rank", "lora_alpha":  # Keras saves the kernel with LoRA merged into it.
+        layer.settings.pop(key, None)
+    for key in [key for key in layer.settings if key not in accepted]:
+        if key == "name" and not layer.is_operation:
+            continue
+        if _does_nothing(layer, key):
+            del layer.settings[key]
+        else:
+            yield inexpressible(f"It has {key}={layer.settings[key]!r}, which {reader} lacks.")
+
+
+PASS = Pass("removed_argument", _rewrite, reverse=_reverse)

@@ -1,11 +1,16 @@
-"""Layers that Keras 3 does not have."""
+"""Layers that Keras 3 does not have, and layers that an older reader does not."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
+from ...analysis.inference_settings import is_built_in
 from ...model.graph import Component, built_in
-from ..interface import Migration, Note, Pass, refusal
+from ...model.placement import placed_layers
+from .. import readers
+from ..interface import Migration, Note, Pass, inexpressible, refusal
+from ..masks.rules import RETURN_THEIR_INPUT
 
 _GONE = (
     "LocallyConnected",
@@ -35,4 +40,58 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         yield refusal(f"Keras 3 has no {kind}.")
 
 
-PASS = Pass("removed_class", _rewrite)
+def _only_trains(kind: str) -> bool:
+    """Whether the layer gives back its input outside training."""
+    is_random = kind.startswith("Rand") and kind != "RandomCrop"
+    return is_random or kind in RETURN_THEIR_INPUT or kind in ("AugMix", "CutMix", "MixUp")
+
+
+def _stand_in(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Replace a layer that predicts as a simpler one does."""
+    kind, reader = layer.class_name, migration.reader
+    kept: dict[str, Any] = {key: layer.settings.get(key) for key in ("name", "dtype")}
+    # Keras 2 lists SpectralNormalization's weights in its own way, and its random layers differ.
+    is_usable = readers.arguments_of(reader, layer) is not None and not (
+        reader.is_before(3) and kind.startswith(("Random", "Spectral"))
+    )
+    if is_usable or not is_built_in(layer):
+        return
+    if kind == "SpectralNormalization":
+        inner = layer.settings["layer"]
+        migration.held[layer] = migration.held[inner]
+        inner.settings["name"] = layer.name
+        layer.replace_with(inner)
+    elif kind in RETURN_THEIR_INPUT:
+        layer.replace_with(built_in("Activation", activation="linear", **kept))
+    elif _only_trains(kind):  # These cast their input to float, as Rescaling does.
+        layer.replace_with(built_in("Rescaling", scale=1.0, offset=0.0, **kept))
+    else:
+        return
+    yield Note(f"{kind}, which only acts in training", "loud" if kind == "Identity" else "left out")
+
+
+def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    yield from _stand_in(layer, migration)
+    if layer.class_name == "RandomCrop" and migration.reader.is_before(3):
+        yield inexpressible("Outside training, Keras 2's RandomCrop resizes its input.")
+
+
+def _custom_class(layer: Component, migration: Migration) -> Iterator[Note]:
+    for member in layer.layers:
+        for each, _, _ in placed_layers(member).values() if not member.graph else ():
+            function = each.settings.get("function") if each.class_name == "Lambda" else None
+            if isinstance(function, dict):
+                is_stock = str(function.get("module")).startswith("keras.")
+                if not is_stock or migration.reader.is_before(3):
+                    yield inexpressible(
+                        f"Its layer {each.name!r} calls the function {function.get('config')}, "
+                        f"which {migration.reader} lacks."
+                    )
+            elif not is_built_in(each):
+                yield inexpressible(
+                    f"Its layer {each.name!r} is of the custom class {each.class_name}."
+                )
+
+
+PASS = Pass("removed_class", _rewrite, reverse=_reverse)
+CUSTOM_CLASS = Pass("custom_class", _custom_class)

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...model.graph import Component
+from ...model.graph import TF_OP_LAYERS, Component
 from ..interface import Migration, Note, Pass
+from ..keras_ops.saved_calls import plain, python_value
 
+_RENAMES = {
+    "LeakyReLU": ("alpha", "negative_slope"),
+    "InputLayer": ("batch_input_shape", "batch_shape"),
+}
 _ACTIVATION_ALIASES = {
     "softmax_v2": "softmax",
     "swish_f32": "silu",
@@ -15,11 +20,7 @@ _ACTIVATION_ALIASES = {
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    renames = {
-        "LeakyReLU": ("alpha", "negative_slope"),
-        "InputLayer": ("batch_input_shape", "batch_shape"),
-    }
-    old, new = renames.get(layer.class_name, ("", ""))
+    old, new = _RENAMES.get(layer.class_name, ("", ""))
     if old in layer.settings:
         layer.settings[new] = layer.settings.pop(old)
     for key in ("activation", "recurrent_activation"):
@@ -39,4 +40,14 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             yield Note(f"The activation {value} is {layer.settings[key]} now.")
 
 
-PASS = Pass("renamed_argument", _rewrite)
+def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    if migration.reader.is_before(3) and layer.class_name not in TF_OP_LAYERS:
+        old, new = _RENAMES.get(layer.class_name, ("", ""))
+        if new in layer.settings:
+            layer.settings[old] = layer.settings.pop(new)
+        # Keras 2 does not know Keras 3's marks for tuples and arrays.
+        layer.settings = {key: plain(python_value(item)) for key, item in layer.settings.items()}
+    return iter(())
+
+
+PASS = Pass("renamed_argument", _rewrite, reverse=_reverse)

@@ -55,4 +55,17 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         yield Note(f"{new} has moved from {had_module} to {module}.")
 
 
-PASS = Pass("renamed_class", _rewrite)
+def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    kept = ["name"]  # A legacy file knows a class by its name alone.
+    if not migration.reader.is_before(3):
+        kept += ["module", "registered_name"]
+        # A layer is built by its call, and each release has its own form for a build's shapes.
+        if layer.graph and layer.graph.is_sequential:
+            shape = layer.layers[0].settings.get("batch_shape")
+            layer.fields["build_config"] = {"input_shape": shape}
+            kept += ["build_config"] if layer is migration.model else []
+    layer.fields = {key: layer.fields[key] for key in kept if key in layer.fields}
+    return iter(())
+
+
+PASS = Pass("renamed_class", _rewrite, reverse=_reverse)

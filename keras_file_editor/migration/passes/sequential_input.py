@@ -68,5 +68,21 @@ def _sequential_build(layer: Component, migration: Migration) -> Iterator[Note]:
     return iter(())
 
 
-SEQUENTIAL_INPUT = Pass("sequential_input", _sequential_input)
+def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Keras 2 counts a nested model's calls by whether it has an InputLayer. So each gets one."""
+    rewriter, inner = migration.rewriter, layer.innermost
+    if not inner.graph or (inner is layer and not layer.calls and layer is not migration.model):
+        return
+    given = layer.calls[0].inputs if layer.calls else []
+    rewriter.enter(inner, given if inner is layer else [*map(rewriter.one_step, given[:1])])
+    if not inner.graph.is_sequential or inner.graph.input_values[0].layer in inner.layers:
+        return
+    built_for = (inner.fields.get("build_config") or {}).get("input_shape")
+    if built_for and not given:
+        inner.graph.input_values[0].layer.settings["batch_shape"] = built_for
+    rewriter.declare_input(inner)
+    yield Note("A Sequential starts with an InputLayer.")
+
+
+SEQUENTIAL_INPUT = Pass("sequential_input", _sequential_input, reverse=_reverse)
 SEQUENTIAL_BUILD = Pass("sequential_build", _sequential_build)

@@ -1,0 +1,112 @@
+"""Taking a model on to another reader: the passes, run the other way."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from ..model.checkpoint import Checkpoint
+from ..model.graph import Component
+from ..model.placement import placed_layers
+from ..model.provenance import Reader
+from ..runtime.build import UnbuildableError
+from ..runtime.keras_internals import import_keras
+from . import reader_layout
+from .interface import Change, Migration
+from .migrate import PASSES, migrate, run
+from .passes import (
+    activations,
+    application_layers,
+    build_config,
+    changed_layers,
+    dtype_policy,
+    graph_nodes,
+    hard_sigmoid,
+    javascript_layers,
+    masks,
+    operations,
+    reader_names,
+    removed_arguments,
+    removed_classes,
+    renamed_arguments,
+    renamed_classes,
+    sequential_input,
+)
+
+# Masks are written once, straight from the writer's to the reader's.
+_UP = tuple(each for each in PASSES if each is not masks.PASS)
+_DOWN = (
+    removed_classes.CUSTOM_CLASS,
+    sequential_input.SEQUENTIAL_INPUT.backwards(),
+    application_layers.PASS.backwards(),
+    removed_classes.PASS.backwards(),
+    activations.PASS,
+    changed_layers.PASS.backwards(),
+    operations.SPELLED_OUT,
+    javascript_layers.PASS,
+    hard_sigmoid.PASS.backwards(),
+    operations.AS_LAYERS,
+    masks.PASS,
+    # Up to here the installed Keras could load the model, and so can be asked for shapes.
+    build_config.PASS.backwards(),
+    operations.AS_TENSORFLOW,
+    graph_nodes.CALL_ARGUMENTS.backwards(),
+    dtype_policy.PASS.backwards(),
+    renamed_arguments.PASS.backwards(),
+    removed_arguments.PASS.backwards(),
+    reader_names.PASS,
+    graph_nodes.NESTED_MODEL_INDEX.backwards(),
+    graph_nodes.LIST_FORM_NODES.backwards(),
+    graph_nodes.SINGLE_OUTPUT.backwards(),
+    renamed_classes.PASS.backwards(),
+)
+
+
+def _note_shared_layers(migration: Migration) -> None:
+    """Each model gets its own copy of a layer that several of them share."""
+    layers = [placed.layer for placed in placed_layers(migration.model).values()]
+    counts = Counter(layer.fields.get("shared_object_id") for layer in layers)
+    for layer in layers:
+        shared = layer.fields.get("shared_object_id")
+        if shared and counts[shared] > 1 and reader_layout.has_weights(layer):
+            message = "the sharing of layers between nested models, which get a copy each"
+            migration.changes.append(Change("shared_layers", layer.name, message, "left out"))
+
+
+def _settle(model: Component) -> None:
+    """Put the layers in the reader's order, and say of each whether it trains."""
+    for each in model.walk():
+        if each.graph and each.graph.is_sequential:
+            called = [layer for layer, _ in each.graph.calls_in_order()]
+            each.graph.layers = [each.graph.input_values[0].layer, *called]
+        elif each.graph:
+            each.graph.layers = each.graph.layers_as_keras_lists_them()
+    for layer, _, trains in placed_layers(model).values():
+        if not trains and layer.class_name != "InputLayer":
+            (layer.implied_by or layer).settings["trainable"] = False
+
+
+def downgrade(
+    saved: Checkpoint, current: Checkpoint, custom: Mapping[str, Any], reader: Reader
+) -> Migration:
+    """The saved model as the reader needs it, unless the result `has_refused`.
+
+    `current` is the same file after its repair for the installed Keras, and gives the weights.
+    """
+    import_keras()
+    migration = migrate(saved, custom, reader=reader, passes=_UP)
+    assert migration
+    migration.column_factors.clear()  # `current` has had them.
+    migration.model.fields.pop("compile_config", None)
+    migration.held = reader_layout.by_layer(migration.model, current)
+    _note_shared_layers(migration)
+    for each in _DOWN:
+        if migration.has_refused:
+            return migration
+        try:
+            run((each,), migration)
+        except UnbuildableError as error:
+            migration.changes.append(Change(each.name, None, error.reason, "refused"))
+    _settle(migration.model)
+    return migration

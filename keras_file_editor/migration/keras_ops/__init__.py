@@ -1,0 +1,1 @@
+"""What takes the place of `keras.ops` for a reader that lacks them."""

@@ -1,0 +1,186 @@
+"""Layers that TensorFlow.js lacks, or has with settings that it accepts and then ignores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...model.checkpoint import Node, Weight
+from ...model.graph import Component, Value, built_in
+from ...tensors import recipes
+from ..functions.operands import UnsupportedError
+from ..interface import Migration, Note, Pass, inexpressible, per_axis
+from ..keras_ops.as_layers import reshaped
+from ..keras_ops.saved_calls import SavedCall, plain, python_value
+from ..masks.rules import makes_a_mask
+
+
+def _as_an_image(call: SavedCall, x: Value, kind: str, **settings: Any) -> Value:
+    """A layer for sequences, as its like for images of width one."""
+    _, steps, width = call.shape(x)
+    changed = call.add_layer(kind, reshaped(call, x, [steps, 1, width]), **settings)
+    return reshaped(call, changed, [call.shape(changed)[1], width])
+
+
+def _around_a_call(call: SavedCall, has_masks: bool) -> Value | None:
+    layer, options, x = call.output.layer, call.options, call.args[0]
+    if call.kind in ("ZeroPadding1D", "Cropping1D"):
+        key = "cropping" if call.kind == "Cropping1D" else "padding"
+        sides = {key: [per_axis(options[key], 2), [0, 0]]}
+        return _as_an_image(call, x, call.kind.replace("1D", "2D"), **sides)
+    if call.kind == "UpSampling1D":
+        return _as_an_image(call, x, "UpSampling2D", size=[options["size"], 1])
+    if call.kind == "Subtract" and not has_masks:
+        return call.add_layer("Add", [x[0], call.add_layer("Rescaling", x[1], scale=-1.0)])
+    if call.kind == "Conv1D" and options["padding"] == "causal":
+        (size,), (rate,) = (per_axis(options[key], 1) for key in ("kernel_size", "dilation_rate"))
+        padded = _as_an_image(call, x, "ZeroPadding2D", padding=[[rate * (size - 1), 0], [0, 0]])
+        layer.calls[call.output.call_number].args = [padded]
+        return call.output
+    if call.kind.startswith("Global") and options["keepdims"]:
+        shape = call.shape(call.output)[1:]
+        return reshaped(call, call.output, shape)
+    return None
+
+
+def _rewrite_calls(model: Component, migration: Migration) -> None:
+    graph, changed = model.graph, set()
+    assert graph
+    has_masks = any(map(makes_a_mask, migration.model.walk()))
+
+    def make(layer: Component, number: int) -> Value | None:
+        if layer.is_operation or layer.graph:
+            return None
+        result = _around_a_call(SavedCall(migration.rewriter, graph, layer, number), has_masks)
+        if result:
+            changed.add(layer)
+        return result
+
+    migration.rewriter.replace_calls(model, make)
+    for layer in changed:
+        if layer.class_name == "Conv1D":
+            layer.settings["padding"] = "valid"
+        elif layer.class_name.startswith("Global"):
+            layer.settings["keepdims"] = False
+
+
+def _become(layer: Component, kind: str, **settings: Any) -> None:
+    layer.replace_with(built_in(kind, name=layer.name, **settings))
+
+
+def _normalization(layer: Component, migration: Migration) -> None:
+    settings, node = python_value(layer.settings), migration.held.get(layer, Node())
+    stored = [np.asarray(weight.tensor) for weight in node.weights.values()]
+    mean, variance = stored[:2] or (settings["mean"], settings["variance"])
+    rank = _rank(layer, migration)
+    if np.size(mean) + np.size(variance) > 2 and np.ravel(settings["axis"]).tolist() not in (
+        [-1],
+        [rank - 1],
+    ):
+        return
+    mean, spread = np.squeeze(mean), np.maximum(np.sqrt(np.squeeze(variance), dtype=float), 1e-7)
+    scale, offset = (spread, mean) if settings.get("invert") else (1 / spread, -mean / spread)
+    _become(layer, "Rescaling", scale=plain(scale), offset=plain(offset))
+    migration.held.pop(layer, None)
+
+
+def _grouped_convolution(layer: Component, migration: Migration) -> None:
+    """With a group for each channel, it is a depthwise convolution."""
+    node, settings = migration.held[layer], layer.settings
+    kernel, groups = node.weights["0"].tensor, settings["groups"]
+    if kernel.shape[2] != 1:
+        return
+    shape = (*kernel.shape[:2], groups, settings["filters"] // groups)
+    kernel = recipes.Rearranged(recipes.Value(kernel), (0, 1, 2, 3), shape).build({})
+    migration.held[layer] = replace(node, weights={**node.weights, "0": Weight(kernel)})
+    kept = "kernel_size strides padding data_format dilation_rate activation use_bias trainable"
+    given = {key: settings[key] for key in kept.split() if key in settings}
+    _become(layer, "DepthwiseConv2D", depth_multiplier=shape[-1], **given)
+
+
+def _in_place(layer: Component, migration: Migration) -> None:
+    kind, settings = layer.class_name, layer.settings
+    if kind == "Normalization":
+        _normalization(layer, migration)
+    elif kind == "Conv2D" and settings.get("groups", 1) > 1:
+        _grouped_convolution(layer, migration)
+    elif kind == "ReLU" and settings.get("max_value") is None:
+        if settings.get("negative_slope") and not settings.get("threshold"):
+            _become(layer, "LeakyReLU", negative_slope=settings["negative_slope"])
+    elif kind == "Softmax" and layer.calls and settings.get("axis") == _rank(layer, migration) - 1:
+        settings["axis"] = -1
+
+
+def _rank(layer: Component, migration: Migration) -> int:
+    """That of its input, or 0 for a layer inside a wrapper."""
+    ranks = (len(migration.rewriter.describe(call.inputs[0])["shape"]) for call in layer.calls)
+    return max(ranks, default=0)
+
+
+def _is_dilated(settings: dict[str, Any]) -> bool:
+    return max(per_axis(settings.get("dilation_rate", 1), 1)) > 1
+
+
+def _has_own_backward_layer(settings: dict[str, Any]) -> bool:
+    def described(layer: Component) -> Any:
+        ignored = ("name", "go_backwards", "dtype", "seed")
+        simple = {k: v for k, v in layer.settings.items() if not isinstance(v, Component)}
+        return layer.class_name, {k: v for k, v in simple.items() if k not in ignored}
+
+    backward = settings.get("backward_layer")
+    return backward is not None and described(backward) != described(settings["layer"])
+
+
+# {class: (whether these settings are beyond it, what it lacks)}
+_LIMITS: dict[str, tuple[Callable[[dict[str, Any]], Any], str]] = {
+    **dict.fromkeys(("GRU", "GRUCell"), (lambda s: s.get("reset_after", True), "with reset_after")),
+    "Conv1D": (lambda s: s.get("padding") == "causal", "with causal padding in this place"),
+    **dict.fromkeys(
+        ("Conv2DTranspose", "Conv3DTranspose", "DepthwiseConv2D", "ConvLSTM2D"),
+        (_is_dilated, "with dilation"),
+    ),
+    "ELU": (lambda s: s.get("alpha", 1) != 1, "with another alpha than 1"),
+    "Softmax": (lambda s: s.get("axis", -1) != -1, "over another axis than the last"),
+    "UpSampling2D": (lambda s: s.get("interpolation", "nearest") != "nearest", "on Keras's grid"),
+    **dict.fromkeys(("Resizing", "CenterCrop"), (lambda s: True, "on Keras's grid")),
+    "Bidirectional": (_has_own_backward_layer, "with a backward layer of its own"),
+}
+
+
+def _lacks(layer: Component, migration: Migration) -> str | None:
+    is_beyond, what = _LIMITS.get(layer.class_name, (None, ""))
+    if is_beyond and is_beyond(layer.settings):
+        return what
+    if layer.settings.get("data_format") == "channels_first":
+        return "with channels first"
+    if layer.class_name == "BatchNormalization" and _rank(layer, migration) > 4:
+        return "for five axes"
+    return None
+
+
+def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
+    if model is not migration.model or not migration.reader.is_javascript:
+        return
+    for layer in list(model.walk()):
+        try:
+            if layer.graph:
+                _rewrite_calls(layer, migration)
+            elif not layer.is_operation:
+                _in_place(layer, migration)
+        except UnsupportedError as error:
+            yield inexpressible(f"TensorFlow.js would need a Reshape {error.reason}.")
+    for layer in model.walk():
+        if not layer.is_operation and (what := _lacks(layer, migration)):
+            yield inexpressible(
+                f"Its layer {layer.name!r} is a {layer.class_name} {what}, which TensorFlow.js "
+                "lacks."
+            )
+        if layer.class_name == "Bidirectional":
+            layer.settings.pop("backward_layer", None)
+    yield Note("Its layers are those that TensorFlow.js has.")
+
+
+PASS = Pass("javascript_layers", _rewrite)

@@ -1,0 +1,36 @@
+"""Which of the models that an editor has met its weights fit."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..base.errors import KerasFileError
+from .workspace import Workspace, is_saved
+
+if TYPE_CHECKING:
+    from ..runtime.reference import Reference
+
+
+def fitting_model(workspace: Workspace, given: Any) -> Reference | None:
+    """The model given to `save`, `repair` or the constructor, else the one compared to fit."""
+    candidates = [workspace.repaired_for], [workspace.model], workspace.compared
+    if given is None and all(each is None for listed in candidates for each in listed):
+        return None
+    from . import fit, planning
+
+    if given is not None:
+        model = planning.reference_for(given, workspace)
+        fit.against_model(workspace.view, model).raise_for_errors()
+        return model
+    for listed in candidates:
+        models = []
+        for candidate in (each for each in listed if each is not None):
+            try:
+                models.append(planning.reference_for(candidate, workspace))
+            except (KerasFileError, OSError):
+                if not is_saved(candidate):  # A file may be gone by now, which stops no save.
+                    raise
+        fitting = [model for model in models if fit.against_model(workspace.view, model).ok]
+        if len(fitting) == 1:
+            return fitting[0]
+    return None
