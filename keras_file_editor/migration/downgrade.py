@@ -19,6 +19,7 @@ from .passes import (
     activations,
     application_layers,
     build_config,
+    call_order,
     changed_layers,
     dtype_policy,
     graph_nodes,
@@ -48,6 +49,7 @@ _DOWN = (
     hard_sigmoid.PASS.backwards(),
     operations.AS_LAYERS,
     masks.PASS,
+    call_order.PASS,
     # Up to here the installed Keras could load the model, and so can be asked for shapes.
     build_config.PASS.backwards(),
     operations.AS_TENSORFLOW,

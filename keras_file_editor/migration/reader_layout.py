@@ -56,7 +56,7 @@ def tree(migration: Migration) -> Node:
     for path, (layer, _, _) in placed_layers(migration.model).items():
         for place, node in migration.held.get(layer, Node()).walk(path):
             nodes.setdefault(place, replace(node, children={}))
-        node = nodes[path]
+        node = nodes.get(path, Node())
         roles = layer_facts.configured_roles(layer.class_name, layer.settings)
         if len(node.weights) < len(roles):
             raise RepairError(

@@ -42,6 +42,13 @@ def _applies_it_last(layer: Component) -> bool:
     return layer.class_name == "Activation" or (is_affine and "Cell" not in layer.class_name)
 
 
+def _as_operations(name: str) -> Any:
+    """Some of `keras.activations` take no symbolic tensor."""
+    keras = import_keras()
+    is_same = name != "gelu" and hasattr(keras.ops, name)
+    return getattr(keras.ops, name) if is_same else keras.activations.get(name)
+
+
 def _split_off(model: Component, migration: Migration) -> bool:
     graph, rewriter, taken = model.graph, migration.rewriter, {}
     assert graph
@@ -71,9 +78,9 @@ def _split_off(model: Component, migration: Migration) -> bool:
             added = built_in(_AS_LAYERS[value][0], dtype=dtype, **_AS_LAYERS[value][1])
         elif has_masks:  # As a layer, it is known to have passed its mask on.
             added = built_in("Activation", name=name, activation=value)
-            rewriter.become_model(added, import_keras().activations.get(value), x)
+            rewriter.become_model(added, _as_operations(str(value)), x)
         else:
-            return rewriter.call(graph, name, import_keras().activations.get(value), x)
+            return rewriter.call(graph, name, _as_operations(str(value)), x)
         migration.saved_classes[added] = "Activation"
         return rewriter.add_call(graph, name, added, x)
 

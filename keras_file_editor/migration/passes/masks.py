@@ -11,7 +11,7 @@ from ...model.graph import Component
 from ...model.provenance import Reader
 from ...runtime.build import UnbuildableError
 from ..functions.operands import UnsupportedError
-from ..interface import Migration, Note, Pass, refusal
+from ..interface import Migration, Note, Pass, inexpressible, refusal
 from ..masks.rules import Rules, makes_a_mask
 from ..masks.tracing import DifferenceError, Trace
 
@@ -46,7 +46,8 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             trace.finish()
             yield Note(f"{differs}, so the model's own are written out.", "silent")
     except (UnsupportedError, UnbuildableError) as error:
-        yield refusal(f"{differs}, and {error.reason.removesuffix('.')}.")
+        why = f"{differs}, and {error.reason.removesuffix('.')}."
+        yield inexpressible(why) if migration.held else refusal(why)
 
 
 PASS = Pass("masks", _rewrite)

@@ -11,6 +11,7 @@ from .. import readers
 from ..interface import Migration, Note, Pass, inexpressible, refusal
 
 _ANY = object()
+_ATTENTION_SHAPES = ("query_shape", "key_shape", "value_shape")
 # The values at which an argument does nothing, so that a Keras without it computes the same.
 _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(
@@ -33,9 +34,7 @@ _NEUTRAL: dict[str, Any] = {
     "oov_method": ("floormod",),
     "causal": (False,),
     # These describe the input, pick among equal implementations, or belong to what is off.
-    **dict.fromkeys(
-        ("query_shape", "key_shape", "value_shape", "input_length", "input_dtype"), _ANY
-    ),
+    **dict.fromkeys((*_ATTENTION_SHAPES, "input_length", "input_dtype"), _ANY),
     **dict.fromkeys(("batch_input_shape", "implementation", "fused", "kernel_initializer"), _ANY),
     **dict.fromkeys(("renorm_clipping", "renorm_momentum", "trainable", "autocast", "dtype"), _ANY),
 }
@@ -117,6 +116,8 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
         layer.settings.pop(key, None)
     for key in [key for key in layer.settings if key not in accepted]:
         if key == "name" and not layer.is_operation:
+            continue
+        if key in _ATTENTION_SHAPES and reader.is_before(3):  # Its `from_config` takes them.
             continue
         if _does_nothing(layer, key):
             del layer.settings[key]

@@ -54,7 +54,8 @@ def _stand_in(layer: Component, migration: Migration) -> Iterator[Note]:
     is_usable = readers.arguments_of(reader, layer) is not None and not (
         reader.is_before(3) and kind.startswith(("Random", "Spectral"))
     )
-    if is_usable or not is_built_in(layer):
+    is_layer = (readers.name_of(layer) or "").startswith("layers.")  # RandomUniform is none.
+    if is_usable or not is_layer or not is_built_in(layer):
         return
     if kind == "SpectralNormalization":
         inner = layer.settings["layer"]

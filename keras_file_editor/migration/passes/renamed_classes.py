@@ -59,6 +59,8 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     kept = ["name"]  # A legacy file knows a class by its name alone.
     if not migration.reader.is_before(3):
         kept += ["module", "registered_name"]
+        if layer.class_name == "Orthogonal" and migration.reader.is_before(3, 7):
+            layer.class_name = "OrthogonalInitializer"
         # A layer is built by its call, and each release has its own form for a build's shapes.
         if layer.graph and layer.graph.is_sequential:
             shape = layer.layers[0].settings.get("batch_shape")

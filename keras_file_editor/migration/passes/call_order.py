@@ -1,0 +1,79 @@
+"""Graphs that the first releases of Keras 3 could build and save, but could not load again."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+
+from ...model.graph import Call, Component, Graph, Value, built_in, map_nested
+from ..interface import Migration, Note, Pass
+
+
+def _called_too_early(graph: Graph) -> Component | None:
+    """Before 3.7, the loader makes all calls of a layer at once, and cannot wait for an input."""
+    places = {layer: i for i, layer in enumerate(graph.layers_as_keras_lists_them())}
+    for layer, place in places.items():
+        if len(layer.calls) > 1 and any(places.get(p, 0) >= place for p in graph.producers(layer)):
+            return layer
+    return None
+
+
+def _copy(layer: Component, migration: Migration) -> Component:
+    calls, layer.calls = layer.calls, []
+    copied = copy.deepcopy(layer)
+    layer.calls = calls
+    for original, new in zip(layer.walk(), copied.walk()):
+        new.fields.pop("shared_object_id", None)
+        if original in migration.held:
+            migration.held[new] = migration.held[original]
+        if original in migration.column_factors:
+            migration.column_factors[new] = migration.column_factors[original]
+    return copied
+
+
+def _unshare(model: Component, shared: Component, migration: Migration) -> None:
+    graph = model.graph
+    assert graph
+    copies = [_copy(shared, migration) for _ in shared.calls]
+    for call, layer in zip(shared.calls, copies):
+        layer.calls = [call]
+    graph.layers[graph.layers.index(shared)] = copies[0]
+    for layer in copies[1:]:
+        migration.rewriter.add(graph, layer, str(shared.name))
+
+    def moved(item: object) -> object:
+        if isinstance(item, Value) and item.layer is shared:
+            return Value(copies[item.call_number], 0, item.output_number, item.described)
+        return item
+
+    graph.outputs = map_nested(moved, graph.outputs)
+    for call in (call for layer in graph.layers for call in layer.calls):
+        call.args, call.kwargs = map_nested(moved, [call.args, call.kwargs])
+
+
+def _end_in_layers(graph: Graph, migration: Migration) -> None:
+    """Before 3.3, the loader cannot find an output that a nested Functional model gives."""
+
+    def through_a_layer(item: object) -> object:
+        if not isinstance(item, Value) or not item.layer.graph or item.layer.graph.is_sequential:
+            return item
+        layer = built_in("Identity", name="", autocast=False)
+        layer.calls = [Call([item])]
+        return Value(migration.rewriter.add(graph, layer, f"{item.layer.name}_output"))
+
+    graph.outputs = map_nested(through_a_layer, graph.outputs)
+
+
+def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
+    graph, reader = model.graph, migration.reader
+    if not graph or graph.is_sequential or reader.is_before(3) or not reader.is_before(3, 7):
+        return
+    if reader.is_before(3, 3):
+        _end_in_layers(graph, migration)
+    while shared := _called_too_early(graph):
+        _unshare(model, shared, migration)
+        if any(node.holds_data() for node in map(migration.held.get, shared.walk()) if node):
+            yield Note(f"the sharing of {shared.name!r}, whose calls get a copy each", "left out")
+
+
+PASS = Pass("call_order", _rewrite)
