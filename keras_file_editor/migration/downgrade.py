@@ -48,6 +48,7 @@ _DOWN = (
     javascript_layers.PASS,
     hard_sigmoid.PASS.backwards(),
     operations.AS_LAYERS,
+    javascript_layers.DISTINCT_INPUTS,
     masks.PASS,
     call_order.PASS,
     # Up to here the installed Keras could load the model, and so can be asked for shapes.

@@ -67,8 +67,6 @@ def _merge(call: SavedCall) -> Value:
 
 def _activation(call: SavedCall) -> Value:
     (x,), options = call.args, call.options
-    if call.kind == "Gelu" and options["approximate"]:
-        return call.add_layer("Activation", x, activation="gelu_new")
     if options.get("alpha", 1) != 1:
         raise UnsupportedError("with this `alpha`")
     if "Softmax" in call.kind and call.axes(x) != [len(call.shape(x)) - 1]:

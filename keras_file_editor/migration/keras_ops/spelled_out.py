@@ -10,6 +10,7 @@ from ...runtime.keras_internals import import_keras
 from ..functions.operands import UnsupportedError
 
 Options = Mapping[str, Any]
+_GELU_SLOPE = math.sqrt(2 / math.pi)  # Of the approximate GELU, the only one that a reader lacks.
 
 
 def _relu(x: Any, options: Options) -> Any:
@@ -38,6 +39,26 @@ def _moved(x: Any, sources: Any, places: Any) -> Any:
     return import_keras().ops.transpose(x, order)
 
 
+def axis_by_axis(x: Any, keys: list[Any]) -> Any:
+    """`x[a, b]` with one index at a time, which is all that Keras before 3.3 can load."""
+    ops, axis = import_keras().ops, 0
+    for place, key in enumerate(keys):
+        if key is ...:
+            axis = x.ndim - sum(later is not None for later in keys[place + 1 :])
+            continue
+        if not isinstance(key, int | slice | None):
+            raise UnsupportedError("with anything but numbers and slices")
+        if key is None:
+            x = ops.expand_dims(x, axis)
+        elif isinstance(key, int):
+            x = ops.take(x, key, axis)
+            continue
+        elif key != slice(None):
+            x = _moved(_moved(x, [axis], [0])[key], [0], [axis])
+        axis += 1
+    return x
+
+
 def _listed(value: Any) -> list[int]:
     return value if isinstance(value, list) else [value]
 
@@ -60,6 +81,7 @@ def formulas() -> dict[str, Callable[[Any, Options], Any]]:
         "HardSigmoid": lambda x, o: ops.relu6(x + 3) / 6,
         "HardSilu": lambda x, o: x * ops.hard_sigmoid(x),
         "HardTanh": lambda x, o: ops.clip(x, -1, 1),
+        "Gelu": lambda x, o: x * (ops.tanh((x + x * x * x * 0.044715) * _GELU_SLOPE) + 1) / 2,
         "Mish": lambda x, o: x * ops.tanh(ops.softplus(x)),
         "LogSigmoid": lambda x, o: ops.softplus(x * -1) * -1,
         "TanhShrink": lambda x, o: x - ops.tanh(x),

@@ -53,6 +53,10 @@ class Mask:
         return self.kind != "unknown" and all(m.is_known for m in find_all(Mask, [*self.parts]))
 
 
+_MISSHAPEN = Mask("unknown", ("TensorFlow.js may lose the mask, or give it another shape",))
+_UNSURE_IN_JAVASCRIPT = {"LeakyReLU", "ELU", "ThresholdedReLU", "Softmax", "TimeDistributed"}
+
+
 class Rules(NamedTuple):
     """
     Attributes:
@@ -98,6 +102,8 @@ class Rules(NamedTuple):
         )
 
     def merged(self, masks: Sequence[Mask | None]) -> Mask | None:
+        if self.is_javascript and any(masks):
+            return _MISSHAPEN
         if not self.merges_by_any:
             return combined("all", masks) if self.lists_pass else None
         return combined("any", masks) if all(masks) else None
@@ -106,6 +112,8 @@ class Rules(NamedTuple):
         """The mask of a built-in layer's output, from that of its first input."""
         inner = layer.settings.get("layer")
         inner = inner if isinstance(inner, Component) else layer
+        if self.is_javascript and mask and kind in _UNSURE_IN_JAVASCRIPT:
+            return _MISSHAPEN
         if kind in RECURRENT:
             return (
                 mask if self.recurrent_passes and inner.settings.get("return_sequences") else None

@@ -435,6 +435,8 @@ class Trace:
 
     def follow_nested(self, layer: Component, number: int, inputs: list[Masks]) -> list[Masks]:
         call = layer.calls[number]
+        if self.reader.is_javascript:  # It runs a nested model's layers by other rules.
+            self.change(layer)
         values = list(find_all(Value, call.args))
         self.migration.rewriter.enter(layer, values)
         given = call.kwargs.get("mask")

@@ -11,6 +11,7 @@ from ...model.provenance import Reader
 from ...runtime.keras_internals import import_keras
 from .. import readers
 from ..interface import Migration, Note, Pass, inexpressible
+from ..keras_ops import spelled_out
 from ..masks.rules import makes_a_mask
 
 _SETTINGS = ("activation", "recurrent_activation")
@@ -45,6 +46,8 @@ def _applies_it_last(layer: Component) -> bool:
 def _as_operations(name: str) -> Any:
     """Some of `keras.activations` take no symbolic tensor."""
     keras = import_keras()
+    if name == "mish":
+        return lambda x: spelled_out.formulas()["Mish"](x, {})
     is_same = name != "gelu" and hasattr(keras.ops, name)
     return getattr(keras.ops, name) if is_same else keras.activations.get(name)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -139,6 +140,12 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     if kind == "Resizing" and layer.settings.get("interpolation") != "nearest":
         if any("int" in describe(call.inputs[0])["dtype"] for call in layer.calls):
             yield inexpressible("Keras 3's Resizing rounds whole numbers, and Keras 2's does not.")
+    elif kind == "CenterCrop":
+        wanted = layer.settings["height"], layer.settings["width"]
+        for call in layer.calls:
+            height, width = (size or math.inf for size in describe(call.inputs[0])["shape"][-3:-1])
+            if width * wanted[0] < wanted[1] or height * wanted[1] < wanted[0]:
+                yield inexpressible("Keras 2's CenterCrop cannot enlarge so narrow an image.")
     elif kind == "UnitNormalization" and len(layer.calls) == 1:
         normalize = functools.partial(
             import_keras().ops.normalize, axis=layer.settings.get("axis", -1), epsilon=1e-12

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ...model import layer_facts
 from ...model.checkpoint import Node, Weight
-from ...model.graph import Component, Value, built_in
+from ...model.graph import Component, Graph, Value, built_in
 from ...tensors import recipes
 from ..functions.operands import UnsupportedError
 from ..interface import Migration, Note, Pass, inexpressible, per_axis
@@ -33,6 +34,8 @@ def _around_a_call(call: SavedCall, has_masks: bool) -> Value | None:
         return _as_an_image(call, x, call.kind.replace("1D", "2D"), **sides)
     if call.kind == "UpSampling1D":
         return _as_an_image(call, x, "UpSampling2D", size=[options["size"], 1])
+    if call.kind == "Flatten" and len(call.shape(x)) < 3:
+        return reshaped(call, x, call.shape(call.output)[1:])
     if call.kind == "Subtract" and not has_masks:
         return call.add_layer("Add", [x[0], call.add_layer("Rescaling", x[1], scale=-1.0)])
     if call.kind == "Conv1D" and options["padding"] == "causal":
@@ -87,6 +90,23 @@ def _normalization(layer: Component, migration: Migration) -> None:
     migration.held.pop(layer, None)
 
 
+def _batch_normalization(layer: Component, migration: Migration) -> None:
+    """Its own is right only over the last of up to four axes."""
+    settings, rank = layer.settings, _rank(layer, migration)
+    axis = settings.get("axis", -1)
+    if not rank or not isinstance(axis, int) or (rank <= 4 and axis % rank == rank - 1):
+        return
+    roles = layer_facts.configured_roles(layer.class_name, settings)
+    stored = (np.asarray(w.tensor, float) for w in migration.held.pop(layer).weights.values())
+    weights = dict(zip(roles, stored))
+    scale = weights.get("gamma", 1) / np.sqrt(weights["moving_variance"] + settings["epsilon"])
+    offset = weights.get("beta", 0) - weights["moving_mean"] * scale
+    shape = (-1, *[1] * (rank - 1 - axis % rank))
+    _become(
+        layer, "Rescaling", scale=plain(scale.reshape(shape)), offset=plain(offset.reshape(shape))
+    )
+
+
 def _grouped_convolution(layer: Component, migration: Migration) -> None:
     """With a group for each channel, it is a depthwise convolution."""
     node, settings = migration.held[layer], layer.settings
@@ -105,6 +125,8 @@ def _in_place(layer: Component, migration: Migration) -> None:
     kind, settings = layer.class_name, layer.settings
     if kind == "Normalization":
         _normalization(layer, migration)
+    elif kind == "BatchNormalization":
+        _batch_normalization(layer, migration)
     elif kind == "Conv2D" and settings.get("groups", 1) > 1:
         _grouped_convolution(layer, migration)
     elif kind == "ReLU" and settings.get("max_value") is None:
@@ -146,6 +168,7 @@ _LIMITS: dict[str, tuple[Callable[[dict[str, Any]], Any], str]] = {
     "Softmax": (lambda s: s.get("axis", -1) != -1, "over another axis than the last"),
     "UpSampling2D": (lambda s: s.get("interpolation", "nearest") != "nearest", "on Keras's grid"),
     **dict.fromkeys(("Resizing", "CenterCrop"), (lambda s: True, "on Keras's grid")),
+    "CategoryEncoding": (lambda s: True, "that leaves its input's shape alone"),
     "Bidirectional": (_has_own_backward_layer, "with a backward layer of its own"),
 }
 
@@ -156,8 +179,13 @@ def _lacks(layer: Component, migration: Migration) -> str | None:
         return what
     if layer.settings.get("data_format") == "channels_first":
         return "with channels first"
-    if layer.class_name == "BatchNormalization" and _rank(layer, migration) > 4:
+    if layer.class_name == "LayerNormalization" and _rank(layer, migration) > 4:
         return "for five axes"
+    if layer.class_name == "BatchNormalization" and not layer.calls:
+        return None if layer.settings.get("axis") == -1 else "over another axis than the last"
+    if layer.class_name == "Conv3DTranspose":
+        sizes = (per_axis(layer.settings[key], 3) for key in ("kernel_size", "strides"))
+        return "with strides beyond its kernel" if any(map(int.__lt__, *sizes)) else None
     return None
 
 
@@ -183,4 +211,22 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
     yield Note("Its layers are those that TensorFlow.js has.")
 
 
+def _without_repeats(graph: Graph, tensors: list[Any], migration: Migration) -> list[Any]:
+    def copied(value: Value) -> Value:
+        layer = built_in("Activation", activation="linear")
+        return migration.rewriter.add_call(graph, "copy", layer, value)
+
+    return [copied(each) if each in tensors[:i] else each for i, each in enumerate(tensors)]
+
+
+def _distinct_inputs(model: Component, migration: Migration) -> Iterator[Note]:
+    """It frees a tensor too early if one layer takes it twice, so the repeats become copies."""
+    if model.graph and migration.reader.is_javascript:
+        for call in [call for layer in model.layers for call in layer.calls]:
+            if call.args and isinstance(tensors := python_value(call.args[0]), list):
+                call.args[0] = _without_repeats(model.graph, tensors, migration)
+    return iter(())
+
+
 PASS = Pass("javascript_layers", _rewrite)
+DISTINCT_INPUTS = Pass("distinct_inputs", _distinct_inputs)

@@ -53,21 +53,32 @@ def _replace(
 def _has(reader: Reader, call: SavedCall) -> bool:
     if not reader.is_before(3):
         return readers.arguments_of(reader, call.output.layer) is not None
+    if call.kind == "Gelu":
+        return not (reader.is_javascript and call.options["approximate"])
     table = as_layers.OPERATIONS if reader.is_javascript else as_tensorflow.OPERATIONS
     return call.kind in table and call.options.get("alpha", 1) == 1
+
+
+def _formula(call: SavedCall, reader: Reader) -> Callable[[Any], Any] | None:
+    """What the call computes, if the reader needs that in other operations."""
+    takes_one_index = reader.is_before(3, 3) and not reader.is_before(3)
+    if call.kind == "GetItem" and takes_one_index and isinstance(call.args[1], list):
+        return lambda x: spelled_out.axis_by_axis(x, call.args[1])
+    formula = spelled_out.formulas().get(call.kind)
+    if formula is None or _has(reader, call):
+        return None
+    return lambda x: formula(x, call.options)
 
 
 def _spell_out(model: Component, migration: Migration) -> Iterator[Note]:
     changed: list[str] = []
 
     def translate(call: SavedCall) -> Any:
-        formula = spelled_out.formulas().get(call.kind)
-        if formula is None or _has(migration.reader, call):
+        formula = _formula(call, migration.reader)
+        if formula is None:
             return None
         changed.append(call.kind)
-        return call.rewriter.call(
-            call.graph, call.name, lambda x: formula(x, call.options), call.args[0]
-        )
+        return call.rewriter.call(call.graph, call.name, formula, call.args[0])
 
     for _ in range(_ROUNDS):
         count = len(changed)
