@@ -98,7 +98,7 @@ def check(folder, reader_path=None, only=None, **environment):
             verdict, detail = outcome(path, reader, Path(scratch))
         counts[verdict] += 1
         if verdict != "equal":
-            print(f"{path.name} {verdict}: {' '.join(detail.split())[:500]}", flush=True)
+            print(f"{path.name} {verdict}: {' '.join(detail.split())[:600]}", flush=True)
     if reader_path:
         reader.process.communicate()
     return counts

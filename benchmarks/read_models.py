@@ -21,4 +21,4 @@ for line in sys.stdin:
         np.save(f"{path}.y.npy", np.asarray(model(np.load(f"{path}.x.npy"), training=False)))
         print("result: ok", flush=True)
     except Exception as error:
-        print("result:", " ".join(str(error).split())[-500:] or repr(error), flush=True)
+        print("result:", " ".join(str(error).split())[-300:] or repr(error), flush=True)

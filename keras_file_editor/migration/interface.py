@@ -89,6 +89,10 @@ class Migration:
         self.changes: list[Change] = []
 
     @property
+    def is_for_another_reader(self) -> bool:
+        return self.reader != Reader(self.target)
+
+    @property
     def has_refused(self) -> bool:
         return any(change.effect == "refused" for change in self.changes)
 

@@ -70,6 +70,7 @@ class Rules(NamedTuple):
         softmax_zeroes: Softmax gives zeros for a row that is all masked.
         attention_broadcasts: Attention applies a value's mask to each query of the same sample.
         groups_read: GroupNormalization leaves masked steps out of its statistics.
+        takes_mixed_lists: A list of masks may have None in it.
     """
 
     is_keras2: bool
@@ -83,6 +84,7 @@ class Rules(NamedTuple):
     softmax_zeroes: bool
     attention_broadcasts: bool
     groups_read: bool
+    takes_mixed_lists: bool
 
     @classmethod
     def of(cls, keras: Reader) -> Rules:
@@ -99,6 +101,7 @@ class Rules(NamedTuple):
             softmax_zeroes=version >= (3, 10),
             attention_broadcasts=not (3,) <= version < (3, 12),
             groups_read=(2, 14) <= version < (3,),
+            takes_mixed_lists=not (3,) <= version < (3, 4),
         )
 
     def merged(self, masks: Sequence[Mask | None]) -> Mask | None:

@@ -188,10 +188,12 @@ class Trace:
                 describe(Value(layer, layer.calls.index(call))),
             )
             if [*before["shape"][1:], before["dtype"]] == [*after["shape"][1:], after["dtype"]]:
-                unsure = _unknown(f"whether {layer.name!r} keeps a mask depends on the backend")
+                reason = f"whether {layer.name!r} keeps a mask depends on the backend"
+                # Another reader may well have another backend.
+                theirs = f"{reason} there" if self.migration.is_for_another_reader else reason
                 return Masks(
-                    unsure if first.writer and not self.writer.is_keras2 else None,
-                    unsure if first.reader and not self.reader.is_keras2 else None,
+                    _unknown(reason) if first.writer and not self.writer.is_keras2 else None,
+                    _unknown(theirs) if first.reader and not self.reader.is_keras2 else None,
                 )
         if layer.is_operation or not first.reader:
             return Masks()
@@ -266,6 +268,10 @@ class Trace:
         if needs_axis and self.writer.attention_broadcasts and not self.reader.attention_broadcasts:
             self.change(layer, *wanted)
             wanted[1] = _given(self.tensors.add(import_keras().ops.expand_dims, wanted[1], -2))
+            is_wrong = True
+        if any(wanted) and not all(wanted) and not self.reader.takes_mixed_lists:
+            tensors = find_all(Value, call.args)
+            wanted = [mask or Mask("everywhere", (x,)) for mask, x in zip(wanted, tensors)]
             is_wrong = True
         if is_wrong:
             self.give(layer, call, "mask", wanted)
@@ -495,4 +501,6 @@ class Trace:
                 inner.finish()
         for call, (layer, inputs) in reversed(self.nested_inputs.items()):
             places = next(iter(self.nested[layer].values())).tensors.inputs
+            if places and any(m.reader for m in inputs) and not self.reader.takes_mixed_lists:
+                raise UnsupportedError(f"the model {layer.name!r} cannot be given its masks")
             self.tensors.feed(call, [inputs[place].writer for place in places])

@@ -133,19 +133,34 @@ def _vocabulary_in_config(layer: Component, migration: Migration) -> Iterator[No
     yield Note("A lookup layer has its vocabulary in the config.")
 
 
+def _shapes_that_it_rejects(layer: Component, migration: Migration) -> Iterator[Note]:
+    kind, reader, describe = layer.class_name, migration.reader, migration.rewriter.describe
+    for call in layer.calls:
+        if kind == "CenterCrop" and reader.is_before(3, 5):
+            height, width = (size or math.inf for size in describe(call.inputs[0])["shape"][-3:-1])
+            ratio = layer.settings["height"] / layer.settings["width"]
+            if width * ratio < 1 or height / ratio < 1:
+                yield inexpressible(f"CenterCrop cannot enlarge so narrow an image in {reader}.")
+        if kind == "MultiHeadAttention" and reader.is_before(3, 7) and not reader.is_before(3):
+            tensors = dict(zip(("query", "value"), call.args)) | call.kwargs
+            if len({describe(tensors[role])["shape"][-1] for role in ("query", "value")}) > 1:
+                yield inexpressible(f"{reader} needs a query and a value of the same width.")
+
+
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     kind, describe = layer.class_name, migration.rewriter.describe
-    if not migration.reader.is_before(3) or layer.is_operation:
+    if layer.is_operation:
+        return
+    yield from _shapes_that_it_rejects(layer, migration)
+    if kind == "Normalization" and not migration.reader.is_before(3):
+        given = [layer.settings.get(key) for key in ("mean", "variance")]
+        if all(isinstance(value, int | float) for value in given):
+            layer.settings["axis"] = None  # The same, but older releases do not broadcast.
+    if not migration.reader.is_before(3):
         return
     if kind == "Resizing" and layer.settings.get("interpolation") != "nearest":
         if any("int" in describe(call.inputs[0])["dtype"] for call in layer.calls):
             yield inexpressible("Keras 3's Resizing rounds whole numbers, and Keras 2's does not.")
-    elif kind == "CenterCrop":
-        wanted = layer.settings["height"], layer.settings["width"]
-        for call in layer.calls:
-            height, width = (size or math.inf for size in describe(call.inputs[0])["shape"][-3:-1])
-            if width * wanted[0] < wanted[1] or height * wanted[1] < wanted[0]:
-                yield inexpressible("Keras 2's CenterCrop cannot enlarge so narrow an image.")
     elif kind == "UnitNormalization" and len(layer.calls) == 1:
         normalize = functools.partial(
             import_keras().ops.normalize, axis=layer.settings.get("axis", -1), epsilon=1e-12

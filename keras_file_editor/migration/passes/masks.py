@@ -47,7 +47,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             yield Note(f"{differs}, so the model's own are written out.", "silent")
     except (UnsupportedError, UnbuildableError) as error:
         why = f"{differs}, and {error.reason.removesuffix('.')}."
-        yield inexpressible(why) if migration.held else refusal(why)
+        yield inexpressible(why) if migration.is_for_another_reader else refusal(why)
 
 
 PASS = Pass("masks", _rewrite)

@@ -29,6 +29,8 @@ _NEUTRAL: dict[str, Any] = {
         ("virtual_batch_size", "adjustment", "type_spec", "activity_regularizer"), (None,)
     ),
     **dict.fromkeys(("kernel_regularizer", "kernel_constraint", "axis"), (None,)),
+    **dict.fromkeys(("softmax_robust_masking", "robust_masking"), (False,)),
+    "rng_type": _ANY,
     "groups": (1,),
     "value_range": _ANY,  # Only a layer that never used it has lost it.
     "oov_method": ("floormod",),
@@ -91,15 +93,17 @@ def _for_training(layer: Component, migration: Migration) -> Iterator[Note]:
             accepted = readers.arguments_of(reader, part)
             extra = part.settings.keys() - (accepted or ())
             is_simple = all(isinstance(v, int | float | None) for v in part.settings.values())
-            is_usable = key in takes and accepted and (is_simple or not reader.is_javascript)
+            # TensorFlow.js would apply a constraint to the weights as it loads them.
+            suits_javascript = is_simple and not key.endswith("_constraint")
+            is_usable = key in takes and accepted and (suits_javascript or not reader.is_javascript)
             if is_usable and all(_does_nothing(part, each) for each in extra):
                 part.settings = {k: v for k, v in part.settings.items() if k not in extra}
                 continue
-        elif isinstance(part, str) and key in takes:
+        elif isinstance(part, str) and key in takes and key.endswith("_initializer"):
             continue
         del layer.settings[key]
         if part is not None and not key.endswith("initializer"):  # The weights are all there.
-            yield Note(f"a {key} that {reader} lacks", "left out")
+            yield Note(f"a {key} that {reader} cannot use", "left out")
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:

@@ -1,0 +1,73 @@
+"""A short run of the random models in benchmarks/, with real Keras 2 and TensorFlow.js."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import check_random_models
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from models import mixed, opened, randomize
+
+GENERATOR = Path(check_random_models.__file__).with_name("random_models.py")
+KERAS_2 = {"TF_USE_LEGACY_KERAS": "1", "TF_ENABLE_ONEDNN_OPTS": "0"}
+NODE_MODULES = Path(__file__).with_name("node_modules")
+LOAD_ALONE = """
+import numpy as np, tf_keras
+for name in "old.weights.h5", "old.h5":
+    model = tf_keras.models.clone_model(tf_keras.models.load_model("whole.h5"))
+    model.load_weights(name)
+    np.testing.assert_allclose(model(np.load("x.npy")), np.load("y.npy"), atol=1e-4)
+"""
+
+pytest.importorskip("tensorflow")
+
+
+def in_python(arguments, environment):
+    done = subprocess.run(
+        [sys.executable, *arguments], env={**os.environ, **environment}, capture_output=True
+    )
+    assert not done.returncode, done.stderr.decode()[-2000:]
+
+
+@pytest.fixture(scope="module")
+def keras_3_models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    in_python([GENERATOR, folder, "50"], {"KERAS_BACKEND": "tensorflow"})
+    return folder
+
+
+def test_keras_2_models_are_repaired_to_predict_the_same(tmp_path):
+    in_python([GENERATOR, tmp_path, "50"], KERAS_2)
+    counts = check_random_models.check(tmp_path)
+    assert not counts["wrong"]
+    assert counts["equal"] >= 47
+
+
+def test_keras_2_predicts_the_same(keras_3_models):
+    counts = check_random_models.check(keras_3_models, Path(sys.executable), **KERAS_2)
+    assert not counts["wrong"]
+    assert counts["equal"] >= 46
+
+
+@pytest.mark.skipif(not NODE_MODULES.is_dir(), reason="Run `npm install` in integration_tests.")
+def test_tensorflow_js_predicts_the_same(keras_3_models):
+    counts = check_random_models.check(keras_3_models, NODE_MODULES)
+    assert not counts["wrong"]
+    assert counts["equal"] >= 12
+
+
+def test_keras_2_loads_weights_alone():
+    slopes = L.LSTM(2, recurrent_activation="hard_sigmoid")
+    inputs = keras.Input((3, 4))
+    model = randomize(keras.Model(inputs, slopes(mixed()(inputs))))
+    x = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("float32")
+    np.save("x.npy", x)
+    np.save("y.npy", model(x))
+    opened(model).save("whole.h5", keras_version="2.15")
+    for name in "old.weights.h5", "old.h5":
+        opened(model, "m.weights.h5").save(name, reference_model=model, keras_version="2.15")
+    in_python(["-c", LOAD_ALONE], KERAS_2)
