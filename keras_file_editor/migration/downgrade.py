@@ -50,6 +50,7 @@ _DOWN = (
     operations.AS_LAYERS,
     javascript_layers.DISTINCT_INPUTS,
     masks.PASS,
+    operations.SPELLED_OUT,  # Again, for those that make the masks.
     call_order.PASS,
     # Up to here the installed Keras could load the model, and so can be asked for shapes.
     build_config.PASS.backwards(),

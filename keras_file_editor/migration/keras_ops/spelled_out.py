@@ -40,7 +40,7 @@ def _moved(x: Any, sources: Any, places: Any) -> Any:
 
 
 def axis_by_axis(x: Any, keys: list[Any]) -> Any:
-    """`x[a, b]` with one index at a time, which is all that Keras before 3.3 can load."""
+    """`x[a, b]` one axis at a time, since Keras before 3.3 cannot load several indices."""
     ops, axis = import_keras().ops, 0
     for place, key in enumerate(keys):
         if key is ...:
@@ -54,7 +54,9 @@ def axis_by_axis(x: Any, keys: list[Any]) -> Any:
             x = ops.take(x, key, axis)
             continue
         elif key != slice(None):
-            x = _moved(_moved(x, [axis], [0])[key], [0], [axis])
+            if x.shape[axis] is None:
+                raise UnsupportedError("along an axis of unknown size")
+            x = ops.take(x, list(range(x.shape[axis])[key]), axis)
         axis += 1
     return x
 

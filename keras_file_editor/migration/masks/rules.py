@@ -71,6 +71,7 @@ class Rules(NamedTuple):
         attention_broadcasts: Attention applies a value's mask to each query of the same sample.
         groups_read: GroupNormalization leaves masked steps out of its statistics.
         takes_mixed_lists: A list of masks may have None in it.
+        casts_keep: A tensor keeps its mask when a layer casts it to its own dtype.
     """
 
     is_keras2: bool
@@ -85,6 +86,7 @@ class Rules(NamedTuple):
     attention_broadcasts: bool
     groups_read: bool
     takes_mixed_lists: bool
+    casts_keep: bool
 
     @classmethod
     def of(cls, keras: Reader) -> Rules:
@@ -102,6 +104,7 @@ class Rules(NamedTuple):
             attention_broadcasts=not (3,) <= version < (3, 12),
             groups_read=(2, 14) <= version < (3,),
             takes_mixed_lists=not (3,) <= version < (3, 4),
+            casts_keep=not (3,) <= version < (3, 14),
         )
 
     def merged(self, masks: Sequence[Mask | None]) -> Mask | None:

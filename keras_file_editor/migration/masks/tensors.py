@@ -62,7 +62,7 @@ class MaskTensors:
             case "concatenated":
                 return self.add(ops.concatenate, [*parts[1:]], parts[0])
             case "everywhere":
-                return self.add(lambda x: ops.equal(ops.zeros_like(x[..., 0]), 0), *parts)
+                return self.add(lambda x: ops.equal(ops.max(ops.zeros_like(x), -1), 0), *parts)
             case "per step":
                 return self.add(
                     lambda m: ops.any(m, axis=tuple(range(2, m.ndim))) if m.ndim > 2 else m, *parts

@@ -111,6 +111,26 @@ class Trace:
 
         call.args, call.kwargs = map_nested(bare, [call.args, call.kwargs])
 
+    def cast_ahead(self, layer: Component, number: int) -> None:
+        """Make a cast that would lose the mask an operation, so that the loss can be mended.
+
+        A Keras that loses it has saved that operation itself.
+        """
+        call, describe = layer.calls[number], self.migration.rewriter.describe
+
+        def cast(item: Any) -> Any:
+            if not isinstance(item, Value) or not self.at(item).reader:
+                return item
+            dtypes = [str(describe(each)["dtype"]) for each in (item, Value(layer, number))]
+            if dtypes[0] == dtypes[1] or not all("float" in dtype for dtype in dtypes):
+                return item
+            self.change(layer, self.at(item).reader)
+            result = self.tensors.add(lambda x: import_keras().ops.cast(x, dtypes[1]), item)
+            self.masks[result] = Masks(self.at(item).writer)
+            return result
+
+        call.args = map_nested(cast, call.args)
+
     def give(self, layer: Component, call: Call, key: str, masks: Any) -> None:
         self.change(layer, *find_all(Mask, masks))
         self.take_off(layer, call)
@@ -120,6 +140,9 @@ class Trace:
     def follow(self, layer: Component, number: int) -> list[Masks]:
         """Mend one call if it needs it. Returns the masks of its outputs."""
         call, kind = layer.calls[number], self.migration.saved_classes.get(layer, "")
+        is_plain_layer = not layer.is_operation and not layer.graph
+        if self.writer.casts_keep and not self.reader.casts_keep and is_plain_layer:
+            self.cast_ahead(layer, number)
         inputs = [self.at(value) for value in find_all(Value, call.args)] or [Masks()]
         inner = layer.settings.get("layer") if kind == "TimeDistributed" else layer
         if isinstance(inner, Component) and rules.makes_a_mask(inner):

@@ -55,7 +55,7 @@ def _end_in_layers(graph: Graph, migration: Migration) -> None:
     """Before 3.3, the loader cannot find an output that a nested Functional model gives."""
 
     def through_a_layer(item: object) -> object:
-        if not isinstance(item, Value) or not item.layer.graph or item.layer.graph.is_sequential:
+        if not isinstance(item, Value) or not item.layer.graph:
             return item
         layer = built_in("Identity", name="", autocast=False)
         layer.calls = [Call([item])]
@@ -66,9 +66,10 @@ def _end_in_layers(graph: Graph, migration: Migration) -> None:
 
 def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
     graph, reader = model.graph, migration.reader
-    if not graph or graph.is_sequential or reader.is_before(3) or not reader.is_before(3, 7):
+    if not graph or reader.is_before(3) or not reader.is_before(3, 7):
         return
-    if reader.is_before(3, 3):
+    if reader.is_before(3, 3) and any(layer.graph for layer in graph.layers):
+        migration.rewriter.open_up(model)  # A Sequential would pass a list of one tensor on.
         _end_in_layers(graph, migration)
     while shared := _called_too_early(graph):
         _unshare(model, shared, migration)

@@ -10,6 +10,7 @@ from ...base import names
 from ...model.graph import Component, name_in_graph
 from ...model.placement import placed_layers
 from ..interface import Migration, Note, Pass
+from ..masks.rules import makes_a_mask
 
 
 def _rename(layer: Component, wanted: str, taken: set[str]) -> None:
@@ -17,11 +18,13 @@ def _rename(layer: Component, wanted: str, taken: set[str]) -> None:
     layer.rename(next(name for name in candidates if name not in taken))
 
 
-def _for_keras_3(model: Component) -> Iterator[Note]:
+def _for_keras_3(model: Component, has_masks: bool) -> Iterator[Note]:
     """An operation that takes no name gives itself one, which a layer may already have."""
     unnamed = {
         names.class_key(layer.class_name) for layer in model.layers if "name" not in layer.settings
     }
+    if has_masks:
+        unnamed.add("concatenate")  # The Concatenate layer joins its masks with that operation.
     taken = set(map(name_in_graph, model.layers))
     for layer in model.layers:
         if "name" in layer.settings and names.split_counter(str(layer.name))[0] in unnamed:
@@ -47,7 +50,8 @@ def _for_keras_2(model: Component) -> Iterator[Note]:
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     if not migration.reader.is_before(3):
-        yield from _for_keras_3(layer)
+        if layer.graph:
+            yield from _for_keras_3(layer, any(map(makes_a_mask, migration.model.walk())))
     elif layer is migration.model:
         yield from _for_keras_2(layer)
 
