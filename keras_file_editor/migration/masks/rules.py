@@ -72,6 +72,7 @@ class Rules(NamedTuple):
         groups_read: GroupNormalization leaves masked steps out of its statistics.
         takes_mixed_lists: A list of masks may have None in it.
         casts_keep: A tensor keeps its mask when a layer casts it to its own dtype.
+        concatenate_works: The mask of a Concatenate can be computed for a batch of any size.
     """
 
     is_keras2: bool
@@ -87,6 +88,7 @@ class Rules(NamedTuple):
     groups_read: bool
     takes_mixed_lists: bool
     casts_keep: bool
+    concatenate_works: bool
 
     @classmethod
     def of(cls, keras: Reader) -> Rules:
@@ -105,6 +107,7 @@ class Rules(NamedTuple):
             groups_read=(2, 14) <= version < (3,),
             takes_mixed_lists=not (3,) <= version < (3, 4),
             casts_keep=not (3,) <= version < (3, 14),
+            concatenate_works=not (3, 4) <= version < (3, 12),
         )
 
     def merged(self, masks: Sequence[Mask | None]) -> Mask | None:

@@ -405,6 +405,10 @@ class Trace:
 
     def follow_merge(self, layer: Component, call: Call, inputs: list[Masks]) -> Masks:
         kind, values = layer.class_name, list(find_all(Value, call.args))
+        is_broken = self.writer.concatenate_works and not self.reader.concatenate_works
+        if kind == "Concatenate" and is_broken:
+            self.take_off(layer, call)
+            inputs = [Masks(masks.writer) for masks in inputs]
         wanted, read = [masks.writer for masks in inputs], [masks.reader for masks in inputs]
         if kind == "Concatenate":
             rank = self.tensors.rank(values[0])

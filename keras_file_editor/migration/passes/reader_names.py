@@ -10,7 +10,6 @@ from ...base import names
 from ...model.graph import Component, name_in_graph
 from ...model.placement import placed_layers
 from ..interface import Migration, Note, Pass
-from ..masks.rules import makes_a_mask
 
 
 def _rename(layer: Component, wanted: str, taken: set[str]) -> None:
@@ -18,13 +17,11 @@ def _rename(layer: Component, wanted: str, taken: set[str]) -> None:
     layer.rename(next(name for name in candidates if name not in taken))
 
 
-def _for_keras_3(model: Component, has_masks: bool) -> Iterator[Note]:
+def _for_keras_3(model: Component) -> Iterator[Note]:
     """An operation that takes no name gives itself one, which a layer may already have."""
     unnamed = {
         names.class_key(layer.class_name) for layer in model.layers if "name" not in layer.settings
     }
-    if has_masks:
-        unnamed.add("concatenate")  # The Concatenate layer joins its masks with that operation.
     taken = set(map(name_in_graph, model.layers))
     for layer in model.layers:
         if "name" in layer.settings and names.split_counter(str(layer.name))[0] in unnamed:
@@ -50,8 +47,7 @@ def _for_keras_2(model: Component) -> Iterator[Note]:
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     if not migration.reader.is_before(3):
-        if layer.graph:
-            yield from _for_keras_3(layer, any(map(makes_a_mask, migration.model.walk())))
+        yield from _for_keras_3(layer)
     elif layer is migration.model:
         yield from _for_keras_2(layer)
 
