@@ -10,10 +10,12 @@ from .base.errors import KerasFileError, KerasFileWarning, RepairError
 from .editor import KerasFileEditor
 from .edits.plan import Plan
 from .edits.steps import Step
+from .tensors.derived import Derived
 from .views.diff import Diff
 
 __all__ = [
     "Comparison",
+    "Derived",
     "Diff",
     "Difference",
     "Finding",

@@ -23,6 +23,7 @@ from .model.checkpoint import Checkpoint
 from .operations.workspace import FilePath, Workspace, as_path, checkpoint_of
 from .runtime.keras_internals import as_tensor
 from .storage.files import Files
+from .tensors.derived import Derived, Taken
 from .tensors.tensor import Tensor, as_dtype
 from .views import comparison as comparison_view
 from .views import summary as summary_view
@@ -243,7 +244,7 @@ class KerasFileEditor:
         )
 
     def export(self, filepath: FilePath, pattern: str | None = None) -> list[Path]:
-        """Write tensors as `.npz`, `.npy` or `.idx`.
+        """Write tensors as `.safetensors`, `.npz`, `.npy` or `.idx`.
 
         `.npy` and `.idx` hold one tensor, so for several, `out.npy` becomes a folder `out/`.
 
@@ -257,7 +258,8 @@ class KerasFileEditor:
         from .formats import arrays
 
         chosen = addressing.select(self._view, pattern).all_weights()
-        return arrays.export({path: w.tensor for path, w in chosen.items()}, as_path(filepath))
+        tensors = {path: weight.tensor for path, weight in chosen.items()}
+        return arrays.export(tensors, as_path(filepath), self._workspace.files)
 
     # Judge
 
@@ -341,6 +343,21 @@ class KerasFileEditor:
         return result
 
     # Edit
+
+    def derive(self, path: str) -> Derived:
+        """Take a weight as it is now, to make others from. Nothing is read or changed.
+
+        Args:
+            path: The weight's path, or `layer/kernel`.
+
+        Returns:
+            A `Derived`, which any edit takes in place of an array.
+
+        Example:
+            >>> editor.replace_weight("head", "kernel", editor.derive("head/kernel") * 0.5)
+        """
+        found, tensor = addressing.find_tensor(self._view, path)
+        return Derived(Taken(tensor, found))
 
     def add_object(self, object_path: str, weights: Mapping[Any, Any]) -> None:
         """Add an object. One that is already at the path is replaced, with a warning.
@@ -537,7 +554,11 @@ class KerasFileEditor:
     # Repair
 
     def plan_repair(
-        self, reference_model: Any = None, *, hints: Mapping[str, str | None] | None = None
+        self,
+        reference_model: Any = None,
+        *,
+        hints: Mapping[Any, Any] | None = None,
+        fill: float | None = None,
     ) -> Plan:
         """Work out the best repair without making it. No tensor data is read.
 
@@ -545,7 +566,9 @@ class KerasFileEditor:
             reference_model: The model to load into. With none here or in the constructor, the
                 file is made to load in the installed Keras.
             hints: `{saved path: model path}` for layers, or weights, that are the same.
-                None for the model path says that a saved layer is gone.
+                None for the model path says that a saved layer is gone. A `*` matches in step on
+                both sides. A tuple of model paths splits a layer, and one of saved paths fuses.
+            fill: The value of what a resize adds. By default, the model's own values.
 
         Returns:
             The `Plan`, lossy or not.
@@ -555,7 +578,7 @@ class KerasFileEditor:
         """
         from .operations import repair
 
-        return repair.work_out(self._workspace, _unwrapped(reference_model), hints).plan
+        return repair.work_out(self._workspace, _unwrapped(reference_model), hints, fill).plan
 
     def apply(self, plan: Plan | History | FilePath) -> None:
         """Carry out a plan, whole or not at all. One `undo` takes it back.
@@ -577,7 +600,8 @@ class KerasFileEditor:
         reference_model: Any = None,
         *,
         allow: str | Iterable[str] = (),
-        hints: Mapping[str, str | None] | None = None,
+        hints: Mapping[Any, Any] | None = None,
+        fill: float | None = None,
     ) -> Plan:
         """Plan the best repair and apply it, if it is exact or its losses are allowed.
 
@@ -585,6 +609,7 @@ class KerasFileEditor:
             reference_model: As for `plan_repair`.
             allow: The losses to accept: `"drop"`, `"initialize"`, `"resize"`, `"cast"`.
             hints: As for `plan_repair`.
+            fill: As for `plan_repair`.
 
         Returns:
             The `Plan` that was applied.
@@ -598,14 +623,14 @@ class KerasFileEditor:
         """
         from .operations import repair
 
-        return repair.repair_view(self._workspace, _unwrapped(reference_model), allow, hints)
+        return repair.repair_view(self._workspace, _unwrapped(reference_model), allow, hints, fill)
 
     # Finish
 
     @property
     def history(self) -> History:
         """The edits so far, as a list. `history.save(path)` writes them as a plan."""
-        return History(self._session.history(), self._session.states[0])
+        return History(self._session.history(), self._session.states[0], self._session.stages)
 
     def undo(self) -> None:
         """Take back the latest call that edited the view."""

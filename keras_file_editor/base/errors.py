@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from sys import _getframe
+from typing import Any
 
 _PACKAGE = str(Path(__file__).parents[1])
 
@@ -50,7 +51,7 @@ class RepairError(KerasFileError):
         message: str,
         *,
         allow: Sequence[str] = (),
-        hints: Sequence[Mapping[str, str | None]] = (),
+        hints: Sequence[Mapping[Any, Any]] = (),
         file: object = None,
         path: str | None = None,
     ) -> None:

@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 
 import click
 
-from ..base.errors import KerasFileError, RepairError
+from ..base.errors import KerasFileError
+from ..views import json_results
 from . import edit_commands, graph_commands, output_commands, read_commands, repair_commands
-from .options import complain
+from .options import complain, fail, print_json
 
 _CLOSED_PIPE = 141  # As a shell reports a program that SIGPIPE ended.
 
@@ -66,6 +67,7 @@ def _show_warning(message: Any, *details: Any, **more: Any) -> None:
 
 def run(arguments: Sequence[str] | None = None) -> int:
     """Run the command and return its exit code."""
+    failure: Exception
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -74,16 +76,16 @@ def run(arguments: Sequence[str] | None = None) -> int:
         return code or 0
     except BrokenPipeError:
         return _CLOSED_PIPE
-    except click.ClickException as error:
-        error.show()
     except click.Abort:
         return 130
-    except KerasFileError as error:
-        complain("error", error)
-        return 1 if isinstance(error, RepairError) else 2
-    except OSError as error:
-        complain("error", f"{error.strerror}: {error.filename}" if error.filename else error)
-    return 2
+    except click.ClickException as error:
+        error.show()
+        failure, code = Exception(error.format_message()), 2
+    except (KerasFileError, OSError) as error:
+        failure, code = error, fail(error)
+    if "--json" in (sys.argv if arguments is None else arguments):
+        print_json(json_results.of_error(failure))
+    return code
 
 
 def main() -> NoReturn:

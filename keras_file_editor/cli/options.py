@@ -1,24 +1,27 @@
 """What the commands share: the reference model, the output, and JSON."""
 
 import contextlib
+import glob
 import importlib
 import importlib.util
 import io
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..base.errors import KerasFileError
+from ..base.errors import KerasFileError, RepairError
 from ..base.names import printable
 from ..base.text import json_safe
+from ..base.url import Url, is_url
 from ..editor import KerasFileEditor
 from ..formats import for_file_name, is_for_javascript
 from ..runtime.keras_internals import import_keras
+from ..views import json_results
 
 file = click.argument("file")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
@@ -68,7 +71,7 @@ def _import(name: str) -> Any:
 
 
 def load_model(spec: str | None) -> Any:
-    if spec is None or os.path.exists(spec) or ":" not in spec:
+    if spec is None or is_url(spec) or os.path.exists(spec) or ":" not in spec:
         return spec
     module, _, name = spec.rpartition(":")
     found = getattr(_import(module), name, None)
@@ -86,15 +89,18 @@ def load_model(spec: str | None) -> Any:
     return built
 
 
-def open_editor(path: str, modules: tuple[str, ...] = (), model: Any = None) -> KerasFileEditor:
-    """An editor that knows the classes and functions of the modules."""
-    custom_objects = {
+def custom_objects(modules: tuple[str, ...]) -> dict[str, Any]:
+    """The classes and functions that the modules define."""
+    return {
         name: value
         for module in map(_import, modules)
         for name, value in vars(module).items()
         if getattr(value, "__module__", "") == module.__name__
     }
-    return KerasFileEditor(path, model, custom_objects=custom_objects)
+
+
+def open_editor(path: str, modules: tuple[str, ...] = (), model: Any = None) -> KerasFileEditor:
+    return KerasFileEditor(path, model, custom_objects=custom_objects(modules))
 
 
 def save(
@@ -132,3 +138,34 @@ def print_json(value: Any) -> None:
 def complain(label: str, message: object) -> None:
     lines = map(printable, str(message).splitlines())
     click.echo(click.style(f"{label}: ", fg="red", bold=True) + "\n".join(lines), err=True)
+
+
+def fail(error: KerasFileError | OSError) -> int:
+    """Say what went wrong, and return the exit code for it."""
+    complain("error", json_results.of_error(error)["error"])
+    return 1 if isinstance(error, RepairError) else 2
+
+
+def expanded(files: Iterable[str]) -> list[str]:
+    """Windows shells leave patterns to the program."""
+    found = ([f] if os.path.exists(f) else sorted(glob.glob(f)) or [f] for f in files)
+    return list(dict.fromkeys(path for paths in found for path in paths))
+
+
+def for_each(
+    paths: list[str], job: Callable[[str], tuple[int, dict[str, Any]]], as_json: bool
+) -> int:
+    """Run a job on each file, whatever becomes of the others. Returns the worst exit code."""
+    results = []
+    for path in paths:
+        try:
+            code, result = job(path)
+        except BrokenPipeError:
+            raise
+        except (KerasFileError, OSError) as error:
+            code, result = fail(error), json_results.of_error(error)
+        shown = str(Url(path)) if is_url(path) else path
+        results.append({**result, "file": shown, "ok": not code, "exit_code": code})
+    if as_json:
+        print_json({"ok": all(result["ok"] for result in results), "files": results})
+    return max(result["exit_code"] for result in results)

@@ -48,6 +48,9 @@ def report(file: str, output: str, model: str | None, other: str | None) -> None
 @click.argument("pattern", required=False)
 @_output
 def export(file: str, pattern: str | None, output: str) -> None:
-    """Write all tensors, or those that the glob PATTERN matches, as .npz, .npy or .idx."""
+    """Write all tensors, or those that the glob PATTERN matches.
+
+    The name ends in .safetensors, .npz, .npy or .idx.
+    """
     with options.open_editor(file) as editor:
         click.echo("\n".join(map(str, editor.export(output, pattern))))

@@ -30,29 +30,43 @@ def summary(
     """List FILE's layers and weights, or those that the glob PATTERN matches."""
     with contextlib.closing(Workspace(file)) as opened:
         found = summary_view.summarize(opened.view, pattern, depth, stats=stats)
-        if as_json:
-            options.print_json(found)
-        else:
+        if not as_json:
             click.echo("\n".join(summary_view.lines(found)))
         if heatmaps:
             figures.heatmaps(opened.view, found, Path(heatmaps))
+    if as_json:
+        options.print_json(found)
 
 
 @click.command()
-@options.file
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @options.model
 @options.imports
 @click.option("--strict", is_flag=True, help="Count warnings as errors.")
 @options.as_json
 def compare(
-    file: str, model: str | None, imports: tuple[str, ...], strict: bool, as_json: bool
+    files: tuple[str, ...], model: str | None, imports: tuple[str, ...], strict: bool, as_json: bool
 ) -> int:
-    """Say whether FILE loads into a model, or else whether load_model works on it."""
-    with options.open_editor(file, imports) as editor, options.quiet(as_json):
-        result = editor.compare(options.load_model(model), strict=strict)
+    """Say whether each FILE loads into a model, or else whether load_model works on it."""
+    from ..operations.planning import saved_reference
+
+    paths, reference = options.expanded(files), options.load_model(model)
+    if isinstance(reference, str):  # A saved model is built only once too.
+        reference = saved_reference(reference, options.custom_objects(imports))
+
+    def judge(path: str) -> tuple[int, dict[str, Any]]:
+        with options.open_editor(path, imports) as editor, options.quiet(as_json):
+            result = editor.compare(reference, strict=strict)
+            if path != paths[-1]:
+                click.echo()
+        return 0 if result.ok else 1, json_results.of_comparison(result)
+
+    if len(paths) > 1:
+        return options.for_each(paths, judge, as_json)
+    code, result = judge(paths[0])
     if as_json:
-        options.print_json(json_results.of_comparison(result))
-    return 0 if result.ok else 1
+        options.print_json(result)
+    return code
 
 
 @click.command()

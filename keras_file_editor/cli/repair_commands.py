@@ -1,31 +1,42 @@
 """The commands that repair a file, and replay a repair on others."""
 
+import ast
 import contextlib
-import glob
 import os
+import re
 import shlex
-from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import click
 
 from .. import formats
 from ..base.errors import KerasFileError, RepairError
+from ..base.url import Url, is_url
 from ..edits.plan import Plan
 from ..edits.steps import LOSSES
+from ..matching.hints import as_text
 from ..operations.workspace import Workspace
 from ..views import json_results
 from . import options
 
 
-def _in_flags(error: RepairError) -> str:
-    """The refusal with command-line flags in place of Python arguments."""
-    text = str(error)
-    for hints in error.hints:
-        flags = " ".join(
-            f"--hint {shlex.quote(a)} {shlex.quote(b or '-')}" for a, b in hints.items()
-        )
-        text = text.replace(f"hints={hints!r}", flags)
+def _hint_flags(written: re.Match[str]) -> str:
+    try:
+        hints = ast.literal_eval(written[1])
+    except (SyntaxError, ValueError):
+        return written[0]
+    words = (("--hint", as_text(a) or "", as_text(b) or "-") for a, b in hints.items())
+    return " ".join(map(shlex.join, words))
+
+
+def in_flags(text: str) -> str:
+    """Advice with command-line flags in place of the `hints` argument."""
+    return re.sub(r"(?<=pass )hints=(\{.*\})$", _hint_flags, text, flags=re.MULTILINE)
+
+
+def _refusal(error: RepairError) -> str:
+    text = in_flags(str(error))
     if error.allow:
         text = f"{text.rpartition('allow=')[0]}--allow {','.join(error.allow)}"
     return text
@@ -45,8 +56,9 @@ def _in_flags(error: RepairError) -> str:
     nargs=2,
     multiple=True,
     metavar="SAVED MODEL",
-    help="Pair two layers; - for MODEL drops.",
+    help="Pair two layers. - for MODEL drops, * matches in step, and a,b,c splits or fuses.",
 )
+@click.option("--fill", type=float, help="The value of what a resize adds.")
 @click.option("--plan", "plan_path", metavar="JSON", help="Also save the plan, for `apply`.")
 @click.option("--verify", is_flag=True, help="Run both sides first, and write only if they agree.")
 @options.recorded
@@ -59,6 +71,7 @@ def repair(
     imports: tuple[str, ...],
     allow: tuple[str, ...],
     hints: tuple[tuple[str, str], ...],
+    fill: float | None,
     plan_path: str | None,
     verify: bool,
     inputs: str | None,
@@ -75,13 +88,17 @@ def repair(
                 options.load_model(model),
                 allow=kinds,
                 hints={a: None if b == "-" else b for a, b in hints},
+                fill=fill,
             )
         except RepairError as error:
             if as_json:
-                options.print_json(
-                    {"refused": str(error), "allow": error.allow, "hints": error.hints}
-                )
-            raise RepairError(_in_flags(error)) from None
+                answers = [
+                    {as_text(a): as_text(b) for a, b in each.items()} for each in error.hints
+                ]
+                refused = {"refused": str(error), "allow": error.allow, "hints": answers}
+                options.print_json(refused | json_results.of_error(error))
+            options.complain("error", _refusal(error))
+            return 1
         with options.quiet(True):
             is_asked = verify or inputs or expected
             checked = editor.verify(inputs=inputs, expected=expected) if is_asked else None
@@ -96,7 +113,7 @@ def repair(
         more = {} if checked is None else {"verification": json_results.of_verification(checked)}
         options.print_json(json_results.of_plan(plan) | more)
     else:
-        click.echo(plan if checked is None else f"{plan}\n{checked}")
+        click.echo(in_flags(str(plan) if checked is None else f"{plan}\n{checked}"))
     if checked is not None and not checked.ok:
         click.echo("Nothing was written, because the predictions differ.", err=True)
         return 1
@@ -107,35 +124,47 @@ def repair(
     return 0
 
 
+def _places(paths: list[str]) -> list[Path]:
+    """Each file's name, under as many of its folders as it takes to tell the files apart."""
+    keys = [Path(str(Url(p)) if is_url(p) else os.path.abspath(p)).parts[1:] for p in paths]
+    for depth in range(1, max(map(len, keys)) + 1):
+        places = [Path(*(key for key in each[-depth:] if key != "..")) for each in keys]
+        if len({*places}) == len({*keys}):
+            break
+    return places
+
+
 @click.command()
 @click.argument("plan_path", metavar="PLAN")
 @click.argument("files", nargs=-1, required=True)
 @click.option(
     "-o", "--output", required=True, help="The folder to write to; for one file, also a name."
 )
-def apply(plan_path: str, files: tuple[str, ...], output: str) -> int:
-    """Replay a saved PLAN on FILES. One that it does not fit is refused; the rest are written."""
+@options.as_json
+def apply(plan_path: str, files: tuple[str, ...], output: str, as_json: bool) -> int:
+    """Replay a saved PLAN on FILES. One that it does not fit is refused; the rest are written.
+
+    Files of the same name keep their folders inside the output folder.
+    """
     from ..operations.repair import apply as apply_plan
     from ..operations.save import save
 
-    plan, worst = Plan.load(plan_path), 0
-    # Windows shells leave patterns to the program.
-    paths = [
-        Path(p) for f in files for p in ([f] if os.path.exists(f) else sorted(glob.glob(f)) or [f])
-    ]
+    plan, paths = Plan.load(plan_path), options.expanded(files)
     is_name = len(paths) == 1 and formats.for_file_name(output) and not os.path.isdir(output)
-    if twice := [name for name, count in Counter(p.name for p in paths).items() if count > 1]:
-        raise click.UsageError(f"Two files are named {twice[0]}, and would overwrite each other.")
-    for path in paths:
-        try:
-            with contextlib.closing(Workspace(path)) as opened:
-                apply_plan(plan, opened)
-                kind, name = formats.default_output(opened.view, path.name)
-                target = Path(output) if is_name else Path(output, name)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                save(opened, target, zipped=bool(is_name or kind.suffixes))
-            click.echo(f"{path} -> {target}")
-        except (KerasFileError, OSError) as error:
-            options.complain("error", error)
-            worst = max(worst, 1 if isinstance(error, RepairError) else 2)
-    return worst
+    places, written = dict(zip(paths, _places(paths))), set()
+
+    def replay(path: str) -> tuple[int, dict[str, Any]]:
+        with contextlib.closing(Workspace(path)) as opened:
+            apply_plan(plan, opened)
+            kind, name = formats.default_output(opened.view, places[path].name)
+            target = Path(output) if is_name else Path(output, places[path].with_name(name))
+            if target in written:
+                raise KerasFileError(f"another file has been written to {target}.", file=path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            save(opened, target, zipped=bool(is_name or kind.suffixes))
+            written.add(target)
+            if not as_json:
+                click.echo(f"{opened.view.label} -> {target}")
+        return 0, {"output": str(target)}
+
+    return options.for_each(paths, replay, as_json)

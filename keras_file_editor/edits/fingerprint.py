@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from ..base import names
 from ..base.errors import RepairError
 from ..model import preset
 from ..model.automatic_names import is_automatic
@@ -49,6 +50,11 @@ def _digest(checkpoint: Checkpoint) -> str | None:
     return hashlib.sha256(json.dumps(plain(config), sort_keys=True).encode()).hexdigest()
 
 
+def _telling(layer_names: dict[str, str]) -> dict[str, str]:
+    """A name that is also the layer's key may be an automatic one."""
+    return {path: name for path, name in layer_names.items() if name != names.split(path)[1]}
+
+
 class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     weights: dict[str, str]  # Such as "float32[4, 6]".
     state: dict[str, str]
@@ -75,11 +81,8 @@ class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         found = Fingerprint.of(checkpoint)
         compared = [(self.weights, found.weights)]
         compared += [(self.state, found.state)] if found.state else []
-        compared += (
-            [(self.layer_names, found.layer_names)]
-            if any(n.name for _, n in checkpoint.root.walk()) and self.layer_names
-            else []
-        )
+        if self.layer_names and any(node.name for _, node in checkpoint.root.walk()):
+            compared.append((_telling(self.layer_names), _telling(found.layer_names)))
         problems = [
             f"{path!r} is {held.get(path, 'absent')}, but should be {wanted.get(path, 'absent')}"
             for wanted, held in compared

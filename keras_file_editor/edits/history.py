@@ -6,10 +6,12 @@ import os
 from collections.abc import Iterable
 
 from ..base import names
-from ..model.checkpoint import Checkpoint
+from ..model.addressing import TensorsByPath
+from ..model.checkpoint import Checkpoint, Node
 from ..model.training_state import without_state
+from ..tensors.derived import is_derived
 from ..tensors.tensor import Tensor, casts_exactly, leaves
-from . import weight_edits
+from . import replay, weight_edits
 from .fingerprint import Fingerprint
 from .plan import Plan
 from .steps import Loss, Parameters, Step
@@ -19,7 +21,13 @@ from .weight_edits import Edit
 def _sources(checkpoint: Checkpoint) -> dict[int, Tensor]:
     """The model's weights, by the identity of the tensor that each starts from."""
     tensors = (weight.tensor for weight in without_state(checkpoint.root).all_weights().values())
-    return {id(next(leaves(tensor))): tensor for tensor in tensors}
+    found: dict[int, Tensor] = {}
+    for tensor in tensors:
+        if is_derived(tensor):  # It is taken to keep what it is made from.
+            found |= {id(leaf): leaf for leaf in leaves(tensor)}
+        else:
+            found[id(next(leaves(tensor)))] = tensor
+    return found
 
 
 def _loss(before: dict[int, Tensor], after: dict[int, Tensor]) -> Loss | None:
@@ -58,13 +66,20 @@ def _overlap(first: Tensor, second: Tensor) -> int:
 class History(list[weight_edits.Edit]):
     """A copy of an editor's edits, oldest first. Each prints as the call that makes it."""
 
-    def __init__(self, changes: Iterable[weight_edits.Edit], opened: Checkpoint) -> None:
+    def __init__(self, changes: Iterable[Edit], opened: Checkpoint, stages: replay.Stages) -> None:
         super().__init__(changes)
         self._opened = opened
+        self._stages = list(zip(self, stages))[::-1]
 
     def to_plan(self) -> Plan:
         """The edits as a `Plan` that fits files like the one that was opened."""
-        return Plan(Fingerprint.of(self._opened), self, *_account(self._opened, self))
+        before = {id(edit): stage for edit, stage in self._stages}  # The list may have been cut.
+        stages, edits = [], []
+        for edit in self:
+            stages.append(before[id(edit)] if id(edit) in before else TensorsByPath(Node()))
+            edits.append(replay.for_any_file(edit, stages))
+        notes = filter(None, [replay.note_on_values(edits)])
+        return Plan(Fingerprint.of(self._opened), edits, *_account(self._opened, self), notes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """The same as `to_plan().save(path)`."""

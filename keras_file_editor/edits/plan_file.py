@@ -15,6 +15,8 @@ from ..base.blob import blob_bytes
 from ..base.errors import KerasFileError
 from ..model.checkpoint import Layer, Node, Weight, assemble
 from ..storage.windows import verified, windows_of
+from ..tensors.derived import Pending
+from ..tensors.recipes import Recipe
 from ..tensors.tensor import ArrayTensor, Tensor, as_dtype, dtype_name
 from . import config_edits, weight_edits
 from .backbone_only import OnBackbone
@@ -64,6 +66,10 @@ class _Array(msgspec.Struct, forbid_unknown_fields=True):
     data: str | list[str]  # Base64: little-endian bytes, or one item for each string.
 
 
+class _Derived(msgspec.Struct, forbid_unknown_fields=True):
+    recipe: Recipe
+
+
 class _Object(msgspec.Struct, forbid_unknown_fields=True):
     is_object: bool
     name: str | None
@@ -88,6 +94,8 @@ def _encode_custom(value: Any) -> Any:
             )
             for path, node in value.node.walk()
         }
+    if isinstance(value, Pending):
+        return _Derived(value.recipe)
     with verified(windows_of([value])):
         array = np.asarray(value)
     if dtype_name(array.dtype) == "string":
@@ -111,6 +119,8 @@ def _decode_custom(kind: type, value: Any) -> Any:
                 layer=Layer(held.class_name) if held.class_name else None,
             ).named(held.name)
         return weight_edits.Subtree(assemble(nodes))
+    if isinstance(value, dict) and "recipe" in value:
+        return Pending(msgspec.convert(value, _Derived, dec_hook=_decode_custom).recipe)
     stored = msgspec.convert(value, _Array)
     if isinstance(stored.data, list):
         flat = np.array([base64.b64decode(item) for item in stored.data], object)

@@ -126,11 +126,10 @@ class Rebuild(weight_edits.Edit, frozen=True):
 
     @property
     def plan_format(self) -> int:
-        made = (
-            weight.recipe for placed in self.objects.values() for weight in placed.weights.values()
-        )
+        weights = (weight for placed in self.objects.values() for weight in placed.weights.values())
+        formats = (part.plan_format for weight in weights for part in weight.recipe.walk())
         has_new_field = self.slot_starts or self.learning_rate is not None or self.task_config
-        return 2 if has_new_field or any(isinstance(recipe, Reordered) for recipe in made) else 1
+        return 2 if has_new_field else max(formats, default=1)
 
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         saved = checkpoint.root.all_weights()

@@ -15,10 +15,11 @@ import numpy as np
 
 from ..base import names
 from ..base.errors import KerasFileError
+from ..model.addressing import TensorsByPath
 from ..model.checkpoint import Checkpoint, Node
 from ..runtime.keras_internals import as_tensor
 from ..tensors.tensor import Tensor
-from . import weight_edits
+from . import replay, weight_edits
 
 
 class _ReadOnly(Tensor):
@@ -73,6 +74,7 @@ class Session:
     def __init__(self, opened: Checkpoint) -> None:
         self.states = [opened]
         self.steps: list[tuple[weight_edits.Edit, ...]] = []  # What each `undo` takes back.
+        self.stages: list[TensorsByPath] = []  # The tensors before each edit of those steps.
         self._documents: dict[str, Any] = {}
         self._dicts: dict[object, tuple[dict[str, Any], dict[str, Any]]] = {}  # (live, handed out)
 
@@ -86,14 +88,17 @@ class Session:
         self._record(step)
 
     def _record(self, step: tuple[weight_edits.Edit, ...]) -> None:
-        state = self.states[-1]
+        state, stages, made = self.states[-1], [], []
         for edit in step:
             if edit.needs_writable_file:
                 state.require_writable()
-            state = edit.apply(state)
+            stages.append(TensorsByPath(state.root))
+            made.append(replay.for_this_file(edit, stages))
+            state = made[-1].apply(state)
         if step:
             self.states.append(state)
-            self.steps.append(step)
+            self.steps.append(tuple(made))
+            self.stages += stages
             self._refresh()
 
     def history(self) -> list[weight_edits.Edit]:
@@ -104,7 +109,7 @@ class Session:
         self._take_writes()
         if not self.steps:
             raise KerasFileError(f"{self.states[0].label}: there is no edit to undo.")
-        del self.states[-1], self.steps[-1]
+        del self.stages[-len(self.steps[-1]) :], self.states[-1], self.steps[-1]
         self._refresh()
 
     def document(self, name: str) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from ..model.checkpoint import Checkpoint, Document, Node, Weight, gate_count
 from ..model.placement import reannotate
 from ..model.training_state import without_state
 from ..tensors import transforms
+from ..tensors.derived import DerivedTensor, Pending
 from ..tensors.tensor import Tensor, as_dtype, dtype_name, is_float, is_number
 
 
@@ -38,7 +40,15 @@ class Edit(
     @property
     def plan_format(self) -> int:
         """The oldest plan format that can hold it."""
-        return 1
+        return 2 if any(isinstance(tensor, Pending) for tensor in self.tensors) else 1
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The values that the user gave it."""
+        return []
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> Edit:
+        return self
 
     def __repr__(self) -> str:
         values = msgspec.structs.asdict(self).items()
@@ -118,10 +128,19 @@ def _require_child(path: str) -> None:
         raise KerasFileError("The model itself cannot be moved or deleted. Name an object in it.")
 
 
-class AddObject(Edit, frozen=True):
+class _Adding(Edit, frozen=True):
     path: str
     weights: dict[str, Tensor]
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(self.weights.values())
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> Edit:
+        return type(self)(self.path, {key: change(each) for key, each in self.weights.items()})
+
+
+class AddObject(_Adding, frozen=True):
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         _require_child(self.path)
         if checkpoint.root.get(self.path):
@@ -129,10 +148,7 @@ class AddObject(Edit, frozen=True):
         return AddWeights(self.path, self.weights).apply(_put(checkpoint, self.path, Node()))
 
 
-class AddWeights(Edit, frozen=True):
-    path: str
-    weights: dict[str, Tensor]
-
+class AddWeights(_Adding, frozen=True):
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         present, changes = node_at(checkpoint, self.path).weights, {}
         for key, tensor in self.weights.items():
@@ -225,6 +241,10 @@ class ImportObject(Edit, frozen=True):
     source: str
     content: Subtree
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [weight.tensor for weight in self.content.node.all_weights().values()]
+
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         return _put(checkpoint, self.new_path, _as_copy(self.content.node))
 
@@ -259,6 +279,13 @@ class ReplaceWeight(Edit, frozen=True):
     key: str
     value: Tensor
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.value]
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> Edit:
+        return ReplaceWeight(self.path, self.key, change(self.value))
+
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         weight, place = _weight(checkpoint, self.path, self.key), names.join(self.path, self.key)
         old, new = weight.tensor, self.value
@@ -272,7 +299,8 @@ class ReplaceWeight(Edit, frozen=True):
         kinds = {dtype_name(old.dtype), dtype_name(new.dtype)}
         if is_number(old.dtype) and is_number(new.dtype):
             new = transforms.cast(new, old.dtype, f"The new value of {place!r}")
-            for _ in new._blocks():  # A value out of range fails this edit, not a later save.
+            # A value out of range fails this edit. What is derived is read only by the save.
+            for _ in () if isinstance(self.value, DerivedTensor) else new._blocks():
                 pass
         elif len(kinds) > 1:
             raise KerasFileError(

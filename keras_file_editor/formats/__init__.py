@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..base.errors import KerasFileError, about_file, warn
+from ..base.url import Url
 from ..model import preset
 from ..model.checkpoint import Checkpoint
 from ..model.old_keys import OLD_LAYER_LIST
@@ -16,18 +17,20 @@ from ..model.provenance import Layout, Provenance, Reader
 from ..storage import folder_swap
 from ..storage.files import Files
 from . import bundle, detect, partners
-from .interface import Format, Probe, Target
+from .interface import Format, Probe, RemoteProbe, Target
 
 # Each module has a `FORMAT`. They are asked in this order, and imported only when their turn comes.
 _MODULES = (
     "folder",
     "tf_checkpoint",
     "orbax",
+    "npz",
     "archive",
     "weights",
     "legacy",
     "tfjs",
     "architecture",
+    "safetensors",
     "shards",
     "pickled",
     "tflite",
@@ -49,6 +52,12 @@ def for_file_name(name: str) -> Format | None:
 
 
 def _unrecognised(probe: Probe) -> Exception:
+    if isinstance(probe, RemoteProbe):
+        reason = detect.why_unreadable(probe.head) if probe.is_file else "It is no model folder."
+        return KerasFileError(
+            f"{reason} TensorFlow checkpoints, SavedModels, Orbax and Core ML open only after a "
+            "download."
+        )
     path = probe.path
     if path.is_file():
         return detect.why_unreadable(probe.head)
@@ -87,15 +96,16 @@ def _provenance(checkpoint: Checkpoint, found: Format) -> Provenance:
     return provenance.with_metadata(checkpoint.metadata.value if checkpoint.metadata else {})
 
 
-def read(path: Path, files: Files, *, as_model: bool = False) -> Checkpoint:
+def read(path: Path | Url, files: Files, *, as_model: bool = False) -> Checkpoint:
     """Open a checkpoint, reading only its structure. `files` keeps what stays open.
 
     With `as_model`, an architecture without weights will do.
     """
-    probe = Probe(path, files)
     try:
         with about_file(path):
-            found = next((each for each in all_formats() if each.recognises(probe)), None)
+            probe = RemoteProbe(path, files) if isinstance(path, Url) else Probe(path, files)
+            asked = (each for each in all_formats() if isinstance(path, Path) or not each.is_local)
+            found = next((each for each in asked if each.recognises(probe)), None)
             if found is None:
                 raise _unrecognised(probe)
             if not found.holds_weights and not as_model:
@@ -104,11 +114,12 @@ def read(path: Path, files: Files, *, as_model: bool = False) -> Checkpoint:
                     + partners.advice_for_architecture(path)
                 )
             checkpoint = found.read(probe)
+            files.finish_opening()
     except BaseException:
         files.close()
         raise
     packaging = checkpoint.packaging
-    if found.suffixes and path.is_file() and for_file_name(path.name) is not found:
+    if found.suffixes and probe.is_file and for_file_name(path.name) is not found:
         packaging += (f"its content needs a name that ends in {found.suffixes[0]}",)
     provenance = _provenance(checkpoint, found)
     return replace(

@@ -78,7 +78,7 @@ def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, whole: Window) -> B
     return Window(whole.file, start, info.file_size, crc=info.CRC, member=info.filename)
 
 
-def _members(whole: Window) -> dict[str, Blob]:
+def members_of(whole: Window) -> dict[str, Blob]:
     members: dict[str, Blob] = {}
     try:
         archive = zipfile.ZipFile(whole.as_file())
@@ -127,7 +127,7 @@ def _relative_to(folder: str, members: dict[str, Blob]) -> dict[str, Blob]:
 
 
 def read(whole: Window, files: Files) -> Checkpoint:
-    members = _members(whole)
+    members = members_of(whole)
     if folder := _model_folder(members):
         members = _relative_to(folder, members)
     parents = {parent for name in members for parent in names.ancestors(names.split(name)[0])[:99]}

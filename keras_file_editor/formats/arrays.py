@@ -1,4 +1,4 @@
-"""Writing tensors as `.npy`, `.npz` and `.idx`, block by block."""
+"""Writing tensors as `.safetensors`, `.npy`, `.npz` and `.idx`, block by block."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from typing import IO
 import numpy as np
 
 from ..base.errors import KerasFileError
+from ..storage.files import Files
 from ..storage.windows import COPY_BYTES, verified, windows_of
 from ..tensors import transforms
 from ..tensors.tensor import Tensor, dtype_name, is_float
-from . import outputs
+from . import outputs, safetensors
 
 _IDX_CODES = {
     "uint8": 0x08,
@@ -89,15 +90,22 @@ def write_each(tensors: Mapping[str, Tensor], folder: Path, kind: str) -> dict[s
     return paths
 
 
-def export(tensors: Mapping[str, Tensor], target: Path) -> list[Path]:
+def export(tensors: Mapping[str, Tensor], target: Path, source: Files) -> list[Path]:
     kind = target.suffix[1:].lower()
-    if kind not in (*_WRITERS, "npz"):
-        raise KerasFileError("expected a name that ends in .npy, .npz or .idx.", file=target)
+    if kind not in (*_WRITERS, "npz", "safetensors"):
+        raise KerasFileError(
+            "expected a name that ends in .safetensors, .npz, .npy or .idx.", file=target
+        )
+    if source.has_open(target):
+        raise KerasFileError("it is the file that is exported. Choose another name.", file=target)
     if not tensors:
         raise KerasFileError("There is no tensor to export. `summary()` lists what is there.")
-    if kind != "npz" and len(tensors) > 1:
+    if kind in _WRITERS and len(tensors) > 1:
         return list(write_each(tensors, target.with_suffix(""), kind).values())
     with outputs.replacing(target) as file, verified(windows_of(tensors.values())):
+        if kind == "safetensors":
+            file.writelines(safetensors.chunks(tensors))
+            return [target]
         if kind != "npz":
             ((name, tensor),) = tensors.items()
             _WRITERS[kind](file, tensor, name)

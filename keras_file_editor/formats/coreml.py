@@ -226,4 +226,6 @@ def _recognises(probe: Probe) -> bool:
     return bool(is_model) or (probe.path / MANIFEST).is_file()
 
 
-FORMAT = Format("coreml", "Core ML", _recognises, lambda probe: read(probe.path), Layout.EXPORT)
+FORMAT = Format(
+    "coreml", "Core ML", _recognises, lambda probe: read(probe.path), Layout.EXPORT, is_local=True
+)

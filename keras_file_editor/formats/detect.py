@@ -24,7 +24,7 @@ _FOREIGN = {
 READABLE = (
     "`.keras`, `.weights.h5`, `.weights.json`, legacy `.h5`, model folders, TensorFlow "
     "checkpoints, SavedModels and graphs, TensorFlow.js, pickled models, Orbax checkpoints, "
-    "TFLite and Core ML"
+    "safetensors, `.npz`, TFLite and Core ML"
 )
 
 
@@ -58,11 +58,11 @@ def container_of(window: Window) -> Container | None:
         return "tar"
     if _is_hdf5_after_user_block(window):
         return "hdf5"
-    return "json" if text_of(head).startswith("{") and not _is_safetensors(head) else None
+    return "json" if text_of(head).startswith("{") and not is_safetensors(head) else None
 
 
-def _is_safetensors(head: bytes) -> bool:
-    return head[8:10] == b'{"' and head[4:8] == bytes(4)
+def is_safetensors(head: bytes) -> bool:
+    return head[8:10] in (b'{"', b"{}", b"{ ", b"{\n") and head[4:8] == bytes(4)
 
 
 def why_unreadable(head: bytes) -> KerasFileError:
@@ -81,8 +81,6 @@ def why_unreadable(head: bytes) -> KerasFileError:
             "It is an HTML page (or XML), such as a sign-in or preview page saved in place of "
             "the model. Download the raw file."
         )
-    if _is_safetensors(head):
-        return unreadable("a safetensors file")
     if is_tar(head):
         return unreadable("a tar archive. Unpack it first")
     if is_saved_model_graph(head):

@@ -16,7 +16,7 @@ from ..storage import atomic, folder_swap
 from ..storage.files import Files
 from ..storage.windows import Window
 from . import bundle, shards
-from .interface import Format, Target
+from .interface import Format, Probe, RemoteProbe, Target, is_file_name
 
 # These belong to the place, not the model: they are left out of copies, and kept in a swap.
 _TOOL_FOLDERS = (".git", ".cache")
@@ -73,6 +73,29 @@ def read(folder: Path, files: Files) -> Checkpoint:
     for name in members.keys() - checkpoint.members.keys():
         files.watch(files.folder / name)
     return checkpoint
+
+
+def _read_remote(probe: RemoteProbe) -> Checkpoint:
+    listed = [
+        name
+        for name in probe.names or ()
+        if name.partition("/")[0] not in _TOOL_FOLDERS and not _is_desktop_file(name)
+    ]
+    limits.check(len(listed), limits.ENTRIES, "The number of files in the folder")
+    if outside := [name for name in listed if not all(map(is_file_name, name.split("/")))]:
+        raise KerasFileError(f"Its file {outside[0]!r} points outside the folder.")
+    members = {name: Window(probe.files.open_url(probe.url / name)) for name in listed}
+    return bundle.read(members, members.__getitem__)
+
+
+def _recognises(probe: Probe) -> bool:
+    if isinstance(probe, RemoteProbe):
+        return bool({bundle.WEIGHTS, bundle.INDEX}.intersection(probe.names or ()))
+    return holds_model(probe.path)
+
+
+def _read(probe: Probe) -> Checkpoint:
+    return _read_remote(probe) if isinstance(probe, RemoteProbe) else read(probe.path, probe.files)
 
 
 def _require_replaceable(checkpoint: Checkpoint, target: Path, is_source: bool) -> None:
@@ -153,8 +176,8 @@ def write(checkpoint: Checkpoint, to: Target) -> None:
 FORMAT: Format = Format(
     "folder",
     "model folder",
-    recognises=lambda probe: holds_model(probe.path),
-    read=lambda probe: read(probe.path, probe.files),
+    recognises=_recognises,
+    read=_read,
     write=write,
     holds_model=True,
     can_shard=True,

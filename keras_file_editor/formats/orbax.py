@@ -101,4 +101,6 @@ def read(probe: Probe) -> Checkpoint:
     return Checkpoint(annotate(root, model), config=config, metadata=Document.of({}))
 
 
-FORMAT = Format("orbax", "Orbax checkpoint", lambda probe: bool(_latest_step(probe.path)), read)
+FORMAT = Format(
+    "orbax", "Orbax checkpoint", lambda probe: bool(_latest_step(probe.path)), read, is_local=True
+)

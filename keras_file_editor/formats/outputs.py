@@ -11,7 +11,7 @@ from typing import BinaryIO
 from ..base.errors import KerasFileError
 from ..storage import atomic
 from ..storage.files import Files
-from . import all_formats, bundle, folder
+from . import all_formats, bundle, folder, safetensors
 from .interface import Probe
 
 _MODEL_SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json", ".tflite", ".pb", ".mlmodel", ".pkl")
@@ -26,6 +26,8 @@ def _has_model_content(path: Path) -> bool:
                 return any(n.endswith((bundle.WEIGHTS, bundle.INDEX)) for n in archive.namelist())
         if probe.container == "json":  # So is a plan.
             return bool(_MODEL_KEYS & probe.json.keys())
+        if safetensors.is_our_export(probe):
+            return False
         return probe.container == "hdf5" or any(each.recognises(probe) for each in all_formats())
     except (KerasFileError, zipfile.BadZipFile):
         return False

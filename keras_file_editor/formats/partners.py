@@ -6,6 +6,8 @@ import itertools
 import shlex
 from pathlib import Path
 
+from ..base.url import Url
+
 _WEIGHTS, _ARCHITECTURES = (".h5", ".hdf5"), (".json", ".yaml", ".yml")
 
 
@@ -33,13 +35,15 @@ def _command(weights: Path, architecture: Path) -> str:
     return f"`keras-file-editor {shlex.join(map(str, words))}`"
 
 
-def advice_for_architecture(path: Path) -> str:
-    if weights := _likeliest(path, _WEIGHTS):
+def advice_for_architecture(path: Path | Url) -> str:
+    if isinstance(path, Path) and (weights := _likeliest(path, _WEIGHTS)):
         return f"If {weights.name} has its weights, run {_command(weights, path)}."
     return "Open the weights file, and give this one as its model (`--model`)."
 
 
-def advice_for_weights(path: Path | None) -> str:
-    if path and path.suffix in _WEIGHTS and (architecture := _likeliest(path, _ARCHITECTURES)):
+def advice_for_weights(path: Path | Url | None) -> str:
+    if not isinstance(path, Path) or path.suffix not in _WEIGHTS:
+        return ""
+    if architecture := _likeliest(path, _ARCHITECTURES):
         return f" If {architecture.name} is its architecture, run {_command(path, architecture)}."
     return ""

@@ -70,11 +70,11 @@ def read(probe: Probe) -> Checkpoint:
         raise KerasFileError(f"It is a pickle of {len(models)} models. Save each to its own file.")
     if not _SAVER.match(str(values[0])):
         warn(
-            f"{probe.path} is a pickle of something that holds a Keras model, such as a pipeline. "
+            f"{probe.place} is a pickle of something that holds a Keras model, such as a pipeline. "
             "Only the model is read, without any steps before or after it."
         )
     if models[0].startswith(b"PK"):
-        inner = Window(probe.files.spool(str(probe.path), iter(models)))
+        inner = Window(probe.files.spool(str(probe.place), iter(models)))
         return replace(
             archive.read(inner, probe.files), packaging=("the model is inside a pickle",)
         )

@@ -21,17 +21,9 @@ from . import weights
 from .detect import require_hdf5
 from .hdf5_read import Listing, list_hdf5
 from .hdf5_write import Hdf5Image
-from .interface import Format, Probe, Target
+from .interface import Format, Probe, RemoteProbe, Target, is_file_name
 
 DEFAULT_SHARD_BYTES = 5 << 30  # Keras's default.
-
-
-def _is_file_name(name: str) -> bool:
-    """Whether it names a file right beside the index, on this system."""
-    try:
-        return name not in ("", "..") and Path(name).name == name and b"\0" not in os.fsencode(name)
-    except UnicodeError:
-        return False
 
 
 def _weight_map(index: Any) -> dict[str, list[str]]:
@@ -44,7 +36,7 @@ def _weight_map(index: Any) -> dict[str, list[str]]:
         if not isinstance(files, list) or not all(isinstance(name, str) for name in files):
             raise KerasFileError(f"The index gives {files!r} for {group!r}. Expected file names.")
         for name in files:
-            if not _is_file_name(name):
+            if not is_file_name(name):
                 raise KerasFileError(
                     f"The index names the shard {name!r}, which points outside its folder."
                 )
@@ -194,33 +186,28 @@ def _write(checkpoint: Checkpoint, to: Target) -> None:
             _relink(target, index, old)
 
 
-def _index_in(folder: Path) -> Path | None:
-    found = list(folder.glob("*.weights.json")) if folder.is_dir() else []
-    return found[0] if len(found) == 1 else None
+def _index_in(probe: Probe) -> Probe | None:
+    if isinstance(probe, RemoteProbe):
+        found = [name for name in probe.names or () if name.endswith(".weights.json")]
+    else:
+        found = [path.name for path in probe.path.glob("*.weights.json")]
+    return probe.inside(found[0]) if len(found) == 1 else None
 
 
 def _read(probe: Probe) -> Checkpoint:
-    if inner := _index_in(probe.path):
-        probe = Probe(inner, probe.files)
+    probe = _index_in(probe) or probe
     if isinstance(probe.json, dict) and "class_name" in probe.json:
         raise KerasFileError(
             "It is a model's config, with no weights. Open the file that has them."
         )
-
-    def open_shard(name: str) -> Window | None:
-        # The shards of a linked index may be beside the link, or beside the index itself.
-        places = (home.parent / name for home in (probe.path, probe.path.resolve()))
-        place = next((place for place in places if os.path.isfile(place)), None)
-        return probe.open(place, one_of_many=True) if place else None
-
-    root, shard_bytes = read(probe.json, open_shard)
+    root, shard_bytes = read(probe.json, probe.beside)
     return Checkpoint(root, format_data={"shard_bytes": shard_bytes, "index": probe.json})
 
 
 FORMAT = Format(
     "sharded",
     "sharded weights",
-    recognises=lambda probe: probe.container == "json" or _index_in(probe.path) is not None,
+    recognises=lambda probe: probe.container == "json" or _index_in(probe) is not None,
     read=_read,
     write=_write,
     suffixes=(".weights.json",),

@@ -135,5 +135,6 @@ FORMAT = Format(
     "TensorFlow checkpoint",
     recognises=lambda probe: find_prefix(probe.path) is not None,
     read=lambda probe: read(find_prefix(probe.path) or ""),
+    is_local=True,
     layout=Layout.TENSORFLOW,
 )

@@ -36,9 +36,9 @@ def _shard(probe: Probe, name: str) -> Window:
         path.anchor or ".." in path.parts for path in (PurePosixPath(name), PureWindowsPath(name))
     ):
         raise KerasFileError(f"Its shard {name!r} is outside its folder, so the file is refused.")
-    if not (probe.path.parent / name).is_file():
+    if (window := probe.beside(PurePosixPath(name).as_posix())) is None:
         raise KerasFileError(f"Its shard {name!r} is missing. Put that file beside it.")
-    return probe.open(probe.path.parent / name, one_of_many=True)
+    return window
 
 
 def _values(shards: list[Window], start: int, size: int, stored: np.dtype, scaling: Any) -> Any:

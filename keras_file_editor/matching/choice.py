@@ -8,7 +8,8 @@ from ..model.checkpoint import Checkpoint
 from ..model.live import LiveModel
 from ..model.training_state import weight_places, without_state
 from ..runtime.reference import Reference
-from .pairing import Hints, Match, Pairing
+from .hints import Hints
+from .pairing import Match, Pairing
 from .parts import ByOrder
 
 
@@ -22,7 +23,7 @@ def in_place(saved: Checkpoint, model: Checkpoint) -> list[Match]:
     ]
 
 
-def _from_newer_keras(saved: Checkpoint, model: LiveModel) -> dict[str, str]:
+def _from_newer_keras(saved: Checkpoint, model: LiveModel) -> Hints:
     """Hints for lists inside lists, if the file would fit in the Keras that can save those."""
     root, newer = without_state(saved.root), model.newer_paths
     moves = {
@@ -36,7 +37,7 @@ def _from_newer_keras(saved: Checkpoint, model: LiveModel) -> dict[str, str]:
         return {}
     layers = root["layers"].children.items() if root.get("layers") else ()
     stayed = (f"layers/{key}" for key, node in layers if node.holds_data())
-    return {path: path for path in stayed if path not in moves.values()} | moves
+    return {**{path: path for path in stayed if path not in moves.values()}, **moves}
 
 
 def pairing_with(saved: Checkpoint, model: Reference, by_order: ByOrder = None) -> Pairing:

@@ -40,7 +40,10 @@ class NamedPairs:
         hints: Mapping[Part, Part | None],
         evident: Mapping[Part, tuple[Part, str]] | None = None,
     ) -> None:
-        """`evident` holds the pairs that other evidence has settled, each with its reason."""
+        """`evident` holds the pairs that other evidence has settled, each with its reason.
+
+        A part of either tree that `hints` pairs with None stays alone.
+        """
         self.partner: dict[Part, Part] = {}
         self.reasons: dict[Part, str] = {}
         self.settled: set[Part] = {*hints, *filter(None, hints.values())}
@@ -67,7 +70,7 @@ class NamedPairs:
         return not is_inside_a_pair and not any(p in each for p in part.walk() for each in taken)
 
     def _bind(self, saved: Part, wanted: Part, reason: str) -> None:
-        if not {saved, wanted} & self.partner.keys() and saved not in self._dropped:
+        if not {saved, wanted} & self.partner.keys() and not {saved, wanted} & self._dropped:
             self.partner[saved], self.partner[wanted] = wanted, saved
             self.reasons[saved] = reason
             if saved.shape == wanted.shape == "unit":

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..analysis.dataflow import dataflow, pair_inputs
 from ..base import names
 from ..base.errors import KerasFileError, RepairError
-from ..model import addressing
 from ..model.checkpoint import Checkpoint
 from ..model.graph import Component
 from ..model.live import LiveModel
-from . import layer_weights
+from ..model.provenance import Layout
+from ..model.training_state import without_state
+from . import fusion, layer_weights, routes
 from .answers import Answer, Pair
 from .creation_order import CreationOrder, crosses_a_list, pair_by_creation
+from .hints import Hints, Side, as_text, with_paths
 from .layer_inputs import feeding_inputs
 from .matcher import Matcher
 from .named_pairs import NamedPairs
 from .parts import ByOrder, Part, by_path, parts_of
 from .wiring import pair_by_wiring
 
-Hints = Mapping[str, str | None]  # None: the saved layer has no place in the model.
+Pairs = Mapping[str, str | None]  # Hints for whole objects.
 Evident = dict[Part, tuple[Part, str]]  # {saved part: (the model's, why)}
 BY_WIRING, BY_CREATION = "same place in the graph", "the order in which they were made"
 _MOST_SHOWN = 8
@@ -42,6 +43,11 @@ class Match(NamedTuple):
 
 def _because(reason: str, pairs: Mapping[Part, Part]) -> Evident:
     return {saved: (wanted, reason) for saved, wanted in pairs.items()}
+
+
+def _own(part: Part, path: str) -> Part:
+    """The part that holds the object's own weights."""
+    return next((member for member in part.members if member.path == path), part)
 
 
 def _has_all(answer: Answer, pairs: Mapping[Part, Part]) -> bool:
@@ -98,6 +104,8 @@ class Pairing:
     Attributes:
         flows: What each side computes, where its config says.
         stored_paths: What hints are to call the saved paths.
+        fill: What a resize adds, in place of the model's own values.
+        hinted: What the hints of the latest `matches` settle.
     """
 
     def __init__(
@@ -109,6 +117,8 @@ class Pairing:
     ) -> None:
         self.saved, self.model, self.architectures = saved, model, architectures
         self.stored_paths: Mapping[str, str] = {}
+        self.fill: float | None = None
+        self.hinted = routes.Hinted()
         self.flows = dataflow(saved, architectures[0]), dataflow(model, architectures[1])
         first, second = self.flows
         self.both_flows = (first, second) if first and second else None
@@ -144,38 +154,16 @@ class Pairing:
             for inner in parts[path].walk()
         }
 
-    @staticmethod
-    def _find(side: Checkpoint, word: str) -> str:
-        return word if side.root.get(str(word)) else addressing.find_object(side, word)
-
-    def _resolve(self, hints: Hints) -> tuple[Hints, dict[str, dict[str, str]]]:
-        """(paired objects, paired keys by saved object)"""
-        objects: dict[str, str | None] = {}
-        keys: dict[str, dict[str, str]] = {}
-        weights = self.saved.root.all_weights() if hints else {}
-        for source, target in hints.items():
-            if target is None:
-                source = self._find(self.saved, source)
-            elif source in weights:
-                (source, key), (owner, other) = names.split(source), names.split(str(target))
-                target = addressing.find_object(self.model, f"/{owner}")
-                keys.setdefault(source, {})[key] = addressing.find_weight(self.model, target, other)
-            else:
-                source, target = self._find(self.saved, source), self._find(self.model, target)
-            if objects.setdefault(source, target) != target:
-                raise KerasFileError(f"The hints send {source!r} to two places.")
-        if twice := [
-            path for path, count in Counter(objects.values()).items() if path and count > 1
-        ]:
-            raise KerasFileError(f"The hints send two saved layers to {twice[0]!r}.")
-        return objects, keys
-
-    def _as_parts(self, hints: Hints) -> dict[Part, Part | None]:
+    def _as_parts(self, hints: Pairs) -> dict[Part, Part | None]:
         saved, wanted = self._parts
         for side, paths, parts in (self.saved, hints, saved), (self.model, hints.values(), wanted):
             if empty := [path for path in paths if path is not None and path not in parts]:
                 raise KerasFileError(f"the hint's {empty[0]!r} holds no weights.", file=side.label)
-        return {saved[s]: None if t is None else wanted[t] for s, t in hints.items()}
+        found = {saved[s]: None if t is None else wanted[t] for s, t in hints.items()}
+        alone = [_own(wanted[path], path) for path in self.hinted.reserved if path in wanted]
+        if self.saved.provenance.layout is Layout.EXPORT:  # Its shapes may mean anything.
+            alone += [part for part in self._trees[0].walk() if not part.members]
+        return {**dict.fromkeys(alone), **found}
 
     def _by_wiring(self, hinted: Mapping[Part, Part | None]) -> list[Evident]:
         """One answer, or two that tie."""
@@ -200,7 +188,7 @@ class Pairing:
         pairs |= self._by_creation({}, evident).certain
         return not rivals and all(moves.get(a.path) == b.path for a, b in pairs.items())
 
-    def _best(self, hints: Hints) -> Answer:
+    def _best(self, hints: Pairs) -> Answer:
         """Hints and names come first, then the graph, then position and creation order together."""
         hinted = self._as_parts(hints)
         evident, *rivals = self._by_wiring(hinted)
@@ -227,7 +215,9 @@ class Pairing:
         return best
 
     def matches(self, hints: Hints) -> list[Match]:
-        objects, keys = self._resolve(hints)
+        self.hinted = routes.resolve(hints, self.saved, self.model, self._parts)
+        objects, keys = self.hinted.objects, self.hinted.keys
+        routed = {names.split(path)[0] for route in self.hinted.routes for path in route.sources}
         answer = self._best(objects)
         if answer.rival is not None:
             is_about_creation = self._is_creation_in_doubt
@@ -239,7 +229,7 @@ class Pairing:
             wrappers = zip(saved.paths[:-1], wanted.paths[:-1])
             found += [Match(source, target, [], reason) for source, target in wrappers]
             source, target = saved.paths[-1], wanted.paths[-1]
-            if saved.members:
+            if saved.members or source in routed:
                 found.append(Match(source, target, [], reason))
                 continue
             first, *rivals = layer_weights.pair_weights(saved, wanted, keys.get(source, {}))
@@ -256,13 +246,23 @@ class Pairing:
             found.append(Match(source, target, first, reason, known))
         return found
 
-    def _tie(self, given: Hints, objects: Hints, *answers: dict[str, str]) -> TieError:
+    def likely_fusions(self) -> dict[Side, Side]:
+        if self.hinted.routes:
+            return {}
+        found = fusion.likely_hints(without_state(self.saved.root), without_state(self.model.root))
+        return {with_paths(source, self.stored_paths): found[source] for source in found}
+
+    def _tie(self, given: Hints, objects: Pairs, *answers: dict[str, str]) -> TieError:
+        if likely := self.likely_fusions():
+            hints = {**given, **likely}
+            message = names.printable(f"the repair is ambiguous. {fusion.advice(hints)}")
+            return TieError(message, hints=[hints], file=self.saved.label)
         choices = [
             {**given, **self._hints_for(objects, *pair)} for pair in (answers, answers[::-1])
         ]
         return self.refusal(choices, "which saved layer is which of the model's")
 
-    def _hints_for(self, given: Hints, wanted: dict[str, str], rival: dict[str, str]) -> Hints:
+    def _hints_for(self, given: Pairs, wanted: dict[str, str], rival: dict[str, str]) -> Pairs:
         """A short list of hints under which `wanted` is the only answer."""
 
         def against(other: Mapping[str, str | None]) -> dict[str, str | None]:
@@ -286,12 +286,14 @@ class Pairing:
 
     def refusal(self, answers: Sequence[Hints], question: str) -> TieError:
         lines = [f"the repair is ambiguous. Nothing says {question}."]
-        choices = [{self.stored_paths.get(s, s): t for s, t in hints.items()} for hints in answers]
+        choices = [
+            {with_paths(s, self.stored_paths): t for s, t in each.items()} for each in answers
+        ]
         for number, (hints, choice) in enumerate(zip(answers, choices), 1):
             shown = [
                 (
-                    f"{stored}{self._name_at(source, self.saved)} -> "
-                    f"{target or 'nothing'}{self._name_at(target, self.model)}"
+                    f"{as_text(stored)}{self._name_at(source, self.saved)} -> "
+                    f"{as_text(target) or 'nothing'}{self._name_at(target, self.model)}"
                 )
                 for stored, (source, target) in zip(choice, hints.items())
             ]
@@ -303,6 +305,6 @@ class Pairing:
         )
 
     @staticmethod
-    def _name_at(path: str | None, side: Checkpoint) -> str:
-        node = side.root.get(path) if path else None
+    def _name_at(path: Side | None, side: Checkpoint) -> str:
+        node = side.root.get(path) if path and isinstance(path, str) else None
         return f" ({node.name})" if node and node.name else ""

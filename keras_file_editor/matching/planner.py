@@ -20,8 +20,9 @@ from ..model.training_state import without_state
 from ..runtime.reference import Reference
 from ..tensors import recipes
 from ..tensors.tensor import Tensor
-from . import optimizer_transfer, predictions, weight_transfer
-from .pairing import Hints, Match, Pairing
+from . import fusion, optimizer_transfer, predictions, weight_transfer
+from .hints import Hints
+from .pairing import Match, Pairing
 from .predictions import Effects
 
 _MOST_HINTS = 5
@@ -58,6 +59,7 @@ class _Planner:
         self.held, self.wanted = without_state(self.saved.root), without_state(self.model.root)
         self.transfer = weight_transfer.transfer(pairing, matches, reorderings)
         self.homes = {"": ""} | {m.target: m.source for m in matches if m.target}
+        self.routed = {names.split(p)[0] for route in pairing.hinted.routes for p in route.sources}
         self.opaque = self._opaque()
         used = {
             *self.transfer.sources.values(),
@@ -103,6 +105,8 @@ class _Planner:
         arrived = {match.target: match.source for match in self.matches}
         for source, target, keys, reason, _ in self.matches:
             saved, wanted = self.held[source], self.wanted[target]
+            if source in self.routed:
+                continue
             if not target or not source or not (keys or saved.children or saved.assets):
                 continue
             comes_along = any(
@@ -312,6 +316,7 @@ def plan_for(
             task_config=model.task_config.value if model.task_config else None,
         )
         changes.append(rebuild)
-    notes = planner.look_alikes(steps, pairing.stored_paths)
+    likely = pairing.likely_fusions() if any(step.loss for step in steps) else {}
+    notes = [fusion.advice(likely)] if likely else planner.look_alikes(steps, pairing.stored_paths)
     plan = Plan(Fingerprint.of(saved), changes, steps, planner.parameters(), notes)
     return Repair(plan, planner.causes(steps), effects.warnings, matches)

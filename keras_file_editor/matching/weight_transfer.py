@@ -12,13 +12,17 @@ from ..base import names
 from ..base.errors import RepairError
 from ..edits.steps import Loss, Step
 from ..model import layer_facts
+from ..model.addressing import TensorsByPath
 from ..model.automatic_names import class_behind
 from ..model.checkpoint import Node, Weight, gate_count
 from ..model.live import live
 from ..tensors import recipes
-from ..tensors.tensor import Shape, casts_exactly, dtype_name, is_float
+from ..tensors.surgery import only_regroups
+from ..tensors.tensor import Shape, Tensor, casts_exactly, dtype_name, is_float
+from . import fusion
 from .layer_inputs import packed_layers
 from .pairing import Match, Pairing
+from .routes import Route
 
 
 @dataclass
@@ -66,7 +70,7 @@ class _Transferrer:
     def __init__(self, pairing: Pairing, reorderings: Mapping[str, Reordering]) -> None:
         self.reorderings = reorderings
         self.packed = [packed_layers(flow) if flow else {} for flow in pairing.flows]
-        self.saved, self.model = pairing.saved, pairing.model
+        self.saved, self.model, self.fill = pairing.saved, pairing.model, pairing.fill
         self.result = Transfer()
 
     def is_packed(self, match: Match) -> bool:
@@ -150,6 +154,14 @@ class _Transferrer:
             recipe, dtype = self.dequantized(match, key, wanted), new.dtype
             recipe = recipes.Converted(recipe, dtype.name)
             steps.append(Step("dequantize", source, target, "int8 into a float weight", "cast"))
+        if (
+            match.reason == "hinted"
+            and old.shape != new.shape
+            and only_regroups(old.shape, new.shape)
+        ):
+            recipe = recipes.Reshaped(recipe, new.shape)
+            steps.append(Step("reshape", source, target, f"{old.shape} to {new.shape}"))
+            old = Tensor(new.shape, old.dtype)
         why_not = self.why_not_resize(match, held, needed) if old.shape != new.shape else None
         if (dtype_name(dtype) == "string") != (dtype_name(new.dtype) == "string"):
             why_not = "one is text and the other is not"
@@ -163,8 +175,12 @@ class _Transferrer:
             steps.append(Step("cast", source, target, f"{dtype.name} to {new.dtype.name}", loss))
         if old.shape != new.shape:
             gates = gate_count(self.model.root, match.target)
-            recipe = recipes.Resized(recipe, recipes.Value(recipes.Snapshot(new)), gates)
             how = f"{old.shape} to {new.shape}" + (", gate by gate" if gates > 1 else "")
+            rest: recipes.Recipe = recipes.Value(recipes.Snapshot(new))
+            if self.fill is not None:
+                rest = recipes.Filled(new.shape, new.dtype.name, self.fill)
+                how += f", filled with {self.fill:g}"
+            recipe = recipes.Resized(recipe, rest, gates)
             steps.append(Step("resize", source, target, how, "resize"))
         elif target in self.reorderings:
             axis, shuffle = self.reorderings[target]
@@ -176,6 +192,47 @@ class _Transferrer:
         self.result.kept += math.prod(map(min, old.shape, new.shape))
         yield from steps
 
+    def route(self, route: Route) -> Iterator[Step]:
+        held, needed = (
+            {path: TensorsByPath(side.root)[path] for path in paths}
+            for side, paths in zip((self.saved, self.model), route)
+        )
+        (source, old), (target, new) = next(iter(held.items())), next(iter(needed.items()))
+        made: list[recipes.Recipe] = [recipes.Saved(source)]
+        action, reason = "move", "hinted"
+        if len(needed) > 1:
+            made = [*fusion.split(source, old.shape, [each.shape for each in needed.values()])]
+            action, reason = "split", f"one of {len(needed)} parts of {old.shape}"
+        elif len(held) > 1:
+            made = [fusion.fused(target, new.shape, {p: each.shape for p, each in held.items()})]
+            action, reason = "fuse", f"{len(held)} parts make {new.shape}"
+        elif old.shape != new.shape:
+            if not only_regroups(old.shape, new.shape):
+                raise RepairError(
+                    f"the hint sends {source!r} {old.shape} to {target!r} {new.shape}. For a "
+                    "transpose or another size, use `derive` or `resize_weight`.",
+                    file=self.saved.label,
+                )
+            made = [recipes.Reshaped(made[0], new.shape)]
+            action, reason = "reshape", f"{old.shape} to {new.shape}"
+        for recipe, (target, new) in zip(made, needed.items()):
+            yield Step(action, ", ".join(held), target, reason)
+            dtypes = {each.dtype for each in held.values()}
+            if any(is_float(dtype) != is_float(new.dtype) for dtype in dtypes):
+                raise RepairError(
+                    f"only one of {source!r} and {target!r} holds floats, and a hint does not "
+                    "quantize or dequantize.",
+                    file=self.saved.label,
+                )
+            if dtypes != {new.dtype}:
+                is_exact = all(casts_exactly(dtype, new.dtype) for dtype in dtypes)
+                recipe, how = recipes.Converted(recipe, new.dtype.name), f"to {new.dtype.name}"
+                yield Step("cast", source, target, how, None if is_exact else "cast")
+            self.result.made[target] = recipe
+            self.result.kept += new.size
+            if action == "move":
+                self.result.sources[target] = source
+
 
 def transfer(
     pairing: Pairing, matches: list[Match], reorderings: Mapping[str, Reordering]
@@ -184,4 +241,6 @@ def transfer(
     for match in matches:
         for key, other in match.keys:
             transferrer.result.steps += transferrer.weight(match, key, other)
+    for route in pairing.hinted.routes:
+        transferrer.result.steps += transferrer.route(route)
     return transferrer.result

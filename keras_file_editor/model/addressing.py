@@ -21,12 +21,18 @@ class TensorsByPath(Mapping[str, Tensor]):
     def _all(self) -> dict[str, Tensor]:
         return {path: weight.tensor for path, weight in self._root.all_weights().items()}
 
-    def __getitem__(self, path: str) -> Tensor:
-        if isinstance(path, str) and not path.startswith("/"):
-            owner, key = names.split(path)
-            if (node := self._root.get(owner)) and key in node.weights:
+    def find(self, path: str) -> Tensor | None:
+        keys = [] if path.startswith("/") else path.split("/")
+        for count in reversed(range(len(keys))):  # A weight's own key may hold a slash.
+            node, key = self._root.get("/".join(keys[:count])), "/".join(keys[count:])
+            if node and key in node.weights:
                 return node.weights[key].tensor
-        return self._all[path]  # A key may hold a slash.
+        return None
+
+    def __getitem__(self, path: str) -> Tensor:
+        if not isinstance(path, str) or (tensor := self.find(path)) is None:
+            raise KeyError(path)
+        return tensor
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._all)
@@ -143,6 +149,21 @@ def find_weights(checkpoint: Checkpoint, word: str) -> dict[str, Weight]:
         path = names.join(path, find_weight(checkpoint, path, key))
         return {path: everything[path]}
     return checkpoint.root[path].all_weights(path)
+
+
+def find_tensor(checkpoint: Checkpoint, word: str) -> tuple[str, Tensor]:
+    """One weight and its path, given that path or `layer/kernel`."""
+    tensors = TensorsByPath(checkpoint.root)
+    if (tensor := tensors.find(_text(word, "a weight's path"))) is not None:
+        return word, tensor
+    owner, key = names.split(word)
+    if not owner:
+        raise KerasFileError(
+            f"weight {word!r} not found. {suggest(word, tensors)}", file=checkpoint.label, path=word
+        )
+    owner = find_object(checkpoint, owner)
+    path = names.join(owner, find_weight(checkpoint, owner, key))
+    return path, tensors[path]
 
 
 def select(checkpoint: Checkpoint, pattern: str | None) -> Node:

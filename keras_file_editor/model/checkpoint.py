@@ -13,6 +13,7 @@ from ..base import names
 from ..base.blob import Blob
 from ..base.errors import KerasFileError
 from ..base.shared_mapping import with_entry
+from ..base.url import Url
 from ..tensors.tensor import Tensor
 from . import layer_facts
 from .automatic_names import class_behind, is_automatic
@@ -190,7 +191,7 @@ def chosen_name(path: str, node: Node) -> str | None:
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     root: Node
-    path: Path | None = None
+    path: Path | Url | None = None
     format: str = ""  # Its name in `formats`, which alone gives it a meaning.
     provenance: Provenance = field(default_factory=Provenance)
     config: Document | None = None

@@ -14,7 +14,7 @@ from ..edits.plan import Plan
 from ..edits.rebuild import Rebuild
 from ..edits.steps import Step
 from ..matching import choice, planner
-from ..matching.pairing import Hints
+from ..matching.hints import Hints, expand, with_paths
 from ..matching.parts import ByOrder
 from ..matching.planner import Repair
 from ..migration.migrate import changed_masks, judge, migrate
@@ -31,14 +31,22 @@ from .workspace import Workspace, checkpoint_of, is_saved
 CAUTION = "Predictions may differ. "  # Starts each note of a plan that is also a warning.
 
 
-def _for_current_file(saved: Checkpoint, model: Reference, hints: Hints, is_own: bool) -> Repair:
+def _for_current_file(
+    saved: Checkpoint, model: Reference, hints: Hints, fill: float | None, is_own: bool
+) -> Repair:
     pairing = choice.pairing_with(saved, model)
+    pairing.fill = fill
     matches = choice.choose(pairing, hints)
     return planner.plan_for(pairing, matches, model, hints, is_own=is_own, is_upgraded=False)
 
 
 def _for_old_file(
-    saved: Checkpoint, first: Upgrade, model: Reference, hints: Hints, is_own: bool
+    saved: Checkpoint,
+    first: Upgrade,
+    model: Reference,
+    hints: Hints,
+    fill: float | None,
+    is_own: bool,
 ) -> Repair:
     """The upgrade, and then the plan for the upgraded file."""
     source, upgraded = saved.provenance, first.edit.apply(saved)
@@ -46,14 +54,14 @@ def _for_old_file(
     # Users never see the upgraded tree, so hints and steps use the paths that the file has.
     stored = first.stored_paths(is_flat)
     by_stored = {old: new for new, old in stored.items()}
-    hints = {by_stored.get(path, path): target for path, target in hints.items()}
+    hints = {with_paths(source, by_stored): target for source, target in hints.items()}
     if is_own:
         hints = {**old_files.same_names(upgraded, model.checkpoint), **hints}
     elif is_flat and fit.against_model(saved, model).ok:
         upgraded = old_files.without_lost_names(upgraded, model.checkpoint)
     by_order: ByOrder = "key" if source.is_before(3) else "insertion"
     pairing = choice.pairing_with(upgraded, model, by_order if first.is_by_order else None)
-    pairing.stored_paths = stored
+    pairing.stored_paths, pairing.fill = stored, fill
     has_keras_paths = not first.is_by_order and source.layout is not Layout.TENSORFLOW
     matches = choice.choose(pairing, hints) if has_keras_paths else pairing.matches(hints)
     second = planner.plan_for(pairing, matches, model, hints, is_own=is_own, is_upgraded=True)
@@ -98,10 +106,15 @@ def _objection(saved: Checkpoint, plan: Plan, is_own: bool) -> str | None:
 
 
 def work_out(
-    saved: Checkpoint, model: Reference | None, hints: Hints, custom_objects: Mapping[str, Any]
+    saved: Checkpoint,
+    model: Reference | None,
+    hints: Hints,
+    custom_objects: Mapping[str, Any],
+    fill: float | None = None,
 ) -> Repair:
     """The best repair for the model, or without one, for the installed Keras."""
-    if saved.provenance.layout is not Layout.TENSORFLOW:
+    is_mapped_export = saved.provenance.layout is Layout.EXPORT and model and hints
+    if saved.provenance.layout is not Layout.TENSORFLOW and not is_mapped_export:
         saved.require_writable()
     is_own, first = model is None, None
     if model is None:
@@ -112,10 +125,11 @@ def work_out(
         for finding in dict_order.find_reordered(saved, model.checkpoint):
             raise RepairError(f"{finding}, or pair its layers with `hints`.", file=saved.label)
     part, model = fit.as_loaded(saved, model)
+    hints = expand(hints, part, model.checkpoint)
     if first:
-        found = _for_old_file(part, first, model, hints, is_own)
+        found = _for_old_file(part, first, model, hints, fill, is_own)
     else:
-        found = _for_current_file(part, model, hints, is_own)
+        found = _for_current_file(part, model, hints, fill, is_own)
     if preset.is_adapter(saved) and found.plan.steps:
         raise RepairError(
             "an adapter knows its layers only by number, so it fits only the backbone, the rank "
@@ -145,12 +159,17 @@ def upgraded(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> Checkpoint
     return applied(work_out(saved, None, {}, custom_objects).plan, saved)
 
 
+def saved_reference(given: Any, custom_objects: Mapping[str, Any]) -> Reference:
+    """The model of another file or editor, with that one's values."""
+    other = checkpoint_of(given, as_model=True)
+    if not formats.named(other.format).holds_weights:
+        return old_files.migrated_model(other, custom_objects, allocate=True)[1]
+    return references.of_file(upgraded(other, custom_objects), custom_objects)
+
+
 def reference_for(given: Any, workspace: Workspace) -> Reference:
-    """A live model, or the model of another file or editor with that one's values."""
-    custom_objects = workspace.custom_objects
+    if isinstance(given, Reference):
+        return given
     if is_saved(given):
-        other = checkpoint_of(given, as_model=True)
-        if not formats.named(other.format).holds_weights:
-            return old_files.migrated_model(other, custom_objects, allocate=True)[1]
-        return references.of_file(upgraded(other, custom_objects), custom_objects)
-    return Reference.of_model(given, custom_objects, workspace.view)
+        return saved_reference(given, workspace.custom_objects)
+    return Reference.of_model(given, workspace.custom_objects, workspace.view)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..base.errors import KerasFileError, RepairError, warn
+from ..edits import replay
 from ..edits.backbone_only import on_backbone
 from ..edits.plan import Plan
 from ..edits.steps import LOSSES, allow_argument
-from ..matching.pairing import Hints
+from ..matching.hints import Hints
 from ..matching.planner import Repair
 from ..model import preset
 from . import planning
@@ -35,7 +38,7 @@ def apply(chosen: Plan, workspace: Workspace) -> None:
     cautions = [note for note in chosen.notes if note.startswith(planning.CAUTION)]
     if edits:
         workspace.cautions[session.view] = cautions
-    for note in cautions:
+    for note in filter(None, [*cautions, replay.note_on_values(edits)]):
         warn(f"{session.view.label}: {note}")
 
 
@@ -62,19 +65,28 @@ def _require_permission(found: Repair, allowed: set[str], label: str) -> None:
     )
 
 
-def work_out(workspace: Workspace, given: Any, hints: Hints | None) -> Repair:
+def work_out(
+    workspace: Workspace, given: Any, hints: Hints | None, fill: float | None = None
+) -> Repair:
+    if fill is not None and not (isinstance(fill, numbers.Real) and math.isfinite(fill)):
+        raise KerasFileError(f"Expected a number as `fill`. Received: {fill!r}")
+    fill = None if fill is None else float(fill)
     if not isinstance(hints or {}, Mapping):
         raise KerasFileError(f"Expected `hints` as {{saved path: model path}}. Received: {hints!r}")
     given = workspace.model if given is None else given
     model = None if given is None else planning.reference_for(given, workspace)
-    return planning.work_out(workspace.view, model, hints or {}, workspace.custom_objects)
+    return planning.work_out(workspace.view, model, hints or {}, workspace.custom_objects, fill)
 
 
 def repair_view(
-    workspace: Workspace, given: Any, allow: str | Iterable[str], hints: Hints | None
+    workspace: Workspace,
+    given: Any,
+    allow: str | Iterable[str],
+    hints: Hints | None,
+    fill: float | None = None,
 ) -> Plan:
     allowed = allowed_losses(allow)
-    found = work_out(workspace, given, hints)
+    found = work_out(workspace, given, hints, fill)
     _require_permission(found, allowed, workspace.view.label)
     apply(found.plan, workspace)
     if given is not None:

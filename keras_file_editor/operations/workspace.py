@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import formats
 from ..base.errors import KerasFileError
+from ..base.url import Url, is_url
 from ..edits.session import Session
 from ..model.checkpoint import Checkpoint
 from ..storage.files import Files
@@ -20,9 +21,16 @@ FilePath = str | os.PathLike[str]
 def as_path(filepath: FilePath) -> Path:
     if not isinstance(filepath, str | os.PathLike) or not os.fspath(filepath):
         raise KerasFileError(f"Expected a path. Received: {filepath!r}")
-    if "://" in str(filepath):
-        raise KerasFileError("only local files can be used. Download it first.", file=filepath)
+    if is_url(filepath):
+        raise KerasFileError(
+            "only a checkpoint can be behind a URL, and only for reading. Name a local file.",
+            file=Url(str(filepath)),
+        )
     return Path(filepath).expanduser()
+
+
+def _to_read(filepath: FilePath) -> Path | Url:
+    return Url(str(filepath)) if is_url(filepath) else as_path(filepath)
 
 
 class Workspace:
@@ -38,7 +46,7 @@ class Workspace:
         self, filepath: FilePath, model: Any = None, custom_objects: Mapping[str, Any] | None = None
     ) -> None:
         self.files = Files()
-        self.session = Session(formats.read(as_path(filepath), self.files))
+        self.session = Session(formats.read(_to_read(filepath), self.files))
         self.model, self.custom_objects = model, dict(custom_objects or {})
         self.repaired_for: Any = None
         self.compared: list[Any] = []
@@ -80,7 +88,7 @@ def checkpoint_of(
     if isinstance(source, Workspace):
         return source.view
     if is_saved(source):
-        return formats.read(as_path(source), files or Files(), as_model=as_model)
+        return formats.read(_to_read(source), files or Files(), as_model=as_model)
     from ..runtime.reference import Reference
 
     model = Reference.of_model(source, {}, like if like and like.task_config else None)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import KerasFileError, missing_extra
+from ..tensors.derived import Derived
 from ..tensors.tensor import ArrayTensor, Tensor
 
 _BACKENDS = ("jax", "tensorflow", "torch")
@@ -71,5 +72,7 @@ def as_tensor(value: Any) -> Tensor:
     """A weight's value as a user gives it: an array, a variable, or one of our own tensors."""
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, Derived):
+        return value._tensor
     is_backends = hasattr(value, "detach") or hasattr(value, "assign")
     return ArrayTensor(to_numpy(value) if is_backends else value)

@@ -1,4 +1,4 @@
-"""Where bytes come from: local files that stay readable, and notice when they change."""
+"""Where bytes come from: files that stay readable, and notice when they change."""
 
 from __future__ import annotations
 
@@ -10,9 +10,13 @@ import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, Protocol
 
 from ..base.errors import KerasFileError
+from ..base.url import Url
+
+if TYPE_CHECKING:
+    from .remote import RemoteFile
 
 Stamp = tuple[int, ...]
 _SPARE_DESCRIPTORS = 48  # Left for the save itself and for the rest of the program.
@@ -23,6 +27,7 @@ class ByteSource(Protocol):
 
     name: str  # What messages call it.
     size: int
+    is_remote: bool
 
     def read_into(self, offset: int, buffer: Any) -> int:
         """Fill the buffer as far as there are bytes. Raises if the source has changed."""
@@ -80,14 +85,15 @@ class LocalFile:
     take turns: the oldest is let go, and opened again when it is next read.
     """
 
+    is_remote = False
     _taking_turns: weakref.WeakKeyDictionary[LocalFile, None] = weakref.WeakKeyDictionary()
     _turns_lock = threading.Lock()
 
     def __init__(
-        self, path: Path, temporary: BinaryIO | None = None, *, one_of_many: bool = False
+        self, path: Path | str, temporary: BinaryIO | None = None, *, one_of_many: bool = False
     ) -> None:
         self.name, self.is_closed = str(path), False
-        self.location = None if temporary else path.absolute()
+        self.location = None if temporary else Path(path).absolute()
         handle = _Handle(temporary or io.FileIO(path))
         self._handle: _Handle | None = handle
         self._stamp = _stamp(os.fstat(handle.file.fileno()))
@@ -144,6 +150,7 @@ class Files:
 
     def __init__(self) -> None:
         self._opened: list[LocalFile] = []
+        self._remote: list[RemoteFile] = []
         self._seen: dict[Path, Stamp | None] = {}
         self.folder: Path | None = None  # The model folder that they are in, without links.
 
@@ -152,6 +159,23 @@ class Files:
             "An editor reads from open files, so it cannot be pickled or deep-copied. Open the "
             "file again, and pass this editor's `history`, or a saved plan, to `apply`."
         )
+
+    def open_url(self, url: Url) -> ByteSource:
+        from . import remote
+
+        try:
+            self._remote.append(remote.RemoteFile(url))
+        except remote.NoRangesError:
+            return self.spool(str(url), remote.download(url))
+        return self._remote[-1]
+
+    def finish_opening(self) -> None:
+        for file in self._remote:
+            file.require_unchanged()
+
+    def has_open(self, path: Path) -> bool:
+        places = (file.location for file in self._opened if file.location)
+        return any(os.path.realpath(place) == os.path.realpath(path) for place in places)
 
     def open(self, path: Path, *, one_of_many: bool = False) -> ByteSource:
         self._opened.append(LocalFile(path, one_of_many=one_of_many))
@@ -164,7 +188,7 @@ class Files:
         temporary = tempfile.TemporaryFile()  # noqa: SIM115  (The LocalFile closes it.)
         temporary.writelines(chunks)
         temporary.flush()
-        self._opened.append(LocalFile(Path(name), temporary))
+        self._opened.append(LocalFile(name, temporary))
         return self._opened[-1]
 
     def watch(self, path: Path) -> None:
@@ -200,3 +224,5 @@ class Files:
     def close(self) -> None:
         for file in self._opened:
             file.close()
+        for remote_file in self._remote:
+            remote_file.close()

@@ -16,6 +16,7 @@ from ..tensors.tensor import ArrayTensor, Shape, Tensor, leaves
 from .files import ByteSource, Files
 
 COPY_BYTES = 1 << 20
+_MOST_FETCHED_TO_CHECK = 1 << 20  # A remote file is not downloaded only for its checksum.
 
 
 class Window:
@@ -64,9 +65,12 @@ class _Checksum:
 
     def __init__(self, window: Window) -> None:
         self.window, self._offset, self._value = window, 0, 0
+        self._is_given_up = False
 
     def take(self, offset: int, data: memoryview | bytes) -> None:
-        if offset >= self._offset:
+        if self.window.file.is_remote and offset > self._offset + _MOST_FETCHED_TO_CHECK:
+            self._is_given_up = True
+        if offset >= self._offset and not self._is_given_up:
             for start in range(self._offset, offset, COPY_BYTES):
                 skipped = bytearray(min(COPY_BYTES, offset - start))
                 self.window.file.read_into(self.window.start + start, skipped)
@@ -76,6 +80,8 @@ class _Checksum:
     def finish(self) -> None:
         window = self.window
         self.take(window.size, b"")
+        if self._is_given_up:
+            return
         if window._expected_crc not in (None, self._value):
             raise KerasFileError(
                 f"{window.member} fails its CRC check, so some of its bytes "

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
 
 from ..base import names
 from ..base.errors import KerasFileError
-from . import transforms
+from . import surgery, transforms
 from .tensor import ArrayTensor, ComputedTensor, RowTensor, Tensor, as_dtype, is_float
 
 Weights = Mapping[str, Tensor]
@@ -34,17 +35,32 @@ class Snapshot(Tensor):
 class _Recipe(
     msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="make", tag=names.class_key
 ):
+    plan_format: ClassVar[int] = 1  # The first that has it.
+
     def build(self, weights: Weights) -> Tensor:
         raise NotImplementedError
 
+    def walk(self) -> Iterator[_Recipe]:
+        """This recipe and those that it is made from."""
+        yield self
+        for value in msgspec.structs.astuple(self):
+            for part in value if isinstance(value, list) else [value]:
+                if isinstance(part, _Recipe):
+                    yield from part.walk()
+
+    def mapped(self, change: Callable[[Any], Any]) -> Any:
+        """With `change` applied to each recipe in it, innermost first."""
+
+        def inner(value: Any) -> Any:
+            if isinstance(value, list):
+                return [inner(part) for part in value]
+            return value.mapped(change) if isinstance(value, _Recipe) else value
+
+        return change(type(self)(*map(inner, msgspec.structs.astuple(self))))
+
     def sources(self) -> list[str]:
         """The paths of the saved weights that it uses."""
-        held = [
-            part
-            for v in msgspec.structs.astuple(self)
-            for part in (v if isinstance(v, list) else [v])
-        ]
-        return [path for part in held if isinstance(part, _Recipe) for path in part.sources()]
+        return [part.path for part in self.walk() if isinstance(part, Saved)]
 
 
 class Saved(_Recipe, frozen=True):
@@ -54,9 +70,6 @@ class Saved(_Recipe, frozen=True):
         if self.path not in weights:
             raise KerasFileError(f"The plan needs the weight {self.path!r}, which the file lacks.")
         return weights[self.path]
-
-    def sources(self) -> list[str]:
-        return [self.path]
 
 
 class Value(_Recipe, frozen=True):
@@ -164,11 +177,12 @@ class Rearranged(_Recipe, frozen=True):
 
 
 class Reordered(_Recipe, frozen=True):
-    """Entry `i` along `axis` is entry `order[i]` of the source. New in plan format 2."""
+    """Entry `i` along `axis` is entry `order[i]` of the source."""
 
     of: Recipe
     axis: int
     order: tuple[int, ...]
+    plan_format = 2
 
     def build(self, weights: Weights) -> Tensor:
         return self.applied_to(self.of.build(weights))
@@ -221,16 +235,96 @@ class LowRankSum(_Recipe, frozen=True):
         return RowTensor(base.shape, base.dtype, rows, parts)
 
 
+class Earlier(_Recipe, frozen=True):
+    """The weight at `path` as it was after the plan's first `after` edits."""
+
+    path: str
+    after: int = 0
+    plan_format = 2
+
+    def build(self, weights: Weights) -> Tensor:
+        raise KerasFileError(f"The plan uses {self.path!r} where no earlier state is known.")
+
+
+class Filled(_Recipe, frozen=True):
+    shape: tuple[int, ...]
+    dtype: str
+    value: float
+    plan_format = 2
+
+    def build(self, weights: Weights) -> Tensor:
+        return transforms.filled(self.shape, as_dtype(self.dtype), self.value)
+
+
+class Transposed(_Recipe, frozen=True):
+    of: Recipe
+    axes: tuple[int, ...]
+    plan_format = 2
+
+    def build(self, weights: Weights) -> Tensor:
+        return surgery.transposed(self.of.build(weights), self.axes)
+
+
+class Reshaped(_Recipe, frozen=True):
+    of: Recipe
+    shape: tuple[int, ...]
+    plan_format = 2
+
+    def build(self, weights: Weights) -> Tensor:
+        return surgery.reshaped(self.of.build(weights), self.shape)
+
+
+class Sliced(_Recipe, frozen=True):
+    of: Recipe
+    axis: int
+    start: int
+    stop: int
+    plan_format = 2
+
+    def build(self, weights: Weights) -> Tensor:
+        return surgery.sliced(self.of.build(weights), self.axis, self.start, self.stop)
+
+
+class Concatenated(_Recipe, frozen=True):
+    parts: list[Recipe]
+    axis: int
+    plan_format = 2
+
+    def build(self, weights: Weights) -> Tensor:
+        return surgery.concatenated([part.build(weights) for part in self.parts], self.axis)
+
+
+class Calculated(_Recipe, frozen=True):
+    operator: surgery.Operator
+    left: Recipe | int | float
+    right: Recipe | int | float
+    plan_format = 2
+
+    def build(self, weights: Weights) -> Tensor:
+        left, right = (
+            side.build(weights) if isinstance(side, _Recipe) else side
+            for side in (self.left, self.right)
+        )
+        return surgery.calculated(self.operator, left, right)
+
+
 Recipe = (
-    LowRankSum
-    | Saved
-    | Value
+    Calculated
+    | Concatenated
     | Converted
-    | Resized
     | Dequantized
+    | Earlier
+    | Filled
     | Joined
-    | Scaled
+    | LowRankSum
     | Rearranged
     | Reordered
+    | Reshaped
+    | Resized
+    | Saved
+    | Scaled
+    | Sliced
     | Summed
+    | Transposed
+    | Value
 )

@@ -9,6 +9,7 @@ import msgspec
 
 from ..analysis.findings import Comparison
 from ..analysis.verification import Verification
+from ..base.errors import KerasFileError
 from ..edits.plan import Plan
 from .diff import Diff
 
@@ -32,3 +33,11 @@ def of_plan(plan: Plan) -> dict[str, Any]:
 
 def of_verification(result: Verification) -> dict[str, Any]:
     return dataclasses.asdict(result)
+
+
+def of_error(error: Exception) -> dict[str, Any]:
+    if isinstance(error, KerasFileError):
+        return {"ok": False, "error": str(error), "file": error.file, "path": error.path}
+    file = getattr(error, "filename", None)
+    message = f"{getattr(error, 'strerror', '')}: {file}" if file else str(error)
+    return {"ok": False, "error": message, "file": file and str(file), "path": None}

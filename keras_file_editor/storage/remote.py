@@ -1,0 +1,250 @@
+"""Files behind a URL, through fsspec. Only the stretches that are read are fetched."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import re
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from ..base.errors import KerasFileError, missing_extra
+from ..base.url import Url
+
+_LEAST_BYTES = 48 << 10  # HDF5 keeps its structure in small pieces between the tensors.
+_MOST_AHEAD_BYTES = 8 << 20
+_CACHE_BYTES = 64 << 20
+_TAIL_BYTES = 2 << 10  # Of a zip, this holds the checksums.
+_QUIET_SECONDS = 60
+
+
+class NoRangesError(Exception):
+    """The server sends only the whole file."""
+
+
+@contextlib.contextmanager
+def _reaching(url: Url) -> Iterator[None]:
+    """Each file system raises its own errors."""
+    try:
+        yield
+    except (KerasFileError, NoRangesError):
+        raise
+    except ImportError as error:
+        if error.name in ("fsspec", "aiohttp") or url.is_http:
+            raise missing_extra("Opening a URL", "remote") from None
+        raise KerasFileError(f"fsspec needs another package for it: {error}", file=url) from None
+    except FileNotFoundError:
+        raise FileNotFoundError(errno.ENOENT, "No such file (404)", str(url)) from None
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".replace(url.text, str(url))
+        raise KerasFileError(
+            f"it could not be fetched ({reason}). Try again, or download it first.", file=url
+        ) from None
+
+
+def _changed(url: Url) -> KerasFileError:
+    return KerasFileError(
+        "it has changed on the server since it was opened. Open it again.", file=url
+    )
+
+
+class _Store:
+    """A file in any of fsspec's file systems."""
+
+    is_checked_by_fetch = False  # Whether each answer says which version it is from.
+
+    def __init__(self, url: Url) -> None:
+        import fsspec
+
+        self.url = url
+        self.system, self.path = fsspec.core.url_to_fs(url.text)
+
+    def names(self) -> list[str] | None:
+        """The files in it, if it is a folder."""
+        self.system.invalidate_cache()
+        if self.system.info(self.path)["type"] != "directory":
+            return None
+        return sorted(name[len(self.path) :].lstrip("/") for name in self.system.find(self.path))
+
+    def version(self) -> tuple[int, object]:
+        """Its size, and whatever else changes when it does."""
+        self.system.invalidate_cache()
+        found = {key.lower(): value for key, value in self.system.info(self.path).items()}
+        marks = ("etag", "generation", "blob_id", "mtime", "lastmodified", "created")
+        return found["size"], [found.get(key) for key in marks]
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        return self.system.cat_file(self.path, start, stop)
+
+    def chunks(self) -> Iterator[bytes]:
+        with self.system.open(self.path, block_size=0) as file:
+            while chunk := file.read(_MOST_AHEAD_BYTES):
+                yield chunk
+
+
+class _WebStore(_Store):
+    """fsspec takes any answer for the range that it asked for, so its session is used directly."""
+
+    def __init__(self, url: Url) -> None:
+        import fsspec
+
+        self.url, self.system, self.path = url, fsspec.filesystem("http"), url.text
+        self._version: tuple[int, object] | None = None
+
+    def _run(self, coroutine: Any, *arguments: Any) -> Any:
+        from fsspec.asyn import sync
+
+        return sync(self.system.loop, coroutine, *arguments)
+
+    async def _request(self, headers: dict[str, str]) -> Any:
+        import aiohttp
+
+        options = {**self.system.kwargs}
+        options["headers"] = {
+            **options.get("headers", {}),
+            "Accept-Encoding": "identity",
+            **headers,
+        }
+        options.setdefault(
+            "timeout", aiohttp.ClientTimeout(connect=_QUIET_SECONDS, sock_read=_QUIET_SECONDS)
+        )
+        session = await self.system.set_session()
+        response = await session.get(self.system.encode_url(self.path), **options)
+        if response.status >= 400:
+            response.close()
+            if response.status == 404:
+                raise FileNotFoundError
+            if response.status == 416:
+                raise _changed(self.url) if self._version else NoRangesError
+            raise KerasFileError(
+                f"the server answers {response.status} {response.reason}.", file=self.url
+            )
+        return response
+
+    async def _range(self, start: int, stop: int) -> bytes:
+        async with await self._request({"Range": f"bytes={start}-{stop - 1}"}) as response:
+            sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
+            if response.status != 206 or not sent or int(sent[1]) != start:
+                response.close()
+                if self._version is None:
+                    raise NoRangesError
+                raise KerasFileError(
+                    "the server sent another range than was asked for. Download it first.",
+                    file=self.url,
+                )
+            tag = response.headers.get("ETag")
+            version = int(sent[2]), (tag, response.headers.get("Last-Modified"))
+            if self._version not in (None, version):
+                raise _changed(self.url)
+            self._version, self.is_checked_by_fetch = version, tag is not None
+            return await response.read()
+
+    def names(self) -> list[str] | None:
+        return None
+
+    def version(self) -> tuple[int, object]:
+        if self._version is None:
+            self.fetch(0, 1)
+        assert self._version
+        return self._version
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        return self._run(self._range, start, stop)
+
+    def chunks(self) -> Iterator[bytes]:
+        response = self._run(self._request, {})
+        try:
+            while chunk := self._run(response.content.read, _MOST_AHEAD_BYTES):
+                yield chunk
+        finally:
+            self.system.loop.call_soon_threadsafe(response.close)
+
+
+def _store(url: Url) -> _Store:
+    return _WebStore(url) if url.is_http else _Store(url)
+
+
+def names_in(url: Url) -> list[str] | None:
+    """The files in a folder. None if it is no folder, as a web address never is."""
+    with _reaching(url):
+        return _store(url).names()
+
+
+def download(url: Url) -> Iterator[bytes]:
+    with _reaching(url):
+        yield from _store(url).chunks()
+
+
+class RemoteFile:
+    """A `ByteSource`. Where no answer says which version it is from, its end is read again."""
+
+    is_remote = True
+
+    def __init__(self, url: Url) -> None:
+        self.name, self._url = str(url), url
+        self._lock = threading.RLock()
+        self._pieces: dict[int, bytes] = {}  # By offset, the one used last at the end.
+        self._run = 0, 0  # Where the latest run of consecutive reads starts and stops.
+        self._is_opening, self.is_closed = True, False
+        with _reaching(url):
+            self._store = _store(url)
+            self._version = self._store.version()
+            self.size = self._version[0]
+            self._tail = self._fetch_tail()
+
+    def _fetch_tail(self) -> bytes:
+        if self._store.is_checked_by_fetch or not self.size:
+            return b""
+        return self._store.fetch(max(0, self.size - _TAIL_BYTES), self.size)
+
+    def require_unchanged(self) -> None:
+        """While the structure is read this is left out, and done once at the end."""
+        self._is_opening = False
+        with _reaching(self._url):
+            if (self._store.version(), self._fetch_tail()) != (self._version, self._tail):
+                raise _changed(self._url)
+
+    def _fetch(self, start: int, count: int) -> tuple[int, bytes]:
+        # The longer a run of reads has been, the more of it is likely to follow.
+        ahead = min((start - self._run[0]) // 4, _MOST_AHEAD_BYTES) if start == self._run[1] else 0
+        stop = min(self.size, start + max(min(count, _CACHE_BYTES // 4), ahead, _LEAST_BYTES))
+        with _reaching(self._url):
+            data = self._store.fetch(start, stop)
+        if not self._is_opening:
+            self.require_unchanged()
+        if len(data) != stop - start:
+            raise KerasFileError("the connection was cut. Try again.", file=self.name)
+        self._pieces[start] = data
+        while sum(map(len, self._pieces.values())) > _CACHE_BYTES:
+            del self._pieces[next(iter(self._pieces))]
+        return start, data
+
+    def _piece_at(self, offset: int, count: int) -> tuple[int, bytes]:
+        for start, data in reversed(self._pieces.items()):
+            if start <= offset < start + len(data):
+                self._pieces[start] = self._pieces.pop(start)
+                return start, data
+        return self._fetch(offset, count)
+
+    def read_into(self, offset: int, buffer: Any) -> int:
+        if self.is_closed:
+            raise KerasFileError("its editor is closed. Open the file again.", file=self.name)
+        view, done = memoryview(buffer).cast("B")[: max(0, self.size - offset)], 0
+        with self._lock:
+            while done < len(view):
+                position = offset + done
+                start, data = self._piece_at(position, len(view) - done)
+                part = memoryview(data)[position - start :][: len(view) - done]
+                view[done : done + len(part)] = part
+                done += len(part)
+                is_going_on = position == self._run[1]
+                self._run = self._run[0] if is_going_on else position, offset + done
+        return done
+
+    def whole(self) -> bytes:
+        self.read_into(0, buffer := bytearray(self.size))
+        return bytes(buffer)
+
+    def close(self) -> None:
+        self.is_closed, self._pieces = True, {}
