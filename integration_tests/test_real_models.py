@@ -56,3 +56,16 @@ def test_a_litert_export_opens():
     assert any(
         np.array_equal(kernel.T, tensor) for tensor in KerasFileEditor("m.tflite").weights.values()
     )
+
+
+def test_resnet18_from_pytorch_predicts_what_pytorch_does():
+    """The logits are those of timm's own model on the same seeded images."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("timm/resnet18.a1_in1k", "config.json", force_download=True)
+    except Exception as error:
+        pytest.skip(f"The Hugging Face Hub cannot be reached: {error}")
+    subprocess.run([sys.executable, ROOT / "examples/resnet18_from_pytorch.py"], check=True)
+    images = np.random.default_rng(0).normal(size=(2, 224, 224, 3)).astype("float32")
+    logits = ROOT / "tests/data/resnet18_pytorch_logits.npy"
+    assert KerasFileEditor("resnet18.keras").verify(inputs=images, expected=logits, rtol=1e-4).ok
