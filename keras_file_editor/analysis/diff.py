@@ -21,7 +21,7 @@ from ..tensors.tensor import BLOCK_BYTES, Shape, Tensor, dtype_name, is_number
 from . import settings
 from .statistics import Advance
 
-_SHARED_BLOCK_BYTES = 2 * BLOCK_BYTES  # Threads lose more time to each other on smaller ones.
+_SHARED_BLOCK_BYTES = 4 * BLOCK_BYTES  # Threads lose more time to each other on smaller ones.
 _SAMPLE = 64  # Elements that sort out the candidates for a move.
 
 

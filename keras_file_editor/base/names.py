@@ -3,13 +3,15 @@
 import functools
 import re
 from collections.abc import Mapping
+from typing import Any
 
 _COUNTER = re.compile(r"(.*?)(?:_(\d{1,9}))?", re.DOTALL)
+_DIGITS = re.compile(r"([0-9]{1,18})")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def join(*parts: str) -> str:
-    return "/".join(part for part in parts if part)
+    return "/".join(filter(None, parts))
 
 
 def split(path: str) -> tuple[str, str]:
@@ -30,7 +32,9 @@ def ancestors(path: str) -> list[str]:
 
 def natural(text: str) -> list[str | int]:
     """A sort key under which `dense_2` comes before `dense_10`."""
-    return [int(p) if i % 2 else p for i, p in enumerate(re.split(r"([0-9]{1,18})", text))]
+    parts: list[Any] = _DIGITS.split(text)
+    parts[1::2] = map(int, parts[1::2])
+    return parts
 
 
 def printable(text: object) -> str:

@@ -29,16 +29,18 @@ def _width(text: str) -> int:
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
     """Aligned lines. A column that is empty below its heading is left out."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    shown = [i for i in range(len(cells[0])) if any(row[i] for row in cells[1:] or cells)]
-    # One very long name should not push every other row across the screen.
-    widths = {i: max((w for row in cells if (w := _width(row[i])) <= 70), default=0) for i in shown}
-
-    def pad(index: int, cell: str) -> str:
-        gap = " " * (widths[index] - _width(cell))
-        return gap + cell if index in right else cell + gap
-
-    return ["  ".join(pad(index, row[index]) for index in shown).rstrip() for row in cells]
+    columns = []
+    for index, column in enumerate(zip(*rows)):
+        if not any(column[1:] or column):
+            continue
+        is_plain = (joined := "".join(column)).isascii() and joined.isprintable()
+        cells = column if is_plain else [printable(cell) for cell in column]
+        sizes = [*map(len if is_plain else _width, cells)]
+        # One very long name should not push every other row across the screen.
+        width = max((size for size in {*sizes} if size <= 70), default=0)
+        pad = str.rjust if index in right else str.ljust
+        columns.append([pad(cell, width - size + len(cell)) for cell, size in zip(cells, sizes)])
+    return ["  ".join(row).rstrip() for row in zip(*columns)] or [""] * len(rows)
 
 
 def number(value: float | None) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ..base import collector
 from ..base.errors import KerasFileError, about_file, warn
 from ..base.url import Url
 from ..model import preset
@@ -96,6 +97,7 @@ def _provenance(checkpoint: Checkpoint, found: Format) -> Provenance:
     return provenance.with_metadata(checkpoint.metadata.value if checkpoint.metadata else {})
 
 
+@collector.paused()
 def read(path: Path | Url, files: Files, *, as_model: bool = False) -> Checkpoint:
     """Open a checkpoint, reading only its structure. `files` keeps what stays open.
 

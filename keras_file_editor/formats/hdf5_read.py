@@ -16,6 +16,7 @@ from ..base.errors import KerasFileError
 from ..model.checkpoint import Attributes, Weight
 from ..storage.windows import StoredTensor, Window
 from ..tensors.tensor import Shape, Tensor, as_dtype, remembered
+from . import hdf5_classic
 
 # What h5py turns the library's complaints about a damaged file into.
 _HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
@@ -216,7 +217,28 @@ def _refused(path: str, what: str) -> KerasFileError:
     )
 
 
+def list_classic(window: Window) -> Listing:
+    listing, declared = Listing(), 0
+    for path, attributes, stored in hdf5_classic.objects(window):
+        if stored is None:
+            listing.groups[path] = attributes
+        else:
+            dtype = _true_dtype(stored.dtype, attributes)
+            tensor = StoredTensor(stored.shape, dtype, window, stored.offset)
+            listing.datasets[path] = Weight(tensor, attributes=attributes)
+            declared += tensor.nbytes
+    limits.check_expansion(declared, window.size, "The file")
+    return listing
+
+
 def list_hdf5(window: Window) -> Listing:
+    try:
+        return list_classic(window)
+    except hdf5_classic.NotClassicError:
+        return list_by_library(window)
+
+
+def list_by_library(window: Window) -> Listing:
     try:
         return _Lister(window).run()
     except KerasFileError:

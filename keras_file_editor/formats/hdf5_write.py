@@ -9,31 +9,41 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5p, h5s, h5t
 
-from ..base import limits, names
+from ..base import collector, limits, names
 from ..base.errors import KerasFileError
 from ..model.checkpoint import Attributes, Weight
 from ..storage import atomic
-from ..storage.windows import COPY_BYTES, StoredTensor, raw_bytes, verified, windows_of
-from ..tensors.tensor import Tensor, is_float, leaves
+from ..storage.windows import (
+    COPY_BYTES,
+    StoredTensor,
+    Stretch,
+    raw_bytes,
+    stretches,
+    verified,
+    windows_of,
+)
+from ..tensors.tensor import Shape, Tensor, is_float, leaves
 from .hdf5_read import Listing, Typed
 
 _PAGE = 4096
 _TEXT = h5py.string_dtype()
+_TEXT_IN_MEMORY = h5t.py_create(_TEXT)
 
 
 class _SparseFile(io.RawIOBase):
     """A file in memory that stores only the pages written to."""
 
     def __init__(self) -> None:
-        self.pages: dict[int, bytearray] = {}
+        self.pages: defaultdict[int, bytearray] = defaultdict(lambda: bytearray(_PAGE))
         self.size = self.position = 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -47,31 +57,27 @@ class _SparseFile(io.RawIOBase):
         self.size = self.position if size is None else size
         return self.size
 
-    def _spans(self, buffer: Any) -> Iterator[tuple[int, slice, memoryview]]:
-        view = memoryview(buffer).cast("B")
-        while view:
-            page, start = divmod(self.position, _PAGE)
-            count = min(len(view), _PAGE - start)
-            yield page, slice(start, start + count), view[:count]
-            view, self.position = view[count:], self.position + count
-
     def write(self, buffer: Any) -> int:
-        start = self.position
-        for page, span, part in self._spans(buffer):
-            self.pages.setdefault(page, bytearray(_PAGE))[span] = part
+        data, done = bytes(buffer), 0
+        while done < len(data):
+            page, start = divmod(self.position + done, _PAGE)
+            part = data[done : done + _PAGE - start]
+            self.pages[page][start : start + len(part)] = part
+            done += len(part)
+        self.position += done
         self.size = max(self.size, self.position)
-        return self.position - start
+        return done
+
+    def between(self, start: int, stop: int) -> bytes:
+        numbers = range(start // _PAGE, -(-stop // _PAGE))
+        data = b"".join(self.pages.get(number) or bytes(_PAGE) for number in numbers)
+        return data[start % _PAGE :][: stop - start]
 
     def readinto(self, buffer: Any) -> int:
-        start = self.position
-        for page, span, part in self._spans(buffer):
-            part[:] = self.pages[page][span] if page in self.pages else bytes(len(part))
-        return self.position - start
-
-    def between(self, start: int, stop: int) -> Iterator[bytes]:
-        self.position = start
-        while self.position < stop:
-            yield self.read(min(COPY_BYTES, stop - self.position))
+        view = memoryview(buffer).cast("B")
+        view[:] = self.between(self.position, self.position + len(view))
+        self.position += len(view)
+        return len(view)
 
 
 def _encode(name: str) -> bytes:
@@ -81,8 +87,17 @@ def _encode(name: str) -> bytes:
     raise KerasFileError(f"HDF5 cannot store the text {name!r}. Choose another name.")
 
 
+def _link_properties(key: str) -> h5p.PropLCID | None:
+    """A name that is marked as UTF-8 gives its group a slower layout, so ASCII is not marked."""
+    if key.isascii():
+        return None
+    properties = h5p.create(h5p.LINK_CREATE)
+    properties.set_char_encoding(h5t.CSET_UTF8)
+    return properties
+
+
 def _is_opaque(dtype: np.dtype) -> bool:
-    return is_float(dtype) and dtype.name.startswith(("bfloat", "float8"))
+    return dtype.isbuiltin != 1 and is_float(dtype) and dtype.name.startswith(("bfloat", "float8"))
 
 
 def _source_order(item: tuple[str, Weight]) -> int:
@@ -90,9 +105,14 @@ def _source_order(item: tuple[str, Weight]) -> int:
     return first._offset if isinstance(first, StoredTensor) else 0
 
 
+def _blocks(tensor: Tensor) -> Iterator[memoryview]:
+    return map(raw_bytes, tensor._blocks(COPY_BYTES))
+
+
 class Hdf5Image:
     """The bytes of the HDF5 file that holds a listing, as a `Blob`."""
 
+    @collector.paused()
     def __init__(self, listing: Listing, *, mark_dtypes: bool = True) -> None:
         # What is written must open again.
         deepest = max((path.count("/") for path in (*listing.groups, *listing.datasets)), default=0)
@@ -104,27 +124,45 @@ class Hdf5Image:
         self._types: dict[np.dtype, h5t.TypeID] = {}
         self._text_type = h5t.py_create(_TEXT, logical=True)
         self._scalar = h5s.create(h5s.SCALAR)
-        self._links = h5p.create(h5p.LINK_CREATE)
-        self._links.set_create_intermediate_group(True)
-        self._links.set_char_encoding(h5t.CSET_UTF8)
+        self._spaces: dict[Shape, h5s.SpaceID] = {(): self._scalar}
         self._unfilled = h5p.create(h5p.DATASET_CREATE)
         self._unfilled.set_alloc_time(h5d.ALLOC_TIME_EARLY)
         self._unfilled.set_fill_time(h5d.FILL_TIME_NEVER)
         self._unfilled.set_obj_track_times(False)
-        untimed = h5p.create(h5p.GROUP_CREATE)
-        untimed.set_obj_track_times(False)
+        self._untimed = h5p.create(h5p.GROUP_CREATE)
+        self._untimed.set_obj_track_times(False)
+        self._groups = listing.groups
+        self._made: set[str] = set()
         with h5py.File(self._skeleton, "w") as file:
-            for path in sorted(listing.groups):
-                if path:
-                    group = h5g.create(file.id, _encode(path), lcpl=self._links, gcpl=untimed)
-                else:
-                    group = h5g.open(file.id, b"/")
-                self._set_attributes(group, listing.groups[path])
+            self._open = [("", h5g.open(file.id, b"/"))]  # The groups down to the latest one.
+            self._set_attributes(self._open[0][1], listing.groups.get("", {}))
             # In the source's order, one pass over it both copies and checks it.
             for path, weight in sorted(listing.datasets.items(), key=_source_order):
-                self._add_dataset(file, path, weight)
+                parent, key = names.split(path)
+                self._add_dataset(self._group(parent), key, weight)
+            for path in sorted(listing.groups.keys() - self._made):
+                self._group(path)
+            self._open.clear()
         self._holes.sort(key=lambda hole: hole[0])
         self.size = self._skeleton.size
+
+    def _group(self, path: str) -> h5g.GroupID:
+        """Open or make it from its parent, which spares the library a search from the root."""
+        while not names.is_within(path, self._open[-1][0]):
+            self._open.pop()
+        place, group = self._open[-1]
+        for key in path[len(place) :].lstrip("/").split("/") if path != place else ():
+            place = names.join(place, key)
+            if place in self._made:
+                group = h5g.open(group, _encode(key))
+            else:
+                group = h5g.create(
+                    group, _encode(key), lcpl=_link_properties(key), gcpl=self._untimed
+                )
+                self._set_attributes(group, self._groups.get(place, {}))
+                self._made.add(place)
+            self._open.append((place, group))
+        return group
 
     def _set_attributes(self, item: Any, attributes: Attributes) -> None:
         for name, value in attributes.items():
@@ -133,17 +171,15 @@ class Hdf5Image:
                 owner.attrs.create(_encode(name), value.value, dtype=value.dtype)
             else:
                 attribute = h5a.create(item, _encode(name), self._text_type, self._scalar)
-                attribute.write(np.array(_encode(value), _TEXT))
+                attribute.write(np.array(_encode(value), _TEXT), mtype=_TEXT_IN_MEMORY)
 
-    def _add_dataset(self, file: h5py.File, path: str, weight: Weight) -> None:
+    def _add_dataset(self, group: h5g.GroupID, key: str, weight: Weight) -> None:
         tensor, attributes = weight.tensor, dict(weight.attributes)
         dtype = tensor.dtype
         if dtype.hasobject:
             stored = dtype if dtype.metadata or dtype.names else _TEXT
-            parent = names.split(path)[0]
-            group = file.require_group(parent) if parent else file
             values = np.asarray(tensor)
-            dataset = group.create_dataset(names.split(path)[1], data=values, dtype=stored).id
+            dataset = h5py.Group(group).create_dataset(key, data=values, dtype=stored).id
         else:
             if _is_opaque(dtype):
                 if self._mark_dtypes:
@@ -155,25 +191,40 @@ class Hdf5Image:
                     self._types[dtype] = stored
             else:
                 stored = self._types[dtype]
-            space = h5s.create_simple(tensor.shape) if tensor.shape else self._scalar
+            if tensor.shape not in self._spaces:
+                self._spaces[tensor.shape] = h5s.create_simple(tensor.shape)
+            space = self._spaces[tensor.shape]
             dataset = h5d.create(
-                file.id, _encode(path), stored, space, dcpl=self._unfilled, lcpl=self._links
+                group, _encode(key), stored, space, dcpl=self._unfilled, lcpl=_link_properties(key)
             )
             if tensor.nbytes:
                 self._holes.append((dataset.get_offset(), tensor))
         self._set_attributes(dataset, attributes)
 
+    def _structure(self, start: int, stop: int) -> Iterator[bytes]:
+        for first in range(start, stop, COPY_BYTES):
+            yield self._skeleton.between(first, min(first + COPY_BYTES, stop))
+
     def chunks(self) -> Iterator[bytes | memoryview]:
+        return self._pieces(_blocks)
+
+    def write_to(self, handle: BinaryIO) -> None:
+        for piece in atomic.read_ahead(self._pieces(lambda each: stretches(each) or _blocks(each))):
+            if isinstance(piece, Stretch):
+                piece.append_to(handle)
+            else:
+                handle.write(piece)
+
+    def _pieces(self, of_tensor: Callable[[Tensor], Iterable[Any]]) -> Iterator[Any]:
         position = 0
         with verified(windows_of(self._tensors)):
             for offset, tensor in self._holes:
-                yield from self._skeleton.between(position, offset)
-                for block in tensor._blocks(COPY_BYTES):
-                    yield raw_bytes(block)
+                yield from self._structure(position, offset)
+                yield from of_tensor(tensor)
                 position = offset + tensor.nbytes
-            yield from self._skeleton.between(position, self.size)
+            yield from self._structure(position, self.size)
 
 
 def write_hdf5(listing: Listing, target: Path, *, mark_dtypes: bool = True) -> None:
     with atomic.replacing(target) as handle:
-        handle.writelines(atomic.read_ahead(Hdf5Image(listing, mark_dtypes=mark_dtypes).chunks()))
+        Hdf5Image(listing, mark_dtypes=mark_dtypes).write_to(handle)

@@ -103,10 +103,9 @@ class Node:
         while pending:
             path, node = pending.pop()
             yield path, node
-            prefix = f"{path}/" if path else ""
-            pending.extend(
-                (prefix + key, child) for key, child in reversed([*node.children.items()])
-            )
+            if node.children:
+                prefix = f"{path}/" if path else ""
+                pending += [(prefix + key, child) for key, child in node.children.items()][::-1]
 
     def all_weights(self, path: str = "") -> dict[str, Weight]:
         return {
@@ -162,7 +161,12 @@ def with_origins(root: Node) -> Node:
     def mark(path: str, node: Node) -> Node:
         if not node.weights:
             return node
-        weights = {k: replace(w, origin=names.join(path, k)) for k, w in node.weights.items()}
+        weights = {  # `replace` would take a tenth of the time of opening a file.
+            k: Weight(
+                w.tensor, w.role, w.trainable, names.join(path, k), w.attributes, w.stored_name
+            )
+            for k, w in node.weights.items()
+        }
         return replace(node, weights=weights)
 
     return root.mapped(mark)

@@ -8,17 +8,18 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from concurrent import futures
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from ..base.blob import Blob
 from ..base.errors import KerasFileError
 
 Chunk = bytes | memoryview
+Piece = TypeVar("Piece", bound=Sized)
 _BATCH_BYTES = 4 << 20
-_WRITEBACK_BYTES = 64 << 20
+_WRITEBACK_BYTES = 8 << 20
 
 
 class _EagerFile(io.FileIO):
@@ -30,22 +31,26 @@ class _EagerFile(io.FileIO):
 
     def write(self, data: Any) -> int:
         count = super().write(data)
+        self.flush()
+        return count
+
+    def flush(self) -> None:
         if sys.platform == "linux" and (ahead := self.tell() - self._started) >= _WRITEBACK_BYTES:
             advice = self.fileno(), self._started, ahead, os.POSIX_FADV_DONTNEED
             self._adviser.submit(os.posix_fadvise, *advice)  # Only advice: a failure is no matter.
             self._started += ahead
-        return count
 
     def close(self) -> None:
+        self._started = sys.maxsize  # Closing flushes, and it is too late for advice.
         self._adviser.shutdown(cancel_futures=True)
         super().close()
 
 
-def read_ahead(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+def read_ahead(chunks: Iterable[Piece]) -> Iterator[Piece]:
     """The same chunks, made on another core while the caller writes the earlier ones."""
     source = iter(chunks)
 
-    def batch() -> list[Chunk]:
+    def batch() -> list[Piece]:
         found, size = [], 0
         for chunk in source:
             found.append(chunk)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator
@@ -31,6 +32,7 @@ def as_dtype(dtype: Any) -> np.dtype:
         ) from None
 
 
+@functools.lru_cache(64)  # NumPy works a dtype's name out anew each time.
 def dtype_name(dtype: np.dtype) -> str:
     return "string" if dtype.kind in "OSU" else dtype.name
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import formats
 from ..analysis.statistics import statistics
-from ..base import names, text
+from ..base import collector, names, text
 from ..base.errors import KerasFileError
 from ..model import addressing, keras_hub_names
 from ..model.checkpoint import Checkpoint, Node, class_of
@@ -74,6 +74,7 @@ def _add_statistics(tree: dict[str, Any], root: Node) -> None:
             weight["statistics"] = dataclasses.asdict(statistics(weights[path].tensor, advance))
 
 
+@collector.paused()
 def summarize(
     checkpoint: Checkpoint,
     pattern: str | None,
@@ -209,6 +210,7 @@ def _first_few(words: list[str]) -> str:
     return ", ".join(words[:8]) + (f" and {len(words) - 8} more" if words[8:] else "")
 
 
+@collector.paused()
 def lines(summary: dict[str, Any]) -> list[str]:
     heading = ["Key", "Name", "Class", "Shape", "Dtype", "Parameters", "Size"]
     heading += ["Min", "Max", "Mean", "Std", "Zeros", "Not finite", "Distinct values"]
