@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -19,10 +20,19 @@ def page():
         pytest.skip("Chromium is not on PATH.")
     with api.sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
-        context = browser.new_context(viewport={"width": 1200, "height": 800})
+        context = browser.new_context(viewport={"width": 1366, "height": 768}, color_scheme="null")
         context.grant_permissions(["clipboard-read", "clipboard-write"])
         opened, dialogs = context.new_page(), []
         opened.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
         yield opened
         browser.close()
     assert not dialogs
+
+
+@pytest.fixture
+def screenshot(page):
+    def take(name):
+        if folder := os.environ.get("SCREENSHOTS"):
+            page.screenshot(path=Path(folder, name))
+
+    return take

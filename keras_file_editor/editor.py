@@ -16,7 +16,6 @@ from .edits import weight_edits
 from .edits.history import History
 from .edits.plan import Plan
 from .edits.session import as_json, nested_edits
-from .formats import outputs
 from .formats.hdf5_read import plain
 from .model import addressing, operators
 from .model.checkpoint import Checkpoint
@@ -129,6 +128,7 @@ class KerasFileEditor:
         *,
         depth: int | None = None,
         stats: bool = False,
+        weightless: bool = False,
         heatmaps: FilePath | bool | None = None,
         print_fn: Callable[[str], object] | None = None,
     ) -> None:
@@ -138,11 +138,12 @@ class KerasFileEditor:
             pattern: A glob over paths and layer names, such as `"*attention*"`.
             depth: How many levels of layers to show. 1 lists the top-level layers.
             stats: Also read each listed tensor, for its range, spread, zeros, NaN and Inf.
+            weightless: Also list the layers that have no weights, as a pattern does.
             heatmaps: A `.png` or `.pdf` to draw each listed tensor in; True in a notebook.
             print_fn: Called with each line, in place of `print`.
         """
         found = summary_view.summarize(self._view, pattern, depth, stats=stats)
-        for line in summary_view.lines(found):
+        for line in summary_view.lines(found, weightless=weightless):
             (print_fn or print)(line)
         if heatmaps:
             from .views import figures
@@ -166,21 +167,19 @@ class KerasFileEditor:
         return figures.plot(self._view, path)
 
     def to_html(self, filepath: FilePath) -> None:
-        """Write a report that needs no network. The latest `compare` or `diff` is marked in it.
+        """Write a report that needs no network. It shows the latest `compare` or `diff`.
 
         Args:
             filepath: The HTML file to write.
         """
         from .views import page
 
-        document = page.document(self._view, self._workspace.latest_result)
-        with outputs.replacing(as_path(filepath)) as file:
-            file.write(document.encode())
+        page.write(self._workspace, as_path(filepath))
 
     def _repr_html_(self) -> str:
         from .views import page
 
-        return page.framed(self._view, self._workspace.latest_result)
+        return page.framed(self._workspace)
 
     def widget(self) -> Any:
         """Make a notebook editor whose edits are this editor's. It needs the `notebook` extra.
@@ -279,9 +278,9 @@ class KerasFileEditor:
         """
         from .operations.compare import compare_view
 
-        result, question = compare_view(self._workspace, _unwrapped(reference_model), strict=strict)
-        print("\n".join(comparison_view.lines(result, question)))
-        return result
+        found = compare_view(self._workspace, _unwrapped(reference_model), strict=strict)
+        print("\n".join(comparison_view.lines(found.comparison, found.question)))
+        return found.comparison
 
     def diff(self, other: Any, *, rtol: float = 0, atol: float = 0) -> Diff:
         """Print and return the differences from another checkpoint, in any format.

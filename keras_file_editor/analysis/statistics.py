@@ -93,3 +93,20 @@ def histogram(tensor: Tensor, found: Statistics, bins: int = 60) -> tuple[np.nda
     for block in tensor._blocks():
         counts += np.histogram(block.astype("float64"), bins, (low - margin, high + margin))[0]
     return counts, np.linspace(low - margin, high + margin, bins + 1)
+
+
+def not_finite(tensor: Tensor) -> dict[str, str]:
+    """By kind, how many such values it has and where the first is, such as `1 NaN at [0, 3]`."""
+    firsts: dict[str, int] = {}
+    counts, offset = {"NaN": 0, "Inf": 0}, 0
+    for block in map(as_real, tensor._blocks()) if is_float(tensor.dtype) else ():
+        for kind, found in ("NaN", np.isnan(block)), ("Inf", np.isinf(block)):
+            if found.any():
+                counts[kind] += int(found.sum())
+                firsts.setdefault(kind, offset + int(found.argmax()))
+        offset += block.size
+    return {
+        kind: f"{counts[kind]:,} {kind}{', the first' if counts[kind] > 1 else ''} at "
+        f"{[int(index) for index in np.unravel_index(first, tensor.shape)]}"
+        for kind, first in firsts.items()
+    }

@@ -34,6 +34,8 @@ def shrink(
 ) -> Grid:
     """A window onto the matrix of that width which begins at element `start`."""
     step = max(1, -(-len(rows) // most[0])), max(1, -(-len(columns) // most[1]))
+    if step == (1, 1) and len(rows) * len(columns) == tensor.size:
+        return Grid(tensor._read(0, tensor.size).astype("float64").reshape(-1, width), step)
     shape = -(-len(rows) // step[0]), -(-len(columns) // step[1])
     low, high = np.full(shape, np.inf), np.full(shape, -np.inf)
 

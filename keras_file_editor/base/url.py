@@ -46,3 +46,8 @@ class Url:
 
     def with_name(self, name: str) -> Url:
         return self._at(self._location.rpartition("/")[0], name)
+
+
+def shown(place: object) -> str:
+    """A path or a URL as a message may have it."""
+    return str(Url(str(place)) if is_url(place) else place)

@@ -17,7 +17,7 @@ import click
 from ..base.errors import KerasFileError, RepairError
 from ..base.names import printable
 from ..base.text import json_safe
-from ..base.url import Url, is_url
+from ..base.url import is_url, shown
 from ..editor import KerasFileEditor
 from ..formats import for_file_name, is_for_javascript
 from ..runtime.keras_internals import import_keras
@@ -164,8 +164,7 @@ def for_each(
             raise
         except (KerasFileError, OSError) as error:
             code, result = fail(error), json_results.of_error(error)
-        shown = str(Url(path)) if is_url(path) else path
-        results.append({**result, "file": shown, "ok": not code, "exit_code": code})
+        results.append({**result, "file": shown(path), "ok": not code, "exit_code": code})
     if as_json:
         print_json({"ok": all(result["ok"] for result in results), "files": results})
     return max(result["exit_code"] for result in results)

@@ -1,9 +1,13 @@
 """The commands that write something to look at."""
 
+import contextlib
 from pathlib import Path
 
 import click
 
+from ..base.url import shown
+from ..operations.workspace import Workspace, as_path, checkpoint_of
+from ..views.diff import Diff
 from . import options
 
 _output = click.option("-o", "--output", required=True, help="The file to write.")
@@ -30,17 +34,24 @@ def plot(file: str, path: str | None, output: str, other: str | None) -> None:
 @options.file
 @_output
 @options.model
+@options.imports
 @_against
-def report(file: str, output: str, model: str | None, other: str | None) -> None:
-    """Write a self-contained HTML report, with the findings of --model or --diff marked."""
+def report(
+    file: str, output: str, model: str | None, imports: tuple[str, ...], other: str | None
+) -> None:
+    """Write a self-contained HTML report. With --model or --diff, it starts with the verdict."""
+    from ..operations.compare import compare_view
+    from ..views import advice, page
+
     if model and other:
         raise click.UsageError("Give --model or --diff, not both.")
-    with options.open_editor(file) as editor, options.quiet(True):
+    with contextlib.closing(Workspace(file, None, options.custom_objects(imports))) as opened:
         if model:
-            editor.compare(options.load_model(model))
+            compare_view(opened, options.load_model(model), strict=False)
         elif other:
-            editor.diff(other)
-        editor.to_html(output)
+            opened.remember(Diff(opened.view, checkpoint_of(other), 0, 0))
+        flags = ["--model", shown(model), *(w for name in imports for w in ("--import", name))]
+        page.write(opened, as_path(output), advice.Commands(opened.view, flags))
 
 
 @click.command()

@@ -17,6 +17,7 @@ from . import options
 @click.argument("pattern", required=False)
 @click.option("--depth", type=click.IntRange(0), help="How many levels of layers to show.")
 @click.option("--stats", is_flag=True, help="Also read the tensors, for their statistics.")
+@click.option("--weightless", is_flag=True, help="Also list the layers that have no weights.")
 @click.option("--heatmaps", metavar="PNG|PDF", help="Draw each listed tensor in this file.")
 @options.as_json
 def summary(
@@ -24,6 +25,7 @@ def summary(
     pattern: str | None,
     depth: int | None,
     stats: bool,
+    weightless: bool,
     heatmaps: str | None,
     as_json: bool,
 ) -> None:
@@ -31,7 +33,7 @@ def summary(
     with contextlib.closing(Workspace(file)) as opened:
         found = summary_view.summarize(opened.view, pattern, depth, stats=stats)
         if not as_json:
-            click.echo("\n".join(summary_view.lines(found)))
+            click.echo("\n".join(summary_view.lines(found, weightless=weightless)))
         if heatmaps:
             figures.heatmaps(opened.view, found, Path(heatmaps))
     if as_json:

@@ -12,12 +12,13 @@ import click
 
 from .. import formats
 from ..base.errors import KerasFileError, RepairError
-from ..base.url import Url, is_url
+from ..base.url import is_url, shown
 from ..edits.plan import Plan
 from ..edits.steps import LOSSES
 from ..matching.hints import as_text
 from ..operations.workspace import Workspace
 from ..views import json_results
+from ..views.advice import hint_flags
 from . import options
 
 
@@ -26,8 +27,7 @@ def _hint_flags(written: re.Match[str]) -> str:
         hints = ast.literal_eval(written[1])
     except (SyntaxError, ValueError):
         return written[0]
-    words = (("--hint", as_text(a) or "", as_text(b) or "-") for a, b in hints.items())
-    return " ".join(map(shlex.join, words))
+    return shlex.join(hint_flags(hints))
 
 
 def in_flags(text: str) -> str:
@@ -126,7 +126,7 @@ def repair(
 
 def _places(paths: list[str]) -> list[Path]:
     """Each file's name, under as many of its folders as it takes to tell the files apart."""
-    keys = [Path(str(Url(p)) if is_url(p) else os.path.abspath(p)).parts[1:] for p in paths]
+    keys = [Path(shown(p) if is_url(p) else os.path.abspath(p)).parts[1:] for p in paths]
     for depth in range(1, max(map(len, keys)) + 1):
         places = [Path(*(key for key in each[-depth:] if key != "..")) for each in keys]
         if len({*places}) == len({*keys}):

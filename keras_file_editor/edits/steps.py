@@ -38,22 +38,27 @@ class Parameters(msgspec.Struct, forbid_unknown_fields=True):
 
 
 _MOST_EXACT_SHOWN = 40
+HEADINGS = ["Step", "From", "To", "Loss", "Reason"]
 
 
-def as_table(steps: Sequence[Step], parameters: Parameters) -> list[str]:
-    """Every lossy step is shown; a long run of exact ones is cut short."""
+def as_rows(steps: Sequence[Step], parameters: Parameters) -> tuple[list[list[str]], list[str]]:
+    """(rows, closing lines). Every lossy step is shown; a long run of exact ones is cut short."""
     exact = [step for step in steps if not step.loss and step.action != "leave out"]
     hidden = {id(step) for step in exact[_MOST_EXACT_SHOWN:]}
-    rows = [["Step", "From", "To", "Loss", "Reason"]]
+    rows = []
     for step in steps:
         if id(step) not in hidden:
             loss = step.loss or ("state" if step.action == "leave out" else "exact")
             rows.append([step.action, step.source or "", step.target or "", loss, step.reason])
-    shown = text.table(rows) if steps else ["Nothing to repair."]
-    shown += [f"... and {len(hidden):,} more exact steps, in `plan.steps`."] if hidden else []
+    closing = [f"... and {len(hidden):,} more exact steps, in `plan.steps`."] if hidden else []
     kept, dropped, initialized = msgspec.structs.astuple(parameters)
     counts = f"{kept:,} kept, {dropped:,} dropped, {initialized:,} initialized"
-    return [*shown, f"Parameters: {counts}."]
+    return rows, [*closing, f"Parameters: {counts}."]
+
+
+def as_table(steps: Sequence[Step], parameters: Parameters) -> list[str]:
+    rows, closing = as_rows(steps, parameters)
+    return [*(text.table([HEADINGS, *rows]) if steps else ["Nothing to repair."]), *closing]
 
 
 def allow_argument(losses: tuple[Loss, ...]) -> str:

@@ -105,8 +105,19 @@ def _advice(outcome: Repair | KerasFileError, has_model: bool) -> tuple[str, str
 
 
 class Verdict(NamedTuple):
+    """
+    Attributes:
+        repair: The plan that was consulted, if one was made.
+        refusal: Why there is none, if there could not be.
+        question: What was compared with what, in words.
+        model: The model as it was given. None for the file's own.
+    """
+
     comparison: Comparison
-    repair: Repair | None  # The plan that was consulted, if one was made.
+    repair: Repair | None
+    refusal: KerasFileError | None = None
+    question: str = ""
+    model: Any = None
 
 
 def verdict(
@@ -162,17 +173,19 @@ def verdict(
             else f"{first.place}: {first.message}"
         )
         result.cause = result.cause.removesuffix(".")
-    return Verdict(result, repair)
+    return Verdict(result, repair, None if isinstance(outcome, Repair) else outcome)
 
 
-def compare_view(workspace: Workspace, given: Any, *, strict: bool) -> tuple[Comparison, str]:
-    """The comparison, and the question that it answers."""
+def compare_view(workspace: Workspace, given: Any, *, strict: bool) -> Verdict:
     view = workspace.view
     given = workspace.model if given is None else given
     model = None if given is None else planning.reference_for(given, workspace)
-    result = verdict(view, model, workspace.custom_objects, strict=strict).comparison
-    workspace.remember(result)
-    if model is None:
-        return result, f"Comparing {view.label} with the model in its own config."
-    workspace.compared = [*(other for other in workspace.compared if other is not given), given]
-    return result, f"Comparing {view.label} with the model {model.model.name!r}."
+    found = verdict(view, model, workspace.custom_objects, strict=strict)
+    other = "in its own config"
+    if model:
+        other = repr(model.model.name) + (f" of {model.source}" if model.source else "")
+        workspace.compared = [*(each for each in workspace.compared if each is not given), given]
+    found = found._replace(question=f"Comparing {view.label} with the model {other}.", model=given)
+    workspace.remember(found)
+    workspace.latest_model = given
+    return found

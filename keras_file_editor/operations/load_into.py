@@ -42,7 +42,7 @@ def load_view(workspace: Workspace, given: Any) -> None:
         raise KerasFileError("Expected a Keras model to load into. Received: a saved model.")
     saved = workspace.view
     model = Reference.of_model(given, workspace.custom_objects, saved)
-    result, repair = verdict(saved, model, workspace.custom_objects, by_keras=False)
+    result, repair, *_ = verdict(saved, model, workspace.custom_objects, by_keras=False)
     result.raise_for_errors()
     # A repair gives the view the model's config, after which a comparison sees no change.
     cautions = [

@@ -163,8 +163,11 @@ def saved_reference(given: Any, custom_objects: Mapping[str, Any]) -> Reference:
     """The model of another file or editor, with that one's values."""
     other = checkpoint_of(given, as_model=True)
     if not formats.named(other.format).holds_weights:
-        return old_files.migrated_model(other, custom_objects, allocate=True)[1]
-    return references.of_file(upgraded(other, custom_objects), custom_objects)
+        model = old_files.migrated_model(other, custom_objects, allocate=True)[1]
+    else:
+        model = references.of_file(upgraded(other, custom_objects), custom_objects)
+    model.source = other.label
+    return model
 
 
 def reference_for(given: Any, workspace: Workspace) -> Reference:

@@ -90,5 +90,9 @@ def repair_view(
     _require_permission(found, allowed, workspace.view.label)
     apply(found.plan, workspace)
     if given is not None:
-        workspace.repaired_for = given
+        workspace.repaired_for = workspace.latest_model = given
+    if found.plan._edits:
+        keywords = {"allow": found.plan.losses, "hints": hints, "fill": fill}
+        model = workspace.model if given is None else given
+        workspace.repair_calls[workspace.view] = model, keywords
     return found.plan

@@ -59,8 +59,8 @@ def _configured(
         or checkpoint.config_source == "outdated"
     ):
         warn(
-            f"{target} keeps a config that no longer describes its weights, so only "
-            f"`load_weights` will work on it. For `load_model` it needs a new config. {advice}"
+            f"{target} keeps a config that no longer describes its weights, so `load_model` "
+            f"will fail on it, and `load_weights` needs a model that they now fit. {advice}"
         )
     return checkpoint, None
 

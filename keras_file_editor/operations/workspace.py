@@ -38,6 +38,8 @@ class Workspace:
     Attributes:
         model: The model to use wherever a verb is given none.
         repaired_for: The model of the latest repair.
+        latest_model: The model of the latest `compare` or repair.
+        repair_calls: The arguments of each repair, by the checkpoint that it made.
         compared: The models that the view has been compared with.
         cautions: What each repair warned of, by the checkpoint that it made.
     """
@@ -49,6 +51,8 @@ class Workspace:
         self.session = Session(formats.read(_to_read(filepath), self.files))
         self.model, self.custom_objects = model, dict(custom_objects or {})
         self.repaired_for: Any = None
+        self.latest_model = model
+        self.repair_calls: dict[Checkpoint, tuple[Any, dict[str, Any]]] = {}
         self.compared: list[Any] = []
         self.cautions: dict[Checkpoint, list[str]] = {}
         self._latest: tuple[Checkpoint, Any] | None = None
@@ -60,7 +64,10 @@ class Workspace:
     @property
     def latest_result(self) -> Any:
         """What `compare` or `diff` last gave, or None if an edit has outdated it."""
-        return self._latest[1] if self._latest and self._latest[0] is self.view else None
+        return self.result_for(self.view)
+
+    def result_for(self, view: Checkpoint) -> Any:
+        return self._latest[1] if self._latest and self._latest[0] is view else None
 
     def remember(self, result: Any) -> None:
         self._latest = self.view, result

@@ -20,6 +20,7 @@ class Reference:
 
     Attributes:
         as_preset: Whether it is a KerasHub task that is described as a preset stores it.
+        source: The file that it was built from, if it was.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Reference:
     ) -> None:
         self.model, self.checkpoint, self.custom_objects = model, checkpoint, custom_objects
         self.as_preset = as_preset
+        self.source: str | None = None
 
     @classmethod
     def of_model(

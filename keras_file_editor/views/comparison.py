@@ -1,14 +1,14 @@
 """A comparison as text."""
 
 from ..analysis.compare import CAUTIONS
-from ..analysis.findings import Comparison
+from ..analysis.findings import Comparison, Finding
 from ..base import text
 from ..base.names import printable
 
 _MOST_SHOWN = 25
 
 
-def _verdict(comparison: Comparison) -> str:
+def headline(comparison: Comparison) -> str:
     counts = [text.count(comparison["match_count"], "matching weight")]
     counts += [text.count(len(comparison.errors), "error")]
     counts += [f"{len(comparison.misplaced):,} misplaced"] if comparison.misplaced else []
@@ -22,8 +22,13 @@ def _verdict(comparison: Comparison) -> str:
     return f"{verdict}: {', '.join(counts)}."
 
 
+def has_own_fix(finding: Finding, comparison: Comparison) -> bool:
+    """False where the outlook has said it for all."""
+    return not ("outlook" in finding.fix or comparison.outlook.startswith(finding.fix))
+
+
 def lines(comparison: Comparison, question: str) -> list[str]:
-    shown = [question, "", _verdict(comparison)]
+    shown = [question, "", headline(comparison)]
     if not comparison.ok:
         shown += [f"Cause: {comparison.cause}.", *comparison.outlook.splitlines()]
     groups = {
@@ -35,8 +40,7 @@ def lines(comparison: Comparison, question: str) -> list[str]:
         shown += ["", f"{title}:"] if findings else []
         for finding in findings[:_MOST_SHOWN]:
             shown.append(f"  {finding.place}: {finding.message}")
-            is_said_above = "outlook" in finding.fix or comparison.outlook.startswith(finding.fix)
-            shown += [] if is_said_above else [f"    fix: {finding.fix}"]
+            shown += [f"    fix: {finding.fix}"] if has_own_fix(finding, comparison) else []
         if rest := findings[_MOST_SHOWN:]:
             shown.append(f"  ... and {len(rest):,} more; the result and --json hold them all.")
     return [printable(line) for line in shown]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from ..analysis.diff import Difference, differences, require_tolerances, subtract
+from ..analysis.statistics import not_finite
 from ..base import text
 from ..base.errors import KerasFileError
 from ..base.names import printable
@@ -32,7 +34,9 @@ _TITLES = {
 }
 
 
-class _Gap(Tensor):
+class Gap(Tensor):
+    """The second minus the first."""
+
     def __init__(self, first: Tensor, second: Tensor) -> None:
         super().__init__(first.shape, as_dtype("float64"), (first, second))
 
@@ -40,16 +44,17 @@ class _Gap(Tensor):
         return subtract(*(side._read(start, stop) for side in reversed(self._inputs)))
 
 
-def describe(found: Difference) -> str:
+def can_subtract(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and is_number(first.dtype) and is_number(second.dtype)
+
+
+def _describe(found: Difference) -> str:
     if found.kind == "values":
-        sizes = (
-            f"largest {text.number(found.max_difference)}, relative "
-            f"{text.number(found.relative_difference)}, "
-        )
-        return (
-            f"{sizes * (found.max_difference is not None)}{100 * (found.share or 0):.3g}% of "
-            f"elements"
-        )
+        share = f"{100 * (found.share or 0):.3g}% of elements"
+        if found.max_difference is None:
+            return share
+        largest, relative = map(text.number, (found.max_difference, found.relative_difference))
+        return f"largest {largest}, relative {relative}, {share}"
     if found.kind == "config":
         shown = [json.dumps(value, ensure_ascii=False) for value in (found.first, found.second)]
         change = " -> ".join(shown) if max(map(len, shown)) < 60 else "differs"
@@ -76,6 +81,29 @@ class Diff:
         total = sum(weight.tensor.nbytes for weight in first.root.all_weights().values())
         with progress.reading("Comparing", total) as advance:
             self.differences = differences(first, second, rtol, atol, advance)
+        self._changed = {d.path for d in self.differences if d.kind in ("shape", "dtype", "values")}
+        self._odd = {
+            found.path: ", ".join(
+                f"{words} in {side.label}"
+                for side in self._sides
+                for words in not_finite(addressing.TensorsByPath(side.root)[found.path]).values()
+            )
+            for found in self.differences
+            if found.max_difference == math.inf
+        }
+
+    def _describe(self, found: Difference) -> str:
+        if found.kind == "values" and (odd := self._odd.get(found.path)):
+            return f"{odd}; {_describe(dataclasses.replace(found, max_difference=None))} differ"
+        return _describe(found)
+
+    @property
+    def _verdict(self) -> str:
+        return (
+            "Identical."
+            if self.identical
+            else f"{text.count(len(self.differences), 'difference')}."
+        )
 
     @property
     def identical(self) -> bool:
@@ -86,7 +114,7 @@ class Diff:
         lines = [f"First:  {self._sides[0].label}", f"Second: {self._sides[1].label}"]
         for kind, title in _TITLES.items():
             rows = [
-                [f"  {d.path or 'the model'}", describe(d)]
+                [f"  {d.path or 'the model'}", self._describe(d)]
                 for d in self.differences
                 if d.kind == kind
             ]
@@ -96,13 +124,8 @@ class Diff:
             lines += ["", f"{title}:", *text.table(rows)] if rows else []
         if len(sized := [d for d in self.differences if d.relative_difference is not None]) > 1:
             worst = max(sized, key=lambda found: found.relative_difference or 0)
-            lines += ["", f"Most changed: {worst.path}, {describe(worst)}"]
-        verdict = (
-            "Identical."
-            if self.identical
-            else f"{text.count(len(self.differences), 'difference')}."
-        )
-        return "\n".join(map(printable, [*lines, "", verdict]))
+            lines += ["", f"Most changed: {worst.path}, {self._describe(worst)}"]
+        return "\n".join(map(printable, [*lines, "", self._verdict]))
 
     def plot(self, path: str | None = None) -> Figure:
         """Plot how far each tensor has changed, or one tensor's or layer's change element by
@@ -122,14 +145,8 @@ class Diff:
             )
         others, gaps = self._sides[1].root.all_weights(), {}
         for place, weight in addressing.find_weights(self._sides[0], path).items():
-            pair = weight.tensor, others[place].tensor if place in others else None
-            if (
-                pair[1] is not None
-                and pair[0].shape == pair[1].shape
-                and is_number(pair[1].dtype)
-                and is_number(pair[0].dtype)
-            ):
-                gaps[place] = dataclasses.replace(weight, tensor=_Gap(pair[0], pair[1]))
+            if place in others and can_subtract(weight.tensor, other := others[place].tensor):
+                gaps[place] = dataclasses.replace(weight, tensor=Gap(weight.tensor, other))
         if not gaps:
             raise KerasFileError(
                 f"{path!r} has no numbers of the same shape on both sides to subtract."

@@ -2,125 +2,179 @@
 
 from __future__ import annotations
 
-import base64
-import dataclasses
 import html
 import json
 import math
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from importlib import resources
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from ..analysis import thumbnails
-from ..analysis.findings import Comparison
-from ..analysis.statistics import Advance, statistics
-from ..base import text
+from ..analysis.compare import CAUTIONS
+from ..analysis.statistics import not_finite
+from ..base import collector
+from ..formats import outputs
+from ..model.addressing import TensorsByPath
 from ..model.checkpoint import Checkpoint
-from ..tensors.tensor import Tensor, is_number
-from . import diff, progress, summary
+from ..operations.workspace import Workspace
+from ..tensors.tensor import Tensor
+from . import comparison, progress, summary
+from .advice import Commands, advice
+from .diff import Diff, Gap, can_subtract
+from .previews import preview
 
+if TYPE_CHECKING:
+    from ..operations.compare import Verdict
+
+NOTEBOOK_BYTES = 256 << 20  # Showing an editor should not read a huge file.
 _PAGE_CELLS = 2_400_000  # Shared out among the tensors, at a byte each.
-_MOST_EXACT = 256  # A grid of up to this many cells carries its values, not only their colours.
-_NOTEBOOK_BYTES = 256 << 20  # Showing an editor should not read a huge file.
-_STEPS, _BLANK, _NAN, _INF = 124, -126, -128, 127  # The codes that app.js reads.
-
-
-class Mark(NamedTuple):
-    path: str
-    level: str  # error, misplaced, warning or difference
-    message: str
-
-
-def marks_of(result: Comparison | diff.Diff | None) -> list[Mark]:
-    if isinstance(result, Comparison):
-        groups = {"error": result.errors, "misplaced": result.misplaced, "warning": result.warnings}
-        return [
-            Mark(f.path, level, f.message + (f" Fix: {f.fix}" if f.fix else ""))
-            for level, findings in groups.items()
-            for f in findings
-        ]
-    found = result.differences if result else ()
-    return [
-        Mark(d.path, "difference", f"{d.kind.replace('_', ' in ')}: {diff.describe(d)}")
-        for d in found
-    ]
+_SCRIPTS = ("dom.js", "tensor.js", "verdict.js", "viewer.js")
+# A frame takes its colour scheme from its element.
+_FRAME_STYLE = """<style>
+.kfe-frame { border: 0; color-scheme: light dark; }
+[data-jp-theme-light="true"] .kfe-frame, .vscode-light .kfe-frame { color-scheme: light; }
+[data-jp-theme-light="false"] .kfe-frame, .vscode-dark .kfe-frame { color-scheme: dark; }
+</style>"""
 
 
 def frontend(name: str) -> str:
     return (resources.files(__package__) / "frontend" / name).read_text("utf-8")
 
 
-def state(checkpoint: Checkpoint, result: Comparison | diff.Diff | None) -> dict[str, Any]:
+def script(*more: str) -> str:
+    return "\n".join(map(frontend, (*_SCRIPTS, *more)))
+
+
+def _mark(path: str, level: str, message: str) -> dict[str, str]:
+    return {"path": path, "level": level, "message": message}
+
+
+def _of_verdict(saved: Checkpoint, found: Verdict, commands: Commands | None) -> dict[str, Any]:
+    result = found.comparison
+    groups = {"error": result.errors, "misplaced": result.misplaced, "warning": result.warnings}
+    marks = [
+        _mark(
+            f.path,
+            level,
+            f.message + (f" Fix: {f.fix}" if comparison.has_own_fix(f, result) else ""),
+        )
+        for level, findings in groups.items()
+        for f in findings
+    ]
+    is_unsure = any(warning.kind in CAUTIONS for warning in result.warnings)
+    level = "error" if not result.ok else "warning" if is_unsure else "ok"
+    verdict = {"title": comparison.headline(result), "level": level, "cause": result.cause}
+    shown: dict[str, Any] = {"verdict": verdict | {"question": found.question}, "marks": marks}
+    outcome = found.repair or found.refusal
+    if outcome and (not result.ok or (found.refusal and is_unsure)):
+        shown["advice"] = advice(saved, outcome, commands, found.model is not None)
+    return shown
+
+
+def _of_diff(found: Diff) -> dict[str, Any]:
+    first, second = (side.label for side in found._sides)
+    verdict = {
+        "title": found._verdict,
+        "level": "ok" if found.identical else "difference",
+        "question": f"The first is {first}, and the second is {second}.",
+    }
+    marks = [
+        _mark(d.path, "difference", f"{d.kind.replace('_', ' in ')}: {found._describe(d)}")
+        for d in found.differences
+    ]
+    return {"verdict": verdict, "marks": marks}
+
+
+def state(
+    checkpoint: Checkpoint,
+    result: Verdict | Diff | None,
+    odd: Mapping[str, Mapping[str, str]],
+    commands: Commands | None = None,
+) -> dict[str, Any]:
+    """`odd` has what `not_finite` says of each tensor."""
     found = summary.summarize(checkpoint, None, None, folds_state=False)
     facts = [*summary.head(found).items(), *summary.foot(found).items()]
-    return {
-        "facts": [[label, str(value)] for label, value in facts if value],
-        "tree": found["tree"],
-        "marks": [mark._asdict() for mark in marks_of(result)],
-    }
+    shown: dict[str, Any] = {"marks": []}
+    if result:
+        shown = (
+            _of_diff(result)
+            if isinstance(result, Diff)
+            else _of_verdict(checkpoint, result, commands)
+        )
+    shown["marks"] += [
+        _mark(path, kind, f"{words} in {checkpoint.label}")
+        for path, kinds in odd.items()
+        for kind, words in kinds.items()
+    ]
+    if isinstance(result, Diff):
+        shown["marks"] += _odd_in_second(result)
+    return shown | {"facts": [[k, str(v)] for k, v in facts if v], "tree": found["tree"]}
 
 
-def grid(tensor: Tensor, side: int, window: Sequence[int] | None = None) -> dict[str, Any] | None:
-    """A tensor's colour grid, or that of `window`: (top, bottom, left, right)."""
-    if not tensor.size or not is_number(tensor.dtype):
-        return None
-    height, width = thumbnails.matrix_shape(tensor.shape)
-    top, bottom, left, right = window or (0, height, 0, width)
-    rows, columns = (
-        range(height)[top:bottom] or range(height),
-        range(width)[left:right] or range(width),
-    )
-    found = thumbnails.shrink(tensor, width, rows, columns, (side, side))
-    values, blank = np.ma.getdata(found.values), np.ma.getmaskarray(found.values)
-    finite = np.where(np.isfinite(values) & ~blank, values, 0)
-    reach = float(np.abs(finite).max())
-    cases = [blank, np.isnan(values), np.isinf(values)]
-    codes = np.select(cases, [_BLANK, _NAN, _INF], np.round(finite / (reach or 1) * _STEPS))
-    return {
-        "matrix": [height, width],
-        "window": [rows.start, rows.stop, columns.start, columns.stop],
-        "size": values.shape,
-        "step": found.step,
-        "reach": reach,
-        "codes": base64.b64encode(codes.astype("int8").tobytes()).decode(),
-        "values": [f"{v:.9g}" for v in values.flat] if values.size <= _MOST_EXACT else None,
-    }
+def _odd_in_second(found: Diff) -> Iterator[dict[str, str]]:
+    second = found._sides[1]
+    for path in found._odd:
+        for kind, words in not_finite(TensorsByPath(second.root)[path]).items():
+            yield _mark(path, kind, f"{words} in {second.label}")
 
 
-def preview(tensor: Tensor, side: int, advance: Advance = int) -> dict[str, Any]:
-    return {
-        "statistics": dataclasses.asdict(statistics(tensor, advance)),
-        "grid": grid(tensor, side),
-    }
-
-
-def document(
-    checkpoint: Checkpoint, result: Comparison | diff.Diff | None, most_bytes: float = math.inf
-) -> str:
+def within(checkpoint: Checkpoint, most_bytes: float) -> dict[str, Tensor]:
+    """As many of its tensors as there is room for."""
     tensors = {}
     for path, weight in checkpoint.root.all_weights().items():
         if weight.tensor.nbytes <= most_bytes:
             tensors[path], most_bytes = weight.tensor, most_bytes - weight.tensor.nbytes
-    side = min(128, max(8, math.isqrt(_PAGE_CELLS // max(1, len(tensors)))))
-    with progress.reading("Reading", sum(tensor.nbytes for tensor in tensors.values())) as advance:
-        previews = [[path, preview(tensor, side, advance)] for path, tensor in tensors.items()]
-    data = json.dumps(
-        text.json_safe({**state(checkpoint, result), "previews": previews}), separators=(",", ":")
-    )
+    return tensors
+
+
+def sides(path: str, tensor: Tensor, result: Verdict | Diff | None) -> list[tuple[str, Tensor]]:
+    """What to draw for a tensor, with titles: in a diff, both sides and their difference."""
+    if not isinstance(result, Diff) or path not in result._changed:
+        return [("", tensor)]
+    first, second = result._sides
+    other = TensorsByPath(second.root)[path]
+    gap = [("Second minus first", Gap(tensor, other))] if can_subtract(tensor, other) else []
+    return [(f"First: {first.label}", tensor), (f"Second: {second.label}", other), *gap]
+
+
+@collector.paused()
+def _document(workspace: Workspace, commands: Commands | None, most_bytes: float) -> str:
+    checkpoint, result = workspace.view, workspace.latest_result
+    tensors = within(checkpoint, most_bytes)
+    drawn = {path: sides(path, tensor, result) for path, tensor in tensors.items()}
+    every = [tensor for listed in drawn.values() for _, tensor in listed]
+    side = min(128, max(8, math.isqrt(_PAGE_CELLS // max(1, len(every)))))
+    with progress.reading("Reading", sum(tensor.nbytes for tensor in every)) as advance:
+        previews = {
+            path: [{"title": title, **preview(tensor, side, advance)} for title, tensor in listed]
+            for path, listed in drawn.items()
+        }
+    counts = ((path, listed[0]["statistics"]) for path, listed in previews.items())
+    odd = {
+        path: not_finite(tensors[path]) for path, found in counts if found["nan"] or found["inf"]
+    }
+    if result and not commands and not isinstance(result, Diff):
+        commands = Commands.of(workspace, result.model)
+    shown = state(checkpoint, result, odd, commands) | {"previews": [*previews.items()]}
+    data = json.dumps(shown, separators=(",", ":"))
     return string.Template(frontend("page.html")).substitute(
         title=html.escape(checkpoint.label.encode(errors="replace").decode()),
         style=frontend("app.css"),
-        script=frontend("app.js"),
+        script=script(),
         data=data.replace("<", "\\u003c"),  # Nothing in it can then end the script element.
     )
 
 
-def framed(checkpoint: Checkpoint, result: Comparison | diff.Diff | None) -> str:
+def write(workspace: Workspace, target: Path, commands: Commands | None = None) -> None:
+    with outputs.replacing(target) as file:
+        file.write(_document(workspace, commands, math.inf).encode())
+
+
+def framed(workspace: Workspace) -> str:
     """The page for a notebook cell, in a frame that keeps it apart from the notebook."""
-    page = html.escape(document(checkpoint, result, _NOTEBOOK_BYTES))
-    style = "width:100%;height:560px;border:0"
-    attributes = f'title="Checkpoint" sandbox="allow-scripts" style="{style}"'
-    return f'<iframe {attributes} srcdoc="{page}"></iframe>'
+    page = html.escape(_document(workspace, None, NOTEBOOK_BYTES))
+    attributes = (
+        'class="kfe-frame" title="Checkpoint" sandbox="allow-scripts" width="100%" height="560"'
+    )
+    return f'{_FRAME_STYLE}<iframe {attributes} srcdoc="{page}"></iframe>'

@@ -18,7 +18,7 @@ from matplotlib.patches import Patch
 
 from ..analysis.diff import Difference
 from ..analysis.statistics import Statistics, histogram, statistics
-from ..base import names, text
+from ..base import collector, names, text
 from ..base.errors import KerasFileError
 from ..formats import outputs
 from ..model.checkpoint import Checkpoint, Weight
@@ -60,8 +60,8 @@ def _histogram(axes: Axes, weight: Weight, found: Statistics) -> None:
         if counts.max() > 100:  # A single outlier stays visible.
             axes.set(yscale="log", ylim=(0.5, None))
         figures = {"min": found.min, "max": found.max, "mean": found.mean, "std": found.std}
-        listed = "  ".join(f"{label} {text.number(value)}" for label, value in figures.items())
-        axes.set_title(listed, fontsize=8)
+        listed = [f"{label} {text.number(value)}" for label, value in figures.items()]
+        axes.set_title("{}   {}\n{}   {}".format(*listed), fontsize=9)
         axes.set(xlabel=f"value ({found.sparsity:.1%} are zero)", ylabel="elements")
     else:
         axes.set_axis_off()
@@ -146,6 +146,7 @@ def _rows_figure(labels: Sequence[str]) -> tuple[Figure, Any]:
     return figure, panels
 
 
+@collector.paused()
 def overview(checkpoint: Checkpoint) -> Figure:
     """Each layer's size and the range of its values."""
     root = without_state(checkpoint.root)
@@ -170,17 +171,23 @@ def overview(checkpoint: Checkpoint) -> Figure:
     ]
     figure, (sizes, ranges) = _rows_figure(labels)
     counts = [sum(tensor.size for tensor in held) for held in tensors]
-    sizes.barh(range(len(paths)), counts, color=_BLUE, log=any(counts))
-    sizes.set(xlabel="parameters", xlim=(0.7, None))
+    is_few, rows = len(paths) <= _MOST_LABELS, range(len(paths))
+    # One collection of lines is drawn far faster than a bar for each of thousands of layers.
+    sizes.hlines(rows, 0.7, np.maximum(counts, 0.7), _BLUE, linewidth=11 if is_few else 1.5)
+    sizes.set(xlabel="parameters", xscale="log")
+    sizes.set_xlim(0.7, 1.5 * max([1, *counts]))
+    if numeric := {
+        row: listed
+        for row, each in enumerate(found)
+        if (listed := [s for s in each if s.min is not None])
+    }:
+        lows = [min(s.min or 0 for s in listed) for listed in numeric.values()]
+        highs = [max(s.max or 0 for s in listed) for listed in numeric.values()]
+        means, stds = np.array([(s.mean, s.std) for s, *_ in numeric.values()]).T
+        ranges.hlines([*numeric], lows, highs, "#999999", linewidth=1)
+        ranges.plot([*lows, *highs], [*numeric] * 2, "|", color="#999999", markersize=3)
+        ranges.hlines([*numeric], means - stds, means + stds, _BLUE, linewidth=4 if is_few else 1.5)
     for row, each in enumerate(found):
-        if numeric := [s for s in each if s.min is not None]:
-            ends = min(s.min or 0 for s in numeric), max(s.max or 0 for s in numeric)
-            ranges.plot(ends, (row, row), color="#999999", linewidth=1, marker="|", markersize=3)
-            first = numeric[0]
-            spread = (first.mean or 0) + np.array([-1, 1]) * (first.std or 0)
-            ranges.plot(
-                spread, (row, row), color=_BLUE, linewidth=4 if len(paths) <= _MOST_LABELS else 1.5
-            )
         if odd := sum(s.nan + s.inf for s in each):
             ranges.axhspan(row - 0.5, row + 0.5, color=_RED, alpha=0.25)
             ranges.annotate(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,12 +26,18 @@ def _totals(node: Node) -> dict[str, int]:
     }
 
 
+def _model_order(member: tuple[str, Node]) -> tuple[float, list[str | int]]:
+    key, node = member
+    position = node.layer.position if node.layer else None
+    return math.inf if position is None else position, names.natural(key)
+
+
 def _object(path: str, node: Node, depth: int | None, closed: set[str]) -> dict[str, Any]:
     """Each level of `depth` is a level of layers; the lists that hold them do not count."""
     is_list = bool(path) and not node.is_object
     is_open = path not in closed and (depth is None or depth > 0 or (is_list and depth >= 0))
     below = depth if depth is None or is_list else depth - 1
-    children = sorted(node.children.items(), key=lambda item: names.natural(item[0]))
+    children = sorted(node.children.items(), key=_model_order)
     return {
         "path": path,
         "name": node.name,
@@ -71,7 +77,7 @@ def _add_statistics(tree: dict[str, Any], root: Node) -> None:
     weights = root.all_weights()
     with progress.reading("Reading", sum(weight["bytes"] for weight in listed.values())) as advance:
         for path, weight in listed.items():
-            weight["statistics"] = dataclasses.asdict(statistics(weights[path].tensor, advance))
+            weight["statistics"] = vars(statistics(weights[path].tensor, advance))
 
 
 @collector.paused()
@@ -134,6 +140,21 @@ def _figures(found: dict[str, Any] | None) -> list[str]:
     )
     values = [v if isinstance(v, str) else text.number(v) for v in found["unique"] or ()]
     return [*figures, zeros, odd and f"!! {odd} !!", " ".join(values)]
+
+
+def _is_weightless(entry: dict[str, Any]) -> bool:
+    has_data = entry["tensors"] or entry["assets"]
+    return not has_data and all(map(_is_weightless, entry["children"]))
+
+
+def _without_weightless(entry: dict[str, Any], left_out: list[dict[str, Any]]) -> dict[str, Any]:
+    kept = []
+    for child in entry["children"]:
+        if not _is_weightless(child):
+            kept.append(_without_weightless(child, left_out))
+        else:  # A list is no layer, but its members are.
+            left_out += [child] if child["class"] or not child["children"] else child["children"]
+    return {**entry, "children": kept}
 
 
 def _rows(entry: dict[str, Any], indent: str) -> Iterator[list[str]]:
@@ -211,9 +232,16 @@ def _first_few(words: list[str]) -> str:
 
 
 @collector.paused()
-def lines(summary: dict[str, Any]) -> list[str]:
+def lines(summary: dict[str, Any], *, weightless: bool = False) -> list[str]:
+    left_out: list[dict[str, Any]] = []
+    tree, closing = summary["tree"], foot(summary)
+    if not weightless and summary["pattern"] is None:
+        tree = _without_weightless(tree, left_out)
+    if left_out:
+        how = "`weightless=True` or `--weightless` lists them"
+        closing["Not listed"] = f"{text.count(len(left_out), 'layer')} without weights; {how}"
     heading = ["Key", "Name", "Class", "Shape", "Dtype", "Parameters", "Size"]
     heading += ["Min", "Max", "Mean", "Std", "Zeros", "Not finite", "Distinct values"]
-    rows = [row + [""] * (len(heading) - len(row)) for row in _rows(summary["tree"], "")]
+    rows = [row + [""] * (len(heading) - len(row)) for row in _rows(tree, "")]
     body = [*text.table([heading, *rows], right=range(5, 12)), ""] if rows else []
-    return [*_facts(head(summary)), "", *body, *_facts(foot(summary))]
+    return [*_facts(head(summary)), "", *body, *_facts(closing)]

@@ -11,53 +11,95 @@ from typing import Any
 import anywidget
 import numpy as np
 import traitlets
+from IPython import get_ipython
 
+from ..analysis.statistics import not_finite
 from ..base import names, text
-from ..base.errors import KerasFileError
-from ..edits.steps import allow_argument
+from ..base.errors import KerasFileError, KerasFileWarning
+from ..model.checkpoint import Checkpoint
+from ..model.training_state import weight_places
+from ..operations import repair
+from ..operations.compare import compare_view
 from ..operations.workspace import Workspace
-from ..views import page
+from ..tensors.tensor import Tensor
+from ..views import advice, page, previews
+from . import python_code
 
 _SIDE = 192
+_READS = ("preview", "grid")
 _PLAIN_EDITS = ("rename_object", "rename_layer", "rename_weight", "delete_object", "delete_weight")
 
 
 def _shape(words: str) -> tuple[int, ...]:
     sizes = words.strip("()[] ").replace("x", ",").replace(",", " ").split()
-    if not all(size.isdecimal() for size in sizes):
+    if not words or not all(size.isdecimal() for size in sizes):
         raise KerasFileError(f"Expected a shape such as 64, 10. Received: {words!r}")
     return tuple(map(int, sizes))
 
 
+def _identify(entry: dict[str, Any], view: Checkpoint) -> None:
+    """The front end keeps a layer selected through an edit only if it is still the same layer."""
+    entry["identity"] = str(id(view.root[entry["path"]].identity))
+    for child in entry["children"]:
+        _identify(child, view)
+
+
 class EditorWidget(anywidget.AnyWidget):
-    _esm = page.frontend("app.js") + page.frontend("widget.js")
+    _esm = page.script("widget.js")
     _css = page.frontend("app.css")
     state = traitlets.Dict().tag(sync=True)
 
     def __init__(self, editor: Any, workspace: Workspace) -> None:
         super().__init__()
-        self._editor, self._workspace = editor, workspace
-        self._code: dict[int, tuple[object, str]] = {}  # For the steps whose own repr is no code.
-        self._saves: list[str] = []
+        self._editor, self._workspace, self._shell = editor, workspace, get_ipython()
+        self._calls: dict[Checkpoint, str] = {}  # By the checkpoint that each made.
+        self._saved: tuple[Checkpoint, str] | None = None
+        self._odd: dict[int, tuple[Tensor, dict[str, str]]] = {}  # By the tensor's identity.
+        self._version, self._view, self._result = 0, workspace.view, None
         self._refresh()
         self.on_msg(self._answer)
+        if self._shell:
+            self._shell.events.register("post_execute", self._follow)
+
+    def close(self) -> None:
+        with contextlib.suppress(AttributeError, ValueError):  # No notebook, or closed already.
+            self._shell.events.unregister("post_execute", self._follow)
+        super().close()
+
+    def _follow(self) -> None:
+        """After each cell, show what it did to the editor."""
+        view = self._workspace.session.states[-1]
+        if view is not self._view or self._workspace.result_for(view) is not self._result:
+            with contextlib.suppress(KerasFileError):  # The editor may be closed.
+                self._refresh()
+
+    def _check(self) -> None:
+        """Compare with the latest model again, since an edit has outdated the verdict."""
+        workspace = self._workspace
+        if workspace.latest_result is None and workspace.latest_model is not None:
+            with contextlib.suppress(KerasFileError), warnings.catch_warnings(action="ignore"):
+                compare_view(workspace, workspace.latest_model, strict=False)
+
+    def _not_finite(self, tensor: Tensor) -> dict[str, str]:
+        if id(tensor) not in self._odd:
+            self._odd[id(tensor)] = tensor, not_finite(tensor)
+        return self._odd[id(tensor)][1]
 
     def _refresh(self) -> None:
-        editor = self._editor
-        shown = page.state(self._workspace.view, self._workspace.latest_result)
-        lines = [
-            line
-            for step in self._workspace.session.steps
-            for line in ([self._code[id(step)][1]] if id(step) in self._code else map(repr, step))
-        ]
-        code = "\n".join(
-            [f"editor = {editor!r}", *(f"editor.{line}" for line in lines + self._saves)]
-        )
-        self.state = text.json_safe({**shown, "code": code, "can_undo": bool(lines)})
-
-    def _remember(self, code: str) -> None:
-        step = self._workspace.session.steps[-1]
-        self._code[id(step)] = step, code
+        self._check()
+        workspace, view = self._workspace, self._workspace.view
+        self._version += view is not self._view
+        self._view, self._result = view, workspace.latest_result
+        tensors = page.within(view, page.NOTEBOOK_BYTES)
+        shown = page.state(view, self._result, {p: self._not_finite(t) for p, t in tensors.items()})
+        _identify(shown["tree"], view)
+        variables = self._shell.user_ns if self._shell else {}
+        calls = python_code.steps(workspace, self._calls, variables)
+        undo = (calls[-1] or [repr(workspace.session.steps[-1][-1])])[-1] if calls else None
+        if self._saved and self._saved[0] is view:
+            calls.append([self._saved[1]])
+        code = python_code.program(self._editor, workspace, calls, variables)
+        self.state = text.json_safe({**shown, "version": self._version, "code": code, "undo": undo})
 
     def _answer(self, widget: Any, request: dict[str, Any], buffers: Any) -> None:
         reply: dict[str, Any] = {"id": request.get("id")}
@@ -67,53 +109,101 @@ class EditorWidget(anywidget.AnyWidget):
                 contextlib.redirect_stderr(io.StringIO()) as said,
             ):
                 warnings.simplefilter("always", UserWarning)
+                if request["call"] not in _READS:
+                    self._require_current(request.get("version"))
                 reply["result"] = self._run(request["call"], *request["arguments"])
-            reply["notes"] = [
-                *(str(warning.message) for warning in caught),
-                *said.getvalue().splitlines(),
-            ]
-        except (ValueError, OSError, MemoryError) as error:
-            reply["error"] = str(error)
-        if request["call"] not in ("preview", "grid"):
-            self._refresh()
-        self.send(text.json_safe(reply))
+            ours = (warning for warning in caught if warning.category is KerasFileWarning)
+            reply["notes"] = [*(str(each.message) for each in ours), *said.getvalue().splitlines()]
+        except Exception as error:  # Without a reply, the front end would wait for ever.
+            reply["error"] = str(error) if isinstance(error, ValueError | OSError) else repr(error)
+        try:
+            if request["call"] not in _READS:
+                self._refresh()
+        finally:
+            self.send(text.json_safe(reply))
+
+    def _require_current(self, version: Any) -> None:
+        if version != self._version or self._workspace.view is not self._view:
+            raise KerasFileError(
+                "The editor had changed since this was shown, so nothing was done. "
+                "This is how it is now."
+            )
 
     def _run(self, call: str, *arguments: Any) -> Any:
-        editor = self._editor
-        if call in ("preview", "grid"):
-            if (tensor := editor.weights.get(arguments[0])) is None:
-                raise KerasFileError(f"{arguments[0]!r} is no longer there.")
-            return (
-                page.preview(tensor, _SIDE)
-                if call == "preview"
-                else page.grid(tensor, _SIDE, arguments[1])
-            )
-        if call == "plan_repair":
-            plan = editor.plan_repair()
-            return {"text": str(plan), "losses": plan.losses, "is_needed": bool(plan.steps)}
-        if call == "save":
-            if Path(arguments[0]).expanduser().exists():
-                raise KerasFileError(f"{arguments[0]} exists. Choose a new name.")
-            editor.save(arguments[0])
-            self._saves = [f"save({arguments[0]!r})"]
-            return None
-        self._saves = []
-        if call in _PLAIN_EDITS or call == "undo":
-            getattr(editor, call)(*arguments)
-        elif call == "add":
-            self._add(*arguments)
-        elif call == "repair":
-            if (plan := editor.repair(allow=arguments[0])).steps:
-                self._remember(f"repair({allow_argument(plan.losses) if plan.losses else ''})")
-        else:
-            raise KerasFileError(f"The widget has no call {call!r}.")
-        return None
+        if call in _PLAIN_EDITS:
+            return self._edit(call, ", ".join(map(repr, arguments)), *arguments)
+        handlers = {
+            "preview": self._preview,
+            "grid": lambda path, window: previews.grid(self._tensor(path), _SIDE, window),
+            "plan_repair": self._plan_repair,
+            "repair": self._repair,
+            "add_layer": self._add_layer,
+            "add_weight": self._add_weight,
+            "undo": self._editor.undo,
+            "save": self._save,
+        }
+        return handlers[call](*arguments)
 
-    def _add(self, path: str, key: str, shape: str) -> None:
-        """Add a weight of zeros, and its layer if that is new."""
-        editor, sizes = self._editor, _shape(shape)
-        if names.join(path.strip("/"), key) in editor.weights:
+    def _edit(self, method: str, code: str, *arguments: Any) -> None:
+        getattr(self._editor, method)(*arguments)
+        self._calls[self._workspace.view] = f"{method}({code})"
+
+    def _tensor(self, path: str) -> Tensor:
+        if (tensor := self._editor.weights.get(path)) is None:
+            raise KerasFileError(f"{path!r} is no longer there.")
+        return tensor
+
+    def _preview(self, path: str) -> list[dict[str, Any]]:
+        sides = page.sides(path, self._tensor(path), self._result)
+        return [{"title": title, **previews.preview(tensor, _SIDE)} for title, tensor in sides]
+
+    def _plan_repair(self, hints: dict[str, str | None]) -> dict[str, Any]:
+        try:
+            found = repair.work_out(self._workspace, self._workspace.latest_model, hints)
+        except KerasFileError as error:
+            return advice.advice(self._view, error)
+        return advice.advice(self._view, found)
+
+    def _repair(self, losses: list[str], hints: dict[str, str | None]) -> None:
+        repair.repair_view(self._workspace, self._workspace.latest_model, losses, hints)
+
+    def _add_zeros(self, method: str, path: str, key: str, shape: str) -> None:
+        sizes = _shape(shape)
+        code = f"{path!r}, {{{key!r}: np.zeros({sizes}, 'float32')}}"
+        self._edit(method, code, path, {key: np.zeros(sizes, "float32")})
+
+    def _add_layer(self, path: str, key: str, shape: str) -> None:
+        if not path.rpartition("/")[2] or self._view.root.get(path.strip("/")):
+            raise KerasFileError(f"Expected a new path, such as layers/dense_2. Received: {path!r}")
+        self._add_zeros("add_object", path, key, shape)
+
+    def _add_weight(self, path: str, key: str, shape: str) -> None:
+        if names.join(path, key) in self._editor.weights:
             raise KerasFileError(f"{names.join(path, key)!r} already exists. Delete it first.")
-        call = "add_weights" if self._workspace.view.root.get(path.strip("/")) else "add_object"
-        getattr(editor, call)(f"/{path}", {key: np.zeros(sizes, "float32")})
-        self._remember(f"{call}({path!r}, {{{key!r}: np.zeros({sizes}, 'float32')}})")
+        self._add_zeros("add_weights", f"/{path}", key, shape)
+
+    def _misfit(self) -> str | None:
+        """Why the saved file would not load, if there is reason to think so."""
+        workspace, view = self._workspace, self._view
+        if workspace.latest_model is None and weight_places(view.root) == weight_places(
+            view.baseline
+        ):
+            return None
+        if workspace.latest_model is None and view.config is None:
+            return (
+                "Its weights have other keys or shapes now, so the model that saved them will not "
+                "load it. To check it against your model, call `editor.compare(model)`."
+            )
+        result = compare_view(workspace, workspace.latest_model, strict=False).comparison
+        model = "its own config" if workspace.latest_model is None else "the model"
+        return None if result.ok else f"It does not fit {model}: {result.cause}."
+
+    def _save(self, name: str, is_sure: bool) -> str | None:
+        """Returns a warning in place of saving, unless the user has seen it."""
+        if Path(name).expanduser().exists():
+            raise KerasFileError(f"{name} exists. Choose a new name.")
+        if not is_sure and (misfit := self._misfit()):
+            return f"Not saved. {misfit}"
+        self._editor.save(name)
+        self._saved = self._view, f"save({name!r})"
+        return None

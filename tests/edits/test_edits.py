@@ -104,7 +104,7 @@ def test_an_inserted_layer_is_fixed_by_hand_for_both_loaders():
 def test_without_a_model_the_old_config_is_kept_with_a_warning():
     editor = opened(stack("a", "b"))
     editor.delete_object("b")
-    with pytest.warns(KerasFileWarning, match="only `load_weights`"):
+    with pytest.warns(KerasFileWarning, match="`load_model` will fail"):
         editor.save("out.keras")
     assert contents("out.keras")["config.json"] == contents("m.keras")["config.json"]
     with pytest.raises(KerasFileError, match="needs a model config"):

@@ -1,11 +1,13 @@
 import json
+import re
 import tracemalloc
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
-from models import write_weights
+from keras import layers as L
+from models import chain, opened, write_weights
 
 from keras_file_editor import KerasFileEditor, KerasFileError
 from keras_file_editor.cli import run
@@ -101,3 +103,32 @@ def test_exports_read_back_equal():
     assert [np.load(path).shape for path in editor.export("each.npy", "h*")] == [(1,), (2,)]
     with pytest.raises(KerasFileError, match="int32 cannot hold"):
         editor.export("huge.idx", "huge")
+
+
+def test_the_summary_is_in_the_models_order_and_counts_what_it_leaves_out(capsys):
+    layers = [L.Dense(2, name="first"), L.ReLU(name="bend"), L.BatchNormalization(name="second")]
+    editor = opened(chain((4,), *layers))
+
+    def listed(*arguments, **options):
+        editor.summary(*arguments, **options)
+        printed = capsys.readouterr().out
+        return re.findall("first|bend|second", printed), printed
+
+    names, printed = listed()
+    assert names == ["first", "second"]
+    assert "2 layers without weights" in printed
+    assert listed(weightless=True)[0] == listed("*")[0] == ["first", "bend", "second"]
+    run(["summary", "m.keras", "--json"])
+    assert "bend" in capsys.readouterr().out
+
+
+def test_a_histograms_statistics_stay_inside_the_figure():
+    figure = editor_of(a=np.array([-1.2345e-30, -5.4321e-20])).plot("a/0")
+    figure.canvas.draw()
+    assert all(axes.title.get_window_extent().x1 < figure.bbox.x1 for axes in figure.axes)
+
+
+def test_a_diff_says_where_a_nan_is():
+    other = write_weights("b.weights.h5", {"a/0": np.array([[1, np.nan], [np.inf, np.inf]])})
+    printed = str(editor_of(a=np.ones((2, 2))).diff(other))
+    assert "1 NaN at [0, 1] in b.weights.h5, 2 Inf, the first at [1, 0] in b.weights.h5" in printed

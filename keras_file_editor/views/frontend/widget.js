@@ -1,98 +1,130 @@
-// The editing controls around the viewer in app.js, which comes before this in one module.
+// The editing controls around the viewer, and the requests that they send to the kernel.
 
-function form(label, fields, submit) {
-  const inputs = fields.map(([name, value]) =>
-    make("input", { "aria-label": name, placeholder: name, value, size: 14 }),
-  );
-  const onsubmit = (event) => {
+const PATIENCE_MS = 3000;
+
+// Each field is [label, value, placeholder], and must be filled in.
+function form(label, fields, submit, ...more) {
+  const inputs = fields.map(([, value, placeholder]) => make("input", { value, placeholder, required: "", size: 14 }));
+  const send = (event) => {
     event.preventDefault();
-    submit(...inputs.map((input) => input.value.trim()));
+    if (element.reportValidity()) submit(...inputs.map((input) => input.value.trim()));
   };
+  const labelled = inputs.map((input, index) => make("label", {}, fields[index][0], input));
   // A notebook takes Enter for itself before the form would see it.
-  for (const input of inputs) {
-    input.addEventListener("keydown", (event) => event.key === "Enter" && onsubmit(event));
-  }
-  return make("form", { class: "kfe-bar", onsubmit }, ...inputs, make("button", {}, label));
+  const onkeydown = (event) => event.key === "Enter" && isTyping(event) && send(event);
+  const element = make("form", { class: "kfe-bar", onsubmit: send, onkeydown }, ...labelled, button(label, send), ...more);
+  return element;
 }
 
-function render({ model, el }) {
-  const waiting = new Map();
-  const onReply = (reply) => {
-    waiting.get(reply.id)?.(reply);
-    waiting.delete(reply.id);
-  };
-  // Resolves to undefined, with the reason shown, if the editor refuses.
-  async function ask(call, ...args) {
+class Kernel {
+  constructor(model, viewer) {
+    Object.assign(this, { model, viewer, waiting: new Map(), isBusy: false });
+    this.onReply = (reply) => this.waiting.get(reply.id)?.(reply);
+  }
+
+  // Resolves to the reply, or to undefined with the reason shown.
+  async read(call, ...args) {
     const id = Math.random().toString(36).slice(2);
+    const late = "The kernel is busy or gone, so this has not been done yet. If it was restarted, run the cell again.";
+    let isLate = false;
+    const timer = setTimeout(() => {
+      isLate = true;
+      this.viewer.say(late, "kfe-error");
+    }, PATIENCE_MS);
     const reply = await new Promise((resolve) => {
-      waiting.set(id, resolve);
-      model.send({ id, call, arguments: args });
-    });
-    if (reply.error) viewer.say(reply.error, "kfe-error");
-    else if (call !== "preview" && call !== "grid") viewer.say(reply.notes.join("\n"), "kfe-warning");
+      this.waiting.set(id, resolve);
+      this.model.send({ id, call, arguments: args, version: this.viewer.state.version });
+    }).catch(() => ({ error: "The kernel is gone, so this was not done. Run the cell again." }));
+    clearTimeout(timer);
+    this.waiting.delete(id);
+    if (reply.error || isLate) this.viewer.say(reply.error, "kfe-error");
     return reply.error ? undefined : reply;
   }
 
-  function actions(item) {
-    const [place, key] = [`/${item.path}`, item.label.split("/").pop()];
-    if (item.isWeight) {
-      const owner = `/${item.parent.path}`;
-      const rename = form("Rename", [["New key", item.label]], (to) => ask("rename_weight", owner, item.label, to));
-      rename.append(button("Delete", () => ask("delete_weight", owner, item.label)));
-      return [rename];
-    }
-    const rename = form("Rename", [["New key", key]], (to) => ask("rename_object", place, to));
-    rename.append(button("Delete", () => ask("delete_object", place)));
-    const weight = [["Weight key", String(item.weights.length)], ["Shape", ""]];
-    return [
-      rename,
-      form("Set layer name", [["Layer name", item.name ?? ""]], (to) => ask("rename_layer", place, to)),
-      form("Add weight", weight, (name, shape) => ask("add", item.path, name, shape)),
-    ];
+  // The same for what changes something. Only one is under way at a time.
+  async ask(call, ...args) {
+    if (this.isBusy) return undefined;
+    this.isBusy = true;
+    this.viewer.say("Working…");
+    const reply = await this.read(call, ...args);
+    this.isBusy = false;
+    if (reply) this.viewer.say(reply.notes.join("\n"), "kfe-warning");
+    return reply;
   }
+}
 
-  async function previewRepair() {
-    const plan = (await ask("plan_repair"))?.result;
-    if (!plan) return;
-    const label = plan.losses.length ? `Apply, accepting: ${plan.losses.join(", ")}` : "Apply";
-    const apply = plan.is_needed ? [button(label, () => ask("repair", plan.losses))] : [];
-    viewer.detail.replaceChildren(make("pre", {}, plan.text), ...apply);
+function editForms(item, kernel) {
+  if (item.isWeight) {
+    const place = [`/${item.parent.path}`, item.label];
+    const remove = button("Delete", () => kernel.ask("delete_weight", ...place));
+    return [form("Change key", [["Storage key", item.label]], (key) => kernel.ask("rename_weight", ...place, key), remove)];
+  }
+  const place = `/${item.path}`;
+  const weight = [["Weight key", String(item.weights.length)], ["Shape", "", "64, 10"]];
+  return [
+    form("Rename layer", [["Layer name", item.name ?? ""]], (name) => kernel.ask("rename_layer", place, name)),
+    faint("What the model calls it, as in get_layer. The file loads as before."),
+    form("Change key", [["Storage key", item.label.split("/").pop()]], (key) => kernel.ask("rename_object", place, key)),
+    faint("Where Keras looks for its weights. Changing it changes which model the file fits."),
+    form("Add weight", weight, (key, shape) => kernel.ask("add_weight", item.path, key, shape)),
+    bar(button("Delete", () => kernel.ask("delete_object", place))),
+  ];
+}
+
+function render({ model, el }) {
+  async function previewRepair(hints = {}) {
+    const advice = (await kernel.ask("plan_repair", hints))?.result;
+    if (!advice) return;
+    const losses = advice.plan?.losses ?? [];
+    const label = losses.length ? `Apply, accepting: ${losses.join(", ")}` : "Apply";
+    const apply = advice.can_apply && bar(button(label, () => kernel.ask("repair", losses, hints)));
+    viewer.select(null);
+    viewer.showDetail(apply, adviceView(advice, previewRepair));
   }
 
   function addLayer() {
-    const fields = [["Path", "layers/"], ["Weight key", "0"], ["Shape", ""]];
-    const note = make("div", {}, faint("The new layer starts with one weight of zeros."));
-    viewer.detail.replaceChildren(note, form("Add", fields, (...values) => ask("add", ...values)));
+    const fields = [["Path", "", "layers/dense_2"], ["Weight key", "0"], ["Shape", "", "64, 10"]];
+    const note = faint("The new layer starts with one weight of zeros.");
+    viewer.showDetail(note, form("Add", fields, (...values) => kernel.ask("add_layer", ...values)));
   }
 
-  async function save(name) {
-    const reply = await ask("save", name);
-    if (reply) viewer.say([`Saved ${name}.`, ...reply.notes].join("\n"));
+  async function save(name, isSure = false) {
+    const reply = await kernel.ask("save", name, isSure);
+    if (reply?.result) viewer.say(reply.result, "kfe-warning", button("Save anyway", () => save(name, true)));
+    else if (reply) viewer.say([`Saved ${name}.`, ...reply.notes].join("\n"));
   }
 
   const viewer = new Viewer(el, {
-    preview: async (path) => (await ask("preview", path))?.result,
-    zoom: async (path, window) => (await ask("grid", path, window))?.result,
-    actions,
+    preview: async (path) => (await kernel.read("preview", path))?.result,
+    zoom: async (path, window) => (await kernel.read("grid", path, window))?.result,
+    actions: (item) => editForms(item, kernel),
+    choose: previewRepair,
   });
-  const undo = button("Undo", () => ask("undo"));
+  const kernel = new Kernel(model, viewer);
+  const undo = button("Undo", () => kernel.ask("undo"));
   const code = make("pre", { "aria-label": "The same in Python", tabindex: 0 });
-  viewer.bar.append(button("Add layer", addLayer), button("Preview repair", previewRepair), undo);
-  viewer.bar.append(form("Save", [["New file name", ""]], save));
-  viewer.root.append(code);
+  viewer.bar.append(button("Add layer", addLayer), button("Preview repair", () => previewRepair()), undo);
+  viewer.bar.append(form("Save", [["Save as", "", "new.keras"]], save));
+  viewer.root.append(make("details", {}, make("summary", {}, "The same in Python"), code));
+  viewer.listenForSearch(viewer.root);
+  // Outside a text field, a notebook takes x, dd and m as commands for the cell.
+  viewer.root.setAttribute("data-lm-suppress-shortcuts", "true");
+  viewer.root.addEventListener("keydown", (event) => event.stopPropagation());
 
   const update = () => {
-    const state = model.get("state");
+    const [state, hadFocus] = [model.get("state"), viewer.root.contains(document.activeElement)];
+    if (state.version !== viewer.state?.version && !kernel.isBusy) viewer.say("");
     viewer.show(state);
     code.textContent = state.code;
-    code.scrollTop = code.scrollHeight;
-    undo.disabled = !state.can_undo;
+    undo.disabled = !state.undo;
+    undo.title = state.undo ? `Take back ${state.undo}` : "";
+    if (hadFocus && document.activeElement === undo && undo.disabled) viewer.root.focus({ preventScroll: true });
   };
-  model.on("msg:custom", onReply);
+  model.on("msg:custom", kernel.onReply);
   model.on("change:state", update);
   update();
   return () => {
-    model.off("msg:custom", onReply);
+    model.off("msg:custom", kernel.onReply);
     model.off("change:state", update);
   };
 }

@@ -1,0 +1,218 @@
+"""The notebook editor in a real JupyterLab, at the size of a laptop's screen."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import keras
+import pytest
+from models import assert_same_weights, opened, stack
+
+from keras_file_editor import KerasFileEditor
+
+expect = pytest.importorskip("playwright.sync_api").expect
+HOSTILE = "<img src=x onerror=alert(1)>\"'&$x"
+OPEN = "from keras_file_editor import KerasFileEditor\neditor = KerasFileEditor({})\n"
+KERNEL = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+
+
+@pytest.fixture
+def lab():
+    """JupyterLab on loopback, in the scratch folder."""
+    pytest.importorskip("jupyterlab")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port, token = probe.getsockname()[1], secrets.token_hex()
+    options = f"""--port={port} --ip=127.0.0.1 --IdentityProvider.token={token} --no-browser
+        --allow-root --LabApp.news_url=None --LabApp.extension_manager=readonly
+        --expose-app-in-browser --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"""
+    places = {
+        f"JUPYTER_{name}_DIR": str(Path(name).absolute()) for name in ("CONFIG", "DATA", "RUNTIME")
+    }
+    command = [sys.executable, "-m", "jupyterlab", *options.split()]
+    server = subprocess.Popen(command, env=os.environ | places)
+    try:
+        for _ in range(300):
+            with socket.socket() as client:
+                if client.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}/lab/tree/edit.ipynb?token={token}"
+    finally:
+        server.terminate()
+        server.wait(30)
+
+
+class Notebook:
+    def __init__(self, page, address, *sources):
+        expect.set_options(timeout=90_000)
+        empty = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+        metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+        cells = [{**empty, "source": source} for source in sources]
+        content = {"cells": cells, "metadata": metadata, "nbformat": 4, "nbformat_minor": 4}
+        Path("edit.ipynb").write_text(json.dumps(content))
+        self.page, self.widget = page, page.locator(".kfe")
+        self.status, self.detail = page.locator(".kfe-status"), page.locator(".kfe-detail")
+        self.verdict, self.code = (
+            page.locator(".kfe-verdict"),
+            page.get_by_label("The same in Python"),
+        )
+        page.goto(address)
+        expect(page.get_by_text("| Idle")).to_be_visible()
+        page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+        expect(self.widget).to_be_attached()
+        self.widget.evaluate("element => element.scrollIntoView()")
+
+    def row(self, path):
+        return self.page.locator(f'[data-path="{path}"]')
+
+    def button(self, name):
+        return self.widget.get_by_role("button", name=name, exact=True)
+
+    def submit(self, label, value):
+        self.page.get_by_label(label, exact=True).fill(value)
+        self.page.keyboard.press("Enter")
+
+    def execute(self, code, waits=True):
+        """As another cell would."""
+        request = f"{KERNEL}.requestExecute({{code}})"
+        self.page.evaluate(
+            f"async code => {{ {f'await {request}.done' if waits else request} }}", code
+        )
+
+    def go_dark(self):
+        change = "'apputils:change-theme', {theme: 'JupyterLab Dark'}"
+        self.page.evaluate(f"jupyterapp.commands.execute({change})")
+        expect(self.page.locator('body[data-jp-theme-light="false"]')).to_be_attached()
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+
+def test_it_edits_repairs_and_saves_and_its_code_does_the_same(page, lab, screenshot):
+    editor = opened(old := stack("a", HOSTILE))
+    editor.add_object("spare", {"0": [[float(n)] * 300 for n in range(300)]})
+    editor.save("m.weights.h5")
+    stack(HOSTILE, "a").save("new.keras")
+    book = Notebook(page, lab, OPEN.format("'m.weights.h5', 'new.keras'") + "editor.widget()", "1")
+    book.row("spare").click()
+    book.row("spare/0").click()
+    for extent in "Rows 113 to 187", "Rows 141 to 159", "Rows 147 to 154":
+        expect(book.button("Zoom in")).to_be_in_viewport(ratio=1)
+        book.button("Zoom in").click()
+        expect(book.detail).to_contain_text(extent)
+    page.locator("canvas.kfe-grid").hover(position={"x": 3, "y": 3})
+    expect(page.get_by_text("[147, 147]: 147")).to_be_in_viewport(ratio=1)
+    screenshot("widget.png")
+
+    book.row("spare/0").click()
+    for key in "xddm":
+        page.keyboard.press(key)
+    expect(book.row("spare/0")).to_be_focused()
+    expect(page.locator(".jp-CodeCell")).to_have_count(2)
+
+    book.row("spare").click()
+    book.submit("Storage key", "layers")
+    expect(book.status).to_contain_text("already exists")
+    book.submit("Storage key", "extra")
+    expect(book.code).to_contain_text("editor.rename_object('/spare', 'extra')")
+    book.button("Add layer").click()
+    book.button("Add").click()
+    page.get_by_label("Path", exact=True).fill("layers/more")
+    book.submit("Shape", "2, 3")
+    expect(book.row("layers/more")).to_be_visible()
+    assert book.code.text_content().count("add_object") == 1
+    book.row("layers/more").click()
+    book.button("Delete").dblclick()
+    expect(book.code).to_contain_text("delete_object('/layers/more')")
+    book.button("Undo").dblclick()
+    expect(book.row("layers/more")).to_be_visible()
+    expect(book.status).to_be_hidden()
+
+    book.button("Preview repair").click()
+    expect(book.detail.get_by_role("table")).to_be_visible()
+    lines = """cell => { const range = document.createRange(); range.selectNodeContents(cell);
+        return range.getClientRects().length }"""
+    assert {cell.evaluate(lines) for cell in page.locator(".kfe td:nth-child(-n+4)").all()} <= {
+        0,
+        1,
+    }
+    screenshot("widget_plan.png")
+    book.button("Apply, accepting: drop").click()
+    expect(book.verdict).to_contain_text("It fits")
+    book.submit("Save as", "saved.keras")
+    expect(book.status).to_contain_text("Saved saved.keras")
+    assert_same_weights(keras.saving.load_model("saved.keras").layers[1], old.get_layer(HOSTILE))
+    os.rename("saved.keras", "by_clicks.keras")
+    exec(book.code.text_content(), {})
+    assert KerasFileEditor("saved.keras").diff("by_clicks.keras").identical
+
+
+def test_it_follows_the_editor_and_refuses_a_stale_request(page, lab, screenshot):
+    stack("encoder", "head").save("m.keras")
+    stack("encoder", "hidden", "head").save("new.keras")
+    first = OPEN.format("'m.keras'") + "editor.widget()"
+    book = Notebook(page, lab, first, "editor", "editor.summary('head', heatmaps=True)")
+    book.row("layers/dense_1").click()
+    screenshot("widget_layer.png")
+    book.submit("Storage key", "other")
+    expect(book.row("layers/other")).to_be_visible()
+    book.submit("Save as", "broken.keras")
+    expect(book.status).to_contain_text("Not saved. It does not fit its own config")
+    assert not Path("broken.keras").exists()
+    book.button("Undo").click()
+
+    # The click reaches the kernel after the repair, which puts "hidden" where "head" was.
+    book.row("layers/dense_1").click()
+    repair = "editor.repair('new.keras', allow='initialize')"
+    book.execute(f"import time; time.sleep(6); {repair}", waits=False)
+    book.button("Delete").click()
+    expect(book.status).to_contain_text("The kernel is busy or gone")
+    expect(book.status).to_contain_text("nothing was done")
+    expect(book.row("layers/dense_1")).to_contain_text("hidden")
+    expect(book.row("layers/dense_2")).to_contain_text("head")
+    expect(book.button("Delete")).to_have_count(0)
+    book.execute("editor.rename_layer('head', 'top')")
+    expect(book.row("layers/dense_2")).to_contain_text("top")
+    expect(book.button("Undo")).to_have_attribute(
+        "title", "Take back rename_layer('layers/dense_2', 'top')"
+    )
+
+    book.go_dark()
+    frame = page.frame_locator("iframe[title=Checkpoint]")
+    for part in book.widget, frame.locator(".kfe"):
+        expect(part).to_have_css("background-color", "rgb(22, 24, 29)")
+    book.submit("Save as", "first.weights.h5")
+    expect(book.status).to_contain_text("Saved")
+    screenshot("widget_dark.png")
+    page.evaluate(f"{KERNEL}.restart()")
+    book.submit("Save as", "second.weights.h5")
+    expect(book.status).to_contain_text("kernel is")
+    expect(page.locator(".jp-RenderedImage img")).to_be_attached()
+
+
+def test_it_uses_the_compared_model_and_a_click_settles_a_tie(page, lab, screenshot):
+    old = stack(None, None)
+    old.save_weights("m.weights.h5")
+    stack(None).save("new.keras")
+    load = "import keras; net = keras.saving.load_model('new.keras')\n"
+    book = Notebook(page, lab, load + OPEN.format("'m.weights.h5'") + "editor.widget()")
+    book.execute("editor.compare(net)")
+    expect(book.verdict).to_contain_text("It does not fit")
+    book.button("Preview repair").click()
+    expect(book.status).to_be_hidden()
+    screenshot("widget_tie.png")
+    kept = [
+        table.get_by_role("row").filter(has_not_text="nothing").last
+        for table in page.locator(".kfe table").all()
+    ]
+    answer = next(n for n, row in enumerate(kept, 1) if "layers/dense_1" in row.inner_text())
+    book.button(f"Choose answer {answer}").click()
+    book.button("Apply, accepting: drop").click()
+    expect(book.verdict).to_contain_text("It fits")
+    expect(book.code).to_contain_text("editor.repair(net, allow=('drop',), hints=")
+    book.submit("Save as", "saved.keras")
+    expect(book.status).to_contain_text("Saved")
+    assert_same_weights(keras.saving.load_model("saved.keras").layers[1], old.layers[2])

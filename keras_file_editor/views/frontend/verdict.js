@@ -1,0 +1,81 @@
+// What is wrong, and what to do: the verdict, the repair plan and the findings.
+
+const FINDINGS_AT_ONCE = 200;
+
+function verdictView(verdict) {
+  return make(
+    "div",
+    { class: `kfe-verdict kfe-${verdict.level}` },
+    make("strong", {}, verdict.title),
+    verdict.cause && make("span", {}, `Cause: ${verdict.cause}.`),
+    faint(verdict.question),
+  );
+}
+
+function codeView(words) {
+  return make("div", { class: "kfe-code" }, make("pre", { tabindex: 0 }, words), button("Copy", () => copy(words)));
+}
+
+function table(headings, rows) {
+  const row = (tag, cells) => make("tr", {}, ...cells.map((cell) => make(tag, {}, cell)));
+  return make("div", { class: "kfe-table" }, make("table", {}, row("th", headings), ...rows.map((cells) => row("td", cells))));
+}
+
+function planView(plan) {
+  return make(
+    "div",
+    { class: "kfe-stack" },
+    make("h3", {}, "Repair plan"),
+    plan.rows.length ? table(plan.headings, plan.rows) : make("div", {}, "Nothing to repair."),
+    ...plan.notes.map((note) => make("div", {}, note)),
+  );
+}
+
+// `choose` settles the tie. A report shows the command instead.
+function answersView(answers, choose) {
+  const answerView = (answer, index) => [
+    bar(make("h3", {}, `Answer ${index + 1}`), choose && button(`Choose answer ${index + 1}`, () => choose(answer.hints))),
+    table(["In the file", "In the model"], answer.rows),
+    !choose && codeView(answer.command),
+  ];
+  return make("div", { class: "kfe-stack" }, ...answers.flatMap(answerView));
+}
+
+function adviceView(advice, choose) {
+  return make(
+    "div",
+    { class: "kfe-stack" },
+    advice.outlook && make("div", { class: "kfe-lines" }, advice.outlook),
+    advice.command && codeView(advice.command),
+    advice.plan && planView(advice.plan),
+    advice.answers.length > 0 && answersView(advice.answers, choose),
+  );
+}
+
+// `open` goes to a finding's layer or tensor.
+function findingsView(marks, open) {
+  const view = make("div", { class: "kfe-findings" });
+  const finding = (mark) =>
+    make(
+      "button",
+      { type: "button", class: "kfe-finding", onclick: onFirstClick(() => open(mark)) },
+      badge(mark.level),
+      make("span", { class: "kfe-key" }, ` ${mark.path} `),
+      mark.message,
+    );
+  const showFrom = (start) => {
+    const stop = Math.min(marks.length, start + FINDINGS_AT_ONCE);
+    const shown = marks.slice(start, stop).map(finding);
+    const more = bar(
+      faint(`${count(stop)} of ${count(marks.length)} are shown.`),
+      button(`Show ${count(Math.min(FINDINGS_AT_ONCE, marks.length - stop))} more`, () => {
+        more.remove();
+        showFrom(stop)[0].focus();
+      }),
+    );
+    view.append(...shown, ...(stop < marks.length ? [more] : []));
+    return shown;
+  };
+  showFrom(0);
+  return view;
+}
