@@ -41,7 +41,7 @@ def report(
 ) -> None:
     """Write a self-contained HTML report. With --model or --diff, it starts with the verdict."""
     from ..operations.compare import compare_view
-    from ..views import advice, page
+    from ..views import page
 
     if model and other:
         raise click.UsageError("Give --model or --diff, not both.")
@@ -51,7 +51,7 @@ def report(
         elif other:
             opened.remember(Diff(opened.view, checkpoint_of(other), 0, 0))
         flags = ["--model", shown(model), *(w for name in imports for w in ("--import", name))]
-        page.write(opened, as_path(output), advice.Commands(opened.view, flags))
+        page.write(opened, as_path(output), flags)
 
 
 @click.command()

@@ -30,30 +30,34 @@ def hint_flags(hints: Hints) -> list[str]:
 
 
 class Commands:
-    """The repair as the reader can run it: in a shell, unless the model exists only in Python.
+    """The repair as the reader can run it: in a shell, unless only the editor has what it needs.
 
     Args:
-        flags: Those that name the model on the command line. None where there are none.
+        model: As it was given to `compare`.
+        flags: Those that named it, if that was on the command line.
     """
 
-    def __init__(self, saved: Checkpoint, flags: Sequence[str] | None) -> None:
-        self._saved, self._flags = saved, flags
+    def __init__(self, workspace: Workspace, model: Any, flags: Sequence[str] | None) -> None:
+        is_from_files = not workspace.session.steps and not workspace.custom_objects
+        if flags is None and is_from_files and isinstance(model, str | os.PathLike | None):
+            flags = [] if model is None else ["--model", shown(model)]
+        self._workspace, self._model, self._flags = workspace, model, flags
 
-    @classmethod
-    def of(cls, workspace: Workspace, model: Any) -> Commands:
-        if workspace.session.steps or workspace.custom_objects:  # Only the editor has those.
-            return cls(workspace.view, None)
-        if isinstance(model, str | os.PathLike):
-            return cls(workspace.view, ["--model", shown(model)])
-        return cls(workspace.view, [] if model is None else None)
+    def with_hints(self, hints: Hints) -> str:
+        from ..operations.repair import work_out
 
-    def repair(self, plan: Plan | None, hints: Hints, has_model: bool) -> str:
-        """For the answer to a tie there is no plan yet. If it has losses, the command asks."""
-        saved, losses = self._saved, plan.losses if plan else ()
+        try:
+            return self.repair(work_out(self._workspace, self._model, hints).plan.losses, hints)
+        except RepairError:  # Another tie, which the command will show.
+            return self.repair((), hints)
+
+    def repair(self, losses: Sequence[str], hints: Hints) -> str:
+        saved = self._workspace.view
         stem = (saved.path.name if saved.path else "").partition(".")[0] or "model"
         output = f"{stem}_fixed{'.keras' if saved.config else '.weights.h5'}"
         if self._flags is None:
-            call = repair_call("model" if has_model else None, {"allow": losses, "hints": hints})
+            model = None if self._model is None else "model"
+            call = repair_call(model, {"allow": losses, "hints": hints})
             return f"editor.{call}\neditor.save({output!r})"
         words = ["keras-file-editor", "repair", saved.label, *self._flags, *hint_flags(hints)]
         words += ["--allow", ",".join(losses)] if losses else []
@@ -82,12 +86,11 @@ def advice(
     saved: Checkpoint,
     outcome: Repair | KerasFileError,
     commands: Commands | None = None,
-    has_model: bool = True,
 ) -> dict[str, Any]:
     found: dict[str, Any] = {"answers": [], "can_apply": False}
     if isinstance(outcome, RepairError) and outcome.hints:
         for hints in outcome.hints:
-            command = commands and commands.repair(None, hints, has_model)
+            command = commands and commands.with_hints(hints)
             found["answers"].append({**_answer(saved, hints), "command": command})
         question = "Nothing in the file says which layer is which, so choose an answer."
         is_tie = len(outcome.hints) > 1
@@ -107,5 +110,5 @@ def advice(
         found["outlook"] = (
             f"repair can fix this{'' if outcome.warnings and not plan.losses else how}."
         )
-        found["command"] = commands and commands.repair(plan, {}, has_model)
+        found["command"] = commands and commands.repair(plan.losses, {})
     return found | {"plan": _plan(plan), "can_apply": bool(plan.steps)}

@@ -6,7 +6,7 @@ import html
 import json
 import math
 import string
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,7 +68,7 @@ def _of_verdict(saved: Checkpoint, found: Verdict, commands: Commands | None) ->
     shown: dict[str, Any] = {"verdict": verdict | {"question": found.question}, "marks": marks}
     outcome = found.repair or found.refusal
     if outcome and (not result.ok or (found.refusal and is_unsure)):
-        shown["advice"] = advice(saved, outcome, commands, found.model is not None)
+        shown["advice"] = advice(saved, outcome, commands)
     return shown
 
 
@@ -139,7 +139,7 @@ def sides(path: str, tensor: Tensor, result: Verdict | Diff | None) -> list[tupl
 
 
 @collector.paused()
-def _document(workspace: Workspace, commands: Commands | None, most_bytes: float) -> str:
+def _document(workspace: Workspace, flags: Sequence[str] | None, most_bytes: float) -> str:
     checkpoint, result = workspace.view, workspace.latest_result
     tensors = within(checkpoint, most_bytes)
     drawn = {path: sides(path, tensor, result) for path, tensor in tensors.items()}
@@ -154,8 +154,8 @@ def _document(workspace: Workspace, commands: Commands | None, most_bytes: float
     odd = {
         path: not_finite(tensors[path]) for path, found in counts if found["nan"] or found["inf"]
     }
-    if result and not commands and not isinstance(result, Diff):
-        commands = Commands.of(workspace, result.model)
+    is_verdict = result and not isinstance(result, Diff)
+    commands = Commands(workspace, result.model, flags) if is_verdict else None
     shown = state(checkpoint, result, odd, commands) | {"previews": [*previews.items()]}
     data = json.dumps(shown, separators=(",", ":"))
     return string.Template(frontend("page.html")).substitute(
@@ -166,9 +166,10 @@ def _document(workspace: Workspace, commands: Commands | None, most_bytes: float
     )
 
 
-def write(workspace: Workspace, target: Path, commands: Commands | None = None) -> None:
+def write(workspace: Workspace, target: Path, flags: Sequence[str] | None = None) -> None:
+    """`flags` are those that named the model, if that was on the command line."""
     with outputs.replacing(target) as file:
-        file.write(_document(workspace, commands, math.inf).encode())
+        file.write(_document(workspace, flags, math.inf).encode())
 
 
 def framed(workspace: Workspace) -> str:
