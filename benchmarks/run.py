@@ -1,8 +1,8 @@
 """Each job beside its floor and its peer, as whole processes in one run.
 
-python benchmarks/run.py [jobs] [scale] [planning]
+python benchmarks/run.py [jobs] [many] [scale] [planning]
 
-All three run by default. `scale` needs 35 GiB of disk.
+All run by default. `many` needs hdf5-tools, and `scale` 35 GiB of disk.
 """
 
 import os
@@ -44,6 +44,20 @@ with h5py.File("m.weights.h5", "w") as file:
 editor = KerasFileEditor("m.weights.h5")
 editor.config = {{}}
 editor.save("m.keras")
+"""
+MANY = """
+import h5py, numpy as np
+with h5py.File("m.weights.h5", "w") as file:
+    for index in range(10_000):
+        group = file.create_group(f"layers/dense_{index}/vars" if index else "layers/dense/vars")
+        group.attrs["name"] = f"dense_{index}"
+        group["0"], group["1"] = np.random.rand(8, 8).astype("f"), np.random.rand(8).astype("f")
+"""
+VISIT = """
+import h5py
+h5py.File("m.weights.h5").visititems(
+    lambda name, item: print(name, getattr(item, "shape", ""), item.attrs.get("name"))
+)
 """
 PLANNING = """
 import sys, time, keras
@@ -111,12 +125,30 @@ def jobs():
         "import keras",
         python("import keras"),
     )
+    for target in "'out.h5', keras_version='2.15'", "'out.keras', keras_version='3.3'":
+        report(
+            f"save({target})",
+            f"E('m.keras').save({target})",
+            "import keras",
+            python("import keras"),
+        )
+    report_peer("import keras", python("import keras"))
+
+
+def many():
+    subprocess.run(python(MANY), check=True)
+    shutil.copy(name := "m.weights.h5", "twin.weights.h5")
+    report("20,000 tensors, summary", SUMMARY.format(name), "visititems", python(VISIT))
+    repack = ["sh", "-c", f"h5repack {name} out.h5 && sync out.h5"]
+    report("20,000 tensors, rename and save", RESAVE.format(name), "h5repack + sync", repack)
+    report("20,000 tensors, diff", DIFF, "h5diff", ["h5diff", name, "twin.weights.h5"])
+    stats = python(f"{OURS}E('{name}').summary(stats=True)")
+    for call in "to_html('out.html')", "plot().savefig('out.png')":
+        report(f"20,000 tensors, {call}", f"E('{name}').{call}", "summary --stats", stats)
 
 
 def scale():
     cases = {
-        "2,000 tensors": "[16] * 2_000",
-        "20,000 tensors": "[16] * 20_000",
         "1 GiB": "[1 << 27, 1 << 26, 1 << 26]",
         "10 GiB": "[10 << 27, 10 << 26, 10 << 26]",  # The first is 5 GiB.
     }
@@ -137,6 +169,6 @@ if __name__ == "__main__":
     os.environ.setdefault("KERAS_BACKEND", "numpy")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for part in jobs, scale, planning:
+        for part in jobs, many, scale, planning:
             if part.__name__ in sys.argv or not sys.argv[1:]:
                 part()

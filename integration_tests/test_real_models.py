@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,8 @@ def test_the_example_runs():
     assert "could not be loaded" in printed and printed.endswith(
         "predictions equal the original's.\n"
     )
+    shown = "".join(re.findall(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
+    assert [line for line in shown.splitlines() if line[0] != ">" and line not in printed] == []
 
 
 def test_resnet50_with_a_layer_inserted_is_fixed_by_hand_and_reported():

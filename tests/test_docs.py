@@ -12,25 +12,45 @@ from keras_file_editor import cli
 from keras_file_editor.migration.migrate import PASSES
 
 ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
+COMMAND = r"(?:^|run: |\| `)keras-file-editor ([^`\n]*)"
+MY_MODELS = """import keras
+def build():
+    return keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, name="a")])
+"""
 
 
-def run_examples(page, names):
-    blocks = re.findall(r"```(python|sh)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    for language, code in blocks:
-        if language == "python":
-            exec(code, names)
-        for line in re.findall(r"^keras-file-editor (.*)", code, re.MULTILINE):
-            assert cli.run(shlex.split(line, comments=True)) == line.startswith("diff"), line
-    assert blocks
+def examples(page):
+    """Python blocks and commands, in the page's order."""
+    pattern = rf"```python\n(.*?)```|{COMMAND}"
+    return re.findall(pattern, (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/verdicts.md", "docs/old-files.md"]
-)
-def test_the_examples_run(page):
-    stack("a").save("m.keras")
+@pytest.mark.parametrize("page", filter(examples, PAGES))
+def test_the_examples_run(page, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("my_models.py").write_text(MY_MODELS)
+    Path("release").mkdir()
+    for name in "m.keras", "release/model.keras":
+        stack("a").save(name)
+    keras_file_editor.KerasFileEditor("m.keras").save("preset", zipped=False)
     shutil.copyfile(DATA / "k2.15_attention.h5", "old.h5")
-    run_examples(page, {"model": stack("new", "a")})
+    names = {"__name__": "example"}
+    for code, line in examples(page):
+        if code:
+            exec(code, names)
+        else:
+            assert cli.run(shlex.split(line, comments=True)) == ("Exits with 1" in line), line
+
+
+@pytest.mark.parametrize("page", [*PAGES, "CONTRIBUTING.md"])
+def test_the_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [each.replace("`", "").replace(" ", "-") for each in headings], anchor
 
 
 def test_the_references_leave_nothing_out():

@@ -16,7 +16,7 @@ from models import (
     with_slots,
 )
 
-from keras_file_editor import KerasFileEditor, KerasFileError, Plan, RepairError
+from keras_file_editor import KerasFileEditor, KerasFileError, KerasFileWarning, Plan, RepairError
 from keras_file_editor.cli import run
 
 
@@ -61,7 +61,8 @@ def test_history_replays_as_a_plan():
     editor.cast("bfloat16", "b")
     editor.history.save("plan.json")
     other = KerasFileEditor("m.keras")
-    other.apply("plan.json")
+    with pytest.warns(KerasFileWarning, match="carries values, for 'layers/more' and 1 more"):
+        other.apply("plan.json")
     editor.save("first.weights.h5")
     other.save("second.weights.h5")
     assert contents("first.weights.h5") == contents("second.weights.h5")

@@ -21,6 +21,7 @@ def digest(data):
     return hashlib.sha256(data).hexdigest()[:16]
 
 
+@pytest.mark.filterwarnings("ignore:.*The plan carries values")
 @pytest.mark.parametrize("name", RELEASED["plans"])
 def test_a_released_plan_gives_the_same_tensors_and_config(name):
     source, expected = RELEASED["plans"][name]

@@ -142,7 +142,7 @@ def test_opening_editing_and_saving_import_no_heavy_library():
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (b"\n<!DOCTYPE html><html></html>", "HTML"),
         (b"\x80\x04pickle", "pickle"),
-        (b'\x10\0\0\0\0\0\0\0{"a":{"dtype"', "safetensors"),
+        (b'\x10\0\0\0\0\0\0\0{"a":{"dtype"', "truncated inside its header"),
         (b"plain words", "not a format we read"),
         (b'{"weight_map": {"/vars": "gone.h5"}}', "'gone.h5' is missing"),
         (b'{"weight_map": {"/vars": "../up.h5"}}', "outside"),

@@ -11,7 +11,8 @@ const isPlainKey = (event) => !event.ctrlKey && !event.metaKey && !event.altKey;
 function itemsOf(state) {
   const items = new Map();
   const toItem = (entry, parent, base) => {
-    const label = entry.path.slice(base ? base.length + 1 : 0);
+    const inside = entry.path.slice(base ? base.length + 1 : 0);
+    const label = entry.children ? inside.replace(/^layers\//, "") : inside;
     const item = { ...entry, label, parent, isWeight: !entry.children, below: [] };
     items.set(entry.path, item);
     // `layers` holds nothing but layers, so they stand in its place.
