@@ -145,3 +145,8 @@ def assert_predicts(model, sample):
 
 # For tests about something else, whose two models do not compute the same function.
 changes_the_model = pytest.mark.filterwarnings("ignore:.*Predictions may differ")
+
+
+def assert_same_outputs(first, second, x):
+    got, wanted = (keras.ops.convert_to_numpy(model(x)) for model in (first, second))
+    np.testing.assert_allclose(got, wanted, atol=1e-4)

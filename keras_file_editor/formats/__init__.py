@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import importlib
 from collections.abc import Iterator
@@ -117,8 +118,10 @@ def read(path: Path | Url, files: Files, *, as_model: bool = False) -> Checkpoin
                 )
             checkpoint = found.read(probe)
             files.finish_opening()
-    except BaseException:
-        files.close()
+    except BaseException as error:
+        with contextlib.closing(files):
+            if isinstance(error, KerasFileError):
+                files.finish_opening()  # A file that changed on its server only seems damaged.
         raise
     packaging = checkpoint.packaging
     if found.suffixes and probe.is_file and for_file_name(path.name) is not found:

@@ -98,6 +98,7 @@ def _by_layer(model: Component, weights: dict[str, Weight]) -> dict[str, dict[st
 
 
 def read(probe: Probe) -> Checkpoint:
+    probe = probe.inside("model.json") or probe
     with exported.parsing("a TensorFlow.js model"):
         topology = probe.json["modelTopology"] or {}
         # The converter nests the config. JavaScript does not.
@@ -123,6 +124,7 @@ def read(probe: Probe) -> Checkpoint:
 
 
 def _recognises(probe: Probe) -> bool:
+    probe = probe.inside("model.json") or probe
     return probe.container == "json" and "modelTopology" in probe.json
 
 

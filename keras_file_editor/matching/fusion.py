@@ -110,7 +110,7 @@ def _in_creation_order(members: dict[str, str], holder: Node) -> dict[str, str]:
     return dict(sorted(members.items(), key=lambda item: places.get(item[1], 0)))
 
 
-def _with_stars(hints: dict[Side, Side]) -> dict[Side, Side]:
+def with_stars(hints: dict[Side, Side]) -> dict[Side, Side]:
     """One hint for all the blocks, where they differ in the same key of each path."""
 
     def starred(side: Side, place: int) -> Side:
@@ -118,7 +118,7 @@ def _with_stars(hints: dict[Side, Side]) -> dict[Side, Side]:
         paths = tuple("/".join([*each[:place], "*", *each[place + 1 :]]) for each in keys)
         return paths[0] if isinstance(side, str) else paths
 
-    depth = min(path.count("/") for side in hints for path in paths_of(side))
+    depth = min((path.count("/") for side in hints for path in paths_of(side)), default=0)
     for place in range(depth) if len(hints) > 1 else ():
         short = {(starred(a, place), starred(b, place)) for a, b in hints.items()}
         if len({a for a, _ in short}) == len(short) <= len(hints) // 2:
@@ -141,7 +141,7 @@ def likely_hints(saved: Node, model: Node) -> dict[Side, Side]:
         for label, place in new.items():
             if parts := _parts_of(label, model[place], gone, saved):
                 hints[parts] = place
-    return _with_stars(hints) if hints else {}
+    return hints
 
 
 def advice(hints: Hints) -> str:

@@ -17,7 +17,7 @@ from ..model.training_state import without_state
 from . import fusion, layer_weights, routes
 from .answers import Answer, Pair
 from .creation_order import CreationOrder, crosses_a_list, pair_by_creation
-from .hints import Hints, Side, as_text, with_paths
+from .hints import Hints, Side, as_text, paths_of, with_paths
 from .layer_inputs import feeding_inputs
 from .matcher import Matcher
 from .named_pairs import NamedPairs
@@ -246,14 +246,17 @@ class Pairing:
             found.append(Match(source, target, first, reason, known))
         return found
 
-    def likely_fusions(self) -> dict[Side, Side]:
-        if self.hinted.routes:
+    def likely_fusions(self, about: set[str] | None = None) -> dict[Side, Side]:
+        """Empty unless one of them takes a saved layer that is among `about`."""
+        roots = (without_state(side.root) for side in (self.saved, self.model))
+        found = {} if self.hinted.routes else fusion.likely_hints(*roots)
+        if about is not None and about.isdisjoint(p for side in found for p in paths_of(side)):
             return {}
-        found = fusion.likely_hints(without_state(self.saved.root), without_state(self.model.root))
-        return {with_paths(source, self.stored_paths): found[source] for source in found}
+        return fusion.with_stars({with_paths(s, self.stored_paths): t for s, t in found.items()})
 
     def _tie(self, given: Hints, objects: Pairs, *answers: dict[str, str]) -> TieError:
-        if likely := self.likely_fusions():
+        in_doubt = {source for source, _ in answers[0].items() ^ answers[1].items()}
+        if likely := self.likely_fusions(in_doubt):
             hints = {**given, **likely}
             message = names.printable(f"the repair is ambiguous. {fusion.advice(hints)}")
             return TieError(message, hints=[hints], file=self.saved.label)

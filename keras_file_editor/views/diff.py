@@ -14,6 +14,7 @@ from ..base import text
 from ..base.errors import KerasFileError
 from ..base.names import printable
 from ..model import addressing
+from ..model.addressing import TensorsByPath
 from ..model.checkpoint import Checkpoint
 from ..tensors.tensor import Tensor, as_dtype, is_number
 from . import progress
@@ -82,20 +83,20 @@ class Diff:
         with progress.reading("Comparing", total) as advance:
             self.differences = differences(first, second, rtol, atol, advance)
         self._changed = {d.path for d in self.differences if d.kind in ("shape", "dtype", "values")}
+        # For each side, the NaN and Inf that explain an infinite difference.
         self._odd = {
-            found.path: ", ".join(
-                f"{words} in {side.label}"
-                for side in self._sides
-                for words in not_finite(addressing.TensorsByPath(side.root)[found.path]).values()
-            )
-            for found in self.differences
-            if found.max_difference == math.inf
+            d.path: [not_finite(TensorsByPath(side.root)[d.path]) for side in self._sides]
+            for d in self.differences
+            if d.max_difference == math.inf
         }
 
     def _describe(self, found: Difference) -> str:
-        if found.kind == "values" and (odd := self._odd.get(found.path)):
-            return f"{odd}; {_describe(dataclasses.replace(found, max_difference=None))} differ"
-        return _describe(found)
+        sides = zip(self._odd.get(found.path, ()), self._sides)
+        odd = [f"{words} in {side.label}" for kinds, side in sides for words in kinds.values()]
+        if found.kind != "values" or not odd:
+            return _describe(found)
+        share = _describe(dataclasses.replace(found, max_difference=None))
+        return f"{', '.join(odd)}; {share} differ"
 
     @property
     def _verdict(self) -> str:

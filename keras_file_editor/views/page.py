@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ..analysis.compare import CAUTIONS
 from ..analysis.statistics import not_finite
 from ..base import collector
+from ..base.errors import KerasFileError
 from ..formats import outputs
 from ..model.addressing import TensorsByPath
 from ..model.checkpoint import Checkpoint
@@ -114,8 +115,8 @@ def state(
 
 def _odd_in_second(found: Diff) -> Iterator[dict[str, str]]:
     second = found._sides[1]
-    for path in found._odd:
-        for kind, words in not_finite(TensorsByPath(second.root)[path]).items():
+    for path, (_, kinds) in found._odd.items():
+        for kind, words in kinds.items():
             yield _mark(path, kind, f"{words} in {second.label}")
 
 
@@ -134,6 +135,10 @@ def sides(path: str, tensor: Tensor, result: Verdict | Diff | None) -> list[tupl
         return [("", tensor)]
     first, second = result._sides
     other = TensorsByPath(second.root)[path]
+    try:
+        other._read(0, min(1, other.size))
+    except KerasFileError:
+        return [(f"First: {first.label}. The second is no longer as it was.", tensor)]
     gap = [("Second minus first", Gap(tensor, other))] if can_subtract(tensor, other) else []
     return [(f"First: {first.label}", tensor), (f"Second: {second.label}", other), *gap]
 

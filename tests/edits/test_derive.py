@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers as L
-from models import chain, opened, stack, write_weights
+from models import assert_same_outputs, chain, opened, stack, write_weights
 
 from keras_file_editor import Derived, KerasFileEditor, KerasFileError, KerasFileWarning, Plan
 from keras_file_editor.tensors import surgery
@@ -87,7 +87,7 @@ def test_a_folded_batch_normalization_predicts_the_same():
     editor.delete_object("norm")
     editor.save("new.keras", reference_model=chain((5, 3), L.Conv1D(4, 2, name="conv")))
     x = np.random.default_rng(0).normal(size=(2, 5, 3))
-    np.testing.assert_allclose(keras.saving.load_model("new.keras")(x), old(x), atol=1e-5)
+    assert_same_outputs(keras.saving.load_model("new.keras"), old, x)
 
 
 def test_half_precision_does_not_overflow_on_the_way():

@@ -6,7 +6,15 @@ import keras
 import numpy as np
 import pytest
 from keras import layers as L
-from models import assert_same_weights, chain, changes_the_model, opened, stack, with_slots
+from models import (
+    assert_same_outputs,
+    assert_same_weights,
+    chain,
+    changes_the_model,
+    opened,
+    stack,
+    with_slots,
+)
 
 from keras_file_editor import KerasFileEditor, KerasFileError, RepairError
 from keras_file_editor.cli import run
@@ -49,7 +57,7 @@ def blocks(is_fused, seed=0, kind=Block):
 def assert_loads_as(editor, new, old):
     editor.save("new.weights.h5")
     new.load_weights("new.weights.h5")
-    np.testing.assert_allclose(new(X), old(X), atol=1e-5)
+    assert_same_outputs(new, old, X)
 
 
 @pytest.mark.parametrize("is_fused", [True, False])
@@ -108,7 +116,7 @@ def test_the_printed_flags_split_a_layer_of_a_graph(capsys):
     assert run(words) == 1
     flags = next(line for line in capsys.readouterr().err.splitlines() if "--hint" in line)
     assert run([*words, *shlex.split(flags[flags.index("--hint") :])]) == 0
-    np.testing.assert_allclose(keras.saving.load_model("new.keras")(X), old(X), atol=1e-5)
+    assert_same_outputs(keras.saving.load_model("new.keras"), old, X)
 
 
 @changes_the_model
@@ -175,7 +183,7 @@ def test_fill_keeps_a_new_input_from_mattering():
         run("repair old.keras --model model.keras --allow resize --fill 0 -o n.keras".split()) == 0
     )
     wide = np.pad(X[0], [(0, 0), (0, 2)], constant_values=7)
-    np.testing.assert_allclose(keras.saving.load_model("n.keras")(wide), old(X[0]), atol=1e-6)
+    assert_same_outputs(lambda x: keras.saving.load_model("n.keras")(wide), old, X[0])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,16 @@ import keras
 import numpy as np
 import pytest
 from keras import layers as L
-from models import DATA, assert_predicts, chain, mixed, opened, stack, with_slots
+from models import (
+    DATA,
+    assert_predicts,
+    assert_same_outputs,
+    chain,
+    mixed,
+    opened,
+    stack,
+    with_slots,
+)
 
 from keras_file_editor import KerasFileEditor, KerasFileError, KerasFileWarning, RepairError
 from keras_file_editor.cli import run
@@ -42,7 +51,7 @@ def arithmetic():
 def test_a_round_trip_predicts_the_same(make, name, version):
     model = make()
     opened(model).save(name, keras_version=version)
-    np.testing.assert_allclose(back_again(name)(X), model(X), atol=1e-4)
+    assert_same_outputs(back_again(name), model, X)
 
 
 def test_keras_2_gets_its_own_arguments_and_a_layer_for_arithmetic():
@@ -59,12 +68,12 @@ def test_early_keras_3_gets_a_copy_for_each_call_that_it_cannot_wait_for():
         opened(model).save("old.keras", keras_version="3.3")
     layers = json.loads(zipfile.ZipFile("old.keras").read("config.json"))["config"]["layers"]
     assert max(len(layer["inbound_nodes"]) for layer in layers) == 1
-    np.testing.assert_allclose(back_again("old.keras")(X), model(X), atol=1e-4)
+    assert_same_outputs(back_again("old.keras"), model, X)
 
 
 def test_an_old_file_goes_to_the_web_in_one_command():
     assert run(["convert", str(DATA / "k2.2_sequential.h5"), "-o", "web/model.json"]) == 0
-    assert_predicts(back_again("web/model.json"), "k2.2_sequential")
+    assert_predicts(back_again("web"), "k2.2_sequential")
 
 
 def test_the_web_gets_shards_of_four_megabytes():

@@ -132,3 +132,11 @@ def test_a_diff_says_where_a_nan_is():
     other = write_weights("b.weights.h5", {"a/0": np.array([[1, np.nan], [np.inf, np.inf]])})
     printed = str(editor_of(a=np.ones((2, 2))).diff(other))
     assert "1 NaN at [0, 1] in b.weights.h5, 2 Inf, the first at [1, 0] in b.weights.h5" in printed
+
+
+def test_a_report_of_a_diff_outlives_the_second_file():
+    editor = editor_of(a=np.ones(2))
+    editor.diff(write_weights("b.weights.h5", {"a/0": np.array([np.nan, 1])}))
+    Path("b.weights.h5").unlink()
+    editor.to_html("report.html")
+    assert "1 NaN at [0] in b.weights.h5" in Path("report.html").read_text()
