@@ -126,13 +126,17 @@ def with_stars(hints: dict[Side, Side]) -> dict[Side, Side]:
     return hints
 
 
-def likely_hints(saved: Node, model: Node) -> dict[Side, Side]:
-    """Where one layer has gone, and others have come beside it whose shapes add up to it."""
+def likely_hints(saved: Node, model: Node, homes: Mapping[str, str | None]) -> dict[Side, Side]:
+    """Where one layer has gone, and others have come beside it whose shapes add up to it.
+
+    `homes` has the model's block for each saved one that has moved, and None for one that is gone.
+    """
     hints: dict[Side, Side] = {}
     for path, _ in saved.walk():
-        if (holder := model.get(path)) is None:
+        home = homes.get(path, path)
+        if home is None or (holder := model.get(home)) is None:
             continue
-        ours, theirs = _members(saved, path), _in_creation_order(_members(model, path), holder)
+        ours, theirs = _members(saved, path), _in_creation_order(_members(model, home), holder)
         gone = {label: place for label, place in ours.items() if label not in theirs}
         new = {label: place for label, place in theirs.items() if label not in ours}
         for label, place in gone.items():

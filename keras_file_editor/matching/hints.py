@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..base import names
 from ..base.errors import KerasFileError
 from ..model import addressing
-from ..model.checkpoint import Checkpoint
+from ..model.checkpoint import Checkpoint, chosen_name
 from ..model.training_state import without_state
 
 Side = str | tuple[str, ...]  # A tuple holds the parts of a fused layer.
@@ -36,7 +37,8 @@ def _side(paths: list[str]) -> Side:
 
 class _Tree:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.label, root = checkpoint.label, without_state(checkpoint.root)
+        self.checkpoint, self.label = checkpoint, checkpoint.label
+        root = without_state(checkpoint.root)
         objects = (path for path, node in root.walk() if path and node.holds_data())
         self.paths = dict.fromkeys([*objects, *root.all_weights()])
         self.words = {node.name for _, node in checkpoint.root.walk()} | self.paths.keys()
@@ -50,6 +52,22 @@ class _Tree:
                 f"Expected a path or a tuple of paths in a hint. Received: {side!r}"
             )
         return list(side)
+
+    def path_of(self, word: str) -> str:
+        with contextlib.suppress(KerasFileError):  # The pairing says what is wrong with it.
+            return word if word in self.paths else addressing.find_object(self.checkpoint, word)
+        return word
+
+    def by_names(self, found: Mapping[Captures, Side]) -> dict[Captures, Side]:
+        """The matches by the chosen names of the blocks that they are in."""
+
+        def chosen(side: Side) -> Captures:
+            above = names.ancestors(paths_of(side)[0])[:-1]
+            nodes = ((path, self.checkpoint.root.get(path)) for path in above)
+            return tuple(name for path, node in nodes if node and (name := chosen_name(path, node)))
+
+        named = {chosen(side): side for side in found.values()}
+        return named if len(named) == len(found) > 1 else {}
 
     def stars(self, pattern: str) -> int:
         return 0 if pattern in self.words else pattern.count("*")
@@ -77,19 +95,40 @@ def _are_counted(found: Mapping[Captures, Side]) -> bool:
     return len({tuple(re.sub(r"_?\d+", "", part) for part in key) for key in found}) == 1
 
 
+def _is_inside(side: Side, holder: str) -> bool:
+    return any(path != holder and names.is_within(path, holder) for path in paths_of(side))
+
+
 def _in_step(
-    sources: dict[Captures, Side], targets: dict[Captures, Side], hint: str
-) -> Iterator[tuple[Side, Side]]:
-    """By what the stars stand for, or else one by one, as after a block's class is renamed."""
-    is_parallel = len(sources) == len(targets) and _are_counted(sources) and _are_counted(targets)
-    if sources.keys() != targets.keys() and is_parallel:
-        return zip(sources.values(), targets.values())
-    if not sources.keys() & targets.keys():
+    trees: tuple[_Tree, _Tree], patterns: tuple[list[str], list[str]], gone: list[str]
+) -> dict[Side, Side]:
+    """By the blocks' names, else by what the stars stand for, or one by one if the keys differ."""
+    every, targets = (tree.matches(each) for tree, each in zip(trees, patterns))
+    sources = {k: side for k, side in every.items() if not any(_is_inside(side, p) for p in gone)}
+    named, others = trees[0].by_names(sources), trees[1].by_names(targets)
+    if named and others and (named.keys() <= others.keys() or others.keys() <= named.keys()):
+        return {source: others[key] for key, source in named.items() if key in others}
+    is_counted = _are_counted(sources) and _are_counted(targets)
+    if is_counted and len(sources) == len(targets) and sources.keys() != targets.keys():
+        return dict(zip(sources.values(), targets.values()))
+    has_shifted = is_counted and len(sources) < len(every) and sources.keys() != targets.keys()
+    if has_shifted or not sources.keys() & targets.keys():
         raise KerasFileError(
-            f"The hint {hint} matches {len(sources)} in the file and {len(targets)} in the model, "
-            "under other keys, so nothing says which is which. Spell out the part that differs."
+            f"{patterns[0][0]!r} matches {len(sources)} in the file and {patterns[1][0]!r} "
+            f"{len(targets)} in the model, under other keys, so nothing says which is which. "
+            "Give each block a hint of its own."
         )
-    return ((source, targets[key]) for key, source in sources.items() if key in targets)
+    return {source: targets[key] for key, source in sources.items() if key in targets}
+
+
+def _require_same_blocks(starred: Hints, blocks: Mapping[str, str]) -> None:
+    for source, target in starred.items():
+        for ours, theirs in blocks.items():
+            if target and _is_inside(source, ours) != _is_inside(target, theirs):
+                raise KerasFileError(
+                    f"A `*` sends {source!r} to {target!r}, but another hint sends {ours!r} to "
+                    f"{theirs!r}. Give each block a hint of its own."
+                )
 
 
 def expand(given: Mapping[Any, Any], saved: Checkpoint, model: Checkpoint) -> Hints:
@@ -99,6 +138,7 @@ def expand(given: Mapping[Any, Any], saved: Checkpoint, model: Checkpoint) -> Hi
     ours, theirs = _Tree(saved), _Tree(model)
     starred: dict[Side, Side | None] = {}
     plain: dict[Side, Side | None] = {}
+    with_stars = []
     for source, target in given.items():
         sources, targets = ours.patterns(source), [] if target is None else theirs.patterns(target)
         hint = f"{source!r}: {target!r}"
@@ -110,9 +150,14 @@ def expand(given: Mapping[Any, Any], saved: Checkpoint, model: Checkpoint) -> Hi
         if counts == {0}:
             plain |= {_side(sources): _side(targets)} if targets else dict.fromkeys(sources)
         elif targets:
-            starred |= _in_step(ours.matches(sources), theirs.matches(targets), hint)
+            with_stars.append((sources, targets))
         else:
             starred |= {p: None for side in ours.matches(sources).values() for p in paths_of(side)}
+    gone = [ours.path_of(str(source)) for source, to in (starred | plain).items() if to is None]
+    for patterns in with_stars:
+        starred |= _in_step((ours, theirs), patterns, gone)
+    pairs = ((a, b) for a, b in plain.items() if isinstance(a, str) and isinstance(b, str))
+    _require_same_blocks(starred, {ours.path_of(a): theirs.path_of(b) for a, b in pairs})
     taken = [{p for side in sides for p in paths_of(side)} for sides in (plain, plain.values())]
     return {
         source: target

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..analysis.dataflow import dataflow, pair_inputs
@@ -246,17 +246,21 @@ class Pairing:
             found.append(Match(source, target, first, reason, known))
         return found
 
-    def likely_fusions(self, about: set[str] | None = None) -> dict[Side, Side]:
-        """Empty unless one of them takes a saved layer that is among `about`."""
-        roots = (without_state(side.root) for side in (self.saved, self.model))
-        found = {} if self.hinted.routes else fusion.likely_hints(*roots)
+    def likely_fusions(
+        self, moves: Iterable[tuple[str, str]], about: set[str] | None = None
+    ) -> dict[Side, Side]:
+        """`moves` are paired layers. Empty unless a fusion takes a saved layer among `about`."""
+        roots = [without_state(side.root) for side in (self.saved, self.model)]
+        homes: dict[str, str | None] = {names.split(a)[0]: names.split(b)[0] for a, b in moves}
+        homes |= {path: None for path, target in self.hinted.objects.items() if target is None}
+        found = {} if self.hinted.routes else fusion.likely_hints(roots[0], roots[1], homes)
         if about is not None and about.isdisjoint(p for side in found for p in paths_of(side)):
             return {}
         return fusion.with_stars({with_paths(s, self.stored_paths): t for s, t in found.items()})
 
     def _tie(self, given: Hints, objects: Pairs, *answers: dict[str, str]) -> TieError:
         in_doubt = {source for source, _ in answers[0].items() ^ answers[1].items()}
-        if likely := self.likely_fusions(in_doubt):
+        if likely := self.likely_fusions(answers[0].items(), in_doubt):
             hints = {**given, **likely}
             message = names.printable(f"the repair is ambiguous. {fusion.advice(hints)}")
             return TieError(message, hints=[hints], file=self.saved.label)

@@ -316,7 +316,8 @@ def plan_for(
             task_config=model.task_config.value if model.task_config else None,
         )
         changes.append(rebuild)
-    likely = pairing.likely_fusions() if any(step.loss for step in steps) else {}
+    of_layers = [(match.source, match.target) for match in matches if match.keys]
+    likely = pairing.likely_fusions(of_layers) if any(step.loss for step in steps) else {}
     notes = [fusion.advice(likely)] if likely else planner.look_alikes(steps, pairing.stored_paths)
     plan = Plan(Fingerprint.of(saved), changes, steps, planner.parameters(), notes)
     return Repair(plan, planner.causes(steps), effects.warnings, matches)

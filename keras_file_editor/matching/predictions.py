@@ -15,6 +15,7 @@ from ..base import names, text
 from ..model import layer_facts
 from ..model.graph import Component
 from ..model.live import live
+from ..model.provenance import Layout
 from .pairing import Match, Pairing
 
 
@@ -102,6 +103,11 @@ def effects(pairing: Pairing, matches: list[Match]) -> Effects:
         if match.keys or live(pairing.model.root[match.target]).base in layer_facts.LOOKUPS
     }
     warnings = list(_unnamed_look_alikes(pairing, matches))
+    if pairing.saved.provenance.layout is Layout.EXPORT:
+        message = "it is from PyTorch, whose kernels have their axes in another order."
+        fix = "transpose with derive(), and check with verify(inputs=x, expected=y)"
+        is_foreign = pairing.saved.export.facts.get("Made for") == "pt"
+        warnings = [Finding("unchecked", "", message, fix)] if is_foreign else []
     if not pairing.both_flows:
         saved, wanted = pairing.architectures
         if saved and wanted:
@@ -110,8 +116,17 @@ def effects(pairing: Pairing, matches: list[Match]) -> Effects:
     changes = ModelChanges(*pairing.both_flows, moves)
     order = FeatureOrder(changes, pairing.saved.root, pairing.model.root)
     whole = {m.source: m.target for m in matches if m.source in changes.saved.results}
+    found = [*changes.findings, *order.findings]
+    routed = {names.split(path)[0] for route in pairing.hinted.routes for path in route.sources}
+    if in_graph := sorted(routed & changes.saved.results.keys()):
+        message = (
+            "a hint moves its weights to other layers, so the wiring and those layers' settings "
+            "could not be compared."
+        )
+        found = [finding for finding in found if finding.kind != "graph"]
+        found.append(Finding("unchecked", in_graph[0], message, "check with verify()"))
     return Effects(
-        _grouped([*changes.findings, *order.findings]),
+        _grouped(found),
         order.reorderings,
         _counterparts(changes, order.shuffled, whole),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -47,6 +48,14 @@ class Hinted:
 
 def _object(side: Checkpoint, word: str) -> str:
     return word if side.root.get(word) else addressing.find_object(side, word)
+
+
+def _as_path(side: Checkpoint, word: str) -> str:
+    """`layer/kernel` as a path. Anything else stays as it is."""
+    if "/" in word and not side.root.get(word):
+        with contextlib.suppress(KerasFileError):
+            return addressing.find_tensor(side, word)[0]
+    return word
 
 
 def _part(side: Checkpoint, parts: Mapping[str, Part], path: str) -> Part:
@@ -96,9 +105,10 @@ def resolve(
         for side in (saved, model)
     )
     for source, target in hints.items():
-        if target is not None and all(path in ours for path in paths_of(source)):
+        held = tuple(_as_path(saved, word) for word in paths_of(source))
+        if target is not None and all(path in ours for path in held):
             weights = (addressing.find_tensor(model, path)[0] for path in paths_of(target))
-            of_weights.append(Route(paths_of(source), tuple(weights)))
+            of_weights.append(Route(held, tuple(weights)))
             continue
         sources = [_object(saved, word) for word in paths_of(source)]
         targets = [_object(model, word) for word in paths_of(target)]

@@ -188,7 +188,9 @@ class _Transferrer:
             steps.append(Step("reorder", source, target, shuffle.cause))
         if key != other:
             steps.append(Step("move", source, target, f"it is the layer's {needed.role}"))
-        self.result.made[target], self.result.sources[target] = recipe, source
+        self.result.made[target] = recipe
+        if old is held.tensor:  # The optimizer's slots are not reshaped, and start afresh.
+            self.result.sources[target] = source
         self.result.kept += math.prod(map(min, old.shape, new.shape))
         yield from steps
 

@@ -234,6 +234,8 @@ class Checkpoint:
                 else "`repair(model)` turns it into Keras weights"
             )
             advice = f"{how}; {advice}"
+        else:
+            advice = f"`repair(model, hints=...)` places the weights that the hints name; {advice}"
         raise KerasFileError(
             f"it is read-only: it is not a Keras file. {advice}, and "
             "`copy_object(..., source=...)` brings them into a Keras file.",

@@ -91,6 +91,8 @@ def _advice(outcome: Repair | KerasFileError, has_model: bool) -> tuple[str, str
     model = ["model"] if has_model else []
     if isinstance(outcome, TieError):
         fix = f"plan_repair({', '.join(model)}) shows both answers, and the hints that choose one"
+        if len(outcome.hints) == 1:
+            fix = f"plan_repair({', '.join(model)}, hints={outcome.hints[0]!r})"
         return fix, f"repair needs `hints` for this: {outcome.reason}"
     why_not = outcome.reason if isinstance(outcome, KerasFileError) else outcome.objection
     if why_not or isinstance(outcome, KerasFileError):

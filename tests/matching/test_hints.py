@@ -199,3 +199,32 @@ def test_fill_keeps_a_new_input_from_mattering():
 def test_a_hint_that_cannot_hold_is_refused(hints, message):
     with pytest.raises(KerasFileError, match=message):
         opened(blocks(True), "m.weights.h5").plan_repair(blocks(False), hints=hints)
+
+
+def test_a_star_passes_over_a_block_that_is_gone_and_is_suggested():
+    old, new = blocks(True), chain((3, 4), Block(False), Block(False), seed=1)
+    editor = opened(old, "old.weights.h5")
+    with pytest.raises(RepairError) as refusal:
+        editor.repair(new, hints={"layers/block": None}, allow="drop")
+    assert refusal.value.hints == ({"layers/block": None, "layers/*/qkv": PARTS},)
+    editor.repair(new, hints=refusal.value.hints[0], allow="drop")
+    assert_loads_as(editor, new, keras.Sequential(old.layers[2:]))
+
+
+def test_a_star_follows_named_blocks_and_contradicts_no_other_hint():
+    old = chain((3, 4), Block(True, name="a"), Block(True, name="b"))
+    new = chain((3, 4), Block(False, name="b"), Block(False, name="a"), seed=1)
+    editor = opened(old, "old.weights.h5")
+    with pytest.raises(KerasFileError, match="another hint sends"):
+        editor.repair(new, hints={"layers/*/qkv": PARTS, "a": "b"})
+    editor.repair(new, hints={"layers/*/qkv": PARTS})
+    assert_loads_as(editor, new, keras.Sequential(old.layers[:0:-1]))
+
+
+@changes_the_model
+def test_a_reshaped_layer_trains_on():
+    old = with_slots(chain((3, 4), L.Conv1D(2, 1, name="a")))
+    new = with_slots(chain((3, 4), L.Dense(2, name="b"), seed=1))
+    editor = opened(old)
+    editor.repair(new, hints={"a/kernel": "b/kernel", "a/bias": "b/bias"})
+    assert_loads_as(editor, new, old)
