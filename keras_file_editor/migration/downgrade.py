@@ -11,7 +11,7 @@ from ..model.graph import Component
 from ..model.placement import placed_layers
 from ..model.provenance import Reader
 from ..runtime.build import UnbuildableError
-from ..runtime.keras_internals import import_keras
+from ..runtime.keras_internals import without_tensorflow
 from . import reader_layout
 from .interface import Change, Migration
 from .migrate import PASSES, migrate, run
@@ -91,6 +91,7 @@ def _settle(model: Component) -> None:
             (layer.implied_by or layer).settings["trainable"] = False
 
 
+@without_tensorflow()  # If a layer needs it, building `current` has imported it.
 def downgrade(
     saved: Checkpoint, current: Checkpoint, custom: Mapping[str, Any], reader: Reader
 ) -> Migration:
@@ -98,7 +99,6 @@ def downgrade(
 
     `current` is the same file after its repair for the installed Keras, and gives the weights.
     """
-    import_keras()
     migration = migrate(saved, custom, reader=reader, passes=_UP)
     assert migration
     migration.column_factors.clear()  # `current` has had them.

@@ -18,7 +18,7 @@ from ..base.errors import KerasFileError
 from ..model import layer_facts
 from ..model.entries import entries
 from . import built_ins, safe_config
-from .keras_internals import import_keras, private
+from .keras_internals import import_keras, private, without_tensorflow
 
 _UNKNOWN = re.compile(r"(?:Could not locate \w+|Unknown (?:layer|object|\w+ function):) '([^']+)'")
 
@@ -58,23 +58,6 @@ def leaving_no_trace() -> Iterator[None]:
         random.setstate(seeds)
         for key, value in before.items():
             put(key, value)
-
-
-@contextlib.contextmanager
-def _without_tensorflow() -> Iterator[bool]:
-    """Keras imports TensorFlow, for seconds and 400 MB, just to ask whether a shape is its own.
-
-    Yields whether it was hidden.
-    """
-    lazy = private("utils.module_utils.tensorflow")
-    hides = "tensorflow" not in sys.modules and vars(lazy).get("_available", True) is None
-    if hides:
-        lazy._available = False
-    try:
-        yield hides
-    finally:
-        if hides:
-            lazy._available = None
 
 
 @contextlib.contextmanager
@@ -190,7 +173,7 @@ def build_model(
     custom = dict(custom_objects or {})
     require_safe([config, legacy], custom)
     if not allocate:
-        with _without_tensorflow() as is_hidden:
+        with without_tensorflow() as is_hidden:
             try:
                 return _build(config, custom, legacy, allocate)
             except UnbuildableError:

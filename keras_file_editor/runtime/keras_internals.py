@@ -1,10 +1,12 @@
 """Importing Keras on a backend that is installed, and reaching its private names."""
 
+import contextlib
 import importlib
 import importlib.util
 import json
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,23 @@ def private(name: str) -> Any:
             "needs to work with a model. Upgrade keras-file-editor, or install an older Keras. "
             "Summaries, edits and saving work without it."
         ) from None
+
+
+@contextlib.contextmanager
+def without_tensorflow() -> Iterator[bool]:
+    """Keras imports TensorFlow, for seconds and 400 MB, just to ask whether a shape is its own.
+
+    Yields whether it was hidden.
+    """
+    lazy = private("utils.module_utils.tensorflow")
+    hides = "tensorflow" not in sys.modules and vars(lazy).get("_available", True) is None
+    if hides:
+        lazy._available = False
+    try:
+        yield hides
+    finally:
+        if hides:
+            lazy._available = None
 
 
 def to_numpy(value: Any) -> Any:

@@ -19,7 +19,7 @@ from ..model import layer_facts, preset
 from ..model.checkpoint import Document, Node, Weight, assemble
 from ..model.live import Link, LiveLayer, LiveModel, live
 from ..tensors.tensor import ArrayTensor, ComputedTensor, Tensor, as_dtype
-from .keras_internals import import_keras, private, to_numpy
+from .keras_internals import import_keras, private, to_numpy, without_tensorflow
 
 _OPTIONS = (
     *("equation", "activation", "recurrent_activation", "data_format", "interpolation"),
@@ -338,7 +338,7 @@ def serialize(model: Any) -> tuple[Document, Document] | None:
     keras = import_keras()
     scope = private("saving.serialization_lib.ObjectSharingScope")
     with contextlib.suppress(NotImplementedError, TypeError, ValueError, OSError):
-        with scope(), warnings.catch_warnings():
+        with scope(), without_tensorflow(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             config = json.loads(json.dumps(keras.saving.serialize_keras_object(model)))
         date = datetime.now().strftime("%Y-%m-%d@%H:%M:%S")

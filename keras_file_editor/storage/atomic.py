@@ -35,7 +35,9 @@ class _EagerFile(io.FileIO):
         return count
 
     def flush(self) -> None:
-        if sys.platform == "linux" and (ahead := self.tell() - self._started) >= _WRITEBACK_BYTES:
+        # A page that is still being filled must not be sent off, so this stops at a round offset.
+        ahead = self.tell() // _WRITEBACK_BYTES * _WRITEBACK_BYTES - self._started
+        if sys.platform == "linux" and ahead > 0:
             advice = self.fileno(), self._started, ahead, os.POSIX_FADV_DONTNEED
             self._adviser.submit(os.posix_fadvise, *advice)  # Only advice: a failure is no matter.
             self._started += ahead

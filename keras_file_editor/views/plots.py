@@ -152,9 +152,10 @@ def overview(checkpoint: Checkpoint) -> Figure:
     root = without_state(checkpoint.root)
     layers = {path: node for path, node in root.walk() if node.weights}
 
+    positions = {path: (node.layer and node.layer.position) or 0 for path, node in root.walk()}
+
     def place(path: str) -> list[int]:
-        steps = (root[above].layer for above in names.ancestors(path))
-        return [(layer and layer.position) or 0 for layer in steps]
+        return [positions[above] for above in names.ancestors(path)]
 
     paths = sorted(layers, key=place)
     tensors = [[weight.tensor for weight in layers[path].weights.values()] for path in paths]
@@ -185,7 +186,8 @@ def overview(checkpoint: Checkpoint) -> Figure:
         highs = [max(s.max or 0 for s in listed) for listed in numeric.values()]
         means, stds = np.array([(s.mean, s.std) for s, *_ in numeric.values()]).T
         ranges.hlines([*numeric], lows, highs, "#999999", linewidth=1)
-        ranges.plot([*lows, *highs], [*numeric] * 2, "|", color="#999999", markersize=3)
+        if is_few:
+            ranges.plot([*lows, *highs], [*numeric] * 2, "|", color="#999999", markersize=3)
         ranges.hlines([*numeric], means - stds, means + stds, _BLUE, linewidth=4 if is_few else 1.5)
     for row, each in enumerate(found):
         if odd := sum(s.nan + s.inf for s in each):
