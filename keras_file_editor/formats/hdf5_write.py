@@ -10,9 +10,9 @@ import contextlib
 import io
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import h5py
 import numpy as np
@@ -25,9 +25,7 @@ from ..storage import atomic
 from ..storage.windows import (
     COPY_BYTES,
     StoredTensor,
-    Stretch,
     raw_bytes,
-    stretches,
     verified,
     windows_of,
 )
@@ -103,10 +101,6 @@ def _is_opaque(dtype: np.dtype) -> bool:
 def _source_order(item: tuple[str, Weight]) -> int:
     first = next(leaves(item[1].tensor))
     return first._offset if isinstance(first, StoredTensor) else 0
-
-
-def _blocks(tensor: Tensor) -> Iterator[memoryview]:
-    return map(raw_bytes, tensor._blocks(COPY_BYTES))
 
 
 class Hdf5Image:
@@ -206,25 +200,15 @@ class Hdf5Image:
             yield self._skeleton.between(first, min(first + COPY_BYTES, stop))
 
     def chunks(self) -> Iterator[bytes | memoryview]:
-        return self._pieces(_blocks)
-
-    def write_to(self, handle: BinaryIO) -> None:
-        for piece in atomic.read_ahead(self._pieces(lambda each: stretches(each) or _blocks(each))):
-            if isinstance(piece, Stretch):
-                piece.append_to(handle)
-            else:
-                handle.write(piece)
-
-    def _pieces(self, of_tensor: Callable[[Tensor], Iterable[Any]]) -> Iterator[Any]:
         position = 0
         with verified(windows_of(self._tensors)):
             for offset, tensor in self._holes:
                 yield from self._structure(position, offset)
-                yield from of_tensor(tensor)
+                yield from map(raw_bytes, tensor._blocks(COPY_BYTES))
                 position = offset + tensor.nbytes
             yield from self._structure(position, self.size)
 
 
 def write_hdf5(listing: Listing, target: Path, *, mark_dtypes: bool = True) -> None:
     with atomic.replacing(target) as handle:
-        Hdf5Image(listing, mark_dtypes=mark_dtypes).write_to(handle)
+        handle.writelines(atomic.read_ahead(Hdf5Image(listing, mark_dtypes=mark_dtypes).chunks()))

@@ -8,16 +8,15 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from concurrent import futures
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 from ..base.blob import Blob
 from ..base.errors import KerasFileError
 
 Chunk = bytes | memoryview
-Piece = TypeVar("Piece", bound=Sized)
 _BATCH_BYTES = 4 << 20
 _WRITEBACK_BYTES = 8 << 20
 
@@ -31,28 +30,26 @@ class _EagerFile(io.FileIO):
 
     def write(self, data: Any) -> int:
         count = super().write(data)
-        self.flush()
+        # A page that is still being filled must not be sent off, so this stops at a round offset.
+        stop = self.tell() // _WRITEBACK_BYTES * _WRITEBACK_BYTES
+        if sys.platform == "linux" and stop > self._started:
+            # Earlier pages are on the disk by now, and naming them again frees them for reuse.
+            start = max(0, self._started - 16 * _WRITEBACK_BYTES)
+            advice = self.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED
+            self._adviser.submit(os.posix_fadvise, *advice)  # Only advice: a failure is no matter.
+            self._started = stop
         return count
 
-    def flush(self) -> None:
-        # A page that is still being filled must not be sent off, so this stops at a round offset.
-        ahead = self.tell() // _WRITEBACK_BYTES * _WRITEBACK_BYTES - self._started
-        if sys.platform == "linux" and ahead > 0:
-            advice = self.fileno(), self._started, ahead, os.POSIX_FADV_DONTNEED
-            self._adviser.submit(os.posix_fadvise, *advice)  # Only advice: a failure is no matter.
-            self._started += ahead
-
     def close(self) -> None:
-        self._started = sys.maxsize  # Closing flushes, and it is too late for advice.
         self._adviser.shutdown(cancel_futures=True)
         super().close()
 
 
-def read_ahead(chunks: Iterable[Piece]) -> Iterator[Piece]:
+def read_ahead(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     """The same chunks, made on another core while the caller writes the earlier ones."""
     source = iter(chunks)
 
-    def batch() -> list[Piece]:
+    def batch() -> list[Chunk]:
         found, size = [], 0
         for chunk in source:
             found.append(chunk)

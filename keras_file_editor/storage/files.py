@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import mmap
 import os
@@ -139,15 +138,6 @@ class LocalFile:
             done += count
         if _stamp(os.fstat(handle.file.fileno())) != self._stamp:
             raise _changed(self.name)
-        return done
-
-    def copy_to(self, descriptor: int, offset: int, size: int) -> int:
-        """Have the system append bytes to another file. Returns how many it could."""
-        handle, done = self._opened(), 0
-        # Not every system or pair of file systems can. A real fault shows again in the plain write.
-        with contextlib.suppress(OSError, AttributeError):
-            done = os.copy_file_range(handle.file.fileno(), descriptor, size, offset)
-        self.read_into(0, bytearray())
         return done
 
     def whole(self) -> mmap.mmap:

@@ -6,17 +6,16 @@ import contextlib
 import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from ..base.errors import KerasFileError
 from ..tensors.tensor import ArrayTensor, Shape, Tensor, leaves
-from .files import ByteSource, Files, LocalFile
+from .files import ByteSource, Files
 
 COPY_BYTES = 1 << 20
-_STRETCH_BYTES = 8 << 20
 _MOST_FETCHED_TO_CHECK = 1 << 20  # A remote file is not downloaded only for its checksum.
 
 
@@ -150,34 +149,6 @@ class StoredTensor(Tensor):
         if len(raw):
             self._window.read_into(self._offset + start * self.dtype.itemsize, raw)
         return raw.view(self.dtype)
-
-
-class Stretch:
-    """Bytes of a local file that go into another as they are, without passing through Python."""
-
-    def __init__(self, file: LocalFile, start: int, size: int) -> None:
-        self.file, self.start, self.size = file, start, size
-
-    def __len__(self) -> int:
-        return self.size
-
-    def append_to(self, handle: BinaryIO) -> None:
-        handle.flush()
-        done = self.file.copy_to(handle.fileno(), self.start, self.size)
-        handle.writelines(Window(self.file, self.start + done, self.size - done).chunks())
-
-
-def stretches(tensor: Tensor) -> list[Stretch]:
-    """Empty unless it is large, lies in a local file as it is, and has no checksum to check."""
-    if type(tensor) is not StoredTensor or tensor.nbytes < COPY_BYTES:
-        return []
-    window, start = tensor._window, tensor._window.start + tensor._offset
-    if not isinstance(window.file, LocalFile) or window._expected_crc is not None:
-        return []
-    return [
-        Stretch(window.file, start + offset, min(_STRETCH_BYTES, tensor.nbytes - offset))
-        for offset in range(0, tensor.nbytes, _STRETCH_BYTES)
-    ]
 
 
 def windows_of(tensors: Iterable[Tensor]) -> set[Window]:
