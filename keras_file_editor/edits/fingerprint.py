@@ -50,7 +50,7 @@ def _digest(checkpoint: Checkpoint) -> str | None:
     return hashlib.sha256(json.dumps(plain(config), sort_keys=True).encode()).hexdigest()
 
 
-def _telling(layer_names: dict[str, str]) -> dict[str, str]:
+def _surely_chosen(layer_names: dict[str, str]) -> dict[str, str]:
     """A name that is also the layer's key may be an automatic one."""
     return {path: name for path, name in layer_names.items() if name != names.split(path)[1]}
 
@@ -82,7 +82,7 @@ class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         compared = [(self.weights, found.weights)]
         compared += [(self.state, found.state)] if found.state else []
         if self.layer_names and any(node.name for _, node in checkpoint.root.walk()):
-            compared.append((_telling(self.layer_names), _telling(found.layer_names)))
+            compared.append((_surely_chosen(self.layer_names), _surely_chosen(found.layer_names)))
         problems = [
             f"{path!r} is {held.get(path, 'absent')}, but should be {wanted.get(path, 'absent')}"
             for wanted, held in compared

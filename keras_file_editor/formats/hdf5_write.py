@@ -22,13 +22,7 @@ from ..base import collector, limits, names
 from ..base.errors import KerasFileError
 from ..model.checkpoint import Attributes, Weight
 from ..storage import atomic
-from ..storage.windows import (
-    COPY_BYTES,
-    StoredTensor,
-    raw_bytes,
-    verified,
-    windows_of,
-)
+from ..storage.windows import COPY_BYTES, StoredTensor, raw_bytes, verified, windows_of
 from ..tensors.tensor import Shape, Tensor, is_float, leaves
 from .hdf5_read import Listing, Typed
 

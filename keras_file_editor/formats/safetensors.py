@@ -50,9 +50,10 @@ def _header(window: Window) -> tuple[dict[str, Any], int]:
     return limits.parse_json(window.read(8, length), "Its header"), 8 + length
 
 
-def _tensors(window: Window) -> dict[str, Weight]:
+def _tensors(window: Window) -> tuple[dict[str, Weight], Any]:
+    """The tensors by name, and the header's metadata."""
     header, start = _header(window)
-    header.pop(_METADATA, None)
+    metadata = header.pop(_METADATA, None)
     try:
         entries = msgspec.convert(header, dict[str, _Entry])
     except msgspec.ValidationError as error:
@@ -70,7 +71,7 @@ def _tensors(window: Window) -> dict[str, Weight]:
         if start + last > window.size:
             raise KerasFileError(f"It is truncated inside {name!r}. Copy or download it again.")
         found[name] = Weight(StoredTensor(entry.shape, dtype, window, start + first))
-    return found
+    return found, metadata
 
 
 def _shard_of_each(probe: Probe) -> dict[str, str]:
@@ -89,7 +90,7 @@ def _sharded(probe: Probe) -> dict[str, Weight]:
         try:
             if not detect.is_safetensors(head := window.read(0, detect.HEAD_BYTES)):
                 raise detect.why_unreadable(head)
-            shards[name] = _tensors(window)
+            shards[name], _ = _tensors(window)
         except KerasFileError as error:
             raise KerasFileError(f"In the shard {name!r}: {error.reason}") from None
     held = {(tensor, name) for name, tensors in shards.items() for tensor in tensors}
@@ -115,9 +116,9 @@ def _read(probe: Probe) -> Checkpoint:
         raise detect.why_unreadable(probe.head)
     if probe.container == "json":
         return Checkpoint(tree_of(_sharded(probe)))
-    metadata = _header(probe.window)[0].get(_METADATA)
+    tensors, metadata = _tensors(probe.window)
     facts = {"Made for": metadata.get("format")} if isinstance(metadata, dict) else {}
-    return Checkpoint(tree_of(_tensors(probe.window)), export=Export(facts))
+    return Checkpoint(tree_of(tensors), export=Export(facts))
 
 
 def is_our_export(probe: Probe) -> bool:

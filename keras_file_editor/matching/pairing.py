@@ -216,8 +216,7 @@ class Pairing:
 
     def matches(self, hints: Hints) -> list[Match]:
         self.hinted = routes.resolve(hints, self.saved, self.model, self._parts)
-        objects, keys = self.hinted.objects, self.hinted.keys
-        routed = {names.split(path)[0] for route in self.hinted.routes for path in route.sources}
+        objects, keys, routed = self.hinted.objects, self.hinted.keys, self.hinted.routed
         answer = self._best(objects)
         if answer.rival is not None:
             is_about_creation = self._is_creation_in_doubt

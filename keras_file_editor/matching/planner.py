@@ -59,7 +59,7 @@ class _Planner:
         self.held, self.wanted = without_state(self.saved.root), without_state(self.model.root)
         self.transfer = weight_transfer.transfer(pairing, matches, reorderings)
         self.homes = {"": ""} | {m.target: m.source for m in matches if m.target}
-        self.routed = {names.split(p)[0] for route in pairing.hinted.routes for p in route.sources}
+        self.routed = pairing.hinted.routed
         self.opaque = self._opaque()
         used = {
             *self.transfer.sources.values(),

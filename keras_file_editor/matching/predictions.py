@@ -117,8 +117,7 @@ def effects(pairing: Pairing, matches: list[Match]) -> Effects:
     order = FeatureOrder(changes, pairing.saved.root, pairing.model.root)
     whole = {m.source: m.target for m in matches if m.source in changes.saved.results}
     found = [*changes.findings, *order.findings]
-    routed = {names.split(path)[0] for route in pairing.hinted.routes for path in route.sources}
-    if in_graph := sorted(routed & changes.saved.results.keys()):
+    if in_graph := sorted(pairing.hinted.routed & changes.saved.results.keys()):
         message = (
             "a hint moves its weights to other layers, so the wiring and those layers' settings "
             "could not be compared."

@@ -39,6 +39,11 @@ class Hinted:
     routes: list[Route] = field(default_factory=list)
     reserved: set[str] = field(default_factory=set)
 
+    @property
+    def routed(self) -> set[str]:
+        """The saved objects whose weights the routes take."""
+        return {names.split(path)[0] for route in self.routes for path in route.sources}
+
     def pair(self, source: str, target: str | None) -> None:
         if self.objects.setdefault(source, target) != target:
             raise KerasFileError(

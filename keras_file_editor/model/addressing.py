@@ -142,11 +142,9 @@ def find_weights(checkpoint: Checkpoint, word: str) -> dict[str, Weight]:
     try:
         path = find_object(checkpoint, word)
     except KerasFileError:
-        owner, key = names.split(word)
-        if not owner:
+        if not names.split(word)[0]:
             raise
-        path = find_object(checkpoint, owner)
-        path = names.join(path, find_weight(checkpoint, path, key))
+        path = find_tensor(checkpoint, word)[0]
         return {path: everything[path]}
     return checkpoint.root[path].all_weights(path)
 

@@ -86,7 +86,7 @@ def sliced(source: Tensor, axis: int, start: int, stop: int) -> Tensor:
 def _common_dtype(dtypes: Sequence[np.dtype]) -> np.dtype:
     if len(set(dtypes)) == 1:
         return dtypes[0]
-    return np.result_type(*(_widened(dtype) if is_float(dtype) else dtype for dtype in dtypes))
+    return np.result_type(*map(_widened, dtypes))
 
 
 def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -109,10 +109,8 @@ def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def _widened(dtype: np.dtype) -> np.dtype:
-    """A type in which a sum neither wraps around nor loses much."""
-    if is_float(dtype):
-        return np.dtype("float32") if dtype.itemsize < 4 else dtype
-    return np.dtype("int64")
+    """A float of under 32 bits as float32, in which a sum neither overflows nor loses much."""
+    return np.dtype("float32") if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
 def calculated(sign: Operator, left: Tensor | float, right: Tensor | float) -> Tensor:
