@@ -84,14 +84,14 @@ class Diff:
             self.differences = differences(first, second, rtol, atol, advance)
         self._changed = {d.path for d in self.differences if d.kind in ("shape", "dtype", "values")}
         # For each side, the NaN and Inf that explain an infinite difference.
-        self._odd = {
+        self._nan_and_inf = {
             d.path: [not_finite(TensorsByPath(side.root)[d.path]) for side in self._sides]
             for d in self.differences
             if d.max_difference == math.inf
         }
 
     def _describe(self, found: Difference) -> str:
-        sides = zip(self._odd.get(found.path, ()), self._sides)
+        sides = zip(self._nan_and_inf.get(found.path, ()), self._sides)
         odd = [f"{words} in {side.label}" for kinds, side in sides for words in kinds.values()]
         if found.kind != "values" or not odd:
             return _describe(found)

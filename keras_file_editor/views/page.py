@@ -109,13 +109,13 @@ def state(
         for kind, words in kinds.items()
     ]
     if isinstance(result, Diff):
-        shown["marks"] += _odd_in_second(result)
+        shown["marks"] += _nan_and_inf_in_second(result)
     return shown | {"facts": [[k, str(v)] for k, v in facts if v], "tree": found["tree"]}
 
 
-def _odd_in_second(found: Diff) -> Iterator[dict[str, str]]:
+def _nan_and_inf_in_second(found: Diff) -> Iterator[dict[str, str]]:
     second = found._sides[1]
-    for path, (_, kinds) in found._odd.items():
+    for path, (_, kinds) in found._nan_and_inf.items():
         for kind, words in kinds.items():
             yield _mark(path, kind, f"{words} in {second.label}")
 

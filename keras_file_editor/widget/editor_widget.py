@@ -54,7 +54,9 @@ class EditorWidget(anywidget.AnyWidget):
         self._editor, self._workspace, self._shell = editor, workspace, get_ipython()
         self._calls: dict[Checkpoint, str] = {}  # By the checkpoint that each made.
         self._saved: tuple[Checkpoint, str] | None = None
-        self._odd: dict[int, tuple[Tensor, dict[str, str]]] = {}  # By the tensor's identity.
+        self._nan_and_inf: dict[
+            int, tuple[Tensor, dict[str, str]]
+        ] = {}  # By the tensor's identity.
         self._version, self._view, self._result = 0, workspace.view, None
         self._refresh()
         self.on_msg(self._answer)
@@ -81,9 +83,9 @@ class EditorWidget(anywidget.AnyWidget):
                 compare_view(workspace, workspace.latest_model, strict=False)
 
     def _not_finite(self, tensor: Tensor) -> dict[str, str]:
-        if id(tensor) not in self._odd:
-            self._odd[id(tensor)] = tensor, not_finite(tensor)
-        return self._odd[id(tensor)][1]
+        if id(tensor) not in self._nan_and_inf:
+            self._nan_and_inf[id(tensor)] = tensor, not_finite(tensor)
+        return self._nan_and_inf[id(tensor)][1]
 
     def _refresh(self) -> None:
         self._check()
