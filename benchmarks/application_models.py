@@ -31,7 +31,7 @@ def write(folder, name):
     y = keras.ops.convert_to_numpy(model(x, training=False))
     assert np.abs(y[0] - y[1]).max() > 1e-2 * np.abs(y).max(), f"{name} ignores its input"
     model.save(folder / f"{name}.keras")
-    np.savez(folder / f"{name}.npz", x=x, y=y, tolerance=2e-3)
+    np.savez(folder / f"{name}.npz", name=f"{name}.keras", x=x, y=y, tolerance=2e-3)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")  # Only that backend takes text.
 
 import numpy as np
 
@@ -29,12 +29,18 @@ HERE = Path(__file__).parent
 
 
 class InstalledKeras:
-    def predict(self, editor, scratch, x):
-        import keras
+    def predict(self, editor, architecture, scratch, inputs):
+        from read_models import keras, predict
 
-        editor.repair()
+        # The weights of an `add_loss` branch are lost, which needs the user's consent.
+        try:
+            editor.repair(architecture)
+        except RepairError as error:
+            if "only `add_loss`" not in error.reason:
+                raise
+            editor.repair(architecture, allow="drop")
         editor.save(scratch / "m.keras")
-        return np.asarray(keras.saving.load_model(scratch / "m.keras")(x, training=False))
+        return predict(keras.saving.load_model(scratch / "m.keras"), inputs)
 
 
 class OtherReader:
@@ -53,42 +59,48 @@ class OtherReader:
             self.name = "m.h5" if version.startswith("2") else "m.keras"
             self.options = {"keras_version": version}
 
-    def predict(self, editor, scratch, x):
+    def predict(self, editor, architecture, scratch, inputs):
         target = scratch / self.name
-        editor.save(target, **self.options)
-        np.save(f"{target}.x.npy", x)
-        Path(f"{target}.x.json").write_text(json.dumps(x.tolist()))
+        editor.save(target, reference_model=architecture, **self.options)
+        np.savez(f"{target}.x.npz", *inputs)
+        Path(f"{target}.x.json").write_text(json.dumps([x.tolist() for x in inputs]))
         print(target, file=self.process.stdin, flush=True)
         result = next(line for line in self.process.stdout if line.startswith("result:"))
         if result != "result: ok\n":
             raise RuntimeError(f"the reader's {result}")
         if self.options:
-            return np.load(f"{target}.y.npy")
-        return np.array(json.loads(Path(f"{target}.y.json").read_text()), float)
+            return list(np.load(f"{target}.y.npz").values())
+        return [np.array(y, float) for y in json.loads(Path(f"{target}.y.json").read_text())]
 
 
-def outcome(path, reader, scratch):
-    held = np.load(path.with_suffix(".npz"))
+def outcome(record, reader, scratch):
+    """`record` has the model's file name, its inputs and its writer's outputs."""
+    held, architecture = np.load(record), record.with_suffix(".json")
+    inputs, wanted = ([held[key] for key in sorted(held) if key[0] == side] for side in "xy")
     try:
-        with KerasFileEditor(path) as editor:
-            got = reader.predict(editor, scratch, held["x"])
+        with KerasFileEditor(record.with_name(str(held["name"]))) as editor:
+            outputs = reader.predict(
+                editor, architecture if architecture.exists() else None, scratch, inputs
+            )
     except RepairError as error:
         return "refused", error.reason
     except Exception as error:
-        return "wrong", repr(error)
-    if got.shape != held["y"].shape:
-        return "wrong", f"the shape is {got.shape}, not {held['y'].shape}"
-    error = np.abs(got.astype(float) - held["y"]).max()
-    is_equal = error <= held["tolerance"] * max(np.abs(held["y"]).max(), 0.1)
-    return "equal" if is_equal else "wrong", f"by {error:.2g}"
+        return "wrong", f"{type(error).__name__}: {error}"
+    if (shapes := [y.shape for y in outputs]) != [y.shape for y in wanted]:
+        return "wrong", f"the shapes are {shapes}, not {[y.shape for y in wanted]}"
+    for got, y in zip(outputs, wanted):
+        error = np.abs(got.astype(float) - y).max()
+        if not error <= held["tolerance"] * max(np.abs(y).max(), 0.1):
+            return "wrong", f"by {error:.2g}"
+    return "equal", ""
 
 
 def check(folder, reader_path=None, only=None, **environment):
     """How many are equal, refused and wrong."""
     reader = OtherReader(reader_path.absolute(), environment) if reader_path else InstalledKeras()
     counts = Counter()
-    for path in sorted([*folder.glob("*.h5"), *folder.glob("*.keras")]):
-        if not path.with_suffix(".npz").exists() or (only and path.stem not in only):
+    for path in sorted(folder.glob("*.npz")):
+        if only and path.stem not in only:
             continue
         with (
             tempfile.TemporaryDirectory() as scratch,
@@ -98,7 +110,9 @@ def check(folder, reader_path=None, only=None, **environment):
             verdict, detail = outcome(path, reader, Path(scratch))
         counts[verdict] += 1
         if verdict != "equal":
-            print(f"{path.name} {verdict}: {' '.join(detail.split())[:600]}", flush=True)
+            print(
+                f"{np.load(path)['name']} {verdict}: {' '.join(detail.split())[:600]}", flush=True
+            )
     if reader_path:
         reader.process.communicate()
     return counts

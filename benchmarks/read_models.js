@@ -19,8 +19,9 @@ function load(path) {
   for await (const path of readline.createInterface({ input: process.stdin })) {
     try {
       const model = await load(path);
-      const input = tf.tensor(JSON.parse(fs.readFileSync(`${path}.x.json`)));
-      fs.writeFileSync(`${path}.y.json`, JSON.stringify(model.predict(input).arraySync()));
+      const inputs = JSON.parse(fs.readFileSync(`${path}.x.json`)).map((x) => tf.tensor(x));
+      const outputs = [model.predict(inputs)].flat().map((y) => y.arraySync());
+      fs.writeFileSync(`${path}.y.json`, JSON.stringify(outputs));
       console.log("result: ok");
     } catch (error) {
       console.log("result:", String(error).replace(/\s+/g, " ").slice(0, 500));

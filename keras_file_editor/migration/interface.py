@@ -64,6 +64,7 @@ class Migration:
         stored: Gives the weights that the file has for a layer, or for a sublayer of it.
         functions: For a layer that Keras operations must replace, what it computes.
         column_factors: For a layer whose weights must be scaled, a factor for each gate.
+        training_only: The names of the layers that were left out since no output uses them.
         held: On the way to a reader, each layer's weights and assets.
     """
 
@@ -85,6 +86,7 @@ class Migration:
         self.stored: Callable[..., list[Tensor]] = lambda layer, sublayer="": []
         self.functions: dict[Component, Callable[[Any], Any]] = {}
         self.column_factors: dict[Component, tuple[float, ...]] = {}
+        self.training_only: set[str | None] = set()
         self.held: dict[Component, Node] = {}
         self.changes: list[Change] = []
 
@@ -95,6 +97,10 @@ class Migration:
     @property
     def has_refused(self) -> bool:
         return any(change.effect == "refused" for change in self.changes)
+
+    @property
+    def left_out(self) -> list[str]:
+        return [change.message for change in self.changes if change.effect == "left out"]
 
     def crosses(self, layer: Component, *version: int) -> bool:
         """Whether the layer was written before this version, and is going to it or beyond."""

@@ -84,6 +84,7 @@ class LayerTree:
         self.is_by_order = False
         self.label, self.source = saved.label, saved.provenance
         self.saved_names = migration.saved_names if migration else {}
+        self.training_only = migration.training_only if migration else set()
         self.is_keras1 = self.source.is_before(2)
         layers = [live(node) for _, node in model.root.walk()] if model else []
         formats = {
@@ -249,7 +250,7 @@ class LayerTree:
         if groups and not kind and known == "TimeDistributed":
             self.objects[path] = PlacedObject(known, name, position=position)
             self.by_scope(f"{path}/layer", weights, None, None)
-        elif len(groups) == 1:
+        elif len(groups) == 1 and known not in layer_facts.MODELS:
             kind = kind or old_weights.class_from_roles(weights)
             known = "" if known in layer_facts.WRAPPERS else known
             self.unit(

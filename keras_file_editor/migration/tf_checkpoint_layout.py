@@ -100,6 +100,13 @@ def unfold(saved: Checkpoint, tree: LayerTree, config: Component | None) -> None
             placed = tree.objects.get(path, PlacedObject(""))
             tree.objects[path] = replace(placed, class_name=layer.class_name, name=layer.name)
             return
+        if layer.graph and not any(key.startswith("layer-") for key in item.children):
+            # A pass has put a model in the layer's place, and one layer of that has its weights.
+            tree.unit(path, [], layer.class_name, layer.settings, layer.name)
+            for relative, member in sublayers(layer):
+                if member.class_name in layer_facts.WITH_WEIGHTS:
+                    visit_layer(item, names.join(path, relative), member)
+            return
         tree.unit(path, members(item)[0], layer.class_name, layer.settings, layer.name)
         held = (graph[index] for key, index in item.children.items() if key.startswith("layer-"))
         by_name = {child.name: child for child in held if child.name}
@@ -110,6 +117,10 @@ def unfold(saved: Checkpoint, tree: LayerTree, config: Component | None) -> None
                 child = _attribute(graph, item, relative, position)
             if child is not None:
                 visit_layer(child, names.join(path, relative), member)
+        for name in sorted(name for name in by_name if name in tree.training_only):
+            visit(by_name[name], place := names.join(path, "unlisted", key_for(name)), None)
+            if place in tree.objects:
+                tree.objects[place] = replace(tree.objects[place], name=name)
 
     if config and config.graph and any(item.name for item in graph):
         visit_layer(graph[0], "", config)

@@ -38,12 +38,14 @@ class Upgrade:
     Attributes:
         edit: Turns the file into the same model in Keras 3's layout.
         is_by_order: Whether some layers are known only by the order of their weights.
+        training_only: The names of the layers that the new config leaves out.
     """
 
     edit: Rebuild
     steps: list[Step] = field(default_factory=list)
     is_by_order: bool = False
     notes: list[str] = field(default_factory=list)
+    training_only: set[str | None] = field(default_factory=set)
 
     def stored_paths(self, is_flat: bool) -> dict[str, str]:
         """{upgraded path: the file's path}, for weights and for the file's own layers."""
@@ -145,7 +147,6 @@ def upgrade(saved: Checkpoint, migration: Migration | None, model: LiveModel | N
         keeps_compile_settings=False,
     )
     steps += _carry_training_state(saved, edit, is_scaled)
-    changes = migration.changes if migration and model is None else []
-    return Upgrade(
-        edit, steps, tree.is_by_order, [c.message for c in changes if c.effect == "left out"]
-    )
+    if not migration or model is not None:
+        return Upgrade(edit, steps, tree.is_by_order)
+    return Upgrade(edit, steps, tree.is_by_order, migration.left_out, migration.training_only)

@@ -101,7 +101,7 @@ def _whole(saved: Checkpoint, custom: Custom, reader: Reader) -> Converted:
     migration = downgrade(saved, current, custom, reader)
     if migration.has_refused:
         raise _refusal(saved, current, migration)
-    left_out = [change.message for change in migration.changes if change.effect == "left out"]
+    left_out = migration.left_out
     root, config = reader_layout.tree(migration), write_config(migration.model)
     if reader.is_before(3):
         layers = reader_layout.flat_lists(migration.model, root)

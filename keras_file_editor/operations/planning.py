@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from .. import formats
+from ..base import names
 from ..base.errors import RepairError
 from ..edits.fingerprint import Fingerprint
 from ..edits.plan import Plan
@@ -17,6 +18,7 @@ from ..matching import choice, planner
 from ..matching.hints import Hints, expand, with_paths
 from ..matching.parts import ByOrder
 from ..matching.planner import Repair
+from ..migration.architecture_files import whole_model
 from ..migration.migrate import changed_masks, judge, migrate
 from ..migration.passes import dict_order, hard_sigmoid
 from ..migration.upgrade import Upgrade, upgrade
@@ -29,6 +31,7 @@ from . import fit, old_files, references
 from .workspace import Workspace, checkpoint_of, is_saved
 
 CAUTION = "Predictions may differ. "  # Starts each note of a plan that is also a warning.
+_TRAINING_ONLY = "no output depends on it; only `add_loss` or `add_metric` used it"
 
 
 def _for_current_file(
@@ -38,6 +41,15 @@ def _for_current_file(
     pairing.fill = fill
     matches = choice.choose(pairing, hints)
     return planner.plan_for(pairing, matches, model, hints, is_own=is_own, is_upgraded=False)
+
+
+def _holds_only(saved: Checkpoint, path: str | None, layer_names: set[str | None]) -> bool:
+    """Whether each weight at or below the path is in one of the named layers."""
+    top = saved.root.get(path or "")
+    return top is not None and all(
+        any(saved.root[above].name in layer_names for above in names.ancestors(weight)[:-1])
+        for weight in top.all_weights(path or "")
+    )
 
 
 def _for_old_file(
@@ -70,11 +82,13 @@ def _for_old_file(
         first.steps += hard_sigmoid.scale_by_model(
             first.edit.objects, placing.objects, model.checkpoint
         )
-    steps = [
-        msgspec.structs.replace(step, source=stored.get(step.source or "", step.source))
-        for step in second.plan.steps
-        if not (is_own and step.action == "move")
-    ]
+
+    def as_shown(step: Step) -> Step:
+        if step.action == "drop" and _holds_only(upgraded, step.source, first.training_only):
+            step = msgspec.structs.replace(step, reason=_TRAINING_ONLY)
+        return msgspec.structs.replace(step, source=stored.get(step.source or "", step.source))
+
+    steps = [as_shown(step) for step in second.plan.steps if not (is_own and step.action == "move")]
     steps += [Step("repackage", None, None, problem) for problem in saved.packaging]
     plan = Plan(
         Fingerprint.of(saved),
@@ -91,7 +105,13 @@ def _for_old_file(
     return second._replace(plan=plan, causes=causes)
 
 
+def _loses_only_training_layers(plan: Plan) -> bool:
+    return all(step.reason == _TRAINING_ONLY for step in plan.steps if step.loss)
+
+
 def _objection(saved: Checkpoint, plan: Plan, is_own: bool) -> str | None:
+    if _loses_only_training_layers(plan):
+        return None
     if plan.dropped and not plan.kept:
         return "it would keep none of the file's weights. Check that this is the right model."
     layers = saved.architecture.walk() if saved.architecture else ()
@@ -105,6 +125,19 @@ def _objection(saved: Checkpoint, plan: Plan, is_own: bool) -> str | None:
     return None
 
 
+def _as_one_model(saved: Checkpoint, model: Reference) -> Repair | None:
+    """The repair of weights whose own architecture file is the model. None for any others."""
+    whole = model.architecture_file and whole_model(saved, model.architecture_file)
+    if not whole:
+        return None
+    try:
+        found = work_out(whole, None, {}, model.custom_objects)
+    except RepairError:  # The architecture may have been edited since, so pair layer by layer.
+        return None
+    found.plan._fits = Fingerprint.of(saved)
+    return found if _loses_only_training_layers(found.plan) else None
+
+
 def work_out(
     saved: Checkpoint,
     model: Reference | None,
@@ -116,6 +149,8 @@ def work_out(
     is_mapped_export = saved.provenance.layout is Layout.EXPORT and model and hints
     if saved.provenance.layout is not Layout.TENSORFLOW and not is_mapped_export:
         saved.require_writable()
+    if model and not hints and (as_one := _as_one_model(saved, model)):
+        return as_one
     is_own, first = model is None, None
     if model is None:
         first, model = old_files.own_model(saved, custom_objects)
@@ -142,7 +177,7 @@ def work_out(
         doubts = judge(saved, model.checkpoint)
         doubts += changed_masks(saved, model.architecture) if model.has_masks else []
     warnings = [*found.warnings, *(doubt for doubt in doubts if doubt.kind == "unchecked")]
-    found.plan.notes += tuple(f"{CAUTION}{warning}" for warning in warnings)
+    found.plan.notes += (*model.notes, *(f"{CAUTION}{warning}" for warning in warnings))
     return found._replace(warnings=warnings, objection=_objection(saved, found.plan, is_own))
 
 
@@ -163,7 +198,8 @@ def saved_reference(given: Any, custom_objects: Mapping[str, Any]) -> Reference:
     """The model of another file or editor, with that one's values."""
     other = checkpoint_of(given, as_model=True)
     if not formats.named(other.format).holds_weights:
-        model = old_files.migrated_model(other, custom_objects, allocate=True)[1]
+        migration, model, _ = old_files.migrated_model(other, custom_objects, allocate=True)
+        model.architecture_file, model.notes = other, migration.left_out
     else:
         model = references.of_file(upgraded(other, custom_objects), custom_objects)
     model.source = other.label

@@ -21,6 +21,8 @@ class Reference:
     Attributes:
         as_preset: Whether it is a KerasHub task that is described as a preset stores it.
         source: The file that it was built from, if it was.
+        architecture_file: What that file holds, if it has no weights.
+        notes: What had to be left out of that architecture.
     """
 
     def __init__(
@@ -34,6 +36,8 @@ class Reference:
         self.model, self.checkpoint, self.custom_objects = model, checkpoint, custom_objects
         self.as_preset = as_preset
         self.source: str | None = None
+        self.architecture_file: Checkpoint | None = None
+        self.notes: list[str] = []
 
     @classmethod
     def of_model(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from .keras_internals import import_keras, private
 from .sample_inputs import graph_of
 
 _FREE_SIZES = 256, 32  # Tried for an axis that may have any size.
+_MOST_SIZES = 8
 
 
 @contextlib.contextmanager
@@ -38,10 +40,12 @@ def outputs_of(layer: Entry, node: dict[str, Any], custom_objects: Mapping[str, 
     """What a layer gives for one of its calls, both as a config has them."""
     custom = dict(custom_objects)
     require_safe([layer, node], custom)
+    # Keras makes a stateful layer's states from values, which cannot be deferred.
+    is_stateful = any(each.settings.get("stateful") for each in read_config(layer).walk())
     try:
         with leaving_no_trace():
             arguments = deserialize(node, custom)
-            with deferring():
+            with contextlib.nullcontext() if is_stateful else deferring():
                 result = deserialize(layer, custom)(*arguments["args"], **arguments["kwargs"])
     except Exception as error:  # A config can make Keras raise anything.
         raise UnbuildableError(
@@ -85,6 +89,11 @@ def recorded(result: Any, known: Mapping[int, Value]) -> tuple[Any, list[Compone
     return convert(result, is_argument=False), made
 
 
+def _inner_sizes(layer: Any) -> Iterator[int]:
+    for node in layer._inbound_nodes:
+        yield from (size for x in node.output_tensors for size in x.shape[1:] if size)
+
+
 def why_not_callable(model: Any) -> str | None:
     """Trace the model's real computation, which building it does not. None if that works."""
     keras, graph = import_keras(), graph_of(model)
@@ -92,7 +101,7 @@ def why_not_callable(model: Any) -> str | None:
     if graph is None and isinstance(first, keras.layers.InputLayer):
         try:  # Keras keeps quiet if it cannot build a Sequential.
             with tracing():
-                model.compute_output_spec(first.output)
+                functools.reduce(lambda x, layer: layer(x), model.layers, first.output)
         except Exception as error:
             return innermost(error)
     has_tables = any(hasattr(layer, "get_vocabulary") for layer in model._flatten_layers())
@@ -107,7 +116,9 @@ def why_not_callable(model: Any) -> str | None:
         return None
     trace, reason = private("backend.compute_output_spec"), None
     has_free_axes = any(None in x.shape[1:] for x in graph.inputs)
-    for size in _FREE_SIZES if has_free_axes else _FREE_SIZES[:1]:
+    # A free axis may have to be as long as a fixed one that it is joined with.
+    fixed_sizes = {n for layer in graph.operations for n in _inner_sizes(layer)}
+    for size in (*_FREE_SIZES, *sorted(fixed_sizes)[-_MOST_SIZES:]) if has_free_axes else (1,):
         for batch in 2, 1:  # A constant in the graph may be for one sample.
             shapes = [
                 (x.shape[0] or batch, *(n or size for n in x.shape[1:])) if x.shape else ()

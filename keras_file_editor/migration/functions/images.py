@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,7 +48,13 @@ def _reshaped(images: Any, *sizes: Any) -> Any:
     return import_keras().ops.reshape(images, (-1, *fixed(sizes)))
 
 
-def depth_to_space(input: Any, block_size: int) -> Any:
+def _require_channels_last(data_format: str | None) -> None:
+    if data_format not in (None, "NHWC"):
+        raise UnsupportedError("it has the channels first")
+
+
+def _depth_to_space(input: Any, block_size: int, data_format: str = "NHWC") -> Any:
+    _require_channels_last(data_format)
     _, height, width, depth = shape_of(input)
     depth = fixed(depth) // block_size**2
     blocks = _reshaped(input, height, width, block_size, block_size, depth)
@@ -53,7 +62,8 @@ def depth_to_space(input: Any, block_size: int) -> Any:
     return _reshaped(moved, height * block_size, width * block_size, depth)
 
 
-def space_to_depth(input: Any, block_size: int) -> Any:
+def _space_to_depth(input: Any, block_size: int, data_format: str = "NHWC") -> Any:
+    _require_channels_last(data_format)
     height, width, depth = fixed(shape_of(input)[1:])
     height, width = height // block_size, width // block_size
     blocks = _reshaped(input, height, block_size, width, block_size, depth)
@@ -61,13 +71,13 @@ def space_to_depth(input: Any, block_size: int) -> Any:
     return _reshaped(moved, height, width, depth * block_size**2)
 
 
-def rgb_to_grayscale(images: Any) -> Any:
+def _rgb_to_grayscale(images: Any) -> Any:
     if is_whole(images):
         raise UnsupportedError("it turns whole numbers to grey, which TensorFlow rescales")
     return import_keras().ops.matmul(*operands(images, [[0.2989], [0.5870], [0.1140]]))
 
 
-def local_response_normalization(
+def _local_response_normalization(
     input: Any, depth_radius: int = 5, bias: float = 1, alpha: float = 1, beta: float = 0.5
 ) -> Any:
     ops, depth = import_keras().ops, fixed(shape_of(input)[-1])
@@ -75,3 +85,62 @@ def local_response_normalization(
     is_near = np.abs(channels[:, None] - channels) <= depth_radius
     sums = ops.matmul(*operands(ops.square(input), is_near))
     return input / ops.power(sums * float(alpha) + float(bias), float(beta))
+
+
+def _resize_v1(
+    images: Any,
+    size: Any,
+    method: Any = "bilinear",
+    align_corners: bool = False,
+    half_pixel_centers: bool = False,
+) -> Any:
+    grid = "corners" if align_corners else "centres" if half_pixel_centers else "origin"
+    return resize(images, size, {0: "bilinear", 1: "nearest"}.get(method, method), grid)
+
+
+def _standardized(image: Any) -> Any:
+    ops, axes = import_keras().ops, (-3, -2, -1)
+    least = 1 / math.sqrt(math.prod(fixed(shape_of(image)[-3:])))
+    image = ops.cast(image, "float32")
+    deviation = ops.maximum(ops.std(image, axes, keepdims=True), least)
+    return (image - ops.mean(image, axes, keepdims=True)) / deviation
+
+
+def _pooled(
+    name: str, input: Any, ksize: Any, strides: Any, padding: str, data_format: str | None = None
+) -> Any:
+    def for_height_and_width(sizes: Any) -> list[int]:
+        sizes = np.ravel(fixed(sizes)).tolist()
+        if len(sizes) == 4 and sizes[0] == sizes[3] == 1:
+            return sizes[1:3]
+        return np.broadcast_to(sizes, 2).tolist()
+
+    _require_channels_last(data_format)
+    window = map(for_height_and_width, (ksize, strides))
+    return getattr(import_keras().layers, name)(*window, padding.lower(), "channels_last")(input)
+
+
+def functions() -> dict[str, Callable[..., Any]]:
+    ops, partial = import_keras().ops, functools.partial
+    return {
+        "depth_to_space": _depth_to_space,
+        "space_to_depth": _space_to_depth,
+        **dict.fromkeys(("lrn", "local_response_normalization"), _local_response_normalization),
+        **dict.fromkeys(("max_pool", "max_pool2d"), partial(_pooled, "MaxPooling2D")),
+        **dict.fromkeys(("avg_pool", "avg_pool2d"), partial(_pooled, "AveragePooling2D")),
+        "image.rgb_to_grayscale": _rgb_to_grayscale,
+        "image.grayscale_to_rgb": lambda images: ops.repeat(images, 3, -1),
+        "image.flip_left_right": lambda image: ops.flip(image, -2),
+        "image.flip_up_down": lambda image: ops.flip(image, -3),
+        "image.per_image_standardization": _standardized,
+        "image.resize": lambda images, size, method="bilinear": resize(
+            images, size, method, "centres"
+        ),
+        **dict.fromkeys(("v1.image.resize", "image.resize_images"), _resize_v1),
+        "image.resize_bilinear": lambda images, size, *more, **named: _resize_v1(
+            images, size, "bilinear", *more, **named
+        ),
+        "image.resize_nearest_neighbor": lambda images, size, *more, **named: _resize_v1(
+            images, size, "nearest", *more, **named
+        ),
+    }

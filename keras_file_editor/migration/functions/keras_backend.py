@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...runtime.keras_internals import import_keras
-from . import tensorflow
+from . import rearranging, tensorflow
 from .operands import UnsupportedError, fixed, is_tensor, operands, shape_of
 
 _AS_IN_TENSORFLOW = """
@@ -45,6 +45,22 @@ def _relu(x: Any, alpha: float = 0, max_value: float | None = None, threshold: f
     return import_keras().layers.ReLU(max_value, alpha, threshold)(x)
 
 
+def _switch(condition: Any, then_expression: Any, else_expression: Any) -> Any:
+    """A condition with fewer axes is about the first ones."""
+    for _ in range(len(then_expression.shape) - len(condition.shape)):
+        condition = import_keras().ops.expand_dims(condition, -1)
+    return import_keras().ops.where(condition, *operands(then_expression, else_expression))
+
+
+def _resize_images(
+    x: Any, height_factor: int, width_factor: int, data_format: str, interpolation: str = "nearest"
+) -> Any:
+    if interpolation != "nearest":
+        raise UnsupportedError("it calls `resize_images` with a method in which versions differ")
+    factors = fixed([height_factor, width_factor])
+    return import_keras().layers.UpSampling2D(factors, data_format)(x)
+
+
 def functions() -> dict[str, Callable[..., Any]]:
     ops, tf = import_keras().ops, tensorflow.functions()
     return {
@@ -75,20 +91,26 @@ def functions() -> dict[str, Callable[..., Any]]:
         "batch_dot": _batch_dot,
         "transpose": lambda x: tf["transpose"](x),
         "permute_dimensions": lambda x, pattern: tf["transpose"](x, pattern),
-        "reshape": lambda x, shape: tensorflow.reshape(x, shape),
-        "flatten": lambda x: tensorflow.reshape(x, [-1]),
-        "batch_flatten": lambda x: tensorflow.reshape(
+        "reshape": lambda x, shape: rearranging.reshape(x, shape),
+        "flatten": lambda x: rearranging.reshape(x, [-1]),
+        "batch_flatten": lambda x: rearranging.reshape(
             x, [shape_of(x)[0], -1] if None in x.shape[1:] else [-1, math.prod(x.shape[1:])]
         ),
         "expand_dims": lambda x, axis=-1, dim=None: tf["expand_dims"](
             x, axis if dim is None else dim
         ),
         "squeeze": lambda x, axis: tf["squeeze"](x, axis),
-        "concatenate": lambda tensors, axis=-1: tensorflow.concat(tensors, axis),
-        "stack": lambda x, axis=0: tensorflow.stack(x, axis),
+        "concatenate": lambda tensors, axis=-1: rearranging.concat(tensors, axis),
+        "stack": lambda x, axis=0: rearranging.stack(x, axis),
         "repeat_elements": lambda x, rep, axis: tf["repeat"](x, rep, axis),
         "repeat": lambda x, n: tf["repeat"](tf["expand_dims"](x, 1), n, 1),
         "tile": lambda x, n: tf["tile"](x, [n] if isinstance(n, int) else n),
         "reverse": lambda x, axes: tf["reverse"](x, axes),
+        "switch": _switch,
+        "resize_images": _resize_images,
+        "temporal_padding": lambda x, padding=(1, 1): tf["pad"](x, [(0, 0), padding, (0, 0)]),
+        "spatial_2d_padding": lambda x, padding=((1, 1), (1, 1)): tf["pad"](
+            x, [(0, 0), *padding, (0, 0)]
+        ),
         "one_hot": lambda indices, num_classes: tf["one_hot"](indices, num_classes),
     }

@@ -14,8 +14,9 @@ import numpy as np
 from ...model.provenance import Provenance
 from ...runtime.keras_internals import import_keras
 from ...tensors.tensor import as_dtype
-from . import keras_backend, tensorflow
-from .operands import Size, UnsupportedError, fixed, is_tensor, shape_of
+from . import keras_backend, rearranging, tensorflow
+from .batch_axis import BatchAxis
+from .operands import Size, UnsupportedError, fixed, is_tensor, require_small, shape_of
 
 # These compute on their arguments and do nothing else, so `keras.ops` can be asked directly.
 _KERAS_OPS = """
@@ -33,6 +34,7 @@ _LAYERS = """
 """.split()
 _ACTIVATIONS = ("relu", "elu", "sigmoid", "softmax", "softplus", "softsign", "tanh")
 _DTYPES = ("float16", "float32", "float64", "int32", "int64", "uint8", "bool")
+_DEFAULT_DTYPES = {"numpy": "float64", "tensorflow": "float32"}
 _ALIASES = (
     (r"^(tf_keras|keras\.api|keras\.src|tensorflow(\.python|\.compat\.v[12])?\.keras)\b", "keras"),
     (r"^keras\.backend\.(tensorflow|theano)_backend\b", "keras.backend"),
@@ -60,39 +62,57 @@ def _keras_op(name: str, *arguments: Any, **keywords: Any) -> Any:
     return getattr(import_keras().ops, name)(*arguments, **keywords)
 
 
+def _filled(value: int, default_dtype: str, shape: Any, dtype: Any = None) -> np.ndarray:
+    sizes = require_small(np.ravel(fixed(shape)).tolist())
+    return np.full(sizes, value, as_dtype(dtype or default_dtype))
+
+
 def _layer(name: str, *arguments: Any, **keywords: Any) -> Any:
     return getattr(import_keras().layers, name)(*arguments, **keywords)
 
 
-def _ignoring_options_that_are_off(function: Callable[..., Any]) -> Callable[..., Any]:
+def _without_options_that_are_off(
+    function: Callable[..., Any], keywords: dict[str, Any]
+) -> dict[str, Any]:
     """TensorFlow saves every keyword, also those that the functions here have no use for."""
+    taken = inspect.signature(function).parameters
+    return {
+        key: value
+        for key, value in keywords.items()
+        if key != "name" and (key in taken or (value is not None and value is not False))
+    }
 
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        taken = inspect.signature(function).parameters
-        kept = {
-            key: value
-            for key, value in keywords.items()
-            if key != "name" and (key in taken or (value is not None and value is not False))
-        }
-        return function(*arguments, **kept)
 
-    return call
+def _activations(source: Provenance) -> dict[str, Callable[..., Any]]:
+    old, new = keras_backend.functions(), import_keras().activations
+    return {
+        **{name: old[name] for name in _ACTIVATIONS},
+        **{name: getattr(new, name) for name in ("selu", "gelu", "swish", "silu", "mish")},
+        "exponential": old["exp"],
+        "linear": old["identity"],
+        "hard_sigmoid": old["hard_sigmoid"] if source.is_before(3) else new.hard_sigmoid,
+    }
 
 
 class KnownFunctions:
     def __init__(self, source: Provenance) -> None:
-        old, self._source = keras_backend.functions(), source
+        old, self._source, self._batch = keras_backend.functions(), source, BatchAxis()
         self._functions: dict[str, Callable[..., Any]] = {
             **{f"tensorflow.{name}": each for name, each in tensorflow.functions().items()},
             **{f"keras.backend.{name}": each for name, each in old.items()},
-            **{f"keras.activations.{name}": old[name] for name in _ACTIVATIONS},
+            **{f"keras.activations.{name}": each for name, each in _activations(source).items()},
             **{f"keras.ops.{name}": functools.partial(_keras_op, name) for name in _KERAS_OPS},
             **{f"keras.layers.{name}": functools.partial(_layer, name) for name in _LAYERS},
             "keras.ops.shape": lambda x: tuple(shape_of(x)),
-            "keras.ops.reshape": lambda x, newshape: tensorflow.reshape(x, newshape),
+            "keras.ops.reshape": lambda x, newshape: rearranging.reshape(x, newshape),
             "numpy.array": lambda value, dtype=None: np.array(
                 fixed(value), dtype and as_dtype(dtype)
             ),
+            **{
+                f"{module}.{name}": functools.partial(_filled, value, dtype)
+                for name, value in (("zeros", 0), ("ones", 1))
+                for module, dtype in _DEFAULT_DTYPES.items()
+            },
             "numpy.prod": lambda values: math.prod(fixed(values)),
             **{
                 f"{module}.{name}": getattr(math, name)
@@ -120,4 +140,6 @@ class KnownFunctions:
             raise UnsupportedError(f"it draws random numbers with {name}")
         if found is None:
             raise UnsupportedError(f"it calls {name}, which is not among the known functions")
-        return _ignoring_options_that_are_off(found)
+        return lambda *arguments, **keywords: self._batch.call(
+            found, arguments, _without_options_that_are_off(found, keywords)
+        )

@@ -45,6 +45,10 @@ def fixed(value: Any) -> Any:
     return [*map(fixed, value)] if isinstance(value, list | tuple) else value
 
 
+def fixed_axes(axis: Any) -> Any:
+    return tuple(fixed(axis)) if isinstance(axis, list | tuple | np.ndarray) else fixed(axis)
+
+
 def require_small(shape: Sequence[int]) -> Sequence[int]:
     if math.prod(shape) > limits.CONSTANT_ELEMENTS:
         raise UnsupportedError(f"it makes a constant of over {limits.CONSTANT_ELEMENTS:,} elements")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from ...model import layer_facts
-from ...model.graph import Component, find_all
+from ...model.graph import Component, Value, find_all
 from ...model.provenance import Reader
 
 RECURRENT = {*layer_facts.RECURRENT, "RNN", "Bidirectional", "CuDNNLSTM", "CuDNNGRU"}
@@ -51,6 +51,25 @@ class Mask:
     @property
     def is_known(self) -> bool:
         return self.kind != "unknown" and all(m.is_known for m in find_all(Mask, [*self.parts]))
+
+
+class Masks(NamedTuple):
+    """The mask that a tensor had under the file's writer, and the one that it will have."""
+
+    writer: Mask | None = None
+    reader: Mask | None = None
+
+    @property
+    def agree(self) -> bool:
+        return self.writer == self.reader
+
+
+def unknown(why: str) -> Mask:
+    return Mask("unknown", (why,))
+
+
+def given_as(argument: Any) -> Mask | None:
+    return Mask("given", (argument,)) if isinstance(argument, Value) else None
 
 
 _MISSHAPEN = Mask("unknown", ("TensorFlow.js may lose the mask, or give it another shape",))
@@ -143,6 +162,11 @@ class Rules(NamedTuple):
 def combined(kind: Literal["all", "any"], masks: Iterable[Mask | None]) -> Mask | None:
     distinct = tuple(dict.fromkeys(filter(None, masks)))
     return Mask(kind, distinct) if len(distinct) > 1 else next(iter(distinct), None)
+
+
+def attends_with_a_mask(layer: Component) -> bool:
+    given = (call.kwargs.get("attention_mask") for call in layer.calls)
+    return layer.class_name in HEADED_ATTENTION and any(isinstance(each, Value) for each in given)
 
 
 def makes_a_mask(layer: Component) -> bool:

@@ -101,9 +101,38 @@ def _reversed_bidirectional(layer: Component, migration: Migration) -> Iterator[
         return
     if isinstance(inner, Component) and inner.settings.get("go_backwards"):
         backward = copy.deepcopy(inner)
+        for part in backward.walk():  # With the same id, Keras would take the two for one object.
+            part.fields.pop("shared_object_id", None)
         backward.settings.update(go_backwards=False, name=f"backward_{inner.name}")
         layer.settings["backward_layer"] = backward
         yield Note("Keras 3 needs both layers of a Bidirectional whose first one goes backwards.")
+
+
+def _after_encoding(layer: Component) -> list[Component]:
+    """What makes Keras 3's multi-hot or counting lookup give what Keras 2's did."""
+    mode = layer.settings.get("output_mode", "int")
+    if layer.class_name not in layer_facts.LOOKUPS or mode == "int":
+        return []
+    # It declares floats and gives whole numbers. Rescaling by one is a cast to float.
+    added = [built_in("Rescaling", scale=1.0, offset=0.0)] if "idf" not in mode else []
+    given = (call.inputs[0].layer.settings.get("batch_shape") for call in layer.calls)
+    if layer.class_name == "TextVectorization" and any(len(shape or ()) != 1 for shape in given):
+        added.append(built_in("Flatten"))  # For texts in a column, it declares one axis too many.
+    return added
+
+
+def _encoding_lookups(model: Component, migration: Migration) -> Iterator[Note]:
+    def extended(layer: Component, number: int) -> Value | None:
+        assert model.graph
+        result = None
+        for added in _after_encoding(layer):
+            name, given = f"{layer.name}_{added.class_name.lower()}", result or Value(layer, number)
+            result = migration.rewriter.add_call(model.graph, name, added, given)
+        return result
+
+    if any(map(_after_encoding, model.layers)):
+        migration.rewriter.replace_calls(model, extended)
+        yield Note("A lookup that encodes its tokens gives another dtype and shape now.", "silent")
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
@@ -114,6 +143,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             _causal_separable,
             _discretization,
             _reversed_bidirectional,
+            _encoding_lookups,
         ):
             yield from change(layer, migration)
 

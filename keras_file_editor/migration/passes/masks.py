@@ -12,8 +12,9 @@ from ...model.provenance import Reader
 from ...runtime.build import UnbuildableError
 from ..functions.operands import UnsupportedError
 from ..interface import Migration, Note, Pass, inexpressible, refusal
-from ..masks.rules import Rules, makes_a_mask
-from ..masks.tracing import DifferenceError, Trace
+from ..masks.rules import Rules, attends_with_a_mask, makes_a_mask
+from ..masks.state import DifferenceError
+from ..masks.tracing import Trace
 
 
 def _trace(migration: Migration, *, mends: bool) -> Trace:
@@ -24,7 +25,8 @@ def _trace(migration: Migration, *, mends: bool) -> Trace:
 def first_difference(migration: Migration) -> DifferenceError | None:
     """The first layer that the reader would give another mask than the writer did."""
     model = migration.model
-    if not model.graph or not any(map(makes_a_mask, model.walk())):
+    has_masks = any(makes_a_mask(each) or attends_with_a_mask(each) for each in model.walk())
+    if not model.graph or not has_masks:
         return None
     trace = _trace(migration, mends=False)
     try:

@@ -14,8 +14,6 @@ from ..masks.rules import RETURN_THEIR_INPUT
 
 _GONE = (
     "LocallyConnected",
-    "RandomHeight",
-    "RandomWidth",
     "DenseFeatures",
     "RadialConstraint",
     "Deconvolution2D",
@@ -26,17 +24,35 @@ _GONE = (
 )
 
 
+def _as_outside_training(layer: Component) -> Component:
+    """What a Keras 2 layer that augments images did to predict. Each gave floats."""
+    kept = {key: layer.settings[key] for key in layer.settings.keys() & {"name", "dtype"}}
+    if layer.class_name != "RandomCrop":
+        return built_in("Rescaling", scale=1.0, offset=0.0, **kept)
+    size = {key: layer.settings[key] for key in ("height", "width")}
+    return built_in("Resizing", crop_to_aspect_ratio=True, **size, **kept)
+
+
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     kind = layer.class_name
-    if kind == "ThresholdedReLU" and kind not in migration.custom:
+    is_old_crop = kind == "RandomCrop" and migration.crosses(layer, 3)
+    if kind in migration.custom:
+        return
+    if kind == "ThresholdedReLU":
         layer.settings["threshold"] = layer.settings.pop("theta", 1.0)
         layer.replace_with(built_in("ReLU", **layer.settings))
         yield Note("ThresholdedReLU is ReLU with a threshold now.")
-    elif kind == "RandomCrop" and migration.crosses(layer, 3) and kind not in migration.custom:
-        yield refusal(
-            "Keras 2's RandomCrop resized its input outside training, and Keras 3's does not."
+    elif is_old_crop and migration.source.is_before(2, 7):
+        yield refusal("Outside training, RandomCrop resized in a way that no layer does now.")
+    elif is_old_crop or kind in ("RandomHeight", "RandomWidth"):
+        layer.replace_with(_as_outside_training(layer))
+        why = "predicts differently in" if is_old_crop else "is gone from"
+        yield Note(
+            f"{kind} {why} Keras 3, so a {layer.class_name} layer takes the place of "
+            f"{layer.name!r}. Predictions are the same; to train on, augment the images yourself.",
+            "left out",
         )
-    elif kind.startswith(_GONE) and kind not in migration.custom:
+    elif kind.startswith(_GONE):
         yield refusal(f"Keras 3 has no {kind}.")
 
 

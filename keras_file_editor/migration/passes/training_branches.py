@@ -16,6 +16,8 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     if layer.graph.is_sequential:
         layer.graph = Graph.sequential([each for each in layer.layers if each.name not in ends])
     else:
+        unused = (each for each in layer.layers if each not in used)
+        migration.training_only |= {inner.name for each in unused for inner in each.walk()}
         layer.graph.layers = [each for each in layer.layers if each in used]
     yield Note(
         f"What `add_loss` and `add_metric` added is left out ({', '.join(map(str, ends))}). "

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...runtime.keras_internals import import_keras
 from ..functions.known import KnownFunctions, canonical
-from ..functions.operands import Size, UnsupportedError, is_tensor
+from ..functions.operands import Size, UnsupportedError, is_tensor, require_small
 from .expression import CLASSIC_DIVIDE, Function
 
 # Globals are not saved with a function, so these are known by convention alone.
@@ -54,6 +55,15 @@ class _Dotted(NamedTuple):
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e300
+
+
+def _repeated(left: Any, right: Any) -> list[Any] | None:
+    """A list times a whole number. None for any other operands."""
+    items, count = (right, left) if isinstance(left, int) else (left, right)
+    if type(items) not in (list, tuple) or not isinstance(count, int):
+        return None
+    require_small([len(import_keras().tree.flatten(items)), count])
+    return list(items) * count
 
 
 class Evaluation:
@@ -128,6 +138,8 @@ class Evaluation:
             return _ON_NUMBERS[name](*operands)
         if name == "add" and all(isinstance(each, list | tuple) for each in operands):
             return [*operands[0], *operands[1]]
+        if name == "multiply" and (repeated := _repeated(*operands)) is not None:
+            return repeated
         if not any(is_tensor(each) or isinstance(each, Size | np.ndarray) for each in operands):
             raise UnsupportedError(f"it applies {name} to values that are not tensors")
         return self.known.find(f"tensorflow.{name}")(*operands)

@@ -1,0 +1,161 @@
+"""TensorFlow's functions that move a tensor's elements, and compute nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...runtime.keras_internals import import_keras
+from .operands import (
+    Size,
+    UnsupportedError,
+    fixed,
+    fixed_axes,
+    is_tensor,
+    operands,
+    require_small,
+    shape_of,
+)
+
+
+def _ops() -> Any:
+    return import_keras().ops
+
+
+def _getitem(tensor: Any, slice_spec: Any) -> Any:
+    index = list(slice_spec) if isinstance(slice_spec, list | tuple) else [slice_spec]
+    for place, item in enumerate(index):
+        if isinstance(item, dict):  # As a config has it.
+            item = (
+                ...
+                if item.get("class_name") == "__ellipsis__"
+                else slice(item["start"], item["stop"], item["step"])
+            )
+        index[place] = (
+            slice(*fixed([item.start, item.stop, item.step]))
+            if isinstance(item, slice)
+            else fixed(item)
+        )
+    if not all(item is None or item is ... or isinstance(item, int | slice) for item in index):
+        raise UnsupportedError("it indexes with something other than numbers and slices")
+    if isinstance(tensor, list | tuple):
+        (only,) = index
+        return tensor[only]
+    return tensor[tuple(index)]
+
+
+def reshape(tensor: Any, shape: Any) -> Any:
+    sizes = [
+        size if isinstance(size, Size) else fixed(size)
+        for size in (fixed(shape) if is_tensor(shape) else shape)
+    ]
+    is_free = [isinstance(size, Size) or size == -1 for size in sizes]
+    numbers = [-1 if free else size for size, free in zip(sizes, is_free)]
+    if sum(is_free) <= 1:
+        return _ops().reshape(tensor, numbers)
+    if sum(is_free) == 2 and sizes[0] == Size(0) and tensor.shape[0] is None:
+        return import_keras().layers.Reshape(numbers[1:])(tensor)
+    raise UnsupportedError("it reshapes by several sizes that are only known when the model runs")
+
+
+def _has_tensor(values: Any) -> bool:
+    return any(map(is_tensor, values))
+
+
+def _as_arrays(values: Any) -> list[Any]:
+    return [value if is_tensor(value) else np.asarray(value) for value in operands(*values)]
+
+
+def concat(values: Any, axis: int) -> Any:
+    if not _has_tensor(values):  # Parts of a shape.
+        return [size for part in values for size in part]
+    return _ops().concatenate(_as_arrays(values), axis=fixed(axis))
+
+
+def stack(values: Any, axis: int = 0) -> Any:
+    return (
+        _ops().stack(_as_arrays(values), axis=fixed(axis)) if _has_tensor(values) else list(values)
+    )
+
+
+def _split(value: Any, num_or_size_splits: Any, axis: int = 0, num: Any = None) -> Any:
+    sizes = fixed(num_or_size_splits)
+    if isinstance(sizes, list):
+        if -1 in sizes[:-1]:
+            sizes[sizes.index(-1)] = fixed(shape_of(value)[axis]) - sum(sizes) - 1
+        sizes = np.cumsum(sizes[:-1]).tolist()
+    else:
+        require_small([sizes, 1000])
+    return _ops().split(value, sizes, axis=fixed(axis))
+
+
+def _pad(tensor: Any, paddings: Any, mode: str = "constant", constant_values: Any = 0) -> Any:
+    widths = [tuple(pair) for pair in fixed(paddings)]
+    more = {"constant_values": fixed(constant_values)} if constant_values else {}
+    return _ops().pad(tensor, widths, mode=mode.lower(), **more)
+
+
+def _squeeze(input: Any, axis: Any = None, squeeze_dims: Any = None) -> Any:
+    axis = squeeze_dims if axis is None else axis
+    if axis is None:
+        axis = [place for place, size in enumerate(input.shape) if size == 1]
+    for each in sorted(
+        (a % len(input.shape) for a in np.ravel(fixed(axis)).tolist()), reverse=True
+    ):
+        input = _ops().squeeze(input, axis=each)
+    return input
+
+
+def _gather(params: Any, indices: Any, axis: Any = None, batch_dims: int = 0) -> Any:
+    if batch_dims:
+        raise UnsupportedError("it gathers with `batch_dims`")
+    if not is_tensor(params):
+        params = np.array(fixed(params))
+    indices = indices if is_tensor(indices) else np.array(fixed(indices), "int32")
+    return _ops().take(params, indices, axis=fixed(axis or 0))
+
+
+def _slice(input_: Any, begin: Any, size: Any) -> Any:
+    bounds = zip(fixed(begin), fixed(size), strict=True)
+    return input_[tuple(slice(start or None, None if n < 0 else start + n) for start, n in bounds)]
+
+
+def _roll(input: Any, shift: Any, axis: Any) -> Any:
+    for steps, each in zip(np.ravel(fixed(shift)), np.ravel(fixed(axis)), strict=True):
+        input = _ops().roll(input, int(steps), int(each))
+    return input
+
+
+def _broadcast_to(input: Any, shape: Any) -> Any:
+    for _ in range(len(shape) - len(input.shape)):
+        input = _ops().expand_dims(input, 0)
+    repeats = [fixed(wanted) if size == 1 else 1 for size, wanted in zip(input.shape, shape)]
+    return _ops().tile(input, repeats)
+
+
+def functions() -> dict[str, Callable[..., Any]]:
+    ops = _ops()
+    return {
+        "getitem": _getitem,
+        "shape": lambda input, out_type=None: shape_of(input),
+        "reshape": reshape,
+        "concat": concat,
+        "stack": stack,
+        "split": _split,
+        "unstack": lambda value, num=None, axis=0: ops.unstack(value, num, fixed(axis)),
+        "transpose": lambda a, perm=None: ops.transpose(a, fixed(perm)),
+        "expand_dims": lambda input, axis=None, dim=None: ops.expand_dims(
+            input, fixed(dim if axis is None else axis)
+        ),
+        "squeeze": _squeeze,
+        "tile": lambda input, multiples: ops.tile(input, fixed(multiples)),
+        "repeat": lambda input, repeats, axis=None: ops.repeat(input, fixed(repeats), fixed(axis)),
+        "reverse": lambda tensor, axis: ops.flip(tensor, fixed_axes(axis)),
+        "gather": _gather,
+        "slice": _slice,
+        "roll": _roll,
+        "broadcast_to": _broadcast_to,
+        "pad": _pad,
+    }

@@ -1,0 +1,179 @@
+"""The masks of attention layers, and what a query gets if it may attend to nothing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...model.graph import Call, Component, Value, find_all, map_nested
+from ...runtime.keras_internals import import_keras
+from ..functions.operands import UnsupportedError
+from ..keras_ops.saved_calls import python_value
+from .rules import Mask, Masks, Rules, given_as
+from .state import MaskState
+
+_ROLES = ("query", "value", "key")
+
+
+def follow_plain(state: MaskState, layer: Component, call: Call, inputs: list[Masks]) -> None:
+    given = call.kwargs.get("mask")
+    wanted = (
+        [masks.writer for masks in inputs[:2]] if given is None else [*map(given_as, given[:2])]
+    )
+    is_wrong = given is None and wanted != [masks.reader for masks in inputs[:2]]
+    needs_axis = wanted[1] and not call.kwargs.get("use_causal_mask")
+    if needs_axis and state.writer.attention_broadcasts and not state.reader.attention_broadcasts:
+        state.change(layer, *wanted)
+        wanted[1] = given_as(state.tensors.add(import_keras().ops.expand_dims, wanted[1], -2))
+        is_wrong = True
+    if any(wanted) and not all(wanted) and not state.reader.takes_mixed_lists:
+        tensors = find_all(Value, call.args)
+        wanted = [mask or Mask("everywhere", (x,)) for mask, x in zip(wanted, tensors)]
+        is_wrong = True
+    if is_wrong:
+        state.give(layer, call, "mask", wanted)
+
+
+def _tensors_of(call: Call) -> dict[str, Any]:
+    given = dict(zip(_ROLES, call.args)) | call.kwargs
+    return {role: given[role] for role in _ROLES if given.get(role)}
+
+
+def _masks_of(state: MaskState, call: Call, version: Rules, side: int) -> dict[str, Mask | None]:
+    tensors, found = _tensors_of(call), {}
+    for role in _ROLES:
+        attached = state.at(tensors[role])[side] if role in tensors else None
+        is_ignored = role == "query" and version.attention_consumes
+        given = None if is_ignored else given_as(call.kwargs.get(f"{role}_mask"))
+        found[role] = (given or attached) if version.attention_reads else None
+    return found
+
+
+def _gives_zeros(version: Rules, layer: Component, call: Call) -> bool:
+    """Whether a query whose keys are all masked attends to nothing, and not to all alike."""
+    is_fused = not (
+        layer.settings.get("dropout")
+        or call.kwargs.get("return_attention_scores")
+        or len(python_value(layer.settings.get("attention_axes")) or ()) > 1
+    )
+    return version.softmax_zeroes and not is_fused
+
+
+def follow_headed(state: MaskState, layer: Component, number: int) -> Masks:
+    call, writer, reader = layer.calls[number], state.writer, state.reader
+    sources = list(_tensors_of(call).values())
+    wanted, read = _masks_of(state, call, writer, 0), _masks_of(state, call, reader, 1)
+    passed = Masks(wanted["query"], read["query"])
+    is_masked = any(wanted.values()) or isinstance(call.kwargs.get("attention_mask"), Value)
+    had_zeros = _gives_zeros(writer, layer, call)
+    rows_differ = is_masked and had_zeros != _gives_zeros(reader, layer, call)
+    has_keywords = any(f"{role}_mask" in call.kwargs for role in _ROLES)
+    # Added operations may change the order in which the reader takes masks off.
+    is_unsafe = state.mends and reader.attention_consumes and any(read.values())
+    if wanted != read or rows_differ or (has_keywords and reader.is_keras2) or is_unsafe:
+        passed = Masks(wanted["query"])
+        state.change(layer, *wanted.values())
+        has_own_mask = isinstance(call.kwargs.get("attention_mask"), Value)
+        _join_masks(state, layer, call, wanted)
+        if rows_differ:
+            is_self_attention = {*filter(None, wanted.values())} == {wanted["query"]}
+            if is_self_attention and not has_own_mask:
+                rows: Any = state.tensors.add(import_keras().ops.expand_dims, wanted["query"], -1)
+            else:
+                rows = _rows_with_a_key(state, layer, call)
+            state.masks[_mend_other_rows(state, layer, number, rows, had_zeros)] = passed
+    elif reader.attention_consumes:
+        state.consume(sources, "reader")
+    if writer.attention_consumes:
+        state.consume(sources, "writer")
+    return passed
+
+
+def _join_masks(
+    state: MaskState, layer: Component, call: Call, wanted: Mapping[str, Mask | None]
+) -> None:
+    """Every version takes one `attention_mask`, of queries by keys."""
+    ops, add = import_keras().ops, state.tensors.add
+    state.take_off(layer, call)
+    for role in _ROLES:
+        call.kwargs.pop(f"{role}_mask", None)
+    axes = [(wanted["query"], -1), (wanted["value"], -2), (wanted["key"], -2)]
+    parts = [add(ops.expand_dims, mask, axis) for mask, axis in dict.fromkeys(axes) if mask]
+    if not parts:
+        return
+    if state.tensors.rank(_tensors_of(call)["query"]) != 3 or len(call.args) > len(_ROLES):
+        raise UnsupportedError(f"the masks of {layer.name!r} cannot be joined into one")
+    if own := call.kwargs.get("attention_mask"):
+        if state.tensors.rank(own) == 4:  # It has an axis for the heads.
+            parts = [add(ops.expand_dims, part, 1) for part in parts]
+        parts.append(add(ops.cast, own, "bool"))
+    call.kwargs["attention_mask"] = add(functools.partial(functools.reduce, ops.logical_and), parts)
+
+
+def _other_values(layer: Component) -> UnsupportedError:
+    return UnsupportedError(f"{layer.name!r} gives other values at its masked steps")
+
+
+def _rows_with_a_key(state: MaskState, layer: Component, call: Call) -> Value:
+    """For each query, whether it may attend to anything. The last axis has the size 1."""
+    ops, mask, query = import_keras().ops, call.kwargs["attention_mask"], _tensors_of(call)["query"]
+    shape = state.migration.rewriter.describe(mask)["shape"]
+    if state.tensors.rank(query) != 3 or len(shape) not in (3, 4) or shape[1:-2] not in ([], [1]):
+        raise _other_values(layer)
+
+    def rows(mask: Any, queries: Any, keys: Any) -> Any:
+        mask = ops.cast(ops.squeeze(mask, 1) if len(shape) == 4 else mask, "bool")
+        if call.kwargs.get("use_causal_mask"):
+            steps = (ops.cumsum(ops.ones_like(x[..., 0], "int32"), 1) for x in (queries, keys))
+            is_earlier = ops.greater_equal(*map(ops.expand_dims, steps, (2, 1)))
+            mask = ops.logical_and(mask, is_earlier)
+        return ops.any(mask, axis=-1, keepdims=True)
+
+    return state.tensors.add(rows, mask, query, _tensors_of(call)["value"])
+
+
+def _mend_other_rows(
+    state: MaskState, layer: Component, number: int, rows: Value, had_zeros: bool
+) -> Value:
+    """Give the queries that may attend to nothing what they had. Returns the new first output."""
+    call, ops, add = layer.calls[number], import_keras().ops, state.tensors.add
+    users = [each for other in state.graph.layers for each in other.calls]
+    output, scores = Value(layer, number), Value(layer, number, 1)
+    alone = _output_bias(state, layer) if had_zeros else _attending_alike(state, layer, call)
+    mended = {output: add(ops.where, rows, output, alone)}
+
+    def old_scores(rows: Any, scores: Any) -> Any:
+        ones = ops.ones_like(scores)
+        others = 0.0 if had_zeros else ones / ops.sum(ones, axis=-1, keepdims=True)
+        return ops.where(ops.expand_dims(rows, 1), scores, others)
+
+    used = {*state.graph.output_values, *(value for user in users for value in user.inputs)}
+    if scores in used:
+        mended[scores] = add(old_scores, rows, scores)
+
+    def current(item: Any) -> Any:
+        return mended.get(item, item) if isinstance(item, Value) else item
+
+    for user in users:
+        user.args, user.kwargs = map_nested(current, [user.args, user.kwargs])
+    state.graph.outputs = map_nested(current, state.graph.outputs)
+    return mended[output]
+
+
+def _output_bias(state: MaskState, layer: Component) -> Any:
+    if not layer.settings.get("use_bias", True):
+        return 0.0
+    if len(stored := state.migration.stored(layer, "output_dense")) != 2:
+        raise _other_values(layer)
+    return np.asarray(stored[1])
+
+
+def _attending_alike(state: MaskState, layer: Component, call: Call) -> Value:
+    """Attending to all steps alike is attending to their mean."""
+    query, *others = _tensors_of(call).values()
+    mean = functools.partial(import_keras().ops.mean, axis=1, keepdims=True)
+    layer.calls.append(Call([query, *(state.tensors.add(mean, each) for each in others)], {}))
+    return Value(layer, len(layer.calls) - 1)

@@ -1,0 +1,76 @@
+"""The masks of one model's tensors so far, and the changes that give a layer the right one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...model.graph import Call, Component, Value, find_all, map_nested
+from ...runtime.keras_internals import import_keras
+from ..functions.operands import UnsupportedError
+from ..interface import Migration
+from . import rules
+from .rules import Mask, Masks, Rules
+from .tensors import MaskTensors
+
+
+class DifferenceError(Exception):
+    """A trace that may change nothing has come to a layer that needs a change."""
+
+    def __init__(self, layer: Component, is_certain: bool) -> None:
+        self.layer, self.is_certain = layer, is_certain
+
+
+class MaskState:
+    """Unless `mends`, a change raises `DifferenceError` and is not made."""
+
+    def __init__(
+        self, model: Component, migration: Migration, writer: Rules, reader: Rules, *, mends: bool
+    ) -> None:
+        assert model.graph
+        self.model, self.graph, self.migration = model, model.graph, migration
+        self.writer, self.reader, self.mends = writer, reader, mends
+        self.tensors = MaskTensors(model, migration.rewriter)
+        self.masks: dict[Value, Masks] = {}
+        self.is_changed = False
+
+    def original(self, value: Value) -> Value:
+        """Keras 3 attaches a mask to a tensor, so a layer that returns its input shares it."""
+        while not self.writer.is_keras2 and not self.reader.is_keras2 and value.producer:
+            if value.layer.class_name not in rules.RETURN_THEIR_INPUT:
+                break
+            value = value.producer.inputs[0]
+        return value
+
+    def at(self, value: Value) -> Masks:
+        return self.masks.get(self.original(value), Masks())
+
+    def change(self, layer: Component, *involved: Mask | None) -> None:
+        """Call this before each change to the graph."""
+        if not self.mends:
+            raise DifferenceError(layer, all(mask.is_known for mask in involved if mask))
+        if self.reader.is_javascript:
+            raise UnsupportedError(f"the layer {layer.name!r} would be given another mask")
+        self.is_changed = True
+
+    def take_off(self, layer: Component, call: Call) -> None:
+        """A copy of a tensor has no mask."""
+
+        def bare(item: Any) -> Any:
+            if not isinstance(item, Value) or not self.at(item).reader:
+                return item
+            self.change(layer, self.at(item).reader)
+            copy = self.tensors.add(import_keras().ops.copy, item)
+            self.masks[copy] = Masks(self.at(item).writer)
+            return copy
+
+        call.args, call.kwargs = map_nested(bare, [call.args, call.kwargs])
+
+    def give(self, layer: Component, call: Call, key: str, masks: Any) -> None:
+        self.change(layer, *find_all(Mask, masks))
+        self.take_off(layer, call)
+        if any(find_all(Mask, masks)):
+            call.kwargs[key] = self.tensors.written(masks)
+
+    def consume(self, values: list[Any], side: str) -> None:
+        for value in find_all(Value, values):
+            self.masks[self.original(value)] = self.at(value)._replace(**{side: None})
