@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ..analysis.findings import Finding
+from ..base import names
 from ..model.checkpoint import Checkpoint, Node
 from ..model.graph import Component, Graph, built_in
 from ..model.live import LiveLayer, LiveModel, live
@@ -78,8 +79,14 @@ class Migration:
         self.model, self.source, self.custom = model, source, custom
         self.target = parse_version(built_ins.version()) or (3,)
         self.reader = reader or Reader(self.target)
-        placed = placed_layers(model).items()
-        self.saved_paths = {p.layer: path for path, p in placed if not p.layer.implied_by}
+        placed = placed_layers(model)
+        # What a layer implies moves with it. One cell's config may stand for both directions.
+        implied = {path for path, each in placed.items() if each.layer.implied_by}
+        self.saved_paths = {
+            each.layer: path
+            for path, each in placed.items()
+            if implied.isdisjoint(names.ancestors(path))
+        }
         self.saved_names = {component: component.name for component in model.walk()}
         self.saved_classes = {component: component.class_name for component in self.saved_names}
         self.rewriter = Rewriter(custom)

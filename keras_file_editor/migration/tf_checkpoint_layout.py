@@ -26,6 +26,7 @@ _LISTED = re.compile(r"layer_with_weights-(\d+)")
 _ASIDE = re.compile(
     r"layer-\d+|(trainable_|non_trainable_|_all_)?variables|keras_api|signatures|save_counter"
     r"|regularization_losses|(layer_)?metrics|_?optimizer|layers|token_counts|_?seed_generator"
+    r"|_random_generator|_rng"
 )
 _KERAS3 = {"_all_variables", "_operations", "_layers", "_functional"}
 _NOT_WEIGHTS = re.compile(

@@ -98,6 +98,10 @@ def deserialize(config: dict[str, Any], custom: dict[str, Any]) -> Any:
     sharing = private("saving.serialization_lib.ObjectSharingScope")
     # The scope also overrides `keras.config.enable_unsafe_deserialization()`.
     with sharing(), private("saving.serialization_lib.SafeModeScope")(True):
+        # Bidirectional copies its layer by serializing it. In this scope Keras would note each
+        # part's `id`, and take a later object at the same address for the same one.
+        put = private("backend.common.global_state.set_global_attribute")
+        put("shared_objects/id_to_config_map", None)
         fresh = json.loads(json.dumps(config))  # Keras consumes what it is given.
         return keras.saving.deserialize_keras_object(fresh, custom, safe_mode=True)
 
