@@ -125,5 +125,5 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+")
     arguments = parser.parse_args()
     counts = check(arguments.folder, arguments.reader, arguments.only)
-    print(dict(counts))
+    print(json.dumps(counts))
     sys.exit(counts["wrong"] > 0 or not counts["equal"])

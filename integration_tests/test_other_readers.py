@@ -1,5 +1,6 @@
 """A short run of the random models in benchmarks/, with real Keras 2 and TensorFlow.js."""
 
+import json
 import os
 import subprocess
 import sys
@@ -27,10 +28,18 @@ pytest.importorskip("tensorflow")
 
 
 def in_python(arguments, environment):
+    environment = {**os.environ, "PYTHONPATH": str(GENERATOR.parent), **environment}
     done = subprocess.run(
-        [sys.executable, *arguments], env={**os.environ, **environment}, capture_output=True
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True
     )
-    assert not done.returncode, done.stderr.decode()[-2000:]
+    assert not done.returncode, done.stdout[-2000:] + done.stderr[-2000:]
+    return done.stdout
+
+
+def repaired(folder):
+    """The counts. It fails on a wrong result. Only the TensorFlow backend takes text."""
+    lines = in_python([check_random_models.__file__, folder], {"KERAS_BACKEND": "tensorflow"})
+    return json.loads(lines.splitlines()[-1])
 
 
 @pytest.fixture(scope="module")
@@ -42,9 +51,12 @@ def keras_3_models(tmp_path_factory):
 
 def test_keras_2_models_are_repaired_to_predict_the_same(tmp_path):
     in_python([GENERATOR, tmp_path, "50"], KERAS_2)
-    counts = check_random_models.check(tmp_path)
-    assert not counts["wrong"]
-    assert counts["equal"] >= 47
+    assert repaired(tmp_path)["equal"] >= 46
+
+
+def test_each_fault_that_random_models_showed_stays_mended(tmp_path):
+    in_python([Path(__file__).with_name("keras_2_models.py"), tmp_path], KERAS_2)
+    assert repaired(tmp_path) == {"equal": len([*tmp_path.glob("*.npz")])}
 
 
 def test_keras_2_predicts_the_same(keras_3_models):

@@ -11,6 +11,18 @@ from .layers import Layers
 REJECTIONS = ValueError, TypeError, AttributeError, IndexError, NotImplementedError
 
 
+def randomize(model, numbers):
+    for weight in model.weights:
+        is_drawn = "float" in str(getattr(weight, "dtype", "")) and "summary" not in weight.name
+        if is_drawn and "idf" not in weight.name and all(weight.shape):
+            values = numbers.normal(0, 0.5, weight.shape)
+            is_positive = "variance" in weight.name or "stddev" in weight.name
+            weight.assign(abs(values) + 0.5 if is_positive else values)
+    for layer in model._flatten_layers():
+        if isinstance(layer, L.Normalization) and layer.weights:
+            layer.finalize_state()
+
+
 class Graphs(Layers):
     """A choice that Keras rejects for its input is drawn again."""
 
@@ -118,15 +130,7 @@ class Graphs(Layers):
             model = self.whole_sequential(*starts[0][:2])
         else:
             model = self.functional(starts)
-        for weight in model.weights:
-            is_drawn = "float" in str(getattr(weight, "dtype", "")) and "summary" not in weight.name
-            if is_drawn and "idf" not in weight.name and all(weight.shape):
-                values = numbers.normal(0, 0.5, weight.shape)
-                is_positive = "variance" in weight.name or "stddev" in weight.name
-                weight.assign(abs(values) + 0.5 if is_positive else values)
-        for layer in model._flatten_layers():
-            if isinstance(layer, L.Normalization) and layer.weights:
-                layer.finalize_state()
+        randomize(model, numbers)
         if self.often(0.2):
             optimizer = self.pick("adam", "sgd", "rmsprop", "nadam")
             model.compile(optimizer, self.pick("mse", "huber", "binary_crossentropy"))

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..base import limits
 from ..base.errors import KerasFileError
 from ..model import layer_facts
@@ -19,10 +21,11 @@ _GRAPH_FILE, _METADATA_FILE = "saved_model.pb", "keras_metadata.pb"
 class _Objects:
     """The object graph. Its numbers are those of the checkpoint's own graph."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, variables: Checkpoint) -> None:
         from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
         from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
+        self.variables = variables
         self.graph = SavedModel.FromString((folder / _GRAPH_FILE).read_bytes()).meta_graphs[0]
         self.nodes = self.graph.object_graph_def.nodes
         # Up to TensorFlow 2.4 the graph itself holds what Keras knows of each object.
@@ -65,13 +68,24 @@ class _Objects:
         ordered = (token for _, token in sorted(zip(indices, tokens)))
         return [token.decode() if isinstance(token, bytes) else token for token in ordered]
 
+    def add_idf_weights(self, number: int, settings: dict[str, Any]) -> None:
+        """They are a variable, whose first entries are for the tokens outside the vocabulary."""
+        variable = self.child(self.child(number, "_lookup_layer") or number, "idf_weights")
+        if variable is None:
+            settings["vocabulary"] = None
+            return
+        (path,) = self.variables.export.objects[variable].values
+        unknown = [settings.get("oov_token", "[UNK]")] * settings.get("num_oov_indices", 1)
+        settings["vocabulary"] = unknown + settings["vocabulary"]
+        values = np.asarray(self.variables.root.all_weights()[path].tensor)
+        settings["idf_weights"] = values[: len(settings["vocabulary"])].tolist()
+
     def add_vocabularies(self, number: int, entry: dict[str, Any]) -> None:
         settings = entry["config"]
-        # With TF-IDF a vocabulary is of no use without its weights, which are elsewhere.
-        is_plain = settings.get("output_mode") not in ("tf_idf", "tf-idf")
-        if entry["class_name"] in layer_facts.LOOKUPS and is_plain:
-            found = self.vocabulary(number, bool(settings.get("invert")))
-            settings["vocabulary"] = settings.get("vocabulary") or found
+        if entry["class_name"] in layer_facts.LOOKUPS and not settings.get("vocabulary"):
+            settings["vocabulary"] = self.vocabulary(number, bool(settings.get("invert")))
+            if settings["vocabulary"] and settings.get("output_mode") in ("tf_idf", "tf-idf"):
+                self.add_idf_weights(number, settings)
         members = {
             self.metadata.get(child.node_id, {}).get("name"): child.node_id
             for child in self.nodes[number].children
@@ -93,7 +107,7 @@ def with_keras_model(variables: Checkpoint, folder: Path) -> Checkpoint:
         return variables
     try:
         with exported.parsing("a SavedModel"):
-            objects = _Objects(folder)
+            objects = _Objects(folder, variables)
             if config := objects.config():
                 objects.add_vocabularies(0, config)
     except KerasFileError as error:  # The variables are still worth having.

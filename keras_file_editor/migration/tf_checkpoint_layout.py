@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from ..base import names
-from ..edits.rebuild import PlacedObject
+from ..edits.rebuild import PlacedObject, PlacedWeight
 from ..formats.legacy import key_for
 from ..model import layer_facts
 from ..model.automatic_names import class_behind
@@ -94,8 +94,22 @@ def unfold(saved: Checkpoint, tree: LayerTree, config: Component | None) -> None
             else:
                 visit(child, names.join(path, key_for(key)), None)
 
+    def visit_lookup(item: GraphObject, path: str, layer: Component) -> None:
+        """Its vocabulary is in the config. Keras 3 wants the idf weights in the file as well."""
+        inner = item.children.get("_lookup_layer")
+        variable = (item if inner is None else graph[inner]).children.get("idf_weights")
+        held = {}
+        if variable is not None:
+            held["idf_weights"] = PlacedWeight(recipes.Saved(next(iter(graph[variable].values))))
+        tree.objects[path] = PlacedObject(layer.class_name, layer.name, weights=held)
+        if held and inner is not None:
+            tree.objects[names.join(path, "_lookup_layer")] = PlacedObject("", weights=held)
+
     def visit_layer(item: GraphObject, path: str, layer: Component) -> None:
         seen.intersection_update({0})  # A config describes a shared layer in each of its places.
+        if layer.class_name in layer_facts.LOOKUPS:
+            visit_lookup(item, path, layer)
+            return
         if not layer.graph and layer.class_name not in layer_facts.BUILT_IN_CLASSES:
             visit(item, path, None)
             placed = tree.objects.get(path, PlacedObject(""))

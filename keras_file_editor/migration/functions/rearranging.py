@@ -80,6 +80,10 @@ def stack(values: Any, axis: int = 0) -> Any:
     )
 
 
+def _unstack(value: Any, num: Any = None, axis: int = 0) -> Any:
+    return _ops().unstack(value, num, fixed(axis)) if is_tensor(value) else list(value)  # A shape.
+
+
 def _split(value: Any, num_or_size_splits: Any, axis: int = 0, num: Any = None) -> Any:
     sizes = fixed(num_or_size_splits)
     if isinstance(sizes, list):
@@ -144,7 +148,7 @@ def functions() -> dict[str, Callable[..., Any]]:
         "concat": concat,
         "stack": stack,
         "split": _split,
-        "unstack": lambda value, num=None, axis=0: ops.unstack(value, num, fixed(axis)),
+        "unstack": _unstack,
         "transpose": lambda a, perm=None: ops.transpose(a, fixed(perm)),
         "expand_dims": lambda input, axis=None, dim=None: ops.expand_dims(
             input, fixed(dim if axis is None else axis)

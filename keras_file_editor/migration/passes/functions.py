@@ -145,7 +145,11 @@ class _Translation:
                 return item
             result = results[item.layer, item.call_number]
             tensors = list(find_all(Value, result))
-            return tensors[item.output_number] if tensors else result  # Or a shape, or a size.
+            if tensors:
+                return tensors[item.output_number]
+            # It is a shape or a size. Only `unstack` gives a shape's sizes as separate outputs.
+            is_unstacked = item.layer.settings.get("function") == "unstack"
+            return result[item.output_number] if is_unstacked else result
 
         order, outputs = graph.calls_in_order(), {value.layer for value in graph.output_values}
         pending = set(filter(self.is_pending, graph.layers))

@@ -1,0 +1,60 @@
+"""TensorFlow's op layers against NumPy. The random models hold them against TensorFlow itself."""
+
+import numpy as np
+import pytest
+from old_configs import X, built, graph, layer, run, upgraded
+
+MATRIX = [[1.0, 2.0], [0.0, -1.0], [3.0, 0.5], [1.0, 1.0]]
+
+
+def op(function, name="it", on="x", **keywords):
+    return layer("TFOpLambda", name, [[on, 0, 0, keywords]], function=function)
+
+
+@pytest.mark.parametrize(
+    ("old", "expected"),
+    [
+        (op("math.cumsum", axis=1, exclusive=True), X.cumsum(1) - X),
+        (op("math.cumsum", axis=-1, reverse=True), X[..., ::-1].cumsum(-1)[..., ::-1]),
+        (op("math.cumprod", axis=1), X.cumprod(1)),
+        (op("math.atan2", x=2.0), np.arctan2(X, 2)),
+        (op("math.asinh"), np.arcsinh(X)),
+        (op("nn.crelu"), np.maximum(np.concatenate([X, -X], -1), 0)),
+        (op("tensordot", b=MATRIX, axes=1), X @ MATRIX),
+        (op("tensordot", b=MATRIX, axes=[[2], [0]]), X @ MATRIX),
+        (op("sort", axis=1, direction="DESCENDING"), -np.sort(-X, 1)),
+        (op("slice", begin=[0, 1, 1], size=[-1, 2, -1]), X[:, 1:3, 1:]),
+        (op("roll", shift=[1, 2], axis=[1, 2]), np.roll(X, (1, 2), (1, 2))),
+        (op("compat.v1.gather", indices=[2, 0], axis=1, batch_dims=0), X[:, [2, 0]]),
+    ],
+)
+def test_op_layers(old, expected):
+    np.testing.assert_allclose(run(built(graph(old)), X), expected, rtol=1e-5, atol=1e-5)
+
+
+def reshaped_by_the_batch_size(first):
+    batch = layer(
+        "SlicingOpLambda",
+        "batch",
+        [["shape", 0, 0, {"slice_spec": 0}]],
+        function="__operators__.getitem",
+    )
+    last = op("reshape", on="first", shape=[["batch", 0, 0], -1, 2])
+    return graph(op("compat.v1.shape", "shape"), batch, first, last, shape=(None, 4))
+
+
+def test_a_reshape_may_keep_the_batch_and_another_free_size():
+    config = reshaped_by_the_batch_size(op("math.abs", "first"))
+    np.testing.assert_allclose(run(built(config), X), abs(X).reshape(2, -1, 2))
+
+
+def test_the_batch_size_is_not_taken_for_an_axis_that_steps_were_folded_into():
+    config = reshaped_by_the_batch_size(op("reshape", "first", shape=[-1, 4]))
+    (refused,) = [change for change in upgraded(config).changes if change.effect == "refused"]
+    assert "only known when the model runs" in refused.message
+
+
+def test_random_crop_is_replaced_only_where_it_resized_as_resizing_does():
+    config = graph(layer("RandomCrop", height=2, width=2), shape=(3, 4, 1))
+    assert [change.effect for change in upgraded(config, "2.6.0").changes] == ["refused"]
+    assert "augment the images yourself" in upgraded(config, "2.7.0").left_out[0]
