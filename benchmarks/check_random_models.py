@@ -12,6 +12,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,8 @@ import numpy as np
 from keras_file_editor import KerasFileEditor, RepairError
 
 HERE = Path(__file__).parent
+# TensorFlow lacks these kernels for a CPU, some with TF_ENABLE_ONEDNN_OPTS=0 and some without.
+NO_KERNEL = "only supports (the )?NHWC|Input dims must be <= 5|do not yet support dilation"
 
 
 class InstalledKeras:
@@ -85,7 +88,8 @@ def outcome(record, reader, scratch):
     except RepairError as error:
         return "refused", error.reason
     except Exception as error:
-        return "wrong", f"{type(error).__name__}: {error}"
+        verdict = "not run" if re.search(NO_KERNEL, str(error)) else "wrong"
+        return verdict, f"{type(error).__name__}: {error}"
     if (shapes := [y.shape for y in outputs]) != [y.shape for y in wanted]:
         return "wrong", f"the shapes are {shapes}, not {[y.shape for y in wanted]}"
     for got, y in zip(outputs, wanted):
@@ -96,7 +100,7 @@ def outcome(record, reader, scratch):
 
 
 def check(folder, reader_path=None, only=None, **environment):
-    """How many are equal, refused and wrong."""
+    """How many are equal, refused, wrong, and not run for want of a kernel."""
     reader = OtherReader(reader_path.absolute(), environment) if reader_path else InstalledKeras()
     counts = Counter()
     for path in sorted(folder.glob("*.npz")):

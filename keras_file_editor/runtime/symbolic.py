@@ -22,8 +22,9 @@ from .build import (
 from .keras_internals import import_keras, private
 from .sample_inputs import graph_of
 
-_FREE_SIZES = 256, 32  # Tried for an axis that may have any size.
-_MOST_SIZES = 8
+# Tried for an axis that may have any size: (one that TimeDistributed loops over, any other).
+_FREE_SIZES = (4, 256), (32, 32)
+_MOST_FIXED_SIZES = 8
 
 
 @contextlib.contextmanager
@@ -89,9 +90,28 @@ def recorded(result: Any, known: Mapping[int, Value]) -> tuple[Any, list[Compone
     return convert(result, is_argument=False), made
 
 
-def _inner_sizes(layer: Any) -> Iterator[int]:
-    for node in layer._inbound_nodes:
-        yield from (size for x in node.output_tensors for size in x.shape[1:] if size)
+def _loop_depth(layer: Any) -> int:
+    """Keras traces a TimeDistributed's layer once for each step, so long inputs take very long."""
+    inner = layer._flatten_layers(include_self=False, recursive=False)
+    is_loop = isinstance(layer, import_keras().layers.TimeDistributed)
+    return is_loop + max(map(_loop_depth, inner), default=0)
+
+
+def _input_shapes(graph: Any) -> Iterator[list[tuple[int, ...]]]:
+    """Shapes to try. A free axis may have to be as long as a fixed one that it is joined with."""
+    depth, tried = _loop_depth(graph), []
+    outputs = (x for op in graph.operations for n in op._inbound_nodes for x in n.output_tensors)
+    fixed = sorted({size for x in outputs for size in x.shape[1:] if size})[-_MOST_FIXED_SIZES:]
+    for steps, size in (*_FREE_SIZES, *((min(each, 32), each) for each in fixed)):
+        for batch in 2, 1:  # A constant in the graph may be for one sample.
+            free = [batch, *[steps] * depth]
+            shapes = [
+                tuple(n or (free[i] if i < len(free) else size) for i, n in enumerate(x.shape))
+                for x in graph.inputs
+            ]
+            if shapes not in tried:
+                tried.append(shapes)
+                yield shapes
 
 
 def why_not_callable(model: Any) -> str | None:
@@ -115,25 +135,17 @@ def why_not_callable(model: Any) -> str | None:
     ):
         return None
     trace, reason = private("backend.compute_output_spec"), None
-    has_free_axes = any(None in x.shape[1:] for x in graph.inputs)
-    # A free axis may have to be as long as a fixed one that it is joined with.
-    fixed_sizes = {n for layer in graph.operations for n in _inner_sizes(layer)}
-    for size in (*_FREE_SIZES, *sorted(fixed_sizes)[-_MOST_SIZES:]) if has_free_axes else (1,):
-        for batch in 2, 1:  # A constant in the graph may be for one sample.
-            shapes = [
-                (x.shape[0] or batch, *(n or size for n in x.shape[1:])) if x.shape else ()
-                for x in graph.inputs
-            ]
-            inputs = [placeholder(shape, x.dtype) for shape, x in zip(shapes, graph.inputs)]
-            try:
-                with tracing():
-                    trace(
-                        lambda given: model(given, training=False),
-                        keras.tree.pack_sequence_as(graph.input, inputs),
-                    )
-                return None
-            except Exception as error:  # Each backend has errors of its own.
-                if "tracer" in f"{type(error).__name__} {error}".lower():
-                    return None  # A layer needs real values, as some preprocessing does.
-                reason = reason or innermost(error)
+    for shapes in _input_shapes(graph):
+        inputs = [placeholder(shape, x.dtype) for shape, x in zip(shapes, graph.inputs)]
+        try:
+            with tracing():
+                trace(
+                    lambda given: model(given, training=False),
+                    keras.tree.pack_sequence_as(graph.input, inputs),
+                )
+            return None
+        except Exception as error:  # Each backend has errors of its own.
+            if "tracer" in f"{type(error).__name__} {error}".lower():
+                return None  # A layer needs real values, as some preprocessing does.
+            reason = reason or innermost(error)
     return reason

@@ -79,7 +79,11 @@ class EditorWidget(anywidget.AnyWidget):
         """Compare with the latest model again, since an edit has outdated the verdict."""
         workspace = self._workspace
         if workspace.latest_result is None and workspace.latest_model is not None:
-            with contextlib.suppress(KerasFileError), warnings.catch_warnings(action="ignore"):
+            # The model may be a file that is gone by now. Then there is no verdict to show.
+            with (
+                contextlib.suppress(KerasFileError, OSError),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 compare_view(workspace, workspace.latest_model, strict=False)
 
     def _not_finite(self, tensor: Tensor) -> dict[str, str]:

@@ -136,6 +136,12 @@ class Rules(NamedTuple):
             return combined("all", masks) if self.lists_pass else None
         return combined("any", masks) if all(masks) else None
 
+    def rejects_a_mask(self, layer: Component) -> bool:
+        """Keras 2's TimeDistributed asks its layer to pass the mask on, and most layers raise."""
+        if not self.is_keras2 or self.is_javascript or layer.class_name != "TimeDistributed":
+            return False
+        return layer.innermost.class_name not in _PASS_IT_ON | layer_facts.MODELS
+
     def passed_on(self, kind: str, layer: Component, mask: Mask | None) -> Mask | None:
         """The mask of a built-in layer's output, from that of its first input."""
         inner = layer.settings.get("layer")

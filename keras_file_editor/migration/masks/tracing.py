@@ -206,7 +206,7 @@ class Trace(MaskState):
                 self.change(layer, wanted)
                 raise UnsupportedError(f"its {layer.class_name} {layer.name!r} is given a mask")
             self.give(layer, call, "mask", wanted)
-        elif not wanted and reads(self.reader):
+        elif not wanted and (reads(self.reader) or self.reader.rejects_a_mask(layer)):
             self.take_off(layer, call)
             call.kwargs.pop("mask", None)
 

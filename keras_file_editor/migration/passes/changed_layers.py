@@ -177,6 +177,21 @@ def _shapes_that_it_rejects(layer: Component, migration: Migration) -> Iterator[
                 yield inexpressible(f"{reader} needs a query and a value of the same width.")
 
 
+def _what_keras_2_rejects(layer: Component, migration: Migration) -> Iterator[Note]:
+    settings = layer.settings
+    if layer.class_name == "TimeDistributed":
+        given = (migration.rewriter.describe(call.inputs[0])["shape"] for call in layer.calls)
+        if len({tuple(shape[2:]) for shape in given}) > 1:
+            yield inexpressible("Keras 2 cannot call one TimeDistributed on steps of two shapes.")
+    if layer.class_name == "Bidirectional" and settings.get("backward_layer"):
+        # It lists the weights that train first, and then takes the first half for `layer`'s.
+        sides = [settings[key] for key in ("layer", "backward_layer")]
+        trains = [side.settings.get("trainable", True) for side in sides]
+        kinds = {(side.class_name, side.settings.get("reset_after")) for side in sides}
+        if trains == [False, True] and len(kinds) > 1:
+            yield inexpressible("Keras 2 cannot load two unlike directions if only one is frozen.")
+
+
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     kind, describe = layer.class_name, migration.rewriter.describe
     if layer.is_operation:
@@ -186,8 +201,11 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
         given = [layer.settings.get(key) for key in ("mean", "variance")]
         if all(isinstance(value, int | float) for value in given):
             layer.settings["axis"] = None  # The same, but older releases do not broadcast.
+    if kind == "Discretization" and layer.settings.get("bin_boundaries") is not None:
+        layer.settings["num_bins"] = None  # An adapted one has both, which older releases reject.
     if not migration.reader.is_before(3):
         return
+    yield from _what_keras_2_rejects(layer, migration)
     if kind == "Resizing" and layer.settings.get("interpolation") != "nearest":
         if any("int" in describe(call.inputs[0])["dtype"] for call in layer.calls):
             yield inexpressible("Keras 3's Resizing rounds whole numbers, and Keras 2's does not.")

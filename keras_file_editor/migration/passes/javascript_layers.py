@@ -55,7 +55,7 @@ def _rewrite_calls(model: Component, migration: Migration) -> None:
     has_masks = any(map(makes_a_mask, migration.model.walk()))
 
     def make(layer: Component, number: int) -> Value | None:
-        if layer.is_operation or layer.graph:
+        if layer.is_operation or layer.graph or not layer.calls[number].args:
             return None
         result = _around_a_call(SavedCall(migration.rewriter, graph, layer, number), has_masks)
         if result:
