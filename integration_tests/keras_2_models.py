@@ -90,6 +90,7 @@ CASES = {
         lambda x: L.Dense(2)(L.RandomHeight(0.2)(L.RandomCrop(3, 4)(L.RandomFlip()(x)))),
         IMAGES,
     ),
+    "dots.h5": (lambda x: L.PReLU()(L.EinsumDense("...a,ab->...b", 2)(x)), IMAGES),
     "tensordot.h5": (lambda x: tf.tensordot(x, np.ones((4, 2), "float32"), 1), STEPS),
 }
 

@@ -251,6 +251,8 @@ class _Tracer:
         kind, settings, first = op.kind, op.settings, op.inputs[0]
         if kind == "Identity" or (op_kinds.is_inactive(kind) and not settings.get("training")):
             return first
+        if op_kinds.only_restates((kind, settings), (first.op.kind, first.op.settings)):
+            return first
         if kind == "Transpose" and first.rank and "drops the mask" not in settings:
             axes = [axis % first.rank for axis in settings.get("axes", ())]
             if axes[:1] == [0] and sorted(axes) == list(range(first.rank)):

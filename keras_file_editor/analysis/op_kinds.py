@@ -57,6 +57,16 @@ def is_inactive(kind: str) -> bool:
     return bool(_INACTIVE.fullmatch(kind))
 
 
+def only_restates(form: Form, producer: Form) -> bool:
+    """Whether it does nothing to a lookup's counts, other than give them their dtype or shape."""
+    (kind, settings), (before, options) = form, producer
+    if before not in layer_facts.LOOKUPS or options.get("output_mode", "int") == "int":
+        return False
+    if kind == "Rescaling":
+        return settings.get("scale") == 1 and not settings.get("offset")
+    return kind == "Flatten" and before == "TextVectorization"
+
+
 def is_elementwise(kind: str, settings: Mapping[str, Any]) -> bool:
     """Whether each output element is made from the same element of each input, in the same way."""
     activation = settings.get("activation")

@@ -32,6 +32,7 @@ from .passes import (
     removed_classes,
     renamed_arguments,
     renamed_classes,
+    resizing,
     sequential_input,
 )
 
@@ -44,6 +45,7 @@ _DOWN = (
     removed_classes.PASS.backwards(),
     activations.PASS,
     changed_layers.PASS.backwards(),
+    resizing.PASS.backwards(),
     operations.SPELLED_OUT,
     javascript_layers.PASS,
     hard_sigmoid.PASS.backwards(),

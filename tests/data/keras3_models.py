@@ -32,6 +32,8 @@ MODELS = {
     "attended": (TOKENS, attended),
     "augmented": (IMAGES, L.RandomBrightness(0.9)),
     "nested": (IMAGES, nested),
+    "resized": (IMAGES.astype("uint8"), L.Resizing(3, 3)),
+    "cropped": (IMAGES, L.RandomCrop(2, 3)),
 }
 release = ".".join(keras.__version__.split(".")[:2])
 for name in sys.argv[1:]:

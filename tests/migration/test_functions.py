@@ -1,8 +1,11 @@
-"""TensorFlow's op layers against NumPy. The random models hold them against TensorFlow itself."""
+"""Op layers and other rewrites, without Keras 2. The random models have that as their oracle."""
 
 import numpy as np
 import pytest
 from old_configs import X, built, graph, layer, run, upgraded
+
+from keras_file_editor.analysis.dataflow import dataflow
+from keras_file_editor.model.checkpoint import Checkpoint, Node
 
 MATRIX = [[1.0, 2.0], [0.0, -1.0], [3.0, 0.5], [1.0, 1.0]]
 
@@ -57,4 +60,15 @@ def test_the_batch_size_is_not_taken_for_an_axis_that_steps_were_folded_into():
 def test_random_crop_is_replaced_only_where_it_resized_as_resizing_does():
     config = graph(layer("RandomCrop", height=2, width=2), shape=(3, 4, 1))
     assert [change.effect for change in upgraded(config, "2.6.0").changes] == ["refused"]
-    assert "augment the images yourself" in upgraded(config, "2.7.0").left_out[0]
+    assert "crop the images at random" in upgraded(config, "2.7.0").left_out[0]
+
+
+def test_what_restates_a_bag_of_words_is_no_change_of_the_graph():
+    words = layer("TextVectorization", output_mode="count", vocabulary=["a", "b"])
+    saved = graph(words, shape=(1,))
+    migrated = upgraded(saved).model
+    assert [each.class_name for each in migrated.layers[2:]] == ["Rescaling", "Flatten"]
+    assert [op.kind for op in dataflow(Checkpoint(Node()), migrated).ops] == [
+        "Input",
+        "TextVectorization",
+    ]

@@ -35,6 +35,8 @@ def _under_its_name(value: Any, reader: Reader) -> Any:
 def _is_missing(value: Any, reader: Reader) -> bool:
     if isinstance(value, str):
         return not readers.has_activation(reader, value)
+    if isinstance(value, Component):  # A layer.
+        return reader.is_before(3, 10)
     return value is not None and reader.is_before(3)
 
 

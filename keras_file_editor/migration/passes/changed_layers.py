@@ -25,35 +25,18 @@ from ..interface import (
     replace_with_sequential,
 )
 from ..keras_ops.saved_calls import python_value
+from .resizing import INTERPOLATIONS
 
 
-def _resizing(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Keras 2 gave float32 whatever it was given."""
-    if layer.class_name != "Resizing":
+def _interpolation(layer: Component, migration: Migration) -> Iterator[Note]:
+    method = layer.settings.get("interpolation", "nearest")
+    if layer.class_name not in ("Resizing", "UpSampling2D") or method in INTERPOLATIONS:
         return
-    if layer.settings.get("interpolation", "bilinear") not in (
-        "bilinear",
-        "nearest",
-        "bicubic",
-        "lanczos3",
-        "lanczos5",
-    ):
-        yield refusal(f"Keras 3 cannot resize by {layer.settings['interpolation']!r}.")
-    elif layer.settings.get("interpolation") != "nearest" and any(
-        _may_be_whole(v) for c in layer.calls for v in c.inputs
-    ):
-        # Rescaling by one is a cast to float.
-        cast = built_in("Rescaling", name=f"{layer.name}_cast", scale=1.0, offset=0.0)
-        replace_with_sequential(layer, cast, built_in("Resizing", **layer.settings))
-        yield Note("Resizing gave floats for whole numbers, and Keras 3's rounds them.", "silent")
-
-
-def _may_be_whole(value: Value) -> bool:
-    while call := value.producer:
-        if layer_facts.of(value.layer.class_name).weights or value.layer.class_name == "Rescaling":
-            return False
-        value = call.inputs[0]
-    return "int" in str(value.layer.settings.get("dtype"))
+    if method != "area":
+        yield refusal(f"Keras 3 cannot resize by {method!r}.")
+    elif import_keras().backend.backend() != "tensorflow":
+        why = "Keras 3 resizes by 'area' only on TensorFlow. Set KERAS_BACKEND=tensorflow."
+        yield Note(why, "refused")
 
 
 def _unit_normalization(layer: Component, migration: Migration) -> Iterator[Note]:
@@ -138,7 +121,7 @@ def _encoding_lookups(model: Component, migration: Migration) -> Iterator[Note]:
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     if layer.class_name not in migration.custom:
         for change in (
-            _resizing,
+            _interpolation,
             _unit_normalization,
             _causal_separable,
             _discretization,
@@ -175,6 +158,8 @@ def _shapes_that_it_rejects(layer: Component, migration: Migration) -> Iterator[
             tensors = dict(zip(("query", "value"), call.args)) | call.kwargs
             if len({describe(tensors[role])["shape"][-1] for role in ("query", "value")}) > 1:
                 yield inexpressible(f"{reader} needs a query and a value of the same width.")
+            if layer.settings.get("output_shape"):
+                yield inexpressible(f"{reader} cannot load attention with an `output_shape`.")
 
 
 def _what_keras_2_rejects(layer: Component, migration: Migration) -> Iterator[Note]:
@@ -193,7 +178,7 @@ def _what_keras_2_rejects(layer: Component, migration: Migration) -> Iterator[No
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
-    kind, describe = layer.class_name, migration.rewriter.describe
+    kind = layer.class_name
     if layer.is_operation:
         return
     yield from _shapes_that_it_rejects(layer, migration)
@@ -206,10 +191,7 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     if not migration.reader.is_before(3):
         return
     yield from _what_keras_2_rejects(layer, migration)
-    if kind == "Resizing" and layer.settings.get("interpolation") != "nearest":
-        if any("int" in describe(call.inputs[0])["dtype"] for call in layer.calls):
-            yield inexpressible("Keras 3's Resizing rounds whole numbers, and Keras 2's does not.")
-    elif kind == "UnitNormalization" and len(layer.calls) == 1:
+    if kind == "UnitNormalization" and len(layer.calls) == 1:
         normalize = functools.partial(
             import_keras().ops.normalize, axis=layer.settings.get("axis", -1), epsilon=1e-12
         )

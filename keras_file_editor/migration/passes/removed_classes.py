@@ -11,6 +11,7 @@ from ...model.placement import placed_layers
 from .. import readers
 from ..interface import Migration, Note, Pass, inexpressible, refusal
 from ..masks.rules import RETURN_THEIR_INPUT
+from .resizing import may_get_whole_numbers
 
 _GONE = (
     "LocallyConnected",
@@ -24,32 +25,22 @@ _GONE = (
 )
 
 
-def _as_outside_training(layer: Component) -> Component:
-    """What a Keras 2 layer that augments images did to predict. Each gave floats."""
-    kept = {key: layer.settings[key] for key in layer.settings.keys() & {"name", "dtype"}}
-    if layer.class_name != "RandomCrop":
-        return built_in("Rescaling", scale=1.0, offset=0.0, **kept)
-    size = {key: layer.settings[key] for key in ("height", "width")}
-    return built_in("Resizing", crop_to_aspect_ratio=True, **size, **kept)
-
-
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     kind = layer.class_name
-    is_old_crop = kind == "RandomCrop" and migration.crosses(layer, 3)
     if kind in migration.custom:
         return
     if kind == "ThresholdedReLU":
         layer.settings["threshold"] = layer.settings.pop("theta", 1.0)
         layer.replace_with(built_in("ReLU", **layer.settings))
         yield Note("ThresholdedReLU is ReLU with a threshold now.")
-    elif is_old_crop and migration.source.is_before(2, 7):
-        yield refusal("Outside training, RandomCrop resized in a way that no layer does now.")
-    elif is_old_crop or kind in ("RandomHeight", "RandomWidth"):
-        layer.replace_with(_as_outside_training(layer))
-        why = "predicts differently in" if is_old_crop else "is gone from"
+    elif kind in ("RandomHeight", "RandomWidth"):
+        # Outside training they only cast to float, as Rescaling by one does.
+        kept = {key: layer.settings[key] for key in ("name", "dtype") if key in layer.settings}
+        cast = built_in("Rescaling", scale=1.0, offset=0.0, **kept)
+        layer.replace_with(cast if may_get_whole_numbers(layer) else built_in("Identity", **kept))
         yield Note(
-            f"{kind} {why} Keras 3, so a {layer.class_name} layer takes the place of "
-            f"{layer.name!r}. Predictions are the same; to train on, augment the images yourself.",
+            f"Keras 3 has no {kind}, so {layer.name!r} now leaves the images as they are, as it "
+            "did outside training. To train on, stretch the images yourself.",
             "left out",
         )
     elif kind.startswith(_GONE):
@@ -87,12 +78,6 @@ def _stand_in(layer: Component, migration: Migration) -> Iterator[Note]:
     yield Note(f"{kind}, which only acts in training", "loud" if kind == "Identity" else "left out")
 
 
-def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
-    yield from _stand_in(layer, migration)
-    if layer.class_name == "RandomCrop" and migration.reader.is_before(3):
-        yield inexpressible("Outside training, Keras 2's RandomCrop resizes its input.")
-
-
 def _custom_class(layer: Component, migration: Migration) -> Iterator[Note]:
     for member in layer.layers:
         for each, _, _ in placed_layers(member).values() if not member.graph else ():
@@ -110,5 +95,5 @@ def _custom_class(layer: Component, migration: Migration) -> Iterator[Note]:
                 )
 
 
-PASS = Pass("removed_class", _rewrite, reverse=_reverse)
+PASS = Pass("removed_class", _rewrite, reverse=_stand_in)
 CUSTOM_CLASS = Pass("custom_class", _custom_class)

@@ -55,12 +55,19 @@ def _starts_with_embedding(layer: Component) -> bool:
     ]
 
 
+def _has_a_fixed_batch(model: Component) -> bool:
+    inputs = model.graph.input_values if model.graph else ()
+    return any((value.layer.settings.get("batch_shape") or [None])[0] for value in inputs)
+
+
 def _sequential_build(layer: Component, migration: Migration) -> Iterator[Note]:
     shape = layer.layers[0].settings.get("batch_shape") if layer.layers else None
     if shape and layer.graph and layer.graph.is_sequential and not _is_in_a_graph(layer):
         layer.fields.setdefault("build_config", {"input_shape": shape})
-    elif shape and None in shape[1:] and layer.graph and migration.crosses(layer, 3):
+    elif shape and layer.graph and migration.crosses(layer, 3):
         # Keras 3 refuses to call a Sequential on a narrower shape than its input's.
+        if None not in shape[1:] and not _has_a_fixed_batch(migration.model):
+            return iter(())
         if _starts_with_embedding(layer):
             layer.graph = Graph.sequential(layer.layers[1:])
         else:
