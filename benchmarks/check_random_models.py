@@ -100,7 +100,7 @@ def outcome(record, reader, scratch):
 
 
 def check(folder, reader_path=None, only=None, **environment):
-    """How many are equal, refused, wrong, and not run for want of a kernel."""
+    """How many are equal, refused, wrong, wrong but warned of, and not run for want of a kernel."""
     reader = OtherReader(reader_path.absolute(), environment) if reader_path else InstalledKeras()
     counts = Counter()
     for path in sorted(folder.glob("*.npz")):
@@ -109,9 +109,11 @@ def check(folder, reader_path=None, only=None, **environment):
         with (
             tempfile.TemporaryDirectory() as scratch,
             contextlib.redirect_stderr(io.StringIO()),
-            warnings.catch_warnings(action="ignore"),
+            warnings.catch_warnings(record=True, action="always") as caught,
         ):
             verdict, detail = outcome(path, reader, Path(scratch))
+        if verdict == "wrong" and any("may differ" in str(each.message) for each in caught):
+            verdict = "warned" if detail.startswith("by ") else verdict
         counts[verdict] += 1
         if verdict != "equal":
             print(

@@ -199,6 +199,7 @@ def changed_meanings(saved: Checkpoint) -> list[Finding]:
             for change in (migration.changes if migration else ())
         ),
         *changed_masks(saved, saved.architecture),
+        *resizing.doubts(saved),
     ]
 
 

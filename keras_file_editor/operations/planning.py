@@ -20,7 +20,7 @@ from ..matching.parts import ByOrder
 from ..matching.planner import Repair
 from ..migration.architecture_files import whole_model
 from ..migration.migrate import changed_masks, judge, migrate
-from ..migration.passes import dict_order, hard_sigmoid
+from ..migration.passes import dict_order, hard_sigmoid, resizing
 from ..migration.upgrade import Upgrade, upgrade
 from ..model import preset
 from ..model.checkpoint import Checkpoint
@@ -176,6 +176,7 @@ def work_out(
     else:
         doubts = judge(saved, model.checkpoint)
         doubts += changed_masks(saved, model.architecture) if model.has_masks else []
+    doubts += resizing.doubts(saved)
     warnings = [*found.warnings, *(doubt for doubt in doubts if doubt.kind == "unchecked")]
     found.plan.notes += (*model.notes, *(f"{CAUTION}{warning}" for warning in warnings))
     return found._replace(warnings=warnings, objection=_objection(saved, found.plan, is_own))

@@ -32,7 +32,7 @@ MODELS = {
     "attended": (TOKENS, attended),
     "augmented": (IMAGES, L.RandomBrightness(0.9)),
     "nested": (IMAGES, nested),
-    "resized": (IMAGES.astype("uint8"), L.Resizing(3, 3)),
+    "resized": (IMAGES.astype("uint8"), L.Resizing(3, 3)),  # Kept as k3.3_resized.keras.
     "cropped": (IMAGES, L.RandomCrop(2, 3)),
 }
 release = ".".join(keras.__version__.split(".")[:2])

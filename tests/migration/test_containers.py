@@ -142,6 +142,13 @@ def test_masks_keep_their_meaning(path):
     assert_as_written(repaired(path), f"masks/{path.stem}")
 
 
+def test_whole_numbers_that_an_early_keras_3_resized_get_a_warning():
+    editor = KerasFileEditor(DATA / "k3.3_resized.keras")
+    assert [finding.kind for finding in editor.compare().warnings] == ["unchecked"]
+    with pytest.warns(KerasFileWarning, match="each pixel may differ"):
+        editor.repair()
+
+
 @pytest.mark.parametrize("path", sorted(DATA.glob("keras3/*.keras")), ids=lambda path: path.stem)
 def test_what_another_keras_3_meant_is_kept(path):
     """`compare` objects exactly if stock Keras gets it wrong."""

@@ -1,6 +1,6 @@
 """Two image layers changed in Keras 3.6.
 
-- `Resizing` gave floats for whole numbers, and rounds them now.
+- `Resizing` rounds whole numbers now. Keras 2 gave floats, and in between it went by the backend.
 - Outside training, `RandomCrop` resized its input. From Keras 3.8 it leaves it as it is.
 """
 
@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...analysis.findings import Finding
 from ...model import layer_facts
+from ...model.checkpoint import Checkpoint
 from ...model.graph import Component, Value, built_in
 from ..interface import Migration, Note, Pass, inexpressible, refusal, replace_with_sequential
 
@@ -45,7 +47,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             f"of {layer.name!r}. To train on, crop the images at random yourself.",
             "left out",
         )
-    if _interpolates(layer) and may_get_whole_numbers(layer):
+    if migration.source.is_before(3) and _interpolates(layer) and may_get_whole_numbers(layer):
         # Rescaling by one is a cast to float.
         cast = built_in("Rescaling", name=f"{layer.name}_cast", scale=1.0, offset=0.0)
         replace_with_sequential(layer, cast, built_in("Resizing", **layer.settings))
@@ -59,11 +61,29 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     if layer.is_operation or not reader.is_before(3, 6):
         return
     dtypes = (migration.rewriter.describe(call.inputs[0])["dtype"] for call in layer.calls)
-    if _interpolates(layer) and any("int" in dtype for dtype in dtypes):
-        yield inexpressible(f"Resizing rounds whole numbers, which it does not in {reader}.")
+    differs = reader.is_before(3) or not migration.source.is_before(3, 6)
+    if differs and _interpolates(layer) and any("int" in dtype for dtype in dtypes):
+        yield inexpressible(f"Resizing treats whole numbers in another way in {reader}.")
     resizes = layer.class_name in ("Resizing", "UpSampling2D")
     if resizes and method == "area" and not reader.is_before(3):
         yield inexpressible(f"{reader} cannot resize by 'area'.")
+
+
+def doubts(saved: Checkpoint) -> list[Finding]:
+    """No repair is certain for Keras 3.0 to 3.5, whose files do not name their backend."""
+    writer, model = saved.provenance, saved.architecture
+    if model is None or not writer.is_at_least(3) or not writer.is_before(3, 6):
+        return []
+    message = (
+        f"it rounds the whole numbers that it resizes. Keras {writer.stated_version} gave floats "
+        "on JAX and rounded down on TensorFlow, so each pixel may differ by up to 1."
+    )
+    fix = "check with verify(inputs=..., expected=...) that this does not matter to you"
+    return [
+        Finding("unchecked", "", message, fix, layer.name)
+        for layer in model.walk()
+        if _interpolates(layer) and may_get_whole_numbers(layer)
+    ]
 
 
 PASS = Pass("resizing", _rewrite, changed_in=(3, 6), reverse=_reverse)
