@@ -16,6 +16,7 @@ NUMBERS = np.random.default_rng(0)
 TOKENS = np.array([[0, 0, 3, 1, 4], [2, 7, 0, 0, 0], [0, 0, 0, 0, 0]], "int32")
 STEPS = NUMBERS.normal(size=(3, 5, 4)).astype("float32")
 IMAGES = NUMBERS.normal(size=(3, 6, 7, 3)).astype("float32")
+PIXELS = NUMBERS.integers(0, 255, IMAGES.shape).astype("uint8")
 TEXTS = np.array([["the cat sat"], ["the mat"], ["a cat on a cat"]])
 
 
@@ -35,6 +36,16 @@ def attention_to_nothing_by_its_own_mask(x):
 def causal_attention_to_padding(tokens):
     x = embedded(tokens)
     return L.MultiHeadAttention(2, 2, dropout=0.1)(tf.tanh(x), x, use_causal_mask=True)
+
+
+def attention_to_earlier_steps(x):
+    return L.MultiHeadAttention(2, 2, dropout=0.1)(
+        x, x, attention_mask=tf.constant(np.tri(5, k=-1))
+    )
+
+
+def between_functions(x):
+    return L.Lambda(lambda y: y / y.shape[1])(L.EinsumDense("...a,ab->...b", 2)(x * 2))
 
 
 def bag_of_words(mode):
@@ -91,6 +102,13 @@ CASES = {
         IMAGES,
     ),
     "dots.h5": (lambda x: L.PReLU()(L.EinsumDense("...a,ab->...b", 2)(x)), IMAGES),
+    "dots_2.h5": (between_functions, IMAGES),
+    "constant_mask.h5": (attention_to_earlier_steps, STEPS),
+    "constant_mask_2.h5": (lambda tokens: attention_to_earlier_steps(embedded(tokens)), TOKENS),
+    "nearest.h5": (lambda x: 0 - L.Resizing(3, 3, "nearest")(x), PIXELS),
+    "frames.h5": (lambda x: L.TimeDistributed(L.Resizing(3, 3))(x), PIXELS[:, None]),
+    "doubled.h5": (L.Lambda(lambda x: tf.image.resize(x, tf.shape(x)[1:3] * 2)), IMAGES),
+    "stacked.h5": (L.Lambda(lambda x: x[..., :2] @ tf.stack([[1.0, 2.0], [3.0, 4.0]], 1)), STEPS),
     "tensordot.h5": (lambda x: tf.tensordot(x, np.ones((4, 2), "float32"), 1), STEPS),
 }
 

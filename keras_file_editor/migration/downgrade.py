@@ -45,6 +45,7 @@ _DOWN = (
     removed_classes.PASS.backwards(),
     activations.PASS,
     changed_layers.PASS.backwards(),
+    resizing.RANDOM_CROP.backwards(),
     resizing.PASS.backwards(),
     operations.SPELLED_OUT,
     javascript_layers.PASS,

@@ -152,6 +152,11 @@ def per_axis(value: Any, rank: int) -> list[int]:
     return list(value) if isinstance(value, list | tuple) else [value] * rank
 
 
+def cast_to_float(**settings: Any) -> Component:
+    """Rescaling by one is a cast that every Keras has as a layer."""
+    return built_in("Rescaling", scale=1.0, offset=0.0, **settings)
+
+
 def replace_with_sequential(layer: Component, *layers: Component) -> None:
     """Put a Sequential in the layer's place, under its name."""
     sequence = built_in("Sequential", "keras", name=layer.name)

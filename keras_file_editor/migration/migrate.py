@@ -28,7 +28,6 @@ from .passes import (
     cudnn,
     dict_order,
     dtype_policy,
-    einsum_axes,
     functions,
     graph_nodes,
     hard_sigmoid,
@@ -76,6 +75,7 @@ PASSES: tuple[Pass, ...] = (
     theano_padding.PASS,
     bilinear_upsampling.PASS,
     changed_layers.PASS,
+    resizing.RANDOM_CROP,
     resizing.PASS,
     hard_sigmoid.PASS,
     compile_settings.OPTIMIZER_ARGUMENTS,
@@ -83,17 +83,15 @@ PASSES: tuple[Pass, ...] = (
     removed_arguments.PASS,
     training_argument.PASS,
     graph_nodes.CALL_ARGUMENTS,
-    # These ask Keras for shapes, so every layer must be in Keras 3's form by now.
-    einsum_axes.PASS,
+    # These two ask Keras for shapes, so every layer must be in Keras 3's form by now.
     functions.PASS,
-    einsum_axes.PASS,  # Again, for the layers that come after a function.
     masks.PASS,
 )
 
 
 # These two sets need no backend.
 ABOUT_WEIGHTS = keras1_names.PASS, cudnn.PASS, recurrent_defaults.PASS, hard_sigmoid.PASS
-_WITHIN_KERAS_3 = graph_nodes.SINGLE_OUTPUT, resizing.PASS, training_argument.PASS
+_WITHIN_KERAS_3 = graph_nodes.SINGLE_OUTPUT, resizing.RANDOM_CROP, training_argument.PASS
 
 
 def _with_plain_lists(value: Any) -> Any:

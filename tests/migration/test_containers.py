@@ -249,3 +249,16 @@ def test_a_layer_is_replaced_from_the_command_line():
     )
     np.testing.assert_allclose(repaired("e.keras")(x), model(x), atol=1e-6)
     np.testing.assert_allclose(repaired("m.keras")(x), model(x), atol=1e-6)
+
+
+def test_a_model_with_a_random_crop_is_warned_that_it_no_longer_resizes():
+    model = chain((4, 4, 3), L.RandomCrop(2, 3))
+    notes = KerasFileEditor(DATA / "keras3/3.3_cropped.keras").plan_repair(model).notes
+    assert any("RandomCrop changed its input" in note for note in notes)
+
+
+def test_a_keyword_that_is_off_still_reaches_a_keras_operation():
+    model = chain((4,), L.Lambda(lambda x: keras.ops.softmax(x, axis=None), output_shape=(4,)))
+    model.save("m.keras")
+    x = np.arange(8, dtype="float32").reshape(2, 4)
+    np.testing.assert_allclose(repaired("m.keras")(x), model(x), rtol=1e-5)

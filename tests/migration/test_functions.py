@@ -59,7 +59,8 @@ def test_the_batch_size_is_not_taken_for_an_axis_that_steps_were_folded_into():
 
 def test_random_crop_is_replaced_only_where_it_resized_as_resizing_does():
     config = graph(layer("RandomCrop", height=2, width=2), shape=(3, 4, 1))
-    assert [change.effect for change in upgraded(config, "2.6.0").changes] == ["refused"]
+    for version in "2.6.0", "3.6.0":
+        assert "refused" in [change.effect for change in upgraded(config, version).changes]
     assert "crop the images at random" in upgraded(config, "2.7.0").left_out[0]
 
 
@@ -72,3 +73,30 @@ def test_what_restates_a_bag_of_words_is_no_change_of_the_graph():
         "Input",
         "TextVectorization",
     ]
+
+
+def refusals(config):
+    return [change.message for change in upgraded(config).changes if change.effect == "refused"]
+
+
+def test_a_free_axis_is_not_broadcast():
+    (why,) = refusals(graph(op("broadcast_to", shape=[2, 3, 4]), shape=(None, 4)))
+    assert "only known when the model runs" in why
+
+
+def test_a_huge_axis_is_not_unstacked():
+    (why,) = refusals(graph(op("unstack", axis=1), shape=(10**8,)))
+    assert "over 10,000 parts" in why
+
+
+def test_a_layer_that_feeds_itself_is_no_endless_loop():
+    loop = layer("Dropout", "loop", [[["loop", 0, 0, {}]]], rate=0.1)
+    resized = layer("Resizing", nodes=[[["loop", 0, 0, {}]]], height=2, width=2)
+    assert not refusals(graph(loop, resized))
+
+
+def test_masked_attention_over_a_grid_is_refused():
+    keywords = {"value": ["x", 0, 0], "attention_mask": [[False] * 3] * 3}
+    attention = layer("MultiHeadAttention", nodes=[[["x", 0, 0, keywords]]], num_heads=1, key_dim=2)
+    (why,) = refusals(graph(attention, shape=(2, 3, 4)))
+    assert "a query that may attend to nothing" in why

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...runtime import symbolic
 from ...runtime.keras_internals import import_keras
-from .operands import Size, is_tensor
+from .operands import Size, Sizes, is_tensor
 
 _BATCH = 7919  # No axis of a model is likely to have this size.
 
@@ -19,7 +19,7 @@ _BATCH = 7919  # No axis of a model is likely to have this size.
 def _mapped(change: Callable[[Any], Any], nested: Any) -> Any:
     if isinstance(nested, dict):
         return {key: _mapped(change, item) for key, item in nested.items()}
-    if type(nested) in (list, tuple):
+    if type(nested) in (list, tuple, Sizes):
         return type(nested)(_mapped(change, item) for item in nested)
     return change(nested)
 

@@ -92,6 +92,7 @@ def _resize_v1(
     size: Any,
     method: Any = "bilinear",
     align_corners: bool = False,
+    *,
     half_pixel_centers: bool = False,
 ) -> Any:
     grid = "corners" if align_corners else "centres" if half_pixel_centers else "origin"

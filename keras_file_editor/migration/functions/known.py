@@ -140,6 +140,8 @@ class KnownFunctions:
             raise UnsupportedError(f"it draws random numbers with {name}")
         if found is None:
             raise UnsupportedError(f"it calls {name}, which is not among the known functions")
+        if key.startswith(("keras.ops.", "keras.layers.")):  # These get every keyword as it is.
+            return lambda *arguments, **keywords: self._batch.call(found, arguments, keywords)
         return lambda *arguments, **keywords: self._batch.call(
             found, arguments, _without_options_that_are_off(found, keywords)
         )

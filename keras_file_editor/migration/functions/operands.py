@@ -24,6 +24,14 @@ class Size(NamedTuple):
     factor: int = 1
 
 
+class Sizes(list[Any]):
+    """What `tf.shape` gives. Unlike a list, it takes `+` and `*` for each of its elements."""
+
+
+def keras_ops() -> Any:
+    return import_keras().ops
+
+
 def is_tensor(value: Any) -> bool:
     return isinstance(value, import_keras().KerasTensor)
 
@@ -53,6 +61,11 @@ def require_small(shape: Sequence[int]) -> Sequence[int]:
     if math.prod(shape) > limits.CONSTANT_ELEMENTS:
         raise UnsupportedError(f"it makes a constant of over {limits.CONSTANT_ELEMENTS:,} elements")
     return shape
+
+
+def require_few_parts(count: int) -> None:
+    if count > limits.TENSOR_PARTS:
+        raise UnsupportedError(f"it cuts a tensor into over {limits.TENSOR_PARTS:,} parts")
 
 
 def operands(*values: Any) -> list[Any]:

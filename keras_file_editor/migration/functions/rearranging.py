@@ -10,18 +10,17 @@ import numpy as np
 from ...runtime.keras_internals import import_keras
 from .operands import (
     Size,
+    Sizes,
     UnsupportedError,
     fixed,
     fixed_axes,
     is_tensor,
+    keras_ops,
     operands,
+    require_few_parts,
     require_small,
     shape_of,
 )
-
-
-def _ops() -> Any:
-    return import_keras().ops
 
 
 def _getitem(tensor: Any, slice_spec: Any) -> Any:
@@ -42,7 +41,7 @@ def _getitem(tensor: Any, slice_spec: Any) -> Any:
         raise UnsupportedError("it indexes with something other than numbers and slices")
     if isinstance(tensor, list | tuple):
         (only,) = index
-        return tensor[only]
+        return type(tensor)(tensor[only]) if isinstance(only, slice) else tensor[only]
     return tensor[tuple(index)]
 
 
@@ -54,7 +53,7 @@ def reshape(tensor: Any, shape: Any) -> Any:
     is_free = [isinstance(size, Size) or size == -1 for size in sizes]
     numbers = [-1 if free else size for size, free in zip(sizes, is_free)]
     if sum(is_free) <= 1:
-        return _ops().reshape(tensor, numbers)
+        return keras_ops().reshape(tensor, numbers)
     if sum(is_free) == 2 and sizes[0] == Size(0) and tensor.shape[0] is None:
         return import_keras().layers.Reshape(numbers[1:])(tensor)
     raise UnsupportedError("it reshapes by several sizes that are only known when the model runs")
@@ -68,20 +67,35 @@ def _as_arrays(values: Any) -> list[Any]:
     return [value if is_tensor(value) else np.asarray(value) for value in operands(*values)]
 
 
+def _are_numbers(values: Any) -> bool:
+    return all(isinstance(each, Size) or np.ndim(each) == 0 for each in values)
+
+
+def _joined_constants(join: Callable[..., np.ndarray], values: Any, axis: int) -> np.ndarray:
+    require_small([sum(map(np.size, values))])
+    return join(values, fixed(axis))
+
+
 def concat(values: Any, axis: int) -> Any:
-    if not _has_tensor(values):  # Parts of a shape.
-        return [size for part in values for size in part]
-    return _ops().concatenate(_as_arrays(values), axis=fixed(axis))
+    if _has_tensor(values):
+        return keras_ops().concatenate(_as_arrays(values), axis=fixed(axis))
+    if all(map(_are_numbers, values)):  # Parts of a shape.
+        require_small([sum(map(len, values))])
+        return Sizes(size for part in values for size in part)
+    return _joined_constants(np.concatenate, values, axis)
 
 
 def stack(values: Any, axis: int = 0) -> Any:
-    return (
-        _ops().stack(_as_arrays(values), axis=fixed(axis)) if _has_tensor(values) else list(values)
-    )
+    if _has_tensor(values):
+        return keras_ops().stack(_as_arrays(values), axis=fixed(axis))
+    return Sizes(values) if _are_numbers(values) else _joined_constants(np.stack, values, axis)
 
 
 def _unstack(value: Any, num: Any = None, axis: int = 0) -> Any:
-    return _ops().unstack(value, num, fixed(axis)) if is_tensor(value) else list(value)  # A shape.
+    if not is_tensor(value):
+        return list(value if _are_numbers(value) else np.moveaxis(value, fixed(axis), 0))
+    require_few_parts(num or value.shape[fixed(axis)] or 0)
+    return keras_ops().unstack(value, num, fixed(axis))
 
 
 def _split(value: Any, num_or_size_splits: Any, axis: int = 0, num: Any = None) -> Any:
@@ -91,14 +105,14 @@ def _split(value: Any, num_or_size_splits: Any, axis: int = 0, num: Any = None) 
             sizes[sizes.index(-1)] = fixed(shape_of(value)[axis]) - sum(sizes) - 1
         sizes = np.cumsum(sizes[:-1]).tolist()
     else:
-        require_small([sizes, 1000])
-    return _ops().split(value, sizes, axis=fixed(axis))
+        require_few_parts(sizes)
+    return keras_ops().split(value, sizes, axis=fixed(axis))
 
 
 def _pad(tensor: Any, paddings: Any, mode: str = "constant", constant_values: Any = 0) -> Any:
     widths = [tuple(pair) for pair in fixed(paddings)]
     more = {"constant_values": fixed(constant_values)} if constant_values else {}
-    return _ops().pad(tensor, widths, mode=mode.lower(), **more)
+    return keras_ops().pad(tensor, widths, mode=mode.lower(), **more)
 
 
 def _squeeze(input: Any, axis: Any = None, squeeze_dims: Any = None) -> Any:
@@ -108,17 +122,19 @@ def _squeeze(input: Any, axis: Any = None, squeeze_dims: Any = None) -> Any:
     for each in sorted(
         (a % len(input.shape) for a in np.ravel(fixed(axis)).tolist()), reverse=True
     ):
-        input = _ops().squeeze(input, axis=each)
+        input = keras_ops().squeeze(input, axis=each)
     return input
 
 
-def _gather(params: Any, indices: Any, axis: Any = None, batch_dims: int = 0) -> Any:
+def _gather(
+    params: Any, indices: Any, validate_indices: Any = None, axis: Any = None, batch_dims: int = 0
+) -> Any:
     if batch_dims:
         raise UnsupportedError("it gathers with `batch_dims`")
     if not is_tensor(params):
         params = np.array(fixed(params))
     indices = indices if is_tensor(indices) else np.array(fixed(indices), "int32")
-    return _ops().take(params, indices, axis=fixed(axis or 0))
+    return keras_ops().take(params, indices, axis=fixed(axis or 0))
 
 
 def _slice(input_: Any, begin: Any, size: Any) -> Any:
@@ -128,22 +144,23 @@ def _slice(input_: Any, begin: Any, size: Any) -> Any:
 
 def _roll(input: Any, shift: Any, axis: Any) -> Any:
     for steps, each in zip(np.ravel(fixed(shift)), np.ravel(fixed(axis)), strict=True):
-        input = _ops().roll(input, int(steps), int(each))
+        input = keras_ops().roll(input, int(steps), int(each))
     return input
 
 
 def _broadcast_to(input: Any, shape: Any) -> Any:
     for _ in range(len(shape) - len(input.shape)):
-        input = _ops().expand_dims(input, 0)
+        input = keras_ops().expand_dims(input, 0)
+    fixed(shape_of(input)[1:])  # A free axis may turn out to have the size 1.
     repeats = [fixed(wanted) if size == 1 else 1 for size, wanted in zip(input.shape, shape)]
-    return _ops().tile(input, repeats)
+    return keras_ops().tile(input, repeats)
 
 
 def functions() -> dict[str, Callable[..., Any]]:
-    ops = _ops()
+    ops = keras_ops()
     return {
         "getitem": _getitem,
-        "shape": lambda input, out_type=None: shape_of(input),
+        "shape": lambda input, out_type=None: Sizes(shape_of(input)),
         "reshape": reshape,
         "concat": concat,
         "stack": stack,

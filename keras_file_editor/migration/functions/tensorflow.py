@@ -18,14 +18,15 @@ from .operands import (
     fixed_axes,
     is_tensor,
     is_whole,
+    keras_ops,
     operands,
     require_small,
 )
 
 _SAME_NAME = """
     abs exp expm1 log log1p sqrt rsqrt square sign sin cos tan tanh sinh cosh floor ceil round
-    negative reciprocal erf relu relu6 elu selu sigmoid softplus softsign silu swish log_sigmoid
-    logical_not stop_gradient
+    negative reciprocal erf erfc relu relu6 elu selu sigmoid softplus softsign silu swish
+    log_sigmoid logical_not stop_gradient
 """.split()
 _UNARY = {
     **{name: name for name in _SAME_NAME},
@@ -51,15 +52,11 @@ _REDUCTIONS = {
 }
 
 
-def _ops() -> Any:
-    return import_keras().ops
-
-
 def _unary(name: str, *arguments: Any, **keywords: Any) -> Any:
     (x,) = (*arguments, *keywords.values())
     if not is_tensor(x):
-        return np.asarray(to_numpy(getattr(_ops(), name)(np.array(fixed(x), "float32"))))
-    return getattr(_ops(), name)(x)
+        return np.asarray(to_numpy(getattr(keras_ops(), name)(np.array(fixed(x), "float32"))))
+    return getattr(keras_ops(), name)(x)
 
 
 def _binary(name: str, x: Any, y: Any) -> Any:
@@ -68,10 +65,11 @@ def _binary(name: str, x: Any, y: Any) -> Any:
     if isinstance(x, Size) and isinstance(y, int) and name == "multiply":
         return x._replace(factor=x.factor * y)
     if not is_tensor(x) and not is_tensor(y):  # Sizes and constants are worked out now.
-        result = getattr(np, name)(fixed(x), fixed(y))
-        require_small(result.shape)
+        x, y = fixed(x), fixed(y)
+        require_small(np.broadcast_shapes(np.shape(x), np.shape(y)))
+        result = getattr(np, name)(x, y)
         return result if result.ndim else result.item()
-    return getattr(_ops(), name)(*operands(x, y))
+    return getattr(keras_ops(), name)(*operands(x, y))
 
 
 def reduction(
@@ -83,30 +81,30 @@ def reduction(
     keep_dims: Any = None,
 ) -> Any:
     x, axis = input_tensor, fixed_axes(reduction_indices if axis is None else axis)
-    result = getattr(_ops(), name)(x, axis=axis, keepdims=bool(keepdims or keep_dims))
+    result = getattr(keras_ops(), name)(x, axis=axis, keepdims=bool(keepdims or keep_dims))
     # TensorFlow keeps a whole-number type, and so cuts off a mean.
-    return _ops().cast(result, x.dtype) if is_whole(x) and result.dtype != x.dtype else result
+    return keras_ops().cast(result, x.dtype) if is_whole(x) and result.dtype != x.dtype else result
 
 
 def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
     left, right = "ji" if transpose_a else "ij", "kj" if transpose_b else "jk"
     if (left, right) == ("ij", "jk"):
-        return _ops().matmul(*operands(a, b))
-    return _ops().einsum(f"...{left},...{right}->...ik", *operands(a, b))
+        return keras_ops().matmul(*operands(a, b))
+    return keras_ops().einsum(f"...{left},...{right}->...ik", *operands(a, b))
 
 
 def _where(condition: Any, x: Any, y: Any, *, picks_rows: bool = False) -> Any:
     x, y = operands(x, y)
     if picks_rows and len(condition.shape) == 1:  # TensorFlow 1's takes a vector for the rows.
         for _ in x.shape[1:]:
-            condition = _ops().expand_dims(condition, -1)
-    return _ops().where(condition, x, y)
+            condition = keras_ops().expand_dims(condition, -1)
+    return keras_ops().where(condition, x, y)
 
 
 def cast(x: Any, dtype: Any) -> Any:
     dtype = {"float": "float32", "int": "int32"}.get(dtype, dtype)
     if is_tensor(x):
-        return _ops().cast(x, dtype)
+        return keras_ops().cast(x, dtype)
     array = np.array(fixed(x), as_dtype(dtype))
     return array if array.ndim else array.item()
 
@@ -121,18 +119,18 @@ def constant(value: Any, dtype: Any = None) -> Any:
 
 
 def l2_normalize(x: Any, axis: Any = None, epsilon: float = 1e-12, dim: Any = None) -> Any:
-    squares = _ops().sum(
-        _ops().square(x), axis=fixed_axes(dim if axis is None else axis), keepdims=True
+    squares = keras_ops().sum(
+        keras_ops().square(x), axis=fixed_axes(dim if axis is None else axis), keepdims=True
     )
-    return x * _ops().rsqrt(_ops().maximum(squares, epsilon))
+    return x * keras_ops().rsqrt(keras_ops().maximum(squares, epsilon))
 
 
 def _norm(tensor: Any, ord: Any = "euclidean", axis: Any = None, keepdims: Any = None) -> Any:
     if ord not in ("euclidean", 2, 1) or (isinstance(axis, list | tuple) and ord != "euclidean"):
         raise UnsupportedError(f"it takes a norm of the order {ord!r}")
     if ord == 1:
-        return reduction("sum", _ops().abs(tensor), axis, keepdims)
-    return _ops().sqrt(reduction("sum", _ops().square(tensor), axis, keepdims))
+        return reduction("sum", keras_ops().abs(tensor), axis, keepdims)
+    return keras_ops().sqrt(reduction("sum", keras_ops().square(tensor), axis, keepdims))
 
 
 def _bias_add(value: Any, bias: Any, data_format: str | None = None) -> Any:
@@ -141,14 +139,16 @@ def _bias_add(value: Any, bias: Any, data_format: str | None = None) -> Any:
     return _binary("add", value, bias)
 
 
-def _one_hot(indices: Any, depth: Any, axis: Any = None, dtype: Any = None) -> Any:
-    return _ops().one_hot(indices, fixed(depth), -1 if axis is None else axis, dtype or "float32")
+def _one_hot(indices: Any, depth: Any, *, axis: Any = None, dtype: Any = None) -> Any:
+    return keras_ops().one_hot(
+        indices, fixed(depth), -1 if axis is None else axis, dtype or "float32"
+    )
 
 
 def _cumulative(
     name: str, x: Any, axis: int = 0, exclusive: bool = False, reverse: bool = False
 ) -> Any:
-    ops, axis = _ops(), fixed(axis) % len(x.shape)
+    ops, axis = keras_ops(), fixed(axis) % len(x.shape)
     if reverse:
         return ops.flip(_cumulative(name, ops.flip(x, axis), axis, exclusive), axis)
     if exclusive:  # Each place gets the total of those before it.
@@ -169,17 +169,17 @@ def _tensordot(a: Any, b: Any, axes: Any) -> Any:
     for first, second in zip(*(np.ravel(each).astype(int) for each in axes), strict=True):
         right[second] = left[first]
     kept = [letter for letter in left + right if (letter in left) != (letter in right)]
-    return _ops().einsum("{},{}->{}".format(*map("".join, (left, right, kept))), a, b)
+    return keras_ops().einsum("{},{}->{}".format(*map("".join, (left, right, kept))), a, b)
 
 
 def _sort(values: Any, axis: int = -1, direction: str = "ASCENDING") -> Any:
-    rising = _ops().sort(values, fixed(axis))
-    return rising if direction == "ASCENDING" else _ops().flip(rising, fixed(axis))
+    rising = keras_ops().sort(values, fixed(axis))
+    return rising if direction == "ASCENDING" else keras_ops().flip(rising, fixed(axis))
 
 
 def functions() -> dict[str, Callable[..., Any]]:
     """By their names without `math.`, `nn.` or `linalg.`. `v1.` marks TensorFlow 1's meaning."""
-    ops, layers, partial = _ops(), import_keras().layers, functools.partial
+    ops, layers, partial = keras_ops(), import_keras().layers, functools.partial
     return {
         **{name: partial(_unary, op) for name, op in _UNARY.items()},
         **{name: partial(_binary, op) for name, op in _BINARY.items()},
@@ -205,10 +205,9 @@ def functions() -> dict[str, Callable[..., Any]]:
         ),
         "cumsum": partial(_cumulative, "cumsum"),
         "cumprod": partial(_cumulative, "cumprod"),
-        "erfc": lambda x: 1.0 - ops.erf(x),
         "crelu": lambda features, axis=-1: ops.relu(ops.concatenate([features, -features], axis)),
         "tensordot": _tensordot,
-        "moments": lambda x, axes, keepdims=False: [
+        "moments": lambda x, axes, *, keepdims=False: [
             reduction(name, x, axes, keepdims) for name in ("mean", "var")
         ],
         "reduce_euclidean_norm": lambda input_tensor, axis=None, keepdims=False: _norm(

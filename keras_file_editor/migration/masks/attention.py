@@ -12,7 +12,7 @@ from ...model.graph import Call, Component, Value, find_all, map_nested
 from ...runtime.keras_internals import import_keras
 from ..functions.operands import UnsupportedError
 from ..keras_ops.saved_calls import python_value
-from .rules import Mask, Masks, Rules, given_as
+from .rules import Mask, Masks, given_as
 from .state import MaskState
 
 _ROLES = ("query", "value", "key")
@@ -42,41 +42,62 @@ def _tensors_of(call: Call) -> dict[str, Any]:
     return {role: given[role] for role in _ROLES if given.get(role)}
 
 
-def _masks_of(state: MaskState, call: Call, version: Rules, side: int) -> dict[str, Mask | None]:
-    tensors, found = _tensors_of(call), {}
+def _masks_of(state: MaskState, call: Call, side: str) -> dict[str, Mask | None]:
+    """By role, the masks that the "writer" or the "reader" attends with."""
+    version, tensors, found = getattr(state, side), _tensors_of(call), {}
     for role in _ROLES:
-        attached = state.at(tensors[role])[side] if role in tensors else None
+        attached = getattr(state.at(tensors[role]), side) if role in tensors else None
         is_ignored = role == "query" and version.attention_consumes
         given = None if is_ignored else given_as(call.kwargs.get(f"{role}_mask"))
         found[role] = (given or attached) if version.attention_reads else None
     return found
 
 
-def _gives_zeros(version: Rules, layer: Component, call: Call) -> bool:
-    """Whether a query whose keys are all masked attends to nothing, and not to all alike."""
-    is_fused = not (
-        layer.settings.get("dropout")
-        or call.kwargs.get("return_attention_scores")
-        or len(python_value(layer.settings.get("attention_axes")) or ()) > 1
-    )
-    return version.softmax_zeroes and not is_fused
+def _own_mask(call: Call) -> Value | np.ndarray | None:
+    """Its `attention_mask`. A constant one gets an axis for the batch, if it has none."""
+    given = python_value(call.kwargs.get("attention_mask"))
+    if given is None or isinstance(given, Value):
+        return given
+    return np.array(given, bool, ndmin=3)
+
+
+def _shape_of(state: MaskState, mask: Value | np.ndarray) -> list[int | None]:
+    if isinstance(mask, Value):
+        return list(state.migration.rewriter.describe(mask)["shape"])
+    return list(mask.shape)
+
+
+def _may_mask_a_whole_row(call: Call, wanted: Mapping[str, Mask | None]) -> bool:
+    own = _own_mask(call)
+    if isinstance(own, np.ndarray) and not any(wanted.values()):
+        return not (np.tril(own) if call.kwargs.get("use_causal_mask") else own).any(-1).all()
+    return own is not None or any(wanted.values())
+
+
+def _is_fused(state: MaskState, layer: Component, call: Call) -> bool:
+    """If so, no Keras gives zeros for a query whose keys are all masked. It attends to all."""
+    if layer.settings.get("dropout") or call.kwargs.get("return_attention_scores"):
+        return False
+    return state.tensors.rank(_tensors_of(call)["query"]) == 3
 
 
 def follow_headed(state: MaskState, layer: Component, number: int) -> Masks:
     call, writer, reader = layer.calls[number], state.writer, state.reader
     sources = list(_tensors_of(call).values())
-    wanted, read = _masks_of(state, call, writer, 0), _masks_of(state, call, reader, 1)
-    passed = Masks(wanted["query"], read["query"])
-    is_masked = any(wanted.values()) or isinstance(call.kwargs.get("attention_mask"), Value)
-    had_zeros = _gives_zeros(writer, layer, call)
-    rows_differ = is_masked and had_zeros != _gives_zeros(reader, layer, call)
+    wanted, read = _masks_of(state, call, "writer"), _masks_of(state, call, "reader")
+    passed, had_zeros = Masks(wanted["query"], read["query"]), writer.softmax_zeroes
+    rows_differ = (
+        had_zeros != reader.softmax_zeroes
+        and _may_mask_a_whole_row(call, wanted)
+        and not _is_fused(state, layer, call)
+    )
     has_keywords = any(f"{role}_mask" in call.kwargs for role in _ROLES)
     # Added operations may change the order in which the reader takes masks off.
     is_unsafe = state.mends and reader.attention_consumes and any(read.values())
     if wanted != read or rows_differ or (has_keywords and reader.is_keras2) or is_unsafe:
         passed = Masks(wanted["query"])
         state.change(layer, *wanted.values())
-        has_own_mask = isinstance(call.kwargs.get("attention_mask"), Value)
+        has_own_mask = _own_mask(call) is not None
         _join_masks(state, layer, call, wanted)
         if rows_differ:
             is_self_attention = {*filter(None, wanted.values())} == {wanted["query"]}
@@ -101,15 +122,17 @@ def _join_masks(
     for role in _ROLES:
         call.kwargs.pop(f"{role}_mask", None)
     axes = [(wanted["query"], -1), (wanted["value"], -2), (wanted["key"], -2)]
-    parts = [add(ops.expand_dims, mask, axis) for mask, axis in dict.fromkeys(axes) if mask]
+    parts: list[Any] = [
+        add(ops.expand_dims, mask, axis) for mask, axis in dict.fromkeys(axes) if mask
+    ]
     if not parts:
         return
     if state.tensors.rank(_tensors_of(call)["query"]) != 3 or len(call.args) > len(_ROLES):
         raise UnsupportedError(f"the masks of {layer.name!r} cannot be joined into one")
-    if own := call.kwargs.get("attention_mask"):
-        if state.tensors.rank(own) == 4:  # It has an axis for the heads.
+    if (own := _own_mask(call)) is not None:
+        if len(_shape_of(state, own)) == 4:  # It has an axis for the heads.
             parts = [add(ops.expand_dims, part, 1) for part in parts]
-        parts.append(add(ops.cast, own, "bool"))
+        parts.append(add(ops.cast, own, "bool") if isinstance(own, Value) else own)
     call.kwargs["attention_mask"] = add(functools.partial(functools.reduce, ops.logical_and), parts)
 
 
@@ -117,12 +140,19 @@ def _other_values(layer: Component) -> UnsupportedError:
     return UnsupportedError(f"{layer.name!r} gives other values at its masked steps")
 
 
-def _rows_with_a_key(state: MaskState, layer: Component, call: Call) -> Value:
+def _rows_with_a_key(state: MaskState, layer: Component, call: Call) -> Any:
     """For each query, whether it may attend to anything. The last axis has the size 1."""
-    ops, mask, query = import_keras().ops, call.kwargs["attention_mask"], _tensors_of(call)["query"]
-    shape = state.migration.rewriter.describe(mask)["shape"]
+    ops, mask, query = import_keras().ops, _own_mask(call), _tensors_of(call)["query"]
+    assert mask is not None
+    shape = _shape_of(state, mask)
     if state.tensors.rank(query) != 3 or len(shape) not in (3, 4) or shape[1:-2] not in ([], [1]):
-        raise _other_values(layer)
+        raise UnsupportedError(
+            f"{layer.name!r} gives other values for a query that may attend to nothing, which "
+            "cannot be undone for a mask with further axes"
+        )
+    if isinstance(mask, np.ndarray):
+        visible = np.tril(mask) if call.kwargs.get("use_causal_mask") else mask
+        return visible.any(-1).reshape(len(mask), -1, 1)
 
     def rows(mask: Any, queries: Any, keys: Any) -> Any:
         mask = ops.cast(ops.squeeze(mask, 1) if len(shape) == 4 else mask, "bool")
@@ -136,7 +166,7 @@ def _rows_with_a_key(state: MaskState, layer: Component, call: Call) -> Value:
 
 
 def _mend_other_rows(
-    state: MaskState, layer: Component, number: int, rows: Value, had_zeros: bool
+    state: MaskState, layer: Component, number: int, rows: Any, had_zeros: bool
 ) -> Value:
     """Give the queries that may attend to nothing what they had. Returns the new first output."""
     call, ops, add = layer.calls[number], import_keras().ops, state.tensors.add
@@ -148,7 +178,7 @@ def _mend_other_rows(
     def old_scores(rows: Any, scores: Any) -> Any:
         ones = ops.ones_like(scores)
         others = 0.0 if had_zeros else ones / ops.sum(ones, axis=-1, keepdims=True)
-        return ops.where(ops.expand_dims(rows, 1), scores, others)
+        return ops.where(rows[:, None], scores, others)
 
     used = {*state.graph.output_values, *(value for user in users for value in user.inputs)}
     if scores in used:

@@ -172,7 +172,7 @@ def combined(kind: Literal["all", "any"], masks: Iterable[Mask | None]) -> Mask 
 
 def attends_with_a_mask(layer: Component) -> bool:
     given = (call.kwargs.get("attention_mask") for call in layer.calls)
-    return layer.class_name in HEADED_ATTENTION and any(isinstance(each, Value) for each in given)
+    return layer.class_name in HEADED_ATTENTION and any(each is not None for each in given)
 
 
 def makes_a_mask(layer: Component) -> bool:

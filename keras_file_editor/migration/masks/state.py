@@ -35,9 +35,11 @@ class MaskState:
 
     def original(self, value: Value) -> Value:
         """Keras 3 attaches a mask to a tensor, so a layer that returns its input shares it."""
+        seen = set()  # A crafted config may feed a layer its own output.
         while not self.writer.is_keras2 and not self.reader.is_keras2 and value.producer:
-            if value.layer.class_name not in rules.RETURN_THEIR_INPUT:
+            if value.layer.class_name not in rules.RETURN_THEIR_INPUT or value in seen:
                 break
+            seen.add(value)
             value = value.producer.inputs[0]
         return value
 

@@ -19,6 +19,7 @@ from ..interface import (
     Migration,
     Note,
     Pass,
+    cast_to_float,
     inexpressible,
     per_axis,
     refusal,
@@ -96,8 +97,7 @@ def _after_encoding(layer: Component) -> list[Component]:
     mode = layer.settings.get("output_mode", "int")
     if layer.class_name not in layer_facts.LOOKUPS or mode == "int":
         return []
-    # It declares floats and gives whole numbers. Rescaling by one is a cast to float.
-    added = [built_in("Rescaling", scale=1.0, offset=0.0)] if "idf" not in mode else []
+    added = [] if "idf" in mode else [cast_to_float()]  # It declares floats, and gives integers.
     given = (call.inputs[0].layer.settings.get("batch_shape") for call in layer.calls)
     if layer.class_name == "TextVectorization" and any(len(shape or ()) != 1 for shape in given):
         added.append(built_in("Flatten"))  # For texts in a column, it declares one axis too many.

@@ -1,6 +1,7 @@
 """Lambda layers and TensorFlow op layers. Keras operations take their place.
 
-The two are one pass because each needs the shapes that the other gives.
+The two are one pass because each needs the shapes that the other gives. For the same reason, it
+mends the shapes of EinsumDense layers on its way.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from ...model.graph import (
     name_in_graph,
 )
 from ...runtime.build import UnbuildableError
-from .. import tf_graph_ops
+from .. import einsum_axes, tf_graph_ops
 from ..functions.known import KnownFunctions
 from ..functions.operands import UnsupportedError
 from ..interface import Migration, Note, Pass, refusal
@@ -133,7 +134,7 @@ class _Translation:
     def model(self, model: Component) -> bool:
         """Translate one graph, from its inputs on. False once something is refused."""
         graph = model.graph
-        if graph is None or model in self.done or not any(map(self.is_pending, model.walk())):
+        if graph is None or model in self.done or not _has_work(model, self.migration):
             return True
         self.done.add(model)
         results: dict[tuple[Component, int], Any] = {}
@@ -161,7 +162,11 @@ class _Translation:
             stays = graph.is_sequential or (
                 layer in outputs and len(layer.calls) == len(call.inputs) == 1
             )
-            if layer not in pending:
+            if _may_misjudge_its_shape(layer, self.migration):
+                note = einsum_axes.spell_out(layer, self.rewriter.describe(call.inputs[0])["shape"])
+                self.notes += [note] if note else []
+                is_done = not note or note.effect != "refused"
+            elif layer not in pending:
                 is_wrapper = layer.class_name == "TimeDistributed"
                 is_done = self.wrapped(layer, call.inputs[0]) if is_wrapper else self.model(layer)
             elif layer in self.migration.functions or (layer.class_name == "Lambda" and stays):
@@ -191,13 +196,22 @@ def _is_function(layer: Component, migration: Migration) -> bool:
     )
 
 
+def _may_misjudge_its_shape(layer: Component, migration: Migration) -> bool:
+    return einsum_axes.starts_with_dots(layer) and migration.crosses(layer, 3)
+
+
+def _has_work(model: Component, migration: Migration) -> bool:
+    return any(
+        _is_function(each, migration) or _may_misjudge_its_shape(each, migration)
+        for each in model.walk()
+    )
+
+
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     if layer.class_name == "Lambda" and migration.crosses(layer, 3):
         for key in "function_type", "module", "output_shape_type", "output_shape_module":
             layer.settings.pop(key, None)
-    if layer is not migration.model or not any(
-        _is_function(each, migration) for each in layer.walk()
-    ):
+    if layer is not migration.model or not _has_work(layer, migration):
         return
     translation = _Translation(migration)
     try:

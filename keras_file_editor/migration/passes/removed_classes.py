@@ -9,7 +9,7 @@ from ...analysis.inference_settings import is_built_in
 from ...model.graph import Component, built_in
 from ...model.placement import placed_layers
 from .. import readers
-from ..interface import Migration, Note, Pass, inexpressible, refusal
+from ..interface import Migration, Note, Pass, cast_to_float, inexpressible, refusal
 from ..masks.rules import RETURN_THEIR_INPUT
 from .resizing import may_get_whole_numbers
 
@@ -34,9 +34,9 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         layer.replace_with(built_in("ReLU", **layer.settings))
         yield Note("ThresholdedReLU is ReLU with a threshold now.")
     elif kind in ("RandomHeight", "RandomWidth"):
-        # Outside training they only cast to float, as Rescaling by one does.
+        # Outside training they only cast to float.
         kept = {key: layer.settings[key] for key in ("name", "dtype") if key in layer.settings}
-        cast = built_in("Rescaling", scale=1.0, offset=0.0, **kept)
+        cast = cast_to_float(**kept)
         layer.replace_with(cast if may_get_whole_numbers(layer) else built_in("Identity", **kept))
         yield Note(
             f"Keras 3 has no {kind}, so {layer.name!r} now leaves the images as they are, as it "
@@ -71,8 +71,8 @@ def _stand_in(layer: Component, migration: Migration) -> Iterator[Note]:
         layer.replace_with(inner)
     elif kind in RETURN_THEIR_INPUT:
         layer.replace_with(built_in("Activation", activation="linear", **kept))
-    elif _only_trains(kind):  # These cast their input to float, as Rescaling does.
-        layer.replace_with(built_in("Rescaling", scale=1.0, offset=0.0, **kept))
+    elif _only_trains(kind):  # These cast their input to float.
+        layer.replace_with(cast_to_float(**kept))
     else:
         return
     yield Note(f"{kind}, which only acts in training", "loud" if kind == "Identity" else "left out")

@@ -1,7 +1,8 @@
-"""Two image layers changed in Keras 3.6.
+"""Two image layers that changed within Keras 3.
 
-- `Resizing` rounds whole numbers now. Keras 2 gave floats, and in between it went by the backend.
-- Outside training, `RandomCrop` resized its input. From Keras 3.8 it leaves it as it is.
+- `Resizing` rounds whole numbers from 3.6 on. Keras 2 gave floats, and in between it went by the
+  backend.
+- Outside training, `RandomCrop` resized its input up to 3.5, and leaves it as it is from 3.8 on.
 """
 
 from __future__ import annotations
@@ -11,62 +12,107 @@ from collections.abc import Iterator
 from ...analysis.findings import Finding
 from ...model import layer_facts
 from ...model.checkpoint import Checkpoint
-from ...model.graph import Component, Value, built_in
-from ..interface import Migration, Note, Pass, inexpressible, refusal, replace_with_sequential
+from ...model.graph import Component, built_in
+from ...model.live import LiveModel
+from ..interface import (
+    Migration,
+    Note,
+    Pass,
+    cast_to_float,
+    inexpressible,
+    refusal,
+    replace_with_sequential,
+)
 
 INTERPOLATIONS = ("bilinear", "nearest", "bicubic", "lanczos3", "lanczos5")  # On every backend.
 
 
-def may_get_whole_numbers(layer: Component) -> bool:
-    return any(_may_be_whole(value) for call in layer.calls for value in call.inputs)
-
-
-def _may_be_whole(value: Value) -> bool:
-    while call := value.producer:
-        if layer_facts.of(value.layer.class_name).weights or value.layer.class_name == "Rescaling":
-            return False
-        value = call.inputs[0]
-    return "int" in str(value.layer.settings.get("dtype"))
+def may_get_whole_numbers(layer: Component, *, if_unsure: bool = True) -> bool:
+    """It goes by the config alone, as far back as a layer that is known to give floats."""
+    seen, pending = set(), [value for call in layer.calls for value in call.inputs]
+    is_unsure = not pending
+    while pending:
+        value = pending.pop()
+        source, call = value.layer, value.producer
+        if value in seen or layer_facts.of(source.class_name).weights:
+            continue
+        seen.add(value)
+        if call is None or source.class_name == "Cast" or "dtype" in call.kwargs:
+            dtype = (call.kwargs.get("dtype") if call else None) or source.settings.get("dtype")
+            if "int" in str(dtype):
+                return True
+            is_unsure |= dtype is None
+        elif source.class_name != "Rescaling":
+            is_unsure |= source.class_name == "Lambda" or source.graph is not None
+            pending += call.inputs
+    return is_unsure and if_unsure
 
 
 def _interpolates(layer: Component) -> bool:
     return layer.class_name == "Resizing" and layer.settings.get("interpolation") != "nearest"
 
 
-def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    if layer.class_name in migration.custom:
-        return
-    if layer.class_name == "RandomCrop" and migration.source.is_before(2, 7):
-        yield refusal("Outside training, RandomCrop resized in a way that no layer does now.")
-    elif layer.class_name == "RandomCrop":
-        keys = layer.settings.keys() & {"name", "dtype", "height", "width", "data_format"}
-        kept = {key: layer.settings[key] for key in sorted(keys)}
-        layer.replace_with(built_in("Resizing", crop_to_aspect_ratio=True, **kept))
-        yield Note(
-            f"RandomCrop no longer resizes outside training, so a Resizing layer takes the place "
-            f"of {layer.name!r}. To train on, crop the images at random yourself.",
-            "left out",
-        )
-    if migration.source.is_before(3) and _interpolates(layer) and may_get_whole_numbers(layer):
-        # Rescaling by one is a cast to float.
-        cast = built_in("Rescaling", name=f"{layer.name}_cast", scale=1.0, offset=0.0)
+def _with_a_cast(layer: Component, migration: Migration) -> Iterator[Note]:
+    is_built_in = layer.class_name == "Resizing" and layer.class_name not in migration.custom
+    if is_built_in and may_get_whole_numbers(layer):
+        cast = cast_to_float(name=f"{layer.name}_cast")
         replace_with_sequential(layer, cast, built_in("Resizing", **layer.settings))
-        yield Note("Resizing gave floats for whole numbers, and rounds them now.", "silent")
+        yield Note("Resizing gave floats for whole numbers, and gives whole numbers now.", "silent")
 
 
-def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
-    reader, method = migration.reader, layer.settings.get("interpolation")
-    if layer.class_name == "RandomCrop" and reader.is_before(3, 8):
-        yield inexpressible(f"Outside training, RandomCrop changes its input in {reader}.")
-    if layer.is_operation or not reader.is_before(3, 6):
+def _goes_on_as_floats(layer: Component, migration: Migration) -> bool:
+    users = (
+        each.class_name
+        for each in migration.model.walk()
+        if any(value.layer is layer for call in each.calls for value in call.inputs)
+    )
+    return all(kind == "Rescaling" or kind in layer_facts.WITH_WEIGHTS for kind in users)
+
+
+def _resizing_for_a_reader(layer: Component, migration: Migration) -> Iterator[Note]:
+    reader, kind = migration.reader, layer.class_name
+    if kind not in ("Resizing", "UpSampling2D") or not reader.is_before(3, 6):
         return
-    dtypes = (migration.rewriter.describe(call.inputs[0])["dtype"] for call in layer.calls)
-    differs = reader.is_before(3) or not migration.source.is_before(3, 6)
-    if differs and _interpolates(layer) and any("int" in dtype for dtype in dtypes):
-        yield inexpressible(f"Resizing treats whole numbers in another way in {reader}.")
-    resizes = layer.class_name in ("Resizing", "UpSampling2D")
-    if resizes and method == "area" and not reader.is_before(3):
+    if layer.settings.get("interpolation") == "area" and not reader.is_before(3):
         yield inexpressible(f"{reader} cannot resize by 'area'.")
+    if _interpolates(layer):
+        differs = reader.is_before(3) or not migration.source.is_before(3, 6)
+    else:  # The nearest pixel is the same, but Keras 2 gives it as a float.
+        differs = reader.is_before(3) and not _goes_on_as_floats(layer, migration)
+    dtypes = (migration.rewriter.describe(call.inputs[0])["dtype"] for call in layer.calls)
+    if kind == "Resizing" and differs and any("int" in dtype for dtype in dtypes):
+        yield inexpressible(f"Resizing treats whole numbers in another way in {reader}.")
+
+
+def _crop_as_resizing(layer: Component, migration: Migration) -> Iterator[Note]:
+    if layer.class_name != "RandomCrop" or layer.class_name in migration.custom:
+        return
+    if migration.source.is_before(2, 7) or migration.source.is_at_least(3, 6):
+        yield refusal("Outside training, this release's RandomCrop did what no layer does now.")
+        return
+    keys = layer.settings.keys() & {"name", "dtype", "height", "width", "data_format"}
+    kept = {key: layer.settings[key] for key in sorted(keys)}
+    layer.replace_with(built_in("Resizing", crop_to_aspect_ratio=True, **kept))
+    yield Note(
+        f"RandomCrop no longer resizes outside training, so a Resizing layer takes the place of "
+        f"{layer.name!r}. To train on, crop the images at random yourself.",
+        "left out",
+    )
+
+
+def _crop_for_a_reader(layer: Component, migration: Migration) -> Iterator[Note]:
+    if layer.class_name == "RandomCrop" and migration.reader.is_before(3, 8):
+        yield inexpressible(
+            f"Outside training, RandomCrop changes its input in {migration.reader}."
+        )
+
+
+def _judge_crop(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
+    for path, kind, _ in built_in_layers(model) if saved.provenance.is_before(3, 8) else ():
+        if kind == "RandomCrop":
+            message = "outside training, RandomCrop changed its input before Keras 3.8."
+            fix = "for Keras 2.7 to 3.5, put Resizing(..., crop_to_aspect_ratio=True) there"
+            yield caution(model, path, message, fix)
 
 
 def doubts(saved: Checkpoint) -> list[Finding]:
@@ -82,8 +128,15 @@ def doubts(saved: Checkpoint) -> list[Finding]:
     return [
         Finding("unchecked", "", message, fix, layer.name)
         for layer in model.walk()
-        if _interpolates(layer) and may_get_whole_numbers(layer)
+        if _interpolates(layer) and may_get_whole_numbers(layer, if_unsure=False)
     ]
 
 
-PASS = Pass("resizing", _rewrite, changed_in=(3, 6), reverse=_reverse)
+RANDOM_CROP = Pass(
+    "random_crop",
+    _crop_as_resizing,
+    changed_in=(3, 8),
+    judge=_judge_crop,
+    reverse=_crop_for_a_reader,
+)
+PASS = Pass("resizing", _with_a_cast, changed_in=(3,), reverse=_resizing_for_a_reader)

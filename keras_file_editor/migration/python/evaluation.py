@@ -13,7 +13,7 @@ import numpy as np
 
 from ...runtime.keras_internals import import_keras
 from ..functions.known import KnownFunctions, canonical
-from ..functions.operands import Size, UnsupportedError, is_tensor, require_small
+from ..functions.operands import Size, Sizes, UnsupportedError, is_tensor, require_small
 from .expression import CLASSIC_DIVIDE, Function
 
 # Globals are not saved with a function, so these are known by convention alone.
@@ -62,7 +62,7 @@ def _repeated(left: Any, right: Any) -> list[Any] | None:
     items, count = (right, left) if isinstance(left, int) else (left, right)
     if type(items) not in (list, tuple) or not isinstance(count, int):
         return None
-    require_small([len(import_keras().tree.flatten(items)), count])
+    require_small([max(len(items), len(import_keras().tree.flatten(items))), count])
     return list(items) * count
 
 
@@ -136,11 +136,14 @@ class Evaluation:
     def _operate(self, name: str, *operands: Any) -> Any:
         if all(map(_is_number, operands)) and name in _ON_NUMBERS:
             return _ON_NUMBERS[name](*operands)
-        if name == "add" and all(isinstance(each, list | tuple) for each in operands):
+        if name == "add" and all(type(each) in (list, tuple) for each in operands):
+            require_small([sum(map(len, operands))])
             return [*operands[0], *operands[1]]
         if name == "multiply" and (repeated := _repeated(*operands)) is not None:
             return repeated
-        if not any(is_tensor(each) or isinstance(each, Size | np.ndarray) for each in operands):
+        if not any(
+            is_tensor(each) or isinstance(each, Size | Sizes | np.ndarray) for each in operands
+        ):
             raise UnsupportedError(f"it applies {name} to values that are not tensors")
         return self.known.find(f"tensorflow.{name}")(*operands)
 

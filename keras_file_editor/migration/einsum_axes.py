@@ -1,0 +1,32 @@
+"""For `...a,ab->...b`, Keras 3 declares the axes behind the dots in reverse order.
+
+It computes the right values, but the layers after it are built for the wrong shape.
+"""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Sequence
+
+from ..model.graph import Component
+from .interface import Note, per_axis, refusal
+
+
+def starts_with_dots(layer: Component) -> bool:
+    equation = layer.settings.get("equation")
+    return layer.class_name == "EinsumDense" and str(equation).startswith("...")
+
+
+def spell_out(layer: Component, input_shape: Sequence[int | None]) -> Note | None:
+    """Give those axes letters, if their order shows."""
+    equation = layer.settings["equation"]
+    hidden = input_shape[1 : -len(equation.partition(",")[0].removeprefix("..."))]
+    if hidden == hidden[::-1]:
+        return None
+    why = f"Keras 3 misjudges the axes behind the dots of the EinsumDense {layer.name!r}"
+    if len(layer.calls) > 1:
+        return refusal(f"{why}, which is called more than once.")
+    unused = [letter for letter in string.ascii_lowercase if letter not in equation]
+    layer.settings["equation"] = equation.replace("...", "".join(unused[: len(hidden) + 1]))
+    layer.settings["output_shape"] = [*hidden, *per_axis(layer.settings["output_shape"], 1)]
+    return Note(f"{why}, so they get letters.")
