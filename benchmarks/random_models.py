@@ -29,43 +29,58 @@ def containers_for(model):
     return WHOLE + BESIDE_AN_ARCHITECTURE
 
 
-def saved_and_loaded(model, path, save_traces):
+def beside(path, suffix):
+    return path.with_name(path.name.split(".")[0] + suffix)
+
+
+def save(model, path, save_traces=False):
     if path.name.endswith(tuple(BESIDE_AN_ARCHITECTURE)):
-        path.with_name(path.name.split(".")[0] + ".json").write_text(model.to_json())
+        beside(path, ".json").write_text(model.to_json())
         model.save_weights(str(path), save_format="h5" if path.suffix == ".hdf5" else None)
-        loaded = keras.models.model_from_json(model.to_json())
-        loaded.load_weights(str(path))
-        return loaded
-    if path.suffix == ".pkl":
+    elif path.suffix == ".pkl":
         path.write_bytes(pickle.dumps(model))
-        path = path.with_suffix(".keras")  # That is what the pickle holds.
-    model.save(path, **({"save_traces": save_traces} if path.suffix == ".saved_model" else {}))
-    return keras.models.load_model(path, compile=False, safe_mode=False)
+        model.save(beside(path, ".keras"))  # The pickle holds this, and `load` unpickles nothing.
+    elif path.suffix == ".saved_model":
+        model.save(path, save_traces=save_traces)
+    else:
+        model.save(path)
 
 
-def record(model, data, path, tolerance=1e-3, save_traces=False):
-    """Save the model and its outputs. Raises unless its own Keras loads it and predicts alike."""
-    wanted = predict(saved_and_loaded(model, path, save_traces), data)
-    for loaded, original in zip(wanted, predict(model, data), strict=True):
-        np.testing.assert_allclose(loaded, original, atol=1e-5)
-        assert np.isfinite(loaded).all() and len(loaded) == len(data[0])
-    arrays = {f"x{i}": x for i, x in enumerate(data)} | {f"y{i}": y for i, y in enumerate(wanted)}
-    np.savez(path.with_name(path.name.split(".")[0]), **arrays, name=path.name, tolerance=tolerance)
+def load(path):
+    if path.name.endswith(tuple(BESIDE_AN_ARCHITECTURE)):
+        model = keras.models.model_from_json(beside(path, ".json").read_text())
+        model.load_weights(str(path))
+        return model
+    whole = beside(path, ".keras") if path.suffix == ".pkl" else path
+    return keras.models.load_model(whole, compile=False, safe_mode=False)
+
+
+def record(path, inputs, outputs, tolerance=1e-3):
+    arrays = {f"x{i}": x for i, x in enumerate(inputs)} | {
+        f"y{i}": y for i, y in enumerate(outputs)
+    }
+    np.savez(beside(path, ".npz"), **arrays, name=path.name, tolerance=tolerance)
 
 
 def write(folder, seed):
+    """Keep a model only if its own Keras loads it back and predicts the same."""
     keras.backend.clear_session()
     graphs = Graphs(seed)
     try:
         model, data = graphs.model(np.random.default_rng(seed))
         path = folder / f"{seed}{graphs.pick(*containers_for(model))}"
         # Tracing takes most of a SavedModel's time, so only some get it.
-        record(model, data, path, graphs.tolerance, save_traces=seed % 3 == 0)
+        save(model, path, save_traces=seed % 3 == 0)
+        wanted = predict(load(path), data)
+        for loaded, original in zip(wanted, predict(model, data), strict=True):
+            np.testing.assert_allclose(loaded, original, atol=1e-5)
+            assert np.isfinite(loaded).all() and len(loaded) == len(data[0])
     except Exception as error:
         print(f"{seed}: its own Keras rejects it ({type(error).__name__})", flush=True)
         for path in folder.glob(f"{seed}.*"):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         return False
+    record(path, data, wanted, graphs.tolerance)
     return True
 
 

@@ -1,4 +1,4 @@
-"""Writes one Keras 2 model for each fault that the random models have shown. It needs tf_keras.
+"""Writes Keras 2 models that are easy to repair wrongly. It needs tf_keras.
 
 python keras_2_models.py FOLDER
 """
@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 from generator.choices import L, keras
 from generator.graphs import randomize
-from random_models import record
+from random_models import record, save
+from read_models import predict
 
 NUMBERS = np.random.default_rng(0)
 TOKENS = np.array([[0, 0, 3, 1, 4], [2, 7, 0, 0, 0], [0, 0, 0, 0, 0]], "int32")
@@ -40,8 +41,14 @@ def causal_attention_to_padding(tokens):
 
 def attention_to_earlier_steps(x):
     return L.MultiHeadAttention(2, 2, dropout=0.1)(
-        x, x, attention_mask=tf.constant(np.tri(5, k=-1))
+        x, x, attention_mask=tf.constant(np.tri(5, k=-1, dtype=bool))
     )
+
+
+def adapted_buckets(x):
+    layer = L.Discretization(num_bins=3)
+    layer.adapt(np.linspace(-1.01, 1.2, 50))
+    return L.Embedding(3, 2)(layer(x))
 
 
 def between_functions(x):
@@ -109,6 +116,7 @@ CASES = {
     "frames.h5": (lambda x: L.TimeDistributed(L.Resizing(3, 3))(x), PIXELS[:, None]),
     "doubled.h5": (L.Lambda(lambda x: tf.image.resize(x, tf.shape(x)[1:3] * 2)), IMAGES),
     "stacked.h5": (L.Lambda(lambda x: x[..., :2] @ tf.stack([[1.0, 2.0], [3.0, 4.0]], 1)), STEPS),
+    "buckets.saved_model": (adapted_buckets, STEPS),
     "tensordot.h5": (lambda x: tf.tensordot(x, np.ones((4, 2), "float32"), 1), STEPS),
 }
 
@@ -119,4 +127,5 @@ if __name__ == "__main__":
         made = make(source)
         model = made if isinstance(made, keras.Model) else keras.Model(source, made)
         randomize(model, NUMBERS)
-        record(model, [data], Path(sys.argv[1], name))
+        save(model, path := Path(sys.argv[1], name))
+        record(path, [data], predict(model, [data]))

@@ -12,7 +12,7 @@ from ..model.checkpoint import Checkpoint
 from ..model.config import read_config
 from ..model.graph import Component, map_nested
 from ..model.live import LiveModel
-from ..model.provenance import Reader, parse_version
+from ..model.provenance import Layout, Reader, parse_version
 from ..runtime import built_ins
 from ..runtime.keras_internals import import_keras
 from ..tensors.tensor import Tensor
@@ -48,6 +48,7 @@ from .passes import (
     training_argument,
     training_branches,
 )
+from .tf_checkpoint_layout import own_variables
 
 # Each runs over the whole model before the next one starts.
 PASSES: tuple[Pass, ...] = (
@@ -118,6 +119,8 @@ def _stored(
 ) -> list[Tensor]:
     if layer not in migration.saved_paths:
         return []
+    if checkpoint.provenance.layout is Layout.TENSORFLOW:
+        return [] if sublayer else own_variables(checkpoint, migration.saved_names[layer])
     path = "/".join(filter(None, (migration.saved_paths[layer], sublayer)))
     nodes = (
         node for _, node in checkpoint.root.walk() if node.layer and node.layer.config_path == path

@@ -17,6 +17,7 @@ from ..model.export import GraphObject
 from ..model.graph import Component
 from ..model.placement import sublayers
 from ..tensors import recipes
+from ..tensors.tensor import Tensor
 from . import old_weights
 from .legacy_layout import LayerTree
 from .old_weights import OldWeight
@@ -152,6 +153,14 @@ def _attribute(
     if index is not None and in_list:
         index = graph[index].children.get(str(position))
     return None if index is None else graph[index]
+
+
+def own_variables(saved: Checkpoint, layer_name: str | None) -> list[Tensor]:
+    """Those of a SavedModel's layer. Empty if several layers have that name."""
+    graph, weights = saved.export.objects, saved.root.all_weights()
+    named = [item for item in graph if item.name == layer_name]
+    children = named[0].children.values() if len(named) == 1 else ()
+    return [weights[path].tensor for i in children for path in graph[i].values if path in weights]
 
 
 def optimizer_variables(saved: Checkpoint, objects: Mapping[str, PlacedObject]) -> list[str]:
