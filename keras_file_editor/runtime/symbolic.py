@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,8 +23,7 @@ from .build import (
 from .keras_internals import import_keras, private
 from .sample_inputs import graph_of
 
-# Tried for an axis that may have any size: (one that TimeDistributed loops over, any other).
-_FREE_SIZES = (4, 256), (32, 32)
+_FREE_SIZES = 256, 32  # Tried for an axis that may have any size.
 _MOST_FIXED_SIZES = 8
 
 
@@ -90,28 +90,39 @@ def recorded(result: Any, known: Mapping[int, Value]) -> tuple[Any, list[Compone
     return convert(result, is_argument=False), made
 
 
-def _loop_depth(layer: Any) -> int:
-    """Keras traces a TimeDistributed's layer once for each step, so long inputs take very long."""
-    inner = layer._flatten_layers(include_self=False, recursive=False)
-    is_loop = isinstance(layer, import_keras().layers.TimeDistributed)
-    return is_loop + max(map(_loop_depth, inner), default=0)
+def _by_first_step(call: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    first = call(inputs[:, :1], training=training, mask=None if mask is None else mask[:, :1])
+    return import_keras().ops.repeat(first, inputs.shape[1], axis=1)
+
+
+@contextlib.contextmanager
+def _without_loops(model: Any) -> Iterator[None]:
+    """Keras traces a TimeDistributed's layer for each step, which can take hours. One will do."""
+    kind = import_keras().layers.TimeDistributed
+    loops = [layer for layer in model._flatten_layers() if type(layer) is kind]
+    for layer in loops:
+        vars(layer)["call"] = functools.partial(_by_first_step, layer.call)
+    try:
+        yield
+    finally:
+        for layer in loops:
+            del vars(layer)["call"]
 
 
 def _input_shapes(graph: Any) -> Iterator[list[tuple[int, ...]]]:
     """Shapes to try. A free axis may have to be as long as a fixed one that it is joined with."""
-    depth, tried = _loop_depth(graph), []
     outputs = (x for op in graph.operations for n in op._inbound_nodes for x in n.output_tensors)
     fixed = sorted({size for x in outputs for size in x.shape[1:] if size})[-_MOST_FIXED_SIZES:]
-    for steps, size in (*_FREE_SIZES, *((min(each, 32), each) for each in fixed)):
-        for batch in 2, 1:  # A constant in the graph may be for one sample.
-            free = [batch, *[steps] * depth]
-            shapes = [
-                tuple(n or (free[i] if i < len(free) else size) for i, n in enumerate(x.shape))
-                for x in graph.inputs
-            ]
-            if shapes not in tried:
-                tried.append(shapes)
-                yield shapes
+    tried = []
+    # A constant in the graph may be for one sample.
+    for size, batch in itertools.product((*_FREE_SIZES, *fixed), (2, 1)):
+        shapes = [
+            tuple(n or (size if axis else batch) for axis, n in enumerate(x.shape))
+            for x in graph.inputs
+        ]
+        if shapes not in tried:
+            tried.append(shapes)
+            yield shapes
 
 
 def why_not_callable(model: Any) -> str | None:
@@ -138,7 +149,7 @@ def why_not_callable(model: Any) -> str | None:
     for shapes in _input_shapes(graph):
         inputs = [placeholder(shape, x.dtype) for shape, x in zip(shapes, graph.inputs)]
         try:
-            with tracing():
+            with tracing(), _without_loops(model):
                 trace(
                     lambda given: model(given, training=False),
                     keras.tree.pack_sequence_as(graph.input, inputs),

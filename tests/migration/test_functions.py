@@ -1,11 +1,13 @@
 """Op layers and other rewrites, without Keras 2. The random models have that as their oracle."""
 
+import keras
 import numpy as np
 import pytest
 from old_configs import X, built, graph, layer, run, upgraded
 
 from keras_file_editor.analysis.dataflow import dataflow
 from keras_file_editor.model.checkpoint import Checkpoint, Node
+from keras_file_editor.runtime.symbolic import why_not_callable
 
 MATRIX = [[1.0, 2.0], [0.0, -1.0], [3.0, 0.5], [1.0, 1.0]]
 
@@ -100,3 +102,19 @@ def test_masked_attention_over_a_grid_is_refused():
     attention = layer("MultiHeadAttention", nodes=[[["x", 0, 0, keywords]]], num_heads=1, key_dim=2)
     (why,) = refusals(graph(attention, shape=(2, 3, 4)))
     assert "a query that may attend to nothing" in why
+
+
+def test_the_check_that_a_model_runs_takes_one_step_of_a_time_distributed():
+    calls = []
+
+    class Counted(keras.Layer):
+        def call(self, x):
+            calls.append(x)
+            return x
+
+    x = keras.Input((None, 2))
+    model = keras.Model(x, keras.layers.TimeDistributed(Counted())(x))
+    calls.clear()
+    assert why_not_callable(model) is None
+    assert len(calls) < 10  # The free axis is tried with 256 steps.
+    np.testing.assert_array_equal(run(model, X[..., :2]), X[..., :2])
