@@ -28,7 +28,9 @@ from keras_file_editor import KerasFileEditor, RepairError
 
 HERE = Path(__file__).parent
 # TensorFlow lacks these kernels for a CPU, some with TF_ENABLE_ONEDNN_OPTS=0 and some without.
-NO_KERNEL = "(supports the|supported for) NHWC|Input dims must be <= 5|do not yet support dilation"
+NO_KERNEL = (
+    "(supports|supports the|supported for) NHWC|Input dims must be <= 5|do not yet support dilation"
+)
 
 
 class InstalledKeras:

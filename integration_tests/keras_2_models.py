@@ -117,6 +117,7 @@ CASES = {
     "doubled.h5": (L.Lambda(lambda x: tf.image.resize(x, tf.shape(x)[1:3] * 2)), IMAGES),
     "stacked.h5": (L.Lambda(lambda x: x[..., :2] @ tf.stack([[1.0, 2.0], [3.0, 4.0]], 1)), STEPS),
     "buckets.saved_model": (adapted_buckets, STEPS),
+    "twice.h5": (L.TimeDistributed(L.TimeDistributed(L.Lambda(lambda x: x * 2))), IMAGES),
     "tensordot.h5": (lambda x: tf.tensordot(x, np.ones((4, 2), "float32"), 1), STEPS),
 }
 

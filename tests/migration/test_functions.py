@@ -107,7 +107,7 @@ def test_masked_attention_over_a_grid_is_refused():
 def test_the_check_that_a_model_runs_takes_one_step_of_a_time_distributed():
     calls = []
 
-    class Counted(keras.Layer):
+    class Counted(keras.layers.Identity):
         def call(self, x):
             calls.append(x)
             return x

@@ -177,6 +177,15 @@ def _what_keras_2_rejects(layer: Component, migration: Migration) -> Iterator[No
             yield inexpressible("Keras 2 cannot load two unlike directions if only one is frozen.")
 
 
+def _without_unrolling(layer: Component, migration: Migration) -> None:
+    """Keras 2 unrolls only a fixed number of steps. A loop gives the same."""
+    unrolled = [each for each in layer.walk() if each.settings.get("unroll")]
+    given = (migration.rewriter.describe(call.inputs[0])["shape"] for call in layer.calls)
+    if unrolled and not layer.graph and any(None in shape[1:] for shape in given):
+        for each in unrolled:
+            each.settings["unroll"] = False
+
+
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     kind = layer.class_name
     if layer.is_operation:
@@ -191,6 +200,7 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     if not migration.reader.is_before(3):
         return
     yield from _what_keras_2_rejects(layer, migration)
+    _without_unrolling(layer, migration)
     if kind == "UnitNormalization" and len(layer.calls) == 1:
         normalize = functools.partial(
             import_keras().ops.normalize, axis=layer.settings.get("axis", -1), epsilon=1e-12

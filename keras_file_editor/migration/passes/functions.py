@@ -128,6 +128,8 @@ class _Translation:
         if not isinstance(inner, Component) or not any(map(self.is_pending, inner.walk())):
             return True
         step = self.rewriter.one_step(given)
+        if inner.class_name == "TimeDistributed":
+            return self.wrapped(inner, step)
         self.rewriter.enter(inner, [step])
         return self.model(inner) if inner.graph else self.as_model(inner, step)
 
