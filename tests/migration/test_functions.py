@@ -118,3 +118,10 @@ def test_the_check_that_a_model_runs_takes_one_step_of_a_time_distributed():
     assert why_not_callable(model) is None
     assert len(calls) < 10  # The free axis is tried with 256 steps.
     np.testing.assert_array_equal(run(model, X[..., :2]), X[..., :2])
+
+
+def test_an_unrolled_bidirectional_with_a_mask_needs_tensorflow():
+    inner = layer("SimpleRNN", units=2, unroll=True, return_sequences=True)
+    both = layer("Bidirectional", nodes=[[["masked", 0, 0, {}]]], layer=inner)
+    found = refusals(graph(layer("Masking", "masked"), both))
+    assert len(found) == (keras.backend.backend() != "tensorflow")

@@ -170,6 +170,16 @@ def combined(kind: Literal["all", "any"], masks: Iterable[Mask | None]) -> Mask 
     return Mask(kind, distinct) if len(distinct) > 1 else next(iter(distinct), None)
 
 
+def zeroes_unrolled_steps(layer: Component) -> bool:
+    """Each backend has its own idea of which steps those are."""
+    return any(
+        each.settings.get("unroll")
+        and each.settings.get("return_sequences")
+        and (each.settings.get("zero_output_for_mask") or layer.class_name == "Bidirectional")
+        for each in layer.walk()
+    )
+
+
 def attends_with_a_mask(layer: Component) -> bool:
     given = (call.kwargs.get("attention_mask") for call in layer.calls)
     return layer.class_name in HEADED_ATTENTION and any(each is not None for each in given)

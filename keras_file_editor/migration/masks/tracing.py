@@ -175,8 +175,19 @@ class Trace(MaskState):
             read = first.reader if is_alone or self.reader.is_keras2 else None
             if wanted != read or self.javascript_misreads(layer, wanted):
                 self.give(layer, call, "mask", wanted)
+        if passed and self.writer.is_keras2 and rules.zeroes_unrolled_steps(layer):
+            self.require_tensorflow(layer)
         outputs = 2 if layer.settings.get("merge_mode", "") is None else 1
         return [self.passed_on(layer, call, passed)] * outputs
+
+    def require_tensorflow(self, layer: Component) -> None:
+        backend = import_keras().backend.backend()
+        if backend != "tensorflow" and not self.migration.is_for_another_reader:
+            self.change(layer)
+            raise UnsupportedError(
+                f"with `unroll=True`, {layer.name!r} gives other values for padded inputs on "
+                f"{backend}. On KERAS_BACKEND=tensorflow it gives the same"
+            )
 
     def javascript_misreads(self, layer: Component, wanted: Mask | None) -> bool:
         """It gives a layer that has no mask the last one that any layer had."""

@@ -26,6 +26,7 @@ from ..interface import (
     replace_with_sequential,
 )
 from ..keras_ops.saved_calls import python_value
+from ..masks.rules import DOT_ATTENTION
 from .resizing import INTERPOLATIONS
 
 
@@ -154,6 +155,9 @@ def _shapes_that_it_rejects(layer: Component, migration: Migration) -> Iterator[
             ratio = layer.settings["height"] / layer.settings["width"]
             if width * ratio < 1 or height / ratio < 1:
                 yield inexpressible(f"CenterCrop cannot enlarge so narrow an image in {reader}.")
+        has_scores = kind in DOT_ATTENTION and call.kwargs.get("return_attention_scores")
+        if has_scores and reader.is_before(3, 8) and not reader.is_before(3):
+            yield inexpressible(f"{reader} cannot load an {kind} that returns its scores.")
         if kind == "MultiHeadAttention" and reader.is_before(3, 7) and not reader.is_before(3):
             tensors = dict(zip(("query", "value"), call.args)) | call.kwargs
             if len({describe(tensors[role])["shape"][-1] for role in ("query", "value")}) > 1:
@@ -168,6 +172,10 @@ def _what_keras_2_rejects(layer: Component, migration: Migration) -> Iterator[No
         given = (migration.rewriter.describe(call.inputs[0])["shape"] for call in layer.calls)
         if len({tuple(shape[2:]) for shape in given}) > 1:
             yield inexpressible("Keras 2 cannot call one TimeDistributed on steps of two shapes.")
+    if not layer.graph and any(each.settings.get("unroll") for each in layer.walk()):
+        given = (migration.rewriter.describe(call.inputs[0])["shape"] for call in layer.calls)
+        if any(None in shape[1:] for shape in given):
+            yield inexpressible("Keras 2 unrolls only a fixed number of steps.")
     if layer.class_name == "Bidirectional" and settings.get("backward_layer"):
         # It lists the weights that train first, and then takes the first half for `layer`'s.
         sides = [settings[key] for key in ("layer", "backward_layer")]
@@ -175,15 +183,6 @@ def _what_keras_2_rejects(layer: Component, migration: Migration) -> Iterator[No
         kinds = {(side.class_name, side.settings.get("reset_after")) for side in sides}
         if trains == [False, True] and len(kinds) > 1:
             yield inexpressible("Keras 2 cannot load two unlike directions if only one is frozen.")
-
-
-def _without_unrolling(layer: Component, migration: Migration) -> None:
-    """Keras 2 unrolls only a fixed number of steps. A loop gives the same."""
-    unrolled = [each for each in layer.walk() if each.settings.get("unroll")]
-    given = (migration.rewriter.describe(call.inputs[0])["shape"] for call in layer.calls)
-    if unrolled and not layer.graph and any(None in shape[1:] for shape in given):
-        for each in unrolled:
-            each.settings["unroll"] = False
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
@@ -200,7 +199,6 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     if not migration.reader.is_before(3):
         return
     yield from _what_keras_2_rejects(layer, migration)
-    _without_unrolling(layer, migration)
     if kind == "UnitNormalization" and len(layer.calls) == 1:
         normalize = functools.partial(
             import_keras().ops.normalize, axis=layer.settings.get("axis", -1), epsilon=1e-12
