@@ -155,6 +155,9 @@ def _shapes_that_it_rejects(layer: Component, migration: Migration) -> Iterator[
             ratio = layer.settings["height"] / layer.settings["width"]
             if width * ratio < 1 or height / ratio < 1:
                 yield inexpressible(f"CenterCrop cannot enlarge so narrow an image in {reader}.")
+        is_inner_axis = kind == "GroupNormalization" and layer.settings.get("axis", -1) != -1
+        if is_inner_axis and reader.is_before(2, 13):
+            yield inexpressible(f"GroupNormalization takes only axis=-1 in {reader}.")
         has_scores = kind in DOT_ATTENTION and call.kwargs.get("return_attention_scores")
         if has_scores and reader.is_before(3, 8) and not reader.is_before(3):
             yield inexpressible(f"{reader} cannot load an {kind} that returns its scores.")

@@ -181,6 +181,8 @@ def _lacks(layer: Component, migration: Migration) -> str | None:
         return "with channels first"
     if layer.class_name == "LayerNormalization" and _rank(layer, migration) > 4:
         return "for five axes"
+    if layer.class_name == "Dense" and _rank(layer, migration) > 5:
+        return "for six axes"
     if layer.class_name == "BatchNormalization" and not layer.calls:
         return None if layer.settings.get("axis") == -1 else "over another axis than the last"
     if layer.class_name == "Conv3DTranspose":
