@@ -158,6 +158,10 @@ def _shapes_that_it_rejects(layer: Component, migration: Migration) -> Iterator[
         is_inner_axis = kind == "GroupNormalization" and layer.settings.get("axis", -1) != -1
         if is_inner_axis and reader.is_before(2, 13):
             yield inexpressible(f"GroupNormalization takes only axis=-1 in {reader}.")
+        is_one_hot = kind == "CategoryEncoding" and layer.settings.get("output_mode") == "one_hot"
+        is_early = (3,) <= reader.version < (3, 4)
+        if is_one_hot and is_early and describe(call.inputs[0])["shape"][-1] == 1:
+            yield inexpressible(f"{reader} gives one more axis for a column of ids.")
         has_scores = kind in DOT_ATTENTION and call.kwargs.get("return_attention_scores")
         if has_scores and reader.is_before(3, 8) and not reader.is_before(3):
             yield inexpressible(f"{reader} cannot load an {kind} that returns its scores.")
