@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,13 +19,11 @@ from ..interface import (
     Note,
     Pass,
     cast_to_float,
-    inexpressible,
     per_axis,
     refusal,
     replace_with_sequential,
 )
 from ..keras_ops.saved_calls import python_value
-from ..masks.rules import DOT_ATTENTION
 from .resizing import INTERPOLATIONS
 
 
@@ -147,56 +144,10 @@ def _vocabulary_in_config(layer: Component, migration: Migration) -> Iterator[No
     yield Note("A lookup layer has its vocabulary in the config.")
 
 
-def _shapes_that_it_rejects(layer: Component, migration: Migration) -> Iterator[Note]:
-    kind, reader, describe = layer.class_name, migration.reader, migration.rewriter.describe
-    for call in layer.calls:
-        if kind == "CenterCrop" and reader.is_before(3, 5):
-            height, width = (size or math.inf for size in describe(call.inputs[0])["shape"][-3:-1])
-            ratio = layer.settings["height"] / layer.settings["width"]
-            if width * ratio < 1 or height / ratio < 1:
-                yield inexpressible(f"CenterCrop cannot enlarge so narrow an image in {reader}.")
-        is_inner_axis = kind == "GroupNormalization" and layer.settings.get("axis", -1) != -1
-        if is_inner_axis and reader.is_before(2, 13):
-            yield inexpressible(f"GroupNormalization takes only axis=-1 in {reader}.")
-        is_one_hot = kind == "CategoryEncoding" and layer.settings.get("output_mode") == "one_hot"
-        is_early = (3,) <= reader.version < (3, 4)
-        if is_one_hot and is_early and describe(call.inputs[0])["shape"][-1] == 1:
-            yield inexpressible(f"{reader} gives one more axis for a column of ids.")
-        has_scores = kind in DOT_ATTENTION and call.kwargs.get("return_attention_scores")
-        if has_scores and reader.is_before(3, 8) and not reader.is_before(3):
-            yield inexpressible(f"{reader} cannot load an {kind} that returns its scores.")
-        if kind == "MultiHeadAttention" and reader.is_before(3, 7) and not reader.is_before(3):
-            tensors = dict(zip(("query", "value"), call.args)) | call.kwargs
-            if len({describe(tensors[role])["shape"][-1] for role in ("query", "value")}) > 1:
-                yield inexpressible(f"{reader} needs a query and a value of the same width.")
-            if layer.settings.get("output_shape"):
-                yield inexpressible(f"{reader} cannot load attention with an `output_shape`.")
-
-
-def _what_keras_2_rejects(layer: Component, migration: Migration) -> Iterator[Note]:
-    settings = layer.settings
-    if layer.class_name == "TimeDistributed":
-        given = (migration.rewriter.describe(call.inputs[0])["shape"] for call in layer.calls)
-        if len({tuple(shape[2:]) for shape in given}) > 1:
-            yield inexpressible("Keras 2 cannot call one TimeDistributed on steps of two shapes.")
-    if not layer.graph and any(each.settings.get("unroll") for each in layer.walk()):
-        given = (migration.rewriter.describe(call.inputs[0])["shape"] for call in layer.calls)
-        if any(None in shape[1:] for shape in given):
-            yield inexpressible("Keras 2 unrolls only a fixed number of steps.")
-    if layer.class_name == "Bidirectional" and settings.get("backward_layer"):
-        # It lists the weights that train first, and then takes the first half for `layer`'s.
-        sides = [settings[key] for key in ("layer", "backward_layer")]
-        trains = [side.settings.get("trainable", True) for side in sides]
-        kinds = {(side.class_name, side.settings.get("reset_after")) for side in sides}
-        if trains == [False, True] and len(kinds) > 1:
-            yield inexpressible("Keras 2 cannot load two unlike directions if only one is frozen.")
-
-
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     kind = layer.class_name
     if layer.is_operation:
         return
-    yield from _shapes_that_it_rejects(layer, migration)
     if kind == "Normalization" and not migration.reader.is_before(3):
         given = [layer.settings.get(key) for key in ("mean", "variance")]
         if all(isinstance(value, int | float) for value in given):
@@ -205,7 +156,6 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
         layer.settings["num_bins"] = None  # An adapted one has both, which older releases reject.
     if not migration.reader.is_before(3):
         return
-    yield from _what_keras_2_rejects(layer, migration)
     if kind == "UnitNormalization" and len(layer.calls) == 1:
         normalize = functools.partial(
             import_keras().ops.normalize, axis=layer.settings.get("axis", -1), epsilon=1e-12
