@@ -118,6 +118,9 @@ CASES = {
     "stacked.h5": (L.Lambda(lambda x: x[..., :2] @ tf.stack([[1.0, 2.0], [3.0, 4.0]], 1)), STEPS),
     "buckets.saved_model": (adapted_buckets, STEPS),
     "twice.h5": (L.TimeDistributed(L.TimeDistributed(L.Lambda(lambda x: x * 2))), IMAGES),
+    # Keras 2 cannot load these two, so the random models leave them out.
+    "spectral.h5": (lambda x: L.SpectralNormalization(L.Dense(2))(x), STEPS),
+    "spectral_2.keras": (lambda x: L.SpectralNormalization(L.Dense(2))(x), STEPS),
     "tensordot.h5": (lambda x: tf.tensordot(x, np.ones((4, 2), "float32"), 1), STEPS),
 }
 
