@@ -7,6 +7,7 @@ from old_configs import X, built, graph, layer, run, upgraded
 
 from keras_file_editor.analysis.dataflow import dataflow
 from keras_file_editor.model.checkpoint import Checkpoint, Node
+from keras_file_editor.model.provenance import parse_version
 from keras_file_editor.runtime.symbolic import why_not_callable
 
 MATRIX = [[1.0, 2.0], [0.0, -1.0], [3.0, 0.5], [1.0, 1.0]]
@@ -97,6 +98,7 @@ def test_a_layer_that_feeds_itself_is_no_endless_loop():
     assert not refusals(graph(loop, resized))
 
 
+@pytest.mark.skipif(parse_version(keras.__version__) < (3, 10), reason="It attends as Keras 2 did.")
 def test_masked_attention_over_a_grid_is_refused():
     keywords = {"value": ["x", 0, 0], "attention_mask": [[False] * 3] * 3}
     attention = layer("MultiHeadAttention", nodes=[[["x", 0, 0, keywords]]], num_heads=1, key_dim=2)
