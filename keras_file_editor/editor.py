@@ -326,7 +326,8 @@ class KerasFileEditor:
                 ones that suit the model.
             expected: The outputs for `inputs` as recorded elsewhere, in place of `other`.
             rtol: The relative tolerance.
-            atol: The absolute tolerance.
+            atol: The absolute tolerance. At its default, a difference must also be under `rtol`
+                times the largest output, so that tiny outputs do not all pass for equal.
 
         Returns:
             A `Verification`.

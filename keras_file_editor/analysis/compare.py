@@ -123,6 +123,8 @@ class _Judge:
         for target, source in self.optimizers.items():
             wanted, saved = self.model[target], self.saved.get(source) or Node()
             if len(saved.weights) != len(wanted.weights):
+                if not any(weight.tensor.shape for weight in saved.weights.values()):
+                    continue  # The file has no slots, so nothing is lost.
                 message = (
                     f"the optimizer state will be skipped: the file has {len(saved.weights)} "
                     f"variables for it, and the model's optimizer has {len(wanted.weights)}."

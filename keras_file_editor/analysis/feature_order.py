@@ -102,7 +102,9 @@ class FeatureOrder:
             return first if layer_facts.of(op.kind).keeps_features else None
         else:
             is_alike = all(each and np.array_equal(each.order, first.order) for each in inner)
-            passes = op_kinds.is_elementwise(op.kind, op.settings) or op_kinds.is_spatial(op.kind)
+            passes = (
+                op_kinds.is_elementwise(op.kind, op.settings) or layer_facts.of(op.kind).is_spatial
+            )
             passes = passes or op.kind in ("Softmax", "Concatenate")
             cause, order = first.cause, first.order if is_alike and passes else None
         if order is None:
@@ -113,7 +115,7 @@ class FeatureOrder:
     def _move_rows(self, saved: Op, op: Op, shuffle: Shuffle) -> bool:
         """Note the rows to move in the op's weights, if that undoes the shuffle."""
         settings, facts = op.settings, layer_facts.of(op.kind)
-        direction = settings.get("layer", {}).get("class") if op.kind == "Bidirectional" else None
+        direction = settings.get("layer", {}).get("class") if facts.directions else None
         cell = layer_facts.of(direction).cell or facts.cell
         mixes_groups = settings.get("groups", 1) != 1 or settings.get("depth_multiplier", 1) != 1
         if self._calls[op.path] != 1 or not saved.path or not op.path or saved.kind != op.kind:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import difflib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..base import names
 from . import op_kinds
 from .dataflow import Dataflow, Op, Port, pair_inputs
 from .findings import Finding
-from .inference_settings import differences
+from .inference_settings import CUSTOM
+from .setting_differences import setting_findings
 
 
 class OpMatch(NamedTuple):
@@ -26,23 +27,25 @@ class OpMatch(NamedTuple):
     slots: list[int]
 
 
-def _shown(value: Any) -> str:
-    text = "off" if value is None else repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
-
-
 def _about(op: Op) -> str:
     if op.kind == "Transpose" and op.is_part:
         return "a change of the axes' order"
+    if op.kind == "Cast" and op.is_part:
+        return f"a cast to {op.settings['dtype']} in {op.name!r}"
     return f"{op.kind.removeprefix('custom ')} {op.name!r}"
 
 
-def setting_findings(
-    saved: Mapping[str, Any], wanted: Mapping[str, Any], path: str, name: str | None
-) -> Iterator[Finding]:
-    for key, first, second in differences(saved, wanted):
-        message = f"{key} is {_shown(first)} in the file and {_shown(second)} in the model."
-        yield Finding("setting", path, message, layer=name)
+def _only_indexes_tables(flow: Dataflow, source: Op) -> bool:
+    """Embedding casts its ids itself, so they may come as any type that holds them all."""
+    users = [op for op in flow.ops if any(port.op is source for port in op.inputs)]
+    holds_any_id = source.settings["dtype"] in ("int32", "int64", "float32", "float64")
+    return holds_any_id and all(op.kind in ("Embedding", "NotEqual") for op in users)
+
+
+def _with_axis_from_the_end(op: Op, rank: int | None) -> Mapping[str, Any]:
+    if not rank or "axis" not in op.settings or op.is_custom:
+        return op.settings
+    return op.settings | {"axis": op_kinds.axis_from_the_end(op.kind, op.settings["axis"], rank)}
 
 
 class ModelChanges:
@@ -62,6 +65,7 @@ class ModelChanges:
         self._pending: list[tuple[Op, Op]] = []
         self._labels: dict[Op, object] = {}  # Equal for ops that are known to be the same layer.
         self._skipped: set[Op] = set()  # Layers that the plan drops or initializes, and so names.
+        self.findings += setting_findings(saved.settings, wanted.settings, "", None)
         self._label_layers(moves)
         self._compare_inputs()
         self._numbers: dict[object, int] = {}
@@ -114,6 +118,15 @@ class ModelChanges:
                 if len(old) != len(new) or any(a != b and None not in (a, b) for a, b in sizes):
                     shapes = f"{tuple(old[1:])} in the file and {tuple(new[1:])} in the model"
                     self._report("graph", second, f"this input has the shape {shapes}.")
+            self._compare_input_dtypes(first, second)
+
+    def _compare_input_dtypes(self, saved: Op, wanted: Op) -> None:
+        old, new = saved.settings["dtype"], wanted.settings["dtype"]
+        if old is None or new is None or old == new:
+            return
+        if _only_indexes_tables(self.saved, saved) and _only_indexes_tables(self.wanted, wanted):
+            return
+        self._report("graph", wanted, f"this input is {old} in the file and {new} in the model.")
 
     def _number_forms(self, with_settings: bool) -> dict[Op, int]:
         """A number for each op, equal where the same is computed from the same layers."""
@@ -122,7 +135,7 @@ class ModelChanges:
             uses = Counter(self._labels.get(op) for op in flow.ops)
             for op in flow.ops:
                 inputs = [(forms[port.op], port.output) for port in op.inputs]
-                if op.kind in op_kinds.COMMUTATIVE or op.kind == "Concatenate":
+                if op_kinds.is_commutative(op.kind) or op.kind == "Concatenate":
                     inputs.sort()
                 form: object = (
                     op.kind,
@@ -227,7 +240,7 @@ class ModelChanges:
         before = f" before {user.name!r}" if user else " before an output"
         for ops, has, lacks in (removed, "file", "model"), (added, "model", "file"):
             for op in ops:
-                if op.is_part and op.kind != "Transpose":
+                if op.is_part and op.kind not in ("Transpose", "Cast"):
                     activation = op.settings.get("activation", op.kind)
                     message = (
                         f"it has the activation {activation!r} in the {has} and not in the {lacks}."
@@ -242,7 +255,7 @@ class ModelChanges:
 
     def _compare_settings(self, saved: Op, wanted: Op) -> None:
         if saved.kind != wanted.kind:
-            kinds = [op.kind.removeprefix("custom ") for op in (saved, wanted)]
+            kinds = [op.kind.removeprefix(CUSTOM) for op in (saved, wanted)]
             self._report(
                 "setting",
                 wanted,
@@ -253,9 +266,10 @@ class ModelChanges:
                 "graph", wanted, "its weights come from other layers than the one in its place."
             )
         elif saved.kind != "Input":
-            self.findings += setting_findings(
-                saved.settings, wanted.settings, saved.path or "", wanted.name
-            )
+            # After a custom layer, only one side may know how many axes the tensor has.
+            rank = saved.inputs[0].rank or wanted.inputs[0].rank
+            old, new = (_with_axis_from_the_end(op, rank) for op in (saved, wanted))
+            self.findings += setting_findings(old, new, saved.path or "", wanted.name)
 
     def _compare_ops(self, saved: Op, wanted: Op) -> OpMatch:
         self._compare_settings(saved, wanted)
@@ -268,7 +282,7 @@ class ModelChanges:
             )
             return OpMatch([], [])
         slots = list(range(counts[0]))
-        if wanted.kind in op_kinds.COMMUTATIVE or wanted.kind == "Concatenate":
+        if op_kinds.is_commutative(wanted.kind) or wanted.kind == "Concatenate":
             slots = [slot or 0 for slot in self._slots(saved.inputs, wanted.inputs)]
         pairs = zip(slots, wanted.inputs)
         return OpMatch(

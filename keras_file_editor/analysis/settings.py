@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from ..model import layer_facts
 from ..model.automatic_names import is_automatic
 from ..model.checkpoint import Checkpoint
 from ..model.config import write_config
@@ -52,7 +53,7 @@ def _layer_settings(layer: Component) -> dict[str, Any]:
     own = {key: _plain(value) for key, value in layer.settings.items() if key not in skipped}
     settings = {"class": layer.class_name, **own}
     wrapped = layer.settings.get("layer")
-    if layer.class_name == "Bidirectional" and isinstance(wrapped, Component):
+    if layer_facts.of(layer.class_name).directions and isinstance(wrapped, Component):
         settings |= {f"layer {key}": value for key, value in _layer_settings(wrapped).items()}
     if is_automatic(layer.name or "", layer.class_name):
         settings.pop("name", None)

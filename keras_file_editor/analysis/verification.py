@@ -14,6 +14,9 @@ from ..base.names import printable
 from ..tensors.tensor import is_number
 from .diff import subtract
 
+DEFAULT_ATOL = 1e-5
+_LEAST_SHARE = 1e-3  # Of the largest output, which any difference may reach whatever `rtol` is.
+
 
 @dataclass(frozen=True)
 class LayerDifference:
@@ -42,6 +45,8 @@ class Verification:
         layers: A `LayerDifference` for each paired layer, in the order in which they ran.
         first_difference: If the outputs differ, the first of `layers` that does. Else None.
         notes: What this run cannot show, and why the outputs could not be compared.
+        undecided: Why the run shows neither that they are the same nor that they differ, as for
+            a model that draws noise. Then `ok` is False. Otherwise None.
     """
 
     ok: bool
@@ -49,6 +54,7 @@ class Verification:
     layers: tuple[LayerDifference, ...] = ()
     first_difference: LayerDifference | None = None
     notes: tuple[str, ...] = ()
+    undecided: str | None = None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -56,7 +62,9 @@ class Verification:
     def __repr__(self) -> str:
         verdict = "The predictions are the same" if self.ok else "The predictions differ"
         lines = [f"{verdict}: the largest difference is {self.max_difference:.3g}."]
-        if first := self.first_difference:
+        if self.undecided:
+            lines = [f"The predictions could not be compared: {self.undecided}"]
+        elif first := self.first_difference:
             lines.append(
                 f"They part at the layer {first.layer!r} ({first.path}), by "
                 f"{first.max_difference:.3g}."
@@ -70,18 +78,30 @@ class Gap(NamedTuple):
 
 
 def gap(ours: Iterable[np.ndarray], theirs: Iterable[np.ndarray], rtol: float, atol: float) -> Gap:
-    """Arrays differ where `abs(a - b) > atol + rtol * abs(b)`, and wherever one has NaN."""
+    """Arrays differ where `abs(a - b) > atol + rtol * abs(b)`, and wherever one has NaN.
+
+    At the default `atol`, a difference must also be small against the array's largest value.
+    Otherwise any two models would be the same that share 1 out among 200,000 words.
+    """
     largest, ok = 0.0, True
     for first, second in itertools.zip_longest(ours, theirs):
         if first is None or second is None or first.shape != second.shape:
             return Gap(math.inf, False)
         if not (is_number(first.dtype) and is_number(second.dtype)):
-            if not np.array_equal(first.astype(str), second.astype(str)):
+            if not np.array_equal(_as_bytes(first), _as_bytes(second)):
                 return Gap(math.inf, False)
             continue
         if np.isnan(first).any() or np.isnan(second).any():
             return Gap(math.inf, False)
-        gaps = np.abs(subtract(first, second))
-        largest = max(largest, float(gaps.max(initial=0)))
+        difference = float(np.abs(subtract(first, second)).max(initial=0))
+        largest = max(largest, difference)
         ok = ok and bool(np.isclose(first, second, rtol, atol).all())
+        if atol == DEFAULT_ATOL:
+            sizes = np.abs(second.astype("float64"))
+            reach = sizes.max(initial=0, where=np.isfinite(sizes))
+            ok = ok and difference <= max(rtol, _LEAST_SHARE) * float(reach)
     return Gap(largest, ok)
+
+
+def _as_bytes(texts: np.ndarray) -> np.ndarray:
+    return np.char.encode(texts, "utf-8") if texts.dtype.kind == "U" else texts.astype(bytes)

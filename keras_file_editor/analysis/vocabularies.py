@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import locale
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from ..base.blob import blob_bytes
 from ..model import layer_facts
@@ -12,6 +15,56 @@ from ..model.placement import placed_layers
 from .findings import Finding
 
 _FILE = "vocabulary.txt"
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A lookup layer's words, without the tokens for padding and for unknown words.
+
+    Attributes:
+        words: None if the layer has none yet.
+        is_given: Whether they are an argument of the layer. If not, they were adapted, and are
+            stored beside the weights.
+    """
+
+    words: tuple[str, ...] | None
+    is_given: bool
+
+    def __repr__(self) -> str:
+        return (
+            f"<{len(self.words or ())} words, {hash(self.words)}>" if self.is_given else "adapted"
+        )
+
+    def first_change_on_loading(self, wanted: Vocabulary) -> tuple[int, Any, Any] | None:
+        """(its number, the saved word, the model's) for the first word that will not be as saved.
+
+        Keras loads an adapted vocabulary into the model, unless the model was given its own.
+        """
+        if self.words is None or wanted.words is None or not (self.is_given or wanted.is_given):
+            return None
+        for number, (old, new) in enumerate(itertools.zip_longest(self.words, wanted.words)):
+            if old != new:
+                return number, old, new
+        return None
+
+
+def vocabulary_of(settings: Mapping[str, Any], node: Node | None) -> Vocabulary:
+    """`settings` are the layer's, with arrays as lists, and `node` is where it is stored."""
+    given = settings.get("vocabulary")
+    if isinstance(given, str):
+        return Vocabulary((f"the words in {given}",), is_given=True)
+    if given is None:
+        files = [
+            inner.assets[_FILE] for _, inner in (node or Node()).walk() if _FILE in inner.assets
+        ]
+        if not files:
+            return Vocabulary(None, is_given=False)
+        # `misread` reports a file in another encoding.
+        words = blob_bytes(files[0]).decode(errors="replace").replace("\r\n", "\n").split("\n")
+    else:
+        words = [str(word) for word in given]
+    special = {str(settings.get("mask_token", "")), str(settings.get("oov_token", "[UNK]"))}
+    return Vocabulary(tuple(itertools.dropwhile(special.__contains__, words)), given is not None)
 
 
 def _decoded(data: bytes, encoding: str) -> str | None:

@@ -115,7 +115,8 @@ def repair(
     else:
         click.echo(in_flags(str(plan) if checked is None else f"{plan}\n{checked}"))
     if checked is not None and not checked.ok:
-        click.echo("Nothing was written, because the predictions differ.", err=True)
+        why = "could not be compared" if checked.undecided else "differ"
+        click.echo(f"Nothing was written, because the predictions {why}.", err=True)
         return 1
     written = " and ".join(filter(None, (output, plan_path)))
     click.echo(

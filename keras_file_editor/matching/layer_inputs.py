@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..analysis import op_kinds
 from ..analysis.dataflow import Dataflow, Op
+from ..model import layer_facts
 
 
 def packed_layers(flow: Dataflow) -> dict[str, bool]:
@@ -18,7 +18,7 @@ def packed_layers(flow: Dataflow) -> dict[str, bool]:
             word in op.kind
             for word in ("Dense", "Conv", "LSTM", "GRU", "RNN", "Embedding", "Attention")
         )
-        packs[op] = op.kind in op_kinds.PACKING or (is_packed and not makes_features)
+        packs[op] = layer_facts.of(op.kind).packs_features or (is_packed and not makes_features)
         if op.has_weights and op.path:
             found[op.path] = is_packed
     return found

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..analysis.dataflow import dataflow, pair_inputs
+from ..analysis.dataflow import pair_inputs
+from ..analysis.dataflow_builder import DataflowBuilder
 from ..base import names
 from ..base.errors import KerasFileError, RepairError
 from ..model.checkpoint import Checkpoint
@@ -119,7 +120,14 @@ class Pairing:
         self.stored_paths: Mapping[str, str] = {}
         self.fill: float | None = None
         self.hinted = routes.Hinted()
-        self.flows = dataflow(saved, architectures[0]), dataflow(model, architectures[1])
+        self.builders = [
+            DataflowBuilder(side, config, model.custom_classes) if config else None
+            for side, config in zip((saved, model), architectures)
+        ]
+        self.flows = [
+            builder.build(config) if builder and config else None
+            for builder, config in zip(self.builders, architectures)
+        ]
         first, second = self.flows
         self.both_flows = (first, second) if first and second else None
         self._by_order = by_order

@@ -16,7 +16,7 @@ from ..model.training_state import without_state
 ByOrder = Literal["insertion", "key"] | None
 OWN_WEIGHTS = "own weights"
 _ATTENTION_KEYS = {*layer_facts.projections("MultiHeadAttention", {})}
-_SEE_THROUGH = {*layer_facts.RECURRENT, "RNN", "TimeDistributed"}
+_SEE_THROUGH = {*layer_facts.WITH_A_CELL, "RNN", "TimeDistributed"}
 
 
 @dataclass(eq=False)

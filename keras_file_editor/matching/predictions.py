@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..analysis.dataflow import Op
+from ..analysis.dataflow import Dataflow, Op
+from ..analysis.dataflow_builder import DataflowBuilder
 from ..analysis.feature_order import FeatureOrder, Reordering
 from ..analysis.findings import Finding
-from ..analysis.inference_settings import inference_settings
-from ..analysis.model_changes import ModelChanges, setting_findings
+from ..analysis.inference_settings import held_models, kind_of
+from ..analysis.model_changes import ModelChanges
+from ..analysis.setting_differences import setting_findings
 from ..base import names, text
 from ..model import layer_facts
 from ..model.graph import Component
@@ -69,13 +71,59 @@ def _unnamed_look_alikes(pairing: Pairing, matches: list[Match]) -> Iterator[Fin
         yield Finding("unchecked", paths[0], message, "check with verify(inputs=x, expected=y)")
 
 
-def _without_graphs(saved: Component, wanted: Component) -> Iterator[Finding]:
-    """A subclassed model's config holds only the arguments of its class."""
-    if saved.graph or wanted.graph:
-        message = "only one side's config shows the wiring, so it could not be compared."
-        yield Finding("unchecked", "", message, "check with verify()")
-    elif saved.class_name == wanted.class_name:
-        yield from setting_findings(inference_settings(saved), inference_settings(wanted), "", None)
+class _Comparer:
+    """Compares two configs, and then the models that their layers hold, however deep those lie."""
+
+    def __init__(
+        self, pairing: Pairing, builders: list[DataflowBuilder], moves: Mapping[str, str]
+    ) -> None:
+        self._pairing, self._builders, self._moves = pairing, builders, moves
+        self.findings: list[Finding] = []
+        self.reorderings: dict[str, Reordering] = {}
+
+    def graphs(self, saved: Dataflow, wanted: Dataflow) -> tuple[ModelChanges, FeatureOrder]:
+        changes = ModelChanges(saved, wanted, self._moves)
+        order = FeatureOrder(changes, self._pairing.saved.root, self._pairing.model.root)
+        self.findings += [*changes.findings, *order.findings]
+        self.reorderings |= order.reorderings
+        self._held_models(saved.settings, wanted.settings)
+        for first, second in changes.matches:
+            self._held_models(first.settings, second.settings)
+        return changes, order
+
+    def without_graphs(self, saved: Component, wanted: Component) -> None:
+        """A subclassed model's config holds only the arguments of its class."""
+        if saved.graph or wanted.graph:
+            self._unchecked("only one side's config shows the wiring", None)
+            return
+        old, new = (
+            {"its class": kind_of(model), **builder.settings_of_model(model)}
+            for builder, model in zip(self._builders, (saved, wanted))
+        )
+        if old["its class"] != new["its class"]:  # Two classes need not have the same arguments.
+            shared = old.keys() & new.keys()
+            old, new = ({key: side[key] for key in shared} for side in (old, new))
+        self.findings += setting_findings(old, new, "", None)
+        self._held_models(old, new)
+
+    def _unchecked(self, why: str, layer: str | None) -> None:
+        message = f"{why}, so it could not be compared."
+        self.findings.append(Finding("unchecked", "", message, "check with verify()", layer))
+
+    def _held_models(self, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+        for pair in zip(held_models(saved), held_models(wanted)):
+            old, new = (
+                builder.build(held.model, held.is_training)
+                for builder, held in zip(self._builders, pair)
+            )
+            name, count = pair[1].model.name, len(self.findings)
+            if old and new:
+                self.graphs(old, new)
+            else:
+                self._unchecked("its wiring cannot be read", name)
+            self.findings[count:] = [
+                replace(finding, layer=finding.layer or name) for finding in self.findings[count:]
+            ]
 
 
 def _counterparts(
@@ -108,15 +156,17 @@ def effects(pairing: Pairing, matches: list[Match]) -> Effects:
         fix = "transpose with derive(), and check with verify(inputs=x, expected=y)"
         is_foreign = pairing.saved.export.facts.get("Made for") == "pt"
         warnings = [Finding("unchecked", "", message, fix)] if is_foreign else []
+    comparer = _Comparer(pairing, [*filter(None, pairing.builders)], moves)
     if not pairing.both_flows:
         saved, wanted = pairing.architectures
         if saved and wanted:
-            warnings += _without_graphs(saved, wanted)
-        return Effects(warnings, {}, [(match.source, match.target) for match in matches])
-    changes = ModelChanges(*pairing.both_flows, moves)
-    order = FeatureOrder(changes, pairing.saved.root, pairing.model.root)
+            comparer.without_graphs(saved, wanted)
+        pairs = [(match.source, match.target) for match in matches]
+        return Effects([*warnings, *_grouped(comparer.findings)], comparer.reorderings, pairs)
+
+    changes, order = comparer.graphs(*pairing.both_flows)
     whole = {m.source: m.target for m in matches if m.source in changes.saved.results}
-    found = [*changes.findings, *order.findings]
+    found = comparer.findings
     if in_graph := sorted(pairing.hinted.routed & changes.saved.results.keys()):
         message = (
             "a hint moves its weights to other layers, so the wiring and those layers' settings "
@@ -126,6 +176,6 @@ def effects(pairing: Pairing, matches: list[Match]) -> Effects:
         found.append(Finding("unchecked", in_graph[0], message, "check with verify()"))
     return Effects(
         _grouped(found),
-        order.reorderings,
+        comparer.reorderings,
         _counterparts(changes, order.shuffled, whole),
     )

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from ..analysis import op_kinds
 from ..analysis.feature_order import Reordering
 from ..base import names
 from ..base.errors import RepairError
@@ -91,7 +90,7 @@ class _Transferrer:
             class_behind(n.layer.class_name if n.layer else names.split(p)[1])
             for p, n in root.walk()
         )
-        return {kind for kind in found if kind in op_kinds.PACKING}
+        return {kind for kind in found if kind and layer_facts.of(kind).packs_features}
 
     def why_not_resize(self, match: Match, held: Weight, needed: Weight) -> str | None:
         old, new = held.tensor.shape, needed.tensor.shape

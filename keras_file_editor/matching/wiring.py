@@ -48,7 +48,7 @@ class _Side:
         layers: dict[object, _Layer] = {}
         self.layer_of: dict[Op, _Layer] = {}
         for op in flow.ops:
-            is_unordered = op.kind in op_kinds.COMMUTATIVE
+            is_unordered = op_kinds.is_commutative(op.kind)
             for slot, port in enumerate(op.inputs):
                 self.users[port.op].append((op, 0 if is_unordered else slot))
             part = parts.get(op.path or "") if op.has_weights else None
@@ -107,12 +107,12 @@ class _Side:
     def _hash_up(self, op: Op, further: Callable[[Op], int]) -> int:
         inputs = [(further(port.op), port.output) for port in op.inputs]
         return hash(
-            (_described(op), *(sorted(inputs) if op.kind in op_kinds.COMMUTATIVE else inputs))
+            (_described(op), *(sorted(inputs) if op_kinds.is_commutative(op.kind) else inputs))
         )
 
     def _hash_down(self, op: Op, further: Callable[[Op], int]) -> int:
         keys = zip(self.flow.output_names or (), self.flow.outputs)
-        named = tuple(key for key, port in keys if port.op is op)
+        named = (*(key for key, port in keys if port.op is op), *op.output_names)
         return hash(
             (_described(op), named, *sorted((further(u), slot) for u, slot in self.users[op]))
         )

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis.inference_settings import inference_settings
+from ..analysis.bytecode.expression import function_of
+from ..analysis.bytecode.unmarshal import read_code
+from ..analysis.inference_settings import compute_dtype
 from ..base.names import printable
 from ..model.entries import is_entry
 from ..model.graph import Component, map_nested
@@ -15,9 +17,7 @@ from ..runtime.keras_internals import import_keras
 from ..tensors.tensor import as_dtype
 from .functions.known import KnownFunctions
 from .functions.operands import UnsupportedError, is_tensor
-from .python.evaluation import Evaluation
-from .python.expression import function_of
-from .python.unmarshal import read_code
+from .lambda_evaluation import Evaluation
 
 
 def _data(value: Any) -> Any:
@@ -71,7 +71,8 @@ class LambdaFunction:
             _data(settings.get("arguments") or {}),
         )
         # Like any layer, it casts the floats that it is given to its own dtype.
-        dtype = inference_settings(self._layer).get("dtype") or "float32"
+        dtype = compute_dtype(self._layer)
+        dtype = dtype if "float" in dtype else "float32"
         inputs = keras.tree.map_structure(
             lambda x: keras.ops.cast(x, dtype) if "float" in x.dtype and x.dtype != dtype else x,
             inputs,

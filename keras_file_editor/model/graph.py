@@ -94,6 +94,12 @@ class Component:
         return self.graph.layers if self.graph else []
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether its class is Keras's own. That is known once an old file is upgraded."""
+        module = self.fields.get("module") or ""
+        return self.implied_by is not None or str(module).split(".")[0] == "keras"
+
+    @property
     def is_operation(self) -> bool:
         """Whether it is a call of `keras.ops`, which Keras stores no weights for."""
         return str(self.fields.get("module")).startswith(_OPERATION_MODULES)

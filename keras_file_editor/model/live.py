@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..tensors.tensor import Tensor
 from .checkpoint import Checkpoint, Layer, Node, Weight
@@ -54,9 +54,30 @@ def live(node: Node) -> LiveLayer:
     return node.layer if isinstance(node.layer, LiveLayer) else _NO_LAYER
 
 
+class ClassSignature(NamedTuple):
+    """What a layer class says of itself, as far as that bears on comparing two of its configs.
+
+    Attributes:
+        defaults: The plain defaults of its constructor.
+        call_parameters: The names of its call's arguments, in order.
+        call_defaults: Their plain defaults.
+        passes_mask: Whether a custom class passes on the mask of its input. None if it makes one.
+        may_force_training: Whether its code may call a sublayer with `training=True` of its own
+            accord, as a wrapper for Monte Carlo dropout does.
+    """
+
+    defaults: Mapping[str, Any] = {}
+    call_parameters: tuple[str, ...] = ()
+    call_defaults: Mapping[str, Any] = {}
+    passes_mask: bool | None = None
+    may_force_training: bool = True
+
+
 @dataclass(frozen=True, eq=False)
 class LiveModel(Checkpoint):
     """A model as a checkpoint, whose tensors read its variables."""
 
     # {where a later Keras would save an object: where this one does}
     newer_paths: Mapping[str, str] = field(default_factory=dict)
+    # The classes in it that are not Keras's own, by name.
+    custom_classes: Mapping[str, ClassSignature] = field(default_factory=dict)

@@ -22,7 +22,7 @@ class Placed(NamedTuple):
 
 def stored_class(layer: Component) -> str:
     """Older Keras 3 writes one class under the name that it is exported by."""
-    return layer.class_name.replace("GroupQueryAttention", "GroupedQueryAttention")
+    return layer_facts.usual_name(layer.class_name)
 
 
 def _keyed(members: Iterable[Component], prefix: str) -> Iterator[tuple[str, Component]]:
@@ -53,8 +53,8 @@ def sublayers(layer: Component) -> Iterator[tuple[str, Component]]:
         bias_axes = "" if settings.get("use_bias", True) else None
         for key in layer_facts.projections(class_name, settings):
             yield key, _implied("EinsumDense", layer, bias_axes=bias_axes)
-    elif class_name == "Bidirectional" and "layer" in held:
-        for key in "forward_layer", "backward_layer":
+    elif (directions := layer_facts.of(class_name).directions) and "layer" in held:
+        for key in directions:
             source = held.get(key, held["layer"])
             yield key, _implied(source.class_name, source)
     elif class_name == "StackedRNNCells":

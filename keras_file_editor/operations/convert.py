@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import formats
-from ..analysis.inference_settings import is_built_in
 from ..base import names
 from ..base.errors import KerasFileError, RepairError, about_file, warn
 from ..edits.config_edits import with_config
@@ -93,7 +92,7 @@ def _as_legacy(layers: FlatLayers, reader: Reader, config: Any = None) -> Checkp
 def _whole(saved: Checkpoint, custom: Custom, reader: Reader) -> Converted:
     current = _repaired(saved, None, custom)
     model = current.architecture
-    if not model or not model.graph or not is_built_in(model):
+    if not model or not model.graph or not model.is_built_in:
         raise RepairError(
             f"it is a model of a custom class, which {reader} does not have. {_ALONE}",
             file=saved.label,

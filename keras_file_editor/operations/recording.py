@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,9 @@ from ..base import names
 from ..model import layer_facts
 from ..model.live import live
 from ..runtime import run
-from ..runtime.keras_internals import import_keras
+from ..runtime.keras_internals import graph_of, import_keras
 from ..runtime.record import describe
 from ..runtime.reference import Reference
-from ..runtime.sample_inputs import graph_of
 
 _BATCH = 32
 
@@ -36,49 +35,85 @@ def _batches(feed: Any, model: Any) -> Iterator[Any]:
         yield tree.map_structure(operator.itemgetter(slice(start, start + _BATCH)), feed)
 
 
+def _values_of(result: Any) -> list[np.ndarray]:
+    try:
+        arrays = run.arrays_in(result)
+    except Exception:  # A custom layer may trace its sublayers, and then they have no values.
+        return []
+    return [array.astype(bytes) if array.dtype.hasobject else array for array in arrays]
+
+
+def _are_alike(first: np.ndarray, second: np.ndarray) -> bool:
+    """A backend may add in another order in each run, which is no randomness of the model's."""
+    if first.dtype.kind != "f" or first.shape != second.shape:
+        return np.array_equal(first, second)
+    return bool(np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True))
+
+
 class Recording:
     """It holds nothing of the model but its description, so that the model can be freed.
 
     Attributes:
         described: The model, with its config and without values.
-        outputs: Each output for the whole feed. `output_names` has their keys, if they have any.
+        outputs: Each output for the whole of each feed.
+        output_names: The keys of the model's outputs, if they have any.
+        is_random: Whether a second run on the same inputs gave other outputs.
+        random_layers: The paths of the layers that gave other outputs in that run.
     """
 
-    def __init__(self, model: Reference, feed: Any, folder: Path) -> None:
+    def __init__(self, model: Reference, feeds: list[Any], folder: Path) -> None:
         described = describe(model.model, allocated=False, as_preset=model.as_preset)
         self.described = replace(described, config=model.documents[0] if model.documents else None)
         self._folder, self._count = Path(tempfile.mkdtemp(dir=folder)), itertools.count()
         self._files: dict[str, list[Path]] = {}
-        listeners = [
-            (layer, functools.partial(self._keep, path))
+        self.outputs: list[np.ndarray] = []
+        for feed in feeds:
+            run.reset_states(model.model)
+            results = []
+            for batch in _batches(feed, model.model):
+                result = run.predict(model.model, batch, self._listeners(model, self._keep))
+                results.append(run.arrays_in(result))
+            self.outputs += [np.concatenate(p) if p[1:] else p[0] for p in zip(*results)]
+        self.output_names = sorted(result) if isinstance(result, Mapping) else None
+        self.is_random, self.random_layers = self._run_again(model, feeds[0])
+
+    def _listeners(self, model: Reference, listener: Callable[..., None]) -> list[Any]:
+        return [
+            (layer, functools.partial(listener, path))
             for path, layer in model.objects.items()
             if layer is not model.model
             and hasattr(layer, "call")
             and not self._runs_in_a_loop(path)
         ]
+
+    def _run_again(self, model: Reference, feed: Any) -> tuple[bool, set[str]]:
+        """Run the first batch once more. Returns whether the outputs changed, and which layers'."""
+        first_run = {path: self.outputs_of(path) for path in self._files}
+        changed = set()
+
+        def compare(path: str, given: Any, result: Any) -> None:
+            for new, old in zip(_values_of(result), first_run.get(path, ())):
+                if not _are_alike(new, old):
+                    changed.add(path)
+
         run.reset_states(model.model)
-        results = []
-        for batch in _batches(feed, model.model):
-            result = run.predict(model.model, batch, listeners)
-            results.append(run.arrays_in(result))
-        self.output_names = sorted(result) if isinstance(result, Mapping) else None
-        self.outputs = [np.concatenate(parts) if parts[1:] else parts[0] for parts in zip(*results)]
+        batch = next(_batches(feed, model.model))
+        outputs = run.arrays_in(run.predict(model.model, batch, self._listeners(model, compare)))
+        pairs = zip(outputs, self.outputs)
+        is_same = all(_are_alike(new, old[: len(new)] if old.ndim else old) for new, old in pairs)
+        return not is_same, changed
 
     def _runs_in_a_loop(self, path: str) -> bool:
         """A backend traces what a recurrent layer or a wrapper calls, so that has no values."""
         holders = (live(self.described.root[p]).base for p in names.ancestors(path)[:-1])
         return any(
-            base in layer_facts.RECURRENT or base in layer_facts.WRAPPERS for base in holders
+            base in layer_facts.WITH_A_CELL or base in layer_facts.WRAPPERS for base in holders
         )
 
     def _keep(self, path: str, given: Any, result: Any) -> None:
-        try:
-            arrays = run.arrays_in(result)
-        except Exception:  # A custom layer may trace its sublayers too.
-            return
-        for array in arrays:
+        for array in _values_of(result):
             file = self._folder / f"{next(self._count)}.npy"
-            np.save(file, array.astype(str) if array.dtype.hasobject else array)
+            np.save(file, array)
             self._files.setdefault(path, []).append(file)
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import re
 import tempfile
@@ -16,7 +17,7 @@ import numpy as np
 
 from ..analysis.diff import require_tolerances
 from ..analysis.verification import LayerDifference, Verification, gap
-from ..base import names
+from ..base import names, text
 from ..base.errors import KerasFileError, RepairError
 from ..edits.config_edits import with_config
 from ..formats import arrays
@@ -157,14 +158,57 @@ def _layer_gaps(
     return found
 
 
+def _has_nan(arrays: Iterable[np.ndarray]) -> bool:
+    return any(is_float(array.dtype) and np.isnan(array).any() for array in arrays)
+
+
 def _notes(outputs: list[np.ndarray], wanted: list[np.ndarray]) -> Iterator[str]:
     shapes = [[array.shape for array in side] for side in (outputs, wanted)]
     if shapes[0] != shapes[1]:
         yield f"The outputs have the shapes {shapes[0]} here, and {shapes[1]} on the other side."
-    if any(is_float(array.dtype) and np.isnan(array).any() for array in (*outputs, *wanted)):
+    if _has_nan([*outputs, *wanted]):
         yield "An output has NaN."
     elif all(array.ndim and len(array) > 1 and (array == array[:1]).all() for array in outputs):
         yield "The outputs were the same for every input, so this shows little. Pass real `inputs`."
+
+
+def _note_on_hidden_differences(layers: list[LayerDifference]) -> Iterator[str]:
+    """For outputs that agree. A saturated softmax, for one, hides what happens before it."""
+    if differing := [layer for layer in layers if not layer.ok]:
+        first = differing[0]
+        more = (
+            f", and so do {text.count(len(differing) - 1, 'later layer')}" if differing[1:] else ""
+        )
+        yield (
+            f"But the layer {first.layer!r} differs by {first.max_difference:.3g}{more}. Other "
+            "inputs may carry that to the outputs."
+        )
+
+
+def _why_undecided(
+    ours: Recording, theirs: Recording | None, layers: list[LayerDifference], is_drawn: bool
+) -> str | None:
+    """For outputs that do not agree: why that need not mean that the two models differ."""
+    finite_differences = [
+        layer for layer in layers if not layer.ok and math.isfinite(layer.max_difference)
+    ]
+    if any(layer.path not in ours.random_layers for layer in finite_differences):
+        return None  # They part before any noise or NaN comes in.
+    if theirs and [a.shape for a in ours.outputs] != [a.shape for a in theirs.outputs]:
+        return None
+    if ours.is_random and (theirs is None or theirs.is_random):
+        paths = [path for path in ours.layers if path in ours.random_layers]
+        where = f", from the layer {ours.described.root[paths[0]].name!r} on" if paths else ""
+        return (
+            f"the model is random{where}, so two runs on the same inputs differ. Compare the "
+            "weights with `diff`, and the settings with `compare`."
+        )
+    if is_drawn and theirs and _has_nan(ours.outputs) and _has_nan(theirs.outputs):
+        return (
+            "both sides give NaN for the drawn inputs. Pass real ones as `inputs` (`--inputs` on "
+            "the command line), and look for NaN in the weights with `summary(stats=True)`."
+        )
+    return None
 
 
 def _in_order(expected: Any, recording: Recording) -> list[np.ndarray]:
@@ -176,30 +220,37 @@ def _in_order(expected: Any, recording: Recording) -> list[np.ndarray]:
     return expected if isinstance(expected, list) else [expected]
 
 
+def _record_other_side(
+    side: Side, feeds: list[Any], our_names: list[str], folder: Path
+) -> Recording:
+    with side() as model:
+        their_names = {*run.input_names(model.model)}
+        if isinstance(feeds[0], Mapping) and not feeds[0].keys() >= their_names:
+            feeds = [[feed[name] for name in our_names] for feed in feeds]  # It has other names.
+        return Recording(model, feeds, folder)
+
+
 def verify(
     workspace: Workspace, other: Any, inputs: Any, expected: Any, rtol: float, atol: float
 ) -> Verification:
     require_tolerances(rtol, atol)
     if expected is not None and (inputs is None or other is not None):
         raise KerasFileError("`expected` takes the place of the other side, and needs `inputs`.")
-    view, feed = workspace.view, None if inputs is None else _arrays(inputs, "x")
+    feed = None if inputs is None else _arrays(inputs, "x")
     if isinstance(feed, list) and len(feed) == 1:
         (feed,) = feed
-    our_side = _side(view, [workspace.repaired_for, workspace.model], workspace)
-    layers, notes = [], []
+    our_side = _side(workspace.view, [workspace.repaired_for, workspace.model], workspace)
+    theirs, layers = None, []
     with tempfile.TemporaryDirectory() as folder:
         with our_side() as model:
-            feed = sample_inputs(model.model) if feed is None else feed
-            ours, given_as = Recording(model, feed, Path(folder)), run.input_names(model.model)
-        del model
+            feeds, notes = sample_inputs(model.model) if feed is None else ([feed], [])
+            ours, our_names = Recording(model, feeds, Path(folder)), run.input_names(model.model)
+        del model  # The two models need not fit into memory together.
         if expected is not None:
             wanted = _in_order(_arrays(expected, "y"), ours)
         else:
             their_side, saved = _other_side(other, workspace)
-            with their_side() as model:
-                if isinstance(feed, Mapping) and not feed.keys() >= {*run.input_names(model.model)}:
-                    feed = [feed[name] for name in given_as]  # It calls them something else.
-                theirs = Recording(model, feed, Path(folder))
+            theirs = _record_other_side(their_side, feeds, our_names, Path(folder))
             wanted, layers = theirs.outputs, _layer_gaps(ours, theirs, rtol, atol)
             if saved and saved.provenance.is_old and workspace.session.states[0].provenance.is_old:
                 notes.append(
@@ -208,5 +259,10 @@ def verify(
                     "`expected`."
                 )
     largest, ok = gap(ours.outputs, wanted, rtol, atol)
-    first = None if ok else next((layer for layer in layers if not layer.ok), None)
-    return Verification(ok, largest, tuple(layers), first, (*_notes(ours.outputs, wanted), *notes))
+    notes = [*_notes(ours.outputs, wanted), *notes]
+    if ok:
+        notes = [*_note_on_hidden_differences(layers), *notes]
+        return Verification(True, largest, tuple(layers), None, tuple(notes))
+    undecided = _why_undecided(ours, theirs, layers, is_drawn=feed is None)
+    first = None if undecided else next((layer for layer in layers if not layer.ok), None)
+    return Verification(False, largest, tuple(layers), first, tuple(notes), undecided)

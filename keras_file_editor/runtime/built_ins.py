@@ -11,6 +11,8 @@ from importlib import metadata
 from typing import Any
 
 from ..base.errors import KerasFileError
+from ..model.live import ClassSignature
+from . import signatures
 from .keras_internals import import_keras, private
 
 _MODULES = (
@@ -68,12 +70,6 @@ def arguments(
     return frozenset(found)
 
 
-def call_parameters(class_name: str, module: str | None) -> list[str]:
-    """The names of a built-in class's call arguments, in order."""
-    call = getattr(_find(class_name, module), "call", None)
-    return list(inspect.signature(call).parameters)[1:] if call else []
-
-
 def version() -> str:
     """The installed Keras's. Finding it out needs no backend."""
     loaded = sys.modules.get("keras")
@@ -112,16 +108,14 @@ def class_address(new_class: Any) -> tuple[str, str | None, str | None]:
 def defaults(class_name: str, module: str | None) -> dict[str, Any] | None:
     """A built-in class's arguments that have a plain default. None if the class is unknown."""
     kind = _find(class_name, module)
-    if not inspect.isclass(kind):
-        return None
-    bases = (base for base in reversed(kind.__mro__[:-1]) if "__init__" in vars(base))
-    signatures = (inspect.signature(vars(base)["__init__"]) for base in bases)
-    parameters = {p.name: p for each in signatures for p in each.parameters.values()}.values()
-    return {
-        p.name: list(p.default) if isinstance(p.default, tuple) else p.default
-        for p in parameters
-        if isinstance(p.default, str | int | float | tuple)
-    }
+    return signatures.constructor_defaults(kind) if inspect.isclass(kind) else None
+
+
+@functools.cache
+def signature(class_name: str, module: str | None) -> ClassSignature:
+    """An empty one if the class is unknown."""
+    kind = _find(class_name, module)
+    return signatures.of_class(kind) if inspect.isclass(kind) else ClassSignature()
 
 
 def layer_from_text(text: str) -> Any:

@@ -95,3 +95,9 @@ def as_tensor(value: Any) -> Tensor:
         return value._tensor
     is_backends = hasattr(value, "detach") or hasattr(value, "assign")
     return ArrayTensor(to_numpy(value) if is_backends else value)
+
+
+def graph_of(model: Any) -> Any:
+    """The Functional model that a model is or runs, if there is one."""
+    graph = getattr(model, "_functional", None) or model
+    return graph if isinstance(graph, import_keras().Function) else None

@@ -19,6 +19,7 @@ from ..model import layer_facts, preset
 from ..model.checkpoint import Document, Node, Weight, assemble
 from ..model.live import Link, LiveLayer, LiveModel, live
 from ..tensors.tensor import ArrayTensor, ComputedTensor, Tensor, as_dtype
+from . import signatures
 from .keras_internals import import_keras, private, to_numpy, without_tensorflow
 
 _OPTIONS = (
@@ -325,7 +326,13 @@ def describe(model: Any, *, allocated: bool = True, as_preset: bool = False) -> 
     walk = _Walk(model, allocated, as_preset)
     trainable = walk.paths_of(model.trainable_variables)
     newer = {path: walk.paths[key] for path, key in walk.newer_paths.items() if key in walk.paths}
-    return LiveModel(assemble(walk.nodes), trainable=trainable, newer_paths=newer).rebased()
+    described = LiveModel(
+        assemble(walk.nodes),
+        trainable=trainable,
+        newer_paths=newer,
+        custom_classes=signatures.of_custom_layers(walk.objects.values()),
+    )
+    return described.rebased()
 
 
 def saveables(model: Any, *, as_preset: bool = False) -> dict[str, Any]:

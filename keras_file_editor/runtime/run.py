@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import KerasFileError
-from .keras_internals import import_keras, to_numpy
-from .sample_inputs import graph_of
+from .keras_internals import graph_of, import_keras, to_numpy
 
 Listener = Callable[[Any, Any], None]  # Is told a call's arguments and its result.
 

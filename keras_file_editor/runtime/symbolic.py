@@ -20,8 +20,7 @@ from .build import (
     leaving_no_trace,
     require_safe,
 )
-from .keras_internals import import_keras, private
-from .sample_inputs import graph_of
+from .keras_internals import graph_of, import_keras, private
 
 _FREE_SIZES = 256, 32  # Tried for an axis that may have any size.
 _MOST_FIXED_SIZES = 8

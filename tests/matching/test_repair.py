@@ -248,6 +248,7 @@ def test_state_without_evidence_is_left_out_and_the_plan_says_so():
     assert "optimizer/0" not in editor.weights
 
 
+@changes_the_model
 def test_a_new_tf_idf_layer_keeps_its_own_weights():
     pytest.importorskip("tensorflow")
     lookup = L.IntegerLookup(vocabulary=[5, 6], idf_weights=[0.5, 2.0], output_mode="tf_idf")

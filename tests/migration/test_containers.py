@@ -17,9 +17,9 @@ from keras import layers as L
 from models import DATA, assert_same_weights, chain
 
 from keras_file_editor import KerasFileEditor, KerasFileError, KerasFileWarning
+from keras_file_editor.analysis.bytecode.expression import function_of
+from keras_file_editor.analysis.bytecode.unmarshal import read_code
 from keras_file_editor.cli import run
-from keras_file_editor.migration.python.expression import function_of
-from keras_file_editor.migration.python.unmarshal import read_code
 
 BYTECODE = json.loads((DATA / "lambdas/bytecode.json").read_text())
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from old_configs import X, built, graph, layer, run, upgraded
 
-from keras_file_editor.analysis.dataflow import dataflow
+from keras_file_editor.analysis.dataflow_builder import DataflowBuilder
 from keras_file_editor.model.checkpoint import Checkpoint, Node
 from keras_file_editor.model.provenance import parse_version
 from keras_file_editor.runtime.symbolic import why_not_callable
@@ -72,10 +72,8 @@ def test_what_restates_a_bag_of_words_is_no_change_of_the_graph():
     saved = graph(words, shape=(1,))
     migrated = upgraded(saved).model
     assert [each.class_name for each in migrated.layers[2:]] == ["Rescaling", "Flatten"]
-    assert [op.kind for op in dataflow(Checkpoint(Node()), migrated).ops] == [
-        "Input",
-        "TextVectorization",
-    ]
+    flow = DataflowBuilder(Checkpoint(Node()), migrated, {}).build(migrated)
+    assert [op.kind for op in flow.ops] == ["Input", "TextVectorization"]
 
 
 def refusals(config):

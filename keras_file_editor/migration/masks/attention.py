@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ...model.graph import Call, Component, Value, find_all, map_nested
+from ...model.mask_rules import Mask, Masks, given_as
 from ...runtime.keras_internals import import_keras
 from ..functions.operands import UnsupportedError
 from ..keras_ops.saved_calls import python_value
-from .rules import Mask, Masks, given_as
 from .state import MaskState
 
 _ROLES = ("query", "value", "key")

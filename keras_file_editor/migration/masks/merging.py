@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ...model.graph import Call, Component, Value, find_all
+from ...model.mask_rules import Mask, Masks
 from ...runtime.keras_internals import import_keras
 from ..functions.operands import UnsupportedError
-from .rules import Mask, Masks
 from .state import MaskState
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...model import mask_rules
 from ...model.graph import Call, Component, Value, find_all, map_nested
+from ...model.mask_rules import Mask, Masks, Rules
 from ...runtime.keras_internals import import_keras
 from ..functions.operands import UnsupportedError
 from ..interface import Migration
-from . import rules
-from .rules import Mask, Masks, Rules
 from .tensors import MaskTensors
 
 
@@ -37,7 +37,7 @@ class MaskState:
         """Keras 3 attaches a mask to a tensor, so a layer that returns its input shares it."""
         seen = set()  # A crafted config may feed a layer its own output.
         while not self.writer.is_keras2 and not self.reader.is_keras2 and value.producer:
-            if value.layer.class_name not in rules.RETURN_THEIR_INPUT or value in seen:
+            if value.layer.class_name not in mask_rules.RETURN_THEIR_INPUT or value in seen:
                 break
             seen.add(value)
             value = value.producer.inputs[0]

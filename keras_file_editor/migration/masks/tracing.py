@@ -9,14 +9,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...analysis.inference_settings import is_built_in
-from ...model import layer_facts
+from ...model import layer_facts, mask_rules
 from ...model.graph import Call, Component, Value, find_all, map_nested
+from ...model.mask_rules import Mask, Masks, Rules, given_as, unknown
 from ...runtime.keras_internals import import_keras
 from ..functions.operands import UnsupportedError
 from ..interface import Migration
-from . import attention, merging, rules
-from .rules import Mask, Masks, Rules, given_as, unknown
+from . import attention, merging
 from .state import MaskState
 from .tensors import MaskTensors
 
@@ -74,25 +73,25 @@ class Trace(MaskState):
             self.cast_ahead(layer, number)
         inputs = [self.at(value) for value in find_all(Value, call.args)] or [Masks()]
         inner = layer.settings.get("layer") if kind == "TimeDistributed" else layer
-        if isinstance(inner, Component) and rules.makes_a_mask(inner):
+        if isinstance(inner, Component) and mask_rules.makes_a_mask(inner):
             return [self.follow_maker(layer, inner, call.inputs[0])]
         if layer.graph and kind in layer_facts.MODELS:
             return self.follow_nested(layer, number, inputs)
-        if kind in rules.READS_ONE:
+        if kind in mask_rules.READS_ONE:
             return self.follow_reader(layer, call, inputs[0])
-        if kind in rules.HEADED_ATTENTION:
+        if kind in mask_rules.HEADED_ATTENTION:
             return [attention.follow_headed(self, layer, number)]
         if all(self.at(value) == Masks() for value in call.inputs):
             return [Masks()]
-        if not kind and not layer.is_operation and layer.class_name in rules.MERGES:
+        if not kind and not layer.is_operation and layer.class_name in mask_rules.MERGES:
             return [Masks(None, self.reader.merged([masks.reader for masks in inputs]))]
         if layer.is_operation or not kind:
             return [self.follow_operation(layer, call, inputs[0])]
-        if not is_built_in(layer):
+        if not layer.is_built_in:
             return [self.follow_custom(layer, call, inputs)]
-        if kind in rules.MERGES:
+        if kind in mask_rules.MERGES:
             return [merging.follow(self, layer, call, inputs)]
-        if kind in rules.DOT_ATTENTION:
+        if kind in mask_rules.DOT_ATTENTION:
             attention.follow_plain(self, layer, call, inputs)
         elif kind in ("Softmax", "GroupNormalization", "TimeDistributed"):
             self.follow_partial_reader(layer, call, inputs[0])
@@ -175,7 +174,7 @@ class Trace(MaskState):
             read = first.reader if is_alone or self.reader.is_keras2 else None
             if wanted != read or self.javascript_misreads(layer, wanted):
                 self.give(layer, call, "mask", wanted)
-        if passed and self.writer.is_keras2 and rules.zeroes_unrolled_steps(layer):
+        if passed and self.writer.is_keras2 and mask_rules.zeroes_unrolled_steps(layer):
             self.require_tensorflow(layer)
         outputs = 2 if layer.settings.get("merge_mode", "") is None else 1
         return [self.passed_on(layer, call, passed)] * outputs
@@ -207,7 +206,7 @@ class Trace(MaskState):
             if layer.class_name == "GroupNormalization":
                 return version.groups_read
             inner = (each.class_name for each in layer.walk())
-            return any(kind in rules.READS_ONE or kind == "Softmax" for kind in inner)
+            return any(kind in mask_rules.READS_ONE or kind == "Softmax" for kind in inner)
 
         if call.kwargs.get("mask") is not None and reads(self.writer) == reads(self.reader):
             return

@@ -7,12 +7,12 @@ from typing import Any
 
 from ...model import layer_facts
 from ...model.graph import Component, Value, built_in
+from ...model.mask_rules import makes_a_mask
 from ...model.provenance import Reader
 from ...runtime.keras_internals import import_keras
 from .. import readers
 from ..interface import Migration, Note, Pass, inexpressible
 from ..keras_ops import spelled_out
-from ..masks.rules import makes_a_mask
 
 _SETTINGS = ("activation", "recurrent_activation")
 _OTHER_NAMES = {"silu": "swish", "hard_swish": "hard_silu"}
@@ -41,8 +41,7 @@ def _is_missing(value: Any, reader: Reader) -> bool:
 
 
 def _applies_it_last(layer: Component) -> bool:
-    is_affine = layer_facts.of(layer.class_name).gates == ("activation",)
-    return layer.class_name == "Activation" or (is_affine and "Cell" not in layer.class_name)
+    return layer.class_name == "Activation" or layer_facts.of(layer.class_name).ends_with_activation
 
 
 def _as_operations(name: str) -> Any:

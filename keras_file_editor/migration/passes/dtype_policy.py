@@ -8,8 +8,6 @@ from ...model import layer_facts
 from ...model.graph import Component
 from ..interface import Migration, Note, Pass, inexpressible
 
-_CHOOSE_THEIR_DTYPE = {*layer_facts.LOOKUPS, "Hashing", "Discretization"}
-
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     policy = layer.settings.get("dtype")
@@ -33,7 +31,9 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
             layer.settings["dtype"] = "int32" if "int" in str(policy) else "float32"
     elif reader.is_javascript and layer.settings.pop("dtype", None) not in (None, "float32"):
         yield Note(f"the dtype {policy}, as TensorFlow.js computes in float32", "left out")
-    elif layer.graph or (reader.is_before(3) and layer.class_name in _CHOOSE_THEIR_DTYPE):
+    elif layer.graph or (
+        reader.is_before(3) and layer_facts.of(layer.class_name).chooses_its_dtype
+    ):
         layer.settings.pop("dtype", None)
 
 

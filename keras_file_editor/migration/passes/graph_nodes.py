@@ -12,8 +12,6 @@ from .. import readers
 from ..interface import Migration, Note, Pass, inexpressible, refusal
 from ..keras_ops.saved_calls import plain, python_value
 
-_RECURRENT = {*layer_facts.RECURRENT, "RNN", "Bidirectional"}
-
 
 def _nested_model_index(layer: Component, migration: Migration) -> Iterator[Note]:
     if not layer.graph or layer.graph.dialect is Dialect.KERAS3:
@@ -34,7 +32,7 @@ def _list_form_nodes(layer: Component, migration: Migration) -> Iterator[Note]:
     for member in layer.layers:
         for call in member.calls if member.class_name not in TF_OP_LAYERS else ():
             first = call.args[0]
-            if member.class_name in _RECURRENT and isinstance(first, list):
+            if layer_facts.of(member.class_name).is_recurrent and isinstance(first, list):
                 call.args, call.kwargs["initial_state"] = first[:1], first[1:]
                 yield Note("A recurrent layer's initial state is a keyword argument now.")
             elif any(find_all(Value, call.kwargs)):
@@ -119,7 +117,7 @@ def _as_lists_of_one(layer: Component, migration: Migration) -> Iterator[Note]:
 def _call_parameters(layer: Component) -> list[str]:
     if layer.graph:
         return ["inputs", "training", "mask"]
-    return built_ins.call_parameters(layer.class_name, layer.fields.get("module"))
+    return list(built_ins.signature(layer.class_name, layer.fields.get("module")).call_parameters)
 
 
 def _accepted_call_arguments(layer: Component, migration: Migration) -> Iterator[Note]:

@@ -11,12 +11,12 @@ import numpy as np
 from ...model import layer_facts
 from ...model.checkpoint import Node, Weight
 from ...model.graph import Component, Graph, Value, built_in
+from ...model.mask_rules import makes_a_mask
 from ...tensors import recipes
 from ..functions.operands import UnsupportedError
 from ..interface import Migration, Note, Pass, inexpressible, per_axis
 from ..keras_ops.as_layers import reshaped
 from ..keras_ops.saved_calls import SavedCall, plain, python_value
-from ..masks.rules import makes_a_mask
 
 
 def _as_an_image(call: SavedCall, x: Value, kind: str, **settings: Any) -> Value:

@@ -1,6 +1,6 @@
 """The masks of the Keras that wrote a model, written into its graph where its reader's differ.
 
-`masks/rules.py` lists the differences, of which Keras 3 has several among its own releases.
+`model/mask_rules.py` lists the differences, of which Keras 3 has several among its own releases.
 """
 
 from __future__ import annotations
@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...model.graph import Component
+from ...model.mask_rules import Rules, attends_with_a_mask, makes_a_mask
 from ...model.provenance import Reader
 from ...runtime.build import UnbuildableError
 from ..functions.operands import UnsupportedError
 from ..interface import Migration, Note, Pass, inexpressible, refusal
-from ..masks.rules import Rules, attends_with_a_mask, makes_a_mask
 from ..masks.state import DifferenceError
 from ..masks.tracing import Trace
 

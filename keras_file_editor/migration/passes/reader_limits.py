@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ...model.graph import Call, Component
+from ...model.mask_rules import DOT_ATTENTION, RECURRENT
 from ...model.provenance import Version
 from ..interface import Migration, Note, Pass, inexpressible
-from ..masks.rules import DOT_ATTENTION, RECURRENT
 
 Shape = list[int | None]
 

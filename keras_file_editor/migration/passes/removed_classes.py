@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ...analysis.inference_settings import is_built_in
+from ...model import layer_facts
 from ...model.graph import Component, built_in
 from ...model.placement import placed_layers
 from .. import readers
 from ..interface import Migration, Note, Pass, cast_to_float, inexpressible, refusal
-from ..masks.rules import RETURN_THEIR_INPUT
 from .resizing import may_get_whole_numbers
 
 _GONE = (
@@ -47,12 +46,6 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         yield refusal(f"Keras 3 has no {kind}.")
 
 
-def _only_trains(kind: str) -> bool:
-    """Whether the layer gives back its input outside training."""
-    is_random = kind.startswith("Rand") and kind != "RandomCrop"
-    return is_random or kind in RETURN_THEIR_INPUT or kind in ("AugMix", "CutMix", "MixUp")
-
-
 def _stand_in(layer: Component, migration: Migration) -> Iterator[Note]:
     """Replace a layer that predicts as a simpler one does."""
     kind, reader = layer.class_name, migration.reader
@@ -62,16 +55,17 @@ def _stand_in(layer: Component, migration: Migration) -> Iterator[Note]:
         reader.is_before(3) and kind.startswith(("Random", "Spectral"))
     )
     is_layer = (readers.name_of(layer) or "").startswith("layers.")  # RandomUniform is none.
-    if is_usable or not is_layer or not is_built_in(layer):
+    if is_usable or not is_layer or not layer.is_built_in:
         return
+    outside_training = layer_facts.of(kind).outside_training
     if kind == "SpectralNormalization":
         inner = layer.settings["layer"]
         migration.held[layer] = migration.held[inner]
         inner.settings["name"] = layer.name
         layer.replace_with(inner)
-    elif kind in RETURN_THEIR_INPUT:
+    elif outside_training == "returns its input":
         layer.replace_with(built_in("Activation", activation="linear", **kept))
-    elif _only_trains(kind):  # These cast their input to float.
+    elif outside_training == "casts its input":
         layer.replace_with(cast_to_float(**kept))
     else:
         return
@@ -89,7 +83,7 @@ def _custom_class(layer: Component, migration: Migration) -> Iterator[Note]:
                         f"Its layer {each.name!r} calls the function {function.get('config')}, "
                         f"which {migration.reader} lacks."
                     )
-            elif not is_built_in(each):
+            elif not each.is_built_in:
                 yield inexpressible(
                     f"Its layer {each.name!r} is of the custom class {each.class_name}."
                 )

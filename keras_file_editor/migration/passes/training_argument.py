@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...model import layer_facts
 from ...model.graph import Component
 from ...model.provenance import Version
 from ..interface import Migration, Note, Pass, refusal
@@ -18,11 +19,7 @@ def _is_overridden(version: Version) -> bool:
 
 def _depends_on_it(layer: Component) -> bool:
     return any(
-        each.class_name.startswith(("Random", "BatchNormalization", "Gaussian"))
-        or ("Dropout" in each.class_name and each.settings.get("rate"))
-        or each.settings.get("dropout")
-        or each.settings.get("recurrent_dropout")
-        for each in layer.walk()
+        layer_facts.of(each.class_name).acts_in_training(each.settings) for each in layer.walk()
     )
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from .unmarshal import Code
+from .unmarshal import Code, UnreadableError
 
 
 class Instruction(NamedTuple):
@@ -58,7 +58,22 @@ _PYTHON_3_14 = _table(
     "LOAD_SMALL_INT=94 STORE_FAST=112 STORE_FAST+LOAD_FAST=113 STORE_FAST+STORE_FAST=114 "
     "SWAP=117 UNPACK_SEQUENCE=119 NOP=128 "
 )
-_BY_FIRST_OPCODE = {149: _PYTHON_3_13, 62: _PYTHON_3_13, 128: _PYTHON_3_14, 60: _PYTHON_3_14}
+_PYTHON_3_15 = _table(
+    "BINARY_SLICE=1 NOP=25 POP_TOP=29 NOP=31 RETURN_VALUE=33 UNARY_INVERT=38 "
+    "UNARY_NEGATIVE=39 BINARY_OP=42 BUILD_LIST=44 BUILD_SLICE=47 BUILD_TUPLE=49 CALL=50 "
+    "CALL_KW=53 COMPARE_OP=54 NOP=58 EXTENDED_ARG=67 IMPORT_FROM=71 IMPORT_NAME=72 "
+    "LIST_EXTEND=78 LOAD_ATTR=79 LOAD_COMMON_CONSTANT=80 LOAD_CONST=81 LOAD_DEREF=82 "
+    "LOAD_FAST=83 LOAD_FAST=85 LOAD_FAST+LOAD_FAST=86 LOAD_FAST=87 LOAD_FAST+LOAD_FAST=88 "
+    "LOAD_GLOBAL=91 LOAD_SMALL_INT=93 STORE_FAST=111 STORE_FAST+LOAD_FAST=112 "
+    "STORE_FAST+STORE_FAST=113 SWAP=116 UNPACK_SEQUENCE=118 NOP=128 "
+)
+# A function starts with RESUME, or with COPY_FREE_VARS if it has free variables.
+_BY_FIRST_OPCODE = {
+    **dict.fromkeys((149, 62), _PYTHON_3_13),
+    **dict.fromkeys((128, 60), _PYTHON_3_14),
+    58: _PYTHON_3_15,
+}
+_RESUME_IN_3_15 = bytes([128, 0, 0, 0])  # It has the same number as in 3.14, and a cache after it.
 _OPERATORS = ("+", "&", "//", "<<", "@", "*", "%", "|", "**", ">>", "-", "/", "^")
 _HAS_ARGUMENT = 90  # Up to 3.5, an opcode from here on has two bytes after it, and others none.
 SLASH, BACKSLASH = b"/\\"
@@ -94,13 +109,20 @@ def _opcodes(code: Code) -> tuple[Mapping[int, str], bool]:
         return _UP_TO_3_10, True
     if 151 in data[0:4:2]:  # 3.11 and 3.12 start with this, after copying any free variables.
         return _PYTHON_3_11, True
-    return _BY_FIRST_OPCODE.get(data[0], {}), True
+    if data.startswith(_RESUME_IN_3_15):
+        return _PYTHON_3_15, True
+    if data[0] not in _BY_FIRST_OPCODE:
+        raise UnreadableError(
+            "it has a function inside it, or it was saved by a Python after 3.15, whose bytecode "
+            "is not known"
+        )
+    return _BY_FIRST_OPCODE[data[0]], True
 
 
 def instructions(code: Code) -> Iterator[Instruction]:
     """Each with its argument as a plain index or count, whatever flags its Python packs into it."""
     table, has_words = _opcodes(code)
-    is_3_13 = table is _PYTHON_3_13 or table is _PYTHON_3_14
+    is_3_13_or_later = any(table is each for each in _BY_FIRST_OPCODE.values())
     extension = 0
     for opcode, argument, caches in (_in_words if has_words else _in_bytes)(
         _with_backslashes(code, table, has_words)
@@ -114,9 +136,13 @@ def instructions(code: Code) -> Iterator[Instruction]:
         elif name and "+" in name[1:]:  # Two instructions in one.
             yield from map(Instruction, name.split("+"), (argument >> 4, argument & 15))
         elif name == "COMPARE_OP":  # Only the size of its cache tells 3.12 from 3.11.
-            yield Instruction(name, argument >> (5 if is_3_13 else 4 if caches == 1 else 0))
+            yield Instruction(
+                name, argument >> (5 if is_3_13_or_later else 4 if caches == 1 else 0)
+            )
         elif (name == "LOAD_GLOBAL" and caches) or (name == "LOAD_ATTR" and caches > 4):
             yield Instruction(name, argument >> 1)
+        elif name == "IMPORT_NAME" and table is _PYTHON_3_15:  # Two bits say whether it is lazy.
+            yield Instruction(name, argument >> 2)
         elif name != "NOP":
             yield Instruction("LOAD_ATTR" if name == "LOAD_METHOD" else name, argument)
 

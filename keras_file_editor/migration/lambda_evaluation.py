@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...runtime.keras_internals import import_keras
-from ..functions.known import KnownFunctions, canonical
-from ..functions.operands import Size, Sizes, UnsupportedError, is_tensor, require_small
-from .expression import CLASSIC_DIVIDE, Function
+from ..analysis.bytecode.expression import CLASSIC_DIVIDE, Function
+from ..runtime.keras_internals import import_keras
+from .functions.known import KnownFunctions, canonical
+from .functions.operands import Size, Sizes, UnsupportedError, is_tensor, require_small
 
 # Globals are not saved with a function, so these are known by convention alone.
 _USUAL_GLOBALS = {

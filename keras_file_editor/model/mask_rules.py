@@ -6,19 +6,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from ...model import layer_facts
-from ...model.graph import Component, Value, find_all
-from ...model.provenance import Reader
+from . import layer_facts
+from .graph import Component, Value, find_all
+from .provenance import Reader
 
-RECURRENT = {*layer_facts.RECURRENT, "RNN", "Bidirectional", "CuDNNLSTM", "CuDNNGRU"}
+_TABLE = layer_facts.LAYERS
+RECURRENT = {name for name, facts in _TABLE.items() if facts.is_recurrent}
+RECURRENT |= {"CuDNNLSTM", "CuDNNGRU"}
 READS_ONE = {*RECURRENT, "GlobalAveragePooling1D"}
 DOT_ATTENTION = {"Attention", "AdditiveAttention"}
-HEADED_ATTENTION = {"MultiHeadAttention", "GroupedQueryAttention", "GroupQueryAttention"}
-MERGES = {"Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate"}
-# Outside training these give back the very tensor that they were given.
+HEADED_ATTENTION = {*layer_facts.ATTENTION, "GroupQueryAttention"}
+MERGES = {name for name, facts in _TABLE.items() if facts.is_merge}
 RETURN_THEIR_INPUT = {
-    *("Dropout", "SpatialDropout1D", "SpatialDropout2D", "SpatialDropout3D", "AlphaDropout"),
-    *("GaussianNoise", "GaussianDropout", "ActivityRegularization", "Identity"),
+    name for name, facts in _TABLE.items() if facts.outside_training == "returns its input"
 }
 _PASS_IT_ON = {
     *("Dense", "Activation", "ReLU", "LeakyReLU", "PReLU", "ELU", "ThresholdedReLU", "Softmax"),
@@ -175,7 +175,9 @@ def zeroes_unrolled_steps(layer: Component) -> bool:
     return any(
         each.settings.get("unroll")
         and each.settings.get("return_sequences")
-        and (each.settings.get("zero_output_for_mask") or layer.class_name == "Bidirectional")
+        and (
+            each.settings.get("zero_output_for_mask") or layer_facts.of(layer.class_name).directions
+        )
         for each in layer.walk()
     )
 

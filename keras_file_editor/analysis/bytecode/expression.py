@@ -20,6 +20,7 @@ _BINARY = {
 _UNARY = {"UNARY_POSITIVE": ast.UAdd, "UNARY_NEGATIVE": ast.USub, "UNARY_INVERT": ast.Invert}
 _COMPARISONS = (ast.Lt, ast.LtE, ast.Eq, ast.NotEq, ast.Gt, ast.GtE)
 _HAS_STARRED_ARGUMENTS = 0x0C
+_COMMON_CONSTANTS: dict[int, Any] = {7: None, 8: "", 9: True, 10: False, 11: -1}  # From 3.15 on.
 
 
 class Function(NamedTuple):
@@ -105,6 +106,8 @@ class _Decompiler:
                 return self.constant(code.constants[argument])
             case "LOAD_SMALL_INT":
                 return self.constant(argument)
+            case "LOAD_COMMON_CONSTANT" if argument in _COMMON_CONSTANTS:
+                return ast.Constant(_COMMON_CONSTANTS[argument])
             case "LOAD_FAST":
                 return self.variables.get(code.variables[argument]) or ast.Name(
                     code.variables[argument]

@@ -1,0 +1,1 @@
+"""Reading a saved Python function as data. Nothing here runs it."""

@@ -1,1 +1,0 @@
-"""A saved Python function as an expression, worked out from its bytecode without running it."""
