@@ -71,6 +71,9 @@ EXAMPLES = {
     "RNN": Example([SEQUENCE], {"cell": seeded_dropout_cell}),
     "RandomCrop": Example([IMAGE], {"height": 4, "width": 4}),
     "RandomPosterization": Example([IMAGE], {"factor": 4}, other_values={"factor": 2}),
+    "RepeatVector": Example([(4,)], {"n": 2}),
+    "Equalization": Example([(4, 4, 1)], {"bins": 4, "value_range": (-3, 3)}),
+    "Softmax": Example([(4,)]),
     "Reshape": Example([SEQUENCE], {"target_shape": (2, 8)}),
     "Rescaling": Example([SEQUENCE], {"scale": 2.0}, other_values={"scale": 3.0}),
     "STFTSpectrogram": Example([(32, 1)], {"frame_length": 8}, other_values={"mode": "real"}),
@@ -110,7 +113,7 @@ OTHER_VALUES = {
             """chain_depth depth_multiplier dilation_rate filters frame_step groups head_dim height
             key_dim lora_alpha lora_rank n num_bins num_chains num_heads num_key_value_heads
             num_oov_indices num_ops num_query_heads output_dim output_sequence_length salt seed
-            sliding_window strides units value_dim width ngrams axes size cropping
+            sliding_window strides units value_dim width ngrams axes size
             power_iterations""",
             [2, 3],
         ),
@@ -137,6 +140,7 @@ OTHER_VALUES = {
         ("bounding_box_format", ["xyxy"]),
         ("cell", [lambda: L.GRUCell(4, dropout=0.25, seed=1)]),
         ("cells", [lambda: [L.GRUCell(4, activation="relu")]]),
+        ("cropping", [1, 0, (0, 1), ((0, 1),) * 3]),
         ("data_format", ["channels_first"]),
         ("dims", [(2, 1)]),
         ("dtype reverse_dtype", ["bfloat16"]),
@@ -176,7 +180,7 @@ OTHER_VALUES = {
     ]
     for name in names.split()
 }
-SET_UP = {"_initializer": "ones", "_regularizer": "l2", "_constraint": "non_neg"}
+SET_UP = {"_initializer": "random_normal", "_regularizer": "l2", "_constraint": "non_neg"}
 # The arguments of a call that are tensors, each made from the layer's first input.
 TENSOR_ARGUMENTS = {
     **dict.fromkeys(("mask", "query_mask", "value_mask", "key_mask"), first_feature_is_positive),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import importlib
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -232,8 +233,25 @@ def default_output(checkpoint: Checkpoint, name: str) -> tuple[Format, str]:
     return found, name
 
 
+def _require_no_shard(checkpoint: Checkpoint, target: Path) -> None:
+    """A whole model in the place of one shard would break the set. A shard may replace itself."""
+    from .shards import listed_by_indexes
+
+    real = Path(os.path.realpath(target))
+    is_the_source = isinstance(checkpoint.path, Path) and checkpoint.path.resolve() == real
+    if not real.name.endswith(".h5") or is_the_source or not real.is_file():
+        return
+    if index := listed_by_indexes(real.parent).get(real.name):
+        raise KerasFileError(
+            f"it is one of the shards that {index.name} lists, and that set would be lost. Choose "
+            "another name.",
+            file=target,
+        )
+
+
 def write(checkpoint: Checkpoint, found: Format, target: Target) -> None:
     assert found.write
+    _require_no_shard(checkpoint, target.path)
     members = [name for name in checkpoint.members if not name.startswith("__MACOSX/")]
     left_out = [] if found.holds_model else [*bundle.assets(checkpoint.root), *members]
     if preset.head_of(checkpoint) and not found.holds_model:

@@ -216,7 +216,8 @@ def read(path: Path) -> Checkpoint:
 
         return OperatorGraph(described.operators, described.tensors, whole)
 
-    return Checkpoint(exported.tree_of(found.weights), export=Export(facts, functools.cache(graph)))
+    export = Export(facts, functools.cache(graph), kernels_start_with_outputs=True)
+    return Checkpoint(exported.tree_of(found.weights), export=export)
 
 
 def _recognises(probe: Probe) -> bool:

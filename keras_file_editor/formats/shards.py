@@ -124,6 +124,17 @@ def files(
     yield index_name, MemoryBlob(json.dumps(index, indent=4).encode())
 
 
+def listed_by_indexes(folder: Path, but: Path | None = None) -> dict[str, Path]:
+    """{a shard's name: an index in the folder that lists it}. `but` is an index to leave out."""
+    found: dict[str, Path] = {}
+    for index in folder.glob("*.weights.json"):
+        with contextlib.suppress(OSError, KerasFileError):
+            if but is None or os.path.realpath(index) != os.path.realpath(but):
+                listed = shard_names(limits.parse_json(index.read_bytes(), index.name))
+                found |= dict.fromkeys(listed, index)
+    return found
+
+
 def _replace_set(
     root: Node, index: Path, name: str, shard_bytes: int, extra: dict[str, Any]
 ) -> list[str]:
@@ -131,8 +142,10 @@ def _replace_set(
     folder, old = index.parent, []
     with contextlib.suppress(OSError, KerasFileError):
         old = shard_names(limits.parse_json(index.read_bytes(), name))
-    # Shards under another base name belong to the index that this one was copied from.
-    own = [shard for shard in old if is_shard_name(name, shard)]
+    # Shards under another base name belong to the index that this one was copied from. And a copy
+    # of this index, such as `best.weights.json`, still needs those that it lists.
+    in_use = listed_by_indexes(folder, but=index)
+    own = [shard for shard in old if is_shard_name(name, shard) and shard not in in_use]
     for shard in own:
         atomic.require_replaceable(folder / shard)
     modes = filter(None, (atomic.mode_of(folder / each) for each in (index.name, *old)))
@@ -150,7 +163,7 @@ def _replace_set(
         for shard in own:
             if shard != opener.name:
                 (folder / shard).unlink(missing_ok=True)
-        if first and opener.name in old:
+        if first and opener.name in own:
             atomic.write_files(folder, empty, mode)
     return old
 

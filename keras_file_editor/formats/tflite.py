@@ -278,7 +278,9 @@ def read(window: Window) -> Checkpoint:
         raise missing_extra("It is a TFLite model. Reading it", "tflite") from None
     with exported.parsing("TFLite"):
         model = _Model(window, schema_py_generated)
-        export = Export(model.facts(), functools.cache(model.graph))
+        export = Export(
+            model.facts(), functools.cache(model.graph), kernels_start_with_outputs=True
+        )
         return Checkpoint(exported.tree_of(model.weights()), export=export)
 
 

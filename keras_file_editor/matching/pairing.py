@@ -28,6 +28,7 @@ from .wiring import pair_by_wiring
 Pairs = Mapping[str, str | None]  # Hints for whole objects.
 Evident = dict[Part, tuple[Part, str]]  # {saved part: (the model's, why)}
 BY_WIRING, BY_CREATION = "same place in the graph", "the order in which they were made"
+BY_STORED_NAME = "the name that is stored with its weights"
 _MOST_SHOWN = 8
 _MOST_ROUNDS = 4
 
@@ -105,6 +106,7 @@ class Pairing:
     Attributes:
         flows: What each side computes, where its config says.
         stored_paths: What hints are to call the saved paths.
+        by_stored_names: {saved path: model path} that an old file's names of weights settle.
         fill: What a resize adds, in place of the model's own values.
         hinted: What the hints of the latest `matches` settle.
     """
@@ -118,6 +120,7 @@ class Pairing:
     ) -> None:
         self.saved, self.model, self.architectures = saved, model, architectures
         self.stored_paths: Mapping[str, str] = {}
+        self.by_stored_names: Mapping[str, str] = {}
         self.fill: float | None = None
         self.hinted = routes.Hinted()
         self.builders = [
@@ -173,12 +176,25 @@ class Pairing:
             alone += [part for part in self._trees[0].walk() if not part.members]
         return {**dict.fromkeys(alone), **found}
 
+    def _by_stored_names(self, hinted: Mapping[Part, Part | None]) -> Evident:
+        """Those of the pairs that neither a hint nor a layer's own name has spoken for."""
+        saved, wanted = self._parts
+        known = NamedPairs(*self._trees, hinted) if self.by_stored_names else None
+        pairs = {}
+        for source, target in self.by_stored_names.items():
+            first, second = saved.get(source), wanted.get(target)
+            if known and first and second and not {first, second} & known.settled:
+                pairs[first] = second
+        return _because(BY_STORED_NAME, pairs)
+
     def _by_wiring(self, hinted: Mapping[Part, Part | None]) -> list[Evident]:
-        """One answer, or two that tie."""
+        """One answer, or two that tie. Each includes what the stored names settle."""
+        stored = self._by_stored_names(hinted)
         if not self.both_flows:
-            return [{}]
-        answers = pair_by_wiring(self.both_flows, self._trees, NamedPairs(*self._trees, hinted))
-        return [_because(BY_WIRING, answer) for answer in answers]
+            return [stored]
+        known = NamedPairs(*self._trees, hinted, stored)
+        answers = pair_by_wiring(self.both_flows, self._trees, known)
+        return [_because(BY_WIRING, answer) | stored for answer in answers]
 
     def _by_creation(self, hinted: Mapping[Part, Part | None], evident: Evident) -> CreationOrder:
         known = NamedPairs(*self._trees, hinted, evident)

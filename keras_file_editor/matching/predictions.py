@@ -71,6 +71,22 @@ def _unnamed_look_alikes(pairing: Pairing, matches: list[Match]) -> Iterator[Fin
         yield Finding("unchecked", paths[0], message, "check with verify(inputs=x, expected=y)")
 
 
+def _transposed_kernels(pairing: Pairing) -> Iterator[Finding]:
+    """A square kernel from TFLite or Core ML has the shape of Keras's, with its axes swapped."""
+    if not pairing.saved.export.kernels_start_with_outputs:
+        return
+    held, wanted = pairing.saved.root.all_weights(), pairing.model.root.all_weights()
+    for (source, *_), (target, *_) in pairing.hinted.routes:
+        tensor = held[source].tensor
+        if wanted[target].role == "kernel" and tensor.ndim > 1 and 1 < len(tensor) < tensor.size:
+            message = (
+                "this format stores a kernel's output axis first, and Keras last, so it would "
+                "load transposed."
+            )
+            fix = "leave out that hint, and give the kernel with its first axis moved to the end"
+            yield Finding("unchecked", source, message, fix)
+
+
 class _Comparer:
     """Compares two configs, and then the models that their layers hold, however deep those lie."""
 
@@ -156,6 +172,7 @@ def effects(pairing: Pairing, matches: list[Match]) -> Effects:
         fix = "transpose with derive(), and check with verify(inputs=x, expected=y)"
         is_foreign = pairing.saved.export.facts.get("Made for") == "pt"
         warnings = [Finding("unchecked", "", message, fix)] if is_foreign else []
+        warnings += _transposed_kernels(pairing)
     comparer = _Comparer(pairing, [*filter(None, pairing.builders)], moves)
     if not pairing.both_flows:
         saved, wanted = pairing.architectures

@@ -13,12 +13,14 @@ from ..model.live import LiveLayer, LiveModel, live
 from ..model.placement import placed_layers
 from ..model.provenance import Provenance, Reader, Version, parse_version
 from ..runtime import built_ins
+from ..runtime.build import UnbuildableError
 from ..tensors.tensor import Tensor
 from .rewriting import Rewriter
 
 # loud: Keras raises without the change. silent: Keras loads the layer, and it predicts wrongly.
 # refused: no change gives the same predictions. left out: a part that only training needs is gone.
-Effect = Literal["loud", "silent", "refused", "left out"]
+# unknown class: the pass cannot go on without a class that the user has not supplied.
+Effect = Literal["loud", "silent", "refused", "left out", "unknown class"]
 _WAY_FORWARD = (
     "Put a Keras 3 layer in its place with `replace_layer` (`--replace-layer`), or pass your "
     "own model to `repair`."
@@ -34,6 +36,11 @@ class Note(NamedTuple):
 
 def refusal(why: str) -> Note:
     return Note(f"{why} {_WAY_FORWARD}", "refused")
+
+
+def unbuildable(error: UnbuildableError) -> Note:
+    """Keras could not say which shape a layer gives, and the pass needs that."""
+    return Note(error.reason, "unknown class" if error.cause == "class" else "refused")
 
 
 def inexpressible(why: str) -> Note:
@@ -103,7 +110,7 @@ class Migration:
 
     @property
     def has_refused(self) -> bool:
-        return any(change.effect == "refused" for change in self.changes)
+        return any(change.effect in ("refused", "unknown class") for change in self.changes)
 
     @property
     def left_out(self) -> list[str]:

@@ -31,6 +31,12 @@ _OPERATORS: dict[Any, str] = {
     **{ast.Lt: "less", ast.LtE: "less_equal", ast.Gt: "greater", ast.GtE: "greater_equal"},
     **{ast.Eq: "equal", ast.NotEq: "not_equal", ast.USub: "negative", ast.UAdd: "identity"},
 }
+# `&`, `|` and `~` are logical for booleans only.
+_ON_BITS = {
+    "logical_and": "bitwise.bitwise_and",
+    "logical_or": "bitwise.bitwise_or",
+    "logical_not": "bitwise.invert",
+}
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul},
     **{"truediv": operator.truediv, "floordiv": operator.floordiv, "floormod": operator.mod},
@@ -55,6 +61,10 @@ class _Dotted(NamedTuple):
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e300
+
+
+def _is_boolean(value: Any) -> bool:
+    return str(getattr(value, "dtype", "")) == "bool"
 
 
 def _repeated(left: Any, right: Any) -> list[Any] | None:
@@ -145,6 +155,8 @@ class Evaluation:
             is_tensor(each) or isinstance(each, Size | Sizes | np.ndarray) for each in operands
         ):
             raise UnsupportedError(f"it applies {name} to values that are not tensors")
+        if name in _ON_BITS and not any(map(_is_boolean, operands)):
+            name = _ON_BITS[name]
         return self.known.find(f"tensorflow.{name}")(*operands)
 
     def _attribute(self, owner: Any, name: str) -> Any:

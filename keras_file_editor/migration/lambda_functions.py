@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ..analysis.bytecode.expression import function_of
+from ..analysis.bytecode.expression import Function, function_of
 from ..analysis.bytecode.unmarshal import read_code
 from ..analysis.inference_settings import compute_dtype
+from ..base.errors import KerasFileError
 from ..base.names import printable
 from ..model.entries import is_entry
 from ..model.graph import Component, map_nested
@@ -53,6 +55,20 @@ def needs_translation(layer: Component, custom: Mapping[str, Any]) -> bool:
     return not isinstance(function, dict) or function.get("class_name") == "__tuple__"
 
 
+def _uses(function: Function, parameter: str) -> bool:
+    names = (node.id for node in ast.walk(function.body) if isinstance(node, ast.Name))
+    return parameter in function.parameters[1:] and parameter in names
+
+
+def uses_its_mask(layer: Component) -> bool:
+    """False also for a function that cannot be read, which the translation will refuse."""
+    try:
+        saved = _data(_saved_function(layer))
+        return _uses(function_of(read_code(saved if isinstance(saved, str) else saved[0])), "mask")
+    except (KerasFileError, TypeError, IndexError, KeyError):
+        return False
+
+
 class LambdaFunction:
     """Call it on symbolic tensors. `str` gives it as Python, as far as it could be read."""
 
@@ -64,7 +80,7 @@ class LambdaFunction:
     def __str__(self) -> str:
         return printable(self._shown if len(self._shown) < 400 else f"{self._shown[:397]}...")
 
-    def __call__(self, inputs: Any) -> Any:
+    def __call__(self, inputs: Any, keywords: Mapping[str, Any] | None = None) -> Any:
         settings, keras = self._layer.settings, import_keras()
         saved, arguments = (
             _data(_saved_function(self._layer)),
@@ -92,6 +108,15 @@ class LambdaFunction:
         self._shown = f"a function that uses {', '.join(code.names) or 'only its arguments'}"
         function = function_of(code)
         self._shown = f"`{function}`"
+        # Keras gives these two to a function that has such parameters, whatever their defaults.
+        if _uses(function, "training"):
+            raise UnsupportedError("it computes something else in training")
+        if _uses(function, "mask"):
+            if (mask := (keywords or {}).get("mask")) is None:
+                raise UnsupportedError(
+                    "it uses a mask, and no layer before it is known to make one"
+                )
+            arguments = {**arguments, "mask": mask}
         evaluation = Evaluation(function, self._known, self._custom)
         result = evaluation.call(inputs, arguments, defaults or (), closure or ())
         self.assumed = evaluation.assumed

@@ -31,10 +31,14 @@ from .passes import (
     functions,
     graph_nodes,
     hard_sigmoid,
+    input_width,
+    javascript_dilation,
     keras1_channel_order,
     keras1_names,
     keras3_operations,
+    lambda_masks,
     masks,
+    own_functions,
     recurrent_defaults,
     removed_arguments,
     removed_classes,
@@ -43,10 +47,12 @@ from .passes import (
     resizing,
     sequential_input,
     slash_in_name,
+    supplied_names,
     theano_kernels,
     theano_padding,
     training_argument,
     training_branches,
+    unknown_set_up,
 )
 from .tf_checkpoint_layout import own_variables
 
@@ -62,6 +68,9 @@ PASSES: tuple[Pass, ...] = (
     graph_nodes.SINGLE_OUTPUT,
     training_branches.PASS,
     keras3_operations.PASS,
+    supplied_names.PASS,
+    own_functions.ACTIVATIONS,
+    own_functions.LOSSES_AND_METRICS,
     addons.PASS,
     application_layers.PASS,
     removed_classes.PASS,
@@ -69,7 +78,10 @@ PASSES: tuple[Pass, ...] = (
     renamed_classes.PASS,
     dtype_policy.PASS,
     renamed_arguments.PASS,
+    unknown_set_up.PASS,
+    input_width.PASS,
     sequential_input.SEQUENTIAL_BUILD,
+    javascript_dilation.PASS,
     recurrent_defaults.PASS,
     axis_list.PASS,
     theano_kernels.PASS,
@@ -84,15 +96,21 @@ PASSES: tuple[Pass, ...] = (
     removed_arguments.PASS,
     training_argument.PASS,
     graph_nodes.CALL_ARGUMENTS,
-    # These two ask Keras for shapes, so every layer must be in Keras 3's form by now.
+    # These three ask Keras for shapes, so every layer must be in Keras 3's form by now.
+    lambda_masks.PASS,
     functions.PASS,
     masks.PASS,
 )
 
 
-# These two sets need no backend.
+# These need no backend.
 ABOUT_WEIGHTS = keras1_names.PASS, cudnn.PASS, recurrent_defaults.PASS, hard_sigmoid.PASS
-_WITHIN_KERAS_3 = graph_nodes.SINGLE_OUTPUT, resizing.RANDOM_CROP, training_argument.PASS
+_WITHIN_KERAS_3 = (
+    graph_nodes.SINGLE_OUTPUT,
+    own_functions.ACTIVATIONS,
+    resizing.RANDOM_CROP,
+    training_argument.PASS,
+)
 
 
 def _with_plain_lists(value: Any) -> Any:
@@ -189,15 +207,16 @@ def judge(saved: Checkpoint, model: LiveModel) -> list[Finding]:
     return list(found.values())
 
 
-def changed_meanings(saved: Checkpoint) -> list[Finding]:
+def changed_meanings(saved: Checkpoint, custom: Mapping[str, Any]) -> list[Finding]:
     """What the installed Keras would load without a word from another release of Keras 3."""
     if saved.provenance.version in (None, parse_version(built_ins.version())):
         return []
-    migration = migrate(saved, passes=_WITHIN_KERAS_3)
+    migration = migrate(saved, custom, passes=_WITHIN_KERAS_3)
     return [
         *(
             Finding("changed_meaning", "", change.message, "repair()", change.layer)
             for change in (migration.changes if migration else ())
+            if change.rule != own_functions.ACTIVATIONS.name or change.effect == "refused"
         ),
         *changed_masks(saved, saved.architecture),
         *resizing.doubts(saved),

@@ -47,6 +47,16 @@ class Upgrade:
     notes: list[str] = field(default_factory=list)
     training_only: set[str | None] = field(default_factory=set)
 
+    def stored_scopes(self, saved: Checkpoint) -> dict[str, str]:
+        """{upgraded layer: what comes before the role in its weights' stored names}"""
+        weights, found = saved.root.all_weights(), {}
+        for path, placed in self.edit.objects.items():
+            sources = (s for weight in placed.weights.values() for s in weight.recipe.sources())
+            scopes = {names.split(weights[source].stored_name or "")[0] for source in sources}
+            if len(scopes) == 1:
+                found[path] = scopes.pop()
+        return found
+
     def stored_paths(self, is_flat: bool) -> dict[str, str]:
         """{upgraded path: the file's path}, for weights and for the file's own layers."""
         found = {path: placed.source for path, placed in self.edit.objects.items() if placed.source}

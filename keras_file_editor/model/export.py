@@ -39,6 +39,7 @@ class Export:
         facts: Lines for the head of a summary.
         operators: Reads the graph of operators, if there is one.
         objects: A TensorFlow checkpoint's object graph, if it has one.
+        kernels_start_with_outputs: Whether a kernel is (out, ..., in), where Keras's ends in out.
         run: Gives a node's tensors for a feed, if the graph can be run.
     """
 
@@ -46,3 +47,4 @@ class Export:
     operators: Callable[[], OperatorGraph] | None = None
     objects: Sequence[GraphObject] = ()
     run: Callable[[str, Any], dict[str, Any]] | None = None
+    kernels_start_with_outputs: bool = False

@@ -224,12 +224,13 @@ _NOISE = LayerFacts(
 _AUGMENTATION = LayerFacts(
     acts_in_training=_always, outside_training="casts its input", keeps_rank=True
 )
+# AutoContrast and ContrastLimitedAdaptiveHistogramEqualization are not here: they always act.
 _AUGMENTATIONS = """
-    AugMix AutoContrast ContrastLimitedAdaptiveHistogramEqualization CutMix Equalization MixUp
-    Mosaic RandAugment RandomBrightness RandomColorDegeneration RandomColorJitter RandomContrast
-    RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomHue
-    RandomInvert RandomPerspective RandomPosterization RandomRotation RandomSaturation
-    RandomSharpness RandomShear RandomTranslation RandomZoom Solarization
+    AugMix CutMix Equalization MixUp Mosaic RandAugment RandomBrightness RandomColorDegeneration
+    RandomColorJitter RandomContrast RandomElasticTransform RandomErasing RandomFlip
+    RandomGaussianBlur RandomGrayscale RandomHue RandomInvert RandomPerspective RandomPosterization
+    RandomRotation RandomSaturation RandomSharpness RandomShear RandomTranslation RandomZoom
+    Solarization
 """.split()
 
 _FOR_TRAINING = {

@@ -88,6 +88,11 @@ class Provenance:
         return self.backend == "theano" and self.is_before(3)
 
     @property
+    def is_from_javascript(self) -> bool:
+        """Whether TensorFlow.js saved it, as against its converter, which names the Keras."""
+        return (self.stated_version or "").startswith("tfjs")
+
+    @property
     def is_standalone(self) -> bool:
         """Whether it is the old `keras` package. Before 2.4, tf.keras versions end in `-tf`."""
         return self.is_before(2, 4) and not (self.stated_version or "").endswith("-tf")

@@ -20,6 +20,7 @@ from ..model.provenance import Layout
 from ..runtime.reference import Reference
 from ..tensors.tensor import leaves
 from . import fit, planning, references
+from .old_files import UnrepairableError
 from .workspace import Workspace
 
 
@@ -156,6 +157,10 @@ def verdict(
         found += _beyond_keras(*loaded, repair)
     elif isinstance(outcome, TieError) and result.ok:
         found.append(_of_a_tie(saved, outcome))
+    if isinstance(outcome, UnrepairableError) and not result.ok:
+        # These come first, ahead of what `repair` would have mended, because they are the cause.
+        messages = {obstacle.message for obstacle in outcome.obstacles}
+        found = [*outcome.obstacles, *(each for each in found if each.message not in messages)]
     found = [*dict.fromkeys([*found, *(repair.warnings if repair else ())])]
     fix, outlook = _advice(outcome, model is not None)
     # Advice for one weight alone can destroy what the plan keeps, so every error gets the plan's.

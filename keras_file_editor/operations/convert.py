@@ -36,6 +36,12 @@ from .workspace import Workspace
 _SHOWN = 10  # Refusals in one message.
 _FLOAT32 = np.dtype("float32")
 _ALONE = "For a reader that has your code, save the weights alone, as `.weights.h5`."
+_OTHER_WAYS_TO_A_BROWSER = (
+    "A graph model has no such limits, though it cannot be trained. Load the model in Keras, call "
+    '`model.export("saved_model")`, and run `tensorflowjs_converter --input_format=tf_saved_model '
+    "saved_model web_model`; `tf.loadGraphModel` loads the result. Or call "
+    '`model.export("model.onnx", format="onnx")`, and run that with ONNX Runtime Web.'
+)
 Custom = Mapping[str, Any]
 
 
@@ -59,15 +65,17 @@ def _repaired(saved: Checkpoint, model: Reference | None, custom: Custom) -> Che
 
 
 def _refusal(saved: Checkpoint, current: Checkpoint, migration: Migration) -> RepairError:
-    refused = [change for change in migration.changes if change.effect == "refused"]
+    refused = [
+        change for change in migration.changes if change.effect in ("refused", "unknown class")
+    ]
     lines = [f"it cannot be written for {migration.reader}."]
     for change in refused[:_SHOWN]:
         lines.append(names.printable(f"  Layer {change.layer!r}: {change.message}"))
     newer = (each for each in readers.known() if each.version > migration.reader.version)
-    oldest = next(
-        (r for r in newer if not downgrade(saved, current, migration.custom, r).has_refused), None
-    )
-    if oldest:
+    able = (r for r in newer if not downgrade(saved, current, migration.custom, r).has_refused)
+    if migration.reader.is_javascript:
+        lines.append(_OTHER_WAYS_TO_A_BROWSER)
+    elif oldest := next(able, None):
         lines.append(f"The oldest target that can take it is {oldest}.")
     else:
         lines.append(

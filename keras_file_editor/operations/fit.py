@@ -93,16 +93,18 @@ def against_config(
         model = references.of_config(checkpoint, custom_objects)
     except UnbuildableError as error:
         upgraded = migrate(checkpoint, custom_objects)
-        found = old_files.as_findings(upgraded.changes if upgraded else [], keras_loads_it=False)
-        if error.cause == "class" and not found:
+        changes = upgraded.changes if upgraded else []
+        if error.cause == "class" and not changes:
             raise
+        changes = [change for change in changes if change.effect != "unknown class"]
+        found = old_files.as_findings(changes, keras_loads_it=False)
         found = found or [Finding("config", "", error.reason)]
         return sort_findings(
             checkpoint.label, 0, _packaging(checkpoint, "packaging") + found, strict
         )
     result = against_model(checkpoint, model, strict=strict, own=True)
     upgraded = migrate(checkpoint, custom_objects) if checkpoint.provenance.is_old else None
-    within_keras3 = [] if upgraded else changed_meanings(checkpoint)
+    within_keras3 = [] if upgraded else changed_meanings(checkpoint, custom_objects)
     # Keras builds some configs that mean something else now.
     changes = [
         change

@@ -19,15 +19,16 @@ from ..migration.upgrade import Upgrade, upgrade
 from ..model import layer_facts
 from ..model.checkpoint import Checkpoint, Document
 from ..model.config import read_config, write_config
-from ..model.graph import Component
+from ..model.graph import TF_OP_LAYERS, Component
 from ..model.live import live
 from ..model.placement import placed_layers
 from ..model.training_state import without_state
 from ..runtime import symbolic
-from ..runtime.build import UnbuildableError
+from ..runtime.build import UnbuildableError, unknown_names, unknown_names_error
 from ..runtime.reference import Reference
 from . import references
 
+_MOST_SHOWN = 10
 # Classes that many projects copy, and a built-in one that takes their settings.
 _WELL_KNOWN_CLASSES = {"FixedDropout": "Dropout"}
 
@@ -96,6 +97,40 @@ def _advice_for_class(saved: Checkpoint, model: Component) -> str:
     return " If it was renamed, use `rename_class`; or `replace_layer`."
 
 
+class UnrepairableError(RepairError):
+    """`obstacles` says what stops the load even after every upgrade, each in a sentence or two."""
+
+    def __init__(self, saved: Checkpoint, obstacles: list[Finding]) -> None:
+        lines = [
+            f"  Layer {each.layer!r}: {each.message}" if each.layer else f"  {each.message}"
+            for each in obstacles[:_MOST_SHOWN]
+        ]
+        message = "\n".join(["it has no exact repair.", *map(names.printable, lines)])
+        is_one_sentence = len(obstacles) == 1 and obstacles[0].layer is None
+        super().__init__(obstacles[0].message if is_one_sentence else message, file=saved.label)
+        self.obstacles = obstacles
+
+
+def _obstacles(saved: Checkpoint, migration: Migration) -> list[Finding]:
+    """What the passes refused, after the classes that are missing."""
+    refused = [change for change in migration.changes if change.effect == "refused"]
+    found = as_findings(refused, keras_loads_it=False)
+    config = {**write_config(migration.model), "compile_config": None}
+    unknown = unknown_names(config, migration.custom)
+    refused_layers = {change.layer for change in refused}
+    # A layer that a pass has refused, or has not reached, still has its old class.
+    unknown = {
+        name: layer
+        for name, layer in unknown.items()
+        if layer not in refused_layers and name not in TF_OP_LAYERS
+    }
+    if unknown:
+        message = unknown_names_error(unknown).reason + _advice_for_class(saved, migration.model)
+        return [Finding("config", "", message), *found]
+    blocked = [change for change in migration.changes if change.effect == "unknown class"]
+    return found or as_findings(blocked, keras_loads_it=False)
+
+
 def migrated_model(
     saved: Checkpoint, custom_objects: Mapping[str, Any], *, allocate: bool = False
 ) -> tuple[Migration, Reference, list[Step]]:
@@ -105,31 +140,27 @@ def migrated_model(
         raise RepairError(
             "its config describes no model. Give a reference model.", file=saved.label
         )
-    if refused := [change for change in migration.changes if change.effect == "refused"]:
-        lines = (f"  Layer {change.layer!r}: {change.message}" for change in refused[:10])
-        raise RepairError(
-            "\n".join(["it has no exact repair.", *map(names.printable, lines)]), file=saved.label
-        )
+    if migration.has_refused:
+        raise UnrepairableError(saved, _obstacles(saved, migration))
     try:
         model, left_out = _build(saved, migration.model, custom_objects, allocate)
     except UnbuildableError as error:
         reason = error.reason
         if error.cause == "class":
             reason += _advice_for_class(saved, migration.model)
-        raise RepairError(reason, file=saved.label) from None
+        raise UnrepairableError(saved, [Finding("config", "", reason)]) from None
     if why_not := symbolic.why_not_callable(model.model):
-        raise RepairError(
-            f"the repaired model would load, but not run: {why_not}", file=saved.label
-        )
+        reason = f"the repaired model would load, but not run: {why_not}"
+        raise UnrepairableError(saved, [Finding("config", "", reason)])
     _keep_lookup_settings(model, migration.model)
     return migration, model, left_out
 
 
-def is_current(saved: Checkpoint) -> bool:
+def is_current(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> bool:
     """Whether its layout and its config mean to the installed Keras what they did to its writer."""
     if saved.provenance.is_old:
         return False
-    return all(found.kind == "unchecked" for found in changed_meanings(saved))
+    return all(found.kind == "unchecked" for found in changed_meanings(saved, custom_objects))
 
 
 def own_model(
@@ -138,7 +169,7 @@ def own_model(
     """The file's own model, and what it takes to bring the file up to it."""
     if saved.config is None:
         raise RepairError(references.why_no_model(saved), file=saved.label)
-    if is_current(saved):
+    if is_current(saved, custom_objects):
         with contextlib.suppress(UnbuildableError):
             return None, references.of_config(saved, custom_objects)
     migration, model, left_out = migrated_model(saved, custom_objects)

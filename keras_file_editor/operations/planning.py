@@ -18,6 +18,7 @@ from ..matching import choice, planner
 from ..matching.hints import Hints, expand, with_paths
 from ..matching.parts import ByOrder
 from ..matching.planner import Repair
+from ..matching.stored_names import pair_by_stored_names
 from ..migration.architecture_files import whole_model
 from ..migration.migrate import changed_masks, judge, migrate
 from ..migration.passes import dict_order, hard_sigmoid, resizing
@@ -74,6 +75,9 @@ def _for_old_file(
     by_order: ByOrder = "key" if source.is_before(3) else "insertion"
     pairing = choice.pairing_with(upgraded, model, by_order if first.is_by_order else None)
     pairing.stored_paths, pairing.fill = stored, fill
+    if first.is_by_order:
+        scopes = first.stored_scopes(saved)
+        pairing.by_stored_names = pair_by_stored_names(scopes, upgraded.root, model.checkpoint.root)
     has_keras_paths = not first.is_by_order and source.layout is not Layout.TENSORFLOW
     matches = choice.choose(pairing, hints) if has_keras_paths else pairing.matches(hints)
     second = planner.plan_for(pairing, matches, model, hints, is_own=is_own, is_upgraded=True)
@@ -190,7 +194,7 @@ def applied(plan: Plan, saved: Checkpoint) -> Checkpoint:
 
 def upgraded(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> Checkpoint:
     """An old file as the installed Keras would save it, and any other as it is."""
-    if old_files.is_current(saved):
+    if old_files.is_current(saved, custom_objects):
         return saved
     return applied(work_out(saved, None, {}, custom_objects).plan, saved)
 

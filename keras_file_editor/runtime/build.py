@@ -9,6 +9,7 @@ import json
 import random
 import re
 import sys
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -31,13 +32,20 @@ class UnbuildableError(KerasFileError):
         self.cause, self.layer = cause, layer
 
 
-def _unknown_class(name: str, layer: str | None) -> UnbuildableError:
+def unknown_names_error(layers_by_name: Mapping[str, str | None]) -> UnbuildableError:
+    """`layers_by_name` gives a layer that uses each unknown class or function, if one is known."""
+    listed = [
+        f"{name!r} (layer {layer!r})" if layer else repr(name)
+        for name, layer in layers_by_name.items()
+    ]
+    them = "them" if listed[1:] else "it"
+    entries = ", ".join(f"{name!r}: ..." for name in layers_by_name)
     return UnbuildableError(
-        f"The config names {name!r}{f' (layer {layer!r})' if layer else ''}, which Keras does not "
-        f"know. Import the module that registers it, pass `custom_objects={{{name!r}: ...}}` when "
-        "opening the file, or give a reference model.",
+        f"The config names {', '.join(listed)}, which Keras does not know. Import the module that "
+        f"registers {them} (`--import`), pass `custom_objects={{{entries}}}` when opening the "
+        "file, or give a reference model.",
         "class",
-        layer,
+        next(iter(layers_by_name.values())),
     )
 
 
@@ -85,12 +93,31 @@ def deferring() -> Any:
     return import_keras().StatelessScope(initialize_variables=False)
 
 
+def advice_on_tensorflow_code(error: BaseException) -> str | None:
+    """What to say if the error comes from a layer that calls `tf.` on another backend."""
+    backend = import_keras().backend.backend()
+    cause: BaseException | None = error
+    while cause and backend != "tensorflow":
+        frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
+        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+        if "tensorflow" in packages[1:]:
+            caller = frames[packages.index("tensorflow", 1) - 1]
+            if caller.f_globals.get("__name__", "").partition(".")[0] != "keras":
+                return (
+                    f"`{caller.f_code.co_qualname}` calls a `tf.` function, and Keras is running "
+                    f"on {backend}. Set KERAS_BACKEND=tensorflow, or write it with `keras.ops`."
+                )
+        cause = cause.__cause__ or cause.__context__
+    return None
+
+
 def innermost(error: BaseException) -> str:
     """Keras wraps an error once for each enclosing layer, with the whole config each time."""
     text = re.sub(r"\x1b\[\d+m", "", str(error)).rpartition("Exception encountered: ")[2]
     layers = re.findall(r"deserializing class '(\w+)' using config=\{'name': '([^']*)'", str(error))
     where = f"{layers[-1][0]} {layers[-1][1]!r}: " if layers else ""
-    return where + " ".join(text.partition("Full object config")[0].split())[:400]
+    reason = where + " ".join(text.partition("Full object config")[0].split())[:400]
+    return advice_on_tensorflow_code(error) or reason
 
 
 def deserialize(config: dict[str, Any], custom: dict[str, Any]) -> Any:
@@ -144,23 +171,41 @@ def _compile(model: Any, settings: dict[str, Any], custom: dict[str, Any]) -> No
             model.optimizer.build(model.trainable_variables)
 
 
+def supplied_objects(custom: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's classes and functions by name: those given, registered, or in a scope."""
+    get = private("backend.common.global_state.get_global_attribute")
+    scoped = get("custom_objects_scope_dict") or {}
+    return {**import_keras().saving.get_custom_objects(), **scoped, **custom}
+
+
+def _objections(config: Any, custom: Mapping[str, Any]) -> list[safe_config.Objection]:
+    known = {*supplied_objects(custom)}
+    known |= {name.rpartition(">")[2] for name in known}
+    return list(safe_config.objections(config, known))
+
+
+def unknown_names(config: Any, custom: Mapping[str, Any]) -> dict[str, str | None]:
+    """{a class or function that neither Keras nor the user has: the first layer that uses it}"""
+    found: dict[str, str | None] = {}
+    for objection in _objections(config, custom):
+        if objection.cause == "class":
+            found.setdefault(objection.what, objection.layer)
+    return found
+
+
 def require_safe(config: Any, custom: Mapping[str, Any]) -> None:
     """Refuse a config that names an unknown class, or would make Keras run or open anything."""
-    keras = import_keras()
-    scoped = private("backend.common.global_state.get_global_attribute")(
-        "custom_objects_scope_dict"
+    if not (objections := _objections(config, custom)):
+        return
+    cause, layer, what = objections[0]
+    if cause == "class":
+        raise unknown_names_error(unknown_names(config, custom))
+    raise UnbuildableError(
+        f"The layer {layer!r} holds {what}, which is never run or opened. Give a reference "
+        "model, built from your own code.",
+        cause,
+        layer,
     )
-    known = {*custom, *keras.saving.get_custom_objects(), *(scoped or ())}
-    known |= {name.rpartition(">")[2] for name in known}
-    for cause, layer, what in safe_config.objections(config, known):
-        if cause == "class":
-            raise _unknown_class(what, layer)
-        raise UnbuildableError(
-            f"The layer {layer!r} holds {what}, which is never run or opened. Give a reference "
-            "model, built from your own code.",
-            cause,
-            layer,
-        )
 
 
 def build_model(
@@ -221,7 +266,7 @@ def _build(
         # A legacy wrapper's layer is "unknown" to Keras even if it is built in.
         found = _UNKNOWN.search(str(error))
         if found and not (built_ins.module_of(found[1]) or found[1] in layer_facts.MODELS):
-            raise _unknown_class(found[1], None) from None
+            raise unknown_names_error({found[1]: None}) from None
         reason = innermost(error) or type(error).__name__
         raise UnbuildableError(
             f"Keras {keras.__version__} cannot build the config: {reason}"

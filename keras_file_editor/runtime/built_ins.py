@@ -70,6 +70,19 @@ def arguments(
     return frozenset(found)
 
 
+def has_activation(name: str) -> bool:
+    return inspect.isfunction(getattr(import_keras().activations, name, None))
+
+
+def is_built_in_name(module: str, name: str) -> bool:
+    """Whether `keras.initializers.get("he_normal")`, for example, finds one of Keras's own."""
+    try:
+        getattr(import_keras(), module).get(name)
+    except (ValueError, TypeError):
+        return False
+    return True
+
+
 def version() -> str:
     """The installed Keras's. Finding it out needs no backend."""
     loaded = sys.modules.get("keras")

@@ -4,6 +4,7 @@ Keras's safe mode is used as well, but what it stops depends on the Keras versio
 """
 
 from collections.abc import Container, Iterator
+from typing import Literal, NamedTuple
 
 from ..model import layer_facts
 from ..model.entries import Entry, entries
@@ -16,9 +17,15 @@ _MODELLING = {
 _LOADS_OTHER_FILES = {"TorchModuleWrapper": "a pickle", "TFSMLayer": "a SavedModel"}
 
 
+def _looked_up_as(entry: Entry) -> object:
+    if entry["class_name"] == "function":
+        return entry["config"]
+    return entry.get("registered_name") or entry["class_name"]
+
+
 def _is_known(entry: Entry, custom: Container[str]) -> bool:
     is_function = entry["class_name"] == "function"
-    name = entry["config"] if is_function else entry.get("registered_name") or entry["class_name"]
+    name = _looked_up_as(entry)
     if not isinstance(name, str):
         return False
     if name in custom or entry["class_name"].startswith("__"):
@@ -41,8 +48,16 @@ def _is_known(entry: Entry, custom: Container[str]) -> bool:
     ) or name == "FeatureSpace"
 
 
-def objections(config: object, custom: Container[str]) -> Iterator[tuple[str, str | None, str]]:
-    """(`code` or `class`, the layer's name, what it is) for all that stops a safe build."""
+class Objection(NamedTuple):
+    """`what` describes the code, or is the name under which Keras would look for the class."""
+
+    cause: Literal["code", "class"]
+    layer: str | None
+    what: str
+
+
+def objections(config: object, custom: Container[str]) -> Iterator[Objection]:
+    """All that stops a safe build."""
     layer = None
     for entry in entries(config):
         class_name = entry["class_name"]
@@ -53,11 +68,10 @@ def objections(config: object, custom: Container[str]) -> Iterator[tuple[str, st
             for key in ("function", "output_shape")
         )
         if class_name == "__lambda__" or holds_bytecode or options.get("function_type") == "lambda":
-            yield "code", layer, "Python bytecode"
+            yield Objection("code", layer, "Python bytecode")
         elif class_name in _LOADS_OTHER_FILES:
-            yield "code", layer, _LOADS_OTHER_FILES[class_name]
+            yield Objection("code", layer, _LOADS_OTHER_FILES[class_name])
         elif class_name in layer_facts.LOOKUPS and isinstance(options.get("vocabulary"), str):
-            yield "code", layer, "the path of a file to read"
+            yield Objection("code", layer, "the path of a file to read")
         elif not _is_known(entry, custom):
-            is_function = class_name == "function"
-            yield "class", layer, str(entry["config"] if is_function else class_name)
+            yield Objection("class", layer, str(_looked_up_as(entry)))

@@ -14,6 +14,7 @@ from ..model.entries import Entry, name_of
 from ..model.graph import Call, Component, Value
 from .build import (
     UnbuildableError,
+    advice_on_tensorflow_code,
     deferring,
     deserialize,
     innermost,
@@ -155,6 +156,8 @@ def why_not_callable(model: Any) -> str | None:
                 )
             return None
         except Exception as error:  # Each backend has errors of its own.
+            if advice := advice_on_tensorflow_code(error):
+                return advice
             if "tracer" in f"{type(error).__name__} {error}".lower():
                 return None  # A layer needs real values, as some preprocessing does.
             reason = reason or innermost(error)

@@ -46,7 +46,7 @@ def model_with(kind, place, settings=None, keywords=None):
         return layer(inputs if inputs[1:] else inputs[0], **named)
 
     def as_model(function, shapes):
-        inputs = [keras.Input(shape, dtype=example.dtype) for shape in shapes]
+        inputs = [keras.Input(shape, batch_size=3, dtype=example.dtype) for shape in shapes]
         return keras.Model(inputs if inputs[1:] else inputs[0], function(inputs))
 
     if place == "wrapped":

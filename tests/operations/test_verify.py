@@ -103,3 +103,92 @@ def test_repair_writes_nothing_if_the_predictions_differ(capsys):
     words = "repair m.keras --model other.keras --allow initialize --verify -o out.keras --json"
     assert run(words.split()) == 1 and not Path("out.keras").exists()
     assert json.loads(capsys.readouterr().out)["verification"]["ok"] is False
+
+
+def typed(dtype, shape, *layers, seed=0):
+    return randomize(keras.Sequential([keras.Input(shape, dtype=dtype), *layers]), seed)
+
+
+def with_row_changed(model, layer, row):
+    """An editor whose file is the model, and whose view differs in one row of one table."""
+    editor = opened(model)
+    table = model.get_layer(layer).get_weights()[0].copy()
+    table[row] += 1
+    editor.replace_weight(layer, "embeddings", table)
+    return editor
+
+
+def test_tiny_outputs_are_judged_by_their_size():
+    def rare(seed):
+        return chain((4,), L.Dense(1), L.Rescaling(1e-8), seed=seed)
+
+    assert not opened(rare(0)).verify(rare(1)).ok
+    assert opened(rare(0)).verify(rare(1), atol=1e-4).ok
+
+
+def test_layers_that_differ_are_noted_though_the_outputs_agree():
+    old, new = (chain((4,), L.Dense(4, name="d"), L.Rescaling(0.0, 1.0), seed=s) for s in (0, 1))
+    result = opened(old).verify(new)
+    assert result.ok and "'d' differs by" in result.notes[0]
+
+
+def test_ids_reach_the_last_row_of_each_columns_table():
+    ids = keras.Input((2,), dtype="int32")
+    rows = L.Embedding(3, 2)(ids[:, 0]) + L.Embedding(500, 2, name="large")(ids[:, 1])
+    model = randomize(keras.Model(ids, rows))
+    assert opened(model).verify().notes == ()
+    assert not with_row_changed(model, "large", 499).verify().ok
+
+
+def test_rows_that_were_not_reached_are_noted():
+    ids = keras.Input((2,), dtype="int32")
+    rows = L.Embedding(3, 2)(ids) + L.Embedding(500, 2, name="large")(ids)
+    assert "'large' were not reached" in opened(keras.Model(ids, rows)).verify().notes[0]
+    huge = typed("int32", (1,), L.Embedding(20_000, 1))
+    assert "reach only about 41%" in opened(huge).verify().notes[0]
+
+
+def test_numbers_reach_each_bucket():
+    model = typed("float32", (1,), L.Discretization([18, 30, 50]), L.Embedding(4, 2, name="table"))
+    for row in range(4):
+        assert not with_row_changed(model, "table", row).verify().ok
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Texts need TensorFlow.")
+def test_texts_are_untidy_and_reach_the_whole_vocabulary():
+    def make(**settings):
+        words = [f"w{number}" for number in range(2000)]
+        reader = L.TextVectorization(vocabulary=words, output_sequence_length=9, **settings)
+        return typed("string", (1,), reader, L.Embedding(2002, 2, name="table"))
+
+    assert not with_row_changed(make(), "table", 2001).verify().ok
+    assert not opened(make()).verify(make(standardize="lower")).ok
+    assert opened(typed("string", (1,), L.Hashing(8), L.Embedding(8, 2))).verify().ok
+
+
+def test_a_free_axis_gets_a_size_that_the_model_takes():
+    model = typed("float32", (None, 1), L.Conv1D(2, 80, 4), L.GlobalAveragePooling1D())
+    assert opened(model).verify().ok
+
+
+def test_a_random_model_is_not_said_to_differ():
+    class Noisy(L.Layer):
+        def call(self, x):
+            return x + np.random.default_rng().normal()
+
+    model = chain((4,), L.Dense(4, name="d"), Noisy(name="noise"))
+    editor = opened(model, custom_objects={"Noisy": Noisy})
+    result = editor.verify()
+    assert not result.ok and "random, from the layer 'noise' on" in result.undecided
+    assert "predictions differ" not in str(result)
+    editor.replace_weight("d", "bias", np.zeros(4))
+    assert editor.verify().undecided is None
+
+
+def test_inputs_that_give_nan_are_drawn_again_or_blamed():
+    x = keras.Input((4,))
+    assert opened(keras.Model(x, keras.ops.log(x))).verify().ok
+    assert (
+        "NaN for the drawn inputs"
+        in opened(keras.Model(x, keras.ops.log(x - 9))).verify().undecided
+    )

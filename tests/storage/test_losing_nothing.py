@@ -407,3 +407,23 @@ def test_each_compressed_chunk_is_decoded_once(chunks, monkeypatch):
     assert rows == [*range(600)]
     np.testing.assert_array_equal(KerasFileEditor("out.weights.h5").weights["a/0"], values)
     np.testing.assert_array_equal(editor.weights["a/0"][249:503, 3], values[249:503, 3])
+
+
+def sharded(name, value):
+    tensors = {f"layers/dense/{number}": np.full(100, value, "float32") for number in range(3)}
+    KerasFileEditor(write_weights("source.weights.h5", tensors)).save(name, max_shard_size=3e-7)
+
+
+def test_a_copy_of_an_index_keeps_its_shards():
+    sharded("m.weights.json", 1)
+    shutil.copy("m.weights.json", "best.weights.json")
+    sharded("m.weights.json", 2)
+    for name, value in ("best.weights.json", 1), ("m.weights.json", 2):
+        assert {float(tensor[0]) for tensor in KerasFileEditor(name).weights.values()} == {value}
+
+
+def test_a_save_onto_a_shard_is_refused():
+    sharded("m.weights.json", 1)
+    with pytest.raises(KerasFileError, match=r"one of the shards that m.weights.json lists"):
+        KerasFileEditor("m.weights.json").save("m_00001.weights.h5")
+    assert len(KerasFileEditor("m.weights.json").weights) == 3

@@ -39,6 +39,7 @@ _ALIASES = (
     (r"^(tf_keras|keras\.api|keras\.src|tensorflow(\.python|\.compat\.v[12])?\.keras)\b", "keras"),
     (r"^keras\.backend\.(tensorflow|theano)_backend\b", "keras.backend"),
     (r"^tensorflow\.compat\.v1\.", "tensorflow.v1."),
+    (r"^(tensorflow(?:\.v1)?)\.linalg\.transpose$", r"\1.matrix_transpose"),
     (
         r"^(tensorflow(?:\.v1)?)\.(compat\.v2\.)?(math\.|nn\.|linalg\.|dtypes\.|__operators__\.)?",
         r"\1.",

@@ -167,6 +167,7 @@ def functions() -> dict[str, Callable[..., Any]]:
         "split": _split,
         "unstack": _unstack,
         "transpose": lambda a, perm=None: ops.transpose(a, fixed(perm)),
+        "matrix_transpose": lambda a: ops.swapaxes(a, -1, -2),
         "expand_dims": lambda input, axis=None, dim=None: ops.expand_dims(
             input, fixed(dim if axis is None else axis)
         ),

@@ -32,7 +32,7 @@ _UNARY = {
     **{name: name for name in _SAME_NAME},
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{f"is_{name}": f"is{name}" for name in ("nan", "inf", "finite")},
-    **{"neg": "negative", "identity": "copy"},
+    **{"neg": "negative", "identity": "copy", "bitwise.invert": "bitwise_invert"},
 }
 _BINARY = {
     **{name: name for name in ("add", "subtract", "multiply", "maximum", "minimum", "greater")},
@@ -42,6 +42,7 @@ _BINARY = {
     **dict.fromkeys(("floordiv", "floor_div"), "floor_divide"),
     **{"pow": "power", "floormod": "mod", "mod": "mod", "eq": "equal", "ne": "not_equal"},
     **{"sub": "subtract", "mul": "multiply"},
+    **{f"bitwise.{name}": name for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
 }
 _REDUCTIONS = {
     **{
@@ -56,7 +57,13 @@ def _unary(name: str, *arguments: Any, **keywords: Any) -> Any:
     (x,) = (*arguments, *keywords.values())
     if not is_tensor(x):
         return np.asarray(to_numpy(getattr(keras_ops(), name)(np.array(fixed(x), "float32"))))
-    return getattr(keras_ops(), name)(x)
+    result = getattr(keras_ops(), name)(x)
+    return keras_ops().cast(result, x.dtype) if name == "relu6" and is_whole(x) else result
+
+
+def _require_floats(x: Any, what: str) -> None:
+    if is_whole(x):
+        raise UnsupportedError(f"it takes {what} of whole numbers, which TensorFlow cuts off")
 
 
 def _binary(name: str, x: Any, y: Any) -> Any:
@@ -82,6 +89,8 @@ def reduction(
 ) -> Any:
     x, axis = input_tensor, fixed_axes(reduction_indices if axis is None else axis)
     result = getattr(keras_ops(), name)(x, axis=axis, keepdims=bool(keepdims or keep_dims))
+    if name in ("any", "all"):
+        return result
     # TensorFlow keeps a whole-number type, and so cuts off a mean.
     return keras_ops().cast(result, x.dtype) if is_whole(x) and result.dtype != x.dtype else result
 
@@ -105,6 +114,8 @@ def cast(x: Any, dtype: Any) -> Any:
     dtype = {"float": "float32", "int": "int32"}.get(dtype, dtype)
     if is_tensor(x):
         return keras_ops().cast(x, dtype)
+    if x is None:
+        raise UnsupportedError("it casts None")
     array = np.array(fixed(x), as_dtype(dtype))
     return array if array.ndim else array.item()
 
@@ -126,6 +137,7 @@ def l2_normalize(x: Any, axis: Any = None, epsilon: float = 1e-12, dim: Any = No
 
 
 def _norm(tensor: Any, ord: Any = "euclidean", axis: Any = None, keepdims: Any = None) -> Any:
+    _require_floats(tensor, "a norm")
     if ord not in ("euclidean", 2, 1) or (isinstance(axis, list | tuple) and ord != "euclidean"):
         raise UnsupportedError(f"it takes a norm of the order {ord!r}")
     if ord == 1:
@@ -140,6 +152,8 @@ def _bias_add(value: Any, bias: Any, data_format: str | None = None) -> Any:
 
 
 def _one_hot(indices: Any, depth: Any, *, axis: Any = None, dtype: Any = None) -> Any:
+    if not is_tensor(indices):
+        raise UnsupportedError("it calls `one_hot` on something other than a tensor")
     return keras_ops().one_hot(
         indices, fixed(depth), -1 if axis is None else axis, dtype or "float32"
     )
@@ -170,6 +184,15 @@ def _tensordot(a: Any, b: Any, axes: Any) -> Any:
         right[second] = left[first]
     kept = [letter for letter in left + right if (letter in left) != (letter in right)]
     return keras_ops().einsum("{},{}->{}".format(*map("".join, (left, right, kept))), a, b)
+
+
+def _moments(x: Any, axes: Any, *, keepdims: bool = False) -> list[Any]:
+    _require_floats(x, "the mean and variance")
+    return [reduction(name, x, axes, keepdims) for name in ("mean", "var")]
+
+
+def _crelu(features: Any, axis: int = -1) -> Any:
+    return keras_ops().relu(keras_ops().concatenate([features, -features], axis))
 
 
 def _sort(values: Any, axis: int = -1, direction: str = "ASCENDING") -> Any:
@@ -205,11 +228,10 @@ def functions() -> dict[str, Callable[..., Any]]:
         ),
         "cumsum": partial(_cumulative, "cumsum"),
         "cumprod": partial(_cumulative, "cumprod"),
-        "crelu": lambda features, axis=-1: ops.relu(ops.concatenate([features, -features], axis)),
+        "crelu": _crelu,
+        "v1.crelu": lambda features, name=None, axis=-1: _crelu(features, axis),
         "tensordot": _tensordot,
-        "moments": lambda x, axes, *, keepdims=False: [
-            reduction(name, x, axes, keepdims) for name in ("mean", "var")
-        ],
+        "moments": _moments,
         "reduce_euclidean_norm": lambda input_tensor, axis=None, keepdims=False: _norm(
             input_tensor, "euclidean", axis, keepdims
         ),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 from ...model.graph import Component, built_in
 from ...runtime import built_ins
@@ -16,6 +17,32 @@ _CLASSES = {
     "AdamW": "AdamW",
     "LAMB": "Lamb",
 }
+
+
+def _convert_weight_decay(
+    class_name: str, old: dict[str, Any], new: dict[str, Any]
+) -> Iterator[Note]:
+    """Addons' AdamW subtracts `weight_decay * w`, and Keras's that times the learning rate."""
+    decay, rate = old.get("weight_decay"), old.get("learning_rate")
+    if not decay:
+        return
+    are_numbers = isinstance(decay, int | float) and isinstance(rate, int | float)
+    if class_name == "AdamW" and are_numbers and rate and not old.get("decay"):
+        new["weight_decay"] = decay / rate
+        yield Note("Keras multiplies AdamW's weight_decay by the rate, so it is divided by that.")
+    else:
+        new["weight_decay"] = 0.0
+        yield Note(
+            f"The weight decay of Addons' {class_name} is left out, because Keras's has no "
+            "setting that decays the weights in the same way. To train on, compile with your own.",
+            "left out",
+        )
+    if old.get("exclude_from_weight_decay") and new["weight_decay"]:
+        yield Note(
+            "Keras does not save which weights AdamW spares. To train on, call "
+            "`model.optimizer.exclude_from_weight_decay` on a new optimizer.",
+            "left out",
+        )
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
@@ -36,6 +63,8 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         settings = {k: v for k, v in layer.settings.items() if not k.startswith("exclude_from")}
         if old == "InstanceNormalization":
             settings["groups"] = -1
+        if old in ("AdamW", "LAMB"):
+            yield from _convert_weight_decay(old, layer.settings, settings)
         layer.replace_with(
             built_in(_CLASSES[old], built_ins.module_of(_CLASSES[old]) or "", **settings)
         )

@@ -26,7 +26,7 @@ from ...runtime.build import UnbuildableError
 from .. import einsum_axes, tf_graph_ops
 from ..functions.known import KnownFunctions
 from ..functions.operands import UnsupportedError
-from ..interface import Migration, Note, Pass, refusal
+from ..interface import Migration, Note, Pass, refusal, unbuildable
 from ..lambda_functions import LambdaFunction, needs_translation
 
 _MERGES = {
@@ -36,7 +36,8 @@ _MERGES = {
     "Maximum": "maximum",
     "Minimum": "minimum",
 }
-_CANNOT = (
+# What a known function may raise for arguments that it has no counterpart for.
+UNTRANSLATABLE = (
     KerasFileError,
     KeyError,
     TypeError,
@@ -44,6 +45,7 @@ _CANNOT = (
     IndexError,
     AttributeError,
     ArithmeticError,
+    NotImplementedError,
 )
 
 
@@ -93,11 +95,12 @@ class _Translation:
         function: Any = functools.partial(self.op_layer, layer)
         shown: Any = f"TensorFlow's {layer.settings.get('function') or layer.class_name}"
         if layer.class_name == "Lambda":
-            shown = lambda_function = LambdaFunction(layer, self.known, self.migration.custom)
-            function = lambda first, keywords=None: lambda_function(first)  # noqa: E731
+            shown = function = LambdaFunction(layer, self.known, self.migration.custom)
         try:
             result = action(function)
-        except _CANNOT as error:
+        except UNTRANSLATABLE as error:
+            if isinstance(error, UnbuildableError) and error.cause == "class":
+                raise
             self.notes.append(
                 refusal(f"Its layer {layer.name!r} calls {shown}, and {_why(error)}.")
             )
@@ -220,7 +223,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         # A custom layer may hold a model of its own.
         is_done = all(translation.model(each) for each in list(layer.walk()))
     except UnbuildableError as error:
-        translation.notes.append(Note(error.reason, "refused"))
+        translation.notes.append(unbuildable(error))
         is_done = False
     yield from translation.notes
     for left in filter(translation.is_pending, layer.walk()) if is_done else ():

@@ -12,7 +12,7 @@ from ...model.mask_rules import Rules, attends_with_a_mask, makes_a_mask
 from ...model.provenance import Reader
 from ...runtime.build import UnbuildableError
 from ..functions.operands import UnsupportedError
-from ..interface import Migration, Note, Pass, inexpressible, refusal
+from ..interface import Migration, Note, Pass, inexpressible, refusal, unbuildable
 from ..masks.state import DifferenceError
 from ..masks.tracing import Trace
 
@@ -48,6 +48,9 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             trace.finish()
             yield Note(f"{differs}, so the model's own are written out.", "silent")
     except (UnsupportedError, UnbuildableError) as error:
+        if isinstance(error, UnbuildableError) and error.cause == "class":
+            yield unbuildable(error)
+            return
         why = f"{differs}, and {error.reason.removesuffix('.')}."
         yield inexpressible(why) if migration.is_for_another_reader else refusal(why)
 

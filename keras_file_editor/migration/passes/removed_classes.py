@@ -13,7 +13,8 @@ from ..interface import Migration, Note, Pass, cast_to_float, inexpressible, ref
 from .resizing import may_get_whole_numbers
 
 _GONE = (
-    "LocallyConnected",
+    "LocallyConnected1D",
+    "LocallyConnected2D",
     "DenseFeatures",
     "RadialConstraint",
     "Deconvolution2D",
@@ -42,7 +43,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             "did outside training. To train on, stretch the images yourself.",
             "left out",
         )
-    elif kind.startswith(_GONE):
+    elif kind in _GONE:
         yield refusal(f"Keras 3 has no {kind}.")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ...model.graph import TF_OP_LAYERS, Component
 from ..interface import Migration, Note, Pass
 from ..keras_ops.saved_calls import plain, python_value
+from .supplied_names import function_named
 
 _RENAMES = {
     "LeakyReLU": ("alpha", "negative_slope"),
@@ -28,13 +29,13 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         if (
             isinstance(value, dict)
             and value.get("class_name") == "function"
+            and value.get("registered_name") != value.get("config")  # That is the user's own.
             and migration.crosses(layer, 3)
         ):
             is_keras = str(value.get("module")).split(".")[0] in ("builtins", "keras", "tensorflow")
             value = layer.settings[key] = value["config"] if is_keras else value
         if isinstance(value, str) and value in migration.custom:
-            function = {"class_name": "function", "config": value, "registered_name": value}
-            layer.settings[key] = {"module": "builtins", **function}
+            layer.settings[key] = function_named(value)
         elif isinstance(value, str) and value in _ACTIVATION_ALIASES:
             layer.settings[key] = _ACTIVATION_ALIASES[value]
             yield Note(f"The activation {value} is {layer.settings[key]} now.")

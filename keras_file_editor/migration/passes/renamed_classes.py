@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from ...model import layer_facts
 from ...model.graph import Component
+from ...model.provenance import Reader
 from ...runtime import built_ins
+from .. import readers
 from ..interface import Migration, Note, Pass
 
 _RENAMED_CLASSES = {
@@ -15,6 +17,14 @@ _RENAMED_CLASSES = {
     "BatchNormalizationV2": "BatchNormalization",
     "SyncBatchNormalization": "BatchNormalization",
 }
+
+
+def _is_newer_than_the_file(layer: Component, name: str, migration: Migration) -> bool:
+    """A class that only Keras 3 has, such as `losses.Dice`, is the user's own in a Keras 2 file."""
+    if "module" in layer.fields or not migration.crosses(layer, 3):
+        return False
+    is_recorded = name.startswith(("layers.", "losses.", "metrics."))
+    return is_recorded and readers.arguments(Reader((2, 15)), name) is None
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
@@ -40,6 +50,8 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         if not is_keras or str(held).startswith("keras.src.ops"):
             return
         module = built_ins.module_of(new) or ""
+        if _is_newer_than_the_file(layer, f"{module.removeprefix('keras.')}.{new}", migration):
+            module = ""
         if new == old and held in ("keras.losses", "keras.metrics", "keras.initializers", "keras"):
             return
     if not module:

@@ -1,0 +1,105 @@
+"""Single cases for which Keras 2 has to write the file, and says what is right."""
+
+import keras
+import numpy as np
+import pytest
+
+from keras_file_editor import KerasFileEditor, RepairError
+
+tf = pytest.importorskip("tensorflow")
+old_keras = pytest.importorskip("tf_keras")
+K, OLD = old_keras.backend, old_keras.layers
+pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5 file")
+
+PADDED = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("float32")
+PADDED[1, 1:] = 0
+WHOLE = np.array([[0, 5, 6, 3], [0, 0, 0, 0]], "int32")
+
+
+def assert_repaired(old, x, name="old.h5"):
+    old.save(name)
+    editor = KerasFileEditor(name)
+    editor.repair()
+    editor.save("new.keras")
+    got, wanted = np.asarray(keras.saving.load_model("new.keras")(x)), old(x).numpy()
+    assert got.dtype.kind == wanted.dtype.kind
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def sequence(x, *layers):
+    return old_keras.Sequential([OLD.InputLayer(x.shape[1:], dtype=x.dtype.name), *layers])
+
+
+def masked_sum(x, mask=None):
+    return K.sum(x * K.expand_dims(K.cast(mask, "float32")), axis=1)
+
+
+def test_a_lambda_gets_the_mask_of_its_input():
+    layers = OLD.Masking(), OLD.Dense(2, bias_initializer="ones"), OLD.Lambda(masked_sum)
+    assert_repaired(sequence(PADDED, *layers, OLD.Dense(2)), PADDED)
+
+
+def test_a_lambda_that_reads_a_mask_inside_a_nested_model_is_refused():
+    inner = old_keras.Sequential([OLD.Masking(), OLD.Lambda(masked_sum)])
+    with pytest.raises(RepairError, match="reads the mask of its input"):
+        assert_repaired(sequence(PADDED, inner), PADDED)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x & 3, lambda x: x | 8, lambda x: ~x, lambda x: K.any(x, axis=1, keepdims=True)],
+)
+def test_whole_numbers_in_a_lambda(function):
+    assert_repaired(sequence(WHOLE, OLD.Lambda(function)), WHOLE)
+
+
+def test_an_adapted_normalization_gives_the_inputs_width():
+    x, layer = PADDED[0], OLD.Normalization()
+    layer.adapt(x)
+    old = old_keras.Sequential([layer, OLD.Dense(2)])
+    assert_repaired(old, x, "saved_model")
+
+
+def blocks(library):
+    """The blocks are listed in another order than they were made in, as in keras-tcn."""
+
+    class Block(library.layers.Layer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.steps = [library.layers.Conv1D(4, 1, name=f"conv1D_{i}") for i in range(2)]
+
+        def call(self, x):
+            return self.steps[1](self.steps[0](x) ** 2)
+
+    class Stack(library.layers.Layer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            made = [Block(name=f"block_{i}") for i in range(2)]
+            self.blocks, self.order = (
+                (made, (0, 1)) if library is old_keras else (made[::-1], (1, 0))
+            )
+
+        def call(self, x):
+            return self.blocks[self.order[1]](self.blocks[self.order[0]](x))
+
+    x = library.Input((3, 4))
+    return library.Model(x, Stack(name="stack")(x))
+
+
+def test_stored_names_settle_the_layers_inside_a_custom_one():
+    old, new = blocks(old_keras), blocks(keras)
+    old.save_weights("old.h5")
+    editor = KerasFileEditor("old.h5")
+    editor.repair(new)
+    editor.load_into(new)
+    np.testing.assert_allclose(new(PADDED), old(PADDED), rtol=1e-3, atol=1e-4)
+
+
+def test_a_hinted_square_kernel_from_tflite_gets_a_note():
+    old = sequence(PADDED[0], OLD.Dense(4, use_bias=False))
+    with open("m.tflite", "wb") as file:
+        file.write(tf.lite.TFLiteConverter.from_keras_model(old).convert())
+    editor = KerasFileEditor("m.tflite")
+    (kernel,) = (path for path, tensor in editor.weights.items() if tensor.shape == (4, 4))
+    new = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, use_bias=False, name="d")])
+    assert "transposed" in str(editor.plan_repair(new, hints={kernel: "d/kernel"}).notes)
