@@ -1,4 +1,4 @@
-"""Plans that a release wrote apply as they did then. Never regenerate data/plans_v1."""
+"""Plans that a release wrote apply as they did then. Never regenerate data/plans_v*."""
 
 import hashlib
 import json
@@ -13,8 +13,11 @@ from keras_file_editor import KerasFileEditor
 from keras_file_editor.edits import plan_file
 from keras_file_editor.tensors import recipes
 
-PLANS = DATA / "plans_v1"
-RELEASED = json.loads((PLANS / "expected.json").read_text())
+FORMATS = {
+    folder: json.loads((folder / "expected.json").read_text())
+    for folder in (DATA / "plans_v1", DATA / "plans_v2")
+}
+PLANS = [(folder, name) for folder, released in FORMATS.items() for name in released["plans"]]
 
 
 def digest(data):
@@ -22,11 +25,11 @@ def digest(data):
 
 
 @pytest.mark.filterwarnings("ignore:.*The plan carries values")
-@pytest.mark.parametrize("name", RELEASED["plans"])
-def test_a_released_plan_gives_the_same_tensors_and_config(name):
-    source, expected = RELEASED["plans"][name]
+@pytest.mark.parametrize(("folder", "name"), PLANS)
+def test_a_released_plan_gives_the_same_tensors_and_config(folder, name):
+    source, expected = FORMATS[folder]["plans"][name]
     editor = KerasFileEditor(DATA / source)
-    editor.apply(PLANS / f"{name}.json")
+    editor.apply(folder / f"{name}.json")
     tensors = {
         path: [list(tensor.shape), str(tensor.dtype), digest(np.asarray(tensor).tobytes())]
         for path, tensor in editor.weights.items()
@@ -44,15 +47,18 @@ def test_a_released_plan_loads_in_keras():
     assert_same_weights(new.get_layer("new"), stack("b", "new", "a", seed=1).get_layer("new"))
 
 
-def test_the_plans_use_every_released_edit_and_recipe():
-    text = "".join((PLANS / f"{name}.json").read_text() for name in RELEASED["plans"])
-    tags = [tag for tag in RELEASED["fields"] if f'"{tag}"' in text]
-    assert len(tags) == len(RELEASED["fields"]) == 19 + 10
+@pytest.mark.parametrize(("folder", "count"), zip(FORMATS, (19 + 10, 2 + 8)))
+def test_the_plans_use_every_released_edit_and_recipe(folder, count):
+    released = FORMATS[folder]
+    text = "".join((folder / f"{name}.json").read_text() for name in released["plans"])
+    tags = [tag for tag in released["fields"] if f'"{tag}"' in text]
+    assert len(tags) == len(released["fields"]) == count
 
 
 def test_optional_fields_keep_their_names_too():
     kinds = typing.get_args(plan_file.AnyEdit) + typing.get_args(recipes.Recipe)
     now = {kind.__struct_config__.tag: msgspec.structs.fields(kind) for kind in kinds}
-    for tag, released in RELEASED["fields"].items():
-        assert {*released} <= {field.encode_name for field in now[tag]}
-        assert {field.encode_name for field in now[tag] if field.required} <= {*released}
+    for released in FORMATS.values():
+        for tag, fields in released["fields"].items():
+            assert {*fields} <= {field.encode_name for field in now[tag]}
+            assert {field.encode_name for field in now[tag] if field.required} <= {*fields}
