@@ -15,6 +15,7 @@ from ..base.blob import blob_bytes
 from ..base.errors import KerasFileError
 from ..model.checkpoint import Layer, Node, Weight, assemble
 from ..storage.windows import verified, windows_of
+from ..tensors import recipes
 from ..tensors.derived import Pending
 from ..tensors.recipes import Recipe
 from ..tensors.tensor import ArrayTensor, Tensor, as_dtype, dtype_name
@@ -24,7 +25,7 @@ from .fingerprint import Fingerprint
 from .rebuild import Rebuild
 from .steps import Parameters, Step
 
-FORMAT, VERSIONS = "keras-file-editor plan", (1, 2)
+FORMAT, VERSIONS = "keras-file-editor plan", (1, 2, 3)
 
 AnyEdit = (
     weight_edits.AddObject
@@ -70,6 +71,10 @@ class _Derived(msgspec.Struct, forbid_unknown_fields=True):
     recipe: Recipe
 
 
+class _DerivedInSteps(msgspec.Struct, forbid_unknown_fields=True):
+    steps: list[Recipe]
+
+
 class _Object(msgspec.Struct, forbid_unknown_fields=True):
     is_object: bool
     name: str | None
@@ -95,7 +100,9 @@ def _encode_custom(value: Any) -> Any:
             for path, node in value.node.walk()
         }
     if isinstance(value, Pending):
-        return _Derived(value.recipe)
+        if recipes.fits_in_a_tree(value.recipe):
+            return _Derived(value.recipe)
+        return _DerivedInSteps(recipes.as_steps(value.recipe))
     with verified(windows_of([value])):
         array = np.asarray(value)
     if dtype_name(array.dtype) == "string":
@@ -121,6 +128,9 @@ def _decode_custom(kind: type, value: Any) -> Any:
         return weight_edits.Subtree(assemble(nodes))
     if isinstance(value, dict) and "recipe" in value:
         return Pending(msgspec.convert(value, _Derived, dec_hook=_decode_custom).recipe)
+    if isinstance(value, dict) and "steps" in value:
+        steps = msgspec.convert(value, _DerivedInSteps, dec_hook=_decode_custom).steps
+        return Pending(recipes.from_steps(steps))
     stored = msgspec.convert(value, _Array)
     if isinstance(stored.data, list):
         flat = np.array([base64.b64decode(item) for item in stored.data], object)

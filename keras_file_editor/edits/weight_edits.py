@@ -40,7 +40,7 @@ class Edit(
     @property
     def plan_format(self) -> int:
         """The oldest plan format that can hold it."""
-        return 2 if any(isinstance(tensor, Pending) for tensor in self.tensors) else 1
+        return max((t.plan_format for t in self.tensors if isinstance(t, Pending)), default=1)
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -13,8 +13,9 @@ import numpy as np
 
 from ..base.errors import KerasFileError
 from . import recipes
+from .stepwise import StepTensor
 from .surgery import Operator
-from .tensor import ArrayTensor, Shape, Tensor, dtype_name
+from .tensor import ArrayTensor, Shape, Tensor, dtype_name, made_from
 
 
 class Taken(recipes.Value, frozen=True):
@@ -23,16 +24,14 @@ class Taken(recipes.Value, frozen=True):
     path: str = ""
 
 
-class DerivedTensor(Tensor):
-    """What an edit holds of a `Derived`."""
+class DerivedTensor(StepTensor):
+    """What an edit holds of a `Derived`. `built` is the recipe's tensor, if that is at hand."""
 
-    def __init__(self, recipe: recipes.Recipe) -> None:
-        built = recipe.build({})
+    def __init__(self, recipe: recipes.Recipe, built: Tensor | None = None) -> None:
+        if built is None:
+            built = recipe.build({})
         super().__init__(built.shape, built.dtype, (built,))
         self.recipe = recipe
-
-    def _read(self, start: int, stop: int) -> np.ndarray:
-        return self._inputs[0]._read(start, stop)
 
     def __repr__(self) -> str:
         paths = dict.fromkeys(part.path for part in self.recipe.walk() if isinstance(part, Taken))
@@ -46,6 +45,10 @@ class Pending(Tensor):
     def __init__(self, recipe: recipes.Recipe) -> None:
         super().__init__((), np.dtype("float32"))
         self.recipe = recipe
+
+    @property
+    def plan_format(self) -> int:
+        return 2 if recipes.fits_in_a_tree(self.recipe) else 3
 
 
 def _whole_numbers(given: Sequence[Any], what: str) -> tuple[int, ...]:
@@ -75,8 +78,11 @@ class Derived:
 
     __array_ufunc__ = None  # So that `array * derived` comes here, and reads nothing.
 
-    def __init__(self, recipe: recipes.Recipe) -> None:
-        self._tensor = DerivedTensor(recipe)
+    def __init__(self, recipe: recipes.Recipe, *parts: Derived) -> None:
+        # Only the last step is built, so that a formula's cost does not grow with its square.
+        ingredients = recipes.Ingredients({})
+        ingredients.built = {id(part._tensor.recipe): part._tensor._inputs[0] for part in parts}
+        self._tensor: DerivedTensor = DerivedTensor(recipe, recipe.make(ingredients))
         self.shape: Shape = self._tensor.shape
         self.dtype: np.dtype = self._tensor.dtype
 
@@ -95,14 +101,14 @@ class Derived:
     def transpose(self, *axes: int) -> Derived:
         """Put the axes in this order. Without any, reverse them."""
         order = _whole_numbers(axes, "the axes") or range(len(self.shape))[::-1]
-        return Derived(recipes.Transposed(self._tensor.recipe, tuple(map(self._axis, order))))
+        return Derived(recipes.Transposed(self._tensor.recipe, tuple(map(self._axis, order))), self)
 
     def reshape(self, *shape: int) -> Derived:
         """Give the same elements, in the same order, another shape. One size may be -1."""
         sizes = _whole_numbers(shape, "the shape")
         if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
             sizes = tuple(self._tensor.size // known if size == -1 else size for size in sizes)
-        return Derived(recipes.Reshaped(self._tensor.recipe, sizes))
+        return Derived(recipes.Reshaped(self._tensor.recipe, sizes), self)
 
     def split(self, parts: int | Sequence[int], axis: int = -1) -> list[Derived]:
         """Cut it along an axis, as `np.split` does.
@@ -118,16 +124,16 @@ class Derived:
                 raise KerasFileError(f"Axis {axis} of {self.shape} has no {parts} equal parts.")
             cuts = tuple(size // cuts[0] * number for number in range(1, cuts[0]))
         spans = itertools.pairwise((0, *cuts, size))
-        return [Derived(recipes.Sliced(self._tensor.recipe, axis, *span)) for span in spans]
+        return [Derived(recipes.Sliced(self._tensor.recipe, axis, *span), self) for span in spans]
 
     @staticmethod
     def concatenate(parts: Iterable[Derived], axis: int = -1) -> Derived:
         """Join values along an axis, by default the last."""
-        listed = [Derived(_recipe(part)) for part in parts]
+        listed = [_as_derived(part) for part in parts]
         if not listed:
             raise KerasFileError("Expected at least one value to concatenate.")
         joined = [part._tensor.recipe for part in listed]
-        return Derived(recipes.Concatenated(joined, listed[0]._axis(axis)))
+        return Derived(recipes.Concatenated(joined, listed[0]._axis(axis)), *listed)
 
     def __add__(self, other: Any) -> Derived:
         return _calculate("+", self, other)
@@ -160,20 +166,23 @@ class Derived:
         return _calculate("*", self, -1)
 
 
-def _recipe(value: Any) -> recipes.Recipe:
+def _as_derived(value: Any) -> Derived:
     if isinstance(value, Derived):
-        return value._tensor.recipe
-    return recipes.Value(value if isinstance(value, Tensor) else ArrayTensor(value))
+        return value
+    return Derived(recipes.Value(value if isinstance(value, Tensor) else ArrayTensor(value)))
 
 
 def _calculate(sign: Operator, *operands: Any) -> Derived:
-    def operand(value: Any) -> Any:
+    parts: list[Derived] = []
+    sides: list[Any] = []
+    for value in operands:
         if isinstance(value, numbers.Real):
-            return int(value) if isinstance(value, numbers.Integral) else float(value)
-        return _recipe(value)
-
-    return Derived(recipes.Calculated(sign, *map(operand, operands)))
+            sides.append(int(value) if isinstance(value, numbers.Integral) else float(value))
+        else:
+            parts.append(_as_derived(value))
+            sides.append(parts[-1]._tensor.recipe)
+    return Derived(recipes.Calculated(sign, *sides), *parts)
 
 
 def is_derived(tensor: Tensor) -> bool:
-    return isinstance(tensor, DerivedTensor) or any(map(is_derived, tensor._inputs))
+    return any(isinstance(each, DerivedTensor) for each in made_from(tensor))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import msgspec
@@ -10,6 +10,7 @@ import numpy as np
 
 from ..base import names
 from ..base.errors import KerasFileError
+from ..base.ordering import inputs_first
 from . import surgery, transforms
 from .tensor import ArrayTensor, ComputedTensor, RowTensor, Tensor, as_dtype, is_float
 
@@ -32,50 +33,82 @@ class Snapshot(Tensor):
         return self._taken()._read(start, stop)
 
 
+class Ingredients:
+    """What a recipe is built from: the saved weights by path, and its parts, already built."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.built: dict[int, Tensor] = {}  # By the `id` of a recipe.
+
+    def __call__(self, part: _Recipe) -> Tensor:
+        return self.built[id(part)]
+
+
 class _Recipe(
     msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="make", tag=names.class_key
 ):
+    """One step in making a tensor. Its fields may hold other recipes, which are its parts.
+
+    Several steps may share a part, as in `w + 0.1 * (v - w)`. The methods here visit it once.
+    """
+
     plan_format: ClassVar[int] = 1  # The first that has it.
 
-    def build(self, weights: Weights) -> Tensor:
+    def make(self, built: Ingredients) -> Tensor:
+        """This one step."""
         raise NotImplementedError
 
-    def walk(self) -> Iterator[_Recipe]:
-        """This recipe and those that it is made from."""
-        yield self
-        for value in msgspec.structs.astuple(self):
-            for part in value if isinstance(value, list) else [value]:
-                if isinstance(part, _Recipe):
-                    yield from part.walk()
+    def build(self, weights: Weights) -> Tensor:
+        """The lazy tensor that the whole recipe gives for these saved weights."""
+        ingredients = Ingredients(weights)
+        for step in self.walk():
+            ingredients.built[id(step)] = step.make(ingredients)
+        return ingredients(self)
+
+    @property
+    def parts_used(self) -> list[_Recipe]:
+        fields = (x if isinstance(x, list) else [x] for x in msgspec.structs.astuple(self))
+        return [part for listed in fields for part in listed if isinstance(part, _Recipe)]
+
+    def walk(self) -> list[_Recipe]:
+        """Every step of the recipe, each after its parts."""
+        return inputs_first([self], lambda step: step.parts_used)
+
+    def with_parts(self, replace: Callable[[Any], Any]) -> Any:
+        """This step, with `replace(part)` in the place of each of its own parts."""
+
+        def field(value: Any) -> Any:
+            if isinstance(value, list):
+                return [field(part) for part in value]
+            return replace(value) if isinstance(value, _Recipe) else value
+
+        return type(self)(*map(field, msgspec.structs.astuple(self)))
 
     def mapped(self, change: Callable[[Any], Any]) -> Any:
-        """With `change` applied to each recipe in it, innermost first."""
-
-        def inner(value: Any) -> Any:
-            if isinstance(value, list):
-                return [inner(part) for part in value]
-            return value.mapped(change) if isinstance(value, _Recipe) else value
-
-        return change(type(self)(*map(inner, msgspec.structs.astuple(self))))
+        """The recipe with `change` applied to each of its steps, parts first."""
+        changed: dict[int, Any] = {}
+        for step in self.walk():
+            changed[id(step)] = change(step.with_parts(lambda part: changed[id(part)]))
+        return changed[id(self)]
 
     def sources(self) -> list[str]:
         """The paths of the saved weights that it uses."""
-        return [part.path for part in self.walk() if isinstance(part, Saved)]
+        return [step.path for step in self.walk() if isinstance(step, Saved)]
 
 
 class Saved(_Recipe, frozen=True):
     path: str
 
-    def build(self, weights: Weights) -> Tensor:
-        if self.path not in weights:
+    def make(self, built: Ingredients) -> Tensor:
+        if self.path not in built.weights:
             raise KerasFileError(f"The plan needs the weight {self.path!r}, which the file lacks.")
-        return weights[self.path]
+        return built.weights[self.path]
 
 
 class Value(_Recipe, frozen=True):
     tensor: Tensor
 
-    def build(self, weights: Weights) -> Tensor:
+    def make(self, built: Ingredients) -> Tensor:
         return self.tensor._taken() if isinstance(self.tensor, Snapshot) else self.tensor
 
 
@@ -83,9 +116,9 @@ class Converted(_Recipe, frozen=True):
     of: Recipe
     dtype: str
 
-    def build(self, weights: Weights) -> Tensor:
+    def make(self, built: Ingredients) -> Tensor:
         place = repr(", ".join(self.sources()))
-        return transforms.cast(self.of.build(weights), as_dtype(self.dtype), place)
+        return transforms.cast(built(self.of), as_dtype(self.dtype), place)
 
 
 class Resized(_Recipe, frozen=True):
@@ -93,8 +126,8 @@ class Resized(_Recipe, frozen=True):
     rest: Recipe
     gates: int
 
-    def build(self, weights: Weights) -> Tensor:
-        return transforms.overlay(self.of.build(weights), self.rest.build(weights), self.gates)
+    def make(self, built: Ingredients) -> Tensor:
+        return transforms.overlay(built(self.of), built(self.rest), self.gates)
 
 
 class Dequantized(_Recipe, frozen=True):
@@ -105,8 +138,8 @@ class Dequantized(_Recipe, frozen=True):
     axes: tuple[int, ...]
     shape: tuple[int, ...]
 
-    def build(self, weights: Weights) -> Tensor:
-        values, scale = self.of.build(weights), self.scale.build(weights)
+    def make(self, built: Ingredients) -> Tensor:
+        values, scale = built(self.of), built(self.scale)
         np.broadcast_to(
             np.empty(scale.shape).transpose(self.axes).reshape(self.shape), values.shape
         )
@@ -123,8 +156,8 @@ class Joined(_Recipe, frozen=True):
 
     parts: list[Recipe]
 
-    def build(self, weights: Weights) -> Tensor:
-        first, *_ = parts = tuple(part.build(weights) for part in self.parts)
+    def make(self, built: Ingredients) -> Tensor:
+        first, *_ = parts = tuple(built(part) for part in self.parts)
         if not first.ndim or any(part.shape != first.shape for part in parts):
             raise KerasFileError(f"Cannot join {self.sources()}: their shapes differ.")
         shape = (*first.shape[:-1], first.shape[-1] * len(parts))
@@ -139,8 +172,8 @@ class Scaled(_Recipe, frozen=True):
     of: Recipe
     factors: tuple[float, ...]
 
-    def build(self, weights: Weights) -> Tensor:
-        source = self.of.build(weights)
+    def make(self, built: Ingredients) -> Tensor:
+        source = built(self.of)
         if not source.ndim or source.shape[-1] % len(self.factors):
             raise KerasFileError(f"Cannot split {self.sources()} into {len(self.factors)} gates.")
         factors = np.repeat(self.factors, source.shape[-1] // len(self.factors))
@@ -161,8 +194,8 @@ class Rearranged(_Recipe, frozen=True):
     shape: tuple[int, ...]
     mirrored: tuple[int, ...] = ()
 
-    def build(self, weights: Weights) -> Tensor:
-        source = self.of.build(weights)
+    def make(self, built: Ingredients) -> Tensor:
+        source = built(self.of)
         np.broadcast_to(0, source.shape).transpose(self.axes).reshape(
             self.shape
         )  # Raises now if ever.
@@ -184,8 +217,8 @@ class Reordered(_Recipe, frozen=True):
     order: tuple[int, ...]
     plan_format = 2
 
-    def build(self, weights: Weights) -> Tensor:
-        return self.applied_to(self.of.build(weights))
+    def make(self, built: Ingredients) -> Tensor:
+        return self.applied_to(built(self.of))
 
     def applied_to(self, source: Tensor) -> Tensor:
         if sorted(self.order) != list(range(source.shape[self.axis])):
@@ -203,8 +236,8 @@ class Summed(_Recipe, frozen=True):
 
     of: Recipe
 
-    def build(self, weights: Weights) -> Tensor:
-        source = self.of.build(weights)
+    def make(self, built: Ingredients) -> Tensor:
+        source = built(self.of)
         if not source.ndim or not is_float(source.dtype):
             raise KerasFileError(f"Cannot sum {self.sources()}: it is no array of floats.")
         return ComputedTensor(
@@ -220,10 +253,8 @@ class LowRankSum(_Recipe, frozen=True):
     second: Recipe
     factor: float
 
-    def build(self, weights: Weights) -> Tensor:
-        base, first, second = parts = tuple(
-            r.build(weights) for r in (self.of, self.first, self.second)
-        )
+    def make(self, built: Ingredients) -> Tensor:
+        base, first, second = parts = tuple(built(r) for r in (self.of, self.first, self.second))
         if (*first.shape[:-1], *second.shape[1:]) != base.shape or not is_float(base.dtype):
             raise KerasFileError(f"Cannot merge {self.sources()}: their shapes or types differ.")
 
@@ -242,8 +273,18 @@ class Earlier(_Recipe, frozen=True):
     after: int = 0
     plan_format = 2
 
-    def build(self, weights: Weights) -> Tensor:
+    def make(self, built: Ingredients) -> Tensor:
         raise KerasFileError(f"The plan uses {self.path!r} where no earlier state is known.")
+
+
+class ResultOf(_Recipe, frozen=True):
+    """In a plan file that lists a long formula step by step, the result of an earlier step."""
+
+    step: int
+    plan_format = 3
+
+    def make(self, built: Ingredients) -> Tensor:
+        raise KerasFileError("The plan refers to a step outside of a list of steps.")
 
 
 class Filled(_Recipe, frozen=True):
@@ -252,7 +293,7 @@ class Filled(_Recipe, frozen=True):
     value: float
     plan_format = 2
 
-    def build(self, weights: Weights) -> Tensor:
+    def make(self, built: Ingredients) -> Tensor:
         return transforms.filled(self.shape, as_dtype(self.dtype), self.value)
 
 
@@ -261,8 +302,8 @@ class Transposed(_Recipe, frozen=True):
     axes: tuple[int, ...]
     plan_format = 2
 
-    def build(self, weights: Weights) -> Tensor:
-        return surgery.transposed(self.of.build(weights), self.axes)
+    def make(self, built: Ingredients) -> Tensor:
+        return surgery.transposed(built(self.of), self.axes)
 
 
 class Reshaped(_Recipe, frozen=True):
@@ -270,8 +311,8 @@ class Reshaped(_Recipe, frozen=True):
     shape: tuple[int, ...]
     plan_format = 2
 
-    def build(self, weights: Weights) -> Tensor:
-        return surgery.reshaped(self.of.build(weights), self.shape)
+    def make(self, built: Ingredients) -> Tensor:
+        return surgery.reshaped(built(self.of), self.shape)
 
 
 class Sliced(_Recipe, frozen=True):
@@ -281,8 +322,8 @@ class Sliced(_Recipe, frozen=True):
     stop: int
     plan_format = 2
 
-    def build(self, weights: Weights) -> Tensor:
-        return surgery.sliced(self.of.build(weights), self.axis, self.start, self.stop)
+    def make(self, built: Ingredients) -> Tensor:
+        return surgery.sliced(built(self.of), self.axis, self.start, self.stop)
 
 
 class Concatenated(_Recipe, frozen=True):
@@ -290,8 +331,8 @@ class Concatenated(_Recipe, frozen=True):
     axis: int
     plan_format = 2
 
-    def build(self, weights: Weights) -> Tensor:
-        return surgery.concatenated([part.build(weights) for part in self.parts], self.axis)
+    def make(self, built: Ingredients) -> Tensor:
+        return surgery.concatenated([built(part) for part in self.parts], self.axis)
 
 
 class Calculated(_Recipe, frozen=True):
@@ -300,10 +341,9 @@ class Calculated(_Recipe, frozen=True):
     right: Recipe | int | float
     plan_format = 2
 
-    def build(self, weights: Weights) -> Tensor:
+    def make(self, built: Ingredients) -> Tensor:
         left, right = (
-            side.build(weights) if isinstance(side, _Recipe) else side
-            for side in (self.left, self.right)
+            built(side) if isinstance(side, _Recipe) else side for side in (self.left, self.right)
         )
         return surgery.calculated(self.operator, left, right)
 
@@ -321,6 +361,7 @@ Recipe = (
     | Reordered
     | Reshaped
     | Resized
+    | ResultOf
     | Saved
     | Scaled
     | Sliced
@@ -328,3 +369,44 @@ Recipe = (
     | Transposed
     | Value
 )
+
+
+# How a plan file holds a recipe. Written out as a tree, a step that two others use is there twice,
+# so that a running average would double in size with each step. Such a recipe is written as a list.
+
+_DEEPEST_TREE = 90  # A plan file may be nested 200 deep, and a step can take two levels.
+_SMALL_TREE = 200
+
+
+def fits_in_a_tree(recipe: Recipe) -> bool:
+    steps = recipe.walk()
+    sizes: dict[int, int] = {}
+    depths: dict[int, int] = {}
+    for step in steps:
+        sizes[id(step)] = 1 + sum(sizes[id(part)] for part in step.parts_used)
+        depths[id(step)] = 1 + max((depths[id(part)] for part in step.parts_used), default=0)
+        if depths[id(step)] > _DEEPEST_TREE:
+            return False
+    return sizes[id(recipe)] <= max(_SMALL_TREE, 2 * len(steps))
+
+
+def as_steps(recipe: Recipe) -> list[Recipe]:
+    """`(a + b) * 2` becomes `[a, b, ResultOf(0) + ResultOf(1), ResultOf(2) * 2]`."""
+    steps = recipe.walk()
+    numbers = {id(step): number for number, step in enumerate(steps)}
+    return [step.with_parts(lambda part: ResultOf(numbers[id(part)])) for step in steps]
+
+
+def from_steps(steps: list[Recipe]) -> Recipe:
+    linked: list[Recipe] = []
+
+    def earlier(part: Recipe) -> Recipe:
+        if not isinstance(part, ResultOf) or not 0 <= part.step < len(linked):
+            raise ValueError("a step does not refer to an earlier one")
+        return linked[part.step]
+
+    for step in steps:
+        linked.append(step.with_parts(earlier))
+    if not linked:
+        raise ValueError("a formula has no steps")
+    return linked[-1]

@@ -6,12 +6,13 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from ..base.errors import KerasFileError
-from .tensor import ComputedTensor, RowTensor, Shape, Tensor, is_float, is_number, remembered
+from .stepwise import Rows, RowStep, StepTensor
+from .tensor import BLOCK_BYTES, RowTensor, Shape, Tensor, is_float, is_number, remembered
 
 Operator = Literal["+", "-", "*", "/", "**"]
 _FUNCTIONS = {
@@ -24,15 +25,10 @@ _FUNCTIONS = {
 _BAND_BYTES = 64 << 20  # Each band of a transposed tensor takes one pass over its source.
 
 
-class _Reshaped(Tensor):
-    def _read(self, start: int, stop: int) -> np.ndarray:
-        return self._inputs[0]._read(start, stop)
-
-
 def reshaped(source: Tensor, shape: Shape) -> Tensor:
     if math.prod(shape) != source.size or min(shape, default=0) < 0:
         raise KerasFileError(f"Cannot reshape {source.shape} to {shape}: the sizes differ.")
-    return _Reshaped(shape, source.dtype, (source,))
+    return StepTensor(shape, source.dtype, (source,))
 
 
 def only_regroups(old: Shape, new: Shape) -> bool:
@@ -53,6 +49,14 @@ def transposed(source: Tensor, axes: tuple[int, ...]) -> Tensor:
     if source.ndim < 2:
         return source
     shape, key = tuple(source.shape[axis] for axis in axes), object()
+    if source.nbytes <= min(BLOCK_BYTES, _BAND_BYTES):
+        return RowStep(
+            shape,
+            source.dtype,
+            (source,),
+            lambda first, last: [None],
+            lambda first, last, whole: whole.transpose(axes)[first:last],
+        )
     height = max(1, _BAND_BYTES * shape[0] // max(1, source.nbytes))
 
     def band(first: int, stop: int) -> np.ndarray:
@@ -75,12 +79,13 @@ def sliced(source: Tensor, axis: int, start: int, stop: int) -> Tensor:
         raise KerasFileError(f"{source.shape} has no range {start}:{stop} along axis {axis}.")
     shape = (*source.shape[:axis], stop - start, *source.shape[axis + 1 :])
 
-    def rows(first: int, last: int) -> np.ndarray:
-        if axis == 0:
-            return source._rows(start + first, start + last)
-        return source._rows(first, last)[(*[slice(None)] * axis, slice(start, stop))]
+    def rows_needed(first: int, last: int) -> list[Rows]:
+        return [(start + first, start + last) if axis == 0 else (first, last)]
 
-    return RowTensor(shape, source.dtype, rows, (source,))
+    def cut(first: int, last: int, rows: np.ndarray) -> np.ndarray:
+        return rows if axis == 0 else rows[(*[slice(None)] * axis, slice(start, stop))]
+
+    return RowStep(shape, source.dtype, (source,), rows_needed, cut)
 
 
 def _common_dtype(dtypes: Sequence[np.dtype]) -> np.dtype:
@@ -97,15 +102,20 @@ def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
     shape = (*shapes[0][:axis], sum(each[axis] for each in shapes), *shapes[0][axis + 1 :])
     dtype = _common_dtype([part.dtype for part in parts])
 
-    def rows(start: int, stop: int) -> np.ndarray:
-        found, offset = [], 0
+    def rows_needed(first: int, last: int) -> list[Rows]:
+        needed: list[Rows] = []
+        offset = 0
         for part in parts:
-            first, last = (min(max(0, end - offset), len(part)) for end in (start, stop))
-            found.append(part._rows(first, last).astype(dtype, copy=False))
-            offset += len(part) if axis == 0 else 0
-        return np.concatenate(found, axis)
+            start, stop = (min(max(0, end - offset), len(part)) for end in (first, last))
+            needed.append((start, stop))
+            if axis == 0:
+                offset += len(part)
+        return needed
 
-    return RowTensor(shape, dtype, rows, tuple(parts))
+    def join(first: int, last: int, *rows: np.ndarray) -> np.ndarray:
+        return np.concatenate([each.astype(dtype, copy=False) for each in rows], axis)
+
+    return RowStep(shape, dtype, tuple(parts), rows_needed, join)
 
 
 def _widened(dtype: np.dtype) -> np.dtype:
@@ -127,16 +137,16 @@ def calculated(sign: Operator, left: Tensor | float, right: Tensor | float) -> T
     is_whole = sign in "+-*" and not any(isinstance(each, float) for each in (left, right))
     dtype = np.result_type(*floats) if floats else np.dtype("int64" if is_whole else "float32")
 
-    def values(operand: Tensor | float, span: tuple[int, int] | None) -> Any:
-        if not isinstance(operand, Tensor):
-            return dtype.type(operand)
-        has_rows = span and operand.ndim == len(shape) and len(operand) == shape[0]
-        block = operand._rows(*span) if span and has_rows else np.asarray(operand)
-        return block.astype(dtype, copy=False)
+    def rows_needed(first: int, last: int) -> list[Rows]:
+        """An operand that is broadcast along the first axis is needed whole."""
+        return [
+            (first, last) if shape and each.ndim == len(shape) and len(each) == shape[0] else None
+            for each in tensors
+        ]
 
-    def result(span: tuple[int, int] | None = None) -> np.ndarray:
-        return _FUNCTIONS[sign](values(left, span), values(right, span))
+    def calculate(first: int, last: int, *arrays: np.ndarray) -> np.ndarray:
+        given = (array.astype(dtype, copy=False) for array in arrays)
+        operands = (next(given) if isinstance(x, Tensor) else dtype.type(x) for x in (left, right))
+        return _FUNCTIONS[sign](*operands)
 
-    if not shape:
-        return ComputedTensor(shape, dtype, result, tensors)
-    return RowTensor(shape, dtype, lambda start, stop: result((start, stop)), tensors)
+    return RowStep(shape, dtype, tensors, rows_needed, calculate)

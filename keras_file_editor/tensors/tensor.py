@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ..base.errors import KerasFileError
+from ..base.ordering import inputs_first
 
 Shape = tuple[int, ...]
 BLOCK_BYTES = 256 << 10  # Fits the processor's cache, which makes diff and statistics fastest.
@@ -245,9 +246,13 @@ class RowTensor(Tensor):
         return flat[start - first * row : stop - first * row]
 
 
+def made_from(tensor: Tensor) -> list[Tensor]:
+    """Every tensor that goes into this one, each after its own inputs, and last the tensor."""
+    return inputs_first([tensor], lambda each: each._inputs)
+
+
 def leaves(tensor: Tensor) -> Iterator[Tensor]:
     """The tensors that hold the data which `tensor` is made from."""
     if not tensor._inputs:
-        yield tensor
-    for source in tensor._inputs:
-        yield from leaves(source)
+        return iter([tensor])
+    return (each for each in made_from(tensor) if not each._inputs)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ..base.errors import KerasFileError
+from .stepwise import StepTensor
 from .tensor import RowTensor, Shape, Tensor, dtype_name, is_float
 
 
@@ -17,13 +18,13 @@ class _Filled(Tensor):
         return np.full(stop - start, self._value, self.dtype)
 
 
-class _Cast(Tensor):
+class _Cast(StepTensor):
     def __init__(self, source: Tensor, dtype: np.dtype, place: str) -> None:
         super().__init__(source.shape, dtype, (source,))
         self._place = place
 
-    def _read(self, start: int, stop: int) -> np.ndarray:
-        values = self._inputs[0]._read(start, stop)
+    def _compute(self, start: int, stop: int, given: list[np.ndarray]) -> np.ndarray:
+        (values,) = given
         with np.errstate(all="ignore"):
             result = values.astype(self.dtype)
             if is_float(self.dtype):

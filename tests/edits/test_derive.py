@@ -113,3 +113,30 @@ def test_half_precision_does_not_overflow_on_the_way():
 def test_a_mistake_is_named_at_once(mistake, message):
     with pytest.raises(KerasFileError, match=message):
         mistake(opened(stack("head")).derive("head/kernel"))
+
+
+def test_a_running_average_of_any_length_replays():
+    editor, _, _ = with_arrays("first.weights.h5", 0)
+    average, scale = editor.derive("a/0"), 1.0
+    for factor in np.linspace(0.5, 1.5, 1500).tolist():
+        step = (editor.derive("a/0") * factor - average).transpose().transpose()
+        average, scale = average + 0.1 * step, scale + 0.1 * (factor - scale)
+    editor.replace_weight("a", "0", average)
+    editor.history.save("plan.json")
+    plan = json.loads(Path("plan.json").read_text())
+    assert plan["format_version"] == 3
+    assert len(plan["edits"][0]["value"]["steps"]) == 1 + 7 * 1500
+    other, a, _ = with_arrays("second.weights.h5", 1)
+    other.apply("plan.json")
+    np.testing.assert_allclose(other.weights["a/0"], a * scale, 1e-4)
+
+
+def test_a_mean_of_many_files_and_a_long_run_of_edits():
+    opened_files = [with_arrays(f"{seed}.weights.h5", seed) for seed in range(200)]
+    editor = opened_files[0][0]
+    editor.replace_weight("a", "0", sum(each.derive("a/0") for each, _, _ in opened_files) / 200)
+    for _ in range(400):
+        editor.replace_weight("a", "0", editor.derive("a/0") * -1)
+    editor.save("mean.weights.h5")
+    wanted = np.mean([a for _, a, _ in opened_files], 0)
+    np.testing.assert_allclose(KerasFileEditor("mean.weights.h5").weights["a/0"], wanted, atol=1e-6)
