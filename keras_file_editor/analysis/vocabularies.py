@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..base.blob import blob_bytes
 from ..model import layer_facts
 from ..model.checkpoint import Checkpoint, Node
@@ -65,6 +67,34 @@ def vocabulary_of(settings: Mapping[str, Any], node: Node | None) -> Vocabulary:
         words = [str(word) for word in given]
     special = {str(settings.get("mask_token", "")), str(settings.get("oov_token", "[UNK]"))}
     return Vocabulary(tuple(itertools.dropwhile(special.__contains__, words)), given is not None)
+
+
+def _listed(value: Any) -> list[Any] | None:
+    """A config has an array as a list, or wrapped with its dtype."""
+    if isinstance(value, dict):
+        value = value.get("config", {}).get("value")
+    return value if isinstance(value, list) and value else None
+
+
+def as_assets(settings: Mapping[str, Any]) -> dict[str, bytes]:
+    """The file that gives a lookup layer the vocabulary in these settings. Empty if there is none.
+
+    Keras adds the tokens for padding and for unknown words where the file lacks them.
+    """
+    words = _listed(settings.get("vocabulary"))
+    return {_FILE: "\n".join(map(str, words)).encode()} if words else {}
+
+
+def idf_weights(settings: Mapping[str, Any]) -> np.ndarray | None:
+    """One for each token. As in Keras, a token for unknown words gets the mean of the others'."""
+    weights, words = _listed(settings.get("idf_weights")), _listed(settings.get("vocabulary"))
+    if not weights or not words:
+        return None
+    has_unknown = str(words[0]) == str(settings.get("oov_token", "[UNK]"))
+    front = [] if has_unknown else [np.mean(weights)] * settings.get("num_oov_indices", 1)
+    size = settings.get("max_tokens") if settings.get("pad_to_max_tokens") else None
+    listed = [*front, *weights]
+    return np.array([*listed, *[0] * ((size or 0) - len(listed))], "float32")
 
 
 def _decoded(data: bytes, encoding: str) -> str | None:

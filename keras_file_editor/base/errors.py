@@ -7,6 +7,8 @@ from pathlib import Path
 from sys import _getframe
 from typing import Any
 
+from .advice import for_shell
+
 _PACKAGE = str(Path(__file__).parents[1])
 
 
@@ -22,9 +24,16 @@ class KerasFileError(ValueError):
     def __init__(
         self, message: object = "", *more: object, file: object = None, path: str | None = None
     ) -> None:
-        super().__init__(message if file is None else f"{file}: {message}", *more)
+        text = str(message) if isinstance(message, str) else message
+        super().__init__(text if file is None else f"{file}: {text}", *more)
         self.file = None if file is None else str(file)
-        self.path, self.reason = path, str(message)
+        self.path, self.reason = path, message if isinstance(message, str) else str(message)
+
+    @property
+    def _for_shell(self) -> str:
+        """The message, with flags wherever it advises an argument."""
+        reason = for_shell(self.reason)
+        return reason if self.file is None else f"{self.file}: {reason}"
 
 
 @contextlib.contextmanager

@@ -142,7 +142,12 @@ def complain(label: str, message: object) -> None:
 
 def fail(error: KerasFileError | OSError) -> int:
     """Say what went wrong, and return the exit code for it."""
-    complain("error", json_results.of_error(error)["error"])
+    complain(
+        "error",
+        error._for_shell
+        if isinstance(error, KerasFileError)
+        else json_results.of_error(error)["error"],
+    )
     return 1 if isinstance(error, RepairError) else 2
 
 

@@ -1,16 +1,14 @@
 """The commands that repair a file, and replay a repair on others."""
 
-import ast
 import contextlib
 import os
-import re
-import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
 from .. import formats
+from ..base.advice import for_shell
 from ..base.errors import KerasFileError, RepairError
 from ..base.url import is_url, shown
 from ..edits.plan import Plan
@@ -18,28 +16,7 @@ from ..edits.steps import LOSSES
 from ..matching.hints import as_text
 from ..operations.workspace import Workspace
 from ..views import json_results
-from ..views.advice import hint_flags
 from . import options
-
-
-def _hint_flags(written: re.Match[str]) -> str:
-    try:
-        hints = ast.literal_eval(written[1])
-    except (SyntaxError, ValueError):
-        return written[0]
-    return shlex.join(hint_flags(hints))
-
-
-def in_flags(text: str) -> str:
-    """Advice with command-line flags in place of the `hints` argument."""
-    return re.sub(r"(?<=pass )hints=(\{.*\})$", _hint_flags, text, flags=re.MULTILINE)
-
-
-def _refusal(error: RepairError) -> str:
-    text = in_flags(str(error))
-    if error.allow:
-        text = f"{text.rpartition('allow=')[0]}--allow {','.join(error.allow)}"
-    return text
 
 
 @click.command()
@@ -97,7 +74,7 @@ def repair(
                 ]
                 refused = {"refused": str(error), "allow": error.allow, "hints": answers}
                 options.print_json(refused | json_results.of_error(error))
-            options.complain("error", _refusal(error))
+            options.complain("error", error._for_shell)
             return 1
         with options.quiet(True):
             is_asked = verify or inputs or expected
@@ -113,7 +90,7 @@ def repair(
         more = {} if checked is None else {"verification": json_results.of_verification(checked)}
         options.print_json(json_results.of_plan(plan) | more)
     else:
-        click.echo(in_flags(str(plan) if checked is None else f"{plan}\n{checked}"))
+        click.echo(for_shell(plan._text if checked is None else plan._text + f"\n{checked}"))
     if checked is not None and not checked.ok:
         why = "could not be compared" if checked.undecided else "differ"
         click.echo(f"Nothing was written, because the predictions {why}.", err=True)

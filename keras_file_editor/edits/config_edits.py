@@ -29,6 +29,8 @@ def _edited(checkpoint: Checkpoint, change: Callable[[Component], None]) -> Chec
     after = placed_layers(model)
     new_paths = {placed.layer: path for path, placed in after.items()}
     moves = {path: new_paths[p.layer] for path, p in before.items() if p.layer in new_paths}
+    if checkpoint.provenance.is_read_only:  # TensorFlow's keys say nothing of a layer's class.
+        return replace(checkpoint, config=Document.of(write_config(model)))
     # A legacy file's keys are its layers' names, which say nothing of the class.
     key_moves = {} if checkpoint.provenance.layout is Layout.FLAT else moves
 
@@ -88,7 +90,7 @@ class RenameLayer(weight_edits.Edit, frozen=True):
         config = checkpoint.config
         if config and config.model and node.layer and node.layer.config_path is not None:
             model = read_config(config.value)
-            taken |= _rename_at(model, node.layer.config_path, self.new_name)
+            taken |= rename_at(model, node.layer.config_path, self.new_name)
             config = Document.of(write_config(model))
         if self.new_name in taken:
             raise KerasFileError(
@@ -106,7 +108,7 @@ class RenameLayer(weight_edits.Edit, frozen=True):
         return renamed
 
 
-def _rename_at(model: Component, path: str, new_name: str) -> set[str | None]:
+def rename_at(model: Component, path: str, new_name: str) -> set[str | None]:
     """Rename the layer at `path`. Returns the names of the other layers of its model."""
     placed = placed_layers(model)
     if path not in placed or not (layer := placed[path].layer).name:
@@ -122,6 +124,7 @@ def _rename_at(model: Component, path: str, new_name: str) -> set[str | None]:
 class ReplaceLayer(weight_edits.Edit, frozen=True):
     layer_name: str
     entry: dict[str, Any]
+    needs_writable_file = False
 
     def __repr__(self) -> str:
         return f"replace_layer({self.layer_name!r}, {self.entry.get('class_name')}(...))"
@@ -162,6 +165,7 @@ class RenameClass(weight_edits.Edit, frozen=True):
     new_class_name: str
     module: str | None
     registered_name: str | None
+    needs_writable_file = False
 
     def __repr__(self) -> str:
         return f"rename_class({self.class_name!r}, {self.registered_name or self.new_class_name!r})"
@@ -192,6 +196,10 @@ class RenameClass(weight_edits.Edit, frozen=True):
                     each.class_name = self.registered_name or self.new_class_name
 
         return _edited(checkpoint, change)
+
+
+# The edits after which a config may describe other weights than the file has.
+CONFIG_EDITS = (ReplaceLayer, RenameClass, weight_edits.SetConfig)
 
 
 def with_config(checkpoint: Checkpoint, config: Document, metadata: Document) -> Checkpoint:

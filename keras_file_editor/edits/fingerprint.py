@@ -21,7 +21,7 @@ from ..tensors.tensor import dtype_name
 _INCIDENTAL = ("compile_config", "shared_object_id", "seed")
 
 
-def _digest(checkpoint: Checkpoint) -> str | None:
+def config_digest(checkpoint: Checkpoint) -> str | None:
     if checkpoint.config is None:
         return None
     config = checkpoint.config.value
@@ -71,7 +71,7 @@ class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         # Counters are left out: their width depends on the backend.
         state = {p: str([*t.shape]) for p, t in tensors.items() if p not in weights and t.shape}
         named = {p: name for p, node in root.walk() if p and (name := chosen_name(p, node))}
-        return cls(weights, state, named, _digest(checkpoint))
+        return cls(weights, state, named, config_digest(checkpoint))
 
     @property
     def has_task(self) -> bool:

@@ -8,11 +8,18 @@ from pathlib import Path
 
 import msgspec
 
+from ..base.advice import Advice, for_shell, joined
 from ..base.names import printable
 from ..formats import outputs
 from . import weight_edits
 from .fingerprint import Fingerprint
 from .steps import LOSSES, Loss, Parameters, Step, as_table
+
+_CAUTION = "Predictions may differ. "
+
+
+def as_caution(reason: object) -> str:
+    return f"{_CAUTION}{reason}"
 
 
 class Plan:
@@ -37,9 +44,12 @@ class Plan:
         steps: Iterable[Step],
         parameters: Parameters,
         notes: Iterable[str] = (),
+        cautions: Iterable[str] = (),
     ) -> None:
         self._fits, self._edits = fits, tuple(changes)
-        self.steps, self.notes = tuple(steps), tuple(notes)
+        self._remarks = tuple(notes)
+        self._cautions = tuple(cautions)  # What may change the predictions. `apply` warns of these.
+        self.steps, self.notes = tuple(steps), (*self._remarks, *map(as_caution, self._cautions))
         self.kept, self.dropped, self.initialized = msgspec.structs.astuple(parameters)
 
     @property
@@ -48,7 +58,29 @@ class Plan:
         return tuple(kind for kind in LOSSES if any(step.loss == kind for step in self.steps))
 
     def __repr__(self) -> str:
-        return "\n".join([*as_table(self.steps, self._parameters), *map(printable, self.notes)])
+        return str(self._text)
+
+    @property
+    def _text(self) -> Advice:
+        notes = (Advice(printable(note), printable(for_shell(note))) for note in self.notes)
+        return joined("\n", [*as_table(self.steps, self._parameters), *notes])
+
+    def _with(
+        self,
+        *,
+        edits: Iterable[weight_edits.Edit] | None = None,
+        more_steps: Iterable[Step] = (),
+        more_notes: Iterable[str] = (),
+        more_cautions: Iterable[str] = (),
+    ) -> Plan:
+        return Plan(
+            self._fits,
+            self._edits if edits is None else edits,
+            [*self.steps, *more_steps],
+            self._parameters,
+            [*self._remarks, *more_notes],
+            [*self._cautions, *more_cautions],
+        )
 
     @property
     def _parameters(self) -> Parameters:
@@ -62,7 +94,9 @@ class Plan:
         """
         from . import plan_file
 
-        data = plan_file.encode(self._fits, self._edits, self.steps, self._parameters, self.notes)
+        data = plan_file.encode(
+            self._fits, self._edits, self.steps, self._parameters, tuple(map(str, self.notes))
+        )
         with outputs.replacing(Path(path)) as file:
             file.write(data)
 
@@ -79,4 +113,7 @@ class Plan:
         from . import plan_file
 
         found = plan_file.decode(Path(path).read_bytes(), str(path))
-        return Plan(found.fits, found.edits, found.steps, found.parameters, found.notes)
+        # The file has one list of notes, in which this prefix is the mark of a caution.
+        notes = [note for note in found.notes if not note.startswith(_CAUTION)]
+        cautions = [note.removeprefix(_CAUTION) for note in found.notes if note not in notes]
+        return Plan(found.fits, found.edits, found.steps, found.parameters, notes, cautions)

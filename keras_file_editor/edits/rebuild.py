@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
 
 from ..base import names
+from ..base.blob import blob_bytes
 from ..base.errors import KerasFileError
 from ..model import preset
 from ..model.checkpoint import Checkpoint, Document, Layer, Node, Weight, assemble
+from ..model.owned import OwnedObject
 from ..model.placement import annotate
 from ..model.provenance import Layout
 from ..model.training_state import training_state
@@ -32,6 +35,27 @@ class PlacedObject(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit
     weights: dict[str, PlacedWeight] = {}
     assets: dict[str, bytes] = {}  # From the reference, where the file has none.
     position: int | None = None  # In its list, where no config says.
+
+
+def as_placed(objects: Mapping[str, OwnedObject]) -> dict[str, PlacedObject]:
+    """The objects of a graph as a plan holds them: by their recipes, without any tensor."""
+    return {
+        path: PlacedObject(
+            owned.class_name,
+            owned.name,
+            owned.source,
+            {key: PlacedWeight(each.recipe, each.role) for key, each in owned.weights.items()},
+            {} if owned.source else {name: blob_bytes(b) for name, b in owned.assets.items()},
+            owned.position,
+        )
+        for path, owned in objects.items()
+    }
+
+
+def _lacks_its_state(placed: PlacedObject, saved: Mapping[str, Weight]) -> bool:
+    """A plan also fits a file that was saved without its optimizer's state."""
+    sources = (path for weight in placed.weights.values() for path in weight.recipe.sources())
+    return placed.class_name == "Optimizer" and any(path not in saved for path in sources)
 
 
 class Rebuild(weight_edits.Edit, frozen=True):
@@ -139,6 +163,7 @@ class Rebuild(weight_edits.Edit, frozen=True):
         nodes = {
             path: self._node(placed, checkpoint, saved, tensors)
             for path, placed in self.objects.items()
+            if not _lacks_its_state(placed, saved)
         }
         root = replace(
             assemble(nodes | self._unknown_members(checkpoint, nodes)),

@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from ..base import text
+from ..base.advice import Advice
 
 Loss = Literal["drop", "initialize", "resize", "cast"]
 LOSSES: tuple[Loss, ...] = ("drop", "initialize", "resize", "cast")
@@ -61,5 +62,6 @@ def as_table(steps: Sequence[Step], parameters: Parameters) -> list[str]:
     return [*(text.table([HEADINGS, *rows]) if steps else ["Nothing to repair."]), *closing]
 
 
-def allow_argument(losses: tuple[Loss, ...]) -> str:
-    return f"allow={losses[0] if len(losses) == 1 else losses!r}"
+def allow_argument(losses: tuple[Loss, ...]) -> Advice:
+    kinds = losses[0] if len(losses) == 1 else losses
+    return Advice(f"allow={kinds!r}", f"--allow {','.join(losses)}")

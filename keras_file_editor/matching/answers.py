@@ -6,15 +6,14 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from .evidence import Evidence
 from .parts import Part
-
-BY_SEARCH = "class, shapes and order"
 
 
 class Pair(NamedTuple):
     saved: Part
     wanted: Part
-    reason: str
+    reason: Evidence
 
 
 class Answer(NamedTuple):
@@ -44,7 +43,9 @@ def _units_within(pairs: tuple[Pair, ...], holders: Mapping[Part, Part]) -> Coun
 def unless_it_overrules_names(opened: Answer, whole: Answer) -> Answer:
     """Shapes alone do not take layers out of a holder that a name has paired."""
     for pairs in whole.pairs, whole.rival or ():
-        named = {p.saved: p.wanted for p in pairs if p.saved.members and p.reason != BY_SEARCH}
+        named = {
+            p.saved: p.wanted for p in pairs if p.saved.members and p.reason is not Evidence.SEARCH
+        }
         if _units_within(pairs, named) - _units_within(opened.pairs, named):
             return opened._replace(rival=pairs)
     return opened
@@ -53,7 +54,8 @@ def unless_it_overrules_names(opened: Answer, whole: Answer) -> Answer:
 def bridges_a_name(answer: Answer) -> bool:
     """Whether it takes a layer to have gained or lost its name."""
     return any(
-        p.reason == BY_SEARCH and bool(p.saved.names) != bool(p.wanted.names) for p in answer.pairs
+        p.reason is Evidence.SEARCH and bool(p.saved.names) != bool(p.wanted.names)
+        for p in answer.pairs
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .evidence import Evidence
 from .named_pairs import NamedPairs
 from .parts import OWN_WEIGHTS, Part
 
@@ -80,7 +81,7 @@ class Region:
 
     def __init__(self, saved: Part, wanted: Part, level: int, named_pairs: NamedPairs) -> None:
         self.left, self.right, self.named_pairs = Side(saved), Side(wanted), named_pairs
-        self.anchors: dict[Part, tuple[Part, str]] = {}
+        self.anchors: dict[Part, tuple[Part, Evidence]] = {}
         self.taken: set[Part] = set()
         while self._open_where(lambda part: part.shape in ("layers", *LEVELS[level])):
             pass
@@ -137,7 +138,10 @@ class Region:
                 partner := self.named_pairs.partner.get(part)
             ) in across and part is not self.left.root:
                 self._pin(part, partner, self.named_pairs.reasons[part])
-        for evidence, reason in ("names", "same layer name"), ("attributes", "same attribute name"):
+        for evidence, reason in (
+            ("names", Evidence.LAYER_NAME),
+            ("attributes", Evidence.ATTRIBUTE_NAME),
+        ):
             unique = []
             for side in self.left, self.right:
                 free = [part for part in self.free(side) if part not in self.named_pairs.partner]
@@ -150,7 +154,7 @@ class Region:
                 if other and not self._are_parted(part, other):
                     self._pin(part, other, reason)
 
-    def _pin(self, saved: Part, wanted: Part, reason: str) -> None:
+    def _pin(self, saved: Part, wanted: Part, reason: Evidence) -> None:
         if not {saved, wanted} & self.taken:
             self.anchors[saved] = wanted, reason
             self.taken |= {saved, wanted}

@@ -8,6 +8,7 @@ from ..model.checkpoint import Checkpoint
 from ..model.live import LiveModel
 from ..model.training_state import weight_places, without_state
 from ..runtime.reference import Reference
+from .evidence import Evidence
 from .hints import Hints
 from .pairing import Match, Pairing
 from .parts import ByOrder
@@ -17,7 +18,7 @@ def in_place(saved: Checkpoint, model: Checkpoint) -> list[Match]:
     """The pairs that Keras's own load makes."""
     wanted = dict(without_state(model.root).walk())
     return [
-        Match(source, target, [(k, k) for k in wanted[target].weights], "Keras's older layout")
+        Match(source, target, [(k, k) for k in wanted[target].weights], Evidence.KERAS_LOADER)
         for target, source in Loading(saved, model).sources.items()
         if target in wanted and saved.root.get(source)
     ]
@@ -43,6 +44,14 @@ def _from_newer_keras(saved: Checkpoint, model: LiveModel) -> Hints:
 def pairing_with(saved: Checkpoint, model: Reference, by_order: ByOrder = None) -> Pairing:
     described = None if saved.config_source == "outdated" else saved.architecture
     return Pairing(saved, model.checkpoint, (described, model.architecture), by_order)
+
+
+def fits_in_place(pairing: Pairing, pairs: Hints) -> bool:
+    """Whether Keras would load the file as it is, and would make these same pairs in doing so."""
+    saved = pairing.saved
+    if any(source != target for source, target in pairs.items()):
+        return False
+    return compare(saved.with_root(without_state(saved.root)), pairing.model).ok
 
 
 def choose(pairing: Pairing, hints: Hints) -> list[Match]:

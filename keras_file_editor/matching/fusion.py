@@ -6,13 +6,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..base import names
+from ..base.advice import Advice
 from ..base.errors import RepairError
 from ..model.checkpoint import Node, chosen_name
 from ..model.live import live
 from ..tensors import recipes
 from ..tensors.surgery import only_regroups
 from ..tensors.tensor import Shape
-from .hints import Hints, Side, paths_of
+from .hints import Hints, Side, as_argument, paths_of
 
 
 def _layout(whole: Shape, parts: Sequence[Shape]) -> tuple[int, list[Shape]] | None:
@@ -148,10 +149,14 @@ def likely_hints(saved: Node, model: Node, homes: Mapping[str, str | None]) -> d
     return hints
 
 
-def advice(hints: Hints) -> str:
+def suggestion(hints: Hints) -> str:
     kinds = (("fused", hints.keys()), ("split", hints.values()))
     verbs = [verb for verb, sides in kinds if any(isinstance(side, tuple) for side in sides)]
     return (
         f"The shapes suggest that layers were {' and '.join(verbs)}. If so, check the order of "
-        f"the parts, and pass hints={dict(hints)!r}"
+        "the parts"
     )
+
+
+def advice(hints: Hints) -> Advice:
+    return f"{suggestion(hints)}, and pass " + as_argument(hints)

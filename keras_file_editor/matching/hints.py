@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import re
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from ..base import names
+from ..base.advice import Advice
 from ..base.errors import KerasFileError
 from ..model import addressing
 from ..model.checkpoint import Checkpoint, chosen_name
@@ -25,6 +27,19 @@ def paths_of(side: Side | None) -> tuple[str, ...]:
 def as_text(side: Side | None) -> str | None:
     """As `--hint` and JSON have it."""
     return None if side is None else ",".join(paths_of(side))
+
+
+def as_flags(hints: Hints) -> list[str]:
+    flags = []
+    for source, target in hints.items():
+        flags += ["--hint", as_text(source) or "", as_text(target) or "-"]
+    return flags
+
+
+def as_argument(hints: Hints) -> Advice:
+    """`hints={...}`, or the same as flags."""
+    forms = f"hints={dict(hints)!r}", shlex.join(as_flags(hints))
+    return Advice(*map(names.printable, forms))
 
 
 def with_paths(side: Side, others: Mapping[str, str]) -> Side:

@@ -16,7 +16,6 @@ import numpy as np
 from ..model.checkpoint import Weight
 from . import alignment, layer_weights
 from .answers import (
-    BY_SEARCH,
     Answer,
     Pair,
     bridges_a_name,
@@ -25,6 +24,7 @@ from .answers import (
     unless_others_fit,
 )
 from .candidates import LEVELS, Region, are_akin, pairwise, sort_of
+from .evidence import Evidence
 from .named_pairs import NamedPairs
 from .parts import Part
 
@@ -63,13 +63,15 @@ class Matcher:
             for part in direct
         ]
         is_free = not {self.saved, self.wanted} & self.named_pairs.settled
-        return together([self.pair(self.saved, self.wanted, "") if is_free else Answer(), *settled])
+        return together(
+            [self.pair(self.saved, self.wanted, Evidence.NONE) if is_free else Answer(), *settled]
+        )
 
-    def pair(self, saved: Part, wanted: Part, reason: str) -> Answer:
+    def pair(self, saved: Part, wanted: Part, reason: Evidence) -> Answer:
         """The answer for two parts that are taken to be the same."""
         head = (Pair(saved, wanted, reason),)
         if saved.shape == wanted.shape == "unit":
-            if reason != "hinted" and not layer_weights.may_pair(saved, wanted):
+            if reason is not Evidence.HINT and not layer_weights.may_pair(saved, wanted):
                 return Answer()
             keys = layer_weights.pair_weights(saved, wanted, {})[0]
             return Answer(layer_weights.score(saved, wanted, keys), head)
@@ -96,13 +98,13 @@ class Matcher:
             return layer_weights.KEPT * (len(part.node.weights) + part.holds_assets)
         return sum(self._ceiling(m) for m in part.members if m not in self.named_pairs.settled)
 
-    def _solve(self, region: Region, reason: str) -> Answer:
-        inherited = reason if reason.startswith(("same layer", "hinted")) else ""
-        anchored = [
-            self.pair(saved, wanted, inherited or why if "attribute" in why else why)
-            for saved, (wanted, why) in region.anchors.items()
-            if saved not in self.named_pairs.settled
-        ]
+    def _solve(self, region: Region, reason: Evidence) -> Answer:
+        anchored = []
+        for saved, (wanted, evidence) in region.anchors.items():
+            if evidence is Evidence.ATTRIBUTE_NAME and reason.extends_to_sublayers:
+                evidence = reason
+            if saved not in self.named_pairs.settled:
+                anchored.append(self.pair(saved, wanted, evidence))
         rows, columns = region.free(region.left), region.free(region.right)
         if not rows or not columns:
             return together(anchored)
@@ -118,7 +120,7 @@ class Matcher:
             found = found._replace(rival=_better_out_of_order(gains, found.pairs))
 
         def answers(pairs: alignment.Pairs) -> Answer:
-            chosen = [self.pair(rows[i], columns[j], BY_SEARCH) for i, j in sorted(pairs)]
+            chosen = [self.pair(rows[i], columns[j], Evidence.SEARCH) for i, j in sorted(pairs)]
             return together([*anchored, *chosen])
 
         answer = answers(found.pairs)
@@ -187,7 +189,7 @@ class Matcher:
         for first, saved in distinct[0].items():
             for second, wanted in distinct[1].items():
                 if (first, second) not in self.scores:
-                    score = self.pair(saved, wanted, "").score
+                    score = self.pair(saved, wanted, Evidence.NONE).score
                     whole = score == self._ceiling(saved) == self._ceiling(wanted)
                     self.scores[first, second] = score if resize or whole else 0
         table = np.array([[self.scores[a, b] for b in distinct[1]] for a in distinct[0]])

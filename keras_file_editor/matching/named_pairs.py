@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
+from .evidence import Evidence
 from .parts import Part
 
 
@@ -38,23 +39,23 @@ class NamedPairs:
         saved: Part,
         wanted: Part,
         hints: Mapping[Part, Part | None],
-        evident: Mapping[Part, tuple[Part, str]] | None = None,
+        evident: Mapping[Part, tuple[Part, Evidence]] | None = None,
     ) -> None:
         """`evident` holds the pairs that other evidence has settled, each with its reason.
 
         A part of either tree that `hints` pairs with None stays alone.
         """
         self.partner: dict[Part, Part] = {}
-        self.reasons: dict[Part, str] = {}
+        self.reasons: dict[Part, Evidence] = {}
         self.settled: set[Part] = {*hints, *filter(None, hints.values())}
         self._dropped = {p for part, second in hints.items() if not second for p in part.walk()}
         for first, second in hints.items():
             if second:
-                self._bind(first, second, "hinted")
+                self._bind(first, second, Evidence.HINT)
         others = _by_unique_name(wanted)
         for name, first in _by_unique_name(saved).items():
             if name in others and not _are_in_parted_blocks(first, others[name]):
-                self._bind(first, others[name], "same layer name")
+                self._bind(first, others[name], Evidence.LAYER_NAME)
         for first, (second, reason) in (evident or {}).items():
             self._bind(first, second, reason)
             self.settled |= {first, second}
@@ -69,7 +70,7 @@ class NamedPairs:
         taken = (self.partner, self._dropped)
         return not is_inside_a_pair and not any(p in each for p in part.walk() for each in taken)
 
-    def _bind(self, saved: Part, wanted: Part, reason: str) -> None:
+    def _bind(self, saved: Part, wanted: Part, reason: Evidence) -> None:
         if not {saved, wanted} & self.partner.keys() and not {saved, wanted} & self._dropped:
             self.partner[saved], self.partner[wanted] = wanted, saved
             self.reasons[saved] = reason
@@ -90,7 +91,7 @@ class NamedPairs:
             if (first.shape, first.class_key) != (second.shape, second.class_key):
                 continue
             if self._counterpart(second) is first:
-                self._bind(first, second, "same layers inside")
+                self._bind(first, second, Evidence.PAIRED_MEMBERS)
 
     def scope(self, part: Part, root: Part) -> frozenset[object]:
         """The named or bound parts that enclose this one, below `root`."""

@@ -114,6 +114,8 @@ def decide(
             continue
         if kind == "metrics":
             why_not: str | None = "Keras 3 does not load metric state"
+        elif transfer.is_rewritten:
+            why_not = "it cannot be carried over exactly"
         elif owner and owner not in moves:
             why_not = "its model is gone"
         else:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..analysis.dataflow import pair_inputs
 from ..analysis.dataflow_builder import DataflowBuilder
 from ..base import names
+from ..base.advice import joined
 from ..base.errors import KerasFileError, RepairError
 from ..model.checkpoint import Checkpoint
 from ..model.graph import Component
@@ -18,7 +19,8 @@ from ..model.training_state import without_state
 from . import fusion, layer_weights, routes
 from .answers import Answer, Pair
 from .creation_order import CreationOrder, crosses_a_list, pair_by_creation
-from .hints import Hints, Side, as_text, paths_of, with_paths
+from .evidence import Evidence
+from .hints import Hints, Side, as_argument, as_text, paths_of, with_paths
 from .layer_inputs import feeding_inputs
 from .matcher import Matcher
 from .named_pairs import NamedPairs
@@ -26,9 +28,7 @@ from .parts import ByOrder, Part, by_path, parts_of
 from .wiring import pair_by_wiring
 
 Pairs = Mapping[str, str | None]  # Hints for whole objects.
-Evident = dict[Part, tuple[Part, str]]  # {saved part: (the model's, why)}
-BY_WIRING, BY_CREATION = "same place in the graph", "the order in which they were made"
-BY_STORED_NAME = "the name that is stored with its weights"
+Evident = dict[Part, tuple[Part, Evidence]]  # {saved part: (the model's, why)}
 _MOST_SHOWN = 8
 _MOST_ROUNDS = 4
 
@@ -39,11 +39,11 @@ class Match(NamedTuple):
     source: str
     target: str
     keys: layer_weights.KeyPairs
-    reason: str
+    reason: Evidence
     roles: dict[str, str | None] = {}  # What the saved weights are, by key.
 
 
-def _because(reason: str, pairs: Mapping[Part, Part]) -> Evident:
+def _because(reason: Evidence, pairs: Mapping[Part, Part]) -> Evident:
     return {saved: (wanted, reason) for saved, wanted in pairs.items()}
 
 
@@ -63,7 +63,7 @@ def _lacks_only_an_order(answer: Answer) -> bool:
 
 
 def _overrules_attributes(answer: Answer, created: Mapping[Part, Part]) -> bool:
-    holders = {p.saved: p.wanted for p in answer.pairs if "attribute" in p.reason}
+    holders = {p.saved: p.wanted for p in answer.pairs if p.reason is Evidence.ATTRIBUTE_NAME}
     return any(
         holders[part] not in (wanted, *wanted.above())
         for saved, wanted in created.items()
@@ -185,7 +185,7 @@ class Pairing:
             first, second = saved.get(source), wanted.get(target)
             if known and first and second and not {first, second} & known.settled:
                 pairs[first] = second
-        return _because(BY_STORED_NAME, pairs)
+        return _because(Evidence.STORED_NAME, pairs)
 
     def _by_wiring(self, hinted: Mapping[Part, Part | None]) -> list[Evident]:
         """One answer, or two that tie. Each includes what the stored names settle."""
@@ -194,7 +194,7 @@ class Pairing:
             return [stored]
         known = NamedPairs(*self._trees, hinted, stored)
         answers = pair_by_wiring(self.both_flows, self._trees, known)
-        return [_because(BY_WIRING, answer) | stored for answer in answers]
+        return [_because(Evidence.WIRING, answer) | stored for answer in answers]
 
     def _by_creation(self, hinted: Mapping[Part, Part | None], evident: Evident) -> CreationOrder:
         known = NamedPairs(*self._trees, hinted, evident)
@@ -222,7 +222,7 @@ class Pairing:
         created = self._by_creation(hinted, evident)
 
         def with_pairs(pairs: Mapping[Part, Part]) -> Answer:
-            return self._search(hinted, evident | _because(BY_CREATION, pairs))
+            return self._search(hinted, evident | _because(Evidence.CREATION_ORDER, pairs))
 
         best = answer
         if created.certain and (answer.rival is not None or not _has_all(answer, created.certain)):
@@ -285,7 +285,7 @@ class Pairing:
         in_doubt = {source for source, _ in answers[0].items() ^ answers[1].items()}
         if likely := self.likely_fusions(answers[0].items(), in_doubt):
             hints = {**given, **likely}
-            message = names.printable(f"the repair is ambiguous. {fusion.advice(hints)}")
+            message = "the repair is ambiguous. " + fusion.advice(hints)
             return TieError(message, hints=[hints], file=self.saved.label)
         choices = [
             {**given, **self._hints_for(objects, *pair)} for pair in (answers, answers[::-1])
@@ -315,7 +315,7 @@ class Pairing:
         return against(dict.fromkeys(every, "?"))
 
     def refusal(self, answers: Sequence[Hints], question: str) -> TieError:
-        lines = [f"the repair is ambiguous. Nothing says {question}."]
+        lines = [f"the repair is ambiguous. Nothing says {names.printable(question)}."]
         choices = [
             {with_paths(s, self.stored_paths): t for s, t in each.items()} for each in answers
         ]
@@ -328,11 +328,12 @@ class Pairing:
                 for stored, (source, target) in zip(choice, hints.items())
             ]
             more = [f"... and {len(shown) - _MOST_SHOWN} more"] if shown[_MOST_SHOWN:] else []
-            lines += [f"Answer {number}:", *(f"  {line}" for line in shown[:_MOST_SHOWN] + more)]
-            lines.append(f"  To choose it, pass hints={choice!r}")
-        return TieError(
-            "\n".join(map(names.printable, lines)), hints=choices, file=self.saved.label
-        )
+            lines += [
+                f"Answer {number}:",
+                *(f"  {names.printable(line)}" for line in shown[:_MOST_SHOWN] + more),
+            ]
+            lines.append("  To choose it, pass " + as_argument(choice))
+        return TieError(joined("\n", lines), hints=choices, file=self.saved.label)
 
     @staticmethod
     def _name_at(path: Side | None, side: Checkpoint) -> str:

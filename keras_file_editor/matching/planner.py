@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..analysis.feature_order import Reordering
+from ..analysis import vocabularies
 from ..analysis.findings import Finding
 from ..base import names
 from ..base.blob import blob_bytes
 from ..base.errors import RepairError
-from ..edits.fingerprint import Fingerprint
+from ..edits.fingerprint import Fingerprint, config_digest
 from ..edits.plan import Plan
 from ..edits.rebuild import PlacedObject, PlacedWeight, Rebuild
 from ..edits.steps import Parameters, Step
-from ..model.checkpoint import Node, chosen_name
+from ..model.checkpoint import Checkpoint, Node, chosen_name
 from ..model.live import live
 from ..model.training_state import without_state
 from ..runtime.reference import Reference
 from ..tensors import recipes
-from ..tensors.tensor import Tensor
+from ..tensors.tensor import ArrayTensor, Tensor
 from . import fusion, optimizer_transfer, predictions, weight_transfer
-from .hints import Hints
+from .hints import Hints, as_argument
 from .pairing import Match, Pairing
 from .predictions import Effects
 
@@ -53,11 +53,11 @@ def _about(root: Node, path: str) -> str:
 
 class _Planner:
     def __init__(
-        self, pairing: Pairing, matches: list[Match], reorderings: Mapping[str, Reordering]
+        self, pairing: Pairing, matches: list[Match], transfer: weight_transfer.Transfer
     ) -> None:
         self.saved, self.model, self.matches = pairing.saved, pairing.model, matches
         self.held, self.wanted = without_state(self.saved.root), without_state(self.model.root)
-        self.transfer = weight_transfer.transfer(pairing, matches, reorderings)
+        self.transfer = transfer
         self.homes = {"": ""} | {m.target: m.source for m in matches if m.target}
         self.routed = pairing.hinted.routed
         self.opaque = self._opaque()
@@ -160,10 +160,16 @@ class _Planner:
         if not hints:
             return []
         shown = dict([*hints.items()][:_MOST_HINTS])
-        return [
-            "What is dropped looks like what is initialized. If they are the same layers, "
-            f"pass hints={shown!r}"
-        ]
+        question = "What is dropped looks like what is initialized. If they are the same layers, "
+        return [f"{question}pass " + as_argument(shown)]
+
+    def saved_lookup_settings(self, path: str) -> Mapping[str, Any]:
+        """Those of the saved lookup layer whose vocabulary the model's object at `path` needs."""
+        source = self.homes.get(path.removesuffix("/_lookup_layer"))
+        if source is None or not live(self.wanted[path]).needs_assets:
+            return {}
+        layer = self.held[source].layer
+        return layer.options if layer else {}
 
     def objects(self) -> dict[str, PlacedObject]:
         placed, unfilled = {}, self.unfilled()
@@ -180,8 +186,16 @@ class _Planner:
                 weights[key] = PlacedWeight(recipes.Saved(names.join(source or "", key)))
             for key, tensor in unfilled.get(path, {}).items():
                 weights[key] = PlacedWeight(recipes.Value(tensor))
+            idf_weights = vocabularies.idf_weights(self.saved_lookup_settings(path))
+            if not weights and idf_weights is not None and live(node).loads == "anything":
+                weights["idf_weights"] = PlacedWeight(recipes.Value(ArrayTensor(idf_weights)))
             has_own = source is not None and bool(self.held[source].assets)
-            if live(node).needs_assets and not has_own and not path.endswith("/_lookup_layer"):
+            from_config = vocabularies.as_assets(self.saved_lookup_settings(path))
+            if (
+                live(node).needs_assets
+                and not (has_own or from_config)
+                and not path.endswith("/_lookup_layer")
+            ):
                 raise RepairError(
                     f"the vocabulary of the layer {node.name!r} was never "
                     "saved. Call `adapt` or `set_vocabulary` on it in your own model, and pass "
@@ -191,6 +205,7 @@ class _Planner:
             assets = (
                 {} if has_own else {name: blob_bytes(blob) for name, blob in node.assets.items()}
             )
+            assets = from_config if live(node).needs_assets and not has_own else assets
             placed[path] = PlacedObject(node.layer.class_name, node.name, source, weights, assets)
         return placed
 
@@ -268,6 +283,8 @@ class Repair(NamedTuple):
         warnings: What may change the predictions even after the plan. Its notes say the same.
         matches: Which saved object is which of the model's.
         objection: Why nobody should be advised to accept the plan's losses, if there is a reason.
+        keeps_what_predicts: Whether the plan loses nothing that an output depends on.
+        load_problem: Why `load_model` will fail on the result, if that was found.
     """
 
     plan: Plan
@@ -275,6 +292,18 @@ class Repair(NamedTuple):
     warnings: list[Finding]
     matches: list[Match]
     objection: str | None = None
+    keeps_what_predicts: bool = False
+    load_problem: str | None = None
+
+
+def _has_another_config(saved: Checkpoint, model: Reference) -> bool:
+    """Whether the file's config has to give way to the model's, although all the weights fit.
+
+    A config that the user wrote through `editor.config` stays.
+    """
+    if saved.config is None or saved.config_source == "user" or not model.documents:
+        return False
+    return config_digest(saved) != config_digest(Checkpoint(Node(), config=model.documents[0]))
 
 
 def plan_for(
@@ -284,16 +313,19 @@ def plan_for(
     hints: Hints,
     *,
     is_own: bool,
-    is_upgraded: bool,
+    is_upgraded: bool = False,
+    rewrites: weight_transfer.Rewrites | None = None,
 ) -> Repair:
     """
     Args:
         is_own: Whether the model was built from the file's config, so that the two cannot differ.
         is_upgraded: Whether the file is halfway through an upgrade, which the plan must finish.
+        rewrites: What the weights of some of the model's layers need, for a change in Keras.
     """
     saved = pairing.saved
     effects = Effects([], {}, []) if is_own else predictions.effects(pairing, matches)
-    planner = _Planner(pairing, matches, effects.reorderings)
+    transfer = weight_transfer.transfer(pairing, matches, effects.reorderings, rewrites or {})
+    planner = _Planner(pairing, matches, transfer)
     planner.require_built_layers(hints)
     moves = {match.source: match.target for match in matches}
     state = optimizer_transfer.decide(saved, model.checkpoint, planner.transfer, moves)
@@ -302,7 +334,7 @@ def plan_for(
     if saved.provenance.hides_bfloat16:
         steps.append(Step("repackage", None, None, "its bfloat16 weights get their dtype's name"))
     objects, changes = planner.objects(), []
-    if steps or is_upgraded:
+    if steps or is_upgraded or (not is_own and _has_another_config(saved, model)):
         config, metadata = (d.value for d in model.documents) if model.documents else (None, {})
         rebuild = Rebuild(
             objects,
@@ -320,4 +352,6 @@ def plan_for(
     likely = pairing.likely_fusions(of_layers) if any(step.loss for step in steps) else {}
     notes = [fusion.advice(likely)] if likely else planner.look_alikes(steps, pairing.stored_paths)
     plan = Plan(Fingerprint.of(saved), changes, steps, planner.parameters(), notes)
-    return Repair(plan, planner.causes(steps), effects.warnings, matches)
+    return Repair(
+        plan, planner.causes(steps), effects.warnings, matches, keeps_what_predicts=not plan.losses
+    )

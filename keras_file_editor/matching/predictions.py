@@ -18,6 +18,7 @@ from ..model import layer_facts
 from ..model.graph import Component
 from ..model.live import live
 from ..model.provenance import Layout
+from .evidence import Evidence
 from .pairing import Match, Pairing
 
 
@@ -59,7 +60,7 @@ def _unnamed_look_alikes(pairing: Pairing, matches: list[Match]) -> Iterator[Fin
             for p in names.ancestors(match.source)[1:]
             if not saved.root[names.split(p)[0]].is_object
         ]
-        if match.keys and listed and match.reason != "hinted":
+        if match.keys and listed and match.reason is not Evidence.HINT:
             shapes = tuple(w.tensor.shape for w in saved.root[match.source].weights.values())
             stem = names.split_counter(names.split(listed[-1])[1])[0]
             alike.setdefault((stem, match.source[len(listed[-1]) :], shapes), []).append(listed[-1])

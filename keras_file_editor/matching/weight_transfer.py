@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..analysis.feature_order import Reordering
@@ -19,9 +19,13 @@ from ..tensors import recipes
 from ..tensors.surgery import only_regroups
 from ..tensors.tensor import Shape, Tensor, casts_exactly, dtype_name, is_float
 from . import fusion
+from .evidence import Evidence
 from .layer_inputs import packed_layers
 from .pairing import Match, Pairing
 from .routes import Route
+
+# {path of the model's layer: what changes one of its weights, given the recipe and the role}
+Rewrites = Mapping[str, Callable[[recipes.Recipe, str | None], recipes.Recipe]]
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Transfer:
     why_not: dict[str, str] = field(default_factory=dict)  # By saved path and by model path.
     kept: int = 0
     used_up: int = 0  # Parameters of scales that went into dequantized weights.
+    is_rewritten: bool = False  # Whether a weight has other values, for a change in Keras.
 
 
 def _scale_layout(
@@ -63,6 +68,12 @@ def _scale_layout(
     ):
         return axes, shape
     return None
+
+
+def _with_sources_changed(
+    recipe: recipes.Recipe, change: Callable[..., recipes.Recipe], role: str | None
+) -> recipes.Recipe:
+    return recipe.mapped(lambda step: change(step, role) if type(step) is recipes.Saved else step)
 
 
 class _Transferrer:
@@ -154,7 +165,7 @@ class _Transferrer:
             recipe = recipes.Converted(recipe, dtype.name)
             steps.append(Step("dequantize", source, target, "int8 into a float weight", "cast"))
         if (
-            match.reason == "hinted"
+            match.reason is Evidence.HINT
             and old.shape != new.shape
             and only_regroups(old.shape, new.shape)
         ):
@@ -192,6 +203,15 @@ class _Transferrer:
             self.result.sources[target] = source
         self.result.kept += math.prod(map(min, old.shape, new.shape))
         yield from steps
+
+    def rewrite(self, rewrites: Rewrites) -> None:
+        """Change the saved values that go into these layers, but not what a resize adds to them."""
+        for target, recipe in self.result.made.items():
+            path, key = names.split(target)
+            if path in rewrites:
+                role = self.model.root[path].weights[key].role
+                self.result.made[target] = _with_sources_changed(recipe, rewrites[path], role)
+                self.result.is_rewritten = True
 
     def route(self, route: Route) -> Iterator[Step]:
         held, needed = (
@@ -236,7 +256,10 @@ class _Transferrer:
 
 
 def transfer(
-    pairing: Pairing, matches: list[Match], reorderings: Mapping[str, Reordering]
+    pairing: Pairing,
+    matches: list[Match],
+    reorderings: Mapping[str, Reordering],
+    rewrites: Rewrites,
 ) -> Transfer:
     transferrer = _Transferrer(pairing, reorderings)
     for match in matches:
@@ -244,4 +267,5 @@ def transfer(
             transferrer.result.steps += transferrer.weight(match, key, other)
     for route in pairing.hinted.routes:
         transferrer.result.steps += transferrer.route(route)
+    transferrer.rewrite(rewrites)
     return transferrer.result

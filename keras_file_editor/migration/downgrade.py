@@ -12,7 +12,6 @@ from ..model.placement import placed_layers
 from ..model.provenance import Reader
 from ..runtime.build import UnbuildableError
 from ..runtime.keras_internals import without_tensorflow
-from . import reader_layout
 from .interface import Change, Migration
 from .migrate import PASSES, migrate, run
 from .passes import (
@@ -78,7 +77,7 @@ def _note_shared_layers(migration: Migration) -> None:
     counts = Counter(layer.fields.get("shared_object_id") for layer in layers)
     for layer in layers:
         shared = layer.fields.get("shared_object_id")
-        if shared and counts[shared] > 1 and reader_layout.has_weights(layer):
+        if shared and counts[shared] > 1 and layer.owns_data:
             message = "the sharing of layers between nested models, which get a copy each"
             migration.changes.append(Change("shared_layers", layer.name, message, "left out"))
 
@@ -96,19 +95,11 @@ def _settle(model: Component) -> None:
             (layer.implied_by or layer).settings["trainable"] = False
 
 
-@without_tensorflow()  # If a layer needs it, building `current` has imported it.
-def downgrade(
-    saved: Checkpoint, current: Checkpoint, custom: Mapping[str, Any], reader: Reader
-) -> Migration:
-    """The saved model as the reader needs it, unless the result `has_refused`.
-
-    `current` is the same file after its repair for the installed Keras, and gives the weights.
-    """
+@without_tensorflow()  # If a layer needs it, the check of the file has imported it.
+def downgrade(saved: Checkpoint, custom: Mapping[str, Any], reader: Reader) -> Migration:
+    """The saved model, with its weights, as the reader needs it, unless it `has_refused`."""
     migration = migrate(saved, custom, reader=reader, passes=_UP)
-    assert migration
-    migration.column_factors.clear()  # `current` has had them.
     migration.model.fields.pop("compile_config", None)
-    migration.held = reader_layout.by_layer(migration.model, current)
     _note_shared_layers(migration)
     for each in _DOWN:
         if migration.has_refused:

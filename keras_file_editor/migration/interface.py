@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ..analysis.findings import Finding
-from ..base import names
-from ..model.checkpoint import Checkpoint, Node
+from ..base.errors import RepairError
+from ..edits.steps import Step
+from ..model import layer_facts
+from ..model.checkpoint import Checkpoint
 from ..model.graph import Component, Graph, built_in
 from ..model.live import LiveLayer, LiveModel, live
-from ..model.placement import placed_layers
 from ..model.provenance import Provenance, Reader, Version, parse_version
 from ..runtime import built_ins
 from ..runtime.build import UnbuildableError
-from ..tensors.tensor import Tensor
+from ..tensors.recipes import Recipe
 from .rewriting import Rewriter
 
 # loud: Keras raises without the change. silent: Keras loads the layer, and it predicts wrongly.
@@ -57,6 +58,19 @@ class Change(NamedTuple):
     effect: Effect
 
 
+class Attached(NamedTuple):
+    """
+    Attributes:
+        is_by_order: Whether some layers are known only by the order of their weights.
+        steps: What becomes of the optimizer and metric state, as a plan says it.
+        failure: Why the layers could not be given their weights, if they could not.
+    """
+
+    is_by_order: bool = False
+    steps: tuple[Step, ...] = ()
+    failure: RepairError | None = None
+
+
 class Migration:
     """One model on its way from the Keras that wrote it to another.
 
@@ -65,15 +79,12 @@ class Migration:
         target: The installed Keras's version. The passes first bring the model to its form.
         reader: The Keras that is to load the result, if that is another.
         custom: The user's custom objects, by name.
-        saved_paths: Where each layer was before any pass ran.
-        saved_names: What each was called then.
-        saved_classes: The class that each had then.
+        saved_classes: The class that each layer had before any pass ran.
+        attached: What was learnt when the layers were given their weights.
+        is_for_users_model: Whether the weights are to go into a model from the user's own code.
+            That model then says how they must change, through each pass's `WeightRule`.
         rewriter: Adds operations to the model's graphs.
-        stored: Gives the weights that the file has for a layer, or for a sublayer of it.
         functions: For a layer that Keras operations must replace, what it computes.
-        column_factors: For a layer whose weights must be scaled, a factor for each gate.
-        training_only: The names of the layers that were left out since no output uses them.
-        held: On the way to a reader, each layer's weights and assets.
     """
 
     def __init__(
@@ -86,22 +97,11 @@ class Migration:
         self.model, self.source, self.custom = model, source, custom
         self.target = parse_version(built_ins.version()) or (3,)
         self.reader = reader or Reader(self.target)
-        placed = placed_layers(model)
-        # What a layer implies moves with it. One cell's config may stand for both directions.
-        implied = {path for path, each in placed.items() if each.layer.implied_by}
-        self.saved_paths = {
-            each.layer: path
-            for path, each in placed.items()
-            if implied.isdisjoint(names.ancestors(path))
-        }
-        self.saved_names = {component: component.name for component in model.walk()}
-        self.saved_classes = {component: component.class_name for component in self.saved_names}
+        self.saved_classes = {component: component.class_name for component in model.walk()}
+        self.attached = Attached()
+        self.is_for_users_model = False
         self.rewriter = Rewriter(custom)
-        self.stored: Callable[..., list[Tensor]] = lambda layer, sublayer="": []
         self.functions: dict[Component, Callable[[Any], Any]] = {}
-        self.column_factors: dict[Component, tuple[float, ...]] = {}
-        self.training_only: set[str | None] = set()
-        self.held: dict[Component, Node] = {}
         self.changes: list[Change] = []
 
     @property
@@ -132,6 +132,30 @@ class Migration:
 Rewrite = Callable[[Component, Migration], Iterator[Note]]
 
 
+# Gets a weight's recipe and its role, and gives the recipe with the change made.
+WeightRewrite = Callable[[Recipe, str | None], Recipe]
+Settings = Mapping[str, Any]
+
+
+class WeightRule(NamedTuple):
+    """How weights make up for a change when the model comes from the user's code.
+
+    No layer can be added to such a model, and the file may have no config that a pass could read.
+
+    Attributes:
+        reason: What a plan says of it.
+        concerns: Whether a file's config has a layer that the change is about.
+        up: For old weights in today's layer. It gets the layer's class, its settings, and the old
+            layer's settings where a config has them. None means that nothing has to change.
+        down: For today's weights in a reader from before the change, by the path of each layer.
+    """
+
+    reason: str
+    concerns: Callable[[Checkpoint], bool]
+    up: Callable[[str, Settings, Settings | None], WeightRewrite | None]
+    down: Callable[[LiveModel], dict[str, WeightRewrite]]
+
+
 class Pass(NamedTuple):
     """One change between Keras versions.
 
@@ -141,6 +165,7 @@ class Pass(NamedTuple):
         changed_in: The version that brought it. None if the component itself shows the need.
         judge: Finds what the change does to old weights in the user's own model.
         reverse: Undoes the change in one component, for a reader from before it.
+        for_weights: Makes up for the change in weights that go into the user's own model.
     """
 
     name: str
@@ -148,6 +173,7 @@ class Pass(NamedTuple):
     changed_in: Version | None = None
     judge: Callable[[Checkpoint, LiveModel], Iterator[Finding]] | None = None
     reverse: Rewrite | None = None
+    for_weights: WeightRule | None = None
 
     def backwards(self) -> Pass:
         assert self.reverse
@@ -165,7 +191,11 @@ def cast_to_float(**settings: Any) -> Component:
 
 
 def replace_with_sequential(layer: Component, *layers: Component) -> None:
-    """Put a Sequential in the layer's place, under its name."""
+    """Put a Sequential in the layer's place, under its name. The one of `layers` that has
+    weights gets the layer's."""
+    for member in layers:
+        if member.class_name in layer_facts.WITH_WEIGHTS:
+            member.objects, layer.objects = layer.objects, {}
     sequence = built_in("Sequential", "keras", name=layer.name)
     sequence.graph = Graph.sequential(list(layers))
     layer.replace_with(sequence)

@@ -10,16 +10,15 @@ from typing import Any
 
 from ..base import names
 from ..base.errors import RepairError
-from ..edits.rebuild import PlacedObject, PlacedWeight
 from ..formats.legacy import key_for
 from ..model import layer_facts
 from ..model.automatic_names import class_behind
 from ..model.checkpoint import Checkpoint, Node
 from ..model.graph import Component
 from ..model.live import live
+from ..model.owned import OwnedObject, OwnedWeight
 from ..model.placement import placed_layers, sublayers
 from . import old_weights
-from .interface import Migration
 from .old_weights import OldWeight
 from .passes import keras1_weights
 from .weight_order import in_keras3_form
@@ -77,14 +76,11 @@ class LayerTree:
         is_by_order: Whether some layers are known only by the order of their weights.
     """
 
-    def __init__(
-        self, saved: Checkpoint, migration: Migration | None, model: Checkpoint | None
-    ) -> None:
-        self.objects: dict[str, PlacedObject] = {}
+    def __init__(self, saved: Checkpoint, model: Checkpoint | None) -> None:
+        self.objects: dict[str, OwnedObject] = {}
         self.is_by_order = False
-        self.label, self.source = saved.label, saved.provenance
-        self.saved_names = migration.saved_names if migration else {}
-        self.training_only = migration.training_only if migration else set()
+        self.saved, self.label, self.source = saved, saved.label, saved.provenance
+        self.tensors = {path: weight.tensor for path, weight in saved.root.all_weights().items()}
         self.is_keras1 = self.source.is_before(2)
         layers = [live(node) for _, node in model.root.walk()] if model else []
         formats = {
@@ -131,19 +127,17 @@ class LayerTree:
             self.unit(names.join(path, "layer"), inner, "", options, None)
             kind, weights = "SpectralNormalization", [w for w in weights if w.role != "bias"]
         formed = in_keras3_form(weights, kind, options, self.source)
-        placed = {str(i): PlacedWeight(w.recipe, w.role) for i, w in enumerate(formed)}
-        self.objects[path] = PlacedObject(kind, name, weights=placed, position=position)
+        placed = {
+            str(i): OwnedWeight(w.recipe, w.recipe.build(self.tensors), w.role)
+            for i, w in enumerate(formed)
+        }
+        self.objects[path] = OwnedObject(kind, name, weights=placed, position=position)
 
-    def whole(self, saved: Checkpoint, config: Component | None) -> None:
+    def add_legacy_file(self, config: Component) -> None:
+        saved = self.saved
         layers = dict((saved.root.get("layers") or Node()).children)
-        self.unit(
-            "",
-            self.old("", saved.root),
-            config.class_name if config else "",
-            {},
-            saved.root.name,
-        )
-        if config is None or not config.graph:
+        self.unit("", self.old("", saved.root), config.class_name, {}, saved.root.name)
+        if not config.graph:
             self.is_by_order = True
             for position, (key, node) in enumerate(layers.items()):
                 self.by_scope(
@@ -152,7 +146,7 @@ class LayerTree:
             return
         keys = {node.name: key for key, node in layers.items()}
         for relative, layer in sublayers(config):
-            if key := keys.get(self.saved_names.get(layer), ""):
+            if key := keys.get(layer.name, ""):
                 self.by_config(relative, self.old(f"layers/{key}", layers.pop(key)), layer)
         for key, node in layers.items():
             self.by_scope(
@@ -197,8 +191,8 @@ class LayerTree:
         owners: dict[str, set[str]] = {}
         for relative, member in held.items():
             for layer, _, _ in placed_layers(member).values():
-                if name := self.saved_names.get(layer):
-                    owners.setdefault(name, set()).add(relative)
+                if layer.name:
+                    owners.setdefault(layer.name, set()).add(relative)
         shares: dict[str, list[OldWeight]] = {relative: [] for relative in held}
         for weight in weights:
             keys = weight.scope.split("/")
@@ -248,7 +242,7 @@ class LayerTree:
         groups = _by_scope(weights)
         known = class_behind(name or "") or ""
         if groups and not kind and known == "TimeDistributed":
-            self.objects[path] = PlacedObject(known, name, position=position)
+            self.objects[path] = OwnedObject(known, name, position=position)
             self.by_scope(f"{path}/layer", weights, None, None)
         elif len(groups) == 1 and known not in layer_facts.MODELS:
             kind = kind or old_weights.class_from_roles(weights)
@@ -262,21 +256,21 @@ class LayerTree:
                 position,
             )
         elif _are_attention(groups):
-            self.objects[path] = PlacedObject("MultiHeadAttention", name, position=position)
+            self.objects[path] = OwnedObject("MultiHeadAttention", name, position=position)
             for key, group in zip(_ATTENTION.values(), groups):
                 self.unit(f"{path}/{key}", group, "EinsumDense", {}, None)
         elif _are_directions(groups):
-            self.objects[path] = PlacedObject("Bidirectional", name, position=position)
+            self.objects[path] = OwnedObject("Bidirectional", name, position=position)
             for side, group in zip(_SIDES, groups):
                 self.by_scope(f"{path}/{side}_layer", group, None, None)
         elif _are_stacked_cells(groups):
-            self.objects[path] = PlacedObject("RNN", name, position=position)
-            self.objects[f"{path}/cell"] = PlacedObject("StackedRNNCells")
+            self.objects[path] = OwnedObject("RNN", name, position=position)
+            self.objects[f"{path}/cell"] = OwnedObject("StackedRNNCells")
             for index, group in enumerate(groups):
                 self.by_scope(f"{path}/cell/cells/cell-{index}", group, None, index)
         elif groups:
             self.is_by_order = True
-            self.objects[path] = PlacedObject(kind, name, position=position)
+            self.objects[path] = OwnedObject(kind, name, position=position)
             self.members(path, groups)
 
     def members(self, path: str, groups: list[list[OldWeight]]) -> None:

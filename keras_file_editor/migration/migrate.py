@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 from ..analysis.findings import Finding
-from ..base.errors import KerasFileError, about_file
+from ..base.errors import KerasFileError, RepairError, about_file
 from ..model.checkpoint import Checkpoint
 from ..model.config import read_config
 from ..model.graph import Component, map_nested
@@ -15,8 +14,8 @@ from ..model.live import LiveModel
 from ..model.provenance import Layout, Reader, parse_version
 from ..runtime import built_ins
 from ..runtime.keras_internals import import_keras
-from ..tensors.tensor import Tensor
-from .interface import Change, Migration, Pass
+from . import attaching
+from .interface import Attached, Change, Migration, Pass
 from .passes import (
     addons,
     application_layers,
@@ -54,13 +53,19 @@ from .passes import (
     training_branches,
     unknown_set_up,
 )
-from .tf_checkpoint_layout import own_variables
 
-# Each runs over the whole model before the next one starts.
-PASSES: tuple[Pass, ...] = (
+# These give the layers the class names and settings by which their weights are found. They run
+# before the weights are attached, and need no backend.
+_BEFORE_ATTACHING = (
     sequential_input.SEQUENTIAL_INPUT,
     keras1_channel_order.PASS,
     keras1_names.PASS,
+    cudnn.PASS,
+    renamed_classes.BATCH_NORMALIZATION,
+)
+
+# Each runs over the whole model before the next one starts.
+PASSES: tuple[Pass, ...] = (
     build_config.PASS,
     slash_in_name.PASS,
     graph_nodes.NESTED_MODEL_INDEX,
@@ -74,7 +79,6 @@ PASSES: tuple[Pass, ...] = (
     addons.PASS,
     application_layers.PASS,
     removed_classes.PASS,
-    cudnn.PASS,
     renamed_classes.PASS,
     dtype_policy.PASS,
     renamed_arguments.PASS,
@@ -104,7 +108,7 @@ PASSES: tuple[Pass, ...] = (
 
 
 # These need no backend.
-ABOUT_WEIGHTS = keras1_names.PASS, cudnn.PASS, recurrent_defaults.PASS, hard_sigmoid.PASS
+ABOUT_WEIGHTS = recurrent_defaults.PASS, hard_sigmoid.PASS
 _WITHIN_KERAS_3 = (
     graph_nodes.SINGLE_OUTPUT,
     own_functions.ACTIVATIONS,
@@ -132,20 +136,6 @@ def _with_plain_lists(value: Any) -> Any:
     return map_nested(unmarked, value)
 
 
-def _stored(
-    checkpoint: Checkpoint, migration: Migration, layer: Component, sublayer: str = ""
-) -> list[Tensor]:
-    if layer not in migration.saved_paths:
-        return []
-    if checkpoint.provenance.layout is Layout.TENSORFLOW:
-        return [] if sublayer else own_variables(checkpoint, migration.saved_names[layer])
-    path = "/".join(filter(None, (migration.saved_paths[layer], sublayer)))
-    nodes = (
-        node for _, node in checkpoint.root.walk() if node.layer and node.layer.config_path == path
-    )
-    return [weight.tensor for node in nodes for weight in node.weights.values()]
-
-
 def _run(each: Pass, component: Component, migration: Migration) -> list[Change]:
     if each.changed_in and not migration.crosses(component, *each.changed_in):
         return []
@@ -166,9 +156,50 @@ def run(passes: tuple[Pass, ...], migration: Migration) -> None:
     for each in passes:
         changes = [c for component in components for c in _run(each, component, migration)]
         migration.changes += dict.fromkeys(changes)
-        # A pass may have added components. The first adds an InputLayer without a note.
-        if changes or each is PASSES[0]:
+        # A pass may have added components. One adds an InputLayer without a note.
+        if changes or each is sequential_input.SEQUENTIAL_INPUT:
             components = list(migration.model.walk())
+
+
+def _model_of(checkpoint: Checkpoint) -> Component:
+    """A fresh copy of the config's model. A file without one gets a model without layers."""
+    if checkpoint.config is None or checkpoint.architecture is None:
+        return Component("", {})
+    config = checkpoint.config.value
+    if checkpoint.provenance.is_old:
+        config = _with_plain_lists(config)
+        training = _with_plain_lists(checkpoint.training_config)
+        if settings := compile_settings.settings_of(config, training):
+            config["compile_config"] = settings
+    return read_config(config)
+
+
+def read_model(
+    checkpoint: Checkpoint,
+    custom: Mapping[str, Any] | None = None,
+    *,
+    reader: Reader | None = None,
+    wanted: LiveModel | None = None,
+) -> Migration:
+    """The checkpoint's model as a graph whose layers own their weights. This needs no backend.
+
+    Args:
+        reader: The Keras that the model is to be taken on to, if that is not the installed one.
+        wanted: The user's model, if the weights are to go into that.
+    """
+    migration = Migration(_model_of(checkpoint), checkpoint.provenance, custom or {}, reader)
+    migration.is_for_users_model = wanted is not None
+    with about_file(checkpoint.label):
+        if attaching.has_keras_paths(checkpoint):  # Its keys are made from the old class names.
+            migration.attached = attaching.attach_weights(checkpoint, migration.model, wanted)
+        if checkpoint.provenance.is_old:
+            run(_BEFORE_ATTACHING, migration)
+        if checkpoint.provenance.layout in (Layout.FLAT, Layout.TENSORFLOW):
+            try:
+                migration.attached = attaching.attach_weights(checkpoint, migration.model, wanted)
+            except RepairError as error:  # `compare` can still say what is wrong with the config.
+                migration.attached = Attached(failure=error)
+    return migration
 
 
 def migrate(
@@ -176,25 +207,16 @@ def migrate(
     custom: Mapping[str, Any] | None = None,
     *,
     reader: Reader | None = None,
+    wanted: LiveModel | None = None,
     passes: tuple[Pass, ...] = PASSES,
-) -> Migration | None:
-    """The checkpoint's model for the installed Keras. None if it has no config of a model.
-
-    `reader` is the Keras that it is then to be taken on to.
-    """
+) -> Migration:
+    """`read_model`, and then the passes that bring the model to the installed Keras."""
     if passes is PASSES:
         import_keras()
-    if checkpoint.config is None or checkpoint.architecture is None:
-        return None
-    config, source = _with_plain_lists(checkpoint.config.value), checkpoint.provenance
-    if source.is_old:
-        training = _with_plain_lists(checkpoint.training_config)
-        if settings := compile_settings.settings_of(config, training):
-            config["compile_config"] = settings
-    migration = Migration(read_config(config), source, custom or {}, reader)
-    migration.stored = functools.partial(_stored, checkpoint, migration)
-    with about_file(checkpoint.label):
-        run(passes, migration)
+    migration = read_model(checkpoint, custom, reader=reader, wanted=wanted)
+    if checkpoint.architecture:
+        with about_file(checkpoint.label):
+            run(passes, migration)
     return migration
 
 
@@ -211,15 +233,16 @@ def changed_meanings(saved: Checkpoint, custom: Mapping[str, Any]) -> list[Findi
     """What the installed Keras would load without a word from another release of Keras 3."""
     if saved.provenance.version in (None, parse_version(built_ins.version())):
         return []
-    migration = migrate(saved, custom, passes=_WITHIN_KERAS_3)
+    migration = Migration(_model_of(saved), saved.provenance, custom)
+    run(_WITHIN_KERAS_3, migration)
     return [
         *(
             Finding("changed_meaning", "", change.message, "repair()", change.layer)
-            for change in (migration.changes if migration else ())
+            for change in migration.changes
             if change.rule != own_functions.ACTIVATIONS.name or change.effect == "refused"
         ),
         *changed_masks(saved, saved.architecture),
-        *resizing.doubts(saved),
+        *resizing.rounding_warnings(saved),
     ]
 
 

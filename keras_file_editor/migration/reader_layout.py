@@ -7,70 +7,29 @@ from dataclasses import replace
 
 from ..base import names
 from ..base.errors import RepairError
-from ..model import layer_facts
-from ..model.checkpoint import Checkpoint, Node, Weight, assemble
+from ..model import layer_facts, owners
+from ..model.checkpoint import Node, Weight
 from ..model.graph import Component
 from ..model.placement import placed_layers, sublayers
-from .interface import Migration
-from .passes import hard_sigmoid
 
 FlatLayers = dict[str, dict[str, Weight]]  # {layer name: {stored name: weight}}
 
 
-def _listed(layer: Component) -> dict[str, Component]:
-    """The sublayers that the config lists, and that a pass may therefore move or replace."""
-    return {path: inner for path, inner in sublayers(layer) if not inner.implied_by}
-
-
-def has_weights(layer: Component) -> bool:
-    inner = (placed.layer.class_name for placed in placed_layers(layer).values())
-    return not layer_facts.WITH_WEIGHTS.isdisjoint(inner)
-
-
-def by_layer(model: Component, current: Checkpoint) -> dict[Component, Node]:
-    """What `current` stores for each layer of `model`. The two have the same layer names."""
-    held: dict[Component, Node] = {}
-    shared: dict[object, Node] = {}
-
-    def visit(ours: Component, theirs: Component, node: Node) -> None:
-        if key := theirs.fields.get("shared_object_id"):  # Keras stores a shared layer once.
-            node = shared.setdefault(key, node) if node.holds_data() else shared.get(key, node)
-        members = _listed(theirs)
-        by_name = {inner.name: path for path, inner in members.items()}
-        for path, inner in _listed(ours).items():
-            place = by_name.get(inner.name) if ours.graph else path
-            if place in members:
-                visit(inner, members[place], node.get(place) or Node())
-        own = {path.partition("/")[0] for path in members}
-        children = {} if ours.graph else {k: c for k, c in node.children.items() if k not in own}
-        held[ours] = replace(node, children=children)
-
-    assert current.architecture
-    visit(model, current.architecture, current.root)
-    return held
-
-
-def tree(migration: Migration) -> Node:
+def tree(model: Component) -> Node:
     """The weights in Keras 3's layout, for the model as the passes have left it."""
-    nodes: dict[str, Node] = {}
-    for path, (layer, _, _) in placed_layers(migration.model).items():
-        for place, node in migration.held.get(layer, Node()).walk(path):
-            nodes.setdefault(place, replace(node, children={}))
-        node = nodes.get(path, Node())
+    objects = {path: o for path, o in owners.place(model).items() if not o.is_training_state}
+    for path, (layer, _, _) in placed_layers(model).items():
         roles = layer_facts.configured_roles(layer.class_name, layer.settings)
-        if len(node.weights) < len(roles):
+        weights = objects[path].weights
+        if len(weights) < len(roles):
             raise RepairError(
                 f"the weights of the layer {layer.name!r} cannot be found, which is a gap in "
                 "keras-file-editor."
             )
-        factors = migration.column_factors.get(layer.implied_by or layer)
-        weights = {
-            key: hard_sigmoid.scaled(replace(weight, role=role), factors)
-            for (key, weight), role in zip(node.weights.items(), roles)
-        }
-        node = replace(node, weights={**node.weights, **weights}, groups={"vars": {}})
-        nodes[path] = node.named(None if layer.implied_by else layer.name)
-    return assemble(nodes)
+        named = {key: replace(each, role=role) for (key, each), role in zip(weights.items(), roles)}
+        name = None if layer.implied_by else layer.name
+        objects[path] = replace(objects[path], name=name, weights={**weights, **named})
+    return owners.tree_of(objects)
 
 
 def _scopes(layer: Component, scope: str, path: str = "") -> Iterator[tuple[str, str]]:
@@ -80,7 +39,7 @@ def _scopes(layer: Component, scope: str, path: str = "") -> Iterator[tuple[str,
         own = scope
         if layer.graph:
             own = str(inner.name)
-        elif layer.class_name == "Bidirectional":
+        elif layer_facts.of(layer.class_name).directions:
             own = f"{scope}/{relative.removesuffix('_layer')}_{layer.settings['layer'].name}"
         elif layer.class_name == "StackedRNNCells":
             own = f"{scope}/RNNCell_{number}"

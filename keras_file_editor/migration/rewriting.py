@@ -17,6 +17,7 @@ from ..model.graph import (
     Value,
     built_in,
     find_all,
+    functional,
     map_nested,
     name_in_graph,
 )
@@ -135,8 +136,7 @@ class Rewriter:
         if not results:
             return
         graph.outputs = map_nested(current, graph.outputs)
-        used = graph.used_layers() | {value.layer for value in graph.input_values}
-        graph.layers = [layer for layer in graph.layers if layer in used]
+        graph.drop_unused_layers()
         if graph.is_sequential:
             called = [layer for layer, _ in graph.calls_in_order()]
             graph.layers = [*(layer for layer in graph.layers if not layer.calls), *called]
@@ -191,7 +191,7 @@ class Rewriter:
         graph.outputs = self.call(graph, name, copied, graph.inputs)
         if not {value.layer for value in graph.input_values} <= graph.used_layers():
             raise UnsupportedError("it does not use all of its inputs")
-        layer.replace_with(_functional(name, graph))
+        layer.replace_with(functional(name, graph))
 
     def declare_input(self, model: Component) -> None:
         """Give a Sequential that has no InputLayer one for the tensor that it is called on."""
@@ -220,12 +220,7 @@ class Rewriter:
             graph.is_sequential = False
             compiled = {key: model.fields[key] for key in model.fields.keys() & {"compile_config"}}
             trains = model.settings.get("trainable", True)
-            model.replace_with(_functional(model.name, graph))
+            model.replace_with(functional(model.name, graph))
             model.fields |= compiled
             model.settings["trainable"] = trains
         return graph
-
-
-def _functional(name: str | None, graph: Graph) -> Component:
-    fields = {"module": "keras.src.models.functional", "registered_name": "Functional"}
-    return Component("Functional", {"name": name}, fields, graph)

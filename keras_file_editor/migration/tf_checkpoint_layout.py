@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from ..base import names
-from ..edits.rebuild import PlacedObject, PlacedWeight
+from ..edits.owned_slots import StoredOptimizer
 from ..formats.legacy import key_for
 from ..model import layer_facts
 from ..model.automatic_names import class_behind
 from ..model.checkpoint import Checkpoint
 from ..model.export import GraphObject
 from ..model.graph import Component
+from ..model.owned import OwnedObject
+from ..model.owners import saved_weight
 from ..model.placement import sublayers
 from ..tensors import recipes
-from ..tensors.tensor import Tensor
-from . import old_weights
+from . import adam_state, old_weights
 from .legacy_layout import LayerTree
 from .old_weights import OldWeight
 
@@ -43,7 +43,7 @@ def _layer_name(scope: str, known: set[str | None]) -> str | None:
     return None if class_behind(name) in layer_facts.WRAPPERS else name or None
 
 
-def unfold(saved: Checkpoint, tree: LayerTree, config: Component | None) -> None:
+def unfold(saved: Checkpoint, tree: LayerTree, config: Component) -> None:
     graph = saved.export.objects
     weights = saved.root.all_weights()
     if not graph or any(_KERAS3 & item.children.keys() for item in graph):
@@ -82,7 +82,7 @@ def unfold(saved: Checkpoint, tree: LayerTree, config: Component | None) -> None
         if own:
             tree.unit(path, own, old_weights.class_from_roles(own), {}, name, position)
         elif not is_list or position is not None:
-            tree.objects[path] = PlacedObject("", position=position)
+            tree.objects[path] = OwnedObject("", position=position)
         for key, child in inner:
             if listed := _LISTED.fullmatch(key):
                 visit(child, names.join(path, "layers", key), int(listed[1]))
@@ -101,10 +101,11 @@ def unfold(saved: Checkpoint, tree: LayerTree, config: Component | None) -> None
         variable = (item if inner is None else graph[inner]).children.get("idf_weights")
         held = {}
         if variable is not None:
-            held["idf_weights"] = PlacedWeight(recipes.Saved(next(iter(graph[variable].values))))
-        tree.objects[path] = PlacedObject(layer.class_name, layer.name, weights=held)
+            stored = next(iter(graph[variable].values))
+            held["idf_weights"] = saved_weight(stored, weights[stored])
+        tree.objects[path] = OwnedObject(layer.class_name, layer.name, weights=held)
         if held and inner is not None:
-            tree.objects[names.join(path, "_lookup_layer")] = PlacedObject("", weights=held)
+            tree.objects[names.join(path, "_lookup_layer")] = OwnedObject("", weights=held)
 
     def visit_layer(item: GraphObject, path: str, layer: Component) -> None:
         seen.intersection_update({0})  # A config describes a shared layer in each of its places.
@@ -113,32 +114,21 @@ def unfold(saved: Checkpoint, tree: LayerTree, config: Component | None) -> None
             return
         if not layer.graph and layer.class_name not in layer_facts.BUILT_IN_CLASSES:
             visit(item, path, None)
-            placed = tree.objects.get(path, PlacedObject(""))
+            placed = tree.objects.get(path, OwnedObject(""))
             tree.objects[path] = replace(placed, class_name=layer.class_name, name=layer.name)
-            return
-        if layer.graph and not any(key.startswith("layer-") for key in item.children):
-            # A pass has put a model in the layer's place, and one layer of that has its weights.
-            tree.unit(path, [], layer.class_name, layer.settings, layer.name)
-            for relative, member in sublayers(layer):
-                if member.class_name in layer_facts.WITH_WEIGHTS:
-                    visit_layer(item, names.join(path, relative), member)
             return
         tree.unit(path, members(item)[0], layer.class_name, layer.settings, layer.name)
         held = (graph[index] for key, index in item.children.items() if key.startswith("layer-"))
         by_name = {child.name: child for child in held if child.name}
         for position, (relative, member) in enumerate(sublayers(layer)):
             if layer.graph:
-                child = by_name.get(tree.saved_names.get(member) or "")
+                child = by_name.get(member.name or "")
             else:
                 child = _attribute(graph, item, relative, position)
             if child is not None:
                 visit_layer(child, names.join(path, relative), member)
-        for name in sorted(name for name in by_name if name in tree.training_only):
-            visit(by_name[name], place := names.join(path, "unlisted", key_for(name)), None)
-            if place in tree.objects:
-                tree.objects[place] = replace(tree.objects[place], name=name)
 
-    if config and config.graph and any(item.name for item in graph):
+    if config.graph and any(item.name for item in graph):
         visit_layer(graph[0], "", config)
     else:
         visit(graph[0], "", None)
@@ -155,36 +145,40 @@ def _attribute(
     return None if index is None else graph[index]
 
 
-def own_variables(saved: Checkpoint, layer_name: str | None) -> list[Tensor]:
-    """Those of a SavedModel's layer. Empty if several layers have that name."""
+def stored_adam(
+    saved: Checkpoint, model: Component, objects: Mapping[str, OwnedObject]
+) -> StoredOptimizer | None:
+    """A SavedModel's Adam. None for another optimizer, or if some of its slots have no weight."""
     graph, weights = saved.export.objects, saved.root.all_weights()
-    named = [item for item in graph if item.name == layer_name]
-    children = named[0].children.values() if len(named) == 1 else ()
-    return [weights[path].tensor for i in children for path in graph[i].values if path in weights]
-
-
-def optimizer_variables(saved: Checkpoint, objects: Mapping[str, PlacedObject]) -> list[str]:
-    """The paths of Adam's variables, in the order that a legacy file would list them."""
-    graph = saved.export.objects
-    if not graph or "optimizer" not in graph[0].children:
-        return []
+    settings = adam_state.settings_of_adam(model)
+    if not graph or "optimizer" not in graph[0].children or settings is None:
+        return None
     optimizer = graph[graph[0].children["optimizer"]]
     paths = {index: next(iter(item.values), "") for index, item in enumerate(graph)}
-    if "_variables" in optimizer.children:
-        listed = graph[optimizer.children["_variables"]].children
-        return [paths[index] for index in listed.values()]
-    if "iter" not in optimizer.children:
-        return []
-    slots = {(paths.get(owner), name): paths.get(slot, "") for owner, name, slot in optimizer.slots}
-    made = (weight.recipe for placed in objects.values() for weight in placed.weights.values())
-    owners = [recipe.path for recipe in made if isinstance(recipe, recipes.Saved)]
-    found = [
-        slots[key]
-        for name in ("m", "v", "vhat")
-        for owner in owners
-        if (key := (owner, name)) in slots
-    ]
-    return [paths[optimizer.children["iter"]], *found] if len(found) == len(slots) else []
+    stored = {index: saved_weight(p, weights[p]) for index, p in paths.items() if p in weights}
+    if "_variables" in optimizer.children:  # From Keras 2.11 on, it lists them in order.
+        listed = graph[optimizer.children["_variables"]].children.values()
+        if not stored.keys() >= {*listed}:
+            return None
+        variables = adam_state.in_keras_3_order([stored[index] for index in listed], model)
+        return StoredOptimizer("adam", variables) if variables else None
+
+    # The older Adam says for each slot which weight it is for.
+    slots = {(paths.get(owner), name): stored.get(slot) for owner, name, slot in optimizer.slots}
+    owners = {
+        weight.recipe.sources()[0]: names.join(path, key)
+        for path, owned in objects.items()
+        for key, weight in owned.weights.items()
+    }
+    trained = [source for source in owners if (source, "m") in slots]
+    wanted = [(source, name) for source in trained for name in ("m", "v")]
+    wanted += [(source, "vhat") for source in trained if (source, "vhat") in slots]
+    found = [slot for key in wanted if (slot := slots.get(key))]
+    steps = stored.get(optimizer.children.get("iter", -1))
+    if steps is None or not found or len(found) != len(slots):
+        return None
+    variables = [*adam_state.counters(steps, settings), *found]
+    return StoredOptimizer("adam", variables, trained=tuple(owners[each] for each in trained))
 
 
 def _by_stored_names(saved: Checkpoint, tree: LayerTree) -> None:
@@ -200,5 +194,5 @@ def _by_stored_names(saved: Checkpoint, tree: LayerTree) -> None:
                 old._replace(scope=old.scope or names.split(path)[0])
             )
     tree.is_by_order = True
-    tree.objects[""] = PlacedObject("")
+    tree.objects[""] = OwnedObject("")
     tree.members("", list(layers.values()))

@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..base import names
-from ..edits import optimizer_slots
-from ..edits.rebuild import PlacedObject, PlacedWeight, Rebuild
+from ..edits import owned_slots
+from ..edits.rebuild import Rebuild, as_placed
 from ..edits.steps import Step
+from ..model import owners
 from ..model.checkpoint import Checkpoint
 from ..model.config import write_config
-from ..model.live import LiveModel
-from ..model.old_keys import current_paths
-from ..model.placement import placed_layers
 from ..model.provenance import Layout
-from ..model.training_state import training_state, without_state
 from ..runtime import built_ins
-from ..tensors import recipes
-from . import tf_checkpoint_layout
+from . import attaching, lora
 from .interface import Migration
-from .legacy_layout import LayerTree
-from .passes import compile_settings, hard_sigmoid
-from .passes.adam_state import adam_state
 
 _WHY_REARRANGED = {
     Layout.FLAT: "a legacy file lists weights flat; Keras 3 stores them layer by layer",
@@ -38,14 +30,13 @@ class Upgrade:
     Attributes:
         edit: Turns the file into the same model in Keras 3's layout.
         is_by_order: Whether some layers are known only by the order of their weights.
-        training_only: The names of the layers that the new config leaves out.
+        notes: What the new config leaves out.
     """
 
     edit: Rebuild
-    steps: list[Step] = field(default_factory=list)
-    is_by_order: bool = False
-    notes: list[str] = field(default_factory=list)
-    training_only: set[str | None] = field(default_factory=set)
+    steps: list[Step]
+    is_by_order: bool
+    notes: list[str]
 
     def stored_scopes(self, saved: Checkpoint) -> dict[str, str]:
         """{upgraded layer: what comes before the role in its weights' stored names}"""
@@ -69,12 +60,9 @@ class Upgrade:
         return {new: stored for new, stored in found.items() if counts[stored] == 1}
 
 
-def _rule_steps(migration: Migration, *, rules: tuple[str, ...] | None) -> list[Step]:
-    changes = [
-        c
-        for c in migration.changes
-        if c.effect in ("loud", "silent") and (rules is None or c.rule in rules)
-    ]
+def rule_steps(migration: Migration) -> list[Step]:
+    """One step for each thing that the passes have said, however many layers it is about."""
+    changes = [change for change in migration.changes if change.effect in ("loud", "silent")]
     counts, first = Counter(c.message for c in changes), {c.message: c for c in reversed(changes)}
     return [
         Step(
@@ -87,76 +75,32 @@ def _rule_steps(migration: Migration, *, rules: tuple[str, ...] | None) -> list[
     ]
 
 
-def _rekeyed(saved: Checkpoint, migration: Migration | None) -> dict[str, PlacedObject]:
-    """The objects of a file in Keras 3's layout, under the keys that their classes have now."""
-    placed = placed_layers(migration.model if migration else None)
-    saved_paths = migration.saved_paths if migration else {}
-    moves = {saved_paths[p.layer]: path for path, p in placed.items() if p.layer in saved_paths}
-    gone, current, objects = {*saved_paths.values()} - moves.keys(), current_paths(saved.root), {}
-    for path, node in without_state(saved.root).walk():
-        new = names.moved(current[path], moves)
-        if node.is_object and (current[path] not in gone or node.holds_data()):
-            weights = {
-                key: PlacedWeight(recipes.Saved(names.join(path, key)), weight.role)
-                for key, weight in node.weights.items()
-            }
-            name = placed[new].layer.name if new in placed else None
-            objects[new] = PlacedObject("", name or node.name, path, weights)
-    return objects
+def upgrade(saved: Checkpoint, migration: Migration) -> Upgrade:
+    """The edit that gives the file the config and the weights of the migrated model."""
+    if migration.attached.failure:
+        raise migration.attached.failure
+    model, steps = migration.model, []
+    if why := _WHY_REARRANGED.get(saved.provenance.layout):
+        steps.append(Step("upgrade", None, None, why))
+    elif lora.has_unmerged_adapters(saved):
+        steps.append(Step("upgrade", None, None, "Keras 3 loads a kernel with its LoRA merged in"))
+    if not migration.is_for_users_model:  # Otherwise that model's config takes over.
+        steps += rule_steps(migration)
 
-
-def _carry_training_state(saved: Checkpoint, edit: Rebuild, is_scaled: bool) -> Iterator[Step]:
-    """Add to `edit` the optimizers that can come along, and say what becomes of each."""
-    source, config = saved.provenance, saved.config.value if saved.config else {}
-    optimizer = ((edit.config or {}).get("compile_config") or {}).get("optimizer")
-    as_saved = (compile_settings.settings_of(config, saved.training_config) or {}).get("optimizer")
-    for path, kind in training_state(saved.root).items():
-        node = saved.root[path]
-        if path.endswith(".OPTIMIZER_SLOT") or not node.holds_data():
-            continue  # The optimizer's own step speaks for its slots.
-        is_usable = kind == "optimizer" and not is_scaled
-        variables = {names.join(path, key): weight for key, weight in node.weights.items()}
-        if source.is_read_only:
-            listed, held = (
-                tf_checkpoint_layout.optimizer_variables(saved, edit.objects),
-                saved.root.all_weights(),
-            )
-            variables = {each: held[each] for each in listed} if held.keys() >= {*listed} else {}
-        if is_usable and source.is_at_least(3) and not node.children and not source.is_read_only:
-            edit.kept[current_paths(saved.root)[path]] = path
-        elif (
-            is_usable
-            and path == "optimizer"
-            and (adam := adam_state(variables, optimizer, as_saved))
-        ):
-            edit.objects[path] = adam
-            yield Step("upgrade", path, path, "Adam's state, in Keras 3's layout")
-        elif kind == "metrics" or source.is_read_only or optimizer_slots.has_slots(node):
-            reason = f"{kind} state is left out: it cannot be carried over exactly"
-            yield Step("leave out", path, None, reason)
-
-
-def upgrade(saved: Checkpoint, migration: Migration | None, model: LiveModel | None) -> Upgrade:
-    """`model` is the user's; without one the migrated config is what will be loaded."""
-    tree, layout = LayerTree(saved, migration, model), saved.provenance.layout
-    if layout is Layout.FLAT:
-        tree.whole(saved, migration.model if migration else None)
-    elif layout is Layout.TENSORFLOW:
-        tf_checkpoint_layout.unfold(saved, tree, migration.model if migration else None)
-    objects = tree.objects or _rekeyed(saved, migration)
-    steps = [Step("upgrade", None, None, why)] if (why := _WHY_REARRANGED.get(layout)) else []
-    is_scaled = migration is not None and hard_sigmoid.scale_by_config(objects, migration, model)
-    if migration and model is None:
-        steps += _rule_steps(migration, rules=None)
-    elif migration and is_scaled:  # The model's config takes over, so only weights matter.
-        steps += _rule_steps(migration, rules=(hard_sigmoid.PASS.name,))
+    objects, state_steps = owners.place(model), list(migration.attached.steps)
+    trained = owned_slots.weights_with_slots(objects)
+    has_lost_slots = any(not objects[o].weights[key].slots for o, key in map(names.split, trained))
+    if has_lost_slots:  # A pass has rewritten a weight.
+        state_steps = [step for step in state_steps if step.source != owned_slots.PATH]
+        state_steps.append(attaching.state_left_out(owned_slots.PATH))
+    elif model.optimizer:
+        objects |= owned_slots.lay_out(model, objects, trained)
     edit = Rebuild(
-        objects,
-        config=write_config(migration.model) if migration else None,
+        as_placed(objects),
+        trainable=tuple(trained) or None,
+        config=write_config(model) if saved.architecture else None,
         metadata={"keras_version": built_ins.version()},
         keeps_compile_settings=False,
     )
-    steps += _carry_training_state(saved, edit, is_scaled)
-    if not migration or model is not None:
-        return Upgrade(edit, steps, tree.is_by_order)
-    return Upgrade(edit, steps, tree.is_by_order, migration.left_out, migration.training_only)
+    notes = [] if migration.is_for_users_model else migration.left_out
+    return Upgrade(edit, [*steps, *state_steps], migration.attached.is_by_order, notes)

@@ -8,7 +8,7 @@ from typing import Any
 from ..base.errors import RepairError
 from ..model import layer_facts
 from ..model.provenance import Provenance
-from ..tensors import recipes
+from . import lora
 from .old_weights import OldWeight
 from .passes import cudnn, keras1_weights, theano_kernels
 
@@ -21,20 +21,13 @@ def _usual_order(held: Collection[str]) -> tuple[str, ...]:
 
 def _with_lora_merged(weights: list[OldWeight], options: Mapping[str, Any]) -> list[OldWeight]:
     by_role = {weight.role: weight for weight in weights}
-    for role in ("kernel", "embeddings"):
-        if (
-            options.get("lora_rank")
-            and {role, f"lora_{role}_a", f"lora_{role}_b"} <= by_role.keys()
-        ):
-            first, second = (by_role.pop(f"lora_{role}_{half}").recipe for half in "ab")
-            factor = (options.get("lora_alpha") or options["lora_rank"]) / options["lora_rank"]
-            merged = recipes.LowRankSum(by_role[role].recipe, first, second, factor)
-            by_role[role] = by_role[role]._replace(recipe=merged)
-    return (
-        list(by_role.values())
-        if len(by_role) < len(weights) == len({w.role for w in weights})
-        else weights
-    )
+    role = lora.adapted_role(by_role.keys(), options)
+    if role is None or len(by_role) < len(weights):
+        return weights
+    factors = [by_role.pop(each).recipe for each in lora.factor_roles(role)]
+    merged = lora.merged([by_role[role].recipe, *factors], options)
+    by_role[role] = by_role[role]._replace(recipe=merged)
+    return list(by_role.values())
 
 
 def in_keras3_form(

@@ -13,13 +13,14 @@ from ..model.checkpoint import Node, Weight
 from ..model.live import LiveModel, live
 from ..model.provenance import Reader
 from ..model.training_state import without_state
-from .passes import hard_sigmoid
+from ..tensors import recipes
+from . import weight_rules
 from .reader_layout import FlatLayers
 
 
 def tree(root: Node, model: LiveModel, reader: Reader) -> Node:
     """`root` has the weights at the model's paths."""
-    factors = hard_sigmoid.for_keras_2(model) if reader.is_before(3) else {}
+    rewrites = weight_rules.for_reader(model, reader)
 
     def converted(path: str, node: Node) -> Node:
         theirs = model.root.get(path) or Node()
@@ -30,12 +31,12 @@ def tree(root: Node, model: LiveModel, reader: Reader) -> Node:
                 f"{reader} lists the weights of the layer {theirs.name!r} in another way. Write "
                 "the whole model."
             )
-        weights = {
-            key: hard_sigmoid.scaled(
-                replace(weight, role=theirs.weights.get(key, weight).role), factors.get(path)
-            )
-            for key, weight in node.weights.items()
-        }
+        weights = {}
+        for key, weight in node.weights.items():
+            role, tensor = theirs.weights.get(key, weight).role, weight.tensor
+            if path in rewrites:
+                tensor = rewrites[path](recipes.Value(tensor), role).build({})
+            weights[key] = replace(weight, role=role, tensor=tensor)
         return replace(node, weights=weights)
 
     return without_state(root).mapped(converted)

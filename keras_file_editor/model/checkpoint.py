@@ -203,8 +203,8 @@ class Checkpoint:
     members: Mapping[str, Blob] = field(default_factory=dict)  # Files that we do not interpret.
     # The tree that the config and the optimizer's slots describe.
     baseline: Node = field(default_factory=Node)
-    # Whose the config is: the file's, the user's, a repair's, or no longer anyone's.
-    config_source: Literal["file", "user", "repair", "outdated"] = "file"
+    # Whose the config is: the file's, the user's, a repair's, a model edit's, or nobody's now.
+    config_source: Literal["file", "user", "repair", "edit", "outdated"] = "file"
     # The baseline's trainable weights in the optimizer's order, where a model has told us.
     trainable: tuple[str, ...] | None = None
     packaging: tuple[str, ...] = ()  # Why Keras will not open the file as it is wrapped or named.

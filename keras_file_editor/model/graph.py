@@ -6,10 +6,13 @@ A component keeps its identity through every change, so it can be the key of a d
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, TypeVar
+
+from .owned import OptimizerState, OwnedObject, OwnedWeight
 
 REPLACED = "written_for_keras_3"  # The field that marks what `replace_layer` put in a config.
 TF_OP_LAYERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
@@ -72,6 +75,9 @@ class Component:
         calls: Its uses in the model that holds it.
         first_call_number: The number that that model's config gives its first call.
         implied_by: The layer that an unlisted sublayer, such as a cell, takes its settings from.
+        objects: What it owns, by the path below its own: `""` is the layer itself, and `"cell"` an
+            LSTM's cell. A sublayer that the config lists owns its own. `owners.py` fills this.
+        optimizer: For a whole model, its optimizer's counters. The weights have the slots.
     """
 
     class_name: str
@@ -81,6 +87,8 @@ class Component:
     calls: list[Call] = field(default_factory=list)
     first_call_number: int = 0
     implied_by: Component | None = None
+    objects: dict[str, OwnedObject] = field(default_factory=dict)
+    optimizer: OptimizerState | None = None
 
     @property
     def name(self) -> str | None:
@@ -114,22 +122,43 @@ class Component:
     def is_replaced(self) -> bool:
         return REPLACED in self.fields
 
+    def weights(self, path: str = "") -> list[OwnedWeight]:
+        """Its own weights in their stored order, or those of its part at `path`."""
+        return list(self.objects[path].weights.values()) if path in self.objects else []
+
+    def set_weights(self, weights: list[OwnedWeight], path: str = "") -> None:
+        numbered = {str(number): weight for number, weight in enumerate(weights)}
+        self.objects[path] = replace(self.objects.get(path, OwnedObject()), weights=numbered)
+
+    @property
+    def owns_data(self) -> bool:
+        """Whether it, or any layer inside it, has weights or assets."""
+        objects = (each for layer in self.walk() for each in layer.objects.values())
+        return any(each.weights or each.assets for each in objects)
+
+    def copy(self) -> Component:
+        """An equal layer with the same weights, which is not called anywhere yet."""
+        return copy.deepcopy(replace(self, calls=[]))
+
     def rename(self, name: str) -> None:
         self.settings["name"] = name
         if "name" in self.fields:
             self.fields["name"] = name
 
     def replace_with(self, other: Component) -> None:
-        """Become `other`, under the same name in the graph and with the same calls."""
+        """Become `other`, under the same name in the graph, with the same calls and weights."""
         kept = {"name": self.fields["name"]} if "name" in self.fields else {}
         self.class_name, self.settings, self.graph = other.class_name, other.settings, other.graph
         self.fields = {**other.fields, **kept}
 
     def walk(self) -> Iterator[Component]:
         """This component and all inside it, parents first."""
-        yield self
-        for inner in (*find_all(Component, [self.settings, self.fields]), *self.layers):
-            yield from inner.walk()
+        pending = [self]
+        while pending:
+            component = pending.pop()
+            yield component
+            held = find_all(Component, [component.settings, component.fields])
+            pending += [*held, *component.layers][::-1]
 
 
 @dataclass(eq=False)
@@ -177,7 +206,11 @@ class Graph:
         return list(done)
 
     def _distances(self) -> dict[tuple[Component, int], int]:
-        """How far each call is from the outputs. A shared layer's calls draw each other out."""
+        """How far each call is from the outputs.
+
+        As in Keras, a call of a shared layer counts as no nearer to the outputs than its later
+        calls.
+        """
         distances: dict[tuple[Component, int], int] = {}
         of_layers: dict[Component, int] = {}
         for layer, number in reversed(self.calls_in_order()):
@@ -216,6 +249,75 @@ class Graph:
                 used.add(layer)
                 pending += self.producers(layer)
         return used
+
+    def consumers(self, layer: Component) -> list[Component]:
+        """The layers that are called on any of this one's outputs."""
+        return [each for each in self.layers if layer in self.producers(each)]
+
+    def replace_values(
+        self, replacement: Callable[[Value], Any], *, keep: Collection[Call] = ()
+    ) -> None:
+        """Put `replacement(value)` wherever a call, other than those to `keep`, or an output has
+        a value."""
+
+        def changed(item: Any) -> Any:
+            return replacement(item) if isinstance(item, Value) else item
+
+        for call in (call for layer in self.layers for call in layer.calls if call not in keep):
+            call.args, call.kwargs = map_nested(changed, [call.args, call.kwargs])
+        self.outputs = map_nested(changed, self.outputs)
+
+    def remove(self, layer: Component) -> None:
+        """Take out a layer with one input and one output. What used its output gets its input."""
+
+        def bypassed(value: Value) -> Value:
+            while value.layer is layer and value.producer:
+                value = value.producer.inputs[0]
+            return value
+
+        self.replace_values(bypassed, keep=layer.calls)
+        self.layers.remove(layer)
+
+    def insert(self, layer: Component, after: list[Value]) -> None:
+        """Call a new layer on each of these values. What used them gets its outputs."""
+        layer.calls = [Call([value]) for value in after]
+        outputs = {value: Value(layer, number) for number, value in enumerate(after)}
+        self.replace_values(lambda value: outputs.get(value, value))
+        source = after[0].layer
+        self.layers.insert(self.layers.index(source) + 1 if source in self.layers else 0, layer)
+
+    def drop_unused_layers(self) -> list[Component]:
+        """Remove the layers that no output depends on, but no input. Returns them."""
+        used = self.used_layers() | {value.layer for value in self.input_values}
+        unused = [layer for layer in self.layers if layer not in used]
+        self.layers = [layer for layer in self.layers if layer in used]
+        return unused
+
+    def drop_unused_calls(self) -> list[Component]:
+        """As `drop_unused_layers`, and a shared layer loses the calls that nothing depends on."""
+        used: dict[Component, list[int]] = {}
+        for layer, number in sorted(self.calls_in_order(), key=lambda call: call[1]):
+            used.setdefault(layer, []).append(number)
+        for layer in self.layers:
+            layer.calls = [layer.calls[number] for number in used.get(layer, [])]
+
+        def renumbered(value: Value) -> Value:
+            if value.layer not in used:
+                return value
+            return replace(value, call_number=used[value.layer].index(value.call_number))
+
+        self.replace_values(renumbered)
+        return self.drop_unused_layers()
+
+    def sort_as_keras_does(self) -> None:
+        """Put the layers in the order of `model.layers`, which gives their weights their keys."""
+        if self.is_sequential:
+            listed = [value.layer for value in self.input_values]
+            listed += [layer for layer, _ in self.calls_in_order()]
+        else:
+            listed = self.layers_as_keras_lists_them()
+        places = {layer: place for place, layer in enumerate(listed)}
+        self.layers.sort(key=lambda layer: places.get(layer, len(places)))
 
 
 def find_all(kind: type[Item], nested: Any) -> Iterator[Item]:
@@ -265,3 +367,8 @@ def rename_layer(model: Component, layer: Component, name: str) -> None:
         for key in "loss", "loss_weights", "metrics", "weighted_metrics":
             if isinstance(compiled.get(key), dict):
                 compiled[key] = {name if k == old_name else k: v for k, v in compiled[key].items()}
+
+
+def functional(name: str | None, graph: Graph) -> Component:
+    fields = {"module": "keras.src.models.functional", "registered_name": "Functional"}
+    return Component("Functional", {"name": name}, fields, graph)

@@ -19,12 +19,14 @@ class WeightFacts(NamedTuple):
         input_axis: The axis that has an entry for each feature of the layer's input, if one has.
         exists: Says from the layer's settings whether the layer has it.
         trains: False for a statistic.
+        sizes: {setting: the axis whose size it gives}. Each gate has a block of that size.
     """
 
     role: str
     input_axis: int | None = None
     exists: Callable[[Settings], Any] = lambda settings: True
     trains: bool = True
+    sizes: Mapping[str, int] = {}
 
 
 class LayerFacts(NamedTuple):

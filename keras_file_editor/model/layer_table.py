@@ -53,18 +53,19 @@ def _affine(*weights: WeightFacts, kernels: tuple[str, ...] = ("kernel",)) -> La
     )
 
 
-_CONVOLUTION = _affine(WeightFacts("kernel", -2), _BIAS)
+_KERNEL = WeightFacts("kernel", -2, sizes={"units": -1, "filters": -1})
+_CONVOLUTION = _affine(_KERNEL, _BIAS)
 _DEPTHWISE = _affine(
     WeightFacts("kernel", -2), _BIAS._replace(input_axis=-1), kernels=("depthwise", "kernel")
 )._replace(keeps_features=True)
 _SEPARABLE = _affine(
     WeightFacts("depthwise_kernel", -2),
-    WeightFacts("pointwise_kernel", -2),
+    WeightFacts("pointwise_kernel", -2, sizes={"filters": -1}),
     _BIAS,
     kernels=("depthwise", "pointwise", "kernel"),
 )
 _EMBEDDING = LayerFacts(
-    (WeightFacts("embeddings"),),
+    (WeightFacts("embeddings", sizes={"input_dim": 0, "output_dim": 1}),),
     harmless_settings=(*_set_up("embeddings"), *_LORA, "input_length", "weights"),
     size_settings=("input_dim", "output_dim"),
 )
@@ -76,7 +77,10 @@ _WITH_KERNELS = {
         WeightFacts("bias", exists=lambda settings: settings.get("bias_axes") is not None),
     )._replace(keeps_rank=False),
     **{f"Conv{rank}": _CONVOLUTION for rank in _RANKS},
-    **{f"Conv{rank}Transpose": _affine(WeightFacts("kernel", -1), _BIAS) for rank in _RANKS},
+    **{
+        f"Conv{rank}Transpose": _affine(WeightFacts("kernel", -1, sizes={"filters": -2}), _BIAS)
+        for rank in _RANKS
+    },
     **{f"DepthwiseConv{rank}": _DEPTHWISE for rank in _RANKS[:2]},
     **{f"SeparableConv{rank}": _SEPARABLE for rank in _RANKS[:2]},
     "Embedding": _EMBEDDING,
@@ -150,7 +154,7 @@ _NORMALIZATIONS = {
 
 _PLAIN, _GATE = "activation", "recurrent_activation"
 _CELL = LayerFacts(
-    (WeightFacts("kernel", -2), WeightFacts("recurrent_kernel"), _BIAS),
+    (_KERNEL, WeightFacts("recurrent_kernel"), _BIAS),
     harmless_settings=(
         *_set_up("kernel", "recurrent", "bias"),
         "unit_forget_bias",

@@ -137,3 +137,34 @@ def reannotate(root: Node, old: Component | None, new: Component | None) -> Node
         return replace(node.named(now.layer.name) if is_renamed else node, layer=layer)
 
     return root.mapped(describe)
+
+
+def owning_layers(placed: Mapping[str, Placed]) -> dict[str, Component]:
+    """Those of the placed layers that the config lists in their own right, by path.
+
+    An LSTM's cell is only implied, and so are the two directions of a Bidirectional with all that
+    is in them. Their weights belong to the LSTM and to the Bidirectional.
+    """
+    implied = {path for path, each in placed.items() if each.layer.implied_by}
+    return {
+        path: each.layer
+        for path, each in placed.items()
+        if not implied or implied.isdisjoint(names.ancestors(path))
+    }
+
+
+def owner_of(path: str, owners: Mapping[str, Component]) -> tuple[Component, str]:
+    """(the layer that owns the object at `path`, the object's path below that layer's)"""
+    home = path
+    while home not in owners:
+        home = names.split(home)[0]
+    return owners[home], path[len(home) :].lstrip("/")
+
+
+def owned_parts(layer: Component) -> dict[str, Component]:
+    """The layer and the sublayers that it implies, by the paths that `layer.objects` uses."""
+    if layer.graph:
+        return {"": layer}
+    placed = placed_layers(layer)
+    owners = owning_layers(placed)
+    return {path: each.layer for path, each in placed.items() if owner_of(path, owners)[0] is layer}

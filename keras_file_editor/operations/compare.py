@@ -13,7 +13,8 @@ from ..base import names
 from ..base.errors import KerasFileError
 from ..edits.steps import allow_argument
 from ..matching import choice
-from ..matching.pairing import BY_CREATION, TieError
+from ..matching.evidence import Evidence
+from ..matching.pairing import TieError
 from ..matching.planner import Repair
 from ..model.checkpoint import Checkpoint
 from ..model.provenance import Layout
@@ -30,7 +31,7 @@ def _misplaced_by_evidence(saved: Checkpoint, model: Reference, found: Repair) -
     for source, target, keys, reason, _ in found.matches:
         if keys and homes.get(source) != target:
             name = saved.root[source].name
-            if reason == BY_CREATION:
+            if reason is Evidence.CREATION_ORDER:
                 message = f"by the order in which the layers were made, it belongs at {target!r}."
                 yield Finding("order", source, message, "repair(model)", name)
             else:
@@ -103,8 +104,9 @@ def _advice(outcome: Repair | KerasFileError, has_model: bool) -> tuple[str, str
         return "", "repair has nothing to change here."
     call = f"repair({', '.join([*model, allow_argument(plan.losses)] if plan.losses else model)})"
     is_exact = not plan.losses and not outcome.warnings
-    others = [note for note in plan.notes if not note.startswith(planning.CAUTION)]
-    return call, "\n".join([f"{call} can fix this{' exactly' if is_exact else ''}.", *others])
+    return call, "\n".join(
+        [f"{call} can fix this{' exactly' if is_exact else ''}.", *plan._remarks]
+    )
 
 
 class Verdict(NamedTuple):

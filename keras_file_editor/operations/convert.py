@@ -15,6 +15,7 @@ from .. import formats
 from ..base import names
 from ..base.errors import KerasFileError, RepairError, about_file, warn
 from ..edits.config_edits import with_config
+from ..edits.plan import as_caution
 from ..formats import legacy
 from ..formats.interface import Format
 from ..migration import reader_layout, readers, weights_alone
@@ -29,7 +30,7 @@ from ..model.training_state import training_state, weight_places
 from ..runtime import built_ins
 from ..runtime.reference import Reference
 from ..tensors.transforms import cast
-from . import planning, references
+from . import old_files, planning, references
 from .fitting_model import fitting_model
 from .workspace import Workspace
 
@@ -58,13 +59,12 @@ def _repaired(saved: Checkpoint, model: Reference | None, custom: Custom) -> Che
             f"its weights do not fit its model exactly. Call `repair` first.\n{plan}",
             file=saved.label,
         )
-    for note in plan.notes:
-        if note.startswith(planning.CAUTION):
-            warn(f"{saved.label}: {note}")
+    for caution in plan._cautions:
+        warn(f"{saved.label}: {as_caution(caution)}")
     return planning.applied(plan, saved)
 
 
-def _refusal(saved: Checkpoint, current: Checkpoint, migration: Migration) -> RepairError:
+def _refusal(saved: Checkpoint, migration: Migration) -> RepairError:
     refused = [
         change for change in migration.changes if change.effect in ("refused", "unknown class")
     ]
@@ -72,7 +72,7 @@ def _refusal(saved: Checkpoint, current: Checkpoint, migration: Migration) -> Re
     for change in refused[:_SHOWN]:
         lines.append(names.printable(f"  Layer {change.layer!r}: {change.message}"))
     newer = (each for each in readers.known() if each.version > migration.reader.version)
-    able = (r for r in newer if not downgrade(saved, current, migration.custom, r).has_refused)
+    able = (r for r in newer if not downgrade(saved, migration.custom, r).has_refused)
     if migration.reader.is_javascript:
         lines.append(_OTHER_WAYS_TO_A_BROWSER)
     elif oldest := next(able, None):
@@ -105,11 +105,13 @@ def _whole(saved: Checkpoint, custom: Custom, reader: Reader) -> Converted:
             f"it is a model of a custom class, which {reader} does not have. {_ALONE}",
             file=saved.label,
         )
-    migration = downgrade(saved, current, custom, reader)
+    # An old file goes straight to the reader, so that its masks are written out only once.
+    source = saved if old_files.needs_upgrade(saved, custom) else current
+    migration = downgrade(source, custom, reader)
     if migration.has_refused:
-        raise _refusal(saved, current, migration)
+        raise _refusal(source, migration)
     left_out = migration.left_out
-    root, config = reader_layout.tree(migration), write_config(migration.model)
+    root, config = reader_layout.tree(migration.model), write_config(migration.model)
     if reader.is_before(3):
         layers = reader_layout.flat_lists(migration.model, root)
         return Converted(_as_legacy(layers, reader, config), left_out)

@@ -38,7 +38,7 @@ def _detached(node: Node, files: Files) -> Node:
 
 def _upgraded(old: Checkpoint, path: str) -> Node | None:
     """The object with its weights as Keras 3 needs them. None if it is no part of the model."""
-    found = upgrade(old, migrate(old, passes=ABOUT_WEIGHTS), None)
+    found = upgrade(old, migrate(old, passes=ABOUT_WEIGHTS))
     root = found.edit.apply(old).root
     places = {
         stored: new

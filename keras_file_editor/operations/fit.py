@@ -92,8 +92,7 @@ def against_config(
     try:
         model = references.of_config(checkpoint, custom_objects)
     except UnbuildableError as error:
-        upgraded = migrate(checkpoint, custom_objects)
-        changes = upgraded.changes if upgraded else []
+        changes = migrate(checkpoint, custom_objects).changes
         if error.cause == "class" and not changes:
             raise
         changes = [change for change in changes if change.effect != "unknown class"]

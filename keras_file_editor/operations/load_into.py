@@ -9,6 +9,7 @@ from ..analysis.compare import CAUTIONS
 from ..analysis.loading import Loading
 from ..base.errors import KerasFileError, warn
 from ..edits import optimizer_slots
+from ..edits.plan import as_caution
 from ..model import preset
 from ..model.checkpoint import Checkpoint
 from ..model.provenance import Layout
@@ -48,7 +49,7 @@ def load_view(workspace: Workspace, given: Any) -> None:
     cautions = [
         note for state in workspace.session.states for note in workspace.cautions.get(state, ())
     ]
-    cautions += [f"{planning.CAUTION}{w}" for w in result.warnings if w.kind in CAUTIONS]
+    cautions += [as_caution(w) for w in result.warnings if w.kind in CAUTIONS]
     for caution in dict.fromkeys(cautions):
         warn(f"{saved.label}: {caution}")
     if saved.provenance.layout is Layout.FLAT:

@@ -13,6 +13,7 @@ from ..analysis.findings import Finding
 from ..base import names, text
 from ..base.errors import RepairError
 from ..edits.steps import Step
+from ..migration import lora
 from ..migration.interface import Change, Migration
 from ..migration.migrate import changed_meanings, migrate
 from ..migration.upgrade import Upgrade, upgrade
@@ -135,11 +136,11 @@ def migrated_model(
     saved: Checkpoint, custom_objects: Mapping[str, Any], *, allocate: bool = False
 ) -> tuple[Migration, Reference, list[Step]]:
     """The model of the file's config as the installed Keras builds it, and what that leaves out."""
-    migration = migrate(saved, custom_objects)
-    if migration is None:
+    if saved.architecture is None:
         raise RepairError(
             "its config describes no model. Give a reference model.", file=saved.label
         )
+    migration = migrate(saved, custom_objects)
     if migration.has_refused:
         raise UnrepairableError(saved, _obstacles(saved, migration))
     try:
@@ -156,11 +157,11 @@ def migrated_model(
     return migration, model, left_out
 
 
-def is_current(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> bool:
-    """Whether its layout and its config mean to the installed Keras what they did to its writer."""
-    if saved.provenance.is_old:
-        return False
-    return all(found.kind == "unchecked" for found in changed_meanings(saved, custom_objects))
+def needs_upgrade(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> bool:
+    """Whether the installed Keras would misread its layout, or its config."""
+    if saved.provenance.is_old or lora.has_unmerged_adapters(saved):
+        return True
+    return any(found.kind != "unchecked" for found in changed_meanings(saved, custom_objects))
 
 
 def own_model(
@@ -169,11 +170,11 @@ def own_model(
     """The file's own model, and what it takes to bring the file up to it."""
     if saved.config is None:
         raise RepairError(references.why_no_model(saved), file=saved.label)
-    if is_current(saved, custom_objects):
+    if not needs_upgrade(saved, custom_objects):
         with contextlib.suppress(UnbuildableError):
             return None, references.of_config(saved, custom_objects)
     migration, model, left_out = migrated_model(saved, custom_objects)
-    found = upgrade(saved, migration, None)
+    found = upgrade(saved, migration)
     found.steps += left_out
     if not found.steps:
         found.steps.append(Step("upgrade", None, None, "the config, as Keras 3 writes it"))

@@ -1,27 +1,32 @@
-"""Working out a repair: the upgrade of an old file, and then the pairing with the model."""
+"""Working out a repair. Every repair takes one route, with a model or without:
+
+1. Read the file into a graph whose layers own their weights.
+2. Upgrade that for the installed Keras, unless it is current.
+3. Pair its layers with the model's. Without a model, that is the one which the config builds.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from .. import formats
-from ..base import names
 from ..base.errors import RepairError
 from ..edits.fingerprint import Fingerprint
 from ..edits.plan import Plan
-from ..edits.rebuild import Rebuild
 from ..edits.steps import Step
 from ..matching import choice, planner
 from ..matching.hints import Hints, expand, with_paths
+from ..matching.pairing import Match, Pairing
 from ..matching.parts import ByOrder
 from ..matching.planner import Repair
 from ..matching.stored_names import pair_by_stored_names
+from ..migration import weight_rules
 from ..migration.architecture_files import whole_model
 from ..migration.migrate import changed_masks, judge, migrate
-from ..migration.passes import dict_order, hard_sigmoid, resizing
+from ..migration.passes import dict_order, resizing, training_branches
 from ..migration.upgrade import Upgrade, upgrade
 from ..model import preset
 from ..model.checkpoint import Checkpoint
@@ -31,95 +36,105 @@ from ..runtime.reference import Reference
 from . import fit, old_files, references
 from .workspace import Workspace, checkpoint_of, is_saved
 
-CAUTION = "Predictions may differ. "  # Starts each note of a plan that is also a warning.
-_TRAINING_ONLY = "no output depends on it; only `add_loss` or `add_metric` used it"
+
+class _Request(NamedTuple):
+    """`is_own` says that the model was built from the file's config, and not given by the user."""
+
+    model: Reference
+    hints: Hints
+    fill: float | None
+    is_own: bool
 
 
-def _for_current_file(
-    saved: Checkpoint, model: Reference, hints: Hints, fill: float | None, is_own: bool
-) -> Repair:
-    pairing = choice.pairing_with(saved, model)
-    pairing.fill = fill
-    matches = choice.choose(pairing, hints)
-    return planner.plan_for(pairing, matches, model, hints, is_own=is_own, is_upgraded=False)
+def _for_current_file(saved: Checkpoint, request: _Request) -> Repair:
+    pairing = choice.pairing_with(saved, request.model)
+    pairing.fill = request.fill
+    matches = choice.choose(pairing, request.hints)
+    return planner.plan_for(pairing, matches, request.model, request.hints, is_own=request.is_own)
 
 
-def _holds_only(saved: Checkpoint, path: str | None, layer_names: set[str | None]) -> bool:
-    """Whether each weight at or below the path is in one of the named layers."""
-    top = saved.root.get(path or "")
-    return top is not None and all(
-        any(saved.root[above].name in layer_names for above in names.ancestors(weight)[:-1])
-        for weight in top.all_weights(path or "")
-    )
-
-
-def _for_old_file(
-    saved: Checkpoint,
-    first: Upgrade,
-    model: Reference,
-    hints: Hints,
-    fill: float | None,
-    is_own: bool,
-) -> Repair:
-    """The upgrade, and then the plan for the upgraded file."""
-    source, upgraded = saved.provenance, first.edit.apply(saved)
-    is_flat = source.layout is Layout.FLAT
+def _pair_upgraded_file(
+    saved: Checkpoint, first: Upgrade, request: _Request
+) -> tuple[Pairing, list[Match], Hints]:
+    """(the pairing, its matches, the hints under the upgraded file's paths)"""
+    writer, upgraded, model = saved.provenance, first.edit.apply(saved), request.model
+    is_flat = writer.layout is Layout.FLAT
     # Users never see the upgraded tree, so hints and steps use the paths that the file has.
     stored = first.stored_paths(is_flat)
-    by_stored = {old: new for new, old in stored.items()}
-    hints = {with_paths(source, by_stored): target for source, target in hints.items()}
-    if is_own:
+    upgraded_paths = {old: new for new, old in stored.items()}
+    hints: Hints = {
+        with_paths(path, upgraded_paths): target for path, target in request.hints.items()
+    }
+    if request.is_own:
         hints = {**old_files.same_names(upgraded, model.checkpoint), **hints}
     elif is_flat and fit.against_model(saved, model).ok:
         upgraded = old_files.without_lost_names(upgraded, model.checkpoint)
-    by_order: ByOrder = "key" if source.is_before(3) else "insertion"
-    pairing = choice.pairing_with(upgraded, model, by_order if first.is_by_order else None)
-    pairing.stored_paths, pairing.fill = stored, fill
+    by_order: ByOrder = None
+    if first.is_by_order:
+        by_order = "key" if writer.is_before(3) else "insertion"
+    pairing = choice.pairing_with(upgraded, model, by_order)
+    pairing.stored_paths, pairing.fill = stored, request.fill
     if first.is_by_order:
         scopes = first.stored_scopes(saved)
         pairing.by_stored_names = pair_by_stored_names(scopes, upgraded.root, model.checkpoint.root)
-    has_keras_paths = not first.is_by_order and source.layout is not Layout.TENSORFLOW
-    matches = choice.choose(pairing, hints) if has_keras_paths else pairing.matches(hints)
-    second = planner.plan_for(pairing, matches, model, hints, is_own=is_own, is_upgraded=True)
-    (placing,) = second.plan._edits
-    if saved.config is None and source.is_before(3) and isinstance(placing, Rebuild):
-        first.steps += hard_sigmoid.scale_by_model(
-            first.edit.objects, placing.objects, model.checkpoint
-        )
+    is_as_keras_loads_it = request.is_own and not request.hints and not first.is_by_order
+    if is_as_keras_loads_it and choice.fits_in_place(pairing, hints):
+        return pairing, choice.in_place(upgraded, model.checkpoint), hints
+    if first.is_by_order or writer.layout is Layout.TENSORFLOW:  # Its paths are not Keras's.
+        return pairing, pairing.matches(hints), hints
+    return pairing, choice.choose(pairing, hints), hints
 
-    def as_shown(step: Step) -> Step:
-        if step.action == "drop" and _holds_only(upgraded, step.source, first.training_only):
-            step = msgspec.structs.replace(step, reason=_TRAINING_ONLY)
-        return msgspec.structs.replace(step, source=stored.get(step.source or "", step.source))
 
-    steps = [as_shown(step) for step in second.plan.steps if not (is_own and step.action == "move")]
+def _drops_a_training_branch(step: Step) -> bool:
+    return step.action == "drop" and training_branches.UNUSED in (step.source or "").split("/")
+
+
+def _for_upgraded_file(saved: Checkpoint, first: Upgrade, request: _Request) -> Repair:
+    """One plan with both edits: the upgrade, and then the move into the model."""
+    writer, model, is_own = saved.provenance, request.model, request.is_own
+    pairing, matches, hints = _pair_upgraded_file(saved, first, request)
+    sources = {match.target: match.source for match in matches if match.keys}
+    rewrites, rewrite_steps = weight_rules.for_model(
+        pairing.saved, writer, model.checkpoint, sources, is_own=is_own
+    )
+    second = planner.plan_for(
+        pairing, matches, model, hints, is_own=is_own, is_upgraded=True, rewrites=rewrites
+    )
+
+    steps = [*first.steps, *rewrite_steps]
+    for step in second.plan.steps:
+        shown = pairing.stored_paths.get(step.source or "", step.source)
+        if _drops_a_training_branch(step):
+            reason = "no output depends on it; only `add_loss` or `add_metric` used it"
+            steps.append(msgspec.structs.replace(step, source=shown, reason=reason))
+        elif not (is_own and step.action == "move"):
+            steps.append(msgspec.structs.replace(step, source=shown))
     steps += [Step("repackage", None, None, problem) for problem in saved.packaging]
     plan = Plan(
         Fingerprint.of(saved),
-        [first.edit, placing],
-        [*first.steps, *steps],
+        [first.edit, *second.plan._edits],
+        steps,
         second.plan._parameters,
         [*first.notes, *second.plan.notes],
     )
-    writer = f"Keras {source.stated_version}" if source.stated_version else "an older Keras"
-    causes = [
-        f"the file is in the form that {writer} wrote",
-        *(second.causes if plan.losses else ()),
-    ]
-    return second._replace(plan=plan, causes=causes)
+    causes = second.causes
+    if writer.is_old or is_own:
+        name = f"Keras {writer.stated_version}" if writer.stated_version else "an older Keras"
+        causes = [f"the file is in the form that {name} wrote", *(causes if plan.losses else ())]
+    lossy = (step for step in second.plan.steps if step.loss)
+    keeps_all_it_needs = all(map(_drops_a_training_branch, lossy))
+    return second._replace(plan=plan, causes=causes, keeps_what_predicts=keeps_all_it_needs)
 
 
-def _loses_only_training_layers(plan: Plan) -> bool:
-    return all(step.reason == _TRAINING_ONLY for step in plan.steps if step.loss)
-
-
-def _objection(saved: Checkpoint, plan: Plan, is_own: bool) -> str | None:
-    if _loses_only_training_layers(plan):
+def _objection(saved: Checkpoint, found: Repair, is_own: bool) -> str | None:
+    """Why nobody should be advised to accept the plan's losses, if there is a reason."""
+    plan = found.plan
+    if found.keeps_what_predicts:
         return None
-    if plan.dropped and not plan.kept:
-        return "it would keep none of the file's weights. Check that this is the right model."
     layers = saved.architecture.walk() if saved.architecture else ()
     is_edited = any(layer.is_replaced for layer in layers) or saved.config_source == "user"
+    if plan.dropped and not plan.kept and not (is_own and is_edited):
+        return "it would keep none of the file's weights. Check that this is the right model."
     is_edited = is_edited or weight_places(saved.root) != weight_places(saved.baseline)
     if is_own and saved.provenance.is_old and not is_edited and "drop" in plan.losses:
         return (
@@ -139,7 +154,23 @@ def _as_one_model(saved: Checkpoint, model: Reference) -> Repair | None:
     except RepairError:  # The architecture may have been edited since, so pair layer by layer.
         return None
     found.plan._fits = Fingerprint.of(saved)
-    return found if _loses_only_training_layers(found.plan) else None
+    return found if found.keeps_what_predicts else None
+
+
+def _with_warnings(
+    found: Repair, saved: Checkpoint, request: _Request, is_upgraded: bool
+) -> Repair:
+    """Add what the releases of Keras differ in, where the plan cannot make up for it."""
+    model = request.model
+    if request.is_own:
+        unsure = [] if is_upgraded else changed_masks(saved, saved.architecture)
+    else:
+        unsure = judge(saved, model.checkpoint)
+        unsure += changed_masks(saved, model.architecture) if model.has_masks else []
+    unsure += resizing.rounding_warnings(saved)
+    warnings = [*found.warnings, *(each for each in unsure if each.kind == "unchecked")]
+    plan = found.plan._with(more_notes=model.notes, more_cautions=map(str, warnings))
+    return found._replace(plan=plan, warnings=warnings)
 
 
 def work_out(
@@ -158,32 +189,26 @@ def work_out(
     is_own, first = model is None, None
     if model is None:
         first, model = old_files.own_model(saved, custom_objects)
-    elif saved.provenance.is_old:
-        first = upgrade(saved, migrate(saved, custom_objects), model.checkpoint)
-    if not hints and saved.provenance.layout is not Layout.FLAT:
-        for finding in dict_order.find_reordered(saved, model.checkpoint):
-            raise RepairError(f"{finding}, or pair its layers with `hints`.", file=saved.label)
+    elif old_files.needs_upgrade(saved, custom_objects):
+        first = upgrade(saved, migrate(saved, custom_objects, wanted=model.checkpoint))
+    may_be_reordered = not hints and saved.provenance.layout is not Layout.FLAT
+    if may_be_reordered and (reordered := dict_order.find_reordered(saved, model.checkpoint)):
+        raise RepairError(f"{reordered[0]}, or pair its layers with `hints`.", file=saved.label)
+
     part, model = fit.as_loaded(saved, model)
-    hints = expand(hints, part, model.checkpoint)
+    request = _Request(model, expand(hints, part, model.checkpoint), fill, is_own)
     if first:
-        found = _for_old_file(part, first, model, hints, fill, is_own)
+        found = _for_upgraded_file(part, first, request)
     else:
-        found = _for_current_file(part, model, hints, fill, is_own)
+        found = _for_current_file(references.with_training_order(part, custom_objects), request)
     if preset.is_adapter(saved) and found.plan.steps:
         raise RepairError(
             "an adapter knows its layers only by number, so it fits only the backbone, the rank "
             "and the target layers that it was made with.",
             file=saved.label,
         )
-    if is_own:
-        doubts = [] if first else changed_masks(saved, saved.architecture)
-    else:
-        doubts = judge(saved, model.checkpoint)
-        doubts += changed_masks(saved, model.architecture) if model.has_masks else []
-    doubts += resizing.doubts(saved)
-    warnings = [*found.warnings, *(doubt for doubt in doubts if doubt.kind == "unchecked")]
-    found.plan.notes += (*model.notes, *(f"{CAUTION}{warning}" for warning in warnings))
-    return found._replace(warnings=warnings, objection=_objection(saved, found.plan, is_own))
+    found = _with_warnings(found, saved, request, is_upgraded=first is not None)
+    return found._replace(objection=_objection(saved, found, is_own))
 
 
 def applied(plan: Plan, saved: Checkpoint) -> Checkpoint:
@@ -194,7 +219,7 @@ def applied(plan: Plan, saved: Checkpoint) -> Checkpoint:
 
 def upgraded(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> Checkpoint:
     """An old file as the installed Keras would save it, and any other as it is."""
-    if old_files.is_current(saved, custom_objects):
+    if not old_files.needs_upgrade(saved, custom_objects):
         return saved
     return applied(work_out(saved, None, {}, custom_objects).plan, saved)
 

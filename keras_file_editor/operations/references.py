@@ -8,7 +8,10 @@ from typing import Any
 
 from ..analysis.compare import compare
 from ..analysis.loading import Loading
+from ..analysis.slot_owners import attribute
+from ..base import names
 from ..base.errors import KerasFileError, about_file
+from ..edits.optimizer_slots import has_slots
 from ..formats import partners
 from ..model import preset
 from ..model.checkpoint import Checkpoint, Document, Node
@@ -38,7 +41,7 @@ def why_no_model(checkpoint: Checkpoint) -> str:
 def of_config(
     checkpoint: Checkpoint, custom_objects: Mapping[str, Any], *, allocate: bool = False
 ) -> Reference:
-    """The checkpoint's own model. Unless `allocate`, its weights have shapes but no values."""
+    """The checkpoint's own model. Unless `allocate`, a weight is initialized only when read."""
     if checkpoint.config is None:
         raise KerasFileError(why_no_model(checkpoint), file=checkpoint.label)
     with about_file(checkpoint.label):
@@ -60,7 +63,7 @@ def of_config(
                     "The config gives no input shape, so Keras makes a model without weights."
                 )
             model.built = True
-    described = describe(model, allocated=allocate, as_preset=as_preset)
+    described = describe(model, as_preset=as_preset)
     built = Reference(model, described, custom_objects, as_preset=as_preset)
     if as_preset:
         built.task_config = checkpoint.task_config  # It has the preprocessor too.
@@ -83,3 +86,26 @@ def of_file(other: Checkpoint, custom_objects: Mapping[str, Any]) -> Reference:
 
     built.checkpoint = built.checkpoint.with_root(built.checkpoint.root.mapped(fill))
     return built
+
+
+def with_training_order(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> Checkpoint:
+    """The checkpoint with the order of its optimizer's slots, if only its own class can tell that.
+
+    A subclassed model trains its layers in the order in which its code made them, and a file does
+    not record that. So the old model is built, if the user has supplied its classes.
+    """
+    optimizer = saved.root.get("optimizer")
+    if saved.trainable is not None or not saved.config or not optimizer:
+        return saved
+    if not has_slots(optimizer) or attribute(saved, optimizer.weights, lambda path: None):
+        return saved
+    as_saved = saved.with_root(saved.baseline)
+    try:
+        old = of_config(as_saved, custom_objects).checkpoint
+    except UnbuildableError:
+        return saved
+    if old.trainable is None or not compare(as_saved, old).ok:
+        return saved
+    sources = Loading(as_saved, old).sources
+    weights = map(names.split, old.trainable)
+    return replace(saved, trainable=tuple(names.join(sources[path], key) for path, key in weights))

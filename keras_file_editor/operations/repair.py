@@ -7,15 +7,16 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..base.advice import Advice
 from ..base.errors import KerasFileError, RepairError, warn
 from ..edits import replay
 from ..edits.backbone_only import on_backbone
-from ..edits.plan import Plan
+from ..edits.plan import Plan, as_caution
 from ..edits.steps import LOSSES, allow_argument
 from ..matching.hints import Hints
 from ..matching.planner import Repair
 from ..model import preset
-from . import planning
+from . import load_check, planning
 from .workspace import Workspace
 
 
@@ -35,7 +36,7 @@ def apply(chosen: Plan, workspace: Workspace) -> None:
             "so it was damaged or changed by hand. Make it again.",
             file=session.view.label,
         ) from None
-    cautions = [note for note in chosen.notes if note.startswith(planning.CAUTION)]
+    cautions = [*map(as_caution, chosen._cautions)]
     if edits:
         workspace.cautions[session.view] = cautions
     for note in filter(None, [*cautions, replay.note_on_values(edits)]):
@@ -56,10 +57,13 @@ def _require_permission(found: Repair, allowed: set[str], label: str) -> None:
     if allowed.issuperset(plan.losses):
         return
     if found.objection:
-        raise RepairError(f"there is no sound repair: {found.objection}\n{plan}", file=label)
+        raise RepairError(f"there is no sound repair: {found.objection}\n" + plan._text, file=label)
+    allow = allow_argument(plan.losses)
     raise RepairError(
-        f"the best repair is not exact.\n{plan}\nTo accept that, pass "
-        f"{allow_argument(plan.losses)}.",
+        "the best repair is not exact.\n"
+        + plan._text
+        + "\nTo accept that, pass "
+        + Advice(f"{allow}.", allow.in_shell),
         allow=plan.losses,
         file=label,
     )
@@ -75,7 +79,9 @@ def work_out(
         raise KerasFileError(f"Expected `hints` as {{saved path: model path}}. Received: {hints!r}")
     given = workspace.model if given is None else given
     model = None if given is None else planning.reference_for(given, workspace)
-    return planning.work_out(workspace.view, model, hints or {}, workspace.custom_objects, fill)
+    found = planning.work_out(workspace.view, model, hints or {}, workspace.custom_objects, fill)
+    # Without a model, the plan was made from the very model that Keras built and compiled.
+    return found if model is None else load_check.checked(found, workspace.view, model)
 
 
 def repair_view(
@@ -89,6 +95,8 @@ def repair_view(
     found = work_out(workspace, given, hints, fill)
     _require_permission(found, allowed, workspace.view.label)
     apply(found.plan, workspace)
+    if found.load_problem:
+        workspace.load_problems[workspace.view] = found.load_problem
     if given is not None:
         workspace.repaired_for = workspace.latest_model = given
     if found.plan._edits:

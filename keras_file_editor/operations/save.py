@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import formats
-from ..analysis import vocabularies
+from ..analysis import stored_shapes, vocabularies
 from ..analysis.loading import Loading
 from ..base import names
 from ..base.errors import KerasFileError, warn
 from ..edits import optimizer_slots
-from ..edits.config_edits import with_config
+from ..edits.config_edits import CONFIG_EDITS, RenameLayer, rename_at, with_config
+from ..edits.rebuild import Rebuild
 from ..formats.interface import Format, Target
-from ..model.checkpoint import Checkpoint, Node, assemble
+from ..model.checkpoint import Checkpoint, Document, Node, assemble
+from ..model.config import read_config, write_config
 from ..model.provenance import Layout
 from ..model.training_state import training_state, weight_places
 from .fitting_model import fitting_model
@@ -29,11 +31,65 @@ def _shapes(root: Node) -> dict[str, tuple[int, ...]]:
     return {path: shape for path, (_, shape) in weight_places(root).items()}
 
 
+def _with_new_names(config: Document, checkpoint: Checkpoint, workspace: Workspace) -> Document:
+    """The model's config, with the names that the user has given to the same layers."""
+    renames = (edit for edit in workspace.session.history() if isinstance(edit, RenameLayer))
+    given = {edit.new_name for edit in renames}
+    renamed = {path: node.name for path, node in checkpoint.root.walk() if node.name in given}
+    if not renamed:
+        return config
+    model = read_config(config.value)
+    for path, name in renamed.items():
+        if name and name not in {layer.name for layer in model.walk()}:
+            rename_at(model, path, name)
+    return Document.of(write_config(model))
+
+
+def _with_models_config(
+    checkpoint: Checkpoint, target: Path, model: Reference, workspace: Workspace
+) -> Checkpoint:
+    from . import load_check
+
+    assert model.documents
+    config = _with_new_names(model.documents[0], checkpoint, workspace)
+    checkpoint = replace(checkpoint, task_config=model.task_config or checkpoint.task_config)
+    checkpoint = _with_vocabularies(with_config(checkpoint, config, model.documents[1]), model)
+    problem = load_check.why_unloadable(checkpoint, model.custom_objects)
+    if problem and load_check.keeps_unfit_compile_settings(checkpoint, model):
+        warn(f"{target} leaves out the file's compile settings: {problem}")
+        return load_check.without_compile_settings(checkpoint)
+    if problem and not vocabularies.lacking(checkpoint):  # That has a warning of its own.
+        warn(f"`load_model` will fail on {target}, though `load_weights` will work: {problem}")
+    return checkpoint
+
+
+def _warn_if_unloadable(checkpoint: Checkpoint, target: Path, workspace: Workspace) -> None:
+    """For a config that stays. Only a layer that the user has replaced can be in doubt."""
+    problem = workspace.load_problems.get(workspace.view)
+    edits = workspace.session.history()
+    last_repair = max((i for i, edit in enumerate(edits) if isinstance(edit, Rebuild)), default=-1)
+    if any(isinstance(edit, CONFIG_EDITS) for edit in edits[last_repair + 1 :]):
+        problem = next(stored_shapes.misfits(checkpoint), None)
+        # Only Keras knows the shapes that pass between layers, and a save never imports it.
+        if not problem and "keras" in sys.modules and not checkpoint.provenance.is_old:
+            from . import load_check
+
+            problem = load_check.why_unloadable(checkpoint, workspace.custom_objects)
+    if problem:
+        warn(f"`load_model` will fail on {target}: {problem} `repair` shows what would mend that.")
+
+
 def _configured(
-    checkpoint: Checkpoint, target: Path, model: Reference | None, *, changed: bool
+    checkpoint: Checkpoint,
+    target: Path,
+    model: Reference | None,
+    workspace: Workspace,
+    *,
+    changed: bool,
 ) -> tuple[Checkpoint, str | None]:
     """The checkpoint with the config to write, and what to say about it afterwards."""
     if checkpoint.config and (not changed or checkpoint.config_source == "user"):
+        _warn_if_unloadable(checkpoint, target, workspace)
         is_repaired = checkpoint.config_source == "repair"
         return (
             checkpoint,
@@ -41,8 +97,7 @@ def _configured(
         )
     if model and model.documents:
         note = f"{target} has the config of the model {model.model.name!r}, which its weights fit."
-        checkpoint = replace(checkpoint, task_config=model.task_config or checkpoint.task_config)
-        return with_config(checkpoint, *model.documents), note
+        return _with_models_config(checkpoint, target, model, workspace), note
     advice = (
         f"The model {model.model.name!r} cannot give one: implement its `get_config`."
         if model
@@ -62,6 +117,8 @@ def _configured(
             f"{target} keeps a config that no longer describes its weights, so `load_model` "
             f"will fail on it, and `load_weights` needs a model that they now fit. {advice}"
         )
+    elif model:
+        warn(f"{target} keeps the config that the file had. {advice}")
     return checkpoint, None
 
 
@@ -76,22 +133,24 @@ def _warn_of_lost_meaning(checkpoint: Checkpoint, target: Path, kind: Format) ->
                 "`compare()`."
             )
     elif not kind.holds_model and checkpoint.provenance.is_old:
-        from ..migration.passes import hard_sigmoid
+        from ..migration import weight_rules
 
-        hard_sigmoid.warn_if_unrecorded(checkpoint, target)
+        weight_rules.warn_if_version_is_lost(checkpoint, target)
 
 
-def _with_vocabularies(checkpoint: Checkpoint, target: Path, model: Reference | None) -> Checkpoint:
-    """A lookup layer without a vocabulary gets the model's, or else a warning."""
+def _warn_of_lacking_vocabularies(checkpoint: Checkpoint, target: Path) -> None:
     for path in vocabularies.lacking(checkpoint):
-        theirs = (model and model.checkpoint.root.get(path)) or Node()
-        if not theirs.assets:
-            warn(
-                f"{target} has no vocabulary for the lookup layer at {path!r}, so it will not "
-                "load. "
-                "Call `adapt` or `set_vocabulary` on that layer in your model, and pass the model "
-                "as `reference_model`."
-            )
+        warn(
+            f"{target} has no vocabulary for the lookup layer at {path!r}, so it will not load. "
+            "Call `adapt` or `set_vocabulary` on that layer in your model, and pass the model as "
+            "`reference_model`."
+        )
+
+
+def _with_vocabularies(checkpoint: Checkpoint, model: Reference) -> Checkpoint:
+    """A lookup layer without a vocabulary gets the model's."""
+    for path in vocabularies.lacking(checkpoint):
+        theirs = model.checkpoint.root.get(path) or Node()
         for place, node in theirs.walk(path):
             ours = checkpoint.root.get(place) or Node(groups={"vars": {}})
             checkpoint = checkpoint.with_root(
@@ -148,8 +207,7 @@ def save(
     kind = formats.target_format(checkpoint, target, zipped, max_shard_size)
     files.check_unchanged()
     moved = weight_places(checkpoint.root) != weight_places(checkpoint.baseline)
-    replaceable = ("outdated", "repair") if model_is_given else ("outdated",)
-    changed = moved or checkpoint.config_source in replaceable
+    changed = moved or model_is_given or checkpoint.config_source == "outdated"
     is_whole = kind.holds_model
     needs_config = is_whole and (changed or checkpoint.config is None)
     needs_order = moved and "optimizer" in training_state(checkpoint.root).values()
@@ -163,8 +221,9 @@ def save(
     note = None
     _warn_of_lost_meaning(checkpoint, target, kind)
     if is_whole:
-        checkpoint, note = _configured(checkpoint, target, model, changed=changed)
-        checkpoint = _with_vocabularies(checkpoint, target, model)
+        checkpoint, note = _configured(checkpoint, target, model, workspace, changed=changed)
+        checkpoint = _with_vocabularies(checkpoint, model) if model else checkpoint
+        _warn_of_lacking_vocabularies(checkpoint, target)
     optimizer_slots.warn_of_dropped(checkpoint, dropped)
     write(checkpoint, kind, Target(target, files, max_shard_size))
     if note:

@@ -42,6 +42,7 @@ class Workspace:
         repair_calls: The arguments of each repair, by the checkpoint that it made.
         compared: The models that the view has been compared with.
         cautions: What each repair warned of, by the checkpoint that it made.
+        load_problems: Why `load_model` would fail on a repair's result, by that result.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Workspace:
         self.repair_calls: dict[Checkpoint, tuple[Any, dict[str, Any]]] = {}
         self.compared: list[Any] = []
         self.cautions: dict[Checkpoint, list[str]] = {}
+        self.load_problems: dict[Checkpoint, str] = {}
         self._latest: tuple[Checkpoint, Any] | None = None
 
     @property

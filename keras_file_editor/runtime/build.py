@@ -278,3 +278,15 @@ def custom_classes_of(model: Any) -> dict[str, Any]:
     """The classes of a model's layers that are not Keras's own, as `custom_objects`."""
     classes = {type(layer) for layer in model._flatten_layers()}
     return {kind.__name__: kind for kind in classes if not kind.__module__.startswith("keras.")}
+
+
+def require_compilable(settings: Any, custom_objects: Mapping[str, Any]) -> None:
+    """Raise unless Keras can make the optimizer, losses and metrics of these compile settings."""
+    if not settings:
+        return
+    require_safe(settings, custom_objects)
+    try:
+        with leaving_no_trace():
+            deserialize(settings, dict(custom_objects))
+    except Exception as error:  # A config can make Keras raise anything.
+        raise UnbuildableError(f"Keras cannot build the settings: {innermost(error)}") from None

@@ -11,7 +11,8 @@ from ..base.errors import KerasFileError, RepairError
 from ..base.url import shown
 from ..edits import steps
 from ..edits.plan import Plan
-from ..matching.hints import Hints, as_text, paths_of
+from ..matching.fusion import suggestion
+from ..matching.hints import Hints, as_flags, as_text, paths_of
 from ..model.checkpoint import Checkpoint
 from ..operations.workspace import Workspace
 
@@ -23,10 +24,6 @@ def repair_call(model: str | None, keywords: Mapping[str, Any]) -> str:
     """`model` is Python code, or None for the file's own."""
     given = [f"{key}={v!r}" for key, v in keywords.items() if v or (key == "fill" and v == 0)]
     return f"repair({', '.join([model, *given] if model else given)})"
-
-
-def hint_flags(hints: Hints) -> list[str]:
-    return [w for a, b in hints.items() for w in ("--hint", as_text(a) or "", as_text(b) or "-")]
 
 
 class Commands:
@@ -59,7 +56,7 @@ class Commands:
             model = None if self._model is None else "model"
             call = repair_call(model, {"allow": losses, "hints": hints})
             return f"editor.{call}\neditor.save({output!r})"
-        words = ["keras-file-editor", "repair", saved.label, *self._flags, *hint_flags(hints)]
+        words = ["keras-file-editor", "repair", saved.label, *self._flags, *as_flags(hints)]
         words += ["--allow", ",".join(losses)] if losses else []
         return shlex.join([*words, "-o", output])
 
@@ -94,9 +91,7 @@ def advice(
             found["answers"].append({**_answer(saved, hints), "command": command})
         question = "Nothing in the file says which layer is which, so choose an answer."
         is_tie = len(outcome.hints) > 1
-        return found | {
-            "outlook": question if is_tie else outcome.reason.partition(", and pass")[0]
-        }
+        return found | {"outlook": question if is_tie else f"{suggestion(outcome.hints[0])}."}
     if isinstance(outcome, KerasFileError):
         return found | {"outlook": f"repair cannot fix this: {outcome.reason}"}
     plan = outcome.plan

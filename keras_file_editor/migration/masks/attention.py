@@ -170,7 +170,7 @@ def _mend_other_rows(
 ) -> Value:
     """Give the queries that may attend to nothing what they had. Returns the new first output."""
     call, ops, add = layer.calls[number], import_keras().ops, state.tensors.add
-    users = [each for other in state.graph.layers for each in other.calls]
+    users = {each for other in state.graph.layers for each in other.calls}
     output, scores = Value(layer, number), Value(layer, number, 1)
     alone = _output_bias(state, layer) if had_zeros else _attending_alike(state, layer, call)
     mended = {output: add(ops.where, rows, output, alone)}
@@ -196,9 +196,9 @@ def _mend_other_rows(
 def _output_bias(state: MaskState, layer: Component) -> Any:
     if not layer.settings.get("use_bias", True):
         return 0.0
-    if len(stored := state.migration.stored(layer, "output_dense")) != 2:
+    if len(weights := layer.weights("output_dense")) != 2:
         raise _other_values(layer)
-    return np.asarray(stored[1])
+    return np.asarray(weights[1].tensor)
 
 
 def _attending_alike(state: MaskState, layer: Component, call: Call) -> Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from ...base import names
 from ...model import layer_facts
 from ...model.graph import Component, Value, built_in
 from ...model.mask_rules import makes_a_mask
@@ -75,9 +76,9 @@ def _split_off(model: Component, migration: Migration) -> bool:
             x = source if rewriter.describe(source)["dtype"] == rewriter.describe(x)["dtype"] else x
         dtype = layer.settings.get("dtype")
         if isinstance(value, Component):
-            added, node = value, migration.held.get(layer)
-            if node and (own := node.get("activation")):
-                migration.held |= {added: own, layer: node.with_node("activation", None)}
+            added = value
+            for path in [path for path in layer.objects if names.is_within(path, "activation")]:
+                added.objects[path.removeprefix("activation").lstrip("/")] = layer.objects.pop(path)
         elif value in _AS_LAYERS:
             added = built_in(_AS_LAYERS[value][0], dtype=dtype, **_AS_LAYERS[value][1])
         elif has_masks:  # As a layer, it is known to have passed its mask on.

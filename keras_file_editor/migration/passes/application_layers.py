@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ...model.checkpoint import Weight
 from ...model.graph import Component, Value, built_in
 from ...tensors import recipes
 from ..interface import Migration, Note, Pass
@@ -50,10 +50,10 @@ def _reverse(model: Component, migration: Migration) -> Iterator[Note]:
                 yield Note("StochasticDepth, which only acts in training", "left out")
             layer.replace_with(built_in("Activation", activation="linear", **kept))
         elif _kind(layer) == "LayerScale":
-            node = migration.held[layer]
-            gamma = node.weights["0"].tensor
-            kernel = recipes.Rearranged(recipes.Value(gamma), (0,), (1, 1, gamma.size, 1))
-            migration.held[layer] = replace(node, weights={"0": Weight(kernel.build({}))})
+            (gamma,) = layer.weights()
+            shape = (1, 1, gamma.tensor.size, 1)
+            kernel = gamma.rewritten(functools.partial(recipes.Reshaped, shape=shape))
+            layer.set_weights([replace(kernel, role="kernel")])
             layer.replace_with(built_in("DepthwiseConv2D", kernel_size=1, use_bias=False, **kept))
 
     def make(layer: Component, number: int) -> Value | None:

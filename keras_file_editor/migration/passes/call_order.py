@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 
 from ...model.graph import Call, Component, Graph, Value, built_in, map_nested
@@ -18,37 +17,29 @@ def _called_too_early(graph: Graph) -> Component | None:
     return None
 
 
-def _copy(layer: Component, migration: Migration) -> Component:
-    calls, layer.calls = layer.calls, []
-    copied = copy.deepcopy(layer)
-    layer.calls = calls
-    for original, new in zip(layer.walk(), copied.walk()):
-        new.fields.pop("shared_object_id", None)
-        if original in migration.held:
-            migration.held[new] = migration.held[original]
-        if original in migration.column_factors:
-            migration.column_factors[new] = migration.column_factors[original]
+def _unshared_copy(layer: Component) -> Component:
+    copied = layer.copy()
+    for part in copied.walk():
+        part.fields.pop("shared_object_id", None)
     return copied
 
 
 def _unshare(model: Component, shared: Component, migration: Migration) -> None:
     graph = model.graph
     assert graph
-    copies = [_copy(shared, migration) for _ in shared.calls]
+    copies = [_unshared_copy(shared) for _ in shared.calls]
     for call, layer in zip(shared.calls, copies):
         layer.calls = [call]
     graph.layers[graph.layers.index(shared)] = copies[0]
     for layer in copies[1:]:
         migration.rewriter.add(graph, layer, str(shared.name))
 
-    def moved(item: object) -> object:
-        if isinstance(item, Value) and item.layer is shared:
-            return Value(copies[item.call_number], 0, item.output_number, item.described)
-        return item
+    def moved(value: Value) -> Value:
+        if value.layer is not shared:
+            return value
+        return Value(copies[value.call_number], 0, value.output_number, value.described)
 
-    graph.outputs = map_nested(moved, graph.outputs)
-    for call in (call for layer in graph.layers for call in layer.calls):
-        call.args, call.kwargs = map_nested(moved, [call.args, call.kwargs])
+    graph.replace_values(moved)
 
 
 def _end_in_layers(graph: Graph, migration: Migration) -> None:
@@ -73,7 +64,7 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
         _end_in_layers(graph, migration)
     while shared := _called_too_early(graph):
         _unshare(model, shared, migration)
-        if any(node.holds_data() for node in map(migration.held.get, shared.walk()) if node):
+        if shared.owns_data:
             yield Note(f"the sharing of {shared.name!r}, whose calls get a copy each", "left out")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Iterator
 
@@ -10,7 +9,6 @@ import numpy as np
 
 from ...base.blob import blob_bytes
 from ...model import layer_facts
-from ...model.checkpoint import Node
 from ...model.graph import Component, Value, built_in
 from ...runtime.keras_internals import import_keras, private
 from ..functions.tensorflow import l2_normalize
@@ -58,8 +56,6 @@ def _causal_separable(layer: Component, migration: Migration) -> Iterator[Note]:
         "ZeroPadding1D", name=f"{layer.name}_padding", padding=[rate * (size - 1), 0]
     )
     inner = built_in("SeparableConv1D", **{**settings, "padding": "valid"})
-    if layer in migration.saved_paths:
-        migration.saved_paths[inner] = migration.saved_paths.pop(layer)
     replace_with_sequential(layer, padding, inner)
     yield Note('SeparableConv1D has no "causal" padding now, so the padding becomes a layer.')
 
@@ -68,7 +64,7 @@ def _discretization(layer: Component, migration: Migration) -> Iterator[Note]:
     settings = layer.settings
     if layer.class_name != "Discretization" or settings.get("bin_boundaries") is not None:
         return
-    if len(stored := migration.stored(layer)) != 1 or not stored[0].size:
+    if len(stored := [weight.tensor for weight in layer.weights()]) != 1 or not stored[0].size:
         yield refusal("The summary that this Discretization layer was adapted to cannot be found.")
         return
     boundaries = private("layers.preprocessing.discretization.get_bin_boundaries")
@@ -82,7 +78,7 @@ def _reversed_bidirectional(layer: Component, migration: Migration) -> Iterator[
     if layer.class_name != "Bidirectional" or layer.settings.get("backward_layer"):
         return
     if isinstance(inner, Component) and inner.settings.get("go_backwards"):
-        backward = copy.deepcopy(inner)
+        backward = inner.copy()
         for part in backward.walk():  # With the same id, Keras would take the two for one object.
             part.fields.pop("shared_object_id", None)
         backward.settings.update(go_backwards=False, name=f"backward_{inner.name}")
@@ -131,12 +127,12 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 def _vocabulary_in_config(layer: Component, migration: Migration) -> Iterator[Note]:
     """A legacy file has no assets."""
-    nodes = [node for _, node in migration.held.pop(layer, Node()).walk()]
-    for blob in (blob for node in nodes for blob in node.assets.values()):
+    objects, layer.objects = list(layer.objects.values()), {}
+    for blob in (blob for each in objects for blob in each.assets.values()):
         words = blob_bytes(blob).decode(layer.settings.get("encoding") or "utf-8").split("\n")
         is_whole = layer.class_name == "IntegerLookup"
         layer.settings["vocabulary"] = [int(word) for word in words if word] if is_whole else words
-    for weight in (weight for node in nodes for weight in node.weights.values()):
+    for weight in (weight for each in objects for weight in each.weights.values()):
         layer.settings["idf_weights"] = np.asarray(weight.tensor).tolist()
     if isinstance(ngrams := python_value(layer.settings.get("ngrams")), list):
         layer.settings["ngrams"] = {"class_name": "__tuple__", "items": ngrams}

@@ -184,8 +184,7 @@ class _Translation:
             if not is_done:
                 return False
         graph.outputs = map_nested(current, graph.outputs)
-        used = graph.used_layers() | {value.layer for value in graph.input_values}
-        graph.layers = [layer for layer in graph.layers if layer in used]
+        graph.drop_unused_layers()
         return True
 
     def _add_call(self, graph: Graph, name: str, call: Call, function: Callable[..., Any]) -> Any:

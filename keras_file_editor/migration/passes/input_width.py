@@ -15,7 +15,7 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
     for layer in model.layers:
         if layer.class_name != "Normalization" or layer.settings.get("axis") not in (-1, [-1]):
             continue
-        stored = migration.stored(layer)
+        stored = [weight.tensor for weight in layer.weights()]
         for source in (value.layer for call in layer.calls for value in call.inputs):
             shape = source.settings.get("batch_shape")
             if source.class_name != "InputLayer" or not shape or shape[1:][-1:] != [None]:

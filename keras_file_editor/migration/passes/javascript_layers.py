@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...model import layer_facts
-from ...model.checkpoint import Node, Weight
 from ...model.graph import Component, Graph, Value, built_in
 from ...model.mask_rules import makes_a_mask
 from ...tensors import recipes
@@ -75,8 +73,8 @@ def _become(layer: Component, kind: str, **settings: Any) -> None:
 
 
 def _normalization(layer: Component, migration: Migration) -> None:
-    settings, node = python_value(layer.settings), migration.held.get(layer, Node())
-    stored = [np.asarray(weight.tensor) for weight in node.weights.values()]
+    settings = python_value(layer.settings)
+    stored = [np.asarray(weight.tensor) for weight in layer.weights()]
     mean, variance = stored[:2] or (settings["mean"], settings["variance"])
     rank = _rank(layer, migration)
     if np.size(mean) + np.size(variance) > 2 and np.ravel(settings["axis"]).tolist() not in (
@@ -87,7 +85,7 @@ def _normalization(layer: Component, migration: Migration) -> None:
     mean, spread = np.squeeze(mean), np.maximum(np.sqrt(np.squeeze(variance), dtype=float), 1e-7)
     scale, offset = (spread, mean) if settings.get("invert") else (1 / spread, -mean / spread)
     _become(layer, "Rescaling", scale=plain(scale), offset=plain(offset))
-    migration.held.pop(layer, None)
+    layer.set_weights([])
 
 
 def _batch_normalization(layer: Component, migration: Migration) -> None:
@@ -97,8 +95,9 @@ def _batch_normalization(layer: Component, migration: Migration) -> None:
     if not rank or not isinstance(axis, int) or (rank <= 4 and axis % rank == rank - 1):
         return
     roles = layer_facts.configured_roles(layer.class_name, settings)
-    stored = (np.asarray(w.tensor, float) for w in migration.held.pop(layer).weights.values())
+    stored = (np.asarray(w.tensor, float) for w in layer.weights())
     weights = dict(zip(roles, stored))
+    layer.set_weights([])
     scale = weights.get("gamma", 1) / np.sqrt(weights["moving_variance"] + settings["epsilon"])
     offset = weights.get("beta", 0) - weights["moving_mean"] * scale
     shape = (-1, *[1] * (rank - 1 - axis % rank))
@@ -109,13 +108,12 @@ def _batch_normalization(layer: Component, migration: Migration) -> None:
 
 def _grouped_convolution(layer: Component, migration: Migration) -> None:
     """With a group for each channel, it is a depthwise convolution."""
-    node, settings = migration.held[layer], layer.settings
-    kernel, groups = node.weights["0"].tensor, settings["groups"]
-    if kernel.shape[2] != 1:
+    (kernel, *bias), settings = layer.weights(), layer.settings
+    groups = settings["groups"]
+    if kernel.tensor.shape[2] != 1:
         return
-    shape = (*kernel.shape[:2], groups, settings["filters"] // groups)
-    kernel = recipes.Rearranged(recipes.Value(kernel), (0, 1, 2, 3), shape).build({})
-    migration.held[layer] = replace(node, weights={**node.weights, "0": Weight(kernel)})
+    shape = (*kernel.tensor.shape[:2], groups, settings["filters"] // groups)
+    layer.set_weights([kernel.rewritten(lambda old: recipes.Reshaped(old, shape)), *bias])
     kept = "kernel_size strides padding data_format dilation_rate activation use_bias trainable"
     given = {key: settings[key] for key in kept.split() if key in settings}
     _become(layer, "DepthwiseConv2D", depth_multiplier=shape[-1], **given)

@@ -17,7 +17,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     for each in inside:
         if (
             not _ORDERED.fullmatch(each.class_name)
-            or "dim_ordering" in each.settings
+            or each.settings.keys() & {"dim_ordering", "data_format"}
             or each.is_replaced
         ):
             continue

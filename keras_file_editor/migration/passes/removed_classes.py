@@ -61,7 +61,7 @@ def _stand_in(layer: Component, migration: Migration) -> Iterator[Note]:
     outside_training = layer_facts.of(kind).outside_training
     if kind == "SpectralNormalization":
         inner = layer.settings["layer"]
-        migration.held[layer] = migration.held[inner]
+        layer.objects = inner.objects
         inner.settings["name"] = layer.name
         layer.replace_with(inner)
     elif outside_training == "returns its input":

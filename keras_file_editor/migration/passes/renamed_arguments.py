@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...model.graph import TF_OP_LAYERS, Component
+from ...runtime.build import supplied_objects
 from ..interface import Migration, Note, Pass
 from ..keras_ops.saved_calls import plain, python_value
 from .supplied_names import function_named
@@ -12,6 +13,10 @@ from .supplied_names import function_named
 _RENAMES = {
     "LeakyReLU": ("alpha", "negative_slope"),
     "InputLayer": ("batch_input_shape", "batch_shape"),
+}
+_TEXT_MODES = {
+    "standardize": ("lower_and_strip_punctuation", "lower", "strip_punctuation"),
+    "split": ("whitespace", "character"),
 }
 _ACTIVATION_ALIASES = {
     "softmax_v2": "softmax",
@@ -39,6 +44,22 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         elif isinstance(value, str) and value in _ACTIVATION_ALIASES:
             layer.settings[key] = _ACTIVATION_ALIASES[value]
             yield Note(f"The activation {value} is {layer.settings[key]} now.")
+    yield from _text_functions(layer, migration)
+
+
+def _text_functions(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Keras 2 saved a function for `standardize` or `split` by its name, like a built-in mode."""
+    for key, modes in _TEXT_MODES.items() if layer.class_name == "TextVectorization" else ():
+        name = layer.settings.get(key)
+        if not isinstance(name, str) or name in modes:
+            continue
+        layer.settings[key] = function_named(name)
+        if name not in supplied_objects(migration.custom):
+            yield Note(
+                f"Its `{key}` is the function {name!r}, and the file has only that name. Give it "
+                f"when you open the file, as custom_objects={{{name!r}: ...}}, or with `--import`.",
+                "refused",
+            )
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:

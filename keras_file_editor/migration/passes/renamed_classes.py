@@ -11,12 +11,15 @@ from ...runtime import built_ins
 from .. import readers
 from ..interface import Migration, Note, Pass
 
-_RENAMED_CLASSES = {
-    "OrthogonalInitializer": "Orthogonal",
-    "BatchNormalizationV1": "BatchNormalization",
-    "BatchNormalizationV2": "BatchNormalization",
-    "SyncBatchNormalization": "BatchNormalization",
-}
+_RENAMED_CLASSES = {"OrthogonalInitializer": "Orthogonal"}
+_BATCH_NORMALIZATIONS = ("BatchNormalizationV1", "BatchNormalizationV2", "SyncBatchNormalization")
+
+
+def _batch_normalization(layer: Component, migration: Migration) -> Iterator[Note]:
+    old = layer.class_name
+    if old in _BATCH_NORMALIZATIONS and old not in migration.custom:
+        layer.class_name = migration.saved_classes[layer] = "BatchNormalization"
+        yield Note(f"The class {old} is BatchNormalization now.")
 
 
 def _is_newer_than_the_file(layer: Component, name: str, migration: Migration) -> bool:
@@ -83,3 +86,4 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 PASS = Pass("renamed_class", _rewrite, reverse=_reverse)
+BATCH_NORMALIZATION = Pass("renamed_class", _batch_normalization)

@@ -117,7 +117,7 @@ def _judge_crop(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
             yield caution(model, path, message, fix)
 
 
-def doubts(saved: Checkpoint) -> list[Finding]:
+def rounding_warnings(saved: Checkpoint) -> list[Finding]:
     """No repair is certain for Keras 3.0 to 3.5, whose files do not name their backend."""
     writer, model = saved.provenance, saved.architecture
     if model is None or not writer.is_at_least(3) or not writer.is_before(3, 6):

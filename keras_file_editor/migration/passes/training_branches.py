@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...base import names
+from ...model import owners
 from ...model.graph import Component, Graph
 from ..interface import Migration, Note, Pass
+
+UNUSED = "only_for_training"  # The key under which their weights wait.
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     ends = [each.name for each in layer.layers if each.class_name in ("AddLoss", "AddMetric")]
     if not ends or not layer.graph:
         return
-    used = layer.graph.used_layers() | {value.layer for value in layer.graph.input_values}
     if layer.graph.is_sequential:
         layer.graph = Graph.sequential([each for each in layer.layers if each.name not in ends])
     else:
-        unused = (each for each in layer.layers if each not in used)
-        migration.training_only |= {inner.name for each in unused for inner in each.walk()}
-        layer.graph.layers = [each for each in layer.layers if each in used]
+        # Their weights stay with the model, so that a plan has to ask before it drops them.
+        for number, unused in enumerate(layer.graph.drop_unused_layers()):
+            for path, owned in owners.place(unused).items() if unused.owns_data else ():
+                layer.objects[names.join(UNUSED, f"layer_{number}", path)] = owned
     yield Note(
         f"What `add_loss` and `add_metric` added is left out ({', '.join(map(str, ends))}). "
         "Predictions "

@@ -1,0 +1,61 @@
+"""LoRA factors that are stored beside their kernel.
+
+Keras merges them into the kernel when it writes a `.keras` or a `.weights.h5`, and its loader
+expects that. A legacy file and an Orbax checkpoint have the kernel and both factors apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..model import layer_facts
+from ..model.checkpoint import Checkpoint
+from ..model.graph import Component
+from ..model.owned import OwnedWeight
+from ..model.owners import Objects
+from ..model.placement import placed_layers
+from ..tensors import recipes
+
+
+def adapted_role(roles: Collection[str | None], settings: Mapping[str, Any]) -> str | None:
+    """The weight, such as `kernel`, whose two factors are among these."""
+    for role in ("kernel", "embeddings"):
+        if settings.get("lora_rank") and {role, *factor_roles(role)} <= {*roles}:
+            return role
+    return None
+
+
+def factor_roles(role: str) -> tuple[str, str]:
+    return f"lora_{role}_a", f"lora_{role}_b"
+
+
+def merged(parts: list[recipes.Recipe], settings: Mapping[str, Any]) -> recipes.Recipe:
+    """`parts` are the kernel and its two factors."""
+    kernel, first, second = parts
+    factor = (settings.get("lora_alpha") or settings["lora_rank"]) / settings["lora_rank"]
+    return recipes.LowRankSum(kernel, first, second, factor)
+
+
+def has_unmerged_adapters(saved: Checkpoint) -> bool:
+    return any(
+        adapted_role([weight.role for weight in node.weights.values()], node.layer.options)
+        for _, node in saved.root.walk()
+        if node.layer and len(node.weights) > 2
+    )
+
+
+def merge_adapters(objects: Objects, model: Component) -> None:
+    for path, (layer, _, _) in placed_layers(model).items():
+        held = {w.role: w for w in objects[path].weights.values()} if path in objects else {}
+        if (role := adapted_role(held.keys(), layer.settings)) is None:
+            continue
+        parts = [held.pop(each) for each in (role, *factor_roles(role))]
+        tensor = merged([recipes.Value(part.tensor) for part in parts], layer.settings).build({})
+        recipe = merged([part.recipe for part in parts], layer.settings)
+        held[role] = OwnedWeight(recipe, tensor, role)
+        order = layer_facts.configured_roles(layer.class_name, layer.settings)
+        if held.keys() == {*order}:
+            weights = {str(number): held[each] for number, each in enumerate(order)}
+            objects[path] = replace(objects[path], weights=weights)

@@ -1,0 +1,72 @@
+"""Checking by shapes alone that Keras can build, compile and load a result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from ..analysis.compare import LOADS_SILENTLY
+from ..edits.rebuild import Rebuild
+from ..edits.steps import Step
+from ..matching.planner import Repair
+from ..model.checkpoint import Checkpoint, Document
+from ..runtime.build import UnbuildableError, require_compilable
+from ..runtime.reference import Reference
+from . import fit, planning, references
+
+
+def why_unloadable(result: Checkpoint, custom_objects: Mapping[str, Any]) -> str | None:
+    """What `load_model` would raise for. None also where only the user's own code could tell."""
+    if result.config is None:
+        return None
+    try:
+        model = references.of_config(result, custom_objects)
+    except UnbuildableError as error:
+        if error.cause == "config":
+            return error.reason
+        try:  # The model needs code that we do not run, but its compile settings can be tried.
+            require_compilable(result.config.value.get("compile_config"), custom_objects)
+        except UnbuildableError as error:
+            return error.reason
+        return None
+    errors = fit.against_model(result, model, own=True).errors
+    raising = [each for each in errors if each.kind not in (*LOADS_SILENTLY, "packaging")]
+    return f"{raising[0].place}: {raising[0].message}" if raising else None
+
+
+def without_compile_settings(result: Checkpoint) -> Checkpoint:
+    assert result.config
+    config = {key: v for key, v in result.config.value.items() if key != "compile_config"}
+    return replace(result, config=Document.of(config))
+
+
+def keeps_unfit_compile_settings(result: Checkpoint, model: Reference) -> bool:
+    """For a result that does not load: whether it would without the settings that the file had."""
+    is_compiled = bool(model.documents and model.documents[0].value.get("compile_config"))
+    if is_compiled or not result.config or not result.config.value.get("compile_config"):
+        return False
+    return why_unloadable(without_compile_settings(result), model.custom_objects) is None
+
+
+def checked(found: Repair, saved: Checkpoint, model: Reference) -> Repair:
+    """The repair for the user's model, without the file's compile settings if those stop the load.
+
+    Any other problem becomes a note. It lies in the model's config, so the weights are still good.
+    """
+    if not found.plan._edits or not model.documents:
+        return found
+    result = planning.applied(found.plan, saved)
+    problem = why_unloadable(result, model.custom_objects)
+    if problem is None:
+        return found
+    if not keeps_unfit_compile_settings(result, model):
+        note = f"`load_weights` will take the result, but `load_model` will fail on it: {problem}"
+        return found._replace(plan=found.plan._with(more_notes=[note]), load_problem=problem)
+    *earlier, last = found.plan._edits
+    assert isinstance(last, Rebuild)
+    edits = [*earlier, msgspec.structs.replace(last, keeps_compile_settings=False)]
+    step = Step("leave out", None, None, f"the compile settings are left out: {problem}")
+    return found._replace(plan=found.plan._with(edits=edits, more_steps=[step]))
