@@ -1,6 +1,6 @@
 """Each job beside its floor and its peer, as whole processes in one run.
 
-python benchmarks/run.py [jobs] [many] [scale] [planning]
+python benchmarks/run.py [jobs] [many] [scale] [planning] [graphs]
 
 All run by default. `many` needs hdf5-tools, and `scale` 35 GiB of disk.
 """
@@ -73,6 +73,19 @@ for label, names in ("named", [f"part{i}" for i in range(2001)]), ("identical", 
     except RepairError:
         outcome = "refused, with hints"
     print(f"planning, 2,000 layers, {label}: {time.perf_counter() - start:.1f} s, {outcome}")
+"""
+OLD_GRAPHS = """
+import tf_keras as keras
+from tf_keras import layers as L
+for blocks in 12, 48:
+    ids = keras.Input((16,), dtype="int32")
+    x = L.Embedding(100, 16, mask_zero=True)(ids)
+    for _ in range(blocks):
+        normed = L.LayerNormalization()(x)
+        x = L.Add()([x, L.MultiHeadAttention(2, 8, dropout=0.1)(normed, normed)])
+        x = L.Add()([x, L.Dense(16)(L.Dense(32, "gelu")(L.LayerNormalization()(x)))])
+    keras.Model(ids, L.Dense(2)(L.GlobalAveragePooling1D()(x))).save(f"blocks{blocks}.h5")
+keras.applications.DenseNet201(weights=None, input_shape=(32, 32, 3)).save("densenet.h5")
 """
 
 
@@ -165,10 +178,29 @@ def planning():
     subprocess.run(python(PLANNING), check=True)
 
 
+def cpu_seconds(code):
+    """After the imports, on the TensorFlow backend. The best of several fresh processes counts."""
+    timed = f"import keras; from time import process_time as now; {OURS}start = now(); {code}"
+    timed += "; print(now() - start)"
+    environment = {**os.environ, "KERAS_BACKEND": "tensorflow"}
+    runs = [subprocess.check_output(python(timed), env=environment) for _ in range(ROUNDS)]
+    return min(float(output.split()[-1]) for output in runs)
+
+
+def graphs():
+    subprocess.run(python(OLD_GRAPHS), check=True)
+    for name in "blocks12", "blocks48", "densenet":
+        ours = cpu_seconds(f"e = E('{name}.h5'); e.repair(); e.save('{name}.keras')")
+        stock = cpu_seconds(f"keras.saving.load_model('{name}.keras').save('out.keras')")
+        print(f"repair {name}: {ours:.1f} s, {ours / stock:.2f} x Keras's load and save")
+    edit = "e = E('densenet.keras'); e.set_input_shape((None, 64, 64, 3)); e.save('out.keras')"
+    print(f"another input size, densenet: {cpu_seconds(edit) / stock:.2f} x the same")
+
+
 if __name__ == "__main__":
     os.environ.setdefault("KERAS_BACKEND", "numpy")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for part in jobs, many, scale, planning:
+        for part in jobs, many, scale, planning, graphs:
             if part.__name__ in sys.argv or not sys.argv[1:]:
                 part()

@@ -1,5 +1,7 @@
 """Single cases for which Keras 2 has to write the file, and says what is right."""
 
+import operator
+
 import keras
 import numpy as np
 import pytest
@@ -103,3 +105,44 @@ def test_a_hinted_square_kernel_from_tflite_gets_a_note():
     (kernel,) = (path for path, tensor in editor.weights.items() if tensor.shape == (4, 4))
     new = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, use_bias=False, name="d")])
     assert "transposed" in str(editor.plan_repair(new, hints={kernel: "d/kernel"}).notes)
+
+
+def shout(text):
+    return tf.strings.upper(text)
+
+
+def text_model(module, **options):
+    layers = module.layers
+    words = layers.TextVectorization(standardize=shout, output_sequence_length=3, **options)
+    head = [layers.Embedding(6, 2), layers.Flatten(), layers.Dense(1)]
+    return module.Sequential([module.Input((1,), dtype="string"), words, *head])
+
+
+@pytest.mark.parametrize("optimizer", ["Adam", "legacy.Adam"])
+def test_a_saved_model_s_adam_reaches_a_model(optimizer):
+    old = sequence(PADDED, OLD.Dense(4), OLD.Dense(4))
+    old.compile(operator.attrgetter(optimizer)(old_keras.optimizers)(0.1), "mse")
+    old.fit(PADDED, PADDED, epochs=2, verbose=0)
+    old.save("old", save_traces=False)
+    editor = KerasFileEditor("old")
+    editor.repair(keras.Sequential([keras.Input((3, 4)), *map(keras.layers.Dense, (4, 4))]))
+    editor.save("new.keras")
+    new = keras.saving.load_model("new.keras")
+    for model in old, new:
+        model.train_on_batch(PADDED, PADDED)
+    np.testing.assert_allclose(new(PADDED), old(PADDED), atol=1e-4)
+
+
+def test_a_saved_model_s_vocabulary_and_function_come_along():
+    old = text_model(old_keras)
+    old.layers[0].adapt(["a b", "b c"])
+    old.save("old", save_traces=False)
+    with pytest.raises(RepairError, match=r"custom_objects=\{'shout'"):
+        KerasFileEditor("old").repair()
+    KerasFileEditor("old", custom_objects={"shout": shout}).repair()
+    editor = KerasFileEditor("old")
+    editor.replace_layer(old.layers[-1].name, keras.layers.Dense(1))
+    if keras.backend.backend() == "tensorflow":
+        editor.repair(new := text_model(keras))
+        editor.load_into(new)
+        assert new.layers[0].get_vocabulary() == old.layers[0].get_vocabulary()

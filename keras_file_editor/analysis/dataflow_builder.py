@@ -17,7 +17,7 @@ from .automatic_masks import Formula
 from .call_arguments import CallArguments, read_arguments
 from .dataflow import Dataflow, Op, Port
 from .inference_settings import CallContext, compute_dtype, inference_settings, kind_of
-from .layer_paths import stored_paths
+from .layer_paths import shared_layers_inside, stored_paths
 from .op_list import OpList
 from .vocabularies import vocabulary_of
 
@@ -188,6 +188,10 @@ class DataflowBuilder:
             kind = "IdentityMatrix"
         known_as, facts = place.wrapper or layer, layer_facts.of(kind)
         name, path = name_in_graph(known_as), self._paths.get(known_as)
+        if place.wrapper and shared_layers_inside(place.wrapper, self._paths):
+            path = self._paths.get(layer)  # It is the same layer as one outside the wrapper.
+        elif shared := shared_layers_inside(layer, self._paths):
+            settings["the shared layer that it holds"] = shared
         node = self._root.get(path) if path else None
 
         inputs = list(arguments.tensors)

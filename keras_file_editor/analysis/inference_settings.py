@@ -126,6 +126,9 @@ def _of_custom_layer(layer: Component, context: CallContext) -> dict[str, Any]:
         for key, value in given.items()
         if key not in _OF_THE_BASE_CLASS and key not in _ABOUT_THE_INPUT
     }
+    for key, value in layer.settings.items():
+        if isinstance(value, dict) and "class_name" not in value and len(value) > 1:
+            settings[f"the order of {key}"] = list(value)  # Its code may go through them in order.
     if context.is_training:
         settings |= {"training": True, "trainable": given.get("trainable", True)}
     return settings

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from ..base import names
 from ..model.checkpoint import Checkpoint, Node
 from ..model.graph import Component, find_all
@@ -47,3 +49,10 @@ def stored_paths(checkpoint: Checkpoint, model: Component) -> dict[Component, st
         if layer not in paths and layer.fields.get("shared_object_id") in shared:
             paths[layer] = shared[layer.fields["shared_object_id"]]
     return paths
+
+
+def shared_layers_inside(layer: Component, paths: Mapping[Component, str]) -> list[str]:
+    """The paths of the layers in a wrapper's settings that are stored outside the wrapper."""
+    home = paths.get(layer, "")
+    held = find_all(Component, layer.settings)
+    return [paths[each] for each in held if not names.is_within(paths.get(each, home), home)]

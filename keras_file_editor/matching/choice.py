@@ -42,8 +42,9 @@ def _from_newer_keras(saved: Checkpoint, model: LiveModel) -> Hints:
 
 
 def pairing_with(saved: Checkpoint, model: Reference, by_order: ByOrder = None) -> Pairing:
-    described = None if saved.config_source == "outdated" else saved.architecture
-    return Pairing(saved, model.checkpoint, (described, model.architecture), by_order)
+    described = None if saved.config_source == "outdated" else saved.config
+    wanted = model.documents[0] if model.documents else None
+    return Pairing(saved, model.checkpoint, (described, wanted), by_order)
 
 
 def fits_in_place(pairing: Pairing, pairs: Hints) -> bool:

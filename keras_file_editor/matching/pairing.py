@@ -6,12 +6,12 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..analysis.dataflow import pair_inputs
+from ..analysis.dataflow import Dataflow, pair_inputs
 from ..analysis.dataflow_builder import DataflowBuilder
 from ..base import names
 from ..base.advice import joined
 from ..base.errors import KerasFileError, RepairError
-from ..model.checkpoint import Checkpoint
+from ..model.checkpoint import Checkpoint, Document
 from ..model.graph import Component
 from ..model.live import LiveModel
 from ..model.provenance import Layout
@@ -104,7 +104,6 @@ class TieError(RepairError):
 class Pairing:
     """
     Attributes:
-        flows: What each side computes, where its config says.
         stored_paths: What hints are to call the saved paths.
         by_stored_names: {saved path: model path} that an old file's names of weights settle.
         fill: What a resize adds, in place of the model's own values.
@@ -115,26 +114,40 @@ class Pairing:
         self,
         saved: Checkpoint,
         model: LiveModel,
-        architectures: tuple[Component | None, Component | None],
+        configs: tuple[Document | None, Document | None],
         by_order: ByOrder = None,
     ) -> None:
-        self.saved, self.model, self.architectures = saved, model, architectures
+        self.saved, self.model, self._configs = saved, model, configs
         self.stored_paths: Mapping[str, str] = {}
         self.by_stored_names: Mapping[str, str] = {}
         self.fill: float | None = None
         self.hinted = routes.Hinted()
-        self.builders = [
-            DataflowBuilder(side, config, model.custom_classes) if config else None
-            for side, config in zip((saved, model), architectures)
-        ]
-        self.flows = [
-            builder.build(config) if builder and config else None
-            for builder, config in zip(self.builders, architectures)
-        ]
-        first, second = self.flows
-        self.both_flows = (first, second) if first and second else None
         self._by_order = by_order
         self._is_creation_in_doubt = False
+
+    @property
+    def architectures(self) -> list[Component | None]:
+        return [config.model if config else None for config in self._configs]
+
+    @functools.cached_property
+    def builders(self) -> list[DataflowBuilder | None]:
+        return [
+            DataflowBuilder(side, config, self.model.custom_classes) if config else None
+            for side, config in zip((self.saved, self.model), self.architectures)
+        ]
+
+    @functools.cached_property
+    def flows(self) -> list[Dataflow | None]:
+        """What the file and the model compute, where their configs say."""
+        return [
+            builder.build(config) if builder and config else None
+            for builder, config in zip(self.builders, self.architectures)
+        ]
+
+    @property
+    def both_flows(self) -> tuple[Dataflow, Dataflow] | None:
+        saved, wanted = self.flows
+        return (saved, wanted) if saved and wanted else None
 
     @functools.cached_property
     def _trees(self) -> tuple[Part, Part]:

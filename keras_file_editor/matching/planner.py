@@ -351,7 +351,9 @@ def plan_for(
     of_layers = [(match.source, match.target) for match in matches if match.keys]
     likely = pairing.likely_fusions(of_layers) if any(step.loss for step in steps) else {}
     notes = [fusion.advice(likely)] if likely else planner.look_alikes(steps, pairing.stored_paths)
-    plan = Plan(Fingerprint.of(saved), changes, steps, planner.parameters(), notes)
+    # An upgraded file is only a stage, and the whole plan gets the fingerprint of the real one.
+    fits = Fingerprint({}, {}, {}, None) if is_upgraded else Fingerprint.of(saved)
+    plan = Plan(fits, changes, steps, planner.parameters(), notes)
     return Repair(
         plan, planner.causes(steps), effects.warnings, matches, keeps_what_predicts=not plan.losses
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -79,9 +80,13 @@ def _with_sources_changed(
 class _Transferrer:
     def __init__(self, pairing: Pairing, reorderings: Mapping[str, Reordering]) -> None:
         self.reorderings = reorderings
-        self.packed = [packed_layers(flow) if flow else {} for flow in pairing.flows]
+        self.pairing = pairing
         self.saved, self.model, self.fill = pairing.saved, pairing.model, pairing.fill
         self.result = Transfer()
+
+    @functools.cached_property
+    def packed(self) -> list[dict[str, bool]]:
+        return [packed_layers(flow) if flow else {} for flow in self.pairing.flows]
 
     def is_packed(self, match: Match) -> bool:
         """Whether the layer's input comes from a Flatten or the like, on either side."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..model.checkpoint import Checkpoint
 from ..model.graph import Component
+from ..model.owners import sharing_key
 from ..model.placement import placed_layers
 from ..model.provenance import Reader
 from ..runtime.build import UnbuildableError
@@ -34,10 +35,11 @@ from .passes import (
     renamed_classes,
     resizing,
     sequential_input,
+    shared_layers,
 )
 
 # Masks are written once, straight from the writer's to the reader's.
-_UP = tuple(each for each in PASSES if each is not masks.PASS)
+_UP = tuple(each for each in PASSES if each not in (masks.PASS, shared_layers.PASS))
 _DOWN = (
     removed_classes.CUSTOM_CLASS,
     sequential_input.SEQUENTIAL_INPUT.backwards(),
@@ -72,12 +74,11 @@ _DOWN = (
 
 
 def _note_shared_layers(migration: Migration) -> None:
-    """Each model gets its own copy of a layer that several of them share."""
+    """A wrapper gets its own copy of a layer that is also used outside of it."""
     layers = [placed.layer for placed in placed_layers(migration.model).values()]
-    counts = Counter(layer.fields.get("shared_object_id") for layer in layers)
+    counts = Counter(map(sharing_key, layers))
     for layer in layers:
-        shared = layer.fields.get("shared_object_id")
-        if shared and counts[shared] > 1 and layer.owns_data:
+        if sharing_key(layer) and counts[sharing_key(layer)] > 1 and layer.owns_data:
             message = "the sharing of layers between nested models, which get a copy each"
             migration.changes.append(Change("shared_layers", layer.name, message, "left out"))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,9 +34,10 @@ class Rewriter:
     """
 
     def __init__(self, custom_objects: Mapping[str, Any]) -> None:
-        self._custom_objects = custom_objects
+        self._caller = symbolic.Caller(custom_objects)
         self._known: dict[Value, Mapping[str, Any]] = {}
         self._names: dict[Graph, set[str]] = {}
+        self._next_numbers: dict[tuple[Graph, str], int] = {}
         self.outer: dict[Component, Value] = {}
 
     def enter(self, layer: Component, given: Sequence[Value]) -> None:
@@ -68,7 +68,7 @@ class Rewriter:
             [call.args, call.kwargs],
         )
         node = keras3.write_call(layer, Call(args, kwargs))
-        outputs = symbolic.outputs_of(write_config(layer), write_nested(node), self._custom_objects)
+        outputs = self._caller.call(write_config(layer), write_nested(node)).outputs
         for number, tensor in enumerate(outputs):
             described = {"shape": list(tensor.shape), "dtype": tensor.dtype}
             self._known[Value(layer, value.call_number, number)] = described
@@ -92,12 +92,14 @@ class Rewriter:
         return self._known[wanted]
 
     def free_name(self, graph: Graph, wanted: str) -> str:
-        taken = self._names.setdefault(graph, {name_in_graph(layer) for layer in graph.layers})
-        name = next(
-            n for count in itertools.count() if (n := names.numbered(wanted, count)) not in taken
-        )
-        taken.add(name)
-        return name
+        if graph not in self._names:
+            self._names[graph] = {name_in_graph(layer) for layer in graph.layers}
+        taken, count = self._names[graph], self._next_numbers.get((graph, wanted), 0)
+        while names.numbered(wanted, count) in taken:
+            count += 1
+        self._next_numbers[graph, wanted] = count + 1
+        taken.add(names.numbered(wanted, count))
+        return names.numbered(wanted, count)
 
     def add(self, graph: Graph, layer: Component, wanted_name: str) -> Component:
         layer.fields["name"] = self.free_name(graph, wanted_name)

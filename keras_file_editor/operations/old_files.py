@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..analysis.compare import compare
 from ..analysis.findings import Finding
 from ..base import names, text
 from ..base.errors import RepairError
@@ -16,6 +17,7 @@ from ..edits.steps import Step
 from ..migration import lora
 from ..migration.interface import Change, Migration
 from ..migration.migrate import changed_meanings, migrate
+from ..migration.passes.shared_layers import shared_between_models
 from ..migration.upgrade import Upgrade, upgrade
 from ..model import layer_facts
 from ..model.checkpoint import Checkpoint, Document
@@ -24,7 +26,7 @@ from ..model.graph import TF_OP_LAYERS, Component
 from ..model.live import live
 from ..model.placement import placed_layers
 from ..model.training_state import without_state
-from ..runtime import symbolic
+from ..runtime import trial_run
 from ..runtime.build import UnbuildableError, unknown_names, unknown_names_error
 from ..runtime.reference import Reference
 from . import references
@@ -65,6 +67,11 @@ def _build(
     saved: Checkpoint, migrated: Component, custom_objects: Mapping[str, Any], allocate: bool
 ) -> tuple[Reference, list[Step]]:
     """The migrated model; without its compile settings, if they are what Keras cannot build."""
+
+    # In any other order, Keras goes through all the layers again for each one that has to wait.
+    for each in migrated.walk():
+        if each.graph:
+            each.graph.sort_as_keras_does()
 
     def attempt() -> Reference:
         candidate = Checkpoint(saved.root, saved.path, config=Document.of(write_config(migrated)))
@@ -150,7 +157,7 @@ def migrated_model(
         if error.cause == "class":
             reason += _advice_for_class(saved, migration.model)
         raise UnrepairableError(saved, [Finding("config", "", reason)]) from None
-    if why_not := symbolic.why_not_callable(model.model):
+    if why_not := trial_run.why_not_callable(model.model):
         reason = f"the repaired model would load, but not run: {why_not}"
         raise UnrepairableError(saved, [Finding("config", "", reason)])
     _keep_lookup_settings(model, migration.model)
@@ -172,7 +179,10 @@ def own_model(
         raise RepairError(references.why_no_model(saved), file=saved.label)
     if not needs_upgrade(saved, custom_objects):
         with contextlib.suppress(UnbuildableError):
-            return None, references.of_config(saved, custom_objects)
+            model = references.of_config(saved, custom_objects)
+            is_shared = saved.architecture and shared_between_models(saved.architecture)
+            if not is_shared or compare(saved, model.checkpoint).ok:
+                return None, model
     migration, model, left_out = migrated_model(saved, custom_objects)
     found = upgrade(saved, migration)
     found.steps += left_out

@@ -73,7 +73,10 @@ class Recording:
             for batch in _batches(feed, model.model):
                 result = run.predict(model.model, batch, self._listeners(model, self._keep))
                 results.append(run.arrays_in(result))
-            self.outputs += [np.concatenate(p) if p[1:] else p[0] for p in zip(*results)]
+            for parts in zip(*results):
+                # An output such as a table of similarities has two axes of the batch's size.
+                can_join = len({part.shape[1:] for part in parts}) == 1 and parts[0].ndim
+                self.outputs += [np.concatenate(parts)] if can_join else parts
         self.output_names = sorted(result) if isinstance(result, Mapping) else None
         self.is_random, self.random_layers = self._run_again(model, feeds[0])
 

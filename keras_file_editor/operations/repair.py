@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..base import collector
 from ..base.advice import Advice
 from ..base.errors import KerasFileError, RepairError, warn
 from ..edits import replay
@@ -20,12 +21,13 @@ from . import load_check, planning
 from .workspace import Workspace
 
 
-def apply(chosen: Plan, workspace: Workspace) -> None:
+def apply(chosen: Plan, workspace: Workspace, *, is_made_for_it: bool = False) -> None:
     session = workspace.session
     view, edits = session.view, chosen._edits
     if preset.head_of(view) and not chosen._fits.has_task:
         view, edits = preset.without_head(view), tuple(map(on_backbone, edits))
-    chosen._fits.check(view)
+    if not is_made_for_it:
+        chosen._fits.check(view)
     try:
         session.record(*edits)
     except KerasFileError:
@@ -84,6 +86,7 @@ def work_out(
     return found if model is None else load_check.checked(found, workspace.view, model)
 
 
+@collector.paused()
 def repair_view(
     workspace: Workspace,
     given: Any,
@@ -94,7 +97,7 @@ def repair_view(
     allowed = allowed_losses(allow)
     found = work_out(workspace, given, hints, fill)
     _require_permission(found, allowed, workspace.view.label)
-    apply(found.plan, workspace)
+    apply(found.plan, workspace, is_made_for_it=True)
     if found.load_problem:
         workspace.load_problems[workspace.view] = found.load_problem
     if given is not None:

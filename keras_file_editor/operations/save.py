@@ -75,7 +75,7 @@ def _warn_if_unloadable(checkpoint: Checkpoint, target: Path, workspace: Workspa
             from . import load_check
 
             problem = load_check.why_unloadable(checkpoint, workspace.custom_objects)
-    if problem:
+    if problem and not vocabularies.lacking(checkpoint):  # That has a warning of its own.
         warn(f"`load_model` will fail on {target}: {problem} `repair` shows what would mend that.")
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..analysis.diff import require_tolerances
+from ..analysis.findings import Finding
 from ..analysis.verification import LayerDifference, Verification, gap
 from ..base import names, text
 from ..base.errors import KerasFileError, RepairError
@@ -140,11 +141,15 @@ def _other_side(other: Any, workspace: Workspace) -> tuple[Side, Checkpoint | No
 
 def _layer_gaps(
     ours: Recording, theirs: Recording, rtol: float, atol: float
-) -> list[LayerDifference]:
+) -> tuple[list[LayerDifference], list[Finding]]:
+    """(how far the paired layers' outputs are apart, what the two configs differ in)"""
+    changes: list[Finding] = []
     sides = theirs.described, ours.described
-    pairing = Pairing(*sides, (sides[0].architecture, sides[1].architecture))
+    pairing = Pairing(*sides, (sides[0].config, sides[1].config))
     try:
-        pairs = predictions.effects(pairing, choice.choose(pairing, {})).counterparts
+        effects = predictions.effects(pairing, choice.choose(pairing, {}))
+        pairs = effects.counterparts
+        changes = [each for each in effects.warnings if each.kind in ("setting", "graph")]
     except RepairError:  # With a tie, only the layers that have kept their names can be paired.
         named = {node.name: path for path, node in sides[0].root.walk() if node.name}
         pairs = [(named[n.name], path) for path, n in sides[1].root.walk() if n.name in named]
@@ -155,7 +160,7 @@ def _layer_gaps(
                 ours.outputs_of(path), theirs.outputs_of(counterparts[path]), rtol, atol
             )
             found.append(LayerDifference(sides[1].root[path].name, path, largest, ok))
-    return found
+    return found, changes
 
 
 def _has_nan(arrays: Iterable[np.ndarray]) -> bool:
@@ -240,7 +245,9 @@ def verify(
     if isinstance(feed, list) and len(feed) == 1:
         (feed,) = feed
     our_side = _side(workspace.view, [workspace.repaired_for, workspace.model], workspace)
-    theirs, layers = None, []
+    theirs = None
+    layers: list[LayerDifference] = []
+    changes: list[Finding] = []
     with tempfile.TemporaryDirectory() as folder:
         with our_side() as model:
             feeds, notes = sample_inputs(model.model) if feed is None else ([feed], [])
@@ -251,7 +258,8 @@ def verify(
         else:
             their_side, saved = _other_side(other, workspace)
             theirs = _record_other_side(their_side, feeds, our_names, Path(folder))
-            wanted, layers = theirs.outputs, _layer_gaps(ours, theirs, rtol, atol)
+            wanted = theirs.outputs
+            layers, changes = _layer_gaps(ours, theirs, rtol, atol)
             if saved and saved.provenance.is_old and workspace.session.states[0].provenance.is_old:
                 notes.append(
                     "Both sides went through the same version rules, so this cannot show that they "
@@ -261,6 +269,8 @@ def verify(
     largest, ok = gap(ours.outputs, wanted, rtol, atol)
     notes = [*_notes(ours.outputs, wanted), *notes]
     if ok:
+        if changes:
+            notes.append(f"But the configs differ, which other inputs may show. {changes[0]}")
         notes = [*_note_on_hidden_differences(layers), *notes]
         return Verification(True, largest, tuple(layers), None, tuple(notes))
     undecided = _why_undecided(ours, theirs, layers, is_drawn=feed is None)

@@ -35,6 +35,11 @@ def _inputs(model: Any, feed: Any) -> Any:
     keras, wanted = import_keras(), input_names(model)
     if not wanted:
         return keras.tree.map_structure(_tensor, feed)
+    structure = graph_of(model).input
+    members = structure.values() if isinstance(structure, dict) else structure
+    is_nested = keras.tree.is_nested(structure) and any(map(keras.tree.is_nested, members))
+    if is_nested and len(arrays := keras.tree.flatten(feed)) == len(graph_of(model).inputs):
+        return keras.tree.pack_sequence_as(structure, [*map(_tensor, arrays)])
     if isinstance(feed, Mapping):
         own = [tensor.name for tensor in graph_of(model).inputs]
         wanted = own if feed.keys() >= {*own} else wanted

@@ -62,7 +62,8 @@ def objections(config: object, custom: Container[str]) -> Iterator[Objection]:
     for entry in entries(config):
         class_name = entry["class_name"]
         options = entry["config"] if isinstance(entry["config"], dict) else {}
-        layer = options["name"] if isinstance(options.get("name"), str) else layer
+        if isinstance(options.get("name"), str) and not class_name.endswith("Policy"):
+            layer = options["name"]
         holds_bytecode = class_name == "Lambda" and any(
             isinstance(options.get(key), list) and isinstance((options[key] or [0])[0], str)
             for key in ("function", "output_shape")

@@ -12,6 +12,8 @@ from typing import Any
 from ..model.live import ClassSignature
 from .keras_internals import import_keras
 
+_READ_IN_TRAINING = {"call", "rate", "stddev", "trainable"}
+
 
 def _plain_defaults(parameters: Iterable[inspect.Parameter]) -> dict[str, Any]:
     """The defaults that a config could hold, with tuples as the lists that they become there."""
@@ -42,8 +44,14 @@ def of_class(kind: type) -> ClassSignature:
 
 
 def _only_passes_training_on(function: Any) -> bool:
-    """Whether each `training=` in the function's source is `training=training` or False."""
-    if "training" not in str((function.__code__.co_consts, function.__code__.co_varnames)):
+    """Whether each `training=` in the function's source is `training=training` or False.
+
+    It must not read a sublayer's training settings either, or go round Keras by `inner.call(...)`.
+    """
+    code = function.__code__
+    if function.__name__ == "call" and not _READ_IN_TRAINING.isdisjoint(code.co_names):
+        return False
+    if "training" not in str((code.co_consts, code.co_varnames)):
         return True
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
@@ -52,6 +60,8 @@ def _only_passes_training_on(function: Any) -> bool:
     for node in ast.walk(tree):
         is_keyword = isinstance(node, ast.keyword) and node.arg == "training"
         if is_keyword and ast.unparse(node.value) not in ("training", "False", "None"):  # type: ignore[attr-defined]
+            return False
+        if isinstance(node, ast.Constant) and node.value == "training":  # As in `**options`.
             return False
         if isinstance(node, ast.Name) and node.id == "training" and isinstance(node.ctx, ast.Store):
             return False

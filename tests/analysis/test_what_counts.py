@@ -123,3 +123,13 @@ def test_what_a_quantized_layer_does_to_its_inputs_counts():
     editor = opened(quantized())
     assert editor.compare(quantized(), strict=True).ok
     assert not editor.compare(quantized(activation_quantizer=None), strict=True).ok
+
+
+def test_it_counts_which_shared_layer_a_wrapper_holds():
+    def network(holds_first):
+        first, second, x = L.Dense(4, name="a"), L.Dense(4, name="b"), keras.Input((3, 4))
+        return keras.Model(x, L.TimeDistributed(first if holds_first else second)(second(first(x))))
+
+    editor = opened(network(False))
+    assert editor.compare(network(False), strict=True).ok
+    assert not editor.compare(network(True), strict=True).ok

@@ -103,3 +103,11 @@ def test_damage_raises_only_our_errors():
         except KerasFileError:
             refused += 1
     assert refused > 10
+
+
+def test_lora_is_merged_into_its_kernel():
+    model = small()
+    model.get_layer("a").enable_lora(2)
+    trained(model)
+    assert run(["repair", "run", "-o", "m.keras"]) == 0
+    np.testing.assert_allclose(keras.saving.load_model("m.keras")(TOKENS), model(TOKENS), atol=1e-5)

@@ -7,7 +7,9 @@ from old_configs import X, built, graph, layer, run, upgraded
 
 from keras_file_editor.analysis.dataflow_builder import DataflowBuilder
 from keras_file_editor.model.checkpoint import Checkpoint, Node
+from keras_file_editor.model.graph import Value, built_in
 from keras_file_editor.model.provenance import parse_version
+from keras_file_editor.runtime import symbolic
 from keras_file_editor.runtime.symbolic import why_not_callable
 
 MATRIX = [[1.0, 2.0], [0.0, -1.0], [3.0, 0.5], [1.0, 1.0]]
@@ -125,3 +127,11 @@ def test_an_unrolled_bidirectional_with_a_mask_needs_tensorflow():
     both = layer("Bidirectional", nodes=[[["masked", 0, 0, {}]]], layer=inner)
     found = refusals(graph(layer("Masking", "masked"), both))
     assert len(found) == (keras.backend.backend() != "tensorflow")
+
+
+def test_a_formula_of_a_thousand_operations_is_recorded():
+    x = result = symbolic.placeholder((None, 2), "float32")
+    for _ in range(1000):
+        result = result + 1
+    _, made = symbolic.recorded(result, {id(x): Value(built_in("InputLayer"))})
+    assert [each.class_name for each in made] == ["Add"] * 1000

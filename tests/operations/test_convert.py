@@ -90,7 +90,7 @@ def test_the_web_gets_no_constraint_which_it_would_apply_on_loading():
 
 def test_a_refusal_names_the_layer_and_the_oldest_target_that_does():
     editor = opened(chain((3, 4), L.GRU(2, name="reader")))
-    with pytest.raises(RepairError, match=r"(?s)'reader'.*oldest target.* Keras 2\.10"):
+    with pytest.raises(RepairError, match=r"(?s)'reader'.*graph model.*onnx"):
         editor.save("web/model.json")
     assert not Path("web").exists()
     editor.save("old.h5", keras_version="2.10")

@@ -192,3 +192,18 @@ def test_inputs_that_give_nan_are_drawn_again_or_blamed():
         "NaN for the drawn inputs"
         in opened(keras.Model(x, keras.ops.log(x - 9))).verify().undecided
     )
+
+
+def test_a_change_beyond_the_drawn_inputs_gets_a_note():
+    def network(limit):
+        return chain((3,), L.ReLU(max_value=limit), L.Dense(2))
+
+    result = opened(network(1000)).verify(network(5000))
+    assert result.ok and "max_value is 5000" in " ".join(result.notes)
+
+
+def test_nested_inputs_and_an_output_with_two_batch_axes():
+    ids, other = keras.Input((), dtype="int32"), keras.Input((2,))
+    both = L.Embedding(70, 2)(ids) + other
+    model = keras.Model({"z": ids, "y": [other]}, keras.ops.matmul(both, keras.ops.transpose(both)))
+    assert opened(model).verify(model).ok

@@ -1,1 +1,4 @@
-"""The functions that a Lambda or a TensorFlow op layer may call, as Keras operations."""
+"""The functions of TensorFlow and of Keras's old backend, in terms of Keras's operations."""
+
+# Importing a module registers its handlers in `tables.py`.
+from . import images, keras_backend, rearranging, tensorflow  # noqa: F401

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...runtime.keras_internals import import_keras
-from .operands import UnsupportedError, fixed, is_whole, operands, require_small, shape_of
+from .operands import (
+    UnsupportedError,
+    fixed,
+    is_whole,
+    keras_ops,
+    operands,
+    require_small,
+    shape_of,
+)
+from .tables import TENSORFLOW
 
 
 def _source_positions(old: int, new: int, grid: str) -> np.ndarray:
@@ -53,6 +60,7 @@ def _require_channels_last(data_format: str | None) -> None:
         raise UnsupportedError("it has the channels first")
 
 
+@TENSORFLOW.handles("depth_to_space")
 def _depth_to_space(input: Any, block_size: int, data_format: str = "NHWC") -> Any:
     _require_channels_last(data_format)
     _, height, width, depth = shape_of(input)
@@ -62,6 +70,7 @@ def _depth_to_space(input: Any, block_size: int, data_format: str = "NHWC") -> A
     return _reshaped(moved, height * block_size, width * block_size, depth)
 
 
+@TENSORFLOW.handles("space_to_depth")
 def _space_to_depth(input: Any, block_size: int, data_format: str = "NHWC") -> Any:
     _require_channels_last(data_format)
     height, width, depth = fixed(shape_of(input)[1:])
@@ -71,12 +80,14 @@ def _space_to_depth(input: Any, block_size: int, data_format: str = "NHWC") -> A
     return _reshaped(moved, height, width, depth * block_size**2)
 
 
+@TENSORFLOW.handles("image.rgb_to_grayscale")
 def _rgb_to_grayscale(images: Any) -> Any:
     if is_whole(images):
         raise UnsupportedError("it turns whole numbers to grey, which TensorFlow rescales")
     return import_keras().ops.matmul(*operands(images, [[0.2989], [0.5870], [0.1140]]))
 
 
+@TENSORFLOW.handles("lrn", "local_response_normalization")
 def _local_response_normalization(
     input: Any, depth_radius: int = 5, bias: float = 1, alpha: float = 1, beta: float = 0.5
 ) -> Any:
@@ -87,6 +98,7 @@ def _local_response_normalization(
     return input / ops.power(sums * float(alpha) + float(bias), float(beta))
 
 
+@TENSORFLOW.handles("v1.image.resize", "image.resize_images")
 def _resize_v1(
     images: Any,
     size: Any,
@@ -99,6 +111,7 @@ def _resize_v1(
     return resize(images, size, {0: "bilinear", 1: "nearest"}.get(method, method), grid)
 
 
+@TENSORFLOW.handles("image.per_image_standardization")
 def _standardized(image: Any) -> Any:
     ops, axes = import_keras().ops, (-3, -2, -1)
     least = 1 / math.sqrt(math.prod(fixed(shape_of(image)[-3:])))
@@ -121,27 +134,41 @@ def _pooled(
     return getattr(import_keras().layers, name)(*window, padding.lower(), "channels_last")(input)
 
 
-def functions() -> dict[str, Callable[..., Any]]:
-    ops, partial = import_keras().ops, functools.partial
-    return {
-        "depth_to_space": _depth_to_space,
-        "space_to_depth": _space_to_depth,
-        **dict.fromkeys(("lrn", "local_response_normalization"), _local_response_normalization),
-        **dict.fromkeys(("max_pool", "max_pool2d"), partial(_pooled, "MaxPooling2D")),
-        **dict.fromkeys(("avg_pool", "avg_pool2d"), partial(_pooled, "AveragePooling2D")),
-        "image.rgb_to_grayscale": _rgb_to_grayscale,
-        "image.grayscale_to_rgb": lambda images: ops.repeat(images, 3, -1),
-        "image.flip_left_right": lambda image: ops.flip(image, -2),
-        "image.flip_up_down": lambda image: ops.flip(image, -3),
-        "image.per_image_standardization": _standardized,
-        "image.resize": lambda images, size, method="bilinear": resize(
-            images, size, method, "centres"
-        ),
-        **dict.fromkeys(("v1.image.resize", "image.resize_images"), _resize_v1),
-        "image.resize_bilinear": lambda images, size, *more, **named: _resize_v1(
-            images, size, "bilinear", *more, **named
-        ),
-        "image.resize_nearest_neighbor": lambda images, size, *more, **named: _resize_v1(
-            images, size, "nearest", *more, **named
-        ),
-    }
+@TENSORFLOW.handles("max_pool", "max_pool2d")
+def _max_pool(input: Any, ksize: Any, strides: Any, padding: Any, data_format: Any = None) -> Any:
+    return _pooled("MaxPooling2D", input, ksize, strides, padding, data_format)
+
+
+@TENSORFLOW.handles("avg_pool", "avg_pool2d")
+def _avg_pool(input: Any, ksize: Any, strides: Any, padding: Any, data_format: Any = None) -> Any:
+    return _pooled("AveragePooling2D", input, ksize, strides, padding, data_format)
+
+
+@TENSORFLOW.handles("image.grayscale_to_rgb")
+def _grayscale_to_rgb(images: Any) -> Any:
+    return keras_ops().repeat(images, 3, -1)
+
+
+@TENSORFLOW.handles("image.flip_left_right")
+def _flip_left_right(image: Any) -> Any:
+    return keras_ops().flip(image, -2)
+
+
+@TENSORFLOW.handles("image.flip_up_down")
+def _flip_up_down(image: Any) -> Any:
+    return keras_ops().flip(image, -3)
+
+
+@TENSORFLOW.handles("image.resize")
+def _resize_v2(images: Any, size: Any, method: Any = "bilinear") -> Any:
+    return resize(images, size, method, "centres")
+
+
+@TENSORFLOW.handles("image.resize_bilinear")
+def _resize_bilinear(images: Any, size: Any, *more: Any, **named: Any) -> Any:
+    return _resize_v1(images, size, "bilinear", *more, **named)
+
+
+@TENSORFLOW.handles("image.resize_nearest_neighbor")
+def _resize_nearest_neighbor(images: Any, size: Any, *more: Any, **named: Any) -> Any:
+    return _resize_v1(images, size, "nearest", *more, **named)

@@ -14,9 +14,10 @@ import numpy as np
 from ...model.provenance import Provenance
 from ...runtime.keras_internals import import_keras
 from ...tensors.tensor import as_dtype
-from . import keras_backend, rearranging, tensorflow
+from . import rearranging
 from .batch_axis import BatchAxis
 from .operands import Size, UnsupportedError, fixed, is_tensor, require_small, shape_of
+from .tables import KERAS_BACKEND, TENSORFLOW
 
 # These compute on their arguments and do nothing else, so `keras.ops` can be asked directly.
 _KERAS_OPS = """
@@ -85,7 +86,7 @@ def _without_options_that_are_off(
 
 
 def _activations(source: Provenance) -> dict[str, Callable[..., Any]]:
-    old, new = keras_backend.functions(), import_keras().activations
+    old, new = KERAS_BACKEND, import_keras().activations
     return {
         **{name: old[name] for name in _ACTIVATIONS},
         **{name: getattr(new, name) for name in ("selu", "gelu", "swish", "silu", "mish")},
@@ -97,9 +98,9 @@ def _activations(source: Provenance) -> dict[str, Callable[..., Any]]:
 
 class KnownFunctions:
     def __init__(self, source: Provenance) -> None:
-        old, self._source, self._batch = keras_backend.functions(), source, BatchAxis()
+        old, self._source, self._batch = KERAS_BACKEND, source, BatchAxis()
         self._functions: dict[str, Callable[..., Any]] = {
-            **{f"tensorflow.{name}": each for name, each in tensorflow.functions().items()},
+            **{f"tensorflow.{name}": each for name, each in TENSORFLOW.items()},
             **{f"keras.backend.{name}": each for name, each in old.items()},
             **{f"keras.activations.{name}": each for name, each in _activations(source).items()},
             **{f"keras.ops.{name}": functools.partial(_keras_op, name) for name in _KERAS_OPS},

@@ -21,8 +21,10 @@ from .operands import (
     require_small,
     shape_of,
 )
+from .tables import TENSORFLOW
 
 
+@TENSORFLOW.handles("getitem")
 def _getitem(tensor: Any, slice_spec: Any) -> Any:
     index = list(slice_spec) if isinstance(slice_spec, list | tuple) else [slice_spec]
     for place, item in enumerate(index):
@@ -45,6 +47,7 @@ def _getitem(tensor: Any, slice_spec: Any) -> Any:
     return tensor[tuple(index)]
 
 
+@TENSORFLOW.handles("reshape")
 def reshape(tensor: Any, shape: Any) -> Any:
     sizes = [
         size if isinstance(size, Size) else fixed(size)
@@ -76,6 +79,7 @@ def _joined_constants(join: Callable[..., np.ndarray], values: Any, axis: int) -
     return join(values, fixed(axis))
 
 
+@TENSORFLOW.handles("concat")
 def concat(values: Any, axis: int) -> Any:
     if _has_tensor(values):
         return keras_ops().concatenate(_as_arrays(values), axis=fixed(axis))
@@ -85,12 +89,14 @@ def concat(values: Any, axis: int) -> Any:
     return _joined_constants(np.concatenate, values, axis)
 
 
+@TENSORFLOW.handles("stack")
 def stack(values: Any, axis: int = 0) -> Any:
     if _has_tensor(values):
         return keras_ops().stack(_as_arrays(values), axis=fixed(axis))
     return Sizes(values) if _are_numbers(values) else _joined_constants(np.stack, values, axis)
 
 
+@TENSORFLOW.handles("unstack")
 def _unstack(value: Any, num: Any = None, axis: int = 0) -> Any:
     if not is_tensor(value):
         return list(value if _are_numbers(value) else np.moveaxis(value, fixed(axis), 0))
@@ -98,6 +104,7 @@ def _unstack(value: Any, num: Any = None, axis: int = 0) -> Any:
     return keras_ops().unstack(value, num, fixed(axis))
 
 
+@TENSORFLOW.handles("split")
 def _split(value: Any, num_or_size_splits: Any, axis: int = 0, num: Any = None) -> Any:
     sizes = fixed(num_or_size_splits)
     if isinstance(sizes, list):
@@ -109,12 +116,14 @@ def _split(value: Any, num_or_size_splits: Any, axis: int = 0, num: Any = None) 
     return keras_ops().split(value, sizes, axis=fixed(axis))
 
 
+@TENSORFLOW.handles("pad")
 def _pad(tensor: Any, paddings: Any, mode: str = "constant", constant_values: Any = 0) -> Any:
     widths = [tuple(pair) for pair in fixed(paddings)]
     more = {"constant_values": fixed(constant_values)} if constant_values else {}
     return keras_ops().pad(tensor, widths, mode=mode.lower(), **more)
 
 
+@TENSORFLOW.handles("squeeze")
 def _squeeze(input: Any, axis: Any = None, squeeze_dims: Any = None) -> Any:
     axis = squeeze_dims if axis is None else axis
     if axis is None:
@@ -126,6 +135,7 @@ def _squeeze(input: Any, axis: Any = None, squeeze_dims: Any = None) -> Any:
     return input
 
 
+@TENSORFLOW.handles("gather")
 def _gather(
     params: Any, indices: Any, validate_indices: Any = None, axis: Any = None, batch_dims: int = 0
 ) -> Any:
@@ -137,17 +147,20 @@ def _gather(
     return keras_ops().take(params, indices, axis=fixed(axis or 0))
 
 
+@TENSORFLOW.handles("slice")
 def _slice(input_: Any, begin: Any, size: Any) -> Any:
     bounds = zip(fixed(begin), fixed(size), strict=True)
     return input_[tuple(slice(start or None, None if n < 0 else start + n) for start, n in bounds)]
 
 
+@TENSORFLOW.handles("roll")
 def _roll(input: Any, shift: Any, axis: Any) -> Any:
     for steps, each in zip(np.ravel(fixed(shift)), np.ravel(fixed(axis)), strict=True):
         input = keras_ops().roll(input, int(steps), int(each))
     return input
 
 
+@TENSORFLOW.handles("broadcast_to")
 def _broadcast_to(input: Any, shape: Any) -> Any:
     for _ in range(len(shape) - len(input.shape)):
         input = keras_ops().expand_dims(input, 0)
@@ -156,28 +169,36 @@ def _broadcast_to(input: Any, shape: Any) -> Any:
     return keras_ops().tile(input, repeats)
 
 
-def functions() -> dict[str, Callable[..., Any]]:
-    ops = keras_ops()
-    return {
-        "getitem": _getitem,
-        "shape": lambda input, out_type=None: Sizes(shape_of(input)),
-        "reshape": reshape,
-        "concat": concat,
-        "stack": stack,
-        "split": _split,
-        "unstack": _unstack,
-        "transpose": lambda a, perm=None: ops.transpose(a, fixed(perm)),
-        "matrix_transpose": lambda a: ops.swapaxes(a, -1, -2),
-        "expand_dims": lambda input, axis=None, dim=None: ops.expand_dims(
-            input, fixed(dim if axis is None else axis)
-        ),
-        "squeeze": _squeeze,
-        "tile": lambda input, multiples: ops.tile(input, fixed(multiples)),
-        "repeat": lambda input, repeats, axis=None: ops.repeat(input, fixed(repeats), fixed(axis)),
-        "reverse": lambda tensor, axis: ops.flip(tensor, fixed_axes(axis)),
-        "gather": _gather,
-        "slice": _slice,
-        "roll": _roll,
-        "broadcast_to": _broadcast_to,
-        "pad": _pad,
-    }
+@TENSORFLOW.handles("shape")
+def _shape(input: Any, out_type: Any = None) -> Any:
+    return Sizes(shape_of(input))
+
+
+@TENSORFLOW.handles("transpose")
+def _transpose(a: Any, perm: Any = None) -> Any:
+    return keras_ops().transpose(a, fixed(perm))
+
+
+@TENSORFLOW.handles("matrix_transpose")
+def _matrix_transpose(a: Any) -> Any:
+    return keras_ops().swapaxes(a, -1, -2)
+
+
+@TENSORFLOW.handles("expand_dims")
+def _expand_dims(input: Any, axis: Any = None, dim: Any = None) -> Any:
+    return keras_ops().expand_dims(input, fixed(dim if axis is None else axis))
+
+
+@TENSORFLOW.handles("tile")
+def _tile(input: Any, multiples: Any) -> Any:
+    return keras_ops().tile(input, fixed(multiples))
+
+
+@TENSORFLOW.handles("repeat")
+def _repeat(input: Any, repeats: Any, axis: Any = None) -> Any:
+    return keras_ops().repeat(input, fixed(repeats), fixed(axis))
+
+
+@TENSORFLOW.handles("reverse")
+def _reverse(tensor: Any, axis: Any) -> Any:
+    return keras_ops().flip(tensor, fixed_axes(axis))

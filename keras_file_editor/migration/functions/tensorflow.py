@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...runtime.keras_internals import import_keras, to_numpy
 from ...tensors.tensor import as_dtype
-from . import images, rearranging
 from .operands import (
     Size,
     UnsupportedError,
@@ -22,6 +20,7 @@ from .operands import (
     operands,
     require_small,
 )
+from .tables import TENSORFLOW
 
 _SAME_NAME = """
     abs exp expm1 log log1p sqrt rsqrt square sign sin cos tan tanh sinh cosh floor ceil round
@@ -95,6 +94,7 @@ def reduction(
     return keras_ops().cast(result, x.dtype) if is_whole(x) and result.dtype != x.dtype else result
 
 
+@TENSORFLOW.handles("matmul")
 def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
     left, right = "ji" if transpose_a else "ij", "kj" if transpose_b else "jk"
     if (left, right) == ("ij", "jk"):
@@ -102,6 +102,7 @@ def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False
     return keras_ops().einsum(f"...{left},...{right}->...ik", *operands(a, b))
 
 
+@TENSORFLOW.handles("where")
 def _where(condition: Any, x: Any, y: Any, *, picks_rows: bool = False) -> Any:
     x, y = operands(x, y)
     if picks_rows and len(condition.shape) == 1:  # TensorFlow 1's takes a vector for the rows.
@@ -110,6 +111,7 @@ def _where(condition: Any, x: Any, y: Any, *, picks_rows: bool = False) -> Any:
     return keras_ops().where(condition, x, y)
 
 
+@TENSORFLOW.handles("cast")
 def cast(x: Any, dtype: Any) -> Any:
     dtype = {"float": "float32", "int": "int32"}.get(dtype, dtype)
     if is_tensor(x):
@@ -120,6 +122,7 @@ def cast(x: Any, dtype: Any) -> Any:
     return array if array.ndim else array.item()
 
 
+@TENSORFLOW.handles("constant", "convert_to_tensor")
 def constant(value: Any, dtype: Any = None) -> Any:
     if is_tensor(value):
         return value if dtype is None else cast(value, dtype)
@@ -129,6 +132,7 @@ def constant(value: Any, dtype: Any = None) -> Any:
     )
 
 
+@TENSORFLOW.handles("l2_normalize")
 def l2_normalize(x: Any, axis: Any = None, epsilon: float = 1e-12, dim: Any = None) -> Any:
     squares = keras_ops().sum(
         keras_ops().square(x), axis=fixed_axes(dim if axis is None else axis), keepdims=True
@@ -136,6 +140,7 @@ def l2_normalize(x: Any, axis: Any = None, epsilon: float = 1e-12, dim: Any = No
     return x * keras_ops().rsqrt(keras_ops().maximum(squares, epsilon))
 
 
+@TENSORFLOW.handles("norm")
 def _norm(tensor: Any, ord: Any = "euclidean", axis: Any = None, keepdims: Any = None) -> Any:
     _require_floats(tensor, "a norm")
     if ord not in ("euclidean", 2, 1) or (isinstance(axis, list | tuple) and ord != "euclidean"):
@@ -145,12 +150,14 @@ def _norm(tensor: Any, ord: Any = "euclidean", axis: Any = None, keepdims: Any =
     return keras_ops().sqrt(reduction("sum", keras_ops().square(tensor), axis, keepdims))
 
 
+@TENSORFLOW.handles("bias_add")
 def _bias_add(value: Any, bias: Any, data_format: str | None = None) -> Any:
     if (data_format or "").startswith("NC"):
         bias = np.reshape(fixed(bias), (-1, *[1] * (len(value.shape) - 2)))
     return _binary("add", value, bias)
 
 
+@TENSORFLOW.handles("one_hot")
 def _one_hot(indices: Any, depth: Any, *, axis: Any = None, dtype: Any = None) -> Any:
     if not is_tensor(indices):
         raise UnsupportedError("it calls `one_hot` on something other than a tensor")
@@ -173,6 +180,7 @@ def _cumulative(
     return getattr(ops, name)(x, axis)
 
 
+@TENSORFLOW.handles("tensordot")
 def _tensordot(a: Any, b: Any, axes: Any) -> Any:
     """As an einsum, whose shape Keras can tell for a constant too."""
     a, b = operands(a, b)
@@ -186,65 +194,124 @@ def _tensordot(a: Any, b: Any, axes: Any) -> Any:
     return keras_ops().einsum("{},{}->{}".format(*map("".join, (left, right, kept))), a, b)
 
 
+@TENSORFLOW.handles("moments")
 def _moments(x: Any, axes: Any, *, keepdims: bool = False) -> list[Any]:
     _require_floats(x, "the mean and variance")
     return [reduction(name, x, axes, keepdims) for name in ("mean", "var")]
 
 
+@TENSORFLOW.handles("crelu")
 def _crelu(features: Any, axis: int = -1) -> Any:
     return keras_ops().relu(keras_ops().concatenate([features, -features], axis))
 
 
+@TENSORFLOW.handles("sort")
 def _sort(values: Any, axis: int = -1, direction: str = "ASCENDING") -> Any:
     rising = keras_ops().sort(values, fixed(axis))
     return rising if direction == "ASCENDING" else keras_ops().flip(rising, fixed(axis))
 
 
-def functions() -> dict[str, Callable[..., Any]]:
-    """By their names without `math.`, `nn.` or `linalg.`. `v1.` marks TensorFlow 1's meaning."""
-    ops, layers, partial = keras_ops(), import_keras().layers, functools.partial
-    return {
-        **{name: partial(_unary, op) for name, op in _UNARY.items()},
-        **{name: partial(_binary, op) for name, op in _BINARY.items()},
-        **{name: partial(reduction, op) for name, op in _REDUCTIONS.items()},
-        **dict.fromkeys(("constant", "convert_to_tensor"), constant),
-        **rearranging.functions(),
-        **images.functions(),
-        "cast": cast,
-        "to_float": lambda x: cast(x, "float32"),
-        "zeros_like": lambda input, dtype=None: ops.zeros_like(input, dtype),
-        "ones_like": lambda input, dtype=None: ops.ones_like(input, dtype),
-        "one_hot": _one_hot,
-        "atan2": lambda y, x: _binary("arctan2", y, x),
-        "matmul": _matmul,
-        "einsum": lambda equation, *inputs: ops.einsum(equation, *operands(*inputs)),
-        "where": _where,
-        "v1.where": partial(_where, picks_rows=True),
-        "add_n": lambda inputs: functools.reduce(partial(_binary, "add"), inputs),
-        "squared_difference": lambda x, y: ops.square(_binary("subtract", x, y)),
-        "bias_add": _bias_add,
-        "clip_by_value": lambda t, clip_value_min, clip_value_max: _binary(
-            "maximum", _binary("minimum", t, clip_value_max), clip_value_min
-        ),
-        "cumsum": partial(_cumulative, "cumsum"),
-        "cumprod": partial(_cumulative, "cumprod"),
-        "crelu": _crelu,
-        "v1.crelu": lambda features, name=None, axis=-1: _crelu(features, axis),
-        "tensordot": _tensordot,
-        "moments": _moments,
-        "reduce_euclidean_norm": lambda input_tensor, axis=None, keepdims=False: _norm(
-            input_tensor, "euclidean", axis, keepdims
-        ),
-        "sort": _sort,
-        "top_k": lambda input, k=1, sorted=True: list(ops.top_k(input, fixed(k))),
-        "argmax": lambda input, axis=0, output_type=None: ops.argmax(input, fixed(axis or 0)),
-        "argmin": lambda input, axis=0, output_type=None: ops.argmin(input, fixed(axis or 0)),
-        "softmax": lambda logits, axis=None: ops.softmax(logits, -1 if axis is None else axis),
-        "log_softmax": lambda logits, axis=None: ops.log_softmax(
-            logits, -1 if axis is None else axis
-        ),
-        "leaky_relu": lambda features, alpha=0.2: layers.LeakyReLU(alpha)(features),
-        "gelu": lambda features, approximate=False: ops.gelu(features, approximate),
-        "l2_normalize": l2_normalize,
-        "norm": _norm,
-    }
+@TENSORFLOW.handles("to_float")
+def _to_float(x: Any) -> Any:
+    return cast(x, "float32")
+
+
+@TENSORFLOW.handles("zeros_like")
+def _zeros_like(input: Any, dtype: Any = None) -> Any:
+    return keras_ops().zeros_like(input, dtype)
+
+
+@TENSORFLOW.handles("ones_like")
+def _ones_like(input: Any, dtype: Any = None) -> Any:
+    return keras_ops().ones_like(input, dtype)
+
+
+@TENSORFLOW.handles("atan2")
+def _atan2(y: Any, x: Any) -> Any:
+    return _binary("arctan2", y, x)
+
+
+@TENSORFLOW.handles("einsum")
+def _einsum(equation: Any, *inputs: Any) -> Any:
+    return keras_ops().einsum(equation, *operands(*inputs))
+
+
+@TENSORFLOW.handles("v1.where")
+def _v1_where(condition: Any, x: Any, y: Any) -> Any:
+    return _where(condition, x, y, picks_rows=True)
+
+
+@TENSORFLOW.handles("add_n")
+def _add_n(inputs: Any) -> Any:
+    return functools.reduce(functools.partial(_binary, "add"), inputs)
+
+
+@TENSORFLOW.handles("squared_difference")
+def _squared_difference(x: Any, y: Any) -> Any:
+    return keras_ops().square(_binary("subtract", x, y))
+
+
+@TENSORFLOW.handles("clip_by_value")
+def _clip_by_value(t: Any, clip_value_min: Any, clip_value_max: Any) -> Any:
+    return _binary("maximum", _binary("minimum", t, clip_value_max), clip_value_min)
+
+
+@TENSORFLOW.handles("cumsum")
+def _cumsum(x: Any, axis: Any = 0, exclusive: Any = False, reverse: Any = False) -> Any:
+    return _cumulative("cumsum", x, axis, exclusive, reverse)
+
+
+@TENSORFLOW.handles("cumprod")
+def _cumprod(x: Any, axis: Any = 0, exclusive: Any = False, reverse: Any = False) -> Any:
+    return _cumulative("cumprod", x, axis, exclusive, reverse)
+
+
+@TENSORFLOW.handles("v1.crelu")
+def _v1_crelu(features: Any, name: Any = None, axis: Any = -1) -> Any:
+    return _crelu(features, axis)
+
+
+@TENSORFLOW.handles("reduce_euclidean_norm")
+def _reduce_euclidean_norm(input_tensor: Any, axis: Any = None, keepdims: Any = False) -> Any:
+    return _norm(input_tensor, "euclidean", axis, keepdims)
+
+
+@TENSORFLOW.handles("top_k")
+def _top_k(input: Any, k: Any = 1, sorted: Any = True) -> Any:
+    return list(keras_ops().top_k(input, fixed(k)))
+
+
+@TENSORFLOW.handles("argmax")
+def _argmax(input: Any, axis: Any = 0, output_type: Any = None) -> Any:
+    return keras_ops().argmax(input, fixed(axis or 0))
+
+
+@TENSORFLOW.handles("argmin")
+def _argmin(input: Any, axis: Any = 0, output_type: Any = None) -> Any:
+    return keras_ops().argmin(input, fixed(axis or 0))
+
+
+@TENSORFLOW.handles("softmax")
+def _softmax(logits: Any, axis: Any = None) -> Any:
+    return keras_ops().softmax(logits, -1 if axis is None else axis)
+
+
+@TENSORFLOW.handles("log_softmax")
+def _log_softmax(logits: Any, axis: Any = None) -> Any:
+    return keras_ops().log_softmax(logits, -1 if axis is None else axis)
+
+
+@TENSORFLOW.handles("leaky_relu")
+def _leaky_relu(features: Any, alpha: Any = 0.2) -> Any:
+    return import_keras().layers.LeakyReLU(alpha)(features)
+
+
+@TENSORFLOW.handles("gelu")
+def _gelu(features: Any, approximate: Any = False) -> Any:
+    return keras_ops().gelu(features, approximate)
+
+
+# Each of these families has one handler, which is told the name of Keras's operation.
+for _handler, _family in (_unary, _UNARY), (_binary, _BINARY), (reduction, _REDUCTIONS):
+    for _name, _keras_name in _family.items():
+        TENSORFLOW.handles(_name)(functools.partial(_handler, _keras_name))

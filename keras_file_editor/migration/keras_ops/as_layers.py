@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...model.graph import Value
 from ..functions.operands import UnsupportedError
+from ..handlers import Handlers
 from .saved_calls import SavedCall, plain
 
+OPERATIONS = Handlers()  # By the class of the operation.
 _ARITHMETIC = ("Add", "Subtract", "Multiply", "Divide", "TrueDivide")
 _ACTIVATIONS = {
     **{name: name.lower() for name in ("Relu", "Relu6", "Sigmoid", "Tanh", "Selu", "Mish")},
@@ -48,6 +49,7 @@ def rescaling(call: SavedCall) -> Value:
     return _rescaled(call, x, constant if call.kind == "Multiply" else 1 / constant)
 
 
+@OPERATIONS.handles(*_ARITHMETIC, "Maximum", "Minimum")
 def _merge(call: SavedCall) -> Value:
     if is_rescaling(call):
         return rescaling(call)
@@ -65,6 +67,7 @@ def _merge(call: SavedCall) -> Value:
     return call.add_layer(call.kind, [first, second])
 
 
+@OPERATIONS.handles(*_ACTIVATIONS)
 def _activation(call: SavedCall) -> Value:
     (x,), options = call.args, call.options
     if options.get("alpha", 1) != 1:
@@ -74,6 +77,7 @@ def _activation(call: SavedCall) -> Value:
     return call.add_layer("Activation", x, activation=_ACTIVATIONS[call.kind])
 
 
+@OPERATIONS.handles("Clip")
 def _clip(call: SavedCall) -> Value:
     low, high = call.options["x_min"], call.options["x_max"]
     if not all(isinstance(end, int | float) and math.isfinite(end) for end in (low, high)):
@@ -82,6 +86,7 @@ def _clip(call: SavedCall) -> Value:
     return _rescaled(call, call.add_layer("ReLU", shifted, max_value=high - low), offset=low)
 
 
+@OPERATIONS.handles("Cast", "Copy", "StopGradient", "ConvertToTensor")
 def _same_values(call: SavedCall) -> Value:
     if "float" not in call.dtype(call.output):
         raise UnsupportedError(f"to {call.dtype(call.output)}")
@@ -95,6 +100,7 @@ def reshaped(call: SavedCall, x: Value, shape: list[int | None]) -> Value:
     return call.add_layer("Reshape", x, target_shape=[size or -1 for size in shape])
 
 
+@OPERATIONS.handles("Reshape", "ExpandDims", "Squeeze")
 def _reshape(call: SavedCall) -> Value:
     before, after = call.shape(call.args[0]), call.shape(call.output)
     if call.kind == "Reshape":
@@ -109,6 +115,7 @@ def _reshape(call: SavedCall) -> Value:
     return reshaped(call, call.args[0], after[1:])
 
 
+@OPERATIONS.handles("Transpose")
 def _transpose(call: SavedCall) -> Value:
     rank = len(call.shape(call.output))
     first, *others = [axis % rank for axis in call.options.get("axes") or range(rank)[::-1]]
@@ -117,6 +124,7 @@ def _transpose(call: SavedCall) -> Value:
     return call.add_layer("Permute", call.args[0], dims=others)
 
 
+@OPERATIONS.handles("Mean", "Max", "Amax")
 def _pool(call: SavedCall) -> Value:
     x = call.args[0]
     call.require_unset("initial")
@@ -132,6 +140,7 @@ def _pool(call: SavedCall) -> Value:
     )
 
 
+@OPERATIONS.handles("Concatenate")
 def _concatenate(call: SavedCall) -> Value:
     (parts,), axis = call.args, call.options["axis"]
     if len(parts) < 2 or not axis or not all(isinstance(part, Value) for part in parts):
@@ -139,16 +148,6 @@ def _concatenate(call: SavedCall) -> Value:
     return call.add_layer("Concatenate", parts, axis=axis)
 
 
-OPERATIONS: dict[str, Callable[[SavedCall], Value]] = {
-    **dict.fromkeys((*_ARITHMETIC, "Maximum", "Minimum"), _merge),
-    **dict.fromkeys(_ACTIVATIONS, _activation),
-    **dict.fromkeys(("Cast", "Copy", "StopGradient", "ConvertToTensor"), _same_values),
-    **dict.fromkeys(("Reshape", "ExpandDims", "Squeeze"), _reshape),
-    **dict.fromkeys(("Mean", "Max", "Amax"), _pool),
-    "Clip": _clip,
-    "Transpose": _transpose,
-    "Concatenate": _concatenate,
-    "LeakyRelu": lambda call: call.add_layer(
-        "LeakyReLU", call.args[0], negative_slope=call.options["negative_slope"]
-    ),
-}
+@OPERATIONS.handles("LeakyRelu")
+def _leaky_relu(call: SavedCall) -> Value:
+    return call.add_layer("LeakyReLU", call.args[0], negative_slope=call.options["negative_slope"])

@@ -14,8 +14,10 @@ import numpy as np
 from ...model.graph import Component, Value, find_all
 from ...runtime.keras_internals import import_keras
 from ..functions.operands import UnsupportedError
+from ..handlers import Handlers
 from .saved_calls import SavedCall, plain
 
+OPERATIONS = Handlers()  # By the class of the operation.
 _MATH = (
     "Abs Exp Expm1 Log Log1p Sqrt Rsqrt Square Sign Negative Reciprocal Floor Ceil Sin Cos Tan "
     "Sinh Cosh Tanh Sigmoid Softplus Erf Erfinv"
@@ -79,6 +81,7 @@ def _tensor(call: SavedCall, operand: Any, like: Value) -> Value:
     return _tf(call, function, _tf(call, "zeros_like", like), y=operand)
 
 
+@OPERATIONS.handles(*_ARITHMETIC, *_COMPARISONS)
 def _binary(call: SavedCall) -> Value:
     function, dtype = _ARITHMETIC.get(call.kind), None
     if function is None:
@@ -91,6 +94,7 @@ def _binary(call: SavedCall) -> Value:
     return _tf(call, function, _tensor(call, first, second), y=second)
 
 
+@OPERATIONS.handles("Where")
 def _where(call: SavedCall) -> Value:
     condition, *others = call.args
     others += [call.options[key] for key in ("x1", "x2") if call.options.get(key) is not None]
@@ -102,6 +106,7 @@ def _where(call: SavedCall) -> Value:
     return _tf(call, "where", _as(call, condition, "bool"), x=x, y=y)
 
 
+@OPERATIONS.handles(*_REDUCTIONS)
 def _reduce(call: SavedCall) -> Value:
     call.require_unset("initial")
     (x,), keeps = call.args, call.options["keepdims"]
@@ -114,6 +119,7 @@ def _axis(call: SavedCall) -> int:
     return axis
 
 
+@OPERATIONS.handles("Argmax", "Argmin")
 def _arg_extreme(call: SavedCall) -> Value:
     call.require_unset("keepdims")
     return _tf(
@@ -127,6 +133,7 @@ def _tensors(call: SavedCall, operands: list[Any]) -> list[Value]:
     return [_as(call, operand) for operand in operands]
 
 
+@OPERATIONS.handles("Concatenate", "Stack")
 def _join(call: SavedCall) -> Value:
     function = "stack" if call.kind == "Stack" else "concat"
     return _tf(call, function, _tensors(call, call.args[0]), axis=_axis(call))
@@ -150,6 +157,7 @@ def _index(call: SavedCall, x: Value, key: Any) -> Value:
     return _tf(call, "__operators__.getitem", x, slice_spec=spec)
 
 
+@OPERATIONS.handles("Split")
 def _split(call: SavedCall) -> list[Value]:
     (x,), cuts = call.args, plain(call.options["indices_or_sections"])
     if isinstance(cuts, int):
@@ -159,12 +167,14 @@ def _split(call: SavedCall) -> list[Value]:
     return [_index(call, x, [*before, slice(*ends)]) for ends in zip([0, *cuts], [*cuts, None])]
 
 
+@OPERATIONS.handles("Unstack")
 def _unstack(call: SavedCall) -> list[Value]:
     count = call.options.get("num") or call.shape(call.args[0])[_axis(call)]
     layer = _tf(call, "unstack", call.args[0], num=count, axis=_axis(call)).layer
     return [Value(layer, 0, number) for number in range(count or 0)]
 
 
+@OPERATIONS.handles("ExpandDims")
 def _expand(call: SavedCall) -> Value:
     add_axis = functools.partial(_tf, call, "expand_dims")
     return functools.reduce(
@@ -172,6 +182,7 @@ def _expand(call: SavedCall) -> Value:
     )
 
 
+@OPERATIONS.handles("Tile")
 def _tile(call: SavedCall) -> Value:
     repeats, rank = np.ravel(call.options["repeats"]).tolist(), len(call.shape(call.args[0]))
     if len(repeats) > rank:
@@ -179,6 +190,7 @@ def _tile(call: SavedCall) -> Value:
     return _tf(call, "tile", call.args[0], multiples=[1] * (rank - len(repeats)) + repeats)
 
 
+@OPERATIONS.handles("Pad")
 def _pad(call: SavedCall) -> Value:
     x, *given = call.args
     value, mode = given[0] if given else call.options.get("constant_values"), call.options["mode"]
@@ -189,6 +201,7 @@ def _pad(call: SavedCall) -> Value:
     return _tf(call, "pad", x, paddings=widths, mode=mode.upper(), constant_values=filling)
 
 
+@OPERATIONS.handles("Matmul", "Dot")
 def _matmul(call: SavedCall) -> Value:
     first, second = (_as(call, operand) for operand in call.args)
     ranks = [len(call.shape(x)) if isinstance(x, Value) else np.ndim(x) for x in call.args]
@@ -197,6 +210,7 @@ def _matmul(call: SavedCall) -> Value:
     return _tf(call, "linalg.matmul", first, b=second)
 
 
+@OPERATIONS.handles("Resize")
 def _resize(call: SavedCall) -> Value:
     call.require_unset("crop_to_aspect_ratio", "pad_to_aspect_ratio")
     options, (x,) = call.options, call.args
@@ -207,6 +221,7 @@ def _resize(call: SavedCall) -> Value:
     return _tf(call, "cast", resized, dtype=call.dtype(call.output))
 
 
+@OPERATIONS.handles("Elu")
 def _elu(call: SavedCall) -> Value:
     if call.options["alpha"] != 1:
         raise UnsupportedError("with this `alpha`")
@@ -227,56 +242,54 @@ def _with(function: str, **names: str) -> Callable[[SavedCall], Value]:
     return translate
 
 
+@OPERATIONS.handles("Softmax", "LogSoftmax")
 def _softmax(call: SavedCall) -> Value:
     function = "nn.softmax" if call.kind == "Softmax" else "nn.log_softmax"
     return _tf(call, function, _as(call, call.args[0]), axis=_axis(call))
 
 
+@OPERATIONS.handles("Round")
 def _round(call: SavedCall) -> Value:
     call.require_unset("decimals")
     return _tf(call, "math.round", call.args[0])
 
 
+@OPERATIONS.handles("OneHot")
 def _one_hot(call: SavedCall) -> Value:
     indices, options = _as(call, call.args[0], "int32"), call.options
     given = {"depth": options["num_classes"], "axis": options["axis"]}
     return _tf(call, "one_hot", indices, dtype=call.dtype(call.output), **given)
 
 
-OPERATIONS: dict[str, Callable[[SavedCall], Any]] = {
-    **{name: _with(function) for name, function in _UNARY.items()},
-    **dict.fromkeys((*_ARITHMETIC, *_COMPARISONS), _binary),
-    **dict.fromkeys(_REDUCTIONS, _reduce),
-    **dict.fromkeys(("Argmax", "Argmin"), _arg_extreme),
-    **dict.fromkeys(("Concatenate", "Stack"), _join),
-    **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
-    **dict.fromkeys(("Matmul", "Dot"), _matmul),
-    "Where": _where,
-    "GetItem": lambda call: _index(call, *call.args),
-    "Split": _split,
-    "Unstack": _unstack,
-    "ExpandDims": _expand,
-    "Tile": _tile,
-    "Pad": _pad,
-    "Resize": _resize,
-    "Elu": _elu,
-    "Round": _round,
-    "OneHot": _one_hot,
-    "Squeeze": lambda call: _tf(call, "squeeze", call.args[0], axis=call.options.get("axis")),
-    "Flip": lambda call: _tf(call, "reverse", call.args[0], axis=call.axes(call.args[0])),
-    "Transpose": lambda call: _tf(
-        call,
-        "transpose",
-        call.args[0],
-        perm=[a % len(call.shape(call.output)) for a in call.options.get("axes") or ()] or None,
-    ),
-    "Reshape": _with("reshape", shape="newshape"),
-    "BroadcastTo": _with("broadcast_to", shape="shape"),
-    "Repeat": _with("repeat", repeats="repeats", axis="axis"),
-    "Roll": _with("roll", shift="shift", axis="axis"),
-    "Cumsum": _with("math.cumsum", axis="axis"),
-    "Cumprod": _with("math.cumprod", axis="axis"),
-    "Clip": _with("clip_by_value", clip_value_min="x_min", clip_value_max="x_max"),
-    "LeakyRelu": _with("nn.leaky_relu", alpha="negative_slope"),
-    "Gelu": _with("nn.gelu", approximate="approximate"),
-}
+@OPERATIONS.handles("GetItem")
+def _get_item(call: SavedCall) -> Value:
+    return _index(call, *call.args)
+
+
+@OPERATIONS.handles("Squeeze")
+def _squeeze(call: SavedCall) -> Value:
+    return _tf(call, "squeeze", call.args[0], axis=call.options.get("axis"))
+
+
+@OPERATIONS.handles("Flip")
+def _flip(call: SavedCall) -> Value:
+    return _tf(call, "reverse", call.args[0], axis=call.axes(call.args[0]))
+
+
+@OPERATIONS.handles("Transpose")
+def _transpose(call: SavedCall) -> Value:
+    order = [axis % len(call.shape(call.output)) for axis in call.options.get("axes") or ()]
+    return _tf(call, "transpose", call.args[0], perm=order or None)
+
+
+for _name, _function in _UNARY.items():
+    OPERATIONS.handles(_name)(_with(_function))
+OPERATIONS.handles("Reshape")(_with("reshape", shape="newshape"))
+OPERATIONS.handles("BroadcastTo")(_with("broadcast_to", shape="shape"))
+OPERATIONS.handles("Repeat")(_with("repeat", repeats="repeats", axis="axis"))
+OPERATIONS.handles("Roll")(_with("roll", shift="shift", axis="axis"))
+OPERATIONS.handles("Cumsum")(_with("math.cumsum", axis="axis"))
+OPERATIONS.handles("Cumprod")(_with("math.cumprod", axis="axis"))
+OPERATIONS.handles("Clip")(_with("clip_by_value", clip_value_min="x_min", clip_value_max="x_max"))
+OPERATIONS.handles("LeakyRelu")(_with("nn.leaky_relu", alpha="negative_slope"))
+OPERATIONS.handles("Gelu")(_with("nn.gelu", approximate="approximate"))

@@ -170,7 +170,7 @@ def _mend_other_rows(
 ) -> Value:
     """Give the queries that may attend to nothing what they had. Returns the new first output."""
     call, ops, add = layer.calls[number], import_keras().ops, state.tensors.add
-    users = {each for other in state.graph.layers for each in other.calls}
+    users = state.users_of(layer)
     output, scores = Value(layer, number), Value(layer, number, 1)
     alone = _output_bias(state, layer) if had_zeros else _attending_alike(state, layer, call)
     mended = {output: add(ops.where, rows, output, alone)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from ...model import mask_rules
@@ -32,6 +33,18 @@ class MaskState:
         self.tensors = MaskTensors(model, migration.rewriter)
         self.masks: dict[Value, Masks] = {}
         self.is_changed = False
+
+    @functools.cached_property
+    def _first_users(self) -> dict[Component, list[Call]]:
+        users: dict[Component, list[Call]] = {}
+        for call in (call for layer in self.graph.layers for call in layer.calls):
+            for source in dict.fromkeys(value.layer for value in call.inputs):
+                users.setdefault(source, []).append(call)
+        return users
+
+    def users_of(self, layer: Component) -> list[Call]:
+        """The calls that take its outputs. A trace asks this before it has changed any of them."""
+        return self._first_users.get(layer, [])
 
     def original(self, value: Value) -> Value:
         """Keras 3 attaches a mask to a tensor, so a layer that returns its input shares it."""

@@ -196,7 +196,9 @@ class Trace(MaskState):
             return wanted is not None
         inner = layer.settings.get("layer")
         settings = (inner if isinstance(inner, Component) else layer).settings
-        gives_zeros = layer.class_name == "Bidirectional" or settings.get("zero_output_for_mask")
+        gives_zeros = layer_facts.of(layer.class_name).directions or settings.get(
+            "zero_output_for_mask"
+        )
         return wanted is None or bool(gives_zeros and settings.get("return_sequences"))
 
     def follow_partial_reader(self, layer: Component, call: Call, first: Masks) -> None:

@@ -75,7 +75,7 @@ def _discretization(layer: Component, migration: Migration) -> Iterator[Note]:
 
 def _reversed_bidirectional(layer: Component, migration: Migration) -> Iterator[Note]:
     inner = layer.settings.get("layer")
-    if layer.class_name != "Bidirectional" or layer.settings.get("backward_layer"):
+    if not layer_facts.of(layer.class_name).directions or layer.settings.get("backward_layer"):
         return
     if isinstance(inner, Component) and inner.settings.get("go_backwards"):
         backward = inner.copy()

@@ -206,7 +206,7 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
                 f"Its layer {layer.name!r} is a {layer.class_name} {what}, which TensorFlow.js "
                 "lacks."
             )
-        if layer.class_name == "Bidirectional":
+        if layer_facts.of(layer.class_name).directions:
             layer.settings.pop("backward_layer", None)
     yield Note("Its layers are those that TensorFlow.js has.")
 

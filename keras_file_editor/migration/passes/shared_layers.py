@@ -1,0 +1,38 @@
+"""A layer that is called both inside a nested model and outside of it.
+
+Keras 3 saves such a model, but cannot load it again. So each model gets a copy of the layer. The
+copies predict the same, and would grow apart in training.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ...model.graph import Component
+from ...model.owners import sharing_key
+from ..interface import Migration, Note, Pass
+
+
+def shared_between_models(model: Component) -> list[Component]:
+    """Every entry that the config has for such layers."""
+    members = [layer for each in model.walk() for layer in each.layers]
+    counts = Counter(map(sharing_key, members))
+    return [layer for layer in members if sharing_key(layer) and counts[sharing_key(layer)] > 1]
+
+
+def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
+    if model is not migration.model or migration.is_for_users_model:
+        return
+    for layer in shared_between_models(model):
+        for part in layer.walk():
+            part.fields.pop("shared_object_id", None)
+        if layer.owns_data:
+            yield Note(
+                f"Keras cannot load a layer that two models share, so each gets a copy of "
+                f"{layer.name!r}. They predict the same, but will grow apart in training.",
+                "left out",
+            )
+
+
+PASS = Pass("shared_layers", _rewrite)
