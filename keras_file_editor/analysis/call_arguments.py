@@ -79,6 +79,10 @@ def read_arguments(
     context: CallContext,
     spelled_out: SpelledOutMasks,
 ) -> CallArguments:
+    """Sort a call's arguments into tensors, masks and settings.
+
+    `port` gives the port for each tensor.
+    """
     named = _by_name(layer, call, context)
     mask_arguments = {key: named.pop(key) for key in [*named] if _is_mask_argument(key, named[key])}
     tensors, settings = {}, {}

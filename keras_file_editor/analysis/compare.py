@@ -37,6 +37,9 @@ class _Judge:
         return bool(state) and any(place in state for place in names.ancestors(path))
 
     def objects(self) -> Iterator[Finding]:
+        """The findings about the model's weights: those that the file lacks, has in another form,
+        or has too many of.
+        """
         missing: dict[str, None] = {}
         for target, source in self.pairs.items():
             wanted, saved = self.model[target], self.saved.get(source)
@@ -65,6 +68,7 @@ class _Judge:
         yield from self.surplus()
 
     def surplus(self) -> Iterator[Finding]:
+        """The outermost saved objects with weights that nothing in the model would load."""
         reached = {place for source in self.pairs.values() for place in names.ancestors(source)}
         read, reported = set(self.pairs.values()), set()
         for path, node in self.saved.items():
@@ -80,6 +84,7 @@ class _Judge:
                     )
 
     def weights(self, source: str, saved: Node, target: str, wanted: Node) -> Iterator[Finding]:
+        """What is wrong with loading one saved object's weights into one of the model's."""
         kinds = built_in_kind(source, saved), built_in_kind(target, wanted)
         differ = kinds[0] != kinds[1] and {*kinds} != {"Dense", "EinsumDense"}
         if (
@@ -111,6 +116,7 @@ class _Judge:
                 )
 
     def state(self) -> Iterator[Finding]:
+        """The optimizer and metric state that Keras would skip, or would raise on."""
         for path, kind in self.saved_state.items():
             if path not in self.optimizers.values() and self.saved[path].holds_data():
                 why = (
@@ -135,6 +141,7 @@ class _Judge:
                 yield Finding("optimizer", source, message, layer=wanted.name)
 
     def assets(self) -> Iterator[Finding]:
+        """The lookup layers that would be left without a vocabulary."""
         for target, source in self.pairs.items():
             wanted, saved = self.model[target], self.saved.get(source)
             parent = names.split(target)[0]
@@ -226,6 +233,10 @@ def is_error(finding: Finding) -> bool:
 
 
 def sort_findings(source: str, match_count: int, found: list[Finding], strict: bool) -> Comparison:
+    """Divide findings into errors, misplaced weights and warnings.
+
+    With `strict`, warnings are errors.
+    """
     misplaced = [finding for finding in found if finding.kind == "misplaced"]
     mild = set() if strict else _WARNINGS
     warnings = [finding for finding in found if finding.kind in mild]

@@ -67,6 +67,7 @@ class Port(NamedTuple):
     mask: Any = None
 
     def transposed(self, axes: Sequence[int]) -> Port:
+        """The port with one more transposition pending. Two that undo each other leave none."""
         both = tuple(self.axes[axis] if self.axes else axis for axis in axes)
         return self._replace(
             axes=None if both == tuple(range(len(both))) else both,

@@ -99,6 +99,7 @@ class DataflowBuilder:
         return inference_settings(model, CallContext(is_training, self._custom_classes))
 
     def _follow_model(self, model: Component, inputs: list[Port], place: _Place) -> list[Port]:
+        """Add the ops of a model that is called on `inputs`. Returns its outputs."""
         graph = model.graph
         assert graph
         if graph.is_sequential:  # Unlike a Functional model, it casts as any layer does.
@@ -106,6 +107,10 @@ class DataflowBuilder:
         return self._follow_graph(graph, inputs, place._replace(wrapper=None))
 
     def _follow_graph(self, graph: Graph, inputs: list[Port], place: _Place) -> list[Port]:
+        """Add the ops of each call in the graph, from the inputs on.
+
+        Returns the graph's outputs.
+        """
         given = dict(zip(graph.input_values, inputs))
         made: dict[Call | None, Outputs] = {}
 
@@ -124,6 +129,7 @@ class DataflowBuilder:
         return [port(value) for value in graph.output_values]
 
     def _follow_call(self, layer: Component, arguments: CallArguments, place: _Place) -> Outputs:
+        """Add the ops of one call. A nested model, a TimeDistributed and a Pipeline are opened."""
         if not arguments.tensors:
             raise _NoDataflowError
         if layer.graph and len(layer.graph.input_values) == len(arguments.tensors):
@@ -143,6 +149,10 @@ class DataflowBuilder:
     def _follow_nested_model(
         self, model: Component, arguments: CallArguments, place: _Place
     ) -> list[Port]:
+        """Add a nested model's ops in line.
+
+        If its class or its call has settings, one more op carries those.
+        """
         assert model.graph
         passed = arguments.passed_masks.get("mask", [None] * len(arguments.tensors))
         inputs = [
@@ -253,6 +263,7 @@ class DataflowBuilder:
     def _output_mask(
         self, layer: Component, op: Op, arguments: CallArguments, context: CallContext
     ) -> Formula | None:
+        """The formula of the mask that Keras attaches to the layer's output, if it attaches one."""
         if layer.is_operation:
             return None
         first, masks = arguments.tensors[0], [port.mask for port in arguments.tensors]

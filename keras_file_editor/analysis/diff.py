@@ -60,6 +60,7 @@ def require_tolerances(rtol: float, atol: float) -> None:
 def _block_pairs(
     first: Tensor, second: Tensor, size: int = BLOCK_BYTES
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Both tensors' elements in step, a block at a time, so that neither is read whole."""
     step = size // max(first.dtype.itemsize, second.dtype.itemsize, 1) or 1
     for start in range(0, first.size, step):
         stop = min(start + step, first.size)
@@ -67,6 +68,10 @@ def _block_pairs(
 
 
 def _same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two blocks are equal bit for bit.
+
+    They are compared eight bytes at a time where they can be.
+    """
     if first.dtype != second.dtype or first.dtype.hasobject:
         return False
     word = np.uint64 if first.nbytes % 8 == 0 else np.uint8
@@ -87,6 +92,7 @@ def subtract(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _words(block: np.ndarray) -> np.ndarray:
+    """A block of strings as bytes, so that `"a"` and `b"a"` are equal."""
     return np.array(
         [v.encode() if isinstance(v, str) else v for v in block.tolist()] + [None], object
     )[:-1]
@@ -95,6 +101,7 @@ def _words(block: np.ndarray) -> np.ndarray:
 def _values(
     path: str, first: Tensor, second: Tensor, rtol: float, atol: float, advance: Advance
 ) -> Difference | None:
+    """How two tensors of one shape differ beyond the tolerance. None if they do not."""
     count, largest, gap_squares, squares, skipped = 0, 0.0, 0.0, 0.0, False
     numeric = is_number(first.dtype) and is_number(second.dtype)
     for a, b in _block_pairs(first, second):
@@ -203,6 +210,10 @@ def _tensors(
     atol: float,
     advance: Advance,
 ) -> Iterator[Difference]:
+    """The differences between two sets of tensors.
+
+    One that has the same values at another path has moved.
+    """
     changed: dict[str, list[Difference]] = {}
     equal = _equal_on_disk(first, second, advance)
     for path in (path for path in first if path in second and path not in equal):
@@ -213,7 +224,8 @@ def _tensors(
             found.append(Difference("dtype", path, dtype_name(a.dtype), dtype_name(b.dtype)))
         if a.shape == b.shape and (values := _values(path, a, b, rtol, atol, advance)):
             found.append(values)
-        changed.update({path: found} if found else {})
+        if found:
+            changed[path] = found
     left = {path: tensor for path, tensor in first.items() if path not in second or path in changed}
     right = {
         path: tensor for path, tensor in second.items() if path not in first or path in changed
@@ -232,20 +244,29 @@ def _tensors(
             yield Difference("only_second", path, second=second[path].shape)
 
 
+def _are_equal_as_json(first: Any, second: Any) -> bool:
+    """`==` alone would call NaN different from NaN, and a tuple different from a list."""
+    return first == second or json.dumps(first, sort_keys=True) == json.dumps(
+        second, sort_keys=True
+    )
+
+
 def _configs(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
+    """Each setting that differs between the layers that the two configs have at the same path."""
     if not first.config or not second.config or first.config.data == second.config.data:
         return
-    ours, theirs = settings.by_layer(first), settings.by_layer(second)
-    for path in sorted({*ours, *theirs}, key=names.natural):
-        a, b = ours.get(path, {}), theirs.get(path, {})
-        for key in a | b if a and b else ["class"]:
-            if json.dumps(a.get(key), sort_keys=True) != json.dumps(
-                b.get(key), sort_keys=True
-            ) and a.get(key) != b.get(key):
-                yield Difference("config", path, a.get(key), b.get(key), key)
+    first_layers, second_layers = settings.by_layer(first), settings.by_layer(second)
+    for path in sorted({*first_layers, *second_layers}, key=names.natural):
+        old, new = first_layers.get(path, {}), second_layers.get(path, {})
+        # For a layer that only one side has, one row with its class says enough.
+        keys = list(old | new) if old and new else ["class"]
+        for key in keys:
+            if not _are_equal_as_json(old.get(key), new.get(key)):
+                yield Difference("config", path, old.get(key), new.get(key), key)
 
 
 def _assets(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
+    """The assets that differ, if both formats can hold assets."""
     if all(side.format and formats.named(side.format).holds_model for side in (first, second)):
         ours, theirs = (
             {

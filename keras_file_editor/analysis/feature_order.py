@@ -34,6 +34,11 @@ class Reordering(NamedTuple):
 
 
 def _concatenated(op: Op, slots: list[int], inner: list[Shuffle | None]) -> np.ndarray | None:
+    """The order of a Concatenate's features. `slots` says which saved input each input is.
+
+    `inner` has the shuffle within each input. None if it joins another axis, or a width is not
+    known.
+    """
     widths = [port.shape[-1] if port.shape else None for port in op.inputs]
     if op.settings.get("axis") != -1 or None in widths:
         return None
@@ -44,6 +49,10 @@ def _concatenated(op: Op, slots: list[int], inner: list[Shuffle | None]) -> np.n
 
 
 def _flattened(saved: Port, wanted: Port, inner: Shuffle | None) -> np.ndarray | None:
+    """The order of a Flatten's features, where it now reads the axes in another order.
+
+    None if a size is not known.
+    """
     shape = wanted.untransposed().shape
     if not shape or None in shape[1:] or len(saved.axes or shape) != len(shape):
         return None

@@ -80,6 +80,7 @@ def compute_dtype(layer: Component) -> str:
 
 
 def _function_name(saved: Mapping[str, Any]) -> str:
+    """A saved function's name, marked as custom unless it is one of Keras's."""
     name, module = str(saved.get("config")).rpartition(">")[2], str(saved.get("module"))
     if module.split(".")[0] != "keras":
         return CUSTOM + name
@@ -117,6 +118,9 @@ def comparable(value: Any, context: CallContext) -> Any:
 
 
 def _of_custom_layer(layer: Component, context: CallContext) -> dict[str, Any]:
+    """All of a custom layer's settings, but for those that every layer has from Keras's
+    base class.
+    """
     signature = context.signature(layer)
     # A config without a setting gives the same layer as one that has the setting's default.
     given = {**signature.defaults, **layer.settings}
@@ -135,6 +139,7 @@ def _of_custom_layer(layer: Component, context: CallContext) -> dict[str, Any]:
 
 
 def _of_built_in_layer(layer: Component, context: CallContext) -> dict[str, Any]:
+    """A built-in layer's settings, without those that its record calls harmless in this call."""
     facts = layer_facts.of(layer.class_name)
     given = {**context.signature(layer).defaults, **layer.settings}
     acts_as_in_training = context.is_training and facts.acts_in_training(given)
@@ -206,6 +211,10 @@ def _simplify_directions(settings: dict[str, Any]) -> None:
 
 
 def inference_settings(layer: Component, context: CallContext) -> dict[str, Any]:
+    """The settings to compare for one call of a layer.
+
+    Equal ones mean equal outputs for equal weights.
+    """
     if layer.is_built_in:
         settings = _of_built_in_layer(layer, context)
     else:

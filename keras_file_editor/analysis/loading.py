@@ -47,6 +47,10 @@ class Loading:
                 self.sources.pop(path, None)
 
     def _stored_path(self, path: str) -> str:
+        """Where Keras would really read `path` from.
+
+        It also tries the key that Keras 2.13 had for `layers`.
+        """
         node = self._saved.get(path)
         if (node is None or not node.is_object) and OLD_LAYER_LIST in self._saved:
             old = path.replace("layers", OLD_LAYER_LIST)
@@ -54,6 +58,12 @@ class Loading:
         return path
 
     def _load(self, target: str, path: str, failed: set[str]) -> None:
+        """Try to load the model's object `target` from the saved `path`, and then its sublayers, as
+        Keras does.
+
+        `failed` collects the objects that did not fit. One of them may still load later, by another
+        path.
+        """
         if target in self._done or target in self._open:
             return
         wanted, stored = self._model[target], self._stored_path(path)

@@ -28,6 +28,7 @@ class OpMatch(NamedTuple):
 
 
 def _about(op: Op) -> str:
+    """What a message calls an op."""
     if op.kind == "Transpose" and op.is_part:
         return "a change of the axes' order"
     if op.kind == "Cast" and op.is_part:
@@ -76,6 +77,10 @@ class ModelChanges:
                 self.matches[pair] = self._compare_ops(*pair)
 
     def _label_layers(self, moves: Mapping[str, str]) -> None:
+        """Give the calls of two paired layers one label.
+
+        Layers with weights but no partner are skipped.
+        """
         calls: list[dict[str, list[Op]]] = [{}, {}]
         for side, flow in zip(calls, (self.saved, self.wanted)):
             for op in flow.ops:
@@ -104,6 +109,7 @@ class ModelChanges:
         )
 
     def _compare_inputs(self) -> None:
+        """Pair the inputs, and report a change in their number, order, shapes or dtypes."""
         pairs, _ = pair_inputs(self.saved, self.wanted)
         counts = len(self.saved.inputs), len(self.wanted.inputs)
         if counts[0] != counts[1]:
@@ -129,7 +135,12 @@ class ModelChanges:
         self._report("graph", wanted, f"this input is {old} in the file and {new} in the model.")
 
     def _number_forms(self, with_settings: bool) -> dict[Op, int]:
-        """A number for each op, equal where the same is computed from the same layers."""
+        """A number for each op of both sides, equal where two ops compute the same from the same
+        layers.
+
+        Without `with_settings`, settings and the simple steps in between are ignored. That still
+        tells which input of an Add is which when something on the way has changed.
+        """
         forms: dict[Op, int] = {}
         for flow in self.saved, self.wanted:
             uses = Counter(self._labels.get(op) for op in flow.ops)
@@ -164,6 +175,10 @@ class ModelChanges:
         return [next(rest, None) if slot is None else slot for slot in slots]
 
     def _compare_outputs(self) -> list[tuple[Op, Op] | None]:
+        """Report a change in the outputs' number, order or names.
+
+        Returns the pair of ops behind each.
+        """
         saved, wanted = self.saved.outputs, self.wanted.outputs
         slots, keys = (
             self._slots(saved, wanted),
@@ -186,7 +201,9 @@ class ModelChanges:
         ]
 
     def _is_step(self, op: Op) -> bool:
-        """Whether it is one of a chain of ops that could be taken out without a gap."""
+        """Whether the op is a simple step: it has one input and is no paired layer, like an
+        activation.
+        """
         has_one_input = len({(port.op, port.output) for port in op.inputs}) == 1
         return (
             has_one_input
@@ -237,6 +254,7 @@ class ModelChanges:
         return feeding
 
     def _report_steps(self, removed: list[Op], added: list[Op], user: Op | None) -> None:
+        """Report the steps that only the file has, or only the model, in front of `user`."""
         before = f" before {user.name!r}" if user else " before an output"
         for ops, has, lacks in (removed, "file", "model"), (added, "model", "file"):
             for op in ops:
@@ -254,6 +272,7 @@ class ModelChanges:
                     )
 
     def _compare_settings(self, saved: Op, wanted: Op) -> None:
+        """Report how two ops in the same place differ in their class or their settings."""
         if saved.kind != wanted.kind:
             kinds = [op.kind.removeprefix(CUSTOM) for op in (saved, wanted)]
             self._report(
@@ -272,6 +291,7 @@ class ModelChanges:
             self.findings += setting_findings(old, new, saved.path or "", wanted.name)
 
     def _compare_ops(self, saved: Op, wanted: Op) -> OpMatch:
+        """Compare two ops in the same place, and the steps that lead to each of their inputs."""
         self._compare_settings(saved, wanted)
         counts = len(saved.inputs), len(wanted.inputs)
         if counts[0] != counts[1]:

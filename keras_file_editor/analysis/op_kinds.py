@@ -51,6 +51,7 @@ def treats_steps_alike(kind: str, settings: Mapping[str, Any]) -> bool:
 
 
 def activation_form(activation: Any) -> Form:
+    """The op that an `activation` setting stands for."""
     if activation == "softmax":
         return "Softmax", {"axis": -1}
     if isinstance(activation, dict) and "class" in activation:  # A layer as the activation.
@@ -81,6 +82,7 @@ def usual_form(kind: str, settings: dict[str, Any]) -> Form:
 
 
 def _as_activation(kind: str, settings: Mapping[str, Any]) -> Form | None:
+    """The form of a layer or an operation that is just an activation. None for any other."""
     if kind == "Activation":
         return activation_form(settings.get("activation"))
     if kind in _ACTIVATION_OPS:

@@ -83,6 +83,11 @@ class OpList:
         return self.converted(port, dtype, name) if is_float else port
 
     def apply_layer(self, op: Op, step_axes: int) -> Port:
+        """Add a layer's op, unless the layer does nothing at inference. Returns its output, with
+        its dtype.
+
+        `step_axes` is the number of TimeDistributed layers around it.
+        """
         first, dtype = op.inputs[0], op.settings.get("dtype", "float32")
         facts = layer_facts.of(op.kind)
         if facts.outside_training == "casts its input" and not op.settings.get("training"):

@@ -26,6 +26,7 @@ class SettingDifference(NamedTuple):
 
 
 def _are_equal(saved: Any, wanted: Any) -> bool:
+    """Whether two values of a setting are the same, but for rounding."""
     if isinstance(saved, float) and isinstance(wanted, float):
         # Keras 2 saved some numbers after rounding them to float32.
         both_nan = math.isnan(saved) and math.isnan(wanted)
@@ -44,6 +45,10 @@ def _is_layer(value: Any) -> bool:
 
 
 def _of_one_setting(key: str, saved: Any, wanted: Any) -> Iterator[SettingDifference]:
+    """How one setting differs.
+
+    If it holds layers or a vocabulary, the difference inside those is named.
+    """
     is_same_length = (
         isinstance(saved, list) and isinstance(wanted, list) and len(saved) == len(wanted)
     )
@@ -71,6 +76,7 @@ def differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator
 
 
 def _shown(key: str, value: Any) -> str:
+    """A setting's value as a message has it."""
     if value is _NotSet:
         return "'float32'" if key == "dtype" else "off"
     if isinstance(value, str) and value.startswith(CUSTOM):
@@ -82,6 +88,7 @@ def _shown(key: str, value: Any) -> str:
 def setting_findings(
     saved: Mapping[str, Any], wanted: Mapping[str, Any], path: str, name: str | None
 ) -> Iterator[Finding]:
+    """A `setting` finding for each setting in which the two layers differ."""
     for key, first, second in differences(saved, wanted):
         old, new = _shown(key, first), _shown(key, second)
         message = f"{key} is {old} in the file and {new} in the model."

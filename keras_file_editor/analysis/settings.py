@@ -16,7 +16,7 @@ _INCIDENTAL = ("shared_object_id", "build_config", "module", "registered_name", 
 _SUBLAYERS = ("layer", "backward_layer", "cell", "cells")
 
 
-def _plain(value: Any) -> Any:
+def _without_incidentals(value: Any) -> Any:
     """Settings as JSON, without automatic names and without where each class is kept."""
 
     def simplify(item: Any) -> Any:
@@ -24,9 +24,13 @@ def _plain(value: Any) -> Any:
             if "Policy" in item.class_name and item.name:
                 return item.name
             unnamed = {"name": None} if is_automatic(item.name or "", item.class_name) else {}
-            return _plain(write_config(replace(item, settings=item.settings | unnamed)))
+            return _without_incidentals(
+                write_config(replace(item, settings=item.settings | unnamed))
+            )
         if isinstance(item, dict) and item.keys() & _INCIDENTAL:
-            return _plain({key: inner for key, inner in item.items() if key not in _INCIDENTAL})
+            return _without_incidentals(
+                {key: inner for key, inner in item.items() if key not in _INCIDENTAL}
+            )
         return item
 
     return map_nested(simplify, value)
@@ -49,8 +53,16 @@ def _wiring(graph: Graph) -> list[Any]:
 
 
 def _layer_settings(layer: Component) -> dict[str, Any]:
+    """A layer's class and its own settings.
+
+    Its sublayers are left out, since they get entries of their own.
+    """
     skipped = _SUBLAYERS if any(sublayers(layer)) else ()
-    own = {key: _plain(value) for key, value in layer.settings.items() if key not in skipped}
+    own = {
+        key: _without_incidentals(value)
+        for key, value in layer.settings.items()
+        if key not in skipped
+    }
     settings = {"class": layer.class_name, **own}
     wrapped = layer.settings.get("layer")
     if layer_facts.of(layer.class_name).directions and isinstance(wrapped, Component):
@@ -77,5 +89,7 @@ def by_layer(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
             }
         compiled = None if path else layer.fields.get("compile_config")
         if isinstance(compiled, dict):
-            found[""] |= {f"compile {key}": _plain(value) for key, value in compiled.items()}
+            found[""] |= {
+                f"compile {key}": _without_incidentals(value) for key, value in compiled.items()
+            }
     return found

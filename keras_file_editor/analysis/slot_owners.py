@@ -45,6 +45,7 @@ class _TooManyWays(Exception):
 
 
 def _compositions(total: int) -> Iterator[tuple[int, ...]]:
+    """Every way to write `total` as an ordered sum: for 3, (1, 1, 1), (1, 2), (2, 1) and (3,)."""
     if not total:
         yield ()
     for first in range(1, total + 1):
@@ -52,7 +53,9 @@ def _compositions(total: int) -> Iterator[tuple[int, ...]]:
 
 
 def _layouts(shapes: list[Shape], counters: range) -> Iterator[tuple[Slots, list[Shape]]]:
-    """Each way to read the shapes as runs over one list of weights, with that list."""
+    """Each way to read the variables' shapes as counters and runs of slots, with the shapes of the
+    weights that it implies.
+    """
     for skipped in counters:
         slots = shapes[skipped:]
         for total in (n for n in range(1, _MOST_SLOTS + 1) if slots and len(slots) % n == 0):
@@ -63,6 +66,7 @@ def _layouts(shapes: list[Shape], counters: range) -> Iterator[tuple[Slots, list
 
 
 def _sublayers(path: str, node: Node) -> Iterator[tuple[str, Node]]:
+    """The objects directly below a node, including those inside its lists."""
     for key, child in node.children.items():
         place = names.join(path, key)
         if child.is_object or child.layer:
@@ -80,7 +84,9 @@ class _OrderSearch:
         self.steps = 0
 
     def chains(self, path: str, node: Node) -> list[list[tuple[str, Node]]]:
-        """The sublayers, in groups whose inner order is known."""
+        """The sublayers that hold weights, in groups within each of which the order of training is
+        known.
+        """
         members = [(p, child) for p, child in _sublayers(path, node) if child.holds_data()]
         kind = class_of(path, node) or ""
         built = layer_facts.of(kind).projections or ("forward_layer", "backward_layer")
@@ -100,7 +106,12 @@ class _OrderSearch:
         return list(groups.values())
 
     def own(self, path: str, node: Node, start: int) -> dict[int, Owners]:
-        """The ways for an object's own weights; those that train are stored first."""
+        """{where the slots end: their owners} for each choice of the object's own weights that
+        could have trained.
+
+        The slots would begin at `start`. Keras stores the weights that train before those that do
+        not.
+        """
         floats = [(k, w) for k, w in node.weights.items() if is_float(w.tensor.dtype)]
         kind = class_of(path, node)
         statistics = [
@@ -122,7 +133,12 @@ class _OrderSearch:
         }
 
     def ways(self, path: str, node: Node, start: int) -> dict[int, Owners]:
-        """{where the object's slots end: their owners}, if they begin at `start`."""
+        """{where the slots of an object and its sublayers end: their owners}, if they begin at
+        `start`.
+
+        It tries every way to interleave the groups of `chains`. The owners are None if two ways end
+        at the same place.
+        """
         if (path, start) in self.known:
             return self.known[path, start]
         chains = self.chains(path, node) if node.children else []

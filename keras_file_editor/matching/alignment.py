@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     columns: np.ndarray
 
     def solve_part(self, rows: np.ndarray) -> Alignment:
+        """Solve for some of the rows alone, and number the answer as in the whole problem."""
         rows = rows[self.gains[rows].any(1)]
         columns = np.flatnonzero(self.gains[rows].any(0))
         part = Problem(
@@ -37,6 +38,9 @@ class Problem(NamedTuple):
         return _renumbered(found, lambda i, j: (int(rows[i]), int(columns[j])))
 
     def permits(self, pairs: Pairs) -> bool:
+        """Whether these pairs use each row and column once, and no two of them cross a
+        known order.
+        """
         rows, columns = (list(side) for side in zip(*pairs)) if pairs else ([], [])
         crossed = self.rows[np.ix_(rows, rows)] & self.columns[np.ix_(columns, columns)].T
         return len({*rows}) == len({*columns}) == len(pairs) and not crossed.any()
@@ -48,6 +52,7 @@ def _renumbered(found: Alignment, change: Callable[[int, int], tuple[int, int]])
 
 
 def _joined(parts: list[Alignment]) -> Alignment:
+    """One answer from those of independent parts. It has a rival if any part has one."""
     pairs = frozenset().union(*(part.pairs for part in parts))
     rival = frozenset().union(*(p.pairs if p.rival is None else p.rival for p in parts))
     is_tied = any(part.rival is not None for part in parts)
@@ -55,10 +60,12 @@ def _joined(parts: list[Alignment]) -> Alignment:
 
 
 def _is_chain(before: np.ndarray) -> bool:
+    """Whether the order is known between every two items."""
     return int(before.sum()) == len(before) * (len(before) - 1) // 2
 
 
 def _prefix_scores(gains: np.ndarray) -> np.ndarray:
+    """`[i, j]` is the best score for the first i rows and the first j columns of two chains."""
     table = np.zeros((gains.shape[0] + 1, gains.shape[1] + 1), np.int64)
     for row, values in enumerate(gains):
         table[row + 1, 1:] = np.maximum.accumulate(
@@ -68,7 +75,11 @@ def _prefix_scores(gains: np.ndarray) -> np.ndarray:
 
 
 def of_two_chains(gains: np.ndarray) -> Alignment:
-    """A weighted longest common subsequence."""
+    """The best pairs where both sides are fully ordered: a weighted longest common subsequence.
+
+    The table of scores is followed once from each end. If both walks give the same pairs, and no
+    other pair lies on a best path, the answer is the only one.
+    """
     ahead, behind = _prefix_scores(gains), _prefix_scores(gains[::-1, ::-1])[::-1, ::-1]
     score = int(ahead[-1, -1])
 
@@ -102,7 +113,11 @@ def of_two_chains(gains: np.ndarray) -> Alignment:
 
 
 def _independent_rows(problem: Problem) -> list[np.ndarray]:
-    """Sets of rows that neither compete for a column nor constrain each other's order."""
+    """Groups of rows that can be solved apart.
+
+    Two rows are in one group if they compete for a column, or if both they and their columns have a
+    known order, so that their pairs could cross.
+    """
     allowed, left = problem.gains > 0, np.ones(len(problem.gains), bool)
     groups: list[tuple[np.ndarray, np.ndarray]] = []
     while left.any():
@@ -125,6 +140,7 @@ def _independent_rows(problem: Problem) -> list[np.ndarray]:
 
 
 def _chains(before: np.ndarray) -> list[np.ndarray]:
+    """Divide the items into runs, within each of which the whole order is known."""
     chains: list[list[int]] = []
     for index in range(len(before)):
         if chain := next((chain for chain in chains if before[chain[-1], index]), None):
@@ -135,7 +151,10 @@ def _chains(before: np.ndarray) -> list[np.ndarray]:
 
 
 def _chain_by_chain(problem: Problem) -> Alignment | None:
-    """If each chain alone has one best answer and those agree, nothing can do better."""
+    """A shortcut: solve each run of ordered rows alone.
+
+    If those answers do not clash, nothing can do better. None if they do.
+    """
     chains = _chains(problem.rows)
     if len(chains) > 1:
         found = _joined([problem.solve_part(chain) for chain in chains])
@@ -145,7 +164,11 @@ def _chain_by_chain(problem: Problem) -> Alignment | None:
 
 
 def _search(problem: Problem) -> Alignment:
-    """Branch and bound, row by row."""
+    """Try every pairing, row by row, and skip those that cannot reach the best score so far.
+
+    If the search is cut short for its cost, the answer gets an empty rival, so that it counts as a
+    tie.
+    """
     best: list[Pairs] = []
     best_score, spent = -1, 0
     # (the gains of the rows left, the score so far, the pairs so far, the column to take next)
@@ -178,6 +201,7 @@ def _search(problem: Problem) -> Alignment:
 
 
 def _solve(problem: Problem) -> Alignment:
+    """The cheap ways are tried first, and the full search only if none of them applies."""
     if _is_chain(problem.rows) and _is_chain(problem.columns):
         return of_two_chains(problem.gains)
     if len(groups := _independent_rows(problem)) > 1:
@@ -197,4 +221,5 @@ def align(gains: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> Alignment
 
 
 def in_line(count: int) -> np.ndarray:
+    """The order of `count` items that each come before all later ones."""
     return np.triu(np.ones((count, count), bool), 1)

@@ -22,7 +22,8 @@ class Answer(NamedTuple):
     rival: tuple[Pair, ...] | None = None
 
 
-def together(answers: list[Answer]) -> Answer:
+def combined(answers: list[Answer]) -> Answer:
+    """One answer from those for separate parts. If any of them is tied, so is the whole."""
     pairs = tuple(pair for answer in answers for pair in answer.pairs)
     rival = tuple(pair for a in answers for pair in (a.pairs if a.rival is None else a.rival))
     is_tied = any(answer.rival is not None for answer in answers)
@@ -30,7 +31,7 @@ def together(answers: list[Answer]) -> Answer:
 
 
 def _units_within(pairs: tuple[Pair, ...], holders: Mapping[Part, Part]) -> Counter[Part]:
-    """For each saved holder, how many of its layers pair with one in its counterpart."""
+    """For each saved holder in `holders`, how many of its layers stay inside its partner."""
     return Counter(
         holder
         for saved, wanted, _ in pairs
@@ -40,8 +41,13 @@ def _units_within(pairs: tuple[Pair, ...], holders: Mapping[Part, Part]) -> Coun
     )
 
 
-def unless_it_overrules_names(opened: Answer, whole: Answer) -> Answer:
-    """Shapes alone do not take layers out of a holder that a name has paired."""
+def tie_if_names_disagree(opened: Answer, whole: Answer) -> Answer:
+    """`opened` keeps more weights than `whole`. It is only a tie if it also breaks up a named
+    holder.
+
+    Say the file and the model both have an `encoder`. Opening them may fit more shapes by moving a
+    layer out of the encoder, but shapes alone do not outrank that name.
+    """
     for pairs in whole.pairs, whole.rival or ():
         named = {
             p.saved: p.wanted for p in pairs if p.saved.members and p.reason is not Evidence.SEARCH
@@ -51,16 +57,19 @@ def unless_it_overrules_names(opened: Answer, whole: Answer) -> Answer:
     return opened
 
 
-def bridges_a_name(answer: Answer) -> bool:
-    """Whether it takes a layer to have gained or lost its name."""
+def pairs_named_with_unnamed(answer: Answer) -> bool:
+    """Whether the search has paired a layer that has a chosen name with one that has none."""
     return any(
         p.reason is Evidence.SEARCH and bool(p.saved.names) != bool(p.wanted.names)
         for p in answer.pairs
     )
 
 
-def unless_others_fit(whole: Answer, opened: Answer) -> Answer:
-    """A tie if opening does as well with a layer that `whole` leaves over."""
+def tie_if_a_spare_layer_fits(whole: Answer, opened: Answer) -> Answer:
+    """`opened` scores as well as `whole`.
+
+    That is a tie if it uses a layer that `whole` leaves over.
+    """
     if whole.rival is not None:
         return whole
     used = {part for pair in whole.pairs for part in pair[:2]}

@@ -30,12 +30,16 @@ def pairwise(
 
 
 def sort_of(part: Part) -> tuple[str, str | None, frozenset[str]]:
+    """What holders are compared by: (shape, class, the attribute names inside a custom block)."""
     inside = frozenset(a for member in part.members for a in member.attributes) - {OWN_WEIGHTS}
     return part.shape, part.class_key, inside if part.shape == "block" else frozenset()
 
 
-def are_akin(first: tuple, second: tuple) -> bool:
-    """Whether two composites, given by `sort_of`, are alike enough to pair whole."""
+def may_pair_whole(first: tuple, second: tuple) -> bool:
+    """Whether two holders, given by `sort_of`, are alike enough to pair without being opened.
+
+    Two custom blocks are if they have the same class, or share over half of their attribute names.
+    """
     if first[0] != second[0]:
         return False
     shared = first[2] & second[2]
@@ -44,11 +48,20 @@ def are_akin(first: tuple, second: tuple) -> bool:
 
 
 class Side:
+    """The parts of the file, or of the model, that are up for pairing.
+
+    Opening one puts its members in its place.
+    """
+
     def __init__(self, root: Part) -> None:
         self.root = root
         self.items = list(root.members) if root.members else [root] * (root.shape == "unit")
 
     def labels(self, part: Part, evidence: str) -> Iterable[str]:
+        """A part's `names` or its `attributes`.
+
+        The root's own are no evidence about what is inside it.
+        """
         return () if part is self.root else getattr(part, evidence)
 
     def open(self, parts: set[Part]) -> None:
@@ -92,6 +105,10 @@ class Region:
             self._anchor()
 
     def _open_where(self, test: Callable[[Part], bool]) -> bool:
+        """Open the holders on both sides that pass the test and are not paired yet.
+
+        Returns whether there were any.
+        """
         closed = self.taken | self.named_pairs.settled
         items = (part for side in (self.left, self.right) for part in side.items)
         opened = {part for part in items if part.members and part not in closed and test(part)}
@@ -100,43 +117,62 @@ class Region:
         return bool(opened)
 
     def free(self, side: Side) -> list[Part]:
+        """The items of a side that no name has paired, which the search is left with."""
         return [p for p in side.items if p not in self.taken and not self.is_settled(p)]
 
     def is_settled(self, part: Part) -> bool:
         return part in self.named_pairs.settled and part not in (self.left.root, self.right.root)
 
     def _open_unmatched(self) -> bool:
-        """Open what has nothing of its sort across, or holds the partner of something across."""
-        free = self.free(self.left), self.free(self.right)
+        """Look inside the holders that cannot be paired whole. Returns whether there were any.
+
+        If the file has `block/dense` and the model has only `dense`, `block` is opened, so that the
+        two Dense layers can pair. That is done for two kinds of holder, in this order:
+
+        1. One that contains a layer whose named partner is an item of the other side.
+        2. One for which the other side has no holder of the same sort.
+        """
         partners = (self.named_pairs.partner.get(p) for p in (*self.left.items, *self.right.items))
-        lonely = {holder for partner in partners if partner for holder in partner.above()}
-        if self._open_where(lonely.__contains__):
+        around_a_partner = {holder for partner in partners if partner for holder in partner.above()}
+        if self._open_where(around_a_partner.__contains__):
             return True
-        sorts = [[self._sort(part) for part in side] for side in free]
-        akin = pairwise(sorts[0], sorts[1], are_akin)
-        for side, has_kin in zip(free, (akin.sum(1), akin.sum(0))):
-            lonely.update(p for p, kin in zip(side, has_kin) if not kin and p.shape != "attention")
-        # Models first: the counterpart of a block may be inside one.
-        return self._open_where(lambda p: p in lonely and p.shape == "group") or self._open_where(
-            lonely.__contains__
-        )
+
+        saved, wanted = self.free(self.left), self.free(self.right)
+        are_alike = pairwise([*map(self._sort, saved)], [*map(self._sort, wanted)], may_pair_whole)
+        has_its_like = np.append(are_alike.any(axis=1), are_alike.any(axis=0))
+        unmatched = {
+            part
+            for part, is_matched in zip([*saved, *wanted], has_its_like)
+            if not is_matched and part.shape != "attention"
+        }
+        # Nested models go first, because the counterpart of a block may be inside one.
+        if self._open_where(lambda part: part in unmatched and part.shape == "group"):
+            return True
+        return self._open_where(unmatched.__contains__)
 
     def _sort(self, part: Part) -> tuple:
-        """A list may stand for a nested model or the outer one. With layers over, that matters."""
+        """As `sort_of`. But if the sides differ in their number of layers, a list is not taken for
+        a nested model.
+        """
         is_list = part.shape == "group" and all(m.shape != "layers" for m in part.members)
         return ("list", None, frozenset()) if is_list and self.is_uneven else sort_of(part)
 
     @functools.cached_property
     def is_uneven(self) -> bool:
+        """Whether the two sides have different numbers of layers with weights."""
         sides = self.left, self.right
         return len({sum(not p.members for p in side.root.walk()) for side in sides}) > 1
 
     def _anchor(self) -> None:
+        """Pair the items that a name settles.
+
+        First come the pairs that are known for the whole model. Then come items whose layer name,
+        or else whose attribute name, occurs exactly once on each side of this region.
+        """
         across = set(self.right.items)
         for part in self.left.items:
-            if (
-                partner := self.named_pairs.partner.get(part)
-            ) in across and part is not self.left.root:
+            partner = self.named_pairs.partner.get(part)
+            if partner in across and part is not self.left.root:
                 self._pin(part, partner, self.named_pairs.reasons[part])
         for evidence, reason in (
             ("names", Evidence.LAYER_NAME),
@@ -151,7 +187,7 @@ class Region:
                 )
             for label, part in unique[0].items():
                 other = unique[1].get(label)
-                if other and not self._are_parted(part, other):
+                if other and not self._names_keep_apart(part, other):
                     self._pin(part, other, reason)
 
     def _pin(self, saved: Part, wanted: Part, reason: Evidence) -> None:
@@ -162,13 +198,20 @@ class Region:
     def _scopes(self, side: Side, parts: list[Part]) -> list[frozenset[object]]:
         return [self.named_pairs.scope(part, side.root) for part in parts]
 
-    def _are_parted(self, saved: Part, wanted: Part) -> bool:
+    def _names_keep_apart(self, saved: Part, wanted: Part) -> bool:
+        """Whether two items have different chosen names, or lie inside differently named
+        holders.
+        """
         (first,), (second,) = self._scopes(self.left, [saved]), self._scopes(self.right, [wanted])
         renamed = saved.names and wanted.names and not {*saved.names} & {*wanted.names}
         return bool(renamed) or not (first <= second or second <= first)
 
     def allowed(self, rows: list[Part], columns: list[Part]) -> np.ndarray:
-        """Which free items the names let pair."""
+        """`[i, j]` says whether the names let the saved item i pair with the model's item j.
+
+        They must not lie in differently named holders, or have different chosen names. An item
+        whose name the other side has too may only pair with the item of that name.
+        """
         scopes = self._scopes(self.left, rows), self._scopes(self.right, columns)
         table = pairwise(*scopes, lambda first, second: first <= second or second <= first)
         for evidence in "names", "attributes":
@@ -192,15 +235,30 @@ class Region:
         return table
 
     def orders(self, rows: list[Part], columns: list[Part]) -> tuple[np.ndarray, ...]:
-        """(the rows' order, the columns' order, the pairs that keep their side of each anchor)"""
+        """(the known order of the rows, that of the columns, the pairs that cross no anchor)
+
+        If `b` is anchored, a saved layer before `b` should not pair with one that the model has
+        after `b`.
+        """
         left, right = self.left.before(), self.right.before()
         at = {p: i for side in (self.left, self.right) for i, p in enumerate(side.items)}
-        i, j = [at[part] for part in rows], [at[part] for part in columns]
-        a, b = [at[part] for part in self.anchors], [at[p] for p, _ in self.anchors.values()]
+        free_saved, free_wanted = [at[part] for part in rows], [at[part] for part in columns]
+        saved_anchors = np.array([at[part] for part in self.anchors], int)
+        wanted_anchors = np.array([at[part] for part, _ in self.anchors.values()], int)
+
+        def before(order: np.ndarray, first: Any, second: Any) -> np.ndarray:
+            return order[np.ix_(first, second)]
+
         # An anchor that has changed places with another says nothing about the rest.
-        crossed = left[np.ix_(a, a)] & right[np.ix_(b, b)].T
-        stayed = ~(crossed.any(0) | crossed.any(1))
-        a, b = np.array(a, int)[stayed].tolist(), np.array(b, int)[stayed].tolist()
-        clashes = left[np.ix_(i, a)].astype("float32") @ right[np.ix_(b, j)].astype("float32")
-        clashes += left[np.ix_(a, i)].T.astype("float32") @ right[np.ix_(j, b)].T.astype("float32")
-        return left[np.ix_(i, i)], right[np.ix_(j, j)], clashes == 0
+        swapped = before(left, saved_anchors, saved_anchors)
+        swapped = swapped & before(right, wanted_anchors, wanted_anchors).T
+        stayed = ~(swapped.any(0) | swapped.any(1))
+        saved_anchors, wanted_anchors = saved_anchors[stayed], wanted_anchors[stayed]
+        # A matrix product counts the anchors that lie after a row and before a column, or the
+        # other way round. As floats, NumPy computes it much faster.
+        ahead = before(left, free_saved, saved_anchors).astype("float32")
+        behind = before(left, saved_anchors, free_saved).T.astype("float32")
+        crossings = ahead @ before(right, wanted_anchors, free_wanted).astype("float32")
+        crossings += behind @ before(right, free_wanted, wanted_anchors).T.astype("float32")
+        row_order = before(left, free_saved, free_saved)
+        return row_order, before(right, free_wanted, free_wanted), crossings == 0

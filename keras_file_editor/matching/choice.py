@@ -25,7 +25,12 @@ def in_place(saved: Checkpoint, model: Checkpoint) -> list[Match]:
 
 
 def _from_newer_keras(saved: Checkpoint, model: LiveModel) -> Hints:
-    """Hints for lists inside lists, if the file would fit in the Keras that can save those."""
+    """Hints for a file from a Keras that saves lists inside lists, where the installed one does
+    not.
+
+    The installed Keras looks for those layers elsewhere. The hints are given only if moving them
+    there makes the whole file fit.
+    """
     root, newer = without_state(saved.root), model.newer_paths
     moves = {
         old: new

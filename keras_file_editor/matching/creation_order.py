@@ -22,7 +22,10 @@ from .parts import Part
 
 
 def _candidates(part: Part, root: Node) -> Iterator[Part]:
-    """The layers that were made one by one. A built-in layer makes its sublayers itself."""
+    """The layers that the author's code made one by one.
+
+    A built-in layer such as attention makes its own sublayers, so it counts as one.
+    """
     is_container = part.shape in ("layers", "group") or not part.path
     inner = (each for each in part.walk() if each is not part and not each.members)
     has_unnamed = part.kind is None and any(root[p.path].name and not p.names for p in inner)
@@ -35,6 +38,7 @@ def _candidates(part: Part, root: Node) -> Iterator[Part]:
 
 
 def _by_class(tree: Part, root: Node, known: NamedPairs) -> dict[str, list[Part]]:
+    """{class: its unpaired layers, in the order of the numbers in their automatic names}"""
     numbered: dict[str, list[tuple[int, Part]]] = {}
     for part in filter(known.is_open, _candidates(tree, root)):
         if found := creation_number(root[part.path].name):
@@ -53,6 +57,9 @@ def _shapes(part: Part) -> tuple[Shape, ...]:
 
 
 def _gain(saved: tuple[Shape, ...], wanted: tuple[Shape, ...]) -> int:
+    """The score for pairing two layers with these weight shapes: high for each equal shape, and 1
+    for an equal rank.
+    """
     if not saved or not wanted or len(saved[0]) != len(wanted[0]):
         return 0
     return sum(
@@ -99,7 +106,7 @@ def pair_by_creation(
 
 
 def crosses_a_list(pairs: Iterable[tuple[Part, Part]]) -> bool:
-    """Whether two members of a saved list would end up in the opposite order in a list."""
+    """Whether these pairs would reverse the order of two members of one list."""
     places: dict[object, list[tuple[int, int]]] = {}
     for saved, wanted in pairs:
         for first, second in itertools.product((saved, *saved.above()), (wanted, *wanted.above())):

@@ -17,7 +17,12 @@ from .hints import Hints, Side, as_argument, paths_of
 
 
 def _layout(whole: Shape, parts: Sequence[Shape]) -> tuple[int, list[Shape]] | None:
-    """The axis along which the parts make the whole, and the shape that each has in it."""
+    """How the parts make up the whole: (the axis, each part's shape within the whole).
+
+    They may lie side by side, as three (4, 8) kernels in a (4, 24) one. They may be stacked, as in
+    (3, 4, 8). Or they may lie side by side once reshaped, as three (4, 2, 4) kernels in (4, 24).
+    None if no way fits, or several do.
+    """
 
     def along(axis: int, sizes: Sequence[int]) -> list[Shape]:
         return [(*whole[:axis], size, *whole[axis + 1 :]) for size in sizes]
@@ -40,6 +45,7 @@ def _layout(whole: Shape, parts: Sequence[Shape]) -> tuple[int, list[Shape]] | N
 
 
 def _required_layout(path: str, whole: Shape, parts: Sequence[Shape]) -> tuple[int, list[Shape]]:
+    """As `_layout`, but a refusal where that has no answer."""
     if not whole or (found := _layout(whole, parts)) is None:
         raise RepairError(
             f"the parts {[*parts]} do not make {path!r}, of shape {whole}, in just one way. "
@@ -53,6 +59,7 @@ def _in_shape(recipe: recipes.Recipe, old: Shape, new: Shape) -> recipes.Recipe:
 
 
 def split(source: str, whole: Shape, parts: Sequence[Shape]) -> Iterator[recipes.Recipe]:
+    """A recipe for each part, which cuts it out of the saved weight at `source`."""
     (axis, pieces), start = _required_layout(source, whole, parts), 0
     for piece, part in zip(pieces, parts):
         cut = recipes.Sliced(recipes.Saved(source), axis, start, start + piece[axis])
@@ -61,6 +68,7 @@ def split(source: str, whole: Shape, parts: Sequence[Shape]) -> Iterator[recipes
 
 
 def fused(target: str, whole: Shape, parts: Mapping[str, Shape]) -> recipes.Recipe:
+    """The recipe that joins the saved `parts` into the model's weight at `target`."""
     axis, pieces = _required_layout(target, whole, [*parts.values()])
     shaped = map(_in_shape, map(recipes.Saved, parts), parts.values(), pieces)
     return recipes.Concatenated([*shaped], axis)
@@ -80,7 +88,11 @@ def _members(root: Node, path: str) -> dict[str, str]:
 def _parts_of(
     label: str, whole: Node, others: Mapping[str, str], root: Node
 ) -> tuple[str, ...] | None:
-    """The layers among `others` that would make up `whole`, in their likeliest order."""
+    """The layers among `others` whose kernels add up to that of `whole`, in their likeliest order.
+
+    `label` is the name of `whole`. For `attn_qkv`, the candidates are those that start with
+    `attn_`, and the letters `qkv` put `attn_query` before `attn_key`.
+    """
 
     def shape(node: Node) -> Shape:
         return next(iter(node.weights.values())).tensor.shape
@@ -112,7 +124,10 @@ def _in_creation_order(members: dict[str, str], holder: Node) -> dict[str, str]:
 
 
 def with_stars(hints: dict[Side, Side]) -> dict[Side, Side]:
-    """One hint for all the blocks, where they differ in the same key of each path."""
+    """Shorten hints that repeat for each block:
+
+    `blocks/a/qkv` and `blocks/b/qkv` become `blocks/*/qkv`.
+    """
 
     def starred(side: Side, place: int) -> Side:
         keys = (path.split("/") for path in paths_of(side))
@@ -150,6 +165,7 @@ def likely_hints(saved: Node, model: Node, homes: Mapping[str, str | None]) -> d
 
 
 def suggestion(hints: Hints) -> str:
+    """The advice to split or fuse, without the hints themselves."""
     kinds = (("fused", hints.keys()), ("split", hints.values()))
     verbs = [verb for verb, sides in kinds if any(isinstance(side, tuple) for side in sides)]
     return (

@@ -43,6 +43,7 @@ def as_argument(hints: Hints) -> Advice:
 
 
 def with_paths(side: Side, others: Mapping[str, str]) -> Side:
+    """The side with each of its paths replaced by the one that `others` gives for it, if any."""
     return _side([others.get(path, path) for path in paths_of(side)])
 
 
@@ -51,6 +52,8 @@ def _side(paths: list[str]) -> Side:
 
 
 class _Tree:
+    """The paths and names of the file, or of the model, that a hint can refer to."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.label = checkpoint, checkpoint.label
         root = without_state(checkpoint.root)
@@ -59,6 +62,7 @@ class _Tree:
         self.words = {node.name for _, node in checkpoint.root.walk()} | self.paths.keys()
 
     def patterns(self, side: Any) -> list[str]:
+        """One side of a hint as a list. In a shell the parts of a fused layer come as `a,b,c`."""
         if isinstance(side, str):
             return [side] if side in self.words else [part.strip() for part in side.split(",")]
         is_listed = isinstance(side, tuple | list) and all(isinstance(p, str) for p in side)
@@ -74,7 +78,10 @@ class _Tree:
         return word
 
     def by_names(self, found: Mapping[Captures, Side]) -> dict[Captures, Side]:
-        """The matches by the chosen names of the blocks that they are in."""
+        """The matches of a `*`, keyed by the chosen names of the blocks around each.
+
+        Empty unless those names tell all the matches apart.
+        """
 
         def chosen(side: Side) -> Captures:
             above = names.ancestors(paths_of(side)[0])[:-1]
@@ -117,7 +124,12 @@ def _is_inside(side: Side, holder: str) -> bool:
 def _in_step(
     trees: tuple[_Tree, _Tree], patterns: tuple[list[str], list[str]], gone: list[str]
 ) -> dict[Side, Side]:
-    """By the blocks' names, else by what the stars stand for, or one by one if the keys differ."""
+    """Expand one hint with `*`, such as `blocks/*/fc` to `layers/*/dense`, into plain pairs.
+
+    The matches on the two sides are paired by their blocks' chosen names if they have any.
+    Otherwise they pair by what the `*` stands for, or in order if both sides are merely numbered.
+    Matches inside `gone` are left out.
+    """
     every, targets = (tree.matches(each) for tree, each in zip(trees, patterns))
     sources = {k: side for k, side in every.items() if not any(_is_inside(side, p) for p in gone)}
     named, others = trees[0].by_names(sources), trees[1].by_names(targets)
@@ -137,6 +149,7 @@ def _in_step(
 
 
 def _require_same_blocks(starred: Hints, blocks: Mapping[str, str]) -> None:
+    """Refuse if a `*` sends a sublayer to another block than a plain hint sends its block to."""
     for source, target in starred.items():
         for ours, theirs in blocks.items():
             if target and _is_inside(source, ours) != _is_inside(target, theirs):
@@ -147,7 +160,7 @@ def _require_same_blocks(starred: Hints, blocks: Mapping[str, str]) -> None:
 
 
 def expand(given: Mapping[Any, Any], saved: Checkpoint, model: Checkpoint) -> Hints:
-    """A hint without a star outranks one with."""
+    """The user's hints as pairs of plain paths. Where they overlap, one without `*` wins."""
     if not given:
         return {}
     ours, theirs = _Tree(saved), _Tree(model)

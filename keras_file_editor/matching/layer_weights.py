@@ -26,6 +26,9 @@ def form(unit: Part) -> Hashable:
 
 
 def gain(saved: Weight, wanted: Weight) -> int:
+    """The score for filling the model's weight from the saved one: kept, resized (1), or neither
+    (0).
+    """
     if saved.tensor.shape == wanted.tensor.shape:
         return KEPT
     return int(saved.tensor.ndim == wanted.tensor.ndim)
@@ -36,6 +39,9 @@ def _ranks(unit: Part) -> list[int]:
 
 
 def may_pair(saved: Part, wanted: Part) -> bool:
+    """Whether two layers are of a kind that lets one's weights fill the other's, whatever their
+    sizes.
+    """
     if saved.is_backward != wanted.is_backward or saved.holds_assets != wanted.holds_assets:
         return False
     if saved.kind and wanted.kind:
@@ -47,7 +53,10 @@ def may_pair(saved: Part, wanted: Part) -> bool:
 
 
 def may_resize(saved: Part, wanted: Part) -> bool:
-    """Without names, only layers that are plainly of one sort are taken for resized."""
+    """Whether the search may take two layers of different sizes for one layer that was resized.
+
+    With no name to go by, they must have the same class, or weights of the same ranks.
+    """
     if saved.kind or wanted.kind:
         return saved.kind == wanted.kind or (
             saved.class_key is None and _ranks(saved) == _ranks(wanted)
@@ -56,7 +65,11 @@ def may_resize(saved: Part, wanted: Part) -> bool:
 
 
 def possible_roles(saved: Part, wanted: Part) -> list[tuple[str | None, ...]]:
-    """What the saved weights can be. Empty where only their shapes can tell."""
+    """The ways to name the saved layer's weights, such as `("kernel", "bias")`.
+
+    A file does not store these names. They come from its config, or else from each combination of
+    settings that gives the class so many weights. Empty where only the shapes can tell.
+    """
     weights, others = list(saved.node.weights.values()), list(wanted.node.weights.values())
     known, needed = tuple(w.role for w in weights), tuple(w.role for w in others)
     if None in needed or len({*needed}) < len(needed):
@@ -70,13 +83,11 @@ def possible_roles(saved: Part, wanted: Part) -> list[tuple[str | None, ...]]:
         return [needed]
     if not saved.kind and weights[0].tensor.ndim < 2:
         return []  # It could be any kind of normalization.
-    mode = (
-        "int8"
-        if weights[0].tensor.dtype == np.int8
-        else "float8"
-        if len(weights) > 6 and kind != "BatchNormalization"
-        else None
-    )
+    mode = None
+    if weights[0].tensor.dtype == np.int8:
+        mode = "int8"
+    elif len(weights) > 6 and kind != "BatchNormalization":  # float8 adds six weights to a layer.
+        mode = "float8"
     switches = layer_facts.SWITCHES
     options = (
         {"dtype": mode and f"{mode}_from_", **dict(zip(switches, values))}
@@ -92,6 +103,7 @@ def by_role(saved: Part, wanted: Part, roles: tuple[str | None, ...]) -> KeyPair
 
 
 def _by_shape(saved: Part, wanted: Part) -> list[KeyPairs]:
+    """Pair two layers' weights by their shapes and order. Returns a second answer if one ties."""
     left, right = saved.node.weights, wanted.node.weights
     gains = np.array([[gain(a, b) for b in right.values()] for a in left.values()])
     for row, key in enumerate(left):
@@ -121,6 +133,7 @@ def pair_weights(saved: Part, wanted: Part, hinted: dict[str, str]) -> list[KeyP
 
 
 def score(saved: Part, wanted: Part, pairs: KeyPairs) -> int:
+    """The matcher's score for a pair of layers. A vocabulary counts like one kept weight."""
     gains = (gain(saved.node.weights[a], wanted.node.weights[b]) for a, b in pairs)
     return sum(gains) + KEPT * saved.holds_assets
 

@@ -18,12 +18,12 @@ from . import alignment, layer_weights
 from .answers import (
     Answer,
     Pair,
-    bridges_a_name,
-    together,
-    unless_it_overrules_names,
-    unless_others_fit,
+    combined,
+    pairs_named_with_unnamed,
+    tie_if_a_spare_layer_fits,
+    tie_if_names_disagree,
 )
-from .candidates import LEVELS, Region, are_akin, pairwise, sort_of
+from .candidates import LEVELS, Region, may_pair_whole, pairwise, sort_of
 from .evidence import Evidence
 from .named_pairs import NamedPairs
 from .parts import Part
@@ -57,25 +57,31 @@ class Matcher:
         self.signature = functools.cache(self._signature)
 
     def answer(self) -> Answer:
+        """The best pairs for the two whole models, with those that names and hints had settled."""
         direct = [part for part in self.named_pairs.reasons if part in self.named_pairs.settled]
         settled = [
             self.pair(part, self.named_pairs.partner[part], self.named_pairs.reasons[part])
             for part in direct
         ]
         is_free = not {self.saved, self.wanted} & self.named_pairs.settled
-        return together(
+        return combined(
             [self.pair(self.saved, self.wanted, Evidence.NONE) if is_free else Answer(), *settled]
         )
 
     def pair(self, saved: Part, wanted: Part, reason: Evidence) -> Answer:
-        """The answer for two parts that are taken to be the same."""
+        """The best answer for two parts that are taken to be the same, with all that is inside
+        them.
+
+        It first pairs what they hold as it is, then with nested models and lists opened, and then
+        with custom blocks opened too. It stops as soon as nothing could score higher.
+        """
         head = (Pair(saved, wanted, reason),)
         if saved.shape == wanted.shape == "unit":
             if reason is not Evidence.HINT and not layer_weights.may_pair(saved, wanted):
                 return Answer()
             keys = layer_weights.pair_weights(saved, wanted, {})[0]
             return Answer(layer_weights.score(saved, wanted, keys), head)
-        best, ceilings = None, {self._ceiling(saved), self._ceiling(wanted)}
+        best, ceilings = None, {self._best_possible_score(saved), self._best_possible_score(wanted)}
         for level, shapes in enumerate(LEVELS):
             inside = (p for root in (saved, wanted) for p in root.walk() if p is not root)
             if level and not any(part.shape == shapes[-1] for part in inside):
@@ -84,21 +90,27 @@ class Matcher:
             if best is None:
                 best = found
             elif found.score > best.score:
-                best = unless_it_overrules_names(found, best)
-            elif level == 1 and found.score == best.score and bridges_a_name(best):
-                best = unless_others_fit(best, found)
-            may_yet_tie = level == 0 and len(ceilings) > 1 and bridges_a_name(best)
+                best = tie_if_names_disagree(found, best)
+            elif level == 1 and found.score == best.score and pairs_named_with_unnamed(best):
+                best = tie_if_a_spare_layer_fits(best, found)
+            may_yet_tie = level == 0 and len(ceilings) > 1 and pairs_named_with_unnamed(best)
             if best.score >= min(ceilings) and not may_yet_tie:
                 break
         assert best
-        return together([Answer(0, head if saved.members and wanted.members else ()), best])
+        return combined([Answer(0, head if saved.members and wanted.members else ()), best])
 
-    def _ceiling(self, part: Part) -> int:
+    def _best_possible_score(self, part: Part) -> int:
+        """The score if every unsettled weight in the part were kept unchanged."""
         if not part.members:
             return layer_weights.KEPT * (len(part.node.weights) + part.holds_assets)
-        return sum(self._ceiling(m) for m in part.members if m not in self.named_pairs.settled)
+        return sum(
+            self._best_possible_score(m) for m in part.members if m not in self.named_pairs.settled
+        )
 
     def _solve(self, region: Region, reason: Evidence) -> Answer:
+        """The best answer for one region: its anchors, and the best alignment of the other
+        items.
+        """
         anchored = []
         for saved, (wanted, evidence) in region.anchors.items():
             if evidence is Evidence.ATTRIBUTE_NAME and reason.extends_to_sublayers:
@@ -107,7 +119,7 @@ class Matcher:
                 anchored.append(self.pair(saved, wanted, evidence))
         rows, columns = region.free(region.left), region.free(region.right)
         if not rows or not columns:
-            return together(anchored)
+            return combined(anchored)
         *orders, keeps_sides = region.orders(rows, columns)
         gains = self._gains(rows, columns) * region.allowed(rows, columns)
         found = alignment.align(gains * keeps_sides, *orders)
@@ -121,13 +133,17 @@ class Matcher:
 
         def answers(pairs: alignment.Pairs) -> Answer:
             chosen = [self.pair(rows[i], columns[j], Evidence.SEARCH) for i, j in sorted(pairs)]
-            return together([*anchored, *chosen])
+            return combined([*anchored, *chosen])
 
         answer = answers(found.pairs)
         return answer if found.rival is None else answer._replace(rival=answers(found.rival).pairs)
 
     def _signature(self, part: Part, sized: bool) -> int:
-        """Equal for parts that the matcher cannot tell apart, their own names aside."""
+        """A number that is equal for parts which would score alike against any other part.
+
+        With `sized`, the shapes of their weights must be equal too. So the many equal blocks of a
+        transformer are scored once.
+        """
         described: Hashable
         if not part.members:
             shapes = tuple(w.tensor.shape for w in part.node.weights.values()) if sized else ()
@@ -145,6 +161,9 @@ class Matcher:
         return self.numbers.setdefault(described, len(self.numbers))
 
     def _gains(self, rows: list[Part], columns: list[Part]) -> np.ndarray:
+        """`[i, j]` is the score for pairing saved part i with the model's part j, or 0 if they may
+        not pair.
+        """
         gains = np.zeros((len(rows), len(columns)), np.int64)
         forms: list[dict[int, list[int]]] = [{}, {}]
         for side, parts in zip(forms, (rows, columns)):
@@ -161,14 +180,20 @@ class Matcher:
         )
 
     def _are_candidates(self, saved: Part, wanted: Part) -> bool:
+        """Whether the classes of the two parts allow the search to pair them."""
         classes = {saved.class_key, wanted.class_key}
         if saved.members or wanted.members:
             stays = saved.shape == "block" and len(classes & self.lasting_classes) == 2
-            return not stays and are_akin(sort_of(saved), sort_of(wanted))
+            return not stays and may_pair_whole(sort_of(saved), sort_of(wanted))
         # Two classes that both sides still have were not renamed into each other.
         return len(classes & self.lasting_classes) < 2 and layer_weights.may_pair(saved, wanted)
 
     def _gains_of_form(self, rows: list[Part], columns: list[Part]) -> np.ndarray:
+        """`_gains` for rows that differ only in their sizes, against columns that do too.
+
+        Plain layers are scored by their shapes, all at once. Holders are scored by pairing what is
+        inside them, unless there are too many different ones.
+        """
         saved, wanted = rows[0], columns[0]
         resize = bool(saved.members) or layer_weights.may_resize(saved, wanted)
         distinct = [{self.signature(part, True): part for part in side} for side in (rows, columns)]
@@ -190,7 +215,11 @@ class Matcher:
             for second, wanted in distinct[1].items():
                 if (first, second) not in self.scores:
                     score = self.pair(saved, wanted, Evidence.NONE).score
-                    whole = score == self._ceiling(saved) == self._ceiling(wanted)
+                    whole = (
+                        score
+                        == self._best_possible_score(saved)
+                        == self._best_possible_score(wanted)
+                    )
                     self.scores[first, second] = score if resize or whole else 0
         table = np.array([[self.scores[a, b] for b in distinct[1]] for a in distinct[0]])
         places = [{signature: i for i, signature in enumerate(side)} for side in distinct]
@@ -201,7 +230,11 @@ class Matcher:
 
 
 def _better_out_of_order(gains: np.ndarray, pairs: alignment.Pairs) -> alignment.Pairs | None:
-    """A layer is not resized on the strength of order while one that fits it is to be had."""
+    """A rival for pairs that resize a layer although another layer would fit it unchanged.
+
+    That other layer was passed over only because of its place in the order, which is too weak a
+    reason. None if there is no such layer.
+    """
     held = [np.zeros(size, np.int64) for size in gains.shape]
     for row, column in pairs:
         held[0][row] = held[1][column] = gains[row, column]
@@ -209,7 +242,9 @@ def _better_out_of_order(gains: np.ndarray, pairs: alignment.Pairs) -> alignment
     better = (
         (gains > held[0][:, None]) & (gains > held[1][None, :]) & (gains % layer_weights.KEPT == 0)
     )
-    for row, column in np.argwhere(better & (resized[0][:, None] | resized[1][None, :]))[:1]:
-        rest = (pair for pair in pairs if pair[0] != row and pair[1] != column)
-        return frozenset([*rest, (int(row), int(column))])
-    return None
+    candidates = np.argwhere(better & (resized[0][:, None] | resized[1][None, :]))
+    if not len(candidates):
+        return None
+    row, column = map(int, candidates[0])
+    rest = (pair for pair in pairs if pair[0] != row and pair[1] != column)
+    return frozenset([*rest, (row, column)])

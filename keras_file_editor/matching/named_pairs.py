@@ -14,8 +14,12 @@ def _by_unique_name(root: Part) -> dict[str, Part]:
     return {name: part for part in root.walk() for name in part.names if counts[name] == 1}
 
 
-def _are_in_parted_blocks(saved: Part, wanted: Part) -> bool:
-    """A class gives its sublayers the same names every time, so they follow their block."""
+def _are_in_differently_named_blocks(saved: Part, wanted: Part) -> bool:
+    """Whether two layers of one name sit in two blocks of one class that have different names.
+
+    A class gives its sublayers the same names in every instance, so `old_block/fc` need not be
+    `new_block/fc`.
+    """
     return any(
         a.shape == b.shape == "block"
         and a.class_key == b.class_key
@@ -54,7 +58,7 @@ class NamedPairs:
                 self._bind(first, second, Evidence.HINT)
         others = _by_unique_name(wanted)
         for name, first in _by_unique_name(saved).items():
-            if name in others and not _are_in_parted_blocks(first, others[name]):
+            if name in others and not _are_in_differently_named_blocks(first, others[name]):
                 self._bind(first, others[name], Evidence.LAYER_NAME)
         for first, (second, reason) in (evident or {}).items():
             self._bind(first, second, reason)
@@ -71,6 +75,7 @@ class NamedPairs:
         return not is_inside_a_pair and not any(p in each for p in part.walk() for each in taken)
 
     def _bind(self, saved: Part, wanted: Part, reason: Evidence) -> None:
+        """Record a pair, unless one of the two is already paired or dropped by a hint."""
         if not {saved, wanted} & self.partner.keys() and not {saved, wanted} & self._dropped:
             self.partner[saved], self.partner[wanted] = wanted, saved
             self.reasons[saved] = reason
@@ -83,7 +88,9 @@ class NamedPairs:
         return found.pop() if len(found) == 1 else None
 
     def _bind_holders(self, saved: Part) -> None:
-        """Two unnamed blocks of one class are the same block if their named members are."""
+        """Pair two blocks of one class, not both named, if the paired members of each lie in the
+        other.
+        """
         for first in reversed([*saved.walk()]):
             second = self._counterpart(first)
             if not (second and first.parent and second.parent) or (first.names and second.names):
@@ -94,7 +101,11 @@ class NamedPairs:
                 self._bind(first, second, Evidence.PAIRED_MEMBERS)
 
     def scope(self, part: Part, root: Part) -> frozenset[object]:
-        """The named or bound parts that enclose this one, below `root`."""
+        """Labels for the named or paired holders around a part, below `root`.
+
+        Two paired holders get the same label. So parts may pair only if the labels of one include
+        the other's.
+        """
         labels: set[object] = set()
         for holder in part.above() if part is not root else ():
             if holder is root:

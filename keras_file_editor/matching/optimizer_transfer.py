@@ -20,6 +20,8 @@ _NO_EVIDENCE = "the file does not show which slots belong to which weight"
 
 @dataclass
 class Training:
+    """What a repair does with the optimizers. The fields go into its `Rebuild`."""
+
     kept: dict[str, str] = field(default_factory=dict)
     slots: list[optimizer_slots.Slot] | None = None
     slot_starts: dict[int, SlotStart] = field(default_factory=dict)
@@ -52,7 +54,10 @@ class _Decision:
         return weight_places(before) == now
 
     def optimizer(self, path: str, new_path: str) -> str | None:
-        """Carry an optimizer over, or say why not."""
+        """Carry an optimizer over, as it is or with its slots rearranged.
+
+        Returns why not, if it cannot be.
+        """
         node, theirs = self.saved.root[path], self.model.root.get(new_path)
         is_built = theirs is not None and optimizer_slots.has_slots(theirs)
         if why_not := other_optimizer(self.saved, path, self.model, new_path):
@@ -106,7 +111,10 @@ class _Decision:
 def decide(
     saved: Checkpoint, model: Checkpoint, transfer: Transfer, moves: Mapping[str, str]
 ) -> Training:
-    """`moves` gives each saved object's new path."""
+    """Work out which optimizers come along into the model.
+
+    `moves` gives each saved object's new path.
+    """
     decision = _Decision(saved, model, transfer)
     for path, kind in training_state(saved.root).items():
         owner, key = names.split(path)

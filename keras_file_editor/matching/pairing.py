@@ -43,7 +43,7 @@ class Match(NamedTuple):
     roles: dict[str, str | None] = {}  # What the saved weights are, by key.
 
 
-def _because(reason: Evidence, pairs: Mapping[Part, Part]) -> Evident:
+def _with_evidence(reason: Evidence, pairs: Mapping[Part, Part]) -> Evident:
     return {saved: (wanted, reason) for saved, wanted in pairs.items()}
 
 
@@ -57,12 +57,17 @@ def _has_all(answer: Answer, pairs: Mapping[Part, Part]) -> bool:
 
 
 def _lacks_only_an_order(answer: Answer) -> bool:
-    """Whether it ties with an answer that pairs the same layers with each other in another way."""
+    """Whether the answer and its rival use the same layers, and differ only in which goes with
+    which.
+    """
     first, second = _moves(answer.pairs), _moves(answer.rival or ())
     return first.keys() == second.keys() and {*first.values()} == {*second.values()}
 
 
 def _overrules_attributes(answer: Answer, created: Mapping[Part, Part]) -> bool:
+    """Whether the pairs by creation order would move a layer out of an attribute that the answer
+    paired by name.
+    """
     holders = {p.saved: p.wanted for p in answer.pairs if p.reason is Evidence.ATTRIBUTE_NAME}
     return any(
         holders[part] not in (wanted, *wanted.above())
@@ -72,10 +77,14 @@ def _overrules_attributes(answer: Answer, created: Mapping[Part, Part]) -> bool:
     )
 
 
-def _weighed(
+def _better_answer(
     by_position: Answer, by_creation: Answer, created: Mapping[Part, Part], may_settle: bool
 ) -> Answer:
-    """The answer that keeps more. Between equals, creation order only settles what was open."""
+    """Choose between the answer by position and the answer by creation order.
+
+    The one that keeps more weights wins. If they keep equally many and differ, that is a tie,
+    unless position left only the order open and `may_settle` lets creation order decide it.
+    """
     kept = [answer.score // layer_weights.KEPT for answer in (by_position, by_creation)]
     if kept[0] > kept[1]:
         return by_position
@@ -90,6 +99,7 @@ def _weighed(
 
 
 def _moves(pairs: tuple[Pair, ...]) -> dict[str, str]:
+    """{saved path: model path} for the paired layers that have weights of their own."""
     return {
         p.saved.path: p.wanted.path for p in pairs if not p.saved.members and not p.wanted.members
     }
@@ -151,7 +161,11 @@ class Pairing:
 
     @functools.cached_property
     def _trees(self) -> tuple[Part, Part]:
-        """With graphs, layers go branch by branch, since an insertion shifts Keras's order."""
+        """The parts of the file and of the model.
+
+        Where both have a graph, layers are ordered branch by branch. Keras's own order is by depth,
+        which one inserted layer can shuffle.
+        """
         ranks: list[dict[str, int]] = [{}, {}]
         for side, flow in zip(ranks, self.both_flows or ()):
             for op in flow.ops:
@@ -165,7 +179,11 @@ class Pairing:
 
     @functools.cached_property
     def _inputs(self) -> dict[Part, frozenset[str]]:
-        """A layer stays behind its inputs, where it is certain which input is which."""
+        """For each part, the model inputs that feed it.
+
+        A layer of the image branch then cannot pair with one of the text branch. Empty unless it is
+        certain which input is which.
+        """
         pairs, is_certain = pair_inputs(*self.both_flows) if self.both_flows else ({}, False)
         if not self.both_flows or not is_certain or len(pairs) < 2:
             return {}
@@ -179,6 +197,10 @@ class Pairing:
         }
 
     def _as_parts(self, hints: Pairs) -> dict[Part, Part | None]:
+        """The hinted paths as parts.
+
+        A part that is paired with None takes no part in the search.
+        """
         saved, wanted = self._parts
         for side, paths, parts in (self.saved, hints, saved), (self.model, hints.values(), wanted):
             if empty := [path for path in paths if path is not None and path not in parts]:
@@ -198,7 +220,7 @@ class Pairing:
             first, second = saved.get(source), wanted.get(target)
             if known and first and second and not {first, second} & known.settled:
                 pairs[first] = second
-        return _because(Evidence.STORED_NAME, pairs)
+        return _with_evidence(Evidence.STORED_NAME, pairs)
 
     def _by_wiring(self, hinted: Mapping[Part, Part | None]) -> list[Evident]:
         """One answer, or two that tie. Each includes what the stored names settle."""
@@ -207,7 +229,7 @@ class Pairing:
             return [stored]
         known = NamedPairs(*self._trees, hinted, stored)
         answers = pair_by_wiring(self.both_flows, self._trees, known)
-        return [_because(Evidence.WIRING, answer) | stored for answer in answers]
+        return [_with_evidence(Evidence.WIRING, answer) | stored for answer in answers]
 
     def _by_creation(self, hinted: Mapping[Part, Part | None], evident: Evident) -> CreationOrder:
         known = NamedPairs(*self._trees, hinted, evident)
@@ -226,7 +248,11 @@ class Pairing:
         return not rivals and all(moves.get(a.path) == b.path for a, b in pairs.items())
 
     def _best(self, hints: Pairs) -> Answer:
-        """Hints and names come first, then the graph, then position and creation order together."""
+        """The best answer, from the strongest evidence to the weakest.
+
+        Hints and names come first, then the graph, and last the layers' positions and their order
+        of creation, which are weighed against each other.
+        """
         hinted = self._as_parts(hints)
         evident, *rivals = self._by_wiring(hinted)
         answer = self._search(hinted, evident)
@@ -235,13 +261,13 @@ class Pairing:
         created = self._by_creation(hinted, evident)
 
         def with_pairs(pairs: Mapping[Part, Part]) -> Answer:
-            return self._search(hinted, evident | _because(Evidence.CREATION_ORDER, pairs))
+            return self._search(hinted, evident | _with_evidence(Evidence.CREATION_ORDER, pairs))
 
         best = answer
         if created.certain and (answer.rival is not None or not _has_all(answer, created.certain)):
             # A legacy file lists every layer, so an order is open only where that list is in doubt.
             may_settle = self._by_order is None
-            best = _weighed(answer, with_pairs(created.certain), created.certain, may_settle)
+            best = _better_answer(answer, with_pairs(created.certain), created.certain, may_settle)
         # Without the file's graph, its order is Keras's order by depth, which breaks no tie.
         has_branches = self.flows[1] is not None and self.flows[1].has_branches
         for pairs in created.answers if has_branches and not self.both_flows else ():
@@ -252,6 +278,10 @@ class Pairing:
         return best
 
     def matches(self, hints: Hints) -> list[Match]:
+        """Which saved object is which of the model's, down to each weight.
+
+        Raises `TieError` for a tie.
+        """
         self.hinted = routes.resolve(hints, self.saved, self.model, self._parts)
         objects, keys, routed = self.hinted.objects, self.hinted.keys, self.hinted.routed
         answer = self._best(objects)
@@ -285,7 +315,11 @@ class Pairing:
     def likely_fusions(
         self, moves: Iterable[tuple[str, str]], about: set[str] | None = None
     ) -> dict[Side, Side]:
-        """`moves` are paired layers. Empty unless a fusion takes a saved layer among `about`."""
+        """Hints for layers that seem to have been split or fused, going by their shapes.
+
+        `moves` are the layers that are paired. If `about` is given, the hints are returned only if
+        they concern one of those saved layers.
+        """
         roots = [without_state(side.root) for side in (self.saved, self.model)]
         homes: dict[str, str | None] = {names.split(a)[0]: names.split(b)[0] for a, b in moves}
         homes |= {path: None for path, target in self.hinted.objects.items() if target is None}
@@ -295,6 +329,7 @@ class Pairing:
         return fusion.with_stars({with_paths(s, self.stored_paths): t for s, t in found.items()})
 
     def _tie(self, given: Hints, objects: Pairs, *answers: dict[str, str]) -> TieError:
+        """The error for two equally good answers, with the hints that choose each."""
         in_doubt = {source for source, _ in answers[0].items() ^ answers[1].items()}
         if likely := self.likely_fusions(answers[0].items(), in_doubt):
             hints = {**given, **likely}
@@ -328,6 +363,7 @@ class Pairing:
         return against(dict.fromkeys(every, "?"))
 
     def refusal(self, answers: Sequence[Hints], question: str) -> TieError:
+        """The error that lists the answers to a tie, each with the hints that choose it."""
         lines = [f"the repair is ambiguous. Nothing says {names.printable(question)}."]
         choices = [
             {with_paths(s, self.stored_paths): t for s, t in each.items()} for each in answers

@@ -69,6 +69,11 @@ class _Builder:
                     self.attributes.setdefault(link.target, set()).add(last.lstrip("_"))
 
     def part(self, path: str, node: Node, fixed_names: bool = False) -> Part | None:
+        """The part for one object of the checkpoint, with its members. None if it holds no weights
+        or assets.
+
+        `fixed_names` is for the inside of a built-in layer, whose sublayers' names nobody chose.
+        """
         is_list = bool(path) and not node.is_object and node.layer is None
         kind = None if is_list else built_in_kind(path, node)
         class_name = None if is_list else class_of(path, node)
@@ -115,6 +120,9 @@ class _Builder:
         return part
 
     def add_sublayers(self, part: Part) -> None:
+        """Give a model's part its sublayers as one list, in the order in which a legacy file stores
+        them.
+        """
         layer = live(part.node)
         holder = Part("layers", [names.join(part.path, "layers")], Node(), parent=part)
         for path in layer.sublayers_by_key if self.by_order == "key" else layer.sublayers:
@@ -125,6 +133,9 @@ class _Builder:
         part.members += [holder] if holder.members else []
 
     def add_members(self, part: Part, is_list: bool, fixed_names: bool) -> None:
+        """Give a part a member for each child object, with its attribute name or its place in the
+        list.
+        """
         places = {key: names.join(part.path, key) for key in part.node.children}
         for index, (key, child) in enumerate(part.node.children.items()):
             if (member := self.part(places[key], child, fixed_names)) is None:
@@ -148,7 +159,10 @@ class _Builder:
         part.members.sort(key=lambda member: member.order or ("", -1))
 
     def in_config_order(self, part: Part) -> bool:
-        """False once the user has moved a member, after which its key says where it is meant."""
+        """Whether each member of a list is still where the config puts it.
+
+        Once the user has moved one, the keys say which order is meant.
+        """
         layers = ((member.path, self.root[member.path].layer) for member in part.members)
         return all(not layer or layer.config_path in (None, path) for path, layer in layers)
 

@@ -29,7 +29,9 @@ _MOST_HINTS = 5
 
 
 def _topmost(root: Node, chosen: set[str]) -> Iterator[str]:
-    """The chosen weights, each run of them named by the outermost layer that they fill."""
+    """Short names for a set of weights: a layer's path if all its weights are chosen, else each
+    weight's.
+    """
     pending = [("", root)]
     while pending:
         path, node = pending.pop()
@@ -44,6 +46,7 @@ def _topmost(root: Node, chosen: set[str]) -> Iterator[str]:
 
 
 def _about(root: Node, path: str) -> str:
+    """What a plan calls the layer or the weight at this path."""
     if node := root.get(path):
         return repr(node.name) if node.name else "this layer"
     owner, key = names.split(path)
@@ -52,35 +55,52 @@ def _about(root: Node, path: str) -> str:
 
 
 class _Planner:
+    """Turns matches into the steps of a plan, and into the objects that the repaired file will
+    have.
+
+    `source_of` gives the saved path for each path of the model. `dropped` has the saved weights
+    that nothing uses, and `initialized` the model's weights that nothing fills.
+    """
+
     def __init__(
         self, pairing: Pairing, matches: list[Match], transfer: weight_transfer.Transfer
     ) -> None:
         self.saved, self.model, self.matches = pairing.saved, pairing.model, matches
-        self.held, self.wanted = without_state(self.saved.root), without_state(self.model.root)
+        self.saved_tree, self.model_tree = (
+            without_state(self.saved.root),
+            without_state(self.model.root),
+        )
         self.transfer = transfer
-        self.homes = {"": ""} | {m.target: m.source for m in matches if m.target}
+        self.source_of = {"": ""} | {m.target: m.source for m in matches if m.target}
         self.routed = pairing.hinted.routed
-        self.opaque = self._opaque()
+        self.self_sizing = self._keys_of_self_sizing_layers()
         used = {
             *self.transfer.sources.values(),
             *(p for r in self.transfer.made.values() for p in r.sources()),
         }
         used |= {
-            names.join(self.homes[path], key) for path, keys in self.opaque.items() for key in keys
+            names.join(self.source_of[path], key)
+            for path, keys in self.self_sizing.items()
+            for key in keys
         }
-        self.dropped = self.held.all_weights().keys() - used
-        self.fresh = self.wanted.all_weights().keys() - self.transfer.made.keys()
+        self.dropped = self.saved_tree.all_weights().keys() - used
+        self.initialized = self.model_tree.all_weights().keys() - self.transfer.made.keys()
 
-    def _opaque(self) -> dict[str, list[str]]:
-        """Layers that size their weights on loading take whatever their saved twin has."""
+    def _keys_of_self_sizing_layers(self) -> dict[str, list[str]]:
+        """{model path: saved keys} for layers that take weights of any size, as a tf-idf lookup
+        does.
+
+        They have no weights to be paired by, so each gets the saved object under the same key of
+        its parent. This also enters those in `source_of`.
+        """
         found = {}
-        taken = set(self.homes.values())
-        for path, node in self.wanted.walk():
+        taken = set(self.source_of.values())
+        for path, node in self.model_tree.walk():
             parent, key = names.split(path)
-            if path not in self.homes and (parent in self.homes or parent == "layers"):
+            if path not in self.source_of and (parent in self.source_of or parent == "layers"):
                 # What has no weights to match on stays with its parent.
-                source = names.join(self.homes.get(parent, parent), key)
-                saved = self.held.get(source)
+                source = names.join(self.source_of.get(parent, parent), key)
+                saved = self.saved_tree.get(source)
                 is_open = live(node).loads != "mirror"
                 if (
                     saved
@@ -88,23 +108,27 @@ class _Planner:
                     and not node.holds_data()
                     and (is_open or not saved.weights)
                 ):
-                    self.homes[path] = source
-            if live(node).loads != "mirror" and path in self.homes:
-                found[path] = list(self.held[self.homes[path]].weights)
+                    self.source_of[path] = source
+            if live(node).loads != "mirror" and path in self.source_of:
+                found[path] = list(self.saved_tree[self.source_of[path]].weights)
         return found
 
-    def unfilled(self) -> dict[str, Mapping[str, Tensor]]:
-        """The own values of such layers, where they have no twin to take any from."""
+    def initial_idf_weights(self) -> dict[str, Mapping[str, Tensor]]:
+        """The model's own idf weights, for the lookup layers that get none from the file."""
         return {
             path: live(node).open_weights
-            for path, node in self.wanted.walk()
-            if live(node).open_weights and not self.opaque.get(path)
+            for path, node in self.model_tree.walk()
+            if live(node).open_weights and not self.self_sizing.get(path)
         }
 
     def moves(self) -> Iterator[Step]:
+        """A step for each layer that gets another path or another chosen name.
+
+        A sublayer that only comes along with its holder gets no step of its own.
+        """
         arrived = {match.target: match.source for match in self.matches}
         for source, target, keys, reason, _ in self.matches:
-            saved, wanted = self.held[source], self.wanted[target]
+            saved, wanted = self.saved_tree[source], self.model_tree[target]
             if source in self.routed:
                 continue
             if not target or not source or not (keys or saved.children or saved.assets):
@@ -122,12 +146,17 @@ class _Planner:
                 yield Step("rename", source, target, f"{old!r} is now named {new!r}")
 
     def losses(self) -> Iterator[Step]:
+        """A step for all that is dropped from the file, and all that the model has to
+        initialize.
+        """
         why_not = self.transfer.why_not
-        for path in _topmost(self.held, self.dropped):
-            reason = why_not.get(path, f"the model has no place for {_about(self.held, path)}")
+        for path in _topmost(self.saved_tree, self.dropped):
+            reason = why_not.get(
+                path, f"the model has no place for {_about(self.saved_tree, path)}"
+            )
             yield Step("drop", path, None, reason, "drop")
-        taken = set(self.homes.values())
-        for path, node in self.held.walk():
+        taken = set(self.source_of.values())
+        for path, node in self.saved_tree.walk():
             if (
                 node.assets
                 and node.is_object
@@ -135,27 +164,35 @@ class _Planner:
                 and not self.dropped.intersection(node.all_weights(path))
             ):
                 yield Step("drop", path, None, "the model has no place for its assets", "drop")
-        for path in _topmost(self.wanted, self.fresh):
-            reason = why_not.get(path, f"the file has nothing for {_about(self.wanted, path)}")
+        for path in _topmost(self.model_tree, self.initialized):
+            reason = why_not.get(path, f"the file has nothing for {_about(self.model_tree, path)}")
             yield Step("initialize", None, path, reason, "initialize")
-        for path in dict.fromkeys(p.removesuffix("/_lookup_layer") for p in self.unfilled()):
-            reason = f"the file has no idf weights for {_about(self.wanted, path)}"
+        for path in dict.fromkeys(
+            p.removesuffix("/_lookup_layer") for p in self.initial_idf_weights()
+        ):
+            reason = f"the file has no idf weights for {_about(self.model_tree, path)}"
             yield Step("initialize", None, path, reason, "initialize")
 
-    def look_alikes(self, steps: list[Step], stored: Mapping[str, str]) -> list[str]:
+    def suggested_hints(self, steps: list[Step], stored: Mapping[str, str]) -> list[str]:
+        """A note with hints, if a dropped layer has the same shapes as an initialized one."""
+
         def look(root: Node, path: str) -> object:
             weights = node.all_weights().values() if (node := root.get(path)) else ()
             return tuple(weight.tensor.shape for weight in weights)
 
         spare: dict[object, list[str]] = {}
         for step in steps:
-            if step.action == "drop" and step.source and (shapes := look(self.held, step.source)):
+            if (
+                step.action == "drop"
+                and step.source
+                and (shapes := look(self.saved_tree, step.source))
+            ):
                 spare.setdefault(shapes, []).append(stored.get(step.source, step.source))
         hints = {}
         for target in (
             step.target for step in steps if step.action == "initialize" and step.target
         ):
-            if sources := spare.get(look(self.wanted, target)):
+            if sources := spare.get(look(self.model_tree, target)):
                 hints[sources.pop(0)] = target
         if not hints:
             return []
@@ -165,31 +202,32 @@ class _Planner:
 
     def saved_lookup_settings(self, path: str) -> Mapping[str, Any]:
         """Those of the saved lookup layer whose vocabulary the model's object at `path` needs."""
-        source = self.homes.get(path.removesuffix("/_lookup_layer"))
-        if source is None or not live(self.wanted[path]).needs_assets:
+        source = self.source_of.get(path.removesuffix("/_lookup_layer"))
+        if source is None or not live(self.model_tree[path]).needs_assets:
             return {}
-        layer = self.held[source].layer
+        layer = self.saved_tree[source].layer
         return layer.options if layer else {}
 
     def objects(self) -> dict[str, PlacedObject]:
-        placed, unfilled = {}, self.unfilled()
-        for path, node in self.wanted.walk():
+        """Each object of the model, with the recipes for its weights, and its vocabulary."""
+        placed, unfilled = {}, self.initial_idf_weights()
+        for path, node in self.model_tree.walk():
             if node.layer is None or not node.is_object:
                 continue
-            source, weights = self.homes.get(path), {}
+            source, weights = self.source_of.get(path), {}
             for key, weight in node.weights.items():
                 made = self.transfer.made.get(names.join(path, key))
                 weights[key] = PlacedWeight(
                     made or recipes.Value(recipes.Snapshot(weight.tensor)), weight.role
                 )
-            for key in self.opaque.get(path, ()):
+            for key in self.self_sizing.get(path, ()):
                 weights[key] = PlacedWeight(recipes.Saved(names.join(source or "", key)))
             for key, tensor in unfilled.get(path, {}).items():
                 weights[key] = PlacedWeight(recipes.Value(tensor))
             idf_weights = vocabularies.idf_weights(self.saved_lookup_settings(path))
             if not weights and idf_weights is not None and live(node).loads == "anything":
                 weights["idf_weights"] = PlacedWeight(recipes.Value(ArrayTensor(idf_weights)))
-            has_own = source is not None and bool(self.held[source].assets)
+            has_own = source is not None and bool(self.saved_tree[source].assets)
             from_config = vocabularies.as_assets(self.saved_lookup_settings(path))
             if (
                 live(node).needs_assets
@@ -210,18 +248,18 @@ class _Planner:
         return placed
 
     def require_built_layers(self, hints: Hints) -> None:
-        """A layer that is not built has no weights yet, which is no sign that it was removed."""
-        homes = {target: source for target, source in self.homes.items() if target}
+        """Refuse to drop saved weights whose layer the model has, but has not built yet."""
+        homes = {target: source for target, source in self.source_of.items() if target}
         unbuilt = {
             key: node
-            for path, node in self.wanted.walk()
+            for path, node in self.model_tree.walk()
             if not live(node).is_built and not node.holds_data()
             for key in (chosen_name(path, node), names.moved(path, homes))
             if key
         }
         owners = {place for path in self.dropped for place in names.ancestors(path)[:-1]}
         for path in sorted(owners) if unbuilt else ():
-            node = unbuilt.get(path) or unbuilt.get(self.held[path].name or "")
+            node = unbuilt.get(path) or unbuilt.get(self.saved_tree[path].name or "")
             if node and not hints.keys() & {*names.ancestors(path)}:
                 raise RepairError(
                     f"the layer {node.name!r} is not built, so it has no weights yet to take those "
@@ -246,27 +284,32 @@ class _Planner:
             return [path for path in listed if bool(root.get(path or "")) == whole]
 
         found = [
-            *layers(self.wanted, paths("initialize", self.wanted, True), "was inserted"),
-            *layers(self.held, paths("drop", self.held, True), "was removed"),
-            *layers(self.wanted, paths("initialize", self.wanted, False), "has new weights"),
-            *layers(self.held, paths("drop", self.held, False), "has lost weights"),
-            *layers(self.wanted, paths("resize", self.wanted, False), "has another size"),
+            *layers(self.model_tree, paths("initialize", self.model_tree, True), "was inserted"),
+            *layers(self.saved_tree, paths("drop", self.saved_tree, True), "was removed"),
             *layers(
-                self.held, (s.source for s in steps if s.action == "dequantize"), "was quantized"
+                self.model_tree, paths("initialize", self.model_tree, False), "has new weights"
+            ),
+            *layers(self.saved_tree, paths("drop", self.saved_tree, False), "has lost weights"),
+            *layers(self.model_tree, paths("resize", self.model_tree, False), "has another size"),
+            *layers(
+                self.saved_tree,
+                (s.source for s in steps if s.action == "dequantize"),
+                "was quantized",
             ),
             *dict.fromkeys(step.reason for step in steps if step.action == "reorder"),
         ]
         moved = [step.target for step in steps if step.action == "move"]
-        return found or layers(self.wanted, moved, "has moved")
+        return found or layers(self.model_tree, moved, "has moved")
 
     def parameters(self) -> Parameters:
+        """How many parameters are kept, dropped and initialized."""
         sizes = [
             sum(w.tensor.size for w in root.all_weights().values())
-            for root in (self.held, self.wanted)
+            for root in (self.saved_tree, self.model_tree)
         ]
         passed = sum(
-            self.held[self.homes[p]].weights[k].tensor.size
-            for p, keys in self.opaque.items()
+            self.saved_tree[self.source_of[p]].weights[k].tensor.size
+            for p, keys in self.self_sizing.items()
             for k in keys
         )
         kept = self.transfer.kept
@@ -350,7 +393,9 @@ def plan_for(
         changes.append(rebuild)
     of_layers = [(match.source, match.target) for match in matches if match.keys]
     likely = pairing.likely_fusions(of_layers) if any(step.loss for step in steps) else {}
-    notes = [fusion.advice(likely)] if likely else planner.look_alikes(steps, pairing.stored_paths)
+    notes = (
+        [fusion.advice(likely)] if likely else planner.suggested_hints(steps, pairing.stored_paths)
+    )
     # An upgraded file is only a stage, and the whole plan gets the fingerprint of the real one.
     fits = Fingerprint({}, {}, {}, None) if is_upgraded else Fingerprint.of(saved)
     plan = Plan(fits, changes, steps, planner.parameters(), notes)

@@ -64,7 +64,7 @@ def _unnamed_look_alikes(pairing: Pairing, matches: list[Match]) -> Iterator[Fin
             shapes = tuple(w.tensor.shape for w in saved.root[match.source].weights.values())
             stem = names.split_counter(names.split(listed[-1])[1])[0]
             alike.setdefault((stem, match.source[len(listed[-1]) :], shapes), []).append(listed[-1])
-    for paths in [paths for paths in alike.values() if len(paths) > 1][:1]:
+    if paths := next((paths for paths in alike.values() if len(paths) > 1), None):
         message = (
             f"it looks like {paths[1]!r}, and weights files from before Keras 3.6 store no layer "
             "names, so nothing shows whether such layers have changed places."
@@ -99,6 +99,7 @@ class _Comparer:
         self.reorderings: dict[str, Reordering] = {}
 
     def graphs(self, saved: Dataflow, wanted: Dataflow) -> tuple[ModelChanges, FeatureOrder]:
+        """Compare two dataflows, and note the findings and the rows to move."""
         changes = ModelChanges(saved, wanted, self._moves)
         order = FeatureOrder(changes, self._pairing.saved.root, self._pairing.model.root)
         self.findings += [*changes.findings, *order.findings]
@@ -128,6 +129,9 @@ class _Comparer:
         self.findings.append(Finding("unchecked", "", message, "check with verify()", layer))
 
     def _held_models(self, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+        """Compare the models that two paired layers have among their settings, as a VAE has its
+        encoder.
+        """
         for pair in zip(held_models(saved), held_models(wanted)):
             old, new = (
                 builder.build(held.model, held.is_training)
@@ -146,6 +150,11 @@ class _Comparer:
 def _counterparts(
     changes: ModelChanges, shuffled: set[Op], weighted: Mapping[str, str]
 ) -> list[tuple[str, str]]:
+    """(saved layer, the model's) for the layers whose outputs `verify` can expect to be equal.
+
+    Those whose features or axes now come in another order are left out. `weighted` has the pairs by
+    weights, for layers that the graphs say nothing about.
+    """
     givers: list[dict[Op, list[tuple[str, Any]]]] = [{}, {}]
     for side, flow in zip(givers, (changes.saved, changes.wanted)):
         for path, port in flow.results.items():
@@ -162,6 +171,9 @@ def _counterparts(
 
 
 def effects(pairing: Pairing, matches: list[Match]) -> Effects:
+    """What would change in the predictions if the file's weights went into the model by these
+    matches.
+    """
     moves = {
         match.source: match.target
         for match in matches

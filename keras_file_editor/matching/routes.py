@@ -70,7 +70,10 @@ def _part(side: Checkpoint, parts: Mapping[str, Part], path: str) -> Part:
 
 
 def _of_layers(sources: list[Part], targets: list[Part]) -> list[Route]:
-    """A route for each weight of the fused layer."""
+    """The routes for a hint that splits one layer into several, or fuses several into one.
+
+    There is one route for each weight of the single layer, such as its kernel and its bias.
+    """
     is_split = len(sources) == 1
     (fused,), pieces = (sources, targets) if is_split else (targets, sources)
     for part in fused, *pieces:
@@ -101,7 +104,10 @@ def _of_layers(sources: list[Part], targets: list[Part]) -> list[Route]:
 def resolve(
     hints: Hints, saved: Checkpoint, model: Checkpoint, parts: list[dict[str, Part]]
 ) -> Hinted:
-    """`parts` holds each side's, by path."""
+    """Sort the hints into paired layers, paired weights, and routes.
+
+    `parts` holds each side's, by path.
+    """
     found, of_weights = Hinted(), []
     if not hints:
         return found

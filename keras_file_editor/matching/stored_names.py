@@ -27,8 +27,13 @@ def _chains_in_model(root: Node) -> dict[Chain, list[str]]:
     return found
 
 
-def _only_counts(chain: Chain, paths: list[str], root: Node, chains: list[Chain]) -> bool:
-    """Whether an automatic number, as in `dense_7`, is all that tells it from another layer."""
+def _differs_only_by_a_counter(
+    chain: Chain, paths: list[str], root: Node, chains: list[Chain]
+) -> bool:
+    """Whether only an automatic number, as in `dense_7`, tells this layer from a sibling.
+
+    Such numbers depend on what else the script had built, so they are no evidence.
+    """
     for level, (name, path) in enumerate(zip(chain, paths)):
         stem = names.split_counter(name)[0]
         siblings = {
@@ -68,6 +73,6 @@ def pair_by_stored_names(scopes: Mapping[str, str], saved: Node, model: Node) ->
         if any(_shapes(saved[stored[c][0]]) != _shapes(model[in_model[c][-1]]) for c in chains):
             continue
         for chain in chains:
-            if not _only_counts(chain, in_model[chain], model, chains):
+            if not _differs_only_by_a_counter(chain, in_model[chain], model, chains):
                 pairs[stored[chain][0]] = in_model[chain][-1]
     return pairs

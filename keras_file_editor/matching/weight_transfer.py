@@ -102,6 +102,7 @@ class _Transferrer:
 
     @staticmethod
     def _packers(root: Node) -> set[str]:
+        """The classes in a tree that lay features side by side, such as Flatten and Concatenate."""
         found = (
             class_behind(n.layer.class_name if n.layer else names.split(p)[1])
             for p, n in root.walk()
@@ -109,6 +110,7 @@ class _Transferrer:
         return {kind for kind in found if kind and layer_facts.of(kind).packs_features}
 
     def why_not_resize(self, match: Match, held: Weight, needed: Weight) -> str | None:
+        """Why keeping the overlap of the two shapes would make no sense. None if it does."""
         old, new = held.tensor.shape, needed.tensor.shape
         kind = live(self.model.root[match.target]).base or ""
         if len(old) != len(new) or not is_float(needed.tensor.dtype):
@@ -124,6 +126,7 @@ class _Transferrer:
         return None
 
     def dequantized(self, match: Match, key: str, wanted: Node) -> recipes.Recipe:
+        """The recipe that turns a saved int8 weight back into floats, by its scale."""
         saved = self.saved.root[match.source]
         roles = {match.roles.get(k) or weight.role: k for k, weight in saved.weights.items()}
         role = match.roles.get(key) or saved.weights[key].role
@@ -152,6 +155,12 @@ class _Transferrer:
         return recipes.Dequantized(values, factors, *layout)
 
     def weight(self, match: Match, key: str, other: str) -> Iterator[Step]:
+        """Make the recipe for one of the model's weights from a saved one, and yield the steps that
+        it takes.
+
+        The weight is dequantized, reshaped, cast, and then resized or reordered, each only if
+        needed. One that cannot be resized gets no recipe, and `why_not` gets the reason.
+        """
         wanted = self.model.root[match.target]
         held, needed = self.saved.root[match.source].weights[key], wanted.weights[other]
         source, target = names.join(match.source, key), names.join(match.target, other)
@@ -219,6 +228,7 @@ class _Transferrer:
                 self.result.is_rewritten = True
 
     def route(self, route: Route) -> Iterator[Step]:
+        """Make the recipes for a hinted split, fusion or move of weights, and yield their steps."""
         held, needed = (
             {path: TensorsByPath(side.root)[path] for path in paths}
             for side, paths in zip((self.saved, self.model), route)
@@ -266,6 +276,7 @@ def transfer(
     reorderings: Mapping[str, Reordering],
     rewrites: Rewrites,
 ) -> Transfer:
+    """The recipes that fill the model's weights from the matched and the hinted ones."""
     transferrer = _Transferrer(pairing, reorderings)
     for match in matches:
         for key, other in match.keys:

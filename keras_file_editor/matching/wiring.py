@@ -60,6 +60,9 @@ class _Side:
         self.places = np.zeros(len(self.layers), np.uint64)  # Equal for layers in the same place.
 
     def _trace(self) -> None:
+        """Give each layer the set of layers before it, the set after it, and the outputs that it
+        feeds.
+        """
         before: dict[Op, int] = {}
         after: dict[Op, int] = {}
         outputs: dict[Op, set[int]] = {op: set() for op in self.flow.ops}
@@ -80,7 +83,11 @@ class _Side:
             layer.outputs |= outputs[op]
 
     def mark(self, layer: _Layer, marks: tuple[int, int]) -> None:
-        """Add a newly paired layer to the place of each that comes before or after it."""
+        """Change the `places` of the layers before and after one that has just been paired.
+
+        Each pair has two random `marks`, the same on both sides. XOR makes a place a hash of the
+        set of paired layers around it.
+        """
         for bits, mark in zip((layer.before, layer.after), marks):
             packed = np.frombuffer(bits.to_bytes(len(self.layers) // 8 + 1, "little"), np.uint8)
             chosen = np.unpackbits(packed, count=len(self.layers), bitorder="little")
@@ -105,12 +112,16 @@ class _Side:
         return up, down
 
     def _hash_up(self, op: Op, further: Callable[[Op], int]) -> int:
+        """A hash of the op and of what feeds it. `further` gives the hashes of those ops."""
         inputs = [(further(port.op), port.output) for port in op.inputs]
         return hash(
             (_described(op), *(sorted(inputs) if op_kinds.is_commutative(op.kind) else inputs))
         )
 
     def _hash_down(self, op: Op, further: Callable[[Op], int]) -> int:
+        """A hash of the op, of the names of the outputs that it gives, and of the ops that
+        use it.
+        """
         keys = zip(self.flow.output_names or (), self.flow.outputs)
         named = (*(key for key, port in keys if port.op is op), *op.output_names)
         return hash(
@@ -129,6 +140,10 @@ class _Side:
 
 
 def _split(group: Group, labels: Sequence[Sequence[Hashable]]) -> list[Group]:
+    """Divide a group's layers by their labels.
+
+    Each new group has both sides' layers with one label.
+    """
     parts: dict[Hashable, Group] = {}
     for side in 0, 1:
         for layer, label in zip(group[side], labels[side]):
@@ -137,15 +152,20 @@ def _split(group: Group, labels: Sequence[Sequence[Hashable]]) -> list[Group]:
 
 
 def _are_even(groups: list[Group]) -> bool:
+    """Whether each group has as many layers of the file as of the model."""
     return all(len(first) == len(second) for first, second in groups)
 
 
 def _singles(groups: list[Group]) -> list[tuple[_Layer, _Layer]]:
+    """The pairs from the groups that have exactly one layer on each side."""
     return [(first[0], second[0]) for first, second in groups if len(first) == len(second) == 1]
 
 
 def _as_created(layers: list[_Layer]) -> list[_Layer] | None:
-    """None unless all have automatic names of one class."""
+    """The layers in the order of the numbers in their automatic names.
+
+    None unless all have such names of one class.
+    """
     given = (None if layer.part and layer.part.names else layer.ops[0].name for layer in layers)
     numbers = [number for number in map(creation_number, given) if number]
     if len({*numbers}) < len(layers) or len({stem for stem, _ in numbers}) > 1:
@@ -186,21 +206,31 @@ class _Search:
         for side, layer in zip(self.sides, (saved, wanted)):
             side.mark(layer, marks)
 
-    def _either(self, first: list[Any], second: list[Any]) -> list[Any]:
-        """One of two lists of pairs that are equally well founded."""
+    def _choose_side_of_conflict(self, first: list[Any], second: list[Any]) -> list[Any]:
+        """Where two kinds of evidence give different pairs: the first, or on the second try the
+        second.
+
+        `pair_by_wiring` then runs the search both ways, and calls it a tie if the results differ.
+        """
         self.met_conflict |= {*first} != {*second}
         return second if self.is_second_try else first
 
     def _pair_inputs(self) -> None:
+        """Mark the inputs as paired, so that the layers behind different inputs get different
+        places.
+        """
         found, is_certain = pair_inputs(self.sides[0].flow, self.sides[1].flow)
         pairs = [(self.sides[0].layer_of[a], self.sides[1].layer_of[b]) for a, b in found.items()]
         saved, wanted = (_as_created([pair[side] for pair in pairs]) for side in (0, 1))
         if not is_certain and saved and wanted:
-            pairs = self._either(pairs, list(zip(saved, wanted)))
+            pairs = self._choose_side_of_conflict(pairs, list(zip(saved, wanted)))
         for pair in pairs:
             self._mark(*pair)
 
-    def _look(self, layer: _Layer, side: int, with_shapes: bool) -> Hashable:
+    def _likeness(self, layer: _Layer, side: int, with_shapes: bool) -> Hashable:
+        """What two layers must share to be paired here: the class, the first weights' shapes or
+        ranks, and the paired holders.
+        """
         assert layer.part
         units = (part for part in layer.part.walk() if not part.members)
         first_weights = (w for unit in units for w in list(unit.node.weights.values())[:1])
@@ -212,10 +242,11 @@ class _Search:
             frozenset(h for h in holders if not isinstance(h, str)),
         )
 
-    def _labelled(self, group: Group, label: Callable[[_Side, _Layer], Hashable]) -> list[Group]:
+    def _split_by(self, group: Group, label: Callable[[_Side, _Layer], Hashable]) -> list[Group]:
         return _split(group, [[label(side, x) for x in xs] for side, xs in zip(self.sides, group)])
 
     def _by_order_on_a_path(self, group: Group) -> list[Group]:
+        """Divide a group by how many of its own layers come before each one, and how many after."""
         inside = [sum(1 << layer.number for layer in layers) for layers in group]
         depths = [
             [((x.before & bits).bit_count(), (x.after & bits).bit_count()) for x in layers]
@@ -224,7 +255,11 @@ class _Search:
         return _split(group, depths)
 
     def _pair_twins(self, group: Group) -> list[tuple[_Layer, _Layer]]:
-        """Pair some of the look-alikes that are side by side in one place."""
+        """Pair some of the look-alikes that lie on parallel branches in the same place.
+
+        They are told apart by all that surrounds them, their settings, their nearer surroundings,
+        the outputs that they feed, and last by the order in which they were made.
+        """
         tests: list[Callable[[_Side, _Layer], Hashable]] = [
             lambda side, x: tuple(hashes[x.ops[0]] for hashes in side.whole_surroundings),
             _Side.settings,
@@ -235,22 +270,23 @@ class _Search:
             ),
         ]
         for test in tests:
-            if len(parts := self._labelled(group, test)) > 1 and _are_even(parts):
+            if len(parts := self._split_by(group, test)) > 1 and _are_even(parts):
                 return _singles(parts) or self._pair_twins(parts[0])
-        by_output = self._labelled(group, lambda side, layer: layer.outputs)
+        by_output = self._split_by(group, lambda side, layer: layer.outputs)
         fed = _singles(by_output) if _are_even(by_output) else []
         saved, wanted = map(_as_created, group)
         if saved and wanted:
             made = list(zip(saved, wanted))
-            return made if {*fed} <= {*made} else self._either(fed, made)
-        are_interchangeable = len(self._labelled(group, tests[0])) == 1
+            return made if {*fed} <= {*made} else self._choose_side_of_conflict(fed, made)
+        are_interchangeable = len(self._split_by(group, tests[0])) == 1
         return fed or (list(zip(*group)) if are_interchangeable else [])
 
     def _pair_group(self, group: Group) -> list[tuple[_Layer, _Layer]]:
-        by_settings = self._labelled(group, _Side.settings)
+        """Pair what can be paired among look-alikes that share one place in the graph."""
+        by_settings = self._split_by(group, _Side.settings)
         if len(group[0]) != len(group[1]):
             # Some were added or removed. Settings say which, if the rest have kept theirs.
-            by_own = self._labelled(group, functools.partial(_Side.settings, own_only=True))
+            by_own = self._split_by(group, functools.partial(_Side.settings, own_only=True))
             smaller = int(len(group[1]) < len(group[0]))
             if any(len(part[smaller]) > len(part[1 - smaller]) for part in by_settings):
                 return []
@@ -261,7 +297,9 @@ class _Search:
             return self._pair_twins(parts[0])
         if _are_even(by_settings) and len(pairs) == len(group[0]):
             # Either the layers changed places, or their settings did.
-            return self._either(pairs, [p for part in by_settings for p in zip(*part)])
+            return self._choose_side_of_conflict(
+                pairs, [p for part in by_settings for p in zip(*part)]
+            )
         return pairs
 
     def _take(self, pairs: Iterable[tuple[_Layer, _Layer]]) -> None:
@@ -274,13 +312,20 @@ class _Search:
         return int(side.places[layer.number])
 
     def run(self, with_shapes: bool) -> None:
-        looks = {x: self._look(x, side, with_shapes) for side in (0, 1) for x in self.free[side]}
+        """Pair layers until a whole round finds no new pair. Each pair narrows the places of the
+        others.
+
+        Without `with_shapes`, layers of different sizes count as alike.
+        """
+        looks = {
+            x: self._likeness(x, side, with_shapes) for side in (0, 1) for x in self.free[side]
+        }
         numbers = {look: number for number, look in enumerate(dict.fromkeys(looks.values()))}
         kinds = {layer: numbers[look] for layer, look in looks.items()}
         count = None
         while count != len(self.pairs):
             count, free = len(self.pairs), (list(self.free[0]), list(self.free[1]))
-            groups = self._labelled(free, lambda side, x: (kinds[x], self._place(side, x)))
+            groups = self._split_by(free, lambda side, x: (kinds[x], self._place(side, x)))
             self._take(_singles(groups))
             # Larger groups wait for the surer pairs, and uneven ones wait longest.
             for is_even in True, False:
@@ -288,14 +333,15 @@ class _Search:
                     if (
                         all(group)
                         and _are_even([group]) == is_even
-                        and len(self._labelled(group, self._place)) == 1
+                        and len(self._split_by(group, self._place)) == 1
                     ):
                         self._take(self._pair_group(group))
 
     def result(self) -> dict[Part, Part]:
+        """Pair the layers of equal shapes first, and then those that may have been resized."""
         self.run(with_shapes=True)
         is_whole = not any(self.free) and len(self.sides[0].layers) == len(self.sides[1].layers)
-        left = [{self._look(x, side, True) for x in self.free[side]} for side in (0, 1)]
+        left = [{self._likeness(x, side, True) for x in self.free[side]} for side in (0, 1)]
         if not left[0] & left[1]:  # No layer is resized while another would fit as it is.
             self.run(with_shapes=False)
         found = {}

@@ -19,6 +19,7 @@ def _as_keras_2_lists_them(model: Component, count: int) -> list[Component]:
 
 
 def _variable_names(objects: Sequence[GraphObject], start: int) -> Iterator[str]:
+    """The names of all variables at or below an object of a TensorFlow checkpoint."""
     seen, pending = set(), [start]
     while pending:
         if (index := pending.pop()) not in seen:

@@ -74,6 +74,10 @@ def _stored_optimizer(
 def _attach_optimizer(
     optimizer: StoredOptimizer, saved: Checkpoint, model: Component, objects: Objects
 ) -> None:
+    """Give the weights among `objects` their slots.
+
+    The order of those is worked out on the tree that was trained.
+    """
     if has_keras_paths(saved):
         current = current_paths(saved.root)
         paths_now = {
@@ -91,6 +95,10 @@ def _attach_optimizer(
 
 
 def _attach_training_state(saved: Checkpoint, model: Component, objects: Objects) -> list[Step]:
+    """Attach each optimizer that can be carried over.
+
+    Returns the plan's steps for those, and for what is left out.
+    """
     steps, current = [], current_paths(saved.root)
     for path, kind in training_state(saved.root).items():
         node = saved.root[path]

@@ -97,6 +97,10 @@ class Evaluation:
         defaults: Sequence[Any],
         closure: Sequence[Any],
     ) -> Any:
+        """The function's result for `first`, its input.
+
+        The other arguments are those that Keras saved with it.
+        """
         function = self.function
         positional = function.parameters[: len(function.parameters) - function.keyword_only_count]
         self._variables = {
@@ -112,6 +116,11 @@ class Evaluation:
         return self.value(function.body)
 
     def _name(self, name: str) -> Any:
+        """What a name in the function stands for.
+
+        It is looked for among the variables, the imports, the user's objects, the usual module
+        names such as `K`, and a few built-ins.
+        """
         if name in self._variables:
             return self._variables[name]
         if name in self.function.imports:
@@ -144,6 +153,7 @@ class Evaluation:
         return self._operate("floordiv" if are_whole else "truediv", left, right)
 
     def _operate(self, name: str, *operands: Any) -> Any:
+        """Apply an operator. On numbers and lists it is Python's, and on tensors TensorFlow's."""
         if all(map(_is_number, operands)) and name in _ON_NUMBERS:
             return _ON_NUMBERS[name](*operands)
         if name == "add" and all(type(each) in (list, tuple) for each in operands):
@@ -160,6 +170,7 @@ class Evaluation:
         return self.known.find(f"tensorflow.{name}")(*operands)
 
     def _attribute(self, owner: Any, name: str) -> Any:
+        """`owner.name`, for a module's member, or for a tensor's shape or dtype."""
         if isinstance(owner, _Dotted):
             full = f"{owner.name}.{name}"
             return self.known.constants.get(canonical(full), _Dotted(full))
@@ -179,6 +190,10 @@ class Evaluation:
         return self._values[node]
 
     def _evaluate(self, node: ast.expr) -> Any:
+        """The value of one node of the expression.
+
+        Any kind of node that is not listed is refused.
+        """
         match node:
             case ast.Constant(value):
                 return value

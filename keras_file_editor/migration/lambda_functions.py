@@ -38,6 +38,9 @@ def _data(value: Any) -> Any:
 
 
 def _saved_function(layer: Component) -> Any:
+    """A Lambda's function as it was saved: a name, a reference, or [bytecode, defaults,
+    closure].
+    """
     function: Any = layer.settings.get("function")
     if isinstance(function, Component) and function.class_name == "__lambda__":
         return function.settings["value"]
@@ -81,6 +84,7 @@ class LambdaFunction:
         return printable(self._shown if len(self._shown) < 400 else f"{self._shown[:397]}...")
 
     def __call__(self, inputs: Any, keywords: Mapping[str, Any] | None = None) -> Any:
+        """Compute the function on symbolic tensors, as the Lambda layer would have called it."""
         settings, keras = self._layer.settings, import_keras()
         saved, arguments = (
             _data(_saved_function(self._layer)),

@@ -30,11 +30,14 @@ _INNER = re.compile(rf"(/({'|'.join(_ATTENTION)})|/(forward|backward)_.*|/\w*_ce
 
 
 def _by_scope(weights: list[OldWeight]) -> list[list[OldWeight]]:
-    """TensorFlow 1 gives stacked cells one scope, in which each name then comes again."""
+    """The weights in groups of one layer each, by what precedes the role in their stored names.
+
+    TensorFlow 1 gives stacked cells one scope, so a second `kernel` in a scope starts a new group.
+    """
     groups: dict[tuple[str, int], list[OldWeight]] = {}
     seen: Counter[tuple[str, str]] = Counter()
     for weight in weights:
-        repeats = seen[weight.scope, weight.role] * (weight.role in layer_facts.KNOWN_ROLES)
+        repeats = seen[weight.scope, weight.role] if weight.role in layer_facts.KNOWN_ROLES else 0
         groups.setdefault((weight.scope, repeats), []).append(weight)
         seen[weight.scope, weight.role] += 1
     return list(groups.values())
@@ -95,7 +98,11 @@ class LayerTree:
         }
         self.model_is_partly_frozen = trains >= {True, False}
 
-    def old(self, path: str, node: Node) -> list[OldWeight]:
+    def old_weights_of(self, path: str, node: Node) -> list[OldWeight]:
+        """The weights that a legacy file lists for one layer.
+
+        Keras 1's separate gates are joined.
+        """
         weights = [
             old_weights.of_stored(
                 names.join(path, key),
@@ -113,7 +120,7 @@ class LayerTree:
         ]
         return keras1_weights.with_gates_joined(weights) if self.is_keras1 else weights
 
-    def unit(
+    def add_layer(
         self,
         path: str,
         weights: list[OldWeight],
@@ -122,9 +129,13 @@ class LayerTree:
         name: str | None,
         position: int | None = None,
     ) -> None:
+        """Add one layer that holds its weights itself, with them in Keras 3's order and shapes.
+
+        `kind` is its class, or empty if that is not known.
+        """
         if not kind and {"kernel", "vector_u"} <= {weight.role for weight in weights}:
             inner = [weight for weight in weights if weight.role != "vector_u"]
-            self.unit(names.join(path, "layer"), inner, "", options, None)
+            self.add_layer(names.join(path, "layer"), inner, "", options, None)
             kind, weights = "SpectralNormalization", [w for w in weights if w.role != "bias"]
         formed = in_keras3_form(weights, kind, options, self.source)
         placed = {
@@ -134,33 +145,45 @@ class LayerTree:
         self.objects[path] = OwnedObject(kind, name, weights=placed, position=position)
 
     def add_legacy_file(self, config: Component) -> None:
+        """Add all the file's layers. Those that the config does not list go under `unlisted/`."""
         saved = self.saved
         layers = dict((saved.root.get("layers") or Node()).children)
-        self.unit("", self.old("", saved.root), config.class_name, {}, saved.root.name)
+        self.add_layer(
+            "", self.old_weights_of("", saved.root), config.class_name, {}, saved.root.name
+        )
         if not config.graph:
             self.is_by_order = True
             for position, (key, node) in enumerate(layers.items()):
-                self.by_scope(
-                    f"layers/{key}", self.old(f"layers/{key}", node), node.name or key, position
+                self.add_undescribed_layer(
+                    f"layers/{key}",
+                    self.old_weights_of(f"layers/{key}", node),
+                    node.name or key,
+                    position,
                 )
             return
         keys = {node.name: key for key, node in layers.items()}
         for relative, layer in sublayers(config):
             if key := keys.get(layer.name, ""):
-                self.by_config(relative, self.old(f"layers/{key}", layers.pop(key)), layer)
+                self.add_described_layer(
+                    relative, self.old_weights_of(f"layers/{key}", layers.pop(key)), layer
+                )
         for key, node in layers.items():
-            self.by_scope(
-                f"unlisted/{key}", self.old(f"layers/{key}", node), node.name or key, None
+            self.add_undescribed_layer(
+                f"unlisted/{key}",
+                self.old_weights_of(f"layers/{key}", node),
+                node.name or key,
+                None,
             )
 
-    def by_config(self, path: str, weights: list[OldWeight], layer: Component) -> None:
+    def add_described_layer(self, path: str, weights: list[OldWeight], layer: Component) -> None:
+        """Add a layer of the config, and divide its flat list of weights among its sublayers."""
         kind, options, name = layer.class_name, layer.settings, layer.name
         held = dict(sublayers(layer))
         if not held:
             if kind not in layer_facts.WITH_WEIGHTS and len(_by_scope(weights)) > 1:
-                self.by_scope(path, weights, name, None, kind)
+                self.add_undescribed_layer(path, weights, name, None, kind)
             else:
-                self.unit(path, weights, kind, options, name)
+                self.add_layer(path, weights, kind, options, name)
             return
         own = [
             weight
@@ -168,7 +191,7 @@ class LayerTree:
             if weight.role == "vector_u" and kind == "SpectralNormalization"
         ]
         weights = [weight for weight in weights if weight not in own]
-        self.unit(
+        self.add_layer(
             path,
             [w for w in weights if own and w.role in ("kernel", "embeddings")] + own,
             kind,
@@ -178,16 +201,16 @@ class LayerTree:
         if len(held) == 1:
             shares = dict.fromkeys(held, weights)
         else:
-            shares = self.shared_by_name(weights, held) or self.shared_by_order(
+            shares = self.divided_by_name(weights, held) or self.divided_by_order(
                 weights, layer, held
             )
         for relative, share in shares.items():
-            self.by_config(names.join(path, relative), share, held[relative])
+            self.add_described_layer(names.join(path, relative), share, held[relative])
 
-    def shared_by_name(
+    def divided_by_name(
         self, weights: list[OldWeight], held: dict[str, Component]
     ) -> dict[str, list[OldWeight]] | None:
-        """Each weight to the one sublayer that its stored name mentions."""
+        """{sublayer: its weights}, if each weight's stored name mentions exactly one sublayer."""
         owners: dict[str, set[str]] = {}
         for relative, member in held.items():
             for layer, _, _ in placed_layers(member).values():
@@ -208,9 +231,13 @@ class LayerTree:
         )
         return shares if all(count >= least for count, least in sizes) else None
 
-    def shared_by_order(
+    def divided_by_order(
         self, weights: list[OldWeight], layer: Component, held: dict[str, Component]
     ) -> dict[str, list[OldWeight]]:
+        """{sublayer: its weights}, by the order in which Keras 2 listed them.
+
+        Raises if that does not add up.
+        """
         shares: dict[str, list[OldWeight]] = {relative: [] for relative in held}
         order, groups = _flat_order(layer), _by_scope(weights)
         if not layer.graph and len(groups) == len(held):
@@ -230,7 +257,7 @@ class LayerTree:
             shares[next(p for p in names.ancestors(path) if p in held)].append(weight)
         return shares
 
-    def by_scope(
+    def add_undescribed_layer(
         self,
         path: str,
         weights: list[OldWeight],
@@ -243,11 +270,11 @@ class LayerTree:
         known = class_behind(name or "") or ""
         if groups and not kind and known == "TimeDistributed":
             self.objects[path] = OwnedObject(known, name, position=position)
-            self.by_scope(f"{path}/layer", weights, None, None)
+            self.add_undescribed_layer(f"{path}/layer", weights, None, None)
         elif len(groups) == 1 and known not in layer_facts.MODELS:
             kind = kind or old_weights.class_from_roles(weights)
             known = "" if known in layer_facts.WRAPPERS else known
-            self.unit(
+            self.add_layer(
                 path,
                 weights,
                 kind or (known if known in layer_facts.WITH_WEIGHTS else ""),
@@ -258,23 +285,28 @@ class LayerTree:
         elif _are_attention(groups):
             self.objects[path] = OwnedObject("MultiHeadAttention", name, position=position)
             for key, group in zip(_ATTENTION.values(), groups):
-                self.unit(f"{path}/{key}", group, "EinsumDense", {}, None)
+                self.add_layer(f"{path}/{key}", group, "EinsumDense", {}, None)
         elif _are_directions(groups):
             self.objects[path] = OwnedObject("Bidirectional", name, position=position)
             for side, group in zip(_SIDES, groups):
-                self.by_scope(f"{path}/{side}_layer", group, None, None)
+                self.add_undescribed_layer(f"{path}/{side}_layer", group, None, None)
         elif _are_stacked_cells(groups):
             self.objects[path] = OwnedObject("RNN", name, position=position)
             self.objects[f"{path}/cell"] = OwnedObject("StackedRNNCells")
             for index, group in enumerate(groups):
-                self.by_scope(f"{path}/cell/cells/cell-{index}", group, None, index)
+                self.add_undescribed_layer(f"{path}/cell/cells/cell-{index}", group, None, index)
         elif groups:
             self.is_by_order = True
             self.objects[path] = OwnedObject(kind, name, position=position)
-            self.members(path, groups)
+            self.add_sublayers(path, groups)
 
-    def members(self, path: str, groups: list[list[OldWeight]]) -> None:
-        """Freezing moves a layer's weights to the end, so order is kept within a sort only."""
+    def add_sublayers(self, path: str, groups: list[list[OldWeight]]) -> None:
+        """Add the layers inside a model or a custom layer that no config describes.
+
+        Keras lists frozen weights last, so the stored order may not be the layers' order. Each run
+        of layers whose order can be trusted gets keys with a stem of its own, and the matcher keeps
+        the order only within a stem.
+        """
         layers: dict[str, list[OldWeight]] = {}
         for group in groups:
             layers.setdefault(_INNER.sub("", group[0].scope), []).extend(group)
@@ -299,10 +331,16 @@ class LayerTree:
                 key = names.numbered(
                     f"{own_names[0]}-run{number}", index
                 )  # A key's stem is its chain.
-                self.by_scope(names.join(path, "layers", key), layers[scope], name, None)
+                self.add_undescribed_layer(
+                    names.join(path, "layers", key), layers[scope], name, None
+                )
 
     def chains(self, scopes: list[str]) -> list[list[str]]:
-        """The layers of one sort, in groups whose order can be trusted."""
+        """Divide layers of one sort, given by their scopes, into runs whose order can be trusted.
+
+        `dense_1, dense_2` is one run. `dense_2, dense_1` is sorted into one if the model is partly
+        frozen, which explains it, and is otherwise two.
+        """
         last = [scope.rpartition("/")[2] for scope in scopes]
         counters = [names.split_counter(name) for name in last if class_behind(name)]
         stem = Counter(stem for stem, _ in counters).most_common(1)[0][0] if counters else None

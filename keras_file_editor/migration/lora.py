@@ -39,6 +39,7 @@ def merged(parts: list[recipes.Recipe], settings: Mapping[str, Any]) -> recipes.
 
 
 def has_unmerged_adapters(saved: Checkpoint) -> bool:
+    """Whether any layer is stored with its LoRA factors beside its kernel."""
     return any(
         adapted_role([weight.role for weight in node.weights.values()], node.layer.options)
         for _, node in saved.root.walk()
@@ -47,6 +48,7 @@ def has_unmerged_adapters(saved: Checkpoint) -> bool:
 
 
 def merge_adapters(objects: Objects, model: Component) -> None:
+    """Replace each such kernel and its two factors, among `objects`, by their sum."""
     for path, (layer, _, _) in placed_layers(model).items():
         held = {w.role: w for w in objects[path].weights.values()} if path in objects else {}
         if (role := adapted_role(held.keys(), layer.settings)) is None:

@@ -139,6 +139,10 @@ def _with_plain_lists(value: Any) -> Any:
 
 
 def _run(each: Pass, component: Component, migration: Migration) -> list[Change]:
+    """Run one pass on one component, if the file is from before the pass's change.
+
+    Returns what it said.
+    """
     if each.changed_in and not migration.crosses(component, *each.changed_in):
         return []
     name = component.name
@@ -154,6 +158,7 @@ def _run(each: Pass, component: Component, migration: Migration) -> list[Change]
 
 
 def run(passes: tuple[Pass, ...], migration: Migration) -> None:
+    """Run each pass over the whole model, and add what it says to `migration.changes`."""
     components = list(migration.model.walk())
     for each in passes:
         changes = [c for component in components for c in _run(each, component, migration)]

@@ -26,6 +26,9 @@ class OldWeight(NamedTuple):
 
 
 def of_stored(path: str, stored_name: str, shape: Shape, is_keras1: bool) -> OldWeight:
+    """Split a stored name such as `dense/kernel:0`, or Keras 1's `dense_1_W`, into a scope and a
+    role.
+    """
     if is_keras1 and (found := _KERAS1.search(stored_name)):
         return OldWeight(recipes.Saved(path), found[1], stored_name[: found.start()], shape)
     return OldWeight(

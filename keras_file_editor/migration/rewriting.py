@@ -51,6 +51,10 @@ class Rewriter:
         return [self.outer[value.layer]] if value.layer in self.outer else []
 
     def _infer(self, value: Value) -> None:
+        """Work out a value's shape and dtype by calling its layer.
+
+        Those of its inputs must be known.
+        """
         layer, call = value.layer, value.producer
         if call is None:
             declared = {
@@ -92,6 +96,7 @@ class Rewriter:
         return self._known[wanted]
 
     def free_name(self, graph: Graph, wanted: str) -> str:
+        """`wanted`, or `wanted_1` and so on if the graph has that. The name is then taken."""
         if graph not in self._names:
             self._names[graph] = {name_in_graph(layer) for layer in graph.layers}
         taken, count = self._names[graph], self._next_numbers.get((graph, wanted), 0)
@@ -102,6 +107,7 @@ class Rewriter:
         return names.numbered(wanted, count)
 
     def add(self, graph: Graph, layer: Component, wanted_name: str) -> Component:
+        """Add a layer to the graph under a free name. The caller gives it its calls."""
         layer.fields["name"] = self.free_name(graph, wanted_name)
         if "name" in layer.settings:
             layer.settings["name"] = layer.fields["name"]

@@ -36,7 +36,11 @@ _NOT_WEIGHTS = re.compile(
 
 
 def _layer_name(scope: str, known: set[str | None]) -> str | None:
-    """The end of a scope. A name may hold slashes itself, for which Keras 3 has underscores."""
+    """The layer's name in a variable's scope, such as `dense` in `model/dense`.
+
+    A name may hold slashes itself, for which Keras 3 has underscores, so the longest end of the
+    scope that is a `known` name wins.
+    """
     keys = re.sub(r"/\w*_cell(_\d+)?$", "", scope).split("/")
     ends = ["_".join(keys[start:]) for start in range(len(keys))]
     name = next((end for end in ends if end in known), ends[-1])
@@ -44,6 +48,11 @@ def _layer_name(scope: str, known: set[str | None]) -> str | None:
 
 
 def unfold(saved: Checkpoint, tree: LayerTree, config: Component) -> None:
+    """Add the checkpoint's variables to the tree, by following its graph of objects.
+
+    With a config, each layer is found by its name. Without one, attributes keep their names and
+    lists their order. A checkpoint with no usable graph goes by its variables' names.
+    """
     graph = saved.export.objects
     weights = saved.root.all_weights()
     if not graph or any(_KERAS3 & item.children.keys() for item in graph):
@@ -80,7 +89,7 @@ def unfold(saved: Checkpoint, tree: LayerTree, config: Component) -> None:
         name = _layer_name(own[0].scope, tree.model_names) if own and not inner else None
         is_list = bool(inner) and all(key.isdecimal() for key, _ in inner)
         if own:
-            tree.unit(path, own, old_weights.class_from_roles(own), {}, name, position)
+            tree.add_layer(path, own, old_weights.class_from_roles(own), {}, name, position)
         elif not is_list or position is not None:
             tree.objects[path] = OwnedObject("", position=position)
         for key, child in inner:
@@ -117,7 +126,7 @@ def unfold(saved: Checkpoint, tree: LayerTree, config: Component) -> None:
             placed = tree.objects.get(path, OwnedObject(""))
             tree.objects[path] = replace(placed, class_name=layer.class_name, name=layer.name)
             return
-        tree.unit(path, members(item)[0], layer.class_name, layer.settings, layer.name)
+        tree.add_layer(path, members(item)[0], layer.class_name, layer.settings, layer.name)
         held = (graph[index] for key, index in item.children.items() if key.startswith("layer-"))
         by_name = {child.name: child for child in held if child.name}
         for position, (relative, member) in enumerate(sublayers(layer)):
@@ -195,4 +204,4 @@ def _by_stored_names(saved: Checkpoint, tree: LayerTree) -> None:
             )
     tree.is_by_order = True
     tree.objects[""] = OwnedObject("")
-    tree.members("", list(layers.values()))
+    tree.add_sublayers("", list(layers.values()))

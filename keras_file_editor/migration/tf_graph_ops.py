@@ -54,6 +54,7 @@ def _strided(keywords: dict[str, Any]) -> Iterator[Any]:
 
 
 def _keywords(attributes: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A graph op's attributes as the keyword arguments of its Python function."""
     for key, held in attributes.items():
         ((kind, value),) = held.items()
         if key == "DstT":

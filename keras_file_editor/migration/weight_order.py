@@ -20,6 +20,7 @@ def _usual_order(held: Collection[str]) -> tuple[str, ...]:
 
 
 def _with_lora_merged(weights: list[OldWeight], options: Mapping[str, Any]) -> list[OldWeight]:
+    """The weights with a kernel's two LoRA factors added into it, if they are among them."""
     by_role = {weight.role: weight for weight in weights}
     role = lora.adapted_role(by_role.keys(), options)
     if role is None or len(by_role) < len(weights):
@@ -33,6 +34,10 @@ def _with_lora_merged(weights: list[OldWeight], options: Mapping[str, Any]) -> l
 def in_keras3_form(
     weights: list[OldWeight], kind: str, options: Mapping[str, Any], source: Provenance
 ) -> list[OldWeight]:
+    """A layer's weights with Keras 3's roles, order and axes.
+
+    `kind` is its class, or empty if that is not known.
+    """
     weights = _with_lora_merged(weights, options)
     roles = layer_facts.configured_roles(kind, options)
     renames = {"kernel": "embeddings"} if kind == "Embedding" else {"depthwise_kernel": "kernel"}

@@ -10,7 +10,7 @@ from keras_file_editor.model.checkpoint import Checkpoint, Node
 from keras_file_editor.model.graph import Value, built_in
 from keras_file_editor.model.provenance import parse_version
 from keras_file_editor.runtime import symbolic
-from keras_file_editor.runtime.symbolic import why_not_callable
+from keras_file_editor.runtime.trial_run import why_not_callable
 
 MATRIX = [[1.0, 2.0], [0.0, -1.0], [3.0, 0.5], [1.0, 1.0]]
 

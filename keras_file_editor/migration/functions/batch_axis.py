@@ -17,6 +17,7 @@ _BATCH = 7919  # No axis of a model is likely to have this size.
 
 
 def _mapped(change: Callable[[Any], Any], nested: Any) -> Any:
+    """The nested lists and dicts with `change` applied to each item. `Sizes` stay `Sizes`."""
     if isinstance(nested, dict):
         return {key: _mapped(change, item) for key, item in nested.items()}
     if type(nested) in (list, tuple, Sizes):
@@ -52,7 +53,9 @@ class BatchAxis:
         return result
 
     def _as_meant(self, item: Any) -> Any:
-        """Once the batch has moved, a first axis is a free size like any other."""
+        """The argument, with a size of axis 0 marked as "not the batch's" if an earlier call has
+        moved the batch.
+        """
         if not _is_batch_size(item):
             return item
         while self._unchecked and not self._has_moved:
@@ -61,6 +64,10 @@ class BatchAxis:
 
     @staticmethod
     def _moves_it(function: Callable[..., Any], given: Any, result: Any) -> bool:
+        """Whether a call gave a tensor whose free first axis is not the batch.
+
+        The call is made again with a batch of an unusual size, to see whether that size comes out.
+        """
         flatten = import_keras().tree.flatten
         if not any(map(_has_free_batch, flatten(result))):
             return False

@@ -21,6 +21,7 @@ from .tables import TENSORFLOW
 
 
 def _source_positions(old: int, new: int, grid: str) -> np.ndarray:
+    """For each pixel of the resized axis, its position among the old pixels, on this grid."""
     steps = np.arange(require_small([new])[0], dtype="float32")
     if grid == "corners":
         return steps * np.float32((old - 1) / max(new - 1, 1))
@@ -62,6 +63,7 @@ def _require_channels_last(data_format: str | None) -> None:
 
 @TENSORFLOW.handles("depth_to_space")
 def _depth_to_space(input: Any, block_size: int, data_format: str = "NHWC") -> Any:
+    """Spread each pixel's channels over a square of pixels, by a reshape and a transpose."""
     _require_channels_last(data_format)
     _, height, width, depth = shape_of(input)
     depth = fixed(depth) // block_size**2
@@ -72,6 +74,7 @@ def _depth_to_space(input: Any, block_size: int, data_format: str = "NHWC") -> A
 
 @TENSORFLOW.handles("space_to_depth")
 def _space_to_depth(input: Any, block_size: int, data_format: str = "NHWC") -> Any:
+    """Gather each square of pixels into the channels of one, by a reshape and a transpose."""
     _require_channels_last(data_format)
     height, width, depth = fixed(shape_of(input)[1:])
     height, width = height // block_size, width // block_size
@@ -91,6 +94,7 @@ def _rgb_to_grayscale(images: Any) -> Any:
 def _local_response_normalization(
     input: Any, depth_radius: int = 5, bias: float = 1, alpha: float = 1, beta: float = 0.5
 ) -> Any:
+    """Divide by the sum of squares of nearby channels. A banded matrix makes those sums."""
     ops, depth = import_keras().ops, fixed(shape_of(input)[-1])
     channels = np.arange(require_small([depth, depth])[0])
     is_near = np.abs(channels[:, None] - channels) <= depth_radius
@@ -107,12 +111,14 @@ def _resize_v1(
     *,
     half_pixel_centers: bool = False,
 ) -> Any:
+    """TensorFlow 1's resize, whose default grid starts at the corner of the first pixel."""
     grid = "corners" if align_corners else "centres" if half_pixel_centers else "origin"
     return resize(images, size, {0: "bilinear", 1: "nearest"}.get(method, method), grid)
 
 
 @TENSORFLOW.handles("image.per_image_standardization")
 def _standardized(image: Any) -> Any:
+    """Give each image the mean 0 and the variance 1, with TensorFlow's floor for the deviation."""
     ops, axes = import_keras().ops, (-3, -2, -1)
     least = 1 / math.sqrt(math.prod(fixed(shape_of(image)[-3:])))
     image = ops.cast(image, "float32")
@@ -123,6 +129,8 @@ def _standardized(image: Any) -> Any:
 def _pooled(
     name: str, input: Any, ksize: Any, strides: Any, padding: str, data_format: str | None = None
 ) -> Any:
+    """A pooling function as the Keras layer called `name`."""
+
     def for_height_and_width(sizes: Any) -> list[int]:
         sizes = np.ravel(fixed(sizes)).tolist()
         if len(sizes) == 4 and sizes[0] == sizes[3] == 1:

@@ -36,6 +36,7 @@ def _dot(x: Any, y: Any) -> Any:
 
 @KERAS_BACKEND.handles("batch_dot")
 def _batch_dot(x: Any, y: Any, axes: Any = None) -> Any:
+    """As a `Dot` layer. By default it is a matrix product for each sample."""
     if axes is None:
         axes = len(x.shape) - 1, max(1, len(y.shape) - 2)
     if max(len(x.shape), len(y.shape)) > 3:

@@ -56,6 +56,10 @@ def canonical(name: str) -> str:
 
 
 def _keras_op(name: str, *arguments: Any, **keywords: Any) -> Any:
+    """Call `keras.ops.<name>` for a Lambda from Keras 3.
+
+    It needs a tensor, and sizes that are fixed.
+    """
     flat = import_keras().tree.flatten([arguments, keywords])
     if not any(map(is_tensor, flat)):
         raise UnsupportedError(f"it calls {name} on no tensor")
@@ -86,6 +90,9 @@ def _without_options_that_are_off(
 
 
 def _activations(source: Provenance) -> dict[str, Callable[..., Any]]:
+    """The functions of `keras.activations`, with the meaning that they had for the file's
+    writer.
+    """
     old, new = KERAS_BACKEND, import_keras().activations
     return {
         **{name: old[name] for name in _ACTIVATIONS},
@@ -131,6 +138,10 @@ class KnownFunctions:
         }
 
     def find(self, name: str) -> Callable[..., Any]:
+        """The handler for a function's full name, such as `tensorflow.math.exp`.
+
+        Raises if there is none.
+        """
         key = canonical(name)
         if key == "tensorflow.image.resize" and self._source.is_before(2, 3):
             raise UnsupportedError(

@@ -26,6 +26,7 @@ from .tables import TENSORFLOW
 
 @TENSORFLOW.handles("getitem")
 def _getitem(tensor: Any, slice_spec: Any) -> Any:
+    """`tensor[...]` with numbers and slices. It also indexes a list, such as a shape."""
     index = list(slice_spec) if isinstance(slice_spec, list | tuple) else [slice_spec]
     for place, item in enumerate(index):
         if isinstance(item, dict):  # As a config has it.
@@ -49,6 +50,7 @@ def _getitem(tensor: Any, slice_spec: Any) -> Any:
 
 @TENSORFLOW.handles("reshape")
 def reshape(tensor: Any, shape: Any) -> Any:
+    """Keras can reshape with one free size, or with two if the first is the batch's."""
     sizes = [
         size if isinstance(size, Size) else fixed(size)
         for size in (fixed(shape) if is_tensor(shape) else shape)
@@ -81,6 +83,7 @@ def _joined_constants(join: Callable[..., np.ndarray], values: Any, axis: int) -
 
 @TENSORFLOW.handles("concat")
 def concat(values: Any, axis: int) -> Any:
+    """Join tensors, the parts of a shape, or constants."""
     if _has_tensor(values):
         return keras_ops().concatenate(_as_arrays(values), axis=fixed(axis))
     if all(map(_are_numbers, values)):  # Parts of a shape.
@@ -106,6 +109,9 @@ def _unstack(value: Any, num: Any = None, axis: int = 0) -> Any:
 
 @TENSORFLOW.handles("split")
 def _split(value: Any, num_or_size_splits: Any, axis: int = 0, num: Any = None) -> Any:
+    """TensorFlow takes a count or the parts' sizes, and Keras a count or the indices at which to
+    cut.
+    """
     sizes = fixed(num_or_size_splits)
     if isinstance(sizes, list):
         if -1 in sizes[:-1]:
@@ -125,6 +131,7 @@ def _pad(tensor: Any, paddings: Any, mode: str = "constant", constant_values: An
 
 @TENSORFLOW.handles("squeeze")
 def _squeeze(input: Any, axis: Any = None, squeeze_dims: Any = None) -> Any:
+    """Without `axis`, it removes every axis that is fixed at the size 1."""
     axis = squeeze_dims if axis is None else axis
     if axis is None:
         axis = [place for place, size in enumerate(input.shape) if size == 1]
@@ -139,6 +146,7 @@ def _squeeze(input: Any, axis: Any = None, squeeze_dims: Any = None) -> Any:
 def _gather(
     params: Any, indices: Any, validate_indices: Any = None, axis: Any = None, batch_dims: int = 0
 ) -> Any:
+    """Take entries along one axis. Either argument may be a constant."""
     if batch_dims:
         raise UnsupportedError("it gathers with `batch_dims`")
     if not is_tensor(params):
@@ -162,6 +170,7 @@ def _roll(input: Any, shift: Any, axis: Any) -> Any:
 
 @TENSORFLOW.handles("broadcast_to")
 def _broadcast_to(input: Any, shape: Any) -> Any:
+    """As a tile, which leaves a free batch size alone."""
     for _ in range(len(shape) - len(input.shape)):
         input = keras_ops().expand_dims(input, 0)
     fixed(shape_of(input)[1:])  # A free axis may turn out to have the size 1.

@@ -53,6 +53,7 @@ _REDUCTIONS = {
 
 
 def _unary(name: str, *arguments: Any, **keywords: Any) -> Any:
+    """A function of one tensor, as `keras.ops.<name>`. For a constant it is computed at once."""
     (x,) = (*arguments, *keywords.values())
     if not is_tensor(x):
         return np.asarray(to_numpy(getattr(keras_ops(), name)(np.array(fixed(x), "float32"))))
@@ -66,6 +67,10 @@ def _require_floats(x: Any, what: str) -> None:
 
 
 def _binary(name: str, x: Any, y: Any) -> Any:
+    """A function of two operands, as `keras.ops.<name>`.
+
+    Each may be a tensor, a constant or a size.
+    """
     if isinstance(y, Size) and name == "multiply":
         x, y = y, x
     if isinstance(x, Size) and isinstance(y, int) and name == "multiply":
@@ -86,6 +91,10 @@ def reduction(
     reduction_indices: Any = None,
     keep_dims: Any = None,
 ) -> Any:
+    """A sum, mean or the like, as `keras.ops.<name>`.
+
+    The last two arguments are TensorFlow 1's names.
+    """
     x, axis = input_tensor, fixed_axes(reduction_indices if axis is None else axis)
     result = getattr(keras_ops(), name)(x, axis=axis, keepdims=bool(keepdims or keep_dims))
     if name in ("any", "all"):
@@ -104,6 +113,7 @@ def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False
 
 @TENSORFLOW.handles("where")
 def _where(condition: Any, x: Any, y: Any, *, picks_rows: bool = False) -> Any:
+    """Choose between `x` and `y`, element by element."""
     x, y = operands(x, y)
     if picks_rows and len(condition.shape) == 1:  # TensorFlow 1's takes a vector for the rows.
         for _ in x.shape[1:]:
@@ -113,6 +123,7 @@ def _where(condition: Any, x: Any, y: Any, *, picks_rows: bool = False) -> Any:
 
 @TENSORFLOW.handles("cast")
 def cast(x: Any, dtype: Any) -> Any:
+    """Cast a tensor, or convert a constant at once."""
     dtype = {"float": "float32", "int": "int32"}.get(dtype, dtype)
     if is_tensor(x):
         return keras_ops().cast(x, dtype)
@@ -124,6 +135,7 @@ def cast(x: Any, dtype: Any) -> Any:
 
 @TENSORFLOW.handles("constant", "convert_to_tensor")
 def constant(value: Any, dtype: Any = None) -> Any:
+    """A value as TensorFlow would type it: floats as float32, and whole numbers as int32."""
     if is_tensor(value):
         return value if dtype is None else cast(value, dtype)
     return cast(
@@ -142,6 +154,7 @@ def l2_normalize(x: Any, axis: Any = None, epsilon: float = 1e-12, dim: Any = No
 
 @TENSORFLOW.handles("norm")
 def _norm(tensor: Any, ord: Any = "euclidean", axis: Any = None, keepdims: Any = None) -> Any:
+    """The Euclidean norm, or the sum of absolute values. Other orders are refused."""
     _require_floats(tensor, "a norm")
     if ord not in ("euclidean", 2, 1) or (isinstance(axis, list | tuple) and ord != "euclidean"):
         raise UnsupportedError(f"it takes a norm of the order {ord!r}")
@@ -169,6 +182,7 @@ def _one_hot(indices: Any, depth: Any, *, axis: Any = None, dtype: Any = None) -
 def _cumulative(
     name: str, x: Any, axis: int = 0, exclusive: bool = False, reverse: bool = False
 ) -> Any:
+    """`cumsum` or `cumprod`, with TensorFlow's options that Keras lacks spelled out."""
     ops, axis = keras_ops(), fixed(axis) % len(x.shape)
     if reverse:
         return ops.flip(_cumulative(name, ops.flip(x, axis), axis, exclusive), axis)

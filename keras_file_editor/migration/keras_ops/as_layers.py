@@ -10,7 +10,7 @@ import numpy as np
 from ...model.graph import Value
 from ..functions.operands import UnsupportedError
 from ..handlers import Handlers
-from .saved_calls import SavedCall, plain
+from .saved_calls import SavedCall, as_json
 
 OPERATIONS = Handlers()  # By the class of the operation.
 _ARITHMETIC = ("Add", "Subtract", "Multiply", "Divide", "TrueDivide")
@@ -23,7 +23,11 @@ _ACTIVATIONS = {
 
 
 def _rescaled(call: SavedCall, x: Value, scale: Any = 1.0, offset: Any = 0.0) -> Value:
-    settings = {"scale": plain(scale), "offset": plain(offset), "dtype": call.dtype(call.output)}
+    settings = {
+        "scale": as_json(scale),
+        "offset": as_json(offset),
+        "dtype": call.dtype(call.output),
+    }
     return call.add_layer("Rescaling", x, **settings)
 
 
@@ -39,6 +43,7 @@ def is_rescaling(call: SavedCall) -> bool:
 
 
 def rescaling(call: SavedCall) -> Value:
+    """Arithmetic between a tensor and a constant, as a `Rescaling` layer. See `is_rescaling`."""
     is_first = isinstance(call.args[0], Value)
     x, constant = call.args if is_first else call.args[::-1]
     constant = np.asarray(constant, "float64")
@@ -51,6 +56,10 @@ def rescaling(call: SavedCall) -> Value:
 
 @OPERATIONS.handles(*_ARITHMETIC, "Maximum", "Minimum")
 def _merge(call: SavedCall) -> Value:
+    """Arithmetic, a maximum or a minimum, as a merge layer or a `Rescaling`.
+
+    Against a number, `maximum(x, c)` is `relu(x - c) + c`.
+    """
     if is_rescaling(call):
         return rescaling(call)
     first, second = call.args
@@ -69,6 +78,7 @@ def _merge(call: SavedCall) -> Value:
 
 @OPERATIONS.handles(*_ACTIVATIONS)
 def _activation(call: SavedCall) -> Value:
+    """As an `Activation` layer, which has no options."""
     (x,), options = call.args, call.options
     if options.get("alpha", 1) != 1:
         raise UnsupportedError("with this `alpha`")
@@ -79,6 +89,7 @@ def _activation(call: SavedCall) -> Value:
 
 @OPERATIONS.handles("Clip")
 def _clip(call: SavedCall) -> Value:
+    """`clip(x, low, high)` is a ReLU with `max_value=high - low`, between two shifts."""
     low, high = call.options["x_min"], call.options["x_max"]
     if not all(isinstance(end, int | float) and math.isfinite(end) for end in (low, high)):
         raise UnsupportedError("with these bounds")
@@ -102,6 +113,7 @@ def reshaped(call: SavedCall, x: Value, shape: list[int | None]) -> Value:
 
 @OPERATIONS.handles("Reshape", "ExpandDims", "Squeeze")
 def _reshape(call: SavedCall) -> Value:
+    """As a `Reshape` layer, which cannot touch the batch axis."""
     before, after = call.shape(call.args[0]), call.shape(call.output)
     if call.kind == "Reshape":
         sizes: list[Any] = [before[1:], after[1:]]
@@ -117,6 +129,7 @@ def _reshape(call: SavedCall) -> Value:
 
 @OPERATIONS.handles("Transpose")
 def _transpose(call: SavedCall) -> Value:
+    """As a `Permute` layer, which cannot move the batch axis."""
     rank = len(call.shape(call.output))
     first, *others = [axis % rank for axis in call.options.get("axes") or range(rank)[::-1]]
     if first:
@@ -126,6 +139,7 @@ def _transpose(call: SavedCall) -> Value:
 
 @OPERATIONS.handles("Mean", "Max", "Amax")
 def _pool(call: SavedCall) -> Value:
+    """A mean or maximum over all steps or pixels, as a global pooling layer."""
     x = call.args[0]
     call.require_unset("initial")
     rank = len(call.shape(x)) - 2

@@ -15,7 +15,7 @@ from ...model.graph import Component, Value, find_all
 from ...runtime.keras_internals import import_keras
 from ..functions.operands import UnsupportedError
 from ..handlers import Handlers
-from .saved_calls import SavedCall, plain
+from .saved_calls import SavedCall, as_json
 
 OPERATIONS = Handlers()  # By the class of the operation.
 _MATH = (
@@ -59,7 +59,7 @@ _REDUCTIONS = {
 def _tf(call: SavedCall, function: str, first: Any, **keywords: Any) -> Value:
     kind = "SlicingOpLambda" if function == "__operators__.getitem" else "TFOpLambda"
     layer = Component(kind, {"function": function})
-    arguments = {key: plain(value) for key, value in keywords.items()}
+    arguments = {key: as_json(value) for key, value in keywords.items()}
     return call.rewriter.add_call(call.graph, call.name, layer, first, **arguments)
 
 
@@ -83,6 +83,10 @@ def _tensor(call: SavedCall, operand: Any, like: Value) -> Value:
 
 @OPERATIONS.handles(*_ARITHMETIC, *_COMPARISONS)
 def _binary(call: SavedCall) -> Value:
+    """Arithmetic or a comparison.
+
+    Both operands are first cast to the dtype that Keras would compute in.
+    """
     function, dtype = _ARITHMETIC.get(call.kind), None
     if function is None:
         kinds = (
@@ -140,6 +144,7 @@ def _join(call: SavedCall) -> Value:
 
 
 def _index(call: SavedCall, x: Value, key: Any) -> Value:
+    """`x[key]` as a slicing op layer, which takes only numbers, slices and new axes."""
     keys, rank = key if isinstance(key, list) else [key], len(call.shape(x))
     is_list = isinstance(call.output.layer.calls[call.output.call_number].args[-1], list)
     parts = [p for k in keys for p in ((k.start, k.stop, k.step) if isinstance(k, slice) else (k,))]
@@ -159,7 +164,8 @@ def _index(call: SavedCall, x: Value, key: Any) -> Value:
 
 @OPERATIONS.handles("Split")
 def _split(call: SavedCall) -> list[Value]:
-    (x,), cuts = call.args, plain(call.options["indices_or_sections"])
+    """Equal parts are TensorFlow's `split`. Parts that are cut at given indices become slices."""
+    (x,), cuts = call.args, as_json(call.options["indices_or_sections"])
     if isinstance(cuts, int):
         layer = _tf(call, "split", x, num_or_size_splits=cuts, axis=_axis(call)).layer
         return [Value(layer, 0, number) for number in range(cuts)]
@@ -203,6 +209,7 @@ def _pad(call: SavedCall) -> Value:
 
 @OPERATIONS.handles("Matmul", "Dot")
 def _matmul(call: SavedCall) -> Value:
+    """A tensor times a tensor or a constant, each with two axes or more."""
     first, second = (_as(call, operand) for operand in call.args)
     ranks = [len(call.shape(x)) if isinstance(x, Value) else np.ndim(x) for x in call.args]
     if not isinstance(first, Value) or min(ranks) < 2 or (call.kind == "Dot" and ranks[1] > 2):
@@ -212,6 +219,7 @@ def _matmul(call: SavedCall) -> Value:
 
 @OPERATIONS.handles("Resize")
 def _resize(call: SavedCall) -> Value:
+    """`tf.image.resize` gives float32, so the result is cast back."""
     call.require_unset("crop_to_aspect_ratio", "pad_to_aspect_ratio")
     options, (x,) = call.options, call.args
     if options.get("data_format") == "channels_first" or "float" not in call.dtype(x):

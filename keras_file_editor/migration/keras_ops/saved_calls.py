@@ -33,7 +33,7 @@ def python_value(saved: Any) -> Any:
     return map_nested(convert, saved)
 
 
-def plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """A constant as JSON has it."""
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 

@@ -19,6 +19,9 @@ _ROLES = ("query", "value", "key")
 
 
 def follow_plain(state: MaskState, layer: Component, call: Call, inputs: list[Masks]) -> None:
+    """For `Attention` and `AdditiveAttention`: pass the writer's masks as an argument, if the
+    reader's differ.
+    """
     given = call.kwargs.get("mask")
     wanted = (
         [masks.writer for masks in inputs[:2]] if given is None else [*map(given_as, given[:2])]
@@ -26,7 +29,7 @@ def follow_plain(state: MaskState, layer: Component, call: Call, inputs: list[Ma
     is_wrong = given is None and wanted != [masks.reader for masks in inputs[:2]]
     needs_axis = wanted[1] and not call.kwargs.get("use_causal_mask")
     if needs_axis and state.writer.attention_broadcasts and not state.reader.attention_broadcasts:
-        state.change(layer, *wanted)
+        state.begin_change(layer, *wanted)
         wanted[1] = given_as(state.tensors.add(import_keras().ops.expand_dims, wanted[1], -2))
         is_wrong = True
     if any(wanted) and not all(wanted) and not state.reader.takes_mixed_lists:
@@ -34,7 +37,7 @@ def follow_plain(state: MaskState, layer: Component, call: Call, inputs: list[Ma
         wanted = [mask or Mask("everywhere", (x,)) for mask, x in zip(wanted, tensors)]
         is_wrong = True
     if is_wrong:
-        state.give(layer, call, "mask", wanted)
+        state.pass_as_argument(layer, call, "mask", wanted)
 
 
 def _tensors_of(call: Call) -> dict[str, Any]:
@@ -82,6 +85,12 @@ def _is_fused(state: MaskState, layer: Component, call: Call) -> bool:
 
 
 def follow_headed(state: MaskState, layer: Component, number: int) -> Masks:
+    """Mend one call of multi-head attention if the reader would mask it otherwise. Returns its
+    output's masks.
+
+    Two things can differ: which masks the layer reads, and what it gives for a query that may
+    attend to nothing.
+    """
     call, writer, reader = layer.calls[number], state.writer, state.reader
     sources = list(_tensors_of(call).values())
     wanted, read = _masks_of(state, call, "writer"), _masks_of(state, call, "reader")
@@ -96,7 +105,7 @@ def follow_headed(state: MaskState, layer: Component, number: int) -> Masks:
     is_unsafe = state.mends and reader.attention_consumes and any(read.values())
     if wanted != read or rows_differ or (has_keywords and reader.is_keras2) or is_unsafe:
         passed = Masks(wanted["query"])
-        state.change(layer, *wanted.values())
+        state.begin_change(layer, *wanted.values())
         has_own_mask = _own_mask(call) is not None
         _join_masks(state, layer, call, wanted)
         if rows_differ:
@@ -116,9 +125,11 @@ def follow_headed(state: MaskState, layer: Component, number: int) -> Masks:
 def _join_masks(
     state: MaskState, layer: Component, call: Call, wanted: Mapping[str, Mask | None]
 ) -> None:
-    """Every version takes one `attention_mask`, of queries by keys."""
+    """Replace the query's, value's and key's masks by one `attention_mask`, which every Keras reads
+    alike.
+    """
     ops, add = import_keras().ops, state.tensors.add
-    state.take_off(layer, call)
+    state.remove_readers_masks(layer, call)
     for role in _ROLES:
         call.kwargs.pop(f"{role}_mask", None)
     axes = [(wanted["query"], -1), (wanted["value"], -2), (wanted["key"], -2)]
@@ -194,6 +205,7 @@ def _mend_other_rows(
 
 
 def _output_bias(state: MaskState, layer: Component) -> Any:
+    """What attention gives where all its scores are zero: the bias of its output projection."""
     if not layer.settings.get("use_bias", True):
         return 0.0
     if len(weights := layer.weights("output_dense")) != 2:
@@ -202,7 +214,10 @@ def _output_bias(state: MaskState, layer: Component) -> Any:
 
 
 def _attending_alike(state: MaskState, layer: Component, call: Call) -> Value:
-    """Attending to all steps alike is attending to their mean."""
+    """What attention gives where all its scores are equal.
+
+    That is attending to the mean of the steps.
+    """
     query, *others = _tensors_of(call).values()
     mean = functools.partial(import_keras().ops.mean, axis=1, keepdims=True)
     layer.calls.append(Call([query, *(state.tensors.add(mean, each) for each in others)], {}))

@@ -12,10 +12,14 @@ from .state import MaskState
 
 
 def follow(state: MaskState, layer: Component, call: Call, inputs: list[Masks]) -> Masks:
+    """The masks of a merge layer's output.
+
+    The call is mended if the two Keras versions would give other values.
+    """
     kind, values = layer.class_name, list(find_all(Value, call.args))
     is_broken = state.writer.concatenate_works and not state.reader.concatenate_works
     if kind == "Concatenate" and is_broken:
-        state.take_off(layer, call)
+        state.remove_readers_masks(layer, call)
         inputs = [Masks(masks.writer) for masks in inputs]
     wanted, read = [masks.writer for masks in inputs], [masks.reader for masks in inputs]
     if kind == "Concatenate":
@@ -27,8 +31,8 @@ def follow(state: MaskState, layer: Component, call: Call, inputs: list[Masks]) 
         if (wanted if state.writer.merges_by_any else nothing) != (
             read if state.reader.merges_by_any else nothing
         ):
-            state.change(layer, *wanted, *read)
-            state.take_off(layer, call)
+            state.begin_change(layer, *wanted, *read)
+            state.remove_readers_masks(layer, call)
             if state.writer.merges_by_any and any(wanted):
                 call.args = [
                     _with_masked_values(state, layer, [*find_all(Value, call.args)], wanted)
@@ -40,6 +44,8 @@ def follow(state: MaskState, layer: Component, call: Call, inputs: list[Masks]) 
 def _follow_join_of_steps(
     state: MaskState, layer: Component, call: Call, axis: int, inputs: list[Masks]
 ) -> Masks:
+    """For a Concatenate along the steps, whose mask is its inputs' masks end to end."""
+
     def joined(masks: list[Mask | None]) -> Mask | None:
         values = find_all(Value, call.args)
         whole = [mask or Mask("everywhere", (value,)) for mask, value in zip(masks, values)]
@@ -47,7 +53,7 @@ def _follow_join_of_steps(
 
     wanted, read = [masks.writer for masks in inputs], [masks.reader for masks in inputs]
     if any(read) and not all(read) and state.reader.is_keras2:  # It would raise.
-        state.take_off(layer, call)
+        state.remove_readers_masks(layer, call)
         read = [None]
     return Masks(
         joined(wanted) if state.writer.lists_pass else None,

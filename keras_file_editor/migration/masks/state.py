@@ -47,7 +47,10 @@ class MaskState:
         return self._first_users.get(layer, [])
 
     def original(self, value: Value) -> Value:
-        """Keras 3 attaches a mask to a tensor, so a layer that returns its input shares it."""
+        """The tensor that `value` really is.
+
+        In Keras 3 a Dropout, for one, returns its input, mask and all.
+        """
         seen = set()  # A crafted config may feed a layer its own output.
         while not self.writer.is_keras2 and not self.reader.is_keras2 and value.producer:
             if value.layer.class_name not in mask_rules.RETURN_THEIR_INPUT or value in seen:
@@ -57,35 +60,44 @@ class MaskState:
         return value
 
     def at(self, value: Value) -> Masks:
+        """The masks that the tensor has under the writer and under the reader."""
         return self.masks.get(self.original(value), Masks())
 
-    def change(self, layer: Component, *involved: Mask | None) -> None:
-        """Call this before each change to the graph."""
+    def begin_change(self, layer: Component, *involved: Mask | None) -> None:
+        """Call this before each change to the graph.
+
+        It raises if this trace only looks for a difference.
+        """
         if not self.mends:
             raise DifferenceError(layer, all(mask.is_known for mask in involved if mask))
         if self.reader.is_javascript:
             raise UnsupportedError(f"the layer {layer.name!r} would be given another mask")
         self.is_changed = True
 
-    def take_off(self, layer: Component, call: Call) -> None:
-        """A copy of a tensor has no mask."""
+    def remove_readers_masks(self, layer: Component, call: Call) -> None:
+        """Give the call copies of its masked tensors.
+
+        A copy has no mask, so the reader attaches none.
+        """
 
         def bare(item: Any) -> Any:
             if not isinstance(item, Value) or not self.at(item).reader:
                 return item
-            self.change(layer, self.at(item).reader)
+            self.begin_change(layer, self.at(item).reader)
             copy = self.tensors.add(import_keras().ops.copy, item)
             self.masks[copy] = Masks(self.at(item).writer)
             return copy
 
         call.args, call.kwargs = map_nested(bare, [call.args, call.kwargs])
 
-    def give(self, layer: Component, call: Call, key: str, masks: Any) -> None:
-        self.change(layer, *find_all(Mask, masks))
-        self.take_off(layer, call)
+    def pass_as_argument(self, layer: Component, call: Call, key: str, masks: Any) -> None:
+        """Make the call get exactly these masks, as its argument `key`."""
+        self.begin_change(layer, *find_all(Mask, masks))
+        self.remove_readers_masks(layer, call)
         if any(find_all(Mask, masks)):
             call.kwargs[key] = self.tensors.written(masks)
 
     def consume(self, values: list[Any], side: str) -> None:
+        """Note that these tensors have lost their masks under the "writer" or the "reader"."""
         for value in find_all(Value, values):
             self.masks[self.original(value)] = self.at(value)._replace(**{side: None})

@@ -50,6 +50,9 @@ class MaskTensors:
         return len(self.rewriter.describe(value)["shape"])
 
     def _write(self, mask: Mask) -> Value:
+        """Add the operations that compute a mask's formula to the graph, and return their
+        result.
+        """
         ops, parts = import_keras().ops, mask.parts
         match mask.kind:
             case "nonzero":
@@ -84,6 +87,7 @@ class MaskTensors:
         raise UnsupportedError(parts[0])
 
     def as_output(self, mask: Mask) -> int:
+        """Make the mask a further output of this nested model. Returns that output's number."""
         if mask not in self._outputs:
             graph = self.rewriter.open_up(self.model)
             self._outputs[mask] = len(graph.output_values)

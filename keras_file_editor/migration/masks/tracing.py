@@ -34,6 +34,7 @@ class Trace(MaskState):
         self.nested_inputs: dict[Call, tuple[Component, list[Masks]]] = {}
 
     def run(self, given: tuple[Masks, ...] = ()) -> None:
+        """Follow every call of the model. `given` has the masks of its inputs."""
         self.masks = dict(zip(self.graph.input_values, given))
         order = self.graph.calls_as_keras_runs_them()
         # Until `finish`, a nested model may lack an input, and Keras could not say what it gives.
@@ -46,9 +47,11 @@ class Trace(MaskState):
         self.outputs = [*map(self.at, self.graph.output_values)]
 
     def cast_ahead(self, layer: Component, number: int) -> None:
-        """Make a cast that would lose the mask an operation, so that the loss can be mended.
+        """Where the reader would lose a mask as a layer casts its input, cast in an operation
+        before it.
 
-        A Keras that loses it has saved that operation itself.
+        The loss then shows in the graph, and is mended like any other. A Keras that loses masks in
+        this way has saved that operation itself.
         """
         call, describe = layer.calls[number], self.migration.rewriter.describe
 
@@ -58,7 +61,7 @@ class Trace(MaskState):
             dtypes = [str(describe(each)["dtype"]) for each in (item, Value(layer, number))]
             if dtypes[0] == dtypes[1] or not all("float" in dtype for dtype in dtypes):
                 return item
-            self.change(layer, self.at(item).reader)
+            self.begin_change(layer, self.at(item).reader)
             result = self.tensors.add(lambda x: import_keras().ops.cast(x, dtypes[1]), item)
             self.masks[result] = Masks(self.at(item).writer)
             return result
@@ -100,6 +103,10 @@ class Trace(MaskState):
         return [self.passed_on(layer, call, inputs[0].writer)]
 
     def passed_on(self, layer: Component, call: Call, writers: Mask | None) -> Masks:
+        """The masks of a built-in layer's output.
+
+        `writers` is the mask that the writer gave the layer.
+        """
         kind, given = self.migration.saved_classes[layer], call.kwargs.get("mask")
         readers = self.at(call.inputs[0] if not call.args else next(find_all(Value, call.args)))[1]
         if given is not None and self.reader.passes_given:
@@ -114,6 +121,10 @@ class Trace(MaskState):
         return self.tensors.formula_of(argument) or given_as(argument)
 
     def follow_maker(self, layer: Component, maker: Component, source: Value) -> Masks:
+        """The masks after a layer that makes one:
+
+        `maker` is a Masking or an Embedding, perhaps inside `layer`.
+        """
         mask = Mask("nonzero", (source,))
         if maker.class_name == "Masking":
             mask = Mask("differs", (source, maker.settings.get("mask_value", 0)))
@@ -153,17 +164,25 @@ class Trace(MaskState):
         return Masks(None, self.reader.passed_on(layer.class_name, layer, first.reader))
 
     def follow_custom(self, layer: Component, call: Call, inputs: list[Masks]) -> Masks:
+        """The masks after a custom layer.
+
+        Nothing is known of its code, so it must get the same masks on both sides.
+        """
         if not all(masks.agree for masks in inputs) and call.kwargs.get("mask") is None:
-            self.change(layer, unknown("It may not read the mask."))
+            self.begin_change(layer, unknown("It may not read the mask."))
             if any(masks.writer for masks in inputs):
                 raise UnsupportedError(
                     f"the custom layer {layer.name!r} would be given another mask"
                 )
-            self.take_off(layer, call)
+            self.remove_readers_masks(layer, call)
         mask = unknown(f"the mask from the custom layer {layer.name!r} cannot be written out")
         return Masks(mask, mask) if any(masks.writer for masks in inputs) else Masks()
 
     def follow_reader(self, layer: Component, call: Call, first: Masks) -> list[Masks]:
+        """For a recurrent layer or an average over steps: see that it reads the writer's mask.
+
+        Returns its outputs' masks.
+        """
         given, passed = call.kwargs.get("mask"), first.writer
         if given is not None and self.writer.passes_given:
             passed = given_as(given[0] if isinstance(given, list) else given)
@@ -173,23 +192,29 @@ class Trace(MaskState):
             wanted = first.writer if is_alone or self.writer.is_keras2 else None
             read = first.reader if is_alone or self.reader.is_keras2 else None
             if wanted != read or self.javascript_misreads(layer, wanted):
-                self.give(layer, call, "mask", wanted)
+                self.pass_as_argument(layer, call, "mask", wanted)
         if passed and self.writer.is_keras2 and mask_rules.zeroes_unrolled_steps(layer):
             self.require_tensorflow(layer)
         outputs = 2 if layer.settings.get("merge_mode", "") is None else 1
         return [self.passed_on(layer, call, passed)] * outputs
 
     def require_tensorflow(self, layer: Component) -> None:
+        """Refuse an unrolled layer whose masked steps only the TensorFlow backend treats as Keras 2
+        did.
+        """
         backend = import_keras().backend.backend()
         if backend != "tensorflow" and not self.migration.is_for_another_reader:
-            self.change(layer)
+            self.begin_change(layer)
             raise UnsupportedError(
                 f"with `unroll=True`, {layer.name!r} gives other values for padded inputs on "
                 f"{backend}. On KERAS_BACKEND=tensorflow it gives the same"
             )
 
     def javascript_misreads(self, layer: Component, wanted: Mask | None) -> bool:
-        """It gives a layer that has no mask the last one that any layer had."""
+        """Whether TensorFlow.js would mask this layer wrongly.
+
+        It gives a layer without a mask the last one it saw.
+        """
         if not self.reader.is_javascript:
             return False
         if layer.class_name == "GlobalAveragePooling1D":
@@ -202,7 +227,12 @@ class Trace(MaskState):
         return wanted is None or bool(gives_zeros and settings.get("return_sequences"))
 
     def follow_partial_reader(self, layer: Component, call: Call, first: Masks) -> None:
-        """Layers that read a mask in some versions, and each in its own way."""
+        """For Softmax, GroupNormalization and TimeDistributed, which read a mask only in some
+        releases.
+
+        A mask that the writer did not read is removed. One that it did read is passed on or
+        refused.
+        """
 
         def reads(version: Rules) -> bool:
             if layer.class_name == "GroupNormalization":
@@ -215,17 +245,23 @@ class Trace(MaskState):
         wanted = first.writer if reads(self.writer) else None
         if wanted and not (first.agree and self.writer.is_keras2 == self.reader.is_keras2):
             if layer.class_name != "TimeDistributed" or not self.writer.is_keras2:
-                self.change(layer, wanted)
+                self.begin_change(layer, wanted)
                 raise UnsupportedError(f"its {layer.class_name} {layer.name!r} is given a mask")
-            self.give(layer, call, "mask", wanted)
+            self.pass_as_argument(layer, call, "mask", wanted)
         elif not wanted and (reads(self.reader) or self.reader.rejects_a_mask(layer)):
-            self.take_off(layer, call)
+            self.remove_readers_masks(layer, call)
             call.kwargs.pop("mask", None)
 
     def follow_nested(self, layer: Component, number: int, inputs: list[Masks]) -> list[Masks]:
+        """Trace a nested model with the masks of this call. Returns its outputs' masks, as the
+        outer model sees them.
+
+        It is traced once for each pattern of masked and unmasked inputs, and can be mended for only
+        one.
+        """
         call = layer.calls[number]
         if self.reader.is_javascript:  # It runs a nested model's layers by other rules.
-            self.change(layer)
+            self.begin_change(layer)
         values = list(find_all(Value, call.args))
         self.migration.rewriter.enter(layer, values)
         given = call.kwargs.get("mask")

@@ -24,6 +24,7 @@ _AS_LAYERS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def _under_its_name(value: Any, reader: Reader) -> Any:
+    """An activation by the name that the reader knows it by, such as `swish` for `silu`."""
     if isinstance(value, dict) and str(value.get("module")).startswith("keras."):
         # Only for `gelu` do `keras.ops` and `keras.activations` have other defaults.
         is_same = value["config"] != "gelu" or "activations" in value["module"]
@@ -34,6 +35,7 @@ def _under_its_name(value: Any, reader: Reader) -> Any:
 
 
 def _is_missing(value: Any, reader: Reader) -> bool:
+    """Whether the reader cannot take this value as an `activation`."""
     if isinstance(value, str):
         return not readers.has_activation(reader, value)
     if isinstance(value, Component):  # A layer.
@@ -55,6 +57,9 @@ def _as_operations(name: str) -> Any:
 
 
 def _split_off(model: Component, migration: Migration) -> bool:
+    """Take the activations that the reader lacks out of a model's layers, and apply them after
+    those. Returns whether there were any.
+    """
     graph, rewriter, taken = model.graph, migration.rewriter, {}
     assert graph
     has_masks = any(map(makes_a_mask, migration.model.walk()))
@@ -94,6 +99,7 @@ def _split_off(model: Component, migration: Migration) -> bool:
 
 
 def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
+    """Rename or split off each activation that the reader lacks, and refuse those that are left."""
     if model is not migration.model:
         return
     reader = migration.reader

@@ -46,6 +46,9 @@ def _convert_weight_decay(
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Put Keras's own class or activation in the place of one from Addons, unless the user supplies
+    that.
+    """
     for key in "activation", "recurrent_activation":
         if layer.settings.get(key) == "Addons>mish" and "Addons>mish" not in migration.custom:
             layer.settings[key] = "mish"

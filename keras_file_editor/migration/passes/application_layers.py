@@ -19,6 +19,7 @@ _APPLICATION_LAYERS: dict[str, tuple[str, str, set[str]]] = {
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Name the module of a private class, so that Keras finds it."""
     kind = layer.class_name.removeprefix("Custom>")
     module, in_name, arguments = _APPLICATION_LAYERS.get(kind, ("", "", set()))
     is_same = layer.settings.keys() - {"name", "trainable", "dtype"} == arguments

@@ -10,6 +10,9 @@ from ..interface import Migration, Note, Pass, refusal
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Turn BatchNormalization's `[3]` into 3, and note a list of several axes that Keras would cut
+    short.
+    """
     axis = layer.settings.get("axis")
     if not isinstance(axis, list):
         return

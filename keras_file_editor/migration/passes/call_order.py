@@ -25,6 +25,7 @@ def _unshared_copy(layer: Component) -> Component:
 
 
 def _unshare(model: Component, shared: Component, migration: Migration) -> None:
+    """Replace a shared layer by one copy for each of its calls."""
     graph = model.graph
     assert graph
     copies = [_unshared_copy(shared) for _ in shared.calls]
@@ -56,6 +57,7 @@ def _end_in_layers(graph: Graph, migration: Migration) -> None:
 
 
 def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
+    """Rearrange a graph so that Keras 3.0 to 3.6 can load it."""
     graph, reader = model.graph, migration.reader
     if not graph or reader.is_before(3) or not reader.is_before(3, 7):
         return

@@ -26,6 +26,7 @@ from .resizing import INTERPOLATIONS
 
 
 def _interpolation(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Refuse a resizing method that Keras 3 lacks, or lacks on this backend."""
     method = layer.settings.get("interpolation", "nearest")
     if layer.class_name not in ("Resizing", "UpSampling2D") or method in INTERPOLATIONS:
         return
@@ -45,6 +46,7 @@ def _unit_normalization(layer: Component, migration: Migration) -> Iterator[Note
 
 
 def _causal_separable(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Turn a causal SeparableConv1D into zero padding in front and a "valid" one."""
     settings = layer.settings
     if layer.class_name != "SeparableConv1D" or settings.get("padding") != "causal":
         return
@@ -61,6 +63,9 @@ def _causal_separable(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _discretization(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Work the boundaries out from the summary that `adapt` stored, and write them into the
+    config.
+    """
     settings = layer.settings
     if layer.class_name != "Discretization" or settings.get("bin_boundaries") is not None:
         return
@@ -74,6 +79,7 @@ def _discretization(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _reversed_bidirectional(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Give a Bidirectional whose `layer` goes backwards a `backward_layer` that goes forwards."""
     inner = layer.settings.get("layer")
     if not layer_facts.of(layer.class_name).directions or layer.settings.get("backward_layer"):
         return
@@ -99,6 +105,8 @@ def _after_encoding(layer: Component) -> list[Component]:
 
 
 def _encoding_lookups(model: Component, migration: Migration) -> Iterator[Note]:
+    """Add the layers of `_after_encoding` behind each lookup of a model that needs them."""
+
     def extended(layer: Component, number: int) -> Value | None:
         assert model.graph
         result = None
@@ -126,7 +134,9 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _vocabulary_in_config(layer: Component, migration: Migration) -> Iterator[Note]:
-    """A legacy file has no assets."""
+    """Move a lookup's vocabulary and idf weights into its settings, since a legacy file has no
+    assets.
+    """
     objects, layer.objects = list(layer.objects.values()), {}
     for blob in (blob for each in objects for blob in each.assets.values()):
         words = blob_bytes(blob).decode(layer.settings.get("encoding") or "utf-8").split("\n")
@@ -141,6 +151,7 @@ def _vocabulary_in_config(layer: Component, migration: Migration) -> Iterator[No
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Write the layers of this pass in the form that an older reader computes the same for."""
     kind = layer.class_name
     if layer.is_operation:
         return

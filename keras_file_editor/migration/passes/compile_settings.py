@@ -55,6 +55,9 @@ def settings_of(config: Entry, training_config: Any) -> dict[str, Any] | None:
 
 
 def _optimizer_arguments(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Rename `lr`, turn `decay` into a schedule, and drop the optimizer's arguments that
+    are gone.
+    """
     if layer.fields.get("module") != "keras.optimizers":
         return
     before = dict(layer.settings)

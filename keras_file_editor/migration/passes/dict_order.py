@@ -10,6 +10,9 @@ from ...model.provenance import Layout
 
 
 def find_reordered(saved: Checkpoint, model: Checkpoint) -> list[Finding]:
+    """A finding if the model has a dict of layers with unsorted keys, and the file may be from
+    Keras 2.
+    """
     unsorted = [
         path
         for path, node in model.root.walk()

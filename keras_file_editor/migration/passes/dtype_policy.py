@@ -17,6 +17,9 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Write a layer's dtype policy as a name that the reader takes, or leave it out where it takes
+    none.
+    """
     policy, reader = layer.settings.get("dtype"), migration.reader
     if mode := layer_facts.quantization_mode(layer.settings):
         if reader.is_before(*min(migration.source.version or (3,), migration.target)):

@@ -71,6 +71,9 @@ class _Translation:
         return _is_function(layer, self.migration)
 
     def op_layer(self, layer: Component, first: Any, keywords: dict[str, Any]) -> Any:
+        """Compute a TensorFlow op layer, or a merge layer with a constant input, on symbolic
+        tensors.
+        """
         if layer.class_name == "Concatenate":
             return self.known.find("tensorflow.concat")(first, layer.settings.get("axis", -1))
         if layer.class_name in _MERGES:
@@ -89,7 +92,11 @@ class _Translation:
         return self.known.find(f"tensorflow.{name}")(first, **keywords)
 
     def attempt(self, layer: Component, action: Callable[[Any], Any]) -> Any:
-        """Give `action` the layer's function. None, with a refusal, if that fails."""
+        """Call `action` with the layer's function, and note the outcome.
+
+        Returns a list that holds the action's result, or None if the function could not be
+        translated.
+        """
         if layer in self.migration.functions:  # Its own pass has said why.
             return [action(self.migration.functions[layer])]
         function: Any = functools.partial(self.op_layer, layer)
@@ -119,6 +126,7 @@ class _Translation:
         return [result]
 
     def as_model(self, layer: Component, example: Any) -> bool:
+        """Put a nested model of operations in the layer's place. Returns whether that worked."""
         return bool(
             self.attempt(
                 layer, lambda function: self.rewriter.become_model(layer, function, example)
@@ -126,7 +134,10 @@ class _Translation:
         )
 
     def wrapped(self, wrapper: Component, given: Value) -> bool:
-        """TimeDistributed calls its layer on one step at a time."""
+        """Translate what a TimeDistributed holds, on one step of `given`.
+
+        Returns whether that worked.
+        """
         inner = wrapper.settings.get("layer")
         if not isinstance(inner, Component) or not any(map(self.is_pending, inner.walk())):
             return True
@@ -192,6 +203,7 @@ class _Translation:
 
 
 def _is_function(layer: Component, migration: Migration) -> bool:
+    """Whether Keras operations have to take the layer's place."""
     return (
         layer.class_name in TF_OP_LAYERS
         or (layer in migration.functions and not layer.graph)
@@ -212,6 +224,7 @@ def _has_work(model: Component, migration: Migration) -> bool:
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Translate all such layers of the model, and refuse any that could not be reached."""
     if layer.class_name == "Lambda" and migration.crosses(layer, 3):
         for key in "function_type", "module", "output_shape_type", "output_shape_module":
             layer.settings.pop(key, None)

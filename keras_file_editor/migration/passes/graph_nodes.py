@@ -10,10 +10,11 @@ from ...model.graph import TF_OP_LAYERS, Component, Dialect, Value, find_all
 from ...runtime import built_ins
 from .. import readers
 from ..interface import Migration, Note, Pass, inexpressible, refusal
-from ..keras_ops.saved_calls import plain, python_value
+from ..keras_ops.saved_calls import as_json, python_value
 
 
 def _nested_model_index(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Count a nested model's calls from 0. Keras 2 counted its own input as the first."""
     if not layer.graph or layer.graph.dialect is Dialect.KERAS3:
         return
     for member in layer.layers:
@@ -26,6 +27,10 @@ def _nested_model_index(layer: Component, migration: Migration) -> Iterator[Note
 
 
 def _list_form_nodes(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Switch a graph to Keras 3's dialect.
+
+    A recurrent layer's `[x, h, c]` becomes `x, initial_state=[h, c]`.
+    """
     if not layer.graph or layer.graph.dialect is Dialect.KERAS3:
         return
     layer.graph.dialect = Dialect.KERAS3
@@ -61,6 +66,7 @@ def _single_output(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _call_arguments(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Drop the keywords of a call that the layer no longer takes, and that do nothing."""
     accepted = migration.accepted(layer, "call")
     if accepted is None:
         return
@@ -80,6 +86,9 @@ def _count_from_one(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _as_list_form(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Switch a graph to Keras 2's dialect, in which the initial states follow the input in one
+    list.
+    """
     if not layer.graph or not migration.reader.is_before(3):
         return
     layer.graph.dialect = Dialect.KERAS2
@@ -88,7 +97,7 @@ def _as_list_form(layer: Component, migration: Migration) -> Iterator[Note]:
             state = list(find_all(Value, call.kwargs.pop("initial_state", None)))
             if state:
                 call.args = [[call.args[0], *state]]
-            call.kwargs = {key: plain(python_value(item)) for key, item in call.kwargs.items()}
+            call.kwargs = {key: as_json(python_value(item)) for key, item in call.kwargs.items()}
             if migration.reader.is_javascript and any(find_all(Value, call.kwargs)):
                 yield inexpressible(f"Its layer {member.name!r} is given a tensor by keyword.")
             # Keras 2 marks no tuples here.
@@ -96,6 +105,7 @@ def _as_list_form(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _as_lists_of_one(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Before Keras 3.11, a model's single input or output is written as a list of one."""
     graph, reader = layer.graph, migration.reader
     if not graph or graph.is_sequential or not reader.is_before(3, 11):
         return

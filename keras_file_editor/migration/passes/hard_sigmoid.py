@@ -75,6 +75,7 @@ def _scale_weights(layer: Component, factor: float) -> None:
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Make one layer from Keras 2 compute what it did, by the rules at the top of this file."""
     if layer.objects and not migration.is_for_users_model:
         _scale_weights(layer, _FACTOR)
     if not _uses_it(layer.settings):
@@ -95,6 +96,9 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _divide_inputs_of_activations(model: Component, migration: Migration) -> Iterator[Note]:
+    """For Keras 2, put a Rescaling by 1 / 1.2 before each Activation layer that uses today's
+    hard_sigmoid.
+    """
     assert model.graph
     for member in list(model.layers):
         inner = member.innermost
@@ -109,6 +113,9 @@ def _divide_inputs_of_activations(model: Component, migration: Migration) -> Ite
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Make one of today's layers compute the same in Keras 2, by dividing where `_rewrite`
+    multiplies.
+    """
     if not migration.reader.is_before(3):
         return
     if layer.graph:
@@ -122,6 +129,9 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _factors_in(model: LiveModel, factor: float = _FACTOR) -> dict[str, Factors]:
+    """{path: a factor for each gate} for the model's layers whose weights can make up for the
+    slope.
+    """
     return {
         path: factors
         for path, kind, layer in built_in_layers(model)
@@ -142,6 +152,10 @@ def _for_todays_layer(
 
 
 def _for_keras_2(model: LiveModel) -> dict[str, WeightRewrite]:
+    """What the weights of the user's model need for the same code in Keras 2.
+
+    Raises if weights are not enough.
+    """
     found = _factors_in(model, 1 / _FACTOR)
     for path, _, layer in built_in_layers(model):
         if _uses_it(layer.options) and path not in found:
@@ -171,6 +185,7 @@ def _saved_users(saved: Checkpoint) -> list[Component]:
 
 
 def _judge(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
+    """What the changed slope would do to the file's weights in the user's model."""
     provenance = saved.provenance
     if provenance.version is None and not provenance.stores_names:
         for path in _factors_in(model):

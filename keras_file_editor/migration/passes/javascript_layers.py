@@ -14,7 +14,7 @@ from ...tensors import recipes
 from ..functions.operands import UnsupportedError
 from ..interface import Migration, Note, Pass, inexpressible, per_axis
 from ..keras_ops.as_layers import reshaped
-from ..keras_ops.saved_calls import SavedCall, plain, python_value
+from ..keras_ops.saved_calls import SavedCall, as_json, python_value
 
 
 def _as_an_image(call: SavedCall, x: Value, kind: str, **settings: Any) -> Value:
@@ -25,6 +25,10 @@ def _as_an_image(call: SavedCall, x: Value, kind: str, **settings: Any) -> Value
 
 
 def _around_a_call(call: SavedCall, has_masks: bool) -> Value | None:
+    """For a call that TensorFlow.js cannot make as it is, add layers that compute the same.
+
+    Returns the tensor that takes the place of its output, or None if the call can stay.
+    """
     layer, options, x = call.output.layer, call.options, call.args[0]
     if call.kind in ("ZeroPadding1D", "Cropping1D"):
         key = "cropping" if call.kind == "Cropping1D" else "padding"
@@ -48,6 +52,9 @@ def _around_a_call(call: SavedCall, has_masks: bool) -> Value | None:
 
 
 def _rewrite_calls(model: Component, migration: Migration) -> None:
+    """Apply `_around_a_call` to a model's calls, and turn off the settings that the new layers now
+    see to.
+    """
     graph, changed = model.graph, set()
     assert graph
     has_masks = any(map(makes_a_mask, migration.model.walk()))
@@ -73,6 +80,7 @@ def _become(layer: Component, kind: str, **settings: Any) -> None:
 
 
 def _normalization(layer: Component, migration: Migration) -> None:
+    """Turn a Normalization over the last axis into a Rescaling by its statistics."""
     settings = python_value(layer.settings)
     stored = [np.asarray(weight.tensor) for weight in layer.weights()]
     mean, variance = stored[:2] or (settings["mean"], settings["variance"])
@@ -84,12 +92,15 @@ def _normalization(layer: Component, migration: Migration) -> None:
         return
     mean, spread = np.squeeze(mean), np.maximum(np.sqrt(np.squeeze(variance), dtype=float), 1e-7)
     scale, offset = (spread, mean) if settings.get("invert") else (1 / spread, -mean / spread)
-    _become(layer, "Rescaling", scale=plain(scale), offset=plain(offset))
+    _become(layer, "Rescaling", scale=as_json(scale), offset=as_json(offset))
     layer.set_weights([])
 
 
 def _batch_normalization(layer: Component, migration: Migration) -> None:
-    """Its own is right only over the last of up to four axes."""
+    """Turn a BatchNormalization into a Rescaling, unless it is over the last of up to four axes.
+
+    That is the only case that TensorFlow.js computes correctly.
+    """
     settings, rank = layer.settings, _rank(layer, migration)
     axis = settings.get("axis", -1)
     if not rank or not isinstance(axis, int) or (rank <= 4 and axis % rank == rank - 1):
@@ -102,7 +113,10 @@ def _batch_normalization(layer: Component, migration: Migration) -> None:
     offset = weights.get("beta", 0) - weights["moving_mean"] * scale
     shape = (-1, *[1] * (rank - 1 - axis % rank))
     _become(
-        layer, "Rescaling", scale=plain(scale.reshape(shape)), offset=plain(offset.reshape(shape))
+        layer,
+        "Rescaling",
+        scale=as_json(scale.reshape(shape)),
+        offset=as_json(offset.reshape(shape)),
     )
 
 
@@ -120,6 +134,7 @@ def _grouped_convolution(layer: Component, migration: Migration) -> None:
 
 
 def _in_place(layer: Component, migration: Migration) -> None:
+    """Turn one layer into another that TensorFlow.js has, and that computes the same."""
     kind, settings = layer.class_name, layer.settings
     if kind == "Normalization":
         _normalization(layer, migration)
@@ -145,6 +160,8 @@ def _is_dilated(settings: dict[str, Any]) -> bool:
 
 
 def _has_own_backward_layer(settings: dict[str, Any]) -> bool:
+    """Whether a Bidirectional's two layers differ in more than their direction."""
+
     def described(layer: Component) -> Any:
         ignored = ("name", "go_backwards", "dtype", "seed")
         simple = {k: v for k, v in layer.settings.items() if not isinstance(v, Component)}
@@ -172,6 +189,10 @@ _LIMITS: dict[str, tuple[Callable[[dict[str, Any]], Any], str]] = {
 
 
 def _lacks(layer: Component, migration: Migration) -> str | None:
+    """Words such as "with dilation" for what TensorFlow.js cannot do in this layer.
+
+    None if it can do it all.
+    """
     is_beyond, what = _LIMITS.get(layer.class_name, (None, ""))
     if is_beyond and is_beyond(layer.settings):
         return what
@@ -190,6 +211,7 @@ def _lacks(layer: Component, migration: Migration) -> str | None:
 
 
 def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
+    """Rewrite what can be rewritten for TensorFlow.js, and refuse what it still lacks."""
     if model is not migration.model or not migration.reader.is_javascript:
         return
     for layer in list(model.walk()):
@@ -212,6 +234,8 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _without_repeats(graph: Graph, tensors: list[Any], migration: Migration) -> list[Any]:
+    """The tensors, with a copy in the place of each one that is in the list a second time."""
+
     def copied(value: Value) -> Value:
         layer = built_in("Activation", activation="linear")
         return migration.rewriter.add_call(graph, "copy", layer, value)

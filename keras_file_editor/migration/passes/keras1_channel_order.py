@@ -12,6 +12,9 @@ _ORDERED = re.compile(r"(ZeroPadding|UpSampling|Cropping)[23]D")
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Give padding, cropping and upsampling layers the `dim_ordering` that the model's other layers
+    agree on.
+    """
     inside = list(layer.walk()) if layer.graph else []
     said = {each.settings.get("dim_ordering") for each in inside} - {None}
     for each in inside:

@@ -70,6 +70,7 @@ def _penalty_or_constraint(value: Any) -> Any:
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Give a Keras 1 layer the class name and the argument names that it has had since Keras 2."""
     if layer.graph or not (migration.crosses(layer, 2) or layer.class_name == "Merge"):
         return  # Keras 2.0 still had Merge.
     before = layer.class_name, dict(layer.settings)

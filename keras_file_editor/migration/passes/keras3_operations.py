@@ -12,6 +12,7 @@ _MODULES = ("numpy", "core", "nn", "math", "image", "linalg")
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Find the module of each operation in a model, by its class name."""
     if not migration.source.is_at_least(3):
         return
     for member in layer.layers:

@@ -20,6 +20,9 @@ from ..masks.tracing import Trace
 
 
 def _give_masks(layers: list[Component], migration: Migration) -> None:
+    """Work out the mask that the writer had for each of these Lambdas, and pass it to their
+    calls.
+    """
     rules = Rules.of(Reader(migration.source.version or migration.target))
     trace = Trace(migration.model, migration, rules, rules, mends=False)
     trace.run()
@@ -32,6 +35,7 @@ def _give_masks(layers: list[Component], migration: Migration) -> None:
 
 
 def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
+    """Write out the masks that Lambdas read, and refuse a Lambda that makes a mask of its own."""
     if model is not migration.model or not any(map(makes_a_mask, model.walk())):
         return
     lambdas = [layer for layer in model.walk() if needs_translation(layer, migration.custom)]

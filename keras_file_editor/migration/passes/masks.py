@@ -38,6 +38,9 @@ def first_difference(migration: Migration) -> DifferenceError | None:
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """If the reader would give any layer another mask than the writer did, write the writer's into
+    the graph.
+    """
     if layer is not migration.model or migration.has_refused:
         return
     differs = f"{migration.reader} passes masks on in another way"

@@ -17,7 +17,7 @@ from .. import readers
 from ..functions.operands import UnsupportedError
 from ..interface import Migration, Note, Pass, inexpressible
 from ..keras_ops import as_layers, as_tensorflow, spelled_out
-from ..keras_ops.saved_calls import SavedCall, plain
+from ..keras_ops.saved_calls import SavedCall, as_json
 
 _ROUNDS = 4  # A formula may use an operation that has a formula of its own.
 
@@ -51,6 +51,7 @@ def _replace(
 
 
 def _has(reader: Reader, call: SavedCall) -> bool:
+    """Whether the reader can compute this operation, as it is or as one of its own layers."""
     if not reader.is_before(3):
         return readers.arguments_of(reader, call.output.layer) is not None
     if call.kind == "Gelu":
@@ -71,6 +72,7 @@ def _formula(call: SavedCall, reader: Reader) -> Callable[[Any], Any] | None:
 
 
 def _spell_out(model: Component, migration: Migration) -> Iterator[Note]:
+    """Replace the operations that the reader lacks by formulas in simpler ones."""
     changed: list[str] = []
 
     def translate(call: SavedCall) -> Any:
@@ -112,7 +114,7 @@ def _fold_rescalings(model: Component, migration: Migration) -> None:
             or first.get("dtype") != second.get("dtype")
         ):
             return None  # Folding anything else would round in another way.
-        first["offset"] = plain(np.asarray(second["offset"]))
+        first["offset"] = as_json(np.asarray(second["offset"]))
         uses[source.layer] = uses[layer]
         return source
 
@@ -120,6 +122,10 @@ def _fold_rescalings(model: Component, migration: Migration) -> None:
 
 
 def _as_layers(model: Component, migration: Migration) -> Iterator[Note]:
+    """Turn operations into built-in layers: all of them for TensorFlow.js, and arithmetic with
+    constants for Keras 2.
+    """
+
     def translate(call: SavedCall) -> Value | None:
         if not migration.reader.is_javascript:
             return as_layers.rescaling(call) if as_layers.is_rescaling(call) else None
@@ -134,6 +140,8 @@ def _as_layers(model: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _as_tensorflow(model: Component, migration: Migration) -> Iterator[Note]:
+    """Turn the remaining operations into Keras 2's TensorFlow op layers."""
+
     def translate(call: SavedCall) -> Any:
         if call.kind not in as_tensorflow.OPERATIONS:
             raise UnsupportedError("")

@@ -49,6 +49,7 @@ def _name_of(function: Any) -> str | None:
 
 
 def _was_built_in(activation: Any, writer: Provenance) -> bool:
+    """Whether a saved activation was one of Keras's own in the release that wrote the file."""
     if not writer.is_before(3):  # Keras 3 saves its own as a plain name, and no other.
         return isinstance(activation, str)
     name = _name_of(activation) or ""
@@ -60,6 +61,9 @@ def _was_built_in(activation: Any, writer: Provenance) -> bool:
 
 
 def _activations(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Refuse an activation of the author's that has a built-in's name, unless the user
+    supplies it.
+    """
     for key in ("activation", "recurrent_activation"):
         name, writer = _name_of(layer.settings.get(key)), migration.source
         if name is None or layer.is_replaced or _was_built_in(layer.settings[key], writer):
@@ -98,6 +102,7 @@ def _own_names(setting: Any, migration: Migration) -> list[str]:
 
 
 def _without_own_metrics(metrics: Any, migration: Migration) -> Any:
+    """The metrics, in the same nesting, without the author's functions that are not supplied."""
     if _name_of(metrics) is not None:
         return [] if _own_names(metrics, migration) else metrics
     if isinstance(metrics, list):
@@ -109,6 +114,9 @@ def _without_own_metrics(metrics: Any, migration: Migration) -> Any:
 
 
 def _losses_and_metrics(model: Component, migration: Migration) -> Iterator[Note]:
+    """Take the author's own loss and metrics out of the compile settings, unless the user supplies
+    them.
+    """
     compiled = model.fields.get("compile_config")
     if not isinstance(compiled, dict) or not migration.crosses(model, 3):
         return

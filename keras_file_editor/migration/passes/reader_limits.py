@@ -36,6 +36,8 @@ def _enlarges_a_narrow_image(use: Use) -> bool:
 
 
 def _has_two_widths(use: Use) -> bool:
+    """Whether attention is ever called with a query and a value whose last axes differ."""
+
     def widths(call: Call) -> set[int | None]:
         tensors = dict(zip(("query", "value"), call.args)) | call.kwargs
         return {use.shape(tensors[role])[-1] for role in ("query", "value")}
@@ -118,6 +120,7 @@ _LIMITS = (
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Refuse the layer if one of the `_LIMITS` holds for it and for the reader."""
     reader = migration.reader
     for limit in _LIMITS:
         is_concerned = (

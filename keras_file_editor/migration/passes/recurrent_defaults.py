@@ -12,6 +12,7 @@ from ..interface import Migration, Note, Pass, built_in_layers, caution
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Write the old defaults into a recurrent layer whose config leaves them out."""
     if layer.class_name in ("GRU", "GRUCell") and "reset_after" not in layer.settings:
         layer.settings["reset_after"] = False
         yield Note("`reset_after` was False when this was saved; it defaults to True now.")
@@ -26,6 +27,9 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _had_hard_gates(saved: Checkpoint, kind: str) -> bool:
+    """Whether the file's layers of this class used hard_sigmoid: by its config, or else by its
+    Keras's default.
+    """
     if saved.architecture is None:
         if any("cudnn" in (n.name or "").replace("_", "") for _, n in saved.root.walk()):
             return False
@@ -38,6 +42,9 @@ def _had_hard_gates(saved: Checkpoint, kind: str) -> bool:
 
 
 def _judge(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
+    """Warn where the model's gates use sigmoid, and the saved weights were trained with
+    hard_sigmoid.
+    """
     first_of_kind: dict[str, str] = {}
     for path, kind, layer in built_in_layers(model) if saved.provenance.is_before(3) else ():
         if layer.options.get("recurrent_activation") == "sigmoid":

@@ -50,6 +50,9 @@ _FOR_TRAINING = ("_initializer", "_regularizer", "_constraint")
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Drop a known argument that the installed Keras lacks if its value does nothing, and refuse it
+    otherwise.
+    """
     accepted = migration.accepted(layer)
     if accepted is None:
         if migration.crosses(layer, 3) and not layer.graph:
@@ -71,6 +74,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _does_nothing(layer: Component, key: str) -> bool:
+    """Whether a reader that lacks this argument computes the same without it."""
     value = layer.settings[key]
     defaults = built_ins.defaults(layer.class_name, layer.fields.get("module")) or {}
     if value is None or (key in defaults and value == defaults[key]):
@@ -107,6 +111,10 @@ def _for_training(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Drop the arguments that the reader lacks where they do nothing.
+
+    Refuse the others, and a class that it lacks.
+    """
     reader, name = migration.reader, readers.name_of(layer) or ""
     if layer.graph:
         layer.settings = {k: v for k, v in layer.settings.items() if k in ("name", "trainable")}

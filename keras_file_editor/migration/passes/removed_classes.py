@@ -26,6 +26,7 @@ _GONE = (
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Replace a layer that Keras 3 has removed by one that predicts the same, or refuse it."""
     kind = layer.class_name
     if kind in migration.custom:
         return
@@ -74,6 +75,7 @@ def _stand_in(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _custom_class(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Refuse the custom classes and functions in a model, which another reader will not have."""
     for member in layer.layers:
         for each, _, _ in placed_layers(member).values() if not member.graph else ():
             function = each.settings.get("function") if each.class_name == "Lambda" else None

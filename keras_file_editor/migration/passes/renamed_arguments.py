@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...model.graph import TF_OP_LAYERS, Component
 from ...runtime.build import supplied_objects
 from ..interface import Migration, Note, Pass
-from ..keras_ops.saved_calls import plain, python_value
+from ..keras_ops.saved_calls import as_json, python_value
 from .supplied_names import function_named
 
 _RENAMES = {
@@ -26,6 +26,9 @@ _ACTIVATION_ALIASES = {
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Give a layer's arguments and activations today's names, and mark the user's functions as
+    theirs.
+    """
     old, new = _RENAMES.get(layer.class_name, ("", ""))
     if old in layer.settings:
         layer.settings[new] = layer.settings.pop(old)
@@ -63,12 +66,13 @@ def _text_functions(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Give the arguments their Keras 2 names, and their values as plain JSON."""
     if migration.reader.is_before(3) and layer.class_name not in TF_OP_LAYERS:
         old, new = _RENAMES.get(layer.class_name, ("", ""))
         if new in layer.settings:
             layer.settings[old] = layer.settings.pop(new)
         # Keras 2 does not know Keras 3's marks for tuples and arrays.
-        layer.settings = {key: plain(python_value(item)) for key, item in layer.settings.items()}
+        layer.settings = {key: as_json(python_value(item)) for key, item in layer.settings.items()}
     return iter(())
 
 

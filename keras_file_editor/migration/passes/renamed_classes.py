@@ -31,6 +31,11 @@ def _is_newer_than_the_file(layer: Component, name: str, migration: Migration) -
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Give a component the class name and the module by which the installed Keras finds it.
+
+    A class that Keras does not have is marked as the user's, to be looked up among the custom
+    objects.
+    """
     old = layer.class_name
     if old in migration.custom:
         return
@@ -71,6 +76,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Keep only the fields beside the settings that the reader's loader knows."""
     kept = ["name"]  # A legacy file knows a class by its name alone.
     if not migration.reader.is_before(3):
         kept += ["module", "registered_name"]

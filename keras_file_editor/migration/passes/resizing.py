@@ -55,6 +55,9 @@ def _interpolates(layer: Component) -> bool:
 
 
 def _with_a_cast(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Put a cast to floats before a Resizing that may get whole numbers, as Keras 2 gave floats for
+    those.
+    """
     is_built_in = layer.class_name == "Resizing" and layer.class_name not in migration.custom
     if is_built_in and may_get_whole_numbers(layer):
         cast = cast_to_float(name=f"{layer.name}_cast")
@@ -63,6 +66,7 @@ def _with_a_cast(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _goes_on_as_floats(layer: Component, migration: Migration) -> bool:
+    """Whether every layer that uses this one's output casts it to floats anyway."""
     users = (
         each.class_name
         for each in migration.model.walk()
@@ -72,6 +76,7 @@ def _goes_on_as_floats(layer: Component, migration: Migration) -> bool:
 
 
 def _resizing_for_a_reader(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Refuse a resize that an older reader cannot make, or would round in another way."""
     reader, kind = migration.reader, layer.class_name
     if kind not in ("Resizing", "UpSampling2D") or not reader.is_before(3, 6):
         return
@@ -87,6 +92,7 @@ def _resizing_for_a_reader(layer: Component, migration: Migration) -> Iterator[N
 
 
 def _crop_as_resizing(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Replace an old RandomCrop by the Resizing that it was outside training."""
     if layer.class_name != "RandomCrop" or layer.class_name in migration.custom:
         return
     if migration.source.is_before(2, 7) or migration.source.is_at_least(3, 6):
@@ -110,6 +116,7 @@ def _crop_for_a_reader(layer: Component, migration: Migration) -> Iterator[Note]
 
 
 def _judge_crop(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
+    """Warn of each RandomCrop in the user's model, if the weights were trained with the old one."""
     for path, kind, _ in built_in_layers(model) if saved.provenance.is_before(3, 8) else ():
         if kind == "RandomCrop":
             message = "outside training, RandomCrop changed its input before Keras 3.8."

@@ -17,6 +17,9 @@ def _first_settings(model: Component) -> dict[str, Any]:
 
 
 def _sequential_input(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Give an old Sequential an InputLayer, from the shape that its first layer or its build
+    recorded.
+    """
     if not layer.graph or not layer.graph.is_sequential or not layer.layers:
         return
     if layer.graph.dialect is Dialect.EARLY:
@@ -61,6 +64,9 @@ def _has_a_fixed_batch(model: Component) -> bool:
 
 
 def _sequential_build(layer: Component, migration: Migration) -> Iterator[Note]:
+    """See that Keras 3 builds a Sequential on loading, and that a nested one takes what it is
+    called on.
+    """
     shape = layer.layers[0].settings.get("batch_shape") if layer.layers else None
     if shape and layer.graph and layer.graph.is_sequential and not _is_in_a_graph(layer):
         layer.fields.setdefault("build_config", {"input_shape": shape})

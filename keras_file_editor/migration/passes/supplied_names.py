@@ -17,6 +17,10 @@ from ..interface import Migration, Note, Pass
 
 
 def _supplied_name(saved: Any, supplied: Mapping[str, Any]) -> str | None:
+    """The name under which the user supplies what the file calls `saved`.
+
+    None if it is the same, or unclear.
+    """
     if not isinstance(saved, str) or saved in supplied:
         return None
     bare = saved.rpartition(">")[2]
@@ -25,6 +29,7 @@ def _supplied_name(saved: Any, supplied: Mapping[str, Any]) -> str | None:
 
 
 def _of_class(layer: Component, supplied: Mapping[str, Any]) -> Iterator[Note]:
+    """Point a custom layer at the name under which its class is supplied."""
     saved = layer.fields.get("registered_name") or layer.class_name
     if layer.is_built_in or layer.graph or built_ins.module_of(str(saved)):
         return
@@ -35,6 +40,7 @@ def _of_class(layer: Component, supplied: Mapping[str, Any]) -> Iterator[Note]:
 
 
 def _of_functions(layer: Component, supplied: Mapping[str, Any]) -> Iterator[Note]:
+    """Point each function among a layer's settings at the name under which it is supplied."""
     for key, value in layer.settings.items():
         is_function = isinstance(value, dict) and value.get("class_name") == "function"
         is_registered = key.endswith("activation") and isinstance(value, str) and ">" in value

@@ -38,6 +38,7 @@ def _pads_otherwise(kind: str, options: Mapping[str, Any]) -> bool:
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Turn such a convolution into zero padding as Theano made it, and a "valid" convolution."""
     kind = layer.class_name
     if not migration.source.is_theano or not _pads_otherwise(kind, layer.settings):
         return

@@ -24,6 +24,9 @@ def _depends_on_it(layer: Component) -> bool:
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Take out a `training=True` that the writer ignored, and refuse one that the reader would
+    ignore.
+    """
     writer, reader = migration.source.version, migration.reader
     was_overridden = writer is not None and _is_overridden(writer)
     is_overridden = _is_overridden(reader.version) or reader.is_javascript

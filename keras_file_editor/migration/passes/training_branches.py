@@ -13,6 +13,7 @@ UNUSED = "only_for_training"  # The key under which their weights wait.
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Remove the AddLoss and AddMetric layers from a model, with all that only they used."""
     ends = [each.name for each in layer.layers if each.class_name in ("AddLoss", "AddMetric")]
     if not ends or not layer.graph:
         return

@@ -18,6 +18,9 @@ _KINDS = ("initializer", "regularizer", "constraint")
 
 
 def _unknown_name(value: Any, kind: str, migration: Migration) -> str | None:
+    """The name of this initializer, regularizer or constraint, if neither Keras nor the user has
+    it.
+    """
     if isinstance(value, Component) and value.is_built_in:
         return None
     if isinstance(value, str):  # Keras 2 saved a function by its name alone.
