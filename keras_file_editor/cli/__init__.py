@@ -57,6 +57,7 @@ for _subcommand in (
     repair_commands.apply,
     edit_commands.edit,
     edit_commands.convert,
+    edit_commands.source,
 ):
     command.add_command(_subcommand)
 

@@ -1,13 +1,18 @@
 """The commands that edit by hand and convert."""
 
-from collections.abc import Callable
+import ast
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
 from ..base import names
+from ..base.advice import for_shell
 from ..base.errors import KerasFileError
 from ..editor import KerasFileEditor as Editor
+from ..edits.steps import Step
 from ..formats.arrays import read_npy
 from ..model.addressing import NotFoundError
 from . import options
@@ -44,8 +49,38 @@ def _replace_layer(editor: Editor, name: str, call: str) -> None:
     editor.replace_layer(name, layer_from_text(call))
 
 
-# flag: (its arguments, what it does, how)
-_EDITS: dict[str, tuple[str, str, Callable[..., None]]] = {
+def _set_input_shape(editor: Editor, text: str, *, allow: list[str]) -> Step:
+    name, _, shape = text.rpartition("=")
+    words = [word.strip() for word in shape.strip("()[] ,").split(",")]
+    if not all(word.isdecimal() or word.lower() in ("none", "-1") for word in words):
+        raise KerasFileError(
+            f"--input-shape: expected None,320,320,3 or the like. Received: {text!r}"
+        )
+    sizes = [int(word) if word.isdecimal() else None for word in words]
+    return editor.set_input_shape(sizes, input_name=name or None, allow=allow)
+
+
+def _update_layer(editor: Editor, name: str, key: str, text: str, *, allow: list[str]) -> Step:
+    """The value is read as Python, such as `None` or `(3, 3)`. Any other word is a string."""
+    try:
+        value = ast.literal_eval({"true": "True", "false": "False", "null": "None"}.get(text, text))
+    except (SyntaxError, ValueError):
+        value = text
+    return editor.update_layer(name, {key: value}, allow=allow)
+
+
+def _remove_setting(editor: Editor, name: str, key: str, *, allow: list[str]) -> Step:
+    return editor.update_layer(name, remove=[key], allow=allow)
+
+
+def _insert_after(editor: Editor, name: str, call: str, *, allow: list[str]) -> Step:
+    from ..runtime.built_ins import layer_from_text
+
+    return editor.insert_layer(layer_from_text(call), after=name, allow=allow)
+
+
+# flag: (its arguments, what it does, the function that does it)
+_EDITS: dict[str, tuple[str, str, Callable[..., Any]]] = {
     "rename": ("OBJECT KEY", "Give an object another key.", Editor.rename_object),
     "move": ("OBJECT PATH", "Move an object.", Editor.move_object),
     "copy": ("OBJECT PATH", "Copy an object.", Editor.copy_object),
@@ -77,6 +112,24 @@ _EDITS: dict[str, tuple[str, str, Callable[..., None]]] = {
         _replace_layer,
     ),
     "rename-layer": ("LAYER NAME", "Change a layer's Keras name.", Editor.rename_layer),
+    "input-shape": ("[NAME=]SHAPE", "Set an input's shape, as None,320,320,3.", _set_input_shape),
+    "update-layer": ("LAYER KEY VALUE", "Change a setting of a layer.", _update_layer),
+    "remove-setting": ("LAYER KEY", "Take a setting out of a layer's config.", _remove_setting),
+    "remove-layer": ("LAYER", "Take a layer out of the model.", Editor.remove_layer),
+    "insert-after": ("LAYER CALL", "Insert a layer such as 'Rescaling(1/255)'.", _insert_after),
+    "extract-outputs": (
+        "A,B",
+        "Keep the model up to these layers.",
+        lambda editor, layers: editor.extract(outputs=layers.split(",")),
+    ),
+    "extract-inputs": (
+        "A,B",
+        "Keep the model from these layers' outputs on.",
+        lambda editor, layers: editor.extract(inputs=layers.split(",")),
+    ),
+    "inline-models": ("", "Put nested models' layers in their place.", Editor.inline_models),
+    "dtype-policy": ("POLICY", "Set the dtype policy, such as float32.", Editor.set_dtype_policy),
+    "merge-lora": ("", "Fold LoRA into the kernels, and turn it off.", Editor.merge_lora),
 }
 
 
@@ -100,27 +153,67 @@ def _edit_option(flag: str) -> click.Option:
     )
 
 
+def _in_typed_order(given: dict[str, Any]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """(flag, its arguments) for each edit on the command line.
+
+    Click gives each flag all its uses together. For `--delete a --cast x --delete b`, `given` is
+    `{"delete": ("a", "b"), "cast": ("x",)}`, and the order comes from `_InOrder`.
+    """
+    uses_seen: Counter[str] = Counter()
+    for typed in click.get_current_context().meta["order"]:
+        flag = typed.removeprefix("--")
+        if flag not in _EDITS:
+            continue
+        if not _EDITS[flag][0]:  # It takes no arguments.
+            yield flag, ()
+            continue
+        values = given[flag.replace("-", "_")][uses_seen[flag]]
+        uses_seen[flag] += 1
+        yield flag, (values,) if isinstance(values, str) else values
+
+
 @click.command(cls=_InOrder, params=[_edit_option(flag) for flag in _EDITS])
 @options.file
 @click.option("-o", "--output", required=True, help="The file to write. It may be FILE.")
+@options.allow
 @options.model
+@options.imports
 @options.layout
 def edit(
     file: str,
     output: str,
+    allow: list[str],
     model: str | None,
+    imports: tuple[str, ...],
     folder: bool,
     max_shard_size: float | None,
     **given: Any,
 ) -> None:
-    """Apply edits to FILE in the order given, and save the result."""
-    pending = {name.replace("_", "-"): iter(v) for name, v in given.items() if isinstance(v, tuple)}
-    flags = [f for flag in click.get_current_context().meta["order"] if (f := flag[2:]) in _EDITS]
-    with options.open_editor(file) as editor:
-        for flag in flags:
-            values = next(pending[flag]) if flag in pending else ()
-            _EDITS[flag][2](editor, *([values] if isinstance(values, str) else values))
+    """Apply edits to FILE in the order given, and save the result.
+
+    If the model of an old file is edited, the result is also repaired for the installed Keras.
+    """
+    with options.open_editor(file, imports) as editor:
+        for flag, arguments in _in_typed_order(given):
+            function = _EDITS[flag][2]
+            keywords = {"allow": allow} if "allow" in inspect.signature(function).parameters else {}
+            if step := function(editor, *arguments, **keywords):
+                click.echo(names.printable(step.reason))
+        if editor._view.provenance.has_old_config:
+            click.echo(for_shell(editor.repair(allow=allow)._text))
         options.save(editor, output, options.load_model(model), folder, max_shard_size)
+
+
+@click.command()
+@options.file
+@click.option("-o", "--output", help="The .py file to write. By default, the code is printed.")
+@options.imports
+def source(file: str, output: str | None, imports: tuple[str, ...]) -> None:
+    """Write FILE's model as Keras code, with a build() function that makes it."""
+    with options.open_editor(file, imports) as editor:
+        code = editor.to_python(output)
+    if not output:
+        click.echo(code, nl=False)
 
 
 @click.command()

@@ -19,6 +19,7 @@ from ..base.names import printable
 from ..base.text import json_safe
 from ..base.url import is_url, shown
 from ..editor import KerasFileEditor
+from ..edits.steps import LOSSES
 from ..formats import for_file_name, is_for_javascript
 from ..runtime.keras_internals import import_keras
 from ..views import json_results
@@ -29,6 +30,13 @@ model = click.option(
     "--model",
     metavar="MODULE:FUNCTION|FILE",
     help="The reference: a function that returns a built model, or another saved model.",
+)
+allow = click.option(
+    "--allow",
+    multiple=True,
+    metavar="KINDS",
+    callback=lambda context, option, uses: [k.strip() for use in uses for k in use.split(",")],
+    help=f"Losses to accept: {','.join(LOSSES)}.",
 )
 imports = click.option(
     "--import",

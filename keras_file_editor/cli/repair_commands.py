@@ -12,7 +12,6 @@ from ..base.advice import for_shell
 from ..base.errors import KerasFileError, RepairError
 from ..base.url import is_url, shown
 from ..edits.plan import Plan
-from ..edits.steps import LOSSES
 from ..matching.hints import as_text
 from ..operations.workspace import Workspace
 from ..views import json_results
@@ -24,9 +23,7 @@ from . import options
 @click.option("-o", "--output", help="The file to write. Without it, the plan is only shown.")
 @options.model
 @options.imports
-@click.option(
-    "--allow", multiple=True, metavar="KINDS", help=f"Losses to accept: {','.join(LOSSES)}."
-)
+@options.allow
 @click.option(
     "--hint",
     "hints",
@@ -46,7 +43,7 @@ def repair(
     output: str | None,
     model: str | None,
     imports: tuple[str, ...],
-    allow: tuple[str, ...],
+    allow: list[str],
     hints: tuple[tuple[str, str], ...],
     fill: float | None,
     plan_path: str | None,
@@ -58,12 +55,11 @@ def repair(
     as_json: bool,
 ) -> int:
     """Make FILE load into a model, or without one, in the installed Keras."""
-    kinds = [kind.strip() for listed in allow for kind in listed.split(",")]
     with options.open_editor(file, imports) as editor:
         try:
             plan = editor.repair(
                 options.load_model(model),
-                allow=kinds,
+                allow=allow,
                 hints={a: None if b == "-" else b for a, b in hints},
                 fill=fill,
             )

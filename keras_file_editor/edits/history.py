@@ -13,6 +13,7 @@ from ..tensors.derived import is_derived
 from ..tensors.tensor import Tensor, casts_exactly, leaves
 from . import replay, weight_edits
 from .fingerprint import Fingerprint
+from .model_edit import EditModel
 from .plan import Plan
 from .steps import Loss, Parameters, Step
 from .weight_edits import Edit
@@ -47,6 +48,9 @@ def _account(opened: Checkpoint, edits: Iterable[Edit]) -> tuple[list[Step], Par
     for edit in edits:
         state, before = edit.apply(state), latest
         latest = _sources(state)
+        if isinstance(edit, EditModel):
+            steps.append(edit.step)
+            continue
         paths = getattr(edit, "path", None), getattr(edit, "new_path", None)
         steps.append(
             Step(names.class_key(type(edit).__name__), *paths, repr(edit), _loss(before, latest))

@@ -22,6 +22,7 @@ from ..tensors.tensor import ArrayTensor, Tensor, as_dtype, dtype_name
 from . import config_edits, weight_edits
 from .backbone_only import OnBackbone
 from .fingerprint import Fingerprint
+from .model_edit import EditModel
 from .rebuild import Rebuild
 from .steps import Parameters, Step
 
@@ -46,6 +47,7 @@ AnyEdit = (
     | weight_edits.StripOptimizer
     | config_edits.RenameClass
     | config_edits.ReplaceLayer
+    | EditModel
     | OnBackbone
     | Rebuild
 )

@@ -179,7 +179,12 @@ class Rebuild(weight_edits.Edit, frozen=True):
             root=root,
             trainable=self.trainable,
             packaging=(),
-            provenance=replace(checkpoint.provenance, layout=Layout.KERAS3, hides_bfloat16=False),
+            provenance=replace(
+                checkpoint.provenance,
+                layout=Layout.KERAS3,
+                hides_bfloat16=False,
+                has_old_config=False,
+            ),
             config=checkpoint.config if self.keeps_compile_settings else None,
         )
         if self.task_config is not None:

@@ -135,6 +135,12 @@ def read(path: Path | Url, files: Files, *, as_model: bool = False) -> Checkpoin
 
 def _require_same_layout(checkpoint: Checkpoint, found: Format, target: Path) -> None:
     is_flat = checkpoint.provenance.layout is Layout.FLAT
+    if checkpoint.provenance.has_old_config:
+        raise KerasFileError(
+            "its model was edited, but is still in an old Keras's form. Call `repair()` and save "
+            "it as `.keras`, or pass `keras_version` (`convert --keras-version 2.15`) for Keras 2.",
+            file=checkpoint.label,
+        )
     if is_flat and found.layout is not Layout.FLAT:
         raise KerasFileError(
             "it is not in Keras 3's layout. Call `repair()`, or `repair(model)` if it has no "

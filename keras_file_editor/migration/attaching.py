@@ -44,7 +44,7 @@ def _variables(path: str, node: Node) -> list[OwnedWeight]:
 
 def _has_keras_3_state(saved: Checkpoint) -> bool:
     """An edit of an old file's model has already put its optimizer into Keras 3's order."""
-    is_edited = saved.config_source == "edit"
+    is_edited = saved.provenance.has_old_config
     return is_edited or not (saved.provenance.is_before(3) or saved.provenance.is_read_only)
 
 

@@ -21,7 +21,7 @@ def _is_component(value: Any) -> bool:
     return is_entry(value) and not value["class_name"].startswith("__")
 
 
-def _read_nested(value: Any) -> Any:
+def read_nested(value: Any) -> Any:
     return map_nested(lambda item: read_config(item) if _is_component(item) else item, value)
 
 
@@ -54,11 +54,11 @@ def _read_graph(entry: Entry) -> Graph | None:
 def read_config(entry: Entry) -> Component:
     graph = _read_graph(entry)
     settings = {
-        key: _read_nested(value)
+        key: read_nested(value)
         for key, value in options_of(entry).items()
         if not (graph and key in ("layers", *_ENDS))
     }
-    fields = {k: _read_nested(v) for k, v in entry.items() if k not in ("class_name", "config")}
+    fields = {k: read_nested(v) for k, v in entry.items() if k not in ("class_name", "config")}
     return Component(entry["class_name"], settings, fields, graph)
 
 

@@ -58,6 +58,8 @@ class Provenance:
         backend: The backend's name, or None if it is unknown.
         stores_names: Whether each layer's name is known. Weights files have them from Keras 3.6.
         hides_bfloat16: Whether it has bfloat16 weights without the mark that Keras 3 needs.
+        has_old_config: Whether an edit of the model has put an old file's weights into Keras 3's
+            layout, while its config still waits for a repair.
     """
 
     layout: Layout = Layout.KERAS3
@@ -66,6 +68,7 @@ class Provenance:
     backend: str | None = None
     stores_names: bool = True
     hides_bfloat16: bool = False
+    has_old_config: bool = False
 
     def is_before(self, *version: int) -> bool:
         return self.version is not None and self.version < version
@@ -76,7 +79,8 @@ class Provenance:
     @property
     def is_old(self) -> bool:
         """Whether the file needs an upgrade, of its layout or of what its config means."""
-        return self.layout not in (Layout.KERAS3, Layout.EXPORT) or self.is_before(3)
+        has_old_layout = self.layout not in (Layout.KERAS3, Layout.EXPORT)
+        return has_old_layout or self.has_old_config or self.is_before(3)
 
     @property
     def is_read_only(self) -> bool:

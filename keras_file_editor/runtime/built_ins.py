@@ -39,7 +39,7 @@ def _classes() -> dict[str, tuple[str, type]]:
     return found
 
 
-def _find(class_name: str, module: str | None) -> type | None:
+def find_class(class_name: str, module: str | None) -> type | None:
     if module and module.startswith(("keras.src.ops.", "keras.src.activations.")):
         try:
             return private(f"{module.removeprefix('keras.src.')}.{class_name}")
@@ -59,7 +59,7 @@ def arguments(
     class_name: str, module: str | None, method: str = "__init__"
 ) -> frozenset[str] | None:
     """What a built-in class's method takes or passes on. None if the class is unknown."""
-    kind, found = _find(class_name, module), set()
+    kind, found = find_class(class_name, module), set()
     if not inspect.isclass(kind):
         return None
     for base in (base for base in kind.__mro__[:-1] if method in vars(base)):
@@ -105,6 +105,19 @@ def layer_entry(layer: Any) -> dict[str, Any]:
     return {key: value for key, value in entry.items() if key != "build_config"}
 
 
+def setting_entry(value: Any) -> Any:
+    """A value for a layer's setting, such as 3 or an initializer, as a config has it."""
+    if isinstance(value, list | tuple):
+        return [*map(setting_entry, value)]
+    try:
+        entry = json.loads(json.dumps(import_keras().saving.serialize_keras_object(value)))
+    except (TypeError, NotImplementedError, OSError) as error:
+        raise KerasFileError(f"{value!r} cannot be saved as a setting: {error}") from None
+    if '"__lambda__"' in json.dumps(entry):
+        raise KerasFileError("A Python lambda cannot be a setting. Use a registered function.")
+    return entry
+
+
 def class_address(new_class: Any) -> tuple[str, str | None, str | None]:
     """(`class_name`, `module`, `registered_name`) of a class, or of a name like `pkg>Block`."""
     if inspect.isclass(new_class) and not new_class.__module__.startswith("keras."):
@@ -120,14 +133,14 @@ def class_address(new_class: Any) -> tuple[str, str | None, str | None]:
 @functools.cache
 def defaults(class_name: str, module: str | None) -> dict[str, Any] | None:
     """A built-in class's arguments that have a plain default. None if the class is unknown."""
-    kind = _find(class_name, module)
+    kind = find_class(class_name, module)
     return signatures.constructor_defaults(kind) if inspect.isclass(kind) else None
 
 
 @functools.cache
 def signature(class_name: str, module: str | None) -> ClassSignature:
     """An empty one if the class is unknown."""
-    kind = _find(class_name, module)
+    kind = find_class(class_name, module)
     return signatures.of_class(kind) if inspect.isclass(kind) else ClassSignature()
 
 

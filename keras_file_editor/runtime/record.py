@@ -311,14 +311,16 @@ def _dtype(value: Any) -> Any:
         return to_numpy(value).dtype
 
 
-def describe(model: Any, *, allocated: bool = True, as_preset: bool = False) -> LiveModel:
+def describe(
+    model: Any, *, allocated: bool = True, as_preset: bool = False, must_be_built: bool = True
+) -> LiveModel:
     """The model as a checkpoint whose tensors read its variables; a KerasHub task `as_preset`."""
     keras = import_keras()
     if not isinstance(model, keras.Layer):
         raise KerasFileError(
             f"Expected a Keras 3 model, or the path of one. Received: {type(model).__name__}."
         )
-    if not model.built:
+    if must_be_built and not model.built:
         raise KerasFileError(
             f"The model {model.name!r} is not built, so it has no weights yet. Call it on a batch "
             "of data, call `model.build(input_shape)`, or start it with `keras.Input`."

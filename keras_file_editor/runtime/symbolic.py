@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import json
+import random
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..base.ordering import inputs_first
+from ..model import layer_facts
 from ..model.config import read_config
 from ..model.entries import Entry, entries, is_entry, name_of, options_of
 from ..model.graph import Call, Component, Value
@@ -19,7 +21,7 @@ from .build import (
     leaving_no_trace,
     require_safe,
 )
-from .keras_internals import import_keras
+from .keras_internals import import_keras, without_tensorflow
 
 
 @contextlib.contextmanager
@@ -61,12 +63,26 @@ class Caller:
             self._made[key] = self._make(layer, node)
         return self._made[key]
 
-    def _make(self, layer: Entry, node: dict[str, Any]) -> Called:
+    def call_afresh(self, layer: Entry, node: dict[str, Any]) -> Called:
+        """With initializers that draw other numbers than those of any other layer."""
+        return self._make(layer, node, seed=random.random())
+
+    @staticmethod
+    def _hiding_tensorflow(layer: Entry) -> contextlib.AbstractContextManager[Any]:
+        """A layer that is known to compute on numbers has no use for that slow import."""
+        facts = [layer_facts.of(entry["class_name"]) for entry in entries(layer)]
+        is_known = facts[0] != layer_facts.of(None) or "keras.src.ops" in str(layer.get("module"))
+        needs_it = not is_known or any(each.chooses_its_dtype for each in facts)
+        return contextlib.nullcontext() if needs_it else without_tensorflow()
+
+    def _make(self, layer: Entry, node: dict[str, Any], seed: float | None = None) -> Called:
         require_safe([layer, node], self._custom)
         # Keras makes a stateful layer's states from values, which cannot be deferred.
         is_stateful = any(is_entry(e) and options_of(e).get("stateful") for e in entries(layer))
         try:
-            with leaving_no_trace():
+            with leaving_no_trace(), self._hiding_tensorflow(layer):
+                if seed is not None:
+                    random.seed(seed)  # Keras takes an initializer's default seed from here.
                 arguments = deserialize(node, self._custom)
                 with contextlib.nullcontext() if is_stateful else deferring():
                     built = deserialize(layer, self._custom)

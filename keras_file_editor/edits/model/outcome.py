@@ -1,0 +1,35 @@
+"""What an edit of the model says about the change that it has made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ...model.graph import Component
+
+SAME = "the predictions stay the same"
+CHANGED = "the predictions change"
+
+
+@dataclass
+class Outcome:
+    """
+    Attributes:
+        effect: What happens to the predictions, in words.
+        changed: The layers that are new or have other settings. Their weights are checked closely.
+        new: Those whose weights may start from their initializers without the user's consent.
+        notes: What else the user must know. Each becomes a warning.
+        outputs_kept: For each output, the place of the old one whose loss it takes, if any. None
+            means that each output is still in its place.
+        frees_axes: Whether a nested model's fixed input sizes follow where an axis is now free.
+        casts_weights: Whether the changed layers' weights get the dtype that those now have.
+        keeps_shapes: Whether every layer is known to get the input that it got before.
+    """
+
+    effect: str
+    changed: set[Component] = field(default_factory=set)
+    new: set[Component] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+    outputs_kept: list[int | None] | None = None
+    frees_axes: bool = False
+    casts_weights: bool = False
+    keeps_shapes: bool = False

@@ -1,0 +1,193 @@
+"""Giving each layer the weights that it needs after an edit, within what the user allows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ...base.errors import RepairError
+from ...model import layer_facts
+from ...model.checkpoint import Node, Weight, gate_count
+from ...model.graph import Component, Value
+from ...model.live import live
+from ...model.owned import OwnedObject, OwnedWeight
+from ...model.placement import owner_of, owning_layers, placed_layers
+from ...runtime.record import describe
+from ...tensors import recipes
+from ...tensors.tensor import Shape, dtype_name, is_float
+from ..steps import Loss, allow_argument
+from .outcome import Outcome
+
+_MOST_NAMED = 5
+_ROLES = layer_facts.KNOWN_ROLES
+
+
+class WeightChange(NamedTuple):
+    words: str
+    loss: Loss
+
+
+def _is_packed(layer: Component) -> bool:
+    """Whether its features come from a Flatten or the like, so that their order has changed."""
+    seen: set[Value] = set()
+    pending = [value for call in layer.calls for value in call.inputs]
+    while pending:
+        value = pending.pop()
+        source = value.layer
+        facts = layer_facts.of(source.class_name)
+        if facts.packs_features:
+            return True
+        makes_features = (facts.weights and not facts.keeps_features) or facts.is_recurrent
+        if value not in seen and not makes_features:
+            seen.add(value)
+            pending += value.producer.inputs if value.producer else []
+            pending += source.graph.output_values if source.graph else []
+    return False
+
+
+def _summed_over_channels(kernel: OwnedWeight, shape: Shape) -> OwnedWeight:
+    """A grey image then gives what the same image in all three channels gave."""
+    rank = len(shape)
+    channels_first = (rank - 2, *range(rank - 2), rank - 1)
+
+    def summed(old: recipes.Recipe) -> recipes.Recipe:
+        return recipes.Reshaped(recipes.Summed(recipes.Transposed(old, channels_first)), shape)
+
+    return kernel.rewritten(summed)
+
+
+def _resized(old: OwnedWeight, fresh: OwnedWeight, gates: int) -> OwnedWeight:
+    """The old values over the corner of the fresh ones. Its slots are cut or padded with zeros."""
+
+    def padded(slot: OwnedWeight) -> OwnedWeight:
+        zeros = recipes.Filled(fresh.tensor.shape, dtype_name(slot.tensor.dtype), 0)
+        return slot.rewritten(lambda saved: recipes.Resized(saved, zeros, gates))
+
+    resized = old.rewritten(lambda saved: recipes.Resized(saved, fresh.recipe, gates))
+    return replace(resized, slots=tuple(map(padded, old.slots)))
+
+
+def _cast(weight: OwnedWeight, dtype: str) -> OwnedWeight:
+    cast = weight.rewritten(lambda saved: recipes.Converted(saved, dtype))
+    return replace(cast, slots=tuple(_cast(slot, dtype) for slot in weight.slots))
+
+
+class WeightFitter:
+    """
+    Attributes:
+        changes: What was done to each weight that could not stay as it was.
+        summed_count: How many of those are kernels that were summed for grey images.
+    """
+
+    def __init__(self, outcome: Outcome, allowed: Collection[str]) -> None:
+        self._outcome, self._allowed = outcome, allowed
+        self._refused: list[tuple[str, list[Loss]]] = []
+        self.changes: list[WeightChange] = []
+        self.summed_count = 0
+
+    def fit(self, layer: Component, built: Any, build_afresh: Callable[[], Any]) -> None:
+        """`built` is Keras's own layer for the settings and the input that `layer` has now."""
+        owned = (each for part in layer.walk() for each in part.objects.values())
+        shapes = sorted(w.tensor.shape for each in owned for w in each.weights.values())
+        is_changed = any(part in self._outcome.changed for part in layer.walk())
+        if not is_changed and shapes == sorted(tuple(weight.shape) for weight in built.weights):
+            return
+        if not shapes and not built.weights:
+            return
+        wanted, owners = (
+            describe(build_afresh(), must_be_built=False).root,
+            owning_layers(placed_layers(layer)),
+        )
+        paths = {path for path, node in wanted.walk() if node.weights}
+        for path, node in wanted.walk():
+            owner, relative = owner_of(path, owners)
+            if live(node).loads == "mirror" and (path in paths or owner.weights(relative)):
+                self._fit_object(layer, owner, relative, node, gate_count(wanted, path))
+
+    def _fit_object(
+        self, layer: Component, owner: Component, path: str, wanted: Node, gates: int
+    ) -> None:
+        stored = owner.objects.get(path, OwnedObject())
+        roles = {weight.role for weight in stored.weights.values()}
+        by_role = None not in roles and len(roles) == len(stored.weights) and roles <= _ROLES
+        spare = {weight.role if by_role else key: weight for key, weight in stored.weights.items()}
+        weights = {}
+        for key, needed in wanted.weights.items():
+            old = spare.pop(needed.role if by_role else key, None)
+            weights[key] = self._fit_weight(layer, old, needed, wanted, gates)
+        for weight in spare.values():
+            words = f"the {weight.role or 'weight'} of {layer.name!r} is no longer needed"
+            self._choose(words, ["drop"])
+        owner.objects[path] = replace(stored, weights=weights)
+
+    def _fit_weight(
+        self, layer: Component, old: OwnedWeight | None, needed: Weight, node: Node, gates: int
+    ) -> OwnedWeight:
+        what, shape = f"the {needed.role or 'weight'} of {layer.name!r}", needed.tensor.shape
+        dtype = dtype_name(needed.tensor.dtype)
+        if old and old.tensor.shape == shape:
+            is_cast = self._outcome.casts_weights and is_float(old.tensor.dtype)
+            return _cast(old, dtype) if is_cast and old.tensor.dtype != needed.tensor.dtype else old
+        losses: list[Loss] = ["initialize"]
+        if old is None:
+            is_expected = layer in self._outcome.new
+            loss = losses[0] if is_expected else self._choose(f"{what} is new", losses)
+        else:
+            if self._can_resize(layer, old.tensor.shape, needed, node):
+                losses.insert(0, "resize")
+            loss = self._choose(f"{what} goes from {old.tensor.shape} to {shape}", losses)
+        if loss is None:  # It is refused, and nothing will use this.
+            return OwnedWeight(recipes.Filled(shape, dtype, 0), needed.tensor)
+        if old and loss == "resize" and _turns_grey(layer, old, needed):
+            self.summed_count += 1
+            return _summed_over_channels(old, shape)
+        fresh = OwnedWeight.new(recipes.Value(recipes.Snapshot(needed.tensor)), needed.role)
+        if old and loss == "resize":
+            return _resized(_cast(old, dtype) if old.tensor.dtype != dtype else old, fresh, gates)
+        return fresh
+
+    @staticmethod
+    def _can_resize(layer: Component, old: Shape, needed: Weight, node: Node) -> bool:
+        """Whether the overlap of the two shapes would still mean what it did."""
+        new, kind = needed.tensor.shape, live(node).base or ""
+        if len(old) != len(new) or not new or not is_float(needed.tensor.dtype):
+            return False
+        if "Conv" in kind and old[:-2] != new[:-2]:
+            return False
+        axes = {weight.role: weight.input_axis for weight in layer_facts.of(kind).weights}
+        axis = axes.get(needed.role or "")
+        return axis is None or old[axis] == new[axis] or not _is_packed(layer)
+
+    def _choose(self, words: str, losses: list[Loss]) -> Loss | None:
+        """The first of these losses that is allowed. None if none is."""
+        loss = next((each for each in losses if each in self._allowed), None)
+        if loss is None:
+            self._refused.append((words, losses))
+        else:
+            self.changes.append(WeightChange(words, loss))
+        return loss
+
+    def require_consent(self) -> None:
+        if not self._refused:
+            return
+        needed = tuple(dict.fromkeys(losses[0] for _, losses in self._refused))
+        listed = "; ".join(words for words, _ in self._refused[:_MOST_NAMED])
+        more = (
+            f"; and {len(self._refused) - _MOST_NAMED} more" if self._refused[_MOST_NAMED:] else ""
+        )
+        message = f"the edit changes weights: {listed}{more}. To accept that, pass "
+        advice = message + allow_argument(needed)
+        if needed == ("resize",):
+            advice += ", which keeps the values that still fit, or "
+            advice += allow_argument(("initialize",))
+        raise RepairError(advice + ".", allow=needed)
+
+
+def _turns_grey(layer: Component, old: OwnedWeight, needed: Weight) -> bool:
+    """Whether it is the kernel of a plain convolution that goes from three channels to one."""
+    before, after = old.tensor.shape, needed.tensor.shape
+    is_convolution = layer.innermost.class_name in ("Conv1D", "Conv2D", "Conv3D")
+    is_narrowed = len(before) > 2 and (before[-2], after[-2]) == (3, 1)
+    return is_convolution and is_narrowed and math.prod(before) == 3 * math.prod(after)

@@ -1,0 +1,142 @@
+"""From the arguments of each of the editor's model edits to the change that it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..base.errors import KerasFileError
+from ..edits.model import dtype_policy, extract, inline, input_shape, layers, settings
+from ..edits.model.outcome import Outcome
+from ..edits.steps import Step
+from ..model import owners
+from ..model.config import read_config
+from ..model.graph import REPLACED, Component
+from ..model.live import live
+from ..model.owned import OwnedWeight
+from ..model.training_state import without_state
+from ..runtime import built_ins
+from ..runtime.build import custom_classes_of
+from ..runtime.record import describe
+from ..tensors import recipes
+from .edit_model import Editing, edit_model
+from .workspace import Workspace
+
+Allow = str | Iterable[str]
+
+
+def _call(method: str, *arguments: Any, **keywords: Any) -> str:
+    """The call as Python. A keyword that is None or empty is left out."""
+    named = [f"{key}={value!r}" for key, value in keywords.items() if value]
+    return f"{method}({', '.join([*map(repr, arguments), *named])})"
+
+
+def _listed(words: Any, argument: str) -> list[str]:
+    listed = [words] if isinstance(words, str) else words or []
+    if not isinstance(listed, list | tuple | set) or not all(isinstance(w, str) for w in listed):
+        raise KerasFileError(
+            f"Expected a name or a list of names as `{argument}`. Received: {words!r}"
+        )
+    return list(listed)
+
+
+def set_input_shape(workspace: Workspace, shape: Any, name: str | None, allow: Allow) -> Step:
+    sizes = input_shape.as_shape(shape)
+    call = _call("set_input_shape", tuple(sizes), input_name=name, allow=allow)
+    return edit_model(
+        workspace,
+        call,
+        lambda editing: input_shape.set_input_shape(editing.model, sizes, name),
+        allow,
+    )
+
+
+def update_layer(workspace: Workspace, pattern: str, given: Any, remove: Any, allow: Allow) -> Step:
+    removed = _listed(remove, "remove")
+    if not isinstance(given or {}, Mapping) or not (given or removed):
+        raise KerasFileError(
+            "Expected `settings` as a dict, such as {'activation': None}, or `remove` as a list. "
+            f"Received: {given!r}"
+        )
+    values = {str(key): built_ins.setting_entry(value) for key, value in (given or {}).items()}
+    call = _call(
+        "update_layer", pattern, *([values] if values else []), remove=removed, allow=allow
+    )
+
+    def change(editing: Editing) -> Outcome:
+        custom, dialect = editing.custom_objects, editing.dialect
+        return settings.update_layer(editing.model, pattern, values, removed, custom, dialect)
+
+    return edit_model(workspace, call, change, allow)
+
+
+def remove_layer(workspace: Workspace, pattern: str, allow: Allow) -> Step:
+    call = _call("remove_layer", pattern, allow=allow)
+    return edit_model(workspace, call, lambda e: layers.remove_layer(e.model, pattern), allow)
+
+
+def _with_its_weights(layer: Any, is_for_an_old_file: bool) -> Component:
+    """A Keras layer as a component. If it is built, it owns copies of its weights and
+    vocabulary.
+    """
+    component = read_config(built_ins.layer_entry(layer))
+    for part in component.walk():
+        part.fields.pop("shared_object_id", None)
+        if is_for_an_old_file:  # The passes must leave it alone.
+            part.fields[REPLACED] = True
+    if not layer.built and not hasattr(layer, "get_vocabulary"):
+        return component
+    built = describe(layer, must_be_built=False)
+    objects = owners.objects_of(without_state(built.root))
+    for path, owned in objects.items():
+        tensors = {key: weight.tensor for key, weight in owned.weights.items()}
+        tensors |= live(built.root[path]).open_weights
+        roles = {key: weight.role for key, weight in owned.weights.items()}
+        weights = {
+            key: OwnedWeight.new(recipes.Value(recipes.Snapshot(tensor)), roles.get(key))
+            for key, tensor in tensors.items()
+        }
+        objects[path] = replace(owned, source=None, weights=weights)
+    owners.attach(component, objects)
+    return component
+
+
+def insert_layer(workspace: Workspace, layer: Any, after: str, allow: Allow) -> Step:
+    new = _with_its_weights(layer, workspace.view.provenance.is_old)
+    workspace.custom_objects |= custom_classes_of(layer)
+    call = _call("insert_layer", after=after, allow=allow).replace(
+        "(", f"({new.class_name}(...), ", 1
+    )
+    return edit_model(workspace, call, lambda e: layers.insert_layer(e.model, new, after), allow)
+
+
+def extract_part(workspace: Workspace, outputs: Any, inputs: Any) -> Step:
+    ends, starts = _listed(outputs, "outputs"), _listed(inputs, "inputs")
+    if not ends and not starts:
+        raise KerasFileError("Name the layers to cut at, as `outputs`, as `inputs` or as both.")
+
+    def change(editing: Editing) -> Outcome:
+        how = editing.specs, editing.dialect, editing.spells_masks_out
+        return extract.extract(editing.model, ends, starts, *how)
+
+    return edit_model(workspace, _call("extract", outputs=outputs, inputs=inputs), change)
+
+
+def inline_models(workspace: Workspace) -> Step:
+    def change(editing: Editing) -> Outcome:
+        return inline.inline_models(editing.model, editing.dialect, editing.spells_masks_out)
+
+    return edit_model(workspace, _call("inline_models"), change)
+
+
+def set_dtype_policy(workspace: Workspace, policy: Any, pattern: str | None) -> Step:
+    name = getattr(policy, "name", policy)
+    call = _call("set_dtype_policy", name, pattern=pattern)
+    return edit_model(
+        workspace, call, lambda e: dtype_policy.set_dtype_policy(e.model, name, pattern)
+    )
+
+
+def merge_lora(workspace: Workspace) -> Step:
+    return edit_model(workspace, _call("merge_lora"), lambda e: settings.merge_lora(e.model))

@@ -1,0 +1,1 @@
+"""A model's graph as Keras code."""
