@@ -83,3 +83,10 @@ def test_keras_2_loads_weights_alone():
     for name in "old.weights.h5", "old.h5":
         opened(model, "m.weights.h5").save(name, reference_model=model, keras_version="2.15")
     in_python(["-c", LOAD_ALONE], KERAS_2)
+
+
+def test_random_edits_do_what_live_keras_does():
+    script = GENERATOR.with_name("check_random_edits.py")
+    lines = in_python([script, "25"], {"KERAS_BACKEND": "tensorflow"})
+    counts = json.loads(lines.splitlines()[-1])
+    assert counts["source"]["equal"] >= 23 and counts["edits"]["equal"] >= 15

@@ -28,7 +28,7 @@ class Op:
         name: The layer that it comes from.
         path: Where that layer is in the checkpoint, if it is stored.
         has_weights: Whether the layer holds weights or assets.
-        is_part: Whether it is only part of its layer's work, such as the activation.
+        is_substep: Whether it is only part of its layer's work, such as the activation.
         number: Its place in the list. An op comes after those that feed it.
         output_names: The names that its author gave to the model's outputs that it computes.
     """
@@ -39,7 +39,7 @@ class Op:
     name: str | None = None
     path: str | None = None
     has_weights: bool = False
-    is_part: bool = False
+    is_substep: bool = False
     number: int = 0
     output_names: list[str] = field(default_factory=list)
 

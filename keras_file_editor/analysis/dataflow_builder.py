@@ -28,7 +28,7 @@ class _NoDataflowError(Exception):
     """The config's wiring leads nowhere, or in a circle."""
 
 
-class _Place(NamedTuple):
+class _Enclosing(NamedTuple):
     """What the layers around a call mean for it.
 
     Attributes:
@@ -70,7 +70,7 @@ class DataflowBuilder:
         self._ops, self._results = OpList(), {}
         inputs = [self._ops.add_input(value.layer) for value in graph.input_values]
         try:
-            outputs = self._follow_model(model, inputs, _Place(is_training))
+            outputs = self._follow_model(model, inputs, _Enclosing(is_training))
             outputs = [self._ops.with_transposition_made(port, None) for port in outputs]
         except (_NoDataflowError, IndexError, KeyError, TypeError):
             return None  # A user who edits a config can put anything in it.
@@ -98,7 +98,7 @@ class DataflowBuilder:
             return {}
         return inference_settings(model, CallContext(is_training, self._custom_classes))
 
-    def _follow_model(self, model: Component, inputs: list[Port], place: _Place) -> list[Port]:
+    def _follow_model(self, model: Component, inputs: list[Port], place: _Enclosing) -> list[Port]:
         """Add the ops of a model that is called on `inputs`. Returns its outputs."""
         graph = model.graph
         assert graph
@@ -106,7 +106,7 @@ class DataflowBuilder:
             inputs = [self._ops.autocast(port, compute_dtype(model), model.name) for port in inputs]
         return self._follow_graph(graph, inputs, place._replace(wrapper=None))
 
-    def _follow_graph(self, graph: Graph, inputs: list[Port], place: _Place) -> list[Port]:
+    def _follow_graph(self, graph: Graph, inputs: list[Port], place: _Enclosing) -> list[Port]:
         """Add the ops of each call in the graph, from the inputs on.
 
         Returns the graph's outputs.
@@ -128,7 +128,9 @@ class DataflowBuilder:
             made[call] = self._follow_call(layer, arguments, here)
         return [port(value) for value in graph.output_values]
 
-    def _follow_call(self, layer: Component, arguments: CallArguments, place: _Place) -> Outputs:
+    def _follow_call(
+        self, layer: Component, arguments: CallArguments, place: _Enclosing
+    ) -> Outputs:
         """Add the ops of one call. A nested model, a TimeDistributed and a Pipeline are opened."""
         if not arguments.tensors:
             raise _NoDataflowError
@@ -143,11 +145,12 @@ class DataflowBuilder:
         else:
             result = self._follow_layer(layer, arguments, place)
         if not place.step_axes and (path := self._paths.get(layer)):
+            # `verify` compares each layer's output with that of its counterpart.
             self._results.setdefault(path, []).append(result)
         return lambda number: result._replace(output=result.output + number)
 
     def _follow_nested_model(
-        self, model: Component, arguments: CallArguments, place: _Place
+        self, model: Component, arguments: CallArguments, place: _Enclosing
     ) -> list[Port]:
         """Add a nested model's ops in line.
 
@@ -171,7 +174,7 @@ class DataflowBuilder:
         return outputs
 
     def _follow_time_distributed(
-        self, wrapper: Component, arguments: CallArguments, place: _Place
+        self, wrapper: Component, arguments: CallArguments, place: _Enclosing
     ) -> Port:
         """Follow its layer on one step: a tensor like the wrapper's input, without axis 1."""
         whole = self._ops.with_transposition_made(arguments.tensors[0], wrapper.name)
@@ -182,7 +185,7 @@ class DataflowBuilder:
             shape=whole.shape and (whole.shape[0], *whole.shape[2:]),
             mask=mask,
         )
-        inside = _Place(place.is_training, place.step_axes + 1, place.wrapper or wrapper)
+        inside = _Enclosing(place.is_training, place.step_axes + 1, place.wrapper or wrapper)
         result = self._follow_call(wrapper.settings["layer"], _plain_call([step]), inside)(0)
         return self._ops.with_transposition_made(result, wrapper.name)._replace(
             rank=result.rank and result.rank + 1,
@@ -190,7 +193,7 @@ class DataflowBuilder:
             mask=self._rules.passed_on("TimeDistributed", wrapper, mask),  # type: ignore[arg-type]
         )
 
-    def _follow_layer(self, layer: Component, arguments: CallArguments, place: _Place) -> Port:
+    def _follow_layer(self, layer: Component, arguments: CallArguments, place: _Enclosing) -> Port:
         """Add the ops of a layer or an operation that is not opened."""
         context = CallContext(place.is_training, self._custom_classes)
         kind, settings = op_kinds.usual_form(kind_of(layer), inference_settings(layer, context))
@@ -229,7 +232,7 @@ class DataflowBuilder:
         if activation:
             kind, settings = op_kinds.activation_form(activation)
             settings |= {"dtype": ends_with["dtype"]} if "dtype" in ends_with else {}
-            part = Op(kind, settings, [result], name, path, is_part=True)
+            part = Op(kind, settings, [result], name, path, is_substep=True)
             result = self._ops.apply_layer(part, place.step_axes)
         return result._replace(mask=self._output_mask(layer, op, arguments, context))
 

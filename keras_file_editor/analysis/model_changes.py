@@ -29,9 +29,9 @@ class OpMatch(NamedTuple):
 
 def _about(op: Op) -> str:
     """What a message calls an op."""
-    if op.kind == "Transpose" and op.is_part:
+    if op.kind == "Transpose" and op.is_substep:
         return "a change of the axes' order"
-    if op.kind == "Cast" and op.is_part:
+    if op.kind == "Cast" and op.is_substep:
         return f"a cast to {op.settings['dtype']} in {op.name!r}"
     return f"{op.kind.removeprefix('custom ')} {op.name!r}"
 
@@ -216,7 +216,9 @@ class ModelChanges:
         steps = []
         while self._is_step(port.op) and not port.output:
             op, port = port.op, port.op.inputs[0]
-            is_its_activation = op.is_part and port.op in self._skipped and op.path == port.op.path
+            is_its_activation = (
+                op.is_substep and port.op in self._skipped and op.path == port.op.path
+            )
             if op not in self._skipped and not is_its_activation:
                 steps.append(op)
         return steps, port
@@ -258,7 +260,7 @@ class ModelChanges:
         before = f" before {user.name!r}" if user else " before an output"
         for ops, has, lacks in (removed, "file", "model"), (added, "model", "file"):
             for op in ops:
-                if op.is_part and op.kind not in ("Transpose", "Cast"):
+                if op.is_substep and op.kind not in ("Transpose", "Cast"):
                     activation = op.settings.get("activation", op.kind)
                     message = (
                         f"it has the activation {activation!r} in the {has} and not in the {lacks}."

@@ -48,7 +48,9 @@ class OpList:
         return op
 
     def leading_to(self, ports: list[Port]) -> list[Op]:
-        """The ops that these ports depend on. What only spelled out an automatic mask is not."""
+        """The ops that these ports depend on. Those that only rebuilt an automatic mask are
+        left out.
+        """
         used = {port.op for port in ports}
         for op in reversed(self._ops):
             if op in used:
@@ -64,7 +66,9 @@ class OpList:
     def with_transposition_made(self, port: Port, name: str | None) -> Port:
         if not port.axes:
             return port
-        op = Op("Transpose", {"axes": list(port.axes)}, [port.untransposed()], name, is_part=True)
+        op = Op(
+            "Transpose", {"axes": list(port.axes)}, [port.untransposed()], name, is_substep=True
+        )
         return port._replace(op=self._add(op), output=0, axes=None)
 
     def converted(self, port: Port, dtype: Any, name: str | None) -> Port:
@@ -74,7 +78,7 @@ class OpList:
         is_whole_to_whole = "int" in dtype and port.dtype not in _FLOATS
         if dtype in ("float32", "float64", "string") or is_whole_to_whole:
             return port._replace(dtype=dtype)
-        cast = self.apply(Op("Cast", {"dtype": dtype}, [port], name, is_part=True))
+        cast = self.apply(Op("Cast", {"dtype": dtype}, [port], name, is_substep=True))
         return cast._replace(dtype=dtype, shape=port.shape, mask=port.mask)
 
     def autocast(self, port: Port, dtype: str, name: str | None) -> Port:

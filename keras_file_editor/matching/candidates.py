@@ -29,14 +29,15 @@ def pairwise(
     return table[np.ix_([rows[value] for value in left], [columns[value] for value in right])]
 
 
-def sort_of(part: Part) -> tuple[str, str | None, frozenset[str]]:
+def holder_signature(part: Part) -> tuple[str, str | None, frozenset[str]]:
     """What holders are compared by: (shape, class, the attribute names inside a custom block)."""
     inside = frozenset(a for member in part.members for a in member.attributes) - {OWN_WEIGHTS}
-    return part.shape, part.class_key, inside if part.shape == "block" else frozenset()
+    return part.structure, part.class_key, inside if part.structure == "block" else frozenset()
 
 
 def may_pair_whole(first: tuple, second: tuple) -> bool:
-    """Whether two holders, given by `sort_of`, are alike enough to pair without being opened.
+    """Whether two holders, given by `holder_signature`, are alike enough to pair without
+    being opened.
 
     Two custom blocks are if they have the same class, or share over half of their attribute names.
     """
@@ -47,7 +48,7 @@ def may_pair_whole(first: tuple, second: tuple) -> bool:
     return first[0] != "block" or same_class or 2 * len(shared) > min(len(first[2]), len(second[2]))
 
 
-class Side:
+class OpenParts:
     """The parts of the file, or of the model, that are up for pairing.
 
     Opening one puts its members in its place.
@@ -55,7 +56,7 @@ class Side:
 
     def __init__(self, root: Part) -> None:
         self.root = root
-        self.items = list(root.members) if root.members else [root] * (root.shape == "unit")
+        self.items = list(root.members) if root.members else [root] * (root.structure == "unit")
 
     def labels(self, part: Part, evidence: str) -> Iterable[str]:
         """A part's `names` or its `attributes`.
@@ -87,20 +88,21 @@ class Side:
 
 
 class Region:
-    """
+    """The members of two paired holders, opened until they can be paired with each other.
+
     Attributes:
         anchors: {saved item: (model item, why)} for the pairs that a name settles.
     """
 
     def __init__(self, saved: Part, wanted: Part, level: int, named_pairs: NamedPairs) -> None:
-        self.left, self.right, self.named_pairs = Side(saved), Side(wanted), named_pairs
+        self.left, self.right, self.named_pairs = OpenParts(saved), OpenParts(wanted), named_pairs
         self.anchors: dict[Part, tuple[Part, Evidence]] = {}
         self.taken: set[Part] = set()
-        while self._open_where(lambda part: part.shape in ("layers", *LEVELS[level])):
+        while self._open_where(lambda part: part.structure in ("layers", *LEVELS[level])):
             pass
         self._anchor()
         while self._open_unmatched():
-            while self._open_where(lambda part: part.shape in ("layers", *LEVELS[level])):
+            while self._open_where(lambda part: part.structure in ("layers", *LEVELS[level])):
                 pass
             self._anchor()
 
@@ -116,7 +118,7 @@ class Region:
         self.right.open(opened)
         return bool(opened)
 
-    def free(self, side: Side) -> list[Part]:
+    def free(self, side: OpenParts) -> list[Part]:
         """The items of a side that no name has paired, which the search is left with."""
         return [p for p in side.items if p not in self.taken and not self.is_settled(p)]
 
@@ -138,24 +140,27 @@ class Region:
             return True
 
         saved, wanted = self.free(self.left), self.free(self.right)
-        are_alike = pairwise([*map(self._sort, saved)], [*map(self._sort, wanted)], may_pair_whole)
+        are_alike = pairwise(
+            [*map(self._signature, saved)], [*map(self._signature, wanted)], may_pair_whole
+        )
         has_its_like = np.append(are_alike.any(axis=1), are_alike.any(axis=0))
         unmatched = {
             part
             for part, is_matched in zip([*saved, *wanted], has_its_like)
-            if not is_matched and part.shape != "attention"
+            if not is_matched and part.structure != "attention"
         }
         # Nested models go first, because the counterpart of a block may be inside one.
-        if self._open_where(lambda part: part in unmatched and part.shape == "group"):
+        if self._open_where(lambda part: part in unmatched and part.structure == "group"):
             return True
         return self._open_where(unmatched.__contains__)
 
-    def _sort(self, part: Part) -> tuple:
-        """As `sort_of`. But if the sides differ in their number of layers, a list is not taken for
+    def _signature(self, part: Part) -> tuple:
+        """As `holder_signature`. But if the sides differ in their number of layers, a list
+        is not taken for
         a nested model.
         """
-        is_list = part.shape == "group" and all(m.shape != "layers" for m in part.members)
-        return ("list", None, frozenset()) if is_list and self.is_uneven else sort_of(part)
+        is_list = part.structure == "group" and all(m.structure != "layers" for m in part.members)
+        return ("list", None, frozenset()) if is_list and self.is_uneven else holder_signature(part)
 
     @functools.cached_property
     def is_uneven(self) -> bool:
@@ -195,7 +200,7 @@ class Region:
             self.anchors[saved] = wanted, reason
             self.taken |= {saved, wanted}
 
-    def _scopes(self, side: Side, parts: list[Part]) -> list[frozenset[object]]:
+    def _scopes(self, side: OpenParts, parts: list[Part]) -> list[frozenset[object]]:
         return [self.named_pairs.scope(part, side.root) for part in parts]
 
     def _names_keep_apart(self, saved: Part, wanted: Part) -> bool:

@@ -11,7 +11,7 @@ from ..runtime.reference import Reference
 from .evidence import Evidence
 from .hints import Hints
 from .pairing import Match, Pairing
-from .parts import ByOrder
+from .parts import SublayerOrder
 
 
 def in_place(saved: Checkpoint, model: Checkpoint) -> list[Match]:
@@ -46,10 +46,12 @@ def _from_newer_keras(saved: Checkpoint, model: LiveModel) -> Hints:
     return {**{path: path for path in stayed if path not in moves.values()}, **moves}
 
 
-def pairing_with(saved: Checkpoint, model: Reference, by_order: ByOrder = None) -> Pairing:
+def pairing_with(
+    saved: Checkpoint, model: Reference, sublayer_order: SublayerOrder = None
+) -> Pairing:
     described = None if saved.config_source == "outdated" else saved.config
     wanted = model.documents[0] if model.documents else None
-    return Pairing(saved, model.checkpoint, (described, wanted), by_order)
+    return Pairing(saved, model.checkpoint, (described, wanted), sublayer_order)
 
 
 def fits_in_place(pairing: Pairing, pairs: Hints) -> bool:

@@ -26,10 +26,10 @@ def _candidates(part: Part, root: Node) -> Iterator[Part]:
 
     A built-in layer such as attention makes its own sublayers, so it counts as one.
     """
-    is_container = part.shape in ("layers", "group") or not part.path
+    is_container = part.structure in ("layers", "group") or not part.path
     inner = (each for each in part.walk() if each is not part and not each.members)
     has_unnamed = part.kind is None and any(root[p.path].name and not p.names for p in inner)
-    if part.members and (is_container or (part.shape == "block" and has_unnamed)):
+    if part.members and (is_container or (part.structure == "block" and has_unnamed)):
         for member in part.members:
             if member.path != part.path:
                 yield from _candidates(member, root)

@@ -13,7 +13,7 @@ from ..model.live import live
 from ..tensors import recipes
 from ..tensors.surgery import only_regroups
 from ..tensors.tensor import Shape
-from .hints import Hints, Side, as_argument, paths_of
+from .hints import HintPaths, Hints, as_argument, paths_of
 
 
 def _layout(whole: Shape, parts: Sequence[Shape]) -> tuple[int, list[Shape]] | None:
@@ -123,13 +123,13 @@ def _in_creation_order(members: dict[str, str], holder: Node) -> dict[str, str]:
     return dict(sorted(members.items(), key=lambda item: places.get(item[1], 0)))
 
 
-def with_stars(hints: dict[Side, Side]) -> dict[Side, Side]:
+def with_stars(hints: dict[HintPaths, HintPaths]) -> dict[HintPaths, HintPaths]:
     """Shorten hints that repeat for each block:
 
     `blocks/a/qkv` and `blocks/b/qkv` become `blocks/*/qkv`.
     """
 
-    def starred(side: Side, place: int) -> Side:
+    def starred(side: HintPaths, place: int) -> HintPaths:
         keys = (path.split("/") for path in paths_of(side))
         paths = tuple("/".join([*each[:place], "*", *each[place + 1 :]]) for each in keys)
         return paths[0] if isinstance(side, str) else paths
@@ -142,12 +142,14 @@ def with_stars(hints: dict[Side, Side]) -> dict[Side, Side]:
     return hints
 
 
-def likely_hints(saved: Node, model: Node, homes: Mapping[str, str | None]) -> dict[Side, Side]:
+def likely_hints(
+    saved: Node, model: Node, homes: Mapping[str, str | None]
+) -> dict[HintPaths, HintPaths]:
     """Where one layer has gone, and others have come beside it whose shapes add up to it.
 
     `homes` has the model's block for each saved one that has moved, and None for one that is gone.
     """
-    hints: dict[Side, Side] = {}
+    hints: dict[HintPaths, HintPaths] = {}
     for path, _ in saved.walk():
         home = homes.get(path, path)
         if home is None or (holder := model.get(home)) is None:

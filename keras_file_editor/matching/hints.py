@@ -15,16 +15,16 @@ from ..model import addressing
 from ..model.checkpoint import Checkpoint, chosen_name
 from ..model.training_state import without_state
 
-Side = str | tuple[str, ...]  # A tuple holds the parts of a fused layer.
-Hints = Mapping[Any, Side | None]  # By saved `Side`. None: it has no place in the model.
+HintPaths = str | tuple[str, ...]  # A tuple holds the parts of a fused layer.
+Hints = Mapping[Any, HintPaths | None]  # By saved `HintPaths`. None: it has no place in the model.
 Captures = tuple[str, ...]
 
 
-def paths_of(side: Side | None) -> tuple[str, ...]:
+def paths_of(side: HintPaths | None) -> tuple[str, ...]:
     return (side,) if isinstance(side, str) else side or ()
 
 
-def as_text(side: Side | None) -> str | None:
+def as_text(side: HintPaths | None) -> str | None:
     """As `--hint` and JSON have it."""
     return None if side is None else ",".join(paths_of(side))
 
@@ -42,12 +42,12 @@ def as_argument(hints: Hints) -> Advice:
     return Advice(*map(names.printable, forms))
 
 
-def with_paths(side: Side, others: Mapping[str, str]) -> Side:
+def with_paths(side: HintPaths, others: Mapping[str, str]) -> HintPaths:
     """The side with each of its paths replaced by the one that `others` gives for it, if any."""
     return _side([others.get(path, path) for path in paths_of(side)])
 
 
-def _side(paths: list[str]) -> Side:
+def _side(paths: list[str]) -> HintPaths:
     return paths[0] if len(paths) == 1 else tuple(paths)
 
 
@@ -77,13 +77,13 @@ class _Tree:
             return word if word in self.paths else addressing.find_object(self.checkpoint, word)
         return word
 
-    def by_names(self, found: Mapping[Captures, Side]) -> dict[Captures, Side]:
+    def by_names(self, found: Mapping[Captures, HintPaths]) -> dict[Captures, HintPaths]:
         """The matches of a `*`, keyed by the chosen names of the blocks around each.
 
         Empty unless those names tell all the matches apart.
         """
 
-        def chosen(side: Side) -> Captures:
+        def chosen(side: HintPaths) -> Captures:
             above = names.ancestors(paths_of(side)[0])[:-1]
             nodes = ((path, self.checkpoint.root.get(path)) for path in above)
             return tuple(name for path, node in nodes if node and (name := chosen_name(path, node)))
@@ -94,7 +94,7 @@ class _Tree:
     def stars(self, pattern: str) -> int:
         return 0 if pattern in self.words else pattern.count("*")
 
-    def matches(self, patterns: list[str]) -> dict[Captures, Side]:
+    def matches(self, patterns: list[str]) -> dict[Captures, HintPaths]:
         """By what the stars stand for, wherever all the patterns match. A star stops at a slash."""
         found = []
         for pattern in patterns:
@@ -112,18 +112,18 @@ class _Tree:
         return {key: _side([each[key] for each in found]) for key in common}
 
 
-def _are_counted(found: Mapping[Captures, Side]) -> bool:
+def _are_counted(found: Mapping[Captures, HintPaths]) -> bool:
     """Whether the matches differ only in their numbers, which then give their order."""
     return len({tuple(re.sub(r"_?\d+", "", part) for part in key) for key in found}) == 1
 
 
-def _is_inside(side: Side, holder: str) -> bool:
+def _is_inside(side: HintPaths, holder: str) -> bool:
     return any(path != holder and names.is_within(path, holder) for path in paths_of(side))
 
 
 def _in_step(
     trees: tuple[_Tree, _Tree], patterns: tuple[list[str], list[str]], gone: list[str]
-) -> dict[Side, Side]:
+) -> dict[HintPaths, HintPaths]:
     """Expand one hint with `*`, such as `blocks/*/fc` to `layers/*/dense`, into plain pairs.
 
     The matches on the two sides are paired by their blocks' chosen names if they have any.
@@ -164,8 +164,8 @@ def expand(given: Mapping[Any, Any], saved: Checkpoint, model: Checkpoint) -> Hi
     if not given:
         return {}
     ours, theirs = _Tree(saved), _Tree(model)
-    starred: dict[Side, Side | None] = {}
-    plain: dict[Side, Side | None] = {}
+    starred: dict[HintPaths, HintPaths | None] = {}
+    plain: dict[HintPaths, HintPaths | None] = {}
     with_stars = []
     for source, target in given.items():
         sources, targets = ours.patterns(source), [] if target is None else theirs.patterns(target)

@@ -23,7 +23,7 @@ from .answers import (
     tie_if_a_spare_layer_fits,
     tie_if_names_disagree,
 )
-from .candidates import LEVELS, Region, may_pair_whole, pairwise, sort_of
+from .candidates import LEVELS, Region, holder_signature, may_pair_whole, pairwise
 from .evidence import Evidence
 from .named_pairs import NamedPairs
 from .parts import Part
@@ -76,7 +76,7 @@ class Matcher:
         with custom blocks opened too. It stops as soon as nothing could score higher.
         """
         head = (Pair(saved, wanted, reason),)
-        if saved.shape == wanted.shape == "unit":
+        if saved.structure == wanted.structure == "unit":
             if reason is not Evidence.HINT and not layer_weights.may_pair(saved, wanted):
                 return Answer()
             keys = layer_weights.pair_weights(saved, wanted, {})[0]
@@ -84,7 +84,7 @@ class Matcher:
         best, ceilings = None, {self._best_possible_score(saved), self._best_possible_score(wanted)}
         for level, shapes in enumerate(LEVELS):
             inside = (p for root in (saved, wanted) for p in root.walk() if p is not root)
-            if level and not any(part.shape == shapes[-1] for part in inside):
+            if level and not any(part.structure == shapes[-1] for part in inside):
                 continue
             found = self._solve(Region(saved, wanted, level, self.named_pairs), reason)
             if best is None:
@@ -150,7 +150,7 @@ class Matcher:
             described = layer_weights.form(part), shapes
         else:
             described = (
-                part.shape,
+                part.structure,
                 part.class_key,
                 *(
                     (self.signature(m, sized), *m.names, *sorted(m.attributes), m.order)
@@ -183,8 +183,8 @@ class Matcher:
         """Whether the classes of the two parts allow the search to pair them."""
         classes = {saved.class_key, wanted.class_key}
         if saved.members or wanted.members:
-            stays = saved.shape == "block" and len(classes & self.lasting_classes) == 2
-            return not stays and may_pair_whole(sort_of(saved), sort_of(wanted))
+            stays = saved.structure == "block" and len(classes & self.lasting_classes) == 2
+            return not stays and may_pair_whole(holder_signature(saved), holder_signature(wanted))
         # Two classes that both sides still have were not renamed into each other.
         return len(classes & self.lasting_classes) < 2 and layer_weights.may_pair(saved, wanted)
 

@@ -21,7 +21,7 @@ def _are_in_differently_named_blocks(saved: Part, wanted: Part) -> bool:
     `new_block/fc`.
     """
     return any(
-        a.shape == b.shape == "block"
+        a.structure == b.structure == "block"
         and a.class_key == b.class_key
         and bool(a.names and b.names)
         and not {*a.names} & {*b.names}
@@ -68,7 +68,7 @@ class NamedPairs:
     def is_open(self, part: Part) -> bool:
         """Whether nothing is known yet about the layer or any layer inside it."""
         is_inside_a_pair = any(
-            p in self.partner and p.shape not in ("group", "layers") and p.parent
+            p in self.partner and p.structure not in ("group", "layers") and p.parent
             for p in part.above()
         )
         taken = (self.partner, self._dropped)
@@ -79,7 +79,7 @@ class NamedPairs:
         if not {saved, wanted} & self.partner.keys() and not {saved, wanted} & self._dropped:
             self.partner[saved], self.partner[wanted] = wanted, saved
             self.reasons[saved] = reason
-            if saved.shape == wanted.shape == "unit":
+            if saved.structure == wanted.structure == "unit":
                 self.settled |= {saved, wanted}
 
     def _counterpart(self, holder: Part) -> Part | None:
@@ -95,7 +95,7 @@ class NamedPairs:
             second = self._counterpart(first)
             if not (second and first.parent and second.parent) or (first.names and second.names):
                 continue
-            if (first.shape, first.class_key) != (second.shape, second.class_key):
+            if (first.structure, first.class_key) != (second.structure, second.class_key):
                 continue
             if self._counterpart(second) is first:
                 self._bind(first, second, Evidence.PAIRED_MEMBERS)
@@ -110,7 +110,7 @@ class NamedPairs:
         for holder in part.above() if part is not root else ():
             if holder is root:
                 break
-            if holder in self.partner and holder.shape != "layers":
+            if holder in self.partner and holder.structure != "layers":
                 labels.add(frozenset((holder, self.partner[holder])))
             elif holder.names:
                 labels.add(holder.names[0])

@@ -20,11 +20,11 @@ from . import fusion, layer_weights, routes
 from .answers import Answer, Pair
 from .creation_order import CreationOrder, crosses_a_list, pair_by_creation
 from .evidence import Evidence
-from .hints import Hints, Side, as_argument, as_text, paths_of, with_paths
+from .hints import HintPaths, Hints, as_argument, as_text, paths_of, with_paths
 from .layer_inputs import feeding_inputs
 from .matcher import Matcher
 from .named_pairs import NamedPairs
-from .parts import ByOrder, Part, by_path, parts_of
+from .parts import Part, SublayerOrder, by_path, parts_of
 from .wiring import pair_by_wiring
 
 Pairs = Mapping[str, str | None]  # Hints for whole objects.
@@ -112,12 +112,18 @@ class TieError(RepairError):
 
 
 class Pairing:
-    """
+    """Pairs a file's layers with a model's.
+
     Attributes:
         stored_paths: What hints are to call the saved paths.
         by_stored_names: {saved path: model path} that an old file's names of weights settle.
         fill: What a resize adds, in place of the model's own values.
         hinted: What the hints of the latest `matches` settle.
+
+    Args:
+        configs: (the file's, the model's). None where there is none to trust.
+        sublayer_order: For a file whose layers are known only by position, how to list the
+            model's sublayers to match it: `"key"` before Keras 3, and `"insertion"` since.
     """
 
     def __init__(
@@ -125,14 +131,14 @@ class Pairing:
         saved: Checkpoint,
         model: LiveModel,
         configs: tuple[Document | None, Document | None],
-        by_order: ByOrder = None,
+        sublayer_order: SublayerOrder = None,
     ) -> None:
         self.saved, self.model, self._configs = saved, model, configs
         self.stored_paths: Mapping[str, str] = {}
         self.by_stored_names: Mapping[str, str] = {}
         self.fill: float | None = None
         self.hinted = routes.Hinted()
-        self._by_order = by_order
+        self._sublayer_order = sublayer_order
         self._is_creation_in_doubt = False
 
     @property
@@ -171,7 +177,7 @@ class Pairing:
             for op in flow.ops:
                 for path in names.ancestors(op.path or "") if op.has_weights else ():
                     side.setdefault(path, op.number)
-        return parts_of(self.saved, ranks[0]), parts_of(self.model, ranks[1], self._by_order)
+        return parts_of(self.saved, ranks[0]), parts_of(self.model, ranks[1], self._sublayer_order)
 
     @functools.cached_property
     def _parts(self) -> list[dict[str, Part]]:
@@ -266,7 +272,7 @@ class Pairing:
         best = answer
         if created.certain and (answer.rival is not None or not _has_all(answer, created.certain)):
             # A legacy file lists every layer, so an order is open only where that list is in doubt.
-            may_settle = self._by_order is None
+            may_settle = self._sublayer_order is None
             best = _better_answer(answer, with_pairs(created.certain), created.certain, may_settle)
         # Without the file's graph, its order is Keras's order by depth, which breaks no tie.
         has_branches = self.flows[1] is not None and self.flows[1].has_branches
@@ -314,7 +320,7 @@ class Pairing:
 
     def likely_fusions(
         self, moves: Iterable[tuple[str, str]], about: set[str] | None = None
-    ) -> dict[Side, Side]:
+    ) -> dict[HintPaths, HintPaths]:
         """Hints for layers that seem to have been split or fused, going by their shapes.
 
         `moves` are the layers that are paired. If `about` is given, the hints are returned only if
@@ -385,6 +391,6 @@ class Pairing:
         return TieError(joined("\n", lines), hints=choices, file=self.saved.label)
 
     @staticmethod
-    def _name_at(path: Side | None, side: Checkpoint) -> str:
+    def _name_at(path: HintPaths | None, side: Checkpoint) -> str:
         node = side.root.get(path) if path and isinstance(path, str) else None
         return f" ({node.name})" if node and node.name else ""

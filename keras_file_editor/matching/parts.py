@@ -13,7 +13,7 @@ from ..model.live import LiveModel, live
 from ..model.training_state import without_state
 
 # For a legacy file, a model's sublayers are in the order in which it got them, attributes too.
-ByOrder = Literal["insertion", "key"] | None
+SublayerOrder = Literal["insertion", "key"] | None
 OWN_WEIGHTS = "own weights"
 _ATTENTION_KEYS = {*layer_facts.projections("MultiHeadAttention", {})}
 _SEE_THROUGH = {*layer_facts.WITH_A_CELL, "RNN", "TimeDistributed"}
@@ -25,7 +25,7 @@ class Part:
 
     # unit: one layer with weights. layers: a model's `layers` list. group: a nested model or a
     # list. block: a custom layer that holds others. attention: a built-in attention layer.
-    shape: Literal["unit", "layers", "group", "block", "attention"]
+    structure: Literal["unit", "layers", "group", "block", "attention"]
     paths: list[str]  # From the outermost wrapper inwards.
     node: Node  # The innermost one.
     class_key: str | None = None
@@ -58,8 +58,10 @@ class Part:
 
 
 class _Builder:
-    def __init__(self, checkpoint: Checkpoint, ranks: Mapping[str, int], by_order: ByOrder) -> None:
-        self.by_order = by_order
+    def __init__(
+        self, checkpoint: Checkpoint, ranks: Mapping[str, int], sublayer_order: SublayerOrder
+    ) -> None:
+        self.sublayer_order = sublayer_order
         self.root, self.ranks = without_state(checkpoint.root), ranks
         self.is_model = isinstance(checkpoint, LiveModel)
         self.attributes: dict[str, set[str]] = {}
@@ -87,7 +89,7 @@ class _Builder:
             class_name is None and keys >= _ATTENTION_KEYS
         )
         if (
-            self.by_order
+            self.sublayer_order
             and node.layer
             and (kind is None or kind in layer_facts.MODELS)
             and not is_attention
@@ -109,14 +111,14 @@ class _Builder:
             own = Part("unit", [path], node, part.class_key, attributes={OWN_WEIGHTS}, parent=part)
             part.members.insert(0, own)
         if is_list:
-            part.shape = "layers" if names.split(path)[1] == "layers" else "group"
+            part.structure = "layers" if names.split(path)[1] == "layers" else "group"
         elif is_attention:
-            part.shape = "attention"
+            part.structure = "attention"
         else:
-            is_plain = class_name in layer_facts.MODELS or [m.shape for m in part.members] == [
+            is_plain = class_name in layer_facts.MODELS or [m.structure for m in part.members] == [
                 "layers"
             ]
-            part.shape = "group" if is_plain else "block"
+            part.structure = "group" if is_plain else "block"
         return part
 
     def add_sublayers(self, part: Part) -> None:
@@ -125,7 +127,7 @@ class _Builder:
         """
         layer = live(part.node)
         holder = Part("layers", [names.join(part.path, "layers")], Node(), parent=part)
-        for path in layer.sublayers_by_key if self.by_order == "key" else layer.sublayers:
+        for path in layer.sublayers_by_key if self.sublayer_order == "key" else layer.sublayers:
             node = self.root.get(path)
             if node and names.is_within(path, part.path) and (member := self.part(path, node)):
                 member.parent, member.order = holder, ("", len(holder.members))
@@ -167,9 +169,11 @@ class _Builder:
         return all(not layer or layer.config_path in (None, path) for path, layer in layers)
 
 
-def parts_of(checkpoint: Checkpoint, ranks: Mapping[str, int], by_order: ByOrder = None) -> Part:
+def parts_of(
+    checkpoint: Checkpoint, ranks: Mapping[str, int], sublayer_order: SublayerOrder = None
+) -> Part:
     """The tree of parts. `ranks` overrides the order of list members."""
-    builder = _Builder(checkpoint, ranks, by_order)
+    builder = _Builder(checkpoint, ranks, sublayer_order)
     return builder.part("", builder.root) or Part("group", [""], builder.root)
 
 

@@ -116,10 +116,10 @@ def resolve(
         for side in (saved, model)
     )
     for source, target in hints.items():
-        held = tuple(_as_path(saved, word) for word in paths_of(source))
-        if target is not None and all(path in ours for path in held):
+        saved_paths = tuple(_as_path(saved, word) for word in paths_of(source))
+        if target is not None and all(path in ours for path in saved_paths):
             weights = (addressing.find_tensor(model, path)[0] for path in paths_of(target))
-            of_weights.append(Route(held, tuple(weights)))
+            of_weights.append(Route(saved_paths, tuple(weights)))
             continue
         sources = [_object(saved, word) for word in paths_of(source)]
         targets = [_object(model, word) for word in paths_of(target)]
@@ -137,10 +137,12 @@ def resolve(
     ends = Counter(end for link in links for end in enumerate(link))
     for route in of_weights:
         (source, *_), (target, *_) = route
-        owner, home = ours[source], theirs[target]
-        counts = {len(route.sources), len(route.targets), ends[0, owner], ends[1, home]}
+        owner, model_owner = ours[source], theirs[target]
+        # A hint from one weight to one weight also pairs their layers, unless another hint links
+        # either layer to a third one.
+        counts = {len(route.sources), len(route.targets), ends[0, owner], ends[1, model_owner]}
         if counts == {1} and not saved.provenance.is_read_only:
-            found.pair(owner, home)
+            found.pair(owner, model_owner)
             keys = source[len(owner) :].lstrip("/"), names.split(target)[1]
             found.keys.setdefault(owner, {}).update([keys])
         else:

@@ -41,7 +41,7 @@ def _described(op: Op) -> Hashable:
     return op.kind, "" if op.kind == "Input" else repr(sorted(op.settings.items()))
 
 
-class _Side:
+class _WiredGraph:
     def __init__(self, flow: Dataflow, parts: Mapping[str, Part]) -> None:
         self.flow = flow
         self.users: dict[Op, list[tuple[Op, int]]] = {op: [] for op in flow.ops}
@@ -97,7 +97,7 @@ class _Side:
         """Its settings, and its activation: its own, or else one that alone follows it."""
         users = [user for user, _ in self.users[layer.ops[0]]]
         follows = len(users) == 1 and users[0].kind in ("Activation", "Softmax")
-        has_activation = follows and (users[0].is_part or not own_only)
+        has_activation = follows and (users[0].is_substep or not own_only)
         return _described(layer.ops[0]), has_activation and _described(users[0])
 
     @functools.cached_property
@@ -188,7 +188,7 @@ class _Search:
     ) -> None:
         self.roots, self.known = roots, known
         self.is_second_try, self.met_conflict = is_second_try, False
-        self.sides = [_Side(flow, by_path(root)) for flow, root in zip(flows, roots)]
+        self.sides = [_WiredGraph(flow, by_path(root)) for flow, root in zip(flows, roots)]
         self.pairs: dict[_Layer, _Layer] = {}
         self._marks = random.Random(0)
         self.free = [
@@ -242,7 +242,9 @@ class _Search:
             frozenset(h for h in holders if not isinstance(h, str)),
         )
 
-    def _split_by(self, group: Group, label: Callable[[_Side, _Layer], Hashable]) -> list[Group]:
+    def _split_by(
+        self, group: Group, label: Callable[[_WiredGraph, _Layer], Hashable]
+    ) -> list[Group]:
         return _split(group, [[label(side, x) for x in xs] for side, xs in zip(self.sides, group)])
 
     def _by_order_on_a_path(self, group: Group) -> list[Group]:
@@ -260,11 +262,11 @@ class _Search:
         They are told apart by all that surrounds them, their settings, their nearer surroundings,
         the outputs that they feed, and last by the order in which they were made.
         """
-        tests: list[Callable[[_Side, _Layer], Hashable]] = [
+        tests: list[Callable[[_WiredGraph, _Layer], Hashable]] = [
             lambda side, x: tuple(hashes[x.ops[0]] for hashes in side.whole_surroundings),
-            _Side.settings,
+            _WiredGraph.settings,
             *(
-                functools.partial(_Side.surroundings, depth=depth, is_upward=is_upward)
+                functools.partial(_WiredGraph.surroundings, depth=depth, is_upward=is_upward)
                 for depth in (8, 4, 2, 1)
                 for is_upward in (True, False)
             ),
@@ -283,10 +285,10 @@ class _Search:
 
     def _pair_group(self, group: Group) -> list[tuple[_Layer, _Layer]]:
         """Pair what can be paired among look-alikes that share one place in the graph."""
-        by_settings = self._split_by(group, _Side.settings)
+        by_settings = self._split_by(group, _WiredGraph.settings)
         if len(group[0]) != len(group[1]):
             # Some were added or removed. Settings say which, if the rest have kept theirs.
-            by_own = self._split_by(group, functools.partial(_Side.settings, own_only=True))
+            by_own = self._split_by(group, functools.partial(_WiredGraph.settings, own_only=True))
             smaller = int(len(group[1]) < len(group[0]))
             if any(len(part[smaller]) > len(part[1 - smaller]) for part in by_settings):
                 return []
@@ -308,7 +310,7 @@ class _Search:
             del self.free[0][saved], self.free[1][wanted]
             self._mark(saved, wanted)
 
-    def _place(self, side: _Side, layer: _Layer) -> int:
+    def _place(self, side: _WiredGraph, layer: _Layer) -> int:
         return int(side.places[layer.number])
 
     def run(self, with_shapes: bool) -> None:

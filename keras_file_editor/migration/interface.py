@@ -29,14 +29,18 @@ _WAY_FORWARD = (
 
 
 class Note(NamedTuple):
-    """What a pass changed, or could not."""
+    """What a pass changed, or could not.
+
+    A note on a whole model gives `inner_layer` if one of that model's layers is the cause.
+    """
 
     message: str
     effect: Effect = "loud"
+    inner_layer: str | None = None
 
 
-def refusal(why: str) -> Note:
-    return Note(f"{why} {_WAY_FORWARD}", "refused")
+def refusal(why: str, inner_layer: str | None = None) -> Note:
+    return Note(f"{why} {_WAY_FORWARD}", "refused", inner_layer)
 
 
 def unbuildable(error: UnbuildableError) -> Note:
@@ -56,6 +60,7 @@ class Change(NamedTuple):
     layer: str | None
     message: str
     effect: Effect
+    inner_layer: str | None = None
 
 
 class Attached(NamedTuple):

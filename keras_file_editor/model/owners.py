@@ -12,7 +12,7 @@ So `attach` takes the paths off, passes and edits change the graph, and `place` 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from ..base import names
@@ -47,6 +47,24 @@ def sharing_key(layer: Component) -> object | None:
     return (number, layer.class_name, layer.name) if isinstance(number, int) else None
 
 
+def _restore_sharing(layers: Iterable[Component]) -> None:
+    """Give the first entry of a shared layer the number that only its later entries have.
+
+    Keras numbers a layer when it meets it again. By then a Sequential has copied the first entry.
+    """
+    unnumbered: dict[tuple[str, str | None], Component] = {}
+    numbers_seen = set()
+    for layer in layers:
+        key = sharing_key(layer)
+        if key is None:
+            unnumbered.setdefault((layer.class_name, layer.name), layer)
+        elif key not in numbers_seen:
+            numbers_seen.add(key)
+            first = unnumbered.get((layer.class_name, layer.name))
+            if first and first.owns_data and not layer.owns_data:
+                first.fields["shared_object_id"] = layer.fields["shared_object_id"]
+
+
 def attach(model: Component, objects: Mapping[str, OwnedObject]) -> None:
     """Give each object to the innermost layer that the config lists at or above its path."""
     placed = placed_layers(model)
@@ -58,6 +76,7 @@ def attach(model: Component, objects: Mapping[str, OwnedObject]) -> None:
             path = usual if usual in placed and usual not in objects else path
         layer, relative = owner_of(path, owners)
         layer.objects[relative] = stored
+    _restore_sharing(owners.values())
     first_entries: dict[object, Component] = {}
     for layer in owners.values():  # Keras stores a shared layer once, where it first meets it.
         first = first_entries.setdefault(sharing_key(layer) or layer, layer)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import shlex
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ..analysis.compare import compare
@@ -17,7 +15,7 @@ from ..edits.steps import Step
 from ..migration import lora
 from ..migration.interface import Change, Migration
 from ..migration.migrate import changed_meanings, migrate
-from ..migration.passes.shared_layers import shared_between_models
+from ..migration.passes.shared_layers import may_share_between_models
 from ..migration.upgrade import Upgrade, upgrade
 from ..model import layer_facts
 from ..model.checkpoint import Checkpoint, Document
@@ -30,10 +28,10 @@ from ..runtime import trial_run
 from ..runtime.build import UnbuildableError, unknown_names, unknown_names_error
 from ..runtime.reference import Reference
 from . import references
+from .ways_forward import ways_forward
 
 _MOST_SHOWN = 10
-# Classes that many projects copy, and a built-in one that takes their settings.
-_WELL_KNOWN_CLASSES = {"FixedDropout": "Dropout"}
+_IF_RENAMED = " If it was renamed, use `rename_class`; or `replace_layer`."
 
 
 def as_findings(changes: list[Change], *, keras_loads_it: bool) -> list[Finding]:
@@ -86,57 +84,46 @@ def _build(
         return attempt(), [Step("leave out", None, None, reason)]
 
 
-def _advice_for_class(saved: Checkpoint, model: Component) -> str:
-    for old in {layer.class_name for layer in model.walk()} & _WELL_KNOWN_CLASSES.keys():
-        edited = Path(saved.label).with_name(f"renamed_{Path(saved.label).name}")
-        command = [
-            "edit",
-            saved.label,
-            "--rename-class",
-            old,
-            _WELL_KNOWN_CLASSES[old],
-            "-o",
-            str(edited),
-        ]
-        return (
-            f" If it is the usual {old}, it predicts as {_WELL_KNOWN_CLASSES[old]} does. Then run "
-            f"`keras-file-editor {shlex.join(command)}`, and repair that file."
-        )
-    return " If it was renamed, use `rename_class`; or `replace_layer`."
-
-
 class UnrepairableError(RepairError):
     """`obstacles` says what stops the load even after every upgrade, each in a sentence or two."""
 
-    def __init__(self, saved: Checkpoint, obstacles: list[Finding]) -> None:
+    def __init__(self, saved: Checkpoint, obstacles: list[Finding], advice: str = "") -> None:
         lines = [
             f"  Layer {each.layer!r}: {each.message}" if each.layer else f"  {each.message}"
             for each in obstacles[:_MOST_SHOWN]
         ]
         message = "\n".join(["it has no exact repair.", *map(names.printable, lines)])
-        is_one_sentence = len(obstacles) == 1 and obstacles[0].layer is None
-        super().__init__(obstacles[0].message if is_one_sentence else message, file=saved.label)
+        if len(obstacles) == 1 and obstacles[0].layer is None:
+            message = obstacles[0].message
+        super().__init__(message + advice, file=saved.label)
         self.obstacles = obstacles
 
 
-def _obstacles(saved: Checkpoint, migration: Migration) -> list[Finding]:
+def _missing_classes(migration: Migration) -> dict[str, str | None]:
+    """{a class or function that nobody has supplied: a layer that uses it}"""
+    config = {**write_config(migration.model), "compile_config": None}
+    refused_layers = {change.layer for change in migration.changes if change.effect == "refused"}
+    # A layer that a pass has refused, or has not reached, still has its old class.
+    return {
+        name: layer
+        for name, layer in unknown_names(config, migration.custom).items()
+        if layer not in refused_layers and name not in TF_OP_LAYERS
+    }
+
+
+def _obstacles(migration: Migration) -> list[Finding]:
     """What the passes refused, after the classes that are missing."""
     refused = [change for change in migration.changes if change.effect == "refused"]
     found = as_findings(refused, keras_loads_it=False)
-    config = {**write_config(migration.model), "compile_config": None}
-    unknown = unknown_names(config, migration.custom)
-    refused_layers = {change.layer for change in refused}
-    # A layer that a pass has refused, or has not reached, still has its old class.
-    unknown = {
-        name: layer
-        for name, layer in unknown.items()
-        if layer not in refused_layers and name not in TF_OP_LAYERS
-    }
-    if unknown:
-        message = unknown_names_error(unknown).reason + _advice_for_class(saved, migration.model)
-        return [Finding("config", "", message), *found]
+    if unknown := _missing_classes(migration):
+        return [Finding("config", "", unknown_names_error(unknown).reason + _IF_RENAMED), *found]
     blocked = [change for change in migration.changes if change.effect == "unknown class"]
     return found or as_findings(blocked, keras_loads_it=False)
+
+
+def _refusal(saved: Checkpoint, migration: Migration, obstacles: list[Finding]) -> RepairError:
+    advice = ways_forward(saved, migration, _missing_classes(migration))
+    return UnrepairableError(saved, obstacles, advice)
 
 
 def migrated_model(
@@ -149,14 +136,14 @@ def migrated_model(
         )
     migration = migrate(saved, custom_objects)
     if migration.has_refused:
-        raise UnrepairableError(saved, _obstacles(saved, migration))
+        raise _refusal(saved, migration, _obstacles(migration))
     try:
         model, left_out = _build(saved, migration.model, custom_objects, allocate)
     except UnbuildableError as error:
         reason = error.reason
         if error.cause == "class":
-            reason += _advice_for_class(saved, migration.model)
-        raise UnrepairableError(saved, [Finding("config", "", reason)]) from None
+            reason += _IF_RENAMED
+        raise _refusal(saved, migration, [Finding("config", "", reason)]) from None
     if why_not := trial_run.why_not_callable(model.model):
         reason = f"the repaired model would load, but not run: {why_not}"
         raise UnrepairableError(saved, [Finding("config", "", reason)])
@@ -180,7 +167,7 @@ def own_model(
     if not needs_upgrade(saved, custom_objects):
         with contextlib.suppress(UnbuildableError):
             model = references.of_config(saved, custom_objects)
-            is_shared = saved.architecture and shared_between_models(saved.architecture)
+            is_shared = saved.architecture and may_share_between_models(saved.architecture)
             if not is_shared or compare(saved, model.checkpoint).ok:
                 return None, model
     migration, model, left_out = migrated_model(saved, custom_objects)

@@ -20,7 +20,7 @@ from ..edits.steps import Step
 from ..matching import choice, planner
 from ..matching.hints import Hints, expand, with_paths
 from ..matching.pairing import Match, Pairing
-from ..matching.parts import ByOrder
+from ..matching.parts import SublayerOrder
 from ..matching.planner import Repair
 from ..matching.stored_names import pair_by_stored_names
 from ..migration import weight_rules
@@ -69,10 +69,10 @@ def _pair_upgraded_file(
         hints = {**old_files.same_names(upgraded, model.checkpoint), **hints}
     elif is_flat and fit.against_model(saved, model).ok:
         upgraded = old_files.without_lost_names(upgraded, model.checkpoint)
-    by_order: ByOrder = None
+    sublayer_order: SublayerOrder = None
     if first.is_by_order:
-        by_order = "key" if writer.is_before(3) else "insertion"
-    pairing = choice.pairing_with(upgraded, model, by_order)
+        sublayer_order = "key" if writer.is_before(3) else "insertion"
+    pairing = choice.pairing_with(upgraded, model, sublayer_order)
     pairing.stored_paths, pairing.fill = stored, request.fill
     if first.is_by_order:
         scopes = first.stored_scopes(saved)

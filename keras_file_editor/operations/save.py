@@ -14,10 +14,13 @@ from ..base import names
 from ..base.errors import KerasFileError, warn
 from ..edits import optimizer_slots
 from ..edits.config_edits import CONFIG_EDITS, RenameLayer, rename_at, with_config
+from ..edits.model_edit import EditModel
 from ..edits.rebuild import Rebuild
+from ..edits.weight_edits import DeleteObject
 from ..formats.interface import Format, Target
 from ..model.checkpoint import Checkpoint, Document, Node, assemble
 from ..model.config import read_config, write_config
+from ..model.placement import placed_layers
 from ..model.provenance import Layout
 from ..model.training_state import training_state, weight_places
 from .fitting_model import fitting_model
@@ -79,6 +82,30 @@ def _warn_if_unloadable(checkpoint: Checkpoint, target: Path, workspace: Workspa
         warn(f"`load_model` will fail on {target}: {problem} `repair` shows what would mend that.")
 
 
+def _advice_on_deleted_layers(checkpoint: Checkpoint, workspace: Workspace) -> str:
+    """For layers that `delete_object` took out of the weights, and that the config still has."""
+    deleted: list[str] = []
+    for edit in workspace.session.history():
+        if isinstance(edit, DeleteObject):
+            deleted.append(edit.path)
+        elif isinstance(edit, Rebuild | EditModel):  # These give the layers new paths.
+            deleted = []
+    if not deleted:
+        return ""
+    layers = {
+        path: placed.layer.name for path, placed in placed_layers(checkpoint.architecture).items()
+    }
+    if checkpoint.provenance.layout is Layout.FLAT:
+        layers = {str(name): name for name in layers.values()}
+    left = [layers[path] for path in deleted if layers.get(path) and not checkpoint.root.get(path)]
+    if not left:
+        return ""
+    return (
+        f"`delete_object` removes only what is stored for a layer, so the model still has "
+        f"{', '.join(map(repr, left))}. To take a layer out, use `remove_layer` (`--remove-layer`)."
+    )
+
+
 def _configured(
     checkpoint: Checkpoint,
     target: Path,
@@ -90,6 +117,8 @@ def _configured(
     """The checkpoint with the config to write, and what to say about it afterwards."""
     if checkpoint.config and (not changed or checkpoint.config_source == "user"):
         _warn_if_unloadable(checkpoint, target, workspace)
+        if deleted := _advice_on_deleted_layers(checkpoint, workspace):
+            warn(f"{target}: {deleted}")
         is_repaired = checkpoint.config_source == "repair"
         return (
             checkpoint,
@@ -115,7 +144,8 @@ def _configured(
     ):
         warn(
             f"{target} keeps a config that no longer describes its weights, so `load_model` "
-            f"will fail on it, and `load_weights` needs a model that they now fit. {advice}"
+            f"will fail on it, and `load_weights` needs a model that they now fit. {advice} "
+            f"{_advice_on_deleted_layers(checkpoint, workspace)}".rstrip()
         )
     elif model:
         warn(f"{target} keeps the config that the file had. {advice}")

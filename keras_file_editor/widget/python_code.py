@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..edits import config_edits, weight_edits
+from ..edits.model_edit import EditModel
 from ..model.checkpoint import Checkpoint
 from ..operations.workspace import Workspace
 from ..views.advice import repair_call
@@ -23,7 +24,14 @@ _PRINT_AS_CODE = (
     weight_edits.ResizeWeight,
     weight_edits.StripOptimizer,
     config_edits.RenameLayer,
+    EditModel,
 )
+
+
+def _prints_as_code(edit: object) -> bool:
+    if isinstance(edit, EditModel) and edit.step.action == "insert_layer":
+        return False  # The layer that it was given may have had weights.
+    return isinstance(edit, _PRINT_AS_CODE)
 
 
 def _expression(value: Any, variables: Mapping[str, Any], default: str) -> str:
@@ -51,7 +59,7 @@ def steps(
             model = model.view.label if isinstance(model, Workspace) else model
             given = None if model is None else _expression(model, variables, "model")
             calls = [repair_call(given, keywords)]
-        elif all(isinstance(edit, _PRINT_AS_CODE) for edit in step):
+        elif all(map(_prints_as_code, step)):
             calls = [*map(repr, step)]
         found.append(calls)
     return found

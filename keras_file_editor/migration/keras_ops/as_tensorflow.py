@@ -63,12 +63,12 @@ def _tf(call: SavedCall, function: str, first: Any, **keywords: Any) -> Value:
     return call.rewriter.add_call(call.graph, call.name, layer, first, **arguments)
 
 
-def _as(call: SavedCall, operand: Any, dtype: str | None = None) -> Any:
+def _in_dtype(call: SavedCall, operand: Any, dtype: str | None = None) -> Any:
     """A tensor or a constant in `dtype`, which is by default that of the result."""
     dtype = dtype or call.dtype(call.output)
     if not isinstance(operand, Value):
         return np.asarray(operand, "float64" if "float" in dtype else dtype)
-    # Keras 2 may have int64 where Keras 3 says int32, so only floats are taken on trust.
+    # Keras 2 may have int64 where Keras 3 says int32, so an integer tensor is always cast.
     is_known = call.dtype(operand) == dtype and "int" not in dtype
     return operand if is_known else _tf(call, "cast", operand, dtype=dtype)
 
@@ -94,7 +94,7 @@ def _binary(call: SavedCall) -> Value:
             for x in call.args
         )
         function, dtype = _COMPARISONS[call.kind], import_keras().backend.result_type(*kinds)
-    first, second = (_as(call, operand, dtype) for operand in call.args)
+    first, second = (_in_dtype(call, operand, dtype) for operand in call.args)
     return _tf(call, function, _tensor(call, first, second), y=second)
 
 
@@ -104,17 +104,17 @@ def _where(call: SavedCall) -> Value:
     others += [call.options[key] for key in ("x1", "x2") if call.options.get(key) is not None]
     if len(others) != 2 or not isinstance(condition, Value):
         raise UnsupportedError("of these operands")
-    x, y = (_as(call, operand) for operand in others)
+    x, y = (_in_dtype(call, operand) for operand in others)
     if not isinstance(x, Value):
-        x = _tensor(call, x, y if isinstance(y, Value) else _as(call, condition))
-    return _tf(call, "where", _as(call, condition, "bool"), x=x, y=y)
+        x = _tensor(call, x, y if isinstance(y, Value) else _in_dtype(call, condition))
+    return _tf(call, "where", _in_dtype(call, condition, "bool"), x=x, y=y)
 
 
 @OPERATIONS.handles(*_REDUCTIONS)
 def _reduce(call: SavedCall) -> Value:
     call.require_unset("initial")
     (x,), keeps = call.args, call.options["keepdims"]
-    return _tf(call, _REDUCTIONS[call.kind], _as(call, x), axis=call.axes(x), keepdims=keeps)
+    return _tf(call, _REDUCTIONS[call.kind], _in_dtype(call, x), axis=call.axes(x), keepdims=keeps)
 
 
 def _axis(call: SavedCall) -> int:
@@ -134,7 +134,7 @@ def _arg_extreme(call: SavedCall) -> Value:
 def _tensors(call: SavedCall, operands: list[Any]) -> list[Value]:
     if not all(isinstance(operand, Value) for operand in operands):
         raise UnsupportedError("of a constant")
-    return [_as(call, operand) for operand in operands]
+    return [_in_dtype(call, operand) for operand in operands]
 
 
 @OPERATIONS.handles("Concatenate", "Stack")
@@ -203,14 +203,14 @@ def _pad(call: SavedCall) -> Value:
     if mode not in ("constant", "reflect", "symmetric") or isinstance(value, list):
         raise UnsupportedError("in this mode")
     widths = np.broadcast_to(call.options["pad_width"], (len(call.shape(x)), 2))
-    filling = _as(call, value or 0)
+    filling = _in_dtype(call, value or 0)
     return _tf(call, "pad", x, paddings=widths, mode=mode.upper(), constant_values=filling)
 
 
 @OPERATIONS.handles("Matmul", "Dot")
 def _matmul(call: SavedCall) -> Value:
     """A tensor times a tensor or a constant, each with two axes or more."""
-    first, second = (_as(call, operand) for operand in call.args)
+    first, second = (_in_dtype(call, operand) for operand in call.args)
     ranks = [len(call.shape(x)) if isinstance(x, Value) else np.ndim(x) for x in call.args]
     if not isinstance(first, Value) or min(ranks) < 2 or (call.kind == "Dot" and ranks[1] > 2):
         raise UnsupportedError("of these operands")
@@ -233,7 +233,7 @@ def _resize(call: SavedCall) -> Value:
 def _elu(call: SavedCall) -> Value:
     if call.options["alpha"] != 1:
         raise UnsupportedError("with this `alpha`")
-    return _tf(call, "nn.elu", _as(call, call.args[0]))
+    return _tf(call, "nn.elu", _in_dtype(call, call.args[0]))
 
 
 def _with(function: str, **names: str) -> Callable[[SavedCall], Value]:
@@ -245,7 +245,7 @@ def _with(function: str, **names: str) -> Callable[[SavedCall], Value]:
         if any(find_all(Value, [*call.options.values()])):
             raise UnsupportedError("with a setting that is a tensor")
         keywords = {keyword: call.options[name] for keyword, name in names.items()}
-        return _tf(call, function, _as(call, call.args[0]), **keywords)
+        return _tf(call, function, _in_dtype(call, call.args[0]), **keywords)
 
     return translate
 
@@ -253,7 +253,7 @@ def _with(function: str, **names: str) -> Callable[[SavedCall], Value]:
 @OPERATIONS.handles("Softmax", "LogSoftmax")
 def _softmax(call: SavedCall) -> Value:
     function = "nn.softmax" if call.kind == "Softmax" else "nn.log_softmax"
-    return _tf(call, function, _as(call, call.args[0]), axis=_axis(call))
+    return _tf(call, function, _in_dtype(call, call.args[0]), axis=_axis(call))
 
 
 @OPERATIONS.handles("Round")
@@ -264,7 +264,7 @@ def _round(call: SavedCall) -> Value:
 
 @OPERATIONS.handles("OneHot")
 def _one_hot(call: SavedCall) -> Value:
-    indices, options = _as(call, call.args[0], "int32"), call.options
+    indices, options = _in_dtype(call, call.args[0], "int32"), call.options
     given = {"depth": options["num_classes"], "axis": options["axis"]}
     return _tf(call, "one_hot", indices, dtype=call.dtype(call.output), **given)
 

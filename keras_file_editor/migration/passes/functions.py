@@ -109,7 +109,7 @@ class _Translation:
             if isinstance(error, UnbuildableError) and error.cause == "class":
                 raise
             self.notes.append(
-                refusal(f"Its layer {layer.name!r} calls {shown}, and {_why(error)}.")
+                refusal(f"Its layer {layer.name!r} calls {shown}, and {_why(error)}.", layer.name)
             )
             return None
         if isinstance(shown, LambdaFunction):

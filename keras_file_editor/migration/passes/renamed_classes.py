@@ -49,18 +49,24 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         new = _RENAMED_CLASSES.get(
             old, old.removeprefix("Custom>") if "learning_rate" in layer.settings else old
         )
-        held = layer.fields.get("module", "keras.")
-        is_keras = isinstance(held, str) and held.split(".")[0] in (
+        # With the dot, a missing module counts as Keras's, and yet is not `keras` itself.
+        saved_module = layer.fields.get("module", "keras.")
+        is_keras = isinstance(saved_module, str) and saved_module.split(".")[0] in (
             "keras",
             "tf_keras",
             "tensorflow",
         )
-        if not is_keras or str(held).startswith("keras.src.ops"):
+        if not is_keras or str(saved_module).startswith("keras.src.ops"):
             return
         module = built_ins.module_of(new) or ""
         if _is_newer_than_the_file(layer, f"{module.removeprefix('keras.')}.{new}", migration):
             module = ""
-        if new == old and held in ("keras.losses", "keras.metrics", "keras.initializers", "keras"):
+        if new == old and saved_module in (
+            "keras.losses",
+            "keras.metrics",
+            "keras.initializers",
+            "keras",
+        ):
             return
     if not module:
         if "module" not in layer.fields:

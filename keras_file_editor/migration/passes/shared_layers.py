@@ -21,6 +21,11 @@ def shared_between_models(model: Component) -> list[Component]:
     return [layer for layer in members if sharing_key(layer) and counts[sharing_key(layer)] > 1]
 
 
+def may_share_between_models(model: Component) -> bool:
+    """A quick test that needs no weights: whether any layer of a model has a sharing number."""
+    return any(sharing_key(layer) for each in model.walk() for layer in each.layers)
+
+
 def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
     if model is not migration.model or migration.is_for_users_model:
         return

@@ -1,0 +1,238 @@
+"""Make a random edit to each of many random models, and make the same change in live Keras.
+
+    python benchmarks/check_random_edits.py COUNT [FIRST_SEED]
+
+An edit must be refused, or give a file that stock Keras loads and that predicts what live Keras
+does. The source of each model must build an equal one. It fails if any result is wrong.
+"""
+
+import contextlib
+import io
+import json
+import os
+import re
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")  # Only that backend takes text.
+
+import keras
+import numpy as np
+from check_random_models import NO_KERNEL
+from generator.graphs import Graphs
+from read_models import predict
+
+from keras_file_editor import KerasFileEditor, KerasFileError
+
+L = keras.layers
+
+
+def has_graph(layer):
+    return isinstance(layer, keras.Model)
+
+
+def calls_of(model):
+    """The layer or operation of each call, at any depth."""
+    if isinstance(model, keras.Sequential):
+        called = model.layers
+    else:
+        nodes = (node for level in model._nodes_by_depth.values() for node in level)
+        called = [node.operation for node in nodes if not node.is_input]
+    for layer in called:
+        yield layer
+        if has_graph(layer):
+            yield from calls_of(layer)
+
+
+def run(model, inputs, stand_ins):
+    """Call each layer of the model in turn, or what `stand_ins` has in its place."""
+
+    def function_for(layer):
+        def call(*arguments, **keywords):
+            if has_graph(layer):
+                return run(layer, arguments[0], stand_ins)
+            return layer(*arguments, **keywords)
+
+        return stand_ins[layer](call) if layer in stand_ins else call
+
+    if isinstance(model, keras.Sequential):
+        for layer in model.layers:
+            inputs = function_for(layer)(inputs)
+        return inputs
+    given = zip(keras.tree.flatten(inputs), model.inputs, strict=True)
+    tensors = [x if keras.backend.is_tensor(x) else as_tensor(x, spec.dtype) for x, spec in given]
+    return model._run_through_graph(tensors, function_for)
+
+
+def as_tensor(values, dtype):
+    return keras.ops.convert_to_tensor(values, dtype=dtype)
+
+
+def live(model, data, stand_ins=None):
+    inputs = [as_tensor(x, spec.dtype) for x, spec in zip(data, model.inputs)]
+    outputs = run(model, inputs if inputs[1:] else inputs[0], stand_ins or {})
+    return [np.array(y) for y in keras.tree.flatten(outputs)]
+
+
+class Edits:
+    """Each method edits the file, and returns a function that gives (inputs, live outputs)."""
+
+    def __init__(self, editor, model, data, choices):
+        self.editor, self.model, self.data, self.pick = editor, model, data, choices.pick
+        calls = Counter(layer for layer in calls_of(model) if isinstance(layer, L.Layer))
+        self.layers = list(calls)
+        self.called_once = [layer for layer in calls if calls[layer] == 1]
+
+    def same_inputs(self, stand_ins=None):
+        return lambda: (self.data, live(self.model, self.data, stand_ins))
+
+    def remove_layer(self):
+        layer = self.pick(*self.layers)
+        self.editor.remove_layer(layer.name)
+        return self.same_inputs({layer: lambda _: lambda x, **_: keras.tree.flatten(x)[0]})
+
+    def insert_layer(self):
+        layer, new = self.pick(*self.layers), L.Activation("softsign")
+        self.editor.insert_layer(new, after=layer.name)
+        return self.same_inputs({layer: lambda call: lambda *a, **k: new(call(*a, **k))})
+
+    def update_layer(self):
+        kinds = L.Dense, L.Conv1D, L.Conv2D, L.Activation, L.EinsumDense, L.DepthwiseConv2D
+        fitting = [layer for layer in self.layers if isinstance(layer, kinds)]
+        if not fitting:
+            return self.insert_layer()
+        layer = self.pick(*fitting)
+        self.editor.update_layer(layer.name, {"activation": "softsign"})
+        layer.activation = keras.activations.softsign
+        return self.same_inputs()
+
+    def extract(self):
+        layer, seen = self.pick(*self.called_once or self.layers), []
+        self.editor.extract(outputs=layer.name)
+
+        def recorded(call):
+            def record(*arguments, **keywords):
+                seen.append(call(*arguments, **keywords))
+                return seen[-1]
+
+            return record
+
+        def expected():
+            live(self.model, self.data, {layer: recorded})
+            return self.data, [np.array(y) for y in keras.tree.flatten(seen[0])]
+
+        return expected
+
+    def set_input_shape(self):
+        first = self.data[0]
+        axis = self.pick(*range(max(first.ndim - 1, 1)))
+        data = [np.concatenate([first, first], axis), *self.data[1:]]
+        if axis == 0:
+            data = [np.concatenate([x, x]) for x in self.data]
+        for source, x in zip(self.model.inputs, data):
+            shape = (source.shape[0] and len(x), *x.shape[1:])
+            self.editor.set_input_shape(shape, input_name=source._keras_history.operation.name)
+        return lambda: (data, live(self.model, data))
+
+    def inline_models(self):
+        self.editor.inline_models()
+        return self.same_inputs()
+
+    def set_dtype_policy(self):
+        self.editor.set_dtype_policy("mixed_float16")
+        self.editor.set_dtype_policy("float32")
+        return self.same_inputs()
+
+
+KINDS = [name for name in vars(Edits) if hasattr(KerasFileEditor, name) and name[0] != "_"]
+
+
+def difference(outputs, wanted, tolerance):
+    if (shapes := [y.shape for y in outputs]) != [y.shape for y in wanted]:
+        return f"the shapes are {shapes}, not {[y.shape for y in wanted]}"
+    for got, y in zip(outputs, wanted):
+        if y.dtype.kind in "OSU":
+            continue
+        limit = tolerance * max(np.nanmax(np.abs(y.astype(float))), 0.1)
+        if not np.allclose(got.astype(float), y.astype(float), rtol=0, atol=limit, equal_nan=True):
+            return f"by {np.abs(got.astype(float) - y).max():.2g}"
+    return None
+
+
+def source_outcome(path, model, data, tolerance):
+    scope = {}
+    exec(KerasFileEditor(path).to_python(), scope)
+    rebuilt = scope["build"]()
+    rebuilt.load_weights(path)
+    return difference(predict(rebuilt, data), predict(model, data), tolerance)
+
+
+def edit_outcome(path, model, data, graphs, kind):
+    editor = KerasFileEditor(path)
+    expected = getattr(Edits(editor, model, data, graphs), kind)()
+    editor.save(path.with_name("edited.keras"))
+    edited = keras.saving.load_model(path.with_name("edited.keras"))
+    inputs, wanted = expected()
+    names = [x._keras_history.operation.name for x in model.inputs]
+    kept = [x._keras_history.operation.name for x in edited.inputs]
+    if len(kept) < len(names):
+        inputs = [inputs[names.index(name)] for name in kept]
+    return difference(predict(edited, inputs), wanted, graphs.tolerance)
+
+
+def judged(check, *arguments):
+    try:
+        found = check(*arguments)
+    except KerasFileError as error:
+        return "refused", error.reason
+    except Exception as error:
+        verdict = "not run" if re.search(NO_KERNEL, str(error)) else "wrong"
+        return verdict, f"{type(error).__name__}: {error}"
+    return ("wrong", found) if found else ("equal", "")
+
+
+def outcomes(seed, folder):
+    """{what was tried: (verdict, detail)}. Empty for a model that Keras itself cannot reload."""
+    keras.backend.clear_session()
+    graphs, path = Graphs(seed), folder / "model.keras"
+    try:
+        model, data = graphs.model(np.random.default_rng(seed))
+        model.save(path)
+        wanted = predict(model, data)
+        assert not difference(predict(keras.saving.load_model(path), data), wanted, 1e-5)
+        assert not difference(live(model, data), wanted, 1e-5)
+    except Exception:
+        return {}
+    kind = graphs.pick(*KINDS)
+    if kind == "inline_models" and not any(map(has_graph, model.layers)):
+        kind = "extract"
+    return {
+        "source": judged(source_outcome, path, model, data, graphs.tolerance),
+        kind: judged(edit_outcome, path, model, data, graphs, kind),
+    }
+
+
+def check(count, seed=0):
+    counts = {"source": Counter(), "edits": Counter()}
+    while counts["source"].total() < count:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.redirect_stderr(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            found = outcomes(seed, Path(folder))
+        for kind, (verdict, detail) in found.items():
+            counts["source" if kind == "source" else "edits"][verdict] += 1
+            if verdict != "equal":
+                print(f"{seed} {kind} {verdict}: {' '.join(detail.split())[:400]}", flush=True)
+        seed += 1
+    return counts
+
+
+if __name__ == "__main__":
+    counts = check(*map(int, sys.argv[1:]))
+    print(json.dumps(counts))
+    sys.exit(any(each["wrong"] or not each["equal"] for each in counts.values()))
