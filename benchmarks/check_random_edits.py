@@ -30,6 +30,10 @@ from keras_file_editor import KerasFileEditor, KerasFileError
 L = keras.layers
 
 
+class NoOracleError(Exception):
+    """Live Keras cannot make the change. A built ConvLSTM, for one, takes no other size."""
+
+
 def has_graph(layer):
     return isinstance(layer, keras.Model)
 
@@ -54,6 +58,8 @@ def run(model, inputs, stand_ins):
         def call(*arguments, **keywords):
             if has_graph(layer):
                 return run(layer, arguments[0], stand_ins)
+            if getattr(layer, "_call_has_training_arg", False) and not keywords.get("training"):
+                keywords["training"] = False
             return layer(*arguments, **keywords)
 
         return stand_ins[layer](call) if layer in stand_ins else call
@@ -63,7 +69,7 @@ def run(model, inputs, stand_ins):
             inputs = function_for(layer)(inputs)
         return inputs
     given = zip(keras.tree.flatten(inputs), model.inputs, strict=True)
-    tensors = [x if keras.backend.is_tensor(x) else as_tensor(x, spec.dtype) for x, spec in given]
+    tensors = [x if x.dtype == spec.dtype else as_tensor(x, spec.dtype) for x, spec in given]
     return model._run_through_graph(tensors, function_for)
 
 
@@ -162,20 +168,23 @@ def difference(outputs, wanted, tolerance):
     return None
 
 
-def source_outcome(path, model, data, tolerance):
-    scope = {}
+def source_outcome(path, data, tolerance):
+    scope, model = {}, keras.saving.load_model(path)  # A stateful one starts afresh.
     exec(KerasFileEditor(path).to_python(), scope)
     rebuilt = scope["build"]()
     rebuilt.load_weights(path)
     return difference(predict(rebuilt, data), predict(model, data), tolerance)
 
 
-def edit_outcome(path, model, data, graphs, kind):
-    editor = KerasFileEditor(path)
+def edit_outcome(path, data, graphs, kind):
+    editor, model = KerasFileEditor(path), keras.saving.load_model(path)
     expected = getattr(Edits(editor, model, data, graphs), kind)()
     editor.save(path.with_name("edited.keras"))
     edited = keras.saving.load_model(path.with_name("edited.keras"))
-    inputs, wanted = expected()
+    try:
+        inputs, wanted = expected()
+    except Exception as error:
+        raise NoOracleError(error) from None
     names = [x._keras_history.operation.name for x in model.inputs]
     kept = [x._keras_history.operation.name for x in edited.inputs]
     if len(kept) < len(names):
@@ -188,6 +197,8 @@ def judged(check, *arguments):
         found = check(*arguments)
     except KerasFileError as error:
         return "refused", error.reason
+    except NoOracleError as error:
+        return "not run", str(error)
     except Exception as error:
         verdict = "not run" if re.search(NO_KERNEL, str(error)) else "wrong"
         return verdict, f"{type(error).__name__}: {error}"
@@ -203,15 +214,14 @@ def outcomes(seed, folder):
         model.save(path)
         wanted = predict(model, data)
         assert not difference(predict(keras.saving.load_model(path), data), wanted, 1e-5)
-        assert not difference(live(model, data), wanted, 1e-5)
     except Exception:
         return {}
     kind = graphs.pick(*KINDS)
     if kind == "inline_models" and not any(map(has_graph, model.layers)):
         kind = "extract"
     return {
-        "source": judged(source_outcome, path, model, data, graphs.tolerance),
-        kind: judged(edit_outcome, path, model, data, graphs, kind),
+        "source": judged(source_outcome, path, data, graphs.tolerance),
+        kind: judged(edit_outcome, path, data, graphs, kind),
     }
 
 

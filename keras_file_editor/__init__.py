@@ -10,6 +10,7 @@ from .base.errors import KerasFileError, KerasFileWarning, RepairError
 from .editor import KerasFileEditor
 from .edits.plan import Plan
 from .edits.steps import Step
+from .runtime.original import Original
 from .tensors.derived import Derived
 from .views.diff import Diff
 
@@ -23,6 +24,7 @@ __all__ = [
     "KerasFileError",
     "KerasFileWarning",
     "LayerDifference",
+    "Original",
     "Plan",
     "RepairError",
     "Step",

@@ -22,6 +22,7 @@ from .model import addressing, operators
 from .model.checkpoint import Checkpoint
 from .operations.workspace import FilePath, Workspace, as_path, checkpoint_of
 from .runtime.keras_internals import as_tensor
+from .runtime.original import Original
 from .storage.files import Files
 from .tensors.derived import Derived, Taken
 from .tensors.tensor import Tensor, as_dtype
@@ -45,6 +46,7 @@ class KerasFileEditor:
         reference_model: The model to use wherever a method is given none. Wherever a model is
             taken, the path of a saved model or another editor will do too.
         custom_objects: Classes and functions that the file's config names, by name.
+        original: An `Original`, in which `repair`, `verify` and `save` may run the file's code.
 
     Example:
         >>> editor = KerasFileEditor("model.keras")
@@ -59,9 +61,10 @@ class KerasFileEditor:
         reference_model: Any = None,
         *,
         custom_objects: Mapping[str, Any] | None = None,
+        original: Original | None = None,
     ) -> None:
         self.filepath = filepath
-        self._workspace = Workspace(filepath, _unwrapped(reference_model), custom_objects)
+        self._workspace = Workspace(filepath, _unwrapped(reference_model), custom_objects, original)
         self._session = self._workspace.session
         self._weights: tuple[Checkpoint, Mapping[str, Tensor]] | None = None
 

@@ -47,6 +47,7 @@ class Verification:
         notes: What this run cannot show, and why the outputs could not be compared.
         undecided: Why the run shows neither that they are the same nor that they differ, as for
             a model that draws noise. Then `ok` is False. Otherwise None.
+        other_side: What the model was compared with, in words.
     """
 
     ok: bool
@@ -55,6 +56,7 @@ class Verification:
     first_difference: LayerDifference | None = None
     notes: tuple[str, ...] = ()
     undecided: str | None = None
+    other_side: str | None = None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -69,6 +71,8 @@ class Verification:
                 f"They part at the layer {first.layer!r} ({first.path}), by "
                 f"{first.max_difference:.3g}."
             )
+        if self.other_side:
+            lines.append(f"The other side was {self.other_side}.")
         return "\n".join(map(printable, [*lines, *self.notes]))
 
 

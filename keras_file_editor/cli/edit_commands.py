@@ -13,8 +13,10 @@ from ..base.advice import for_shell
 from ..base.errors import KerasFileError
 from ..editor import KerasFileEditor as Editor
 from ..edits.steps import Step
+from ..formats import is_for_javascript
 from ..formats.arrays import read_npy
 from ..model.addressing import NotFoundError
+from ..runtime.original import Original
 from . import options
 
 
@@ -227,6 +229,7 @@ def source(file: str, output: str | None, imports: tuple[str, ...]) -> None:
 )
 @options.model
 @options.imports
+@options.original
 @options.layout
 def convert(
     file: str,
@@ -235,6 +238,7 @@ def convert(
     keras_version: str | None,
     model: str | None,
     imports: tuple[str, ...],
+    original: Original | None,
     folder: bool,
     max_shard_size: float | None,
 ) -> None:
@@ -244,6 +248,8 @@ def convert(
     """
     if bool(target) == bool(output):
         raise click.UsageError("Name one file to write, with -o.")
-    with options.open_editor(file, imports) as editor:
+    with options.open_editor(file, imports, original=original) as editor:
         name, reference = output or target or "", options.load_model(model)
+        if original and not keras_version and not is_for_javascript(name):
+            editor.repair(reference)  # Only a repair has any use for the original.
         options.save(editor, name, reference, folder, max_shard_size, keras_version)

@@ -1,6 +1,7 @@
 """What the commands share: the reference model, the output, and JSON."""
 
 import contextlib
+import functools
 import glob
 import importlib
 import importlib.util
@@ -22,6 +23,7 @@ from ..editor import KerasFileEditor
 from ..edits.steps import LOSSES
 from ..formats import for_file_name, is_for_javascript
 from ..runtime.keras_internals import import_keras
+from ..runtime.original import Original
 from ..views import json_results
 
 file = click.argument("file")
@@ -55,6 +57,32 @@ def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
         "--expected", metavar="NPY|NPZ", help="The outputs for --inputs, as recorded elsewhere."
     )
     return inputs(expected(function))
+
+
+def original(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives the command one argument, `original`, which is an `Original` or None."""
+
+    @click.option(
+        "--original",
+        "python",
+        metavar="PYTHON|tf_keras",
+        help="Load the file in this Python, with its own Keras 2. That runs the file's code and is "
+        "no sandbox, so the file must be one that you trust.",
+    )
+    @click.option(
+        "--original-import",
+        "modules",
+        multiple=True,
+        metavar="MODULE",
+        help="A module or .py file with custom code, to import there. Repeatable.",
+    )
+    @functools.wraps(function)
+    def with_original(python: str | None, modules: tuple[str, ...], **arguments: Any) -> Any:
+        if modules and not python:
+            raise click.UsageError("--original-import needs --original.")
+        return function(original=Original(python, imports=modules) if python else None, **arguments)
+
+    return with_original
 
 
 def layout(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -107,8 +135,10 @@ def custom_objects(modules: tuple[str, ...]) -> dict[str, Any]:
     }
 
 
-def open_editor(path: str, modules: tuple[str, ...] = (), model: Any = None) -> KerasFileEditor:
-    return KerasFileEditor(path, model, custom_objects=custom_objects(modules))
+def open_editor(
+    path: str, modules: tuple[str, ...] = (), model: Any = None, original: Original | None = None
+) -> KerasFileEditor:
+    return KerasFileEditor(path, model, custom_objects=custom_objects(modules), original=original)
 
 
 def save(

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from ..operations.workspace import Workspace
+from ..runtime.original import Original
 from ..views import figures, json_results
 from ..views import summary as summary_view
 from . import options
@@ -96,6 +97,7 @@ def diff(
 @click.argument("other", required=False)
 @options.model
 @options.imports
+@options.original
 @options.recorded
 @click.option("--rtol", type=float, default=1e-3, show_default=True, help="Relative tolerance.")
 @click.option("--atol", type=float, default=1e-5, show_default=True, help="Absolute tolerance.")
@@ -105,6 +107,7 @@ def verify(
     other: str | None,
     model: str | None,
     imports: tuple[str, ...],
+    original: Original | None,
     as_json: bool,
     **arguments: Any,
 ) -> int:
@@ -112,7 +115,7 @@ def verify(
 
     With --model, FILE's weights run in that model.
     """
-    editor = options.open_editor(file, imports, options.load_model(model))
+    editor = options.open_editor(file, imports, options.load_model(model), original)
     with editor, options.quiet(as_json):
         result = editor.verify(other, **arguments)
     if as_json:

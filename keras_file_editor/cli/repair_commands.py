@@ -14,6 +14,7 @@ from ..base.url import is_url, shown
 from ..edits.plan import Plan
 from ..matching.hints import as_text
 from ..operations.workspace import Workspace
+from ..runtime.original import Original
 from ..views import json_results
 from . import options
 
@@ -23,6 +24,7 @@ from . import options
 @click.option("-o", "--output", help="The file to write. Without it, the plan is only shown.")
 @options.model
 @options.imports
+@options.original
 @options.allow
 @click.option(
     "--hint",
@@ -43,6 +45,7 @@ def repair(
     output: str | None,
     model: str | None,
     imports: tuple[str, ...],
+    original: Original | None,
     allow: list[str],
     hints: tuple[tuple[str, str], ...],
     fill: float | None,
@@ -55,7 +58,7 @@ def repair(
     as_json: bool,
 ) -> int:
     """Make FILE load into a model, or without one, in the installed Keras."""
-    with options.open_editor(file, imports) as editor:
+    with options.open_editor(file, imports, original=original) as editor:
         try:
             plan = editor.repair(
                 options.load_model(model),

@@ -6,10 +6,11 @@ import json
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from ..base import names
 from ..base.errors import RepairError
-from ..model import preset
+from ..model import preset, trace
 from ..model.automatic_names import is_automatic
 from ..model.checkpoint import Checkpoint, chosen_name
 from ..model.entries import entries, is_entry, is_tensor_reference, name_of
@@ -55,11 +56,30 @@ def _surely_chosen(layer_names: dict[str, str]) -> dict[str, str]:
     return {path: name for path, name in layer_names.items() if name != names.split(path)[1]}
 
 
-class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+def graph_digest(checkpoint: Checkpoint) -> str | None:
+    return trace.digest(checkpoint.export.trace()) if checkpoint.export.trace else None
+
+
+def values_digest(checkpoint: Checkpoint) -> str:
+    import hashlib
+
+    hashed = hashlib.sha256()
+    for weight in without_state(checkpoint.root).all_weights().values():
+        hashed.update(np.asarray(weight.tensor).tobytes())
+    return hashed.hexdigest()
+
+
+class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """`graph` is for a plan that was made from a traced graph, and `values` for one that holds some
+    of its file's weights. Both are new in plan format 3.
+    """
+
     weights: dict[str, str]  # Such as "float32[4, 6]".
     state: dict[str, str]
     layer_names: dict[str, str]
     config: str | None
+    graph: str | None = None
+    values: str | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Fingerprint:
@@ -91,6 +111,10 @@ class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         ]
         if self.config and found.config and self.config != found.config:
             problems.append("its config describes another model")
+        if not problems and self.graph and self.graph != graph_digest(checkpoint):
+            problems.append("its traced graph, or a constant in that, is another")
+        if not problems and self.values and self.values != values_digest(checkpoint):
+            problems.append("the plan holds weights of the one file that it was made for")
         if problems:
             raise RepairError(
                 f"the plan does not fit this file: {problems[0]}. It may be "

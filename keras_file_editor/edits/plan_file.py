@@ -154,6 +154,8 @@ def encode(
 ) -> bytes:
     # A plan that uses nothing new stays readable by older releases.
     version = max((edit.plan_format for edit in edits), default=1)
+    if fits.graph or fits.values:
+        version = 3
     content = _File(FORMAT, version, steps, notes, parameters, fits, edits)
     # The standard library writes NaN and Infinity as a config has them; msgspec would write null.
     return (

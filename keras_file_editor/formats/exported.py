@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..base import names
-from ..base.errors import KerasFileError
+from ..base.errors import KerasFileError, missing_extra
 from ..model.checkpoint import Node, Weight, assemble
 
 _DEEPEST = 50
@@ -63,3 +64,12 @@ def message_as_dict(message: Any) -> dict[str, Any]:
     from google.protobuf.json_format import MessageToDict
 
     return MessageToDict(message, preserving_proto_field_name=True)
+
+
+def import_tensorflow(purpose: str) -> Any:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    try:
+        import tensorflow
+    except ImportError:
+        raise missing_extra(purpose, "tensorflow") from None
+    return tensorflow

@@ -17,9 +17,9 @@ from ..model.provenance import Layout
 from ..storage.windows import Window
 from ..tensors.tensor import ComputedTensor, as_dtype
 from . import detect, exported, graphdef_run
+from .exported import import_tensorflow
 from .graphdef_run import tensor_name
 from .interface import Format, Probe
-from .tf_checkpoint import import_tensorflow
 
 
 def _shape(proto: Any) -> tuple[int | None, ...] | None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import KerasFileError
-from .tf_checkpoint import import_tensorflow
+from .exported import import_tensorflow
 
 # TensorFlow marks what has effects as stateful, and all of that is refused unless it is here.
 _HARMLESS = re.compile(
@@ -21,12 +21,18 @@ _OUTWARD = re.compile(
 )
 
 
+def reaches_outside(op_type: str) -> bool:
+    return bool(_OUTWARD.search(op_type))
+
+
 def tensor_name(reference: str) -> str:
     """`x` is short for `x:0`; `^x` only orders two nodes."""
     return reference if ":" in reference or reference.startswith("^") else f"{reference}:0"
 
 
-def _needed(nodes: Mapping[str, Any], wanted: Iterable[str], fed: Iterable[str]) -> dict[str, Any]:
+def needed_nodes(
+    nodes: Mapping[str, Any], wanted: Iterable[str], fed: Iterable[str]
+) -> dict[str, Any]:
     found, pending, fed = {}, list(wanted), set(fed)
     for reference in pending:
         name = reference.lstrip("^").partition(":")[0]
@@ -61,7 +67,7 @@ def _screen(nodes: Iterable[Any], graph: Any) -> None:
             continue
         if (
             definition is None
-            or _OUTWARD.search(node.op)
+            or reaches_outside(node.op)
             or (definition.is_stateful and not _HARMLESS.fullmatch(node.op))
         ):
             raise KerasFileError(
@@ -77,18 +83,20 @@ def run(graph: Any, node: str, feed: Any) -> dict[str, np.ndarray]:
     nodes = {each.name: each for each in graph.node}
     if not isinstance(feed, Mapping):
         inputs = [
-            name for name, each in _needed(nodes, [node], ()).items() if each.op == "Placeholder"
+            name
+            for name, each in needed_nodes(nodes, [node], ()).items()
+            if each.op == "Placeholder"
         ]
         feed = {inputs[0]: feed} if len(inputs) == 1 else {}
     feed = {tensor_name(name): value for name, value in feed.items()}
     if unknown := [name for name in feed if name.partition(":")[0] not in nodes]:
         raise KerasFileError(f"The feed names {unknown[0]!r}, which is not in the graph.")
-    running = _needed(nodes, [node], feed)
+    running = needed_nodes(nodes, [node], feed)
     if missing := [name for name, each in running.items() if each.op == "Placeholder"]:
         raise KerasFileError(f"{node!r} needs a feed for {', '.join(map(repr, missing))}.")
     _screen(running.values(), graph)
     part = tf.compat.v1.GraphDef(versions=graph.versions, library=graph.library)
-    part.node.extend(_needed(nodes, [node], ()).values())
+    part.node.extend(needed_nodes(nodes, [node], ()).values())
     for each in part.node:
         each.device = ""
         each.attr.pop("_class", None)
@@ -101,7 +109,7 @@ def run(graph: Any, node: str, feed: Any) -> dict[str, np.ndarray]:
             wanted = (
                 [node] if ":" in node else [tensor.name for tensor in (*op.inputs, *op.outputs)]
             )
-            _screen(_needed(nodes, wanted, feed).values(), graph)
+            _screen(needed_nodes(nodes, wanted, feed).values(), graph)
             present = {each.name for each in part.node}
             used = {
                 name: value for name, value in feed.items() if name.partition(":")[0] in present

@@ -9,26 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from ..base import names
-from ..base.errors import KerasFileError, missing_extra
+from ..base.errors import KerasFileError
 from ..model.checkpoint import Checkpoint, Weight
 from ..model.export import Export, GraphObject
 from ..model.provenance import Layout, Provenance
 from ..tensors.tensor import ComputedTensor, as_dtype
 from . import exported, saved_model
+from .exported import import_tensorflow
 from .interface import Format
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # The last bytes of an index.
-
-
-def import_tensorflow(purpose: str) -> Any:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    try:
-        import tensorflow
-    except ImportError:
-        raise missing_extra(purpose, "tensorflow") from None
-    return tensorflow
 
 
 def _is_table(path: Path) -> bool:

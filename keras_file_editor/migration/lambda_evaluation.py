@@ -14,7 +14,8 @@ import numpy as np
 from ..analysis.bytecode.expression import CLASSIC_DIVIDE, Function
 from ..runtime.keras_internals import import_keras
 from .functions.known import KnownFunctions, canonical
-from .functions.operands import Size, Sizes, UnsupportedError, is_tensor, require_small
+from .functions.operands import is_tensor, require_small
+from .functions.sizes import Size, Sizes, UnsupportedError
 
 # Globals are not saved with a function, so these are known by convention alone.
 _USUAL_GLOBALS = {

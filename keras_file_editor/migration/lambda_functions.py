@@ -18,7 +18,8 @@ from ..model.graph import Component, map_nested
 from ..runtime.keras_internals import import_keras
 from ..tensors.tensor import as_dtype
 from .functions.known import KnownFunctions
-from .functions.operands import UnsupportedError, is_tensor
+from .functions.operands import is_tensor
+from .functions.sizes import UnsupportedError
 from .lambda_evaluation import Evaluation
 
 

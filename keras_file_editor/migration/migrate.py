@@ -57,7 +57,7 @@ from .passes import (
 
 # These give the layers the class names and settings by which their weights are found. They run
 # before the weights are attached, and need no backend.
-_BEFORE_ATTACHING = (
+BEFORE_ATTACHING = (
     sequential_input.SEQUENTIAL_INPUT,
     keras1_channel_order.PASS,
     keras1_names.PASS,
@@ -119,7 +119,7 @@ _WITHIN_KERAS_3 = (
 )
 
 
-def _with_plain_lists(value: Any) -> Any:
+def with_plain_lists(value: Any) -> Any:
     """A legacy file marks its tuples, shapes and arrays."""
 
     def unmarked(item: Any) -> Any:
@@ -133,7 +133,7 @@ def _with_plain_lists(value: Any) -> Any:
             "__tuple__",
             "TensorShape",
         )
-        return _with_plain_lists(item["items"]) if is_marked and "items" in item else item
+        return with_plain_lists(item["items"]) if is_marked and "items" in item else item
 
     return map_nested(unmarked, value)
 
@@ -174,8 +174,8 @@ def _model_of(checkpoint: Checkpoint) -> Component:
         return Component("", {})
     config = checkpoint.config.value
     if checkpoint.provenance.is_old:
-        config = _with_plain_lists(config)
-        training = _with_plain_lists(checkpoint.training_config)
+        config = with_plain_lists(config)
+        training = with_plain_lists(checkpoint.training_config)
         if settings := compile_settings.settings_of(config, training):
             config["compile_config"] = settings
     return read_config(config)
@@ -200,7 +200,7 @@ def read_model(
         if attaching.has_keras_paths(checkpoint):  # Its keys are made from the old class names.
             migration.attached = attaching.attach_weights(checkpoint, migration.model, wanted)
         if checkpoint.provenance.is_old:
-            run(_BEFORE_ATTACHING, migration)
+            run(BEFORE_ATTACHING, migration)
         if checkpoint.provenance.layout in (Layout.FLAT, Layout.TENSORFLOW):
             try:
                 migration.attached = attaching.attach_weights(checkpoint, migration.model, wanted)

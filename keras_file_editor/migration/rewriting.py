@@ -23,7 +23,7 @@ from ..model.graph import (
 from ..runtime import symbolic
 from ..runtime.build import UnbuildableError
 from ..runtime.keras_internals import import_keras
-from .functions.operands import UnsupportedError
+from .functions.sizes import UnsupportedError
 
 
 class Rewriter:
@@ -35,6 +35,8 @@ class Rewriter:
 
     def __init__(self, custom_objects: Mapping[str, Any]) -> None:
         self._caller = symbolic.Caller(custom_objects)
+        # One for all calls, because a size may lead back to a tensor of an earlier call.
+        self._recorder = symbolic.Recorder()
         self._known: dict[Value, Mapping[str, Any]] = {}
         self._names: dict[Graph, set[str]] = {}
         self._next_numbers: dict[tuple[Graph, str], int] = {}
@@ -157,11 +159,13 @@ class Rewriter:
             v: symbolic.placeholder(**self._shape_and_dtype(v))
             for v in find_all(Value, [*arguments])
         }
+        for value, tensor in tensors.items():
+            self._recorder.know(tensor, value)
         with symbolic.tracing():
             result = function(
                 *map_nested(lambda v: tensors[v] if isinstance(v, Value) else v, [*arguments])
             )
-            result, made = symbolic.recorded(result, {id(t): value for value, t in tensors.items()})
+            result, made = self._recorder.record(result)
         for layer in made:
             self.add(graph, layer, f"{name}_{names.class_key(layer.class_name)}")
         return result

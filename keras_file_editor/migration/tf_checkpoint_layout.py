@@ -47,11 +47,13 @@ def _layer_name(scope: str, known: set[str | None]) -> str | None:
     return None if class_behind(name) in layer_facts.WRAPPERS else name or None
 
 
-def unfold(saved: Checkpoint, tree: LayerTree, config: Component) -> None:
+def unfold(saved: Checkpoint, tree: LayerTree, config: Component, start: int = 0) -> None:
     """Add the checkpoint's variables to the tree, by following its graph of objects.
 
     With a config, each layer is found by its name. Without one, attributes keep their names and
     lists their order. A checkpoint with no usable graph goes by its variables' names.
+    `start` is the
+    object that `config` describes, if that is one layer and not the whole model.
     """
     graph = saved.export.objects
     weights = saved.root.all_weights()
@@ -137,8 +139,8 @@ def unfold(saved: Checkpoint, tree: LayerTree, config: Component) -> None:
             if child is not None:
                 visit_layer(child, names.join(path, relative), member)
 
-    if config.graph and any(item.name for item in graph):
-        visit_layer(graph[0], "", config)
+    if start or (config.graph and any(item.name for item in graph)):
+        visit_layer(graph[start], "", config)
     else:
         visit(graph[0], "", None)
 

@@ -36,7 +36,7 @@ _DTYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float16"}
 _TEXTS = {"TkhXQw==": None, "UkVGTEVDVA==": "reflect", "U1lNTUVUUklD": "symmetric"}  # None: NHWC.
 
 
-def _strided(keywords: dict[str, Any]) -> Iterator[Any]:
+def strided_index(keywords: dict[str, Any]) -> Iterator[Any]:
     """The index that StridedSlice's bit masks stand for."""
     for axis, bounds in enumerate(zip(keywords["begin"], keywords["end"], keywords["strides"])):
         start, stop, step = bounds
@@ -83,5 +83,5 @@ def as_call(options: dict[str, Any], tensors: list[Any]) -> TfCall:
     others = ["axis"] if function.startswith("reduce_") else _INPUTS.get(function, "y").split()
     keywords |= dict(zip(others, inputs[1:], strict=len(inputs) > 1))
     if op == "StridedSlice":
-        return TfCall("getitem", inputs[0], {"slice_spec": [*_strided(keywords)]})
+        return TfCall("getitem", inputs[0], {"slice_spec": [*strided_index(keywords)]})
     return TfCall(function, inputs[0], keywords)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .trace import Trace
+
 
 @dataclass(frozen=True)
 class Operator:
@@ -41,6 +43,7 @@ class Export:
         objects: A TensorFlow checkpoint's object graph, if it has one.
         kernels_start_with_outputs: Whether a kernel is (out, ..., in), where Keras's ends in out.
         run: Gives a node's tensors for a feed, if the graph can be run.
+        trace: Reads what the model computes, if the file has that.
     """
 
     facts: Mapping[str, Any] = field(default_factory=dict)
@@ -48,3 +51,4 @@ class Export:
     objects: Sequence[GraphObject] = ()
     run: Callable[[str, Any], dict[str, Any]] | None = None
     kernels_start_with_outputs: bool = False
+    trace: Callable[[], Trace] | None = None

@@ -32,6 +32,7 @@ from ..runtime.reference import Reference
 from ..tensors.transforms import cast
 from . import old_files, planning, references
 from .fitting_model import fitting_model
+from .from_trace import MayRun
 from .workspace import Workspace
 
 _SHOWN = 10  # Refusals in one message.
@@ -62,6 +63,13 @@ def _repaired(saved: Checkpoint, model: Reference | None, custom: Custom) -> Che
     for caution in plan._cautions:
         warn(f"{saved.label}: {as_caution(caution)}")
     return planning.applied(plan, saved)
+
+
+def _rebuilt_if_need_be(saved: Checkpoint, custom: Custom, may_run: MayRun) -> Checkpoint:
+    """A model that only a trace gives is rebuilt first. Any other goes straight to the reader."""
+    plan = planning.work_out(saved, None, {}, custom, may_run=may_run).plan
+    is_rebuilt = any(step.action == "rebuild" for step in plan.steps)
+    return planning.applied(plan, saved) if is_rebuilt and not plan.losses else saved
 
 
 def _refusal(saved: Checkpoint, migration: Migration) -> RepairError:
@@ -220,12 +228,14 @@ def for_reader(
     is_outdated = saved.config_source == "outdated" or (
         weight_places(saved.root) != weight_places(saved.baseline)
     )
-    model = None
+    model, custom = None, workspace.custom_objects
+    if given is None and (saved.export.trace or workspace.original):
+        saved = _rebuilt_if_need_be(saved, custom, MayRun(workspace.original))
     if given is not None:
         model = planning.reference_for(given, workspace)
     elif saved.config is None or is_outdated:
         model = fitting_model(workspace, None)
-    written, left_out = _converted(saved, model, workspace.custom_objects, reader, kind)
+    written, left_out = _converted(saved, model, custom, reader, kind)
     if _has_training_state(saved):
         left_out = ["the optimizer and the compile settings, so compile it to train", *left_out]
     if left_out:

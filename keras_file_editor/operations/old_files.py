@@ -10,7 +10,7 @@ from typing import Any
 from ..analysis.compare import compare
 from ..analysis.findings import Finding
 from ..base import names, text
-from ..base.errors import RepairError
+from ..base.errors import KerasFileError, RepairError
 from ..edits.steps import Step
 from ..migration import lora
 from ..migration.interface import Change, Migration
@@ -96,7 +96,7 @@ class UnrepairableError(RepairError):
         if len(obstacles) == 1 and obstacles[0].layer is None:
             message = obstacles[0].message
         super().__init__(message + advice, file=saved.label)
-        self.obstacles = obstacles
+        self.obstacles, self.advice = obstacles, advice
 
 
 def _missing_classes(migration: Migration) -> dict[str, str | None]:
@@ -124,6 +124,23 @@ def _obstacles(migration: Migration) -> list[Finding]:
 def _refusal(saved: Checkpoint, migration: Migration, obstacles: list[Finding]) -> RepairError:
     advice = ways_forward(saved, migration, _missing_classes(migration))
     return UnrepairableError(saved, obstacles, advice)
+
+
+def not_rebuilt(
+    saved: Checkpoint, error: KerasFileError, refusal: RepairError | None, *, has_run: bool
+) -> RepairError:
+    """The refusal for a file whose trace did not help either. `refusal` is that of its config."""
+    why = f"It cannot be rebuilt from its traced graph: {error.reason}"
+    if not has_run:
+        why += " `repair` may get further, because it may run the graph."
+    if refusal is None:
+        why += " Write the model in Keras, and give it as a reference model (`--model`)."
+        return UnrepairableError(saved, [Finding("config", "", why)])
+    combined = RepairError(refusal.reason + f"\n{names.printable(why)}", file=saved.label)
+    if isinstance(refusal, UnrepairableError):
+        obstacles = [*refusal.obstacles, Finding("config", "", why)]
+        combined = UnrepairableError(saved, obstacles, refusal.advice)
+    return combined
 
 
 def migrated_model(

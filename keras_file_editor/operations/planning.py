@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from .. import formats
-from ..base.errors import RepairError
+from ..base.errors import KerasFileError, RepairError
 from ..edits.fingerprint import Fingerprint
 from ..edits.plan import Plan
 from ..edits.steps import Step
@@ -32,8 +32,10 @@ from ..model import preset
 from ..model.checkpoint import Checkpoint
 from ..model.provenance import Layout
 from ..model.training_state import weight_places
+from ..runtime import original as originals
 from ..runtime.reference import Reference
-from . import fit, old_files, references
+from . import fit, from_original, from_trace, old_files, references
+from .from_trace import MayRun
 from .workspace import Workspace, checkpoint_of, is_saved
 
 
@@ -179,8 +181,43 @@ def work_out(
     hints: Hints,
     custom_objects: Mapping[str, Any],
     fill: float | None = None,
+    may_run: MayRun | None = None,
 ) -> Repair:
-    """The best repair for the model, or without one, for the installed Keras."""
+    """The best repair for the model, or without one, for the installed Keras.
+
+    Where the config does not give the model, it is rebuilt from a trace: the file's own, or one
+    that its original makes.
+    """
+    has_trace = saved.export.trace is not None and saved.provenance.is_read_only
+    is_as_saved = saved.config_source == "file" and saved.root is saved.baseline
+    original = may_run.original if may_run and is_as_saved else None
+    if model is not None or hints or not (has_trace or original):
+        return _from_config(saved, model, hints, custom_objects, fill)
+    refusal = None
+    if saved.config:
+        try:
+            found = _from_config(saved, model, hints, custom_objects, fill)
+            if not found.objection:
+                return found
+        except RepairError as error:
+            refusal = error
+    try:
+        if original and not has_trace:
+            return from_original.repair_with(original, saved, custom_objects)
+        return from_trace.repair_from(saved, saved, custom_objects, may_run=may_run is not None)
+    except originals.OriginalError:
+        raise
+    except KerasFileError as error:
+        raise old_files.not_rebuilt(saved, error, refusal, has_run=may_run is not None) from None
+
+
+def _from_config(
+    saved: Checkpoint,
+    model: Reference | None,
+    hints: Hints,
+    custom_objects: Mapping[str, Any],
+    fill: float | None,
+) -> Repair:
     is_mapped_export = saved.provenance.layout is Layout.EXPORT and model and hints
     if saved.provenance.layout is not Layout.TENSORFLOW and not is_mapped_export:
         saved.require_writable()
@@ -217,11 +254,13 @@ def applied(plan: Plan, saved: Checkpoint) -> Checkpoint:
     return saved
 
 
-def upgraded(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> Checkpoint:
+def upgraded(
+    saved: Checkpoint, custom_objects: Mapping[str, Any], may_run: MayRun | None = None
+) -> Checkpoint:
     """An old file as the installed Keras would save it, and any other as it is."""
-    if not old_files.needs_upgrade(saved, custom_objects):
+    if not saved.provenance.is_read_only and not old_files.needs_upgrade(saved, custom_objects):
         return saved
-    return applied(work_out(saved, None, {}, custom_objects).plan, saved)
+    return applied(work_out(saved, None, {}, custom_objects, may_run=may_run).plan, saved)
 
 
 def saved_reference(given: Any, custom_objects: Mapping[str, Any]) -> Reference:

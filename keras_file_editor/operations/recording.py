@@ -35,6 +35,16 @@ def _batches(feed: Any, model: Any) -> Iterator[Any]:
         yield tree.map_structure(operator.itemgetter(slice(start, start + _BATCH)), feed)
 
 
+def joined(batches: list[list[np.ndarray]]) -> list[np.ndarray]:
+    """Each output for all the batches together."""
+    outputs: list[np.ndarray] = []
+    for parts in zip(*batches):
+        # An output such as a table of similarities has two axes of the batch's size.
+        can_join = len({part.shape[1:] for part in parts}) == 1 and parts[0].ndim
+        outputs += [np.concatenate(parts)] if can_join else parts
+    return outputs
+
+
 def _values_of(result: Any) -> list[np.ndarray]:
     try:
         arrays = run.arrays_in(result)
@@ -56,6 +66,7 @@ class Recording:
     Attributes:
         described: The model, with its config and without values.
         outputs: Each output for the whole of each feed.
+        batches: For each feed, the inputs of each of its batches, in the model's order.
         output_names: The keys of the model's outputs, if they have any.
         is_random: Whether a second run on the same inputs gave other outputs.
         random_layers: The paths of the layers that gave other outputs in that run.
@@ -67,16 +78,16 @@ class Recording:
         self._folder, self._count = Path(tempfile.mkdtemp(dir=folder)), itertools.count()
         self._files: dict[str, list[Path]] = {}
         self.outputs: list[np.ndarray] = []
+        self.batches: list[list[list[np.ndarray]]] = []
         for feed in feeds:
             run.reset_states(model.model)
             results = []
+            self.batches.append([])
             for batch in _batches(feed, model.model):
                 result = run.predict(model.model, batch, self._listeners(model, self._keep))
                 results.append(run.arrays_in(result))
-            for parts in zip(*results):
-                # An output such as a table of similarities has two axes of the batch's size.
-                can_join = len({part.shape[1:] for part in parts}) == 1 and parts[0].ndim
-                self.outputs += [np.concatenate(parts)] if can_join else parts
+                self.batches[-1].append(run.arrays_in(run.inputs_for(model.model, batch)))
+            self.outputs += joined(results)
         self.output_names = sorted(result) if isinstance(result, Mapping) else None
         self.is_random, self.random_layers = self._run_again(model, feeds[0])
 

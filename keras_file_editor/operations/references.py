@@ -17,6 +17,7 @@ from ..model import preset
 from ..model.checkpoint import Checkpoint, Document, Node
 from ..model.live import live
 from ..model.provenance import Layout
+from ..runtime import load
 from ..runtime.build import UnbuildableError, build_model
 from ..runtime.record import describe
 from ..runtime.reference import Reference
@@ -109,3 +110,10 @@ def with_training_order(saved: Checkpoint, custom_objects: Mapping[str, Any]) ->
     sources = Loading(as_saved, old).sources
     weights = map(names.split, old.trainable)
     return replace(saved, trainable=tuple(names.join(sources[path], key) for path, key in weights))
+
+
+def loaded(checkpoint: Checkpoint, custom_objects: Mapping[str, Any]) -> Reference:
+    """The model of a checkpoint that we have just made, with its values. Nothing is compared."""
+    model = of_config(checkpoint, custom_objects, allocate=True)
+    load.load_into(model, checkpoint, {p: n for p, n in checkpoint.root.walk() if n.is_object})
+    return model

@@ -18,6 +18,7 @@ from ..matching.hints import Hints
 from ..matching.planner import Repair
 from ..model import preset
 from . import load_check, planning
+from .from_trace import MayRun
 from .workspace import Workspace
 
 
@@ -72,7 +73,11 @@ def _require_permission(found: Repair, allowed: set[str], label: str) -> None:
 
 
 def work_out(
-    workspace: Workspace, given: Any, hints: Hints | None, fill: float | None = None
+    workspace: Workspace,
+    given: Any,
+    hints: Hints | None,
+    fill: float | None = None,
+    may_run: MayRun | None = None,
 ) -> Repair:
     if fill is not None and not (isinstance(fill, numbers.Real) and math.isfinite(fill)):
         raise KerasFileError(f"Expected a number as `fill`. Received: {fill!r}")
@@ -81,7 +86,9 @@ def work_out(
         raise KerasFileError(f"Expected `hints` as {{saved path: model path}}. Received: {hints!r}")
     given = workspace.model if given is None else given
     model = None if given is None else planning.reference_for(given, workspace)
-    found = planning.work_out(workspace.view, model, hints or {}, workspace.custom_objects, fill)
+    found = planning.work_out(
+        workspace.view, model, hints or {}, workspace.custom_objects, fill, may_run
+    )
     # Without a model, the plan was made from the very model that Keras built and compiled.
     return found if model is None else load_check.checked(found, workspace.view, model)
 
@@ -95,7 +102,7 @@ def repair_view(
     fill: float | None = None,
 ) -> Plan:
     allowed = allowed_losses(allow)
-    found = work_out(workspace, given, hints, fill)
+    found = work_out(workspace, given, hints, fill, MayRun(workspace.original))
     _require_permission(found, allowed, workspace.view.label)
     apply(found.plan, workspace, is_made_for_it=True)
     if found.load_problem:

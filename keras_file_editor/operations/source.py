@@ -20,6 +20,7 @@ from ..runtime.build import supplied_objects
 from ..runtime.shapes import Shapes, recorded_inputs
 from ..source.module import source_code
 from . import planning, references
+from .from_trace import MayRun
 from .workspace import Workspace
 
 _LOADING = "The model's code. `build().load_weights(path)` loads its `.keras` file."
@@ -62,9 +63,9 @@ def _without_ids(settings: Any) -> Any:
 
 def source_of(workspace: Workspace, target: Path | None) -> str:
     saved, custom = workspace.view, workspace.custom_objects
-    if saved.config is None:
+    if saved.config is None and not saved.export.trace:
         raise RepairError(references.why_no_model(saved), file=saved.label)
-    plan = planning.work_out(saved, None, {}, custom).plan
+    plan = planning.work_out(saved, None, {}, custom, may_run=MayRun(workspace.original)).plan
     needs_repair = any(step.action != "leave out" for step in plan.steps)
     model = read_model(planning.applied(plan, saved) if needs_repair else saved).model
     for layer in list(model.walk()):

@@ -19,7 +19,7 @@ from ..analysis.diff import require_tolerances
 from ..analysis.findings import Finding
 from ..analysis.verification import LayerDifference, Verification, gap
 from ..base import names, text
-from ..base.errors import KerasFileError, RepairError
+from ..base.errors import KerasFileError, RepairError, about_file
 from ..edits.config_edits import with_config
 from ..formats import arrays
 from ..matching import choice, predictions
@@ -28,12 +28,15 @@ from ..model import preset
 from ..model.checkpoint import Checkpoint
 from ..model.training_state import without_state
 from ..runtime import run
-from ..runtime.keras_internals import as_tensor
+from ..runtime.keras_internals import as_tensor, graph_of
+from ..runtime.original import Original
 from ..runtime.reference import Reference
 from ..runtime.sample_inputs import sample_inputs
 from ..tensors.tensor import is_float
-from . import fit, planning
+from . import fit, planning, real_side
+from .from_trace import MayRun
 from .load_into import load_fitting, runnable
+from .real_side import RealSide
 from .recording import Recording
 from .workspace import Workspace, as_path, checkpoint_of, is_saved
 
@@ -64,15 +67,17 @@ def _arrays(given: Any, letter: str) -> Any:
 
 
 @contextlib.contextmanager
-def _own_model(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> Iterator[Reference]:
-    if saved.config is None:
+def _own_model(
+    saved: Checkpoint, custom_objects: Mapping[str, Any], original: Original | None = None
+) -> Iterator[Reference]:
+    if saved.config is None and not saved.export.trace:
         raise KerasFileError(
             "it has no config, so there is no model to run it in. Record what the old model "
             "predicts, and pass that as `inputs` and `expected`; or give the model that it fits "
             "when opening it.",
             file=saved.label,
         )
-    yield runnable(planning.upgraded(saved, custom_objects), custom_objects)
+    yield runnable(planning.upgraded(saved, custom_objects, MayRun(original)), custom_objects)
 
 
 @contextlib.contextmanager
@@ -118,7 +123,9 @@ def _side(saved: Checkpoint, candidates: Iterable[Any], workspace: Workspace) ->
             return functools.partial(
                 _own_model, with_config(saved, *model.documents), custom_objects
             )
-    return functools.partial(_own_model, saved, custom_objects)
+    is_own_file = saved.path == workspace.view.path
+    original = workspace.original if is_own_file else None
+    return functools.partial(_own_model, saved, custom_objects, original)
 
 
 def _other_side(other: Any, workspace: Workspace) -> tuple[Side, Checkpoint | None]:
@@ -235,6 +242,34 @@ def _record_other_side(
         return Recording(model, feeds, folder)
 
 
+def _real_side(
+    workspace: Workspace, other: Any, ours: Recording, our_names: list[str], notes: list[str]
+) -> RealSide | None:
+    """The file in its original, or its own graph. None if there is neither."""
+    if other is not None and (isinstance(other, Workspace) or not is_saved(other)):
+        return None
+    saved = workspace.session.states[0] if other is None else checkpoint_of(other)
+    # `verify new.keras old.h5 --original` means the old file, whichever side that is on.
+    if workspace.original and (other is None or saved.provenance.is_before(3)):
+        return real_side.in_original(workspace.original, saved, ours)
+    if not saved.export.trace:
+        return None
+    try:
+        with about_file(saved.label):
+            return real_side.in_its_graph(saved, saved.export.trace(), ours, our_names)
+    except KerasFileError as error:
+        if saved.architecture is None or saved.architecture.graph is None:
+            raise
+        notes.append(f"The other side is built from its config, and not run: {error.reason}")
+        return None
+
+
+def _description(other: Any, saved: Checkpoint | None) -> str:
+    if saved is None:
+        return f"the model {other.name!r}"
+    return f"{saved.label}{' as it was opened' if other is None else ''}, in the installed Keras"
+
+
 def verify(
     workspace: Workspace, other: Any, inputs: Any, expected: Any, rtol: float, atol: float
 ) -> Verification:
@@ -252,19 +287,24 @@ def verify(
         with our_side() as model:
             feeds, notes = sample_inputs(model.model) if feed is None else ([feed], [])
             ours, our_names = Recording(model, feeds, Path(folder)), run.input_names(model.model)
+            tensor_names = [x.name for x in getattr(graph_of(model.model), "inputs", ())]
         del model  # The two models need not fit into memory together.
         if expected is not None:
-            wanted = _in_order(_arrays(expected, "y"), ours)
+            wanted, other_side = _in_order(_arrays(expected, "y"), ours), "the expected outputs"
+        elif real := _real_side(workspace, other, ours, tensor_names, notes):
+            wanted, other_side = real.outputs, real.description
+            layers = list(real_side.layer_gaps(ours, real, rtol, atol))
         else:
             their_side, saved = _other_side(other, workspace)
+            other_side = _description(other, saved)
             theirs = _record_other_side(their_side, feeds, our_names, Path(folder))
             wanted = theirs.outputs
             layers, changes = _layer_gaps(ours, theirs, rtol, atol)
             if saved and saved.provenance.is_old and workspace.session.states[0].provenance.is_old:
                 notes.append(
                     "Both sides went through the same version rules, so this cannot show that they "
-                    "match the old Keras. For that, pass its predictions as `inputs` and "
-                    "`expected`."
+                    "match the old Keras. For that, give an `Original` (`--original`), or pass "
+                    "its predictions as `inputs` and `expected`."
                 )
     largest, ok = gap(ours.outputs, wanted, rtol, atol)
     notes = [*_notes(ours.outputs, wanted), *notes]
@@ -272,7 +312,7 @@ def verify(
         if changes:
             notes.append(f"But the configs differ, which other inputs may show. {changes[0]}")
         notes = [*_note_on_hidden_differences(layers), *notes]
-        return Verification(True, largest, tuple(layers), None, tuple(notes))
+        return Verification(True, largest, tuple(layers), None, tuple(notes), other_side=other_side)
     undecided = _why_undecided(ours, theirs, layers, is_drawn=feed is None)
     first = None if undecided else next((layer for layer in layers if not layer.ok), None)
-    return Verification(False, largest, tuple(layers), first, tuple(notes), undecided)
+    return Verification(False, largest, tuple(layers), first, tuple(notes), undecided, other_side)

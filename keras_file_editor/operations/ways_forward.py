@@ -108,6 +108,25 @@ def _cut_off_head(
     )
 
 
+def _trace_in_its_own_keras(saved: Checkpoint) -> Iterator[str]:
+    """For a Keras 2 file that has no trace of its own."""
+    if saved.export.trace or not saved.provenance.is_before(3) or saved.config_source != "file":
+        return
+    flags = "--original", "tf_keras", "--original-import", "my_layers.py"
+    command = _command("repair", saved.label, *flags, "-o", _output_name(saved, "fixed"))
+    yield (
+        "If Keras 2 can still load it, it can be traced there and rebuilt here: "
+        + Advice(
+            "open it with `original=Original(imports=['my_layers.py'])`",
+            names.printable(f"run {command}"),
+        )
+        + ". Name the files or packages that have its custom code. That needs the `keras2` extra, "
+        "or the path of a Python with its TensorFlow as "
+        + Advice("the first argument", "`--original`")
+        + ". It runs the file's code and is no sandbox, so do it only with a file that you trust."
+    )
+
+
 def ways_forward(saved: Checkpoint, migration: Migration, classes: Collection[str]) -> Advice:
     """One line for each edit that fits the refusal. `classes` are those that nobody supplied."""
     refused = [change for change in migration.changes if change.effect == "refused"]
@@ -117,5 +136,6 @@ def ways_forward(saved: Checkpoint, migration: Migration, classes: Collection[st
         *_remove_unknown_settings(saved, migration),
         *_give_input_shape(saved, migration.model),
         *_cut_off_head(saved, stuck, classes),
+        *(_trace_in_its_own_keras(saved) if stuck or classes else ()),
     ]
     return joined("", ("\n" + way for way in ways))

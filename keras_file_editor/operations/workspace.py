@@ -13,6 +13,7 @@ from ..base.errors import KerasFileError
 from ..base.url import Url, is_url
 from ..edits.session import Session
 from ..model.checkpoint import Checkpoint
+from ..runtime.original import Original
 from ..storage.files import Files
 
 FilePath = str | os.PathLike[str]
@@ -37,6 +38,7 @@ class Workspace:
     """
     Attributes:
         model: The model to use wherever a verb is given none.
+        original: The Python that the user has allowed to load the file, if any.
         repaired_for: The model of the latest repair.
         latest_model: The model of the latest `compare` or repair.
         repair_calls: The arguments of each repair, by the checkpoint that it made.
@@ -46,8 +48,15 @@ class Workspace:
     """
 
     def __init__(
-        self, filepath: FilePath, model: Any = None, custom_objects: Mapping[str, Any] | None = None
+        self,
+        filepath: FilePath,
+        model: Any = None,
+        custom_objects: Mapping[str, Any] | None = None,
+        original: Original | None = None,
     ) -> None:
+        if not isinstance(original, Original | None):
+            raise KerasFileError(f"Expected an `Original` as `original`. Received: {original!r}")
+        self.original = original
         self.files = Files()
         self.session = Session(formats.read(_to_read(filepath), self.files))
         self.model, self.custom_objects = model, dict(custom_objects or {})

@@ -16,7 +16,7 @@ from .keras_internals import graph_of, import_keras, to_numpy
 Listener = Callable[[Any, Any], None]  # Is told a call's arguments and its result.
 
 
-def _tensor(value: Any) -> Any:
+def as_backend_tensor(value: Any) -> Any:
     value = np.asarray(value)
     return import_keras().ops.convert_to_tensor(
         value.tolist() if value.dtype.kind in "OSU" else value
@@ -30,16 +30,16 @@ def input_names(model: Any) -> list[str]:
     return sorted(graph.input) if isinstance(graph.input, dict) else [x.name for x in graph.inputs]
 
 
-def _inputs(model: Any, feed: Any) -> Any:
+def inputs_for(model: Any, feed: Any) -> Any:
     """The feed in the model's own structure. A dict goes by name, and anything else by position."""
     keras, wanted = import_keras(), input_names(model)
     if not wanted:
-        return keras.tree.map_structure(_tensor, feed)
+        return keras.tree.map_structure(as_backend_tensor, feed)
     structure = graph_of(model).input
     members = structure.values() if isinstance(structure, dict) else structure
     is_nested = keras.tree.is_nested(structure) and any(map(keras.tree.is_nested, members))
     if is_nested and len(arrays := keras.tree.flatten(feed)) == len(graph_of(model).inputs):
-        return keras.tree.pack_sequence_as(structure, [*map(_tensor, arrays)])
+        return keras.tree.pack_sequence_as(structure, [*map(as_backend_tensor, arrays)])
     if isinstance(feed, Mapping):
         own = [tensor.name for tensor in graph_of(model).inputs]
         wanted = own if feed.keys() >= {*own} else wanted
@@ -50,7 +50,7 @@ def _inputs(model: Any, feed: Any) -> Any:
         feed = [feed]
     if len(feed) != len(wanted):
         raise KerasFileError(f"The model needs a feed for each of {wanted}. Received: {len(feed)}.")
-    return keras.tree.pack_sequence_as(graph_of(model).input, [*map(_tensor, feed)])
+    return keras.tree.pack_sequence_as(graph_of(model).input, [*map(as_backend_tensor, feed)])
 
 
 def is_list_of_arrays(value: Any) -> bool:
@@ -84,9 +84,25 @@ def _listening(layer: Any, listener: Listener) -> Iterator[None]:
             object.__setattr__(layer, method, own)
 
 
+@contextlib.contextmanager
+def giving(layer: Any, results: list[np.ndarray]) -> Iterator[None]:
+    """Inside, the layer's calls give these results, one after the other."""
+    remaining = iter(results)
+
+    @functools.wraps(layer.call)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return as_backend_tensor(next(remaining))
+
+    object.__setattr__(layer, "call", call)
+    try:
+        yield
+    finally:
+        object.__delattr__(layer, "call")
+
+
 def predict(model: Any, feed: Any, listeners: Iterable[tuple[Any, Listener]] = ()) -> Any:
     """The model's outputs. Each listener hears of every call of its layer."""
-    inputs = _inputs(model, feed)
+    inputs = inputs_for(model, feed)
     with contextlib.ExitStack() as stack:
         for layer, listener in listeners:
             stack.enter_context(_listening(layer, listener))

@@ -95,41 +95,54 @@ class Caller:
         return Called(built, import_keras().tree.flatten(result))
 
 
-def recorded(result: Any, known: Mapping[int, Value]) -> tuple[Any, list[Component]]:
-    """The result with `Value`s for its tensors, and the operations that made them, in order.
+class Recorder:
+    """Turns the calls that made a symbolic tensor into components, each with its one call.
 
-    `known` gives the `Value` of each tensor that it started from, by the tensor's `id`.
+    Attributes:
+        operations: The Keras layer or operation that each component was made from.
     """
-    keras, values = import_keras(), dict(known)
-    made: list[Component] = []
 
-    def convert(item: Any, is_argument: bool = True) -> Any:
+    def __init__(self) -> None:
+        self._values: dict[int, Value] = {}  # By the `id` of a tensor.
+        self._tensors: list[Any] = []  # These are kept, so that no other takes the same `id`.
+        self.operations: dict[Component, Any] = {}
+
+    def know(self, tensor: Any, value: Value) -> None:
+        """Say what a tensor is in the graph, so that recording stops there."""
+        self._values[id(tensor)] = value
+        self._tensors.append(tensor)
+
+    def _converted(self, item: Any, is_argument: bool = True) -> Any:
+        keras = import_keras()
         if isinstance(item, keras.KerasTensor):
-            return values[id(item)]
+            return self._values[id(item)]
         has_tensor = any(isinstance(each, keras.KerasTensor) for each in keras.tree.flatten(item))
         if has_tensor and isinstance(item, dict):
-            return {key: convert(each, is_argument) for key, each in item.items()}
+            return {key: self._converted(each, is_argument) for key, each in item.items()}
         if has_tensor:
-            return [convert(each, is_argument) for each in item]
+            return [self._converted(each, is_argument) for each in item]
         return keras.saving.serialize_keras_object(item) if is_argument else item
 
-    def add(node: Any) -> None:
-        kwargs = {key: convert(item) for key, item in node.arguments.kwargs.items()}
-        call = Call([*map(convert, node.arguments.args)], kwargs)
-        component = read_config(
-            json.loads(json.dumps(keras.saving.serialize_keras_object(node.operation)))
-        )
-        component.calls = [call]
-        made.append(component)
+    def _add(self, node: Any) -> Component:
+        kwargs = {key: self._converted(item) for key, item in node.arguments.kwargs.items()}
+        entry = import_keras().saving.serialize_keras_object(node.operation)
+        component = read_config(json.loads(json.dumps(entry)))
+        component.calls = [Call([*map(self._converted, node.arguments.args)], kwargs)]
+        self.operations[component] = node.operation
         for number, tensor in enumerate(node.output_tensors):
             described = {"shape": list(tensor.shape), "dtype": tensor.dtype}
-            values[id(tensor)] = Value(component, 0, number, described)
+            self.know(tensor, Value(component, 0, number, described))
+        return component
 
-    def producers(item: Any) -> list[Any]:
+    def _producers(self, item: Any) -> list[Any]:
+        keras = import_keras()
         tensors = (x for x in keras.tree.flatten(item) if isinstance(x, keras.KerasTensor))
-        histories = (x._keras_history for x in tensors if id(x) not in known)
+        histories = (x._keras_history for x in tensors if id(x) not in self._values)
         return [each.operation._inbound_nodes[each.node_index] for each in histories]
 
-    for node in inputs_first(producers(result), lambda node: producers(node.input_tensors)):
-        add(node)
-    return convert(result, is_argument=False), made
+    def record(self, result: Any) -> tuple[Any, list[Component]]:
+        """The result with `Value`s for its tensors, and the new calls that made them, in order."""
+        ends = self._producers(result)
+        nodes = inputs_first(ends, lambda node: self._producers(node.input_tensors))
+        made = [self._add(node) for node in nodes]
+        return self._converted(result, is_argument=False), made

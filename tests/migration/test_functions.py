@@ -59,7 +59,7 @@ def test_a_reshape_may_keep_the_batch_and_another_free_size():
 def test_the_batch_size_is_not_taken_for_an_axis_that_steps_were_folded_into():
     config = reshaped_by_the_batch_size(op("reshape", "first", shape=[-1, 4]))
     (refused,) = [change for change in upgraded(config).changes if change.effect == "refused"]
-    assert "only known when the model runs" in refused.message
+    assert "only a run will tell" in refused.message
 
 
 def test_random_crop_is_replaced_only_where_it_resized_as_resizing_does():
@@ -133,5 +133,7 @@ def test_a_formula_of_a_thousand_operations_is_recorded():
     x = result = symbolic.placeholder((None, 2), "float32")
     for _ in range(1000):
         result = result + 1
-    _, made = symbolic.recorded(result, {id(x): Value(built_in("InputLayer"))})
+    recorder = symbolic.Recorder()
+    recorder.know(x, Value(built_in("InputLayer")))
+    _, made = recorder.record(result)
     assert [each.class_name for each in made] == ["Add"] * 1000

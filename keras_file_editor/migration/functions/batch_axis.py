@@ -7,11 +7,13 @@ says `shape(x)[0]` means the same only as long as nothing has folded another axi
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from ...runtime import symbolic
 from ...runtime.keras_internals import import_keras
-from .operands import Size, Sizes, is_tensor
+from .operands import is_tensor
+from .sizes import NO_AXIS, Size, Sizes
 
 _BATCH = 7919  # No axis of a model is likely to have this size.
 
@@ -60,7 +62,7 @@ class BatchAxis:
             return item
         while self._unchecked and not self._has_moved:
             self._has_moved = self._moves_it(*self._unchecked.pop())
-        return item._replace(axis=-1) if self._has_moved else item
+        return replace(item, axis=NO_AXIS) if self._has_moved else item
 
     @staticmethod
     def _moves_it(function: Callable[..., Any], given: Any, result: Any) -> bool:
@@ -74,6 +76,6 @@ class BatchAxis:
         arguments, keywords = _mapped(_with_fixed_batch, given)
         probed = flatten(function(*arguments, **keywords))
         return any(
-            _has_free_batch(free) and fixed.shape[0] != _BATCH
+            _has_free_batch(free) and fixed.shape[:1] != (_BATCH,)
             for free, fixed in zip(flatten(result), probed)
         )

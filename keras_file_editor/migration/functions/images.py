@@ -8,15 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...runtime.keras_internals import import_keras
-from .operands import (
-    UnsupportedError,
-    fixed,
-    is_whole,
-    keras_ops,
-    operands,
-    require_small,
-    shape_of,
-)
+from .operands import fixed, is_whole, keras_ops, operands, require_small
+from .rearranging import reshape
+from .sizes import Size, UnsupportedError, has_free_size, shape_of
 from .tables import TENSORFLOW
 
 
@@ -29,6 +23,22 @@ def _source_positions(old: int, new: int, grid: str) -> np.ndarray:
     return steps * scale if grid == "origin" else (steps + 0.5) * scale - 0.5
 
 
+def _resize_free_sizes(images: Any, size: list[Any], method: str, grid: str) -> Any:
+    """Keras can scale free sizes by whole factors, and resize them to fixed ones bilinearly."""
+    layers = import_keras().layers
+    factors = [
+        new.factor
+        for axis, new in enumerate(size, 1)
+        if isinstance(new, Size) and new.axis == axis and new.tensor is images
+    ]
+    has_keras_grid = grid == "centres" or (method, grid) == ("nearest", "origin")
+    if len(factors) == 2 and has_keras_grid:
+        return layers.UpSampling2D(factors, "channels_last", method, dtype=images.dtype)(images)
+    if (method, grid) != ("bilinear", "centres"):
+        raise UnsupportedError("it resizes images of a free size otherwise than Keras can")
+    return keras_ops().image.resize(images, tuple(fixed(size)), data_format="channels_last")
+
+
 def resize(images: Any, size: Any, method: Any, grid: str) -> Any:
     """`grid` is `centres` as in TensorFlow 2, or `origin` or `corners` as in TensorFlow 1."""
     ops = import_keras().ops
@@ -36,6 +46,8 @@ def resize(images: Any, size: Any, method: Any, grid: str) -> Any:
         raise UnsupportedError(f"it resizes by the method {method!r}")
     if method == "bilinear" and images.dtype != "float32":
         images = ops.cast(images, "float32")
+    if has_free_size([*size, *shape_of(images)[-3:-1]]):
+        return _resize_free_sizes(images, list(size), method, grid)
     for axis, new in zip((-3, -2), fixed(size), strict=True):
         old = fixed(shape_of(images)[axis])
         positions = _source_positions(old, new, grid)
@@ -53,7 +65,7 @@ def resize(images: Any, size: Any, method: Any, grid: str) -> Any:
 
 
 def _reshaped(images: Any, *sizes: Any) -> Any:
-    return import_keras().ops.reshape(images, (-1, *fixed(sizes)))
+    return reshape(images, [shape_of(images)[0] if has_free_size(sizes) else -1, *sizes])
 
 
 def _require_channels_last(data_format: str | None) -> None:
@@ -66,6 +78,8 @@ def _depth_to_space(input: Any, block_size: int, data_format: str = "NHWC") -> A
     """Spread each pixel's channels over a square of pixels, by a reshape and a transpose."""
     _require_channels_last(data_format)
     _, height, width, depth = shape_of(input)
+    if has_free_size([height, width]) and hasattr(keras_ops(), "depth_to_space"):
+        return keras_ops().depth_to_space(input, block_size)
     depth = fixed(depth) // block_size**2
     blocks = _reshaped(input, height, width, block_size, block_size, depth)
     moved = import_keras().ops.transpose(blocks, (0, 1, 3, 2, 4, 5))
@@ -76,7 +90,7 @@ def _depth_to_space(input: Any, block_size: int, data_format: str = "NHWC") -> A
 def _space_to_depth(input: Any, block_size: int, data_format: str = "NHWC") -> Any:
     """Gather each square of pixels into the channels of one, by a reshape and a transpose."""
     _require_channels_last(data_format)
-    height, width, depth = fixed(shape_of(input)[1:])
+    _, height, width, depth = shape_of(input)
     height, width = height // block_size, width // block_size
     blocks = _reshaped(input, height, block_size, width, block_size, depth)
     moved = import_keras().ops.transpose(blocks, (0, 1, 3, 2, 4, 5))
@@ -124,32 +138,6 @@ def _standardized(image: Any) -> Any:
     image = ops.cast(image, "float32")
     deviation = ops.maximum(ops.std(image, axes, keepdims=True), least)
     return (image - ops.mean(image, axes, keepdims=True)) / deviation
-
-
-def _pooled(
-    name: str, input: Any, ksize: Any, strides: Any, padding: str, data_format: str | None = None
-) -> Any:
-    """A pooling function as the Keras layer called `name`."""
-
-    def for_height_and_width(sizes: Any) -> list[int]:
-        sizes = np.ravel(fixed(sizes)).tolist()
-        if len(sizes) == 4 and sizes[0] == sizes[3] == 1:
-            return sizes[1:3]
-        return np.broadcast_to(sizes, 2).tolist()
-
-    _require_channels_last(data_format)
-    window = map(for_height_and_width, (ksize, strides))
-    return getattr(import_keras().layers, name)(*window, padding.lower(), "channels_last")(input)
-
-
-@TENSORFLOW.handles("max_pool", "max_pool2d")
-def _max_pool(input: Any, ksize: Any, strides: Any, padding: Any, data_format: Any = None) -> Any:
-    return _pooled("MaxPooling2D", input, ksize, strides, padding, data_format)
-
-
-@TENSORFLOW.handles("avg_pool", "avg_pool2d")
-def _avg_pool(input: Any, ksize: Any, strides: Any, padding: Any, data_format: Any = None) -> Any:
-    return _pooled("AveragePooling2D", input, ksize, strides, padding, data_format)
 
 
 @TENSORFLOW.handles("image.grayscale_to_rgb")

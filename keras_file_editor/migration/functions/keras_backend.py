@@ -10,7 +10,8 @@ import numpy as np
 
 from ...runtime.keras_internals import import_keras
 from . import rearranging, tensorflow
-from .operands import UnsupportedError, fixed, is_tensor, keras_ops, operands, shape_of
+from .operands import fixed, is_tensor, keras_ops, operands
+from .sizes import UnsupportedError, shape_of
 from .tables import KERAS_BACKEND, TENSORFLOW
 
 _AS_IN_TENSORFLOW = """

@@ -14,9 +14,10 @@ import numpy as np
 from ...model.provenance import Provenance
 from ...runtime.keras_internals import import_keras
 from ...tensors.tensor import as_dtype
-from . import rearranging
+from . import creating, rearranging
 from .batch_axis import BatchAxis
-from .operands import Size, UnsupportedError, fixed, is_tensor, require_small, shape_of
+from .operands import fixed, is_tensor
+from .sizes import Size, UnsupportedError, shape_of
 from .tables import KERAS_BACKEND, TENSORFLOW
 
 # These compute on their arguments and do nothing else, so `keras.ops` can be asked directly.
@@ -35,7 +36,6 @@ _LAYERS = """
 """.split()
 _ACTIVATIONS = ("relu", "elu", "sigmoid", "softmax", "softplus", "softsign", "tanh")
 _DTYPES = ("float16", "float32", "float64", "int32", "int64", "uint8", "bool")
-_DEFAULT_DTYPES = {"numpy": "float64", "tensorflow": "float32"}
 _ALIASES = (
     (r"^(tf_keras|keras\.api|keras\.src|tensorflow(\.python|\.compat\.v[12])?\.keras)\b", "keras"),
     (r"^keras\.backend\.(tensorflow|theano)_backend\b", "keras.backend"),
@@ -66,11 +66,6 @@ def _keras_op(name: str, *arguments: Any, **keywords: Any) -> Any:
     for value in (value for value in (*arguments, *keywords.values()) if isinstance(value, Size)):
         fixed(value)
     return getattr(import_keras().ops, name)(*arguments, **keywords)
-
-
-def _filled(value: int, default_dtype: str, shape: Any, dtype: Any = None) -> np.ndarray:
-    sizes = require_small(np.ravel(fixed(shape)).tolist())
-    return np.full(sizes, value, as_dtype(dtype or default_dtype))
 
 
 def _layer(name: str, *arguments: Any, **keywords: Any) -> Any:
@@ -117,11 +112,9 @@ class KnownFunctions:
             "numpy.array": lambda value, dtype=None: np.array(
                 fixed(value), dtype and as_dtype(dtype)
             ),
-            **{
-                f"{module}.{name}": functools.partial(_filled, value, dtype)
-                for name, value in (("zeros", 0), ("ones", 1))
-                for module, dtype in _DEFAULT_DTYPES.items()
-            },
+            "numpy.zeros": lambda shape, dtype="float64": creating.fill(fixed(shape), 0, dtype),
+            "numpy.ones": lambda shape, dtype="float64": creating.fill(fixed(shape), 1, dtype),
+            "keras.random.normal": TENSORFLOW["random.normal"],
             "numpy.prod": lambda values: math.prod(fixed(values)),
             **{
                 f"{module}.{name}": getattr(math, name)

@@ -1,31 +1,16 @@
-"""What the known functions take besides tensors: constants, and sizes that only a run will tell."""
+"""Telling tensors from constants, and bringing both into the form that `keras.ops` takes."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ...base import limits
-from ...base.errors import KerasFileError
 from ...runtime.keras_internals import import_keras
-
-
-class UnsupportedError(KerasFileError):
-    """No Keras operations compute the same. The message says why."""
-
-
-class Size(NamedTuple):
-    """`factor` times the size of an axis that is not fixed, such as the batch's."""
-
-    axis: int
-    factor: int = 1
-
-
-class Sizes(list[Any]):
-    """What `tf.shape` gives. Unlike a list, it takes `+` and `*` for each of its elements."""
+from .sizes import Size, UnsupportedError, as_numbers
 
 
 def keras_ops() -> Any:
@@ -38,10 +23,6 @@ def is_tensor(value: Any) -> bool:
 
 def is_whole(tensor: Any) -> bool:
     return "int" in str(tensor.dtype)
-
-
-def shape_of(tensor: Any) -> list[Any]:
-    return [Size(axis) if size is None else size for axis, size in enumerate(tensor.shape)]
 
 
 def fixed(value: Any) -> Any:
@@ -70,6 +51,7 @@ def require_few_parts(count: int) -> None:
 
 def operands(*values: Any) -> list[Any]:
     """The values with lists as arrays of the tensors' dtype. A bare number stays weakly typed."""
+    values = tuple(map(as_numbers, values))
     dtype = next((str(value.dtype) for value in values if is_tensor(value)), None)
     dtype = "float32" if dtype == "bfloat16" else dtype
     return [

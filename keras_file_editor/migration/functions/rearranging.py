@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,6 @@ import numpy as np
 
 from ...runtime.keras_internals import import_keras
 from .operands import (
-    Size,
-    Sizes,
-    UnsupportedError,
     fixed,
     fixed_axes,
     is_tensor,
@@ -19,22 +17,64 @@ from .operands import (
     operands,
     require_few_parts,
     require_small,
+)
+from .sizes import (
+    Size,
+    Sizes,
+    UnsupportedError,
+    has_free_size,
+    ones_along_free_axes,
+    positions,
+    reshaped_by_gathering,
     shape_of,
 )
 from .tables import TENSORFLOW
+
+
+def _as_index(item: Any) -> Any:
+    """A config has a slice or an ellipsis as a dict."""
+    if not isinstance(item, dict):
+        return item
+    if item.get("class_name") == "__ellipsis__":
+        return ...
+    return slice(item["start"], item["stop"], item["step"])
+
+
+def _has_free_bound(item: Any) -> bool:
+    return has_free_size([item.start, item.stop] if isinstance(item, slice) else item)
+
+
+def _indexed_by_free_sizes(tensor: Any, index: list[Any]) -> Any:
+    """`table[:, :steps]` gathers `range(steps)` along axis 1. Such axes go first, one by one."""
+    named_axes = sum(item is not None and item is not ... for item in index)
+    axis, rest = 0, []
+    for item in index:
+        if not _has_free_bound(item):
+            rest.append(item)
+            axis += len(tensor.shape) - named_axes if item is ... else item is not None
+            continue
+        if isinstance(item, Size):
+            indices = keras_ops().expand_dims(item.number(), 0)
+            rest.append(0)
+        else:
+            start = item.start or 0
+            if item.step not in (None, 1) or item.stop is None or fixed(start) < 0:
+                raise UnsupportedError("it slices from a place that is only known when it runs")
+            indices = positions(item.stop - start) + start
+            rest.append(slice(None))
+        tensor, axis = keras_ops().take(tensor, indices, axis=axis), axis + 1
+    is_whole_tensor = all(item is ... or item == slice(None) for item in rest)
+    return tensor if is_whole_tensor else _getitem(tensor, rest)
 
 
 @TENSORFLOW.handles("getitem")
 def _getitem(tensor: Any, slice_spec: Any) -> Any:
     """`tensor[...]` with numbers and slices. It also indexes a list, such as a shape."""
     index = list(slice_spec) if isinstance(slice_spec, list | tuple) else [slice_spec]
+    index = [_as_index(item) for item in index]
+    if any(map(_has_free_bound, index)):
+        return _indexed_by_free_sizes(tensor, index)
     for place, item in enumerate(index):
-        if isinstance(item, dict):  # As a config has it.
-            item = (
-                ...
-                if item.get("class_name") == "__ellipsis__"
-                else slice(item["start"], item["stop"], item["step"])
-            )
         index[place] = (
             slice(*fixed([item.start, item.stop, item.step]))
             if isinstance(item, slice)
@@ -50,7 +90,7 @@ def _getitem(tensor: Any, slice_spec: Any) -> Any:
 
 @TENSORFLOW.handles("reshape")
 def reshape(tensor: Any, shape: Any) -> Any:
-    """Keras can reshape with one free size, or with two if the first is the batch's."""
+    """Keras itself can reshape with one free size, or with two if the first is the batch's."""
     sizes = [
         size if isinstance(size, Size) else fixed(size)
         for size in (fixed(shape) if is_tensor(shape) else shape)
@@ -61,7 +101,9 @@ def reshape(tensor: Any, shape: Any) -> Any:
         return keras_ops().reshape(tensor, numbers)
     if sum(is_free) == 2 and sizes[0] == Size(0) and tensor.shape[0] is None:
         return import_keras().layers.Reshape(numbers[1:])(tensor)
-    raise UnsupportedError("it reshapes by several sizes that are only known when the model runs")
+    if -1 in sizes:
+        raise UnsupportedError("it reshapes by a -1 and other sizes that only a run will tell")
+    return reshaped_by_gathering(tensor, sizes)
 
 
 def _has_tensor(values: Any) -> bool:
@@ -142,13 +184,52 @@ def _squeeze(input: Any, axis: Any = None, squeeze_dims: Any = None) -> Any:
     return input
 
 
+def _gather_for_each_sample(params: Any, indices: Any, axis: int | None, batch_dims: int) -> Any:
+    """The batch axes and the gathered one become one, and each sample's indices move up to suit."""
+    rank, shape = len(params.shape), shape_of(params)
+    batch_dims += len(indices.shape) if batch_dims < 0 else 0
+    if axis is not None and axis % rank != batch_dims:
+        raise UnsupportedError("it gathers along an axis that does not follow the batch axes")
+    rows = keras_ops().reshape(params, [-1, *fixed(shape[batch_dims + 1 :])])
+    starts: Any = np.zeros((), "int32")
+    for size, next_size in itertools.pairwise(shape[: batch_dims + 1]):
+        starts = TENSORFLOW["multiply"](
+            TENSORFLOW["add"](starts[..., None], positions(size)), next_size
+        )
+    starts = starts[(..., *[None] * (len(indices.shape) - batch_dims))]
+    return keras_ops().take(rows, keras_ops().add(indices, starts), axis=0)
+
+
+@TENSORFLOW.handles("gather_nd")
+def _gather_nd(params: Any, indices: Any, batch_dims: int = 0) -> Any:
+    """Each row of `indices` is a place in the leading axes. Those are flattened to one axis."""
+    if batch_dims:
+        raise UnsupportedError("it calls gather_nd with `batch_dims`")
+    indices = indices if is_tensor(indices) else np.array(fixed(indices), "int32")
+    shape, depth = shape_of(params), fixed(shape_of(indices)[-1])
+    places = indices[..., 0]
+    for axis in range(1, depth):
+        places = TENSORFLOW["add"](TENSORFLOW["multiply"](places, shape[axis]), indices[..., axis])
+    rows_shape = [-1, *fixed(shape[depth:])]
+    rows = reshape(params, rows_shape) if is_tensor(params) else np.reshape(params, rows_shape)
+    return _gather(rows, places)
+
+
+@TENSORFLOW.handles("embedding_lookup")
+def _embedding_lookup(params: Any, ids: Any) -> Any:
+    return _gather(params, ids)
+
+
 @TENSORFLOW.handles("gather")
 def _gather(
     params: Any, indices: Any, validate_indices: Any = None, axis: Any = None, batch_dims: int = 0
 ) -> Any:
     """Take entries along one axis. Either argument may be a constant."""
     if batch_dims:
-        raise UnsupportedError("it gathers with `batch_dims`")
+        return _gather_for_each_sample(params, indices, fixed(axis), batch_dims)
+    if isinstance(params, Sizes) and not is_tensor(indices):
+        picked = fixed(indices)
+        return Sizes(params[i] for i in picked) if isinstance(picked, list) else params[picked]
     if not is_tensor(params):
         params = np.array(fixed(params))
     indices = indices if is_tensor(indices) else np.array(fixed(indices), "int32")
@@ -157,8 +238,11 @@ def _gather(
 
 @TENSORFLOW.handles("slice")
 def _slice(input_: Any, begin: Any, size: Any) -> Any:
-    bounds = zip(fixed(begin), fixed(size), strict=True)
-    return input_[tuple(slice(start or None, None if n < 0 else start + n) for start, n in bounds)]
+    index = []
+    for start, count in zip(fixed(begin), size, strict=True):
+        is_to_the_end = not isinstance(count, Size) and count < 0
+        index.append(slice(start or None, None if is_to_the_end else start + count))
+    return _getitem(input_, index)
 
 
 @TENSORFLOW.handles("roll")
@@ -170,12 +254,11 @@ def _roll(input: Any, shift: Any, axis: Any) -> Any:
 
 @TENSORFLOW.handles("broadcast_to")
 def _broadcast_to(input: Any, shape: Any) -> Any:
-    """As a tile, which leaves a free batch size alone."""
-    for _ in range(len(shape) - len(input.shape)):
-        input = keras_ops().expand_dims(input, 0)
-    fixed(shape_of(input)[1:])  # A free axis may turn out to have the size 1.
-    repeats = [fixed(wanted) if size == 1 else 1 for size, wanted in zip(input.shape, shape)]
-    return keras_ops().tile(input, repeats)
+    """As a tile, which leaves the free sizes that the tensor has already alone."""
+    tensor = input if is_tensor(input) else np.asarray(input)
+    if missing := len(shape) - len(tensor.shape):
+        tensor = tensor[(None,) * missing]
+    return tile(tensor, [wanted if size == 1 else 1 for size, wanted in zip(tensor.shape, shape)])
 
 
 @TENSORFLOW.handles("shape")
@@ -183,9 +266,20 @@ def _shape(input: Any, out_type: Any = None) -> Any:
     return Sizes(shape_of(input))
 
 
+@TENSORFLOW.handles("size")
+def _size(input: Any, out_type: Any = None) -> Any:
+    return TENSORFLOW["reduce_prod"](shape_of(input))
+
+
+@TENSORFLOW.handles("rank")
+def _rank(input: Any) -> Any:
+    return len(input.shape)
+
+
 @TENSORFLOW.handles("transpose")
 def _transpose(a: Any, perm: Any = None) -> Any:
-    return keras_ops().transpose(a, fixed(perm))
+    is_in_order = perm is not None and fixed(perm) == list(range(len(a.shape)))
+    return a if is_in_order else keras_ops().transpose(a, fixed(perm))
 
 
 @TENSORFLOW.handles("matrix_transpose")
@@ -199,8 +293,18 @@ def _expand_dims(input: Any, axis: Any = None, dim: Any = None) -> Any:
 
 
 @TENSORFLOW.handles("tile")
-def _tile(input: Any, multiples: Any) -> Any:
-    return keras_ops().tile(input, fixed(multiples))
+def tile(input: Any, multiples: Any) -> Any:
+    """An axis of the size 1 is repeated a free number of times by broadcasting."""
+    if not has_free_size(multiples):
+        return keras_ops().tile(input, fixed(multiples)) if set(fixed(multiples)) != {1} else input
+    tensor = input if is_tensor(input) else np.asarray(input)
+    if any(isinstance(n, Size) and size != 1 for n, size in zip(multiples, tensor.shape)):
+        raise UnsupportedError("it tiles an axis as often as only a run will tell")
+    dtype = {"float64": "float32"}.get(str(tensor.dtype), str(tensor.dtype))
+    ones = keras_ops().cast(ones_along_free_axes(multiples), dtype)
+    spread = keras_ops().logical_and if dtype == "bool" else keras_ops().multiply
+    fixed_multiples = [1 if isinstance(count, Size) else count for count in multiples]
+    return tile(spread(*operands(ones, tensor)), fixed_multiples)
 
 
 @TENSORFLOW.handles("repeat")

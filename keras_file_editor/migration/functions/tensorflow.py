@@ -3,34 +3,35 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
 
 from ...runtime.keras_internals import import_keras, to_numpy
 from ...tensors.tensor import as_dtype
-from .operands import (
+from .operands import fixed, fixed_axes, is_tensor, is_whole, keras_ops, operands, require_small
+from .sizes import (
+    SIZE_ARITHMETIC,
     Size,
+    Sizes,
     UnsupportedError,
-    fixed,
-    fixed_axes,
-    is_tensor,
-    is_whole,
-    keras_ops,
-    operands,
-    require_small,
+    as_numbers,
+    has_free_size,
+    positions,
 )
 from .tables import TENSORFLOW
 
 _SAME_NAME = """
     abs exp expm1 log log1p sqrt rsqrt square sign sin cos tan tanh sinh cosh floor ceil round
     negative reciprocal erf erfc relu relu6 elu selu sigmoid softplus softsign silu swish
-    log_sigmoid logical_not stop_gradient
+    log_sigmoid logical_not stop_gradient erfinv
 """.split()
 _UNARY = {
     **{name: name for name in _SAME_NAME},
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{f"is_{name}": f"is{name}" for name in ("nan", "inf", "finite")},
+    **{"rint": "round", "inv": "linalg.inv", "det": "linalg.det", "cholesky": "linalg.cholesky"},
     **{"neg": "negative", "identity": "copy", "bitwise.invert": "bitwise_invert"},
 }
 _BINARY = {
@@ -55,9 +56,12 @@ _REDUCTIONS = {
 def _unary(name: str, *arguments: Any, **keywords: Any) -> Any:
     """A function of one tensor, as `keras.ops.<name>`. For a constant it is computed at once."""
     (x,) = (*arguments, *keywords.values())
-    if not is_tensor(x):
-        return np.asarray(to_numpy(getattr(keras_ops(), name)(np.array(fixed(x), "float32"))))
-    result = getattr(keras_ops(), name)(x)
+    if name == "erfc" and not hasattr(keras_ops(), name):  # Older releases of Keras 3 lack it.
+        return 1 - _unary("erf", x)
+    function = operator.attrgetter(name)(keras_ops())
+    if not is_tensor(x := as_numbers(x)):
+        return np.asarray(to_numpy(function(np.array(fixed(x), "float32"))))
+    result = function(x)
     return keras_ops().cast(result, x.dtype) if name == "relu6" and is_whole(x) else result
 
 
@@ -71,10 +75,13 @@ def _binary(name: str, x: Any, y: Any) -> Any:
 
     Each may be a tensor, a constant or a size.
     """
-    if isinstance(y, Size) and name == "multiply":
-        x, y = y, x
-    if isinstance(x, Size) and isinstance(y, int) and name == "multiply":
-        return x._replace(factor=x.factor * y)
+    are_sizes = all(isinstance(each, Size | int) for each in (x, y))
+    if are_sizes and has_free_size([x, y]) and name in SIZE_ARITHMETIC:
+        return SIZE_ARITHMETIC[name](x, y)
+    if isinstance(x, Sizes) and has_free_size(x) and name in SIZE_ARITHMETIC and not is_tensor(y):
+        others = y if isinstance(y, list | tuple) else np.broadcast_to(y, len(x)).tolist()
+        return Sizes(_binary(name, *pair) for pair in zip(x, others, strict=True))
+    x, y = as_numbers(x), as_numbers(y)
     if not is_tensor(x) and not is_tensor(y):  # Sizes and constants are worked out now.
         x, y = fixed(x), fixed(y)
         require_small(np.broadcast_shapes(np.shape(x), np.shape(y)))
@@ -96,6 +103,8 @@ def reduction(
     The last two arguments are TensorFlow 1's names.
     """
     x, axis = input_tensor, fixed_axes(reduction_indices if axis is None else axis)
+    if isinstance(x, list) and name == "prod" and not any(map(is_tensor, x)):  # Of a shape.
+        return functools.reduce(SIZE_ARITHMETIC["multiply"], x, 1)
     result = getattr(keras_ops(), name)(x, axis=axis, keepdims=bool(keepdims or keep_dims))
     if name in ("any", "all"):
         return result
@@ -103,12 +112,16 @@ def reduction(
     return keras_ops().cast(result, x.dtype) if is_whole(x) and result.dtype != x.dtype else result
 
 
+def _swapped(matrices: Any, is_asked: bool) -> Any:
+    if not is_asked:
+        return matrices
+    return (keras_ops() if is_tensor(matrices) else np).swapaxes(matrices, -1, -2)
+
+
 @TENSORFLOW.handles("matmul")
 def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
-    left, right = "ji" if transpose_a else "ij", "kj" if transpose_b else "jk"
-    if (left, right) == ("ij", "jk"):
-        return keras_ops().matmul(*operands(a, b))
-    return keras_ops().einsum(f"...{left},...{right}->...ik", *operands(a, b))
+    a, b = operands(a, b)
+    return keras_ops().matmul(_swapped(a, transpose_a), _swapped(b, transpose_b))
 
 
 @TENSORFLOW.handles("where")
@@ -125,7 +138,9 @@ def _where(condition: Any, x: Any, y: Any, *, picks_rows: bool = False) -> Any:
 def cast(x: Any, dtype: Any) -> Any:
     """Cast a tensor, or convert a constant at once."""
     dtype = {"float": "float32", "int": "int32"}.get(dtype, dtype)
-    if is_tensor(x):
+    if has_free_size(x) and dtype in ("int32", "int64"):
+        return x
+    if is_tensor(x := as_numbers(x)):
         return keras_ops().cast(x, dtype)
     if x is None:
         raise UnsupportedError("it casts None")
@@ -136,7 +151,7 @@ def cast(x: Any, dtype: Any) -> Any:
 @TENSORFLOW.handles("constant", "convert_to_tensor")
 def constant(value: Any, dtype: Any = None) -> Any:
     """A value as TensorFlow would type it: floats as float32, and whole numbers as int32."""
-    if is_tensor(value):
+    if is_tensor(value) or has_free_size(value):
         return value if dtype is None else cast(value, dtype)
     return cast(
         value,
@@ -166,17 +181,30 @@ def _norm(tensor: Any, ord: Any = "euclidean", axis: Any = None, keepdims: Any =
 @TENSORFLOW.handles("bias_add")
 def _bias_add(value: Any, bias: Any, data_format: str | None = None) -> Any:
     if (data_format or "").startswith("NC"):
-        bias = np.reshape(fixed(bias), (-1, *[1] * (len(value.shape) - 2)))
+        shape = (-1, *[1] * (len(value.shape) - 2))
+        bias = keras_ops().reshape(bias, shape) if is_tensor(bias) else np.reshape(bias, shape)
     return _binary("add", value, bias)
 
 
 @TENSORFLOW.handles("one_hot")
-def _one_hot(indices: Any, depth: Any, *, axis: Any = None, dtype: Any = None) -> Any:
+def _one_hot(
+    indices: Any,
+    depth: Any,
+    on_value: Any = None,
+    off_value: Any = None,
+    axis: Any = None,
+    dtype: Any = None,
+) -> Any:
     if not is_tensor(indices):
         raise UnsupportedError("it calls `one_hot` on something other than a tensor")
-    return keras_ops().one_hot(
-        indices, fixed(depth), -1 if axis is None else axis, dtype or "float32"
-    )
+    on, off = 1 if on_value is None else fixed(on_value), fixed(off_value) or 0
+    if dtype is None and (on_value is not None or off_value is not None):
+        dtype = "int32" if isinstance(on + off, int) and on_value is not None else "float32"
+    is_hot = keras_ops().equal(keras_ops().expand_dims(indices, -1), positions(depth))
+    if axis not in (None, -1):
+        is_hot = keras_ops().moveaxis(is_hot, -1, axis)
+    hot = keras_ops().cast(is_hot, dtype or "float32")
+    return hot if (on, off) == (1, 0) else hot * on + (1 - hot) * off
 
 
 def _cumulative(
@@ -323,6 +351,93 @@ def _leaky_relu(features: Any, alpha: Any = 0.2) -> Any:
 @TENSORFLOW.handles("gelu")
 def _gelu(features: Any, approximate: Any = False) -> Any:
     return keras_ops().gelu(features, approximate)
+
+
+@TENSORFLOW.handles("multiply_no_nan")
+def _multiply_no_nan(x: Any, y: Any) -> Any:
+    return keras_ops().where(_binary("equal", y, 0), 0.0, _binary("multiply", x, y))
+
+
+def _unless_x_is_zero(function: Any, x: Any, y: Any) -> Any:
+    return keras_ops().where(_binary("equal", x, 0), 0.0, _binary("multiply", x, function(y)))
+
+
+for _name, _factor in ("xlogy", "log"), ("xlog1py", "log1p"), ("xdivy", "reciprocal"):
+    TENSORFLOW.handles(_name)(
+        functools.partial(_unless_x_is_zero, functools.partial(_unary, _factor))
+    )
+
+
+@TENSORFLOW.handles("reciprocal_no_nan")
+def _reciprocal_no_nan(x: Any) -> Any:
+    return keras_ops().divide_no_nan(keras_ops().ones_like(x), x)
+
+
+@TENSORFLOW.handles("scalar_mul")
+def _scalar_mul(scalar: Any, x: Any) -> Any:
+    return _binary("multiply", scalar, x)
+
+
+@TENSORFLOW.handles("count_nonzero")
+def _count_nonzero(input: Any, axis: Any = None, keepdims: Any = None, dtype: Any = "int64") -> Any:
+    return reduction("sum", cast(keras_ops().not_equal(input, 0), dtype), axis, keepdims)
+
+
+@TENSORFLOW.handles("argsort")
+def _argsort(values: Any, axis: int = -1, direction: str = "ASCENDING", stable: Any = False) -> Any:
+    return keras_ops().argsort(values if direction == "ASCENDING" else -values, fixed(axis))
+
+
+@TENSORFLOW.handles("clip_by_norm")
+def _clip_by_norm(t: Any, clip_norm: Any, axes: Any = None) -> Any:
+    return t * clip_norm / _binary("maximum", _norm(t, axis=axes, keepdims=True), clip_norm)
+
+
+@TENSORFLOW.handles("normalize")
+def _normalize(tensor: Any, ord: Any = "euclidean", axis: Any = None) -> Any:
+    norm = _norm(tensor, ord, axis, keepdims=True)
+    return [tensor / norm, norm]
+
+
+@TENSORFLOW.handles("matvec")
+def _matvec(a: Any, b: Any, transpose_a: bool = False) -> Any:
+    a, b = operands(a, b)
+    return keras_ops().squeeze(_matmul(a, b[..., None], transpose_a), -1)
+
+
+@TENSORFLOW.handles("cross")
+def _cross(a: Any, b: Any) -> Any:
+    return keras_ops().cross(*operands(a, b))
+
+
+@TENSORFLOW.handles("solve")
+def _solve(matrix: Any, rhs: Any) -> Any:
+    return keras_ops().solve(*operands(matrix, rhs))
+
+
+@TENSORFLOW.handles("trace")
+def _trace(x: Any) -> Any:
+    return keras_ops().sum(TENSORFLOW["diag_part"](x), axis=-1)
+
+
+@TENSORFLOW.handles("batch_normalization")
+def batch_normalization(
+    x: Any, mean: Any, variance: Any, offset: Any, scale: Any, variance_epsilon: float
+) -> Any:
+    factor = _unary("rsqrt", _binary("add", variance, variance_epsilon))
+    factor = factor if scale is None else _binary("multiply", factor, scale)
+    scaled = _binary("multiply", _binary("subtract", x, mean), factor)
+    return scaled if offset is None else _binary("add", scaled, offset)
+
+
+@TENSORFLOW.handles("sigmoid_cross_entropy_with_logits")
+def _sigmoid_cross_entropy(labels: Any, logits: Any) -> Any:
+    return keras_ops().softplus(logits) - _binary("multiply", logits, labels)
+
+
+@TENSORFLOW.handles("softmax_cross_entropy_with_logits")
+def _softmax_cross_entropy(labels: Any, logits: Any, axis: int = -1) -> Any:
+    return -reduction("sum", _binary("multiply", labels, _log_softmax(logits, axis)), axis)
 
 
 # Each of these families has one handler, which is told the name of Keras's operation.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...model.graph import Value
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 from ..handlers import Handlers
 from .saved_calls import SavedCall, as_json
 

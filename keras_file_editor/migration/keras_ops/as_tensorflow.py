@@ -13,7 +13,7 @@ import numpy as np
 
 from ...model.graph import Component, Value, find_all
 from ...runtime.keras_internals import import_keras
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 from ..handlers import Handlers
 from .saved_calls import SavedCall, as_json
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...model.graph import Component, Graph, Value, built_in, map_nested, name_in_graph
 from ...runtime import built_ins
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 from ..rewriting import Rewriter
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...runtime.keras_internals import import_keras
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 
 Options = Mapping[str, Any]
 _GELU_SLOPE = math.sqrt(2 / math.pi)  # Of the approximate GELU, the only one that a reader lacks.

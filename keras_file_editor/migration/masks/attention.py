@@ -11,7 +11,7 @@ import numpy as np
 from ...model.graph import Call, Component, Value, find_all, map_nested
 from ...model.mask_rules import Mask, Masks, given_as
 from ...runtime.keras_internals import import_keras
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 from ..keras_ops.saved_calls import python_value
 from .state import MaskState
 

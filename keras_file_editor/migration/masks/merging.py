@@ -7,7 +7,7 @@ from typing import Any
 from ...model.graph import Call, Component, Value, find_all
 from ...model.mask_rules import Mask, Masks
 from ...runtime.keras_internals import import_keras
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 from .state import MaskState
 
 

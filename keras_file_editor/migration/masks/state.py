@@ -9,7 +9,7 @@ from ...model import mask_rules
 from ...model.graph import Call, Component, Value, find_all, map_nested
 from ...model.mask_rules import Mask, Masks, Rules
 from ...runtime.keras_internals import import_keras
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 from ..interface import Migration
 from .tensors import MaskTensors
 

@@ -9,7 +9,7 @@ from typing import Any
 from ...model.graph import Call, Component, Value, find_all, map_nested
 from ...model.mask_rules import Mask
 from ...runtime.keras_internals import import_keras
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 from ..rewriting import Rewriter
 
 

@@ -13,7 +13,7 @@ from ...model import layer_facts, mask_rules
 from ...model.graph import Call, Component, Value, find_all, map_nested
 from ...model.mask_rules import Mask, Masks, Rules, given_as, unknown
 from ...runtime.keras_internals import import_keras
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 from ..interface import Migration
 from . import attention, merging
 from .state import MaskState

@@ -25,7 +25,7 @@ from ...model.graph import (
 from ...runtime.build import UnbuildableError
 from .. import einsum_axes, tf_graph_ops
 from ..functions.known import KnownFunctions
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 from ..interface import Migration, Note, Pass, refusal, unbuildable
 from ..lambda_functions import LambdaFunction, needs_translation
 
@@ -49,7 +49,7 @@ UNTRANSLATABLE = (
 )
 
 
-def _why(error: Exception) -> str:
+def why_untranslatable(error: Exception) -> str:
     if isinstance(error, KerasFileError):
         return error.reason.removesuffix(".")
     return f"its arguments have no exact counterpart ({' '.join(str(error).split())[:150]})"
@@ -109,7 +109,10 @@ class _Translation:
             if isinstance(error, UnbuildableError) and error.cause == "class":
                 raise
             self.notes.append(
-                refusal(f"Its layer {layer.name!r} calls {shown}, and {_why(error)}.", layer.name)
+                refusal(
+                    f"Its layer {layer.name!r} calls {shown}, and {why_untranslatable(error)}.",
+                    layer.name,
+                )
             )
             return None
         if isinstance(shown, LambdaFunction):

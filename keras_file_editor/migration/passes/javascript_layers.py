@@ -11,7 +11,7 @@ from ...model import layer_facts
 from ...model.graph import Component, Graph, Value, built_in
 from ...model.mask_rules import makes_a_mask
 from ...tensors import recipes
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 from ..interface import Migration, Note, Pass, inexpressible, per_axis
 from ..keras_ops.as_layers import reshaped
 from ..keras_ops.saved_calls import SavedCall, as_json, python_value

@@ -12,7 +12,7 @@ from ...model.graph import Component, Value, map_nested
 from ...model.mask_rules import Rules, makes_a_mask
 from ...model.provenance import Reader
 from ...runtime.build import UnbuildableError
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 from ..interface import Migration, Note, Pass, refusal
 from ..lambda_functions import needs_translation, uses_its_mask
 from ..masks.state import DifferenceError

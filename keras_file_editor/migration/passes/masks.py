@@ -11,7 +11,7 @@ from ...model.graph import Component
 from ...model.mask_rules import Rules, attends_with_a_mask, makes_a_mask
 from ...model.provenance import Reader
 from ...runtime.build import UnbuildableError
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 from ..interface import Migration, Note, Pass, inexpressible, refusal, unbuildable
 from ..masks.state import DifferenceError
 from ..masks.tracing import Trace

@@ -14,7 +14,7 @@ import numpy as np
 from ...model.graph import Component, Value, name_in_graph
 from ...model.provenance import Reader
 from .. import readers
-from ..functions.operands import UnsupportedError
+from ..functions.sizes import UnsupportedError
 from ..interface import Migration, Note, Pass, inexpressible
 from ..keras_ops import as_layers, as_tensorflow, spelled_out
 from ..keras_ops.saved_calls import SavedCall, as_json

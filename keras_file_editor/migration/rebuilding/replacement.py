@@ -1,0 +1,82 @@
+"""One call that takes the place of several operations of a trace, and the choice among those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...base.ordering import inputs_first
+from ...model.graph import Component, find_all
+from ...model.trace import Port, TracedOp
+
+
+@dataclass(eq=False)
+class Replacement:
+    """
+    Attributes:
+        callee: A layer that owns its weights, or a function of symbolic tensors.
+        args: Its arguments, with ports for the tensors. `kwargs` has its keywords.
+        outputs: For each port that it stands for, which of its outputs that is.
+        weights: The paths of the file's weights that its layer takes.
+        own_scope: For a layer that Keras recorded, its scope. None for one from a pattern.
+        is_random: Whether it gives other values in each call.
+    """
+
+    callee: Component | Callable[..., Any]
+    args: list[Any]
+    outputs: dict[Port, int]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    weights: frozenset[str] = frozenset()
+    own_scope: tuple[str, ...] | None = None
+    is_random: bool = False
+
+    @property
+    def inputs(self) -> list[Port]:
+        return list(find_all(Port, [self.args, self.kwargs]))
+
+    @property
+    def last_op(self) -> TracedOp:
+        return max((port.op for port in self.outputs), key=lambda op: op.position)
+
+
+Step = Replacement | TracedOp
+
+
+def op_of(step: Step) -> TracedOp:
+    return step.last_op if isinstance(step, Replacement) else step
+
+
+def _steps(outputs: list[Port], replacements: list[Replacement]) -> list[Step]:
+    makers: dict[Port, Step] = {p: each for each in reversed(replacements) for p in each.outputs}
+
+    def sources(step: Step) -> list[Step]:
+        return [makers.get(port, port.op) for port in step.inputs]
+
+    needed = inputs_first([makers.get(port, port.op) for port in outputs], sources)
+    return inputs_first(sorted(needed, key=lambda step: op_of(step).position), sources)
+
+
+def choose(outputs: list[Port], offered: Iterable[Replacement]) -> list[Step]:
+    """The steps that compute the outputs, in order.
+
+    Of two replacements for one port, the earlier is taken. But a weight can have only one owner.
+    If an Embedding's matrix is also multiplied with directly, for one, the Embedding has to go.
+    """
+    replacements = list(offered)
+    while True:
+        steps = _steps(outputs, replacements)
+        owners: dict[str, set[object]] = {}
+        for step in steps:
+            if isinstance(step, Replacement):
+                for path in step.weights:
+                    owners.setdefault(path, set()).add(step.callee)
+            elif step.weight:
+                owners.setdefault(step.weight.path, set()).add(None)
+        contested = {path for path, found in owners.items() if len(found) > 1}
+        rivals = [s for s in steps if isinstance(s, Replacement) and s.weights & contested]
+        if not rivals:
+            return steps
+        # Where one call of a layer was recognised and another not, a pattern may cover both.
+        dropped = {each for each in rivals if each.own_scope is not None} or set(rivals)
+        replacements = [each for each in replacements if each not in dropped]

@@ -1,0 +1,167 @@
+"""Two drawn inputs for a traced graph, and what the graph makes of them.
+
+They have other sizes on every free axis. They settle which of several readings of a part of the
+graph is the true one, and in the end they test the whole result.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ...base.errors import KerasFileError
+from ...model.trace import Port, RunResult, Table, Trace, TracedOp, upstream
+
+RANDOM_OPS = ("RandomStandardNormal", "RandomUniform")
+# The sizes to try for free axes, by how many of them one input has beside its batch axis.
+_SEQUENCE_LENGTHS = (13, 10, 40, 131, 1024, 1501, 16_384, 20_000, 7, 4, 3, 2)
+_IMAGE_SIDES = (16, 27, 32, 64, 96, 128, 224, 256, 512, 8, 4)
+_GATHERS = ("ResourceGather", "GatherV2", "Gather")
+_KEEP_IDS_SMALL = ("Conv2D", "MatMul", "Einsum", "BatchMatMulV2", "LookupTableFindV2", *_GATHERS)
+
+
+class Sample(NamedTuple):
+    inputs: list[np.ndarray]
+    result: RunResult
+
+
+def _readers(source: TracedOp, ops: list[TracedOp]) -> Iterator[tuple[TracedOp, int]]:
+    """(operation, the number of its input) wherever an input's values are used as they came."""
+    reached = {source}
+    for op in ops:
+        for number, port in enumerate(op.inputs):
+            if port.op in reached and op.type != "Shape":
+                yield op, number
+                if op.type not in _KEEP_IDS_SMALL:
+                    reached.add(op)
+
+
+def _rows_of(gather: TracedOp) -> int | None:
+    table = gather.inputs[0]
+    shape = table.op.weight.tensor.shape if table.op.weight else table.shape
+    return shape[0] if shape else None
+
+
+class _Drawer:
+    """Draws one input: ids if it indexes a table, words if it is looked up, and else numbers."""
+
+    def __init__(self, source: TracedOp, ops: list[TracedOp]) -> None:
+        self.dtype = source.dtypes[0]
+        if source.shapes[:1] in ([], [None]):
+            raise KerasFileError(f"it does not say how many axes its input {source.name!r} has.")
+        self.shape = source.shapes[0] or ()
+        readers = list(_readers(source, ops))
+        limits = [_rows_of(op) for op, place in readers if op.type in _GATHERS and place == 1]
+        depths = (op.inputs[1].op.constant for op, _ in readers if op.type == "OneHot")
+        limits += [int(depth()) for depth in depths if depth]
+        self.id_count = min(filter(None, limits), default=None)
+        tables = (op.inputs[0].op.attributes.get("table") for op, _ in readers if op.inputs)
+        self.known = [key for t in tables if isinstance(t, Table) for key in t.keys.tolist()]
+        self.is_split = any(op.type == "StringSplitV2" for op, _ in readers)
+        self.may_be_masked = any(op.type in ("NotEqual", "Equal") for op, _ in readers)
+
+    def draw(self, random: np.random.Generator, shape: list[int], is_positive: bool) -> np.ndarray:
+        if self.dtype == "string":
+            words = np.array([*self.known, b"qzxv"], object)
+            texts = random.choice(words, [*shape, 5 if self.is_split else 1])
+            joined = [b" ".join(text) for text in texts.reshape(-1, texts.shape[-1])]
+            return np.array(joined, object).reshape(shape)
+        if self.known and isinstance(self.known[0], int):
+            values = random.choice(self.known, shape)
+        elif self.id_count:
+            values = random.integers(min(1, self.id_count - 1), self.id_count, shape)
+        elif self.dtype == "uint8":
+            values = random.integers(0, 256, shape)
+        elif "float" not in self.dtype:  # Whole numbers that index nothing are most often a mask.
+            values = np.ones(shape) if len(shape) > 1 else random.integers(1, 3, shape)
+        else:
+            values = random.uniform(0.1, 0.9, shape) if is_positive else random.normal(size=shape)
+        is_padded = self.may_be_masked or self.id_count or "float" not in self.dtype
+        if is_padded and not is_positive and len(shape) > 1 and shape[1] > 1:
+            values[-1, -max(1, shape[1] // 3) :] = 0
+        return np.asarray(values).astype(self.dtype)
+
+
+def _shapes(drawers: list[_Drawer], batch: int, size: int, are_apart: bool) -> list[list[int]]:
+    """If `are_apart`, a height and a width differ, and so do the lengths of two inputs."""
+    shapes, step = [], size // 2 if are_apart else 0
+    for number, drawer in enumerate(drawers):
+        sizes = itertools.count(size + number % 2 * step, step)
+        shapes.append(
+            [fixed or (next(sizes) if axis else batch) for axis, fixed in enumerate(drawer.shape)]
+        )
+    return shapes
+
+
+def _is_telling(outputs: list[np.ndarray]) -> bool:
+    return all(y.size and (y.dtype.kind != "f" or np.isfinite(y).all()) for y in outputs)
+
+
+class Samples:
+    """
+    Attributes:
+        drawn: The two samples. Each result has the outputs and any noise that led to them, the
+            shapes around each reshape, and the widths of each padding that depends on a size.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self._run, ops = trace.runner(), upstream(trace.output_ports)
+        self._outputs = trace.output_ports
+        # A layer that draws noise is compared by what it gives, which is anywhere in its scope.
+        random_scopes = {
+            op.scope[:-depth] for op in ops if op.type in RANDOM_OPS for depth in (1, 2)
+        }
+        noise = [Port(op) for op in ops if op.type in RANDOM_OPS or op.scope in random_scopes]
+        noise = [port for port in noise if "float" in port.dtype]
+        spacings = [op.inputs[2] for op in ops if op.type in ("SpaceToBatchND", "BatchToSpaceND")]
+        self._values = {*self._outputs, *noise, *spacings}
+        reshapes = [op for op in ops if op.type == "Reshape"]
+        self._shapes = {port for op in reshapes for port in (Port(op), op.inputs[0])}
+        self._drawers = [_Drawer(source, ops) for source in trace.input_ops]
+        self.drawn: list[Sample] = []
+        self._draw_two()
+
+    def _attempts(self, size: int) -> Iterator[list[np.ndarray]]:
+        batch, tried = 2 + len(self.drawn), []
+        for are_apart in True, False:
+            shapes = _shapes(self._drawers, batch, size, are_apart)
+            if shapes in tried:
+                continue
+            tried.append(shapes)
+            for is_positive in False, True:
+                random = np.random.default_rng(len(self.drawn))
+                yield [d.draw(random, s, is_positive) for d, s in zip(self._drawers, shapes)]
+
+    def _draw_two(self) -> None:
+        most_free = max((d.shape[1:].count(None) for d in self._drawers), default=0)
+        sizes = [(1, 1), _SEQUENCE_LENGTHS, _IMAGE_SIDES][min(most_free, 2)]
+        problem = "it gives NaN, infinity or an empty output."
+        for size in sizes:
+            for inputs in self._attempts(size):
+                try:
+                    result = self._run(inputs, self._values, self._shapes)
+                except KerasFileError as error:
+                    problem = error.reason
+                    continue
+                if _is_telling([result.values[port] for port in self._outputs]):
+                    self.drawn.append(Sample(inputs, result))
+                    break
+            if len(self.drawn) == 2:
+                return
+        if not self.drawn:
+            raise KerasFileError(
+                f"its graph does not work on drawn inputs, so nothing could be checked: {problem}"
+            )
+
+    def shapes_of(self, port: Port) -> list[tuple[int, ...]]:
+        return [sample.result.shapes[port] for sample in self.drawn]
+
+    def values_of(self, port: Port) -> list[np.ndarray]:
+        return [sample.result.values[port] for sample in self.drawn]
+
+    def fetch(self, ports: Collection[Port]) -> dict[Port, np.ndarray]:
+        """Any other tensors, for the first sample."""
+        return self._run(self.drawn[0].inputs, ports).values if ports else {}

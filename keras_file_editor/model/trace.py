@@ -1,0 +1,197 @@
+"""What a model computes, as the flat graph of operations that TensorFlow traced.
+
+A SavedModel, a frozen graph and a TFLite model are all read into this form. It holds no code, and
+nothing runs until `Trace.run` is called.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ..base.ordering import inputs_first
+from ..tensors.recipes import Recipe
+from ..tensors.tensor import Tensor
+
+Shape = tuple[int | None, ...]
+
+
+class Port(NamedTuple):
+    """One output of an operation."""
+
+    op: TracedOp
+    number: int = 0
+
+    @property
+    def dtype(self) -> str:
+        return self.op.dtypes[self.number]
+
+    @property
+    def shape(self) -> Shape | None:
+        """None if the file does not even say how many axes it has."""
+        return self.op.shapes[self.number] if self.number < len(self.op.shapes) else None
+
+
+@dataclass(frozen=True, eq=False)
+class TracedWeight:
+    """
+    Attributes:
+        path: Where the file has it.
+        is_constant: Whether the file has it as a constant, as a frozen graph has all its weights.
+            It becomes a weight again where a layer takes it, or where it is large.
+    """
+
+    path: str
+    recipe: Recipe
+    tensor: Tensor
+    trains: bool = True
+    is_constant: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class TracedOp:
+    """
+    Attributes:
+        name: With the layers that it was made in, as in `model/encoder/dense/MatMul`.
+        type: TensorFlow's name for it, such as `MatMul`.
+        position: Its place in the order in which the model's code made the operations.
+        weight: The weight that it stands for, if it is a variable.
+        constant: Reads its value, if it is a constant.
+        definition: What its own format needs in order to run it.
+    """
+
+    name: str
+    type: str
+    inputs: list[Port] = field(default_factory=list)
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    dtypes: Sequence[str] = ()
+    shapes: Sequence[Shape | None] = ()
+    position: int = 0
+    weight: TracedWeight | None = None
+    constant: Callable[[], np.ndarray] | None = None
+    definition: Any = None
+
+    @property
+    def scope(self) -> tuple[str, ...]:
+        return tuple(self.name.split("/")[:-1])
+
+
+class TracedLayer(NamedTuple):
+    """A layer that Keras recorded beside the graph.
+
+    Attributes:
+        entry: Its class and its config.
+        number: Its place in the checkpoint's graph of objects.
+        holders: The names of the layers around it, outermost first.
+        weights: The paths of its weights, and of those of its sublayers.
+    """
+
+    name: str
+    entry: dict[str, Any]
+    number: int
+    holders: tuple[str, ...]
+    weights: frozenset[str]
+    trains: bool
+
+
+class Table(NamedTuple):
+    """A lookup table's contents."""
+
+    keys: np.ndarray
+    values: np.ndarray
+
+
+class RunResult(NamedTuple):
+    values: dict[Port, np.ndarray]
+    shapes: dict[Port, tuple[int, ...]]
+
+
+class Runner(Protocol):
+    def __call__(
+        self, inputs: Sequence[np.ndarray], values: Collection[Port], shapes: Collection[Port] = ()
+    ) -> RunResult:
+        """Run the graph, and give the values of some tensors and the shapes of others."""
+
+
+@dataclass(eq=False)
+class Trace:
+    """
+    Attributes:
+        inputs: The `Placeholder` operations, in the lists and dicts that the model takes.
+        outputs: Ports, in the lists and dicts that it gives.
+        runner: Makes a `Runner`.
+        layers: Keras's record of the layers, the whole model first. Empty if there is none.
+        assigned: The paths of the variables that a call changes.
+        notes: What to tell of how the graph was read.
+    """
+
+    inputs: Any
+    outputs: Any
+    runner: Callable[[], Runner]
+    layers: Sequence[TracedLayer] = ()
+    assigned: frozenset[str] = frozenset()
+    notes: Sequence[str] = ()
+
+    @property
+    def input_ops(self) -> list[TracedOp]:
+        return leaves(self.inputs)
+
+    @property
+    def output_ports(self) -> list[Port]:
+        return leaves(self.outputs)
+
+    @property
+    def ops(self) -> list[TracedOp]:
+        """Those that an output depends on, in the order in which they were made."""
+        return sorted(upstream(self.output_ports), key=lambda op: op.position)
+
+
+def upstream(ports: Iterable[Port]) -> list[TracedOp]:
+    """The operations that these ports depend on, each after its own inputs."""
+    return inputs_first([port.op for port in ports], lambda op: [port.op for port in op.inputs])
+
+
+def leaves(nested: Any) -> list[Any]:
+    """The items of nested lists and dicts. A dict's keys are sorted, as in Keras."""
+    if isinstance(nested, dict):
+        return leaves([nested[key] for key in sorted(nested)])
+    if isinstance(nested, list):
+        return [leaf for item in nested for leaf in leaves(item)]
+    return [nested]
+
+
+def with_leaves(nested: Any, new_leaves: Iterable[Any]) -> Any:
+    """The same lists and dicts, around other items."""
+    remaining = iter(new_leaves)
+
+    def rebuilt(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: rebuilt(item[key]) for key in sorted(item)}
+        return [rebuilt(each) for each in item] if isinstance(item, list) else next(remaining)
+
+    return rebuilt(nested)
+
+
+def digest(trace: Trace) -> str:
+    """Equal for the checkpoints of one model: it covers the graph and its constants, no weights."""
+    import hashlib  # OpenSSL is slow to load, and a summary has no use for it.
+
+    ops, hashed = upstream(trace.output_ports), hashlib.sha256()
+    numbers = {op: number for number, op in enumerate(ops)}
+    for op in ops:
+        inputs = [(numbers[port.op], port.number) for port in op.inputs]
+        attributes = {
+            key: [part.tolist() for part in value] if isinstance(value, Table) else value
+            for key, value in sorted(op.attributes.items())
+            if key != "shared_name"
+        }
+        hashed.update(repr((op.type, inputs, attributes, op.weight and op.weight.path)).encode())
+        if op.constant:
+            value = op.constant()
+            hashed.update(
+                repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
+            )
+    return hashed.hexdigest()

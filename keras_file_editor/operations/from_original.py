@@ -1,0 +1,93 @@
+"""Repairing a file by way of a SavedModel that its `Original` makes of it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from .. import formats
+from ..base.errors import KerasFileError
+from ..edits.fingerprint import values_digest
+from ..edits.rebuild import PlacedWeight, Rebuild
+from ..matching.planner import Repair
+from ..model.checkpoint import Checkpoint, Weight
+from ..model.training_state import without_state
+from ..runtime import original as originals
+from ..runtime.original import Original
+from ..storage.files import Files
+from ..tensors import recipes
+from ..tensors.tensor import ArrayTensor
+from .from_trace import repair_from
+
+
+def local_path(saved: Checkpoint) -> Path:
+    if not isinstance(saved.path, Path):
+        raise KerasFileError(
+            "an original can only load a local file. Download it.", file=saved.label
+        )
+    return saved.path
+
+
+def _contents(weight: Weight) -> tuple[Any, ...]:
+    array = np.ascontiguousarray(weight.tensor)
+    return array.shape, hashlib.sha256(array.tobytes()).digest()
+
+
+class _Sources:
+    """Finds the file's own weight for each variable of the SavedModel, so that the plan also fits
+    the other checkpoints of the model.
+
+    Attributes:
+        has_copies: Whether the plan had to take a variable's values, for want of one clear match.
+    """
+
+    def __init__(self, saved: Checkpoint, traced: Checkpoint) -> None:
+        self.variables, self.has_copies = traced.root.all_weights(), False
+        self.weights = without_state(saved.root).all_weights()
+        self.by_contents: dict[Any, list[str]] = {}
+        for path, weight in self.weights.items():
+            self.by_contents.setdefault(_contents(weight), []).append(path)
+
+    def recipe_for(self, step: Any) -> Any:
+        if not isinstance(step, recipes.Saved):
+            return step
+        variable = self.variables[step.path]
+        equal = self.by_contents.get(_contents(variable), [])
+        if equal[1:]:  # Biases that are still zero differ only in their names.
+            name = f"{variable.stored_name}:0"
+            equal = [path for path in equal if self.weights[path].stored_name == name]
+        if len(equal) == 1:
+            return recipes.Saved(equal[0])
+        self.has_copies = True
+        return recipes.Value(ArrayTensor(np.asarray(variable.tensor)))
+
+    def edit_for(self, edit: Rebuild) -> Rebuild:
+        objects = {}
+        for path, placed in edit.objects.items():
+            weights = {
+                key: PlacedWeight(weight.recipe.mapped(self.recipe_for), weight.role)
+                for key, weight in placed.weights.items()
+            }
+            objects[path] = msgspec.structs.replace(placed, weights=weights)
+        return msgspec.structs.replace(edit, objects=objects)
+
+
+def repair_with(original: Original, saved: Checkpoint, custom: Mapping[str, Any]) -> Repair:
+    with (
+        originals.traced(original, local_path(saved)) as folder,
+        contextlib.closing(Files()) as files,
+    ):
+        traced = formats.read(folder, files)
+        found = repair_from(traced, saved, custom, may_run=True)
+        sources = _Sources(saved, traced)
+        edits = [sources.edit_for(edit) for edit in found.plan._edits if isinstance(edit, Rebuild)]
+    plan = found.plan._with(edits=edits)
+    if sources.has_copies:
+        plan._fits = msgspec.structs.replace(plan._fits, values=values_digest(saved))
+    return found._replace(plan=plan)

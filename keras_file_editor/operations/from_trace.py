@@ -1,0 +1,211 @@
+"""Repairing a file by rebuilding its model from a traced graph, and checking that against it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ..base import text
+from ..base.errors import KerasFileError
+from ..edits.fingerprint import Fingerprint, graph_digest
+from ..edits.plan import Plan
+from ..edits.rebuild import Rebuild, as_placed
+from ..edits.steps import Parameters, Step
+from ..matching.planner import Repair
+from ..migration import migrate
+from ..migration.interface import Migration
+from ..migration.passes import compile_settings
+from ..migration.rebuilding.closeness import is_close, relative_error
+from ..migration.rebuilding.rebuild import Rebuilt, rebuild
+from ..migration.rebuilding.samples import Sample, Samples
+from ..model import owners
+from ..model.checkpoint import Checkpoint
+from ..model.config import read_nested, write_config
+from ..model.graph import Component
+from ..model.owned import OwnedWeight
+from ..model.trace import Trace
+from ..runtime import built_ins, run
+from ..runtime.build import require_compilable
+from ..runtime.keras_internals import import_keras
+from ..runtime.original import Original
+from ..runtime.reference import Reference
+from . import references
+
+_MOST_NAMES = 8
+_UNCHECKED = (
+    "The model was rebuilt from its trace, and not checked against that, because only `repair` "
+    "and `verify` run a graph."
+)
+
+
+class MayRun(NamedTuple):
+    """Leave to run the file's traced graph, and its `Original` if the user gave one."""
+
+    original: Original | None = None
+
+
+def _listed(items: Any) -> str:
+    names = [*map(repr, items)]
+    more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+@contextlib.contextmanager
+def _with_traced_noise(model: Reference, rebuilt: Rebuilt, sample: Sample) -> Iterator[None]:
+    """Each layer that draws noise gives the trace's own draw, so that the two can be compared."""
+    placed = {path: layer for path, layer, _ in owners.stored_layers(rebuilt.model)}
+    with contextlib.ExitStack() as stack:
+        for path, layer in placed.items():
+            if ports := rebuilt.noise.get(layer):
+                draws = [sample.result.values[port] for port in ports]
+                stack.enter_context(run.giving(model.objects[path], draws))
+        yield
+
+
+def _largest_error(
+    model: Reference, rebuilt: Rebuilt, trace: Trace, samples: Samples
+) -> float | None:
+    """None if the model gives what the trace gives, for both samples."""
+    has_16_bits = any("float16" in dtype for op in trace.ops for dtype in op.dtypes)
+    for sample in samples.drawn:
+        given = dict(zip(trace.input_ops, sample.inputs))
+        run.reset_states(model.model)
+        with _with_traced_noise(model, rebuilt, sample):
+            outputs = run.arrays_in(run.predict(model.model, [given[op] for op in rebuilt.inputs]))
+        for got, port in zip(outputs, trace.output_ports, strict=True):
+            if not is_close(got, sample.result.values[port], has_16_bits):
+                return relative_error(got, sample.result.values[port])
+    return None
+
+
+def _compile_settings(saved: Checkpoint, custom: Mapping[str, Any], rebuilt: Rebuilt) -> list[str]:
+    """Give the model the file's compile settings if Keras can use them. Returns any notes."""
+    config = saved.config.value if saved.config else {}
+    training = migrate.with_plain_lists(saved.training_config)
+    settings = compile_settings.settings_of(migrate.with_plain_lists(config), training)
+    if not settings:
+        return []
+    holder = Component("Functional", {}, {"compile_config": read_nested(settings)})
+    migration = Migration(holder, saved.provenance, custom)
+    try:
+        migrate.run(migrate.PASSES, migration)
+        upgraded = write_config(holder).get("compile_config")
+        require_compilable(upgraded, custom)
+    except KerasFileError as error:
+        return [f"The compile settings are left out: {error.reason}"]
+    if upgraded and not migration.has_refused:
+        rebuilt.model.fields["compile_config"] = holder.fields["compile_config"]
+    return [*migration.left_out, "The optimizer's state is left out, so it starts afresh."]
+
+
+def _edit(rebuilt: Rebuilt) -> Rebuild:
+    objects = as_placed(owners.place(rebuilt.model))
+    metadata = {"keras_version": built_ins.version()}
+    config = write_config(rebuilt.model)
+    return Rebuild(objects, config=config, metadata=metadata, keeps_compile_settings=False)
+
+
+def _checked(
+    traced: Checkpoint, trace: Trace, custom: Mapping[str, Any]
+) -> tuple[Rebuilt, Samples]:
+    """First each recorded layer is taken at its word. If that fails, each is tried by itself."""
+    samples, problem = Samples(trace), None
+    for is_careful in (False, True) if trace.layers else (False,):
+        try:
+            rebuilt = rebuild(traced, trace, samples, custom, is_careful=is_careful)
+            model = references.loaded(_edit(rebuilt).apply(traced), custom)
+            error = _largest_error(model, rebuilt, trace, samples)
+        except KerasFileError as failure:
+            problem = failure
+            continue
+        if error is None:
+            return rebuilt, samples
+        by = f"by {error:.2g} of their size" if math.isfinite(error) else "in shape or by NaN"
+        problem = KerasFileError(
+            f"on drawn inputs, the outputs of the rebuilt model differ from the trace's {by}. "
+            "That is a gap in keras-file-editor."
+        )
+    assert problem
+    raise problem
+
+
+def _steps(rebuilt: Rebuilt, trace: Trace, samples: Samples | None) -> Iterator[Step]:
+    by_class: dict[str, list[str]] = {}
+    for name, class_name in rebuilt.from_operations.items():
+        by_class.setdefault(class_name, []).append(name)
+    for class_name, layers in by_class.items():
+        source = text.count(len(layers), "layer") if layers[1:] else layers[0]
+        yield Step("rebuild", source, None, f"{class_name}, from the operations of its trace")
+    reason = "built-in layers and Keras operations, from the traced graph"
+    if samples:
+        drawn = text.count(len(samples.drawn), "drawn input")
+        reason += f"; it gives the trace's outputs on {drawn}"
+    yield Step("rebuild", "the model", None, reason)
+
+
+def _unused_weights(trace: Trace, traced: Checkpoint, edit: Rebuild) -> list[str]:
+    """Those of the layers' weights that no output depends on."""
+    placed = (weight for each in edit.objects.values() for weight in each.weights.values())
+    used = {path for weight in placed for path in weight.recipe.sources()}
+    weights = traced.root.all_weights()
+    of_layers = (path for layer in trace.layers[:1] for path in sorted(layer.weights))
+    return [p for p in of_layers if p not in used and p in weights and weights[p].tensor.shape]
+
+
+def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
+    yield from trace.notes
+    if unused := [op.name for op in trace.input_ops if op not in rebuilt.inputs]:
+        yield f"No output depends on {_listed(unused)}, so the model no longer takes that."
+    if not trace.layers:
+        yield (
+            "The graph shows only what the model computed in a prediction. Whatever only acted in "
+            "training, such as Dropout or a regularizer, is not in it."
+        )
+        return
+    if rebuilt.lost_layers:
+        yield f"These only acted in training, and are left out: {_listed(rebuilt.lost_layers)}."
+    yield (
+        "Custom code is rebuilt as it ran in a prediction. What it did only in training, such as "
+        "`add_loss` or a `train_step`, is lost. The built-in layers inside it train as before."
+    )
+
+
+def repair_from(
+    traced: Checkpoint, saved: Checkpoint, custom: Mapping[str, Any], *, may_run: bool
+) -> Repair:
+    """The repair of `traced`, which is the file itself or the SavedModel that its original made.
+
+    `saved` is the file.
+    """
+    assert traced.export.trace
+    import_keras()
+    trace, samples = traced.export.trace(), None
+    if may_run:
+        rebuilt, samples = _checked(traced, trace, custom)
+    else:
+        rebuilt = rebuild(traced, trace, None, custom)
+    notes = [*_notes(rebuilt, trace), *_compile_settings(saved, custom, rebuilt)]
+    edit, steps = _edit(rebuilt), list(_steps(rebuilt, trace, samples))
+    weights, unused = traced.root.all_weights(), _unused_weights(trace, traced, edit)
+    if unused:
+        names = _listed(weights[path].stored_name or path for path in unused)
+        steps.append(Step("leave out", None, None, f"no output depends on the weights {names}"))
+    kept = sum(w.tensor.size for layer in rebuilt.model.walk() for w in _own_weights(layer))
+    counts = Parameters(kept, sum(weights[path].tensor.size for path in unused))
+    fits = Fingerprint.of(saved)
+    if traced is saved:
+        fits = msgspec.structs.replace(fits, graph=graph_digest(saved))
+    cautions = [] if may_run else [_UNCHECKED]
+    plan = Plan(fits, [edit], steps, counts, notes, cautions)
+    cause = (
+        "its model is only there as a traced graph" if not trace.layers else "it has custom code"
+    )
+    return Repair(plan, [cause], [], [], keeps_what_predicts=True)
+
+
+def _own_weights(layer: Component) -> Iterator[OwnedWeight]:
+    return (weight for owned in layer.objects.values() for weight in owned.weights.values())
