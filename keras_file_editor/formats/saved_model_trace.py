@@ -204,7 +204,10 @@ class _Reader:
         number = self.root_child("__call__")
         traced = [] if number is None else self.objects.nodes[number].function.concrete_functions
         if len(traced) != 1:
-            raise KerasFileError("it has no signature, so nothing says what it computes.")
+            raise KerasFileError(
+                "it has no signature, as after `save_traces=False`, so nothing says what it "
+                "computes."
+            )
         described = self.functions[traced[0]]
         specs = _structure(described.canonicalized_input_signature)
         inputs = self.placeholders(_unwrapped(specs))

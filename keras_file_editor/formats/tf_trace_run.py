@@ -64,7 +64,7 @@ class NotRunnableError(KerasFileError):
 def listed_by_place(ops: Iterable[TracedOp]) -> str:
     """Such as `While and TensorListStack in 'model/decoder'; Unique in 'model/head'`."""
     places: dict[str, dict[str, None]] = {}
-    for op in ops:
+    for op in (op for op in ops if not op.type.startswith("TensorList")):  # These serve a loop.
         places.setdefault("/".join(op.scope), {})[op.type] = None
     # A layer's own scope says enough for the scopes inside it.
     for place in sorted(places, key=len, reverse=True):

@@ -119,7 +119,7 @@ class Migration:
 
     @property
     def left_out(self) -> list[str]:
-        return [change.message for change in self.changes if change.effect == "left out"]
+        return [*dict.fromkeys(c.message for c in self.changes if c.effect == "left out")]
 
     def crosses(self, layer: Component, *version: int) -> bool:
         """Whether the layer was written before this version, and is going to it or beyond."""

@@ -20,7 +20,7 @@ from ..model.owned import OwnedObject, OwnedWeight
 from ..model.placement import placed_layers, sublayers
 from . import old_weights
 from .old_weights import OldWeight
-from .passes import keras1_weights
+from .passes import keras1_weights, library_wrappers
 from .weight_order import in_keras3_form
 
 _ATTENTION = {name: key for key, name in layer_facts.projections("MultiHeadAttention", {}).items()}
@@ -178,6 +178,7 @@ class LayerTree:
     def add_described_layer(self, path: str, weights: list[OldWeight], layer: Component) -> None:
         """Add a layer of the config, and divide its flat list of weights among its sublayers."""
         kind, options, name = layer.class_name, layer.settings, layer.name
+        weights = library_wrappers.unwrapped_weights(layer, weights, self.tensors)
         held = dict(sublayers(layer))
         if not held:
             if kind not in layer_facts.WITH_WEIGHTS and len(_by_scope(weights)) > 1:

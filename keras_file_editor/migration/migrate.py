@@ -36,6 +36,8 @@ from .passes import (
     keras1_names,
     keras3_operations,
     lambda_masks,
+    library_wrappers,
+    locally_connected,
     masks,
     own_functions,
     recurrent_defaults,
@@ -58,6 +60,7 @@ from .passes import (
 # These give the layers the class names and settings by which their weights are found. They run
 # before the weights are attached, and need no backend.
 BEFORE_ATTACHING = (
+    library_wrappers.PASS,
     sequential_input.SEQUENTIAL_INPUT,
     keras1_channel_order.PASS,
     keras1_names.PASS,
@@ -80,6 +83,7 @@ PASSES: tuple[Pass, ...] = (
     own_functions.LOSSES_AND_METRICS,
     addons.PASS,
     application_layers.PASS,
+    locally_connected.PASS,
     removed_classes.PASS,
     renamed_classes.PASS,
     dtype_policy.PASS,
@@ -105,6 +109,7 @@ PASSES: tuple[Pass, ...] = (
     # These three ask Keras for shapes, so every layer must be in Keras 3's form by now.
     lambda_masks.PASS,
     functions.PASS,
+    locally_connected.WEIGHTS,
     masks.PASS,
 )
 
@@ -206,6 +211,9 @@ def read_model(
                 migration.attached = attaching.attach_weights(checkpoint, migration.model, wanted)
             except RepairError as error:  # `compare` can still say what is wrong with the config.
                 migration.attached = Attached(failure=error)
+        if library_wrappers.has_dropped_ranges(migration):
+            steps = *migration.attached.steps, library_wrappers.RANGES_DROPPED
+            migration.attached = migration.attached._replace(steps=steps)
     return migration
 
 

@@ -71,6 +71,8 @@ def source_of(workspace: Workspace, target: Path | None) -> str:
     for layer in list(model.walk()):
         if layer.class_name in layer_facts.LOOKUPS:
             _write_vocabulary_in(layer)
+        elif layer.class_name == "Discretization" and layer.settings.get("bin_boundaries"):
+            layer.settings.pop("num_bins", None)  # Once adapted it has both, and takes only one.
         elif layer_facts.of(layer.class_name).directions:
             _as_it_was_given(layer)
     with about_file(saved.label):

@@ -105,14 +105,7 @@ def main(folder: str) -> None:
     keras = import_keras_2()
     model, runs = load(job, keras), []
     if job["trace"]:
-        options = {"save_format": "tf", "include_optimizer": False}
-        if "save_traces" in inspect.signature(model.save).parameters:
-            try:  # The layers' own functions take most of the time, and are not read.
-                model.save(job["trace"], save_traces=False, **options)
-            except NotImplementedError:  # A sublayer has no `get_config`.
-                model.save(job["trace"], **options)
-        else:
-            model.save(job["trace"], **options)
+        model.save(job["trace"], save_format="tf", include_optimizer=False)
     for number, inputs in enumerate(job["feeds"]):
         runs.append(predict(model, inputs, os.path.join(folder, "run" + str(number))))
     with open(os.path.join(folder, "result.json"), "w") as file:

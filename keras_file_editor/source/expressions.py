@@ -231,7 +231,7 @@ class Expressions:
         if isinstance(key, dict) and key.get("class_name") == "__slice__":
             ends = (key["config"][part] for part in ("start", "stop", "step"))
             start, stop, step = ("" if end is None else on_one_line(self.of(end)) for end in ends)
-            return f"{start}:{stop}:{step}" if step else f"{start}:{stop}"
+            return f"{start}:{stop}:{step}" if step not in ("", "1") else f"{start}:{stop}"
         return self.of(key)
 
     def operation(self, layer: Component, call: Call) -> Code:
@@ -244,7 +244,8 @@ class Expressions:
             return f"{left} {_SIGNS[layer.class_name]} {right}"
         if layer.class_name == "GetItem" and isinstance(call.args[0], Value):
             key = call.args[1] if call.args[1:] else call.kwargs["key"]
-            keys = key["config"]["value"] if _as_lists(key) is not key else [key]
+            keys = key["config"]["value"] if _as_lists(key) is not key else key
+            keys = keys if isinstance(keys, list) else [keys]
             return Chain([self.of(call.args[0]), Brackets("[", [*map(self._index, keys)], "]")])
         function = kind and public_names.function_of_operation(kind)
         if not kind or not function:

@@ -348,6 +348,28 @@ class Calculated(_Recipe, frozen=True):
         return surgery.calculated(self.operator, left, right)
 
 
+class Nearest(_Recipe, frozen=True):
+    """Each value becomes the nearest of `levels`, as weight clustering has it."""
+
+    of: Recipe
+    levels: Recipe
+    plan_format = 3
+
+    def make(self, built: Ingredients) -> Tensor:
+        source, levels = built(self.of), built(self.levels)
+        if levels.ndim != 1 or not levels.size or not source.ndim:
+            raise KerasFileError(f"Cannot cluster {self.sources()}: the shapes do not fit.")
+
+        def rows(start: int, stop: int) -> np.ndarray:
+            values, choices = source._rows(start, stop), np.asarray(levels)
+            nearest = np.full_like(values, choices[0])
+            for choice in choices[1:]:
+                nearest[np.abs(values - choice) < np.abs(values - nearest)] = choice
+            return nearest
+
+        return RowTensor(source.shape, source.dtype, rows, (source, levels))
+
+
 Recipe = (
     Calculated
     | Concatenated
@@ -357,6 +379,7 @@ Recipe = (
     | Filled
     | Joined
     | LowRankSum
+    | Nearest
     | Rearranged
     | Reordered
     | Reshaped

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -52,6 +53,12 @@ def _value(cut: _Cut) -> Value:
             f"'{name}:{count - 1}'."
         )
     return Value(layer, cut.call or 0)
+
+
+def _outputs(first: Value, specs: dict[Value, Spec]) -> list[Value]:
+    """All that the call gives, as `layer.output` does. An LSTM may also give its states."""
+    values = (Value(first.layer, first.call_number, number) for number in itertools.count(1))
+    return [first, *itertools.takewhile(specs.__contains__, values)]
 
 
 def _new_input(value: Value, spec: Spec | None) -> Value:
@@ -124,10 +131,10 @@ def extract(
             "Name its last layer instead."
         )
 
-    specs = find_specs() if starts else {}
+    specs = find_specs()
     old_outputs, kept = graph.output_values, None
     if ends:
-        values = [*map(_value, ends)]
+        values = [output for cut in ends for output in _outputs(_value(cut), specs)]
         if unchanged := [value for value in values if not value.layer.calls]:
             raise KerasFileError(f"{unchanged[0].layer.name!r} is an input, and so no output.")
         graph.outputs = values if values[1:] else values[0]

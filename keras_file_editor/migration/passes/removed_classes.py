@@ -44,7 +44,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             "did outside training. To train on, stretch the images yourself.",
             "left out",
         )
-    elif kind in _GONE:
+    elif kind in _GONE and layer not in migration.functions:
         yield refusal(f"Keras 3 has no {kind}.")
 
 

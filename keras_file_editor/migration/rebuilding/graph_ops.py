@@ -18,7 +18,7 @@ from ..functions import creating, images, windows
 from ..functions.operands import fixed, is_tensor, keras_ops
 from ..functions.sizes import UnsupportedError, as_numbers
 from ..functions.tables import TENSORFLOW
-from ..handlers import Handlers
+from ..handlers import Handler, Handlers
 from ..tf_graph_ops import strided_index
 
 GRAPH_OPS = Handlers()
@@ -31,11 +31,12 @@ _SAME_AS_FUNCTION = """
     Minimum Mul Neg NotEqual OnesLike Pad Pow Range Rank Reciprocal Relu Relu6 Reshape Rint Roll
     Round Rsqrt Selu Shape Sigmoid Sign Sin Sinh Size Slice Softmax Softplus Softsign Sqrt Square
     SquaredDifference StopGradient Sub Tan Tanh Tile Transpose Xdivy Xlog1py Xlogy ZerosLike
-    DivNoNan GatherNd
+    GatherNd
 """
 _FUNCTIONS = {
     **{op: names.class_key(op) for op in _SAME_AS_FUNCTION.split()},
     **{"AddV2": "add", "RealDiv": "divide", "FloorMod": "floormod", "MulNoNan": "multiply_no_nan"},
+    "DivNoNan": "divide_no_nan",
     **{"SelectV2": "where", "Select": "v1.where", "ReverseV2": "reverse", "Gather": "gather"},
     **{"MatrixBandPart": "band_part", "MatrixDeterminant": "det", "Invert": "bitwise.invert"},
     **{f"Bitwise{name}": f"bitwise.bitwise_{name.lower()}" for name in ("And", "Or", "Xor")},
@@ -46,12 +47,12 @@ _UNCHANGED = """
 """
 
 
-def _as_function(name: str, op: TracedOp, *inputs: Any) -> Any:
-    return TENSORFLOW[name](*inputs)
+def _as_function(function: Handler, op: TracedOp, *inputs: Any) -> Any:
+    return function(*inputs)
 
 
 for _op, _function in _FUNCTIONS.items():
-    GRAPH_OPS.handles(_op)(functools.partial(_as_function, _function))
+    GRAPH_OPS.handles(_op)(functools.partial(_as_function, TENSORFLOW[_function]))
 
 
 @GRAPH_OPS.handles(*_UNCHANGED.split())
@@ -279,6 +280,19 @@ def _fused_batch_norm(op: TracedOp, x: Any, *statistics: Any) -> Any:
         mean, variance = TENSORFLOW["moments"](x, others, keepdims=True)
     epsilon = op.attributes["epsilon"]
     return TENSORFLOW["batch_normalization"](x, mean, variance, offset, scale, epsilon)
+
+
+@GRAPH_OPS.handles("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars")
+@GRAPH_OPS.handles("FakeQuantWithMinMaxVarsPerChannel")
+def _fake_quantize(op: TracedOp, x: Any, *limits: Any) -> Any:
+    """Round to evenly spaced levels between two limits, which move so that zero is a level."""
+    ops = keras_ops()
+    low, high = limits or (op.attributes["min"], op.attributes["max"])
+    first, last = float(op.attributes["narrow_range"]), 2.0 ** op.attributes["num_bits"] - 1
+    step = ops.divide(ops.subtract(high, low), last - first)
+    zero = ops.floor(ops.clip(ops.subtract(first, ops.divide_no_nan(low, step)), first, last) + 0.5)
+    level = ops.clip(ops.floor(ops.divide_no_nan(x, step) + zero + 0.5), first, last)
+    return x + ops.stop_gradient((level - zero) * step - x)
 
 
 @GRAPH_OPS.handles("LRN")

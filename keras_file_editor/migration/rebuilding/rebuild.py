@@ -25,7 +25,7 @@ from ...runtime import symbolic
 from . import idle_layers, nesting
 from .patterns import Patterns
 from .regions import Region, regions_of
-from .replacement import Replacement, choose
+from .replacement import Replacement, Step, choose
 from .samples import Samples
 from .sublayers import Recogniser, upgraded_layer
 from .translation import Translation, is_translatable
@@ -47,17 +47,31 @@ class Rebuilt(NamedTuple):
     lost_layers: list[str]
 
 
-def _places(regions: list[Region], has_layers: bool) -> dict[TracedOp, tuple[Region, ...]]:
-    """For each operation, the regions around it that are to become nested models."""
+def _places(
+    regions: list[Region], kept: set[tuple[str, ...]], has_layers: bool
+) -> dict[TracedOp, tuple[Region, ...]]:
+    """For each operation, the regions around it that are to become nested models.
+
+    `kept` has the scopes of the layers that stay what they were.
+    """
     places: dict[TracedOp, tuple[Region, ...]] = {}
-    candidates = [inner for each in regions for inner in each.walk()] if has_layers else regions
-    for region in candidates:
-        if not has_layers or (
-            region.layer and region.layer.entry["class_name"] not in TF_OP_LAYERS
-        ):
-            for op in region.ops:
-                places[op] = (*places.get(op, ()), region)
+    for region in (region for region in regions if region.scope not in kept):
+        is_layer = region.layer and region.layer.entry["class_name"] not in TF_OP_LAYERS
+        inner = _places(region.inner, kept, has_layers) if has_layers else {}
+        own = (region,) if is_layer or not has_layers else ()
+        places |= {op: (*own, *inner.get(op, ())) for op in region.ops}
     return places
+
+
+def _require_no_state(steps: list[Step], trace: Trace) -> None:
+    """Only a built-in layer can change a variable in each call, as a stateful LSTM does."""
+    for step in steps:
+        if isinstance(step, TracedOp):
+            read = {step.weight.path} if step.weight else set()
+        else:
+            read = set(step.weights) if step.own_scope is None else set()
+        if changed := sorted(read & trace.assigned):
+            raise KerasFileError(f"each call of the model changes its variable {changed[0]!r}.")
 
 
 def _used_inputs(nested: Any, values: Mapping[TracedOp, Value], used: set[Component]) -> Any:
@@ -120,8 +134,10 @@ def rebuild(
     if unknown := [op for op in steps if isinstance(op, TracedOp) and not is_translatable(op)]:
         raise KerasFileError(f"Keras has no counterpart for {listed_by_place(unknown)}.")
 
+    _require_no_state(steps, trace)
+    kept = {s.own_scope for s in steps if isinstance(s, Replacement) and s.own_scope is not None}
     with symbolic.tracing():
-        places = _places(regions, bool(trace.layers))
+        places = _places(regions, kept, bool(trace.layers))
         translation = Translation(trace, samples, places, frozen, custom)
         for step in steps:
             translation.add(step)
@@ -138,7 +154,6 @@ def rebuild(
     lost = list(idle_layers.restore(model, list(trace.layers), upgrade))
     if trace.layers and trace.layers[0].entry["class_name"] == "Sequential":
         model = _as_sequential(model)
-    kept = {s.own_scope for s in steps if isinstance(s, Replacement) and s.own_scope is not None}
     layers = [region.layer for region in _recorded_but_rebuilt(regions, kept) if region.layer]
     return Rebuilt(
         model,

@@ -17,7 +17,7 @@ from ...model.trace import Port, RunResult, Table, Trace, TracedOp, upstream
 
 RANDOM_OPS = ("RandomStandardNormal", "RandomUniform")
 # The sizes to try for free axes, by how many of them one input has beside its batch axis.
-_SEQUENCE_LENGTHS = (13, 10, 40, 131, 1024, 1501, 16_384, 20_000, 7, 4, 3, 2)
+_SEQUENCE_LENGTHS = (13, 10, 40, 131, 1024, 1501, 16_384, 20_000, 7, 4, 3, 2, 1)
 _IMAGE_SIDES = (16, 27, 32, 64, 96, 128, 224, 256, 512, 8, 4)
 _GATHERS = ("ResourceGather", "GatherV2", "Gather")
 _KEEP_IDS_SMALL = ("Conv2D", "MatMul", "Einsum", "BatchMatMulV2", "LookupTableFindV2", *_GATHERS)

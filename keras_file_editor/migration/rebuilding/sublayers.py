@@ -26,6 +26,7 @@ from ...runtime.build import supplied_objects, unknown_names
 from .. import migrate, tf_checkpoint_layout
 from ..interface import Migration
 from ..legacy_layout import LayerTree
+from . import recurrent
 from .closeness import is_close
 from .regions import Region, unconnected_parts
 from .replacement import Replacement
@@ -174,6 +175,7 @@ class Recogniser:
         self.saved, self.samples, self.is_careful = saved, samples, is_careful
         self.custom, self.supplied = custom, supplied_objects(custom)
         self.layers: dict[int, Component | None] = {}
+        self.guessed: dict[str, Component] = {}
         self.users: dict[Port, list[TracedOp | None]] = {
             port: [None] for port in trace.output_ports
         }
@@ -187,12 +189,34 @@ class Recogniser:
             is_supplied or built_ins.module_of(class_name) or class_name == "ThresholdedReLU"
         )
 
-    def _call(self, region: Region) -> _Call | None:
-        traced, inside = region.layer, set(region.ops)
-        assert traced
+    def _exits(self, region: Region) -> list[Port]:
+        """The ports by which its values leave it. A mask is none: operations make that again."""
+        inside = set(region.ops)
         ports = (Port(op, number) for op in region.ops for number in range(len(op.dtypes)))
         exits = [port for port in ports if not inside.issuperset(self.users.get(port, ()))]
-        exits = [port for port in exits if port.dtype != "bool"]  # A mask is made by operations.
+        return [port for port in exits if port.dtype != "bool"]
+
+    def _calls_of_a_loop(self, region: Region) -> list[_Call]:
+        exits = self._exits(region)
+        sources = _sources_of([port.op for port in exits], region)
+        ways = list(itertools.islice(_ways(region, "LSTM", sources), _MOST_WAYS))
+        calls = []
+        for layer in recurrent.candidates(region, exits, any(p.dtype == "bool" for p in sources)):
+            key = repr([layer.settings, [weight.recipe for weight in layer.weights("cell")]])
+            calls.append(_Call(region, self.guessed.setdefault(key, layer), exits, ways))
+        return calls
+
+    def _candidates(self, region: Region) -> list[list[_Call]]:
+        """For each call in the region, what it may be a call of."""
+        if region.layer and self._is_known(region.layer.entry["class_name"]):
+            return [[*filter(None, [self._call(part)])] for part in unconnected_parts(region)]
+        if self.samples and not region.layer and recurrent.has_one_loop(region):
+            return [self._calls_of_a_loop(region)]
+        return [[]]
+
+    def _call(self, region: Region) -> _Call | None:
+        traced, exits = region.layer, self._exits(region)
+        assert traced
         sources = _sources_of([port.op for port in exits], region)
         class_name = traced.entry["class_name"]
         ways = list(itertools.islice(_ways(region, class_name, sources), _MOST_WAYS))
@@ -210,6 +234,7 @@ class Recogniser:
         gives_several = any(part.settings.get("return_state") for part in call.layer.walk())
         is_plain = len(call.ways) == len(call.exits) == 1 and not gives_several
         is_plain = is_plain and (call.layer.is_built_in and not call.ways[0].kwargs)
+        is_plain = is_plain and call.region.layer is not None
         return bool(self.samples) and not call.is_random and (self.is_careful or not is_plain)
 
     def _outputs_for(
@@ -242,12 +267,13 @@ class Recogniser:
         return outputs
 
     def _replacement(self, call: _Call, values: Mapping[Port, np.ndarray]) -> Replacement | None:
-        assert call.region.layer
         for way in call.ways:
             if outputs := self._outputs_for(
                 call, way, values if self._needs_values(call) else None
             ):
-                weights, scope = call.region.layer.weights, call.region.scope
+                region = call.region
+                weights = region.layer.weights if region.layer else frozenset(region.weights)
+                scope = region.scope
                 return Replacement(
                     call.layer, way.args, outputs, way.kwargs, weights, scope, call.is_random
                 )
@@ -257,17 +283,16 @@ class Recogniser:
         """From the outermost regions inwards. The inside of a recognised layer is not looked at."""
         found: list[Replacement] = []
         while regions:
-            calls: list[tuple[Region, _Call | None]] = []
-            for region in regions:
-                is_known = region.layer and self._is_known(region.layer.entry["class_name"])
-                calls += [(region, self._call(p)) for p in unconnected_parts(region) if is_known]
-                calls += [] if is_known else [(region, None)]
-            wanted = {
-                p for _, call in calls if call and self._needs_values(call) for p in call.ports
-            }
+            options = [(region, calls) for region in regions for calls in self._candidates(region)]
+            to_try = (call for _, calls in options for call in calls if self._needs_values(call))
+            wanted = {port for call in to_try for port in call.ports}
             values = self.samples.fetch(wanted) if self.samples else {}
-            made = [(region, call and self._replacement(call, values)) for region, call in calls]
-            found += [replacement for _, replacement in made if replacement]
-            unexplained = dict.fromkeys(region for region, replacement in made if not replacement)
+            unexplained: dict[Region, None] = {}
+            for region, calls in options:
+                fitting = filter(None, (self._replacement(call, values) for call in calls))
+                if replacement := next(fitting, None):
+                    found.append(replacement)
+                else:
+                    unexplained[region] = None
             regions = [inner for region in unexplained for inner in region.inner]
         return found

@@ -20,7 +20,7 @@ from ...tensors import recipes
 from ...tensors.tensor import is_float
 from ..functions import creating
 from ..functions.operands import is_tensor, keras_ops
-from ..functions.sizes import UnsupportedError, as_numbers
+from ..functions.sizes import as_numbers
 from ..passes.functions import UNTRANSLATABLE, why_untranslatable
 from . import folding, reshapes
 from .graph_ops import GRAPH_OPS
@@ -47,6 +47,11 @@ class Line(NamedTuple):
 
 def is_translatable(op: TracedOp) -> bool:
     return op.type in GRAPH_OPS or op.type == "Placeholder" or bool(op.weight or op.constant)
+
+
+def _number(scalar: np.ndarray) -> Any:
+    """The shortest number that is the same float32: 1e-07, and not 1.0000000116860974e-07."""
+    return float(str(scalar)) if scalar.dtype == np.float32 else scalar.item()
 
 
 class Translation:
@@ -114,8 +119,6 @@ class Translation:
 
     def _weight_as_tensor(self, weight: TracedWeight) -> Any:
         """A weight that no layer owns is the one row of an Embedding."""
-        if weight.path in self.trace.assigned:
-            raise UnsupportedError(f"each call changes the variable {weight.path!r}")
         shape, dtype = weight.tensor.shape, weight.tensor.dtype
         if weight not in self._holders:
             owned = OwnedWeight(weight.recipe, weight.tensor, "embeddings")
@@ -187,7 +190,7 @@ class Translation:
         # A plain number keeps the dtype of the tensor that it is computed with.
         is_scalar = [isinstance(each, np.ndarray) and not each.ndim for each in inputs]
         if not all(isinstance(each, np.ndarray) for each in inputs):
-            inputs = [each.item() if flag else each for each, flag in zip(inputs, is_scalar)]
+            inputs = [_number(each) if flag else each for each, flag in zip(inputs, is_scalar)]
         result = GRAPH_OPS[op.type](op, *inputs)
         return result if type(result) is tuple else (result,)
 
@@ -212,12 +215,7 @@ class Translation:
         is_read_where_used = op.type in ("ReadVariableOp", "Identity") and step is op
         if step is op and (is_read_where_used or not op.inputs) and op.type != "HashTableV2":
             return
-        own_scope = step.own_scope if isinstance(step, Replacement) else None
-        self._place = tuple(
-            region
-            for region in self.regions.get(op, ())
-            if own_scope is None or len(region.scope) < len(own_scope)
-        )
+        self._place = self.regions.get(op, ())
         try:
             results = self._results(step)
             for port, value in results.items():

@@ -1,0 +1,145 @@
+"""Other libraries' wrappers whose registered name and settings fully say what they compute.
+
+Each is taken off a legacy file's config before the weights are attached. `unwrapped_weights` then
+folds the wrapper's own weights into those of its layer.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from ...base.errors import RepairError
+from ...edits.steps import Step
+from ...model.graph import Component, built_in
+from ...model.provenance import Layout
+from ...tensors import recipes
+from ...tensors.tensor import Tensor
+from ..interface import Migration, Note, Pass
+from ..old_weights import OldWeight
+
+WAS_WRAPPED = "was_wrapped_by"  # The field that holds the wrapper's class until the weights are in.
+QUANTIZING = ("QuantizeWrapper", "QuantizeWrapperV2", "QuantizeLayer")
+_QUANTIZATION_NOTE = (
+    "The wrappers for quantization-aware training are taken off, so nothing is rounded to 8 bits "
+    "any more. That changes the predictions a little."
+)
+RANGES_DROPPED = Step("drop", None, None, "the ranges that quantization rounded within", "drop")
+Weights = list[OldWeight]
+
+
+def has_dropped_ranges(migration: Migration) -> bool:
+    changes = (change for change in migration.changes if change.rule == PASS.name)
+    return any(change.effect == "left out" for change in changes)
+
+
+def _without_ranges(weights: Weights, tensors: Mapping[str, Tensor]) -> Weights:
+    return [
+        w for w in weights if w.role != "optimizer_step" and w.role[-4:] not in ("_min", "_max")
+    ]
+
+
+def _masked(weights: Weights, tensors: Mapping[str, Tensor]) -> Weights:
+    """The masks come in the order of the kernels that they prune."""
+    masks = [weight for weight in weights if weight.role == "mask"]
+    kept = []
+    for weight in (w for w in weights if w.role not in ("mask", "threshold", "pruning_step")):
+        if masks and weight.shape == masks[0].shape and weight.role != "bias":
+            product = recipes.Calculated("*", weight.recipe, masks.pop(0).recipe)
+            weight = weight._replace(recipe=product)
+        kept.append(weight)
+    if masks:
+        raise RepairError("a pruning mask fits none of its layer's weights.")
+    return kept
+
+
+def _clustered(weights: Weights, tensors: Mapping[str, Tensor]) -> Weights:
+    prefix = "cluster_centroids_"
+    centroids = {w.role.removeprefix(prefix): w for w in weights if w.role.startswith(prefix)}
+    kept = [w for w in weights if not w.role.startswith((prefix, "pulling_indices_"))]
+    if any([weight.role for weight in kept].count(role) != 1 for role in centroids):
+        raise RepairError("it is not clear which weights of a layer its cluster centroids are for.")
+    return [
+        w._replace(recipe=recipes.Nearest(w.recipe, centroids[w.role].recipe))
+        if w.role in centroids
+        else w
+        for w in kept
+    ]
+
+
+def _normalized(weights: Weights, tensors: Mapping[str, Tensor]) -> Weights:
+    """The file has `g`, then `v`, then the layer's other weights, and then what served to
+    initialize them. The kernel is `g * v / norm(v)`, over all axes but the last.
+    """
+    end = [weight.role for weight in weights].index("initialized")
+    if not np.asarray(weights[end].recipe.build(tensors)):
+        raise RepairError("a WeightNormalization in it was never called, so it has no scale yet.")
+    g, v, *others = weights[:end]
+    columns = recipes.Reshaped(v.recipe, (math.prod(v.shape[:-1]), v.shape[-1]))
+    squares = recipes.Summed(recipes.Calculated("**", columns, 2))
+    # Addons keeps the sum from falling below 1e-12, which only matters for a column of zeros.
+    norm = recipes.Calculated("**", recipes.Calculated("+", squares, 1e-30), 0.5)
+    kernel = recipes.Calculated("*", v.recipe, recipes.Calculated("/", g.recipe, norm))
+    return [v._replace(recipe=kernel), *others]
+
+
+_WEIGHT_RULES: dict[str, Callable[[Weights, Mapping[str, Tensor]], Weights]] = {
+    **dict.fromkeys(QUANTIZING, _without_ranges),
+    "PruneLowMagnitude": _masked,
+    "ClusterWeights": _clustered,
+    "Addons>WeightNormalization": _normalized,
+}
+# What only that library's wrapper has in its config, so that a namesake is not taken for it.
+_OWN_SETTINGS = {
+    **dict.fromkeys(QUANTIZING[:2], "quantize_config"),
+    "QuantizeLayer": "quantizer",
+    "PruneLowMagnitude": "pruning_schedule",
+    "ClusterWeights": "cluster_centroids_init",
+    "Addons>WeightNormalization": "data_init",
+}
+
+
+def unwrapped_weights(layer: Component, weights: Weights, tensors: Mapping[str, Tensor]) -> Weights:
+    """A layer's weights, from the flat list that the file has for it and its wrapper."""
+    wrapper = layer.fields.pop(WAS_WRAPPED, None)
+    return _WEIGHT_RULES[wrapper](weights, tensors) if wrapper else weights
+
+
+def _plain_activation(layer: Component) -> None:
+    """Quantization puts a wrapper around an activation, or a placeholder where one was moved."""
+    activation = layer.settings.get("activation")
+    if isinstance(activation, Component) and activation.class_name == "QuantizeAwareActivation":
+        activation = layer.settings["activation"] = activation.settings["activation"]
+    if getattr(activation, "class_name", None) == "NoOpActivation":
+        layer.settings["activation"] = "linear"
+
+
+def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    wrapper, settings = layer.class_name, layer.settings
+    if _OWN_SETTINGS.get(wrapper) not in settings or migration.source.layout is not Layout.FLAT:
+        return
+    if wrapper.rpartition(">")[2] in migration.custom or wrapper in migration.custom:
+        return
+    if settings.get("preserve_sparsity") or settings.get("cluster_per_channel"):
+        return  # Those depend on more than the file holds.
+    inner = settings.get("layer", built_in("Identity"))
+    # Losses, and the weights in the file, go by the wrapper's name.
+    inner.settings |= {
+        key: settings[key] for key in ("name", "batch_input_shape") if key in settings
+    }
+    inner.settings["trainable"] = settings.get("trainable", True) and inner.settings.get(
+        "trainable", True
+    )
+    _plain_activation(inner)
+    layer.replace_with(inner)
+    layer.fields[WAS_WRAPPED] = wrapper
+    migration.saved_classes[layer] = inner.class_name
+    if wrapper in QUANTIZING:
+        yield Note(_QUANTIZATION_NOTE, "left out")
+    else:
+        yield Note(f"{wrapper} is taken off, and what it computed is in its layer's weights.")
+
+
+PASS = Pass("library_wrapper", _rewrite, changed_in=(3,))
