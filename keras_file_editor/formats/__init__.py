@@ -28,6 +28,7 @@ _MODULES = (
     "tf_checkpoint",
     "orbax",
     "npz",
+    "pytorch",
     "archive",
     "weights",
     "legacy",

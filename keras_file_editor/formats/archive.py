@@ -104,8 +104,6 @@ def _model_folder(members: dict[str, Blob]) -> str:
     found = {p for p, key in map(names.split, members) if key in (bundle.WEIGHTS, bundle.INDEX)}
     if len(found) > 1 and "" not in found:
         raise KerasFileError(f"It holds several models: {sorted(found)}. Unpack it and open one.")
-    if not found and any(name.endswith("data.pkl") for name in members):
-        raise unreadable("a PyTorch file")
     if inner := [name for name in members if not found and name.endswith((".keras", ".h5"))]:
         raise unreadable(f"a zip archive around {inner[0]!r}. Unpack it first")
     return min(found, default="")

@@ -73,3 +73,8 @@ def import_tensorflow(purpose: str) -> Any:
     except ImportError:
         raise missing_extra(purpose, "tensorflow") from None
     return tensorflow
+
+
+def paths_in(root: Node) -> dict[int, str]:
+    """The path that `tree_of` has given each weight, by the weight's `id`."""
+    return {id(weight): path for path, weight in root.all_weights().items()}

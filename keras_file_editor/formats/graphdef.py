@@ -16,7 +16,7 @@ from ..model.export import Export, Operator, OperatorGraph
 from ..model.provenance import Layout
 from ..storage.windows import Window
 from ..tensors.tensor import ComputedTensor, as_dtype
-from . import detect, exported, graphdef_run
+from . import detect, exported, graphdef_run, graphdef_trace
 from .exported import import_tensorflow
 from .graphdef_run import tensor_name
 from .interface import Format, Probe
@@ -117,8 +117,12 @@ def read(window: Window, is_text: bool) -> Checkpoint:
             ),
         }
     run = functools.partial(graphdef_run.run, graph)
-    export = Export(facts, functools.cache(lambda: _graph(tf, graph)), run=run)
-    return Checkpoint(exported.tree_of(weights), export=export)
+    root = exported.tree_of(weights)
+    paths = exported.paths_in(root)
+    constants = {name: (paths[id(weight)], weight.tensor) for name, weight in weights.items()}
+    trace = functools.cache(functools.partial(graphdef_trace.read, graph, constants))
+    export = Export(facts, functools.cache(lambda: _graph(tf, graph)), run=run, trace=trace)
+    return Checkpoint(root, export=export)
 
 
 def _is_text(probe: Probe) -> bool:

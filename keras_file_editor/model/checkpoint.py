@@ -230,10 +230,14 @@ class Checkpoint:
         if self.provenance.layout is Layout.TENSORFLOW:
             how = (
                 "`repair()` turns it into a Keras model"
-                if self.config
+                if self.config or self.export.trace
                 else "`repair(model)` turns it into Keras weights"
             )
             advice = f"{how}; {advice}"
+        elif self.export.trace:
+            advice = f"`repair()` turns it into a Keras model; {advice}"
+        elif self.export.facts.get("Made for") == "pt":
+            advice = f"`repair(model)` (`--model`) brings it into the same model in Keras; {advice}"
         else:
             advice = f"`repair(model, hints=...)` places the weights that the hints name; {advice}"
         raise KerasFileError(

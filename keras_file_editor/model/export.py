@@ -44,6 +44,7 @@ class Export:
         kernels_start_with_outputs: Whether a kernel is (out, ..., in), where Keras's ends in out.
         run: Gives a node's tensors for a feed, if the graph can be run.
         trace: Reads what the model computes, if the file has that.
+        keeps_order: Whether a state dict's tensors are in the order in which they were defined.
     """
 
     facts: Mapping[str, Any] = field(default_factory=dict)
@@ -52,3 +53,4 @@ class Export:
     run: Callable[[str, Any], dict[str, Any]] | None = None
     kernels_start_with_outputs: bool = False
     trace: Callable[[], Trace] | None = None
+    keeps_order: bool = False

@@ -104,6 +104,14 @@ class Table(NamedTuple):
     values: np.ndarray
 
 
+class Levels(NamedTuple):
+    """The values that a quantized tensor can take: from `lowest` to `highest`, `step` apart."""
+
+    step: float
+    lowest: float
+    highest: float
+
+
 class RunResult(NamedTuple):
     values: dict[Port, np.ndarray]
     shapes: dict[Port, tuple[int, ...]]
@@ -126,6 +134,7 @@ class Trace:
         layers: Keras's record of the layers, the whole model first. Empty if there is none.
         assigned: The paths of the variables that a call changes.
         notes: What to tell of how the graph was read.
+        levels: For each tensor that a run rounds to whole numbers, what those stand for.
     """
 
     inputs: Any
@@ -134,6 +143,8 @@ class Trace:
     layers: Sequence[TracedLayer] = ()
     assigned: frozenset[str] = frozenset()
     notes: Sequence[str] = ()
+    levels: Mapping[Port, Levels] = field(default_factory=dict)
+    has_quantized_weights: bool = False
 
     @property
     def input_ops(self) -> list[TracedOp]:

@@ -84,7 +84,7 @@ def repair_with(original: Original, saved: Checkpoint, custom: Mapping[str, Any]
         contextlib.closing(Files()) as files,
     ):
         traced = formats.read(folder, files)
-        found = repair_from(traced, saved, custom, may_run=True)
+        found = repair_from(traced, saved, custom, may_run=True).repair
         sources = _Sources(saved, traced)
         edits = [sources.edit_for(edit) for edit in found.plan._edits if isinstance(edit, Rebuild)]
     plan = found.plan._with(edits=edits)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
 from ..base import text
 from ..base.errors import KerasFileError
-from ..edits.fingerprint import Fingerprint, graph_digest
+from ..edits.fingerprint import Fingerprint, graph_digest, values_digest
 from ..edits.plan import Plan
 from ..edits.rebuild import Rebuild, as_placed
 from ..edits.steps import Parameters, Step
@@ -19,21 +18,21 @@ from ..matching.planner import Repair
 from ..migration import migrate
 from ..migration.interface import Migration
 from ..migration.passes import compile_settings
-from ..migration.rebuilding.closeness import is_close, relative_error
 from ..migration.rebuilding.rebuild import Rebuilt, rebuild
-from ..migration.rebuilding.samples import Sample, Samples
+from ..migration.rebuilding.samples import Samples
 from ..model import owners
 from ..model.checkpoint import Checkpoint
 from ..model.config import read_nested, write_config
 from ..model.graph import Component
 from ..model.owned import OwnedWeight
+from ..model.provenance import Layout
 from ..model.trace import Trace
-from ..runtime import built_ins, run
+from ..runtime import built_ins
 from ..runtime.build import require_compilable
 from ..runtime.keras_internals import import_keras
 from ..runtime.original import Original
 from ..runtime.reference import Reference
-from . import references
+from . import references, trace_check
 
 _MOST_NAMES = 8
 _UNCHECKED = (
@@ -52,34 +51,6 @@ def _listed(items: Any) -> str:
     names = [*map(repr, items)]
     more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
     return ", ".join(names[:_MOST_NAMES]) + more
-
-
-@contextlib.contextmanager
-def _with_traced_noise(model: Reference, rebuilt: Rebuilt, sample: Sample) -> Iterator[None]:
-    """Each layer that draws noise gives the trace's own draw, so that the two can be compared."""
-    placed = {path: layer for path, layer, _ in owners.stored_layers(rebuilt.model)}
-    with contextlib.ExitStack() as stack:
-        for path, layer in placed.items():
-            if ports := rebuilt.noise.get(layer):
-                draws = [sample.result.values[port] for port in ports]
-                stack.enter_context(run.giving(model.objects[path], draws))
-        yield
-
-
-def _largest_error(
-    model: Reference, rebuilt: Rebuilt, trace: Trace, samples: Samples
-) -> float | None:
-    """None if the model gives what the trace gives, for both samples."""
-    has_16_bits = any("float16" in dtype for op in trace.ops for dtype in op.dtypes)
-    for sample in samples.drawn:
-        given = dict(zip(trace.input_ops, sample.inputs))
-        run.reset_states(model.model)
-        with _with_traced_noise(model, rebuilt, sample):
-            outputs = run.arrays_in(run.predict(model.model, [given[op] for op in rebuilt.inputs]))
-        for got, port in zip(outputs, trace.output_ports, strict=True):
-            if not is_close(got, sample.result.values[port], has_16_bits):
-                return relative_error(got, sample.result.values[port])
-    return None
 
 
 def _compile_settings(saved: Checkpoint, custom: Mapping[str, Any], rebuilt: Rebuilt) -> list[str]:
@@ -111,23 +82,22 @@ def _edit(rebuilt: Rebuilt) -> Rebuild:
 
 def _checked(
     traced: Checkpoint, trace: Trace, custom: Mapping[str, Any]
-) -> tuple[Rebuilt, Samples]:
+) -> tuple[Rebuilt, Samples, Reference]:
     """First each recorded layer is taken at its word. If that fails, each is tried by itself."""
     samples, problem = Samples(trace), None
     for is_careful in (False, True) if trace.layers else (False,):
         try:
             rebuilt = rebuild(traced, trace, samples, custom, is_careful=is_careful)
             model = references.loaded(_edit(rebuilt).apply(traced), custom)
-            error = _largest_error(model, rebuilt, trace, samples)
+            difference = trace_check.first_difference(model, rebuilt, trace, samples)
         except KerasFileError as failure:
             problem = failure
             continue
-        if error is None:
-            return rebuilt, samples
-        by = f"by {error:.2g} of their size" if math.isfinite(error) else "in shape or by NaN"
+        if difference is None:
+            return rebuilt, samples, model
         problem = KerasFileError(
-            f"on drawn inputs, the outputs of the rebuilt model differ from the trace's {by}. "
-            "That is a gap in keras-file-editor."
+            f"on drawn inputs, {difference} between the rebuilt model and the graph. That is a gap "
+            "in keras-file-editor."
         )
     assert problem
     raise problem
@@ -174,18 +144,26 @@ def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
     )
 
 
+class FromTrace(NamedTuple):
+    """With the loaded model and the inputs that it was checked on, if the graph was run."""
+
+    repair: Repair
+    model: Reference | None
+    feeds: list[list[np.ndarray]]
+
+
 def repair_from(
     traced: Checkpoint, saved: Checkpoint, custom: Mapping[str, Any], *, may_run: bool
-) -> Repair:
+) -> FromTrace:
     """The repair of `traced`, which is the file itself or the SavedModel that its original made.
 
     `saved` is the file.
     """
     assert traced.export.trace
     import_keras()
-    trace, samples = traced.export.trace(), None
+    trace, samples, model = traced.export.trace(), None, None
     if may_run:
-        rebuilt, samples = _checked(traced, trace, custom)
+        rebuilt, samples, model = _checked(traced, trace, custom)
     else:
         rebuilt = rebuild(traced, trace, None, custom)
     notes = [*_notes(rebuilt, trace), *_compile_settings(saved, custom, rebuilt)]
@@ -194,9 +172,14 @@ def repair_from(
     if unused:
         names = _listed(weights[path].stored_name or path for path in unused)
         steps.append(Step("leave out", None, None, f"no output depends on the weights {names}"))
+    if trace.has_quantized_weights:
+        reason = "its quantized weights become floats, and nothing is rounded any more"
+        steps.append(Step("dequantize", None, None, reason, "cast"))
     kept = sum(w.tensor.size for layer in rebuilt.model.walk() for w in _own_weights(layer))
     counts = Parameters(kept, sum(weights[path].tensor.size for path in unused))
     fits = Fingerprint.of(saved)
+    if saved.provenance.layout is Layout.EXPORT:  # Its weights cannot be told from its constants.
+        fits = msgspec.structs.replace(fits, values=values_digest(saved))
     if traced is saved:
         fits = msgspec.structs.replace(fits, graph=graph_digest(saved))
     cautions = [] if may_run else [_UNCHECKED]
@@ -204,7 +187,9 @@ def repair_from(
     cause = (
         "its model is only there as a traced graph" if not trace.layers else "it has custom code"
     )
-    return Repair(plan, [cause], [], [], keeps_what_predicts=True)
+    drawn = [dict(zip(trace.input_ops, each.inputs)) for each in samples.drawn] if samples else []
+    feeds = [[inputs[op] for op in rebuilt.inputs] for inputs in drawn]
+    return FromTrace(Repair(plan, [cause], [], [], keeps_what_predicts=True), model, feeds)
 
 
 def _own_weights(layer: Component) -> Iterator[OwnedWeight]:

@@ -34,7 +34,7 @@ from ..model.provenance import Layout
 from ..model.training_state import weight_places
 from ..runtime import original as originals
 from ..runtime.reference import Reference
-from . import fit, from_original, from_trace, old_files, references
+from . import fit, from_export, from_original, from_pytorch, from_trace, old_files, references
 from .from_trace import MayRun
 from .workspace import Workspace, checkpoint_of, is_saved
 
@@ -188,7 +188,11 @@ def work_out(
     Where the config does not give the model, it is rebuilt from a trace: the file's own, or one
     that its original makes.
     """
+    if model and from_pytorch.applies(saved, hints):
+        return from_pytorch.repair_for(saved, model, hints, fill)
     has_trace = saved.export.trace is not None and saved.provenance.is_read_only
+    if model and has_trace and saved.provenance.layout is Layout.EXPORT and not hints:
+        return from_export.repair_for(saved, model, custom_objects, may_run=may_run is not None)
     is_as_saved = saved.config_source == "file" and saved.root is saved.baseline
     original = may_run.original if may_run and is_as_saved else None
     if model is not None or hints or not (has_trace or original):
@@ -204,7 +208,9 @@ def work_out(
     try:
         if original and not has_trace:
             return from_original.repair_with(original, saved, custom_objects)
-        return from_trace.repair_from(saved, saved, custom_objects, may_run=may_run is not None)
+        return from_trace.repair_from(
+            saved, saved, custom_objects, may_run=may_run is not None
+        ).repair
     except originals.OriginalError:
         raise
     except KerasFileError as error:

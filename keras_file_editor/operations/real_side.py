@@ -29,6 +29,7 @@ class RealSide(NamedTuple):
     description: str
     outputs: list[np.ndarray]
     layers: dict[str, list[np.ndarray]]
+    step: float = 0  # The largest quantization step of an output.
 
 
 def _side(description: str, runs: list[Predictions], ours: Recording) -> RealSide:
@@ -80,9 +81,10 @@ def in_its_graph(saved: Checkpoint, trace: Trace, ours: Recording, names: list[s
         inner = {} if runs else exits
         wanted = {*trace.output_ports, *(port for ports in inner.values() for port in ports)}
         values = run(_for_trace(trace, batch, names), wanted).values
-        layers = {name: [values[port] for port in ports] for name, ports in inner.items()}
+        layers = {name: [values[p] for p in ports if p in values] for name, ports in inner.items()}
         runs.append(Predictions([values[port] for port in trace.output_ports], layers))
-    return _side(f"the graph of {saved.label}", runs, ours)
+    steps = [trace.levels[port].step for port in trace.output_ports if port in trace.levels]
+    return _side(f"the graph of {saved.label}", runs, ours)._replace(step=max(steps, default=0))
 
 
 def layer_gaps(

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..analysis.diff import require_tolerances
 from ..analysis.findings import Finding
-from ..analysis.verification import LayerDifference, Verification, gap
+from ..analysis.verification import DEFAULT_ATOL, LayerDifference, Verification, gap
 from ..base import names, text
 from ..base.errors import KerasFileError, RepairError, about_file
 from ..edits.config_edits import with_config
@@ -40,6 +40,7 @@ from .real_side import RealSide
 from .recording import Recording
 from .workspace import Workspace, as_path, checkpoint_of, is_saved
 
+_QUANTIZATION_STEPS = 8
 Side = Callable[
     [], contextlib.AbstractContextManager[Reference]
 ]  # Gives a model that is ready to run.
@@ -293,6 +294,14 @@ def verify(
             wanted, other_side = _in_order(_arrays(expected, "y"), ours), "the expected outputs"
         elif real := _real_side(workspace, other, ours, tensor_names, notes):
             wanted, other_side = real.outputs, real.description
+            if real.step and atol == DEFAULT_ATOL:
+                atol = _QUANTIZATION_STEPS * real.step
+                notes.append(
+                    f"The other side is quantized, in steps of {real.step:.3g}, and "
+                    f"{_QUANTIZATION_STEPS} of those count as the same. Inputs unlike those that "
+                    f"it "
+                    "was calibrated on give more, so pass real ones."
+                )
             layers = list(real_side.layer_gaps(ours, real, rtol, atol))
         else:
             their_side, saved = _other_side(other, workspace)

@@ -85,19 +85,46 @@ def _listening(layer: Any, listener: Listener) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def giving(layer: Any, results: list[np.ndarray]) -> Iterator[None]:
-    """Inside, the layer's calls give these results, one after the other."""
-    remaining = iter(results)
+def giving(layer: Any, instead: Callable[[np.ndarray], np.ndarray]) -> Iterator[None]:
+    """Inside, each call of the layer gives `instead(its own result)`."""
+    own_call = layer.call
 
-    @functools.wraps(layer.call)
+    @functools.wraps(own_call)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        return as_backend_tensor(next(remaining))
+        return as_backend_tensor(instead(arrays_in(own_call(*arguments, **keywords))[0]))
 
     object.__setattr__(layer, "call", call)
     try:
         yield
     finally:
         object.__delattr__(layer, "call")
+
+
+@contextlib.contextmanager
+def before_first_call(layer: Any, action: Callable[[np.ndarray], None]) -> Iterator[None]:
+    """Inside, `action` gets the layer's input just before the layer first computes."""
+    own_call, pending = layer.call, [action]
+
+    @functools.wraps(own_call)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if pending:
+            pending.pop()(arrays_in(arguments)[0])
+        return own_call(*arguments, **keywords)
+
+    object.__setattr__(layer, "call", call)
+    try:
+        yield
+    finally:
+        object.__delattr__(layer, "call")
+
+
+def assign(layer: Any, values: Mapping[str, Any]) -> None:
+    """Give a layer's own weights these values, by their names."""
+    for variable in layer.weights:
+        if variable.name in values:
+            variable.assign(np.asarray(values[variable.name]))
+    if hasattr(layer, "finalize_state"):  # A Normalization computes with copies of its weights.
+        layer.finalize_state()
 
 
 def predict(model: Any, feed: Any, listeners: Iterable[tuple[Any, Listener]] = ()) -> Any:

@@ -117,6 +117,21 @@ def _bias_add(op: TracedOp, x: Any, bias: Any) -> Any:
     return TENSORFLOW["bias_add"](x, bias, op.attributes.get("data_format"))
 
 
+@GRAPH_OPS.handles("HardSwish")
+def _hard_swish(op: TracedOp, x: Any) -> Any:
+    return keras_ops().hard_silu(x)
+
+
+@GRAPH_OPS.handles("Gelu")
+def _gelu(op: TracedOp, x: Any) -> Any:
+    return TENSORFLOW["gelu"](x, bool(op.attributes["approximate"]))
+
+
+@GRAPH_OPS.handles("PRelu")
+def _prelu(op: TracedOp, x: Any, slopes: Any) -> Any:
+    return keras_ops().relu(x) - TENSORFLOW["multiply"](keras_ops().relu(-x), slopes)
+
+
 @GRAPH_OPS.handles("LeakyRelu")
 def _leaky_relu(op: TracedOp, x: Any) -> Any:
     return keras_ops().leaky_relu(x, float(f"{op.attributes['alpha']:.7g}"))

@@ -26,6 +26,7 @@ _ACTIVATIONS = {
 _FUNCTION_SCOPE = re.compile(
     r"(Tensordot|Conv1D|convolution|depthwise|embedding_lookup|batchnorm)(_\d+)?"
 )
+_KERAS_EPSILON = 1e-3
 _PASS_ON = ("Identity", "ReadVariableOp", "Snapshot")
 _CONVOLUTIONS = {"Conv2D": "Conv", "Conv3D": "Conv", "DepthwiseConv2dNative": "DepthwiseConv"}
 
@@ -49,6 +50,12 @@ def _constant_at(port: Port) -> Any:
 def _transposed(weight: TracedWeight, axes: tuple[int, ...]) -> OwnedWeight:
     owned = OwnedWeight(weight.recipe, weight.tensor)
     return owned.rewritten(functools.partial(recipes.Transposed, axes=axes))
+
+
+def neutral_statistics(shape: tuple[int, ...], epsilon: float) -> list[OwnedWeight]:
+    """With this mean and variance, a BatchNormalization only applies its gamma and beta."""
+    values = {"moving_mean": 0.0, "moving_variance": 1 - epsilon}
+    return [OwnedWeight.new(recipes.Filled(shape, "float32", v), r) for r, v in values.items()]
 
 
 class Patterns:
@@ -89,6 +96,9 @@ class Patterns:
         `weights` has, by its role, each weight of the file and what it is rearranged to, if it is.
         """
         paths = [weight.path for weight, _ in weights.values()]
+        # A converter stores equal constants once, such as two biases of zeros. Each layer
+        # gets its own.
+        shared = frozenset(weight.path for weight, _ in weights.values() if not weight.is_constant)
         key = repr(
             [layer.class_name, layer.settings, paths, [w and w.recipe for _, w in weights.values()]]
         )
@@ -103,7 +113,7 @@ class Patterns:
             if scope:
                 layer.settings["name"] = scope[-1]
             self.layers[key] = layer
-        return Replacement(self.layers[key], [given], {result: 0}, weights=frozenset(paths))
+        return Replacement(self.layers[key], [given], {result: 0}, weights=shared)
 
     def bias_after(
         self, port: Port, size: int, is_last_axis: bool
@@ -347,11 +357,39 @@ class Patterns:
             op, layer, {r: (w, None) for r, w in weights.items()}, given, Port(op)
         )
 
+    def scale_and_shift(self, op: TracedOp) -> Replacement | None:
+        """What a converter leaves of a BatchNormalization that it could not fold into a kernel."""
+        product = op.inputs[0].op
+        if product.type != "Mul" or self.next_op(op.inputs[0], op.type) is not op:
+            return self.normalization(op)
+        given, scale, shift = product.inputs[0], *map(_weight_at, (product.inputs[1], op.inputs[1]))
+        if not (scale and shift and scale.is_constant and shift.is_constant) or _weight_at(given):
+            return self.normalization(op)
+        shape = scale.tensor.shape
+        if not shape == shift.tensor.shape == (given.shape or ())[-1:]:
+            return None
+        layer = built_in("BatchNormalization")
+        found = self.layer_call(
+            op, layer, {"gamma": (scale, None), "beta": (shift, None)}, given, Port(op)
+        )
+        if found.callee is layer:
+            layer.set_weights([*layer.weights(), *neutral_statistics(shape, _KERAS_EPSILON)])
+        return found
+
+    def prelu(self, op: TracedOp) -> Replacement | None:
+        slopes, shape = _weight_at(op.inputs[1]), op.inputs[0].shape
+        if not slopes or not shape or slopes.tensor.ndim != len(shape) - 1:
+            return None
+        shared = [axis for axis, size in enumerate(slopes.tensor.shape, 1) if size != shape[axis]]
+        layer = built_in("PReLU", shared_axes=shared or None)
+        return self.layer_call(op, layer, {"alpha": (slopes, None)}, op.inputs[0], Port(op))
+
     def replacements(self) -> Iterator[Replacement]:
         finders = {
             **dict.fromkeys(("MatMul", "BatchMatMulV2"), self.matrix_product),
             **dict.fromkeys(_CONVOLUTIONS, self.convolution),
-            "AddV2": self.normalization,
+            "AddV2": self.scale_and_shift,
+            "PRelu": self.prelu,
             "Conv2DBackpropInput": self.transposed_convolution,
             **dict.fromkeys(("ResourceGather", "GatherV2"), self.embedding),
             **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV3"), self.batch_normalization),

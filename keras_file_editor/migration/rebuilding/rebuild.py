@@ -36,6 +36,7 @@ class Rebuilt(NamedTuple):
     Attributes:
         inputs: The trace's inputs that the model takes, in its order.
         noise: For each layer that draws noise, the ports that have the trace's own draws.
+        results: For each layer that stands for several operations, the port of each of its calls.
         from_operations: The recorded layers that became nested models, as {name: class}.
         lost_layers: The names of those that only act in training, and are gone.
     """
@@ -43,6 +44,7 @@ class Rebuilt(NamedTuple):
     model: Component
     inputs: list[TracedOp]
     noise: dict[Component, list[Port]]
+    results: dict[Component, list[Port]]
     from_operations: dict[str, str]
     lost_layers: list[str]
 
@@ -159,6 +161,7 @@ def rebuild(
         model,
         [op for op, value in translation.inputs.items() if value.layer in used],
         translation.noise,
+        translation.results,
         {layer.name: layer.entry["class_name"] for layer in layers},
         lost,
     )

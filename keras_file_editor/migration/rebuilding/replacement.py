@@ -71,7 +71,7 @@ def choose(outputs: list[Port], offered: Iterable[Replacement]) -> list[Step]:
             if isinstance(step, Replacement):
                 for path in step.weights:
                     owners.setdefault(path, set()).add(step.callee)
-            elif step.weight:
+            elif step.weight and not step.weight.is_constant:
                 owners.setdefault(step.weight.path, set()).add(None)
         contested = {path for path, found in owners.items() if len(found) > 1}
         rivals = [s for s in steps if isinstance(s, Replacement) and s.weights & contested]

@@ -25,6 +25,7 @@ def clarified(op: TracedOp, tensor: Any, given: Any, samples: Samples | None) ->
         return sizes
     before = list(zip(*samples.shapes_of(op.inputs[0]))) if samples else []
     after = list(zip(*samples.shapes_of(Port(op)))) if samples else []
+    before = before if after else []
     fixed_product = math.prod(size for size in tensor.shape if size)
     for axis, size in enumerate(sizes):
         if not isinstance(size, Size) and size != -1:

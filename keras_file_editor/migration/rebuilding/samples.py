@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...base.errors import KerasFileError
-from ...model.trace import Port, RunResult, Table, Trace, TracedOp, upstream
+from ...model.trace import Levels, Port, RunResult, Table, Trace, TracedOp, upstream
 
 RANDOM_OPS = ("RandomStandardNormal", "RandomUniform")
 # The sizes to try for free axes, by how many of them one input has beside its batch axis.
@@ -48,8 +48,8 @@ def _rows_of(gather: TracedOp) -> int | None:
 class _Drawer:
     """Draws one input: ids if it indexes a table, words if it is looked up, and else numbers."""
 
-    def __init__(self, source: TracedOp, ops: list[TracedOp]) -> None:
-        self.dtype = source.dtypes[0]
+    def __init__(self, source: TracedOp, ops: list[TracedOp], levels: Levels | None) -> None:
+        self.dtype, self.levels = source.dtypes[0], levels
         if source.shapes[:1] in ([], [None]):
             raise KerasFileError(f"it does not say how many axes its input {source.name!r} has.")
         self.shape = source.shapes[0] or ()
@@ -73,6 +73,11 @@ class _Drawer:
             values = random.choice(self.known, shape)
         elif self.id_count:
             values = random.integers(min(1, self.id_count - 1), self.id_count, shape)
+        elif self.levels:
+            count = round((self.levels.highest - self.levels.lowest) / self.levels.step)
+            values = self.levels.lowest + self.levels.step * np.round(
+                count * random.beta(4, 4, shape)
+            )
         elif self.dtype == "uint8":
             values = random.integers(0, 256, shape)
         elif "float" not in self.dtype:  # Whole numbers that index nothing are most often a mask.
@@ -117,10 +122,12 @@ class Samples:
         noise = [Port(op) for op in ops if op.type in RANDOM_OPS or op.scope in random_scopes]
         noise = [port for port in noise if "float" in port.dtype]
         spacings = [op.inputs[2] for op in ops if op.type in ("SpaceToBatchND", "BatchToSpaceND")]
-        self._values = {*self._outputs, *noise, *spacings}
+        self._values = {*self._outputs, *noise, *spacings, *trace.levels}
         reshapes = [op for op in ops if op.type == "Reshape"]
         self._shapes = {port for op in reshapes for port in (Port(op), op.inputs[0])}
-        self._drawers = [_Drawer(source, ops) for source in trace.input_ops]
+        self._drawers = [
+            _Drawer(source, ops, trace.levels.get(Port(source))) for source in trace.input_ops
+        ]
         self.drawn: list[Sample] = []
         self._draw_two()
 
@@ -157,7 +164,7 @@ class Samples:
             )
 
     def shapes_of(self, port: Port) -> list[tuple[int, ...]]:
-        return [sample.result.shapes[port] for sample in self.drawn]
+        return [each.result.shapes[port] for each in self.drawn if port in each.result.shapes]
 
     def values_of(self, port: Port) -> list[np.ndarray]:
         return [sample.result.values[port] for sample in self.drawn]

@@ -60,6 +60,7 @@ class Translation:
         lines: The calls so far.
         inputs: The `Value` of each of the model's inputs.
         noise: For each layer that draws noise, the ports that have the trace's own draws.
+        results: For each layer that stands for several operations, the port of each of its calls.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class Translation:
         self.lines: list[Line] = []
         self.inputs: dict[TracedOp, Value] = {}
         self.noise: dict[Component, list[Port]] = {}
+        self.results: dict[Component, list[Port]] = {}
         self._recorder = symbolic.Recorder()
         self._values: dict[Port, Any] = {}
         self._keras_layers: dict[Component, Any] = {}
@@ -227,6 +229,8 @@ class Translation:
                 f"the {op.type}{place} cannot be rebuilt: {why_untranslatable(error)}."
             ) from None
         self._record([self._values[port] for port in results if is_tensor(self._values[port])])
+        if isinstance(step, Replacement) and isinstance(step.callee, Component):
+            self.results.setdefault(step.callee, []).append(next(iter(step.outputs)))
         if isinstance(step, Replacement) and step.is_random and isinstance(step.callee, Component):
             self.noise.setdefault(step.callee, []).append(next(iter(step.outputs)))
         elif op.type == "RandomStandardNormal":

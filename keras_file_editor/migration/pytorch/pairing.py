@@ -1,0 +1,247 @@
+"""Which module fills which layer. Both are put to the one matcher as plain lists of layers."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ...base import names
+from ...base.errors import KerasFileError
+from ...matching import hints as hinting
+from ...matching.hints import Hints
+from ...matching.pairing import Pairing, TieError
+from ...model import addressing
+from ...model.automatic_names import creation_number
+from ...model.checkpoint import Checkpoint, Layer, Node, Weight, assemble
+from ...model.live import LiveLayer, LiveModel, live
+from ...tensors.tensor import Tensor
+from .modules import Module
+from .places import Place, Shape, squeezed
+
+Pairs = dict[Place, tuple[Module, str]]  # With the evidence for each.
+# The order of sibling modules in Hugging Face's models, which a safetensors file has lost.
+_USUAL_ORDERS = (
+    ("embeddings", "encoder", "transformer", "pooler", "pre_classifier", "classifier"),
+    ("attention", "intermediate", "output"),
+    ("input_layernorm", "post_attention_layernorm"),
+    ("sa_layer_norm", "output_layer_norm"),
+    ("self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm"),
+    ("layernorm_before", "layernorm_after"),
+    ("h", "ln_f"),
+)
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"[./]", "_", name).lower()
+
+
+def _names_in_model(model: LiveModel) -> dict[str, list[str]]:
+    """{path: what its author may have called the layer}: by attributes, and by layers' names."""
+    found: dict[str, list[str]] = {"": []}
+    accesses = {"": ""}
+    for path, node in model.root.walk():
+        for link in live(node).links if path in accesses else ():
+            accesses.setdefault(link.target, names.join(accesses[path], link.access))
+        chain = [model.root[above].name for above in names.ancestors(path) if above]
+        by_names = "/".join(filter(None, chain))
+        found[path] = [*map(_spelling, filter(None, [node.name, by_names, accesses.get(path)]))]
+    return found
+
+
+def _by_name(modules: list[Module], places: list[Place], model: LiveModel) -> dict[Place, Module]:
+    """A layer has a module's name, or the end of one such as `layer.0.attention`, in any
+    spelling.
+    """
+    endings: dict[str, list[Module]] = {}
+    whole: dict[str, list[Module]] = {}
+    for module in modules:
+        keys = module.name.split(".")
+        whole.setdefault(_spelling(module.name), []).append(module)
+        for start in range(len(keys) - 1):
+            endings.setdefault(_spelling(".".join(keys[start:])), []).append(module)
+        if keys[-1] == "l0":  # A recurrent module with one layer goes by its own name too.
+            whole.setdefault(_spelling(".".join(keys[:-1])), []).append(module)
+    known, pairs = _names_in_model(model), {}
+    for place in places:
+        owner, key = names.split(place.path)
+        node = model.root.get(place.path)
+        if node is None:  # It is a parameter.
+            role = _spelling(str(model.root[owner].weights[key].role))
+            spellings = [role, *(f"{name}_{role}" for name in known[owner])]
+        else:
+            # Keras's own `dense_1` says nothing about PyTorch's `dense_1`, but an attribute does.
+            is_automatic = creation_number(node.name) is not None
+            spellings = [s for s in known[place.path] if not is_automatic or s != node.name]
+        found = next(
+            filter(None, (table.get(s) for table in (whole, endings) for s in spellings)), []
+        )
+        if len(found) == 1 and found[0].kind == place.kind:
+            pairs[place] = found[0]
+    counts = Counter(pairs.values())
+    return {place: module for place, module in pairs.items() if counts[module] == 1}
+
+
+def _sort_key(name: str, siblings: Mapping[str, int]) -> str:
+    """A key for the matcher's tree, in which `stem_1` comes before `stem_2`."""
+    for number, order in enumerate(_USUAL_ORDERS):
+        if name in order:
+            return f"usual{number}x_{order.index(name) + 1}"
+    numbered = re.fullmatch(r"(.*?)(\d{1,6})", name)
+    stem, count = (numbered[1], int(numbered[2]) + 1) if numbered else (name, 0)
+    return names.numbered(f"{'numbered' if numbered else 'named'}{siblings[stem]}x", count)
+
+
+def _paths_without_an_order(modules: list[Module]) -> Iterator[str]:
+    """Only the numbers in the names give an order: `layers.0` is before `layers.1`."""
+    stems: dict[str, int] = {}
+    for module in modules:
+        keys = module.name.split(".")
+        for key in keys:
+            stems.setdefault(re.sub(r"\d{1,6}$", "", key, count=1), len(stems))
+        sorted_keys = [_sort_key(key, stems) for key in keys]
+        yield names.join("layers", *sorted_keys, "itself")
+
+
+def _paths_in_order(modules: list[Module]) -> Iterator[str]:
+    """A class often defines all its convolutions first, so only each family keeps its order."""
+    seen: Counter[str] = Counter()
+    for module in modules:
+        yield f"layers/{names.numbered(names.class_key(module.kind), seen[module.kind])}"
+        seen[module.kind] += 1
+
+
+def _unit(layer: Layer, shapes: Mapping[str, Shape]) -> Node:
+    weights = {
+        str(number): Weight(Tensor(shape, np.dtype("float32")), role)
+        for number, (role, shape) in enumerate(sorted(shapes.items(), reverse=True))
+    }
+    return Node(weights, groups={"vars": {}}, layer=layer)
+
+
+def _shapes(module: Module) -> dict[str, Shape]:
+    shapes = {role: weight.tensor.shape for role, weight in module.weights.items()}
+    if module.kind == "PReLU":
+        return {"value": squeezed(next(iter(shapes.values())))}
+    is_per_feature = module.kind == "LayerNormalization"
+    return {role: squeezed(shape) if is_per_feature else shape for role, shape in shapes.items()}
+
+
+def _orders(places: list[Place], model: LiveModel) -> list[list[Place]]:
+    """The layers as Keras stores them, and as they were made, where their names show that."""
+
+    def made(place: Place) -> tuple[str, int] | None:
+        node = model.root.get(place.path)
+        return creation_number(node.name) if node else None
+
+    by_class: dict[str, list[Place]] = {}
+    for place in sorted(filter(made, places), key=lambda place: made(place) or ("", 0)):
+        by_class.setdefault((made(place) or ("", 0))[0], []).append(place)
+    if any(len({made(p) for p in listed}) < len(listed) for listed in by_class.values()):
+        return [places]
+    by_creation = [by_class[found[0]].pop(0) if (found := made(p)) else p for p in places]
+    return [places] if by_creation == places else [by_creation, places]
+
+
+class ModulePairing:
+    def __init__(
+        self, saved: Checkpoint, modules: list[Module], places: list[Place], model: LiveModel
+    ) -> None:
+        self.saved, self.modules, self.places, self.model = saved, modules, places, model
+        nodes = {module.name or "model": _unit(Layer(""), _shapes(module)) for module in modules}
+        # The file as hints see it: one object for each module.
+        self.listed = replace(saved, root=assemble(nodes))
+
+    def _hinted(self, given: Hints) -> tuple[dict[Place, Module], set[Module]]:
+        """(the pairs, the modules that are gone). A tuple of layers all get the one module."""
+        modules = {module.name or "model": module for module in self.modules}
+        pairs, gone = {}, set()
+        for source, target in hinting.expand(given, self.listed, self.model).items():
+            if not isinstance(source, str):
+                raise KerasFileError("A hint cannot fuse PyTorch modules. Name one for each layer.")
+            module = modules[addressing.find_object(self.listed, source)]
+            gone |= set() if target else {module}
+            for word in hinting.paths_of(target):
+                path = word if any(p.path == word for p in self.places) else None
+                path = path or addressing.find_object(self.model, word)
+                inside = [place for place in self.places if names.is_within(place.path, path)]
+                families = {module.kind, *(place.kind for place in inside)}
+                if len(inside) != 1 or (len(families) > 1 and families != {"Dense", "Embedding"}):
+                    raise KerasFileError(f"The layer {word!r} cannot take the module {source!r}.")
+                pairs[inside[0]] = module
+        return pairs, gone
+
+    def _answers(
+        self, modules: list[Module], places: list[Place], named: Mapping[Place, Module]
+    ) -> list[dict[Place, Module]]:
+        """The matcher's answer for the model's layers in this order, or the two that tie."""
+        find_paths = _paths_in_order if self.saved.export.keeps_order else _paths_without_an_order
+        sources = dict(zip(find_paths(modules), modules))
+        targets = {f"layers/layer_{number + 1}": place for number, place in enumerate(places)}
+        labels: dict[object, str] = {}
+        for number, pair in enumerate(named.items()):
+            labels |= dict.fromkeys(pair, f"Pair{number}")
+        trees = [
+            assemble({"": Node(groups={"vars": {}}), **nodes})
+            for nodes in (
+                {
+                    path: _unit(Layer(m.kind), _shapes(m)).named(labels.get(m))
+                    for path, m in sources.items()
+                },
+                {
+                    path: _unit(LiveLayer(p.kind, base=p.kind), p.shapes).named(labels.get(p))
+                    for path, p in targets.items()
+                },
+            )
+        ]
+        pairing = Pairing(Checkpoint(trees[0]), LiveModel(trees[1]), (None, None))
+        try:
+            choices = [pairing.matches({})]
+        except TieError as tie:
+            choices = [pairing.matches(hints) for hints in tie.hints]
+        return [
+            {targets[m.target]: sources[m.source] for m in matches if m.keys} for matches in choices
+        ]
+
+    def _tie(self, given: Hints, answers: list[dict[Place, Module]]) -> TieError:
+        differing = {
+            module
+            for place in self.places
+            if answers[0].get(place) is not answers[1].get(place)
+            for module in (answer.get(place) for answer in answers[:2])
+        }
+        choices = []
+        for answer in answers[:2]:
+            homes = {module: place.path for place, module in answer.items()}
+            choices.append(
+                {**given, **{m.name: homes.get(m) for m in self.modules if m in differing}}
+            )
+        pairing = Pairing(self.listed, self.model, (None, None))
+        return pairing.refusal(choices, "which module is which of the model's layers")
+
+    def pairs(self, given: Hints) -> Pairs:
+        """Raises `TieError` if two answers are equally good."""
+        hinted, gone = self._hinted(given)
+        modules = [m for m in self.modules if m not in gone and m not in hinted.values()]
+        places = [place for place in self.places if place not in hinted]
+        named = _by_name(modules, places, self.model)
+        orders = _orders(places, self.model) if modules and places else []
+        found = [self._answers(modules, order, named) for order in orders] or [[{}]]
+        # An order under which fewer weights fit is not the one that PyTorch had.
+        best = max(_fitting(answers[0]) for answers in found)
+        answers = [answer for each in found if _fitting(each[0]) == best for answer in each]
+        if rivals := [answer for answer in answers if answer != answers[0]]:
+            raise self._tie(given, [answers[0], rivals[0]])
+        evidence = {
+            place: "same name" if named.get(place) is module else "shapes and order"
+            for place, module in answers[0].items()
+        }
+        chosen = hinted | answers[0]
+        return {p: (chosen[p], evidence.get(p, "hinted")) for p in self.places if p in chosen}
+
+
+def _fitting(answer: Mapping[Place, Module]) -> int:
+    return sum(len(p.shapes.items() & _shapes(module).items()) for p, module in answer.items())

@@ -1,0 +1,178 @@
+"""Undoing what a converter has folded into a kernel, and checking the filled model.
+
+For `Conv2D(Rescaling(0.5)(x))`, TFLite has only a convolution with half the kernel. The user's model
+still halves its input, so it needs the whole one. Such a factor shows when both models run:
+what one
+layer is given is then a multiple of what its counterpart is given.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..base import names
+from ..base.errors import KerasFileError
+from ..edits.steps import Step
+from ..migration.rebuilding.closeness import is_close, relative_error
+from ..model.live import live
+from ..model.owned import OwnedWeight
+from ..runtime import run
+from ..runtime.reference import Reference
+from ..tensors import recipes
+from ..tensors.tensor import ArrayTensor
+
+_MOST_ROWS = 4096  # Of a layer's input, to fit a line through.
+
+
+def _rows(array: np.ndarray) -> np.ndarray:
+    rows = array.reshape(-1, array.shape[-1])
+    return rows[:: max(1, len(rows) // _MOST_ROWS) | 1].astype("float64")
+
+
+def _line_through(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """For each channel, the factor and the shift that make theirs of ours, if there are such."""
+    is_padding = ~ours.any(axis=1) & ~theirs.any(axis=1)
+    ours, theirs = ours[~is_padding], theirs[~is_padding]
+    if len(ours) < 8:
+        factor = np.full(ours.shape[1], (ours * theirs).sum() / max((ours * ours).sum(), 1e-30))
+        shift = np.zeros_like(factor)
+    else:
+        centred = ours - ours.mean(axis=0)
+        spread = (centred * centred).sum(axis=0)
+        factor = np.where(
+            spread > 0, (centred * theirs).sum(axis=0) / np.maximum(spread, 1e-300), 1
+        )
+        shift = theirs.mean(axis=0) - factor * ours.mean(axis=0)
+    return (factor, shift) if is_close(ours * factor + shift, theirs) else None
+
+
+def _constant(values: np.ndarray) -> recipes.Value:
+    return recipes.Value(ArrayTensor(values.astype("float32")))
+
+
+class Unfolding:
+    """
+    Args:
+        weights: What fills the user's model, by path. This changes it.
+        pairs: {the path of a layer of the user's model: that of the rebuilt model's}
+    """
+
+    def __init__(
+        self,
+        rebuilt: Reference,
+        model: Reference,
+        weights: dict[str, OwnedWeight],
+        pairs: Mapping[str, str],
+    ) -> None:
+        self.rebuilt, self.model, self.weights, self.pairs = rebuilt, model, weights, pairs
+        self.steps: list[Step] = []
+        # (factor, shift) for the layers whose inputs differ by more than a factor.
+        self.shifted: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    def _path_of(self, layer: str, role: str) -> str | None:
+        held = self.model.checkpoint.root[layer].weights
+        return next((names.join(layer, key) for key, w in held.items() if w.role == role), None)
+
+    def _load(self, layer: str) -> None:
+        held = self.model.checkpoint.root[layer].weights
+        values = {
+            str(w.role): self.weights[names.join(layer, key)].tensor for key, w in held.items()
+        }
+        run.assign(self.model.objects[layer], values)
+
+    def _scale_kernel(self, layer: str, given: np.ndarray, wanted: np.ndarray) -> None:
+        """Called just before the layer computes, so that the later layers get the right values."""
+        kernel = self._path_of(layer, "kernel")
+        if kernel is None or given.shape != wanted.shape or is_close(given, wanted):
+            return
+        line = _line_through(_rows(given), _rows(wanted))
+        if line is None or "Transpose" in str(live(self.model.checkpoint.root[layer]).base):
+            return
+        factor, shift = line
+        if self.weights[kernel].tensor.shape[-2] != len(factor):
+            return
+        if not is_close(_rows(given) * factor, _rows(wanted)):
+            self.shifted.setdefault(layer, (factor, shift))
+            return
+        scaled = functools.partial(recipes.Calculated, "*", right=_constant(factor[:, None]))
+        self.weights[kernel] = self.weights[kernel].rewritten(scaled)
+        self.steps.append(Step("scale", None, kernel, "the converter folded a factor into it"))
+        self._load(layer)
+
+    def _run(self, feed: list[np.ndarray], inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        self.shifted = {}
+        with contextlib.ExitStack() as stack:
+            for layer, source in self.pairs.items():
+                if source in inputs:
+                    before = functools.partial(self._scale_kernel, layer, wanted=inputs[source])
+                    stack.enter_context(run.before_first_call(self.model.objects[layer], before))
+            return run.arrays_in(run.predict(self.model.model, feed))
+
+    def _set_normalization(self, feed: list[np.ndarray], inputs: Mapping[str, np.ndarray]) -> bool:
+        """A shift is what the model's Normalization made, which has been neutral so far.
+
+        With the mean 1 in place of 0, a second run shows how its mean reaches the next layer.
+        """
+        root = self.model.checkpoint.root
+        found = [path for path, node in root.walk() if live(node).base == "Normalization"]
+        if len(found) != 1 or not self.shifted:
+            return False
+        layer, (factor, shift) = next(iter(self.shifted.items()))
+        mean, variance = (str(self._path_of(found[0], role)) for role in ("mean", "variance"))
+        if self.weights[mean].tensor.shape != factor.shape or factor.min() <= 0:
+            return False
+
+        def set_statistics(means: np.ndarray, variances: np.ndarray) -> None:
+            self.weights[mean] = OwnedWeight.new(_constant(means), "mean")
+            self.weights[variance] = OwnedWeight.new(_constant(variances), "variance")
+            self._load(found[0])
+
+        set_statistics(np.ones_like(factor), np.ones_like(factor))
+        self._run(feed, {self.pairs[layer]: inputs[self.pairs[layer]]})
+        if layer not in self.shifted:
+            return False
+        set_statistics(shift / (shift - self.shifted[layer][1]), factor**-2)
+        self.steps.append(
+            Step("import", None, found[0], "from what the export subtracts and scales by")
+        )
+        return True
+
+    def difference_on(self, feeds: list[list[np.ndarray]]) -> str | None:
+        """Change the weights as the first feed shows is needed. None if all feeds then agree."""
+        inputs: dict[str, np.ndarray] = {}
+
+        def keep(source: str, given: Any, result: Any) -> None:
+            inputs.setdefault(source, run.arrays_in(given)[0])
+
+        listeners = [
+            (self.rebuilt.objects[s], functools.partial(keep, s)) for s in self.pairs.values()
+        ]
+        wanted = [run.arrays_in(run.predict(self.rebuilt.model, feeds[0], listeners))]
+        wanted += [run.arrays_in(run.predict(self.rebuilt.model, feed)) for feed in feeds[1:]]
+        with contextlib.ExitStack() as stack:
+            # A Normalization's copies of its weights have to follow them back.
+            for path, node in self.model.checkpoint.root.walk():
+                if live(node).base == "Normalization":
+                    stack.callback(run.assign, self.model.objects[path], {})
+            stack.enter_context(run.leaving_unchanged())
+            for layer in dict.fromkeys(names.split(path)[0] for path in self.weights):
+                self._load(layer)
+            try:
+                outputs = [self._run(feeds[0], inputs)]
+                if self._set_normalization(feeds[0], inputs):
+                    outputs = [self._run(feeds[0], inputs)]
+                outputs += [self._run(feed, {}) for feed in feeds[1:]]
+            except KerasFileError as error:
+                return f"the model does not run on the export's inputs ({error.reason})"
+        for ours, theirs in zip(outputs, wanted):
+            # A converter sorts the outputs by name, so each may be any of ours.
+            for output in theirs:
+                if not any(is_close(each, output) for each in ours):
+                    nearest = min(relative_error(each, output) for each in ours)
+                    return f"an output differs from the export's by {nearest:.2g} of its size"
+        return None
