@@ -48,6 +48,8 @@ def write(folder, seed):
         assert has_code or kind != "config"
         wanted = predict(model, data)
         assert all(np.isfinite(y).all() and len(y) == len(data[0]) for y in wanted)
+        model.reset_states()
+        assert all(map(np.array_equal, wanted, predict(model, data))), "it makes new layers"
         whole = Subclassed(model) if kind == "subclassed" else model
         if whole is not model:
             whole._set_save_spec(model._saved_model_inputs_spec)

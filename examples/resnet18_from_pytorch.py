@@ -42,21 +42,8 @@ def resnet18():
     return keras.Model(images, layers.Dense(1000, name="fc")(layers.GlobalAveragePooling2D()(x)))
 
 
-def convert(source, target):
-    model = resnet18()
-    model.save(target)
-    torch_names = {"moving_mean": "running_mean", "moving_variance": "running_var"}
-    torch_names |= {"kernel": "weight", "gamma": "weight", "bias": "bias", "beta": "bias"}
-    with KerasFileEditor(source) as torch, KerasFileEditor(target) as editor:
-        for layer in model.layers:
-            for weight in layer.weights:
-                value = torch.derive(f"{layer.name}.{torch_names[weight.name]}")
-                if weight.name == "kernel":  # From (out, in, ...) to (..., in, out).
-                    value = value.transpose(*range(2, len(value.shape)), 1, 0)
-                editor.replace_weight(layer.name, weight.name, value)
-        editor.save(target)
-
-
 if __name__ == "__main__":
-    convert(SOURCE, "resnet18.keras")
+    with KerasFileEditor(SOURCE) as editor:
+        print(editor.repair(resnet18()))
+        editor.save("resnet18.keras")
     print("Wrote resnet18.keras.")

@@ -61,14 +61,26 @@ def test_a_litert_export_opens():
     )
 
 
-def test_resnet18_from_pytorch_predicts_what_pytorch_does():
-    """The logits are those of timm's own model on the same seeded images."""
+def require_the_hub(name):
     hub = pytest.importorskip("huggingface_hub")
     try:
-        hub.hf_hub_download("timm/resnet18.a1_in1k", "config.json", force_download=True)
+        hub.hf_hub_download(name, "config.json", force_download=True)
     except Exception as error:
         pytest.skip(f"The Hugging Face Hub cannot be reached: {error}")
+
+
+def test_resnet18_from_pytorch_predicts_what_pytorch_does():
+    """The logits are those of timm's own model on the same seeded images."""
+    require_the_hub("timm/resnet18.a1_in1k")
     subprocess.run([sys.executable, ROOT / "examples/resnet18_from_pytorch.py"], check=True)
     images = np.random.default_rng(0).normal(size=(2, 224, 224, 3)).astype("float32")
     logits = ROOT / "tests/data/resnet18_pytorch_logits.npy"
     assert KerasFileEditor("resnet18.keras").verify(inputs=images, expected=logits, rtol=1e-4).ok
+
+
+def test_minilm_from_pytorch_predicts_what_pytorch_does():
+    """The outputs are those of Transformers' own model, for ids of which some are padding."""
+    require_the_hub("sentence-transformers/all-MiniLM-L6-v2")
+    subprocess.run([sys.executable, ROOT / "examples/minilm_from_pytorch.py"], check=True)
+    recorded = ROOT / "tests/data/minilm_pytorch.io.npz"
+    assert KerasFileEditor("minilm.keras").verify(inputs=recorded, expected=recorded, atol=2e-5).ok

@@ -1,5 +1,7 @@
 """Random Keras 2 models in which some parts are custom layers or subclassed models."""
 
+import random
+
 import tensorflow as tf
 
 from .choices import L, keras
@@ -100,9 +102,24 @@ class Subclassed(keras.Model):
 
 
 class GraphsWithCustomCode(Graphs):
+    def always_the_same(self, function):
+        """The generator's functions make their choices when they are called."""
+        seed = self.random.random()
+
+        def call(x):
+            own, self.random = self.random, random.Random(seed)
+            try:
+                return function(x)
+            finally:
+                self.random = own
+
+        return call
+
     def layer(self, x, depth):
         inner = super().layer(x, depth)
         if self.often(0.55):
             return inner
+        if not isinstance(inner, L.Layer):
+            inner = self.always_the_same(inner)
         kind = self.pick(CustomLayer, CustomLayer, CustomModel)
         return kind(inner, self.pick(*FORMULAS), self.often(0.5))

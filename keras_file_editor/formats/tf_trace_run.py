@@ -45,9 +45,11 @@ _COMPUTING = """
     TensorListLength TensorListPushBack TensorListReserve TensorListSetItem TensorListStack
 
     RandomStandardNormal RandomUniform ReadVariableOp ResourceGather VarHandleOp VariableV2
+    Bitcast RngReadAndSkip StatelessRandomUniformIntV2 StatelessRandomUniformV2
 
     HashTableV2 LookupTableFindV2 LookupTableSizeV2 RaggedBincount RaggedGather RaggedRange
-    RaggedTensorToSparse RaggedTensorToTensor ReduceJoin SparseCrossHashed SparseReshape
+    RaggedTensorToSparse RaggedTensorToTensor ReduceJoin SparseCross SparseCrossHashed
+    SparseReshape
     SparseToDense StaticRegexReplace StringJoin StringLength StringLower StringNGrams StringSplitV2
     StringStrip StringToHashBucketFast StringToHashBucketStrong StringToNumber UnicodeDecode
     UnicodeEncode

@@ -20,12 +20,21 @@ def _as_stored(array: np.ndarray, details: Mapping[str, Any]) -> np.ndarray:
 
 
 class InterpreterRunner:
-    """A `Runner`. `indices` gives the model's tensor for each port that has one."""
+    """A `Runner`. `indices` gives the model's tensor for each port that has one, and
+    `without_height` for each that lacks that tensor's axis 1.
+    """
 
-    def __init__(self, data: bytes, inputs: list[int], indices: Mapping[Port, int]) -> None:
+    def __init__(
+        self,
+        data: bytes,
+        inputs: list[int],
+        indices: Mapping[Port, int],
+        without_height: Mapping[Port, int],
+    ) -> None:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-        self._inputs, self._indices = inputs, indices
+        self._inputs, self._indices = inputs, {**indices, **without_height}
+        self._without_height = without_height
         try:  # A delegate would compute the tensors in between without keeping them.
             self._interpreter = Interpreter(
                 model_content=data,
@@ -42,6 +51,7 @@ class InterpreterRunner:
             self._interpreter.get_tensor(index),
             self._details[index]["quantization"],
         )
+        array = array[:, 0] if port in self._without_height else array
         is_quantized = step and array.dtype.kind in "iu"
         return ((array.astype("float32") - zero) * np.float32(step)) if is_quantized else array
 

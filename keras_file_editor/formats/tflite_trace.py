@@ -66,6 +66,9 @@ class _Reader:
         self.model, self.constants = model, constants
         self.ports: dict[int, Port] = {}
         self.levels: dict[Port, Levels] = {}
+        self.without_height: dict[
+            Port, int
+        ] = {}  # A Conv1D's result, and its tensor with a height.
         self.has_quantized_weights = False
         self.count = 0
         self.options: Any = None
@@ -168,6 +171,9 @@ class _Reader:
             )
         if result.op.position > first_new and result.op.inputs:
             result.op.shapes = [_shape(self.tensor(index)) for index in outputs]
+        if "CONV" in code and result.op.type == "ExpandDims" and levels:
+            self.without_height[result.op.inputs[0]] = outputs[0]
+            self.levels[result.op.inputs[0]] = levels
         for number, index in enumerate(outputs):
             self.note(index, Port(result.op, result.number + number))
 
@@ -212,7 +218,9 @@ def read(model: TfliteModel, constants: Mapping[str, tuple[str, Tensor]]) -> Tra
         order = leaves(_one_or_named(sources))
 
     def runner() -> InterpreterRunner:
-        return InterpreterRunner(model.window.read(0, model.window.size), order, indices)
+        return InterpreterRunner(
+            model.window.read(0, model.window.size), order, indices, reader.without_height
+        )
 
     quantized = reader.has_quantized_weights
     return Trace(inputs, outputs, runner, levels=reader.levels, has_quantized_weights=quantized)

@@ -1,9 +1,8 @@
 """Undoing what a converter has folded into a kernel, and checking the filled model.
 
-For `Conv2D(Rescaling(0.5)(x))`, TFLite has only a convolution with half the kernel. The user's model
-still halves its input, so it needs the whole one. Such a factor shows when both models run:
-what one
-layer is given is then a multiple of what its counterpart is given.
+For `Conv2D(Rescaling(0.5)(x))`, TFLite has only a convolution with half the kernel. The user's
+model still halves its input, so it needs the whole one. Such a factor shows when both models run:
+what one layer is given is then a multiple of what its counterpart is given.
 """
 
 from __future__ import annotations

@@ -37,6 +37,8 @@ def _readers(tensor: Any) -> list[Any]:
         seen.add(id(source))
         for node in source._outbound_nodes:
             layer = node.operation
+            if type(layer).__name__ in ("ZerosLike", "OnesLike"):
+                continue  # What comes after these gets only the input's shape.
             if inner := graph_of(layer):
                 for given, own in zip(node.input_tensors, inner.inputs):
                     if given._keras_history.operation is source:

@@ -5,6 +5,7 @@ import copy
 import json
 import random
 import shutil
+import zipfile
 from pathlib import Path
 
 import h5py
@@ -200,3 +201,75 @@ def test_json_saved_on_windows_reads_the_same(encoding):
         path.write_text(path.read_text(), encoding, newline="\r\n")
     assert editor.diff("s.weights.json").identical
     assert Plan.load("plan.json").steps == plan.steps
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_pytorch_pickles(draws):
+    with zipfile.ZipFile(DATA / "pytorch/sequences.pt") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    (pickled,) = (name for name in members if name.endswith("data.pkl"))
+
+    def attempt(draw):
+        with zipfile.ZipFile("bad.pt", "w") as archive:
+            for name, data in members.items():
+                data = bytearray(data)
+                if name == pickled:
+                    data[draw.randrange(len(data))] = draw.choice([0, 1, 255, draw.randrange(256)])
+                archive.writestr(name, bytes(data))
+        with KerasFileEditor("bad.pt") as editor:
+            for tensor in editor.weights.values():
+                np.asarray(tensor)
+
+    survivors(draws, attempt)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["small.pb", "small.tflite"])
+def test_exported_graphs(draws, name):
+    pytest.importorskip("tensorflow" if name.endswith(".pb") else "ai_edge_litert")
+    data = (DATA / "exports" / name).read_bytes()
+
+    def attempt(draw):
+        Path("bad").write_bytes(garbled(data, draw, range(len(data))))
+        with KerasFileEditor("bad") as editor:
+            editor.plan_repair()
+
+    survivors(draws, attempt)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_traced_functions(draws):
+    """The graph stays a valid message, but its nodes are rewired, retyped or stripped."""
+    tf = pytest.importorskip("tensorflow")
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    module = tf.Module()
+    module.w = tf.Variable(tf.ones((2, 2)))
+    function = tf.function(lambda x: tf.nn.relu(tf.tensordot(x, module.w, 1))[:, 1:])
+    tf.saved_model.save(
+        module, "saved", function.get_concrete_function(tf.TensorSpec((None, None, 2)))
+    )
+    data = Path("saved/saved_model.pb").read_bytes()
+
+    def attempt(draw):
+        message = SavedModel.FromString(data)
+        functions = message.meta_graphs[0].graph_def.library.function
+        function = draw.choice([f for f in functions if "traced" not in f.signature.name])
+        node, other = draw.choice(function.node_def), draw.choice(function.node_def)
+        change = draw.randrange(5)
+        if change == 0:
+            node.op = draw.choice([other.op, function.signature.name, "Missing"])
+        elif change == 1:
+            node.input[:1] = [
+                draw.choice([*other.input, f"{other.name}:output:{draw.randrange(3)}"])
+            ]
+        elif change == 2 and node.attr:
+            del node.attr[draw.choice(sorted(node.attr))]
+        elif change == 3 and "f" in node.attr:
+            node.attr["f"].func.name = function.signature.name
+        else:
+            del node.input[-1:]
+        Path("saved/saved_model.pb").write_bytes(message.SerializeToString())
+        KerasFileEditor("saved").plan_repair()
+
+    survivors(draws, attempt)

@@ -258,6 +258,16 @@ def _broadcast_to(input: Any, shape: Any) -> Any:
     tensor = input if is_tensor(input) else np.asarray(input)
     if missing := len(shape) - len(tensor.shape):
         tensor = tensor[(None,) * missing]
+    # A free axis may turn out to have the size 1, so it is broadcast against ones as well.
+    pairs = list(zip(tensor.shape, shape))
+    free = [wanted if axis and size is None else 1 for axis, (size, wanted) in enumerate(pairs)]
+    if any(not isinstance(size, Size) and size != 1 for size in free):
+        raise UnsupportedError("it needs a size that is only known when the model runs")
+    if has_free_size(free):
+        ones = keras_ops().cast(ones_along_free_axes(free), tensor.dtype)
+        tensor = (keras_ops().logical_and if ones.dtype == "bool" else keras_ops().multiply)(
+            tensor, ones
+        )
     return tile(tensor, [wanted if size == 1 else 1 for size, wanted in zip(tensor.shape, shape)])
 
 

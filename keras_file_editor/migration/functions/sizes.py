@@ -80,7 +80,7 @@ class Size:
         if isinstance(other, Size):
             return self._with_ruler(lambda ruler: _ops().concatenate([ruler, other.ruler()]))
         if other < 0:
-            return self._with_ruler(lambda ruler: ruler[-int(other) :])
+            return self._with_ruler(lambda ruler: _cut(ruler, -int(other), None))
         widths = [(0, int(other))]
         return (
             self._with_ruler(lambda r: _ops().ones_like(_ops().pad(r, widths))) if other else self
@@ -94,7 +94,7 @@ class Size:
             return _as_number_only("multiply", self, other)
         if isinstance(other, Size):
             return self._with_ruler(
-                lambda ruler: _ops().reshape(ruler[:, None] * other.ruler()[None], [-1])
+                lambda ruler: _ops().reshape(ruler[:, None] * other.ruler()[None, :], [-1])
             )
         if other == 1:
             return self
@@ -104,7 +104,7 @@ class Size:
     def __floordiv__(self, other: Any) -> Size:
         if not self.make_ruler or not _is_count(other) or other < 1:
             return _as_number_only("floor_divide", self, other)
-        return self._with_ruler(lambda ruler: ruler[int(other) - 1 :: int(other)])
+        return self._with_ruler(lambda ruler: _cut(ruler, int(other) - 1, None, int(other)))
 
     def __mod__(self, other: Any) -> Size:
         return _as_number_only("mod", self, other)
@@ -126,12 +126,16 @@ class Size:
     def at_most(self, other: Any) -> Size:
         if not self.make_ruler or not _is_count(other) or other < 1:
             return _as_number_only("minimum", self, other)
-        return self._with_ruler(lambda ruler: ruler[: int(other)])
+        return self._with_ruler(lambda ruler: _cut(ruler, None, int(other)))
 
     def at_least(self, other: Any) -> Size:
         if not self.make_ruler or not _is_count(other) or other < 0:
             return _as_number_only("maximum", self, other)
         return self + -other + other
+
+
+def _cut(ruler: Any, *bounds: int | None) -> Any:
+    return ruler[(slice(*bounds),)]  # Keras takes a slice of a symbolic tensor only in a tuple.
 
 
 def _is_count(value: Any) -> bool:

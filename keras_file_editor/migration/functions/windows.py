@@ -36,6 +36,11 @@ def spatial(values: Any, rank: int, data_format: str | None = None) -> list[Any]
     return inner
 
 
+def _one_if_alike(values: list[int]) -> Any:
+    """Keras loads an operation's tuple as a list, which its depthwise convolution fails on."""
+    return values[0] if len(set(values)) == 1 else tuple(values)
+
+
 def _convolve(
     name: str, x: Any, kernel: Any, strides: Any, padding: Any, data_format: Any, dilations: Any
 ) -> Any:
@@ -47,10 +52,10 @@ def _convolve(
     return getattr(keras_ops(), name)(
         x,
         kernel,
-        tuple(spatial(strides, rank, data_format)),
+        _one_if_alike(spatial(strides, rank, data_format)),
         padding.lower(),
         keras_format(data_format),
-        tuple(spatial(dilations, rank, data_format)),
+        _one_if_alike(spatial(dilations, rank, data_format)),
     )
 
 

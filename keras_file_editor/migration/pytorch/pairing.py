@@ -16,7 +16,7 @@ from ...matching.hints import Hints
 from ...matching.pairing import Pairing, TieError
 from ...model import addressing
 from ...model.automatic_names import creation_number
-from ...model.checkpoint import Checkpoint, Layer, Node, Weight, assemble
+from ...model.checkpoint import Checkpoint, Layer, Node, Weight, assemble, chosen_name
 from ...model.live import LiveLayer, LiveModel, live
 from ...tensors.tensor import Tensor
 from .modules import Module
@@ -74,7 +74,7 @@ def _by_name(modules: list[Module], places: list[Place], model: LiveModel) -> di
             spellings = [role, *(f"{name}_{role}" for name in known[owner])]
         else:
             # Keras's own `dense_1` says nothing about PyTorch's `dense_1`, but an attribute does.
-            is_automatic = creation_number(node.name) is not None
+            is_automatic = chosen_name(place.path, node) is None
             spellings = [s for s in known[place.path] if not is_automatic or s != node.name]
         found = next(
             filter(None, (table.get(s) for table in (whole, endings) for s in spellings)), []
@@ -135,7 +135,7 @@ def _orders(places: list[Place], model: LiveModel) -> list[list[Place]]:
 
     def made(place: Place) -> tuple[str, int] | None:
         node = model.root.get(place.path)
-        return creation_number(node.name) if node else None
+        return creation_number(node.name) if node and not chosen_name(place.path, node) else None
 
     by_class: dict[str, list[Place]] = {}
     for place in sorted(filter(made, places), key=lambda place: made(place) or ("", 0)):
@@ -206,41 +206,50 @@ class ModulePairing:
             {targets[m.target]: sources[m.source] for m in matches if m.keys} for matches in choices
         ]
 
-    def _tie(self, given: Hints, answers: list[dict[Place, Module]]) -> TieError:
-        differing = {
-            module
-            for place in self.places
-            if answers[0].get(place) is not answers[1].get(place)
-            for module in (answer.get(place) for answer in answers[:2])
-        }
-        choices = []
-        for answer in answers[:2]:
-            homes = {module: place.path for place, module in answer.items()}
-            choices.append(
-                {**given, **{m.name: homes.get(m) for m in self.modules if m in differing}}
-            )
-        pairing = Pairing(self.listed, self.model, (None, None))
-        return pairing.refusal(choices, "which module is which of the model's layers")
-
-    def pairs(self, given: Hints) -> Pairs:
-        """Raises `TieError` if two answers are equally good."""
-        hinted, gone = self._hinted(given)
-        modules = [m for m in self.modules if m not in gone and m not in hinted.values()]
-        places = [place for place in self.places if place not in hinted]
+    def _best(
+        self, settled: Mapping[Place, Module], gone: set[Module]
+    ) -> list[dict[Place, Module]]:
+        """One answer for all the layers, or two that tie."""
+        modules = [m for m in self.modules if m not in gone and m not in settled.values()]
+        places = [place for place in self.places if place not in settled]
         named = _by_name(modules, places, self.model)
         orders = _orders(places, self.model) if modules and places else []
         found = [self._answers(modules, order, named) for order in orders] or [[{}]]
         # An order under which fewer weights fit is not the one that PyTorch had.
         best = max(_fitting(answers[0]) for answers in found)
-        answers = [answer for each in found if _fitting(each[0]) == best for answer in each]
-        if rivals := [answer for answer in answers if answer != answers[0]]:
-            raise self._tie(given, [answers[0], rivals[0]])
-        evidence = {
-            place: "same name" if named.get(place) is module else "shapes and order"
-            for place, module in answers[0].items()
-        }
-        chosen = hinted | answers[0]
-        return {p: (chosen[p], evidence.get(p, "hinted")) for p in self.places if p in chosen}
+        first, *others = [answer for each in found if _fitting(each[0]) == best for answer in each]
+        rivals = [answer for answer in others if answer != first]
+        return [{**settled, **answer} for answer in (first, *rivals[:1])]
+
+    def _hints_for(
+        self, wanted: dict[Place, Module], settled: Mapping[Place, Module], gone: set[Module]
+    ) -> dict[str, str | None]:
+        """Hints under which `wanted` is the only answer."""
+        homes = {module: place for place, module in wanted.items()}
+        hinted: dict[Module, Place | None] = {}
+        while True:
+            pairs = {place: module for module, place in hinted.items() if place}
+            answers = self._best({**settled, **pairs}, gone | (hinted.keys() - homes.keys()))
+            differing = {m for answer in answers for _, m in answer.items() ^ wanted.items()}
+            if differing <= hinted.keys():
+                break
+            hinted |= {module: homes.get(module) for module in differing}
+        listed = [module for module in self.modules if module in hinted]
+        return {module.name: homes[module].path if module in homes else None for module in listed}
+
+    def pairs(self, given: Hints) -> Pairs:
+        """Raises `TieError` if two answers are equally good."""
+        hinted, gone = self._hinted(given)
+        answer, *rivals = self._best(hinted, gone)
+        if rivals:
+            choices = [{**given, **self._hints_for(a, hinted, gone)} for a in (answer, *rivals)]
+            pairing = Pairing(self.listed, self.model, (None, None))
+            raise pairing.refusal(choices, "which module is which of the model's layers")
+        named = _by_name(self.modules, self.places, self.model)
+        evidence = {place: "same name" for place in named if named[place] is answer.get(place)}
+        evidence |= dict.fromkeys(hinted, "hinted")
+        listed = (place for place in self.places if place in answer)
+        return {place: (answer[place], evidence.get(place, "shapes and order")) for place in listed}
 
 
 def _fitting(answer: Mapping[Place, Module]) -> int:

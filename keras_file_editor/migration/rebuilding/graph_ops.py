@@ -249,6 +249,20 @@ def _bucketize(op: TracedOp, x: Any) -> Any:
     return keras_ops().sum(keras_ops().cast(is_past, "int32"), axis=-1)
 
 
+@GRAPH_OPS.handles("DenseBincount")
+def _count(op: TracedOp, ids: Any, size: Any, weights: Any) -> Any:
+    if is_tensor(weights) or np.size(weights):
+        raise UnsupportedError("it counts with weights")
+    counts = TENSORFLOW["one_hot"](ids, size, dtype=op.dtypes[0])
+    return (keras_ops().max if op.attributes["binary_output"] else keras_ops().sum)(counts, axis=-2)
+
+
+@GRAPH_OPS.handles("StringToHashBucketFast", "StringToHashBucketStrong")
+def hash_buckets(op: TracedOp, x: Any) -> Any:
+    salt = op.attributes.get("key")
+    return import_keras().layers.Hashing(op.attributes["num_buckets"], salt=salt)(x)
+
+
 @GRAPH_OPS.handles("RandomStandardNormal")
 def _random_normal(op: TracedOp, zeros: Any) -> Any:
     """`translation.py` gives it zeros of its shape, which need a tensor to be made from."""

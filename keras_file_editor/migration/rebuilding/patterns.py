@@ -16,6 +16,7 @@ from ...tensors import recipes
 from ..functions import windows
 from ..functions.sizes import UnsupportedError
 from ..functions.tables import TENSORFLOW
+from .graph_ops import hash_buckets
 from .replacement import Replacement
 from .samples import Samples
 
@@ -384,12 +385,21 @@ class Patterns:
         layer = built_in("PReLU", shared_axes=shared or None)
         return self.layer_call(op, layer, {"alpha": (slopes, None)}, op.inputs[0], Port(op))
 
+    def hash_of_numbers(self, op: TracedOp) -> Replacement | None:
+        """A Hashing layer writes whole numbers out as text by itself."""
+        written = op.inputs[0].op
+        if written.type != "AsString" or "int" not in written.inputs[0].dtype:
+            return None
+        return Replacement(functools.partial(hash_buckets, op), written.inputs, {Port(op): 0})
+
     def replacements(self) -> Iterator[Replacement]:
         finders = {
             **dict.fromkeys(("MatMul", "BatchMatMulV2"), self.matrix_product),
             **dict.fromkeys(_CONVOLUTIONS, self.convolution),
             "AddV2": self.scale_and_shift,
             "PRelu": self.prelu,
+            "StringToHashBucketFast": self.hash_of_numbers,
+            "StringToHashBucketStrong": self.hash_of_numbers,
             "Conv2DBackpropInput": self.transposed_convolution,
             **dict.fromkeys(("ResourceGather", "GatherV2"), self.embedding),
             **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV3"), self.batch_normalization),

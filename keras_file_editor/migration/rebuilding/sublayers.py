@@ -70,8 +70,12 @@ def upgraded_layer(
         migrate.run(migrate.PASSES, migration)
     except KerasFileError:
         return None
-    if migration.has_refused or model.layers[1:] != [layer]:
+    if migration.has_refused:
         return None
+    if model.layers[1:] != [layer]:  # A pass has added a layer beside it, so both stand for it.
+        layer.rename(traced.name.replace("/", "_"))
+        layer.fields["name"] = layer.name
+        layer = model
     layer.rename(traced.name.replace("/", "_"))
     layer.calls = []
     for part in layer.walk():
@@ -234,7 +238,7 @@ class Recogniser:
         gives_several = any(part.settings.get("return_state") for part in call.layer.walk())
         is_plain = len(call.ways) == len(call.exits) == 1 and not gives_several
         is_plain = is_plain and (call.layer.is_built_in and not call.ways[0].kwargs)
-        is_plain = is_plain and call.region.layer is not None
+        is_plain = is_plain and call.region.layer is not None and not call.layer.graph
         return bool(self.samples) and not call.is_random and (self.is_careful or not is_plain)
 
     def _outputs_for(

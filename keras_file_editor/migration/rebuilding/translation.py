@@ -184,7 +184,8 @@ class Translation:
             return (result,)
         if op.type == "Reshape":
             inputs[0] = self.as_tensor(inputs[0])
-            inputs[1] = reshapes.clarified(op, inputs[0], inputs[1], self.samples)
+            sources = [self._values[Port(source)] for source in self.trace.input_ops]
+            inputs[1] = reshapes.clarified(op, inputs[0], inputs[1], self.samples, sources)
         elif op.type == "RandomStandardNormal":
             inputs = [self.as_tensor(creating.fill(inputs[0], 0, op.dtypes[0]))]
         elif op.type == "Fill":
