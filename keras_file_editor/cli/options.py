@@ -135,6 +135,16 @@ def custom_objects(modules: tuple[str, ...]) -> dict[str, Any]:
     }
 
 
+def built_once(spec: str | None, modules: tuple[str, ...]) -> Any:
+    """The reference model for many files. A saved model is built here, and not for each."""
+    from ..operations.planning import saved_reference
+
+    reference = load_model(spec)
+    if isinstance(reference, str):
+        return saved_reference(reference, custom_objects(modules))
+    return reference
+
+
 def open_editor(
     path: str, modules: tuple[str, ...] = (), model: Any = None, original: Original | None = None
 ) -> KerasFileEditor:

@@ -6,11 +6,15 @@ from typing import Any
 
 import click
 
+from ..analysis.findings import Comparison
+from ..base.advice import for_shell
+from ..editor import KerasFileEditor
+from ..operations.many_files import Source, find_sources
 from ..operations.workspace import Workspace
 from ..runtime.original import Original
 from ..views import figures, json_results
 from ..views import summary as summary_view
-from . import options
+from . import options, survey
 
 
 @click.command()
@@ -41,35 +45,62 @@ def summary(
         options.print_json(found)
 
 
+def _outcome_of_comparing(result: Comparison, is_pair: bool) -> survey.Outcome:
+    """`is_pair` says that the model came from an architecture file beside the weights."""
+    details = json_results.of_comparison(result)
+    if result.ok and is_pair:
+        reason = "its architecture is in another file, so `load_model` cannot open it."
+        return survey.Outcome("needs repair", 1, details, reason)
+    if result.ok:
+        reason = f"Warning: {result.warnings[0]}" if result.warnings else ""
+        return survey.Outcome("fine", 0, details, reason)
+    outlook = for_shell(result.outlook).partition("\n")[0]
+    if result.outlook.startswith(("repair cannot", "repair needs")):
+        return survey.Outcome("refused", 1, details, outlook)
+    return survey.Outcome("needs repair", 1, details, f"{result.cause}. {outlook}")
+
+
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @options.model
 @options.imports
 @click.option("--strict", is_flag=True, help="Count warnings as errors.")
+@survey.table
 @options.as_json
 def compare(
-    files: tuple[str, ...], model: str | None, imports: tuple[str, ...], strict: bool, as_json: bool
+    files: tuple[str, ...],
+    model: str | None,
+    imports: tuple[str, ...],
+    strict: bool,
+    table: str | None,
+    as_json: bool,
 ) -> int:
-    """Say whether each FILE loads into a model, or else whether load_model works on it."""
-    from ..operations.planning import saved_reference
+    """Say whether each FILE loads into a model, or else whether load_model works on it.
 
-    paths, reference = options.expanded(files), options.load_model(model)
-    if isinstance(reference, str):  # A saved model is built only once too.
-        reference = saved_reference(reference, options.custom_objects(imports))
-
-    def judge(path: str) -> tuple[int, dict[str, Any]]:
-        with options.open_editor(path, imports) as editor, options.quiet(as_json):
+    A folder that is not itself a model stands for all the models below it.
+    """
+    paths = options.expanded(files)
+    survey.require_place_for(table)
+    reference = options.built_once(model, imports)
+    if not survey.is_asked_for(paths, table):
+        with options.open_editor(paths[0], imports) as editor, options.quiet(as_json):
             result = editor.compare(reference, strict=strict)
-            if path != paths[-1]:
-                click.echo()
-        return 0 if result.ok else 1, json_results.of_comparison(result)
+        if as_json:
+            options.print_json(json_results.of_comparison(result))
+        return 0 if result.ok else 1
 
-    if len(paths) > 1:
-        return options.for_each(paths, judge, as_json)
-    code, result = judge(paths[0])
-    if as_json:
-        options.print_json(result)
-    return code
+    def judge(source: Source, editor: KerasFileEditor) -> survey.Outcome:
+        # A file that was named gets its whole report. Those of a folder only get their rows.
+        with options.quiet(as_json or source.path not in paths):
+            result = editor.compare(reference, strict=strict)
+            if source.path != paths[-1]:
+                click.echo()
+        return _outcome_of_comparing(result, reference is None and bool(source.architecture))
+
+    def open_source(source: Source) -> KerasFileEditor:
+        return options.open_editor(source.path, imports, source.architecture)
+
+    return survey.run(find_sources(paths), open_source, judge, table, as_json)
 
 
 @click.command()

@@ -10,18 +10,23 @@ import click
 from .. import formats
 from ..base.advice import for_shell
 from ..base.errors import KerasFileError, RepairError
-from ..base.url import is_url, shown
+from ..editor import KerasFileEditor
 from ..edits.plan import Plan
-from ..matching.hints import as_text
+from ..operations.many_files import Outputs, Source, distinct_places, find_sources
 from ..operations.workspace import Workspace
 from ..runtime.original import Original
 from ..views import json_results
-from . import options
+from . import options, survey
+from .repair_request import ManyRepairs, Request
 
 
 @click.command()
-@options.file
-@click.option("-o", "--output", help="The file to write. Without it, the plan is only shown.")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option(
+    "-o",
+    "--output",
+    help="The file to write, or the folder for several. Without it, the plan is only shown.",
+)
 @options.model
 @options.imports
 @options.original
@@ -39,9 +44,10 @@ from . import options
 @click.option("--verify", is_flag=True, help="Run both sides first, and write only if they agree.")
 @options.recorded
 @options.layout
+@survey.table
 @options.as_json
 def repair(
-    file: str,
+    files: tuple[str, ...],
     output: str | None,
     model: str | None,
     imports: tuple[str, ...],
@@ -55,29 +61,47 @@ def repair(
     expected: str | None,
     folder: bool,
     max_shard_size: float | None,
+    table: str | None,
     as_json: bool,
 ) -> int:
-    """Make FILE load into a model, or without one, in the installed Keras."""
-    with options.open_editor(file, imports, original=original) as editor:
-        try:
-            plan = editor.repair(
-                options.load_model(model),
-                allow=allow,
-                hints={a: None if b == "-" else b for a, b in hints},
-                fill=fill,
+    """Make FILE load into a model, or without one, in the installed Keras.
+
+    With several files, or a folder that is not itself a model, all the models are repaired, and
+    the output folder mirrors the tree.
+    """
+    paths = options.expanded(files)
+    pairs = {a: None if b == "-" else b for a, b in hints}
+    request = Request(allow, pairs, fill, bool(verify or inputs or expected), inputs, expected)
+    is_one_output = bool(output and formats.for_file_name(output.lower())) or folder
+    is_one_output |= bool(output and formats.is_for_javascript(output))
+    if (len(paths) > 1 or table or not is_one_output) and survey.is_asked_for(paths, table):
+        if plan_path or expected:
+            raise click.UsageError(
+                "--plan and --expected are for one model. For the one in a folder, name a file "
+                "with -o."
             )
+        if is_one_output and not folder:
+            raise click.UsageError("For several models, or with --table, -o names a folder.")
+        survey.require_place_for(table)
+        destination = Path(output) if output else None
+        sources = find_sources(paths, destination)
+        reference = options.built_once(model, imports)
+        outputs = Outputs(destination, sources) if destination else None
+        job = ManyRepairs(request, reference, outputs, folder, max_shard_size)
+
+        def open_source(source: Source) -> KerasFileEditor:
+            return options.open_editor(source.path, imports, source.architecture, original)
+
+        return survey.run(sources, open_source, job.repair, table, as_json)
+
+    with options.open_editor(paths[0], imports, original=original) as editor:
+        try:
+            plan, checked = request.carry_out(editor, options.load_model(model))
         except RepairError as error:
             if as_json:
-                answers = [
-                    {as_text(a): as_text(b) for a, b in each.items()} for each in error.hints
-                ]
-                refused = {"refused": str(error), "allow": error.allow, "hints": answers}
-                options.print_json(refused | json_results.of_error(error))
+                options.print_json(json_results.of_refusal(error) | json_results.of_error(error))
             options.complain("error", error._for_shell)
             return 1
-        with options.quiet(True):
-            is_asked = verify or inputs or expected
-            checked = editor.verify(inputs=inputs, expected=expected) if is_asked else None
         if checked is not None and not checked.ok:
             output = plan_path = None
         if output:
@@ -86,8 +110,7 @@ def repair(
     if plan_path:
         plan.save(plan_path)
     if as_json:
-        more = {} if checked is None else {"verification": json_results.of_verification(checked)}
-        options.print_json(json_results.of_plan(plan) | more)
+        options.print_json(json_results.of_repair(plan, checked))
     else:
         click.echo(for_shell(plan._text if checked is None else plan._text + f"\n{checked}"))
     if checked is not None and not checked.ok:
@@ -99,16 +122,6 @@ def repair(
         f"Wrote {written}." if written else "Nothing was written: name a file with -o.", err=True
     )
     return 0
-
-
-def _places(paths: list[str]) -> list[Path]:
-    """Each file's name, under as many of its folders as it takes to tell the files apart."""
-    keys = [Path(shown(p) if is_url(p) else os.path.abspath(p)).parts[1:] for p in paths]
-    for depth in range(1, max(map(len, keys)) + 1):
-        places = [Path(*(key for key in each[-depth:] if key != "..")) for each in keys]
-        if len({*places}) == len({*keys}):
-            break
-    return places
 
 
 @click.command()
@@ -128,7 +141,7 @@ def apply(plan_path: str, files: tuple[str, ...], output: str, as_json: bool) ->
 
     plan, paths = Plan.load(plan_path), options.expanded(files)
     is_name = len(paths) == 1 and formats.for_file_name(output) and not os.path.isdir(output)
-    places, written = dict(zip(paths, _places(paths))), set()
+    places, written = dict(zip(paths, distinct_places(paths))), set()
 
     def replay(path: str) -> tuple[int, dict[str, Any]]:
         with contextlib.closing(Workspace(path)) as opened:

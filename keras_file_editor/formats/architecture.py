@@ -52,16 +52,25 @@ def _from_yaml(data: bytes) -> Any:
     return limits.parse_json("".join(pieces), "It")
 
 
+def _is_dumped_twice(probe: Probe) -> bool:
+    """`json.dump(model.to_json(), file)` writes one JSON string, which holds the JSON."""
+    return probe.container is None and detect.text_of(probe.head).startswith('"{')
+
+
+def _from_json(probe: Probe) -> Any:
+    return limits.parse_json(probe.json, "It") if _is_dumped_twice(probe) else probe.json
+
+
 def _recognises(probe: Probe) -> bool:
-    if probe.container == "json":
-        return is_entry(probe.json)
+    if probe.container == "json" or _is_dumped_twice(probe):
+        return is_entry(_from_json(probe))
     start = detect.text_of(probe.head)
     return probe.container is None and bool(re.search(r"^class_name: ", start, re.MULTILINE))
 
 
 def read(probe: Probe) -> Checkpoint:
-    is_json = probe.container == "json"
-    config = probe.json if is_json else _from_yaml(probe.window.read(0, probe.window.size))
+    is_json = probe.container == "json" or _is_dumped_twice(probe)
+    config = _from_json(probe) if is_json else _from_yaml(probe.window.read(0, probe.window.size))
     if not is_entry(config):
         raise KerasFileError("It describes no model: it lacks `class_name` or `config`.")
     facts = {key: config.pop(key) for key in ("keras_version", "backend") if key in config}

@@ -23,7 +23,6 @@ from ..storage import atomic
 from ..storage.files import Files
 from ..storage.windows import COPY_BYTES, Window
 from . import bundle
-from .detect import unreadable
 from .interface import Format
 
 _ZIP_ERRORS = (
@@ -75,7 +74,9 @@ def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, whole: Window) -> B
     start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
     if magic != b"PK\x03\x04" or start + info.file_size > whole.size:
         raise zipfile.BadZipFile(f"{info.filename!r} is not where the directory says")
-    return Window(whole.file, start, info.file_size, crc=info.CRC, member=info.filename)
+    return Window(
+        whole.file, whole.start + start, info.file_size, crc=info.CRC, member=info.filename
+    )
 
 
 def members_of(whole: Window) -> dict[str, Blob]:
@@ -104,8 +105,6 @@ def _model_folder(members: dict[str, Blob]) -> str:
     found = {p for p, key in map(names.split, members) if key in (bundle.WEIGHTS, bundle.INDEX)}
     if len(found) > 1 and "" not in found:
         raise KerasFileError(f"It holds several models: {sorted(found)}. Unpack it and open one.")
-    if inner := [name for name in members if not found and name.endswith((".keras", ".h5"))]:
-        raise unreadable(f"a zip archive around {inner[0]!r}. Unpack it first")
     return min(found, default="")
 
 

@@ -11,8 +11,8 @@ HEAD_BYTES = 1024
 PROTOBUF_LENGTH = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _FOREIGN = {
-    b"\x1f\x8b": "a gzip archive. Unpack it first",
-    b"BZh": "a bzip2 archive. Unpack it first",
+    b"\x28\xb5\x2f\xfd": "a Zstandard archive. Unpack it first",
+    b"\x78\x5e": "compressed with zlib, as by `joblib.dump(..., compress=3)`. Dump it uncompressed",
     b"7z\xbc\xaf": "a 7-Zip archive. Unpack it first",
     b"Rar!": "a RAR archive. Unpack it first",
     b"\x93NUMPY": "a NumPy array",
@@ -65,6 +65,10 @@ def is_safetensors(head: bytes) -> bool:
     return head[8:10] in (b'{"', b"{}", b"{ ", b"{\n") and head[4:8] == bytes(4)
 
 
+def is_lfs_pointer(head: bytes) -> bool:
+    return text_of(head).startswith("version https://git-lfs")
+
+
 def why_unreadable(head: bytes) -> KerasFileError:
     """The error for a file that no format recognises, naming what it is if that shows."""
     start = text_of(head)
@@ -72,7 +76,7 @@ def why_unreadable(head: bytes) -> KerasFileError:
         return KerasFileError("It is empty (0 bytes). The save or download that made it failed.")
     if _HDF5.startswith(head) or b"PK\x03\x04".startswith(head):
         return KerasFileError("It is truncated after a few bytes. Copy or download it again.")
-    if start.startswith("version https://git-lfs"):
+    if is_lfs_pointer(head):
         return KerasFileError(
             "It is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
         )
@@ -81,8 +85,6 @@ def why_unreadable(head: bytes) -> KerasFileError:
             "It is an HTML page (or XML), such as a sign-in or preview page saved in place of "
             "the model. Download the raw file."
         )
-    if is_tar(head):
-        return unreadable("a tar archive. Unpack it first")
     if is_saved_model_graph(head):
         return unreadable("a SavedModel's graph without its `variables` folder")
     return unreadable(next((w for magic, w in _FOREIGN.items() if head.startswith(magic)), None))

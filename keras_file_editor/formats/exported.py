@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from ..base import names
 from ..base.errors import KerasFileError, missing_extra
 from ..model.checkpoint import Node, Weight, assemble
+from . import detect
 
 _DEEPEST = 50
 
@@ -44,6 +46,16 @@ def require_utf8_path(path: str, library: str) -> None:
         raise KerasFileError(
             f"{names.printable(path)}: {library} cannot open a path that is not UTF-8. Rename it."
         )
+
+
+def require_no_lfs_pointer(path: Path, name: str) -> None:
+    """`name` is what the message calls the file, which is one of several in a folder."""
+    with path.open("rb") as file:
+        if detect.is_lfs_pointer(file.read(detect.HEAD_BYTES)):
+            raise KerasFileError(
+                f"Its {name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its "
+                "repository."
+            )
 
 
 @contextlib.contextmanager

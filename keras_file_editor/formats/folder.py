@@ -168,7 +168,7 @@ def write(checkpoint: Checkpoint, to: Target) -> None:
         return found + others
 
     new_mode = atomic.mode_of(target / bundle.WEIGHTS) or atomic.mode_of(target / bundle.INDEX)
-    folder_swap.write_folder(target, new_files(), kept, new_mode)
+    folder_swap.write_folder(target, new_files(), kept, new_mode, (bundle.WEIGHTS, bundle.INDEX))
     for name in written if is_source else ():
         files.watch(target / name)
 

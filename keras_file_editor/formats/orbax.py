@@ -23,7 +23,7 @@ _MARK, _INDEX = "_CHECKPOINT_METADATA", "_METADATA"
 _WHAT = "an Orbax checkpoint"
 
 
-def _latest_step(folder: Path) -> Path | None:
+def latest_step(folder: Path) -> Path | None:
     """A step that is still being written has a longer name."""
     if (folder / _MARK).is_file():
         return folder
@@ -79,7 +79,7 @@ def _arrays(probe: Probe, folder: Path) -> Variables:
 
 
 def read(probe: Probe) -> Checkpoint:
-    step = _latest_step(probe.path)
+    step = latest_step(probe.path)
     assert step
     if not importlib.util.find_spec("tensorstore"):
         raise missing_extra(f"Reading {_WHAT}", "orbax")
@@ -102,5 +102,5 @@ def read(probe: Probe) -> Checkpoint:
 
 
 FORMAT = Format(
-    "orbax", "Orbax checkpoint", lambda probe: bool(_latest_step(probe.path)), read, is_local=True
+    "orbax", "Orbax checkpoint", lambda probe: bool(latest_step(probe.path)), read, is_local=True
 )

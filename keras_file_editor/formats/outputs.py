@@ -11,8 +11,9 @@ from typing import BinaryIO
 from ..base.errors import KerasFileError
 from ..storage import atomic
 from ..storage.files import Files
-from . import all_formats, bundle, folder, safetensors
+from . import bundle, folder, safetensors
 from .interface import Probe
+from .registry import all_formats
 
 _MODEL_SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json", ".tflite", ".pb", ".mlmodel", ".pkl")
 _MODEL_KEYS = {"weight_map", "class_name", "modelTopology"}

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from ..base import limits
-from ..base.errors import KerasFileError
+from ..base import limits, text
+from ..base.errors import KerasFileError, warn
 from ..model.checkpoint import Checkpoint, Weight
 from ..model.export import Export
 from ..model.provenance import Layout
 from ..storage.windows import COPY_BYTES, StoredTensor, Window, raw_bytes
-from ..tensors.tensor import Tensor, as_dtype, dtype_name
+from ..tensors.tensor import ComputedTensor, Tensor, as_dtype, dtype_name
 from . import detect
 from .exported import tree_of
 from .interface import Format, Probe
@@ -27,6 +29,9 @@ _DTYPES = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
     "C64": "complex64",
     "BOOL": "bool",
 }
@@ -50,6 +55,33 @@ def _header(window: Window) -> tuple[dict[str, Any], int]:
     return limits.parse_json(window.read(8, length), "Its header"), 8 + length
 
 
+def _unpacked_float4(packed: Tensor, shape: tuple[int, ...]) -> np.ndarray:
+    """Two numbers share each byte, the first in its low half."""
+    pairs = np.asarray(packed)
+    halves = np.stack([pairs & 0x0F, pairs >> 4], axis=-1)
+    return halves.view(as_dtype("float4_e2m1fn")).reshape(shape)
+
+
+def _tensor(name: str, entry: _Entry, window: Window, start: int) -> Tensor:
+    """One whose dtype is not known here is given as its bytes."""
+    first, last = entry.data_offsets
+    bits = 4 if entry.dtype == "F4" else None
+    if entry.dtype in _DTYPES:
+        bits = 8 * as_dtype(_DTYPES[entry.dtype]).itemsize
+    is_wrong_size = bits is not None and 8 * (last - first) != math.prod(entry.shape) * bits
+    if min(first, last - first, *entry.shape, 0) < 0 or is_wrong_size:
+        raise KerasFileError(f"The bytes of {name!r} do not make its shape, so it is damaged.")
+    if start + last > window.size:
+        raise KerasFileError(f"It is truncated inside {name!r}. Copy or download it again.")
+    if entry.dtype in _DTYPES:
+        return StoredTensor(entry.shape, as_dtype(_DTYPES[entry.dtype]), window, start + first)
+    raw = StoredTensor((last - first,), np.dtype("uint8"), window, start + first)
+    if entry.dtype != "F4":
+        return raw
+    unpack = functools.partial(_unpacked_float4, raw, entry.shape)
+    return ComputedTensor(entry.shape, as_dtype("float4_e2m1fn"), unpack)
+
+
 def _tensors(window: Window) -> tuple[dict[str, Weight], Any]:
     """The tensors by name, and the header's metadata."""
     header, start = _header(window)
@@ -58,19 +90,13 @@ def _tensors(window: Window) -> tuple[dict[str, Weight], Any]:
         entries = msgspec.convert(header, dict[str, _Entry])
     except msgspec.ValidationError as error:
         raise KerasFileError(f"Its header is damaged: {error}. Get a new copy.") from None
-    found = {}
-    for name, entry in entries.items():
-        if entry.dtype not in _DTYPES:
-            raise KerasFileError(f"{name!r} has the dtype {entry.dtype}, which NumPy cannot hold.")
-        dtype, (first, last) = as_dtype(_DTYPES[entry.dtype]), entry.data_offsets
-        if (
-            min(first, *entry.shape, 0) < 0
-            or last - first != math.prod(entry.shape) * dtype.itemsize
-        ):
-            raise KerasFileError(f"The bytes of {name!r} do not make its shape, so it is damaged.")
-        if start + last > window.size:
-            raise KerasFileError(f"It is truncated inside {name!r}. Copy or download it again.")
-        found[name] = Weight(StoredTensor(entry.shape, dtype, window, start + first))
+    found = {name: Weight(_tensor(name, entry, window, start)) for name, entry in entries.items()}
+    unknown = [name for name, entry in entries.items() if entry.dtype not in (*_DTYPES, "F4")]
+    if unknown:
+        warn(
+            f"{window.file.name}: {text.count(len(unknown), 'tensor')} can only be shown as bytes "
+            f"(uint8). NumPy has no dtype for {entries[unknown[0]].dtype!r}, as in {unknown[0]!r}."
+        )
     return found, metadata
 
 
@@ -140,9 +166,9 @@ def chunks(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
         span = offset, offset + tensor.nbytes
         offset += tensor.nbytes
         header[name] = msgspec.to_builtins(_Entry(_CODES[tensor.dtype.name], tensor.shape, span))
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    yield len(encoded).to_bytes(8, "little") + encoded
     for _, tensor in ordered:
         little = tensor.dtype if tensor.dtype.kind == "V" else tensor.dtype.newbyteorder("<")
         for block in tensor._blocks(COPY_BYTES):

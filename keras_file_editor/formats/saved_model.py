@@ -27,7 +27,8 @@ def with_keras_model(variables: Checkpoint, folder: Path) -> Checkpoint:
             if config := objects.config():
                 objects.add_vocabularies(0, config)
     except KerasFileError as error:  # The variables are still worth having.
-        return without_config(error.reason)
+        variables = without_config(error.reason)
+        return replace(variables, export=replace(variables.export, config_problem=error.reason))
     named = [
         item._replace(name=objects.metadata.get(number, {}).get("name"))
         for number, item in enumerate(variables.export.objects)

@@ -8,11 +8,26 @@ from typing import Any
 import numpy as np
 
 from ..base import limits
+from ..base.errors import KerasFileError
 from ..model import layer_facts
 from ..model.checkpoint import Checkpoint
 from ..model.entries import is_entry
+from .exported import require_no_lfs_pointer
 
 GRAPH_FILE, METADATA_FILE = "saved_model.pb", "keras_metadata.pb"
+
+
+def _message_in(path: Path, message_class: Any) -> Any:
+    from google.protobuf.message import DecodeError
+
+    require_no_lfs_pointer(path, path.name)
+    try:
+        message = message_class.FromString(path.read_bytes())
+    except DecodeError:
+        message = None
+    if message is None or not message.ListFields():
+        raise KerasFileError(f"Its {path.name} is truncated or damaged. Get a new copy.")
+    return message
 
 
 class Objects:
@@ -23,13 +38,13 @@ class Objects:
         from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
         self.variables = variables
-        graphs = SavedModel.FromString((folder / GRAPH_FILE).read_bytes()).meta_graphs
+        graphs = _message_in(folder / GRAPH_FILE, SavedModel).meta_graphs
         self.graph = next((g for g in graphs if "serve" in g.meta_info_def.tags), graphs[0])
         self.nodes = self.graph.object_graph_def.nodes
         # Up to TensorFlow 2.4 the graph itself holds what Keras knows of each object.
         texts = {number: node.user_object.metadata for number, node in enumerate(self.nodes)}
         if (folder / METADATA_FILE).is_file():
-            listed = SavedMetadata.FromString((folder / METADATA_FILE).read_bytes()).nodes
+            listed = _message_in(folder / METADATA_FILE, SavedMetadata).nodes
             texts = {node.node_id: node.metadata for node in listed}
         self.metadata: dict[int, Any] = {
             number: limits.parse_json(text, "Its metadata")

@@ -13,10 +13,13 @@ from ..base.errors import KerasFileError
 from ..model.checkpoint import Checkpoint, Weight
 from ..model.export import Export, GraphObject
 from ..model.provenance import Layout, Provenance
+from ..storage.files import Files
+from ..storage.scratch import ScratchFolder
 from ..tensors.tensor import ComputedTensor, as_dtype
 from . import exported, saved_model
 from .exported import import_tensorflow
 from .interface import Format
+from .saved_model_objects import GRAPH_FILE
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -31,28 +34,61 @@ def _is_table(path: Path) -> bool:
         return file.read() == _TABLE_MAGIC
 
 
+def prefixes_in(folder: Path) -> list[str]:
+    """The checkpoints in a folder. Of a training run's, only the one that it calls the latest."""
+    prefixes = sorted(str(f).removesuffix(".index") for f in folder.glob("*.index") if _is_table(f))
+    if len(prefixes) > 1 and (folder / "checkpoint").is_file():
+        state = (folder / "checkpoint").read_text(errors="replace")
+        latest = re.search(r'^model_checkpoint_path: "(?:.*[/\\])?(.*)"', state, re.MULTILINE)
+        prefixes = [p for p in prefixes if latest and Path(p).name == latest[1]] or prefixes
+    return prefixes
+
+
+def _require_variables(folder: Path) -> None:
+    """For a folder that has a SavedModel's graph."""
+    index = folder / "variables" / "variables.index"
+    if not index.is_file():
+        lacking = "variables/variables.index" if index.parent.is_dir() else "variables/"
+        raise KerasFileError(
+            f"It is a SavedModel without its {lacking}, so it has no weights. Copy the whole "
+            f"folder."
+        )
+    for file in sorted(index.parent.glob("variables.*")):
+        exported.require_no_lfs_pointer(file, f"variables/{file.name}")
+    if not _is_table(index):
+        raise KerasFileError("Its variables/variables.index is truncated. Get a new copy.")
+
+
 def find_prefix(path: Path) -> str | None:
     """The checkpoint that a prefix, one of its files, its folder or a SavedModel stands for."""
-    if path.name == "saved_model.pb":
+    if path.name == GRAPH_FILE and path.is_file():
         path = path.parent
     if not path.is_dir():
         prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path))
         return prefix if _is_table(Path(f"{prefix}.index")) or _is_table(Path(prefix)) else None
-    found = [
-        *path.glob("*.index"),
-        *path.glob("variables/variables.index"),
-        *path.glob("*-0*-of-0*"),
-    ]
-    prefixes = sorted({str(file).removesuffix(".index") for file in found if _is_table(file)})
-    if len(prefixes) > 1 and (path / "checkpoint").is_file():
-        state = (path / "checkpoint").read_text(errors="replace")
-        latest = re.search(r'^model_checkpoint_path: "(?:.*[/\\])?(.*)"', state, re.MULTILINE)
-        prefixes = [p for p in prefixes if latest and Path(p).name == latest[1]] or prefixes
+    if (path / GRAPH_FILE).is_file():
+        _require_variables(path)
+    if _is_table(path / "variables" / "variables.index"):
+        return str(path / "variables" / "variables")
+    # The oldest checkpoints have no index.
+    prefixes = prefixes_in(path) or sorted(map(str, filter(_is_table, path.glob("*-0*-of-0*"))))
     if len(prefixes) > 1:
         raise KerasFileError(
             f"it holds several checkpoints. Open one, such as {prefixes[-1]!r}.", file=path
         )
     return prefixes[0] if prefixes else None
+
+
+def _under_plain_name(prefix: str, files: Files) -> tuple[str, ScratchFolder | None]:
+    """TensorFlow reads a prefix as a glob, so `run[1]/ckpt` is reached through links."""
+    source = Path(prefix).absolute()
+    if not re.search(r"[*?[\\]", source.as_posix()):
+        return prefix, None
+    links = files.scratch_folder()
+    for file in source.parent.iterdir():
+        if file.name == source.name or file.name.startswith(f"{source.name}."):
+            (links.path / f"checkpoint{file.name.removeprefix(source.name)}").symlink_to(file)
+    return str(links.path / "checkpoint"), links
 
 
 def _path_of(key: str) -> str:
@@ -84,7 +120,7 @@ def _graph(data: bytes) -> list[GraphObject]:
     ]
 
 
-def read(prefix: str) -> Checkpoint:
+def read(prefix: str, files: Files) -> Checkpoint:
     tf = import_tensorflow("Reading a TensorFlow checkpoint")
     exported.require_utf8_path(prefix, "TensorFlow")
 
@@ -98,7 +134,10 @@ def read(prefix: str) -> Checkpoint:
                 file=prefix,
             ) from None
 
-    reader = guarded(tf.train.load_checkpoint, prefix)
+    plain_prefix, links = _under_plain_name(prefix, files)
+    reader = guarded(tf.train.load_checkpoint, plain_prefix)
+    if links:
+        links.keep_for([guarded])
     shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
     graph = _graph(guarded(reader.get_tensor, _GRAPH)) if _GRAPH in shapes else None
     own_names = {path: name for item in graph or () for path, name in item.values.items()}
@@ -126,7 +165,7 @@ FORMAT = Format(
     "tf_checkpoint",
     "TensorFlow checkpoint",
     recognises=lambda probe: find_prefix(probe.path) is not None,
-    read=lambda probe: read(find_prefix(probe.path) or ""),
+    read=lambda probe: read(find_prefix(probe.path) or "", probe.files),
     is_local=True,
     layout=Layout.TENSORFLOW,
 )

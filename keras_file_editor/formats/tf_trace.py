@@ -199,6 +199,10 @@ def _require_sound(outputs: Sequence[Port]) -> None:
         if not done.issuperset(port.op for port in op.inputs):
             raise ValueError(f"{op.name!r} depends on its own result")
         done.add(op)
+        if definition := _definition_of(op.type):
+            single = [a for a in definition.input_arg if not a.number_attr and not a.type_list_attr]
+            if len(op.inputs) < len(single):
+                raise ValueError(f"{op.name!r} lacks an input")
     for port in [*outputs, *(port for op in ops for port in op.inputs)]:
         if _definition_of(port.op.type) and not 0 <= port.number < len(port.op.dtypes):
             raise ValueError(f"{port.op.name!r} has no output {port.number}")

@@ -59,6 +59,10 @@ class _Tree:
         root = without_state(checkpoint.root)
         objects = (path for path, node in root.walk() if path and node.holds_data())
         self.paths = dict.fromkeys([*objects, *root.all_weights()])
+        self.paths_by_name: dict[str, list[str]] = {}
+        for path, node in root.walk():
+            if node.name and path in self.paths:
+                self.paths_by_name.setdefault(node.name, []).append(path)
         self.words = {node.name for _, node in checkpoint.root.walk()} | self.paths.keys()
 
     def patterns(self, side: Any) -> list[str]:
@@ -95,11 +99,20 @@ class _Tree:
         return 0 if pattern in self.words else pattern.count("*")
 
     def matches(self, patterns: list[str]) -> dict[Captures, HintPaths]:
-        """By what the stars stand for, wherever all the patterns match. A star stops at a slash."""
+        """By what the stars stand for, wherever all the patterns match. A star stops at a slash.
+
+        A pattern that matches no path is tried on the layers' names, as in `block*_query`.
+        """
         found = []
         for pattern in patterns:
             form = re.compile("([^/]*)".join(map(re.escape, pattern.strip("/").split("*"))))
-            found.append({m.groups(): m[0] for m in map(form.fullmatch, self.paths) if m})
+            by_path = {m.groups(): m[0] for m in map(form.fullmatch, self.paths) if m}
+            by_name = {
+                match.groups(): paths[0]
+                for name, paths in self.paths_by_name.items()
+                if len(paths) == 1 and (match := form.fullmatch(name))
+            }
+            found.append(by_path or by_name)
             if not found[-1]:
                 advice = addressing.suggest(pattern, self.paths)
                 raise KerasFileError(

@@ -44,6 +44,7 @@ class Export:
         kernels_start_with_outputs: Whether a kernel is (out, ..., in), where Keras's ends in out.
         run: Gives a node's tensors for a feed, if the graph can be run.
         trace: Reads what the model computes, if the file has that.
+        config_problem: Why the file's config cannot be read, if it has one that cannot.
         keeps_order: Whether a state dict's tensors are in the order in which they were defined.
     """
 
@@ -54,3 +55,4 @@ class Export:
     kernels_start_with_outputs: bool = False
     trace: Callable[[], Trace] | None = None
     keeps_order: bool = False
+    config_problem: str = ""

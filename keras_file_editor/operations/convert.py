@@ -209,6 +209,12 @@ def _reader(keras_version: object) -> Reader:
             'Expected `keras_version` as text, from "2.10" on, such as "2.15" or "3.3". '
             f"Received: {keras_version!r}"
         )
+    if Reader(version) not in readers.known():
+        nearest = max(each for each in readers.known() if each.version <= version)
+        warn(
+            f"There is no record of what Keras {keras_version} can load, so the file is written "
+            f"for {nearest}, the latest before it. Load it there to be sure."
+        )
     return Reader(version)
 
 

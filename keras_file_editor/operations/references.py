@@ -32,6 +32,8 @@ def _task_config(task: Document, backbone: Document) -> dict[str, Any]:
 
 
 def why_no_model(checkpoint: Checkpoint) -> str:
+    if problem := checkpoint.export.config_problem:
+        return f"{problem} Its weights can still be read: give a reference model (`--model`)."
     return (
         "it holds weights but no config, so there is no model to build. "
         "Give a reference model (`--model` on the command line)."

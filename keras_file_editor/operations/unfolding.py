@@ -50,6 +50,17 @@ def _line_through(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.
     return (factor, shift) if is_close(ours * factor + shift, theirs) else None
 
 
+def _without_padding(given: np.ndarray, wanted_shape: tuple[int, ...]) -> np.ndarray:
+    """The converter merges a ZeroPadding into the convolution, whose input is then smaller."""
+    if given.ndim != len(wanted_shape):
+        return given
+    for axis in range(1, given.ndim - 1):
+        if given.shape[axis] > wanted_shape[axis]:
+            others = tuple(each for each in range(given.ndim) if each != axis)
+            given = given.compress(given.any(axis=others), axis)
+    return given
+
+
 def _constant(values: np.ndarray) -> recipes.Value:
     return recipes.Value(ArrayTensor(values.astype("float32")))
 
@@ -86,7 +97,7 @@ class Unfolding:
 
     def _scale_kernel(self, layer: str, given: np.ndarray, wanted: np.ndarray) -> None:
         """Called just before the layer computes, so that the later layers get the right values."""
-        kernel = self._path_of(layer, "kernel")
+        kernel, given = self._path_of(layer, "kernel"), _without_padding(given, wanted.shape)
         if kernel is None or given.shape != wanted.shape or is_close(given, wanted):
             return
         line = _line_through(_rows(given), _rows(wanted))

@@ -59,6 +59,7 @@ class Workspace:
         self.original = original
         self.files = Files()
         self.session = Session(formats.read(_to_read(filepath), self.files))
+        model = self.view.architecture_file if model is None else model
         self.model, self.custom_objects = model, dict(custom_objects or {})
         self.repaired_for: Any = None
         self.latest_model = model

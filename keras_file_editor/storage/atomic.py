@@ -19,6 +19,8 @@ from ..base.errors import KerasFileError
 Chunk = bytes | memoryview
 _BATCH_BYTES = 4 << 20
 _WRITEBACK_BYTES = 8 << 20
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_MOST_TRIES_TO_LOCK = 100
 
 
 class _EagerFile(io.FileIO):
@@ -109,7 +111,12 @@ def _synced(path: Path, mode: int | None) -> Iterator[BinaryIO]:
                 path.chmod(mode)
         yield handle
         handle.flush()
-        os.fsync(handle.fileno())
+        try:
+            os.fsync(handle.fileno())
+        except OSError as error:
+            # Any other error, such as a full disk, means that the data may not have arrived.
+            if error.errno not in _UNSUPPORTED:
+                raise
 
 
 def write_new(path: Path, blob: Blob, mode: int | None) -> None:
@@ -156,6 +163,13 @@ def write_files(folder: Path, files: Iterable[tuple[str, Blob]], new_mode: int |
         raise
 
 
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
 @contextlib.contextmanager
 def only_writer(target: Path) -> Iterator[None]:
     """Wait until no other process is saving to `target`. The system frees a killed one's lock."""
@@ -166,12 +180,13 @@ def only_writer(target: Path) -> Iterator[None]:
         return
     import fcntl
 
-    while True:
+    for tries_left in reversed(range(_MOST_TRIES_TO_LOCK)):
         with open(lock, "ab") as file:
             with contextlib.suppress(OSError):  # Some network mounts have no locks.
                 fcntl.flock(file, fcntl.LOCK_EX)
             # The writer before us deletes the file that we waited on, and then it locks nothing.
-            if os.fstat(file.fileno()).st_nlink and lock.exists():
+            # A mount that numbers its files anew each time never says that this one is in place.
+            if _is_at(file, lock) or not tries_left:
                 try:
                     yield
                 finally:

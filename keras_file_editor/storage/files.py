@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, Protocol
 
 from ..base.errors import KerasFileError
 from ..base.url import Url
+from .scratch import ScratchFolder
 
 if TYPE_CHECKING:
     from .remote import RemoteFile
@@ -151,6 +152,7 @@ class Files:
     def __init__(self) -> None:
         self._opened: list[LocalFile] = []
         self._remote: list[RemoteFile] = []
+        self._scratch: list[ScratchFolder] = []
         self._seen: dict[Path, Stamp | None] = {}
         self.folder: Path | None = None  # The model folder that they are in, without links.
 
@@ -191,6 +193,11 @@ class Files:
         self._opened.append(LocalFile(name, temporary))
         return self._opened[-1]
 
+    def scratch_folder(self) -> ScratchFolder:
+        """An empty folder, which `close` deletes."""
+        self._scratch.append(ScratchFolder())
+        return self._scratch[-1]
+
     def watch(self, path: Path) -> None:
         """Count the file as part of the model, so that a change to it stops a save."""
         self._seen[path.absolute()] = _stamp_at(path)
@@ -226,3 +233,5 @@ class Files:
             file.close()
         for remote_file in self._remote:
             remote_file.close()
+        for folder in self._scratch:
+            folder.remove()

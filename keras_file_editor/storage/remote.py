@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import email.utils
 import errno
 import re
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
+from ..base import limits
 from ..base.errors import KerasFileError, missing_extra
 from ..base.url import Url
 
@@ -17,6 +22,10 @@ _MOST_AHEAD_BYTES = 8 << 20
 _CACHE_BYTES = 64 << 20
 _TAIL_BYTES = 2 << 10  # Of a zip, this holds the checksums.
 _QUIET_SECONDS = 60
+_BUSY_STATUSES = (429, 500, 502, 503, 504)
+_PAUSES_SECONDS = (0.25, 1, 2, 4)  # Between tries, where a busy server does not say how long.
+_LONGEST_PAUSE_SECONDS = 30
+_VALID_IN_URL = "%/:?&=@+,;$!'()*[]~#"
 
 
 class NoRangesError(Exception):
@@ -37,7 +46,13 @@ def _reaching(url: Url) -> Iterator[None]:
     except FileNotFoundError:
         raise FileNotFoundError(errno.ENOENT, "No such file (404)", str(url)) from None
     except Exception as error:
+        if type(error).__name__ == "TooManyRedirects":
+            raise KerasFileError(
+                "the server redirects it in a circle, as some do for want of a sign-in.", file=url
+            ) from None
+        # The message may quote this address, or one that it led to, with a signature in its query.
         reason = f"{type(error).__name__}: {error}".replace(url.text, str(url))
+        reason = re.sub(r"\?\S+", "", reason)
         raise KerasFileError(
             f"it could not be fetched ({reason}). Try again, or download it first.", file=url
         ) from None
@@ -47,6 +62,16 @@ def _changed(url: Url) -> KerasFileError:
     return KerasFileError(
         "it has changed on the server since it was opened. Open it again.", file=url
     )
+
+
+def _pause_before_next_try(retry_after: str | None, default: float) -> float:
+    """`Retry-After` is a number of seconds or a date."""
+    seconds = default
+    if retry_after and retry_after.strip().isdecimal():
+        seconds = float(retry_after)
+    elif retry_after and (date := email.utils.parsedate_tz(retry_after)):
+        seconds = email.utils.mktime_tz(date) - time.time()
+    return min(max(seconds, 0), _LONGEST_PAUSE_SECONDS)
 
 
 class _Store:
@@ -86,10 +111,16 @@ class _Store:
 class _WebStore(_Store):
     """fsspec takes any answer for the range that it asked for, so its session is used directly."""
 
-    def __init__(self, url: Url) -> None:
+    def __init__(self, url: Url, address: str, headers: dict[str, str]) -> None:
+        """`url` is the file as the user named it, and `address` is where it is fetched from."""
         import fsspec
 
-        self.url, self.system, self.path = url, fsspec.filesystem("http"), url.text
+        # `trust_env` heeds HTTP_PROXY. A signed address must reach the server letter for letter,
+        # also where a redirect gives it.
+        session_options = {"trust_env": True, "requote_redirect_url": False}
+        session_options |= fsspec.config.conf.get("http", {}).get("client_kwargs", {})
+        self.system = fsspec.filesystem("http", encoded=True, client_kwargs=session_options)
+        self.url, self.path, self._headers = url, quote(address, _VALID_IN_URL), headers
         self._version: tuple[int, object] | None = None
 
     def _run(self, coroutine: Any, *arguments: Any) -> Any:
@@ -103,6 +134,7 @@ class _WebStore(_Store):
         options = {**self.system.kwargs}
         options["headers"] = {
             **options.get("headers", {}),
+            **self._headers,
             "Accept-Encoding": "identity",
             **headers,
         }
@@ -110,7 +142,14 @@ class _WebStore(_Store):
             "timeout", aiohttp.ClientTimeout(connect=_QUIET_SECONDS, sock_read=_QUIET_SECONDS)
         )
         session = await self.system.set_session()
-        response = await session.get(self.system.encode_url(self.path), **options)
+        address = self.system.encode_url(self.path)
+        response = await session.get(address, **options)
+        for pause in _PAUSES_SECONDS:
+            if response.status not in _BUSY_STATUSES:
+                break
+            response.close()
+            await asyncio.sleep(_pause_before_next_try(response.headers.get("Retry-After"), pause))
+            response = await session.get(address, **options)
         if response.status >= 400:
             response.close()
             if response.status == 404:
@@ -125,7 +164,9 @@ class _WebStore(_Store):
     async def _range(self, start: int, stop: int) -> bytes:
         async with await self._request({"Range": f"bytes={start}-{stop - 1}"}) as response:
             sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
-            if response.status != 206 or not sent or int(sent[1]) != start:
+            # A range of a file that is stored compressed is a part of the compressed bytes.
+            is_encoded = response.headers.get("Content-Encoding", "identity") != "identity"
+            if response.status != 206 or not sent or int(sent[1]) != start or is_encoded:
                 response.close()
                 if self._version is None:
                     raise NoRangesError
@@ -140,9 +181,6 @@ class _WebStore(_Store):
             self._version, self.is_checked_by_fetch = version, tag is not None
             return await response.read()
 
-    def names(self) -> list[str] | None:
-        return None
-
     def version(self) -> tuple[int, object]:
         if self._version is None:
             self.fetch(0, 1)
@@ -150,25 +188,44 @@ class _WebStore(_Store):
         return self._version
 
     def fetch(self, start: int, stop: int) -> bytes:
-        return self._run(self._range, start, stop)
+        """A server may send less of a range than was asked for, so the rest is asked for again."""
+        pieces = []
+        while start < stop and (piece := self._run(self._range, start, stop)):
+            pieces.append(piece)
+            start += len(piece)
+        return b"".join(pieces)
 
     def chunks(self) -> Iterator[bytes]:
         response = self._run(self._request, {})
+        received = 0
         try:
             while chunk := self._run(response.content.read, _MOST_AHEAD_BYTES):
+                received += len(chunk)
+                if "Content-Encoding" in response.headers and response.content_length:
+                    limits.check_expansion(received, response.content_length, "The download")
                 yield chunk
         finally:
             self.system.loop.call_soon_threadsafe(response.close)
 
 
 def _store(url: Url) -> _Store:
-    return _WebStore(url) if url.is_http else _Store(url)
+    if url.is_http:
+        return _WebStore(url, url.text, {})
+    store = _Store(url)
+    if url.text.startswith("hf://"):
+        # Its file system would ask the Hub's API about the file for each piece, and the API allows
+        # few calls. The file's download address needs none.
+        from huggingface_hub.utils import build_hf_headers
+
+        headers = build_hf_headers(token=store.system.token)
+        return _WebStore(url, store.system.url(store.path), headers)
+    return store
 
 
 def names_in(url: Url) -> list[str] | None:
     """The files in a folder. None if it is no folder, as a web address never is."""
     with _reaching(url):
-        return _store(url).names()
+        return None if url.is_http else _Store(url).names()
 
 
 def download(url: Url) -> Iterator[bytes]:

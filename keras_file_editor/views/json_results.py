@@ -9,8 +9,9 @@ import msgspec
 
 from ..analysis.findings import Comparison
 from ..analysis.verification import Verification
-from ..base.errors import KerasFileError
+from ..base.errors import KerasFileError, RepairError
 from ..edits.plan import Plan
+from ..matching.hints import as_text
 from .diff import Diff
 
 
@@ -33,6 +34,15 @@ def of_plan(plan: Plan) -> dict[str, Any]:
 
 def of_verification(result: Verification) -> dict[str, Any]:
     return dataclasses.asdict(result)
+
+
+def of_repair(plan: Plan, checked: Verification | None) -> dict[str, Any]:
+    return of_plan(plan) | ({} if checked is None else {"verification": of_verification(checked)})
+
+
+def of_refusal(error: RepairError) -> dict[str, Any]:
+    answers = [{as_text(a): as_text(b) for a, b in each.items()} for each in error.hints]
+    return {"refused": str(error), "allow": error.allow, "hints": answers}
 
 
 def of_error(error: Exception) -> dict[str, Any]:

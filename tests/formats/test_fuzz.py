@@ -58,9 +58,9 @@ def mutated(value, draw):
     return value
 
 
-def garbled(data, draw, places):
+def garbled(data, draw, places, count=3):
     data = bytearray(data)
-    for place in draw.sample(places, 3):
+    for place in draw.sample(places, count):
         data[place] = draw.choice([0, 1, 255, draw.randrange(256)])
     return data if draw.random() < 0.9 else data[: draw.randrange(len(data))]
 
@@ -230,7 +230,7 @@ def test_exported_graphs(draws, name):
     data = (DATA / "exports" / name).read_bytes()
 
     def attempt(draw):
-        Path("bad").write_bytes(garbled(data, draw, range(len(data))))
+        Path("bad").write_bytes(garbled(data, draw, range(len(data)), count=1))
         with KerasFileEditor("bad") as editor:
             editor.plan_repair()
 

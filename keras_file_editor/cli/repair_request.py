@@ -1,0 +1,87 @@
+"""One repair as the command's flags ask for it, and the same for each of many models."""
+
+import contextlib
+import io
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import formats
+from ..analysis.verification import Verification
+from ..base.errors import KerasFileError
+from ..editor import KerasFileEditor
+from ..edits.plan import Plan
+from ..operations.many_files import Outputs, Source
+from ..views import json_results
+from . import options
+from .survey import Outcome
+
+
+class Request(NamedTuple):
+    allow: list[str]
+    hints: dict[str, str | None]
+    fill: float | None
+    verifies: bool
+    inputs: str | None
+    expected: str | None
+
+    def carry_out(self, editor: KerasFileEditor, model: Any) -> tuple[Plan, Verification | None]:
+        plan = editor.repair(model, allow=self.allow, hints=self.hints, fill=self.fill)
+        if not self.verifies:
+            return plan, None
+        with options.quiet(True):
+            return plan, editor.verify(inputs=self.inputs, expected=self.expected)
+
+
+def _holds_the_same(editor: KerasFileEditor, path: Path) -> bool:
+    try:
+        with options.quiet(True), KerasFileEditor(path) as other:
+            is_as_keras_needs_it = not other._view.packaging and not other._view.provenance.is_old
+            return is_as_keras_needs_it and editor.diff(other).identical
+    except (KerasFileError, OSError):
+        return False
+
+
+class ManyRepairs(NamedTuple):
+    """
+    Attributes:
+        model: The reference for every file, if the user gave one.
+        outputs: None if nothing is to be written.
+    """
+
+    request: Request
+    model: Any
+    outputs: Outputs | None
+    as_folders: bool
+    max_shard_size: float | None
+
+    def _write(self, source: Source, editor: KerasFileEditor, outputs: Outputs) -> Path:
+        kind, _ = formats.default_output(editor._view, source.place.name)
+        if editor._view.config and not kind.holds_model:  # The repair has given weights a model.
+            kind = formats.named("keras")
+        if self.as_folders:
+            kind = formats.named("folder")
+        for target in outputs.names_for(source, kind.suffixes[0] if kind.suffixes else ""):
+            if not outputs.is_source(target):
+                break
+            if _holds_the_same(editor, target):  # It needs no repair, or an earlier run wrote it.
+                return target
+        outputs.require_outside_sources(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shard_size = self.max_shard_size if kind.can_shard else None
+        with contextlib.redirect_stderr(io.StringIO()):  # The table says what `save` would say.
+            editor.save(target, zipped=bool(kind.suffixes), max_shard_size=shard_size)
+        return target
+
+    def repair(self, source: Source, editor: KerasFileEditor) -> Outcome:
+        plan, checked = self.request.carry_out(editor, self.model)
+        details = json_results.of_repair(plan, checked)
+        if checked is not None and not checked.ok:
+            return Outcome("refused", 1, details, str(checked))
+        output = str(self._write(source, editor, self.outputs)) if self.outputs else ""
+        is_fine = not plan.steps and (self.model is not None or not source.architecture)
+        losses = f"It is not exact: {', '.join(plan.losses)}." if plan.losses else ""
+        if is_fine:
+            return Outcome("fine", 0, details, "", output, checked is not None)
+        if output:
+            return Outcome("repaired", 0, details, losses, output, checked is not None)
+        return Outcome("needs repair", 0, details, losses, "", checked is not None)
