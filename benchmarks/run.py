@@ -1,6 +1,6 @@
 """Each job beside its floor and its peer, as whole processes in one run.
 
-python benchmarks/run.py [jobs] [many] [scale] [planning] [graphs]
+python benchmarks/run.py [jobs] [many] [scale] [planning] [graphs] [traces] [folder] [streams]
 
 All run by default. `many` needs hdf5-tools, and `scale` 35 GiB of disk.
 """
@@ -87,6 +87,82 @@ for blocks in 12, 48:
     keras.Model(ids, L.Dense(2)(L.GlobalAveragePooling1D()(x))).save(f"blocks{blocks}.h5")
 keras.applications.DenseNet201(weights=None, input_shape=(32, 32, 3)).save("densenet.h5")
 """
+
+
+TRACED = """
+import numpy as np, tf_keras as keras
+from tf_keras import layers as L
+class Block(L.Layer):
+    def __init__(self):
+        super().__init__()
+        self.attention = L.MultiHeadAttention(4, 64)
+        self.norms = [L.LayerNormalization(), L.LayerNormalization()]
+        self.up, self.down = L.Dense(1024, "gelu"), L.Dense(256)
+    def call(self, x):
+        x = self.norms[0](x + self.attention(x, x))
+        return self.norms[1](x + self.down(self.up(x)))
+class Subclassed(keras.Model):
+    def __init__(self, parts):
+        super().__init__()
+        self.parts = parts
+    def call(self, x):
+        for part in self.parts:
+            x = part(x)
+        return x
+for name, parts, shape in (
+    ("resnet", [keras.applications.ResNet50(weights=None)], (8, 224, 224, 3)),
+    ("transformer", [Block() for _ in range(12)], (8, 128, 256)),
+):
+    model, x = Subclassed(parts), np.random.default_rng(0).normal(size=shape).astype("float32")
+    model(x)
+    model.save(name)
+    np.save(f"{name}.npy", x)
+"""
+PREDICT = """
+import sys, time, keras, numpy as np
+from keras import layers as L
+x = tensor = keras.Input((128, 256))
+for _ in range(12):
+    tensor = L.LayerNormalization()(tensor + L.MultiHeadAttention(4, 64)(tensor, tensor))
+    tensor = L.LayerNormalization()(tensor + L.Dense(256)(L.Dense(1024, "gelu")(tensor)))
+resnet = keras.applications.ResNet50(weights=None)
+from_layers = {"resnet": resnet, "transformer": keras.Model(x, tensor)}
+def seconds(model, x):
+    start = time.process_time()
+    model.predict_on_batch(x)
+    return time.process_time() - start
+for name, plain in from_layers.items():
+    rebuilt, x = keras.saving.load_model(f"{name}.keras"), np.load(f"{name}.npy")
+    ours, theirs = map(min, zip(*[(seconds(rebuilt, x), seconds(plain, x)) for _ in range(6)]))
+    print(f"predict, rebuilt {name}: {ours / theirs:.2f} x the same model from layers")
+"""
+SMALL_MODELS = """
+import os, tf_keras as keras
+from tf_keras import layers as L
+for number in range(200):
+    model = keras.Sequential([L.Input((16, 16, 3)), L.Conv2D(4 + number, 3), L.BatchNormalization(),
+                              L.GlobalAveragePooling2D(), L.Dropout(0.1), L.Dense(2 + number % 7)])
+    os.makedirs(folder := f"all/{'first' if number < 50 else 'more'}", exist_ok=True)
+    model.save(f"{folder}/{number}.h5")
+    keras.backend.clear_session()
+"""
+STOCK_LOOP = """
+import glob, keras
+for name in glob.glob("new/*.keras"):
+    keras.saving.load_model(name).save("out.keras")
+"""
+# A state dict of 1 GiB as safetensors, and the model that takes it.
+STATE_DICT = """
+import numpy as np
+from safetensors.numpy import save_file
+weight, bias = np.ones((4096, 4096), "float32"), np.ones(4096, "float32")
+tensors = {f"fc{n}.{k}": v for n in range(16) for k, v in (("weight", weight), ("bias", bias))}
+save_file(tensors, "state.safetensors", {"format": "pt"})
+"""
+WIDE_MODEL = (
+    "import keras; model = keras.Sequential([keras.Input((4096,)), "
+    "*(keras.layers.Dense(4096, name=f'fc{n}') for n in range(16))]); "
+)
 
 
 def python(code):
@@ -178,12 +254,12 @@ def planning():
     subprocess.run(python(PLANNING), check=True)
 
 
-def cpu_seconds(code):
+def cpu_seconds(code, rounds=ROUNDS):
     """After the imports, on the TensorFlow backend. The best of several fresh processes counts."""
     timed = f"import keras; from time import process_time as now; {OURS}start = now(); {code}"
     timed += "; print(now() - start)"
     environment = {**os.environ, "KERAS_BACKEND": "tensorflow"}
-    runs = [subprocess.check_output(python(timed), env=environment) for _ in range(ROUNDS)]
+    runs = [subprocess.check_output(python(timed), env=environment) for _ in range(rounds)]
     return min(float(output.split()[-1]) for output in runs)
 
 
@@ -197,10 +273,39 @@ def graphs():
     print(f"another input size, densenet: {cpu_seconds(edit) / stock:.2f} x the same")
 
 
+def traces():
+    subprocess.run(python(TRACED), check=True)
+    for name in "resnet", "transformer":
+        ours = cpu_seconds(f"e = E('{name}'); e.repair(); e.save('{name}.keras')", rounds=1)
+        load = f"import tensorflow as tf, numpy as np; tf.saved_model.load('{name}')"
+        stock = cpu_seconds(f"{load}(np.load('{name}.npy')[:1])", rounds=1)
+        print(f"rebuild {name}: {ours:.1f} s, {ours / stock:.2f} x loading it and one prediction")
+    subprocess.run(python(PREDICT), env={**os.environ, "KERAS_BACKEND": "tensorflow"}, check=True)
+
+
+def folder():
+    subprocess.run(python(SMALL_MODELS), check=True)
+    repair = "from keras_file_editor.cli import run; assert not run(['repair', '{}', '-o', '{}'])"
+    report(
+        "repair 50 models", repair.format("all/first", "new"), "a stock loop", python(STOCK_LOOP)
+    )
+    report_peer("repair 200 models", python(repair.format("all", "newer")))
+
+
+def streams():
+    subprocess.run(python(TRANSFORMER + STATE_DICT), check=True)
+    for edit in "set_input_shape((None, 16, 1024))", "set_dtype_policy('bfloat16')":
+        report_peer(edit, python(f"{OURS}e = E('m.keras'); e.{edit}; e.save('out.keras')"))
+    report_peer("import keras", python("import keras"))
+    bring_in = "e = E('state.safetensors'); e.repair(model); e.save('out.keras')"
+    report_peer("a state dict of 1 GiB", python(OURS + WIDE_MODEL + bring_in))
+    report_peer("building its model", python(WIDE_MODEL))
+
+
 if __name__ == "__main__":
     os.environ.setdefault("KERAS_BACKEND", "numpy")
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        for part in jobs, many, scale, planning, graphs:
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for part in jobs, many, scale, planning, graphs, traces, folder, streams:
             if part.__name__ in sys.argv or not sys.argv[1:]:
                 part()

@@ -1,5 +1,6 @@
 """Train a model, refactor it, watch Keras fail to load the checkpoint, and repair it."""
 
+import contextlib
 import os
 import tempfile
 
@@ -31,8 +32,8 @@ old, new = original(), refactored()
 old.compile("adam", "mse")
 old.fit(x, x.sum(axis=1), epochs=3, verbose=0)
 
-with tempfile.TemporaryDirectory() as folder:
-    saved, fixed = os.path.join(folder, "old.keras"), os.path.join(folder, "fixed.keras")
+with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    saved, fixed = "old.keras", "fixed.keras"
     old.save(saved)
     try:
         new.load_weights(saved)

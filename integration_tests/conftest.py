@@ -20,7 +20,7 @@ def page():
         pytest.skip("Chromium is not on PATH.")
     with api.sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
-        context = browser.new_context(viewport={"width": 1366, "height": 768}, color_scheme="null")
+        context = browser.new_context(viewport={"width": 1280, "height": 800}, color_scheme="null")
         context.grant_permissions(["clipboard-read", "clipboard-write"])
         opened, dialogs = context.new_page(), []
         opened.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))

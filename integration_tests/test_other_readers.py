@@ -54,6 +54,11 @@ def test_keras_2_models_are_repaired_to_predict_the_same(tmp_path):
     assert repaired(tmp_path)["equal"] >= 46
 
 
+def test_models_with_custom_code_are_rebuilt_to_predict_the_same(tmp_path):
+    in_python([GENERATOR.with_name("random_traced_models.py"), tmp_path, "9"], KERAS_2)
+    assert repaired(tmp_path)["equal"] >= 7
+
+
 def test_models_that_are_easy_to_get_wrong_predict_the_same(tmp_path):
     in_python([Path(__file__).with_name("keras_2_models.py"), tmp_path], KERAS_2)
     assert repaired(tmp_path) == {"equal": len([*tmp_path.glob("*.npz")])}

@@ -1,15 +1,21 @@
 """The HTML report in Chromium, at the size of a laptop's screen."""
 
+import os
 import shlex
+import shutil
+import socket
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 from keras import layers as L
-from models import assert_same_weights, chain, mixed, opened, stack, write_weights
+from models import DATA, assert_same_weights, chain, mixed, opened, stack, write_weights
 
+from keras_file_editor import KerasFileEditor
+from keras_file_editor.base.errors import missing_extra
 from keras_file_editor.cli import run
+from keras_file_editor.model.trace import REBUILT
 
 expect = pytest.importorskip("playwright.sync_api").expect
 HOSTILE = "<img src=x onerror=alert(1)>\"'&$x"
@@ -52,6 +58,10 @@ def test_it_expands_shows_searches_and_copies(page):
     page.keyboard.press("/")
     page.keyboard.type("recurrent_k")
     expect(page.get_by_role("treeitem")).to_have_count(2)
+    page.keyboard.press("Enter")
+    page.keyboard.press("/")
+    page.keyboard.type("head")
+    expect(page.get_by_label("Search")).to_have_value("head")
     assert len(requests) == 1
 
 
@@ -125,6 +135,8 @@ def test_a_hit_opens_and_stays_in_view(page, screenshot):
     page.keyboard.press("ArrowRight")
     page.get_by_label("Search").fill("")
     expect(page.locator("canvas")).to_be_in_viewport()
+    are_whole = "names => names.every(name => name.scrollWidth <= name.clientWidth)"
+    assert page.locator(".kfe-name").evaluate_all(are_whole)
     screenshot("report_resnet.png")
 
 
@@ -150,3 +162,138 @@ def test_names_stay_text(page):
     row(page, "layers/dense").click()
     assert HOSTILE in page.locator(".kfe-detail").inner_text()
     assert page.locator("img").count() == 0
+
+
+def residual(epsilon=1e-3):
+    image = keras.Input((8, 8, 3), name="image")
+    stem = L.Conv2D(4, 3, padding="same", name="stem")(image)
+    branch = L.BatchNormalization(epsilon=epsilon, name="norm")(L.Conv2D(4, 1, name="branch")(stem))
+    joined = L.Dropout(0.5, name="noise")(branch + stem, training=True)
+    return keras.Model(image, L.Dense(2, name="head")(L.GlobalAveragePooling2D()(joined)))
+
+
+def named(page, name):
+    return page.get_by_role("treeitem").filter(has=page.get_by_text(name, exact=True)).first
+
+
+def test_a_layer_shows_its_settings_shape_and_neighbours(page, screenshot):
+    residual().save("m.keras")
+    show(page, "m.keras")
+    pane = page.locator(".kfe-detail")
+    lanes = {"stem": "1", "branch": "2", "norm": "2", "noise": "1"}  # The skip passes two rows.
+    for name, number in lanes.items():
+        expect(named(page, name).locator("svg")).to_have_attribute("data-lanes", number)
+    expect(named(page, "noise")).to_contain_text("training=True")
+    named(page, "stem").click()
+    for words in "Output shape(None, 8, 8, 4)", "paddingsame", "Fed byimage":
+        expect(pane).to_contain_text(words)
+    screenshot("report_layer.png")
+    page.emulate_media(color_scheme="dark")
+    screenshot("report_layer_dark.png")
+    pane.locator(".kfe-link").last.click()
+    expect(pane).to_contain_text("ClassAdd")
+    pane.get_by_role("button", name="norm").click()
+    expect(named(page, "norm")).to_be_focused()
+    named(page, "head").click()
+    expect(pane).to_contain_text("Output shape(None, 2)")
+    row(page, "layers/dense/0").click()
+    expect(pane).to_contain_text("Layerhead")
+    pane.get_by_role("button", name="Copy path").click()
+    expect(pane.get_by_role("button", name="Copied")).to_be_visible()
+
+
+def test_a_changed_setting_leads_and_says_what_to_set_back(page, screenshot):
+    residual().save("old.keras")
+    residual(epsilon=0.1).save("new.keras")
+    show(page, "old.keras", "--model", "new.keras")
+    advice = "set epsilon back to 0.001 where your code makes 'norm'"
+    expect(page.locator(".kfe-verdict")).to_contain_text(advice)
+    expect(page.locator(".kfe-finding strong").first).to_have_text("norm")
+    screenshot("report_setting.png")
+
+
+@pytest.mark.parametrize("name", ["k2.15_tf_op_layers.h5", "k2.13_nested.keras"])
+def test_a_file_from_another_keras_gets_its_verdict_and_its_layers_in_order(page, name, screenshot):
+    shutil.copy(DATA / name, name)
+    show(page, name)
+    expect(page.locator(".kfe-verdict")).to_contain_text("It does not fit")
+    layers = [each["config"]["name"] for each in KerasFileEditor(name).config["config"]["layers"]]
+    expect(page.locator(".kfe-name")).to_contain_text(layers)
+    page.get_by_role("treeitem").nth(1).click()
+    expect(page.locator(".kfe-detail")).to_contain_text("Output shape(None")
+    screenshot(f"report_{name}.png")
+    page.get_by_role("button", name="Findings").click()
+    assert run_shown(page.locator("pre")) == 0
+    keras.saving.load_model(f"{name.rpartition('.')[0]}_fixed.keras")
+
+
+def test_without_a_backend_it_says_that_it_has_not_checked(page, monkeypatch):
+    def no_backend():
+        raise missing_extra("Working with a model", "jax")
+
+    monkeypatch.setattr("keras_file_editor.views.page.import_keras", no_backend)
+    show(page, str(DATA / "k2.2_sequential.h5"))
+    expect(page.locator(".kfe-verdict")).to_contain_text("was not checked")
+
+
+def test_a_rebuilt_layer_is_marked(page):
+    editor = opened(stack("own", "head"))
+    editor.metadata[REBUILT] = ["own"]
+    editor.save("m.keras")
+    show(page, "m.keras")
+    expect(named(page, "own")).to_contain_text("rebuilt")
+    expect(named(page, "head")).not_to_contain_text("rebuilt")
+
+
+def test_a_diff_leads_with_a_nan_and_shows_what_only_the_second_has(page, screenshot):
+    stack("a", "b").save("a.keras")
+    editor = opened(stack("a", "b", "extra", seed=1), "b.keras")
+    editor.replace_weight("b", "bias", np.full(editor.weights["layers/dense_1/1"].shape, np.nan))
+    editor.save("b.keras")
+    show(page, "a.keras", "--diff", "b.keras")
+    expect(page.locator(".kfe-verdict")).to_contain_text("b.keras has NaN in the layer 'b'")
+    expect(page.locator(".kfe-finding").first).to_contain_text("NaN b ")
+    screenshot("report_nan.png")
+    page.locator(".kfe-finding").filter(has_text="only in second").first.click()
+    expect(page.locator(".kfe-detail")).to_contain_text("Only in the second: b.keras")
+    expect(page.locator("canvas")).to_be_visible()
+
+
+def test_a_tie_with_more_answers_lets_the_reader_pair_the_layers(page, screenshot):
+    old = stack(None, None, None)
+    old.save_weights("model.01-0.93.weights.h5")
+    stack(None).save("new.keras")
+    show(page, "model.01-0.93.weights.h5", "--model", "new.keras")
+    expect(page.locator(".kfe-detail")).to_contain_text("not the only ones")
+    for number, menu in enumerate(page.get_by_role("combobox").all()):
+        menu.select_option(index=1)
+        screenshot("report_pairing.png")
+        assert run_shown(page.locator("pre").last) == 0
+        fixed = stack(None)
+        fixed.load_weights("model.01-0.93_fixed.weights.h5")
+        assert_same_weights(fixed.layers[1], old.layers[number + 1])
+        menu.select_option(index=0)
+    assert number == 2
+
+
+def test_it_works_in_firefox():
+    residual().save("m.keras")
+    assert run(["report", "m.keras", "-o", "report.html"]) == 0
+    if not (program := shutil.which("firefox") or shutil.which("firefox-esr")):
+        pytest.skip("Firefox is not on PATH.")
+    marionette = pytest.importorskip("marionette_driver.marionette")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    program = os.path.realpath(program)  # Its settings lie beside the program, not beside a link.
+    browser = marionette.Marionette(bin=program, port=port, headless=True, gecko_log=os.devnull)
+    try:
+        browser.start_session()
+        browser.timeout.implicit = 20
+        browser.navigate(Path("report.html").absolute().as_uri())
+        for path in "layers/conv2d", "layers/conv2d/0":
+            browser.find_element("css selector", f'[data-path="{path}"]').click()
+        assert browser.find_element("css selector", "canvas").is_displayed()
+        assert "stem" in browser.find_element("css selector", ".kfe-detail").text
+        assert browser.find_element("css selector", ".kfe-wiring").rect["height"] == 23
+    finally:
+        browser.cleanup()

@@ -1,5 +1,6 @@
 """The notebook editor in a real JupyterLab, at the size of a laptop's screen."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -21,10 +22,10 @@ OPEN = "from keras_file_editor import KerasFileEditor\neditor = KerasFileEditor(
 KERNEL = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
 
 
-@pytest.fixture
-def lab():
-    """JupyterLab on loopback, in the scratch folder."""
-    pytest.importorskip("jupyterlab")
+@contextlib.contextmanager
+def jupyter(module, route):
+    """A Jupyter server on loopback, in the scratch folder."""
+    pytest.importorskip(module)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port, token = probe.getsockname()[1], secrets.token_hex()
     options = f"""--port={port} --ip=127.0.0.1 --IdentityProvider.token={token} --no-browser
@@ -33,7 +34,7 @@ def lab():
     places = {
         f"JUPYTER_{name}_DIR": str(Path(name).absolute()) for name in ("CONFIG", "DATA", "RUNTIME")
     }
-    command = [sys.executable, "-m", "jupyterlab", *options.split()]
+    command = [sys.executable, "-m", module, *options.split()]
     server = subprocess.Popen(command, env=os.environ | places)
     try:
         for _ in range(300):
@@ -41,10 +42,16 @@ def lab():
                 if client.connect_ex(("127.0.0.1", port)) == 0:
                     break
             time.sleep(0.2)
-        yield f"http://127.0.0.1:{port}/lab/tree/edit.ipynb?token={token}"
+        yield f"http://127.0.0.1:{port}/{route}/edit.ipynb?token={token}"
     finally:
         server.terminate()
         server.wait(30)
+
+
+@pytest.fixture
+def lab():
+    with jupyter("jupyterlab", "lab/tree") as address:
+        yield address
 
 
 class Notebook:
@@ -62,7 +69,7 @@ class Notebook:
             page.get_by_label("The same in Python"),
         )
         page.goto(address)
-        expect(page.get_by_text("| Idle")).to_be_visible()
+        page.wait_for_function(f"window.{KERNEL.replace('.', '?.')}?.status == 'idle'")
         page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
         expect(self.widget).to_be_attached()
         self.widget.evaluate("element => element.scrollIntoView()")
@@ -215,4 +222,87 @@ def test_it_uses_the_compared_model_and_a_click_settles_a_tie(page, lab, screens
     expect(book.code).to_contain_text("editor.repair(net, allow=('drop',), hints=")
     book.submit("Save as", "saved.keras")
     expect(book.status).to_contain_text("Saved")
+    assert_same_weights(keras.saving.load_model("saved.keras").layers[1], old.layers[2])
+
+
+def test_it_edits_the_model_follows_writes_and_its_code_gives_the_same_file(page, lab, screenshot):
+    stack("encoder", "hidden", "head").save("m.keras")
+    book = Notebook(page, lab, OPEN.format("'m.keras'") + "editor.widget()")
+    book.row("layers/dense_2").click()
+    page.get_by_label("Setting", exact=True).fill("units")
+    book.submit("Value", "7")
+    book.button("Do it, accepting: initialize").click()
+    expect(book.code).to_contain_text("update_layer('head', {'units': 7}")
+    book.row("layers/dense_1").click()
+    screenshot("widget_edit.png")
+    book.button("Remove layer").click()
+    expect(book.row("layers/dense_1")).to_contain_text("head")
+    book.row("layers/input_layer").click()
+    book.submit("Input shape", "None, 5, 4")
+    expect(book.code).to_contain_text("set_input_shape((None, 5, 4)")
+    book.row("layers/dense").click()
+    book.button("Cut here").click()
+    expect(book.row("layers/dense_1")).to_have_count(0)
+    book.submit("Save as", "cut.keras")
+    expect(book.status).to_contain_text("Saved")
+    assert keras.saving.load_model("cut.keras").output_shape == (None, 5, 4)
+    os.rename("cut.keras", "by_clicks.keras")
+    exec(book.code.text_content(), {})
+    assert KerasFileEditor("cut.keras").diff("by_clicks.keras").identical
+
+    book.execute("editor.weights_dict['notes'] = {'0': [1.0]}")
+    expect(book.row("notes")).to_be_visible()
+    book.execute("editor.config['config']['layers'][1]['config']['activation'] = 'selu'")
+    book.row("layers/dense").click()
+    expect(book.detail).to_contain_text("activationselu")
+
+
+def test_its_code_keeps_the_compared_model_and_saving_is_honest(page, lab, screenshot):
+    stack("encoder", "hidden", "head").save("m.keras")
+    stack("encoder", "hidden").save("new.keras")
+    load = "import keras; net = keras.saving.load_model('new.keras')\n"
+    book = Notebook(page, lab, load + OPEN.format("'m.keras'") + "editor.widget()")
+    book.row("layers/dense_2").click()
+    book.button("Delete").click()
+    book.submit("Save as", "first.weights.h5")
+    expect(book.status).to_contain_text("layer 'head' was deleted")
+    page.get_by_label("Save as", exact=True).fill("second.weights.h5")
+    book.button("Save anyway").click()
+    expect(book.status).to_contain_text("Saved second.weights.h5")
+    assert not Path("first.weights.h5").exists()
+
+    book.execute("editor.compare(net); editor.rename_layer('encoder', 'trunk')")
+    book.execute(
+        "import time; fast = editor.save; editor.save = lambda n: (time.sleep(5), fast(n))"
+    )
+    expect(book.row("layers/dense")).to_contain_text("trunk")
+    book.submit("Save as", "saved.keras")
+    expect(book.status).to_contain_text("Still working")
+    expect(book.status).to_contain_text("Saved saved.keras")
+    expect(book.code).to_contain_text("# This needs these variables: net.")
+    os.rename("saved.keras", "by_clicks.keras")
+    exec(book.code.text_content(), {"net": keras.saving.load_model("new.keras")})
+    assert KerasFileEditor("saved.keras").diff("by_clicks.keras").identical
+    assert [each.name for each in keras.saving.load_model("saved.keras").layers[1:]] == [
+        "trunk",
+        "hidden",
+    ]
+
+
+def test_it_works_in_notebook_7_where_the_user_pairs_the_layers(page, screenshot):
+    old = stack(None, None, None)
+    old.save_weights("m.weights.h5")
+    stack(None).save("new.keras")
+    with jupyter("notebook", "notebooks") as address:
+        book = Notebook(
+            page, address, OPEN.format("'m.weights.h5', 'new.keras'") + "editor.widget()"
+        )
+        book.widget.get_by_role("combobox").nth(1).select_option(index=1)
+        screenshot("widget_notebook_7.png")
+        book.button("Use this pairing").click()
+        book.button("Apply, accepting: drop").click()
+        expect(book.verdict).to_contain_text("It fits")
+        book.submit("Save as", "saved.keras")
+        expect(book.status).to_contain_text("Saved")
+        expect(book.code).to_contain_text("KerasFileEditor('m.weights.h5', 'new.keras')")
     assert_same_weights(keras.saving.load_model("saved.keras").layers[1], old.layers[2])

@@ -142,12 +142,12 @@ class KerasFileEditor:
             pattern: A glob over paths and layer names, such as `"*attention*"`.
             depth: How many levels of layers to show. 1 lists the top-level layers.
             stats: Also read each listed tensor, for its range, spread, zeros, NaN and Inf.
-            weightless: Also list the layers that have no weights, as a pattern does.
+            weightless: Also list the layers that have no weights, and how all of them are wired.
             heatmaps: A `.png` or `.pdf` to draw each listed tensor in; True in a notebook.
             print_fn: Called with each line, in place of `print`.
         """
         found = summary_view.summarize(self._view, pattern, depth, stats=stats)
-        for line in summary_view.lines(found, weightless=weightless):
+        for line in summary_view.lines(found, self._view, weightless=weightless):
             (print_fn or print)(line)
         if heatmaps:
             from .views import figures

@@ -139,8 +139,9 @@ DATA = Path(__file__).parent / "data"
 def assert_predicts(model, sample):
     """`sample` holds an input and what the Keras that wrote the file predicted for it."""
     recorded = np.load(DATA / f"{sample}.io.npz")
-    got = keras.ops.convert_to_numpy(model(recorded["x"], training=False))
-    np.testing.assert_allclose(got, recorded["y"], atol=1e-5)
+    inputs, wanted = (recorded[key if key in recorded else f"{key}0"] for key in "xy")
+    got = keras.ops.convert_to_numpy(model(inputs, training=False))
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
 # For tests about something else, whose two models do not compute the same function.

@@ -4,6 +4,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from models import DATA, stack
 
@@ -14,6 +15,12 @@ from keras_file_editor.migration.migrate import PASSES
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
 COMMAND = r"(?:^|run: |\| `)keras-file-editor ([^`\n]*)"
+SAMPLES = {
+    "old.h5": "k2.15_lstm_hard_sigmoid.h5",
+    "model.pt": "pytorch/generator.pt",
+    "model.tflite": "exports/small.tflite",
+}
+NEEDED_MODULES = {"docs/custom-layers.md": ["tf_keras"], "docs/tflite.md": ["ai_edge_litert"]}
 MY_MODELS = """import keras
 def build():
     return keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, name="a")])
@@ -22,8 +29,9 @@ def build():
 
 def examples(page):
     """Python blocks and commands, in the page's order."""
-    pattern = rf"```python\n(.*?)```|{COMMAND}"
-    return re.findall(pattern, (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    # A `console` block has commands that need a Python or a file of the reader's own.
+    text = re.sub(r"```console\n.*?```", "", (ROOT / page).read_text(), flags=re.DOTALL)
+    return re.findall(rf"```python\n(.*?)```|{COMMAND}", text, re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", filter(examples, PAGES))
@@ -34,7 +42,12 @@ def test_the_examples_run(page, monkeypatch):
     for name in "m.keras", "release/model.keras":
         stack("a").save(name)
     keras_file_editor.KerasFileEditor("m.keras").save("preset", zipped=False)
-    shutil.copyfile(DATA / "k2.15_attention.h5", "old.h5")
+    for module in NEEDED_MODULES.get(page, ()):
+        pytest.importorskip(module)
+    for name, source in SAMPLES.items():
+        shutil.copyfile(DATA / source, name)
+    for name, array in np.load(DATA / "pytorch/generator.io.npz").items():
+        np.save(name, array)
     names = {"__name__": "example"}
     for code, line in examples(page):
         if code:

@@ -256,6 +256,10 @@ def _configs(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
     if not first.config or not second.config or first.config.data == second.config.data:
         return
     first_layers, second_layers = settings.by_layer(first), settings.by_layer(second)
+    if first.training_config or second.training_config:
+        # A legacy file keeps its compile settings outside its config, and in other words.
+        for side, layers in (first, first_layers), (second, second_layers):
+            layers[""] = settings.with_only_the_loss(layers.get("", {}), side.training_config)
     for path in sorted({*first_layers, *second_layers}, key=names.natural):
         old, new = first_layers.get(path, {}), second_layers.get(path, {})
         # For a layer that only one side has, one row with its class says enough.

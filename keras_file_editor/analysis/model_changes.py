@@ -12,7 +12,7 @@ from . import op_kinds
 from .dataflow import Dataflow, Op, Port, pair_inputs
 from .findings import Finding
 from .inference_settings import CUSTOM
-from .setting_differences import setting_findings
+from .setting_differences import in_the_code, setting_findings
 
 
 class OpMatch(NamedTuple):
@@ -103,9 +103,11 @@ class ModelChanges:
         for side, count in zip(calls, counts):
             self._skipped.update(op for path, ops in side.items() if not count[path] for op in ops)
 
-    def _report(self, kind: str, op: Op | None, message: str) -> None:
+    def _report(self, kind: str, op: Op | None, message: str, change: str = "") -> None:
+        """`change` is what would set it back in the model's code."""
+        path, name = (op and op.path) or "", (op and op.name) or None
         self.findings.append(
-            Finding(kind, (op and op.path) or "", message, layer=(op and op.name) or None)
+            Finding(kind, path, message, change and in_the_code(name, change), name)
         )
 
     def _compare_inputs(self) -> None:
@@ -265,7 +267,8 @@ class ModelChanges:
                     message = (
                         f"it has the activation {activation!r} in the {has} and not in the {lacks}."
                     )
-                    self._report("setting", op, message)
+                    verb = "put back" if has == "file" else "leave out"
+                    self._report("setting", op, message, f"{verb} the activation {activation!r}")
                 else:
                     self._report(
                         "graph",
@@ -281,6 +284,7 @@ class ModelChanges:
                 "setting",
                 wanted,
                 f"its class is {kinds[0]} in the file and {kinds[1]} in the model.",
+                f"use {kinds[0]} again",
             )
         elif saved.has_weights and saved not in self._labels:
             self._report(

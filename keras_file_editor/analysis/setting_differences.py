@@ -85,6 +85,12 @@ def _shown(key: str, value: Any) -> str:
     return text if len(text) <= _LONGEST_SHOWN else f"{text[: _LONGEST_SHOWN - 3]}..."
 
 
+def in_the_code(layer_name: str | None, change: str) -> str:
+    """Advice for a changed setting. No repair of the weights can make up for one."""
+    owner = repr(layer_name) if layer_name else "the model"
+    return f"to predict as the file does, {change} where your code makes {owner}."
+
+
 def setting_findings(
     saved: Mapping[str, Any], wanted: Mapping[str, Any], path: str, name: str | None
 ) -> Iterator[Finding]:
@@ -94,4 +100,5 @@ def setting_findings(
         message = f"{key} is {old} in the file and {new} in the model."
         if old == new:
             message = f"{key} starts with {old} on both sides, and differs further on."
-        yield Finding("setting", path, message, layer=name)
+        change = f"leave out {key}" if first is _NotSet else f"set {key} back to {old}"
+        yield Finding("setting", path, message, in_the_code(name, change), name)

@@ -93,3 +93,14 @@ def by_layer(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
                 f"compile {key}": _without_incidentals(value) for key, value in compiled.items()
             }
     return found
+
+
+def with_only_the_loss(
+    model: dict[str, Any], training_config: dict[str, Any] | None
+) -> dict[str, Any]:
+    """A model's entry of `by_layer`, with the one compile setting that every format words alike."""
+    loss = training_config.get("loss") if training_config else model.get("compile loss")
+    if isinstance(loss, dict) and "class_name" in loss:
+        loss = loss.get("config") if loss["class_name"] == "function" else loss["class_name"]
+    others = {key: value for key, value in model.items() if not key.startswith("compile ")}
+    return others | {"compile loss": loss}

@@ -50,7 +50,8 @@ def report(
             compare_view(opened, options.load_model(model), strict=False)
         elif other:
             opened.remember(Diff(opened.view, checkpoint_of(other), 0, 0))
-        flags = ["--model", shown(model), *(w for name in imports for w in ("--import", name))]
+        flags = ["--model", shown(model)] if model else []
+        flags += [word for name in imports for word in ("--import", name)]
         page.write(opened, as_path(output), flags)
 
 

@@ -22,7 +22,9 @@ from . import options, survey
 @click.argument("pattern", required=False)
 @click.option("--depth", type=click.IntRange(0), help="How many levels of layers to show.")
 @click.option("--stats", is_flag=True, help="Also read the tensors, for their statistics.")
-@click.option("--weightless", is_flag=True, help="Also list the layers that have no weights.")
+@click.option(
+    "--weightless", is_flag=True, help="Also list layers without weights, and the wiring."
+)
 @click.option("--heatmaps", metavar="PNG|PDF", help="Draw each listed tensor in this file.")
 @options.as_json
 def summary(
@@ -38,7 +40,7 @@ def summary(
     with contextlib.closing(Workspace(file)) as opened:
         found = summary_view.summarize(opened.view, pattern, depth, stats=stats)
         if not as_json:
-            click.echo("\n".join(summary_view.lines(found, weightless=weightless)))
+            click.echo("\n".join(summary_view.lines(found, opened.view, weightless=weightless)))
         if heatmaps:
             figures.heatmaps(opened.view, found, Path(heatmaps))
     if as_json:

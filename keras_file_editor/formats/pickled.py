@@ -24,7 +24,7 @@ from . import archive, detect, exported, tf_checkpoint
 from .interface import Format, Probe
 
 _MEMBER = re.compile(r"(?:^|/)(saved_model\.pb|keras_metadata\.pb|variables/variables\.[\w-]+)$")
-_SAVER = re.compile(r"(tf_)?keras\.[\w.]*(pickle_utils|keras_saveable|models\.model)|builtins")
+_SAVER = re.compile(r"(tf_)?keras\.[\w.]*(pickle_utils|keras_saveable|models\.model)|(__)?builtin")
 _LOADER = re.compile(rb"keras\.[\w.]*(pickle_utils|keras_saveable|models\.model)|_unpickle_model")
 _SIGNATURE = re.compile(rb"PK\x03\x04|ustar")
 _TAR_SIGNATURE_OFFSET = 257

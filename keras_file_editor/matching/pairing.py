@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from .creation_order import CreationOrder, crosses_a_list, pair_by_creation
 from .evidence import Evidence
 from .hints import HintPaths, Hints, as_argument, as_text, paths_of, with_paths
 from .layer_inputs import feeding_inputs
+from .look_alikes import LookAlikes, look_alikes
 from .matcher import Matcher
 from .named_pairs import NamedPairs
 from .parts import Part, SublayerOrder, by_path, parts_of
@@ -106,9 +108,34 @@ def _moves(pairs: tuple[Pair, ...]) -> dict[str, str]:
 
 
 class TieError(RepairError):
-    """`is_about_creation` says that the order of creation is what speaks for one answer."""
+    """
+    Attributes:
+        is_about_creation: Whether the order of creation is what speaks for one answer.
+        given: The hints that the user has given already.
+        look_alikes: The layers to pair, if there are more answers than `hints` lists.
+    """
 
     is_about_creation = False
+    given: Hints = {}
+    look_alikes: Sequence[LookAlikes] = ()
+
+
+def _lines_on_other_answers(groups: Sequence[LookAlikes]) -> list[str]:
+    def listed(layers: Mapping[str, str | None]) -> str:
+        shown = [f"{path} ({name})" if name else path for path, name in layers.items()]
+        more = f" and {len(shown) - _MOST_SHOWN} more" if shown[_MOST_SHOWN:] else ""
+        return names.printable(", ".join(shown[:_MOST_SHOWN]) + more)
+
+    if not groups:
+        return []
+    lines = ["There are other answers too, because these layers have the same shapes:"]
+    for group in groups:
+        lines += [
+            f"  In the file: {listed(group.saved)}",
+            f"  In the model: {listed(group.wanted)}",
+        ]
+    example = {[*groups[0].saved][-1]: next(iter(groups[0].wanted))}
+    return [*lines, "  Pair them with a hint for each pair, such as " + as_argument(example)]
 
 
 class Pairing:
@@ -293,7 +320,7 @@ class Pairing:
         answer = self._best(objects)
         if answer.rival is not None:
             is_about_creation = self._is_creation_in_doubt
-            error = self._tie(hints, objects, _moves(answer.pairs), _moves(answer.rival))
+            error = self._tie(hints, objects, answer)
             error.is_about_creation = is_about_creation
             raise error
         found = []
@@ -334,8 +361,9 @@ class Pairing:
             return {}
         return fusion.with_stars({with_paths(s, self.stored_paths): t for s, t in found.items()})
 
-    def _tie(self, given: Hints, objects: Pairs, *answers: dict[str, str]) -> TieError:
+    def _tie(self, given: Hints, objects: Pairs, answer: Answer) -> TieError:
         """The error for two equally good answers, with the hints that choose each."""
+        answers = _moves(answer.pairs), _moves(answer.rival or ())
         in_doubt = {source for source, _ in answers[0].items() ^ answers[1].items()}
         if likely := self.likely_fusions(answers[0].items(), in_doubt):
             hints = {**given, **likely}
@@ -344,7 +372,15 @@ class Pairing:
         choices = [
             {**given, **self._hints_for(objects, *pair)} for pair in (answers, answers[::-1])
         ]
-        return self.refusal(choices, "which saved layer is which of the model's")
+        groups = [
+            group._replace(saved={self.stored_paths.get(p, p): n for p, n in group.saved.items()})
+            for group in look_alikes(answer, self._trees, objects)
+        ]
+        if math.prod(group.pairings for group in groups) <= len(choices):
+            groups = []
+        error = self.refusal(choices, "which saved layer is which of the model's", groups)
+        error.given = {with_paths(side, self.stored_paths): to for side, to in given.items()}
+        return error
 
     def _hints_for(self, given: Pairs, wanted: dict[str, str], rival: dict[str, str]) -> Pairs:
         """A short list of hints under which `wanted` is the only answer."""
@@ -368,7 +404,9 @@ class Pairing:
         every = (part.path for part in self._trees[0].walk() if not part.members)
         return against(dict.fromkeys(every, "?"))
 
-    def refusal(self, answers: Sequence[Hints], question: str) -> TieError:
+    def refusal(
+        self, answers: Sequence[Hints], question: str, others: Sequence[LookAlikes] = ()
+    ) -> TieError:
         """The error that lists the answers to a tie, each with the hints that choose it."""
         lines = [f"the repair is ambiguous. Nothing says {names.printable(question)}."]
         choices = [
@@ -388,7 +426,10 @@ class Pairing:
                 *(f"  {names.printable(line)}" for line in shown[:_MOST_SHOWN] + more),
             ]
             lines.append("  To choose it, pass " + as_argument(choice))
-        return TieError(joined("\n", lines), hints=choices, file=self.saved.label)
+        lines += _lines_on_other_answers(others)
+        error = TieError(joined("\n", lines), hints=choices, file=self.saved.label)
+        error.look_alikes = others
+        return error
 
     @staticmethod
     def _name_at(path: HintPaths | None, side: Checkpoint) -> str:

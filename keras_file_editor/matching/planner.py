@@ -269,6 +269,17 @@ class _Planner:
                     path=path,
                 )
 
+    def _was_deleted_by_an_edit(self, model_path: str) -> bool:
+        """Whether the file had this layer of the model when it was opened."""
+        if self.saved.baseline is self.saved.root:
+            return False
+        name = chosen_name(model_path, self.model_tree[model_path])
+        remaining = {node.identity for _, node in self.saved.root.walk()}
+        return any(
+            node.identity not in remaining and (node.name == name if name else path == model_path)
+            for path, node in self.saved.baseline.walk()
+        )
+
     def causes(self, steps: list[Step]) -> list[str]:
         """What happened to the model, in a user's words."""
 
@@ -283,8 +294,11 @@ class _Planner:
             listed = (step.target or step.source for step in steps if step.action == action)
             return [path for path in listed if bool(root.get(path or "")) == whole]
 
+        lacking = paths("initialize", self.model_tree, True)
+        deleted = [path for path in lacking if self._was_deleted_by_an_edit(path or "")]
         found = [
-            *layers(self.model_tree, paths("initialize", self.model_tree, True), "was inserted"),
+            *layers(self.model_tree, deleted, "was deleted from the file's weights"),
+            *layers(self.model_tree, (p for p in lacking if p not in deleted), "was inserted"),
             *layers(self.saved_tree, paths("drop", self.saved_tree, True), "was removed"),
             *layers(
                 self.model_tree, paths("initialize", self.model_tree, False), "has new weights"

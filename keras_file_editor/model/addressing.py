@@ -192,3 +192,13 @@ def select(checkpoint: Checkpoint, pattern: str | None) -> Node:
             f"no path or layer name matches {glob!r}. {suggest(glob, known)}", file=checkpoint.label
         )
     return selected
+
+
+def layer_name_at(root: Node, path: str) -> str | None:
+    """The layer that a weight or an object belongs to, as the user's code calls it.
+
+    That is the innermost one that the config lists, so an LSTM, and not its cell.
+    """
+    nodes = [node for place in names.ancestors(path) if (node := root.get(place)) and node.name]
+    listed = [node for node in nodes if node.layer and "name" in node.layer.options]
+    return (listed or nodes)[-1].name if nodes else None

@@ -19,6 +19,10 @@ from ..tensors.tensor import Tensor
 Shape = tuple[int | None, ...]
 
 
+# A rebuilt file has this key in its metadata. It lists the custom layers that became operations.
+REBUILT = "rebuilt_from_trace"
+
+
 class Port(NamedTuple):
     """One output of an operation."""
 

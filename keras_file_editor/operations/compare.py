@@ -24,6 +24,8 @@ from . import fit, planning, references
 from .old_files import UnrepairableError
 from .workspace import Workspace
 
+_SAME_START = 120
+
 
 def _misplaced_by_evidence(saved: Checkpoint, model: Reference, found: Repair) -> Iterator[Finding]:
     """Look-alikes that Keras would load into each other's places."""
@@ -75,7 +77,7 @@ def _beyond_keras(saved: Checkpoint, model: Reference, found: Repair) -> Iterato
 
 
 def _of_a_tie(saved: Checkpoint, tie: TieError) -> Finding:
-    fix = "plan_repair(model) shows both answers, and the hints that choose one"
+    fix = "plan_repair(model) shows the answers, and the hints that choose one"
     if saved.provenance.layout is Layout.FLAT and not tie.is_about_creation:
         message = (
             "its weights are not in the order in which their layers were made, as after freezing."
@@ -92,7 +94,7 @@ def _advice(outcome: Repair | KerasFileError, has_model: bool) -> tuple[str, str
     """(the fix for whatever is wrong with the weights, the outlook)"""
     model = ["model"] if has_model else []
     if isinstance(outcome, TieError):
-        fix = f"plan_repair({', '.join(model)}) shows both answers, and the hints that choose one"
+        fix = f"plan_repair({', '.join(model)}) shows the answers, and the hints that choose one"
         if len(outcome.hints) == 1:
             fix = f"plan_repair({', '.join(model)}, hints={outcome.hints[0]!r})"
         return fix, f"repair needs `hints` for this: {outcome.reason}"
@@ -161,8 +163,10 @@ def verdict(
         found.append(_of_a_tie(saved, outcome))
     if isinstance(outcome, UnrepairableError) and not result.ok:
         # These come first, ahead of what `repair` would have mended, because they are the cause.
-        messages = {obstacle.message for obstacle in outcome.obstacles}
-        found = [*outcome.obstacles, *(each for each in found if each.message not in messages)]
+        # Two tries to build one config can end in different words, so only their starts count.
+        starts = {obstacle.message[:_SAME_START] for obstacle in outcome.obstacles}
+        others = (each for each in found if each.message[:_SAME_START] not in starts)
+        found = [*outcome.obstacles, *others]
     found = [*dict.fromkeys([*found, *(repair.warnings if repair else ())])]
     fix, outlook = _advice(outcome, model is not None)
     # Advice for one weight alone can destroy what the plan keeps, so every error gets the plan's.
@@ -185,7 +189,8 @@ def verdict(
     return Verdict(result, repair, None if isinstance(outcome, Repair) else outcome)
 
 
-def compare_view(workspace: Workspace, given: Any, *, strict: bool) -> Verdict:
+def verdict_for(workspace: Workspace, given: Any, *, strict: bool) -> Verdict:
+    """Judge the edited view, and leave the workspace as it is."""
     view = workspace.view
     given = workspace.model if given is None else given
     model = None if given is None else planning.reference_for(given, workspace)
@@ -193,8 +198,14 @@ def compare_view(workspace: Workspace, given: Any, *, strict: bool) -> Verdict:
     other = "in its own config"
     if model:
         other = repr(model.model.name) + (f" of {model.source}" if model.source else "")
-        workspace.compared = [*(each for each in workspace.compared if each is not given), given]
-    found = found._replace(question=f"Comparing {view.label} with the model {other}.", model=given)
+    return found._replace(question=f"Comparing {view.label} with the model {other}.", model=given)
+
+
+def compare_view(workspace: Workspace, given: Any, *, strict: bool) -> Verdict:
+    found = verdict_for(workspace, given, strict=strict)
+    if found.model is not None:
+        others = (each for each in workspace.compared if each is not found.model)
+        workspace.compared = [*others, found.model]
     workspace.remember(found)
-    workspace.latest_model = given
+    workspace.latest_model = found.model
     return found

@@ -26,7 +26,7 @@ from ..model.config import read_nested, write_config
 from ..model.graph import Component
 from ..model.owned import OwnedWeight
 from ..model.provenance import Layout
-from ..model.trace import Trace
+from ..model.trace import REBUILT, Trace
 from ..runtime import built_ins
 from ..runtime.build import require_compilable
 from ..runtime.keras_internals import import_keras
@@ -75,7 +75,7 @@ def _compile_settings(saved: Checkpoint, custom: Mapping[str, Any], rebuilt: Reb
 
 def _edit(rebuilt: Rebuilt) -> Rebuild:
     objects = as_placed(owners.place(rebuilt.model))
-    metadata = {"keras_version": built_ins.version()}
+    metadata = {"keras_version": built_ins.version(), REBUILT: list(rebuilt.from_operations)}
     config = write_config(rebuilt.model)
     return Rebuild(objects, config=config, metadata=metadata, keeps_compile_settings=False)
 

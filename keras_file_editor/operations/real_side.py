@@ -16,6 +16,7 @@ from ..analysis.verification import LayerDifference, gap
 from ..base.errors import KerasFileError
 from ..migration.rebuilding.regions import Region, regions_of
 from ..model.checkpoint import Checkpoint
+from ..model.provenance import Layout
 from ..model.trace import Port, Trace
 from ..runtime import original as originals
 from ..runtime.original import Original, Predictions
@@ -30,6 +31,8 @@ class RealSide(NamedTuple):
     outputs: list[np.ndarray]
     layers: dict[str, list[np.ndarray]]
     step: float = 0  # The largest quantization step of an output.
+    # A converter folds and fuses layers, so one of the same name there may do more than ours.
+    is_converted: bool = False
 
 
 def _side(description: str, runs: list[Predictions], ours: Recording) -> RealSide:
@@ -84,7 +87,9 @@ def in_its_graph(saved: Checkpoint, trace: Trace, ours: Recording, names: list[s
         layers = {name: [values[p] for p in ports if p in values] for name, ports in inner.items()}
         runs.append(Predictions([values[port] for port in trace.output_ports], layers))
     steps = [trace.levels[port].step for port in trace.output_ports if port in trace.levels]
-    return _side(f"the graph of {saved.label}", runs, ours)._replace(step=max(steps, default=0))
+    side = _side(f"the graph of {saved.label}", runs, ours)
+    is_converted = saved.provenance.layout is Layout.EXPORT
+    return side._replace(step=max(steps, default=0), is_converted=is_converted)
 
 
 def layer_gaps(

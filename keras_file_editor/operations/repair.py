@@ -7,11 +7,12 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..base import collector
+from ..base import collector, names
 from ..base.advice import Advice
 from ..base.errors import KerasFileError, RepairError, warn
 from ..edits import replay
 from ..edits.backbone_only import on_backbone
+from ..edits.config_edits import RenameLayer
 from ..edits.plan import Plan, as_caution
 from ..edits.steps import LOSSES, allow_argument
 from ..matching.hints import Hints
@@ -93,6 +94,23 @@ def work_out(
     return found if model is None else load_check.checked(found, workspace.view, model)
 
 
+def _with_the_users_names(plan: Plan, workspace: Workspace) -> Plan:
+    """A repair gives the layers the model's names, which must not undo a `rename_layer`."""
+    given = {edit.new_name for edit in workspace.session.history() if isinstance(edit, RenameLayer)}
+    if not given or not plan._edits:
+        return plan
+    before, after = workspace.view.root, planning.applied(plan, workspace.view).root
+    moves = {s.source: s.target for s in plan.steps if s.action == "move" and s.source and s.target}
+    dropped = {step.source for step in plan.steps if step.action == "drop"}
+    lost = given - {node.name for _, node in after.walk()}
+    renames = [
+        RenameLayer(names.moved(path, moves), str(node.name))
+        for path, node in before.walk()
+        if node.name in lost and dropped.isdisjoint(names.ancestors(path))
+    ]
+    return plan._with(edits=[*plan._edits, *(each for each in renames if after.get(each.path))])
+
+
 @collector.paused()
 def repair_view(
     workspace: Workspace,
@@ -104,7 +122,7 @@ def repair_view(
     allowed = allowed_losses(allow)
     found = work_out(workspace, given, hints, fill, MayRun(workspace.original))
     _require_permission(found, allowed, workspace.view.label)
-    apply(found.plan, workspace, is_made_for_it=True)
+    apply(_with_the_users_names(found.plan, workspace), workspace, is_made_for_it=True)
     if found.load_problem:
         workspace.load_problems[workspace.view] = found.load_problem
     if given is not None:

@@ -116,6 +116,9 @@ def _side(saved: Checkpoint, candidates: Iterable[Any], workspace: Workspace) ->
     custom_objects = workspace.custom_objects
     for given in (each for each in candidates if each is not None):
         model = planning.reference_for(given, workspace)
+        if model.architecture_file and saved.provenance.is_old and not saved.config:
+            plan = planning.work_out(saved, model, {}, custom_objects).plan
+            return functools.partial(_own_model, planning.applied(plan, saved), custom_objects)
         if not fit.against_model(saved, model).ok:
             continue
         if not is_saved(given):
@@ -299,10 +302,11 @@ def verify(
                 notes.append(
                     f"The other side is quantized, in steps of {real.step:.3g}, and "
                     f"{_QUANTIZATION_STEPS} of those count as the same. Inputs unlike those that "
-                    f"it "
-                    "was calibrated on give more, so pass real ones."
+                    "it was calibrated on give more, so pass real ones."
                 )
             layers = list(real_side.layer_gaps(ours, real, rtol, atol))
+            if real.is_converted and gap(ours.outputs, wanted, rtol, atol)[1]:
+                layers = [layer for layer in layers if layer.ok]
         else:
             their_side, saved = _other_side(other, workspace)
             other_side = _description(other, saved)

@@ -251,7 +251,7 @@ def _build(
                     raise
                 model = deserialize(bare, custom)
             if not isinstance(model, keras.Layer):
-                raise TypeError("it does not describe a model")
+                raise TypeError("it does not describe a model.")
             if settings and not allocate:
                 _compile(model, settings, custom)
     except KerasFileError:

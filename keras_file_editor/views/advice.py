@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..base.errors import KerasFileError, RepairError
@@ -13,11 +14,15 @@ from ..edits import steps
 from ..edits.plan import Plan
 from ..matching.fusion import suggestion
 from ..matching.hints import Hints, as_flags, as_text, paths_of
+from ..matching.pairing import TieError
 from ..model.checkpoint import Checkpoint
+from ..operations.many_files import stem_of
 from ..operations.workspace import Workspace
 
 if TYPE_CHECKING:
     from ..matching.planner import Repair
+
+_MARK = "(the reader's hints)"
 
 
 def repair_call(model: str | None, keywords: Mapping[str, Any]) -> str:
@@ -40,25 +45,47 @@ class Commands:
             flags = [] if model is None else ["--model", shown(model)]
         self._workspace, self._model, self._flags = workspace, model, flags
 
-    def with_hints(self, hints: Hints) -> str:
+    def _losses_with(self, hints: Hints) -> Sequence[str]:
         from ..operations.repair import work_out
 
         try:
-            return self.repair(work_out(self._workspace, self._model, hints).plan.losses, hints)
+            return work_out(self._workspace, self._model, hints).plan.losses
         except RepairError:  # Another tie, which the command will show.
-            return self.repair((), hints)
+            return ()
+
+    def with_hints(self, hints: Hints) -> str:
+        return self.repair(self._losses_with(hints), hints)
+
+    def hint(self, source: str, target: str | None) -> str:
+        """One hint as it stands in the command."""
+        if self._flags is None:
+            return f"{source!r}: {target!r}"
+        return shlex.join(as_flags({source: target}))
+
+    def around_hints(self, tie: TieError) -> dict[str, str]:
+        """The command's text around the hints that the reader picks, and between two of them."""
+        whole = self.repair(self._losses_with(tie.hints[0]), {**tie.given, _MARK: None})
+        before, _, after = whole.partition(self.hint(_MARK, None))
+        return {"before": before, "after": after, "between": ", " if self._flags is None else " "}
+
+    def _output(self) -> str:
+        saved = self._workspace.view
+        name = saved.path.name if saved.path else ""
+        stem = stem_of(name) or "model"
+        if isinstance(saved.path, Path) and not name.endswith(".keras"):
+            has_namesake = (saved.path.parent / f"{stem}.keras").exists()
+            stem = name.replace(f"{stem}.", f"{stem}_", 1) if has_namesake else stem
+        return f"{stem}_fixed{'.keras' if saved.config or saved.export.trace else '.weights.h5'}"
 
     def repair(self, losses: Sequence[str], hints: Hints) -> str:
-        saved = self._workspace.view
-        stem = (saved.path.name if saved.path else "").partition(".")[0] or "model"
-        output = f"{stem}_fixed{'.keras' if saved.config else '.weights.h5'}"
         if self._flags is None:
             model = None if self._model is None else "model"
             call = repair_call(model, {"allow": losses, "hints": hints})
-            return f"editor.{call}\neditor.save({output!r})"
-        words = ["keras-file-editor", "repair", saved.label, *self._flags, *as_flags(hints)]
+            return f"editor.{call}\neditor.save({self._output()!r})"
+        words = ["keras-file-editor", "repair", self._workspace.view.label, *self._flags]
+        words += as_flags(hints)
         words += ["--allow", ",".join(losses)] if losses else []
-        return shlex.join([*words, "-o", output])
+        return shlex.join([*words, "-o", self._output()])
 
 
 def _plan(plan: Plan) -> dict[str, Any]:
@@ -79,6 +106,35 @@ def _answer(saved: Checkpoint, hints: Hints) -> dict[str, Any]:
     return {"rows": rows, "hints": {as_text(a): as_text(b) for a, b in hints.items()}}
 
 
+def _own_pairing(tie: TieError, commands: Commands | None) -> dict[str, Any]:
+    """For each look-alike of the file, the model's layers that the reader can give it."""
+
+    def label(path: str, name: str | None) -> str:
+        return f"{path} ({name})" if name else path
+
+    def choice(source: str, target: str | None, shown: str) -> dict[str, Any]:
+        return {
+            "target": target,
+            "label": shown,
+            "hint": commands and commands.hint(source, target),
+        }
+
+    rows = [
+        {
+            "source": source,
+            "label": label(source, name),
+            "choices": [
+                choice(source, None, "nothing"),
+                *(choice(source, path, label(path, each)) for path, each in group.wanted.items()),
+            ],
+        }
+        for group in tie.look_alikes
+        for source, name in group.saved.items()
+    ]
+    given = {as_text(source): as_text(target) for source, target in tie.given.items()}
+    return {"rows": rows, "given": given, "command": commands and commands.around_hints(tie)}
+
+
 def advice(
     saved: Checkpoint,
     outcome: Repair | KerasFileError,
@@ -89,7 +145,11 @@ def advice(
         for hints in outcome.hints:
             command = commands and commands.with_hints(hints)
             found["answers"].append({**_answer(saved, hints), "command": command})
+        if isinstance(outcome, TieError) and outcome.look_alikes:
+            found["own_pairing"] = _own_pairing(outcome, commands)
         question = "Nothing in the file says which layer is which, so choose an answer."
+        if "own_pairing" in found:
+            question += " These two are not the only ones: below them you can pair the layers."
         is_tie = len(outcome.hints) > 1
         return found | {"outlook": question if is_tie else f"{suggestion(outcome.hints[0])}."}
     if isinstance(outcome, KerasFileError):

@@ -22,6 +22,22 @@ def headline(comparison: Comparison) -> str:
     return f"{verdict}: {', '.join(counts)}."
 
 
+def settings_first(findings: list[Finding]) -> list[Finding]:
+    """A changed setting is what the user can set back, and other warnings may follow from it."""
+    return sorted(findings, key=lambda finding: finding.kind != "setting")
+
+
+def changed_setting(comparison: Comparison) -> str:
+    """The first one and what to do about it, for a file that loads. Empty if there is none."""
+    changed = [finding for finding in comparison.warnings if finding.kind == "setting"]
+    if not changed or not comparison.ok:
+        return ""
+    first = changed[0]
+    owner = f"the layer {first.layer!r}" if first.layer else "the model"
+    more = f" {text.count(len(changed) - 1, 'more setting')} changed too." if changed[1:] else ""
+    return f"In {owner}, {first.message} {first.fix[:1].upper()}{first.fix[1:]}{more}".rstrip()
+
+
 def has_own_fix(finding: Finding, comparison: Comparison) -> bool:
     """False where the outlook has said it for all."""
     return not ("outlook" in finding.fix or comparison.outlook.startswith(finding.fix))
@@ -31,10 +47,12 @@ def lines(comparison: Comparison, question: str) -> list[str]:
     shown = [question, "", headline(comparison)]
     if not comparison.ok:
         shown += [f"Cause: {comparison.cause}.", *comparison.outlook.splitlines()]
+    elif setting := changed_setting(comparison):
+        shown.append(setting)
     groups = {
         "Errors": comparison.errors,
         "Misplaced (they would go into another layer)": comparison.misplaced,
-        "Warnings": comparison.warnings,
+        "Warnings": settings_first(comparison.warnings),
     }
     for title, findings in groups.items():
         shown += ["", f"{title}:"] if findings else []

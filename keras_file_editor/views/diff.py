@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 from collections import Counter
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..analysis.diff import Difference, differences, require_tolerances, subtract
@@ -69,6 +70,19 @@ def _describe(found: Difference) -> str:
     return f"{found.first} -> {found.second}".removeprefix(f"{found.path} ")
 
 
+def text_for_nan_and_inf(side: Checkpoint, odd: Mapping[str, Mapping[str, str]]) -> str:
+    """`odd` has what `not_finite` says of each tensor. Empty if they are all finite."""
+    paths = [path for path, kinds in odd.items() if kinds]
+    if not paths:
+        return ""
+    kinds = " and ".join(dict.fromkeys(kind for path in paths for kind in odd[path]))
+    name = addressing.layer_name_at(side.root, paths[0])
+    where = f"the layer {name!r}" if name else paths[0]
+    if len(paths) > 1:
+        where = f"{len(paths):,} tensors, such as one of {where}"
+    return f"{side.label} has {kinds} in {where}."
+
+
 class Diff:
     """The differences between two checkpoints. It prints as a report of them.
 
@@ -98,13 +112,20 @@ class Diff:
         share = _describe(dataclasses.replace(found, max_difference=None))
         return f"{', '.join(odd)}; {share} differ"
 
+    def _layer_of(self, found: Difference) -> str | None:
+        is_new = found.kind == "only_second" or (found.setting == "class" and not found.first)
+        return addressing.layer_name_at(self._sides[1 if is_new else 0].root, found.path)
+
     @property
     def _verdict(self) -> str:
-        return (
-            "Identical."
-            if self.identical
-            else f"{text.count(len(self.differences), 'difference')}."
-        )
+        if self.identical:
+            return "Identical."
+        sentences = []
+        for number, side in enumerate(self._sides):
+            odd = {path: both[number] for path, both in self._nan_and_inf.items() if both[number]}
+            sentences.append(text_for_nan_and_inf(side, odd))
+        sentences.append(f"{text.count(len(self.differences), 'difference')}.")
+        return " ".join(filter(None, sentences))
 
     @property
     def identical(self) -> bool:
@@ -115,12 +136,12 @@ class Diff:
         lines = [f"First:  {self._sides[0].label}", f"Second: {self._sides[1].label}"]
         for kind, title in _TITLES.items():
             rows = [
-                [f"  {d.path or 'the model'}", self._describe(d)]
+                [f"  {d.path or 'the model'}", self._layer_of(d) or "", self._describe(d)]
                 for d in self.differences
                 if d.kind == kind
             ]
             if kind == "dtype" and len(rows) > _MOST_CASTS:
-                counts = Counter(change for _, change in rows)
+                counts = Counter(change for *_, change in rows)
                 rows = [[f"  {text.count(n, 'tensor')}", change] for change, n in counts.items()]
             lines += ["", f"{title}:", *text.table(rows)] if rows else []
         if len(sized := [d for d in self.differences if d.relative_difference is not None]) > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from .. import formats
@@ -12,9 +13,12 @@ from ..base import collector, names, text
 from ..base.errors import KerasFileError
 from ..model import addressing, keras_hub_names
 from ..model.checkpoint import Checkpoint, Node, class_of
+from ..model.provenance import Layout
+from ..model.trace import REBUILT
 from ..model.training_state import training_state
 from ..tensors.tensor import dtype_name
 from . import progress
+from .layers import LayerView, in_nested_order, layers_of, with_saved_model_names
 
 
 def _totals(node: Node) -> dict[str, int]:
@@ -32,12 +36,19 @@ def _model_order(member: tuple[str, Node]) -> tuple[float, list[str | int]]:
     return math.inf if position is None else position, names.natural(key)
 
 
-def _object(path: str, node: Node, depth: int | None, closed: set[str]) -> dict[str, Any]:
-    """Each level of `depth` is a level of layers; the lists that hold them do not count."""
+def _object(
+    path: str, node: Node, depth: int | None, closed: set[str], is_in_order: bool
+) -> dict[str, Any]:
+    """Each level of `depth` is a level of layers; the lists that hold them do not count.
+
+    `is_in_order` says that the file itself lists its layers in the model's order.
+    """
     is_list = bool(path) and not node.is_object
     is_open = path not in closed and (depth is None or depth > 0 or (is_list and depth >= 0))
     below = depth if depth is None or is_list else depth - 1
-    children = sorted(node.children.items(), key=_model_order)
+    children = [*node.children.items()]
+    if not is_in_order:
+        children.sort(key=_model_order)
     return {
         "path": path,
         "name": node.name,
@@ -59,11 +70,18 @@ def _object(path: str, node: Node, depth: int | None, closed: set[str]) -> dict[
         ],
         "assets": {name: blob.size for name, blob in node.assets.items() if is_open},
         "children": [
-            _object(names.join(path, key), child, below, closed)
+            _object(names.join(path, key), child, below, closed, is_in_order)
             for key, child in children
             if is_open
         ],
     }
+
+
+def _without_slots(node: Node) -> Node:
+    """TensorFlow stores each optimizer slot below the variable that it is for."""
+    slots = ".OPTIMIZER_SLOT"
+    kept = {k: c for k, c in node.children.items() if k != slots and [*c.children] != [slots]}
+    return replace(node, children={key: _without_slots(child) for key, child in kept.items()})
 
 
 def listed_weights(entry: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -80,6 +98,18 @@ def _add_statistics(tree: dict[str, Any], root: Node) -> None:
             weight["statistics"] = vars(statistics(weights[path].tensor, advance))
 
 
+def _facts_about_layers(checkpoint: Checkpoint) -> dict[str, str]:
+    facts, config = {}, checkpoint.config
+    rebuilt = checkpoint.metadata.value.get(REBUILT) if checkpoint.metadata else None
+    if isinstance(rebuilt, list):
+        custom = f"; operations stand for {_first_few([*map(str, rebuilt)])}" if rebuilt else ""
+        facts["Rebuilt"] = f"from a traced graph{custom}"
+    if config and b'"training": true' in config.data:  # Most models need no closer look.
+        forced = [layer.name for layer in layers_of(checkpoint) if layer.is_forced_to_train]
+        facts |= {"Called with training=True": _first_few(forced)} if forced else {}
+    return facts
+
+
 @collector.paused()
 def summarize(
     checkpoint: Checkpoint,
@@ -94,6 +124,7 @@ def summarize(
     model = checkpoint.architecture
     if model and str(model.fields.get("module")).startswith(("keras_hub", "keras_nlp")):
         checkpoint = checkpoint.with_root(keras_hub_names.described(checkpoint.root))
+    checkpoint = with_saved_model_names(checkpoint)
     root, state = checkpoint.root, training_state(checkpoint.root)
     totals = {kind: dict.fromkeys(_totals(Node()), 0) for kind in ("optimizer", "metrics")}
     totals = {"model": _totals(root), **totals}
@@ -112,7 +143,11 @@ def summarize(
     extras = {
         names.join(p, k): w.tensor.nbytes for p, n in root.walk() for k, w in n.extras.items()
     }
-    tree = _object("", addressing.select(checkpoint, pattern), depth, closed)
+    if pattern is None and folds_state and checkpoint.export.trace:  # It is a SavedModel.
+        checkpoint = checkpoint.with_root(_without_slots(root))
+        closed = {path for path in state if not root[path].get("_trainable_variables")}
+    is_in_order = checkpoint.provenance.layout is Layout.FLAT
+    tree = _object("", addressing.select(checkpoint, pattern), depth, closed, is_in_order)
     if stats:
         _add_statistics(tree, root)
     return {
@@ -124,7 +159,7 @@ def summarize(
         "model_name": (model.name if model else None) or root.name,
         "pattern": pattern,
         "tree": tree,
-        "facts": dict(checkpoint.export.facts),
+        "facts": {**checkpoint.export.facts, **_facts_about_layers(checkpoint)},
         "totals": totals,
         "other_members": {name: blob.size for name, blob in checkpoint.members.items()} | extras,
     }
@@ -231,8 +266,25 @@ def _first_few(words: list[str]) -> str:
     return ", ".join(words[:8]) + (f" and {len(words) - 8} more" if words[8:] else "")
 
 
+def _wiring(layers: list[LayerView]) -> list[str]:
+    """How the layers are wired, with the operations and inputs that the file stores nothing for."""
+    depths, rows = {"": 0}, []
+    for layer in in_nested_order(layers):
+        depths[layer.path] = depths[layer.holder] + 1
+        fed_by = ", ".join(source.name for source in layer.inputs)
+        name = "  " * depths[layer.holder] + layer.name
+        rows.append(
+            [name, layer.layer.class_name, layer.output_shape, fed_by, ", ".join(layer.marks)]
+        )
+    return (
+        [*text.table([["Layer", "Class", "Output", "Fed by", "Note"], *rows]), ""] if rows else []
+    )
+
+
 @collector.paused()
-def lines(summary: dict[str, Any], *, weightless: bool = False) -> list[str]:
+def lines(
+    summary: dict[str, Any], checkpoint: Checkpoint, *, weightless: bool = False
+) -> list[str]:
     left_out: list[dict[str, Any]] = []
     tree, closing = summary["tree"], foot(summary)
     if not weightless and summary["pattern"] is None:
@@ -244,4 +296,6 @@ def lines(summary: dict[str, Any], *, weightless: bool = False) -> list[str]:
     heading += ["Min", "Max", "Mean", "Std", "Zeros", "Not finite", "Distinct values"]
     rows = [row + [""] * (len(heading) - len(row)) for row in _rows(tree, "")]
     body = [*text.table([heading, *rows], right=range(5, 12)), ""] if rows else []
+    if weightless and summary["pattern"] is None:
+        body += _wiring(layers_of(with_saved_model_names(checkpoint)))
     return [*_facts(head(summary)), "", *body, *_facts(closing)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import io
 import warnings
@@ -15,14 +16,15 @@ from IPython import get_ipython
 
 from ..analysis.statistics import not_finite
 from ..base import names, text
-from ..base.errors import KerasFileError, KerasFileWarning
+from ..base.errors import KerasFileError, KerasFileWarning, RepairError, warn
+from ..model.addressing import TensorsByPath
 from ..model.checkpoint import Checkpoint
 from ..model.training_state import weight_places
 from ..operations import repair
 from ..operations.compare import compare_view
 from ..operations.workspace import Workspace
 from ..tensors.tensor import Tensor
-from ..views import advice, page, previews
+from ..views import advice, page, page_state, previews
 from . import python_code
 
 _SIDE = 192
@@ -37,9 +39,18 @@ def _shape(words: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
+def _typed_value(words: str) -> Any:
+    """`0.5`, `None` and `(3, 3)` are what they are in Python, and `relu` is text."""
+    try:
+        return ast.literal_eval(words)
+    except (ValueError, SyntaxError):
+        return {"true": True, "false": False}.get(words, words)
+
+
 def _identify(entry: dict[str, Any], view: Checkpoint) -> None:
     """The front end keeps a layer selected through an edit only if it is still the same layer."""
-    entry["identity"] = str(id(view.root[entry["path"]].identity))
+    node = view.root.get(entry["path"])  # In a diff, some rows are the second side's.
+    entry["identity"] = str(id(node and node.identity))
     for child in entry["children"]:
         _identify(child, view)
 
@@ -70,7 +81,10 @@ class EditorWidget(anywidget.AnyWidget):
 
     def _follow(self) -> None:
         """After each cell, show what it did to the editor."""
-        view = self._workspace.session.states[-1]
+        try:
+            view = self._workspace.view  # This takes up any writes to `weights_dict` and `config`.
+        except KerasFileError as error:
+            return warn(str(error))
         if view is not self._view or self._workspace.result_for(view) is not self._result:
             with contextlib.suppress(KerasFileError):  # The editor may be closed.
                 self._refresh()
@@ -96,19 +110,20 @@ class EditorWidget(anywidget.AnyWidget):
         workspace, view = self._workspace, self._workspace.view
         self._version += view is not self._view
         self._view, self._result = view, workspace.latest_result
-        tensors = page.within(view, page.NOTEBOOK_BYTES)
-        shown = page.state(view, self._result, {p: self._not_finite(t) for p, t in tensors.items()})
+        tensors = page_state.within(view, page.NOTEBOOK_BYTES)
+        odd = {path: self._not_finite(tensor) for path, tensor in tensors.items()}
+        shown = page_state.state(view, self._result, odd, workspace.custom_objects)
         _identify(shown["tree"], view)
-        variables = self._shell.user_ns if self._shell else {}
+        variables = python_code.Variables(self._shell.user_ns if self._shell else {})
         calls = python_code.steps(workspace, self._calls, variables)
         undo = (calls[-1] or [repr(workspace.session.steps[-1][-1])])[-1] if calls else None
-        if self._saved and self._saved[0] is view:
-            calls.append([self._saved[1]])
-        code = python_code.program(self._editor, workspace, calls, variables)
+        saved_as = self._saved[1] if self._saved and self._saved[0] is view else None
+        code = python_code.program(self._editor, workspace, calls, saved_as, variables)
         self.state = text.json_safe({**shown, "version": self._version, "code": code, "undo": undo})
 
     def _answer(self, widget: Any, request: dict[str, Any], buffers: Any) -> None:
         reply: dict[str, Any] = {"id": request.get("id")}
+        self.send({**reply, "has_started": True})
         try:
             with (
                 warnings.catch_warnings(record=True) as caught,
@@ -143,6 +158,7 @@ class EditorWidget(anywidget.AnyWidget):
             "grid": lambda path, window: previews.grid(self._tensor(path), _SIDE, window),
             "plan_repair": self._plan_repair,
             "repair": self._repair,
+            "edit_model": self._edit_model,
             "add_layer": self._add_layer,
             "add_weight": self._add_weight,
             "undo": self._editor.undo,
@@ -155,12 +171,13 @@ class EditorWidget(anywidget.AnyWidget):
         self._calls[self._workspace.view] = f"{method}({code})"
 
     def _tensor(self, path: str) -> Tensor:
-        if (tensor := self._editor.weights.get(path)) is None:
+        shown = page_state.with_second_side(self._view, self._result)
+        if (tensor := TensorsByPath(shown.root).get(path)) is None:
             raise KerasFileError(f"{path!r} is no longer there.")
         return tensor
 
     def _preview(self, path: str) -> list[dict[str, Any]]:
-        sides = page.sides(path, self._tensor(path), self._result)
+        sides = page_state.sides(path, self._tensor(path), self._result)
         return [{"title": title, **previews.preview(tensor, _SIDE)} for title, tensor in sides]
 
     def _plan_repair(self, hints: dict[str, str | None]) -> dict[str, Any]:
@@ -172,6 +189,26 @@ class EditorWidget(anywidget.AnyWidget):
 
     def _repair(self, losses: list[str], hints: dict[str, str | None]) -> None:
         repair.repair_view(self._workspace, self._workspace.latest_model, losses, hints)
+
+    def _edit_model(
+        self, method: str, layer: str, typed: list[str], allow: list[str]
+    ) -> dict[str, Any]:
+        """Returns what the edit did, or else the losses that the user has to accept first."""
+        editor = self._editor
+        try:
+            if method == "set_input_shape":
+                step = editor.set_input_shape(_typed_value(typed[0]), input_name=layer, allow=allow)
+            elif method == "update_layer":
+                step = editor.update_layer(layer, {typed[0]: _typed_value(typed[1])}, allow=allow)
+            elif method == "remove_layer":
+                step = editor.remove_layer(layer, allow=allow)
+            else:
+                step = editor.extract(outputs=layer)
+        except RepairError as error:
+            if not error.allow:
+                raise
+            return {"text": error.reason, "allow": error.allow}
+        return {"text": step.reason}
 
     def _add_zeros(self, method: str, path: str, key: str, shape: str) -> None:
         sizes = _shape(shape)
@@ -211,5 +248,5 @@ class EditorWidget(anywidget.AnyWidget):
         if not is_sure and (misfit := self._misfit()):
             return f"Not saved. {misfit}"
         self._editor.save(name)
-        self._saved = self._view, f"save({name!r})"
+        self._saved = self._view, name
         return None

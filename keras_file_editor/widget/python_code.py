@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from ..base import names
 from ..edits import config_edits, weight_edits
 from ..edits.model_edit import EditModel
 from ..model.checkpoint import Checkpoint
@@ -34,16 +36,49 @@ def _prints_as_code(edit: object) -> bool:
     return isinstance(edit, _PRINT_AS_CODE)
 
 
-def _expression(value: Any, variables: Mapping[str, Any], default: str) -> str:
-    """A path as it is, and anything else under the notebook's name for it."""
-    if isinstance(value, str | os.PathLike):
-        return repr(os.fspath(value))
-    names = (name for name, held in variables.items() if held is value and name[0] != "_")
-    return next(names, default)
+class Variables:
+    """The notebook's names for the objects that the program needs.
+
+    Attributes:
+        needed: The names that the program has used so far.
+    """
+
+    def __init__(self, notebook: Mapping[str, Any]) -> None:
+        self._notebook = notebook
+        self._made_up: dict[int, str] = {}
+        self.needed: dict[str, None] = {}
+
+    def name_of(self, value: Any) -> str | None:
+        found = (name for name, held in self._notebook.items() if held is value)
+        return next((name for name in found if not name.startswith("_")), None)
+
+    def expression(self, value: Any, default: str = "model") -> str:
+        """A path as it is, and anything else under the notebook's name for it."""
+        if isinstance(value, Workspace):
+            value = value.view.label
+        if isinstance(value, str | os.PathLike):
+            return repr(os.fspath(value))
+        name = self.name_of(value) or self._made_up.get(id(value))
+        if name is None:
+            # The notebook may have given the usual name to something else.
+            numbered = (names.numbered(default, count) for count in itertools.count())
+            name = next(n for n in numbered if n not in self._notebook and n not in self.needed)
+            self._made_up[id(value)] = name
+        self.needed[name] = None
+        return name
+
+    def comment(self) -> list[str]:
+        if not self.needed:
+            return []
+        lines = [f"# This needs these variables: {', '.join(self.needed)}."]
+        if self._made_up:
+            unnamed = ", ".join(self._made_up.values())
+            lines.append(f"# The notebook has no {unnamed} yet: it is what the editor was given.")
+        return lines
 
 
 def steps(
-    workspace: Workspace, own: Mapping[Checkpoint, str], variables: Mapping[str, Any]
+    workspace: Workspace, own: Mapping[Checkpoint, str], variables: Variables
 ) -> list[list[str] | None]:
     """The calls of each step that `undo` takes back. None for one that holds arrays.
 
@@ -56,8 +91,7 @@ def steps(
             calls = [own[made]]
         elif made in workspace.repair_calls:
             model, keywords = workspace.repair_calls[made]
-            model = model.view.label if isinstance(model, Workspace) else model
-            given = None if model is None else _expression(model, variables, "model")
+            given = None if model is None else variables.expression(model)
             calls = [repair_call(given, keywords)]
         elif all(map(_prints_as_code, step)):
             calls = [*map(repr, step)]
@@ -65,25 +99,41 @@ def steps(
     return found
 
 
+def _opening(editor: Any, workspace: Workspace, variables: Variables) -> str:
+    arguments = [repr(os.fspath(editor.filepath))]
+    # An architecture that lies beside the weights is found again by itself.
+    if workspace.model not in (None, workspace.session.states[0].architecture_file):
+        arguments.append(variables.expression(workspace.model))
+    if custom := workspace.custom_objects:
+        pairs = (
+            f"{k!r}: {variables.expression(v, k.rpartition('>')[2])}" for k, v in custom.items()
+        )
+        arguments.append(f"custom_objects={{{', '.join(pairs)}}}")
+    if workspace.original:
+        arguments.append(f"original={variables.expression(workspace.original, 'original')}")
+    return f"editor = KerasFileEditor({', '.join(arguments)})"
+
+
 def program(
     editor: Any,
     workspace: Workspace,
     calls: list[list[str] | None],
-    variables: Mapping[str, Any],
+    saved_as: str | None,
+    variables: Variables,
 ) -> str:
-    if None in calls:
-        name = _expression(editor, variables, "editor")
-        return (
-            "# An edit from a cell cannot be written out here. This saves them all, for `apply`:\n"
-            f"{name}.history.save('edits.json')"
-        )
-    arguments = [repr(os.fspath(editor.filepath))]
-    if custom := workspace.custom_objects:
-        pairs = (
-            f"{k!r}: {_expression(v, variables, k.rpartition('>')[2])}" for k, v in custom.items()
-        )
-        arguments.append(f"custom_objects={{{', '.join(pairs)}}}")
+    first, opening = [], _opening(editor, workspace, variables)
     body = [f"editor.{call}" for step in calls for call in step or ()]
+    if None in calls:
+        first = [
+            "# An edit from a cell cannot be written out as code. Run this line once, here:",
+            f"{variables.name_of(editor) or 'editor'}.history.save('edits.json')",
+            "",
+        ]
+        body = ["editor.apply('edits.json')"]
+    # `save` writes the config of a compared model that the weights fit.
+    compared = (each for each in workspace.compared if each is not workspace.model)
+    body += [f"editor.compare({variables.expression(model)})" for model in compared]
+    body += [f"editor.save({saved_as!r})"] if saved_as else []
     imports = ["import numpy as np"] if any("np.zeros(" in line for line in body) else []
     imports.append("from keras_file_editor import KerasFileEditor")
-    return "\n".join([*imports, f"editor = KerasFileEditor({', '.join(arguments)})", *body])
+    return "\n".join([*first, *variables.comment(), *imports, opening, *body])

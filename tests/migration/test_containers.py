@@ -236,7 +236,8 @@ def test_the_advice_for_a_well_known_class_works():
         repaired(
             with_layer_changed(model, 1, lambda entry: entry.update(class_name="FixedDropout"))
         )
-    assert run(shlex.split(str(raised.value).split("`")[-2])[1:]) == 0
+    command = next(part for part in str(raised.value).split("`") if "--rename-class" in part)
+    assert run(shlex.split(command)[1:]) == 0
     np.testing.assert_allclose(repaired("renamed_old.h5")(x), model(x), atol=1e-6)
 
 

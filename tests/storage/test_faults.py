@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from models import assert_same_weights, opened, stack, write_weights
 
-from keras_file_editor import KerasFileEditor, KerasFileError
+from keras_file_editor import KerasFileEditor, KerasFileError, KerasFileWarning
 from keras_file_editor.base import limits
 from keras_file_editor.storage import atomic
 
@@ -139,7 +139,8 @@ def test_a_failed_save_does_not_switch_the_crc_check_off(monkeypatch):
         write_weights("m.weights.h5", {"a/0": np.full(4_000_000, 7, "float32")})
     )
     editor.config = {}
-    editor.save("m.keras")
+    with pytest.warns(KerasFileWarning, match="does not describe a model"):
+        editor.save("m.keras")
     Path("m.keras").write_bytes(
         Path("m.keras").read_bytes().replace(np.float32([7, 7]).tobytes(), bytes(8), 1)
     )

@@ -62,7 +62,8 @@ def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = "int32") -
 
 @TENSORFLOW.handles("sequence_mask")
 def _sequence_mask(lengths: Any, maxlen: Any, dtype: Any = "bool") -> Any:
-    is_inside = keras_ops().less(positions(maxlen), keras_ops().expand_dims(lengths, -1))
+    whole_lengths = keras_ops().cast(keras_ops().expand_dims(lengths, -1), "int32")
+    is_inside = keras_ops().less(positions(maxlen), whole_lengths)
     return keras_ops().cast(is_inside, dtype)
 
 
@@ -98,7 +99,7 @@ def _diag_part(input: Any, k: Any = 0, padding_value: Any = 0, align: Any = None
     rows, columns = shape_of(input)[-2:]
     if fixed(k) or (rows != columns and not has_free_size([rows, columns])):
         raise UnsupportedError("it takes another diagonal than the main one of a square matrix")
-    return keras_ops().sum(_band_part(input, 0, 0), axis=-1)
+    return keras_ops().cast(keras_ops().sum(_band_part(input, 0, 0), axis=-1), input.dtype)
 
 
 @TENSORFLOW.handles("diag")

@@ -40,6 +40,8 @@ _ALIASES = (
     (r"^(tf_keras|keras\.api|keras\.src|tensorflow(\.python|\.compat\.v[12])?\.keras)\b", "keras"),
     (r"^keras\.backend\.(tensorflow|theano)_backend\b", "keras.backend"),
     (r"^tensorflow\.compat\.v1\.", "tensorflow.v1."),
+    # TensorFlow 1's `tf.diag` is not `tf.linalg.diag`: it doubles the number of axes.
+    (r"^(tensorflow(?:\.v1)?)\.(diag|diag_part)$", r"\1.tensor_\2"),
     (r"^(tensorflow(?:\.v1)?)\.linalg\.transpose$", r"\1.matrix_transpose"),
     (
         r"^(tensorflow(?:\.v1)?)\.(compat\.v2\.)?(math\.|nn\.|linalg\.|dtypes\.|__operators__\.)?",

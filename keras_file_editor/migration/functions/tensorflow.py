@@ -390,6 +390,8 @@ def _argsort(values: Any, axis: int = -1, direction: str = "ASCENDING", stable: 
 
 @TENSORFLOW.handles("clip_by_norm")
 def _clip_by_norm(t: Any, clip_norm: Any, axes: Any = None) -> Any:
+    if not isinstance(clip_norm, int | float) or clip_norm <= 0:
+        raise UnsupportedError("its `clip_norm` is not a plain number above 0")
     return t * clip_norm / _binary("maximum", _norm(t, axis=axes, keepdims=True), clip_norm)
 
 
@@ -417,7 +419,7 @@ def _solve(matrix: Any, rhs: Any) -> Any:
 
 @TENSORFLOW.handles("trace")
 def _trace(x: Any) -> Any:
-    return keras_ops().sum(TENSORFLOW["diag_part"](x), axis=-1)
+    return keras_ops().cast(keras_ops().sum(TENSORFLOW["diag_part"](x), axis=-1), x.dtype)
 
 
 @TENSORFLOW.handles("batch_normalization")

@@ -38,3 +38,13 @@ async function copy(words) {
     focused?.focus();
   }
 }
+
+// `words` gives the text at the time of the click.
+function copyButton(label, words) {
+  const element = button(label, async () => {
+    await copy(words());
+    element.textContent = "Copied";
+    setTimeout(() => (element.textContent = label), 1500);
+  });
+  return element;
+}

@@ -7,13 +7,13 @@ function verdictView(verdict) {
     "div",
     { class: `kfe-verdict kfe-${verdict.level}` },
     make("strong", {}, verdict.title),
-    verdict.cause && make("span", {}, `Cause: ${verdict.cause}.`),
-    faint(verdict.question),
+    verdict.lead && make("span", {}, verdict.lead),
+    verdict.question && faint(verdict.question),
   );
 }
 
 function codeView(words) {
-  return make("div", { class: "kfe-code" }, make("pre", { tabindex: 0 }, words), button("Copy", () => copy(words)));
+  return make("div", { class: "kfe-code" }, make("pre", { tabindex: 0 }, words), copyButton("Copy", () => words));
 }
 
 function table(headings, rows) {
@@ -41,6 +41,25 @@ function answersView(answers, choose) {
   return make("div", { class: "kfe-stack" }, ...answers.flatMap(answerView));
 }
 
+// For a tie with more answers than are shown: a choice of partner for each saved layer.
+function ownPairingView({ rows, given, command }, choose) {
+  const result = make("div");
+  const picked = () => rows.map((row, index) => row.choices[menus[index].selectedIndex]);
+  const update = () => {
+    const targets = picked().flatMap((choice) => choice.target ?? []);
+    const hints = Object.fromEntries(picked().map((choice, index) => [rows[index].source, choice.target]));
+    if (!targets.length) result.replaceChildren(faint("Choose the layer of the model that each saved layer goes into."));
+    else if (new Set(targets).size < targets.length) result.replaceChildren(faint("Two saved layers go into the same layer."));
+    else if (choose) result.replaceChildren(button("Use this pairing", () => choose({ ...given, ...hints })));
+    else result.replaceChildren(codeView(command.before + picked().map((choice) => choice.hint).join(command.between) + command.after));
+  };
+  const menu = (row) => make("select", { "aria-label": row.label, onchange: update }, ...row.choices.map((each) => make("option", {}, each.label)));
+  const menus = rows.map(menu);
+  update();
+  const pairs = table(["In the file", "In the model"], rows.map((row, index) => [row.label, menus[index]]));
+  return make("div", { class: "kfe-stack" }, make("h3", {}, "Your own answer"), pairs, result);
+}
+
 function adviceView(advice, choose) {
   return make(
     "div",
@@ -49,6 +68,7 @@ function adviceView(advice, choose) {
     advice.command && codeView(advice.command),
     advice.plan && planView(advice.plan),
     advice.answers.length > 0 && answersView(advice.answers, choose),
+    advice.own_pairing && ownPairingView(advice.own_pairing, choose),
   );
 }
 
@@ -60,6 +80,7 @@ function findingsView(marks, open) {
       "button",
       { type: "button", class: "kfe-finding", onclick: onFirstClick(() => open(mark)) },
       badge(mark.level),
+      mark.layer && make("strong", {}, ` ${mark.layer}`),
       make("span", { class: "kfe-key" }, ` ${mark.path} `),
       mark.message,
     );

@@ -3,6 +3,10 @@
 const MOST_ROWS = 5000;
 const HELP = "Click a layer to open it, and a tensor to see it. Keys: arrows, Enter, / to search, c to copy a path.";
 
+// Keras 2.13 has another key for `layers`.
+const LAYER_LIST = /(^|\/)(layers|_layer_checkpoint_dependencies)$/;
+const LAYER_LIST_PREFIX = /^(layers|_layer_checkpoint_dependencies)\//;
+
 const shapeOf = (weight) => `(${weight.shape.join(", ")})`;
 const isTyping = (event) => event.target.matches("input, textarea");
 const isPlainKey = (event) => !event.ctrlKey && !event.metaKey && !event.altKey;
@@ -12,20 +16,45 @@ function itemsOf(state) {
   const items = new Map();
   const toItem = (entry, parent, base) => {
     const inside = entry.path.slice(base ? base.length + 1 : 0);
-    const label = entry.children ? inside.replace(/^layers\//, "") : inside;
+    const label = entry.children ? inside.replace(LAYER_LIST_PREFIX, "") : inside;
     const item = { ...entry, label, parent, isWeight: !entry.children, below: [] };
     items.set(entry.path, item);
     // `layers` holds nothing but layers, so they stand in its place.
-    const isList = (child) => /(^|\/)layers$/.test(child.path) && !child.weights.length;
+    const isList = (child) => LAYER_LIST.test(child.path) && !child.weights.length;
     const held = (entry.children ?? []).flatMap((child) => (isList(child) ? child.children : child));
     item.members = [...(entry.weights ?? []), ...held].map((inner) => toItem(inner, item, entry.path));
     return item;
   };
   toItem(state.tree, null, "");
+  addLayers(items, state.layers);
   for (const mark of state.marks) {
     for (let above = nearest(items, mark.path); above; above = above.parent) above.below.push(mark);
   }
   return items;
+}
+
+// Puts each model's layers in the config's order. One that stores nothing, such as `x + y`, gets a row too.
+function addLayers(items, layers) {
+  for (const layer of layers) {
+    if (!items.has(layer.path)) {
+      const parent = items.get(layer.holder);
+      const empty = { parameters: 0, bytes: 0, assets: {}, weights: [], members: [], below: [] };
+      items.set(layer.path, { ...empty, path: layer.path, name: layer.name, label: "", parent, isUnstored: true });
+    }
+    const item = items.get(layer.path);
+    Object.assign(item, { layer, class: item.class ?? layer.class });
+  }
+  for (const holder of new Set(layers.map((layer) => items.get(layer.holder)))) {
+    const listed = new Set(layers.filter((layer) => layer.holder === holder.path).map((layer) => items.get(layer.path)));
+    holder.members = [...listed, ...holder.members.filter((member) => !listed.has(member))];
+  }
+}
+
+// The layer that an item belongs to, as the user's code calls it.
+function layerOf(item) {
+  const named = [];
+  for (let above = item.isWeight ? item.parent : item; above.parent; above = above.parent) named.push(above);
+  return named.find((each) => each.layer) ?? named.find((each) => each.name);
 }
 
 function nearest(items, path) {
@@ -50,7 +79,7 @@ class Viewer {
     this.tree = make("div", { class: "kfe-tree", role: "tree", "aria-label": "Layers", onkeydown: (event) => this.onKey(event) });
     this.detail = make("div", { class: "kfe-detail kfe-stack" });
     this.status = make("div", { class: "kfe-status", role: "status" });
-    const headings = make("div", { class: "kfe-headings" }, faint("Storage key, layer name, class"), faint("Parameters"));
+    const headings = make("div", { class: "kfe-headings" }, faint("Layer name, class, storage key"), faint("Parameters"));
     const panes = make("div", { class: "kfe-panes" }, make("div", { class: "kfe-left" }, headings, this.tree), this.detail);
     this.root = make("div", { class: "kfe", tabindex: -1 }, this.head, this.bar, this.status, panes);
     parent.append(this.root);
@@ -62,6 +91,7 @@ class Viewer {
       if (event.key !== "/" || isTyping(event) || !isPlainKey(event)) return;
       event.preventDefault();
       this.search.focus();
+      this.search.select();
     });
   }
 
@@ -91,15 +121,18 @@ class Viewer {
     const fits = (item) => [item.path, item.name, item.class].some((text) => text?.toLowerCase().includes(words));
     const collect = (item) => (fits(item) ? hits.push(item) : item.members.forEach(collect));
     this.items.get("").members.forEach(collect);
-    return hits.flatMap((item) => rowsOf(item, 0, item.path));
+    return hits.flatMap((item) => rowsOf(item, 0, item.isUnstored ? "" : item.path));
   }
 
   isOpen(item) {
     return item.members.length > 0 && this.opened.has(item.path);
   }
 
-  row([item, depth, label]) {
-    const name = item.name !== label.split("/").pop() && item.name;
+  row([item, depth, label], wiring) {
+    const name = item.name;
+    // The key `batch_normalization_3` says the class, and a legacy file's key is the name.
+    const keyGivesClass = label.replace(/_\d+$|_/g, "") === item.class?.toLowerCase();
+    const about = item.isWeight ? `${shapeOf(item)} ${item.dtype}` : !(keyGivesClass && label !== name) && item.class;
     const attributes = {
       class: item.isWeight || item.tensors ? "kfe-row" : "kfe-row kfe-weightless",
       role: "treeitem",
@@ -111,17 +144,20 @@ class Viewer {
       "data-path": item.path,
       onclick: onFirstClick(() => this.activate(item)),
     };
-    const row = make(
+    const opener = make("span", { class: "kfe-opener" });
+    opener.style.marginLeft = `${16 * depth}px`;
+    return make(
       "div",
       attributes,
-      make("span", { class: "kfe-key" }, label),
-      name && make("span", {}, name),
-      faint((item.isWeight ? `${shapeOf(item)} ${item.dtype}` : item.class) ?? ""),
+      wiring,
+      opener,
+      name ? make("span", { class: "kfe-name" }, name) : make("span", { class: "kfe-name kfe-key" }, label),
+      about && faint(about),
+      name && label !== name && make("span", { class: "kfe-key kfe-faint" }, item.isWeight ? `key ${label}` : label),
+      ...(item.layer?.marks ?? []).map(markView),
       ...[...new Set(item.below.map((mark) => mark.level))].map(badge),
       item.parameters > 0 && make("span", { class: "kfe-size" }, count(item.parameters)),
     );
-    row.style.paddingLeft = `${12 + 16 * depth}px`;
-    return row;
   }
 
   drawTree(takesFocus = this.tree.contains(document.activeElement)) {
@@ -129,7 +165,8 @@ class Viewer {
     const at = all.findIndex(([item]) => item === this.selected);
     const start = at < MOST_ROWS - 100 ? 0 : at - MOST_ROWS / 2;
     const part = all.slice(start, start + MOST_ROWS);
-    const rows = part.map((entry) => this.row(entry));
+    const wiring = this.words ? [] : wiringViews(part.map(([item]) => item));
+    const rows = part.map((entry, index) => this.row(entry, wiring[index]));
     const rest = all.length > part.length ? `${count(all.length - part.length)} more: search to narrow them down.` : "";
     this.shown = part.map(([item]) => item);
     this.tree.replaceChildren(...rows, make("div", { class: "kfe-note" }, all.length ? rest : "Nothing matches."));
@@ -206,10 +243,18 @@ class Viewer {
     return findingsView(marks, (mark) => {
       const item = nearest(this.items, mark.path);
       if (!item.parent) return this.say(`${mark.path || "This finding"} has no row in the file's tree.`);
-      this.search.value = "";
       this.opened.add(item.path);
-      this.select(item, true);
+      this.goTo(item);
     });
+  }
+
+  goTo(item) {
+    this.search.value = "";
+    this.select(item, true);
+  }
+
+  linkTo(item) {
+    return make("button", { type: "button", class: "kfe-link", onclick: onFirstClick(() => this.goTo(item)) }, item.name);
   }
 
   showOverview() {
@@ -227,15 +272,22 @@ class Viewer {
     for (let above = item?.parent; above; above = above.parent) this.opened.add(above.path);
     this.drawTree(takesFocus);
     if (!item) return this.showOverview();
+    const { layer } = item;
+    const owner = layerOf(item);
     const pairs = item.isWeight
       ? [["Name", item.name], ["Shape", shapeOf(item)], ["Dtype", item.dtype]]
-      : [["Layer name", item.name], ["Class", item.class], ["Assets", Object.keys(item.assets).join(", ")]];
+      : [["Class", item.class], ["Output shape", layer && (layer.output_shape || "not recorded")], ["Assets", Object.keys(item.assets).join(", ")]];
+    const sizes = [["Parameters", count(item.parameters)], ["Bytes", count(item.bytes)]];
+    const title = make("h2", {}, (!item.isWeight && item.name) || item.path);
+    const path = !item.isUnstored && [!item.isWeight && item.name && faint(item.path), copyButton("Copy path", () => item.path)];
     const body = make("div", {}, item.isWeight && faint("Reading…"));
     this.showDetail(
-      bar(make("h2", {}, item.path), button("Copy path", () => this.copyPath(item))),
-      facts([...pairs, ["Parameters", count(item.parameters)], ["Bytes", count(item.bytes)]]),
+      bar(title, ...(path || [])),
+      facts([["Layer", owner && owner !== item && this.linkTo(owner)], ...pairs, ...(item.isUnstored ? [] : sizes)]),
+      layer && neighboursView(layer, (other) => this.linkTo(this.items.get(other))),
       item.below.length > 0 && this.findingsOf(item.below),
-      body,
+      layer?.settings.length > 0 && settingsView(layer),
+      item.isWeight && body,
       ...(this.source.actions?.(item) ?? []),
     );
     if (!item.isWeight) return;

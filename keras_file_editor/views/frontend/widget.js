@@ -22,19 +22,32 @@ class Kernel {
     this.onReply = (reply) => this.waiting.get(reply.id)?.(reply);
   }
 
+  // What to say of a request that takes long. The kernel tells when it starts on one.
+  sayWhyLate(hasStarted) {
+    const working = "Still working. A large file takes a while, so leave the kernel running.";
+    const waiting =
+      "The kernel is busy or gone, so this has not been done yet. If a cell is running, wait for it: running this " +
+      'cell again would lose the edits. If the kernel was restarted, "The same in Python" below makes them again.';
+    this.viewer.say(hasStarted ? working : waiting, hasStarted ? "" : "kfe-error");
+  }
+
   // Resolves to the reply, or to undefined with the reason shown.
   async read(call, ...args) {
     const id = Math.random().toString(36).slice(2);
-    const late = "The kernel is busy or gone, so this has not been done yet. If it was restarted, run the cell again.";
-    let isLate = false;
+    let [isLate, hasStarted] = [false, false];
     const timer = setTimeout(() => {
       isLate = true;
-      this.viewer.say(late, "kfe-error");
+      this.sayWhyLate(hasStarted);
     }, PATIENCE_MS);
+    const gone = 'The kernel is gone, so this was not done. "The same in Python" below makes the edits again.';
     const reply = await new Promise((resolve) => {
-      this.waiting.set(id, resolve);
+      this.waiting.set(id, (message) => {
+        if (!message.has_started) return resolve(message);
+        hasStarted = true;
+        if (isLate) this.sayWhyLate(true);
+      });
       this.model.send({ id, call, arguments: args, version: this.viewer.state.version });
-    }).catch(() => ({ error: "The kernel is gone, so this was not done. Run the cell again." }));
+    }).catch(() => ({ error: gone }));
     clearTimeout(timer);
     this.waiting.delete(id);
     if (reply.error || isLate) this.viewer.say(reply.error, "kfe-error");
@@ -53,7 +66,34 @@ class Kernel {
   }
 }
 
-function editForms(item, kernel) {
+// Edits of the model itself. One that would lose weights is only done once the user accepts that.
+function modelForms(item, kernel) {
+  const edit = async (call, args, allow = []) => {
+    const reply = await kernel.ask("edit_model", call, item.layer.full_name, args, allow);
+    const losses = reply?.result.allow;
+    if (!losses) return reply && kernel.viewer.say([reply.result.text, ...reply.notes].join("\n"));
+    const accept = button(`Do it, accepting: ${losses.join(", ")}`, () => edit(call, args, losses));
+    kernel.viewer.say(reply.result.text, "kfe-warning", accept);
+  };
+  const heading = make("h3", {}, "Change the model");
+  if (item.layer.class === "InputLayer") {
+    const shape = [["Input shape", item.layer.output_shape.replace(/[()]/g, ""), "None, 224, 224, 3"]];
+    return [heading, form("Set input shape", shape, (sizes) => edit("set_input_shape", [sizes]))];
+  }
+  const setting = [["Setting", "", "activation"], ["Value", "", "relu"]];
+  return [
+    heading,
+    form("Change setting", setting, (name, value) => edit("update_layer", [name, value])),
+    bar(
+      button("Remove layer", () => edit("remove_layer", [])),
+      button("Cut here", () => edit("extract", [])),
+      faint("Cutting makes this layer the model's output."),
+    ),
+  ];
+}
+
+function storageForms(item, kernel) {
+  if (item.isUnstored) return [];
   if (item.isWeight) {
     const place = [`/${item.parent.path}`, item.label];
     const remove = button("Delete", () => kernel.ask("delete_weight", ...place));
@@ -62,6 +102,7 @@ function editForms(item, kernel) {
   const place = `/${item.path}`;
   const weight = [["Weight key", String(item.weights.length)], ["Shape", "", "64, 10"]];
   return [
+    make("h3", {}, "Change what is stored"),
     form("Rename layer", [["Layer name", item.name ?? ""]], (name) => kernel.ask("rename_layer", place, name)),
     faint("What the model calls it, as in get_layer. The file loads as before."),
     form("Change key", [["Storage key", item.label.split("/").pop()]], (key) => kernel.ask("rename_object", place, key)),
@@ -90,21 +131,25 @@ function render({ model, el }) {
 
   async function save(name, isSure = false) {
     const reply = await kernel.ask("save", name, isSure);
-    if (reply?.result) viewer.say(reply.result, "kfe-warning", button("Save anyway", () => save(name, true)));
+    if (reply?.result) viewer.say(reply.result, "kfe-warning", button("Save anyway", saveAnyway));
     else if (reply) viewer.say([`Saved ${name}.`, ...reply.notes].join("\n"));
   }
+
+  // The name may have been changed since the warning.
+  const saveAnyway = () => saveForm.reportValidity() && save(saveForm.querySelector("input").value.trim(), true);
 
   const viewer = new Viewer(el, {
     preview: async (path) => (await kernel.read("preview", path))?.result,
     zoom: async (path, window) => (await kernel.read("grid", path, window))?.result,
-    actions: (item) => editForms(item, kernel),
+    actions: (item) => [...(item.layer ? modelForms(item, kernel) : []), ...storageForms(item, kernel)],
     choose: previewRepair,
   });
   const kernel = new Kernel(model, viewer);
   const undo = button("Undo", () => kernel.ask("undo"));
   const code = make("pre", { "aria-label": "The same in Python", tabindex: 0 });
   viewer.bar.append(button("Add layer", addLayer), button("Preview repair", () => previewRepair()), undo);
-  viewer.bar.append(form("Save", [["Save as", "", "new.keras"]], save));
+  const saveForm = form("Save", [["Save as", "", "new.keras"]], save);
+  viewer.bar.append(saveForm);
   viewer.root.append(make("details", {}, make("summary", {}, "The same in Python"), code));
   viewer.listenForSearch(viewer.root);
   // Outside a text field, a notebook takes x, dd and m as commands for the cell.
