@@ -123,6 +123,7 @@ def faults_of(name):
 
 
 @pytest.mark.parametrize("part", range(4))
+@pytest.mark.sweep
 def test_each_function_computes_what_tensorflow_does(part):
     assert len(FUNCTIONS) > 200
     assert [fault for name in sorted(FUNCTIONS)[part::4] for fault in faults_of(name)] == []

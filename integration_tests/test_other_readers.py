@@ -49,21 +49,25 @@ def keras_3_models(tmp_path_factory):
     return folder
 
 
+@pytest.mark.sweep
 def test_keras_2_models_are_repaired_to_predict_the_same(tmp_path):
     in_python([GENERATOR, tmp_path, "50"], KERAS_2)
     assert repaired(tmp_path)["equal"] >= 46
 
 
+@pytest.mark.sweep
 def test_models_with_custom_code_are_rebuilt_to_predict_the_same(tmp_path):
     in_python([GENERATOR.with_name("random_traced_models.py"), tmp_path, "9"], KERAS_2)
     assert repaired(tmp_path)["equal"] >= 7
 
 
+@pytest.mark.sweep
 def test_models_that_are_easy_to_get_wrong_predict_the_same(tmp_path):
     in_python([Path(__file__).with_name("keras_2_models.py"), tmp_path], KERAS_2)
     assert repaired(tmp_path) == {"equal": len([*tmp_path.glob("*.npz")])}
 
 
+@pytest.mark.sweep
 def test_keras_2_predicts_the_same(keras_3_models):
     counts = check_random_models.check(keras_3_models, Path(sys.executable), **KERAS_2)
     assert not counts["wrong"]
@@ -71,12 +75,14 @@ def test_keras_2_predicts_the_same(keras_3_models):
 
 
 @pytest.mark.skipif(not NODE_MODULES.is_dir(), reason="Run `npm install` in integration_tests.")
+@pytest.mark.sweep
 def test_tensorflow_js_predicts_the_same(keras_3_models):
     counts = check_random_models.check(keras_3_models, NODE_MODULES)
     assert not counts["wrong"]
     assert counts["equal"] >= 12
 
 
+@pytest.mark.sweep
 def test_keras_2_loads_weights_alone():
     slopes = L.LSTM(2, recurrent_activation="hard_sigmoid")
     inputs = keras.Input((3, 4))
@@ -90,6 +96,7 @@ def test_keras_2_loads_weights_alone():
     in_python(["-c", LOAD_ALONE], KERAS_2)
 
 
+@pytest.mark.sweep
 def test_random_edits_do_what_live_keras_does():
     script = GENERATOR.with_name("check_random_edits.py")
     lines = in_python([script, "25"], {"KERAS_BACKEND": "tensorflow"})

@@ -25,6 +25,7 @@ def test_the_example_runs():
     assert [line for line in shown.splitlines() if line[0] != ">" and line not in printed] == []
 
 
+@pytest.mark.sweep
 def test_resnet50_with_a_layer_inserted_is_fixed_by_hand_and_reported():
     old, fresh = (keras.applications.ResNet50(weights=None) for _ in range(2))
     neck = keras.layers.Dense(2048, name="neck")
@@ -69,6 +70,7 @@ def require_the_hub(name):
         pytest.skip(f"The Hugging Face Hub cannot be reached: {error}")
 
 
+@pytest.mark.sweep
 def test_resnet18_from_pytorch_predicts_what_pytorch_does():
     """The logits are those of timm's own model on the same seeded images."""
     require_the_hub("timm/resnet18.a1_in1k")
@@ -78,6 +80,7 @@ def test_resnet18_from_pytorch_predicts_what_pytorch_does():
     assert KerasFileEditor("resnet18.keras").verify(inputs=images, expected=logits, rtol=1e-4).ok
 
 
+@pytest.mark.sweep
 def test_minilm_from_pytorch_predicts_what_pytorch_does():
     """The outputs are those of Transformers' own model, for ids of which some are padding."""
     require_the_hub("sentence-transformers/all-MiniLM-L6-v2")

@@ -279,7 +279,7 @@ def test_a_tie_with_more_answers_lets_the_reader_pair_the_layers(page, screensho
 def test_it_works_in_firefox():
     residual().save("m.keras")
     assert run(["report", "m.keras", "-o", "report.html"]) == 0
-    if not (program := shutil.which("firefox") or shutil.which("firefox-esr")):
+    if not (program := shutil.which("firefox-esr") or shutil.which("firefox")):
         pytest.skip("Firefox is not on PATH.")
     marionette = pytest.importorskip("marionette_driver.marionette")
     with socket.create_server(("127.0.0.1", 0)) as probe:

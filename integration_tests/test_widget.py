@@ -231,7 +231,7 @@ def test_it_edits_the_model_follows_writes_and_its_code_gives_the_same_file(page
     book.row("layers/dense_2").click()
     page.get_by_label("Setting", exact=True).fill("units")
     book.submit("Value", "7")
-    book.button("Do it, accepting: initialize").click()
+    book.button("Do it, accepting: resize").click()
     expect(book.code).to_contain_text("update_layer('head', {'units': 7}")
     book.row("layers/dense_1").click()
     screenshot("widget_edit.png")

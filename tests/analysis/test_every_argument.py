@@ -147,6 +147,7 @@ def test_every_argument_has_been_judged():
 
 
 @pytest.mark.parametrize("half", [0, 1])
+@pytest.mark.sweep
 def test_a_change_is_reported_if_it_changes_the_outputs(request, half):
     cases, count = all_cases(), request.config.getoption("--arguments")
     if count:

@@ -5,6 +5,7 @@ import warnings
 
 import keras
 import numpy as np
+import pytest
 import random_graphs
 from models import opened
 
@@ -56,15 +57,18 @@ def tally(request, among, share=1, name="m.keras"):
     return found
 
 
+@pytest.mark.sweep
 def test_a_plan_with_no_loss_and_no_note_predicts_the_same(request):
     found = tally(request, random_graphs.CHANGES)
     assert found["exact"] > found.total() / 4 and found["refused"] < found.total() / 8
 
 
+@pytest.mark.sweep
 def test_what_cannot_change_a_prediction_gets_no_note(request):
     assert tally(request, random_graphs.HARMLESS, share=2).keys() == {"exact"}
 
 
+@pytest.mark.sweep
 def test_a_weights_file_never_loads_a_layer_with_another_s_values(request):
     # If both the lines and Keras's order change, a weights file holds no evidence at all.
     among = {k: v for k, v in random_graphs.CHANGES.items() if k != "line order"}

@@ -5,6 +5,7 @@ import random
 
 import keras
 import numpy as np
+import pytest
 from keras import layers as L
 from models import chain, changes_the_model, opened, subclassed
 
@@ -121,6 +122,7 @@ def outcome(seed):
 
 
 @changes_the_model
+@pytest.mark.sweep
 def test_no_repair_is_wrong(request):
     tally = collections.Counter(map(outcome, range(request.config.getoption("--refactors"))))
     print(dict(tally))
