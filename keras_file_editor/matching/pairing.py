@@ -12,6 +12,7 @@ from ..analysis.dataflow_builder import DataflowBuilder
 from ..base import names
 from ..base.advice import joined
 from ..base.errors import KerasFileError, RepairError
+from ..edits.steps import allow_argument
 from ..model.checkpoint import Checkpoint, Document
 from ..model.graph import Component
 from ..model.live import LiveModel
@@ -427,6 +428,8 @@ class Pairing:
             ]
             lines.append("  To choose it, pass " + as_argument(choice))
         lines += _lines_on_other_answers(others)
+        if any(None in choice.values() for choice in choices):
+            lines.append("A layer that goes to nothing also needs " + allow_argument(["drop"]))
         error = TieError(joined("\n", lines), hints=choices, file=self.saved.label)
         error.look_alikes = others
         return error

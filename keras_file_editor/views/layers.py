@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,6 +20,7 @@ from ..model.trace import REBUILT
 
 _LONGEST_SETTING = 200
 _SHOWN_ELSEWHERE = ("name", "layers", "input_layers", "output_layers")
+_KEEP_THE_SHAPE = ("Softmax", "BatchNormalization", "LayerNormalization", "Dropout")
 Shape = list[int | None]
 Names = tuple[str, ...]  # Of the nested models around a layer, and then its own.
 
@@ -125,12 +125,15 @@ def _recorded_shapes(graph: Graph) -> dict[Value, Shape]:
             if shape:
                 found[value] = shape
     found = {value: shape for value, shape in found.items() if _is_shape(shape)}
-    for value in graph.output_values:  # The usual last layers need no Keras.
-        inputs, layer = value.producer.inputs if value.producer else [], value.layer
+    for layer, number in graph.calls_in_order():  # The plainest layers need no Keras.
+        value, inputs = Value(layer, number), layer.calls[number].inputs
         if value not in found and len(inputs) == 1 and (given := found.get(inputs[0])):
             if layer.class_name == "Dense" and isinstance(layer.settings.get("units"), int):
                 found[value] = [*given[:-1], layer.settings["units"]]
-            elif layer.class_name == "Softmax" or layer_facts.of(layer.class_name).is_elementwise:
+            elif (
+                layer.class_name in _KEEP_THE_SHAPE
+                or layer_facts.of(layer.class_name).is_elementwise
+            ):
                 found[value] = given
     return found
 
@@ -145,12 +148,16 @@ def _graphs(model: Component, around: Names = ()) -> Iterator[tuple[Names, Graph
 def _shapes_from_keras(
     checkpoint: Checkpoint, custom_objects: Mapping[str, Any]
 ) -> dict[Names, list[Shape]]:
-    """Empty where Keras cannot build the model. No weights are made for this."""
+    """Empty if there is no backend, or Keras cannot build the model. No weights are made
+    for this.
+    """
     from ..migration.migrate import migrate
+    from ..runtime.keras_internals import import_keras
     from ..runtime.shapes import Shapes, recorded_inputs
 
     found: dict[Names, list[Shape]] = {}
     with contextlib.suppress(KerasFileError):
+        import_keras()
         assert checkpoint.config
         if checkpoint.provenance.is_old:
             model = migrate(checkpoint, custom_objects).model
@@ -171,8 +178,8 @@ def layers_of(
     """Every layer of the model and of its nested models, in the config's order.
 
     Args:
-        custom_objects: If they are given and Keras is imported already, Keras works out the
-            shapes that the config does not record.
+        custom_objects: If they are given, Keras is imported to work out any shapes that the
+            config does not record.
     """
     if not (model := checkpoint.architecture):
         return []
@@ -207,7 +214,7 @@ def layers_of(
             if value.layer in views:
                 views[value.layer].output_shapes.append(shape)
     is_lacking = any(not view.output_shapes for view in by_names.values())
-    if is_lacking and custom_objects is not None and "keras" in sys.modules and model.graph:
+    if is_lacking and custom_objects is not None and model.graph:
         for key, shapes in _shapes_from_keras(checkpoint, custom_objects).items():
             if key in by_names and not by_names[key].output_shapes:
                 by_names[key].output_shapes = shapes

@@ -297,5 +297,5 @@ def lines(
     rows = [row + [""] * (len(heading) - len(row)) for row in _rows(tree, "")]
     body = [*text.table([heading, *rows], right=range(5, 12)), ""] if rows else []
     if weightless and summary["pattern"] is None:
-        body += _wiring(layers_of(with_saved_model_names(checkpoint)))
+        body += _wiring(layers_of(with_saved_model_names(checkpoint), {}))
     return [*_facts(head(summary)), "", *body, *_facts(closing)]
