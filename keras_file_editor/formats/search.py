@@ -12,11 +12,12 @@ from typing import NamedTuple
 from ..base import names
 from ..base.errors import KerasFileError
 from ..storage.files import Files
-from . import bundle, packed
+from . import bundle, detect, packed
 from .interface import Probe
 from .registry import format_of
 
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json")
+_CONTAINER_SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar", ".pkl", ".pickle", ".joblib")
 _EXPORT_SUFFIXES = (".tflite", ".pb", ".pt", ".pth", ".safetensors", ".mlmodel", ".mlpackage")
 _EXPORT_NAMES = ("pytorch_model.bin", "model.safetensors.index.json")
 _ARCHITECTURE_SUFFIXES = (".json", ".yaml", ".yml")
@@ -59,13 +60,15 @@ def _role_by_content(probe: Probe) -> str | None:
         return "weights" if is_keras3 else None  # Anything else is a data set.
     if name.endswith(_KERAS_SUFFIXES):
         return "model"
+    if name.endswith(_CONTAINER_SUFFIXES) and detect.is_lfs_pointer(probe.head):
+        return "model"  # It may be one, and only its error can say that it is missing.
     if name.endswith(_EXPORT_SUFFIXES) or name in _EXPORT_NAMES:
         return "export"
     if name.endswith(_ARCHITECTURE_SUFFIXES):
         found = format_of(probe) if probe.window.size <= _MOST_BYTES_TO_GUESS_AT else None
         return {"architecture": "architecture", "tfjs": "web"}.get(found.name if found else "")
-    if pickled.FORMAT.recognises(probe):
-        return "model" if pickled.may_hold_a_model(probe) else None
+    if pickled.may_hold_a_model(probe):
+        return "model"
     if probe.container == "zip" or packed.is_packed(probe):
         return "model" if packed.may_hold_a_model(probe) else None
     return None
@@ -77,7 +80,7 @@ def _role_of(path: Path) -> str | None:
     A file that cannot be read counts if it has a model's name, so that its fault is reported.
     """
     is_named_as_model = packed.looks_like_a_model(path.name.lower()) or path.name.endswith(
-        (".zip", ".tar.gz", ".tgz", ".tar")
+        _CONTAINER_SUFFIXES
     )
     if not path.is_file():
         return "model" if is_named_as_model and path.is_symlink() else None
@@ -113,7 +116,10 @@ def _models_among(folder: Path, file_names: list[str]) -> list[FoundModel]:
     }
     architectures = [path for path, role in roles.items() if role == "architecture"]
     has_safetensors_index = "model.safetensors.index.json" in file_names
-    found = [FoundModel(Path(prefix + ".index")) for prefix in tf_checkpoint.prefixes_in(folder)]
+    found = [
+        FoundModel(Path(prefix + ".index"))
+        for prefix in tf_checkpoint.prefixes_in(folder, is_search=True)
+    ]
     for path, role in roles.items():
         if role == "weights":
             found.append(FoundModel(path, _architecture_for(path, architectures)))
@@ -126,6 +132,15 @@ def _models_among(folder: Path, file_names: list[str]) -> list[FoundModel]:
     return found
 
 
+def _others_in_model_folder(folder: Path, entries: list[str]) -> list[str]:
+    """People also keep checkpoints in the folder that they saved a model to."""
+    if "saved_model.pb" in entries:
+        return [n for n in entries if n not in ("variables", "assets") and not n.endswith(".pb")]
+    if bundle.CONFIG in entries:
+        return [n for n in entries if n != "assets" and not bundle.is_model_file(n)]
+    return []
+
+
 def models_below(root: Path, but: Collection[Path] = ()) -> Iterator[FoundModel]:
     """In the order of their names. Hidden folders are passed over, and so are those in `but`."""
     seen = {os.path.realpath(folder) for folder in but}
@@ -136,13 +151,14 @@ def models_below(root: Path, but: Collection[Path] = ()) -> Iterator[FoundModel]
             continue
         seen.add(os.path.realpath(folder))
         try:
-            if is_model_folder(folder):
-                yield FoundModel(folder, is_export=folder.suffix == ".mlpackage")
-                continue
             entries = sorted(os.listdir(folder), key=names.natural)
+            is_model = is_model_folder(folder)
         except OSError:
             yield FoundModel(folder)  # It may hold models, so its error must be reported.
             continue
+        if is_model:
+            yield FoundModel(folder, is_export=folder.suffix == ".mlpackage")
+            entries = _others_in_model_folder(folder, entries)
         entries = [name for name in entries if name[0] != "." and name not in _OTHERS_FOLDERS]
         subfolders = [name for name in entries if os.path.isdir(folder / name)]
         yield from _models_among(folder, [name for name in entries if name not in subfolders])

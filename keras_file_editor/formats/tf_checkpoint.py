@@ -34,13 +34,23 @@ def _is_table(path: Path) -> bool:
         return file.read() == _TABLE_MAGIC
 
 
-def prefixes_in(folder: Path) -> list[str]:
-    """The checkpoints in a folder. Of a training run's, only the one that it calls the latest."""
+def _series(prefix: str) -> str:
+    """`ckpt-9` and `ckpt-10` are steps of one series."""
+    return re.sub(r"[\d.]+", "", Path(prefix).name)
+
+
+def prefixes_in(folder: Path, *, is_search: bool = False) -> list[str]:
+    """The checkpoints in a folder. Of a training run's, only the one that it calls the latest.
+
+    A search also wants those of another series, such as a `generator` beside a `discriminator`.
+    """
     prefixes = sorted(str(f).removesuffix(".index") for f in folder.glob("*.index") if _is_table(f))
     if len(prefixes) > 1 and (folder / "checkpoint").is_file():
         state = (folder / "checkpoint").read_text(errors="replace")
         latest = re.search(r'^model_checkpoint_path: "(?:.*[/\\])?(.*)"', state, re.MULTILINE)
-        prefixes = [p for p in prefixes if latest and Path(p).name == latest[1]] or prefixes
+        if named := [p for p in prefixes if latest and Path(p).name == latest[1]]:
+            others = [p for p in prefixes if is_search and _series(p) != _series(named[0])]
+            return named + others
     return prefixes
 
 

@@ -53,12 +53,11 @@ def _activated(op: Operator, result: Port) -> Port:
     return op.emit(_ACTIVATIONS[code], result) if code else result
 
 
-# Each entry is TFLite's name and TensorFlow's. After a colon come TensorFlow's attributes,
-# each with
-# the option that gives it. TensorFlow has no HardSwish, Gelu or PRelu, but our handlers do.
+# Each entry is TFLite's name and TensorFlow's. After a colon come TensorFlow's attributes, each
+# with the option that gives it. TensorFlow has no HardSwish, Gelu or PRelu, but our handlers do.
 _PLAIN = """
     ABS=Abs ADD=AddV2 ADD_N=AddN ARG_MAX=ArgMax ARG_MIN=ArgMin ATAN2=Atan2 BROADCAST_TO=BroadcastTo
-    BATCH_TO_SPACE_ND=BatchToSpaceND CAST=Cast CEIL=Ceil COS=Cos DEQUANTIZE=Identity DIV=RealDiv
+    CAST=Cast CEIL=Ceil COS=Cos DEQUANTIZE=Identity DIV=RealDiv
     ELU=Elu EQUAL=Equal EXP=Exp EXPAND_DIMS=ExpandDims FILL=Fill FLOOR=Floor FLOOR_DIV=FloorDiv
     FLOOR_MOD=FloorMod GATHER_ND=GatherNd GREATER=Greater GREATER_EQUAL=GreaterEqual LESS=Less
     LESS_EQUAL=LessEqual LOG=Log LOGICAL_AND=LogicalAnd LOGICAL_NOT=LogicalNot LOGICAL_OR=LogicalOr
@@ -207,6 +206,20 @@ def _convolve(op: Operator) -> Port:
     kernel = op.emit("ExpandDims", op.kernel(1, (1, 2, 3, 0), shape[1:]), 0)
     result = op.emit(op_type, op.emit("ExpandDims", sequence, 1), kernel, **_window(op.options))
     return op.emit("ExpandDims", _biased(op, op.emit("Squeeze", result, squeeze_dims=[1]), 2), 1)
+
+
+@lowers("BATCH_TO_SPACE_ND")
+def _end_of_dilation(op: Operator) -> Port:
+    """In TensorFlow this follows the convolution directly. The converter puts the bias between."""
+    x, *spacing = op.inputs
+    if x.op.type == "Reshape" and (with_height := x.op.inputs[0]).op.type == "ExpandDims":
+        shape = with_height.shape
+        if shape and shape[1:2] == (1,) and x.shape == (shape[0], *shape[2:]):
+            x = with_height.op.inputs[0]
+    if x.op.type != "BiasAdd":
+        return op.emit("BatchToSpaceND", x, *spacing)
+    convolved, bias = x.op.inputs
+    return op.emit("BiasAdd", op.emit("BatchToSpaceND", convolved, *spacing), bias)
 
 
 @lowers("CONV_3D")

@@ -429,7 +429,7 @@ class Pairing:
             lines.append("  To choose it, pass " + as_argument(choice))
         lines += _lines_on_other_answers(others)
         if any(None in choice.values() for choice in choices):
-            lines.append("A layer that goes to nothing also needs " + allow_argument(["drop"]))
+            lines.append("A layer that goes to nothing also needs " + allow_argument(("drop",)))
         error = TieError(joined("\n", lines), hints=choices, file=self.saved.label)
         error.look_alikes = others
         return error

@@ -130,6 +130,12 @@ def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
     yield from trace.notes
     if unused := [op.name for op in trace.input_ops if op not in rebuilt.inputs]:
         yield f"No output depends on {_listed(unused)}, so the model no longer takes that."
+    for ends, verb in (trace.inputs, "takes"), (trace.outputs, "gives"):
+        if not trace.layers and isinstance(ends, dict) and len(ends) > 1:
+            yield (
+                f"The model {verb} a dict with the keys {_listed(sorted(ends))}. The file does not "
+                "say in which order the original listed them, so go by name and use no list."
+            )
     if not trace.layers:
         yield (
             "The graph shows only what the model computed in a prediction. Whatever only acted in "

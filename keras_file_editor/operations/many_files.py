@@ -120,6 +120,7 @@ class Outputs:
         self._folder = folder
         local = [source.path for source in sources.models if not is_url(source.path)]
         self._sources = {*map(_real, local), *map(_real, sources.exports + sources.in_output)}
+        self._source_folders = {_real(path).parent for path in local}
         # A source keeps its own name if that suits it, whichever source's turn comes first. Case
         # is ignored, as macOS and Windows do.
         self._owners = {str(s.place).casefold(): s for s in reversed(sources.models)}
@@ -137,7 +138,9 @@ class Outputs:
                 yield self._folder / place
 
     def is_source(self, target: Path) -> bool:
-        return _real(target) in self._sources
+        """A file that lies beside a source counts too: it is not from an earlier run's folder."""
+        is_beside = target.exists() and _real(target).parent in self._source_folders
+        return is_beside or _real(target) in self._sources
 
     def require_outside_sources(self, target: Path) -> None:
         for parent in _real(target).parents:

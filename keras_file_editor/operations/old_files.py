@@ -23,6 +23,7 @@ from ..model.config import read_config, write_config
 from ..model.graph import TF_OP_LAYERS, Component
 from ..model.live import live
 from ..model.placement import placed_layers
+from ..model.provenance import Layout
 from ..model.training_state import without_state
 from ..runtime import trial_run
 from ..runtime.build import UnbuildableError, unknown_names, unknown_names_error
@@ -134,7 +135,10 @@ def not_rebuilt(
     if not has_run:
         why += " `repair` may get further, because it may run the graph."
     if refusal is None:
-        why += " Write the model in Keras, and give it as a reference model (`--model`)."
+        if saved.provenance.layout is Layout.EXPORT:  # Filling a model needs the rebuilt one too.
+            why += " `export` still gives its weights, and hints can place each in your own model."
+        else:
+            why += " Write the model in Keras, and give it as a reference model (`--model`)."
         return UnrepairableError(saved, [Finding("config", "", why)])
     combined = RepairError(refusal.reason + f"\n{names.printable(why)}", file=saved.label)
     if isinstance(refusal, UnrepairableError):

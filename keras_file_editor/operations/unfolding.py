@@ -21,6 +21,7 @@ from ..migration.rebuilding.closeness import is_close, relative_error
 from ..model.live import live
 from ..model.owned import OwnedWeight
 from ..runtime import run
+from ..runtime.keras_internals import graph_of
 from ..runtime.reference import Reference
 from ..tensors import recipes
 from ..tensors.tensor import ArrayTensor
@@ -152,6 +153,18 @@ class Unfolding:
         )
         return True
 
+    def _in_the_models_order(self, feed: list[np.ndarray]) -> list[np.ndarray]:
+        """An export sorts its inputs by name. Automatic names count up in the model's order."""
+        ours, theirs = (
+            [tensor.name for tensor in getattr(graph_of(side.model), "inputs", ())]
+            for side in (self.model, self.rebuilt)
+        )
+        by_name = dict(zip(theirs, feed))
+        if len(by_name) != len(feed):
+            return feed
+        order = ours if {*ours} == {*theirs} else sorted(theirs, key=names.natural)
+        return [by_name[name] for name in order]
+
     def difference_on(self, feeds: list[list[np.ndarray]]) -> str | None:
         """Change the weights as the first feed shows is needed. None if all feeds then agree."""
         inputs: dict[str, np.ndarray] = {}
@@ -164,6 +177,7 @@ class Unfolding:
         ]
         wanted = [run.arrays_in(run.predict(self.rebuilt.model, feeds[0], listeners))]
         wanted += [run.arrays_in(run.predict(self.rebuilt.model, feed)) for feed in feeds[1:]]
+        feeds = [*map(self._in_the_models_order, feeds)]
         with contextlib.ExitStack() as stack:
             # A Normalization's copies of its weights have to follow them back.
             for path, node in self.model.checkpoint.root.walk():

@@ -44,6 +44,11 @@ def recorded_inputs(model: Component) -> dict[Call, list[Shape | None]]:
     return found
 
 
+def _is_several(setting: Any) -> bool:
+    """Keras saves an array as a dict."""
+    return isinstance(setting, dict) or (isinstance(setting, list) and len(setting) > 1)
+
+
 def _fixed_size_in_the_way(layer: Component, old: Any, new: Any, output: Any) -> str | None:
     """Keras would build these layers for the new shape, and then fail or mix the samples up."""
     if not (old and new and output) or old[1:] == new[1:] or None in old[1:]:
@@ -51,6 +56,9 @@ def _fixed_size_in_the_way(layer: Component, old: Any, new: Any, output: Any) ->
     if layer.class_name == "Take" and isinstance(axis := layer.settings.get("axis"), int):
         is_fixed = len(layer.calls[0].inputs) == 1 and old[axis] != new[axis]
         return "picks fixed positions" if is_fixed else None
+    if layer.class_name == "Rescaling":
+        lists = [each for each in map(layer.settings.get, ("scale", "offset")) if _is_several(each)]
+        return "has a value for each channel" if lists and old[-1] != new[-1] else None
     if layer.class_name != "Reshape" or None in output[1:]:
         return None
     kept_samples_apart = math.prod(old[1:]) == math.prod(output[1:])
@@ -194,7 +202,12 @@ class Shapes:
             if error.cause != "config" or (is_known and not is_reached):
                 return None  # It needs the user's code, or was like this before the change.
             shapes = ", ".join(str(tuple(spec.shape or ())) for spec in given)
-            raise UnbuildableError(f"{error.reason} (Its input is {shapes}.)") from None
+            advice = ""
+            if layer.class_name == "Reshape":
+                advice = (
+                    " A -1 for the size that changes, set with `update_layer`, suits both inputs."
+                )
+            raise UnbuildableError(f"{error.reason} (Its input is {shapes}.){advice}") from None
 
     def _call_model(self, model: Component, given: list[Spec], writes: bool) -> list[Spec]:
         assert model.graph

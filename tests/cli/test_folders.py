@@ -2,7 +2,9 @@
 
 import csv
 import json
+import pickle
 import shutil
+import zlib
 from pathlib import Path
 
 import h5py
@@ -152,3 +154,24 @@ def test_a_folder_with_one_model_is_mirrored_or_gives_the_named_file():
     put("k2.2_sequential.h5", "old/deep/m.h5")
     assert run("repair old -o new/".split()) == run("repair old -o m.keras".split()) == 0
     assert KerasFileEditor("m.keras").diff("new/deep/m.keras").identical
+
+
+def test_a_file_beside_the_named_sources_is_not_written_over():
+    for name in "m", "n":
+        put("k2.2_sequential.h5", f"d/{name}.h5")
+    stack("other").save("d/m.keras")
+    before = contents("d")
+    assert run("repair d/m.h5 d/n.h5 -o d/".split()) == 0
+    assert before.items() < contents("d").items() and "m_h5.keras" in contents("d")
+
+
+def test_nothing_that_may_be_a_model_is_passed_over_in_silence():
+    Path("old").mkdir()
+    opened(stack("a")).save("old/run", zipped=False)
+    put("k2.2_sequential.h5", "old/run/checkpoints/best.h5")
+    Path("old/lfs.pkl").write_text("version https://git-lfs.github.com/spec/v1\n")
+    Path("old/packed.joblib").write_bytes(zlib.compress(pickle.dumps(stack("a")), 3))
+    Path("old/data.joblib").write_bytes(zlib.compress(pickle.dumps([1, 2]), 3))
+    assert run("compare old --table status.csv".split()) == 2
+    found = ["old/lfs.pkl", "old/packed.joblib", "old/run", "old/run/checkpoints/best.h5"]
+    assert list(table()) == found

@@ -248,3 +248,9 @@ def test_the_source_builds_an_equal_model():
 def test_a_name_stays_text_in_the_source(name):
     stack(name).save("m.keras")
     assert built_from_source("m.keras").layers[1].name == name
+
+
+def test_a_rescaling_for_each_channel_stands_in_the_way_of_grey_images():
+    editor = opened(chain((8, 8, 3), L.Rescaling([1.0, 2.0, 3.0], name="scale"), L.Conv2D(2, 3)))
+    with pytest.raises(KerasFileError, match="'scale' has a value for each channel"):
+        editor.set_input_shape((None, 8, 8, 1), allow="resize")

@@ -73,3 +73,36 @@ def test_verify_says_whether_the_converter_kept_the_model(name):
 def test_a_loop_is_refused_by_name():
     with pytest.raises(RepairError, match="WHILE"):
         KerasFileEditor(FOLDER / "loop.tflite").repair()
+
+
+def test_several_inputs_go_by_name():
+    tf = pytest.importorskip("tensorflow")
+    tf_keras = pytest.importorskip("tf_keras")
+
+    def two_towers(library):
+        user, item = (library.Input((4,), name=name) for name in ("user", "item"))
+        towers = [library.layers.Dense(width)(x) for width, x in ((3, user), (2, item))]
+        return library.Model([user, item], library.layers.Concatenate()(towers))
+
+    old, x = two_towers(tf_keras), list(np.random.default_rng(0).normal(size=(2, 3, 4)))
+    with open("two.tflite", "wb") as file:
+        file.write(tf.lite.TFLiteConverter.from_keras_model(old).convert())
+    assert "a dict with the keys 'item', 'user'" in str(KerasFileEditor("two.tflite").repair())
+    editor = KerasFileEditor("two.tflite")
+    editor.repair(model := two_towers(keras))
+    editor.load_into(model)
+    np.testing.assert_allclose(model(x), old(x), atol=1e-5)
+
+
+def test_a_dilated_sequence_convolution():
+    tf, tf_keras = pytest.importorskip("tensorflow"), pytest.importorskip("tf_keras")
+    dilated = tf_keras.layers.Conv1D(
+        4, 2, dilation_rate=2, padding="causal", bias_initializer="ones"
+    )
+    old, x = tf_keras.Sequential([tf_keras.Input((16, 3)), dilated]), np.random.rand(2, 16, 3)
+    with open("m.tflite", "wb") as file:
+        file.write(tf.lite.TFLiteConverter.from_keras_model(old).convert())
+    editor = KerasFileEditor("m.tflite")
+    editor.repair()
+    editor.save("m.keras")
+    np.testing.assert_allclose(keras.saving.load_model("m.keras")(x), old(x), atol=1e-5)

@@ -1,10 +1,9 @@
 """Dense layers that meet an image's values in another order than they did in PyTorch.
 
-PyTorch has the channels first, so its Flatten gives all of channel 0, then all of channel
-1. Keras's
-gives all the channels of the first pixel, then those of the second. The rows of the next
-kernel have
-to move accordingly. So do the columns of a Dense whose output is reshaped into an image.
+PyTorch has the channels first, so its Flatten gives all of channel 0, then all of channel 1.
+Keras's gives all the channels of the first pixel, then those of the second. The rows of the next
+kernel have to move accordingly. So do the columns of a Dense whose output is reshaped into an
+image.
 """
 
 from __future__ import annotations
@@ -129,6 +128,9 @@ def reorderings(flow: Dataflow, model: Node) -> tuple[list[Reordering], list[str
         channels = _channels_from_a_convolution(op.inputs[0], model)
         if channels and len(shape) == 1:
             search.after_flattening(op, channels)
+        elif channels and channels > 1 and shape[-1] != channels:
+            # The channels are merged with another axis, in an order that only the code shows.
+            search.unsure.append(str(op.name))
         elif not channels and len(shape) > 1 and shape[-1] > 1 and search.feeds_a_convolution(op):
             search.before_unflattening(op, shape[-1])
     return list(dict.fromkeys(search.reorderings)), search.unsure
