@@ -117,6 +117,15 @@ def test_a_recurrent_layer_is_found_in_a_graph_without_a_config():
     assert_close(repaired()(drawn(2, 5, 4)), old(drawn(2, 5, 4)))
 
 
+def test_a_masked_loop_that_goes_backwards_is_right_at_every_gap():
+    cell = keras_2.layers.GRU(3, return_sequences=True, recurrent_activation="hard_sigmoid")
+    layers = [keras_2.layers.Masking(), keras_2.layers.Bidirectional(cell)]
+    old, x = keras_2.Sequential([keras_2.Input((6, 4)), *layers]), drawn(2, 6, 4)
+    x[0, 0] = x[1, 2] = 0
+    old.export("saved")
+    assert_close(repaired()(x), old(x))
+
+
 def test_all_that_is_unknown_is_named_with_its_place():
     def function(x, w):
         with tf.name_scope("decoder"):

@@ -68,6 +68,8 @@ class _Drawer:
             words = np.array([*self.known, b"qzxv"], object)
             texts = random.choice(words, [*shape, 5 if self.is_split else 1])
             joined = [b" ".join(text) for text in texts.reshape(-1, texts.shape[-1])]
+            if self.is_split and joined[1:]:  # A short text gets padding, however long the rest is.
+                joined[-1] = joined[-1].split(b" ")[0] or b"qzxv"
             return np.array(joined, object).reshape(shape)
         if self.known and isinstance(self.known[0], int):
             values = random.choice(self.known, shape)
@@ -87,6 +89,10 @@ class _Drawer:
         is_padded = self.may_be_masked or self.id_count or "float" not in self.dtype
         if is_padded and not is_positive and len(shape) > 1 and shape[1] > 1:
             values[-1, -max(1, shape[1] // 3) :] = 0
+            # A layer that goes backwards meets that padding first, where its state is still zero.
+            # So another sample has padding in front, and a gap.
+            if self.may_be_masked and shape[1] > 2:
+                values[0, [0, shape[1] // 2] if shape[1] > 3 else 1] = 0
         return np.asarray(values).astype(self.dtype)
 
 

@@ -116,7 +116,7 @@ def _ways(region: Region, class_name: str, sources: list[Port]) -> Iterator[Way]
     data = [port for port in sources if port not in masks]
     if class_name in layer_facts.ATTENTION:
         yield from _attention_ways(region, sources)
-    elif facts.is_merge or class_name in _TAKE_A_LIST:
+    elif data and (facts.is_merge or class_name in _TAKE_A_LIST):
         orders = itertools.permutations(data if data[1:] else data * 2)
         for order in itertools.islice(orders, 1 if facts.is_commutative else None):
             yield Way([list(order)], {})

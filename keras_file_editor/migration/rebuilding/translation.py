@@ -105,6 +105,8 @@ class Translation:
             tensors = [self._values[port] for port in ports if port in self._values]
             tensor = next(each for each in tensors if is_tensor(each) and each.shape)
             first = tensor[(slice(1), *[0] * (len(tensor.shape) - 1))]
+            if first.dtype == "string":  # Its "zeros" would be empty texts, which cannot be cast.
+                first = keras_ops().not_equal(first, first)
             zeros = keras_ops().cast(keras_ops().zeros_like(first), "int32")
             self._made_here[None, self._place] = keras_ops().reshape(zeros, [1])
         return self._made_here[None, self._place]
