@@ -155,6 +155,9 @@ class ReplaceLayer(weight_edits.Edit, frozen=True):
             if old.class_name in TF_OP_LAYERS:  # An op's constants are not the new layer's.
                 tensors = (call.inputs for call in old.calls)
                 old.calls = [Call([each] if len(each) > 1 else each) for each in tensors]
+            for call in old.calls:  # Keras records this for the old class, which may alone take it.
+                if call.kwargs.get("mask") is None:
+                    call.kwargs.pop("mask", None)
             old.replace_with(new)
 
         return _edited(checkpoint, change)

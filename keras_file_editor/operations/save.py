@@ -119,7 +119,7 @@ def _configured(
         _warn_if_unloadable(checkpoint, target, workspace)
         if deleted := _advice_on_deleted_layers(checkpoint, workspace):
             warn(f"{target}: {deleted}")
-        is_repaired = checkpoint.config_source == "repair" and workspace.repaired_for is not None
+        is_repaired = checkpoint.config_source == "repair"
         return (
             checkpoint,
             f"{target} has the config of the repaired model." if is_repaired else None,

@@ -10,6 +10,7 @@ from keras import layers as L
 from models import chain, opened
 
 from keras_file_editor import KerasFileEditor, RepairError
+from keras_file_editor.model.provenance import parse_version
 
 X = np.linspace(-3, 3, 8, dtype="float32").reshape(2, 4)
 
@@ -72,6 +73,7 @@ def test_an_activation_that_its_keras_had_stays():
     np.testing.assert_allclose(repaired(as_keras_2(model))[0](X), model(X), atol=1e-6)
 
 
+@pytest.mark.skipif(parse_version(keras.__version__) < (3, 10), reason="It needs an older JAX.")
 def test_an_own_loss_and_metric_are_left_out_and_the_rest_evaluates():
     own = {"class_name": "MeanMetricWrapper", "config": {"name": "f1", "fn": "f1"}}
     training = {"optimizer_config": "adam", "loss": "mse", "metrics": [[own, "mae"]]}
