@@ -126,6 +126,34 @@ def test_a_masked_loop_that_goes_backwards_is_right_at_every_gap():
     assert_close(repaired()(x), old(x))
 
 
+class Doubled(keras_2.layers.Layer):
+    def call(self, x):
+        return 2 * x
+
+
+@pytest.mark.parametrize(("masked_id", "is_ever_drawn"), [(0, True), (777, False)])
+def test_an_attention_keeps_its_masks(masked_id, is_ever_drawn):
+    given = keras_2.Input((5,), dtype="int32")
+    ids = tf.abs(given - masked_id)
+    query = keras_2.layers.Embedding(1000, 4, "normal", mask_zero=True)(ids)
+    value = keras_2.layers.Embedding(1000, 4, "normal", mask_zero=True)(ids[:, ::-1])
+    old = keras_2.Model(given, Doubled()(keras_2.layers.Attention(name="it")([query, value])))
+    old.save("saved")
+    new, x = repaired(), np.array([[3, masked_id, 4, 5, masked_id]], "int32")
+    assert_close(new(x), old(x))
+    # If no drawn id is masked, nothing shows which mask is the query's. Operations are sure.
+    assert isinstance(new.get_layer("it"), keras.layers.Attention) == is_ever_drawn
+
+
+def test_free_sizes_are_not_raised_without_end():
+    def fails_at_any_size(x, w):
+        return tf.reshape(x, (-1, 1_000_003)) * w[0, 0]
+
+    saved_function(fails_at_any_size, shape=(None, None, None, None, 2))
+    with pytest.raises(RepairError, match="does not work on drawn inputs"):
+        repaired()
+
+
 def test_all_that_is_unknown_is_named_with_its_place():
     def function(x, w):
         with tf.name_scope("decoder"):

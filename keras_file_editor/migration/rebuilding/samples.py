@@ -7,6 +7,7 @@ graph is the true one, and in the end they test the whole result.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ RANDOM_OPS = ("RandomStandardNormal", "RandomUniform")
 # The sizes to try for free axes, by how many of them one input has beside its batch axis.
 _SEQUENCE_LENGTHS = (13, 10, 40, 131, 1024, 1501, 16_384, 20_000, 7, 4, 3, 2, 1)
 _IMAGE_SIDES = (16, 27, 32, 64, 96, 128, 224, 256, 512, 8, 4)
+# Free sizes are not raised past this. Three free axes of 512 would take gigabytes.
+_MOST_FREE_PLACES = 1 << 21
 _GATHERS = ("ResourceGather", "GatherV2", "Gather")
 _KEEP_IDS_SMALL = ("Conv2D", "MatMul", "Einsum", "BatchMatMulV2", "LookupTableFindV2", *_GATHERS)
 
@@ -63,14 +66,36 @@ class _Drawer:
         self.is_split = any(op.type == "StringSplitV2" for op, _ in readers)
         self.may_be_masked = any(op.type in ("NotEqual", "Equal") for op, _ in readers)
 
-    def draw(self, random: np.random.Generator, shape: list[int], is_positive: bool) -> np.ndarray:
+    def free_places(self, shape: list[int]) -> int:
+        return math.prod(size for size, fixed in zip(shape, self.shape) if fixed is None)
+
+    def _pad(self, values: np.ndarray, padding: object) -> None:
+        if values.ndim < 2 or values.shape[1] < 2:
+            return
+        length = values.shape[1]
+        values[-1, -max(1, length // 3) :] = padding
+        # A layer that goes backwards meets that padding first, where its state is still zero.
+        # So another sample has padding in front, and a gap.
+        if self.may_be_masked and length > 2:
+            values[0, [0, length // 2] if length > 3 else 1] = padding
+
+    def _texts(self, random: np.random.Generator, shape: list[int], is_tame: bool) -> np.ndarray:
+        """Words of the vocabulary and others. Without one, many, so that hashes of them vary."""
+        other_count = (0 if is_tame else 1 + len(self.known) // 8) if self.known else 200
+        words = np.array([*self.known, *(b"qzxv%d" % n for n in range(other_count))], object)
+        texts = random.choice(words, [*shape, 5 if self.is_split else 1])
+        joined = [b" ".join(text) for text in texts.reshape(-1, texts.shape[-1])]
+        if self.is_split and joined[1:]:  # A short text gets padding, however long the rest is.
+            joined[-1] = joined[-1].split(b" ")[0] or b"qzxv"
+        values = np.array(joined, object).reshape(shape)
+        if self.may_be_masked and not self.is_split and not is_tame:
+            self._pad(values, b"")
+        return values
+
+    def draw(self, random: np.random.Generator, shape: list[int], is_tame: bool) -> np.ndarray:
+        """Tame values are for a graph that fails on others: positive, known, and not padded."""
         if self.dtype == "string":
-            words = np.array([*self.known, b"qzxv"], object)
-            texts = random.choice(words, [*shape, 5 if self.is_split else 1])
-            joined = [b" ".join(text) for text in texts.reshape(-1, texts.shape[-1])]
-            if self.is_split and joined[1:]:  # A short text gets padding, however long the rest is.
-                joined[-1] = joined[-1].split(b" ")[0] or b"qzxv"
-            return np.array(joined, object).reshape(shape)
+            return self._texts(random, shape, is_tame)
         if self.known and isinstance(self.known[0], int):
             values = random.choice(self.known, shape)
         elif self.id_count:
@@ -85,15 +110,12 @@ class _Drawer:
         elif "float" not in self.dtype:  # Whole numbers that index nothing are most often a mask.
             values = np.ones(shape) if len(shape) > 1 else random.integers(1, 3, shape)
         else:
-            values = random.uniform(0.1, 0.9, shape) if is_positive else random.normal(size=shape)
+            values = random.uniform(0.1, 0.9, shape) if is_tame else random.normal(size=shape)
         is_padded = self.may_be_masked or self.id_count or "float" not in self.dtype
-        if is_padded and not is_positive and len(shape) > 1 and shape[1] > 1:
-            values[-1, -max(1, shape[1] // 3) :] = 0
-            # A layer that goes backwards meets that padding first, where its state is still zero.
-            # So another sample has padding in front, and a gap.
-            if self.may_be_masked and shape[1] > 2:
-                values[0, [0, shape[1] // 2] if shape[1] > 3 else 1] = 0
-        return np.asarray(values).astype(self.dtype)
+        values = np.asarray(values)
+        if is_padded and not is_tame:
+            self._pad(values, 0)
+        return values.astype(self.dtype)
 
 
 def _shapes(drawers: list[_Drawer], batch: int, size: int, are_apart: bool) -> list[list[int]]:
@@ -141,12 +163,13 @@ class Samples:
         batch, tried = 2 + len(self.drawn), []
         for are_apart in True, False:
             shapes = _shapes(self._drawers, batch, size, are_apart)
-            if shapes in tried:
+            places = (drawer.free_places(shape) for drawer, shape in zip(self._drawers, shapes))
+            if shapes in tried or max(places, default=0) > _MOST_FREE_PLACES:
                 continue
             tried.append(shapes)
-            for is_positive in False, True:
+            for is_tame in False, True:
                 random = np.random.default_rng(len(self.drawn))
-                yield [d.draw(random, s, is_positive) for d, s in zip(self._drawers, shapes)]
+                yield [d.draw(random, s, is_tame) for d, s in zip(self._drawers, shapes)]
 
     def _draw_two(self) -> None:
         most_free = max((d.shape[1:].count(None) for d in self._drawers), default=0)

@@ -119,7 +119,12 @@ def _ways(region: Region, class_name: str, sources: list[Port]) -> Iterator[Way]
     elif data and (facts.is_merge or class_name in _TAKE_A_LIST):
         orders = itertools.permutations(data if data[1:] else data * 2)
         for order in itertools.islice(orders, 1 if facts.is_commutative else None):
-            yield Way([list(order)], {})
+            if not masks:
+                yield Way([list(order)], {})
+            # An Attention takes two masks, for its query and its value.
+            for pair in itertools.product(masks, repeat=2):
+                if {*pair} == {*masks} and facts.reads_mask and not facts.is_merge:
+                    yield Way([list(order)], {"mask": list(pair)})
     elif len(masks) < 2 and data:
         kwargs: dict[str, Any] = {"mask": masks[0]} if masks else {}
         for first, *others in itertools.permutations(data):
@@ -153,6 +158,17 @@ class _Call(NamedTuple):
     @property
     def ports(self) -> list[Port]:
         return [*self.exits, *find_all(Port, [[way.args, way.kwargs] for way in self.ways])]
+
+
+def _leaves_masks_open(call: _Call, values: Mapping[Port, np.ndarray]) -> bool:
+    """Whether the drawn values cannot show what the call does with its masks.
+
+    A mask that hides nothing gives the same result as the query's mask and as the value's.
+    """
+    is_attention = call.layer.class_name in (*layer_facts.ATTENTION, *_TAKE_A_LIST)
+    is_guessed = call.region.layer is None
+    masks = [values[port] for port in call.ports if port.dtype == "bool" and port in values]
+    return (is_attention or is_guessed) and any(mask.all() for mask in masks)
 
 
 def _fits(tensor: Any, port: Port) -> bool:
@@ -271,6 +287,8 @@ class Recogniser:
         return outputs
 
     def _replacement(self, call: _Call, values: Mapping[Port, np.ndarray]) -> Replacement | None:
+        if _leaves_masks_open(call, values):
+            return None
         for way in call.ways:
             if outputs := self._outputs_for(
                 call, way, values if self._needs_values(call) else None
