@@ -14,6 +14,7 @@ from ..edits.fingerprint import Fingerprint, graph_digest, values_digest
 from ..edits.plan import Plan
 from ..edits.rebuild import Rebuild, as_placed
 from ..edits.steps import Parameters, Step
+from ..formats.tf_trace_run import listed_by_place
 from ..matching.planner import Repair
 from ..migration import migrate
 from ..migration.interface import Migration
@@ -26,7 +27,7 @@ from ..model.config import read_nested, write_config
 from ..model.graph import Component
 from ..model.owned import OwnedWeight
 from ..model.provenance import Layout
-from ..model.trace import REBUILT, Trace
+from ..model.trace import REBUILT, Trace, TracedOp, upstream
 from ..runtime import built_ins
 from ..runtime.build import require_compilable
 from ..runtime.keras_internals import import_keras
@@ -126,8 +127,22 @@ def _unused_weights(trace: Trace, traced: Checkpoint, edit: Rebuild) -> list[str
     return [p for p in of_layers if p not in used and p in weights and weights[p].tensor.shape]
 
 
+def _may_squeeze_a_free_axis(op: TracedOp) -> bool:
+    """`tf.squeeze(x)` turns (5, 1) into (5,), but (1, 1) into (). A Keras model has one rank."""
+    if op.type != "Squeeze" or op.attributes.get("squeeze_dims"):
+        return False
+    shape = op.inputs[0].shape
+    return shape is None or None in shape
+
+
 def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
     yield from trace.notes
+    if squeezes := [op for op in upstream(trace.output_ports) if _may_squeeze_a_free_axis(op)]:
+        yield (
+            f"No axis is given to the {listed_by_place(squeezes)}, so the graph also drops a free "
+            "axis whose size happens to be 1, as in a batch of one sample. "
+            "The model keeps that axis."
+        )
     if unused := [op.name for op in trace.input_ops if op not in rebuilt.inputs]:
         yield f"No output depends on {_listed(unused)}, so the model no longer takes that."
     for ends, verb in (trace.inputs, "takes"), (trace.outputs, "gives"):

@@ -91,6 +91,18 @@ def test_a_plain_pattern_becomes_a_layer():
     assert isinstance(dense, keras.layers.Dense) and dense.get_config()["activation"] == "relu"
 
 
+@pytest.mark.parametrize("axis", [None, -1])
+def test_a_squeeze_that_would_drop_a_batch_of_one_is_noted(axis):
+    traced = saved_function(lambda x, w: tf.squeeze(x @ w[:, :1], axis), shape=(None, 4))
+    editor = KerasFileEditor("saved")
+    notes = " ".join(editor.repair().notes)
+    model = result(editor)
+    assert_close(model(drawn(3, 4)), traced(drawn(3, 4)))
+    differs_for_one = tuple(model(drawn(1, 4)).shape) != tuple(traced(drawn(1, 4)).shape)
+    assert differs_for_one == (axis is None)
+    assert ("a batch of one sample" in notes) == differs_for_one
+
+
 def test_noise_stays_noise():
     saved_function(lambda x, w: x + 3 * tf.random.normal(tf.shape(x)))
     noise = repaired().predict(np.zeros((20, 50, 4)), verbose=0)
