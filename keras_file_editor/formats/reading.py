@@ -112,6 +112,7 @@ def _read_archive(probe: Probe, around: tuple[int, ...]) -> Checkpoint:
         checkpoint = replace(checkpoint, packaging=("it is compressed",))
     else:
         checkpoint = _read_inside(scratch.path, probe, "archive", around)
+        checkpoint = replace(checkpoint, is_unpacked=True)
     scratch.keep_for(weight.tensor for weight in checkpoint.root.all_weights().values())
     return checkpoint
 

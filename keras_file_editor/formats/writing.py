@@ -121,13 +121,28 @@ def default_output(checkpoint: Checkpoint, name: str) -> tuple[Format, str]:
     return found, name
 
 
+def _is_the_source(checkpoint: Checkpoint, target: Path) -> bool:
+    if not isinstance(checkpoint.path, Path):
+        return False
+    return os.path.realpath(checkpoint.path) == os.path.realpath(target)
+
+
+def _require_no_archive(checkpoint: Checkpoint, target: Path) -> None:
+    """A download named `m.keras` may be a tar around the model, its labels and its licence."""
+    if checkpoint.is_unpacked and _is_the_source(checkpoint, target):
+        raise KerasFileError(
+            "it is the archive that the model came out of, and its other files would be lost. "
+            "Choose another name.",
+            file=target,
+        )
+
+
 def _require_no_shard(checkpoint: Checkpoint, target: Path) -> None:
     """A whole model in the place of one shard would break the set. A shard may replace itself."""
     from .shards import listed_by_indexes
 
     real = Path(os.path.realpath(target))
-    is_the_source = isinstance(checkpoint.path, Path) and checkpoint.path.resolve() == real
-    if not real.name.endswith(".h5") or is_the_source or not real.is_file():
+    if not real.name.endswith(".h5") or _is_the_source(checkpoint, target) or not real.is_file():
         return
     if index := listed_by_indexes(real.parent).get(real.name):
         raise KerasFileError(
@@ -139,6 +154,7 @@ def _require_no_shard(checkpoint: Checkpoint, target: Path) -> None:
 
 def write(checkpoint: Checkpoint, found: Format, target: Target) -> None:
     assert found.write
+    _require_no_archive(checkpoint, target.path)
     _require_no_shard(checkpoint, target.path)
     members = [name for name in checkpoint.members if not name.startswith("__MACOSX/")]
     left_out = [] if found.holds_model else [*bundle.assets(checkpoint.root), *members]

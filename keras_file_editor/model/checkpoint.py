@@ -208,6 +208,7 @@ class Checkpoint:
     # The baseline's trainable weights in the optimizer's order, where a model has told us.
     trainable: tuple[str, ...] | None = None
     packaging: tuple[str, ...] = ()  # Why Keras will not open the file as it is wrapped or named.
+    is_unpacked: bool = False  # `path` is a zip or a tar, which may hold other files too.
     # The `.json` or `.yaml` that describes it, where a folder or an archive held the two.
     architecture_file: Path | None = None
     training_config: dict[str, Any] | None = None  # Compile settings kept outside the config.

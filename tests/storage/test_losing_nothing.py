@@ -280,11 +280,18 @@ def test_a_zipped_run_folder_keeps_both_configs():
     assert zipfile.ZipFile("out.keras").read("outside/config.json") == b'{"rate": 0.1}'
 
 
-def test_a_tar_is_not_taken_for_the_file_inside():
-    with tarfile.open("m.tar", "w", format=tarfile.GNU_FORMAT) as archive:
+def test_a_tar_is_not_replaced_by_the_file_inside():
+    Path("labels.txt").write_text("cat")
+    with tarfile.open("download.weights.h5", "w", format=tarfile.GNU_FORMAT) as archive:
         archive.add(write_weights("m.weights.h5", {"a/0": 1}))
-    with pytest.raises(KerasFileError, match="tar archive"):
-        KerasFileEditor("m.tar")
+        archive.add("labels.txt")
+    editor = KerasFileEditor("download.weights.h5")
+    with pytest.raises(KerasFileError, match="its other files would be lost"):
+        editor.save("download.weights.h5")
+    with tarfile.open("download.weights.h5") as archive:
+        assert archive.getnames() == ["m.weights.h5", "labels.txt"]
+    editor.save("other.weights.h5")
+    assert KerasFileEditor("other.weights.h5").diff("m.weights.h5").identical
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems forbid these names")
