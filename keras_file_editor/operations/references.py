@@ -17,7 +17,7 @@ from ..model import preset
 from ..model.checkpoint import Checkpoint, Document, Node
 from ..model.live import live
 from ..model.provenance import Layout
-from ..runtime import load
+from ..runtime import load, trial_run
 from ..runtime.build import UnbuildableError, build_model
 from ..runtime.record import describe
 from ..runtime.reference import Reference
@@ -66,6 +66,8 @@ def of_config(
                     "The config gives no input shape, so Keras makes a model without weights."
                 )
             model.built = True
+        if trial_run.has_a_loose_input(model):
+            raise UnbuildableError("Keras makes a model that is not connected to its inputs.")
     described = describe(model, as_preset=as_preset)
     built = Reference(model, described, custom_objects, as_preset=as_preset)
     if as_preset:

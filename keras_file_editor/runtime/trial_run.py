@@ -104,6 +104,24 @@ def _input_shapes(graph: Any) -> Iterator[list[tuple[int, ...]]]:
             yield shapes
 
 
+def has_a_loose_input(model: Any) -> bool:
+    """Whether the model, or one inside it, depends on an InputLayer that is not among its inputs.
+
+    Keras 3.8 loads a layer that two models share without an error, but wires it to the other
+    model's input. The first call then fails. Keras 3.16 raises while it loads.
+    """
+    graph = graph_of(model)
+    if graph is None:
+        return False
+    own = {tensor._keras_history.operation for tensor in graph.inputs}
+    for operation in graph.operations:
+        if isinstance(operation, import_keras().layers.InputLayer) and operation not in own:
+            return True
+        if has_a_loose_input(operation):
+            return True
+    return False
+
+
 def why_not_callable(model: Any) -> str | None:
     """None if the model would run, and also if it cannot be traced here."""
     keras, graph = import_keras(), graph_of(model)

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_file_editor import KerasFileEditor, KerasFileError, RepairError
+from keras_file_editor import KerasFileEditor, KerasFileError, KerasFileWarning, RepairError
 
 keras_hub = pytest.importorskip("keras_hub")
 X = {
@@ -59,7 +59,9 @@ def test_the_head_is_listed_diffed_compared_and_verified(task, capsys):
 def test_the_head_survives_a_repair(task, make):
     editor = KerasFileEditor("old")
     editor.plan_repair(make(vocabulary=25)).save("plan.json")
-    editor.apply("plan.json")
+    # Only the code of a class that is not built in says what its settings do to the predictions.
+    with pytest.warns(KerasFileWarning, match="vocabulary_size is 20 in the file and 25"):
+        editor.apply("plan.json")
     editor.save("old", zipped=False)
     loaded = keras_hub.models.TextClassifier.from_preset("old", preprocessor=None)
     assert loaded.backbone.vocabulary_size == 25

@@ -118,6 +118,7 @@ def test_a_layer_that_two_models_share_is_made_loadable(is_inside_first):
     inner = keras.Sequential([shared, L.Dense(4)])
     old = randomize(keras.Model(x, shared(inner(x)) if is_inside_first else inner(shared(x))))
     editor = opened(old)
+    assert not editor.compare().ok
     editor.repair()
     editor.save("out.keras")
     assert_same_outputs(load("out.keras"), old, X)
