@@ -99,12 +99,49 @@ def test_stored_names_settle_the_layers_inside_a_custom_one():
 
 def test_a_hinted_square_kernel_from_tflite_gets_a_note():
     old = sequence(PADDED[0], OLD.Dense(4, use_bias=False))
-    with open("m.tflite", "wb") as file:
-        file.write(tf.lite.TFLiteConverter.from_keras_model(old).convert())
-    editor = KerasFileEditor("m.tflite")
+    editor = converted(old)
     (kernel,) = (path for path, tensor in editor.weights.items() if tensor.shape == (4, 4))
     new = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, use_bias=False, name="d")])
     assert "transposed" in str(editor.plan_repair(new, hints={kernel: "d/kernel"}).notes)
+
+
+def gated(module, padding, added=3.0, has_bias=True):
+    """A squeeze-and-excite block as MobileNetV3 has it, on pixels from 0 to 255.
+
+    The converter folds the 3 into a bias. Without padding, it folds the Rescaling away too.
+    """
+    layers, images = module.layers, module.Input((8, 8, 3))
+    x = layers.Rescaling(1 / 127.5, offset=-1)(images)
+    x = layers.Conv2D(4, 3, padding=padding, use_bias=has_bias)(x)
+    x = layers.Activation("tanh")(x if has_bias else layers.BatchNormalization()(x))
+    gate = layers.Conv2D(4, 1)(layers.GlobalAveragePooling2D(keepdims=True)(x))
+    x = layers.Multiply()([x, layers.ReLU(6.0)(gate + added) * (1 / 6)])
+    return module.Model(images, layers.Conv2D(2, 1)(x))
+
+
+def converted(model):
+    with open("m.tflite", "wb") as file:
+        file.write(tf.lite.TFLiteConverter.from_keras_model(model).convert())
+    return KerasFileEditor("m.tflite")
+
+
+@pytest.mark.parametrize("padding, has_bias", [("same", True), ("valid", True), ("valid", False)])
+def test_a_number_that_the_converter_put_into_a_bias_is_taken_out_again(padding, has_bias):
+    old_keras.utils.set_random_seed(0)
+    old, new = (gated(module, padding, has_bias=has_bias) for module in (old_keras, keras))
+    editor = converted(old)
+    editor.repair(new)
+    editor.load_into(new)
+    images = np.random.default_rng(0).uniform(0, 255, (4, 8, 8, 3)).astype("float32")
+    np.testing.assert_allclose(new(images), old(images), atol=1e-4)
+
+
+def test_a_wrong_gate_is_not_taken_for_a_folded_factor():
+    old_keras.utils.set_random_seed(0)
+    editor = converted(gated(old_keras, "same"))
+    # As an array, the 3 is not taken out of the bias. On small inputs the gate then hardly varies.
+    with pytest.raises(RepairError, match="does not fit this model"):
+        editor.repair(gated(keras, "same", added=np.float32([3, 3, 3, 3])))
 
 
 def shout(text):

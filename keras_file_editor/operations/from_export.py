@@ -2,18 +2,22 @@
 
 The export is first rebuilt as a model of its own, whose layers the matcher pairs with the user's.
 But a converter folds what it can into the kernels. So a BatchNormalization that is gone is set to
-change nothing, and `unfolding.py` takes out again any factor that the user's model still applies.
+change nothing. A number that the user's model still adds is taken out of the bias again, and
+`unfolding.py` does the same for a factor.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ..analysis.dataflow import Op
 from ..analysis.dataflow_builder import DataflowBuilder
 from ..analysis.findings import Finding
 from ..base import names
@@ -25,6 +29,7 @@ from ..matching.pairing import Match, Pairing, TieError
 from ..matching.planner import Repair
 from ..migration.rebuilding.patterns import neutral_statistics
 from ..model.checkpoint import Checkpoint, Node
+from ..model.graph import Component
 from ..model.live import live
 from ..model.owned import OwnedWeight
 from ..model.training_state import without_state
@@ -48,11 +53,28 @@ def _answers(pairing: Pairing) -> Iterator[list[Match]]:
             pending += tie.hints
 
 
-def _normalizations_after(model: Reference) -> dict[str, str]:
+def _ops_of(checkpoint: Checkpoint, config: Component | None, model: Reference) -> list[Op]:
+    custom_classes = model.checkpoint.custom_classes
+    flow = config and DataflowBuilder(checkpoint, config, custom_classes).build(config)
+    return flow.ops if flow else []
+
+
+def _numbers_added_after(ops: list[Op]) -> dict[str, float]:
+    """{path of a layer: the number that is added to its output, where nothing else uses that}"""
+    uses = Counter(port.op for op in ops for port in op.inputs)
+    found = {}
+    for op in ops:
+        number = op.settings.get("argument 1")
+        if op.kind in ("Add", "Subtract") and isinstance(number, int | float):
+            before = op.inputs[0].op
+            if before.path and before.has_weights and uses[before] == 1:
+                found[before.path] = number if op.kind == "Add" else -number
+    return found
+
+
+def _normalizations_after(ops: list[Op]) -> dict[str, str]:
     """{path of a layer: that of the BatchNormalization which gets its output directly}"""
-    config, described = model.architecture, model.checkpoint
-    flow = config and DataflowBuilder(described, config, described.custom_classes).build(config)
-    normalizing = (op for op in flow.ops if op.kind == "BatchNormalization") if flow else ()
+    normalizing = (op for op in ops if op.kind == "BatchNormalization")
     direct = ((op.inputs[0].op, op) for op in normalizing)
     return {
         before.path: op.path
@@ -82,7 +104,10 @@ class _Filler:
 
     def __init__(self, edit: Rebuild, rebuilt: Checkpoint, model: Reference) -> None:
         self.edit, self.rebuilt, self.root = edit, rebuilt, without_state(model.checkpoint.root)
-        self.layers, self.after = model.objects, _normalizations_after(model)
+        self.layers = model.objects
+        self.ops = _ops_of(model.checkpoint, model.architecture, model)
+        self.rebuilt_ops = _ops_of(rebuilt, rebuilt.architecture, model)
+        self.after = _normalizations_after(self.ops)
         self.by_role: dict[str, dict[str, OwnedWeight]] = {}
         self.steps: list[Step] = []
         self.pairs: dict[str, str] = {}  # {the model's path: the rebuilt model's}
@@ -138,6 +163,21 @@ class _Filler:
                 held = self.by_role[str(normalization)]
                 held |= {"beta": bias} if "beta" in held else {"moving_mean": negated}
 
+    def unfold_added_numbers(self) -> None:
+        """MobileNetV3 has `relu6(conv(x) + 3)`, and its export has the 3 in the bias."""
+        still_added = _numbers_added_after(self.rebuilt_ops)
+        layer_before = {normalization: path for path, normalization in self.after.items()}
+        for path, number in _numbers_added_after(self.ops).items():
+            source = self.pairs.get(path) or self.pairs.get(layer_before.get(path, ""))
+            held = self.by_role.get(path, {})
+            role = "beta" if "beta" in held else "bias"
+            if source and source not in still_added and role in held:
+                held[role] = held[role].rewritten(
+                    functools.partial(recipes.Calculated, "+", right=-float(number))
+                )
+                reason = f"the converter folded the {number:g} that is added next into its {role}"
+                self.steps.append(Step("shift", None, path, reason))
+
     def weights(self) -> Weights:
         return {
             names.join(path, key): replace(self.by_role[path][str(weight.role)], role=weight.role)
@@ -172,6 +212,7 @@ def repair_for(
         for match in (match for match in matches if match.keys):
             filler.add(match)
         filler.fold_normalizations()
+        filler.unfold_added_numbers()
         weights, drops = filler.weights(), list(filler.drops())
         wanted = without_state(model.checkpoint.root).all_weights()
         is_whole = not drops and all(
@@ -180,7 +221,7 @@ def repair_for(
         )
         warnings = []
         if own.model and is_whole:
-            unfolding = Unfolding(own.model, model, weights, filler.pairs)
+            unfolding = Unfolding(own.model, model, weights, filler.pairs, filler.after)
             if difference := unfolding.difference_on(own.feeds):
                 problem = f"with its weights, {difference}."
                 continue

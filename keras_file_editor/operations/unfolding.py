@@ -27,6 +27,8 @@ from ..tensors import recipes
 from ..tensors.tensor import ArrayTensor
 
 _MOST_ROWS = 4096  # Of a layer's input, to fit a line through.
+_FEWEST_ROWS = 8  # With fewer, a line for each channel could fit by chance.
+_WIDENING = 64  # Takes drawn floats to the size of an image's pixels.
 
 
 def _rows(array: np.ndarray) -> np.ndarray:
@@ -38,16 +40,18 @@ def _line_through(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.
     """For each channel, the factor and the shift that make theirs of ours, if there are such."""
     is_padding = ~ours.any(axis=1) & ~theirs.any(axis=1)
     ours, theirs = ours[~is_padding], theirs[~is_padding]
-    if len(ours) < 8:
-        factor = np.full(ours.shape[1], (ours * theirs).sum() / max((ours * ours).sum(), 1e-30))
-        shift = np.zeros_like(factor)
-    else:
-        centred = ours - ours.mean(axis=0)
-        spread = (centred * centred).sum(axis=0)
-        factor = np.where(
-            spread > 0, (centred * theirs).sum(axis=0) / np.maximum(spread, 1e-300), 1
-        )
-        shift = theirs.mean(axis=0) - factor * ours.mean(axis=0)
+    # One factor for all channels also holds for a channel that these inputs leave at zero.
+    factor = np.full(ours.shape[1], (ours * theirs).sum() / max((ours * ours).sum(), 1e-30))
+    if is_close(ours * factor, theirs):
+        return factor, np.zeros_like(factor)
+    if len(ours) < _FEWEST_ROWS:
+        return None
+    centred = ours - ours.mean(axis=0)
+    spread = (centred * centred).sum(axis=0)
+    if not spread.all():  # Any factor would fit a channel that never varies.
+        return None
+    factor = (centred * theirs).sum(axis=0) / spread
+    shift = theirs.mean(axis=0) - factor * ours.mean(axis=0)
     return (factor, shift) if is_close(ours * factor + shift, theirs) else None
 
 
@@ -62,6 +66,15 @@ def _without_padding(given: np.ndarray, wanted_shape: tuple[int, ...]) -> np.nda
     return given
 
 
+def _widened(feed: list[np.ndarray]) -> list[np.ndarray]:
+    """Inputs as large as pixels, for a model of images and for one with a fitted factor.
+
+    Behind `Rescaling(1 / 255)`, small inputs are nearly one flat image. A gate that is computed
+    from them hardly varies, so a wrong gate looks like a factor.
+    """
+    return [array * _WIDENING if array.dtype.kind == "f" else array for array in feed]
+
+
 def _constant(values: np.ndarray) -> recipes.Value:
     return recipes.Value(ArrayTensor(values.astype("float32")))
 
@@ -71,6 +84,7 @@ class Unfolding:
     Args:
         weights: What fills the user's model, by path. This changes it.
         pairs: {the path of a layer of the user's model: that of the rebuilt model's}
+        normalization_after: {the path of a layer: that of the BatchNormalization after it}
     """
 
     def __init__(
@@ -79,8 +93,12 @@ class Unfolding:
         model: Reference,
         weights: dict[str, OwnedWeight],
         pairs: Mapping[str, str],
+        normalization_after: Mapping[str, str],
     ) -> None:
         self.rebuilt, self.model, self.weights, self.pairs = rebuilt, model, weights, pairs
+        self.normalization_after = normalization_after
+        nodes = model.checkpoint.root.walk()
+        self.normalizations = [path for path, node in nodes if live(node).base == "Normalization"]
         self.steps: list[Step] = []
         # (factor, shift) for the layers whose inputs differ by more than a factor.
         self.shifted: dict[str, tuple[np.ndarray, np.ndarray]] = {}
@@ -96,6 +114,26 @@ class Unfolding:
         }
         run.assign(self.model.objects[layer], values)
 
+    def _shift_bias(self, layer: str, kernel: str, shift: np.ndarray) -> bool:
+        """For `Dense(Rescaling(1, offset=-1)(x))`, TFLite has the offset's share in the bias.
+
+        A layer without a bias has given its own to the BatchNormalization after it.
+        """
+        bias = self._path_of(layer, "bias")
+        if bias is None and layer in self.normalization_after:
+            bias = self._path_of(self.normalization_after[layer], "beta")
+        if bias is None or "Depthwise" in str(live(self.model.checkpoint.root[layer]).base):
+            return False
+        values = np.asarray(self.weights[kernel].tensor, "float64")
+        share = (values * shift[:, None]).reshape(-1, values.shape[-1]).sum(axis=0)
+        if share.shape != self.weights[bias].tensor.shape:
+            return False
+        shifted = functools.partial(recipes.Calculated, "+", right=_constant(share))
+        self.weights[bias] = self.weights[bias].rewritten(shifted)
+        self.steps.append(Step("shift", None, bias, "the converter folded an offset into it"))
+        self._load(names.split(bias)[0])
+        return True
+
     def _scale_kernel(self, layer: str, given: np.ndarray, wanted: np.ndarray) -> None:
         """Called just before the layer computes, so that the later layers get the right values."""
         kernel, given = self._path_of(layer, "kernel"), _without_padding(given, wanted.shape)
@@ -107,8 +145,11 @@ class Unfolding:
         factor, shift = line
         if self.weights[kernel].tensor.shape[-2] != len(factor):
             return
-        if not is_close(_rows(given) * factor, _rows(wanted)):
+        is_shifted = not is_close(_rows(given) * factor, _rows(wanted))
+        if is_shifted and self.normalizations:
             self.shifted.setdefault(layer, (factor, shift))
+            return
+        if is_shifted and not self._shift_bias(layer, kernel, shift):
             return
         scaled = functools.partial(recipes.Calculated, "*", right=_constant(factor[:, None]))
         self.weights[kernel] = self.weights[kernel].rewritten(scaled)
@@ -129,8 +170,7 @@ class Unfolding:
 
         With the mean 1 in place of 0, a second run shows how its mean reaches the next layer.
         """
-        root = self.model.checkpoint.root
-        found = [path for path, node in root.walk() if live(node).base == "Normalization"]
+        found = self.normalizations
         if len(found) != 1 or not self.shifted:
             return False
         layer, (factor, shift) = next(iter(self.shifted.items()))
@@ -176,23 +216,25 @@ class Unfolding:
             (self.rebuilt.objects[s], functools.partial(keep, s)) for s in self.pairs.values()
         ]
         wanted = [run.arrays_in(run.predict(self.rebuilt.model, feeds[0], listeners))]
-        wanted += [run.arrays_in(run.predict(self.rebuilt.model, feed)) for feed in feeds[1:]]
-        feeds = [*map(self._in_the_models_order, feeds)]
+        first = self._in_the_models_order(feeds[0])
         with contextlib.ExitStack() as stack:
             # A Normalization's copies of its weights have to follow them back.
-            for path, node in self.model.checkpoint.root.walk():
-                if live(node).base == "Normalization":
-                    stack.callback(run.assign, self.model.objects[path], {})
+            for path in self.normalizations:
+                stack.callback(run.assign, self.model.objects[path], {})
             stack.enter_context(run.leaving_unchanged())
             for layer in dict.fromkeys(names.split(path)[0] for path in self.weights):
                 self._load(layer)
             try:
-                outputs = [self._run(feeds[0], inputs)]
-                if self._set_normalization(feeds[0], inputs):
-                    outputs = [self._run(feeds[0], inputs)]
-                outputs += [self._run(feed, {}) for feed in feeds[1:]]
+                outputs = [self._run(first, inputs)]
+                if self._set_normalization(first, inputs):
+                    outputs = [self._run(first, inputs)]
+                others = feeds[1:]
+                if self.steps or any(array.ndim == 4 for array in first):
+                    others.append(_widened(feeds[0]))
+                outputs += [self._run(self._in_the_models_order(feed), {}) for feed in others]
             except KerasFileError as error:
                 return f"the model does not run on the export's inputs ({error.reason})"
+        wanted += [run.arrays_in(run.predict(self.rebuilt.model, feed)) for feed in others]
         for ours, theirs in zip(outputs, wanted):
             # A converter sorts the outputs by name, so each may be any of ours.
             for output in theirs:
