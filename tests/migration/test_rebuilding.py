@@ -75,6 +75,9 @@ FUNCTIONS = {
     "divide by a size": lambda x, w: tf.reduce_sum(x, 1) / tf.cast(tf.shape(x)[1], "float32"),
     "gather by sample": lambda x, w: tf.gather(x, tf.argmax(x[..., 0], 1), batch_dims=1),
     "dilated": lambda x, w: tf.nn.convolution(x, tf.stack([w, -w]), 1, "SAME", dilations=2),
+    "count": lambda x, w: tf.math.bincount(
+        tf.argmax(x, -1, tf.int32), minlength=4, maxlength=4, dtype=tf.float32, axis=-1
+    ),
     "diagonal": lambda x, w: tf.linalg.diag_part(tf.matmul(x, x, transpose_b=True)),
 }
 

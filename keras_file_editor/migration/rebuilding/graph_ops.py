@@ -249,10 +249,30 @@ def _bucketize(op: TracedOp, x: Any) -> Any:
     return keras_ops().sum(keras_ops().cast(is_past, "int32"), axis=-1)
 
 
+def _bound(op: TracedOp, kind: str) -> tuple[int, TracedOp] | None:
+    """For a `Minimum` or a `Maximum` of a number and a tensor, the number and the other."""
+    if op.type == kind:
+        for number, other in op.inputs, op.inputs[::-1]:
+            if number.op.constant:
+                return int(number.op.constant()), other.op
+    return None
+
+
+def _number_of_bins(size: TracedOp) -> int:
+    """`bincount(ids, minlength=5, maxlength=5)` has `min(5, max(5, largest id + 1))` bins: five."""
+    upper = _bound(size, "Minimum")
+    lower = upper and _bound(upper[1], "Maximum")
+    if not upper or not lower or lower[0] < upper[0]:
+        raise UnsupportedError("its number of bins depends on the values that it counts")
+    return upper[0]
+
+
 @GRAPH_OPS.handles("DenseBincount")
 def _count(op: TracedOp, ids: Any, size: Any, weights: Any) -> Any:
     if is_tensor(weights) or np.size(weights):
         raise UnsupportedError("it counts with weights")
+    if is_tensor(size):
+        size = _number_of_bins(op.inputs[1].op)
     counts = TENSORFLOW["one_hot"](ids, size, dtype=op.dtypes[0])
     return (keras_ops().max if op.attributes["binary_output"] else keras_ops().sum)(counts, axis=-2)
 
