@@ -342,6 +342,17 @@ def saveables(model: Any, *, as_preset: bool = False) -> dict[str, Any]:
     return _Walk(model, False, as_preset).objects
 
 
+def _with_no_address(entry: dict[str, Any]) -> dict[str, Any]:
+    """Keras numbers a shared object by its address, and does so again while it loads a file.
+
+    If this process loads the result, a new initializer in a Bidirectional may get the address of
+    one that we have freed, and Keras takes the two for one. No object has an odd address.
+    """
+    if isinstance(entry.get("shared_object_id"), int):
+        entry["shared_object_id"] |= 1
+    return entry
+
+
 def serialize(model: Any) -> tuple[Document, Document] | None:
     """(config, metadata) as `model.save` writes them, or None if the model has no config."""
     keras = import_keras()
@@ -349,7 +360,8 @@ def serialize(model: Any) -> tuple[Document, Document] | None:
     with contextlib.suppress(NotImplementedError, TypeError, ValueError, OSError):
         with scope(), without_tensorflow(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            config = json.loads(json.dumps(keras.saving.serialize_keras_object(model)))
+            text = json.dumps(keras.saving.serialize_keras_object(model))
+        config = json.loads(text, object_hook=_with_no_address)
         date = datetime.now().strftime("%Y-%m-%d@%H:%M:%S")
         return Document.of(config), Document.of(
             {"keras_version": keras.__version__, "date_saved": date}

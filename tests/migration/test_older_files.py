@@ -1,5 +1,8 @@
 """Files from Keras 1.2 to 2.10, on TensorFlow and Theano, against their own predictions."""
 
+import re
+import zipfile
+
 import keras
 import pytest
 from keras import layers as L
@@ -29,6 +32,15 @@ def test_compare_fails_and_repair_gives_the_old_predictions(name):
     editor.save("new.keras")
     if keras.backend.backend() != "tensorflow" or "channels_first" not in name:  # Not on a CPU.
         assert_predicts(keras.saving.load_model("new.keras"), name)
+
+
+def test_no_shared_object_has_a_number_that_a_new_object_s_address_could_equal():
+    editor = KerasFileEditor(DATA / "k2.2_cudnn_lstm.h5")
+    editor.repair()
+    editor.save("new.keras")
+    with zipfile.ZipFile("new.keras") as archive:
+        numbers = re.findall(rb'"shared_object_id": (\d+)', archive.read("config.json"))
+    assert numbers and all(int(number) % 2 for number in numbers)
 
 
 def cells(**options):
