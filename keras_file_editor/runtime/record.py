@@ -342,11 +342,15 @@ def saveables(model: Any, *, as_preset: bool = False) -> dict[str, Any]:
     return _Walk(model, False, as_preset).objects
 
 
-def _with_no_address(entry: dict[str, Any]) -> dict[str, Any]:
-    """Keras numbers a shared object by its address, and does so again while it loads a file.
+def _with_odd_shared_object_id(entry: dict[str, Any]) -> dict[str, Any]:
+    """Make the `shared_object_id` of a config entry odd, so that it is no object's address.
 
-    If this process loads the result, a new initializer in a Bidirectional may get the address of
-    one that we have freed, and Keras takes the two for one. No object has an odd address.
+    Keras uses an object's address in memory as its `shared_object_id`. While it loads a
+    Bidirectional, it serializes the inner layer again, with the addresses of new objects. If the
+    process that wrote the file also loads it, a new bias initializer can get the address that a
+    freed recurrent initializer has in the file, and Keras then takes the one for the other.
+
+    Addresses are even, so adding one keeps the ids distinct: 4096 becomes 4097.
     """
     if isinstance(entry.get("shared_object_id"), int):
         entry["shared_object_id"] |= 1
@@ -361,7 +365,7 @@ def serialize(model: Any) -> tuple[Document, Document] | None:
         with scope(), without_tensorflow(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             text = json.dumps(keras.saving.serialize_keras_object(model))
-        config = json.loads(text, object_hook=_with_no_address)
+        config = json.loads(text, object_hook=_with_odd_shared_object_id)
         date = datetime.now().strftime("%Y-%m-%d@%H:%M:%S")
         return Document.of(config), Document.of(
             {"keras_version": keras.__version__, "date_saved": date}

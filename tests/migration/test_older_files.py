@@ -34,7 +34,7 @@ def test_compare_fails_and_repair_gives_the_old_predictions(name):
         assert_predicts(keras.saving.load_model("new.keras"), name)
 
 
-def test_no_shared_object_has_a_number_that_a_new_object_s_address_could_equal():
+def test_shared_object_ids_are_odd_so_that_no_address_can_equal_them():
     editor = KerasFileEditor(DATA / "k2.2_cudnn_lstm.h5")
     editor.repair()
     editor.save("new.keras")
