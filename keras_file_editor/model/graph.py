@@ -140,6 +140,15 @@ class Component:
         """An equal layer with the same weights, which is not called anywhere yet."""
         return copy.deepcopy(replace(self, calls=[]))
 
+    def stop_sharing(self) -> None:
+        """Make Keras build this layer, and all inside it, as objects of their own.
+
+        Keras loads all entries of a config that have the same `shared_object_id` as one object.
+        So a copy that kept its numbers would be loaded as the layer that it was copied from.
+        """
+        for part in self.walk():
+            part.fields.pop("shared_object_id", None)
+
     def rename(self, name: str) -> None:
         self.settings["name"] = name
         if "name" in self.fields:

@@ -81,9 +81,9 @@ def _with_its_weights(layer: Any, is_for_an_old_file: bool) -> Component:
     vocabulary.
     """
     component = read_config(built_ins.layer_entry(layer))
-    for part in component.walk():
-        part.fields.pop("shared_object_id", None)
-        if is_for_an_old_file:  # The passes must leave it alone.
+    component.stop_sharing()
+    if is_for_an_old_file:  # The passes must leave it alone.
+        for part in component.walk():
             part.fields[REPLACED] = True
     if not layer.built and not hasattr(layer, "get_vocabulary"):
         return component

@@ -19,8 +19,7 @@ def _called_too_early(graph: Graph) -> Component | None:
 
 def _unshared_copy(layer: Component) -> Component:
     copied = layer.copy()
-    for part in copied.walk():
-        part.fields.pop("shared_object_id", None)
+    copied.stop_sharing()
     return copied
 
 

@@ -85,8 +85,7 @@ def _reversed_bidirectional(layer: Component, migration: Migration) -> Iterator[
         return
     if isinstance(inner, Component) and inner.settings.get("go_backwards"):
         backward = inner.copy()
-        for part in backward.walk():  # With the same id, Keras would take the two for one object.
-            part.fields.pop("shared_object_id", None)
+        backward.stop_sharing()
         backward.settings.update(go_backwards=False, name=f"backward_{inner.name}")
         layer.settings["backward_layer"] = backward
         yield Note("Keras 3 needs both layers of a Bidirectional whose first one goes backwards.")

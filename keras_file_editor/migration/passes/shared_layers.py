@@ -30,8 +30,7 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
     if model is not migration.model or migration.is_for_users_model:
         return
     for layer in shared_between_models(model):
-        for part in layer.walk():
-            part.fields.pop("shared_object_id", None)
+        layer.stop_sharing()
         if layer.owns_data:
             yield Note(
                 f"Keras cannot load a layer that two models share, so each gets a copy of "

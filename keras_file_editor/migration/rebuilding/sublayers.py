@@ -78,8 +78,7 @@ def upgraded_layer(
         layer = model
     layer.rename(traced.name.replace("/", "_"))
     layer.calls = []
-    for part in layer.walk():
-        part.fields.pop("shared_object_id", None)
+    layer.stop_sharing()
     return None if unknown_names(write_config(layer), custom) else layer
 
 
