@@ -198,6 +198,8 @@ def test_it_follows_the_editor_and_refuses_a_stale_request(page, lab, screenshot
     book.submit("Save as", "second.weights.h5")
     expect(book.status).to_contain_text("kernel is")
     expect(page.locator(".jp-RenderedImage img")).to_be_attached()
+    # Jupyter can hang if it is stopped while a kernel is still restarting.
+    page.wait_for_function(f"{KERNEL}.status == 'idle'")
 
 
 def test_it_uses_the_compared_model_and_a_click_settles_a_tie(page, lab, screenshot):
