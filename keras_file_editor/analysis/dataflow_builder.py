@@ -255,7 +255,8 @@ class DataflowBuilder:
                 kind == "BatchNormalization" and "training" in settings
             ):
                 return {}
-            if facts.is_merge:  # It takes them off its inputs.
+            if facts.is_merge:
+                # A merge layer has no `mask` argument. It reads the masks of its input tensors.
                 return masks
         if not parameters:  # Nothing is known of the class.
             return masks

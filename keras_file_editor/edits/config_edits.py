@@ -155,7 +155,9 @@ class ReplaceLayer(weight_edits.Edit, frozen=True):
             if old.class_name in TF_OP_LAYERS:  # An op's constants are not the new layer's.
                 tensors = (call.inputs for call in old.calls)
                 old.calls = [Call([each] if len(each) > 1 else each) for each in tensors]
-            for call in old.calls:  # Keras records this for the old class, which may alone take it.
+            # Keras records `mask=None` for a class that takes a mask. The new class may not take
+            # that argument.
+            for call in old.calls:
                 if call.kwargs.get("mask") is None:
                     call.kwargs.pop("mask", None)
             old.replace_with(new)
@@ -195,7 +197,8 @@ class RenameClass(weight_edits.Edit, frozen=True):
                 if "module" in each.fields:
                     each.class_name = self.new_class_name
                     each.fields.update(module=self.module, registered_name=self.registered_name)
-                else:  # A legacy file knows a class by one name.
+                else:
+                    # A legacy config has no `module` or `registered_name`, only a `class_name`.
                     each.class_name = self.registered_name or self.new_class_name
 
         return _edited(checkpoint, change)

@@ -24,7 +24,8 @@ def _sources(checkpoint: Checkpoint) -> dict[int, Tensor]:
     tensors = (weight.tensor for weight in without_state(checkpoint.root).all_weights().values())
     found: dict[int, Tensor] = {}
     for tensor in tensors:
-        if is_derived(tensor):  # It is taken to keep what it is made from.
+        if is_derived(tensor):
+            # A computed weight counts as keeping every tensor that it is computed from.
             found |= {id(leaf): leaf for leaf in leaves(tensor)}
         else:
             found[id(next(leaves(tensor)))] = tensor

@@ -139,7 +139,8 @@ def is_undisturbed(checkpoint: Checkpoint, path: str, *, additions_matter: bool)
         return True  # The user put it there, for the weights as they are.
     before = weight_places(checkpoint.baseline[_scope(checkpoint.baseline, was_at)])
     now = weight_places(checkpoint.root[_scope(checkpoint.root, path)])
-    if checkpoint.provenance.layout is Layout.FLAT:  # Only order counts there.
+    if checkpoint.provenance.layout is Layout.FLAT:
+        # In a legacy .h5 file, only the order of the weights ties them to their slots.
         return [*before.values()] == [*now.values()]
     return before == now if additions_matter else before.items() <= now.items()
 

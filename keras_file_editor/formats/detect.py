@@ -54,7 +54,9 @@ def container_of(window: Window) -> Container | None:
         return "zip"
     if head.startswith(_HDF5):
         return "hdf5"
-    if is_tar(head):  # Its first member starts where HDF5 may start too.
+    if is_tar(head):
+        # A tar's first member starts at byte 512, where the header of an HDF5 file may also be. So
+        # a tar of an .h5 file must be recognized before the next test.
         return "tar"
     if _is_hdf5_after_user_block(window):
         return "hdf5"

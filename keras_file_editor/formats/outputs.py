@@ -22,10 +22,12 @@ _MODEL_KEYS = {"weight_map", "class_name", "modelTopology"}
 def _has_model_content(path: Path) -> bool:
     probe = Probe(path, Files())
     try:
-        if probe.container == "zip":  # An .npz is one too.
+        if probe.container == "zip":
+            # An .npz file is a zip too, so only the names inside show that this is a model.
             with zipfile.ZipFile(path) as archive:
                 return any(n.endswith((bundle.WEIGHTS, bundle.INDEX)) for n in archive.namelist())
-        if probe.container == "json":  # So is a plan.
+        if probe.container == "json":
+            # A plan file is JSON too, so only the keys show that this is a model.
             return bool(_MODEL_KEYS & probe.json.keys())
         if safetensors.is_our_export(probe):
             return False

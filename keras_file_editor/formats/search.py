@@ -61,7 +61,9 @@ def _role_by_content(probe: Probe) -> str | None:
     if name.endswith(_KERAS_SUFFIXES):
         return "model"
     if name.endswith(_CONTAINER_SUFFIXES) and detect.is_lfs_pointer(probe.head):
-        return "model"  # It may be one, and only its error can say that it is missing.
+        # This Git LFS pointer may stand for a model. Counting it as one gets the user an error
+        # which says that the real file is missing.
+        return "model"
     if name.endswith(_EXPORT_SUFFIXES) or name in _EXPORT_NAMES:
         return "export"
     if name.endswith(_ARCHITECTURE_SUFFIXES):

@@ -241,7 +241,9 @@ class Pairing:
                 raise KerasFileError(f"the hint's {empty[0]!r} holds no weights.", file=side.label)
         found = {saved[s]: None if t is None else wanted[t] for s, t in hints.items()}
         alone = [_own(wanted[path], path) for path in self.hinted.reserved if path in wanted]
-        if self.saved.provenance.layout is Layout.EXPORT:  # Its shapes may mean anything.
+        if self.saved.provenance.layout is Layout.EXPORT:
+            # The shapes in an export, such as a .tflite, do not show what a weight is for. So its
+            # layers are not paired by shape.
             alone += [part for part in self._trees[0].walk() if not part.members]
         return {**dict.fromkeys(alone), **found}
 

@@ -90,7 +90,8 @@ def upgrade(saved: Checkpoint, migration: Migration) -> Upgrade:
     objects, state_steps = owners.place(model), list(migration.attached.steps)
     trained = owned_slots.weights_with_slots(objects)
     has_lost_slots = any(not objects[o].weights[key].slots for o, key in map(names.split, trained))
-    if has_lost_slots:  # A pass has rewritten a weight.
+    if has_lost_slots:
+        # The upgrade has rewritten a trained weight, so its optimizer slots no longer apply.
         state_steps = [step for step in state_steps if step.source != owned_slots.PATH]
         state_steps.append(attaching.state_left_out(owned_slots.PATH))
     elif model.optimizer:

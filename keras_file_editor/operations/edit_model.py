@@ -130,7 +130,8 @@ class Editing:
                 return shapes, same
         else:
             shapes = None
-            for layer in self.model.walk():  # The repair writes these anew.
+            # The edit may have outdated a `build_config`, and a repair writes new ones.
+            for layer in self.model.walk():
                 layer.fields.pop("build_config", None)
         try:
             return self._upgraded_shapes(self.model, outcome)

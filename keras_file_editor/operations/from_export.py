@@ -126,7 +126,9 @@ class _Filler:
         self.by_role[match.target] = _neutral(wanted, self.layers[match.target]) | {
             r: w for r, w in held.items() if r in roles
         }
-        if "moving_variance" in held:  # The two may have other epsilons.
+        if "moving_variance" in held:
+            # The export's BatchNormalization and the user's may differ in `epsilon`. Shifting the
+            # variance keeps `variance + epsilon` the same.
             layer = self.rebuilt.root[match.source].layer
             epsilon = (layer.options if layer else {}).get("epsilon", 1e-3)
             shift = epsilon - self.layers[match.target].epsilon

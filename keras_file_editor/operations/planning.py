@@ -82,7 +82,9 @@ def _pair_upgraded_file(
     is_as_keras_loads_it = request.is_own and not request.hints and not first.is_by_order
     if is_as_keras_loads_it and choice.fits_in_place(pairing, hints):
         return pairing, choice.in_place(upgraded, model.checkpoint), hints
-    if first.is_by_order or writer.layout is Layout.TENSORFLOW:  # Its paths are not Keras's.
+    if first.is_by_order or writer.layout is Layout.TENSORFLOW:
+        # The file does not store its weights under Keras 3's paths, so Keras's own pairing by path
+        # is not a candidate.
         return pairing, pairing.matches(hints), hints
     return pairing, choice.choose(pairing, hints), hints
 

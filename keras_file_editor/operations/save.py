@@ -61,7 +61,8 @@ def _with_models_config(
     if problem and load_check.keeps_unfit_compile_settings(checkpoint, model):
         warn(f"{target} leaves out the file's compile settings: {problem}")
         return load_check.without_compile_settings(checkpoint)
-    if problem and not vocabularies.lacking(checkpoint):  # That has a warning of its own.
+    # A missing vocabulary gets a warning of its own, so it is not reported here.
+    if problem and not vocabularies.lacking(checkpoint):
         warn(f"`load_model` will fail on {target}, though `load_weights` will work: {problem}")
     return checkpoint
 
@@ -78,7 +79,8 @@ def _warn_if_unloadable(checkpoint: Checkpoint, target: Path, workspace: Workspa
             from . import load_check
 
             problem = load_check.why_unloadable(checkpoint, workspace.custom_objects)
-    if problem and not vocabularies.lacking(checkpoint):  # That has a warning of its own.
+    # A missing vocabulary gets a warning of its own, so it is not reported here.
+    if problem and not vocabularies.lacking(checkpoint):
         warn(f"`load_model` will fail on {target}: {problem} `repair` shows what would mend that.")
 
 

@@ -209,7 +209,8 @@ def _why_undecided(
         layer for layer in layers if not layer.ok and math.isfinite(layer.max_difference)
     ]
     if any(layer.path not in ours.random_layers for layer in finite_differences):
-        return None  # They part before any noise or NaN comes in.
+        # A layer that no random noise reaches already differs, so the difference is real.
+        return None
     if theirs and [a.shape for a in ours.outputs] != [a.shape for a in theirs.outputs]:
         return None
     if ours.is_random and (theirs is None or theirs.is_random):

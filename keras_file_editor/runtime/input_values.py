@@ -25,7 +25,8 @@ def _lookup_values(lookup: Any) -> list[Any]:
     if lookup.invert:
         return list(range(lookup.vocabulary_size()))
     known = list(lookup.get_vocabulary(include_special_tokens=False))
-    if not lookup.num_oov_indices:  # It raises on anything else.
+    if not lookup.num_oov_indices:
+        # A lookup with no out-of-vocabulary index raises an error for an unknown value.
         return known
     if lookup.vocabulary_dtype == "string":
         return [*known, *_UNKNOWN_WORDS, *(str(word).upper() for word in known[:1])]

@@ -188,7 +188,8 @@ class _Walk:
             return {}, "anything" if is_open else "mirror"
         if not hasattr(saveable, "save_own_variables"):
             return {}, "mirror"
-        if base == "Optimizer":  # Its own method would copy every slot.
+        if base == "Optimizer":
+            # An optimizer's `save_own_variables` would copy every slot, so we list them instead.
             stored = {str(index): v for index, v in enumerate(saveable.variables)}
         else:
             try:
@@ -208,7 +209,9 @@ class _Walk:
         weights = {}
         for key, value in stored.items():
             variable = value if isinstance(value, self.keras.Variable) else None
-            if variable is None:  # Merged with LoRA or converted; the shape tells from what.
+            if variable is None:
+                # The layer stores a computed value, such as a kernel with LoRA merged in. We look
+                # for the variable that it came from by its shape.
                 listed = {id(other) for other in stored.values()}
                 alike = [v for v in own if id(v) not in listed and tuple(v.shape) == _shape(value)]
                 variable = next((v for v in alike if "lora" not in v.name), None)

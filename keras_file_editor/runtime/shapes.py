@@ -200,7 +200,9 @@ class Shapes:
         except UnbuildableError as error:
             is_known = bool(self._before.get(call)) and all(self._before[call])
             if error.cause != "config" or (is_known and not is_reached):
-                return None  # It needs the user's code, or was like this before the change.
+                # The edit is not at fault: either the layer needs the user's code, or it already
+                # failed in this way before the edit.
+                return None
             shapes = ", ".join(str(tuple(spec.shape or ())) for spec in given)
             advice = ""
             if layer.class_name == "Reshape":

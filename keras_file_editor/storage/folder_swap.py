@@ -147,7 +147,9 @@ def _put_in_place(staged: Path, target: Path, entry_files: Collection[str]) -> N
             raise
         _fill_file_by_file(staged, target, entry_files)
         return
-    if is_in_use:  # A shell stays with the old folder, so that one must come back.
+    if is_in_use:
+        # A shell that was in the target folder is still in the old one after the swap. So we fill
+        # the old folder with the new files, and swap it back.
         _refill(staged, target)
         _swap(staged, target)
 

@@ -54,7 +54,8 @@ def _is_harmless(found: Found, layer: Component, key: str) -> bool:
 def _set_training(found: Found, value: Any, dialect: Dialect) -> None:
     if value not in (True, False, None):
         raise KerasFileError(f"Expected True, False or None for `training`. Received: {value!r}")
-    if value is not None and found.graph.is_sequential:  # It has no place for a call's arguments.
+    if value is not None and found.graph.is_sequential:
+        # A Sequential model's config has no place for the arguments of a layer's call.
         as_functional(found.around[-1], dialect)
     for call in found.layer.calls:
         call.kwargs.pop("training", None)
@@ -110,7 +111,8 @@ def update_layer(
                 layer.settings.pop(key, None)
             else:
                 layer.settings[key] = read_nested(settings[key])
-            if key == "trainable" and key in settings:  # As in Keras, it goes for all inside too.
+            if key == "trainable" and key in settings:
+                # As in Keras, setting `trainable` on a layer sets it on every layer inside it.
                 for inner in finding.all_layers(layer):
                     if "trainable" in inner.layer.settings:
                         inner.layer.settings[key] = settings[key]

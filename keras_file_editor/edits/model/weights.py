@@ -138,7 +138,8 @@ class WeightFitter:
             if self._can_resize(layer, old.tensor.shape, needed, node):
                 losses.insert(0, "resize")
             loss = self._choose(f"{what} goes from {old.tensor.shape} to {shape}", losses)
-        if loss is None:  # It is refused, and nothing will use this.
+        if loss is None:
+            # The edit will be refused, so these zeros are a placeholder that is never saved.
             return OwnedWeight(recipes.Filled(shape, dtype, 0), needed.tensor)
         if old and loss == "resize" and _turns_grey(layer, old, needed):
             self.summed_count += 1

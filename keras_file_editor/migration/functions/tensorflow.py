@@ -103,7 +103,8 @@ def reduction(
     The last two arguments are TensorFlow 1's names.
     """
     x, axis = input_tensor, fixed_axes(reduction_indices if axis is None else axis)
-    if isinstance(x, list) and name == "prod" and not any(map(is_tensor, x)):  # Of a shape.
+    if isinstance(x, list) and name == "prod" and not any(map(is_tensor, x)):
+        # This is the product of the sizes in a shape, as in `tf.reduce_prod(x.shape[1:])`.
         return functools.reduce(SIZE_ARITHMETIC["multiply"], x, 1)
     result = getattr(keras_ops(), name)(x, axis=axis, keepdims=bool(keepdims or keep_dims))
     if name in ("any", "all"):

@@ -52,7 +52,8 @@ def _follow_join_of_steps(
         return Mask("concatenated", (axis, *whole)) if any(masks) else None
 
     wanted, read = [masks.writer for masks in inputs], [masks.reader for masks in inputs]
-    if any(read) and not all(read) and state.reader.is_keras2:  # It would raise.
+    if any(read) and not all(read) and state.reader.is_keras2:
+        # Keras 2 would raise an error here, where only some of the inputs have a mask.
         state.remove_readers_masks(layer, call)
         read = [None]
     return Masks(

@@ -111,7 +111,8 @@ class Trace(MaskState):
         readers = self.at(call.inputs[0] if not call.args else next(find_all(Value, call.args)))[1]
         if given is not None and self.reader.passes_given:
             readers = self.formula_of(given[0] if isinstance(given, list) else given)
-        if layer.graph and readers:  # A pass has put a model in its place.
+        if layer.graph and readers:
+            # The upgrade has replaced this layer with a nested model, whose mask we do not know.
             readers = unknown(f"{layer.name!r} may pass a mask on")
         else:
             readers = self.reader.passed_on(layer.class_name, layer, readers)

@@ -97,7 +97,8 @@ class _Translation:
         Returns a list that holds the action's result, or None if the function could not be
         translated.
         """
-        if layer in self.migration.functions:  # Its own pass has said why.
+        if layer in self.migration.functions:
+            # An earlier migration pass has chosen this layer's function and reported why.
             return [action(self.migration.functions[layer])]
         function: Any = functools.partial(self.op_layer, layer)
         shown: Any = f"TensorFlow's {layer.settings.get('function') or layer.class_name}"

@@ -146,7 +146,9 @@ def _accepted_call_arguments(layer: Component, migration: Migration) -> Iterator
                 del call.kwargs[key]
             elif key == "initial_state" or is_taken:
                 continue
-            elif value is False or key in ("training", "mask"):  # The masks pass has seen to it.
+            elif value is False or key in ("training", "mask"):
+                # The layer does not take this argument. The migration of masks has already dealt
+                # with what leaving out `mask` changes.
                 del call.kwargs[key]
             else:
                 yield inexpressible(f"It is called with `{key}`, which {reader} lacks.")

@@ -123,7 +123,8 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     if wrapper.rpartition(">")[2] in migration.custom or wrapper in migration.custom:
         return
     if settings.get("preserve_sparsity") or settings.get("cluster_per_channel"):
-        return  # Those depend on more than the file holds.
+        # With either setting, the file does not hold enough to work out the layer's weights.
+        return
     inner = settings.get("layer", built_in("Identity"))
     # Losses, and the weights in the file, go by the wrapper's name.
     inner.settings |= {

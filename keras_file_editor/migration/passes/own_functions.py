@@ -50,7 +50,8 @@ def _name_of(function: Any) -> str | None:
 
 def _was_built_in(activation: Any, writer: Provenance) -> bool:
     """Whether a saved activation was one of Keras's own in the release that wrote the file."""
-    if not writer.is_before(3):  # Keras 3 saves its own as a plain name, and no other.
+    if not writer.is_before(3):
+        # Keras 3 saves a built-in activation as a string, and a user's function as a dict.
         return isinstance(activation, str)
     name = _name_of(activation) or ""
     if writer.is_from_javascript:  # It cannot save a function of the user's as an activation.

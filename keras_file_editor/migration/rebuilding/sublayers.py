@@ -72,7 +72,9 @@ def upgraded_layer(
         return None
     if migration.has_refused:
         return None
-    if model.layers[1:] != [layer]:  # A pass has added a layer beside it, so both stand for it.
+    if model.layers[1:] != [layer]:
+        # The upgrade has added a second layer, so the small model that holds both takes the place
+        # of the traced layer.
         layer.rename(traced.name.replace("/", "_"))
         layer.fields["name"] = layer.name
         layer = model
@@ -261,7 +263,9 @@ class Recogniser:
     ) -> dict[Port, int] | None:
         """Which of the layer's outputs each exit is, if all of them are one."""
         if values is None and len(call.ways) == len(call.exits) == 1 and self.samples:
-            return {call.exits[0]: 0}  # The check of the whole model will tell.
+            # There is only one possible answer. If it is wrong, the later comparison of the whole
+            # rebuilt model with its trace fails.
+            return {call.exits[0]: 0}
 
         def filled(item: Any) -> Any:
             if not isinstance(item, Port):
