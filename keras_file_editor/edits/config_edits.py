@@ -10,7 +10,7 @@ from ..base import names
 from ..base.errors import KerasFileError
 from ..model.checkpoint import Checkpoint, Document, Layer, Node, assemble
 from ..model.config import read_config, write_config
-from ..model.graph import REPLACED, TF_OP_LAYERS, Call, Component, name_in_graph, rename_layer
+from ..model.graph import TF_OP_LAYERS, Call, Component, name_in_graph, rename_layer
 from ..model.old_keys import current_paths
 from ..model.placement import placed_layers
 from ..model.provenance import Layout
@@ -147,8 +147,7 @@ class ReplaceLayer(weight_edits.Edit, frozen=True):
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         def change(model: Component) -> None:
             old, new = self._find(checkpoint, model), read_config(self.entry)
-            for component in new.walk():
-                component.fields[REPLACED] = True
+            new.mark_as_written_for_keras_3()
             if "batch_input_shape" in old.settings:
                 new.settings["batch_input_shape"] = old.settings["batch_input_shape"]
             new.settings["name"] = old.name

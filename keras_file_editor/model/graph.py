@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from .owned import OptimizerState, OwnedObject, OwnedWeight
 
-REPLACED = "written_for_keras_3"  # The field that marks what `replace_layer` put in a config.
+REPLACED = "written_for_keras_3"  # The field that `Component.mark_as_written_for_keras_3` sets.
 TF_OP_LAYERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 Item = TypeVar("Item")
 _OPERATION_MODULES = ("keras.src.ops.", "keras.src.backend.", "keras.src.activations.")
@@ -139,6 +139,15 @@ class Component:
     def copy(self) -> Component:
         """An equal layer with the same weights, which is not called anywhere yet."""
         return copy.deepcopy(replace(self, calls=[]))
+
+    def mark_as_written_for_keras_3(self) -> None:
+        """Keep the upgrade of an old file from rewriting this layer, or any layer inside it.
+
+        A layer that the user adds to a Keras 2 file already has Keras 3's meaning. Without the
+        mark, its `hard_sigmoid`, for example, would be converted as if Keras 2 had saved it.
+        """
+        for part in self.walk():
+            part.fields[REPLACED] = True
 
     def stop_sharing(self) -> None:
         """Make Keras build this layer, and all inside it, as objects of their own.

@@ -12,7 +12,7 @@ from ..edits.model.outcome import Outcome
 from ..edits.steps import Step
 from ..model import owners
 from ..model.config import read_config
-from ..model.graph import REPLACED, Component
+from ..model.graph import Component
 from ..model.live import live
 from ..model.owned import OwnedWeight
 from ..model.training_state import without_state
@@ -82,9 +82,8 @@ def _with_its_weights(layer: Any, is_for_an_old_file: bool) -> Component:
     """
     component = read_config(built_ins.layer_entry(layer))
     component.stop_sharing()
-    if is_for_an_old_file:  # The passes must leave it alone.
-        for part in component.walk():
-            part.fields[REPLACED] = True
+    if is_for_an_old_file:
+        component.mark_as_written_for_keras_3()
     if not layer.built and not hasattr(layer, "get_vocabulary"):
         return component
     built = describe(layer, must_be_built=False)
