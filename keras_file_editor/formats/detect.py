@@ -55,8 +55,8 @@ def container_of(window: Window) -> Container | None:
     if head.startswith(_HDF5):
         return "hdf5"
     if is_tar(head):
-        # A tar's first member starts at byte 512, where the header of an HDF5 file may also be. So
-        # a tar of an .h5 file must be recognized before the next test.
+        # In a tar archive, the first file starts at byte 512. The test below also accepts an HDF5
+        # header at that byte, so it would take a tar of an .h5 file for the .h5 itself.
         return "tar"
     if _is_hdf5_after_user_block(window):
         return "hdf5"

@@ -61,8 +61,8 @@ def _role_by_content(probe: Probe) -> str | None:
     if name.endswith(_KERAS_SUFFIXES):
         return "model"
     if name.endswith(_CONTAINER_SUFFIXES) and detect.is_lfs_pointer(probe.head):
-        # This Git LFS pointer may stand for a model. Counting it as one gets the user an error
-        # which says that the real file is missing.
+        # A clone made without Git LFS has a small text file, the pointer, in place of a large file.
+        # We list the pointer as a model, so that the user is told that the real file is missing.
         return "model"
     if name.endswith(_EXPORT_SUFFIXES) or name in _EXPORT_NAMES:
         return "export"

@@ -91,7 +91,9 @@ def upgrade(saved: Checkpoint, migration: Migration) -> Upgrade:
     trained = owned_slots.weights_with_slots(objects)
     has_lost_slots = any(not objects[o].weights[key].slots for o, key in map(names.split, trained))
     if has_lost_slots:
-        # The upgrade has rewritten a trained weight, so its optimizer slots no longer apply.
+        # The optimizer keeps values for each trained weight, its slots, such as Adam's momentum.
+        # The upgrade has rewritten a weight whose slots no longer apply, so the optimizer's state
+        # is left out.
         state_steps = [step for step in state_steps if step.source != owned_slots.PATH]
         state_steps.append(attaching.state_left_out(owned_slots.PATH))
     elif model.optimizer:

@@ -127,8 +127,9 @@ class _Filler:
             r: w for r, w in held.items() if r in roles
         }
         if "moving_variance" in held:
-            # The export's BatchNormalization and the user's may differ in `epsilon`. Shifting the
-            # variance keeps `variance + epsilon` the same.
+            # The BatchNormalization in the exported file may have another `epsilon` than the one in
+            # the user's model. The layer divides by `sqrt(variance + epsilon)`, so adding the
+            # difference to the variance keeps its output the same.
             layer = self.rebuilt.root[match.source].layer
             epsilon = (layer.options if layer else {}).get("epsilon", 1e-3)
             shift = epsilon - self.layers[match.target].epsilon

@@ -83,8 +83,8 @@ def _pair_upgraded_file(
     if is_as_keras_loads_it and choice.fits_in_place(pairing, hints):
         return pairing, choice.in_place(upgraded, model.checkpoint), hints
     if first.is_by_order or writer.layout is Layout.TENSORFLOW:
-        # The file does not store its weights under Keras 3's paths, so Keras's own pairing by path
-        # is not a candidate.
+        # Keras 3 finds a layer's weights by a path such as `layers/dense_1`. This file has no such
+        # paths, so we need not consider where `load_weights` would put each weight.
         return pairing, pairing.matches(hints), hints
     return pairing, choice.choose(pairing, hints), hints
 

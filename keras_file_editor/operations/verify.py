@@ -209,7 +209,8 @@ def _why_undecided(
         layer for layer in layers if not layer.ok and math.isfinite(layer.max_difference)
     ]
     if any(layer.path not in ours.random_layers for layer in finite_differences):
-        # A layer that no random noise reaches already differs, so the difference is real.
+        # The two models differ at a layer whose output is not random, so noise cannot explain the
+        # difference.
         return None
     if theirs and [a.shape for a in ours.outputs] != [a.shape for a in theirs.outputs]:
         return None

@@ -26,7 +26,8 @@ def _lookup_values(lookup: Any) -> list[Any]:
         return list(range(lookup.vocabulary_size()))
     known = list(lookup.get_vocabulary(include_special_tokens=False))
     if not lookup.num_oov_indices:
-        # A lookup with no out-of-vocabulary index raises an error for an unknown value.
+        # With `num_oov_indices=0`, the layer raises an error for any value outside its vocabulary,
+        # so we give it only values that it knows.
         return known
     if lookup.vocabulary_dtype == "string":
         return [*known, *_UNKNOWN_WORDS, *(str(word).upper() for word in known[:1])]

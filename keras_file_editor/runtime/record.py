@@ -189,7 +189,8 @@ class _Walk:
         if not hasattr(saveable, "save_own_variables"):
             return {}, "mirror"
         if base == "Optimizer":
-            # An optimizer's `save_own_variables` would copy every slot, so we list them instead.
+            # An optimizer's `save_own_variables` would copy all of its state, such as Adam's
+            # momentum for every weight. To save that memory, we list its variables instead.
             stored = {str(index): v for index, v in enumerate(saveable.variables)}
         else:
             try:
@@ -210,8 +211,9 @@ class _Walk:
         for key, value in stored.items():
             variable = value if isinstance(value, self.keras.Variable) else None
             if variable is None:
-                # The layer stores a computed value, such as a kernel with LoRA merged in. We look
-                # for the variable that it came from by its shape.
+                # The layer saves a computed value, such as a kernel with LoRA merged in. To find
+                # the variable behind that value, we look for one that has the same shape and is not
+                # saved itself.
                 listed = {id(other) for other in stored.values()}
                 alike = [v for v in own if id(v) not in listed and tuple(v.shape) == _shape(value)]
                 variable = next((v for v in alike if "lora" not in v.name), None)

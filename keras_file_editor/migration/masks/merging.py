@@ -53,7 +53,8 @@ def _follow_join_of_steps(
 
     wanted, read = [masks.writer for masks in inputs], [masks.reader for masks in inputs]
     if any(read) and not all(read) and state.reader.is_keras2:
-        # Keras 2 would raise an error here, where only some of the inputs have a mask.
+        # Keras 2 raises an error here if only some of the inputs have a mask. The file is being
+        # written for Keras 2, so we give the layer its inputs without their masks.
         state.remove_readers_masks(layer, call)
         read = [None]
     return Masks(

@@ -98,7 +98,8 @@ class _Translation:
         translated.
         """
         if layer in self.migration.functions:
-            # An earlier migration pass has chosen this layer's function and reported why.
+            # An earlier step of the upgrade has already written what this layer computes, as it
+            # does for a LocallyConnected2D, and has told the user so.
             return [action(self.migration.functions[layer])]
         function: Any = functools.partial(self.op_layer, layer)
         shown: Any = f"TensorFlow's {layer.settings.get('function') or layer.class_name}"

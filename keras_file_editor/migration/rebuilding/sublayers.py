@@ -73,8 +73,8 @@ def upgraded_layer(
     if migration.has_refused:
         return None
     if model.layers[1:] != [layer]:
-        # The upgrade has added a second layer, so the small model that holds both takes the place
-        # of the traced layer.
+        # To upgrade the layer, we put it in a small model of its own above. The upgrade has changed
+        # that model's list of layers, so the whole small model replaces the layer.
         layer.rename(traced.name.replace("/", "_"))
         layer.fields["name"] = layer.name
         layer = model
