@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from .analysis.findings import Comparison
 from .analysis.verification import Verification
 from .base.errors import KerasFileError, missing_extra, warn
+from .base.url import shown
 from .edits import weight_edits
 from .edits.history import History
 from .edits.plan import Plan
@@ -76,7 +77,7 @@ class KerasFileEditor:
 
     def __repr__(self) -> str:
         model = "" if self._workspace.model is None else ", model"
-        return f"KerasFileEditor({os.fspath(self.filepath)!r}{model})"
+        return f"KerasFileEditor({shown(os.fspath(self.filepath))!r}{model})"
 
     def close(self) -> None:
         """Release the file. Its tensors can no longer be read, and unsaved edits are lost."""
@@ -302,8 +303,11 @@ class KerasFileEditor:
         Example:
             >>> assert editor.diff("yesterday.keras", atol=1e-6).identical
         """
+        from .operations.diffing import laid_out_like
+
         files = Files()
-        result = Diff(self._view, checkpoint_of(_unwrapped(other), files, self._view), rtol, atol)
+        second = checkpoint_of(_unwrapped(other), files, self._view)
+        result = Diff(self._view, laid_out_like(self._view, second), rtol, atol)
         files.release()  # `Diff.plot` opens them again.
         print(result)
         self._workspace.remember(result)

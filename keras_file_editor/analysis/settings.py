@@ -8,9 +8,10 @@ from typing import Any
 from ..model import layer_facts
 from ..model.automatic_names import is_automatic
 from ..model.checkpoint import Checkpoint
-from ..model.config import write_config
+from ..model.config import read_config, write_config
 from ..model.graph import REPLACED, Component, Constant, Graph, Value, map_nested
 from ..model.placement import placed_layers, sublayers
+from ..model.provenance import Layout
 
 _INCIDENTAL = ("shared_object_id", "build_config", "module", "registered_name", REPLACED)
 _SUBLAYERS = ("layer", "backward_layer", "cell", "cells")
@@ -57,7 +58,7 @@ def _layer_settings(layer: Component) -> dict[str, Any]:
 
     Its sublayers are left out, since they get entries of their own.
     """
-    skipped = _SUBLAYERS if any(sublayers(layer)) else ()
+    skipped = ("build_input_shape", *_SUBLAYERS) if any(sublayers(layer)) else ()
     own = {
         key: _without_incidentals(value)
         for key, value in layer.settings.items()
@@ -72,10 +73,24 @@ def _layer_settings(layer: Component) -> dict[str, Any]:
     return settings
 
 
+def _with_operations_marked(checkpoint: Checkpoint) -> Component | None:
+    """Keras 3 saves `x * 2` in an `.h5` without its module, where it looks like a layer."""
+    writer = checkpoint.provenance
+    if writer.layout is not Layout.FLAT or not writer.is_at_least(3):
+        return checkpoint.architecture
+    if checkpoint.config is None or checkpoint.architecture is None:
+        return None
+    model = read_config(checkpoint.config.value)
+    for layer in (layer for each in model.walk() for layer in each.layers):
+        if "trainable" not in layer.settings and layer.calls and not layer.graph:
+            layer.fields["module"] = "keras.src.ops.numpy"
+    return model
+
+
 def by_layer(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
     """Each layer's arguments and inputs. Automatic names are left out: they differ in every run."""
     found: dict[str, dict[str, Any]] = {}
-    for path, (layer, _, _) in placed_layers(checkpoint.architecture).items():
+    for path, (layer, _, _) in placed_layers(_with_operations_marked(checkpoint)).items():
         if not path or "name" in layer.settings or layer.graph:
             found[path] = _layer_settings(layer)
         if layer.graph and layer.layers:

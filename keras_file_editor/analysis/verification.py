@@ -48,6 +48,8 @@ class Verification:
         undecided: Why the run shows neither that they are the same nor that they differ, as for
             a model that draws noise. Then `ok` is False. Otherwise None.
         other_side: What the model was compared with, in words.
+        is_independent: Whether the other side could have refuted this one. It could not if both
+            are the same file, read by the same rules.
     """
 
     ok: bool
@@ -57,6 +59,7 @@ class Verification:
     notes: tuple[str, ...] = ()
     undecided: str | None = None
     other_side: str | None = None
+    is_independent: bool = True
 
     def __bool__(self) -> bool:
         return self.ok

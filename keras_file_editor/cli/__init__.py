@@ -1,5 +1,6 @@
 """The `keras-file-editor` command, a thin layer over `KerasFileEditor`."""
 
+import io
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 import click
 
 from ..base.errors import KerasFileError
+from ..base.url import with_urls_shown
 from ..views import json_results
 from . import edit_commands, graph_commands, output_commands, read_commands, repair_commands
 from .options import complain, fail, print_json
@@ -80,8 +82,10 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except click.Abort:
         return 130
     except click.ClickException as error:
-        error.show()
-        failure, code = Exception(error.format_message()), 2
+        usage = io.StringIO()
+        error.show(usage)
+        click.echo(with_urls_shown(usage.getvalue()), err=True, nl=False)
+        failure, code = Exception(with_urls_shown(error.format_message())), 2
     except (KerasFileError, OSError) as error:
         failure, code = error, fail(error)
     if "--json" in (sys.argv if arguments is None else arguments):
@@ -91,7 +95,10 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 def main() -> NoReturn:
     # Leaving by an exception lets a save in progress remove its temporary files.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for name in "SIGTERM", "SIGHUP":
+        number = getattr(signal, name, None)  # Windows has no SIGHUP.
+        if number and signal.getsignal(number) is not signal.SIG_IGN:  # `nohup` ignores it.
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

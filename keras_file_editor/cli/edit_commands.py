@@ -65,7 +65,9 @@ def _set_input_shape(editor: Editor, text: str, *, allow: list[str]) -> Step:
 def _update_layer(editor: Editor, name: str, key: str, text: str, *, allow: list[str]) -> Step:
     """The value is read as Python, such as `None` or `(3, 3)`. Any other word is a string."""
     try:
-        value = ast.literal_eval({"true": "True", "false": "False", "null": "None"}.get(text, text))
+        value = ast.literal_eval(
+            {"true": "True", "false": "False", "null": "None"}.get(text.lower(), text)
+        )
     except (SyntaxError, ValueError):
         value = text
     return editor.update_layer(name, {key: value}, allow=allow)

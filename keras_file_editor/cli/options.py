@@ -40,6 +40,11 @@ allow = click.option(
     callback=lambda context, option, uses: [k.strip() for use in uses for k in use.split(",")],
     help=f"Losses to accept: {','.join(LOSSES)}.",
 )
+overwrite = click.option(
+    "--overwrite",
+    is_flag=True,
+    help="In an output folder, also replace files that are no earlier result of their source.",
+)
 imports = click.option(
     "--import",
     "imports",

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from ..base.url import shown
+from ..operations.diffing import laid_out_like
 from ..operations.workspace import Workspace, as_path, checkpoint_of
 from ..views.diff import Diff
 from . import options
@@ -49,7 +50,8 @@ def report(
         if model:
             compare_view(opened, options.load_model(model), strict=False)
         elif other:
-            opened.remember(Diff(opened.view, checkpoint_of(other), 0, 0))
+            second = laid_out_like(opened.view, checkpoint_of(other))
+            opened.remember(Diff(opened.view, second, 0, 0))
         flags = ["--model", shown(model)] if model else []
         flags += [word for name in imports for word in ("--import", name)]
         page.write(opened, as_path(output), flags)

@@ -2,18 +2,19 @@
 
 import contextlib
 import os
-from pathlib import Path
 from typing import Any
 
 import click
 
 from .. import formats
 from ..base.advice import for_shell
-from ..base.errors import KerasFileError, RepairError
+from ..base.errors import KerasFileError, RepairError, about_file
+from ..base.url import shown
 from ..editor import KerasFileEditor
 from ..edits.plan import Plan
+from ..operations import results
 from ..operations.many_files import Outputs, Source, distinct_places, find_sources
-from ..operations.workspace import Workspace
+from ..operations.workspace import Workspace, as_path
 from ..runtime.original import Original
 from ..views import json_results
 from . import options, survey
@@ -44,6 +45,7 @@ from .repair_request import ManyRepairs, Request
 @click.option("--verify", is_flag=True, help="Run both sides first, and write only if they agree.")
 @options.recorded
 @options.layout
+@options.overwrite
 @survey.table
 @options.as_json
 def repair(
@@ -61,6 +63,7 @@ def repair(
     expected: str | None,
     folder: bool,
     max_shard_size: float | None,
+    overwrite: bool,
     table: str | None,
     as_json: bool,
 ) -> int:
@@ -83,11 +86,11 @@ def repair(
         if is_one_output and not folder:
             raise click.UsageError("For several models, or with --table, -o names a folder.")
         survey.require_place_for(table)
-        destination = Path(output) if output else None
+        destination = as_path(output) if output else None
         sources = find_sources(paths, destination)
         reference = options.built_once(model, imports)
         outputs = Outputs(destination, sources) if destination else None
-        job = ManyRepairs(request, reference, outputs, folder, max_shard_size)
+        job = ManyRepairs(request, reference, outputs, folder, max_shard_size, overwrite)
 
         def open_source(source: Source) -> KerasFileEditor:
             return options.open_editor(source.path, imports, source.architecture, original)
@@ -108,7 +111,7 @@ def repair(
             # The plan has brought the model's config along.
             options.save(editor, output, None, folder, max_shard_size)
     if plan_path:
-        plan.save(plan_path)
+        plan.save(as_path(plan_path))
     if as_json:
         options.print_json(json_results.of_repair(plan, checked))
     else:
@@ -130,8 +133,11 @@ def repair(
 @click.option(
     "-o", "--output", required=True, help="The folder to write to; for one file, also a name."
 )
+@options.overwrite
 @options.as_json
-def apply(plan_path: str, files: tuple[str, ...], output: str, as_json: bool) -> int:
+def apply(
+    plan_path: str, files: tuple[str, ...], output: str, overwrite: bool, as_json: bool
+) -> int:
     """Replay a saved PLAN on FILES. One that it does not fit is refused; the rest are written.
 
     Files of the same name keep their folders inside the output folder.
@@ -139,19 +145,29 @@ def apply(plan_path: str, files: tuple[str, ...], output: str, as_json: bool) ->
     from ..operations.repair import apply as apply_plan
     from ..operations.save import save
 
-    plan, paths = Plan.load(plan_path), options.expanded(files)
+    plan, paths = Plan.load(as_path(plan_path)), options.expanded(files)
     is_name = len(paths) == 1 and formats.for_file_name(output) and not os.path.isdir(output)
     places, written = dict(zip(paths, distinct_places(paths))), set()
+    inputs = {os.path.realpath(path) for path in paths}
 
     def replay(path: str) -> tuple[int, dict[str, Any]]:
         with contextlib.closing(Workspace(path)) as opened:
             apply_plan(plan, opened)
             kind, name = formats.default_output(opened.view, places[path].name)
-            target = Path(output) if is_name else Path(output, places[path].with_name(name))
+            target = as_path(output) if is_name else as_path(output) / places[path].with_name(name)
             if target in written:
-                raise KerasFileError(f"another file has been written to {target}.", file=path)
+                raise KerasFileError(
+                    f"another file has been written to {target}.", file=shown(path)
+                )
+            is_itself = os.path.realpath(target) == os.path.realpath(path)
+            if os.path.realpath(target) in inputs and not is_itself:
+                raise RepairError(f"its result would replace the input {target}.", file=shown(path))
+            if not is_name and not overwrite:
+                with about_file(shown(path)):
+                    results.require_free_or_ours(target, places[path])
             target.parent.mkdir(parents=True, exist_ok=True)
-            save(opened, target, zipped=bool(is_name or kind.suffixes))
+            made_from = None if is_name or is_itself else places[path]
+            save(opened, target, zipped=bool(is_name or kind.suffixes), made_from=made_from)
             written.add(target)
             if not as_json:
                 click.echo(f"{opened.view.label} -> {target}")

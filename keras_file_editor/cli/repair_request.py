@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 
 from .. import formats
 from ..analysis.verification import Verification
-from ..base.errors import KerasFileError
+from ..base.errors import KerasFileError, RepairError
 from ..editor import KerasFileEditor
 from ..edits.plan import Plan
+from ..operations import results
 from ..operations.many_files import Outputs, Source
 from ..views import json_results
+from ..views.survey import Status
 from . import options
 from .survey import Outcome
+
+_NOT_VERIFIED = "It runs, but only --original or a recording could verify it."
 
 
 class Request(NamedTuple):
@@ -46,6 +50,7 @@ class ManyRepairs(NamedTuple):
     Attributes:
         model: The reference for every file, if the user gave one.
         outputs: None if nothing is to be written.
+        overwrite: Whether a result may replace a file that is no earlier result of its source.
     """
 
     request: Request
@@ -53,8 +58,11 @@ class ManyRepairs(NamedTuple):
     outputs: Outputs | None
     as_folders: bool
     max_shard_size: float | None
+    overwrite: bool
 
     def _write(self, source: Source, editor: KerasFileEditor, outputs: Outputs) -> Path:
+        from ..operations.save import save
+
         kind, _ = formats.default_output(editor._view, source.place.name)
         if editor._view.config and not kind.holds_model:  # The repair has given weights a model.
             kind = formats.named("keras")
@@ -63,13 +71,25 @@ class ManyRepairs(NamedTuple):
         for target in outputs.names_for(source, kind.suffixes[0] if kind.suffixes else ""):
             if not outputs.is_source(target):
                 break
-            if _holds_the_same(editor, target):  # It needs no repair, or an earlier run wrote it.
+            if _holds_the_same(editor, target):  # It needs no repair.
                 return target
         outputs.require_outside_sources(target)
+        if not self.overwrite:
+            try:
+                results.require_free_or_ours(target, source.place)
+            except RepairError:
+                if _holds_the_same(editor, target):
+                    return target
+                raise
         target.parent.mkdir(parents=True, exist_ok=True)
-        shard_size = self.max_shard_size if kind.can_shard else None
         with contextlib.redirect_stderr(io.StringIO()):  # The table says what `save` would say.
-            editor.save(target, zipped=bool(kind.suffixes), max_shard_size=shard_size)
+            save(
+                editor._workspace,
+                target,
+                zipped=bool(kind.suffixes),
+                max_shard_size=self.max_shard_size if kind.can_shard else None,
+                made_from=source.place,
+            )
         return target
 
     def repair(self, source: Source, editor: KerasFileEditor) -> Outcome:
@@ -80,8 +100,11 @@ class ManyRepairs(NamedTuple):
         output = str(self._write(source, editor, self.outputs)) if self.outputs else ""
         is_fine = not plan.steps and (self.model is not None or not source.architecture)
         losses = f"It is not exact: {', '.join(plan.losses)}." if plan.losses else ""
+        is_verified = checked is not None and checked.is_independent
         if is_fine:
-            return Outcome("fine", 0, details, "", output, checked is not None)
-        if output:
-            return Outcome("repaired", 0, details, losses, output, checked is not None)
-        return Outcome("needs repair", 0, details, losses, "", checked is not None)
+            return Outcome("fine", 0, details, "", output, is_verified)
+        remarks = [losses]
+        if checked is not None and not is_verified:
+            remarks.append(_NOT_VERIFIED)
+        status: Status = "repaired" if output else "needs repair"
+        return Outcome(status, 0, details, " ".join(filter(None, remarks)), output, is_verified)

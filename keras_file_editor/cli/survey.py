@@ -4,7 +4,6 @@ import errno
 import gc
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
@@ -14,7 +13,9 @@ from ..base.errors import KerasFileError, KerasFileWarning, RepairError
 from ..base.names import printable
 from ..base.url import shown
 from ..editor import KerasFileEditor
+from ..formats import outputs
 from ..operations.many_files import Source, Sources, is_tree
+from ..operations.workspace import as_path
 from ..views import json_results, survey
 from . import options
 
@@ -46,11 +47,14 @@ def is_asked_for(paths: Sequence[str], table_path: str | None) -> bool:
 
 def require_place_for(table_path: str | None) -> None:
     """A mistake in the name should show before the work, and not after it."""
-    if table_path and not table_path.lower().endswith(".csv"):
+    if not table_path:
+        return
+    path = as_path(table_path)
+    if path.suffix.lower() != ".csv":
         raise click.UsageError("--table expects a name that ends in .csv.")
-    if table_path and not Path(table_path).absolute().parent.is_dir():
-        folder = str(Path(table_path).parent)
-        raise FileNotFoundError(errno.ENOENT, "No such folder to write in", folder)
+    if not path.absolute().parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder to write in", str(path.parent))
+    outputs.require_no_checkpoint(path)
 
 
 def _failure(error: Exception, status: survey.Status) -> Outcome:
@@ -106,22 +110,16 @@ def _row_and_json(source: Source, open_source: Opener, job: Job) -> tuple[survey
     return row, {**outcome.details, **known, "result": row.status, "output": row.output or None}
 
 
-def _say_what_is_passed_over(sources: Sources) -> None:
-    if sources.exports:
-        count = text.count(len(sources.exports), "export")
-        message = f"Passed over {count}, such as {sources.exports[0]}. Name one to work on it."
-        click.echo(printable(message), err=True)
-    if sources.in_output:
-        count = text.count(len(sources.in_output), "model")
-        click.echo(f"Passed over {count} in the output folder, which stay as they are.", err=True)
-
-
 def run(
     sources: Sources, open_source: Opener, job: Job, table_path: str | None, as_json: bool
 ) -> int:
     """Run the job on each model. Returns the worst exit code."""
-    rows, results, is_interrupted = [], [], False
-    _say_what_is_passed_over(sources)
+    rows, results = [], []
+    interruption: int | None = None  # The exit code of the signal that ended the run.
+    passed_over = [
+        survey.Row(str(path), "passed over", 0, reason=reason)
+        for path, reason in sources.passed_over
+    ]
     try:
         for number, source in enumerate(sources.models, 1):
             progress = f"[{number}/{len(sources.models)}] {shown(source.path)}"
@@ -132,15 +130,18 @@ def run(
                 results.append(result)
             gc.collect(1)  # A Keras model is full of cycles, and one may hold gigabytes.
     except KeyboardInterrupt:
-        is_interrupted = True
+        interruption = _INTERRUPTED
+    except SystemExit as stop:  # `main` turns SIGTERM and SIGHUP into this.
+        interruption = stop.code if isinstance(stop.code, int) and stop.code else _INTERRUPTED
     if table_path:
-        survey.write_csv(rows, Path(table_path))
-    code = _INTERRUPTED if is_interrupted else max(row.exit_code for row in rows)
+        survey.write_csv([*rows, *passed_over], as_path(table_path))
+    code = interruption or max(row.exit_code for row in rows)
     if as_json:
-        options.print_json({"ok": not code, "files": results})
+        listed = [{"file": row.file, "reason": row.reason} for row in passed_over]
+        options.print_json({"ok": not code, "files": results, "passed_over": listed})
     else:
-        click.echo("\n".join(["", *survey.lines(rows)]))
-    if is_interrupted:
+        click.echo("\n".join(["", *survey.lines(rows, passed_over)]))
+    if interruption:
         left = text.count(len(sources.models) - len(rows), "model")
         click.echo(f"Interrupted, with {left} left. What was written is whole.", err=True)
     return code

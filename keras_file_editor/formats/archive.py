@@ -8,7 +8,7 @@ import stat
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,6 +23,7 @@ from ..storage import atomic
 from ..storage.files import Files
 from ..storage.windows import COPY_BYTES, Window
 from . import bundle
+from .detect import HEAD_BYTES
 from .interface import Format
 
 _ZIP_ERRORS = (
@@ -98,6 +99,30 @@ def members_of(whole: Window) -> dict[str, Blob]:
             f"The zip archive is truncated or damaged ({error}). Copy or download it again."
         ) from None
     return members
+
+
+def head_of(member: Blob) -> bytes:
+    if isinstance(member, Window):
+        return member.read(0, HEAD_BYTES)
+    return bytes(next(iter(member.chunks()), b""))[:HEAD_BYTES]
+
+
+def holds_keras_files(members: Mapping[str, Blob]) -> bool:
+    return any(names.split(name)[1] in (bundle.WEIGHTS, bundle.INDEX) for name in members)
+
+
+def pytorch_pickle_in(members: Mapping[str, Blob]) -> str | None:
+    """The member that describes the tensors, if PyTorch wrote this zip.
+
+    Anyone may have a `data.pkl`. PyTorch's has a `version` or numbered storages beside it.
+    """
+    for name in members:
+        folder, key = names.split(name)
+        if key == "data.pkl" and "/" not in folder:
+            marks = (names.join(folder, mark) for mark in ("version", ".data/version", "data/0"))
+            if any(mark in members for mark in marks):
+                return name
+    return None
 
 
 def _model_folder(members: dict[str, Blob]) -> str:

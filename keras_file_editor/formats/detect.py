@@ -1,6 +1,7 @@
 """Telling what a file is from its first bytes."""
 
 import json
+import re
 from typing import Literal
 
 from ..base.errors import KerasFileError
@@ -12,7 +13,7 @@ PROTOBUF_LENGTH = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _FOREIGN = {
     b"\x28\xb5\x2f\xfd": "a Zstandard archive. Unpack it first",
-    b"\x78\x5e": "compressed with zlib, as by `joblib.dump(..., compress=3)`. Dump it uncompressed",
+    b"\x04\x22\x4d\x18": "compressed with LZ4. Unpack it first",
     b"7z\xbc\xaf": "a 7-Zip archive. Unpack it first",
     b"Rar!": "a RAR archive. Unpack it first",
     b"\x93NUMPY": "a NumPy array",
@@ -61,6 +62,16 @@ def container_of(window: Window) -> Container | None:
     if _is_hdf5_after_user_block(window):
         return "hdf5"
     return "json" if text_of(head).startswith("{") and not is_safetensors(head) else None
+
+
+def starts_like_a_model(head: bytes) -> bool:
+    """Whether it is HDF5, a zip, a pickle or TFLite. All but the last may also be plain data."""
+    is_pickle = re.match(rb"\x80[\x02-\x05]", head) is not None
+    return is_pickle or head.startswith((_HDF5, b"PK\x03\x04")) or head[4:8] == b"TFL3"
+
+
+def is_archive_that_we_cannot_open(head: bytes) -> bool:
+    return any(head.startswith(magic) for magic, what in _FOREIGN.items() if "Unpack" in what)
 
 
 def is_safetensors(head: bytes) -> bool:

@@ -21,6 +21,16 @@ from .interface import Format, Probe, RemoteProbe, Target, is_file_name
 # These belong to the place, not the model: they are left out of copies, and kept in a swap.
 _TOOL_FOLDERS = (".git", ".cache")
 _DESKTOP_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")
+# What KerasHub writes into a preset, or publishes with one, besides the model itself.
+_PRESET_FILES = (
+    "tokenizer.json",
+    "preprocessor.json",
+    "image_converter.json",
+    "audio_converter.json",
+    "video_converter.json",
+    "README.md",
+    "LICENSE",
+)
 _SMALL_BYTES = 64 << 10
 
 
@@ -45,6 +55,18 @@ def _member_names(folder: Path) -> list[str]:
 
 def _is_desktop_file(name: str) -> bool:
     return name.rpartition("/")[2] in _DESKTOP_FILES
+
+
+def _with_neighbours_apart(checkpoint: Checkpoint) -> Checkpoint:
+    """People save a model into their project's folder, so its other files are not the model's."""
+    is_preset = checkpoint.metadata is not None and bundle.is_preset_metadata(checkpoint.metadata)
+    members, neighbours = {}, {}
+    for name, blob in checkpoint.members.items():
+        if is_preset and (name in _PRESET_FILES or bundle.is_model_file(name)):
+            members[name] = blob
+        else:
+            neighbours[name] = blob
+    return replace(checkpoint, members=members, neighbours=neighbours)
 
 
 def read(folder: Path, files: Files) -> Checkpoint:
@@ -72,7 +94,7 @@ def read(folder: Path, files: Files) -> Checkpoint:
     checkpoint = bundle.read(members, window_of)
     for name in members.keys() - checkpoint.members.keys():
         files.watch(files.folder / name)
-    return checkpoint
+    return _with_neighbours_apart(checkpoint)
 
 
 def _read_remote(probe: RemoteProbe) -> Checkpoint:
@@ -85,7 +107,7 @@ def _read_remote(probe: RemoteProbe) -> Checkpoint:
     if outside := [name for name in listed if not all(map(is_file_name, name.split("/")))]:
         raise KerasFileError(f"Its file {outside[0]!r} points outside the folder.")
     members = {name: Window(probe.files.open_url(probe.url / name)) for name in listed}
-    return bundle.read(members, members.__getitem__)
+    return _with_neighbours_apart(bundle.read(members, members.__getitem__))
 
 
 def _recognises(probe: Probe) -> bool:
@@ -142,6 +164,7 @@ def write(checkpoint: Checkpoint, to: Target) -> None:
     """Over the folder that was opened, only the model's own files are replaced."""
     target, files, shard_bytes = to.path.resolve(), to.files, _shard_bytes(checkpoint, to)
     is_source = target == files.folder and target.is_dir()
+    checkpoint = replace(checkpoint, members={**checkpoint.neighbours, **checkpoint.members})
     _require_replaceable(checkpoint, target, is_source)
     if is_source:
         checkpoint = replace(checkpoint, members={})

@@ -23,12 +23,17 @@ _MARK, _INDEX = "_CHECKPOINT_METADATA", "_METADATA"
 _WHAT = "an Orbax checkpoint"
 
 
+def steps_in(folder: Path) -> list[Path]:
+    """In the order of training. A step that is still being written has a longer name."""
+    steps = [path.parent for path in folder.glob(f"*/{_MARK}") if path.parent.name.isdecimal()]
+    return sorted(steps, key=lambda step: int(step.name))
+
+
 def latest_step(folder: Path) -> Path | None:
-    """A step that is still being written has a longer name."""
     if (folder / _MARK).is_file():
         return folder
-    steps = [path.parent for path in folder.glob(f"*/{_MARK}") if path.parent.name.isdecimal()]
-    return max(steps, key=lambda step: int(step.name), default=None)
+    steps = steps_in(folder)
+    return steps[-1] if steps else None
 
 
 def _json(probe: Probe, path: Path) -> Any:

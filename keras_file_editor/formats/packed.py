@@ -9,41 +9,97 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from ..base import limits, names
+from ..base import limits
+from ..base.blob import Blob
 from ..base.errors import KerasFileError
 from ..storage.windows import COPY_BYTES
-from . import archive, bundle, detect
+from . import archive, detect
 from .interface import Probe, is_file_name
 
-_MODULES_BY_MAGIC = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\xfd7zXZ\x00": "lzma"}
+_MODULES_BY_MAGIC = {
+    b"\x1f\x8b\x08": "gzip",
+    b"BZh": "bz2",
+    b"\xfd7zXZ\x00": "lzma",
+    b"\x5d\x00\x00": "lzma",  # Its older format, which joblib also writes.
+}
 _DECOMPRESSED = "decompressed"
+# These show that an archive is about a model even if the file is damaged, or has no magic bytes.
 _MODEL_FILE = re.compile(
     r"(^|/)(saved_model\.pb|model\.json|_CHECKPOINT_METADATA)$"
-    r"|\.(keras|h5|hdf5|weights\.json|index|tflite|pb|pt|pth|safetensors|pkl|joblib)(\.gz)?$"
+    r"|\.(keras|h5|hdf5|weights\.json|index|tflite|pb|pt|pth|safetensors)(\.gz)?$",
+    re.IGNORECASE,
 )
 
 
-def _compression(probe: Probe) -> str | None:
-    """The module of the standard library that decompresses it."""
-    return next((m for magic, m in _MODULES_BY_MAGIC.items() if probe.head.startswith(magic)), None)
+def _is_zlib(head: bytes) -> bool:
+    """joblib's default. Its two magic bytes are also the text `x^`, so the start is tried."""
+    if not head.startswith(b"\x78"):
+        return False
+    try:
+        return bool(zlib.decompressobj().decompress(head, 1))
+    except zlib.error:
+        return False
+
+
+def _compression(head: bytes) -> str | None:
+    """The module of the standard library that decompresses a file which starts so."""
+    if detect.is_safetensors(head):  # It starts with a length, which can look like any magic.
+        return None
+    if _is_zlib(head):
+        return "zlib"
+    return next((m for magic, m in _MODULES_BY_MAGIC.items() if head.startswith(magic)), None)
 
 
 def looks_like_a_model(member: str) -> bool:
     return bool(_MODEL_FILE.search(member))
 
 
+def _may_be_a_model(member: str, head: bytes) -> bool:
+    """Whether a member is worth unpacking, by its first bytes or else by its name."""
+    is_archive = bool(_compression(head)) or detect.is_tar(head)
+    return is_archive or detect.starts_like_a_model(head) or looks_like_a_model(member)
+
+
+def _zip_may_hold_a_model(members: Mapping[str, Blob]) -> bool:
+    return any(
+        _may_be_a_model(name, archive.head_of(member))
+        for name, member in members.items()
+        if not name.endswith(("/", ".npy"))
+    )
+
+
 def is_packed(probe: Probe) -> bool:
     """A `.keras` and a PyTorch file are zips too, but they are read where they are."""
     if probe.container != "zip":
-        return probe.container == "tar" or (not probe.container and bool(_compression(probe)))
-    keys = [names.split(name)[1] for name in archive.members_of(probe.window)]
-    if {bundle.WEIGHTS, bundle.INDEX, "data.pkl"}.intersection(keys):
+        return probe.container == "tar" or (not probe.container and bool(_compression(probe.head)))
+    members = archive.members_of(probe.window)
+    if archive.holds_keras_files(members) or archive.pytorch_pickle_in(members):
         return False
-    return any(map(looks_like_a_model, keys))
+    return _zip_may_hold_a_model(members)
+
+
+class _ZlibStream(io.RawIOBase):
+    """The standard library has a file object for each compression except plain zlib."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._unpacker = stream, zlib.decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = b""
+        while not data and not self._unpacker.eof:
+            packed = self._unpacker.unconsumed_tail or self._stream.read(COPY_BYTES)
+            data = self._unpacker.decompress(packed, len(buffer))
+            if not packed and not data:
+                raise EOFError("the compressed data ends too early")
+        buffer[: len(data)] = data
+        return len(data)
 
 
 class _Counted(io.RawIOBase):
@@ -70,7 +126,10 @@ def _content(probe: Probe, stored_bytes: int) -> Iterator[io.BufferedReader]:
     import tarfile
 
     stream: Any = io.BufferedReader(probe.window.as_file(), COPY_BYTES)
-    if module := _compression(probe):
+    module = _compression(probe.head)
+    if module == "zlib":
+        stream = io.BufferedReader(_ZlibStream(stream), COPY_BYTES)
+    elif module:
         stream = importlib.import_module(module).open(stream)
     try:
         yield io.BufferedReader(_Counted(stream, stored_bytes), COPY_BYTES)
@@ -151,18 +210,23 @@ def unpack(probe: Probe, folder: Path, stored_bytes: int) -> None:
 
 def decompressed_file(probe: Probe, folder: Path) -> Path | None:
     """What `unpack` has made of a single compressed file, such as an `.h5.gz`."""
-    is_single = _compression(probe) and os.listdir(folder) == [_DECOMPRESSED]
+    is_single = _compression(probe.head) and os.listdir(folder) == [_DECOMPRESSED]
     return folder / _DECOMPRESSED if is_single else None
 
 
 def may_hold_a_model(probe: Probe) -> bool:
-    """Goes by the names in an archive, so that a packed data set is not taken for a model."""
+    """Goes by the start of each member, so that an archive of photos is never unpacked."""
     import tarfile
 
     if probe.container == "zip":
-        return any(map(looks_like_a_model, archive.members_of(probe.window)))
+        return _zip_may_hold_a_model(archive.members_of(probe.window))
     with _content(probe, probe.window.size) as content:
         if not _is_tar(content):
-            return looks_like_a_model(probe.place.name.rpartition(".")[0])
+            name = probe.place.name.rpartition(".")[0]
+            return _may_be_a_model(name, content.read(detect.HEAD_BYTES))
         with tarfile.open(fileobj=content, mode="r|") as held:
-            return any(looks_like_a_model(member.name) for member in held)
+            for member in held:
+                file = held.extractfile(member) if member.isfile() else None
+                if _may_be_a_model(member.name, file.read(detect.HEAD_BYTES) if file else b""):
+                    return True
+    return False

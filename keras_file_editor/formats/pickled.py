@@ -12,7 +12,6 @@ import pickle
 import pickletools
 import re
 import tarfile
-import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -20,7 +19,7 @@ from typing import Any
 from ..base.errors import KerasFileError, warn
 from ..model.checkpoint import Checkpoint
 from ..storage.files import Files
-from ..storage.windows import COPY_BYTES, Window
+from ..storage.windows import Window
 from . import archive, detect, exported, tf_checkpoint
 from .interface import Format, Probe
 
@@ -106,14 +105,7 @@ def _is_only_a_model(head: bytes) -> bool:
 
 
 def may_hold_a_model(probe: Probe) -> bool:
-    """Of a pickle that joblib has compressed, only the start is looked at."""
-    if FORMAT.recognises(probe):
-        return bool(_LOADER.search(probe.window.file.whole()))
-    with contextlib.suppress(zlib.error):
-        unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # This takes zlib's header and gzip's.
-        start = unpacker.decompress(probe.window.read(0, COPY_BYTES), 16 * COPY_BYTES)
-        return start.startswith(pickle.PROTO) and bool(_LOADER.search(start))
-    return False
+    return FORMAT.recognises(probe) and bool(_LOADER.search(probe.window.file.whole()))
 
 
 def read(probe: Probe) -> Checkpoint:

@@ -191,10 +191,6 @@ def _without_wrappers(tensors: dict[str, Call]) -> dict[str, Call]:
     return tensors
 
 
-def _pickle_in(members: Mapping[str, Blob]) -> str | None:
-    return next((n for n in members if n.count("/") <= 1 and n.split("/")[-1] == "data.pkl"), None)
-
-
 def _main_file(probe: Probe) -> Probe:
     return probe.inside("pytorch_model.bin") or probe
 
@@ -202,7 +198,7 @@ def _main_file(probe: Probe) -> Probe:
 def _recognises(probe: Probe) -> bool:
     probe = _main_file(probe)
     if probe.container == "zip":
-        return _pickle_in(archive.members_of(probe.window)) is not None
+        return archive.pytorch_pickle_in(archive.members_of(probe.window)) is not None
     return _OLD_MAGIC in probe.head[:32]
 
 
@@ -214,7 +210,7 @@ def _read(probe: Probe) -> Checkpoint:
             "PyTorch, call `torch.save(torch.load(path), 'weights.pt')`."
         )
     members = archive.members_of(probe.window)
-    name = _pickle_in(members) or ""
+    name = archive.pytorch_pickle_in(members) or ""
     folder = name.removesuffix("data.pkl")
     if f"{folder}constants.pkl" in members:
         raise KerasFileError(

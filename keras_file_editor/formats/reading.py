@@ -63,9 +63,11 @@ def _provenance(checkpoint: Checkpoint, found: Format) -> Provenance:
     return provenance.with_metadata(checkpoint.metadata.value if checkpoint.metadata else {})
 
 
-def _the_one_model(folder: Path, label: Path | Url, kind: str) -> search.FoundModel:
+def _the_one_model(
+    folder: Path, label: Path | Url, kind: str, around: tuple[int, ...]
+) -> search.FoundModel:
     """`kind` is "folder" or "archive", and `label` is what the user calls it."""
-    found = [*itertools.islice(search.models_below(folder), _MOST_MODELS_LISTED)]
+    found = [*itertools.islice(search.models_below(folder, around=around), _MOST_MODELS_LISTED)]
     found = [each for each in found if not each.is_export] or found
     if not found:
         lack = (
@@ -90,7 +92,7 @@ def _the_one_model(folder: Path, label: Path | Url, kind: str) -> search.FoundMo
 
 def _read_inside(folder: Path, outer: Probe, kind: str, around: tuple[int, ...]) -> Checkpoint:
     """Read the one model below `folder`, which is `outer` itself or what was unpacked from it."""
-    found = _the_one_model(folder, outer.place, kind)
+    found = _the_one_model(folder, outer.place, kind, around)
     place = found.path.relative_to(folder).as_posix()
     try:
         inner = _read(Probe(found.path, outer.files), as_model=False, around=around)

@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
-import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..base import names
+from ..base import limits, names
 from ..base.errors import KerasFileError
 from ..storage.files import Files
-from . import bundle, detect, packed
+from . import bundle, packed, partners
 from .interface import Probe
-from .registry import format_of
+from .roles import Role, role_of
 
-_KERAS_SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json")
-_CONTAINER_SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar", ".pkl", ".pickle", ".joblib")
-_EXPORT_SUFFIXES = (".tflite", ".pb", ".pt", ".pth", ".safetensors", ".mlmodel", ".mlpackage")
-_EXPORT_NAMES = ("pytorch_model.bin", "model.safetensors.index.json")
-_ARCHITECTURE_SUFFIXES = (".json", ".yaml", ".yml")
-_OTHERS_FOLDERS = ("__MACOSX", "__pycache__", "node_modules", "site-packages")
-_MOST_BYTES_TO_GUESS_AT = 64 << 20  # A `.json` beyond this is taken for data.
+# Tools keep these for themselves, and a user's models are not in them.
+_TOOLS_FOLDERS = ("__MACOSX", "__pycache__", "node_modules", "site-packages", ".git", ".hg", ".svn")
 
 
 class FoundModel(NamedTuple):
@@ -38,6 +33,16 @@ class FoundModel(NamedTuple):
     is_export: bool = False
 
 
+class PassedOver(NamedTuple):
+    """What may be a model, and is not taken for one. `reason` is a sentence."""
+
+    path: Path
+    reason: str
+
+
+Finding = FoundModel | PassedOver
+
+
 def is_model_folder(folder: Path) -> bool:
     """Whether everything in the folder belongs to one model."""
     from . import orbax
@@ -49,89 +54,80 @@ def is_model_folder(folder: Path) -> bool:
     return is_package or (folder / "saved_model.pb").exists() or bool(orbax.latest_step(folder))
 
 
-def _role_by_content(probe: Probe) -> str | None:
-    from . import legacy, pickled
-
-    name = probe.path.name.lower()
-    if probe.container == "hdf5":
-        if legacy.is_legacy(probe.hdf5):
-            return "model" if "model_config" in probe.hdf5.groups.get("", {}) else "weights"
-        is_keras3 = any("vars" in path.split("/") for path in probe.hdf5.groups)
-        return "weights" if is_keras3 else None  # Anything else is a data set.
-    if name.endswith(_KERAS_SUFFIXES):
-        return "model"
-    if name.endswith(_CONTAINER_SUFFIXES) and detect.is_lfs_pointer(probe.head):
-        # A clone made without Git LFS has a small text file, the pointer, in place of a large file.
-        # We list the pointer as a model, so that the user is told that the real file is missing.
-        return "model"
-    if name.endswith(_EXPORT_SUFFIXES) or name in _EXPORT_NAMES:
-        return "export"
-    if name.endswith(_ARCHITECTURE_SUFFIXES):
-        found = format_of(probe) if probe.window.size <= _MOST_BYTES_TO_GUESS_AT else None
-        return {"architecture": "architecture", "tfjs": "web"}.get(found.name if found else "")
-    if pickled.may_hold_a_model(probe):
-        return "model"
-    if probe.container == "zip" or packed.is_packed(probe):
-        return "model" if packed.may_hold_a_model(probe) else None
-    return None
-
-
-def _role_of(path: Path) -> str | None:
-    """One of "model", "weights", "architecture", "web" and "export", or None for any other file.
-
-    A file that cannot be read counts if it has a model's name, so that its fault is reported.
-    """
-    is_named_as_model = packed.looks_like_a_model(path.name.lower()) or path.name.endswith(
-        _CONTAINER_SUFFIXES
-    )
-    if not path.is_file():
-        return "model" if is_named_as_model and path.is_symlink() else None
+def _role_of_archive(path: Path, around: tuple[int, ...]) -> Role | None:
+    """Unpack it and look. `around` has the sizes of the archives that it came out of."""
     with contextlib.closing(Files()) as files:
         try:
-            return _role_by_content(Probe(path, files))
+            probe, folder = Probe(path, files), files.scratch_folder().path
+            limits.check(len(around) + 1, limits.ARCHIVE_DEPTH, "The nesting of its archives")
+            around = (*around, probe.window.size)
+            packed.unpack(probe, folder, stored_bytes=around[0])
+            inside = [*models_below(folder, around=around)]
         except (KerasFileError, OSError):
-            return "model" if is_named_as_model else None
+            return Role.MODEL  # Opening it then reports the fault.
+    if not inside:
+        return None
+    return Role.EXPORT if all(each.is_export for each in inside) else Role.MODEL
 
 
-def _architecture_for(weights: Path, architectures: list[Path]) -> Path | None:
-    """The one whose name the weights' name starts with, or else the folder's only one."""
+def _tensorflow_checkpoints(folder: Path) -> Iterator[Finding]:
+    from . import tf_checkpoint
 
-    def stem(path: Path) -> str:
-        return re.sub(r"[_.-]?(architecture|arch|config|structure)$", "", path.stem)
+    prefixes = tf_checkpoint.prefixes_in(folder)
+    successors = tf_checkpoint.successors(folder, prefixes)
+    for prefix in prefixes:
+        index = Path(f"{prefix}.index")
+        if prefix in successors:
+            latest = Path(successors[prefix]).name
+            reason = (
+                f"The folder calls {latest} its latest checkpoint. Name this one to work on it."
+            )
+            yield PassedOver(index, reason)
+        else:
+            yield FoundModel(index)
 
-    fitting = [each for each in architectures if weights.name.startswith(stem(each))]
-    if fitting:
-        return max(fitting, key=lambda each: len(stem(each)))
-    return architectures[0] if len({each.stem for each in architectures}) == 1 else None
 
-
-def _models_among(folder: Path, file_names: list[str]) -> list[FoundModel]:
+def _among_files(folder: Path, file_names: list[str], around: tuple[int, ...]) -> list[Finding]:
     """The models that a folder's own files make."""
-    from . import shards, tf_checkpoint
+    from . import shards
 
     parts = {*shards.listed_by_indexes(folder)}
     indexes = [name for name in file_names if name.endswith(".weights.json")]
     roles = {
-        folder / name: _role_of(folder / name)
+        folder / name: role_of(folder / name)
         for name in file_names
         if name not in parts and not any(shards.is_shard_name(index, name) for index in indexes)
     }
-    architectures = [path for path, role in roles.items() if role == "architecture"]
+    architectures = [path for path, role in roles.items() if role is Role.ARCHITECTURE]
     has_safetensors_index = "model.safetensors.index.json" in file_names
-    found = [
-        FoundModel(Path(prefix + ".index"))
-        for prefix in tf_checkpoint.prefixes_in(folder, is_search=True)
-    ]
+    found, paired = [*_tensorflow_checkpoints(folder)], set()
     for path, role in roles.items():
-        if role == "weights":
-            found.append(FoundModel(path, _architecture_for(path, architectures)))
-        elif role == "export" and not (has_safetensors_index and path.suffix == ".safetensors"):
-            found.append(FoundModel(path, is_export=True))
-        elif role in ("model", "web"):
+        if role is Role.ARCHIVE:
+            role = _role_of_archive(path, around)
+        if role and path.name.startswith("."):
+            found.append(PassedOver(path, "It is hidden. Name it to work on it."))
+        elif role is Role.MODEL:
             found.append(FoundModel(path))
+        elif role is Role.WEIGHTS:
+            architecture = partners.architecture_for(path, architectures)
+            paired.add(architecture and architecture.stem)
+            found.append(FoundModel(path, architecture))
+        elif role is Role.EXPORT and not (has_safetensors_index and path.suffix == ".safetensors"):
+            found.append(FoundModel(path, is_export=True))
+        elif role is Role.FOREIGN:
+            found.append(PassedOver(path, "It is in a format that we do not read."))
     if found == [FoundModel(folder / "model.json")]:
         found = [FoundModel(folder)]  # TensorFlow.js calls them all so: the folder has the name.
-    return found
+    reason = "It is an architecture, and no weights file is named after it."
+    return found + [PassedOver(path, reason) for path in architectures if path.stem not in paired]
+
+
+def _earlier_orbax_steps(folder: Path) -> Iterator[PassedOver]:
+    from . import orbax
+
+    steps = orbax.steps_in(folder)
+    for step in steps[:-1]:
+        yield PassedOver(step, f"The latest step is {steps[-1].name}. Name this one to work on it.")
 
 
 def _others_in_model_folder(folder: Path, entries: list[str]) -> list[str]:
@@ -143,28 +139,64 @@ def _others_in_model_folder(folder: Path, entries: list[str]) -> list[str]:
     return []
 
 
-def models_below(root: Path, but: Collection[Path] = ()) -> Iterator[FoundModel]:
-    """In the order of their names. Hidden folders are passed over, and so are those in `but`."""
-    seen = {os.path.realpath(folder) for folder in but}
-    waiting = [root]
-    while waiting:
-        folder = waiting.pop()
-        if os.path.realpath(folder) in seen:
+def _in_folder(folder: Path, around: tuple[int, ...]) -> tuple[list[Finding], list[Path]]:
+    """(what the folder is or holds itself, the subfolders that are still to be searched)"""
+    found: list[Finding] = []
+    try:
+        entries = sorted(os.listdir(folder), key=names.natural)
+        is_model = is_model_folder(folder)
+    except OSError:
+        return [FoundModel(folder)], []  # It may hold models, so its error must be reported.
+    if is_model:
+        found.append(FoundModel(folder, is_export=folder.suffix == ".mlpackage"))
+        found += _earlier_orbax_steps(folder)
+        entries = _others_in_model_folder(folder, entries)
+    subfolders, file_names = [], []
+    for name in entries:
+        if name in _TOOLS_FOLDERS or name.startswith("._"):  # macOS keeps attributes in those.
             continue
-        seen.add(os.path.realpath(folder))
-        try:
-            entries = sorted(os.listdir(folder), key=names.natural)
-            is_model = is_model_folder(folder)
-        except OSError:
-            yield FoundModel(folder)  # It may hold models, so its error must be reported.
+        if os.path.isdir(folder / name):
+            subfolders.append(folder / name)
+        else:
+            file_names.append(name)
+    return found + _among_files(folder, file_names, around), subfolders
+
+
+def search(
+    root: Path, but: Collection[Path] = (), around: tuple[int, ...] = ()
+) -> Iterator[Finding]:
+    """All below `root` that is or may be a model, in the order of the names.
+
+    Args:
+        but: Folders to leave out.
+        around: The sizes of the archives that `root` was unpacked from, outermost first.
+    """
+    searched = {os.path.realpath(folder): folder for folder in but}
+    # A link such as `latest` waits until the end, so that the folder `v3` keeps its own name.
+    waiting, links, hidden = [root], collections.deque[Path](), []
+    while waiting or links:
+        folder = waiting.pop() if waiting else links.popleft()
+        if same := searched.get(os.path.realpath(folder)):
+            if folder.is_symlink():
+                yield PassedOver(folder, f"It is a link to {same}.")
             continue
-        if is_model:
-            yield FoundModel(folder, is_export=folder.suffix == ".mlpackage")
-            entries = _others_in_model_folder(folder, entries)
-        entries = [name for name in entries if name[0] != "." and name not in _OTHERS_FOLDERS]
-        subfolders = [name for name in entries if os.path.isdir(folder / name)]
-        yield from _models_among(folder, [name for name in entries if name not in subfolders])
-        waiting += [folder / name for name in reversed(subfolders)]
+        searched[os.path.realpath(folder)] = folder
+        found, subfolders = _in_folder(folder, around)
+        yield from found
+        for subfolder in reversed(subfolders):
+            if subfolder.name.startswith("."):
+                hidden.append(subfolder)
+            elif subfolder.is_symlink():
+                links.append(subfolder)
+            else:
+                waiting.append(subfolder)
+    for folder in hidden:
+        if not folder.is_symlink() and next(models_below(folder, around=around), None):
+            yield PassedOver(folder, "It is a hidden folder with a model. Name it to search it.")
+
+
+def models_below(root: Path, *, around: tuple[int, ...] = ()) -> Iterator[FoundModel]:
+    return (each for each in search(root, around=around) if isinstance(each, FoundModel))
 
 
 def latest_version(found: list[FoundModel]) -> FoundModel | None:

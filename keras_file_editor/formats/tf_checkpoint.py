@@ -39,19 +39,28 @@ def _series(prefix: str) -> str:
     return re.sub(r"[\d.]+", "", Path(prefix).name)
 
 
-def prefixes_in(folder: Path, *, is_search: bool = False) -> list[str]:
-    """The checkpoints in a folder. Of a training run's, only the one that it calls the latest.
+def prefixes_in(folder: Path) -> list[str]:
+    return sorted(str(f).removesuffix(".index") for f in folder.glob("*.index") if _is_table(f))
 
-    A search also wants those of another series, such as a `generator` beside a `discriminator`.
+
+def _latest(folder: Path, prefixes: list[str]) -> str | None:
+    """The one that the folder's `checkpoint` file names."""
+    if not (folder / "checkpoint").is_file():
+        return None
+    state = (folder / "checkpoint").read_text(errors="replace")
+    latest = re.search(r'^model_checkpoint_path: "(?:.*[/\\])?(.*)"', state, re.MULTILINE)
+    return next((p for p in prefixes if latest and Path(p).name == latest[1]), None)
+
+
+def successors(folder: Path, prefixes: list[str]) -> dict[str, str]:
+    """{an earlier checkpoint of the latest one's series: the latest one}
+
+    Another series, such as a `generator` beside a `discriminator`, is a model of its own.
     """
-    prefixes = sorted(str(f).removesuffix(".index") for f in folder.glob("*.index") if _is_table(f))
-    if len(prefixes) > 1 and (folder / "checkpoint").is_file():
-        state = (folder / "checkpoint").read_text(errors="replace")
-        latest = re.search(r'^model_checkpoint_path: "(?:.*[/\\])?(.*)"', state, re.MULTILINE)
-        if named := [p for p in prefixes if latest and Path(p).name == latest[1]]:
-            others = [p for p in prefixes if is_search and _series(p) != _series(named[0])]
-            return named + others
-    return prefixes
+    latest = _latest(folder, prefixes) if prefixes[1:] else None
+    if latest is None:
+        return {}
+    return {p: latest for p in prefixes if p != latest and _series(p) == _series(latest)}
 
 
 def _require_variables(folder: Path) -> None:
@@ -82,6 +91,8 @@ def find_prefix(path: Path) -> str | None:
         return str(path / "variables" / "variables")
     # The oldest checkpoints have no index.
     prefixes = prefixes_in(path) or sorted(map(str, filter(_is_table, path.glob("*-0*-of-0*"))))
+    if latest := _latest(path, prefixes):
+        return latest
     if len(prefixes) > 1:
         raise KerasFileError(
             f"it holds several checkpoints. Open one, such as {prefixes[-1]!r}.", file=path

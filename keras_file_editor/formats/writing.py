@@ -167,4 +167,9 @@ def write(checkpoint: Checkpoint, found: Format, target: Target) -> None:
             + (f" and {len(left_out) - 1} more are" if left_out[1:] else " is")
             + " left out. Save as `.keras` to keep everything."
         )
+    if checkpoint.neighbours and found is not named("folder"):
+        warn(
+            f"{target.path} has only the model. What lies beside that in its folder, such as "
+            f"{min(checkpoint.neighbours)!r}, stays there."
+        )
     found.write(checkpoint, target)

@@ -201,6 +201,8 @@ class Checkpoint:
     config: Document | None = None
     metadata: Document | None = None
     members: Mapping[str, Blob] = field(default_factory=dict)  # Files that we do not interpret.
+    # What merely lies beside the model in its folder, such as a `.env`. No archive gets these.
+    neighbours: Mapping[str, Blob] = field(default_factory=dict)
     # The tree that the config and the optimizer's slots describe.
     baseline: Node = field(default_factory=Node)
     # Whose the config is: the file's, the user's, a repair's, a model edit's, or nobody's now.

@@ -125,7 +125,9 @@ def _whole(saved: Checkpoint, custom: Custom, reader: Reader) -> Converted:
         return Converted(_as_legacy(layers, reader, config), left_out)
     metadata = {**(current.metadata.value if current.metadata else {})}
     metadata["keras_version"] = f"{reader.number}.0"
-    written = Checkpoint(root, config=Document.of(config), members=current.members)
+    written = Checkpoint(
+        root, config=Document.of(config), members=current.members, neighbours=current.neighbours
+    )
     return Converted(written.with_metadata(Document.of(metadata)), left_out)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -53,9 +54,11 @@ class Editing:
         model: The graph, whose layers own their weights.
         dialect: How a graph that the edit makes is to be written down.
         spells_masks_out: Whether the file's writer saved automatic masks as arguments of calls.
+        seed: What new weights are drawn from. It is the same for the same edit of the same file.
     """
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, call: str) -> None:
+        self.seed = zlib.crc32(f"{len(workspace.session.history())} {call}".encode())
         self.saved, self.custom_objects = workspace.view, workspace.custom_objects
         _require_a_graph(self.saved)
         import_keras()
@@ -158,12 +161,13 @@ class Editing:
                     "the new layer's shapes are not known yet. Repair the file first."
                 )
             return fitter
-        for layer in [layer for each in self.model.walk() for layer in each.layers]:
+        layers = [layer for each in self.model.walk() for layer in each.layers]
+        for seed, layer in enumerate(layers, self.seed):  # No two layers draw the same numbers.
             # A pass may have put a layer inside a nested model, beside one that pads its input.
             built = [part for part in copies[layer].walk() if part in shapes.built]
             built = [part for part in built if shapes.built[part].weights] or built
             if built and not layer.innermost.graph:
-                build_afresh = functools.partial(shapes.build_afresh, built[0])
+                build_afresh = functools.partial(shapes.build_afresh, built[0], seed)
                 fitter.fit(layer, shapes.built[built[0]], build_afresh)
         fitter.require_consent()
         if shapes.unchecked and not outcome.keeps_shapes and not self.saved.provenance.is_old:
@@ -211,7 +215,8 @@ class Editing:
             effect = f"{CHANGED}: {'; '.join(change.words for change in fitter.changes[:3])}"
         losses = {change.loss for change in fitter.changes}
         loss = next((each for each in reversed(LOSSES) if each in losses), None)
-        reason = " ".join([f"{call}: {effect}.", *dict.fromkeys(notes)])
+        drawn = [f"New values are drawn from the seed {self.seed}."] if fitter.has_drawn else []
+        reason = " ".join([f"{call}: {effect}.", *drawn, *dict.fromkeys(notes)])
         step = Step(call.partition("(")[0], None, None, reason, loss)
 
         config = write_config(self.model)
@@ -242,7 +247,7 @@ def edit_model(
     """Make one edit and record it. `call` is how it prints. If it raises, nothing has changed."""
     allowed = allowed_losses(allow)
     with about_file(workspace.view.label):
-        editing = Editing(workspace)
+        editing = Editing(workspace, call)
         outcome = change(editing)
         edit = editing.finish(call, outcome, allowed)
     workspace.session.record(edit)

@@ -23,6 +23,7 @@ from ..model.config import read_config, write_config
 from ..model.placement import placed_layers
 from ..model.provenance import Layout
 from ..model.training_state import training_state, weight_places
+from . import results
 from .fitting_model import fitting_model
 from .workspace import Workspace
 
@@ -225,15 +226,21 @@ def save(
     *,
     zipped: bool = True,
     max_shard_size: float | None = None,
+    made_from: Path | None = None,
 ) -> None:
-    """Write the edited view. `given` is the model that its weights fit, if the user named one."""
+    """Write the edited view.
+
+    Args:
+        given: The model that its weights fit, if the user named one.
+        made_from: For a target whose name we derived, the source's place, which it records.
+    """
     if keras_version is not None or (zipped and formats.is_for_javascript(target.name)):
         from . import convert
 
         saved, kind = convert.for_reader(
             workspace, target, given, keras_version, zipped, max_shard_size
         )
-        write(saved, kind, Target(target, workspace.files, max_shard_size))
+        write(results.without_source(saved), kind, Target(target, workspace.files, max_shard_size))
         return
     checkpoint, files, model_is_given = workspace.view, workspace.files, given is not None
     kind = formats.target_format(checkpoint, target, zipped, max_shard_size)
@@ -257,6 +264,10 @@ def save(
         checkpoint = _with_vocabularies(checkpoint, model) if model else checkpoint
         _warn_of_lacking_vocabularies(checkpoint, target)
     optimizer_slots.warn_of_dropped(checkpoint, dropped)
+    if made_from:
+        checkpoint = results.with_source(checkpoint, made_from, has_metadata=kind.holds_model)
+    elif workspace.session.steps or model_is_given:
+        checkpoint = results.without_source(checkpoint)
     write(checkpoint, kind, Target(target, files, max_shard_size))
     if note:
         print(names.printable(note), file=sys.stderr)

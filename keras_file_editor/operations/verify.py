@@ -276,6 +276,19 @@ def _description(other: Any, saved: Checkpoint | None) -> str:
     return f"{saved.label}{' as it was opened' if other is None else ''}, in the installed Keras"
 
 
+def _is_more_than_an_upgrade(workspace: Workspace) -> bool:
+    """Whether the view can predict something else than the file as it was opened.
+
+    `verify` brings the file up to date just as `repair` does, and runs weights without a config in
+    the very model that they were repaired for. Such a run agrees with itself.
+    """
+    if workspace.session.states[0].config is None:
+        return False
+    if workspace.repaired_for is not None or workspace.model is not None:
+        return True
+    return any(state not in workspace.repair_calls for state in workspace.session.states[1:])
+
+
 def verify(
     workspace: Workspace, other: Any, inputs: Any, expected: Any, rtol: float, atol: float
 ) -> Verification:
@@ -286,7 +299,7 @@ def verify(
     if isinstance(feed, list) and len(feed) == 1:
         (feed,) = feed
     our_side = _side(workspace.view, [workspace.repaired_for, workspace.model], workspace)
-    theirs = None
+    theirs, is_independent = None, True
     layers: list[LayerDifference] = []
     changes: list[Finding] = []
     with tempfile.TemporaryDirectory() as folder:
@@ -315,7 +328,12 @@ def verify(
             theirs = _record_other_side(their_side, feeds, our_names, Path(folder))
             wanted = theirs.outputs
             layers, changes = _layer_gaps(ours, theirs, rtol, atol)
-            if saved and saved.provenance.is_old and workspace.session.states[0].provenance.is_old:
+            is_old = (
+                bool(saved and saved.provenance.is_old)
+                and workspace.session.states[0].provenance.is_old
+            )
+            is_independent = other is not None or _is_more_than_an_upgrade(workspace)
+            if is_old:
                 notes.append(
                     "Both sides went through the same version rules, so this cannot show that they "
                     "match the old Keras. For that, give an `Original` (`--original`), or pass "
@@ -327,7 +345,9 @@ def verify(
         if changes:
             notes.append(f"But the configs differ, which other inputs may show. {changes[0]}")
         notes = [*_note_on_hidden_differences(layers), *notes]
-        return Verification(True, largest, tuple(layers), None, tuple(notes), other_side=other_side)
+        return Verification(
+            True, largest, tuple(layers), None, tuple(notes), None, other_side, is_independent
+        )
     undecided = _why_undecided(ours, theirs, layers, is_drawn=feed is None)
     first = None if undecided else next((layer for layer in layers if not layer.ok), None)
     return Verification(False, largest, tuple(layers), first, tuple(notes), undecided, other_side)

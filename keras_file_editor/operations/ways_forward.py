@@ -12,6 +12,7 @@ from ..migration import migrate
 from ..migration.interface import Migration
 from ..model.checkpoint import Checkpoint
 from ..model.graph import Component, name_in_graph
+from ..storage.atomic import free_path
 
 _MOST_LISTED = 6
 # Classes that many projects copy, and a built-in one that takes their settings.
@@ -25,7 +26,7 @@ def _command(*words: str) -> str:
 def _output_name(saved: Checkpoint, ending: str) -> str:
     source = Path(saved.label).resolve() if saved.label == "." else Path(saved.label)
     stem = source.name.removesuffix(source.suffix)
-    return f"{stem}_{ending}.keras"
+    return str(free_path(Path(f"{stem}_{ending}.keras")))
 
 
 def _edit(saved: Checkpoint, calls: list[str], flags: list[str]) -> Advice:
@@ -40,7 +41,7 @@ def _edit(saved: Checkpoint, calls: list[str], flags: list[str]) -> Advice:
 def _rename_known_class(saved: Checkpoint, model: Component) -> Iterator[str]:
     for old in {layer.class_name for layer in model.walk()} & _WELL_KNOWN_CLASSES.keys():
         new = _WELL_KNOWN_CLASSES[old]
-        edited = Path(saved.label).with_name(f"renamed_{Path(saved.label).name}")
+        edited = free_path(Path(saved.label).with_name(f"renamed_{Path(saved.label).name}"))
         command = _command("edit", saved.label, "--rename-class", old, new, "-o", str(edited))
         yield names.printable(
             f"If it is the usual {old}, it predicts as {new} does. Then run {command}, and repair "

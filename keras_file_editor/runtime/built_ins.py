@@ -70,6 +70,16 @@ def arguments(
     return frozenset(found)
 
 
+def default_of(class_name: str, module: str | None, argument: str) -> Any:
+    """The default of an argument of a built-in class. None if it has none, or is unknown."""
+    kind = find_class(class_name, module)
+    for base in kind.__mro__[:-1] if inspect.isclass(kind) else ():
+        parameter = inspect.signature(base).parameters.get(argument)
+        if parameter and parameter.default is not parameter.empty:
+            return parameter.default
+    return None
+
+
 def has_activation(name: str) -> bool:
     return inspect.isfunction(getattr(import_keras().activations, name, None))
 

@@ -10,7 +10,11 @@ import importlib.util
 import inspect
 import json
 import os
+import shutil
+import signal
 import sys
+import threading
+import time
 from typing import Any
 
 import numpy as np
@@ -99,7 +103,18 @@ def predict(model: Any, inputs: "list[str]", prefix: str) -> "dict[str, Any]":
     return {"outputs": outputs, "layers": layers}
 
 
+def end_with_the_parent(parent: int, folder: str) -> None:
+    """A parent that is killed outright can neither stop this process nor delete its folder."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)  # The parent has given this process a group of its own.
+
+
 def main(folder: str) -> None:
+    if hasattr(os, "killpg"):
+        arguments = os.getppid(), folder
+        threading.Thread(target=end_with_the_parent, args=arguments, daemon=True).start()
     with open(os.path.join(folder, "job.json")) as file:
         job = json.load(file)
     keras = import_keras_2()

@@ -103,9 +103,9 @@ class Shapes:
         self._follow(model, inputs, writes=True)
         return self
 
-    def build_afresh(self, layer: Component) -> Any:
-        """Keras's layer once more, with initial values that no other layer has."""
-        return self._caller.call_afresh(*self._calls[layer]).layer
+    def build_afresh(self, layer: Component, seed: int) -> Any:
+        """Keras's layer once more, with initial values that are drawn from the seed."""
+        return self._caller.call_afresh(*self._calls[layer], seed).layer
 
     @staticmethod
     def _declared(value: Value, otherwise: Spec) -> Spec:

@@ -63,9 +63,9 @@ class Caller:
             self._made[key] = self._make(layer, node)
         return self._made[key]
 
-    def call_afresh(self, layer: Entry, node: dict[str, Any]) -> Called:
-        """With initializers that draw other numbers than those of any other layer."""
-        return self._make(layer, node, seed=random.random())
+    def call_afresh(self, layer: Entry, node: dict[str, Any], seed: int) -> Called:
+        """With initializers that draw from this seed, unless they have one of their own."""
+        return self._make(layer, node, seed)
 
     @staticmethod
     def _hiding_tensorflow(layer: Entry) -> contextlib.AbstractContextManager[Any]:
@@ -75,7 +75,7 @@ class Caller:
         needs_it = not is_known or any(each.chooses_its_dtype for each in facts)
         return contextlib.nullcontext() if needs_it else without_tensorflow()
 
-    def _make(self, layer: Entry, node: dict[str, Any], seed: float | None = None) -> Called:
+    def _make(self, layer: Entry, node: dict[str, Any], seed: int | None = None) -> Called:
         require_safe([layer, node], self._custom)
         # Keras makes a stateful layer's states from values, which cannot be deferred.
         is_stateful = any(is_entry(e) and options_of(e).get("stateful") for e in entries(layer))

@@ -192,3 +192,15 @@ def only_writer(target: Path) -> Iterator[None]:
                 finally:
                     lock.unlink(missing_ok=True)
                 return
+
+
+def free_path(wanted: Path) -> Path:
+    """`wanted` if nothing is there, or else the first free one of `m_1.keras`, `m_2.keras`."""
+    stem, suffix = wanted.stem, wanted.suffix
+    if stem.endswith(".weights"):
+        stem, suffix = stem.removesuffix(".weights"), f".weights{suffix}"
+    path, count = wanted, 0
+    while os.path.lexists(path):
+        count += 1
+        path = wanted.with_name(f"{stem}_{count}{suffix}")
+    return path

@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from ..base import limits
 from ..base.errors import KerasFileError, missing_extra
-from ..base.url import Url
+from ..base.url import Url, with_urls_shown
 
 _LEAST_BYTES = 48 << 10  # HDF5 keeps its structure in small pieces between the tensors.
 _MOST_AHEAD_BYTES = 8 << 20
@@ -52,7 +52,9 @@ def _reaching(url: Url) -> Iterator[None]:
             ) from None
         # The message may quote this address, or one that it led to, with a signature in its query.
         reason = f"{type(error).__name__}: {error}".replace(url.text, str(url))
-        reason = re.sub(r"\?\S+", "", reason)
+        reason = re.sub(r"\?\S+", "", with_urls_shown(reason))
+        if type(error).__name__.startswith("InvalidU"):  # It quotes the address in pieces.
+            reason = "the address is not valid; a password needs percent-encoding"
         raise KerasFileError(
             f"it could not be fetched ({reason}). Try again, or download it first.", file=url
         ) from None

@@ -18,6 +18,7 @@ from ..matching.pairing import TieError
 from ..model.checkpoint import Checkpoint
 from ..operations.many_files import stem_of
 from ..operations.workspace import Workspace
+from ..storage.atomic import free_path
 
 if TYPE_CHECKING:
     from ..matching.planner import Repair
@@ -75,7 +76,8 @@ class Commands:
         if isinstance(saved.path, Path) and not name.endswith(".keras"):
             has_namesake = (saved.path.parent / f"{stem}.keras").exists()
             stem = name.replace(f"{stem}.", f"{stem}_", 1) if has_namesake else stem
-        return f"{stem}_fixed{'.keras' if saved.config or saved.export.trace else '.weights.h5'}"
+        suffix = ".keras" if saved.config or saved.export.trace else ".weights.h5"
+        return str(free_path(Path(f"{stem}_fixed{suffix}")))
 
     def repair(self, losses: Sequence[str], hints: Hints) -> str:
         if self._flags is None:

@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple
 
 from ..base import text
 from ..base.names import printable
-from ..storage import atomic
+from ..formats import outputs
 
-Status = Literal["fine", "repaired", "needs repair", "refused", "unreadable"]
+Status = Literal["passed over", "fine", "repaired", "needs repair", "refused", "unreadable"]
 _ORDER = ("fine", "repaired", "needs repair", "refused", "unreadable")
 _MOST_GOOD_ROWS = 20  # With more, only the count is shown. Every problem always gets its row.
 _REASON_WIDTH = 300
@@ -24,7 +24,7 @@ class Row(NamedTuple):
     """
     Attributes:
         reason: Why it has that status, and any warnings.
-        verified: Whether the result was run, and predicts the same.
+        verified: Whether the result predicts the same as something that could have refuted it.
     """
 
     file: str
@@ -43,11 +43,11 @@ def _details(row: Row) -> str:
     return " ".join([row.file, *parts])
 
 
-def lines(rows: Sequence[Row]) -> Iterator[str]:
+def lines(rows: Sequence[Row], passed_over: Sequence[Row]) -> Iterator[str]:
     """The problems come last, where they are seen."""
     is_long = sum(not row.exit_code for row in rows) > _MOST_GOOD_ROWS
-    width = max((len(row.status) for row in rows), default=0)
-    for row in sorted(rows, key=lambda row: _ORDER.index(row.status)):
+    width = max((len(row.status) for row in (*rows, *passed_over)), default=0)
+    for row in *passed_over, *sorted(rows, key=lambda row: _ORDER.index(row.status)):
         if row.exit_code or row.reason or not is_long:
             yield printable(f"{row.status:{width}}  {_details(row)}")
         if row.reason:
@@ -67,5 +67,5 @@ def _as_text(cell: object) -> str:
 def write_csv(rows: Sequence[Row], path: Path) -> None:
     table = io.StringIO()
     csv.writer(table).writerows([Row._fields, *([*map(_as_text, row)] for row in rows)])
-    with atomic.replacing(path) as file:
+    with outputs.replacing(path) as file:
         file.write(table.getvalue().encode("utf-8-sig"))  # Excel needs the mark to read UTF-8.

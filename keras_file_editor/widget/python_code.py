@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..base import names
+from ..base.url import shown
 from ..edits import config_edits, weight_edits
 from ..edits.model_edit import EditModel
 from ..model.checkpoint import Checkpoint
@@ -100,7 +101,7 @@ def steps(
 
 
 def _opening(editor: Any, workspace: Workspace, variables: Variables) -> str:
-    arguments = [repr(os.fspath(editor.filepath))]
+    arguments = [repr(shown(os.fspath(editor.filepath)))]
     # An architecture that lies beside the weights is found again by itself.
     if workspace.model not in (None, workspace.session.states[0].architecture_file):
         arguments.append(variables.expression(workspace.model))

@@ -51,6 +51,20 @@ def _is_harmless(found: Found, layer: Component, key: str) -> bool:
     return bool(only_trains) and key != "dtype" and not found.is_forced_to_train
 
 
+def _require_a_fitting_type(layer: Component, key: str, value: Any) -> None:
+    """Keras stores whatever it is given, and the word "no" then counts as true."""
+    usual = layer.settings.get(key)
+    if usual is None:
+        usual = built_ins.default_of(layer.class_name, layer.fields.get("module"), key)
+    if isinstance(usual, bool) and value not in (True, False, None):
+        expected = "True or False"
+    elif isinstance(usual, int | float) and isinstance(value, str):
+        expected = "a number"
+    else:
+        return
+    raise KerasFileError(f"Expected {expected} for `{key}` of {layer.name!r}. Received: {value!r}")
+
+
 def _set_training(found: Found, value: Any, dialect: Dialect) -> None:
     if value not in (True, False, None):
         raise KerasFileError(f"Expected True, False or None for `training`. Received: {value!r}")
@@ -110,6 +124,7 @@ def update_layer(
             if key not in settings:
                 layer.settings.pop(key, None)
             else:
+                _require_a_fitting_type(layer, key, settings[key])
                 layer.settings[key] = read_nested(settings[key])
             if key == "trainable" and key in settings:
                 # As in Keras, setting `trainable` on a layer sets it on every layer inside it.

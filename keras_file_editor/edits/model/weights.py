@@ -79,6 +79,7 @@ class WeightFitter:
     Attributes:
         changes: What was done to each weight that could not stay as it was.
         summed_count: How many of those are kernels that were summed for grey images.
+        has_drawn: Whether any weight got values from its initializer.
     """
 
     def __init__(self, outcome: Outcome, allowed: Collection[str]) -> None:
@@ -86,6 +87,7 @@ class WeightFitter:
         self._refused: list[tuple[str, list[Loss]]] = []
         self.changes: list[WeightChange] = []
         self.summed_count = 0
+        self.has_drawn = False
 
     def fit(self, layer: Component, built: Any, build_afresh: Callable[[], Any]) -> None:
         """`built` is Keras's own layer for the settings and the input that `layer` has now."""
@@ -144,6 +146,7 @@ class WeightFitter:
         if old and loss == "resize" and _turns_grey(layer, old, needed):
             self.summed_count += 1
             return _summed_over_channels(old, shape)
+        self.has_drawn = True
         fresh = OwnedWeight.new(recipes.Value(recipes.Snapshot(needed.tensor)), needed.role)
         if old and loss == "resize":
             return _resized(_cast(old, dtype) if old.tensor.dtype != dtype else old, fresh, gates)
