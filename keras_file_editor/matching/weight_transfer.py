@@ -15,10 +15,11 @@ from ..model import layer_facts
 from ..model.addressing import TensorsByPath
 from ..model.automatic_names import class_behind
 from ..model.checkpoint import Node, Weight, gate_count
+from ..model.int8_scales import scale_layout
 from ..model.live import live
 from ..tensors import recipes
 from ..tensors.surgery import only_regroups
-from ..tensors.tensor import Shape, Tensor, casts_exactly, dtype_name, is_float
+from ..tensors.tensor import Tensor, casts_exactly, dtype_name, is_float
 from . import fusion
 from .evidence import Evidence
 from .layer_inputs import packed_layers
@@ -40,35 +41,6 @@ class Transfer:
     kept: int = 0
     used_up: int = 0  # Parameters of scales that went into dequantized weights.
     is_rewritten: bool = False  # Whether a weight has other values, for a change in Keras.
-
-
-def _scale_layout(
-    kernel: Shape, scale: Shape, wanted: Node, role: str | None
-) -> tuple[tuple[int, ...], Shape] | None:
-    """How to lay an int8 layer's scale over its kernel: (the order of its axes, its shape)."""
-    layer, axes = live(wanted), tuple(range(len(scale)))
-    kind = layer.base
-    shape: Shape | None = None
-    if role == "embeddings":
-        shape = (kernel[0], 1)
-    elif kind == "Dense" or role == "reverse_embeddings":
-        shape = (1, kernel[-1])
-    if kind == "EinsumDense":
-        # The scale is stored in the layout of the layer's output.
-        left, output = layer.options["equation"].replace("...", "").split("->")
-        letters = left.split(",")[1]
-        if len(scale) >= len(output):
-            extra = len(scale) - len(output)
-            output = "." * extra + output
-            axes = tuple(sorted(axes, key=lambda axis: letters.find(output[axis])))
-            shape = tuple(scale[output.index(c)] if c in output else 1 for c in letters)
-    if (
-        shape
-        and math.prod(shape) == math.prod(scale)
-        and all(a in (1, b) for a, b in zip(shape, kernel))
-    ):
-        return axes, shape
-    return None
 
 
 def _with_sources_changed(
@@ -134,7 +106,7 @@ class _Transferrer:
         mode = layer_facts.quantization_mode(saved.layer.options) if saved.layer else None
         shapes = [saved.weights[k].tensor.shape for k in (key, scale) if k]
         layout = (
-            _scale_layout(shapes[0], shapes[1], wanted, role)
+            scale_layout(shapes[0], shapes[1], live(wanted).base, live(wanted).options, role)
             if scale and len(shapes[0]) > 1
             else None
         )

@@ -84,16 +84,17 @@ def _note_shared_layers(migration: Migration) -> None:
 
 
 def _settle(model: Component) -> None:
-    """Put the layers in the reader's order, and say of each whether it trains."""
+    """Put the layers in the reader's order, and keep those training that did."""
     for each in model.walk():
         if each.graph and each.graph.is_sequential:
             called = [layer for layer, _ in each.graph.calls_in_order()]
             each.graph.layers = [each.graph.input_values[0].layer, *called]
         elif each.graph:
             each.graph.layers = each.graph.layers_as_keras_lists_them()
-    for layer, _, trains in placed_layers(model).values():
-        if not trains and layer.class_name != "InputLayer":
-            (layer.implied_by or layer).settings["trainable"] = False
+    for holder in (each for each in model.walk() if each.settings.get("trainable") is False):
+        # Keras 2 would let it freeze the layers inside it that are to train.
+        if any(each.settings.get("trainable") and each.owns_data for each in holder.walk()):
+            holder.settings["trainable"] = True
 
 
 @without_tensorflow()  # If a layer needs it, the check of the file has imported it.

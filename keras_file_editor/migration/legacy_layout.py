@@ -65,7 +65,7 @@ def _flat_order(layer: Component) -> list[tuple[str, str]]:
     """(path, role) of each weight as a legacy file lists them: those that train come first."""
     listed = [
         (not trains or role in layer_facts.STATISTICS, path, role)
-        for path, (held, _, trains) in placed_layers(layer).items()
+        for path, (held, _, trains) in placed_layers(layer, as_in_keras_2=True).items()
         for role in layer_facts.configured_roles(held.class_name, held.settings)
         if held.class_name != "SpectralNormalization" or role == "vector_u"
     ]

@@ -11,6 +11,7 @@ from ..model.checkpoint import Checkpoint
 from ..model.config import read_config
 from ..model.graph import Component, map_nested
 from ..model.live import LiveModel
+from ..model.placement import freeze_as_keras_2_does
 from ..model.provenance import Layout, Reader, parse_version
 from ..runtime import built_ins
 from ..runtime.keras_internals import import_keras
@@ -206,6 +207,8 @@ def read_model(
             migration.attached = attaching.attach_weights(checkpoint, migration.model, wanted)
         if checkpoint.provenance.is_old:
             run(BEFORE_ATTACHING, migration)
+        if checkpoint.provenance.is_before(3):
+            freeze_as_keras_2_does(migration.model)
         if checkpoint.provenance.layout in (Layout.FLAT, Layout.TENSORFLOW):
             try:
                 migration.attached = attaching.attach_weights(checkpoint, migration.model, wanted)

@@ -52,7 +52,7 @@ def flat_lists(model: Component, root: Node) -> FlatLayers:
     """Each layer's weights as a legacy file lists them: those that train come first."""
     layers: FlatLayers = {}
     for top, layer in sublayers(model):
-        placed, listed = placed_layers(layer), []
+        placed, listed = placed_layers(layer, as_in_keras_2=True), []
         for path, scope in _scopes(layer, str(layer.name)):
             inner, _, trains = placed[path]
             for key, weight in root[names.join(top, path)].weights.items():

@@ -285,16 +285,22 @@ class Graph:
             call.args, call.kwargs = map_nested(changed, [call.args, call.kwargs])
         self.outputs = map_nested(changed, self.outputs)
 
-    def remove(self, layer: Component) -> None:
-        """Take out a layer with one input and one output. What used its output gets its input."""
+    def remove(self, *layers: Component) -> None:
+        """Take out layers with one input and one output. What used an output gets that input."""
+        removed = set(layers)
+        sources: dict[Value, Value] = {}
 
         def bypassed(value: Value) -> Value:
-            while value.layer is layer and value.producer:
+            passed = []
+            while value.layer in removed and value.producer and value not in sources:
+                passed.append(value)
                 value = value.producer.inputs[0]
-            return value
+            source = sources.get(value, value)
+            sources.update(dict.fromkeys(passed, source))
+            return source
 
-        self.replace_values(bypassed, keep=layer.calls)
-        self.layers.remove(layer)
+        self.replace_values(bypassed, keep={call for layer in layers for call in layer.calls})
+        self.layers[:] = [layer for layer in self.layers if layer not in removed]
 
     def insert(self, layer: Component, after: list[Value]) -> None:
         """Call a new layer on each of these values. What used them gets its outputs."""

@@ -93,3 +93,8 @@ def configured_roles(class_name: str, settings: Settings) -> tuple[str, ...]:
         if has_blocks:
             found += [f"{role}_zero", "g_idx"] if role == "embeddings" else [f"{role}_zero"]
     return tuple(found)
+
+
+def acts_in_training(layer: Component) -> bool:
+    """Whether `training=True` changes what the layer, or a built-in one inside it, computes."""
+    return any(of(part.class_name).acts_in_training(part.settings) for part in layer.walk())

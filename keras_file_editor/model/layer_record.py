@@ -60,6 +60,8 @@ class LayerFacts(NamedTuple):
         keeps_rank: Its output has as many axes as its input.
         packs_features: It lays several things side by side on one axis, as Flatten does.
         chooses_its_dtype: It gives whole numbers, whatever its dtype policy is.
+        takes_ids: It reads its input as ids or categories, so that must not be rounded.
+        preprocesses: It works on the data as they come, which may be of any size.
         reads_mask: Its outputs depend on the mask that it is given.
     """
 
@@ -87,6 +89,8 @@ class LayerFacts(NamedTuple):
     keeps_rank: bool = False
     packs_features: bool = False
     chooses_its_dtype: bool = False
+    takes_ids: bool = False
+    preprocesses: bool = False
     reads_mask: bool = False
 
     @property

@@ -68,6 +68,7 @@ _EMBEDDING = LayerFacts(
     (WeightFacts("embeddings", sizes={"input_dim": 0, "output_dim": 1}),),
     harmless_settings=(*_set_up("embeddings"), *_LORA, "input_length", "weights"),
     size_settings=("input_dim", "output_dim"),
+    takes_ids=True,
 )
 
 _WITH_KERNELS = {
@@ -133,6 +134,7 @@ _NORMALIZATIONS = {
             weight._replace(exists=lambda settings: settings.get("mean") is None)
             for weight in (*_statistics("mean", "variance"), WeightFacts("count", trains=False))
         ),
+        preprocesses=True,
         keeps_rank=True,
     ),
     "PReLU": LayerFacts(
@@ -226,7 +228,7 @@ _NOISE = LayerFacts(
     keeps_rank=True,
 )
 _AUGMENTATION = LayerFacts(
-    acts_in_training=_always, outside_training="casts its input", keeps_rank=True
+    acts_in_training=_always, outside_training="casts its input", preprocesses=True, keeps_rank=True
 )
 # AutoContrast and ContrastLimitedAdaptiveHistogramEqualization are not here: they always act.
 _AUGMENTATIONS = """
@@ -246,7 +248,7 @@ _FOR_TRAINING = {
     ),
     "Identity": LayerFacts(outside_training="returns its input"),
     "RandomCrop": LayerFacts(  # Outside training it crops the centre.
-        training_settings=("seed",), acts_in_training=_always, keeps_rank=True
+        training_settings=("seed",), acts_in_training=_always, preprocesses=True, keeps_rank=True
     ),
 }
 
@@ -265,7 +267,8 @@ _WITHOUT_WEIGHTS = {
     "Concatenate": LayerFacts(
         is_merge=True, works_along_axis=True, packs_features=True, keeps_rank=True
     ),
-    **dict.fromkeys(("Activation", "ReLU", "LeakyReLU", "ELU", "Rescaling"), _ELEMENTWISE),
+    **dict.fromkeys(("Activation", "ReLU", "LeakyReLU", "ELU"), _ELEMENTWISE),
+    "Rescaling": _ELEMENTWISE._replace(preprocesses=True),
     "Softmax": LayerFacts(works_along_axis=True, keeps_rank=True, reads_mask=True),
     **{f"{kind}Pooling{rank}": _SPATIAL for kind in _POOLINGS for rank in _RANKS},
     "GlobalAveragePooling1D": _SPATIAL._replace(reads_mask=True),
@@ -274,7 +277,8 @@ _WITHOUT_WEIGHTS = {
         for kind in ("ZeroPadding", "Cropping", "UpSampling")
         for rank in _RANKS
     },
-    **dict.fromkeys(("Resizing", "CenterCrop", "RepeatVector"), _SPATIAL),
+    **dict.fromkeys(("Resizing", "CenterCrop"), _SPATIAL._replace(preprocesses=True)),
+    "RepeatVector": _SPATIAL,
     **dict.fromkeys(("Flatten", "Reshape"), LayerFacts(packs_features=True)),
     "Masking": LayerFacts(keeps_rank=True),
     # Its function gets `mask` and `training` if it has those parameters.
@@ -286,15 +290,20 @@ _WITHOUT_WEIGHTS = {
 _LOOKUP = LayerFacts(
     harmless_settings=("sparse", "vocabulary_size", "has_input_vocabulary"),
     is_lookup=True,
+    takes_ids=True,
     chooses_its_dtype=True,
 )
-_HASHING = LayerFacts(harmless_settings=("sparse",), chooses_its_dtype=True)
+_HASHING = LayerFacts(harmless_settings=("sparse",), takes_ids=True, chooses_its_dtype=True)
 
 _ENCODERS = {
     **dict.fromkeys(("TextVectorization", "StringLookup", "IntegerLookup"), _LOOKUP),
     **dict.fromkeys(("Hashing", "HashedCrossing"), _HASHING),
-    "Discretization": LayerFacts(harmless_settings=("sparse", "epsilon"), chooses_its_dtype=True),
-    "CategoryEncoding": LayerFacts(harmless_settings=("sparse",)),
+    "Discretization": LayerFacts(
+        harmless_settings=("sparse", "epsilon"), takes_ids=True, chooses_its_dtype=True
+    ),
+    "CategoryEncoding": LayerFacts(
+        harmless_settings=("sparse",), takes_ids=True, preprocesses=True
+    ),
 }
 
 _OTHERS = {

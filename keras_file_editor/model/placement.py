@@ -63,19 +63,30 @@ def sublayers(layer: Component) -> Iterator[tuple[str, Component]]:
         yield from ((key, held[key]) for key in ("layer", "cell") if key in held)
 
 
-def placed_layers(model: Component | None) -> dict[str, Placed]:
-    """The model and every layer in it, by path."""
+def placed_layers(model: Component | None, *, as_in_keras_2: bool = False) -> dict[str, Placed]:
+    """The model and every layer in it, by path.
+
+    In Keras 3 a layer's own flag says whether it trains, so one layer of a frozen backbone can. In
+    Keras 2, and in the order of any legacy file, a frozen layer freezes all that is inside it.
+    """
     placed: dict[str, Placed] = {}
 
-    def visit(path: str, layer: Component, position: int, trains: bool) -> None:
-        trains = trains and bool(layer.settings.get("trainable", True))
+    def visit(path: str, layer: Component, position: int, may_train: bool) -> None:
+        trains = may_train and bool(layer.settings.get("trainable", True))
         placed[path] = Placed(layer, position, trains)
         for index, (relative, held) in enumerate(sublayers(layer)):
-            visit(names.join(path, relative), held, index, trains)
+            visit(names.join(path, relative), held, index, trains or not as_in_keras_2)
 
     if model:
         visit("", model, 0, True)
     return placed
+
+
+def freeze_as_keras_2_does(model: Component) -> None:
+    """Mark each layer inside a frozen one as frozen itself, which is how Keras 3 says the same."""
+    for layer, _, trains in placed_layers(model, as_in_keras_2=True).values():
+        if not trains and layer.class_name != "InputLayer" and layer.settings.get("trainable", 1):
+            (layer.implied_by or layer).settings["trainable"] = False
 
 
 def _with_roles(node: Node, layer: Component, trains: bool) -> Mapping[str, Weight]:

@@ -12,7 +12,7 @@ from typing import Any
 from ..base import collector, names
 from ..base.errors import KerasFileError, about_file, warn
 from ..edits import owned_slots
-from ..edits.model import compile_settings
+from ..edits.model import compile_settings, old_numbers
 from ..edits.model.outcome import CHANGED, Outcome
 from ..edits.model.weights import WeightFitter
 from ..edits.model_edit import EditModel
@@ -86,7 +86,7 @@ class Editing:
         return [weights, ranks]
 
     def _upgraded_shapes(
-        self, model: Component, outcome: Outcome
+        self, model: Component, outcome: Outcome, checks: bool
     ) -> tuple[Shapes, dict[Component, Component]]:
         """(the shapes of an upgraded copy, {each layer of `model`: its copy})
 
@@ -106,7 +106,9 @@ class Editing:
             changed = {
                 part for layer in outcome.changed & copies.keys() for part in copies[layer].walk()
             }
-            shapes = Shapes(self.custom_objects, {}, changed, frees_axes=outcome.frees_axes)
+            shapes = Shapes(
+                self.custom_objects, {}, changed, frees_axes=outcome.frees_axes, checks=checks
+            )
             shapes.refresh(upgraded)
             if not _take_input_shapes(copies):
                 break
@@ -114,12 +116,14 @@ class Editing:
 
     def _could_be_built_before(self) -> bool:
         try:
-            self._upgraded_shapes(migrate.read_model(self.saved).model, Outcome(""))
+            self._upgraded_shapes(migrate.read_model(self.saved).model, Outcome(""), checks=True)
         except KerasFileError:
             return False
         return True
 
-    def shapes(self, outcome: Outcome) -> tuple[Shapes | None, dict[Component, Component]]:
+    def shapes(
+        self, outcome: Outcome, checks: bool = False
+    ) -> tuple[Shapes | None, dict[Component, Component]]:
         """Mend the model's shapes. None for an old file that cannot be built yet, edited or not."""
         same = {layer: layer for layer in self.model.walk()}
         if not self.saved.provenance.is_old:
@@ -128,6 +132,7 @@ class Editing:
                 self._inputs_before,
                 outcome.changed,
                 frees_axes=outcome.frees_axes,
+                checks=checks,
             ).refresh(self.model)
             if not any(layer.class_name == "Lambda" for layer in shapes.unchecked):
                 return shapes, same
@@ -137,11 +142,18 @@ class Editing:
             for layer in self.model.walk():
                 layer.fields.pop("build_config", None)
         try:
-            return self._upgraded_shapes(self.model, outcome)
+            return self._upgraded_shapes(self.model, outcome, checks)
         except KerasFileError:
             if self._could_be_built_before():
                 raise
             return shapes, same
+
+    def shapes_if_known(self) -> Shapes | None:
+        """None for a model that cannot be built yet, which an edit may be meant to mend."""
+        try:
+            return self.shapes(Outcome(""))[0]
+        except KerasFileError:
+            return None
 
     def specs(self) -> dict[Value, Spec]:
         """What is known of each tensor of the model as it is now."""
@@ -152,9 +164,18 @@ class Editing:
             replace(v, layer=originals[v.layer]): spec for v, spec in specs if v.layer in originals
         }
 
+    def _checked_shapes(self, outcome: Outcome) -> tuple[Shapes | None, dict[Component, Component]]:
+        """Raises if the edited model would not run, unless the file's own model would not."""
+        try:
+            return self.shapes(outcome, checks=True)
+        except KerasFileError:
+            if self._could_be_built_before():
+                raise
+        return self.shapes(outcome)
+
     def _fit_weights(self, outcome: Outcome, allowed: set[str]) -> WeightFitter:
         fitter = WeightFitter(outcome, allowed)
-        shapes, copies = self.shapes(outcome)
+        shapes, copies = self._checked_shapes(outcome)
         if shapes is None:
             if any(layer.class_name in layer_facts.WITH_WEIGHTS for layer in outcome.new):
                 raise KerasFileError(
@@ -170,6 +191,8 @@ class Editing:
                 build_afresh = functools.partial(shapes.build_afresh, built[0], seed)
                 fitter.fit(layer, shapes.built[built[0]], build_afresh)
         fitter.require_consent()
+        if outcome.shapes_before:
+            outcome.notes += old_numbers.notes_on(outcome.shapes_before.specs, shapes.specs)
         if shapes.unchecked and not outcome.keeps_shapes and not self.saved.provenance.is_old:
             outcome.notes.append(
                 f"Keras cannot build {shapes.unchecked[0].name!r} without its code, so it and the "

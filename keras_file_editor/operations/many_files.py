@@ -66,13 +66,19 @@ def distinct_places(paths: Sequence[str]) -> list[Path]:
     return places
 
 
+def _may_be_a_keras_model(found: FoundModel | PassedOver) -> bool:
+    if isinstance(found, PassedOver):
+        return found.path.suffix == ".index"  # A TensorFlow checkpoint that is not the latest.
+    return not found.is_export
+
+
 def is_tree(path: str) -> bool:
     """Whether it is a folder to search, and not itself a model."""
     folder = Path(path)
     if is_url(path) or not folder.is_dir() or search.is_model_folder(folder):
         return False
     # A folder stands for the checkpoint or the shards in it, unless other models lie there too.
-    models = (each for each in search.models_below(folder) if not each.is_export)
+    models = (each for each in search.search(folder) if _may_be_a_keras_model(each))
     if len([*itertools.islice(models, 2)]) > 1:
         return True
     files = Files()

@@ -44,12 +44,13 @@ def _listed(words: Any, argument: str) -> list[str]:
 def set_input_shape(workspace: Workspace, shape: Any, name: str | None, allow: Allow) -> Step:
     sizes = input_shape.as_shape(shape)
     call = _call("set_input_shape", tuple(sizes), input_name=name, allow=allow)
-    return edit_model(
-        workspace,
-        call,
-        lambda editing: input_shape.set_input_shape(editing.model, sizes, name),
-        allow,
-    )
+
+    def change(editing: Editing) -> Outcome:
+        before = editing.shapes_if_known()
+        outcome = input_shape.set_input_shape(editing.model, sizes, name)
+        return replace(outcome, shapes_before=before)
+
+    return edit_model(workspace, call, change, allow)
 
 
 def update_layer(workspace: Workspace, pattern: str, given: Any, remove: Any, allow: Allow) -> Step:
@@ -73,7 +74,9 @@ def update_layer(workspace: Workspace, pattern: str, given: Any, remove: Any, al
 
 def remove_layer(workspace: Workspace, pattern: str, allow: Allow) -> Step:
     call = _call("remove_layer", pattern, allow=allow)
-    return edit_model(workspace, call, lambda e: layers.remove_layer(e.model, pattern), allow)
+    return edit_model(
+        workspace, call, lambda e: layers.remove_layer(e.model, pattern, e.specs), allow
+    )
 
 
 def _with_its_weights(layer: Any, is_for_an_old_file: bool) -> Component:

@@ -13,12 +13,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..base.errors import KerasFileError
+from ..model import layer_facts
 from ..model.config import write_config, write_nested
 from ..model.dialects import keras3
 from ..model.entries import entries
 from ..model.graph import Call, Component, Graph, Value, map_nested
 from .build import UnbuildableError
+from .computed_indices import ComputedIndices
 from .symbolic import Called, Caller
+from .trial_run import why_layer_fails
 
 Shape = list[int | None]
 
@@ -72,6 +75,7 @@ class Shapes:
         before: `recorded_inputs` from before the change.
         changed: The layers that are new, or that have other settings.
         frees_axes: Whether a nested model's fixed size gives way to a free one.
+        checks: Whether to follow computed indices too, and to try the layers that may now fail.
 
     Attributes:
         specs: Each tensor.
@@ -86,9 +90,12 @@ class Shapes:
         changed: Collection[Component] = (),
         *,
         frees_axes: bool = False,
+        checks: bool = False,
     ) -> None:
         self._caller, self._before, self._changed = Caller(custom_objects), before, changed
-        self._frees_axes = frees_axes
+        self._frees_axes, self._checks = frees_axes, checks
+        self._operations: dict[Component, Any] = {}
+        self._tried: set[tuple[Any, ...]] = set()
         self._entered: set[Component] = set()
         self._calls: dict[Component, tuple[Any, Any]] = {}
         self.specs: dict[Value, Spec] = {}
@@ -119,11 +126,15 @@ class Shapes:
         graph = model.graph
         assert graph
         specs = dict(zip(graph.input_values, inputs))
-        recorded = _recorded_outputs(graph, self._before)
+        recorded, indices = _recorded_outputs(graph, self._before), ComputedIndices()
         for layer, number in graph.calls_in_order():
             call = layer.calls[number]
             given = [specs.get(value, Spec(None)) for value in call.inputs]
             outputs = self._call(layer, call, given, writes)
+            if self._checks and outputs is not None:
+                shapes = [spec.shape for spec in given]
+                indices.require_in_range(layer, call, shapes)
+                indices.follow(layer, number, self._operations.get(layer), shapes)
             if outputs is None:
                 has_changed = self._is_reached(layer, call, given)
                 for value, spec in recorded.get((layer, number), {}).items():
@@ -169,6 +180,10 @@ class Shapes:
             if is_reached and layer not in self.unchecked:
                 self.unchecked.append(layer)
             return None
+        if layer.is_operation:
+            self._operations[layer] = called.layer
+        elif self._checks:
+            self._try(layer, called, given)
         if writes and not layer.is_operation:
             self.built.setdefault(layer, called.layer)
             if built_for := called.layer.get_build_config():
@@ -181,6 +196,19 @@ class Shapes:
                 f"{tuple(given[0].shape or ())}. Change its settings with `update_layer` first."
             )
         return outputs
+
+    def _try(self, layer: Component, called: Called, given: list[Spec]) -> None:
+        """A layer may build, and then fail on its dtype or on that of its input."""
+        dtypes = [spec.dtype for spec in given]
+        has_unusual_input = any("float" not in dtype for dtype in dtypes[:1])
+        has_unusual_input &= not layer_facts.of(layer.class_name).takes_ids
+        kind = (layer.class_name, str(called.layer.dtype_policy.name), *dtypes)
+        if (layer in self._changed or has_unusual_input) and kind not in self._tried:
+            self._tried.add(kind)
+            if reason := why_layer_fails(called):
+                raise KerasFileError(
+                    f"Keras cannot run {layer.name!r} on its {', '.join(dtypes)} input: {reason}"
+                )
 
     def _build(
         self, layer: Component, call: Call, given: list[Spec], is_reached: bool

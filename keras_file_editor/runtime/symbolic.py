@@ -39,6 +39,7 @@ class Called(NamedTuple):
 
     layer: Any
     outputs: list[Any]
+    arguments: dict[str, Any]  # The call's `args` and `kwargs`.
 
 
 def _without_names(value: Any) -> Any:
@@ -92,7 +93,7 @@ class Caller:
             raise UnbuildableError(
                 f"Keras cannot build the layer {name!r}: {innermost(error)}", layer=name
             ) from None
-        return Called(built, import_keras().tree.flatten(result))
+        return Called(built, import_keras().tree.flatten(result), arguments)
 
 
 class Recorder:

@@ -15,7 +15,7 @@ from typing import Any
 from ..model import layer_facts
 from .build import advice_on_tensorflow_code, innermost
 from .keras_internals import graph_of, import_keras, private
-from .symbolic import placeholder, tracing
+from .symbolic import Called, placeholder, tracing
 
 _FREE_SIZES = 256, 32  # Tried for an axis that may have any size.
 _MOST_FIXED_SIZES = 8
@@ -120,6 +120,40 @@ def has_a_loose_input(model: Any) -> bool:
         if has_a_loose_input(operation):
             return True
     return False
+
+
+def _with_sizes(item: Any, size: int) -> Any:
+    if not isinstance(item, import_keras().KerasTensor):
+        return item
+    shape = [fixed or (size if axis else 1) for axis, fixed in enumerate(item.shape)]
+    return placeholder(shape, item.dtype)
+
+
+def why_layer_fails(called: Called) -> str | None:
+    """Why a built-in layer would not load or run. None if it would, or if it cannot be tried."""
+    keras, layer = import_keras(), called.layer
+    parts = layer._flatten_layers()
+    is_built_in = all(type(part).__module__.startswith("keras.src.layers.") for part in parts)
+    facts = layer_facts.of(type(layer).__name__)
+    needs_values = facts.chooses_its_dtype or facts.preprocesses or hasattr(layer, "function")
+    if not is_built_in or needs_values or keras.backend.backend() not in ("jax", "tensorflow"):
+        return None
+    reason = None
+    for size in _FREE_SIZES:
+        given = keras.tree.map_structure(lambda x, n=size: _with_sizes(x, n), called.arguments)
+        try:
+            for part in parts:  # Keras runs a layer's initializers even to load it.
+                initializer = getattr(part, "recurrent_initializer", None)
+                if initializer and part.variable_dtype != "float32":
+                    initializer((2, 2), part.variable_dtype)
+            with tracing(), _with_shortcuts(layer):
+                private("backend.compute_output_spec")(layer, *given["args"], **given["kwargs"])
+            return None
+        except Exception as error:  # Each backend has errors of its own.
+            if "tracer" in f"{type(error).__name__} {error}".lower():
+                return None
+            reason = reason or innermost(error)
+    return reason
 
 
 def why_not_callable(model: Any) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 from ..base.errors import KerasFileError
 from ..model.graph import Component, Value, name_in_graph
 from ..model.owners import sharing_key
+from ..model.placement import placed_layers
 from .expressions import PRIVATE_CLASSES, Expressions, keyword
 from .layout import Brackets, Chain, Code, Variables, lines_of
 
@@ -26,7 +27,11 @@ class _Module:
         self.output_counts = output_counts
         own_names = {getattr(each, "__name__", "") for each in supplied.values()}
         self._reserved = _RESERVED | own_names
-        self._function_names = Variables(self._reserved)
+        # They are taken first, so that no variable hides a function that is called after it.
+        names = Variables(self._reserved)
+        nested = [each for each in model.walk() if _is_a_model(each) and each is not model]
+        self._function_names = {each: names.new(f"build_{each.name}") for each in nested}
+        self._reserved |= set(self._function_names.values())
         self._counts = Counter(map(sharing_key, model.walk()))
         self.expressions = Expressions(supplied, self._refer)
         self.functions: list[list[str]] = []
@@ -54,7 +59,7 @@ class _Module:
     def _made(self, layer: Component) -> Code:
         if not _is_a_model(layer):
             return self.expressions.constructor(layer)
-        name = self._function_names.new(f"build_{layer.name}")
+        name = self._function_names[layer]
         self.add_function(name, layer)
         return f"{name}()"
 
@@ -101,7 +106,9 @@ class _Module:
             for layer, number in graph.calls_in_order():
                 self._add_call(layer, number, self.output_counts.get(layer, 1))
             result = Brackets("keras.Model(", [of(graph.inputs), of(graph.outputs), *options], ")")
-        if model.settings.get("trainable") is False:
+        # Setting `trainable` on a model sets it on all its layers, also on one that is to train.
+        flags = [each.layer.settings.get("trainable") for each in placed_layers(model).values()]
+        if flags[0] is False and not any(flags):
             self._body += [Chain(["model = ", result]), "model.trainable = False", "return model"]
         else:
             self._body.append(Chain(["return ", result]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ...model.graph import Component, Value, name_in_graph
+from . import logits
 
 _BY_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
@@ -14,27 +15,64 @@ class Outputs(NamedTuple):
 
     names: list[str]
     is_single: bool
+    activations: list[str | None]  # The last one of each output, where that is known.
 
 
 def outputs_of(model: Component) -> Outputs:
     graph = model.graph
     assert graph
+    activations = [logits.last_activation(value) for value in graph.output_values]
     if isinstance(graph.outputs, dict) and len(graph.outputs) == len(graph.output_values):
-        return Outputs(sorted(graph.outputs), is_single=False)
+        return Outputs(sorted(graph.outputs), False, activations)
     names = [name_in_graph(value.layer) for value in graph.output_values]
-    return Outputs(names, isinstance(graph.outputs, Value))
+    return Outputs(names, isinstance(graph.outputs, Value), activations)
+
+
+def goes_by_output_names(model: Component) -> bool:
+    """Whether a call of `fit` is likely to give its targets by the names of the last layers."""
+    assert model.graph
+    if isinstance(model.graph.outputs, dict):
+        return False
+    loss = (model.fields.get("compile_config") or {}).get("loss")
+    return len(model.graph.output_values) > 1 or _is_by_name(loss)
+
+
+def _is_by_name(setting: Any) -> bool:
+    return isinstance(setting, dict) and "class_name" not in setting
 
 
 def _for_each_output(setting: Any, key: str, outputs: Outputs) -> list[Any]:
     """Keras takes one value for all outputs, a list with one for each, or a dict by name."""
     if isinstance(setting, dict) and setting.get("class_name") == "__tuple__":
         setting = setting["config"]["value"]
-    if isinstance(setting, dict) and "class_name" not in setting:
+    if _is_by_name(setting):
         return [setting.get(name) for name in outputs.names]
     count = len(outputs.names)
     # With one output, a list of metrics is all for that output.
     is_listed = isinstance(setting, list) and (count > 1 or "loss" in key)
     return setting if is_listed and len(setting) == count else [setting] * count
+
+
+def _follow_activations(compiled: dict[str, Any], old: list[str | None], new: Outputs) -> list[str]:
+    """Tell each output's loss and metrics whether they now get logits or probabilities."""
+    notes: list[str] = []
+    changes = [logits.change_between(*pair) for pair in zip(old, new.activations)]
+    for key in "loss", "metrics", "weighted_metrics":
+        if compiled.get(key) is None or not any(changes):
+            continue
+        settings = []
+        for name, change, setting in zip(
+            new.names, changes, _for_each_output(compiled[key], key, new)
+        ):
+            if change:
+                setting, left = logits.follow(setting, change, is_loss=key == "loss")
+                notes += [logits.note_on(each, name, change) for each in left]
+            settings.append(setting)
+        if _is_by_name(compiled[key]):
+            compiled[key] = {n: each for n, each in zip(new.names, settings) if each is not None}
+        else:
+            compiled[key] = settings[0] if len(settings) == 1 else settings
+    return notes
 
 
 def follow_outputs(model: Component, old: Outputs, kept: list[int | None] | None) -> list[str]:
@@ -44,11 +82,16 @@ def follow_outputs(model: Component, old: Outputs, kept: list[int | None] | None
         return []
     if kept is None or kept == list(range(len(old.names))):  # At most their names have changed.
         for key in _BY_OUTPUT:
-            setting = compiled.get(key)
-            if isinstance(setting, dict) and "class_name" not in setting:
+            setting: Any = compiled.get(key)
+            if _is_by_name(setting):
                 names = dict(zip(old.names, new.names))
                 compiled[key] = {names.get(name, name): each for name, each in setting.items()}
-        return []
+        renamed = [
+            f"The output {before!r} is called {after!r} now, also in the targets of `fit`."
+            for before, after in zip(old.names, new.names)
+            if before != after and goes_by_output_names(model)
+        ]
+        return renamed + _follow_activations(compiled, old.activations, new)
     had_a_loss = compiled.get("loss") is not None
     for key in (key for key in _BY_OUTPUT if compiled.get(key) is not None):
         before = _for_each_output(compiled[key], key, old)

@@ -125,6 +125,7 @@ def extract(
         for holder in cut.found.around[1:]:
             if holder in graph.layers:
                 inliner.inline(holder)
+                inliner.finish()
     if missing := [cut for cut in (*ends, *starts) if cut.found.layer not in graph.layers]:
         raise KerasFileError(
             f"{missing[0].found.name!r} is a model that was opened to reach a layer inside it. "

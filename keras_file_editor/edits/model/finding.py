@@ -112,10 +112,10 @@ def only_match(model: Component, word: str) -> Found:
     return found[0]
 
 
-def free_name(wanted: str, taken: set[str]) -> str:
+def free_name(wanted: str, *taken: set[str]) -> str:
     """`dense` if it is free, and otherwise `dense_1`, `dense_2` and so on."""
     stem, count = names.split_counter(wanted)
-    while wanted in taken:
+    while any(wanted in each for each in taken):
         count += 1
         wanted = names.numbered(stem, count)
     return wanted

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ...model.graph import Component
+from ...runtime.shapes import Shapes
 
 SAME = "the predictions stay the same"
 CHANGED = "the predictions change"
@@ -23,6 +24,7 @@ class Outcome:
         frees_axes: Whether a nested model's fixed input sizes follow where an axis is now free.
         casts_weights: Whether the changed layers' weights get the dtype that those now have.
         keeps_shapes: Whether every layer is known to get the input that it got before.
+        shapes_before: The model's shapes before its input got another size.
     """
 
     effect: str
@@ -33,3 +35,4 @@ class Outcome:
     frees_axes: bool = False
     casts_weights: bool = False
     keeps_shapes: bool = False
+    shapes_before: Shapes | None = None

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from ...base.errors import KerasFileError
 from ...model.graph import Component, Dialect, Graph, Value, built_in, functional, name_in_graph
+from ...model.layer_facts import acts_in_training
 from .finding import free_name
 
 
@@ -55,6 +56,8 @@ def as_sequential_if_possible(model: Component) -> None:
     for layer, number in graph.calls_in_order():
         call = layer.calls[number]
         has_keywords = any(value not in (None, False) for value in call.kwargs.values())
+        # `training=False` keeps a backbone's BatchNormalization from learning during `fit`.
+        has_keywords |= call.kwargs.get("training") is False and acts_in_training(layer)
         if layer.is_operation or len(layer.calls) > 1 or call.args != [last] or has_keywords:
             return
         chain.append(layer)

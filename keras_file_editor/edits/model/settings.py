@@ -12,7 +12,7 @@ from ...model.addressing import suggest
 from ...model.config import read_nested
 from ...model.graph import Component, Dialect
 from ...runtime import built_ins
-from . import finding
+from . import finding, quantization
 from .finding import Found
 from .outcome import CHANGED, SAME, Outcome
 from .sequential import as_functional
@@ -63,6 +63,23 @@ def _require_a_fitting_type(layer: Component, key: str, value: Any) -> None:
     else:
         return
     raise KerasFileError(f"Expected {expected} for `{key}` of {layer.name!r}. Received: {value!r}")
+
+
+def _unfreeze_holders(found: Found) -> None:
+    """A frozen model reports no trainable weights. Its other layers keep their own flags."""
+    for holder in found.around:
+        if holder.settings.get("trainable") is False:
+            holder.settings["trainable"] = True
+
+
+def _follow_new_policy(layer: Component, quantized_as: str | None) -> list[str]:
+    """`quantized_as` is the mode that the layer had before. Returns what is to be said."""
+    mode = layer_facts.quantization_mode(layer.settings)
+    if mode == quantized_as and layer.settings["dtype"] not in quantization.MODES:
+        return []
+    if mode or layer.settings["dtype"] in quantization.MODES:
+        raise quantization.use_keras_to_quantize(mode or layer.settings["dtype"])
+    return [quantization.dequantize(layer, str(quantized_as))]
 
 
 def _set_training(found: Found, value: Any, dialect: Dialect) -> None:
@@ -121,6 +138,7 @@ def update_layer(
                     if key in settings
                     else f"the predictions change if the layer used `{key}`"
                 )
+            quantized_as = layer_facts.quantization_mode(layer.settings)
             if key not in settings:
                 layer.settings.pop(key, None)
             else:
@@ -131,6 +149,10 @@ def update_layer(
                 for inner in finding.all_layers(layer):
                     if "trainable" in inner.layer.settings:
                         inner.layer.settings[key] = settings[key]
+                if settings[key]:
+                    _unfreeze_holders(found)
+            if key == "dtype" and key in settings:
+                outcome.notes += _follow_new_policy(layer, quantized_as)
             outcome.changed.add(layer)
             outcome.casts_weights |= key == "dtype"
     return outcome

@@ -1,0 +1,67 @@
+"""Naming the numbers in a model that were worked out from its old input size.
+
+`x[:, 3]` was the last step of four, and is not the last of eight. The file does not say which of
+the two its author meant, so the edit keeps the number, and names the layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...base import text
+from ...model.graph import Component, Value, name_in_graph
+from ...runtime.shapes import Spec
+
+_AXES = ("axis", "axes", "axis1", "axis2", "source", "destination", "keras_history")
+_PICK_POSITIONS = ("GetItem", "Slice", "Split")
+_SMALLEST_TELLING_SIZE = 3  # A 1 or a 2 is in most models for other reasons.
+
+
+def _numbers_in(nested: Any) -> Iterator[float]:
+    if isinstance(nested, dict):
+        nested = [item for key, item in nested.items() if key not in _AXES]
+    if isinstance(nested, list):
+        for item in nested:
+            yield from _numbers_in(item)
+    elif isinstance(nested, int | float) and not isinstance(nested, bool):
+        yield nested
+
+
+def _key(value: Value) -> tuple[str, int, int]:
+    """An old file is upgraded anew to find its shapes, so only the names stay the same."""
+    return name_in_graph(value.layer), value.call_number, value.output_number
+
+
+def _has_an_old_number(layer: Component, own_sizes: set[int], all_sizes: set[int]) -> bool:
+    """The sizes are old ones that have changed, in the layer's input and anywhere in the model."""
+    if "pool_size" in layer.settings and not layer.is_operation:
+        return any(n in own_sizes & all_sizes for n in _numbers_in(layer.settings["pool_size"]))
+    if not layer.is_operation and layer.class_name != "RepeatVector":
+        return False
+    calls = [[call.args, call.kwargs] for call in layer.calls]
+    numbers = list(_numbers_in([layer.settings, calls]))
+    if layer.class_name in _PICK_POSITIONS and own_sizes:
+        return any(n > 1 or (n > 0 and n + 1 in own_sizes) for n in numbers)
+    return any(n in all_sizes or (n and 1 / n in all_sizes) for n in numbers)
+
+
+def notes_on(before: dict[Value, Spec], after: dict[Value, Spec]) -> list[str]:
+    old_shapes = {_key(value): spec.shape for value, spec in before.items()}
+    changed_sizes: dict[Value, set[int]] = {}
+    for value, spec in after.items():
+        sizes = zip((old_shapes.get(_key(value)) or [])[1:], (spec.shape or [])[1:])
+        changed_sizes[value] = {old for old, new in sizes if old and old != new}
+    all_sizes = {n for each in changed_sizes.values() for n in each if n >= _SMALLEST_TELLING_SIZE}
+    found = []
+    for layer in dict.fromkeys(value.layer for value in after):
+        inputs = (value for call in layer.calls for value in call.inputs)
+        own_sizes = {size for value in inputs for size in changed_sizes.get(value, ())}
+        if _has_an_old_number(layer, own_sizes, all_sizes):
+            found.append(repr(name_in_graph(layer)))
+    if not found:
+        return []
+    return [
+        f"A fixed number that may have come from the old size stays in {text.some_of(found)}. "
+        "Check that it still means what it should."
+    ]
