@@ -734,14 +734,22 @@ class KerasFileEditor:
         allow: str | Iterable[str] = (),
         hints: Mapping[Any, Any] | None = None,
         fill: float | None = None,
+        inputs: Any = None,
+        expected: Any = None,
     ) -> Plan:
-        """Plan the best repair and apply it, if it is exact or its losses are allowed.
+        """Plan the best repair, prove it, and apply it if it is exact or its losses are allowed.
+
+        The result is run against the file's graph, its `Original` or a recording, wherever there
+        is one. `Plan.proof` says what stands behind it.
 
         Args:
             reference_model: As for `plan_repair`.
             allow: The losses to accept: `"drop"`, `"initialize"`, `"resize"`, `"cast"`.
             hints: As for `plan_repair`.
             fill: As for `plan_repair`.
+            inputs: Real inputs, as for `verify`.
+            expected: The outputs that were recorded for `inputs`. A repair that does not give them
+                is refused, and of several answers that tie, the one that gives them is taken.
 
         Returns:
             The `Plan` that was applied.
@@ -755,7 +763,10 @@ class KerasFileEditor:
         """
         from .operations import repair
 
-        return repair.repair_view(self._workspace, _unwrapped(reference_model), allow, hints, fill)
+        has_recording = inputs is not None or expected is not None
+        recorded = repair.Recorded(inputs, expected) if has_recording else None
+        model = _unwrapped(reference_model)
+        return repair.repair_view(self._workspace, model, allow, hints, fill, recorded)
 
     # Finish
 

@@ -14,7 +14,7 @@ from ..base.names import printable
 from ..tensors.tensor import is_number
 from .diff import subtract
 
-DEFAULT_ATOL = 1e-5
+DEFAULT_RTOL, DEFAULT_ATOL = 1e-3, 1e-5
 _LEAST_SHARE = 1e-3  # Of the largest output, which any difference may reach whatever `rtol` is.
 
 

@@ -1,6 +1,7 @@
 """One repair as the command's flags ask for it, and the same for each of many models."""
 
 import contextlib
+import functools
 import io
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +30,15 @@ class Request(NamedTuple):
     expected: str | None
 
     def carry_out(self, editor: KerasFileEditor, model: Any) -> tuple[Plan, Verification | None]:
-        plan = editor.repair(model, allow=self.allow, hints=self.hints, fill=self.fill)
+        from ..operations.proving import MissedRecordingError
+
+        repair = functools.partial(
+            editor.repair, model, allow=self.allow, hints=self.hints, fill=self.fill
+        )
+        try:
+            plan = repair(inputs=self.inputs, expected=self.expected) if self.expected else repair()
+        except MissedRecordingError:
+            plan = repair()  # The verification below reports the miss, and nothing is written.
         if not self.verifies:
             return plan, None
         with options.quiet(True):

@@ -12,10 +12,6 @@ class OnBackbone(weight_edits.Edit, frozen=True):
 
     inner: weight_edits.Cast | weight_edits.StripOptimizer
 
-    @property
-    def plan_format(self) -> int:
-        return 2
-
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         head = preset.head_of(checkpoint)
         edited = self.inner.apply(preset.without_head(checkpoint))

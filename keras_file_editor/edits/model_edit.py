@@ -32,10 +32,6 @@ class EditModel(weight_edits.Edit, frozen=True):
     trainable: tuple[str, ...] | None = None
     needs_writable_file = False
 
-    @property
-    def plan_format(self) -> int:
-        return 3
-
     def __repr__(self) -> str:
         return self.call
 

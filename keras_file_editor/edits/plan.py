@@ -11,9 +11,10 @@ import msgspec
 from ..base.advice import Advice, for_shell, joined
 from ..base.names import printable
 from ..formats import outputs
+from ..model.checkpoint import Checkpoint
 from . import weight_edits
 from .fingerprint import Fingerprint
-from .steps import LOSSES, Loss, Parameters, Step, as_table
+from .steps import LOSSES, Loss, Parameters, Proof, ProofKind, Step, as_table
 
 _CAUTION = "Predictions may differ. "
 
@@ -45,8 +46,9 @@ class Plan:
         parameters: Parameters,
         notes: Iterable[str] = (),
         cautions: Iterable[str] = (),
+        proof: Proof | None = None,
     ) -> None:
-        self._fits, self._edits = fits, tuple(changes)
+        self._fits, self._edits, self._proof = fits, tuple(changes), proof or Proof()
         self._remarks = tuple(notes)
         self._cautions = tuple(cautions)  # What may change the predictions. `apply` warns of these.
         self.steps, self.notes = tuple(steps), (*self._remarks, *map(as_caution, self._cautions))
@@ -57,12 +59,23 @@ class Plan:
         """The kinds of loss that its steps have, as `allow` takes them. Empty if it is exact."""
         return tuple(kind for kind in LOSSES if any(step.loss == kind for step in self.steps))
 
+    @property
+    def proof(self) -> ProofKind:
+        """What stands behind the result.
+
+        `"run"`: it was run against the file's graph, its `Original` or a recording. `"rules"`: it
+        follows from the file's config, and nothing was run. `"none"`: only the names, shapes and
+        order of the weights were matched.
+        """
+        return self._proof.kind
+
     def __repr__(self) -> str:
         return str(self._text)
 
     @property
     def _text(self) -> Advice:
-        notes = (Advice(printable(note), printable(for_shell(note))) for note in self.notes)
+        closing = filter(None, [*self.notes, self._proof.sentence])
+        notes = (Advice(printable(note), printable(for_shell(note))) for note in closing)
         return joined("\n", [*as_table(self.steps, self._parameters), *notes])
 
     def _with(
@@ -72,6 +85,7 @@ class Plan:
         more_steps: Iterable[Step] = (),
         more_notes: Iterable[str] = (),
         more_cautions: Iterable[str] = (),
+        proof: Proof | None = None,
     ) -> Plan:
         return Plan(
             self._fits,
@@ -80,7 +94,17 @@ class Plan:
             self._parameters,
             [*self._remarks, *more_notes],
             [*self._cautions, *more_cautions],
+            proof or self._proof,
         )
+
+    def _without_cautions(self) -> Plan:
+        parts = self._fits, self._edits, self.steps, self._parameters, self._remarks
+        return Plan(*parts, proof=self._proof)
+
+    def _applied_to(self, saved: Checkpoint) -> Checkpoint:
+        for edit in self._edits:
+            saved = edit.apply(saved)
+        return saved
 
     @property
     def _parameters(self) -> Parameters:
@@ -94,8 +118,9 @@ class Plan:
         """
         from . import plan_file
 
+        notes = tuple(map(str, self.notes))
         data = plan_file.encode(
-            self._fits, self._edits, self.steps, self._parameters, tuple(map(str, self.notes))
+            self._fits, self._edits, self.steps, self._parameters, notes, self._proof
         )
         with outputs.replacing(Path(path)) as file:
             file.write(data)
@@ -116,4 +141,6 @@ class Plan:
         # The file has one list of notes, in which this prefix is the mark of a caution.
         notes = [note for note in found.notes if not note.startswith(_CAUTION)]
         cautions = [note.removeprefix(_CAUTION) for note in found.notes if note not in notes]
-        return Plan(found.fits, found.edits, found.steps, found.parameters, notes, cautions)
+        return Plan(
+            found.fits, found.edits, found.steps, found.parameters, notes, cautions, found.proof
+        )

@@ -24,9 +24,9 @@ from .backbone_only import OnBackbone
 from .fingerprint import Fingerprint
 from .model_edit import EditModel
 from .rebuild import Rebuild
-from .steps import Parameters, Step
+from .steps import Parameters, Proof, Step
 
-FORMAT, VERSIONS = "keras-file-editor plan", (1, 2, 3)
+FORMAT, VERSIONS = "keras-file-editor plan", (1, 2, 3, 4)
 
 AnyEdit = (
     weight_edits.AddObject
@@ -61,6 +61,7 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     parameters: Parameters
     fits: Fingerprint
     edits: tuple[AnyEdit, ...]
+    proof: Proof = Proof()
 
 
 class _Array(msgspec.Struct, forbid_unknown_fields=True):
@@ -151,12 +152,9 @@ def encode(
     steps: tuple[Step, ...],
     parameters: Parameters,
     notes: tuple[str, ...],
+    proof: Proof,
 ) -> bytes:
-    # A plan that uses nothing new stays readable by older releases.
-    version = max((edit.plan_format for edit in edits), default=1)
-    if fits.graph or fits.values:
-        version = 3
-    content = _File(FORMAT, version, steps, notes, parameters, fits, edits)
+    content = _File(FORMAT, VERSIONS[-1], steps, notes, parameters, fits, edits, proof)
     # The standard library writes NaN and Infinity as a config has them; msgspec would write null.
     return (
         json.dumps(msgspec.to_builtins(content, enc_hook=_encode_custom), indent=1).encode() + b"\n"

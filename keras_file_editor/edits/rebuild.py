@@ -148,13 +148,6 @@ class Rebuild(weight_edits.Edit, frozen=True):
             )
         return root
 
-    @property
-    def plan_format(self) -> int:
-        weights = (weight for placed in self.objects.values() for weight in placed.weights.values())
-        formats = (part.plan_format for weight in weights for part in weight.recipe.walk())
-        has_new_field = self.slot_starts or self.learning_rate is not None or self.task_config
-        return 2 if has_new_field else max(formats, default=1)
-
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         saved = checkpoint.root.all_weights()
         tensors = {path: weight.tensor for path, weight in saved.items()}

@@ -38,6 +38,16 @@ class Parameters(msgspec.Struct, forbid_unknown_fields=True):
     initialized: int = 0
 
 
+ProofKind = Literal["run", "rules", "none"]
+
+
+class Proof(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What stands behind a plan's result, and the sentence in which the printed plan says so."""
+
+    kind: ProofKind = "none"
+    sentence: str = ""
+
+
 _MOST_EXACT_SHOWN = 40
 HEADINGS = ["Step", "From", "To", "Loss", "Reason"]
 

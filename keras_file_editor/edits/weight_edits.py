@@ -17,7 +17,7 @@ from ..model.checkpoint import Checkpoint, Document, Node, Weight, gate_count
 from ..model.placement import reannotate
 from ..model.training_state import without_state
 from ..tensors import transforms
-from ..tensors.derived import DerivedTensor, Pending
+from ..tensors.derived import DerivedTensor
 from ..tensors.tensor import Tensor, as_dtype, dtype_name, is_float, is_number
 
 
@@ -36,11 +36,6 @@ class Edit(
 
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         raise NotImplementedError
-
-    @property
-    def plan_format(self) -> int:
-        """The oldest plan format that can hold it."""
-        return max((t.plan_format for t in self.tensors if isinstance(t, Pending)), default=1)
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -119,7 +119,8 @@ def pytorch_pickle_in(members: Mapping[str, Blob]) -> str | None:
     for name in members:
         folder, key = names.split(name)
         if key == "data.pkl" and "/" not in folder:
-            marks = (names.join(folder, mark) for mark in ("version", ".data/version", "data/0"))
+            usual = "version", ".data/version", "data/0", "constants.pkl"
+            marks = (names.join(folder, mark) for mark in usual)
             if any(mark in members for mark in marks):
                 return name
     return None

@@ -135,21 +135,39 @@ def _items(value: Any) -> dict[Any, Any]:
     return value.items if isinstance(value, Call) else value if isinstance(value, dict) else {}
 
 
+def _may_hold_one(value: Any) -> bool:
+    return bool(_items(value)) or isinstance(value, list | tuple)
+
+
+def _has_parameters(tensors: Mapping[str, Call]) -> bool:
+    """As against metrics such as `{"val.loss": tensor(0.3)}`."""
+    return any(name.rpartition(".")[2].startswith(("weight", "bias")) for name in tensors)
+
+
 def _state_dicts(whole: Any) -> Iterator[tuple[tuple[str, ...], dict[str, Call]]]:
-    """(its keys in the checkpoint, its tensors) for each dict that holds mostly tensors."""
+    """(its keys in the checkpoint, its tensors) for each dict that holds mostly tensors.
+
+    A list is searched too, by the numbers of its items.
+    """
     pending: list[tuple[tuple[str, ...], Any]] = [((), whole)]
     seen: set[int] = set()
     for keys, value in pending:
-        items = {key: item for key, item in _items(value).items() if isinstance(key, str)}
         if id(value) in seen or len(keys) > _DEEPEST:
             continue
         seen.add(id(value))
+        if isinstance(value, list | tuple):
+            holders = ((n, item) for n, item in enumerate(value) if _may_hold_one(item))
+            pending += [((*keys, str(number)), item) for number, item in holders]
+            continue
+        items = {key: item for key, item in _items(value).items() if isinstance(key, str)}
         tensors = {key: item for key, item in items.items() if _is_tensor(item)}
-        inner = [((*keys, key), item) for key, item in items.items() if _items(item)]
+        inner = [((*keys, key), item) for key, item in items.items() if _may_hold_one(item)]
+        if _has_parameters(tensors):
+            yield keys, tensors
+            continue
         if 2 * len(tensors) > len(items) and (not inner or any("." in key for key in tensors)):
             yield keys, tensors
-        else:
-            pending += inner
+        pending += inner
 
 
 def _has_module(value: Any) -> bool:
@@ -170,6 +188,7 @@ def _the_state_dict(whole: Any) -> tuple[dict[str, Call], dict[str, str]]:
             f"It is a PyTorch file without a state dict. Save one with "
             f"{_HOW_TO_SAVE.format('model')}."
         )
+    found = [(keys, held) for keys, held in found if _has_parameters(held)] or found
     usual = [(keys, held) for keys, held in found if keys[-1:] and keys[-1] in _USUAL_KEYS]
     chosen = usual if len(usual) == 1 else found
     places = [".".join(keys) for keys, _ in chosen]

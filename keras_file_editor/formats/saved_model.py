@@ -8,8 +8,9 @@ from pathlib import Path
 
 from ..base.errors import KerasFileError
 from ..model.checkpoint import Checkpoint, Document
-from . import exported, saved_model_trace
+from . import exported
 from .saved_model_objects import GRAPH_FILE, Objects
+from .saved_model_training import read_with_training
 
 
 def with_keras_model(variables: Checkpoint, folder: Path) -> Checkpoint:
@@ -33,7 +34,7 @@ def with_keras_model(variables: Checkpoint, folder: Path) -> Checkpoint:
         item._replace(name=objects.metadata.get(number, {}).get("name"))
         for number, item in enumerate(variables.export.objects)
     ]
-    trace = functools.cache(functools.partial(saved_model_trace.read, objects))
+    trace = functools.cache(functools.partial(read_with_training, objects))
     variables = replace(variables, export=replace(variables.export, objects=named, trace=trace))
     if config is None:
         return without_config(

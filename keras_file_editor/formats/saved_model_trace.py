@@ -31,13 +31,13 @@ _OTHER_WAYS_TO_THE_SAME = ("keras_api", "signatures", "optimizer", "metrics", "l
 _TABLE_FILLERS = ("LookupTableImportV2", "InitializeTableV2")
 
 
-def _structure(value: Any) -> Any:
+def structure_of(value: Any) -> Any:
     """A `StructuredValue` as lists and dicts of tensor specs. All else in it is left out."""
     kind = value.WhichOneof("kind")
     if kind == "tensor_spec_value":
         return value.tensor_spec_value
     if kind == "dict_value":
-        held = {key: _structure(item) for key, item in value.dict_value.fields.items()}
+        held = {key: structure_of(item) for key, item in value.dict_value.fields.items()}
         return {key: item for key, item in held.items() if item is not None} or None
     if kind == "named_tuple_value":
         items = [pair.value for pair in value.named_tuple_value.values]
@@ -47,7 +47,7 @@ def _structure(value: Any) -> Any:
         raise KerasFileError("it takes or gives a ragged or sparse tensor, which is not rebuilt.")
     else:
         return None
-    return [item for item in map(_structure, items) if item is not None] or None
+    return [item for item in map(structure_of, items) if item is not None] or None
 
 
 def _unwrapped(nested: Any) -> Any:
@@ -57,7 +57,7 @@ def _unwrapped(nested: Any) -> Any:
     return nested
 
 
-class _Reader:
+class GraphReader:
     def __init__(self, objects: Objects) -> None:
         self.objects, self.graph_def = objects, objects.graph.graph_def
         self.functions = objects.graph.object_graph_def.concrete_functions
@@ -133,11 +133,14 @@ class _Reader:
         function = self.function_of(self.objects.child(0, "_default_save_signature"))
         if function is None:
             return None
-        specs = _structure(self.functions[function].canonicalized_input_signature)
+        specs = structure_of(self.functions[function].canonicalized_input_signature)
         specs = _unwrapped(specs[0][0] if len(specs[0]) == 1 and len(specs) == 1 else specs)
         inputs = self.placeholders(specs)
         results = self.call(function, [*map(Port, trace.leaves(inputs))])
-        keys = sorted(_structure(self.functions[function].output_signature))
+        keys = structure_of(self.functions[function].output_signature)
+        if not isinstance(keys, dict):  # Keras 3 gives its outputs as they are, and not by name.
+            return inputs, _unwrapped(trace.with_leaves(keys, results))
+        keys = sorted(keys)
         return inputs, self.as_the_model_gave_them(dict(zip(keys, results, strict=True)))
 
     def placeholders(self, specs: Any) -> Any:
@@ -209,10 +212,10 @@ class _Reader:
                 "computes."
             )
         described = self.functions[traced[0]]
-        specs = _structure(described.canonicalized_input_signature)
+        specs = structure_of(described.canonicalized_input_signature)
         inputs = self.placeholders(_unwrapped(specs))
         results = self.call(traced[0], [*map(Port, trace.leaves(inputs))])
-        return inputs, trace.with_leaves(_structure(described.output_signature), results)
+        return inputs, trace.with_leaves(structure_of(described.output_signature), results)
 
     def top_level_graph(self, signature: Any, inputs: dict[str, TracedOp]) -> dict[str, Port]:
         """As TensorFlow 1 and Estimators saved it, with variables that go by their names."""
@@ -299,7 +302,7 @@ def trace_of(
 def read(objects: Objects) -> Trace:
     """Raises `NotRunnableError` if the graph does anything but compute."""
     with exported.parsing("a SavedModel's graph"):
-        reader = _Reader(objects)
+        reader = GraphReader(objects)
         inputs, outputs = (objects.nodes and reader.keras_function()) or reader.signature()
         more = {"layers": list(reader.layers()), "notes": reader.notes}
         return trace_of(reader.flattener, inputs, outputs, reader.graph_def, **more)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..base import limits
 from ..base.errors import KerasFileError
-from ..model.trace import Port, RunResult, Table, TracedOp, upstream
+from ..model.trace import FIXED_DRAWS, Port, RunResult, Table, TracedOp, upstream
 from .graphdef_run import reaches_outside
 
 _COMPUTING = """
@@ -92,6 +92,28 @@ def _functions_used(ops: Iterable[TracedOp], library: Any) -> Iterator[tuple[Tra
                     raise NotRunnableError(f"{op.name!r} calls {name!r}, which is not in the file.")
 
 
+def types_run_by(op: TracedOp, library: Any) -> set[str]:
+    """The operation's own type, and for a loop or a branch also those in its functions."""
+    if not op.type.endswith(("While", "If", "Case")):
+        return {op.type}
+    return {op.type, *(n.op for _, each in _functions_used([op], library) for n in each.node_def)}
+
+
+def _fix_draws(nodes: Any, *, is_function: bool) -> None:
+    """Turn each random draw among the nodes into a `Fill` of its shape with one fixed number."""
+    import tensorflow as tf
+
+    for node in [node for node in nodes if node.op in FIXED_DRAWS]:
+        dtype, index_type = node.attr["dtype"].type, node.attr["T"].type
+        number = nodes.add(name=f"{node.name}_fixed", op="Const")
+        number.attr["dtype"].type = dtype
+        number.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(FIXED_DRAWS[node.op], dtype))
+        node.op = "Fill"
+        node.input.insert(1, f"{number.name}:output:0" if is_function else number.name)
+        node.ClearField("attr")
+        node.attr["T"].type, node.attr["index_type"].type = dtype, index_type
+
+
 def require_harmless(outputs: Sequence[Port], everything: list[TracedOp], library: Any) -> None:
     """`everything` also has what a call would run only for its effects."""
     outward = [op for op in everything if reaches_outside(op.type)]
@@ -118,7 +140,9 @@ def require_harmless(outputs: Sequence[Port], everything: list[TracedOp], librar
 class SessionRunner:
     """A `Runner` with a TensorFlow session of its own."""
 
-    def __init__(self, inputs: list[TracedOp], outputs: list[Port], graph: Any) -> None:
+    def __init__(
+        self, inputs: list[TracedOp], outputs: list[Port], graph: Any, has_fixed_draws: bool = False
+    ) -> None:
         import tensorflow as tf
 
         self._tf, self._inputs, self._ops = tf, inputs, upstream(outputs)
@@ -126,6 +150,10 @@ class SessionRunner:
         part.library.function.extend(f for _, f in _functions_used(self._ops, graph.library))
         for op in dict.fromkeys([*inputs, *self._ops]):
             self._write_node(op, part.node.add())
+        if has_fixed_draws:
+            _fix_draws(part.node, is_function=False)
+            for function in part.library.function:
+                _fix_draws(function.node_def, is_function=True)
         options = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
         options.graph_options.rewrite_options.disable_meta_optimizer = True
         options.operation_timeout_in_ms = 1000 * limits.TRACE_SECONDS

@@ -217,7 +217,7 @@ def read(model: TfliteModel, constants: Mapping[str, tuple[str, Tensor]]) -> Tra
         indices = {port: index for index, port in reader.ports.items()}
         order = leaves(_one_or_named(sources))
 
-    def runner() -> InterpreterRunner:
+    def runner(has_fixed_draws: bool = False) -> InterpreterRunner:  # It reads no random operator.
         return InterpreterRunner(
             model.window.read(0, model.window.size), order, indices, reader.without_height
         )

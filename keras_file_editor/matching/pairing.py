@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..analysis.dataflow import Dataflow, pair_inputs
@@ -114,11 +115,21 @@ class TieError(RepairError):
         is_about_creation: Whether the order of creation is what speaks for one answer.
         given: The hints that the user has given already.
         look_alikes: The layers to pair, if there are more answers than `hints` lists.
+        more_answers: Gives the answers that `hints` leaves out, where they can be listed.
     """
 
     is_about_creation = False
     given: Hints = {}
     look_alikes: Sequence[LookAlikes] = ()
+    more_answers: Iterable[Hints] = ()
+
+    def every_answer(self) -> Iterator[Hints]:
+        return itertools.chain(self.hints, self.more_answers)
+
+    def explain(self, line: str) -> None:
+        """End the message with one more line."""
+        self.reason = joined("\n", [self.reason, line])
+        self.args = (f"{self.file}: {self.reason}",)
 
 
 def _lines_on_other_answers(groups: Sequence[LookAlikes]) -> list[str]:

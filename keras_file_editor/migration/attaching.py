@@ -23,7 +23,7 @@ from ..model.owners import Objects
 from ..model.placement import annotate
 from ..model.provenance import Layout
 from ..model.training_state import training_state, without_state
-from . import adam_state, lora, tf_checkpoint_layout
+from . import lora, optimizer_state, tf_checkpoint_layout
 from .interface import Attached
 from .legacy_layout import LayerTree
 
@@ -66,9 +66,10 @@ def _stored_optimizer(
     if not all(weight.is_as_saved for weight in weights):
         return None  # The slots of a mirrored kernel, for one, would have to be mirrored too.
     if saved.provenance.is_read_only:
-        return tf_checkpoint_layout.stored_adam(saved, model, objects)
-    converted = adam_state.in_keras_3_order(variables, model)
-    return StoredOptimizer("adam", converted) if converted else None
+        return tf_checkpoint_layout.stored_optimizer(saved, model, objects)
+    old = optimizer_state.optimizer_of(model)
+    converted = old and optimizer_state.in_keras_3_order(variables, old)
+    return StoredOptimizer(old.name, converted) if old and converted else None
 
 
 def _attach_optimizer(
@@ -108,7 +109,7 @@ def _attach_training_state(saved: Checkpoint, model: Component, objects: Objects
         if optimizer:
             _attach_optimizer(optimizer, saved, model, objects)
             if not _has_keras_3_state(saved):
-                steps.append(Step("upgrade", path, path, "Adam's state, in Keras 3's layout"))
+                steps.append(Step("upgrade", path, path, "its state, in Keras 3's layout"))
         elif kind == "optimizer" and _has_keras_3_state(saved) and has_keras_paths(saved):
             for place, owned in owners.objects_of(Node().with_node(path, node)).items():
                 kept = replace(owned, class_name="Optimizer", is_training_state=True)

@@ -40,6 +40,7 @@ from .passes import (
     library_wrappers,
     locally_connected,
     masks,
+    own_classes,
     own_functions,
     recurrent_defaults,
     removed_arguments,
@@ -71,6 +72,7 @@ BEFORE_ATTACHING = (
 
 # Each runs over the whole model before the next one starts.
 PASSES: tuple[Pass, ...] = (
+    own_classes.PASS,
     build_config.PASS,
     slash_in_name.PASS,
     graph_nodes.NESTED_MODEL_INDEX,

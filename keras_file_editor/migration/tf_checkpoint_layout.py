@@ -18,7 +18,7 @@ from ..model.owned import OwnedObject
 from ..model.owners import saved_weight
 from ..model.placement import sublayers
 from ..tensors import recipes
-from . import adam_state, old_weights
+from . import old_weights, optimizer_state
 from .legacy_layout import LayerTree
 from .old_weights import OldWeight
 
@@ -156,13 +156,13 @@ def _attribute(
     return None if index is None else graph[index]
 
 
-def stored_adam(
+def stored_optimizer(
     saved: Checkpoint, model: Component, objects: Mapping[str, OwnedObject]
 ) -> StoredOptimizer | None:
-    """A SavedModel's Adam. None for another optimizer, or if some of its slots have no weight."""
+    """None if it cannot be carried over, or if some of its slots have no weight."""
     graph, weights = saved.export.objects, saved.root.all_weights()
-    settings = adam_state.settings_of_adam(model)
-    if not graph or "optimizer" not in graph[0].children or settings is None:
+    old = optimizer_state.optimizer_of(model)
+    if not graph or "optimizer" not in graph[0].children or old is None:
         return None
     optimizer = graph[graph[0].children["optimizer"]]
     paths = {index: next(iter(item.values), "") for index, item in enumerate(graph)}
@@ -171,25 +171,29 @@ def stored_adam(
         listed = graph[optimizer.children["_variables"]].children.values()
         if not stored.keys() >= {*listed}:
             return None
-        variables = adam_state.in_keras_3_order([stored[index] for index in listed], model)
-        return StoredOptimizer("adam", variables) if variables else None
-
-    # The older Adam says for each slot which weight it is for.
+        product = stored.get(optimizer.children.get("_u_product", -1))
+        variables = optimizer_state.in_keras_3_order([stored[n] for n in listed], old, product)
+        return StoredOptimizer(old.name, variables) if variables else None
+    # An older optimizer says for each slot which weight it is for.
     slots = {(paths.get(owner), name): stored.get(slot) for owner, name, slot in optimizer.slots}
     owners = {
         weight.recipe.sources()[0]: names.join(path, key)
         for path, owned in objects.items()
         for key, weight in owned.weights.items()
     }
-    trained = [source for source in owners if (source, "m") in slots]
-    wanted = [(source, name) for source in trained for name in ("m", "v")]
-    wanted += [(source, "vhat") for source in trained if (source, "vhat") in slots]
+    with_slots = {source for source, _ in slots}
+    trained = [source for source in owners if source in with_slots]
+    wanted = [(source, name) for run in old.slot_runs for source in trained for name in run]
     found = [slot for key in wanted if (slot := slots.get(key))]
     steps = stored.get(optimizer.children.get("iter", -1))
-    if steps is None or not found or len(found) != len(slots):
+    if (
+        steps is None
+        or not len(found) == len(slots) == len(wanted)
+        or (old.slot_runs and not found)
+    ):
         return None
-    variables = [*adam_state.counters(steps, settings), *found]
-    return StoredOptimizer("adam", variables, trained=tuple(owners[each] for each in trained))
+    variables = [*optimizer_state.counters(steps, old.settings), *found]
+    return StoredOptimizer(old.name, variables, trained=tuple(owners[each] for each in trained))
 
 
 def _by_stored_names(saved: Checkpoint, tree: LayerTree) -> None:

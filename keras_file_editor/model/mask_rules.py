@@ -41,6 +41,7 @@ class Mask:
         "concatenated",  # Along an axis.
         "everywhere",  # True at each step of a tensor.
         "per step",  # Without the axes after the steps.
+        "own",  # What a custom layer's `compute_mask` gives for its inputs.
         "given",  # A tensor that the config passes as a mask.
         "input",  # That of one of the model's inputs.
         "output",  # That of one of a nested model's outputs.

@@ -6,6 +6,7 @@ nothing runs until `Trace.run` is called.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -21,6 +22,11 @@ Shape = tuple[int | None, ...]
 
 # A rebuilt file has this key in its metadata. It lists the custom layers that became operations.
 REBUILT = "rebuilt_from_trace"
+
+
+# Two sides that draw random numbers can be compared if every draw gives the same number on both.
+# The uniform one is above any rate of dropout, so nothing is dropped and only the scaling shows.
+FIXED_DRAWS = {"RandomUniform": 0.999, "RandomStandardNormal": 0.5}
 
 
 class Port(NamedTuple):
@@ -134,21 +140,29 @@ class Trace:
     Attributes:
         inputs: The `Placeholder` operations, in the lists and dicts that the model takes.
         outputs: Ports, in the lists and dicts that it gives.
-        runner: Makes a `Runner`.
+        runner: Makes a `Runner`. With `has_fixed_draws=True`, each random draw gives `FIXED_DRAWS`.
         layers: Keras's record of the layers, the whole model first. Empty if there is none.
         assigned: The paths of the variables that a call changes.
         notes: What to tell of how the graph was read.
         levels: For each tensor that a run rounds to whole numbers, what those stand for.
+        training: Reads the function that `fit` calls, with `training` True or False.
     """
 
     inputs: Any
     outputs: Any
-    runner: Callable[[], Runner]
+    runner: Callable[..., Runner]
     layers: Sequence[TracedLayer] = ()
     assigned: frozenset[str] = frozenset()
     notes: Sequence[str] = ()
     levels: Mapping[Port, Levels] = field(default_factory=dict)
     has_quantized_weights: bool = False
+    training: Callable[[bool], Training | None] = lambda is_training: None
+
+    @functools.cached_property
+    def is_rounded(self) -> bool:
+        """Whether it computes with quantized numbers or 16-bit floats."""
+        is_half = any("float16" in dtype for op in self.ops for dtype in op.dtypes)
+        return is_half or self.has_quantized_weights or bool(self.levels)
 
     @property
     def input_ops(self) -> list[TracedOp]:
@@ -162,6 +176,36 @@ class Trace:
     def ops(self) -> list[TracedOp]:
         """Those that an output depends on, in the order in which they were made."""
         return sorted(upstream(self.output_ports), key=lambda op: op.position)
+
+
+class Training(NamedTuple):
+    """What a model computes in `fit`.
+
+    Attributes:
+        trace: Its outputs are the model's, then `penalties`, then `regularizers`.
+        penalties: What the layers add to the loss in a call, as with `add_loss`.
+        regularizers: What the weights add to the loss.
+        random_ops: The operations that draw random numbers, and the loops and branches that do.
+    """
+
+    trace: Trace
+    outputs: list[Port]
+    penalties: list[Port]
+    regularizers: list[Port]
+    random_ops: frozenset[TracedOp]
+
+
+def without_identities(port: Port) -> Port:
+    """The port that the value was made at, before any operation that only passes it on."""
+    while port.op.type in ("Identity", "ReadVariableOp", "Snapshot"):
+        port = port.op.inputs[0]
+    return port
+
+
+def constant_at(port: Port) -> Any:
+    """As a number or a list. None if the port is no constant."""
+    constant = without_identities(port).op.constant
+    return constant().tolist() if constant else None
 
 
 def upstream(ports: Iterable[Port]) -> list[TracedOp]:

@@ -43,7 +43,7 @@ def _misplaced_by_evidence(saved: Checkpoint, model: Reference, found: Repair) -
 
 def _misplaced_by_order(saved: Checkpoint, model: Reference, found: Repair) -> Iterator[Finding]:
     """Weights that Keras's legacy loader, which goes by order alone, would misplace."""
-    held, right = saved.root.all_weights(), planning.applied(found.plan, saved).root.all_weights()
+    held, right = saved.root.all_weights(), found.plan._applied_to(saved).root.all_weights()
     wrong = (
         names.split(path)[0]
         for path, target in legacy_loading.flattened(model.checkpoint, saved)[1].items()

@@ -62,14 +62,14 @@ def _repaired(saved: Checkpoint, model: Reference | None, custom: Custom) -> Che
         )
     for caution in plan._cautions:
         warn(f"{saved.label}: {as_caution(caution)}")
-    return planning.applied(plan, saved)
+    return plan._applied_to(saved)
 
 
 def _rebuilt_if_need_be(saved: Checkpoint, custom: Custom, may_run: MayRun) -> Checkpoint:
     """A model that only a trace gives is rebuilt first. Any other goes straight to the reader."""
     plan = planning.work_out(saved, None, {}, custom, may_run=may_run).plan
     is_rebuilt = any(step.action == "rebuild" for step in plan.steps)
-    return planning.applied(plan, saved) if is_rebuilt and not plan.losses else saved
+    return plan._applied_to(saved) if is_rebuilt and not plan.losses else saved
 
 
 def _refusal(saved: Checkpoint, migration: Migration) -> RepairError:

@@ -35,7 +35,7 @@ from ..model.owned import OwnedWeight
 from ..model.training_state import without_state
 from ..runtime.reference import Reference
 from ..tensors import recipes
-from . import from_trace, old_files
+from . import from_trace, old_files, proofs
 from .filling import filled
 from .unfolding import Unfolding
 
@@ -234,7 +234,15 @@ def repair_for(
             warnings.append(Finding("unchecked", "", message, f"verify({saved.label!r})"))
         found = filled(saved, weights, model, [*filler.steps, *drops, *own_steps], warnings, None)
         found.plan._fits = own.repair.plan._fits
-        return found
+        if own.model and is_whole:
+            proof = proofs.of_a_run("the file's graph", len(own.feeds), None)
+        elif own.model:
+            proof = proofs.before(
+                ["the move into your model, with its losses"], own.repair.plan._proof
+            )
+        else:
+            proof = own.repair.plan._proof
+        return found._replace(plan=found.plan._with(proof=proof))
     raise RepairError(
         f"it does not fit this model: {problem} Check that the model is the one that was "
         "converted. `repair` without a model rebuilds the export as it is.",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,6 @@ from ..runtime.original import Original
 from ..storage.files import Files
 from ..tensors import recipes
 from ..tensors.tensor import ArrayTensor
-from .from_trace import repair_from
 
 
 def local_path(saved: Checkpoint) -> Path:
@@ -78,15 +77,20 @@ class _Sources:
         return msgspec.structs.replace(edit, objects=objects)
 
 
-def repair_with(original: Original, saved: Checkpoint, custom: Mapping[str, Any]) -> Repair:
+@contextlib.contextmanager
+def traced_by(original: Original, saved: Checkpoint) -> Iterator[Checkpoint]:
+    """The SavedModel that the original makes of the file, for as long as the block lasts."""
     with (
         originals.traced(original, local_path(saved)) as folder,
         contextlib.closing(Files()) as files,
     ):
-        traced = formats.read(folder, files)
-        found = repair_from(traced, saved, custom, may_run=True).repair
-        sources = _Sources(saved, traced)
-        edits = [sources.edit_for(edit) for edit in found.plan._edits if isinstance(edit, Rebuild)]
+        yield formats.read(folder, files)
+
+
+def for_the_file(found: Repair, saved: Checkpoint, traced: Checkpoint) -> Repair:
+    """`found` is a repair of `traced`. The result takes its weights from the file itself."""
+    sources = _Sources(saved, traced)
+    edits = [sources.edit_for(edit) for edit in found.plan._edits if isinstance(edit, Rebuild)]
     plan = found.plan._with(edits=edits)
     if sources.has_copies:
         plan._fits = msgspec.structs.replace(plan._fits, values=values_digest(saved))

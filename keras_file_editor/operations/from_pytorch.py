@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..analysis.dataflow import Dataflow
 from ..analysis.dataflow_builder import DataflowBuilder
 from ..analysis.findings import Finding
 from ..base import text
@@ -19,7 +20,7 @@ from ..migration.pytorch import flattening, layouts
 from ..migration.pytorch.modules import Module, is_state_dict, modules_of
 from ..migration.pytorch.pairing import ModulePairing
 from ..migration.pytorch.places import places_in
-from ..model.checkpoint import Checkpoint
+from ..model.checkpoint import Checkpoint, Node
 from ..model.live import live
 from ..model.owned import OwnedWeight
 from ..model.provenance import Layout
@@ -29,10 +30,6 @@ from ..tensors import recipes
 from .filling import filled
 
 _PYTORCH_EPSILON = 1e-5
-_HOW_TO_VERIFY = (
-    "save an input (with the channels last) and PyTorch's output for it with `np.save`, and run "
-    "`keras-file-editor verify REPAIRED.keras --inputs x.npy --expected y.npy`"
-)
 
 
 def applies(saved: Checkpoint, hints: Hints) -> bool:
@@ -69,18 +66,12 @@ def _traps(model: Reference) -> Iterator[Finding]:
             "the start. PyTorch pads both sides alike."
         )
         yield Finding("unchecked", "", message, 'use a ZeroPadding layer and "valid"')
-    message = "A state dict has no settings, activations or wiring, so only a run can compare them."
-    yield Finding("unchecked", "", message, _HOW_TO_VERIFY)
 
 
 def _reorder_flattened(
-    weights: dict[str, OwnedWeight], model: Reference, steps: list[Step]
+    weights: dict[str, OwnedWeight], root: Node, flow: Dataflow | None, steps: list[Step]
 ) -> Iterator[Finding]:
     """Changes `weights`, adds a step for each, and yields what could not be followed."""
-    config, root = model.architecture, model.checkpoint.root
-    flow = config and DataflowBuilder(
-        model.checkpoint, config, model.checkpoint.custom_classes
-    ).build(config)
     classes = {live(node).base or "" for _, node in root.walk()}
     if flow:
         reorderings, unsure = flattening.reorderings(flow, root)
@@ -89,9 +80,8 @@ def _reorder_flattened(
         flattens = [str(node.name) for _, node in root.walk() if live(node).base == "Flatten"]
         unsure = flattens if has_convolution else []
     for each in (each for each in reorderings if each.weight in weights):
-        size = weights[each.weight].tensor.shape[each.axis]
-        if size % each.channels == 0 and each.channels not in (1, size):
-            reordered = functools.partial(recipes.Reordered, axis=each.axis, order=each.order(size))
+        if weights[each.weight].tensor.shape[each.axis] == len(each.order):
+            reordered = functools.partial(recipes.Reordered, axis=each.axis, order=each.order)
             weights[each.weight] = weights[each.weight].rewritten(reordered)
             steps.append(
                 Step("reorder", None, each.weight, "PyTorch has an image's channels first")
@@ -126,14 +116,18 @@ def repair_for(saved: Checkpoint, model: Reference, hints: Hints, fill: float | 
     modules = modules_of(saved, has_attention=has_attention, embedding_count=len(tables))
     if not any(module.kind == "Embedding" for module in modules):
         places = [replace(place, kind="Dense") if place in tables else place for place in places]
+    described, config = model.checkpoint, model.architecture
+    flow = None
+    if config:
+        flow = DataflowBuilder(described, config, described.custom_classes).build(config)
     weights: dict[str, OwnedWeight] = {}
     steps = []
     with about_file(saved.label):
-        pairs = ModulePairing(saved, modules, places, model.checkpoint).pairs(hints)
+        pairs = ModulePairing(saved, modules, places, described, flow).pairs(hints)
         for place, (module, evidence) in pairs.items():
             weights |= layouts.converted(module, place, root)
             steps.append(Step("import", module.name, place.path, evidence))
-    warnings = [*_reorder_flattened(weights, model, steps), *_traps(model)]
+    warnings = [*_reorder_flattened(weights, root, flow, steps), *_traps(model)]
     found = filled(
         saved, weights, model, [*steps, *_drops(saved, modules, weights)], warnings, fill
     )

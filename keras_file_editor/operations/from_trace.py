@@ -20,20 +20,22 @@ from ..migration import migrate
 from ..migration.interface import Migration
 from ..migration.passes import compile_settings
 from ..migration.rebuilding.rebuild import Rebuilt, rebuild
-from ..migration.rebuilding.samples import Samples
+from ..migration.rebuilding.samples import Sample, Samples
 from ..model import owners
 from ..model.checkpoint import Checkpoint
 from ..model.config import read_nested, write_config
 from ..model.graph import Component
 from ..model.owned import OwnedWeight
 from ..model.provenance import Layout
-from ..model.trace import REBUILT, Trace, TracedOp, upstream
+from ..model.trace import REBUILT, Trace, upstream
 from ..runtime import built_ins
 from ..runtime.build import require_compilable
 from ..runtime.keras_internals import import_keras
 from ..runtime.original import Original
 from ..runtime.reference import Reference
-from . import references, trace_check
+from . import proofs, references
+from .trace_check import Check, may_squeeze_a_free_axis
+from .training_check import compare_training, thawed_layers
 
 _MOST_NAMES = 8
 _UNCHECKED = (
@@ -49,9 +51,14 @@ class MayRun(NamedTuple):
 
 
 def _listed(items: Any) -> str:
-    names = [*map(repr, items)]
-    more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    return text.some_of([*map(repr, items)], _MOST_NAMES)
+
+
+class Suspect(NamedTuple):
+    """The model that the config describes has been run against the trace, and differs from it."""
+
+    samples: Samples
+    description: str
 
 
 def _compile_settings(saved: Checkpoint, custom: Mapping[str, Any], rebuilt: Rebuilt) -> list[str]:
@@ -82,29 +89,38 @@ def _edit(rebuilt: Rebuilt) -> Rebuild:
 
 
 def _checked(
-    traced: Checkpoint, trace: Trace, custom: Mapping[str, Any]
-) -> tuple[Rebuilt, Samples, Reference]:
-    """First each recorded layer is taken at its word. If that fails, each is tried by itself."""
-    samples, problem = Samples(trace), None
-    for is_careful in (False, True) if trace.layers else (False,):
+    traced: Checkpoint, trace: Trace, custom: Mapping[str, Any], suspect: Suspect | None
+) -> Check:
+    """First each recorded layer is taken at its word. If that fails, each is tried by itself, and
+    on the sample that showed the difference.
+    """
+    samples = suspect.samples if suspect else Samples(trace)
+    is_careful, failed_on = suspect is not None, set[Sample]()
+    while True:
         try:
             rebuilt = rebuild(traced, trace, samples, custom, is_careful=is_careful)
             model = references.loaded(_edit(rebuilt).apply(traced), custom)
-            difference = trace_check.first_difference(model, rebuilt, trace, samples)
-        except KerasFileError as failure:
-            problem = failure
+        except KerasFileError:
+            if is_careful or not trace.layers:
+                raise
+            is_careful = True
             continue
+        check = Check(model, trace, samples, rebuilt)
+        difference = check.first_difference()
         if difference is None:
-            return rebuilt, samples, model
-        problem = KerasFileError(
-            f"on drawn inputs, {difference} between the rebuilt model and the graph. That is a gap "
-            "in keras-file-editor."
-        )
-    assert problem
-    raise problem
+            return check
+        has_more_to_try = trace.layers or difference.sample not in samples.drawn
+        if difference.sample in failed_on or not has_more_to_try:
+            raise KerasFileError(
+                f"when the rebuilt model is run against the graph, {difference.description}. That "
+                "is a gap in keras-file-editor."
+            )
+        failed_on.add(difference.sample)
+        samples.learn_from(difference.sample)
+        is_careful = True
 
 
-def _steps(rebuilt: Rebuilt, trace: Trace, samples: Samples | None) -> Iterator[Step]:
+def _steps(rebuilt: Rebuilt, suspect: Suspect | None) -> Iterator[Step]:
     by_class: dict[str, list[str]] = {}
     for name, class_name in rebuilt.from_operations.items():
         by_class.setdefault(class_name, []).append(name)
@@ -112,9 +128,8 @@ def _steps(rebuilt: Rebuilt, trace: Trace, samples: Samples | None) -> Iterator[
         source = text.count(len(layers), "layer") if layers[1:] else layers[0]
         yield Step("rebuild", source, None, f"{class_name}, from the operations of its trace")
     reason = "built-in layers and Keras operations, from the traced graph"
-    if samples:
-        drawn = text.count(len(samples.drawn), "drawn input")
-        reason += f"; it gives the trace's outputs on {drawn}"
+    if suspect:
+        reason += f"; when it is built from its config, {suspect.description}"
     yield Step("rebuild", "the model", None, reason)
 
 
@@ -127,17 +142,9 @@ def _unused_weights(trace: Trace, traced: Checkpoint, edit: Rebuild) -> list[str
     return [p for p in of_layers if p not in used and p in weights and weights[p].tensor.shape]
 
 
-def _may_squeeze_a_free_axis(op: TracedOp) -> bool:
-    """`tf.squeeze(x)` turns (5, 1) into (5,), but (1, 1) into (). A Keras model has one rank."""
-    if op.type != "Squeeze" or op.attributes.get("squeeze_dims"):
-        return False
-    shape = op.inputs[0].shape
-    return shape is None or None in shape
-
-
 def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
     yield from trace.notes
-    if squeezes := [op for op in upstream(trace.output_ports) if _may_squeeze_a_free_axis(op)]:
+    if squeezes := [op for op in upstream(trace.output_ports) if may_squeeze_a_free_axis(op)]:
         yield (
             f"No axis is given to the {listed_by_place(squeezes)}, so the graph also drops a free "
             "axis whose size happens to be 1, as in a batch of one sample. "
@@ -151,18 +158,17 @@ def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
                 f"The model {verb} a dict with the keys {_listed(sorted(ends))}. The file does not "
                 "say in which order the original listed them, so go by name and use no list."
             )
-    if not trace.layers:
-        yield (
-            "The graph shows only what the model computed in a prediction. Whatever only acted in "
-            "training, such as Dropout or a regularizer, is not in it."
-        )
-        return
     if rebuilt.lost_layers:
-        yield f"These only acted in training, and are left out: {_listed(rebuilt.lost_layers)}."
-    yield (
-        "Custom code is rebuilt as it ran in a prediction. What it did only in training, such as "
-        "`add_loss` or a `train_step`, is lost. The built-in layers inside it train as before."
-    )
+        yield (
+            f"These only acted in training, and are left out: {_listed(rebuilt.lost_layers)}. "
+            "`insert_layer` puts such a layer back."
+        )
+    if rebuilt.lost_gradients:
+        yield (
+            f"{_listed(rebuilt.lost_gradients)} had a gradient of its own, which the file does not "
+            "hold. To train with it, port the layer with `keras.ops.custom_gradient`, and give its "
+            "class in `custom_objects`."
+        )
 
 
 class FromTrace(NamedTuple):
@@ -174,7 +180,12 @@ class FromTrace(NamedTuple):
 
 
 def repair_from(
-    traced: Checkpoint, saved: Checkpoint, custom: Mapping[str, Any], *, may_run: bool
+    traced: Checkpoint,
+    saved: Checkpoint,
+    custom: Mapping[str, Any],
+    *,
+    may_run: bool,
+    suspect: Suspect | None = None,
 ) -> FromTrace:
     """The repair of `traced`, which is the file itself or the SavedModel that its original made.
 
@@ -182,13 +193,17 @@ def repair_from(
     """
     assert traced.export.trace
     import_keras()
-    trace, samples, model = traced.export.trace(), None, None
-    if may_run:
-        rebuilt, samples, model = _checked(traced, trace, custom)
-    else:
-        rebuilt = rebuild(traced, trace, None, custom)
+    trace = traced.export.trace()
+    check = _checked(traced, trace, custom, suspect) if may_run else None
+    rebuilt = (check and check.rebuilt) or rebuild(traced, trace, None, custom)
     notes = [*_notes(rebuilt, trace), *_compile_settings(saved, custom, rebuilt)]
-    edit, steps = _edit(rebuilt), list(_steps(rebuilt, trace, samples))
+    edit, steps = _edit(rebuilt), list(_steps(rebuilt, suspect))
+    proof = proofs.without_a_run(saved, has_rules=True)
+    if check:
+        training = compare_training(check)
+        notes += [*thawed_layers(check.model.model), *training.notes]
+        other_side = "the file's graph" if traced is saved else "the original"
+        proof = proofs.of_a_run(other_side, check.sample_count, training.is_same)
     weights, unused = traced.root.all_weights(), _unused_weights(trace, traced, edit)
     if unused:
         names = _listed(weights[path].stored_name or path for path in unused)
@@ -204,13 +219,14 @@ def repair_from(
     if traced is saved:
         fits = msgspec.structs.replace(fits, graph=graph_digest(saved))
     cautions = [] if may_run else [_UNCHECKED]
-    plan = Plan(fits, [edit], steps, counts, notes, cautions)
+    plan = Plan(fits, [edit], steps, counts, notes, cautions, proof)
     cause = (
         "its model is only there as a traced graph" if not trace.layers else "it has custom code"
     )
-    drawn = [dict(zip(trace.input_ops, each.inputs)) for each in samples.drawn] if samples else []
-    feeds = [[inputs[op] for op in rebuilt.inputs] for inputs in drawn]
-    return FromTrace(Repair(plan, [cause], [], [], keeps_what_predicts=True), model, feeds)
+    repair = Repair(plan, [cause], [], [], keeps_what_predicts=True)
+    if check is None:
+        return FromTrace(repair, None, [])
+    return FromTrace(repair, check.model, [*map(check.feed_for, check.samples.drawn)])
 
 
 def _own_weights(layer: Component) -> Iterator[OwnedWeight]:

@@ -15,7 +15,7 @@ from ..matching.planner import Repair
 from ..model.checkpoint import Checkpoint, Document
 from ..runtime.build import UnbuildableError, require_compilable
 from ..runtime.reference import Reference
-from . import fit, planning, references
+from . import fit, references
 
 
 def why_unloadable(result: Checkpoint, custom_objects: Mapping[str, Any]) -> str | None:
@@ -58,7 +58,7 @@ def checked(found: Repair, saved: Checkpoint, model: Reference) -> Repair:
     """
     if not found.plan._edits or not model.documents:
         return found
-    result = planning.applied(found.plan, saved)
+    result = found.plan._applied_to(saved)
     problem = why_unloadable(result, model.custom_objects)
     if problem is None:
         return found

@@ -54,7 +54,7 @@ def load_view(workspace: Workspace, given: Any) -> None:
         warn(f"{saved.label}: {caution}")
     if saved.provenance.layout is Layout.FLAT:
         repair = repair or planning.work_out(saved, model, {}, workspace.custom_objects)
-        saved = planning.applied(repair.plan, saved)
+        saved = repair.plan._applied_to(saved)
     load_fitting(saved, model)
 
 

@@ -34,8 +34,19 @@ from ..model.provenance import Layout
 from ..model.training_state import weight_places
 from ..runtime import original as originals
 from ..runtime.reference import Reference
-from . import fit, from_export, from_original, from_pytorch, from_trace, old_files, references
+from . import (
+    fit,
+    from_export,
+    from_original,
+    from_pytorch,
+    from_trace,
+    old_files,
+    own_proof,
+    proofs,
+    references,
+)
 from .from_trace import MayRun
+from .training_check import thawed_layers
 from .workspace import Workspace, checkpoint_of, is_saved
 
 
@@ -173,8 +184,63 @@ def _with_warnings(
         unsure += changed_masks(saved, model.architecture) if model.has_masks else []
     unsure += resizing.rounding_warnings(saved)
     warnings = [*found.warnings, *(each for each in unsure if each.kind == "unchecked")]
-    plan = found.plan._with(more_notes=model.notes, more_cautions=map(str, warnings))
+    notes = [*model.notes, *(thawed_layers(model.model) if request.is_own and is_upgraded else ())]
+    plan = found.plan._with(more_notes=notes, more_cautions=map(str, warnings))
     return found._replace(plan=plan, warnings=warnings)
+
+
+def _own_repair(
+    saved: Checkpoint, custom: Mapping[str, Any], fill: float | None, may_run: MayRun | None
+) -> Repair:
+    """The repair of a file that has a trace, or an original that can make one.
+
+    The config comes first, because it keeps the most. Its result is run against the trace. Where
+    there is no such result, or it differs, the model is rebuilt from the trace.
+    """
+    original = may_run.original if may_run else None
+    by_config, refusal = None, None
+    if saved.config:
+        try:
+            by_config = from_config(saved, None, {}, custom, fill)
+        except RepairError as error:
+            refusal = error
+    if by_config and by_config.objection:
+        by_config = None
+    can_be_run = own_proof.has_a_trace(saved) or own_proof.is_for_an_original(saved)
+    if by_config and not (may_run and can_be_run and _is_as_saved(saved)):
+        return by_config
+    suspect = None
+    try:
+        with own_proof.traced_form(saved, original) as traced:
+            outcome = by_config and own_proof.against_trace(by_config, saved, traced, custom)
+            if isinstance(outcome, Repair):
+                return outcome
+            suspect = outcome
+            found = from_trace.repair_from(
+                traced, saved, custom, may_run=may_run is not None, suspect=suspect
+            ).repair
+            return found if traced is saved else from_original.for_the_file(found, saved, traced)
+    except originals.OriginalError as error:
+        if by_config is None:
+            raise
+        proof = proofs.not_runnable("the original failed")
+        return by_config._replace(
+            plan=by_config.plan._with(more_cautions=[error.reason], proof=proof)
+        )
+    except KerasFileError as error:
+        if by_config and (suspect is None or by_config.plan.losses):
+            return by_config  # A loss that the user must allow explains a difference.
+        if suspect:
+            refusal = RepairError(
+                f"its config does not describe what it computes. When it is run against "
+                f"{own_proof.name_of_other_side(saved)}, {suspect.description}. Put a Keras 3 "
+                "layer in that one's place with `replace_layer` (`--replace-layer`)."
+            )
+        raise old_files.not_rebuilt(saved, error, refusal, has_run=may_run is not None) from None
+
+
+def _is_as_saved(saved: Checkpoint) -> bool:
+    return saved.config_source == "file" and saved.root is saved.baseline
 
 
 def work_out(
@@ -185,41 +251,24 @@ def work_out(
     fill: float | None = None,
     may_run: MayRun | None = None,
 ) -> Repair:
-    """The best repair for the model, or without one, for the installed Keras.
-
-    Where the config does not give the model, it is rebuilt from a trace: the file's own, or one
-    that its original makes.
-    """
+    """The best repair for the model, or without one, for the installed Keras."""
+    has_trace = own_proof.has_a_trace(saved)
+    has_original = may_run and may_run.original and _is_as_saved(saved)
     if model and from_pytorch.applies(saved, hints):
-        return from_pytorch.repair_for(saved, model, hints, fill)
-    has_trace = saved.export.trace is not None and saved.provenance.is_read_only
-    if model and has_trace and saved.provenance.layout is Layout.EXPORT and not hints:
-        return from_export.repair_for(saved, model, custom_objects, may_run=may_run is not None)
-    is_as_saved = saved.config_source == "file" and saved.root is saved.baseline
-    original = may_run.original if may_run and is_as_saved else None
-    if model is not None or hints or not (has_trace or original):
-        return _from_config(saved, model, hints, custom_objects, fill)
-    refusal = None
-    if saved.config:
-        try:
-            found = _from_config(saved, model, hints, custom_objects, fill)
-            if not found.objection:
-                return found
-        except RepairError as error:
-            refusal = error
-    try:
-        if original and not has_trace:
-            return from_original.repair_with(original, saved, custom_objects)
-        return from_trace.repair_from(
-            saved, saved, custom_objects, may_run=may_run is not None
-        ).repair
-    except originals.OriginalError:
-        raise
-    except KerasFileError as error:
-        raise old_files.not_rebuilt(saved, error, refusal, has_run=may_run is not None) from None
+        found = from_pytorch.repair_for(saved, model, hints, fill)
+    elif model and has_trace and saved.provenance.layout is Layout.EXPORT and not hints:
+        found = from_export.repair_for(saved, model, custom_objects, may_run=may_run is not None)
+    elif model is None and not hints and (has_trace or has_original):
+        found = _own_repair(saved, custom_objects, fill, may_run)
+    else:
+        found = from_config(saved, model, hints, custom_objects, fill)
+    if found.plan._proof.sentence:
+        return found
+    proof = proofs.without_a_run(saved, has_rules=saved.config is not None)
+    return found._replace(plan=found.plan._with(proof=proof))
 
 
-def _from_config(
+def from_config(
     saved: Checkpoint,
     model: Reference | None,
     hints: Hints,
@@ -256,19 +305,13 @@ def _from_config(
     return found._replace(objection=_objection(saved, found, is_own))
 
 
-def applied(plan: Plan, saved: Checkpoint) -> Checkpoint:
-    for edit in plan._edits:
-        saved = edit.apply(saved)
-    return saved
-
-
 def upgraded(
     saved: Checkpoint, custom_objects: Mapping[str, Any], may_run: MayRun | None = None
 ) -> Checkpoint:
     """An old file as the installed Keras would save it, and any other as it is."""
     if not saved.provenance.is_read_only and not old_files.needs_upgrade(saved, custom_objects):
         return saved
-    return applied(work_out(saved, None, {}, custom_objects, may_run=may_run).plan, saved)
+    return work_out(saved, None, {}, custom_objects, may_run=may_run).plan._applied_to(saved)
 
 
 def saved_reference(given: Any, custom_objects: Mapping[str, Any]) -> Reference:

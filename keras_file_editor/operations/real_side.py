@@ -14,7 +14,7 @@ import numpy as np
 
 from ..analysis.verification import LayerDifference, gap
 from ..base.errors import KerasFileError
-from ..migration.rebuilding.regions import Region, regions_of
+from ..migration.rebuilding.regions import layer_exits
 from ..model.checkpoint import Checkpoint
 from ..model.provenance import Layout
 from ..model.trace import Port, Trace
@@ -63,22 +63,8 @@ def _for_trace(trace: Trace, batch: list[np.ndarray], names: list[str]) -> list[
     return [x if op.dtypes[0] == "string" else x.astype(op.dtypes[0]) for x, op in zip(batch, ops)]
 
 
-def _layer_exits(trace: Trace) -> dict[str, list[Port]]:
-    """For each of the model's own layers, the tensors that leave its first call."""
-    ops = trace.ops
-    exits: dict[str, tuple[Region, dict[Port, None]]] = {}
-    regions = {op: region for region in regions_of(ops, trace.layers) for op in region.ops}
-    used = [(port, regions.get(op)) for op in ops for port in op.inputs]
-    for port, user in [*used, *((port, None) for port in trace.output_ports)]:
-        region = regions.get(port.op)
-        if region and region is not user and port.dtype not in ("resource", "variant"):
-            first, ports = exits.setdefault(region.name, (region, {}))
-            ports |= {port: None} if first is region else {}
-    return {name: list(ports) for name, (_, ports) in exits.items()}
-
-
 def in_its_graph(saved: Checkpoint, trace: Trace, ours: Recording, names: list[str]) -> RealSide:
-    run, exits = trace.runner(), _layer_exits(trace)
+    run, exits = trace.runner(), layer_exits(trace)
     runs: list[Predictions] = []
     for batch in (batch for feed in ours.batches for batch in feed):
         inner = {} if runs else exits

@@ -9,18 +9,22 @@ from typing import Any
 
 from ..base import collector, names
 from ..base.advice import Advice
-from ..base.errors import KerasFileError, RepairError, warn
+from ..base.errors import KerasFileError, RepairError, about_file, warn
 from ..edits import replay
 from ..edits.backbone_only import on_backbone
 from ..edits.config_edits import RenameLayer
 from ..edits.plan import Plan, as_caution
 from ..edits.steps import LOSSES, allow_argument
 from ..matching.hints import Hints
+from ..matching.pairing import TieError
 from ..matching.planner import Repair
 from ..model import preset
-from . import load_check, planning
+from . import load_check, planning, proving
 from .from_trace import MayRun
+from .proving import Recorded
 from .workspace import Workspace
+
+_MOST_ANSWERS_TRIED = 128
 
 
 def apply(chosen: Plan, workspace: Workspace, *, is_made_for_it: bool = False) -> None:
@@ -99,7 +103,7 @@ def _with_the_users_names(plan: Plan, workspace: Workspace) -> Plan:
     given = {edit.new_name for edit in workspace.session.history() if isinstance(edit, RenameLayer)}
     if not given or not plan._edits:
         return plan
-    before, after = workspace.view.root, planning.applied(plan, workspace.view).root
+    before, after = workspace.view.root, plan._applied_to(workspace.view).root
     moves = {s.source: s.target for s in plan.steps if s.action == "move" and s.source and s.target}
     dropped = {step.source for step in plan.steps if step.action == "drop"}
     lost = given - {node.name for _, node in after.walk()}
@@ -111,6 +115,32 @@ def _with_the_users_names(plan: Plan, workspace: Workspace) -> Plan:
     return plan._with(edits=[*plan._edits, *(each for each in renames if after.get(each.path))])
 
 
+def _settled_by_running(
+    tie: TieError, workspace: Workspace, model: Any, fill: float | None, recorded: Recorded
+) -> tuple[Repair, Hints]:
+    """The first answer to the tie that gives the recording, and the hints that choose it."""
+    pending, tried = [tie.every_answer()], 0
+    while pending and tried < _MOST_ANSWERS_TRIED:
+        hints = next(pending[-1], None)
+        if hints is None:
+            pending.pop()
+            continue
+        tried += 1
+        try:
+            found = work_out(workspace, model, hints, fill, MayRun(workspace.original))
+        except TieError as another:
+            pending.append(another.every_answer())
+            continue
+        if proving.run_on(recorded, found.plan, workspace, model).ok:
+            return found, hints
+    which = f"the first {tried}" if pending else f"its {tried}"
+    tie.explain(
+        f"None of {which} answers gives the recording. So the model may also differ in a setting "
+        "or an activation."
+    )
+    raise tie
+
+
 @collector.paused()
 def repair_view(
     workspace: Workspace,
@@ -118,17 +148,29 @@ def repair_view(
     allow: str | Iterable[str],
     hints: Hints | None,
     fill: float | None = None,
+    recorded: Recorded | None = None,
 ) -> Plan:
-    allowed = allowed_losses(allow)
-    found = work_out(workspace, given, hints, fill, MayRun(workspace.original))
-    _require_permission(found, allowed, workspace.view.label)
-    apply(_with_the_users_names(found.plan, workspace), workspace, is_made_for_it=True)
+    allowed, label = allowed_losses(allow), workspace.view.label
+    model = workspace.model if given is None else given
+    if recorded:
+        proving.require_another_side(recorded, workspace)
+    try:
+        found = work_out(workspace, given, hints, fill, MayRun(workspace.original))
+    except TieError as tie:
+        if recorded is None:
+            raise
+        found, hints = _settled_by_running(tie, workspace, model, fill, recorded)
+    _require_permission(found, allowed, label)
+    with about_file(label):
+        plan = proving.with_a_trace(found.plan, workspace, model, bool(hints))
+        if recorded:
+            plan = proving.with_a_recording(plan, workspace, model, recorded)
+    apply(_with_the_users_names(plan, workspace), workspace, is_made_for_it=True)
     if found.load_problem:
         workspace.load_problems[workspace.view] = found.load_problem
     if given is not None:
         workspace.repaired_for = workspace.latest_model = given
-    if found.plan._edits:
-        keywords = {"allow": found.plan.losses, "hints": hints, "fill": fill}
-        model = workspace.model if given is None else given
+    if plan._edits:
+        keywords = {"allow": plan.losses, "hints": hints, "fill": fill}
         workspace.repair_calls[workspace.view] = model, keywords
-    return found.plan
+    return plan

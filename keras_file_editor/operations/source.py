@@ -67,7 +67,7 @@ def source_of(workspace: Workspace, target: Path | None) -> str:
         raise RepairError(references.why_no_model(saved), file=saved.label)
     plan = planning.work_out(saved, None, {}, custom, may_run=MayRun(workspace.original)).plan
     needs_repair = any(step.action != "leave out" for step in plan.steps)
-    model = read_model(planning.applied(plan, saved) if needs_repair else saved).model
+    model = read_model(plan._applied_to(saved) if needs_repair else saved).model
     for layer in list(model.walk()):
         if layer.class_name in layer_facts.LOOKUPS:
             _write_vocabulary_in(layer)

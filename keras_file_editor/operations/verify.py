@@ -17,7 +17,7 @@ import numpy as np
 
 from ..analysis.diff import require_tolerances
 from ..analysis.findings import Finding
-from ..analysis.verification import DEFAULT_ATOL, LayerDifference, Verification, gap
+from ..analysis.verification import DEFAULT_ATOL, DEFAULT_RTOL, LayerDifference, Verification, gap
 from ..base import names, text
 from ..base.errors import KerasFileError, RepairError, about_file
 from ..edits.config_edits import with_config
@@ -91,9 +91,7 @@ def _as_it_is(model: Reference) -> Iterator[Reference]:
 def _borrowed(saved: Checkpoint, model: Reference) -> Iterator[Reference]:
     """The user's model, with the checkpoint's weights for as long as the block lasts."""
     if saved.provenance.is_old:
-        saved = planning.applied(
-            planning.work_out(saved, model, {}, model.custom_objects).plan, saved
-        )
+        saved = planning.work_out(saved, model, {}, model.custom_objects).plan._applied_to(saved)
     saved = saved.with_root(without_state(saved.root))
     if any(node.assets for _, node in saved.root.walk()) and model.documents:
         # Loading a vocabulary cannot be undone, so a copy of the model takes it.
@@ -106,7 +104,7 @@ def _borrowed(saved: Checkpoint, model: Reference) -> Iterator[Reference]:
         yield model
 
 
-def _side(saved: Checkpoint, candidates: Iterable[Any], workspace: Workspace) -> Side:
+def side_of(saved: Checkpoint, candidates: Iterable[Any], workspace: Workspace) -> Side:
     """The checkpoint in the first of these models that it fits, or else in its own."""
     if preset.is_adapter(saved):
         raise KerasFileError(
@@ -118,7 +116,7 @@ def _side(saved: Checkpoint, candidates: Iterable[Any], workspace: Workspace) ->
         model = planning.reference_for(given, workspace)
         if model.architecture_file and saved.provenance.is_old and not saved.config:
             plan = planning.work_out(saved, model, {}, custom_objects).plan
-            return functools.partial(_own_model, planning.applied(plan, saved), custom_objects)
+            return functools.partial(_own_model, plan._applied_to(saved), custom_objects)
         if not fit.against_model(saved, model).ok:
             continue
         if not is_saved(given):
@@ -134,7 +132,7 @@ def _side(saved: Checkpoint, candidates: Iterable[Any], workspace: Workspace) ->
 
 def _other_side(other: Any, workspace: Workspace) -> tuple[Side, Checkpoint | None]:
     if isinstance(other, Workspace):
-        return _side(other.view, [other.repaired_for, other.model], other), other.view
+        return side_of(other.view, [other.repaired_for, other.model], other), other.view
     saved = (
         workspace.session.states[0]
         if other is None
@@ -147,7 +145,7 @@ def _other_side(other: Any, workspace: Workspace) -> tuple[Side, Checkpoint | No
         return functools.partial(_as_it_is, model), None
     # A file is run in the model that it describes. Only one that describes none borrows ours.
     borrowed = [] if saved.config else [workspace.model, workspace.repaired_for]
-    return _side(saved, borrowed, workspace), saved
+    return side_of(saved, borrowed, workspace), saved
 
 
 def _layer_gaps(
@@ -290,15 +288,24 @@ def _is_more_than_an_upgrade(workspace: Workspace) -> bool:
 
 
 def verify(
-    workspace: Workspace, other: Any, inputs: Any, expected: Any, rtol: float, atol: float
+    workspace: Workspace,
+    other: Any,
+    inputs: Any,
+    expected: Any,
+    rtol: float = DEFAULT_RTOL,
+    atol: float = DEFAULT_ATOL,
+    our_side: Side | None = None,
 ) -> Verification:
+    """`our_side` is the editor's view, unless it is a repair that has not been applied yet."""
     require_tolerances(rtol, atol)
     if expected is not None and (inputs is None or other is not None):
         raise KerasFileError("`expected` takes the place of the other side, and needs `inputs`.")
     feed = None if inputs is None else _arrays(inputs, "x")
     if isinstance(feed, list) and len(feed) == 1:
         (feed,) = feed
-    our_side = _side(workspace.view, [workspace.repaired_for, workspace.model], workspace)
+    our_side = our_side or side_of(
+        workspace.view, [workspace.repaired_for, workspace.model], workspace
+    )
     theirs, is_independent = None, True
     layers: list[LayerDifference] = []
     changes: list[Finding] = []

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import KerasFileError
+from ..model.trace import FIXED_DRAWS
 from .keras_internals import graph_of, import_keras, to_numpy
 
 Listener = Callable[[Any, Any], None]  # Is told a call's arguments and its result.
@@ -127,14 +128,43 @@ def assign(layer: Any, values: Mapping[str, Any]) -> None:
         layer.finalize_state()
 
 
-def predict(model: Any, feed: Any, listeners: Iterable[tuple[Any, Listener]] = ()) -> Any:
+@contextlib.contextmanager
+def with_fixed_draws() -> Iterator[None]:
+    """Inside, Keras's random draws give the numbers that a trace's fixed ones give."""
+    from unittest import mock
+
+    keras = import_keras()
+    ops = keras.ops
+
+    def dropout(inputs: Any, rate: float, noise_shape: Any = None, seed: Any = None) -> Any:
+        return ops.divide(inputs, 1 - rate)
+
+    def normal(
+        shape: Any, mean: Any = 0, stddev: Any = 1, dtype: Any = None, seed: Any = None
+    ) -> Any:
+        return ops.ones(shape, dtype) * (mean + stddev * FIXED_DRAWS["RandomStandardNormal"])
+
+    def uniform(
+        shape: Any, minval: Any = 0, maxval: Any = 1, dtype: Any = None, seed: Any = None
+    ) -> Any:
+        return ops.ones(shape, dtype) * (minval + (maxval - minval) * FIXED_DRAWS["RandomUniform"])
+
+    with mock.patch.multiple(
+        keras.src.backend.random, dropout=dropout, normal=normal, uniform=uniform
+    ):
+        yield
+
+
+def predict(
+    model: Any, feed: Any, listeners: Iterable[tuple[Any, Listener]] = (), *, training: bool = False
+) -> Any:
     """The model's outputs. Each listener hears of every call of its layer."""
     inputs = inputs_for(model, feed)
     with contextlib.ExitStack() as stack:
         for layer, listener in listeners:
             stack.enter_context(_listening(layer, listener))
         try:
-            return model(inputs, training=False)
+            return model(inputs, training=training)
         except Exception as error:  # Each backend has errors of its own.
             reason = re.sub(r"\x1b\[\d+m", "", str(error))[-400:]
             raise KerasFileError(f"The model cannot run on this feed: {reason}") from None

@@ -46,10 +46,6 @@ class Pending(Tensor):
         super().__init__((), np.dtype("float32"))
         self.recipe = recipe
 
-    @property
-    def plan_format(self) -> int:
-        return 2 if recipes.fits_in_a_tree(self.recipe) else 3
-
 
 def _whole_numbers(given: Sequence[Any], what: str) -> tuple[int, ...]:
     """`reshape(2, 3)` and `reshape((2, 3))` are the same, as in NumPy."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -51,8 +51,6 @@ class _Recipe(
 
     Several steps may share a part, as in `w + 0.1 * (v - w)`. The methods here visit it once.
     """
-
-    plan_format: ClassVar[int] = 1  # The first that has it.
 
     def make(self, built: Ingredients) -> Tensor:
         """This one step."""
@@ -215,7 +213,6 @@ class Reordered(_Recipe, frozen=True):
     of: Recipe
     axis: int
     order: tuple[int, ...]
-    plan_format = 2
 
     def make(self, built: Ingredients) -> Tensor:
         return self.applied_to(built(self.of))
@@ -271,7 +268,6 @@ class Earlier(_Recipe, frozen=True):
 
     path: str
     after: int = 0
-    plan_format = 2
 
     def make(self, built: Ingredients) -> Tensor:
         raise KerasFileError(f"The plan uses {self.path!r} where no earlier state is known.")
@@ -281,7 +277,6 @@ class ResultOf(_Recipe, frozen=True):
     """In a plan file that lists a long formula step by step, the result of an earlier step."""
 
     step: int
-    plan_format = 3
 
     def make(self, built: Ingredients) -> Tensor:
         raise KerasFileError("The plan refers to a step outside of a list of steps.")
@@ -291,7 +286,6 @@ class Filled(_Recipe, frozen=True):
     shape: tuple[int, ...]
     dtype: str
     value: float
-    plan_format = 2
 
     def make(self, built: Ingredients) -> Tensor:
         return transforms.filled(self.shape, as_dtype(self.dtype), self.value)
@@ -300,7 +294,6 @@ class Filled(_Recipe, frozen=True):
 class Transposed(_Recipe, frozen=True):
     of: Recipe
     axes: tuple[int, ...]
-    plan_format = 2
 
     def make(self, built: Ingredients) -> Tensor:
         return surgery.transposed(built(self.of), self.axes)
@@ -309,7 +302,6 @@ class Transposed(_Recipe, frozen=True):
 class Reshaped(_Recipe, frozen=True):
     of: Recipe
     shape: tuple[int, ...]
-    plan_format = 2
 
     def make(self, built: Ingredients) -> Tensor:
         return surgery.reshaped(built(self.of), self.shape)
@@ -320,7 +312,6 @@ class Sliced(_Recipe, frozen=True):
     axis: int
     start: int
     stop: int
-    plan_format = 2
 
     def make(self, built: Ingredients) -> Tensor:
         return surgery.sliced(built(self.of), self.axis, self.start, self.stop)
@@ -329,7 +320,6 @@ class Sliced(_Recipe, frozen=True):
 class Concatenated(_Recipe, frozen=True):
     parts: list[Recipe]
     axis: int
-    plan_format = 2
 
     def make(self, built: Ingredients) -> Tensor:
         return surgery.concatenated([built(part) for part in self.parts], self.axis)
@@ -339,7 +329,6 @@ class Calculated(_Recipe, frozen=True):
     operator: surgery.Operator
     left: Recipe | int | float
     right: Recipe | int | float
-    plan_format = 2
 
     def make(self, built: Ingredients) -> Tensor:
         left, right = (
@@ -353,7 +342,6 @@ class Nearest(_Recipe, frozen=True):
 
     of: Recipe
     levels: Recipe
-    plan_format = 3
 
     def make(self, built: Ingredients) -> Tensor:
         source, levels = built(self.of), built(self.levels)
@@ -370,8 +358,52 @@ class Nearest(_Recipe, frozen=True):
         return RowTensor(source.shape, source.dtype, rows, (source, levels))
 
 
+class WeightNormalized(_Recipe, frozen=True):
+    """`length * of / norm(of)`, with the norm over the axes on which `length` has the size 1."""
+
+    of: Recipe
+    length: Recipe
+
+    def make(self, built: Ingredients) -> Tensor:
+        source, length = built(self.of), built(self.length)
+        sizes = length.shape or (1,) * source.ndim
+        if len(sizes) != source.ndim or any(a not in (1, b) for a, b in zip(sizes, source.shape)):
+            raise KerasFileError(f"Cannot normalize {self.sources()}: the shapes do not fit.")
+        axes = tuple(axis for axis, size in enumerate(sizes) if size == 1)
+
+        def normalized() -> np.ndarray:
+            values = np.asarray(source).astype("float64")
+            norms = np.sqrt(np.square(values).sum(axes, keepdims=True))
+            return (np.asarray(length).astype("float64") * values / norms).astype(source.dtype)
+
+        return ComputedTensor(source.shape, source.dtype, normalized, (source, length))
+
+
+class SpectrallyNormalized(_Recipe, frozen=True):
+    """`of / (left @ matrix @ right)`, where the matrix has one row for each entry along `axis`."""
+
+    of: Recipe
+    left: Recipe
+    right: Recipe
+    axis: int
+
+    def make(self, built: Ingredients) -> Tensor:
+        source, left, right = parts = tuple(built(r) for r in (self.of, self.left, self.right))
+        if left.shape != (source.shape[self.axis],) or left.size * right.size != source.size:
+            raise KerasFileError(f"Cannot normalize {self.sources()}: the shapes do not fit.")
+
+        def normalized() -> np.ndarray:
+            values, u, v = (np.asarray(part).astype("float64") for part in parts)
+            matrix = np.moveaxis(values, self.axis, 0).reshape(left.size, -1)
+            return (values / (u @ matrix @ v)).astype(source.dtype)
+
+        return ComputedTensor(source.shape, source.dtype, normalized, parts)
+
+
 Recipe = (
-    Calculated
+    WeightNormalized
+    | SpectrallyNormalized
+    | Calculated
     | Concatenated
     | Converted
     | Dequantized

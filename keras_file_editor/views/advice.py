@@ -92,7 +92,7 @@ class Commands:
 
 def _plan(plan: Plan) -> dict[str, Any]:
     rows, closing = steps.as_rows(plan.steps, plan._parameters)
-    notes = [*closing, *plan.notes]
+    notes = [*filter(None, [*closing, *plan.notes, plan._proof.sentence])]
     return {"headings": steps.HEADINGS, "rows": rows, "notes": notes, "losses": plan.losses}
 
 

@@ -29,7 +29,8 @@ def of_diff(result: Diff) -> dict[str, Any]:
 def of_plan(plan: Plan) -> dict[str, Any]:
     parameters = {"kept": plan.kept, "dropped": plan.dropped, "initialized": plan.initialized}
     steps = msgspec.to_builtins(plan.steps)
-    return {"steps": steps, "losses": plan.losses, "parameters": parameters, "notes": plan.notes}
+    found = {"steps": steps, "losses": plan.losses, "parameters": parameters, "notes": plan.notes}
+    return found | {"proof": plan.proof}
 
 
 def of_verification(result: Verification) -> dict[str, Any]:

@@ -132,6 +132,7 @@ def test_nothing_in_the_pickle_is_called():
 
     with zipfile.ZipFile("m.pt", "w") as archive:
         archive.writestr("m/data.pkl", pickle.dumps({"weight": Planted()}, 2))
+        archive.writestr("m/version", "3")
     with pytest.raises(KerasFileError, match="without a state dict"):
         KerasFileEditor("m.pt")
     assert not os.path.exists("marker")

@@ -173,9 +173,16 @@ def _pad(tensor: Any, paddings: Any, mode: str = "constant", constant_values: An
 
 @TENSORFLOW.handles("squeeze")
 def _squeeze(input: Any, axis: Any = None, squeeze_dims: Any = None) -> Any:
-    """Without `axis`, it removes every axis that is fixed at the size 1."""
+    """Without `axis`, TensorFlow also removes a free axis whenever its size happens to be 1.
+
+    What follows then works on another axis: a softmax over one step becomes one over the batch.
+    """
     axis = squeeze_dims if axis is None else axis
     if axis is None:
+        if None in input.shape[1:]:
+            raise UnsupportedError(
+                "without an axis it also removes a free one whose size is 1, which Keras cannot do"
+            )
         axis = [place for place, size in enumerate(input.shape) if size == 1]
     for each in sorted(
         (a % len(input.shape) for a in np.ravel(fixed(axis)).tolist()), reverse=True

@@ -30,7 +30,7 @@ class MaskState:
         assert model.graph
         self.model, self.graph, self.migration = model, model.graph, migration
         self.writer, self.reader, self.mends = writer, reader, mends
-        self.tensors = MaskTensors(model, migration.rewriter)
+        self.tensors = MaskTensors(model, migration.rewriter, migration.custom)
         self.masks: dict[Value, Masks] = {}
         self.is_changed = False
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...model.graph import Call, Component, Value, find_all, map_nested
 from ...model.mask_rules import Mask
+from ...runtime import trial_layer
 from ...runtime.keras_internals import import_keras
 from ..functions.sizes import UnsupportedError
 from ..rewriting import Rewriter
@@ -22,8 +23,8 @@ class MaskTensors:
         inner: Gives a nested model's tensors.
     """
 
-    def __init__(self, model: Component, rewriter: Rewriter) -> None:
-        self.model, self.rewriter = model, rewriter
+    def __init__(self, model: Component, rewriter: Rewriter, custom: Mapping[str, Any]) -> None:
+        self.model, self.rewriter, self.custom = model, rewriter, custom
         self.inputs: list[int] = []
         self.outer_rank: Callable[[int], int]
         self.inner: Callable[[Component], MaskTensors]
@@ -70,6 +71,18 @@ class MaskTensors:
                 return self.add(
                     lambda m: ops.any(m, axis=tuple(range(2, m.ndim))) if m.ndim > 2 else m, *parts
                 )
+            case "own":
+                layer, *given = parts
+                compute_mask = trial_layer.unbuilt(layer, self.custom).compute_mask
+                try:
+                    written = self.add(compute_mask, given if given[1:] else given[0], None)
+                except Exception:  # The user's code may need real values.
+                    written = None
+                if not isinstance(written, Value):
+                    raise UnsupportedError(
+                        f"the mask from the custom layer {layer.name!r} cannot be written out"
+                    )
+                return written
             case "given":
                 return parts[0]
             case "input":

@@ -15,7 +15,7 @@ from ...model.mask_rules import Mask, Masks, Rules, given_as, unknown
 from ...runtime.keras_internals import import_keras
 from ..functions.sizes import UnsupportedError
 from ..interface import Migration
-from . import attention, merging
+from . import attention, custom, merging
 from .state import MaskState
 from .tensors import MaskTensors
 
@@ -85,6 +85,8 @@ class Trace(MaskState):
         if kind in mask_rules.HEADED_ATTENTION:
             return [attention.follow_headed(self, layer, number)]
         if all(self.at(value) == Masks() for value in call.inputs):
+            if custom.may_make_a_mask(layer, self.migration.custom):
+                return [custom.own_mask(layer, call.args, self.migration)]
             return [Masks()]
         if not kind and not layer.is_operation and layer.class_name in mask_rules.MERGES:
             return [Masks(None, self.reader.merged([masks.reader for masks in inputs]))]

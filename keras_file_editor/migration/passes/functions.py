@@ -89,7 +89,16 @@ class _Translation:
                 "Keras 2 did not save the right-hand side of its `==` or `!=`, so nothing says "
                 "what it compares with"
             )
+        if name.endswith("squeeze") and self._only_gives_an_output(layer):
+            # No later layer can mistake an axis, so the values are the same for every size.
+            fixed_ones = [axis for axis, size in enumerate(first.shape) if size == 1]
+            has_axes = any(keywords.get(key) not in (None, []) for key in ("axis", "squeeze_dims"))
+            keywords = keywords if has_axes else {"axis": fixed_ones}
         return self.known.find(f"tensorflow.{name}")(first, **keywords)
+
+    def _only_gives_an_output(self, layer: Component) -> bool:
+        graph = self.migration.model.graph
+        return graph is not None and layer in graph.layers and not graph.consumers(layer)
 
     def attempt(self, layer: Component, action: Callable[[Any], Any]) -> Any:
         """Call `action` with the layer's function, and note the outcome.

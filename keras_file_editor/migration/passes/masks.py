@@ -13,6 +13,7 @@ from ...model.provenance import Reader
 from ...runtime.build import UnbuildableError
 from ..functions.sizes import UnsupportedError
 from ..interface import Migration, Note, Pass, inexpressible, refusal, unbuildable
+from ..masks.custom import may_make_a_mask
 from ..masks.state import DifferenceError
 from ..masks.tracing import Trace
 
@@ -26,6 +27,7 @@ def first_difference(migration: Migration) -> DifferenceError | None:
     """The first layer that the reader would give another mask than the writer did."""
     model = migration.model
     has_masks = any(makes_a_mask(each) or attends_with_a_mask(each) for each in model.walk())
+    has_masks = has_masks or any(may_make_a_mask(each, migration.custom) for each in model.walk())
     if not model.graph or not has_masks:
         return None
     trace = _trace(migration, mends=False)

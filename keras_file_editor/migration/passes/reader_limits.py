@@ -72,6 +72,16 @@ def _has_a_frozen_unlike_direction(use: Use) -> bool:
     return len(kinds) > 1 and trains == [False, True]
 
 
+def _has_several_axes_of_size_1(use: Use) -> bool:
+    """Keras 3.3 sets the other axes of size 1 aside, and loses count if there are several."""
+    for shape in use.input_shapes:
+        joined = use.layer.settings.get("axis", -1) % len(shape)
+        count = sum(size == 1 for axis, size in enumerate(shape) if axis not in (0, joined))
+        if count > 2 or (count == 2 and joined != len(shape) - 1):
+            return True
+    return False
+
+
 class Limit(NamedTuple):
     """Readers from `first` up to, but without, `end` cannot take such a layer."""
 
@@ -101,6 +111,13 @@ _LIMITS = (
         "load two unlike directions if only the first is frozen",
     ),
     Limit({"CategoryEncoding"}, (3,), (3, 4), _encodes_a_column, "give a column the same shape"),
+    Limit(
+        {"Concatenate"},
+        (3,),
+        (3, 4),
+        _has_several_axes_of_size_1,
+        "load a Concatenate of tensors with several axes of size 1",
+    ),
     Limit(DOT_ATTENTION, (3,), (3, 8), _returns_scores, "load attention that returns its scores"),
     Limit(
         {"MultiHeadAttention"},

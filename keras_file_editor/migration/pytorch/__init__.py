@@ -1,5 +1,5 @@
 """Bringing a PyTorch state dict into a Keras model.
 
 `modules.py` groups the tensors, and `places.py` describes the model's layers in the same terms.
-`pairing.py` hands both to the matcher, and `layouts.py` rearranges the weights of each pair.
+`pairing.py` pairs the two, and `layouts.py` rearranges the weights of each pair.
 """

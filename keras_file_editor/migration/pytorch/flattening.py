@@ -1,4 +1,4 @@
-"""Dense layers that meet an image's values in another order than they did in PyTorch.
+"""Weights that meet an image's values in another order than they did in PyTorch.
 
 PyTorch has the channels first, so its Flatten gives all of channel 0, then all of channel 1.
 Keras's gives all the channels of the first pixel, then those of the second. The rows of the next
@@ -8,7 +8,7 @@ image.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -19,118 +19,180 @@ from ...base import names
 from ...model import layer_facts
 from ...model.checkpoint import Node
 
+_MOST_COLOURS = 4
+
 
 class Reordering(NamedTuple):
-    """`channels` is how many channels the image has."""
+    """`order` says for each of Keras's entries along the axis which of PyTorch's it is."""
 
     weight: str
     axis: int
-    channels: int
+    order: tuple[int, ...]
 
-    def order(self, size: int) -> tuple[int, ...]:
-        """For each of Keras's entries, which of PyTorch's it is."""
-        return tuple(np.arange(size).reshape(self.channels, -1).T.ravel().tolist())
+
+def _order_of_an_image(size: int, channels: int) -> np.ndarray:
+    return np.arange(size).reshape(channels, -1).T.ravel()
 
 
 def _keeps_features(op: Op) -> bool:
     return op_kinds.is_elementwise(op.kind, op.settings) or layer_facts.of(op.kind).keeps_features
 
 
-def _keeps_channels(op: Op) -> bool:
-    return _keeps_features(op) or layer_facts.of(op.kind).is_spatial or "Normalization" in op.kind
+def _keeps_layout(op: Op) -> bool:
+    """Whether its output has the channels where its inputs have them."""
+    facts = layer_facts.of(op.kind)
+    is_merge = facts.is_merge and op.kind != "Dot"
+    return _keeps_features(op) or facts.is_spatial or is_merge or "Normalization" in op.kind
 
 
-def _channels_from_a_convolution(port: Port, model: Node) -> int | None:
-    """How many channels the tensor has, if a convolution made it and they are still its
-    last axis.
-    """
-    while not port.axes and port.op.inputs:
-        op = port.op
-        if "Conv" in op.kind and op.path and model[op.path].weights:
-            shape = next(iter(model[op.path].weights.values())).tensor.shape
-            if "Depthwise" in op.kind:
-                return shape[-2] * shape[-1]
-            return shape[-2] if "Transpose" in op.kind else shape[-1]
-        if op.kind == "Concatenate":
-            widths = [_channels_from_a_convolution(each, model) for each in op.inputs]
-            return None if None in widths else sum(filter(None, widths))
-        if not _keeps_channels(op):
-            return None
-        port = op.inputs[0]
+def _new_shape(op: Op) -> list[int] | None:
+    """The shape that it gives one sample, if it flattens or reshapes."""
+    if op.kind == "Flatten":
+        return [-1]
+    if op.kind.endswith("Reshape") and "target_shape" in op.settings:
+        return list(op.settings["target_shape"])
+    if op.kind.endswith("Reshape") and "newshape" in op.settings:
+        return list(op.settings["newshape"])[1:]
     return None
 
 
+def _has_channels_last(model_input: Op) -> bool | None:
+    """Whether an input is an image with its channels last. None if its shape leaves that open.
+
+    (32, 32, 3) is one. (3, 32, 32) and a sequence are given just as they were in PyTorch.
+    """
+    _, *sizes = model_input.settings["shape"] or [None]
+    if len(sizes) < 3:
+        return False
+    are_few = [size is not None and size <= _MOST_COLOURS for size in (sizes[0], sizes[-1])]
+    return None if are_few[0] == are_few[1] else are_few[1]
+
+
+def _ops_that_give_images(flow: Dataflow) -> set[Op]:
+    """Those whose output has its channels last here, and had them first in PyTorch.
+
+    That is so for what a convolution gives or takes, for an input with a height and a width, and
+    for all that is joined to those by operations that keep the layout.
+    """
+    neighbours: dict[Op, list[Op]] = {}
+    images = [op for op in flow.inputs if _has_channels_last(op)]
+    for op in flow.ops:
+        sources = [port.op for port in op.inputs if not port.axes]
+        if "Conv" in op.kind:
+            images += [op, *sources]
+        elif _keeps_layout(op):
+            for source in sources:
+                neighbours.setdefault(source, []).append(op)
+                neighbours.setdefault(op, []).append(source)
+    found = set(images)
+    for op in images:
+        new = [each for each in neighbours.get(op, ()) if each not in found]
+        found.update(new)
+        images += new
+    return found
+
+
+def _sizes(port: Port) -> list[int] | None:
+    """The shape of one sample, if all of it is fixed."""
+    sizes = [size for size in (port.shape or ())[1:] if size is not None]
+    return sizes if port.shape and len(sizes) == len(port.shape) - 1 else None
+
+
+def _may_be_an_image(port: Port) -> bool:
+    while not port.axes and len(port.op.inputs) == 1 and _keeps_layout(port.op):
+        port = port.op.inputs[0]
+    is_an_input = not port.axes and port.op.kind == "Input"
+    return is_an_input and _has_channels_last(port.op) is None and (port.shape or [1])[-1] != 1
+
+
 class _Search:
+    """Goes through the ops in order. `orders` has that of each flat tensor that came of images."""
+
     def __init__(self, flow: Dataflow, model: Node) -> None:
-        self.model = model
-        self.users: dict[Op, list[tuple[Op, Port]]] = {op: [] for op in [*flow.inputs, *flow.ops]}
-        for op in flow.ops:
-            for port in op.inputs:
-                self.users[port.op].append((op, port))
+        self.model, self.images = model, _ops_that_give_images(flow)
+        self.use_counts: dict[Op, int] = {}
+        for port in (port for op in flow.ops for port in op.inputs):
+            self.use_counts[port.op] = self.use_counts.get(port.op, 0) + 1
+        self.orders: dict[Op, np.ndarray] = {}
         self.reorderings: list[Reordering] = []
         self.unsure: list[str] = []
 
-    def add(self, op: Op, channels: int, is_output: bool = False) -> None:
+    def reorder_weights(self, op: Op, order: np.ndarray, is_output: bool = False) -> None:
         """A Dense has its inputs along its kernel's rows. Its outputs, and the features of a layer
         such as BatchNormalization, lie along each weight's last axis.
         """
         for key, weight in self.model[op.path or ""].weights.items():
             if is_output or op.kind != "Dense" or weight.role == "kernel":
                 axis = weight.tensor.ndim - 1 if is_output else 0
-                self.reorderings.append(Reordering(names.join(op.path or "", key), axis, channels))
+                path = names.join(op.path or "", key)
+                self.reorderings.append(Reordering(path, axis, tuple(order.tolist())))
 
-    def after_flattening(self, flatten: Op, channels: int) -> None:
-        pending = [flatten]
-        for source in pending:
-            for op, _ in self.users[source]:
-                if op.kind == "Dense":
-                    self.add(op, channels)
-                elif (_keeps_features(op) or op.kind == "LayerNormalization") and op not in pending:
-                    pending.append(op)
-                    if op.has_weights:
-                        self.add(op, channels)
-                elif op not in pending:
-                    self.unsure.append(str(flatten.name))
+    def follow_reshape(self, op: Op, shape: list[int]) -> None:
+        given = op.inputs[0]
+        sizes = _sizes(given)
+        if given.op in self.images and not given.axes and (given.rank or 3) > 2:
+            channels = given.shape[-1] if given.shape else None
+            if channels == 1 or (len(shape) > 1 and shape[-1] == channels):
+                return
+            if sizes is None or len(shape) > 1:
+                # The channels are merged with another axis, in an order that only the code shows.
+                self.unsure.append(str(op.name))
+            elif math.prod(sizes) > sizes[-1]:
+                self.orders[op] = _order_of_an_image(math.prod(sizes), sizes[-1])
+        elif given.op in self.orders and len(shape) == 1:
+            self.orders[op] = self.orders[given.op]
+        elif op in self.images and len(shape) > 1 and shape[-1] > 1:
+            self.follow_back_from_an_image(op, shape[-1])
+        elif given.op in self.orders or _may_be_an_image(given):
+            self.unsure.append(str(op.name))
 
-    def feeds_a_convolution(self, source: Op) -> bool:
-        users = [op for op, port in self.users[source] if not port.axes]
-        return any(
-            "Conv" in op.kind or (_keeps_channels(op) and self.feeds_a_convolution(op))
-            for op in users
-        )
-
-    def before_unflattening(self, reshape: Op, channels: int) -> None:
+    def follow_back_from_an_image(self, reshape: Op, channels: int) -> None:
         chain = [reshape.inputs[0].op]
         while _keeps_features(chain[-1]) and len(chain[-1].inputs) == 1:
             chain.append(chain[-1].inputs[0].op)
-        if chain[-1].kind != "Dense" or any(len(self.users[op]) > 1 for op in chain):
+        if chain[-1] in self.orders:  # An image that was flattened is an image again.
+            return
+        if chain[-1].kind != "Dense" or any(self.use_counts[op] > 1 for op in chain):
             self.unsure.append(str(reshape.name))
             return
-        for op in (op for op in chain if op.has_weights):
-            self.add(op, channels, is_output=True)
+        size = next(iter(self.model[chain[-1].path or ""].weights.values())).tensor.shape[-1]
+        for op in (op for op in chain if op.has_weights and size > channels):
+            self.reorder_weights(op, _order_of_an_image(size, channels), is_output=True)
 
+    def follow_concatenation(self, op: Op) -> None:
+        """Each part keeps its order, from where it starts."""
+        parts, start = [], 0
+        for port in op.inputs:
+            sizes = _sizes(port)
+            if sizes is None or len(sizes) != 1:
+                self.unsure.append(str(op.name))
+                return
+            parts.append(start + self.orders.get(port.op, np.arange(sizes[0])))
+            start += sizes[0]
+        self.orders[op] = np.concatenate(parts)
 
-def _new_shapes(flow: Dataflow) -> Iterator[tuple[Op, list[int]]]:
-    """Each op that flattens or reshapes, with the shape that it gives one sample."""
-    for op in flow.ops:
-        if op.kind == "Flatten":
-            yield op, [-1]
-        elif op.kind.endswith("Reshape") and "target_shape" in op.settings:
-            yield op, list(op.settings["target_shape"])
-        elif op.kind.endswith("Reshape") and "newshape" in op.settings:
-            yield op, list(op.settings["newshape"])[1:]
+    def follow_flat_values(self, op: Op) -> None:
+        orders = [self.orders.get(port.op) for port in op.inputs]
+        first = next(order for order in orders if order is not None)
+        are_alike = all(order is not None and np.array_equal(order, first) for order in orders)
+        if op.kind == "Dense":
+            self.reorder_weights(op, first)
+        elif op.kind == "Concatenate":
+            self.follow_concatenation(op)
+        elif are_alike and (_keeps_features(op) or "Normalization" in op.kind):
+            self.orders[op] = first
+            if op.has_weights:
+                self.reorder_weights(op, first)
+        else:
+            self.unsure.append(str(op.name))
 
 
 def reorderings(flow: Dataflow, model: Node) -> tuple[list[Reordering], list[str]]:
     """(the weights to reorder, the names of the layers whose new order could not be followed)"""
     search = _Search(flow, model)
-    for op, shape in _new_shapes(flow):
-        channels = _channels_from_a_convolution(op.inputs[0], model)
-        if channels and len(shape) == 1:
-            search.after_flattening(op, channels)
-        elif channels and channels > 1 and shape[-1] != channels:
-            # The channels are merged with another axis, in an order that only the code shows.
-            search.unsure.append(str(op.name))
-        elif not channels and len(shape) > 1 and shape[-1] > 1 and search.feeds_a_convolution(op):
-            search.before_unflattening(op, shape[-1])
+    for op in flow.ops:
+        if (shape := _new_shape(op)) is not None:
+            search.follow_reshape(op, shape)
+        elif any(port.op in search.orders for port in op.inputs):
+            search.follow_flat_values(op)
     return list(dict.fromkeys(search.reorderings)), search.unsure

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ...base import names
 from ...base.errors import RepairError
 from ...model.checkpoint import Node
+from ...model.live import live
 from ...model.owned import OwnedWeight
 from ...tensors import recipes
 from .modules import PROJECTIONS, Module, Weights
 from .places import NORM_ROLES, Place, Shape, shapes_by_role
+from .reparametrized import combined
 
 _PYTORCH_GATE_FOR_EACH_OF_KERAS = (1, 0, 2)  # Keras has update, reset, new; PyTorch reset first.
 
@@ -33,9 +35,24 @@ def _shaped(weight: OwnedWeight, shape: Shape | None) -> OwnedWeight:
     return weight.rewritten(functools.partial(recipes.Reshaped, shape=shape))
 
 
-def _from_several(parts: list[OwnedWeight], make: Callable[..., recipes.Recipe]) -> OwnedWeight:
-    tensor = make(*(recipes.Value(part.tensor) for part in parts)).build({})
-    return OwnedWeight(make(*(part.recipe for part in parts)), tensor)
+def _with_channels_last(weight: OwnedWeight, shape: Shape, module: Module) -> OwnedWeight:
+    """A parameter that spans an image, such as a LayerNorm's (C, H, W), becomes (H, W, C)."""
+    sizes = [size for size in weight.tensor.shape if size != 1]
+    wanted = [size for size in shape if size != 1]
+    if len(sizes) < 2 or sorted(sizes) != sorted(wanted):
+        return _shaped(weight, shape)
+    # (T, F) is a sequence's in both libraries, unless only its transpose fits.
+    is_an_image = len(sizes) > 2 or weight.tensor.ndim > 3 or sizes != wanted
+    if is_an_image and [*sizes[1:], sizes[0]] == wanted:
+        axes = (*range(1, len(sizes)), 0)
+        moved = functools.partial(recipes.Transposed, axes=axes)
+        return _shaped(_shaped(weight, tuple(sizes)).rewritten(moved), shape)
+    if sizes != wanted:
+        raise RepairError(
+            f"{module.name!r} has the shape {weight.tensor.shape}, and the model's weight for it "
+            f"{shape}. Give that weight the same axes, with an image's channels last."
+        )
+    return _shaped(weight, shape)
 
 
 def _in_keras_gate_order(weight: OwnedWeight) -> OwnedWeight:
@@ -50,7 +67,9 @@ def _in_keras_gate_order(weight: OwnedWeight) -> OwnedWeight:
     return weight.rewritten(reordered)
 
 
-def _cell(module: Module, ending: str, wanted: dict[str, Shape]) -> Weights:
+def _cell(module: Module, ending: str, cell: Node) -> Weights:
+    if module.kind == "GRUCell" and not live(cell).options.get("reset_after", True):
+        raise RepairError(f"PyTorch's GRU {module.name!r} needs a layer with `reset_after=True`.")
     roles = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
     held = [module.weights[role + ending] for role in roles if role + ending in module.weights]
     if module.kind == "GRUCell":
@@ -59,13 +78,9 @@ def _cell(module: Module, ending: str, wanted: dict[str, Shape]) -> Weights:
     if len(held) < 4:
         return weights
     if module.kind != "GRUCell":
-        return weights | {
-            "bias": _from_several(held[2:], functools.partial(recipes.Calculated, "+"))
-        }
-    if len(wanted.get("bias", (2, 0))) != 2:
-        raise RepairError(f"PyTorch's GRU {module.name!r} needs a layer with `reset_after=True`.")
+        return weights | {"bias": combined(functools.partial(recipes.Calculated, "+"), *held[2:])}
     rows = [_shaped(bias, (1, bias.tensor.size)) for bias in held[2:]]
-    return weights | {"bias": _from_several(rows, lambda *both: recipes.Concatenated([*both], 0))}
+    return weights | {"bias": combined(lambda *both: recipes.Concatenated([*both], 0), *rows)}
 
 
 def _linear(weights: Weights, prefix: str, wanted: dict[str, Shape]) -> Weights:
@@ -86,7 +101,12 @@ def _by_part(module: Module, place: Place, model: Node) -> Iterator[tuple[str, W
         if place.kind == "EinsumDense" and part in PROJECTIONS:
             yield path, _linear(module.weights, f"{part}_", wanted)
         elif place.kind.endswith("Cell"):
-            yield path, _cell(module, part, wanted)
+            yield path, _cell(module, part, model[path])
+        elif part == "depthwise_kernel":
+            yield path, {part: _shaped(_kernel(module.weights["weight"]), wanted[part])}
+        elif part == "pointwise_kernel":
+            found = _linear(module.weights, "", {**wanted, "kernel": wanted[part]})
+            yield path, {part: found.pop("kernel"), **found}
         elif "embeddings" in wanted and place.kind != "PReLU":
             yield path, {"embeddings": module.weights["weight"]}
         elif place.kind in ("Dense", "Conv2D"):
@@ -94,7 +114,7 @@ def _by_part(module: Module, place: Place, model: Node) -> Iterator[tuple[str, W
         else:
             roles = {NORM_ROLES[role]: role for role in wanted if role in NORM_ROLES}
             held = {roles[name]: w for name, w in module.weights.items() if name in roles}
-            yield path, {role: _shaped(weight, wanted[role]) for role, weight in held.items()}
+            yield path, {r: _with_channels_last(w, wanted[r], module) for r, w in held.items()}
 
 
 def converted(module: Module, place: Place, model: Node) -> dict[str, OwnedWeight]:
@@ -102,8 +122,9 @@ def converted(module: Module, place: Place, model: Node) -> dict[str, OwnedWeigh
     if place.kind == "PReLU":
         owner, key = names.split(place.path)
         (weight,) = module.weights.values()
-        return {place.path: _shaped(weight, model[owner].weights[key].tensor.shape)}
-    found = {}
+        shape = model[owner].weights[key].tensor.shape
+        return {place.path: _with_channels_last(weight, shape, module)}
+    module, found = module.folded(is_transposed="Transpose" in place.base), {}
     for path, weights in _by_part(module, place, model):
         keys = {weight.role: key for key, weight in model[path].weights.items()}
         for role in weights.keys() & keys.keys():

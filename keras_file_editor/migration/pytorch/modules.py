@@ -13,6 +13,7 @@ from ...model.owned import OwnedWeight
 from ...model.owners import saved_weight
 from ...tensors import recipes
 from ...tensors.tensor import is_float
+from . import reparametrized
 
 Weights = dict[str, OwnedWeight]
 PROJECTIONS = ("query", "key", "value", "output")
@@ -45,16 +46,23 @@ class Module:
         name: As in the state dict. Each layer of a stacked LSTM is a module, as `lstm.l1` is.
         kind: The Keras class that stands for its family. See `places.py`.
         weights: By PyTorch's names for them.
+        parts: For a weight that PyTorch computes, what from. See `reparametrized.py`.
     """
 
     name: str
     kind: str
     weights: Weights = field(default_factory=dict)
+    parts: dict[str, Weights] = field(default_factory=dict)
+
+    def folded(self, *, is_transposed: bool) -> Module:
+        computed = reparametrized.folded(self.parts, self.name, is_transposed=is_transposed)
+        return Module(self.name, self.kind, self.weights | computed)
 
 
 def is_state_dict(saved: Checkpoint) -> bool:
     endings = (key.rpartition(".")[2] for key in saved.root.weights)
-    is_named_so = any(end == "weight" or _OF_A_RECURRENT_LAYER.fullmatch(end) for end in endings)
+    usual = ("weight", "weight_g", "weight_orig", "original0")
+    is_named_so = any(end in usual or _OF_A_RECURRENT_LAYER.fullmatch(end) for end in endings)
     return saved.export.keeps_order or (is_named_so and not saved.export.trace)
 
 
@@ -158,6 +166,30 @@ def _with_attention(modules: list[Module]) -> Iterator[Module]:
             yield named[module.name]
 
 
+def _grouped(saved: Checkpoint) -> list[Module]:
+    named: dict[str, Module] = {}
+    for path, stored in saved.root.all_weights().items():
+        weight = saved_weight(path, stored)
+        if is_bookkeeping(path, weight):
+            continue
+        if found := reparametrized.part_of(path):
+            name, role, part = found
+            module = named.setdefault(name, Module(name, ""))
+            module.parts.setdefault(role, {})[part] = weight
+        else:
+            name, role = _module_and_role(path)
+            named.setdefault(name, Module(name, "")).weights[role] = weight
+    for module in named.values():
+        for role, parts in module.parts.items():
+            module.weights[role] = reparametrized.stand_in(parts) or next(iter(parts.values()))
+        module.kind = _kind(module.weights)
+    # Only a convolution may be a transposed one, which has to be known before it can be folded.
+    return [
+        module if module.kind == "Conv2D" else module.folded(is_transposed=False)
+        for module in named.values()
+    ]
+
+
 def modules_of(saved: Checkpoint, *, has_attention: bool, embedding_count: int) -> list[Module]:
     """In the file's order. The arguments describe the model that they are to go into.
 
@@ -165,13 +197,7 @@ def modules_of(saved: Checkpoint, *, has_attention: bool, embedding_count: int) 
     an Embedding from a Linear without a bias, so they count only if they find as many as
     the model has.
     """
-    grouped: dict[str, Weights] = {}
-    for path, stored in saved.root.all_weights().items():
-        weight = saved_weight(path, stored)
-        if not is_bookkeeping(path, weight):
-            name, role = _module_and_role(path)
-            grouped.setdefault(name, {})[role] = weight
-    modules = [Module(name, _kind(weights), weights) for name, weights in grouped.items()]
+    modules = _grouped(saved)
     _turn_gpt2_matrices(modules)
     tables = [m for m in modules if m.kind == "Dense" and [*m.weights] == ["weight"]]
     tables = [m for m in tables if _EMBEDDING_NAME.search(m.name.rpartition(".")[2])]

@@ -1,7 +1,12 @@
-"""Which module fills which layer. Both are put to the one matcher as plain lists of layers."""
+"""Which module fills which layer.
+
+Hints come first, then names, and then `look_alikes.py` pairs those that have the same shapes. What
+is left belongs to a model that has changed, and goes to the one matcher as plain lists of layers.
+"""
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -9,6 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...analysis.dataflow import Dataflow
 from ...base import names
 from ...base.errors import KerasFileError
 from ...matching import hints as hinting
@@ -19,19 +25,19 @@ from ...model.automatic_names import creation_number
 from ...model.checkpoint import Checkpoint, Layer, Node, Weight, assemble, chosen_name
 from ...model.live import LiveLayer, LiveModel, live
 from ...tensors.tensor import Tensor
+from .look_alikes import Answer, Group, LookAlikes
 from .modules import Module
-from .places import Place, Shape, squeezed
+from .order import USUAL_ORDERS, LayerOrder
+from .places import Place, Shape, any_layout
 
 Pairs = dict[Place, tuple[Module, str]]  # With the evidence for each.
-# The order of sibling modules in Hugging Face's models, which a safetensors file has lost.
-_USUAL_ORDERS = (
-    ("embeddings", "encoder", "transformer", "pooler", "pre_classifier", "classifier"),
-    ("attention", "intermediate", "output"),
-    ("input_layernorm", "post_attention_layernorm"),
-    ("sa_layer_norm", "output_layer_norm"),
-    ("self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm"),
-    ("layernorm_before", "layernorm_after"),
-    ("h", "ln_f"),
+
+
+_ANSWERS_SHOWN = 2
+_RIVALS = 32  # So many answers are looked at in each round of finding the hints for one.
+_HOW_TO_SETTLE = (
+    "A run can settle it: give an input and PyTorch's output for it, with the channels last, as "
+    "`inputs` and `expected` (`--inputs x.npy --expected y.npy`)."
 )
 
 
@@ -87,7 +93,7 @@ def _by_name(modules: list[Module], places: list[Place], model: LiveModel) -> di
 
 def _sort_key(name: str, siblings: Mapping[str, int]) -> str:
     """A key for the matcher's tree, in which `stem_1` comes before `stem_2`."""
-    for number, order in enumerate(_USUAL_ORDERS):
+    for number, order in enumerate(USUAL_ORDERS):
         if name in order:
             return f"usual{number}x_{order.index(name) + 1}"
     numbered = re.fullmatch(r"(.*?)(\d{1,6})", name)
@@ -125,9 +131,9 @@ def _unit(layer: Layer, shapes: Mapping[str, Shape]) -> Node:
 def _shapes(module: Module) -> dict[str, Shape]:
     shapes = {role: weight.tensor.shape for role, weight in module.weights.items()}
     if module.kind == "PReLU":
-        return {"value": squeezed(next(iter(shapes.values())))}
+        return {"value": any_layout(next(iter(shapes.values())))}
     is_per_feature = module.kind == "LayerNormalization"
-    return {role: squeezed(shape) if is_per_feature else shape for role, shape in shapes.items()}
+    return {role: any_layout(shape) if is_per_feature else shape for role, shape in shapes.items()}
 
 
 def _orders(places: list[Place], model: LiveModel) -> list[list[Place]]:
@@ -148,8 +154,15 @@ def _orders(places: list[Place], model: LiveModel) -> list[list[Place]]:
 
 class ModulePairing:
     def __init__(
-        self, saved: Checkpoint, modules: list[Module], places: list[Place], model: LiveModel
+        self,
+        saved: Checkpoint,
+        modules: list[Module],
+        places: list[Place],
+        model: LiveModel,
+        flow: Dataflow | None,
     ) -> None:
+        order = LayerOrder(model.root, flow)
+        self._look_alikes = LookAlikes(modules, saved.export.keeps_order, order)
         self.saved, self.modules, self.places, self.model = saved, modules, places, model
         nodes = {module.name or "model": _unit(Layer(""), _shapes(module)) for module in modules}
         # The file as hints see it: one object for each module.
@@ -221,15 +234,35 @@ class ModulePairing:
         rivals = [answer for answer in others if answer != first]
         return [{**settled, **answer} for answer in (first, *rivals[:1])]
 
+    def _every_answer(self, settled: Mapping[Place, Module], gone: set[Module]) -> Iterator[Answer]:
+        """There is more than one only for a tie."""
+        modules = [m for m in self.modules if m not in gone and m not in settled.values()]
+        places = [place for place in self.places if place not in settled]
+        named = _by_name(modules, places, self.model)
+        by_shapes: dict[object, Group] = {}
+        for module in (module for module in modules if module not in named.values()):
+            key = module.kind, frozenset(_shapes(module).items())
+            by_shapes.setdefault(key, Group([], [])).modules.append(module)
+        for place in (place for place in places if place not in named):
+            key = place.kind, frozenset(place.shapes.items())
+            by_shapes.setdefault(key, Group([], [])).places.append(place)
+        groups = [group for group in by_shapes.values() if len(group.modules) == len(group.places)]
+        known = {**settled, **named}
+        grouped = {place: module for group in groups for module, place in zip(*group)}
+        for changed in self._best({**known, **grouped}, gone):
+            others = {place: module for place, module in changed.items() if place not in grouped}
+            yield from self._look_alikes.answers(groups, others)
+
     def _hints_for(
-        self, wanted: dict[Place, Module], settled: Mapping[Place, Module], gone: set[Module]
+        self, wanted: Answer, settled: Answer, gone: set[Module]
     ) -> dict[str, str | None]:
         """Hints under which `wanted` is the only answer."""
         homes = {module: place for place, module in wanted.items()}
         hinted: dict[Module, Place | None] = {}
         while True:
             pairs = {place: module for module, place in hinted.items() if place}
-            answers = self._best({**settled, **pairs}, gone | (hinted.keys() - homes.keys()))
+            left_out = gone | (hinted.keys() - homes.keys())
+            answers = itertools.islice(self._every_answer({**settled, **pairs}, left_out), _RIVALS)
             differing = {m for answer in answers for _, m in answer.items() ^ wanted.items()}
             if differing <= hinted.keys():
                 break
@@ -240,11 +273,21 @@ class ModulePairing:
     def pairs(self, given: Hints) -> Pairs:
         """Raises `TieError` if two answers are equally good."""
         hinted, gone = self._hinted(given)
-        answer, *rivals = self._best(hinted, gone)
+        answers = self._every_answer(hinted, gone)
+        answer, *rivals = itertools.islice(answers, _ANSWERS_SHOWN)
         if rivals:
-            choices = [{**given, **self._hints_for(a, hinted, gone)} for a in (answer, *rivals)]
+            choices = (
+                {**given, **self._hints_for(each, hinted, gone)}
+                for each in itertools.chain([answer, *rivals], answers)
+            )
+            shown = list(itertools.islice(choices, _ANSWERS_SHOWN))
             pairing = Pairing(self.listed, self.model, (None, None))
-            raise pairing.refusal(choices, "which module is which of the model's layers")
+            tie = pairing.refusal(shown, "which module is which of the model's layers")
+            if (another := next(choices, None)) is not None:
+                tie.more_answers = itertools.chain([another], choices)
+                tie.explain("There are more answers than these.")
+            tie.explain(_HOW_TO_SETTLE)
+            raise tie
         named = _by_name(self.modules, self.places, self.model)
         evidence = {place: "same name" for place in named if named[place] is answer.get(place)}
         evidence |= dict.fromkeys(hinted, "hinted")

@@ -35,7 +35,7 @@ _CELLS = ("LSTMCell", "GRUCell", "SimpleRNNCell")
 class Place:
     """
     Attributes:
-        path: That of the layer. A parameter's is that of the weight.
+        path: That of the layer. For a parameter or half of a SeparableConv, that of the weight.
         base: The layer's built-in class.
         shapes: {PyTorch's name for a weight: the shape that it would have there}
         parts: The objects that hold the weights, such as `{"query": ...}` or `{"_reverse": ...}`.
@@ -52,8 +52,9 @@ def shapes_by_role(node: Node) -> dict[str, Shape]:
     return {str(weight.role): weight.tensor.shape for weight in node.weights.values()}
 
 
-def squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1) or (1,)
+def any_layout(shape: Shape) -> Shape:
+    """The same for a parameter of (C, H, W) and one of (H, W, C), or of (1, C, 1, 1) and (C,)."""
+    return tuple(sorted(size for size in shape if size != 1)) or (1,)
 
 
 def _as_linear(node: Node, input_axes: int, prefix: str = "") -> dict[str, Shape]:
@@ -76,10 +77,24 @@ def _plain(path: str, node: Node, base: str) -> Place | None:
         bias = {"bias": held["bias"]} if "bias" in held else {}
         return Place(path, "Conv2D", base, {"weight": (*first, *window), **bias}, parts)
     if held.keys() <= NORM_ROLES.keys() and ("Normalization" in base or base == "PReLU"):
-        shapes = {NORM_ROLES[role]: squeezed(shape) for role, shape in held.items()}
+        shapes = {NORM_ROLES[role]: any_layout(shape) for role, shape in held.items()}
         kind = "BatchNormalization" if "running_mean" in shapes else "LayerNormalization"
         return Place(path, kind, base, shapes, parts)
     return None
+
+
+def _separable(path: str, node: Node, base: str) -> Iterator[Place]:
+    """PyTorch has two modules for it: a depthwise convolution, and a pointwise one."""
+    keys = {weight.role: key for key, weight in node.weights.items()}
+    held = shapes_by_role(node)
+    *window, inputs, multiplier = held["depthwise_kernel"]
+    depthwise = {"weight": (inputs * multiplier, 1, *window)}
+    *window, inputs, outputs = held["pointwise_kernel"]
+    pointwise = {"weight": (outputs, inputs, *window)}
+    if "bias" in held:
+        pointwise["bias"] = held["bias"]
+    for role, shapes in ("depthwise_kernel", depthwise), ("pointwise_kernel", pointwise):
+        yield Place(names.join(path, keys[role]), "Conv2D", base, shapes, {role: path})
 
 
 def _recurrent(path: str, cells: dict[str, tuple[str, Node]]) -> Place:
@@ -125,6 +140,8 @@ def places_in(node: Node, path: str = "") -> Iterator[Place]:
         yield _recurrent(path, cells)
     elif cell := _only_cell(path, node):
         yield _recurrent(path, {"": cell})
+    elif base.startswith("SeparableConv") and node.weights:
+        yield from _separable(path, node, base)
     elif base in _CELLS and node.weights:
         yield _recurrent(path, {"": (path, node)})
     else:
@@ -132,7 +149,7 @@ def places_in(node: Node, path: str = "") -> Iterator[Place]:
             yield place
         elif base not in layer_facts.WITH_WEIGHTS:
             for key, weight in node.weights.items():
-                shapes = {"value": squeezed(weight.tensor.shape)}
+                shapes = {"value": any_layout(weight.tensor.shape)}
                 yield Place(names.join(path, key), "PReLU", "", shapes, {"": path})
         for key, child in node.children.items():
             yield from places_in(child, names.join(path, key))

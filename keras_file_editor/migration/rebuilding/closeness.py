@@ -29,5 +29,7 @@ def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
 
 
 def is_close(got: np.ndarray, wanted: np.ndarray, has_16_bit_floats: bool = False) -> bool:
+    if wanted.dtype.kind in "biu" and not has_16_bit_floats:
+        return got.shape == wanted.shape and bool(np.all(got == wanted))
     is_coarse = has_16_bit_floats or wanted.dtype.name in ("float16", "bfloat16")
     return relative_error(got, wanted) <= (_TOLERANCE_FOR_16_BITS if is_coarse else _TOLERANCE)

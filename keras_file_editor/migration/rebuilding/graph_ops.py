@@ -204,7 +204,9 @@ def _split(op: TracedOp, x: Any, sizes: Any, axis: Any) -> Any:
 
 @GRAPH_OPS.handles("Squeeze")
 def _squeeze(op: TracedOp, x: Any) -> Any:
-    return TENSORFLOW["squeeze"](x, op.attributes.get("squeeze_dims") or None)
+    """Without axes, the run against the trace shows whether keeping the free ones matters."""
+    fixed_ones = [axis for axis, size in enumerate(x.shape) if size == 1]
+    return TENSORFLOW["squeeze"](x, op.attributes.get("squeeze_dims") or fixed_ones)
 
 
 def _listed(sizes: Any) -> list[Any]:

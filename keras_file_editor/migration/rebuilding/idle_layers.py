@@ -5,20 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 
-from ...model import layer_facts
 from ...model.config import read_config
 from ...model.graph import Call, Component, Graph, Value, map_nested, name_in_graph
-from ...model.trace import Port, TracedLayer, TracedOp
-
-Upgrader = Callable[[TracedLayer, Port], Component | None]
-
-
-def _only_trains(layer: TracedLayer) -> bool:
-    return layer_facts.of(layer.entry["class_name"]).outside_training is not None
+from ...model.trace import Port, Trace, TracedOp
+from .training_layers import Upgrader, only_trains, switched_off
 
 
 def _put_back(
-    old: Graph, idle: Component, new: Graph, make: Callable[[Port], Component | None]
+    old: Graph, idle: Component, new: Graph, make: Callable[[Port], Component | None], is_off: bool
 ) -> None:
     """The old config says which layer fed it, and which ones it fed. Those have kept their
     names.
@@ -47,23 +41,27 @@ def _put_back(
         output = Value(layer, described=value.described)
         for call in calls:
             call.args = map_nested(lambda item: output if item == value else item, call.args)
-        layer.calls, layer.fields["name"] = [Call([value])], layer.name
+        layer.calls, layer.fields["name"] = (
+            [Call([value], {"training": False} if is_off else {})],
+            layer.name,
+        )
         new.layers.append(layer)
 
 
-def restore(model: Component, layers: list[TracedLayer], upgrade: Upgrader) -> Iterator[str]:
+def restore(model: Component, trace: Trace, upgrade: Upgrader) -> Iterator[str]:
     """Yields the names of those that could not be put back, as inside a custom layer."""
+    layers, off = trace.layers, switched_off(trace)
     rebuilt = {each.name: each for each in model.walk() if each.graph}
-    by_name = {layer.name: layer for layer in layers if _only_trains(layer)}
+    by_name = {layer.name: layer for layer in layers if only_trains(layer)}
     for holder in layers:
         old = read_config(holder.entry).graph if holder.entry["config"] else None
         new = rebuilt[holder.name].graph if holder.name in rebuilt else None
         for idle in old.layers if old and new else ():
             traced = by_name.get(idle.name or "")
             if old and new and traced and traced.name not in map(name_in_graph, new.layers):
-                _put_back(old, idle, new, functools.partial(upgrade, traced))
+                _put_back(old, idle, new, functools.partial(upgrade, traced), traced.number in off)
     kept = {part.name for part in model.walk()}
     holders_kept = {part.name for part in model.walk() if not part.graph}
     for name, layer in by_name.items():
-        if name not in kept and holders_kept.isdisjoint(layer.holders):
+        if name not in kept and layer.number not in off and holders_kept.isdisjoint(layer.holders):
             yield name

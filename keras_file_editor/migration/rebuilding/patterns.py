@@ -11,11 +11,12 @@ import numpy as np
 
 from ...model.graph import Component, built_in
 from ...model.owned import OwnedWeight
-from ...model.trace import Port, Trace, TracedOp, TracedWeight
+from ...model.trace import Port, Trace, TracedOp, TracedWeight, constant_at, without_identities
 from ...tensors import recipes
 from ..functions import windows
 from ..functions.sizes import UnsupportedError
 from ..functions.tables import TENSORFLOW
+from .dropout import dropout_ending_in
 from .graph_ops import hash_buckets
 from .replacement import Replacement
 from .samples import Samples
@@ -28,24 +29,12 @@ _FUNCTION_SCOPE = re.compile(
     r"(Tensordot|Conv1D|convolution|depthwise|embedding_lookup|batchnorm)(_\d+)?"
 )
 _KERAS_EPSILON = 1e-3
-_PASS_ON = ("Identity", "ReadVariableOp", "Snapshot")
 _CONVOLUTIONS = {"Conv2D": "Conv", "Conv3D": "Conv", "DepthwiseConv2dNative": "DepthwiseConv"}
 
 
-def _source(port: Port) -> Port:
-    while port.op.type in _PASS_ON:
-        port = port.op.inputs[0]
-    return port
-
-
 def _weight_at(port: Port) -> TracedWeight | None:
-    weight = _source(port).op.weight
+    weight = without_identities(port).op.weight
     return weight if weight and weight.tensor.dtype == np.float32 else None
-
-
-def _constant_at(port: Port) -> Any:
-    constant = _source(port).op.constant
-    return constant().tolist() if constant else None
 
 
 def _transposed(weight: TracedWeight, axes: tuple[int, ...]) -> OwnedWeight:
@@ -124,12 +113,15 @@ class Patterns:
         if add is None:
             return None
         is_on_last_axis = not windows.has_channels_first(add.attributes.get("data_format"))
-        for other in map(_source, add.inputs):
-            shape = _constant_at(other.op.inputs[1]) if other.op.type == "Reshape" else None
+        for other in map(without_identities, add.inputs):
+            shape = constant_at(other.op.inputs[1]) if other.op.type == "Reshape" else None
             if shape is not None and shape[-1:] == [size]:
                 other = other.op.inputs[0]
-            elif other.op.type == "Squeeze" and _source(other.op.inputs[0]).op.type == "Reshape":
-                other = _source(other.op.inputs[0]).op.inputs[0]
+            elif (
+                other.op.type == "Squeeze"
+                and without_identities(other.op.inputs[0]).op.type == "Reshape"
+            ):
+                other = without_identities(other.op.inputs[0]).op.inputs[0]
             bias = _weight_at(other)
             if bias and bias.tensor.shape == (size,) and is_on_last_axis == is_last_axis:
                 return bias, Port(add)
@@ -176,9 +168,9 @@ class Patterns:
         if op.attributes.get("transpose_a") or op.attributes.get("adj_x"):
             return None
         given, result = (op.type == "MatMul" and self.unflattened(op)) or (op.inputs[0], Port(op))
-        matrix = _source(op.inputs[1])
+        matrix = without_identities(op.inputs[1])
         while matrix.op.type in ("Reshape", "Transpose") and self.leaves_a_matrix_alone(matrix.op):
-            matrix = _source(matrix.op.inputs[0])
+            matrix = without_identities(matrix.op.inputs[0])
         kernel = _weight_at(matrix)
         if kernel and kernel.tensor.ndim == 2 and not _weight_at(given):
             changed = _transposed(kernel, (1, 0)) if is_transposed else None
@@ -194,11 +186,11 @@ class Patterns:
     def leaves_a_matrix_alone(op: TracedOp) -> bool:
         """Keras 2's `K.dot` transposes and reshapes a kernel, to no effect if it has two axes."""
         if op.type == "Transpose":
-            return bool(_constant_at(op.inputs[1]) == [0, 1])
+            return bool(constant_at(op.inputs[1]) == [0, 1])
         return bool(op.shapes) and op.shapes[0] == op.inputs[0].shape and None not in op.shapes
 
     def spacing(self, port: Port) -> list[np.ndarray]:
-        if (fixed := _constant_at(port)) is not None:
+        if (fixed := constant_at(port)) is not None:
             return [np.array(fixed)]
         if self.samples is None:
             raise UnsupportedError("the padding of a dilated convolution shows only in a run")
@@ -208,10 +200,10 @@ class Patterns:
         """TensorFlow dilates by moving pixels into the batch and back. It pads the end up to a
         multiple of the rate, and crops that off again. Returns (the rates, the padding proper).
         """
-        rates = _constant_at(spread.inputs[1])
+        rates = constant_at(spread.inputs[1])
         pairs = zip(*(self.spacing(op.inputs[2]) for op in (spread, gathered)))
         first, *others = [(padding - crops).tolist() for padding, crops in pairs]
-        if any(other != first for other in others) or rates != _constant_at(gathered.inputs[1]):
+        if any(other != first for other in others) or rates != constant_at(gathered.inputs[1]):
             raise UnsupportedError("it moves pixels into the batch for more than a dilation")
         return rates, first
 
@@ -246,7 +238,7 @@ class Patterns:
             rates, strides = [1] * (rank - len(dilated)) + dilated, [1] * rank
         if "ExpandDims" in around:
             rank, strides, rates, widths = 1, strides[1:], rates[1:], widths and widths[-1:]
-            matrix = _source(matrix).op.inputs[0]
+            matrix = without_identities(matrix).op.inputs[0]
         kernel = _weight_at(matrix)
         if widths and kernel:
             spans = [(size - 1) * rate for size, rate in zip(kernel.tensor.shape, rates)]
@@ -303,7 +295,7 @@ class Patterns:
         return self.with_bias_and_activation(op, layer, (kernel, None), count, given, result)
 
     def embedding(self, op: TracedOp) -> Replacement | None:
-        table, axis = _weight_at(op.inputs[0]), _constant_at(op.inputs[2]) if op.inputs[2:] else 0
+        table, axis = _weight_at(op.inputs[0]), constant_at(op.inputs[2]) if op.inputs[2:] else 0
         if not table or table.tensor.ndim != 2 or axis != 0 or op.attributes.get("batch_dims"):
             return None
         rows, width = table.tensor.shape
@@ -314,7 +306,7 @@ class Patterns:
         roles = "gamma", "beta", "moving_mean", "moving_variance"
         found = {role: _weight_at(port) for role, port in zip(roles, op.inputs[1:])}
         weights: dict[str, Any] = {role: (w, None) for role, w in found.items() if w}
-        left_out = [(_constant_at(op.inputs[1]), 1), (_constant_at(op.inputs[2]), 0)]
+        left_out = [(constant_at(op.inputs[1]), 1), (constant_at(op.inputs[2]), 0)]
         for role, (values, neutral) in zip(roles, left_out):
             if role not in weights and (values is None or np.any(np.not_equal(values, neutral))):
                 return None
@@ -343,7 +335,7 @@ class Patterns:
             return None
         found = {"gamma": gamma, "beta": beta, "moving_mean": mean, "moving_variance": variance}
         weights = {role: weight for role, port in found.items() if (weight := _weight_at(port))}
-        if factor != same_factor or not isinstance(_constant_at(epsilon), float):
+        if factor != same_factor or not isinstance(constant_at(epsilon), float):
             return None
         if {weight.tensor.shape for weight in weights.values()} != {(given.shape or ())[-1:]}:
             return None
@@ -353,7 +345,7 @@ class Patterns:
             class_name = "LayerNormalization"
         else:
             return None
-        layer = built_in(class_name, epsilon=float(f"{_constant_at(epsilon):.6g}"))
+        layer = built_in(class_name, epsilon=float(f"{constant_at(epsilon):.6g}"))
         return self.layer_call(
             op, layer, {r: (w, None) for r, w in weights.items()}, given, Port(op)
         )
@@ -392,12 +384,20 @@ class Patterns:
             return None
         return Replacement(functools.partial(hash_buckets, op), written.inputs, {Port(op): 0})
 
+    def dropout(self, op: TracedOp) -> Replacement | None:
+        """Dropout that acts in predictions too, as for Monte Carlo estimates."""
+        found = dropout_ending_in(op)
+        if found is None:
+            return None
+        return Replacement(found.layer(), [found.given], {Port(op): 0}, {"training": True})
+
     def replacements(self) -> Iterator[Replacement]:
         finders = {
             **dict.fromkeys(("MatMul", "BatchMatMulV2"), self.matrix_product),
             **dict.fromkeys(_CONVOLUTIONS, self.convolution),
             "AddV2": self.scale_and_shift,
             "PRelu": self.prelu,
+            **dict.fromkeys(("SelectV2", "Mul"), self.dropout),
             "StringToHashBucketFast": self.hash_of_numbers,
             "StringToHashBucketStrong": self.hash_of_numbers,
             "Conv2DBackpropInput": self.transposed_convolution,
@@ -415,15 +415,15 @@ class Patterns:
 
 def _adds_height(expand: TracedOp, convolution: TracedOp) -> bool:
     """Whether the input and the kernel have each been given a height of 1 for a Conv2D."""
-    kernel = _source(convolution.inputs[1]).op
+    kernel = without_identities(convolution.inputs[1]).op
     axes = (
         (2, -2)
         if windows.has_channels_first(convolution.attributes.get("data_format"))
         else (1, -3)
     )
-    is_kernel_expanded = kernel.type == "ExpandDims" and _constant_at(kernel.inputs[1]) == 0
+    is_kernel_expanded = kernel.type == "ExpandDims" and constant_at(kernel.inputs[1]) == 0
     is_2d = convolution.type != "Conv3D"
-    return is_2d and is_kernel_expanded and _constant_at(expand.inputs[1]) in axes
+    return is_2d and is_kernel_expanded and constant_at(expand.inputs[1]) in axes
 
 
 class _NoMatchError(Exception):
@@ -446,6 +446,6 @@ def _are_moments(given: Port, mean: Port, variance: Port) -> bool:
     except _NoMatchError:
         return False
     last = [[-1], [len(given.shape or ()) - 1]]
-    is_along_last = _constant_at(axes) in last and _constant_at(same_axes) in last
+    is_along_last = constant_at(axes) in last and constant_at(same_axes) in last
     is_kept = mean.op.attributes.get("keep_dims") and variance.op.attributes.get("keep_dims")
     return bool(is_kept and is_around_the_mean and is_along_last and averaged == spread == given)

@@ -5,6 +5,7 @@
    plain patterns stand for. `replacement.py` chooses among them.
 3. `translation.py` calls those layers, and a handler for each operation that is left.
 4. `nesting.py` puts the calls of each custom layer into a model of that name.
+5. `training_layers.py`, `idle_layers.py` and `penalties.py` restore what only acts in training.
 """
 
 from __future__ import annotations
@@ -22,9 +23,9 @@ from ...model.checkpoint import Checkpoint
 from ...model.graph import TF_OP_LAYERS, Component, Graph, Value, built_in, functional
 from ...model.trace import Port, Trace, TracedOp
 from ...runtime import symbolic
-from . import idle_layers, nesting
+from . import idle_layers, nesting, penalties, training_layers
 from .patterns import Patterns
-from .regions import Region, regions_of
+from .regions import Region, layer_name_of, regions_of
 from .replacement import Replacement, Step, choose
 from .samples import Samples
 from .sublayers import Recogniser, upgraded_layer
@@ -35,18 +36,18 @@ class Rebuilt(NamedTuple):
     """
     Attributes:
         inputs: The trace's inputs that the model takes, in its order.
-        noise: For each layer that draws noise, the ports that have the trace's own draws.
         results: For each layer that stands for several operations, the port of each of its calls.
         from_operations: The recorded layers that became nested models, as {name: class}.
         lost_layers: The names of those that only act in training, and are gone.
+        lost_gradients: The names of the layers whose code gave an operation its own gradient.
     """
 
     model: Component
     inputs: list[TracedOp]
-    noise: dict[Component, list[Port]]
     results: dict[Component, list[Port]]
     from_operations: dict[str, str]
     lost_layers: list[str]
+    lost_gradients: list[str]
 
 
 def _places(
@@ -86,8 +87,8 @@ def _used_inputs(nested: Any, values: Mapping[TracedOp, Value], used: set[Compon
     return [*filter(None, (_used_inputs(item, values, used) for item in nested))] or None
 
 
-def _as_sequential(model: Component) -> Component:
-    """The model as a Sequential, if it is a plain chain of layers."""
+def _as_sequential(model: Component, switched_off: set[Component]) -> Component:
+    """The model as a Sequential, if it is a plain chain. That cannot hold a `training=False`."""
     graph = model.graph
     assert graph
     chain = [
@@ -98,6 +99,7 @@ def _as_sequential(model: Component) -> Component:
     for before, layer in itertools.pairwise(chain):
         calls = [(call.args, any(call.kwargs.values())) for call in layer.calls]
         is_chain = is_chain and not layer.is_operation and calls == [([Value(before)], False)]
+        is_chain = is_chain and layer not in switched_off
     if not is_chain:
         return model
     for layer in chain:
@@ -119,6 +121,13 @@ def _recorded_but_rebuilt(regions: list[Region], kept: set[tuple[str, ...]]) -> 
             yield region
 
 
+def _with_own_gradients(steps: list[Step], trace: Trace) -> list[str]:
+    """`tf.custom_gradient` leaves an IdentityN that names the gradient's function."""
+    ops = (op for op in steps if isinstance(op, TracedOp) and op.type == "IdentityN")
+    marked = (op for op in ops if "_gradient_op_type" in getattr(op.definition, "attr", ()))
+    return list(dict.fromkeys(layer_name_of(op, trace.layers) for op in marked))
+
+
 def rebuild(
     saved: Checkpoint,
     trace: Trace,
@@ -138,9 +147,11 @@ def rebuild(
 
     _require_no_state(steps, trace)
     kept = {s.own_scope for s in steps if isinstance(s, Replacement) and s.own_scope is not None}
+    upgrade = functools.partial(upgraded_layer, saved, custom=custom)
+    insertions = training_layers.insertions(trace, upgrade)
     with symbolic.tracing():
         places = _places(regions, kept, bool(trace.layers))
-        translation = Translation(trace, samples, places, frozen, custom)
+        translation = Translation(trace, samples, places, frozen, custom, insertions)
         for step in steps:
             translation.add(step)
         outputs = translation.outputs()
@@ -152,16 +163,19 @@ def rebuild(
     graph = nesting.graph_of(lines, inputs, traces.with_leaves(trace.outputs, outputs), sources)
     model = functional(trace.layers[0].name.replace("/", "_") if trace.layers else "model", graph)
 
-    upgrade = functools.partial(upgraded_layer, saved, custom=custom)
-    lost = list(idle_layers.restore(model, list(trace.layers), upgrade))
+    lost = list(idle_layers.restore(model, trace, upgrade))
+    penalties.restore(model, trace)
     if trace.layers and trace.layers[0].entry["class_name"] == "Sequential":
-        model = _as_sequential(model)
+        off = training_layers.switched_off(trace)
+        names = {layer.name for layer in trace.layers if layer.number in off}
+        resting = {each for each in model.layers if each.name in names}
+        model = _as_sequential(model, set(filter(layer_facts.acts_in_training, resting)))
     layers = [region.layer for region in _recorded_but_rebuilt(regions, kept) if region.layer]
     return Rebuilt(
         model,
         [op for op, value in translation.inputs.items() if value.layer in used],
-        translation.noise,
         translation.results,
         {layer.name: layer.entry["class_name"] for layer in layers},
         lost,
+        _with_own_gradients(steps, trace),
     )

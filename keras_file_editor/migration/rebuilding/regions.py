@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ...model.trace import Port, TracedLayer, TracedOp
+from ...model.trace import Port, Trace, TracedLayer, TracedOp
 
 _MOST_SLASHES = 3  # In a layer's name, as in `conv2_block1/conv`.
 
@@ -120,3 +120,24 @@ def regions_of(ops: list[TracedOp], layers: Sequence[TracedLayer]) -> list[Regio
         depth = int(len({op.scope[0] for op in scoped if op.inputs}) == 1)
     # A variable or a captured constant comes up where it is first used, and must not cut a run.
     return _Finder(layers).regions([op for op in ops if op.inputs or op.scope], depth)
+
+
+def layer_name_of(op: TracedOp, layers: Sequence[TracedLayer]) -> str:
+    """The name of the innermost recorded layer that made the operation, or else the model's."""
+    recorded = {layer.name for layer in layers}
+    names = [name for name in op.scope if name in recorded or not layers]
+    return names[-1] if names else layers[0].name if layers else "model"
+
+
+def layer_exits(trace: Trace) -> dict[str, list[Port]]:
+    """For each of the model's own layers, the tensors that leave its first call."""
+    ops = trace.ops
+    exits: dict[str, tuple[Region, dict[Port, None]]] = {}
+    regions = {op: region for region in regions_of(ops, trace.layers) for op in region.ops}
+    used = [(port, regions.get(op)) for op in ops for port in op.inputs]
+    for port, user in [*used, *((port, None) for port in trace.output_ports)]:
+        region = regions.get(port.op)
+        if region and region is not user and port.dtype not in ("resource", "variant"):
+            first, ports = exits.setdefault(region.name, (region, {}))
+            ports |= {port: None} if first is region else {}
+    return {name: list(ports) for name, (_, ports) in exits.items()}

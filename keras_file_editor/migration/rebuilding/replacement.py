@@ -20,7 +20,6 @@ class Replacement:
         outputs: For each port that it stands for, which of its outputs that is.
         weights: The paths of the file's weights that its layer takes.
         own_scope: For a layer that Keras recorded, its scope. None for one from a pattern.
-        is_random: Whether it gives other values in each call.
     """
 
     callee: Component | Callable[..., Any]
@@ -29,7 +28,6 @@ class Replacement:
     kwargs: dict[str, Any] = field(default_factory=dict)
     weights: frozenset[str] = frozenset()
     own_scope: tuple[str, ...] | None = None
-    is_random: bool = False
 
     @property
     def inputs(self) -> list[Port]:

@@ -1,7 +1,7 @@
 """What the samples add to the sizes that a Reshape is given.
 
 In `reshape(x, (shape(y)[0], -1, 8))`, nothing in the graph says that `y` has the batch size of `x`.
-If the two are equal in both samples, Keras's own Reshape layer can do the job. The check of the
+If the two are equal in all the samples, Keras's own Reshape layer can do the job. The check of the
 whole model then tests the result.
 """
 
@@ -55,7 +55,7 @@ def clarified(
         equal = [size for values, size in own if values == seen]
         if equal and (isinstance(sizes[axis], Size) or sizes[axis] == -1):
             sizes[axis] = next((size for size in equal if size.axis == axis), equal[0])
-        elif sizes[axis] == -1 and len(seen) > len(set(seen)) and fixed_product % seen[0] == 0:
+        elif sizes[axis] == -1 and len(seen) > len(set(seen)) == 1 and fixed_product % seen[0] == 0:
             sizes[axis] = seen[0]
         elif sizes[axis] == -1 and (merged := _merged(tensor, before, seen)):
             sizes[axis] = merged

@@ -1,22 +1,29 @@
-"""Two drawn inputs for a traced graph, and what the graph makes of them.
+"""Drawn inputs for a traced graph, and what the graph makes of them.
 
-They have other sizes on every free axis. They settle which of several readings of a part of the
-graph is the true one, and in the end they test the whole result.
+The first two have other sizes on every free axis. They settle which of several readings of a part
+of the graph is the true one. In the end they test the whole result, together with further samples
+at the edges: one alone in its batch, sizes of 1 and large ones, small values and large ones.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ...base.errors import KerasFileError
 from ...model.trace import Levels, Port, RunResult, Table, Trace, TracedOp, upstream
+from .closeness import relative_error
 
-RANDOM_OPS = ("RandomStandardNormal", "RandomUniform")
+# An epsilon shows on small values, and a clip or a saturation on large ones.
+_SCALES = (1 / 32, 32)
+_LARGEST_SEQUENCE, _LARGEST_SIDE = 1025, 161
 # The sizes to try for free axes, by how many of them one input has beside its batch axis.
 _SEQUENCE_LENGTHS = (13, 10, 40, 131, 1024, 1501, 16_384, 20_000, 7, 4, 3, 2, 1)
 _IMAGE_SIDES = (16, 27, 32, 64, 96, 128, 224, 256, 512, 8, 4)
@@ -26,9 +33,13 @@ _GATHERS = ("ResourceGather", "GatherV2", "Gather")
 _KEEP_IDS_SMALL = ("Conv2D", "MatMul", "Einsum", "BatchMatMulV2", "LookupTableFindV2", *_GATHERS)
 
 
-class Sample(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """`has_extreme_sizes` says that Keras may reject it, as too small for a window, for one."""
+
     inputs: list[np.ndarray]
     result: RunResult
+    has_extreme_sizes: bool = False
 
 
 def _readers(source: TracedOp, ops: list[TracedOp]) -> Iterator[tuple[TracedOp, int]]:
@@ -65,6 +76,10 @@ class _Drawer:
         self.known = [key for t in tables if isinstance(t, Table) for key in t.keys.tolist()]
         self.is_split = any(op.type == "StringSplitV2" for op, _ in readers)
         self.may_be_masked = any(op.type in ("NotEqual", "Equal") for op, _ in readers)
+
+    @property
+    def is_measurement(self) -> bool:
+        return "float" in self.dtype and not (self.id_count or self.known or self.levels)
 
     def free_places(self, shape: list[int]) -> int:
         return math.prod(size for size, fixed in zip(shape, self.shape) if fixed is None)
@@ -136,21 +151,17 @@ def _is_telling(outputs: list[np.ndarray]) -> bool:
 class Samples:
     """
     Attributes:
-        drawn: The two samples. Each result has the outputs and any noise that led to them, the
-            shapes around each reshape, and the widths of each padding that depends on a size.
+        drawn: The samples that a rebuilding goes by. Each result has the outputs, the shapes around
+            each reshape, and the widths of each padding that depends on a size.
     """
 
     def __init__(self, trace: Trace) -> None:
-        self._run, ops = trace.runner(), upstream(trace.output_ports)
-        self._outputs = trace.output_ports
-        # A layer that draws noise is compared by what it gives, which is anywhere in its scope.
-        random_scopes = {
-            op.scope[:-depth] for op in ops if op.type in RANDOM_OPS for depth in (1, 2)
-        }
-        noise = [Port(op) for op in ops if op.type in RANDOM_OPS or op.scope in random_scopes]
-        noise = [port for port in noise if "float" in port.dtype]
+        self._run, ops = trace.runner(has_fixed_draws=True), upstream(trace.output_ports)
+        self._outputs, self._is_rounded = trace.output_ports, trace.is_rounded
+        strides = (max(op.attributes.get("strides") or [1]) for op in ops)
+        self._total_stride = math.prod(strides)
         spacings = [op.inputs[2] for op in ops if op.type in ("SpaceToBatchND", "BatchToSpaceND")]
-        self._values = {*self._outputs, *noise, *spacings, *trace.levels}
+        self._values = {*self._outputs, *spacings, *trace.levels}
         reshapes = [op for op in ops if op.type == "Reshape"]
         self._shapes = {port for op in reshapes for port in (Port(op), op.inputs[0])}
         self._drawers = [
@@ -158,9 +169,10 @@ class Samples:
         ]
         self.drawn: list[Sample] = []
         self._draw_two()
+        self._for_layers = self.drawn[0]
 
-    def _attempts(self, size: int) -> Iterator[list[np.ndarray]]:
-        batch, tried = 2 + len(self.drawn), []
+    def _attempts(self, size: int, batch: int) -> Iterator[list[np.ndarray]]:
+        tried = []
         for are_apart in True, False:
             shapes = _shapes(self._drawers, batch, size, are_apart)
             places = (drawer.free_places(shape) for drawer, shape in zip(self._drawers, shapes))
@@ -171,12 +183,15 @@ class Samples:
                 random = np.random.default_rng(len(self.drawn))
                 yield [d.draw(random, s, is_tame) for d, s in zip(self._drawers, shapes)]
 
+    @property
+    def _most_free_axes(self) -> int:
+        return max((drawer.shape[1:].count(None) for drawer in self._drawers), default=0)
+
     def _draw_two(self) -> None:
-        most_free = max((d.shape[1:].count(None) for d in self._drawers), default=0)
-        sizes = [(1, 1), _SEQUENCE_LENGTHS, _IMAGE_SIDES][min(most_free, 2)]
+        sizes = [(1, 1), _SEQUENCE_LENGTHS, _IMAGE_SIDES][min(self._most_free_axes, 2)]
         problem = "it gives NaN, infinity or an empty output."
         for size in sizes:
-            for inputs in self._attempts(size):
+            for inputs in self._attempts(size, batch=2 + len(self.drawn)):
                 try:
                     result = self._run(inputs, self._values, self._shapes)
                 except KerasFileError as error:
@@ -192,12 +207,70 @@ class Samples:
                 f"its graph does not work on drawn inputs, so nothing could be checked: {problem}"
             )
 
+    def _first_that_works(
+        self, attempts: Iterable[list[np.ndarray]], has_extreme_sizes: bool = False
+    ) -> Sample | None:
+        for inputs in attempts:
+            with contextlib.suppress(KerasFileError):
+                result = self._run(inputs, self._values, self._shapes)
+                if _is_telling([result.values[port] for port in self._outputs]):
+                    return Sample(inputs, result, has_extreme_sizes)
+        return None
+
+    def _with_numbers(
+        self, sample: Sample, change: Callable[[np.ndarray], Any]
+    ) -> list[np.ndarray]:
+        """The sample's inputs, with those changed that are measurements and no ids."""
+        return [
+            np.asarray(change(x), x.dtype) if drawer.is_measurement else x
+            for drawer, x in zip(self._drawers, sample.inputs)
+        ]
+
+    @functools.cached_property
+    def at_the_edges(self) -> list[Sample]:
+        """Further samples, built to find differences. The graph works on each."""
+        if self._is_rounded:  # Rounding would swamp what these could show.
+            return []
+        first, found = self.drawn[0], []
+        if any(drawer.is_measurement for drawer in self._drawers):
+            for scale in _SCALES:
+                scaled = self._with_numbers(first, functools.partial(np.multiply, scale))
+                found.append(self._first_that_works([scaled]))
+        has_free_batch = [drawer.shape[:1] == (None,) for drawer in self._drawers]
+        if any(has_free_batch):
+            alone = [x[:1] if is_free else x for x, is_free in zip(first.inputs, has_free_batch)]
+            found.append(self._first_that_works([alone]))
+        if self._most_free_axes:
+            largest = _LARGEST_SEQUENCE if self._most_free_axes == 1 else _LARGEST_SIDE
+            for size in 1, min(largest, max(41, 3 * self._total_stride + 1)):
+                found.append(self._first_that_works(self._attempts(size, batch=2), True))
+        return [sample for sample in found if sample]
+
+    def rounding_in(self, sample: Sample, port: Port) -> float:
+        """How far the graph's own output moves when its inputs move by a few of their last bits.
+
+        A network can amplify rounding so much that no two implementations agree on a sample.
+        """
+        random = np.random.default_rng(0)
+        nudged = self._with_numbers(sample, lambda x: x * random.normal(1, 3e-7, x.shape))
+        return relative_error(self._run(nudged, [port]).values[port], sample.result.values[port])
+
+    def learn_from(self, sample: Sample) -> None:
+        """Let the next rebuilding see a sample on which the last one went wrong."""
+        shapes = [[x.shape for x in each.inputs] for each in (sample, self.drawn[0])]
+        if shapes[0] == shapes[1]:
+            self._for_layers = sample
+        elif sample not in self.drawn:
+            self.drawn.append(sample)
+
     def shapes_of(self, port: Port) -> list[tuple[int, ...]]:
         return [each.result.shapes[port] for each in self.drawn if port in each.result.shapes]
 
     def values_of(self, port: Port) -> list[np.ndarray]:
         return [sample.result.values[port] for sample in self.drawn]
 
-    def fetch(self, ports: Collection[Port]) -> dict[Port, np.ndarray]:
-        """Any other tensors, for the first sample."""
-        return self._run(self.drawn[0].inputs, ports).values if ports else {}
+    def fetch(
+        self, ports: Collection[Port], sample: Sample | None = None
+    ) -> dict[Port, np.ndarray]:
+        """Any other tensors. By default they are for the sample that single layers are tried on."""
+        return self._run((sample or self._for_layers).inputs, ports).values if ports else {}

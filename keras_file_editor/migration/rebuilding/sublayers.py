@@ -20,7 +20,7 @@ from ...model import layer_facts, owners
 from ...model.checkpoint import Checkpoint
 from ...model.config import read_config, write_config
 from ...model.graph import TF_OP_LAYERS, Component, find_all, map_nested
-from ...model.trace import Port, Trace, TracedLayer, TracedOp
+from ...model.trace import FIXED_DRAWS, Port, Trace, TracedLayer, TracedOp
 from ...runtime import built_ins, trial_layer
 from ...runtime.build import supplied_objects, unknown_names
 from .. import migrate, tf_checkpoint_layout
@@ -30,7 +30,8 @@ from . import recurrent
 from .closeness import is_close
 from .regions import Region, unconnected_parts
 from .replacement import Replacement
-from .samples import RANDOM_OPS, Samples
+from .samples import Samples
+from .training_layers import is_in_training, switched_off
 
 _MOST_WAYS = 100
 _TAKE_A_LIST = ("Dot", "Attention", "AdditiveAttention", "HashedCrossing")
@@ -137,13 +138,6 @@ def _ways(region: Region, class_name: str, sources: list[Port]) -> Iterator[Way]
                 yield from (Way([[first, *others]], kwargs), Way([first, *others], kwargs))
 
 
-def _is_in_training(region: Region, class_name: str) -> bool:
-    """Whether the code called the layer with `training=True` even for a prediction."""
-    if class_name == "BatchNormalization":
-        return any(op.attributes.get("is_training") or op.type == "Mean" for op in region.ops)
-    return any(op.type in RANDOM_OPS for op in region.ops)
-
-
 class _Call(NamedTuple):
     """A region, the ports by which its values leave it, and how its layer may have been called."""
 
@@ -154,7 +148,7 @@ class _Call(NamedTuple):
 
     @property
     def is_random(self) -> bool:
-        return any(op.type in RANDOM_OPS for op in self.region.ops)
+        return any(op.type in FIXED_DRAWS for op in self.region.ops)
 
     @property
     def ports(self) -> list[Port]:
@@ -196,6 +190,7 @@ class Recogniser:
         self.saved, self.samples, self.is_careful = saved, samples, is_careful
         self.custom, self.supplied = custom, supplied_objects(custom)
         self.layers: dict[int, Component | None] = {}
+        self.switched_off = switched_off(trace)
         self.guessed: dict[str, Component] = {}
         self.users: dict[Port, list[TracedOp | None]] = {
             port: [None] for port in trace.output_ports
@@ -243,13 +238,17 @@ class Recogniser:
         ways = list(itertools.islice(_ways(region, class_name, sources), _MOST_WAYS))
         if not ways or not traced.weights >= region.weights:
             return None
-        if _is_in_training(region, class_name):
-            ways = [Way(way.args, {**way.kwargs, "training": True}) for way in ways]
         if traced.number not in self.layers:
             first = next(find_all(Port, ways[0].args))
             self.layers[traced.number] = upgraded_layer(self.saved, traced, first, self.custom)
         layer = self.layers[traced.number]
-        return _Call(region, layer, exits, ways) if layer else None
+        if layer is None:
+            return None
+        if is_in_training(region):
+            ways = [Way(way.args, {**way.kwargs, "training": True}) for way in ways]
+        elif traced.number in self.switched_off and layer_facts.acts_in_training(layer):
+            ways = [Way(way.args, {**way.kwargs, "training": False}) for way in ways]
+        return _Call(region, layer, exits, ways)
 
     def _needs_values(self, call: _Call) -> bool:
         gives_several = any(part.settings.get("return_state") for part in call.layer.walk())
@@ -298,10 +297,7 @@ class Recogniser:
             ):
                 region = call.region
                 weights = region.layer.weights if region.layer else frozenset(region.weights)
-                scope = region.scope
-                return Replacement(
-                    call.layer, way.args, outputs, way.kwargs, weights, scope, call.is_random
-                )
+                return Replacement(call.layer, way.args, outputs, way.kwargs, weights, region.scope)
         return None
 
     def replacements(self, regions: list[Region]) -> list[Replacement]:

@@ -27,6 +27,7 @@ from .graph_ops import GRAPH_OPS
 from .regions import Region
 from .replacement import Replacement, Step, op_of
 from .samples import Samples
+from .training_layers import Insertion
 
 _LARGEST_CONSTANT = 64  # A frozen graph's constant with more elements was a weight.
 
@@ -59,7 +60,6 @@ class Translation:
     Attributes:
         lines: The calls so far.
         inputs: The `Value` of each of the model's inputs.
-        noise: For each layer that draws noise, the ports that have the trace's own draws.
         results: For each layer that stands for several operations, the port of each of its calls.
     """
 
@@ -70,12 +70,12 @@ class Translation:
         regions: Mapping[TracedOp, tuple[Region, ...]],
         frozen: set[str],
         custom: Mapping[str, Any],
+        insertions: Mapping[Port, list[Insertion]],
     ) -> None:
         self.trace, self.samples, self.regions = trace, samples, regions
-        self.frozen, self.custom = frozen, custom
+        self.frozen, self.custom, self.insertions = frozen, custom, insertions
         self.lines: list[Line] = []
         self.inputs: dict[TracedOp, Value] = {}
-        self.noise: dict[Component, list[Port]] = {}
         self.results: dict[Component, list[Port]] = {}
         self._recorder = symbolic.Recorder()
         self._values: dict[Port, Any] = {}
@@ -96,6 +96,7 @@ class Translation:
         self.inputs[op] = Value(layer, described={"shape": list(shape), "dtype": dtype})
         self._values[Port(op)] = tensor = symbolic.placeholder(shape, dtype)
         self._recorder.know(tensor, self.inputs[op])
+        self._add_training_layers(Port(op))
 
     def _zero_index(self) -> Any:
         """`[0]` as a tensor. A Functional model can only compute what an input leads to."""
@@ -234,11 +235,17 @@ class Translation:
         self._record([self._values[port] for port in results if is_tensor(self._values[port])])
         if isinstance(step, Replacement) and isinstance(step.callee, Component):
             self.results.setdefault(step.callee, []).append(next(iter(step.outputs)))
-        if isinstance(step, Replacement) and step.is_random and isinstance(step.callee, Component):
-            self.noise.setdefault(step.callee, []).append(next(iter(step.outputs)))
-        elif op.type == "RandomStandardNormal":
-            drawing = next(line for line in self.lines[::-1] if not line.layer.is_operation)
-            self.noise[drawing.layer] = [Port(op)]
+        for port in results:
+            self._add_training_layers(port)
+
+    def _add_training_layers(self, port: Port) -> None:
+        """Pass the port's tensor through the layers that only acted on it in training."""
+        around = self._place
+        for layer, holders in self.insertions.get(port, ()):
+            if is_tensor(self._values[port]):
+                self._place = tuple(region for region in around if region.name in holders)
+                self._values[port] = self._keras_layer(layer)(self._values[port])
+                self._record([self._values[port]])
 
     def outputs(self) -> list[Value]:
         """Each output must be made by a call, and by another one than the others are."""

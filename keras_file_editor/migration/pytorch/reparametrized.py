@@ -1,0 +1,62 @@
+"""Modules whose weight PyTorch computes in each call, from tensors that it stores in its place.
+
+    weight normalization     weight_g * weight_v / norm(weight_v)
+    spectral normalization   weight_orig / (weight_u @ matrix(weight_orig) @ weight_v)
+    pruning                  weight_orig * weight_mask
+
+`torch.nn.utils.parametrizations` stores the first two under `parametrizations.weight`.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+
+from ...base.errors import RepairError
+from ...model.owned import OwnedWeight
+from ...tensors import recipes
+
+Weights = dict[str, OwnedWeight]
+_NEWER_NAMES = {"original0": "g", "original1": "v", "original": "orig", "0._u": "u", "0._v": "v"}
+_NEWER = re.compile(r"(.*?)\.?parametrizations\.(\w+)\.(original[01]?|0\._[uv])")
+_OLDER = re.compile(r"(.*?)\.?\b(weight|bias)_(g|v|u|orig|mask)")
+
+
+def part_of(path: str) -> tuple[str, str, str] | None:
+    """(module, weight, part), such as `("conv", "weight", "g")`. None for a plain weight."""
+    if found := _NEWER.fullmatch(path):
+        return found[1], found[2], _NEWER_NAMES[found[3]]
+    found = _OLDER.fullmatch(path)
+    return (found[1], found[2], found[3]) if found else None
+
+
+def stand_in(parts: Weights) -> OwnedWeight | None:
+    """The part that has the weight's shape, by which the module can be paired."""
+    return parts.get("orig") or (parts.get("v") if "g" in parts else None)
+
+
+def combined(make: Callable[..., recipes.Recipe], *parts: OwnedWeight) -> OwnedWeight:
+    """The weight that `make` computes from the recipes of these."""
+    tensor = make(*(recipes.Value(part.tensor) for part in parts)).build({})
+    return OwnedWeight(make(*(part.recipe for part in parts)), tensor)
+
+
+def _weight(parts: Weights, name: str, is_transposed: bool) -> OwnedWeight:
+    if parts.keys() == {"g", "v"}:
+        return combined(recipes.WeightNormalized, parts["v"], parts["g"])
+    if parts.keys() == {"orig", "u", "v"}:
+        # PyTorch takes the matrix's rows from the outputs, which a transposed kernel has second.
+        make = functools.partial(recipes.SpectrallyNormalized, axis=int(is_transposed))
+        return combined(make, parts["orig"], parts["u"], parts["v"])
+    if parts.keys() == {"orig", "mask"}:
+        return combined(functools.partial(recipes.Calculated, "*"), parts["orig"], parts["mask"])
+    raise RepairError(
+        f"the weight of {name!r} is computed by code that the file does not have. In PyTorch, call "
+        "`torch.nn.utils.parametrize.remove_parametrizations` on that module, and save again."
+    )
+
+
+def folded(parts: Mapping[str, Weights], name: str, *, is_transposed: bool) -> Weights:
+    """The weights that the module `name` computes with in `eval` mode."""
+    return {role: _weight(held, name, is_transposed) for role, held in parts.items()}

@@ -1,0 +1,54 @@
+"""Recognising `tf.nn.dropout` among a trace's operations.
+
+It is `where(uniform >= rate, x * scale, 0)`, and in older releases `x * scale * cast(uniform >=
+rate)`, with a scale of `1 / (1 - rate)`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ...model.graph import Component, built_in
+from ...model.trace import Port, TracedOp, constant_at, without_identities
+
+
+class Dropout(NamedTuple):
+    given: Port
+    rate: float
+
+    def layer(self) -> Component:
+        return built_in("Dropout", rate=self.rate, dtype=self.given.dtype)
+
+
+def _scaled_and_kept(op: TracedOp) -> tuple[TracedOp, TracedOp] | None:
+    """(the operation that scales the input, the one that says which elements are kept)"""
+    if op.type == "SelectV2" and constant_at(op.inputs[2]) == 0:
+        return op.inputs[1].op, op.inputs[0].op
+    if op.type == "Mul" and op.inputs[1].op.type == "Cast":
+        return op.inputs[0].op, op.inputs[1].op.inputs[0].op
+    return None
+
+
+def _draws_for_each_element(draw: TracedOp, given: Port) -> bool:
+    """With a `noise_shape`, one draw decides for several elements."""
+    shape = draw.inputs[0]
+    if shape.op.type == "Shape":
+        return without_identities(shape.op.inputs[0]) == without_identities(given)
+    return given.shape is not None and constant_at(shape) == list(given.shape)
+
+
+def dropout_ending_in(op: TracedOp) -> Dropout | None:
+    parts = _scaled_and_kept(op)
+    if parts is None or (parts[0].type, parts[1].type) != ("Mul", "GreaterEqual"):
+        return None
+    scaled, is_kept = parts
+    given, scale = scaled.inputs[0], constant_at(scaled.inputs[1])
+    draw, rate = is_kept.inputs[0].op, constant_at(is_kept.inputs[1])
+    if draw.type != "RandomUniform" or not _draws_for_each_element(draw, given):
+        return None
+    if not isinstance(rate, float) or not isinstance(scale, float):
+        return None
+    if not math.isclose(scale * (1 - rate), 1, rel_tol=1e-3):
+        return None
+    return Dropout(given, float(f"{rate:.6g}"))

@@ -1,0 +1,95 @@
+"""Giving the weights of rebuilt layers the regularizers and constraints that they had.
+
+A regularizer is a function of its own in the SavedModel, so it can be read for any weight. A
+constraint is only in a layer's recorded config, and that of an `add_weight` is nowhere.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from ...model import layer_facts
+from ...model.config import read_nested
+from ...model.graph import Component, built_in
+from ...model.trace import Port, Trace, TracedWeight, constant_at, upstream, without_identities
+from ...runtime import built_ins
+
+
+def weight_behind(regularizer: Port) -> TracedWeight | None:
+    weights = {op.weight for op in upstream([regularizer]) if op.weight}
+    return weights.pop() if len(weights) == 1 else None
+
+
+def _is_a_weight(port: Port) -> bool:
+    return without_identities(port).op.weight is not None
+
+
+def _factors(port: Port) -> Counter[str] | None:
+    """`{"l1": a, "l2": b}` for `a * sum(abs(w)) + b * sum(w ** 2)`. None for anything else."""
+    op = without_identities(port).op
+    if constant_at(port) == 0:
+        return Counter()
+    if op.type == "L2Loss" and _is_a_weight(op.inputs[0]):
+        return Counter({"l2": 0.5})
+    if op.type == "Sum" and Port(op).shape == ():
+        summed = op.inputs[0].op
+        kind = {"Abs": "l1", "Square": "l2"}.get(summed.type)
+        return Counter({kind: 1}) if kind and _is_a_weight(summed.inputs[0]) else None
+    if op.type == "AddV2":
+        first, second = map(_factors, op.inputs)
+        return None if first is None or second is None else first + second
+    if op.type == "Mul":
+        for number, term in op.inputs, op.inputs[::-1]:
+            if isinstance(factor := constant_at(number), float) and (inner := _factors(term)):
+                return Counter({kind: factor * each for kind, each in inner.items()})
+    return None
+
+
+def known_regularizer(port: Port) -> Component | None:
+    factors = _factors(port)
+    if not factors:
+        return None
+    settings = {kind: float(f"{factors[kind]:.6g}") for kind in ("l1", "l2")}
+    return built_in("L1L2", "keras.regularizers", **settings)
+
+
+def _setting_stem(class_name: str, role: str | None) -> str:
+    """Such as `kernel` for `kernel_regularizer`."""
+    if role == "kernel" and "Depthwise" in class_name:
+        return "depthwise"
+    return str(role).removesuffix("_kernel")
+
+
+def _recorded_constraint(trace: Trace, path: str, stem: str) -> Component | None:
+    holders = [layer for layer in trace.layers if path in layer.weights]
+    if not holders or holders[-1].entry["class_name"] not in layer_facts.BUILT_IN_CLASSES:
+        return None
+    saved = holders[-1].entry["config"].get(f"{stem}_constraint")
+    if (
+        not isinstance(saved, dict)
+        or built_ins.module_of(saved["class_name"]) != "keras.constraints"
+    ):
+        return None
+    return built_in(saved["class_name"], "keras.constraints", **read_nested(saved["config"]))
+
+
+def restore(model: Component, trace: Trace) -> None:
+    training = trace.training(True)
+    regularizers = {
+        regularized.path: port
+        for port in (training.regularizers if training else ())
+        if (regularized := weight_behind(port))
+    }
+    for layer in model.walk() if trace.layers else ():
+        accepted = built_ins.arguments(layer.class_name, "keras.layers", "__init__") or ()
+        for weight in layer.objects[""].weights.values() if "" in layer.objects else ():
+            stem = _setting_stem(layer.class_name, weight.role)
+            for path in weight.recipe.sources():
+                restored = {
+                    f"{stem}_constraint": _recorded_constraint(trace, path, stem),
+                    f"{stem}_regularizer": path in regularizers
+                    and known_regularizer(regularizers[path]),
+                }
+                for key, value in restored.items():
+                    if value and key in accepted and not layer.settings.get(key):
+                        layer.settings[key] = value

@@ -1,0 +1,148 @@
+"""What the trace of a training run shows of the layers that act only in training.
+
+The model is rebuilt from the trace of a prediction, in which Dropout and its kin do nothing. The
+other trace shows which of them the code called with `training=False`, and where those stood that
+left no operation behind.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+from ...model import layer_facts
+from ...model.graph import Component
+from ...model.trace import (
+    FIXED_DRAWS,
+    Port,
+    Trace,
+    TracedLayer,
+    TracedOp,
+    Training,
+    upstream,
+    without_identities,
+)
+from .dropout import dropout_ending_in
+from .regions import Region, regions_of
+
+Upgrader = Callable[[TracedLayer, Port], Component | None]
+
+
+def only_trains(layer: TracedLayer) -> bool:
+    return layer_facts.of(layer.entry["class_name"]).outside_training is not None
+
+
+def _normalizes_batches(layer: TracedLayer | None) -> bool:
+    return layer is not None and layer.entry["class_name"].endswith("BatchNormalization")
+
+
+def is_in_training(region: Region, random_ops: Collection[TracedOp] = ()) -> bool:
+    """Whether this call of a layer does what the layer does with `training=True`."""
+    if _normalizes_batches(region.layer):
+        return any(op.attributes.get("is_training") or op.type == "Mean" for op in region.ops)
+    return any(op.type in FIXED_DRAWS or op in random_ops for op in region.ops)
+
+
+def _calls(trace: Trace) -> Iterator[tuple[TracedLayer, Region]]:
+    for outermost in regions_of(trace.ops, trace.layers):
+        yield from ((region.layer, region) for region in outermost.walk() if region.layer)
+
+
+def switched_off(trace: Trace) -> set[int]:
+    """The numbers of the layers that stay as in a prediction when the model trains."""
+    training = trace.training(True)
+    if training is None:
+        return set()
+    called, active = set(), set()
+    for layer, region in _calls(training.trace):
+        called.add(layer.number)
+        # A frozen BatchNormalization rests by itself, and is to wake up if it is unfrozen.
+        is_frozen = _normalizes_batches(layer) and not layer.trains
+        if is_frozen or is_in_training(region, training.random_ops):
+            active.add(layer.number)
+    return called - active
+
+
+class Insertion(NamedTuple):
+    """A layer to put back. `holders` has the names of the layers whose code called it."""
+
+    layer: Component
+    holders: tuple[str, ...]
+
+
+class _Stretch(NamedTuple):
+    """Operations of the training run that turn `given` into `result`, and are in no prediction."""
+
+    given: Port
+    result: Port
+    ops: set[TracedOp]
+    insertion: Insertion
+
+
+def _recorded_layers(trace: Trace, training: Training, upgrade: Upgrader) -> Iterator[_Stretch]:
+    """Such as a GaussianNoise in custom code. `idle_layers.py` has those that a config places."""
+    in_predictions = {layer.name: layer for layer, _ in _calls(trace)}
+    in_predictions[trace.layers[0].name] = trace.layers[0]
+    for traced, region in _calls(training.trace):
+        holder = in_predictions.get(traced.holders[-1])
+        is_in_a_config = holder is not None and holder.entry["class_name"] in layer_facts.MODELS
+        if not only_trains(traced) or traced.name in in_predictions or is_in_a_config:
+            continue
+        sources = [port for port in region.sources if port.dtype != "resource"]
+        if len(sources) != 1 or not is_in_training(region, training.random_ops):
+            continue
+        if layer := upgrade(traced, sources[0]):
+            insertion = Insertion(layer, traced.holders)
+            yield _Stretch(sources[0], Port(region.ops[-1]), set(region.ops), insertion)
+
+
+def _dropout_functions(trace: Trace, training: Training) -> Iterator[_Stretch]:
+    """Such as `tf.nn.dropout(x, 0.1) if training else x`."""
+    always_random = {op.scope for op in trace.ops if op.type in FIXED_DRAWS}
+    if always_random:  # Dropout that acts in predictions too is in the model already.
+        return
+    of_dropout_layers = {
+        op
+        for layer, region in _calls(training.trace)
+        if layer.entry["class_name"] in layer_facts.BUILT_IN_CLASSES - layer_facts.MODELS
+        for op in region.ops
+    }
+    for op in training.trace.ops:
+        if op not in of_dropout_layers and (found := dropout_ending_in(op)):
+            ops = set(upstream([Port(op)])) - set(upstream([found.given]))
+            yield _Stretch(found.given, Port(op), ops, Insertion(found.layer(), op.scope))
+
+
+def _counterparts(trace: Trace, training: Training) -> dict[TracedOp, TracedOp]:
+    """{an operation of the training run: the same one in a prediction}, where names tell."""
+    prefix = f"{trace.layers[0].name}/"
+    named = {(op.name.removeprefix(prefix), op.type): op for op in trace.ops}
+    keys = {op: (op.name, op.type) for op in training.trace.ops}
+    counts = Counter(keys.values())
+    found = {op: named[key] for op, key in keys.items() if counts[key] == 1 and key in named}
+    return found | dict(zip(training.trace.input_ops, trace.input_ops))
+
+
+def insertions(trace: Trace, upgrade: Upgrader) -> dict[Port, list[Insertion]]:
+    """For a tensor of a prediction, the layers that it goes through in training before any use."""
+    training = trace.training(True)
+    if training is None or not training.random_ops:
+        return {}
+    users: dict[Port, set[TracedOp]] = {}
+    for op in upstream(training.outputs):
+        for port in op.inputs if op.type != "Identity" else ():
+            users.setdefault(without_identities(port), set()).add(op)
+    counterparts = _counterparts(trace, training)
+    stretches = [*_recorded_layers(trace, training, upgrade), *_dropout_functions(trace, training)]
+    found: dict[Port, list[Insertion]] = {}
+    anchors: dict[Port, Port] = {}  # One such layer may follow another.
+    for stretch in sorted(stretches, key=lambda each: each.result.op.position):
+        given = without_identities(stretch.given)
+        anchor = anchors.get(given)
+        if anchor is None and given.op in counterparts:
+            anchor = Port(counterparts[given.op], given.number)
+        if anchor is not None and users.get(given, set()) <= stretch.ops:
+            found.setdefault(anchor, []).append(stretch.insertion)
+            anchors[without_identities(stretch.result)] = anchor
+    return found

@@ -1,0 +1,57 @@
+"""The sentences with which a plan says what stands behind its result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..base import text
+from ..edits.steps import Proof
+from ..model.checkpoint import Checkpoint
+
+_RECORDING = "a recording (`inputs` and `expected`, or `--inputs` and `--expected`)"
+_OF_TRAINING = {
+    True: ", and the same in a training run",
+    False: "; for training, see above",
+    None: "; training was not compared",
+}
+
+
+def of_a_run(other_side: str, count: int, trains_alike: bool | None) -> Proof:
+    """`trains_alike` is None if training was not compared."""
+    drawn = text.count(count, "drawn input")
+    outcome = f"It gives the outputs of {other_side} on {drawn}{_OF_TRAINING[trains_alike]}."
+    return Proof("run", f"Proof: a run. {outcome}")
+
+
+def of_a_recording(largest_difference: float) -> Proof:
+    return Proof(
+        "run", f"Proof: a run. It gives the recorded outputs, to within {largest_difference:.2g}."
+    )
+
+
+def before(changes: Sequence[str], proof: Proof) -> Proof:
+    """The proof of the file's own model, for a result that these changes have made of it."""
+    sentence = proof.sentence.replace("It gives", "The file's own model gives")
+    return Proof("run", f"{sentence} After that came {' and '.join(changes)}.")
+
+
+def not_runnable(reason: str) -> Proof:
+    return Proof(
+        "rules",
+        f"Proof: rules only. No run was possible: {reason.removesuffix('.')}. To prove it, give "
+        f"{_RECORDING}.",
+    )
+
+
+def without_a_run(saved: Checkpoint, *, has_rules: bool) -> Proof:
+    """`has_rules` says that a config or a graph describes the file's model."""
+    if saved.export.trace and has_rules:
+        return Proof("rules", "Proof: rules only. `repair` also runs it against the file's graph.")
+    if not has_rules:
+        return Proof(
+            "none",
+            "Proof: none. Only names, shapes and order were matched, and no predictions were "
+            f"compared. To prove it, give {_RECORDING}.",
+        )
+    original = "an `Original` (`--original`) or " if saved.provenance.is_before(3) else ""
+    return Proof("rules", f"Proof: rules only. To prove it by a run, give {original}{_RECORDING}.")
