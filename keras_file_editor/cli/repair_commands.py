@@ -167,7 +167,8 @@ def apply(
                     results.require_free_or_ours(target, places[path])
             target.parent.mkdir(parents=True, exist_ok=True)
             made_from = None if is_name or is_itself else places[path]
-            save(opened, target, zipped=bool(is_name or kind.suffixes), made_from=made_from)
+            with results.overwriting(target, overwrite):
+                save(opened, target, zipped=bool(is_name or kind.suffixes), made_from=made_from)
             written.add(target)
             if not as_json:
                 click.echo(f"{opened.view.label} -> {target}")

@@ -91,7 +91,8 @@ class ManyRepairs(NamedTuple):
                     return target
                 raise
         target.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.redirect_stderr(io.StringIO()):  # The table says what `save` would say.
+        # The table says what `save` would say.
+        with contextlib.redirect_stderr(io.StringIO()), results.overwriting(target, self.overwrite):
             save(
                 editor._workspace,
                 target,

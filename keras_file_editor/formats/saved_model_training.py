@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 from ..base.errors import KerasFileError
-from ..model.trace import Port, Runner, Trace, TracedOp, Training, leaves
+from ..model.trace import Port, Runner, Trace, TracedLayer, TracedOp, Training, leaves
 from . import exported, saved_model_trace, tf_trace_run
 from .saved_model_objects import Objects
 from .saved_model_trace import GraphReader, structure_of
@@ -35,11 +35,13 @@ def _function_for(reader: GraphReader, is_training: bool, input_count: int) -> s
     return None
 
 
-def _regularizers(reader: GraphReader) -> Iterator[Port]:
-    number = reader.root_child("regularization_losses")
-    for child in [] if number is None else reader.objects.nodes[number].children:
-        if function := reader.function_of(child.node_id):
-            yield from reader.call(function, [])
+def _regularizers(reader: GraphReader, layers: Sequence[TracedLayer]) -> Iterator[Port]:
+    """A model lists only those of its own layers, so every layer's list is read."""
+    objects = reader.objects
+    lists = (objects.child(layer.number, "regularization_losses") for layer in layers)
+    members = (each.node_id for n in lists if n is not None for each in objects.nodes[n].children)
+    for function in filter(None, map(reader.function_of, dict.fromkeys(members))):
+        yield from reader.call(function, [])
 
 
 def _read(objects: Objects, inference: Trace, is_training: bool) -> Training | None:
@@ -52,7 +54,9 @@ def _read(objects: Objects, inference: Trace, is_training: bool) -> Training | N
         for op in inference.input_ops
     ]
     results = reader.call(function, [*map(Port, inputs)])
-    ports, everything = reader.flattener.finish([*results, *_regularizers(reader)])
+    ports, everything = reader.flattener.finish(
+        [*results, *_regularizers(reader, inference.layers)]
+    )
     library = reader.graph_def.library
 
     def runner(**options: Any) -> Runner:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -72,3 +74,17 @@ def require_free_or_ours(target: Path, place: Path) -> None:
             f"{target} exists, and is not an earlier result of this file. Choose another output "
             "folder, or pass --overwrite to replace it."
         )
+
+
+@contextlib.contextmanager
+def overwriting(target: Path, is_asked_for: bool) -> Iterator[None]:
+    """Like `mv -f`, `--overwrite` also replaces a read-only file. The result keeps that mode."""
+    mode = target.stat().st_mode if is_asked_for and target.is_file() else stat.S_IWUSR
+    if mode & stat.S_IWUSR:
+        yield
+        return
+    target.chmod(mode | stat.S_IWUSR)
+    try:
+        yield
+    finally:
+        target.chmod(mode)
