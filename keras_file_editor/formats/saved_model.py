@@ -37,6 +37,8 @@ def with_keras_model(variables: Checkpoint, folder: Path) -> Checkpoint:
     trace = functools.cache(functools.partial(read_with_training, objects))
     variables = replace(variables, export=replace(variables.export, objects=named, trace=trace))
     if config is None:
+        training_config = objects.metadata.get(0, {}).get("training_config")
+        variables = replace(variables, training_config=training_config)
         return without_config(
             "none (`model.export`, `tf.saved_model.save` and most subclassed models write none)"
         )

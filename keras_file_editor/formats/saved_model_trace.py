@@ -261,7 +261,12 @@ class GraphReader:
 
     def weights_below(self, number: int) -> frozenset[str]:
         stored = self.objects.variables.export.objects
-        below = inputs_first([number], lambda each: stored[each].children.values(), int)
+
+        def own_children(each: int) -> list[int]:
+            children = stored[each].children.items()
+            return [child for key, child in children if key not in _OTHER_WAYS_TO_THE_SAME]
+
+        below = inputs_first([number], own_children, int)
         return frozenset(path for each in below for path in stored[each].values)
 
 
@@ -284,17 +289,19 @@ def _fill(table: TracedOp, filler: TracedOp) -> None:
         table.attributes = {**table.attributes, "table": Table(keys, values)}
 
 
+def assigned_by(ops: list[TracedOp]) -> frozenset[str]:
+    """The paths of the variables that these operations change."""
+    targets = (op.inputs[0].op.weight for op in ops if "Assign" in op.type and op.inputs)
+    return frozenset(weight.path for weight in targets if weight)
+
+
 def trace_of(
     flattener: tf_trace.Flattener, inputs: Any, outputs: Any, graph_def: Any, **more: Any
 ) -> Trace:
     """The trace of a graph that has been flattened. Frozen graphs come through here too."""
     ports, everything = flattener.finish(trace.leaves(outputs))
     tf_trace_run.require_harmless(ports, everything, graph_def.library)
-    assigned = frozenset(
-        op.inputs[0].op.weight.path
-        for op in everything
-        if "Assign" in op.type and op.inputs and op.inputs[0].op.weight
-    )
+    assigned = assigned_by(everything)
     runner = functools.partial(tf_trace_run.SessionRunner, trace.leaves(inputs), ports, graph_def)
     return Trace(inputs, trace.with_leaves(outputs, ports), runner, assigned=assigned, **more)
 
@@ -304,5 +311,6 @@ def read(objects: Objects) -> Trace:
     with exported.parsing("a SavedModel's graph"):
         reader = GraphReader(objects)
         inputs, outputs = (objects.nodes and reader.keras_function()) or reader.signature()
-        more = {"layers": list(reader.layers()), "notes": reader.notes}
+        more: dict[str, Any] = {"layers": list(reader.layers()), "notes": reader.notes}
+        more["makes_masks"] = any(op.type == "NotEqual" for op in reader.flattener.made)
         return trace_of(reader.flattener, inputs, outputs, reader.graph_def, **more)

@@ -11,7 +11,7 @@ from ..base.errors import KerasFileError
 from ..model.trace import Port, Runner, Trace, TracedLayer, TracedOp, Training, leaves
 from . import exported, saved_model_trace, tf_trace_run
 from .saved_model_objects import Objects
-from .saved_model_trace import GraphReader, structure_of
+from .saved_model_trace import GraphReader, assigned_by, structure_of
 
 
 def _flags(value: Any) -> Iterator[bool]:
@@ -68,7 +68,7 @@ def _read(objects: Objects, inference: Trace, is_training: bool) -> Training | N
 
     count = len(inference.output_ports)
     return Training(
-        Trace(inputs, ports, runner, inference.layers),
+        Trace(inputs, ports, runner, inference.layers, assigned_by(everything)),
         ports[:count],
         ports[count : len(results)],
         ports[len(results) :],

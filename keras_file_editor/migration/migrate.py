@@ -51,6 +51,7 @@ from .passes import (
     sequential_input,
     shared_layers,
     slash_in_name,
+    spreading_training,
     supplied_names,
     theano_kernels,
     theano_padding,
@@ -114,6 +115,7 @@ PASSES: tuple[Pass, ...] = (
     functions.PASS,
     locally_connected.WEIGHTS,
     masks.PASS,
+    spreading_training.PASS,
 )
 
 

@@ -145,6 +145,7 @@ class Trace:
         assigned: The paths of the variables that a call changes.
         notes: What to tell of how the graph was read.
         levels: For each tensor that a run rounds to whole numbers, what those stand for.
+        makes_masks: Whether a layer marked steps as padding, even if no output depends on that.
         training: Reads the function that `fit` calls, with `training` True or False.
     """
 
@@ -156,6 +157,7 @@ class Trace:
     notes: Sequence[str] = ()
     levels: Mapping[Port, Levels] = field(default_factory=dict)
     has_quantized_weights: bool = False
+    makes_masks: bool = False
     training: Callable[[bool], Training | None] = lambda is_training: None
 
     @functools.cached_property

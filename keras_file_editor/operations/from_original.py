@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from .. import formats
+from ..base import limits, text
 from ..base.errors import KerasFileError
 from ..edits.fingerprint import values_digest
 from ..edits.rebuild import PlacedWeight, Rebuild
@@ -87,11 +88,20 @@ def traced_by(original: Original, saved: Checkpoint) -> Iterator[Checkpoint]:
         yield formats.read(folder, files)
 
 
+def _notes_on_constraints(traced: Checkpoint) -> Iterator[str]:
+    listed = local_path(traced).with_name("constrained.json").read_bytes()
+    if layers := limits.parse_json(listed, "The original's result"):
+        yield (
+            f"The weights of {text.some_of([*map(repr, layers)])} have lost their constraints. To "
+            "train with them, set `weight.constraint = your_constraint` on each."
+        )
+
+
 def for_the_file(found: Repair, saved: Checkpoint, traced: Checkpoint) -> Repair:
     """`found` is a repair of `traced`. The result takes its weights from the file itself."""
     sources = _Sources(saved, traced)
     edits = [sources.edit_for(edit) for edit in found.plan._edits if isinstance(edit, Rebuild)]
-    plan = found.plan._with(edits=edits)
+    plan = found.plan._with(edits=edits, more_notes=_notes_on_constraints(traced))
     if sources.has_copies:
         plan._fits = msgspec.structs.replace(plan._fits, values=values_digest(saved))
     return found._replace(plan=plan)

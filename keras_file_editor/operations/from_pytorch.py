@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -49,14 +50,17 @@ def _about(layers: list[str]) -> str:
 def _traps(model: Reference) -> Iterator[Finding]:
     """The settings in which Keras's defaults are not PyTorch's."""
     epsilons: dict[float, list[str]] = {}
-    uneven = []
+    uneven, uneven_transposed = [], []
     for path, node in model.checkpoint.root.walk():
-        layer = model.objects.get(path)
+        layer: Any = model.objects.get(path)
         epsilon = getattr(layer, "epsilon", _PYTORCH_EPSILON)
         if "Normalization" in (live(node).base or "") and epsilon != _PYTORCH_EPSILON:
             epsilons.setdefault(epsilon, []).append(str(node.name))
         if getattr(layer, "padding", None) == "same" and np.max(getattr(layer, "strides", 1)) > 1:
-            uneven.append(str(node.name))
+            if "Transpose" not in (live(node).base or ""):
+                uneven.append(str(node.name))
+            elif np.any(np.subtract(layer.kernel_size, layer.strides) % 2):
+                uneven_transposed.append(str(node.name))
     for epsilon, layers in epsilons.items():
         message = f"The epsilon of {_about(layers)} is {epsilon:g}, and PyTorch's default is 1e-05."
         yield Finding("unchecked", "", message, "give it the epsilon of the PyTorch module")
@@ -66,6 +70,12 @@ def _traps(model: Reference) -> Iterator[Finding]:
             "the start. PyTorch pads both sides alike."
         )
         yield Finding("unchecked", "", message, 'use a ZeroPadding layer and "valid"')
+    if uneven_transposed:
+        message = (
+            f'The "same" padding of {_about(uneven_transposed)} cuts more off the end than off the '
+            "start. PyTorch cuts `padding` off both, and `output_padding` less off the end."
+        )
+        yield Finding("unchecked", "", message, 'use "valid", and then a Cropping layer')
 
 
 def _reorder_flattened(
@@ -108,7 +118,10 @@ def _drops(
             yield Step("drop", path, None, "the model has no place for it", "drop")
 
 
-def repair_for(saved: Checkpoint, model: Reference, hints: Hints, fill: float | None) -> Repair:
+def repair_for(
+    saved: Checkpoint, model: Reference, hints: Hints, fill: float | None, trusts_order: bool
+) -> Repair:
+    """Without `trusts_order`, modules of one shape are a tie even if their names are numbered."""
     root = without_state(model.checkpoint.root)
     places = list(places_in(root))
     tables = [place for place in places if place.kind == "Embedding"]
@@ -123,7 +136,7 @@ def repair_for(saved: Checkpoint, model: Reference, hints: Hints, fill: float | 
     weights: dict[str, OwnedWeight] = {}
     steps = []
     with about_file(saved.label):
-        pairs = ModulePairing(saved, modules, places, described, flow).pairs(hints)
+        pairs = ModulePairing(saved, modules, places, described, flow, trusts_order).pairs(hints)
         for place, (module, evidence) in pairs.items():
             weights |= layouts.converted(module, place, root)
             steps.append(Step("import", module.name, place.path, evidence))

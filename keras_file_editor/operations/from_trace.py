@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,6 +20,7 @@ from ..matching.planner import Repair
 from ..migration import migrate
 from ..migration.interface import Migration
 from ..migration.passes import compile_settings
+from ..migration.passes.masks import note_on_unmasked_loss
 from ..migration.rebuilding.rebuild import Rebuilt, rebuild
 from ..migration.rebuilding.samples import Sample, Samples
 from ..model import owners
@@ -35,7 +37,7 @@ from ..runtime.original import Original
 from ..runtime.reference import Reference
 from . import proofs, references
 from .trace_check import Check, may_squeeze_a_free_axis
-from .training_check import compare_training, thawed_layers
+from .training_check import compare_training, notes_on_frozen_layers
 
 _MOST_NAMES = 8
 _UNCHECKED = (
@@ -45,9 +47,13 @@ _UNCHECKED = (
 
 
 class MayRun(NamedTuple):
-    """Leave to run the file's traced graph, and its `Original` if the user gave one."""
+    """Leave to run the file's traced graph, and its `Original` if the user gave one.
+
+    `trusts_order` is False once a recording has refuted the order that numbered names suggest.
+    """
 
     original: Original | None = None
+    trusts_order: bool = True
 
 
 def _listed(items: Any) -> str:
@@ -69,7 +75,8 @@ def _compile_settings(saved: Checkpoint, custom: Mapping[str, Any], rebuilt: Reb
     if not settings:
         return []
     holder = Component("Functional", {}, {"compile_config": read_nested(settings)})
-    migration = Migration(holder, saved.provenance, custom)
+    writer = replace(saved.provenance, version=saved.provenance.version or (2, 15))
+    migration = Migration(holder, writer, custom)
     try:
         migrate.run(migrate.PASSES, migration)
         upgraded = write_config(holder).get("compile_config")
@@ -143,7 +150,7 @@ def _unused_weights(trace: Trace, traced: Checkpoint, edit: Rebuild) -> list[str
 
 
 def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
-    yield from trace.notes
+    yield from (*trace.notes, *rebuilt.notes)
     if squeezes := [op for op in upstream(trace.output_ports) if may_squeeze_a_free_axis(op)]:
         yield (
             f"No axis is given to the {listed_by_place(squeezes)}, so the graph also drops a free "
@@ -169,6 +176,15 @@ def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
             "hold. To train with it, port the layer with `keras.ops.custom_gradient`, and give its "
             "class in `custom_objects`."
         )
+
+
+def _notes_on_masks(check: Check) -> Iterator[str]:
+    """A trace does not say which tensors carried a mask, but an output for each step may have."""
+    outputs = check.model.model.outputs
+    bare = (x for x in outputs if len(x.shape) > 2 and getattr(x, "_keras_mask", None) is None)
+    names = [x._keras_history.operation.name for x in bare]
+    if names and check.trace.layers and check.trace.makes_masks:
+        yield note_on_unmasked_loss(_listed(names))
 
 
 class FromTrace(NamedTuple):
@@ -200,8 +216,9 @@ def repair_from(
     edit, steps = _edit(rebuilt), list(_steps(rebuilt, suspect))
     proof = proofs.without_a_run(saved, has_rules=True)
     if check:
-        training = compare_training(check)
-        notes += [*thawed_layers(check.model.model), *training.notes]
+        training = compare_training(check, notes)
+        notes += [*notes_on_frozen_layers(check.model.model), *training.notes]
+        notes += _notes_on_masks(check)
         other_side = "the file's graph" if traced is saved else "the original"
         proof = proofs.of_a_run(other_side, check.sample_count, training.is_same)
     weights, unused = traced.root.all_weights(), _unused_weights(trace, traced, edit)

@@ -64,6 +64,8 @@ def against_trace(
     if difference:
         samples.learn_from(difference.sample)
         return Suspect(samples, difference.description)
-    training = compare_training(check)
+    training = compare_training(
+        check, [*(step.reason for step in found.plan.steps), *found.plan.notes]
+    )
     proof = proofs.of_a_run(name_of_other_side(saved), check.sample_count, training.is_same)
     return found._replace(plan=found.plan._with(more_notes=training.notes, proof=proof))

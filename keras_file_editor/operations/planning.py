@@ -46,7 +46,7 @@ from . import (
     references,
 )
 from .from_trace import MayRun
-from .training_check import thawed_layers
+from .training_check import notes_on_frozen_layers
 from .workspace import Workspace, checkpoint_of, is_saved
 
 
@@ -184,7 +184,10 @@ def _with_warnings(
         unsure += changed_masks(saved, model.architecture) if model.has_masks else []
     unsure += resizing.rounding_warnings(saved)
     warnings = [*found.warnings, *(each for each in unsure if each.kind == "unchecked")]
-    notes = [*model.notes, *(thawed_layers(model.model) if request.is_own and is_upgraded else ())]
+    notes = [
+        *model.notes,
+        *(notes_on_frozen_layers(model.model) if request.is_own and is_upgraded else ()),
+    ]
     plan = found.plan._with(more_notes=notes, more_cautions=map(str, warnings))
     return found._replace(plan=plan, warnings=warnings)
 
@@ -255,7 +258,9 @@ def work_out(
     has_trace = own_proof.has_a_trace(saved)
     has_original = may_run and may_run.original and _is_as_saved(saved)
     if model and from_pytorch.applies(saved, hints):
-        found = from_pytorch.repair_for(saved, model, hints, fill)
+        found = from_pytorch.repair_for(
+            saved, model, hints, fill, not may_run or may_run.trusts_order
+        )
     elif model and has_trace and saved.provenance.layout is Layout.EXPORT and not hints:
         found = from_export.repair_for(saved, model, custom_objects, may_run=may_run is not None)
     elif model is None and not hints and (has_trace or has_original):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..base import collector, names
@@ -18,6 +19,7 @@ from ..edits.steps import LOSSES, allow_argument
 from ..matching.hints import Hints
 from ..matching.pairing import TieError
 from ..matching.planner import Repair
+from ..migration.pytorch.modules import is_state_dict
 from ..model import preset
 from . import load_check, planning, proving
 from .from_trace import MayRun
@@ -116,7 +118,7 @@ def _with_the_users_names(plan: Plan, workspace: Workspace) -> Plan:
 
 
 def _settled_by_running(
-    tie: TieError, workspace: Workspace, model: Any, fill: float | None, recorded: Recorded
+    tie: TieError, work_out_with: Callable[[Hints], Repair], is_right: Callable[[Repair], bool]
 ) -> tuple[Repair, Hints]:
     """The first answer to the tie that gives the recording, and the hints that choose it."""
     pending, tried = [tie.every_answer()], 0
@@ -127,11 +129,11 @@ def _settled_by_running(
             continue
         tried += 1
         try:
-            found = work_out(workspace, model, hints, fill, MayRun(workspace.original))
+            found = work_out_with(hints)
         except TieError as another:
             pending.append(another.every_answer())
             continue
-        if proving.run_on(recorded, found.plan, workspace, model).ok:
+        if is_right(found):
             return found, hints
     which = f"the first {tried}" if pending else f"its {tried}"
     tie.explain(
@@ -139,6 +141,31 @@ def _settled_by_running(
         "or an activation."
     )
     raise tie
+
+
+def _work_out_for_recording(
+    workspace: Workspace, model: Any, hints: Hints | None, fill: float | None, recorded: Recorded
+) -> tuple[Repair, Hints | None]:
+    """The repair and the hints that choose it, with any tie settled by the recording."""
+
+    def work_out_with(chosen: Hints | None, trusts_order: bool = True) -> Repair:
+        return work_out(workspace, model, chosen, fill, MayRun(workspace.original, trusts_order))
+
+    def is_right(found: Repair) -> bool:
+        return proving.run_on(recorded, found.plan, workspace, model).ok
+
+    try:
+        found = work_out_with(hints)
+    except TieError as tie:
+        return _settled_by_running(tie, work_out_with, is_right)
+    if model is None or found.plan.losses or not is_state_dict(workspace.view) or is_right(found):
+        return found, hints
+    try:  # Numbered modules may be called in another order than that of their numbers.
+        work_out_with(hints, trusts_order=False)
+    except TieError as tie:
+        with contextlib.suppress(TieError):
+            return _settled_by_running(tie, work_out_with, is_right)
+    return found, hints
 
 
 @collector.paused()
@@ -154,12 +181,9 @@ def repair_view(
     model = workspace.model if given is None else given
     if recorded:
         proving.require_another_side(recorded, workspace)
-    try:
+        found, hints = _work_out_for_recording(workspace, model, hints, fill, recorded)
+    else:
         found = work_out(workspace, given, hints, fill, MayRun(workspace.original))
-    except TieError as tie:
-        if recorded is None:
-            raise
-        found, hints = _settled_by_running(tie, workspace, model, fill, recorded)
     _require_permission(found, allowed, label)
     with about_file(label):
         plan = proving.with_a_trace(found.plan, workspace, model, bool(hints))

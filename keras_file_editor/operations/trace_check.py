@@ -16,7 +16,7 @@ from ..migration.rebuilding.rebuild import Rebuilt
 from ..migration.rebuilding.regions import layer_exits
 from ..migration.rebuilding.samples import Sample, Samples
 from ..model import owners
-from ..model.trace import Levels, Port, Trace, TracedOp, with_leaves
+from ..model.trace import Levels, Port, Trace, TracedOp, with_leaves, without_identities
 from ..runtime import run
 from ..runtime.keras_internals import graph_of
 from ..runtime.reference import Reference
@@ -167,8 +167,15 @@ class Check:
         listeners = [(layer, functools.partial(keep, layer.name)) for layer in layers]
         self.outputs_for(sample, listeners, training=training)
         values = fetch({port for name in results for port in exits[name]})
-        for name, got in results.items():
-            alike = [values[port] for port in exits[name] if values[port].shape == got.shape]
-            if alike and not any(is_close(got, each, trace.is_rounded) for each in alike):
+        for name, ports in exits.items():
+            if name in results:
+                got = results[name]
+                alike = [values[port] for port in ports if values[port].shape == got.shape]
+                if alike and not any(is_close(got, each, trace.is_rounded) for each in alike):
+                    return name
+                continue
+            # A layer that does nothing in a prediction is not in the model at all.
+            computes = any(name in without_identities(port).op.scope for port in ports)
+            if training and computes and name not in layer_exits(self.trace):
                 return name
         return None

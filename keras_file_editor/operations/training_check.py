@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..base import text
 from ..base.errors import KerasFileError
+from ..migration.passes.spreading_training import SPREADS
 from ..migration.rebuilding import penalties
 from ..migration.rebuilding.closeness import is_close
 from ..migration.rebuilding.regions import layer_name_of
@@ -38,10 +39,11 @@ def _listed(names: Any) -> str:
     return text.some_of([*map(repr, dict.fromkeys(names))])
 
 
-def thawed_layers(model: Any) -> Iterator[str]:
-    """Notes on the layers that are marked as frozen, and whose weights train all the same.
+def notes_on_frozen_layers(model: Any) -> Iterator[str]:
+    """What Keras 3 does otherwise with a frozen layer.
 
-    Keras 3 makes the parts of a MultiHeadAttention after it has read the layer's `trainable`.
+    It makes the parts of a MultiHeadAttention after it has read the layer's `trainable`, so they
+    train. And it leaves the regularizer of a frozen weight out of the loss.
     """
     pending = [(layer, "model") for layer in model.layers if model.trainable]
     lines = {}
@@ -51,6 +53,13 @@ def thawed_layers(model: Any) -> Iterator[str]:
             pending += [(inner, access) for inner in layer.layers]
         elif not layer.trainable and any(weight.trainable for weight in layer.weights):
             lines[layer.name] = f"{access}.trainable = False"
+    regularized = [w for w in model.weights if w.regularizer is not None and not w.trainable]
+    if regularized:
+        owners = _listed(weight.path.split("/")[-2] for weight in regularized)
+        yield (
+            f"Keras 3 leaves the regularizers of the frozen {owners} out of the loss. That lowers "
+            "the number that it reports, and changes no gradient."
+        )
     if lines:
         first, *others = lines.values()
         yield (
@@ -132,8 +141,24 @@ def _notes_on_penalties(
         before = total([*regularizers, *training.penalties]) - total(added)
         yield (
             f"The regularizers of {_layers_of(others, trace)} add {got:.3g} to the loss of a drawn "
-            f"batch, and not {before:.3g} as before. Set them again before `fit`, as in "
-            "`layer.activity_regularizer = ...`."
+            f"batch, and not {before:.3g} as before. Set them again before `fit`, as "
+            "`weight.regularizer` or `layer.activity_regularizer`."
+        )
+
+
+def _notes_on_updates(check: Check, training: Training) -> Iterator[str]:
+    """A layer that has become operations no longer updates its own statistics."""
+    rebuilt = check.rebuilt.from_operations if check.rebuilt else {}
+    names = []
+    for path in sorted(training.trace.assigned):
+        holders = [layer for layer in check.trace.layers if path in layer.weights]
+        is_built_in = holders and layer_facts.of(holders[-1].entry["class_name"]).weights
+        if holders and not is_built_in and (holders[-1].name in rebuilt or len(holders) == 1):
+            names.append(holders[-1].name)
+    if names and check.rebuilt:
+        yield (
+            f"{_listed(names)} changed a weight of its own in training, and no longer does. To "
+            f"train as before, port its code, and {_USE_A_PORT}."
         )
 
 
@@ -161,17 +186,23 @@ def _compare(check: Check, training: Training) -> TrainingResult:
     return TrainingResult(not notes, notes)
 
 
-def compare_training(check: Check) -> TrainingResult:
-    """Run this last: a training run changes the statistics of the model that `check` holds."""
+def compare_training(check: Check, said: Iterable[str]) -> TrainingResult:
+    """Run this last: a training run changes the statistics of the model that `check` holds.
+
+    `said` is what the plan says already. That may explain a difference.
+    """
+    is_explained = any(SPREADS in each and "`fit`" in each for each in said)
     training = check.trace.training(True)
     if training is None:
         return TrainingResult(None, [])
     found = TrainingResult(None, [])
-    if not _has_draws_of_its_own(check.trace, training):
+    if is_explained:
+        found = TrainingResult(False, [])
+    elif not _has_draws_of_its_own(check.trace, training):
         # The training run may have an operation that is not among those that we run.
         with contextlib.suppress(KerasFileError):
             found = _compare(check, training)
-    added = _added_losses(training)
-    if found.is_same is None and added and not check.model.model.losses:
-        return TrainingResult(None, [_note_on_added_losses(added, check.trace)])
-    return found
+    notes, added = [*found.notes, *_notes_on_updates(check, training)], _added_losses(training)
+    if not found.notes and not found.is_same and added and not check.model.model.losses:
+        notes.append(_note_on_added_losses(added, check.trace))
+    return TrainingResult(False if notes else found.is_same, notes)

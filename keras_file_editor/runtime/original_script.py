@@ -50,7 +50,12 @@ def custom_objects(imports: "list[str]") -> "dict[str, Any]":
 
 
 def load(job: "dict[str, Any]", keras: Any) -> Any:
-    options = {"custom_objects": custom_objects(job["imports"]), "compile": False}
+    import tensorflow as tf
+
+    # A Lambda is saved without the global names that it uses.
+    usual_globals = {"K": keras.backend, "tf": tf, "np": np}
+    objects = dict(usual_globals, **custom_objects(job["imports"]))
+    options = {"custom_objects": objects, "compile": False}
     if "safe_mode" in inspect.signature(keras.models.load_model).parameters:
         options["safe_mode"] = False  # A Lambda is code, and the user has asked for it to run.
     return keras.models.load_model(job["file"], **options)
@@ -103,6 +108,16 @@ def predict(model: Any, inputs: "list[str]", prefix: str) -> "dict[str, Any]":
     return {"outputs": outputs, "layers": layers}
 
 
+def layers_with_own_constraints(model: Any) -> "list[str]":
+    """The custom layers that gave `add_weight` a constraint, which no file records."""
+    names = []
+    for layer in model.submodules:
+        is_custom = type(layer).__module__.split(".")[0] not in ("keras", "tf_keras", "tensorflow")
+        if is_custom and any(w.constraint for w in getattr(layer, "_trainable_weights", ())):
+            names.append(layer.name)
+    return names
+
+
 def end_with_the_parent(parent: int, folder: str) -> None:
     """A parent that is killed outright can neither stop this process nor delete its folder."""
     while os.getppid() == parent:
@@ -121,6 +136,8 @@ def main(folder: str) -> None:
     model, runs = load(job, keras), []
     if job["trace"]:
         model.save(job["trace"], save_format="tf", include_optimizer=False)
+        with open(os.path.join(folder, "constrained.json"), "w") as file:
+            json.dump(layers_with_own_constraints(model), file)
     for number, inputs in enumerate(job["feeds"]):
         runs.append(predict(model, inputs, os.path.join(folder, "run" + str(number))))
     with open(os.path.join(folder, "result.json"), "w") as file:

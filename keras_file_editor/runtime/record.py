@@ -24,7 +24,7 @@ from .keras_internals import import_keras, private, to_numpy, without_tensorflow
 
 _OPTIONS = (
     *("equation", "activation", "recurrent_activation", "data_format", "interpolation"),
-    *("padding", "kernel_size", "pool_size", "strides"),
+    *("padding", "kernel_size", "pool_size", "strides", "reset_after"),
 )
 
 
@@ -243,7 +243,7 @@ def _plain_option(value: Any) -> Any:
         is_built_in = getattr(value, "__module__", "").startswith("keras.")
         return getattr(value, "__name__", None) if is_built_in else None
     is_sizes = isinstance(value, tuple) and all(isinstance(size, int) for size in value)
-    return value if is_sizes or isinstance(value, str) else None
+    return value if is_sizes or isinstance(value, str | bool) else None
 
 
 def _options(layer: Any) -> dict[str, Any]:

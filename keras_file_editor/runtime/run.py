@@ -12,6 +12,7 @@ import numpy as np
 
 from ..base.errors import KerasFileError
 from ..model.trace import FIXED_DRAWS
+from .build import leaving_no_trace
 from .keras_internals import graph_of, import_keras, to_numpy
 
 Listener = Callable[[Any, Any], None]  # Is told a call's arguments and its result.
@@ -19,6 +20,8 @@ Listener = Callable[[Any, Any], None]  # Is told a call's arguments and its resu
 
 def as_backend_tensor(value: Any) -> Any:
     value = np.asarray(value)
+    if value.dtype.kind in "OSU" and import_keras().backend.backend() != "tensorflow":
+        raise KerasFileError("A model that takes text runs only with KERAS_BACKEND=tensorflow.")
     return import_keras().ops.convert_to_tensor(
         value.tolist() if value.dtype.kind in "OSU" else value
     )
@@ -199,3 +202,23 @@ def layer_values(model: Any, layer: Any, feed: Any) -> dict[str, Any]:
     return {
         f"{layer.name}/{side}_{i}": v for side, values in seen.items() for i, v in enumerate(values)
     }
+
+
+@functools.cache
+def training_argument_spreads() -> bool:
+    """Whether one layer's `training=True` also reaches the layers that Keras runs after it."""
+    keras, heard = import_keras(), []
+
+    class Listener(keras.Layer):  # type: ignore[name-defined]
+        def call(self, x: Any, training: bool | None = None) -> Any:
+            heard.append(training)
+            return x
+
+        def compute_output_shape(self, shape: Any) -> Any:
+            return shape
+
+    with leaving_no_trace():
+        x = keras.Input((1,))
+        model = keras.Model(x, Listener()(Listener()(x, training=True)))
+        model(np.zeros((1, 1), "float32"), training=False)
+    return heard[-2:] == [True, True]

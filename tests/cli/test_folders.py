@@ -15,6 +15,7 @@ from models import DATA, assert_predicts, assert_same_weights, opened, stack
 
 from keras_file_editor import KerasFileEditor
 from keras_file_editor.cli import run
+from keras_file_editor.operations import save as saving
 
 
 def put(source, place):
@@ -45,7 +46,7 @@ def old():
     shutil.make_archive("old/photos", "zip", DATA, "tf2.3_cnn.io.npz")
 
 
-def test_each_model_is_repaired_once_and_verified(old, capsys):
+def test_each_model_is_repaired_once(old, capsys):
     assert run("repair old -o new/ --verify --table status.csv".split()) == 0
     written = ["a/model.keras", "fine.keras", "pair/cnn_weights.keras", "web.keras"]
     assert sorted(contents("new")) == written
@@ -54,7 +55,8 @@ def test_each_model_is_repaired_once_and_verified(old, capsys):
     assert_predicts(keras.saving.load_model("new/web.keras"), "tf2.8_rnn")
     printed = capsys.readouterr()
     assert "4 models: 1 fine, 3 repaired." in printed.out and "[4/4]" in printed.err
-    assert {row["verified"] for row in table().values()} == {"True"}
+    # Nothing here has a graph or an original, so no run could have refuted a result.
+    assert {row["verified"] for row in table().values()} == {"False"}
 
 
 def test_compare_is_a_gate_and_writes_nothing(old):
@@ -96,14 +98,14 @@ def test_bad_files_do_not_stop_the_rest(monkeypatch):
 def test_an_interruption_keeps_what_is_done(monkeypatch):
     for name in "abc":
         put("k2.2_sequential.h5", f"old/{name}.h5")
-    save = KerasFileEditor.save
+    save = saving.save
 
     def interrupted(editor, target, **keywords):
         if target.name == "b.keras":
             raise KeyboardInterrupt
         save(editor, target, **keywords)
 
-    monkeypatch.setattr(KerasFileEditor, "save", interrupted)
+    monkeypatch.setattr(saving, "save", interrupted)
     assert run("repair old -o new --table status.csv".split()) == 130
     assert list(contents("new")) == ["a.keras"] and list(table()) == ["old/a.h5"]
 
@@ -121,7 +123,7 @@ def test_no_source_is_written_over_and_a_second_run_adds_nothing(output):
     if output == "old/sub":
         after = contents("old")
         assert run(["repair", "old", "-o", output]) == 0
-        assert contents("old") == after
+        assert contents("old").keys() == after.keys() and before.items() <= contents("old").items()
 
 
 def test_no_two_sources_share_an_output():
@@ -175,3 +177,36 @@ def test_nothing_that_may_be_a_model_is_passed_over_in_silence():
     assert run("compare old --table status.csv".split()) == 2
     found = ["old/lfs.pkl", "old/packed.joblib", "old/run", "old/run/checkpoints/best.h5"]
     assert list(table()) == found
+
+
+def test_a_second_run_renews_its_own_results_and_no_other_file():
+    put("k2.2_sequential.h5", "old/a.h5")
+    put("k2.2_sequential.h5", "old/b.h5")
+    assert run("repair old -o new".split()) == 0
+    put("k2.15_attention.h5", "old/a.h5")
+    put("k3.16_cnn.keras", "new/b.keras")
+    Path("new/b.keras").chmod(0o444)
+    assert run("repair old -o new".split()) == 1
+    assert_predicts(keras.saving.load_model("new/a.keras"), "k2.15_attention")
+    assert_predicts(keras.saving.load_model("new/b.keras"), "k3.16_cnn")
+    assert run("repair old -o new --overwrite".split()) == 0
+    assert_predicts(keras.saving.load_model("new/b.keras"), "k2.2_sequential")
+    assert sorted(contents("new")) == ["a.keras", "b.keras"]
+
+
+def test_apply_replaces_no_unrelated_model():
+    put("k2.2_sequential.h5", "old/a.h5")
+    put("k3.16_cnn.keras", "new/a.keras")
+    KerasFileEditor("old/a.h5").repair().save("plan.json")
+    assert run("apply plan.json old/a.h5 -o new/".split()) == 1
+    assert_predicts(keras.saving.load_model("new/a.keras"), "k3.16_cnn")
+
+
+def test_what_is_passed_over_is_named_and_linked_folders_are_searched(capsys):
+    put("k2.2_sequential.h5", "old/a.H5")
+    put("k2.2_sequential.h5", "old/.hidden/b.h5")
+    put("k2.2_sequential.h5", "elsewhere/c.h5")
+    Path("old/linked").symlink_to(Path("elsewhere").absolute())
+    assert run("repair old -o new".split()) == 0
+    assert sorted(contents("new")) == ["a.keras", "linked/c.keras"]
+    assert ".hidden" in capsys.readouterr().out

@@ -39,7 +39,7 @@ def test_a_saved_plan_computes_what_numpy_does_on_each_file(formula, monkeypatch
     made = formula(editor.derive("a/0"), editor.derive("a/1"), Derived.split, Derived.concatenate)
     editor.add_object("made", {"0": made})
     editor.history.save("plan.json")
-    assert json.loads(Path("plan.json").read_text())["format_version"] == 2
+    assert json.loads(Path("plan.json").read_text())["format_version"] == 4
     other, a, b = with_arrays("second.weights.h5", 1)
     other.apply("plan.json")
     other.save("out.weights.h5")
@@ -124,7 +124,7 @@ def test_a_running_average_of_any_length_replays():
     editor.replace_weight("a", "0", average)
     editor.history.save("plan.json")
     plan = json.loads(Path("plan.json").read_text())
-    assert plan["format_version"] == 3
+    assert plan["format_version"] == 4
     assert len(plan["edits"][0]["value"]["steps"]) == 1 + 7 * 1500
     other, a, _ = with_arrays("second.weights.h5", 1)
     other.apply("plan.json")

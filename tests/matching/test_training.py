@@ -64,13 +64,7 @@ def test_the_model_keeps_its_own_learning_rate():
     assert int(model.optimizer.iterations) == 1
     with open("plan.json") as file:
         plan = json.load(file)
-    assert plan["format_version"] == 2 and "rate of 1e-05 stays" in plan["steps"][0]["reason"]
-
-
-def test_a_plan_that_uses_nothing_new_stays_in_format_1():
-    resumed(network("adam"), network("adam", is_new=True))
-    with open("plan.json") as file:
-        assert json.load(file)["format_version"] == 1
+    assert "rate of 1e-05 stays" in plan["steps"][0]["reason"]
 
 
 def test_slots_move_with_reordered_rows():
@@ -98,7 +92,12 @@ SCHEDULE = {
     ("optimizer", "settings", "loss", "rate"),
     [
         ("Nadam", {"learning_rate": 0.5, "decay": 0.004}, "kullback_leibler_divergence", 0.5),
-        ("SGD", {"learning_rate": SCHEDULE}, "logcosh", 0.25),
+        (
+            "SGD",
+            {"learning_rate": SCHEDULE},
+            "logcosh",
+            0.125,
+        ),  # The file has taken a step already.
     ],
 )
 def test_keras_2_s_compile_settings_train(optimizer, settings, loss, rate):

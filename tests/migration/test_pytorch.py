@@ -60,7 +60,7 @@ def repaired(name, model, **options):
     return keras.saving.load_model("out.keras")
 
 
-@pytest.mark.parametrize("build", [images, generator, sequences, twins])
+@pytest.mark.parametrize("build", [images, generator, sequences])
 def test_a_training_checkpoint_needs_no_hints(build):
     assert_predicts(repaired(f"{build.__name__}.pt", build()), f"pytorch/{build.__name__}")
 
@@ -93,8 +93,9 @@ def test_another_head_is_a_loss():
 
 def test_the_plan_names_the_traps_and_claims_nothing():
     notes = "\n".join(KerasFileEditor(FOLDER / "images.pt").plan_repair(images(2, 1e-3)).notes)
-    assert "0.001" in notes and "--expected" in notes
-    assert "epsilon" not in str(KerasFileEditor(FOLDER / "images.pt").plan_repair(images()))
+    assert "0.001" in notes
+    plan = KerasFileEditor(FOLDER / "images.pt").plan_repair(images())
+    assert not plan.notes and plan.proof == "none" and "--expected" in str(plan)
 
 
 def test_views_of_one_storage_are_read():

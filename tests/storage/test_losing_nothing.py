@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 from models import DATA, assert_same_weights, opened, stack, write_weights
 
-from keras_file_editor import KerasFileEditor, KerasFileError
+from keras_file_editor import KerasFileEditor, KerasFileError, KerasFileWarning
 from keras_file_editor.cli import run
 from keras_file_editor.model.checkpoint import Node
 from keras_file_editor.tensors.tensor import BLOCK_BYTES, ComputedTensor
@@ -303,15 +303,13 @@ def test_whatever_is_written_is_read(stem):
         assert editor.diff(stem + name[1:]).identical
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems forbid these names")
-def test_a_member_s_odd_name_is_kept_or_refused():
+def test_what_lies_beside_a_model_is_not_packed_with_it():
     stack("a").save("f", zipped=False)
-    Path("f/c:notes").write_text("kept")
-    KerasFileEditor("f").save("m.keras")
-    assert KerasFileEditor("m.keras").weights
-    Path("f", LATIN_1).touch()
-    with pytest.raises(KerasFileError, match="not UTF-8"):
+    Path("f/.env").write_text("TOKEN=secret")
+    with pytest.warns(KerasFileWarning, match=".env"):
         KerasFileEditor("f").save("m.keras")
+    assert b"secret" not in Path("m.keras").read_bytes()
+    assert keras.saving.load_model("m.keras").get_layer("a")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems forbid this name")

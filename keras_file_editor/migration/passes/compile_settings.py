@@ -28,7 +28,11 @@ def _plain_metrics(metrics: Any) -> Any:
         return {"module": "keras.metrics", **metrics}
     if isinstance(metrics, list):
         listed = metrics[0] if len(metrics) == 1 and isinstance(metrics[0], list) else metrics
-        return [_plain_metrics(metric) for metric in listed] or None
+        plain = [_plain_metrics(metric) for metric in listed]
+        # Keras 2 saved `[None]` for an output without metrics, where Keras 3 wants `[]`.
+        if any(isinstance(metric, list) for metric in listed):
+            return [each or [] for each in plain] if any(plain) else None
+        return [each for each in plain if each is not None] or None
     return metrics
 
 
@@ -63,6 +67,10 @@ def _optimizer_arguments(layer: Component, migration: Migration) -> Iterator[Not
     before = dict(layer.settings)
     if "lr" in layer.settings:
         layer.settings["learning_rate"] = layer.settings.pop("lr")
+    divides_by_a_root = layer.class_name in ("RMSprop", "Adagrad")
+    if divides_by_a_root and "decay" in before and not before.get("momentum"):
+        # The older ones divided by `sqrt(v) + epsilon`, and today's do by `sqrt(v + epsilon)`.
+        layer.settings["epsilon"] = (before.get("epsilon") or 1e-7) ** 2
     if layer.class_name == "Nadam":  # Its `decay` is about the momentum, and is fixed now.
         for key in "decay", "schedule_decay":
             layer.settings.pop(key, None)

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator
 
 from ...model.graph import Component
+from ...runtime import built_ins
 from ...runtime.build import supplied_objects
 from ..interface import Migration, Note, Pass
 
@@ -36,30 +37,45 @@ _ALWAYS_SAVED = {
     "Resizing": ("height", "width", "interpolation"),
     "Concatenate": ("axis",),
     "Dot": ("axes", "normalize"),
+    "Huber": ("delta",),
+    "CosineSimilarity": ("axis",),
+    "BinaryCrossentropy": ("from_logits",),
+    "CategoricalCrossentropy": ("from_logits",),
+    "SparseCategoricalCrossentropy": ("from_logits",),
+    "MaxNorm": ("max_value", "axis"),
+    "MinMaxNorm": ("min_value", "max_value", "axis"),
+    "UnitNorm": ("axis",),
 }
 # Classes of Keras 3 whose names people had already given to layers of their own.
 _NEW_IN_KERAS_3 = re.compile(
     r"RMSNormalization|Group(ed)?QueryAttention|ReversibleEmbedding|TernaryDense|Pipeline"
     r"|(Mel|STFT)Spectrogram|Adaptive(Average|Max)Pooling\dD|AutoContrast|Equalization|Solarization"
+    r"|Dice|Tversky|CTC|Circle"
 )
 
 
-def _what_gives_it_away(layer: Component) -> str | None:
-    if _NEW_IN_KERAS_3.fullmatch(layer.class_name):
+def why_it_is_the_authors(component: Component, migration: Migration) -> str | None:
+    """What gives a layer, a loss or a constraint away. None if it is Keras's, or is supplied."""
+    writer, name = migration.source, component.class_name
+    if not migration.crosses(component, 3) or writer.is_before(2) or writer.is_from_javascript:
+        return None
+    if name in supplied_objects(migration.custom):
+        return None
+    if _NEW_IN_KERAS_3.fullmatch(name):
         return "Keras 2 had no class of that name"
-    wanted = _ALWAYS_SAVED.get(layer.class_name, ())
-    if missing := [key for key in wanted if key not in layer.settings]:
+    if missing := [key for key in _ALWAYS_SAVED.get(name, ()) if key not in component.settings]:
         return f"Keras's own always saved `{missing[0]}`"
     return None
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    writer = migration.source
-    if not migration.crosses(layer, 3) or writer.is_before(2) or writer.is_from_javascript:
+    """Only a layer is refused. A loss or a constraint changes no prediction, and is left out."""
+    if built_ins.module_of(layer.class_name) != "keras.layers" or layer.implied_by:
         return
-    is_a_layer = "name" in layer.settings and not layer.implied_by
-    evidence = _what_gives_it_away(layer) if is_a_layer else None
-    if evidence is None or layer.class_name in supplied_objects(migration.custom):
+    # A script that writes configs by itself leaves out what is at its default, `trainable` too.
+    is_from_a_script = "name" in layer.settings and "trainable" not in layer.settings
+    evidence = why_it_is_the_authors(layer, migration)
+    if evidence is None or is_from_a_script:
         return
     name = layer.class_name
     yield Note(

@@ -17,6 +17,7 @@ from ...model.provenance import Provenance, Version
 from ...runtime import built_ins
 from ...runtime.build import supplied_objects
 from ..interface import Migration, Note, Pass
+from .own_classes import why_it_is_the_authors
 from .supplied_names import function_named
 
 # {activation: the first Keras that took the name for a built-in one}. Keras 2 had no others that
@@ -96,6 +97,8 @@ def _own_names(setting: Any, migration: Migration) -> list[str]:
         is_a_class = built_ins.module_of(name) in ("keras.losses", "keras.metrics")
         is_built_in = name in _LOSSES_AND_METRICS_OF_KERAS_2 or is_a_class
         return [] if is_built_in or name in supplied_objects(migration.custom) else [name]
+    if isinstance(setting, Component) and "reduction" in setting.settings:
+        return [setting.class_name] if why_it_is_the_authors(setting, migration) else []
     if isinstance(setting, dict) and "class_name" not in setting:
         setting = list(setting.values())
     parts = setting if isinstance(setting, list) else []

@@ -13,6 +13,7 @@ from ...model.graph import Component
 from ...runtime import built_ins
 from ...runtime.build import supplied_objects, unknown_names
 from ..interface import Migration, Note, Pass
+from .own_classes import why_it_is_the_authors
 
 _KINDS = ("initializer", "regularizer", "constraint")
 
@@ -22,7 +23,7 @@ def _unknown_name(value: Any, kind: str, migration: Migration) -> str | None:
     it.
     """
     if isinstance(value, Component) and value.is_built_in:
-        return None
+        return value.class_name if why_it_is_the_authors(value, migration) else None
     if isinstance(value, str):  # Keras 2 saved a function by its name alone.
         is_known = built_ins.is_built_in_name(f"{kind}s", value)
         return None if is_known or value in supplied_objects(migration.custom) else value

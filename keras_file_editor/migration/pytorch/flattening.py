@@ -65,7 +65,10 @@ def _has_channels_last(model_input: Op) -> bool | None:
     if len(sizes) < 3:
         return False
     are_few = [size is not None and size <= _MOST_COLOURS for size in (sizes[0], sizes[-1])]
-    return None if are_few[0] == are_few[1] else are_few[1]
+    if are_few[0] != are_few[1]:
+        return are_few[1]
+    is_square = sizes[0] == sizes[1], sizes[-2] == sizes[-1]  # As a board of (8, 8, 12) is.
+    return None if is_square[0] == is_square[1] else is_square[0]
 
 
 def _ops_that_give_images(flow: Dataflow) -> set[Op]:

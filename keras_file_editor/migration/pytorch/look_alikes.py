@@ -78,6 +78,16 @@ def _convolutions_before(modules: Sequence[Module], keeps_order: bool) -> dict[M
     return found
 
 
+def _counting_down(modules: list[Module]) -> Iterator[tuple[int, ...]]:
+    """The orders in which `reversed(self.blocks)` calls them, for each list that they lie in."""
+    lists = (re.split(r"(\d+)", module.name, maxsplit=1)[:2] for module in modules)
+    blocks = [(parts[0], int(parts[1]) if parts[1:] else 0) for parts in lists]
+    for name in dict.fromkeys(name for name, _ in blocks):
+        members = [n for n, block in enumerate(blocks) if block[0] == name]
+        backwards = dict(zip(members, sorted(members, key=lambda n: -blocks[n][1])))
+        yield tuple(backwards.get(n, n) for n in range(len(modules)))
+
+
 def _last_number(module: Module) -> int | None:
     found = re.search(r"\d{1,6}$", module.name)
     return int(found[0]) if found else None
@@ -86,7 +96,10 @@ def _last_number(module: Module) -> int | None:
 class LookAlikes:
     """`modules` are all of the file's, in its order."""
 
-    def __init__(self, modules: list[Module], keeps_order: bool, layers: LayerOrder) -> None:
+    def __init__(
+        self, modules: list[Module], keeps_order: bool, layers: LayerOrder, trusts_order: bool
+    ) -> None:
+        self._trusts_order = trusts_order
         self._layers, self._keeps_order = layers, keeps_order
         self._convolutions = _convolutions_before(modules, keeps_order)
 
@@ -95,6 +108,10 @@ class LookAlikes:
         modules = _in_order(group.modules, is_module_before)
         places = _in_order(group.places, self._layers.is_before)
         cuts = _cuts(modules, is_module_before) & _cuts(places, self._layers.is_before)
+        if self._keeps_order:  # A U-Net may define `up3, up2, up1`, and call them in that order.
+            cuts = {cut for cut in cuts if {*modules[:cut]} == {*group.modules[:cut]}}
+        if not self._trusts_order and modules and modules[0].kind not in _NORMALIZATIONS:
+            cuts = {len(modules)}
         spans = itertools.pairwise([0, *sorted(cuts)])
         return [Group(modules[start:stop], places[start:stop]) for start, stop in spans]
 
@@ -140,7 +157,7 @@ class LookAlikes:
         others = itertools.islice(
             itertools.permutations(range(len(places))), _MOST_ANSWERS_OF_A_GROUP
         )
-        return list(dict.fromkeys([*found, *others]))
+        return list(dict.fromkeys([*found[:1], *_counting_down(modules), *found, *others]))
 
     def _choices(self, groups: list[Group]) -> Iterator[Answer]:
         """Blocks that repeat were written by one piece of code, so first they all choose alike."""

@@ -160,9 +160,10 @@ class ModulePairing:
         places: list[Place],
         model: LiveModel,
         flow: Dataflow | None,
+        trusts_order: bool,
     ) -> None:
         order = LayerOrder(model.root, flow)
-        self._look_alikes = LookAlikes(modules, saved.export.keeps_order, order)
+        self._look_alikes = LookAlikes(modules, saved.export.keeps_order, order, trusts_order)
         self.saved, self.modules, self.places, self.model = saved, modules, places, model
         nodes = {module.name or "model": _unit(Layer(""), _shapes(module)) for module in modules}
         # The file as hints see it: one object for each module.

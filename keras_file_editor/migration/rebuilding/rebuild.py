@@ -23,6 +23,7 @@ from ...model.checkpoint import Checkpoint
 from ...model.graph import TF_OP_LAYERS, Component, Graph, Value, built_in, functional
 from ...model.trace import Port, Trace, TracedOp
 from ...runtime import symbolic
+from ..passes import spreading_training
 from . import idle_layers, nesting, penalties, training_layers
 from .patterns import Patterns
 from .regions import Region, layer_name_of, regions_of
@@ -48,6 +49,7 @@ class Rebuilt(NamedTuple):
     from_operations: dict[str, str]
     lost_layers: list[str]
     lost_gradients: list[str]
+    notes: list[str]
 
 
 def _places(
@@ -178,4 +180,5 @@ def rebuild(
         {layer.name: layer.entry["class_name"] for layer in layers},
         lost,
         _with_own_gradients(steps, trace),
+        list(spreading_training.contain(model)),
     )

@@ -1,0 +1,98 @@
+"""An edit of the model keeps its predictions and its training, or says what it changes."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from models import assert_same_outputs, assert_same_weights, opened
+
+from keras_file_editor import KerasFileError, KerasFileWarning
+
+X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
+
+
+def result(editor):
+    editor.save("out.keras")
+    return keras.saving.load_model("out.keras")
+
+
+def test_a_layer_that_trains_inside_a_frozen_backbone_goes_on_training():
+    backbone = keras.Sequential([keras.Input((4,)), L.Dense(4), L.Dense(4, name="top")])
+    backbone.trainable = False
+    backbone.get_layer("top").trainable = True
+    editor = opened(keras.Model(x := keras.Input((4,)), L.Dense(1)(backbone(x))))
+    editor.inline_models()
+    assert len(result(editor).trainable_weights) == 4
+
+
+def test_a_removed_layer_leaves_its_cast():
+    image = keras.Input((2, 2, 1), dtype="uint8")
+    old = keras.Model(image, L.RandomFlip(name="augment")(image) - 128)
+    editor = opened(old)
+    editor.remove_layer("augment")
+    x = np.arange(4, dtype="uint8").reshape(1, 2, 2, 1)
+    np.testing.assert_array_equal(result(editor).predict_on_batch(x), x - 128.0)
+
+
+@pytest.mark.parametrize(
+    ("layers", "x"),
+    [
+        (lambda: [L.Normalization(mean=2e5, variance=1e10), L.Dense(4)], [[3e5]]),
+        (lambda: [L.Flatten(), L.Embedding(5000, 3)], [[3001]]),
+    ],
+)
+def test_half_precision_leaves_large_values_and_ids_alone(layers, x):
+    old = keras.Sequential([keras.Input((1,)), *layers()])
+    editor = opened(old)
+    editor.set_dtype_policy("mixed_float16")
+    got, wanted = (model.predict_on_batch(np.float32(x)) for model in (result(editor), old))
+    np.testing.assert_allclose(got, wanted, rtol=0.02, atol=1e-3)
+
+
+def test_a_float_policy_dequantizes_and_int8_is_left_to_keras():
+    old = keras.Sequential([keras.Input((4,)), L.Dense(2)])
+    with pytest.raises(KerasFileError, match="quantize"):
+        opened(old).set_dtype_policy("int8")
+    old.quantize("int8")
+    editor = opened(old)
+    with pytest.warns(KerasFileWarning, match="float weights"):
+        editor.set_dtype_policy("float32")
+    np.testing.assert_allclose(result(editor)(X), old(X), atol=0.05)
+
+
+def test_the_loss_follows_a_change_to_logits():
+    old = keras.Sequential([keras.Input((4,)), L.Dense(3, "softmax", name="head")])
+    old.compile("sgd", "sparse_categorical_crossentropy")
+    editor, labels = opened(old), np.arange(8) % 3
+    editor.update_layer("head", {"activation": None})
+    got, wanted = (model.test_on_batch(X, labels) for model in (result(editor), old))
+    assert got == pytest.approx(wanted, rel=1e-4)
+
+
+def test_inlined_outputs_keep_their_names():
+    x = keras.Input((4,))
+    old = keras.Model(x, [keras.Sequential([L.Dense(1)], name=name)(x) for name in ("age", "size")])
+    editor = opened(old)
+    editor.inline_models()
+    new = result(editor)
+    assert new.output_names == ["age", "size"]
+    assert_same_outputs(lambda x: new(x)[1], lambda x: old(x)[1], X)
+
+
+def test_a_size_at_which_an_index_leaves_its_table_is_refused():
+    steps = keras.Input((4, 2))
+    places = keras.ops.cumsum(keras.ops.ones_like(steps[:, :, 0], dtype="int32"), 1) - 1
+    editor = opened(keras.Model(steps, steps + L.Embedding(4, 2, name="positions")(places)))
+    with pytest.raises(KerasFileError, match="positions"):
+        editor.set_input_shape((None, 8, 2))
+
+
+def test_the_same_edit_gives_the_same_weights_and_a_word_is_no_flag():
+    editor, results = opened(keras.Sequential([keras.Input((4,)), L.Dense(2, name="head")])), []
+    for _ in range(2):
+        editor.update_layer("head", {"units": 3}, allow="initialize")
+        results.append(result(editor))
+        editor.undo()
+    assert_same_weights(*results)
+    with pytest.raises(KerasFileError, match="use_bias"):
+        editor.update_layer("head", {"use_bias": "FALSE"})

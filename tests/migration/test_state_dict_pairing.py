@@ -1,0 +1,108 @@
+"""State dicts whose order or layout misleads. NumPy computes what PyTorch would."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+
+from keras_file_editor import KerasFileEditor, RepairError
+
+save_file = pytest.importorskip("safetensors.numpy").save_file
+RANDOM = np.random.default_rng(0)
+
+
+def drawn(*shape):
+    return RANDOM.normal(size=shape).astype("float32")
+
+
+def filled(tensors, model, **options):
+    save_file({name: np.ascontiguousarray(each) for name, each in tensors.items()}, "m.safetensors")
+    editor = KerasFileEditor("m.safetensors")
+    plan = editor.repair(model, **options)
+    editor.save("m.keras")
+    return keras.saving.load_model("m.keras"), plan
+
+
+def chain_of(names, x):
+    """(the state dict, the Keras model, PyTorch's output) for Linear modules in this order."""
+    tensors = {f"{name}.weight": drawn(3, 3) for name in names}
+    for weight in tensors.values():
+        x = np.tanh(x @ weight.T)
+    layers = [L.Dense(3, "tanh", use_bias=False) for _ in names]
+    return tensors, keras.Sequential([keras.Input((3,)), *layers]), x
+
+
+def test_numbered_modules_pair_by_order():
+    x = drawn(2, 3)
+    tensors, model, y = chain_of(["fc1", "fc2", "fc10"], x)
+    np.testing.assert_allclose(filled(tensors, model)[0](x), y, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_other_names_are_a_tie_that_a_recording_settles(seed):
+    roles = np.random.default_rng(seed).permutation(["up", "down", "gate"])
+    x = drawn(2, 3)
+    tensors, model, y = chain_of([f"blocks.{n}.{role}" for n in range(3) for role in roles], x)
+    with pytest.raises(RepairError, match="ambiguous") as refusal:
+        filled(tensors, model)
+    filled(tensors, model, hints=refusal.value.hints[1])
+    result, plan = filled(tensors, model, inputs=x[:1], expected=y[:1])
+    np.testing.assert_allclose(result(x), y, atol=1e-5)
+    assert plan.proof == "run"
+
+
+def test_parallel_branches_have_no_order():
+    x = keras.Input((3,))
+    branches = [L.Dense(3, activation, use_bias=False)(x) for activation in ("relu", "tanh")]
+    with pytest.raises(RepairError, match="ambiguous"):
+        filled(
+            {"fc1.weight": drawn(3, 3), "fc2.weight": drawn(3, 3)}, keras.Model(x, sum(branches))
+        )
+
+
+def test_a_flattened_image_keeps_its_order_through_a_concatenation():
+    image, extra = keras.Input((5, 6, 3)), keras.Input((2,))
+    joined = L.Concatenate()([extra, L.Flatten()(L.ReLU()(image))])
+    model = keras.Model([image, extra], L.Dense(4, use_bias=False)(joined))
+    weight, x, more = drawn(4, 92), drawn(2, 5, 6, 3), drawn(2, 2)
+    flat = np.maximum(x, 0).transpose(0, 3, 1, 2).reshape(2, -1)
+    result, _ = filled({"fc.weight": weight}, model)
+    np.testing.assert_allclose(result([x, more]), np.hstack([more, flat]) @ weight.T, atol=1e-4)
+
+
+def test_an_input_with_its_channels_first_is_flattened_as_it_is():
+    model = keras.Sequential([keras.Input((3, 5, 6)), L.Flatten(), L.Dense(4, use_bias=False)])
+    weight, x = drawn(4, 90), drawn(2, 3, 5, 6)
+    result, _ = filled({"fc.weight": weight}, model)
+    np.testing.assert_allclose(result(x), x.reshape(2, -1) @ weight.T, atol=1e-4)
+
+
+V, G, U, W = drawn(4, 3), drawn(4, 1), drawn(4), drawn(3)
+
+
+@pytest.mark.parametrize(
+    ("parts", "weight"),
+    [
+        ({"weight_g": G, "weight_v": V}, G * V / np.linalg.norm(V, axis=1, keepdims=True)),
+        ({"weight_orig": V, "weight_u": U, "weight_v": W}, V / (U @ V @ W)),
+        ({"weight_orig": V, "weight_mask": np.float32(V > 0)}, np.maximum(V, 0)),
+    ],
+)
+def test_a_computed_weight_is_folded(parts, weight):
+    model = keras.Sequential([keras.Input((3,)), L.Dense(4, use_bias=False)])
+    result, plan = filled({f"fc.{name}": part for name, part in parts.items()}, model)
+    np.testing.assert_allclose(result.layers[0].kernel, weight.T, rtol=1e-4)
+    assert not plan.losses
+
+
+def test_a_gru_without_biases_needs_reset_after():
+    model = keras.Sequential([keras.Input((2, 3)), L.GRU(4, use_bias=False, reset_after=False)])
+    with pytest.raises(RepairError, match="reset_after"):
+        filled({"gru.weight_ih_l0": drawn(12, 3), "gru.weight_hh_l0": drawn(12, 4)}, model)
+
+
+def test_a_recording_finds_blocks_that_are_called_backwards():
+    x = drawn(2, 3)
+    tensors, model, y = chain_of([f"up.{number}" for number in range(6, 0, -1)], x)
+    result, _ = filled(tensors, model, inputs=x[:1], expected=y[:1])
+    np.testing.assert_allclose(result(x), y, atol=1e-5)
