@@ -9,9 +9,9 @@ import keras
 import numpy as np
 import pytest
 
-from keras_file_editor.migration.functions.known import KnownFunctions, canonical
-from keras_file_editor.migration.passes.functions import UNTRANSLATABLE
 from keras_file_editor.model.provenance import Provenance
+from keras_file_editor.ops.known import KnownFunctions, canonical
+from keras_file_editor.versions.passes.functions import UNTRANSLATABLE
 
 tf = pytest.importorskip("tensorflow")
 tf_keras = pytest.importorskip("tf_keras")

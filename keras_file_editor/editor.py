@@ -18,15 +18,15 @@ from .edits.history import History
 from .edits.plan import Plan
 from .edits.session import as_json, nested_edits
 from .edits.steps import Step
-from .formats.hdf5_read import plain
+from .formats.hdf5.hdf5_read import plain
 from .model import addressing, operators
 from .model.checkpoint import Checkpoint
-from .operations.workspace import FilePath, Workspace, as_path, checkpoint_of
 from .runtime.keras_internals import as_tensor
 from .runtime.original import Original
 from .storage.files import Files
 from .tensors.derived import Derived, Taken
 from .tensors.tensor import Tensor, as_dtype
+from .verbs.workspace import FilePath, Workspace, as_path, checkpoint_of
 from .views import comparison as comparison_view
 from .views import summary as summary_view
 from .views.diff import Diff
@@ -241,7 +241,7 @@ class KerasFileEditor:
         Returns:
             The file of each tensor, by the tensor's name.
         """
-        from .operations.snap import snap
+        from .verbs.snap import snap
 
         return snap(
             self._view, _text(node), feed, as_path(outdir), format, self._workspace.custom_objects
@@ -281,7 +281,7 @@ class KerasFileEditor:
         Example:
             >>> editor.compare(model).raise_for_errors()
         """
-        from .operations.compare import compare_view
+        from .verbs.compare import compare_view
 
         found = compare_view(self._workspace, _unwrapped(reference_model), strict=strict)
         print("\n".join(comparison_view.lines(found.comparison, found.question)))
@@ -303,7 +303,7 @@ class KerasFileEditor:
         Example:
             >>> assert editor.diff("yesterday.keras", atol=1e-6).identical
         """
-        from .operations.diffing import laid_out_like
+        from .verbs.diffing import laid_out_like
 
         files = Files()
         second = checkpoint_of(_unwrapped(other), files, self._view)
@@ -344,7 +344,7 @@ class KerasFileEditor:
             >>> editor.repair(model)
             >>> assert editor.verify().ok
         """
-        from .operations.verify import verify
+        from .verbs.verify import verify
 
         result = verify(self._workspace, _unwrapped(other), inputs, expected, rtol, atol)
         print(result)
@@ -458,7 +458,7 @@ class KerasFileEditor:
         new_path = _text(new_path).strip("/")
         if source is None or source is self:
             return self._session.record(weight_edits.CopyObject(self._find(object_name), new_path))
-        from .operations.copy_object import copy_from
+        from .verbs.copy_object import copy_from
 
         copy_from(self._workspace, _unwrapped(source), object_name, new_path)
 
@@ -679,7 +679,7 @@ class KerasFileEditor:
         Returns:
             The code.
         """
-        from .operations.source import source_of
+        from .verbs.source import source_of
 
         return source_of(self._workspace, None if filepath is None else as_path(filepath))
 
@@ -708,7 +708,7 @@ class KerasFileEditor:
         Raises:
             RepairError: If two answers tie, or there is none.
         """
-        from .operations import repair
+        from .verbs import repair
 
         return repair.work_out(self._workspace, _unwrapped(reference_model), hints, fill).plan
 
@@ -721,7 +721,7 @@ class KerasFileEditor:
         Raises:
             RepairError: If the plan was made for another kind of checkpoint.
         """
-        from .operations import repair
+        from .verbs import repair
 
         if isinstance(plan, History):
             plan = plan.to_plan()
@@ -761,7 +761,7 @@ class KerasFileEditor:
             >>> print(editor.repair(model, allow="initialize"))
             >>> editor.save("fixed.keras")
         """
-        from .operations import repair
+        from .verbs import repair
 
         has_recording = inputs is not None or expected is not None
         recorded = repair.Recorded(inputs, expected) if has_recording else None
@@ -787,7 +787,7 @@ class KerasFileEditor:
         Args:
             model: A built Keras model.
         """
-        from .operations.load_into import load_view
+        from .verbs.load_into import load_view
 
         load_view(self._workspace, _unwrapped(model))
 
@@ -820,7 +820,7 @@ class KerasFileEditor:
             >>> editor.save("fixed.keras", reference_model=model)
             >>> editor.save("for_keras_2.h5", keras_version="2.15")
         """
-        from .operations.save import save
+        from .verbs.save import save
 
         target, model = as_path(filepath), _unwrapped(reference_model)
         save(
@@ -850,7 +850,7 @@ class KerasFileEditor:
 
 def _model_edits() -> Any:
     """Imported on first use, because it brings in most of the package."""
-    from .operations import model_edits
+    from .verbs import model_edits
 
     return model_edits
 

@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 
-from keras_file_editor.migration.migrate import migrate
 from keras_file_editor.model.checkpoint import Checkpoint, Document, Node
 from keras_file_editor.model.config import write_config
 from keras_file_editor.model.provenance import Layout, Provenance
+from keras_file_editor.versions.migrate import migrate
 
 
 def layer(kind, name="it", nodes=None, **options):

@@ -14,7 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-DATA = Path(__file__).parents[1] / "keras_file_editor/migration/readers.json"
+DATA = Path(__file__).parents[1] / "keras_file_editor/versions/readers.json"
 GROUPS = "layers initializers regularizers constraints optimizers losses metrics".split()
 OPERATIONS = "numpy core nn math image linalg".split()
 TAKEN_FROM_KWARGS = re.compile(r"kwargs\.(?:pop|get)\(\s*\"(\w+)\"|\"(\w+)\" in kwargs")

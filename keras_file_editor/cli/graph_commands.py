@@ -5,7 +5,7 @@ import contextlib
 import click
 
 from ..model import operators
-from ..operations.workspace import Workspace
+from ..verbs.workspace import Workspace
 from ..views import listing
 from . import options
 

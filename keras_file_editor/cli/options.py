@@ -142,7 +142,7 @@ def custom_objects(modules: tuple[str, ...]) -> dict[str, Any]:
 
 def built_once(spec: str | None, modules: tuple[str, ...]) -> Any:
     """The reference model for many files. A saved model is built here, and not for each."""
-    from ..operations.planning import saved_reference
+    from ..verbs.planning import saved_reference
 
     reference = load_model(spec)
     if isinstance(reference, str):

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from ..base.url import shown
-from ..operations.diffing import laid_out_like
-from ..operations.workspace import Workspace, as_path, checkpoint_of
+from ..verbs.diffing import laid_out_like
+from ..verbs.workspace import Workspace, as_path, checkpoint_of
 from ..views.diff import Diff
 from . import options
 
@@ -41,7 +41,7 @@ def report(
     file: str, output: str, model: str | None, imports: tuple[str, ...], other: str | None
 ) -> None:
     """Write a self-contained HTML report. With --model or --diff, it starts with the verdict."""
-    from ..operations.compare import compare_view
+    from ..verbs.compare import compare_view
     from ..views import page
 
     if model and other:

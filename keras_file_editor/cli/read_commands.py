@@ -9,9 +9,9 @@ import click
 from ..analysis.findings import Comparison
 from ..base.advice import for_shell
 from ..editor import KerasFileEditor
-from ..operations.many_files import Source, find_sources
-from ..operations.workspace import Workspace
 from ..runtime.original import Original
+from ..verbs.many_files import Source, find_sources
+from ..verbs.workspace import Workspace
 from ..views import figures, json_results
 from ..views import summary as summary_view
 from . import options, survey

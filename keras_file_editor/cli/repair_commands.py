@@ -12,10 +12,10 @@ from ..base.errors import KerasFileError, RepairError, about_file
 from ..base.url import shown
 from ..editor import KerasFileEditor
 from ..edits.plan import Plan
-from ..operations import results
-from ..operations.many_files import Outputs, Source, distinct_places, find_sources
-from ..operations.workspace import Workspace, as_path
 from ..runtime.original import Original
+from ..verbs import results
+from ..verbs.many_files import Outputs, Source, distinct_places, find_sources
+from ..verbs.workspace import Workspace, as_path
 from ..views import json_results
 from . import options, survey
 from .repair_request import ManyRepairs, Request
@@ -142,8 +142,8 @@ def apply(
 
     Files of the same name keep their folders inside the output folder.
     """
-    from ..operations.repair import apply as apply_plan
-    from ..operations.save import save
+    from ..verbs.repair import apply as apply_plan
+    from ..verbs.save import save
 
     plan, paths = Plan.load(as_path(plan_path)), options.expanded(files)
     is_name = len(paths) == 1 and formats.for_file_name(output) and not os.path.isdir(output)

@@ -11,8 +11,8 @@ from ..analysis.verification import Verification
 from ..base.errors import KerasFileError, RepairError
 from ..editor import KerasFileEditor
 from ..edits.plan import Plan
-from ..operations import results
-from ..operations.many_files import Outputs, Source
+from ..verbs import results
+from ..verbs.many_files import Outputs, Source
 from ..views import json_results
 from ..views.survey import Status
 from . import options
@@ -30,7 +30,7 @@ class Request(NamedTuple):
     expected: str | None
 
     def carry_out(self, editor: KerasFileEditor, model: Any) -> tuple[Plan, Verification | None]:
-        from ..operations.proving import MissedRecordingError
+        from ..verbs.proving import MissedRecordingError
 
         repair = functools.partial(
             editor.repair, model, allow=self.allow, hints=self.hints, fill=self.fill
@@ -70,7 +70,7 @@ class ManyRepairs(NamedTuple):
     overwrite: bool
 
     def _write(self, source: Source, editor: KerasFileEditor, outputs: Outputs) -> Path:
-        from ..operations.save import save
+        from ..verbs.save import save
 
         kind, _ = formats.default_output(editor._view, source.place.name)
         if editor._view.config and not kind.holds_model:  # The repair has given weights a model.

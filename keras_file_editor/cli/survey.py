@@ -14,8 +14,8 @@ from ..base.names import printable
 from ..base.url import shown
 from ..editor import KerasFileEditor
 from ..formats import outputs
-from ..operations.many_files import Source, Sources, is_tree
-from ..operations.workspace import as_path
+from ..verbs.many_files import Source, Sources, is_tree
+from ..verbs.workspace import as_path
 from ..views import json_results, survey
 from . import options
 

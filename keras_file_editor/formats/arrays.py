@@ -17,7 +17,8 @@ from ..storage.files import Files
 from ..storage.windows import COPY_BYTES, verified, windows_of
 from ..tensors import transforms
 from ..tensors.tensor import Tensor, dtype_name, is_float
-from . import outputs, safetensors
+from . import outputs
+from .tensor_files import safetensors
 
 _IDX_CODES = {
     "uint8": 0x08,

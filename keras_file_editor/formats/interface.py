@@ -17,7 +17,7 @@ from ..model.provenance import Layout
 from ..storage.files import Files
 from ..storage.windows import Window
 from . import detect
-from .hdf5_read import Listing, list_hdf5
+from .hdf5.hdf5_read import Listing, list_hdf5
 
 
 def is_file_name(name: str) -> bool:

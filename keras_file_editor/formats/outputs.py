@@ -11,9 +11,10 @@ from typing import BinaryIO
 from ..base.errors import KerasFileError
 from ..storage import atomic
 from ..storage.files import Files
-from . import bundle, folder, safetensors
 from .interface import Probe
+from .keras_files import bundle, folder
 from .registry import all_formats
+from .tensor_files import safetensors
 
 _MODEL_SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json", ".tflite", ".pb", ".mlmodel", ".pkl")
 _MODEL_KEYS = {"weight_map", "class_name", "modelTopology"}

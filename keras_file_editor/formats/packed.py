@@ -17,8 +17,9 @@ from ..base import limits
 from ..base.blob import Blob
 from ..base.errors import KerasFileError
 from ..storage.windows import COPY_BYTES
-from . import archive, detect
+from . import detect
 from .interface import Probe, is_file_name
+from .keras_files import archive
 
 _MODULES_BY_MAGIC = {
     b"\x1f\x8b\x08": "gzip",

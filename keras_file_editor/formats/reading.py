@@ -17,8 +17,9 @@ from ..model.old_keys import OLD_LAYER_LIST
 from ..model.provenance import Layout, Provenance
 from ..storage import folder_swap
 from ..storage.files import Files
-from . import bundle, detect, packed, partners, search
+from . import detect, packed, partners, search
 from .interface import Format, Probe, RemoteProbe
+from .keras_files import bundle
 from .registry import for_file_name, format_of
 
 _MOST_MODELS_LISTED = 1000  # The search stops here, in case it was given a whole disk.

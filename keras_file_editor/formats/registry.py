@@ -9,22 +9,22 @@ from .interface import Format, Probe, RemoteProbe
 
 # Each module has a `FORMAT`. They are asked in this order, and imported only when their turn comes.
 _MODULES = (
-    "folder",
-    "tf_checkpoint",
-    "orbax",
-    "npz",
-    "pytorch",
-    "archive",
-    "weights",
-    "legacy",
-    "tfjs",
-    "architecture",
-    "safetensors",
-    "shards",
-    "pickled",
-    "tflite",
-    "graphdef",
-    "coreml",
+    "keras_files.folder",
+    "tensorflow.tf_checkpoint",
+    "keras_files.orbax",
+    "tensor_files.npz",
+    "tensor_files.pytorch",
+    "keras_files.archive",
+    "keras_files.weights",
+    "keras_files.legacy",
+    "keras_files.tfjs",
+    "keras_files.architecture",
+    "tensor_files.safetensors",
+    "keras_files.shards",
+    "keras_files.pickled",
+    "tflite.reading",
+    "tensorflow.graphdef",
+    "coreml.reading",
 )
 
 

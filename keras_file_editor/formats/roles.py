@@ -8,8 +8,9 @@ from pathlib import Path
 
 from ..base.errors import KerasFileError
 from ..storage.files import Files
-from . import archive, detect, packed
+from . import detect, packed
 from .interface import Probe
+from .keras_files import archive
 from .registry import format_of
 
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json")
@@ -31,7 +32,7 @@ class Role(Enum):
 
 
 def _role_of_hdf5(probe: Probe) -> Role | None:
-    from . import legacy
+    from .keras_files import legacy
 
     if legacy.is_legacy(probe.hdf5):
         return Role.MODEL if "model_config" in probe.hdf5.groups.get("", {}) else Role.WEIGHTS
@@ -41,7 +42,7 @@ def _role_of_hdf5(probe: Probe) -> Role | None:
 
 
 def _role_by_content(probe: Probe) -> Role | None:
-    from . import pickled
+    from .keras_files import pickled
 
     name = probe.path.name.lower()
     if probe.container == "hdf5":

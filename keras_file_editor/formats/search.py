@@ -12,8 +12,9 @@ from typing import NamedTuple
 from ..base import limits, names
 from ..base.errors import KerasFileError
 from ..storage.files import Files
-from . import bundle, packed, partners
+from . import packed, partners
 from .interface import Probe
+from .keras_files import bundle
 from .roles import Role, role_of
 
 # Tools keep these for themselves, and a user's models are not in them.
@@ -45,7 +46,7 @@ Finding = FoundModel | PassedOver
 
 def is_model_folder(folder: Path) -> bool:
     """Whether everything in the folder belongs to one model."""
-    from . import orbax
+    from .keras_files import orbax
 
     has_weights = any((folder / name).exists() for name in (bundle.WEIGHTS, bundle.INDEX))
     if has_weights and (folder / bundle.CONFIG).exists():
@@ -71,7 +72,7 @@ def _role_of_archive(path: Path, around: tuple[int, ...]) -> Role | None:
 
 
 def _tensorflow_checkpoints(folder: Path) -> Iterator[Finding]:
-    from . import tf_checkpoint
+    from .tensorflow import tf_checkpoint
 
     prefixes = tf_checkpoint.prefixes_in(folder)
     successors = tf_checkpoint.successors(folder, prefixes)
@@ -89,7 +90,7 @@ def _tensorflow_checkpoints(folder: Path) -> Iterator[Finding]:
 
 def _among_files(folder: Path, file_names: list[str], around: tuple[int, ...]) -> list[Finding]:
     """The models that a folder's own files make."""
-    from . import shards
+    from .keras_files import shards
 
     parts = {*shards.listed_by_indexes(folder)}
     indexes = [name for name in file_names if name.endswith(".weights.json")]
@@ -123,7 +124,7 @@ def _among_files(folder: Path, file_names: list[str], around: tuple[int, ...]) -
 
 
 def _earlier_orbax_steps(folder: Path) -> Iterator[PassedOver]:
-    from . import orbax
+    from .keras_files import orbax
 
     steps = orbax.steps_in(folder)
     for step in steps[:-1]:

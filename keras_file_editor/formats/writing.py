@@ -10,8 +10,8 @@ from ..base.errors import KerasFileError, about_file, warn
 from ..model import preset
 from ..model.checkpoint import Checkpoint
 from ..model.provenance import Layout, Reader
-from . import bundle
 from .interface import Format, Target
+from .keras_files import bundle
 from .registry import for_file_name, named
 
 
@@ -139,7 +139,7 @@ def _require_no_archive(checkpoint: Checkpoint, target: Path) -> None:
 
 def _require_no_shard(checkpoint: Checkpoint, target: Path) -> None:
     """A whole model in the place of one shard would break the set. A shard may replace itself."""
-    from .shards import listed_by_indexes
+    from .keras_files.shards import listed_by_indexes
 
     real = Path(os.path.realpath(target))
     if not real.name.endswith(".h5") or _is_the_source(checkpoint, target) or not real.is_file():

@@ -16,9 +16,9 @@ from ..matching.fusion import suggestion
 from ..matching.hints import Hints, as_flags, as_text, paths_of
 from ..matching.pairing import TieError
 from ..model.checkpoint import Checkpoint
-from ..operations.many_files import stem_of
-from ..operations.workspace import Workspace
 from ..storage.atomic import free_path
+from ..verbs.many_files import stem_of
+from ..verbs.workspace import Workspace
 
 if TYPE_CHECKING:
     from ..matching.planner import Repair
@@ -47,7 +47,7 @@ class Commands:
         self._workspace, self._model, self._flags = workspace, model, flags
 
     def _losses_with(self, hints: Hints) -> Sequence[str]:
-        from ..operations.repair import work_out
+        from ..verbs.repair import work_out
 
         try:
             return work_out(self._workspace, self._model, hints).plan.losses

@@ -151,9 +151,9 @@ def _shapes_from_keras(
     """Empty if there is no backend, or Keras cannot build the model. No weights are made
     for this.
     """
-    from ..migration.migrate import migrate
     from ..runtime.keras_internals import import_keras
     from ..runtime.shapes import Shapes, recorded_inputs
+    from ..versions.migrate import migrate
 
     found: dict[Names, list[Shape]] = {}
     with contextlib.suppress(KerasFileError):

@@ -17,9 +17,9 @@ from ..base import collector
 from ..base.errors import KerasFileError
 from ..formats import outputs
 from ..model.provenance import Layout, parse_version
-from ..operations.workspace import Workspace
 from ..runtime import built_ins
 from ..runtime.keras_internals import import_keras
+from ..verbs.workspace import Workspace
 from . import progress
 from .advice import Commands
 from .diff import Diff
@@ -27,7 +27,7 @@ from .page_state import only_in_second, sides, state, with_second_side, within
 from .previews import preview
 
 if TYPE_CHECKING:
-    from ..operations.compare import Verdict
+    from ..verbs.compare import Verdict
 
 NOTEBOOK_BYTES = 256 << 20  # Showing an editor should not read a huge file.
 _PAGE_CELLS = 2_400_000  # Shared out among the tensors, at a byte each.
@@ -56,7 +56,7 @@ def _verdict_if_from_another_keras(workspace: Workspace) -> Verdict | KerasFileE
     is_a_model = saved.config is not None or provenance.layout is Layout.FLAT
     if not is_a_model or not (is_from_another or saved.packaging):
         return None
-    from ..operations.compare import verdict_for
+    from ..verbs.compare import verdict_for
 
     try:
         import_keras()

@@ -18,7 +18,7 @@ from .diff import Diff, Gap, can_subtract, text_for_nan_and_inf
 from .layers import LayerView, layers_of, with_saved_model_names
 
 if TYPE_CHECKING:
-    from ..operations.compare import Verdict
+    from ..verbs.compare import Verdict
 
 NanAndInf = Mapping[str, Mapping[str, str]]  # What `not_finite` says of each tensor.
 

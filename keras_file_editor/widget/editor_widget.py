@@ -20,10 +20,10 @@ from ..base.errors import KerasFileError, KerasFileWarning, RepairError, warn
 from ..model.addressing import TensorsByPath
 from ..model.checkpoint import Checkpoint
 from ..model.training_state import weight_places
-from ..operations import repair
-from ..operations.compare import compare_view
-from ..operations.workspace import Workspace
 from ..tensors.tensor import Tensor
+from ..verbs import repair
+from ..verbs.compare import compare_view
+from ..verbs.workspace import Workspace
 from ..views import advice, page, page_state, previews
 from . import python_code
 

@@ -12,7 +12,7 @@ from ..base.url import shown
 from ..edits import config_edits, weight_edits
 from ..edits.model_edit import EditModel
 from ..model.checkpoint import Checkpoint
-from ..operations.workspace import Workspace
+from ..verbs.workspace import Workspace
 from ..views.advice import repair_call
 
 # These hold no arrays, so each prints as code.

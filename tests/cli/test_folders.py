@@ -15,7 +15,7 @@ from models import DATA, assert_predicts, assert_same_weights, opened, stack
 
 from keras_file_editor import KerasFileEditor
 from keras_file_editor.cli import run
-from keras_file_editor.operations import save as saving
+from keras_file_editor.verbs import save as saving
 
 
 def put(source, place):

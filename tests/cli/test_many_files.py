@@ -7,7 +7,7 @@ import pytest
 from models import assert_same_weights, opened, stack
 
 from keras_file_editor.cli import run
-from keras_file_editor.operations import references
+from keras_file_editor.verbs import references
 
 
 def test_compare_builds_the_model_once_and_reports_every_file(capsys, monkeypatch):

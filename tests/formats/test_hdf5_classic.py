@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from models import mixed, opened, with_slots
 
-from keras_file_editor.formats.hdf5_classic import NotClassicError
-from keras_file_editor.formats.hdf5_read import list_by_library, list_classic
+from keras_file_editor.formats.hdf5.hdf5_classic import NotClassicError
+from keras_file_editor.formats.hdf5.hdf5_read import list_by_library, list_classic
 from keras_file_editor.storage.files import Files
 from keras_file_editor.storage.windows import Window
 

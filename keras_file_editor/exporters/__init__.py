@@ -1,0 +1,1 @@
+"""From a model to source code, to an older Keras and to TensorFlow.js."""

@@ -1,0 +1,116 @@
+"""Taking a model on to another reader: the passes, run the other way."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from ..model.checkpoint import Checkpoint
+from ..model.graph import Component
+from ..model.owners import sharing_key
+from ..model.placement import placed_layers
+from ..model.provenance import Reader
+from ..runtime.build import UnbuildableError
+from ..runtime.keras_internals import without_tensorflow
+from ..versions.interface import Change, Migration
+from ..versions.migrate import PASSES, migrate, run
+from ..versions.passes import (
+    application_layers,
+    build_config,
+    changed_layers,
+    dtype_policy,
+    graph_nodes,
+    hard_sigmoid,
+    masks,
+    removed_arguments,
+    removed_classes,
+    renamed_arguments,
+    renamed_classes,
+    resizing,
+    sequential_input,
+    shared_layers,
+)
+from .passes import (
+    activations,
+    call_order,
+    javascript_layers,
+    operations,
+    reader_limits,
+    reader_names,
+)
+
+# Masks are written once, straight from the writer's to the reader's.
+_UP = tuple(each for each in PASSES if each not in (masks.PASS, shared_layers.PASS))
+_DOWN = (
+    removed_classes.CUSTOM_CLASS,
+    sequential_input.SEQUENTIAL_INPUT.backwards(),
+    application_layers.PASS.backwards(),
+    removed_classes.PASS.backwards(),
+    activations.PASS,
+    reader_limits.PASS,
+    changed_layers.PASS.backwards(),
+    resizing.RANDOM_CROP.backwards(),
+    resizing.PASS.backwards(),
+    operations.SPELLED_OUT,
+    javascript_layers.PASS,
+    hard_sigmoid.PASS.backwards(),
+    operations.AS_LAYERS,
+    javascript_layers.DISTINCT_INPUTS,
+    masks.PASS,
+    operations.SPELLED_OUT,  # Again, for those that make the masks.
+    call_order.PASS,
+    # Up to here the installed Keras could load the model, and so can be asked for shapes.
+    build_config.PASS.backwards(),
+    operations.AS_TENSORFLOW,
+    graph_nodes.CALL_ARGUMENTS.backwards(),
+    dtype_policy.PASS.backwards(),
+    renamed_arguments.PASS.backwards(),
+    removed_arguments.PASS.backwards(),
+    reader_names.PASS,
+    graph_nodes.NESTED_MODEL_INDEX.backwards(),
+    graph_nodes.LIST_FORM_NODES.backwards(),
+    graph_nodes.SINGLE_OUTPUT.backwards(),
+    renamed_classes.PASS.backwards(),
+)
+
+
+def _note_shared_layers(migration: Migration) -> None:
+    """A wrapper gets its own copy of a layer that is also used outside of it."""
+    layers = [placed.layer for placed in placed_layers(migration.model).values()]
+    counts = Counter(map(sharing_key, layers))
+    for layer in layers:
+        if sharing_key(layer) and counts[sharing_key(layer)] > 1 and layer.owns_data:
+            message = "the sharing of layers between nested models, which get a copy each"
+            migration.changes.append(Change("shared_layers", layer.name, message, "left out"))
+
+
+def _settle(model: Component) -> None:
+    """Put the layers in the reader's order, and keep those training that did."""
+    for each in model.walk():
+        if each.graph and each.graph.is_sequential:
+            called = [layer for layer, _ in each.graph.calls_in_order()]
+            each.graph.layers = [each.graph.input_values[0].layer, *called]
+        elif each.graph:
+            each.graph.layers = each.graph.layers_as_keras_lists_them()
+    for holder in (each for each in model.walk() if each.settings.get("trainable") is False):
+        # Keras 2 would let it freeze the layers inside it that are to train.
+        if any(each.settings.get("trainable") and each.owns_data for each in holder.walk()):
+            holder.settings["trainable"] = True
+
+
+@without_tensorflow()  # If a layer needs it, the check of the file has imported it.
+def downgrade(saved: Checkpoint, custom: Mapping[str, Any], reader: Reader) -> Migration:
+    """The saved model, with its weights, as the reader needs it, unless it `has_refused`."""
+    migration = migrate(saved, custom, reader=reader, passes=_UP)
+    migration.model.fields.pop("compile_config", None)
+    _note_shared_layers(migration)
+    for each in _DOWN:
+        if migration.has_refused:
+            return migration
+        try:
+            run((each,), migration)
+        except UnbuildableError as error:
+            migration.changes.append(Change(each.name, None, error.reason, "refused"))
+    _settle(migration.model)
+    return migration

@@ -1,0 +1,167 @@
+"""Keras operations as built-in layers, which is all that TensorFlow.js has."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...model.graph import Value
+from ...ops.handlers import Handlers
+from ...ops.saved_calls import SavedCall, as_json
+from ...ops.sizes import UnsupportedError
+
+OPERATIONS = Handlers()  # By the class of the operation.
+_ARITHMETIC = ("Add", "Subtract", "Multiply", "Divide", "TrueDivide")
+_ACTIVATIONS = {
+    **{name: name.lower() for name in ("Relu", "Relu6", "Sigmoid", "Tanh", "Selu", "Mish")},
+    **{name: name.lower() for name in ("Softplus", "Softsign", "Elu", "Gelu", "Softmax")},
+    "Silu": "swish",
+    "LogSoftmax": "log_softmax",
+}
+
+
+def _rescaled(call: SavedCall, x: Value, scale: Any = 1.0, offset: Any = 0.0) -> Value:
+    settings = {
+        "scale": as_json(scale),
+        "offset": as_json(offset),
+        "dtype": call.dtype(call.output),
+    }
+    return call.add_layer("Rescaling", x, **settings)
+
+
+def is_rescaling(call: SavedCall) -> bool:
+    """Whether it adds, subtracts, multiplies by or divides by a constant, and gives floats."""
+    tensors = [each for each in call.args if isinstance(each, Value)]
+    if call.kind not in _ARITHMETIC or len(call.args) != 2 or len(tensors) != 1:
+        return False
+    if "Divide" in call.kind and not (call.args[0] is tensors[0] and np.all(call.args[1])):
+        return False
+    is_same_shape = call.shape(tensors[0]) == call.shape(call.output)
+    return is_same_shape and call.dtype(call.output) in ("float16", "float32", "float64")
+
+
+def rescaling(call: SavedCall) -> Value:
+    """Arithmetic between a tensor and a constant, as a `Rescaling` layer. See `is_rescaling`."""
+    is_first = isinstance(call.args[0], Value)
+    x, constant = call.args if is_first else call.args[::-1]
+    constant = np.asarray(constant, "float64")
+    if call.kind == "Add":
+        return _rescaled(call, x, offset=constant)
+    if call.kind == "Subtract":
+        return _rescaled(call, x, *((1.0, -constant) if is_first else (-1.0, constant)))
+    return _rescaled(call, x, constant if call.kind == "Multiply" else 1 / constant)
+
+
+@OPERATIONS.handles(*_ARITHMETIC, "Maximum", "Minimum")
+def _merge(call: SavedCall) -> Value:
+    """Arithmetic, a maximum or a minimum, as a merge layer or a `Rescaling`.
+
+    Against a number, `maximum(x, c)` is `relu(x - c) + c`.
+    """
+    if is_rescaling(call):
+        return rescaling(call)
+    first, second = call.args
+    if call.kind in ("Maximum", "Minimum") and isinstance(second, int | float):
+        sign = 1.0 if call.kind == "Maximum" else -1.0
+        beyond = call.add_layer("ReLU", _rescaled(call, first, sign, -sign * second))
+        return _rescaled(call, beyond, sign, second)
+    if "Divide" in call.kind or not all(isinstance(each, Value) for each in call.args):
+        raise UnsupportedError("of these operands")
+    if len(call.shape(first)) != len(call.shape(second)):
+        raise UnsupportedError("of tensors of different ranks")
+    if call.kind == "Subtract":
+        return call.add_layer("Add", [first, _rescaled(call, second, -1.0)])
+    return call.add_layer(call.kind, [first, second])
+
+
+@OPERATIONS.handles(*_ACTIVATIONS)
+def _activation(call: SavedCall) -> Value:
+    """As an `Activation` layer, which has no options."""
+    (x,), options = call.args, call.options
+    if options.get("alpha", 1) != 1:
+        raise UnsupportedError("with this `alpha`")
+    if "Softmax" in call.kind and call.axes(x) != [len(call.shape(x)) - 1]:
+        raise UnsupportedError("over another axis than the last")
+    return call.add_layer("Activation", x, activation=_ACTIVATIONS[call.kind])
+
+
+@OPERATIONS.handles("Clip")
+def _clip(call: SavedCall) -> Value:
+    """`clip(x, low, high)` is a ReLU with `max_value=high - low`, between two shifts."""
+    low, high = call.options["x_min"], call.options["x_max"]
+    if not all(isinstance(end, int | float) and math.isfinite(end) for end in (low, high)):
+        raise UnsupportedError("with these bounds")
+    shifted = _rescaled(call, call.args[0], offset=-low)
+    return _rescaled(call, call.add_layer("ReLU", shifted, max_value=high - low), offset=low)
+
+
+@OPERATIONS.handles("Cast", "Copy", "StopGradient", "ConvertToTensor")
+def _same_values(call: SavedCall) -> Value:
+    if "float" not in call.dtype(call.output):
+        raise UnsupportedError(f"to {call.dtype(call.output)}")
+    return _rescaled(call, call.args[0])
+
+
+def reshaped(call: SavedCall, x: Value, shape: list[int | None]) -> Value:
+    """`shape` is without the batch axis."""
+    if shape.count(None) > 1:
+        raise UnsupportedError("with more than one free axis")
+    return call.add_layer("Reshape", x, target_shape=[size or -1 for size in shape])
+
+
+@OPERATIONS.handles("Reshape", "ExpandDims", "Squeeze")
+def _reshape(call: SavedCall) -> Value:
+    """As a `Reshape` layer, which cannot touch the batch axis."""
+    before, after = call.shape(call.args[0]), call.shape(call.output)
+    if call.kind == "Reshape":
+        sizes: list[Any] = [before[1:], after[1:]]
+        keeps_batch = all(map(all, sizes)) and math.prod(sizes[0]) == math.prod(sizes[1])
+    else:
+        has_axis = call.options.get("axis") is not None
+        larger = call.output if call.kind == "ExpandDims" else call.args[0]
+        keeps_batch = has_axis and 0 not in call.axes(larger)
+    if not keeps_batch:
+        raise UnsupportedError("that changes the batch axis")
+    return reshaped(call, call.args[0], after[1:])
+
+
+@OPERATIONS.handles("Transpose")
+def _transpose(call: SavedCall) -> Value:
+    """As a `Permute` layer, which cannot move the batch axis."""
+    rank = len(call.shape(call.output))
+    first, *others = [axis % rank for axis in call.options.get("axes") or range(rank)[::-1]]
+    if first:
+        raise UnsupportedError("that moves the batch axis")
+    return call.add_layer("Permute", call.args[0], dims=others)
+
+
+@OPERATIONS.handles("Mean", "Max", "Amax")
+def _pool(call: SavedCall) -> Value:
+    """A mean or maximum over all steps or pixels, as a global pooling layer."""
+    x = call.args[0]
+    call.require_unset("initial")
+    rank = len(call.shape(x)) - 2
+    if rank not in (1, 2) or call.axes(x) != [1, 2][:rank]:
+        raise UnsupportedError("over these axes")
+    if call.kind == "Mean":  # Unlike the operation, the layer would heed a mask.
+        pooled = call.add_layer(f"GlobalAveragePooling{rank}D", _rescaled(call, x))
+    else:
+        pooled = call.add_layer(f"GlobalMaxPooling{rank}D", x)
+    return (
+        reshaped(call, pooled, call.shape(call.output)[1:]) if call.options["keepdims"] else pooled
+    )
+
+
+@OPERATIONS.handles("Concatenate")
+def _concatenate(call: SavedCall) -> Value:
+    (parts,), axis = call.args, call.options["axis"]
+    if len(parts) < 2 or not axis or not all(isinstance(part, Value) for part in parts):
+        raise UnsupportedError("of these operands")
+    return call.add_layer("Concatenate", parts, axis=axis)
+
+
+@OPERATIONS.handles("LeakyRelu")
+def _leaky_relu(call: SavedCall) -> Value:
+    return call.add_layer("LeakyReLU", call.args[0], negative_slope=call.options["negative_slope"])

@@ -1,0 +1,1 @@
+"""The passes that only a conversion for another reader runs."""

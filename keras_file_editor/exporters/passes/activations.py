@@ -1,0 +1,123 @@
+"""Activations that a reader lacks. Each becomes a layer of its own, or a few operations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...base import names
+from ...model import layer_facts
+from ...model.graph import Component, Value, built_in
+from ...model.mask_rules import makes_a_mask
+from ...model.provenance import Reader
+from ...runtime.keras_internals import import_keras
+from ...versions import readers
+from ...versions.interface import Migration, Note, Pass, inexpressible
+from ..keras_ops import spelled_out
+
+_SETTINGS = ("activation", "recurrent_activation")
+_OTHER_NAMES = {"silu": "swish", "hard_swish": "hard_silu"}
+_AS_LAYERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "relu6": ("ReLU", {"max_value": 6.0}),
+    "leaky_relu": ("LeakyReLU", {"negative_slope": 0.2}),
+}
+
+
+def _under_its_name(value: Any, reader: Reader) -> Any:
+    """An activation by the name that the reader knows it by, such as `swish` for `silu`."""
+    if isinstance(value, dict) and str(value.get("module")).startswith("keras."):
+        # Only for `gelu` do `keras.ops` and `keras.activations` have other defaults.
+        is_same = value["config"] != "gelu" or "activations" in value["module"]
+        value = value["config"] if is_same else value
+    if isinstance(value, str) and not readers.has_activation(reader, value):
+        return _OTHER_NAMES.get(value, value)
+    return value
+
+
+def _is_missing(value: Any, reader: Reader) -> bool:
+    """Whether the reader cannot take this value as an `activation`."""
+    if isinstance(value, str):
+        return not readers.has_activation(reader, value)
+    if isinstance(value, Component):  # A layer.
+        return reader.is_before(3, 10)
+    return value is not None and reader.is_before(3)
+
+
+def _applies_it_last(layer: Component) -> bool:
+    return layer.class_name == "Activation" or layer_facts.of(layer.class_name).ends_with_activation
+
+
+def _as_operations(name: str) -> Any:
+    """Some of `keras.activations` take no symbolic tensor."""
+    keras = import_keras()
+    if name == "mish":
+        return lambda x: spelled_out.formulas()["Mish"](x, {})
+    is_same = name != "gelu" and hasattr(keras.ops, name)
+    return getattr(keras.ops, name) if is_same else keras.activations.get(name)
+
+
+def _split_off(model: Component, migration: Migration) -> bool:
+    """Take the activations that the reader lacks out of a model's layers, and apply them after
+    those. Returns whether there were any.
+    """
+    graph, rewriter, taken = model.graph, migration.rewriter, {}
+    assert graph
+    has_masks = any(map(makes_a_mask, migration.model.walk()))
+    for layer in graph.layers:
+        inner = layer.innermost
+        value = inner.settings.get("activation")
+        is_known = isinstance(value, str) and hasattr(import_keras().activations, value)
+        is_layer = isinstance(value, Component) and inner is layer and len(layer.calls) == 1
+        can_split = _applies_it_last(inner) and (is_known or is_layer)
+        if can_split and _is_missing(value, migration.reader):
+            taken[layer], inner.settings["activation"] = value, "linear"
+
+    def make(layer: Component, number: int) -> Any:
+        if layer not in taken:
+            return None
+        value, x, name = taken[layer], Value(layer, number), f"{layer.name}_activation"
+        if layer.class_name == "Activation" and "float" in rewriter.describe(x)["dtype"]:
+            (source,) = layer.calls[number].inputs
+            x = source if rewriter.describe(source)["dtype"] == rewriter.describe(x)["dtype"] else x
+        dtype = layer.settings.get("dtype")
+        if isinstance(value, Component):
+            added = value
+            for path in [path for path in layer.objects if names.is_within(path, "activation")]:
+                added.objects[path.removeprefix("activation").lstrip("/")] = layer.objects.pop(path)
+        elif value in _AS_LAYERS:
+            added = built_in(_AS_LAYERS[value][0], dtype=dtype, **_AS_LAYERS[value][1])
+        elif has_masks:  # As a layer, it is known to have passed its mask on.
+            added = built_in("Activation", name=name, activation=value)
+            rewriter.become_model(added, _as_operations(str(value)), x)
+        else:
+            return rewriter.call(graph, name, _as_operations(str(value)), x)
+        migration.saved_classes[added] = "Activation"
+        return rewriter.add_call(graph, name, added, x)
+
+    rewriter.replace_calls(model, make)
+    return bool(taken)
+
+
+def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
+    """Rename or split off each activation that the reader lacks, and refuse those that are left."""
+    if model is not migration.model:
+        return
+    reader = migration.reader
+    for layer in model.walk():
+        for key in layer.settings.keys() & _SETTINGS:
+            layer.settings[key] = _under_its_name(layer.settings[key], reader)
+    for each in [each for each in model.walk() if each.graph]:
+        if _split_off(each, migration):
+            yield Note(f"The activations that {reader} lacks are layers of their own.")
+    for layer in model.walk():
+        for value in map(layer.settings.get, _SETTINGS):
+            is_custom = isinstance(value, dict) and not str(value["module"]).startswith("keras.")
+            if is_custom or _is_missing(value, reader):
+                shown = value["config"] if isinstance(value, dict) else value
+                shown = shown.class_name if isinstance(shown, Component) else shown
+                yield inexpressible(
+                    f"Its layer {layer.name!r} has the activation {shown}, which {reader} lacks."
+                )
+
+
+PASS = Pass("missing_activation", _rewrite)

@@ -1,0 +1,72 @@
+"""Graphs that the first releases of Keras 3 could build and save, but could not load again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...model.graph import Call, Component, Graph, Value, built_in, map_nested
+from ...versions.interface import Migration, Note, Pass
+
+
+def _called_too_early(graph: Graph) -> Component | None:
+    """Before 3.7, the loader makes all calls of a layer at once, and cannot wait for an input."""
+    places = {layer: i for i, layer in enumerate(graph.layers_as_keras_lists_them())}
+    for layer, place in places.items():
+        if len(layer.calls) > 1 and any(places.get(p, 0) >= place for p in graph.producers(layer)):
+            return layer
+    return None
+
+
+def _unshared_copy(layer: Component) -> Component:
+    copied = layer.copy()
+    copied.stop_sharing()
+    return copied
+
+
+def _unshare(model: Component, shared: Component, migration: Migration) -> None:
+    """Replace a shared layer by one copy for each of its calls."""
+    graph = model.graph
+    assert graph
+    copies = [_unshared_copy(shared) for _ in shared.calls]
+    for call, layer in zip(shared.calls, copies):
+        layer.calls = [call]
+    graph.layers[graph.layers.index(shared)] = copies[0]
+    for layer in copies[1:]:
+        migration.rewriter.add(graph, layer, str(shared.name))
+
+    def moved(value: Value) -> Value:
+        if value.layer is not shared:
+            return value
+        return Value(copies[value.call_number], 0, value.output_number, value.described)
+
+    graph.replace_values(moved)
+
+
+def _end_in_layers(graph: Graph, migration: Migration) -> None:
+    """Before 3.3, the loader cannot find an output that a nested Functional model gives."""
+
+    def through_a_layer(item: object) -> object:
+        if not isinstance(item, Value) or not item.layer.graph:
+            return item
+        layer = built_in("Identity", name="", autocast=False)
+        layer.calls = [Call([item])]
+        return Value(migration.rewriter.add(graph, layer, f"{item.layer.name}_output"))
+
+    graph.outputs = map_nested(through_a_layer, graph.outputs)
+
+
+def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
+    """Rearrange a graph so that Keras 3.0 to 3.6 can load it."""
+    graph, reader = model.graph, migration.reader
+    if not graph or reader.is_before(3) or not reader.is_before(3, 7):
+        return
+    if reader.is_before(3, 3) and any(layer.graph for layer in graph.layers):
+        migration.rewriter.open_up(model)  # A Sequential would pass a list of one tensor on.
+        _end_in_layers(graph, migration)
+    while shared := _called_too_early(graph):
+        _unshare(model, shared, migration)
+        if shared.owns_data:
+            yield Note(f"the sharing of {shared.name!r}, whose calls get a copy each", "left out")
+
+
+PASS = Pass("call_order", _rewrite)

@@ -1,0 +1,55 @@
+"""Layer names that a reader would reject, or would confuse with each other."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+
+from ...base import names
+from ...model.graph import Component, name_in_graph
+from ...model.placement import placed_layers
+from ...versions.interface import Migration, Note, Pass
+
+
+def _rename(layer: Component, wanted: str, taken: set[str]) -> None:
+    candidates = (names.numbered(wanted, count) for count in itertools.count())
+    layer.rename(next(name for name in candidates if name not in taken))
+
+
+def _for_keras_3(model: Component) -> Iterator[Note]:
+    """An operation that takes no name gives itself one, which a layer may already have."""
+    unnamed = {
+        names.class_key(layer.class_name) for layer in model.layers if "name" not in layer.settings
+    }
+    taken = set(map(name_in_graph, model.layers))
+    for layer in model.layers:
+        if "name" in layer.settings and names.split_counter(str(layer.name))[0] in unnamed:
+            _rename(layer, f"{layer.name}_layer", taken)
+            taken.add(str(layer.name))
+            yield Note("A layer has the name that an operation would give itself.")
+
+
+def _for_keras_2(model: Component) -> Iterator[Note]:
+    """A name becomes a scope in TensorFlow, and a weight is known by its layer's name alone."""
+    layers = [model, *(layer for each in model.walk() for layer in each.layers)]
+    inner = [placed.layer.implied_by or placed.layer for placed in placed_layers(model).values()]
+    reserved, seen = {str(layer.name) for layer in inner}, set()
+    for layer in dict.fromkeys([*layers, *inner]):
+        valid = re.sub(r"[^A-Za-z0-9_.-]", "_", layer.name or names.class_key(layer.class_name))
+        valid = valid if valid[0].isalnum() else f"layer{valid}"
+        if valid != layer.name or (valid in seen and layer in layers):
+            _rename(layer, valid, reserved)
+            reserved.add(str(layer.name))
+            yield Note("A layer's name is changed to one that the reader takes.")
+        seen.add(layer.name)
+
+
+def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    if not migration.reader.is_before(3):
+        yield from _for_keras_3(layer)
+    elif layer is migration.model:
+        yield from _for_keras_2(layer)
+
+
+PASS = Pass("reader_names", _rewrite)

@@ -1,0 +1,94 @@
+"""Laying Python code out in lines, as a formatter would."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from typing import NamedTuple
+
+from ...base import names
+
+_WIDTH, _INDENT = 88, "    "
+
+
+class Brackets(NamedTuple):
+    """Items between two texts, such as a call's arguments between `Dense(` and `)`."""
+
+    opening: str
+    items: list[Code]
+    closing: str
+
+
+class Chain(NamedTuple):
+    """Pieces that follow each other directly, such as `Dense(4)` and `(x)`."""
+
+    pieces: list[Code]
+
+
+Code = str | Brackets | Chain
+
+
+def on_one_line(code: Code) -> str:
+    if isinstance(code, Chain):
+        return "".join(map(on_one_line, code.pieces))
+    if isinstance(code, Brackets):
+        return f"{code.opening}{', '.join(map(on_one_line, code.items))}{code.closing}"
+    return code
+
+
+def _pieces(code: Code) -> list[str | Brackets]:
+    if isinstance(code, Chain):
+        return [piece for each in code.pieces for piece in _pieces(each)]
+    return [code]
+
+
+def lines_of(code: Code, depth: int) -> list[str]:
+    """One line if it fits. Otherwise the longest brackets are opened, with their items inside."""
+    indent, pieces = _INDENT * depth, _pieces(code)
+    if len(whole := indent + on_one_line(code)) <= _WIDTH:
+        return [whole]
+    sizes = [len(on_one_line(p)) if isinstance(p, Brackets) and p.items else 0 for p in pieces]
+    place = sizes.index(max(sizes))
+    opened = pieces[place]
+    if not sizes[place] or not isinstance(opened, Brackets):
+        return [whole]
+    first = indent + on_one_line(Chain([*pieces[:place], opened.opening]))
+    last = indent + on_one_line(Chain([opened.closing.lstrip(","), *pieces[place + 1 :]]))
+    together = indent + _INDENT + ", ".join(map(on_one_line, opened.items))
+    if len(together) <= _WIDTH and opened.opening != "[" and "," not in opened.closing:
+        return [first, together, last]
+    inner: list[str] = []
+    for item in opened.items:
+        is_plain_value = isinstance(item, str) and opened.opening == "["
+        if is_plain_value and inner and len(inner[-1]) + len(item) + 2 <= _WIDTH:
+            inner[-1] += f" {item},"  # A long list of numbers or words fills its lines.
+        else:
+            inner += lines_of(Chain([item, ","]), depth + 1)
+    return [first, *inner, last]
+
+
+def text_literal(text: str) -> str:
+    """`repr` makes any text a safe literal. It gets double quotes where that changes nothing."""
+    literal = repr(str(text))
+    is_plain = literal[0] == "'" and '"' not in literal and "\\'" not in literal
+    return f'"{literal[1:-1]}"' if is_plain else literal
+
+
+def is_identifier(word: str) -> bool:
+    return word.isascii() and word.isidentifier() and not keyword.iskeyword(word)
+
+
+class Variables:
+    """Names for variables that are made from layers' names, and that hide nothing else."""
+
+    def __init__(self, reserved: set[str]) -> None:
+        self._taken = set(reserved)
+
+    def new(self, name: str) -> str:
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:60] or "layer"
+        stem = f"layer_{stem}" if stem[0].isdigit() else stem
+        count = 0
+        while (found := names.numbered(stem, count)) in self._taken or not is_identifier(found):
+            count += 1
+        self._taken.add(found)
+        return found

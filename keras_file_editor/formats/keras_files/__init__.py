@@ -1,0 +1,1 @@
+"""The containers that Keras and TensorFlow.js save models and weights in."""

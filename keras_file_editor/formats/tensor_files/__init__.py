@@ -1,0 +1,1 @@
+"""Files that hold named tensors and no model."""

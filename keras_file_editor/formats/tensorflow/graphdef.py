@@ -1,0 +1,147 @@
+"""Frozen TensorFlow graphs, binary or text. Their constants are the weights."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import re
+from collections import Counter
+from typing import Any
+
+from ...base import limits
+from ...base.errors import KerasFileError
+from ...model.checkpoint import Checkpoint, Weight
+from ...model.export import Export, Operator, OperatorGraph
+from ...model.provenance import Layout
+from ...storage.windows import Window
+from ...tensors.tensor import ComputedTensor, as_dtype
+from .. import detect, exported
+from ..exported import import_tensorflow
+from ..interface import Format, Probe
+from . import graphdef_run, graphdef_trace
+from .graphdef_run import tensor_name
+
+
+def _shape(proto: Any) -> tuple[int | None, ...] | None:
+    return None if proto.unknown_rank else tuple(d.size if d.size >= 0 else None for d in proto.dim)
+
+
+def _attribute(tf: Any, value: Any) -> Any:
+    match value.WhichOneof("value"):
+        case "s":
+            return value.s.decode(errors="replace")
+        case "type":
+            return tf.as_dtype(value.type).name
+        case "shape":
+            return _shape(value.shape)
+        case "tensor":
+            return (
+                f"{tf.as_dtype(value.tensor.dtype).name} tensor {_shape(value.tensor.tensor_shape)}"
+            )
+        case "i" | "f" | "b" as kind:
+            return getattr(value, kind)
+        case "list" if value.list.i:
+            return list(value.list.i)
+    return exported.message_as_dict(value)
+
+
+def _graph(tf: Any, graph: Any) -> OperatorGraph:
+    read: dict[str, set[str]] = {}
+    for name in (tensor_name(reference) for node in graph.node for reference in node.input):
+        read.setdefault(name.rpartition(":")[0], set()).add(name)
+    operators, tensors = [], {}
+    for node in graph.node:
+        attributes = {key: _attribute(tf, node.attr[key]) for key in sorted(node.attr)}
+        outputs = sorted({f"{node.name}:0", *read.get(node.name, ())}) if node.op != "NoOp" else []
+        operators.append(
+            Operator(node.name, node.op, [*map(tensor_name, node.input)], outputs, attributes)
+        )
+        if node.op in ("Const", "Placeholder"):
+            shape = (
+                _shape(node.attr["value"].tensor.tensor_shape)
+                if node.op == "Const"
+                else attributes.get("shape")
+            )
+            tensors[outputs[0]] = {"shape": shape, "dtype": attributes.get("dtype")}
+
+    def whole() -> dict[str, Any]:
+        found = exported.message_as_dict(graph)
+        for node, shown in zip(graph.node, found["node"]):
+            shown.update(
+                {"_value": tf.make_ndarray(node.attr["value"].tensor)} if node.op == "Const" else {}
+            )
+        return found
+
+    return OperatorGraph(operators, tensors, whole)
+
+
+def read(window: Window, is_text: bool) -> Checkpoint:
+    tf = import_tensorflow("It is a TensorFlow graph. Reading it")
+    from google.protobuf import text_format
+
+    def values(proto: Any) -> Any:
+        with exported.parsing("a GraphDef"):
+            return tf.make_ndarray(proto)
+
+    graph, data, weights = tf.compat.v1.GraphDef(), window.read(0, window.size), {}
+    with exported.parsing("a GraphDef"):
+        if is_text:
+            text_format.Parse(data.decode(json.detect_encoding(data)), graph)
+        else:
+            graph.ParseFromString(data)
+        if not graph.node or not all(node.op for node in graph.node):
+            raise KerasFileError(
+                "It parses as a GraphDef without nodes, so it is not a format we read."
+            )
+        for node in (node for node in graph.node if node.op == "Const"):
+            proto = node.attr["value"].tensor
+            kind, shape = tf.as_dtype(proto.dtype), tuple(d.size for d in proto.tensor_shape.dim)
+            dtype = as_dtype("string" if kind == tf.string else kind.as_numpy_dtype)
+            dtype = dtype[0] if dtype.names else dtype  # A quantized type wraps a plain one.
+            limits.check_expansion(
+                abs(math.prod(shape)) * dtype.itemsize, window.size, repr(node.name)
+            )
+            weights[node.name] = Weight(
+                ComputedTensor(shape, dtype, functools.partial(values, proto))
+            )
+        inputs = (n for n in graph.node if n.op == "Placeholder")
+        facts = {
+            "Graph": f"{len(graph.node)} nodes, producer {graph.versions.producer}",
+            "Inputs": "; ".join(
+                f"{n.name} {_shape(n.attr['shape'].shape) if 'shape' in n.attr else None} "
+                f"{tf.as_dtype(n.attr['dtype'].type).name}"
+                for n in inputs
+            ),
+            "Operators": ", ".join(
+                f"{op} {n}" for op, n in Counter(node.op for node in graph.node).items()
+            ),
+        }
+    run = functools.partial(graphdef_run.run, graph)
+    root = exported.tree_of(weights)
+    paths = exported.paths_in(root)
+    constants = {name: (paths[id(weight)], weight.tensor) for name, weight in weights.items()}
+    trace = functools.cache(functools.partial(graphdef_trace.read, graph, constants))
+    export = Export(facts, functools.cache(lambda: _graph(tf, graph)), run=run, trace=trace)
+    return Checkpoint(root, export=export)
+
+
+def _is_text(probe: Probe) -> bool:
+    start = r"(\s*#.*\n)*\s*(node|versions|library)\s*:?\s*[{<]"
+    return bool(re.match(start, detect.text_of(probe.head)))
+
+
+def _recognises(probe: Probe) -> bool:
+    """A binary one starts with a node and its name."""
+    return _is_text(probe) or bool(
+        re.match(rb"\x0a" + detect.PROTOBUF_LENGTH + rb"\x0a", probe.head)
+    )
+
+
+FORMAT = Format(
+    "graphdef",
+    "TensorFlow GraphDef",
+    _recognises,
+    read=lambda probe: read(probe.window, _is_text(probe)),
+    layout=Layout.EXPORT,
+)

@@ -1,0 +1,52 @@
+"""What a Keras 2 SavedModel has beside its variables: the config, vocabularies and the trace."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from pathlib import Path
+
+from ...base.errors import KerasFileError
+from ...model.checkpoint import Checkpoint, Document
+from .. import exported
+from .saved_model_objects import GRAPH_FILE, Objects
+from .saved_model_training import read_with_training
+
+
+def with_keras_model(variables: Checkpoint, folder: Path) -> Checkpoint:
+    """The variables of the SavedModel in `folder`, with all that Keras wrote about them."""
+
+    def without_config(why: str) -> Checkpoint:
+        facts = {**variables.export.facts, "Keras config": why}
+        return replace(variables, export=replace(variables.export, facts=facts))
+
+    if not (folder / GRAPH_FILE).is_file():
+        return variables
+    try:
+        with exported.parsing("a SavedModel"):
+            objects = Objects(folder, variables)
+            if config := objects.config():
+                objects.add_vocabularies(0, config)
+    except KerasFileError as error:  # The variables are still worth having.
+        variables = without_config(error.reason)
+        return replace(variables, export=replace(variables.export, config_problem=error.reason))
+    named = [
+        item._replace(name=objects.metadata.get(number, {}).get("name"))
+        for number, item in enumerate(variables.export.objects)
+    ]
+    trace = functools.cache(functools.partial(read_with_training, objects))
+    variables = replace(variables, export=replace(variables.export, objects=named, trace=trace))
+    if config is None:
+        training_config = objects.metadata.get(0, {}).get("training_config")
+        variables = replace(variables, training_config=training_config)
+        return without_config(
+            "none (`model.export`, `tf.saved_model.save` and most subclassed models write none)"
+        )
+    root = objects.metadata[0]
+    return replace(
+        variables,
+        config=Document.of(config),
+        metadata=Document.of({k: root[k] for k in ("keras_version", "backend") if k in root}),
+        provenance=replace(variables.provenance, version=(2, 15)),
+        training_config=root.get("training_config"),
+    )

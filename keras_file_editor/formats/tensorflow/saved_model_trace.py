@@ -1,0 +1,317 @@
+"""The traced graph of a SavedModel.
+
+Keras 2 saves a function of the whole model at inference, `_default_save_signature`, in which each
+operation is named after its layers. That is read if it is there. Its layers' own functions are not,
+because tracing them apart loses the masks that tensors carry. Any other SavedModel has only its
+signatures.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...base import limits, names
+from ...base.errors import KerasFileError
+from ...base.ordering import inputs_first
+from ...model import layer_facts, trace
+from ...model.config import read_config
+from ...model.entries import is_entry
+from ...model.trace import Port, Table, Trace, TracedLayer, TracedOp, TracedWeight
+from ...tensors import recipes
+from .. import exported
+from . import tf_trace, tf_trace_run
+from .graphdef_run import needed_nodes
+from .saved_model_objects import Objects
+
+_OTHER_WAYS_TO_THE_SAME = ("keras_api", "signatures", "optimizer", "metrics", "layer_metrics")
+_TABLE_FILLERS = ("LookupTableImportV2", "InitializeTableV2")
+
+
+def structure_of(value: Any) -> Any:
+    """A `StructuredValue` as lists and dicts of tensor specs. All else in it is left out."""
+    kind = value.WhichOneof("kind")
+    if kind == "tensor_spec_value":
+        return value.tensor_spec_value
+    if kind == "dict_value":
+        held = {key: structure_of(item) for key, item in value.dict_value.fields.items()}
+        return {key: item for key, item in held.items() if item is not None} or None
+    if kind == "named_tuple_value":
+        items = [pair.value for pair in value.named_tuple_value.values]
+    elif kind in ("list_value", "tuple_value"):
+        items = getattr(value, kind).values
+    elif kind == "type_spec_value":
+        raise KerasFileError("it takes or gives a ragged or sparse tensor, which is not rebuilt.")
+    else:
+        return None
+    return [item for item in map(structure_of, items) if item is not None] or None
+
+
+def _unwrapped(nested: Any) -> Any:
+    """A list or a dict with one item is that item."""
+    while isinstance(nested, list | dict) and len(nested) == 1:
+        (nested,) = nested.values() if isinstance(nested, dict) else nested
+    return nested
+
+
+class GraphReader:
+    def __init__(self, objects: Objects) -> None:
+        self.objects, self.graph_def = objects, objects.graph.graph_def
+        self.functions = objects.graph.object_graph_def.concrete_functions
+        self.nodes = {node.name: node for node in self.graph_def.node}
+        self.weights = objects.variables.root.all_weights()
+        self.flattener = tf_trace.Flattener(self.graph_def.library)
+        self.captured: dict[int, Port] = {}
+        self.notes: list[str] = []
+
+    def weight(self, path: str, trains: bool) -> TracedWeight:
+        if path not in self.weights:
+            raise KerasFileError(f"its graph reads the variable {path!r}, which was not saved.")
+        return TracedWeight(path, recipes.Saved(path), self.weights[path].tensor, trains)
+
+    def function_of(self, number: int | None) -> str | None:
+        """The name of the function that an object is."""
+        if number is None:
+            return None
+        node = self.objects.nodes[number]
+        found = [
+            *node.function.concrete_functions,
+            node.bare_concrete_function.concrete_function_name,
+        ]
+        return next(filter(None, found), None)
+
+    def call(self, function: str, arguments: list[Port]) -> list[Port]:
+        """The results of a function, which also gets the variables and constants that it
+        captured.
+        """
+        captured = [*map(self.capture, self.functions[function].bound_inputs)]
+        results = self.flattener.call(function, [*arguments, *captured])
+        return [Port(results, number) for number in range(len(results.inputs))]
+
+    def capture(self, number: int) -> Port:
+        if number not in self.captured:
+            self.captured[number] = self._captured(number)
+        return self.captured[number]
+
+    def _captured(self, number: int) -> Port:
+        from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+        item = self.objects.nodes[number]
+        kind = item.WhichOneof("kind")
+        if kind == "constant":
+            return Port(self.flattener.op_for(self.nodes[item.constant.operation]))
+        if kind == "variable":
+            node = NodeDef(name=item.variable.name.replace("/", "_"), op="VarHandleOp")
+            node.attr["dtype"].type = item.variable.dtype
+            node.attr["shape"].shape.CopyFrom(item.variable.shape)
+            op = self.flattener.op_for(node)
+            for path in self.objects.variables.export.objects[number].values:
+                op.weight = self.weight(path, item.variable.trainable)
+            return Port(op)
+        if creator := self.function_of(self.objects.child(number, "_create_resource")):
+            return self._table(number, creator)
+        return Port(self.flattener.op_for(NodeDef(name=f"{kind}", op="CapturedObject")))
+
+    def _table(self, number: int, creator: str) -> Port:
+        """The functions that make and fill a table are read for their constants, and never run."""
+        (table,), _ = self.flattener.finish(self.call(creator, []))
+        while table.op.type == "Identity":
+            table = table.op.inputs[0]
+        self.captured[number] = table
+        if filler := self.function_of(self.objects.child(number, "_initialize")):
+            _, steps = self.flattener.finish(self.call(filler, []))
+            for step in steps:
+                if step.type in _TABLE_FILLERS:
+                    _fill(table.op, step)
+        return table
+
+    def keras_function(self) -> tuple[Any, Any] | None:
+        """(inputs, outputs) of the function that Keras 2 saved for the whole model."""
+        function = self.function_of(self.objects.child(0, "_default_save_signature"))
+        if function is None:
+            return None
+        specs = structure_of(self.functions[function].canonicalized_input_signature)
+        specs = _unwrapped(specs[0][0] if len(specs[0]) == 1 and len(specs) == 1 else specs)
+        inputs = self.placeholders(specs)
+        results = self.call(function, [*map(Port, trace.leaves(inputs))])
+        keys = structure_of(self.functions[function].output_signature)
+        if not isinstance(keys, dict):  # Keras 3 gives its outputs as they are, and not by name.
+            return inputs, _unwrapped(trace.with_leaves(keys, results))
+        keys = sorted(keys)
+        return inputs, self.as_the_model_gave_them(dict(zip(keys, results, strict=True)))
+
+    def placeholders(self, specs: Any) -> Any:
+        made = [
+            self.flattener.placeholder(
+                spec.name or "input", tf_trace.shape_of(spec.shape), tf_trace.dtype_name(spec.dtype)
+            )
+            for spec in trace.leaves(specs)
+        ]
+        return trace.with_leaves(specs, made)
+
+    def as_the_model_gave_them(self, outputs: dict[str, Port]) -> Any:
+        """Keras flattened the outputs, and keyed each by its layer's name or by its number."""
+        config = self.objects.config()
+        graph = read_config(config).graph if config else None
+        if graph and len(graph.output_values) == len(outputs):
+            keys: list[str] = []
+            for value in graph.output_values:  # A layer's second output is `name_1`.
+                numbered = (names.numbered(str(value.layer.name), n) for n in range(len(outputs)))
+                keys.append(next(key for key in numbered if key not in keys))
+            if outputs.keys() == set(keys):
+                listed = trace.with_leaves(graph.outputs, [outputs[key] for key in keys])
+                return listed if isinstance(listed, dict) else _unwrapped(listed)
+        if all(key.startswith("output_") for key in outputs):
+            return _unwrapped([outputs[key] for key in sorted(outputs, key=names.natural)])
+        return outputs
+
+    def signature(self) -> tuple[Any, Any]:
+        """(inputs, outputs) of the serving signature, each a dict if there are several."""
+        signatures = self.objects.graph.signature_def
+        keys = sorted(key for key in signatures if not key.startswith("__"))
+        if not keys:
+            return self.plain_function()
+        key = next(
+            (each for each in ("serving_default", "serve", "predict") if each in keys), keys[0]
+        )
+        if key == "serving_default" and "predict" in keys and not self.objects.nodes:
+            key = "predict"  # An Estimator's default signature gives only a part of the outputs.
+        if others := [each for each in keys if each not in (key, "serving_default", "serve")]:
+            self.notes.append(f"The model is the signature {key!r}. {others} are left out.")
+        signature = signatures[key]
+        inputs = {
+            name: self.flattener.placeholder(
+                name, tf_trace.shape_of(info.tensor_shape), tf_trace.dtype_name(info.dtype)
+            )
+            for name, info in sorted(signature.inputs.items())
+        }
+        function = self.function_of(self.objects.child(self.root_child("signatures"), key))
+        if function is None:
+            return _unwrapped(inputs), _unwrapped(self.top_level_graph(signature, inputs))
+        # The call of that function in the graph shows the order of its arguments and results.
+        by_node = {signature.inputs[name].name.partition(":")[0]: op for name, op in inputs.items()}
+        ends = {name: info.name.partition(":") for name, info in signature.outputs.items()}
+        call = self.nodes[next(iter(ends.values()))[0]]
+        results = self.call(function, [Port(by_node[n]) for n in call.input if n in by_node])
+        outputs = {name: results[int(number)] for name, (_, _, number) in ends.items()}
+        return _unwrapped(inputs), _unwrapped(outputs)
+
+    def root_child(self, name: str) -> int | None:
+        return self.objects.child(0, name) if self.objects.nodes else None
+
+    def plain_function(self) -> tuple[Any, Any]:
+        """For `tf.saved_model.save` of a module whose `__call__` is a `tf.function`."""
+        number = self.root_child("__call__")
+        traced = [] if number is None else self.objects.nodes[number].function.concrete_functions
+        if len(traced) != 1:
+            raise KerasFileError(
+                "it has no signature, as after `save_traces=False`, so nothing says what it "
+                "computes."
+            )
+        described = self.functions[traced[0]]
+        specs = structure_of(described.canonicalized_input_signature)
+        inputs = self.placeholders(_unwrapped(specs))
+        results = self.call(traced[0], [*map(Port, trace.leaves(inputs))])
+        return inputs, trace.with_leaves(structure_of(described.output_signature), results)
+
+    def top_level_graph(self, signature: Any, inputs: dict[str, TracedOp]) -> dict[str, Port]:
+        """As TensorFlow 1 and Estimators saved it, with variables that go by their names."""
+        fed = {signature.inputs[name].name: op for name, op in inputs.items()}
+        wanted = {name: info.name for name, info in signature.outputs.items()}
+        fillers = [node.name for node in self.graph_def.node if node.op in _TABLE_FILLERS]
+        needed = needed_nodes(self.nodes, [*wanted.values(), *fillers], fed)
+        arguments = {name.partition(":")[0]: Port(op) for name, op in fed.items()}
+        found = self.flattener.add_nodes(
+            (node for node in self.graph_def.node if node.name in needed), arguments
+        )
+        trained = self.trained_variables()
+        for name, op in found.ops.items():
+            if op.type in ("VarHandleOp", "VariableV2") and name in self.weights:
+                op.weight = self.weight(name, name in trained)
+            elif op.type in _TABLE_FILLERS:
+                _fill(op.inputs[0].op, op)
+        return {name: found.port(reference) for name, reference in wanted.items()}
+
+    def trained_variables(self) -> set[str]:
+        from tensorflow.core.framework.variable_pb2 import VariableDef
+
+        listed = self.objects.graph.collection_def["trainable_variables"].bytes_list.value
+        return {VariableDef.FromString(each).variable_name.partition(":")[0] for each in listed}
+
+    def layers(self) -> Iterator[TracedLayer]:
+        """Every object that Keras recorded as a layer, from the whole model inwards."""
+        stored, metadata = self.objects.variables.export.objects, self.objects.metadata
+        pending: list[tuple[int, tuple[str, ...]]] = [(0, ())]
+        seen = {0}
+        for number, holders in pending if 0 in metadata and stored else ():
+            if name := metadata.get(number, {}).get("name"):
+                entry = {key: metadata[number].get(key) or {} for key in ("class_name", "config")}
+                if is_entry(entry) and entry["class_name"] in layer_facts.LOOKUPS:
+                    self.objects.add_vocabularies(number, entry := copy.deepcopy(entry))
+                trains = bool(metadata[number].get("trainable", True))
+                yield TracedLayer(name, entry, number, holders, self.weights_below(number), trains)
+                holders = (*holders, name)
+            for key, child in stored[number].children.items():
+                if child not in seen and key not in _OTHER_WAYS_TO_THE_SAME:
+                    seen.add(child)
+                    pending.append((child, holders))
+
+    def weights_below(self, number: int) -> frozenset[str]:
+        stored = self.objects.variables.export.objects
+
+        def own_children(each: int) -> list[int]:
+            children = stored[each].children.items()
+            return [child for key, child in children if key not in _OTHER_WAYS_TO_THE_SAME]
+
+        below = inputs_first([number], own_children, int)
+        return frozenset(path for each in below for path in stored[each].values)
+
+
+def _constant(port: Port) -> np.ndarray | None:
+    while port.op.type in ("Identity", "Cast"):
+        port = port.op.inputs[0]
+    if port.op.type == "Range":  # Keras numbers a vocabulary with this.
+        start, limit, step = (_constant(each) for each in port.op.inputs)
+        if start is not None and limit is not None and step is not None:
+            limits.check(abs(int(limit) - int(start)), limits.CONSTANT_ELEMENTS, "A table's size")
+            return np.arange(int(start), int(limit), int(step))
+    if port.op.type == "Size" and (held := _constant(port.op.inputs[0])) is not None:
+        return np.array(held.size)
+    return port.op.constant() if port.op.constant else None
+
+
+def _fill(table: TracedOp, filler: TracedOp) -> None:
+    keys, values = map(_constant, filler.inputs[1:])
+    if keys is not None and values is not None:
+        table.attributes = {**table.attributes, "table": Table(keys, values)}
+
+
+def assigned_by(ops: list[TracedOp]) -> frozenset[str]:
+    """The paths of the variables that these operations change."""
+    targets = (op.inputs[0].op.weight for op in ops if "Assign" in op.type and op.inputs)
+    return frozenset(weight.path for weight in targets if weight)
+
+
+def trace_of(
+    flattener: tf_trace.Flattener, inputs: Any, outputs: Any, graph_def: Any, **more: Any
+) -> Trace:
+    """The trace of a graph that has been flattened. Frozen graphs come through here too."""
+    ports, everything = flattener.finish(trace.leaves(outputs))
+    tf_trace_run.require_harmless(ports, everything, graph_def.library)
+    assigned = assigned_by(everything)
+    runner = functools.partial(tf_trace_run.SessionRunner, trace.leaves(inputs), ports, graph_def)
+    return Trace(inputs, trace.with_leaves(outputs, ports), runner, assigned=assigned, **more)
+
+
+def read(objects: Objects) -> Trace:
+    """Raises `NotRunnableError` if the graph does anything but compute."""
+    with exported.parsing("a SavedModel's graph"):
+        reader = GraphReader(objects)
+        inputs, outputs = (objects.nodes and reader.keras_function()) or reader.signature()
+        more: dict[str, Any] = {"layers": list(reader.layers()), "notes": reader.notes}
+        more["makes_masks"] = any(op.type == "NotEqual" for op in reader.flattener.made)
+        return trace_of(reader.flattener, inputs, outputs, reader.graph_def, **more)

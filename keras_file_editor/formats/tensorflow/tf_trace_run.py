@@ -1,0 +1,233 @@
+"""Running a traced graph in TensorFlow, if all that it does is to compute.
+
+Only the operations that the outputs depend on are given to TensorFlow, and only if each is on the
+list below. Variables and tables get their values from our own reader, so none of the file's
+initializers is run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...base import limits
+from ...base.errors import KerasFileError
+from ...model.trace import FIXED_DRAWS, Port, RunResult, Table, TracedOp, upstream
+from .graphdef_run import reaches_outside
+
+_COMPUTING = """
+    Abs Acos Acosh Add AddN AddV2 All Angle Any ArgMax ArgMin AsString Asin Asinh Atan Atan2 Atanh
+    AvgPool AvgPool3D BatchMatMul BatchMatMulV2 BatchMatMulV3 BatchToSpaceND BiasAdd Bincount
+    BitwiseAnd BitwiseOr BitwiseXor BroadcastArgs BroadcastTo Bucketize Cast Ceil CheckNumerics
+    CheckNumericsV2 Cholesky ClipByValue Complex ComplexAbs ConcatV2 Conj Const Conv Conv2D
+    Conv2DBackpropInput Conv3D Conv3DBackpropInputV2 Cos Cosh Cross Cumprod Cumsum DenseBincount
+    DepthToSpace DepthwiseConv2dNative Div DivNoNan Einsum Elu EnsureShape Equal Erf Erfc Erfinv Exp
+    ExpandDims Expm1 ExtractImagePatches FFT FFT2D FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars
+    FakeQuantWithMinMaxVarsPerChannel Fill Floor FloorDiv FloorMod FusedBatchNorm FusedBatchNormV2
+    FusedBatchNormV3 Gather GatherNd GatherV2 Greater GreaterEqual IFFT IFFT2D IRFFT Identity
+    IdentityN Imag Invert InvertPermutation IsFinite IsInf IsNan L2Loss LRN LeakyRelu Less LessEqual
+    Lgamma ListDiff Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul MatrixBandPart
+    MatrixDeterminant MatrixDiagPartV3 MatrixDiagV3 MatrixInverse MatrixSetDiagV3 MatrixSolve Max
+    MaxPool MaxPool3D MaxPoolV2 Maximum Mean Min Minimum MirrorPad Mul MulNoNan Neg NoOp NotEqual
+    OneHot OnesLike Pack Pad PadV2 Placeholder PlaceholderWithDefault Pow PreventGradient Prod RFFT
+    Range Rank Real RealDiv Reciprocal Relu Relu6 Reshape ResizeArea ResizeBicubic ResizeBilinear
+    ResizeNearestNeighbor ReverseSequence ReverseV2 Rint Roll Round Rsqrt ScaleAndTranslate
+    ScatterNd Select SelectV2 Selu Shape ShapeN Sigmoid Sign Sin Sinh Size Slice Snapshot Softmax
+    Softplus Softsign SpaceToBatchND SpaceToDepth Split SplitV Sqrt Square SquaredDifference Squeeze
+    StopGradient StridedSlice Sub Sum Tan Tanh TensorScatterAdd TensorScatterUpdate Tile TopKV2
+    Transpose Unique Unpack UnsortedSegmentSum Where Xdivy Xlog1py Xlogy ZerosLike
+
+    Assert Case If PartitionedCall StatefulPartitionedCall StatelessCase StatelessIf StatelessWhile
+    While EmptyTensorList OptionalFromValue OptionalNone TensorListFromTensor TensorListGetItem
+    TensorListLength TensorListPushBack TensorListReserve TensorListSetItem TensorListStack
+
+    RandomStandardNormal RandomUniform ReadVariableOp ResourceGather VarHandleOp VariableV2
+    Bitcast RngReadAndSkip StatelessRandomUniformIntV2 StatelessRandomUniformV2
+
+    HashTableV2 LookupTableFindV2 LookupTableSizeV2 RaggedBincount RaggedGather RaggedRange
+    RaggedTensorToSparse RaggedTensorToTensor ReduceJoin SparseCross SparseCrossHashed
+    SparseReshape
+    SparseToDense StaticRegexReplace StringJoin StringLength StringLower StringNGrams StringSplitV2
+    StringStrip StringToHashBucketFast StringToHashBucketStrong StringToNumber UnicodeDecode
+    UnicodeEncode
+"""
+ALLOWED = frozenset(_COMPUTING.split())
+# A call may run these for their effect alone. They are left out, and no output misses them.
+_ONLY_REPORTING = ("Print", "PrintV2")
+
+
+class NotRunnableError(KerasFileError):
+    """The graph has an operation that is not on the list, or TensorFlow failed on it."""
+
+
+def listed_by_place(ops: Iterable[TracedOp]) -> str:
+    """Such as `While and TensorListStack in 'model/decoder'; Unique in 'model/head'`."""
+    places: dict[str, dict[str, None]] = {}
+    for op in (op for op in ops if not op.type.startswith("TensorList")):  # These serve a loop.
+        places.setdefault("/".join(op.scope), {})[op.type] = None
+    # A layer's own scope says enough for the scopes inside it.
+    for place in sorted(places, key=len, reverse=True):
+        if outer := next((each for each in places if place.startswith(f"{each}/")), None):
+            places[outer] |= places.pop(place)
+    return "; ".join(
+        ", ".join(types) + (f" in {place!r}" if place else "") for place, types in places.items()
+    )
+
+
+def _functions_used(ops: Iterable[TracedOp], library: Any) -> Iterator[tuple[TracedOp, Any]]:
+    """(a loop or a branch, a function that it can call, directly or not)"""
+    remaining = {function.signature.name: function for function in library.function}
+    for op in ops:
+        nodes = [op.definition] if op.definition is not None else []
+        for node in nodes:
+            held = (f.name for a in node.attr.values() for f in (a.func, *a.list.func))
+            for name in filter(None, held):
+                if name in remaining:
+                    nodes += remaining[name].node_def
+                    yield op, remaining.pop(name)
+                elif all(function.signature.name != name for function in library.function):
+                    raise NotRunnableError(f"{op.name!r} calls {name!r}, which is not in the file.")
+
+
+def types_run_by(op: TracedOp, library: Any) -> set[str]:
+    """The operation's own type, and for a loop or a branch also those in its functions."""
+    if not op.type.endswith(("While", "If", "Case")):
+        return {op.type}
+    return {op.type, *(n.op for _, each in _functions_used([op], library) for n in each.node_def)}
+
+
+def _fix_draws(nodes: Any, *, is_function: bool) -> None:
+    """Turn each random draw among the nodes into a `Fill` of its shape with one fixed number."""
+    import tensorflow as tf
+
+    for node in [node for node in nodes if node.op in FIXED_DRAWS]:
+        dtype, index_type = node.attr["dtype"].type, node.attr["T"].type
+        number = nodes.add(name=f"{node.name}_fixed", op="Const")
+        number.attr["dtype"].type = dtype
+        number.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(FIXED_DRAWS[node.op], dtype))
+        node.op = "Fill"
+        node.input.insert(1, f"{number.name}:output:0" if is_function else number.name)
+        node.ClearField("attr")
+        node.attr["T"].type, node.attr["index_type"].type = dtype, index_type
+
+
+def require_harmless(outputs: Sequence[Port], everything: list[TracedOp], library: Any) -> None:
+    """`everything` also has what a call would run only for its effects."""
+    outward = [op for op in everything if reaches_outside(op.type)]
+    outward = [op for op in outward if op.type not in _ONLY_REPORTING]
+    if outward:
+        raise NotRunnableError(
+            f"its graph has {listed_by_place(outward)}, which could touch files, call Python or "
+            "reach a network. So it is not run."
+        )
+    needed = upstream(outputs)
+    unknown = [op for op in needed if op.type not in ALLOWED]
+    for op, function in _functions_used(needed, library):
+        unknown += [TracedOp(op.name, n.op) for n in function.node_def if n.op not in ALLOWED]
+    if unknown:
+        raise NotRunnableError(
+            f"its graph has {listed_by_place(unknown)}. Only operations that are known to do "
+            "nothing but compute are run."
+        )
+    for shape in (shape for op in needed if not op.weight for shape in op.shapes if shape):
+        count = math.prod(size or 1 for size in shape)
+        limits.check(count, limits.TRACED_TENSOR_ELEMENTS, "The size of a tensor in its graph")
+
+
+class SessionRunner:
+    """A `Runner` with a TensorFlow session of its own."""
+
+    def __init__(
+        self, inputs: list[TracedOp], outputs: list[Port], graph: Any, has_fixed_draws: bool = False
+    ) -> None:
+        import tensorflow as tf
+
+        self._tf, self._inputs, self._ops = tf, inputs, upstream(outputs)
+        part = tf.compat.v1.GraphDef(versions=graph.versions)
+        part.library.function.extend(f for _, f in _functions_used(self._ops, graph.library))
+        for op in dict.fromkeys([*inputs, *self._ops]):
+            self._write_node(op, part.node.add())
+        if has_fixed_draws:
+            _fix_draws(part.node, is_function=False)
+            for function in part.library.function:
+                _fix_draws(function.node_def, is_function=True)
+        options = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+        options.graph_options.rewrite_options.disable_meta_optimizer = True
+        options.operation_timeout_in_ms = 1000 * limits.TRACE_SECONDS
+        self._graph = tf.Graph()
+        self._shape_ops: dict[Port, Any] = {}
+        try:
+            with self._graph.as_default():
+                tf.import_graph_def(part, name="")
+                self._session = tf.compat.v1.Session(config=options)
+                self._fill_variables_and_tables()
+        except (tf.errors.OpError, ValueError, TypeError, KeyError) as error:
+            raise NotRunnableError(f"TensorFlow rejects its graph: {_brief(error)}") from None
+
+    def _write_node(self, op: TracedOp, node: Any) -> None:
+        if op in self._inputs:
+            node.op = "Placeholder"
+            node.attr["dtype"].type = self._tf.as_dtype(op.dtypes[0]).as_datatype_enum
+        else:
+            node.op = op.type
+            for key in (key for key in op.definition.attr if not key.startswith("_")):
+                node.attr[key].CopyFrom(op.definition.attr[key])
+        node.name = f"op{op.position}"
+        node.input.extend(f"op{port.op.position}:{port.number}" for port in op.inputs)
+        if "shared_name" in node.attr or op.type in ("VarHandleOp", "HashTableV2"):
+            node.attr["shared_name"].s = node.name.encode()  # Two variables may have one name.
+
+    def _tensor(self, port: Port) -> Any:
+        return self._graph.get_tensor_by_name(f"op{port.op.position}:{port.number}")
+
+    def _fill_variables_and_tables(self) -> None:
+        tf, steps, values = self._tf, [], {}
+
+        def fed(array: np.ndarray, dtype: Any) -> Any:
+            placeholder = tf.compat.v1.placeholder(dtype)
+            values[placeholder] = array
+            return placeholder
+
+        for op in self._ops:
+            handle = self._tensor(Port(op)) if op.type.startswith(("Var", "Hash")) else None
+            if isinstance(table := op.attributes.get("table"), Table):
+                keys = fed(table.keys, op.attributes["key_dtype"])
+                found = fed(table.values, op.attributes["value_dtype"])
+                steps.append(
+                    tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=found)
+                )
+            elif op.weight and handle is not None:
+                value = fed(np.asarray(op.weight.tensor), op.attributes["dtype"])
+                if op.type == "VarHandleOp":
+                    steps.append(tf.raw_ops.AssignVariableOp(resource=handle, value=value))
+                else:
+                    steps.append(tf.raw_ops.Assign(ref=handle, value=value).op)
+        self._session.run(steps, values)
+
+    def __call__(
+        self, inputs: Sequence[np.ndarray], values: Collection[Port], shapes: Collection[Port] = ()
+    ) -> RunResult:
+        tf, values, shapes = self._tf, list(values), list(shapes)
+        with self._graph.as_default():
+            for port in shapes:
+                if port not in self._shape_ops:
+                    self._shape_ops[port] = tf.raw_ops.Shape(input=self._tensor(port))
+        feed = {self._tensor(Port(op)): x for op, x in zip(self._inputs, inputs, strict=True)}
+        wanted = [[*map(self._tensor, values)], [self._shape_ops[port] for port in shapes]]
+        try:
+            arrays, sizes = self._session.run(wanted, feed)
+        except (tf.errors.OpError, ValueError, TypeError) as error:
+            raise NotRunnableError(f"TensorFlow cannot run its graph: {_brief(error)}") from None
+        return RunResult(
+            dict(zip(values, map(np.asarray, arrays))),
+            {port: tuple(size.tolist()) for port, size in zip(shapes, sizes)},
+        )
+
+
+def _brief(error: Exception) -> str:
+    """TensorFlow puts a Python traceback before the cause, and often another after it."""
+    cause = str(error).partition("Original stack trace")[0].rpartition("\nNode: ")[2]
+    return " ".join(cause.split())[:300]

@@ -1,0 +1,44 @@
+"""TFLite models."""
+
+from __future__ import annotations
+
+import functools
+
+from ...base.errors import missing_extra
+from ...model.checkpoint import Checkpoint
+from ...model.export import Export
+from ...model.provenance import Layout
+from ...storage.windows import Window
+from .. import exported
+from ..interface import Format
+from . import tflite_trace
+from .tflite_model import TfliteModel
+
+
+def read(window: Window) -> Checkpoint:
+    try:
+        from ai_edge_litert import schema_py_generated
+    except ImportError:
+        raise missing_extra("It is a TFLite model. Reading it", "tflite") from None
+    with exported.parsing("TFLite"):
+        model = TfliteModel(window, schema_py_generated)
+        weights = model.weights()
+        root = exported.tree_of(weights)
+        paths = exported.paths_in(root)
+        constants = {name: (paths[id(weight)], weight.tensor) for name, weight in weights.items()}
+        export = Export(
+            model.facts(),
+            functools.cache(model.graph),
+            kernels_start_with_outputs=True,
+            trace=functools.cache(functools.partial(tflite_trace.read, model, constants)),
+        )
+        return Checkpoint(root, export=export)
+
+
+FORMAT = Format(
+    "tflite",
+    "TFLite",
+    recognises=lambda probe: probe.head[4:8] == b"TFL3",
+    read=lambda probe: read(probe.window),
+    layout=Layout.EXPORT,
+)

@@ -1,0 +1,247 @@
+"""TFLite's operators as the TensorFlow operations that they stand for.
+
+From there on they go through the same patterns and handlers as a SavedModel's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from ...base.errors import KerasFileError
+from ...model.trace import Port
+
+_ACTIVATIONS = {1: "Relu", 3: "Relu6", 4: "Tanh"}
+_RELU_N1_TO_1 = 2
+
+
+class Operator(Protocol):
+    """One operator of the model, and the means to write down what it computes."""
+
+    options: Any
+
+    @property
+    def inputs(self) -> list[Port]: ...
+
+    def emit(self, op_type: str, *inputs: Any, **attributes: Any) -> Port:
+        """Add an operation. An input that is no port is a constant."""
+
+    def kernel(self, number: int, axes: tuple[int, ...], shape: Any = None) -> Port:
+        """That input, with its axes in this order, and then in this shape."""
+
+    def optional(self, number: int) -> Port | None: ...
+
+
+Lowering = Callable[[Operator], Port]
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+    def register(function: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def _activated(op: Operator, result: Port) -> Port:
+    code = getattr(op.options, "fusedActivationFunction", 0)
+    if code == _RELU_N1_TO_1:
+        return op.emit("ClipByValue", result, -1.0, 1.0)
+    return op.emit(_ACTIVATIONS[code], result) if code else result
+
+
+# Each entry is TFLite's name and TensorFlow's. After a colon come TensorFlow's attributes, each
+# with the option that gives it. TensorFlow has no HardSwish, Gelu or PRelu, but our handlers do.
+_PLAIN = """
+    ABS=Abs ADD=AddV2 ADD_N=AddN ARG_MAX=ArgMax ARG_MIN=ArgMin ATAN2=Atan2 BROADCAST_TO=BroadcastTo
+    CAST=Cast CEIL=Ceil COS=Cos DEQUANTIZE=Identity DIV=RealDiv
+    ELU=Elu EQUAL=Equal EXP=Exp EXPAND_DIMS=ExpandDims FILL=Fill FLOOR=Floor FLOOR_DIV=FloorDiv
+    FLOOR_MOD=FloorMod GATHER_ND=GatherNd GREATER=Greater GREATER_EQUAL=GreaterEqual LESS=Less
+    LESS_EQUAL=LessEqual LOG=Log LOGICAL_AND=LogicalAnd LOGICAL_NOT=LogicalNot LOGICAL_OR=LogicalOr
+    LOGISTIC=Sigmoid LOG_SOFTMAX=LogSoftmax MAXIMUM=Maximum MINIMUM=Minimum MUL=Mul NEG=Neg
+    NOT_EQUAL=NotEqual PAD=Pad PADV2=PadV2 POW=Pow QUANTIZE=Identity RANGE=Range RANK=Rank RELU=Relu
+    RELU6=Relu6 REVERSE_V2=ReverseV2 ROUND=Round RSQRT=Rsqrt SELECT=Select SELECT_V2=SelectV2
+    SHAPE=Shape SIGN=Sign SIN=Sin SLICE=Slice SPACE_TO_BATCH_ND=SpaceToBatchND SPLIT=Split
+    SPLIT_V=SplitV SQRT=Sqrt SQUARE=Square SQUARED_DIFFERENCE=SquaredDifference SUB=Sub TANH=Tanh
+    TILE=Tile TOPK_V2=TopKV2 TRANSPOSE=Transpose ZEROS_LIKE=ZerosLike HARD_SWISH=HardSwish
+    PRELU=PRelu
+
+    MEAN=Mean:keep_dims=keepDims SUM=Sum:keep_dims=keepDims REDUCE_MAX=Max:keep_dims=keepDims
+    REDUCE_MIN=Min:keep_dims=keepDims REDUCE_PROD=Prod:keep_dims=keepDims
+    REDUCE_ANY=Any:keep_dims=keepDims REDUCE_ALL=All:keep_dims=keepDims PACK=Pack:axis=axis
+    UNPACK=Unpack:axis=axis,num=num SQUEEZE=Squeeze:squeeze_dims=squeezeDims
+    LEAKY_RELU=LeakyRelu:alpha=alpha CUMSUM=Cumsum:exclusive=exclusive,reverse=reverse
+    ONE_HOT=OneHot:axis=axis BATCH_MATMUL=BatchMatMulV2:adj_x=adjX,adj_y=adjY
+    DEPTH_TO_SPACE=DepthToSpace:block_size=blockSize
+    SPACE_TO_DEPTH=SpaceToDepth:block_size=blockSize
+    GELU=Gelu:approximate=approximate
+    RESIZE_BILINEAR=ResizeBilinear:align_corners=alignCorners,half_pixel_centers=halfPixelCenters
+    LOCAL_RESPONSE_NORMALIZATION=LRN:depth_radius=radius,bias=bias,alpha=alpha,beta=beta
+"""
+_MORE_PLAIN = (
+    "RESIZE_NEAREST_NEIGHBOR=ResizeNearestNeighbor:align_corners=alignCorners,"
+    "half_pixel_centers=halfPixelCenters",
+    "STRIDED_SLICE=StridedSlice:begin_mask=beginMask,end_mask=endMask,ellipsis_mask=ellipsisMask,"
+    "new_axis_mask=newAxisMask,shrink_axis_mask=shrinkAxisMask",
+)
+
+
+def _plain(op_type: str, options: dict[str, str]) -> Lowering:
+    def lower(op: Operator) -> Port:
+        values = {key: getattr(op.options, option, None) for key, option in options.items()}
+        attributes = {key: np.asarray(value).tolist() for key, value in values.items()}
+        return _activated(op, op.emit(op_type, *op.inputs, **attributes))
+
+    return lower
+
+
+for _entry in (*_PLAIN.split(), *_MORE_PLAIN):
+    _names, _, _options = _entry.partition(":")
+    _ours, _theirs = _names.split("=")
+    LOWERINGS[_ours] = _plain(_theirs, dict(o.split("=") for o in _options.split(",") if o))
+
+
+@lowers("RESHAPE")
+def _reshape(op: Operator) -> Port:
+    return op.emit("Reshape", op.inputs[0], op.optional(1) or op.options.newShape)
+
+
+@lowers("CONCATENATION")
+def _concatenate(op: Operator) -> Port:
+    return _activated(op, op.emit("ConcatV2", *op.inputs, op.options.axis))
+
+
+@lowers("GATHER")
+def _gather(op: Operator) -> Port:
+    return op.emit("GatherV2", *op.inputs, op.options.axis, batch_dims=op.options.batchDims)
+
+
+@lowers("EMBEDDING_LOOKUP")
+def _embedding_lookup(op: Operator) -> Port:
+    return op.emit("GatherV2", op.inputs[1], op.inputs[0], 0)
+
+
+@lowers("SOFTMAX")
+def _softmax(op: Operator) -> Port:
+    (x,) = op.inputs
+    return op.emit("Softmax", x if op.options.beta == 1 else op.emit("Mul", x, op.options.beta))
+
+
+@lowers("MIRROR_PAD")
+def _mirror_pad(op: Operator) -> Port:
+    return op.emit("MirrorPad", *op.inputs, mode=("REFLECT", "SYMMETRIC")[op.options.mode])
+
+
+@lowers("RELU_N1_TO_1")
+def _clip_to_one(op: Operator) -> Port:
+    return op.emit("ClipByValue", *op.inputs, -1.0, 1.0)
+
+
+@lowers("RELU_0_TO_1")
+def _clip_to_a_share(op: Operator) -> Port:
+    return op.emit("ClipByValue", *op.inputs, 0.0, 1.0)
+
+
+@lowers("L2_NORMALIZATION")
+def _l2_normalize(op: Operator) -> Port:
+    (x,) = op.inputs
+    squares = op.emit("Sum", op.emit("Square", x), -1, keep_dims=True)
+    return _activated(op, op.emit("Mul", x, op.emit("Rsqrt", op.emit("Maximum", squares, 1e-12))))
+
+
+def _biased(op: Operator, result: Port, number: int) -> Port:
+    bias = op.optional(number)
+    return _activated(op, op.emit("BiasAdd", result, bias) if bias else result)
+
+
+def _shape(port: Port) -> tuple[Any, ...]:
+    if port.shape is None:
+        raise KerasFileError("it does not say how many axes one of its tensors has.")
+    return port.shape
+
+
+@lowers("FULLY_CONNECTED")
+def _dense(op: Operator) -> Port:
+    x, width = op.inputs[0], _shape(op.inputs[1])[1]
+    if op.options.weightsFormat:
+        raise KerasFileError("one of its kernels is shuffled for a particular processor.")
+    if not op.options.keepNumDims and _shape(x)[1:] != (width,):
+        x = op.emit("Reshape", x, [-1, width])
+    return _biased(op, op.emit("BatchMatMulV2", x, op.kernel(1, (1, 0))), 2)
+
+
+def _window(options: Any) -> dict[str, Any]:
+    rates = (getattr(options, f"dilation{axis}Factor", 1) for axis in "HW")
+    return {
+        "strides": [1, options.strideH, options.strideW, 1],
+        "padding": ("SAME", "VALID")[options.padding],
+        "dilations": [1, *rates, 1],
+    }
+
+
+def _sequence_behind(x: Port) -> Port | None:
+    """The converter gives a sequence a height of 1, to use its operators for images."""
+    if x.op.type not in ("ExpandDims", "Reshape") or not x.shape or x.shape[1:2] != (1,):
+        return None
+    before = x.op.inputs[0]
+    return before if before.shape == (x.shape[0], *x.shape[2:]) else None
+
+
+@lowers("CONV_2D", "DEPTHWISE_CONV_2D")
+def _convolve(op: Operator) -> Port:
+    """A kernel is (out, height, width, in), and a depthwise one (1, height, width, out)."""
+    x, (count, height, width, depth) = op.inputs[0], _shape(op.inputs[1])
+    op_type, shape = "Conv2D", [height, width, depth, count]
+    if hasattr(op.options, "depthMultiplier"):
+        channels = _shape(x)[-1]
+        op_type, shape = "DepthwiseConv2dNative", [height, width, channels, depth // channels]
+    sequence = _sequence_behind(x) if height == 1 else None
+    if sequence is None:
+        kernel = op.kernel(1, (1, 2, 3, 0), shape)
+        return _biased(op, op.emit(op_type, x, kernel, **_window(op.options)), 2)
+    # This is how TensorFlow itself writes a Conv1D, which is the pattern that is looked for.
+    kernel = op.emit("ExpandDims", op.kernel(1, (1, 2, 3, 0), shape[1:]), 0)
+    result = op.emit(op_type, op.emit("ExpandDims", sequence, 1), kernel, **_window(op.options))
+    return op.emit("ExpandDims", _biased(op, op.emit("Squeeze", result, squeeze_dims=[1]), 2), 1)
+
+
+@lowers("BATCH_TO_SPACE_ND")
+def _end_of_dilation(op: Operator) -> Port:
+    """In TensorFlow this follows the convolution directly. The converter puts the bias between."""
+    x, *spacing = op.inputs
+    if x.op.type == "Reshape" and (with_height := x.op.inputs[0]).op.type == "ExpandDims":
+        shape = with_height.shape
+        if shape and shape[1:2] == (1,) and x.shape == (shape[0], *shape[2:]):
+            x = with_height.op.inputs[0]
+    if x.op.type != "BiasAdd":
+        return op.emit("BatchToSpaceND", x, *spacing)
+    convolved, bias = x.op.inputs
+    return op.emit("BiasAdd", op.emit("BatchToSpaceND", convolved, *spacing), bias)
+
+
+@lowers("CONV_3D")
+def _convolve_3d(op: Operator) -> Port:
+    window = _window(op.options)
+    window["strides"].insert(1, op.options.strideD)
+    window["dilations"].insert(1, op.options.dilationDFactor)
+    return _biased(op, op.emit("Conv3D", *op.inputs[:2], **window), 2)
+
+
+@lowers("TRANSPOSE_CONV")
+def _convolve_transposed(op: Operator) -> Port:
+    inputs = op.inputs[0], op.kernel(1, (1, 2, 0, 3)), op.inputs[2]
+    return _biased(op, op.emit("Conv2DBackpropInput", *inputs, **_window(op.options)), 3)
+
+
+def _pooling(op_type: str) -> Lowering:
+    def lower(op: Operator) -> Port:
+        size = [1, op.options.filterHeight, op.options.filterWidth, 1]
+        return _activated(op, op.emit(op_type, *op.inputs, ksize=size, **_window(op.options)))
+
+    return lower
+
+
+LOWERINGS |= {"MAX_POOL_2D": _pooling("MaxPool"), "AVERAGE_POOL_2D": _pooling("AvgPool")}

@@ -1,0 +1,226 @@
+"""The trace of a TFLite model. Quantized weights become floats, and nothing is rounded."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...base import limits
+from ...model.trace import Levels, Port, Shape, Trace, TracedOp, TracedWeight, leaves
+from ...tensors import recipes
+from ...tensors.surgery import Operator
+from ...tensors.tensor import ArrayTensor, Tensor, is_float
+from .. import exported
+from ..tensorflow.tf_trace_run import NotRunnableError
+from .tflite_model import TfliteModel, listed, text_of
+from .tflite_operators import LOWERINGS
+from .tflite_run import InterpreterRunner
+
+# Where such an operator's output cannot go below zero, that limit has taken the place of a ReLU.
+_MAY_HIDE_A_RELU = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "ADD")
+
+
+def _steps(tensor: Any) -> list[float]:
+    return listed(tensor.quantization.scale) if tensor.quantization else []
+
+
+def _shape(tensor: Any) -> Shape:
+    sizes = listed(tensor.shapeSignature) or listed(tensor.shape)
+    return tuple(size if size >= 0 else None for size in sizes)
+
+
+def _rewritten(weight: TracedWeight, step: Any) -> TracedWeight:
+    tensor = step(recipes.Value(weight.tensor)).build({})
+    return replace(weight, recipe=step(weight.recipe), tensor=tensor)
+
+
+def _as_floats(weight: TracedWeight, tensor: Any) -> TracedWeight:
+    """`(stored - zero) * step`, where each channel may have a step and a zero of its own."""
+    if weight.tensor.dtype != np.float32:
+        weight = _rewritten(weight, lambda of: recipes.Calculated("*", of, 1.0))
+        weight = _rewritten(weight, functools.partial(recipes.Converted, dtype="float32"))
+    if not (steps := _steps(tensor)):
+        return weight
+    shape = [1] * weight.tensor.ndim
+    if steps[1:]:
+        shape[tensor.quantization.quantizedDimension if shape[1:] else 0] = len(steps)
+    stages: dict[Operator, list[float]] = {"-": listed(tensor.quantization.zeroPoint), "*": steps}
+    for operator, values in stages.items():
+        if any(values):
+            operand = recipes.Value(ArrayTensor(np.array(values, "float32").reshape(shape)))
+            weight = _rewritten(
+                weight, functools.partial(recipes.Calculated, operator, right=operand)
+            )
+    return weight
+
+
+class _Reader:
+    """It is also the `Operator` that each lowering gets."""
+
+    def __init__(self, model: TfliteModel, constants: Mapping[str, tuple[str, Tensor]]) -> None:
+        self.model, self.constants = model, constants
+        self.ports: dict[int, Port] = {}
+        self.levels: dict[Port, Levels] = {}
+        self.without_height: dict[
+            Port, int
+        ] = {}  # A Conv1D's result, and its tensor with a height.
+        self.has_quantized_weights = False
+        self.count = 0
+        self.options: Any = None
+        self.indices: list[int] = []
+        self.dtypes: list[str] = []
+        self.scope = ""
+
+    def tensor(self, index: int) -> Any:
+        return self.model.tensors[0, index]
+
+    def dtype(self, index: int) -> str:
+        kind = self.model.kind(self.tensor(index))
+        return "float32" if kind == "float16" or _steps(self.tensor(index)) else kind
+
+    def new(self, name: str, op_type: str, **more: Any) -> Port:
+        self.count += 1
+        limits.check(self.count, limits.TRACED_OPERATIONS, "The number of its operations")
+        return Port(TracedOp(name, op_type, position=self.count, **more))
+
+    def weight_port(self, weight: TracedWeight) -> Port:
+        port = self.new("weight", "Const", dtypes=["float32"], shapes=[weight.tensor.shape])
+        port.op.weight = weight
+        if weight.tensor.size <= 1:
+            port.op.constant = functools.partial(np.asarray, weight.tensor)
+        return port
+
+    def constant_port(self, value: Any) -> Port:
+        array = np.asarray(value)
+        array = array.astype({"float64": "float32"}.get(array.dtype.name, array.dtype))
+        described = {"dtypes": [array.dtype.name], "shapes": [array.shape]}
+        return self.new("constant", "Const", constant=lambda: array, **described)
+
+    def port(self, index: int) -> Port:
+        if index not in self.ports:
+            path, stored = self.constants[self.model.names[0, index]]
+            tensor = self.tensor(index)
+            if tensor.sparsity is not None:
+                raise NotRunnableError(
+                    f"its tensor {path!r} is stored sparsely, which is not read."
+                )
+            if is_float(stored.dtype) or _steps(tensor):
+                self.has_quantized_weights |= not is_float(stored.dtype)
+                weight = TracedWeight(path, recipes.Saved(path), stored, is_constant=True)
+                self.ports[index] = self.weight_port(_as_floats(weight, tensor))
+            else:
+                self.ports[index] = self.constant_port(stored)
+        return self.ports[index]
+
+    @property
+    def inputs(self) -> list[Port]:
+        return [self.port(index) for index in self.indices if index >= 0]
+
+    def optional(self, number: int) -> Port | None:
+        is_given = number < len(self.indices) and self.indices[number] >= 0
+        return self.port(self.indices[number]) if is_given else None
+
+    def emit(self, op_type: str, *inputs: Any, **attributes: Any) -> Port:
+        ports = [each if isinstance(each, Port) else self.constant_port(each) for each in inputs]
+        if op_type == "Identity":
+            return ports[0]
+        name = f"{self.scope}/{op_type}".lstrip("/")
+        return self.new(name, op_type, inputs=ports, attributes=attributes, dtypes=self.dtypes)
+
+    def kernel(self, number: int, axes: tuple[int, ...], shape: Any = None) -> Port:
+        port = self.port(self.indices[number])
+        if port.op.weight is None:
+            port = self.emit("Transpose", port, list(axes))
+            return port if shape is None else self.emit("Reshape", port, shape)
+        # The converter names a kernel after its layer, as in `model/conv2d_1/Conv2D`.
+        scopes = self.model.names[0, self.indices[number]].partition(";")[0].split("/")
+        self.scope = scopes[-2] if scopes[1:] and scopes[-1].isalnum() else ""
+        weight = _rewritten(port.op.weight, functools.partial(recipes.Transposed, axes=axes))
+        if shape is not None and tuple(shape) != weight.tensor.shape:
+            weight = _rewritten(weight, functools.partial(recipes.Reshaped, shape=tuple(shape)))
+        return self.weight_port(weight)
+
+    def levels_of(self, index: int) -> Levels | None:
+        tensor = self.tensor(index)
+        if len(steps := _steps(tensor)) != 1 or is_float(self.model.dtype(tensor)):
+            return None
+        (zero,), whole = listed(tensor.quantization.zeroPoint), np.iinfo(self.model.dtype(tensor))
+        return Levels(steps[0], (whole.min - zero) * steps[0], (whole.max - zero) * steps[0])
+
+    def note(self, index: int, port: Port) -> None:
+        self.ports[index] = port
+        if levels := self.levels_of(index):
+            self.levels.setdefault(port, levels)
+
+    def add(self, code: str, operator: Any) -> None:
+        outputs = listed(operator.outputs)
+        self.options = operator.builtinOptions or operator.builtinOptions2
+        self.indices, self.scope = listed(operator.inputs), ""
+        self.dtypes, first_new = [*map(self.dtype, outputs)], self.count
+        result = LOWERINGS[code](self)
+        levels = self.levels_of(outputs[0])
+        is_bare = not getattr(self.options, "fusedActivationFunction", 0)
+        if code in _MAY_HIDE_A_RELU and is_bare and levels and levels.lowest == 0:
+            result = self.emit(
+                "Relu6" if math.isclose(levels.highest, 6, rel_tol=1e-3) else "Relu", result
+            )
+        if result.op.position > first_new and result.op.inputs:
+            result.op.shapes = [_shape(self.tensor(index)) for index in outputs]
+        if "CONV" in code and result.op.type == "ExpandDims" and levels:
+            self.without_height[result.op.inputs[0]] = outputs[0]
+            self.levels[result.op.inputs[0]] = levels
+        for number, index in enumerate(outputs):
+            self.note(index, Port(result.op, result.number + number))
+
+    def ends(self, side: str) -> dict[str, int]:
+        """{name: tensor} of the inputs or the outputs, under a signature's names if there
+        is one.
+        """
+        graph, signatures = self.model.subgraphs[0], listed(self.model.model.signatureDefs)
+        named = [getattr(each, side) for each in signatures if each.subgraphIndex == 0]
+        names = {end.tensorIndex: text_of(end.name) for end in listed(named[0])} if named else {}
+        return {
+            names.get(index)
+            or self.model.names[0, index].replace("/", "_").replace(":", "_"): index
+            for index in listed(getattr(graph, side))
+        }
+
+
+def _one_or_named(items: dict[str, Any]) -> Any:
+    return items if len(items) > 1 else next(iter(items.values()))
+
+
+def read(model: TfliteModel, constants: Mapping[str, tuple[str, Tensor]]) -> Trace:
+    """`constants` has the path and the stored tensor of each constant, by its name."""
+    with exported.parsing("TFLite"):
+        operators = [(model.codes[op.opcodeIndex], op) for s, _, op in model.operators() if s == 0]
+        if unknown := [*dict.fromkeys(code for code, _ in operators if code not in LOWERINGS)]:
+            raise NotRunnableError(f"Keras has no counterpart for {', '.join(unknown)}.")
+        if model.luts:
+            raise NotRunnableError("its weights are compressed, and LiteRT cannot run those.")
+        reader = _Reader(model, constants)
+        sources = reader.ends("inputs")
+        for name, index in sources.items():
+            described = {"dtypes": [reader.dtype(index)], "shapes": [_shape(reader.tensor(index))]}
+            reader.note(index, reader.new(name, "Placeholder", **described))
+        for code, operator in operators:
+            reader.add(code, operator)
+        ends = reader.ends("outputs")
+        inputs = _one_or_named({name: reader.ports[index].op for name, index in sources.items()})
+        outputs = _one_or_named({name: reader.port(index) for name, index in ends.items()})
+        # Of the tensors that one port stands for, such as those around a QUANTIZE, the last counts.
+        indices = {port: index for index, port in reader.ports.items()}
+        order = leaves(_one_or_named(sources))
+
+    def runner(has_fixed_draws: bool = False) -> InterpreterRunner:  # It reads no random operator.
+        return InterpreterRunner(
+            model.window.read(0, model.window.size), order, indices, reader.without_height
+        )
+
+    quantized = reader.has_quantized_weights
+    return Trace(inputs, outputs, runner, levels=reader.levels, has_quantized_weights=quantized)

@@ -1,0 +1,319 @@
+"""Getting back the built-in layers inside custom code, from the configs that Keras recorded.
+
+A config says what a layer is, but not what it was called with. So the tensors that enter its region
+are tried in each way that its class could take them, and the way that gives the region's own values
+is the true one. A region that no way explains is left to be rebuilt from its operations.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...base.errors import KerasFileError
+from ...base.ordering import inputs_first
+from ...model import layer_facts, owners
+from ...model.checkpoint import Checkpoint
+from ...model.config import read_config, write_config
+from ...model.graph import TF_OP_LAYERS, Component, find_all, map_nested
+from ...model.trace import FIXED_DRAWS, Port, Trace, TracedLayer, TracedOp
+from ...runtime import built_ins, trial_layer
+from ...runtime.build import supplied_objects, unknown_names
+from ...versions import migrate, tf_checkpoint_layout
+from ...versions.interface import Migration
+from ...versions.legacy_layout import LayerTree
+from . import recurrent
+from .closeness import is_close
+from .regions import Region, unconnected_parts
+from .replacement import Replacement
+from .samples import Samples
+from .training_layers import is_in_training, switched_off
+
+_MOST_WAYS = 100
+_TAKE_A_LIST = ("Dot", "Attention", "AdditiveAttention", "HashedCrossing")
+_ATTENTION_MASKS = ("query_mask", "value_mask", "key_mask", "attention_mask")
+_NEVER_KEPT = (*TF_OP_LAYERS, *layer_facts.MODELS, "Lambda", "InputLayer")
+
+
+class Way(NamedTuple):
+    """One way in which a layer may have been called."""
+
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+def upgraded_layer(
+    saved: Checkpoint, traced: TracedLayer, given: Port, custom: Mapping[str, Any]
+) -> Component | None:
+    """The layer for the installed Keras, with its weights. None if the passes cannot make one."""
+    class_name = traced.entry["class_name"]
+    if class_name in _NEVER_KEPT or given.shape is None or not traced.entry["config"]:
+        return None
+    source = {"name": "x", "batch_input_shape": list(given.shape), "dtype": given.dtype}
+    layers = [
+        {"class_name": "InputLayer", "name": "x", "config": source, "inbound_nodes": []},
+        {**traced.entry, "name": "it", "inbound_nodes": [[["x", 0, 0, {}]]]},
+    ]
+    wiring = {"layers": layers, "input_layers": [["x", 0, 0]], "output_layers": [["it", 0, 0]]}
+    entry = {"class_name": "Functional", "config": {"name": "model", **wiring}}
+    model = read_config(migrate.with_plain_lists(entry))
+    layer, writer = model.layers[1], saved.provenance
+    migration = Migration(model, replace(writer, version=writer.version or (2, 15)), custom)
+    try:
+        migrate.run(migrate.BEFORE_ATTACHING, migration)
+        tree = LayerTree(saved, None)
+        tf_checkpoint_layout.unfold(saved, tree, layer, start=traced.number)
+        owners.attach(layer, tree.objects)
+        migrate.run(migrate.PASSES, migration)
+    except KerasFileError:
+        return None
+    if migration.has_refused:
+        return None
+    if model.layers[1:] != [layer]:
+        # To upgrade the layer, we put it in a small model of its own above. The upgrade has changed
+        # that model's list of layers, so the whole small model replaces the layer.
+        layer.rename(traced.name.replace("/", "_"))
+        layer.fields["name"] = layer.name
+        layer = model
+    layer.rename(traced.name.replace("/", "_"))
+    layer.calls = []
+    layer.stop_sharing()
+    return None if unknown_names(write_config(layer), custom) else layer
+
+
+def _sources_of(ops: list[TracedOp], region: Region) -> list[Port]:
+    """The tensors from outside the region that these of its operations depend on."""
+    inside = set(region.ops)
+    reached = inputs_first(ops, lambda op: [port.op for port in op.inputs if port.op in inside])
+    used = {port for op in reached for port in op.inputs}
+    ports = [port for port in region.sources if port in used and port.dtype != "resource"]
+    # A constant without a scope was captured, as a Normalization's mean is.
+    return [port for port in ports if port.op.scope or not port.op.constant] or ports
+
+
+def _attention_ways(region: Region, sources: list[Port]) -> Iterator[Way]:
+    """The projections' own scopes show the query, the key and the value. The rest are masks."""
+    depth, projected = len(region.scope), []
+    for name in "query", "value", "key":
+        found = _sources_of([op for op in region.ops if op.scope[depth:][:1] == (name,)], region)
+        if len(found) != 1:
+            return
+        projected += found
+    masks = [port for port in sources if port not in projected]
+    args = projected[:2] if projected[1] == projected[2] else projected
+    is_causal = any(op.type == "MatrixBandPart" for op in region.ops)
+    for chosen in itertools.product([None, *masks], repeat=len(_ATTENTION_MASKS)):
+        kwargs: dict[str, Any] = {k: port for k, port in zip(_ATTENTION_MASKS, chosen) if port}
+        if {*kwargs.values()} == {*masks}:
+            yield Way(args, kwargs | ({"use_causal_mask": True} if is_causal else {}))
+
+
+def _ways(region: Region, class_name: str, sources: list[Port]) -> Iterator[Way]:
+    facts = layer_facts.of(class_name)
+    masks = [port for port in sources if port.dtype == "bool"]
+    data = [port for port in sources if port not in masks]
+    if class_name in layer_facts.ATTENTION:
+        yield from _attention_ways(region, sources)
+    elif data and (facts.is_merge or class_name in _TAKE_A_LIST):
+        orders = itertools.permutations(data if data[1:] else data * 2)
+        for order in itertools.islice(orders, 1 if facts.is_commutative else None):
+            if not masks:
+                yield Way([list(order)], {})
+            # An Attention takes two masks, for its query and its value.
+            for pair in itertools.product(masks, repeat=2):
+                if {*pair} == {*masks} and facts.reads_mask and not facts.is_merge:
+                    yield Way([list(order)], {"mask": list(pair)})
+    elif len(masks) < 2 and data:
+        kwargs: dict[str, Any] = {"mask": masks[0]} if masks else {}
+        for first, *others in itertools.permutations(data):
+            if not others:
+                yield Way([first], kwargs)
+            elif facts.is_recurrent or facts.directions:
+                yield Way([first], {**kwargs, "initial_state": others})
+            elif facts == layer_facts.of(None):  # It is a class that the user has supplied.
+                yield from (Way([[first, *others]], kwargs), Way([first, *others], kwargs))
+
+
+class _Call(NamedTuple):
+    """A region, the ports by which its values leave it, and how its layer may have been called."""
+
+    region: Region
+    layer: Component
+    exits: list[Port]
+    ways: list[Way]
+
+    @property
+    def is_random(self) -> bool:
+        return any(op.type in FIXED_DRAWS for op in self.region.ops)
+
+    @property
+    def ports(self) -> list[Port]:
+        return [*self.exits, *find_all(Port, [[way.args, way.kwargs] for way in self.ways])]
+
+
+def _leaves_masks_open(call: _Call, values: Mapping[Port, np.ndarray]) -> bool:
+    """Whether the drawn values cannot show what the call does with its masks.
+
+    A mask that hides nothing gives the same result as the query's mask and as the value's.
+    """
+    is_attention = call.layer.class_name in (*layer_facts.ATTENTION, *_TAKE_A_LIST)
+    is_guessed = call.region.layer is None
+    masks = [values[port] for port in call.ports if port.dtype == "bool" and port in values]
+    return (is_attention or is_guessed) and any(mask.all() for mask in masks)
+
+
+def _fits(tensor: Any, port: Port) -> bool:
+    if port.shape is None or len(port.shape) != len(tensor.shape):
+        return port.shape is None
+    return all(None in sizes or sizes[0] == sizes[1] for sizes in zip(tensor.shape, port.shape))
+
+
+class Recogniser:
+    """
+    Args:
+        samples: None if the graph may not be run. The first way that fits by shapes is then taken.
+        is_careful: Whether to try a call on real values even if there is only one way to make it.
+    """
+
+    def __init__(
+        self,
+        saved: Checkpoint,
+        trace: Trace,
+        samples: Samples | None,
+        custom: Mapping[str, Any],
+        is_careful: bool,
+    ) -> None:
+        self.saved, self.samples, self.is_careful = saved, samples, is_careful
+        self.custom, self.supplied = custom, supplied_objects(custom)
+        self.layers: dict[int, Component | None] = {}
+        self.switched_off = switched_off(trace)
+        self.guessed: dict[str, Component] = {}
+        self.users: dict[Port, list[TracedOp | None]] = {
+            port: [None] for port in trace.output_ports
+        }
+        for op in trace.ops:
+            for port in op.inputs:
+                self.users.setdefault(port, []).append(op)
+
+    def _is_known(self, class_name: str) -> bool:
+        is_supplied = {class_name, class_name.rpartition(">")[2]} & self.supplied.keys()
+        return bool(
+            is_supplied or built_ins.module_of(class_name) or class_name == "ThresholdedReLU"
+        )
+
+    def _exits(self, region: Region) -> list[Port]:
+        """The ports by which its values leave it. A mask is none: operations make that again."""
+        inside = set(region.ops)
+        ports = (Port(op, number) for op in region.ops for number in range(len(op.dtypes)))
+        exits = [port for port in ports if not inside.issuperset(self.users.get(port, ()))]
+        return [port for port in exits if port.dtype != "bool"]
+
+    def _calls_of_a_loop(self, region: Region) -> list[_Call]:
+        exits = self._exits(region)
+        sources = _sources_of([port.op for port in exits], region)
+        ways = list(itertools.islice(_ways(region, "LSTM", sources), _MOST_WAYS))
+        calls = []
+        for layer in recurrent.candidates(region, exits, any(p.dtype == "bool" for p in sources)):
+            key = repr([layer.settings, [weight.recipe for weight in layer.weights("cell")]])
+            calls.append(_Call(region, self.guessed.setdefault(key, layer), exits, ways))
+        return calls
+
+    def _candidates(self, region: Region) -> list[list[_Call]]:
+        """For each call in the region, what it may be a call of."""
+        if region.layer and self._is_known(region.layer.entry["class_name"]):
+            return [[*filter(None, [self._call(part)])] for part in unconnected_parts(region)]
+        if self.samples and not region.layer and recurrent.has_one_loop(region):
+            return [self._calls_of_a_loop(region)]
+        return [[]]
+
+    def _call(self, region: Region) -> _Call | None:
+        traced, exits = region.layer, self._exits(region)
+        assert traced
+        sources = _sources_of([port.op for port in exits], region)
+        class_name = traced.entry["class_name"]
+        ways = list(itertools.islice(_ways(region, class_name, sources), _MOST_WAYS))
+        if not ways or not traced.weights >= region.weights:
+            return None
+        if traced.number not in self.layers:
+            first = next(find_all(Port, ways[0].args))
+            self.layers[traced.number] = upgraded_layer(self.saved, traced, first, self.custom)
+        layer = self.layers[traced.number]
+        if layer is None:
+            return None
+        if is_in_training(region):
+            ways = [Way(way.args, {**way.kwargs, "training": True}) for way in ways]
+        elif traced.number in self.switched_off and layer_facts.acts_in_training(layer):
+            ways = [Way(way.args, {**way.kwargs, "training": False}) for way in ways]
+        return _Call(region, layer, exits, ways)
+
+    def _needs_values(self, call: _Call) -> bool:
+        gives_several = any(part.settings.get("return_state") for part in call.layer.walk())
+        is_plain = len(call.ways) == len(call.exits) == 1 and not gives_several
+        is_plain = is_plain and (call.layer.is_built_in and not call.ways[0].kwargs)
+        is_plain = is_plain and call.region.layer is not None and not call.layer.graph
+        return bool(self.samples) and not call.is_random and (self.is_careful or not is_plain)
+
+    def _outputs_for(
+        self, call: _Call, way: Way, values: Mapping[Port, np.ndarray] | None
+    ) -> dict[Port, int] | None:
+        """Which of the layer's outputs each exit is, if all of them are one."""
+        if values is None and len(call.ways) == len(call.exits) == 1 and self.samples:
+            # There is only one possible answer. If it is wrong, the later comparison of the whole
+            # rebuilt model with its trace fails.
+            return {call.exits[0]: 0}
+
+        def filled(item: Any) -> Any:
+            if not isinstance(item, Port):
+                return item
+            return trial_layer.Described(item.shape, item.dtype) if values is None else values[item]
+
+        args, kwargs = map_nested(filled, [way.args, way.kwargs])
+        try:
+            results = trial_layer.outputs_of(call.layer, args, kwargs, self.custom)
+        except KerasFileError:
+            return None
+        outputs: dict[Port, int] = {}
+        for port in call.exits:
+            if values is None:
+                fitting = [n for n, y in enumerate(results) if _fits(y, port)]
+                fitting = [n for n in fitting if n not in outputs.values()]
+            else:
+                fitting = [n for n, y in enumerate(results) if is_close(y, values[port])]
+            if not fitting:
+                return None
+            outputs[port] = fitting[0]
+        return outputs
+
+    def _replacement(self, call: _Call, values: Mapping[Port, np.ndarray]) -> Replacement | None:
+        if _leaves_masks_open(call, values):
+            return None
+        for way in call.ways:
+            if outputs := self._outputs_for(
+                call, way, values if self._needs_values(call) else None
+            ):
+                region = call.region
+                weights = region.layer.weights if region.layer else frozenset(region.weights)
+                return Replacement(call.layer, way.args, outputs, way.kwargs, weights, region.scope)
+        return None
+
+    def replacements(self, regions: list[Region]) -> list[Replacement]:
+        """From the outermost regions inwards. The inside of a recognised layer is not looked at."""
+        found: list[Replacement] = []
+        while regions:
+            options = [(region, calls) for region in regions for calls in self._candidates(region)]
+            to_try = (call for _, calls in options for call in calls if self._needs_values(call))
+            wanted = {port for call in to_try for port in call.ports}
+            values = self.samples.fetch(wanted) if self.samples else {}
+            unexplained: dict[Region, None] = {}
+            for region, calls in options:
+                fitting = filter(None, (self._replacement(call, values) for call in calls))
+                if replacement := next(fitting, None):
+                    found.append(replacement)
+                else:
+                    unexplained[region] = None
+            regions = [inner for region in unexplained for inner in region.inner]
+        return found

@@ -1,0 +1,170 @@
+"""TensorFlow's image functions, spelled out so that every backend computes them alike."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..runtime.keras_internals import import_keras
+from .operands import fixed, is_whole, keras_ops, operands, require_small
+from .rearranging import reshape
+from .sizes import Size, UnsupportedError, has_free_size, shape_of
+from .tables import TENSORFLOW
+
+
+def _source_positions(old: int, new: int, grid: str) -> np.ndarray:
+    """For each pixel of the resized axis, its position among the old pixels, on this grid."""
+    steps = np.arange(require_small([new])[0], dtype="float32")
+    if grid == "corners":
+        return steps * np.float32((old - 1) / max(new - 1, 1))
+    scale = np.float32(old / new)
+    return steps * scale if grid == "origin" else (steps + 0.5) * scale - 0.5
+
+
+def _resize_free_sizes(images: Any, size: list[Any], method: str, grid: str) -> Any:
+    """Keras can scale free sizes by whole factors, and resize them to fixed ones bilinearly."""
+    layers = import_keras().layers
+    factors = [
+        new.factor
+        for axis, new in enumerate(size, 1)
+        if isinstance(new, Size) and new.axis == axis and new.tensor is images
+    ]
+    has_keras_grid = grid == "centres" or (method, grid) == ("nearest", "origin")
+    if len(factors) == 2 and has_keras_grid:
+        return layers.UpSampling2D(factors, "channels_last", method, dtype=images.dtype)(images)
+    if (method, grid) != ("bilinear", "centres"):
+        raise UnsupportedError("it resizes images of a free size otherwise than Keras can")
+    return keras_ops().image.resize(images, tuple(fixed(size)), data_format="channels_last")
+
+
+def resize(images: Any, size: Any, method: Any, grid: str) -> Any:
+    """`grid` is `centres` as in TensorFlow 2, or `origin` or `corners` as in TensorFlow 1."""
+    ops = import_keras().ops
+    if method not in ("bilinear", "nearest"):
+        raise UnsupportedError(f"it resizes by the method {method!r}")
+    if method == "bilinear" and images.dtype != "float32":
+        images = ops.cast(images, "float32")
+    if has_free_size([*size, *shape_of(images)[-3:-1]]):
+        return _resize_free_sizes(images, list(size), method, grid)
+    for axis, new in zip((-3, -2), fixed(size), strict=True):
+        old = fixed(shape_of(images)[axis])
+        positions = _source_positions(old, new, grid)
+        if method == "nearest":
+            nearest = np.floor(positions + (0 if grid == "origin" else 0.5))
+            images = ops.take(images, nearest.clip(0, old - 1).astype("int32"), axis=axis)
+            continue
+        low = np.floor(positions)
+        before, after = (
+            ops.take(images, (low + i).clip(0, old - 1).astype("int32"), axis=axis) for i in (0, 1)
+        )
+        share = (positions - low).astype("float32").reshape(-1, *[1] * (-axis - 1))
+        images = before + (after - before) * share
+    return images
+
+
+def _reshaped(images: Any, *sizes: Any) -> Any:
+    return reshape(images, [shape_of(images)[0] if has_free_size(sizes) else -1, *sizes])
+
+
+def _require_channels_last(data_format: str | None) -> None:
+    if data_format not in (None, "NHWC"):
+        raise UnsupportedError("it has the channels first")
+
+
+@TENSORFLOW.handles("depth_to_space")
+def _depth_to_space(input: Any, block_size: int, data_format: str = "NHWC") -> Any:
+    """Spread each pixel's channels over a square of pixels, by a reshape and a transpose."""
+    _require_channels_last(data_format)
+    _, height, width, depth = shape_of(input)
+    if has_free_size([height, width]) and hasattr(keras_ops(), "depth_to_space"):
+        return keras_ops().depth_to_space(input, block_size)
+    depth = fixed(depth) // block_size**2
+    blocks = _reshaped(input, height, width, block_size, block_size, depth)
+    moved = import_keras().ops.transpose(blocks, (0, 1, 3, 2, 4, 5))
+    return _reshaped(moved, height * block_size, width * block_size, depth)
+
+
+@TENSORFLOW.handles("space_to_depth")
+def _space_to_depth(input: Any, block_size: int, data_format: str = "NHWC") -> Any:
+    """Gather each square of pixels into the channels of one, by a reshape and a transpose."""
+    _require_channels_last(data_format)
+    _, height, width, depth = shape_of(input)
+    height, width = height // block_size, width // block_size
+    blocks = _reshaped(input, height, block_size, width, block_size, depth)
+    moved = import_keras().ops.transpose(blocks, (0, 1, 3, 2, 4, 5))
+    return _reshaped(moved, height, width, depth * block_size**2)
+
+
+@TENSORFLOW.handles("image.rgb_to_grayscale")
+def _rgb_to_grayscale(images: Any) -> Any:
+    if is_whole(images):
+        raise UnsupportedError("it turns whole numbers to grey, which TensorFlow rescales")
+    return import_keras().ops.matmul(*operands(images, [[0.2989], [0.5870], [0.1140]]))
+
+
+@TENSORFLOW.handles("lrn", "local_response_normalization")
+def _local_response_normalization(
+    input: Any, depth_radius: int = 5, bias: float = 1, alpha: float = 1, beta: float = 0.5
+) -> Any:
+    """Divide by the sum of squares of nearby channels. A banded matrix makes those sums."""
+    ops, depth = import_keras().ops, fixed(shape_of(input)[-1])
+    channels = np.arange(require_small([depth, depth])[0])
+    is_near = np.abs(channels[:, None] - channels) <= depth_radius
+    sums = ops.matmul(*operands(ops.square(input), is_near))
+    return input / ops.power(sums * float(alpha) + float(bias), float(beta))
+
+
+@TENSORFLOW.handles("v1.image.resize", "image.resize_images")
+def _resize_v1(
+    images: Any,
+    size: Any,
+    method: Any = "bilinear",
+    align_corners: bool = False,
+    *,
+    half_pixel_centers: bool = False,
+) -> Any:
+    """TensorFlow 1's resize, whose default grid starts at the corner of the first pixel."""
+    grid = "corners" if align_corners else "centres" if half_pixel_centers else "origin"
+    return resize(images, size, {0: "bilinear", 1: "nearest"}.get(method, method), grid)
+
+
+@TENSORFLOW.handles("image.per_image_standardization")
+def _standardized(image: Any) -> Any:
+    """Give each image the mean 0 and the variance 1, with TensorFlow's floor for the deviation."""
+    ops, axes = import_keras().ops, (-3, -2, -1)
+    least = 1 / math.sqrt(math.prod(fixed(shape_of(image)[-3:])))
+    image = ops.cast(image, "float32")
+    deviation = ops.maximum(ops.std(image, axes, keepdims=True), least)
+    return (image - ops.mean(image, axes, keepdims=True)) / deviation
+
+
+@TENSORFLOW.handles("image.grayscale_to_rgb")
+def _grayscale_to_rgb(images: Any) -> Any:
+    return keras_ops().repeat(images, 3, -1)
+
+
+@TENSORFLOW.handles("image.flip_left_right")
+def _flip_left_right(image: Any) -> Any:
+    return keras_ops().flip(image, -2)
+
+
+@TENSORFLOW.handles("image.flip_up_down")
+def _flip_up_down(image: Any) -> Any:
+    return keras_ops().flip(image, -3)
+
+
+@TENSORFLOW.handles("image.resize")
+def _resize_v2(images: Any, size: Any, method: Any = "bilinear") -> Any:
+    return resize(images, size, method, "centres")
+
+
+@TENSORFLOW.handles("image.resize_bilinear")
+def _resize_bilinear(images: Any, size: Any, *more: Any, **named: Any) -> Any:
+    return _resize_v1(images, size, "bilinear", *more, **named)
+
+
+@TENSORFLOW.handles("image.resize_nearest_neighbor")
+def _resize_nearest_neighbor(images: Any, size: Any, *more: Any, **named: Any) -> Any:
+    return _resize_v1(images, size, "nearest", *more, **named)

@@ -1,0 +1,155 @@
+"""The one list of functions that a saved model may name, by the name that it uses."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..model.provenance import Provenance
+from ..runtime.keras_internals import import_keras
+from ..tensors.tensor import as_dtype
+from . import creating, rearranging
+from .batch_axis import BatchAxis
+from .operands import fixed, is_tensor
+from .sizes import Size, UnsupportedError, shape_of
+from .tables import KERAS_BACKEND, TENSORFLOW
+
+# These compute on their arguments and do nothing else, so `keras.ops` can be asked directly.
+_KERAS_OPS = """
+    abs absolute add all any argmax argmin cast ceil clip concatenate cos cumsum divide einsum elu
+    equal erf exp expand_dims flip floor gelu greater hard_sigmoid leaky_relu less log log1p
+    log_softmax logical_and logical_not logical_or logsumexp matmul max maximum mean min minimum
+    moveaxis multiply negative norm normalize not_equal one_hot ones_like pad power prod relu relu6
+    repeat round rsqrt sigmoid sign silu sin softmax softplus split sqrt square squeeze stack std
+    stop_gradient subtract sum swapaxes take tanh tile transpose var where zeros_like
+""".split()
+# These have no weights, and compute the same in every Keras.
+_LAYERS = """
+    Add Subtract Multiply Average Maximum Minimum Concatenate add subtract multiply average maximum
+    minimum concatenate Cropping1D Cropping2D ZeroPadding1D ZeroPadding2D Reshape Permute
+""".split()
+_ACTIVATIONS = ("relu", "elu", "sigmoid", "softmax", "softplus", "softsign", "tanh")
+_DTYPES = ("float16", "float32", "float64", "int32", "int64", "uint8", "bool")
+_ALIASES = (
+    (r"^(tf_keras|keras\.api|keras\.src|tensorflow(\.python|\.compat\.v[12])?\.keras)\b", "keras"),
+    (r"^keras\.backend\.(tensorflow|theano)_backend\b", "keras.backend"),
+    (r"^tensorflow\.compat\.v1\.", "tensorflow.v1."),
+    # TensorFlow 1's `tf.diag` is not `tf.linalg.diag`: it doubles the number of axes.
+    (r"^(tensorflow(?:\.v1)?)\.(diag|diag_part)$", r"\1.tensor_\2"),
+    (r"^(tensorflow(?:\.v1)?)\.linalg\.transpose$", r"\1.matrix_transpose"),
+    (
+        r"^(tensorflow(?:\.v1)?)\.(compat\.v2\.)?(math\.|nn\.|linalg\.|dtypes\.|__operators__\.)?",
+        r"\1.",
+    ),
+)
+
+
+def canonical(name: str) -> str:
+    """One name for a function that its library exports under several."""
+    for pattern, replacement in _ALIASES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _keras_op(name: str, *arguments: Any, **keywords: Any) -> Any:
+    """Call `keras.ops.<name>` for a Lambda from Keras 3.
+
+    It needs a tensor, and sizes that are fixed.
+    """
+    flat = import_keras().tree.flatten([arguments, keywords])
+    if not any(map(is_tensor, flat)):
+        raise UnsupportedError(f"it calls {name} on no tensor")
+    for value in (value for value in (*arguments, *keywords.values()) if isinstance(value, Size)):
+        fixed(value)
+    return getattr(import_keras().ops, name)(*arguments, **keywords)
+
+
+def _layer(name: str, *arguments: Any, **keywords: Any) -> Any:
+    return getattr(import_keras().layers, name)(*arguments, **keywords)
+
+
+def _without_options_that_are_off(
+    function: Callable[..., Any], keywords: dict[str, Any]
+) -> dict[str, Any]:
+    """TensorFlow saves every keyword, also those that the functions here have no use for."""
+    taken = inspect.signature(function).parameters
+    return {
+        key: value
+        for key, value in keywords.items()
+        if key != "name" and (key in taken or (value is not None and value is not False))
+    }
+
+
+def _activations(source: Provenance) -> dict[str, Callable[..., Any]]:
+    """The functions of `keras.activations`, with the meaning that they had for the file's
+    writer.
+    """
+    old, new = KERAS_BACKEND, import_keras().activations
+    return {
+        **{name: old[name] for name in _ACTIVATIONS},
+        **{name: getattr(new, name) for name in ("selu", "gelu", "swish", "silu", "mish")},
+        "exponential": old["exp"],
+        "linear": old["identity"],
+        "hard_sigmoid": old["hard_sigmoid"] if source.is_before(3) else new.hard_sigmoid,
+    }
+
+
+class KnownFunctions:
+    def __init__(self, source: Provenance) -> None:
+        old, self._source, self._batch = KERAS_BACKEND, source, BatchAxis()
+        self._functions: dict[str, Callable[..., Any]] = {
+            **{f"tensorflow.{name}": each for name, each in TENSORFLOW.items()},
+            **{f"keras.backend.{name}": each for name, each in old.items()},
+            **{f"keras.activations.{name}": each for name, each in _activations(source).items()},
+            **{f"keras.ops.{name}": functools.partial(_keras_op, name) for name in _KERAS_OPS},
+            **{f"keras.layers.{name}": functools.partial(_layer, name) for name in _LAYERS},
+            "keras.ops.shape": lambda x: tuple(shape_of(x)),
+            "keras.ops.reshape": lambda x, newshape: rearranging.reshape(x, newshape),
+            "numpy.array": lambda value, dtype=None: np.array(
+                fixed(value), dtype and as_dtype(dtype)
+            ),
+            "numpy.zeros": lambda shape, dtype="float64": creating.fill(fixed(shape), 0, dtype),
+            "numpy.ones": lambda shape, dtype="float64": creating.fill(fixed(shape), 1, dtype),
+            "keras.random.normal": TENSORFLOW["random.normal"],
+            "numpy.prod": lambda values: math.prod(fixed(values)),
+            **{
+                f"{module}.{name}": getattr(math, name)
+                for module in ("numpy", "math")
+                for name in ("sqrt", "log", "exp")
+            },
+        }
+        self.constants: dict[str, Any] = {
+            **{f"{module}.{name}": name for module in ("tensorflow", "numpy") for name in _DTYPES},
+            **{f"{module}.newaxis": None for module in ("tensorflow", "numpy")},
+            **{f"{module}.pi": math.pi for module in ("math", "numpy")},
+            "tensorflow.image.ResizeMethod.BILINEAR": "bilinear",
+            "tensorflow.image.ResizeMethod.NEAREST_NEIGHBOR": "nearest",
+        }
+
+    def find(self, name: str) -> Callable[..., Any]:
+        """The handler for a function's full name, such as `tensorflow.math.exp`.
+
+        Raises if there is none.
+        """
+        key = canonical(name)
+        if key == "tensorflow.image.resize" and self._source.is_before(2, 3):
+            raise UnsupportedError(
+                "it calls tf.image.resize, which has another grid in TensorFlow 1 than in 2, and "
+                "the file does not say which it ran on"
+            )
+        found = self._functions.get(key) or self._functions.get(key.replace(".v1.", "."))
+        if found is None and "random" in key:
+            raise UnsupportedError(f"it draws random numbers with {name}")
+        if found is None:
+            raise UnsupportedError(f"it calls {name}, which is not among the known functions")
+        if key.startswith(("keras.ops.", "keras.layers.")):  # These get every keyword as it is.
+            return lambda *arguments, **keywords: self._batch.call(found, arguments, keywords)
+        return lambda *arguments, **keywords: self._batch.call(
+            found, arguments, _without_options_that_are_off(found, keywords)
+        )

@@ -1,0 +1,229 @@
+"""Sizes that only a run will tell, such as the batch's or a sequence's length.
+
+Keras has no operation that gives a free size as a number to reshape or to count with, and JAX could
+not compile one. But a vector of that length can be cut out of any tensor that has the axis. We call
+a vector of ones of that length the size's *ruler*. For `x` of the shape (None, None, 8):
+
+    the ruler of axis 1      ones_like(x[0, :, 0])
+    the size as a number     sum(ruler)
+    range(size)              cumsum(ruler) - 1
+    the ruler of size + 2    pad(ruler, (0, 2))
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ..base.errors import KerasFileError
+from ..runtime.keras_internals import import_keras
+
+NO_AXIS = -1
+
+
+class UnsupportedError(KerasFileError):
+    """No Keras operations compute the same. The message says why."""
+
+
+def _ops() -> Any:
+    return import_keras().ops
+
+
+@dataclass(frozen=True)
+class Size:
+    """A free size. It takes arithmetic, and makes operations only when it is asked for a tensor.
+
+    Attributes:
+        axis: The axis that it is the size of, or `NO_AXIS` for any other formula.
+        factor: What that axis's size is multiplied by.
+        tensor: The tensor that has that axis.
+    """
+
+    axis: int
+    factor: int = 1
+    tensor: Any = field(default=None, compare=False)
+    make_ruler: Callable[[], Any] | None = field(default=None, compare=False)
+    make_number: Callable[[], Any] | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, tensor: Any, axis: int) -> Size:
+        index = tuple(slice(None) if each == axis else 0 for each in range(len(tensor.shape)))
+
+        def ruler() -> Any:
+            return _ops().cast(_ops().ones_like(tensor[index]), "int32")
+
+        return cls(axis, 1, tensor, functools.cache(ruler))
+
+    def ruler(self) -> Any:
+        if self.make_ruler is None:
+            raise UnsupportedError("it needs a size that is only known when the model runs")
+        return self.make_ruler()
+
+    def number(self) -> Any:
+        """The size as a scalar tensor."""
+        return self.make_number() if self.make_number else _ops().sum(self.ruler())
+
+    def _with_ruler(self, change: Callable[[Any], Any]) -> Size:
+        return Size(NO_AXIS, make_ruler=functools.cache(lambda: change(self.ruler())))
+
+    def _has_ruler_with(self, other: Any) -> bool:
+        return self.make_ruler is not None and (_is_count(other) or _has_ruler(other))
+
+    def __add__(self, other: Any) -> Size:
+        if not self._has_ruler_with(other):
+            return _as_number_only("add", self, other)
+        if isinstance(other, Size):
+            return self._with_ruler(lambda ruler: _ops().concatenate([ruler, other.ruler()]))
+        if other < 0:
+            return self._with_ruler(lambda ruler: _cut(ruler, -int(other), None))
+        widths = [(0, int(other))]
+        return (
+            self._with_ruler(lambda r: _ops().ones_like(_ops().pad(r, widths))) if other else self
+        )
+
+    def __sub__(self, other: Any) -> Size:
+        return self + -other if _is_count(other) else _as_number_only("subtract", self, other)
+
+    def __mul__(self, other: Any) -> Size:
+        if not self._has_ruler_with(other) or (_is_count(other) and other < 1):
+            return _as_number_only("multiply", self, other)
+        if isinstance(other, Size):
+            return self._with_ruler(
+                lambda ruler: _ops().reshape(ruler[:, None] * other.ruler()[None, :], [-1])
+            )
+        if other == 1:
+            return self
+        tiled = self._with_ruler(lambda ruler: _ops().tile(ruler, [int(other)]))
+        return replace(self, factor=self.factor * int(other), make_ruler=tiled.make_ruler)
+
+    def __floordiv__(self, other: Any) -> Size:
+        if not self.make_ruler or not _is_count(other) or other < 1:
+            return _as_number_only("floor_divide", self, other)
+        return self._with_ruler(lambda ruler: _cut(ruler, int(other) - 1, None, int(other)))
+
+    def __mod__(self, other: Any) -> Size:
+        return _as_number_only("mod", self, other)
+
+    def __neg__(self) -> Size:
+        return _as_number_only("subtract", 0, self)
+
+    def __rsub__(self, other: Any) -> Size:
+        return _as_number_only("subtract", other, self)
+
+    def __rfloordiv__(self, other: Any) -> Size:
+        return _as_number_only("floor_divide", other, self)
+
+    def __rmod__(self, other: Any) -> Size:
+        return _as_number_only("mod", other, self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def at_most(self, other: Any) -> Size:
+        if not self.make_ruler or not _is_count(other) or other < 1:
+            return _as_number_only("minimum", self, other)
+        return self._with_ruler(lambda ruler: _cut(ruler, None, int(other)))
+
+    def at_least(self, other: Any) -> Size:
+        if not self.make_ruler or not _is_count(other) or other < 0:
+            return _as_number_only("maximum", self, other)
+        return self + -other + other
+
+
+def _cut(ruler: Any, *bounds: int | None) -> Any:
+    return ruler[(slice(*bounds),)]  # Keras takes a slice of a symbolic tensor only in a tuple.
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int | np.integer)
+
+
+def _has_ruler(value: Any) -> bool:
+    return isinstance(value, Size) and value.make_ruler is not None
+
+
+def _as_number_only(operation: str, *operands: Any) -> Size:
+    """A formula that has no ruler. It can be computed with, but nothing can have it as a size."""
+
+    def number() -> Any:
+        numbers = [each.number() if isinstance(each, Size) else int(each) for each in operands]
+        return getattr(_ops(), operation)(*numbers)
+
+    return Size(NO_AXIS, make_number=functools.cache(number))
+
+
+def _extreme(pick: Callable[[Any, Any], Any], method: str, first: Any, second: Any) -> Any:
+    if isinstance(second, Size):
+        first, second = second, first
+    return getattr(first, method)(second) if isinstance(first, Size) else pick(first, second)
+
+
+# By the name in `keras.ops`: the operations on sizes and whole numbers that give a size.
+SIZE_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": operator.floordiv,
+    "mod": operator.mod,
+    "minimum": functools.partial(_extreme, min, "at_most"),
+    "maximum": functools.partial(_extreme, max, "at_least"),
+}
+
+
+class Sizes(list[Any]):
+    """What `tf.shape` gives. Unlike a list, it takes `+` and `*` for each of its elements."""
+
+
+def shape_of(tensor: Any) -> list[Any]:
+    return [Size.of(tensor, axis) if n is None else n for axis, n in enumerate(tensor.shape)]
+
+
+def has_free_size(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(has_free_size, value))
+    return isinstance(value, Size)
+
+
+def as_numbers(value: Any) -> Any:
+    """A size, or a list with one, as a tensor to compute with. Anything else stays as it is."""
+    if not has_free_size(value):
+        return value
+    if isinstance(value, Size):
+        return value.number()
+    parts = [as_numbers(each) if has_free_size(each) else np.int32(each) for each in value]
+    return _ops().stack([np.asarray(p) if isinstance(p, np.generic) else p for p in parts])
+
+
+def positions(size: Any) -> Any:
+    """`range(size)`."""
+    if isinstance(size, Size):
+        return _ops().cumsum(size.ruler(), axis=0) - 1
+    return np.arange(size, dtype="int32")
+
+
+def ones_along_free_axes(shape: list[Any]) -> Any:
+    """Ones with the free sizes of `shape`, and the size 1 in the place of each fixed one."""
+    rulers = []
+    for axis, size in enumerate(shape):
+        if isinstance(size, Size):
+            along = [-1 if each == axis else 1 for each in range(len(shape))]
+            rulers.append(_ops().reshape(size.ruler(), along))
+    return functools.reduce(_ops().multiply, rulers)
+
+
+def reshaped_by_gathering(tensor: Any, shape: list[Any]) -> Any:
+    """A reshape to several free sizes, which Keras cannot do by itself.
+
+    For (batch, steps, 2, 4), the tensor becomes rows of the shape (2, 4). Those are then gathered
+    by a (batch, steps) table of the numbers 0, 1, 2 and so on.
+    """
+    count = 1 + max(axis for axis, size in enumerate(shape) if isinstance(size, Size))
+    rows = _ops().reshape(tensor, [-1, *shape[count:]])
+    table = positions(shape[0])
+    for size in shape[1:count]:
+        table = _ops().add(_ops().multiply(table[..., None], as_numbers(size)), positions(size))
+    return _ops().take(rows, table, axis=0)

@@ -1,0 +1,279 @@
+"""The one route of every edit of the model: read the graph, change it, mend it, and record it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from ..base import collector, names
+from ..base.errors import KerasFileError, about_file, warn
+from ..edits import owned_slots
+from ..edits.model import compile_settings, old_numbers
+from ..edits.model.outcome import CHANGED, Outcome
+from ..edits.model.weights import WeightFitter
+from ..edits.model_edit import EditModel
+from ..edits.rebuild import as_placed
+from ..edits.steps import LOSSES, Step
+from ..model import layer_facts, owners
+from ..model.checkpoint import Checkpoint
+from ..model.config import write_config, write_nested
+from ..model.graph import Component, Dialect, Value
+from ..model.owners import Objects
+from ..runtime.keras_internals import import_keras
+from ..runtime.shapes import Shapes, Spec, recorded_inputs
+from ..versions import migrate
+from ..versions.interface import Migration
+from .repair import allowed_losses
+from .workspace import Workspace
+
+_ROUNDS = 3  # An upgrade may need a nested model's new input shape, which only the upgrade shows.
+
+
+def _require_a_graph(saved: Checkpoint) -> None:
+    model = saved.architecture
+    if model is None or saved.config_source == "outdated":
+        raise KerasFileError(
+            "it has no config that describes its weights, so there is no model to edit. Call "
+            "`repair(model)` with your model, or with its architecture file, first."
+        )
+    if model.graph is None:
+        raise KerasFileError(
+            f"it is a model of the class {model.class_name}, whose layers and wiring are in that "
+            "class's code and not in the file. Change the code, and call `repair(model)`."
+        )
+
+
+class Editing:
+    """A file's model while one edit is being made to it.
+
+    Attributes:
+        model: The graph, whose layers own their weights.
+        dialect: How a graph that the edit makes is to be written down.
+        spells_masks_out: Whether the file's writer saved automatic masks as arguments of calls.
+        seed: What new weights are drawn from. It is the same for the same edit of the same file.
+    """
+
+    def __init__(self, workspace: Workspace, call: str) -> None:
+        self.seed = zlib.crc32(f"{len(workspace.session.history())} {call}".encode())
+        self.saved, self.custom_objects = workspace.view, workspace.custom_objects
+        _require_a_graph(self.saved)
+        import_keras()
+        self._reading = migrate.read_model(self.saved, self.custom_objects)
+        if self._reading.attached.failure:
+            raise self._reading.attached.failure
+        self.model, writer = self._reading.model, self.saved.provenance
+        self.dialect = Dialect.KERAS2 if writer.is_before(3) else Dialect.KERAS3
+        self.spells_masks_out = writer.is_at_least(3) and writer.is_before(3, 16)
+        self._inputs_before = recorded_inputs(self.model)
+        self._outputs_before = compile_settings.outputs_of(self.model)
+        self._compiled_before = write_nested(self.model.fields.get("compile_config") or {})
+        self._trained_before = self._what_trains(owners.place(self.model))
+
+    def _what_trains(self, objects: Objects) -> list[Any]:
+        """Equal for two states of the model that one optimizer's variables would both fit."""
+        trained = set(owned_slots.trained_weights(self.model, objects))
+        weights = [
+            (weight.recipe, names.join(path, key) in trained)
+            for path, owned in objects.items()
+            if not owned.is_training_state
+            for key, weight in owned.weights.items()
+        ]
+        ranks = [each.settings.get("lora_rank") for each in self.model.walk() if each.weights()]
+        return [weights, ranks]
+
+    def _upgraded_shapes(
+        self, model: Component, outcome: Outcome, checks: bool
+    ) -> tuple[Shapes, dict[Component, Component]]:
+        """(the shapes of an upgraded copy, {each layer of `model`: its copy})
+
+        Keras cannot build an old layer or a Lambda as it is, but it can once the passes have run.
+        """
+        for _ in range(_ROUNDS):
+            upgraded = copy.deepcopy(model)
+            copies = dict(zip(model.walk(), upgraded.walk()))
+            migration = Migration(upgraded, self.saved.provenance, self.custom_objects)
+            migration.is_for_users_model = True  # Its weights are of no interest.
+            migrate.run(migrate.PASSES, migration)
+            if migration.has_refused:
+                refusal = next(
+                    c for c in migration.changes if c.effect in ("refused", "unknown class")
+                )
+                raise KerasFileError(refusal.message)
+            changed = {
+                part for layer in outcome.changed & copies.keys() for part in copies[layer].walk()
+            }
+            shapes = Shapes(
+                self.custom_objects, {}, changed, frees_axes=outcome.frees_axes, checks=checks
+            )
+            shapes.refresh(upgraded)
+            if not _take_input_shapes(copies):
+                break
+        return shapes, copies
+
+    def _could_be_built_before(self) -> bool:
+        try:
+            self._upgraded_shapes(migrate.read_model(self.saved).model, Outcome(""), checks=True)
+        except KerasFileError:
+            return False
+        return True
+
+    def shapes(
+        self, outcome: Outcome, checks: bool = False
+    ) -> tuple[Shapes | None, dict[Component, Component]]:
+        """Mend the model's shapes. None for an old file that cannot be built yet, edited or not."""
+        same = {layer: layer for layer in self.model.walk()}
+        if not self.saved.provenance.is_old:
+            shapes = Shapes(
+                self.custom_objects,
+                self._inputs_before,
+                outcome.changed,
+                frees_axes=outcome.frees_axes,
+                checks=checks,
+            ).refresh(self.model)
+            if not any(layer.class_name == "Lambda" for layer in shapes.unchecked):
+                return shapes, same
+        else:
+            shapes = None
+            # The edit may have outdated a `build_config`, and a repair writes new ones.
+            for layer in self.model.walk():
+                layer.fields.pop("build_config", None)
+        try:
+            return self._upgraded_shapes(self.model, outcome, checks)
+        except KerasFileError:
+            if self._could_be_built_before():
+                raise
+            return shapes, same
+
+    def shapes_if_known(self) -> Shapes | None:
+        """None for a model that cannot be built yet, which an edit may be meant to mend."""
+        try:
+            return self.shapes(Outcome(""))[0]
+        except KerasFileError:
+            return None
+
+    def specs(self) -> dict[Value, Spec]:
+        """What is known of each tensor of the model as it is now."""
+        shapes, copies = self.shapes(Outcome(""))
+        originals = {copied: layer for layer, copied in copies.items()}
+        specs = shapes.specs.items() if shapes else ()
+        return {
+            replace(v, layer=originals[v.layer]): spec for v, spec in specs if v.layer in originals
+        }
+
+    def _checked_shapes(self, outcome: Outcome) -> tuple[Shapes | None, dict[Component, Component]]:
+        """Raises if the edited model would not run, unless the file's own model would not."""
+        try:
+            return self.shapes(outcome, checks=True)
+        except KerasFileError:
+            if self._could_be_built_before():
+                raise
+        return self.shapes(outcome)
+
+    def _fit_weights(self, outcome: Outcome, allowed: set[str]) -> WeightFitter:
+        fitter = WeightFitter(outcome, allowed)
+        shapes, copies = self._checked_shapes(outcome)
+        if shapes is None:
+            if any(layer.class_name in layer_facts.WITH_WEIGHTS for layer in outcome.new):
+                raise KerasFileError(
+                    "the new layer's shapes are not known yet. Repair the file first."
+                )
+            return fitter
+        layers = [layer for each in self.model.walk() for layer in each.layers]
+        for seed, layer in enumerate(layers, self.seed):  # No two layers draw the same numbers.
+            # A pass may have put a layer inside a nested model, beside one that pads its input.
+            built = [part for part in copies[layer].walk() if part in shapes.built]
+            built = [part for part in built if shapes.built[part].weights] or built
+            if built and not layer.innermost.graph:
+                build_afresh = functools.partial(shapes.build_afresh, built[0], seed)
+                fitter.fit(layer, shapes.built[built[0]], build_afresh)
+        fitter.require_consent()
+        if outcome.shapes_before:
+            outcome.notes += old_numbers.notes_on(outcome.shapes_before.specs, shapes.specs)
+        if shapes.unchecked and not outcome.keeps_shapes and not self.saved.provenance.is_old:
+            outcome.notes.append(
+                f"Keras cannot build {shapes.unchecked[0].name!r} without its code, so it and the "
+                "layers after it were not checked against the change. To check them, give its "
+                "class in `custom_objects` (`--import`)."
+            )
+        return fitter
+
+    def _with_optimizer(self, objects: Objects, notes: list[str]) -> tuple[str, ...] | None:
+        """Add the optimizer to `objects`. Returns the weights that its slots are for."""
+        weights = {path: owned for path, owned in objects.items() if not owned.is_training_state}
+        if self._what_trains(weights) != self._trained_before:
+            for path, owned in list(objects.items()):
+                has_slots = any(weight.tensor.shape for weight in owned.weights.values())
+                if owned.is_training_state and has_slots:
+                    del objects[path]
+                    notes.append(
+                        "The optimizer's state is left out, because the file does not show which "
+                        "slots belong to which weight."
+                    )
+        if self.model.optimizer is None:
+            return None
+        trained = owned_slots.trained_weights(self.model, weights)
+        objects |= owned_slots.lay_out(self.model, weights, trained)
+        return tuple(trained)
+
+    def finish(self, call: str, outcome: Outcome, allowed: set[str]) -> EditModel:
+        fitter = self._fit_weights(outcome, allowed)
+        notes = outcome.notes
+        notes += compile_settings.follow_outputs(
+            self.model, self._outputs_before, outcome.outputs_kept
+        )
+        for step in self._reading.attached.steps:
+            if step.action == "leave out" and step.source == owned_slots.PATH:
+                notes.append(f"The {step.reason}.")
+        objects = owners.place(self.model)
+        trained = self._with_optimizer(objects, notes)
+
+        effect = outcome.effect
+        if fitter.changes and fitter.summed_count == len(fitter.changes):
+            effect = "a grey image gives what the same image in three channels gave"
+        elif fitter.changes:
+            effect = f"{CHANGED}: {'; '.join(change.words for change in fitter.changes[:3])}"
+        losses = {change.loss for change in fitter.changes}
+        loss = next((each for each in reversed(LOSSES) if each in losses), None)
+        drawn = [f"New values are drawn from the seed {self.seed}."] if fitter.has_drawn else []
+        reason = " ".join([f"{call}: {effect}.", *drawn, *dict.fromkeys(notes)])
+        step = Step(call.partition("(")[0], None, None, reason, loss)
+
+        config = write_config(self.model)
+        compiled = config.pop("compile_config", None) or {}
+        if not self.saved.provenance.is_old:
+            compiled = {k: v for k, v in compiled.items() if v != self._compiled_before.get(k)}
+        return EditModel(call, step, as_placed(objects), config, compiled, trained)
+
+
+def _take_input_shapes(copies: dict[Component, Component]) -> bool:
+    """Give each input layer the shape that its upgraded copy got. Returns whether one changed."""
+    has_changed = False
+    for layer, copied in copies.items():
+        key = "batch_input_shape" if "batch_input_shape" in layer.settings else "batch_shape"
+        shape = copied.settings.get("batch_shape")
+        if layer.class_name == "InputLayer" and shape and shape != layer.settings.get(key):
+            layer.settings[key], has_changed = shape, True
+    return has_changed
+
+
+@collector.paused()
+def edit_model(
+    workspace: Workspace,
+    call: str,
+    change: Callable[[Editing], Outcome],
+    allow: str | Iterable[str] = (),
+) -> Step:
+    """Make one edit and record it. `call` is how it prints. If it raises, nothing has changed."""
+    allowed = allowed_losses(allow)
+    with about_file(workspace.view.label):
+        editing = Editing(workspace, call)
+        outcome = change(editing)
+        edit = editing.finish(call, outcome, allowed)
+    workspace.session.record(edit)
+    for note in dict.fromkeys(outcome.notes):
+        warn(f"{workspace.view.label}: {note}")
+    return edit.step

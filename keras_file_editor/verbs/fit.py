@@ -1,0 +1,125 @@
+"""Whether a checkpoint fits a model as it is. `compare`, `repair` and `save` all ask that."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..analysis import legacy_loading
+from ..analysis.compare import LOADS_SILENTLY, compare, sort_findings
+from ..analysis.findings import Comparison, Finding
+from ..analysis.loading import fits
+from ..base.errors import KerasFileError
+from ..edits import optimizer_slots
+from ..model import preset
+from ..model.checkpoint import Checkpoint
+from ..model.live import live
+from ..model.provenance import Layout
+from ..model.training_state import without_state
+from ..runtime import keras_hub
+from ..runtime.build import UnbuildableError
+from ..runtime.reference import Reference
+from ..versions.migrate import changed_meanings, judge, migrate
+from . import old_files, references
+
+
+def _packaging(checkpoint: Checkpoint, kind: str) -> list[Finding]:
+    return [
+        Finding(kind, "", f"Keras will not open the file as it is: {problem}.")
+        for problem in checkpoint.packaging
+    ]
+
+
+def as_loaded(saved: Checkpoint, model: Reference) -> tuple[Checkpoint, Reference]:
+    """The part of a checkpoint that the model loads, and the model with the shapes it takes."""
+    if not model.as_preset:
+        saved = preset.without_head(saved)
+    root = model.checkpoint.root
+    for path, node in model.checkpoint.root.walk():
+        held = saved.root.get(path) if node.weights and not live(node).base else None
+        if (
+            held
+            and not fits(held, node)
+            and keras_hub.loads_other_shapes(model.objects.get(path), held)
+        ):
+            root = root.with_node(path, replace(root[path], weights=held.weights))
+    if root is not model.checkpoint.root:
+        model = copy.copy(model)
+        model.checkpoint = model.checkpoint.with_root(root)
+    return saved, model
+
+
+def against_model(
+    checkpoint: Checkpoint, model: Reference, *, strict: bool = False, own: bool = False
+) -> Comparison:
+    """Judge the checkpoint as `save` would write it. `own` asks about `load_model`."""
+    if checkpoint.provenance.layout is Layout.EXPORT:
+        raise KerasFileError(
+            "it is no Keras checkpoint, so Keras cannot load it. "
+            "`diff(model)` compares its values.",
+            file=checkpoint.label,
+        )
+    checkpoint, model = as_loaded(checkpoint, model)
+    known = _packaging(checkpoint, "packaging" if own else "packaging_note")
+    changed = judge(checkpoint, model.checkpoint)
+    known += [finding for finding in changed if not own or finding.kind != "unchecked"]
+    if checkpoint.provenance.layout is Layout.TENSORFLOW:
+        found = Finding(
+            "packaging",
+            "",
+            "Keras 3 cannot load a TensorFlow checkpoint.",
+            "repair()" if own else "repair(model)",
+        )
+        return sort_findings(checkpoint.label, 0, [found], strict)
+    if checkpoint.provenance.layout is Layout.FLAT:
+        wanted = legacy_loading.flattened(model.checkpoint, checkpoint)[0]
+        saved = checkpoint.with_root(without_state(checkpoint.root)) if own else checkpoint
+        return compare(saved, wanted, strict=strict, known=known)
+    settled, dropped = optimizer_slots.settled(checkpoint, model.checkpoint)
+    known += [
+        Finding("state_skipped", path, f"`load_into` and `save` will leave this state out: {why}.")
+        for path, why in dropped.items()
+    ]
+    return compare(settled, model.checkpoint, strict=strict, known=known)
+
+
+def against_config(
+    checkpoint: Checkpoint, custom_objects: Mapping[str, Any], *, strict: bool = False
+) -> Comparison:
+    """Will `load_model` work? Raises if that depends on a class that is not here."""
+    try:
+        model = references.of_config(checkpoint, custom_objects)
+    except UnbuildableError as error:
+        changes = migrate(checkpoint, custom_objects).changes
+        if error.cause == "class" and not changes:
+            raise
+        changes = [change for change in changes if change.effect != "unknown class"]
+        found = old_files.as_findings(changes, keras_loads_it=False)
+        found = found or [Finding("config", "", error.reason)]
+        return sort_findings(
+            checkpoint.label, 0, _packaging(checkpoint, "packaging") + found, strict
+        )
+    result = against_model(checkpoint, model, strict=strict, own=True)
+    upgraded = migrate(checkpoint, custom_objects) if checkpoint.provenance.is_old else None
+    within_keras3 = [] if upgraded else changed_meanings(checkpoint, custom_objects)
+    # Keras builds some configs that mean something else now.
+    changes = [
+        change
+        for change in (upgraded.changes if upgraded else ())
+        if change.effect in ("silent", "refused")
+    ]
+    keras_loads_it = not checkpoint.provenance.hides_bfloat16 and all(
+        error.kind in LOADS_SILENTLY for error in result.errors
+    )
+    found = [
+        *result.errors,
+        *result.misplaced,
+        *result.warnings,
+        *within_keras3,
+        *old_files.as_findings(changes, keras_loads_it=keras_loads_it),
+    ]
+    return sort_findings(
+        checkpoint.label, result["match_count"], list(dict.fromkeys(found)), strict
+    )

@@ -1,0 +1,147 @@
+"""Repairing a PyTorch state dict for a Keras model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..analysis.dataflow import Dataflow
+from ..analysis.dataflow_builder import DataflowBuilder
+from ..analysis.findings import Finding
+from ..base import text
+from ..base.errors import about_file
+from ..edits.steps import Step
+from ..importers.state_dicts import flattening, layouts
+from ..importers.state_dicts.modules import Module, is_state_dict, modules_of
+from ..importers.state_dicts.pairing import ModulePairing
+from ..importers.state_dicts.places import places_in
+from ..matching.hints import Hints, paths_of
+from ..matching.planner import Repair
+from ..model.checkpoint import Checkpoint, Node
+from ..model.live import live
+from ..model.owned import OwnedWeight
+from ..model.provenance import Layout
+from ..model.training_state import without_state
+from ..runtime.reference import Reference
+from ..tensors import recipes
+from .filling import filled
+
+_PYTORCH_EPSILON = 1e-5
+
+
+def applies(saved: Checkpoint, hints: Hints) -> bool:
+    """A hint that names a single weight places just that, as for any other list of tensors."""
+    if saved.provenance.layout is not Layout.EXPORT or not is_state_dict(saved):
+        return False
+    words = [word for source in hints for word in paths_of(source) if isinstance(word, str)]
+    is_parameter = ["." in word and word.rpartition(".")[2] in ("weight", "bias") for word in words]
+    return not any(is_parameter) and saved.root.all_weights().keys().isdisjoint(words)
+
+
+def _about(layers: list[str]) -> str:
+    more = f" and {text.count(len(layers) - 1, 'more layer')}" if layers[1:] else ""
+    return f"{layers[0]!r}{more}"
+
+
+def _traps(model: Reference) -> Iterator[Finding]:
+    """The settings in which Keras's defaults are not PyTorch's."""
+    epsilons: dict[float, list[str]] = {}
+    uneven, uneven_transposed = [], []
+    for path, node in model.checkpoint.root.walk():
+        layer: Any = model.objects.get(path)
+        epsilon = getattr(layer, "epsilon", _PYTORCH_EPSILON)
+        if "Normalization" in (live(node).base or "") and epsilon != _PYTORCH_EPSILON:
+            epsilons.setdefault(epsilon, []).append(str(node.name))
+        if getattr(layer, "padding", None) == "same" and np.max(getattr(layer, "strides", 1)) > 1:
+            if "Transpose" not in (live(node).base or ""):
+                uneven.append(str(node.name))
+            elif np.any(np.subtract(layer.kernel_size, layer.strides) % 2):
+                uneven_transposed.append(str(node.name))
+    for epsilon, layers in epsilons.items():
+        message = f"The epsilon of {_about(layers)} is {epsilon:g}, and PyTorch's default is 1e-05."
+        yield Finding("unchecked", "", message, "give it the epsilon of the PyTorch module")
+    if uneven:
+        message = (
+            f'With a stride, the "same" padding of {_about(uneven)} is more at the end than at '
+            "the start. PyTorch pads both sides alike."
+        )
+        yield Finding("unchecked", "", message, 'use a ZeroPadding layer and "valid"')
+    if uneven_transposed:
+        message = (
+            f'The "same" padding of {_about(uneven_transposed)} cuts more off the end than off the '
+            "start. PyTorch cuts `padding` off both, and `output_padding` less off the end."
+        )
+        yield Finding("unchecked", "", message, 'use "valid", and then a Cropping layer')
+
+
+def _reorder_flattened(
+    weights: dict[str, OwnedWeight], root: Node, flow: Dataflow | None, steps: list[Step]
+) -> Iterator[Finding]:
+    """Changes `weights`, adds a step for each, and yields what could not be followed."""
+    classes = {live(node).base or "" for _, node in root.walk()}
+    if flow:
+        reorderings, unsure = flattening.reorderings(flow, root)
+    else:
+        reorderings, has_convolution = [], any("Conv" in name for name in classes)
+        flattens = [str(node.name) for _, node in root.walk() if live(node).base == "Flatten"]
+        unsure = flattens if has_convolution else []
+    for each in (each for each in reorderings if each.weight in weights):
+        if weights[each.weight].tensor.shape[each.axis] == len(each.order):
+            reordered = functools.partial(recipes.Reordered, axis=each.axis, order=each.order)
+            weights[each.weight] = weights[each.weight].rewritten(reordered)
+            steps.append(
+                Step("reorder", None, each.weight, "PyTorch has an image's channels first")
+            )
+    for name in dict.fromkeys(unsure):
+        message = (
+            f"{name!r} orders an image's values otherwise than PyTorch, and nothing was moved."
+        )
+        yield Finding(
+            "unchecked", "", message, "let it work on channels-first data, with a Permute"
+        )
+
+
+def _drops(
+    saved: Checkpoint, modules: list[Module], weights: Mapping[str, OwnedWeight]
+) -> Iterator[Step]:
+    """A tied weight is not dropped if the model has it under its other name."""
+    stored = saved.root.all_weights()
+    used = {id(stored[path].tensor) for each in weights.values() for path in each.recipe.sources()}
+    for module in modules:
+        paths = dict.fromkeys(p for each in module.weights.values() for p in each.recipe.sources())
+        unused = [path for path in paths if id(stored[path].tensor) not in used]
+        for path in [module.name] if len(unused) == len(paths) else unused:
+            yield Step("drop", path, None, "the model has no place for it", "drop")
+
+
+def repair_for(
+    saved: Checkpoint, model: Reference, hints: Hints, fill: float | None, trusts_order: bool
+) -> Repair:
+    """Without `trusts_order`, modules of one shape are a tie even if their names are numbered."""
+    root = without_state(model.checkpoint.root)
+    places = list(places_in(root))
+    tables = [place for place in places if place.kind == "Embedding"]
+    has_attention = any(place.kind == "EinsumDense" for place in places)
+    modules = modules_of(saved, has_attention=has_attention, embedding_count=len(tables))
+    if not any(module.kind == "Embedding" for module in modules):
+        places = [replace(place, kind="Dense") if place in tables else place for place in places]
+    described, config = model.checkpoint, model.architecture
+    flow = None
+    if config:
+        flow = DataflowBuilder(described, config, described.custom_classes).build(config)
+    weights: dict[str, OwnedWeight] = {}
+    steps = []
+    with about_file(saved.label):
+        pairs = ModulePairing(saved, modules, places, described, flow, trusts_order).pairs(hints)
+        for place, (module, evidence) in pairs.items():
+            weights |= layouts.converted(module, place, root)
+            steps.append(Step("import", module.name, place.path, evidence))
+    warnings = [*_reorder_flattened(weights, root, flow, steps), *_traps(model)]
+    found = filled(
+        saved, weights, model, [*steps, *_drops(saved, modules, weights)], warnings, fill
+    )
+    return found._replace(causes=["the weights are in PyTorch's layout", *found.causes])

@@ -1,0 +1,159 @@
+"""Proving a repair that is more than the file's own model, or for which there is a recording.
+
+What the user asked for is no difference. So where the result itself does not give the other side's
+outputs, the file's own model is run, and the plan says which of the user's changes came after it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, NamedTuple
+
+from ..analysis.verification import Verification
+from ..base.errors import KerasFileError, RepairError
+from ..edits.plan import Plan
+from ..importers.graphs.samples import Samples
+from ..importers.state_dicts.modules import is_state_dict
+from ..matching.planner import Repair
+from ..model.checkpoint import Checkpoint
+from ..model.provenance import Layout
+from . import own_proof, planning, proofs, verify
+from .from_trace import MayRun, Suspect
+from .trace_check import Check
+from .workspace import Workspace
+
+
+class Recorded(NamedTuple):
+    """Real inputs, as `verify` takes them. Without `expected`, the graph or the original runs."""
+
+    inputs: Any
+    expected: Any
+
+
+class MissedRecordingError(RepairError):
+    """The repair does not give the recorded outputs."""
+
+
+def _side_of_result(plan: Plan, workspace: Workspace, given: Any) -> verify.Side:
+    return verify.side_of(plan._applied_to(workspace.view), [given], workspace)
+
+
+def _changes(plan: Plan, workspace: Workspace, given: Any) -> list[str]:
+    """What the user has asked for beyond the file's own model."""
+    asked = {
+        "your edits": workspace.view is not workspace.session.states[0],
+        "the move into your model": given is not None,
+        f"the allowed {' and '.join(plan.losses)}": bool(plan.losses),
+    }
+    return [change for change, was_asked in asked.items() if was_asked]
+
+
+def _own_repair_by_config(opened: Checkpoint, workspace: Workspace) -> Repair | None:
+    with contextlib.suppress(RepairError):
+        found = planning.from_config(opened, None, {}, workspace.custom_objects, None)
+        return None if found.objection else found
+    return None
+
+
+def _against_trace(plan: Plan, workspace: Workspace, given: Any, traced: Checkpoint) -> Plan:
+    assert traced.export.trace
+    opened, trace = workspace.session.states[0], traced.export.trace()
+    other_side = own_proof.name_of_other_side(opened)
+    with _side_of_result(plan, workspace, given)() as model:
+        check = Check(model, trace, Samples(trace))
+        difference = check.first_difference()
+    if difference is None:
+        return plan._with(proof=proofs.of_a_run(other_side, check.sample_count, None))
+    own = _own_repair_by_config(opened, workspace)
+    outcome = own and own_proof.against_trace(own, opened, traced, workspace.custom_objects)
+    if isinstance(outcome, Repair) and outcome.plan.proof == "run":
+        changes = _changes(plan, workspace, given) or ["your hints"]
+        return plan._with(proof=proofs.before(changes, outcome.plan._proof))
+    layers = workspace.view.architecture.walk() if workspace.view.architecture else ()
+    has_users_layers = given is not None or any(layer.is_replaced for layer in layers)
+    if isinstance(outcome, Suspect) and not has_users_layers:
+        raise RepairError(
+            f"its config does not describe what it computes: run against {other_side}, "
+            f"{outcome.description}. Call `repair` first, which rebuilds it, and edit the result."
+        )
+    # Without Keras's record, nothing says which of several inputs or outputs is which.
+    is_in_order = trace.layers or len(trace.input_ops) == len(trace.output_ports) == 1
+    if difference.has_run and is_in_order and not plan.losses:
+        return plan._with(more_cautions=[f"Run against {other_side}, {difference.description}."])
+    return plan
+
+
+def with_a_trace(plan: Plan, workspace: Workspace, given: Any, has_hints: bool) -> Plan:
+    """The plan with its proof, if the file as it was opened has a trace or an original."""
+    opened = workspace.session.states[0]
+    is_own_model = given is None and not has_hints and workspace.view is opened
+    is_repaired = any(state in workspace.repair_calls for state in workspace.session.states)
+    if plan.proof == "run" or is_own_model or is_repaired:  # `planning` has run what it could.
+        return plan
+    has_graph = own_proof.has_a_trace(opened) and opened.provenance.layout is Layout.TENSORFLOW
+    if not has_graph and not (workspace.original and own_proof.is_for_an_original(opened)):
+        return plan
+    try:
+        with own_proof.traced_form(opened, workspace.original) as traced:
+            return _against_trace(plan, workspace, given, traced)
+    except RepairError:
+        raise
+    except KerasFileError as error:
+        proof = proofs.not_runnable(error.reason.partition("\n")[0])
+        return plan._with(proof=proof) if plan.proof == "rules" else plan
+
+
+def run_on(recorded: Recorded, plan: Plan, workspace: Workspace, given: Any) -> Verification:
+    side = _side_of_result(plan, workspace, given)
+    return verify.verify(workspace, None, *recorded, our_side=side)
+
+
+def _own_model_on(recorded: Recorded, workspace: Workspace) -> Verification | None:
+    """None if the file does not describe a model of its own."""
+    opened = workspace.session.states[0]
+    if opened.config is None and not opened.export.trace:
+        return None
+    with contextlib.suppress(KerasFileError):
+        own = planning.upgraded(opened, workspace.custom_objects, MayRun(workspace.original))
+        side = verify.side_of(own, [], workspace)
+        return verify.verify(workspace, None, *recorded, our_side=side)
+    return None
+
+
+def require_another_side(recorded: Recorded, workspace: Workspace) -> None:
+    if recorded.inputs is None:
+        raise KerasFileError("`expected` needs the `inputs` that it was recorded for.")
+    has_real_side = workspace.session.states[0].export.trace or workspace.original
+    if recorded.expected is None and not has_real_side:
+        raise KerasFileError(
+            "`inputs` needs `expected`, because the file has no graph and no original to run."
+        )
+
+
+def with_a_recording(plan: Plan, workspace: Workspace, given: Any, recorded: Recorded) -> Plan:
+    """The plan with its proof. Raises if the recording refutes it."""
+    changes, view = _changes(plan, workspace, given), workspace.view
+    try:
+        result = run_on(recorded, plan, workspace, given)
+    except KerasFileError:
+        # An edit or a resize may have given the model other inputs than the recorded ones.
+        if not changes or (result_of_own := _own_model_on(recorded, workspace)) is None:
+            raise
+        result = result_of_own
+    else:
+        if result.ok:
+            if view.provenance.layout is Layout.EXPORT and is_state_dict(view):
+                plan = plan._without_cautions()  # They guess at settings, which the run has tried.
+            return plan._with(proof=proofs.of_a_recording(result.max_difference))
+        own = _own_model_on(recorded, workspace) if changes else None
+        if own is None and (plan.losses or view is not workspace.session.states[0]):
+            note = "The recording proves nothing here, because your changes alter the outputs."
+            return plan._with(more_notes=[note])
+        result = own if own is not None else result
+    if result.ok:
+        proof = proofs.before(changes, proofs.of_a_recording(result.max_difference))
+        return plan._with(proof=proof)
+    if result.undecided:
+        return plan._with(more_notes=[f"The recording proves nothing: {result.undecided}"])
+    lines = ["the repair does not give the recorded outputs.", str(result), *plan._cautions]
+    raise MissedRecordingError("\n".join(lines))

@@ -1,0 +1,200 @@
+"""`plan_repair`, `repair` and `apply`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ..base import collector, names
+from ..base.advice import Advice
+from ..base.errors import KerasFileError, RepairError, about_file, warn
+from ..edits import replay
+from ..edits.backbone_only import on_backbone
+from ..edits.config_edits import RenameLayer
+from ..edits.plan import Plan, as_caution
+from ..edits.steps import LOSSES, allow_argument
+from ..importers.state_dicts.modules import is_state_dict
+from ..matching.hints import Hints
+from ..matching.pairing import TieError
+from ..matching.planner import Repair
+from ..model import preset
+from . import load_check, planning, proving
+from .from_trace import MayRun
+from .proving import Recorded
+from .workspace import Workspace
+
+_MOST_ANSWERS_TRIED = 128
+
+
+def apply(chosen: Plan, workspace: Workspace, *, is_made_for_it: bool = False) -> None:
+    session = workspace.session
+    view, edits = session.view, chosen._edits
+    if preset.head_of(view) and not chosen._fits.has_task:
+        view, edits = preset.without_head(view), tuple(map(on_backbone, edits))
+    if not is_made_for_it:
+        chosen._fits.check(view)
+    try:
+        session.record(*edits)
+    except KerasFileError:
+        raise
+    except (ValueError, KeyError, IndexError, TypeError, ArithmeticError) as error:
+        raise KerasFileError(
+            f"the plan's steps do not agree with each other ({error!r}), "
+            "so it was damaged or changed by hand. Make it again.",
+            file=session.view.label,
+        ) from None
+    cautions = [*map(as_caution, chosen._cautions)]
+    if edits:
+        workspace.cautions[session.view] = cautions
+    for note in filter(None, [*cautions, replay.note_on_values(edits)]):
+        warn(f"{session.view.label}: {note}")
+
+
+def allowed_losses(allow: str | Iterable[str]) -> set[str]:
+    kinds = {allow} if isinstance(allow, str) else set(allow or ())
+    if unknown := kinds - {*LOSSES}:
+        raise KerasFileError(
+            f"Expected `allow` to name kinds among {LOSSES}. Received: {unknown.pop()!r}"
+        )
+    return kinds
+
+
+def _require_permission(found: Repair, allowed: set[str], label: str) -> None:
+    plan = found.plan
+    if allowed.issuperset(plan.losses):
+        return
+    if found.objection:
+        raise RepairError(f"there is no sound repair: {found.objection}\n" + plan._text, file=label)
+    allow = allow_argument(plan.losses)
+    raise RepairError(
+        "the best repair is not exact.\n"
+        + plan._text
+        + "\nTo accept that, pass "
+        + Advice(f"{allow}.", allow.in_shell),
+        allow=plan.losses,
+        file=label,
+    )
+
+
+def work_out(
+    workspace: Workspace,
+    given: Any,
+    hints: Hints | None,
+    fill: float | None = None,
+    may_run: MayRun | None = None,
+) -> Repair:
+    if fill is not None and not (isinstance(fill, numbers.Real) and math.isfinite(fill)):
+        raise KerasFileError(f"Expected a number as `fill`. Received: {fill!r}")
+    fill = None if fill is None else float(fill)
+    if not isinstance(hints or {}, Mapping):
+        raise KerasFileError(f"Expected `hints` as {{saved path: model path}}. Received: {hints!r}")
+    given = workspace.model if given is None else given
+    model = None if given is None else planning.reference_for(given, workspace)
+    found = planning.work_out(
+        workspace.view, model, hints or {}, workspace.custom_objects, fill, may_run
+    )
+    # Without a model, the plan was made from the very model that Keras built and compiled.
+    return found if model is None else load_check.checked(found, workspace.view, model)
+
+
+def _with_the_users_names(plan: Plan, workspace: Workspace) -> Plan:
+    """A repair gives the layers the model's names, which must not undo a `rename_layer`."""
+    given = {edit.new_name for edit in workspace.session.history() if isinstance(edit, RenameLayer)}
+    if not given or not plan._edits:
+        return plan
+    before, after = workspace.view.root, plan._applied_to(workspace.view).root
+    moves = {s.source: s.target for s in plan.steps if s.action == "move" and s.source and s.target}
+    dropped = {step.source for step in plan.steps if step.action == "drop"}
+    lost = given - {node.name for _, node in after.walk()}
+    renames = [
+        RenameLayer(names.moved(path, moves), str(node.name))
+        for path, node in before.walk()
+        if node.name in lost and dropped.isdisjoint(names.ancestors(path))
+    ]
+    return plan._with(edits=[*plan._edits, *(each for each in renames if after.get(each.path))])
+
+
+def _settled_by_running(
+    tie: TieError, work_out_with: Callable[[Hints], Repair], is_right: Callable[[Repair], bool]
+) -> tuple[Repair, Hints]:
+    """The first answer to the tie that gives the recording, and the hints that choose it."""
+    pending, tried = [tie.every_answer()], 0
+    while pending and tried < _MOST_ANSWERS_TRIED:
+        hints = next(pending[-1], None)
+        if hints is None:
+            pending.pop()
+            continue
+        tried += 1
+        try:
+            found = work_out_with(hints)
+        except TieError as another:
+            pending.append(another.every_answer())
+            continue
+        if is_right(found):
+            return found, hints
+    which = f"the first {tried}" if pending else f"its {tried}"
+    tie.explain(
+        f"None of {which} answers gives the recording. So the model may also differ in a setting "
+        "or an activation."
+    )
+    raise tie
+
+
+def _work_out_for_recording(
+    workspace: Workspace, model: Any, hints: Hints | None, fill: float | None, recorded: Recorded
+) -> tuple[Repair, Hints | None]:
+    """The repair and the hints that choose it, with any tie settled by the recording."""
+
+    def work_out_with(chosen: Hints | None, trusts_order: bool = True) -> Repair:
+        return work_out(workspace, model, chosen, fill, MayRun(workspace.original, trusts_order))
+
+    def is_right(found: Repair) -> bool:
+        return proving.run_on(recorded, found.plan, workspace, model).ok
+
+    try:
+        found = work_out_with(hints)
+    except TieError as tie:
+        return _settled_by_running(tie, work_out_with, is_right)
+    if model is None or found.plan.losses or not is_state_dict(workspace.view) or is_right(found):
+        return found, hints
+    try:  # Numbered modules may be called in another order than that of their numbers.
+        work_out_with(hints, trusts_order=False)
+    except TieError as tie:
+        with contextlib.suppress(TieError):
+            return _settled_by_running(tie, work_out_with, is_right)
+    return found, hints
+
+
+@collector.paused()
+def repair_view(
+    workspace: Workspace,
+    given: Any,
+    allow: str | Iterable[str],
+    hints: Hints | None,
+    fill: float | None = None,
+    recorded: Recorded | None = None,
+) -> Plan:
+    allowed, label = allowed_losses(allow), workspace.view.label
+    model = workspace.model if given is None else given
+    if recorded:
+        proving.require_another_side(recorded, workspace)
+        found, hints = _work_out_for_recording(workspace, model, hints, fill, recorded)
+    else:
+        found = work_out(workspace, given, hints, fill, MayRun(workspace.original))
+    _require_permission(found, allowed, label)
+    with about_file(label):
+        plan = proving.with_a_trace(found.plan, workspace, model, bool(hints))
+        if recorded:
+            plan = proving.with_a_recording(plan, workspace, model, recorded)
+    apply(_with_the_users_names(plan, workspace), workspace, is_made_for_it=True)
+    if found.load_problem:
+        workspace.load_problems[workspace.view] = found.load_problem
+    if given is not None:
+        workspace.repaired_for = workspace.latest_model = given
+    if plan._edits:
+        keywords = {"allow": plan.losses, "hints": hints, "fill": fill}
+        workspace.repair_calls[workspace.view] = model, keywords
+    return plan

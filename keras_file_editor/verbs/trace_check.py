@@ -1,0 +1,181 @@
+"""Whether a Keras model gives what a trace gives."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..base.errors import KerasFileError
+from ..importers.graphs.closeness import is_close, relative_error
+from ..importers.graphs.rebuild import Rebuilt
+from ..importers.graphs.regions import layer_exits
+from ..importers.graphs.samples import Sample, Samples
+from ..model import owners
+from ..model.trace import Levels, Port, Trace, TracedOp, with_leaves, without_identities
+from ..runtime import run
+from ..runtime.keras_internals import graph_of
+from ..runtime.reference import Reference
+
+# A quantized layer's outputs may be so many steps off on average. Rounding alone gives a quarter.
+_MOST_STEPS = 2
+# A difference counts once it is this many times what the trace's own rounding amounts to.
+_MARGIN_OVER_ROUNDING = 20
+
+
+class Difference(NamedTuple):
+    """`description` is a clause such as "an output differs by 0.2 of its size"."""
+
+    description: str
+    sample: Sample
+    has_run: bool = True
+
+
+def may_squeeze_a_free_axis(op: TracedOp) -> bool:
+    """`tf.squeeze(x)` turns (5, 1) into (5,), but (1, 1) into (). A Keras model has one rank."""
+    if op.type != "Squeeze" or op.attributes.get("squeeze_dims"):
+        return False
+    shape = op.inputs[0].shape
+    return shape is None or None in shape
+
+
+def _steps_apart(got: np.ndarray, wanted: np.ndarray, levels: Levels) -> float:
+    if got.shape != wanted.shape:
+        return math.inf
+    return float(np.abs(np.clip(got, levels.lowest, levels.highest) - wanted).mean() / levels.step)
+
+
+class Check:
+    """One model against one trace. Random draws are fixed on both sides.
+
+    Args:
+        rebuilt: What the model was made from, if it was rebuilt from this trace.
+    """
+
+    def __init__(
+        self, model: Reference, trace: Trace, samples: Samples, rebuilt: Rebuilt | None = None
+    ) -> None:
+        self.model, self.trace, self.samples, self.rebuilt = model, trace, samples, rebuilt
+        self._may_lose_axes = any(map(may_squeeze_a_free_axis, trace.ops))
+
+    def feed_for(self, sample: Sample) -> Any:
+        if self.rebuilt:
+            given = dict(zip(self.trace.input_ops, sample.inputs))
+            return [given[op] for op in self.rebuilt.inputs]
+        if graph_of(self.model.model) is None:
+            return with_leaves(self.trace.inputs, sample.inputs)
+        return sample.inputs
+
+    def outputs_for(
+        self, sample: Sample, listeners: Collection[Any] = (), *, training: bool = False
+    ) -> list[np.ndarray]:
+        run.reset_states(self.model.model)
+        with run.with_fixed_draws():
+            feed = self.feed_for(sample)
+            return run.arrays_in(run.predict(self.model.model, feed, listeners, training=training))
+
+    def _problem(self, got: np.ndarray, port: Port, sample: Sample) -> str | None:
+        """How `got` differs from the trace's value at the port, if it does."""
+        wanted = sample.result.values[port]
+        if levels := self.trace.levels.get(port):
+            steps = _steps_apart(got, wanted, levels)
+            return None if steps <= _MOST_STEPS else f"by {steps:.2g} quantization steps on average"
+        if self._may_lose_axes and got.squeeze().shape == wanted.squeeze().shape:
+            got = got.reshape(wanted.shape)
+        if is_close(got, wanted, self.trace.is_rounded):
+            return None
+        error = relative_error(got, wanted)
+        if not math.isfinite(error):
+            return "in shape, or by NaN"
+        is_precise = wanted.dtype.kind == "f" and not self.trace.is_rounded
+        if is_precise and error <= _MARGIN_OVER_ROUNDING * self.samples.rounding_in(sample, port):
+            return None
+        return f"by {error:.2g} of its size"
+
+    @contextlib.contextmanager
+    def _quantized_layers_in_step(self, sample: Sample, problems: list[str]) -> Iterator[None]:
+        """Inside, a layer that is quantized in the trace is compared with that, and then gives the
+        trace's values, so that no rounding adds up.
+        """
+
+        def traced_result(ports: Iterator[Port], name: str | None, got: np.ndarray) -> np.ndarray:
+            port = next(ports)
+            if problem := self._problem(got, port, sample):
+                problems.append(f"the layer {name!r} differs {problem}")
+            return sample.result.values[port]
+
+        with contextlib.ExitStack() as stack:
+            if self.rebuilt and self.trace.levels:
+                for path, layer, _ in owners.stored_layers(self.rebuilt.model):
+                    ports = self.rebuilt.results.get(layer, [])
+                    if ports and self.trace.levels.keys() >= {*ports}:
+                        instead = functools.partial(traced_result, iter(ports), layer.name)
+                        stack.enter_context(run.giving(self.model.objects[path], instead))
+            yield
+
+    def _difference_on(self, sample: Sample) -> Difference | None:
+        problems: list[str] = []
+        try:
+            with self._quantized_layers_in_step(sample, problems):
+                outputs = self.outputs_for(sample)
+        except KerasFileError as error:
+            if sample.has_extreme_sizes:
+                return None
+            return Difference(f"it fails ({error.reason})", sample, has_run=False)
+        if len(outputs) != len(self.trace.output_ports):
+            return Difference("the number of outputs differs", sample)
+        for got, port in zip(outputs, self.trace.output_ports):
+            if problem := self._problem(got, port, sample):
+                problems.append(f"an output differs {problem}")
+        if not problems:
+            return None
+        fetch = functools.partial(self.samples.fetch, sample=sample)
+        name = None if self.trace.levels else self.first_other_layer(self.trace, sample, fetch)
+        return Difference(problems[0] + (f", from the layer {name!r} on" if name else ""), sample)
+
+    def first_difference(self) -> Difference | None:
+        every_sample = dict.fromkeys([*self.samples.drawn, *self.samples.at_the_edges])
+        return next(filter(None, map(self._difference_on, every_sample)), None)
+
+    @property
+    def sample_count(self) -> int:
+        return len({*self.samples.drawn, *self.samples.at_the_edges})
+
+    def first_other_layer(
+        self,
+        trace: Trace,
+        sample: Sample,
+        fetch: Callable[[Collection[Port]], Mapping[Port, np.ndarray]],
+        *,
+        training: bool = False,
+    ) -> str | None:
+        """The first of the model's own layers that gives other values than its namesake in
+        `trace`, whose values `fetch` gives.
+        """
+        exits = layer_exits(trace)
+        results: dict[str, np.ndarray] = {}
+
+        def keep(name: str, given: Any, result: Any) -> None:
+            with contextlib.suppress(Exception):  # A layer inside a loop is traced, and has none.
+                results.setdefault(name, run.arrays_in(result)[0])
+
+        layers = [layer for layer in self.model.model.layers if layer.name in exits]
+        listeners = [(layer, functools.partial(keep, layer.name)) for layer in layers]
+        self.outputs_for(sample, listeners, training=training)
+        values = fetch({port for name in results for port in exits[name]})
+        for name, ports in exits.items():
+            if name in results:
+                got = results[name]
+                alike = [values[port] for port in ports if values[port].shape == got.shape]
+                if alike and not any(is_close(got, each, trace.is_rounded) for each in alike):
+                    return name
+                continue
+            # A layer that does nothing in a prediction is not in the model at all.
+            computes = any(name in without_identities(port).op.scope for port in ports)
+            if training and computes and name not in layer_exits(self.trace):
+                return name
+        return None

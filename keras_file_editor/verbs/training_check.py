@@ -1,0 +1,208 @@
+"""Whether a repaired model trains as the file's did, and what to tell where it does not.
+
+A difference in training never stops a repair, since the predictions are right. It is named with
+its layer, and with what restores it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..base import text
+from ..base.errors import KerasFileError
+from ..importers.graphs import penalties
+from ..importers.graphs.closeness import is_close
+from ..importers.graphs.regions import layer_name_of
+from ..importers.graphs.samples import Sample
+from ..model import layer_facts
+from ..model.trace import FIXED_DRAWS, Port, Trace, Training, without_identities
+from ..runtime import run
+from ..versions.passes.spreading_training import SPREADS
+from .trace_check import Check
+
+_USE_A_PORT = "give the ported class in `custom_objects`"
+
+
+class TrainingResult(NamedTuple):
+    """`is_same` is None if the two sides could not be compared."""
+
+    is_same: bool | None
+    notes: list[str]
+
+
+def _listed(names: Any) -> str:
+    return text.some_of([*map(repr, dict.fromkeys(names))])
+
+
+def notes_on_frozen_layers(model: Any) -> Iterator[str]:
+    """What Keras 3 does otherwise with a frozen layer.
+
+    It makes the parts of a MultiHeadAttention after it has read the layer's `trainable`, so they
+    train. And it leaves the regularizer of a frozen weight out of the loss.
+    """
+    pending = [(layer, "model") for layer in model.layers if model.trainable]
+    lines = {}
+    for layer, holder in pending:
+        access = f"{holder}.get_layer({layer.name!r})"
+        if hasattr(layer, "get_layer"):
+            pending += [(inner, access) for inner in layer.layers]
+        elif not layer.trainable and any(weight.trainable for weight in layer.weights):
+            lines[layer.name] = f"{access}.trainable = False"
+    regularized = [w for w in model.weights if w.regularizer is not None and not w.trainable]
+    if regularized:
+        owners = _listed(weight.path.split("/")[-2] for weight in regularized)
+        yield (
+            f"Keras 3 leaves the regularizers of the frozen {owners} out of the loss. That lowers "
+            "the number that it reports, and changes no gradient."
+        )
+    if lines:
+        first, *others = lines.values()
+        yield (
+            f"Keras 3 unfreezes {_listed(lines)} whenever it loads the model. To freeze it again, "
+            f"run `{first}`{', and the same for the others' if others else ''}."
+        )
+
+
+def _has_draws_of_its_own(trace: Trace, training: Training) -> bool:
+    """Each Keras turns random numbers into a rotation, for one, in its own way."""
+    classes = (layer_facts.of(layer.entry["class_name"]) for layer in trace.layers)
+    augments = any(facts.outside_training == "casts its input" for facts in classes)
+    other_draws = (op for op in training.random_ops if "Random" in op.type)
+    return bool(training.random_ops) and (
+        augments or any(op.type not in FIXED_DRAWS for op in other_draws)
+    )
+
+
+def _shows_the_real_model(trace: Trace, sample: Sample) -> bool:
+    """Keras 2 traces the layers of this function one by one, which can lose their masks."""
+    resting = trace.training(False)
+    if resting is None:
+        return False
+    values = resting.trace.runner(has_fixed_draws=True)(sample.inputs, resting.outputs).values
+    return all(
+        is_close(values[ours], sample.result.values[theirs], trace.is_rounded)
+        for ours, theirs in zip(resting.outputs, trace.output_ports)
+    )
+
+
+def _layers_of(ports: list[Port], trace: Trace) -> str:
+    return _listed(layer_name_of(without_identities(port).op, trace.layers) for port in ports)
+
+
+def _added_losses(training: Training) -> list[Port]:
+    """The penalties that came from `add_loss`."""
+    scopes = {port: without_identities(port).op.scope for port in training.penalties}
+    return [port for port, scope in scopes.items() if "ActivityRegularizer" not in scope]
+
+
+def _note_on_added_losses(added: list[Port], trace: Trace) -> str:
+    return (
+        f"What {_layers_of(added, trace)} added to the loss is left out. To train with it, call "
+        f"`self.add_loss(...)` in a Keras 3 layer, and {_USE_A_PORT}."
+    )
+
+
+def _notes_on_penalties(
+    got: float, trace: Trace, training: Training, values: Mapping[Port, np.ndarray]
+) -> Iterator[str]:
+    """`got` is the sum of the repaired model's losses. Keras 3 leaves frozen weights out of it."""
+    frozen = {path for layer in trace.layers if not layer.trains for path in layer.weights}
+    weights = {port: penalties.weight_behind(port) for port in training.regularizers}
+    regularizers = [p for p, w in weights.items() if not w or (w.trains and w.path not in frozen)]
+
+    def total(ports: list[Port]) -> float:
+        return sum(float(values[port].sum()) for port in ports)
+
+    def explains(ports: list[Port]) -> bool:
+        """Whether the sum is right, if just these are missing from it."""
+        wanted = total([*regularizers, *training.penalties]) - total(ports)
+        return math.isclose(got, wanted, rel_tol=3e-2 if trace.is_rounded else 1e-3, abs_tol=1e-7)
+
+    if explains([]):
+        return
+    added = _added_losses(training)
+    unknown = [port for port in regularizers if not penalties.known_regularizer(port)]
+    if added:
+        yield _note_on_added_losses(added, trace)
+    if explains(added):
+        return
+    if unknown:
+        yield (
+            f"The regularizer of {_layers_of(unknown, trace)} is the author's own, and is left "
+            "out. To train with it, set `weight.regularizer = your_function` on that weight."
+        )
+    if not explains([*added, *unknown]):
+        others = [port for port in training.penalties if port not in added] or regularizers
+        before = total([*regularizers, *training.penalties]) - total(added)
+        yield (
+            f"The regularizers of {_layers_of(others, trace)} add {got:.3g} to the loss of a drawn "
+            f"batch, and not {before:.3g} as before. Set them again before `fit`, as "
+            "`weight.regularizer` or `layer.activity_regularizer`."
+        )
+
+
+def _notes_on_updates(check: Check, training: Training) -> Iterator[str]:
+    """A layer that has become operations no longer updates its own statistics."""
+    rebuilt = check.rebuilt.from_operations if check.rebuilt else {}
+    names = []
+    for path in sorted(training.trace.assigned):
+        holders = [layer for layer in check.trace.layers if path in layer.weights]
+        is_built_in = holders and layer_facts.of(holders[-1].entry["class_name"]).weights
+        if holders and not is_built_in and (holders[-1].name in rebuilt or len(holders) == 1):
+            names.append(holders[-1].name)
+    if names and check.rebuilt:
+        yield (
+            f"{_listed(names)} changed a weight of its own in training, and no longer does. To "
+            f"train as before, port its code, and {_USE_A_PORT}."
+        )
+
+
+def _compare(check: Check, training: Training) -> TrainingResult:
+    trace, sample = check.trace, check.samples.drawn[0]
+    runner = training.trace.runner(has_fixed_draws=True)
+    values = runner(sample.inputs, training.trace.output_ports).values
+    outputs = check.outputs_for(sample, training=True)
+    losses = sum(float(each.sum()) for each in run.arrays_in(check.model.model.losses))
+    wanted = [values[port] for port in training.outputs]
+    notes = list(_notes_on_penalties(losses, trace, training, values))
+    if not all(is_close(*pair, trace.is_rounded) for pair in zip(outputs, wanted)):
+
+        def fetch(ports: Any) -> Mapping[Port, np.ndarray]:
+            return runner(sample.inputs, ports).values
+
+        name = check.first_other_layer(training.trace, sample, fetch, training=True)
+        notes.append(
+            f"In training, {repr(name) if name else 'the model'} computes something else than it "
+            f"did. Predictions are the same. To train as before, port its code, and {_USE_A_PORT} "
+            "or put the layer in its place with `replace_layer`."
+        )
+    if notes and not _shows_the_real_model(trace, sample):
+        return TrainingResult(None, [])
+    return TrainingResult(not notes, notes)
+
+
+def compare_training(check: Check, said: Iterable[str]) -> TrainingResult:
+    """Run this last: a training run changes the statistics of the model that `check` holds.
+
+    `said` is what the plan says already. That may explain a difference.
+    """
+    is_explained = any(SPREADS in each and "`fit`" in each for each in said)
+    training = check.trace.training(True)
+    if training is None:
+        return TrainingResult(None, [])
+    found = TrainingResult(None, [])
+    if is_explained:
+        found = TrainingResult(False, [])
+    elif not _has_draws_of_its_own(check.trace, training):
+        # The training run may have an operation that is not among those that we run.
+        with contextlib.suppress(KerasFileError):
+            found = _compare(check, training)
+    notes, added = [*found.notes, *_notes_on_updates(check, training)], _added_losses(training)
+    if not found.notes and not found.is_same and added and not check.model.model.losses:
+        notes.append(_note_on_added_losses(added, check.trace))
+    return TrainingResult(False if notes else found.is_same, notes)

@@ -1,0 +1,244 @@
+"""Undoing what a converter has folded into a kernel, and checking the filled model.
+
+For `Conv2D(Rescaling(0.5)(x))`, TFLite has only a convolution with half the kernel. The user's
+model still halves its input, so it needs the whole one. Such a factor shows when both models run:
+what one layer is given is then a multiple of what its counterpart is given.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..base import names
+from ..base.errors import KerasFileError
+from ..edits.steps import Step
+from ..importers.graphs.closeness import is_close, relative_error
+from ..model.live import live
+from ..model.owned import OwnedWeight
+from ..runtime import run
+from ..runtime.keras_internals import graph_of
+from ..runtime.reference import Reference
+from ..tensors import recipes
+from ..tensors.tensor import ArrayTensor
+
+_MOST_ROWS = 4096  # Of a layer's input, to fit a line through.
+_FEWEST_ROWS = 8  # With fewer, a line for each channel could fit by chance.
+_WIDENING = 64  # Takes drawn floats to the size of an image's pixels.
+
+
+def _rows(array: np.ndarray) -> np.ndarray:
+    rows = array.reshape(-1, array.shape[-1])
+    return rows[:: max(1, len(rows) // _MOST_ROWS) | 1].astype("float64")
+
+
+def _line_through(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """For each channel, the factor and the shift that make theirs of ours, if there are such."""
+    is_padding = ~ours.any(axis=1) & ~theirs.any(axis=1)
+    ours, theirs = ours[~is_padding], theirs[~is_padding]
+    # One factor for all channels also holds for a channel that these inputs leave at zero.
+    factor = np.full(ours.shape[1], (ours * theirs).sum() / max((ours * ours).sum(), 1e-30))
+    if is_close(ours * factor, theirs):
+        return factor, np.zeros_like(factor)
+    if len(ours) < _FEWEST_ROWS:
+        return None
+    centred = ours - ours.mean(axis=0)
+    spread = (centred * centred).sum(axis=0)
+    if not spread.all():  # Any factor would fit a channel that never varies.
+        return None
+    factor = (centred * theirs).sum(axis=0) / spread
+    shift = theirs.mean(axis=0) - factor * ours.mean(axis=0)
+    return (factor, shift) if is_close(ours * factor + shift, theirs) else None
+
+
+def _without_padding(given: np.ndarray, wanted_shape: tuple[int, ...]) -> np.ndarray:
+    """The converter merges a ZeroPadding into the convolution, whose input is then smaller."""
+    if given.ndim != len(wanted_shape):
+        return given
+    for axis in range(1, given.ndim - 1):
+        if given.shape[axis] > wanted_shape[axis]:
+            others = tuple(each for each in range(given.ndim) if each != axis)
+            given = given.compress(given.any(axis=others), axis)
+    return given
+
+
+def _widened(feed: list[np.ndarray]) -> list[np.ndarray]:
+    """Inputs as large as pixels, for a model of images and for one with a fitted factor.
+
+    Behind `Rescaling(1 / 255)`, small inputs are nearly one flat image. A gate that is computed
+    from them hardly varies, so a wrong gate looks like a factor.
+    """
+    return [array * _WIDENING if array.dtype.kind == "f" else array for array in feed]
+
+
+def _constant(values: np.ndarray) -> recipes.Value:
+    return recipes.Value(ArrayTensor(values.astype("float32")))
+
+
+class Unfolding:
+    """
+    Args:
+        weights: What fills the user's model, by path. This changes it.
+        pairs: {the path of a layer of the user's model: that of the rebuilt model's}
+        normalization_after: {the path of a layer: that of the BatchNormalization after it}
+    """
+
+    def __init__(
+        self,
+        rebuilt: Reference,
+        model: Reference,
+        weights: dict[str, OwnedWeight],
+        pairs: Mapping[str, str],
+        normalization_after: Mapping[str, str],
+    ) -> None:
+        self.rebuilt, self.model, self.weights, self.pairs = rebuilt, model, weights, pairs
+        self.normalization_after = normalization_after
+        nodes = model.checkpoint.root.walk()
+        self.normalizations = [path for path, node in nodes if live(node).base == "Normalization"]
+        self.steps: list[Step] = []
+        # (factor, shift) for the layers whose inputs differ by more than a factor.
+        self.shifted: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    def _path_of(self, layer: str, role: str) -> str | None:
+        held = self.model.checkpoint.root[layer].weights
+        return next((names.join(layer, key) for key, w in held.items() if w.role == role), None)
+
+    def _load(self, layer: str) -> None:
+        held = self.model.checkpoint.root[layer].weights
+        values = {
+            str(w.role): self.weights[names.join(layer, key)].tensor for key, w in held.items()
+        }
+        run.assign(self.model.objects[layer], values)
+
+    def _shift_bias(self, layer: str, kernel: str, shift: np.ndarray) -> bool:
+        """For `Dense(Rescaling(1, offset=-1)(x))`, TFLite has the offset's share in the bias.
+
+        A layer without a bias has given its own to the BatchNormalization after it.
+        """
+        bias = self._path_of(layer, "bias")
+        if bias is None and layer in self.normalization_after:
+            bias = self._path_of(self.normalization_after[layer], "beta")
+        if bias is None or "Depthwise" in str(live(self.model.checkpoint.root[layer]).base):
+            return False
+        values = np.asarray(self.weights[kernel].tensor, "float64")
+        share = (values * shift[:, None]).reshape(-1, values.shape[-1]).sum(axis=0)
+        if share.shape != self.weights[bias].tensor.shape:
+            return False
+        shifted = functools.partial(recipes.Calculated, "+", right=_constant(share))
+        self.weights[bias] = self.weights[bias].rewritten(shifted)
+        self.steps.append(Step("shift", None, bias, "the converter folded an offset into it"))
+        self._load(names.split(bias)[0])
+        return True
+
+    def _scale_kernel(self, layer: str, given: np.ndarray, wanted: np.ndarray) -> None:
+        """Called just before the layer computes, so that the later layers get the right values."""
+        kernel, given = self._path_of(layer, "kernel"), _without_padding(given, wanted.shape)
+        if kernel is None or given.shape != wanted.shape or is_close(given, wanted):
+            return
+        line = _line_through(_rows(given), _rows(wanted))
+        if line is None or "Transpose" in str(live(self.model.checkpoint.root[layer]).base):
+            return
+        factor, shift = line
+        if self.weights[kernel].tensor.shape[-2] != len(factor):
+            return
+        is_shifted = not is_close(_rows(given) * factor, _rows(wanted))
+        if is_shifted and self.normalizations:
+            self.shifted.setdefault(layer, (factor, shift))
+            return
+        if is_shifted and not self._shift_bias(layer, kernel, shift):
+            return
+        scaled = functools.partial(recipes.Calculated, "*", right=_constant(factor[:, None]))
+        self.weights[kernel] = self.weights[kernel].rewritten(scaled)
+        self.steps.append(Step("scale", None, kernel, "the converter folded a factor into it"))
+        self._load(layer)
+
+    def _run(self, feed: list[np.ndarray], inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        self.shifted = {}
+        with contextlib.ExitStack() as stack:
+            for layer, source in self.pairs.items():
+                if source in inputs:
+                    before = functools.partial(self._scale_kernel, layer, wanted=inputs[source])
+                    stack.enter_context(run.before_first_call(self.model.objects[layer], before))
+            return run.arrays_in(run.predict(self.model.model, feed))
+
+    def _set_normalization(self, feed: list[np.ndarray], inputs: Mapping[str, np.ndarray]) -> bool:
+        """A shift is what the model's Normalization made, which has been neutral so far.
+
+        With the mean 1 in place of 0, a second run shows how its mean reaches the next layer.
+        """
+        found = self.normalizations
+        if len(found) != 1 or not self.shifted:
+            return False
+        layer, (factor, shift) = next(iter(self.shifted.items()))
+        mean, variance = (str(self._path_of(found[0], role)) for role in ("mean", "variance"))
+        if self.weights[mean].tensor.shape != factor.shape or factor.min() <= 0:
+            return False
+
+        def set_statistics(means: np.ndarray, variances: np.ndarray) -> None:
+            self.weights[mean] = OwnedWeight.new(_constant(means), "mean")
+            self.weights[variance] = OwnedWeight.new(_constant(variances), "variance")
+            self._load(found[0])
+
+        set_statistics(np.ones_like(factor), np.ones_like(factor))
+        self._run(feed, {self.pairs[layer]: inputs[self.pairs[layer]]})
+        if layer not in self.shifted:
+            return False
+        set_statistics(shift / (shift - self.shifted[layer][1]), factor**-2)
+        self.steps.append(
+            Step("import", None, found[0], "from what the export subtracts and scales by")
+        )
+        return True
+
+    def _in_the_models_order(self, feed: list[np.ndarray]) -> list[np.ndarray]:
+        """An export sorts its inputs by name. Automatic names count up in the model's order."""
+        ours, theirs = (
+            [tensor.name for tensor in getattr(graph_of(side.model), "inputs", ())]
+            for side in (self.model, self.rebuilt)
+        )
+        by_name = dict(zip(theirs, feed))
+        if len(by_name) != len(feed):
+            return feed
+        order = ours if {*ours} == {*theirs} else sorted(theirs, key=names.natural)
+        return [by_name[name] for name in order]
+
+    def difference_on(self, feeds: list[list[np.ndarray]]) -> str | None:
+        """Change the weights as the first feed shows is needed. None if all feeds then agree."""
+        inputs: dict[str, np.ndarray] = {}
+
+        def keep(source: str, given: Any, result: Any) -> None:
+            inputs.setdefault(source, run.arrays_in(given)[0])
+
+        listeners = [
+            (self.rebuilt.objects[s], functools.partial(keep, s)) for s in self.pairs.values()
+        ]
+        wanted = [run.arrays_in(run.predict(self.rebuilt.model, feeds[0], listeners))]
+        first = self._in_the_models_order(feeds[0])
+        with contextlib.ExitStack() as stack:
+            # A Normalization's copies of its weights have to follow them back.
+            for path in self.normalizations:
+                stack.callback(run.assign, self.model.objects[path], {})
+            stack.enter_context(run.leaving_unchanged())
+            for layer in dict.fromkeys(names.split(path)[0] for path in self.weights):
+                self._load(layer)
+            try:
+                outputs = [self._run(first, inputs)]
+                if self._set_normalization(first, inputs):
+                    outputs = [self._run(first, inputs)]
+                others = feeds[1:]
+                if self.steps or any(array.ndim == 4 for array in first):
+                    others.append(_widened(feeds[0]))
+                outputs += [self._run(self._in_the_models_order(feed), {}) for feed in others]
+            except KerasFileError as error:
+                return f"the model does not run on the export's inputs ({error.reason})"
+        wanted += [run.arrays_in(run.predict(self.rebuilt.model, feed)) for feed in others]
+        for ours, theirs in zip(outputs, wanted):
+            # A converter sorts the outputs by name, so each may be any of ours.
+            for output in theirs:
+                if not any(is_close(each, output) for each in ours):
+                    nearest = min(relative_error(each, output) for each in ours)
+                    return f"an output differs from the export's by {nearest:.2g} of its size"
+        return None

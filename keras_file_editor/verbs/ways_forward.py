@@ -1,0 +1,142 @@
+"""What a user can do about a refused repair, as calls and as commands that work as printed."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from ..base import names
+from ..base.advice import Advice, joined
+from ..model.checkpoint import Checkpoint
+from ..model.graph import Component, name_in_graph
+from ..storage.atomic import free_path
+from ..versions import migrate
+from ..versions.interface import Migration
+
+_MOST_LISTED = 6
+# Classes that many projects copy, and a built-in one that takes their settings.
+_WELL_KNOWN_CLASSES = {"FixedDropout": "Dropout"}
+
+
+def _command(*words: str) -> str:
+    return f"`keras-file-editor {shlex.join(words)}`"
+
+
+def _output_name(saved: Checkpoint, ending: str) -> str:
+    source = Path(saved.label).resolve() if saved.label == "." else Path(saved.label)
+    stem = source.name.removesuffix(source.suffix)
+    return str(free_path(Path(f"{stem}_{ending}.keras")))
+
+
+def _edit(saved: Checkpoint, calls: list[str], flags: list[str]) -> Advice:
+    """An edit of the model. The command also repairs, so it needs no second step."""
+    in_python = ", ".join(f"`editor.{call}`" for call in calls)
+    command = _command("edit", saved.label, *flags, "-o", _output_name(saved, "edited"))
+    return Advice(
+        names.printable(f"call {in_python}, and repair again."), names.printable(f"run {command}.")
+    )
+
+
+def _rename_known_class(saved: Checkpoint, model: Component) -> Iterator[str]:
+    for old in {layer.class_name for layer in model.walk()} & _WELL_KNOWN_CLASSES.keys():
+        new = _WELL_KNOWN_CLASSES[old]
+        edited = free_path(Path(saved.label).with_name(f"renamed_{Path(saved.label).name}"))
+        command = _command("edit", saved.label, "--rename-class", old, new, "-o", str(edited))
+        yield names.printable(
+            f"If it is the usual {old}, it predicts as {new} does. Then run {command}, and repair "
+            "that file."
+        )
+
+
+def _remove_unknown_settings(saved: Checkpoint, migration: Migration) -> Iterator[str]:
+    """For settings that a fork of Keras, or a subclass with a built-in name, has added."""
+    layers = [layer for each in migration.model.walk() for layer in each.layers]
+    unknown = []
+    for layer in layers:
+        accepted = None if layer.graph or layer.is_operation else migration.accepted(layer)
+        if accepted is not None and layer.class_name != "InputLayer":
+            unknown += [(layer, key) for key in layer.settings if key not in {*accepted, "name"}]
+    removals = []
+    for key in dict.fromkeys(key for _, key in unknown):
+        lacking = [layer for layer, each in unknown if each == key]
+        is_nowhere_known = lacking == [layer for layer in layers if key in layer.settings]
+        patterns = ["*"] if is_nowhere_known and lacking[1:] else map(name_in_graph, lacking)
+        removals += [(pattern, key) for pattern in patterns]
+    if 0 < len(removals) <= _MOST_LISTED:
+        calls = [f"update_layer({pattern!r}, remove=[{key!r}])" for pattern, key in removals]
+        flags = [word for removal in removals for word in ("--remove-setting", *removal)]
+        keys = names.printable(" and ".join(dict.fromkeys(f"`{key}`" for _, key in removals)))
+        yield f"If {keys} did nothing outside training, " + _edit(saved, calls, flags)
+
+
+def _give_input_shape(saved: Checkpoint, model: Component) -> Iterator[str]:
+    inputs = model.graph.input_values if model.graph else []
+    if len(inputs) == 1 and not inputs[0].layer.settings.get("batch_shape"):
+        edit = _edit(
+            saved, ["set_input_shape((None, 28, 28, 1))"], ["--input-shape", "None,28,28,1"]
+        )
+        yield "To give the input's shape, with your own sizes in place of these, " + edit
+
+
+def _cut_off_head(
+    saved: Checkpoint, stuck: Collection[str], classes: Collection[str]
+) -> Iterator[str]:
+    """Where only the last layers are in the way, as a CTC loss or a distribution is."""
+    model = migrate.read_model(saved).model
+    if model.graph is None:
+        return
+    graph = model.graph
+    head = [
+        layer
+        for layer in graph.layers
+        if any(part.name in stuck or part.class_name in classes for part in layer.walk())
+    ]
+    is_at_the_end = all(after in head for layer in head for after in graph.consumers(layer))
+    if not head or not is_at_the_end or any(layer.owns_data for layer in head):
+        return
+    ends = [value.layer for value in graph.output_values]
+    ends += [source for layer in head for source in graph.producers(layer)]
+    kept = [end for end in dict.fromkeys(ends) if end not in head and end.calls]
+    if not kept or any(len(end.calls) > 1 for end in kept):
+        return
+    outputs = [*map(name_in_graph, kept)]
+    call = f"extract(outputs={outputs if outputs[1:] else outputs[0]!r})"
+    listed = names.printable(" and ".join(repr(name_in_graph(layer)) for layer in head))
+    yield (
+        f"If you can do without {listed}, as you can without a loss, cut the model there: "
+        + _edit(saved, [call], ["--extract-outputs", ",".join(outputs)])
+    )
+
+
+def _trace_in_its_own_keras(saved: Checkpoint) -> Iterator[str]:
+    """For a Keras 2 file that has no trace of its own."""
+    if saved.export.trace or not saved.provenance.is_before(3) or saved.config_source != "file":
+        return
+    flags = "--original", "tf_keras", "--original-import", "my_layers.py"
+    command = _command("repair", saved.label, *flags, "-o", _output_name(saved, "fixed"))
+    yield (
+        "If Keras 2 can still load it, it can be traced there and rebuilt here: "
+        + Advice(
+            "open it with `original=Original(imports=['my_layers.py'])`",
+            names.printable(f"run {command}"),
+        )
+        + ". Name the files or packages that have its custom code. That needs the `keras2` extra, "
+        "or the path of a Python with its TensorFlow as "
+        + Advice("the first argument", "`--original`")
+        + ". It runs the file's code and is no sandbox, so do it only with a file that you trust."
+    )
+
+
+def ways_forward(saved: Checkpoint, migration: Migration, classes: Collection[str]) -> Advice:
+    """One line for each edit that fits the refusal. `classes` are those that nobody supplied."""
+    refused = [change for change in migration.changes if change.effect == "refused"]
+    stuck = {change.inner_layer or change.layer or "" for change in refused}
+    ways = [
+        *_rename_known_class(saved, migration.model),
+        *_remove_unknown_settings(saved, migration),
+        *_give_input_shape(saved, migration.model),
+        *_cut_off_head(saved, stuck, classes),
+        *(_trace_in_its_own_keras(saved) if stuck or classes else ()),
+    ]
+    return joined("", ("\n" + way for way in ways))

@@ -1,0 +1,160 @@
+"""Keras 3 writes a layer's calls in another way. The dialects do the writing; this says why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...model import layer_facts
+from ...model.graph import TF_OP_LAYERS, Component, Dialect, Value, find_all
+from ...ops.saved_calls import as_json, python_value
+from ...runtime import built_ins
+from .. import readers
+from ..interface import Migration, Note, Pass, inexpressible, refusal
+
+
+def _nested_model_index(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Count a nested model's calls from 0. Keras 2 counted its own input as the first."""
+    if not layer.graph or layer.graph.dialect is Dialect.KERAS3:
+        return
+    for member in layer.layers:
+        if member.first_call_number:
+            member.first_call_number = 0
+            yield Note(
+                f"References to the nested model {member.name!r} are one too high.",
+                "silent" if len(member.calls) > 1 else "loud",
+            )
+
+
+def _list_form_nodes(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Switch a graph to Keras 3's dialect.
+
+    A recurrent layer's `[x, h, c]` becomes `x, initial_state=[h, c]`.
+    """
+    if not layer.graph or layer.graph.dialect is Dialect.KERAS3:
+        return
+    layer.graph.dialect = Dialect.KERAS3
+    for member in layer.layers:
+        for call in member.calls if member.class_name not in TF_OP_LAYERS else ():
+            first = call.args[0]
+            if layer_facts.of(member.class_name).is_recurrent and isinstance(first, list):
+                call.args, call.kwargs["initial_state"] = first[:1], first[1:]
+                yield Note("A recurrent layer's initial state is a keyword argument now.")
+            elif any(find_all(Value, call.kwargs)):
+                yield Note(
+                    "Keras 3 does not read keyword tensors, such as attention's `value`, "
+                    "in old nodes."
+                )
+
+
+def _single_output(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Keras used to treat a list of one as the tensor itself; now it gives a list."""
+
+    def unwrapped(ends: Any) -> Any:
+        is_single = isinstance(ends, list) and len(ends) == 1 and isinstance(ends[0], Value)
+        return ends[0] if is_single else ends
+
+    if graph := layer.graph:
+        graph.inputs, graph.outputs = unwrapped(graph.inputs), unwrapped(graph.outputs)
+    if graph and graph.is_sequential and migration.crosses(layer, 3, 11):
+        for member in layer.layers[:-1]:
+            if member.graph and unwrapped(member.graph.outputs) is not member.graph.outputs:
+                yield Note(
+                    f"The nested model {member.name!r} would give a list where it gave a tensor.",
+                    "silent",
+                )
+
+
+def _call_arguments(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Drop the keywords of a call that the layer no longer takes, and that do nothing."""
+    accepted = migration.accepted(layer, "call")
+    if accepted is None:
+        return
+    for call in layer.calls:
+        for key in [key for key in call.kwargs if key not in accepted]:
+            is_no_mask = key == "mask" and not any(find_all(Value, call.kwargs[key]))
+            if call.kwargs[key] is None or key == "training" or is_no_mask:
+                del call.kwargs[key]
+            elif key == "constants":
+                yield refusal("Keras 3's recurrent layers take no `constants`.")
+
+
+def _count_from_one(layer: Component, migration: Migration) -> Iterator[Note]:
+    if layer.graph:
+        layer.first_call_number = 1 if migration.reader.is_before(3) else 0
+    return iter(())
+
+
+def _as_list_form(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Switch a graph to Keras 2's dialect, in which the initial states follow the input in one
+    list.
+    """
+    if not layer.graph or not migration.reader.is_before(3):
+        return
+    layer.graph.dialect = Dialect.KERAS2
+    for member in layer.layers:
+        for call in member.calls:
+            state = list(find_all(Value, call.kwargs.pop("initial_state", None)))
+            if state:
+                call.args = [[call.args[0], *state]]
+            call.kwargs = {key: as_json(python_value(item)) for key, item in call.kwargs.items()}
+            if migration.reader.is_javascript and any(find_all(Value, call.kwargs)):
+                yield inexpressible(f"Its layer {member.name!r} is given a tensor by keyword.")
+            # Keras 2 marks no tuples here.
+            call.args = python_value(call.args)
+
+
+def _as_lists_of_one(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Before Keras 3.11, a model's single input or output is written as a list of one."""
+    graph, reader = layer.graph, migration.reader
+    if not graph or graph.is_sequential or not reader.is_before(3, 11):
+        return
+    graph.inputs, graph.outputs = python_value([graph.inputs, graph.outputs])
+    is_nested = any(
+        not isinstance(ends, Value) and ends != list(find_all(Value, ends))
+        for ends in (graph.inputs, graph.outputs)
+    )
+    if is_nested and reader.is_javascript:
+        if layer is not migration.model:
+            yield inexpressible("TensorFlow.js has no dicts of inputs or outputs.")
+        yield Note("the keys of its inputs and outputs, which are lists sorted by key", "left out")
+        graph.inputs, graph.outputs = graph.input_values, graph.output_values
+    graph.inputs, graph.outputs = (
+        [ends] if isinstance(ends, Value) else ends for ends in (graph.inputs, graph.outputs)
+    )
+
+
+def _call_parameters(layer: Component) -> list[str]:
+    if layer.graph:
+        return ["inputs", "training", "mask"]
+    return list(built_ins.signature(layer.class_name, layer.fields.get("module")).call_parameters)
+
+
+def _accepted_call_arguments(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Keras 2 takes one argument by position, and each release has its own keywords."""
+    reader, names = migration.reader, _call_parameters(layer)
+    accepted = readers.arguments_of(reader, layer) or ()
+    for call in layer.calls if layer.class_name not in TF_OP_LAYERS else ():
+        if reader.is_before(3):
+            given = dict(zip(names, call.args)) | call.kwargs
+            first = given.pop(names[0]) if names else call.args[0]
+            call.args, call.kwargs = [first], given if names else call.kwargs
+        for key, value in list(call.kwargs.items()):
+            is_no_mask = key.endswith("mask") and not any(find_all(Value, value))
+            is_taken = f"call.{key}" in accepted or (layer.graph and key in ("mask", "training"))
+            if value is None or (is_no_mask and value is not True):
+                del call.kwargs[key]
+            elif key == "initial_state" or is_taken:
+                continue
+            elif value is False or key in ("training", "mask"):
+                # The layer does not take this argument. The migration of masks has already dealt
+                # with what leaving out `mask` changes.
+                del call.kwargs[key]
+            else:
+                yield inexpressible(f"It is called with `{key}`, which {reader} lacks.")
+
+
+NESTED_MODEL_INDEX = Pass("nested_model_index", _nested_model_index, reverse=_count_from_one)
+LIST_FORM_NODES = Pass("list_form_nodes", _list_form_nodes, reverse=_as_list_form)
+SINGLE_OUTPUT = Pass("single_output", _single_output, reverse=_as_lists_of_one)
+CALL_ARGUMENTS = Pass("call_arguments", _call_arguments, reverse=_accepted_call_arguments)

@@ -1,0 +1,64 @@
+"""Keras passes a Lambda's function the mask of its input, if the function has a `mask` parameter.
+
+This pass writes that mask into the graph, and gives it to the Lambda's call. The `functions`
+pass then translates the function with it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...model.graph import Component, Value, map_nested
+from ...model.mask_rules import Rules, makes_a_mask
+from ...model.provenance import Reader
+from ...ops.lambda_functions import needs_translation, uses_its_mask
+from ...ops.sizes import UnsupportedError
+from ...runtime.build import UnbuildableError
+from ..interface import Migration, Note, Pass, refusal
+from ..masks.state import DifferenceError
+from ..masks.tracing import Trace
+
+
+def _give_masks(layers: list[Component], migration: Migration) -> None:
+    """Work out the mask that the writer had for each of these Lambdas, and pass it to their
+    calls.
+    """
+    rules = Rules.of(Reader(migration.source.version or migration.target))
+    trace = Trace(migration.model, migration, rules, rules, mends=False)
+    trace.run()
+    for call in (call for layer in layers for call in layer.calls):
+        masks = map_nested(
+            lambda item: trace.at(item).writer if isinstance(item, Value) else item, call.args[0]
+        )
+        if call.kwargs.get("mask") is None:
+            call.kwargs["mask"] = trace.tensors.written(masks)
+
+
+def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
+    """Write out the masks that Lambdas read, and refuse a Lambda that makes a mask of its own."""
+    if model is not migration.model or not any(map(makes_a_mask, model.walk())):
+        return
+    lambdas = [layer for layer in model.walk() if needs_translation(layer, migration.custom)]
+    for layer in lambdas:
+        if layer.settings.get("mask") is not None:
+            yield refusal(f"Its Lambda {layer.name!r} makes a mask with a function of its own.")
+    readers = [layer for layer in lambdas if uses_its_mask(layer)]
+    if not readers:
+        return
+    why_not = None
+    if all(layer in model.layers for layer in readers):
+        try:
+            _give_masks(readers, migration)
+        except (UnsupportedError, UnbuildableError) as error:
+            why_not = error.reason.removesuffix(".")
+        except DifferenceError as error:
+            why_not = f"the mask cannot be followed through {error.layer.name!r}"
+    else:
+        why_not = "it lies inside another layer or model"
+    if why_not:
+        yield refusal(f"Its Lambda {readers[0].name!r} reads the mask of its input, and {why_not}.")
+    else:
+        yield Note("A Lambda reads the mask of its input, so that mask is written out.")
+
+
+PASS = Pass("lambda_mask", _rewrite)

@@ -1,0 +1,79 @@
+"""Arguments and activations that have another name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...model.graph import TF_OP_LAYERS, Component
+from ...ops.saved_calls import as_json, python_value
+from ...runtime.build import supplied_objects
+from ..interface import Migration, Note, Pass
+from .supplied_names import function_named
+
+_RENAMES = {
+    "LeakyReLU": ("alpha", "negative_slope"),
+    "InputLayer": ("batch_input_shape", "batch_shape"),
+}
+_TEXT_MODES = {
+    "standardize": ("lower_and_strip_punctuation", "lower", "strip_punctuation"),
+    "split": ("whitespace", "character"),
+}
+_ACTIVATION_ALIASES = {
+    "softmax_v2": "softmax",
+    "swish_f32": "silu",
+    "log_softmax_v2": "log_softmax",
+}
+
+
+def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Give a layer's arguments and activations today's names, and mark the user's functions as
+    theirs.
+    """
+    old, new = _RENAMES.get(layer.class_name, ("", ""))
+    if old in layer.settings:
+        layer.settings[new] = layer.settings.pop(old)
+    for key in ("activation", "recurrent_activation"):
+        value = layer.settings.get(key)
+        if (
+            isinstance(value, dict)
+            and value.get("class_name") == "function"
+            and value.get("registered_name") != value.get("config")  # That is the user's own.
+            and migration.crosses(layer, 3)
+        ):
+            is_keras = str(value.get("module")).split(".")[0] in ("builtins", "keras", "tensorflow")
+            value = layer.settings[key] = value["config"] if is_keras else value
+        if isinstance(value, str) and value in migration.custom:
+            layer.settings[key] = function_named(value)
+        elif isinstance(value, str) and value in _ACTIVATION_ALIASES:
+            layer.settings[key] = _ACTIVATION_ALIASES[value]
+            yield Note(f"The activation {value} is {layer.settings[key]} now.")
+    yield from _text_functions(layer, migration)
+
+
+def _text_functions(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Keras 2 saved a function for `standardize` or `split` by its name, like a built-in mode."""
+    for key, modes in _TEXT_MODES.items() if layer.class_name == "TextVectorization" else ():
+        name = layer.settings.get(key)
+        if not isinstance(name, str) or name in modes:
+            continue
+        layer.settings[key] = function_named(name)
+        if name not in supplied_objects(migration.custom):
+            yield Note(
+                f"Its `{key}` is the function {name!r}, and the file has only that name. Give it "
+                f"when you open the file, as custom_objects={{{name!r}: ...}}, or with `--import`.",
+                "refused",
+            )
+
+
+def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Give the arguments their Keras 2 names, and their values as plain JSON."""
+    if migration.reader.is_before(3) and layer.class_name not in TF_OP_LAYERS:
+        old, new = _RENAMES.get(layer.class_name, ("", ""))
+        if new in layer.settings:
+            layer.settings[old] = layer.settings.pop(new)
+        # Keras 2 does not know Keras 3's marks for tuples and arrays.
+        layer.settings = {key: as_json(python_value(item)) for key, item in layer.settings.items()}
+    return iter(())
+
+
+PASS = Pass("renamed_argument", _rewrite, reverse=_reverse)
