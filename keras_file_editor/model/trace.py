@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ..base.ordering import inputs_first
+from ..tensors import recipes
 from ..tensors.recipes import Recipe
 from ..tensors.tensor import Tensor
 
@@ -60,6 +61,18 @@ class TracedWeight:
     trains: bool = True
     is_constant: bool = False
 
+    def rewritten(self, step: Callable[[Recipe], Recipe]) -> TracedWeight:
+        """The weight after one more step, such as a transposition."""
+        tensor = step(recipes.Value(self.tensor)).build({})
+        return replace(self, recipe=step(self.recipe), tensor=tensor)
+
+    def as_dtype(self, dtype: str) -> TracedWeight:
+        if self.tensor.dtype.name == dtype:
+            return self
+        # Only a calculation takes whole numbers to floats.
+        floats = self.rewritten(lambda of: recipes.Calculated("*", of, 1.0))
+        return floats.rewritten(lambda of: recipes.Converted(of, dtype))
+
 
 @dataclass(eq=False, repr=False)
 class TracedOp:
@@ -70,6 +83,7 @@ class TracedOp:
         position: Its place in the order in which the model's code made the operations.
         weight: The weight that it stands for, if it is a variable.
         constant: Reads its value, if it is a constant.
+        size_names: For an input, what the file calls each of its free sizes.
         definition: What its own format needs in order to run it.
     """
 
@@ -83,6 +97,7 @@ class TracedOp:
     weight: TracedWeight | None = None
     constant: Callable[[], np.ndarray] | None = None
     definition: Any = None
+    size_names: Sequence[str | None] = ()
 
     @property
     def scope(self) -> tuple[str, ...]:
@@ -122,16 +137,11 @@ class Levels(NamedTuple):
     highest: float
 
 
-class RunResult(NamedTuple):
-    values: dict[Port, np.ndarray]
-    shapes: dict[Port, tuple[int, ...]]
-
-
 class Runner(Protocol):
     def __call__(
-        self, inputs: Sequence[np.ndarray], values: Collection[Port], shapes: Collection[Port] = ()
-    ) -> RunResult:
-        """Run the graph, and give the values of some tensors and the shapes of others."""
+        self, inputs: Sequence[np.ndarray], ports: Collection[Port]
+    ) -> dict[Port, np.ndarray]:
+        """Run the graph, and give the values of these tensors, as far as the file has them."""
 
 
 @dataclass(eq=False)
@@ -145,6 +155,7 @@ class Trace:
         assigned: The paths of the variables that a call changes.
         notes: What to tell of how the graph was read.
         levels: For each tensor that a run rounds to whole numbers, what those stand for.
+        dialect: Whose names its operations have.
         makes_masks: Whether a layer marked steps as padding, even if no output depends on that.
         training: Reads the function that `fit` calls, with `training` True or False.
     """
@@ -157,6 +168,7 @@ class Trace:
     notes: Sequence[str] = ()
     levels: Mapping[Port, Levels] = field(default_factory=dict)
     has_quantized_weights: bool = False
+    dialect: str = "tensorflow"
     makes_masks: bool = False
     training: Callable[[bool], Training | None] = lambda is_training: None
 

@@ -19,6 +19,7 @@ from .operands import (
     require_small,
 )
 from .sizes import (
+    NO_AXIS,
     Size,
     Sizes,
     UnsupportedError,
@@ -60,11 +61,29 @@ def _indexed_by_free_sizes(tensor: Any, index: list[Any]) -> Any:
             start = item.start or 0
             if item.step not in (None, 1) or item.stop is None or fixed(start) < 0:
                 raise UnsupportedError("it slices from a place that is only known when it runs")
-            indices = positions(item.stop - start) + start
+            size = tensor.shape[axis]  # A slice ends where its axis does.
+            is_own_size = item.stop.tensor is tensor and item.stop.axis == axis
+            if size is None and not is_own_size and item.stop.axis != NO_AXIS:
+                raise UnsupportedError("it slices up to a size that may lie past the axis's end")
+            indices = (
+                positions((item.stop if size is None else item.stop.at_most(size)) - start) + start
+            )
             rest.append(slice(None))
         tensor, axis = keras_ops().take(tensor, indices, axis=axis), axis + 1
     is_whole_tensor = all(item is ... or item == slice(None) for item in rest)
     return tensor if is_whole_tensor else _getitem(tensor, rest)
+
+
+def _without_reversed_slices(tensor: Any, index: list[Any]) -> Any:
+    """PyTorch takes no negative step, so such an axis is flipped and then sliced forwards."""
+    named_axes = sum(item is not None and item is not ... for item in index)
+    axis = 0
+    for place, item in enumerate(index):
+        if isinstance(item, slice) and (item.step or 1) < 0:
+            start, stop = (None if each is None else -1 - each for each in (item.start, item.stop))
+            tensor, index[place] = keras_ops().flip(tensor, axis), slice(start, stop, -item.step)
+        axis += len(tensor.shape) - named_axes if item is ... else item is not None
+    return tensor[tuple(index)]
 
 
 @TENSORFLOW.handles("getitem")
@@ -85,7 +104,7 @@ def _getitem(tensor: Any, slice_spec: Any) -> Any:
     if isinstance(tensor, list | tuple):
         (only,) = index
         return type(tensor)(tensor[only]) if isinstance(only, slice) else tensor[only]
-    return tensor[tuple(index)]
+    return _without_reversed_slices(tensor, index) if is_tensor(tensor) else tensor[tuple(index)]
 
 
 @TENSORFLOW.handles("reshape")

@@ -55,7 +55,10 @@ class Size:
         index = tuple(slice(None) if each == axis else 0 for each in range(len(tensor.shape)))
 
         def ruler() -> Any:
-            return _ops().cast(_ops().ones_like(tensor[index]), "int32")
+            line = tensor[index] if index[1:] else tensor
+            if line.dtype == "string":  # Texts have no ones.
+                line = _ops().equal(line, line)
+            return _ops().ones_like(line, "int32")
 
         return cls(axis, 1, tensor, functools.cache(ruler))
 
@@ -68,8 +71,10 @@ class Size:
         """The size as a scalar tensor."""
         return self.make_number() if self.make_number else _ops().sum(self.ruler())
 
-    def _with_ruler(self, change: Callable[[Any], Any]) -> Size:
-        return Size(NO_AXIS, make_ruler=functools.cache(lambda: change(self.ruler())))
+    def _with_ruler(self, operation: str, other: Any, change: Callable[[Any], Any]) -> Size:
+        """The number does not come from the ruler, because `size - 5` may be below 0."""
+        number = _as_number_only(operation, self, other).make_number
+        return Size(NO_AXIS, 1, None, functools.cache(lambda: change(self.ruler())), number)
 
     def _has_ruler_with(self, other: Any) -> bool:
         return self.make_ruler is not None and (_is_count(other) or _has_ruler(other))
@@ -77,14 +82,17 @@ class Size:
     def __add__(self, other: Any) -> Size:
         if not self._has_ruler_with(other):
             return _as_number_only("add", self, other)
-        if isinstance(other, Size):
-            return self._with_ruler(lambda ruler: _ops().concatenate([ruler, other.ruler()]))
-        if other < 0:
-            return self._with_ruler(lambda ruler: _cut(ruler, -int(other), None))
-        widths = [(0, int(other))]
-        return (
-            self._with_ruler(lambda r: _ops().ones_like(_ops().pad(r, widths))) if other else self
-        )
+        if other == 0:
+            return self
+
+        def lengthened(ruler: Any) -> Any:
+            if isinstance(other, Size):
+                return _ops().concatenate([ruler, other.ruler()])
+            if other < 0:
+                return _cut(ruler, -int(other), None)
+            return _ops().ones_like(_ops().pad(ruler, [(0, int(other))]))
+
+        return self._with_ruler("add", other, lengthened)
 
     def __sub__(self, other: Any) -> Size:
         return self + -other if _is_count(other) else _as_number_only("subtract", self, other)
@@ -94,17 +102,26 @@ class Size:
             return _as_number_only("multiply", self, other)
         if isinstance(other, Size):
             return self._with_ruler(
-                lambda ruler: _ops().reshape(ruler[:, None] * other.ruler()[None, :], [-1])
+                "multiply",
+                other,
+                lambda ruler: _ops().reshape(ruler[:, None] * other.ruler()[None, :], [-1]),
             )
         if other == 1:
             return self
-        tiled = self._with_ruler(lambda ruler: _ops().tile(ruler, [int(other)]))
-        return replace(self, factor=self.factor * int(other), make_ruler=tiled.make_ruler)
+        tiled = self._with_ruler("multiply", other, lambda ruler: _ops().tile(ruler, [int(other)]))
+        return replace(
+            self,
+            factor=self.factor * int(other),
+            make_ruler=tiled.make_ruler,
+            make_number=tiled.make_number,
+        )
 
     def __floordiv__(self, other: Any) -> Size:
         if not self.make_ruler or not _is_count(other) or other < 1:
             return _as_number_only("floor_divide", self, other)
-        return self._with_ruler(lambda ruler: _cut(ruler, int(other) - 1, None, int(other)))
+        return self._with_ruler(
+            "floor_divide", other, lambda ruler: _cut(ruler, int(other) - 1, None, int(other))
+        )
 
     def __mod__(self, other: Any) -> Size:
         return _as_number_only("mod", self, other)
@@ -126,12 +143,12 @@ class Size:
     def at_most(self, other: Any) -> Size:
         if not self.make_ruler or not _is_count(other) or other < 1:
             return _as_number_only("minimum", self, other)
-        return self._with_ruler(lambda ruler: _cut(ruler, None, int(other)))
+        return self._with_ruler("minimum", other, lambda ruler: _cut(ruler, None, int(other)))
 
     def at_least(self, other: Any) -> Size:
         if not self.make_ruler or not _is_count(other) or other < 0:
             return _as_number_only("maximum", self, other)
-        return self + -other + other
+        return self._with_ruler("maximum", other, lambda _: (self + -other + other).ruler())
 
 
 def _cut(ruler: Any, *bounds: int | None) -> Any:

@@ -9,3 +9,4 @@ from .handlers import Handlers
 # By the name without `math.`, `nn.` or `linalg.`. A `v1.` in front marks TensorFlow 1's meaning.
 TENSORFLOW = Handlers()
 KERAS_BACKEND = Handlers()  # The `K.` functions of Keras 1 and 2.
+ELEMENTWISE = Handlers()  # By the name in `keras.ops`, for what works element by element.

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..model import elementwise
 from ..runtime.keras_internals import import_keras, to_numpy
 from ..tensors.tensor import as_dtype
 from .operands import fixed, fixed_axes, is_tensor, is_whole, keras_ops, operands, require_small
@@ -20,30 +21,9 @@ from .sizes import (
     has_free_size,
     positions,
 )
-from .tables import TENSORFLOW
+from .tables import ELEMENTWISE, TENSORFLOW
 
-_SAME_NAME = """
-    abs exp expm1 log log1p sqrt rsqrt square sign sin cos tan tanh sinh cosh floor ceil round
-    negative reciprocal erf erfc relu relu6 elu selu sigmoid softplus softsign silu swish
-    log_sigmoid logical_not stop_gradient erfinv
-""".split()
-_UNARY = {
-    **{name: name for name in _SAME_NAME},
-    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{f"is_{name}": f"is{name}" for name in ("nan", "inf", "finite")},
-    **{"rint": "round", "inv": "linalg.inv", "det": "linalg.det", "cholesky": "linalg.cholesky"},
-    **{"neg": "negative", "identity": "copy", "bitwise.invert": "bitwise_invert"},
-}
-_BINARY = {
-    **{name: name for name in ("add", "subtract", "multiply", "maximum", "minimum", "greater")},
-    **{name: name for name in ("less", "equal", "not_equal", "greater_equal", "less_equal")},
-    **{name: name for name in ("logical_and", "logical_or", "logical_xor", "divide_no_nan")},
-    **dict.fromkeys(("truediv", "divide", "realdiv"), "true_divide"),
-    **dict.fromkeys(("floordiv", "floor_div"), "floor_divide"),
-    **{"pow": "power", "floormod": "mod", "mod": "mod", "eq": "equal", "ne": "not_equal"},
-    **{"sub": "subtract", "mul": "multiply"},
-    **{f"bitwise.{name}": name for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
-}
+_OF_ONE_MATRIX = {"inv": "linalg.inv", "det": "linalg.det", "cholesky": "linalg.cholesky"}
 _REDUCTIONS = {
     **{
         f"reduce_{name}": name
@@ -87,7 +67,11 @@ def _binary(name: str, x: Any, y: Any) -> Any:
         require_small(np.broadcast_shapes(np.shape(x), np.shape(y)))
         result = getattr(np, name)(x, y)
         return result if result.ndim else result.item()
-    return getattr(keras_ops(), name)(*operands(x, y))
+    x, y = operands(x, y)
+    if name == "floor_divide" and any(is_tensor(each) and not is_whole(each) for each in (x, y)):
+        # TensorFlow rounds the quotient first, so its `1 // 0.1` is 10. NumPy's is 9.
+        return keras_ops().floor(keras_ops().true_divide(x, y))
+    return getattr(keras_ops(), name)(x, y)
 
 
 def reduction(
@@ -444,6 +428,11 @@ def _softmax_cross_entropy(labels: Any, logits: Any, axis: int = -1) -> Any:
 
 
 # Each of these families has one handler, which is told the name of Keras's operation.
-for _handler, _family in (_unary, _UNARY), (_binary, _BINARY), (reduction, _REDUCTIONS):
-    for _name, _keras_name in _family.items():
-        TENSORFLOW.handles(_name)(functools.partial(_handler, _keras_name))
+for _handler, _records in (_unary, elementwise.UNARY), (_binary, elementwise.BINARY):
+    for _record in _records:
+        ELEMENTWISE.handles(_record.name)(functools.partial(_handler, _record.name))
+        TENSORFLOW.handles(*_record.functions)(ELEMENTWISE[_record.name])
+for _name, _keras_name in (_OF_ONE_MATRIX | {"identity": "copy"}).items():
+    TENSORFLOW.handles(_name)(functools.partial(_unary, _keras_name))
+for _name, _keras_name in _REDUCTIONS.items():
+    TENSORFLOW.handles(_name)(functools.partial(reduction, _keras_name))

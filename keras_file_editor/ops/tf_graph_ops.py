@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..base import names
+from ..model import elementwise
 
 
 class TfCall(NamedTuple):
@@ -17,10 +18,13 @@ class TfCall(NamedTuple):
 # {op: its function}, where that is not the op's name in snake case.
 _FUNCTIONS = {
     **{op: f"reduce_{op.lower()}" for op in ("Mean", "Sum", "Max", "Min", "Prod", "All", "Any")},
-    **dict.fromkeys(("AddV2", "BiasAdd"), "add"),
     **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2"), "matmul"),
-    **{"Sub": "subtract", "Mul": "multiply", "RealDiv": "divide", "DivNoNan": "divide_no_nan"},
-    **{"FloorDiv": "floordiv", "FloorMod": "floormod", "SelectV2": "where", "MirrorPad": "pad"},
+    **{
+        op: each.functions[0]
+        for op, each in elementwise.BY_TENSORFLOW_NAME.items()
+        if each.functions
+    },
+    **{"SelectV2": "where", "MirrorPad": "pad", "BiasAdd": "add"},
     **{"ConcatV2": "concat", "Pack": "stack", "Unpack": "unstack", "SplitV": "split"},
 }
 # {function: the names of its inputs after the first}. Any other's second input is `y`.

@@ -174,3 +174,13 @@ def extract_patches(images: Any, sizes: Any, strides: Any, rates: Any, padding: 
             return keras_ops().reshape(moved, (-1, rows // height, columns // width, count))
     kernel = TENSORFLOW["eye"](count).reshape(height, width, depth, count)
     return convolution(images, kernel, strides, padding, None, rates)
+
+
+def transposed_by_keras(x: Any, kernel: Any, strides: Any, padding: str, dilation_rate: Any) -> Any:
+    """A transposed convolution with Keras's own settings, and the channels last."""
+    settings = {
+        "strides": tuple(strides),
+        "padding": padding,
+        "dilation_rate": tuple(dilation_rate),
+    }
+    return keras_ops().conv_transpose(x, kernel, data_format="channels_last", **settings)

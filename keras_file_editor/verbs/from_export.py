@@ -24,7 +24,6 @@ from ..base import names
 from ..base.errors import KerasFileError, RepairError
 from ..edits.rebuild import Rebuild
 from ..edits.steps import Step
-from ..importers.graphs.patterns import neutral_statistics
 from ..matching import choice
 from ..matching.pairing import Match, Pairing, TieError
 from ..matching.planner import Repair
@@ -94,8 +93,9 @@ def _neutral(node: Node, layer: Any) -> dict[str, OwnedWeight]:
             )
             found[weight.role] = OwnedWeight.new(recipe, weight.role)
         elif weight.role == "moving_mean":
-            statistics = neutral_statistics(weight.tensor.shape, layer.epsilon)
-            found |= {str(each.role): each for each in statistics}
+            for role, value in ("moving_mean", 0.0), ("moving_variance", 1 - layer.epsilon):
+                recipe = recipes.Filled(weight.tensor.shape, "float32", value)
+                found[role] = OwnedWeight.new(recipe, role)
     return found
 
 
@@ -141,7 +141,7 @@ class _Filler:
             if weight.role == "bias" and "bias" not in held:  # The converter drops a bias of zeros.
                 zeros = recipes.Filled(weight.tensor.shape, "float32", 0.0)
                 self.by_role[match.target]["bias"] = OwnedWeight.new(zeros)
-        source = next(iter(held.values())).recipe.sources()[0]
+        source = next((path for each in held.values() for path in each.recipe.sources()), None)
         self.steps.append(Step("import", source, match.target, match.reason))
 
     def fold_normalizations(self) -> None:
@@ -203,7 +203,7 @@ def repair_for(
     saved: Checkpoint, model: Reference, custom: Mapping[str, Any], *, may_run: bool
 ) -> Repair:
     try:
-        own = from_trace.repair_from(saved, saved, custom, may_run=may_run)
+        own = from_trace.repair_from(saved, saved, custom, may_run=may_run, clips=False)
     except KerasFileError as error:
         raise old_files.not_rebuilt(saved, error, None, has_run=may_run) from None
     (edit,) = [each for each in own.repair.plan._edits if isinstance(each, Rebuild)]

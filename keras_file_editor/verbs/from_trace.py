@@ -17,7 +17,7 @@ from ..edits.rebuild import Rebuild, as_placed
 from ..edits.steps import Parameters, Step
 from ..formats.tensorflow.tf_trace_run import listed_by_place
 from ..importers.graphs.rebuild import Rebuilt, rebuild
-from ..importers.graphs.samples import Sample, Samples
+from ..importers.graphs.samples import Samples
 from ..matching.planner import Repair
 from ..model import owners
 from ..model.checkpoint import Checkpoint
@@ -96,35 +96,35 @@ def _edit(rebuilt: Rebuilt) -> Rebuild:
 
 
 def _checked(
-    traced: Checkpoint, trace: Trace, custom: Mapping[str, Any], suspect: Suspect | None
+    traced: Checkpoint,
+    trace: Trace,
+    custom: Mapping[str, Any],
+    suspect: Suspect | None,
+    clips: bool,
 ) -> Check:
-    """First each recorded layer is taken at its word. If that fails, each is tried by itself, and
-    on the sample that showed the difference.
+    """First each recorded layer and each pattern is taken at its word. If that fails, each layer is
+    tried by itself, and on the sample that showed the difference.
     """
-    samples = suspect.samples if suspect else Samples(trace)
-    is_careful, failed_on = suspect is not None, set[Sample]()
-    while True:
+    samples, problem = suspect.samples if suspect else Samples(trace), None
+    for is_careful in (True, True) if suspect else (False, True, True):
         try:
-            rebuilt = rebuild(traced, trace, samples, custom, is_careful=is_careful)
+            rebuilt = rebuild(traced, trace, samples, custom, is_careful=is_careful, clips=clips)
             model = references.loaded(_edit(rebuilt).apply(traced), custom)
         except KerasFileError:
-            if is_careful or not trace.layers:
+            if is_careful:
                 raise
-            is_careful = True
             continue
         check = Check(model, trace, samples, rebuilt)
         difference = check.first_difference()
         if difference is None:
             return check
-        has_more_to_try = trace.layers or difference.sample not in samples.drawn
-        if difference.sample in failed_on or not has_more_to_try:
-            raise KerasFileError(
-                f"when the rebuilt model is run against the graph, {difference.description}. That "
-                "is a gap in keras-file-editor."
-            )
-        failed_on.add(difference.sample)
-        samples.learn_from(difference.sample)
-        is_careful = True
+        problem = difference.description
+        if not samples.learn_from(difference.sample) and is_careful:
+            break
+    raise KerasFileError(
+        f"when the rebuilt model is run against the graph, {problem}. That is a gap in "
+        "keras-file-editor."
+    )
 
 
 def _steps(rebuilt: Rebuilt, suspect: Suspect | None) -> Iterator[Step]:
@@ -202,6 +202,7 @@ def repair_from(
     *,
     may_run: bool,
     suspect: Suspect | None = None,
+    clips: bool = True,
 ) -> FromTrace:
     """The repair of `traced`, which is the file itself or the SavedModel that its original made.
 
@@ -210,8 +211,8 @@ def repair_from(
     assert traced.export.trace
     import_keras()
     trace = traced.export.trace()
-    check = _checked(traced, trace, custom, suspect) if may_run else None
-    rebuilt = (check and check.rebuilt) or rebuild(traced, trace, None, custom)
+    check = _checked(traced, trace, custom, suspect, clips) if may_run else None
+    rebuilt = (check and check.rebuilt) or rebuild(traced, trace, None, custom, clips=clips)
     notes = [*_notes(rebuilt, trace), *_compile_settings(saved, custom, rebuilt)]
     edit, steps = _edit(rebuilt), list(_steps(rebuilt, suspect))
     proof = proofs.without_a_run(saved, has_rules=True)
@@ -243,7 +244,7 @@ def repair_from(
     repair = Repair(plan, [cause], [], [], keeps_what_predicts=True)
     if check is None:
         return FromTrace(repair, None, [])
-    return FromTrace(repair, check.model, [*map(check.feed_for, check.samples.drawn)])
+    return FromTrace(repair, check.model, [*map(check.feed_for, check.samples.all[:3])])
 
 
 def _own_weights(layer: Component) -> Iterator[OwnedWeight]:

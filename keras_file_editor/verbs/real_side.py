@@ -14,7 +14,7 @@ import numpy as np
 
 from ..analysis.verification import LayerDifference, gap
 from ..base.errors import KerasFileError
-from ..importers.graphs.regions import layer_exits
+from ..importers.graphs.recorded.regions import layer_exits
 from ..model.checkpoint import Checkpoint
 from ..model.provenance import Layout
 from ..model.trace import Port, Trace
@@ -69,7 +69,7 @@ def in_its_graph(saved: Checkpoint, trace: Trace, ours: Recording, names: list[s
     for batch in (batch for feed in ours.batches for batch in feed):
         inner = {} if runs else exits
         wanted = {*trace.output_ports, *(port for ports in inner.values() for port in ports)}
-        values = run(_for_trace(trace, batch, names), wanted).values
+        values = run(_for_trace(trace, batch, names), wanted)
         layers = {name: [values[p] for p in ports if p in values] for name, ports in inner.items()}
         runs.append(Predictions([values[port] for port in trace.output_ports], layers))
     steps = [trace.levels[port].step for port in trace.output_ports if port in trace.levels]

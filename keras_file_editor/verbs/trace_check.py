@@ -13,10 +13,18 @@ import numpy as np
 from ..base.errors import KerasFileError
 from ..importers.graphs.closeness import is_close, relative_error
 from ..importers.graphs.rebuild import Rebuilt
-from ..importers.graphs.regions import layer_exits
+from ..importers.graphs.recorded.regions import layer_exits
 from ..importers.graphs.samples import Sample, Samples
 from ..model import owners
-from ..model.trace import Levels, Port, Trace, TracedOp, with_leaves, without_identities
+from ..model.trace import (
+    Levels,
+    Port,
+    Trace,
+    TracedOp,
+    constant_at,
+    with_leaves,
+    without_identities,
+)
 from ..runtime import run
 from ..runtime.keras_internals import graph_of
 from ..runtime.reference import Reference
@@ -80,7 +88,7 @@ class Check:
 
     def _problem(self, got: np.ndarray, port: Port, sample: Sample) -> str | None:
         """How `got` differs from the trace's value at the port, if it does."""
-        wanted = sample.result.values[port]
+        wanted = sample.values[port]
         if levels := self.trace.levels.get(port):
             steps = _steps_apart(got, wanted, levels)
             return None if steps <= _MOST_STEPS else f"by {steps:.2g} quantization steps on average"
@@ -88,6 +96,8 @@ class Check:
             got = got.reshape(wanted.shape)
         if is_close(got, wanted, self.trace.is_rounded):
             return None
+        if self.trace.is_rounded and port.op.type in ("ArgMax", "ArgMin"):
+            return self._problem_with_choice(got, port, sample)
         error = relative_error(got, wanted)
         if not math.isfinite(error):
             return "in shape, or by NaN"
@@ -95,6 +105,18 @@ class Check:
         if is_precise and error <= _MARGIN_OVER_ROUNDING * self.samples.rounding_in(sample, port):
             return None
         return f"by {error:.2g} of its size"
+
+    def _problem_with_choice(self, got: np.ndarray, port: Port, sample: Sample) -> str | None:
+        """Rounding decides between close scores, so the scores of the two choices are compared."""
+        op, wanted = port.op, sample.values[port]
+        scores = self.samples.fetch(op.inputs[:1], sample).get(op.inputs[0])
+        if scores is None or got.shape != wanted.shape:
+            return "in its choices"
+        axis = constant_at(op.inputs[1]) if op.inputs[1:] else op.attributes.get("axis", 0)
+        axis = np.ravel(axis)[0]
+        shape = scores.max(axis, keepdims=True).shape
+        ours, theirs = (np.take_along_axis(scores, n.reshape(shape), axis) for n in (got, wanted))
+        return None if is_close(ours, theirs, has_16_bit_floats=True) else "in its choices"
 
     @contextlib.contextmanager
     def _quantized_layers_in_step(self, sample: Sample, problems: list[str]) -> Iterator[None]:
@@ -106,12 +128,12 @@ class Check:
             port = next(ports)
             if problem := self._problem(got, port, sample):
                 problems.append(f"the layer {name!r} differs {problem}")
-            return sample.result.values[port]
+            return sample.values[port]
 
         with contextlib.ExitStack() as stack:
             if self.rebuilt and self.trace.levels:
                 for path, layer, _ in owners.stored_layers(self.rebuilt.model):
-                    ports = self.rebuilt.results.get(layer, [])
+                    ports: list[Any] = self.rebuilt.results.get(layer, [])
                     if ports and self.trace.levels.keys() >= {*ports}:
                         instead = functools.partial(traced_result, iter(ports), layer.name)
                         stack.enter_context(run.giving(self.model.objects[path], instead))
@@ -138,12 +160,11 @@ class Check:
         return Difference(problems[0] + (f", from the layer {name!r} on" if name else ""), sample)
 
     def first_difference(self) -> Difference | None:
-        every_sample = dict.fromkeys([*self.samples.drawn, *self.samples.at_the_edges])
-        return next(filter(None, map(self._difference_on, every_sample)), None)
+        return next(filter(None, map(self._difference_on, self.samples.all)), None)
 
     @property
     def sample_count(self) -> int:
-        return len({*self.samples.drawn, *self.samples.at_the_edges})
+        return len(self.samples.all)
 
     def first_other_layer(
         self,
@@ -170,7 +191,7 @@ class Check:
         for name, ports in exits.items():
             if name in results:
                 got = results[name]
-                alike = [values[port] for port in ports if values[port].shape == got.shape]
+                alike = [values[p] for p in ports if p in values and values[p].shape == got.shape]
                 if alike and not any(is_close(got, each, trace.is_rounded) for each in alike):
                     return name
                 continue

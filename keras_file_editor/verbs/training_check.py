@@ -15,9 +15,9 @@ import numpy as np
 
 from ..base import text
 from ..base.errors import KerasFileError
-from ..importers.graphs import penalties
 from ..importers.graphs.closeness import is_close
-from ..importers.graphs.regions import layer_name_of
+from ..importers.graphs.recorded import penalties
+from ..importers.graphs.recorded.regions import layer_name_of
 from ..importers.graphs.samples import Sample
 from ..model import layer_facts
 from ..model.trace import FIXED_DRAWS, Port, Trace, Training, without_identities
@@ -83,9 +83,9 @@ def _shows_the_real_model(trace: Trace, sample: Sample) -> bool:
     resting = trace.training(False)
     if resting is None:
         return False
-    values = resting.trace.runner(has_fixed_draws=True)(sample.inputs, resting.outputs).values
+    values = resting.trace.runner(has_fixed_draws=True)(sample.inputs, resting.outputs)
     return all(
-        is_close(values[ours], sample.result.values[theirs], trace.is_rounded)
+        is_close(values[ours], sample.values[theirs], trace.is_rounded)
         for ours, theirs in zip(resting.outputs, trace.output_ports)
     )
 
@@ -163,9 +163,9 @@ def _notes_on_updates(check: Check, training: Training) -> Iterator[str]:
 
 
 def _compare(check: Check, training: Training) -> TrainingResult:
-    trace, sample = check.trace, check.samples.drawn[0]
+    trace, sample = check.trace, check.samples.first
     runner = training.trace.runner(has_fixed_draws=True)
-    values = runner(sample.inputs, training.trace.output_ports).values
+    values = runner(sample.inputs, training.trace.output_ports)
     outputs = check.outputs_for(sample, training=True)
     losses = sum(float(each.sum()) for each in run.arrays_in(check.model.model.losses))
     wanted = [values[port] for port in training.outputs]
@@ -173,7 +173,7 @@ def _compare(check: Check, training: Training) -> TrainingResult:
     if not all(is_close(*pair, trace.is_rounded) for pair in zip(outputs, wanted)):
 
         def fetch(ports: Any) -> Mapping[Port, np.ndarray]:
-            return runner(sample.inputs, ports).values
+            return runner(sample.inputs, ports)
 
         name = check.first_other_layer(training.trace, sample, fetch, training=True)
         notes.append(

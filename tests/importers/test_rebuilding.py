@@ -10,7 +10,7 @@ import pytest
 from models import DATA, changes_the_model
 
 from keras_file_editor import KerasFileEditor, KerasFileError, Original, Plan, RepairError
-from keras_file_editor.importers.graphs.graph_ops import GRAPH_OPS
+from keras_file_editor.importers.graphs.lowering.tensorflow import HANDLERS
 
 tf = pytest.importorskip("tensorflow")
 keras_2 = pytest.importorskip("tf_keras")
@@ -183,7 +183,7 @@ def test_all_that_is_unknown_is_named_with_its_place():
 
 def test_a_wrong_handler_is_caught_by_the_check(monkeypatch):
     saved_function(lambda x, w: tf.sin(x))
-    monkeypatch.setitem(GRAPH_OPS, "Sin", GRAPH_OPS["Tanh"])
+    monkeypatch.setitem(HANDLERS, "Sin", lambda op, x: x)
     with pytest.raises(RepairError, match="differs"):
         KerasFileEditor("saved").repair()
 

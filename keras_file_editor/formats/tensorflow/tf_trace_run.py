@@ -15,7 +15,7 @@ import numpy as np
 
 from ...base import limits
 from ...base.errors import KerasFileError
-from ...model.trace import FIXED_DRAWS, Port, RunResult, Table, TracedOp, upstream
+from ...model.trace import FIXED_DRAWS, Port, Table, TracedOp, upstream
 from .graphdef_run import reaches_outside
 
 _COMPUTING = """
@@ -158,7 +158,6 @@ class SessionRunner:
         options.graph_options.rewrite_options.disable_meta_optimizer = True
         options.operation_timeout_in_ms = 1000 * limits.TRACE_SECONDS
         self._graph = tf.Graph()
-        self._shape_ops: dict[Port, Any] = {}
         try:
             with self._graph.as_default():
                 tf.import_graph_def(part, name="")
@@ -208,23 +207,14 @@ class SessionRunner:
         self._session.run(steps, values)
 
     def __call__(
-        self, inputs: Sequence[np.ndarray], values: Collection[Port], shapes: Collection[Port] = ()
-    ) -> RunResult:
-        tf, values, shapes = self._tf, list(values), list(shapes)
-        with self._graph.as_default():
-            for port in shapes:
-                if port not in self._shape_ops:
-                    self._shape_ops[port] = tf.raw_ops.Shape(input=self._tensor(port))
+        self, inputs: Sequence[np.ndarray], ports: Collection[Port]
+    ) -> dict[Port, np.ndarray]:
         feed = {self._tensor(Port(op)): x for op, x in zip(self._inputs, inputs, strict=True)}
-        wanted = [[*map(self._tensor, values)], [self._shape_ops[port] for port in shapes]]
         try:
-            arrays, sizes = self._session.run(wanted, feed)
-        except (tf.errors.OpError, ValueError, TypeError) as error:
+            arrays = self._session.run([*map(self._tensor, ports)], feed)
+        except (self._tf.errors.OpError, ValueError, TypeError) as error:
             raise NotRunnableError(f"TensorFlow cannot run its graph: {_brief(error)}") from None
-        return RunResult(
-            dict(zip(values, map(np.asarray, arrays))),
-            {port: tuple(size.tolist()) for port, size in zip(shapes, sizes)},
-        )
+        return dict(zip(ports, map(np.asarray, arrays)))
 
 
 def _brief(error: Exception) -> str:

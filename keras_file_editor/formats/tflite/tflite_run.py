@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...model.trace import Port, RunResult
+from ...model.trace import Port
 from ..tensorflow.tf_trace_run import NotRunnableError
 
 
@@ -68,9 +68,9 @@ class InterpreterRunner:
             raise NotRunnableError(f"LiteRT cannot run it: {str(error)[:300]}") from None
 
     def __call__(
-        self, inputs: Sequence[np.ndarray], values: Collection[Port], shapes: Collection[Port] = ()
-    ) -> RunResult:
-        ports = [port for port in dict.fromkeys([*values, *shapes]) if port in self._indices]
+        self, inputs: Sequence[np.ndarray], ports: Collection[Port]
+    ) -> dict[Port, np.ndarray]:
+        ports = [port for port in ports if port in self._indices]
         batches = {tuple(self._details[index]["shape_signature"][:1]) for index in self._inputs}
         if batches == {(1,)} and len(inputs[0]) > 1:  # It was converted for one sample at a time.
             runs = [
@@ -79,8 +79,4 @@ class InterpreterRunner:
             arrays = [np.concatenate(parts) if parts[0].ndim else parts[0] for parts in zip(*runs)]
         else:
             arrays = self._once(inputs, ports)
-        found = dict(zip(ports, arrays))
-        return RunResult(
-            {port: found[port] for port in values if port in found},
-            {port: found[port].shape for port in shapes if port in found},
-        )
+        return dict(zip(ports, arrays))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,16 +33,9 @@ def _shape(tensor: Any) -> Shape:
     return tuple(size if size >= 0 else None for size in sizes)
 
 
-def _rewritten(weight: TracedWeight, step: Any) -> TracedWeight:
-    tensor = step(recipes.Value(weight.tensor)).build({})
-    return replace(weight, recipe=step(weight.recipe), tensor=tensor)
-
-
 def _as_floats(weight: TracedWeight, tensor: Any) -> TracedWeight:
     """`(stored - zero) * step`, where each channel may have a step and a zero of its own."""
-    if weight.tensor.dtype != np.float32:
-        weight = _rewritten(weight, lambda of: recipes.Calculated("*", of, 1.0))
-        weight = _rewritten(weight, functools.partial(recipes.Converted, dtype="float32"))
+    weight = weight.as_dtype("float32")
     if not (steps := _steps(tensor)):
         return weight
     shape = [1] * weight.tensor.ndim
@@ -53,8 +45,8 @@ def _as_floats(weight: TracedWeight, tensor: Any) -> TracedWeight:
     for operator, values in stages.items():
         if any(values):
             operand = recipes.Value(ArrayTensor(np.array(values, "float32").reshape(shape)))
-            weight = _rewritten(
-                weight, functools.partial(recipes.Calculated, operator, right=operand)
+            weight = weight.rewritten(
+                functools.partial(recipes.Calculated, operator, right=operand)
             )
     return weight
 
@@ -140,9 +132,9 @@ class _Reader:
         # The converter names a kernel after its layer, as in `model/conv2d_1/Conv2D`.
         scopes = self.model.names[0, self.indices[number]].partition(";")[0].split("/")
         self.scope = scopes[-2] if scopes[1:] and scopes[-1].isalnum() else ""
-        weight = _rewritten(port.op.weight, functools.partial(recipes.Transposed, axes=axes))
+        weight = port.op.weight.rewritten(functools.partial(recipes.Transposed, axes=axes))
         if shape is not None and tuple(shape) != weight.tensor.shape:
-            weight = _rewritten(weight, functools.partial(recipes.Reshaped, shape=tuple(shape)))
+            weight = weight.rewritten(functools.partial(recipes.Reshaped, shape=tuple(shape)))
         return self.weight_port(weight)
 
     def levels_of(self, index: int) -> Levels | None:

@@ -11,8 +11,8 @@ from typing import Any
 from ...base import names
 from ...model.config import write_nested
 from ...model.graph import Call, Component, Graph, Value, built_in, functional, map_nested
-from .regions import Region
-from .translation import Line
+from .emitting.emitter import Line
+from .recorded.regions import Region
 
 _FEWEST_LINES = 4  # For a scope that no recorded layer accounts for.
 

@@ -1,11 +1,11 @@
 """From a trace to a model whose layers own their weights.
 
-1. `regions.py` finds the operations that each call of a layer made.
-2. `sublayers.py` offers the built-in layers that Keras recorded, and `patterns.py` those that
-   plain patterns stand for. `replacement.py` chooses among them.
-3. `translation.py` calls those layers, and a handler for each operation that is left.
-4. `nesting.py` puts the calls of each custom layer into a model of that name.
-5. `training_layers.py`, `idle_layers.py` and `penalties.py` restore what only acts in training.
+1. `recorded/` finds the built-in layers that Keras 2 recorded beside a SavedModel's graph.
+2. `lowering/` turns those, and every other operation, into a graph of our own operations.
+3. `passes/` simplify that graph, and `patterns/` recognise layers in it.
+4. `emitting/` calls Keras's layers and operations for what is left.
+5. `nesting.py` puts the calls of each custom layer into a model of that name.
+6. `recorded/` restores what only acts in training.
 """
 
 from __future__ import annotations
@@ -21,16 +21,23 @@ from ...model import layer_facts
 from ...model import trace as traces
 from ...model.checkpoint import Checkpoint
 from ...model.graph import TF_OP_LAYERS, Component, Graph, Value, built_in, functional
-from ...model.trace import Port, Trace, TracedOp
+from ...model.trace import Port, Trace, TracedOp, without_identities
 from ...runtime import symbolic
 from ...versions.passes import spreading_training
-from . import idle_layers, nesting, penalties, training_layers
-from .patterns import Patterns
-from .regions import Region, layer_name_of, regions_of
-from .replacement import Replacement, Step, choose
+from . import nesting
+from .emitting.emitter import Emitter
+from .emitting.layers import contested_weights
+from .ir import IrGraph
+from .lowering import tensorflow
+from .lowering.lowerer import Dialect, Options, lower
+from .optimizing import optimize
+from .recorded import idle_layers, penalties, training_layers
+from .recorded.regions import Region, layer_name_of, regions_of
+from .recorded.replacement import Replacement, Step, choose
+from .recorded.sublayers import Recogniser, upgraded_layer
 from .samples import Samples
-from .sublayers import Recogniser, upgraded_layer
-from .translation import Translation, is_translatable
+
+DIALECTS = {"tensorflow": tensorflow.DIALECT}
 
 
 class Rebuilt(NamedTuple):
@@ -45,7 +52,7 @@ class Rebuilt(NamedTuple):
 
     model: Component
     inputs: list[TracedOp]
-    results: dict[Component, list[Port]]
+    results: dict[Component, list[Port | None]]
     from_operations: dict[str, str]
     lost_layers: list[str]
     lost_gradients: list[str]
@@ -68,15 +75,14 @@ def _places(
     return places
 
 
-def _require_no_state(steps: list[Step], trace: Trace) -> None:
+def _require_known_and_stateless(steps: list[Step], trace: Trace, dialect: Dialect) -> None:
     """Only a built-in layer can change a variable in each call, as a stateful LSTM does."""
-    for step in steps:
-        if isinstance(step, TracedOp):
-            read = {step.weight.path} if step.weight else set()
-        else:
-            read = set(step.weights) if step.own_scope is None else set()
-        if changed := sorted(read & trace.assigned):
-            raise KerasFileError(f"each call of the model changes its variable {changed[0]!r}.")
+    ops = [step for step in steps if isinstance(step, TracedOp)]
+    computing = (op for op in ops if not (op.weight or op.constant or op.type == "Placeholder"))
+    if unknown := [op for op in computing if op.type not in dialect.handlers]:
+        raise KerasFileError(f"Keras has no counterpart for {listed_by_place(unknown)}.")
+    if changed := sorted({op.weight.path for op in ops if op.weight} & trace.assigned):
+        raise KerasFileError(f"each call of the model changes its variable {changed[0]!r}.")
 
 
 def _used_inputs(nested: Any, values: Mapping[TracedOp, Value], used: set[Component]) -> Any:
@@ -123,11 +129,30 @@ def _recorded_but_rebuilt(regions: list[Region], kept: set[tuple[str, ...]]) -> 
             yield region
 
 
+def _is_silu(op: TracedOp) -> bool:
+    """TensorFlow gives it a gradient of its own to save memory, and that is the usual one."""
+    return op.type == "Mul" and any(port.op.type == "Sigmoid" for port in op.inputs)
+
+
 def _with_own_gradients(steps: list[Step], trace: Trace) -> list[str]:
     """`tf.custom_gradient` leaves an IdentityN that names the gradient's function."""
     ops = (op for op in steps if isinstance(op, TracedOp) and op.type == "IdentityN")
-    marked = (op for op in ops if "_gradient_op_type" in getattr(op.definition, "attr", ()))
+    marked = [op for op in ops if "_gradient_op_type" in getattr(op.definition, "attr", ())]
+    marked = [op for op in marked if not _is_silu(without_identities(op.inputs[0]).op)]
     return list(dict.fromkeys(layer_name_of(op, trace.layers) for op in marked))
+
+
+def _optimized(
+    trace: Trace, steps: list[Step], dialect: Dialect, options: Options, finds_attention: bool
+) -> IrGraph:
+    """If patterns give one weight to several layers, it starts again and keeps that one loose."""
+    while True:
+        graph = lower(trace, steps, dialect, options)
+        optimize(graph, finds_attention=finds_attention)
+        contested = contested_weights(graph) - set(options.loose)
+        if not contested:
+            return graph
+        options.loose = {*options.loose, *contested}
 
 
 def rebuild(
@@ -137,29 +162,40 @@ def rebuild(
     custom: Mapping[str, Any],
     *,
     is_careful: bool = False,
+    clips: bool = True,
 ) -> Rebuilt:
-    """Raises if an operation has no counterpart. `Recogniser` explains the last arguments."""
-    regions = regions_of(trace.ops, trace.layers)
-    frozen = {path for layer in trace.layers if not layer.trains for path in layer.weights}
-    offered = Recogniser(saved, trace, samples, custom, is_careful).replacements(regions)
-    offered += Patterns(trace, samples, frozen).replacements()
-    steps = choose(trace.output_ports, offered)
-    if unknown := [op for op in steps if isinstance(op, TracedOp) and not is_translatable(op)]:
-        raise KerasFileError(f"Keras has no counterpart for {listed_by_place(unknown)}.")
+    """Raises if an operation has no counterpart.
 
-    _require_no_state(steps, trace)
-    kept = {s.own_scope for s in steps if isinstance(s, Replacement) and s.own_scope is not None}
+    Args:
+        is_careful: Whether an earlier result has failed its check. Each recorded layer is then
+            tried by itself, and attention, whose masks may differ in a corner, stays written out.
+        clips: Whether a quantized tensor is clipped to its range.
+    """
+    dialect = DIALECTS[trace.dialect]
+    regions = regions_of(trace.ops, trace.layers) if trace.dialect == "tensorflow" else []
+    steps = choose(
+        trace.output_ports,
+        Recogniser(saved, trace, samples, custom, is_careful).replacements(regions),
+    )
+    _require_known_and_stateless(steps, trace, dialect)
+    kept = {step.own_scope for step in steps if isinstance(step, Replacement)}
     upgrade = functools.partial(upgraded_layer, saved, custom=custom)
-    insertions = training_layers.insertions(trace, upgrade)
+    options = Options(
+        custom,
+        holders=_places(regions, kept, bool(trace.layers)),
+        insertions=training_layers.insertions(trace, upgrade),
+        frozen={path for layer in trace.layers if not layer.trains for path in layer.weights},
+        shares_a_batch=samples is None or samples.with_other_batches is None,
+        clips=clips,
+    )
+    optimized = _optimized(trace, steps, dialect, options, finds_attention=not is_careful)
     with symbolic.tracing():
-        places = _places(regions, kept, bool(trace.layers))
-        translation = Translation(trace, samples, places, frozen, custom, insertions)
-        for step in steps:
-            translation.add(step)
-        outputs = translation.outputs()
-    lines = nesting.used_lines(translation.lines, outputs)
+        emitter = Emitter(optimized, custom)
+        outputs = emitter.outputs()
+    given = dict(zip(trace.input_ops, emitter.inputs))
+    lines = nesting.used_lines(emitter.lines, outputs)
     used = {value.layer for line in lines for value in line.call.calls[0].inputs}
-    inputs = _used_inputs(trace.inputs, translation.inputs, used)
+    inputs = _used_inputs(trace.inputs, given, used)
     lines, outputs = nesting.nested(lines, outputs)
     sources = [value.layer for value in traces.leaves(inputs)]
     graph = nesting.graph_of(lines, inputs, traces.with_leaves(trace.outputs, outputs), sources)
@@ -175,8 +211,8 @@ def rebuild(
     layers = [region.layer for region in _recorded_but_rebuilt(regions, kept) if region.layer]
     return Rebuilt(
         model,
-        [op for op, value in translation.inputs.items() if value.layer in used],
-        translation.results,
+        [op for op, value in given.items() if value.layer in used],
+        emitter.results,
         {layer.name: layer.entry["class_name"] for layer in layers},
         lost,
         _with_own_gradients(steps, trace),

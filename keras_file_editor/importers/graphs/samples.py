@@ -1,13 +1,12 @@
 """Drawn inputs for a traced graph, and what the graph makes of them.
 
-The first two have other sizes on every free axis. They settle which of several readings of a part
-of the graph is the true one. In the end they test the whole result, together with further samples
-at the edges: one alone in its batch, sizes of 1 and large ones, small values and large ones.
+The first settles which of several readings of a recorded layer is the true one. In the end it tests
+the whole result, together with further samples at the edges: one alone in its batch and with sizes
+of 1, one with large sizes, and small values and large ones. No sample decides what a size is.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
@@ -18,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ...base.errors import KerasFileError
-from ...model.trace import Levels, Port, RunResult, Table, Trace, TracedOp, upstream
+from ...model.trace import Levels, Port, Table, Trace, TracedOp, upstream
 from .closeness import relative_error
 
 # An epsilon shows on small values, and a clip or a saturation on large ones.
@@ -38,7 +37,7 @@ class Sample:
     """`has_extreme_sizes` says that Keras may reject it, as too small for a window, for one."""
 
     inputs: list[np.ndarray]
-    result: RunResult
+    values: dict[Port, np.ndarray]
     has_extreme_sizes: bool = False
 
 
@@ -151,8 +150,7 @@ def _is_telling(outputs: list[np.ndarray]) -> bool:
 class Samples:
     """
     Attributes:
-        drawn: The samples that a rebuilding goes by. Each result has the outputs, the shapes around
-            each reshape, and the widths of each padding that depends on a size.
+        first: The plain sample. Like every other, it has the outputs and each quantized tensor.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -160,16 +158,13 @@ class Samples:
         self._outputs, self._is_rounded = trace.output_ports, trace.is_rounded
         strides = (max(op.attributes.get("strides") or [1]) for op in ops)
         self._total_stride = math.prod(strides)
-        spacings = [op.inputs[2] for op in ops if op.type in ("SpaceToBatchND", "BatchToSpaceND")]
-        self._values = {*self._outputs, *spacings, *trace.levels}
-        reshapes = [op for op in ops if op.type == "Reshape"]
-        self._shapes = {port for op in reshapes for port in (Port(op), op.inputs[0])}
+        self._problem = "it gives NaN, infinity or an empty output."
+        self._values = {*self._outputs, *trace.levels}
         self._drawers = [
             _Drawer(source, ops, trace.levels.get(Port(source))) for source in trace.input_ops
         ]
-        self.drawn: list[Sample] = []
-        self._draw_two()
-        self._for_layers = self.drawn[0]
+        self.first, self._first_size = self._draw_the_first()
+        self._for_layers = self.first
 
     def _attempts(self, size: int, batch: int) -> Iterator[list[np.ndarray]]:
         tried = []
@@ -180,41 +175,36 @@ class Samples:
                 continue
             tried.append(shapes)
             for is_tame in False, True:
-                random = np.random.default_rng(len(self.drawn))
+                random = np.random.default_rng(batch)
                 yield [d.draw(random, s, is_tame) for d, s in zip(self._drawers, shapes)]
 
     @property
     def _most_free_axes(self) -> int:
         return max((drawer.shape[1:].count(None) for drawer in self._drawers), default=0)
 
-    def _draw_two(self) -> None:
-        sizes = [(1, 1), _SEQUENCE_LENGTHS, _IMAGE_SIDES][min(self._most_free_axes, 2)]
-        problem = "it gives NaN, infinity or an empty output."
-        for size in sizes:
-            for inputs in self._attempts(size, batch=2 + len(self.drawn)):
-                try:
-                    result = self._run(inputs, self._values, self._shapes)
-                except KerasFileError as error:
-                    problem = error.reason
-                    continue
-                if _is_telling([result.values[port] for port in self._outputs]):
-                    self.drawn.append(Sample(inputs, result))
-                    break
-            if len(self.drawn) == 2:
-                return
-        if not self.drawn:
-            raise KerasFileError(
-                f"its graph does not work on drawn inputs, so nothing could be checked: {problem}"
-            )
+    @property
+    def _usual_sizes(self) -> tuple[int, ...]:
+        return [(1,), _SEQUENCE_LENGTHS, _IMAGE_SIDES][min(self._most_free_axes, 2)]
+
+    def _draw_the_first(self) -> tuple[Sample, int]:
+        for size in self._usual_sizes:
+            if sample := self._first_that_works(self._attempts(size, batch=2)):
+                return sample, size
+        raise KerasFileError(
+            f"its graph does not work on drawn inputs, so nothing could be checked: {self._problem}"
+        )
 
     def _first_that_works(
         self, attempts: Iterable[list[np.ndarray]], has_extreme_sizes: bool = False
     ) -> Sample | None:
         for inputs in attempts:
-            with contextlib.suppress(KerasFileError):
-                result = self._run(inputs, self._values, self._shapes)
-                if _is_telling([result.values[port] for port in self._outputs]):
-                    return Sample(inputs, result, has_extreme_sizes)
+            try:
+                result = self._run(inputs, self._values)
+            except KerasFileError as error:
+                self._problem = error.reason
+                continue
+            if _is_telling([result[port] for port in self._outputs]):
+                return Sample(inputs, result, has_extreme_sizes)
         return None
 
     def _with_numbers(
@@ -226,24 +216,41 @@ class Samples:
             for drawer, x in zip(self._drawers, sample.inputs)
         ]
 
+    def _of_size(self, sizes: Iterable[int], batch: int, is_extreme: bool = False) -> Sample | None:
+        attempts = (inputs for size in sizes for inputs in self._attempts(size, batch))
+        return self._first_that_works(attempts, is_extreme)
+
     @functools.cached_property
-    def at_the_edges(self) -> list[Sample]:
-        """Further samples, built to find differences. The graph works on each."""
-        if self._is_rounded:  # Rounding would swamp what these could show.
-            return []
-        first, found = self.drawn[0], []
-        if any(drawer.is_measurement for drawer in self._drawers):
+    def with_other_batches(self) -> Sample | None:
+        """A sample whose inputs differ in their first axis, as queries and candidates may."""
+        free = [n for n, drawer in enumerate(self._drawers) if drawer.shape[:1] == (None,)]
+        for odd_one in free[1:]:
+            inputs = list(self.first.inputs)
+            inputs[odd_one] = np.concatenate([inputs[odd_one], inputs[odd_one][:1]])
+            if sample := self._first_that_works([inputs]):
+                return sample
+        return None
+
+    def _with_other_sizes(self) -> list[Sample | None]:
+        has_free_batch = any(drawer.shape[:1] == (None,) for drawer in self._drawers)
+        if not self._most_free_axes:
+            return [self._of_size([1], batch=1)] if has_free_batch else []
+        others = [size for size in self._usual_sizes if size != self._first_size]
+        largest = _LARGEST_SEQUENCE if self._most_free_axes == 1 else _LARGEST_SIDE
+        large = min(largest, max(41, 3 * self._total_stride + 1))
+        return [
+            self._of_size([1], batch=1, is_extreme=True) or self._of_size(others, batch=1),
+            self._of_size([large, *others], batch=3),
+        ]
+
+    @functools.cached_property
+    def all(self) -> list[Sample]:
+        """The first, and those that are built to find differences. The graph works on each."""
+        found = [self.first, *self._with_other_sizes(), self.with_other_batches]
+        if any(drawer.is_measurement for drawer in self._drawers) and not self._is_rounded:
             for scale in _SCALES:
-                scaled = self._with_numbers(first, functools.partial(np.multiply, scale))
+                scaled = self._with_numbers(self.first, functools.partial(np.multiply, scale))
                 found.append(self._first_that_works([scaled]))
-        has_free_batch = [drawer.shape[:1] == (None,) for drawer in self._drawers]
-        if any(has_free_batch):
-            alone = [x[:1] if is_free else x for x, is_free in zip(first.inputs, has_free_batch)]
-            found.append(self._first_that_works([alone]))
-        if self._most_free_axes:
-            largest = _LARGEST_SEQUENCE if self._most_free_axes == 1 else _LARGEST_SIDE
-            for size in 1, min(largest, max(41, 3 * self._total_stride + 1)):
-                found.append(self._first_that_works(self._attempts(size, batch=2), True))
         return [sample for sample in found if sample]
 
     def rounding_in(self, sample: Sample, port: Port) -> float:
@@ -253,24 +260,21 @@ class Samples:
         """
         random = np.random.default_rng(0)
         nudged = self._with_numbers(sample, lambda x: x * random.normal(1, 3e-7, x.shape))
-        return relative_error(self._run(nudged, [port]).values[port], sample.result.values[port])
+        return relative_error(self._run(nudged, [port])[port], sample.values[port])
 
-    def learn_from(self, sample: Sample) -> None:
-        """Let the next rebuilding see a sample on which the last one went wrong."""
-        shapes = [[x.shape for x in each.inputs] for each in (sample, self.drawn[0])]
-        if shapes[0] == shapes[1]:
-            self._for_layers = sample
-        elif sample not in self.drawn:
-            self.drawn.append(sample)
+    def learn_from(self, sample: Sample) -> bool:
+        """Let single layers be tried on a sample on which the whole model went wrong.
 
-    def shapes_of(self, port: Port) -> list[tuple[int, ...]]:
-        return [each.result.shapes[port] for each in self.drawn if port in each.result.shapes]
-
-    def values_of(self, port: Port) -> list[np.ndarray]:
-        return [sample.result.values[port] for sample in self.drawn]
+        Returns whether that is news. Other sizes are not taken, as they may hide a mask.
+        """
+        is_alike = [x.shape for x in sample.inputs] == [x.shape for x in self.first.inputs]
+        if not is_alike or sample is self._for_layers:
+            return False
+        self._for_layers = sample
+        return True
 
     def fetch(
         self, ports: Collection[Port], sample: Sample | None = None
     ) -> dict[Port, np.ndarray]:
         """Any other tensors. By default they are for the sample that single layers are tried on."""
-        return self._run((sample or self._for_layers).inputs, ports).values if ports else {}
+        return self._run((sample or self._for_layers).inputs, ports) if ports else {}

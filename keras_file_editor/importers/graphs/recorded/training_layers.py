@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from ...model import layer_facts
-from ...model.graph import Component
-from ...model.trace import (
+from ....model import layer_facts
+from ....model.graph import Component
+from ....model.trace import (
     FIXED_DRAWS,
     Port,
     Trace,

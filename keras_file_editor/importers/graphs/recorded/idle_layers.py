@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 
-from ...model.config import read_config
-from ...model.graph import Call, Component, Graph, Value, map_nested, name_in_graph
-from ...model.trace import Port, Trace, TracedOp
+from ....model.config import read_config
+from ....model.graph import Call, Component, Graph, Value, map_nested, name_in_graph
+from ....model.trace import Port, Trace, TracedOp
 from .training_layers import Upgrader, only_trains, switched_off
 
 

@@ -14,23 +14,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...base.errors import KerasFileError
-from ...base.ordering import inputs_first
-from ...model import layer_facts, owners
-from ...model.checkpoint import Checkpoint
-from ...model.config import read_config, write_config
-from ...model.graph import TF_OP_LAYERS, Component, find_all, map_nested
-from ...model.trace import FIXED_DRAWS, Port, Trace, TracedLayer, TracedOp
-from ...runtime import built_ins, trial_layer
-from ...runtime.build import supplied_objects, unknown_names
-from ...versions import migrate, tf_checkpoint_layout
-from ...versions.interface import Migration
-from ...versions.legacy_layout import LayerTree
+from ....base.errors import KerasFileError
+from ....base.ordering import inputs_first
+from ....model import layer_facts, owners
+from ....model.checkpoint import Checkpoint
+from ....model.config import read_config, write_config
+from ....model.graph import TF_OP_LAYERS, Component, find_all, map_nested
+from ....model.trace import FIXED_DRAWS, Port, Trace, TracedLayer, TracedOp
+from ....runtime import built_ins, trial_layer
+from ....runtime.build import supplied_objects, unknown_names
+from ....versions import migrate, tf_checkpoint_layout
+from ....versions.interface import Migration
+from ....versions.legacy_layout import LayerTree
+from ..closeness import is_close
+from ..samples import Samples
 from . import recurrent
-from .closeness import is_close
 from .regions import Region, unconnected_parts
 from .replacement import Replacement
-from .samples import Samples
 from .training_layers import is_in_training, switched_off
 
 _MOST_WAYS = 100

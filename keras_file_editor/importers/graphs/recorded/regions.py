@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ...model.trace import Port, Trace, TracedLayer, TracedOp
+from ....model.trace import Port, Trace, TracedLayer, TracedOp
 
 _MOST_SLASHES = 3  # In a layer's name, as in `conv2_block1/conv`.
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ...model.graph import Component, built_in
-from ...model.trace import Port, TracedOp, constant_at, without_identities
+from ....model.graph import Component, built_in
+from ....model.trace import Port, TracedOp, constant_at, without_identities
 
 
 class Dropout(NamedTuple):

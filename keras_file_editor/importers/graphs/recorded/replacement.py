@@ -1,33 +1,33 @@
-"""One call that takes the place of several operations of a trace, and the choice among those."""
+"""One call of a recorded layer that takes the place of several operations of a trace."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...base.ordering import inputs_first
-from ...model.graph import Component, find_all
-from ...model.trace import Port, TracedOp
+from ....base.ordering import inputs_first
+from ....model.graph import Component, find_all
+from ....model.trace import Port, TracedOp
 
 
 @dataclass(eq=False)
 class Replacement:
     """
     Attributes:
-        callee: A layer that owns its weights, or a function of symbolic tensors.
+        layer: It owns its weights.
         args: Its arguments, with ports for the tensors. `kwargs` has its keywords.
         outputs: For each port that it stands for, which of its outputs that is.
         weights: The paths of the file's weights that its layer takes.
-        own_scope: For a layer that Keras recorded, its scope. None for one from a pattern.
+        own_scope: The scope of its operations.
     """
 
-    callee: Component | Callable[..., Any]
+    layer: Component
     args: list[Any]
     outputs: dict[Port, int]
     kwargs: dict[str, Any] = field(default_factory=dict)
     weights: frozenset[str] = frozenset()
-    own_scope: tuple[str, ...] | None = None
+    own_scope: tuple[str, ...] = ()
 
     @property
     def inputs(self) -> list[Port]:
@@ -68,13 +68,11 @@ def choose(outputs: list[Port], offered: Iterable[Replacement]) -> list[Step]:
         for step in steps:
             if isinstance(step, Replacement):
                 for path in step.weights:
-                    owners.setdefault(path, set()).add(step.callee)
+                    owners.setdefault(path, set()).add(step.layer)
             elif step.weight and not step.weight.is_constant:
                 owners.setdefault(step.weight.path, set()).add(None)
         contested = {path for path, found in owners.items() if len(found) > 1}
         rivals = [s for s in steps if isinstance(s, Replacement) and s.weights & contested]
         if not rivals:
             return steps
-        # Where one call of a layer was recognised and another not, a pattern may cover both.
-        dropped = {each for each in rivals if each.own_scope is not None} or set(rivals)
-        replacements = [each for each in replacements if each not in dropped]
+        replacements = [each for each in replacements if each not in rivals]

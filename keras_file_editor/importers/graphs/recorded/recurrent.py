@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ...model import layer_facts
-from ...model.graph import Component, built_in
-from ...model.owned import OwnedWeight
-from ...model.trace import Port, TracedWeight
-from ...tensors import recipes
-from ...tensors.tensor import ArrayTensor
+from ....model import layer_facts
+from ....model.graph import Component, built_in
+from ....model.owned import OwnedWeight
+from ....model.trace import Port, TracedWeight
+from ....tensors import recipes
+from ....tensors.tensor import ArrayTensor
 from .regions import Region
 
 _ACTIVATIONS = ("tanh", "relu", "sigmoid", "linear", "softsign", "elu")

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections import Counter
 
-from ...model import layer_facts
-from ...model.config import read_nested
-from ...model.graph import Component, built_in
-from ...model.trace import Port, Trace, TracedWeight, constant_at, upstream, without_identities
-from ...runtime import built_ins
+from ....model import layer_facts
+from ....model.config import read_nested
+from ....model.graph import Component, built_in
+from ....model.trace import Port, Trace, TracedWeight, constant_at, upstream, without_identities
+from ....runtime import built_ins
 
 
 def weight_behind(regularizer: Port) -> TracedWeight | None:

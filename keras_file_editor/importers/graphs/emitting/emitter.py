@@ -1,0 +1,263 @@
+"""Making the Keras calls for a graph's nodes, one after the other."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ....base.errors import KerasFileError
+from ....base.ordering import inputs_first
+from ....model import layer_facts
+from ....model.graph import Component, Value, built_in, map_nested
+from ....model.trace import Port, TracedWeight
+from ....ops.operands import is_tensor, keras_ops
+from ....ops.sizes import UnsupportedError, as_numbers
+from ....runtime import symbolic, trial_layer
+from ....runtime.keras_internals import import_keras
+from ....versions.passes.functions import UNTRANSLATABLE, why_untranslatable
+from ..ir import LARGEST_CONSTANT, IrGraph, IrNode, IrValue, LayerSpec, Site, dims
+from ..ir.dims import Dim, Shape
+from . import layers
+from .measures import Measures
+from .operations import EMITTERS
+
+_READ_WHERE_USED = ("input", "constant", "weight", "outputs")
+
+
+class Line(NamedTuple):
+    """One call, as one line of a Functional model's code.
+
+    Attributes:
+        call: A component with this one call. Later lines take its `Value`s.
+        layer: What is called. Several lines have the same one if the layer is shared.
+        regions: The nested models that it is to lie in, outermost first.
+    """
+
+    call: Component
+    layer: Component
+    regions: tuple[Any, ...]
+
+
+def failure_at(site: Site, error: Exception) -> KerasFileError:
+    return KerasFileError(f"{site.description} cannot be rebuilt: {why_untranslatable(error)}.")
+
+
+def _current(value: IrValue) -> IrValue:
+    while value.successor:
+        value = value.successor
+    return value
+
+
+def _in_its_dtype(tensor: Any, dtype: str) -> Any:
+    """Whole numbers keep the width that Keras gave them, because JAX has only 32 bits."""
+    are_whole = {tensor.dtype, dtype} <= {"int32", "int64"}
+    return tensor if are_whole or tensor.dtype == dtype else keras_ops().cast(tensor, dtype)
+
+
+class Emitter:
+    """
+    Attributes:
+        lines: The calls so far.
+        inputs: The `Value` of each of the graph's inputs.
+        results: For each layer, the file's own tensor for the result of each of its calls.
+    """
+
+    def __init__(self, graph: IrGraph, custom: Mapping[str, Any]) -> None:
+        self._graph, self._custom = graph, custom
+        self.lines: list[Line] = []
+        self.results: dict[Component, list[Port | None]] = {}
+        self._recorder, self._measures = symbolic.Recorder(), Measures(self._emit_owner)
+        self._tensors: dict[IrValue, Any] = {}
+        self._shared: dict[object, Component] = {}
+        self._keras_layers: dict[Component, Any] = {}
+        self._components: dict[int, Component] = {}  # By the `id` of a Keras layer.
+        self._holders: tuple[Any, ...] = ()
+        self._made_here: dict[tuple[object, tuple[Any, ...]], Any] = {}
+        self._first_in: dict[tuple[Any, ...], Any] = {}
+        self.inputs = [self._add_input(value) for value in graph.inputs]
+
+    def _add_input(self, value: IrValue) -> Value:
+        shape = list(dims.for_keras(value.shape))
+        layer = built_in("InputLayer", name=value["name"], batch_shape=shape, dtype=value.dtype)
+        made = Value(layer, described={"shape": shape, "dtype": value.dtype})
+        self._tensors[value] = symbolic.placeholder(shape, value.dtype)
+        self._recorder.know(self._tensors[value], made)
+        if value.uses:
+            self._note(value)
+        return made
+
+    def _note(self, value: IrValue) -> None:
+        tensor = self._tensors[value]
+        self._measures.note(value, tensor, self._holders)
+        if value.rank and value.depends_on_inputs:
+            self._first_in.setdefault(self._holders, tensor)
+
+    # What the handlers ask for
+
+    def size(self, dim: Dim) -> Any:
+        return self._measures.size(dim, self._holders)
+
+    def tensor_of_shape(self, shape: Shape) -> Any:
+        return self._measures.tensor_of_shape(shape, self._holders)
+
+    def operand(self, value: IrValue) -> Any:
+        value = _current(value)
+        if value.op not in ("constant", "weight"):
+            return self._tensors[value]
+        if value.known is not None and not value.is_constant:
+            sizes = [self.size(dim) for dim in value.known.ravel().tolist()]
+            numbers = as_numbers(sizes if value.rank else sizes[0])
+            if not is_tensor(numbers):
+                return np.reshape(np.int32(numbers), value.known.shape)
+            return keras_ops().reshape(numbers, value.shape) if value.rank > 1 else numbers
+        if value.known is not None and (value.known.size <= LARGEST_CONSTANT or not value.is_float):
+            return value.known
+        if value not in self._shared:
+            weight = value["weight"] if value.op == "weight" else self._graph.as_weight(value)
+            assert weight
+            self._shared[value] = self._holder_of(weight)
+        return self._row_of(self._shared[value], value)
+
+    def tensor(self, value: IrValue) -> Any:
+        found = self.operand(value)
+        if is_tensor(found):
+            return found
+        zero = _in_its_dtype(self._zero_index()[0], value.dtype)
+        return (keras_ops().logical_or if value.dtype == "bool" else keras_ops().add)(zero, found)
+
+    # Weights that no layer owns
+
+    def _zero_index(self) -> Any:
+        """`[0]` as a tensor. A Functional model can only compute what an input leads to."""
+        if (None, self._holders) not in self._made_here:
+            tensor = self._first_in.get(self._holders, self._first_in.get(()))
+            if tensor is None:
+                tensor = keras_ops().reshape(self._tensors[self._graph.inputs[0]], [-1])
+            first = tensor[(slice(1), *[0] * (len(tensor.shape) - 1))]
+            if first.dtype == "string":  # Its "zeros" would be empty texts, which cannot be cast.
+                first = keras_ops().not_equal(first, first)
+            self._made_here[None, self._holders] = keras_ops().zeros_like(first, "int32")
+        return self._made_here[None, self._holders]
+
+    def _holder_of(self, weight: TracedWeight) -> Component:
+        key = weight.path, repr(weight.recipe)
+        if key not in self._shared:
+            self._shared[key] = layers.holder_for(weight)
+        return self._shared[key]
+
+    def _row_of(self, holder: Component, value: IrValue) -> Any:
+        """A weight is read where it is used, so that it lies in the same nested model."""
+        if (holder, self._holders) not in self._made_here:
+            row = self._keras_layer(holder)(self._zero_index())
+            tensor = keras_ops().reshape(row, list(value.shape))
+            self._made_here[holder, self._holders] = _in_its_dtype(tensor, value.dtype)
+        return self._made_here[holder, self._holders]
+
+    # Layers
+
+    def _keras_layer(self, layer: Component) -> Any:
+        if layer not in self._keras_layers:
+            self._keras_layers[layer] = made = trial_layer.unbuilt(layer, self._custom)
+            self._components[id(made)] = layer
+        return self._keras_layers[layer]
+
+    def _component_and_arguments(self, node: IrNode) -> tuple[Component, list[Any], dict[str, Any]]:
+        """The arguments have the node's inputs where they are to have tensors."""
+        spec = node.attributes["layer"]
+        if not isinstance(spec, LayerSpec):  # Keras recorded this layer.
+            given = dict(zip(node.attributes["ports"], node.inputs))
+            arguments = map_nested(
+                lambda item: given[item] if isinstance(item, Port) else item,
+                node.attributes["arguments"],
+            )
+            return spec, arguments[0], arguments[1]
+        key = layers.identity_of(spec) or node
+        if key not in self._shared:
+            dtype = node.outputs[0].dtype
+            self._shared[key] = layers.component_for(spec, dtype if "float" in dtype else "float32")
+        count = len(node.inputs) - len(spec.tensor_keywords)
+        kwargs: dict[str, Any] = dict(spec.keywords)
+        for keyword, value in zip(spec.tensor_keywords, node.inputs[count:]):
+            if keyword == "initial_state":
+                kwargs.setdefault(keyword, []).append(value)
+            else:
+                kwargs[keyword] = value
+        return self._shared[key], node.inputs[:count], kwargs
+
+    def _call_layer(self, node: IrNode) -> list[Any]:
+        """The graph shows every mask that the layer got, so Keras must not pass it any other."""
+        layer, args, kwargs = self._component_and_arguments(node)
+        reads_mask = any(layer_facts.of(part.class_name).reads_mask for part in layer.walk())
+        tensors = {}
+        for value in node.inputs:
+            tensor = self.tensor(value)
+            has_a_mask = getattr(tensor, "_keras_mask", None) is not None
+            is_unwanted = has_a_mask and reads_mask and "mask" not in kwargs
+            tensors[value] = keras_ops().multiply(tensor, 1) if is_unwanted else tensor
+        args, kwargs = map_nested(
+            lambda item: tensors[item] if isinstance(item, IrValue) else item, [args, kwargs]
+        )
+        results = import_keras().tree.flatten(self._keras_layer(layer)(*args, **kwargs))
+        self.results.setdefault(layer, []).append(node.outputs[0].origin)
+        return [results[n] for n in node.attributes.get("numbers", range(len(node.outputs)))]
+
+    # The order of the nodes
+
+    def _record(self, tensors: list[Any]) -> list[Value]:
+        values, made = self._recorder.record(tensors)
+        for call in made:
+            layer = self._components.get(id(self._recorder.operations[call]), call)
+            self.lines.append(Line(call, layer, self._holders))
+        return list(values)
+
+    def _results(self, node: IrNode) -> list[Any]:
+        if "layer" in node.attributes:
+            return self._call_layer(node)
+        if node.op not in EMITTERS:
+            raise UnsupportedError("Keras has no counterpart for it")
+        return list(import_keras().tree.flatten(EMITTERS[node.op](self, node.outputs[0])))
+
+    def _emit(self, node: IrNode) -> None:
+        if node.op in _READ_WHERE_USED or node.outputs[0] in self._tensors:
+            return
+        node.inputs, self._holders = [*map(_current, node.inputs)], node.site.holders
+        for value in (value for value in node.inputs if value in self._tensors):
+            self._note(value)
+        try:
+            for value, tensor in zip(node.outputs, self._results(node)):
+                if not is_tensor(tensor):  # Keras knew a size to be fixed that the graph did not.
+                    tensor = self.tensor(self._graph.constant(keras_ops().convert_to_numpy(tensor)))
+                self._tensors[value] = _in_its_dtype(tensor, value.dtype)
+                self._note(value)
+        except (*UNTRANSLATABLE, RuntimeError) as error:
+            raise failure_at(node.site, error) from None
+        self._record([self._tensors[value] for value in node.outputs])
+
+    def _emit_owner(self, name: str) -> None:
+        holders = self._holders
+        if name in self._graph.measured_at:
+            value = self._graph.measured_at[name]
+            for node in inputs_first(
+                [_current(value).node], lambda n: [_current(x).node for x in n.inputs]
+            ):
+                self._emit(node)
+            self._holders = holders
+            self._measures.note(value, self._tensors[_current(value)], holders)
+        for value in self._graph.inputs:
+            self._measures.note(value, self._tensors[value], ())
+
+    def outputs(self) -> list[Value]:
+        """Emit the whole graph. Each output is made by a call, and by one of its own."""
+        for node in self._graph.nodes():
+            self._emit(node)
+        self._holders = ()
+        values: list[Value] = []
+        for output in self._graph.end.inputs:
+            tensor = self.tensor(output)
+            (value,) = self._record([tensor])
+            if value in values or value in self.inputs:
+                (value,) = self._record([keras_ops().copy(tensor)])
+            values.append(value)
+        return values

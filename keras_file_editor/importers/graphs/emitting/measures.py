@@ -1,0 +1,69 @@
+"""From a named size to one that Keras operations can use, by finding a tensor that has it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from ....ops.sizes import SIZE_ARITHMETIC, Size
+from ..ir import IrValue, dims
+from ..ir.dims import Atom, Dim, Shape
+
+Holders = tuple[Any, ...]
+
+
+class Measures:
+    """A size is read from a tensor of the same nested model if possible, and only once in each.
+
+    Args:
+        emit_owner: Makes the tensor that a size is named after, if no output depends on that.
+    """
+
+    def __init__(self, emit_owner: Callable[[str], None]) -> None:
+        self._emit_owner = emit_owner
+        self._axes: dict[tuple[Holders, Dim], tuple[Any, int]] = {}
+        self._anywhere: dict[Dim, tuple[Any, int]] = {}
+        self._tensors: dict[tuple[Holders, Shape], Any] = {}
+        self._sizes: dict[tuple[Holders, Dim], Any] = {}
+
+    def note(self, value: IrValue, tensor: Any, holders: Holders) -> None:
+        if value.dtype != "string":
+            self._tensors.setdefault((holders, value.shape), tensor)
+        for axis, dim in enumerate(value.shape):
+            if not isinstance(dim, int):
+                self._axes.setdefault((holders, dim), (tensor, axis))
+                self._anywhere.setdefault(dim, (tensor, axis))
+
+    def tensor_of_shape(self, shape: Shape, holders: Holders) -> Any:
+        return self._tensors.get((holders, shape))
+
+    def size(self, dim: Dim, holders: Holders) -> Any:
+        """A number or a `Size`."""
+        if isinstance(dim, int):
+            return dim
+        if (holders, dim) not in self._sizes:
+            self._sizes[holders, dim] = self._measured(dim, holders)
+        return self._sizes[holders, dim]
+
+    def _measured(self, dim: Dim, holders: Holders) -> Any:
+        name = dims.name_of(dim)
+        if name and dim not in self._anywhere:
+            self._emit_owner(name)
+        if found := self._axes.get((holders, dim)) or self._anywhere.get(dim):
+            tensor, axis = found
+            return tensor.shape[axis] or Size.of(tensor, axis)
+        if atom := dims.as_atom(dim):
+            return self._of_atom(atom, holders)
+        # What is subtracted comes last, because a vector cannot be shorter than nothing.
+        terms = dims.terms_of(dims.without_negative_quotient(dim)).items()
+        total: Any = 0
+        for product, factor in sorted(terms, key=lambda term: (term[1] < 0, not term[0])):
+            parts = [self.size(dims.of_atom(atom.kind, *atom.parts), holders) for atom in product]
+            term = functools.reduce(operator.mul, parts, abs(factor))
+            total = total + term if factor > 0 else total - term
+        return total
+
+    def _of_atom(self, atom: Atom, holders: Holders) -> Any:
+        return SIZE_ARITHMETIC[atom.kind](*(self.size(part, holders) for part in atom.parts))

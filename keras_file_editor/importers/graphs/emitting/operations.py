@@ -1,0 +1,223 @@
+"""How each of the graph's operations is written in Keras.
+
+A handler gets the emitter, for sizes and for tensors, and the value that it is to make.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from ....ops import rearranging
+from ....ops.handlers import Handlers
+from ....ops.operands import is_tensor, keras_ops
+from ....ops.sizes import NO_AXIS, Size, positions
+from ....ops.tables import ELEMENTWISE, TENSORFLOW
+from ....runtime.keras_internals import import_keras
+from .. import ir
+from ..ir import IrValue, dims
+from ..ir.dims import Dim, Shape
+
+EMITTERS = Handlers()
+
+
+class Context(Protocol):
+    def operand(self, value: IrValue) -> Any:
+        """A symbolic tensor, or an array for a constant."""
+
+    def tensor(self, value: IrValue) -> Any:
+        """A symbolic tensor, even for a constant."""
+
+    def size(self, dim: Dim) -> Any: ...
+
+    def tensor_of_shape(self, shape: Shape) -> Any: ...
+
+
+def _layer(class_name: str, x: Any, *arguments: Any, **settings: Any) -> Any:
+    """A layer casts floats to its own dtype, so it gets that of its input."""
+    dtype = {"dtype": x.dtype} if "float" in x.dtype else {}
+    return getattr(import_keras().layers, class_name)(*arguments, **settings, **dtype)(x)
+
+
+def _plain_number(scalar: np.ndarray) -> Any:
+    """The shortest number that is the same float32: 1e-07, and not 1.0000000116860974e-07."""
+    return float(str(scalar.ravel()[0])) if scalar.dtype == np.float32 else scalar.item()
+
+
+def _operands(context: Context, y: IrValue) -> list[Any]:
+    """At least one is a tensor. A plain number keeps the dtype of the tensor that it meets."""
+    operands = [*map(context.operand, y.inputs)]
+    if not any(map(is_tensor, operands)):
+        operands[0] = context.tensor(y.inputs[0])
+    rank = max(len(each.shape) for each in operands if is_tensor(each))
+
+    def is_a_number(each: Any) -> bool:
+        return not is_tensor(each) and each.size == 1 and each.ndim <= rank and each.dtype != object
+
+    return [_plain_number(each) if is_a_number(each) else each for each in operands]
+
+
+@EMITTERS.handles(*ir.ELEMENTWISE_OPS)
+def _elementwise(context: Context, y: IrValue) -> Any:
+    return ELEMENTWISE[y.op](*_operands(context, y), *y.node.attributes.values())
+
+
+@EMITTERS.handles(*ir.REDUCTIONS)
+def _reduction(context: Context, y: IrValue) -> Any:
+    axis = y["axes"] if y["axes"][1:] else y["axes"][0]
+    function = getattr(keras_ops(), y.op)
+    return function(context.tensor(y.inputs[0]), axis=axis, keepdims=y["keepdims"])
+
+
+@EMITTERS.handles(*ir.ALONG_AN_AXIS, "flip")
+def _along_an_axis(context: Context, y: IrValue) -> Any:
+    axis = -1 if y["axis"] == y.rank - 1 else y["axis"]
+    return getattr(keras_ops(), y.op)(context.tensor(y.inputs[0]), axis=axis)
+
+
+def _tensors_and_arrays(context: Context, y: IrValue) -> list[Any]:
+    operands = [*map(context.operand, y.inputs)]
+    return (
+        operands if any(map(is_tensor, operands)) else [context.tensor(y.inputs[0]), *operands[1:]]
+    )
+
+
+@EMITTERS.handles("concatenate", "stack")
+def _join(context: Context, y: IrValue) -> Any:
+    return getattr(keras_ops(), y.op)(_tensors_and_arrays(context, y), axis=y["axis"])
+
+
+@EMITTERS.handles("matmul")
+def _matmul(context: Context, y: IrValue) -> Any:
+    return keras_ops().matmul(*_tensors_and_arrays(context, y))
+
+
+@EMITTERS.handles("einsum")
+def _einsum(context: Context, y: IrValue) -> Any:
+    return keras_ops().einsum(y["equation"], *_tensors_and_arrays(context, y))
+
+
+@EMITTERS.handles("take")
+def _take(context: Context, y: IrValue) -> Any:
+    return keras_ops().take(*_tensors_and_arrays(context, y), axis=y["axis"])
+
+
+@EMITTERS.handles("call")
+def _call(context: Context, y: IrValue) -> Any:
+    return y["function"](context.tensor(y.inputs[0]), *map(context.operand, y.inputs[1:]))
+
+
+@EMITTERS.handles("transpose")
+def _transpose(context: Context, y: IrValue) -> Any:
+    x, (first, *others) = context.tensor(y.inputs[0]), y["axes"]
+    is_for_samples = first == 0 and y.depends_on_inputs and y.is_float
+    return _layer("Permute", x, others) if is_for_samples else keras_ops().transpose(x, y["axes"])
+
+
+def _index_for_unit_axes(old: Shape, new: Shape) -> tuple[Any, ...]:
+    """Such as `[:, None, 0]`, for two shapes that differ only in axes of size 1."""
+    index: list[Any] = []
+    remaining = list(old)
+    for dim in new:
+        while remaining and remaining[0] == 1 and dim != 1:
+            index.append(remaining.pop(0) - 1)
+        index.append(slice(None) if remaining[:1] == [dim] else None)
+        remaining = remaining[1:] if remaining[:1] == [dim] else remaining
+    return (*index, *[0] * len(remaining))
+
+
+@EMITTERS.handles("reshape")
+def _reshape(context: Context, y: IrValue) -> Any:
+    x, old, new = context.tensor(y.inputs[0]), y.inputs[0].shape, y.shape
+    numbers = [dim if isinstance(dim, int) else -1 for dim in new]
+    keeps_the_batch = len(old) > 1 and len(new) > 1 and old[0] == new[0] and y.depends_on_inputs
+    is_known_to_keras = all(a is not None for a, b in zip(x.shape, old) if isinstance(b, int))
+    if (
+        keeps_the_batch
+        and y.is_float
+        and len(new) == 2
+        and dims.is_fixed(old[1:])
+        and is_known_to_keras
+    ):
+        return _layer("Flatten", x)
+    if ir.without_units(old) == ir.without_units(new) and (numbers.count(-1) > 1 or not new):
+        return x[_index_for_unit_axes(old, new)]
+    if keeps_the_batch and numbers[1:].count(-1) <= 1 and (y.is_float or numbers.count(-1) > 1):
+        return _layer("Reshape", x, numbers[1:])
+    if numbers.count(-1) <= 1:
+        return keras_ops().reshape(x, numbers)
+    sizes = [context.size(dim) for dim in new]
+    return rearranging.reshape(x, [_as_no_axis(size) for size in sizes])
+
+
+def _as_no_axis(size: Any) -> Any:
+    """The handler takes the size of any tensor's axis 0 for that of the batch."""
+    return (
+        Size(NO_AXIS, 1, None, size.make_ruler, size.make_number)
+        if isinstance(size, Size)
+        else size
+    )
+
+
+@EMITTERS.handles("getitem")
+def _getitem(context: Context, y: IrValue) -> Any:
+    x, index = context.operand(y.inputs[0]), list(y["index"])
+    for axis, item in enumerate(index):
+        if isinstance(item, slice) and not dims.is_fixed([item.start, item.stop]):
+            start = item.start or 0
+            if dims.lowest(-start) > 0:
+                start = y.inputs[0].shape[axis] + start
+            places = positions(context.size(y.shape[axis]))
+            places = places if item.step == 1 else places * item.step
+            places = places if start == 0 else TENSORFLOW["add"](places, context.size(start))
+            x, index[axis] = keras_ops().take(x, places, axis=axis), slice(None)
+        elif isinstance(item, slice) and item.step == 1:
+            index[axis] = slice(item.start, item.stop)
+    while index and index[-1] == slice(None):
+        index.pop()
+    return x[tuple(index)] if index else x
+
+
+@EMITTERS.handles("pad")
+def _pad(context: Context, y: IrValue) -> Any:
+    x, widths = context.tensor(y.inputs[0]), y["widths"]
+    pads_the_sides = 3 <= y.rank <= 5 and widths[0] == widths[-1] == (0, 0)
+    if pads_the_sides and y.is_float and (y["mode"], y["value"]) == ("constant", 0):
+        return _layer(f"ZeroPadding{y.rank - 2}D", x, widths[1] if y.rank == 3 else widths[1:-1])
+    if y["mode"] in ("edge", "wrap"):  # Not every backend has these.
+        for axis, (before, after) in enumerate(widths):
+            x = _padded_by_slices(x, axis, before, after, y["mode"])
+        return x
+    return TENSORFLOW["pad"](x, widths, y["mode"], y["value"])
+
+
+def _padded_by_slices(x: Any, axis: int, before: int, after: int, mode: str) -> Any:
+    def cut(start: int | None, stop: int | None) -> Any:
+        return x[(*[slice(None)] * axis, slice(start, stop))]
+
+    if mode == "edge":
+        parts = [*[cut(None, 1)] * before, x, *[cut(-1, None)] * after]
+    else:
+        parts = [*[cut(-before, None)] * bool(before), x, *[cut(None, after)] * bool(after)]
+    return keras_ops().concatenate(parts, axis) if parts[1:] else x
+
+
+@EMITTERS.handles("tile")
+def _tile(context: Context, y: IrValue) -> Any:
+    return keras_ops().tile(context.tensor(y.inputs[0]), y["repeats"])
+
+
+@EMITTERS.handles("arange")
+def _arange(context: Context, y: IrValue) -> Any:
+    return positions(context.size(y.shape[0]))
+
+
+@EMITTERS.handles("broadcast_to")
+def _broadcast_to(context: Context, y: IrValue) -> Any:
+    like, x = context.tensor_of_shape(y.shape), y.inputs[0]
+    if like is not None and isinstance(y.number, int | float) and y.number in (0, 1):
+        return (keras_ops().ones_like if y.number else keras_ops().zeros_like)(like, y.dtype)
+    repeats = [context.size(new) if old == 1 else 1 for old, new in zip(x.shape, y.shape)]
+    has_free_size = any(isinstance(count, Size) for count in repeats)
+    return rearranging.tile(context.operand(x) if has_free_size else context.tensor(x), repeats)

@@ -1,0 +1,301 @@
+"""The graph that every source is lowered into, and that passes rewrite."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ....base import limits
+from ....base.ordering import inputs_first
+from ....model.trace import Port, TracedWeight
+from ....ops.sizes import UnsupportedError
+from ....tensors import recipes
+from ....tensors.tensor import ArrayTensor, as_dtype, dtype_name
+from . import dims
+from .dims import Dim, Formula, Shape
+
+LARGEST_CONSTANT = 64  # A constant of floats with more elements is kept as a weight.
+
+
+class Site(NamedTuple):
+    """Where in the file a node comes from.
+
+    Attributes:
+        position: Its place in the order of the file's operations.
+        description: For a message, such as "the Conv2D in 'model/stem'".
+        name: What to call a layer that is made of it.
+        holders: The nested models that it is to lie in, outermost first.
+    """
+
+    position: int = 0
+    description: str = ""
+    name: str | None = None
+    holders: tuple[Any, ...] = ()
+
+
+@dataclass(eq=False, repr=False)
+class IrValue:
+    """One tensor.
+
+    Attributes:
+        known: Its elements, if no input decides them. Sizes among them are `Formula`s.
+        weight: The weight that it is, or that it only rearranges.
+        origin: The file's own tensor that has the same values, so that a run can compare them.
+        successor: What has taken its place.
+    """
+
+    node: IrNode
+    shape: Shape
+    dtype: str
+    uses: list[IrNode] = field(default_factory=list)
+    known: np.ndarray | None = None
+    weight: TracedWeight | None = None
+    origin: Port | None = None
+    successor: IrValue | None = None
+
+    @property
+    def op(self) -> str:
+        return self.node.op
+
+    @property
+    def inputs(self) -> list[IrValue]:
+        return self.node.inputs
+
+    @property
+    def graph(self) -> IrGraph:
+        return self.node.graph
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether its numbers are known now, and no training changed them."""
+        if self.known is not None:
+            return not has_sizes(self.known)
+        return self.weight is not None and self.weight.is_constant
+
+    @property
+    def depends_on_inputs(self) -> bool:
+        return self.known is None and self.weight is None
+
+    @property
+    def array(self) -> np.ndarray:
+        if self.known is not None:
+            return self.known
+        if self.weight is None or not self.weight.is_constant:
+            raise UnsupportedError("it needs a size or an axis that depends on the inputs' values")
+        return np.asarray(self.weight.tensor)
+
+    @property
+    def number(self) -> Any:
+        """The one number that all its elements are, if they are."""
+        source = self.inputs[0] if self.op == "broadcast_to" else self
+        if source.known is None or not source.known.size:
+            return None
+        first = source.known.flat[0]
+        if source.known.size > 1 and (source.weight or not np.all(source.known == first)):
+            return None
+        return first.item() if isinstance(first, np.generic) else first
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.node.attributes[attribute]
+
+
+@dataclass(eq=False, repr=False)
+class IrNode:
+    """One call of an operation. `op` is named as in `keras.ops`, or after a kind of layer."""
+
+    graph: IrGraph
+    op: str
+    inputs: list[IrValue]
+    attributes: dict[str, Any]
+    site: Site
+    outputs: list[IrValue] = field(default_factory=list)
+
+
+def has_sizes(array: np.ndarray) -> bool:
+    return array.dtype.hasobject and any(isinstance(item, Formula) for item in array.flat)
+
+
+class EqualSizesError(Exception):
+    """The graph only works if two of its inputs' sizes are equal. Lowering starts again."""
+
+    def __init__(self, kept: str, other: str) -> None:
+        self.kept, self.other = kept, other
+
+
+class IrGraph:
+    """
+    Args:
+        equal_names: {the name of an input's size: that of another, which it is known to equal}
+        loose: The paths of the weights that no single layer may own, as they have several uses.
+
+    Attributes:
+        site: Where the nodes come from that are made next.
+        measured_at: For each size that an operation leaves open, the tensor that has it.
+        unscaled: The paths of quantized kernels whose step the graph multiplies by afterwards.
+        has_folded_statistics: Whether a converter turned normalizations into a scale and a shift.
+    """
+
+    def __init__(self, equal_names: Mapping[str, str] = {}, loose: Collection[str] = ()) -> None:
+        self.site = Site()
+        self.inputs: list[IrValue] = []
+        self.end = IrNode(self, "outputs", [], {}, Site(position=2**62))
+        self.measured_at: dict[str, IrValue] = {}
+        self.unscaled: set[str] = set()
+        self.has_folded_statistics = self.is_lowered = False
+        self.loose, self._equal_names = loose, equal_names
+        self._input_names: list[str] = []
+        self._constants: dict[Any, IrValue] = {}
+        self._recent: list[IrNode] = []
+        self._count = itertools.count()
+
+    def input_size(self, name: str) -> Formula:
+        while name in self._equal_names:
+            name = self._equal_names[name]
+        self._input_names += [] if name in self._input_names else [name]
+        return dims.named(name)
+
+    def same_size(self, first: Dim, second: Dim) -> Dim:
+        """For two sizes that the graph needs to be equal, the one that says more."""
+        if first == second or isinstance(first, int):
+            return first
+        if isinstance(second, int):
+            return second
+        names = [dims.name_of(first), dims.name_of(second)]
+        if not self.is_lowered and all(name in self._input_names for name in names):
+            raise EqualSizesError(*sorted(map(str, names), key=self._input_names.index))
+        return min(
+            first, second, key=lambda dim: (dims.name_of(dim) in self.measured_at, len(repr(dim)))
+        )
+
+    def add_node(
+        self,
+        op: str,
+        inputs: Sequence[IrValue],
+        results: Sequence[tuple[Any, str]],
+        **attributes: Any,
+    ) -> IrNode:
+        """`results` has the shape and dtype of each output. A size of None gets a new name."""
+        node = IrNode(self, op, list(inputs), attributes, self.site)
+        for given, dtype in results:
+            value, shape = IrValue(node, (), dtype), []
+            for size in given:
+                if size is None:
+                    name = f"size {next(self._count)}"
+                    self.measured_at[name], size = value, dims.named(name)
+                shape.append(size if isinstance(size, Formula) else int(size))
+            value.shape = tuple(shape)
+            node.outputs.append(value)
+        for value in inputs:
+            value.uses.append(node)
+        self._recent.append(node)
+        return node
+
+    def add(
+        self, op: str, inputs: Sequence[IrValue], shape: Any, dtype: str, /, **attributes: Any
+    ) -> IrValue:
+        """The result of an operation that only computes. Asking twice gives the same value."""
+        for node in min((value.uses for value in inputs), key=len)[-50:]:
+            is_alike = node.op == op and node.site.holders == self.site.holders
+            if is_alike and node.inputs == list(inputs) and node.attributes == attributes:
+                return node.outputs[0]
+        return self.add_node(op, inputs, [(shape, dtype)], **attributes).outputs[0]
+
+    def add_input(self, name: str, shape: Shape, dtype: str) -> IrValue:
+        self.inputs.append(self.add_node("input", [], [(shape, dtype)], name=name).outputs[0])
+        return self.inputs[-1]
+
+    def constant(self, given: Any, dtype: str | None = None) -> IrValue:
+        array = np.asarray(given)
+        if has_sizes(array):
+            dtype = dtype or "int32"
+        else:
+            dtype = dtype or dtype_name(array.dtype)
+            array = array if dtype == "string" else array.astype(as_dtype(dtype), copy=False)
+        limits.check(array.size, limits.TRACED_TENSOR_ELEMENTS, "The size of a constant")
+        key = (dtype, array.shape, repr(array.tolist())) if array.size <= LARGEST_CONSTANT else None
+        if key in self._constants:
+            return self._constants[key]
+        value = self.add_node("constant", [], [(array.shape, dtype)]).outputs[0]
+        value.known = array
+        if key:
+            self._constants[key] = value
+        return value
+
+    def weight(self, weight: TracedWeight) -> IrValue:
+        described = weight.tensor.shape, dtype_name(weight.tensor.dtype)
+        value = self.add_node("weight", [], [described], weight=weight).outputs[0]
+        if weight.path not in self.loose:
+            value.weight = weight
+        if weight.is_constant and weight.tensor.size <= LARGEST_CONSTANT:
+            value.known = np.asarray(weight.tensor)
+        return value
+
+    def as_weight(self, value: IrValue) -> TracedWeight | None:
+        """What a layer can own for this value. A constant of the graph becomes a weight."""
+        if not value.is_float or value.weight or not value.is_constant:
+            return value.weight if value.is_float else None
+        tensor = ArrayTensor(value.array)
+        path = f"constant {next(self._count)}"
+        return TracedWeight(path, recipes.Value(tensor), tensor, trains=False, is_constant=True)
+
+    def set_outputs(self, outputs: Sequence[IrValue]) -> None:
+        self.end.inputs = list(outputs)
+
+    def nodes(self) -> list[IrNode]:
+        """Those that an output depends on, in the file's order as far as that is possible."""
+
+        def sources(node: IrNode) -> list[IrNode]:
+            return [value.node for value in node.inputs]
+
+        needed = inputs_first([self.end], sources)
+        return inputs_first(sorted(needed, key=lambda node: node.site.position), sources)
+
+    def recount_uses(self) -> list[IrNode]:
+        """Forget the uses by nodes that no output depends on. Returns `nodes()`."""
+        nodes = self.nodes()
+        for value in [
+            *self.inputs,
+            *self._constants.values(),
+            *(v for n in nodes for v in n.outputs),
+        ]:
+            value.uses = []
+        for node in nodes:
+            for value in node.inputs:
+                value.uses.append(node)
+        self._recent = []
+        return nodes
+
+    def replace(self, old: IrValue, new: IrValue) -> None:
+        for node in old.uses:
+            node.inputs = [new if value is old else value for value in node.inputs]
+        new.uses += old.uses
+        new.origin = old.origin or new.origin
+        old.uses, old.successor = [], new
+        self._recent.append(old.node)
+
+    def drop_unused(self) -> None:
+        """Take back the uses of the nodes that were just made or replaced, and lead nowhere."""
+        while self._recent:
+            node = self._recent.pop()
+            if not any(value.uses for value in node.outputs):
+                for value in (value for value in node.inputs if node in value.uses):
+                    value.uses.remove(node)
+                    self._recent.append(value.node)
+
+
+def require_small(shape: Shape) -> None:
+    count = math.prod(size for size in shape if isinstance(size, int))
+    limits.check(count, limits.TRACED_TENSOR_ELEMENTS, "The size of a tensor in its graph")

@@ -1,0 +1,182 @@
+"""The walk through a trace that every source shares. A `Dialect` says what each operation means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ....base.errors import KerasFileError
+from ....model.graph import Component, find_all, map_nested
+from ....model.trace import Port, Trace, TracedOp
+from ....ops.handlers import Handlers
+from ....runtime import trial_layer
+from ....versions.passes.functions import UNTRANSLATABLE
+from .. import ir
+from ..emitting.emitter import failure_at
+from ..ir import EqualSizesError, IrGraph, IrValue, Site
+from ..recorded.replacement import Replacement, Step, op_of
+from ..recorded.training_layers import Insertion
+
+_NEVER_CLIPPED = ("input", "reshape", "transpose", "getitem", "take", "pad", "pool", "concatenate")
+_BOUNDED = ("softmax", "sigmoid", "tanh", "relu6", "upsample", "max", "mean")
+
+
+class Dialect(NamedTuple):
+    """
+    Attributes:
+        handlers: By the type of an operation. Each gets the operation, and then its inputs.
+        layer_name: What to call a layer that is made of an operation.
+    """
+
+    handlers: Handlers
+    layer_name: Callable[[TracedOp], str | None]
+    has_folded_statistics: bool = False
+
+
+@dataclass
+class Options:
+    """
+    Attributes:
+        holders: For each operation, the nested models that it is to lie in.
+        insertions: The layers that only acted in training, by the tensor that they follow.
+        frozen: The paths of the weights in layers that did not train.
+        loose: The paths of the weights that no single layer may own.
+        shares_a_batch: Whether the inputs' free first axes are one size.
+        clips: Whether a quantized tensor is clipped to its range.
+    """
+
+    custom: Mapping[str, Any]
+    holders: Mapping[TracedOp, tuple[Any, ...]] = field(default_factory=dict)
+    insertions: Mapping[Port, list[Insertion]] = field(default_factory=dict)
+    frozen: Collection[str] = ()
+    loose: Collection[str] = ()
+    shares_a_batch: bool = True
+    clips: bool = True
+
+
+class _Lowerer:
+    def __init__(
+        self, trace: Trace, dialect: Dialect, options: Options, equal_names: dict[str, str]
+    ) -> None:
+        self.trace, self.dialect, self.options = trace, dialect, options
+        self.graph = IrGraph(equal_names, options.loose)
+        self.graph.has_folded_statistics = dialect.has_folded_statistics
+        self.values: dict[Port, Any] = {}
+
+    def add_input(self, op: TracedOp) -> None:
+        shape = Port(op).shape
+        if shape is None:
+            raise KerasFileError(f"it does not say how many axes its input {op.name!r} has.")
+        names = op.size_names or [None] * len(shape)
+        sizes = []
+        for axis, (size, name) in enumerate(zip(shape, names)):
+            name = "batch" if axis == 0 and self.options.shares_a_batch else name
+            sizes.append(size or self.graph.input_size(name or f"{op.position}:{axis}"))
+        self.keep(
+            Port(op), self.graph.add_input(op.name.replace("/", "_"), tuple(sizes), op.dtypes[0])
+        )
+
+    def leaf(self, op: TracedOp) -> IrValue:
+        weight = op.weight
+        if weight and not (weight.is_constant and not weight.tensor.ndim):
+            trains = weight.trains and weight.path not in self.options.frozen
+            return self.graph.weight(replace(weight, trains=trains))
+        assert op.constant or weight
+        return self.graph.constant(op.constant() if op.constant else weight and weight.tensor)
+
+    def recorded_layer(
+        self, layer: Component, arguments: list[Any], results: Mapping[Port, int]
+    ) -> list[IrValue]:
+        ports = list(dict.fromkeys(find_all(Port, arguments)))
+        inputs = [self.values[port] for port in ports]
+
+        def infer(shapes: list[tuple[int | None, ...]]) -> list[tuple[Sequence[Any], str]]:
+            given = {p: trial_layer.Described(s, x.dtype) for p, s, x in zip(ports, shapes, inputs)}
+            args, kwargs = map_nested(lambda x: given[x] if isinstance(x, Port) else x, arguments)
+            found = trial_layer.outputs_of(layer, args, kwargs, self.options.custom)
+            return [(found[number].shape, port.dtype) for port, number in results.items()]
+
+        declared = [(port.shape, port.dtype) for port in results]
+        is_plain = layer.is_built_in and not layer.graph and inputs[0].rank > 0
+        described: list[Any]
+        if is_plain and all(shape and None not in shape[1:] for shape, _ in declared):
+            described = [
+                ((s[0] or inputs[0].shape[0], *s[1:]), dtype) for s, dtype in declared if s
+            ]
+        else:
+            described = ir.results_of(infer, inputs)
+        attributes = {"layer": layer, "ports": ports, "arguments": arguments}
+        numbers = list(results.values())
+        return self.graph.add_node(
+            "recorded", inputs, described, numbers=numbers, **attributes
+        ).outputs
+
+    def with_training_layers(self, port: Port, value: IrValue) -> IrValue:
+        site = self.graph.site
+        for layer, holders in self.options.insertions.get(port, ()):
+            around = tuple(region for region in site.holders if region.name in holders)
+            self.graph.site = site._replace(holders=around)
+            spec = ir.LayerSpec(layer.class_name, layer.settings, name=layer.name)
+            is_elementwise = layer.class_name == "Dropout" and not layer.settings.get("noise_shape")
+            value = ir.layer(
+                "dropout" if is_elementwise else "augmentation", spec, [value], value.shape
+            )
+        return value
+
+    def keep(self, port: Port, value: Any) -> None:
+        if isinstance(value, np.ndarray):
+            value = self.graph.constant(value)
+        if isinstance(value, IrValue) and value.depends_on_inputs:
+            value.origin = port
+            levels = self.trace.levels.get(port)
+            source = value.inputs[0] if value.op == "reshape" else value
+            if levels and self.options.clips and source.op not in (*_NEVER_CLIPPED, *_BOUNDED):
+                value = ir.clip(value, levels.lowest, levels.highest)
+            value = self.with_training_layers(port, value)
+        self.values[port] = value
+
+    def results(self, step: Step) -> dict[Port, Any]:
+        if isinstance(step, Replacement):
+            values = self.recorded_layer(step.layer, [step.args, step.kwargs], step.outputs)
+            return dict(zip(step.outputs, values))
+        if step.weight or step.constant:
+            return {Port(step): self.leaf(step)}
+        handler = self.dialect.handlers[step.type]
+        result = handler(step, *(self.values[port] for port in step.inputs))
+        listed = result if isinstance(result, list) else [result]
+        return {Port(step, number): value for number, value in enumerate(listed)}
+
+    def add(self, step: Step) -> None:
+        op = op_of(step)
+        if step is op and op.type == "Placeholder":
+            return
+        place = f" in {'/'.join(op.scope)!r}" if op.scope else ""
+        holders = self.options.holders.get(op, ())
+        site = Site(op.position, f"the {op.type}{place}", self.dialect.layer_name(op), holders)
+        try:
+            self.graph.site = site
+            for port, value in self.results(step).items():
+                self.keep(port, value)
+        except (*UNTRANSLATABLE, RuntimeError) as error:
+            raise failure_at(site, error) from None
+
+
+def lower(trace: Trace, steps: list[Step], dialect: Dialect, options: Options) -> IrGraph:
+    """Where an operation shows two inputs' sizes to be equal, it starts again with one name."""
+    equal_names: dict[str, str] = {}
+    while True:
+        lowerer = _Lowerer(trace, dialect, options, equal_names)
+        try:
+            for op in trace.input_ops:
+                lowerer.add_input(op)
+            for step in steps:
+                lowerer.add(step)
+        except EqualSizesError as found:
+            equal_names[found.other] = found.kept
+            continue
+        lowerer.graph.set_outputs([lowerer.values[port] for port in trace.output_ports])
+        lowerer.graph.is_lowered = True
+        return lowerer.graph

@@ -1,0 +1,388 @@
+"""TensorFlow's operations in terms of ours. The TFLite reader speaks this dialect too."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from ....model import elementwise
+from ....model.trace import TracedOp
+from ....ops.handlers import Handlers
+from ....ops.sizes import UnsupportedError
+from ....ops.tf_graph_ops import strided_index
+from .. import ir
+from ..ir import IrValue
+from ..recorded.dropout import dropout_ending_in
+from . import tensorflow_rare, tensorflow_windows
+from .lowerer import Dialect
+
+HANDLERS = Handlers()
+_UNCHANGED = (
+    *("Identity", "Snapshot", "ReadVariableOp", "EnsureShape", "CheckNumerics", "CheckNumericsV2"),
+    *("PreventGradient", "PlaceholderWithDefault"),
+)
+# The scopes that TensorFlow's own functions open inside a layer's.
+_FUNCTION_SCOPE = re.compile(
+    r"(Tensordot|Conv1D|convolution|depthwise|embedding_lookup|batchnorm|einsum|moments)(_\d+)?"
+)
+_OTHER_NAMES = {"Add": "add", "Rint": "round"}
+
+
+@HANDLERS.handles(*_UNCHANGED)
+def _unchanged(op: TracedOp, x: Any) -> Any:
+    return x
+
+
+@HANDLERS.handles("IdentityN")
+def _all_unchanged(op: TracedOp, *inputs: IrValue) -> Any:
+    return list(inputs)
+
+
+@HANDLERS.handles(*elementwise.BY_TENSORFLOW_NAME.keys() - {"RealDiv", "Mul"}, "Add", "Rint")
+def _elementwise(op: TracedOp, *inputs: IrValue) -> IrValue:
+    name = _OTHER_NAMES.get(op.type) or elementwise.BY_TENSORFLOW_NAME[op.type].name
+    first = inputs[0]
+    if name == "add" and first.weight and first.rank and 0 < (inputs[1].number or 0) < 0.1:
+        # This may be `variance + epsilon` in a frozen graph. A pattern needs to see the two apart.
+        return (
+            first.graph.add(name, inputs, first.shape, first.dtype)
+            if first.is_float
+            else ir.add(*inputs)
+        )
+    return ir.apply(name, *inputs)
+
+
+@HANDLERS.handles("RealDiv", "Div", "TruncateDiv")
+def _divide(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
+    return ir.divide(x, y)
+
+
+def _as_dropout(op: TracedOp, scaled: IrValue) -> IrValue | None:
+    """Dropout that acts in predictions too, as for Monte Carlo estimates."""
+    found = dropout_ending_in(op)
+    return found and ir.dropout(scaled.inputs[0], found.rate, always=True)
+
+
+@HANDLERS.handles("Mul")
+def _multiply(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
+    return _as_dropout(op, x) or ir.multiply(x, y)
+
+
+@HANDLERS.handles("SelectV2", "Select")
+def _select(op: TracedOp, condition: IrValue, x: IrValue, y: IrValue) -> IrValue:
+    if op.type == "Select" and condition.rank == 1:  # TensorFlow 1's takes a vector for the rows.
+        condition = ir.expand_dims(condition, *range(1, x.rank))
+    return _as_dropout(op, x) or ir.where(condition, x, y)
+
+
+@HANDLERS.handles("AddN")
+def _add_n(op: TracedOp, *inputs: IrValue) -> IrValue:
+    return functools.reduce(ir.add, inputs)
+
+
+@HANDLERS.handles("BiasAdd")
+def _bias_add(op: TracedOp, x: IrValue, bias: IrValue) -> IrValue:
+    if tensorflow_windows.has_channels_first(op):
+        bias = ir.expand_dims(bias, *range(1, x.rank - 1))
+    return ir.add(x, bias)
+
+
+@HANDLERS.handles("SquaredDifference")
+def _squared_difference(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
+    return ir.apply("square", ir.subtract(x, y))
+
+
+@HANDLERS.handles("L2Loss")
+def _l2_loss(op: TracedOp, x: IrValue) -> IrValue:
+    return ir.divide(ir.reduce("sum", ir.apply("square", x), range(x.rank), False), 2)
+
+
+@HANDLERS.handles("ClipByValue")
+def _clip(op: TracedOp, x: IrValue, low: IrValue, high: IrValue) -> IrValue:
+    return ir.clip(x, low, high)
+
+
+@HANDLERS.handles("Gelu")
+def _gelu(op: TracedOp, x: IrValue) -> IrValue:
+    return ir.apply("gelu", x, approximate=bool(op.attributes["approximate"]))
+
+
+@HANDLERS.handles("PRelu")
+def _prelu(op: TracedOp, x: IrValue, slopes: IrValue) -> IrValue:
+    return ir.apply("prelu", x, slopes)
+
+
+@HANDLERS.handles("LeakyRelu")
+def _leaky_relu(op: TracedOp, x: IrValue) -> IrValue:
+    return ir.apply("leaky_relu", x, negative_slope=float(f"{op.attributes['alpha']:.7g}"))
+
+
+@HANDLERS.handles("Softmax", "LogSoftmax")
+def _softmax(op: TracedOp, x: IrValue) -> IrValue:
+    return ir.along_axis("softmax" if op.type == "Softmax" else "log_softmax", x, -1)
+
+
+@HANDLERS.handles("Cast")
+def _cast(op: TracedOp, x: IrValue) -> IrValue:
+    return ir.cast(x, op.dtypes[0])
+
+
+@HANDLERS.handles("ComplexAbs", "Real")
+def _of_a_real_number(op: TracedOp, x: IrValue) -> IrValue:
+    if "complex" in x.dtype:
+        raise UnsupportedError("Keras has no complex numbers")
+    return ir.apply("abs", x) if op.type == "ComplexAbs" else x
+
+
+@HANDLERS.handles("Mean", "Sum", "Max", "Min", "Prod", "All", "Any", "ArgMax", "ArgMin")
+def _reduce(op: TracedOp, x: IrValue, axes: IrValue) -> IrValue:
+    return ir.reduce(op.type.lower(), x, ir.sizes_in(axes), bool(op.attributes.get("keep_dims")))
+
+
+@HANDLERS.handles("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def _matmul(op: TracedOp, *operands: IrValue) -> IrValue:
+    keys = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+    turned = (
+        ir.swap_last_axes(x) if op.attributes.get(key) else x for x, key in zip(operands, keys)
+    )
+    return ir.matmul(*turned)
+
+
+@HANDLERS.handles("Einsum")
+def _einsum(op: TracedOp, *inputs: IrValue) -> IrValue:
+    return ir.einsum(*inputs, equation=op.attributes["equation"])
+
+
+# Sizes, and tensors that are made from them
+
+
+@HANDLERS.handles("Shape", "ShapeN")
+def _shape(op: TracedOp, *inputs: IrValue) -> list[IrValue]:
+    return [*map(ir.shape_of, inputs)]
+
+
+@HANDLERS.handles("Size", "Rank")
+def _size(op: TracedOp, x: IrValue) -> IrValue:
+    return x.graph.constant(x.rank if op.type == "Rank" else ir.dims.product_of(x.shape), "int32")
+
+
+@HANDLERS.handles("BroadcastArgs")
+def _broadcast_shape(op: TracedOp, *shapes: IrValue) -> IrValue:
+    graph = shapes[0].graph
+    shape = ir.broadcast_shapes(graph, *(tuple(ir.sizes_in(each)) for each in shapes))
+    return graph.constant(np.array(shape, object), "int32")
+
+
+@HANDLERS.handles("Fill")
+def _fill(op: TracedOp, shape: IrValue, value: IrValue) -> IrValue:
+    return ir.broadcast_to(value, ir.sizes_in(shape))
+
+
+@HANDLERS.handles("ZerosLike", "OnesLike")
+def _fill_like(op: TracedOp, x: IrValue) -> IrValue:
+    return ir.full(x.graph, x.shape, int(op.type == "OnesLike"), x.dtype)
+
+
+@HANDLERS.handles("Range")
+def _range(op: TracedOp, start: IrValue, stop: IrValue, step: IrValue) -> IrValue:
+    return ir.counting(start, stop, step)
+
+
+@HANDLERS.handles("OneHot")
+def _one_hot(op: TracedOp, indices: IrValue, depth: IrValue, on: IrValue, off: IrValue) -> IrValue:
+    return ir.move_axis(ir.one_hot(indices, depth.array.item(), on, off), -1, op.attributes["axis"])
+
+
+@HANDLERS.handles("MatrixBandPart")
+def _band_part(op: TracedOp, x: IrValue, lower: IrValue, upper: IrValue) -> IrValue:
+    """A negative count keeps that whole triangle."""
+    offsets, tests = ir.diagonal_offsets(x), []
+    if lower.array >= 0:
+        tests.append(ir.apply("greater_equal", offsets, -lower.number))
+    if upper.array >= 0:
+        tests.append(ir.apply("less_equal", offsets, upper.number))
+    if not tests:
+        return x
+    return ir.where(
+        functools.reduce(functools.partial(ir.apply, "logical_and"), tests),
+        x,
+        x.graph.constant(0, x.dtype),
+    )
+
+
+def _require_main_diagonal(k: IrValue) -> None:
+    if k.number != 0:
+        raise UnsupportedError("it is about another diagonal than the main one")
+
+
+@HANDLERS.handles("MatrixDiagV3")
+def _diagonal_matrix(
+    op: TracedOp, x: IrValue, k: IrValue, rows: IrValue, columns: IrValue, padding: IrValue
+) -> IrValue:
+    _require_main_diagonal(k)
+    if {rows.number, columns.number} - {-1, x.shape[-1]}:
+        raise UnsupportedError("its matrix is not square")
+    column = ir.expand_dims(x, -1)
+    square = ir.broadcast_to(column, (*x.shape, x.shape[-1]))
+    return ir.where(ir.apply("equal", ir.diagonal_offsets(square), 0), column, padding)
+
+
+@HANDLERS.handles("MatrixSetDiagV3")
+def _set_diagonal(op: TracedOp, x: IrValue, diagonal: IrValue, k: IrValue) -> IrValue:
+    _require_main_diagonal(k)
+    axis = -1 if diagonal.shape[-1] == x.shape[-2] else -2
+    spread = (
+        ir.expand_dims(diagonal, axis)
+        if diagonal.number is None
+        else x.graph.constant(diagonal.number, x.dtype)
+    )
+    return ir.where(ir.apply("equal", ir.diagonal_offsets(x), 0), spread, x)
+
+
+@HANDLERS.handles("MatrixDiagPartV3")
+def _diagonal(op: TracedOp, x: IrValue, k: IrValue, padding: IrValue) -> IrValue:
+    _require_main_diagonal(k)
+    kept = ir.where(ir.apply("equal", ir.diagonal_offsets(x), 0), x, x.graph.constant(0, x.dtype))
+    count = ir.dims.minimum(*x.shape[-2:])
+    return ir.reduce("sum", kept, [-2 if count == x.shape[-1] else -1], keepdims=False)
+
+
+# Rearranging
+
+
+@HANDLERS.handles("Reshape")
+def _reshape(op: TracedOp, x: IrValue, shape: IrValue) -> IrValue:
+    """TensorFlow may know a size to be fixed from what the author declared."""
+    sizes = ir.sizes_in(shape)
+    declared = op.shapes[0] if op.shapes and len(op.shapes[0] or ()) == len(sizes) else None
+    return ir.reshape(
+        x, [fixed or size for size, fixed in zip(sizes, declared or [None] * len(sizes))]
+    )
+
+
+@HANDLERS.handles("Transpose")
+def _transpose(op: TracedOp, x: IrValue, axes: IrValue) -> IrValue:
+    return ir.transpose(x, ir.sizes_in(axes))
+
+
+@HANDLERS.handles("ExpandDims")
+def _expand_dims(op: TracedOp, x: IrValue, axis: IrValue) -> IrValue:
+    return ir.expand_dims(x, *ir.sizes_in(axis))
+
+
+@HANDLERS.handles("Squeeze")
+def _squeeze(op: TracedOp, x: IrValue) -> IrValue:
+    return ir.squeeze(x, op.attributes.get("squeeze_dims") or None)
+
+
+@HANDLERS.handles("ConcatV2")
+def _concat(op: TracedOp, *inputs: IrValue) -> IrValue:
+    return ir.concatenate(*inputs[:-1], axis=inputs[-1].number)
+
+
+@HANDLERS.handles("Pack")
+def _pack(op: TracedOp, *inputs: IrValue) -> IrValue:
+    return ir.stack(*inputs, axis=op.attributes.get("axis", 0))
+
+
+@HANDLERS.handles("Unpack")
+def _unpack(op: TracedOp, x: IrValue) -> list[IrValue]:
+    axis = op.attributes.get("axis", 0)
+    return [ir.squeeze(ir.entry(x, axis, n), [axis]) for n in range(op.attributes["num"])]
+
+
+@HANDLERS.handles("Split")
+def _split_evenly(op: TracedOp, axis: IrValue, x: IrValue) -> list[IrValue]:
+    count = len(op.dtypes)
+    return ir.split(x, [x.shape[axis.number] // count] * count, axis.number)
+
+
+@HANDLERS.handles("SplitV")
+def _split(op: TracedOp, x: IrValue, sizes: IrValue, axis: IrValue) -> list[IrValue]:
+    return ir.split(x, ir.sizes_in(sizes), axis.number)
+
+
+@HANDLERS.handles("Slice")
+def _slice(op: TracedOp, x: IrValue, begin: IrValue, size: IrValue) -> IrValue:
+    bounds = zip(ir.sizes_in(begin), ir.sizes_in(size), strict=True)
+    return ir.getitem(x, [slice(start, None if n == -1 else start + n) for start, n in bounds])
+
+
+@HANDLERS.handles("StridedSlice")
+def _strided_slice(op: TracedOp, x: IrValue, *bounds: IrValue) -> IrValue:
+    given = dict(zip(("begin", "end", "strides"), map(ir.sizes_in, bounds)))
+    index: list[Any] = list(strided_index({**op.attributes, **given}))
+    is_dots = [isinstance(item, dict) and "class_name" in item for item in index]
+    skipped = x.rank - sum(item is not None for item in index) + sum(is_dots)
+    shape: list[ir.dims.Dim] = []
+    index.append({})  # This stands for the axes that are left at the end.
+    axis = 0
+    for item, dots in zip(index, [*is_dots, not any(is_dots)]):
+        if item is None:
+            shape.append(1)
+        elif dots:
+            shape += x.shape[axis : axis + skipped]
+            axis += skipped
+        elif isinstance(item, dict) and item:
+            x = ir.getitem(
+                x, [*[slice(None)] * axis, slice(item["start"], item["stop"], item["step"])]
+            )
+            shape.append(x.shape[axis])
+            axis += 1
+        elif not isinstance(item, dict):
+            x, axis = ir.entry(x, axis, item), axis + 1
+    return ir.reshape(x, shape)
+
+
+@HANDLERS.handles("Gather", "GatherV2", "ResourceGather")
+def _gather(op: TracedOp, x: IrValue, indices: IrValue, axis: IrValue | None = None) -> IrValue:
+    count = op.attributes.get("batch_dims", 0)
+    count += indices.rank if count < 0 else 0
+    along = (count if axis is None else axis.number) % x.rank
+    if not count:
+        return ir.take(x, indices, along)
+    places = [*ir.batch_places(x.graph, x.shape[:count], indices.rank), indices]
+    taken = ir.take_places(ir.move_axis(x, along, count), places)
+    # The axes between the batch's and the gathered one come before those of the indices.
+    between = list(range(indices.rank, indices.rank + along - count))
+    axes = [*range(count), *between, *range(count, indices.rank)]
+    return ir.transpose(taken, [*axes, *range(len(axes), taken.rank)])
+
+
+@HANDLERS.handles("GatherNd")
+def _gather_nd(op: TracedOp, x: IrValue, indices: IrValue) -> IrValue:
+    return ir.take_places(x, ir.coordinates_in(indices))
+
+
+@HANDLERS.handles("Pad", "PadV2", "MirrorPad")
+def _pad(op: TracedOp, x: IrValue, widths: IrValue, value: IrValue | None = None) -> IrValue:
+    sizes, mode = ir.sizes_in(widths), op.attributes.get("mode", "constant").lower()
+    number = 0 if value is None else value.array.item()
+    return ir.pad(x, list(zip(sizes[::2], sizes[1::2])), mode, number)
+
+
+@HANDLERS.handles("Tile")
+def _tile(op: TracedOp, x: IrValue, repeats: IrValue) -> IrValue:
+    return ir.tile(x, ir.sizes_in(repeats))
+
+
+@HANDLERS.handles("BroadcastTo")
+def _broadcast_to(op: TracedOp, x: IrValue, shape: IrValue) -> IrValue:
+    return ir.broadcast_to(x, ir.sizes_in(shape))
+
+
+@HANDLERS.handles("ReverseV2")
+def _reverse(op: TracedOp, x: IrValue, axes: IrValue) -> IrValue:
+    return functools.reduce(ir.flip, ir.sizes_in(axes), x)
+
+
+def _layer_name(op: TracedOp) -> str | None:
+    scope = [name for name in op.scope if not _FUNCTION_SCOPE.fullmatch(name)]
+    return scope[-1] if scope else None
+
+
+HANDLERS |= tensorflow_windows.HANDLERS | tensorflow_rare.HANDLERS
+DIALECT = Dialect(HANDLERS, _layer_name, has_folded_statistics=True)

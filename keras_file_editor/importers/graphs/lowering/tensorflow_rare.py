@@ -1,0 +1,164 @@
+"""TensorFlow's operations that no pattern looks for. Most become one `call` of Keras operations."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ....base import names
+from ....model.trace import Table, TracedOp
+from ....ops import creating
+from ....ops.handlers import Handlers
+from ....ops.operands import keras_ops
+from ....ops.sizes import UnsupportedError
+from ....ops.tables import TENSORFLOW
+from ....runtime.keras_internals import import_keras
+from .. import ir
+from ..ir import IrValue
+
+HANDLERS = Handlers()
+# These take their inputs in the order of the function, and have no attributes.
+_FUNCTIONS = {
+    **{
+        op: names.class_key(op) for op in ("Cholesky", "Cross", "Roll", "Xdivy", "Xlog1py", "Xlogy")
+    },
+    **{"MulNoNan": "multiply_no_nan", "MatrixDeterminant": "det", "TopKV2": "top_k"},
+}
+
+
+@HANDLERS.handles(*_FUNCTIONS)
+def _as_function(op: TracedOp, *inputs: IrValue) -> list[IrValue]:
+    return ir.call(TENSORFLOW[_FUNCTIONS[op.type]], *inputs)
+
+
+@HANDLERS.handles("Cumsum", "Cumprod")
+def _cumulative(op: TracedOp, x: IrValue, axis: IrValue) -> list[IrValue]:
+    options = {key: op.attributes[key] for key in ("exclusive", "reverse")}
+    function = functools.partial(TENSORFLOW[op.type.lower()], axis=axis.number, **options)
+    return ir.call(function, x, result=(x.shape, x.dtype))
+
+
+@HANDLERS.handles("MatrixInverse", "MatrixSolve")
+def _solve(op: TracedOp, matrix: IrValue, *right_side: IrValue) -> list[IrValue]:
+    matrix = ir.swap_last_axes(matrix) if op.attributes.get("adjoint") else matrix
+    return ir.call(TENSORFLOW["solve" if right_side else "inv"], matrix, *right_side)
+
+
+@HANDLERS.handles("Bucketize")
+def _bucketize(op: TracedOp, x: IrValue) -> IrValue:
+    """NaN is below no boundary, so it gets the last bucket."""
+    boundaries = x.graph.constant(op.attributes["boundaries"], "float32")
+    is_below = ir.apply("less", ir.expand_dims(ir.cast(x, "float32"), -1), boundaries)
+    return ir.reduce("sum", ir.cast(ir.apply("logical_not", is_below), "int32"), [-1], False)
+
+
+def _bound(op: TracedOp, kind: str) -> tuple[int, TracedOp] | None:
+    """For a `Minimum` or a `Maximum` of a number and a tensor, the number and the other."""
+    if op.type == kind:
+        for number, other in op.inputs, op.inputs[::-1]:
+            if number.op.constant:
+                return int(number.op.constant()), other.op
+    return None
+
+
+def _number_of_bins(size: TracedOp) -> int:
+    """`bincount(ids, minlength=5, maxlength=5)` has `min(5, max(5, largest id + 1))` bins: five."""
+    upper = _bound(size, "Minimum")
+    lower = upper and _bound(upper[1], "Maximum")
+    if not upper or not lower or lower[0] < upper[0]:
+        raise UnsupportedError("its number of bins depends on the values that it counts")
+    return upper[0]
+
+
+@HANDLERS.handles("DenseBincount")
+def _count(op: TracedOp, ids: IrValue, size: IrValue, weights: IrValue) -> IrValue:
+    if 0 not in weights.shape:
+        raise UnsupportedError("it counts with weights")
+    bins = size.number or _number_of_bins(op.inputs[1].op)
+    counts = ir.one_hot(ids, bins, *(ids.graph.constant(n, op.dtypes[0]) for n in (1, 0)))
+    return ir.reduce("max" if op.attributes["binary_output"] else "sum", counts, [-2], False)
+
+
+@HANDLERS.handles("AsString")
+def _as_string(op: TracedOp, x: IrValue) -> IrValue:
+    """Keras has no such operation, but a Hashing layer writes whole numbers out by itself."""
+    return x.graph.add("as_string", [x], x.shape, "string")
+
+
+@HANDLERS.handles("StringToHashBucketFast", "StringToHashBucketStrong")
+def _hash_buckets(op: TracedOp, x: IrValue) -> list[IrValue]:
+    if x.op == "as_string" and "int" in x.inputs[0].dtype:
+        x = x.inputs[0]
+
+    def hashed(tensor: Any) -> Any:
+        return import_keras().layers.Hashing(
+            op.attributes["num_buckets"], salt=op.attributes.get("key")
+        )(tensor)
+
+    return ir.call(hashed, x, result=(x.shape, "int64"))
+
+
+@HANDLERS.handles("RandomStandardNormal")
+def _random_normal(op: TracedOp, shape: IrValue) -> list[IrValue]:
+    zeros = ir.full(shape.graph, ir.sizes_in(shape), 0, op.dtypes[0])
+    return ir.call(creating.standard_normal, zeros, result=(zeros.shape, zeros.dtype))
+
+
+@HANDLERS.handles("RandomUniform")
+def _random_uniform(op: TracedOp, shape: IrValue) -> list[IrValue]:
+    """Keras has no such layer, so this can only stay as a part of dropout."""
+    results = [(ir.sizes_in(shape), op.dtypes[0])]
+    return shape.graph.add_node("random_uniform", [], results).outputs
+
+
+@HANDLERS.handles("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars")
+@HANDLERS.handles("FakeQuantWithMinMaxVarsPerChannel")
+def _fake_quantize(op: TracedOp, x: IrValue, *limits: IrValue) -> IrValue:
+    """Round to evenly spaced levels between two limits, which move so that zero is a level."""
+    low, high = limits or (x.graph.constant(op.attributes[key], x.dtype) for key in ("min", "max"))
+    first, last = float(op.attributes["narrow_range"]), 2.0 ** op.attributes["num_bits"] - 1
+    step = ir.divide(ir.subtract(high, low), last - first)
+
+    def rounded(value: IrValue) -> IrValue:
+        return ir.clip(ir.apply("floor", ir.add(value, 0.5)), first, last)
+
+    zero = rounded(ir.subtract(first, ir.apply("divide_no_nan", low, step)))
+    level = rounded(ir.add(ir.apply("divide_no_nan", x, step), zero))
+    change = ir.subtract(ir.multiply(ir.subtract(level, zero), step), x)
+    return ir.add(x, ir.apply("stop_gradient", change))
+
+
+@HANDLERS.handles("HashTableV2")
+def _table(op: TracedOp) -> Table:
+    if "table" not in op.attributes:
+        raise UnsupportedError("its contents are not in the graph")
+    return op.attributes["table"]
+
+
+@HANDLERS.handles("LookupTableSizeV2")
+def _table_size(op: TracedOp, table: Table) -> np.ndarray:
+    return np.array(len(table.keys))
+
+
+def _looked_up(table: Table, default: Any, keys: Any) -> Any:
+    """First each key's place in the table, counted from 1 and with 0 for none, then its value."""
+    layers, ops = import_keras().layers, keras_ops()
+    if table.keys.dtype.hasobject:
+        words = [key.decode() for key in table.keys]
+        unknown = "[UNK]" + "_" * max(map(len, words), default=0)  # It is longer than any key.
+        places = layers.StringLookup(vocabulary=words, oov_token=unknown)(keys)
+    else:  # An IntegerLookup would run only on TensorFlow.
+        is_key = ops.cast(ops.equal(keys[..., None], table.keys), "int32")
+        places = ops.sum(is_key * np.arange(1, len(table.keys) + 1, dtype="int32"), axis=-1)
+    if not table.values.dtype.hasobject:
+        return ops.take(np.array([default, *table.values], table.values.dtype), places)
+    words = [value.decode() for value in table.values]
+    return layers.StringLookup(vocabulary=words, oov_token=default.decode(), invert=True)(places)
+
+
+@HANDLERS.handles("LookupTableFindV2")
+def _look_up(op: TracedOp, table: Table, keys: IrValue, default: IrValue) -> list[IrValue]:
+    function = functools.partial(_looked_up, table, default.array.item())
+    return ir.call(function, keys, result=(keys.shape, op.dtypes[0]))

@@ -1,0 +1,161 @@
+"""TensorFlow's operations on images. Each is lowered with the channels last."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ....model.trace import TracedOp
+from ....ops import windows
+from ....ops.handlers import Handlers
+from ....ops.tables import TENSORFLOW
+from .. import ir
+from ..ir import IrValue
+
+HANDLERS = Handlers()
+
+
+def has_channels_first(op: TracedOp) -> bool:
+    return windows.has_channels_first(op.attributes.get("data_format"))
+
+
+def _with_channels_last(
+    op: TracedOp, x: IrValue, function: Callable[[IrValue], IrValue]
+) -> IrValue:
+    if not has_channels_first(op):
+        return function(x)
+    return ir.move_axis(function(ir.move_axis(x, 1, -1)), -1, 1)
+
+
+def _spatial(op: TracedOp, key: str, x: IrValue) -> list[int]:
+    return windows.spatial(op.attributes.get(key), x.rank - 2, op.attributes.get("data_format"))
+
+
+def _explicit_widths(op: TracedOp) -> list[Any]:
+    widths = np.reshape(op.attributes["explicit_paddings"], (-1, 2)).tolist()
+    return widths[2:] if has_channels_first(op) else widths[1:-1]
+
+
+@HANDLERS.handles("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+def _convolution(op: TracedOp, x: IrValue, kernel: IrValue) -> IrValue:
+    def convolved(image: IrValue) -> IrValue:
+        padding = op.attributes["padding"].lower()
+        if padding == "explicit":
+            image, padding = ir.pad_sides(image, _explicit_widths(op)), "valid"
+        window = _spatial(op, "strides", x), _spatial(op, "dilations", x)
+        return ir.conv(image, kernel, *window, padding, is_depthwise=op.type.startswith("Depth"))
+
+    return _with_channels_last(op, x, convolved)
+
+
+@HANDLERS.handles("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+def _transposed_convolution(op: TracedOp, shape: IrValue, kernel: IrValue, x: IrValue) -> IrValue:
+    """It is given the size of its result, which says how much is cut off the full one."""
+    strides, rates, wanted = (
+        _spatial(op, "strides", x),
+        _spatial(op, "dilations", x),
+        ir.sizes_in(shape),
+    )
+    wanted = wanted[2:] if has_channels_first(op) else wanted[1:-1]
+    window = ir.Window(ir.dims.fixed(kernel.shape[:-2]), tuple(strides), tuple(rates))
+
+    def convolved(image: IrValue) -> IrValue:
+        crops = []
+        for axis, (size, span, stride) in enumerate(zip(image.shape[1:], window.spans, strides)):
+            total = (size - 1) * stride + span + 1 - wanted[axis]
+            before: ir.dims.Dim = 0
+            if op.attributes["padding"] == "SAME":
+                before = ir.dims.maximum(total, 0) // 2
+            elif op.attributes["padding"] == "EXPLICIT":
+                before = _explicit_widths(op)[axis][0]
+            crops.append((before, total - before))
+        return ir.conv_transpose(image, kernel, strides, rates, crops)
+
+    return _with_channels_last(op, x, convolved)
+
+
+@HANDLERS.handles("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D")
+def _pool(op: TracedOp, x: IrValue) -> IrValue:
+    def pooled(image: IrValue) -> IrValue:
+        padding = op.attributes["padding"].lower()
+        if padding == "explicit":
+            image, padding = ir.pad_for_maximum(image, _explicit_widths(op)), "valid"
+        kind = "Max" if op.type.startswith("Max") else "Average"
+        return ir.pool(kind, image, _spatial(op, "ksize", x), _spatial(op, "strides", x), padding)
+
+    return _with_channels_last(op, x, pooled)
+
+
+@HANDLERS.handles("SpaceToBatchND", "BatchToSpaceND")
+def _move_pixels(op: TracedOp, x: IrValue, block: IrValue, given: IrValue) -> IrValue:
+    """Keras has neither. They stand around a dilated convolution, which a pattern finds."""
+    rates, sizes = tuple(ir.sizes_in(block)), ir.sizes_in(given)
+    widths, count = tuple(zip(sizes[::2], sizes[1::2])), ir.dims.product_of(rates)
+    steps = list(zip(x.shape[1:], rates, widths))
+    if op.type == "SpaceToBatchND":
+        name, moved = (
+            "space_to_batch",
+            [x.shape[0] * count, *((n + a + b) // r for n, r, (a, b) in steps)],
+        )
+    else:
+        name, moved = (
+            "batch_to_space",
+            [x.shape[0] // count, *(n * r - a - b for n, r, (a, b) in steps)],
+        )
+    shape = (*moved, *x.shape[len(moved) :])
+    return x.graph.add(name, [x], shape, x.dtype, rates=rates, widths=widths)
+
+
+@HANDLERS.handles("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+def _fused_batch_norm(
+    op: TracedOp, x: IrValue, scale: IrValue, offset: IrValue, mean: IrValue, variance: IrValue
+) -> IrValue:
+    """Keras 2 also computes a LayerNormalization with this, in its training mode."""
+    axis, epsilon = 1 if has_channels_first(op) else x.rank - 1, op.attributes["epsilon"]
+    if op.attributes.get("is_training"):
+        y = ir.standardize(x, tuple(each for each in range(x.rank) if each != axis), epsilon)
+    else:
+        y = _with_channels_last(op, x, lambda image: ir.batch_norm(image, mean, variance, epsilon))
+    scale, offset = (
+        ir.expand_dims(ir.cast(each, x.dtype), *range(1, x.rank - axis)) for each in (scale, offset)
+    )
+    return ir.add(ir.multiply(y, scale), offset)
+
+
+@HANDLERS.handles("DepthToSpace", "SpaceToDepth")
+def _move_blocks(op: TracedOp, x: IrValue) -> IrValue:
+    function = ir.depth_to_space if op.type == "DepthToSpace" else ir.space_to_depth
+    return _with_channels_last(
+        op, x, functools.partial(function, block=op.attributes["block_size"])
+    )
+
+
+@HANDLERS.handles("ResizeBilinear", "ResizeNearestNeighbor")
+def _resize(op: TracedOp, x: IrValue, size: IrValue) -> IrValue:
+    grid = "centres" if op.attributes.get("half_pixel_centers") else "origin"
+    grid = "corners" if op.attributes.get("align_corners") else grid
+    how = ir.Sampling("nearest", grid, "floor" if grid == "origin" else "up")
+    if op.type == "ResizeBilinear":
+        x, how = ir.cast(x, "float32"), ir.Sampling("bilinear", grid)
+    return ir.resize(x, (x.shape[0], *ir.sizes_in(size), x.shape[3]), how)
+
+
+@HANDLERS.handles("ExtractImagePatches")
+def _patches(op: TracedOp, x: IrValue) -> IrValue:
+    sizes, strides, rates = (_spatial(op, key, x) for key in ("ksizes", "strides", "rates"))
+    padding = op.attributes["padding"]
+    counts = ir.Window(tuple(sizes), tuple(strides), tuple(rates)).output_sizes(x, padding.lower())
+    shape = (x.shape[0], *counts, sizes[0] * sizes[1] * x.shape[3])
+    options = {"sizes": sizes, "strides": strides, "rates": rates, "padding": padding}
+    return ir.call(
+        functools.partial(windows.extract_patches, **options), x, result=(shape, x.dtype)
+    )[0]
+
+
+@HANDLERS.handles("LRN")
+def _local_response_normalization(op: TracedOp, x: IrValue) -> IrValue:
+    options = {key: op.attributes[key] for key in ("depth_radius", "bias", "alpha", "beta")}
+    return ir.call(functools.partial(TENSORFLOW["lrn"], **options), x, result=(x.shape, x.dtype))[0]

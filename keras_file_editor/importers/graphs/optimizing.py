@@ -1,0 +1,39 @@
+"""The order in which the rules run."""
+
+from __future__ import annotations
+
+from . import rules
+from .ir import IrGraph
+from .passes import indices, layout, reshapes, shortening, simplifying
+from .patterns import activations, attention, dense, embedding, normalization, windows
+
+# For one operation, an earlier rule is tried first.
+_PLAIN = (
+    *simplifying.RULES,
+    *indices.RULES,
+    *layout.RULES,
+    *reshapes.RULES,
+    *dense.RULES,
+    *embedding.RULES,
+    *windows.RULES,
+    *normalization.RULES,
+    *activations.RULES,
+)
+# These would hide from the rules above what they look for.
+_LAST = (
+    normalization.folded_statistics,
+    layout.at_the_input,
+    simplifying.merge_rearrangements,
+    *activations.LAST_RULES,
+    *shortening.RULES,
+)
+
+
+def optimize(graph: IrGraph, *, finds_attention: bool = True) -> None:
+    rules.run(graph, _PLAIN)
+    if finds_attention:  # By now each of its four Dense layers has its bias.
+        rules.run(graph, [*attention.RULES, *_PLAIN])
+    embedding.tie_output_layers(graph)
+    rules.run(graph, [windows.zeros_before_a_maximum])
+    rules.run(graph, _LAST)
+    rules.run(graph, [windows.global_pooling])

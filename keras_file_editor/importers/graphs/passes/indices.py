@@ -1,0 +1,110 @@
+"""Indices that are only counted up, and so can be read as a formula.
+
+An exporter writes `mask[:, None, None, :]` as a gather at `arange(batch) * length +
+arange(length)`. That takes every element in its order, so it is a reshape.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import ir
+from ..ir import IrValue, dims
+from ..ir.dims import Dim
+from ..rules import MissError, either_order, require, rule
+
+
+class Ramp(NamedTuple):
+    """Each element is `start`, plus for each axis its place times `steps[axis]`.
+
+    The axes are counted from the end, as broadcasting lines them up.
+    """
+
+    start: Dim
+    steps: dict[int, Dim]
+
+    def plus(self, other: Ramp, factor: Dim = 1) -> Ramp:
+        steps = {
+            axis: self.steps.get(axis, 0) + factor * other.steps.get(axis, 0)
+            for axis in self.steps | other.steps
+        }
+        return Ramp(self.start + factor * other.start, {a: n for a, n in steps.items() if n != 0})
+
+
+def _wide_axes(value: IrValue) -> list[int]:
+    return [axis for axis in range(-value.rank, 0) if value.shape[axis] != 1]
+
+
+def _ramp_of_numbers(value: IrValue) -> Ramp:
+    array = value.array
+    start = int(array.flat[0])
+    steps = {axis: int(np.take(array, 1, axis).flat[0]) - start for axis in _wide_axes(value)}
+    places = np.indices(array.shape, sparse=True)
+    require(np.all(array == start + sum(places[a] * n for a, n in steps.items())), "it is uneven")
+    return Ramp(start, {axis: step for axis, step in steps.items() if step})
+
+
+def ramp_of(value: IrValue) -> Ramp:
+    require("int" in value.dtype and 0 not in value.shape, "it is not made of whole numbers")
+    if value.number is not None:
+        return Ramp(value.number, {})
+    if value.is_constant:
+        return _ramp_of_numbers(value)
+    if value.op == "arange":
+        return Ramp(0, {-1: 1})
+    if value.op in ("broadcast_to", "cast"):
+        return ramp_of(value.inputs[0])
+    if value.op == "reshape":
+        x = value.inputs[0]
+        require(ir.without_units(x.shape) == ir.without_units(value.shape), "it regroups axes")
+        ramp, moved = ramp_of(x), dict(zip(_wide_axes(x), _wide_axes(value)))
+        return Ramp(ramp.start, {moved[axis]: step for axis, step in ramp.steps.items()})
+    if value.op in ("add", "subtract"):
+        first, second = map(ramp_of, value.inputs)
+        return first.plus(second, 1 if value.op == "add" else -1)
+    for x, factor in either_order(value) if value.op == "multiply" else ():
+        if factor.number is not None:
+            return Ramp(0, {}).plus(ramp_of(x), factor.number)
+    raise MissError("it is not counted up")
+
+
+@rule("take")
+def take_in_order(y: IrValue) -> IrValue:
+    x, indices = y.inputs
+    require(x.weight is None, "a table of weights is an embedding")
+    wanted: dict[int, Dim] = {}
+    count: Dim = 1
+    for axis in reversed(_wide_axes(indices)):
+        wanted[axis], count = count, count * indices.shape[axis]
+    require(count == x.shape[y["axis"]], "it takes only a part")
+    require(ramp_of(indices) == Ramp(0, wanted), "it takes them in another order")
+    return ir.reshape(x, y.shape)
+
+
+@rule("getitem")
+def slice_of_a_ramp(y: IrValue) -> IrValue:
+    """A model may keep `arange(512)` or 512 zeros, and cut that to the length of its input."""
+    x = y.inputs[0]
+    require(x.is_constant, "it is no constant")
+    if x.number is not None:
+        return ir.full(y.graph, y.shape, x.number, y.dtype)
+    ramp = ramp_of(x)
+    result = y.graph.constant(ramp.start, "int32")
+    for axis, step in ramp.steps.items():
+        item = y["index"][axis]
+        require(dims.lowest(item.start or 0) >= 0, "it counts from the end")
+        places = ir.multiply(ir.arange_along(y.graph, y.shape[axis], axis, y.rank), item.step)
+        result = ir.add(result, ir.multiply(ir.add(places, item.start or 0), step))
+    return ir.broadcast_to(result, y.shape)
+
+
+@rule("greater_equal")
+def never_negative(y: IrValue) -> IrValue:
+    ramp = ramp_of(y.inputs[0]).plus(ramp_of(y.inputs[1]), -1)
+    require(all(dims.lowest(n) >= 0 for n in (ramp.start, *ramp.steps.values())), "it may be")
+    return ir.full(y.graph, y.shape, True, "bool")
+
+
+RULES = (take_in_order, slice_of_a_ramp, never_negative)

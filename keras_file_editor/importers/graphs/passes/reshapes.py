@@ -1,0 +1,71 @@
+"""Moving reshapes towards the outputs, until they meet and cancel.
+
+TensorFlow applies a Dense to a sequence by putting the steps into the batch and taking them out
+again. It also gives a sequence a height of 1 for a convolution. With the two reshapes side by
+side, neither is needed.
+"""
+
+from __future__ import annotations
+
+from .. import ir
+from ..ir import IrValue, dims
+from ..rules import MissError, again, has_one_use, operand, require, rule
+from .layout import works_along_last_axis
+
+
+def _first_axis_of_the_features(reshaped: IrValue) -> int:
+    """The reshape must keep its input's last axis, or split it. Where does that start now?"""
+    source = reshaped.inputs[0]
+    for axis in reversed(range(reshaped.rank if source.rank else 0)):
+        if dims.product_of(reshaped.shape[axis:]) == source.shape[-1]:
+            return axis
+    raise MissError("the reshape joins the last axis with another")
+
+
+def _before_the_reshape(x: IrValue, reshaped: IrValue) -> IrValue:
+    """Another operand of the same operation, in the shape that `reshaped` had before."""
+    source = reshaped.inputs[0]
+    if set(x.shape) <= {1}:
+        return ir.reshape(x, ()) if x.weight is None else ir.reshape(x, (1,))
+    if x.op == "reshape" and x.shape == reshaped.shape and x.inputs[0].shape == source.shape:
+        return x.inputs[0]
+    require(not x.depends_on_inputs, "another operand has another shape")
+    start, shape = _first_axis_of_the_features(reshaped), ir.with_rank(x, reshaped.rank).shape
+    is_per_feature = set(shape[:start]) <= {1} and shape[start:] == reshaped.shape[start:]
+    require(is_per_feature, "the other operand does not have one value for each feature")
+    return ir.reshape(x, source.shape[-1:])
+
+
+@rule(*ir.ELEMENTWISE_OPS, "dropout")
+def through_elementwise(y: IrValue) -> IrValue:
+    found = [
+        x for x in y.inputs if x.op == "reshape" and x.depends_on_inputs and x.shape == y.shape
+    ]
+    reshaped = require(found, "no operand is reshaped")[0]
+    _first_axis_of_the_features(reshaped)
+    inputs = [_before_the_reshape(x, reshaped) for x in y.inputs]
+    return ir.reshape(again(y, inputs), y.shape)
+
+
+@rule("dense", "layer_norm", "rms_norm")
+def through_layer(y: IrValue) -> IrValue:
+    x = operand(y, "reshape")
+    source = x.inputs[0]
+    require(source.rank > 1 and source.shape[-1] == x.shape[-1], "the features change")
+    require(works_along_last_axis(y) and source.shape[0] != x.shape[0], "the batch stays as it is")
+    require(source.rank > x.rank, "it splits the batch")
+    return ir.reshape(ir.with_input(y, source), y.shape)
+
+
+@rule("reshape")
+def ahead_of_dense(y: IrValue) -> IrValue:
+    """For heads that are joined and put into the batch by one reshape."""
+    dense = operand(y, "dense")
+    source = operand(dense, "reshape").inputs[0]
+    require(has_one_use(dense) and y.rank > dense.rank, "it takes nothing out of the batch")
+    require(y.shape[-1] == dense.shape[-1] and y.shape[0] == source.shape[0], "it does more")
+    require(y.shape[0] != dense.shape[0], "the batch stays as it is")
+    return ir.with_input(dense, ir.reshape(source, (*y.shape[:-1], dense.inputs[0].shape[-1])))
+
+
+RULES = (through_elementwise, through_layer, ahead_of_dense)

@@ -1,0 +1,155 @@
+"""Activations that were written out.
+
+relu           maximum(x, 0)
+relu6          minimum(maximum(x, 0), 6)
+leaky_relu     maximum(x, slope * x)
+hard_sigmoid   clip(x / 6 + 0.5, 0, 1), or relu6(x + 3) / 6
+silu           x * sigmoid(x)
+hard_silu      x * hard_sigmoid(x)
+mish           x * tanh(softplus(x))
+gelu           x / 2 * (1 + erf(x / sqrt(2))), or its approximation by tanh
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+
+import numpy as np
+
+from ....model import elementwise
+from .. import ir
+from ..ir import IrValue, dims
+from ..rules import MissError, either_order, has_one_use, is_about, operand, require, rule, scalar
+from .products import polynomial_in, product_of
+
+_TAKEN_BY_LAYERS = (
+    *(name for name, record in elementwise.BY_NAME.items() if record.is_activation),
+    *("gelu", "mish", *ir.ALONG_AN_AXIS),
+)
+_TANH_FACTOR = math.sqrt(2 / math.pi)
+
+
+def _is_polynomial(y: IrValue, x: IrValue, *coefficients: float) -> bool:
+    with contextlib.suppress(MissError):
+        found = polynomial_in(x, y).coef
+        return len(found) == len(coefficients) and np.allclose(found, coefficients, 1e-5, 0)
+    return False
+
+
+def _with_a_number(y: IrValue) -> tuple[IrValue, float]:
+    for x, other in either_order(y):
+        if (number := scalar(other)) is not None and x.shape == y.shape:
+            return x, number
+    raise MissError("neither operand is a number")
+
+
+@rule("maximum", "minimum")
+def as_clip(y: IrValue) -> IrValue:
+    require(y.is_float, "it is for whole numbers")
+    x, bound = _with_a_number(y)
+    if x.op == "relu" and y.op == "minimum" and bound > 0:
+        return ir.clip(x.inputs[0], 0.0, bound)
+    if x.op in ("maximum", "minimum") and x.op != y.op:
+        inner, other = _with_a_number(x)
+        low, high = (bound, other) if y.op == "maximum" else (other, bound)
+        require(low <= high, "the bounds cross")
+        return ir.clip(inner, low, high)
+    require(y.op == "maximum" and bound == 0, "it is no ReLU")
+    return ir.apply("relu", x)
+
+
+@rule("maximum")
+def leaky_relu(y: IrValue) -> IrValue:
+    for x, scaled in either_order(y):
+        product = product_of(scaled, whole=[x])
+        if product.factors == [x] and not product.divisors and 0 < product.number < 1:
+            return ir.apply("leaky_relu", x, negative_slope=float(f"{product.number:.7g}"))
+    raise MissError("neither operand is a share of the other")
+
+
+@rule("clip")
+def clipped(y: IrValue) -> IrValue:
+    x, bounds = y.inputs[0], (y["x_min"], y["x_max"])
+    if bounds == (0, 6):
+        return ir.apply("relu6", x)
+    require(bounds == (0, 1) and x.op == "add", "it is no hard sigmoid")
+    scaled, shift = _with_a_number(x)
+    product = product_of(scaled)
+    for given in product.parts[1:] if shift == 0.5 else ():
+        if _is_polynomial(scaled, given, 0, 1 / 6):
+            return ir.apply("hard_sigmoid", given)
+    raise MissError("its slope is another")
+
+
+@rule("multiply", "true_divide")
+def hard_sigmoid(y: IrValue) -> IrValue:
+    product = product_of(y)
+    require(len(product.factors) == 1 and not product.divisors, "it has other factors")
+    (gate,) = product.factors
+    require(gate.op == "relu6" and is_about(product.number, 1 / 6), "it is no sixth of a ReLU6")
+    x, shift = _with_a_number(operand(gate, "add"))
+    require(shift == 3 and x.shape == y.shape, "it is shifted by another number")
+    return ir.apply("hard_sigmoid", x)
+
+
+def _gated(x: IrValue, gate: IrValue) -> tuple[IrValue, float] | None:
+    """(the activation of `x`, the number that it must be multiplied by to give `x * gate`)"""
+    if gate.op in ("sigmoid", "hard_sigmoid") and gate.inputs[0] is x:
+        return ir.apply("silu" if gate.op == "sigmoid" else "hard_silu", x), 1
+    if gate.op == "relu6" and _is_polynomial(gate.inputs[0], x, 3, 1):
+        return ir.apply("hard_silu", x), 6
+    if gate.op == "tanh" and gate.inputs[0].op == "softplus" and gate.inputs[0].inputs[0] is x:
+        return ir.apply("mish", x), 1
+    for curve, one in either_order(gate) if gate.op == "add" else ():
+        if scalar(one) != 1 or curve.op not in ("erf", "tanh"):
+            continue
+        is_exact = curve.op == "erf"
+        inner = (0, 0.5**0.5) if is_exact else (0, _TANH_FACTOR, 0, 0.044715 * _TANH_FACTOR)
+        if _is_polynomial(curve.inputs[0], x, *inner):
+            return ir.apply("gelu", x, approximate=not is_exact), 2
+    return None
+
+
+@rule("multiply", "true_divide")
+def gated(y: IrValue) -> IrValue:
+    whole = product_of(y)
+    for gate in (
+        each
+        for each in whole.factors
+        if each.op in ("sigmoid", "hard_sigmoid", "relu6", "tanh", "add")
+    ):
+        for x in whole.parts[1:]:
+            if found := _gated(x, gate):
+                product = product_of(y, whole=[x])
+                require(x in product.factors and gate in product.factors, "it divides by one")
+                return product.times(found[0], [x, gate], found[1])
+    raise MissError("no factor gates another")
+
+
+@rule(*_TAKEN_BY_LAYERS)
+def inside_its_layer(y: IrValue) -> IrValue:
+    x = operand(y, "dense", "conv", "conv_transpose")
+    require(
+        has_one_use(x) and "activation" not in x["layer"].settings, "the layer's result is used"
+    )
+    require(not y.node.attributes.get("approximate"), "a layer's GELU is the exact one")
+    require(y.node.attributes.get("axis", y.rank - 1) == y.rank - 1, "it is along another axis")
+    return ir.with_spec(x, x["layer"].changed(activation=y.op))
+
+
+@rule("prelu")
+def prelu_layer(y: IrValue) -> IrValue:
+    x, slopes = y.inputs
+    weight = require(y.graph.as_weight(slopes), "its slopes are computed")
+    require(x.shape == y.shape, "its slopes broadcast its input")
+    first, *shape = ir.with_rank(slopes, x.rank).shape
+    require(first == 1 and dims.is_fixed(shape), "each sample has slopes of its own")
+    shared = [axis for axis, size in enumerate(shape, 1) if size != x.shape[axis]]
+    alpha = ir.reshaped_weight(weight, *dims.fixed(shape))
+    spec = ir.LayerSpec("PReLU", {"shared_axes": shared or None}, {"alpha": alpha})
+    return ir.layer("prelu_layer", spec, [x], y.shape)
+
+
+RULES = (as_clip, leaky_relu, clipped, hard_sigmoid, gated)
+LAST_RULES = (inside_its_layer, prelu_layer)

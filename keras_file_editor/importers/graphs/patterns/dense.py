@@ -1,0 +1,83 @@
+"""A Dense, and the bias of any layer with a kernel.
+
+matmul(x, kernel) + bias
+einsum("abc,cde->abde", x, kernel), which is the same between two reshapes
+"""
+
+from __future__ import annotations
+
+import functools
+
+from ....model.trace import TracedWeight
+from ....tensors import recipes
+from .. import ir
+from ..ir import IrValue, dims
+from ..rules import MissError, either_order, has_one_use, require, rule
+
+_WITH_A_KERNEL = ("dense", "conv", "conv_transpose")
+
+
+@rule("matmul")
+def from_matmul(y: IrValue) -> IrValue:
+    x, matrix = y.inputs
+    require(x.depends_on_inputs and matrix.rank == 2, "it is no product with one matrix")
+    kernel = require(y.graph.as_weight(matrix), "the matrix is computed")
+    return ir.dense(ir.reshape(x, (*x.shape[:-1], matrix.shape[0])), kernel)
+
+
+@rule("einsum")
+def from_einsum(y: IrValue) -> IrValue:
+    left, result = y["equation"].split("->")
+    require(len(y.inputs) == 2, "it has no two operands")
+    operands = sorted(
+        zip(y.inputs, left.split(",")), key=lambda pair: not pair[0].depends_on_inputs
+    )
+    (x, letters), (weight, weight_letters) = operands
+    require(x.depends_on_inputs and y.graph.as_weight(weight), "no operand is a weight")
+    summed = "".join(letter for letter in letters if letter in weight_letters)
+    kept = letters[: len(letters) - len(summed)]
+    new = result[len(kept) :]
+    require(kept and summed and letters == kept + summed, "it does not sum over the last axes")
+    is_plain = result.startswith(kept) and sorted(summed + new) == sorted({*weight_letters})
+    require(is_plain and len({*letters}) == x.rank, "it also moves axes")
+    matrix = ir.transpose(weight, [weight_letters.index(letter) for letter in summed + new])
+    width = dims.product_of(matrix.shape[: len(summed)])
+    kernel = require(y.graph.as_weight(ir.reshape(matrix, (width, -1))), "it is no weight")
+    return ir.reshape(ir.dense(ir.reshape(x, (*x.shape[: len(kept)], width)), kernel), y.shape)
+
+
+def _layer_and_vector(y: IrValue) -> tuple[IrValue, TracedWeight]:
+    """The layer that has only its kernel so far, and the weight for each of its outputs."""
+    for x, other in either_order(y):
+        if x.op in _WITH_A_KERNEL and has_one_use(x) and x.shape == y.shape:
+            require(x["layer"].weights.keys() == {"kernel"}, "the layer has a bias")
+            require(other.rank and set(other.shape[:-1]) <= {1}, "it is no vector")
+            require(other.shape[-1] == y.shape[-1], "it is not one for each output")
+            return x, ir.per_feature(require(y.graph.as_weight(other), "the vector is computed"))
+    raise MissError("no layer with a kernel comes before it")
+
+
+@rule("add")
+def bias(y: IrValue) -> IrValue:
+    x, vector = _layer_and_vector(y)
+    require(vector.trains == x["layer"].weights["kernel"].trains, "only one of the two trains")
+    return ir.with_spec(x, x["layer"].changed({"bias": vector}, use_bias=True))
+
+
+@rule("multiply")
+def quantization_step(y: IrValue) -> IrValue:
+    """A product of whole numbers is scaled afterwards. The kernel takes that in."""
+    for x, step in either_order(y):
+        if x.op == "dense" and x["layer"].weights["kernel"].path in y.graph.unscaled:
+            require(step.is_constant and has_one_use(x) and x.shape == y.shape, "it is no scale")
+            require(set(step.shape[:-1]) <= {1} and "bias" not in x["layer"].weights, "it is none")
+            scale = recipes.Value(
+                require(y.graph.as_weight(ir.reshape(step, (-1,))), "it is none").tensor
+            )
+            scaled = functools.partial(recipes.Calculated, "*", right=scale)
+            kernel = x["layer"].weights["kernel"].rewritten(scaled)
+            return ir.with_spec(x, x["layer"].changed({"kernel": kernel}))
+    raise MissError("no quantized layer comes before it")
+
+
+RULES = (from_matmul, from_einsum, bias, quantization_step)

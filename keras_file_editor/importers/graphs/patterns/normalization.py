@@ -1,0 +1,189 @@
+"""The normalizations.
+
+    (x - mean) / sqrt(variance + epsilon) * gamma + beta
+
+With weights for the mean and the variance, that is a BatchNormalization. If they are computed from
+`x`, their axes say whether it is a LayerNormalization or a GroupNormalization. Without the mean it
+is an RMSNormalization. The layer is first made without gamma and beta, and then takes them in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ....runtime import built_ins
+from .. import ir
+from ..ir import IrValue, dims
+from ..rules import MissError, either_order, has_one_use, require, rule, scalar
+from .products import Product, product_of
+
+_NORMALIZATIONS = ("batch_norm", "layer_norm", "group_norm")
+_KERAS_EPSILON = 1e-3
+
+
+def _as_seen(value: IrValue) -> IrValue:
+    return value.inputs[0] if value.op == "stop_gradient" else value
+
+
+def _spreads(product: Product) -> Iterator[tuple[IrValue, IrValue, float]]:
+    """(the factor, the variance, epsilon) for each that divides by `sqrt(variance + epsilon)`."""
+    for values, name, exponent in (product.factors, "rsqrt", -0.5), (product.divisors, "sqrt", 0.5):
+        for root in values:
+            is_root = root.op == name or (root.op == "power" and scalar(root.inputs[1]) == exponent)
+            if is_root and root.inputs[0].op == "add":
+                for variance, epsilon in either_order(root.inputs[0]):
+                    if (scalar(epsilon) or 0) > 0:
+                        yield root, variance, scalar(epsilon) or 0
+
+
+def _is_mean_of(mean: IrValue, x: IrValue) -> bool:
+    return _as_seen(mean).op == "mean" and _as_seen(mean).inputs[0] is x
+
+
+def _squared_in(mean: IrValue) -> IrValue | None:
+    """`x`, for `mean(x ** 2)`."""
+    is_one = mean.op == "mean" and mean.inputs[0].op == "square"
+    return mean.inputs[0].inputs[0] if is_one else None
+
+
+def _axes_of_moments(x: IrValue, mean: IrValue, variance: IrValue) -> tuple[int, ...] | None:
+    """The axes, if these are the mean and the variance of `x` over the same ones."""
+    if not _is_mean_of(mean, x):
+        return None
+    axes, variance = mean["axes"], variance.inputs[0] if variance.op == "relu" else variance
+    centred = _squared_in(variance)
+    if centred is not None and centred.op == "subtract" and variance["axes"] == axes:
+        is_centred = centred.inputs[0] is x and _is_mean_of(centred.inputs[1], x)
+        return axes if is_centred and _as_seen(centred.inputs[1])["axes"] == axes else None
+    if variance.op == "subtract" and _squared_in(variance.inputs[0]) is x:
+        squares, squared_mean = variance.inputs
+        is_the_mean = squared_mean.op == "square" and squared_mean.inputs[0] is mean
+        return axes if is_the_mean and squares["axes"] == axes else None
+    return None
+
+
+def _with_statistics(x: IrValue, mean: IrValue, variance: IrValue, epsilon: float) -> IrValue:
+    shape = ir.with_rank(mean, x.rank).shape
+    wide = [axis for axis, dim in enumerate(shape) if dim != 1] or [x.rank - 1]
+    require(len(wide) == 1 and wide[0] > 0, "its statistics span several axes")
+    are_alike = ir.with_rank(variance, x.rank).shape == shape and shape[wide[0]] == x.shape[wide[0]]
+    require(are_alike, "its statistics are not one for each channel")
+    normalized = ir.batch_norm(ir.move_axis(x, wide[0], -1), mean, variance, epsilon)
+    return ir.move_axis(normalized, -1, wide[0])
+
+
+@rule("multiply", "true_divide")
+def standardization(y: IrValue) -> IrValue:
+    product = product_of(y)
+    for root, variance, epsilon in _spreads(product):
+        for centred in (each for each in product.factors if each.op == "subtract"):
+            x, mean = centred.inputs
+            if mean.weight and variance.weight and x.depends_on_inputs:
+                result = _with_statistics(x, mean, variance, epsilon)
+            elif axes := _axes_of_moments(x, mean, variance):
+                result = ir.standardize(x, axes, epsilon)
+            else:
+                continue
+            require(result.op != "multiply", "no layer normalizes over these axes")
+            return product.times(result, [root, centred])
+    raise MissError("it does not divide a centred tensor by its deviation")
+
+
+@rule("multiply", "true_divide")
+def root_mean_square(y: IrValue) -> IrValue:
+    for root, mean_square, epsilon in _spreads(product_of(y)):
+        x = require(_squared_in(mean_square), "it is no mean of squares")
+        require(mean_square["axes"] == (x.rank - 1,), "it is not over the last axis")
+        require(built_ins.module_of("RMSNormalization"), "the installed Keras has no such layer")
+        product = product_of(y, whole=[x])
+        require(
+            x in product.factors and root in (*product.factors, *product.divisors),
+            "x is not scaled",
+        )
+        for scale in product.factors:
+            if scale.weight and ir.without_units(scale.shape) == scale.shape[-1:] == x.shape[-1:]:
+                weights = {"scale": ir.per_feature(scale.weight)}
+                spec = ir.LayerSpec(
+                    "RMSNormalization", {"epsilon": float(f"{epsilon:.6g}")}, weights
+                )
+                return product.times(ir.layer("rms_norm", spec, [x], x.shape), [x, root, scale])
+    raise MissError("it has no weight for each feature")
+
+
+def _mean_and_rest(shift: IrValue, factor: IrValue) -> tuple[IrValue, IrValue | None] | None:
+    """(mean, beta) for `beta - mean * factor`, or for `-mean * factor` with or without a beta."""
+    terms: list[tuple[IrValue, IrValue | None, bool]] = [(shift, None, False)]
+    if shift.op == "subtract":
+        terms = [(shift.inputs[1], shift.inputs[0], True)]
+    elif shift.op == "add":
+        terms = [(term, beta, False) for term, beta in either_order(shift)]
+    for term, beta, is_subtracted in terms:
+        for mean, other in either_order(term) if term.op == "multiply" else ():
+            if other is factor and (is_subtracted or mean.op == "negative"):
+                return mean if is_subtracted else mean.inputs[0], beta
+    return None
+
+
+@rule("add")
+def as_tensorflow_writes_it(y: IrValue) -> IrValue:
+    """`x * factor + (beta - mean * factor)` is `(x - mean) * factor + beta`."""
+    for scaled, shift in either_order(y):
+        for x, factor in either_order(scaled) if scaled.op == "multiply" else ():
+            found = _mean_and_rest(shift, factor)
+            if found and any(_spreads(product_of(factor))):
+                result = ir.multiply(ir.subtract(x, found[0]), factor)
+                return result if found[1] is None else ir.add(result, found[1])
+    raise MissError("it is no normalization")
+
+
+def _shape_of_parameters(x: IrValue) -> tuple[list[int], dims.Shape]:
+    """(the axes that gamma and beta span, their shape when they are broadcast)"""
+    axis = x["layer"].settings.get("axis", -1)
+    axes = [each % x.rank for each in (axis if isinstance(axis, list) else [axis])]
+    return axes, tuple(dim if n in axes else 1 for n, dim in enumerate(x.shape))
+
+
+@rule("multiply", "add")
+def gamma_and_beta(y: IrValue) -> IrValue:
+    role, setting = ("gamma", "scale") if y.op == "multiply" else ("beta", "center")
+    for x, other in either_order(y):
+        if x.op in _NORMALIZATIONS and has_one_use(x) and x.shape == y.shape:
+            weights = x["layer"].weights
+            require(role not in weights and "beta" not in weights, "the layer has that already")
+            weight = require(y.graph.as_weight(other), "it is computed")
+            axes, shape = _shape_of_parameters(x)
+            require(
+                other.rank and ir.with_rank(other, x.rank).shape == shape, "it spans other axes"
+            )
+            require(
+                weights.get("gamma", weight).trains == weight.trains, "only one of the two trains"
+            )
+            weight = ir.reshaped_weight(weight, *dims.fixed([shape[axis] for axis in axes]))
+            return ir.with_spec(x, x["layer"].changed({role: weight}, **{setting: True}))
+    raise MissError("no normalization comes before it")
+
+
+@rule("add")
+def folded_statistics(y: IrValue) -> IrValue:
+    """What a converter leaves of a BatchNormalization that it could not fold into a kernel."""
+    scaled, shift = y.inputs
+    require(y.graph.has_folded_statistics and scaled.op == "multiply", "it is no scale and shift")
+    x, scale = scaled.inputs
+    gamma, beta = require(scale.weight, "it has no scale"), require(shift.weight, "it has no shift")
+    require(gamma.is_constant and beta.is_constant and gamma.trains, "they are variables")
+    require(scale.shape == shift.shape == x.shape[-1:], "they are not one for each channel")
+    require(has_one_use(scaled) and x.depends_on_inputs, "the scaled tensor is used")
+    shape = gamma.tensor.shape
+    weights = {
+        "gamma": gamma,
+        "beta": beta,
+        "moving_mean": replace(ir.filled_weight(gamma, shape, 0), trains=False),
+        "moving_variance": replace(
+            ir.filled_weight(gamma, shape, 1 - _KERAS_EPSILON), trains=False
+        ),
+    }
+    return ir.layer("batch_norm", ir.LayerSpec("BatchNormalization", {}, weights), [x], y.shape)
+
+
+RULES = (as_tensorflow_writes_it, gamma_and_beta, standardization, root_mean_square)

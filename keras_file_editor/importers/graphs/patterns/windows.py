@@ -1,0 +1,93 @@
+"""What stands around a convolution or a pooling, and is one of its settings in Keras.
+
+conv(pad(x), "valid")                       padding="same" or "causal", where that is the same
+reshape(conv(reshape(x)))                   a Conv1D, which was given a height of 1
+batch_to_space(conv(space_to_batch(x)))     a dilation_rate
+mean(x, axes=(1, 2))                        GlobalAveragePooling2D
+"""
+
+from __future__ import annotations
+
+from .. import ir
+from ..ir import IrValue, dims
+from ..rules import again, has_one_use, operand, require, rule
+
+_NEVER_NEGATIVE = ("relu", "relu6", "sigmoid", "abs", "square")
+
+
+def _again_with(
+    y: IrValue, x: IrValue, window: ir.Window, padding: str, spec: ir.LayerSpec | None = None
+) -> IrValue:
+    return ir.sliding(y.op, spec or y["layer"], x, window, padding, y.shape[-1])
+
+
+@rule("conv", "pool")
+def padding_as_a_setting(y: IrValue) -> IrValue:
+    padded, spec, window = operand(y, "pad"), y["layer"], ir.window_of(y)
+    require(spec.settings["padding"] == "valid" and padded["mode"] == "constant", "it pads more")
+    if y.op == "conv":
+        require(padded["value"] == 0, "it does not pad with zeros")
+    else:  # "same" leaves the padding out of an average, which zeros do not.
+        require(spec.class_name.startswith("Max") and padded["value"] < -1e4, "its padding counts")
+    x, (batch, *widths, channels) = padded.inputs[0], padded["widths"]
+    require(batch == channels == (0, 0), "it pads the batch or the channels")
+    if widths == window.same_padding(x):
+        return _again_with(y, x, window, "same")
+    is_causal = widths == [(window.spans[0], 0)] and spec.class_name == "Conv1D"
+    require(is_causal, "Keras has no name for this padding")
+    return _again_with(y, x, window, "causal")
+
+
+@rule("pad")
+def zeros_before_a_maximum(y: IrValue) -> IrValue:
+    """After a ReLU, zeros lose against every element, just as minus infinity does."""
+    x = y.inputs[0]
+    require(y["value"] < -1e4 and x.op in _NEVER_NEGATIVE, "a zero might be the largest")
+    require(all(node.op == "pool" for node in y.uses), "more than a pooling uses it")
+    reach = min(min(ir.window_of(node.outputs[0]).spans) for node in y.uses)
+    require(max(map(max, y["widths"])) <= reach, "a window may hold nothing but padding")
+    return again(y, y.inputs, value=0)
+
+
+@rule("conv", "pool")
+def without_height(y: IrValue) -> IrValue:
+    x, spec, window = y.inputs[0], y["layer"], ir.window_of(y)
+    made = x.inputs[0] if x.op == "transpose" else x
+    require(x.rank == 4 and made.op == "reshape" and made.inputs[0].rank == 3, "it is no sequence")
+    flat = [axis for axis in (0, 1) if x.shape[axis + 1] == window.sizes[axis] == 1]
+    kept = 1 - require(flat, "it has a height")[0]
+    if y.op == "conv":
+        kernel = spec.weights["kernel"]
+        shape = kernel.tensor.shape
+        spec = spec.changed({"kernel": ir.reshaped_weight(kernel, shape[kept], *shape[2:])})
+    sequence = ir.reshape(x, (x.shape[0], x.shape[kept + 1], x.shape[3]))
+    narrow = ir.Window(*((values[kept],) for values in window))
+    return ir.reshape(_again_with(y, sequence, narrow, spec.settings["padding"], spec), y.shape)
+
+
+@rule("batch_to_space")
+def dilation(y: IrValue) -> IrValue:
+    """TensorFlow pads the end up to a multiple of the rate, and crops that off again."""
+    conv = operand(y, "conv")
+    spread, window = operand(conv, "space_to_batch"), ir.window_of(conv)
+    require(spread["rates"] == y["rates"] and len(y["rates"]) == len(window.sizes), "rates differ")
+    require({*window.strides, *window.rates} == {1} and has_one_use(conv), "it has a stride")
+    require(conv["layer"].settings["padding"] == "valid", "it pads the moved pixels")
+    widths = [(a - c, b - d) for (a, b), (c, d) in zip(spread["widths"], y["widths"])]
+    require(dims.is_fixed(width for pair in widths for width in pair), "its padding is not fixed")
+    x = ir.pad_sides(spread.inputs[0], widths)
+    return _again_with(conv, x, window._replace(rates=y["rates"]), "valid")
+
+
+@rule("mean", "max")
+def global_pooling(y: IrValue) -> IrValue:
+    x = y.inputs[0]
+    require(x.is_float and 3 <= x.rank <= 5, "it is no sequence and no image")
+    require(y["axes"] == tuple(range(1, x.rank - 1)), "it reduces other axes")
+    class_name = f"Global{'Average' if y.op == 'mean' else 'Max'}Pooling{x.rank - 2}D"
+    return ir.layer(
+        "global_pool", ir.LayerSpec(class_name, {"keepdims": y["keepdims"]}), [x], y.shape
+    )
+
+
+RULES = (padding_as_a_setting, without_height, dilation)

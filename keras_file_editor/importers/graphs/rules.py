@@ -1,0 +1,103 @@
+"""A rule rewrites one value of the graph. Rules run until none of them changes anything."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from . import ir
+from .ir import IrGraph, IrValue
+
+_LOG = logging.getLogger(__name__)
+_MOST_SWEEPS = 50
+_Found = TypeVar("_Found")
+
+
+class MissError(Exception):
+    """The rule does not apply here. The message says why, and shows in the debug log."""
+
+
+class Rule(NamedTuple):
+    """`rewrite` gets the result of one of the `ops`, and gives the value to take its place."""
+
+    ops: tuple[str, ...]
+    rewrite: Callable[[IrValue], IrValue]
+
+
+def rule(*ops: str) -> Callable[[Callable[[IrValue], IrValue]], Rule]:
+    return lambda rewrite: Rule(ops, rewrite)
+
+
+def require(condition: _Found | None, why_not: str) -> _Found:
+    if not condition:
+        raise MissError(why_not)
+    return condition
+
+
+def operand(y: IrValue, *ops: str) -> IrValue:
+    """The first input of `y`, which one of these operations must have made."""
+    require(y.inputs[0].op in ops, "another operation comes before it")
+    return y.inputs[0]
+
+
+def either_order(y: IrValue) -> list[tuple[IrValue, IrValue]]:
+    first, second = y.inputs
+    return [(first, second), (second, first)]
+
+
+def has_one_use(value: IrValue) -> bool:
+    return len(value.uses) == 1
+
+
+def scalar(value: IrValue) -> float | None:
+    """The number, if the value is a single one that does not train."""
+    number = value.number
+    return number if isinstance(number, int | float) and set(value.shape) <= {1} else None
+
+
+def is_about(value: float | None, wanted: float) -> bool:
+    """Exporters round their constants to float32, and people to four digits."""
+    return value is not None and abs(value - wanted) <= 1e-5 * abs(wanted)
+
+
+def again(y: IrValue, inputs: Sequence[IrValue], **changes: Any) -> IrValue:
+    """The operation that made `y`, on other inputs, and with these attributes changed."""
+    attributes = y.node.attributes | changes
+    if y.op in ir.ELEMENTWISE_OPS:
+        return ir.apply(y.op, *inputs, **attributes)
+    if y.op in ir.REDUCTIONS:
+        return ir.reduce(y.op, inputs[0], **attributes)
+    if y.op in ir.ALONG_AN_AXIS:
+        return ir.along_axis(y.op, inputs[0], **attributes)
+    if "layer" in attributes:
+        return ir.with_input(y, inputs[0])
+    return getattr(ir, y.op)(*inputs, **attributes)
+
+
+def _try(each: Rule, value: IrValue) -> bool:
+    graph = value.graph
+    graph.site = value.node.site
+    try:
+        new = each.rewrite(value)
+    except MissError as miss:
+        _LOG.debug("%s misses %s: %s", each.rewrite.__name__, graph.site.description, miss)
+        new = value
+    if new is not value:
+        graph.replace(value, new)
+    graph.drop_unused()
+    return new is not value
+
+
+def run(graph: IrGraph, rules: Iterable[Rule]) -> None:
+    by_op: dict[str, list[Rule]] = {}
+    for each in rules:
+        for op in each.ops:
+            by_op.setdefault(op, []).append(each)
+    for _ in range(_MOST_SWEEPS):
+        has_changed = False
+        for node in graph.recount_uses():
+            if node.op in by_op and node.outputs[0].uses:
+                has_changed |= any(_try(each, node.outputs[0]) for each in by_op[node.op])
+        if not has_changed:
+            return
