@@ -25,7 +25,7 @@ _FOREIGN = {
 READABLE = (
     "`.keras`, `.weights.h5`, `.weights.json`, legacy `.h5`, model folders, TensorFlow "
     "checkpoints, SavedModels and graphs, TensorFlow.js, pickled models, Orbax checkpoints, "
-    "PyTorch state dicts, safetensors, `.npz`, TFLite and Core ML"
+    "PyTorch state dicts, safetensors, `.npz`, ONNX, TFLite and Core ML"
 )
 
 

@@ -31,7 +31,7 @@ _DECOMPRESSED = "decompressed"
 # These show that an archive is about a model even if the file is damaged, or has no magic bytes.
 _MODEL_FILE = re.compile(
     r"(^|/)(saved_model\.pb|model\.json|_CHECKPOINT_METADATA)$"
-    r"|\.(keras|h5|hdf5|weights\.json|index|tflite|pb|pt|pth|safetensors)(\.gz)?$",
+    r"|\.(keras|h5|hdf5|weights\.json|index|onnx|tflite|pb|pt|pth|safetensors)(\.gz)?$",
     re.IGNORECASE,
 )
 

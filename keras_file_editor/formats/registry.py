@@ -25,6 +25,7 @@ _MODULES = (
     "tflite.reading",
     "tensorflow.graphdef",
     "coreml.reading",
+    "onnx.reading",
 )
 
 

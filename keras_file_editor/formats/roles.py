@@ -15,9 +15,18 @@ from .registry import format_of
 
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json")
 _CONTAINER_SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar", ".pkl", ".pickle", ".joblib")
-_EXPORT_SUFFIXES = (".tflite", ".pb", ".pt", ".pth", ".safetensors", ".mlmodel", ".mlpackage")
+_EXPORT_SUFFIXES = (
+    ".onnx",
+    ".tflite",
+    ".pb",
+    ".pt",
+    ".pth",
+    ".safetensors",
+    ".mlmodel",
+    ".mlpackage",
+)
 _EXPORT_NAMES = ("pytorch_model.bin", "model.safetensors.index.json")
-_FOREIGN_SUFFIXES = (".onnx", ".gguf")
+_FOREIGN_SUFFIXES = (".gguf",)
 _ARCHITECTURE_SUFFIXES = (".json", ".yaml", ".yml")
 _MOST_BYTES_TO_GUESS_AT = 64 << 20  # A `.json` beyond this is taken for data.
 

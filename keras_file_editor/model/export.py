@@ -44,6 +44,7 @@ class Export:
         kernels_start_with_outputs: Whether a kernel is (out, ..., in), where Keras's ends in out.
         run: Gives a node's tensors for a feed, if the graph can be run.
         trace: Reads what the model computes, if the file has that.
+        cut: Gives the part of the graph that has these outputs, and these inputs.
         config_problem: Why the file's config cannot be read, if it has one that cannot.
         keeps_order: Whether a state dict's tensors are in the order in which they were defined.
     """
@@ -54,5 +55,6 @@ class Export:
     run: Callable[[str, Any], dict[str, Any]] | None = None
     kernels_start_with_outputs: bool = False
     trace: Callable[[], Trace] | None = None
+    cut: Callable[[Sequence[str], Sequence[str]], Export] | None = None
     keeps_order: bool = False
     config_problem: str = ""

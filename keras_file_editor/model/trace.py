@@ -1,7 +1,7 @@
-"""What a model computes, as the flat graph of operations that TensorFlow traced.
+"""What a model computes, as the flat graph of operations that its file has.
 
-A SavedModel, a frozen graph and a TFLite model are all read into this form. It holds no code, and
-nothing runs until `Trace.run` is called.
+A SavedModel, a frozen graph, a TFLite model and an ONNX model are all read into this form. It holds
+no code, and nothing runs until a `Runner` is called.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..base.errors import KerasFileError
 from ..base.ordering import inputs_first
 from ..tensors import recipes
 from ..tensors.recipes import Recipe
@@ -79,7 +80,7 @@ class TracedOp:
     """
     Attributes:
         name: With the layers that it was made in, as in `model/encoder/dense/MatMul`.
-        type: TensorFlow's name for it, such as `MatMul`.
+        type: Its name in the trace's dialect, such as `MatMul`.
         position: Its place in the order in which the model's code made the operations.
         weight: The weight that it stands for, if it is a variable.
         constant: Reads its value, if it is a constant.
@@ -137,6 +138,10 @@ class Levels(NamedTuple):
     highest: float
 
 
+class NotRunnableError(KerasFileError):
+    """The graph has an operation that may not run, or its own runtime failed on it."""
+
+
 class Runner(Protocol):
     def __call__(
         self, inputs: Sequence[np.ndarray], ports: Collection[Port]
@@ -156,6 +161,9 @@ class Trace:
         notes: What to tell of how the graph was read.
         levels: For each tensor that a run rounds to whole numbers, what those stand for.
         dialect: Whose names its operations have.
+        output_names: What the file calls each output, if it has a list of them.
+        example: Inputs that the user gave, on which the graph is known to work.
+        source: What a `Runner` runs, for a message.
         makes_masks: Whether a layer marked steps as padding, even if no output depends on that.
         training: Reads the function that `fit` calls, with `training` True or False.
     """
@@ -169,6 +177,9 @@ class Trace:
     levels: Mapping[Port, Levels] = field(default_factory=dict)
     has_quantized_weights: bool = False
     dialect: str = "tensorflow"
+    output_names: Sequence[str] = ()
+    example: Sequence[np.ndarray] = ()
+    source: str = "the file's graph"
     makes_masks: bool = False
     training: Callable[[bool], Training | None] = lambda is_training: None
 
@@ -207,6 +218,20 @@ class Training(NamedTuple):
     penalties: list[Port]
     regularizers: list[Port]
     random_ops: frozenset[TracedOp]
+
+
+def listed_by_place(ops: Iterable[TracedOp]) -> str:
+    """Such as `While and TensorListStack in 'model/decoder'; Unique in 'model/head'`."""
+    places: dict[str, dict[str, None]] = {}
+    for op in (op for op in ops if not op.type.startswith("TensorList")):  # These serve a loop.
+        places.setdefault("/".join(op.scope), {})[op.type] = None
+    # A layer's own scope says enough for the scopes inside it.
+    for place in sorted(places, key=len, reverse=True):
+        if outer := next((each for each in places if place.startswith(f"{each}/")), None):
+            places[outer] |= places.pop(place)
+    return "; ".join(
+        ", ".join(types) + (f" in {place!r}" if place else "") for place, types in places.items()
+    )
 
 
 def without_identities(port: Port) -> Port:

@@ -15,8 +15,7 @@ from ..edits.fingerprint import Fingerprint, graph_digest, values_digest
 from ..edits.plan import Plan
 from ..edits.rebuild import Rebuild, as_placed
 from ..edits.steps import Parameters, Step
-from ..formats.tensorflow.tf_trace_run import listed_by_place
-from ..importers.graphs.rebuild import Rebuilt, rebuild
+from ..importers.graphs.rebuild import Rebuilt, rebuild, require_known_and_stateless
 from ..importers.graphs.samples import Samples
 from ..matching.planner import Repair
 from ..model import owners
@@ -25,7 +24,7 @@ from ..model.config import read_nested, write_config
 from ..model.graph import Component
 from ..model.owned import OwnedWeight
 from ..model.provenance import Layout
-from ..model.trace import REBUILT, Trace, upstream
+from ..model.trace import REBUILT, Trace, listed_by_place, upstream
 from ..runtime import built_ins
 from ..runtime.build import require_compilable
 from ..runtime.keras_internals import import_keras
@@ -211,6 +210,8 @@ def repair_from(
     assert traced.export.trace
     import_keras()
     trace = traced.export.trace()
+    if trace.dialect == "onnx":  # This says more than a run that fails.
+        require_known_and_stateless(trace.ops, trace)
     check = _checked(traced, trace, custom, suspect, clips) if may_run else None
     rebuilt = (check and check.rebuilt) or rebuild(traced, trace, None, custom, clips=clips)
     notes = [*_notes(rebuilt, trace), *_compile_settings(saved, custom, rebuilt)]
@@ -220,7 +221,7 @@ def repair_from(
         training = compare_training(check, notes)
         notes += [*notes_on_frozen_layers(check.model.model), *training.notes]
         notes += _notes_on_masks(check)
-        other_side = "the file's graph" if traced is saved else "the original"
+        other_side = trace.source if traced is saved else "the original"
         proof = proofs.of_a_run(other_side, check.sample_count, training.is_same)
     weights, unused = traced.root.all_weights(), _unused_weights(trace, traced, edit)
     if unused:

@@ -45,7 +45,11 @@ class Difference(NamedTuple):
 
 def may_squeeze_a_free_axis(op: TracedOp) -> bool:
     """`tf.squeeze(x)` turns (5, 1) into (5,), but (1, 1) into (). A Keras model has one rank."""
-    if op.type != "Squeeze" or op.attributes.get("squeeze_dims"):
+    if (
+        op.type != "Squeeze"
+        or op.inputs[1:]
+        or any(map(op.attributes.get, ("squeeze_dims", "axes")))
+    ):
         return False
     shape = op.inputs[0].shape
     return shape is None or None in shape

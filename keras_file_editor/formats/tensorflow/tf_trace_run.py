@@ -14,8 +14,15 @@ from typing import Any
 import numpy as np
 
 from ...base import limits
-from ...base.errors import KerasFileError
-from ...model.trace import FIXED_DRAWS, Port, Table, TracedOp, upstream
+from ...model.trace import (
+    FIXED_DRAWS,
+    NotRunnableError,
+    Port,
+    Table,
+    TracedOp,
+    listed_by_place,
+    upstream,
+)
 from .graphdef_run import reaches_outside
 
 _COMPUTING = """
@@ -57,24 +64,6 @@ _COMPUTING = """
 ALLOWED = frozenset(_COMPUTING.split())
 # A call may run these for their effect alone. They are left out, and no output misses them.
 _ONLY_REPORTING = ("Print", "PrintV2")
-
-
-class NotRunnableError(KerasFileError):
-    """The graph has an operation that is not on the list, or TensorFlow failed on it."""
-
-
-def listed_by_place(ops: Iterable[TracedOp]) -> str:
-    """Such as `While and TensorListStack in 'model/decoder'; Unique in 'model/head'`."""
-    places: dict[str, dict[str, None]] = {}
-    for op in (op for op in ops if not op.type.startswith("TensorList")):  # These serve a loop.
-        places.setdefault("/".join(op.scope), {})[op.type] = None
-    # A layer's own scope says enough for the scopes inside it.
-    for place in sorted(places, key=len, reverse=True):
-        if outer := next((each for each in places if place.startswith(f"{each}/")), None):
-            places[outer] |= places.pop(place)
-    return "; ".join(
-        ", ".join(types) + (f" in {place!r}" if place else "") for place, types in places.items()
-    )
 
 
 def _functions_used(ops: Iterable[TracedOp], library: Any) -> Iterator[tuple[TracedOp, Any]]:

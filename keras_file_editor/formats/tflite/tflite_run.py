@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...model.trace import Port
-from ..tensorflow.tf_trace_run import NotRunnableError
+from ...model.trace import NotRunnableError, Port
 
 
 def _as_stored(array: np.ndarray, details: Mapping[str, Any]) -> np.ndarray:

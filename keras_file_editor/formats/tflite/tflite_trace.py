@@ -10,12 +10,20 @@ from typing import Any
 import numpy as np
 
 from ...base import limits
-from ...model.trace import Levels, Port, Shape, Trace, TracedOp, TracedWeight, leaves
+from ...model.trace import (
+    Levels,
+    NotRunnableError,
+    Port,
+    Shape,
+    Trace,
+    TracedOp,
+    TracedWeight,
+    leaves,
+)
 from ...tensors import recipes
 from ...tensors.surgery import Operator
 from ...tensors.tensor import ArrayTensor, Tensor, is_float
 from .. import exported
-from ..tensorflow.tf_trace_run import NotRunnableError
 from .tflite_model import TfliteModel, listed, text_of
 from .tflite_operators import LOWERINGS
 from .tflite_run import InterpreterRunner

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,8 +44,14 @@ def _name_all(layers: Iterable[Component], unnamed: set[Component]) -> None:
             layer.settings["name"] = name
 
 
-def graph_of(lines: list[Line], inputs: Any, outputs: Any, sources: list[Component]) -> Graph:
-    """`sources` are the InputLayers that `inputs` has the values of."""
+def graph_of(
+    lines: list[Line],
+    inputs: Any,
+    outputs: Any,
+    sources: list[Component],
+    named: Sequence[Component] = (),
+) -> Graph:
+    """`sources` are the InputLayers of `inputs`. They and those `named` keep their names."""
     numbers: dict[Component, tuple[Component, int]] = {}
 
     def current(item: Any) -> Any:
@@ -62,7 +68,8 @@ def graph_of(lines: list[Line], inputs: Any, outputs: Any, sources: list[Compone
         numbers[line.call] = line.layer, len(listed) - 1
     for layer, listed in calls.items():
         layer.calls = listed
-    _name_all([*sources, *calls], {line.layer for line in lines if line.layer is line.call})
+    unnamed = {line.layer for line in lines if line.layer is line.call} - {*named}
+    _name_all(dict.fromkeys([*sources, *named, *calls]), unnamed)
     return Graph([*sources, *calls], inputs, map_nested(current, outputs))
 
 

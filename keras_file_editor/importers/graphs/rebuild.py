@@ -12,23 +12,24 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...base.errors import KerasFileError
-from ...formats.tensorflow.tf_trace_run import listed_by_place
 from ...model import layer_facts
 from ...model import trace as traces
 from ...model.checkpoint import Checkpoint
 from ...model.graph import TF_OP_LAYERS, Component, Graph, Value, built_in, functional
-from ...model.trace import Port, Trace, TracedOp, without_identities
+from ...model.trace import Port, Trace, TracedOp, listed_by_place, without_identities
 from ...runtime import symbolic
 from ...versions.passes import spreading_training
 from . import nesting
-from .emitting.emitter import Emitter
+from .emitting.emitter import Emitter, Line
 from .emitting.layers import contested_weights
 from .ir import IrGraph
-from .lowering import tensorflow
+from .lowering import onnx, tensorflow
 from .lowering.lowerer import Dialect, Options, lower
 from .optimizing import optimize
 from .recorded import idle_layers, penalties, training_layers
@@ -37,7 +38,7 @@ from .recorded.replacement import Replacement, Step, choose
 from .recorded.sublayers import Recogniser, upgraded_layer
 from .samples import Samples
 
-DIALECTS = {"tensorflow": tensorflow.DIALECT}
+DIALECTS = {"tensorflow": tensorflow.DIALECT, "onnx": onnx.DIALECT}
 
 
 class Rebuilt(NamedTuple):
@@ -75,14 +76,28 @@ def _places(
     return places
 
 
-def _require_known_and_stateless(steps: list[Step], trace: Trace, dialect: Dialect) -> None:
+def require_known_and_stateless(steps: Sequence[Step], trace: Trace) -> None:
     """Only a built-in layer can change a variable in each call, as a stateful LSTM does."""
-    ops = [step for step in steps if isinstance(step, TracedOp)]
+    ops, dialect = [step for step in steps if isinstance(step, TracedOp)], DIALECTS[trace.dialect]
     computing = (op for op in ops if not (op.weight or op.constant or op.type == "Placeholder"))
     if unknown := [op for op in computing if op.type not in dialect.handlers]:
-        raise KerasFileError(f"Keras has no counterpart for {listed_by_place(unknown)}.")
+        advice = dialect.how_to_cut_off(unknown, trace)
+        raise KerasFileError(f"Keras has no counterpart for {listed_by_place(unknown)}.{advice}")
     if changed := sorted({op.weight.path for op in ops if op.weight} & trace.assigned):
         raise KerasFileError(f"each call of the model changes its variable {changed[0]!r}.")
+
+
+def _name_outputs(lines: list[Line], outputs: list[Value], names: Sequence[str]) -> list[Component]:
+    """Keras calls an output after the layer that gives it. Returns the layers that are renamed."""
+    named = []
+    calls = Counter(line.layer for line in lines)
+    made_by = {line.call: line.layer for line in lines}
+    for value, name in zip(outputs, names):
+        layer = made_by[value.layer]
+        if calls[layer] == 1 and not name.isdecimal():
+            layer.rename(re.sub(r"[/.]", "_", name))
+            named.append(layer)
+    return named
 
 
 def _used_inputs(nested: Any, values: Mapping[TracedOp, Value], used: set[Component]) -> Any:
@@ -177,7 +192,7 @@ def rebuild(
         trace.output_ports,
         Recogniser(saved, trace, samples, custom, is_careful).replacements(regions),
     )
-    _require_known_and_stateless(steps, trace, dialect)
+    require_known_and_stateless(steps, trace)
     kept = {step.own_scope for step in steps if isinstance(step, Replacement)}
     upgrade = functools.partial(upgraded_layer, saved, custom=custom)
     options = Options(
@@ -186,6 +201,7 @@ def rebuild(
         insertions=training_layers.insertions(trace, upgrade),
         frozen={path for layer in trace.layers if not layer.trains for path in layer.weights},
         shares_a_batch=samples is None or samples.with_other_batches is None,
+        takes_one_sample=samples is not None and samples.takes_one_sample,
         clips=clips,
     )
     optimized = _optimized(trace, steps, dialect, options, finds_attention=not is_careful)
@@ -197,8 +213,11 @@ def rebuild(
     used = {value.layer for line in lines for value in line.call.calls[0].inputs}
     inputs = _used_inputs(trace.inputs, given, used)
     lines, outputs = nesting.nested(lines, outputs)
+    named = _name_outputs(lines, outputs, trace.output_names)
     sources = [value.layer for value in traces.leaves(inputs)]
-    graph = nesting.graph_of(lines, inputs, traces.with_leaves(trace.outputs, outputs), sources)
+    graph = nesting.graph_of(
+        lines, inputs, traces.with_leaves(trace.outputs, outputs), sources, named
+    )
     model = functional(trace.layers[0].name.replace("/", "_") if trace.layers else "model", graph)
 
     lost = list(idle_layers.restore(model, trace, upgrade))

@@ -29,7 +29,11 @@ _IMAGE_SIDES = (16, 27, 32, 64, 96, 128, 224, 256, 512, 8, 4)
 # Free sizes are not raised past this. Three free axes of 512 would take gigabytes.
 _MOST_FREE_PLACES = 1 << 21
 _GATHERS = ("ResourceGather", "GatherV2", "Gather")
-_KEEP_IDS_SMALL = ("Conv2D", "MatMul", "Einsum", "BatchMatMulV2", "LookupTableFindV2", *_GATHERS)
+# What comes out of these is no longer the number that went in.
+_KEEP_IDS_SMALL = (
+    *("Conv2D", "MatMul", "Einsum", "BatchMatMulV2", "LookupTableFindV2", *_GATHERS),
+    *("Conv", "Gemm", "LSTM", "GRU", "RNN", "CumSum", "ArgMax", "TopK"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +59,7 @@ def _readers(source: TracedOp, ops: list[TracedOp]) -> Iterator[tuple[TracedOp, 
 def _rows_of(gather: TracedOp) -> int | None:
     table = gather.inputs[0]
     shape = table.op.weight.tensor.shape if table.op.weight else table.shape
-    return shape[0] if shape else None
+    return shape[gather.attributes.get("axis", 0)] if shape else None
 
 
 class _Drawer:
@@ -66,6 +70,7 @@ class _Drawer:
         if source.shapes[:1] in ([], [None]):
             raise KerasFileError(f"it does not say how many axes its input {source.name!r} has.")
         self.shape = source.shapes[0] or ()
+        self.size_names = source.size_names or [None] * len(self.shape)
         readers = list(_readers(source, ops))
         limits = [_rows_of(op) for op, place in readers if op.type in _GATHERS and place == 1]
         depths = (op.inputs[1].op.constant for op, _ in readers if op.type == "OneHot")
@@ -134,12 +139,15 @@ class _Drawer:
 
 def _shapes(drawers: list[_Drawer], batch: int, size: int, are_apart: bool) -> list[list[int]]:
     """If `are_apart`, a height and a width differ, and so do the lengths of two inputs."""
-    shapes, step = [], size // 2 if are_apart else 0
+    step = size // 2 if are_apart else 0
+    shapes: list[list[int]] = []
+    named: dict[str, int] = {}
     for number, drawer in enumerate(drawers):
         sizes = itertools.count(size + number % 2 * step, step)
-        shapes.append(
-            [fixed or (next(sizes) if axis else batch) for axis, fixed in enumerate(drawer.shape)]
-        )
+        shapes.append([])
+        for axis, (fixed, name) in enumerate(zip(drawer.shape, drawer.size_names)):
+            chosen = fixed or (next(sizes) if axis else batch)
+            shapes[-1].append(named.setdefault(name, chosen) if name else chosen)
     return shapes
 
 
@@ -151,6 +159,7 @@ class Samples:
     """
     Attributes:
         first: The plain sample. Like every other, it has the outputs and each quantized tensor.
+        takes_one_sample: Whether the graph fails on a larger batch, though its file declares any.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -163,6 +172,7 @@ class Samples:
         self._drawers = [
             _Drawer(source, ops, trace.levels.get(Port(source))) for source in trace.input_ops
         ]
+        self._example, self.takes_one_sample = list(trace.example), False
         self.first, self._first_size = self._draw_the_first()
         self._for_layers = self.first
 
@@ -179,6 +189,10 @@ class Samples:
                 yield [d.draw(random, s, is_tame) for d, s in zip(self._drawers, shapes)]
 
     @property
+    def _has_free_batch(self) -> bool:
+        return any(drawer.shape[:1] == (None,) for drawer in self._drawers)
+
+    @property
     def _most_free_axes(self) -> int:
         return max((drawer.shape[1:].count(None) for drawer in self._drawers), default=0)
 
@@ -189,6 +203,12 @@ class Samples:
     def _draw_the_first(self) -> tuple[Sample, int]:
         for size in self._usual_sizes:
             if sample := self._first_that_works(self._attempts(size, batch=2)):
+                return sample, size
+        if self._example and (sample := self._first_that_works([self._example])):
+            return sample, 0
+        for size in self._usual_sizes if self._has_free_batch else ():
+            if sample := self._first_that_works(self._attempts(size, batch=1)):
+                self.takes_one_sample = True
                 return sample, size
         raise KerasFileError(
             f"its graph does not work on drawn inputs, so nothing could be checked: {self._problem}"
@@ -224,7 +244,10 @@ class Samples:
     def with_other_batches(self) -> Sample | None:
         """A sample whose inputs differ in their first axis, as queries and candidates may."""
         free = [n for n, drawer in enumerate(self._drawers) if drawer.shape[:1] == (None,)]
-        for odd_one in free[1:]:
+        names = [self._drawers[number].size_names[0] for number in free]
+        for odd_one, name in zip(free[1:], names[1:]):
+            if name and names.count(name) > 1:  # The file says that they are equal.
+                continue
             inputs = list(self.first.inputs)
             inputs[odd_one] = np.concatenate([inputs[odd_one], inputs[odd_one][:1]])
             if sample := self._first_that_works([inputs]):
@@ -232,15 +255,14 @@ class Samples:
         return None
 
     def _with_other_sizes(self) -> list[Sample | None]:
-        has_free_batch = any(drawer.shape[:1] == (None,) for drawer in self._drawers)
         if not self._most_free_axes:
-            return [self._of_size([1], batch=1)] if has_free_batch else []
+            return [self._of_size([1], batch=1)] if self._has_free_batch else []
         others = [size for size in self._usual_sizes if size != self._first_size]
         largest = _LARGEST_SEQUENCE if self._most_free_axes == 1 else _LARGEST_SIDE
         large = min(largest, max(41, 3 * self._total_stride + 1))
         return [
             self._of_size([1], batch=1, is_extreme=True) or self._of_size(others, batch=1),
-            self._of_size([large, *others], batch=3),
+            self._of_size([large, *others], batch=1 if self.takes_one_sample else 3),
         ]
 
     @functools.cached_property

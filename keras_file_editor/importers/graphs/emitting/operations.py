@@ -141,6 +141,12 @@ def _reshape(context: Context, y: IrValue) -> Any:
         and is_known_to_keras
     ):
         return _layer("Flatten", x)
+    if len(old) > 2 and keeps_the_batch and y.is_float:
+        # For an image with one channel, moving that axis was simplified to this reshape.
+        if old[1] == 1 and y.inputs[0].op == "input" and new[1:] == (*old[2:], 1):
+            return _layer("Permute", x, [*range(2, y.rank), 1])
+        if old[-1] == 1 and y.graph.end in y.uses and new[1:] == (1, *old[1:-1]):
+            return _layer("Permute", x, [y.rank - 1, *range(1, y.rank - 1)])
     if ir.without_units(old) == ir.without_units(new) and (numbers.count(-1) > 1 or not new):
         return x[_index_for_unit_axes(old, new)]
     if keeps_the_batch and numbers[1:].count(-1) <= 1 and (y.is_float or numbers.count(-1) > 1):

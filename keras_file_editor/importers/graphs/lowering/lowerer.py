@@ -10,7 +10,7 @@ import numpy as np
 
 from ....base.errors import KerasFileError
 from ....model.graph import Component, find_all, map_nested
-from ....model.trace import Port, Trace, TracedOp
+from ....model.trace import Port, Trace, TracedOp, listed_by_place
 from ....ops.handlers import Handlers
 from ....runtime import trial_layer
 from ....versions.passes.functions import UNTRANSLATABLE
@@ -29,11 +29,13 @@ class Dialect(NamedTuple):
     Attributes:
         handlers: By the type of an operation. Each gets the operation, and then its inputs.
         layer_name: What to call a layer that is made of an operation.
+        how_to_cut_off: Advice for a trace that has these operations without a handler.
     """
 
     handlers: Handlers
     layer_name: Callable[[TracedOp], str | None]
     has_folded_statistics: bool = False
+    how_to_cut_off: Callable[[list[TracedOp], Trace], str] = lambda unknown, trace: ""
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Options:
         frozen: The paths of the weights in layers that did not train.
         loose: The paths of the weights that no single layer may own.
         shares_a_batch: Whether the inputs' free first axes are one size.
+        takes_one_sample: Whether the graph fails on a larger batch, though its file declares any.
         clips: Whether a quantized tensor is clipped to its range.
     """
 
@@ -54,6 +57,7 @@ class Options:
     frozen: Collection[str] = ()
     loose: Collection[str] = ()
     shares_a_batch: bool = True
+    takes_one_sample: bool = False
     clips: bool = True
 
 
@@ -74,6 +78,7 @@ class _Lowerer:
         sizes = []
         for axis, (size, name) in enumerate(zip(shape, names)):
             name = "batch" if axis == 0 and self.options.shares_a_batch else name
+            size = size or (1 if axis == 0 and self.options.takes_one_sample else None)
             sizes.append(size or self.graph.input_size(name or f"{op.position}:{axis}"))
         self.keep(
             Port(op), self.graph.add_input(op.name.replace("/", "_"), tuple(sizes), op.dtypes[0])
@@ -138,6 +143,12 @@ class _Lowerer:
             value = self.with_training_layers(port, value)
         self.values[port] = value
 
+    def value_at(self, port: Port) -> Any:
+        if port not in self.values:
+            place = listed_by_place([port.op])
+            raise KerasFileError(f"Keras has no counterpart for output {port.number} of {place}.")
+        return self.values[port]
+
     def results(self, step: Step) -> dict[Port, Any]:
         if isinstance(step, Replacement):
             values = self.recorded_layer(step.layer, [step.args, step.kwargs], step.outputs)
@@ -145,7 +156,7 @@ class _Lowerer:
         if step.weight or step.constant:
             return {Port(step): self.leaf(step)}
         handler = self.dialect.handlers[step.type]
-        result = handler(step, *(self.values[port] for port in step.inputs))
+        result = handler(step, *map(self.value_at, step.inputs))
         listed = result if isinstance(result, list) else [result]
         return {Port(step, number): value for number, value in enumerate(listed)}
 
@@ -177,6 +188,6 @@ def lower(trace: Trace, steps: list[Step], dialect: Dialect, options: Options) -
         except EqualSizesError as found:
             equal_names[found.other] = found.kept
             continue
-        lowerer.graph.set_outputs([lowerer.values[port] for port in trace.output_ports])
+        lowerer.graph.set_outputs([*map(lowerer.value_at, trace.output_ports)])
         lowerer.graph.is_lowered = True
         return lowerer.graph

@@ -68,7 +68,7 @@ def bias(y: IrValue) -> IrValue:
 def quantization_step(y: IrValue) -> IrValue:
     """A product of whole numbers is scaled afterwards. The kernel takes that in."""
     for x, step in either_order(y):
-        if x.op == "dense" and x["layer"].weights["kernel"].path in y.graph.unscaled:
+        if x.op in ("dense", "conv") and x["layer"].weights["kernel"].path in y.graph.unscaled:
             require(step.is_constant and has_one_use(x) and x.shape == y.shape, "it is no scale")
             require(set(step.shape[:-1]) <= {1} and "bias" not in x["layer"].weights, "it is none")
             scale = recipes.Value(

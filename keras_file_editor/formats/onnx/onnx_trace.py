@@ -1,0 +1,129 @@
+"""The trace of an ONNX model. Its operations keep ONNX's names, and are lowered from those."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...base.errors import KerasFileError
+from ...model.trace import Levels, Port, Trace, TracedOp, TracedWeight
+from ...tensors import recipes
+from ...tensors.tensor import dtype_name, is_float
+from .. import exported
+from .onnx_model import OnnxModel, attributes_of, declared_type, type_of
+from .onnx_names import module_of
+from .onnx_run import OnnxRunner
+from .onnx_tensors import dtype_of
+
+OLDEST_OPSET = 7
+_QUANTIZED = ("DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearConv", "QLinearMatMul")
+_UNROUNDED = (
+    "The graph rounds its activations anew for each batch. The model does not, so it was compared "
+    "with the graph without that rounding."
+)
+
+
+def _levels(op: TracedOp) -> Levels | None:
+    """For a `DequantizeLinear` of activations, the values that it can give."""
+    x, scale, *zero = (port.op for port in op.inputs)
+    if x.constant or not scale.constant or scale.constant().size != 1:
+        return None
+    zero_point = zero[0].constant() if zero and zero[0].constant else np.uint8(0)
+    if zero_point.dtype.kind not in "iu":
+        return None
+    step, whole = scale.constant().item(), np.iinfo(zero_point.dtype)
+    return Levels(step, *((limit - zero_point.item()) * step for limit in (whole.min, whole.max)))
+
+
+class _Reader:
+    def __init__(self, model: OnnxModel, paths: Mapping[str, str]) -> None:
+        self.model, self.paths, self.positions = model, paths, itertools.count()
+        self.ports = {"": Port(TracedOp("", "Absent"))}  # An optional input that is left out.
+        # PyTorch keeps what it trains as initializers. Other exporters have nothing but constants.
+        self.constants_train = not any(
+            is_float(model.constants[name].dtype) for name in model.initializers
+        )
+
+    def add_input(self, info: Any) -> TracedOp:
+        shape, dtype = declared_type(info)
+        if dtype in ("sequence", "map", "optional", "sparse_tensor", "unknown"):
+            raise KerasFileError(f"its input {info.name!r} is no tensor, but of the kind {dtype}.")
+        op = TracedOp(info.name, "Placeholder", dtypes=[dtype], position=next(self.positions))
+        if shape is not None:
+            op.shapes = [tuple(size if isinstance(size, int) else None for size in shape)]
+            op.size_names = [size if isinstance(size, str) else None for size in shape]
+        self.ports[info.name] = Port(op)
+        return op
+
+    def port(self, name: str) -> Port:
+        if name in self.ports:
+            return self.ports[name]
+        if name not in self.model.constants:
+            raise KerasFileError(
+                f"its graph reads {name!r}, which nothing makes, so it is damaged."
+            )
+        tensor = self.model.constants[name]
+        op = TracedOp(name, "Constant", dtypes=[dtype_name(tensor.dtype)], shapes=[tensor.shape])
+        op.position, op.constant = next(self.positions), functools.partial(np.asarray, tensor)
+        is_quantized = tensor.dtype.name in ("int8", "uint8") and tensor.ndim > 1
+        if name in self.paths and (is_float(tensor.dtype) or is_quantized):
+            path, trains = self.paths[name], self.constants_train or name in self.model.initializers
+            op.weight = TracedWeight(path, recipes.Saved(path), tensor, trains, is_constant=True)
+        self.ports[name] = Port(op)
+        return self.ports[name]
+
+    def add_node(self, node: Any, read: set[str]) -> TracedOp:
+        attributes = attributes_of(node) | {"opset": self.model.opset}
+        attributes["used_outputs"] = [n for n, name in enumerate(node.output) if name in read]
+        dtype = dtype_name(dtype_of(attributes["to"])) if type_of(node) == "Cast" else "unknown"
+        module = module_of(node, self.model.initializers)
+        op = TracedOp(
+            f"{module}/{node.op_type}" if module else node.op_type,
+            type_of(node),
+            [*map(self.port, node.input)],
+            attributes,
+            dtypes=[dtype] * len(node.output),
+            position=next(self.positions),
+            definition=node,
+        )
+        self.ports |= {name: Port(op, number) for number, name in enumerate(node.output) if name}
+        return op
+
+
+def _one_or_list(items: list[Any]) -> Any:
+    return items if items[1:] else items[0]
+
+
+def read(model: OnnxModel, paths: Mapping[str, str]) -> Trace:
+    """`paths` has the path of each weight, by its name."""
+    if 0 < model.opset < OLDEST_OPSET:
+        raise KerasFileError(
+            f"it has opset {model.opset}, and the oldest that we read is {OLDEST_OPSET}. "
+            "`onnx.version_converter.convert_version(model, 13)` upgrades most such models."
+        )
+    if not model.inputs:
+        raise KerasFileError("its graph has no input.")
+    with exported.parsing("ONNX"):
+        reader, ends = _Reader(model, paths), [each.name for each in model.proto.graph.output]
+        inputs = [*map(reader.add_input, model.inputs)]
+        nodes = sorted(model.nodes_for(ends), key=lambda node: model.producers[max(node.output)])
+        read_names = {*ends, *(name for node in nodes for name in node.input if name)}
+        ops = [reader.add_node(node, read_names) for node in nodes]
+        levels = {Port(op): _levels(op) for op in ops if op.type == "DequantizeLinear"}
+        outputs = [*map(reader.port, ends)]
+    names = {port: name for name, port in reader.ports.items()}
+    types = {op.type for op in ops}
+    return Trace(
+        _one_or_list(inputs),
+        _one_or_list(outputs),
+        functools.partial(OnnxRunner, model, names),
+        notes=[_UNROUNDED] if "DynamicQuantizeLinear" in types else [],
+        levels={port: found for port, found in levels.items() if found},
+        has_quantized_weights=not types.isdisjoint(_QUANTIZED),
+        dialect="onnx",
+        output_names=ends,
+    )

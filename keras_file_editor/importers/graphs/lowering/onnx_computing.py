@@ -1,0 +1,302 @@
+"""ONNX's arithmetic, activations, reductions and normalizations."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ....model import elementwise
+from ....model.trace import TracedOp
+from ....ops import creating
+from ....ops.handlers import Handlers
+from ....ops.operands import keras_ops
+from ....ops.sizes import UnsupportedError
+from ....ops.tables import TENSORFLOW
+from .. import ir
+from ..ir import IrValue
+from .onnx_arguments import channels_first, channels_last, listed, number
+
+HANDLERS = Handlers()
+_BY_ONNX_NAME = {record.onnx: record.name for record in elementwise.BY_NAME.values() if record.onnx}
+_VARIADIC = {"Max": "maximum", "Min": "minimum", "Sum": "add", "Mean": "add"}
+
+
+@HANDLERS.handles("Absent", "Identity")
+def _unchanged(op: TracedOp, x: Any = None) -> Any:
+    return x
+
+
+@HANDLERS.handles(*_BY_ONNX_NAME.keys() - {"Div", "Pow", *_VARIADIC})
+def _elementwise(op: TracedOp, *inputs: IrValue) -> IrValue:
+    return ir.apply(_BY_ONNX_NAME[op.type], *inputs)
+
+
+@HANDLERS.handles(*_VARIADIC)
+def _variadic(op: TracedOp, *inputs: IrValue) -> IrValue:
+    result = functools.reduce(functools.partial(ir.apply, _VARIADIC[op.type]), inputs)
+    return ir.divide(result, len(inputs)) if op.type == "Mean" else result
+
+
+@HANDLERS.handles("Div")
+def _divide(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
+    return ir.divide(x, y)
+
+
+@HANDLERS.handles("Pow")
+def _power(op: TracedOp, x: IrValue, exponent: IrValue) -> IrValue:
+    dtype = exponent.dtype if exponent.is_float and not x.is_float else x.dtype
+    return ir.cast(ir.apply("power", ir.cast(x, dtype), ir.cast(exponent, dtype)), x.dtype)
+
+
+@HANDLERS.handles("Mod")
+def _remainder(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
+    """With `fmod`, the result has the sign of `x`, as in C."""
+    if not op.attributes.get("fmod"):
+        return ir.apply("mod", x, y)
+    return ir.multiply(ir.apply("sign", x), ir.apply("mod", ir.apply("abs", x), ir.apply("abs", y)))
+
+
+@HANDLERS.handles("IsInf")
+def _is_infinite(op: TracedOp, x: IrValue) -> IrValue:
+    signs = {"detect_positive": math.inf, "detect_negative": -math.inf}
+    tests = [
+        ir.apply("equal", x, value) for key, value in signs.items() if op.attributes.get(key, 1)
+    ]
+    return functools.reduce(functools.partial(ir.apply, "logical_or"), tests)
+
+
+@HANDLERS.handles("Where")
+def _where(op: TracedOp, condition: IrValue, x: IrValue, y: IrValue) -> IrValue:
+    return ir.where(condition, x, y)
+
+
+@HANDLERS.handles("Cast", "CastLike")
+def _cast(op: TracedOp, x: IrValue, like: IrValue | None = None) -> IrValue:
+    return ir.cast(x, like.dtype if like else op.dtypes[0])
+
+
+@HANDLERS.handles("Clip")
+def _clip(op: TracedOp, x: IrValue, low: Any = None, high: Any = None) -> IrValue:
+    return ir.clip(x, low or op.attributes.get("min"), high or op.attributes.get("max"))
+
+
+@HANDLERS.handles("Dropout")
+def _dropout(
+    op: TracedOp, x: IrValue, ratio: IrValue | None = None, is_training: IrValue | None = None
+) -> IrValue:
+    rate = ratio.array.item() if ratio else op.attributes.get("ratio", 0.5)
+    if is_training and is_training.array.item() and rate:
+        raise UnsupportedError("it drops at random in predictions too. Export it after `eval()`")
+    return ir.dropout(x, rate) if rate and x.depends_on_inputs else x
+
+
+@HANDLERS.handles("RandomNormalLike")
+def _random_normal(op: TracedOp, x: IrValue) -> IrValue:
+    zeros = ir.full(x.graph, x.shape, 0, x.dtype)
+    (drawn,) = ir.call(creating.standard_normal, zeros, result=(x.shape, x.dtype))
+    return ir.add(ir.multiply(drawn, number(op, "scale", 1)), number(op, "mean", 0))
+
+
+# Activations
+
+
+@HANDLERS.handles("Elu", "Celu", "Selu")
+def _exponential_unit(op: TracedOp, x: IrValue) -> IrValue:
+    defaults = (1.673263, 1.050701) if op.type == "Selu" else (1, 1)
+    alpha, gamma = number(op, "alpha", defaults[0]), number(op, "gamma", defaults[1])
+    if (alpha, gamma) == defaults:
+        return ir.apply("selu" if op.type == "Selu" else "elu", x)
+    below = ir.apply("minimum", ir.divide(x, alpha) if op.type == "Celu" else x, 0)
+    curved = ir.multiply(ir.apply("expm1", below), alpha)
+    return ir.multiply(ir.add(ir.apply("relu", x), curved), gamma)
+
+
+@HANDLERS.handles("HardSigmoid")
+def _hard_sigmoid(op: TracedOp, x: IrValue) -> IrValue:
+    return ir.clip(ir.add(ir.multiply(x, number(op, "alpha", 0.2)), number(op, "beta", 0.5)), 0, 1)
+
+
+@HANDLERS.handles("LeakyRelu")
+def _leaky_relu(op: TracedOp, x: IrValue) -> IrValue:
+    return ir.apply("leaky_relu", x, negative_slope=number(op, "alpha", 0.01))
+
+
+@HANDLERS.handles("PRelu")
+def _prelu(op: TracedOp, x: IrValue, slopes: IrValue) -> IrValue:
+    return ir.apply("prelu", x, slopes)
+
+
+@HANDLERS.handles("Gelu")
+def _gelu(op: TracedOp, x: IrValue) -> IrValue:
+    return ir.apply("gelu", x, approximate=op.attributes.get("approximate") == "tanh")
+
+
+@HANDLERS.handles("Mish")
+def _mish(op: TracedOp, x: IrValue) -> IrValue:
+    return ir.apply("mish", x)
+
+
+@HANDLERS.handles("Swish")
+def _swish(op: TracedOp, x: IrValue) -> IrValue:
+    return ir.multiply(x, ir.apply("sigmoid", ir.multiply(x, number(op, "alpha", 1))))
+
+
+@HANDLERS.handles("ThresholdedRelu")
+def _thresholded_relu(op: TracedOp, x: IrValue) -> IrValue:
+    is_above = ir.apply("greater", x, op.attributes.get("alpha", 1.0))
+    return ir.where(is_above, x, x.graph.constant(0, x.dtype))
+
+
+@HANDLERS.handles("Softmax", "LogSoftmax")
+def _softmax(op: TracedOp, x: IrValue) -> IrValue:
+    """Before opset 13, it took the axis and all after it as one."""
+    name, is_old = "softmax" if op.type == "Softmax" else "log_softmax", op.attributes["opset"] < 13
+    axis = op.attributes.get("axis", 1 if is_old else -1) % x.rank
+    joined = ir.reshape(x, (*x.shape[:axis], ir.dims.product_of(x.shape[axis:]))) if is_old else x
+    return ir.reshape(ir.along_axis(name, joined, axis), x.shape)
+
+
+# Products and reductions
+
+
+@HANDLERS.handles("MatMul")
+def _matmul(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
+    return ir.matmul(x, y)
+
+
+@HANDLERS.handles("Gemm")
+def _gemm(op: TracedOp, x: IrValue, y: IrValue, bias: IrValue | None = None) -> IrValue:
+    x = ir.swap_last_axes(x) if op.attributes.get("transA") else x
+    y = ir.swap_last_axes(y) if op.attributes.get("transB") else y
+    alpha, beta = number(op, "alpha", 1), number(op, "beta", 1)
+    product = ir.matmul(x, y) if alpha == 1 else ir.multiply(ir.matmul(x, y), alpha)
+    if bias is None or beta == 0:
+        return product
+    return ir.add(product, bias if beta == 1 else ir.multiply(bias, beta))
+
+
+@HANDLERS.handles("Einsum")
+def _einsum(op: TracedOp, *inputs: IrValue) -> IrValue:
+    return ir.einsum(*inputs, equation=op.attributes["equation"])
+
+
+# For each: what comes before the reduction, the reduction, and what comes after it.
+_REDUCTIONS = {
+    **{f"Reduce{name.title()}": ("", name, "") for name in ("sum", "mean", "max", "min", "prod")},
+    "ReduceL1": ("abs", "sum", ""),
+    "ReduceL2": ("square", "sum", "sqrt"),
+    "ReduceSumSquare": ("square", "sum", ""),
+    "ReduceLogSum": ("", "sum", "log"),
+    "ReduceLogSumExp": ("exp", "sum", "log"),
+}
+
+
+@HANDLERS.handles(*_REDUCTIONS)
+def _reduce(op: TracedOp, x: IrValue, given: IrValue | None = None) -> IrValue:
+    axes, (before, name, after) = listed(op, "axes", given), _REDUCTIONS[op.type]
+    if not axes and not op.attributes.get("noop_with_empty_axes"):
+        axes = list(range(x.rank))
+    largest = ir.reduce("max", x, axes) if before == "exp" else None  # Or `exp` might overflow.
+    x = ir.subtract(x, largest) if largest else x
+    name = {"max": "any", "min": "all"}[name] if x.dtype == "bool" else name
+    result = ir.reduce(name, ir.apply(before, x) if before else x, axes)
+    result = ir.apply(after, result) if after else result
+    result = ir.add(result, largest) if largest else result
+    return result if op.attributes.get("keepdims", 1) or not x.rank else ir.squeeze(result, axes)
+
+
+@HANDLERS.handles("ArgMax", "ArgMin")
+def _place_of_extreme(op: TracedOp, x: IrValue) -> IrValue:
+    axis, keeps = op.attributes.get("axis", 0), bool(op.attributes.get("keepdims", 1))
+    if not op.attributes.get("select_last_index"):
+        return ir.reduce(op.type.lower(), x, [axis], keeps)
+    from_the_end = ir.reduce(op.type.lower(), ir.flip(x, axis), [axis], keeps)
+    return ir.subtract(x.shape[axis] - 1, from_the_end)
+
+
+@HANDLERS.handles("CumSum")
+def _cumulative_sum(op: TracedOp, x: IrValue, axis: IrValue) -> list[IrValue]:
+    options = {key: bool(op.attributes.get(key)) for key in ("exclusive", "reverse")}
+    function = functools.partial(TENSORFLOW["cumsum"], axis=axis.array.item() % x.rank, **options)
+    return ir.call(function, x, result=(x.shape, x.dtype))
+
+
+@HANDLERS.handles("TopK")
+def _top_k(op: TracedOp, x: IrValue, count: IrValue | None = None) -> list[IrValue]:
+    (k,) = ir.dims.fixed(ir.sizes_in(count) if count else [op.attributes["k"]])
+    axis, sign = op.attributes.get("axis", -1), 1 if op.attributes.get("largest", 1) else -1
+    scores = ir.move_axis(ir.multiply(x, sign), axis, -1)
+    values, places = ir.call(lambda tensor: keras_ops().top_k(tensor, k), scores)
+    return [ir.move_axis(each, -1, axis) for each in (ir.multiply(values, sign), places)]
+
+
+# Normalizations
+
+
+def _scaled_and_shifted(y: IrValue, scale: IrValue, shift: IrValue | None) -> IrValue:
+    y = ir.multiply(y, ir.cast(scale, y.dtype))
+    return ir.add(y, ir.cast(shift, y.dtype)) if shift else y
+
+
+@HANDLERS.handles("BatchNormalization")
+def _batch_norm(
+    op: TracedOp, x: IrValue, scale: IrValue, shift: IrValue, mean: IrValue, variance: IrValue
+) -> IrValue:
+    if op.attributes.get("training_mode") or not op.attributes.get("spatial", 1):
+        raise UnsupportedError("it is in training mode, or has statistics for each pixel")
+    epsilon, momentum = number(op, "epsilon", 1e-5), number(op, "momentum", 0.9)
+    normalized = ir.batch_norm(channels_last(x), mean, variance, epsilon, momentum=momentum)
+    return channels_first(_scaled_and_shifted(normalized, scale, shift))
+
+
+@HANDLERS.handles("LayerNormalization")
+def _layer_norm(op: TracedOp, x: IrValue, scale: IrValue, shift: IrValue | None = None) -> IrValue:
+    axes = tuple(range(op.attributes.get("axis", -1) % x.rank, x.rank))
+    normalized = ir.standardize(x, axes, number(op, "epsilon", 1e-5), may_regroup=False)
+    return _scaled_and_shifted(normalized, scale, shift)
+
+
+@HANDLERS.handles("RMSNormalization")
+def _rms_norm(op: TracedOp, x: IrValue, scale: IrValue) -> IrValue:
+    axes = range(op.attributes.get("axis", -1) % x.rank, x.rank)
+    spread = ir.add(ir.reduce("mean", ir.apply("square", x), axes), number(op, "epsilon", 1e-5))
+    return ir.multiply(ir.multiply(x, ir.apply("rsqrt", spread)), scale)
+
+
+@HANDLERS.handles("InstanceNormalization", "GroupNormalization")
+def _group_norm(op: TracedOp, x: IrValue, scale: IrValue, shift: IrValue) -> IrValue:
+    """PyTorch writes a GroupNorm as an InstanceNormalization between two reshapes."""
+    epsilon, (channels,) = number(op, "epsilon", 1e-5), ir.dims.fixed(scale.shape)
+    groups = op.attributes.get("num_groups", channels)
+    is_known = scale.is_constant and shift.is_constant
+    is_plain = is_known and np.all(scale.array == 1) and not np.any(shift.array)
+    if is_plain and x.op == "reshape" and op.type == "InstanceNormalization":
+        return ir.standardize(x, tuple(range(2, x.rank)), epsilon)
+    x = ir.reshape(x, (x.shape[0], channels, *x.shape[2:]))
+    normalized = ir.group_norm(channels_last(x), groups, epsilon)
+    return channels_first(normalized if is_plain else _scaled_and_shifted(normalized, scale, shift))
+
+
+@HANDLERS.handles("LpNormalization")
+def _unit_norm(op: TracedOp, x: IrValue) -> IrValue:
+    is_sum, axes = op.attributes.get("p", 2) == 1, [op.attributes.get("axis", -1)]
+    total = ir.reduce("sum", ir.apply("abs" if is_sum else "square", x), axes)
+    return ir.apply("divide_no_nan", x, total if is_sum else ir.apply("sqrt", total))
+
+
+@HANDLERS.handles("LRN")
+def _local_response_normalization(op: TracedOp, x: IrValue) -> IrValue:
+    size, image = op.attributes["size"], channels_last(x)
+    if size % 2 == 0:
+        raise UnsupportedError("its window has an even size")
+    function = functools.partial(
+        TENSORFLOW["lrn"],
+        depth_radius=size // 2,
+        bias=number(op, "bias", 1),
+        alpha=number(op, "alpha", 1e-4) / size,
+        beta=number(op, "beta", 0.75),
+    )
+    return channels_first(ir.call(function, image, result=(image.shape, x.dtype))[0])
