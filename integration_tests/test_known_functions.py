@@ -1,6 +1,7 @@
 """Each function that a Lambda may call, under each of its names and on each dtype that it takes.
 
-TensorFlow and tf_keras are the oracle. A refusal is no fault; another result is.
+TensorFlow and tf_keras are the oracle. Another result is a fault. So is a function of which
+every call is refused.
 """
 
 import functools
@@ -100,7 +101,8 @@ def ours(name, call, arrays):
         return None
 
 
-def faults_of(name):
+def faults_of(name, translated):
+    """Adds to `translated` whether we take each call that TensorFlow takes."""
     # Given tensors with four axes, this one ends the process in place of raising an error.
     for dtype in () if name.endswith("conv3d_transpose") else DTYPES:
         arrays = values(dtype, 0), values(dtype, 1)
@@ -110,7 +112,9 @@ def faults_of(name):
                 wanted = [np.asarray(each) for each in tf.nest.flatten(result)]
             except Exception:  # TensorFlow does not take this call.
                 continue
-            if (got := ours(name, call, arrays)) is None:
+            got = ours(name, call, arrays)
+            translated.setdefault(name, []).append(got is not None)
+            if got is None:
                 continue
             shown = f"{name}{call} on {dtype}".replace(repr(X), "x").replace(repr(Y), "y")
             if [(a.shape, a.dtype.kind) for a in got] != [(b.shape, b.dtype.kind) for b in wanted]:
@@ -126,4 +130,7 @@ def faults_of(name):
 @pytest.mark.sweep
 def test_each_function_computes_what_tensorflow_does(part):
     assert len(FUNCTIONS) > 200
-    assert [fault for name in sorted(FUNCTIONS)[part::4] for fault in faults_of(name)] == []
+    names, translated = sorted(FUNCTIONS)[part::4], {}
+    assert [fault for name in names for fault in faults_of(name, translated)] == []
+    assert len(translated) > 0.7 * len(names)
+    assert [name for name, outcomes in translated.items() if not any(outcomes)] == []

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hand_written_models
 import keras
 import numpy as np
 import pytest
@@ -74,7 +75,9 @@ def require_the_hub(name):
 def test_resnet18_from_pytorch_predicts_what_pytorch_does():
     """The logits are those of timm's own model on the same seeded images."""
     require_the_hub("timm/resnet18.a1_in1k")
-    subprocess.run([sys.executable, ROOT / "examples/resnet18_from_pytorch.py"], check=True)
+    editor = KerasFileEditor("hf://timm/resnet18.a1_in1k/model.safetensors")
+    editor.repair(hand_written_models.resnet18())
+    editor.save("resnet18.keras")
     images = np.random.default_rng(0).normal(size=(2, 224, 224, 3)).astype("float32")
     logits = ROOT / "tests/data/resnet18_pytorch_logits.npy"
     assert KerasFileEditor("resnet18.keras").verify(inputs=images, expected=logits, rtol=1e-4).ok
@@ -84,6 +87,21 @@ def test_resnet18_from_pytorch_predicts_what_pytorch_does():
 def test_minilm_from_pytorch_predicts_what_pytorch_does():
     """The outputs are those of Transformers' own model, for ids of which some are padding."""
     require_the_hub("sentence-transformers/all-MiniLM-L6-v2")
-    subprocess.run([sys.executable, ROOT / "examples/minilm_from_pytorch.py"], check=True)
+    editor = KerasFileEditor("hf://sentence-transformers/all-MiniLM-L6-v2/model.safetensors")
+    editor.repair(hand_written_models.bert())
+    editor.save("minilm.keras")
     recorded = ROOT / "tests/data/minilm_pytorch.io.npz"
     assert KerasFileEditor("minilm.keras").verify(inputs=recorded, expected=recorded, atol=2e-5).ok
+
+
+@pytest.mark.sweep
+def test_minilm_from_onnx_predicts_what_pytorch_does():
+    pytest.importorskip("onnxruntime")
+    require_the_hub("Xenova/all-MiniLM-L6-v2")
+    subprocess.run([sys.executable, ROOT / "examples/minilm_from_pytorch.py"], check=True)
+    recorded = np.load(ROOT / "tests/data/minilm_pytorch.io.npz")
+    ids = recorded["x"]
+    model = keras.saving.load_model("minilm.keras")
+    got = model.predict_on_batch([ids, (ids != 0).astype("int32"), np.zeros_like(ids)])
+    np.testing.assert_allclose(got, recorded["y0"], atol=1e-4)
+    assert sum(isinstance(each, keras.layers.MultiHeadAttention) for each in model.layers) == 6

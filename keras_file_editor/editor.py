@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -64,10 +65,42 @@ class KerasFileEditor:
         custom_objects: Mapping[str, Any] | None = None,
         original: Original | None = None,
     ) -> None:
-        self.filepath = filepath
-        self._workspace = Workspace(filepath, _unwrapped(reference_model), custom_objects, original)
-        self._session = self._workspace.session
+        self._start(
+            filepath, Workspace(filepath, _unwrapped(reference_model), custom_objects, original)
+        )
+
+    def _start(self, filepath: FilePath, workspace: Workspace) -> None:
+        self.filepath, self._workspace, self._session = filepath, workspace, workspace.session
         self._weights: tuple[Checkpoint, Mapping[str, Tensor]] | None = None
+
+    @classmethod
+    def from_torch(cls, module: Any, inputs: Any, *, shapes: Any = None) -> Self:
+        """Open a live PyTorch module, which `repair` then turns into a Keras model.
+
+        The module is left as it was. It needs the `torch` extra.
+
+        Args:
+            module: A `torch.nn.Module`.
+            inputs: An example: a tensor, a tuple of arguments, or a dict of keywords.
+            shapes: Their shapes, in the same structure, with None for each size that is to stay
+                free. By default only the batch is free.
+
+        Returns:
+            An editor.
+
+        Example:
+            >>> editor = KerasFileEditor.from_torch(net, (ids, mask), shapes=((None, None),) * 2)
+            >>> editor.repair()
+            >>> editor.save("model.keras")
+        """
+        try:
+            from .importers.torch_modules import importing
+        except ImportError:
+            raise missing_extra("`from_torch`", "torch") from None
+        read = functools.partial(importing.checkpoint_of, module, inputs, shapes)
+        editor, name = cls.__new__(cls), type(module).__name__
+        editor._start(name, Workspace(name, read=read))
+        return editor
 
     def __enter__(self) -> Self:
         return self
@@ -637,7 +670,8 @@ class KerasFileEditor:
         """Keep only the part of the model between some layers' outputs.
 
         The layers may lie inside nested models. For a layer that is called several times,
-        `"encoder:1"` names its second call.
+        `"encoder:1"` names its second call. In an ONNX file that is not repaired yet, the names are
+        those of its tensors or nodes.
 
         Args:
             outputs: The layers whose outputs the model is to give. By default, it gives the same.
@@ -652,6 +686,13 @@ class KerasFileEditor:
     def inline_models(self) -> Step:
         """Put the layers of each nested model in its place. Shared layers stay shared."""
         return _model_edits().inline_models(self._workspace)
+
+    def to_channels_last(self) -> Step:
+        """Make the model take and give its images with their channels last, as Keras usually does.
+
+        The `Permute` layers at an imported model's ends go, and so does `"channels_first"`.
+        """
+        return _model_edits().to_channels_last(self._workspace)
 
     def set_dtype_policy(self, policy: str, pattern: str | None = None) -> Step:
         """Set the layers' dtype policy, and cast their weights to suit it.
@@ -736,6 +777,7 @@ class KerasFileEditor:
         fill: float | None = None,
         inputs: Any = None,
         expected: Any = None,
+        signature: str | None = None,
     ) -> Plan:
         """Plan the best repair, prove it, and apply it if it is exact or its losses are allowed.
 
@@ -750,6 +792,7 @@ class KerasFileEditor:
             inputs: Real inputs, as for `verify`.
             expected: The outputs that were recorded for `inputs`. A repair that does not give them
                 is refused, and of several answers that tie, the one that gives them is taken.
+            signature: Which signature of a SavedModel or a TFLite model to rebuild.
 
         Returns:
             The `Plan` that was applied.
@@ -766,7 +809,8 @@ class KerasFileEditor:
         has_recording = inputs is not None or expected is not None
         recorded = repair.Recorded(inputs, expected) if has_recording else None
         model = _unwrapped(reference_model)
-        return repair.repair_view(self._workspace, model, allow, hints, fill, recorded)
+        with self._workspace.choosing(signature):
+            return repair.repair_view(self._workspace, model, allow, hints, fill, recorded)
 
     # Finish
 
@@ -804,7 +848,8 @@ class KerasFileEditor:
 
         Args:
             filepath: A name that ends in `.keras`, `.weights.h5` or `.weights.json`, or a folder.
-                It may be the file that was opened. Any other `.json` is a TensorFlow.js model.
+                It may be the file that was opened. Any other `.json` is a TensorFlow.js model, and
+                `.onnx` goes through Keras's exporter.
             reference_model: The model that the weights now fit. If the edits changed which
                 weights exist, or there is no config, a `.keras` or a folder gets its config.
             zipped: False writes a folder.

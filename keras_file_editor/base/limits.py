@@ -1,6 +1,8 @@
 """Bounds on what a file may ask of us. docs/formats.md states them."""
 
 import json
+import math
+from collections.abc import Iterable
 from typing import Any
 
 from .errors import KerasFileError
@@ -32,6 +34,12 @@ def check(amount: int, limit: int, what: str) -> None:
             f"{what} is over the limit of {limit:,}. The limit keeps a crafted file from "
             "using up memory. If Keras saved this one, please report it to keras-file-editor."
         )
+
+
+def check_tensor(shape: Iterable[Any]) -> None:
+    """For a tensor that a graph computes. A free size counts as 1."""
+    count = math.prod(size for size in shape if isinstance(size, int))
+    check(count, TRACED_TENSOR_ELEMENTS, "The size of a tensor in its graph")
 
 
 def check_expansion(declared: int, stored: int, what: str) -> None:

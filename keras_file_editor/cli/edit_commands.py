@@ -83,6 +83,16 @@ def _insert_after(editor: Editor, name: str, call: str, *, allow: list[str]) -> 
     return editor.insert_layer(layer_from_text(call), after=name, allow=allow)
 
 
+def _is_only_a_graph(editor: Editor) -> bool:
+    return editor._view.config is None and editor._view.export.cut is not None
+
+
+def _to_channels_last(editor: Editor, *, allow: list[str]) -> Step:
+    if editor._view.provenance.has_old_config or editor._view.config is None:
+        click.echo(for_shell(editor.repair(allow=allow)._text))
+    return editor.to_channels_last()
+
+
 # flag: (its arguments, what it does, the function that does it)
 _EDITS: dict[str, tuple[str, str, Callable[..., Any]]] = {
     "rename": ("OBJECT KEY", "Give an object another key.", Editor.rename_object),
@@ -132,6 +142,7 @@ _EDITS: dict[str, tuple[str, str, Callable[..., Any]]] = {
         lambda editor, layers: editor.extract(inputs=layers.split(",")),
     ),
     "inline-models": ("", "Put nested models' layers in their place.", Editor.inline_models),
+    "channels-last": ("", "Take and give images with their channels last.", _to_channels_last),
     "dtype-policy": ("POLICY", "Set the dtype policy, such as float32.", Editor.set_dtype_policy),
     "merge-lora": ("", "Fold LoRA into the kernels, and turn it off.", Editor.merge_lora),
 }
@@ -203,7 +214,7 @@ def edit(
             keywords = {"allow": allow} if "allow" in inspect.signature(function).parameters else {}
             if step := function(editor, *arguments, **keywords):
                 click.echo(names.printable(step.reason))
-        if editor._view.provenance.has_old_config:
+        if editor._view.provenance.has_old_config or _is_only_a_graph(editor):
             click.echo(for_shell(editor.repair(allow=allow)._text))
         options.save(editor, output, options.load_model(model), folder, max_shard_size)
 
@@ -246,7 +257,8 @@ def convert(
 ) -> None:
     """Write FILE as .keras, .weights.h5, sharded .weights.json, or a folder.
 
-    With --keras-version it is written for another Keras, and as model.json for TensorFlow.js.
+    With --keras-version it is written for another Keras, as model.json for TensorFlow.js, and as
+    .onnx through Keras's exporter.
     """
     if bool(target) == bool(output):
         raise click.UsageError("Name one file to write, with -o.")

@@ -8,6 +8,7 @@ import importlib.util
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,13 +16,13 @@ from typing import Any
 
 import click
 
-from ..base.errors import KerasFileError, RepairError
-from ..base.names import printable
+from ..base.errors import KerasFileError, RepairError, about_file, missing_extra
+from ..base.names import natural, printable
 from ..base.text import json_safe
 from ..base.url import is_url, shown
 from ..editor import KerasFileEditor
 from ..edits.steps import LOSSES
-from ..formats import for_file_name, is_for_javascript
+from ..formats import arrays, for_file_name, is_for_javascript
 from ..runtime.keras_internals import import_keras
 from ..runtime.original import Original
 from ..views import json_results
@@ -111,6 +112,30 @@ def _import(name: str) -> Any:
         raise KerasFileError(f"Cannot import {name!r}: {type(error).__name__}: {error}") from None
 
 
+def open_torch_module(spec: str, state_dict: str, example: str) -> KerasFileEditor:
+    """The user's code makes the module, and our own reader gives it its weights."""
+    module_name, _, name = spec.rpartition(":")
+    build = getattr(_import(module_name), name, None) if module_name else None
+    if build is None:
+        raise KerasFileError(f"--torch: expected MODULE:FUNCTION. Received: {spec!r}")
+    try:
+        from ..importers.torch_modules.state import load_state
+    except ImportError:
+        raise missing_extra("--torch", "torch") from None
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            module = build()
+    except Exception as error:
+        raise KerasFileError(f"--torch: {spec} raised {type(error).__name__}: {error}") from None
+    with KerasFileEditor(state_dict) as saved, about_file(state_dict):
+        load_state(module, saved._view)
+    inputs = arrays.read_arrays(example)
+    if isinstance(inputs, dict):  # It may be a recording, whose outputs are `y` or `y0`.
+        numbered = [key for key in inputs if re.fullmatch(r"x\d*|arr_\d+", key)]
+        inputs = tuple(inputs[key] for key in sorted(numbered, key=natural)) or inputs
+    return KerasFileEditor.from_torch(module, inputs)
+
+
 def load_model(spec: str | None) -> Any:
     if spec is None or is_url(spec) or os.path.exists(spec) or ":" not in spec:
         return spec
@@ -168,10 +193,11 @@ def save(
         os.path.isdir(output) and not for_file_name(output)
     )
     zipped = not (folder or is_folder)
-    if zipped and not for_file_name(output.lower()) and not is_for_javascript(output):
+    is_for_another_runtime = is_for_javascript(output) or output.endswith(".onnx")
+    if zipped and not for_file_name(output.lower()) and not is_for_another_runtime:
         raise KerasFileError(
             f"{output}: expected a name that ends in .keras, .weights.h5 or .weights.json, "
-            "model.json for TensorFlow.js, or --folder for a folder."
+            ".onnx, model.json for TensorFlow.js, or --folder for a folder."
         )
     layout: dict[str, Any] = {"zipped": zipped, "max_shard_size": max_shard_size}
     editor.save(output, reference_model=model, keras_version=keras_version, **layout)

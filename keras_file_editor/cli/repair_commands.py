@@ -41,6 +41,13 @@ from .repair_request import ManyRepairs, Request
     help="Pair two layers. - for MODEL drops, * matches in step, and a,b,c splits or fuses.",
 )
 @click.option("--fill", type=float, help="The value of what a resize adds.")
+@click.option("--signature", help="Which signature of a SavedModel or a TFLite model to rebuild.")
+@click.option(
+    "--torch",
+    "torch_module",
+    metavar="MODULE:FUNCTION",
+    help="A function that returns the PyTorch module whose state dict FILE is. It needs --inputs.",
+)
 @click.option("--plan", "plan_path", metavar="JSON", help="Also save the plan, for `apply`.")
 @click.option("--verify", is_flag=True, help="Run both sides first, and write only if they agree.")
 @options.recorded
@@ -57,6 +64,8 @@ def repair(
     allow: list[str],
     hints: tuple[tuple[str, str], ...],
     fill: float | None,
+    signature: str | None,
+    torch_module: str | None,
     plan_path: str | None,
     verify: bool,
     inputs: str | None,
@@ -74,7 +83,14 @@ def repair(
     """
     paths = options.expanded(files)
     pairs = {a: None if b == "-" else b for a, b in hints}
-    request = Request(allow, pairs, fill, bool(verify or inputs or expected), inputs, expected)
+    example = inputs
+    if torch_module and (not example or len(paths) > 1):
+        raise click.UsageError("--torch takes one state dict, and an example as --inputs.")
+    if torch_module and not expected:
+        inputs = None  # The import is proved against the module in any case.
+    request = Request(
+        allow, pairs, fill, bool(verify or inputs or expected), inputs, expected, signature
+    )
     is_one_output = bool(output and formats.for_file_name(output.lower())) or folder
     is_one_output |= bool(output and formats.is_for_javascript(output))
     if (len(paths) > 1 or table or not is_one_output) and survey.is_asked_for(paths, table):
@@ -97,7 +113,11 @@ def repair(
 
         return survey.run(sources, open_source, job.repair, table, as_json)
 
-    with options.open_editor(paths[0], imports, original=original) as editor:
+    if torch_module and example:
+        opened = options.open_torch_module(torch_module, paths[0], example)
+    else:
+        opened = options.open_editor(paths[0], imports, original=original)
+    with opened as editor:
         try:
             plan, checked = request.carry_out(editor, options.load_model(model))
         except RepairError as error:

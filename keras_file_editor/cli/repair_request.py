@@ -28,12 +28,18 @@ class Request(NamedTuple):
     verifies: bool
     inputs: str | None
     expected: str | None
+    signature: str | None = None
 
     def carry_out(self, editor: KerasFileEditor, model: Any) -> tuple[Plan, Verification | None]:
         from ..verbs.proving import MissedRecordingError
 
         repair = functools.partial(
-            editor.repair, model, allow=self.allow, hints=self.hints, fill=self.fill
+            editor.repair,
+            model,
+            allow=self.allow,
+            hints=self.hints,
+            fill=self.fill,
+            signature=self.signature,
         )
         try:
             plan = repair(inputs=self.inputs, expected=self.expected) if self.expected else repair()

@@ -56,8 +56,9 @@ def _surely_chosen(layer_names: dict[str, str]) -> dict[str, str]:
     return {path: name for path, name in layer_names.items() if name != names.split(path)[1]}
 
 
-def graph_digest(checkpoint: Checkpoint) -> str | None:
-    return trace.digest(checkpoint.export.trace()) if checkpoint.export.trace else None
+def graph_digest(checkpoint: Checkpoint, signature: str | None = None) -> str | None:
+    export = checkpoint.export.for_signature(signature) if signature else checkpoint.export
+    return trace.digest(export.trace()) if export.trace else None
 
 
 def values_digest(checkpoint: Checkpoint) -> str:
@@ -80,6 +81,7 @@ class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_
     config: str | None
     graph: str | None = None
     values: str | None = None
+    signature: str | None = None  # The one that `graph` is of, if the user chose it.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Fingerprint:
@@ -111,7 +113,7 @@ class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_
         ]
         if self.config and found.config and self.config != found.config:
             problems.append("its config describes another model")
-        if not problems and self.graph and self.graph != graph_digest(checkpoint):
+        if not problems and self.graph and self.graph != graph_digest(checkpoint, self.signature):
             problems.append("its traced graph, or a constant in that, is another")
         if not problems and self.values and self.values != values_digest(checkpoint):
             problems.append("the plan holds weights of the one file that it was made for")

@@ -33,6 +33,7 @@ AnyEdit = (
     | weight_edits.AddWeights
     | weight_edits.Cast
     | weight_edits.CopyObject
+    | weight_edits.CutGraph
     | weight_edits.DeleteObject
     | weight_edits.DeleteWeight
     | weight_edits.ImportObject

@@ -16,6 +16,20 @@ from ..model.checkpoint import Node, Weight, assemble
 from . import detect
 
 _DEEPEST = 50
+MOST_BYTES_IN_MEMORY = 1024  # A larger tensor of a protobuf is read from its file when needed.
+
+
+class Places:
+    """Finds where a parser took bytes from, which it does not say. Any equal bytes will do."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self._position = data, 0
+
+    def of(self, content: bytes) -> int:
+        offset = self._data.find(content, self._position)
+        offset = offset if offset >= 0 else self._data.index(content)
+        self._position = offset + len(content)
+        return offset
 
 
 def tree_of(weights: Mapping[str, Weight]) -> Node:

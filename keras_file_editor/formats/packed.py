@@ -78,7 +78,8 @@ def is_packed(probe: Probe) -> bool:
     if probe.container != "zip":
         return probe.container == "tar" or (not probe.container and bool(_compression(probe.head)))
     members = archive.members_of(probe.window)
-    if archive.holds_keras_files(members) or archive.pytorch_pickle_in(members):
+    is_from_pytorch = archive.pytorch_pickle_in(members) or archive.is_exported_program(members)
+    if archive.holds_keras_files(members) or is_from_pytorch:
         return False
     return _zip_may_hold_a_model(members)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ..base.errors import KerasFileError
 from .trace import Trace
 
 
@@ -43,7 +45,9 @@ class Export:
         objects: A TensorFlow checkpoint's object graph, if it has one.
         kernels_start_with_outputs: Whether a kernel is (out, ..., in), where Keras's ends in out.
         run: Gives a node's tensors for a feed, if the graph can be run.
-        trace: Reads what the model computes, if the file has that.
+        trace: Reads what the model computes, if the file has that. It takes a signature's name, if
+            the file has `signatures`.
+        signature: The one that the user has chosen.
         cut: Gives the part of the graph that has these outputs, and these inputs.
         config_problem: Why the file's config cannot be read, if it has one that cannot.
         keeps_order: Whether a state dict's tensors are in the order in which they were defined.
@@ -54,7 +58,16 @@ class Export:
     objects: Sequence[GraphObject] = ()
     run: Callable[[str, Any], dict[str, Any]] | None = None
     kernels_start_with_outputs: bool = False
-    trace: Callable[[], Trace] | None = None
+    trace: Callable[..., Trace] | None = None
+    signatures: Sequence[str] = ()
+    signature: str | None = None
     cut: Callable[[Sequence[str], Sequence[str]], Export] | None = None
     keeps_order: bool = False
     config_problem: str = ""
+
+    def for_signature(self, name: str) -> Export:
+        if name not in self.signatures or self.trace is None:
+            has = f"It has {list(self.signatures)}." if self.signatures else "It has none."
+            raise KerasFileError(f"it has no signature {name!r}. {has}")
+        read = self.trace.func if isinstance(self.trace, functools.partial) else self.trace
+        return replace(self, trace=functools.partial(read, name), signature=name)

@@ -236,6 +236,7 @@ class Editing:
             effect = "a grey image gives what the same image in three channels gave"
         elif fitter.changes:
             effect = f"{CHANGED}: {'; '.join(change.words for change in fitter.changes[:3])}"
+            effect += f"; and {len(fitter.changes) - 3} more" if fitter.changes[3:] else ""
         losses = {change.loss for change in fitter.changes}
         loss = next((each for each in reversed(LOSSES) if each in losses), None)
         drawn = [f"New values are drawn from the seed {self.seed}."] if fitter.has_drawn else []

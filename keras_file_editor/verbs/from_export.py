@@ -1,4 +1,4 @@
-"""Filling the user's model from a TFLite model or a frozen graph.
+"""Filling the user's model from an ONNX model, a TFLite model or a frozen graph.
 
 The export is first rebuilt as a model of its own, whose layers the matcher pairs with the user's.
 But a converter folds what it can into the kernels. So a BatchNormalization that is gone is set to
@@ -224,7 +224,9 @@ def repair_for(
         )
         warnings = []
         if own.model and is_whole:
-            unfolding = Unfolding(own.model, model, weights, filler.pairs, filler.after)
+            unfolding = Unfolding(
+                own.model, model, weights, filler.pairs, filler.after, saved.format == "onnx"
+            )
             if difference := unfolding.difference_on(own.feeds):
                 problem = f"with its weights, {difference}."
                 continue

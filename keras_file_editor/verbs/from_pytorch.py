@@ -35,7 +35,11 @@ _PYTORCH_EPSILON = 1e-5
 
 def applies(saved: Checkpoint, hints: Hints) -> bool:
     """A hint that names a single weight places just that, as for any other list of tensors."""
-    if saved.provenance.layout is not Layout.EXPORT or not is_state_dict(saved):
+    if (
+        saved.provenance.layout is not Layout.EXPORT
+        or saved.export.trace
+        or not is_state_dict(saved)
+    ):
         return False
     words = [word for source in hints for word in paths_of(source) if isinstance(word, str)]
     is_parameter = ["." in word and word.rpartition(".")[2] in ("weight", "bias") for word in words]

@@ -12,6 +12,7 @@ import numpy as np
 from ..base import text
 from ..base.errors import KerasFileError
 from ..edits.fingerprint import Fingerprint, graph_digest, values_digest
+from ..edits.model import channels
 from ..edits.plan import Plan
 from ..edits.rebuild import Rebuild, as_placed
 from ..edits.steps import Parameters, Step
@@ -164,6 +165,11 @@ def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
                 f"The model {verb} a dict with the keys {_listed(sorted(ends))}. The file does not "
                 "say in which order the original listed them, so go by name and use no list."
             )
+    if trace.dialect == "onnx" and channels.has_them_first_at_its_ends(rebuilt.model):
+        yield (
+            "The model takes and gives images as its source did, with their channels first. "
+            "`to_channels_last` (`edit --channels-last`) removes the Permute layers for that."
+        )
     if rebuilt.lost_layers:
         yield (
             f"These only acted in training, and are left out: {_listed(rebuilt.lost_layers)}. "
@@ -236,7 +242,9 @@ def repair_from(
     if saved.provenance.layout is Layout.EXPORT:  # Its weights cannot be told from its constants.
         fits = msgspec.structs.replace(fits, values=values_digest(saved))
     if traced is saved:
-        fits = msgspec.structs.replace(fits, graph=graph_digest(saved))
+        fits = msgspec.structs.replace(
+            fits, graph=graph_digest(saved), signature=saved.export.signature
+        )
     cautions = [] if may_run else [_UNCHECKED]
     plan = Plan(fits, [edit], steps, counts, notes, cautions, proof)
     cause = (

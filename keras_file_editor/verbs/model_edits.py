@@ -6,11 +6,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..base.errors import KerasFileError
-from ..edits.model import dtype_policy, extract, inline, input_shape, layers, settings
+from ..base.errors import KerasFileError, about_file
+from ..edits.model import (
+    channels,
+    dtype_policy,
+    extract,
+    inline,
+    input_shape,
+    layers,
+    sequential,
+    settings,
+)
 from ..edits.model.outcome import Outcome
 from ..edits.steps import Step
-from ..model import owners
+from ..edits.weight_edits import CutGraph
+from ..model import layer_facts, owners
 from ..model.config import read_config
 from ..model.graph import Component
 from ..model.live import live
@@ -20,6 +30,7 @@ from ..runtime import built_ins
 from ..runtime.build import custom_classes_of
 from ..runtime.record import describe
 from ..tensors import recipes
+from ..versions.passes import spreading_training
 from .edit_model import Editing, edit_model
 from .workspace import Workspace
 
@@ -67,7 +78,10 @@ def update_layer(workspace: Workspace, pattern: str, given: Any, remove: Any, al
 
     def change(editing: Editing) -> Outcome:
         custom, dialect = editing.custom_objects, editing.dialect
-        return settings.update_layer(editing.model, pattern, values, removed, custom, dialect)
+        outcome = settings.update_layer(editing.model, pattern, values, removed, custom, dialect)
+        if "training" in values and not editing.saved.provenance.is_old:
+            outcome.notes += spreading_training.contain(editing.model)
+        return outcome
 
     return edit_model(workspace, call, change, allow)
 
@@ -110,13 +124,28 @@ def insert_layer(workspace: Workspace, layer: Any, after: str, allow: Allow) -> 
     call = _call("insert_layer", after=after, allow=allow).replace(
         "(", f"({new.class_name}(...), ", 1
     )
-    return edit_model(workspace, call, lambda e: layers.insert_layer(e.model, new, after), allow)
+
+    def change(editing: Editing) -> Outcome:
+        outcome = layers.insert_layer(editing.model, new, after)
+        if layer_facts.acts_in_training(new) and not editing.saved.provenance.is_old:
+            outcome.notes += spreading_training.contain(editing.model)
+        return outcome
+
+    return edit_model(workspace, call, change, allow)
 
 
 def extract_part(workspace: Workspace, outputs: Any, inputs: Any) -> Step:
     ends, starts = _listed(outputs, "outputs"), _listed(inputs, "inputs")
     if not ends and not starts:
         raise KerasFileError("Name the layers to cut at, as `outputs`, as `inputs` or as both.")
+
+    if workspace.view.export.cut and workspace.view.config is None:
+        with about_file(workspace.view.label):
+            workspace.session.record(CutGraph(tuple(ends), tuple(starts)))
+        call = _call("extract", outputs=outputs, inputs=inputs)
+        return Step(
+            "extract", None, None, f"{call}: the graph is cut, and `repair` rebuilds that part."
+        )
 
     def change(editing: Editing) -> Outcome:
         how = editing.specs, editing.dialect, editing.spells_masks_out
@@ -130,6 +159,31 @@ def inline_models(workspace: Workspace) -> Step:
         return inline.inline_models(editing.model, editing.dialect, editing.spells_masks_out)
 
     return edit_model(workspace, _call("inline_models"), change)
+
+
+def to_channels_last(workspace: Workspace) -> Step:
+    def change(editing: Editing) -> Outcome:
+        model = editing.model
+        assert model.graph
+        if editing.saved.provenance.is_old:
+            raise KerasFileError("it is in an older Keras's form. Call `repair` first.")
+        was_sequential, notes = model.graph.is_sequential, []
+
+        def hidden_layers() -> list[Component]:
+            inner = (part for layer in model.layers for part in layer.walk() if part is not layer)
+            return [part for part in inner if channels.has_channels_first(part)]
+
+        if hidden_layers() and any(map(inline.can_be_inlined, model.layers)):
+            notes = inline.inline_models(model, editing.dialect, editing.spells_masks_out).notes
+        if hidden := hidden_layers():
+            raise KerasFileError(f"{hidden[0].name!r} lies inside a wrapper, which we cannot turn.")
+        sequential.as_functional(model)
+        outcome = channels.to_channels_last(model, editing.specs())
+        if was_sequential:
+            sequential.as_sequential_if_possible(model)
+        return replace(outcome, notes=notes)
+
+    return edit_model(workspace, _call("to_channels_last"), change)
 
 
 def set_dtype_policy(workspace: Workspace, policy: Any, pattern: str | None) -> Step:

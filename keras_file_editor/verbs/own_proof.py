@@ -68,4 +68,6 @@ def against_trace(
         check, [*(step.reason for step in found.plan.steps), *found.plan.notes]
     )
     proof = proofs.of_a_run(name_of_other_side(saved), check.sample_count, training.is_same)
-    return found._replace(plan=found.plan._with(more_notes=training.notes, proof=proof))
+    return found._replace(
+        plan=found.plan._with(more_notes=[*trace.notes, *training.notes], proof=proof)
+    )

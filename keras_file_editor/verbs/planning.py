@@ -202,7 +202,7 @@ def _own_repair(
     """
     original = may_run.original if may_run else None
     by_config, refusal = None, None
-    if saved.config:
+    if saved.config and not saved.export.signature:
         try:
             by_config = from_config(saved, None, {}, custom, fill)
         except RepairError as error:

@@ -234,6 +234,11 @@ def save(
         given: The model that its weights fit, if the user named one.
         made_from: For a target whose name we derived, the source's place, which it records.
     """
+    if zipped and target.suffix == ".onnx":
+        from . import to_onnx
+
+        to_onnx.save(workspace, target)
+        return
     if keras_version is not None or (zipped and formats.is_for_javascript(target.name)):
         from . import convert
 

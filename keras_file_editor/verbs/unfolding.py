@@ -66,6 +66,10 @@ def _without_padding(given: np.ndarray, wanted_shape: tuple[int, ...]) -> np.nda
     return given
 
 
+def _fits(array: np.ndarray, shape: tuple[int | None, ...]) -> bool:
+    return array.ndim < 3 or all(n in (None, size) for n, size in zip(shape[1:], array.shape[1:]))
+
+
 def _widened(feed: list[np.ndarray]) -> list[np.ndarray]:
     """Inputs as large as pixels, for a model of images and for one with a fitted factor.
 
@@ -85,6 +89,7 @@ class Unfolding:
         weights: What fills the user's model, by path. This changes it.
         pairs: {the path of a layer of the user's model: that of the rebuilt model's}
         normalization_after: {the path of a layer: that of the BatchNormalization after it}
+        has_channels_first: Whether the export may have its images so, and the user's model not.
     """
 
     def __init__(
@@ -94,7 +99,9 @@ class Unfolding:
         weights: dict[str, OwnedWeight],
         pairs: Mapping[str, str],
         normalization_after: Mapping[str, str],
+        has_channels_first: bool,
     ) -> None:
+        self.has_channels_first = has_channels_first
         self.rebuilt, self.model, self.weights, self.pairs = rebuilt, model, weights, pairs
         self.normalization_after = normalization_after
         nodes = model.checkpoint.root.walk()
@@ -194,7 +201,7 @@ class Unfolding:
         return True
 
     def _in_the_models_order(self, feed: list[np.ndarray]) -> list[np.ndarray]:
-        """An export sorts its inputs by name. Automatic names count up in the model's order."""
+        """TensorFlow sorts an export's inputs by name, and automatic names count up."""
         ours, theirs = (
             [tensor.name for tensor in getattr(graph_of(side.model), "inputs", ())]
             for side in (self.model, self.rebuilt)
@@ -202,8 +209,13 @@ class Unfolding:
         by_name = dict(zip(theirs, feed))
         if len(by_name) != len(feed):
             return feed
-        order = ours if {*ours} == {*theirs} else sorted(theirs, key=names.natural)
-        return [by_name[name] for name in order]
+        order = theirs if self.has_channels_first else sorted(theirs, key=names.natural)
+        order = ours if {*ours} == {*theirs} else order
+        arrays = [by_name[name] for name in order]
+        shapes = [tensor.shape for tensor in getattr(graph_of(self.model.model), "inputs", ())]
+        if not self.has_channels_first or len(shapes) != len(arrays):
+            return arrays
+        return [x if _fits(x, shape) else np.moveaxis(x, 1, -1) for x, shape in zip(arrays, shapes)]
 
     def difference_on(self, feeds: list[list[np.ndarray]]) -> str | None:
         """Change the weights as the first feed shows is needed. None if all feeds then agree."""
@@ -238,7 +250,10 @@ class Unfolding:
         for ours, theirs in zip(outputs, wanted):
             # A converter sorts the outputs by name, so each may be any of ours.
             for output in theirs:
-                if not any(is_close(each, output) for each in ours):
+                forms = [output]
+                if self.has_channels_first and output.ndim > 2:
+                    forms.append(np.moveaxis(output, 1, -1))
+                if not any(is_close(each, form) for each in ours for form in forms):
                     nearest = min(relative_error(each, output) for each in ours)
                     return f"an output differs from the export's by {nearest:.2g} of its size"
         return None

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .. import formats
-from ..base.errors import KerasFileError
+from ..base.errors import KerasFileError, about_file
 from ..base.url import Url, is_url
 from ..edits.session import Session
 from ..model.checkpoint import Checkpoint
@@ -53,12 +54,16 @@ class Workspace:
         model: Any = None,
         custom_objects: Mapping[str, Any] | None = None,
         original: Original | None = None,
+        read: Callable[[Files], Checkpoint] | None = None,
     ) -> None:
+        """`read` makes the checkpoint, if that is no file."""
         if not isinstance(original, Original | None):
             raise KerasFileError(f"Expected an `Original` as `original`. Received: {original!r}")
         self.original = original
         self.files = Files()
-        self.session = Session(formats.read(_to_read(filepath), self.files))
+        self.session = Session(
+            read(self.files) if read else formats.read(_to_read(filepath), self.files)
+        )
         model = self.view.architecture_file if model is None else model
         self.model, self.custom_objects = model, dict(custom_objects or {})
         self.repaired_for: Any = None
@@ -83,6 +88,23 @@ class Workspace:
 
     def remember(self, result: Any) -> None:
         self._latest = self.view, result
+
+    @contextlib.contextmanager
+    def choosing(self, signature: str | None) -> Iterator[None]:
+        """From here on the file stands for that signature, unless the block raises."""
+        opened, states = self.session.states[0], self.session.states
+        if signature in (None, opened.export.signature):
+            yield
+            return
+        with about_file(opened.label):
+            if self.view is not opened:
+                raise KerasFileError("a signature can only be chosen before any edit or repair.")
+            states[0] = replace(opened, export=opened.export.for_signature(str(signature)))
+        try:
+            yield
+        except BaseException:
+            states[0] = opened
+            raise
 
     def close(self) -> None:
         self.files.close()

@@ -15,6 +15,7 @@ from ...runtime.shapes import Spec
 
 _AXES = ("axis", "axes", "axis1", "axis2", "source", "destination", "keras_history")
 _PICK_POSITIONS = ("GetItem", "Slice", "Split")
+_SHOULD_FOLLOW_THEIR_INPUT = ("Flatten", "Reshape", "Add", "Subtract", "Multiply")
 _SMALLEST_TELLING_SIZE = 3  # A 1 or a 2 is in most models for other reasons.
 
 
@@ -57,7 +58,10 @@ def notes_on(before: dict[Value, Spec], after: dict[Value, Spec]) -> list[str]:
     for layer in dict.fromkeys(value.layer for value in after):
         inputs = (value for call in layer.calls for value in call.inputs)
         own_sizes = {size for value in inputs for size in changed_sizes.get(value, ())}
-        if _has_an_old_number(layer, own_sizes, all_sizes):
+        # (4, 6) and (6, 4) flatten to one size, and a table of 5 steps stretches 1 step to 5.
+        hides_the_change = own_sizes and not changed_sizes.get(Value(layer))
+        is_suspect = hides_the_change and layer.class_name in _SHOULD_FOLLOW_THEIR_INPUT
+        if is_suspect or _has_an_old_number(layer, own_sizes, all_sizes):
             found.append(repr(name_in_graph(layer)))
     if not found:
         return []

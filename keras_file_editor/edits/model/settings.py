@@ -72,6 +72,16 @@ def _unfreeze_holders(found: Found) -> None:
             holder.settings["trainable"] = True
 
 
+def _notes_on_frozen_attention(layer: Component) -> list[str]:
+    """Keras makes an attention's parts after it has read the layer's `trainable`."""
+    return [
+        f"Keras 3 unfreezes {each.name!r} whenever it loads the model. After loading, set that "
+        "layer's `trainable` to False again."
+        for each in layer.walk()
+        if each.class_name in layer_facts.ATTENTION and not layer.graph
+    ]
+
+
 def _follow_new_policy(layer: Component, quantized_as: str | None) -> list[str]:
     """`quantized_as` is the mode that the layer had before. Returns what is to be said."""
     mode = layer_facts.quantization_mode(layer.settings)
@@ -151,6 +161,8 @@ def update_layer(
                         inner.layer.settings[key] = settings[key]
                 if settings[key]:
                     _unfreeze_holders(found)
+                else:
+                    outcome.notes += _notes_on_frozen_attention(layer)
             if key == "dtype" and key in settings:
                 outcome.notes += _follow_new_policy(layer, quantized_as)
             outcome.changed.add(layer)

@@ -111,6 +111,12 @@ def holds_keras_files(members: Mapping[str, Blob]) -> bool:
     return any(names.split(name)[1] in (bundle.WEIGHTS, bundle.INDEX) for name in members)
 
 
+def is_exported_program(members: Mapping[str, Blob]) -> bool:
+    """Whether the zip is a `.pt2` from `torch.export.save`."""
+    marks = "archive_format", "serialized_exported_program.json"
+    return any(names.split(name)[1] in marks for name in members)
+
+
 def pytorch_pickle_in(members: Mapping[str, Blob]) -> str | None:
     """The member that describes the tensors, if PyTorch wrote this zip.
 

@@ -22,6 +22,11 @@ from ..interface import Probe
 from .onnx_tensors import TensorReader, dtype_of
 
 _LARGEST_INLINE = 64  # A constant of more elements is declared as an input, and fed to a run.
+# ONNX defines these by other operators, in which the patterns then find the layers.
+_COMPOSITES = (
+    *("Attention", "CenterCropPad", "GeGLU", "MeanVarianceNormalization", "RotaryEmbedding"),
+    *("Shrink", "SwiGLU"),
+)
 DeclaredShape = tuple[int | str | None, ...]
 
 
@@ -78,6 +83,24 @@ def _written_out_size(nodes: Any, functions: Mapping[Any, Any], sizes: dict[Any,
     return total
 
 
+def _declared(name: str, tensor: Tensor) -> Any:
+    dtype = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype)
+    return onnx.helper.make_tensor_value_info(name, dtype, tensor.shape)
+
+
+def _with_composites_written_out(model: Any, initializers: Mapping[str, Tensor]) -> Any:
+    """Their definitions depend on the types of their inputs."""
+    found = {("", node.op_type) for node in model.graph.node if type_of(node) in _COMPOSITES}
+    if not found:
+        return model
+    listed = {each.name for each in model.graph.input}
+    model.graph.input.extend(
+        _declared(*item) for item in initializers.items() if item[0] not in listed
+    )
+    typed = onnx.shape_inference.infer_shapes(model)
+    return onnx.inliner.inline_selected_functions(typed, list(found), inline_schema_functions=True)
+
+
 @dataclass(eq=False)
 class OnnxModel:
     """
@@ -108,6 +131,7 @@ class OnnxModel:
         whole.graph.ClearField("initializer")
         if functions:
             whole = onnx.inliner.inline_local_functions(whole)
+        whole = _with_composites_written_out(whole, constants)
         nodes = []
         for node in whole.graph.node:
             if type_of(node) == "Constant":
@@ -173,12 +197,7 @@ class OnnxModel:
             for name, tensor in used.items()
             if tensor.size > _LARGEST_INLINE and tensor.dtype.kind in "fiub"
         }
-        declared = [
-            onnx.helper.make_tensor_value_info(
-                name, onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.shape
-            )
-            for name, tensor in fed.items()
-        ]
+        declared = [_declared(name, tensor) for name, tensor in fed.items()]
         inline = [
             onnx.numpy_helper.from_array(np.asarray(tensor), name)
             for name, tensor in used.items()

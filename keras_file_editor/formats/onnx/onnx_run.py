@@ -33,7 +33,9 @@ def _without_noise(node: Any) -> Iterator[Any]:
     result, attributes = node.output[0], attributes_of(node)
     if node.op_type == "RandomNormalLike":
         drawn = FIXED_DRAWS["RandomStandardNormal"] * attributes.get("scale", 1)
-        value = onnx.numpy_helper.from_array(np.float32([drawn + attributes.get("mean", 0)]))
+        value = onnx.numpy_helper.from_array(
+            np.full(1, drawn + attributes.get("mean", 0), "float32")
+        )
         yield make_node("Shape", node.input, [f"{result} shape"])
         yield make_node("ConstantOfShape", [f"{result} shape"], [result], value=value)
     elif node.op_type == "DynamicQuantizeLinear":

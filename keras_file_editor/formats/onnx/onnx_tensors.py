@@ -12,10 +12,8 @@ import onnx
 from ...base.errors import KerasFileError
 from ...storage.windows import StoredTensor, Window
 from ...tensors.tensor import ArrayTensor, Tensor
-from .. import detect
+from .. import detect, exported
 from ..interface import Probe
-
-_MOST_BYTES_IN_MEMORY = 1024
 
 
 def dtype_of(number: int) -> np.dtype:
@@ -26,8 +24,7 @@ class TensorReader:
     """`data` is the whole file. It is only needed while the tensors are being found."""
 
     def __init__(self, probe: Probe, data: bytes) -> None:
-        self._probe, self._data = probe, data
-        self._position = 0
+        self._probe, self._places = probe, exported.Places(data)
         self._external: dict[str, Window] = {}
 
     def _window_for(self, location: str) -> Window:
@@ -62,13 +59,6 @@ class TensorReader:
             )
         return window, offset
 
-    def _offset_of(self, raw: bytes) -> int:
-        """The parser does not say where bytes came from. Any place with the same ones will do."""
-        offset = self._data.find(raw, self._position)
-        offset = offset if offset >= 0 else self._data.index(raw)
-        self._position = offset + len(raw)
-        return offset
-
     def tensor(self, proto: Any) -> Tensor:
         shape, dtype = tuple(proto.dims), dtype_of(proto.data_type)
         size = math.prod(shape) * dtype.itemsize
@@ -79,6 +69,6 @@ class TensorReader:
                 raise KerasFileError(f"{proto.name!r} has 4-bit numbers, which we do not read.")
             return StoredTensor(shape, dtype, *self._in_another_file(proto, size))
         raw = proto.raw_data
-        if size > _MOST_BYTES_IN_MEMORY and len(raw) == size:
-            return StoredTensor(shape, dtype, self._probe.window, self._offset_of(raw))
+        if size > exported.MOST_BYTES_IN_MEMORY and len(raw) == size:
+            return StoredTensor(shape, dtype, self._probe.window, self._places.of(raw))
         return ArrayTensor(onnx.numpy_helper.to_array(proto))

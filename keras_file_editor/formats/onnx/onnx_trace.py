@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...base import limits
 from ...base.errors import KerasFileError
 from ...model.trace import Levels, Port, Trace, TracedOp, TracedWeight
 from ...tensors import recipes
@@ -20,7 +21,10 @@ from .onnx_run import OnnxRunner
 from .onnx_tensors import dtype_of
 
 OLDEST_OPSET = 7
-_QUANTIZED = ("DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearConv", "QLinearMatMul")
+_GIVE_WHOLE_NUMBERS = (
+    *("QuantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"),
+    *("QLinearConv", "QLinearMatMul"),
+)
 _UNROUNDED = (
     "The graph rounds its activations anew for each batch. The model does not, so it was compared "
     "with the graph without that rounding."
@@ -108,6 +112,8 @@ def read(model: OnnxModel, paths: Mapping[str, str]) -> Trace:
     if not model.inputs:
         raise KerasFileError("its graph has no input.")
     with exported.parsing("ONNX"):
+        for info in model.inferred.values():
+            limits.check_tensor(declared_type(info)[0] or ())
         reader, ends = _Reader(model, paths), [each.name for each in model.proto.graph.output]
         inputs = [*map(reader.add_input, model.inputs)]
         nodes = sorted(model.nodes_for(ends), key=lambda node: model.producers[max(node.output)])
@@ -115,6 +121,10 @@ def read(model: OnnxModel, paths: Mapping[str, str]) -> Trace:
         ops = [reader.add_node(node, read_names) for node in nodes]
         levels = {Port(op): _levels(op) for op in ops if op.type == "DequantizeLinear"}
         outputs = [*map(reader.port, ends)]
+    if any(port.op.type in _GIVE_WHOLE_NUMBERS for port in outputs):
+        raise KerasFileError(
+            "it gives quantized whole numbers, and a rebuilt model computes with floats."
+        )
     names = {port: name for name, port in reader.ports.items()}
     types = {op.type for op in ops}
     return Trace(
@@ -123,7 +133,7 @@ def read(model: OnnxModel, paths: Mapping[str, str]) -> Trace:
         functools.partial(OnnxRunner, model, names),
         notes=[_UNROUNDED] if "DynamicQuantizeLinear" in types else [],
         levels={port: found for port, found in levels.items() if found},
-        has_quantized_weights=not types.isdisjoint(_QUANTIZED),
+        has_quantized_weights=not types.isdisjoint(["DequantizeLinear", *_GIVE_WHOLE_NUMBERS]),
         dialect="onnx",
         output_names=ends,
     )

@@ -218,7 +218,10 @@ def _main_file(probe: Probe) -> Probe:
 def _recognises(probe: Probe) -> bool:
     probe = _main_file(probe)
     if probe.container == "zip":
-        return archive.pytorch_pickle_in(archive.members_of(probe.window)) is not None
+        members = archive.members_of(probe.window)
+        return archive.pytorch_pickle_in(members) is not None or archive.is_exported_program(
+            members
+        )
     return _OLD_MAGIC in probe.head[:32]
 
 
@@ -230,12 +233,19 @@ def _read(probe: Probe) -> Checkpoint:
             "PyTorch, call `torch.save(torch.load(path), 'weights.pt')`."
         )
     members = archive.members_of(probe.window)
+    if archive.is_exported_program(members):
+        raise KerasFileError(
+            "It is a program from `torch.export`, which holds pickles. If you trust it, run:\n"
+            "    net = torch.export.load(path).module()\n"
+            "    editor = KerasFileEditor.from_torch(net, example)"
+        )
     name = archive.pytorch_pickle_in(members) or ""
     folder = name.removesuffix("data.pkl")
     if f"{folder}constants.pkl" in members:
         raise KerasFileError(
-            "It is a TorchScript file, which holds code. In PyTorch, call "
-            f"{_HOW_TO_SAVE.format('torch.jit.load(path)')}."
+            "It is a TorchScript file, which holds code. If you trust it, run:\n"
+            "    net = torch.jit.load(path)\n"
+            "    editor = KerasFileEditor.from_torch(net, example)"
         )
     order = members.get(f"{folder}byteorder")
     if order and order.size < 10 and blob_bytes(order) == b"big":

@@ -14,8 +14,8 @@ from ...base.errors import KerasFileError
 from ...model.checkpoint import Checkpoint, Weight
 from ...model.export import Export, Operator, OperatorGraph
 from ...model.provenance import Layout
-from ...storage.windows import Window
-from ...tensors.tensor import ComputedTensor, as_dtype
+from ...storage.windows import StoredTensor, Window
+from ...tensors.tensor import ComputedTensor, Tensor, as_dtype
 from .. import detect, exported
 from ..exported import import_tensorflow
 from ..interface import Format, Probe
@@ -76,6 +76,19 @@ def _graph(tf: Any, graph: Any) -> OperatorGraph:
     return OperatorGraph(operators, tensors, whole)
 
 
+def _take_out_weights(tf: Any, graph: Any, places: exported.Places) -> dict[str, int]:
+    """Empty each large constant of floats, and give the offset at which the file has it."""
+    offsets = {}
+    for node in (node for node in graph.node if node.op == "Const"):
+        proto = node.attr["value"].tensor
+        content, dtype = proto.tensor_content, tf.as_dtype(proto.dtype)
+        size = math.prod(dim.size for dim in proto.tensor_shape.dim) * dtype.size
+        if dtype.is_floating and len(content) == size > exported.MOST_BYTES_IN_MEMORY:
+            offsets[node.name] = places.of(content)
+            proto.ClearField("tensor_content")
+    return offsets
+
+
 def read(window: Window, is_text: bool) -> Checkpoint:
     tf = import_tensorflow("It is a TensorFlow graph. Reading it")
     from google.protobuf import text_format
@@ -84,12 +97,22 @@ def read(window: Window, is_text: bool) -> Checkpoint:
         with exported.parsing("a GraphDef"):
             return tf.make_ndarray(proto)
 
-    graph, data, weights = tf.compat.v1.GraphDef(), window.read(0, window.size), {}
-    with exported.parsing("a GraphDef"):
+    def parsed(data: bytes) -> Any:
         if is_text:
-            text_format.Parse(data.decode(json.detect_encoding(data)), graph)
-        else:
-            graph.ParseFromString(data)
+            return text_format.Parse(
+                data.decode(json.detect_encoding(data)), tf.compat.v1.GraphDef()
+            )
+        return tf.compat.v1.GraphDef.FromString(data)
+
+    def with_all_weights() -> Any:
+        return parsed(window.read(0, window.size))
+
+    data, weights = window.read(0, window.size), {}
+    with exported.parsing("a GraphDef"):
+        graph, places = parsed(data), exported.Places(data)
+        offsets = {} if is_text else _take_out_weights(tf, graph, places)
+        if offsets:  # A parsed message keeps its memory for as long as any part of it lives.
+            graph = parsed(graph.SerializeToString())
         if not graph.node or not all(node.op for node in graph.node):
             raise KerasFileError(
                 "It parses as a GraphDef without nodes, so it is not a format we read."
@@ -102,9 +125,10 @@ def read(window: Window, is_text: bool) -> Checkpoint:
             limits.check_expansion(
                 abs(math.prod(shape)) * dtype.itemsize, window.size, repr(node.name)
             )
-            weights[node.name] = Weight(
-                ComputedTensor(shape, dtype, functools.partial(values, proto))
-            )
+            tensor: Tensor = ComputedTensor(shape, dtype, functools.partial(values, proto))
+            if node.name in offsets:
+                tensor = StoredTensor(shape, dtype, window, offsets[node.name])
+            weights[node.name] = Weight(tensor)
         inputs = (n for n in graph.node if n.op == "Placeholder")
         facts = {
             "Graph": f"{len(graph.node)} nodes, producer {graph.versions.producer}",
@@ -117,12 +141,17 @@ def read(window: Window, is_text: bool) -> Checkpoint:
                 f"{op} {n}" for op, n in Counter(node.op for node in graph.node).items()
             ),
         }
-    run = functools.partial(graphdef_run.run, graph)
+
+    def run(node: str, feed: Any) -> dict[str, Any]:
+        return graphdef_run.run(with_all_weights(), node, feed)
+
     root = exported.tree_of(weights)
     paths = exported.paths_in(root)
     constants = {name: (paths[id(weight)], weight.tensor) for name, weight in weights.items()}
     trace = functools.cache(functools.partial(graphdef_trace.read, graph, constants))
-    export = Export(facts, functools.cache(lambda: _graph(tf, graph)), run=run, trace=trace)
+    export = Export(
+        facts, functools.cache(lambda: _graph(tf, with_all_weights())), run=run, trace=trace
+    )
     return Checkpoint(root, export=export)
 
 

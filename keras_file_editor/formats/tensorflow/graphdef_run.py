@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,19 +9,7 @@ import numpy as np
 
 from ...base.errors import KerasFileError
 from ..exported import import_tensorflow
-
-# TensorFlow marks what has effects as stateful, and all of that is refused unless it is here.
-_HARMLESS = re.compile(
-    r"Assert|CheckNumerics(V2)?|TensorArray\w*|Stack(Push|Pop|Close)?V2|Random\w+|TruncatedNormal|(Stateful)?PartitionedCall|If|While|Case"
-)
-# These reach outside the graph without all being marked.
-_OUTWARD = re.compile(
-    r"File|PyFunc|^Save|Restore|Reader|Dataset|Summary|Checkpoint|Debug|Print|Remote|Rpc|^Immutable|Vocab|LoadAndRemap|Send|Recv|Abort|Xla|^_"
-)
-
-
-def reaches_outside(op_type: str) -> bool:
-    return bool(_OUTWARD.search(op_type))
+from .tf_trace_run import ALLOWED
 
 
 def tensor_name(reference: str) -> str:
@@ -58,23 +45,20 @@ def _with_called(nodes: Iterable[Any], graph: Any) -> Iterator[Any]:
 
 
 def _screen(nodes: Iterable[Any], graph: Any) -> None:
-    from tensorflow.python.framework import op_def_registry
-
     functions = {function.signature.name for function in graph.library.function}
     for node in _with_called(nodes, graph):
-        definition = op_def_registry.get(node.op)
-        if definition is None and node.op in functions:
-            continue
-        if (
-            definition is None
-            or reaches_outside(node.op)
-            or (definition.is_stateful and not _HARMLESS.fullmatch(node.op))
-        ):
+        if node.op not in ALLOWED and (node.op not in functions or _is_registered(node.op)):
             raise KerasFileError(
-                f"The node {node.name!r} is a {node.op}, which could touch files, call "
-                f"Python or keep "
-                "state, so it is refused. Feed its output instead."
+                f"The node {node.name!r} is a {node.op}. Only operations that are known to do "
+                "nothing but compute are run, so it is refused. Feed its output instead."
             )
+
+
+def _is_registered(op_type: str) -> bool:
+    """A function of the file must not lend its name to an operation of TensorFlow's."""
+    from tensorflow.python.framework import op_def_registry
+
+    return op_def_registry.get(op_type) is not None
 
 
 def run(graph: Any, node: str, feed: Any) -> dict[str, np.ndarray]:

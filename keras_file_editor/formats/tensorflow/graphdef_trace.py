@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from ...base import names
 from ...base.errors import KerasFileError
 from ...model.trace import Port, Trace, TracedWeight, upstream
 from ...tensors import recipes
@@ -15,6 +19,8 @@ from .graphdef_run import needed_nodes
 from .saved_model_trace import trace_of
 
 _NEVER_OUTPUTS = ("NoOp", "Const", "Placeholder", "PlaceholderWithDefault", "Assert")
+# Beside their result, these give what only a gradient needs.
+_WITH_HELPERS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 
 
 def _one_or_named(items: dict[str, Any]) -> Any:
@@ -40,13 +46,15 @@ def read(graph: Any, constants: Mapping[str, tuple[str, Tensor]]) -> Trace:
                 found[name].weight = TracedWeight(
                     path, recipes.Saved(path), tensor, is_constant=True
                 )
+                found[name].constant = functools.partial(np.asarray, tensor)
         inputs = {name: op for name, op in found.items() if op.type == "Placeholder"}
         if not inputs or not ends:
             raise KerasFileError("its graph has no input, or no output.")
         # A graph may end in nodes that only read constants, and those are no outputs.
         outputs = {
-            name.replace("/", "_"): Port(found[name])
+            names.numbered(name.replace("/", "_"), number): Port(found[name], number)
             for name in ends
+            for number in range(1 if found[name].type in _WITH_HELPERS else len(found[name].dtypes))
             if any(op.type == "Placeholder" for op in upstream([Port(found[name])]))
         }
         return trace_of(flattener, _one_or_named(inputs), _one_or_named(outputs), graph)

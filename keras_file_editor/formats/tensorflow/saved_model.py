@@ -10,6 +10,7 @@ from ...base.errors import KerasFileError
 from ...model.checkpoint import Checkpoint, Document
 from .. import exported
 from .saved_model_objects import GRAPH_FILE, Objects
+from .saved_model_trace import signatures_of
 from .saved_model_training import read_with_training
 
 
@@ -35,7 +36,15 @@ def with_keras_model(variables: Checkpoint, folder: Path) -> Checkpoint:
         for number, item in enumerate(variables.export.objects)
     ]
     trace = functools.cache(functools.partial(read_with_training, objects))
-    variables = replace(variables, export=replace(variables.export, objects=named, trace=trace))
+    variables = replace(
+        variables,
+        export=replace(
+            variables.export,
+            objects=named,
+            trace=trace,
+            signatures=signatures_of(objects),
+        ),
+    )
     if config is None:
         training_config = objects.metadata.get(0, {}).get("training_config")
         variables = replace(variables, training_config=training_config)

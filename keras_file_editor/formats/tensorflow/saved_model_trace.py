@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,12 @@ from .graphdef_run import needed_nodes
 from .saved_model_objects import Objects
 
 _OTHER_WAYS_TO_THE_SAME = ("keras_api", "signatures", "optimizer", "metrics", "layer_metrics")
+_HOW_TO_CHOOSE = "Choose one with `signature=` (`--signature`)."
 _TABLE_FILLERS = ("LookupTableImportV2", "InitializeTableV2")
+
+
+def signatures_of(objects: Objects) -> list[str]:
+    return sorted(key for key in objects.graph.signature_def if not key.startswith("__"))
 
 
 def structure_of(value: Any) -> Any:
@@ -165,23 +170,44 @@ class GraphReader:
             if outputs.keys() == set(keys):
                 listed = trace.with_leaves(graph.outputs, [outputs[key] for key in keys])
                 return listed if isinstance(listed, dict) else _unwrapped(listed)
+        if self.objects.metadata.get(0, {}).get("class_name") == "Sequential":
+            return _unwrapped(outputs)
         if all(key.startswith("output_") for key in outputs):
             return _unwrapped([outputs[key] for key in sorted(outputs, key=names.natural)])
         return outputs
 
-    def signature(self) -> tuple[Any, Any]:
-        """(inputs, outputs) of the serving signature, each a dict if there are several."""
+    def default_signature(self) -> str | None:
+        keys = signatures_of(self.objects)
+        if "predict" in keys and not self.objects.nodes:
+            return "predict"  # An Estimator's default signature gives only a part of the outputs.
+        usual = [key for key in ("serving_default", "serve", "predict") if key in keys]
+        if usual or len(keys) == 1:
+            return (usual or keys)[0]
+        if keys and self.root_child("__call__") is None:
+            raise KerasFileError(f"it has the signatures {keys}, and no default. {_HOW_TO_CHOOSE}")
+        return None
+
+    def note_other_signatures(self, taken: Collection[str | None]) -> None:
+        if others := [key for key in signatures_of(self.objects) if key not in taken]:
+            self.notes.append(f"The signatures {others} are left out. {_HOW_TO_CHOOSE}")
+
+    def ends(self, key: str | None) -> tuple[Any, Any]:
+        """(inputs, outputs) of the chosen signature, or of what stands for the model."""
+        if key is None and self.objects.nodes and (found := self.keras_function()):
+            default = self.objects.graph.signature_def.get("serving_default")
+            dtypes = [] if default is None else [each.dtype for each in default.inputs.values()]
+            own = sorted(op.dtypes[0] for op in trace.leaves(found[0]))
+            is_the_model = sorted(map(tf_trace.dtype_name, dtypes)) == own
+            self.note_other_signatures(["serving_default"] if is_the_model else [])
+            return found
+        chosen = key or self.default_signature()
+        if key is None:
+            self.note_other_signatures([chosen, "serving_default", "serve"])
+        return self.signature(chosen) if chosen else self.plain_function()
+
+    def signature(self, key: str) -> tuple[Any, Any]:
+        """(inputs, outputs), each a dict if there are several."""
         signatures = self.objects.graph.signature_def
-        keys = sorted(key for key in signatures if not key.startswith("__"))
-        if not keys:
-            return self.plain_function()
-        key = next(
-            (each for each in ("serving_default", "serve", "predict") if each in keys), keys[0]
-        )
-        if key == "serving_default" and "predict" in keys and not self.objects.nodes:
-            key = "predict"  # An Estimator's default signature gives only a part of the outputs.
-        if others := [each for each in keys if each not in (key, "serving_default", "serve")]:
-            self.notes.append(f"The model is the signature {key!r}. {others} are left out.")
         signature = signatures[key]
         inputs = {
             name: self.flattener.placeholder(
@@ -307,11 +333,11 @@ def trace_of(
     return Trace(inputs, trace.with_leaves(outputs, ports), runner, assigned=assigned, **more)
 
 
-def read(objects: Objects) -> Trace:
+def read(objects: Objects, signature: str | None = None) -> Trace:
     """Raises `NotRunnableError` if the graph does anything but compute."""
     with exported.parsing("a SavedModel's graph"):
         reader = GraphReader(objects)
-        inputs, outputs = (objects.nodes and reader.keras_function()) or reader.signature()
+        inputs, outputs = reader.ends(signature)
         more: dict[str, Any] = {"layers": list(reader.layers()), "notes": reader.notes}
         more["makes_masks"] = any(op.type == "NotEqual" for op in reader.flattener.made)
         return trace_of(reader.flattener, inputs, outputs, reader.graph_def, **more)

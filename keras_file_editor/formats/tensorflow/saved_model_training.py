@@ -86,9 +86,9 @@ def _read_if_possible(objects: Objects, inference: Trace, is_training: bool) -> 
         return None
 
 
-def read_with_training(objects: Objects) -> Trace:
+def read_with_training(objects: Objects, signature: str | None = None) -> Trace:
     """The SavedModel's trace. Its training functions are read when they are first asked for."""
-    inference = saved_model_trace.read(objects)
-    if not inference.layers:
+    inference = saved_model_trace.read(objects, signature)
+    if signature or not inference.layers:
         return inference
     return replace(inference, training=cache(partial(_read_if_possible, objects, inference)))

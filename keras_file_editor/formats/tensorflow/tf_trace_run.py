@@ -7,13 +7,14 @@ initializers is run.
 
 from __future__ import annotations
 
-import math
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...base import limits
+from ...model import elementwise
 from ...model.trace import (
     FIXED_DRAWS,
     NotRunnableError,
@@ -23,33 +24,38 @@ from ...model.trace import (
     listed_by_place,
     upstream,
 )
-from .graphdef_run import reaches_outside
 
 _COMPUTING = """
-    Abs Acos Acosh Add AddN AddV2 All Angle Any ArgMax ArgMin AsString Asin Asinh Atan Atan2 Atanh
-    AvgPool AvgPool3D BatchMatMul BatchMatMulV2 BatchMatMulV3 BatchToSpaceND BiasAdd Bincount
-    BitwiseAnd BitwiseOr BitwiseXor BroadcastArgs BroadcastTo Bucketize Cast Ceil CheckNumerics
-    CheckNumericsV2 Cholesky ClipByValue Complex ComplexAbs ConcatV2 Conj Const Conv Conv2D
-    Conv2DBackpropInput Conv3D Conv3DBackpropInputV2 Cos Cosh Cross Cumprod Cumsum DenseBincount
-    DepthToSpace DepthwiseConv2dNative Div DivNoNan Einsum Elu EnsureShape Equal Erf Erfc Erfinv Exp
-    ExpandDims Expm1 ExtractImagePatches FFT FFT2D FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars
-    FakeQuantWithMinMaxVarsPerChannel Fill Floor FloorDiv FloorMod FusedBatchNorm FusedBatchNormV2
-    FusedBatchNormV3 Gather GatherNd GatherV2 Greater GreaterEqual IFFT IFFT2D IRFFT Identity
-    IdentityN Imag Invert InvertPermutation IsFinite IsInf IsNan L2Loss LRN LeakyRelu Less LessEqual
-    Lgamma ListDiff Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul MatrixBandPart
-    MatrixDeterminant MatrixDiagPartV3 MatrixDiagV3 MatrixInverse MatrixSetDiagV3 MatrixSolve Max
-    MaxPool MaxPool3D MaxPoolV2 Maximum Mean Min Minimum MirrorPad Mul MulNoNan Neg NoOp NotEqual
-    OneHot OnesLike Pack Pad PadV2 Placeholder PlaceholderWithDefault Pow PreventGradient Prod RFFT
-    Range Rank Real RealDiv Reciprocal Relu Relu6 Reshape ResizeArea ResizeBicubic ResizeBilinear
-    ResizeNearestNeighbor ReverseSequence ReverseV2 Rint Roll Round Rsqrt ScaleAndTranslate
-    ScatterNd Select SelectV2 Selu Shape ShapeN Sigmoid Sign Sin Sinh Size Slice Snapshot Softmax
-    Softplus Softsign SpaceToBatchND SpaceToDepth Split SplitV Sqrt Square SquaredDifference Squeeze
-    StopGradient StridedSlice Sub Sum Tan Tanh TensorScatterAdd TensorScatterUpdate Tile TopKV2
-    Transpose Unique Unpack UnsortedSegmentSum Where Xdivy Xlog1py Xlogy ZerosLike
+    Add AddN All Angle Any ArgMax ArgMin AsString AvgPool AvgPool3D BatchMatMul BatchMatMulV2
+    BatchMatMulV3 BatchToSpaceND BiasAdd Bincount BroadcastArgs BroadcastTo Bucketize Cast
+    CheckNumerics CheckNumericsV2 Cholesky ClipByValue Complex ComplexAbs ConcatV2 Conj Const Conv
+    Conv2D Conv2DBackpropInput Conv3D Conv3DBackpropInputV2 Cross Cumprod Cumsum DenseBincount
+    DepthToSpace DepthwiseConv2dNative Div Einsum EnsureShape ExpandDims ExtractImagePatches FFT
+    FFT2D FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel Fill
+    FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 Gather GatherNd GatherV2 IFFT IFFT2D IRFFT
+    Identity IdentityN Imag InvertPermutation L2Loss LRN LeakyRelu Lgamma ListDiff LogSoftmax MatMul
+    MatrixBandPart MatrixDeterminant MatrixDiagPartV3 MatrixDiagV3 MatrixInverse MatrixSetDiagV3
+    MatrixSolve Max MaxPool MaxPool3D MaxPoolV2 Mean Min MirrorPad MulNoNan NoOp OneHot OnesLike
+    Pack Pad PadV2 Placeholder PlaceholderWithDefault PreventGradient Prod RFFT Range Rank Real
+    Reshape ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor ReverseSequence ReverseV2
+    Rint Roll ScaleAndTranslate ScatterNd Select SelectV2 Shape ShapeN Size Slice Snapshot Softmax
+    SpaceToBatchND SpaceToDepth Split SplitV SquaredDifference Squeeze StridedSlice Sum
+    TensorScatterAdd TensorScatterUpdate Tile TopKV2 Transpose TruncateDiv Unique Unpack
+    UnsortedSegmentSum Where Xdivy Xlog1py Xlogy ZerosLike
 
     Assert Case If PartitionedCall StatefulPartitionedCall StatelessCase StatelessIf StatelessWhile
     While EmptyTensorList OptionalFromValue OptionalNone TensorListFromTensor TensorListGetItem
     TensorListLength TensorListPushBack TensorListReserve TensorListSetItem TensorListStack
+
+    Enter Exit LoopCond Merge NextIteration Switch TensorArrayGatherV3 TensorArrayReadV3
+    TensorArrayScatterV3 TensorArraySizeV3 TensorArrayV3 TensorArrayWriteV3
+
+    Dequantize QuantizeDownAndShrinkRange QuantizeV2 QuantizedAdd QuantizedAvgPool QuantizedBiasAdd
+    QuantizedConcat QuantizedConv2D QuantizedMatMul QuantizedMaxPool QuantizedMul QuantizedRelu
+    QuantizedRelu6 QuantizedReshape RequantizationRange Requantize
+
+    BatchNormWithGlobalNormalization Concat CropAndResize DecodeJpeg DecodePng NonMaxSuppressionV2
+    NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5 TruncatedNormal
 
     RandomStandardNormal RandomUniform ReadVariableOp ResourceGather VarHandleOp VariableV2
     Bitcast RngReadAndSkip StatelessRandomUniformIntV2 StatelessRandomUniformV2
@@ -61,7 +67,12 @@ _COMPUTING = """
     StringStrip StringToHashBucketFast StringToHashBucketStrong StringToNumber UnicodeDecode
     UnicodeEncode
 """
-ALLOWED = frozenset(_COMPUTING.split())
+ALLOWED = frozenset([*_COMPUTING.split(), *elementwise.BY_TENSORFLOW_NAME])
+# These reach outside the graph. A graph that has one is not run, even if no output needs it.
+_OUTWARD = re.compile(
+    r"File|PyFunc|^Save|Restore|Reader|Dataset|Summary|Checkpoint|Debug|Print|Remote|Rpc|^Immutable"
+    r"|Vocab|LoadAndRemap|Send|Recv|Abort|Xla|^_"
+)
 # A call may run these for their effect alone. They are left out, and no output misses them.
 _ONLY_REPORTING = ("Print", "PrintV2")
 
@@ -105,7 +116,7 @@ def _fix_draws(nodes: Any, *, is_function: bool) -> None:
 
 def require_harmless(outputs: Sequence[Port], everything: list[TracedOp], library: Any) -> None:
     """`everything` also has what a call would run only for its effects."""
-    outward = [op for op in everything if reaches_outside(op.type)]
+    outward = [op for op in everything if _OUTWARD.search(op.type)]
     outward = [op for op in outward if op.type not in _ONLY_REPORTING]
     if outward:
         raise NotRunnableError(
@@ -122,8 +133,7 @@ def require_harmless(outputs: Sequence[Port], everything: list[TracedOp], librar
             "nothing but compute are run."
         )
     for shape in (shape for op in needed if not op.weight for shape in op.shapes if shape):
-        count = math.prod(size or 1 for size in shape)
-        limits.check(count, limits.TRACED_TENSOR_ELEMENTS, "The size of a tensor in its graph")
+        limits.check_tensor(shape)
 
 
 class SessionRunner:
@@ -135,6 +145,8 @@ class SessionRunner:
         import tensorflow as tf
 
         self._tf, self._inputs, self._ops = tf, inputs, upstream(outputs)
+        # As constants of the graph, TensorFlow would keep several copies of these.
+        self._fed_weights = {op: op.weight for op in self._ops if op.weight and op.type == "Const"}
         part = tf.compat.v1.GraphDef(versions=graph.versions)
         part.library.function.extend(f for _, f in _functions_used(self._ops, graph.library))
         for op in dict.fromkeys([*inputs, *self._ops]):
@@ -150,15 +162,26 @@ class SessionRunner:
         try:
             with self._graph.as_default():
                 tf.import_graph_def(part, name="")
+                self._require_small_tensors()
                 self._session = tf.compat.v1.Session(config=options)
                 self._fill_variables_and_tables()
         except (tf.errors.OpError, ValueError, TypeError, KeyError) as error:
             raise NotRunnableError(f"TensorFlow rejects its graph: {_brief(error)}") from None
 
+    def _require_small_tensors(self) -> None:
+        """A frozen graph states no shapes, but TensorFlow has just worked them out."""
+        for op in self._graph.get_operations():
+            for shape in (each.shape for each in op.outputs if each.shape.rank):
+                limits.check_tensor(shape.as_list())
+
     def _write_node(self, op: TracedOp, node: Any) -> None:
-        if op in self._inputs:
+        if op in self._inputs or op in self._fed_weights:
             node.op = "Placeholder"
             node.attr["dtype"].type = self._tf.as_dtype(op.dtypes[0]).as_datatype_enum
+            if op.weight:
+                node.attr["shape"].shape.CopyFrom(
+                    self._tf.TensorShape(op.weight.tensor.shape).as_proto()
+                )
         else:
             node.op = op.type
             for key in (key for key in op.definition.attr if not key.startswith("_")):
@@ -199,6 +222,9 @@ class SessionRunner:
         self, inputs: Sequence[np.ndarray], ports: Collection[Port]
     ) -> dict[Port, np.ndarray]:
         feed = {self._tensor(Port(op)): x for op, x in zip(self._inputs, inputs, strict=True)}
+        feed |= {
+            self._tensor(Port(op)): np.asarray(w.tensor) for op, w in self._fed_weights.items()
+        }
         try:
             arrays = self._session.run([*map(self._tensor, ports)], feed)
         except (self._tf.errors.OpError, ValueError, TypeError) as error:

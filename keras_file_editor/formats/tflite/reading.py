@@ -31,6 +31,7 @@ def read(window: Window) -> Checkpoint:
             functools.cache(model.graph),
             kernels_start_with_outputs=True,
             trace=functools.cache(functools.partial(tflite_trace.read, model, constants)),
+            signatures=list(tflite_trace.signatures_of(model)),
         )
         return Checkpoint(root, export=export)
 

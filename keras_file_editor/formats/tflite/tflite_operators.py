@@ -5,12 +5,14 @@ From there on they go through the same patterns and handlers as a SavedModel's.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
 from ...base.errors import KerasFileError
+from ...model import elementwise
 from ...model.trace import Port
 
 _ACTIVATIONS = {1: "Relu", 3: "Relu6", 4: "Tanh"}
@@ -53,55 +55,58 @@ def _activated(op: Operator, result: Port) -> Port:
     return op.emit(_ACTIVATIONS[code], result) if code else result
 
 
-# Each entry is TFLite's name and TensorFlow's. After a colon come TensorFlow's attributes, each
-# with the option that gives it. TensorFlow has no HardSwish, Gelu or PRelu, but our handlers do.
-_PLAIN = """
-    ABS=Abs ADD=AddV2 ADD_N=AddN ARG_MAX=ArgMax ARG_MIN=ArgMin ATAN2=Atan2 BROADCAST_TO=BroadcastTo
-    CAST=Cast CEIL=Ceil COS=Cos DEQUANTIZE=Identity DIV=RealDiv
-    ELU=Elu EQUAL=Equal EXP=Exp EXPAND_DIMS=ExpandDims FILL=Fill FLOOR=Floor FLOOR_DIV=FloorDiv
-    FLOOR_MOD=FloorMod GATHER_ND=GatherNd GREATER=Greater GREATER_EQUAL=GreaterEqual LESS=Less
-    LESS_EQUAL=LessEqual LOG=Log LOGICAL_AND=LogicalAnd LOGICAL_NOT=LogicalNot LOGICAL_OR=LogicalOr
-    LOGISTIC=Sigmoid LOG_SOFTMAX=LogSoftmax MAXIMUM=Maximum MINIMUM=Minimum MUL=Mul NEG=Neg
-    NOT_EQUAL=NotEqual PAD=Pad PADV2=PadV2 POW=Pow QUANTIZE=Identity RANGE=Range RANK=Rank RELU=Relu
-    RELU6=Relu6 REVERSE_V2=ReverseV2 ROUND=Round RSQRT=Rsqrt SELECT=Select SELECT_V2=SelectV2
-    SHAPE=Shape SIGN=Sign SIN=Sin SLICE=Slice SPACE_TO_BATCH_ND=SpaceToBatchND SPLIT=Split
-    SPLIT_V=SplitV SQRT=Sqrt SQUARE=Square SQUARED_DIFFERENCE=SquaredDifference SUB=Sub TANH=Tanh
-    TILE=Tile TOPK_V2=TopKV2 TRANSPOSE=Transpose ZEROS_LIKE=ZerosLike HARD_SWISH=HardSwish
-    PRELU=PRelu
-
-    MEAN=Mean:keep_dims=keepDims SUM=Sum:keep_dims=keepDims REDUCE_MAX=Max:keep_dims=keepDims
-    REDUCE_MIN=Min:keep_dims=keepDims REDUCE_PROD=Prod:keep_dims=keepDims
-    REDUCE_ANY=Any:keep_dims=keepDims REDUCE_ALL=All:keep_dims=keepDims PACK=Pack:axis=axis
-    UNPACK=Unpack:axis=axis,num=num SQUEEZE=Squeeze:squeeze_dims=squeezeDims
-    LEAKY_RELU=LeakyRelu:alpha=alpha CUMSUM=Cumsum:exclusive=exclusive,reverse=reverse
-    ONE_HOT=OneHot:axis=axis BATCH_MATMUL=BatchMatMulV2:adj_x=adjX,adj_y=adjY
-    DEPTH_TO_SPACE=DepthToSpace:block_size=blockSize
-    SPACE_TO_DEPTH=SpaceToDepth:block_size=blockSize
-    GELU=Gelu:approximate=approximate
-    RESIZE_BILINEAR=ResizeBilinear:align_corners=alignCorners,half_pixel_centers=halfPixelCenters
-    LOCAL_RESPONSE_NORMALIZATION=LRN:depth_radius=radius,bias=bias,alpha=alpha,beta=beta
-"""
-_MORE_PLAIN = (
-    "RESIZE_NEAREST_NEIGHBOR=ResizeNearestNeighbor:align_corners=alignCorners,"
-    "half_pixel_centers=halfPixelCenters",
-    "STRIDED_SLICE=StridedSlice:begin_mask=beginMask,end_mask=endMask,ellipsis_mask=ellipsisMask,"
-    "new_axis_mask=newAxisMask,shrink_axis_mask=shrinkAxisMask",
-)
-
-
-def _plain(op_type: str, options: dict[str, str]) -> Lowering:
-    def lower(op: Operator) -> Port:
-        values = {key: getattr(op.options, option, None) for key, option in options.items()}
-        attributes = {key: np.asarray(value).tolist() for key, value in values.items()}
-        return _activated(op, op.emit(op_type, *op.inputs, **attributes))
-
-    return lower
+# {TFLite's operator: TensorFlow's}. TensorFlow has no HardSwish, Gelu or PRelu, but we do.
+_OPERATIONS = {
+    **{each.tflite: each.tensorflow for each in elementwise.BY_NAME.values() if each.tflite},
+    **{
+        name: name.title().replace("_", "")
+        for name in (
+            *("ADD_N", "ARG_MAX", "ARG_MIN", "BROADCAST_TO", "CAST", "CUMSUM", "DEPTH_TO_SPACE"),
+            *("EXPAND_DIMS", "FILL", "GATHER_ND", "GELU", "LEAKY_RELU", "LOG_SOFTMAX", "MEAN"),
+            *("ONE_HOT", "PACK", "PAD", "RANGE", "RANK", "RESIZE_BILINEAR", "REVERSE_V2", "SELECT"),
+            *("RESIZE_NEAREST_NEIGHBOR", "SELECT_V2", "SHAPE", "SLICE", "SPACE_TO_DEPTH", "SPLIT"),
+            *("SPLIT_V", "SQUARED_DIFFERENCE", "SQUEEZE", "STRIDED_SLICE", "SUM", "TILE"),
+            *("TRANSPOSE", "UNPACK", "ZEROS_LIKE"),
+        )
+    },
+    **{f"REDUCE_{name.upper()}": name for name in ("Max", "Min", "Prod", "Any", "All")},
+    "BATCH_MATMUL": "BatchMatMulV2",
+    "DEQUANTIZE": "Identity",
+    "LOCAL_RESPONSE_NORMALIZATION": "LRN",
+    "PADV2": "PadV2",
+    "PRELU": "PRelu",
+    "QUANTIZE": "Identity",
+    "SPACE_TO_BATCH_ND": "SpaceToBatchND",
+    "TOPK_V2": "TopKV2",
+}
+# {TFLite's option: TensorFlow's attribute}. An operator has those that its options have.
+_ATTRIBUTES = {
+    **{name: name for name in ("alpha", "approximate", "axis", "beta", "bias", "num")},
+    **{name: name for name in ("exclusive", "reverse")},
+    **{f"{name}Mask": f"{name}_mask" for name in ("begin", "end", "ellipsis")},
+    "adjX": "adj_x",
+    "adjY": "adj_y",
+    "alignCorners": "align_corners",
+    "blockSize": "block_size",
+    "halfPixelCenters": "half_pixel_centers",
+    "keepDims": "keep_dims",
+    "newAxisMask": "new_axis_mask",
+    "radius": "depth_radius",
+    "shrinkAxisMask": "shrink_axis_mask",
+    "squeezeDims": "squeeze_dims",
+}
 
 
-for _entry in (*_PLAIN.split(), *_MORE_PLAIN):
-    _names, _, _options = _entry.partition(":")
-    _ours, _theirs = _names.split("=")
-    LOWERINGS[_ours] = _plain(_theirs, dict(o.split("=") for o in _options.split(",") if o))
+def _plain(op_type: str, op: Operator) -> Port:
+    attributes = {
+        attribute: np.asarray(getattr(op.options, option)).tolist()
+        for option, attribute in _ATTRIBUTES.items()
+        if hasattr(op.options, option)
+    }
+    return _activated(op, op.emit(op_type, *op.inputs, **attributes))
+
+
+LOWERINGS |= {name: functools.partial(_plain, op_type) for name, op_type in _OPERATIONS.items()}
 
 
 @lowers("RESHAPE")

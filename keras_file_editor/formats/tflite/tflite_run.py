@@ -29,25 +29,27 @@ class InterpreterRunner:
         inputs: list[int],
         indices: Mapping[Port, int],
         without_height: Mapping[Port, int],
+        subgraph: int = 0,
     ) -> None:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
         self._inputs, self._indices = inputs, {**indices, **without_height}
-        self._without_height = without_height
+        self._without_height, self._subgraph = without_height, subgraph
         try:  # A delegate would compute the tensors in between without keeping them.
             self._interpreter = Interpreter(
                 model_content=data,
                 experimental_preserve_all_tensors=True,
                 experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
             )
-            self._details = {each["index"]: each for each in self._interpreter.get_tensor_details()}
+            details = self._interpreter.get_tensor_details(subgraph)
+            self._details = {each["index"]: each for each in details}
         except (ValueError, RuntimeError) as error:
             raise NotRunnableError(f"LiteRT rejects it: {str(error)[:300]}") from None
 
     def _value(self, port: Port) -> np.ndarray:
         index = self._indices[port]
         array, (step, zero) = (
-            self._interpreter.get_tensor(index),
+            self._interpreter.get_tensor(index, self._subgraph),
             self._details[index]["quantization"],
         )
         array = array[:, 0] if port in self._without_height else array
@@ -56,12 +58,14 @@ class InterpreterRunner:
 
     def _once(self, inputs: Sequence[np.ndarray], ports: list[Port]) -> list[np.ndarray]:
         try:
+            # Only this wrapper takes the number of a subgraph.
+            wrapper, subgraph = self._interpreter._interpreter, self._subgraph
             for index, array in zip(self._inputs, inputs, strict=True):
-                self._interpreter.resize_tensor_input(index, array.shape, strict=True)
-            self._interpreter.allocate_tensors()
+                wrapper.ResizeInputTensor(index, np.array(array.shape, "int32"), True, subgraph)
+            wrapper.AllocateTensors(subgraph)
             for index, array in zip(self._inputs, inputs):
-                self._interpreter.set_tensor(index, _as_stored(array, self._details[index]))
-            self._interpreter.invoke()
+                wrapper.SetTensor(index, _as_stored(array, self._details[index]), subgraph)
+            wrapper.Invoke(subgraph)
             return [*map(self._value, ports)]
         except (ValueError, RuntimeError) as error:
             raise NotRunnableError(f"LiteRT cannot run it: {str(error)[:300]}") from None

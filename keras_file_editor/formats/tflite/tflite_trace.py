@@ -62,8 +62,10 @@ def _as_floats(weight: TracedWeight, tensor: Any) -> TracedWeight:
 class _Reader:
     """It is also the `Operator` that each lowering gets."""
 
-    def __init__(self, model: TfliteModel, constants: Mapping[str, tuple[str, Tensor]]) -> None:
-        self.model, self.constants = model, constants
+    def __init__(
+        self, model: TfliteModel, constants: Mapping[str, tuple[str, Tensor]], subgraph: int
+    ) -> None:
+        self.model, self.constants, self.subgraph = model, constants, subgraph
         self.ports: dict[int, Port] = {}
         self.levels: dict[Port, Levels] = {}
         self.without_height: dict[
@@ -77,7 +79,7 @@ class _Reader:
         self.scope = ""
 
     def tensor(self, index: int) -> Any:
-        return self.model.tensors[0, index]
+        return self.model.tensors[self.subgraph, index]
 
     def dtype(self, index: int) -> str:
         kind = self.model.kind(self.tensor(index))
@@ -103,7 +105,7 @@ class _Reader:
 
     def port(self, index: int) -> Port:
         if index not in self.ports:
-            path, stored = self.constants[self.model.names[0, index]]
+            path, stored = self.constants[self.model.names[self.subgraph, index]]
             tensor = self.tensor(index)
             if tensor.sparsity is not None:
                 raise NotRunnableError(
@@ -138,7 +140,7 @@ class _Reader:
             port = self.emit("Transpose", port, list(axes))
             return port if shape is None else self.emit("Reshape", port, shape)
         # The converter names a kernel after its layer, as in `model/conv2d_1/Conv2D`.
-        scopes = self.model.names[0, self.indices[number]].partition(";")[0].split("/")
+        scopes = self.model.names[self.subgraph, self.indices[number]].partition(";")[0].split("/")
         self.scope = scopes[-2] if scopes[1:] and scopes[-1].isalnum() else ""
         weight = port.op.weight.rewritten(functools.partial(recipes.Transposed, axes=axes))
         if shape is not None and tuple(shape) != weight.tensor.shape:
@@ -181,12 +183,15 @@ class _Reader:
         """{name: tensor} of the inputs or the outputs, under a signature's names if there
         is one.
         """
-        graph, signatures = self.model.subgraphs[0], listed(self.model.model.signatureDefs)
-        named = [getattr(each, side) for each in signatures if each.subgraphIndex == 0]
+        graph, signatures = (
+            self.model.subgraphs[self.subgraph],
+            listed(self.model.model.signatureDefs),
+        )
+        named = [getattr(each, side) for each in signatures if each.subgraphIndex == self.subgraph]
         names = {end.tensorIndex: text_of(end.name) for end in listed(named[0])} if named else {}
         return {
             names.get(index)
-            or self.model.names[0, index].replace("/", "_").replace(":", "_"): index
+            or self.model.names[self.subgraph, index].replace("/", "_").replace(":", "_"): index
             for index in listed(getattr(graph, side))
         }
 
@@ -195,15 +200,32 @@ def _one_or_named(items: dict[str, Any]) -> Any:
     return items if len(items) > 1 else next(iter(items.values()))
 
 
-def read(model: TfliteModel, constants: Mapping[str, tuple[str, Tensor]]) -> Trace:
+def signatures_of(model: TfliteModel) -> dict[str, int]:
+    """The subgraph of each."""
+    return {text_of(s.signatureKey): s.subgraphIndex for s in listed(model.model.signatureDefs)}
+
+
+def read(
+    model: TfliteModel, constants: Mapping[str, tuple[str, Tensor]], signature: str | None = None
+) -> Trace:
     """`constants` has the path and the stored tensor of each constant, by its name."""
+    signatures, notes = signatures_of(model), []
+    chosen = signature or ("serving_default" if "serving_default" in signatures else None)
+    subgraph = signatures[chosen] if chosen else 0
+    others = [name for name, index in signatures.items() if index != subgraph]
+    if others and not signature:
+        notes.append(
+            f"The signatures {others} are left out. Choose one with `signature=` (`--signature`)."
+        )
     with exported.parsing("TFLite"):
-        operators = [(model.codes[op.opcodeIndex], op) for s, _, op in model.operators() if s == 0]
+        operators = [
+            (model.codes[op.opcodeIndex], op) for s, _, op in model.operators() if s == subgraph
+        ]
         if unknown := [*dict.fromkeys(code for code, _ in operators if code not in LOWERINGS)]:
             raise NotRunnableError(f"Keras has no counterpart for {', '.join(unknown)}.")
         if model.luts:
             raise NotRunnableError("its weights are compressed, and LiteRT cannot run those.")
-        reader = _Reader(model, constants)
+        reader = _Reader(model, constants, subgraph)
         sources = reader.ends("inputs")
         for name, index in sources.items():
             described = {"dtypes": [reader.dtype(index)], "shapes": [_shape(reader.tensor(index))]}
@@ -219,8 +241,10 @@ def read(model: TfliteModel, constants: Mapping[str, tuple[str, Tensor]]) -> Tra
 
     def runner(has_fixed_draws: bool = False) -> InterpreterRunner:  # It reads no random operator.
         return InterpreterRunner(
-            model.window.read(0, model.window.size), order, indices, reader.without_height
+            model.window.read(0, model.window.size), order, indices, reader.without_height, subgraph
         )
 
     quantized = reader.has_quantized_weights
-    return Trace(inputs, outputs, runner, levels=reader.levels, has_quantized_weights=quantized)
+    return Trace(
+        inputs, outputs, runner, notes=notes, levels=reader.levels, has_quantized_weights=quantized
+    )

@@ -9,11 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from ...base import names
+from ...base.errors import KerasFileError
 from ...model.config import write_nested
 from ...model.graph import Call, Component, Graph, Value, built_in, functional, map_nested
 from .emitting.emitter import Line
 from .recorded.regions import Region
 
+_DEEPEST_CHAIN = 750
 _FEWEST_LINES = 4  # For a scope that no recorded layer accounts for.
 
 
@@ -193,8 +195,29 @@ def used_lines(lines: list[Line], outputs: list[Value]) -> list[Line]:
     return [line for line in lines if line.call in used]
 
 
+def _in_stretches(lines: list[Line]) -> list[Line]:
+    """Keras walks a model by recursion, which a very long chain of calls would overflow."""
+    depths: dict[Component, int] = {}
+    for line in lines:
+        depths[line.call] = 1 + max((depths.get(x.layer, 0) for x in _inputs_of(line)), default=0)
+    if max(depths.values()) <= _DEEPEST_CHAIN:
+        return lines
+    stretches = [Region((f"part_{n + 1}",), []) for n in range(len(lines) // _DEEPEST_CHAIN + 1)]
+    return [
+        line._replace(regions=(stretches[n // _DEEPEST_CHAIN],)) for n, line in enumerate(lines)
+    ]
+
+
 def nested(lines: list[Line], outputs: list[Value]) -> tuple[list[Line], list[Value]]:
     """The outermost model's lines and outputs, once every region has become a nested model."""
     for depth in reversed(range(max(len(line.regions) for line in lines))):
         lines, outputs = _nested_at(depth, lines, outputs)
+    while (stretched := _in_stretches(lines)) is not lines:
+        count = len(lines)
+        lines, outputs = _nested_at(0, stretched, outputs)
+        if len(lines) == count:
+            raise KerasFileError(
+                f"it is a chain of more than {_DEEPEST_CHAIN} calls that share their layers, and "
+                "Keras cannot load such a model."
+            )
     return lines, outputs

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from ...base import limits
 from ...base.errors import KerasFileError
 from ...model.trace import Levels, Port, Table, Trace, TracedOp, upstream
 from .closeness import relative_error
@@ -70,12 +71,13 @@ class _Drawer:
         if source.shapes[:1] in ([], [None]):
             raise KerasFileError(f"it does not say how many axes its input {source.name!r} has.")
         self.shape = source.shapes[0] or ()
+        limits.check_tensor(self.shape)
         self.size_names = source.size_names or [None] * len(self.shape)
         readers = list(_readers(source, ops))
-        limits = [_rows_of(op) for op, place in readers if op.type in _GATHERS and place == 1]
+        bounds = [_rows_of(op) for op, place in readers if op.type in _GATHERS and place == 1]
         depths = (op.inputs[1].op.constant for op, _ in readers if op.type == "OneHot")
-        limits += [int(depth()) for depth in depths if depth]
-        self.id_count = min(filter(None, limits), default=None)
+        bounds += [int(depth()) for depth in depths if depth]
+        self.id_count = min(filter(None, bounds), default=None)
         tables = (op.inputs[0].op.attributes.get("table") for op, _ in readers if op.inputs)
         self.known = [key for t in tables if isinstance(t, Table) for key in t.keys.tolist()]
         self.is_split = any(op.type == "StringSplitV2" for op, _ in readers)

@@ -16,6 +16,8 @@ _RENAMED = {
     **dict.fromkeys(("kullback_leibler_divergence", "kld", "KLD"), "kl_divergence"),
     **dict.fromkeys(("cosine_proximity", "cosine"), "cosine_similarity"),
 }
+# A callback finds a metric under the name that `compile` was given.
+_SHORT_NAMES = ("accuracy", "acc", "mae", "mse", "mape", "msle", "MAE", "MSE", "MAPE", "MSLE")
 _ONLY_ABOUT_SPEED = ("jit_compile", "is_legacy_optimizer")
 
 
@@ -24,7 +26,10 @@ def _plain_metrics(metrics: Any) -> Any:
     if is_entry(metrics):
         options = options_of(metrics)
         if metrics["class_name"] == "MeanMetricWrapper" and isinstance(options.get("fn"), str):
-            return options["name"] if options.get("name") in ("accuracy", "acc") else options["fn"]
+            name = str(options.get("name"))  # With several outputs, one's name comes first.
+            short = name.rpartition("_")[2]
+            is_short = short in _SHORT_NAMES and not name.endswith(options["fn"])
+            return short if is_short else options["fn"]
         return {"module": "keras.metrics", **metrics}
     if isinstance(metrics, list):
         listed = metrics[0] if len(metrics) == 1 and isinstance(metrics[0], list) else metrics
@@ -71,6 +76,12 @@ def _optimizer_arguments(layer: Component, migration: Migration) -> Iterator[Not
     if divides_by_a_root and "decay" in before and not before.get("momentum"):
         # The older ones divided by `sqrt(v) + epsilon`, and today's do by `sqrt(v + epsilon)`.
         layer.settings["epsilon"] = (before.get("epsilon") or 1e-7) ** 2
+    if "decay" in before and before.get("weight_decay") and layer.class_name == "AdamW":
+        yield Note(
+            "The AdamW is not Keras's own, which never had `decay`. Keras's multiplies "
+            "`weight_decay` by the learning rate. If the original did not, divide it by that rate.",
+            "left out",
+        )
     if layer.class_name == "Nadam":  # Its `decay` is about the momentum, and is fixed now.
         for key in "decay", "schedule_decay":
             layer.settings.pop(key, None)

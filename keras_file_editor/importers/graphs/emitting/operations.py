@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ....ops import rearranging
+from ....ops import rearranging, windows
 from ....ops.handlers import Handlers
 from ....ops.operands import is_tensor, keras_ops
 from ....ops.sizes import NO_AXIS, Size, positions
@@ -106,6 +106,14 @@ def _take(context: Context, y: IrValue) -> Any:
 @EMITTERS.handles("call")
 def _call(context: Context, y: IrValue) -> Any:
     return y["function"](context.tensor(y.inputs[0]), *map(context.operand, y.inputs[1:]))
+
+
+@EMITTERS.handles("conv_by_tensor")
+def _convolution(context: Context, y: IrValue) -> Any:
+    function = windows.depthwise_convolution if y["is_depthwise"] else windows.convolution
+    _, strides, rates = map(list, y["window"])
+    x, kernel = context.tensor(y.inputs[0]), context.operand(y.inputs[1])
+    return function(x, kernel, strides=strides, padding=y["padding"], dilations=rates)
 
 
 @EMITTERS.handles("transpose")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ....base import limits
 from ....model import elementwise
 from ....ops.sizes import UnsupportedError
 from ....ops.tables import ELEMENTWISE
@@ -17,7 +18,7 @@ from ....runtime.keras_internals import to_numpy
 from ....tensors.tensor import as_dtype
 from . import dims
 from .dims import Dim, Formula
-from .graph import IrGraph, IrValue, has_sizes, require_small
+from .graph import IrGraph, IrValue, has_sizes
 from .rearranging import (
     arange,
     arange_along,
@@ -108,7 +109,7 @@ def apply(op: str, *operands: Any, **settings: Any) -> IrValue:
     inputs = _as_values(operands)
     graph, record = inputs[0].graph, elementwise.BY_NAME.get(op)
     shape = broadcast_shapes(graph, *(each.shape for each in inputs))
-    require_small(shape)
+    limits.check_tensor(shape)
     typed = inputs[1:] if op == "where" else inputs[:1] if op == "power" else inputs
     dtype = next((each.dtype for each in typed if each.known is None), typed[0].dtype)
     dtype = "bool" if record and record.gives_bool else dtype
@@ -206,7 +207,7 @@ def matmul(first: IrValue, second: IrValue) -> IrValue:
     leading = broadcast_shapes(first.graph, first.shape[:-2], second.shape[:-2])
     shape = (*leading, first.shape[-2], second.shape[-1])
     if first.is_constant and second.is_constant:
-        require_small(shape)
+        limits.check_tensor(shape)
         return first.graph.constant(first.array @ second.array, first.dtype)
     return first.graph.add("matmul", [first, second], shape, first.dtype)
 
@@ -242,7 +243,7 @@ def counting(start: IrValue, stop: IrValue, step: IrValue) -> IrValue:
     """`range(start, stop, step)`, whose bounds may be sizes."""
     graph, dtype = start.graph, start.dtype
     if start.is_constant and stop.is_constant:
-        require_small((int(abs((stop.number - start.number) / step.array.item())),))
+        limits.check_tensor((int(abs((stop.number - start.number) / step.array.item())),))
         return graph.constant(np.arange(start.number, stop.number, step.number), dtype)
     first, end = (
         (each.inputs[0] if each.op == "cast" else each).array.item() for each in (start, stop)

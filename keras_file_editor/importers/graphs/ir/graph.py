@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -294,8 +293,3 @@ class IrGraph:
                 for value in (value for value in node.inputs if node in value.uses):
                     value.uses.remove(node)
                     self._recent.append(value.node)
-
-
-def require_small(shape: Shape) -> None:
-    count = math.prod(size for size in shape if isinstance(size, int))
-    limits.check(count, limits.TRACED_TENSOR_ELEMENTS, "The size of a tensor in its graph")

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from ....base import limits
 from ....model.trace import TracedWeight
 from ....ops.sizes import UnsupportedError
 from ....tensors import recipes
 from . import dims
 from .dims import Dim, Formula, Shape
-from .graph import LARGEST_CONSTANT, IrGraph, IrValue, require_small
+from .graph import LARGEST_CONSTANT, IrGraph, IrValue
 
 _FAR = 2**30  # An exporter writes the largest whole number for "to the end".
 
@@ -148,7 +149,7 @@ def broadcast_to(x: IrValue, shape: Sequence[Dim]) -> IrValue:
     x = with_rank(x.inputs[0] if x.op == "broadcast_to" else x, len(shape))
     if shape == x.shape:
         return x
-    require_small(shape)
+    limits.check_tensor(shape)
     count = dims.product_of(shape)
     if x.known is not None and isinstance(count, int) and count <= LARGEST_CONSTANT:
         return x.graph.constant(np.broadcast_to(x.known, dims.fixed(shape)), x.dtype)
@@ -281,7 +282,7 @@ def concatenate(*parts: IrValue, axis: int) -> IrValue:
         sum(sizes) if number == axis else functools.reduce(graph.same_size, sizes)
         for number, sizes in enumerate(zip(*(part.shape for part in parts), strict=True))
     ]
-    require_small(tuple(shape))
+    limits.check_tensor(tuple(shape))
     weights = [part.weight for part in parts if part.weight]
     is_one_weight = len(weights) == len(parts) and len({each.path for each in weights}) == 1
     if len(weights) == len(parts) and all(each.is_constant for each in weights):
@@ -304,7 +305,7 @@ def take(x: IrValue, indices: IrValue, axis: int) -> IrValue:
     is_a_table = x.weight is not None and x.rank == 2 and axis == 0 and indices.rank > 0
     if indices.is_constant and not is_a_table:
         if x.known is not None or x.is_constant:
-            require_small(shape)
+            limits.check_tensor(shape)
             return x.graph.constant(np.take(x.array, indices.array, axis), x.dtype)
         if indices.array.size == 1:
             return reshape(entry(x, axis, indices.number), shape)
@@ -326,7 +327,7 @@ def pad(
         return x
     pairs = tuple(map(tuple, widths))
     shape = tuple(dim + before + after for dim, (before, after) in zip(x.shape, pairs, strict=True))
-    require_small(shape)
+    limits.check_tensor(shape)
     if not dims.is_fixed(flat):
         if mode != "constant":
             raise UnsupportedError("it mirrors its edges by a width that only a run will tell")
@@ -351,7 +352,7 @@ def tile(x: IrValue, repeats: Sequence[Dim]) -> IrValue:
     if set(counts) <= {1}:
         return x
     shape = tuple(dim * count for dim, count in zip(x.shape, counts))
-    require_small(shape)
+    limits.check_tensor(shape)
     if not dims.is_fixed(counts):
         apart = expand_dims(x, *range(0, 2 * x.rank, 2))
         wanted = [size for pair in zip(counts, x.shape) for size in pair]
@@ -363,7 +364,7 @@ def tile(x: IrValue, repeats: Sequence[Dim]) -> IrValue:
 
 def arange(graph: IrGraph, count: Dim) -> IrValue:
     if isinstance(count, int):
-        require_small((count,))
+        limits.check_tensor((count,))
         return graph.constant(np.arange(count), "int32")
     return graph.add("arange", [graph.constant(count)], (count,), "int32")
 

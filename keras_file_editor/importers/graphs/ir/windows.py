@@ -45,6 +45,8 @@ class Window(NamedTuple):
 
 
 def window_of(y: IrValue) -> Window:
+    if y.op == "conv_by_tensor":
+        return y["window"]
     settings = y["layer"].settings
     sizes = settings.get("kernel_size") or settings["pool_size"]
     rates = settings.get("dilation_rate") or [1] * len(sizes)
@@ -88,14 +90,9 @@ def conv(
     window, weight = Window(tuple(sizes), tuple(strides), tuple(rates)), x.graph.as_weight(kernel)
     channels = inputs * outputs if is_depthwise else outputs
     if weight is None:
-        function = (
-            keras_windows.depthwise_convolution if is_depthwise else keras_windows.convolution
-        )
-        convolve = functools.partial(
-            function, strides=list(strides), padding=padding, dilations=list(rates)
-        )
         shape = (x.shape[0], *window.output_sizes(x, padding), channels)
-        return calls.call(convolve, x, kernel, result=(shape, x.dtype))[0]
+        settings = {"window": window, "padding": padding, "is_depthwise": is_depthwise}
+        return x.graph.add("conv_by_tensor", [x, kernel], shape, x.dtype, **settings)
     if not isinstance(x.shape[-1], int):
         x = rearranging.reshape(x, (*x.shape[:-1], inputs))
     if is_depthwise:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+
 from ....model.trace import Port, Trace, TracedOp, upstream
 from ....ops.handlers import Handlers
 from . import onnx_computing, onnx_quantized, onnx_rearranging, onnx_recurrent, onnx_windows
@@ -22,6 +24,8 @@ def _name_of(port: Port) -> str:
 
 def _how_to_cut_off(unknown: list[TracedOp], trace: Trace) -> str:
     """Name the last tensors that can be computed, or else the first ones after the gap."""
+    if trace.source == "the module":  # Its export is no file of the user's.
+        return ""
     behind, computed = set(unknown), set(trace.input_ops)
     last: list[Port] = []
     for op in upstream(trace.output_ports):
@@ -43,7 +47,7 @@ def _how_to_cut_off(unknown: list[TracedOp], trace: Trace) -> str:
     names = list(dict.fromkeys(names))
     return (
         f" To get the part {part} that, call `extract({side}={names})` first "
-        f"(`edit --extract-{side} {','.join(names)}`)."
+        f"(`edit --extract-{side} {shlex.quote(','.join(names))}`)."
     )
 
 

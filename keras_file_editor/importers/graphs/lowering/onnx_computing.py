@@ -197,6 +197,8 @@ _REDUCTIONS = {
 @HANDLERS.handles(*_REDUCTIONS)
 def _reduce(op: TracedOp, x: IrValue, given: IrValue | None = None) -> IrValue:
     axes, (before, name, after) = listed(op, "axes", given), _REDUCTIONS[op.type]
+    if before and x.dtype == "float16":  # A sum of squares soon passes its largest number.
+        return ir.cast(_reduce(op, ir.cast(x, "float32"), given), x.dtype)
     if not axes and not op.attributes.get("noop_with_empty_axes"):
         axes = list(range(x.rank))
     largest = ir.reduce("max", x, axes) if before == "exp" else None  # Or `exp` might overflow.
@@ -289,7 +291,7 @@ def _unit_norm(op: TracedOp, x: IrValue) -> IrValue:
 
 @HANDLERS.handles("LRN")
 def _local_response_normalization(op: TracedOp, x: IrValue) -> IrValue:
-    size, image = op.attributes["size"], channels_last(x)
+    size, image = op.attributes["size"], ir.cast(channels_last(x), "float32")
     if size % 2 == 0:
         raise UnsupportedError("its window has an even size")
     function = functools.partial(
@@ -299,4 +301,5 @@ def _local_response_normalization(op: TracedOp, x: IrValue) -> IrValue:
         alpha=number(op, "alpha", 1e-4) / size,
         beta=number(op, "beta", 0.75),
     )
-    return channels_first(ir.call(function, image, result=(image.shape, x.dtype))[0])
+    (result,) = ir.call(function, image, result=(image.shape, image.dtype))
+    return channels_first(ir.cast(result, x.dtype))

@@ -154,6 +154,8 @@ def _depth_to_space(op: TracedOp, x: IrValue) -> IrValue:
 
 @HANDLERS.handles("SpaceToDepth")
 def _space_to_depth(op: TracedOp, x: IrValue) -> IrValue:
+    if op.attributes.get("mode") == "CRD":
+        raise UnsupportedError("it has the mode CRD")
     return channels_first(ir.space_to_depth(channels_last(x), op.attributes["blocksize"]))
 
 

@@ -49,11 +49,20 @@ def zeros_before_a_maximum(y: IrValue) -> IrValue:
     return again(y, y.inputs, value=0)
 
 
+def _is_reshaped_next(y: IrValue) -> bool:
+    while has_one_use(y) and y.uses[0].op in ir.ELEMENTWISE_OPS:
+        y = y.uses[0].outputs[0]
+    return all(node.op == "reshape" for node in y.uses)
+
+
 @rule("conv", "pool")
 def without_height(y: IrValue) -> IrValue:
     x, spec, window = y.inputs[0], y["layer"], ir.window_of(y)
     made = x.inputs[0] if x.op == "transpose" else x
-    require(x.rank == 4 and made.op == "reshape" and made.inputs[0].rank == 3, "it is no sequence")
+    require(x.rank == 4 and made.op == "reshape", "its input was given no axis")
+    require(
+        made.inputs[0].rank == 3 or (x.shape[2] != 1 and _is_reshaped_next(y)), "it is no sequence"
+    )
     flat = [axis for axis in (0, 1) if x.shape[axis + 1] == window.sizes[axis] == 1]
     kept = 1 - require(flat, "it has a height")[0]
     if y.op == "conv":
@@ -68,14 +77,18 @@ def without_height(y: IrValue) -> IrValue:
 @rule("batch_to_space")
 def dilation(y: IrValue) -> IrValue:
     """TensorFlow pads the end up to a multiple of the rate, and crops that off again."""
-    conv = operand(y, "conv")
+    conv = operand(y, "conv", "conv_by_tensor")
     spread, window = operand(conv, "space_to_batch"), ir.window_of(conv)
     require(spread["rates"] == y["rates"] and len(y["rates"]) == len(window.sizes), "rates differ")
     require({*window.strides, *window.rates} == {1} and has_one_use(conv), "it has a stride")
-    require(conv["layer"].settings["padding"] == "valid", "it pads the moved pixels")
+    settings = conv["layer"].settings if conv.op == "conv" else conv.node.attributes
+    require(settings["padding"] == "valid", "it pads the moved pixels")
     widths = [(a - c, b - d) for (a, b), (c, d) in zip(spread["widths"], y["widths"])]
     require(dims.is_fixed(width for pair in widths for width in pair), "its padding is not fixed")
     x = ir.pad_sides(spread.inputs[0], widths)
+    if conv.op == "conv_by_tensor":
+        kernel, is_depthwise = conv.inputs[1], conv["is_depthwise"]
+        return ir.conv(x, kernel, window.strides, y["rates"], "valid", is_depthwise=is_depthwise)
     return _again_with(conv, x, window._replace(rates=y["rates"]), "valid")
 
 

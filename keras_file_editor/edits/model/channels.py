@@ -1,0 +1,210 @@
+"""`to_channels_last`.
+
+The calls are visited in order. Each tensor that had its channels first gets a twin that has them
+last, as soon as one can be had without moving anything:
+
+    an input that is an image           the same input, with its new shape
+    the result of Permute((3, 1, 2))    the tensor that went into that Permute
+    a layer with "channels_first"       the same layer with "channels_last", on its input's twin
+    a ReLU, an Add, a BatchNorm         the same layer, if each of its inputs has a twin
+
+A Permute is put in only where a layer needs the form that is missing.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...base.errors import KerasFileError
+from ...model.automatic_names import is_automatic
+from ...model.graph import (
+    Call,
+    Component,
+    Graph,
+    Value,
+    built_in,
+    find_all,
+    map_nested,
+    name_in_graph,
+)
+from ...runtime.shapes import Spec
+from .finding import free_name
+from .outcome import Outcome
+
+_IGNORE_THE_ORDER_OF_AXES = {
+    *(
+        "Activation",
+        "ReLU",
+        "LeakyReLU",
+        "ELU",
+        "Identity",
+        "Dropout",
+        "GaussianNoise",
+        "Rescaling",
+    ),
+    *("GaussianDropout", "Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum"),
+    *("Relu", "Sigmoid", "Tanh", "Clip", "Cast", "TrueDivide", "Divide"),
+}
+_WITH_AN_AXIS = ("BatchNormalization", "GroupNormalization", "Concatenate", "Softmax")
+
+
+def has_channels_first(layer: Component) -> bool:
+    return layer.settings.get("data_format") == "channels_first"
+
+
+def _to_last(rank: int) -> list[int]:
+    return [*range(2, rank), 1]
+
+
+def _to_first(rank: int) -> list[int]:
+    return [rank - 1, *range(1, rank - 1)]
+
+
+def _permutes(layer: Component, order: Any) -> bool:
+    dims = list(layer.settings["dims"]) if layer.class_name == "Permute" else []
+    return len(dims) > 1 and dims == order(len(dims) + 1)
+
+
+def _mixes_the_last_axis(layer: Component) -> bool:
+    return layer.settings.get("activation") in ("softmax", "log_softmax", "glu", "sparsemax")
+
+
+def _works_in_either_order(layer: Component, call: Call) -> bool:
+    if len(layer.calls) > 1 or not layer.is_built_in:
+        return False
+    if layer.class_name in _WITH_AN_AXIS:
+        return layer.settings.get("axis") == 1
+    arguments = [layer.settings.get(key) for key in ("scale", "offset", "noise_shape")]
+    plain = [item for item in call.args if not isinstance(item, Value | list)]
+    has_arrays = any(isinstance(item, list | dict | Component) for item in (*arguments, *plain))
+    return (
+        layer.class_name in _IGNORE_THE_ORDER_OF_AXES
+        and not has_arrays
+        and not _mixes_the_last_axis(layer)
+    )
+
+
+class _Mover:
+    """
+    Attributes:
+        twins: For a tensor of the old graph, the one of the new graph with its channels last.
+        only_as_twins: The tensors that the new graph has only with their channels last.
+        stand_ins: For a tensor that is gone, another with the values and axes that it had.
+    """
+
+    def __init__(self, graph: Graph, specs: dict[Value, Spec]) -> None:
+        self.graph, self.specs = graph, specs
+        self.twins: dict[Value, Value] = {}
+        self.stand_ins: dict[Value, Value] = {}
+        self.only_as_twins: set[Value] = set()
+
+    def rank_of(self, value: Value) -> int:
+        return len(self.specs[value].shape or ()) if value in self.specs else 0
+
+    def permuted(self, value: Value, dims: list[int], dtype: str | None) -> Value:
+        name = free_name("permute", set(map(name_in_graph, self.graph.layers)))
+        layer = built_in("Permute", name=name, dims=dims, dtype=dtype)
+        layer.calls = [Call([value])]
+        self.graph.layers.append(layer)
+        return Value(layer)
+
+    def last(self, value: Value) -> Value:
+        if value not in self.twins:
+            order, dtype = _to_last(self.rank_of(value)), self.specs[value].dtype
+            self.twins[value] = self.permuted(self.as_it_was(value), order, dtype)
+        return self.twins[value]
+
+    def as_it_was(self, value: Value) -> Value:
+        if value in self.only_as_twins and value not in self.stand_ins:
+            order, dtype = _to_first(self.rank_of(value)), self.specs[value].dtype
+            self.stand_ins[value] = self.permuted(self.twins[value], order, dtype)
+        return self.stand_ins.get(value, value)
+
+    def is_its_own_twin(self, value: Value) -> None:
+        self.twins[value] = value
+        self.only_as_twins.add(value)
+
+    def visit(self, layer: Component, number: int) -> None:
+        call, result = layer.calls[number], Value(layer, number)
+        inputs = list(find_all(Value, call.args))
+        have_twins = bool(inputs) and all(value in self.twins for value in inputs)
+        if _permutes(layer, _to_last) and have_twins:
+            self.stand_ins[result] = self.twins[inputs[0]]
+            return
+        are_alike = {self.rank_of(value) for value in inputs} == {self.rank_of(result)}
+        is_moved = have_twins and are_alike and _works_in_either_order(layer, call)
+        if has_channels_first(layer) and self.rank_of(inputs[0]) > 2:
+            if _mixes_the_last_axis(layer):
+                raise KerasFileError(
+                    f"the activation of {layer.name!r} works along the image's width, so the layer "
+                    "cannot have its channels last. Give it a layer of its own first."
+                )
+            is_moved = True
+        change = self.last if is_moved else self.as_it_was
+        call.args = map_nested(lambda x: change(x) if isinstance(x, Value) else x, call.args)
+        call.kwargs = map_nested(
+            lambda x: self.as_it_was(x) if isinstance(x, Value) else x, call.kwargs
+        )
+        if is_moved and layer.class_name in _WITH_AN_AXIS:
+            layer.settings["axis"] = -1
+        if is_moved and self.rank_of(result) > 2:
+            self.is_its_own_twin(result)
+        elif _permutes(layer, _to_first):
+            self.twins[result] = call.args[0]
+
+
+def _images_among_inputs(graph: Graph) -> list[Value]:
+    """Those that reach a layer which takes channels first, with their axes still in that order."""
+    images: set[Value] = set()
+    for layer, number in reversed(graph.calls_in_order()):
+        call = layer.calls[number]
+        passes_it_on = Value(layer, number) in images and _works_in_either_order(layer, call)
+        if has_channels_first(layer) or _permutes(layer, _to_last) or passes_it_on:
+            images.update(find_all(Value, call.args))
+    return [value for value in graph.input_values if value in images]
+
+
+def has_them_first_at_its_ends(model: Component) -> bool:
+    assert model.graph
+    gives_one = any(_permutes(value.layer, _to_first) for value in model.graph.output_values)
+    return gives_one or bool(_images_among_inputs(model.graph))
+
+
+def to_channels_last(model: Component, specs: dict[Value, Spec]) -> Outcome:
+    """`model` is a Functional one, and has no layer with its channels first inside another."""
+    graph = model.graph
+    assert graph
+    mover = _Mover(graph, specs)
+    images = [value for value in _images_among_inputs(graph) if mover.rank_of(value) > 2]
+    converted = [layer for layer in graph.layers if has_channels_first(layer)]
+    for value in images:
+        mover.is_its_own_twin(value)
+    for layer, number in graph.calls_in_order():
+        mover.visit(layer, number)
+    for layer in converted:
+        layer.settings["data_format"] = "channels_last"
+    for value in images:
+        batch, channels, *sides = value.layer.settings["batch_shape"]
+        value.layer.settings["batch_shape"] = [batch, *sides, channels]
+    old_outputs = graph.output_values
+    moved = [
+        value for value in old_outputs if value in mover.twins and value not in mover.stand_ins
+    ]
+    new = {
+        value: mover.twins[value] if value in moved else mover.as_it_was(value)
+        for value in old_outputs
+    }
+    graph.outputs = map_nested(lambda x: new[x] if isinstance(x, Value) else x, graph.outputs)
+    if not (images or moved or converted):
+        raise KerasFileError("it has no input, output or layer with its channels first.")
+    gone = graph.drop_unused_calls()
+    for old, value in new.items():  # An output is called after its layer.
+        is_named = old.layer in gone and not is_automatic(name_in_graph(old.layer), "Permute")
+        if is_named and len(value.layer.calls) == 1:
+            value.layer.rename(name_in_graph(old.layer))
+    model.fields.pop("build_config", None)
+    ends = [f"the input {value.layer.name!r}" for value in images]
+    ends += [f"the output {name_in_graph(new[value].layer)!r}" for value in moved]
+    effect = "the predictions stay the same"
+    effect += f", with the channels last in {' and '.join(ends)}" if ends else ""
+    return Outcome(effect, changed=set(converted))

@@ -1,0 +1,1 @@
+"""A live PyTorch module, which comes in by way of ONNX."""

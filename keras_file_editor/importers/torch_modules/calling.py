@@ -1,0 +1,147 @@
+"""Calling a module on a flat list of arrays, and leaving it as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from ...base.errors import KerasFileError
+from ...model.trace import NotRunnableError, Port
+
+Shape = tuple[int | None, ...]
+
+
+@contextlib.contextmanager
+def evaluating(module: Any) -> Iterator[None]:
+    """Inside, it is in `eval` mode. Its modes and PyTorch's random state are restored after."""
+    modes = {each: each.training for each in module.modules()}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            with contextlib.suppress(NotImplementedError):  # An exported program has only one mode.
+                module.eval()
+            yield
+    finally:
+        for each, mode in modes.items():
+            each.training = mode
+
+
+def _as_tensor(item: Any) -> Any:
+    return torch.from_numpy(item.copy()) if isinstance(item, np.ndarray) else item
+
+
+def _as_array(tensor: Any) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy().copy()
+
+
+def _positional_names(module: Any, count: int) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return [*names[:count], *(f"input_{number}" for number in range(len(names), count))]
+
+
+def _checked_shape(name: str, given: Any, tensor: Any) -> Shape:
+    if given is None:
+        return (None, *tensor.shape[1:])[: tensor.ndim]
+    is_a_shape = isinstance(given, Sequence) and len(given) == tensor.ndim
+    if not is_a_shape or any(size not in (None, own) for size, own in zip(given, tensor.shape)):
+        raise KerasFileError(
+            f"The example for {name!r} has the shape {tuple(tensor.shape)}. In `shapes`, expected "
+            f"that with None for each free size. Received: {given!r}"
+        )
+    return tuple(given)
+
+
+class FlatModule(torch.nn.Module):
+    """The user's module, with its tensors as positional arguments and as a flat result.
+
+    Attributes:
+        names: Those of the arguments that are tensors. Any other keeps its value from the example.
+        example: Their values in the example.
+        shapes: Their shapes, with None for a free size.
+        output_keys: If the module gives a dict of tensors, its keys.
+    """
+
+    def __init__(self, module: Any, inputs: Any, shapes: Any) -> None:
+        super().__init__()
+        self.module, self._by_keyword = module, isinstance(inputs, Mapping)
+        if not isinstance(inputs, Mapping | tuple | list):
+            has_own_tuple = (
+                isinstance(shapes, Sequence) and shapes and isinstance(shapes[0], Sequence)
+            )
+            inputs, shapes = (inputs,), shapes if has_own_tuple else (shapes,)
+        keys = list(inputs) if self._by_keyword else _positional_names(module, len(inputs))
+        values = inputs.values() if self._by_keyword else inputs
+        self._arguments = dict(zip(keys, map(_as_tensor, values)))
+        self.names = [key for key, value in self._arguments.items() if torch.is_tensor(value)]
+        others = [value for key, value in self._arguments.items() if key not in self.names]
+        if not self.names or any(map(torch.is_tensor, pytree.tree_leaves(others))):
+            raise KerasFileError(
+                "Expected `inputs` as a tensor, a tuple of tensors or a dict of keywords, with no "
+                "list or dict of tensors inside. Wrap a module that takes one in another module."
+            )
+        by_name = dict(shapes) if isinstance(shapes, Mapping) else dict(zip(keys, shapes or ()))
+        if unknown := by_name.keys() - {*keys}:
+            raise KerasFileError(f"`shapes` names {unknown.pop()!r}, and the inputs are {keys}.")
+        tensors = [self._arguments[name] for name in self.names]
+        self.example = [*map(_as_array, tensors)]
+        self.shapes = [_checked_shape(n, by_name.get(n), x) for n, x in zip(self.names, tensors)]
+        self.output_keys: list[str] = []
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        given = self._arguments | dict(zip(self.names, tensors))
+        result = self.module(**given) if self._by_keyword else self.module(*given.values())
+        if isinstance(result, Mapping) and all(map(torch.is_tensor, result.values())):
+            self.output_keys = [*map(str, result)]
+            return tuple(result.values())
+        leaves = [each for each in pytree.tree_leaves(result) if each is not None]
+        if others := [each for each in leaves if not torch.is_tensor(each)]:
+            raise TypeError(
+                f"it gives a {type(others[0]).__name__}, which is no tensor. For a model from "
+                "transformers, set `config.use_cache = False`"
+            )
+        return tuple(leaves)
+
+    def tensors_for(self, arrays: Sequence[np.ndarray]) -> tuple[Any, ...]:
+        likes = (self._arguments[name] for name in self.names)
+        return tuple(_as_tensor(np.asarray(x)).to(like) for x, like in zip(arrays, likes))
+
+    def predict(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        try:
+            with evaluating(self), torch.no_grad(), without_fast_path():
+                return [*map(_as_array, self(*self.tensors_for(arrays)))]
+        except Exception as error:  # It is the user's code.
+            raise NotRunnableError(
+                f"the module fails with {type(error).__name__}: {str(error)[:300]}"
+            ) from error
+
+
+@contextlib.contextmanager
+def without_fast_path() -> Iterator[None]:
+    """On that path, a transformer is one fused operator, and gives zeros for padded steps."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+class ModuleRunner:
+    """A `Runner` that gives the outputs alone."""
+
+    def __init__(
+        self, module: FlatModule, outputs: list[Port], has_fixed_draws: bool = False
+    ) -> None:
+        self._module, self._outputs = module, outputs
+
+    def __call__(
+        self, inputs: Sequence[np.ndarray], ports: Collection[Port]
+    ) -> dict[Port, np.ndarray]:
+        return dict(zip(self._outputs, self._module.predict(inputs)))

@@ -1,0 +1,95 @@
+"""Writing a module as ONNX with one of PyTorch's two exporters, and keeping what training needs.
+
+By default both fold each BatchNorm into its convolution and leave Dropout out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from .calling import FlatModule, evaluating, without_fast_path
+
+_OPSET = 18
+_FEWEST_IN_AN_EXAMPLE = 2  # PyTorch's present exporter takes a size of 1 for a fixed one.
+
+
+def _dropout_with_its_rate(graph: Any, x: Any, rate: Any, is_training: Any) -> Any:
+    ratio = graph.op("Cast", rate, to_i=onnx.TensorProto.FLOAT)
+    return graph.op("Dropout", x, ratio, outputs=2)[0]
+
+
+@contextlib.contextmanager
+def _exporting(module: FlatModule, kinds_that_train: str) -> Iterator[None]:
+    """Modules whose class name matches are traced as in training, which shows their dropout."""
+    logging.disable(logging.WARNING)
+    try:
+        with evaluating(module), without_fast_path(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for each in module.modules():
+                each.training = bool(re.search(kinds_that_train, type(each).__name__))
+            with contextlib.redirect_stdout(io.StringIO()):
+                yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _output_names(count: int) -> list[str]:
+    return [f"output {number}" for number in range(count)]
+
+
+def with_torchscript(module: FlatModule, path: Path, output_count: int) -> None:
+    free = {
+        name: {axis: f"{name} {axis}" for axis, size in enumerate(shape) if size is None}
+        for name, shape in zip(module.names, module.shapes)
+    }
+    torch.onnx.register_custom_op_symbolic("aten::dropout", _dropout_with_its_rate, _OPSET)
+    try:
+        with _exporting(module, "Attention"):
+            torch.onnx.export(
+                module,
+                module.tensors_for(module.example),
+                str(path),
+                dynamo=False,
+                opset_version=_OPSET,
+                input_names=module.names,
+                output_names=_output_names(output_count),
+                dynamic_axes=free,
+                training=torch.onnx.TrainingMode.PRESERVE,
+                do_constant_folding=False,
+                keep_initializers_as_inputs=True,  # Or weights with equal values become one.
+            )
+    finally:
+        torch.onnx.unregister_custom_op_symbolic("aten::dropout", _OPSET)
+
+
+def with_dynamo(module: FlatModule, path: Path, output_count: int) -> None:
+    example, free = [], []
+    for array, shape in zip(module.example, module.shapes):
+        axes = [axis for axis, size in enumerate(shape) if size is None]
+        for axis in (axis for axis in axes if array.shape[axis] < _FEWEST_IN_AN_EXAMPLE):
+            array = np.repeat(array, _FEWEST_IN_AN_EXAMPLE, axis)
+        example.append(array)
+        free.append(dict.fromkeys(axes, torch.export.Dim.DYNAMIC))
+    with _exporting(module, "Attention|^Dropout$"):
+        program: Any = torch.onnx.export(
+            module,
+            module.tensors_for(example),
+            dynamo=True,
+            dynamic_shapes=(tuple(free),),
+            input_names=module.names,
+            output_names=_output_names(output_count),
+            optimize=False,
+            verbose=False,
+        )
+        program.save(path, external_data=True)

@@ -1,0 +1,104 @@
+"""What a module knows and its ONNX graph does not: what trains, and what is only for training."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...base import text
+from ...model.trace import Trace, TracedOp, upstream
+from .calling import FlatModule, ModuleRunner, Shape
+
+_PREFIX = re.compile(r"^module[._/]")  # That of the `FlatModule` around the user's.
+_WITH_KERNELS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_RECURRENT = ("LSTM", "GRU", "RNN")
+_KEEP_A_WEIGHT = ("Constant", "Identity", "Transpose", "Slice", "Split", "Reshape", "Unsqueeze")
+_ONLY_FOR_TRAINING = re.compile(r"Dropout[123]d|AlphaDropout|DropPath|StochasticDepth|DropBlock")
+
+
+def _folded_into_layers(ops: list[TracedOp]) -> set[TracedOp]:
+    """The constants that a layer's weight is computed from, as under weight normalization."""
+    from_inputs: set[TracedOp] = set()
+    folded: set[TracedOp] = set()
+    for op in ops:
+        if op.type == "Placeholder" or any(port.op in from_inputs for port in op.inputs):
+            from_inputs.add(op)
+        weights = op.inputs[1:4] if op.type in _RECURRENT else op.inputs[1:2]
+        for port in weights if op.type in (*_WITH_KERNELS, *_RECURRENT) else ():
+            sources = [] if port.op in from_inputs else upstream([port])
+            is_computed = any(each.type not in _KEEP_A_WEIGHT for each in sources)
+            if op.type in _RECURRENT or is_computed:
+                folded.update(sources)
+    return folded
+
+
+def _rate_of(module: Any) -> float:
+    rates = (getattr(module, name, None) for name in ("p", "drop_prob", "dropout"))
+    return next((rate for rate in rates if isinstance(rate, int | float)), 0)
+
+
+def _notes(flat: FlatModule) -> Iterator[str]:
+    found: dict[str, list[str]] = {}
+    for name, module in flat.module.named_modules():
+        kind = type(module).__name__
+        is_stacked = kind in _RECURRENT and module.num_layers > 1
+        if (_ONLY_FOR_TRAINING.search(kind) or is_stacked) and _rate_of(module):
+            what = "The dropout of {} only acts in training, and is left out."
+        elif any(hasattr(module, each) for each in ("parametrizations", "weight_g", "weight_orig")):
+            what = "In {}, the parametrization is folded into the weight, which now trains freely."
+        elif kind == "Embedding" and module.padding_idx is not None and module.weight.requires_grad:
+            what = "In {}, the row for `padding_idx` now trains like any other."
+        else:
+            continue
+        found.setdefault(what, []).append(repr(name or kind))
+    for what, names in found.items():
+        yield what.format(text.some_of(names))
+
+
+def _size_names(shape: Shape, example: np.ndarray) -> list[str | None]:
+    """Two inputs that have one size along one axis in the example are taken to have it always."""
+    sizes = enumerate(zip(shape, example.shape))
+    return [None if fixed else f"{size} along axis {axis}" for axis, (fixed, size) in sizes]
+
+
+def _all_inputs(trace: Trace, flat: FlatModule) -> list[TracedOp]:
+    """An exporter leaves out an input that no output depends on, but the module still takes it."""
+    used, inputs = {op.name: op for op in trace.input_ops}, []
+    for number, (name, shape) in enumerate(zip(flat.names, flat.shapes)):
+        dtypes = [flat.example[number].dtype.name]
+        op = used.get(name) or TracedOp(name, "Placeholder", dtypes=dtypes, position=-1 - number)
+        op.shapes, op.size_names = [shape], _size_names(shape, flat.example[number])
+        inputs.append(op)
+    return inputs
+
+
+def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
+    """The trace of the module's export, which this changes."""
+    parameters = dict(flat.named_parameters(remove_duplicate=False))
+    ops = upstream(trace.output_ports)
+    folded = _folded_into_layers(ops)
+    for op in ops:
+        if op.weight:
+            parameter = parameters.get(op.name)
+            trains = parameter is not None and parameter.requires_grad
+            is_constant = parameter is None or op in folded
+            op.weight = replace(op.weight, trains=trains, is_constant=is_constant)
+        if op.type != "Placeholder":
+            op.name = _PREFIX.sub("", op.name)
+    inputs = _all_inputs(trace, flat)
+    ports = trace.output_ports
+    return replace(
+        trace,
+        inputs=inputs if inputs[1:] else inputs[0],
+        outputs=dict(zip(flat.output_keys, ports)) if flat.output_keys else trace.outputs,
+        runner=functools.partial(ModuleRunner, flat, ports),
+        notes=[*trace.notes, *_notes(flat)],
+        output_names=sorted(flat.output_keys),
+        example=flat.example,
+        source="the module",
+    )

@@ -1,0 +1,68 @@
+"""Saving as ONNX: Keras's own exporter writes the file, and onnxruntime proves it."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from .. import formats
+from ..base.errors import KerasFileError, RepairError, about_file
+from ..importers.graphs.samples import Samples
+from ..runtime import run
+from ..storage.atomic import replacing
+from ..storage.files import Files
+from . import planning, references
+from .from_trace import MayRun
+from .trace_check import Check
+from .workspace import Workspace
+
+_FREE_SIZE = 32  # Keras exports only a model that has been called.
+
+
+def save(workspace: Workspace, target: Path) -> None:
+    saved, custom = workspace.view, workspace.custom_objects
+    plan = planning.work_out(saved, None, {}, custom, may_run=MayRun(workspace.original)).plan
+    if plan.losses:
+        raise RepairError(
+            f"it needs a repair that is not exact. Call `repair` first.\n{plan}", file=saved.label
+        )
+    model = references.loaded(plan._applied_to(saved), custom)
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Files()) as files:
+        path = Path(folder) / "model.onnx"
+        try:
+            with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                run.predict(
+                    model.model,
+                    [
+                        np.zeros([n or _FREE_SIZE for n in x.shape], x.dtype)
+                        for x in model.model.inputs
+                    ],
+                )
+                model.model.export(str(path), format="onnx")
+        except Exception as error:  # Keras's exporter raises whatever its converter does.
+            raise KerasFileError(
+                f"Keras cannot export it as ONNX ({type(error).__name__}: {str(error)[:300]}). "
+                "It needs tf2onnx and KERAS_BACKEND=tensorflow, or KERAS_BACKEND=torch.",
+                file=saved.label,
+            ) from None
+        with about_file(saved.label):
+            exported = formats.read(path, files).export
+            assert exported.trace
+            trace = exported.trace()
+            difference = Check(model, trace, Samples(trace)).first_difference()
+        if difference:
+            raise RepairError(
+                f"Keras's ONNX export of it is wrong: in onnxruntime, {difference.description}. "
+                "Nothing was written. Try another KERAS_BACKEND, or fix its free sizes with "
+                "`set_input_shape`.",
+                file=saved.label,
+            )
+        with replacing(target) as written, path.open("rb") as source:
+            shutil.copyfileobj(source, written)

@@ -1,0 +1,108 @@
+"""TensorFlow's graphs at their edges: values, sizes, signatures and outputs."""
+
+import inspect
+
+import keras
+import numpy as np
+import pytest
+
+from keras_file_editor import KerasFileEditor, KerasFileError, Plan
+from keras_file_editor.model import elementwise
+
+tf = pytest.importorskip("tensorflow")
+FLOATS = np.float32([[-7.5, -2, -1, -0.5, -1e-9, 0, 0.3, 0.5, 1, 1.5, 2.5, 7, 1e6]])
+
+
+def saved(function, *specs):
+    module = tf.Module()
+    module.function = tf.function(function, input_signature=specs, autograph=False)
+    tf.saved_model.save(module, "saved", module.function)
+
+
+def rebuilt(path="saved", **options):
+    editor = KerasFileEditor(path)
+    editor.repair(**options)
+    editor.save("m.keras")
+    return keras.saving.load_model("m.keras")
+
+
+def test_each_record_computes_what_tensorflow_does():
+    """One model has every operation that takes floats, so a new record is tested by itself."""
+
+    def results(x):
+        found = {}
+        for record in (
+            each for each in elementwise.BY_NAME.values() if hasattr(tf.raw_ops, each.tensorflow)
+        ):
+            operation = getattr(tf.raw_ops, record.tensorflow)
+            operands = [x] if record in elementwise.UNARY else [x, tf.reverse(x, [1]) + 0.25]
+            names = inspect.signature(operation).parameters
+            if "logical" not in record.name and "bitwise" not in record.name:
+                found[record.name] = operation(**dict(zip(names, operands)))
+        return found
+
+    saved(results, tf.TensorSpec((None, 13)))
+    editor = KerasFileEditor("saved")
+    with pytest.warns(match="not checked"):
+        editor.apply(editor.plan_repair())  # Some give NaN for most inputs, which proves nothing.
+    editor.save("m.keras")
+    got, wanted = keras.saving.load_model("m.keras").predict_on_batch(FLOATS), results(FLOATS)
+    assert len(wanted) > 50
+    for name in wanted:
+        np.testing.assert_allclose(got[name], wanted[name], 1e-4, 1e-6, err_msg=name)
+
+
+CASES = {
+    "floor division": (lambda x: x // 3, np.int32([[-7, -3, 0, 7, 2**24 + 1, 2**31 - 1]])),
+    "division towards zero": (lambda x: tf.truncatediv(x, 3), np.int32([[-7, -3, 0, 2**24 + 4]])),
+    "buckets": (lambda x: tf.raw_ops.Bucketize(input=x, boundaries=[-1, 0.5, 7]), FLOATS),
+    "a slice past the end": (lambda x: x[:, 1:20] * 2, FLOATS[:, :4]),
+    "a reversed slice": (lambda x: x[:, -2::-2], FLOATS),
+    "a size below zero": (lambda x: x + tf.cast(tf.shape(x)[1] - 5, x.dtype), FLOATS[:, :2]),
+    "an eye of a free size": (lambda x: x[:, None] + tf.eye(tf.shape(x)[1]), FLOATS[:, :3]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_edge_is_as_in_tensorflow(name):
+    function, x = CASES[name]
+    saved(function, tf.TensorSpec((None, None), x.dtype))
+    np.testing.assert_array_equal(rebuilt().predict_on_batch(x), function(tf.constant(x)))
+
+
+@pytest.mark.parametrize("path", ["saved", "m.tflite"])
+def test_a_signature_is_chosen_and_the_others_are_named(path):
+    module, spec = tf.Module(), [tf.TensorSpec((None, 13))]
+    module.first = tf.function(lambda x: x * 2, input_signature=spec, autograph=False)
+    module.second = tf.function(lambda x: x - 1, input_signature=spec, autograph=False)
+    tf.saved_model.save(module, "saved", {"serving_default": module.first, "less": module.second})
+    if path == "m.tflite":
+        pytest.importorskip("ai_edge_litert")
+        with open(path, "wb") as file:
+            file.write(tf.lite.TFLiteConverter.from_saved_model("saved").convert())
+    assert "['less'] are left out" in str(KerasFileEditor(path).repair())
+    np.testing.assert_array_equal(
+        rebuilt(path, signature="less").predict_on_batch(FLOATS), FLOATS - 1
+    )
+    KerasFileEditor(path).repair(signature="less").save("plan.json")
+    KerasFileEditor(path).apply(Plan.load("plan.json"))
+    with pytest.raises(KerasFileError, match=r"no signature 'other'.*less"):
+        KerasFileEditor(path).repair(signature="other")
+
+
+def frozen(function):
+    with tf.Graph().as_default() as graph:
+        function(tf.compat.v1.placeholder("float32", (None, 13), "x"))
+    tf.io.write_graph(graph.as_graph_def(), ".", "m.pb", as_text=False)
+
+
+def test_a_frozen_graph_keeps_every_output_of_its_last_operation():
+    frozen(lambda x: tf.math.top_k(x @ np.eye(13, 40, dtype="float32"), 2, name="best"))
+    got = rebuilt("m.pb").predict_on_batch(FLOATS)
+    assert (got["best"].tolist(), got["best_1"].tolist()) == ([[1e6, 7]], [[12, 11]])
+
+
+def test_a_huge_tensor_in_a_frozen_graph_is_refused():
+    frozen(lambda x: x + tf.reduce_sum(tf.tile(x, [1, 2**29])))
+    with pytest.raises(KerasFileError, match="over the limit"):
+        KerasFileEditor("m.pb").repair()

@@ -1,0 +1,289 @@
+"""ONNX files into Keras. onnxruntime is the oracle, on inputs that the repair has not seen."""
+
+import collections
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+from keras_file_editor import KerasFileEditor, KerasFileError, Plan, RepairError, cli
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+
+
+def written(text, opset=18, **weights):
+    """Saves a graph in ONNX's text form. A weight is given by its shape, or as an array."""
+    header = f'<ir_version: 8, opset_import: ["" : {opset}, "mine" : 1]>'
+    model = onnx.parser.parse_model(f"{header} graph {text}")
+    random = np.random.default_rng(0)
+    for name, given in weights.items():
+        array = random.normal(0, 0.5, given).astype("float32") if type(given) is tuple else given
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    onnx.save(model, "m.onnx")
+    return model
+
+
+def drawn(*shape):
+    return np.random.default_rng(sum(shape)).normal(size=shape).astype("float32")
+
+
+def in_onnxruntime(*inputs):
+    session = onnxruntime.InferenceSession("m.onnx")
+    return session.run(None, {each.name: x for each, x in zip(session.get_inputs(), inputs)})
+
+
+def imported(editor=None, **options):
+    editor = editor or KerasFileEditor("m.onnx")
+    assert editor.repair(**options).proof == "run"
+    editor.save("m.keras")
+    return keras.saving.load_model("m.keras")
+
+
+def assert_agrees(model, *inputs, tolerance=1e-4):
+    got = keras.tree.flatten(model.predict_on_batch(list(inputs) if inputs[1:] else inputs[0]))
+    for ours, theirs in zip(got, in_onnxruntime(*inputs), strict=True):
+        assert ours.shape == theirs.shape
+        np.testing.assert_allclose(ours, theirs, atol=tolerance * np.abs(theirs).max())
+
+
+def classes_in(model):
+    return collections.Counter(type(each).__name__ for each in model.operations[1:])
+
+
+def write_classifier():
+    text = """(float[n, 3, 6, 4] image) => (float[n, 2] scores) {
+        a = Conv <pads = [1, 1, 1, 1]> (image, kernel, bias)
+        b = BatchNormalization (a, gamma, beta, mean, variance)
+        c = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (b)
+        d = Flatten (c)
+        e = Gemm <transB = 1> (d, matrix)
+        scores = Softmax (e)
+    }"""
+    vectors = dict.fromkeys(("bias", "gamma", "beta", "mean"), (20,))
+    variance = np.linspace(0.5, 2, 20, dtype="float32")
+    return written(text, kernel=(20, 3, 3, 3), matrix=(2, 120), variance=variance, **vectors)
+
+
+def test_a_classifier_is_what_a_person_would_write_and_trains():
+    write_classifier()
+    model = imported()
+    assert_agrees(model, drawn(5, 3, 6, 4))
+    wanted = ["Permute", "Conv2D", "BatchNormalization", "MaxPooling2D", "Flatten", "Dense"]
+    assert list(classes_in(model).elements()) == wanted
+    assert (model.inputs[0].name, model.output_names) == ("image", ["scores"])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    losses = model.fit(drawn(8, 3, 6, 4), np.arange(8) % 2, epochs=3, verbose=0).history["loss"]
+    assert losses[-1] < losses[0]
+
+
+def test_the_channels_go_last_at_both_ends():
+    written(
+        """(float[n, 2, h, w] x) => (float[n, 2, h, w] y) {
+            a = Conv <pads = [1, 1, 1, 1]> (x, kernel)
+            y = Add (a, x)
+        }""",
+        kernel=(2, 2, 3, 3),
+    )
+    editor = KerasFileEditor("m.onnx")
+    editor.repair()
+    assert "the input 'x' and the output 'y'" in editor.to_channels_last().reason
+    editor.save("m.keras")
+    model, x = keras.saving.load_model("m.keras"), drawn(2, 2, 5, 7)
+    assert classes_in(model) == {"Conv2D": 1, "Add": 1}
+    got = model.predict_on_batch(np.moveaxis(x, 1, -1))
+    np.testing.assert_allclose(np.moveaxis(got, -1, 1), in_onnxruntime(x)[0], atol=1e-5)
+
+
+def test_the_weights_go_into_a_model_with_its_channels_last():
+    write_classifier()
+    layers = keras.layers
+    mine = keras.Sequential([keras.Input((6, 4, 3)), layers.Conv2D(20, 3, padding="same")])
+    for layer in layers.BatchNormalization(), layers.MaxPooling2D(), layers.Flatten():
+        mine.add(layer)
+    mine.add(layers.Dense(2, "softmax", use_bias=False))
+    model, x = imported(reference_model=mine), drawn(3, 3, 6, 4)
+    got = model.predict_on_batch(np.moveaxis(x, 1, -1))
+    np.testing.assert_allclose(got, in_onnxruntime(x)[0], atol=1e-5)
+
+
+WINDOWS = {
+    "a stride beside a dilation": "Conv <strides = [2, 2], dilations = [2, 2]> (x, kernel)",
+    "more padding in front": 'Conv <auto_pad = "SAME_LOWER", strides = [2, 2]> (x, kernel)',
+    "a transposed convolution": "ConvTranspose <strides = [2, 2], pads = [1, 1, 1, 1], "
+    "output_padding = [1, 1]> (x, kernel)",
+    "a maximum that rounds up": "MaxPool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1> (x)",
+    "an average without its padding": "AveragePool <kernel_shape = [3, 3], strides = [2, 2], "
+    "pads = [1, 1, 1, 1]> (x)",
+    "corners that align": 'Resize <mode = "linear", coordinate_transformation_mode = '
+    '"align_corners"> (x, , scales)',
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_a_window_is_right_at_odd_and_even_sizes(name):
+    text = f"(float[n, 2, h, w] x) => (float[n, 2, a, b] y) {{ y = {WINDOWS[name]} }}"
+    written(text, kernel=(2, 2, 3, 3), scales=np.float32([1, 1, 1.5, 2]))
+    assert_agrees(imported(), drawn(2, 2, 9, 6))
+
+
+@pytest.mark.parametrize("direction", ["reverse", "bidirectional"])
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_recurrent_layer_keeps_its_lengths_and_states(kind, direction):
+    count, width = 1 + (direction == "bidirectional"), 3 * {"LSTM": 4, "GRU": 3}[kind]
+    written(
+        f"""(float[n, 5, 2] x, int32[n] lengths) => (float[5, d, n, 3] y, float[d, n, 3] h) {{
+            steps = Transpose <perm = [1, 0, 2]> (x)
+            y, h = {kind} <hidden_size = 3, direction = "{direction}"> (steps, w, r, b, lengths)
+        }}""",
+        w=(count, width, 2),
+        r=(count, width, 3),
+        b=(count, 2 * width),
+    )
+    model = imported()
+    assert_agrees(model, drawn(3, 5, 2), np.int32([5, 1, 3]))
+    assert classes_in(model)["Bidirectional" if count == 2 else kind] == 1
+
+
+def test_attention_with_a_mask_becomes_the_layer():
+    written(
+        """(float[n, t, 8] x, int64[n, t] mask) => (float[n, t, 8] y) {
+            q0 = MatMul (x, wq)  q1 = Reshape (q0, heads)  q = Transpose <perm = [0, 2, 1, 3]> (q1)
+            k0 = MatMul (x, wk)  k1 = Reshape (k0, heads)  k = Transpose <perm = [0, 2, 3, 1]> (k1)
+            v0 = MatMul (x, wv)  v1 = Reshape (v0, heads)  v = Transpose <perm = [0, 2, 1, 3]> (v1)
+            m0 = Unsqueeze (mask, axes)  m1 = Cast <to = 1> (m0)  m2 = Sub (one, m1)
+            m = Mul (m2, low)
+            s0 = MatMul (q, k)  s1 = Add (s0, m)  s = Softmax (s1)
+            o0 = MatMul (s, v)  o1 = Transpose <perm = [0, 2, 1, 3]> (o0)  o = Reshape (o1, joined)
+            y = MatMul (o, wo)
+        }""",
+        **dict.fromkeys(("wq", "wk", "wv", "wo"), (8, 8)),
+        heads=[0, 0, 2, 4],
+        joined=[0, 0, 8],
+        axes=[1, 2],
+        one=np.float32(1),
+        low=np.float32(-1e9),
+    )
+    model = imported()
+    assert_agrees(model, drawn(2, 4, 8), np.int64([[1, 1, 0, 0], [0, 1, 1, 1]]))
+    assert classes_in(model)["MultiHeadAttention"] == 1 and "Dense" not in classes_in(model)
+
+
+def test_a_softmax_before_opset_13_spans_all_later_axes():
+    written("(float[n, 2, 3] x) => (float[n, 2, 3] y) { y = Softmax <axis = 1> (x) }", opset=11)
+    assert_agrees(imported(), drawn(2, 2, 3))
+
+
+def test_whole_numbers_are_divided_towards_zero_and_never_rounded():
+    written("(int32[n, 3] x) => (int32[n, 3] y) { y = Div (x, two) }", two=np.int32(2))
+    assert imported().predict_on_batch(np.int32([[-7, 7, 2**30 + 3]])).tolist() == [
+        [-3, 3, 2**29 + 1]
+    ]
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "static"])
+def test_a_quantized_model_needs_consent(mode):
+    from onnxruntime import quantization
+
+    text = (
+        "(float[n, 8] x) => (float[n, 9] y) { a = MatMul (x, v)  b = Relu (a)  y = MatMul (b, w) }"
+    )
+    written(text, v=(8, 16), w=(16, 9))
+    Path("m.onnx").rename("floats.onnx")
+    if mode == "dynamic":
+        quantization.quantize_dynamic("floats.onnx", "m.onnx")
+    else:
+        batches = iter([{"x": drawn(64, 8)}])
+        reader = type("Reader", (), {"get_next": lambda self: next(batches, None)})()
+        quantization.quantize_static("floats.onnx", "m.onnx", reader)
+    with pytest.raises(RepairError) as refused:
+        KerasFileEditor("m.onnx").repair()
+    assert refused.value.allow == ("cast",)
+    model = imported(allow="cast")
+    assert_agrees(model, drawn(4, 8), tolerance=0.05)
+    assert classes_in(model)["Dense"] == 2
+
+
+def test_unknown_operators_are_named_together_with_the_cut_that_works(capsys):
+    text = """(float[n, 4] x) => (float[n, 4] y) {
+        hidden = MatMul (x, w)  a = mine.First (hidden)  y = mine.Second (a)
+    }"""
+    written(text, w=(4, 4))
+    editor = KerasFileEditor("m.onnx")
+    with pytest.raises(
+        RepairError, match=r"mine.First, mine.Second.*extract\(outputs=\['hidden'\]\)"
+    ):
+        editor.repair()
+    editor.extract(outputs=["hidden"])
+    model = imported(editor)
+    editor.history.save("plan.json")
+    KerasFileEditor("m.onnx").apply(Plan.load("plan.json"))
+    assert cli.run(["edit", "m.onnx", "--extract-outputs", "hidden", "-o", "cut.keras"]) == 0
+    written("(float[n, 4] x) => (float[n, 4] y) { y = MatMul (x, w) }", w=(4, 4))
+    assert_agrees(model, drawn(2, 4))
+    assert_agrees(keras.saving.load_model("cut.keras"), drawn(2, 4))
+
+
+def test_a_graph_that_works_for_one_sample_takes_one_sample():
+    written("(float[n, 2, 3] x) => (float[1, 6] y) { y = Reshape (x, shape) }", shape=[1, 6])
+    assert imported().input_shape == (1, 2, 3)
+
+
+def test_a_long_chain_loads():
+    steps = " ".join(f"x{n + 1} = {('Sin', 'Neg')[n % 2]} (x{n})" for n in range(1200))
+    written(f"(float[n, 3] x0) => (float[n, 3] x1200) {{ {steps} }}")
+    got = imported()(drawn(2, 3))
+    np.testing.assert_allclose(
+        keras.ops.convert_to_numpy(got), in_onnxruntime(drawn(2, 3))[0], atol=1e-5
+    )
+
+
+def test_a_huge_tensor_is_refused_before_anything_runs():
+    text = "(float[n, 1] x) => (float[a, b] y) { y = Expand (x, shape) }"
+    written(text, shape=[100_000, 100_000])
+    with pytest.raises(KerasFileError, match="over the limit"):
+        KerasFileEditor("m.onnx").repair()
+
+
+def test_external_data_is_read_only_from_beside_the_model():
+    model = write_classifier()
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.data")
+    assert_agrees(imported(), drawn(2, 3, 6, 4))
+    Path("m.data").write_bytes(Path("m.data").read_bytes()[:100])
+    with pytest.raises(KerasFileError, match="truncated"):
+        KerasFileEditor("m.onnx")
+    Path("m.data").unlink()
+    with pytest.raises(KerasFileError, match="missing"):
+        KerasFileEditor("m.onnx")
+    Path("m.onnx").write_bytes(Path("m.onnx").read_bytes().replace(b"m.data", b"../m.d"))
+    with pytest.raises(KerasFileError, match="outside its own folder"):
+        KerasFileEditor("m.onnx")
+
+
+def test_a_truncated_file_is_called_that():
+    write_classifier()
+    Path("m.onnx").write_bytes(Path("m.onnx").read_bytes()[:900])
+    with pytest.raises(KerasFileError, match="truncated"):
+        KerasFileEditor("m.onnx")
+
+
+def test_it_can_be_looked_at_and_run_like_any_export(capsys):
+    write_classifier()
+    editor, x = KerasFileEditor("m.onnx"), drawn(1, 3, 6, 4)
+    editor.summary()
+    editor.ls()
+    assert "MaxPool" in capsys.readouterr().out
+    assert "Gemm" in editor.to_dot() and editor.weights["kernel"].shape == (20, 3, 3, 3)
+    (path,) = editor.snap("scores", x, "out", format="npy").values()
+    np.testing.assert_allclose(np.load(path), in_onnxruntime(x)[0], atol=1e-6)
+    imported()
+    assert KerasFileEditor("m.keras").verify("m.onnx").ok
+
+
+def test_a_keras_model_goes_to_onnx():
+    pytest.importorskip("torch" if keras.backend.backend() == "torch" else "tf2onnx")
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "tanh")])
+    model.save("own.keras")
+    assert cli.run(["convert", "own.keras", "-o", "m.onnx"]) == 0
+    assert_agrees(model, drawn(3, 4))

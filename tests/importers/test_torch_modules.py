@@ -1,0 +1,127 @@
+"""Live PyTorch modules into Keras. The module is the oracle."""
+
+import collections
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+from keras_file_editor import KerasFileEditor, KerasFileError, cli
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("onnxscript")
+nn = torch.nn
+
+
+def imported(net, example, **options):
+    editor = KerasFileEditor.from_torch(net, example, **options)
+    plan = editor.repair()
+    assert "the outputs of the module" in str(plan)
+    editor.save("m.keras")
+    return keras.saving.load_model("m.keras"), plan
+
+
+def assert_agrees(model, net, *inputs):
+    arrays = [each.numpy() for each in inputs]
+    with torch.no_grad():
+        wanted = net.eval()(*inputs).numpy()
+    got = model.predict_on_batch(arrays if arrays[1:] else arrays[0])
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+def layers_of(model):
+    found = collections.defaultdict(list)
+    for layer in model.layers:
+        found[type(layer).__name__].append(layer)
+    return found
+
+
+def test_what_training_needs_is_kept_and_the_module_is_left_alone():
+    net = nn.Sequential(
+        nn.Conv2d(3, 4, 3),
+        nn.BatchNorm2d(4, momentum=0.3),
+        nn.Flatten(),
+        nn.Dropout(0.25),
+        nn.Linear(24, 2),
+    )
+    net[0].requires_grad_(False)
+    net(torch.randn(8, 3, 5, 4))
+    before = {key: value.clone() for key, value in net.state_dict().items()}
+    model, _ = imported(net, torch.randn(1, 3, 5, 4))
+    assert all(each.training for each in net.modules())
+    assert all(torch.equal(value, before[key]) for key, value in net.state_dict().items())
+    assert_agrees(model, net, torch.randn(3, 3, 5, 4))
+    layers = layers_of(model)
+    assert [layer.trainable for layer in (*layers["Conv2D"], *layers["Dense"])] == [False, True]
+    assert (layers["Dropout"][0].rate, layers["BatchNormalization"][0].momentum) == (0.25, 0.7)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(11, 4), nn.Linear(4, 11, bias=False)
+        self.head.weight, self.gain = self.words.weight, nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, ids):
+        return self.head(torch.tanh(self.words(ids) * self.gain))
+
+
+def test_tied_weights_stay_one_and_a_single_number_still_trains():
+    net = Tied()
+    model, _ = imported(net, torch.randint(11, (2, 5)), shapes=(None, None))
+    assert_agrees(model, net, torch.randint(11, (1, 9)))
+    assert sorted(np.prod(each.shape) for each in model.trainable_weights) == [1, 44]
+
+
+def test_a_length_that_one_exporter_fixes_stays_free():
+    net = nn.TransformerEncoderLayer(8, 2, 12, dropout=0.2, batch_first=True)
+    model, _ = imported(net, torch.randn(2, 5, 8), shapes=(None, None, 8))
+    assert_agrees(model, net, torch.randn(3, 9, 8))
+    assert [layer.dropout for layer in layers_of(model)["MultiHeadAttention"]] == [0.2]
+
+
+def test_what_only_acts_in_training_and_is_lost_is_named():
+    net = nn.Sequential(collections.OrderedDict(stem=nn.Conv2d(1, 2, 1), drop=nn.Dropout2d(0.5)))
+    assert "dropout of 'drop'" in str(imported(net, torch.randn(2, 1, 3, 3))[1])
+
+
+def test_a_module_that_draws_is_refused():
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + torch.randn_like(x)
+
+    with pytest.raises(KerasFileError, match="other outputs each time"):
+        KerasFileEditor.from_torch(Noisy(), torch.ones(2, 3))
+
+
+def test_the_command_takes_a_state_dict_and_its_code(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    code = (
+        "from torch import nn\ndef build():\n    return nn.Sequential(nn.Linear(3, 2), nn.GELU())\n"
+    )
+    Path("my_nets.py").write_text(code)
+    net = __import__("my_nets").build()
+    torch.save(net.state_dict(), "weights.pt")
+    np.save("x.npy", np.ones((1, 3), "float32"))
+    line = "repair weights.pt --torch my_nets:build --inputs x.npy -o m.keras"
+    assert cli.run(line.split()) == 0
+    assert_agrees(keras.saving.load_model("m.keras"), net, torch.randn(4, 3))
+
+
+@pytest.mark.parametrize("name", ["scripted.pt", "program.pt2"])
+def test_the_advice_for_a_file_with_code_works(name):
+    net, example = nn.Sequential(nn.Linear(3, 2), nn.Tanh()), torch.randn(2, 3)
+    if name.endswith("2"):
+        free = ({0: torch.export.Dim.DYNAMIC},)
+        torch.export.save(torch.export.export(net, (example,), dynamic_shapes=free), name)
+    else:
+        torch.jit.script(net).save(name)
+    with pytest.raises(KerasFileError) as refused:
+        KerasFileEditor(name)
+    names = {"torch": torch, "KerasFileEditor": KerasFileEditor, "path": name, "example": example}
+    for line in str(refused.value).splitlines()[1:]:
+        exec(line.strip(), names)
+    names["editor"].repair()
+    names["editor"].save("m.keras")
+    assert_agrees(keras.saving.load_model("m.keras"), net, torch.randn(4, 3))
