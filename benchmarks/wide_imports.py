@@ -1,4 +1,4 @@
-"""Imports one model of each of many PyTorch families, with random weights, and counts the outcomes.
+"""Imports one model from each of many PyTorch families, with random weights.
 
     python benchmarks/wide_imports.py [WORD ...]    # needs torch, torchvision, timm and transformers
 
@@ -30,9 +30,9 @@ TORCHVISION = """
 """
 TIMM = """
     test_resnet test_efficientnet test_byobnet test_convnext test_vit test_nfnet test_mambaout
-    ghostnet_050 lcnet_035 mobilenetv4_conv_small_035 repvgg_a0 dla46_c mobilevit_xxs edgenext_xx_small
-    poolformer_s12 pvt_v2_b0 resmlp_12_224 gmlp_ti16_224 levit_128s xcit_nano_12_p16_224 starnet_s050
-    convnextv2_atto
+    ghostnet_050 lcnet_035 mobilenetv4_conv_small_035 repvgg_a0 dla46_c mobilevit_xxs
+    edgenext_xx_small poolformer_s12 pvt_v2_b0 resmlp_12_224 gmlp_ti16_224 levit_128s
+    xcit_nano_12_p16_224 starnet_s050 convnextv2_atto
 """
 TRANSFORMERS = "Bert Roberta DistilBert Albert Electra GPT2 GPTNeoX Llama Qwen2 OPT DebertaV2 MPNet"
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 99}

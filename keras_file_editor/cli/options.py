@@ -129,7 +129,7 @@ def open_torch_module(spec: str, state_dict: str, example: str) -> KerasFileEdit
         raise KerasFileError(f"--torch: {spec} raised {type(error).__name__}: {error}") from None
     with KerasFileEditor(state_dict) as saved, about_file(state_dict):
         load_state(module, saved._view)
-    inputs = arrays.read_arrays(example)
+    inputs: Any = arrays.read_arrays(Path(example))
     if isinstance(inputs, dict):  # It may be a recording, whose outputs are `y` or `y0`.
         numbered = [key for key in inputs if re.fullmatch(r"x\d*|arr_\d+", key)]
         inputs = tuple(inputs[key] for key in sorted(numbered, key=natural)) or inputs

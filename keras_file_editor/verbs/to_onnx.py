@@ -49,7 +49,7 @@ def save(workspace: Workspace, target: Path) -> None:
         except Exception as error:  # Keras's exporter raises whatever its converter does.
             raise KerasFileError(
                 f"Keras cannot export it as ONNX ({type(error).__name__}: {str(error)[:300]}). "
-                "It needs tf2onnx and KERAS_BACKEND=tensorflow, or KERAS_BACKEND=torch.",
+                "Each backend has an exporter of its own, so another KERAS_BACKEND may work.",
                 file=saved.label,
             ) from None
         with about_file(saved.label):

@@ -113,7 +113,7 @@ WINDOWS = {
     "more padding in front": 'Conv <auto_pad = "SAME_LOWER", strides = [2, 2]> (x, kernel)',
     "a transposed convolution": "ConvTranspose <strides = [2, 2], pads = [1, 1, 1, 1], "
     "output_padding = [1, 1]> (x, kernel)",
-    "a maximum that rounds up": "MaxPool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1> (x)",
+    "rounding up": "MaxPool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1> (x)",
     "an average without its padding": "AveragePool <kernel_shape = [3, 3], strides = [2, 2], "
     "pads = [1, 1, 1, 1]> (x)",
     "corners that align": 'Resize <mode = "linear", coordinate_transformation_mode = '
@@ -282,7 +282,9 @@ def test_it_can_be_looked_at_and_run_like_any_export(capsys):
 
 
 def test_a_keras_model_goes_to_onnx():
-    pytest.importorskip("torch" if keras.backend.backend() == "torch" else "tf2onnx")
+    pytest.importorskip(
+        {"torch": "onnxscript", "jax": "jax2onnx"}.get(keras.backend.backend(), "tf2onnx")
+    )
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "tanh")])
     model.save("own.keras")
     assert cli.run(["convert", "own.keras", "-o", "m.onnx"]) == 0

@@ -178,10 +178,10 @@ class SessionRunner:
         if op in self._inputs or op in self._fed_weights:
             node.op = "Placeholder"
             node.attr["dtype"].type = self._tf.as_dtype(op.dtypes[0]).as_datatype_enum
-            if op.weight:
-                node.attr["shape"].shape.CopyFrom(
-                    self._tf.TensorShape(op.weight.tensor.shape).as_proto()
-                )
+            shape = op.weight.tensor.shape if op.weight else Port(op).shape
+            if shape:  # An input takes any batch, even if the file states one.
+                sizes = shape if op.weight else (None, *shape[1:])
+                node.attr["shape"].shape.CopyFrom(self._tf.TensorShape(sizes).as_proto())
         else:
             node.op = op.type
             for key in (key for key in op.definition.attr if not key.startswith("_")):

@@ -23,6 +23,7 @@ _PLAIN = (
 _LAST = (
     normalization.folded_statistics,
     layout.at_the_input,
+    windows.padding_as_a_setting,
     simplifying.merge_rearrangements,
     *activations.LAST_RULES,
     *shortening.RULES,

@@ -21,20 +21,25 @@ _KEEP_A_WEIGHT = ("Constant", "Identity", "Transpose", "Slice", "Split", "Reshap
 _ONLY_FOR_TRAINING = re.compile(r"Dropout[123]d|AlphaDropout|DropPath|StochasticDepth|DropBlock")
 
 
-def _folded_into_layers(ops: list[TracedOp]) -> set[TracedOp]:
-    """The constants that a layer's weight is computed from, as under weight normalization."""
+def _folded_into_layers(ops: list[TracedOp]) -> tuple[set[TracedOp], set[TracedOp]]:
+    """(what a recurrent layer's weights are put together from, what another's are computed from)
+
+    The second happens under weight normalization, for one.
+    """
     from_inputs: set[TracedOp] = set()
-    folded: set[TracedOp] = set()
+    joined: set[TracedOp] = set()
+    computed_from: set[TracedOp] = set()
     for op in ops:
         if op.type == "Placeholder" or any(port.op in from_inputs for port in op.inputs):
             from_inputs.add(op)
-        weights = op.inputs[1:4] if op.type in _RECURRENT else op.inputs[1:2]
-        for port in weights if op.type in (*_WITH_KERNELS, *_RECURRENT) else ():
-            sources = [] if port.op in from_inputs else upstream([port])
-            is_computed = any(each.type not in _KEEP_A_WEIGHT for each in sources)
-            if op.type in _RECURRENT or is_computed:
-                folded.update(sources)
-    return folded
+        if op.type in _RECURRENT:
+            joined.update(upstream(op.inputs[1:4]))
+        elif op.type in _WITH_KERNELS and op.inputs[1].op not in from_inputs:
+            sources = upstream(op.inputs[1:2])
+            is_a_layer = op.inputs[0].op in from_inputs
+            if any(each.type not in _KEEP_A_WEIGHT for each in sources) and is_a_layer:
+                computed_from.update(sources)
+    return joined, computed_from
 
 
 def _rate_of(module: Any) -> float:
@@ -49,8 +54,6 @@ def _notes(flat: FlatModule) -> Iterator[str]:
         is_stacked = kind in _RECURRENT and module.num_layers > 1
         if (_ONLY_FOR_TRAINING.search(kind) or is_stacked) and _rate_of(module):
             what = "The dropout of {} only acts in training, and is left out."
-        elif any(hasattr(module, each) for each in ("parametrizations", "weight_g", "weight_orig")):
-            what = "In {}, the parametrization is folded into the weight, which now trains freely."
         elif kind == "Embedding" and module.padding_idx is not None and module.weight.requires_grad:
             what = "In {}, the row for `padding_idx` now trains like any other."
         else:
@@ -81,7 +84,14 @@ def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
     """The trace of the module's export, which this changes."""
     parameters = dict(flat.named_parameters(remove_duplicate=False))
     ops = upstream(trace.output_ports)
-    folded = _folded_into_layers(ops)
+    joined, computed_from = _folded_into_layers(ops)
+    folded, notes = joined | computed_from, [*trace.notes, *_notes(flat)]
+    if sources := [op for op in ops if op in computed_from and op.name in parameters]:
+        listed = text.some_of([repr(_PREFIX.sub("", op.name)) for op in sources])
+        notes.append(
+            f"The module computes kernels from {listed} in each call. The model has the results as "
+            "its weights, so they train without that constraint."
+        )
     for op in ops:
         if op.weight:
             parameter = parameters.get(op.name)
@@ -97,7 +107,7 @@ def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
         inputs=inputs if inputs[1:] else inputs[0],
         outputs=dict(zip(flat.output_keys, ports)) if flat.output_keys else trace.outputs,
         runner=functools.partial(ModuleRunner, flat, ports),
-        notes=[*trace.notes, *_notes(flat)],
+        notes=notes,
         output_names=sorted(flat.output_keys),
         example=flat.example,
         source="the module",

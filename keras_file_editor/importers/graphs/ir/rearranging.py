@@ -150,8 +150,11 @@ def broadcast_to(x: IrValue, shape: Sequence[Dim]) -> IrValue:
     if shape == x.shape:
         return x
     limits.check_tensor(shape)
-    count = dims.product_of(shape)
-    if x.known is not None and isinstance(count, int) and count <= LARGEST_CONSTANT:
+    if (
+        x.known is not None
+        and dims.is_fixed(shape)
+        and math.prod(dims.fixed(shape)) <= LARGEST_CONSTANT
+    ):
         return x.graph.constant(np.broadcast_to(x.known, dims.fixed(shape)), x.dtype)
     return x.graph.add("broadcast_to", [x], shape, x.dtype, shape=shape)
 

@@ -247,9 +247,16 @@ def _scaled_and_shifted(y: IrValue, scale: IrValue, shift: IrValue | None) -> Ir
 def _batch_norm(
     op: TracedOp, x: IrValue, scale: IrValue, shift: IrValue, mean: IrValue, variance: IrValue
 ) -> IrValue:
-    if op.attributes.get("training_mode") or not op.attributes.get("spatial", 1):
-        raise UnsupportedError("it is in training mode, or has statistics for each pixel")
+    if not op.attributes.get("spatial", 1):
+        raise UnsupportedError("it has statistics for each pixel")
     epsilon, momentum = number(op, "epsilon", 1e-5), number(op, "momentum", 0.9)
+    if op.attributes.get("training_mode"):  # It takes the batch's own statistics.
+        image, axes = channels_last(x), range(x.rank - 1)
+        centred = ir.subtract(image, ir.reduce("mean", image, axes))
+        spread = ir.apply(
+            "sqrt", ir.add(ir.reduce("mean", ir.apply("square", centred), axes), epsilon)
+        )
+        return channels_first(_scaled_and_shifted(ir.divide(centred, spread), scale, shift))
     normalized = ir.batch_norm(channels_last(x), mean, variance, epsilon, momentum=momentum)
     return channels_first(_scaled_and_shifted(normalized, scale, shift))
 

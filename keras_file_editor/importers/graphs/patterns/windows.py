@@ -55,9 +55,9 @@ def _is_reshaped_next(y: IrValue) -> bool:
     return all(node.op == "reshape" for node in y.uses)
 
 
-@rule("conv", "pool")
+@rule("conv", "conv_by_tensor", "pool")
 def without_height(y: IrValue) -> IrValue:
-    x, spec, window = y.inputs[0], y["layer"], ir.window_of(y)
+    x, window = y.inputs[0], ir.window_of(y)
     made = x.inputs[0] if x.op == "transpose" else x
     require(x.rank == 4 and made.op == "reshape", "its input was given no axis")
     require(
@@ -65,12 +65,24 @@ def without_height(y: IrValue) -> IrValue:
     )
     flat = [axis for axis in (0, 1) if x.shape[axis + 1] == window.sizes[axis] == 1]
     kept = 1 - require(flat, "it has a height")[0]
+    sequence = ir.reshape(x, (x.shape[0], x.shape[kept + 1], x.shape[3]))
+    narrow = ir.Window(*((values[kept],) for values in window))
+    if y.op == "conv_by_tensor":
+        tensor = ir.squeeze(y.inputs[1], [1 - kept])
+        result = ir.conv(
+            sequence,
+            tensor,
+            narrow.strides,
+            narrow.rates,
+            y["padding"],
+            is_depthwise=y["is_depthwise"],
+        )
+        return ir.reshape(result, y.shape)
+    spec = y["layer"]
     if y.op == "conv":
         kernel = spec.weights["kernel"]
         shape = kernel.tensor.shape
         spec = spec.changed({"kernel": ir.reshaped_weight(kernel, shape[kept], *shape[2:])})
-    sequence = ir.reshape(x, (x.shape[0], x.shape[kept + 1], x.shape[3]))
-    narrow = ir.Window(*((values[kept],) for values in window))
     return ir.reshape(_again_with(y, sequence, narrow, spec.settings["padding"], spec), y.shape)
 
 
