@@ -1,8 +1,11 @@
 """Imports one model from each of many PyTorch families, with random weights.
 
-    python benchmarks/wide_imports.py [WORD ...]    # needs torch, torchvision, timm and transformers
+    python benchmarks/wide_imports.py [WORD ...]
 
-Each saved result is loaded in stock Keras, and compared with the module on a new batch.
+It needs torch, torchvision, timm and transformers.
+
+It needs torch, torchvision, timm and transformers. Each saved result is loaded in stock Keras,
+and compared with the module on a new batch.
 """
 
 import collections

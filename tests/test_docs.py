@@ -10,7 +10,7 @@ from models import DATA, stack
 
 import keras_file_editor
 from keras_file_editor import cli
-from keras_file_editor.versions.migrate import PASSES
+from keras_file_editor.versions.pass_order import PASSES
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]

@@ -19,7 +19,7 @@ from ..tensors import recipes
 from ..tensors.derived import Pending
 from ..tensors.recipes import Recipe
 from ..tensors.tensor import ArrayTensor, Tensor, as_dtype, dtype_name
-from . import config_edits, weight_edits
+from . import config_edits, old_plans, weight_edits
 from .backbone_only import OnBackbone
 from .fingerprint import Fingerprint
 from .model_edit import EditModel
@@ -175,6 +175,7 @@ def decode(data: bytes, label: str) -> _File:
             file=label,
         )
     try:
+        value = value if value["format_version"] == VERSIONS[-1] else old_plans.upgraded(value)
         return msgspec.convert(value, _File, str_keys=True, dec_hook=_decode_custom)
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except (msgspec.ValidationError, UnicodeError, TypeError, LookupError) as error:
         raise KerasFileError(f"it is a damaged plan: {error}. Make it again.", file=label) from None

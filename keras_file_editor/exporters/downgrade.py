@@ -11,10 +11,11 @@ from ..model.graph import Component
 from ..model.owners import sharing_key
 from ..model.placement import placed_layers
 from ..model.provenance import Reader
-from ..runtime.build import UnbuildableError
 from ..runtime.keras_internals import without_tensorflow
+from ..runtime.screening import UnbuildableError
 from ..versions.interface import Change, Migration
-from ..versions.migrate import PASSES, migrate, run
+from ..versions.migrate import migrate, run
+from ..versions.pass_order import PASSES
 from ..versions.passes import (
     application_layers,
     build_config,

@@ -21,8 +21,8 @@ from ..model.graph import (
     name_in_graph,
 )
 from ..runtime import symbolic
-from ..runtime.build import UnbuildableError
 from ..runtime.keras_internals import import_keras
+from ..runtime.screening import UnbuildableError
 from .sizes import UnsupportedError
 
 

@@ -9,7 +9,6 @@ import json
 import random
 import re
 import sys
-import traceback
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,35 +17,12 @@ from typing import Any
 from ..base.errors import KerasFileError
 from ..model import layer_facts
 from ..model.entries import entries
-from . import built_ins, safe_config
+from . import built_ins
+from .keras_errors import innermost
 from .keras_internals import import_keras, private, without_tensorflow
+from .screening import UnbuildableError, require_safe, unknown_names_error
 
 _UNKNOWN = re.compile(r"(?:Could not locate \w+|Unknown (?:layer|object|\w+ function):) '([^']+)'")
-
-
-class UnbuildableError(KerasFileError):
-    """`cause` is `class` or `code` if the config needs something from outside, else `config`."""
-
-    def __init__(self, message: str, cause: str = "config", layer: str | None = None) -> None:
-        super().__init__(message)
-        self.cause, self.layer = cause, layer
-
-
-def unknown_names_error(layers_by_name: Mapping[str, str | None]) -> UnbuildableError:
-    """`layers_by_name` gives a layer that uses each unknown class or function, if one is known."""
-    listed = [
-        f"{name!r} (layer {layer!r})" if layer else repr(name)
-        for name, layer in layers_by_name.items()
-    ]
-    them = "them" if listed[1:] else "it"
-    entries = ", ".join(f"{name!r}: ..." for name in layers_by_name)
-    return UnbuildableError(
-        f"The config names {', '.join(listed)}, which Keras does not know. Import the module that "
-        f"registers {them} (`--import`), pass `custom_objects={{{entries}}}` when opening the "
-        "file, or give a reference model.",
-        "class",
-        next(iter(layers_by_name.values())),
-    )
 
 
 @contextlib.contextmanager
@@ -91,33 +67,6 @@ def _without_endless_retries() -> Iterator[None]:
 
 def deferring() -> Any:
     return import_keras().StatelessScope(initialize_variables=False)
-
-
-def advice_on_tensorflow_code(error: BaseException) -> str | None:
-    """What to say if the error comes from a layer that calls `tf.` on another backend."""
-    backend = import_keras().backend.backend()
-    cause: BaseException | None = error
-    while cause and backend != "tensorflow":
-        frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
-        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
-        if "tensorflow" in packages[1:]:
-            caller = frames[packages.index("tensorflow", 1) - 1]
-            if caller.f_globals.get("__name__", "").partition(".")[0] != "keras":
-                return (
-                    f"`{caller.f_code.co_qualname}` calls a `tf.` function, and Keras is running "
-                    f"on {backend}. Set KERAS_BACKEND=tensorflow, or write it with `keras.ops`."
-                )
-        cause = cause.__cause__ or cause.__context__
-    return None
-
-
-def innermost(error: BaseException) -> str:
-    """Keras wraps an error once for each enclosing layer, with the whole config each time."""
-    text = re.sub(r"\x1b\[\d+m", "", str(error)).rpartition("Exception encountered: ")[2]
-    layers = re.findall(r"deserializing class '(\w+)' using config=\{'name': '([^']*)'", str(error))
-    where = f"{layers[-1][0]} {layers[-1][1]!r}: " if layers else ""
-    reason = where + " ".join(text.partition("Full object config")[0].split())[:400]
-    return advice_on_tensorflow_code(error) or reason
 
 
 def deserialize(config: dict[str, Any], custom: dict[str, Any]) -> Any:
@@ -169,43 +118,6 @@ def _compile(model: Any, settings: dict[str, Any], custom: dict[str, Any]) -> No
             model.compile(**deserialize(settings, custom))
             _place_slots_anywhere(model.optimizer)
             model.optimizer.build(model.trainable_variables)
-
-
-def supplied_objects(custom: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's classes and functions by name: those given, registered, or in a scope."""
-    get = private("backend.common.global_state.get_global_attribute")
-    scoped = get("custom_objects_scope_dict") or {}
-    return {**import_keras().saving.get_custom_objects(), **scoped, **custom}
-
-
-def _objections(config: Any, custom: Mapping[str, Any]) -> list[safe_config.Objection]:
-    known = {*supplied_objects(custom)}
-    known |= {name.rpartition(">")[2] for name in known}
-    return list(safe_config.objections(config, known))
-
-
-def unknown_names(config: Any, custom: Mapping[str, Any]) -> dict[str, str | None]:
-    """{a class or function that neither Keras nor the user has: the first layer that uses it}"""
-    found: dict[str, str | None] = {}
-    for objection in _objections(config, custom):
-        if objection.cause == "class":
-            found.setdefault(objection.what, objection.layer)
-    return found
-
-
-def require_safe(config: Any, custom: Mapping[str, Any]) -> None:
-    """Refuse a config that names an unknown class, or would make Keras run or open anything."""
-    if not (objections := _objections(config, custom)):
-        return
-    cause, layer, what = objections[0]
-    if cause == "class":
-        raise unknown_names_error(unknown_names(config, custom))
-    raise UnbuildableError(
-        f"The layer {layer!r} holds {what}, which is never run or opened. Give a reference "
-        "model, built from your own code.",
-        cause,
-        layer,
-    )
 
 
 def build_model(

@@ -18,8 +18,8 @@ from ..model.config import write_config, write_nested
 from ..model.dialects import keras3
 from ..model.entries import entries
 from ..model.graph import Call, Component, Graph, Value, map_nested
-from .build import UnbuildableError
 from .computed_indices import ComputedIndices
+from .screening import UnbuildableError
 from .symbolic import Called, Caller
 from .trial_run import why_layer_fails
 

@@ -13,15 +13,10 @@ from ..model import layer_facts
 from ..model.config import read_config
 from ..model.entries import Entry, entries, is_entry, name_of, options_of
 from ..model.graph import Call, Component, Value
-from .build import (
-    UnbuildableError,
-    deferring,
-    deserialize,
-    innermost,
-    leaving_no_trace,
-    require_safe,
-)
+from .build import deferring, deserialize, leaving_no_trace
+from .keras_errors import innermost
 from .keras_internals import import_keras, without_tensorflow
+from .screening import UnbuildableError, require_safe
 
 
 @contextlib.contextmanager

@@ -13,9 +13,11 @@ from ..model.checkpoint import Checkpoint
 from ..model.config import write_config
 from ..model.graph import Component
 from . import load, run, symbolic
-from .build import deserialize, innermost, leaving_no_trace, require_safe
+from .build import deserialize, leaving_no_trace
+from .keras_errors import innermost
 from .keras_internals import import_keras
 from .reference import Reference
+from .screening import require_safe
 
 
 class Described(NamedTuple):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from ..model import layer_facts
-from .build import advice_on_tensorflow_code, innermost
+from .keras_errors import advice_on_tensorflow_code, innermost
 from .keras_internals import graph_of, import_keras, private
 from .symbolic import Called, placeholder, tracing
 

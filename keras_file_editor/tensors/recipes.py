@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -149,21 +149,6 @@ class Dequantized(_Recipe, frozen=True):
         return RowTensor(values.shape, np.dtype("float32"), rows, (values, scale))
 
 
-class Joined(_Recipe, frozen=True):
-    """Side by side along the last axis."""
-
-    parts: list[Recipe]
-
-    def make(self, built: Ingredients) -> Tensor:
-        first, *_ = parts = tuple(built(part) for part in self.parts)
-        if not first.ndim or any(part.shape != first.shape for part in parts):
-            raise KerasFileError(f"Cannot join {self.sources()}: their shapes differ.")
-        shape = (*first.shape[:-1], first.shape[-1] * len(parts))
-        return ComputedTensor(
-            shape, first.dtype, lambda: np.concatenate([*map(np.asarray, parts)], -1), parts
-        )
-
-
 class Scaled(_Recipe, frozen=True):
     """Each of the last axis's equal blocks times its factor."""
 
@@ -182,29 +167,6 @@ class Scaled(_Recipe, frozen=True):
             )
 
         return RowTensor(source.shape, source.dtype, rows, (source,))
-
-
-class Rearranged(_Recipe, frozen=True):
-    """With its axes in the order `axes`, then reshaped, then reversed along `mirrored`."""
-
-    of: Recipe
-    axes: tuple[int, ...]
-    shape: tuple[int, ...]
-    mirrored: tuple[int, ...] = ()
-
-    def make(self, built: Ingredients) -> Tensor:
-        source = built(self.of)
-        np.broadcast_to(0, source.shape).transpose(self.axes).reshape(
-            self.shape
-        )  # Raises now if ever.
-        return ComputedTensor(
-            self.shape,
-            source.dtype,
-            lambda: np.flip(
-                np.asarray(source).transpose(self.axes).reshape(self.shape), self.mirrored
-            ),
-            (source,),
-        )
 
 
 class Reordered(_Recipe, frozen=True):
@@ -409,10 +371,8 @@ Recipe = (
     | Dequantized
     | Earlier
     | Filled
-    | Joined
     | LowRankSum
     | Nearest
-    | Rearranged
     | Reordered
     | Reshaped
     | Resized
@@ -424,6 +384,16 @@ Recipe = (
     | Transposed
     | Value
 )
+
+
+def rearranged(
+    of: Recipe, axes: Sequence[int], shape: Sequence[int], mirrored: Sequence[int] = ()
+) -> Recipe:
+    """With its axes in the order `axes`, then reshaped, then reversed along `mirrored`."""
+    recipe: Recipe = Reshaped(Transposed(of, tuple(axes)), tuple(shape))
+    for axis in mirrored:
+        recipe = Reordered(recipe, axis, tuple(reversed(range(shape[axis]))))
+    return recipe
 
 
 # How a plan file holds a recipe. Written out as a tree, a step that two others use is there twice,

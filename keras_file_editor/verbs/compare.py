@@ -21,7 +21,7 @@ from ..model.provenance import Layout
 from ..runtime.reference import Reference
 from ..tensors.tensor import leaves
 from . import fit, planning, references
-from .old_files import UnrepairableError
+from .refusals import UnrepairableError
 from .workspace import Workspace
 
 _SAME_START = 120

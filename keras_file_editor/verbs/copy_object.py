@@ -14,7 +14,8 @@ from ..model.provenance import Layout
 from ..storage.files import Files
 from ..storage.windows import spooled
 from ..tensors.tensor import ArrayTensor
-from ..versions.migrate import ABOUT_WEIGHTS, migrate
+from ..versions.migrate import migrate
+from ..versions.pass_order import ABOUT_WEIGHTS
 from ..versions.upgrade import upgrade
 from .workspace import Workspace, checkpoint_of
 

@@ -25,7 +25,7 @@ from ..model.graph import Component, Dialect, Value
 from ..model.owners import Objects
 from ..runtime.keras_internals import import_keras
 from ..runtime.shapes import Shapes, Spec, recorded_inputs
-from ..versions import migrate
+from ..versions import migrate, pass_order
 from ..versions.interface import Migration
 from .repair import allowed_losses
 from .workspace import Workspace
@@ -97,7 +97,7 @@ class Editing:
             copies = dict(zip(model.walk(), upgraded.walk()))
             migration = Migration(upgraded, self.saved.provenance, self.custom_objects)
             migration.is_for_users_model = True  # Its weights are of no interest.
-            migrate.run(migrate.PASSES, migration)
+            migrate.run(pass_order.PASSES, migration)
             if migration.has_refused:
                 refusal = next(
                     c for c in migration.changes if c.effect in ("refused", "unknown class")

@@ -19,10 +19,11 @@ from ..model.live import live
 from ..model.provenance import Layout
 from ..model.training_state import without_state
 from ..runtime import keras_hub
-from ..runtime.build import UnbuildableError
 from ..runtime.reference import Reference
-from ..versions.migrate import changed_meanings, judge, migrate
-from . import old_files, references
+from ..runtime.screening import UnbuildableError
+from ..versions.judging import changed_meanings, judge
+from ..versions.migrate import migrate
+from . import references, refusals
 
 
 def _packaging(checkpoint: Checkpoint, kind: str) -> list[Finding]:
@@ -96,7 +97,7 @@ def against_config(
         if error.cause == "class" and not changes:
             raise
         changes = [change for change in changes if change.effect != "unknown class"]
-        found = old_files.as_findings(changes, keras_loads_it=False)
+        found = refusals.as_findings(changes, keras_loads_it=False)
         found = found or [Finding("config", "", error.reason)]
         return sort_findings(
             checkpoint.label, 0, _packaging(checkpoint, "packaging") + found, strict
@@ -118,7 +119,7 @@ def against_config(
         *result.misplaced,
         *result.warnings,
         *within_keras3,
-        *old_files.as_findings(changes, keras_loads_it=keras_loads_it),
+        *refusals.as_findings(changes, keras_loads_it=keras_loads_it),
     ]
     return sort_findings(
         checkpoint.label, result["match_count"], list(dict.fromkeys(found)), strict

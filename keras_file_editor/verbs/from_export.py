@@ -34,7 +34,7 @@ from ..model.owned import OwnedWeight
 from ..model.training_state import without_state
 from ..runtime.reference import Reference
 from ..tensors import recipes
-from . import from_trace, old_files, proofs
+from . import from_trace, layer_names, proofs, refusals
 from .filling import filled
 from .unfolding import Unfolding
 
@@ -200,15 +200,24 @@ class _Filler:
 
 
 def repair_for(
-    saved: Checkpoint, model: Reference, custom: Mapping[str, Any], *, may_run: bool
+    saved: Checkpoint,
+    model: Reference,
+    custom: Mapping[str, Any],
+    fill: float | None,
+    *,
+    may_run: bool,
 ) -> Repair:
     try:
         own = from_trace.repair_from(saved, saved, custom, may_run=may_run, clips=False)
     except KerasFileError as error:
-        raise old_files.not_rebuilt(saved, error, None, has_run=may_run) from None
+        raise refusals.not_rebuilt(saved, error, None, has_run=may_run) from None
     (edit,) = [each for each in own.repair.plan._edits if isinstance(each, Rebuild)]
-    rebuilt = old_files.without_lost_names(edit.apply(saved), model.checkpoint)
+    rebuilt = layer_names.without_lost_names(edit.apply(saved), model.checkpoint)
     own_steps = [step for step in own.repair.plan.steps if step.loss]
+    assert saved.export.trace
+    notes = saved.export.trace().notes
+    assert saved.export.trace
+    notes = saved.export.trace().notes
     problem = "several of its layers fit equally well."
     for matches in _answers(choice.pairing_with(rebuilt, model)):
         filler = _Filler(edit, rebuilt, model)
@@ -234,7 +243,7 @@ def repair_for(
         else:
             message = "The filled model was not run against the export."
             warnings.append(Finding("unchecked", "", message, f"verify({saved.label!r})"))
-        found = filled(saved, weights, model, [*filler.steps, *drops, *own_steps], warnings, None)
+        found = filled(saved, weights, model, [*filler.steps, *drops, *own_steps], warnings, fill)
         found.plan._fits = own.repair.plan._fits
         if own.model and is_whole:
             proof = proofs.of_a_run("the file's graph", len(own.feeds), None)
@@ -244,7 +253,7 @@ def repair_for(
             )
         else:
             proof = own.repair.plan._proof
-        return found._replace(plan=found.plan._with(proof=proof))
+        return found._replace(plan=found.plan._with(proof=proof, more_notes=notes))
     raise RepairError(
         f"it does not fit this model: {problem} Check that the model is the one that was "
         "converted. `repair` without a model rebuilds the export as it is.",

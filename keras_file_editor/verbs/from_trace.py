@@ -31,7 +31,7 @@ from ..runtime.build import require_compilable
 from ..runtime.keras_internals import import_keras
 from ..runtime.original import Original
 from ..runtime.reference import Reference
-from ..versions import migrate
+from ..versions import migrate, pass_order
 from ..versions.interface import Migration
 from ..versions.passes import compile_settings
 from ..versions.passes.masks import note_on_unmasked_loss
@@ -78,7 +78,7 @@ def _compile_settings(saved: Checkpoint, custom: Mapping[str, Any], rebuilt: Reb
     writer = replace(saved.provenance, version=saved.provenance.version or (2, 15))
     migration = Migration(holder, writer, custom)
     try:
-        migrate.run(migrate.PASSES, migration)
+        migrate.run(pass_order.PASSES, migration)
         upgraded = write_config(holder).get("compile_config")
         require_compilable(upgraded, custom)
     except KerasFileError as error:

@@ -13,8 +13,9 @@ from ..edits.rebuild import Rebuild
 from ..edits.steps import Step
 from ..matching.planner import Repair
 from ..model.checkpoint import Checkpoint, Document
-from ..runtime.build import UnbuildableError, require_compilable
+from ..runtime.build import require_compilable
 from ..runtime.reference import Reference
+from ..runtime.screening import UnbuildableError
 from . import fit, references
 
 

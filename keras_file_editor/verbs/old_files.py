@@ -1,54 +1,30 @@
-"""Where the version rules meet `compare` and `repair`."""
+"""Building an old file's own model, as the installed Keras would have it."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from ..analysis.compare import compare
 from ..analysis.findings import Finding
-from ..base import names, text
-from ..base.errors import KerasFileError, RepairError
+from ..base.errors import RepairError
 from ..edits.steps import Step
 from ..model import layer_facts
 from ..model.checkpoint import Checkpoint, Document
 from ..model.config import read_config, write_config
-from ..model.graph import TF_OP_LAYERS, Component
-from ..model.live import live
-from ..model.placement import placed_layers
-from ..model.provenance import Layout
-from ..model.training_state import without_state
+from ..model.graph import Component
 from ..runtime import trial_run
-from ..runtime.build import UnbuildableError, unknown_names, unknown_names_error
 from ..runtime.reference import Reference
+from ..runtime.screening import UnbuildableError
 from ..versions import lora
-from ..versions.interface import Change, Migration
-from ..versions.migrate import changed_meanings, migrate
+from ..versions.interface import Migration
+from ..versions.judging import changed_meanings
+from ..versions.migrate import migrate
 from ..versions.passes.shared_layers import may_share_between_models
 from ..versions.upgrade import Upgrade, upgrade
 from . import references
-from .ways_forward import ways_forward
-
-_MOST_SHOWN = 10
-_IF_RENAMED = " If it was renamed, use `rename_class`; or `replace_layer`."
-
-
-def as_findings(changes: list[Change], *, keras_loads_it: bool) -> list[Finding]:
-    """One finding for each message, however many layers it is about."""
-    grouped: dict[str, list[Change]] = {}
-    for change in changes:
-        grouped.setdefault(change.message, []).append(change)
-    found = []
-    for message, (first, *others) in grouped.items():
-        if others:
-            message += f" The same holds for {text.count(len(others), 'more layer')}."
-        if first.effect == "silent" and keras_loads_it:
-            message += " Keras loads this without an error and predicts wrongly."
-        kind = "changed_meaning" if first.effect == "silent" else "config"
-        found.append(Finding(kind, "", message, layer=first.layer))
-    return found
+from .refusals import IF_RENAMED, UnrepairableError, obstacles_in, refusal_for
 
 
 def _keep_lookup_settings(model: Reference, migrated: Component) -> None:
@@ -85,68 +61,6 @@ def _build(
         return attempt(), [Step("leave out", None, None, reason)]
 
 
-class UnrepairableError(RepairError):
-    """`obstacles` says what stops the load even after every upgrade, each in a sentence or two."""
-
-    def __init__(self, saved: Checkpoint, obstacles: list[Finding], advice: str = "") -> None:
-        lines = [
-            f"  Layer {each.layer!r}: {each.message}" if each.layer else f"  {each.message}"
-            for each in obstacles[:_MOST_SHOWN]
-        ]
-        message = "\n".join(["it has no exact repair.", *map(names.printable, lines)])
-        if len(obstacles) == 1 and obstacles[0].layer is None:
-            message = obstacles[0].message
-        super().__init__(message + advice, file=saved.label)
-        self.obstacles, self.advice = obstacles, advice
-
-
-def _missing_classes(migration: Migration) -> dict[str, str | None]:
-    """{a class or function that nobody has supplied: a layer that uses it}"""
-    config = {**write_config(migration.model), "compile_config": None}
-    refused_layers = {change.layer for change in migration.changes if change.effect == "refused"}
-    # A layer that a pass has refused, or has not reached, still has its old class.
-    return {
-        name: layer
-        for name, layer in unknown_names(config, migration.custom).items()
-        if layer not in refused_layers and name not in TF_OP_LAYERS
-    }
-
-
-def _obstacles(migration: Migration) -> list[Finding]:
-    """What the passes refused, after the classes that are missing."""
-    refused = [change for change in migration.changes if change.effect == "refused"]
-    found = as_findings(refused, keras_loads_it=False)
-    if unknown := _missing_classes(migration):
-        return [Finding("config", "", unknown_names_error(unknown).reason + _IF_RENAMED), *found]
-    blocked = [change for change in migration.changes if change.effect == "unknown class"]
-    return found or as_findings(blocked, keras_loads_it=False)
-
-
-def _refusal(saved: Checkpoint, migration: Migration, obstacles: list[Finding]) -> RepairError:
-    advice = ways_forward(saved, migration, _missing_classes(migration))
-    return UnrepairableError(saved, obstacles, advice)
-
-
-def not_rebuilt(
-    saved: Checkpoint, error: KerasFileError, refusal: RepairError | None, *, has_run: bool
-) -> RepairError:
-    """The refusal for a file whose trace did not help either. `refusal` is that of its config."""
-    why = f"It cannot be rebuilt from its traced graph: {error.reason}"
-    if not has_run:
-        why += " `repair` may get further, because it may run the graph."
-    if refusal is None:
-        if saved.provenance.layout is Layout.EXPORT:  # Filling a model needs the rebuilt one too.
-            why += " `export` still gives its weights, and hints can place each in your own model."
-        else:
-            why += " Write the model in Keras, and give it as a reference model (`--model`)."
-        return UnrepairableError(saved, [Finding("config", "", why)])
-    combined = RepairError(refusal.reason + f"\n{names.printable(why)}", file=saved.label)
-    if isinstance(refusal, UnrepairableError):
-        obstacles = [*refusal.obstacles, Finding("config", "", why)]
-        combined = UnrepairableError(saved, obstacles, refusal.advice)
-    return combined
-
-
 def migrated_model(
     saved: Checkpoint, custom_objects: Mapping[str, Any], *, allocate: bool = False
 ) -> tuple[Migration, Reference, list[Step]]:
@@ -157,14 +71,14 @@ def migrated_model(
         )
     migration = migrate(saved, custom_objects)
     if migration.has_refused:
-        raise _refusal(saved, migration, _obstacles(migration))
+        raise refusal_for(saved, migration, obstacles_in(migration))
     try:
         model, left_out = _build(saved, migration.model, custom_objects, allocate)
     except UnbuildableError as error:
         reason = error.reason
         if error.cause == "class":
-            reason += _IF_RENAMED
-        raise _refusal(saved, migration, [Finding("config", "", reason)]) from None
+            reason += IF_RENAMED
+        raise refusal_for(saved, migration, [Finding("config", "", reason)]) from None
     if why_not := trial_run.why_not_callable(model.model):
         reason = f"the repaired model would load, but not run: {why_not}"
         raise UnrepairableError(saved, [Finding("config", "", reason)])
@@ -197,36 +111,3 @@ def own_model(
     if not found.steps:
         found.steps.append(Step("upgrade", None, None, "the config, as Keras 3 writes it"))
     return found, model
-
-
-def same_names(saved: Checkpoint, model: Checkpoint) -> dict[str, str]:
-    """{saved path: model path}. A model built from a config has even its automatic names."""
-
-    def members(side: Checkpoint) -> dict[tuple[str | None, ...], str]:
-        root = without_state(side.root)
-        return {
-            tuple(root[place].name for place in names.ancestors(path)[1::2]): path
-            for path, node in root.walk()
-            if path.count("/") % 2
-            and set(path.split("/")[::2]) == {"layers"}
-            and node.name
-            and "layers" not in node.children
-            and (node.holds_data() or (live(node).needs_assets))
-        }
-
-    theirs = members(model)
-    listed = placed_layers(saved.architecture)
-    return {
-        path: theirs[chain]
-        for chain, path in members(saved).items()
-        if chain in theirs and path in listed
-    }
-
-
-def without_lost_names(staged: Checkpoint, model: Checkpoint) -> Checkpoint:
-    """Where everything fits in order, a name that the model lacks was only renamed."""
-    known = {node.name for _, node in model.root.walk()}
-    root = staged.root.mapped(
-        lambda _, node: node if node.name in known else replace(node, name=None)
-    )
-    return staged.with_root(root)

@@ -17,7 +17,7 @@ from ..importers.state_dicts.modules import is_state_dict
 from ..matching.planner import Repair
 from ..model.checkpoint import Checkpoint
 from ..model.provenance import Layout
-from . import own_proof, planning, proofs, verify
+from . import by_config, own_proof, planning, proofs, verify
 from .from_trace import MayRun, Suspect
 from .trace_check import Check
 from .workspace import Workspace
@@ -50,7 +50,7 @@ def _changes(plan: Plan, workspace: Workspace, given: Any) -> list[str]:
 
 def _own_repair_by_config(opened: Checkpoint, workspace: Workspace) -> Repair | None:
     with contextlib.suppress(RepairError):
-        found = planning.from_config(opened, None, {}, workspace.custom_objects, None)
+        found = by_config.from_config(opened, None, {}, workspace.custom_objects, None)
         return None if found.objection else found
     return None
 

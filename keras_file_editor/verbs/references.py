@@ -18,9 +18,10 @@ from ..model.checkpoint import Checkpoint, Document, Node
 from ..model.live import live
 from ..model.provenance import Layout
 from ..runtime import load, trial_run
-from ..runtime.build import UnbuildableError, build_model
+from ..runtime.build import build_model
 from ..runtime.record import describe
 from ..runtime.reference import Reference
+from ..runtime.screening import UnbuildableError
 
 
 def _task_config(task: Document, backbone: Document) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ..model import layer_facts
 from ..model.config import write_nested
 from ..model.entries import entries
 from ..model.graph import Component
-from ..runtime.build import supplied_objects
+from ..runtime.screening import supplied_objects
 from ..runtime.shapes import Shapes, recorded_inputs
 from ..versions.migrate import read_model
 from . import planning, references

@@ -9,7 +9,8 @@ import string
 from collections.abc import Sequence
 
 from ..model.graph import Component
-from .interface import Note, per_axis, refusal
+from .interface import Note, refusal
+from .pass_tools import per_axis
 
 
 def starts_with_dots(layer: Component) -> bool:

@@ -10,8 +10,9 @@ from ..edits.steps import Step
 from ..model.checkpoint import Checkpoint
 from ..model.live import LiveModel
 from ..model.provenance import Provenance, Reader, Version
-from .interface import WeightRewrite, WeightRule, built_in_layers
-from .migrate import PASSES
+from .interface import WeightRewrite, WeightRule
+from .pass_order import PASSES
+from .pass_tools import built_in_layers
 
 Rewrites = dict[str, WeightRewrite]  # By the path of the model's layer.
 

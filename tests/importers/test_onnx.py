@@ -110,7 +110,7 @@ def test_the_weights_go_into_a_model_with_its_channels_last():
 
 WINDOWS = {
     "a stride beside a dilation": "Conv <strides = [2, 2], dilations = [2, 2]> (x, kernel)",
-    "more padding in front": 'Conv <auto_pad = "SAME_LOWER", strides = [2, 2]> (x, kernel)',
+    "more padding in front": 'Conv <auto_pad = "SAME_LOWER"> (x, even)',
     "a transposed convolution": "ConvTranspose <strides = [2, 2], pads = [1, 1, 1, 1], "
     "output_padding = [1, 1]> (x, kernel)",
     "rounding up": "MaxPool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1> (x)",
@@ -124,7 +124,7 @@ WINDOWS = {
 @pytest.mark.parametrize("name", WINDOWS)
 def test_a_window_is_right_at_odd_and_even_sizes(name):
     text = f"(float[n, 2, h, w] x) => (float[n, 2, a, b] y) {{ y = {WINDOWS[name]} }}"
-    written(text, kernel=(2, 2, 3, 3), scales=np.float32([1, 1, 1.5, 2]))
+    written(text, kernel=(2, 2, 3, 3), even=(2, 2, 2, 4), scales=np.float32([1, 1, 1.5, 2]))
     assert_agrees(imported(), drawn(2, 2, 9, 6))
 
 

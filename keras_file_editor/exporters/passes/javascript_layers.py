@@ -13,7 +13,8 @@ from ...model.mask_rules import makes_a_mask
 from ...ops.saved_calls import SavedCall, as_json, python_value
 from ...ops.sizes import UnsupportedError
 from ...tensors import recipes
-from ...versions.interface import Migration, Note, Pass, inexpressible, per_axis
+from ...versions.interface import Migration, Note, Pass, inexpressible
+from ...versions.pass_tools import per_axis
 from ..keras_ops.as_layers import reshaped
 
 

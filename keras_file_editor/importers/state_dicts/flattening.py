@@ -74,14 +74,14 @@ def _has_channels_last(model_input: Op) -> bool | None:
 def _ops_that_give_images(flow: Dataflow) -> set[Op]:
     """Those whose output has its channels last here, and had them first in PyTorch.
 
-    That is so for what a convolution gives or takes, for an input with a height and a width, and
-    for all that is joined to those by operations that keep the layout.
+    That is so for what a convolution or a pooling gives or takes, for an input with a height and a
+    width, and for all that is joined to those by operations that keep the layout.
     """
     neighbours: dict[Op, list[Op]] = {}
     images = [op for op in flow.inputs if _has_channels_last(op)]
     for op in flow.ops:
         sources = [port.op for port in op.inputs if not port.axes]
-        if "Conv" in op.kind:
+        if "Conv" in op.kind or ("Pooling" in op.kind and not op.kind.startswith("Global")):
             images += [op, *sources]
         elif _keeps_layout(op):
             for source in sources:
@@ -106,6 +106,11 @@ def _may_be_an_image(port: Port) -> bool:
         port = port.op.inputs[0]
     is_an_input = not port.axes and port.op.kind == "Input"
     return is_an_input and _has_channels_last(port.op) is None and (port.shape or [1])[-1] != 1
+
+
+def _makes_an_image(given: Port, shape: list[int]) -> bool:
+    """As a decoder does for its output. No convolution follows that would show the layout."""
+    return given.rank == 2 and len(shape) > 2 and 1 < shape[-1] <= _MOST_COLOURS
 
 
 class _Search:
@@ -146,7 +151,7 @@ class _Search:
             self.orders[op] = self.orders[given.op]
         elif op in self.images and len(shape) > 1 and shape[-1] > 1:
             self.follow_back_from_an_image(op, shape[-1])
-        elif given.op in self.orders or _may_be_an_image(given):
+        elif given.op in self.orders or _may_be_an_image(given) or _makes_an_image(given, shape):
             self.unsure.append(str(op.name))
 
     def follow_back_from_an_image(self, reshape: Op, channels: int) -> None:

@@ -41,8 +41,11 @@ def _as_array(tensor: Any) -> np.ndarray:
 
 
 def _positional_names(module: Any, count: int) -> list[str]:
-    parameters = inspect.signature(module.forward).parameters.values()
-    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    if isinstance(module, torch.jit.ScriptModule):
+        names = [each.name for each in module.forward.schema.arguments[1:]]
+    else:
+        parameters = inspect.signature(module.forward).parameters.values()
+        names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
     return [*names[:count], *(f"input_{number}" for number in range(len(names), count))]
 
 

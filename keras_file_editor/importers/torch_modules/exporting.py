@@ -56,8 +56,11 @@ def with_torchscript(module: FlatModule, path: Path, output_count: int) -> None:
     torch.onnx.register_custom_op_symbolic("aten::dropout", _dropout_with_its_rate, _OPSET)
     try:
         with _exporting(module, "Attention"):
+            is_scripted = isinstance(
+                module.module, torch.jit.ScriptModule
+            )  # No trace may call one.
             torch.onnx.export(
-                module,
+                module.module if is_scripted else module,
                 module.tensors_for(module.example),
                 str(path),
                 dynamo=False,

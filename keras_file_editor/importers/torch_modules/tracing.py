@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...base import text
 from ...model.trace import Trace, TracedOp, upstream
@@ -51,10 +52,14 @@ def _notes(flat: FlatModule) -> Iterator[str]:
     found: dict[str, list[str]] = {}
     for name, module in flat.module.named_modules():
         kind = type(module).__name__
-        is_stacked = kind in _RECURRENT and module.num_layers > 1
+        is_stacked = kind in _RECURRENT and getattr(module, "num_layers", 1) > 1
         if (_ONLY_FOR_TRAINING.search(kind) or is_stacked) and _rate_of(module):
             what = "The dropout of {} only acts in training, and is left out."
-        elif kind == "Embedding" and module.padding_idx is not None and module.weight.requires_grad:
+        elif (
+            isinstance(module, torch.nn.Embedding)
+            and module.padding_idx is not None
+            and module.weight.requires_grad
+        ):
             what = "In {}, the row for `padding_idx` now trains like any other."
         else:
             continue
@@ -83,6 +88,10 @@ def _all_inputs(trace: Trace, flat: FlatModule) -> list[TracedOp]:
 def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
     """The trace of the module's export, which this changes."""
     parameters = dict(flat.named_parameters(remove_duplicate=False))
+    if isinstance(flat.module, torch.jit.ScriptModule):
+        parameters = dict(flat.module.named_parameters())
+    if isinstance(flat.module, torch.jit.ScriptModule):
+        parameters = dict(flat.module.named_parameters())
     ops = upstream(trace.output_ports)
     joined, computed_from = _folded_into_layers(ops)
     folded, notes = joined | computed_from, [*trace.notes, *_notes(flat)]

@@ -8,8 +8,8 @@ from typing import Any
 from ...model.graph import Component, Value, find_all
 from ...model.mask_rules import Mask, Masks
 from ...runtime import symbolic, trial_layer
-from ...runtime.build import supplied_objects
 from ...runtime.keras_internals import import_keras
+from ...runtime.screening import supplied_objects
 from ..interface import Migration
 
 

@@ -10,16 +10,8 @@ from ...analysis.findings import Finding
 from ...model.checkpoint import Checkpoint
 from ...model.graph import Component, built_in
 from ...model.live import LiveModel
-from ..interface import (
-    Migration,
-    Note,
-    Pass,
-    built_in_layers,
-    caution,
-    per_axis,
-    refusal,
-    replace_with_sequential,
-)
+from ..interface import Migration, Note, Pass, refusal
+from ..pass_tools import built_in_layers, caution, per_axis, replace_with_sequential
 
 
 def _is_bilinear(kind: str, options: Mapping[str, Any]) -> bool:

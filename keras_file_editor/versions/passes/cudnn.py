@@ -33,11 +33,11 @@ def from_cudnn_layout(weights: list[OldWeight], kind: str) -> list[OldWeight]:
     converted, units = [], width // gates
     for kernel in kernels:
         rows = kernel.shape[0]
-        recipe = recipes.Rearranged(kernel.recipe, (0, 1), (rows, gates, units))
-        recipe = recipes.Rearranged(recipe, (1, 0, 2), (gates, units, rows))
-        recipe = recipes.Rearranged(recipe, (2, 0, 1), kernel.shape)
+        recipe = recipes.rearranged(kernel.recipe, (0, 1), (rows, gates, units))
+        recipe = recipes.rearranged(recipe, (1, 0, 2), (gates, units, rows))
+        recipe = recipes.rearranged(recipe, (2, 0, 1), kernel.shape)
         converted.append(kernel._replace(recipe=recipe))
-    both = bias._replace(recipe=recipes.Rearranged(bias.recipe, (0,), (2, width)), shape=(2, width))
+    both = bias._replace(recipe=recipes.rearranged(bias.recipe, (0,), (2, width)), shape=(2, width))
     if kind == "LSTMCell":
         both = both._replace(recipe=recipes.Summed(both.recipe), shape=(width,))
     return [*converted, both]

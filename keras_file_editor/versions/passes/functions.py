@@ -26,7 +26,7 @@ from ...ops import tf_graph_ops
 from ...ops.known import KnownFunctions
 from ...ops.lambda_functions import LambdaFunction, needs_translation
 from ...ops.sizes import UnsupportedError
-from ...runtime.build import UnbuildableError
+from ...runtime.screening import UnbuildableError
 from .. import einsum_axes
 from ..interface import Migration, Note, Pass, refusal, unbuildable
 

@@ -24,18 +24,8 @@ from ...model.live import LiveModel
 from ...model.owned import OwnedWeight
 from ...model.placement import owned_parts
 from ...tensors import recipes
-from ..interface import (
-    Migration,
-    Note,
-    Pass,
-    WeightRewrite,
-    WeightRule,
-    built_in_layers,
-    caution,
-    inexpressible,
-    refusal,
-    replace_with_sequential,
-)
+from ..interface import Migration, Note, Pass, WeightRewrite, WeightRule, inexpressible, refusal
+from ..pass_tools import built_in_layers, caution, replace_with_sequential
 
 _FACTOR = 1.2
 _MESSAGE = "hard_sigmoid had the slope 0.2 and has 1/6 now, so its input is scaled by 1.2."

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...model.graph import Component
-from ..interface import Migration, Note, Pass, per_axis
+from ..interface import Migration, Note, Pass
+from ..pass_tools import per_axis
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:

@@ -31,7 +31,9 @@ def with_gates_joined(weights: list[OldWeight]) -> list[OldWeight]:
             parts.sort(key=lambda part: _GATE_ORDER.find(part.role[-1]))
             shape = (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
             joined.append(
-                OldWeight(recipes.Joined([part.recipe for part in parts]), role, scope, shape)
+                OldWeight(
+                    recipes.Concatenated([part.recipe for part in parts], -1), role, scope, shape
+                )
             )
     return joined
 
@@ -56,4 +58,4 @@ def with_keras3_axes(
         )
     if shape == kernel.shape and axes == tuple(range(rank)):
         return kernel
-    return kernel._replace(recipe=recipes.Rearranged(kernel.recipe, axes, shape), shape=shape)
+    return kernel._replace(recipe=recipes.rearranged(kernel.recipe, axes, shape), shape=shape)

@@ -13,7 +13,7 @@ from ...model.mask_rules import Rules, makes_a_mask
 from ...model.provenance import Reader
 from ...ops.lambda_functions import needs_translation, uses_its_mask
 from ...ops.sizes import UnsupportedError
-from ...runtime.build import UnbuildableError
+from ...runtime.screening import UnbuildableError
 from ..interface import Migration, Note, Pass, refusal
 from ..masks.state import DifferenceError
 from ..masks.tracing import Trace

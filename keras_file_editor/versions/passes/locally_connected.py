@@ -14,10 +14,12 @@ from ...model.config import write_nested
 from ...model.graph import Component
 from ...ops.windows import window_entries
 from ...runtime import built_ins
-from ...runtime.build import deserialize, require_safe
+from ...runtime.build import deserialize
 from ...runtime.keras_internals import import_keras
+from ...runtime.screening import require_safe
 from ...tensors import recipes
-from ..interface import Migration, Note, Pass, per_axis
+from ..interface import Migration, Note, Pass
+from ..pass_tools import per_axis
 
 _RANKS = {"LocallyConnected1D": 1, "LocallyConnected2D": 2}
 _FOR_TRAINING = ("kernel_regularizer", "bias_regularizer", "kernel_constraint", "bias_constraint")

@@ -11,7 +11,7 @@ from ...model.graph import Component
 from ...model.mask_rules import Rules, attends_with_a_mask, makes_a_mask
 from ...model.provenance import Reader
 from ...ops.sizes import UnsupportedError
-from ...runtime.build import UnbuildableError
+from ...runtime.screening import UnbuildableError
 from ..interface import Migration, Note, Pass, inexpressible, refusal, unbuildable
 from ..masks.custom import may_make_a_mask
 from ..masks.state import DifferenceError

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from ...model.graph import Component
 from ...runtime import built_ins
-from ...runtime.build import supplied_objects
+from ...runtime.screening import supplied_objects
 from ..interface import Migration, Note, Pass
 
 # For the classes that people wrote for themselves, the settings that every Keras 2 saved.

@@ -15,7 +15,7 @@ from typing import Any
 from ...model.graph import Component
 from ...model.provenance import Provenance, Version
 from ...runtime import built_ins
-from ...runtime.build import supplied_objects
+from ...runtime.screening import supplied_objects
 from ..interface import Migration, Note, Pass
 from .own_classes import why_it_is_the_authors
 from .supplied_names import function_named

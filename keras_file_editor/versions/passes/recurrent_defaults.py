@@ -8,7 +8,8 @@ from ...analysis.findings import Finding
 from ...model.checkpoint import Checkpoint
 from ...model.graph import Component
 from ...model.live import LiveModel
-from ..interface import Migration, Note, Pass, built_in_layers, caution
+from ..interface import Migration, Note, Pass
+from ..pass_tools import built_in_layers, caution
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:

@@ -9,7 +9,8 @@ from ...model import layer_facts
 from ...model.graph import Component, built_in
 from ...model.placement import placed_layers
 from .. import readers
-from ..interface import Migration, Note, Pass, cast_to_float, inexpressible, refusal
+from ..interface import Migration, Note, Pass, inexpressible, refusal
+from ..pass_tools import cast_to_float
 from .resizing import may_get_whole_numbers
 
 _GONE = (

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ...model.graph import TF_OP_LAYERS, Component
 from ...ops.saved_calls import as_json, python_value
-from ...runtime.build import supplied_objects
+from ...runtime.screening import supplied_objects
 from ..interface import Migration, Note, Pass
 from .supplied_names import function_named
 

@@ -14,17 +14,8 @@ from ...model import layer_facts
 from ...model.checkpoint import Checkpoint
 from ...model.graph import Component, built_in
 from ...model.live import LiveModel
-from ..interface import (
-    Migration,
-    Note,
-    Pass,
-    built_in_layers,
-    cast_to_float,
-    caution,
-    inexpressible,
-    refusal,
-    replace_with_sequential,
-)
+from ..interface import Migration, Note, Pass, inexpressible, refusal
+from ..pass_tools import built_in_layers, cast_to_float, caution, replace_with_sequential
 
 INTERPOLATIONS = ("bilinear", "nearest", "bicubic", "lanczos3", "lanczos5")  # On every backend.
 

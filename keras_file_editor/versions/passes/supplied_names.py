@@ -12,7 +12,7 @@ from typing import Any
 
 from ...model.graph import Component
 from ...runtime import built_ins
-from ...runtime.build import supplied_objects
+from ...runtime.screening import supplied_objects
 from ..interface import Migration, Note, Pass
 
 

@@ -10,8 +10,9 @@ from ...model.checkpoint import Checkpoint
 from ...model.graph import Component
 from ...model.live import LiveModel
 from ...tensors import recipes
-from ..interface import Migration, Note, Pass, built_in_layers
+from ..interface import Migration, Note, Pass
 from ..old_weights import OldWeight
+from ..pass_tools import built_in_layers
 
 _MIRRORED = re.compile(r"Conv(LSTM)?\dD(Transpose)?|ConvLSTMCell")  # Keras undid it for the others.
 _MESSAGE = "Theano mirrored a convolution's window, and Keras 3 does not."
@@ -21,7 +22,7 @@ def _mirrored(weight: OldWeight) -> OldWeight:
     axes = tuple(range(len(weight.shape)))
     if len(axes) < 3:
         return weight
-    return weight._replace(recipe=recipes.Rearranged(weight.recipe, axes, weight.shape, axes[:-2]))
+    return weight._replace(recipe=recipes.rearranged(weight.recipe, axes, weight.shape, axes[:-2]))
 
 
 def turned_round(weights: list[OldWeight], kind: str) -> list[OldWeight]:

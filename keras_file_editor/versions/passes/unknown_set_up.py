@@ -11,7 +11,7 @@ from typing import Any
 from ...model.config import write_nested
 from ...model.graph import Component
 from ...runtime import built_ins
-from ...runtime.build import supplied_objects, unknown_names
+from ...runtime.screening import supplied_objects, unknown_names
 from ..interface import Migration, Note, Pass
 from .own_classes import why_it_is_the_authors
 

@@ -22,8 +22,8 @@ from ....model.config import read_config, write_config
 from ....model.graph import TF_OP_LAYERS, Component, find_all, map_nested
 from ....model.trace import FIXED_DRAWS, Port, Trace, TracedLayer, TracedOp
 from ....runtime import built_ins, trial_layer
-from ....runtime.build import supplied_objects, unknown_names
-from ....versions import migrate, tf_checkpoint_layout
+from ....runtime.screening import supplied_objects, unknown_names
+from ....versions import migrate, pass_order, tf_checkpoint_layout
 from ....versions.interface import Migration
 from ....versions.legacy_layout import LayerTree
 from ..closeness import is_close
@@ -64,11 +64,11 @@ def upgraded_layer(
     layer, writer = model.layers[1], saved.provenance
     migration = Migration(model, replace(writer, version=writer.version or (2, 15)), custom)
     try:
-        migrate.run(migrate.BEFORE_ATTACHING, migration)
+        migrate.run(pass_order.BEFORE_ATTACHING, migration)
         tree = LayerTree(saved, None)
         tf_checkpoint_layout.unfold(saved, tree, layer, start=traced.number)
         owners.attach(layer, tree.objects)
-        migrate.run(migrate.PASSES, migration)
+        migrate.run(pass_order.PASSES, migration)
     except KerasFileError:
         return None
     if migration.has_refused:

@@ -1,0 +1,95 @@
+"""Saying what stops a file from loading, even after every upgrade."""
+
+from __future__ import annotations
+
+from ..analysis.findings import Finding
+from ..base import names, text
+from ..base.errors import KerasFileError, RepairError
+from ..model.checkpoint import Checkpoint
+from ..model.config import write_config
+from ..model.graph import TF_OP_LAYERS
+from ..model.provenance import Layout
+from ..runtime.screening import unknown_names, unknown_names_error
+from ..versions.interface import Change, Migration
+from .ways_forward import ways_forward
+
+_MOST_SHOWN = 10
+IF_RENAMED = " If it was renamed, use `rename_class`; or `replace_layer`."
+
+
+def as_findings(changes: list[Change], *, keras_loads_it: bool) -> list[Finding]:
+    """One finding for each message, however many layers it is about."""
+    grouped: dict[str, list[Change]] = {}
+    for change in changes:
+        grouped.setdefault(change.message, []).append(change)
+    found = []
+    for message, (first, *others) in grouped.items():
+        if others:
+            message += f" The same holds for {text.count(len(others), 'more layer')}."
+        if first.effect == "silent" and keras_loads_it:
+            message += " Keras loads this without an error and predicts wrongly."
+        kind = "changed_meaning" if first.effect == "silent" else "config"
+        found.append(Finding(kind, "", message, layer=first.layer))
+    return found
+
+
+class UnrepairableError(RepairError):
+    """`obstacles` says what stops the load even after every upgrade, each in a sentence or two."""
+
+    def __init__(self, saved: Checkpoint, obstacles: list[Finding], advice: str = "") -> None:
+        lines = [
+            f"  Layer {each.layer!r}: {each.message}" if each.layer else f"  {each.message}"
+            for each in obstacles[:_MOST_SHOWN]
+        ]
+        message = "\n".join(["it has no exact repair.", *map(names.printable, lines)])
+        if len(obstacles) == 1 and obstacles[0].layer is None:
+            message = obstacles[0].message
+        super().__init__(message + advice, file=saved.label)
+        self.obstacles, self.advice = obstacles, advice
+
+
+def _missing_classes(migration: Migration) -> dict[str, str | None]:
+    """{a class or function that nobody has supplied: a layer that uses it}"""
+    config = {**write_config(migration.model), "compile_config": None}
+    refused_layers = {change.layer for change in migration.changes if change.effect == "refused"}
+    # A layer that a pass has refused, or has not reached, still has its old class.
+    return {
+        name: layer
+        for name, layer in unknown_names(config, migration.custom).items()
+        if layer not in refused_layers and name not in TF_OP_LAYERS
+    }
+
+
+def obstacles_in(migration: Migration) -> list[Finding]:
+    """What the passes refused, after the classes that are missing."""
+    refused = [change for change in migration.changes if change.effect == "refused"]
+    found = as_findings(refused, keras_loads_it=False)
+    if unknown := _missing_classes(migration):
+        return [Finding("config", "", unknown_names_error(unknown).reason + IF_RENAMED), *found]
+    blocked = [change for change in migration.changes if change.effect == "unknown class"]
+    return found or as_findings(blocked, keras_loads_it=False)
+
+
+def refusal_for(saved: Checkpoint, migration: Migration, obstacles: list[Finding]) -> RepairError:
+    advice = ways_forward(saved, migration, _missing_classes(migration))
+    return UnrepairableError(saved, obstacles, advice)
+
+
+def not_rebuilt(
+    saved: Checkpoint, error: KerasFileError, refusal: RepairError | None, *, has_run: bool
+) -> RepairError:
+    """The refusal for a file whose trace did not help either. `refusal` is that of its config."""
+    why = f"It cannot be rebuilt from its traced graph: {error.reason}"
+    if not has_run:
+        why += " `repair` may get further, because it may run the graph."
+    if refusal is None:
+        if saved.provenance.layout is Layout.EXPORT:  # Filling a model needs the rebuilt one too.
+            why += " `export` still gives its weights, and hints can place each in your own model."
+        else:
+            why += " Write the model in Keras, and give it as a reference model (`--model`)."
+        return UnrepairableError(saved, [Finding("config", "", why)])
+    combined = RepairError(refusal.reason + f"\n{names.printable(why)}", file=saved.label)
+    if isinstance(refusal, UnrepairableError):
+        obstacles = [*refusal.obstacles, Finding("config", "", why)]
+        combined = UnrepairableError(saved, obstacles, refusal.advice)
+    return combined

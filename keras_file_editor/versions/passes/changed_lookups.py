@@ -1,0 +1,59 @@
+"""The lookup layers that encode otherwise in Keras 3, or keep their vocabulary elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...base.blob import blob_bytes
+from ...model import layer_facts
+from ...model.graph import Component, Value, built_in
+from ...ops.saved_calls import python_value
+from ..interface import Migration, Note
+from ..pass_tools import cast_to_float
+
+
+def _after_encoding(layer: Component) -> list[Component]:
+    """What makes Keras 3's multi-hot or counting lookup give what Keras 2's did."""
+    mode = layer.settings.get("output_mode", "int")
+    if layer.class_name not in layer_facts.LOOKUPS or mode == "int":
+        return []
+    added = [] if "idf" in mode else [cast_to_float()]  # It declares floats, and gives integers.
+    given = (call.inputs[0].layer.settings.get("batch_shape") for call in layer.calls)
+    if layer.class_name == "TextVectorization" and any(len(shape or ()) != 1 for shape in given):
+        added.append(built_in("Flatten"))  # For texts in a column, it declares one axis too many.
+    return added
+
+
+def encoding_lookups(model: Component, migration: Migration) -> Iterator[Note]:
+    """Add the layers of `_after_encoding` behind each lookup of a model that needs them."""
+
+    def extended(layer: Component, number: int) -> Value | None:
+        assert model.graph
+        result = None
+        for added in _after_encoding(layer):
+            name, given = f"{layer.name}_{added.class_name.lower()}", result or Value(layer, number)
+            result = migration.rewriter.add_call(model.graph, name, added, given)
+        return result
+
+    if any(map(_after_encoding, model.layers)):
+        migration.rewriter.replace_calls(model, extended)
+        yield Note("A lookup that encodes its tokens gives another dtype and shape now.", "silent")
+
+
+def vocabulary_in_config(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Move a lookup's vocabulary and idf weights into its settings, since a legacy file has no
+    assets.
+    """
+    objects, layer.objects = list(layer.objects.values()), {}
+    for blob in (blob for each in objects for blob in each.assets.values()):
+        words = blob_bytes(blob).decode(layer.settings.get("encoding") or "utf-8").split("\n")
+        is_whole = layer.class_name == "IntegerLookup"
+        layer.settings["vocabulary"] = [int(word) for word in words if word] if is_whole else words
+    for weight in (weight for each in objects for weight in each.weights.values()):
+        layer.settings["idf_weights"] = np.asarray(weight.tensor).tolist()
+    if isinstance(ngrams := python_value(layer.settings.get("ngrams")), list):
+        layer.settings["ngrams"] = {"class_name": "__tuple__", "items": ngrams}
+    layer.settings.pop("vocabulary_size", None)
+    yield Note("A lookup layer has its vocabulary in the config.")
