@@ -284,7 +284,9 @@ class Concatenated(_Recipe, frozen=True):
     axis: int
 
     def make(self, built: Ingredients) -> Tensor:
-        return surgery.concatenated([built(part) for part in self.parts], self.axis)
+        parts = [built(part) for part in self.parts]
+        is_last = self.axis == -1 and parts
+        return surgery.concatenated(parts, parts[0].ndim - 1 if is_last else self.axis)
 
 
 class Calculated(_Recipe, frozen=True):

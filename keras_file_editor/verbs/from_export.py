@@ -216,8 +216,6 @@ def repair_for(
     own_steps = [step for step in own.repair.plan.steps if step.loss]
     assert saved.export.trace
     notes = saved.export.trace().notes
-    assert saved.export.trace
-    notes = saved.export.trace().notes
     problem = "several of its layers fit equally well."
     for matches in _answers(choice.pairing_with(rebuilt, model)):
         filler = _Filler(edit, rebuilt, model)

@@ -117,25 +117,6 @@ def _for_model(
     return as_one_model or from_config(saved, model, hints, custom, fill)
 
 
-def _for_model(
-    saved: Checkpoint,
-    model: Reference,
-    hints: Hints,
-    custom: Mapping[str, Any],
-    fill: float | None,
-    may_run: MayRun | None,
-) -> Repair:
-    is_an_export = own_proof.has_a_trace(saved) and saved.provenance.layout is Layout.EXPORT
-    if from_pytorch.applies(saved, hints):
-        return from_pytorch.repair_for(
-            saved, model, hints, fill, not may_run or may_run.trusts_order
-        )
-    if is_an_export and not hints:
-        return from_export.repair_for(saved, model, custom, fill, may_run=may_run is not None)
-    as_one_model = None if hints else _as_one_model(saved, model)
-    return as_one_model or from_config(saved, model, hints, custom, fill)
-
-
 def work_out(
     saved: Checkpoint,
     model: Reference | None,

@@ -90,8 +90,6 @@ def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
     parameters = dict(flat.named_parameters(remove_duplicate=False))
     if isinstance(flat.module, torch.jit.ScriptModule):
         parameters = dict(flat.module.named_parameters())
-    if isinstance(flat.module, torch.jit.ScriptModule):
-        parameters = dict(flat.module.named_parameters())
     ops = upstream(trace.output_ports)
     joined, computed_from = _folded_into_layers(ops)
     folded, notes = joined | computed_from, [*trace.notes, *_notes(flat)]
