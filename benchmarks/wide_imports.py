@@ -2,8 +2,6 @@
 
     python benchmarks/wide_imports.py [WORD ...]
 
-It needs torch, torchvision, timm and transformers.
-
 It needs torch, torchvision, timm and transformers. Each saved result is loaded in stock Keras,
 and compared with the module on a new batch.
 """

@@ -32,6 +32,8 @@ CALLS = [
     ([X, 2], {}),
     ([X], {"axis": 1}),
     ([X], {"axis": -1, "keepdims": True}),
+    ([X, Y], {"adjoint_b": True, "a_is_sparse": True}),
+    ([X, [0, 2, 1, 3]], {"conjugate": True}),
     ([[X, Y], 1], {}),
     ([X, 2, 1], {}),
     ([X, 1, 3], {}),
@@ -134,3 +136,12 @@ def test_each_function_computes_what_tensorflow_does(part):
     assert [fault for name in names for fault in faults_of(name, translated)] == []
     assert len(translated) > 0.7 * len(names)
     assert [name for name, outcomes in translated.items() if not any(outcomes)] == []
+
+
+def test_a_rare_keyword_is_translated_or_refused_by_its_name():
+    arrays = values("float32", 0), values("float32", 1)
+    (got,) = ours("tensorflow.matmul", ([X, Y], {"adjoint_b": True}), arrays)
+    np.testing.assert_allclose(got, tf.matmul(*arrays, adjoint_b=True), atol=1e-4)
+    resize = KnownFunctions(Provenance(version=(2, 15))).find("tensorflow.image.resize")
+    with pytest.raises(UNTRANSLATABLE, match="`antialias=True`"):
+        resize(keras.Input((4, 4, 1)), [2, 2], antialias=True)

@@ -36,6 +36,12 @@ _LAYERS = """
 """.split()
 _ACTIVATIONS = ("relu", "elu", "sigmoid", "softmax", "softplus", "softsign", "tanh")
 _DTYPES = ("float16", "float32", "float64", "int32", "int64", "uint8", "bool")
+# Keywords of TensorFlow's that are hints, or that only matter for complex numbers.
+_CHANGE_NO_VALUE = (
+    *("name", "conjugate", "a_is_sparse", "b_is_sparse", "grad_a", "grad_b", "dtype_hint"),
+    *("shift", "align", "optimize", "bad_indices_policy"),
+)
+_DEFAULTS = {"k": 0, "num_rows": -1, "num_cols": -1, "padding_value": 0, "index_type": "int32"}
 _ALIASES = (
     (r"^(tf_keras|keras\.api|keras\.src|tensorflow(\.python|\.compat\.v[12])?\.keras)\b", "keras"),
     (r"^keras\.backend\.(tensorflow|theano)_backend\b", "keras.backend"),
@@ -74,16 +80,20 @@ def _layer(name: str, *arguments: Any, **keywords: Any) -> Any:
     return getattr(import_keras().layers, name)(*arguments, **keywords)
 
 
-def _without_options_that_are_off(
-    function: Callable[..., Any], keywords: dict[str, Any]
+def _as_the_handler_takes_them(
+    function: Callable[..., Any], name: str, keywords: dict[str, Any]
 ) -> dict[str, Any]:
     """TensorFlow saves every keyword, also those that the functions here have no use for."""
-    taken = inspect.signature(function).parameters
-    return {
-        key: value
-        for key, value in keywords.items()
-        if key != "name" and (key in taken or (value is not None and value is not False))
-    }
+    taken, result = inspect.signature(function).parameters, {}
+    for key, value in keywords.items():
+        is_off = value is None or value is False or (key in _DEFAULTS and _DEFAULTS[key] == value)
+        if key in taken:
+            result.setdefault(key, value)
+        elif key.startswith("adjoint_") and value:  # For real numbers, that is the transpose.
+            result[key.replace("adjoint", "transpose")] = True
+        elif not is_off and key not in _CHANGE_NO_VALUE:
+            raise UnsupportedError(f"it calls {name} with `{key}={value!r}`, which Keras lacks")
+    return {key: value for key, value in result.items() if key != "name"}
 
 
 def _activations(source: Provenance) -> dict[str, Callable[..., Any]]:
@@ -151,5 +161,5 @@ class KnownFunctions:
         if key.startswith(("keras.ops.", "keras.layers.")):  # These get every keyword as it is.
             return lambda *arguments, **keywords: self._batch.call(found, arguments, keywords)
         return lambda *arguments, **keywords: self._batch.call(
-            found, arguments, _without_options_that_are_off(found, keywords)
+            found, arguments, _as_the_handler_takes_them(found, name, keywords)
         )
