@@ -26,11 +26,12 @@ EXPORT = """
 import torch, torchvision
 for name in "resnet50", "resnet18":
     net, free = torchvision.models.get_model(name).eval(), {"x": {0: "batch"}}
-    example = torch.randn(1, 3, 224, 224)
-    torch.onnx.export(net, example, f"{name}.onnx", dynamo=False, input_names=["x"], dynamic_axes=free)
+    x = torch.randn(1, 3, 224, 224)
+    torch.onnx.export(net, x, f"{name}.onnx", dynamo=False, input_names=["x"], dynamic_axes=free)
 for count in 30, 300:
     layers = [each for _ in range(count) for each in (torch.nn.Linear(16, 16), torch.nn.Tanh())]
-    torch.onnx.export(torch.nn.Sequential(*layers), torch.ones(1, 16), f"{count}.onnx", dynamo=False)
+    net = torch.nn.Sequential(*layers)
+    torch.onnx.export(net, torch.ones(1, 16), f"{count}.onnx", dynamo=False)
 from huggingface_hub import hf_hub_download
 os.symlink(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), "minilm.onnx")
 """

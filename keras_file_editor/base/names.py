@@ -64,3 +64,8 @@ def moved(path: str, moves: Mapping[str, str]) -> str:
     """Where a path is once the nearest object at or above it has moved."""
     nearest = next((place for place in reversed(ancestors(path)) if place in moves), None)
     return path if nearest is None else moves[nearest] + path[len(nearest) :]
+
+
+def for_a_layer(name: str) -> str:
+    """TensorFlow refuses a name such as `Identity:0`, and PyTorch one with a dot."""
+    return re.sub(r"[^\w-]", "_", name, flags=re.ASCII)

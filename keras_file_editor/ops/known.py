@@ -84,7 +84,8 @@ def _as_the_handler_takes_them(
     function: Callable[..., Any], name: str, keywords: dict[str, Any]
 ) -> dict[str, Any]:
     """TensorFlow saves every keyword, also those that the functions here have no use for."""
-    taken, result = inspect.signature(function).parameters, {}
+    taken = inspect.signature(function).parameters
+    result: dict[str, Any] = {}
     for key, value in keywords.items():
         is_off = value is None or value is False or (key in _DEFAULTS and _DEFAULTS[key] == value)
         if key in taken:

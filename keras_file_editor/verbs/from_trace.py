@@ -192,6 +192,15 @@ def _notes_on_masks(check: Check) -> Iterator[str]:
         yield note_on_unmasked_loss(_listed(names))
 
 
+def _notes_on_whole_numbers(check: Check) -> Iterator[str]:
+    inputs = zip(check.trace.input_ops, check.samples.computes_with_64_bits)
+    if names := [op.name for op, is_affected in inputs if is_affected]:
+        yield (
+            f"Keras computes with {_listed(names)} in 32 bits, where the source had 64. Do the "
+            "arithmetic outside the model if a value or a product can pass 2**31."
+        )
+
+
 class FromTrace(NamedTuple):
     """With the loaded model and the inputs that it was checked on, if the graph was run."""
 
@@ -226,7 +235,7 @@ def repair_from(
     if check:
         training = compare_training(check, notes)
         notes += [*notes_on_frozen_layers(check.model.model), *training.notes]
-        notes += _notes_on_masks(check)
+        notes += [*_notes_on_masks(check), *_notes_on_whole_numbers(check)]
         other_side = trace.source if traced is saved else "the original"
         proof = proofs.of_a_run(other_side, check.sample_count, training.is_same)
     weights, unused = traced.root.all_weights(), _unused_weights(trace, traced, edit)

@@ -83,7 +83,7 @@ def test_a_length_that_one_exporter_fixes_stays_free():
 
 def test_what_only_acts_in_training_and_is_lost_is_named():
     net = nn.Sequential(collections.OrderedDict(stem=nn.Conv2d(1, 2, 1), drop=nn.Dropout2d(0.5)))
-    assert "dropout of 'drop'" in str(imported(net, torch.randn(2, 1, 3, 3))[1])
+    assert "'drop' draws at random" in str(imported(net, torch.randn(2, 1, 3, 3))[1])
 
 
 def test_a_module_that_draws_is_refused():
@@ -125,3 +125,62 @@ def test_the_advice_for_a_file_with_code_works(name):
     names["editor"].repair()
     names["editor"].save("m.keras")
     assert_agrees(keras.saving.load_model("m.keras"), net, torch.randn(4, 3))
+
+
+class Calling(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleDict(parts)
+
+    def forward(self, *inputs):
+        return self.function(self.parts, *inputs)
+
+
+def last_token(parts, x, mask):
+    return x[torch.arange(x.size(0)), mask.sum(1) - 1]
+
+
+STEPS, MASK = torch.arange(6.0).view(2, 3, 1), torch.tensor([[1, 1, 0], [1, 1, 1]])
+# For each: the function, the example, and inputs on which an exporter gets it wrong.
+EDGES = {
+    "floor division": (lambda _, x: x // 7, [MASK * 9], [torch.tensor([[-15, -3, 15]])]),
+    "log-sigmoid": (
+        lambda _, x: nn.functional.logsigmoid(x),
+        [torch.randn(2, 2)],
+        [torch.tensor([[-200.0, 200]])],
+    ),
+    "an index of -1": (last_token, [STEPS, MASK], [STEPS, MASK * torch.tensor([[1], [0]])]),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_what_an_exporter_gets_wrong_is_right(name):
+    function, example, inputs = EDGES[name]
+    net = Calling(function)
+    assert_agrees(imported(net, tuple(example))[0], net, *inputs)
+
+
+def test_a_branch_on_a_free_length_is_refused():
+    net = Calling(lambda _, x: (x if x.size(1) <= 64 else x[:, -64:]).mean(1))
+    with pytest.raises(KerasFileError, match="for a long sequence"):
+        KerasFileEditor.from_torch(net, STEPS, shapes=(None, None, 1))
+
+
+def test_a_hash_that_needs_64_bits_is_refused():
+    with pytest.raises(KerasFileError, match="differs"):
+        KerasFileEditor.from_torch(Calling(lambda _, x: x * 1000003 % 20), MASK + 2).repair()
+
+
+def test_a_part_behind_a_detach_is_frozen():
+    net = Calling(lambda p, x: p.b(p.a(x).detach()), a=nn.Linear(1, 2), b=nn.Linear(2, 1))
+    model, plan = imported(net, STEPS)
+    assert [layer.trainable for layer in layers_of(model)["Dense"]] == [False, True]
+    assert "stops a gradient" in str(plan)
+
+
+def test_a_row_of_zeros_gives_a_norm_no_nan_gradient():
+    net = Calling(lambda p, x: p.a(x).norm(dim=1), a=nn.Linear(2, 2, bias=False))
+    model, _ = imported(net, torch.randn(2, 2))
+    model.compile("sgd", "mse")
+    model.train_on_batch(np.float32([[1, 2], [0, 0]]), np.ones(2, "float32"))
+    assert np.isfinite(model.get_weights()[0]).all()

@@ -183,7 +183,7 @@ class OnnxModel:
         def numbers(names: Any) -> list[int]:
             return [self.producers[n] for n in names if n in self.producers and n not in known]
 
-        needed = inputs_first(numbers(outputs), lambda number: numbers(nodes[number].input))
+        needed = inputs_first(numbers(outputs), lambda number: numbers(nodes[number].input), int)
         return [nodes[number] for number in needed]
 
     def runnable(

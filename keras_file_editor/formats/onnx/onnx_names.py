@@ -6,6 +6,8 @@ import re
 from collections.abc import Container
 from typing import Any
 
+from ...base.names import for_a_layer
+
 _SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 _OF_A_WEIGHT = re.compile(r"(.+)[./](weight|kernel|gamma|embeddings|W)(:0)?")
 _TENSORFLOW_CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?|Tensordot|batchnorm|moments")
@@ -36,4 +38,4 @@ def module_of(node: Any, initializers: Container[str]) -> str:
             each for each in node.name.split("/")[:-1] if not _TENSORFLOW_CALL.fullmatch(each)
         ]
         name = "".join(scopes[-1:])
-    return re.sub(r"\W", "_", name)
+    return for_a_layer(name)

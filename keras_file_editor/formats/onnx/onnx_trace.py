@@ -11,7 +11,7 @@ import numpy as np
 
 from ...base import limits
 from ...base.errors import KerasFileError
-from ...model.trace import Levels, Port, Trace, TracedOp, TracedWeight
+from ...model.trace import Levels, Port, Shape, Trace, TracedOp, TracedWeight
 from ...tensors import recipes
 from ...tensors.tensor import dtype_name, is_float
 from .. import exported
@@ -80,6 +80,10 @@ class _Reader:
         self.ports[name] = Port(op)
         return self.ports[name]
 
+    def shape_of(self, name: str) -> Shape | None:
+        shape = declared_type(self.model.inferred[name])[0] if name in self.model.inferred else None
+        return None if shape is None else tuple(n if isinstance(n, int) else None for n in shape)
+
     def add_node(self, node: Any, read: set[str]) -> TracedOp:
         attributes = attributes_of(node) | {"opset": self.model.opset}
         attributes["used_outputs"] = [n for n, name in enumerate(node.output) if name in read]
@@ -91,6 +95,7 @@ class _Reader:
             [*map(self.port, node.input)],
             attributes,
             dtypes=[dtype] * len(node.output),
+            shapes=[self.shape_of(name) for name in node.output],
             position=next(self.positions),
             definition=node,
         )

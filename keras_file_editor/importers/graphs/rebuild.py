@@ -12,12 +12,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...base.errors import KerasFileError
+from ...base.names import for_a_layer
 from ...model import layer_facts
 from ...model import trace as traces
 from ...model.checkpoint import Checkpoint
@@ -32,6 +32,7 @@ from .ir import IrGraph
 from .lowering import onnx, tensorflow
 from .lowering.lowerer import Dialect, Options, lower
 from .optimizing import optimize
+from .patterns import attention
 from .recorded import idle_layers, penalties, training_layers
 from .recorded.regions import Region, layer_name_of, regions_of
 from .recorded.replacement import Replacement, Step, choose
@@ -95,7 +96,7 @@ def _name_outputs(lines: list[Line], outputs: list[Value], names: Sequence[str])
     for value, name in zip(outputs, names):
         layer = made_by[value.layer]
         if calls[layer] == 1 and not name.isdecimal():
-            layer.rename(re.sub(r"[/.]", "_", name))
+            layer.rename(for_a_layer(name))
             named.append(layer)
     return named
 
@@ -235,5 +236,5 @@ def rebuild(
         {layer.name: layer.entry["class_name"] for layer in layers},
         lost,
         _with_own_gradients(steps, trace),
-        list(spreading_training.contain(model)),
+        [*spreading_training.contain(model), *attention.notes_on(optimized)],
     )

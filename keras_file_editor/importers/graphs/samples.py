@@ -30,6 +30,18 @@ _IMAGE_SIDES = (16, 27, 32, 64, 96, 128, 224, 256, 512, 8, 4)
 # Free sizes are not raised past this. Three free axes of 512 would take gigabytes.
 _MOST_FREE_PLACES = 1 << 21
 _GATHERS = ("ResourceGather", "GatherV2", "Gather")
+_DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod", "TruncateDiv")
+_KEEP_WHOLE_NUMBERS = (
+    "Identity",
+    "Add",
+    "AddV2",
+    "Sub",
+    "Mul",
+    "Abs",
+    "Reshape",
+    "Slice",
+    "Gather",
+)
 # What comes out of these is no longer the number that went in.
 _KEEP_IDS_SMALL = (
     *("Conv2D", "MatMul", "Einsum", "BatchMatMulV2", "LookupTableFindV2", *_GATHERS),
@@ -57,6 +69,18 @@ def _readers(source: TracedOp, ops: list[TracedOp]) -> Iterator[tuple[TracedOp, 
                     reached.add(op)
 
 
+def _is_divided(source: TracedOp, ops: list[TracedOp]) -> bool:
+    """Whether the whole numbers of an input meet a division, as in a hash. A mask never does."""
+    reached = {source}
+    for op in ops:
+        if any(port.op in reached for port in op.inputs):
+            if op.type in _DIVISIONS:
+                return True
+            if op.type in _KEEP_WHOLE_NUMBERS:
+                reached.add(op)
+    return False
+
+
 def _rows_of(gather: TracedOp) -> int | None:
     table = gather.inputs[0]
     shape = table.op.weight.tensor.shape if table.op.weight else table.shape
@@ -81,6 +105,7 @@ class _Drawer:
         tables = (op.inputs[0].op.attributes.get("table") for op, _ in readers if op.inputs)
         self.known = [key for t in tables if isinstance(t, Table) for key in t.keys.tolist()]
         self.is_split = any(op.type == "StringSplitV2" for op, _ in readers)
+        self.is_divided = "int" in self.dtype and _is_divided(source, ops)
         self.may_be_masked = any(op.type in ("NotEqual", "Equal") for op, _ in readers)
 
     @property
@@ -238,6 +263,14 @@ class Samples:
             for drawer, x in zip(self._drawers, sample.inputs)
         ]
 
+    def _with_whole_numbers(self, lowest: int) -> list[np.ndarray]:
+        """Libraries round a negative quotient in different ways, and Keras has only 32 bits."""
+        random = np.random.default_rng(0)
+        return [
+            random.integers(lowest, 30_000, x.shape).astype(x.dtype) if drawer.is_divided else x
+            for drawer, x in zip(self._drawers, self.first.inputs)
+        ]
+
     def _of_size(self, sizes: Iterable[int], batch: int, is_extreme: bool = False) -> Sample | None:
         attempts = (inputs for size in sizes for inputs in self._attempts(size, batch))
         return self._first_that_works(attempts, is_extreme)
@@ -275,7 +308,15 @@ class Samples:
             for scale in _SCALES:
                 scaled = self._with_numbers(self.first, functools.partial(np.multiply, scale))
                 found.append(self._first_that_works([scaled]))
+        if any(drawer.is_divided for drawer in self._drawers):
+            found.append(self._first_that_works(map(self._with_whole_numbers, (-30_000, 0))))
+            found.append(self._first_that_works([self._example] if self._example else []))
         return [sample for sample in found if sample]
+
+    @property
+    def computes_with_64_bits(self) -> list[bool]:
+        """For each input, whether the graph does arithmetic on its 64-bit whole numbers."""
+        return [drawer.is_divided and drawer.dtype.endswith("64") for drawer in self._drawers]
 
     def rounding_in(self, sample: Sample, port: Port) -> float:
         """How far the graph's own output moves when its inputs move by a few of their last bits.

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -38,7 +39,9 @@ def _exporting(module: FlatModule, kinds_that_train: str) -> Iterator[None]:
             warnings.simplefilter("ignore")
             for each in module.modules():
                 each.training = bool(re.search(kinds_that_train, type(each).__name__))
-            with contextlib.redirect_stdout(io.StringIO()):
+            # A failing exporter prints its whole graph, and from C++.
+            quiet = mock.patch.object(torch._C, "_jit_onnx_log", create=True)
+            with quiet, contextlib.redirect_stdout(io.StringIO()):
                 yield
     finally:
         logging.disable(logging.NOTSET)

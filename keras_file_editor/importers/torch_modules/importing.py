@@ -1,19 +1,17 @@
 """From a module to a checkpoint, by whichever exporter gets it right.
 
 Neither is to be trusted: each fixes a length of some modules without a word. So an export is run
-against the module at a second size before it is taken.
+against the module on some edge cases before it is taken.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ... import formats
@@ -23,27 +21,14 @@ from ...model.trace import NotRunnableError, Trace
 from ...storage.files import Files
 from ..graphs.closeness import is_close
 from ..graphs.rebuild import require_known_and_stateless
-from . import exporting, tracing
+from . import edge_cases, exporting, tracing
 from .calling import FlatModule
+from .edge_cases import Case
 
-Arrays = list[np.ndarray]
-_OTHER_SIZES: tuple[Callable[[int], int], ...] = (
-    lambda size: size + 3,
-    lambda size: size * 2,
-    lambda size: size - 1,
-    lambda size: size // 2,
-)
+_EXPORTERS = {"TorchScript": exporting.with_torchscript, "dynamo": exporting.with_dynamo}
 
 
-def _resized(array: np.ndarray, shape: tuple[int | None, ...], change: Callable[[int], int]) -> Any:
-    for axis, size in enumerate(array.shape):
-        if shape[axis] is None:
-            array = np.take(array, np.arange(max(1, change(size))) % size, axis)
-    return array
-
-
-def _runs(module: FlatModule) -> Iterator[tuple[Arrays, Arrays]]:
-    """(inputs, the module's outputs) for the example, and then at other free sizes."""
+def _example_case(module: FlatModule) -> Case:
     outputs = module.predict(module.example)
     with torch.random.fork_rng(devices=[]):
         torch.rand(1)  # The second run starts from another random state.
@@ -52,12 +37,7 @@ def _runs(module: FlatModule) -> Iterator[tuple[Arrays, Arrays]]:
                 "The module gives other outputs each time, even in `eval` mode, so nothing could "
                 "prove an import. Import the part before its random draw, such as an encoder."
             )
-    yield module.example, outputs
-    for change in _OTHER_SIZES if any(None in shape for shape in module.shapes) else ():
-        with contextlib.suppress(NotRunnableError):
-            inputs = [_resized(x, shape, change) for x, shape in zip(module.example, module.shapes)]
-            yield inputs, module.predict(inputs)
-            return
+    return Case("for the example", module.example, outputs)
 
 
 def _as_in_a_prediction(trace: Trace) -> None:
@@ -68,30 +48,36 @@ def _as_in_a_prediction(trace: Trace) -> None:
 
 
 def _exported(
-    module: FlatModule, export: Callable[..., None], files: Files, run: tuple[Arrays, Arrays]
+    module: FlatModule, export: Callable[..., None], files: Files, output_count: int
 ) -> Checkpoint:
-    inputs, wanted = run
     path = files.scratch_folder().path / "module.onnx"
     try:
-        export(module, path, len(wanted))
+        export(module, path, output_count)
     except Exception as error:  # The exporters raise what the module's code leads them to.
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise KerasFileError(f"{type(error).__name__}: {reason[:300]}") from error
-    saved = formats.read(path, files)
-    assert saved.export.trace
-    trace = saved.export.trace()
+    return formats.read(path, files)
+
+
+def _rare_differences(trace: Trace, module: FlatModule, cases: list[Case]) -> list[str]:
+    """Raises if the graph differs from the module in any case but a rare one."""
     _as_in_a_prediction(trace)
     require_known_and_stateless(trace.ops, replace(trace, source="the module"))
-    # An input that no output depends on is not in the graph.
-    given = dict(zip(module.names, inputs))
-    got = trace.runner()([given[op.name] for op in trace.input_ops], trace.output_ports)
-    if not all(
-        is_close(got[port], y, trace.is_rounded) for port, y in zip(trace.output_ports, wanted)
-    ):
-        raise KerasFileError("its graph does not give the module's outputs at another size.")
-    own = functools.cache(functools.partial(tracing.for_the_module, trace, module))
-    export_facts = replace(saved.export, trace=own, cut=None)
-    return replace(saved, export=export_facts, path=Path(type(module.module).__name__))
+    run, found = trace.runner(), []
+    for case in cases:
+        given = dict(zip(module.names, case.inputs))  # The graph lacks an input that is not used.
+        with contextlib.suppress(NotRunnableError):
+            got = run([given[op.name] for op in trace.input_ops], trace.output_ports)
+            pairs = zip(trace.output_ports, case.outputs)
+            if all(is_close(got[port], wanted, trace.is_rounded) for port, wanted in pairs):
+                continue
+        if not case.is_rare:
+            advice = ""
+            if case.inputs[0].shape != module.example[0].shape:
+                advice = " If its code branches on a size, give that size a number in `shapes`."
+            raise KerasFileError(f"its graph differs from the module {case.description}.{advice}")
+        found.append(f"PyTorch's export gives other outputs than the module {case.description}.")
+    return found
 
 
 def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkpoint:
@@ -101,19 +87,26 @@ def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkp
             "make the module and call its `load_state_dict` first."
         )
     flat = FlatModule(module, inputs, shapes)
-    *_, last_run = _runs(flat)
-    problems = []
-    for name, export in (
-        ("TorchScript", exporting.with_torchscript),
-        ("dynamo", exporting.with_dynamo),
-    ):
+    cases = [_example_case(flat), *edge_cases.cases_for(flat)]
+    usable: list[tuple[Checkpoint, Trace, list[str]]] = []
+    problems = ""
+    for name, export in _EXPORTERS.items():
         try:
-            return _exported(flat, export, files, last_run)
+            saved = _exported(flat, export, files, len(cases[0].outputs))
+            assert saved.export.trace
+            trace = saved.export.trace()
+            usable.append((saved, trace, _rare_differences(trace, flat, cases)))
         except KerasFileError as error:
-            problems.append(f"\n  With its {name} exporter: {error.reason}")
-    raise KerasFileError(
-        f"PyTorch cannot export {type(module).__name__} as a graph that Keras can compute."
-        + "".join(problems)
-        + "\nIf its code branches on a size, fix that size in `shapes`. Or write the model in "
-        "Keras, and repair its state dict into that."
-    )
+            problems += f"\n  With its {name} exporter: {error.reason}"
+        if usable and not usable[-1][2]:
+            break
+    if not usable:
+        raise KerasFileError(
+            f"PyTorch cannot export {type(module).__name__} as a graph that Keras can compute."
+            f"{problems}\nImport its parts one by one. Or write the model in Keras, and repair its "
+            "state dict into that."
+        )
+    saved, trace, notes = min(usable, key=lambda each: len(each[2]))
+    own = tracing.for_the_module(replace(trace, notes=notes), flat)
+    facts = replace(saved.export, trace=lambda: own, cut=None)
+    return replace(saved, export=facts, path=Path(type(module).__name__))

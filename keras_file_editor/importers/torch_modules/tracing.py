@@ -13,6 +13,7 @@ import torch
 
 from ...base import text
 from ...model.trace import Trace, TracedOp, upstream
+from . import gradients
 from .calling import FlatModule, ModuleRunner, Shape
 
 _PREFIX = re.compile(r"^module[._/]")  # That of the `FlatModule` around the user's.
@@ -48,24 +49,40 @@ def _rate_of(module: Any) -> float:
     return next((rate for rate in rates if isinstance(rate, int | float)), 0)
 
 
-def _notes(flat: FlatModule) -> Iterator[str]:
+def _how_it_trains_otherwise(module: Any) -> str | None:
+    """A sentence with a place for the module's name."""
+    kind = type(module).__name__
+    is_stacked = kind in _RECURRENT and getattr(module, "num_layers", 1) > 1
+    if kind == "RReLU" or ((_ONLY_FOR_TRAINING.search(kind) or is_stacked) and _rate_of(module)):
+        return "What {} draws at random in training is left out."
+    if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
+        return "In {}, the row for `padding_idx` now trains like any other."
+    if not getattr(module, "track_running_stats", False):
+        return None
+    if "InstanceNorm" in kind or module.momentum is None:
+        return "In training, {} is a BatchNormalization with a moving average, unlike the module."
+    if module.affine and not module.weight.requires_grad:
+        return "A frozen BatchNormalization keeps its statistics in Keras, so {} does."
+    return None
+
+
+def _notes(flat: FlatModule, flow: gradients.Gradients) -> Iterator[str]:
     found: dict[str, list[str]] = {}
     for name, module in flat.module.named_modules():
-        kind = type(module).__name__
-        is_stacked = kind in _RECURRENT and getattr(module, "num_layers", 1) > 1
-        if (_ONLY_FOR_TRAINING.search(kind) or is_stacked) and _rate_of(module):
-            what = "The dropout of {} only acts in training, and is left out."
-        elif (
-            isinstance(module, torch.nn.Embedding)
-            and module.padding_idx is not None
-            and module.weight.requires_grad
-        ):
-            what = "In {}, the row for `padding_idx` now trains like any other."
-        else:
-            continue
-        found.setdefault(what, []).append(repr(name or kind))
-    for what, names in found.items():
-        yield what.format(text.some_of(names))
+        if sentence := _how_it_trains_otherwise(module):
+            found.setdefault(sentence, []).append(repr(name or type(module).__name__))
+    for sentence, names in found.items():
+        yield sentence.format(text.some_of(names))
+    if flow.own_functions:
+        yield (
+            f"{text.some_of(flow.own_functions)} has a gradient of its own, which is lost. Put in "
+            "a layer that uses `keras.ops.custom_gradient` to train as before."
+        )
+    elif flow.is_stopped:
+        yield (
+            "The module stops a gradient with `detach` or `no_grad`. Parameters that got none are "
+            "frozen. The others now get one through that place too."
+        )
 
 
 def _size_names(shape: Shape, example: np.ndarray) -> list[str | None]:
@@ -92,7 +109,8 @@ def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
         parameters = dict(flat.module.named_parameters())
     ops = upstream(trace.output_ports)
     joined, computed_from = _folded_into_layers(ops)
-    folded, notes = joined | computed_from, [*trace.notes, *_notes(flat)]
+    flow = gradients.of(flat)
+    folded, notes = joined | computed_from, [*trace.notes, *_notes(flat, flow)]
     if sources := [op for op in ops if op in computed_from and op.name in parameters]:
         listed = text.some_of([repr(_PREFIX.sub("", op.name)) for op in sources])
         notes.append(
@@ -103,6 +121,7 @@ def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
         if op.weight:
             parameter = parameters.get(op.name)
             trains = parameter is not None and parameter.requires_grad
+            trains = trains and (id(parameter) in flow.reached or not flow.is_stopped)
             is_constant = parameter is None or op in folded
             op.weight = replace(op.weight, trains=trains, is_constant=is_constant)
         if op.type != "Placeholder":

@@ -63,7 +63,7 @@ def holder_for(weight: TracedWeight) -> Component:
     if dtype == "bool":
         weight, dtype = weight.as_dtype("float32"), "float32"
     settings = {"input_dim": 1, "output_dim": size, "embeddings_initializer": "zeros"}
-    name = names.split(weight.path)[1].replace(".", "_").replace(" ", "_")
+    name = names.for_a_layer(names.split(weight.path)[1].removeprefix("module."))
     spec = LayerSpec(
         "Embedding", settings, {"embeddings": ir.reshaped_weight(weight, 1, size)}, name
     )

@@ -119,7 +119,8 @@ def _convolution(context: Context, y: IrValue) -> Any:
 @EMITTERS.handles("transpose")
 def _transpose(context: Context, y: IrValue) -> Any:
     x, (first, *others) = context.tensor(y.inputs[0]), y["axes"]
-    is_for_samples = first == 0 and y.depends_on_inputs and y.is_float
+    is_for_samples = first == 0 and y.depends_on_inputs
+    is_for_samples = is_for_samples and (y.is_float or y.inputs[0].op == "input")
     return _layer("Permute", x, others) if is_for_samples else keras_ops().transpose(x, y["axes"])
 
 

@@ -15,6 +15,7 @@ from .graph import IrValue
 from .layers import LayerSpec, layer
 
 Widths = Sequence[Sequence[Any]]
+_NUDGE = 1e-3
 
 
 class Window(NamedTuple):
@@ -199,7 +200,9 @@ def _cubic_share(distance: IrValue, tap: int, sharpness: float) -> IrValue:
     return computing.add(share, coefficients[3])
 
 
-def _resized_along(x: IrValue, axis: int, positions: IrValue, how: Sampling) -> IrValue:
+def _resized_along(
+    x: IrValue, axis: int, positions: IrValue, how: Sampling, is_scaled: bool
+) -> IrValue:
     def pixels(places: IrValue) -> IrValue:
         inside = computing.clip(
             computing.cast(places, "int32"), 0, x.graph.constant(x.shape[axis] - 1, "int32")
@@ -209,6 +212,9 @@ def _resized_along(x: IrValue, axis: int, positions: IrValue, how: Sampling) -> 
     if how.method == "nearest":
         function = "floor" if how.rounding in ("floor", "up") else "ceil"
         shift = {"up": 0.5, "down": -0.5}.get(how.rounding, 0)
+        if not positions.is_constant and is_scaled:
+            # A compiler multiplies by 1 / 1.5 for a division, and 3 then gives 1.9999999.
+            shift += _NUDGE if function == "floor" else -_NUDGE
         return pixels(computing.apply(function, computing.add(positions, shift)))
     before = computing.apply("floor", positions)
     distance = computing.cast(computing.subtract(positions, before), x.dtype)
@@ -250,5 +256,5 @@ def resize(x: IrValue, shape: Shape, how: Sampling, scales: Sequence[float | Non
             return layer("upsample", spec.changed(interpolation="bilinear"), [x], shape)
     for axis, (new, scale) in enumerate(zip(shape, scales or [None] * x.rank)):
         if new != x.shape[axis]:
-            x = _resized_along(x, axis, _positions(x, axis, new, scale, how.grid), how)
+            x = _resized_along(x, axis, _positions(x, axis, new, scale, how.grid), how, bool(scale))
     return x

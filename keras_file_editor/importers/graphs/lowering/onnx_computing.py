@@ -21,6 +21,7 @@ from .onnx_arguments import channels_first, channels_last, listed, number
 
 HANDLERS = Handlers()
 _BY_ONNX_NAME = {record.onnx: record.name for record in elementwise.BY_NAME.values() if record.onnx}
+_SMALLEST_SQUARE = 1e-37
 _VARIADIC = {"Max": "maximum", "Min": "minimum", "Sum": "add", "Mean": "add"}
 
 
@@ -205,7 +206,12 @@ def _reduce(op: TracedOp, x: IrValue, given: IrValue | None = None) -> IrValue:
     x = ir.subtract(x, largest) if largest else x
     name = {"max": "any", "min": "all"}[name] if x.dtype == "bool" else name
     result = ir.reduce(name, ir.apply(before, x) if before else x, axes)
-    result = ir.apply(after, result) if after else result
+    if after == "sqrt" and result.depends_on_inputs and result.is_float:
+        # The root's gradient is infinite at 0, and a row of zeros would turn the weights to NaN.
+        root = ir.apply("sqrt", ir.apply("maximum", result, _SMALLEST_SQUARE))
+        result = ir.multiply(root, ir.apply("sign", result))
+    elif after:
+        result = ir.apply(after, result)
     result = ir.add(result, largest) if largest else result
     return result if op.attributes.get("keepdims", 1) or not x.rank else ir.squeeze(result, axes)
 

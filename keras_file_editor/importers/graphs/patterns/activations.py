@@ -6,6 +6,7 @@ leaky_relu     maximum(x, slope * x)
 hard_sigmoid   clip(x / 6 + 0.5, 0, 1), or relu6(x + 3) / 6
 silu           x * sigmoid(x)
 hard_silu      x * hard_sigmoid(x)
+log_sigmoid    log(sigmoid(x)), which would be infinite far below 0
 mish           x * tanh(softplus(x))
 gelu           x / 2 * (1 + erf(x / sqrt(2))), or its approximation by tanh
 """
@@ -66,6 +67,23 @@ def leaky_relu(y: IrValue) -> IrValue:
         if product.factors == [x] and not product.divisors and 0 < product.number < 1:
             return ir.apply("leaky_relu", x, negative_slope=float(f"{product.number:.7g}"))
     raise MissError("neither operand is a share of the other")
+
+
+@rule("log")
+def log_sigmoid(y: IrValue) -> IrValue:
+    return ir.apply("log_sigmoid", operand(y, "sigmoid").inputs[0])
+
+
+@rule("maximum")
+def norm_with_a_floor(y: IrValue) -> IrValue:
+    """A norm is lowered as `sqrt(maximum(s, tiny)) * sign(s)`. Above a floor, it needs no guard."""
+    norm, floor = _with_a_number(y)
+    require(norm.op == "multiply" and floor > 1e-18, "it is no norm")
+    root, sign = norm.inputs
+    require(root.op == "sqrt" and sign.op == "sign", "it is no norm")
+    squares, tiny = _with_a_number(operand(root, "maximum"))
+    require(squares is sign.inputs[0] and 0 < tiny < floor**2, "it is no norm")
+    return ir.apply("sqrt", ir.apply("maximum", squares, floor**2))
 
 
 @rule("clip")
@@ -151,5 +169,5 @@ def prelu_layer(y: IrValue) -> IrValue:
     return ir.layer("prelu_layer", spec, [x], y.shape)
 
 
-RULES = (as_clip, leaky_relu, clipped, hard_sigmoid, gated)
+RULES = (norm_with_a_floor, log_sigmoid, as_clip, leaky_relu, clipped, hard_sigmoid, gated)
 LAST_RULES = (inside_its_layer, prelu_layer)

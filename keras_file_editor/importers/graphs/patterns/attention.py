@@ -207,9 +207,11 @@ def _check(y: IrValue) -> _Match:
     require(len(key.columns) == len(value.columns) == heads, "it shares keys between heads")
     require(key.given.shape[0] == value.given.shape[0] == batch, "it shares keys between samples")
     mask = masks.mask_of([_for_each_head(*each, batch, heads) for each in scores.conditions])
-    zeroes = shares.zeroes_hidden_rows and scores.hides_by_infinity and mask.may_hide_every_key
+    zeroes = shares.zeroes_hidden_rows and scores.hides_by_infinity and mask.tensor is not None
     can_zero = (parse_version(built_ins.version()) or (3,)) >= (3, 10)
-    require(can_zero or not zeroes, "the installed Keras gives no zeros for a hidden query")
+    is_needed = zeroes and mask.may_hide_every_key
+    require(can_zero or not is_needed, "the installed Keras gives no zeros for a hidden query")
+    zeroes = zeroes and can_zero
     rows, steps_first = _joined_heads(path, product, value, size)
     return _Match(query, key, value, rows, steps_first, scores.scale, shares, mask, zeroes)
 
@@ -277,6 +279,17 @@ def attention(y: IrValue) -> IrValue:
     )
     result = ir.layer("attention", spec, [*inputs, *masked], (*query.shape[:2], y.shape[-1]))
     return ir.reshape(ir.transpose(result, (1, 0, 2)) if match.has_steps_first else result, y.shape)
+
+
+def notes_on(graph: ir.IrGraph) -> list[str]:
+    """With every key hidden, a source gives whatever its softmax makes of very low scores."""
+    specs = [node.attributes["layer"] for node in graph.nodes() if node.op == "attention"]
+    if all(not s.tensor_keywords or "return_attention_scores" in s.keywords for s in specs):
+        return []
+    return [
+        "For a query whose every key is masked, as in a sample that is all padding, Keras's "
+        "attention may give other numbers than the source did."
+    ]
 
 
 RULES = (attention,)

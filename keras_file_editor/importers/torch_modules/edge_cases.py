@@ -1,0 +1,111 @@
+"""Inputs on which an export may differ from its module, made from the user's example.
+
+An export is a record of one call. It has lost every Python branch that the call did not take, and
+some operators only agree for ordinary values: one exporter rounds `-15 // 7` towards zero.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ...model.trace import NotRunnableError
+from .calling import FlatModule, Shape
+
+Arrays = list[np.ndarray]
+_OTHER_SIZES: tuple[Callable[[int], int], ...] = (
+    lambda size: size + 3,
+    lambda size: size * 2,
+    lambda size: size - 1,
+    lambda size: size // 2,
+)
+_LONG_SEQUENCES = (1025, 512, 256, 128)
+_HIDDEN = -1e4  # A float this low is a mask that is added to attention scores.
+
+
+class Case(NamedTuple):
+    """`is_rare` says that a difference on it is told to the user, and refuses no import."""
+
+    description: str
+    inputs: Arrays
+    outputs: Arrays
+    is_rare: bool = False
+
+
+def _resized(array: np.ndarray, shape: Shape, change: Callable[[int, int], int]) -> np.ndarray:
+    """`change` gets each free axis and its size."""
+    for axis, size in enumerate(array.shape):
+        if shape[axis] is None:
+            array = np.take(array, np.arange(max(1, change(axis, size))) % size, axis)
+    return array
+
+
+def _with_other_sizes(module: FlatModule) -> Iterator[Arrays]:
+    for change in _OTHER_SIZES if any(None in shape for shape in module.shapes) else ():
+        yield [
+            _resized(x, shape, lambda _, size, change=change: change(size))  # type: ignore[misc]
+            for x, shape in zip(module.example, module.shapes)
+        ]
+
+
+def _with_long_sequences(module: FlatModule) -> Iterator[Arrays]:
+    free_axes = max(shape[1:].count(None) for shape in module.shapes)
+    for length in _LONG_SEQUENCES if free_axes == 1 else ():
+        arrays = [
+            _resized(x, shape, lambda axis, _, length=length: length if axis else 1)  # type: ignore[misc]
+            for x, shape in zip(module.example, module.shapes)
+        ]
+        # Repeated steps would hide which of them the module has used.
+        yield [_with_a_slope(x) if _is_measurement(x) else x for x in arrays]
+
+
+def _with_a_slope(array: np.ndarray) -> np.ndarray:
+    return array + np.linspace(0, 1, array.size, dtype=array.dtype).reshape(array.shape)
+
+
+def _is_mask(array: np.ndarray) -> bool:
+    return array.ndim > 1 and bool(np.all((array == 0) | (array == 1) | (array <= _HIDDEN)))
+
+
+def _is_measurement(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f" and not _is_mask(array)
+
+
+def _with_negative_numbers(example: Arrays) -> Iterator[Arrays]:
+    for place, array in enumerate(example):
+        if array.dtype.kind == "i" and not _is_mask(array):
+            yield [*example[:place], -array - 1, *example[place + 1 :]]
+
+
+def _with_a_padded_sample(example: Arrays) -> Iterator[Arrays]:
+    arrays = [array.copy() for array in example]
+    masks = [array for array in arrays if _is_mask(array)]
+    for mask in masks:
+        mask[-1] = min(0, mask.min())
+    if masks:
+        yield arrays
+
+
+def _first_that_works(
+    module: FlatModule, attempts: Iterable[Arrays]
+) -> tuple[Arrays, Arrays] | None:
+    for inputs in attempts:
+        with contextlib.suppress(NotRunnableError):
+            return inputs, module.predict(inputs)
+    return None
+
+
+def cases_for(module: FlatModule) -> Iterator[Case]:
+    """Those that the module itself takes."""
+    attempts = {
+        "at other sizes": _with_other_sizes(module),
+        "for a long sequence": _with_long_sequences(module),
+        "for whole numbers below 0": _with_negative_numbers(module.example),
+        "for a sample that is all padding": _with_a_padded_sample(module.example),
+    }
+    for description, inputs in attempts.items():
+        if found := _first_that_works(module, inputs):
+            yield Case(description, *found, is_rare="padding" in description)
