@@ -192,6 +192,7 @@ class Check:
         listeners = [(layer, functools.partial(keep, layer.name)) for layer in layers]
         self.outputs_for(sample, listeners, training=training)
         values = fetch({port for name in results for port in exits[name]})
+        simplified_away: list[str] = []  # Such as one that multiplies by 1 in a prediction.
         for name, ports in exits.items():
             if name in results:
                 got = results[name]
@@ -203,4 +204,5 @@ class Check:
             computes = any(name in without_identities(port).op.scope for port in ports)
             if training and computes and name not in layer_exits(self.trace):
                 return name
-        return None
+            simplified_away += [name] if training and computes else []
+        return simplified_away[0] if len(simplified_away) == 1 else None

@@ -10,8 +10,9 @@ import pytest
 from models import DATA, assert_same_weights, opened, stack
 
 from keras_file_editor import KerasFileEditor
-from keras_file_editor.edits import plan_file
+from keras_file_editor.edits import old_plans, plan_file
 from keras_file_editor.tensors import recipes
+from keras_file_editor.tensors.tensor import ArrayTensor
 
 FORMATS = {
     folder: json.loads((folder / "expected.json").read_text())
@@ -60,5 +61,17 @@ def test_optional_fields_keep_their_names_too():
     now = {kind.__struct_config__.tag: msgspec.structs.fields(kind) for kind in kinds}
     for released in FORMATS.values():
         for tag, fields in released["fields"].items():
+            if tag in ("joined", "rearranged"):  # The next test has these.
+                continue
             assert {*fields} <= {field.encode_name for field in now[tag]}
             assert {field.encode_name for field in now[tag] if field.required} <= {*fields}
+
+
+def test_the_recipes_that_are_gone_still_give_their_values():
+    weights = {"w": ArrayTensor(np.arange(6.0).reshape(2, 3))}
+    saved = {"make": "saved", "path": "w"}
+    joined = {"make": "joined", "parts": [saved, saved]}
+    old = {"make": "rearranged", "of": joined, "axes": [1, 0], "shape": [3, 4], "mirrored": [1]}
+    recipe = msgspec.convert(old_plans.upgraded(old), recipes.Recipe)
+    wanted = np.tile(np.arange(6.0).reshape(2, 3), 2).T.reshape(3, 4)[:, ::-1]
+    np.testing.assert_array_equal(recipe.build(weights), wanted)

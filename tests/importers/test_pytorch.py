@@ -114,7 +114,7 @@ def test_other_kinds_are_refused_by_name(name, cause):
     with zipfile.ZipFile("script.pt", "w") as archive:
         for member in "data.pkl", "constants.pkl", "code/__torch__.py":
             archive.writestr(f"script/{member}", "")
-    with pytest.raises(KerasFileError, match=f"{cause}.*torch.save"):
+    with pytest.raises(KerasFileError, match=f"(?s){cause}.*(torch.save|from_torch)"):
         KerasFileEditor(name if name == "script.pt" else FOLDER / name)
 
 

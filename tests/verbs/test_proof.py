@@ -222,7 +222,7 @@ def test_metrics_on_one_of_two_outputs_still_evaluate():
     wanted = old.test_on_batch(X, [X, X], return_dict=True)
     old.save("old.h5")
     got = repaired("old.h5")[0].test_on_batch(X, [X, X], return_dict=True)
-    assert got["b_mean_absolute_error"] == pytest.approx(wanted["b_mae"], rel=1e-4)
+    assert got["b_mae"] == pytest.approx(wanted["b_mae"], rel=1e-4)
 
 
 def test_a_subclassed_model_stays_compiled_and_its_lost_updates_are_named():

@@ -84,6 +84,14 @@ def _works_in_either_order(layer: Component, call: Call) -> bool:
     )
 
 
+def _key_with_one_channel(layer: Component, call: Call, rank: int) -> list[Any] | None:
+    """The index, for one such as `x[:, 0, 0, 0]`. A rebuilt model measures its sizes with those."""
+    key = call.args[1] if layer.class_name == "GetItem" and call.args[1:] else None
+    if not isinstance(key, list) or len(key) != rank or not isinstance(key[1], int):
+        return None
+    return key if all(isinstance(item, int) or "slice" in repr(item) for item in key) else None
+
+
 class _Mover:
     """
     Attributes:
@@ -130,6 +138,9 @@ class _Mover:
         have_twins = bool(inputs) and all(value in self.twins for value in inputs)
         if _permutes(layer, _to_last) and have_twins:
             self.stand_ins[result] = self.twins[inputs[0]]
+            return
+        if have_twins and (key := _key_with_one_channel(layer, call, self.rank_of(inputs[0]))):
+            call.args = [self.twins[inputs[0]], [key[0], *key[2:], key[1]]]
             return
         are_alike = {self.rank_of(value) for value in inputs} == {self.rank_of(result)}
         is_moved = have_twins and are_alike and _works_in_either_order(layer, call)

@@ -59,6 +59,8 @@ def through_renumbered_axes(y: IrValue) -> IrValue:
     x = operand(y, "transpose")
     require(x.depends_on_inputs and x.rank == y.rank, "its axes change")
     axes, attributes = x["axes"], y.node.attributes
+    only_moves_channels = axes == (0, x.rank - 1, *range(1, x.rank - 1))
+    require(only_moves_channels or has_one_use(x) or y.op != "getitem", "each part would need one")
     changes: dict[str, object] = {}
     if "axis" in attributes:
         changes["axis"] = axes[y["axis"]]
