@@ -29,6 +29,7 @@ from .tensors.derived import Derived, Taken
 from .tensors.tensor import Tensor, as_dtype
 from .verbs.workspace import FilePath, Workspace, as_path, checkpoint_of
 from .views import comparison as comparison_view
+from .views import progress
 from .views import summary as summary_view
 from .views.diff import Diff
 
@@ -99,7 +100,8 @@ class KerasFileEditor:
             raise missing_extra("`from_torch`", "torch") from None
         read = functools.partial(importing.checkpoint_of, module, inputs, shapes)
         editor, name = cls.__new__(cls), type(module).__name__
-        editor._start(name, Workspace(name, read=read))
+        with progress.working("Exporting the module"):
+            editor._start(name, Workspace(name, read=read))
         return editor
 
     def __enter__(self) -> Self:
@@ -809,7 +811,12 @@ class KerasFileEditor:
         has_recording = inputs is not None or expected is not None
         recorded = repair.Recorded(inputs, expected) if has_recording else None
         model = _unwrapped(reference_model)
-        with self._workspace.choosing(signature):
+        work = (
+            "Rebuilding the model and running it against its source"
+            if self._view.export.trace
+            else None
+        )
+        with self._workspace.choosing(signature), progress.working(work):
             return repair.repair_view(self._workspace, model, allow, hints, fill, recorded)
 
     # Finish

@@ -3,6 +3,8 @@ import os
 import pytest
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
+# The models are tiny, so compiling them takes far longer than running them.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 
