@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -86,7 +87,8 @@ class Check:
         self, sample: Sample, listeners: Collection[Any] = (), *, training: bool = False
     ) -> list[np.ndarray]:
         run.reset_states(self.model.model)
-        with run.with_fixed_draws():
+        with run.with_fixed_draws(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # Keras warns of our own unusual sizes.
             feed = self.feed_for(sample)
             return run.arrays_in(run.predict(self.model.model, feed, listeners, training=training))
 

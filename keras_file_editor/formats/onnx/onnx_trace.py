@@ -64,6 +64,7 @@ class _Reader:
         return op
 
     def port(self, name: str) -> Port:
+        """The port of a tensor. A constant gets its operation when it is first read."""
         if name in self.ports:
             return self.ports[name]
         if name not in self.model.constants:

@@ -68,7 +68,7 @@ class Emitter:
         self._graph, self._custom = graph, custom
         self.lines: list[Line] = []
         self.results: dict[Component, list[Port | None]] = {}
-        self._recorder, self._measures = symbolic.Recorder(), Measures(self._emit_owner)
+        self._recorder, self._measures = symbolic.Recorder(), Measures(self._emit_tensor_with_size)
         self._tensors: dict[IrValue, Any] = {}
         self._shared: dict[object, Component] = {}
         self._keras_layers: dict[Component, Any] = {}
@@ -103,6 +103,7 @@ class Emitter:
         return self._measures.tensor_of_shape(shape, self._holders)
 
     def operand(self, value: IrValue) -> Any:
+        """What stands for the value in a Keras call: a tensor, or an array for a small constant."""
         value = _current(value)
         if value.op not in ("constant", "weight"):
             return self._tensors[value]
@@ -121,6 +122,7 @@ class Emitter:
         return self._row_of(self._shared[value], value)
 
     def tensor(self, value: IrValue) -> Any:
+        """Always a tensor. A constant becomes one by being added to a zero that an input gives."""
         found = self.operand(value)
         if is_tensor(found):
             return found
@@ -235,8 +237,9 @@ class Emitter:
             raise failure_at(node.site, error) from None
         self._record([self._tensors[value] for value in node.outputs])
 
-    def _emit_owner(self, name: str) -> None:
-        holders = self._holders
+    def _emit_tensor_with_size(self, name: str) -> None:
+        """Make the tensor that the size `name` is read from, even if no output depends on it."""
+        holders = self._holders  # The nested models that we are in. `_emit` changes this.
         if name in self._graph.measured_at:
             value = self._graph.measured_at[name]
             for node in inputs_first(
@@ -245,6 +248,7 @@ class Emitter:
                 self._emit(node)
             self._holders = holders
             self._measures.note(value, self._tensors[_current(value)], holders)
+        # A size that no operation left open is one of an input's.
         for value in self._graph.inputs:
             self._measures.note(value, self._tensors[value], ())
 

@@ -48,6 +48,7 @@ class Measures:
         return self._sizes[holders, dim]
 
     def _measured(self, dim: Dim, holders: Holders) -> Any:
+        """Reads the size off a tensor that has it, or else computes it from the sizes in it."""
         name = dims.name_of(dim)
         if name and dim not in self._anywhere:
             self._emit_owner(name)

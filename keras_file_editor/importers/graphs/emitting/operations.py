@@ -138,6 +138,7 @@ def _index_for_unit_axes(old: Shape, new: Shape) -> tuple[Any, ...]:
 
 @EMITTERS.handles("reshape")
 def _reshape(context: Context, y: IrValue) -> Any:
+    """The plainest call for it: Flatten, Permute, an index, Reshape, or else `ops.reshape`."""
     x, old, new = context.tensor(y.inputs[0]), y.inputs[0].shape, y.shape
     numbers = [dim if isinstance(dim, int) else -1 for dim in new]
     keeps_the_batch = len(old) > 1 and len(new) > 1 and old[0] == new[0] and y.depends_on_inputs
@@ -177,6 +178,7 @@ def _as_no_axis(size: Any) -> Any:
 
 @EMITTERS.handles("getitem")
 def _getitem(context: Context, y: IrValue) -> Any:
+    """Keras takes only numbers in a slice, so one with a free bound becomes a `take`."""
     x, index = context.operand(y.inputs[0]), list(y["index"])
     for axis, item in enumerate(index):
         if isinstance(item, slice) and not dims.is_fixed([item.start, item.stop]):

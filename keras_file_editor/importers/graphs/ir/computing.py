@@ -84,6 +84,7 @@ def _as_values(operands: Sequence[Any]) -> list[IrValue]:
 
 
 def _folded(op: str, inputs: list[IrValue], dtype: str, settings: dict[str, Any]) -> IrValue | None:
+    """The operation's result, if its operands are constants or sizes. Otherwise None."""
     graph = inputs[0].graph
     if all(each.is_constant for each in inputs):
         function = getattr(np, op, None) or ELEMENTWISE[op]

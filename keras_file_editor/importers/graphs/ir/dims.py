@@ -139,6 +139,7 @@ def _quotient_by_a_number(dim: Dim, divisor: int) -> Dim:
 
 
 def _quotient(dim: Dim, divisor: Dim) -> Dim:
+    """Exact where the divisor is a factor, as in `(batch * length) // batch`. Else an atom."""
     if not isinstance(divisor, Formula):
         return _quotient_by_a_number(dim, terms_of(divisor)[()])
     # Long division, by the divisor's longest product.

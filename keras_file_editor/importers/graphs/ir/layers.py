@@ -112,15 +112,18 @@ def group_norm(x: IrValue, groups: int, epsilon: float) -> IrValue:
 def _groups_in(source: Shape, grouped: Shape, axes: tuple[int, ...]) -> tuple[int, int] | None:
     """(the axis of the channels, the number of groups), if a reshape has split them into groups.
 
-    PyTorch turns (N, C, H, W) into (N, G, -1), and TensorFlow (N, H, W, C) into (N, H, W, G, C/G).
+    TensorFlow turns (N, H, W, C) into (N, H, W, G, C/G), and PyTorch (N, C, H, W) into (N, G, -1).
+    `axes` are the normalized axes of `grouped`. The one left beside the batch counts the groups.
     """
     kept = [axis for axis in range(1, len(grouped)) if axis not in axes]
     if len(kept) != 1 or 0 in axes or len(source) < 2 or source[0] != grouped[0]:
         return None
-    groups = grouped[kept[0]]
-    if kept[0] == len(grouped) - 2 and groups * grouped[-1] == source[-1] and len(grouped) > 3:
+    group_axis = kept[0]
+    groups = grouped[group_axis]
+    is_next_to_last = len(grouped) > 3 and group_axis == len(grouped) - 2
+    if is_next_to_last and groups * grouped[-1] == source[-1]:  # As TensorFlow writes it.
         channel_axis = len(source) - 1
-    elif kept[0] == 1 and len(source) > 2:
+    elif group_axis == 1 and len(source) > 2:  # As PyTorch does.
         channel_axis = 1
     else:
         return None
@@ -130,6 +133,10 @@ def _groups_in(source: Shape, grouped: Shape, axes: tuple[int, ...]) -> tuple[in
 
 
 def _from_before_a_reshape(x: IrValue, axes: tuple[int, ...], epsilon: float) -> IrValue | None:
+    """The normalization as a layer on the reshape's own input, if there is such a layer.
+
+    Keras 2 flattens the steps for a LayerNormalization, and anyone splits the channels for groups.
+    """
     source = x.inputs[0]
     wide = [axis for axis, dim in enumerate(x.shape) if dim != 1]
     normalized = [axis for axis in wide if axis in axes]

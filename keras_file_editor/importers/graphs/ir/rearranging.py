@@ -206,6 +206,7 @@ def _backwards(item: slice, size: Dim) -> slice:
     def mirrored(bound: Any) -> Any:
         if isinstance(bound, Formula):
             return size - 1 - bound
+        # Index i from one end is -1 - i from the other, so a plain number needs no size.
         return None if bound is None else -1 - bound
 
     return slice(mirrored(item.start), mirrored(item.stop), -item.step)

@@ -39,8 +39,10 @@ class Window(NamedTuple):
         """The widths that Keras's "same" pads by. With a stride, they depend on the size."""
         pairs = []
         for size, span, stride in zip(x.shape[1:-1], self.spans, self.strides):
-            total = span - (size - 1) % stride
-            total = 0 if not span else max(total, 0) if isinstance(total, int) else total
+            # The last window starts `(size - 1) % stride` before the last element.
+            total = span - (size - 1) % stride if span else 0
+            if 0 < span < stride - 1:  # Such a window may end before the input does.
+                total = dims.maximum(total, 0)
             pairs.append((total // 2, total - total // 2))
         return pairs
 
@@ -203,6 +205,8 @@ def _cubic_share(distance: IrValue, tap: int, sharpness: float) -> IrValue:
 def _resized_along(
     x: IrValue, axis: int, positions: IrValue, how: Sampling, is_scaled: bool
 ) -> IrValue:
+    """Each new pixel is made of the old ones around its position: one, two or four of them."""
+
     def pixels(places: IrValue) -> IrValue:
         inside = computing.clip(
             computing.cast(places, "int32"), 0, x.graph.constant(x.shape[axis] - 1, "int32")

@@ -95,6 +95,7 @@ class _Lowerer:
     def recorded_layer(
         self, layer: Component, arguments: list[Any], results: Mapping[Port, int]
     ) -> list[IrValue]:
+        """A node for a built-in layer that Keras 2 recorded. Keras is asked for its free sizes."""
         ports = list(dict.fromkeys(find_all(Port, arguments)))
         inputs = [self.values[port] for port in ports]
 
@@ -132,6 +133,7 @@ class _Lowerer:
         return value
 
     def keep(self, port: Port, value: Any) -> None:
+        """Note the value of a port. A quantized one is clipped, if it could leave its range."""
         if isinstance(value, np.ndarray):
             value = self.graph.constant(value)
         if isinstance(value, IrValue) and value.depends_on_inputs:

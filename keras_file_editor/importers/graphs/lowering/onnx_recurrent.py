@@ -67,6 +67,7 @@ def _of_direction(value: IrValue, number: int) -> IrValue:
 def _cell_weights(
     op: TracedOp, given: tuple[IrValue, IrValue, IrValue | None], number: int
 ) -> dict[str, TracedWeight]:
+    """One direction's weights. ONNX has two biases, which Keras sums unless a GRU resets after."""
     kernel, recurrent_kernel, biases = given
     weights = {
         role: _in_keras_order(op, ir.swap_last_axes(_of_direction(value, number)))
@@ -115,6 +116,9 @@ def _recurrent(
     lengths: IrValue | None = None,
     *others: IrValue | None,
 ) -> list[IrValue]:
+    """`others` are the initial states and the peepholes. The layer gives only what the graph reads:
+    the sequence (output 0), the last state (output 1), or all with `return_state`.
+    """
     *starts, peepholes = [*others, None, None, None][:3]
     starts, used = starts[: 2 if op.type == "LSTM" else 1], op.attributes["used_outputs"]
     if not _is_zero(peepholes):

@@ -69,6 +69,7 @@ def convolution(op: TracedOp, x: IrValue, kernel: IrValue, bias: IrValue | None 
 def _transposed_convolution(
     op: TracedOp, x: IrValue, kernel: IrValue, bias: IrValue | None = None
 ) -> IrValue:
+    """`pads` are cut off the full result, unless `output_shape` or `auto_pad` give its size."""
     image, window = channels_last(x), _window(op, kernel.shape[2:])
     automatic, groups = op.attributes.get("auto_pad", "NOTSET"), op.attributes.get("group", 1)
     extras = op.attributes.get("output_padding") or [0] * len(window.sizes)
@@ -108,6 +109,7 @@ def _rounded_up(image: IrValue, window: ir.Window, widths: Widths) -> Widths:
 
 @HANDLERS.handles("MaxPool", "AveragePool")
 def _pool(op: TracedOp, x: IrValue) -> IrValue:
+    """A maximum pads with the lowest number. An average may count its padding, or leave it out."""
     image, window = channels_last(x), _window(op, op.attributes["kernel_shape"])
     if max(window.rates) > 1:
         raise UnsupportedError("Keras has no pooling with a dilation")

@@ -313,6 +313,9 @@ def _slice(op: TracedOp, x: IrValue, begin: IrValue, size: IrValue) -> IrValue:
 
 @HANDLERS.handles("StridedSlice")
 def _strided_slice(op: TracedOp, x: IrValue, *bounds: IrValue) -> IrValue:
+    """An index such as `x[..., 1:, None, 0]`. Each item cuts its axis, and one reshape then adds
+    and drops the axes of size 1.
+    """
     given = dict(zip(("begin", "end", "strides"), map(ir.sizes_in, bounds)))
     index: list[Any] = list(strided_index({**op.attributes, **given}))
     is_dots = [isinstance(item, dict) and "class_name" in item for item in index]
@@ -339,6 +342,7 @@ def _strided_slice(op: TracedOp, x: IrValue, *bounds: IrValue) -> IrValue:
 
 @HANDLERS.handles("Gather", "GatherV2", "ResourceGather")
 def _gather(op: TracedOp, x: IrValue, indices: IrValue, axis: IrValue | None = None) -> IrValue:
+    """With `batch_dims`, each sample has indices of its own."""
     count = op.attributes.get("batch_dims", 0)
     count += indices.rank if count < 0 else 0
     along = (count if axis is None else axis.number) % x.rank

@@ -53,7 +53,7 @@ def _convolution(op: TracedOp, x: IrValue, kernel: IrValue) -> IrValue:
 
 @HANDLERS.handles("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 def _transposed_convolution(op: TracedOp, shape: IrValue, kernel: IrValue, x: IrValue) -> IrValue:
-    """It is given the size of its result, which says how much is cut off the full one."""
+    """TensorFlow writes this as a convolution's gradient. The result is cropped to `shape`."""
     strides, rates, wanted = (
         _spatial(op, "strides", x),
         _spatial(op, "dilations", x),
@@ -65,13 +65,14 @@ def _transposed_convolution(op: TracedOp, shape: IrValue, kernel: IrValue, x: Ir
     def convolved(image: IrValue) -> IrValue:
         crops = []
         for axis, (size, span, stride) in enumerate(zip(image.shape[1:], window.spans, strides)):
-            total = (size - 1) * stride + span + 1 - wanted[axis]
+            uncropped = (size - 1) * stride + span + 1
+            excess = uncropped - wanted[axis]  # Below 0, zeros are added at the end.
             before: ir.dims.Dim = 0
             if op.attributes["padding"] == "SAME":
-                before = ir.dims.maximum(total, 0) // 2
+                before = ir.dims.maximum(excess, 0) // 2
             elif op.attributes["padding"] == "EXPLICIT":
                 before = _explicit_widths(op)[axis][0]
-            crops.append((before, total - before))
+            crops.append((before, excess - before))
         return ir.conv_transpose(image, kernel, strides, rates, crops)
 
     return _with_channels_last(op, x, convolved)

@@ -47,6 +47,7 @@ def _ramp_of_numbers(value: IrValue) -> Ramp:
 
 
 def ramp_of(value: IrValue) -> Ramp:
+    """The formula for its elements. It misses unless they rise evenly along each axis."""
     require("int" in value.dtype and 0 not in value.shape, "it is not made of whole numbers")
     if value.number is not None:
         return Ramp(value.number, {})
@@ -72,6 +73,7 @@ def ramp_of(value: IrValue) -> Ramp:
 
 @rule("take")
 def take_in_order(y: IrValue) -> IrValue:
+    """Indices that count from 0 to the end of the axis, in row-major order, only reshape it."""
     x, indices = y.inputs
     require(x.weight is None, "a table of weights is an embedding")
     wanted: dict[int, Dim] = {}

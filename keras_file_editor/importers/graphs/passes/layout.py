@@ -43,6 +43,7 @@ def _transposed_for_free(x: IrValue, axes: Sequence[int]) -> IrValue:
 
 @rule(*ir.ELEMENTWISE_OPS, "dropout", "concatenate")
 def through_elementwise(y: IrValue) -> IrValue:
+    """`transpose(a) + transpose(b)` becomes `transpose(a + b)`."""
     transposes = [x for x in y.inputs if _is_a_transpose(x) and x.rank == y.rank]
     axes = require(transposes, "no operand is transposed")[0]["axes"]
     rank_of = y.rank if y.op == "concatenate" else 0
@@ -56,6 +57,7 @@ def through_elementwise(y: IrValue) -> IrValue:
 
 @rule(*ir.REDUCTIONS, *ir.ALONG_AN_AXIS, "flip", "pad", "getitem", "tile", "take")
 def through_renumbered_axes(y: IrValue) -> IrValue:
+    """`sum(transpose(x), axis)` becomes `transpose(sum(x, where that axis was))`."""
     x = operand(y, "transpose")
     require(x.depends_on_inputs and x.rank == y.rank, "its axes change")
     axes, attributes = x["axes"], y.node.attributes
@@ -99,6 +101,11 @@ def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
 
 @rule("reshape")
 def through_reshape(y: IrValue) -> IrValue:
+    """`reshape(transpose(x))` becomes `transpose(reshape(x))`.
+
+    For an image (N, H, W, C) that was moved to (N, C, H, W) and then reshaped to (N, C, H * W),
+    H and W are one run of axes. So it is reshaped to (N, H * W, C) first, and transposed after.
+    """
     x = operand(y, "transpose")
     require(x.depends_on_inputs, "it is a weight")
     source = x.inputs[0]
@@ -128,6 +135,7 @@ def through_layer(y: IrValue) -> IrValue:
 
 @rule("dense")
 def into_kernel_rows(y: IrValue) -> IrValue:
+    """`dense(flatten(transpose(x)))` becomes `dense(flatten(x))`, with the rows reordered."""
     flat = y.inputs[0]
     dropouts: list[IrValue] = []
     while flat.op == "dropout" and has_one_use(flat):
@@ -158,6 +166,7 @@ def _only_prepares_an_input(y: IrValue) -> bool:
 
 @rule("transpose")
 def at_the_input(y: IrValue) -> IrValue:
+    """`transpose(input / 255)` becomes `transpose(input) / 255`."""
     x, axes = y.inputs[0], y["axes"]
     require(x.op != "input" and _only_prepares_an_input(x), "more than preprocessing comes first")
     inputs = [

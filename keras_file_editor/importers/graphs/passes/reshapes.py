@@ -38,17 +38,19 @@ def _before_the_reshape(x: IrValue, reshaped: IrValue) -> IrValue:
 
 @rule(*ir.ELEMENTWISE_OPS, "dropout")
 def through_elementwise(y: IrValue) -> IrValue:
+    """`f(reshape(x))` becomes `reshape(f(x))`."""
     found = [
         x for x in y.inputs if x.op == "reshape" and x.depends_on_inputs and x.shape == y.shape
     ]
     reshaped = require(found, "no operand is reshaped")[0]
-    _first_axis_of_the_features(reshaped)
+    _first_axis_of_the_features(reshaped)  # It raises if the last axis was joined with another.
     inputs = [_before_the_reshape(x, reshaped) for x in y.inputs]
     return ir.reshape(again(y, inputs), y.shape)
 
 
 @rule("dense", "layer_norm", "rms_norm")
 def through_layer(y: IrValue) -> IrValue:
+    """`dense(reshape(x, (batch * steps, 8)))` becomes `reshape(dense(x))`."""
     x = operand(y, "reshape")
     source = x.inputs[0]
     require(source.rank > 1 and source.shape[-1] == x.shape[-1], "the features change")

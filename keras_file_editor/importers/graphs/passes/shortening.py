@@ -32,6 +32,7 @@ def as_an_index(y: IrValue) -> IrValue:
 
 @rule("concatenate")
 def as_a_stack(y: IrValue) -> IrValue:
+    """`concatenate([a[:, None], b[:, None]], 1)` is `stack([a, b], 1)`."""
     shape = (*y.shape[: y["axis"]], *y.shape[y["axis"] + 1 :])
     are_expanded = all(x.op == "reshape" and x.inputs[0].shape == shape for x in y.inputs)
     require(are_expanded and y.depends_on_inputs, "its parts had that axis")

@@ -36,6 +36,7 @@ def drop_neutral_operand(y: IrValue) -> IrValue:
 
 @rule("multiply")
 def merge_factors(y: IrValue) -> IrValue:
+    """`x * 4 * 0.25` is `x`."""
     for inner, outer in either_order(y):
         factor = scalar(outer)
         for x, other in either_order(inner) if inner.op == "multiply" and factor else ():
@@ -60,6 +61,7 @@ def sink_broadcast(y: IrValue) -> IrValue:
 
 @rule("reshape")
 def sink_broadcast_through_unit_axes(y: IrValue) -> IrValue:
+    """`broadcast_to(x)[:, None]` becomes `broadcast_to(x[:, None])`."""
     broadcast = operand(y, "broadcast_to")
     require(ir.without_units(y.shape) == ir.without_units(broadcast.shape), "it regroups axes")
     sizes = (old for old, dim in zip(broadcast.inputs[0].shape, broadcast.shape) if dim != 1)

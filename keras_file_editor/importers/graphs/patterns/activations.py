@@ -47,6 +47,7 @@ def _with_a_number(y: IrValue) -> tuple[IrValue, float]:
 
 @rule("maximum", "minimum")
 def as_clip(y: IrValue) -> IrValue:
+    """A maximum and a minimum with numbers are a clip, and a maximum with 0 alone is a ReLU."""
     require(y.is_float, "it is for whole numbers")
     x, bound = _with_a_number(y)
     if x.op == "relu" and y.op == "minimum" and bound > 0:
@@ -131,6 +132,7 @@ def _gated(x: IrValue, gate: IrValue) -> tuple[IrValue, float] | None:
 
 @rule("multiply", "true_divide")
 def gated(y: IrValue) -> IrValue:
+    """Finds `x * gate(x)` among the factors of a product, and keeps the other factors."""
     whole = product_of(y)
     for gate in (
         each
@@ -147,6 +149,7 @@ def gated(y: IrValue) -> IrValue:
 
 @rule(*_TAKEN_BY_LAYERS)
 def inside_its_layer(y: IrValue) -> IrValue:
+    """`relu(Dense(4)(x))` becomes `Dense(4, activation="relu")(x)`."""
     x = operand(y, "dense", "conv", "conv_transpose")
     require(
         has_one_use(x) and "activation" not in x["layer"].settings, "the layer's result is used"

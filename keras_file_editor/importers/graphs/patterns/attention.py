@@ -45,6 +45,10 @@ class _Product(NamedTuple):
 
 
 def _as_product(y: IrValue, first_operand: int = 0) -> _Product:
+    """A matmul or an einsum as one product of matrices. `first_operand` says which comes first.
+
+    In "bqhd,bkhd->bhqk", `bh` is shared, `d` is summed, `q` gives the rows and `k` the columns.
+    """
     if y.op == "matmul":
         return _Product(y.inputs[0], y.inputs[1], tuple(range(y.rank)))
     require(y.op == "einsum" and len(y.inputs) == 2, "it is no product of two tensors")
@@ -78,6 +82,7 @@ def _regroups_heads(y: IrValue) -> bool:
 
 
 def _shares(y: IrValue) -> _Shares:
+    """Walks back from the weights of the values to their softmax, past dropout and a NaN guard."""
     dropout, zeroes = 0.0, False
     while y.op != "softmax":
         if y.op == "dropout" and not y["layer"].keywords and y["layer"].class_name == "Dropout":
@@ -108,6 +113,7 @@ def _leads_to_a_product(y: IrValue, depth: int = 8) -> bool:
 
 
 def _scores(y: IrValue) -> _Scores:
+    """Walks back from a softmax's input to `query @ key.T`, and collects its scale and masks."""
     scale, conditions, is_infinite = 1.0, [], False
     while y.op not in ("matmul", "einsum"):
         require(_leads_to_a_product(y), "its scores are no product")
@@ -190,6 +196,7 @@ def _weighted_values(y: IrValue) -> tuple[_Product, _Shares]:
 
 
 def _check(y: IrValue) -> _Match:
+    """Everything that must hold for the Dense `y` to be the end of an attention."""
     path = path_to(y.inputs[0])
     require(
         path.factor == 1 and all(map(has_one_use, [path.start, *path.steps])), "its heads are used"

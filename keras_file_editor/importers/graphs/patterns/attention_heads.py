@@ -33,6 +33,7 @@ class Path(NamedTuple):
 
 
 def path_to(value: IrValue) -> Path:
+    """Walks back from the value, past rearrangements and past factors that are plain numbers."""
     steps, factor = [], 1.0
     while True:
         numbers = (
@@ -125,6 +126,7 @@ class Projection(NamedTuple):
 
 
 def _with_columns(weight: TracedWeight, columns: list[int]) -> TracedWeight:
+    """Only these columns of the weight, in this order. They are moved side by side, and cut out."""
     axis, count, start = weight.tensor.ndim - 1, weight.tensor.shape[-1], columns[0]
     if columns != list(range(start, start + len(columns))):
         order, start = (*columns, *sorted(set(range(count)) - set(columns))), 0

@@ -50,6 +50,7 @@ def _of_two_conditions(y: IrValue, first: Choice, second: Choice) -> Choice:
 
 
 def choice_of(y: IrValue, depth: int = 16) -> Choice:
+    """The tensor as a function of one condition: `(1 - mask) * -1e9` is 0 if `mask`, else -1e9."""
     require(depth, "it is computed in too many steps")
     if y.dtype == "bool" and not (y.op == "cast" and y.inputs[0].is_float):
         return Choice(y, True, False)

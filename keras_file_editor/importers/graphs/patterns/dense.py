@@ -27,6 +27,7 @@ def from_matmul(y: IrValue) -> IrValue:
 
 @rule("einsum")
 def from_einsum(y: IrValue) -> IrValue:
+    """In "abc,cde->abde", `ab` is kept, `c` is summed over, and `de` is new."""
     left, result = y["equation"].split("->")
     require(len(y.inputs) == 2, "it has no two operands")
     operands = sorted(

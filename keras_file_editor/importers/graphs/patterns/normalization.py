@@ -64,6 +64,7 @@ def _axes_of_moments(x: IrValue, mean: IrValue, variance: IrValue) -> tuple[int,
 
 
 def _with_statistics(x: IrValue, mean: IrValue, variance: IrValue, epsilon: float) -> IrValue:
+    """A BatchNormalization along the one axis that the stored mean and variance span."""
     shape = ir.with_rank(mean, x.rank).shape
     wide = [axis for axis, dim in enumerate(shape) if dim != 1] or [x.rank - 1]
     require(len(wide) == 1 and wide[0] > 0, "its statistics span several axes")
@@ -75,6 +76,7 @@ def _with_statistics(x: IrValue, mean: IrValue, variance: IrValue, epsilon: floa
 
 @rule("multiply", "true_divide")
 def standardization(y: IrValue) -> IrValue:
+    """Finds `(x - mean) / sqrt(variance + epsilon)` among the factors of a product."""
     product = product_of(y)
     for root, variance, epsilon in _spreads(product):
         for centred in (each for each in product.factors if each.op == "subtract"):
@@ -92,6 +94,7 @@ def standardization(y: IrValue) -> IrValue:
 
 @rule("multiply", "true_divide")
 def root_mean_square(y: IrValue) -> IrValue:
+    """Finds `x / sqrt(mean(x ** 2) + epsilon) * scale` among the factors of a product."""
     for root, mean_square, epsilon in _spreads(product_of(y)):
         x = require(_squared_in(mean_square), "it is no mean of squares")
         require(mean_square["axes"] == (x.rank - 1,), "it is not over the last axis")
@@ -111,17 +114,23 @@ def root_mean_square(y: IrValue) -> IrValue:
     raise MissError("it has no weight for each feature")
 
 
-def _mean_and_rest(shift: IrValue, factor: IrValue) -> tuple[IrValue, IrValue | None] | None:
+def _multiplied_by(factor: IrValue, term: IrValue) -> IrValue | None:
+    """`x`, if `term` is `x * factor`."""
+    if term.op != "multiply":
+        return None
+    return next((x for x, other in either_order(term) if other is factor), None)
+
+
+def _mean_and_beta(shift: IrValue, factor: IrValue) -> tuple[IrValue, IrValue | None] | None:
     """(mean, beta) for `beta - mean * factor`, or for `-mean * factor` with or without a beta."""
-    terms: list[tuple[IrValue, IrValue | None, bool]] = [(shift, None, False)]
     if shift.op == "subtract":
-        terms = [(shift.inputs[1], shift.inputs[0], True)]
-    elif shift.op == "add":
-        terms = [(term, beta, False) for term, beta in either_order(shift)]
-    for term, beta, is_subtracted in terms:
-        for mean, other in either_order(term) if term.op == "multiply" else ():
-            if other is factor and (is_subtracted or mean.op == "negative"):
-                return mean if is_subtracted else mean.inputs[0], beta
+        mean = _multiplied_by(factor, shift.inputs[1])
+        return (mean, shift.inputs[0]) if mean else None
+    readings = either_order(shift) if shift.op == "add" else [(shift, None)]
+    for term, beta in readings:
+        negated = _multiplied_by(factor, term)
+        if negated and negated.op == "negative":
+            return negated.inputs[0], beta
     return None
 
 
@@ -130,7 +139,7 @@ def as_tensorflow_writes_it(y: IrValue) -> IrValue:
     """`x * factor + (beta - mean * factor)` is `(x - mean) * factor + beta`."""
     for scaled, shift in either_order(y):
         for x, factor in either_order(scaled) if scaled.op == "multiply" else ():
-            found = _mean_and_rest(shift, factor)
+            found = _mean_and_beta(shift, factor)
             if found and any(_spreads(product_of(factor))):
                 result = ir.multiply(ir.subtract(x, found[0]), factor)
                 return result if found[1] is None else ir.add(result, found[1])
@@ -146,6 +155,7 @@ def _shape_of_parameters(x: IrValue) -> tuple[list[int], dims.Shape]:
 
 @rule("multiply", "add")
 def gamma_and_beta(y: IrValue) -> IrValue:
+    """A weight that a normalization is multiplied by is its gamma, and one added is its beta."""
     role, setting = ("gamma", "scale") if y.op == "multiply" else ("beta", "center")
     for x, other in either_order(y):
         if x.op in _NORMALIZATIONS and has_one_use(x) and x.shape == y.shape:

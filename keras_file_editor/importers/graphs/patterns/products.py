@@ -57,6 +57,7 @@ def product_of(y: IrValue, whole: Sequence[IrValue] = ()) -> Product:
 
 
 def polynomial_in(x: IrValue, y: IrValue, depth: int = 8) -> Polynomial:
+    """`y` as a polynomial in `x`, such as `x + 0.044715 * x ** 3`. It misses if it is none."""
     if y is x:
         return Polynomial([0, 1])
     if (number := scalar(y)) is not None:

@@ -23,6 +23,7 @@ def _again_with(
 
 @rule("conv", "pool")
 def padding_as_a_setting(y: IrValue) -> IrValue:
+    """A pad before a "valid" window becomes its `padding`, if Keras would pad just the same."""
     padded, spec, window = operand(y, "pad"), y["layer"], ir.window_of(y)
     require(spec.settings["padding"] == "valid" and padded["mode"] == "constant", "it pads more")
     if y.op == "conv":
@@ -57,6 +58,7 @@ def _is_reshaped_next(y: IrValue) -> bool:
 
 @rule("conv", "conv_by_tensor", "pool")
 def without_height(y: IrValue) -> IrValue:
+    """A 2D window on a sequence that was given an axis of size 1 is a 1D window."""
     x, window = y.inputs[0], ir.window_of(y)
     made = x.inputs[0] if x.op == "transpose" else x
     require(x.rank == 4 and made.op == "reshape", "its input was given no axis")
