@@ -46,3 +46,15 @@ def test_a_model_with_nothing_to_move_is_refused():
     model = keras.Sequential([keras.Input((4, 4, 3)), L.Conv2D(2, 3)])
     with pytest.raises(KerasFileError, match="no input, output or layer with its channels first"):
         opened(model).to_channels_last()
+
+
+def test_a_loss_along_the_channels_follows_them():
+    model = randomize(keras.Sequential([keras.Input((3, 4, 5)), L.Conv2D(2, 1, **FIRST)]))
+    model.compile("sgd", keras.losses.CosineSimilarity(axis=1))
+    editor = opened(model)
+    editor.to_channels_last()
+    editor.save("last.keras")
+    x = np.random.default_rng(0).normal(size=(2, 3, 4, 5)).astype("float32")
+    moved = np.moveaxis(x, 1, -1)
+    got = keras.saving.load_model("last.keras").test_on_batch(moved, moved[..., :2])
+    assert got == pytest.approx(model.test_on_batch(x, x[:, :2]), abs=1e-5)

@@ -90,6 +90,17 @@ def test_a_signature_is_chosen_and_the_others_are_named(path):
         KerasFileEditor(path).repair(signature="other")
 
 
+def test_a_normalization_whose_gradient_stops_at_the_mean_stays_written_out():
+    def normalized(x):
+        mean, variance = map(tf.stop_gradient, tf.nn.moments(x, [1], keepdims=True))
+        return (x - mean) / tf.sqrt(variance + 1e-3)
+
+    saved(normalized, tf.TensorSpec((None, 13)))
+    model = rebuilt()
+    np.testing.assert_allclose(model.predict_on_batch(FLOATS), normalized(FLOATS), atol=1e-5)
+    assert not any(isinstance(each, keras.layers.LayerNormalization) for each in model.layers)
+
+
 def frozen(function):
     with tf.Graph().as_default() as graph:
         function(tf.compat.v1.placeholder("float32", (None, 13), "x"))

@@ -116,6 +116,8 @@ WINDOWS = {
     "rounding up": "MaxPool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1> (x)",
     "an average without its padding": "AveragePool <kernel_shape = [3, 3], strides = [2, 2], "
     "pads = [1, 1, 1, 1]> (x)",
+    "as tf2onnx resizes": 'Resize <mode = "nearest", nearest_mode = "floor", '
+    'coordinate_transformation_mode = "tf_half_pixel_for_nn"> (x, , scales)',
     "corners that align": 'Resize <mode = "linear", coordinate_transformation_mode = '
     '"align_corners"> (x, , scales)',
 }

@@ -184,3 +184,20 @@ def test_a_row_of_zeros_gives_a_norm_no_nan_gradient():
     model.compile("sgd", "mse")
     model.train_on_batch(np.float32([[1, 2], [0, 0]]), np.ones(2, "float32"))
     assert np.isfinite(model.get_weights()[0]).all()
+
+
+def test_a_branch_on_a_value_is_refused():
+    net = Calling(lambda _, x: x / 255 if x.max() > 200 else x * 2)
+    with pytest.raises(KerasFileError, match="large values"):
+        KerasFileEditor.from_torch(net, STEPS)
+
+
+def test_a_frozen_kernel_with_lora_merged_into_it_trains():
+    def merged(p, x):
+        return nn.functional.linear(x, p.base.weight + p.b.weight @ p.a.weight)
+
+    base = nn.Linear(3, 3, bias=False).requires_grad_(False)
+    net = Calling(merged, base=base, a=nn.Linear(3, 1), b=nn.Linear(1, 3))
+    model, plan = imported(net, torch.randn(2, 3))
+    assert [each.shape for each in model.trainable_weights] == [(3, 3)]
+    assert "trains as a whole" in str(plan)

@@ -175,6 +175,23 @@ def _images_among_inputs(graph: Graph) -> list[Value]:
     return [value for value in graph.input_values if value in images]
 
 
+def _follow_with_the_losses(model: Component, have_all_moved: bool) -> list[str]:
+    """A loss or a metric with `axis=1` worked along the channels. Returns what is to be said."""
+    compiled = model.fields.get("compile_config")
+    if not isinstance(compiled, dict):
+        return []
+    given = [compiled.get(key) for key in ("loss", "metrics", "weighted_metrics")]
+    with_an_axis = [each for each in find_all(Component, given) if "axis" in each.settings]
+    if have_all_moved and with_an_axis and all(each.settings["axis"] == 1 for each in with_an_axis):
+        for each in with_an_axis:
+            each.settings["axis"] = -1
+        return []
+    return [
+        "Its targets now need their channels last. If a loss or a metric works along one axis, "
+        "compile it again with the right one."
+    ]
+
+
 def has_them_first_at_its_ends(model: Component) -> bool:
     assert model.graph
     gives_one = any(_permutes(value.layer, _to_first) for value in model.graph.output_values)
@@ -218,4 +235,6 @@ def to_channels_last(model: Component, specs: dict[Value, Spec]) -> Outcome:
     ends += [f"the output {name_in_graph(new[value].layer)!r}" for value in moved]
     effect = "the predictions stay the same"
     effect += f", with the channels last in {' and '.join(ends)}" if ends else ""
-    return Outcome(effect, changed=set(converted))
+    effect += "" if ends else ", and so do the model's inputs and outputs"
+    notes = _follow_with_the_losses(model, len(moved) == len(old_outputs)) if moved else []
+    return Outcome(effect, changed=set(converted), notes=notes)

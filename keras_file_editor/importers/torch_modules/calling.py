@@ -19,7 +19,8 @@ Shape = tuple[int | None, ...]
 
 @contextlib.contextmanager
 def evaluating(module: Any) -> Iterator[None]:
-    """Inside, it is in `eval` mode. Its modes and PyTorch's random state are restored after."""
+    """Inside, it is in `eval` mode. Its modes, its buffers and the random state are restored."""
+    buffers = [(each, each._version, each.clone()) for each in module.buffers()]
     modes = {each: each.training for each in module.modules()}
     try:
         with torch.random.fork_rng(devices=[]):
@@ -29,6 +30,9 @@ def evaluating(module: Any) -> Iterator[None]:
     finally:
         for each, mode in modes.items():
             each.training = mode
+        for buffer, version, values in buffers:
+            if buffer._version != version:
+                buffer.data.copy_(values)
 
 
 def _as_tensor(item: Any) -> Any:

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
 from ...model.trace import NotRunnableError
-from .calling import FlatModule, Shape
+from .calling import FlatModule, Shape, evaluating
 
 Arrays = list[np.ndarray]
 _OTHER_SIZES: tuple[Callable[[int], int], ...] = (
@@ -22,6 +25,12 @@ _OTHER_SIZES: tuple[Callable[[int], int], ...] = (
     lambda size: size - 1,
     lambda size: size // 2,
 )
+_OTHER_VALUES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "large": lambda x: np.abs(x) * 1000,
+    "small": lambda x: np.abs(x) / 1000,
+    "negative": lambda x: -np.abs(x) - 1,
+}
+_READ_A_VALUE = ("__bool__", "__float__", "__int__", "item", "tolist", "numpy", "equal", "allclose")
 _LONG_SEQUENCES = (1025, 512, 256, 128)
 _HIDDEN = -1e4  # A float this low is a mask that is added to attention scores.
 
@@ -89,6 +98,38 @@ def _with_a_padded_sample(example: Arrays) -> Iterator[Arrays]:
         yield arrays
 
 
+class _BranchWatcher(TorchFunctionMode):
+    """Notices when Python reads a value that comes from these tensors, as `if x.max() > 1` does."""
+
+    def __init__(self, tensors: Iterable[Any]) -> None:
+        super().__init__()
+        self.derived, self.has_seen_one = {id(each): each for each in tensors}, False
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if any(id(each) in self.derived for each in pytree.tree_leaves([args, kwargs])):
+            self.has_seen_one |= getattr(function, "__name__", "") in _READ_A_VALUE
+            made = filter(torch.is_tensor, pytree.tree_leaves(result))
+            self.derived |= {id(each): each for each in made}
+        return result
+
+
+def branches_on_values(module: FlatModule) -> bool:
+    tensors = module.tensors_for(module.example)
+    watched = [tensor for tensor, x in zip(tensors, module.example) if _is_measurement(x)]
+    if not watched:
+        return False
+    with evaluating(module), torch.no_grad(), _BranchWatcher(watched) as watcher:
+        module(*tensors)
+    return watcher.has_seen_one
+
+
+def _with_other_values(example: Arrays, change: Callable[[np.ndarray], np.ndarray]) -> list[Arrays]:
+    return [[change(x) if _is_measurement(x) else x for x in example]]
+
+
 def _first_that_works(
     module: FlatModule, attempts: Iterable[Arrays]
 ) -> tuple[Arrays, Arrays] | None:
@@ -98,14 +139,18 @@ def _first_that_works(
     return None
 
 
-def cases_for(module: FlatModule) -> Iterator[Case]:
+def cases_for(module: FlatModule, has_branches: bool) -> Iterator[Case]:
     """Those that the module itself takes."""
-    attempts = {
+    attempts: dict[str, Iterable[Arrays]] = {
         "at other sizes": _with_other_sizes(module),
         "for a long sequence": _with_long_sequences(module),
         "for whole numbers below 0": _with_negative_numbers(module.example),
         "for a sample that is all padding": _with_a_padded_sample(module.example),
     }
+    for words, change in _OTHER_VALUES.items() if has_branches else ():
+        attempts[f"for {words} values, on which its code branches"] = _with_other_values(
+            module.example, change
+        )
     for description, inputs in attempts.items():
         if found := _first_that_works(module, inputs):
             yield Case(description, *found, is_rare="padding" in description)

@@ -87,7 +87,13 @@ def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkp
             "make the module and call its `load_state_dict` first."
         )
     flat = FlatModule(module, inputs, shapes)
-    cases = [_example_case(flat), *edge_cases.cases_for(flat)]
+    if any(getattr(each, "max_norm", None) for each in module.modules()):
+        raise KerasFileError(
+            "An Embedding with `max_norm` changes its own weights in each call, so it is not run. "
+            "Renormalize its rows once, and set `max_norm = None`."
+        )
+    cases, has_branches = [_example_case(flat)], edge_cases.branches_on_values(flat)
+    cases += edge_cases.cases_for(flat, has_branches)
     usable: list[tuple[Checkpoint, Trace, list[str]]] = []
     problems = ""
     for name, export in _EXPORTERS.items():
@@ -107,6 +113,11 @@ def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkp
             "state dict into that."
         )
     saved, trace, notes = min(usable, key=lambda each: len(each[2]))
+    if has_branches:
+        notes.append(
+            "The module's Python code reads values that come from its inputs. The model always "
+            "takes the path that the example took."
+        )
     own = tracing.for_the_module(replace(trace, notes=notes), flat)
     facts = replace(saved.export, trace=lambda: own, cut=None)
     return replace(saved, export=facts, path=Path(type(module).__name__))

@@ -23,14 +23,14 @@ _KEEP_A_WEIGHT = ("Constant", "Identity", "Transpose", "Slice", "Split", "Reshap
 _ONLY_FOR_TRAINING = re.compile(r"Dropout[123]d|AlphaDropout|DropPath|StochasticDepth|DropBlock")
 
 
-def _folded_into_layers(ops: list[TracedOp]) -> tuple[set[TracedOp], set[TracedOp]]:
-    """(what a recurrent layer's weights are put together from, what another's are computed from)
+def _folded_into_layers(ops: list[TracedOp]) -> tuple[set[TracedOp], list[list[TracedOp]]]:
+    """(what recurrent layers' weights are put together from, the sources of each computed kernel)
 
     The second happens under weight normalization, for one.
     """
     from_inputs: set[TracedOp] = set()
     joined: set[TracedOp] = set()
-    computed_from: set[TracedOp] = set()
+    computed_from: list[list[TracedOp]] = []
     for op in ops:
         if op.type == "Placeholder" or any(port.op in from_inputs for port in op.inputs):
             from_inputs.add(op)
@@ -40,7 +40,7 @@ def _folded_into_layers(ops: list[TracedOp]) -> tuple[set[TracedOp], set[TracedO
             sources = upstream(op.inputs[1:2])
             is_a_layer = op.inputs[0].op in from_inputs
             if any(each.type not in _KEEP_A_WEIGHT for each in sources) and is_a_layer:
-                computed_from.update(sources)
+                computed_from.append(sources)
     return joined, computed_from
 
 
@@ -108,14 +108,15 @@ def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
     if isinstance(flat.module, torch.jit.ScriptModule):
         parameters = dict(flat.module.named_parameters())
     ops = upstream(trace.output_ports)
-    joined, computed_from = _folded_into_layers(ops)
+    joined, kernels = _folded_into_layers(ops)
+    computed_from = {op for sources in kernels for op in sources}
     flow = gradients.of(flat)
     folded, notes = joined | computed_from, [*trace.notes, *_notes(flat, flow)]
-    if sources := [op for op in ops if op in computed_from and op.name in parameters]:
-        listed = text.some_of([repr(_PREFIX.sub("", op.name)) for op in sources])
+    if names := [op.name for op in ops if op in computed_from and op.name in parameters]:
+        listed = text.some_of([repr(_PREFIX.sub("", name)) for name in names])
         notes.append(
             f"The module computes kernels from {listed} in each call. The model has the results as "
-            "its weights, so they train without that constraint."
+            "its weights, so each trains as a whole and without that constraint."
         )
     for op in ops:
         if op.weight:
@@ -126,6 +127,10 @@ def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
             op.weight = replace(op.weight, trains=trains, is_constant=is_constant)
         if op.type != "Placeholder":
             op.name = _PREFIX.sub("", op.name)
+    for sources in kernels:  # A frozen kernel with LoRA merged into it is one that trains.
+        trains = any(op.weight and op.weight.trains for op in sources)
+        for op in sources:
+            op.weight = op.weight and replace(op.weight, trains=trains)
     inputs = _all_inputs(trace, flat)
     ports = trace.output_ports
     return replace(

@@ -171,6 +171,8 @@ def _sampling(op: TracedOp) -> ir.Sampling:
         raise UnsupportedError("it keeps the aspect ratio")
     grid = attributes.get("coordinate_transformation_mode", "half_pixel")
     rounding = attributes.get("nearest_mode", "round_prefer_floor")
+    if (grid, rounding, method) == ("tf_half_pixel_for_nn", "floor", "nearest"):
+        return ir.Sampling(method, "centres", "up")  # `floor(x + 0.5)`, with the 0.5 in the grid.
     sharpness = attributes.get("cubic_coeff_a", -0.75)
     return ir.Sampling(
         method, _GRIDS.get(grid, grid), _ROUNDINGS.get(rounding, rounding), sharpness

@@ -51,6 +51,8 @@ def _axes_of_moments(x: IrValue, mean: IrValue, variance: IrValue) -> tuple[int,
     """The axes, if these are the mean and the variance of `x` over the same ones."""
     if not _is_mean_of(mean, x):
         return None
+    if mean.op == "stop_gradient":  # Keras's layer would let the gradient through the mean.
+        return None
     axes, variance = mean["axes"], variance.inputs[0] if variance.op == "relu" else variance
     centred = _squared_in(variance)
     if centred is not None and centred.op == "subtract" and variance["axes"] == axes:
