@@ -6,7 +6,6 @@ import json
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from ..base import names
 from ..base.errors import RepairError
@@ -66,7 +65,8 @@ def values_digest(checkpoint: Checkpoint) -> str:
 
     hashed = hashlib.sha256()
     for weight in without_state(checkpoint.root).all_weights().values():
-        hashed.update(np.asarray(weight.tensor).tobytes())
+        for block in weight.tensor._blocks():
+            hashed.update(block.tobytes())
     return hashed.hexdigest()
 
 

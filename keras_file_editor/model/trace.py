@@ -287,7 +287,10 @@ def digest(trace: Trace) -> str:
             if key != "shared_name"
         }
         hashed.update(repr((op.type, inputs, attributes, op.weight and op.weight.path)).encode())
-        if op.constant:
+        if op.constant and op.weight:
+            for block in op.weight.tensor._blocks():
+                hashed.update(block.tobytes())
+        elif op.constant:
             value = op.constant()
             hashed.update(
                 repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
