@@ -162,6 +162,7 @@ class OnnxModel:
 
     @property
     def weights(self) -> dict[str, Tensor]:
+        """The constants that are listed as weights. Small ones such as axes and shapes are not."""
         return {
             name: tensor
             for name, tensor in self.constants.items()

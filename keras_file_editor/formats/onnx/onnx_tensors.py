@@ -50,6 +50,7 @@ class TensorReader:
         return self._external[location]
 
     def _in_another_file(self, proto: Any, size: int) -> tuple[Window, int]:
+        """(the file of external data, the offset in it) for a tensor of `size` bytes."""
         place = {entry.key: entry.value for entry in proto.external_data}
         window, offset = self._window_for(place["location"]), int(place.get("offset", 0))
         if offset < 0 or offset + size > window.size:
@@ -60,6 +61,7 @@ class TensorReader:
         return window, offset
 
     def tensor(self, proto: Any) -> Tensor:
+        """A large one stays in its file. A small or a packed one is read now."""
         shape, dtype = tuple(proto.dims), dtype_of(proto.data_type)
         size = math.prod(shape) * dtype.itemsize
         if min(shape, default=0) < 0:

@@ -85,9 +85,10 @@ class _Reader:
         shape = declared_type(self.model.inferred[name])[0] if name in self.model.inferred else None
         return None if shape is None else tuple(n if isinstance(n, int) else None for n in shape)
 
-    def add_node(self, node: Any, read: set[str]) -> TracedOp:
+    def add_node(self, node: Any, used_names: set[str]) -> TracedOp:
+        """`used_names` are the tensors that a node takes, or that the graph gives."""
         attributes = attributes_of(node) | {"opset": self.model.opset}
-        attributes["used_outputs"] = [n for n, name in enumerate(node.output) if name in read]
+        attributes["used_outputs"] = [n for n, name in enumerate(node.output) if name in used_names]
         dtype = dtype_name(dtype_of(attributes["to"])) if type_of(node) == "Cast" else "unknown"
         module = module_of(node, self.model.initializers)
         op = TracedOp(
@@ -123,8 +124,8 @@ def read(model: OnnxModel, paths: Mapping[str, str]) -> Trace:
         reader, ends = _Reader(model, paths), [each.name for each in model.proto.graph.output]
         inputs = [*map(reader.add_input, model.inputs)]
         nodes = sorted(model.nodes_for(ends), key=lambda node: model.producers[max(node.output)])
-        read_names = {*ends, *(name for node in nodes for name in node.input if name)}
-        ops = [reader.add_node(node, read_names) for node in nodes]
+        used_names = {*ends, *(name for node in nodes for name in node.input if name)}
+        ops = [reader.add_node(node, used_names) for node in nodes]
         levels = {Port(op): _levels(op) for op in ops if op.type == "DequantizeLinear"}
         outputs = [*map(reader.port, ends)]
     if any(port.op.type in _GIVE_WHOLE_NUMBERS for port in outputs):

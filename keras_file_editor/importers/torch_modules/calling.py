@@ -54,6 +54,7 @@ def _positional_names(module: Any, count: int) -> list[str]:
 
 
 def _checked_shape(name: str, given: Any, tensor: Any) -> Shape:
+    """The shape that the user gave, or else the example's with a free batch."""
     if given is None:
         return (None, *tensor.shape[1:])[: tensor.ndim]
     is_a_shape = isinstance(given, Sequence) and len(given) == tensor.ndim
@@ -78,11 +79,10 @@ class FlatModule(torch.nn.Module):
     def __init__(self, module: Any, inputs: Any, shapes: Any) -> None:
         super().__init__()
         self.module, self._by_keyword = module, isinstance(inputs, Mapping)
-        if not isinstance(inputs, Mapping | tuple | list):
-            has_own_tuple = (
-                isinstance(shapes, Sequence) and shapes and isinstance(shapes[0], Sequence)
-            )
-            inputs, shapes = (inputs,), shapes if has_own_tuple else (shapes,)
+        if not isinstance(inputs, Mapping | tuple | list):  # It is one tensor, given alone.
+            inputs = (inputs,)
+            if isinstance(shapes, Sequence) and not any(isinstance(s, Sequence) for s in shapes):
+                shapes = (shapes,)  # (None, 3) stands for ((None, 3),).
         keys = list(inputs) if self._by_keyword else _positional_names(module, len(inputs))
         values = inputs.values() if self._by_keyword else inputs
         self._arguments = dict(zip(keys, map(_as_tensor, values)))
@@ -93,6 +93,8 @@ class FlatModule(torch.nn.Module):
                 "Expected `inputs` as a tensor, a tuple of tensors or a dict of keywords, with no "
                 "list or dict of tensors inside. Wrap a module that takes one in another module."
             )
+        if isinstance(shapes, Sequence) and len(shapes) > len(keys):
+            raise KerasFileError(f"Expected a shape for each of {keys}. Received: {shapes!r}")
         by_name = dict(shapes) if isinstance(shapes, Mapping) else dict(zip(keys, shapes or ()))
         if unknown := by_name.keys() - {*keys}:
             raise KerasFileError(f"`shapes` names {unknown.pop()!r}, and the inputs are {keys}.")

@@ -117,6 +117,7 @@ class _BranchWatcher(TorchFunctionMode):
 
 
 def branches_on_values(module: FlatModule) -> bool:
+    """Whether the module's Python code reads a value that comes from its float inputs."""
     tensors = module.tensors_for(module.example)
     watched = [tensor for tensor, x in zip(tensors, module.example) if _is_measurement(x)]
     if not watched:

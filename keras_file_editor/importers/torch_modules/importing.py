@@ -81,6 +81,7 @@ def _rare_differences(trace: Trace, module: FlatModule, cases: list[Case]) -> li
 
 
 def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkpoint:
+    """The first export that gives what the module does, or else one that differs only rarely."""
     if not isinstance(module, torch.nn.Module):
         raise KerasFileError(
             f"Expected a `torch.nn.Module`. Received: {type(module).__name__}. For a state dict, "

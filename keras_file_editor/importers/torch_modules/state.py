@@ -29,9 +29,9 @@ def load_state(module: Any, saved: Checkpoint) -> None:
     except RuntimeError as error:
         raise KerasFileError(f"it does not fit the module: {str(error)[:400]}") from None
     # A safetensors file has a tied weight under only one of its names.
-    own = module.state_dict()
+    own = {key: value for key, value in module.state_dict().items() if torch.is_tensor(value)}
     loaded = {own[key].data_ptr() for key in state if key in own}
-    if lacking := [key for key in missing if own[key].data_ptr() not in loaded]:
+    if lacking := [key for key in missing if key not in own or own[key].data_ptr() not in loaded]:
         raise KerasFileError(f"it lacks the module's {text.some_of([*map(repr, lacking)])}.")
     if unexpected:
         raise KerasFileError(

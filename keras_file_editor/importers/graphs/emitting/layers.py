@@ -37,6 +37,10 @@ def identity_of(spec: LayerSpec) -> str | None:
 
 
 def component_for(spec: LayerSpec, dtype: str) -> Component:
+    """The layer with its weights, in the order in which Keras stores them.
+
+    It is frozen if it has parameters and none of them trains.
+    """
     layer = built_in(spec.class_name, **spec.settings)
     by_part: dict[str, list[OwnedWeight]] = {}
     for key in sorted(spec.weights, key=lambda key: _place_in_layer(names.split(key)[1])):

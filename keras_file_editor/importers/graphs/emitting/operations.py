@@ -210,6 +210,8 @@ def _pad(context: Context, y: IrValue) -> Any:
 
 
 def _padded_by_slices(x: Any, axis: int, before: int, after: int, mode: str) -> Any:
+    """ "edge" repeats the outermost entries, and "wrap" takes those from the other end."""
+
     def cut(start: int | None, stop: int | None) -> Any:
         return x[(*[slice(None)] * axis, slice(start, stop))]
 

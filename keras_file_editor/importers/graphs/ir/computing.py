@@ -146,11 +146,12 @@ def clip(x: IrValue, low: IrValue | float | None, high: IrValue | float | None) 
 def cast(x: IrValue, dtype: str) -> IrValue:
     if x.dtype == dtype:
         return x
-    if x.weight and x.weight.is_constant and "float" in dtype:
+    if x.weight and x.weight.is_constant and "float" in dtype:  # A weight stays a weight.
         return x.graph.weight(x.weight.as_dtype(dtype))
     if x.is_constant:
         return x.graph.constant(x.array.astype(as_dtype(dtype)), dtype)
-    if x.known is not None and dtype in ("int32", "int64"):
+    holds_free_sizes = x.known is not None  # Such as the batch's. They stay formulas.
+    if holds_free_sizes and dtype in ("int32", "int64"):
         return x.graph.constant(x.known, dtype)
     if dtype in ("int32", "int64") and (sizes := _sizes_computed_in_floats(x)) is not None:
         return cast(sizes, dtype)
@@ -200,6 +201,7 @@ def along_axis(op: str, x: IrValue, axis: int) -> IrValue:
 
 
 def matmul(first: IrValue, second: IrValue) -> IrValue:
+    """As in NumPy, a vector counts as a matrix of one row, or of one column."""
     if first.rank == 1:
         return squeeze(matmul(expand_dims(first, 0), second), [-2 if second.rank > 1 else -1])
     if second.rank == 1:
@@ -230,6 +232,7 @@ def _spelled_out(equation: str, inputs: Sequence[IrValue]) -> tuple[list[str], s
 
 
 def einsum(*inputs: IrValue, equation: str) -> IrValue:
+    """Each letter's size comes from the operands, and the result's letters give its shape."""
     operands, result = _spelled_out(equation, inputs)
     graph = inputs[0].graph
     sizes: dict[str, Dim] = {}

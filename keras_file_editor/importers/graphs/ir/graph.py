@@ -217,6 +217,7 @@ class IrGraph:
         return self.inputs[-1]
 
     def constant(self, given: Any, dtype: str | None = None) -> IrValue:
+        """Small constants that are equal are one value, so that rules can compare them by `is`."""
         array = np.asarray(given)
         if has_sizes(array):
             dtype = dtype or "int32"
@@ -234,6 +235,7 @@ class IrGraph:
         return value
 
     def weight(self, weight: TracedWeight) -> IrValue:
+        """A layer may take it, unless it is loose. A small constant one can also be folded."""
         described = weight.tensor.shape, dtype_name(weight.tensor.dtype)
         value = self.add_node("weight", [], [described], weight=weight).outputs[0]
         if weight.path not in self.loose:

@@ -93,9 +93,9 @@ def batch_norm(
         for role, each in statistics.items()
         if each
     }
-    if len(weights) < 2:
-        spread = computing.apply("rsqrt", computing.add(variance, epsilon))
-        return computing.multiply(computing.subtract(x, mean), spread)
+    if len(weights) < 2:  # A statistic is computed, so no layer can own it.
+        factor = computing.apply("rsqrt", computing.add(variance, epsilon))
+        return computing.multiply(computing.subtract(x, mean), factor)
     settings |= {"epsilon": float(f"{epsilon:.6g}"), "scale": False, "center": False}
     return layer("batch_norm", LayerSpec("BatchNormalization", settings, weights), [x], x.shape)
 

@@ -61,6 +61,7 @@ def _bounds_in(index: Sequence[slice]) -> list[Any]:
 
 
 def transpose(x: IrValue, axes: Sequence[int]) -> IrValue:
+    """Two in a row become one, and one that moves only axes of size 1 is a reshape."""
     axes = tuple(axis % x.rank for axis in axes)
     if sorted(axes) != list(range(x.rank)):
         raise UnsupportedError(f"its axes {axes} are not those of a tensor with {x.rank}")
@@ -99,6 +100,7 @@ def _with_rest_filled_in(old: Shape, new: Sequence[Dim]) -> Shape:
 
 
 def reshape(x: IrValue, shape: Sequence[Dim]) -> IrValue:
+    """One size may be -1. Two reshapes in a row become one."""
     shape = _with_rest_filled_in(x.shape, shape)
     if dims.is_fixed([*shape, *x.shape]) and dims.product_of(shape) != dims.product_of(x.shape):
         raise UnsupportedError(f"it reshapes {x.shape} to {shape}")
@@ -135,6 +137,7 @@ def with_rank(x: IrValue, rank: int) -> IrValue:
 
 
 def broadcast_shapes(graph: IrGraph, *shapes: Shape) -> Shape:
+    """The shapes line up at their ends, and a size of 1 gives way to any other."""
     rank = max(map(len, shapes))
     result: list[Dim] = [1] * rank
     for shape in shapes:
@@ -277,6 +280,7 @@ def _joined_weight(weights: list[TracedWeight], axis: int) -> TracedWeight:
 
 
 def concatenate(*parts: IrValue, axis: int) -> IrValue:
+    """Empty parts are left out. Constants give a constant, and slices of one weight a weight."""
     parts = tuple(part for part in parts if 0 not in part.shape) or parts[:1]
     first, graph = parts[0], parts[0].graph
     if len(parts) == 1:
@@ -304,6 +308,9 @@ def stack(*parts: IrValue, axis: int) -> IrValue:
 
 
 def take(x: IrValue, indices: IrValue, axis: int) -> IrValue:
+    """With constant indices it may be a constant or a slice. Rows of a weight stay a `take`,
+    which a pattern turns into an Embedding.
+    """
     axis %= x.rank
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     is_a_table = x.weight is not None and x.rank == 2 and axis == 0 and indices.rank > 0
@@ -349,6 +356,9 @@ def pad(
 
 
 def tile(x: IrValue, repeats: Sequence[Dim]) -> IrValue:
+    """An axis of size 1 is broadcast. A free number of repeats is a broadcast along a new axis
+    in front of the old one, with a reshape that joins the two.
+    """
     x = with_rank(x, len(repeats))
     pairs = list(zip(x.shape, repeats, strict=True))
     x = broadcast_to(x, [count if dim == 1 else dim for dim, count in pairs])

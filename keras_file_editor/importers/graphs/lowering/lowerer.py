@@ -71,6 +71,7 @@ class _Lowerer:
         self.values: dict[Port, Any] = {}
 
     def add_input(self, op: TracedOp) -> None:
+        """Each free size gets a name: "batch", the file's own, or one made of its place."""
         shape = Port(op).shape
         if shape is None:
             raise KerasFileError(f"it does not say how many axes its input {op.name!r} has.")
@@ -121,6 +122,7 @@ class _Lowerer:
         ).outputs
 
     def with_training_layers(self, port: Port, value: IrValue) -> IrValue:
+        """Puts back the layers, such as Dropout, that followed this port only in training."""
         site = self.graph.site
         for layer, holders in self.options.insertions.get(port, ()):
             around = tuple(region for region in site.holders if region.name in holders)
@@ -152,6 +154,7 @@ class _Lowerer:
         return self.values[port]
 
     def results(self, step: Step) -> dict[Port, Any]:
+        """The value for each of the step's output ports."""
         if isinstance(step, Replacement):
             values = self.recorded_layer(step.layer, [step.args, step.kwargs], step.outputs)
             return dict(zip(step.outputs, values))

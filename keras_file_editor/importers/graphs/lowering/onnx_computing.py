@@ -106,6 +106,7 @@ def _random_normal(op: TracedOp, x: IrValue) -> IrValue:
 
 @HANDLERS.handles("Elu", "Celu", "Selu")
 def _exponential_unit(op: TracedOp, x: IrValue) -> IrValue:
+    """`gamma * (relu(x) + alpha * expm1(min(x, 0)))`, unless Keras has it as an activation."""
     defaults = (1.673263, 1.050701) if op.type == "Selu" else (1, 1)
     alpha, gamma = number(op, "alpha", defaults[0]), number(op, "gamma", defaults[1])
     if (alpha, gamma) == defaults:
@@ -170,6 +171,7 @@ def _matmul(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
 
 @HANDLERS.handles("Gemm")
 def _gemm(op: TracedOp, x: IrValue, y: IrValue, bias: IrValue | None = None) -> IrValue:
+    """`alpha * x @ y + beta * bias`, where either matrix may be given transposed."""
     x = ir.swap_last_axes(x) if op.attributes.get("transA") else x
     y = ir.swap_last_axes(y) if op.attributes.get("transB") else y
     alpha, beta = number(op, "alpha", 1), number(op, "beta", 1)

@@ -112,6 +112,7 @@ def _pad(
     value: IrValue | None = None,
     axes: IrValue | None = None,
 ) -> IrValue:
+    """ONNX lists the widths in front for all axes, and then all those at the end."""
     sizes, widths = listed(op, "pads", pads), [(0, 0)] * x.rank
     for place, axis in enumerate(listed(op, "axes", axes) or range(x.rank)):
         widths[axis] = sizes[place], sizes[place + len(sizes) // 2]
@@ -193,6 +194,7 @@ def _one_hot(op: TracedOp, indices: IrValue, depth: IrValue, values: IrValue) ->
 
 @HANDLERS.handles("SplitToSequence")
 def _split_to_sequence(op: TracedOp, x: IrValue, given: IrValue | None = None) -> Parts:
+    """`given` is the size of each part, or one size for all. Without it, each has a size of 1."""
     axis = op.attributes.get("axis", 0)
     sizes: list[Any] = ir.sizes_in(given) if given else [1]
     if not given or not given.rank:

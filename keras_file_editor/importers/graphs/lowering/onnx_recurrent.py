@@ -34,8 +34,12 @@ def _settings(op: TracedOp, directions: int) -> dict[str, Any]:
     usual = _USUAL_ACTIVATIONS[op.type]
     listed = [name.lower() for name in op.attributes.get("activations") or usual * directions]
     names = listed[: len(usual)]
-    is_known = set(names) <= {"sigmoid", "tanh", "relu", "softsign"} and len(set(names[1:])) < 2
-    if not is_known or listed[: len(usual) * directions] != names * directions:
+    # For each direction, ONNX lists the gates' activation, then the cell's, then the output's.
+    # Keras has one `activation` for the last two, and the same settings for both directions.
+    is_known = set(names) <= {"sigmoid", "tanh", "relu", "softsign"}
+    cell_and_output_agree = len(set(names[1:])) <= 1
+    directions_agree = listed[: len(usual) * directions] == names * directions
+    if not (is_known and cell_and_output_agree and directions_agree):
         raise UnsupportedError(f"Keras's layer cannot take its activations {listed}")
     if op.attributes.get("clip") or op.attributes.get("input_forget"):
         raise UnsupportedError("it clips its gates, or couples two of them")
@@ -93,8 +97,10 @@ def _is_zero(state: IrValue | None) -> bool:
 def _spec(
     op: TracedOp, given: tuple[IrValue, IrValue, IrValue | None], settings: dict[str, Any]
 ) -> ir.LayerSpec:
+    """`given` is ONNX's kernel, recurrent kernel and biases."""
     class_name = "SimpleRNN" if op.type == "RNN" else op.type
-    if given[0].shape[0] == 1:
+    directions = given[0].shape[0]
+    if directions == 1:
         weights = {f"cell/{role}": each for role, each in _cell_weights(op, given, 0).items()}
         return ir.LayerSpec(class_name, settings, weights)
     weights = {

@@ -222,6 +222,7 @@ def _require_main_diagonal(k: IrValue) -> None:
 def _diagonal_matrix(
     op: TracedOp, x: IrValue, k: IrValue, rows: IrValue, columns: IrValue, padding: IrValue
 ) -> IrValue:
+    """A square matrix with `x` on its diagonal, and `padding` elsewhere."""
     _require_main_diagonal(k)
     if {rows.number, columns.number} - {-1, x.shape[-1]}:
         raise UnsupportedError("its matrix is not square")
@@ -232,6 +233,7 @@ def _diagonal_matrix(
 
 @HANDLERS.handles("MatrixSetDiagV3")
 def _set_diagonal(op: TracedOp, x: IrValue, diagonal: IrValue, k: IrValue) -> IrValue:
+    """The diagonal is spread along the rows or the columns, and taken where the two are equal."""
     _require_main_diagonal(k)
     axis = -1 if diagonal.shape[-1] == x.shape[-2] else -2
     spread = (

@@ -115,11 +115,13 @@ def _fused_batch_norm(
     op: TracedOp, x: IrValue, scale: IrValue, offset: IrValue, mean: IrValue, variance: IrValue
 ) -> IrValue:
     """Keras 2 also computes a LayerNormalization with this, in its training mode."""
-    axis, epsilon = 1 if has_channels_first(op) else x.rank - 1, op.attributes["epsilon"]
+    axis = 1 if has_channels_first(op) else x.rank - 1
+    epsilon = op.attributes["epsilon"]
     if op.attributes.get("is_training"):
         y = ir.standardize(x, tuple(each for each in range(x.rank) if each != axis), epsilon)
     else:
         y = _with_channels_last(op, x, lambda image: ir.batch_norm(image, mean, variance, epsilon))
+    # With the channels first, (C,) becomes (C, 1, 1). With them last, it stays as it is.
     scale, offset = (
         ir.expand_dims(ir.cast(each, x.dtype), *range(1, x.rank - axis)) for each in (scale, offset)
     )

@@ -23,12 +23,13 @@ def _first_axis_of_the_features(reshaped: IrValue) -> int:
 
 
 def _before_the_reshape(x: IrValue, reshaped: IrValue) -> IrValue:
-    """Another operand of the same operation, in the shape that `reshaped` had before."""
+    """An operand of the operation, in a shape that combines with the input of `reshaped`."""
     source = reshaped.inputs[0]
-    if set(x.shape) <= {1}:
+    if set(x.shape) <= {1}:  # One number fits any shape. A weight keeps an axis, as a bias has.
         return ir.reshape(x, ()) if x.weight is None else ir.reshape(x, (1,))
     if x.op == "reshape" and x.shape == reshaped.shape and x.inputs[0].shape == source.shape:
-        return x.inputs[0]
+        return x.inputs[0]  # It is `reshaped` itself, or was reshaped in the same way.
+    # What is left must be like a bias: one value for each feature.
     require(not x.depends_on_inputs, "another operand has another shape")
     start, shape = _first_axis_of_the_features(reshaped), ir.with_rank(x, reshaped.rank).shape
     is_per_feature = set(shape[:start]) <= {1} and shape[start:] == reshaped.shape[start:]

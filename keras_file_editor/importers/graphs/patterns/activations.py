@@ -89,6 +89,7 @@ def norm_with_a_floor(y: IrValue) -> IrValue:
 
 @rule("clip")
 def clipped(y: IrValue) -> IrValue:
+    """`clip(x, 0, 6)` is a ReLU6, and `clip(x / 6 + 0.5, 0, 1)` a hard sigmoid."""
     x, bounds = y.inputs[0], (y["x_min"], y["x_max"])
     if bounds == (0, 6):
         return ir.apply("relu6", x)
@@ -103,6 +104,7 @@ def clipped(y: IrValue) -> IrValue:
 
 @rule("multiply", "true_divide")
 def hard_sigmoid(y: IrValue) -> IrValue:
+    """`relu6(x + 3) / 6`"""
     product = product_of(y)
     require(len(product.factors) == 1 and not product.divisors, "it has other factors")
     (gate,) = product.factors
@@ -161,6 +163,7 @@ def inside_its_layer(y: IrValue) -> IrValue:
 
 @rule("prelu")
 def prelu_layer(y: IrValue) -> IrValue:
+    """Keras's slopes have no batch axis, and are shared along each axis where they have size 1."""
     x, slopes = y.inputs
     weight = require(y.graph.as_weight(slopes), "its slopes are computed")
     require(x.shape == y.shape, "its slopes broadcast its input")

@@ -185,6 +185,7 @@ def _joined_heads(
 
 
 def _weighted_values(y: IrValue) -> tuple[_Product, _Shares]:
+    """`shares @ value`. In an einsum, either operand may be the shares."""
     reason = MissError("it is no product")
     for first in (0, 1) if y.op == "einsum" else (0,):
         try:
@@ -224,6 +225,7 @@ def _check(y: IrValue) -> _Match:
 
 
 def _output_weights(y: IrValue, match: _Match) -> dict[str, TracedWeight]:
+    """The last Dense's weights, with its kernel as (heads, width, outputs)."""
     weights = dict(y["layer"].weights)
     kernel = weights["kernel"]
     if match.rows != sorted(match.rows):

@@ -91,6 +91,7 @@ def kept_by_adding(y: IrValue) -> list[IrValue]:
 
 
 def _parts_of(condition: IrValue) -> list[IrValue]:
+    """`[a, b, c]` for `a and b and c`."""
     while condition.op == "broadcast_to":
         condition = condition.inputs[0]
     if condition.op == "logical_and":

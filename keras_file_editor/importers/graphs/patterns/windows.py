@@ -13,6 +13,7 @@ from ..ir import IrValue, dims
 from ..rules import again, has_one_use, operand, require, rule
 
 _NEVER_NEGATIVE = ("relu", "relu6", "sigmoid", "abs", "square")
+_AS_MINUS_INFINITY = -1e4
 
 
 def _again_with(
@@ -29,7 +30,10 @@ def padding_as_a_setting(y: IrValue) -> IrValue:
     if y.op == "conv":
         require(padded["value"] == 0, "it does not pad with zeros")
     else:  # "same" leaves the padding out of an average, which zeros do not.
-        require(spec.class_name.startswith("Max") and padded["value"] < -1e4, "its padding counts")
+        require(
+            spec.class_name.startswith("Max") and padded["value"] < _AS_MINUS_INFINITY,
+            "its padding counts",
+        )
     x, (batch, *widths, channels) = padded.inputs[0], padded["widths"]
     require(batch == channels == (0, 0), "it pads the batch or the channels")
     if widths == window.same_padding(x):
@@ -41,12 +45,18 @@ def padding_as_a_setting(y: IrValue) -> IrValue:
 
 @rule("pad")
 def zeros_before_a_maximum(y: IrValue) -> IrValue:
-    """After a ReLU, zeros lose against every element, just as minus infinity does."""
-    x = y.inputs[0]
-    require(y["value"] < -1e4 and x.op in _NEVER_NEGATIVE, "a zero might be the largest")
-    require(all(node.op == "pool" for node in y.uses), "more than a pooling uses it")
-    reach = min(min(ir.window_of(node.outputs[0]).spans) for node in y.uses)
-    require(max(map(max, y["widths"])) <= reach, "a window may hold nothing but padding")
+    """Before a max pooling, pads with 0 in place of minus infinity, which a ZeroPadding can do.
+
+    The maximum is the same if the input is never negative, as after a ReLU.
+    """
+    is_never_negative = y.inputs[0].op in _NEVER_NEGATIVE
+    require(y["value"] < _AS_MINUS_INFINITY and is_never_negative, "a zero might be the largest")
+    require(y["widths"][0] == y["widths"][-1] == (0, 0), "it pads the batch or the channels")
+    for node in y.uses:
+        is_a_maximum = node.op == "pool" and "Max" in node.attributes["layer"].class_name
+        require(is_a_maximum, "more than a max pooling uses it")
+        reach = min(ir.window_of(node.outputs[0]).spans)
+        require(max(map(max, y["widths"])) <= reach, "a window may hold nothing but padding")
     return again(y, y.inputs, value=0)
 
 
