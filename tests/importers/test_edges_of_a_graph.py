@@ -59,6 +59,12 @@ CASES = {
     "a slice past the end": (lambda x: x[:, 1:20] * 2, FLOATS[:, :4]),
     "a reversed slice": (lambda x: x[:, -2::-2], FLOATS),
     "a size below zero": (lambda x: x + tf.cast(tf.shape(x)[1] - 5, x.dtype), FLOATS[:, :2]),
+    "half a size below zero": (
+        lambda x: (
+            x + tf.cast(tf.cast(tf.cast(tf.shape(x)[1] - 10, x.dtype) * 0.5, "int32"), x.dtype)
+        ),
+        FLOATS[:, :5],
+    ),
     "an eye of a free size": (lambda x: x[:, None] + tf.eye(tf.shape(x)[1]), FLOATS[:, :3]),
 }
 

@@ -18,7 +18,9 @@ def load_state(module: Any, saved: Checkpoint) -> None:
     state = {}
     for path, weight in saved.root.all_weights().items():
         array = np.asarray(weight.tensor)
-        array = array.astype("float32") if array.dtype.name == "bfloat16" else array
+        array = (
+            array.astype("float32") if array.dtype.name.startswith(("bfloat", "float8")) else array
+        )
         state[weight.stored_name or path.replace("/", ".")] = torch.from_numpy(array)
     if state and all(key.startswith("module.") for key in state) and not hasattr(module, "module"):
         state = {

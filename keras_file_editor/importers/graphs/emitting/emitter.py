@@ -166,19 +166,21 @@ class Emitter:
         return self._keras_layers[layer]
 
     def _component_and_arguments(self, node: IrNode) -> tuple[Component, list[Any], dict[str, Any]]:
-        """The arguments have the node's inputs where they are to have tensors."""
+        """(the layer, args, kwargs) for this call. Each tensor in those is still an `IrValue`."""
         spec = node.attributes["layer"]
-        if not isinstance(spec, LayerSpec):  # Keras recorded this layer.
+        if not isinstance(spec, LayerSpec):  # The file has its config, as Keras 2 saved it.
             given = dict(zip(node.attributes["ports"], node.inputs))
             arguments = map_nested(
                 lambda item: given[item] if isinstance(item, Port) else item,
                 node.attributes["arguments"],
             )
             return spec, arguments[0], arguments[1]
+        # Calls with the same settings and the same weights share one layer.
         key = layers.identity_of(spec) or node
         if key not in self._shared:
             dtype = node.outputs[0].dtype
             self._shared[key] = layers.component_for(spec, dtype if "float" in dtype else "float32")
+        # The last inputs are passed by keyword, and the others by position.
         count = len(node.inputs) - len(spec.tensor_keywords)
         kwargs: dict[str, Any] = dict(spec.keywords)
         for keyword, value in zip(spec.tensor_keywords, node.inputs[count:]):
@@ -189,7 +191,7 @@ class Emitter:
         return self._shared[key], node.inputs[:count], kwargs
 
     def _call_layer(self, node: IrNode) -> list[Any]:
-        """The graph shows every mask that the layer got, so Keras must not pass it any other."""
+        """Call the node's Keras layer, and give the outputs that the node has."""
         layer, args, kwargs = self._component_and_arguments(node)
         reads_mask = any(layer_facts.of(part.class_name).reads_mask for part in layer.walk())
         tensors = {}
@@ -197,12 +199,15 @@ class Emitter:
             tensor = self.tensor(value)
             has_a_mask = getattr(tensor, "_keras_mask", None) is not None
             is_unwanted = has_a_mask and reads_mask and "mask" not in kwargs
+            # Keras would pass on an earlier layer's mask, which the source did not do. Multiplying
+            # by 1 gives the same values without the mask.
             tensors[value] = keras_ops().multiply(tensor, 1) if is_unwanted else tensor
         args, kwargs = map_nested(
             lambda item: tensors[item] if isinstance(item, IrValue) else item, [args, kwargs]
         )
         results = import_keras().tree.flatten(self._keras_layer(layer)(*args, **kwargs))
         self.results.setdefault(layer, []).append(node.outputs[0].origin)
+        # "numbers" lists which of a recorded layer's outputs the graph has.
         return [results[n] for n in node.attributes.get("numbers", range(len(node.outputs)))]
 
     # The order of the nodes

@@ -178,6 +178,8 @@ def _sizes_computed_in_floats(x: IrValue) -> IrValue | None:
     if fraction is None:
         return None
     top, bottom = fraction
+    if any(dims.lowest(each) < 0 for each in (*np.ravel(top), *np.ravel(bottom))):
+        return None  # Below 0, a cast rounds the other way than `//` does.
     return x.graph.constant((top + bottom - 1 if rounds_up else top) // bottom, "int32")
 
 

@@ -356,11 +356,10 @@ def pad(
 
 
 def tile(x: IrValue, repeats: Sequence[Dim]) -> IrValue:
-    """An axis of size 1 is broadcast. A free number of repeats is a broadcast along a new axis
-    in front of the old one, with a reshape that joins the two.
-    """
+    """As `np.tile`, but a number of repeats may be a free size, such as the batch's."""
     x = with_rank(x, len(repeats))
     pairs = list(zip(x.shape, repeats, strict=True))
+    # Repeating an axis of size 1 is only a broadcast, so those axes come first.
     x = broadcast_to(x, [count if dim == 1 else dim for dim, count in pairs])
     counts = tuple(1 if dim == 1 else count for dim, count in pairs)
     if set(counts) <= {1}:
@@ -368,6 +367,7 @@ def tile(x: IrValue, repeats: Sequence[Dim]) -> IrValue:
     shape = tuple(dim * count for dim, count in zip(x.shape, counts))
     limits.check_tensor(shape)
     if not dims.is_fixed(counts):
+        # With the repeats (m, n): (a, b) -> (1, a, 1, b) -> (m, a, n, b) -> (m * a, n * b).
         apart = expand_dims(x, *range(0, 2 * x.rank, 2))
         wanted = [size for pair in zip(counts, x.shape) for size in pair]
         return reshape(broadcast_to(apart, wanted), shape)

@@ -162,6 +162,7 @@ def _space_to_depth(op: TracedOp, x: IrValue) -> IrValue:
 
 
 def _sampling(op: TracedOp) -> ir.Sampling:
+    """How a Resize or an Upsample finds each new pixel among the old ones."""
     attributes, method = op.attributes, _METHODS[op.attributes.get("mode", "nearest")]
     if op.type == "Upsample" or attributes["opset"] < 11:
         return ir.Sampling(method, "origin")
@@ -172,7 +173,9 @@ def _sampling(op: TracedOp) -> ir.Sampling:
     grid = attributes.get("coordinate_transformation_mode", "half_pixel")
     rounding = attributes.get("nearest_mode", "round_prefer_floor")
     if (grid, rounding, method) == ("tf_half_pixel_for_nn", "floor", "nearest"):
-        return ir.Sampling(method, "centres", "up")  # `floor(x + 0.5)`, with the 0.5 in the grid.
+        # It takes the pixel `floor((i + 0.5) / scale)`. The grid "centres" is 0.5 lower, so
+        # rounding that to the nearest pixel, with a tie going up, gives the same one.
+        return ir.Sampling(method, "centres", "up")
     sharpness = attributes.get("cubic_coeff_a", -0.75)
     return ir.Sampling(
         method, _GRIDS.get(grid, grid), _ROUNDINGS.get(rounding, rounding), sharpness
