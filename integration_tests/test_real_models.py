@@ -88,7 +88,8 @@ def test_minilm_from_pytorch_predicts_what_pytorch_does():
     """The outputs are those of Transformers' own model, for ids of which some are padding."""
     require_the_hub("sentence-transformers/all-MiniLM-L6-v2")
     editor = KerasFileEditor("hf://sentence-transformers/all-MiniLM-L6-v2/model.safetensors")
-    editor.repair(hand_written_models.bert())
+    with pytest.warns(match="epsilon"):
+        editor.repair(hand_written_models.bert())
     editor.save("minilm.keras")
     recorded = ROOT / "tests/data/minilm_pytorch.io.npz"
     assert KerasFileEditor("minilm.keras").verify(inputs=recorded, expected=recorded, atol=2e-5).ok
