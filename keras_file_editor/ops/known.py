@@ -18,7 +18,7 @@ from . import creating, rearranging
 from .batch_axis import BatchAxis
 from .operands import fixed, is_tensor
 from .sizes import Size, UnsupportedError, shape_of
-from .tables import KERAS_BACKEND, TENSORFLOW
+from .tables import ELEMENTWISE, KERAS_BACKEND, TENSORFLOW
 
 # These compute on their arguments and do nothing else, so `keras.ops` can be asked directly.
 _KERAS_OPS = """
@@ -104,7 +104,8 @@ def _activations(source: Provenance) -> dict[str, Callable[..., Any]]:
     old, new = KERAS_BACKEND, import_keras().activations
     return {
         **{name: old[name] for name in _ACTIVATIONS},
-        **{name: getattr(new, name) for name in ("selu", "gelu", "swish", "silu", "mish")},
+        **{name: getattr(new, name) for name in ("selu", "gelu", "swish", "silu")},
+        "mish": ELEMENTWISE["mish"],  # Keras's function takes no symbolic tensor.
         "exponential": old["exp"],
         "linear": old["identity"],
         "hard_sigmoid": old["hard_sigmoid"] if source.is_before(3) else new.hard_sigmoid,

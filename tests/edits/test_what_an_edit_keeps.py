@@ -27,7 +27,7 @@ def test_a_layer_that_trains_inside_a_frozen_backbone_goes_on_training():
 
 def test_a_removed_layer_leaves_its_cast():
     image = keras.Input((2, 2, 1), dtype="uint8")
-    old = keras.Model(image, L.RandomFlip(name="augment")(image) - 128)
+    old = keras.Model(image, L.RandomFlip(name="augment")(image, training=False) - 128)
     editor = opened(old)
     editor.remove_layer("augment")
     x = np.arange(4, dtype="uint8").reshape(1, 2, 2, 1)

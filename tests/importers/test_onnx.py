@@ -74,7 +74,7 @@ def test_a_classifier_is_what_a_person_would_write_and_trains():
     assert list(classes_in(model).elements()) == wanted
     assert (model.inputs[0].name, model.output_names) == ("image", ["scores"])
     model.compile("sgd", "sparse_categorical_crossentropy")
-    losses = model.fit(drawn(8, 3, 6, 4), np.arange(8) % 2, epochs=3, verbose=0).history["loss"]
+    losses = [model.train_on_batch(drawn(8, 3, 6, 4), np.arange(8) % 2) for _ in range(3)]
     assert losses[-1] < losses[0]
 
 

@@ -36,8 +36,14 @@ def _name_all(layers: Iterable[Component], unnamed: set[Component]) -> None:
     """A layer keeps the name that it has, if that is free. The others are named by their class."""
     taken: set[str] = set()
     counts: Counter[str] = Counter()
-    for layer in sorted(layers, key=lambda layer: layer in unnamed):
+    layers = sorted(layers, key=lambda layer: layer in unnamed)
+    # An older Keras numbers its operations anew on loading, and `reshape_1` must then be free.
+    nameless = (each for each in layers if each.is_operation and "name" not in each.settings)
+    reserved = {names.class_key(each.class_name) for each in nameless}
+    for layer in layers:
         stem = (layer not in unnamed and layer.name) or names.class_key(layer.class_name)
+        if stem in reserved and not layer.is_operation:
+            stem += "_layer"
         while (name := names.numbered(stem, counts[stem])) in taken:
             counts[stem] += 1
         taken.add(name)

@@ -96,7 +96,9 @@ def _name_outputs(lines: list[Line], outputs: list[Value], names: Sequence[str])
     for value, name in zip(outputs, names):
         layer = made_by[value.layer]
         if calls[layer] == 1 and not name.isdecimal():
-            layer.rename(for_a_layer(name))
+            layer.fields["name"] = for_a_layer(name)
+            if "name" in layer.settings:  # In an older Keras, an operation takes no name.
+                layer.settings["name"] = layer.fields["name"]
             named.append(layer)
     return named
 
