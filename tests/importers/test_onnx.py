@@ -118,6 +118,7 @@ WINDOWS = {
     "pads = [1, 1, 1, 1]> (x)",
     "as tf2onnx resizes": 'Resize <mode = "nearest", nearest_mode = "floor", '
     'coordinate_transformation_mode = "tf_half_pixel_for_nn"> (x, , scales)',
+    "capital letters": 'Einsum <equation = "BCHW,BCHV->BCWV"> (x, x)',
     "corners that align": 'Resize <mode = "linear", coordinate_transformation_mode = '
     '"align_corners"> (x, , scales)',
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import string
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -242,6 +243,8 @@ def einsum(*inputs: IrValue, equation: str) -> IrValue:
         for letter, dim in zip(letters, x.shape, strict=True):
             (sizes[letter],) = broadcast_shapes(graph, (sizes.get(letter, 1),), (dim,))
     shape, equation = [sizes[letter] for letter in result], f"{','.join(operands)}->{result}"
+    # Keras works out the result's shape only for small letters.
+    equation = equation.translate(str.maketrans(dict(zip(sizes, string.ascii_lowercase))))
     return graph.add("einsum", inputs, shape, inputs[0].dtype, equation=equation)
 
 
