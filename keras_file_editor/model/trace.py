@@ -252,6 +252,16 @@ def upstream(ports: Iterable[Port]) -> list[TracedOp]:
     return inputs_first([port.op for port in ports], lambda op: [port.op for port in op.inputs])
 
 
+def one_or_list(items: list[Any]) -> Any:
+    """A model's inputs or outputs: a single one as it is, and several as a list."""
+    return items if items[1:] else items[0]
+
+
+def one_or_named(items: dict[str, Any]) -> Any:
+    """As `one_or_list`, for a file that keeps its inputs' names and not their order."""
+    return items if len(items) > 1 else next(iter(items.values()))
+
+
 def leaves(nested: Any) -> list[Any]:
     """The items of nested lists and dicts. A dict's keys are sorted, as in Keras."""
     if isinstance(nested, dict):

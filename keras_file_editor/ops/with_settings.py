@@ -1,4 +1,4 @@
-"""The operations that work element by element and have settings, or more than two operands."""
+"""Element-wise operations that need more than one or two tensors, such as `clip` and `where`."""
 
 from __future__ import annotations
 

@@ -12,7 +12,10 @@ from ..model.training_state import without_state
 
 
 def same_names(saved: Checkpoint, model: Checkpoint) -> dict[str, str]:
-    """{saved path: model path}. A model built from a config has even its automatic names."""
+    """Pairs the layers that have the same name, as {saved path: model path}.
+
+    The model was built from the file's config, so even a name such as `dense_7` is the file's.
+    """
 
     def members(side: Checkpoint) -> dict[tuple[str | None, ...], str]:
         root = without_state(side.root)

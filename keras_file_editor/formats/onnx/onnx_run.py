@@ -97,7 +97,7 @@ class Session:
 
 
 class OnnxRunner:
-    """A `Runner`. `names` has the model's tensor for each port."""
+    """Runs a trace in onnxruntime. `names` says what the file calls each of its tensors."""
 
     def __init__(
         self, model: OnnxModel, names: Mapping[Port, str], has_fixed_draws: bool = False

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...base import limits
 from ...base.errors import KerasFileError
-from ...model.trace import Levels, Port, Shape, Trace, TracedOp, TracedWeight
+from ...model.trace import Levels, Port, Shape, Trace, TracedOp, TracedWeight, one_or_list
 from ...tensors import recipes
 from ...tensors.tensor import dtype_name, is_float
 from .. import exported
@@ -105,10 +105,6 @@ class _Reader:
         return op
 
 
-def _one_or_list(items: list[Any]) -> Any:
-    return items if items[1:] else items[0]
-
-
 def read(model: OnnxModel, paths: Mapping[str, str]) -> Trace:
     """`paths` has the path of each weight, by its name."""
     if 0 < model.opset < OLDEST_OPSET:
@@ -135,8 +131,8 @@ def read(model: OnnxModel, paths: Mapping[str, str]) -> Trace:
     names = {port: name for name, port in reader.ports.items()}
     types = {op.type for op in ops}
     return Trace(
-        _one_or_list(inputs),
-        _one_or_list(outputs),
+        one_or_list(inputs),
+        one_or_list(outputs),
         functools.partial(OnnxRunner, model, names),
         notes=[_UNROUNDED] if "DynamicQuantizeLinear" in types else [],
         levels={port: found for port, found in levels.items() if found},

@@ -77,7 +77,10 @@ def _graph(tf: Any, graph: Any) -> OperatorGraph:
 
 
 def _take_out_weights(tf: Any, graph: Any, places: exported.Places) -> dict[str, int]:
-    """Empty each large constant of floats, and give the offset at which the file has it."""
+    """Removes the large weights from the parsed graph, so that they take no memory.
+
+    Returns where each lies in the file, by its node's name.
+    """
     offsets = {}
     for node in (node for node in graph.node if node.op == "Const"):
         proto = node.attr["value"].tensor

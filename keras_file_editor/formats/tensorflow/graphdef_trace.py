@@ -10,7 +10,7 @@ import numpy as np
 
 from ...base import names
 from ...base.errors import KerasFileError
-from ...model.trace import Port, Trace, TracedWeight, upstream
+from ...model.trace import Port, Trace, TracedWeight, one_or_named, upstream
 from ...tensors import recipes
 from ...tensors.tensor import Tensor, is_float
 from .. import exported
@@ -21,10 +21,6 @@ from .saved_model_trace import trace_of
 _NEVER_OUTPUTS = ("NoOp", "Const", "Placeholder", "PlaceholderWithDefault", "Assert")
 # Beside their result, these give what only a gradient needs.
 _WITH_HELPERS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
-
-
-def _one_or_named(items: dict[str, Any]) -> Any:
-    return items if len(items) > 1 else next(iter(items.values()))
 
 
 def read(graph: Any, constants: Mapping[str, tuple[str, Tensor]]) -> Trace:
@@ -57,4 +53,4 @@ def read(graph: Any, constants: Mapping[str, tuple[str, Tensor]]) -> Trace:
             for number in range(1 if found[name].type in _WITH_HELPERS else len(found[name].dtypes))
             if any(op.type == "Placeholder" for op in upstream([Port(found[name])]))
         }
-        return trace_of(flattener, _one_or_named(inputs), _one_or_named(outputs), graph)
+        return trace_of(flattener, one_or_named(inputs), one_or_named(outputs), graph)

@@ -19,6 +19,7 @@ from ...model.trace import (
     TracedOp,
     TracedWeight,
     leaves,
+    one_or_named,
 )
 from ...tensors import recipes
 from ...tensors.surgery import Operator
@@ -196,10 +197,6 @@ class _Reader:
         }
 
 
-def _one_or_named(items: dict[str, Any]) -> Any:
-    return items if len(items) > 1 else next(iter(items.values()))
-
-
 def signatures_of(model: TfliteModel) -> dict[str, int]:
     """The subgraph of each."""
     return {text_of(s.signatureKey): s.subgraphIndex for s in listed(model.model.signatureDefs)}
@@ -233,11 +230,11 @@ def read(
         for code, operator in operators:
             reader.add(code, operator)
         ends = reader.ends("outputs")
-        inputs = _one_or_named({name: reader.ports[index].op for name, index in sources.items()})
-        outputs = _one_or_named({name: reader.port(index) for name, index in ends.items()})
+        inputs = one_or_named({name: reader.ports[index].op for name, index in sources.items()})
+        outputs = one_or_named({name: reader.port(index) for name, index in ends.items()})
         # Of the tensors that one port stands for, such as those around a QUANTIZE, the last counts.
         indices = {port: index for index, port in reader.ports.items()}
-        order = leaves(_one_or_named(sources))
+        order = leaves(one_or_named(sources))
 
     def runner(has_fixed_draws: bool = False) -> InterpreterRunner:  # It reads no random operator.
         return InterpreterRunner(

@@ -12,6 +12,7 @@ from ...base import names
 from ...base.errors import KerasFileError
 from ...model.config import write_nested
 from ...model.graph import Call, Component, Graph, Value, built_in, functional, map_nested
+from ...model.trace import one_or_list
 from .emitting.emitter import Line
 from .recorded.regions import Region
 
@@ -81,10 +82,6 @@ def graph_of(
     return Graph([*sources, *calls], inputs, map_nested(current, outputs))
 
 
-def _one_or_list(values: list[Value]) -> Any:
-    return values if values[1:] else values[0]
-
-
 class _Group:
     """The lines of one region, with what they take from outside and what they give to it."""
 
@@ -132,8 +129,8 @@ class _Group:
             changes[value] = Value(sources[-1])
         for call in (call for line in self.lines for call in line.call.calls):
             call.args, call.kwargs = _changed([call.args, call.kwargs], changes)
-        inputs = _one_or_list(list(changes.values()))
-        graph = graph_of(self.lines, inputs, _one_or_list(self.outputs), sources)
+        inputs = one_or_list(list(changes.values()))
+        graph = graph_of(self.lines, inputs, one_or_list(self.outputs), sources)
         return functional(self.region.name, graph)
 
 
@@ -185,7 +182,7 @@ def _nested_at(
             key = each.signature, ""  # Layers that are shared can only be in one model.
         if key not in models:
             models[key] = each.as_model()
-        call = Component("Functional", {}, calls=[Call([_one_or_list(each.inputs)])])
+        call = Component("Functional", {}, calls=[Call([one_or_list(each.inputs)])])
         changes |= {value: Value(call, 0, number) for number, value in enumerate(each.outputs)}
         result.append(Line(call, models[key], each.lines[0].regions))
     for made in (made for line in result for made in line.call.calls):

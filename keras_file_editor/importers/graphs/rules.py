@@ -57,7 +57,7 @@ def scalar(value: IrValue) -> float | None:
 
 
 def is_about(value: float | None, wanted: float) -> bool:
-    """Exporters round their constants to float32, and people to four digits."""
+    """Whether a constant is `wanted`, but for rounding: 0.70710677 counts as `sqrt(0.5)`."""
     return value is not None and abs(value - wanted) <= 1e-5 * abs(wanted)
 
 

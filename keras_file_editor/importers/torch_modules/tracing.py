@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ...base import text
-from ...model.trace import Trace, TracedOp, upstream
+from ...model.trace import Trace, TracedOp, one_or_list, upstream
 from . import gradients
 from .calling import FlatModule, ModuleRunner, Shape
 
@@ -135,7 +135,7 @@ def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
     ports = trace.output_ports
     return replace(
         trace,
-        inputs=inputs if inputs[1:] else inputs[0],
+        inputs=one_or_list(inputs),
         outputs=dict(zip(flat.output_keys, ports)) if flat.output_keys else trace.outputs,
         runner=functools.partial(ModuleRunner, flat, ports),
         notes=notes,

@@ -22,7 +22,10 @@ from ....ops.sizes import UnsupportedError
 
 
 class Atom(NamedTuple):
-    """`kind` is "name", with the name as its part, or an operation of `keras.ops` on two dims."""
+    """A part of a formula that cannot be multiplied out.
+
+    `length` is `Atom("name", ("length",))`, and `n // 2` is `Atom("floor_divide", (n, 2))`.
+    """
 
     kind: str
     parts: tuple[Any, ...]

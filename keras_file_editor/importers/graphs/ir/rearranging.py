@@ -116,7 +116,7 @@ def reshape(x: IrValue, shape: Sequence[Dim]) -> IrValue:
 
 
 def expand_dims(x: IrValue, *axes: int) -> IrValue:
-    """The axes are counted in the result."""
+    """Adds axes of size 1 at these places of the result: 0 and 2 turn (5,) into (1, 5, 1)."""
     shape = list(x.shape)
     for axis in sorted(axis % (x.rank + len(axes)) for axis in axes):
         shape.insert(axis, 1)
