@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..model import layer_facts
 from ..model.checkpoint import Node
 from ..tensors.tensor import is_float
-from . import op_kinds
+from . import channels
+from .channels import Channels, Passage
 from .dataflow import Op, Port
 from .findings import Finding
 from .model_changes import ModelChanges
@@ -107,46 +107,42 @@ class FeatureOrder:
             cause, order = first.cause, _concatenated(op, slots, inner)
         elif op.kind == "Flatten":
             cause, order = first.cause, _flattened(saved.inputs[0], op.inputs[0], first)
-        elif op.has_weights and not any(inner[1:]) and self._move_rows(saved, op, first):
-            return first if layer_facts.of(op.kind).keeps_features else None
         else:
-            is_alike = all(each and np.array_equal(each.order, first.order) for each in inner)
-            passes = (
-                op_kinds.is_elementwise(op.kind, op.settings) or layer_facts.of(op.kind).is_spatial
-            )
-            passes = passes or op.kind in ("Softmax", "Concatenate")
-            cause, order = first.cause, first.order if is_alike and passes else None
+            return self._pass_through(saved, op, inner, first.cause)
         if order is None:
             self._give_up(cause, repr(op.name))
             return None
         return None if np.array_equal(order, np.arange(len(order))) else Shuffle(order, cause)
 
-    def _move_rows(self, saved: Op, op: Op, shuffle: Shuffle) -> bool:
-        """Note the rows to move in the op's weights, if that undoes the shuffle."""
-        settings, facts = op.settings, layer_facts.of(op.kind)
-        direction = settings.get("layer", {}).get("class") if facts.directions else None
-        cell = layer_facts.of(direction).cell or facts.cell
-        mixes_groups = settings.get("groups", 1) != 1 or settings.get("depth_multiplier", 1) != 1
-        if self._calls[op.path] != 1 or not saved.path or not op.path or saved.kind != op.kind:
+    def _pass_through(
+        self, saved: Op, op: Op, inner: list[Shuffle | None], cause: str
+    ) -> Shuffle | None:
+        """Note the rows to move in the op's weights. Returns the shuffle that is left after it."""
+        weights = self._model[op.path].all_weights(op.path) if op.has_weights and op.path else {}
+        try:
+            given = [each and Channels(each.order) for each in inner]
+            way = channels.passage(op, given, weights)
+        except channels.NotFollowedError:
+            way = None
+        if way is None or not self._can_undo(saved, op, way):
+            self._give_up(cause, repr(op.name))
+            return None
+        for path, axis, order in way.weight_axes:
+            self.reorderings[path] = Reordering(axis, Shuffle(order, cause))
+        return Shuffle(way.outputs[0].labels, cause) if way.outputs else None
+
+    def _can_undo(self, saved: Op, op: Op, way: Passage) -> bool:
+        """Whether the op does the same in both models once its rows have moved."""
+        orders = [each.labels for each in way.weight_axes] + [each.labels for each in way.outputs]
+        are_shuffles = all(sorted(order) == list(range(len(order))) for order in orders)
+        stays_last = [each.axis for each in way.outputs] in ([], [-1])
+        if not (are_shuffles and stays_last and way.couples_only_equals):
             return False
-        if mixes_groups or settings.get("axis", -1) != -1 or "data_format" in settings:
+        if not op.has_weights:
+            return bool(way.outputs)
+        if self._calls[op.path] != 1 or not saved.path or saved.kind != op.kind:
             return False
-        if op.kind in ("GroupNormalization", "Normalization"):
-            return False
-        axes = {w.role: w.input_axis for w in layer_facts.of(cell or op.kind).weights}
-        weights = self._model[op.path].all_weights(op.path)
-        held = self._saved[saved.path].all_weights().values()
-        if not all(is_float(weight.tensor.dtype) for weight in (*weights.values(), *held)):
-            return False
-        found = {
-            path: Reordering(axis, shuffle)
-            for path, weight in weights.items()
-            if (axis := axes.get(weight.role or "")) is not None
-        }
-        saved_shapes = {weight.tensor.shape for weight in held}
-        for path, (axis, _) in found.items():
-            shape = weights[path].tensor.shape
-            if shape[axis] != len(shuffle.order) or shape not in saved_shapes:
-                return False
-        self.reorderings |= found
-        return bool(found)
+        held = [weight.tensor for weight in self._saved[saved.path].all_weights().values()]
+        wanted = self._model[op.path or ""].all_weights(op.path or "")
+        float_shapes = {tensor.shape for tensor in held if is_float(tensor.dtype)}
+        return all(wanted[each.path].tensor.shape in float_shapes for each in way.weight_axes)

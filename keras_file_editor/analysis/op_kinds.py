@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..base import names
-from ..model import layer_facts
+from ..model import elementwise, layer_facts
 
 Form = tuple[str, dict[str, Any]]  # A kind of op, and its settings.
 
@@ -22,7 +22,8 @@ _ELEMENTWISE_ACTIVATIONS = {
 }
 _RENAMED = {"Divide": "TrueDivide", "Abs": "Absolute", "Copy": "Identity"}
 _ELEMENTWISE_OPS = {
-    *("TrueDivide", "Power", "Negative", "Absolute", "Square", "Sqrt", "Exp", "Log", "Clip", "Cast")
+    *(name.title().replace("_", "") for name in elementwise.BY_NAME),
+    *("Absolute", "Clip", "Cast", "LeakyRelu", "Where"),
 }
 # The `axis` of these is one of their output's, which has one more than their input.
 _ADD_AN_AXIS = {"ExpandDims", "Stack", "OneHot"}
@@ -44,7 +45,9 @@ def is_elementwise(kind: str, settings: Mapping[str, Any]) -> bool:
 
 def treats_steps_alike(kind: str, settings: Mapping[str, Any]) -> bool:
     """Whether it gives the same with and without a TimeDistributed around it."""
-    if kind in ("Dense", "Embedding", "Identity") or is_elementwise(kind, settings):
+    if layer_facts.of(kind).treats_steps_alike or kind == "Identity":
+        return True
+    if is_elementwise(kind, settings):
         return True
     is_along_features = layer_facts.of(kind).works_along_axis and settings.get("axis") == -1
     return is_along_features and not settings.get("training")

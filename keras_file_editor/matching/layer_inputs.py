@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from ..analysis.dataflow import Dataflow, Op
 from ..model import layer_facts
 
+_FEATURE_MAKERS = [name for name, facts in layer_facts.LAYERS.items() if facts.makes_features]
+
 
 def packed_layers(flow: Dataflow) -> dict[str, bool]:
     """For each layer with weights, whether its input comes from a Flatten or the like."""
@@ -14,11 +16,11 @@ def packed_layers(flow: Dataflow) -> dict[str, bool]:
     found = {}
     for op in flow.ops:
         is_packed = any(packs[port.op] for port in op.inputs)
-        makes_features = any(
-            word in op.kind
-            for word in ("Dense", "Conv", "LSTM", "GRU", "RNN", "Embedding", "Attention")
-        )
-        packs[op] = layer_facts.of(op.kind).packs_features or (is_packed and not makes_features)
+        facts = layer_facts.of(op.kind)
+        # A user's class goes by its name, as in `MaskedConv2D`.
+        is_like_one = op.is_custom and any(name in op.kind for name in _FEATURE_MAKERS)
+        makes_features = facts.makes_features or is_like_one
+        packs[op] = facts.packs_features or (is_packed and not makes_features)
         if op.has_weights and op.path:
             found[op.path] = is_packed
     return found

@@ -73,7 +73,7 @@ def _unnamed_look_alikes(pairing: Pairing, matches: list[Match]) -> Iterator[Fin
 
 
 def _transposed_kernels(pairing: Pairing) -> Iterator[Finding]:
-    """A square kernel from TFLite or Core ML has the shape of Keras's, with its axes swapped."""
+    """A square kernel from Core ML has the shape of Keras's, with its axes swapped."""
     if not pairing.saved.export.kernels_start_with_outputs:
         return
     held, wanted = pairing.saved.root.all_weights(), pairing.model.root.all_weights()
@@ -181,11 +181,7 @@ def effects(pairing: Pairing, matches: list[Match]) -> Effects:
     }
     warnings = list(_unnamed_look_alikes(pairing, matches))
     if pairing.saved.provenance.layout is Layout.EXPORT:
-        message = "it is from PyTorch, whose kernels have their axes in another order."
-        fix = "transpose with derive(), and check with verify(inputs=x, expected=y)"
-        is_foreign = pairing.saved.export.facts.get("Made for") == "pt"
-        warnings = [Finding("unchecked", "", message, fix)] if is_foreign else []
-        warnings += _transposed_kernels(pairing)
+        warnings = list(_transposed_kernels(pairing))
     comparer = _Comparer(pairing, [*filter(None, pairing.builders)], moves)
     if not pairing.both_flows:
         saved, wanted = pairing.architectures

@@ -48,6 +48,7 @@ class Export:
         trace: Reads what the model computes, if the file has that. It takes a signature's name, if
             the file has `signatures`.
         signature: The one that the user has chosen.
+        read_signature: What `trace` was before that choice.
         cut: Gives the part of the graph that has these outputs, and these inputs.
         config_problem: Why the file's config cannot be read, if it has one that cannot.
         keeps_order: Whether a state dict's tensors are in the order in which they were defined.
@@ -61,6 +62,7 @@ class Export:
     trace: Callable[..., Trace] | None = None
     signatures: Sequence[str] = ()
     signature: str | None = None
+    read_signature: Callable[[str], Trace] | None = None
     cut: Callable[[Sequence[str], Sequence[str]], Export] | None = None
     keeps_order: bool = False
     config_problem: str = ""
@@ -69,5 +71,6 @@ class Export:
         if name not in self.signatures or self.trace is None:
             has = f"It has {list(self.signatures)}." if self.signatures else "It has none."
             raise KerasFileError(f"it has no signature {name!r}. {has}")
-        read = self.trace.func if isinstance(self.trace, functools.partial) else self.trace
-        return replace(self, trace=functools.partial(read, name), signature=name)
+        read = self.read_signature or self.trace
+        chosen = functools.partial(read, name)
+        return replace(self, trace=chosen, read_signature=read, signature=name)

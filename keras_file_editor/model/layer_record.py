@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 Settings = Mapping[str, Any]
+WIDTH_SETTINGS = ("units", "filters", "output_dim")
 
 
 class WeightFacts(NamedTuple):
@@ -27,6 +28,11 @@ class WeightFacts(NamedTuple):
     exists: Callable[[Settings], Any] = lambda settings: True
     trains: bool = True
     sizes: Mapping[str, int] = {}
+
+    @property
+    def output_axis(self) -> int | None:
+        """The axis that has an entry for each channel that the layer makes, if one has."""
+        return next((self.sizes[key] for key in WIDTH_SETTINGS if key in self.sizes), None)
 
 
 class LayerFacts(NamedTuple):
@@ -57,6 +63,7 @@ class LayerFacts(NamedTuple):
         works_along_axis: It works along its `axis` setting, and treats the other axes alike.
         is_spatial: It moves or pools positions, and treats every feature alike.
         keeps_features: Each output feature is made from the same input feature alone.
+        treats_steps_alike: It works along the last axis alone, so a TimeDistributed adds nothing.
         keeps_rank: Its output has as many axes as its input.
         packs_features: It lays several things side by side on one axis, as Flatten does.
         chooses_its_dtype: It gives whole numbers, whatever its dtype policy is.
@@ -86,6 +93,7 @@ class LayerFacts(NamedTuple):
     works_along_axis: bool = False
     is_spatial: bool = False
     keeps_features: bool = False
+    treats_steps_alike: bool = False
     keeps_rank: bool = False
     packs_features: bool = False
     chooses_its_dtype: bool = False
@@ -96,6 +104,13 @@ class LayerFacts(NamedTuple):
     @property
     def roles(self) -> tuple[str, ...]:
         return tuple(weight.role for weight in self.weights)
+
+    @property
+    def makes_features(self) -> bool:
+        """Whether its output's features are new ones, as a Dense's are and a ReLU's are not."""
+        has_a_kernel = bool(self.gates) and not self.keeps_features
+        is_a_table = "embeddings" in self.roles
+        return has_a_kernel or is_a_table or self.is_recurrent or bool(self.projections)
 
     @property
     def ends_with_activation(self) -> bool:

@@ -69,10 +69,11 @@ _EMBEDDING = LayerFacts(
     harmless_settings=(*_set_up("embeddings"), *_LORA, "input_length", "weights"),
     size_settings=("input_dim", "output_dim"),
     takes_ids=True,
+    treats_steps_alike=True,
 )
 
 _WITH_KERNELS = {
-    "Dense": _CONVOLUTION,
+    "Dense": _CONVOLUTION._replace(treats_steps_alike=True),
     "EinsumDense": _affine(
         WeightFacts("kernel"),
         WeightFacts("bias", exists=lambda settings: settings.get("bias_axes") is not None),

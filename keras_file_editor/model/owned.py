@@ -13,7 +13,7 @@ from typing import Any
 from ..base.blob import Blob
 from ..tensors import recipes
 from ..tensors.recipes import Recipe
-from ..tensors.tensor import Tensor
+from ..tensors.tensor import Shape, Tensor
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class OwnedWeight:
         role: Its name in Keras, such as `kernel`, where that is known.
         slots: The optimizer's variables for it, such as Adam's momentum and velocity.
         place_in_optimizer: Its position among the weights that the saved optimizer trained.
+        scope: In a legacy file, what comes before the role in its stored name.
     """
 
     recipe: Recipe
@@ -32,6 +33,7 @@ class OwnedWeight:
     role: str | None = None
     slots: tuple[OwnedWeight, ...] = ()
     place_in_optimizer: int | None = None
+    scope: str = ""
 
     @classmethod
     def new(cls, recipe: Recipe, role: str | None = None) -> OwnedWeight:
@@ -39,16 +41,23 @@ class OwnedWeight:
         return cls(recipe, recipe.build({}), role)
 
     @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
     def is_as_saved(self) -> bool:
         return isinstance(self.recipe, recipes.Saved)
 
-    def rewritten(self, step: Callable[[Recipe], Recipe]) -> OwnedWeight:
+    def rewritten(self, step: Callable[..., Recipe], *others: OwnedWeight) -> OwnedWeight:
         """The weight after one more step, such as `lambda kernel: Scaled(kernel, (1.2,))`.
 
-        Its slots were for the old values, so they are left behind.
+        The step also gets the recipe of each of the `others`. The slots were for the old values,
+        so they are left behind.
         """
-        tensor = step(recipes.Value(self.tensor)).build({})
-        return replace(self, recipe=step(self.recipe), tensor=tensor, slots=())
+        weights = self, *others
+        tensor = step(*(recipes.Value(each.tensor) for each in weights)).build({})
+        recipe = step(*(each.recipe for each in weights))
+        return replace(self, recipe=recipe, tensor=tensor, slots=())
 
 
 @dataclass(frozen=True)

@@ -175,9 +175,8 @@ def from_config(
     custom_objects: Mapping[str, Any],
     fill: float | None,
 ) -> Repair:
-    is_mapped_export = saved.provenance.layout is Layout.EXPORT and model and hints
-    if saved.provenance.layout is not Layout.TENSORFLOW and not is_mapped_export:
-        saved.require_writable()
+    if saved.provenance.layout is Layout.EXPORT and not (model and hints):
+        saved.require_writable()  # Only hints say where the tensors of a plain list belong.
     is_own, first = model is None, None
     if model is None:
         first, model = old_files.own_model(saved, custom_objects)

@@ -25,6 +25,7 @@ from ..base.errors import KerasFileError, RepairError
 from ..edits.rebuild import Rebuild
 from ..edits.steps import Step
 from ..matching import choice
+from ..matching.hints import Hints
 from ..matching.pairing import Match, Pairing, TieError
 from ..matching.planner import Repair
 from ..model.checkpoint import Checkpoint, Node
@@ -34,8 +35,9 @@ from ..model.owned import OwnedWeight
 from ..model.training_state import without_state
 from ..runtime.reference import Reference
 from ..tensors import recipes
-from . import from_trace, layer_names, proofs, refusals
+from . import from_trace, hinted_weights, layer_names, proofs, refusals
 from .filling import filled
+from .hinted_weights import HintedWeights
 from .unfolding import Unfolding
 
 _MOST_ANSWERS = 16
@@ -102,14 +104,16 @@ def _neutral(node: Node, layer: Any) -> dict[str, OwnedWeight]:
 class _Filler:
     """`edit` makes the rebuilt model from the export, and `rebuilt` is its result."""
 
-    def __init__(self, edit: Rebuild, rebuilt: Checkpoint, model: Reference) -> None:
+    def __init__(
+        self, edit: Rebuild, rebuilt: Checkpoint, model: Reference, hinted: HintedWeights
+    ) -> None:
         self.edit, self.rebuilt, self.root = edit, rebuilt, without_state(model.checkpoint.root)
         self.layers = model.objects
         self.ops = _ops_of(model.checkpoint, model.architecture, model)
         self.rebuilt_ops = _ops_of(rebuilt, rebuilt.architecture, model)
         self.after = _normalizations_after(self.ops)
         self.by_role: dict[str, dict[str, OwnedWeight]] = {}
-        self.steps: list[Step] = []
+        self.hinted, self.steps = hinted.weights, list(hinted.steps)
         self.pairs: dict[str, str] = {}  # {the model's path: the rebuilt model's}
 
     def held(self, path: str) -> dict[str, OwnedWeight]:
@@ -187,7 +191,7 @@ class _Filler:
             for path in self.by_role
             for key, weight in self.root[path].weights.items()
             if str(weight.role) in self.by_role[path]
-        }
+        } | self.hinted
 
     def drops(self) -> Iterator[Step]:
         """Only an unused bias of zeros is no loss."""
@@ -202,14 +206,18 @@ class _Filler:
 def repair_for(
     saved: Checkpoint,
     model: Reference,
+    hints: Hints,
     custom: Mapping[str, Any],
     fill: float | None,
     *,
     may_run: bool,
 ) -> Repair:
+    hinted = hinted_weights.take_out(hints, saved, model.checkpoint)
     try:
         own = from_trace.repair_from(saved, saved, custom, may_run=may_run, clips=False)
     except KerasFileError as error:
+        if hinted.weights:  # They are all that is known of a graph that cannot be rebuilt.
+            return filled(saved, hinted.weights, model, hinted.steps, hinted.warnings, fill)
         raise refusals.not_rebuilt(saved, error, None, has_run=may_run) from None
     (edit,) = [each for each in own.repair.plan._edits if isinstance(each, Rebuild)]
     rebuilt = layer_names.without_lost_names(edit.apply(saved), model.checkpoint)
@@ -218,7 +226,7 @@ def repair_for(
     notes = saved.export.trace().notes
     problem = "several of its layers fit equally well."
     for matches in _answers(choice.pairing_with(rebuilt, model)):
-        filler = _Filler(edit, rebuilt, model)
+        filler = _Filler(edit, rebuilt, model, hinted)
         for match in (match for match in matches if match.keys):
             filler.add(match)
         filler.fold_normalizations()
@@ -229,7 +237,7 @@ def repair_for(
             path in weights and weights[path].tensor.shape == weight.tensor.shape
             for path, weight in wanted.items()
         )
-        warnings = []
+        warnings = list(hinted.warnings)
         if own.model and is_whole:
             unfolding = Unfolding(
                 own.model, model, weights, filler.pairs, filler.after, saved.format == "onnx"

@@ -12,38 +12,26 @@ import numpy as np
 from ..analysis.dataflow import Dataflow
 from ..analysis.dataflow_builder import DataflowBuilder
 from ..analysis.findings import Finding
-from ..base import text
+from ..base import names, text
 from ..base.errors import about_file
 from ..edits.steps import Step
 from ..importers.state_dicts import flattening, layouts
-from ..importers.state_dicts.modules import Module, is_state_dict, modules_of
+from ..importers.state_dicts.modules import LINEAR, Module, modules_of
 from ..importers.state_dicts.pairing import ModulePairing
-from ..importers.state_dicts.places import places_in
-from ..matching.hints import Hints, paths_of
+from ..importers.state_dicts.places import Place, places_in
+from ..matching.hints import Hints
 from ..matching.planner import Repair
 from ..model.checkpoint import Checkpoint, Node
 from ..model.live import live
 from ..model.owned import OwnedWeight
-from ..model.provenance import Layout
 from ..model.training_state import without_state
 from ..runtime.reference import Reference
 from ..tensors import recipes
+from . import hinted_weights
 from .filling import filled
+from .hinted_weights import HintedWeights
 
 _PYTORCH_EPSILON = 1e-5
-
-
-def applies(saved: Checkpoint, hints: Hints) -> bool:
-    """A hint that names a single weight places just that, as for any other list of tensors."""
-    if (
-        saved.provenance.layout is not Layout.EXPORT
-        or saved.export.trace
-        or not is_state_dict(saved)
-    ):
-        return False
-    words = [word for source in hints for word in paths_of(source) if isinstance(word, str)]
-    is_parameter = ["." in word and word.rpartition(".")[2] in ("weight", "bias") for word in words]
-    return not any(is_parameter) and saved.root.all_weights().keys().isdisjoint(words)
 
 
 def _about(layers: list[str]) -> str:
@@ -122,6 +110,21 @@ def _drops(
             yield Step("drop", path, None, "the model has no place for it", "drop")
 
 
+def _unhinted(
+    modules: list[Module], places: list[Place], hinted: HintedWeights
+) -> tuple[list[Module], list[Place]]:
+    """The modules and the layers that no hint on a single weight has touched."""
+    taken = {path for weight in hinted.weights.values() for path in weight.recipe.sources()}
+
+    def is_taken(module: Module) -> bool:
+        return any(taken.intersection(each.recipe.sources()) for each in module.weights.values())
+
+    def is_filled(place: Place) -> bool:
+        return any(names.is_within(path, place.path) for path in hinted.weights)
+
+    return [m for m in modules if not is_taken(m)], [p for p in places if not is_filled(p)]
+
+
 def repair_for(
     saved: Checkpoint, model: Reference, hints: Hints, fill: float | None, trusts_order: bool
 ) -> Repair:
@@ -132,19 +135,25 @@ def repair_for(
     has_attention = any(place.kind == "EinsumDense" for place in places)
     modules = modules_of(saved, has_attention=has_attention, embedding_count=len(tables))
     if not any(module.kind == "Embedding" for module in modules):
-        places = [replace(place, kind="Dense") if place in tables else place for place in places]
+        places = [replace(place, kind=LINEAR) if place in tables else place for place in places]
     described, config = model.checkpoint, model.architecture
     flow = None
     if config:
         flow = DataflowBuilder(described, config, described.custom_classes).build(config)
+    hinted = hinted_weights.take_out(hints, saved, described)
     weights: dict[str, OwnedWeight] = {}
     steps = []
     with about_file(saved.label):
-        pairs = ModulePairing(saved, modules, places, described, flow, trusts_order).pairs(hints)
+        pairing = ModulePairing(
+            saved, *_unhinted(modules, places, hinted), described, flow, trusts_order
+        )
+        pairs = pairing.pairs(hinted.other_hints)
         for place, (module, evidence) in pairs.items():
             weights |= layouts.converted(module, place, root)
             steps.append(Step("import", module.name, place.path, evidence))
     warnings = [*_reorder_flattened(weights, root, flow, steps), *_traps(model)]
+    weights |= hinted.weights
+    steps, warnings = steps + hinted.steps, warnings + hinted.warnings
     found = filled(
         saved, weights, model, [*steps, *_drops(saved, modules, weights)], warnings, fill
     )

@@ -165,7 +165,7 @@ def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
                 f"The model {verb} a dict with the keys {_listed(sorted(ends))}. The file does not "
                 "say in which order the original listed them, so go by name and use no list."
             )
-    if trace.dialect == "onnx" and channels.has_them_first_at_its_ends(rebuilt.model):
+    if not trace.layers and channels.has_them_first_at_its_ends(rebuilt.model):
         yield (
             "The model takes and gives images as its source did, with their channels first. "
             "`to_channels_last` (`edit --channels-last`) removes the Permute layers for that."

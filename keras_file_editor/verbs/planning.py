@@ -8,6 +8,7 @@ from typing import Any
 from .. import formats
 from ..base.errors import KerasFileError, RepairError
 from ..edits.fingerprint import Fingerprint
+from ..importers.state_dicts.modules import is_state_dict
 from ..matching.hints import Hints
 from ..matching.planner import Repair
 from ..model.checkpoint import Checkpoint
@@ -106,13 +107,11 @@ def _for_model(
     fill: float | None,
     may_run: MayRun | None,
 ) -> Repair:
-    is_an_export = own_proof.has_a_trace(saved) and saved.provenance.layout is Layout.EXPORT
-    if from_pytorch.applies(saved, hints):
-        return from_pytorch.repair_for(
-            saved, model, hints, fill, not may_run or may_run.trusts_order
-        )
-    if is_an_export and not hints:
-        return from_export.repair_for(saved, model, custom, fill, may_run=may_run is not None)
+    if saved.provenance.layout is Layout.EXPORT and saved.export.trace:
+        return from_export.repair_for(saved, model, hints, custom, fill, may_run=bool(may_run))
+    if saved.provenance.layout is Layout.EXPORT and is_state_dict(saved):
+        trusts_order = not may_run or may_run.trusts_order
+        return from_pytorch.repair_for(saved, model, hints, fill, trusts_order)
     as_one_model = None if hints else _as_one_model(saved, model)
     return as_one_model or from_config(saved, model, hints, custom, fill)
 

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..base import names
@@ -19,7 +20,6 @@ from ..model.live import live
 from ..model.owned import OwnedObject, OwnedWeight
 from ..model.placement import placed_layers, sublayers
 from . import old_weights
-from .old_weights import OldWeight
 from .passes import keras1_weights, library_wrappers
 from .weight_order import in_keras3_form
 
@@ -29,13 +29,13 @@ _SIDES = ["forward", "backward"]
 _INNER = re.compile(rf"(/({'|'.join(_ATTENTION)})|/(forward|backward)_.*|/\w*_cell)(_\d+)?$")
 
 
-def _by_scope(weights: list[OldWeight]) -> list[list[OldWeight]]:
+def _by_scope(weights: list[OwnedWeight]) -> list[list[OwnedWeight]]:
     """The weights in groups of one layer each, by what precedes the role in their stored names.
 
     TensorFlow 1 gives stacked cells one scope, so a second `kernel` in a scope starts a new group.
     """
-    groups: dict[tuple[str, int], list[OldWeight]] = {}
-    seen: Counter[tuple[str, str]] = Counter()
+    groups: dict[tuple[str, int], list[OwnedWeight]] = {}
+    seen: Counter[tuple[str, str | None]] = Counter()
     for weight in weights:
         repeats = seen[weight.scope, weight.role] if weight.role in layer_facts.KNOWN_ROLES else 0
         groups.setdefault((weight.scope, repeats), []).append(weight)
@@ -43,17 +43,17 @@ def _by_scope(weights: list[OldWeight]) -> list[list[OldWeight]]:
     return list(groups.values())
 
 
-def _are_attention(groups: list[list[OldWeight]]) -> bool:
+def _are_attention(groups: list[list[OwnedWeight]]) -> bool:
     ends = [re.sub(r"_\d+$", "", group[0].scope.rpartition("/")[2]) for group in groups]
     return ends == list(_ATTENTION)
 
 
-def _are_directions(groups: list[list[OldWeight]]) -> bool:
+def _are_directions(groups: list[list[OwnedWeight]]) -> bool:
     scopes = [f"/{group[0].scope}" for group in groups]
     return [next((s for s in _SIDES if f"/{s}_" in scope), None) for scope in scopes] == _SIDES
 
 
-def _are_stacked_cells(groups: list[list[OldWeight]]) -> bool:
+def _are_stacked_cells(groups: list[list[OwnedWeight]]) -> bool:
     are_cells = all(old_weights.class_from_roles(group).endswith("Cell") for group in groups)
     return are_cells and len({_INNER.sub("", group[0].scope) for group in groups}) == 1
 
@@ -83,7 +83,6 @@ class LayerTree:
         self.objects: dict[str, OwnedObject] = {}
         self.is_by_order = False
         self.saved, self.label, self.source = saved, saved.label, saved.provenance
-        self.tensors = {path: weight.tensor for path, weight in saved.root.all_weights().items()}
         self.is_keras1 = self.source.is_before(2)
         layers = [live(node) for _, node in model.root.walk()] if model else []
         formats = {
@@ -98,7 +97,7 @@ class LayerTree:
         }
         self.model_is_partly_frozen = trains >= {True, False}
 
-    def old_weights_of(self, path: str, node: Node) -> list[OldWeight]:
+    def old_weights_of(self, path: str, node: Node) -> list[OwnedWeight]:
         """The weights that a legacy file lists for one layer.
 
         Keras 1's separate gates are joined.
@@ -107,7 +106,7 @@ class LayerTree:
             old_weights.of_stored(
                 names.join(path, key),
                 w.stored_name or w.role or key,
-                w.tensor.shape,
+                w.tensor,
                 self.is_keras1,
             )
             for key, w in node.weights.items()
@@ -115,7 +114,7 @@ class LayerTree:
         # A weight that the user added has no stored name, and belongs with its neighbours.
         scope = next((weight.scope for weight in weights if weight.scope), "")
         weights = [
-            w if h.stored_name else w._replace(scope=scope)
+            w if h.stored_name else replace(w, scope=scope)
             for w, h in zip(weights, node.weights.values())
         ]
         return keras1_weights.with_gates_joined(weights) if self.is_keras1 else weights
@@ -123,7 +122,7 @@ class LayerTree:
     def add_layer(
         self,
         path: str,
-        weights: list[OldWeight],
+        weights: list[OwnedWeight],
         kind: str,
         options: Mapping[str, Any],
         name: str | None,
@@ -138,10 +137,7 @@ class LayerTree:
             self.add_layer(names.join(path, "layer"), inner, "", options, None)
             kind, weights = "SpectralNormalization", [w for w in weights if w.role != "bias"]
         formed = in_keras3_form(weights, kind, options, self.source)
-        placed = {
-            str(i): OwnedWeight(w.recipe, w.recipe.build(self.tensors), w.role)
-            for i, w in enumerate(formed)
-        }
+        placed = {str(number): weight for number, weight in enumerate(formed)}
         self.objects[path] = OwnedObject(kind, name, weights=placed, position=position)
 
     def add_legacy_file(self, config: Component) -> None:
@@ -175,10 +171,10 @@ class LayerTree:
                 None,
             )
 
-    def add_described_layer(self, path: str, weights: list[OldWeight], layer: Component) -> None:
+    def add_described_layer(self, path: str, weights: list[OwnedWeight], layer: Component) -> None:
         """Add a layer of the config, and divide its flat list of weights among its sublayers."""
         kind, options, name = layer.class_name, layer.settings, layer.name
-        weights = library_wrappers.unwrapped_weights(layer, weights, self.tensors)
+        weights = library_wrappers.unwrapped_weights(layer, weights)
         held = dict(sublayers(layer))
         if not held:
             if kind not in layer_facts.WITH_WEIGHTS and len(_by_scope(weights)) > 1:
@@ -209,15 +205,15 @@ class LayerTree:
             self.add_described_layer(names.join(path, relative), share, held[relative])
 
     def divided_by_name(
-        self, weights: list[OldWeight], held: dict[str, Component]
-    ) -> dict[str, list[OldWeight]] | None:
+        self, weights: list[OwnedWeight], held: dict[str, Component]
+    ) -> dict[str, list[OwnedWeight]] | None:
         """{sublayer: its weights}, if each weight's stored name mentions exactly one sublayer."""
         owners: dict[str, set[str]] = {}
         for relative, member in held.items():
             for layer, _, _ in placed_layers(member).values():
                 if layer.name:
                     owners.setdefault(layer.name, set()).add(relative)
-        shares: dict[str, list[OldWeight]] = {relative: [] for relative in held}
+        shares: dict[str, list[OwnedWeight]] = {relative: [] for relative in held}
         for weight in weights:
             keys = weight.scope.split("/")
             spans = (
@@ -233,13 +229,13 @@ class LayerTree:
         return shares if all(count >= least for count, least in sizes) else None
 
     def divided_by_order(
-        self, weights: list[OldWeight], layer: Component, held: dict[str, Component]
-    ) -> dict[str, list[OldWeight]]:
+        self, weights: list[OwnedWeight], layer: Component, held: dict[str, Component]
+    ) -> dict[str, list[OwnedWeight]]:
         """{sublayer: its weights}, by the order in which Keras 2 listed them.
 
         Raises if that does not add up.
         """
-        shares: dict[str, list[OldWeight]] = {relative: [] for relative in held}
+        shares: dict[str, list[OwnedWeight]] = {relative: [] for relative in held}
         order, groups = _flat_order(layer), _by_scope(weights)
         if not layer.graph and len(groups) == len(held):
             return dict(zip(held, groups))
@@ -261,7 +257,7 @@ class LayerTree:
     def add_undescribed_layer(
         self,
         path: str,
-        weights: list[OldWeight],
+        weights: list[OwnedWeight],
         name: str | None,
         position: int | None,
         kind: str = "",
@@ -301,14 +297,14 @@ class LayerTree:
             self.objects[path] = OwnedObject(kind, name, position=position)
             self.add_sublayers(path, groups)
 
-    def add_sublayers(self, path: str, groups: list[list[OldWeight]]) -> None:
+    def add_sublayers(self, path: str, groups: list[list[OwnedWeight]]) -> None:
         """Add the layers inside a model or a custom layer that no config describes.
 
         Keras lists frozen weights last, so the stored order may not be the layers' order. Each run
         of layers whose order can be trusted gets keys with a stem of its own, and the matcher keeps
         the order only within a stem.
         """
-        layers: dict[str, list[OldWeight]] = {}
+        layers: dict[str, list[OwnedWeight]] = {}
         for group in groups:
             layers.setdefault(_INNER.sub("", group[0].scope), []).extend(group)
         if len(layers) == 1 < len(groups) and not any(test(groups) for test in _COMPOUNDS):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
 from ..formats.keras_files.legacy import role_of
 from ..model import layer_facts
+from ..model.owned import OwnedWeight
 from ..tensors import recipes
-from ..tensors.tensor import Shape
+from ..tensors.tensor import Tensor
 
 _KERAS1 = re.compile(
     r"(?:^|_)([WUb](?:_[ifcozrh])?|gamma|beta|running_mean|running_std|alphas"
@@ -16,27 +16,15 @@ _KERAS1 = re.compile(
 )
 
 
-class OldWeight(NamedTuple):
-    """A saved weight, or one made from several."""
-
-    recipe: recipes.Recipe
-    role: str
-    scope: str  # What comes before the role in its stored name.
-    shape: Shape
-
-
-def of_stored(path: str, stored_name: str, shape: Shape, is_keras1: bool) -> OldWeight:
-    """Split a stored name such as `dense/kernel:0`, or Keras 1's `dense_1_W`, into a scope and a
-    role.
-    """
+def of_stored(path: str, stored_name: str, tensor: Tensor, is_keras1: bool) -> OwnedWeight:
+    """Split a name such as `dense/kernel:0`, or Keras 1's `dense_1_W`, into scope and role."""
+    role, scope = role_of(stored_name), stored_name.rpartition("/")[0]
     if is_keras1 and (found := _KERAS1.search(stored_name)):
-        return OldWeight(recipes.Saved(path), found[1], stored_name[: found.start()], shape)
-    return OldWeight(
-        recipes.Saved(path), role_of(stored_name), stored_name.rpartition("/")[0], shape
-    )
+        role, scope = found[1], stored_name[: found.start()]
+    return OwnedWeight(recipes.Saved(path), tensor, role, scope=scope)
 
 
-def class_from_roles(weights: list[OldWeight]) -> str:
+def class_from_roles(weights: list[OwnedWeight]) -> str:
     """The class that the weights' names give away, or ''."""
     shapes = {weight.role: weight.shape for weight in weights}
     if len(recurrent := shapes.get("recurrent_kernel", ())) == 2 and recurrent[0]:

@@ -9,6 +9,7 @@ from ..analysis.findings import Finding
 from ..model import layer_facts
 from ..model.graph import Component, Graph, built_in
 from ..model.live import LiveLayer, LiveModel, live
+from .interface import Migration
 
 
 def per_axis(value: Any, rank: int) -> list[int]:
@@ -43,3 +44,9 @@ def caution(model: LiveModel, path: str, message: str, fix: str) -> Finding:
     """A warning about a change that editing the weights cannot fix."""
     place = path.removesuffix("/cell")
     return Finding("unchecked", place, message, fix, model.root[place].name)
+
+
+def is_keras_own(layer: Component, migration: Migration, *class_names: str) -> bool:
+    """Whether the layer is of one of these classes, and the user has supplied no namesake."""
+    is_a_namesake = layer.is_operation or layer.class_name in migration.custom
+    return layer.class_name in class_names and not is_a_namesake

@@ -14,13 +14,12 @@ from ..model.automatic_names import class_behind
 from ..model.checkpoint import Checkpoint
 from ..model.export import GraphObject
 from ..model.graph import Component
-from ..model.owned import OwnedObject
+from ..model.owned import OwnedObject, OwnedWeight
 from ..model.owners import saved_weight
 from ..model.placement import sublayers
 from ..tensors import recipes
 from . import old_weights, optimizer_state
 from .legacy_layout import LayerTree
-from .old_weights import OldWeight
 
 _LISTED = re.compile(r"layer_with_weights-(\d+)")
 # Other ways to the same variables, and what is not the model's.
@@ -61,7 +60,7 @@ def unfold(saved: Checkpoint, tree: LayerTree, config: Component, start: int = 0
         return _by_stored_names(saved, tree)
     seen = {0}
 
-    def members(item: GraphObject) -> tuple[list[OldWeight], list[tuple[str, GraphObject]]]:
+    def members(item: GraphObject) -> tuple[list[OwnedWeight], list[tuple[str, GraphObject]]]:
         """Its own variables and the objects that it holds, but for those already seen."""
         own, inner = [], []
         children = item.children
@@ -80,7 +79,7 @@ def unfold(saved: Checkpoint, tree: LayerTree, config: Component, start: int = 0
             if len(child.values) == 1 and (stored := next(iter(child.values))) in weights:
                 scope = child.values[stored].rpartition("/")[0]
                 own.append(
-                    OldWeight(recipes.Saved(stored), key, scope, weights[stored].tensor.shape)
+                    OwnedWeight(recipes.Saved(stored), weights[stored].tensor, key, scope=scope)
                 )
             else:
                 inner.append((key, child))
@@ -198,16 +197,15 @@ def stored_optimizer(
 
 def _by_stored_names(saved: Checkpoint, tree: LayerTree) -> None:
     """Keras 3 and TensorFlow 1 leave only each variable's name to go by."""
-    layers: dict[str, list[OldWeight]] = {}
+    layers: dict[str, list[OwnedWeight]] = {}
     seen = set()
     for path, weight in saved.root.all_weights().items():
         name = weight.stored_name or path
         if not _NOT_WEIGHTS.search(f"{path} {name}") and (name not in seen or "/" not in name):
             seen.add(name)  # An export holds each variable twice.
-            old = old_weights.of_stored(path, name, weight.tensor.shape, False)
-            layers.setdefault(old.scope or names.split(path)[0], []).append(
-                old._replace(scope=old.scope or names.split(path)[0])
-            )
+            old = old_weights.of_stored(path, name, weight.tensor, False)
+            scope = old.scope or names.split(path)[0]
+            layers.setdefault(scope, []).append(replace(old, scope=scope))
     tree.is_by_order = True
     tree.objects[""] = OwnedObject("")
     tree.add_sublayers("", list(layers.values()))

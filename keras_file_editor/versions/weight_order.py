@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..base.errors import RepairError
 from ..model import layer_facts
+from ..model.owned import OwnedWeight
 from ..model.provenance import Provenance
 from . import lora
-from .old_weights import OldWeight
 from .passes import cudnn, keras1_weights, theano_kernels
 
 
@@ -19,21 +20,22 @@ def _usual_order(held: Collection[str]) -> tuple[str, ...]:
     return max(orders, key=lambda roles: sum(role in held for role in roles))
 
 
-def _with_lora_merged(weights: list[OldWeight], options: Mapping[str, Any]) -> list[OldWeight]:
+def _with_lora_merged(weights: list[OwnedWeight], options: Mapping[str, Any]) -> list[OwnedWeight]:
     """The weights with a kernel's two LoRA factors added into it, if they are among them."""
-    by_role = {weight.role: weight for weight in weights}
+    by_role = {str(weight.role): weight for weight in weights}
     role = lora.adapted_role(by_role.keys(), options)
     if role is None or len(by_role) < len(weights):
         return weights
-    factors = [by_role.pop(each).recipe for each in lora.factor_roles(role)]
-    merged = lora.merged([by_role[role].recipe, *factors], options)
-    by_role[role] = by_role[role]._replace(recipe=merged)
+    factors = [by_role.pop(each) for each in lora.factor_roles(role)]
+    by_role[role] = by_role[role].rewritten(
+        lambda *parts: lora.merged(list(parts), options), *factors
+    )
     return list(by_role.values())
 
 
 def in_keras3_form(
-    weights: list[OldWeight], kind: str, options: Mapping[str, Any], source: Provenance
-) -> list[OldWeight]:
+    weights: list[OwnedWeight], kind: str, options: Mapping[str, Any], source: Provenance
+) -> list[OwnedWeight]:
     """A layer's weights with Keras 3's roles, order and axes.
 
     `kind` is its class, or empty if that is not known.
@@ -43,11 +45,11 @@ def in_keras3_form(
     renames = {"kernel": "embeddings"} if kind == "Embedding" else {"depthwise_kernel": "kernel"}
     if "pointwise_kernel" not in {weight.role for weight in weights}:
         weights = [
-            weight._replace(role=renames.get(weight.role, weight.role)) for weight in weights
+            replace(weight, role=renames.get(str(weight.role), weight.role)) for weight in weights
         ]
-    held = {weight.role: weight for weight in weights}
+    held = {str(weight.role): weight for weight in weights}
     if len(roles) == len(weights) and not held.keys() & layer_facts.KNOWN_ROLES:
-        weights = [weight._replace(role=role) for weight, role in zip(weights, roles)]  # `param_0`
+        weights = [replace(weight, role=role) for weight, role in zip(weights, roles)]  # `param_0`
     elif kind in layer_facts.WITH_WEIGHTS or held.keys() <= layer_facts.KNOWN_ROLES:
         order = roles if {*roles} == held.keys() else _usual_order(held.keys())
         weights = sorted(

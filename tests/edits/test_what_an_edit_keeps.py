@@ -1,10 +1,12 @@
 """An edit of the model keeps its predictions and its training, or says what it changes."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
 from keras import layers as L
-from models import assert_same_outputs, assert_same_weights, opened
+from models import assert_same_outputs, assert_same_weights, chain, opened
 
 from keras_file_editor import KerasFileError, KerasFileWarning
 
@@ -96,3 +98,27 @@ def test_the_same_edit_gives_the_same_weights_and_a_word_is_no_flag():
     assert_same_weights(*results)
     with pytest.raises(KerasFileError, match="use_bias"):
         editor.update_layer("head", {"use_bias": "FALSE"})
+
+
+def test_a_layer_that_is_forced_to_train_does_not_wake_the_next():
+    old = chain((4,), L.Dense(8), L.Dropout(0.0, name="drop"), L.BatchNormalization(), L.Dense(2))
+    editor = opened(old)
+    with warnings.catch_warnings(action="ignore", category=KerasFileWarning):
+        editor.update_layer("drop", {"training": True})
+    assert_same_outputs(result(editor), old, X)
+
+
+def test_the_line_that_freezes_an_edited_attention_works():
+    old = keras.Model(x := keras.Input((3, 4)), L.MultiHeadAttention(1, 2, name="att")(x, x))
+    editor = opened(old)
+    with pytest.warns(KerasFileWarning, match="to False again"):
+        editor.update_layer("att", {"trainable": False})
+    new = result(editor)
+    new.get_layer("att").trainable = False
+    assert not new.trainable_weights
+
+
+def test_a_size_change_that_a_flatten_hides_is_named():
+    editor = opened(chain((4, 6, 1), L.Conv2D(2, 1), L.Flatten(name="flat"), L.Dense(2)))
+    with pytest.warns(KerasFileWarning, match="'flat'"):
+        editor.set_input_shape((None, 6, 4, 1))

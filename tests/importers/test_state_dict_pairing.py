@@ -106,3 +106,13 @@ def test_a_recording_finds_blocks_that_are_called_backwards():
     tensors, model, y = chain_of([f"up.{number}" for number in range(6, 0, -1)], x)
     result, _ = filled(tensors, model, inputs=x[:1], expected=y[:1])
     np.testing.assert_allclose(result(x), y, atol=1e-5)
+
+
+def test_a_hinted_weight_is_placed_as_stored_and_the_rest_is_paired():
+    x = drawn(2, 3)
+    tensors, model, y = chain_of(["fc1", "fc2"], x)
+    tensors["fc2.weight"] = tensors["fc2.weight"].T  # As GPT-2 stores its kernels.
+    hints = {"fc2.weight": f"{model.layers[1].name}/kernel"}
+    new, plan = filled(tensors, model, hints=hints, inputs=x, expected=y)
+    assert plan.proof == "run"
+    np.testing.assert_allclose(new(x), y, atol=1e-5)

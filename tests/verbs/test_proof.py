@@ -274,3 +274,23 @@ def test_dropout_after_a_frozen_backbone_still_acts():
     x = K2.Input((4,))
     K2.Model(x, K2.layers.Dropout(0.5)(backbone(x, training=False))).save("old.h5")
     assert 0.4 < np.mean(repaired("old.h5")[0](X, training=True) == 0) < 0.6
+
+
+def test_a_rebuilt_sequential_gives_a_tensor_and_no_dict():
+    class Twice(K2.layers.Layer):
+        def call(self, x):
+            return x * 2
+
+    K2.Sequential([K2.Input((4,)), K2.layers.Dense(4), Twice()]).save("old")
+    assert repaired()[0].predict_on_batch(X).shape == X.shape
+
+
+def test_an_own_adamw_is_named():
+    class AdamW(K2.optimizers.legacy.Adam):
+        def get_config(self):
+            return {**super().get_config(), "weight_decay": 0.05}
+
+    old = K2.Sequential([K2.Input((4,)), K2.layers.Dense(2)])
+    old.compile(AdamW(), "mse")
+    old.save("old.h5")
+    assert "not Keras's own" in str(repaired("old.h5")[1])

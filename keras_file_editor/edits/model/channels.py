@@ -15,7 +15,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...analysis import op_kinds
+from ...analysis.inference_settings import CallContext, inference_settings
 from ...base.errors import KerasFileError
+from ...model import layer_facts
 from ...model.automatic_names import is_automatic
 from ...model.graph import (
     Call,
@@ -30,22 +33,6 @@ from ...model.graph import (
 from ...runtime.shapes import Spec
 from .finding import free_name
 from .outcome import Outcome
-
-_IGNORE_THE_ORDER_OF_AXES = {
-    *(
-        "Activation",
-        "ReLU",
-        "LeakyReLU",
-        "ELU",
-        "Identity",
-        "Dropout",
-        "GaussianNoise",
-        "Rescaling",
-    ),
-    *("GaussianDropout", "Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum"),
-    *("Relu", "Sigmoid", "Tanh", "Clip", "Cast", "TrueDivide", "Divide"),
-}
-_WITH_AN_AXIS = ("BatchNormalization", "GroupNormalization", "Concatenate", "Softmax")
 
 
 def has_channels_first(layer: Component) -> bool:
@@ -69,19 +56,21 @@ def _mixes_the_last_axis(layer: Component) -> bool:
     return layer.settings.get("activation") in ("softmax", "log_softmax", "glu", "sparsemax")
 
 
+def _works_along_an_axis(layer: Component) -> bool:
+    return layer_facts.of(layer.class_name).works_along_axis or "groups" in layer.settings
+
+
 def _works_in_either_order(layer: Component, call: Call) -> bool:
     if len(layer.calls) > 1 or not layer.is_built_in:
         return False
-    if layer.class_name in _WITH_AN_AXIS:
-        return layer.settings.get("axis") == 1
-    arguments = [layer.settings.get(key) for key in ("scale", "offset", "noise_shape")]
-    plain = [item for item in call.args if not isinstance(item, Value | list)]
-    has_arrays = any(isinstance(item, list | dict | Component) for item in (*arguments, *plain))
-    return (
-        layer.class_name in _IGNORE_THE_ORDER_OF_AXES
-        and not has_arrays
-        and not _mixes_the_last_axis(layer)
-    )
+    if _works_along_an_axis(layer) and "axis" in layer.settings:
+        return layer.settings["axis"] == 1
+    if any(isinstance(item, dict | Component) for item in call.args):
+        return False  # A constant array is laid out for the old order.
+    if layer_facts.of(layer.class_name).outside_training == "returns its input":
+        return not (layer.settings.get("noise_shape") or "data_format" in layer.settings)
+    settings = inference_settings(layer, CallContext())
+    return op_kinds.is_elementwise(*op_kinds.usual_form(layer.class_name, settings))
 
 
 def _key_with_one_channel(layer: Component, call: Call, rank: int) -> list[Any] | None:
@@ -156,7 +145,7 @@ class _Mover:
         call.kwargs = map_nested(
             lambda x: self.as_it_was(x) if isinstance(x, Value) else x, call.kwargs
         )
-        if is_moved and layer.class_name in _WITH_AN_AXIS:
+        if is_moved and _works_along_an_axis(layer) and "axis" in layer.settings:
             layer.settings["axis"] = -1
         if is_moved and self.rank_of(result) > 2:
             self.is_its_own_twin(result)

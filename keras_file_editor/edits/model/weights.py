@@ -39,8 +39,7 @@ def _is_packed(layer: Component) -> bool:
         facts = layer_facts.of(source.class_name)
         if facts.packs_features:
             return True
-        makes_features = (facts.weights and not facts.keeps_features) or facts.is_recurrent
-        if value not in seen and not makes_features:
+        if value not in seen and not facts.makes_features:
             seen.add(value)
             pending += value.producer.inputs if value.producer else []
             pending += source.graph.output_values if source.graph else []

@@ -190,7 +190,7 @@ def rebuild(
         clips: Whether a quantized tensor is clipped to its range.
     """
     dialect = DIALECTS[trace.dialect]
-    regions = regions_of(trace.ops, trace.layers) if trace.dialect == "tensorflow" else []
+    regions = regions_of(trace.ops, trace.layers) if dialect.has_layer_scopes else []
     steps = choose(
         trace.output_ports,
         Recogniser(saved, trace, samples, custom, is_careful).replacements(regions),

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...analysis import op_kinds
+from ...analysis import channels, op_kinds
+from ...analysis.channels import Channels
 from ...analysis.dataflow import Dataflow, Op, Port
-from ...base import names
 from ...model import layer_facts
 from ...model.checkpoint import Node
 
@@ -30,8 +30,9 @@ class Reordering(NamedTuple):
     order: tuple[int, ...]
 
 
-def _order_of_an_image(size: int, channels: int) -> np.ndarray:
-    return np.arange(size).reshape(channels, -1).T.ravel()
+def _order_of_an_image(size: int, depth: int) -> np.ndarray:
+    """For an image with `depth` channels, PyTorch's place of each element that Keras lists."""
+    return np.arange(size).reshape(depth, -1).T.ravel()
 
 
 def _keeps_features(op: Op) -> bool:
@@ -125,22 +126,31 @@ class _Search:
         self.reorderings: list[Reordering] = []
         self.unsure: list[str] = []
 
-    def reorder_weights(self, op: Op, order: np.ndarray, is_output: bool = False) -> None:
-        """A Dense has its inputs along its kernel's rows. Its outputs, and the features of a layer
-        such as BatchNormalization, lie along each weight's last axis.
-        """
-        for key, weight in self.model[op.path or ""].weights.items():
-            if is_output or op.kind != "Dense" or weight.role == "kernel":
-                axis = weight.tensor.ndim - 1 if is_output else 0
-                path = names.join(op.path or "", key)
-                self.reorderings.append(Reordering(path, axis, tuple(order.tolist())))
+    def follow(
+        self, op: Op, orders: list[np.ndarray | None], made: np.ndarray | None = None
+    ) -> None:
+        """Note the weights that the op's inputs index, or the outputs that it has `made`."""
+        weights = self.model[op.path].all_weights(op.path) if op.has_weights and op.path else {}
+        given = [None if order is None else Channels(order) for order in orders]
+        try:
+            way = channels.passage(op, given, weights, made)
+        except channels.NotFollowedError:
+            way = None
+        gives_one_vector = way and [each.axis for each in way.outputs] in ([], [-1])
+        if way is None or not gives_one_vector or not way.couples_only_equals:
+            self.unsure.append(str(op.name))
+            return
+        for path, axis, order in way.weight_axes:
+            self.reorderings.append(Reordering(path, axis, tuple(order.tolist())))
+        if way.outputs:
+            self.orders[op] = way.outputs[0].labels
 
     def follow_reshape(self, op: Op, shape: list[int]) -> None:
         given = op.inputs[0]
         sizes = _sizes(given)
         if given.op in self.images and not given.axes and (given.rank or 3) > 2:
-            channels = given.shape[-1] if given.shape else None
-            if channels == 1 or (len(shape) > 1 and shape[-1] == channels):
+            depth = given.shape[-1] if given.shape else None
+            if depth == 1 or (len(shape) > 1 and shape[-1] == depth):
                 return
             if sizes is None or len(shape) > 1:
                 # The channels are merged with another axis, in an order that only the code shows.
@@ -154,18 +164,22 @@ class _Search:
         elif given.op in self.orders or _may_be_an_image(given) or _makes_an_image(given, shape):
             self.unsure.append(str(op.name))
 
-    def follow_back_from_an_image(self, reshape: Op, channels: int) -> None:
+    def follow_back_from_an_image(self, reshape: Op, depth: int) -> None:
         chain = [reshape.inputs[0].op]
         while _keeps_features(chain[-1]) and len(chain[-1].inputs) == 1:
             chain.append(chain[-1].inputs[0].op)
         if chain[-1] in self.orders:  # An image that was flattened is an image again.
             return
-        if chain[-1].kind != "Dense" or any(self.use_counts[op] > 1 for op in chain):
+        source = chain.pop()
+        weights = self.model[source.path].all_weights() if source.path else {}
+        size = channels.count_made(source, weights)
+        if not size or any(self.use_counts[op] > 1 for op in (*chain, source)):
             self.unsure.append(str(reshape.name))
-            return
-        size = next(iter(self.model[chain[-1].path or ""].weights.values())).tensor.shape[-1]
-        for op in (op for op in chain if op.has_weights and size > channels):
-            self.reorder_weights(op, _order_of_an_image(size, channels), is_output=True)
+        elif size > depth:
+            order = _order_of_an_image(size, depth)
+            self.follow(source, [None], made=order)
+            for op in chain:
+                self.follow(op, [order])
 
     def follow_concatenation(self, op: Op) -> None:
         """Each part keeps its order, from where it starts."""
@@ -179,21 +193,6 @@ class _Search:
             start += sizes[0]
         self.orders[op] = np.concatenate(parts)
 
-    def follow_flat_values(self, op: Op) -> None:
-        orders = [self.orders.get(port.op) for port in op.inputs]
-        first = next(order for order in orders if order is not None)
-        are_alike = all(order is not None and np.array_equal(order, first) for order in orders)
-        if op.kind == "Dense":
-            self.reorder_weights(op, first)
-        elif op.kind == "Concatenate":
-            self.follow_concatenation(op)
-        elif are_alike and (_keeps_features(op) or "Normalization" in op.kind):
-            self.orders[op] = first
-            if op.has_weights:
-                self.reorder_weights(op, first)
-        else:
-            self.unsure.append(str(op.name))
-
 
 def reorderings(flow: Dataflow, model: Node) -> tuple[list[Reordering], list[str]]:
     """(the weights to reorder, the names of the layers whose new order could not be followed)"""
@@ -202,5 +201,8 @@ def reorderings(flow: Dataflow, model: Node) -> tuple[list[Reordering], list[str
         if (shape := _new_shape(op)) is not None:
             search.follow_reshape(op, shape)
         elif any(port.op in search.orders for port in op.inputs):
-            search.follow_flat_values(op)
+            if op.kind == "Concatenate":
+                search.follow_concatenation(op)
+            else:
+                search.follow(op, [search.orders.get(port.op) for port in op.inputs])
     return list(dict.fromkeys(search.reorderings)), search.unsure

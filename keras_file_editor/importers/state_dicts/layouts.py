@@ -13,9 +13,8 @@ from ...model.checkpoint import Node
 from ...model.live import live
 from ...model.owned import OwnedWeight
 from ...tensors import recipes
-from .modules import PROJECTIONS, Module, Weights
+from .modules import CONVOLUTION, LINEAR, PROJECTIONS, Module, Weights
 from .places import NORM_ROLES, Place, Shape, shapes_by_role
-from .reparametrized import combined
 
 _PYTORCH_GATE_FOR_EACH_OF_KERAS = (1, 0, 2)  # Keras has update, reset, new; PyTorch reset first.
 
@@ -78,9 +77,11 @@ def _cell(module: Module, ending: str, cell: Node) -> Weights:
     if len(held) < 4:
         return weights
     if module.kind != "GRUCell":
-        return weights | {"bias": combined(functools.partial(recipes.Calculated, "+"), *held[2:])}
+        summed = held[2].rewritten(functools.partial(recipes.Calculated, "+"), held[3])
+        return weights | {"bias": summed}
     rows = [_shaped(bias, (1, bias.tensor.size)) for bias in held[2:]]
-    return weights | {"bias": combined(lambda *both: recipes.Concatenated([*both], 0), *rows)}
+    stacked = rows[0].rewritten(lambda *both: recipes.Concatenated([*both], 0), rows[1])
+    return weights | {"bias": stacked}
 
 
 def _linear(weights: Weights, prefix: str, wanted: dict[str, Shape]) -> Weights:
@@ -109,7 +110,7 @@ def _by_part(module: Module, place: Place, model: Node) -> Iterator[tuple[str, W
             yield path, {part: found.pop("kernel"), **found}
         elif "embeddings" in wanted and place.kind != "PReLU":
             yield path, {"embeddings": module.weights["weight"]}
-        elif place.kind in ("Dense", "Conv2D"):
+        elif place.kind in (LINEAR, CONVOLUTION):
             yield path, _linear(module.weights, "", wanted)
         else:
             roles = {NORM_ROLES[role]: role for role in wanted if role in NORM_ROLES}

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from .modules import Module
+from .modules import CONVOLUTION, Module
 from .order import LayerOrder, is_module_before, without_numbers
 from .places import Place
 
@@ -60,19 +60,21 @@ def _convolutions_before(modules: Sequence[Module], keeps_order: bool) -> dict[M
     if keeps_order:
         for before, module, after in zip(modules, modules[1:], [*modules[2:], None]):
             is_alone = after is None or after.kind != module.kind
-            if before.kind == "Conv2D" and module.kind in _NORMALIZATIONS and is_alone:
+            if before.kind == CONVOLUTION and module.kind in _NORMALIZATIONS and is_alone:
                 found[module] = before
         return found
     siblings: dict[str, list[Module]] = {}
     for module in modules:
         siblings.setdefault(module.name.rpartition(".")[0], []).append(module)
     for held in siblings.values():
-        convolutions = {_last_number(each): each for each in held if each.kind == "Conv2D"}
+        convolutions = {_last_number(each): each for each in held if each.kind == CONVOLUTION}
         for module in (each for each in held if each.kind in _NORMALIZATIONS):
             number = _last_number(module)
             if number is not None and module.name.rpartition(".")[2].isdecimal():
                 number -= 1  # In an `nn.Sequential`, it is the next member.
-            counts = [sum(each.kind == kind for each in held) for kind in ("Conv2D", module.kind)]
+            counts = [
+                sum(each.kind == kind for each in held) for kind in (CONVOLUTION, module.kind)
+            ]
             if number in convolutions and counts[0] == counts[1]:
                 found[module] = convolutions[number]
     return found

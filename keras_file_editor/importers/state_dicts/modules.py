@@ -16,6 +16,8 @@ from ...tensors.tensor import is_float
 from . import reparametrized
 
 Weights = dict[str, OwnedWeight]
+# A family of modules goes by the Keras class that stands for it. `places.py` lists them all.
+LINEAR, CONVOLUTION = "Dense", "Conv2D"
 PROJECTIONS = ("query", "key", "value", "output")
 
 _OF_A_RECURRENT_LAYER = re.compile(r"((?:weight|bias)_(?:ih|hh))(?:_l(\d+))?(_reverse)?")
@@ -99,7 +101,7 @@ def _kind(weights: Weights) -> str:
         return "PReLU"
     if len(main) == 1 or shapes.get("bias") == main:
         return "LayerNormalization"
-    return "Dense" if len(main) == 2 else "Conv2D"
+    return LINEAR if len(main) == 2 else CONVOLUTION
 
 
 def _transposed(weight: OwnedWeight) -> OwnedWeight:
@@ -108,7 +110,7 @@ def _transposed(weight: OwnedWeight) -> OwnedWeight:
 
 def _turn_gpt2_matrices(modules: list[Module]) -> None:
     """GPT-2's `Conv1D` is a Linear that is stored as (in, out). Only its bias can show that."""
-    linear = [m for m in modules if m.kind == "Dense" and "bias" in m.weights]
+    linear = [m for m in modules if m.kind == LINEAR and "bias" in m.weights]
     turned = {
         module.name.rpartition(".")[2]
         for module in linear
@@ -133,14 +135,14 @@ def _attention_in(holder: str, named: Mapping[str, Module]) -> tuple[Module, lis
 
     def linear(name: str, inside: str = holder) -> Module | None:
         found = named.get(f"{inside}.{name}".lstrip("."))
-        return found if found and found.kind == "Dense" else None
+        return found if found and found.kind == LINEAR else None
 
     # In BERT, the output's Linear lies beside the holder: `attention.self` and `attention.output`.
     outputs = [*map(linear, _OUTPUTS.split()), linear("output.dense", holder.rpartition(".")[0])]
     output = next(filter(None, outputs), None)
     parts = next((found for each in _SEPARATE if all(found := [*map(linear, each)])), [])
     fused = next(filter(None, map(linear, _FUSED)), named.get(f"{holder}.in_proj".lstrip(".")))
-    if output is None or not (parts or (fused and fused.kind == "Dense")):
+    if output is None or not (parts or (fused and fused.kind == LINEAR)):
         return None
     weights: Weights = {}
     for role, weight in fused.weights.items() if fused else ():
@@ -185,7 +187,7 @@ def _grouped(saved: Checkpoint) -> list[Module]:
         module.kind = _kind(module.weights)
     # Only a convolution may be a transposed one, which has to be known before it can be folded.
     return [
-        module if module.kind == "Conv2D" else module.folded(is_transposed=False)
+        module if module.kind == CONVOLUTION else module.folded(is_transposed=False)
         for module in named.values()
     ]
 
@@ -199,7 +201,7 @@ def modules_of(saved: Checkpoint, *, has_attention: bool, embedding_count: int) 
     """
     modules = _grouped(saved)
     _turn_gpt2_matrices(modules)
-    tables = [m for m in modules if m.kind == "Dense" and [*m.weights] == ["weight"]]
+    tables = [m for m in modules if m.kind == LINEAR and [*m.weights] == ["weight"]]
     tables = [m for m in tables if _EMBEDDING_NAME.search(m.name.rpartition(".")[2])]
     for module in tables if len(tables) == embedding_count else ():
         module.kind = "Embedding"

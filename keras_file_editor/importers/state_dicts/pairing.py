@@ -26,7 +26,7 @@ from ...model.checkpoint import Checkpoint, Layer, Node, Weight, assemble, chose
 from ...model.live import LiveLayer, LiveModel, live
 from ...tensors.tensor import Tensor
 from .look_alikes import Answer, Group, LookAlikes
-from .modules import Module
+from .modules import LINEAR, Module
 from .order import USUAL_ORDERS, LayerOrder
 from .places import Place, Shape, any_layout
 
@@ -183,7 +183,7 @@ class ModulePairing:
                 path = path or addressing.find_object(self.model, word)
                 inside = [place for place in self.places if names.is_within(place.path, path)]
                 families = {module.kind, *(place.kind for place in inside)}
-                if len(inside) != 1 or (len(families) > 1 and families != {"Dense", "Embedding"}):
+                if len(inside) != 1 or (len(families) > 1 and families != {LINEAR, "Embedding"}):
                     raise KerasFileError(f"The layer {word!r} cannot take the module {source!r}.")
                 pairs[inside[0]] = module
         return pairs, gone

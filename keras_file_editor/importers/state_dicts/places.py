@@ -21,7 +21,7 @@ from ...base import names
 from ...model import layer_facts
 from ...model.checkpoint import Node
 from ...model.live import live
-from .modules import PROJECTIONS
+from .modules import CONVOLUTION, LINEAR, PROJECTIONS
 
 Shape = tuple[int, ...]
 NORM_ROLES = {
@@ -67,15 +67,15 @@ def _as_linear(node: Node, input_axes: int, prefix: str = "") -> dict[str, Shape
 
 def _plain(path: str, node: Node, base: str) -> Place | None:
     held, parts = shapes_by_role(node), {"": path}
-    if base == "Dense" or (base == "EinsumDense" and len(held.get("kernel", ())) == 2):
-        return Place(path, "Dense", base, _as_linear(node, 1), parts)
+    if base == LINEAR or (base == "EinsumDense" and len(held.get("kernel", ())) == 2):
+        return Place(path, LINEAR, base, _as_linear(node, 1), parts)
     if "embeddings" in held and len(held) == 1:
         return Place(path, "Embedding", base, {"weight": held["embeddings"]}, parts)
     if "Conv" in base and held.keys() <= {"kernel", "bias"}:
         *window, inputs, outputs = held["kernel"]
         first = (inputs * outputs, 1) if "Depthwise" in base else (outputs, inputs)
         bias = {"bias": held["bias"]} if "bias" in held else {}
-        return Place(path, "Conv2D", base, {"weight": (*first, *window), **bias}, parts)
+        return Place(path, CONVOLUTION, base, {"weight": (*first, *window), **bias}, parts)
     if held.keys() <= NORM_ROLES.keys() and ("Normalization" in base or base == "PReLU"):
         shapes = {NORM_ROLES[role]: any_layout(shape) for role, shape in held.items()}
         kind = "BatchNormalization" if "running_mean" in shapes else "LayerNormalization"
@@ -94,7 +94,7 @@ def _separable(path: str, node: Node, base: str) -> Iterator[Place]:
     if "bias" in held:
         pointwise["bias"] = held["bias"]
     for role, shapes in ("depthwise_kernel", depthwise), ("pointwise_kernel", pointwise):
-        yield Place(names.join(path, keys[role]), "Conv2D", base, shapes, {role: path})
+        yield Place(names.join(path, keys[role]), CONVOLUTION, base, shapes, {role: path})
 
 
 def _recurrent(path: str, cells: dict[str, tuple[str, Node]]) -> Place:

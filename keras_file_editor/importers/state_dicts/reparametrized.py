@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from ...base.errors import RepairError
 from ...model.owned import OwnedWeight
@@ -36,21 +36,15 @@ def stand_in(parts: Weights) -> OwnedWeight | None:
     return parts.get("orig") or (parts.get("v") if "g" in parts else None)
 
 
-def combined(make: Callable[..., recipes.Recipe], *parts: OwnedWeight) -> OwnedWeight:
-    """The weight that `make` computes from the recipes of these."""
-    tensor = make(*(recipes.Value(part.tensor) for part in parts)).build({})
-    return OwnedWeight(make(*(part.recipe for part in parts)), tensor)
-
-
 def _weight(parts: Weights, name: str, is_transposed: bool) -> OwnedWeight:
     if parts.keys() == {"g", "v"}:
-        return combined(recipes.WeightNormalized, parts["v"], parts["g"])
+        return parts["v"].rewritten(recipes.WeightNormalized, parts["g"])
     if parts.keys() == {"orig", "u", "v"}:
         # PyTorch takes the matrix's rows from the outputs, which a transposed kernel has second.
         make = functools.partial(recipes.SpectrallyNormalized, axis=int(is_transposed))
-        return combined(make, parts["orig"], parts["u"], parts["v"])
+        return parts["orig"].rewritten(make, parts["u"], parts["v"])
     if parts.keys() == {"orig", "mask"}:
-        return combined(functools.partial(recipes.Calculated, "*"), parts["orig"], parts["mask"])
+        return parts["orig"].rewritten(functools.partial(recipes.Calculated, "*"), parts["mask"])
     raise RepairError(
         f"the weight of {name!r} is computed by code that the file does not have. In PyTorch, call "
         "`torch.nn.utils.parametrize.remove_parametrizations` on that module, and save again."

@@ -10,7 +10,7 @@ from ...base.blob import blob_bytes
 from ...model import layer_facts
 from ...model.graph import Component, Value, built_in
 from ...ops.saved_calls import python_value
-from ..interface import Migration, Note
+from ..interface import Migration, Note, Pass
 from ..pass_tools import cast_to_float
 
 
@@ -26,7 +26,7 @@ def _after_encoding(layer: Component) -> list[Component]:
     return added
 
 
-def encoding_lookups(model: Component, migration: Migration) -> Iterator[Note]:
+def _with_old_encoding(model: Component, migration: Migration) -> Iterator[Note]:
     """Add the layers of `_after_encoding` behind each lookup of a model that needs them."""
 
     def extended(layer: Component, number: int) -> Value | None:
@@ -42,7 +42,7 @@ def encoding_lookups(model: Component, migration: Migration) -> Iterator[Note]:
         yield Note("A lookup that encodes its tokens gives another dtype and shape now.", "silent")
 
 
-def vocabulary_in_config(layer: Component, migration: Migration) -> Iterator[Note]:
+def _vocabulary_in_config(layer: Component, migration: Migration) -> Iterator[Note]:
     """Move a lookup's vocabulary and idf weights into its settings, since a legacy file has no
     assets.
     """
@@ -57,3 +57,16 @@ def vocabulary_in_config(layer: Component, migration: Migration) -> Iterator[Not
         layer.settings["ngrams"] = {"class_name": "__tuple__", "items": ngrams}
     layer.settings.pop("vocabulary_size", None)
     yield Note("A lookup layer has its vocabulary in the config.")
+
+
+def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    if layer.class_name not in migration.custom:
+        yield from _with_old_encoding(layer, migration)
+
+
+def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    if layer.class_name in layer_facts.LOOKUPS and migration.reader.is_before(3):
+        yield from _vocabulary_in_config(layer, migration)
+
+
+PASS = Pass("changed_lookups", _rewrite, changed_in=(3,), reverse=_reverse)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from ...model import layer_facts
 from ...model.graph import Component
+from ...model.owned import OwnedWeight
 from ...tensors import recipes
 from ..interface import Migration, Note, Pass
-from ..old_weights import OldWeight
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
@@ -21,7 +21,18 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         yield Note(f"{old} is {layer.class_name} now, with another layout of its weights.")
 
 
-def from_cudnn_layout(weights: list[OldWeight], kind: str) -> list[OldWeight]:
+def _with_gates_transposed(kernel: OwnedWeight, gates: int) -> OwnedWeight:
+    rows, units = kernel.shape[0], kernel.shape[1] // gates
+
+    def transposed(recipe: recipes.Recipe) -> recipes.Recipe:
+        recipe = recipes.Reshaped(recipe, (rows, gates, units))
+        recipe = recipes.rearranged(recipe, (1, 0, 2), (gates, units, rows))
+        return recipes.rearranged(recipe, (2, 0, 1), kernel.shape)
+
+    return kernel.rewritten(transposed)
+
+
+def from_cudnn_layout(weights: list[OwnedWeight], kind: str) -> list[OwnedWeight]:
     """cuDNN has each gate's matrix transposed in memory, and two biases end to end."""
     gates = len(layer_facts.of(kind).gates)
     if gates < 2 or [len(weight.shape) for weight in weights] != [2, 2, 1]:
@@ -30,17 +41,10 @@ def from_cudnn_layout(weights: list[OldWeight], kind: str) -> list[OldWeight]:
     width = kernels[0].shape[1]
     if bias.shape != (2 * width,) or width % gates:
         return weights
-    converted, units = [], width // gates
-    for kernel in kernels:
-        rows = kernel.shape[0]
-        recipe = recipes.rearranged(kernel.recipe, (0, 1), (rows, gates, units))
-        recipe = recipes.rearranged(recipe, (1, 0, 2), (gates, units, rows))
-        recipe = recipes.rearranged(recipe, (2, 0, 1), kernel.shape)
-        converted.append(kernel._replace(recipe=recipe))
-    both = bias._replace(recipe=recipes.rearranged(bias.recipe, (0,), (2, width)), shape=(2, width))
+    both = bias.rewritten(lambda of: recipes.Reshaped(of, (2, width)))
     if kind == "LSTMCell":
-        both = both._replace(recipe=recipes.Summed(both.recipe), shape=(width,))
-    return [*converted, both]
+        both = both.rewritten(recipes.Summed)
+    return [*(_with_gates_transposed(kernel, gates) for kernel in kernels), both]
 
 
 PASS = Pass("cudnn_layer", _rewrite)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ...base.errors import RepairError
+from ...model.owned import OwnedWeight
 from ...tensors import recipes
-from ..old_weights import OldWeight
 
 _KERAS1_ROLES = {
     **{"W": "kernel", "U": "recurrent_kernel", "b": "bias", "alphas": "alpha"},
@@ -17,30 +18,25 @@ _KERAS1_ROLES = {
 _GATE_ORDER = "ifcozrh"
 
 
-def with_gates_joined(weights: list[OldWeight]) -> list[OldWeight]:
+def with_gates_joined(weights: list[OwnedWeight]) -> list[OwnedWeight]:
     """Keras 1 has an array for each gate, in another order than they are used in."""
-    groups: dict[tuple[str, str], list[OldWeight]] = {}
+    groups: dict[tuple[str, str], list[OwnedWeight]] = {}
     for weight in weights:
-        letter = weight.role[0] if re.fullmatch(r"[WUb]_.", weight.role) else weight.role
+        role = str(weight.role)
+        letter = role[0] if re.fullmatch(r"[WUb]_.", role) else role
         groups.setdefault((weight.scope, _KERAS1_ROLES.get(letter, letter)), []).append(weight)
     joined = []
-    for (scope, role), parts in groups.items():
-        if len(parts) == 1:
-            joined.append(parts[0]._replace(role=role))
-        else:
-            parts.sort(key=lambda part: _GATE_ORDER.find(part.role[-1]))
-            shape = (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
-            joined.append(
-                OldWeight(
-                    recipes.Concatenated([part.recipe for part in parts], -1), role, scope, shape
-                )
-            )
+    for (_, role), parts in groups.items():
+        first, *others = sorted(parts, key=lambda part: _GATE_ORDER.find(str(part.role)[-1]))
+        if others:
+            first = first.rewritten(lambda *gates: recipes.Concatenated(list(gates), -1), *others)
+        joined.append(replace(first, role=role))
     return joined
 
 
 def with_keras3_axes(
-    kernel: OldWeight, bias: OldWeight | None, kind: str, options: Mapping[str, Any]
-) -> OldWeight:
+    kernel: OwnedWeight, bias: OwnedWeight | None, kind: str, options: Mapping[str, Any]
+) -> OwnedWeight:
     """Keras 1 has a spare axis in one dimension, and puts filters first under Theano's ordering."""
     rank, shape = len(kernel.shape), kernel.shape
     axes = tuple(range(rank))
@@ -58,4 +54,4 @@ def with_keras3_axes(
         )
     if shape == kernel.shape and axes == tuple(range(rank)):
         return kernel
-    return kernel._replace(recipe=recipes.rearranged(kernel.recipe, axes, shape), shape=shape)
+    return kernel.rewritten(lambda of: recipes.rearranged(of, axes, shape))

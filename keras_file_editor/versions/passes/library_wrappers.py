@@ -6,19 +6,19 @@ folds the wrapper's own weights into those of its layer.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from ...base.errors import RepairError
 from ...edits.steps import Step
 from ...model.graph import Component, built_in
+from ...model.owned import OwnedWeight
 from ...model.provenance import Layout
 from ...tensors import recipes
-from ...tensors.tensor import Tensor
 from ..interface import Migration, Note, Pass
-from ..old_weights import OldWeight
 
 WAS_WRAPPED = "was_wrapped_by"  # The field that holds the wrapper's class until the weights are in.
 QUANTIZING = ("QuantizeWrapper", "QuantizeWrapperV2", "QuantizeLayer")
@@ -27,7 +27,7 @@ _QUANTIZATION_NOTE = (
     "any more. That changes the predictions a little."
 )
 RANGES_DROPPED = Step("drop", None, None, "the ranges that quantization rounded within", "drop")
-Weights = list[OldWeight]
+Weights = list[OwnedWeight]
 
 
 def has_dropped_ranges(migration: Migration) -> bool:
@@ -35,57 +35,59 @@ def has_dropped_ranges(migration: Migration) -> bool:
     return any(change.effect == "left out" for change in changes)
 
 
-def _without_ranges(weights: Weights, tensors: Mapping[str, Tensor]) -> Weights:
+def _without_ranges(weights: Weights) -> Weights:
     return [
-        w for w in weights if w.role != "optimizer_step" and w.role[-4:] not in ("_min", "_max")
+        w
+        for w in weights
+        if w.role != "optimizer_step" and str(w.role)[-4:] not in ("_min", "_max")
     ]
 
 
-def _masked(weights: Weights, tensors: Mapping[str, Tensor]) -> Weights:
+def _masked(weights: Weights) -> Weights:
     """The masks come in the order of the kernels that they prune."""
     masks = [weight for weight in weights if weight.role == "mask"]
     kept = []
     for weight in (w for w in weights if w.role not in ("mask", "threshold", "pruning_step")):
         if masks and weight.shape == masks[0].shape and weight.role != "bias":
-            product = recipes.Calculated("*", weight.recipe, masks.pop(0).recipe)
-            weight = weight._replace(recipe=product)
+            weight = weight.rewritten(functools.partial(recipes.Calculated, "*"), masks.pop(0))
         kept.append(weight)
     if masks:
         raise RepairError("a pruning mask fits none of its layer's weights.")
     return kept
 
 
-def _clustered(weights: Weights, tensors: Mapping[str, Tensor]) -> Weights:
+def _clustered(weights: Weights) -> Weights:
     prefix = "cluster_centroids_"
-    centroids = {w.role.removeprefix(prefix): w for w in weights if w.role.startswith(prefix)}
-    kept = [w for w in weights if not w.role.startswith((prefix, "pulling_indices_"))]
+    roles = [(str(weight.role), weight) for weight in weights]
+    centroids = {role.removeprefix(prefix): w for role, w in roles if role.startswith(prefix)}
+    kept = [w for role, w in roles if not role.startswith((prefix, "pulling_indices_"))]
     if any([weight.role for weight in kept].count(role) != 1 for role in centroids):
         raise RepairError("it is not clear which weights of a layer its cluster centroids are for.")
     return [
-        w._replace(recipe=recipes.Nearest(w.recipe, centroids[w.role].recipe))
-        if w.role in centroids
-        else w
-        for w in kept
+        w.rewritten(recipes.Nearest, centroids[w.role]) if w.role in centroids else w for w in kept
     ]
 
 
-def _normalized(weights: Weights, tensors: Mapping[str, Tensor]) -> Weights:
+def _normalized(weights: Weights) -> Weights:
     """The file has `g`, then `v`, then the layer's other weights, and then what served to
     initialize them. The kernel is `g * v / norm(v)`, over all axes but the last.
     """
     end = [weight.role for weight in weights].index("initialized")
-    if not np.asarray(weights[end].recipe.build(tensors)):
+    if not np.asarray(weights[end].tensor):
         raise RepairError("a WeightNormalization in it was never called, so it has no scale yet.")
     g, v, *others = weights[:end]
-    columns = recipes.Reshaped(v.recipe, (math.prod(v.shape[:-1]), v.shape[-1]))
-    squares = recipes.Summed(recipes.Calculated("**", columns, 2))
-    # Addons keeps the sum from falling below 1e-12, which only matters for a column of zeros.
-    norm = recipes.Calculated("**", recipes.Calculated("+", squares, 1e-30), 0.5)
-    kernel = recipes.Calculated("*", v.recipe, recipes.Calculated("/", g.recipe, norm))
-    return [v._replace(recipe=kernel), *others]
+
+    def kernel(direction: recipes.Recipe, length: recipes.Recipe) -> recipes.Recipe:
+        columns = recipes.Reshaped(direction, (math.prod(v.shape[:-1]), v.shape[-1]))
+        squares = recipes.Summed(recipes.Calculated("**", columns, 2))
+        # Addons keeps the sum from falling below 1e-12, which only matters for a column of zeros.
+        norm = recipes.Calculated("**", recipes.Calculated("+", squares, 1e-30), 0.5)
+        return recipes.Calculated("*", direction, recipes.Calculated("/", length, norm))
+
+    return [v.rewritten(kernel, g), *others]
 
 
-_WEIGHT_RULES: dict[str, Callable[[Weights, Mapping[str, Tensor]], Weights]] = {
+_WEIGHT_RULES: dict[str, Callable[[Weights], Weights]] = {
     **dict.fromkeys(QUANTIZING, _without_ranges),
     "PruneLowMagnitude": _masked,
     "ClusterWeights": _clustered,
@@ -101,10 +103,10 @@ _OWN_SETTINGS = {
 }
 
 
-def unwrapped_weights(layer: Component, weights: Weights, tensors: Mapping[str, Tensor]) -> Weights:
+def unwrapped_weights(layer: Component, weights: Weights) -> Weights:
     """A layer's weights, from the flat list that the file has for it and its wrapper."""
     wrapper = layer.fields.pop(WAS_WRAPPED, None)
-    return _WEIGHT_RULES[wrapper](weights, tensors) if wrapper else weights
+    return _WEIGHT_RULES[wrapper](weights) if wrapper else weights
 
 
 def _plain_activation(layer: Component) -> None:

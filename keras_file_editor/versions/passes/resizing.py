@@ -14,8 +14,15 @@ from ...model import layer_facts
 from ...model.checkpoint import Checkpoint
 from ...model.graph import Component, built_in
 from ...model.live import LiveModel
+from ...runtime.keras_internals import import_keras
 from ..interface import Migration, Note, Pass, inexpressible, refusal
-from ..pass_tools import built_in_layers, cast_to_float, caution, replace_with_sequential
+from ..pass_tools import (
+    built_in_layers,
+    cast_to_float,
+    caution,
+    is_keras_own,
+    replace_with_sequential,
+)
 
 INTERPOLATIONS = ("bilinear", "nearest", "bicubic", "lanczos3", "lanczos5")  # On every backend.
 
@@ -140,3 +147,18 @@ RANDOM_CROP = Pass(
     reverse=_crop_for_a_reader,
 )
 PASS = Pass("resizing", _with_a_cast, changed_in=(3,), reverse=_resizing_for_a_reader)
+
+
+def _refuse_other_methods(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Refuse a resizing method that Keras 3 lacks, or lacks on this backend."""
+    method = layer.settings.get("interpolation", "nearest")
+    if not is_keras_own(layer, migration, "Resizing", "UpSampling2D") or method in INTERPOLATIONS:
+        return
+    if method != "area":
+        yield refusal(f"Keras 3 cannot resize by {method!r}.")
+    elif import_keras().backend.backend() != "tensorflow":
+        why = "Keras 3 resizes by 'area' only on TensorFlow. Set KERAS_BACKEND=tensorflow."
+        yield Note(why, "refused")
+
+
+METHODS = Pass("resizing_method", _refuse_other_methods, changed_in=(3,))

@@ -9,23 +9,23 @@ from ...analysis.findings import Finding
 from ...model.checkpoint import Checkpoint
 from ...model.graph import Component
 from ...model.live import LiveModel
+from ...model.owned import OwnedWeight
 from ...tensors import recipes
 from ..interface import Migration, Note, Pass
-from ..old_weights import OldWeight
 from ..pass_tools import built_in_layers
 
 _MIRRORED = re.compile(r"Conv(LSTM)?\dD(Transpose)?|ConvLSTMCell")  # Keras undid it for the others.
 _MESSAGE = "Theano mirrored a convolution's window, and Keras 3 does not."
 
 
-def _mirrored(weight: OldWeight) -> OldWeight:
+def _mirrored(weight: OwnedWeight) -> OwnedWeight:
     axes = tuple(range(len(weight.shape)))
     if len(axes) < 3:
         return weight
-    return weight._replace(recipe=recipes.rearranged(weight.recipe, axes, weight.shape, axes[:-2]))
+    return weight.rewritten(lambda of: recipes.rearranged(of, axes, weight.shape, axes[:-2]))
 
 
-def turned_round(weights: list[OldWeight], kind: str) -> list[OldWeight]:
+def turned_round(weights: list[OwnedWeight], kind: str) -> list[OwnedWeight]:
     """A convolution's weights from Theano. `kind` is empty where the class is not known."""
     return [*map(_mirrored, weights)] if not kind or _MIRRORED.fullmatch(kind) else weights
 

@@ -29,12 +29,15 @@ class Dialect(NamedTuple):
     Attributes:
         handlers: By the type of an operation. Each gets the operation, and then its inputs.
         layer_name: What to call a layer that is made of an operation.
+        has_folded_statistics: Whether its converters turn a normalization into two constants.
+        has_layer_scopes: Whether an operation's name starts with those of the layers around it.
         how_to_cut_off: Advice for a trace that has these operations without a handler.
     """
 
     handlers: Handlers
     layer_name: Callable[[TracedOp], str | None]
     has_folded_statistics: bool = False
+    has_layer_scopes: bool = False
     how_to_cut_off: Callable[[list[TracedOp], Trace], str] = lambda unknown, trace: ""
 
 

@@ -391,4 +391,4 @@ def _layer_name(op: TracedOp) -> str | None:
 
 
 HANDLERS |= tensorflow_windows.HANDLERS | tensorflow_rare.HANDLERS
-DIALECT = Dialect(HANDLERS, _layer_name, has_folded_statistics=True)
+DIALECT = Dialect(HANDLERS, _layer_name, has_folded_statistics=True, has_layer_scopes=True)
