@@ -1,7 +1,7 @@
 """Plain-text building blocks. Every string from a file passes through `printable` here."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from .names import printable
@@ -62,3 +62,8 @@ def some_of(items: Sequence[str], most: int = 5) -> str:
     """Such as "a, b, c and 4 more"."""
     shown = ", ".join(items[:most])
     return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
+
+
+def quoted(names: Iterable[object]) -> str:
+    """`some_of` for names, each in quotes and only once."""
+    return some_of([*map(repr, dict.fromkeys(names))], 8)

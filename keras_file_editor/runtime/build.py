@@ -14,6 +14,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from ..base.errors import KerasFileError
 from ..model import layer_facts
 from ..model.entries import entries
@@ -133,13 +135,12 @@ def build_model(
     """
     custom = dict(custom_objects or {})
     require_safe([config, legacy], custom)
-    if not allocate:
-        with without_tensorflow() as is_hidden:
-            try:
-                return _build(config, custom, legacy, allocate)
-            except UnbuildableError:
-                if not is_hidden:
-                    raise
+    with without_tensorflow() as is_hidden:
+        try:
+            return _build(config, custom, legacy, allocate)
+        except UnbuildableError:
+            if not is_hidden:
+                raise
     return _build(config, custom, legacy, allocate)
 
 
@@ -202,3 +203,17 @@ def require_compilable(settings: Any, custom_objects: Mapping[str, Any]) -> None
             deserialize(settings, dict(custom_objects))
     except Exception as error:  # A config can make Keras raise anything.
         raise UnbuildableError(f"Keras cannot build the settings: {innermost(error)}") from None
+
+
+def without_drawing() -> contextlib.AbstractContextManager[Any]:
+    """Inside, random initializers give zeros. That is for a model whose weights are then loaded.
+
+    JAX would compile a generator for each shape, which takes most of a ResNet's time and memory.
+    """
+    from unittest import mock
+
+    def zeros(shape: Any, *arguments: Any, dtype: Any = None, **keywords: Any) -> Any:
+        return import_keras().ops.convert_to_tensor(np.zeros(shape, "float32"), dtype)
+
+    draws = dict.fromkeys(("uniform", "normal", "truncated_normal"), zeros)
+    return mock.patch.multiple(private("backend.random"), **draws)

@@ -159,14 +159,27 @@ def with_fixed_draws() -> Iterator[None]:
 
 
 def predict(
-    model: Any, feed: Any, listeners: Iterable[tuple[Any, Listener]] = (), *, training: bool = False
+    model: Any,
+    feed: Any,
+    listeners: Iterable[tuple[Any, Listener]] = (),
+    *,
+    training: bool = False,
+    may_compile: bool = False,
 ) -> Any:
-    """The model's outputs. Each listener hears of every call of its layer."""
+    """The model's outputs. Each listener hears of every call of its layer.
+
+    With `may_compile`, JAX compiles the whole model, as `predict` does. Otherwise it compiles
+    each operation, and every layer's output stays in memory until the end.
+    """
     inputs = inputs_for(model, feed)
     with contextlib.ExitStack() as stack:
         for layer, listener in listeners:
             stack.enter_context(_listening(layer, listener))
         try:
+            if may_compile and import_keras().backend.backend() == "jax":
+                return import_keras().tree.map_structure(
+                    as_backend_tensor, model.predict_on_batch(inputs)
+                )
             return model(inputs, training=training)
         except Exception as error:  # Each backend has errors of its own.
             reason = re.sub(r"\x1b\[\d+m", "", str(error))[-400:]

@@ -39,7 +39,6 @@ from . import proofs, references
 from .trace_check import Check, may_squeeze_a_free_axis
 from .training_check import compare_training, notes_on_frozen_layers
 
-_MOST_NAMES = 8
 _UNCHECKED = (
     "The model was rebuilt from its trace, and not checked against that, because only `repair` "
     "and `verify` run a graph."
@@ -54,10 +53,6 @@ class MayRun(NamedTuple):
 
     original: Original | None = None
     trusts_order: bool = True
-
-
-def _listed(items: Any) -> str:
-    return text.some_of([*map(repr, items)], _MOST_NAMES)
 
 
 class Suspect(NamedTuple):
@@ -158,12 +153,13 @@ def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
             "The model keeps that axis."
         )
     if unused := [op.name for op in trace.input_ops if op not in rebuilt.inputs]:
-        yield f"No output depends on {_listed(unused)}, so the model no longer takes that."
+        yield f"No output depends on {text.quoted(unused)}, so the model no longer takes that."
     for ends, verb in (trace.inputs, "takes"), (trace.outputs, "gives"):
         if not trace.layers and isinstance(ends, dict) and len(ends) > 1:
             yield (
-                f"The model {verb} a dict with the keys {_listed(sorted(ends))}. The file does not "
-                "say in which order the original listed them, so go by name and use no list."
+                f"The model {verb} a dict with the keys {text.quoted(sorted(ends))}. The file "
+                "does not say in which order the original listed them, so go by name and use no "
+                "list."
             )
     if not trace.layers and channels.has_them_first_at_its_ends(rebuilt.model):
         yield (
@@ -172,14 +168,14 @@ def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
         )
     if rebuilt.lost_layers:
         yield (
-            f"These only acted in training, and are left out: {_listed(rebuilt.lost_layers)}. "
+            f"These only acted in training, and are left out: {text.quoted(rebuilt.lost_layers)}. "
             "`insert_layer` puts such a layer back."
         )
     if rebuilt.lost_gradients:
         yield (
-            f"{_listed(rebuilt.lost_gradients)} had a gradient of its own, which the file does not "
-            "hold. To train with it, port the layer with `keras.ops.custom_gradient`, and give its "
-            "class in `custom_objects`."
+            f"{text.quoted(rebuilt.lost_gradients)} had a gradient of its own, which the file "
+            "does not hold. To train with it, port the layer with `keras.ops.custom_gradient`, and "
+            "give its class in `custom_objects`."
         )
 
 
@@ -189,15 +185,20 @@ def _notes_on_masks(check: Check) -> Iterator[str]:
     bare = (x for x in outputs if len(x.shape) > 2 and getattr(x, "_keras_mask", None) is None)
     names = [x._keras_history.operation.name for x in bare]
     if names and check.trace.layers and check.trace.makes_masks:
-        yield note_on_unmasked_loss(_listed(names))
+        yield note_on_unmasked_loss(text.quoted(names))
 
 
-def _notes_on_whole_numbers(check: Check) -> Iterator[str]:
+def _notes_on_64_bits(check: Check) -> Iterator[str]:
     inputs = zip(check.trace.input_ops, check.samples.computes_with_64_bits)
     if names := [op.name for op, is_affected in inputs if is_affected]:
         yield (
-            f"Keras computes with {_listed(names)} in 32 bits, where the source had 64. Do the "
+            f"Keras computes with {text.quoted(names)} in 32 bits, where the source had 64. Do the "
             "arithmetic outside the model if a value or a product can pass 2**31."
+        )
+    if names := [op.name for op in check.trace.input_ops if op.dtypes[0] == "float64"]:
+        yield (
+            f"Only on TensorFlow does Keras keep {text.quoted(names)} in float64. On the other "
+            "backends, do any arithmetic that needs more than seven digits outside the model."
         )
 
 
@@ -235,12 +236,12 @@ def repair_from(
     if check:
         training = compare_training(check, notes)
         notes += [*notes_on_frozen_layers(check.model.model), *training.notes]
-        notes += [*_notes_on_masks(check), *_notes_on_whole_numbers(check)]
+        notes += [*_notes_on_masks(check), *_notes_on_64_bits(check)]
         other_side = trace.source if traced is saved else "the original"
         proof = proofs.of_a_run(other_side, check.sample_count, training.is_same)
     weights, unused = traced.root.all_weights(), _unused_weights(trace, traced, edit)
     if unused:
-        names = _listed(weights[path].stored_name or path for path in unused)
+        names = text.quoted(weights[path].stored_name or path for path in unused)
         steps.append(Step("leave out", None, None, f"no output depends on the weights {names}"))
     if trace.has_quantized_weights:
         reason = "its quantized weights become floats, and nothing is rounded any more"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,7 @@ from ..model.checkpoint import Checkpoint, Document, Node
 from ..model.live import live
 from ..model.provenance import Layout
 from ..runtime import load, trial_run
-from ..runtime.build import build_model
+from ..runtime.build import build_model, without_drawing
 from ..runtime.record import describe
 from ..runtime.reference import Reference
 from ..runtime.screening import UnbuildableError
@@ -119,6 +120,8 @@ def with_training_order(saved: Checkpoint, custom_objects: Mapping[str, Any]) ->
 
 def loaded(checkpoint: Checkpoint, custom_objects: Mapping[str, Any]) -> Reference:
     """The model of a checkpoint that we have just made, with its values. Nothing is compared."""
-    model = of_config(checkpoint, custom_objects, allocate=True)
+    # The user's own layers may draw constants that no file holds.
+    with contextlib.nullcontext() if custom_objects else without_drawing():
+        model = of_config(checkpoint, custom_objects, allocate=True)
     load.load_into(model, checkpoint, {p: n for p, n in checkpoint.root.walk() if n.is_object})
     return model

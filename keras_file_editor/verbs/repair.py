@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
@@ -27,6 +28,7 @@ from .proving import Recorded
 from .workspace import Workspace
 
 _MOST_ANSWERS_TRIED = 128
+_MOST_PARAMETERS_LEFT_IN_MEMORY = 1_000_000
 
 
 def apply(chosen: Plan, workspace: Workspace, *, is_made_for_it: bool = False) -> None:
@@ -190,6 +192,8 @@ def repair_view(
         if recorded:
             plan = proving.with_a_recording(plan, workspace, model, recorded)
     apply(_with_the_users_names(plan, workspace), workspace, is_made_for_it=True)
+    if plan.proof == "run" and plan.kept > _MOST_PARAMETERS_LEFT_IN_MEMORY:
+        gc.collect()  # The model that was run refers to itself, so only this frees its weights.
     if found.load_problem:
         workspace.load_problems[workspace.view] = found.load_problem
     if given is not None:

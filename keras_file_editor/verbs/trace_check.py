@@ -90,7 +90,12 @@ class Check:
         with run.with_fixed_draws(), warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # Keras warns of our own unusual sizes.
             feed = self.feed_for(sample)
-            return run.arrays_in(run.predict(self.model.model, feed, listeners, training=training))
+            is_watched = listeners or training or self.trace.levels
+            may_compile = self.rebuilt is not None and not is_watched
+            outputs = run.predict(
+                self.model.model, feed, listeners, training=training, may_compile=may_compile
+            )
+            return run.arrays_in(outputs)
 
     def _problem(self, got: np.ndarray, port: Port, sample: Sample) -> str | None:
         """How `got` differs from the trace's value at the port, if it does."""

@@ -35,10 +35,6 @@ class TrainingResult(NamedTuple):
     notes: list[str]
 
 
-def _listed(names: Any) -> str:
-    return text.some_of([*map(repr, dict.fromkeys(names))])
-
-
 def notes_on_frozen_layers(model: Any) -> Iterator[str]:
     """What Keras 3 does otherwise with a frozen layer.
 
@@ -55,7 +51,7 @@ def notes_on_frozen_layers(model: Any) -> Iterator[str]:
             lines[layer.name] = f"{access}.trainable = False"
     regularized = [w for w in model.weights if w.regularizer is not None and not w.trainable]
     if regularized:
-        owners = _listed(weight.path.split("/")[-2] for weight in regularized)
+        owners = text.quoted(weight.path.split("/")[-2] for weight in regularized)
         yield (
             f"Keras 3 leaves the regularizers of the frozen {owners} out of the loss. That lowers "
             "the number that it reports, and changes no gradient."
@@ -63,7 +59,8 @@ def notes_on_frozen_layers(model: Any) -> Iterator[str]:
     if lines:
         first, *others = lines.values()
         yield (
-            f"Keras 3 unfreezes {_listed(lines)} whenever it loads the model. To freeze it again, "
+            f"Keras 3 unfreezes {text.quoted(lines)} whenever it loads the model. "
+            "To freeze it again, "
             f"run `{first}`{', and the same for the others' if others else ''}."
         )
 
@@ -91,7 +88,7 @@ def _shows_the_real_model(trace: Trace, sample: Sample) -> bool:
 
 
 def _layers_of(ports: list[Port], trace: Trace) -> str:
-    return _listed(layer_name_of(without_identities(port).op, trace.layers) for port in ports)
+    return text.quoted(layer_name_of(without_identities(port).op, trace.layers) for port in ports)
 
 
 def _added_losses(training: Training) -> list[Port]:
@@ -157,7 +154,7 @@ def _notes_on_updates(check: Check, training: Training) -> Iterator[str]:
             names.append(holders[-1].name)
     if names and check.rebuilt:
         yield (
-            f"{_listed(names)} changed a weight of its own in training, and no longer does. To "
+            f"{text.quoted(names)} changed a weight of its own in training, and no longer does. To "
             f"train as before, port its code, and {_USE_A_PORT}."
         )
 

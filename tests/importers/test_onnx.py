@@ -292,3 +292,27 @@ def test_a_keras_model_goes_to_onnx():
     model.save("own.keras")
     assert cli.run(["convert", "own.keras", "-o", "m.onnx"]) == 0
     assert_agrees(model, drawn(3, 4))
+
+
+def test_a_quantized_input_is_clipped_to_its_range():
+    text = """(float[n, 3] x) => (float[n, 3] y) {
+        q = QuantizeLinear (x, step, zero)
+        y = DequantizeLinear (q, step, zero)
+    }"""
+    written(text, step=np.float32(6 / 255), zero=np.uint8(0))
+    assert_agrees(imported(allow="cast"), np.float32([[-3, 1, 50]]), tolerance=0.01)
+
+
+@pytest.mark.parametrize(("dtype", "words"), [("int64", "in 32 bits"), ("double", "in float64")])
+def test_an_input_that_needs_64_bits_is_named(dtype, words):
+    written(f"({dtype}[n, 1] time) => (float[n, 1] y) {{ y = Cast <to = 1> (time) }}")
+    assert words in str(KerasFileEditor("m.onnx").repair())
+
+
+def test_a_backward_slice_with_a_step():
+    text = "(float[n, t] x) => (float[n, s] y) { y = Slice (x, start, stop, axis, step) }"
+    bounds = {"start": -2, "stop": -(2**62), "axis": 1, "step": -2}
+    written(text, **{name: np.int64([value]) for name, value in bounds.items()})
+    model = imported()
+    for length in 1, 2, 5, 6:
+        assert_agrees(model, drawn(2, length))

@@ -201,3 +201,49 @@ def test_a_frozen_kernel_with_lora_merged_into_it_trains():
     model, plan = imported(net, torch.randn(2, 3))
     assert [each.shape for each in model.trainable_weights] == [(3, 3)]
     assert "trains as a whole" in str(plan)
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.scale = function, nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        return self.function(x * self.scale)
+
+
+F = nn.functional
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.binary_cross_entropy_with_logits(x, x.sign().relu(), reduction="none"),
+        lambda x: torch.logaddexp(x, x - 1) + F.logsigmoid(x),
+        lambda x: torch.log1p(x.abs()) + torch.expm1(-x.abs()) / 2,
+        lambda x: torch.cdist(x, x) + F.pairwise_distance(x, x),
+        lambda x: F.cosine_similarity(x, x.flip(1)),
+    ],
+)
+def test_functions_stay_right_at_extreme_values_and_their_gradients_finite(function):
+    net = Applying(function)
+    x = torch.tensor([[100, -120, 17, -20], [2e-8, 1e-5, 1e-5, 3e-6]])
+    model, _ = imported(net, torch.randn(2, 4))
+    wanted = net(x).detach().numpy()
+    np.testing.assert_allclose(model.predict_on_batch(x.numpy()), wanted, 1e-3, 3e-9)
+    model.compile("sgd", "mse")
+    model.train_on_batch(x.numpy(), wanted + 1)
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
+
+
+def test_biases_that_attention_gains_are_named():
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv, self.out = nn.Linear(4, 12, bias=False), nn.Linear(4, 4)
+
+        def forward(self, x):
+            heads = self.qkv(x).unflatten(-1, (3, 2, 2)).permute(2, 0, 3, 1, 4)
+            return self.out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+
+    assert "got zeros" in str(imported(Attention(), torch.randn(2, 3, 4))[1])

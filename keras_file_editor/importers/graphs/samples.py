@@ -106,6 +106,7 @@ class _Drawer:
         self.known = [key for t in tables if isinstance(t, Table) for key in t.keys.tolist()]
         self.is_split = any(op.type == "StringSplitV2" for op, _ in readers)
         self.is_divided = "int" in self.dtype and _is_divided(source, ops)
+        self.is_cast = any(op.type == "Cast" and "float" in op.dtypes[0] for op, _ in readers)
         self.may_be_masked = any(op.type in ("NotEqual", "Equal") for op, _ in readers)
 
     @property
@@ -310,13 +311,19 @@ class Samples:
                 found.append(self._first_that_works([scaled]))
         if any(drawer.is_divided for drawer in self._drawers):
             found.append(self._first_that_works(map(self._with_whole_numbers, (-30_000, 0))))
-            found.append(self._first_that_works([self._example] if self._example else []))
+        if self._example and any(self.computes_with_64_bits):
+            found.append(self._first_that_works([self._example]))
         return [sample for sample in found if sample]
 
     @property
     def computes_with_64_bits(self) -> list[bool]:
         """For each input, whether the graph does arithmetic on its 64-bit whole numbers."""
-        return [drawer.is_divided and drawer.dtype.endswith("64") for drawer in self._drawers]
+        has_ids = any(drawer.id_count for drawer in self._drawers)  # Others are then their masks.
+        return [
+            drawer.dtype.endswith("int64")
+            and (drawer.is_divided or (drawer.is_cast and not has_ids))
+            for drawer in self._drawers
+        ]
 
     def rounding_in(self, sample: Sample, port: Port) -> float:
         """How far the graph's own output moves when its inputs move by a few of their last bits.

@@ -20,6 +20,7 @@ import onnx
 import torch
 
 from .calling import FlatModule, evaluating, without_fast_path
+from .stable_functions import StableFunctions
 
 _OPSET = 18
 _FEWEST_IN_AN_EXAMPLE = 2  # PyTorch's present exporter takes a size of 1 for a fixed one.
@@ -41,7 +42,7 @@ def _exporting(module: FlatModule, kinds_that_train: str) -> Iterator[None]:
                 each.training = bool(re.search(kinds_that_train, type(each).__name__))
             # A failing exporter prints its whole graph, and from C++.
             quiet = mock.patch.object(torch._C, "_jit_onnx_log", create=True)
-            with quiet, contextlib.redirect_stdout(io.StringIO()):
+            with quiet, contextlib.redirect_stdout(io.StringIO()), StableFunctions():
                 yield
     finally:
         logging.disable(logging.NOTSET)

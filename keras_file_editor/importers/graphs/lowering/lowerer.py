@@ -19,9 +19,7 @@ from ..emitting.emitter import failure_at
 from ..ir import EqualSizesError, IrGraph, IrValue, Site
 from ..recorded.replacement import Replacement, Step, op_of
 from ..recorded.training_layers import Insertion
-
-_NEVER_CLIPPED = ("input", "reshape", "transpose", "getitem", "take", "pad", "pool", "concatenate")
-_BOUNDED = ("softmax", "sigmoid", "tanh", "relu6", "upsample", "max", "mean")
+from . import ranges
 
 
 class Dialect(NamedTuple):
@@ -144,8 +142,7 @@ class _Lowerer:
         if isinstance(value, IrValue) and value.depends_on_inputs:
             value.origin = port
             levels = self.trace.levels.get(port)
-            source = value.inputs[0] if value.op == "reshape" else value
-            if levels and self.options.clips and source.op not in (*_NEVER_CLIPPED, *_BOUNDED):
+            if levels and self.options.clips and ranges.could_leave(value, levels):
                 value = ir.clip(value, levels.lowest, levels.highest)
             value = self.with_training_layers(port, value)
         self.values[port] = value

@@ -100,7 +100,11 @@ def _slice(op: TracedOp, x: IrValue, *given: IrValue | None) -> IrValue:
     starts, ends, axes, steps = (listed(op, *each) for each in zip(keys, [*given, *[None] * 4]))
     index = [slice(None)] * x.rank
     for place, axis in enumerate(axes or range(len(starts))):
-        index[axis] = slice(starts[place], ends[place], steps[place] if steps else 1)
+        start, step = starts[place], steps[place] if steps else 1
+        if step < 0 and isinstance(start, int) and start < -1:
+            # Going backwards from before the first entry, ONNX still takes that. NumPy does not.
+            start = dims.maximum(x.shape[axis] + start, 0)
+        index[axis] = slice(start, ends[place], step)
     return ir.getitem(x, index)
 
 

@@ -11,11 +11,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....base import text
 from ....model.provenance import parse_version
 from ....model.trace import TracedWeight
 from ....runtime import built_ins
@@ -290,15 +291,27 @@ def attention(y: IrValue) -> IrValue:
     return ir.reshape(ir.transpose(result, (1, 0, 2)) if match.has_steps_first else result, y.shape)
 
 
-def notes_on(graph: ir.IrGraph) -> list[str]:
-    """With every key hidden, a source gives whatever its softmax makes of very low scores."""
+def _has_gained_a_bias(spec: ir.LayerSpec) -> bool:
+    """A bias of the keys adds the same to each score of a query, so it never changes."""
+    added = (
+        key for key, w in spec.weights.items() if w.trains and type(w.recipe) is recipes.Filled
+    )
+    return any(not key.startswith("key") for key in added)
+
+
+def notes_on(graph: ir.IrGraph) -> Iterator[str]:
     specs = [node.attributes["layer"] for node in graph.nodes() if node.op == "attention"]
-    if all(not s.tensor_keywords or "return_attention_scores" in s.keywords for s in specs):
-        return []
-    return [
-        "For a query whose every key is masked, as in a sample that is all padding, Keras's "
-        "attention may give other numbers than the source did."
-    ]
+    if any(s.tensor_keywords and "return_attention_scores" not in s.keywords for s in specs):
+        # With every key hidden, a source gives whatever its softmax makes of very low scores.
+        yield (
+            "For a query whose every key is masked, as in a sample that is all padding, Keras's "
+            "attention may give other numbers than the source did."
+        )
+    if names := [repr(spec.name or "attention") for spec in specs if _has_gained_a_bias(spec)]:
+        yield (
+            f"Keras's attention has all four biases or none, so {text.some_of(names)} got zeros "
+            "for those that the source lacks. Unlike in the source, they train."
+        )
 
 
 RULES = (attention,)

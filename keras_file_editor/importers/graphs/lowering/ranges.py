@@ -1,0 +1,41 @@
+"""Whether a quantized tensor could leave its range, so that it has to be clipped."""
+
+from __future__ import annotations
+
+import math
+
+from ....model.trace import Levels
+from ..ir import IrValue
+
+Range = tuple[float, float]
+_OF_ACTIVATIONS: dict[str, Range] = {
+    "softmax": (0, 1),
+    "sigmoid": (0, 1),
+    "tanh": (-1, 1),
+    "relu6": (0, 6),
+}
+_WITHIN_THEIR_INPUTS = ("reshape", "transpose", "getitem", "pool", "upsample", "max", "mean")
+_MOST_STEPS_BACK = 20
+
+
+def _range_of(value: IrValue, steps_back: int = 0) -> Range:
+    if value.op == "clip":
+        return value["x_min"], value["x_max"]
+    if steps_back < _MOST_STEPS_BACK and value.op in (
+        *_WITHIN_THEIR_INPUTS,
+        "take",
+        "pad",
+        "concatenate",
+    ):
+        sources = value.inputs if value.op == "concatenate" else value.inputs[:1]
+        lows, highs = zip(*(_range_of(each, steps_back + 1) for each in sources))
+        return min(lows), max(highs)
+    if value.weight:  # It was quantized itself, as the table of an Embedding is.
+        return 0, 0
+    return _OF_ACTIVATIONS.get(value.op, (-math.inf, math.inf))
+
+
+def could_leave(value: IrValue, levels: Levels) -> bool:
+    low, high = _range_of(value)
+    slack = 1.5 * levels.step  # A softmax's highest level is 255 / 256.
+    return low < levels.lowest - slack or high > levels.highest + slack

@@ -1,0 +1,97 @@
+"""PyTorch functions whose ONNX form overflows, or has a NaN gradient, where PyTorch has neither.
+
+`logaddexp(a, b)` is exported as `log(exp(a) + exp(b))`, which is infinite from 89 on. While a
+module is exported, each of these is replaced by a form that stays right.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+
+def _log1p(input: Any) -> Any:
+    """`1 + x` rounds a small x. Dividing by what that sum really added makes up for it."""
+    total = 1 + input
+    is_rounded_away = total == 1
+    added = torch.where(is_rounded_away, torch.ones_like(total), total - 1)
+    return torch.where(is_rounded_away, input, torch.log(total) * (input / added))
+
+
+def _expm1(input: Any) -> Any:
+    series = input * (1 + input * (1 / 2 + input * (1 / 6 + input / 24)))
+    return torch.where(input.abs() < 0.05, series, torch.exp(input) - 1)
+
+
+def _logaddexp(input: Any, other: Any) -> Any:
+    return torch.logsumexp(torch.stack(torch.broadcast_tensors(input, other)), 0)
+
+
+def _log_sigmoid(input: Any) -> Any:
+    return -functional.softplus(-input)
+
+
+def _cross_entropy_of_logits(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    reduction: str = "mean",
+    pos_weight: Any = None,
+    **old: Any,
+) -> Any:
+    if any(value is not None for value in old.values()):
+        return NotImplemented
+    positive = target if pos_weight is None else target * pos_weight
+    losses = positive * functional.softplus(-input) + (1 - target) * functional.softplus(input)
+    losses = losses if weight is None else losses * weight
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.mean()
+
+
+def _length(x: Any, dim: int, keepdim: bool = False) -> Any:
+    """This is exported as ReduceL2, which we rebuild with a gradient of 0 for a row of zeros."""
+    return torch.linalg.vector_norm(x, dim=dim, keepdim=keepdim)
+
+
+def _cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = "") -> Any:
+    return _length(x1.unsqueeze(-2) - x2.unsqueeze(-3), -1) if p == 2 else NotImplemented
+
+
+def _pairwise_distance(
+    x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Any:
+    return _length(x1 - x2 + eps, -1, keepdim) if p == 2 else NotImplemented
+
+
+def _cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
+    first, second = (
+        x / _length(x, dim, True).clamp_min(eps) for x in torch.broadcast_tensors(x1, x2)
+    )
+    return (first * second).sum(dim)
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((torch.log1p, torch.Tensor.log1p), _log1p),
+    **dict.fromkeys((torch.expm1, torch.Tensor.expm1), _expm1),
+    **dict.fromkeys((torch.logaddexp, torch.Tensor.logaddexp), _logaddexp),
+    functional.logsigmoid: _log_sigmoid,
+    functional.binary_cross_entropy_with_logits: _cross_entropy_of_logits,
+    torch.cdist: _cdist,
+    functional.pairwise_distance: _pairwise_distance,
+    functional.cosine_similarity: _cosine_similarity,
+}
+
+
+class StableFunctions(torch.overrides.TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in _REPLACEMENTS:
+            result = _REPLACEMENTS[function](*args, **(kwargs or {}))
+            if result is not NotImplemented:
+                return result
+        return function(*args, **(kwargs or {}))
