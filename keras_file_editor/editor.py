@@ -672,8 +672,8 @@ class KerasFileEditor:
         """Keep only the part of the model between some layers' outputs.
 
         The layers may lie inside nested models. For a layer that is called several times,
-        `"encoder:1"` names its second call. In an ONNX file that is not repaired yet, the names are
-        those of its tensors or nodes.
+        `"encoder:1"` names its second call. In a graph that is not repaired yet, such as an ONNX
+        file or a frozen one, the names are those of its tensors or nodes.
 
         Args:
             outputs: The layers whose outputs the model is to give. By default, it gives the same.
@@ -684,6 +684,18 @@ class KerasFileEditor:
             >>> editor.extract(outputs="avg_pool")
         """
         return _model_edits().extract_part(self._workspace, outputs, inputs)
+
+    def bind_input(self, name: str, value: Any) -> Step:
+        """Make one of the inputs a constant. It also works on a graph that is not repaired yet.
+
+        Args:
+            name: The input's name.
+            value: A number, or an array. For a model that has layers, it is that of one sample.
+
+        Example:
+            >>> editor.bind_input("keep_prob", 1.0)
+        """
+        return _model_edits().bind_input(self._workspace, name, value)
 
     def inline_models(self) -> Step:
         """Put the layers of each nested model in its place. Shared layers stay shared."""

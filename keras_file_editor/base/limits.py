@@ -22,6 +22,7 @@ PICKLE_OBJECTS = 5_000_000
 TRACED_OPERATIONS = 500_000  # With every call of a function written out.
 CALL_DEPTH = 100
 TRACED_TENSOR_ELEMENTS = 1 << 30  # Of one sample.
+UNROLLED_STEPS = 1_000
 TRACE_SECONDS = 600
 ARCHIVE_DEPTH = 3  # Of archives inside archives.
 EXPANSION_FLOOR = 256 << 20

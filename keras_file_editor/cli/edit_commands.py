@@ -62,15 +62,18 @@ def _set_input_shape(editor: Editor, text: str, *, allow: list[str]) -> Step:
     return editor.set_input_shape(sizes, input_name=name or None, allow=allow)
 
 
-def _update_layer(editor: Editor, name: str, key: str, text: str, *, allow: list[str]) -> Step:
-    """The value is read as Python, such as `None` or `(3, 3)`. Any other word is a string."""
+def _as_python(text: str) -> Any:
+    """A value such as `None` or `(3, 3)`. Any other word is a string."""
     try:
-        value = ast.literal_eval(
+        return ast.literal_eval(
             {"true": "True", "false": "False", "null": "None"}.get(text.lower(), text)
         )
     except (SyntaxError, ValueError):
-        value = text
-    return editor.update_layer(name, {key: value}, allow=allow)
+        return text
+
+
+def _update_layer(editor: Editor, name: str, key: str, text: str, *, allow: list[str]) -> Step:
+    return editor.update_layer(name, {key: _as_python(text)}, allow=allow)
 
 
 def _remove_setting(editor: Editor, name: str, key: str, *, allow: list[str]) -> Step:
@@ -81,10 +84,6 @@ def _insert_after(editor: Editor, name: str, call: str, *, allow: list[str]) -> 
     from ..runtime.built_ins import layer_from_text
 
     return editor.insert_layer(layer_from_text(call), after=name, allow=allow)
-
-
-def _is_only_a_graph(editor: Editor) -> bool:
-    return editor._view.config is None and editor._view.export.cut is not None
 
 
 def _to_channels_last(editor: Editor, *, allow: list[str]) -> Step:
@@ -140,6 +139,11 @@ _EDITS: dict[str, tuple[str, str, Callable[..., Any]]] = {
         "A,B",
         "Keep the model from these layers' outputs on.",
         lambda editor, layers: editor.extract(inputs=layers.split(",")),
+    ),
+    "bind-input": (
+        "NAME VALUE",
+        "Make an input a constant.",
+        lambda editor, name, text: editor.bind_input(name, _as_python(text)),
     ),
     "inline-models": ("", "Put nested models' layers in their place.", Editor.inline_models),
     "channels-last": ("", "Take and give images with their channels last.", _to_channels_last),
@@ -214,7 +218,7 @@ def edit(
             keywords = {"allow": allow} if "allow" in inspect.signature(function).parameters else {}
             if step := function(editor, *arguments, **keywords):
                 click.echo(names.printable(step.reason))
-        if editor._view.provenance.has_old_config or _is_only_a_graph(editor):
+        if editor._view.provenance.has_old_config or editor._view.is_only_a_graph:
             click.echo(for_shell(editor.repair(allow=allow)._text))
         options.save(editor, output, options.load_model(model), folder, max_shard_size)
 

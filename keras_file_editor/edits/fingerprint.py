@@ -55,9 +55,12 @@ def _surely_chosen(layer_names: dict[str, str]) -> dict[str, str]:
     return {path: name for path, name in layer_names.items() if name != names.split(path)[1]}
 
 
-def graph_digest(checkpoint: Checkpoint, signature: str | None = None) -> str | None:
+def graph_digests(checkpoint: Checkpoint, signature: str | None = None) -> tuple[str | None, ...]:
+    """Those of its traced graph, and of the subgraphs in that."""
     export = checkpoint.export.for_signature(signature) if signature else checkpoint.export
-    return trace.digest(export.trace()) if export.trace else None
+    if export.trace is None:
+        return None, None
+    return trace.digest(export.trace()), trace.digest_of_subgraphs(export.trace())
 
 
 def values_digest(checkpoint: Checkpoint) -> str:
@@ -82,6 +85,7 @@ class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_
     graph: str | None = None
     values: str | None = None
     signature: str | None = None  # The one that `graph` is of, if the user chose it.
+    subgraphs: str | None = None  # The loops and branches in `graph`, from plan format 4 on.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Fingerprint:
@@ -113,8 +117,10 @@ class Fingerprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_
         ]
         if self.config and found.config and self.config != found.config:
             problems.append("its config describes another model")
-        if not problems and self.graph and self.graph != graph_digest(checkpoint, self.signature):
-            problems.append("its traced graph, or a constant in that, is another")
+        if not problems and self.graph:
+            graph, subgraphs = graph_digests(checkpoint, self.signature)
+            if self.graph != graph or self.subgraphs not in (None, subgraphs):
+                problems.append("its traced graph, or a constant in that, is another")
         if not problems and self.values and self.values != values_digest(checkpoint):
             problems.append("the plan holds weights of the one file that it was made for")
         if problems:

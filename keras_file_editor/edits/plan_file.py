@@ -19,7 +19,7 @@ from ..tensors import recipes
 from ..tensors.derived import Pending
 from ..tensors.recipes import Recipe
 from ..tensors.tensor import ArrayTensor, Tensor, as_dtype, dtype_name
-from . import config_edits, old_plans, weight_edits
+from . import config_edits, graph_edits, old_plans, weight_edits
 from .backbone_only import OnBackbone
 from .fingerprint import Fingerprint
 from .model_edit import EditModel
@@ -33,7 +33,8 @@ AnyEdit = (
     | weight_edits.AddWeights
     | weight_edits.Cast
     | weight_edits.CopyObject
-    | weight_edits.CutGraph
+    | graph_edits.CutGraph
+    | graph_edits.BindInput
     | weight_edits.DeleteObject
     | weight_edits.DeleteWeight
     | weight_edits.ImportObject

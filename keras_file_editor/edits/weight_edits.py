@@ -389,19 +389,3 @@ class SetMetadata(Edit, frozen=True):
 
     def __repr__(self) -> str:
         return f"metadata.update({self.metadata!r})"
-
-
-class CutGraph(Edit, frozen=True):
-    """`extract` on a graph that is not rebuilt yet."""
-
-    outputs: tuple[str, ...]
-    inputs: tuple[str, ...]
-    needs_writable_file: ClassVar[bool] = False
-
-    def apply(self, checkpoint: Checkpoint) -> Checkpoint:
-        if checkpoint.export.cut is None:
-            raise KerasFileError("it has no graph that could be cut.", file=checkpoint.label)
-        return replace(checkpoint, export=checkpoint.export.cut(self.outputs, self.inputs))
-
-    def __repr__(self) -> str:
-        return f"extract(outputs={list(self.outputs)}, inputs={list(self.inputs)})"

@@ -17,6 +17,7 @@ _MODULES = (
     "keras_files.archive",
     "keras_files.weights",
     "keras_files.legacy",
+    "tensorflow.tfjs_graph",
     "keras_files.tfjs",
     "keras_files.architecture",
     "tensor_files.safetensors",

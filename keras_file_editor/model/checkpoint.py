@@ -228,6 +228,11 @@ class Checkpoint:
     def architecture(self) -> Component | None:
         return self.config.model if self.config else None
 
+    @property
+    def is_only_a_graph(self) -> bool:
+        """Whether `extract` and `bind_input` go by the names of a traced graph's tensors."""
+        return self.config is None and self.export.read_trace is not None
+
     def require_writable(self) -> None:
         if not self.provenance.is_read_only:
             return

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..base.errors import KerasFileError
+from .selection import WHOLE_GRAPH, BadSelectionError, Selection
 from .trace import Trace
 
 
@@ -45,11 +46,9 @@ class Export:
         objects: A TensorFlow checkpoint's object graph, if it has one.
         kernels_start_with_outputs: Whether a kernel is (out, ..., in), where Keras's ends in out.
         run: Gives a node's tensors for a feed, if the graph can be run.
-        trace: Reads what the model computes, if the file has that. It takes a signature's name, if
-            the file has `signatures`.
-        signature: The one that the user has chosen.
-        read_signature: What `trace` was before that choice.
-        cut: Gives the part of the graph that has these outputs, and these inputs.
+        trace: Reads what the model computes, if the file has that.
+        read_trace: Reads that anew, for a signature's name or None, and a `Selection`.
+        signature, selection: What the user has chosen.
         config_problem: Why the file's config cannot be read, if it has one that cannot.
         keeps_order: Whether a state dict's tensors are in the order in which they were defined.
     """
@@ -59,18 +58,34 @@ class Export:
     objects: Sequence[GraphObject] = ()
     run: Callable[[str, Any], dict[str, Any]] | None = None
     kernels_start_with_outputs: bool = False
-    trace: Callable[..., Trace] | None = None
+    trace: Callable[[], Trace] | None = None
+    read_trace: Callable[[str | None, Selection], Trace] | None = None
     signatures: Sequence[str] = ()
     signature: str | None = None
-    read_signature: Callable[[str], Trace] | None = None
-    cut: Callable[[Sequence[str], Sequence[str]], Export] | None = None
+    selection: Selection = WHOLE_GRAPH
     keeps_order: bool = False
     config_problem: str = ""
 
+    def traced_by(self, read_trace: Callable[[str | None, Selection], Trace]) -> Export:
+        """With this reader. Its trace is read when it is first asked for."""
+        trace = functools.cache(functools.partial(read_trace, self.signature, self.selection))
+        return replace(self, trace=trace, read_trace=read_trace)
+
     def for_signature(self, name: str) -> Export:
-        if name not in self.signatures or self.trace is None:
+        if name not in self.signatures or self.read_trace is None:
             has = f"It has {list(self.signatures)}." if self.signatures else "It has none."
             raise KerasFileError(f"it has no signature {name!r}. {has}")
-        read = self.read_signature or self.trace
-        chosen = functools.partial(read, name)
-        return replace(self, trace=chosen, read_signature=read, signature=name)
+        return replace(self, signature=name).traced_by(self.read_trace)
+
+    def selected(self, selection: Selection) -> Export:
+        """Raises if a name is wrong. Any other problem of the graph is left to its repair."""
+        if self.read_trace is None:
+            raise KerasFileError("it has no graph that could be cut.")
+        part = replace(self, selection=self.selection.then(selection)).traced_by(self.read_trace)
+        try:
+            part.trace and part.trace()
+        except BadSelectionError:
+            raise
+        except KerasFileError:
+            pass
+        return part

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..base import names, text
 from ..base.errors import KerasFileError
 from ..base.ordering import inputs_first
 from ..tensors import recipes
@@ -29,6 +30,7 @@ REBUILT = "rebuilt_from_trace"
 # Two sides that draw random numbers can be compared if every draw gives the same number on both.
 # The uniform one is above any rate of dropout, so nothing is dropped and only the scaling shows.
 FIXED_DRAWS = {"RandomUniform": 0.999, "RandomStandardNormal": 0.5}
+_MOST_LISTED = 8
 
 
 class Port(NamedTuple):
@@ -62,10 +64,11 @@ class TracedWeight:
     trains: bool = True
     is_constant: bool = False
 
-    def rewritten(self, step: Callable[[Recipe], Recipe]) -> TracedWeight:
-        """The weight after one more step, such as a transposition."""
-        tensor = step(recipes.Value(self.tensor)).build({})
-        return replace(self, recipe=step(self.recipe), tensor=tensor)
+    def rewritten(self, step: Callable[..., Recipe], *others: TracedWeight) -> TracedWeight:
+        """The weight after one more step, which also gets the recipe of each of the `others`."""
+        weights = self, *others
+        tensor = step(*(recipes.Value(each.tensor) for each in weights)).build({})
+        return replace(self, recipe=step(*(each.recipe for each in weights)), tensor=tensor)
 
     def as_dtype(self, dtype: str) -> TracedWeight:
         if self.tensor.dtype.name == dtype:
@@ -86,6 +89,9 @@ class TracedOp:
         constant: Reads its value, if it is a constant.
         size_names: For an input, what the file calls each of its free sizes.
         definition: What its own format needs in order to run it.
+        subgraphs: Reads a loop's condition and body, or the sides of a branch, by their names.
+        control_inputs: The operations that must run before it, though it reads nothing of theirs.
+        output_names: What the user calls each output, in order to cut the graph there.
     """
 
     name: str
@@ -99,10 +105,33 @@ class TracedOp:
     constant: Callable[[], np.ndarray] | None = None
     definition: Any = None
     size_names: Sequence[str | None] = ()
+    subgraphs: Callable[[], Mapping[str, Subgraph]] | None = None
+    control_inputs: Sequence[TracedOp] = ()
+    output_names: Sequence[str] = ()
 
     @property
     def scope(self) -> tuple[str, ...]:
         return tuple(self.name.split("/")[:-1])
+
+
+class Subgraph(NamedTuple):
+    """The operations that lead from `arguments`, which get their values in each call, to `outputs`."""
+
+    arguments: list[Port]
+    outputs: list[Port]
+
+    def ops_for(self, outputs: Iterable[Port]) -> list[TracedOp]:
+        """Those that some of its outputs depend on, each after its own inputs."""
+        given = set(self.arguments)
+
+        def makers(ports: Iterable[Port]) -> list[TracedOp]:
+            return [port.op for port in ports if port not in given]
+
+        return inputs_first(makers(outputs), lambda op: makers(op.inputs))
+
+    def passes_on(self, argument: int, output: int) -> bool:
+        """Whether that output is just that argument."""
+        return without_identities(self.outputs[output]) == self.arguments[argument]
 
 
 class TracedLayer(NamedTuple):
@@ -221,17 +250,26 @@ class Training(NamedTuple):
 
 
 def listed_by_place(ops: Iterable[TracedOp]) -> str:
-    """Such as `While and TensorListStack in 'model/decoder'; Unique in 'model/head'`."""
+    """Such as `Unique and Where in 'model/head'; SparseToDense in 'model/text'`."""
     places: dict[str, dict[str, None]] = {}
-    for op in (op for op in ops if not op.type.startswith("TensorList")):  # These serve a loop.
+    for op in ops:
         places.setdefault("/".join(op.scope), {})[op.type] = None
     # A layer's own scope says enough for the scopes inside it.
     for place in sorted(places, key=len, reverse=True):
-        if outer := next((each for each in places if place.startswith(f"{each}/")), None):
+        if outer := next((each for each in names.ancestors(place)[:-1] if each in places), None):
             places[outer] |= places.pop(place)
-    return "; ".join(
-        ", ".join(types) + (f" in {place!r}" if place else "") for place, types in places.items()
+    # One that many layers have is named once, at the first of them.
+    first_places: dict[str, str] = {}
+    for place, types in places.items():
+        first_places |= {kind: place for kind in types if kind not in first_places}
+    listed = []
+    for place in dict.fromkeys(first_places.values()):
+        kinds = [kind for kind, first in first_places.items() if first == place]
+        listed.append(text.some_of(kinds, _MOST_LISTED) + (f" in {place!r}" if place else ""))
+    more = (
+        f"; and others in {len(listed) - _MOST_LISTED} more places" if listed[_MOST_LISTED:] else ""
     )
+    return "; ".join(listed[:_MOST_LISTED]) + more
 
 
 def without_identities(port: Port) -> Port:
@@ -243,7 +281,10 @@ def without_identities(port: Port) -> Port:
 
 def constant_at(port: Port) -> Any:
     """As a number or a list. None if the port is no constant."""
-    constant = without_identities(port).op.constant
+    port = without_identities(port)
+    if port.op.type == "PlaceholderWithDefault":
+        return constant_at(port.op.inputs[0])
+    constant = port.op.constant
     return constant().tolist() if constant else None
 
 
@@ -285,12 +326,27 @@ def with_leaves(nested: Any, new_leaves: Iterable[Any]) -> Any:
 
 def digest(trace: Trace) -> str:
     """Equal for the checkpoints of one model: it covers the graph and its constants, no weights."""
+    return _digest_of(upstream(trace.output_ports))
+
+
+def digest_of_subgraphs(trace: Trace) -> str | None:
+    """The same for the bodies of its loops and branches. None if it has none."""
+    pending, inner = upstream(trace.output_ports), []
+    for op in pending:
+        for subgraph in op.subgraphs().values() if op.subgraphs else ():
+            ops = subgraph.ops_for(subgraph.outputs)
+            pending += ops
+            inner += [port.op for port in subgraph.arguments if not port.op.inputs] + ops
+    return _digest_of(inner) if inner else None
+
+
+def _digest_of(ops: list[TracedOp]) -> str:
     import hashlib  # OpenSSL is slow to load, and a summary has no use for it.
 
-    ops, hashed = upstream(trace.output_ports), hashlib.sha256()
+    hashed = hashlib.sha256()
     numbers = {op: number for number, op in enumerate(ops)}
     for op in ops:
-        inputs = [(numbers[port.op], port.number) for port in op.inputs]
+        inputs = [(numbers.get(port.op), port.number) for port in op.inputs]
         attributes = {
             key: [part.tolist() for part in value] if isinstance(value, Table) else value
             for key, value in sorted(op.attributes.items())

@@ -215,5 +215,5 @@ def without_drawing() -> contextlib.AbstractContextManager[Any]:
     def zeros(shape: Any, *arguments: Any, dtype: Any = None, **keywords: Any) -> Any:
         return import_keras().ops.convert_to_tensor(np.zeros(shape, "float32"), dtype)
 
-    draws = dict.fromkeys(("uniform", "normal", "truncated_normal"), zeros)
-    return mock.patch.multiple(private("backend.random"), **draws)
+    draws = private("backend.random")
+    return mock.patch.multiple(draws, uniform=zeros, normal=zeros, truncated_normal=zeros)

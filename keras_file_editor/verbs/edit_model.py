@@ -27,7 +27,7 @@ from ..runtime.keras_internals import import_keras
 from ..runtime.shapes import Shapes, Spec, recorded_inputs
 from ..versions import migrate, pass_order
 from ..versions.interface import Migration
-from .repair import allowed_losses
+from .repair import allowed_losses, repair_view
 from .workspace import Workspace
 
 _ROUNDS = 3  # An upgrade may need a nested model's new input shape, which only the upgrade shows.
@@ -278,3 +278,19 @@ def edit_model(
     for note in dict.fromkeys(outcome.notes):
         warn(f"{workspace.view.label}: {note}")
     return edit.step
+
+
+def edit_current_model(
+    workspace: Workspace, call: str, change: Callable[[Editing], Outcome]
+) -> Step:
+    """As `edit_model`, for an edit that needs Keras 3's layers. Any other file is repaired first."""
+    view, session = workspace.view, workspace.session
+    count = len(session.states)
+    try:
+        if view.is_only_a_graph or (view.config and view.provenance.is_old):
+            repair_view(workspace, None, (), None)
+        return edit_model(workspace, call, change)
+    except KerasFileError:
+        while len(session.states) > count:
+            session.undo()
+        raise

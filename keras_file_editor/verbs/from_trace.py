@@ -11,12 +11,12 @@ import numpy as np
 
 from ..base import text
 from ..base.errors import KerasFileError
-from ..edits.fingerprint import Fingerprint, graph_digest, values_digest
+from ..edits.fingerprint import Fingerprint, graph_digests, values_digest
 from ..edits.model import channels
 from ..edits.plan import Plan
 from ..edits.rebuild import Rebuild, as_placed
 from ..edits.steps import Parameters, Step
-from ..importers.graphs.rebuild import Rebuilt, rebuild, require_known_and_stateless
+from ..importers.graphs.rebuild import Rebuilt, rebuild, require_rebuildable
 from ..importers.graphs.samples import Samples
 from ..matching.planner import Repair
 from ..model import owners
@@ -226,8 +226,8 @@ def repair_from(
     assert traced.export.trace
     import_keras()
     trace = traced.export.trace()
-    if trace.dialect == "onnx":  # This says more than a run that fails.
-        require_known_and_stateless(trace.ops, trace)
+    if not trace.layers:  # This says more than a run that fails, or a loop that never ends.
+        require_rebuildable(trace)
     check = _checked(traced, trace, custom, suspect, clips) if may_run else None
     rebuilt = (check and check.rebuilt) or rebuild(traced, trace, None, custom, clips=clips)
     notes = [*_notes(rebuilt, trace), *_compile_settings(saved, custom, rebuilt)]
@@ -252,9 +252,9 @@ def repair_from(
     if saved.provenance.layout is Layout.EXPORT:  # Its weights cannot be told from its constants.
         fits = msgspec.structs.replace(fits, values=values_digest(saved))
     if traced is saved:
-        fits = msgspec.structs.replace(
-            fits, graph=graph_digest(saved), signature=saved.export.signature
-        )
+        graph, subgraphs = graph_digests(saved)
+        signature = saved.export.signature
+        fits = msgspec.structs.replace(fits, graph=graph, subgraphs=subgraphs, signature=signature)
     cautions = [] if may_run else [_UNCHECKED]
     plan = Plan(fits, [edit], steps, counts, notes, cautions, proof)
     cause = (

@@ -6,8 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..base.errors import KerasFileError, about_file
+import numpy as np
+
+from ..base.errors import KerasFileError
+from ..edits.graph_edits import BindInput, CutGraph
 from ..edits.model import (
+    binding,
     channels,
     dtype_policy,
     extract,
@@ -19,7 +23,6 @@ from ..edits.model import (
 )
 from ..edits.model.outcome import Outcome
 from ..edits.steps import Step
-from ..edits.weight_edits import CutGraph
 from ..model import layer_facts, owners
 from ..model.config import read_config
 from ..model.graph import Component
@@ -31,7 +34,7 @@ from ..runtime.build import custom_classes_of
 from ..runtime.record import describe
 from ..tensors import recipes
 from ..versions.passes import spreading_training
-from .edit_model import Editing, edit_model
+from .edit_model import Editing, edit_current_model, edit_model
 from .workspace import Workspace
 
 Allow = str | Iterable[str]
@@ -139,9 +142,8 @@ def extract_part(workspace: Workspace, outputs: Any, inputs: Any) -> Step:
     if not ends and not starts:
         raise KerasFileError("Name the layers to cut at, as `outputs`, as `inputs` or as both.")
 
-    if workspace.view.export.cut and workspace.view.config is None:
-        with about_file(workspace.view.label):
-            workspace.session.record(CutGraph(tuple(ends), tuple(starts)))
+    if workspace.view.is_only_a_graph:
+        workspace.session.record(CutGraph(tuple(ends), tuple(starts)))
         call = _call("extract", outputs=outputs, inputs=inputs)
         return Step(
             "extract", None, None, f"{call}: the graph is cut, and `repair` rebuilds that part."
@@ -152,6 +154,17 @@ def extract_part(workspace: Workspace, outputs: Any, inputs: Any) -> Step:
         return extract.extract(editing.model, ends, starts, *how)
 
     return edit_model(workspace, _call("extract", outputs=outputs, inputs=inputs), change)
+
+
+def bind_input(workspace: Workspace, name: str, value: Any) -> Step:
+    plain = np.asarray(value).tolist()
+    call = _call("bind_input", name, plain)
+    if workspace.view.is_only_a_graph:
+        workspace.session.record(BindInput(name, plain))
+        return Step(
+            "bind_input", None, None, f"{call}: `repair` rebuilds the graph with that constant."
+        )
+    return edit_current_model(workspace, call, lambda e: binding.bind_input(e.model, name, plain))
 
 
 def inline_models(workspace: Workspace) -> Step:
@@ -165,8 +178,6 @@ def to_channels_last(workspace: Workspace) -> Step:
     def change(editing: Editing) -> Outcome:
         model = editing.model
         assert model.graph
-        if editing.saved.provenance.is_old:
-            raise KerasFileError("it is in an older Keras's form. Call `repair` first.")
         was_sequential, notes = model.graph.is_sequential, []
 
         def hidden_layers() -> list[Component]:
@@ -183,7 +194,7 @@ def to_channels_last(workspace: Workspace) -> Step:
             sequential.as_sequential_if_possible(model)
         return replace(outcome, notes=notes)
 
-    return edit_model(workspace, _call("to_channels_last"), change)
+    return edit_current_model(workspace, _call("to_channels_last"), change)
 
 
 def set_dtype_policy(workspace: Workspace, policy: Any, pattern: str | None) -> Step:

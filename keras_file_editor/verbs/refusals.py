@@ -9,9 +9,10 @@ from ..model.checkpoint import Checkpoint
 from ..model.config import write_config
 from ..model.graph import TF_OP_LAYERS
 from ..model.provenance import Layout
+from ..model.selection import NeedsSelectionError
 from ..runtime.screening import unknown_names, unknown_names_error
 from ..versions.interface import Change, Migration
-from .ways_forward import ways_forward
+from .ways_forward import for_a_part, ways_forward
 
 _MOST_SHOWN = 10
 IF_RENAMED = " If it was renamed, use `rename_class`; or `replace_layer`."
@@ -80,6 +81,10 @@ def not_rebuilt(
 ) -> RepairError:
     """The refusal for a file whose trace did not help either. `refusal` is that of its config."""
     why = f"It cannot be rebuilt from its traced graph: {error.reason}"
+    if isinstance(error, NeedsSelectionError) and any(error.advised) and saved.is_only_a_graph:
+        return UnrepairableError(
+            saved, [Finding("config", "", why)], "\nTo go on, " + for_a_part(saved, error.advised)
+        )
     if not has_run:
         why += " `repair` may get further, because it may run the graph."
     if refusal is None:

@@ -10,6 +10,7 @@ from ..base import names
 from ..base.advice import Advice, joined
 from ..model.checkpoint import Checkpoint
 from ..model.graph import Component, name_in_graph
+from ..model.selection import Selection
 from ..storage.atomic import free_path
 from ..versions import migrate
 from ..versions.interface import Migration
@@ -140,3 +141,17 @@ def ways_forward(saved: Checkpoint, migration: Migration, classes: Collection[st
         *(_trace_in_its_own_keras(saved) if stuck or classes else ()),
     ]
     return joined("", ("\n" + way for way in ways))
+
+
+def for_a_part(saved: Checkpoint, advised: Selection) -> Advice:
+    """How to rebuild a part of a graph. The command repeats what the user has chosen so far."""
+    calls = [f"bind_input({name!r}, {value!r})" for name, value in advised.bound.items()]
+    sides = {"outputs": advised.outputs, "inputs": advised.inputs}
+    if cuts := [f"{side}={list(tensors)}" for side, tensors in sides.items() if tensors]:
+        calls.append(f"extract({', '.join(cuts)})")
+    whole, flags = saved.export.selection.then(advised), []
+    for name, value in whole.bound.items():
+        flags += ["--bind-input", name, repr(value)]
+    for side, tensors in {"outputs": whole.outputs, "inputs": whole.inputs}.items():
+        flags += [f"--extract-{side}", ",".join(tensors)] if tensors else []
+    return _edit(saved, calls, flags)

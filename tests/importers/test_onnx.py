@@ -316,3 +316,63 @@ def test_a_backward_slice_with_a_step():
     model = imported()
     for length in 1, 2, 5, 6:
         assert_agrees(model, drawn(2, length))
+
+
+def test_a_scan_becomes_a_recurrent_layer():
+    text = """(float[n, t, 3] x, float[n, 2] start) => (float[n, 2] last, float[n, t, 2] all) {
+        last, all = Scan <num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [1],
+            body = step (float[n, 2] h, float[n, 3] item) => (float[n, 2] new, float[n, 2] out) {
+                a = MatMul (item, kernel)
+                b = Gemm (h, loop, a)
+                new = Tanh (b)
+                out = Identity (new)
+            }> (start, x)
+    }"""
+    written(text, kernel=(3, 2), loop=(2, 2))
+    model = imported()
+    assert classes_in(model)["SimpleRNN"] == 1
+    assert_agrees(model, drawn(2, 5, 3), drawn(2, 2))
+
+
+def test_a_loop_that_says_itself_when_it_ends():
+    text = """(float[n, t, 3] x) => (float[t, n, 3] all) {
+        count = Shape <start = 1, end = 2> (x)
+        steps = Squeeze (count)
+        first = ReduceMean <keepdims = 0> (x, axis)
+        last, all = Loop <body = step (int64 i, bool go, float[n, 3] h)
+            => (bool more, float[n, 3] new, float[n, 3] out) {
+                item = Gather <axis = 1> (x, i)
+                a = MatMul (item, kernel)
+                b = Gemm (h, loop, a)
+                new = Relu (b)
+                out = Neg (new)
+                one = Constant <value = int64 {1}> ()
+                done = Add (i, one)
+                more = Less (done, steps)
+            }> ("", yes, first)
+    }"""
+    written(text, kernel=(3, 3), loop=(3, 3), axis=np.int64([1]), yes=np.bool_(True))
+    assert_agrees(imported(), drawn(2, 5, 3))
+
+
+def test_an_if_before_and_after_its_condition_is_bound():
+    text = """(float[n, 3] x, float[n, 1] mood) => (float[n, 3] y) {
+        total = ReduceSum <keepdims = 0> (mood)
+        is_up = Greater (total, zero)
+        y = If <
+            then_branch = up () => (float[n, 3] z) { k = Constant <value = float {2}> () z = Mul (x, k) },
+            else_branch = down () => (float[n, 3] z) { k = Constant <value = float {3}> () z = Add (x, k) }
+        > (is_up)
+    }"""
+    written(text, zero=np.float32(0))
+    model, x, ones = imported(), drawn(2, 3), np.ones((2, 1), "float32")
+    assert_agrees(model, x, ones)
+    assert_agrees(model, x, -ones)
+    for path in "m.onnx", "m.keras":
+        editor = KerasFileEditor(path)
+        editor.bind_input("mood", -1)
+        editor.repair()
+        editor.save("bound.keras")
+        np.testing.assert_allclose(
+            keras.saving.load_model("bound.keras").predict_on_batch(x), x + 3
+        )

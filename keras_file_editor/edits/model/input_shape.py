@@ -25,7 +25,7 @@ def as_shape(given: Any) -> list[int | None]:
     return shape
 
 
-def _input_layer(graph: Graph, name: str | None) -> Component:
+def input_layer(graph: Graph, name: str | None) -> Component:
     inputs = {str(value.layer.name): value.layer for value in graph.input_values}
     if name is None and len(inputs) == 1:
         return graph.input_values[0].layer
@@ -45,7 +45,7 @@ def set_input_shape(model: Component, shape: list[int | None], name: str | None)
     assert model.graph
     if model.graph.is_sequential:
         add_input_layer(model, shape)
-    source = _input_layer(model.graph, name)
+    source = input_layer(model.graph, name)
     old = source.settings.pop("batch_input_shape", None) or source.settings.get("batch_shape")
     if isinstance(old, list) and len(shape) == len(old) - 1 and shape[0] is not None:
         raise KerasFileError(

@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import json
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
-
-import numpy as np
+from pathlib import Path
 
 from ...base import limits
 from ...base.blob import Blob, MemoryBlob
@@ -22,63 +17,14 @@ from ...model.checkpoint import Checkpoint, Document, Weight
 from ...model.graph import Component
 from ...model.provenance import Layout, Provenance
 from ...storage import atomic
-from ...storage.windows import COPY_BYTES, Window, raw_bytes, verified, windows_of
-from ...tensors.tensor import ComputedTensor, Tensor
+from ...storage.windows import COPY_BYTES, raw_bytes, verified, windows_of
+from ...tensors.tensor import Tensor
 from .. import exported
 from ..interface import Format, Probe, Target
+from ..tfjs_shards import weights_of
 from . import legacy
 
 _SHARD_BYTES = 4 << 20  # The converter's default, which browsers cache.
-_DTYPES = ("float32", "float16", "int32", "uint8", "uint16", "bool")
-
-
-def _shard(probe: Probe, name: str) -> Window:
-    if any(
-        path.anchor or ".." in path.parts for path in (PurePosixPath(name), PureWindowsPath(name))
-    ):
-        raise KerasFileError(f"Its shard {name!r} is outside its folder, so the file is refused.")
-    if (window := probe.beside(PurePosixPath(name).as_posix())) is None:
-        raise KerasFileError(f"Its shard {name!r} is missing. Put that file beside it.")
-    return window
-
-
-def _values(shards: list[Window], start: int, size: int, stored: np.dtype, scaling: Any) -> Any:
-    """A weight may lie across several shards."""
-    parts = []
-    for shard in shards:
-        first, last = max(start, 0), min(start + size, shard.size)
-        if first < last:
-            parts.append(shard.read(first, last - first))
-        start -= shard.size
-    values = np.frombuffer(b"".join(parts), stored)
-    return values * scaling[0] + scaling[1] if scaling else values
-
-
-def _weights(probe: Probe, group: dict[str, Any]) -> dict[str, Weight]:
-    shards, start, found = [_shard(probe, name) for name in group["paths"]], 0, {}
-    for entry in group["weights"]:
-        shape, quantization = tuple(entry["shape"]), entry.get("quantization") or {}
-        if unknown := {entry["dtype"], quantization.get("dtype", "bool")}.difference(_DTYPES):
-            raise KerasFileError(
-                f"Its weight {entry['name']!r} is {unknown.pop()}, which is not read."
-            )
-        if not all(isinstance(size, int) and size >= 0 for size in shape):
-            raise KerasFileError(
-                f"Its weight {entry['name']!r} has no valid shape, so it is damaged."
-            )
-        stored = np.dtype(quantization.get("dtype", entry["dtype"]))
-        is_scaled = stored.kind == "u" and quantization
-        scaling = (float(quantization["scale"]), float(quantization["min"])) if is_scaled else None
-        size = math.prod(shape) * stored.itemsize
-        compute = functools.partial(_values, shards, start, size, stored, scaling)
-        found[entry["name"]] = Weight(ComputedTensor(shape, np.dtype(entry["dtype"]), compute))
-        start += size
-    if start != (held := sum(shard.size for shard in shards)):
-        raise KerasFileError(
-            f"Its shards hold {held:,} bytes, and its manifest lists {start:,}. One of them is "
-            "truncated or belongs to another model."
-        )
-    return found
 
 
 def _by_layer(model: Component, weights: dict[str, Weight]) -> dict[str, dict[str, Weight]]:
@@ -105,13 +51,8 @@ def read(probe: Probe) -> Checkpoint:
         # The converter nests the config. JavaScript does not.
         config = topology.get("model_config") or topology
         if (model := Document.of(config).model) is None:
-            raise KerasFileError(
-                "It is a TensorFlow.js graph model, which has no layers. Only layers models are "
-                "read: open the Keras model that it was converted from."
-            )
-        weights: dict[str, Weight] = {}
-        for group in probe.json.get("weightsManifest") or ():
-            weights |= _weights(probe, group)
+            raise KerasFileError("Its `modelTopology` has neither layers nor a graph's nodes.")
+        weights = weights_of(probe)
         attributes = {
             "model_config": json.dumps(config),
             "keras_version": str(topology.get("keras_version") or "tfjs-layers"),

@@ -16,9 +16,11 @@ from ...base.errors import KerasFileError
 from ...base.ordering import inputs_first
 from ...model.addressing import suggest
 from ...model.export import Operator, OperatorGraph
+from ...model.selection import BadSelectionError, Selection, constant_for
 from ...tensors.tensor import ArrayTensor, Tensor, dtype_name, is_float
 from .. import exported
 from ..interface import Probe
+from .onnx_subgraphs import all_nodes, names_read_by, rename_if_taken, subgraphs_of
 from .onnx_tensors import TensorReader, dtype_of
 
 _LARGEST_INLINE = 64  # A constant of more elements is declared as an input, and fed to a run.
@@ -80,6 +82,9 @@ def _written_out_size(nodes: Any, functions: Mapping[Any, Any], sizes: dict[Any,
             sizes[key] = limits.TRACED_OPERATIONS + 1  # This stays if the function calls itself.
             sizes[key] = _written_out_size(functions[key].node, functions, sizes)
         total += sizes.get(key, 1)
+        total += sum(
+            _written_out_size(g.node, functions, sizes) for g in subgraphs_of(node).values()
+        )
     return total
 
 
@@ -99,6 +104,36 @@ def _with_composites_written_out(model: Any, initializers: Mapping[str, Tensor])
     )
     typed = onnx.shape_inference.infer_shapes(model)
     return onnx.inliner.inline_selected_functions(typed, list(found), inline_schema_functions=True)
+
+
+def _take_out_inner_constants(
+    nodes: list[Any], reader: TensorReader, constants: dict[str, Tensor]
+) -> set[str]:
+    """Moves the constants of all subgraphs to `constants`. Returns the names of the initializers."""
+    everything, initializers = list(all_nodes(nodes)), set()
+    taken = {
+        *constants,
+        *(name for node in everything if type_of(node) != "Constant" for name in node.output),
+    }
+    for graph in (graph for node in everything for graph in subgraphs_of(node).values()):
+        results = {each.name for each in graph.output}
+        stored = {each.name: reader.tensor(each) for each in graph.initializer}
+        held = {
+            n.output[0]: _constant_of(n, reader) for n in graph.node if type_of(n) == "Constant"
+        }
+        for name, tensor in (stored | held).items():
+            new = rename_if_taken(graph, name, taken | results)
+            taken.add(new)
+            constants[new] = tensor
+            initializers |= {new} if name in stored else set()
+            if name in results:  # A subgraph's output has to be made inside it.
+                graph.node.append(onnx.helper.make_node("Identity", [new], [name]))
+        graph.ClearField("initializer")
+        for number in reversed(
+            [n for n, node in enumerate(graph.node) if type_of(node) == "Constant"]
+        ):
+            del graph.node[number]
+    return initializers
 
 
 @dataclass(eq=False)
@@ -138,6 +173,7 @@ class OnnxModel:
                 constants[node.output[0]] = _constant_of(node, reader)
             else:
                 nodes.append(node)
+        initializers |= _take_out_inner_constants(nodes, reader, constants)
         # A new message, since the parsed one keeps its memory for as long as any part of it lives.
         graph = onnx.helper.make_graph(nodes, "graph", whole.graph.input, whole.graph.output)
         proto = onnx.ModelProto(
@@ -184,14 +220,16 @@ class OnnxModel:
         def numbers(names: Any) -> list[int]:
             return [self.producers[n] for n in names if n in self.producers and n not in known]
 
-        needed = inputs_first(numbers(outputs), lambda number: numbers(nodes[number].input), int)
+        needed = inputs_first(
+            numbers(outputs), lambda number: numbers(names_read_by(nodes[number])), int
+        )
         return [nodes[number] for number in needed]
 
     def runnable(
         self, nodes: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[str]
     ) -> tuple[Any, dict[str, Tensor]]:
         """(a model of these nodes, the large constants that it takes as further inputs)"""
-        read = {*outputs, *(name for node in nodes for name in node.input)}
+        read = {*outputs, *(name for node in nodes for name in names_read_by(node))}
         used = {name: tensor for name, tensor in self.constants.items() if name in read}
         fed = {
             name: tensor
@@ -231,7 +269,7 @@ class OnnxModel:
                 Operator(
                     node.name or node.output[0],
                     type_of(node),
-                    [*filter(None, node.input)],
+                    [name or "(left out)" for name in names_read_by(node)],
                     [*filter(None, node.output)],
                     attributes_of(node),
                 )
@@ -252,20 +290,34 @@ class OnnxModel:
             if node.name == name:
                 return [*filter(None, node.output)]
         advice = suggest(name, self.producers, "ls()")
-        raise KerasFileError(f"its graph has no tensor and no node {name!r}. {advice}")
+        raise BadSelectionError(f"its graph has no tensor and no node {name!r}. {advice}")
 
-    def between(self, inputs: Sequence[str], outputs: Sequence[str]) -> OnnxModel:
+    def selected(self, selection: Selection) -> OnnxModel:
+        bound, inputs = {}, {each.name: each for each in self.inputs}
+        for name, value in selection.bound.items():
+            if name not in inputs:
+                raise BadSelectionError(f"it has no input {name!r}. {suggest(name, inputs)}")
+            shape, dtype = declared_type(inputs[name])
+            sizes = None if shape is None else [n if isinstance(n, int) else None for n in shape]
+            bound[name] = ArrayTensor(constant_for(name, value, sizes, dtype))
+        model = (
+            OnnxModel(self.proto, {**self.constants, **bound}, self.initializers) if bound else self
+        )
+        is_cut = selection.inputs or selection.outputs
+        return model._between(selection.inputs, selection.outputs) if is_cut else model
+
+    def _between(self, inputs: Sequence[str], outputs: Sequence[str]) -> OnnxModel:
         """The part that gives `outputs` from `inputs`, and from its own inputs where it must."""
         starts = [tensor for name in inputs for tensor in self.tensors_named(name)]
         ends = [tensor for name in outputs for tensor in self.tensors_named(name)]
         ends = ends or [each.name for each in self.proto.graph.output]
         for name in starts:
             if name not in self.inferred or declared_type(self.inferred[name])[0] is None:
-                raise KerasFileError(
+                raise BadSelectionError(
                     f"the file does not say what shape {name!r} has, so it cannot be an input."
                 )
         nodes = self.nodes_for(ends, starts)
-        read = {*ends, *(name for node in nodes for name in node.input)} - {*starts}
+        read = {*ends, *(name for node in nodes for name in names_read_by(node))} - {*starts}
         taken = [self.inferred[name] for name in starts]
         taken += [each for each in self.inputs if each.name in read]
         unknown = onnx.helper.make_empty_tensor_value_info

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,16 +10,20 @@ import numpy as np
 import onnx
 from onnx.helper import make_node
 
+from ...base import limits
 from ...base.errors import KerasFileError, missing_extra
 from ...model.trace import FIXED_DRAWS, NotRunnableError, Port
 from .onnx_model import OnnxModel, attributes_of, declared_type, is_standard, type_of
+from .onnx_subgraphs import all_nodes, names_read_by
 
 _FLOAT = onnx.TensorProto.FLOAT
 
 
 def _only_computes(node: Any) -> bool:
-    """A subgraph could hide any operator, and a tensor in an attribute could name any file."""
-    held = (each.HasField("g") or each.graphs or each.t.external_data for each in node.attribute)
+    """A tensor in an attribute could name any file."""
+    held = (
+        each.graphs or each.t.external_data or each.g.sparse_initializer for each in node.attribute
+    )
     return is_standard(node) and onnx.defs.has(node.op_type) and not any(held)
 
 
@@ -68,10 +73,11 @@ class Session:
         except ImportError:
             raise missing_extra("Running an ONNX model", "onnx") from None
         nodes = model.nodes_for(wanted, [each.name for each in fed])
-        if others := sorted({type_of(node) for node in nodes if not _only_computes(node)}):
+        if others := sorted(
+            {type_of(node) for node in all_nodes(nodes) if not _only_computes(node)}
+        ):
             raise NotRunnableError(
-                f"its graph has {', '.join(others)}. Only standard operators without subgraphs "
-                "are run."
+                f"its graph has {', '.join(others)}. Only standard operators are run."
             )
         if not is_noisy:
             nodes = [part for node in nodes for part in _without_noise(node)]
@@ -80,7 +86,7 @@ class Session:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level, options.enable_cpu_mem_arena = 4, False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._wanted = list(wanted)
+        self._wanted, self._run_options = list(wanted), onnxruntime.RunOptions
         try:
             self._session = onnxruntime.InferenceSession(
                 proto.SerializeToString(), options, ["CPUExecutionProvider"]
@@ -90,10 +96,15 @@ class Session:
 
     def run(self, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         weights = {name: np.asarray(tensor) for name, tensor in self._weights.items()}
+        options = self._run_options()
+        timer = threading.Timer(limits.TRACE_SECONDS, setattr, (options, "terminate", True))
+        timer.start()  # A loop may never end.
         try:
-            return self._session.run(self._wanted, {**feed, **weights})
+            return self._session.run(self._wanted, {**feed, **weights}, options)
         except Exception as error:
             raise NotRunnableError(f"onnxruntime cannot run it: {str(error)[:300]}") from None
+        finally:
+            timer.cancel()
 
 
 class OnnxRunner:
@@ -124,7 +135,7 @@ def snap(model: OnnxModel, name: str, feed: Any) -> dict[str, np.ndarray]:
     if wanted != [name]:
         node = model.proto.graph.node[model.producers[wanted[0]]]
         wanted = [*dict.fromkeys(filter(None, [*node.input, *wanted]))]
-    read = {*wanted, *(each for node in model.nodes_for(wanted) for each in node.input)}
+    read = {*wanted, *(each for node in model.nodes_for(wanted) for each in names_read_by(node))}
     needed = [each for each in model.inputs if each.name in read]
     if not isinstance(feed, Mapping):
         feed = {needed[0].name: feed} if len(needed) == 1 else {}

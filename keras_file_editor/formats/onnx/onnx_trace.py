@@ -11,13 +11,14 @@ import numpy as np
 
 from ...base import limits
 from ...base.errors import KerasFileError
-from ...model.trace import Levels, Port, Shape, Trace, TracedOp, TracedWeight, one_or_list
+from ...model.trace import Levels, Port, Shape, Subgraph, Trace, TracedOp, TracedWeight, one_or_list
 from ...tensors import recipes
 from ...tensors.tensor import dtype_name, is_float
 from .. import exported
 from .onnx_model import OnnxModel, attributes_of, declared_type, type_of
 from .onnx_names import module_of
 from .onnx_run import OnnxRunner
+from .onnx_subgraphs import names_read_by, outer_names, subgraphs_of
 from .onnx_tensors import dtype_of
 
 OLDEST_OPSET = 7
@@ -85,6 +86,22 @@ class _Reader:
         shape = declared_type(self.model.inferred[name])[0] if name in self.model.inferred else None
         return None if shape is None else tuple(n if isinstance(n, int) else None for n in shape)
 
+    def subgraph(self, graph: Any, outer: list[str]) -> Subgraph:
+        """It takes its own inputs, and then the outer tensors."""
+        around = self.ports
+        self.ports = {**around}
+        arguments = [
+            Port(TracedOp(name, "Placeholder", dtypes=["unknown"]))
+            for name in (*(each.name for each in graph.input), *outer)
+        ]
+        self.ports |= {port.op.name: port for port in arguments}
+        ends = [each.name for each in graph.output]
+        used_names = {*ends, *(name for node in graph.node for name in names_read_by(node))}
+        for node in graph.node:
+            self.add_node(node, used_names)
+        outputs, self.ports = [*map(self.port, ends)], around
+        return Subgraph(arguments, outputs)
+
     def add_node(self, node: Any, used_names: set[str]) -> TracedOp:
         """`used_names` are the tensors that a node takes, or that the graph gives."""
         attributes = attributes_of(node) | {"opset": self.model.opset}
@@ -94,13 +111,18 @@ class _Reader:
         op = TracedOp(
             f"{module}/{node.op_type}" if module else node.op_type,
             type_of(node),
-            [*map(self.port, node.input)],
+            [*map(self.port, names_read_by(node))],
             attributes,
             dtypes=[dtype] * len(node.output),
             shapes=[self.shape_of(name) for name in node.output],
             position=next(self.positions),
             definition=node,
+            output_names=list(node.output),
         )
+        if graphs := subgraphs_of(node):
+            outer = outer_names(node)
+            subgraphs = {key: self.subgraph(graph, outer) for key, graph in graphs.items()}
+            op.subgraphs = lambda: subgraphs
         self.ports |= {name: Port(op, number) for number, name in enumerate(node.output) if name}
         return op
 
@@ -120,7 +142,7 @@ def read(model: OnnxModel, paths: Mapping[str, str]) -> Trace:
         reader, ends = _Reader(model, paths), [each.name for each in model.proto.graph.output]
         inputs = [*map(reader.add_input, model.inputs)]
         nodes = sorted(model.nodes_for(ends), key=lambda node: model.producers[max(node.output)])
-        used_names = {*ends, *(name for node in nodes for name in node.input if name)}
+        used_names = {*ends, *(name for node in nodes for name in names_read_by(node) if name)}
         ops = [reader.add_node(node, used_names) for node in nodes]
         levels = {Port(op): _levels(op) for op in ops if op.type == "DequantizeLinear"}
         outputs = [*map(reader.port, ends)]

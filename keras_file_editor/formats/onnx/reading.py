@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...base.errors import missing_extra
 from ...model.checkpoint import Checkpoint, Weight
 from ...model.export import Export
 from ...model.provenance import Layout
+from ...model.selection import Selection
+from ...model.trace import Trace
 from .. import exported
 from ..interface import Format, Probe
 
@@ -42,17 +43,11 @@ def _facts(model: OnnxModel) -> dict[str, str]:
 def _export(model: OnnxModel, paths: dict[str, str]) -> Export:
     from . import onnx_run, onnx_trace
 
-    def cut(outputs: Sequence[str], inputs: Sequence[str]) -> Export:
-        return _export(model.between(inputs, outputs), paths)
+    def read_trace(signature: str | None, selection: Selection) -> Trace:
+        return onnx_trace.read(model.selected(selection), paths)
 
-    trace = functools.cache(functools.partial(onnx_trace.read, model, paths))
-    return Export(
-        _facts(model),
-        functools.cache(model.operators),
-        run=functools.partial(onnx_run.snap, model),
-        trace=trace,
-        cut=cut,
-    )
+    snap = functools.partial(onnx_run.snap, model)
+    return Export(_facts(model), functools.cache(model.operators), run=snap).traced_by(read_trace)
 
 
 def read(probe: Probe) -> Checkpoint:

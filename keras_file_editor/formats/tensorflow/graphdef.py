@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...base import limits
@@ -14,8 +15,11 @@ from ...base.errors import KerasFileError
 from ...model.checkpoint import Checkpoint, Weight
 from ...model.export import Export, Operator, OperatorGraph
 from ...model.provenance import Layout
+from ...model.selection import Selection
+from ...model.trace import Trace, TracedWeight
 from ...storage.windows import StoredTensor, Window
-from ...tensors.tensor import ComputedTensor, Tensor, as_dtype
+from ...tensors import recipes
+from ...tensors.tensor import ComputedTensor, Tensor, as_dtype, is_float
 from .. import detect, exported
 from ..exported import import_tensorflow
 from ..interface import Format, Probe
@@ -132,30 +136,58 @@ def read(window: Window, is_text: bool) -> Checkpoint:
             if node.name in offsets:
                 tensor = StoredTensor(shape, dtype, window, offsets[node.name])
             weights[node.name] = Weight(tensor)
-        inputs = (n for n in graph.node if n.op == "Placeholder")
-        facts = {
-            "Graph": f"{len(graph.node)} nodes, producer {graph.versions.producer}",
-            "Inputs": "; ".join(
-                f"{n.name} {_shape(n.attr['shape'].shape) if 'shape' in n.attr else None} "
-                f"{tf.as_dtype(n.attr['dtype'].type).name}"
-                for n in inputs
-            ),
-            "Operators": ", ".join(
-                f"{op} {n}" for op, n in Counter(node.op for node in graph.node).items()
-            ),
-        }
+    return checkpoint_of(graph, weights, with_all_weights)
+
+
+def _facts(graph: Any) -> dict[str, str]:
+    tf = import_tensorflow("Reading a TensorFlow graph")
+    inputs = (n for n in graph.node if n.op == "Placeholder")
+    counts = Counter(node.op for node in graph.node)
+    return {
+        "Graph": f"{len(graph.node)} nodes, producer {graph.versions.producer}",
+        "Inputs": "; ".join(
+            f"{n.name} {_shape(n.attr['shape'].shape) if 'shape' in n.attr else None} "
+            f"{tf.as_dtype(n.attr['dtype'].type).name}"
+            for n in inputs
+        ),
+        "Operators": ", ".join(f"{op} {count}" for op, count in counts.items()),
+    }
+
+
+def export_of(graph: Any, with_all_weights: Callable[[], Any]) -> Export:
+    """What `summary`, `ls` and `graph` show of a graph, and what `snap` runs."""
+    tf = import_tensorflow("Reading a TensorFlow graph")
 
     def run(node: str, feed: Any) -> dict[str, Any]:
         return graphdef_run.run(with_all_weights(), node, feed)
 
+    with exported.parsing("a GraphDef"):
+        return Export(
+            _facts(graph), functools.cache(lambda: _graph(tf, with_all_weights())), run=run
+        )
+
+
+def checkpoint_of(
+    graph: Any,
+    weights: Mapping[str, Weight],
+    with_all_weights: Callable[[], Any],
+    outputs: Mapping[str, str] = {},
+) -> Checkpoint:
+    """`weights` has the value of each `Const` node, which `graph` itself may lack if it is large."""
     root = exported.tree_of(weights)
     paths = exported.paths_in(root)
-    constants = {name: (paths[id(weight)], weight.tensor) for name, weight in weights.items()}
-    trace = functools.cache(functools.partial(graphdef_trace.read, graph, constants))
-    export = Export(
-        facts, functools.cache(lambda: _graph(tf, with_all_weights())), run=run, trace=trace
-    )
-    return Checkpoint(root, export=export)
+    traced = {
+        name: TracedWeight(
+            paths[id(each)], recipes.Saved(paths[id(each)]), each.tensor, is_constant=True
+        )
+        for name, each in weights.items()
+        if is_float(each.tensor.dtype) and each.tensor.ndim
+    }
+
+    def read_trace(signature: str | None, selection: Selection) -> Trace:
+        return graphdef_trace.read(graph, traced, selection, outputs)
+
+    return Checkpoint(root, export=export_of(graph, with_all_weights).traced_by(read_trace))
 
 
 def _is_text(probe: Probe) -> bool:

@@ -1,4 +1,4 @@
-"""The trace of a frozen graph. Its outputs are the nodes that nothing else reads."""
+"""The trace of a graph that has no signature: a frozen one, a `.meta`, or one for TensorFlow.js."""
 
 from __future__ import annotations
 
@@ -8,49 +8,117 @@ from typing import Any
 
 import numpy as np
 
-from ...base import names
+from ...base import names, text
 from ...base.errors import KerasFileError
-from ...model.trace import Port, Trace, TracedWeight, one_or_named, upstream
-from ...tensors import recipes
-from ...tensors.tensor import Tensor, is_float
+from ...model.selection import NeedsSelectionError, Selection
+from ...model.trace import Port, Shape, Trace, TracedOp, TracedWeight, one_or_named, upstream
 from .. import exported
-from . import tf_trace
-from .graphdef_run import needed_nodes
-from .saved_model_trace import trace_of
+from . import graph_ends, tf_trace
+from .graphdef_run import needed_nodes, tensor_name
+from .saved_model_trace import TABLE_FILLERS, fill_table, trace_of
 
 _NEVER_OUTPUTS = ("NoOp", "Const", "Placeholder", "PlaceholderWithDefault", "Assert")
+_OF_LOOPS_AND_BRANCHES = ("Switch", "Enter", "Exit", "NextIteration", "TensorArraySizeV3")
 # Beside their result, these give what only a gradient needs.
-_WITH_HELPERS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+_WITH_HELPERS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", "Merge")
+_VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 
 
-def read(graph: Any, constants: Mapping[str, tuple[str, Tensor]]) -> Trace:
-    """`constants` has the path and the tensor of each `Const` node, by its name."""
+def _inferred_shape(graph: Any, name: str) -> Shape | None:
+    """TensorFlow works shapes out as it reads a graph. It runs nothing for that."""
+    import tensorflow as tf
+
+    part = tf.compat.v1.GraphDef(versions=graph.versions, library=graph.library)
+    part.node.extend(needed_nodes({node.name: node for node in graph.node}, [name], ()).values())
+    try:
+        with tf.Graph().as_default():
+            (tensor,) = tf.import_graph_def(part, return_elements=[tensor_name(name)])
+    except (tf.errors.OpError, ValueError):
+        return None
+    return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
+
+
+def _unread_ops(graph: Any, ops: Mapping[str, TracedOp]) -> list[TracedOp]:
+    """Those that nothing else reads, and that an input leads to."""
+    read = {each.lstrip("^").partition(":")[0] for node in graph.node for each in node.input}
+    unread = [op for name, op in ops.items() if name not in read and op.type not in _NEVER_OUTPUTS]
+    fed: set[TracedOp] = set()
+    for op in upstream(map(Port, unread)):
+        if op.type == "Placeholder" or any(port.op in fed for port in op.inputs):
+            fed.add(op)
+
+    def is_left_over(op: TracedOp) -> bool:
+        """A branch marks both its sides with an Identity, though only one may be used."""
+        source = op.inputs[0].op if op.type == "Identity" else op
+        return source.type in _OF_LOOPS_AND_BRANCHES and (op.type, source.type) != (
+            "Identity",
+            "Exit",
+        )
+
+    return [op for op in unread if op in fed and not is_left_over(op)]
+
+
+def _no_clear_output(ops: list[TracedOp], selection: Selection) -> KerasFileError:
+    likely = graph_ends.likely_outputs(ops)
+    reason = "it is a graph for training, which does not say what the model's output is."
+    if not likely:
+        return KerasFileError(f"{reason} `ls` lists its nodes. Name the output with `extract`.")
+    steering = graph_ends.steering_inputs([Port(likely[0])])
+    bound = {name: value for name, value in steering.items() if name not in selection.bound}
+    return NeedsSelectionError(
+        f"{reason} The likely nodes are {text.quoted(op.name for op in likely)}.",
+        Selection((likely[0].name,), bound=bound),
+    )
+
+
+def _own_outputs(graph: Any, ops: Mapping[str, TracedOp], selection: Selection) -> Any:
+    if any(op.inputs and "Apply" in op.type for op in ops.values()):
+        raise _no_clear_output(list(ops.values()), selection)
+    ends = [op for op in _unread_ops(graph, ops) if not graph_ends.is_for_training(op)]
+    if any("CrossEntropy" in op.type for op in upstream(map(Port, ends))):
+        raise _no_clear_output(list(ops.values()), selection)
+    outputs = {
+        names.numbered(op.name.replace("/", "_"), number): Port(op, number)
+        for op in ends
+        for number in range(1 if op.type in _WITH_HELPERS else len(op.dtypes) or 1)
+    }
+    if not outputs:
+        raise KerasFileError("its graph has no input, or no output.")
+    return one_or_named(outputs)
+
+
+def read(
+    graph: Any,
+    weights: Mapping[str, TracedWeight],
+    selection: Selection,
+    outputs: Mapping[str, str] = {},
+) -> Trace:
+    """
+    Args:
+        weights: By the name of each one's node, which is a constant or a variable.
+        outputs: The tensor of each of the model's outputs, if the file lists those.
+    """
     with exported.parsing("a GraphDef"):
-        read_nodes = {each.lstrip("^").partition(":")[0] for n in graph.node for each in n.input}
-        ends = [
-            n.name for n in graph.node if n.name not in read_nodes and n.op not in _NEVER_OUTPUTS
-        ]
-        needed = needed_nodes({node.name: node for node in graph.node}, ends, ())
-        if variables := [name for name, node in needed.items() if node.op.startswith("Var")]:
-            raise KerasFileError(
-                f"it is not frozen: {variables[0]!r} is a variable, whose values are not in it."
-            )
         flattener = tf_trace.Flattener(graph.library)
-        found = flattener.add_nodes((node for node in graph.node if node.name in needed), {}).ops
-        for name, (path, tensor) in constants.items():
-            if name in found and is_float(tensor.dtype) and tensor.ndim:
-                found[name].weight = TracedWeight(
-                    path, recipes.Saved(path), tensor, is_constant=True
-                )
-                found[name].constant = functools.partial(np.asarray, tensor)
-        inputs = {name: op for name, op in found.items() if op.type == "Placeholder"}
-        if not inputs or not ends:
-            raise KerasFileError("its graph has no input, or no output.")
-        # A graph may end in nodes that only read constants, and those are no outputs.
-        outputs = {
-            names.numbered(name.replace("/", "_"), number): Port(found[name], number)
-            for name in ends
-            for number in range(1 if found[name].type in _WITH_HELPERS else len(found[name].dtypes))
-            if any(op.type == "Placeholder" for op in upstream([Port(found[name])]))
-        }
-        return trace_of(flattener, one_or_named(inputs), one_or_named(outputs), graph)
+        found = flattener.add_nodes(graph.node, {})
+        for name, op in found.ops.items():
+            op.weight = weights.get(name) if op.type in ("Const", *_VARIABLES) else None
+            if op.weight and op.type == "Const":
+                op.constant = functools.partial(np.asarray, op.weight.tensor)
+        for op in (op for op in found.ops.values() if op.type in TABLE_FILLERS):
+            fill_table(op.inputs[0].op, op)
+        listed = {key: found.port(reference) for key, reference in outputs.items()}
+        if selection.outputs or listed:
+            ends = listed and one_or_named(listed)
+        else:
+            ends = _own_outputs(graph, found.ops, selection)
+        inputs = {name: op for name, op in found.ops.items() if op.type == "Placeholder"}
+        shape_of = functools.partial(_inferred_shape, graph)
+        trace = trace_of(
+            flattener, (inputs, ends), graph, selection, shape_of, keeps_unused_inputs=False
+        )
+    if unsaved := [op.name for op in trace.ops if op.type in _VARIABLES and not op.weight]:
+        raise KerasFileError(
+            f"it is not frozen: {unsaved[0]!r} is a variable, whose values are not in it."
+        )
+    return trace

@@ -35,15 +35,9 @@ def with_keras_model(variables: Checkpoint, folder: Path) -> Checkpoint:
         item._replace(name=objects.metadata.get(number, {}).get("name"))
         for number, item in enumerate(variables.export.objects)
     ]
-    trace = functools.cache(functools.partial(read_with_training, objects))
+    export = replace(variables.export, objects=named, signatures=signatures_of(objects))
     variables = replace(
-        variables,
-        export=replace(
-            variables.export,
-            objects=named,
-            trace=trace,
-            signatures=signatures_of(objects),
-        ),
+        variables, export=export.traced_by(functools.partial(read_with_training, objects))
     )
     if config is None:
         training_config = objects.metadata.get(0, {}).get("training_config")

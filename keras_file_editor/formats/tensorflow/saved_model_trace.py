@@ -10,27 +10,28 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
 
-from ...base import limits, names
+from ...base import limits, names, text
 from ...base.errors import KerasFileError
 from ...base.ordering import inputs_first
 from ...model import layer_facts, trace
 from ...model.config import read_config
 from ...model.entries import is_entry
-from ...model.trace import Port, Table, Trace, TracedLayer, TracedOp, TracedWeight
+from ...model.selection import NeedsSelectionError, Selection
+from ...model.trace import Port, Shape, Table, Trace, TracedLayer, TracedOp, TracedWeight
 from ...tensors import recipes
 from .. import exported
-from . import tf_trace, tf_trace_run
+from . import graph_ends, tf_frames, tf_selection, tf_trace, tf_trace_run
 from .graphdef_run import needed_nodes
 from .saved_model_objects import Objects
 
 _OTHER_WAYS_TO_THE_SAME = ("keras_api", "signatures", "optimizer", "metrics", "layer_metrics")
 _HOW_TO_CHOOSE = "Choose one with `signature=` (`--signature`)."
-_TABLE_FILLERS = ("LookupTableImportV2", "InitializeTableV2")
+TABLE_FILLERS = ("LookupTableImportV2", "InitializeTableV2")
 
 
 def signatures_of(objects: Objects) -> list[str]:
@@ -54,6 +55,17 @@ def structure_of(value: Any) -> Any:
     else:
         return None
     return [item for item in map(structure_of, items) if item is not None] or None
+
+
+def flags_in(value: Any) -> Iterator[bool]:
+    """The True and False among a function's arguments. `training` may be a keyword or not."""
+    kind = value.WhichOneof("kind")
+    if kind == "bool_value":
+        yield value.bool_value
+    elif kind in ("dict_value", "tuple_value"):
+        is_dict = kind == "dict_value"
+        for item in value.dict_value.fields.values() if is_dict else value.tuple_value.values:
+            yield from flags_in(item)
 
 
 def _unwrapped(nested: Any) -> Any:
@@ -130,8 +142,8 @@ class GraphReader:
         if filler := self.function_of(self.objects.child(number, "_initialize")):
             _, steps = self.flattener.finish(self.call(filler, []))
             for step in steps:
-                if step.type in _TABLE_FILLERS:
-                    _fill(table.op, step)
+                if step.type in TABLE_FILLERS:
+                    fill_table(table.op, step)
         return table
 
     def keras_function(self) -> tuple[Any, Any] | None:
@@ -230,43 +242,55 @@ class GraphReader:
         return self.objects.child(0, name) if self.objects.nodes else None
 
     def plain_function(self) -> tuple[Any, Any]:
-        """For `tf.saved_model.save` of a module whose `__call__` is a `tf.function`."""
+        """For a module whose `__call__` is a `tf.function`, as those of TensorFlow Hub are.
+
+        It is often traced for both values of `training`, and may have a trace for each input size.
+        """
         number = self.root_child("__call__")
         traced = [] if number is None else self.objects.nodes[number].function.concrete_functions
-        if len(traced) != 1:
+        arguments = {name: self.functions[name].canonicalized_input_signature for name in traced}
+        usable = [name for name in traced if not any(flags_in(arguments[name]))] or traced
+        if not usable:
             raise KerasFileError(
                 "it has no signature, as after `save_traces=False`, so nothing says what it "
                 "computes."
             )
-        described = self.functions[traced[0]]
-        specs = structure_of(described.canonicalized_input_signature)
-        inputs = self.placeholders(_unwrapped(specs))
-        results = self.call(traced[0], [*map(Port, trace.leaves(inputs))])
-        return inputs, trace.with_leaves(structure_of(described.output_signature), results)
+
+        def free_sizes(name: str) -> int:
+            shapes = (
+                tf_trace.shape_of(each.shape)
+                for each in trace.leaves(structure_of(arguments[name]))
+            )
+            return sum(shape.count(None) for shape in shapes if shape)
+
+        name = max(usable, key=free_sizes)
+        if usable[1:]:
+            self.notes.append(
+                "Its `__call__` was traced for several kinds of input. The freest is taken."
+            )
+        inputs = self.placeholders(_unwrapped(structure_of(arguments[name])))
+        results = self.call(name, [*map(Port, trace.leaves(inputs))])
+        return inputs, trace.with_leaves(
+            structure_of(self.functions[name].output_signature), results
+        )
 
     def top_level_graph(self, signature: Any, inputs: dict[str, TracedOp]) -> dict[str, Port]:
         """As TensorFlow 1 and Estimators saved it, with variables that go by their names."""
         fed = {signature.inputs[name].name: op for name, op in inputs.items()}
         wanted = {name: info.name for name, info in signature.outputs.items()}
-        fillers = [node.name for node in self.graph_def.node if node.op in _TABLE_FILLERS]
+        fillers = [node.name for node in self.graph_def.node if node.op in TABLE_FILLERS]
         needed = needed_nodes(self.nodes, [*wanted.values(), *fillers], fed)
         arguments = {name.partition(":")[0]: Port(op) for name, op in fed.items()}
         found = self.flattener.add_nodes(
             (node for node in self.graph_def.node if node.name in needed), arguments
         )
-        trained = self.trained_variables()
+        trained = trained_variables(self.objects.graph)
         for name, op in found.ops.items():
             if op.type in ("VarHandleOp", "VariableV2") and name in self.weights:
                 op.weight = self.weight(name, name in trained)
-            elif op.type in _TABLE_FILLERS:
-                _fill(op.inputs[0].op, op)
+            elif op.type in TABLE_FILLERS:
+                fill_table(op.inputs[0].op, op)
         return {name: found.port(reference) for name, reference in wanted.items()}
-
-    def trained_variables(self) -> set[str]:
-        from tensorflow.core.framework.variable_pb2 import VariableDef
-
-        listed = self.objects.graph.collection_def["trainable_variables"].bytes_list.value
-        return {VariableDef.FromString(each).variable_name.partition(":")[0] for each in listed}
 
     def layers(self) -> Iterator[TracedLayer]:
         """Every object that Keras recorded as a layer, from the whole model inwards."""
@@ -297,6 +321,13 @@ class GraphReader:
         return frozenset(path for each in below for path in stored[each].values)
 
 
+def trained_variables(meta_graph: Any) -> set[str]:
+    from tensorflow.core.framework.variable_pb2 import VariableDef
+
+    listed = meta_graph.collection_def["trainable_variables"].bytes_list.value
+    return {VariableDef.FromString(each).variable_name.partition(":")[0] for each in listed}
+
+
 def _constant(port: Port) -> np.ndarray | None:
     while port.op.type in ("Identity", "Cast"):
         port = port.op.inputs[0]
@@ -310,7 +341,7 @@ def _constant(port: Port) -> np.ndarray | None:
     return port.op.constant() if port.op.constant else None
 
 
-def _fill(table: TracedOp, filler: TracedOp) -> None:
+def fill_table(table: TracedOp, filler: TracedOp) -> None:
     keys, values = map(_constant, filler.inputs[1:])
     if keys is not None and values is not None:
         table.attributes = {**table.attributes, "table": Table(keys, values)}
@@ -322,22 +353,43 @@ def assigned_by(ops: list[TracedOp]) -> frozenset[str]:
     return frozenset(weight.path for weight in targets if weight)
 
 
+def _require_no_steering(outputs: list[Port]) -> None:
+    if steering := graph_ends.steering_inputs(outputs):
+        raise NeedsSelectionError(
+            f"its input {text.quoted(steering)} only steers training, and needs a value.",
+            Selection(bound=steering),
+        )
+
+
 def trace_of(
-    flattener: tf_trace.Flattener, inputs: Any, outputs: Any, graph_def: Any, **more: Any
+    flattener: tf_trace.Flattener,
+    ends: tuple[Any, Any],
+    graph_def: Any,
+    selection: Selection,
+    shape_of: Callable[[str], Shape | None] = lambda name: None,
+    keeps_unused_inputs: bool = True,
+    **more: Any,
 ) -> Trace:
     """The trace of a graph that has been flattened. Frozen graphs come through here too."""
+    inputs, outputs = tf_selection.apply(selection, flattener, *ends, shape_of)
     ports, everything = flattener.finish(trace.leaves(outputs))
+    if any(selection) or not keeps_unused_inputs:
+        inputs = tf_selection.needed_inputs(inputs, tf_frames.needed_to_run(ports))
+    everything = tf_frames.those_that_may_run(everything)
     tf_trace_run.require_harmless(ports, everything, graph_def.library)
+    _require_no_steering(ports)
+    ops = tf_trace_run.copy_of(ports)
+    runner = functools.partial(tf_trace_run.SessionRunner, trace.leaves(inputs), ops, graph_def)
+    tf_frames.restructure(ports)
     assigned = assigned_by(everything)
-    runner = functools.partial(tf_trace_run.SessionRunner, trace.leaves(inputs), ports, graph_def)
     return Trace(inputs, trace.with_leaves(outputs, ports), runner, assigned=assigned, **more)
 
 
-def read(objects: Objects, signature: str | None = None) -> Trace:
+def read(objects: Objects, signature: str | None, selection: Selection) -> Trace:
     """Raises `NotRunnableError` if the graph does anything but compute."""
     with exported.parsing("a SavedModel's graph"):
         reader = GraphReader(objects)
-        inputs, outputs = reader.ends(signature)
+        ends = reader.ends(signature)
         more: dict[str, Any] = {"layers": list(reader.layers()), "notes": reader.notes}
         more["makes_masks"] = any(op.type == "NotEqual" for op in reader.flattener.made)
-        return trace_of(reader.flattener, inputs, outputs, reader.graph_def, **more)
+        return trace_of(reader.flattener, ends, reader.graph_def, selection, **more)

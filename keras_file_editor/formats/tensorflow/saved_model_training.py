@@ -8,22 +8,12 @@ from functools import cache, partial
 from typing import Any
 
 from ...base.errors import KerasFileError
+from ...model.selection import Selection
 from ...model.trace import Port, Runner, Trace, TracedLayer, TracedOp, Training, leaves
 from .. import exported
 from . import saved_model_trace, tf_trace_run
 from .saved_model_objects import Objects
-from .saved_model_trace import GraphReader, assigned_by, structure_of
-
-
-def _flags(value: Any) -> Iterator[bool]:
-    """The True and False among a function's arguments. `training` may be a keyword or not."""
-    kind = value.WhichOneof("kind")
-    if kind == "bool_value":
-        yield value.bool_value
-    elif kind in ("dict_value", "tuple_value"):
-        is_dict = kind == "dict_value"
-        for item in value.dict_value.fields.values() if is_dict else value.tuple_value.values:
-            yield from _flags(item)
+from .saved_model_trace import GraphReader, assigned_by, flags_in, structure_of
 
 
 def _function_for(reader: GraphReader, is_training: bool, input_count: int) -> str | None:
@@ -31,7 +21,7 @@ def _function_for(reader: GraphReader, is_training: bool, input_count: int) -> s
     for name in [] if number is None else reader.objects.nodes[number].function.concrete_functions:
         arguments = reader.functions[name].canonicalized_input_signature
         takes_the_inputs = len(leaves(structure_of(arguments))) == input_count
-        if takes_the_inputs and list(_flags(arguments)) == [is_training]:
+        if takes_the_inputs and list(flags_in(arguments)) == [is_training]:
             return str(name)
     return None
 
@@ -62,7 +52,9 @@ def _read(objects: Objects, inference: Trace, is_training: bool) -> Training | N
 
     def runner(**options: Any) -> Runner:
         tf_trace_run.require_harmless(ports, everything, library)
-        return tf_trace_run.SessionRunner(inputs, ports, reader.graph_def, **options)
+        return tf_trace_run.SessionRunner(
+            inputs, tf_trace_run.copy_of(ports), reader.graph_def, **options
+        )
 
     def draws(op: TracedOp) -> bool:
         return any("Random" in each for each in tf_trace_run.types_run_by(op, library))
@@ -86,9 +78,9 @@ def _read_if_possible(objects: Objects, inference: Trace, is_training: bool) -> 
         return None
 
 
-def read_with_training(objects: Objects, signature: str | None = None) -> Trace:
+def read_with_training(objects: Objects, signature: str | None, selection: Selection) -> Trace:
     """The SavedModel's trace. Its training functions are read when they are first asked for."""
-    inference = saved_model_trace.read(objects, signature)
-    if signature or not inference.layers:
+    inference = saved_model_trace.read(objects, signature, selection)
+    if signature or any(selection) or not inference.layers:
         return inference
     return replace(inference, training=cache(partial(_read_if_possible, objects, inference)))

@@ -19,7 +19,7 @@ from ...tensors.tensor import ComputedTensor, as_dtype
 from .. import exported
 from ..exported import import_tensorflow
 from ..interface import Format
-from . import saved_model
+from . import meta_graph, saved_model
 from .saved_model_objects import GRAPH_FILE
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -180,6 +180,8 @@ def read(prefix: str, files: Files) -> Checkpoint:
     )
     if Path(prefix).parts[-2:] == ("variables", "variables"):
         return saved_model.with_keras_model(variables, Path(prefix).parent.parent)
+    if not graph and (meta := Path(f"{prefix}.meta")).is_file():
+        return meta_graph.with_its_graph(variables, meta)
     return variables
 
 

@@ -1,7 +1,7 @@
 """From TensorFlow's graphs and functions to one flat list of `TracedOp`s.
 
 Each call of a function is replaced by that function's operations. A loop or a branch stays one
-operation, which names its functions.
+operation, with its functions as subgraphs.
 """
 
 from __future__ import annotations
@@ -16,9 +16,11 @@ import numpy as np
 from ...base import limits
 from ...base.errors import KerasFileError
 from ...base.ordering import inputs_first
-from ...model.trace import Port, Shape, TracedOp, upstream
+from ...model.trace import Port, Shape, Subgraph, TracedOp, upstream
+from .. import exported
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_WITH_SUBGRAPHS = {"While": ("cond", "body"), "If": ("then_branch", "else_branch"), "Case": ()}
 # What stands in for a call, until its results are connected with their users.
 _RESULTS = "the results of a call"
 
@@ -95,6 +97,7 @@ class Flattener:
     """
 
     def __init__(self, library: Any) -> None:
+        self._library = library
         self._functions = {function.signature.name: function for function in library.function}
         self._run_before: dict[TracedOp, list[TracedOp]] = {}
         self.made: list[TracedOp] = []
@@ -118,11 +121,32 @@ class Flattener:
             shapes = [shape_of(node.attr["shape"].shape)]
         op = self._new(scope + node.name, node.op, attributes=attributes, definition=node)
         op.dtypes, op.shapes = dtypes, shapes
+        op.output_names = [op.name, *(f"{op.name}:{number}" for number in range(1, len(dtypes)))]
+        if node.op.removeprefix("Stateless") in _WITH_SUBGRAPHS:
+            op.subgraphs = functools.cache(functools.partial(self._subgraphs_of, op))
         if node.op == "Const":
             tensor = node.attr["value"].tensor
             op.constant = functools.cache(functools.partial(constant_value, tensor))
             op.shapes = [shape_of(tensor.tensor_shape)]
         return op
+
+    def _subgraphs_of(self, op: TracedOp) -> dict[str, Subgraph]:
+        attributes, subgraphs = op.definition.attr, {}
+        keys = _WITH_SUBGRAPHS[op.type.removeprefix("Stateless")]
+        named = {key: attributes[key].func.name for key in keys}
+        if not keys:
+            named = {str(n): each.name for n, each in enumerate(attributes["branches"].list.func)}
+        with exported.parsing("a TensorFlow graph"):
+            for key, name in named.items():
+                inner, function = Flattener(self._library), self._functions[name]
+                arguments = [
+                    Port(inner.placeholder(each.name, None, dtype_name(each.type)))
+                    for each in function.signature.input_arg
+                ]
+                results = inner.call(function, arguments, "/".join(op.scope))
+                outputs, _ = inner.finish([Port(results, n) for n in range(len(results.inputs))])
+                subgraphs[key] = Subgraph(arguments, outputs)
+        return subgraphs
 
     def _called(self, node: Any) -> Any:
         return self._functions.get(node.attr["f"].func.name if node.op in _CALLS else node.op)
@@ -185,6 +209,9 @@ class Flattener:
         everything = [op for op in everything if op.type != _RESULTS]
         for op in everything:
             op.inputs = [*map(source, op.inputs)]
+            op.control_inputs = [
+                each for each in self._run_before.get(op, ()) if each.type != _RESULTS
+            ]
         outputs = [*map(source, outputs)]
         _require_sound(outputs)
         return outputs, everything
@@ -193,7 +220,7 @@ class Flattener:
 def _require_sound(outputs: Sequence[Port]) -> None:
     ops = upstream(outputs)
     if any(op.type == "NextIteration" for op in ops):
-        return  # This is how TensorFlow 1 wrote a loop, which is refused by its name.
+        return  # This is how TensorFlow 1 wrote a loop, which `tf_frames.py` reads.
     done: set[TracedOp] = set()
     for op in ops:
         if not done.issuperset(port.op for port in op.inputs):

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...base import limits
 from ...model import elementwise
+from ...model.selection import NeedsSelectionError, cut_without
 from ...model.trace import (
     FIXED_DRAWS,
     NotRunnableError,
@@ -22,8 +24,8 @@ from ...model.trace import (
     Table,
     TracedOp,
     listed_by_place,
-    upstream,
 )
+from .tf_frames import needed_to_run, pivots_of
 
 _COMPUTING = """
     Add AddN All Angle Any ArgMax ArgMin AsString AvgPool AvgPool3D BatchMatMul BatchMatMulV2
@@ -47,7 +49,8 @@ _COMPUTING = """
     While EmptyTensorList OptionalFromValue OptionalNone TensorListFromTensor TensorListGetItem
     TensorListLength TensorListPushBack TensorListReserve TensorListSetItem TensorListStack
 
-    Enter Exit LoopCond Merge NextIteration Switch TensorArrayGatherV3 TensorArrayReadV3
+    Enter Exit LoopCond Merge NextIteration RefEnter RefSwitch Switch
+    TensorArrayGatherV3 TensorArrayReadV3
     TensorArrayScatterV3 TensorArraySizeV3 TensorArrayV3 TensorArrayWriteV3
 
     Dequantize QuantizeDownAndShrinkRange QuantizeV2 QuantizedAdd QuantizedAvgPool QuantizedBiasAdd
@@ -94,7 +97,7 @@ def _functions_used(ops: Iterable[TracedOp], library: Any) -> Iterator[tuple[Tra
 
 def types_run_by(op: TracedOp, library: Any) -> set[str]:
     """The operation's own type, and for a loop or a branch also those in its functions."""
-    if not op.type.endswith(("While", "If", "Case")):
+    if not op.subgraphs:
         return {op.type}
     return {op.type, *(n.op for _, each in _functions_used([op], library) for n in each.node_def)}
 
@@ -123,30 +126,39 @@ def require_harmless(outputs: Sequence[Port], everything: list[TracedOp], librar
             f"its graph has {listed_by_place(outward)}, which could touch files, call Python or "
             "reach a network. So it is not run."
         )
-    needed = upstream(outputs)
+    needed = needed_to_run(outputs)
     unknown = [op for op in needed if op.type not in ALLOWED]
     for op, function in _functions_used(needed, library):
         unknown += [TracedOp(op.name, n.op) for n in function.node_def if n.op not in ALLOWED]
     if unknown:
-        raise NotRunnableError(
+        raise NeedsSelectionError(
             f"its graph has {listed_by_place(unknown)}. Only operations that are known to do "
-            "nothing but compute are run."
+            "nothing but compute are run.",
+            cut_without([op for op in needed if op.type not in ALLOWED], list(outputs)),
         )
     for shape in (shape for op in needed if not op.weight for shape in op.shapes if shape):
         limits.check_tensor(shape)
 
 
+def copy_of(outputs: Sequence[Port]) -> list[TracedOp]:
+    """What a session needs for these outputs, as it is now. Each keeps its position."""
+    ops = needed_to_run(outputs)
+    return [replace(op, control_inputs=pivots_of(op)) for op in ops]
+
+
 class SessionRunner:
-    """A `Runner` with a TensorFlow session of its own."""
+    """A `Runner` with a TensorFlow session of its own. `ops` is from `copy_of`."""
 
     def __init__(
-        self, inputs: list[TracedOp], outputs: list[Port], graph: Any, has_fixed_draws: bool = False
+        self, inputs: list[TracedOp], ops: list[TracedOp], graph: Any, has_fixed_draws: bool = False
     ) -> None:
         import tensorflow as tf
 
-        self._tf, self._inputs, self._ops = tf, inputs, upstream(outputs)
+        self._tf, self._inputs = tf, inputs
+        self._ops = [op for op in ops if op.type != "Placeholder"]
         # As constants of the graph, TensorFlow would keep several copies of these.
-        self._fed_weights = {op: op.weight for op in self._ops if op.weight and op.type == "Const"}
+        constants = (op for op in self._ops if op.type == "Const" and not op.control_inputs)
+        self._fed_weights = {op: op.weight for op in constants if op.weight}
         part = tf.compat.v1.GraphDef(versions=graph.versions)
         part.library.function.extend(f for _, f in _functions_used(self._ops, graph.library))
         for op in dict.fromkeys([*inputs, *self._ops]):
@@ -186,8 +198,12 @@ class SessionRunner:
             node.op = op.type
             for key in (key for key in op.definition.attr if not key.startswith("_")):
                 node.attr[key].CopyFrom(op.definition.attr[key])
+            if op.weight and op.type == "Const":  # Nothing can be fed inside a loop.
+                tensor = self._tf.make_tensor_proto(np.asarray(op.weight.tensor))
+                node.attr["value"].tensor.CopyFrom(tensor)
         node.name = f"op{op.position}"
         node.input.extend(f"op{port.op.position}:{port.number}" for port in op.inputs)
+        node.input.extend(f"^op{each.position}" for each in op.control_inputs)
         if "shared_name" in node.attr or op.type in ("VarHandleOp", "HashTableV2"):
             node.attr["shared_name"].s = node.name.encode()  # Two variables may have one name.
 

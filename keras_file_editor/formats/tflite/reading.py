@@ -30,10 +30,11 @@ def read(window: Window) -> Checkpoint:
             model.facts(),
             functools.cache(model.graph),
             kernels_start_with_outputs=True,
-            trace=functools.cache(functools.partial(tflite_trace.read, model, constants)),
             signatures=list(tflite_trace.signatures_of(model)),
         )
-        return Checkpoint(root, export=export)
+        return Checkpoint(
+            root, export=export.traced_by(functools.partial(tflite_trace.read, model, constants))
+        )
 
 
 FORMAT = Format(

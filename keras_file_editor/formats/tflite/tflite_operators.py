@@ -13,7 +13,8 @@ import numpy as np
 
 from ...base.errors import KerasFileError
 from ...model import elementwise
-from ...model.trace import Port
+from ...model.trace import Port, Subgraph
+from .tflite_stepwise import LIST_OPERATORS
 
 _ACTIVATIONS = {1: "Relu", 3: "Relu6", 4: "Tanh"}
 _RELU_N1_TO_1 = 2
@@ -34,6 +35,8 @@ class Operator(Protocol):
         """That input, with its axes in this order, and then in this shape."""
 
     def optional(self, number: int) -> Port | None: ...
+
+    def subgraph(self, number: int) -> Subgraph: ...
 
 
 Lowering = Callable[[Operator], Port]
@@ -66,7 +69,8 @@ _OPERATIONS = {
             *("ONE_HOT", "PACK", "PAD", "RANGE", "RANK", "RESIZE_BILINEAR", "REVERSE_V2", "SELECT"),
             *("RESIZE_NEAREST_NEIGHBOR", "SELECT_V2", "SHAPE", "SLICE", "SPACE_TO_DEPTH", "SPLIT"),
             *("SPLIT_V", "SQUARED_DIFFERENCE", "SQUEEZE", "STRIDED_SLICE", "SUM", "TILE"),
-            *("TRANSPOSE", "UNPACK", "ZEROS_LIKE"),
+            *("TRANSPOSE", "UNPACK", "ZEROS_LIKE", "BROADCAST_ARGS", "REVERSE_SEQUENCE"),
+            *("COMPLEX_ABS", "REAL", "IMAG"),
         )
     },
     **{f"REDUCE_{name.upper()}": name for name in ("Max", "Min", "Prod", "Any", "All")},
@@ -77,7 +81,9 @@ _OPERATIONS = {
     "PRELU": "PRelu",
     "QUANTIZE": "Identity",
     "SPACE_TO_BATCH_ND": "SpaceToBatchND",
+    "RFFT2D": "RFFT2D",
     "TOPK_V2": "TopKV2",
+    **{name: name.removeprefix("Flex") for name in LIST_OPERATORS},
 }
 # {TFLite's option: TensorFlow's attribute}. An operator has those that its options have.
 _ATTRIBUTES = {
@@ -87,6 +93,8 @@ _ATTRIBUTES = {
     "adjX": "adj_x",
     "adjY": "adj_y",
     "alignCorners": "align_corners",
+    "batchDim": "batch_dim",
+    "seqDim": "seq_dim",
     "blockSize": "block_size",
     "halfPixelCenters": "half_pixel_centers",
     "keepDims": "keep_dims",
@@ -250,3 +258,50 @@ def _pooling(op_type: str) -> Lowering:
 
 
 LOWERINGS |= {"MAX_POOL_2D": _pooling("MaxPool"), "AVERAGE_POOL_2D": _pooling("AvgPool")}
+
+
+@lowers("WHILE", "IF")
+def _loop_or_branch(op: Operator) -> Port:
+    options = op.options
+    if hasattr(options, "bodySubgraphIndex"):
+        op_type, numbers = (
+            "While",
+            {"cond": options.condSubgraphIndex, "body": options.bodySubgraphIndex},
+        )
+    else:
+        op_type, numbers = (
+            "If",
+            {"then_branch": options.thenSubgraphIndex, "else_branch": options.elseSubgraphIndex},
+        )
+    subgraphs = {name: op.subgraph(number) for name, number in numbers.items()}
+    result = op.emit(op_type, *op.inputs)
+    result.op.subgraphs = lambda: subgraphs
+    return result
+
+
+@lowers("DYNAMIC_UPDATE_SLICE")
+def _update_slice(op: Operator) -> Port:
+    return op.emit("DynamicUpdateSlice", *op.inputs)
+
+
+@lowers("UNIDIRECTIONAL_SEQUENCE_LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN")
+def _fused_layer(op: Operator) -> Port:
+    """An LSTM's inputs 1 to 4 are its gates' kernels, 5 to 8 their recurrent ones, 12 to 15 biases."""
+    is_an_lstm = hasattr(op.options, "cellClip")
+    gates = [(n, n + 4, n + 11) for n in range(1, 5)] if is_an_lstm else [(1, 2, 3)]
+    of_other_kinds = (9, 10, 11, 16, 17, 20, 21, 22, 23) if is_an_lstm else ()
+    if not op.optional(1) or any(map(op.optional, of_other_kinds)):
+        raise KerasFileError(
+            "its LSTM has peepholes, a projection, a normalization or a coupled gate."
+        )
+    weights = [
+        each
+        for a, b, bias in gates
+        for each in (op.kernel(a, (1, 0)), op.kernel(b, (1, 0)), op.optional(bias))
+    ]
+    activation = _ACTIVATIONS.get(op.options.fusedActivationFunction, "linear").lower()
+    settings = {"time_major": op.options.timeMajor, "activation": activation}
+    settings["cell_clip"] = op.options.cellClip if is_an_lstm else 0
+    return op.emit(
+        "SequenceLSTM" if is_an_lstm else "SequenceRNN", op.optional(0), *weights, **settings
+    )

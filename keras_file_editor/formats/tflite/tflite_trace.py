@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...base import limits
+from ...model.addressing import suggest
+from ...model.selection import BadSelectionError, Selection, constant_for
 from ...model.trace import (
     Levels,
     NotRunnableError,
     Port,
     Shape,
+    Subgraph,
     Trace,
     TracedOp,
     TracedWeight,
     leaves,
     one_or_named,
+    upstream,
 )
 from ...tensors import recipes
 from ...tensors.surgery import Operator
@@ -27,10 +32,12 @@ from ...tensors.tensor import ArrayTensor, Tensor, is_float
 from .. import exported
 from .tflite_model import TfliteModel, listed, text_of
 from .tflite_operators import LOWERINGS
-from .tflite_run import InterpreterRunner
+from .tflite_run import InterpreterRunner, as_a_whole, in_steps
 
 # Where such an operator's output cannot go below zero, that limit has taken the place of a ReLU.
 _MAY_HIDE_A_RELU = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "ADD")
+_NEED_A_STEPWISE_RUN = re.compile(r"^Flex|^WHILE|^UNIDIRECTIONAL")
+_WITH_LISTS = "the file's graph (LiteRT ran its built-in operators, and NumPy its TensorFlow lists)"
 
 
 def _steps(tensor: Any) -> list[float]:
@@ -64,9 +71,14 @@ class _Reader:
     """It is also the `Operator` that each lowering gets."""
 
     def __init__(
-        self, model: TfliteModel, constants: Mapping[str, tuple[str, Tensor]], subgraph: int
+        self,
+        model: TfliteModel,
+        constants: Mapping[str, tuple[str, Tensor]],
+        number: int,
+        depth: int = 0,
     ) -> None:
-        self.model, self.constants, self.subgraph = model, constants, subgraph
+        limits.check(depth, limits.CALL_DEPTH, "The nesting of its subgraphs")
+        self.model, self.constants, self.number, self.depth = model, constants, number, depth
         self.ports: dict[int, Port] = {}
         self.levels: dict[Port, Levels] = {}
         self.without_height: dict[
@@ -80,7 +92,7 @@ class _Reader:
         self.scope = ""
 
     def tensor(self, index: int) -> Any:
-        return self.model.tensors[self.subgraph, index]
+        return self.model.tensors[self.number, index]
 
     def dtype(self, index: int) -> str:
         kind = self.model.kind(self.tensor(index))
@@ -106,7 +118,7 @@ class _Reader:
 
     def port(self, index: int) -> Port:
         if index not in self.ports:
-            path, stored = self.constants[self.model.names[self.subgraph, index]]
+            path, stored = self.constants[self.model.names[self.number, index]]
             tensor = self.tensor(index)
             if tensor.sparsity is not None:
                 raise NotRunnableError(
@@ -141,12 +153,32 @@ class _Reader:
             port = self.emit("Transpose", port, list(axes))
             return port if shape is None else self.emit("Reshape", port, shape)
         # The converter names a kernel after its layer, as in `model/conv2d_1/Conv2D`.
-        scopes = self.model.names[self.subgraph, self.indices[number]].partition(";")[0].split("/")
+        scopes = self.model.names[self.number, self.indices[number]].partition(";")[0].split("/")
         self.scope = scopes[-2] if scopes[1:] and scopes[-1].isalnum() else ""
         weight = port.op.weight.rewritten(functools.partial(recipes.Transposed, axes=axes))
         if shape is not None and tuple(shape) != weight.tensor.shape:
             weight = weight.rewritten(functools.partial(recipes.Reshaped, shape=tuple(shape)))
         return self.weight_port(weight)
+
+    def subgraph(self, number: int) -> Subgraph:
+        inner, graph = (
+            _Reader(self.model, self.constants, number, self.depth + 1),
+            self.model.subgraphs[number],
+        )
+        inner.count = self.count
+        arguments = [inner.add_input(f"argument {index}", index) for index in listed(graph.inputs)]
+        for operator in listed(graph.operators):
+            inner.add(operator)
+        self.count = inner.count
+        self.has_quantized_weights |= inner.has_quantized_weights
+        return Subgraph(arguments, [*map(inner.port, listed(graph.outputs))])
+
+    def add_input(self, name: str, index: int) -> Port:
+        port = self.new(
+            name, "Placeholder", dtypes=[self.dtype(index)], shapes=[_shape(self.tensor(index))]
+        )
+        self.note(index, port)
+        return port
 
     def levels_of(self, index: int) -> Levels | None:
         tensor = self.tensor(index)
@@ -160,12 +192,16 @@ class _Reader:
         if levels := self.levels_of(index):
             self.levels.setdefault(port, levels)
 
-    def add(self, code: str, operator: Any) -> None:
-        outputs = listed(operator.outputs)
+    def add(self, operator: Any) -> None:
+        code, outputs = self.model.codes[operator.opcodeIndex], listed(operator.outputs)
         self.options = operator.builtinOptions or operator.builtinOptions2
         self.indices, self.scope = listed(operator.inputs), ""
         self.dtypes, first_new = [*map(self.dtype, outputs)], self.count
-        result = LOWERINGS[code](self)
+        if code not in LOWERINGS:  # It is refused by its name, once it is known where it lies.
+            known = [index for index in self.indices if index in self.ports]
+            result = self.emit(code, *map(self.port, known))
+        else:
+            result = LOWERINGS[code](self)
         levels = self.levels_of(outputs[0])
         is_bare = not getattr(self.options, "fusedActivationFunction", 0)
         if code in _MAY_HIDE_A_RELU and is_bare and levels and levels.lowest == 0:
@@ -174,6 +210,7 @@ class _Reader:
             )
         if result.op.position > first_new and result.op.inputs:
             result.op.shapes = [_shape(self.tensor(index)) for index in outputs]
+            result.op.output_names = [self.model.names[self.number, index] for index in outputs]
         if "CONV" in code and result.op.type == "ExpandDims" and levels:
             self.without_height[result.op.inputs[0]] = outputs[0]
             self.levels[result.op.inputs[0]] = levels
@@ -185,14 +222,14 @@ class _Reader:
         is one.
         """
         graph, signatures = (
-            self.model.subgraphs[self.subgraph],
+            self.model.subgraphs[self.number],
             listed(self.model.model.signatureDefs),
         )
-        named = [getattr(each, side) for each in signatures if each.subgraphIndex == self.subgraph]
+        named = [getattr(each, side) for each in signatures if each.subgraphIndex == self.number]
         names = {end.tensorIndex: text_of(end.name) for end in listed(named[0])} if named else {}
         return {
             names.get(index)
-            or self.model.names[self.subgraph, index].replace("/", "_").replace(":", "_"): index
+            or self.model.names[self.number, index].replace("/", "_").replace(":", "_"): index
             for index in listed(getattr(graph, side))
         }
 
@@ -202,46 +239,119 @@ def signatures_of(model: TfliteModel) -> dict[str, int]:
     return {text_of(s.signatureKey): s.subgraphIndex for s in listed(model.model.signatureDefs)}
 
 
+def _selected_ends(
+    reader: _Reader, selection: Selection
+) -> tuple[dict[str, int], dict[str, int], dict[int, np.ndarray]]:
+    """(the inputs, the outputs, the values of those that are bound)"""
+    sources, ends = reader.ends("inputs"), reader.ends("outputs")
+    known = {
+        name: index
+        for (number, index), name in reader.model.names.items()
+        if number == reader.number
+    }
+    known |= sources | ends
+
+    def index_of(name: str, among: Mapping[str, int] = known) -> int:
+        if name not in among:
+            raise BadSelectionError(
+                f"its graph has no such tensor as {name!r}. {suggest(name, among, 'ls()')}"
+            )
+        return among[name]
+
+    def keyed(chosen: Sequence[str]) -> dict[str, int]:
+        return {re.sub(r"\W", "_", name): index_of(name) for name in chosen}
+
+    bound = {}
+    for name, value in selection.bound.items():
+        index = index_of(name, {key: n for key, n in known.items() if n in sources.values()})
+        bound[index] = constant_for(name, value, _shape(reader.tensor(index)), reader.dtype(index))
+    cut = keyed(selection.inputs)
+    kept = {name: index for name, index in sources.items() if index not in (*bound, *cut.values())}
+    return kept | cut, keyed(selection.outputs) or ends, bound
+
+
+def _operators_between(graph: Any, sources: Collection[int], ends: Iterable[int]) -> list[Any]:
+    needed, kept = set(ends) - set(sources), []
+    for operator in reversed(listed(graph.operators)):
+        if needed.intersection(listed(operator.outputs)):
+            kept.append(operator)
+            needed.update(set(listed(operator.inputs)).difference(sources))
+    return kept[::-1]
+
+
+def _notes_on(ops: list[TracedOp]) -> Iterator[str]:
+    fused = [op for op in ops if op.type.startswith("Sequence")]
+    if fused:
+        yield (
+            "LiteRT carries a fused recurrent layer's state from one call to the next, unless it "
+            "is reset. The model starts each call from zeros."
+        )
+    # A cell's state grows by at most 1 in a step.
+    clips = [
+        (
+            op.attributes["cell_clip"],
+            (op.inputs[0].shape or [None] * 2)[not op.attributes["time_major"]],
+        )
+        for op in fused
+    ]
+    if reachable := [clip for clip, steps in clips if clip and (steps is None or steps > clip)]:
+        yield (
+            f"The converter made the LSTM clip its cell state at {reachable[0]:g}. Keras's LSTM "
+            "never does, so the model was compared with the graph without that clip."
+        )
+
+
 def read(
-    model: TfliteModel, constants: Mapping[str, tuple[str, Tensor]], signature: str | None = None
+    model: TfliteModel,
+    constants: Mapping[str, tuple[str, Tensor]],
+    signature: str | None,
+    selection: Selection,
 ) -> Trace:
     """`constants` has the path and the stored tensor of each constant, by its name."""
     signatures, notes = signatures_of(model), []
     chosen = signature or ("serving_default" if "serving_default" in signatures else None)
-    subgraph = signatures[chosen] if chosen else 0
-    others = [name for name, index in signatures.items() if index != subgraph]
+    number = signatures[chosen] if chosen else 0
+    others = [name for name, index in signatures.items() if index != number]
     if others and not signature:
         notes.append(
             f"The signatures {others} are left out. Choose one with `signature=` (`--signature`)."
         )
     with exported.parsing("TFLite"):
-        operators = [
-            (model.codes[op.opcodeIndex], op) for s, _, op in model.operators() if s == subgraph
-        ]
-        if unknown := [*dict.fromkeys(code for code, _ in operators if code not in LOWERINGS)]:
-            raise NotRunnableError(f"Keras has no counterpart for {', '.join(unknown)}.")
+        reader, graph = _Reader(model, constants, number), model.subgraphs[number]
+        sources, ends, bound = _selected_ends(reader, selection)
         if model.luts:
             raise NotRunnableError("its weights are compressed, and LiteRT cannot run those.")
-        reader = _Reader(model, constants, subgraph)
-        sources = reader.ends("inputs")
-        for name, index in sources.items():
-            described = {"dtypes": [reader.dtype(index)], "shapes": [_shape(reader.tensor(index))]}
-            reader.note(index, reader.new(name, "Placeholder", **described))
-        for code, operator in operators:
-            reader.add(code, operator)
-        ends = reader.ends("outputs")
-        inputs = one_or_named({name: reader.ports[index].op for name, index in sources.items()})
+        operators = _operators_between(graph, [*sources.values(), *bound], ends.values())
+        if any(selection):
+            read = {index for operator in operators for index in listed(operator.inputs)}
+            sources = {name: index for name, index in sources.items() if index in read}
+        if not sources:
+            raise BadSelectionError("no input is left that its outputs depend on.")
+        inputs = one_or_named(
+            {name: reader.add_input(name, index).op for name, index in sources.items()}
+        )
+        reader.ports |= {index: reader.constant_port(value) for index, value in bound.items()}
+        for operator in operators:
+            reader.add(operator)
         outputs = one_or_named({name: reader.port(index) for name, index in ends.items()})
-        # Of the tensors that one port stands for, such as those around a QUANTIZE, the last counts.
-        indices = {port: index for index, port in reader.ports.items()}
-        order = leaves(one_or_named(sources))
+    # Of the tensors that one port stands for, such as those around a QUANTIZE, the last counts.
+    indices = {port: index for index, port in reader.ports.items()}
+    is_stepwise = any(selection) or any(_NEED_A_STEPWISE_RUN.search(code) for code in model.codes)
 
     def runner(has_fixed_draws: bool = False) -> InterpreterRunner:  # It reads no random operator.
+        run = in_steps(model, number, operators) if is_stepwise else as_a_whole(model, number)
+        order = leaves(one_or_named(sources))
         return InterpreterRunner(
-            model.window.read(0, model.window.size), order, indices, reader.without_height, subgraph
+            model, run, listed(graph.tensors), order, bound, indices, reader.without_height
         )
 
-    quantized = reader.has_quantized_weights
+    has_lists = any(code.startswith("Flex") for code in model.codes)
     return Trace(
-        inputs, outputs, runner, notes=notes, levels=reader.levels, has_quantized_weights=quantized
+        inputs,
+        outputs,
+        runner,
+        notes=[*notes, *_notes_on(upstream(leaves(outputs)))],
+        levels=reader.levels,
+        has_quantized_weights=reader.has_quantized_weights,
+        source=_WITH_LISTS if has_lists else "the file's graph",
     )

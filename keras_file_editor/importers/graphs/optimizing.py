@@ -5,7 +5,7 @@ from __future__ import annotations
 from . import rules
 from .ir import IrGraph
 from .passes import indices, layout, reshapes, shortening, simplifying
-from .patterns import activations, attention, dense, embedding, normalization, windows
+from .patterns import activations, attention, dense, embedding, normalization, recurrent, windows
 
 # For one operation, an earlier rule is tried first.
 _PLAIN = (
@@ -31,7 +31,9 @@ _LAST = (
 
 
 def optimize(graph: IrGraph, *, finds_attention: bool = True) -> None:
-    rules.run(graph, _PLAIN)
+    rules.run(graph, [recurrent.last_step, *_PLAIN])
+    if recurrent.choose_outputs(graph):
+        rules.run(graph, [recurrent.bidirectional, *_PLAIN])
     if finds_attention:  # By now each of its four Dense layers has its bias.
         rules.run(graph, [*attention.RULES, *_PLAIN])
     embedding.tie_output_layers(graph)

@@ -2,6 +2,7 @@
 
 1. `recorded/` finds the built-in layers that Keras 2 recorded beside a SavedModel's graph.
 2. `lowering/` turns those, and every other operation, into a graph of our own operations.
+   `control/` deals with its loops and branches.
 3. `passes/` simplify that graph, and `patterns/` recognise layers in it.
 4. `emitting/` calls Keras's layers and operations for what is left.
 5. `nesting.py` puts the calls of each custom layer into a model of that name.
@@ -22,6 +23,7 @@ from ...model import layer_facts
 from ...model import trace as traces
 from ...model.checkpoint import Checkpoint
 from ...model.graph import TF_OP_LAYERS, Component, Graph, Value, built_in, functional
+from ...model.selection import NeedsSelectionError, cut_without
 from ...model.trace import Port, Trace, TracedOp, listed_by_place, without_identities
 from ...runtime import symbolic
 from ...versions.passes import spreading_training
@@ -77,15 +79,23 @@ def _places(
     return places
 
 
-def require_known_and_stateless(steps: Sequence[Step], trace: Trace) -> None:
+def _require_known_and_stateless(steps: Sequence[Step], trace: Trace) -> None:
     """Only a built-in layer can change a variable in each call, as a stateful LSTM does."""
     ops, dialect = [step for step in steps if isinstance(step, TracedOp)], DIALECTS[trace.dialect]
     computing = (op for op in ops if not (op.weight or op.constant or op.type == "Placeholder"))
     if unknown := [op for op in computing if op.type not in dialect.handlers]:
-        advice = dialect.how_to_cut_off(unknown, trace)
-        raise KerasFileError(f"Keras has no counterpart for {listed_by_place(unknown)}.{advice}")
+        reason = f"Keras has no counterpart for {listed_by_place(unknown)}."
+        raise NeedsSelectionError(reason, cut_without(unknown, trace.output_ports))
     if changed := sorted({op.weight.path for op in ops if op.weight} & trace.assigned):
         raise KerasFileError(f"each call of the model changes its variable {changed[0]!r}.")
+
+
+def require_rebuildable(trace: Trace) -> None:
+    """For a trace without recorded layers. It runs nothing, so no endless loop can hold it up."""
+    ops = trace.ops
+    _require_known_and_stateless(ops, trace)
+    if any(op.subgraphs for op in ops):
+        lower(trace, choose(trace.output_ports, ()), DIALECTS[trace.dialect], Options({}))
 
 
 def _name_outputs(lines: list[Line], outputs: list[Value], names: Sequence[str]) -> list[Component]:
@@ -195,7 +205,7 @@ def rebuild(
         trace.output_ports,
         Recogniser(saved, trace, samples, custom, is_careful).replacements(regions),
     )
-    require_known_and_stateless(steps, trace)
+    _require_known_and_stateless(steps, trace)
     kept = {step.own_scope for step in steps if isinstance(step, Replacement)}
     upgrade = functools.partial(upgraded_layer, saved, custom=custom)
     options = Options(

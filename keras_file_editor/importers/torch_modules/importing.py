@@ -20,7 +20,7 @@ from ...model.checkpoint import Checkpoint
 from ...model.trace import NotRunnableError, Trace
 from ...storage.files import Files
 from ..graphs.closeness import is_close
-from ..graphs.rebuild import require_known_and_stateless
+from ..graphs.rebuild import require_rebuildable
 from . import edge_cases, exporting, tracing
 from .calling import FlatModule
 from .edge_cases import Case
@@ -62,7 +62,7 @@ def _exported(
 def _rare_differences(trace: Trace, module: FlatModule, cases: list[Case]) -> list[str]:
     """Raises if the graph differs from the module in any case but a rare one."""
     _as_in_a_prediction(trace)
-    require_known_and_stateless(trace.ops, replace(trace, source="the module"))
+    require_rebuildable(trace)
     run, found = trace.runner(), []
     for case in cases:
         given = dict(zip(module.names, case.inputs))  # The graph lacks an input that is not used.
@@ -120,5 +120,5 @@ def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkp
             "takes the path that the example took."
         )
     own = tracing.for_the_module(replace(trace, notes=notes), flat)
-    facts = replace(saved.export, trace=lambda: own, cut=None)
+    facts = replace(saved.export, trace=lambda: own, read_trace=None)
     return replace(saved, export=facts, path=Path(type(module).__name__))

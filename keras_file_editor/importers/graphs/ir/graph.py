@@ -160,6 +160,9 @@ class IrGraph:
         self._recent: list[IrNode] = []
         self._count = itertools.count()
 
+    def new_name(self, stem: str) -> str:
+        return f"{stem} {next(self._count)}"
+
     def input_size(self, name: str) -> Formula:
         while name in self._equal_names:
             name = self._equal_names[name]
@@ -192,7 +195,7 @@ class IrGraph:
             value, shape = IrValue(node, (), dtype), []
             for size in given:
                 if size is None:
-                    name = f"size {next(self._count)}"
+                    name = self.new_name("size")
                     self.measured_at[name], size = value, dims.named(name)
                 shape.append(size if isinstance(size, Formula) else int(size))
             value.shape = tuple(shape)
@@ -249,7 +252,7 @@ class IrGraph:
         if not value.is_float or value.weight or not value.is_constant:
             return value.weight if value.is_float else None
         tensor = ArrayTensor(value.array)
-        path = f"constant {next(self._count)}"
+        path = self.new_name("constant")
         return TracedWeight(path, recipes.Value(tensor), tensor, trains=False, is_constant=True)
 
     def set_outputs(self, outputs: Sequence[IrValue]) -> None:

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....model.trace import TracedWeight
 from ....tensors import recipes
@@ -180,3 +180,30 @@ def standardize(
 
 def per_feature(weight: TracedWeight) -> TracedWeight:
     return reshaped_weight(weight, math.prod(weight.tensor.shape))
+
+
+class Recurrence(NamedTuple):
+    """All that a recurrent layer can give. `patterns/recurrent.py` keeps what the graph reads."""
+
+    sequence: IrValue
+    last_output: IrValue
+    states: list[IrValue]
+
+
+def recurrence(
+    spec: LayerSpec, x: IrValue, initial_states: Sequence[IrValue], mask: IrValue | None = None
+) -> Recurrence:
+    """`x` is (batch, steps, features). States that all start at zero are not passed."""
+    batch, steps, _ = x.shape
+    state_shape = batch, spec.settings["units"]
+    given = [] if all(map(rearranging.is_zero, initial_states)) else initial_states
+    inputs = [x, *(rearranging.broadcast_to(each, state_shape) for each in given)]
+    keywords = ("initial_state",) * len(given)
+    if mask:
+        inputs, keywords = [*inputs, mask], (*keywords, "mask")
+    spec = replace(spec, name=x.graph.site.name, tensor_keywords=keywords)
+    shapes = [(batch, steps, state_shape[1]), *[state_shape] * (1 + len(initial_states))]
+    node = x.graph.add_node(
+        "recurrence", inputs, [(shape, x.dtype) for shape in shapes], layer=spec
+    )
+    return Recurrence(node.outputs[0], node.outputs[1], node.outputs[2:])

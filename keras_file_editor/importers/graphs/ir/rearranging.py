@@ -268,15 +268,35 @@ def split(x: IrValue, sizes: Sequence[Dim], axis: int) -> list[IrValue]:
     return parts
 
 
+def source_axis(y: IrValue, axis: int) -> int | None:
+    """Where an axis was before a transpose, or before a reshape that only moves axes of size 1."""
+    if y.op == "transpose":
+        return int(y["axes"][axis])
+    if y.op != "reshape" or y.shape[axis] == 1:
+        return None
+    old = y.inputs[0].shape
+    if without_units(old) != without_units(y.shape):
+        return None
+    return [place for place, dim in enumerate(old) if dim != 1][len(without_units(y.shape[:axis]))]
+
+
 def flip(x: IrValue, axis: int) -> IrValue:
+    """It goes ahead of whatever only moves axes, so that two flips meet and cancel."""
     axis %= x.rank
+    if x.shape[axis] == 1:
+        return x
+    if x.op == "flip" and x["axis"] == axis:
+        return x.inputs[0]
+    if x.depends_on_inputs and (before := source_axis(x, axis)) is not None:
+        flipped = flip(x.inputs[0], before)
+        return transpose(flipped, x["axes"]) if x.op == "transpose" else reshape(flipped, x.shape)
     return _rearranged("flip", x, x.shape, lambda a: np.flip(a, axis), None, axis=axis)
 
 
-def _joined_weight(weights: list[TracedWeight], axis: int) -> TracedWeight:
-    tensor = recipes.Concatenated([recipes.Value(each.tensor) for each in weights], axis).build({})
-    recipe = recipes.Concatenated([each.recipe for each in weights], axis)
-    return TracedWeight(weights[0].path, recipe, tensor, weights[0].trains, weights[0].is_constant)
+def joined_weight(weights: Sequence[TracedWeight], axis: int) -> TracedWeight:
+    return weights[0].rewritten(
+        lambda *parts: recipes.Concatenated(list(parts), axis), *weights[1:]
+    )
 
 
 def concatenate(*parts: IrValue, axis: int) -> IrValue:
@@ -294,12 +314,12 @@ def concatenate(*parts: IrValue, axis: int) -> IrValue:
     weights = [part.weight for part in parts if part.weight]
     is_one_weight = len(weights) == len(parts) and len({each.path for each in weights}) == 1
     if len(weights) == len(parts) and all(each.is_constant for each in weights):
-        return graph.weight(_joined_weight(weights, axis))
+        return graph.weight(joined_weight(weights, axis))
     if all(part.known is not None or part.is_constant for part in parts):
         return graph.constant(np.concatenate([part.array for part in parts], axis), first.dtype)
     dtype = next((part.dtype for part in parts if part.known is None), first.dtype)
     result = graph.add("concatenate", parts, shape, dtype, axis=axis)
-    result.weight = _joined_weight(weights, axis) if is_one_weight else None
+    result.weight = joined_weight(weights, axis) if is_one_weight else None
     return result
 
 
@@ -397,3 +417,9 @@ def sizes_in(value: IrValue) -> list[Any]:
         size if isinstance(size, Formula) else math.trunc(size)
         for size in value.array.ravel().tolist()
     ]
+
+
+def is_zero(x: IrValue) -> bool:
+    while x.op in ("broadcast_to", "getitem", "reshape", "tile", "transpose"):
+        x = x.inputs[0]
+    return x.is_constant and not np.any(x.array)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....base import limits
 from ....base.errors import KerasFileError
 from ....model.graph import Component, find_all, map_nested
-from ....model.trace import Port, Trace, TracedOp, listed_by_place
+from ....model.trace import Port, Subgraph, Trace, TracedOp, listed_by_place
 from ....ops.handlers import Handlers
 from ....runtime import trial_layer
 from ....versions.passes.functions import UNTRANSLATABLE
@@ -19,24 +21,38 @@ from ..emitting.emitter import failure_at
 from ..ir import EqualSizesError, IrGraph, IrValue, Site
 from ..recorded.replacement import Replacement, Step, op_of
 from ..recorded.training_layers import Insertion
+from ..rules import MissError
 from . import ranges
+
+
+class Inner(NamedTuple):
+    """What the handler of a loop or a branch needs.
+
+    Attributes:
+        call: Lowers a subgraph for these values of its arguments. With `wanted`, it gives None for
+            any output whose number is not among those.
+        used: The numbers of the operation's outputs that the graph reads.
+    """
+
+    graph: IrGraph
+    call: Callable[..., list[Any]]
+    used: set[int]
 
 
 class Dialect(NamedTuple):
     """
     Attributes:
-        handlers: By the type of an operation. Each gets the operation, and then its inputs.
+        handlers: By the type of an operation. Each gets the operation, and then its inputs. That
+            of a loop or a branch gets its `Inner` between the two.
         layer_name: What to call a layer that is made of an operation.
         has_folded_statistics: Whether its converters turn a normalization into two constants.
         has_layer_scopes: Whether an operation's name starts with those of the layers around it.
-        how_to_cut_off: Advice for a trace that has these operations without a handler.
     """
 
     handlers: Handlers
     layer_name: Callable[[TracedOp], str | None]
     has_folded_statistics: bool = False
     has_layer_scopes: bool = False
-    how_to_cut_off: Callable[[list[TracedOp], Trace], str] = lambda unknown, trace: ""
 
 
 @dataclass
@@ -69,7 +85,9 @@ class _Lowerer:
         self.trace, self.dialect, self.options = trace, dialect, options
         self.graph = IrGraph(equal_names, options.loose)
         self.graph.has_folded_statistics = dialect.has_folded_statistics
-        self.values: dict[Port, Any] = {}
+        self.values: ChainMap[Port, Any] = ChainMap()  # A subgraph adds a map while it is lowered.
+        self.used: set[Port] = set()
+        self.count = 0
 
     def add_input(self, op: TracedOp) -> None:
         """Each free size gets a name: "batch", the file's own, or one made of its place."""
@@ -140,7 +158,7 @@ class _Lowerer:
         if isinstance(value, np.ndarray):
             value = self.graph.constant(value)
         if isinstance(value, IrValue) and value.depends_on_inputs:
-            value.origin = port
+            value.origin = port if len(self.values.maps) == 1 else value.origin
             levels = self.trace.levels.get(port)
             if levels and self.options.clips and ranges.could_leave(value, levels):
                 value = ir.clip(value, levels.lowest, levels.highest)
@@ -160,27 +178,61 @@ class _Lowerer:
             return dict(zip(step.outputs, values))
         if step.weight or step.constant:
             return {Port(step): self.leaf(step)}
-        handler = self.dialect.handlers[step.type]
-        result = handler(step, *map(self.value_at, step.inputs))
+        if step.type not in self.dialect.handlers:  # It lies in a subgraph.
+            raise KerasFileError(f"Keras has no counterpart for {listed_by_place([step])}.")
+        arguments = [*map(self.value_at, step.inputs)]
+        if step.subgraphs:
+            used = {number for number in range(len(step.dtypes)) if Port(step, number) in self.used}
+            arguments.insert(0, Inner(self.graph, self.call_subgraph, used))
+        result = self.dialect.handlers[step.type](step, *arguments)
         listed = result if isinstance(result, list) else [result]
         return {Port(step, number): value for number, value in enumerate(listed)}
 
-    def add(self, step: Step) -> None:
+    def call_subgraph(
+        self, subgraph: Subgraph, *arguments: Any, wanted: Collection[int] | None = None
+    ) -> list[Any]:
+        outputs = {
+            n: port for n, port in enumerate(subgraph.outputs) if wanted is None or n in wanted
+        }
+        outer_values, site = self.values, self.graph.site
+        self.values = outer_values.new_child(dict(zip(subgraph.arguments, arguments, strict=True)))
+        try:
+            self.add_all(subgraph.ops_for(outputs.values()), list(outputs.values()), site)
+            return [
+                self.value_at(outputs[n]) if n in outputs else None
+                for n in range(len(subgraph.outputs))
+            ]
+        finally:
+            self.values, self.graph.site = outer_values, site
+
+    def add_all(
+        self, steps: Sequence[Step], outputs: list[Port], around: Site | None = None
+    ) -> None:
+        """`around` is the site of the loop or the branch that the steps are in."""
+        self.used.update(outputs, *(step.inputs for step in steps))
+        self.count += len(steps)
+        limits.check(self.count, limits.TRACED_OPERATIONS, "The number of its unrolled operations")
+        for step in steps:
+            self.add(step, around)
+
+    def add(self, step: Step, around: Site | None) -> None:
         op = op_of(step)
         if step is op and op.type == "Placeholder":
             return
         place = f" in {'/'.join(op.scope)!r}" if op.scope else ""
         holders = self.options.holders.get(op, ())
         site = Site(op.position, f"the {op.type}{place}", self.dialect.layer_name(op), holders)
+        if around:
+            site = site._replace(position=around.position, holders=around.holders)
         try:
             self.graph.site = site
             for port, value in self.results(step).items():
                 self.keep(port, value)
-        except (*UNTRANSLATABLE, RuntimeError) as error:
+        except (*UNTRANSLATABLE, RuntimeError, MissError) as error:
             raise failure_at(site, error) from None
 
 
-def lower(trace: Trace, steps: list[Step], dialect: Dialect, options: Options) -> IrGraph:
+def lower(trace: Trace, steps: Sequence[Step], dialect: Dialect, options: Options) -> IrGraph:
     """Where an operation shows two inputs' sizes to be equal, it starts again with one name."""
     equal_names: dict[str, str] = {}
     while True:
@@ -188,8 +240,7 @@ def lower(trace: Trace, steps: list[Step], dialect: Dialect, options: Options) -
         try:
             for op in trace.input_ops:
                 lowerer.add_input(op)
-            for step in steps:
-                lowerer.add(step)
+            lowerer.add_all(steps, trace.output_ports)
         except EqualSizesError as found:
             equal_names[found.other] = found.kept
             continue

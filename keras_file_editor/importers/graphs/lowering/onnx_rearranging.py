@@ -223,3 +223,16 @@ def _sequence_at(op: TracedOp, parts: Parts, place: IrValue) -> IrValue:
 def _concat_sequence(op: TracedOp, parts: Parts) -> IrValue:
     join = ir.stack if op.attributes.get("new_axis") else ir.concatenate
     return join(*parts, axis=op.attributes["axis"])
+
+
+@HANDLERS.handles("SequenceEmpty")
+def _empty_sequence(op: TracedOp) -> Parts:
+    return ()
+
+
+@HANDLERS.handles("SequenceInsert")
+def _sequence_with(
+    op: TracedOp, parts: Parts, part: IrValue, place: IrValue | None = None
+) -> Parts:
+    index = place.array.item() if place else len(parts)
+    return (*parts[:index], part, *parts[index:])

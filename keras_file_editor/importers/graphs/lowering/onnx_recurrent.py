@@ -83,15 +83,11 @@ def _cell_weights(
     if op.attributes.get("linear_before_reset"):
         return weights | {"bias": _in_keras_order(op, both)}
     first, second = (_in_keras_order(op, _of_direction(both, place)) for place in (0, 1))
-    tensor = recipes.Calculated("+", recipes.Value(first.tensor), recipes.Value(second.tensor))
-    recipe = recipes.Calculated("+", first.recipe, second.recipe)
-    return weights | {"bias": replace(first, recipe=recipe, tensor=tensor.build({}))}
+    return weights | {"bias": first.rewritten(functools.partial(recipes.Calculated, "+"), second)}
 
 
 def _is_zero(state: IrValue | None) -> bool:
-    while state and state.op in ("broadcast_to", "getitem", "reshape", "tile", "transpose"):
-        state = state.inputs[0]
-    return state is None or (state.is_constant and not np.any(state.array))
+    return state is None or ir.is_zero(state)
 
 
 def _spec(

@@ -15,9 +15,9 @@ from ....ops.sizes import UnsupportedError
 from ....ops.tf_graph_ops import strided_index
 from .. import ir
 from ..ir import IrValue
-from ..recorded.dropout import dropout_ending_in
-from . import tensorflow_rare, tensorflow_windows
+from . import tensorflow_complex, tensorflow_control, tensorflow_rare, tensorflow_windows
 from .lowerer import Dialect
+from .tensorflow_dropout import as_dropout
 
 HANDLERS = Handlers()
 _UNCHANGED = (
@@ -26,7 +26,8 @@ _UNCHANGED = (
 )
 # The scopes that TensorFlow's own functions open inside a layer's.
 _FUNCTION_SCOPE = re.compile(
-    r"(Tensordot|Conv1D|convolution|depthwise|embedding_lookup|batchnorm|einsum|moments)(_\d+)?"
+    r"(Tensordot|Conv1D|convolution|depthwise|embedding_lookup|batchnorm|einsum|moments"
+    r"|(Stateful)?PartitionedCall|while|cond|body|)(_\d+)?"
 )
 _OTHER_NAMES = {"Add": "add", "Rint": "round"}
 
@@ -60,22 +61,16 @@ def _divide(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
     return ir.divide(x, y)
 
 
-def _as_dropout(op: TracedOp, scaled: IrValue) -> IrValue | None:
-    """Dropout that acts in predictions too, as for Monte Carlo estimates."""
-    found = dropout_ending_in(op)
-    return found and ir.dropout(scaled.inputs[0], found.rate, always=True)
-
-
 @HANDLERS.handles("Mul")
 def _multiply(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
-    return _as_dropout(op, x) or ir.multiply(x, y)
+    return as_dropout(x, y) or ir.multiply(x, y)
 
 
 @HANDLERS.handles("SelectV2", "Select")
 def _select(op: TracedOp, condition: IrValue, x: IrValue, y: IrValue) -> IrValue:
     if op.type == "Select" and condition.rank == 1:  # TensorFlow 1's takes a vector for the rows.
         condition = ir.expand_dims(condition, *range(1, x.rank))
-    return _as_dropout(op, x) or ir.where(condition, x, y)
+    return (as_dropout(x, condition) if y.number == 0 else None) or ir.where(condition, x, y)
 
 
 @HANDLERS.handles("AddN")
@@ -128,13 +123,6 @@ def _softmax(op: TracedOp, x: IrValue) -> IrValue:
 @HANDLERS.handles("Cast")
 def _cast(op: TracedOp, x: IrValue) -> IrValue:
     return ir.cast(x, op.dtypes[0])
-
-
-@HANDLERS.handles("ComplexAbs", "Real")
-def _of_a_real_number(op: TracedOp, x: IrValue) -> IrValue:
-    if "complex" in x.dtype:
-        raise UnsupportedError("Keras has no complex numbers")
-    return ir.apply("abs", x) if op.type == "ComplexAbs" else x
 
 
 @HANDLERS.handles("Mean", "Sum", "Max", "Min", "Prod", "All", "Any", "ArgMax", "ArgMin")
@@ -285,6 +273,11 @@ def _concat(op: TracedOp, *inputs: IrValue) -> IrValue:
     return ir.concatenate(*inputs[:-1], axis=inputs[-1].number)
 
 
+@HANDLERS.handles("Concat")
+def _old_concat(op: TracedOp, axis: IrValue, *parts: IrValue) -> IrValue:
+    return ir.concatenate(*parts, axis=axis.number)
+
+
 @HANDLERS.handles("Pack")
 def _pack(op: TracedOp, *inputs: IrValue) -> IrValue:
     return ir.stack(*inputs, axis=op.attributes.get("axis", 0))
@@ -345,6 +338,8 @@ def _strided_slice(op: TracedOp, x: IrValue, *bounds: IrValue) -> IrValue:
 @HANDLERS.handles("Gather", "GatherV2", "ResourceGather")
 def _gather(op: TracedOp, x: IrValue, indices: IrValue, axis: IrValue | None = None) -> IrValue:
     """With `batch_dims`, each sample has indices of its own."""
+    if x.dtype == "string" and x.is_constant and x.rank == 1 and not indices.is_constant:
+        return tensorflow_rare.words_at(x.array, indices)
     count = op.attributes.get("batch_dims", 0)
     count += indices.rank if count < 0 else 0
     along = (count if axis is None else axis.number) % x.rank
@@ -391,4 +386,6 @@ def _layer_name(op: TracedOp) -> str | None:
 
 
 HANDLERS |= tensorflow_windows.HANDLERS | tensorflow_rare.HANDLERS
+HANDLERS |= {name: tensorflow_complex.with_complex_numbers(each) for name, each in HANDLERS.items()}
+HANDLERS |= tensorflow_complex.HANDLERS | tensorflow_control.HANDLERS
 DIALECT = Dialect(HANDLERS, _layer_name, has_folded_statistics=True, has_layer_scopes=True)

@@ -162,3 +162,18 @@ def _looked_up(table: Table, default: Any, keys: Any) -> Any:
 def _look_up(op: TracedOp, table: Table, keys: IrValue, default: IrValue) -> list[IrValue]:
     function = functools.partial(_looked_up, table, default.array.item())
     return ir.call(function, keys, result=(keys.shape, op.dtypes[0]))
+
+
+def words_at(words: np.ndarray, indices: IrValue) -> IrValue:
+    """As a classifier gives its classes' names. A StringLookup takes each word only once."""
+    distinct, numbers = np.unique(words, return_inverse=True)
+    vocabulary = [word.decode() for word in distinct]
+    unknown = "[UNK]" + "_" * max(map(len, vocabulary))  # It is longer than any word.
+
+    def looked_up(tensor: Any) -> Any:
+        places = keras_ops().take(np.int32(numbers + 1), tensor)
+        return import_keras().layers.StringLookup(
+            vocabulary=vocabulary, oov_token=unknown, invert=True
+        )(places)
+
+    return ir.call(looked_up, indices, result=(indices.shape, "string"))[0]

@@ -28,7 +28,6 @@ from ....versions.interface import Migration
 from ....versions.legacy_layout import LayerTree
 from ..closeness import is_close
 from ..samples import Samples
-from . import recurrent
 from .regions import Region, unconnected_parts
 from .replacement import Replacement
 from .training_layers import is_in_training, switched_off
@@ -161,9 +160,8 @@ def _leaves_masks_open(call: _Call, values: Mapping[Port, np.ndarray]) -> bool:
     A mask that hides nothing gives the same result as the query's mask and as the value's.
     """
     is_attention = call.layer.class_name in (*layer_facts.ATTENTION, *_TAKE_A_LIST)
-    is_guessed = call.region.layer is None
     masks = [values[port] for port in call.ports if port.dtype == "bool" and port in values]
-    return (is_attention or is_guessed) and any(mask.all() for mask in masks)
+    return is_attention and any(mask.all() for mask in masks)
 
 
 def _fits(tensor: Any, port: Port) -> bool:
@@ -191,7 +189,6 @@ class Recogniser:
         self.custom, self.supplied = custom, supplied_objects(custom)
         self.layers: dict[int, Component | None] = {}
         self.switched_off = switched_off(trace)
-        self.guessed: dict[str, Component] = {}
         self.users: dict[Port, list[TracedOp | None]] = {
             port: [None] for port in trace.output_ports
         }
@@ -212,23 +209,11 @@ class Recogniser:
         exits = [port for port in ports if not inside.issuperset(self.users.get(port, ()))]
         return [port for port in exits if port.dtype != "bool"]
 
-    def _calls_of_a_loop(self, region: Region) -> list[_Call]:
-        exits = self._exits(region)
-        sources = _sources_of([port.op for port in exits], region)
-        ways = list(itertools.islice(_ways(region, "LSTM", sources), _MOST_WAYS))
-        calls = []
-        for layer in recurrent.candidates(region, exits, any(p.dtype == "bool" for p in sources)):
-            key = repr([layer.settings, [weight.recipe for weight in layer.weights("cell")]])
-            calls.append(_Call(region, self.guessed.setdefault(key, layer), exits, ways))
-        return calls
-
-    def _candidates(self, region: Region) -> list[list[_Call]]:
-        """For each call in the region, what it may be a call of."""
+    def _calls_in(self, region: Region) -> list[_Call | None]:
+        """None stands for a call that is of no known layer."""
         if region.layer and self._is_known(region.layer.entry["class_name"]):
-            return [[*filter(None, [self._call(part)])] for part in unconnected_parts(region)]
-        if self.samples and not region.layer and recurrent.has_one_loop(region):
-            return [self._calls_of_a_loop(region)]
-        return [[]]
+            return [self._call(part) for part in unconnected_parts(region)]
+        return [None]
 
     def _call(self, region: Region) -> _Call | None:
         traced, exits = region.layer, self._exits(region)
@@ -254,7 +239,7 @@ class Recogniser:
         gives_several = any(part.settings.get("return_state") for part in call.layer.walk())
         is_plain = len(call.ways) == len(call.exits) == 1 and not gives_several
         is_plain = is_plain and (call.layer.is_built_in and not call.ways[0].kwargs)
-        is_plain = is_plain and call.region.layer is not None and not call.layer.graph
+        is_plain = is_plain and not call.layer.graph
         return bool(self.samples) and not call.is_random and (self.is_careful or not is_plain)
 
     def _outputs_for(
@@ -304,14 +289,13 @@ class Recogniser:
         """From the outermost regions inwards. The inside of a recognised layer is not looked at."""
         found: list[Replacement] = []
         while regions:
-            options = [(region, calls) for region in regions for calls in self._candidates(region)]
-            to_try = (call for _, calls in options for call in calls if self._needs_values(call))
+            calls = [(region, call) for region in regions for call in self._calls_in(region)]
+            to_try = (call for _, call in calls if call and self._needs_values(call))
             wanted = {port for call in to_try for port in call.ports}
             values = self.samples.fetch(wanted) if self.samples else {}
             unexplained: dict[Region, None] = {}
-            for region, calls in options:
-                fitting = filter(None, (self._replacement(call, values) for call in calls))
-                if replacement := next(fitting, None):
+            for region, call in calls:
+                if call and (replacement := self._replacement(call, values)):
                     found.append(replacement)
                 else:
                     unexplained[region] = None

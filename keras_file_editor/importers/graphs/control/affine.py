@@ -1,0 +1,95 @@
+"""A value as a sum of products with weights, however its source has spelled that.
+
+    split(concatenate([x, h]) @ W + b)[1] + 1.0
+
+is `x @ W[:n, u:2u] + h @ W[n:, u:2u] + b[u:2u] + 1.0`: two terms, a bias and an offset.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .. import ir
+from ..ir import IrValue
+from ..rules import either_order, scalar
+
+
+class Term(NamedTuple):
+    """`factor * source @ weight`. A bias has no source, and any other value has no weight."""
+
+    source: IrValue | None
+    weight: IrValue | None
+    factor: float = 1
+
+
+class Affine(NamedTuple):
+    terms: tuple[Term, ...] = ()
+    offset: float = 0
+
+    def plus(self, other: Affine) -> Affine:
+        return Affine(self.terms + other.terms, self.offset + other.offset)
+
+    def times(self, factor: float) -> Affine:
+        terms = tuple(term._replace(factor=term.factor * factor) for term in self.terms)
+        return Affine(terms, self.offset * factor)
+
+
+def plain(value: IrValue) -> IrValue:
+    """The value before any reshapes that only add or drop axes of size 1."""
+    while value.op == "reshape" and ir.without_units(value.shape) == ir.without_units(
+        value.inputs[0].shape
+    ):
+        value = value.inputs[0]
+    return value
+
+
+def _is_a_weight(value: IrValue) -> bool:
+    return value.is_float and (value.weight is not None or value.is_constant)
+
+
+def _product(x: IrValue, matrix: IrValue) -> Affine:
+    """Tensors that were concatenated each get their own rows of the matrix."""
+    x = plain(x)
+    if x.op != "concatenate" or x["axis"] != x.rank - 1:
+        return Affine((Term(x, matrix),))
+    rows = ir.split(matrix, [part.shape[-1] for part in x.inputs], 0)
+    return Affine(tuple(Term(plain(part), own) for part, own in zip(x.inputs, rows)))
+
+
+def _columns(value: IrValue) -> Affine | None:
+    """For a slice of the last axis, which is a slice of each weight."""
+    *others, columns = value["index"]
+    whole, width = affine(value.inputs[0]), value.inputs[0].shape[-1]
+    if any(item != slice(None, None, 1) for item in others) or columns.step != 1:
+        return None
+    terms = []
+    for term in whole.terms:
+        if term.weight is None or term.weight.shape[-1] != width:
+            return None
+        part = ir.slice_along(term.weight, -1, columns.start, columns.stop)
+        terms.append(term._replace(weight=part))
+    return Affine(tuple(terms), whole.offset)
+
+
+def affine(value: IrValue) -> Affine:
+    is_a_vector = _is_a_weight(value) and value.rank and set(value.shape[:-1]) <= {1}
+    if is_a_vector and (value.weight or value.number is None):
+        return Affine((Term(None, ir.reshape(value, (-1,))),))
+    if isinstance(value.number, int | float):
+        return Affine(offset=value.number)
+    value = plain(value)
+    if value.op in ("add", "subtract"):
+        first, second = map(affine, value.inputs)
+        return first.plus(second if value.op == "add" else second.times(-1))
+    if value.op == "negative":
+        return affine(value.inputs[0]).times(-1)
+    for x, other in either_order(value) if value.op == "multiply" else ():
+        if (factor := scalar(other)) is not None:
+            return affine(x).times(factor)
+    if value.op == "true_divide" and (divisor := scalar(value.inputs[1])):
+        return affine(value.inputs[0]).times(1 / divisor)
+    if value.op == "matmul" and value.inputs[1].rank == 2 and _is_a_weight(value.inputs[1]):
+        return _product(*value.inputs)
+    if value.op == "getitem" and (columns := _columns(value)):
+        return columns
+    return Affine((Term(value, None),))

@@ -1,0 +1,58 @@
+"""A list of tensors, which a loop reads its steps from and writes its results to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from ....ops.sizes import UnsupportedError
+from .. import ir
+from ..ir import IrValue, dims
+from ..ir.dims import Dim
+
+
+@dataclass(frozen=True, eq=False)
+class TensorList:
+    """
+    Attributes:
+        stacked: All its items along axis 0, if it was made of one tensor.
+        written: The items that were set since, by their places.
+    """
+
+    length: Dim
+    stacked: IrValue | None = None
+    written: Mapping[Dim, IrValue] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, tensor: IrValue) -> TensorList:
+        return cls(tensor.shape[0], tensor)
+
+    def item(self, place: Dim) -> IrValue:
+        if place in self.written:
+            return self.written[place]
+        if self.stacked is None or not dims.is_fixed(self.written):
+            raise UnsupportedError("it reads an item of a list that may not have been set")
+        return ir.squeeze(ir.entry(self.stacked, 0, place), [0])
+
+    def with_item(self, place: Dim, item: IrValue) -> TensorList:
+        """The list grows if it has to."""
+        length = max(self.length, place + 1) if dims.is_fixed([self.length, place]) else self.length  # type: ignore[type-var]
+        return replace(self, length=length, written={**self.written, place: item})
+
+    def appended(self, item: IrValue) -> TensorList:
+        return replace(self.with_item(self.length, item), length=self.length + 1)
+
+    def as_tensor(self) -> IrValue:
+        """An item that was never set is zeros."""
+        if self.stacked and not self.written:
+            return self.stacked
+        if not self.written or not dims.is_fixed([self.length, *self.written]):
+            raise UnsupportedError("only a run will tell which items of its list are set")
+        some = next(iter(self.written.values()))
+        zeros = ir.full(some.graph, some.shape, 0, some.dtype)
+        places = range(*dims.fixed([self.length]))
+        items = [self.item(n) if self.stacked or n in self.written else zeros for n in places]
+        if some.rank < 2:
+            return ir.stack(*items, axis=0)
+        # The batch stays first, where Keras's layers have it, and this transpose cancels later.
+        return ir.move_axis(ir.stack(*items, axis=1), 1, 0)

@@ -1,0 +1,109 @@
+"""From what a loop was recognised as to the layer that a person would have written.
+
+recurrence(x).sequence[:, -1]              the layer without `return_sequences`
+recurrence(flip(x))                        `go_backwards`
+concatenate([forward, flip(backward)])     Bidirectional
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ....model.graph import built_in
+from .. import ir
+from ..ir import IrGraph, IrNode, IrValue, LayerSpec
+from ..rules import has_one_use, require, rule
+
+_MERGE_MODES = {"concatenate": "concat", "add": "sum", "multiply": "mul"}
+
+
+@rule("getitem")
+def last_step(y: IrValue) -> IrValue:
+    cut = [axis for axis, item in enumerate(y["index"]) if item != slice(None, None, 1)]
+    require(len(cut) == 1 and y.shape[cut[0]] == 1, "it takes more than one entry")
+    x, axis = y.inputs[0], cut[0]
+    require(y["index"][axis].start in (-1, x.shape[axis] - 1), "it is not the last")
+    is_in_order = x.op != "transpose" or x["axes"] == (1, 0, 2)
+    if (before := ir.source_axis(x, axis)) is not None:
+        x, axis = x.inputs[0], before
+    require(x.op == "recurrence" and x.rank == 3 and axis == 1 and is_in_order, "it is no step")
+    return ir.reshape(x.node.outputs[1], y.shape)
+
+
+def _as_a_layer(node: IrNode) -> None:
+    """Replace a recurrence by a layer that gives only what the graph reads."""
+    graph, spec = node.graph, node.attributes["layer"]
+    graph.site = node.site
+    x, *others = node.inputs
+    is_masked = "mask" in spec.tensor_keywords
+    if x.op == "flip" and x["axis"] == 1:
+        x, spec = x.inputs[0], spec.changed(go_backwards=True)
+        others = [*others[:-1], ir.flip(others[-1], 1)] if is_masked else others
+    sequence, last_output, *states = node.outputs
+    # The last output is the first state, unless masked steps give zeros or keep an initial state.
+    are_alike = not is_masked or (
+        len(others) == 1 and not spec.settings.get("zero_output_for_mask")
+    )
+    needs_states = any(each.uses for each in states[1:]) or bool(
+        states[0].uses and (sequence.uses or not are_alike)
+    )
+    spec = spec.changed(return_sequences=bool(sequence.uses), return_state=needs_states)
+    given = [sequence if sequence.uses else last_output, *(states if needs_states else ())]
+    results = [(each.shape, each.dtype) for each in given]
+    made = graph.add_node("recurrent", [x, *others], results, layer=spec).outputs
+    if sequence.uses and last_output.uses:
+        graph.replace(last_output, ir.squeeze(ir.entry(made[0], 1, -1), [1]))
+    if not needs_states:
+        graph.replace(states[0], made[0])
+    for old, new in zip(given, made):
+        graph.replace(old, new)
+
+
+def choose_outputs(graph: IrGraph) -> bool:
+    """Returns whether the graph had a recurrence."""
+    recurrences = [node for node in graph.recount_uses() if node.op == "recurrence"]
+    for node in recurrences:
+        _as_a_layer(node)
+    return bool(recurrences)
+
+
+def _settings_of_both(forward: LayerSpec, backward: LayerSpec) -> dict[str, Any]:
+    require(backward.settings.get("go_backwards"), "the second does not go backwards")
+    same = {**backward.settings, "go_backwards": False}
+    is_mirrored = forward.class_name == backward.class_name and same == {
+        "go_backwards": False,
+        **forward.settings,
+    }
+    require(is_mirrored and not same["return_state"], "the two differ in more than their direction")
+    if forward.tensor_keywords:  # Keras gives zeros at the masked steps of a whole sequence.
+        is_zeroed = bool(same.get("zero_output_for_mask"))
+        require(forward.tensor_keywords == ("mask",), "they have initial states")
+        require(is_zeroed == same["return_sequences"], "they treat masked steps otherwise")
+    return same
+
+
+@rule(*_MERGE_MODES)
+def bidirectional(y: IrValue) -> IrValue:
+    require(len(y.inputs) == 2, "it does not join two tensors")
+    require(y.op != "concatenate" or y["axis"] == y.rank - 1, "it does not join features")
+    forward, backward = y.inputs
+    if y.rank == 3:
+        require(
+            backward.op == "flip" and backward["axis"] == 1 and has_one_use(backward),
+            "it is not turned",
+        )
+        backward = backward.inputs[0]
+    for side in forward, backward:
+        is_plain = side.op == "recurrent" and side["layer"].class_name != "Bidirectional"
+        require(is_plain and has_one_use(side), "it is no layer that only this reads")
+    require(forward.inputs == backward.inputs, "the two read different inputs")
+    first, second = forward["layer"], backward["layer"]
+    inner = built_in(
+        first.class_name, name=first.class_name.lower(), **_settings_of_both(first, second)
+    )
+    weights = {f"forward_layer/{role}": each for role, each in first.weights.items()}
+    weights |= {f"backward_layer/{role}": each for role, each in second.weights.items()}
+    settings = {"layer": inner, "merge_mode": _MERGE_MODES[y.op]}
+    spec = replace(first, class_name="Bidirectional", settings=settings, weights=weights, name=None)
+    return ir.layer("recurrent", spec, forward.inputs, y.shape)

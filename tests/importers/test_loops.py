@@ -1,0 +1,228 @@
+"""Loops and branches, in each source's spelling. The library that wrote the graph is the oracle."""
+
+import collections
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+from keras_file_editor import KerasFileEditor, KerasFileError
+
+tf = pytest.importorskip("tensorflow")
+K2 = pytest.importorskip("tf_keras")
+L = K2.layers
+
+
+def drawn(*shape):
+    return np.random.default_rng(sum(shape)).normal(size=shape).astype("float32")
+
+
+def padded(batch, length):
+    """With padding at the end of the last sample, and in front and in the middle of the first."""
+    x = drawn(batch, length, 3)
+    x[-1, -2:] = x[0, 0] = x[0, 2] = 0
+    return x
+
+
+def model_of(layers, batch=None, length=None):
+    x = first = K2.Input((length, 3), batch)
+    for layer in layers:
+        x = layer(x)
+    model = K2.Model(first, x)
+    model.set_weights([drawn(*weight.shape) / 2 for weight in model.weights])
+    return model
+
+
+def concrete(model):
+    return tf.function(model).get_concrete_function(tf.TensorSpec(model.input_shape, name="x"))
+
+
+def serving(model):
+    module = tf.Module()
+    module.held = model.weights
+    tf.saved_model.save(module, "saved", concrete(model))
+    return "saved"
+
+
+def frozen(model):
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    graph = convert_variables_to_constants_v2(concrete(model)).graph.as_graph_def()
+    Path("m.pb").write_bytes(graph.SerializeToString())
+    return "m.pb"
+
+
+def tflite(model):
+    pytest.importorskip("ai_edge_litert")
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete(model)], model)
+    if model.input_shape[0] is None:
+        converter.target_spec.supported_ops = [
+            tf.lite.OpsSet.TFLITE_BUILTINS,
+            tf.lite.OpsSet.SELECT_TF_OPS,
+        ]
+        converter._experimental_lower_tensor_list_ops = False
+    Path("m.tflite").write_bytes(converter.convert())
+    return "m.tflite"
+
+
+def rebuilt(path):
+    editor = path if isinstance(path, KerasFileEditor) else KerasFileEditor(path)
+    assert editor.repair().proof == "run"
+    editor.save("m.keras")
+    return keras.saving.load_model("m.keras")
+
+
+def classes_in(model):
+    return collections.Counter(type(each).__name__ for each in model._flatten_layers())
+
+
+def assert_agrees(new, old, x):
+    got, wanted = keras.tree.flatten(new.predict_on_batch(x)), tf.nest.flatten(old(x))
+    assert len(got) == len(wanted)
+    for each in wanted:  # A file does not keep the order of its outputs.
+        assert any(y.shape == each.shape and np.allclose(y, each, atol=1e-4) for y in got)
+
+
+SEQUENCES = {"return_sequences": True}
+CASES = {
+    "stacked": (lambda: [L.LSTM(4, **SEQUENCES), L.GRU(2)], {"LSTM": 1, "GRU": 1}),
+    "old defaults": (
+        lambda: [
+            L.LSTM(4, recurrent_activation="hard_sigmoid", implementation=1, **SEQUENCES),
+            L.GRU(2, "relu", reset_after=False, use_bias=False, go_backwards=True),
+        ],
+        {"LSTM": 1, "GRU": 1},
+    ),
+    "both ways": (
+        lambda: [L.Bidirectional(L.GRU(2, **SEQUENCES)), L.Bidirectional(L.SimpleRNN(2), "sum")],
+        {"Bidirectional": 2},
+    ),
+    "masked": (
+        lambda: [
+            L.Masking(),
+            L.Bidirectional(L.LSTM(2, **SEQUENCES)),
+            L.GRU(2, go_backwards=True, **SEQUENCES),
+        ],
+        {"Bidirectional": 1, "GRU": 1},
+    ),
+    "states": (
+        lambda: [
+            L.Masking(),
+            lambda x: L.LSTM(2, **SEQUENCES)(x, L.LSTM(2, return_state=True)(x)[1:]),
+        ],
+        {"LSTM": 2},
+    ),
+    "cells in one loop": (
+        lambda: [L.Masking(), L.RNN([L.LSTMCell(4), L.GRUCell(2)])],
+        {"LSTM": 1, "GRU": 1},
+    ),
+}
+FORMS = {
+    "serving": (serving, None, None),
+    "frozen": (frozen, None, None),
+    "tflite": (tflite, None, 5),
+    "tflite for one sample": (tflite, 1, 5),
+}
+USUAL = {
+    ("stacked", "tflite for one sample"),
+    ("masked", "frozen"),
+    ("states", "serving"),
+    ("old defaults", "tflite"),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "form"),
+    [
+        pytest.param(case, form, marks=() if (case, form) in USUAL else pytest.mark.sweep)
+        for case in CASES
+        for form in FORMS
+    ],
+)
+def test_a_recurrent_layer_comes_back(case, form):
+    (make, wanted), (export, batch, length) = CASES[case], FORMS[form]
+    old = model_of(make(), batch, length)
+    new = rebuilt(export(old))
+    assert classes_in(new) >= collections.Counter(wanted)
+    assert new.count_params() == old.count_params()
+    assert_agrees(new, old, padded(batch or 3, length or 7))
+
+
+class LeakyCell(L.Layer):
+    state_size = 3
+
+    def build(self, shape):
+        self.loop = self.add_weight("loop", (3, 3))
+
+    def call(self, x, states):
+        state = 0.4 * states[0] + 0.6 * tf.tanh(x + states[0] @ self.loop)
+        return state, [state]
+
+
+def test_an_own_cell_is_unrolled_with_one_weight_if_its_length_is_fixed():
+    old = model_of([L.RNN(LeakyCell(), **SEQUENCES)], length=4)
+    new = rebuilt(serving(old))
+    assert new.count_params() == 9
+    assert_agrees(new, old, drawn(2, 4, 3))
+    with pytest.raises(KerasFileError, match="fixed length"):
+        rebuilt(serving(model_of([L.RNN(LeakyCell())])))
+
+
+def with_function(function, **sizes):
+    return model_of([L.Dense(3), L.Lambda(function)], **sizes)
+
+
+def test_a_loop_without_a_state_is_done_at_once():
+    old = with_function(lambda x: tf.map_fn(lambda row: tf.nn.softmax(row * 2, 0), x))
+    assert_agrees(rebuilt(serving(old)), old, drawn(4, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("test", "words"),
+    [
+        (lambda x: tf.reduce_sum(x) < 9, "depends on the data"),
+        (lambda x: tf.constant(True), "limit"),
+    ],
+)
+def test_a_loop_that_may_never_end_is_refused_before_it_runs(test, words):
+    old = with_function(lambda x: tf.while_loop(test, lambda x: [x - 1], [x])[0])
+    with pytest.raises(KerasFileError, match=f"While.*{words}"):
+        rebuilt(serving(old))
+
+
+@pytest.mark.parametrize("export", [serving, frozen])
+def test_a_branch_gives_no_nan_from_the_side_that_is_not_taken(export):
+    old = with_function(
+        lambda x: tf.cond(tf.reduce_min(x) > 0, lambda: tf.sqrt(x), lambda: x * 2), length=2
+    )
+    new, x = rebuilt(export(old)), drawn(2, 2, 3)
+    assert_agrees(new, old, x)
+    new.compile("sgd", "mse")
+    new.train_on_batch(x, x)
+    assert all(np.isfinite(weight).all() for weight in new.get_weights())
+
+
+def test_a_plan_does_not_fit_another_constant_in_a_loop():
+    def saved(step):
+        return serving(
+            with_function(
+                lambda x: tf.while_loop(
+                    lambda x: True, lambda x: [tf.sin(x + step)], [x], maximum_iterations=2
+                )[0]
+            )
+        )
+
+    plan = KerasFileEditor(saved(1.0)).repair()
+    with pytest.raises(KerasFileError, match="does not fit"):
+        KerasFileEditor(saved(2.0)).apply(plan)
+
+
+def test_a_spectrogram_and_its_inverse():
+    def through_frequencies(x):
+        spectrum = tf.signal.stft(x[..., 0], 8, 4)
+        turned = tf.complex(tf.abs(spectrum) * 2, tf.cos(tf.math.angle(spectrum)))
+        return tf.signal.irfft(turned * spectrum)
+
+    old = with_function(through_frequencies, length=16)
+    assert_agrees(rebuilt(serving(old)), old, drawn(2, 16, 3))
