@@ -183,3 +183,27 @@ def test_a_saved_model_s_vocabulary_and_function_come_along():
         editor.repair(new := text_model(keras))
         editor.load_into(new)
         assert new.layers[0].get_vocabulary() == old.layers[0].get_vocabulary()
+
+
+def small_u_net(module):
+    layers, image = module.layers, module.Input((8, 8, 3))
+    skip = layers.Conv2D(4, 3, padding="same", activation="relu")(image)
+    x = layers.SeparableConv2D(4, 3, padding="same", use_bias=False)(layers.MaxPooling2D()(skip))
+    x = layers.UpSampling2D()(layers.ReLU()(layers.BatchNormalization()(x)))
+    x = layers.SeparableConv2D(4, 3, padding="same", depth_multiplier=2)(
+        layers.concatenate([x, skip])
+    )
+    return module.Model(image, layers.Conv2D(1, 1, activation="sigmoid")(x))
+
+
+def test_an_export_fills_a_u_net_with_separable_convolutions():
+    old, new = small_u_net(old_keras), small_u_net(keras)
+    random = np.random.default_rng(0)
+    old.set_weights(
+        [random.uniform(0.1 if w.shape.rank == 1 else -0.5, 0.5, w.shape) for w in old.weights]
+    )
+    editor = converted(old)
+    editor.repair(new)
+    editor.load_into(new)
+    x = random.normal(size=(2, 8, 8, 3)).astype("float32")
+    np.testing.assert_allclose(new(x), old(x), atol=1e-5)

@@ -5,16 +5,18 @@ from __future__ import annotations
 from ..analysis.findings import Finding
 from ..base import names, text
 from ..base.errors import KerasFileError, RepairError
+from ..importers.graphs.rebuild import require_rebuildable
 from ..model.checkpoint import Checkpoint
 from ..model.config import write_config
 from ..model.graph import TF_OP_LAYERS
 from ..model.provenance import Layout
-from ..model.selection import NeedsSelectionError
+from ..model.selection import WHOLE_GRAPH, NeedsSelectionError, Selection
 from ..runtime.screening import unknown_names, unknown_names_error
 from ..versions.interface import Change, Migration
 from .ways_forward import for_a_part, ways_forward
 
 _MOST_SHOWN = 10
+_MOST_CUTS = 4
 IF_RENAMED = " If it was renamed, use `rename_class`; or `replace_layer`."
 
 
@@ -76,15 +78,32 @@ def refusal_for(saved: Checkpoint, migration: Migration, obstacles: list[Finding
     return UnrepairableError(saved, obstacles, advice)
 
 
+def _part_that_can_be_rebuilt(saved: Checkpoint, error: KerasFileError) -> Selection | None:
+    """One obstacle may hide another, so each piece of advice is tried before it is given."""
+    advised = WHOLE_GRAPH
+    for _ in range(_MOST_CUTS):
+        if not isinstance(error, NeedsSelectionError) or not any(error.advised):
+            break
+        advised = advised.then(error.advised)
+        try:
+            read = saved.export.selected(advised).trace
+            assert read
+            require_rebuildable(read())
+        except KerasFileError as another:
+            error = another
+        else:
+            return advised
+    return None
+
+
 def not_rebuilt(
     saved: Checkpoint, error: KerasFileError, refusal: RepairError | None, *, has_run: bool
 ) -> RepairError:
     """The refusal for a file whose trace did not help either. `refusal` is that of its config."""
     why = f"It cannot be rebuilt from its traced graph: {error.reason}"
-    if isinstance(error, NeedsSelectionError) and any(error.advised) and saved.is_only_a_graph:
-        return UnrepairableError(
-            saved, [Finding("config", "", why)], "\nTo go on, " + for_a_part(saved, error.advised)
-        )
+    if saved.is_only_a_graph and (advised := _part_that_can_be_rebuilt(saved, error)):
+        advice = "\nTo go on, " + for_a_part(saved, advised)
+        return UnrepairableError(saved, [Finding("config", "", why)], advice)
     if not has_run:
         why += " `repair` may get further, because it may run the graph."
     if refusal is None:

@@ -123,3 +123,41 @@ def test_a_huge_tensor_in_a_frozen_graph_is_refused():
     frozen(lambda x: x + tf.reduce_sum(tf.tile(x, [1, 2**29])))
     with pytest.raises(KerasFileError, match="over the limit"):
         KerasFileEditor("m.pb").repair()
+
+
+@pytest.mark.parametrize("method", ["bicubic", "area", "lanczos3"])
+def test_each_way_to_resize(method):
+    x = np.random.default_rng(0).normal(size=(2, 5, 6, 2)).astype("float32")
+    saved(lambda x: tf.image.resize(x, (7, 4), method), tf.TensorSpec((None, 5, 6, 2)))
+    np.testing.assert_allclose(
+        rebuilt().predict_on_batch(x), tf.image.resize(x, (7, 4), method), atol=1e-5
+    )
+
+
+def test_pixels_that_move_into_the_batch_and_back():
+    def moved(x):
+        spread = tf.space_to_batch(x, (2, 3), [(1, 0), (0, 1)])
+        return tf.batch_to_space(tf.cumsum(spread, 1), (2, 3), [(0, 1), (1, 0)])
+
+    x = np.random.default_rng(0).normal(size=(2, 5, 5, 2)).astype("float32")
+    saved(moved, tf.TensorSpec((None, 5, 5, 2)))
+    np.testing.assert_allclose(rebuilt().predict_on_batch(x), moved(x), atol=1e-5)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only it takes text.")
+@pytest.mark.parametrize(
+    "settings", [{"output_sequence_length": 4}, {"output_mode": "count", "ngrams": 2}]
+)
+def test_texts_are_vectorized_and_classes_named(settings):
+    layer = pytest.importorskip("tf_keras").layers.TextVectorization(**settings)
+    layer.adapt(["the cat sat", "the dog"])
+
+    def named(texts):
+        return tf.gather(["even", "odd", "even"], tf.cast(layer(texts), "int32") % 3)
+
+    module = tf.Module()
+    module.table = layer._lookup_layer.lookup_table
+    function = tf.function(named).get_concrete_function(tf.TensorSpec((None, 1), "string"))
+    tf.saved_model.save(module, "saved", function)
+    texts = tf.constant([["The cat, the bird!"], ["dog"]])
+    np.testing.assert_array_equal(rebuilt()(texts), named(texts))

@@ -360,8 +360,14 @@ def test_an_if_before_and_after_its_condition_is_bound():
         total = ReduceSum <keepdims = 0> (mood)
         is_up = Greater (total, zero)
         y = If <
-            then_branch = up () => (float[n, 3] z) { k = Constant <value = float {2}> () z = Mul (x, k) },
-            else_branch = down () => (float[n, 3] z) { k = Constant <value = float {3}> () z = Add (x, k) }
+            then_branch = up () => (float[n, 3] z) {
+                k = Constant <value = float {2}> ()
+                z = Mul (x, k)
+            },
+            else_branch = down () => (float[n, 3] z) {
+                k = Constant <value = float {3}> ()
+                z = Add (x, k)
+            }
         > (is_up)
     }"""
     written(text, zero=np.float32(0))

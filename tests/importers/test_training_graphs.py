@@ -52,11 +52,11 @@ def layers_of(model, kind):
 
 
 def follow_the_advice(path, capsys):
-    assert cli.main(["repair", path, "-o", "never.keras"]) != 0
+    assert cli.run(["repair", path, "-o", "never.keras"]) != 0
     printed = "".join(capsys.readouterr())
     assert len(printed.splitlines()) < 6
     words = shlex.split(re.search(r"`keras-file-editor (.*?)`", printed)[1])
-    assert cli.main(words) == 0
+    assert cli.run(words) == 0
     return keras.saving.load_model(words[-1])
 
 

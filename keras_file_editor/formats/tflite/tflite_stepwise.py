@@ -98,7 +98,12 @@ class _Piece:
         for index in self.inputs:
             interpreter.set_tensor(index, np.asarray(values[index]))
         interpreter.invoke()
-        return {index: interpreter.get_tensor(index) for index in self.outputs}
+        return {index: self._value(index) for index in self.outputs}
+
+    def _value(self, index: int) -> np.ndarray:
+        """LiteRT does not hand out a tensor that is empty, as `list[:0]` is."""
+        shape = self._interpreter._interpreter.TensorSize(index, 0)
+        return np.zeros(shape, "float32") if 0 in shape else self._interpreter.get_tensor(index)
 
 
 class Stepwise:

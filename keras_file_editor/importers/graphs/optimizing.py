@@ -24,6 +24,7 @@ _LAST = (
     normalization.folded_statistics,
     layout.at_the_input,
     windows.padding_as_a_setting,
+    windows.pixels_moved_by_reshapes,
     simplifying.merge_rearrangements,
     *activations.LAST_RULES,
     *shortening.RULES,

@@ -56,10 +56,10 @@ def _product(x: IrValue, matrix: IrValue) -> Affine:
     return Affine(tuple(Term(plain(part), own) for part, own in zip(x.inputs, rows)))
 
 
-def _columns(value: IrValue) -> Affine | None:
-    """For a slice of the last axis, which is a slice of each weight."""
+def columns_of(whole: Affine, value: IrValue) -> Affine | None:
+    """`value` is a slice of `whole`. One of the last axis is a slice of each weight."""
     *others, columns = value["index"]
-    whole, width = affine(value.inputs[0]), value.inputs[0].shape[-1]
+    width = value.inputs[0].shape[-1]
     if any(item != slice(None, None, 1) for item in others) or columns.step != 1:
         return None
     terms = []
@@ -90,6 +90,6 @@ def affine(value: IrValue) -> Affine:
         return affine(value.inputs[0]).times(1 / divisor)
     if value.op == "matmul" and value.inputs[1].rank == 2 and _is_a_weight(value.inputs[1]):
         return _product(*value.inputs)
-    if value.op == "getitem" and (columns := _columns(value)):
+    if value.op == "getitem" and (columns := columns_of(affine(value.inputs[0]), value)):
         return columns
     return Affine((Term(value, None),))

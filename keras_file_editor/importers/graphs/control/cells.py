@@ -8,6 +8,7 @@ GRU         h' = z * h + (1 - z) * n           n = act(a(x, r * h)) or act(a(x) 
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ..rules import MissError, either_order, require
 from .affine import Affine, Term, affine, plain
 from .gates import Gate, activation_of, bias_for, gate_of, has_a_bias, kernel_for
 
+_LOG = logging.getLogger(__name__)
 Updates = Mapping[IrValue, IrValue]  # For each state, its value after a step that is not masked.
 
 
@@ -153,7 +155,9 @@ def _simple_cells(h: IrValue, updates: Updates) -> Iterator[Cell]:
 
 def cell_with_output(h: IrValue, updates: Updates) -> Cell | None:
     for find in _lstms, _grus, _simple_cells:
-        with contextlib.suppress(MissError):
+        try:
             if cell := next(find(h, updates), None):
                 return cell
+        except MissError as miss:
+            _LOG.debug("%s misses: %s", find.__name__, miss)
     return None

@@ -13,7 +13,7 @@ from ....tensors import recipes
 from .. import ir
 from ..ir import IrValue, dims
 from ..rules import either_order, is_about, require, scalar
-from .affine import Affine, Term, affine, plain
+from .affine import Affine, Term, affine, columns_of, plain
 
 
 class Gate(NamedTuple):
@@ -56,6 +56,11 @@ def activation_of(value: IrValue) -> tuple[str, IrValue]:
 
 def gate_of(value: IrValue) -> Gate:
     """Keras's `hard_sigmoid(y)` is `clip(y / 6 + 0.5, 0, 1)`, so any such clip is one."""
+    value = plain(value)
+    if value.op == "getitem":  # TensorFlow 1 activates a GRU's two gates before it splits them.
+        gates = gate_of(value.inputs[0])
+        if argument := columns_of(gates.argument, value):
+            return Gate(gates.activation, argument)
     whole = affine(value)
     if len(whole.terms) == 1 and not whole.offset:
         ((clipped, weight, factor),) = whole.terms

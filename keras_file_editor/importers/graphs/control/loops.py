@@ -133,7 +133,7 @@ class _AllStepsAtOnce:
 
     def _require_steps_past_the_end_to_be_masked(self) -> None:
         for lengths in self.longest_of:
-            for mask in require(self.layers.zeroing_masks, "its length depends on the data"):
+            for mask in require(self.layers.masks, "its length depends on the data"):
                 sources = inputs_first([require(mask, "a layer has no mask")], lambda x: x.inputs)
                 require(lengths in sources, "its mask is not made of its lengths")
 
@@ -145,6 +145,7 @@ class _AllStepsAtOnce:
     def _final_list(self, initial: TensorList, updated: TensorList) -> TensorList:
         require(len(updated.written) == 1, "it does not set one item of a list")
         ((place, item),) = updated.written.items()
+        require(not self.longest_of or plain(item) in self.layers.zeroed, "it stops early")
         if place == 0 and initial.length == 1:  # Keras keeps only the last output in this way.
             return TensorList.of(ir.expand_dims(self._last(item), 0))
         require(initial.length in (0, self.step.count), "it fills only a part of a list")

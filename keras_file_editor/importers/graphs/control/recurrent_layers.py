@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from ..rules import MissError, require
 from .affine import plain
 from .cells import Cell, cell_with_output
 from .one_step import OneStep
+
+_LOG = logging.getLogger(__name__)
 
 
 class State(NamedTuple):
@@ -53,7 +55,8 @@ class RecurrentLayers:
     """
     Attributes:
         last: For a value of the body, what it is in the last step, where a layer gives that.
-        zeroing_masks: The mask of each layer, or None unless it gives zeros at masked steps.
+        masks: Of each layer. None for one that has none.
+        zeroed: The values of the body that are zeros at masked steps.
     """
 
     def __init__(self, step: OneStep, states: Mapping[IrValue, State]) -> None:
@@ -63,7 +66,8 @@ class RecurrentLayers:
         }
         self._outputs: dict[Masked, IrValue] = {}  # For the next of several stacked cells.
         self.last: dict[IrValue, IrValue] = {}
-        self.zeroing_masks: list[IrValue | None] = []
+        self.masks: list[IrValue | None] = []
+        self.zeroed: set[IrValue] = set()
         new_values = {variable: update.new for variable, update in self._updates.items()}
         pending = [*filter(None, (cell_with_output(variable, new_values) for variable in states))]
         # A stacked cell can only be added after the one whose output it reads.
@@ -71,10 +75,12 @@ class RecurrentLayers:
             pending = [cell for cell in pending if not any(cell is each for each in added)]
 
     def _try_to_add(self, cell: Cell) -> bool:
-        with contextlib.suppress(MissError):
+        try:
             self._add(cell)
-            return True
-        return False
+        except MissError as miss:
+            _LOG.debug("a cell misses: %s", miss)
+            return False
+        return True
 
     def _with_batch_first(self, sequence: IrValue, batch: ir.dims.Dim) -> IrValue:
         shape = self._step.count, batch, sequence.shape[-1]
@@ -111,7 +117,8 @@ class RecurrentLayers:
         layer = ir.recurrence(spec, ir.concatenate(*parts, axis=-1), initial, mask)
 
         self._outputs[update] = layer.sequence
-        self.zeroing_masks.append(mask if is_zeroed else None)
+        self.masks.append(mask)
+        self.zeroed.update(value for value, otherwise in chosen if ir.is_zero(otherwise))
         for value, otherwise in chosen if mask else [(update.new, None)]:
             if not is_zeroed or (otherwise and ir.is_zero(otherwise)):
                 self._give(value, layer, otherwise, mask, cell.states[0])

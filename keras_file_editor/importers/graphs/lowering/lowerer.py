@@ -117,7 +117,7 @@ class _Lowerer:
     ) -> list[IrValue]:
         """A node for a built-in layer that Keras 2 recorded. Keras is asked for its free sizes."""
         ports = list(dict.fromkeys(find_all(Port, arguments)))
-        inputs = [self.values[port] for port in ports]
+        inputs = [self.value_at(port) for port in ports]
 
         def infer(shapes: list[tuple[int | None, ...]]) -> list[tuple[Sequence[Any], str]]:
             given = {p: trial_layer.Described(s, x.dtype) for p, s, x in zip(ports, shapes, inputs)}

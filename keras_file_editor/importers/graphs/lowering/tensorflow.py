@@ -15,7 +15,13 @@ from ....ops.sizes import UnsupportedError
 from ....ops.tf_graph_ops import strided_index
 from .. import ir
 from ..ir import IrValue
-from . import tensorflow_complex, tensorflow_control, tensorflow_rare, tensorflow_windows
+from . import (
+    tensorflow_complex,
+    tensorflow_control,
+    tensorflow_rare,
+    tensorflow_text,
+    tensorflow_windows,
+)
 from .lowerer import Dialect
 from .tensorflow_dropout import as_dropout
 
@@ -386,6 +392,7 @@ def _layer_name(op: TracedOp) -> str | None:
 
 
 HANDLERS |= tensorflow_windows.HANDLERS | tensorflow_rare.HANDLERS
-HANDLERS |= {name: tensorflow_complex.with_complex_numbers(each) for name, each in HANDLERS.items()}
-HANDLERS |= tensorflow_complex.HANDLERS | tensorflow_control.HANDLERS
+for name, handler in HANDLERS.items():
+    HANDLERS[name] = tensorflow_text.with_words(tensorflow_complex.with_complex_numbers(handler))
+HANDLERS |= tensorflow_complex.HANDLERS | tensorflow_control.HANDLERS | tensorflow_text.HANDLERS
 DIALECT = Dialect(HANDLERS, _layer_name, has_folded_statistics=True, has_layer_scopes=True)

@@ -63,7 +63,7 @@ def _bound(op: TracedOp, kind: str) -> tuple[int, TracedOp] | None:
     return None
 
 
-def _number_of_bins(size: TracedOp) -> int:
+def number_of_bins(size: TracedOp) -> int:
     """`bincount(ids, minlength=5, maxlength=5)` has `min(5, max(5, largest id + 1))` bins: five."""
     upper = _bound(size, "Minimum")
     lower = upper and _bound(upper[1], "Maximum")
@@ -76,7 +76,7 @@ def _number_of_bins(size: TracedOp) -> int:
 def _count(op: TracedOp, ids: IrValue, size: IrValue, weights: IrValue) -> IrValue:
     if 0 not in weights.shape:
         raise UnsupportedError("it counts with weights")
-    bins = size.number or _number_of_bins(op.inputs[1].op)
+    bins = size.number or number_of_bins(op.inputs[1].op)
     counts = ir.one_hot(ids, bins, *(ids.graph.constant(n, op.dtypes[0]) for n in (1, 0)))
     return ir.reduce("max" if op.attributes["binary_output"] else "sum", counts, [-2], False)
 
@@ -158,10 +158,14 @@ def _looked_up(table: Table, default: Any, keys: Any) -> Any:
     return layers.StringLookup(vocabulary=words, oov_token=default.decode(), invert=True)(places)
 
 
+def looked_up(table: Table, keys: IrValue, default: Any, dtype: str) -> IrValue:
+    function = functools.partial(_looked_up, table, default)
+    return ir.call(function, keys, result=(keys.shape, dtype))[0]
+
+
 @HANDLERS.handles("LookupTableFindV2")
-def _look_up(op: TracedOp, table: Table, keys: IrValue, default: IrValue) -> list[IrValue]:
-    function = functools.partial(_looked_up, table, default.array.item())
-    return ir.call(function, keys, result=(keys.shape, op.dtypes[0]))
+def _look_up(op: TracedOp, table: Table, keys: IrValue, default: IrValue) -> IrValue:
+    return looked_up(table, keys, default.array.item(), op.dtypes[0])
 
 
 def words_at(words: np.ndarray, indices: IrValue) -> IrValue:

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ....base import limits
 from ....model.trace import TracedOp
 from ....ops import windows
 from ....ops.handlers import Handlers
+from ....ops.sizes import UnsupportedError
 from ....ops.tables import TENSORFLOW
 from .. import ir
 from ..ir import IrValue
@@ -144,6 +146,44 @@ def _resize(op: TracedOp, x: IrValue, size: IrValue) -> IrValue:
     if op.type == "ResizeBilinear":
         x, how = ir.cast(x, "float32"), ir.Sampling("bilinear", grid)
     return ir.resize(x, (x.shape[0], *ir.sizes_in(size), x.shape[3]), how)
+
+
+def _resizing_matrix(op: TracedOp, old: int, new: int) -> np.ndarray:
+    """Resizing is linear, so TensorFlow's result for an identity matrix is its (new, old) matrix."""
+    import tensorflow as tf
+
+    limits.check(old * max(old, new), limits.CONSTANT_ELEMENTS, "The size of a resized image")
+    given = {"images": np.eye(old, dtype="float32")[None, :, None], "size": [new, 1]}
+    given |= {key: value for key, value in op.attributes.items() if key != "T"}
+    if op.type == "ScaleAndTranslate":
+        given |= {"scale": [np.float32(new) / np.float32(old), 1.0], "translation": [0.0, 0.0]}
+    return np.asarray(getattr(tf.raw_ops, op.type)(**given))[0, :, 0]
+
+
+@HANDLERS.handles("ResizeBicubic", "ResizeArea", "ScaleAndTranslate")
+def _resize_by_a_kernel(op: TracedOp, x: IrValue, size: IrValue, *placement: IrValue) -> IrValue:
+    """Keras's backends differ in these methods, so its layer serves only where a size is free."""
+    x, (height, width) = ir.cast(x, "float32"), ir.dims.fixed(ir.sizes_in(size))
+    if placement and not ir.is_zero(placement[1]):
+        raise UnsupportedError("it shifts the image")
+    if ir.dims.is_fixed(x.shape[1:3]):
+        for axis, new in (1, height), (2, width):
+            matrix = _resizing_matrix(op, ir.dims.fixed([x.shape[axis]])[0], new)
+            x = ir.move_axis(
+                ir.matmul(ir.move_axis(x, axis, -1), x.graph.constant(matrix.T)), -1, axis
+            )
+        return x
+    method = op.attributes.get(
+        "kernel_type", "bicubic" if op.attributes.get("half_pixel_centers") else ""
+    )
+    method = {"keyscubic": "bicubic", "triangle": "bilinear"}.get(method, method)
+    if method not in ("bilinear", "bicubic", "lanczos3", "lanczos5"):
+        raise UnsupportedError("it resizes images of a free size otherwise than Keras can")
+    settings = {"height": height, "width": width, "interpolation": method}
+    settings |= {"antialias": True} if op.attributes.get("antialias") else {}
+    return ir.layer(
+        "resizing", ir.LayerSpec("Resizing", settings), [x], (x.shape[0], height, width, x.shape[3])
+    )
 
 
 @HANDLERS.handles("ExtractImagePatches")

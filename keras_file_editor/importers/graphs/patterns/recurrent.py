@@ -16,6 +16,7 @@ from ..ir import IrGraph, IrNode, IrValue, LayerSpec
 from ..rules import has_one_use, require, rule
 
 _MERGE_MODES = {"concatenate": "concat", "add": "sum", "multiply": "mul"}
+_OF_A_MASK = ("reshape", "transpose", "any", "not_equal", "logical_not", "cast")
 
 
 @rule("getitem")
@@ -68,6 +69,16 @@ def choose_outputs(graph: IrGraph) -> bool:
     return bool(recurrences)
 
 
+def _are_alike(firsts: list[IrValue], seconds: list[IrValue]) -> bool:
+    """Each loop has worked its mask out for itself."""
+
+    def is_alike(a: IrValue, b: IrValue) -> bool:
+        is_same_call = (a.op, a.shape, a.node.attributes) == (b.op, b.shape, b.node.attributes)
+        return a is b or (is_same_call and a.op in _OF_A_MASK and _are_alike(a.inputs, b.inputs))
+
+    return len(firsts) == len(seconds) and all(map(is_alike, firsts, seconds))
+
+
 def _settings_of_both(forward: LayerSpec, backward: LayerSpec) -> dict[str, Any]:
     require(backward.settings.get("go_backwards"), "the second does not go backwards")
     same = {**backward.settings, "go_backwards": False}
@@ -97,7 +108,7 @@ def bidirectional(y: IrValue) -> IrValue:
     for side in forward, backward:
         is_plain = side.op == "recurrent" and side["layer"].class_name != "Bidirectional"
         require(is_plain and has_one_use(side), "it is no layer that only this reads")
-    require(forward.inputs == backward.inputs, "the two read different inputs")
+    require(_are_alike(forward.inputs, backward.inputs), "the two read different inputs")
     first, second = forward["layer"], backward["layer"]
     inner = built_in(
         first.class_name, name=first.class_name.lower(), **_settings_of_both(first, second)

@@ -127,4 +127,22 @@ def global_pooling(y: IrValue) -> IrValue:
     )
 
 
+@rule("space_to_batch", "batch_to_space")
+def pixels_moved_by_reshapes(y: IrValue) -> IrValue:
+    """For one that is no part of a dilation. The batch has each offset's samples together."""
+    x, rates, count = y.inputs[0], y["rates"], len(y["rates"])
+    rest = x.shape[1 + count :]
+    # (batch, rows, row offset, columns, column offset) <-> (both offsets, batch, rows, columns)
+    order = [*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2)]
+    order += range(len(order), len(order) + len(rest))
+    if y.op == "space_to_batch":
+        x = ir.pad(x, [(0, 0), *y["widths"], *[(0, 0)] * len(rest)])
+        sizes = [size for pair in zip(y.shape[1:], rates) for size in pair]
+        return ir.reshape(ir.transpose(ir.reshape(x, (x.shape[0], *sizes, *rest)), order), y.shape)
+    x = ir.transpose(ir.reshape(x, (*rates, y.shape[0], *x.shape[1:])), ir.inverse(order))
+    whole = [size * rate for size, rate in zip(y.inputs[0].shape[1:], rates)]
+    cuts = [slice(before, before + size) for (before, _), size in zip(y["widths"], y.shape[1:])]
+    return ir.getitem(ir.reshape(x, (y.shape[0], *whole, *rest)), [slice(None), *cuts])
+
+
 RULES = (padding_as_a_setting, without_height, dilation)
