@@ -24,6 +24,7 @@ from ..base import names
 from ..base.errors import KerasFileError, RepairError
 from ..edits.rebuild import Rebuild
 from ..edits.steps import Step
+from ..importers.graphs.rebuild import Wishes
 from ..matching import choice
 from ..matching.hints import Hints
 from ..matching.pairing import Match, Pairing, TieError
@@ -213,8 +214,12 @@ def repair_for(
     may_run: bool,
 ) -> Repair:
     hinted = hinted_weights.take_out(hints, saved, model.checkpoint)
+    classes = (live(node).base or "" for _, node in model.checkpoint.root.walk())
+    wishes = Wishes(
+        clips=False, joins_separable=any(name.startswith("Separable") for name in classes)
+    )
     try:
-        own = from_trace.repair_from(saved, saved, custom, may_run=may_run, clips=False)
+        own = from_trace.repair_from(saved, saved, custom, may_run=may_run, wishes=wishes)
     except KerasFileError as error:
         if hinted.weights:  # They are all that is known of a graph that cannot be rebuilt.
             return filled(saved, hinted.weights, model, hinted.steps, hinted.warnings, fill)

@@ -16,7 +16,7 @@ from ..edits.model import channels
 from ..edits.plan import Plan
 from ..edits.rebuild import Rebuild, as_placed
 from ..edits.steps import Parameters, Step
-from ..importers.graphs.rebuild import Rebuilt, rebuild, require_rebuildable
+from ..importers.graphs.rebuild import AS_IT_IS, Rebuilt, Wishes, rebuild, require_rebuildable
 from ..importers.graphs.samples import Samples
 from ..matching.planner import Repair
 from ..model import owners
@@ -95,7 +95,7 @@ def _checked(
     trace: Trace,
     custom: Mapping[str, Any],
     suspect: Suspect | None,
-    clips: bool,
+    wishes: Wishes,
 ) -> Check:
     """First each recorded layer and each pattern is taken at its word. If that fails, each layer is
     tried by itself, and on the sample that showed the difference.
@@ -103,7 +103,7 @@ def _checked(
     samples, problem = suspect.samples if suspect else Samples(trace), None
     for is_careful in (True, True) if suspect else (False, True, True):
         try:
-            rebuilt = rebuild(traced, trace, samples, custom, is_careful=is_careful, clips=clips)
+            rebuilt = rebuild(traced, trace, samples, custom, is_careful=is_careful, wishes=wishes)
             model = references.loaded(_edit(rebuilt).apply(traced), custom)
         except KerasFileError:
             if is_careful:
@@ -217,7 +217,7 @@ def repair_from(
     *,
     may_run: bool,
     suspect: Suspect | None = None,
-    clips: bool = True,
+    wishes: Wishes = AS_IT_IS,
 ) -> FromTrace:
     """The repair of `traced`, which is the file itself or the SavedModel that its original made.
 
@@ -228,8 +228,8 @@ def repair_from(
     trace = traced.export.trace()
     if not trace.layers:  # This says more than a run that fails, or a loop that never ends.
         require_rebuildable(trace)
-    check = _checked(traced, trace, custom, suspect, clips) if may_run else None
-    rebuilt = (check and check.rebuilt) or rebuild(traced, trace, None, custom, clips=clips)
+    check = _checked(traced, trace, custom, suspect, wishes) if may_run else None
+    rebuilt = (check and check.rebuilt) or rebuild(traced, trace, None, custom, wishes=wishes)
     notes = [*_notes(rebuilt, trace), *_compile_settings(saved, custom, rebuilt)]
     edit, steps = _edit(rebuilt), list(_steps(rebuilt, suspect))
     proof = proofs.without_a_run(saved, has_rules=True)

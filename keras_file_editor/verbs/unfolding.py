@@ -129,7 +129,8 @@ class Unfolding:
         bias = self._path_of(layer, "bias")
         if bias is None and layer in self.normalization_after:
             bias = self._path_of(self.normalization_after[layer], "beta")
-        if bias is None or "Depthwise" in str(live(self.model.checkpoint.root[layer]).base):
+        base = str(live(self.model.checkpoint.root[layer]).base)
+        if bias is None or base.startswith(("Depthwise", "Separable")):
             return False
         values = np.asarray(self.weights[kernel].tensor, "float64")
         share = (values * shift[:, None]).reshape(-1, values.shape[-1]).sum(axis=0)
@@ -143,7 +144,8 @@ class Unfolding:
 
     def _scale_kernel(self, layer: str, given: np.ndarray, wanted: np.ndarray) -> None:
         """Called just before the layer computes, so that the later layers get the right values."""
-        kernel, given = self._path_of(layer, "kernel"), _without_padding(given, wanted.shape)
+        kernel = self._path_of(layer, "kernel") or self._path_of(layer, "depthwise_kernel")
+        given = _without_padding(given, wanted.shape)
         if kernel is None or given.shape != wanted.shape or is_close(given, wanted):
             return
         line = _line_through(_rows(given), _rows(wanted))

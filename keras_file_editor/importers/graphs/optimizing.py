@@ -31,7 +31,7 @@ _LAST = (
 )
 
 
-def optimize(graph: IrGraph, *, finds_attention: bool = True) -> None:
+def optimize(graph: IrGraph, *, finds_attention: bool, joins_separable: bool) -> None:
     rules.run(graph, [recurrent.last_step, *_PLAIN])
     if recurrent.choose_outputs(graph):
         rules.run(graph, [recurrent.bidirectional, *_PLAIN])
@@ -40,4 +40,4 @@ def optimize(graph: IrGraph, *, finds_attention: bool = True) -> None:
     embedding.tie_output_layers(graph)
     rules.run(graph, [windows.zeros_before_a_maximum])
     rules.run(graph, _LAST)
-    rules.run(graph, [windows.global_pooling])
+    rules.run(graph, [windows.global_pooling, *([windows.separable] if joins_separable else [])])

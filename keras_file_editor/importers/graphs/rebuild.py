@@ -44,6 +44,21 @@ from .samples import Samples
 DIALECTS = {"tensorflow": tensorflow.DIALECT, "onnx": onnx.DIALECT}
 
 
+class Wishes(NamedTuple):
+    """What differs if the result only serves to fill the user's own model.
+
+    Attributes:
+        clips: Whether a quantized tensor is clipped to its range.
+        joins_separable: Whether a depthwise and a pointwise convolution become one layer.
+    """
+
+    clips: bool = True
+    joins_separable: bool = False
+
+
+AS_IT_IS = Wishes()
+
+
 class Rebuilt(NamedTuple):
     """
     Attributes:
@@ -171,12 +186,12 @@ def _with_own_gradients(steps: list[Step], trace: Trace) -> list[str]:
 
 
 def _optimized(
-    trace: Trace, steps: list[Step], dialect: Dialect, options: Options, finds_attention: bool
+    trace: Trace, steps: list[Step], dialect: Dialect, options: Options, **choices: bool
 ) -> IrGraph:
     """If patterns give one weight to several layers, it starts again and keeps that one loose."""
     while True:
         graph = lower(trace, steps, dialect, options)
-        optimize(graph, finds_attention=finds_attention)
+        optimize(graph, **choices)
         contested = contested_weights(graph) - set(options.loose)
         if not contested:
             return graph
@@ -190,14 +205,13 @@ def rebuild(
     custom: Mapping[str, Any],
     *,
     is_careful: bool = False,
-    clips: bool = True,
+    wishes: Wishes = AS_IT_IS,
 ) -> Rebuilt:
     """Raises if an operation has no counterpart.
 
     Args:
         is_careful: Whether an earlier result has failed its check. Each recorded layer is then
             tried by itself, and attention, whose masks may differ in a corner, stays written out.
-        clips: Whether a quantized tensor is clipped to its range.
     """
     dialect = DIALECTS[trace.dialect]
     regions = regions_of(trace.ops, trace.layers) if dialect.has_layer_scopes else []
@@ -215,9 +229,16 @@ def rebuild(
         frozen={path for layer in trace.layers if not layer.trains for path in layer.weights},
         shares_a_batch=samples is None or samples.with_other_batches is None,
         takes_one_sample=samples is not None and samples.takes_one_sample,
-        clips=clips,
+        clips=wishes.clips,
     )
-    optimized = _optimized(trace, steps, dialect, options, finds_attention=not is_careful)
+    optimized = _optimized(
+        trace,
+        steps,
+        dialect,
+        options,
+        finds_attention=not is_careful,
+        joins_separable=wishes.joins_separable,
+    )
     with symbolic.tracing():
         emitter = Emitter(optimized, custom)
         outputs = emitter.outputs()

@@ -17,6 +17,8 @@ from ..ir import IrGraph, IrNode, LayerSpec
 
 _STORED_ORDER = (
     "kernel",
+    "depthwise_kernel",
+    "pointwise_kernel",
     "recurrent_kernel",
     "bias",
     "gamma",

@@ -111,7 +111,9 @@ def _vectorized(
     if numbers.tolist() != list(range(first_number, first_number + len(keys))):
         raise UnsupportedError(_NOT_KERAS)
     settings |= {**words.settings, "vocabulary": [key.decode() for key in keys]}
-    text = ir.reshape(words.text, (words.text.shape[0], 1)) if words.text.rank > 2 else words.text
+    text = ir.reshape(
+        words.text, words.text.shape[:1]
+    )  # For (batch, 1), Keras infers a wrong shape.
     layer = ir.layer(
         "text", ir.LayerSpec("TextVectorization", settings), [text], (text.shape[0], width), "int64"
     )

@@ -8,6 +8,8 @@ mean(x, axes=(1, 2))                        GlobalAveragePooling2D
 
 from __future__ import annotations
 
+import numpy as np
+
 from .. import ir
 from ..ir import IrValue, dims
 from ..rules import again, has_one_use, operand, require, rule
@@ -125,6 +127,29 @@ def global_pooling(y: IrValue) -> IrValue:
     return ir.layer(
         "global_pool", ir.LayerSpec(class_name, {"keepdims": y["keepdims"]}), [x], y.shape
     )
+
+
+@rule("conv")
+def separable(y: IrValue) -> IrValue:
+    """A depthwise convolution that leads straight into one with a window of 1."""
+    depthwise, pointwise = operand(y, "conv"), y["layer"]
+    first, window = depthwise["layer"], ir.window_of(y)
+    require(first.class_name.startswith("Depthwise") and has_one_use(depthwise), "it is none")
+    is_plain = pointwise.class_name.startswith("Conv") and pointwise.settings["groups"] == 1
+    require(is_plain and {*window.sizes, *window.strides} == {1}, "the second has a window")
+    bias = first.weights.get("bias")  # TFLite gives every convolution one.
+    is_idle = bias is None or (bias.is_constant and not np.any(bias.tensor))
+    require(is_idle and not first.settings.get("activation"), "something lies between the two")
+    require(first.weights["kernel"].trains == pointwise.weights["kernel"].trains, "only one trains")
+    weights = {
+        "depthwise_kernel": first.weights["kernel"],
+        "pointwise_kernel": pointwise.weights["kernel"],
+    }
+    weights |= {role: each for role, each in pointwise.weights.items() if role == "bias"}
+    settings = {key: pointwise.settings.get(key) for key in ("filters", "use_bias", "activation")}
+    class_name = first.class_name.replace("Depthwise", "Separable")
+    spec = ir.LayerSpec(class_name, {**first.settings, **settings}, weights, pointwise.name)
+    return ir.layer("separable_conv", spec, depthwise.inputs, y.shape)
 
 
 @rule("space_to_batch", "batch_to_space")
