@@ -18,10 +18,10 @@ from .edits import weight_edits
 from .edits.history import History
 from .edits.plan import Plan
 from .edits.session import as_json, nested_edits
-from .edits.steps import Step
 from .formats.hdf5.hdf5_read import plain
 from .model import addressing, operators
 from .model.checkpoint import Checkpoint
+from .model_editing import ModelEditing
 from .runtime.keras_internals import as_tensor
 from .runtime.original import Original
 from .storage.files import Files
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class KerasFileEditor:
+class KerasFileEditor(ModelEditing):
     """Inspects, compares, edits and repairs a saved Keras model.
 
     Opening reads only the file's structure and does not import Keras. Edits change the editor's
@@ -596,132 +596,6 @@ class KerasFileEditor:
 
     # Edit the model
 
-    def set_input_shape(
-        self,
-        shape: Sequence[int | None],
-        *,
-        input_name: str | None = None,
-        allow: str | Iterable[str] = (),
-    ) -> Step:
-        """Give the model's input another shape. Nested models follow.
-
-        Args:
-            shape: With the batch axis, and None for a size that is free.
-            input_name: Which input, if the model has several.
-            allow: `"resize"` or `"initialize"`, if a weight has to change its shape. A resize from
-                three channels to one sums the first kernel.
-
-        Returns:
-            A `Step` that says what happens to the predictions, as each edit of the model does.
-
-        Raises:
-            RepairError: If a weight would change its shape, and `allow` does not accept that.
-
-        Example:
-            >>> editor.set_input_shape((None, 320, 320, 3))
-        """
-        return _model_edits().set_input_shape(self._workspace, shape, input_name, allow)
-
-    def update_layer(
-        self,
-        pattern: str,
-        settings: Mapping[str, Any] | None = None,
-        *,
-        remove: str | Iterable[str] = (),
-        allow: str | Iterable[str] = (),
-    ) -> Step:
-        """Change or remove settings of each layer that matches.
-
-        Args:
-            pattern: A layer's name, or a glob over names.
-            settings: Arguments of the layer's class. `training` sets that argument of its calls.
-            remove: The settings to take out of the config.
-            allow: `"resize"`, `"initialize"` or `"drop"`, if the layer then needs other weights.
-
-        Example:
-            >>> editor.update_layer("head", {"units": 3}, allow="initialize")
-        """
-        return _model_edits().update_layer(self._workspace, pattern, settings, remove, allow)
-
-    def remove_layer(self, pattern: str, *, allow: str | Iterable[str] = ()) -> Step:
-        """Take out each layer that matches, with its weights. What used it gets its one input.
-
-        Args:
-            pattern: A layer's name, or a glob over names.
-            allow: `"resize"` or `"initialize"`, if a later layer then needs other weights.
-        """
-        return _model_edits().remove_layer(self._workspace, pattern, allow)
-
-    def insert_layer(self, layer: Any, *, after: str, allow: str | Iterable[str] = ()) -> Step:
-        """Put a layer behind another. All that used that one's output then uses the new one's.
-
-        Args:
-            layer: A Keras layer. If it is built, it brings its weights. If not, they come from its
-                initializers.
-            after: The name of a layer, which may be an input or an output.
-            allow: `"resize"` or `"initialize"`, if a later layer then needs other weights.
-
-        Example:
-            >>> editor.insert_layer(keras.layers.Rescaling(1 / 255), after="image")
-        """
-        return _model_edits().insert_layer(self._workspace, layer, after, allow)
-
-    def extract(
-        self, outputs: str | Sequence[str] | None = None, inputs: str | Sequence[str] | None = None
-    ) -> Step:
-        """Keep only the part of the model between some layers' outputs.
-
-        The layers may lie inside nested models. For a layer that is called several times,
-        `"encoder:1"` names its second call. In a graph that is not repaired yet, such as an ONNX
-        file or a frozen one, the names are those of its tensors or nodes.
-
-        Args:
-            outputs: The layers whose outputs the model is to give. By default, it gives the same.
-            inputs: The layers whose outputs it is to take as inputs. By default, it takes those of
-                its own inputs that it still needs.
-
-        Example:
-            >>> editor.extract(outputs="avg_pool")
-        """
-        return _model_edits().extract_part(self._workspace, outputs, inputs)
-
-    def bind_input(self, name: str, value: Any) -> Step:
-        """Make one of the inputs a constant. It also works on a graph that is not repaired yet.
-
-        Args:
-            name: The input's name.
-            value: A number, or an array. For a model that has layers, it is that of one sample.
-
-        Example:
-            >>> editor.bind_input("keep_prob", 1.0)
-        """
-        return _model_edits().bind_input(self._workspace, name, value)
-
-    def inline_models(self) -> Step:
-        """Put the layers of each nested model in its place. Shared layers stay shared."""
-        return _model_edits().inline_models(self._workspace)
-
-    def to_channels_last(self) -> Step:
-        """Make the model take and give its images with their channels last, as Keras usually does.
-
-        The `Permute` layers at an imported model's ends go, and so does `"channels_first"`.
-        """
-        return _model_edits().to_channels_last(self._workspace)
-
-    def set_dtype_policy(self, policy: str, pattern: str | None = None) -> Step:
-        """Set the layers' dtype policy, and cast their weights to suit it.
-
-        Args:
-            policy: Such as `"float32"` or `"mixed_float16"`.
-            pattern: A layer's name, or a glob over names. By default the whole model changes, and
-                its optimizer gains or loses its loss scaling.
-        """
-        return _model_edits().set_dtype_policy(self._workspace, policy, pattern)
-
-    def merge_lora(self) -> Step:
-        """Fold each LoRA adapter into its kernel, and turn LoRA off."""
-        return _model_edits().merge_lora(self._workspace)
-
     def to_python(self, filepath: FilePath | None = None) -> str:
         """Write the model as Keras code: a module whose `build()` makes it.
 
@@ -910,13 +784,6 @@ class KerasFileEditor:
     def _find_weight(self, object_name: str, weight_name: str) -> tuple[str, str]:
         path = self._find(object_name)
         return path, addressing.find_weight(self._view, path, weight_name)
-
-
-def _model_edits() -> Any:
-    """Imported on first use, because it brings in most of the package."""
-    from .verbs import model_edits
-
-    return model_edits
 
 
 def _unwrapped(model: Any) -> Any:

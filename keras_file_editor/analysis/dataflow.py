@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..model.automatic_names import is_automatic
+from ..model.graph import Component
 from .inference_settings import CUSTOM
 
 Axes = tuple[int, ...]
@@ -31,6 +32,7 @@ class Op:
         is_substep: Whether it is only part of its layer's work, such as the activation.
         number: Its place in the list. An op comes after those that feed it.
         output_names: The names that its author gave to the model's outputs that it computes.
+        layer: What it is a call of, for an edit that has to change that.
     """
 
     kind: str
@@ -42,6 +44,7 @@ class Op:
     is_substep: bool = False
     number: int = 0
     output_names: list[str] = field(default_factory=list)
+    layer: Component | None = None
 
     @property
     def is_custom(self) -> bool:

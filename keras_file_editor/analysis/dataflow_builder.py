@@ -224,7 +224,7 @@ class DataflowBuilder:
         is_last = layer_facts.of(ends_with.get("class", kind)).ends_with_activation
         activation = ends_with.pop("activation", None) if is_last else None
         has_weights = bool(node and (node.holds_data() or facts.is_lookup))
-        op = Op(kind, settings, inputs, name, path, has_weights)
+        op = Op(kind, settings, inputs, name, path, has_weights, layer=layer)
         if layer.is_operation:
             result = self._ops.apply_operation(op, place.step_axes)
         else:

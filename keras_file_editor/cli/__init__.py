@@ -58,6 +58,7 @@ for _subcommand in (
     repair_commands.repair,
     repair_commands.apply,
     edit_commands.edit,
+    edit_commands.merge,
     edit_commands.convert,
     edit_commands.source,
 ):

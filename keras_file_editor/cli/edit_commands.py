@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -51,15 +52,21 @@ def _replace_layer(editor: Editor, name: str, call: str) -> None:
     editor.replace_layer(name, layer_from_text(call))
 
 
-def _set_input_shape(editor: Editor, text: str, *, allow: list[str]) -> Step:
-    name, _, shape = text.rpartition("=")
-    words = [word.strip() for word in shape.strip("()[] ,").split(",")]
+def _as_shape(text: str) -> list[int | None]:
+    words = [word.strip() for word in text.strip("()[] ,").split(",")]
     if not all(word.isdecimal() or word.lower() in ("none", "-1") for word in words):
         raise KerasFileError(
             f"--input-shape: expected None,320,320,3 or the like. Received: {text!r}"
         )
-    sizes = [int(word) if word.isdecimal() else None for word in words]
-    return editor.set_input_shape(sizes, input_name=name or None, allow=allow)
+    return [int(word) if word.isdecimal() else None for word in words]
+
+
+def _set_input_shape(editor: Editor, *texts: str, allow: list[str], fill: float | None) -> Step:
+    shapes = {name: _as_shape(shape) for name, _, shape in (text.rpartition("=") for text in texts)}
+    if len(shapes) > 1:
+        return editor.set_input_shape(shapes, allow=allow, fill=fill)
+    ((name, sizes),) = shapes.items()
+    return editor.set_input_shape(sizes, input_name=name or None, allow=allow, fill=fill)
 
 
 def _as_python(text: str) -> Any:
@@ -145,6 +152,19 @@ _EDITS: dict[str, tuple[str, str, Callable[..., Any]]] = {
         "Make an input a constant.",
         lambda editor, name, text: editor.bind_input(name, _as_python(text)),
     ),
+    "delete-channels": (
+        "LAYER 0,3",
+        "Delete these outputs of a layer, and all that is coupled to them.",
+        lambda editor, layer, text: editor.delete_channels(layer, _as_python(text)),
+    ),
+    "prune": (
+        "SHARE",
+        "Delete that share of the channels.",
+        lambda editor, text: editor.prune(_as_python(text)),
+    ),
+    "fold-batch-norm": ("", "Fold BatchNormalization into kernels.", Editor.fold_batch_norm),
+    "prepend": ("FILE", "Put another model in front.", Editor.prepend),
+    "append": ("FILE", "Put another model behind.", Editor.append),
     "inline-models": ("", "Put nested models' layers in their place.", Editor.inline_models),
     "channels-last": ("", "Take and give images with their channels last.", _to_channels_last),
     "dtype-policy": ("POLICY", "Set the dtype policy, such as float32.", Editor.set_dtype_policy),
@@ -191,10 +211,22 @@ def _in_typed_order(given: dict[str, Any]) -> Iterator[tuple[str, tuple[str, ...
         yield flag, (values,) if isinstance(values, str) else values
 
 
+def _with_shapes_joined(
+    edits: Iterator[tuple[str, tuple[str, ...]]],
+) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Inputs that must agree can only change in one edit."""
+    for flag, run in itertools.groupby(edits, lambda edit: edit[0]):
+        if flag == "input-shape":
+            yield flag, tuple(arguments[0] for _, arguments in run)
+        else:
+            yield from run
+
+
 @click.command(cls=_InOrder, params=[_edit_option(flag) for flag in _EDITS])
 @options.file
 @click.option("-o", "--output", required=True, help="The file to write. It may be FILE.")
 @options.allow
+@click.option("--fill", type=float, help="What a kernel gets where --input-shape adds entries.")
 @options.model
 @options.imports
 @options.layout
@@ -202,6 +234,7 @@ def edit(
     file: str,
     output: str,
     allow: list[str],
+    fill: float | None,
     model: str | None,
     imports: tuple[str, ...],
     folder: bool,
@@ -213,9 +246,12 @@ def edit(
     If the model of an old file is edited, the result is also repaired for the installed Keras.
     """
     with options.open_editor(file, imports) as editor:
-        for flag, arguments in _in_typed_order(given):
+        for flag, arguments in _with_shapes_joined(_in_typed_order(given)):
             function = _EDITS[flag][2]
-            keywords = {"allow": allow} if "allow" in inspect.signature(function).parameters else {}
+            taken = inspect.signature(function).parameters
+            keywords = {
+                key: each for key, each in {"allow": allow, "fill": fill}.items() if key in taken
+            }
             if step := function(editor, *arguments, **keywords):
                 click.echo(names.printable(step.reason))
         if editor._view.provenance.has_old_config or editor._view.is_only_a_graph:
@@ -271,3 +307,29 @@ def convert(
         if original and not keras_version and not is_for_javascript(name):
             editor.repair(reference)  # Only a repair has any use for the original.
         options.save(editor, name, reference, folder, max_shard_size, keras_version)
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True)
+@click.option("-o", "--output", required=True, help="The file to write.")
+@click.option("--ensemble", is_flag=True, help="Take the mean of the outputs, not of the weights.")
+@click.option(
+    "--shares", metavar="3,1", help="One number for each file. By default they are equal."
+)
+@options.imports
+@options.layout
+def merge(
+    files: tuple[str, ...],
+    output: str,
+    ensemble: bool,
+    shares: str | None,
+    imports: tuple[str, ...],
+    folder: bool,
+    max_shard_size: float | None,
+) -> None:
+    """Write the mean of several checkpoints of one model, or an ensemble of several models."""
+    with options.open_editor(files[0], imports) as editor:
+        join = editor.ensemble if ensemble else editor.average
+        numbers = None if shares is None else [*map(_as_python, shares.split(","))]
+        click.echo(names.printable(join(files[1:], shares=numbers).reason))
+        options.save(editor, output, None, folder, max_shard_size)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import fnmatch
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..base import names
+from ..base import names, text
 from ..base.errors import KerasFileError
 from ..model.checkpoint import Checkpoint, Document, Layer, Node, assemble
-from ..model.config import read_config, write_config
+from ..model.config import read_config, read_nested, write_config
 from ..model.graph import TF_OP_LAYERS, Call, Component, name_in_graph, rename_layer
 from ..model.old_keys import current_paths
 from ..model.placement import placed_layers
@@ -203,8 +204,49 @@ class RenameClass(weight_edits.Edit, frozen=True):
         return _edited(checkpoint, change)
 
 
+class UpdateSettings(weight_edits.Edit, frozen=True):
+    """`update_layer` for a model that its class builds from its settings, as KerasHub's are."""
+
+    pattern: str
+    settings: dict[str, Any]
+    remove: tuple[str, ...] = ()
+    needs_writable_file = False
+
+    def __repr__(self) -> str:
+        removed = f", remove={list(self.remove)}" if self.remove else ""
+        return f"update_layer({self.pattern!r}, {self.settings!r}{removed})"
+
+    def apply(self, checkpoint: Checkpoint) -> Checkpoint:
+        def is_named(part: Component) -> bool:
+            words = part.name or "", part.class_name.rpartition(">")[2]
+            return any(fnmatch.fnmatchcase(word, self.pattern) for word in words)
+
+        def change(model: Component) -> None:
+            chosen = list(filter(is_named, model.walk()))
+            for key in (*self.settings, *self.remove):
+                having = [part for part in chosen if key in part.settings]
+                if not having:
+                    known = sorted(
+                        {part.name for part in model.walk() if part.name and key in part.settings}
+                    )
+                    others = f" These have: {text.quoted(known)}." if known else ""
+                    raise KerasFileError(
+                        "its class builds its layers, so only its config's own settings can be "
+                        f"changed. Nothing there that matches {self.pattern!r} has the setting "
+                        f"{key!r}.{others}",
+                        file=checkpoint.label,
+                    )
+                for part in having:
+                    if key in self.settings:
+                        part.settings[key] = read_nested(self.settings[key])
+                    else:
+                        del part.settings[key]
+
+        return _edited(checkpoint, change)
+
+
 # The edits after which a config may describe other weights than the file has.
-CONFIG_EDITS = (ReplaceLayer, RenameClass, weight_edits.SetConfig)
+CONFIG_EDITS = (ReplaceLayer, RenameClass, UpdateSettings, weight_edits.SetConfig)
 
 
 def with_config(checkpoint: Checkpoint, config: Document, metadata: Document) -> Checkpoint:

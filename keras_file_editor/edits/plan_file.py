@@ -31,6 +31,7 @@ FORMAT, VERSIONS = "keras-file-editor plan", (1, 2, 3, 4)
 AnyEdit = (
     weight_edits.AddObject
     | weight_edits.AddWeights
+    | weight_edits.Average
     | weight_edits.Cast
     | weight_edits.CopyObject
     | graph_edits.CutGraph
@@ -49,6 +50,7 @@ AnyEdit = (
     | weight_edits.StripOptimizer
     | config_edits.RenameClass
     | config_edits.ReplaceLayer
+    | config_edits.UpdateSettings
     | EditModel
     | OnBackbone
     | Rebuild

@@ -18,6 +18,7 @@ from ..model.placement import reannotate
 from ..model.training_state import without_state
 from ..tensors import transforms
 from ..tensors.derived import DerivedTensor
+from ..tensors.recipes import Recipe
 from ..tensors.tensor import Tensor, as_dtype, dtype_name, is_float, is_number
 
 
@@ -389,3 +390,26 @@ class SetMetadata(Edit, frozen=True):
 
     def __repr__(self) -> str:
         return f"metadata.update({self.metadata!r})"
+
+
+class Average(Edit, frozen=True):
+    """`means` has the recipe for each weight, with the other checkpoints' values in it."""
+
+    call: str
+    means: dict[str, Recipe]
+
+    def apply(self, checkpoint: Checkpoint) -> Checkpoint:
+        tensors = {path: weight.tensor for path, weight in checkpoint.root.all_weights().items()}
+        means = {path: recipe.build(tensors) for path, recipe in self.means.items()}
+
+        def averaged(path: str, node: Node) -> Node:
+            weights = {
+                key: replace(weight, tensor=means.get(names.join(path, key), weight.tensor))
+                for key, weight in node.weights.items()
+            }
+            return replace(node, weights=weights)
+
+        return checkpoint.with_root(checkpoint.root.mapped(averaged))
+
+    def __repr__(self) -> str:
+        return self.call

@@ -190,6 +190,29 @@ class Reordered(_Recipe, frozen=True):
         )
 
 
+class Picked(_Recipe, frozen=True):
+    """Only these entries along `axis`, which are in rising order. New in plan format 4."""
+
+    of: Recipe
+    axis: int
+    entries: tuple[int, ...]
+
+    def make(self, built: Ingredients) -> Tensor:
+        source, entries = built(self.of), np.array(self.entries, int)
+        axis = range(source.ndim)[self.axis]
+        if not entries.size or np.any(np.diff([-1, *entries, source.shape[axis]]) <= 0):
+            raise KerasFileError(f"Cannot pick from {self.sources()}: the entries do not fit.")
+
+        def rows(start: int, stop: int) -> np.ndarray:
+            if axis:
+                return source._rows(start, stop).take(entries, axis)
+            first, last = int(entries[start]), int(entries[stop - 1])
+            return source._rows(first, last + 1)[entries[start:stop] - first]
+
+        shape = (*source.shape[:axis], len(entries), *source.shape[axis + 1 :])
+        return RowTensor(shape, source.dtype, rows, (source,))
+
+
 class Summed(_Recipe, frozen=True):
     """Over the first axis."""
 
@@ -375,6 +398,7 @@ Recipe = (
     | Filled
     | LowRankSum
     | Nearest
+    | Picked
     | Reordered
     | Reshaped
     | Resized

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -222,9 +223,10 @@ class Editing:
     def finish(self, call: str, outcome: Outcome, allowed: set[str]) -> EditModel:
         fitter = self._fit_weights(outcome, allowed)
         notes = outcome.notes
-        notes += compile_settings.follow_outputs(
-            self.model, self._outputs_before, outcome.outputs_kept
-        )
+        outputs = self._outputs_before
+        if outcome.keeps_activations:
+            outputs = outputs._replace(activations=[None] * len(outputs.names))
+        notes += compile_settings.follow_outputs(self.model, outputs, outcome.outputs_kept)
         for step in self._reading.attached.steps:
             if step.action == "leave out" and step.source == owned_slots.PATH:
                 notes.append(f"The {step.reason}.")
@@ -232,12 +234,16 @@ class Editing:
         trained = self._with_optimizer(objects, notes)
 
         effect = outcome.effect
-        if fitter.changes and fitter.summed_count == len(fitter.changes):
+        if fitter.changes and fitter.summed_count == len(fitter.changes) and not outcome.loss:
             effect = "a grey image gives what the same image in three channels gave"
+        elif fitter.changes and fitter.has_only_added_zeros:
+            effect = (
+                "the kernels get zeros for the new entries, so those add nothing to their results"
+            )
         elif fitter.changes:
             effect = f"{CHANGED}: {'; '.join(change.words for change in fitter.changes[:3])}"
             effect += f"; and {len(fitter.changes) - 3} more" if fitter.changes[3:] else ""
-        losses = {change.loss for change in fitter.changes}
+        losses = {outcome.loss, *(change.loss for change in fitter.changes)}
         loss = next((each for each in reversed(LOSSES) if each in losses), None)
         drawn = [f"New values are drawn from the seed {self.seed}."] if fitter.has_drawn else []
         reason = " ".join([f"{call}: {effect}.", *drawn, *dict.fromkeys(notes)])
@@ -280,17 +286,24 @@ def edit_model(
     return edit.step
 
 
-def edit_current_model(
-    workspace: Workspace, call: str, change: Callable[[Editing], Outcome]
-) -> Step:
-    """As `edit_model`, for an edit that needs Keras 3's layers. Any other file is repaired first."""
+@contextlib.contextmanager
+def as_the_current_keras_has_it(workspace: Workspace) -> Iterator[None]:
+    """Repairs an old file or a graph first. If the block then fails, that is taken back."""
     view, session = workspace.view, workspace.session
     count = len(session.states)
     try:
         if view.is_only_a_graph or (view.config and view.provenance.is_old):
             repair_view(workspace, None, (), None)
-        return edit_model(workspace, call, change)
+        yield
     except KerasFileError:
         while len(session.states) > count:
             session.undo()
         raise
+
+
+def edit_current_model(
+    workspace: Workspace, call: str, change: Callable[[Editing], Outcome]
+) -> Step:
+    """As `edit_model`, for an edit that needs the layers as Keras 3 has them."""
+    with as_the_current_keras_has_it(workspace):
+        return edit_model(workspace, call, change)

@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import KerasFileError
+from ..edits.config_edits import UpdateSettings
 from ..edits.graph_edits import BindInput, CutGraph
 from ..edits.model import (
     binding,
     channels,
     dtype_policy,
     extract,
+    folding,
     inline,
     input_shape,
     layers,
+    pruning,
     sequential,
     settings,
 )
@@ -35,6 +38,7 @@ from ..runtime.record import describe
 from ..tensors import recipes
 from ..versions.passes import spreading_training
 from .edit_model import Editing, edit_current_model, edit_model
+from .repair import allowed_losses, as_fill
 from .workspace import Workspace
 
 Allow = str | Iterable[str]
@@ -55,14 +59,24 @@ def _listed(words: Any, argument: str) -> list[str]:
     return list(listed)
 
 
-def set_input_shape(workspace: Workspace, shape: Any, name: str | None, allow: Allow) -> Step:
-    sizes = input_shape.as_shape(shape)
-    call = _call("set_input_shape", tuple(sizes), input_name=name, allow=allow)
+def set_input_shape(
+    workspace: Workspace, shape: Any, name: str | None, allow: Allow, fill: float | None
+) -> Step:
+    given = shape if isinstance(shape, Mapping) and shape else {name: shape}
+    shapes = {key: input_shape.as_shape(each) for key, each in given.items()}
+    shown: Any = {key: tuple(sizes) for key, sizes in shapes.items()}
+    call = _call(
+        "set_input_shape", shown if given is shape else shown[name], input_name=name, allow=allow
+    )
+    if fill is not None:
+        call = f"{call[:-1]}, fill={as_fill(fill)})"
 
     def change(editing: Editing) -> Outcome:
         before = editing.shapes_if_known()
-        outcome = input_shape.set_input_shape(editing.model, sizes, name)
-        return replace(outcome, shapes_before=before)
+        outcome = input_shape.set_input_shapes(
+            editing.model, shapes, "resize" in allowed_losses(allow)
+        )
+        return replace(outcome, shapes_before=before, fill=as_fill(fill))
 
     return edit_model(workspace, call, change, allow)
 
@@ -78,6 +92,16 @@ def update_layer(workspace: Workspace, pattern: str, given: Any, remove: Any, al
     call = _call(
         "update_layer", pattern, *([values] if values else []), remove=removed, allow=allow
     )
+
+    model = workspace.view.architecture
+    if (
+        model
+        and model.graph is None
+        and str(model.fields.get("module")).startswith(("keras_hub", "keras_nlp"))
+    ):
+        workspace.session.record(UpdateSettings(pattern, values, tuple(removed)))
+        effect = "the weights stay as they are. `compare` says whether they still fit."
+        return Step("update_layer", None, None, f"{call}: {effect}")
 
     def change(editing: Editing) -> Outcome:
         custom, dialect = editing.custom_objects, editing.dialect
@@ -192,7 +216,7 @@ def to_channels_last(workspace: Workspace) -> Step:
         outcome = channels.to_channels_last(model, editing.specs())
         if was_sequential:
             sequential.as_sequential_if_possible(model)
-        return replace(outcome, notes=notes)
+        return replace(outcome, notes=notes + outcome.notes)
 
     return edit_current_model(workspace, _call("to_channels_last"), change)
 
@@ -207,3 +231,39 @@ def set_dtype_policy(workspace: Workspace, policy: Any, pattern: str | None) -> 
 
 def merge_lora(workspace: Workspace) -> Step:
     return edit_model(workspace, _call("merge_lora"), lambda e: settings.merge_lora(e.model))
+
+
+def delete_channels(workspace: Workspace, layer: str, given: Any) -> Step:
+    listed = np.ravel(given if np.ndim(given) or not isinstance(given, Iterable) else list(given))
+    if listed.dtype.kind not in "iu" or not listed.size:
+        raise KerasFileError(
+            f"Expected the channels as whole numbers, such as [0, 3]. Received: {given!r}"
+        )
+    numbers = listed.tolist()
+    call = _call("delete_channels", layer, numbers)
+    return edit_current_model(
+        workspace, call, lambda e: pruning.delete_channels(e.model, layer, numbers, e.specs)
+    )
+
+
+def prune(workspace: Workspace, fraction: Any, pattern: str | None) -> Step:
+    if not isinstance(fraction, float | np.floating) or not 0 < fraction < 1:
+        raise KerasFileError(
+            f"Expected a share between 0 and 1, such as 0.3. Received: {fraction!r}"
+        )
+    call = _call("prune", float(fraction), pattern=pattern)
+    return edit_current_model(
+        workspace, call, lambda e: pruning.prune(e.model, float(fraction), pattern, e.specs)
+    )
+
+
+def fold_batch_norm(workspace: Workspace, pattern: str | None) -> Step:
+    def change(editing: Editing) -> Outcome:
+        before = pruning.parameters_in(editing.model)
+        outcome = folding.fold_batch_norm(editing.model, pattern, editing.specs())
+        outcome.effect += (
+            f". {pruning.parameters_in(editing.model):,} of {before:,} parameters are left"
+        )
+        return outcome
+
+    return edit_current_model(workspace, _call("fold_batch_norm", pattern=pattern), change)

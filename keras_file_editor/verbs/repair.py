@@ -81,6 +81,12 @@ def _require_permission(found: Repair, allowed: set[str], label: str) -> None:
     )
 
 
+def as_fill(fill: Any) -> float | None:
+    if fill is not None and not (isinstance(fill, numbers.Real) and math.isfinite(fill)):
+        raise KerasFileError(f"Expected a number as `fill`. Received: {fill!r}")
+    return None if fill is None else float(fill)
+
+
 def work_out(
     workspace: Workspace,
     given: Any,
@@ -88,9 +94,7 @@ def work_out(
     fill: float | None = None,
     may_run: MayRun | None = None,
 ) -> Repair:
-    if fill is not None and not (isinstance(fill, numbers.Real) and math.isfinite(fill)):
-        raise KerasFileError(f"Expected a number as `fill`. Received: {fill!r}")
-    fill = None if fill is None else float(fill)
+    fill = as_fill(fill)
     if not isinstance(hints or {}, Mapping):
         raise KerasFileError(f"Expected `hints` as {{saved path: model path}}. Received: {hints!r}")
     given = workspace.model if given is None else given

@@ -47,6 +47,7 @@ from .passes import (
     training_argument,
     training_branches,
     unknown_set_up,
+    vit_preprocessor,
 )
 
 # These give the layers the class names and settings by which their weights are found. They run
@@ -75,6 +76,7 @@ PASSES: tuple[Pass, ...] = (
     own_functions.LOSSES_AND_METRICS,
     addons.PASS,
     application_layers.PASS,
+    vit_preprocessor.PASS,
     locally_connected.PASS,
     removed_classes.PASS,
     renamed_classes.PASS,

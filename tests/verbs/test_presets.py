@@ -127,3 +127,33 @@ def test_dinov2_takes_a_file_for_another_image_size():
     keras_own.load_weights("m.weights.h5")
     for got, wanted in zip(ours.get_weights(), keras_own.get_weights()):
         np.testing.assert_array_equal(got, wanted)
+
+
+def test_a_setting_inside_a_task_is_updated(task):
+    task.save("task.keras")
+    editor = KerasFileEditor("task.keras")
+    with pytest.raises(KerasFileError, match="has the setting 'drop'"):
+        editor.update_layer("BertBackbone", {"drop": 0.3})
+    editor.update_layer("BertBackbone", {"dropout": 0.3}, remove=["num_segments"])
+    editor.save("new.keras")
+    new = keras.saving.load_model("new.keras")
+    assert new.backbone.dropout == 0.3
+    assert_same(new, task)
+
+
+def test_an_old_vit_preprocessor_still_normalizes():
+    converter = keras_hub.layers.ViTImageConverter(image_size=(4, 4), scale=0.5)
+    keras.Model(image := keras.Input((4, 4, 3)), converter(image)).save("vit.keras")
+    editor = KerasFileEditor("vit.keras")
+    editor.config["config"]["layers"][1]["config"] |= {
+        "norm_mean": [1, 2, 3],
+        "norm_std": [2, 4, 8],
+    }
+    editor.save("old.keras")
+    editor = KerasFileEditor("old.keras")
+    editor.repair()
+    editor.save("new.keras")
+    x = np.ones((1, 4, 4, 3), "float32")
+    np.testing.assert_allclose(
+        keras.saving.load_model("new.keras")(x), (x / 2 - [1, 2, 3]) / [2, 4, 8]
+    )

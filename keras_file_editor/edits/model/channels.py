@@ -7,13 +7,21 @@ last, as soon as one can be had without moving anything:
     the result of Permute((3, 1, 2))    the tensor that went into that Permute
     a layer with "channels_first"       the same layer with "channels_last", on its input's twin
     a ReLU, an Add, a BatchNorm         the same layer, if each of its inputs has a twin
+    a PReLU                             the same, with its slopes turned
 
+A Flatten takes the twin too if only Dense layers read it. Their kernels' rows are then reordered.
 A Permute is put in only where a layer needs the form that is missing.
 """
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from ...analysis import op_kinds
 from ...analysis.inference_settings import CallContext, inference_settings
@@ -30,7 +38,9 @@ from ...model.graph import (
     map_nested,
     name_in_graph,
 )
+from ...model.owned import OwnedWeight
 from ...runtime.shapes import Spec
+from ...tensors import recipes
 from .finding import free_name
 from .outcome import Outcome
 
@@ -60,11 +70,17 @@ def _works_along_an_axis(layer: Component) -> bool:
     return layer_facts.of(layer.class_name).works_along_axis or "groups" in layer.settings
 
 
+def _is_used_once(layer: Component) -> bool:
+    return len(layer.calls) == 1 and "shared_object_id" not in layer.fields
+
+
 def _works_in_either_order(layer: Component, call: Call) -> bool:
     if len(layer.calls) > 1 or not layer.is_built_in:
         return False
     if _works_along_an_axis(layer) and "axis" in layer.settings:
         return layer.settings["axis"] == 1
+    if layer.class_name == "PReLU":
+        return _is_used_once(layer)
     if any(isinstance(item, dict | Component) for item in call.args):
         return False  # A constant array is laid out for the old order.
     if layer_facts.of(layer.class_name).outside_training == "returns its input":
@@ -81,6 +97,30 @@ def _key_with_one_channel(layer: Component, call: Call, rank: int) -> list[Any] 
     return key if all(isinstance(item, int) or "slice" in repr(item) for item in key) else None
 
 
+def _rearrange_first_weight(layer: Component, step: Callable[..., recipes.Recipe]) -> None:
+    def rearranged(weight: OwnedWeight) -> OwnedWeight:
+        return replace(weight.rewritten(step), slots=tuple(map(rearranged, weight.slots)))
+
+    first, *others = layer.weights()
+    layer.set_weights([rearranged(first), *others])
+
+
+def _turn_slopes(layer: Component, rank: int) -> None:
+    """For a PReLU. Its slopes have an axis for each of the input's, but for the batch."""
+    order = _to_last(rank)
+    axes = tuple(axis - 1 for axis in order)
+    _rearrange_first_weight(layer, functools.partial(recipes.Transposed, axes=axes))
+    if shared := layer.settings.get("shared_axes"):
+        listed = shared if isinstance(shared, list | tuple) else [shared]
+        layer.settings["shared_axes"] = sorted(order.index(axis) + 1 for axis in listed)
+
+
+def _flattens(layer: Component) -> bool:
+    if layer.class_name == "Reshape":
+        return len(layer.settings["target_shape"]) == 1
+    return layer.class_name == "Flatten" and not has_channels_first(layer)
+
+
 class _Mover:
     """
     Attributes:
@@ -94,6 +134,10 @@ class _Mover:
         self.twins: dict[Value, Value] = {}
         self.stand_ins: dict[Value, Value] = {}
         self.only_as_twins: set[Value] = set()
+        self.readers: dict[Value, list[Component]] = {}
+        for layer in graph.layers:
+            for value in (value for call in layer.calls for value in call.inputs):
+                self.readers.setdefault(value, []).append(layer)
 
     def rank_of(self, value: Value) -> int:
         return len(self.specs[value].shape or ()) if value in self.specs else 0
@@ -121,6 +165,39 @@ class _Mover:
         self.twins[value] = value
         self.only_as_twins.add(value)
 
+    def dense_layers_behind(self, value: Value) -> list[Component] | None:
+        """None if anything else depends on the order of the tensor's entries."""
+        if value in self.graph.output_values:
+            return None
+        found = []
+        for layer in self.readers.get(value, []):
+            if not (layer.is_built_in and _is_used_once(layer)) or layer.calls[0].inputs != [value]:
+                return None
+            if layer.class_name == "Dense" and not layer_facts.quantization_mode(layer.settings):
+                found.append(layer)
+                continue
+            passes_it_on = not layer.weights() and _works_in_either_order(layer, layer.calls[0])
+            behind = self.dense_layers_behind(Value(layer)) if passes_it_on else None
+            if behind is None:
+                return None
+            found += behind
+        return found
+
+    def flatten_the_twin(self, layer: Component, image: Value) -> bool:
+        """Says whether that was possible."""
+        shape = (self.specs[image].shape or [None])[1:] if image in self.specs else [None]
+        sizes = [size for size in shape if size]
+        readers = self.dense_layers_behind(Value(layer)) if _is_used_once(layer) else None
+        if readers is None or len(sizes) != len(shape):
+            return False
+        order = np.moveaxis(np.arange(math.prod(sizes)).reshape(sizes), 0, -1).ravel().tolist()
+        for dense in readers:
+            _rearrange_first_weight(
+                dense, functools.partial(recipes.Reordered, axis=0, order=tuple(order))
+            )
+        layer.calls[0].args = [self.twins[image]]
+        return True
+
     def visit(self, layer: Component, number: int) -> None:
         call, result = layer.calls[number], Value(layer, number)
         inputs = list(find_all(Value, call.args))
@@ -130,6 +207,8 @@ class _Mover:
             return
         if have_twins and (key := _key_with_one_channel(layer, call, self.rank_of(inputs[0]))):
             call.args = [self.twins[inputs[0]], [key[0], *key[2:], key[1]]]
+            return
+        if have_twins and _flattens(layer) and self.flatten_the_twin(layer, inputs[0]):
             return
         are_alike = {self.rank_of(value) for value in inputs} == {self.rank_of(result)}
         is_moved = have_twins and are_alike and _works_in_either_order(layer, call)
@@ -147,6 +226,8 @@ class _Mover:
         )
         if is_moved and _works_along_an_axis(layer) and "axis" in layer.settings:
             layer.settings["axis"] = -1
+        if is_moved and layer.class_name == "PReLU":
+            _turn_slopes(layer, self.rank_of(result))
         if is_moved and self.rank_of(result) > 2:
             self.is_its_own_twin(result)
         elif _permutes(layer, _to_first):

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from ...base import text
 from ...base.errors import KerasFileError
+from ...model import layer_facts
 from ...model.addressing import suggest
 from ...model.graph import Component, Graph, Value
 from .outcome import Outcome
 from .sequential import add_input_layer
+
+# {class: {setting: the value that changes nothing}}
+_FOR_EACH_CHANNEL = {
+    "Normalization": {"mean": 0.0, "variance": 1.0},
+    "Rescaling": {"scale": 1.0, "offset": 0.0},
+}
 
 
 def as_shape(given: Any) -> list[int | None]:
@@ -41,11 +52,47 @@ def input_layer(graph: Graph, name: str | None) -> Component:
     return (by_key | inputs)[name]
 
 
-def set_input_shape(model: Component, shape: list[int | None], name: str | None) -> Outcome:
-    assert model.graph
-    if model.graph.is_sequential:
-        add_input_layer(model, shape)
-    source = input_layer(model.graph, name)
+def _as_list(values: Any) -> list[float]:
+    """Keras saves an array as a dict."""
+    return list(
+        np.ravel(values["config"]["value"] if isinstance(values, dict) else values).tolist()
+    )
+
+
+def _resize_settings_for_each_channel(
+    graph: Graph, source: Component, old: int, new: int
+) -> list[str]:
+    """A Normalization or a Rescaling in front may have a value for each channel in its config.
+
+    A new channel passes it unchanged. Returns the names of the layers that were resized.
+    """
+    reached, resized = {source}, []
+    for layer, number in graph.calls_in_order():
+        facts = layer_facts.of(layer.class_name)
+        keeps_channels = (
+            facts.preprocesses or facts.is_elementwise or facts.is_spatial or facts.outside_training
+        )
+        if not any(value.layer in reached for value in layer.calls[number].inputs):
+            continue
+        if layer.graph:
+            resized += _resize_settings_for_each_channel(
+                layer.graph, layer.graph.input_values[0].layer, old, new
+            )
+        elif keeps_channels:
+            reached.add(layer)
+            for key, neutral in _FOR_EACH_CHANNEL.get(layer.class_name, {}).items():
+                values = _as_list(layer.settings.get(key))
+                if len(values) == old:
+                    layer.settings[key] = [*values, *[neutral] * new][:new]
+                    resized.append(str(layer.name))
+    return list(dict.fromkeys(resized))
+
+
+def _set_shape(
+    graph: Graph, shape: list[int | None], name: str | None, may_resize: bool
+) -> list[str]:
+    """Returns the names of the layers that have lost their values for some channels."""
+    source = input_layer(graph, name)
     old = source.settings.pop("batch_input_shape", None) or source.settings.get("batch_shape")
     if isinstance(old, list) and len(shape) == len(old) - 1 and shape[0] is not None:
         raise KerasFileError(
@@ -53,5 +100,31 @@ def set_input_shape(model: Component, shape: list[int | None], name: str | None)
             f"axis fewer. The shape starts with the batch axis, as in {(old[0], *shape)}."
         )
     source.settings["batch_shape"] = shape
+    before, after = old[-1] if isinstance(old, list) else None, shape[-1]
+    if not may_resize or not before or not after or before in (1, after):
+        return []
+    resized = _resize_settings_for_each_channel(graph, source, before, after)
+    return resized if after < before else []
+
+
+def set_input_shapes(
+    model: Component, shapes: Mapping[str | None, list[int | None]], may_resize: bool
+) -> Outcome:
+    """`shapes` is by the inputs' names. None stands for the only one."""
+    assert model.graph
+    if model.graph.is_sequential:
+        add_input_layer(model, next(iter(shapes.values())))
+    cut = [
+        layer
+        for name, shape in shapes.items()
+        for layer in _set_shape(model.graph, shape, name, may_resize)
+    ]
     model.fields.pop("build_config", None)
-    return Outcome("each layer computes what it did, on the new shape", frees_axes=True)
+    outcome = Outcome("each layer computes what it did, on the new shape", frees_axes=True)
+    if cut:
+        outcome.loss = "resize"
+        outcome.notes.append(
+            f"{text.quoted(cut)} keeps only its values for the first channels, which changes the "
+            "predictions."
+        )
+    return outcome

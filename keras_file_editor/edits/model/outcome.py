@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ...model.graph import Component
 from ...runtime.shapes import Shapes
+from ..steps import Loss
 
 SAME = "the predictions stay the same"
 CHANGED = "the predictions change"
@@ -24,6 +25,9 @@ class Outcome:
         frees_axes: Whether a nested model's fixed input sizes follow where an axis is now free.
         casts_weights: Whether the changed layers' weights get the dtype that those now have.
         keeps_shapes: Whether every layer is known to get the input that it got before.
+        keeps_activations: Whether each output is still what it was: logits or probabilities.
+        loss: What the edit itself has done to the weights.
+        fill: What a kernel gets where a resize has added entries. None stands for initial values.
         shapes_before: The model's shapes before its input got another size.
     """
 
@@ -35,4 +39,7 @@ class Outcome:
     frees_axes: bool = False
     casts_weights: bool = False
     keeps_shapes: bool = False
+    keeps_activations: bool = False
+    loss: Loss | None = None
+    fill: float | None = None
     shapes_before: Shapes | None = None

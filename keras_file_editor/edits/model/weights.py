@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,6 +23,10 @@ from .outcome import Outcome
 
 _MOST_NAMED = 5
 _ROLES = layer_facts.KNOWN_ROLES
+_NEUTRAL: dict[str | None, float] = dict.fromkeys(
+    ("gamma", "scale", "variance", "moving_variance"), 1
+)
+_MIXING = ("LayerNormalization", "GroupNormalization", "RMSNormalization")
 
 
 class WeightChange(NamedTuple):
@@ -79,6 +84,7 @@ class WeightFitter:
         changes: What was done to each weight that could not stay as it was.
         summed_count: How many of those are kernels that were summed for grey images.
         has_drawn: Whether any weight got values from its initializer.
+        has_only_added_zeros: Whether each change was a resize that only added, with a `fill` of 0.
     """
 
     def __init__(self, outcome: Outcome, allowed: Collection[str]) -> None:
@@ -87,6 +93,7 @@ class WeightFitter:
         self.changes: list[WeightChange] = []
         self.summed_count = 0
         self.has_drawn = False
+        self.has_only_added_zeros = outcome.fill == 0
 
     def fit(self, layer: Component, built: Any, build_afresh: Callable[[], Any]) -> None:
         """`built` is Keras's own layer for the settings and the input that `layer` has now."""
@@ -142,6 +149,21 @@ class WeightFitter:
         if loss is None:
             # The edit will be refused, so these zeros are a placeholder that is never saved.
             return OwnedWeight(recipes.Filled(shape, dtype, 0), needed.tensor)
+        has_grown = old and loss == "resize" and all(map(operator.le, old.shape, shape))
+        self.has_only_added_zeros &= bool(has_grown) and live(node).base not in _MIXING
+        if (
+            old
+            and loss == "resize"
+            and self._outcome.fill is not None
+            and not _turns_grey(layer, old, needed)
+        ):
+            # A variance of 0 would divide by it, so only a kernel gets the `fill`.
+            value = (
+                self._outcome.fill
+                if "kernel" in (needed.role or "")
+                else _NEUTRAL.get(needed.role, 0)
+            )
+            return _resized(old, OwnedWeight.new(recipes.Filled(shape, dtype, value)), gates)
         if old and loss == "resize" and _turns_grey(layer, old, needed):
             self.summed_count += 1
             return _summed_over_channels(old, shape)

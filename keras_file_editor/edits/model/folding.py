@@ -1,0 +1,219 @@
+"""`fold_batch_norm`. Outside training, that layer is `x * scale + shift`, which a kernel can take
+in.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...analysis.inference_settings import compute_dtype
+from ...base import text
+from ...base.errors import KerasFileError
+from ...model import layer_facts
+from ...model.graph import Component, Graph, Value
+from ...model.owned import OwnedWeight
+from ...model.owners import sharing_key
+from ...runtime.shapes import Spec
+from ...tensors import recipes
+from ...tensors.surgery import Operator
+from ...tensors.tensor import dtype_name
+from . import finding
+from .finding import Found
+from .outcome import SAME, Outcome
+
+Weights = dict[str, OwnedWeight]
+
+
+class _NotFoldableError(Exception):
+    """The message is a clause about the normalization."""
+
+
+def _calculated(sign: Operator, left: OwnedWeight, right: OwnedWeight) -> OwnedWeight:
+    return left.rewritten(functools.partial(recipes.Calculated, sign), right)
+
+
+def _reshaped(weight: OwnedWeight, *shape: int) -> OwnedWeight:
+    return weight.rewritten(functools.partial(recipes.Reshaped, shape=shape))
+
+
+def _by_role(layer: Component) -> Weights:
+    roles = layer_facts.configured_roles(layer.class_name, layer.settings)
+    return dict(zip(roles, layer.weights(), strict=True))
+
+
+class _Line(NamedTuple):
+    scale: OwnedWeight
+    shift: OwnedWeight
+
+
+def _line_of(normalization: Component) -> _Line:
+    weights, epsilon = _by_role(normalization), normalization.settings.get("epsilon", 1e-3)
+    scale = weights["moving_variance"].rewritten(
+        lambda variance: recipes.Calculated("**", recipes.Calculated("+", variance, epsilon), -0.5)
+    )
+    if "gamma" in weights:
+        scale = _calculated("*", scale, weights["gamma"])
+    shift = _calculated("*", weights["moving_mean"], scale).rewritten(
+        lambda of: recipes.Calculated("*", of, -1.0)
+    )
+    return _Line(scale, _calculated("+", shift, weights["beta"]) if "beta" in weights else shift)
+
+
+def _store(layer: Component, weights: Weights) -> None:
+    """The new weights keep the kernel's dtype. Their optimizer slots start afresh."""
+    dtype = dtype_name(layer.weights()[0].tensor.dtype)
+    layer.settings["use_bias"] = True
+    listed = []
+    for role in layer_facts.configured_roles(layer.class_name, layer.settings):
+        weight = weights[role]
+        if dtype_name(weight.tensor.dtype) != dtype:
+            weight = weight.rewritten(functools.partial(recipes.Converted, dtype=dtype))
+        listed.append(replace(weight, role=role))
+    layer.set_weights(listed)
+
+
+def _into_the_layer_before(layer: Component, line: _Line) -> None:
+    weights, facts = _by_role(layer), layer_facts.of(layer.class_name)
+    last = [each for each in facts.weights if each.role != "bias"][-1]
+    kernel = weights[last.role]
+    shape = kernel.shape[-2:]  # A depthwise kernel has (inputs, multiplier) for its outputs.
+    if last.output_axis is not None:
+        shape = (line.scale.tensor.size, *[1] * (-last.output_axis - 1))
+    weights[last.role] = _calculated("*", kernel, _reshaped(line.scale, *shape))
+    bias = line.shift
+    if "bias" in weights:
+        bias = _calculated("+", _calculated("*", weights["bias"], line.scale), line.shift)
+    _store(layer, weights | {"bias": bias})
+
+
+def _into_the_layer_after(layer: Component, line: _Line) -> None:
+    weights = _by_role(layer)
+    kernel, count = weights["kernel"], line.scale.tensor.size
+    shares = _calculated("*", kernel, _reshaped(line.shift, count, 1))
+    bias = _reshaped(shares, math.prod(kernel.shape[:-1]), kernel.shape[-1]).rewritten(
+        recipes.Summed
+    )
+    weights["bias"] = _calculated("+", weights["bias"], bias) if "bias" in weights else bias
+    _store(layer, weights | {"kernel": _calculated("*", kernel, _reshaped(line.scale, count, 1))})
+
+
+class _Folder:
+    """For the normalizations of one graph. `shared` has the layers that other models have too."""
+
+    def __init__(self, graph: Graph, specs: Mapping[Value, Spec], shared: set[object]) -> None:
+        self._specs, self._shared = specs, shared
+        self._users: dict[Value, list[Component | None]] = {
+            value: [None] for value in graph.output_values
+        }
+        for layer in graph.layers:
+            for value in (value for call in layer.calls for value in call.inputs):
+                self._users.setdefault(value, []).append(layer)
+
+    def _require_a_kernel_for(self, normalization: Component, neighbour: Component) -> Component:
+        """Returns the layer with the kernel, which a TimeDistributed may hold."""
+        layer, own = neighbour.innermost, normalization.innermost
+        facts = layer_facts.of(layer.class_name)
+        if not (layer.is_built_in and facts.ends_with_activation) or "equation" in layer.settings:
+            raise _NotFoldableError("no Dense or convolution is next to it")
+        if len(neighbour.calls) > 1 or {sharing_key(neighbour), sharing_key(layer)} & self._shared:
+            raise _NotFoldableError("the layer next to it is shared")
+        if layer_facts.quantization_mode(layer.settings) or compute_dtype(layer) != compute_dtype(
+            own
+        ):
+            raise _NotFoldableError("the layer next to it computes in another dtype")
+
+        def rank_inside(wrapper: Component) -> int:
+            """A TimeDistributed hides one axis."""
+            shape = self._specs.get(Value(normalization), Spec(None)).shape or []
+            return len(shape) - sum(each.class_name == "TimeDistributed" for each in wrapper.walk())
+
+        axis = own.settings.get("axis", -1)
+        from_the_end = axis if axis < 0 else axis - rank_inside(normalization)
+        has_channels_first = layer.settings.get("data_format") == "channels_first"
+        if from_the_end != (1 - rank_inside(neighbour) if has_channels_first else -1):
+            raise _NotFoldableError("it works along another axis than the channels")
+        return layer
+
+    def _fold_backwards(self, normalization: Component) -> None:
+        given = normalization.calls[0].inputs[0]
+        layer = self._require_a_kernel_for(normalization, given.layer)
+        if layer.settings.get("activation") not in (None, "linear"):
+            raise _NotFoldableError("an activation comes before it")
+        if len(self._users[given]) > 1:
+            raise _NotFoldableError("its input is also used elsewhere")
+        _into_the_layer_before(layer, _line_of(normalization.innermost))
+
+    def _fold_forwards(self, normalization: Component) -> None:
+        """Padding would have to be shifted too, so this needs a layer without any."""
+        user, *others = self._users[Value(normalization)]
+        if user is None or others:
+            raise _NotFoldableError
+        layer = self._require_a_kernel_for(normalization, user)
+        first = layer_facts.of(layer.class_name).weights[0]
+        is_plain = (first.input_axis, first.output_axis) == (-2, -1) and layer.settings.get(
+            "groups", 1
+        ) == 1
+        pads = (
+            layer.settings.get("padding", "valid") != "valid"
+            and math.prod(layer.weights()[0].shape[:-2]) > 1
+        )
+        if not is_plain or pads:
+            raise _NotFoldableError
+        _into_the_layer_after(layer, _line_of(normalization.innermost))
+
+    def fold(self, found: Found) -> None:
+        normalization = found.layer
+        if found.is_forced_to_train and layer_facts.acts_in_training(normalization):
+            raise _NotFoldableError("it is called with `training=True`")
+        if len(normalization.calls) != 1 or sharing_key(normalization) in self._shared:
+            raise _NotFoldableError("it is shared")
+        try:
+            self._fold_backwards(normalization)
+        except _NotFoldableError as reason:
+            try:
+                self._fold_forwards(normalization)
+            except _NotFoldableError:
+                raise reason from None
+
+
+def fold_batch_norm(model: Component, pattern: str | None, specs: Mapping[Value, Spec]) -> Outcome:
+    chosen = finding.all_layers(model) if pattern is None else finding.matching(model, pattern)
+    inside = {part for found in chosen for part in found.layer.walk()}
+    entries = Counter(sharing_key(found.layer) for found in finding.all_layers(model))
+    shared = {key for key, count in entries.items() if key and count > 1}
+    folders: dict[Graph, _Folder] = {}
+    folded: dict[Graph, list[Component]] = {}
+    left: dict[str, list[str]] = {}
+    for found in finding.all_layers(model):
+        own, graph = found.layer.innermost, found.around[-1].graph
+        if (
+            not graph
+            or own not in inside
+            or own.class_name != "BatchNormalization"
+            or not own.is_built_in
+        ):
+            continue
+        if graph not in folders:
+            folders[graph] = _Folder(graph, specs, shared)
+        try:
+            if sharing_key(found.around[-1]) in shared:
+                raise _NotFoldableError("its model is shared")
+            folders[graph].fold(found)
+            folded.setdefault(graph, []).append(found.layer)
+        except _NotFoldableError as reason:
+            left.setdefault(str(reason), []).append(found.name)
+    sentences = [f"{text.quoted(names)} stays, because {reason}" for reason, names in left.items()]
+    if not (folded or left):
+        raise KerasFileError("it has no BatchNormalization to fold.")
+    for graph, layers in folded.items():
+        graph.remove(*layers)
+    count = text.count(sum(map(len, folded.values())), "normalization")
+    effect = f"{SAME}, with {count} folded into kernels"
+    if folded:
+        effect += ". Training no longer normalizes there"
+    return Outcome(". ".join([effect, *sentences]), keeps_shapes=True, keeps_activations=True)

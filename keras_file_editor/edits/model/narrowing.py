@@ -1,0 +1,158 @@
+"""Taking sets of coupled channels out of a model's weights, slots and settings."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...analysis.channels import Labels
+from ...base import names
+from ...base.errors import KerasFileError
+from ...model.graph import Component, Value
+from ...model.layer_record import WIDTH_SETTINGS
+from ...model.owned import OwnedWeight
+from ...model.owners import sharing_key
+from ...model.placement import owner_of, owning_layers, placed_layers
+from ...runtime.shapes import Spec
+from ...tensors import recipes
+from .coupled_channels import CoupledChannels, Passed
+
+
+def _items(setting: Any) -> list[Any]:
+    """The list that a config has for a list or a tuple, so that it can be changed in place."""
+    return setting["config"]["value"] if isinstance(setting, dict) else setting
+
+
+def _picked(weight: OwnedWeight, axis: int, entries: tuple[int, ...]) -> OwnedWeight:
+    picked = weight.rewritten(functools.partial(recipes.Picked, axis=axis, entries=entries))
+    return replace(picked, slots=tuple(_picked(slot, axis, entries) for slot in weight.slots))
+
+
+def _drop_constant_initializers(layer: Component) -> None:
+    """One with an array of the old shape would stop the layer from being built."""
+    for part in list(layer.walk()):
+        for key, setting in list(part.settings.items()):
+            is_a_constant = key.endswith("initializer") and isinstance(setting, Component)
+            if is_a_constant and isinstance(setting.settings.get("value"), dict | list):
+                del part.settings[key]
+
+
+class Narrowing:
+    def __init__(self, model: Component, coupled: CoupledChannels, sets: Collection[int]) -> None:
+        self._model, self._coupled, self._sets = model, coupled, np.array(list(sets), int)
+
+    def kept(self, labels: Labels) -> np.ndarray:
+        return ~np.isin(self._coupled.sets_of(labels), self._sets)
+
+    def _count(self, labels: Labels) -> int:
+        return int(self.kept(labels).sum())
+
+    def affected(self) -> list[Passed]:
+        def loses_some(each: Passed) -> bool:
+            tensors = (*filter(None, each.inputs), *each.way.outputs)
+            return any(not self.kept(tensor.labels).all() for tensor in tensors)
+
+        return list(filter(loses_some, self._coupled.passed))
+
+    def apply(self) -> None:
+        changed: dict[Component, Passed] = {}
+        for each in self.affected():
+            if not all(self._count(tensor.labels) for tensor in each.way.outputs):
+                raise KerasFileError(f"that would leave {each.op.name!r} without any channel.")
+            if each.op.layer:
+                changed.setdefault(each.op.layer, each)
+        for layer, passed in changed.items():
+            self._narrow_settings(layer, passed)
+        self._narrow_weights()
+        # A layer that several models share is in the config of each.
+        entries = {sharing_key(layer): layer for layer in changed if sharing_key(layer)}
+        for layer in list(self._model.walk()):
+            if (narrowed := entries.get(sharing_key(layer))) and layer not in changed:
+                self._narrow_settings(layer, changed[narrowed])
+
+    def _narrow_weights(self) -> None:
+        owning = owning_layers(placed_layers(self._model))
+        for (path, axis), labels in self._coupled.weight_axes.items():
+            if self.kept(labels).all():
+                continue
+            holder, key = names.split(path)
+            layer, relative = owner_of(holder, owning)
+            owned, entries = (
+                layer.objects[relative],
+                tuple(np.flatnonzero(self.kept(labels)).tolist()),
+            )
+            weights = {**owned.weights, key: _picked(owned.weights[key], axis, entries)}
+            layer.objects[relative] = replace(owned, weights=weights)
+            _drop_constant_initializers(layer)
+        stored: dict[object, Component] = {}
+        for layer in owning.values():
+            first = stored.setdefault(sharing_key(layer) or layer, layer)
+            for own, shared in zip(layer.walk(), first.walk()) if first is not layer else ():
+                own.objects = dict(shared.objects)
+
+    def _narrow_settings(self, layer: Component, passed: Passed) -> None:
+        op, (given, *_), way = passed
+        if not way.outputs:
+            return
+        (labels, axis), settings = way.outputs[0], layer.settings
+        if op.kind == "Bidirectional":
+            labels = way.outputs[-1].labels  # A state has the channels of one direction.
+        count = self._count(labels)
+        for part in layer.walk():
+            part.settings |= dict.fromkeys(part.settings.keys() & WIDTH_SETTINGS, count)
+        if given and settings.get("groups") == len(given.labels):
+            settings["groups"] = self._count(given.labels)
+        for key in settings.keys() & {"target_shape", "newshape"}:
+            sizes = _items(settings[key])
+            sizes[axis] = -1 if sizes[axis] == -1 else count
+        if op.kind == "EinsumDense":
+            sizes = settings["output_shape"]
+            settings["output_shape"] = (
+                count if isinstance(sizes, int) else [*_items(sizes)[:-1], count]
+            )
+        if given and op.kind == "Split" and len(labels) < len(given.labels):
+            ends = np.cumsum([self._count(each.labels) for each in way.outputs])
+            settings["indices_or_sections"] = ends[:-1].tolist()
+        if given and op.kind == "GetItem":
+            self._narrow_slice(layer, given.labels, given.axis, len(op.inputs[0].shape or ()))
+
+    def _narrow_slice(self, layer: Component, labels: Labels, axis: int, rank: int) -> None:
+        """In `x[..., 2:5]`, each bound becomes the number of channels that are kept before it."""
+        (call,) = layer.calls
+        key = call.args[1] if call.args[1:] else call.kwargs["key"]
+        is_a_tuple = isinstance(key, list) or key.get("class_name") == "__tuple__"
+        items = [item for item in (_items(key) if is_a_tuple else [key]) if item is not None]
+        has_dots = [
+            isinstance(item, dict) and item["class_name"] == "__ellipsis__" for item in items
+        ]
+        if any(has_dots):
+            dots = has_dots.index(True)
+            items[dots : dots + 1] = [None] * (rank - len(items) + 1)
+        item = [*items, *[None] * rank][rank + axis]
+        if item is None:
+            return
+        bounds = item["config"]
+        if bounds["step"] not in (None, 1):
+            raise KerasFileError(
+                f"the channels cannot be followed through {layer.name!r}, which reverses them."
+            )
+        for end in (end for end in ("start", "stop") if bounds[end] is not None):
+            bounds[end] = self._count(labels[: bounds[end]])
+
+
+def follow_with_noise_shapes(
+    old: dict[Value, Spec], specs_now: Callable[[], dict[Value, Spec]]
+) -> None:
+    """A Dropout is no op of a prediction, but its `noise_shape` may hold a width."""
+    dropped = [value for value in old if value.layer.innermost.settings.get("noise_shape")]
+    new = specs_now() if dropped else {}
+    for value in dropped:
+        sizes = _items(value.layer.innermost.settings["noise_shape"])
+        before, after = old[value].shape or [], new[value].shape or []
+        for axis in range(-min(len(sizes), len(before), len(after)), 0):
+            if sizes[axis] == before[axis] != 1:
+                sizes[axis] = after[axis]

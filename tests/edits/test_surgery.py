@@ -1,0 +1,226 @@
+"""Deleting channels, folding and joining. Stock Keras is the oracle."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from keras import ops
+from models import assert_same_outputs, chain, opened, train_step
+
+from keras_file_editor import KerasFileEditor, KerasFileError, KerasFileWarning, cli
+
+IMAGES = np.random.default_rng(0).normal(size=(2, 4, 4, 3)).astype("float32")
+
+
+def result(editor):
+    editor.save("out.keras")
+    return keras.saving.load_model("out.keras")
+
+
+def of_images(function, seed=0):
+    model = keras.Model(image := keras.Input((4, 4, 3)), function(image))
+    random = np.random.default_rng(seed)
+    for weight in model.weights:
+        weight.assign(random.uniform(0.1 if "variance" in weight.name else -0.6, 0.6, weight.shape))
+    return model
+
+
+def stem(x, name="stem", width=8):
+    return L.Conv2D(width, 1, use_bias=False, name=name)(x)
+
+
+def steps(x):
+    return L.Reshape((16, 8))(x)
+
+
+def through_a_shared_layer(x):
+    shared = keras.Sequential([L.Dense(3)])
+    return shared(x) + shared(ops.tanh(stem(x, "other")))
+
+
+def through_a_split(x):
+    first, second = ops.split(x, [3], -1)
+    return ops.concatenate([L.Dense(2)(first), L.Dense(2)(second[..., 1:])], -1)
+
+
+def through_attention(x):
+    x = steps(x)
+    return L.MultiHeadAttention(2, 3)(L.Dense(5)(ops.mean(x, 1, keepdims=True)), x)
+
+
+# For what follows the stem: the channels that go, if 1 is deleted.
+FOLLOWERS = {
+    "flatten": (lambda x: L.Flatten()(L.Dropout(0.1, (None, 1, 1, 8))(L.PReLU()(x))), [1]),
+    "flatten with the channels first": (lambda x: L.Flatten()(L.Permute((3, 1, 2))(x)), [1]),
+    "a multiplier": (lambda x: L.SeparableConv2D(2, 2, depth_multiplier=2)(x), [1]),
+    "a group for each channel": (lambda x: L.Conv2D(16, 2, groups=8, use_bias=False)(x), [1]),
+    "two groups": (lambda x: L.Conv2D(4, 2, groups=2)(x), [1, 5]),
+    "halves that gate each other": (lambda x: L.Multiply()(ops.split(x, 2, -1)), [1, 5]),
+    "a split and a slice": (through_a_split, [1]),
+    "wrappers": (lambda x: L.Bidirectional(L.GRU(2))(L.TimeDistributed(L.Flatten())(x)), [1]),
+    "attention": (through_attention, [1]),
+    "a shared layer": (through_a_shared_layer, [1]),
+    "an einsum": (lambda x: L.EinsumDense("abc,cd->abd", (16, 3))(steps(x)), [1]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*are coupled to those")
+@pytest.mark.parametrize("name", FOLLOWERS)
+def test_deleting_silent_channels_changes_nothing(name):
+    follower, gone = FOLLOWERS[name]
+    old = of_images(lambda x: L.Dense(2)(follower(stem(x))))
+    for layer in (each for each in old.layers if each.name in ("stem", "other")):
+        layer.kernel.assign(np.array(layer.kernel) * ~np.isin(range(8), gone))
+    editor = opened(old)
+    editor.delete_channels("stem", [1])
+    new = result(editor)
+    assert new.get_layer("stem").filters == 8 - len(gone)
+    assert_same_outputs(new, old, IMAGES)
+    assert new(IMAGES, training=True).shape == old(IMAGES).shape
+
+
+def test_a_recurrent_layer_loses_units_with_those_that_give_its_state():
+    def network(x):
+        x = steps(stem(x))
+        _, *states = L.LSTM(4, return_state=True, use_bias=False, name="encoder")(x)
+        return L.Dense(2)(L.LSTM(4, use_bias=False, name="decoder")(x, initial_state=states))
+
+    old = of_images(network)
+    for weight in (*old.get_layer("encoder").weights, *old.get_layer("decoder").weights):
+        weight.assign(np.array(weight) * (np.arange(16) % 4 != 2))
+    editor = opened(old)
+    editor.delete_channels("decoder", [2])
+    new = result(editor)
+    assert new.get_layer("encoder").units == 3
+    assert_same_outputs(new, old, IMAGES)
+
+
+def test_what_mixes_channels_is_named_and_what_cannot_be_followed_stays():
+    def network(x):
+        x = L.LayerNormalization(name="norm")(stem(x))
+        return L.Dense(2)(stem(x, "scaled") * np.arange(8.0, dtype="float32"))
+
+    editor = opened(of_images(network))
+    with pytest.raises(KerasFileError, match="cannot be followed"):
+        editor.delete_channels("scaled", [0])
+    reason = editor.prune(0.5).reason
+    assert "'norm' mixes" in reason and "'scaled' stays whole" in reason
+    assert [result(editor).get_layer(name).filters for name in ("stem", "scaled")] == [4, 8]
+
+
+def test_pruning_goes_by_the_scale_of_a_normalization_and_training_resumes():
+    old = chain((4,), L.Dense(4, name="wide"), L.BatchNormalization(name="norm"), L.Dense(2))
+    train_step(old, "adam")
+    old.get_layer("norm").gamma.assign([1, 1e-3, 1e-3, 1])
+    editor = opened(old)
+    editor.prune(0.5)
+    new = result(editor)
+    slots = [next(v for v in model.optimizer.variables if v.ndim == 2) for model in (new, old)]
+    np.testing.assert_array_equal(slots[0], np.array(slots[1])[:, [0, 3]])
+
+
+def test_a_normalization_folds_into_either_neighbour_or_stays():
+    def network(x):
+        x = L.BatchNormalization()(L.DepthwiseConv2D(2, depth_multiplier=2, use_bias=False)(x))
+        x = L.BatchNormalization(center=False)(L.Conv2DTranspose(3, 2)(x))
+        x = L.Conv2D(3, 2)(L.BatchNormalization()(L.ReLU()(x)))
+        return L.Conv2D(2, 3, padding="same")(L.BatchNormalization(name="padded")(L.ReLU()(x)))
+
+    old = of_images(network)
+    editor = opened(old)
+    assert "'padded' stays" in editor.fold_batch_norm().reason
+    new = result(editor)
+    assert len(new.layers) == len(old.layers) - 3
+    assert_same_outputs(new, old, IMAGES)
+
+
+def test_two_normalizations_fold_into_the_layer_between_them():
+    old = chain((4,), L.BatchNormalization(), L.Dense(3), L.BatchNormalization())
+    editor = opened(old)
+    editor.fold_batch_norm()
+    assert_same_outputs(result(editor), old, IMAGES[0, :, :, 0])
+
+
+def classifier(seed):
+    keras.backend.clear_session()  # So the names clash, as those of one script's runs do.
+    model = keras.Sequential([keras.Input((4,)), L.Dense(4), L.Dense(4, "softmax")])
+    model.compile("sgd", "categorical_crossentropy")
+    model.set_weights([np.random.default_rng(seed).normal(size=w.shape) for w in model.weights])
+    model.save(f"{seed}.keras")
+    return model
+
+
+def test_an_ensemble_keeps_its_loss():
+    first, second, x = classifier(0), classifier(1), IMAGES[0, :, :, 0]
+    assert (
+        cli.run(["merge", "0.keras", "1.keras", "--ensemble", "--shares", "3,1", "-o", "out.keras"])
+        == 0
+    )
+    new, wanted = keras.saving.load_model("out.keras"), 0.75 * first(x) + 0.25 * second(x)
+    np.testing.assert_allclose(new(x), wanted, atol=1e-5)
+    assert new.loss == "categorical_crossentropy"
+
+
+def test_a_live_model_in_front_and_an_editor_behind():
+    models, x = [classifier(seed) for seed in range(3)], IMAGES[0, :, :, 0]
+    editor = KerasFileEditor("1.keras")
+    editor.prepend(models[0])
+    with pytest.raises(KerasFileError, match=r"gives \(None, 4\), and .* takes \(None, 5\)"):
+        editor.append(chain((5,), L.Dense(1)))
+    with pytest.warns(KerasFileWarning, match="No loss"):
+        editor.append(KerasFileEditor("2.keras"))
+    editor.history.save("plan.json")
+    again = KerasFileEditor("1.keras")
+    again.apply("plan.json")
+    np.testing.assert_allclose(result(again)(x), models[2](models[1](models[0](x))), atol=1e-5)
+
+
+def test_an_average_takes_only_checkpoints_of_one_model():
+    first, second = classifier(0), classifier(1)
+    second.save_weights("1.weights.h5")
+    editor = KerasFileEditor("0.keras")
+    with pytest.raises(KerasFileError, match="other settings"):
+        editor.average(
+            [keras.Sequential([keras.Input((4,)), L.Dense(4, "relu"), L.Dense(4, "softmax")])]
+        )
+    editor.average(["1.weights.h5"])
+    for got, a, b in zip(result(editor).get_weights(), first.get_weights(), second.get_weights()):
+        np.testing.assert_allclose(got, (a + b) / 2, atol=1e-6)
+
+
+def test_a_fourth_channel_behind_normalizations_changes_nothing():
+    def network(x):
+        x = L.Normalization(mean=[1, 2, 3], variance=[4, 5, 6])(x)
+        return stem(L.Normalization()(x))
+
+    old = of_images(network)
+    old.layers[2].finalize_state()
+    editor = opened(old)
+    assert "add nothing" in editor.set_input_shape((None, 4, 4, 4), allow="resize", fill=0).reason
+    wider = np.concatenate([IMAGES, IMAGES[..., :1]], -1)
+    np.testing.assert_allclose(result(editor)(wider), old(IMAGES), atol=1e-5)
+
+
+def test_inputs_that_must_agree_change_together():
+    first, second = (keras.Input((5, 2), name=name) for name in "ab")
+    keras.Model([first, second], L.Add()([first, second])).save("m.keras")
+    shapes = ["--input-shape", "a=None,7,2", "--input-shape", "b=None,7,2"]
+    assert cli.run(["edit", "m.keras", *shapes, "-o", "out.keras"]) == 0
+    assert keras.saving.load_model("out.keras").output_shape == (None, 7, 2)
+
+
+@pytest.mark.parametrize("is_an_output", [False, True])
+def test_weights_are_reordered_when_the_channels_go_last(is_an_output):
+    image = keras.Input((3, 4, 5))
+    x = L.MaxPooling2D(2, 1, data_format="channels_first")(image)
+    flat = L.Dropout(0.1)(L.Flatten()(L.PReLU(shared_axes=[3])(x)))
+    old = keras.Model(image, [L.Dense(2)(flat), flat if is_an_output else L.Dense(1)(flat)])
+    rng = np.random.default_rng(0)
+    old.set_weights([rng.normal(size=weight.shape) for weight in old.weights])
+    old.save("m.keras")
+    editor = KerasFileEditor("m.keras")
+    editor.to_channels_last()
+    new, x = result(editor), rng.normal(size=(2, 3, 4, 5)).astype("float32")
+    assert len(new.layers) == len(old.layers) + is_an_output
+    for ours, theirs in zip(new(np.moveaxis(x, 1, -1)), old(x)):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
