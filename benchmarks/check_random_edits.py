@@ -152,6 +152,37 @@ class Edits:
         self.editor.set_dtype_policy("float32")
         return self.same_inputs()
 
+    def fold_batch_norm(self):
+        self.editor.fold_batch_norm()
+        return self.same_inputs()
+
+    def ensemble(self):
+        self.editor.ensemble([self.model], shares=[1, 3])
+        return self.same_inputs()
+
+    def average(self):
+        self.editor.average([self.model], shares=[1, 3])
+        return self.same_inputs()
+
+    def delete_channels(self):
+        """A kernel's rows for the deleted channel become zero in the live model."""
+        kinds = L.Dense, L.Conv1D, L.Conv2D, L.LSTM, L.GRU, L.SimpleRNN, L.Embedding
+        layer = self.pick(*[each for each in self.layers if isinstance(each, kinds)] or self.layers)
+        step = self.editor.delete_channels(layer.name, [0])
+
+        def expected():
+            if re.search("mixes its channels|fewer entries", str(step)):
+                raise NoOracleError("the channel cannot be silenced")
+            with tempfile.TemporaryDirectory() as folder:
+                self.editor.save(path := Path(folder, "narrow.keras"))
+                narrow = keras.saving.load_model(path)
+            for old, new in zip(self.model.weights, narrow.weights, strict=True):
+                if old.ndim > 1:
+                    old.assign(np.where(np.isin(old.numpy(), new.numpy()), old.numpy(), 0))
+            return self.data, live(self.model, self.data)
+
+        return expected
+
 
 KINDS = [name for name in vars(Edits) if hasattr(KerasFileEditor, name) and name[0] != "_"]
 
@@ -219,6 +250,9 @@ def outcomes(seed, folder):
     kind = graphs.pick(*KINDS)
     if kind == "inline_models" and not any(map(has_graph, model.layers)):
         kind = "extract"
+    normalizes = any(isinstance(each, L.BatchNormalization) for each in calls_of(model))
+    if kind == "fold_batch_norm" and not normalizes:
+        kind = "delete_channels"
     return {
         "source": judged(source_outcome, path, data, graphs.tolerance),
         kind: judged(edit_outcome, path, data, graphs, kind),

@@ -1,6 +1,7 @@
 """Each job beside its floor and its peer, as whole processes in one run.
 
-python benchmarks/run.py [jobs] [many] [scale] [planning] [graphs] [traces] [folder] [streams]
+python benchmarks/run.py [jobs] [many] [scale] [planning] [graphs]
+    [pruning] [traces] [folder] [streams]
 
 All run by default. `many` needs hdf5-tools, and `scale` 35 GiB of disk.
 """
@@ -159,6 +160,13 @@ weight, bias = np.ones((4096, 4096), "float32"), np.ones(4096, "float32")
 tensors = {f"fc{n}.{k}": v for n in range(16) for k, v in (("weight", weight), ("bias", bias))}
 save_file(tensors, "state.safetensors", {"format": "pt"})
 """
+NORMALIZED = """
+import keras
+x = inputs = keras.Input((8192,))
+for _ in range(4):
+    x = keras.layers.ReLU()(keras.layers.BatchNormalization()(keras.layers.Dense(8192)(x)))
+keras.Model(inputs, x).save("m.keras")
+"""
 WIDE_MODEL = (
     "import keras; model = keras.Sequential([keras.Input((4096,)), "
     "*(keras.layers.Dense(4096, name=f'fc{n}') for n in range(16))]); "
@@ -273,6 +281,18 @@ def graphs():
     print(f"another input size, densenet: {cpu_seconds(edit) / stock:.2f} x the same")
 
 
+def pruning():
+    save = "import keras; keras.applications.ResNet50(weights=None).save('resnet.keras')"
+    subprocess.run(python(save), check=True)
+    ours = cpu_seconds("e = E('resnet.keras'); e.prune(0.5); e.save('out.keras')")
+    stock = cpu_seconds("keras.saving.load_model('resnet.keras').save('out.keras')")
+    print(f"prune half of ResNet50: {ours / stock:.2f} x Keras's load and save")
+    subprocess.run(python(NORMALIZED), check=True)
+    for edit in "prune(0.5)", "fold_batch_norm()", "average(['m.keras'])":
+        report_peer(edit, python(f"{OURS}e = E('m.keras'); e.{edit}; e.save('out.keras')"))
+    report_peer("import keras", python("import keras"))
+
+
 def traces():
     subprocess.run(python(TRACED), check=True)
     for name in "resnet", "transformer":
@@ -306,6 +326,6 @@ if __name__ == "__main__":
     os.environ.setdefault("KERAS_BACKEND", "numpy")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        for part in jobs, many, scale, planning, graphs, traces, folder, streams:
+        for part in jobs, many, scale, planning, graphs, pruning, traces, folder, streams:
             if part.__name__ in sys.argv or not sys.argv[1:]:
                 part()
