@@ -226,3 +226,73 @@ def test_a_spectrogram_and_its_inverse():
 
     old = with_function(through_frequencies, length=16)
     assert_agrees(rebuilt(serving(old)), old, drawn(2, 16, 3))
+
+
+def exported_function(function, *specs, held=()):
+    module = tf.Module()
+    module.held = list(held)
+    tf.saved_model.save(module, "saved", tf.function(function).get_concrete_function(*specs))
+    return "saved"
+
+
+STEPS = tf.TensorSpec((None, None, 3), name="x")
+GUARDED = {
+    "from the end": lambda x: (tf.shape(x)[1] > 1, lambda: x[:, -1] - x[:, -2]),
+    "from the start": lambda x: (tf.shape(x)[1] > 8, lambda: x[:, 8]),
+    "an index": lambda x: (
+        (place := tf.cast(x[0, 0, 0], "int32")) < 2,
+        lambda: x[:, 0] + tf.gather([1.0, 2.0], tf.abs(place) % 9 * tf.cast(place > 0, "int32")),
+    ),
+    "a divisor": lambda x: (
+        (count := tf.shape(x)[1] - tf.cast(x[0, 0, 0] > 0, "int32")) > 0,
+        lambda: x[:, 0] * tf.cast(12 // count, "float32"),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", GUARDED)
+def test_a_branch_still_guards_what_would_fail(kind):
+    def function(x):
+        return tf.cond(*GUARDED[kind](x), lambda: x[:, 0])
+
+    new = rebuilt(exported_function(function, STEPS))
+    for x in np.full((1, 1, 3), 7, "float32"), drawn(2, 4, 3), drawn(2, 10, 3):
+        np.testing.assert_allclose(new(x), function(x), atol=1e-5)
+
+
+def test_a_cell_with_dropout_is_recognised():
+    old = model_of([L.LSTM(2, dropout=0.2, recurrent_dropout=0.2)])
+    assert_agrees(rebuilt(serving(old)), old, drawn(2, 5, 3))
+
+
+def test_what_a_cell_changes_about_training_is_said():
+    kernel, frozen_one = tf.Variable(drawn(3, 3)), tf.Variable(drawn(3, 3).T, trainable=False)
+
+    def reservoir(x):
+        steps = tf.transpose(x, (1, 0, 2))
+        return tf.scan(lambda h, x: tf.tanh(x @ kernel / 2 + h @ frozen_one), steps, 0 * x[:, 0])
+
+    plan = KerasFileEditor(exported_function(reservoir, STEPS, held=[kernel, frozen_one])).repair()
+    assert "`cell.recurrent_kernel.trainable = False`" in str(plan)
+    assert "A constant factor" in str(plan)
+
+
+def test_a_vectorized_map_over_the_steps():
+    def function(x):
+        steps = tf.transpose(x, (1, 0, 2))
+        return tf.vectorized_map(lambda n: tf.sin(steps[n]), tf.range(tf.shape(x)[1]))
+
+    new = rebuilt(exported_function(function, STEPS))
+    for x in drawn(2, 1, 3), drawn(2, 4, 3):
+        np.testing.assert_allclose(new(x), function(x), atol=1e-5)
+
+
+@pytest.mark.parametrize(("shape", "pad_end"), [((None,), False), ((None, None), True)])
+def test_the_frames_of_a_waveform_of_any_length(shape, pad_end):
+    def function(x):
+        return tf.signal.frame(x, 40, 16, pad_end=pad_end)
+
+    new = rebuilt(exported_function(function, tf.TensorSpec(shape, name="x")))
+    for length in 40, 48, 101:
+        x = drawn(*[2, length][-len(shape) :])
+        np.testing.assert_array_equal(new(x), function(x))

@@ -64,6 +64,7 @@ def likely_outputs(ends: list[TracedOp]) -> list[TracedOp]:
     own = {
         op for op in weighted if data[op] and op not in of_the_loss and op not in leads_to_weights
     }
+    own = {op for op in own if "while" not in op.scope}  # A step of a loop can be no output.
     last = [
         op
         for op in own
@@ -113,4 +114,6 @@ def steering_inputs(outputs: list[Port]) -> dict[str, Any]:
             found[op.name] = False
         elif values := list(_values_without_dropout(op, users)):
             found[op.name] = values[0]
+        elif "keep_prob" in op.name and any(each.subgraphs or each.type == "Enter" for each in ops):
+            found[op.name] = 1.0  # A `DropoutWrapper` uses it inside the loop.
     return found

@@ -111,6 +111,8 @@ def _fix_draws(nodes: Any, *, is_function: bool) -> None:
         number = nodes.add(name=f"{node.name}_fixed", op="Const")
         number.attr["dtype"].type = dtype
         number.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(FIXED_DRAWS[node.op], dtype))
+        if not is_function:  # In TensorFlow 1's loops, that puts the number inside the same loop.
+            number.input.append(f"^{node.input[0].partition(':')[0]}")
         node.op = "Fill"
         node.input.insert(1, f"{number.name}:output:0" if is_function else number.name)
         node.ClearField("attr")

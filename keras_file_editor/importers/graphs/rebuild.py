@@ -34,7 +34,7 @@ from .ir import IrGraph
 from .lowering import onnx, tensorflow
 from .lowering.lowerer import Dialect, Options, lower
 from .optimizing import optimize
-from .patterns import attention
+from .patterns import attention, recurrent
 from .recorded import idle_layers, penalties, training_layers
 from .recorded.regions import Region, layer_name_of, regions_of
 from .recorded.replacement import Replacement, Step, choose
@@ -269,5 +269,9 @@ def rebuild(
         {layer.name: layer.entry["class_name"] for layer in layers},
         lost,
         _with_own_gradients(steps, trace),
-        [*spreading_training.contain(model), *attention.notes_on(optimized)],
+        [
+            *spreading_training.contain(model),
+            *attention.notes_on(optimized),
+            *recurrent.notes_on(optimized),
+        ],
     )

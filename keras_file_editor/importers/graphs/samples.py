@@ -195,6 +195,8 @@ class Samples:
         self._outputs, self._is_rounded = trace.output_ports, trace.is_rounded
         strides = (max(op.attributes.get("strides") or [1]) for op in ops)
         self._total_stride = math.prod(strides)
+        # A branch may be there for the smallest inputs, so the result must take those too.
+        self._has_branches = any(op.type.removeprefix("Stateless") in ("If", "Case") for op in ops)
         self._problem = "it gives NaN, infinity or an empty output."
         self._values = {*self._outputs, *trace.levels}
         self._drawers = [
@@ -238,9 +240,17 @@ class Samples:
             if sample := self._first_that_works(self._attempts(size, batch=1)):
                 self.takes_one_sample = True
                 return sample, size
+        if sample := self._waveform(16_384):
+            return sample, 0
         raise KerasFileError(
             f"its graph does not work on drawn inputs, so nothing could be checked: {self._problem}"
         )
+
+    def _waveform(self, length: int) -> Sample | None:
+        """The only axis of an audio model's input is no batch, and needs a frame's worth."""
+        if not any(drawer.shape == (None,) and drawer.is_measurement for drawer in self._drawers):
+            return None
+        return self._of_size([1], batch=length)
 
     def _first_that_works(
         self, attempts: Iterable[list[np.ndarray]], has_extreme_sizes: bool = False
@@ -292,12 +302,17 @@ class Samples:
 
     def _with_other_sizes(self) -> list[Sample | None]:
         if not self._most_free_axes:
-            return [self._of_size([1], batch=1)] if self._has_free_batch else []
+            return (
+                [self._of_size([1], batch=1) or self._waveform(20_001)]
+                if self._has_free_batch
+                else []
+            )
         others = [size for size in self._usual_sizes if size != self._first_size]
         largest = _LARGEST_SEQUENCE if self._most_free_axes == 1 else _LARGEST_SIDE
         large = min(largest, max(41, 3 * self._total_stride + 1))
         return [
-            self._of_size([1], batch=1, is_extreme=True) or self._of_size(others, batch=1),
+            self._of_size([1], batch=1, is_extreme=not self._has_branches)
+            or self._of_size(others, batch=1),
             self._of_size([large, *others], batch=1 if self.takes_one_sample else 3),
         ]
 

@@ -34,12 +34,24 @@ class Affine(NamedTuple):
         return Affine(terms, self.offset * factor)
 
 
+def passed_on_by(value: IrValue) -> IrValue | None:
+    """Its input, if it only adds or drops axes of size 1, or is a dropout that drops nothing.
+
+    Outside training, Keras 2's cells multiply by masks of ones.
+    """
+    sources = value.inputs[:1] if value.op == "reshape" else []
+    if value.op == "dropout" and not value["layer"].settings["rate"]:
+        sources = value.inputs
+    if value.op == "multiply":
+        sources = [x for x, other in either_order(value) if other.number == 1]
+    shape = ir.without_units(value.shape)
+    return next((x for x in sources if ir.without_units(x.shape) == shape), None)
+
+
 def plain(value: IrValue) -> IrValue:
-    """The value before any reshapes that only add or drop axes of size 1."""
-    while value.op == "reshape" and ir.without_units(value.shape) == ir.without_units(
-        value.inputs[0].shape
-    ):
-        value = value.inputs[0]
+    """The value before any operations that only pass it on."""
+    while source := passed_on_by(value):
+        value = source
     return value
 
 

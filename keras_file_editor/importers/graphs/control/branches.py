@@ -40,6 +40,40 @@ def _resolved(branch: Branch) -> list[Any]:
     return results
 
 
+def _unable_to_fail(value: IrValue) -> IrValue:
+    """The same value wherever it has one. An index stays within its axis, and no divisor is 0.
+
+    A branch is often there to guard one of those: `x[:, 8] if length > 8 else x[:, 0]`.
+    """
+    if value.op in ("floor_divide", "mod") and not value.is_float:
+        x, divisor = value.inputs
+        is_zero = ir.apply("equal", divisor, 0)
+        return ir.apply(value.op, x, ir.where(is_zero, 1, divisor))
+    if value.op == "take":
+        (x, indices), size = value.inputs, value.inputs[0].shape[value["axis"]]
+        if indices.is_constant and isinstance(size, int):
+            return value
+        low, high = (x.graph.constant(each, "int32") for each in (-size, size - 1))
+        return ir.take(x, ir.clip(indices, low, high), value["axis"])
+    for axis, item in enumerate(value["index"] if value.op == "getitem" else ()):
+        x, size = value.inputs[0], value.inputs[0].shape[axis]
+        if value.shape[axis] == 1 and not isinstance(size, int) and item.start not in (None, -1):
+            is_from_the_end = isinstance(item.start, int) and item.start < 0
+            place = ir.dims.maximum(size + item.start, 0) if is_from_the_end else item.start
+            entry = ir.take(x, x.graph.constant([ir.dims.minimum(place, size - 1)], "int32"), axis)
+            return ir.getitem(
+                entry, [slice(None) if n == axis else each for n, each in enumerate(value["index"])]
+            )
+    return value
+
+
+def _made_inside(results: list[Any], arguments: Sequence[Any]) -> list[IrValue]:
+    given = {each for each in arguments if isinstance(each, IrValue)}
+    tensors = [each for each in results if isinstance(each, IrValue)]
+    inside = inputs_first(tensors, lambda value: [] if value in given else value.inputs)
+    return [value for value in inside if value not in given]
+
+
 def _side(
     function: Callable[..., list[Any]], arguments: Sequence[Any], is_taken: IrValue
 ) -> list[Any]:
@@ -48,19 +82,19 @@ def _side(
     So a side that may give one gets ones, in place of its inputs, whenever it is not taken.
     """
     results = function(*arguments)
-    given = {each for each in arguments if isinstance(each, IrValue)}
-    tensors = [each for each in results if isinstance(each, IrValue)]
-    inside = inputs_first(tensors, lambda value: [] if value in given else value.inputs)
-    if not any(value.op in _MAY_GIVE_NAN for value in inside if value not in given):
-        return results
-    guarded = {
-        x: ir.where(is_taken, x, x.graph.constant(1, x.dtype))
-        for x in given
-        if x.is_float and x.depends_on_inputs
-    }
-    return function(
-        *(guarded.get(each, each) if isinstance(each, IrValue) else each for each in arguments)
-    )
+    if any(value.op in _MAY_GIVE_NAN for value in _made_inside(results, arguments)):
+        arguments = [
+            ir.where(is_taken, x, x.graph.constant(1, x.dtype))
+            if isinstance(x, IrValue) and x.is_float and x.depends_on_inputs
+            else x
+            for x in arguments
+        ]
+        results = function(*arguments)
+    for value in _made_inside(results, arguments):
+        if value.depends_on_inputs and (safe := _unable_to_fail(value)) is not value:
+            value.graph.replace(value, safe)
+            results = [safe if each is value else each for each in results]
+    return results
 
 
 def _either(condition: IrValue, first: Any, second: Any) -> Any:

@@ -88,6 +88,7 @@ def kernel_for(sources: Sequence[IrValue], arguments: Sequence[Affine]) -> Trace
     """The gates lie side by side, and the sources one below the other."""
 
     def joined(weights: list[TracedWeight], axis: int) -> TracedWeight:
+        require(len({each.trains for each in weights}) == 1, "only a part of a kernel trains")
         return ir.joined_weight(weights, axis) if weights[1:] else weights[0]
 
     rows = [

@@ -125,6 +125,8 @@ class OneStep:
             return again(value, [x], axis=value["axis"] + 1)
         if value.op == "getitem" and not self._mentions_the_step(value.node):
             return ir.getitem(x, [slice(None), *value["index"]])
+        if value.op == "dropout":
+            return ir.layer("dropout", value["layer"], [x], shape)
         if value.op == "pad":
             return again(value, [x], widths=[(0, 0), *attributes["widths"]])
         if value.op in _ON_A_BATCH:

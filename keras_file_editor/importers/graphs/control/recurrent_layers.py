@@ -11,7 +11,7 @@ from ....ops.operands import keras_ops
 from .. import ir
 from ..ir import IrValue
 from ..rules import MissError, require
-from .affine import plain
+from .affine import passed_on_by, plain
 from .cells import Cell, cell_with_output
 from .one_step import OneStep
 
@@ -131,7 +131,9 @@ class RecurrentLayers:
         That is zeros, or a variable that holds the output of the last step that was not masked.
         """
         users = list(update.new.uses)
-        users += [user for node in users if node.op == "reshape" for user in node.outputs[0].uses]
+        for node in users:  # The list grows meanwhile.
+            if passed_on_by(node.outputs[0]):
+                users += node.outputs[0].uses
         return [
             (node.outputs[0], otherwise)
             for node in users

@@ -191,7 +191,9 @@ def reduce(op: str, x: IrValue, axes: Sequence[int], keepdims: bool = True) -> I
     axes = tuple(sorted({axis % x.rank for axis in axes}))
     shape = tuple(1 if axis in axes else dim for axis, dim in enumerate(x.shape))
     dtype = "int32" if op.startswith("arg") else x.dtype
-    if x.is_constant or (x.known is not None and op in ("prod", "sum")):
+    if x.known is not None and shape == x.shape and op in ("max", "min"):
+        result = x
+    elif x.is_constant or (x.known is not None and op in ("prod", "sum")):
         along = axes[0] if op.startswith("arg") else axes
         result = x.graph.constant(getattr(np, op)(x.array, along, keepdims=True), dtype)
     else:
@@ -263,7 +265,9 @@ def counting(start: IrValue, stop: IrValue, step: IrValue) -> IrValue:
     first, end = (n if isinstance(n, Formula) else int(n) for n in (first, end))
     stride = int(dims.fixed([stride])[0])
     count = (end - first + stride - (1 if stride > 0 else -1)) // stride
-    counted = add(multiply(arange(graph, count), stride), first)
+    counted = arange(graph, count)
+    counted = counted if stride == 1 else multiply(counted, stride)
+    counted = counted if first == 0 else add(counted, first)
     return cast(counted, dtype) if start.is_float else counted
 
 

@@ -131,6 +131,8 @@ def _quotient_by_a_number(dim: Dim, divisor: int) -> Dim:
     rest = dim - _from_terms(whole) * divisor
     if isinstance(rest, int):
         return _from_terms(whole)
+    if all(factor < 0 for product, factor in terms_of(rest).items() if product):
+        return _from_terms(whole) - (divisor - 1 - rest) // divisor  # `-(-n // 8)` rounds up.
     constant = terms_of(rest).get((), 0)
     inner = as_atom(rest - constant)
     if inner and inner.kind == "floor_divide" and isinstance(inner.parts[1], int):
@@ -183,13 +185,26 @@ def _lowest_of_atom(atom: Atom) -> float:
     return first // second if isinstance(atom.parts[1], int) else 0
 
 
+def _lowest_without_rounding(dim: Dim) -> float:
+    """`n // 8` lies between `(n - 7) / 8` and `n / 8`, so `n - 8 * (n // 8)` is at least 0."""
+    for product, factor in terms_of(dim).items():
+        if len(product) == 1 and product[0].kind == "floor_divide":
+            numerator, divisor = product[0].parts
+            if isinstance(divisor, int):
+                others = dim - factor * of_atom("floor_divide", numerator, divisor)
+                worst = numerator - divisor + 1 if factor > 0 else numerator
+                bound = lowest(others * divisor + factor * worst) / divisor
+                return math.ceil(bound) if math.isfinite(bound) else bound
+    return -math.inf
+
+
 def lowest(dim: Dim) -> float:
     """A value that the dim is never below."""
     total = 0.0
     for product, factor in terms_of(without_negative_quotient(dim)).items():
         bounds = [*map(_lowest_of_atom, product)]
         if product and (factor < 0 or (bounds[1:] and min(bounds) < 0)):
-            return -math.inf
+            return _lowest_without_rounding(dim)
         total += factor * math.prod(bounds)
     return total
 

@@ -327,6 +327,16 @@ def stack(*parts: IrValue, axis: int) -> IrValue:
     return concatenate(*(expand_dims(part, axis) for part in parts), axis=axis)
 
 
+def _start_of_count(x: IrValue) -> int | None:
+    """`n`, if the elements are n, n + 1, n + 2 and so on."""
+    if x.op == "reshape":
+        return _start_of_count(x.inputs[0])
+    if x.op == "add" and x.inputs[1].rank == 0 and isinstance(x.inputs[1].number, int):
+        start = _start_of_count(x.inputs[0])
+        return None if start is None else start + x.inputs[1].number
+    return 0 if x.op == "arange" else None
+
+
 def take(x: IrValue, indices: IrValue, axis: int) -> IrValue:
     """With constant indices it may be a constant or a slice. Rows of a weight stay a `take`,
     which a pattern turns into an Embedding.
@@ -342,6 +352,12 @@ def take(x: IrValue, indices: IrValue, axis: int) -> IrValue:
             return reshape(entry(x, axis, indices.number), shape)
     if x.number is not None:
         return full(x.graph, shape, x.number, x.dtype)
+    if indices.op == "arange" and shape == x.shape:
+        return x
+    is_a_place = isinstance(indices.number, Formula) and dims.lowest(indices.number) >= 0
+    start = _start_of_count(x) if without_units(x.shape) == (x.shape[axis],) else None
+    if is_a_place and start is not None:
+        return full(x.graph, shape, indices.number + start, x.dtype)
     return x.graph.add("take", [x, indices], shape, x.dtype, axis=axis)
 
 
@@ -363,6 +379,11 @@ def pad(
         if mode != "constant":
             raise UnsupportedError("it mirrors its edges by a width that only a run will tell")
         for axis, pair in enumerate(pairs):
+            most = -dims.lowest(-pair[1])
+            if pair[0] == 0 and 0 < most < math.inf:  # As when audio is padded to whole frames.
+                widest = [(0, int(most) if n == axis else 0) for n in range(x.rank)]
+                x = slice_along(pad(x, widest, mode, value), axis, 0, shape[axis])
+                continue
             before, after = (
                 full(x.graph, (*x.shape[:axis], width, *x.shape[axis + 1 :]), value, x.dtype)
                 for width in pair

@@ -46,6 +46,7 @@ def _loop(op: TracedOp, inner: Inner, *inputs: Any) -> list[Any]:
         lists = map(TensorList.appended, variables[first_list:], results[first_list - 1 :])
         return [ir.add(variables[0], 1), *results[: first_list - 1], *lists]
 
+    states = [TensorList(0) if each == () else each for each in states]
     initial = [graph.constant(0, "int64"), may_start or graph.constant(True), *states]
     initial += [TensorList(0) for _ in range(len(op.dtypes) - len(states))]
     unchanged = {n for n in range(1, first_list) if body.passes_on(n, n - 1)}

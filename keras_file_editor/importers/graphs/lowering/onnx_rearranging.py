@@ -13,6 +13,7 @@ from ....ops.operands import keras_ops
 from ....ops.sizes import UnsupportedError
 from ....tensors.tensor import dtype_name
 from .. import ir
+from ..control.lists import TensorList
 from ..ir import IrValue, dims
 from ..passes.indices import ramp_of
 from ..rules import MissError
@@ -215,12 +216,27 @@ def _sequence(op: TracedOp, *parts: IrValue) -> Parts:
 
 
 @HANDLERS.handles("SequenceAt")
-def _sequence_at(op: TracedOp, parts: Parts, place: IrValue) -> IrValue:
+def _sequence_at(op: TracedOp, parts: Parts | TensorList, place: IrValue) -> IrValue:
+    if isinstance(parts, TensorList):  # That is what a loop makes of a sequence.
+        number = place.array.item()
+        return parts.item(number + parts.length if ir.dims.lowest(number) < 0 else number)
     return parts[place.array.item()]
 
 
 @HANDLERS.handles("ConcatFromSequence")
-def _concat_sequence(op: TracedOp, parts: Parts) -> IrValue:
+def _concat_sequence(op: TracedOp, parts: Parts | TensorList) -> IrValue:
+    if isinstance(parts, TensorList):
+        steps, axis = parts.as_tensor(), op.attributes["axis"]
+        if op.attributes.get("new_axis"):
+            return ir.move_axis(steps, 0, axis)
+        axis %= steps.rank - 1
+        moved = ir.move_axis(steps, 0, axis)
+        before, (count, size), after = (
+            moved.shape[:axis],
+            moved.shape[axis : axis + 2],
+            moved.shape[axis + 2 :],
+        )
+        return ir.reshape(moved, (*before, count * size, *after))
     join = ir.stack if op.attributes.get("new_axis") else ir.concatenate
     return join(*parts, axis=op.attributes["axis"])
 
@@ -232,7 +248,11 @@ def _empty_sequence(op: TracedOp) -> Parts:
 
 @HANDLERS.handles("SequenceInsert")
 def _sequence_with(
-    op: TracedOp, parts: Parts, part: IrValue, place: IrValue | None = None
-) -> Parts:
+    op: TracedOp, parts: Parts | TensorList, part: IrValue, place: IrValue | None = None
+) -> Parts | TensorList:
+    if isinstance(parts, TensorList):
+        if place:
+            raise UnsupportedError("it inserts into the middle of a loop's list")
+        return parts.appended(part)
     index = place.array.item() if place else len(parts)
     return (*parts[:index], part, *parts[index:])

@@ -83,6 +83,8 @@ def _cell_weights(
     if op.attributes.get("linear_before_reset"):
         return weights | {"bias": _in_keras_order(op, both)}
     first, second = (_in_keras_order(op, _of_direction(both, place)) for place in (0, 1))
+    if ir.is_zero(_of_direction(both, 1)):
+        return weights | {"bias": first}
     return weights | {"bias": first.rewritten(functools.partial(recipes.Calculated, "+"), second)}
 
 
@@ -161,6 +163,10 @@ def _recurrent(
         ends = [ir.stack(*last_states[n :: len(starts)], axis=1) for n in range(len(starts))]
     else:
         ends = [] if 0 in used else [ir.reshape(first, (batch, directions, units))]
+    if lengths and "initial_state" in keywords and "mask" in keywords:
+        # For a sample without any step, onnxruntime gives zeros, and Keras the initial state.
+        has_steps = ir.expand_dims(ir.apply("greater", lengths, 0), 1, 2)
+        ends = [ir.where(has_steps, each, x.graph.constant(0, x.dtype)) for each in ends]
     if 0 in used:
         first = ir.flip(first, 1) if is_reversed else first
         first = ir.reshape(first, (batch, steps, directions, units))

@@ -76,6 +76,10 @@ def _multiply(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
 def _select(op: TracedOp, condition: IrValue, x: IrValue, y: IrValue) -> IrValue:
     if op.type == "Select" and condition.rank == 1:  # TensorFlow 1's takes a vector for the rows.
         condition = ir.expand_dims(condition, *range(1, x.rank))
+    # `vectorized_map` counts with `range(n) if n > 1 else 0`, which is `range(n)`.
+    compared = [each.number for each in condition.inputs] if condition.op == "greater" else []
+    if x.op == "arange" and y.number == 0 and compared == [x.shape[0], 1]:
+        return x
     return (as_dropout(x, condition) if y.number == 0 else None) or ir.where(condition, x, y)
 
 

@@ -7,10 +7,13 @@ concatenate([forward, flip(backward)])     Bidirectional
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ....base import text
 from ....model.graph import built_in
+from ....tensors import recipes
 from .. import ir
 from ..ir import IrGraph, IrNode, IrValue, LayerSpec
 from ..rules import has_one_use, require, rule
@@ -118,3 +121,33 @@ def bidirectional(y: IrValue) -> IrValue:
     settings = {"layer": inner, "merge_mode": _MERGE_MODES[y.op]}
     spec = replace(first, class_name="Bidirectional", settings=settings, weights=weights, name=None)
     return ir.layer("recurrent", spec, forward.inputs, y.shape)
+
+
+def notes_on(graph: IrGraph) -> Iterator[str]:
+    """Where a layer predicts as its source did, and trains otherwise."""
+    rescaled, summed = [], []
+    for spec in (node.attributes["layer"] for node in graph.nodes() if node.op == "recurrent"):
+        name, trained = spec.name or spec.class_name, [w for w in spec.weights.values() if w.trains]
+        steps = [step for weight in trained for step in weight.recipe.walk()]
+        sums = [step for step in steps if isinstance(step, recipes.Calculated)]
+        if any(step.operator == "*" and step.right not in (1, -1) for step in sums):
+            rescaled.append(name)
+        if any(step.operator == "+" and not isinstance(step.right, int | float) for step in sums):
+            summed.append(name)
+        frozen = [role for role, w in spec.weights.items() if not (w.trains or w.is_constant)]
+        for role in frozen if trained else ():
+            yield (
+                f"The {role} of {name!r} was frozen, and its other weights were not, which a file "
+                f"cannot hold. After loading, set that layer's `{role.replace('/', '.')}.trainable"
+                " = False`."
+            )
+    if rescaled:
+        yield (
+            f"A constant factor went into the weights of {text.quoted(rescaled)}, so the same "
+            "learning rate takes other steps there."
+        )
+    if summed:
+        yield (
+            f"{text.quoted(summed)} had two biases for each gate. Keras has their sum, which the "
+            "same learning rate moves half as fast."
+        )
