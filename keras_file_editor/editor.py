@@ -596,7 +596,7 @@ class KerasFileEditor(ModelEditing):
 
     # Edit the model
 
-    def to_python(self, filepath: FilePath | None = None) -> str:
+    def to_python(self, filepath: FilePath | None = None, *, classes: bool = False) -> str:
         """Write the model as Keras code: a module whose `build()` makes it.
 
         `build().load_weights(path)` then loads the weights of the `.keras` file. For an old file,
@@ -604,13 +604,15 @@ class KerasFileEditor(ModelEditing):
 
         Args:
             filepath: A `.py` file to write the code to as well.
+            classes: Whether each rebuilt custom layer or PyTorch module becomes a Layer subclass
+                again. The weights then have other keys, so `net.py` gets a `net.weights.h5`.
 
         Returns:
             The code.
         """
         from .verbs.source import source_of
 
-        return source_of(self._workspace, None if filepath is None else as_path(filepath))
+        return source_of(self._workspace, None if filepath is None else as_path(filepath), classes)
 
     # Repair
 

@@ -262,11 +262,16 @@ def edit(
 @click.command()
 @options.file
 @click.option("-o", "--output", help="The .py file to write. By default, the code is printed.")
+@click.option(
+    "--classes",
+    is_flag=True,
+    help="Write rebuilt custom layers as classes, and their weights beside the code. Needs -o.",
+)
 @options.imports
-def source(file: str, output: str | None, imports: tuple[str, ...]) -> None:
+def source(file: str, output: str | None, classes: bool, imports: tuple[str, ...]) -> None:
     """Write FILE's model as Keras code, with a build() function that makes it."""
     with options.open_editor(file, imports) as editor:
-        code = editor.to_python(output)
+        code = editor.to_python(output, classes=classes)
     if not output:
         click.echo(code, nl=False)
 

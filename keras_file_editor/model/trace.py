@@ -25,6 +25,10 @@ Shape = tuple[int | None, ...]
 
 # A rebuilt file has this key in its metadata. It lists the custom layers that became operations.
 REBUILT = "rebuilt_from_trace"
+# With these two, its source code can have classes again. The first has the class of each custom
+# layer
+# or PyTorch module, and the second the module that each layer of an imported model came from.
+CLASSES, MODULES = "rebuilt_classes", "rebuilt_modules"
 
 
 # Two sides that draw random numbers can be compared if every draw gives the same number on both.
@@ -194,6 +198,7 @@ class Trace:
         example: Inputs that the user gave, on which the graph is known to work.
         source: What a `Runner` runs, for a message.
         makes_masks: Whether a layer marked steps as padding, even if no output depends on that.
+        module_classes: For a PyTorch module, the class of each part. None for PyTorch's own.
         training: Reads the function that `fit` calls, with `training` True or False.
     """
 
@@ -210,6 +215,7 @@ class Trace:
     example: Sequence[np.ndarray] = ()
     source: str = "the file's graph"
     makes_masks: bool = False
+    module_classes: Mapping[str, str | None] = field(default_factory=dict)
     training: Callable[[bool], Training | None] = lambda is_training: None
 
     @functools.cached_property

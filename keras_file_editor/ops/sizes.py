@@ -211,8 +211,9 @@ def as_numbers(value: Any) -> Any:
         return value
     if isinstance(value, Size):
         return value.number()
-    parts = [as_numbers(each) if has_free_size(each) else np.int32(each) for each in value]
-    return _ops().stack([np.asarray(p) if isinstance(p, np.generic) else p for p in parts])
+    # A config holds a plain number in a list as an int, which `stack` does not take.
+    zero = functools.cache(lambda: as_numbers(next(filter(has_free_size, value))) * 0)
+    return _ops().stack([as_numbers(n) if has_free_size(n) else zero() + int(n) for n in value])
 
 
 def positions(size: Any) -> Any:

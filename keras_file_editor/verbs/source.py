@@ -3,27 +3,38 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .. import formats
 from ..base.blob import blob_bytes
-from ..base.errors import RepairError, about_file
+from ..base.errors import KerasFileError, RepairError, about_file
+from ..exporters.source import classes
+from ..exporters.source.idioms import listed
 from ..exporters.source.module import source_code
 from ..formats import outputs
-from ..model import layer_facts
+from ..formats.interface import Target
+from ..model import layer_facts, owners
+from ..model.checkpoint import Checkpoint
 from ..model.config import write_nested
 from ..model.entries import entries
-from ..model.graph import Component
+from ..model.graph import Component, Value
+from ..model.trace import CLASSES, MODULES
+from ..model.training_state import without_state
 from ..runtime.screening import supplied_objects
-from ..runtime.shapes import Shapes, recorded_inputs
+from ..runtime.shapes import Shapes, Spec, recorded_inputs
+from ..storage.files import Files
 from ..versions.migrate import read_model
 from . import planning, references
 from .from_trace import MayRun
 from .workspace import Workspace
 
+_ALONG_THE_LAST_AXIS = ("BatchNormalization", "LayerNormalization", "Concatenate")
 _LOADING = "The model's code. `build().load_weights(path)` loads its `.keras` file."
+_WITH_CLASSES = "The model's code. `build().load_weights(path)` loads the `.weights.h5` beside it."
 _AFTER_A_REPAIR = "The repaired model's code. `build().load_weights(path)` loads the repaired file."
 
 
@@ -55,19 +66,73 @@ def _as_it_was_given(wrapper: Component) -> None:
             del wrapper.settings["backward_layer"]
 
 
+def _count_axes_from_the_end(layer: Component, specs: dict[Value, Spec]) -> None:
+    """A built layer saves `axis=[2]` where its author left the default."""
+    shapes = [specs.get(call.inputs[0], Spec(None)).shape for call in layer.calls if call.inputs]
+    ranks = {len(shape or ()) for shape in shapes}
+    if len(ranks) != 1 or not layer.is_built_in or layer.is_operation:
+        return
+    last = ranks.pop() - 1
+    if layer.class_name in _ALONG_THE_LAST_AXIS and listed(layer.settings.get("axis")) in (
+        [last],
+        [-1],
+    ):
+        layer.settings["axis"] = -1
+    if last == 2 and listed(layer.settings.get("attention_axes")) == [1]:
+        layer.settings["attention_axes"] = None
+
+
 def _without_ids(settings: Any) -> Any:
     for entry in entries(settings):
         entry.pop("shared_object_id", None)
     return settings
 
 
-def source_of(workspace: Workspace, target: Path | None) -> str:
+def _classes_in(
+    model: Component, saved: Checkpoint, specs: dict[Value, Spec]
+) -> dict[Component, str]:
+    def recorded(key: str) -> dict[str, str]:
+        given = saved.metadata.value.get(key) if saved.metadata else None
+        pairs = given.items() if isinstance(given, dict) else ()
+        return {name: each.rpartition(">")[2] for name, each in pairs if isinstance(each, str)}
+
+    return classes.find(model, recorded(CLASSES), recorded(MODULES), specs)
+
+
+def _write_weights(model: Component, target: Path, files: Files) -> None:
+    """The user has not typed this name, so other weights under it are not replaced."""
+    objects = {path: replace(each, assets={}) for path, each in owners.place(model).items()}
+    root = owners.tree_of(objects)
+    if target.exists():
+        ours, theirs = root.all_weights(), formats.read(target, files).root.all_weights()
+        is_same = ours.keys() == theirs.keys() and all(
+            np.array_equal(ours[path].tensor, theirs[path].tensor, equal_nan=True) for path in ours
+        )
+        if not is_same:
+            raise KerasFileError(
+                "it has other weights, and would be replaced. Delete it, or give the code another "
+                "name.",
+                file=target,
+            )
+        return
+    weights = Checkpoint(root)
+    kind = formats.target_format(weights, target, zipped=True, max_shard_size=None)
+    formats.write(weights, kind, Target(target, files))
+
+
+def source_of(workspace: Workspace, target: Path | None, with_classes: bool) -> str:
+    if with_classes and target is None:
+        raise KerasFileError(
+            "Classes store their weights under other keys, so a weights file is written beside the "
+            "code. Give the code's file a name, such as `net.py`."
+        )
     saved, custom = workspace.view, workspace.custom_objects
     if saved.config is None and not saved.export.trace:
         raise RepairError(references.why_no_model(saved), file=saved.label)
     plan = planning.work_out(saved, None, {}, custom, may_run=MayRun(workspace.original)).plan
     needs_repair = any(step.action != "leave out" for step in plan.steps)
-    model = read_model(plan._applied_to(saved) if needs_repair else saved).model
+    repaired = plan._applied_to(saved) if needs_repair else saved
+    model = read_model(repaired.with_root(without_state(repaired.root))).model
     for layer in list(model.walk()):
         if layer.class_name in layer_facts.LOOKUPS:
             _write_vocabulary_in(layer)
@@ -76,13 +141,18 @@ def source_of(workspace: Workspace, target: Path | None) -> str:
         elif layer_facts.of(layer.class_name).directions:
             _as_it_was_given(layer)
     with about_file(saved.label):
-        counts: Counter[Component] = Counter()
-        if model.graph:
-            specs = Shapes(custom, recorded_inputs(model)).refresh(model).specs
-            counts = Counter(value.layer for value in specs if not value.call_number)
-        summary = _AFTER_A_REPAIR if needs_repair else _LOADING
-        code = source_code(model, supplied_objects(custom), counts, summary)
+        specs = Shapes(custom, recorded_inputs(model)).refresh(model).specs if model.graph else {}
+        for layer in model.walk():
+            _count_axes_from_the_end(layer, specs)
+        found = _classes_in(model, repaired, specs) if with_classes and model.graph else {}
+        counts = Counter(value.layer for value in specs if not value.call_number)
+        summary = _WITH_CLASSES if with_classes else _AFTER_A_REPAIR if needs_repair else _LOADING
+        code = source_code(model, supplied_objects(custom), counts, found, summary)
     if target:
         with outputs.replacing(target) as file:
             file.write(code.encode())
+            if with_classes:
+                _write_weights(
+                    model, target.with_name(f"{target.stem}.weights.h5"), workspace.files
+                )
     return code

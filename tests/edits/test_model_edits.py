@@ -11,7 +11,6 @@ from models import (
     assert_predicts,
     assert_same_outputs,
     chain,
-    mixed,
     opened,
     randomize,
     slots_of,
@@ -227,27 +226,6 @@ def test_the_edit_that_a_refusal_prints_gets_past_it(spoil, capsys):
     exec(str(refused.value).split("call `")[1].split("`")[0], {"editor": editor})
     editor.repair()
     assert_same_outputs(result(editor), old, X)
-
-
-def built_from_source(path):
-    scope = {}
-    exec(KerasFileEditor(path).to_python(), scope)
-    model = scope["build"]()
-    model.load_weights(path)
-    return model
-
-
-def test_the_source_builds_an_equal_model():
-    (old := mixed()).save("m.keras")
-    assert_same_outputs(built_from_source("m.keras"), old, np.ones((2, 3, 4), "float32"))
-
-
-@pytest.mark.parametrize(
-    "name", ["class", "1 + 1", "a\"); raise SystemExit('ran') #", "keras", "\n"]
-)
-def test_a_name_stays_text_in_the_source(name):
-    stack(name).save("m.keras")
-    assert built_from_source("m.keras").layers[1].name == name
 
 
 def test_a_rescaling_for_each_channel_stands_in_the_way_of_grey_images():

@@ -224,3 +224,60 @@ def test_weights_are_reordered_when_the_channels_go_last(is_an_output):
     assert len(new.layers) == len(old.layers) + is_an_output
     for ours, theirs in zip(new(np.moveaxis(x, 1, -1)), old(x)):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_a_head_on_a_frozen_backbone_trains():
+    backbone = chain((4,), L.Dense(3))
+    backbone.trainable = False
+    backbone.save("m.keras")
+    editor = KerasFileEditor("m.keras")
+    editor.append(chain((3,), L.Dense(2)))
+    assert [weight.shape for weight in result(editor).trainable_weights] == [(3, 2), (2,)]
+
+
+def test_an_ensemble_pairs_its_ends_by_name():
+    def model(order):
+        user, item = keras.Input((2,), name="user"), keras.Input((2,), name="item")
+        outputs = [L.Dense(1, name="age")(user), L.Dense(1, name="price")(item)]
+        return keras.Model([user, item][::order], outputs[::order])
+
+    first, second, x = model(1), model(-1), [IMAGES[0, 0, :, :2], IMAGES[0, 1, :, :2]]
+    first.save("m.keras")
+    editor = KerasFileEditor("m.keras")
+    editor.ensemble([second])
+    wanted = (np.array(first(x)) + np.array(second(x[::-1]))[::-1]) / 2
+    np.testing.assert_allclose(result(editor)(x), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("own", "words"),
+    [({"shape": (4,), "dtype": "uint8"}, "cannot hold"), ({"shape": (None,)}, "agree")],
+)
+def test_an_ensemble_refuses_inputs_that_a_member_cannot_take(own, words):
+    keras.Sequential([keras.Input(**own), L.Rescaling(0.5)]).save("m.keras")
+    with pytest.raises(KerasFileError, match=words):
+        KerasFileEditor("m.keras").ensemble([chain((4,), L.Dense(4))])
+
+
+def test_a_grouped_convolution_takes_no_further_channels_by_a_resize():
+    chain((5, 4), L.Conv1D(2, 1, groups=2)).save("m.keras")
+    with pytest.raises(KerasFileError, match="initialize"):
+        KerasFileEditor("m.keras").set_input_shape((None, 5, 6), allow="resize", fill=0)
+
+
+def test_a_constraint_does_not_undo_the_folding():
+    chain((4,), L.Dense(3, kernel_constraint="unit_norm"), L.BatchNormalization()).save("m.keras")
+    editor = KerasFileEditor("m.keras")
+    assert "constraints and regularizers" in editor.fold_batch_norm().reason
+    assert result(editor).weights[0].constraint is None
+
+
+def test_channels_pass_a_gate_of_one_map():
+    x = keras.Input((5, 3))
+    wide = L.Conv1D(4, 1, name="wide", use_bias=False)(x)
+    old = keras.Model(x, L.Dense(2)(L.Conv1D(1, 1, activation="sigmoid")(wide) * wide))
+    old.get_layer("wide").kernel.assign(old.get_layer("wide").kernel * np.float32([1, 0, 1, 1]))
+    old.save("m.keras")
+    editor, steps = KerasFileEditor("m.keras"), np.arange(15.0).reshape(1, 5, 3) / 9
+    editor.delete_channels("wide", [1])
+    np.testing.assert_allclose(result(editor)(steps), old(steps), atol=1e-5)

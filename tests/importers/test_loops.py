@@ -296,3 +296,31 @@ def test_the_frames_of_a_waveform_of_any_length(shape, pad_end):
     for length in 40, 48, 101:
         x = drawn(*[2, length][-len(shape) :])
         np.testing.assert_array_equal(new(x), function(x))
+
+
+def test_one_cell_for_both_directions_stays_one():
+    layer = L.SimpleRNN(2)
+    old = model_of([lambda x: layer(x) + layer(x[:, ::-1])])
+    new = rebuilt(serving(old))
+    assert_agrees(new, old, drawn(2, 5, 3))
+    assert new.count_params() == old.count_params()
+
+
+def test_padding_or_cropping_to_one_length():
+    def function(x):
+        missing = 6 - tf.shape(x)[1]
+        return tf.cond(
+            missing < 0, lambda: x[:, :6], lambda: tf.pad(x, [[0, 0], [0, missing], [0, 0]])
+        )
+
+    new = rebuilt(exported_function(function, STEPS))
+    for length in 1, 6, 9:
+        np.testing.assert_array_equal(new(drawn(2, length, 3)), function(drawn(2, length, 3)))
+
+
+def test_the_first_tensorflow_s_resize_of_any_image():
+    def function(x):
+        return tf.compat.v1.image.resize_images(x, (3, 4))
+
+    new = rebuilt(exported_function(function, tf.TensorSpec((None, None, None, 2), name="x")))
+    np.testing.assert_allclose(new(drawn(2, 7, 5, 2)), function(drawn(2, 7, 5, 2)), atol=1e-5)

@@ -1,6 +1,7 @@
 """Live PyTorch modules into Keras. The module is the oracle."""
 
 import collections
+import runpy
 from pathlib import Path
 
 import keras
@@ -247,3 +248,23 @@ def test_biases_that_attention_gains_are_named():
             return self.out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
 
     assert "got zeros" in str(imported(Attention(), torch.randn(2, 3, 4))[1])
+
+
+def test_its_modules_are_classes_in_the_source(own_registry):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.mix = torch.nn.LayerNorm(4), torch.nn.Linear(4, 4)
+            self.gain = torch.nn.Parameter(torch.rand(4))
+
+        def forward(self, x):
+            return x + torch.sin(self.mix(self.norm(x))) * self.gain
+
+    net, x = torch.nn.Sequential(Block(), Block(), Block()).eval(), torch.rand(2, 4)
+    editor = KerasFileEditor.from_torch(net, x)
+    editor.repair()
+    code = editor.to_python("net.py", classes=True)
+    assert code.count("class ") == code.count("class Block(") == code.count("add_weight") == 1
+    model = runpy.run_path("net.py")["build"]()
+    model.load_weights("net.weights.h5")
+    np.testing.assert_allclose(model.predict_on_batch(x.numpy()), net(x).detach(), atol=1e-5)

@@ -26,6 +26,9 @@ def _joined(op: Op, inputs: Inputs, first: Channels) -> Passage:
     """For tensors that meet element by element, or that are concatenated along another axis."""
     result = Passage([first])
     for port, channels in zip(op.inputs, inputs):
+        is_one_map = channels and channels.axis == first.axis and len(channels.labels) == 1
+        if is_one_map and len(first.labels) > 1:
+            continue  # It gates all the channels alike.
         if channels and (channels.axis, len(channels.labels)) != (first.axis, len(first.labels)):
             raise NotFollowedError("its inputs have their channels on different axes")
         if channels is not first and not _is_broadcast(port, first.axis):
@@ -163,7 +166,8 @@ def _through_one_input(op: Op, given: Channels) -> Passage:
 def passage(op: Op, inputs: Inputs) -> Passage:
     first = next(filter(None, inputs))
     if op_kinds.is_elementwise(op.kind, op.settings):
-        return _joined(op, inputs, first)
+        widest = max(filter(None, inputs), key=lambda each: len(each.labels))
+        return _joined(op, inputs, widest)
     if op.kind == "Concatenate":
         return _concatenated(op, inputs, first)
     if any(inputs[1:]):

@@ -27,6 +27,7 @@ from .finding import Found
 from .outcome import SAME, Outcome
 
 Weights = dict[str, OwnedWeight]
+_NO_KERNEL = "no Dense or convolution is next to it"
 
 
 class _NotFoldableError(Exception):
@@ -107,6 +108,7 @@ class _Folder:
 
     def __init__(self, graph: Graph, specs: Mapping[Value, Spec], shared: set[object]) -> None:
         self._specs, self._shared = specs, shared
+        self.unpenalized: dict[str | None, None] = {}
         self._users: dict[Value, list[Component | None]] = {
             value: [None] for value in graph.output_values
         }
@@ -119,7 +121,7 @@ class _Folder:
         layer, own = neighbour.innermost, normalization.innermost
         facts = layer_facts.of(layer.class_name)
         if not (layer.is_built_in and facts.ends_with_activation) or "equation" in layer.settings:
-            raise _NotFoldableError("no Dense or convolution is next to it")
+            raise _NotFoldableError(_NO_KERNEL)
         if len(neighbour.calls) > 1 or {sharing_key(neighbour), sharing_key(layer)} & self._shared:
             raise _NotFoldableError("the layer next to it is shared")
         if layer_facts.quantization_mode(layer.settings) or compute_dtype(layer) != compute_dtype(
@@ -139,6 +141,12 @@ class _Folder:
             raise _NotFoldableError("it works along another axis than the channels")
         return layer
 
+    def _drop_penalties(self, layer: Component) -> None:
+        """They were meant for the old scale. A `unit_norm` would undo the folding in one step."""
+        for key, value in layer.settings.items():
+            if value and key.endswith(("_constraint", "_regularizer")):
+                layer.settings[key], self.unpenalized[layer.name] = None, None
+
     def _fold_backwards(self, normalization: Component) -> None:
         given = normalization.calls[0].inputs[0]
         layer = self._require_a_kernel_for(normalization, given.layer)
@@ -147,6 +155,7 @@ class _Folder:
         if len(self._users[given]) > 1:
             raise _NotFoldableError("its input is also used elsewhere")
         _into_the_layer_before(layer, _line_of(normalization.innermost))
+        self._drop_penalties(layer)
 
     def _fold_forwards(self, normalization: Component) -> None:
         """Padding would have to be shifted too, so this needs a layer without any."""
@@ -163,8 +172,9 @@ class _Folder:
             and math.prod(layer.weights()[0].shape[:-2]) > 1
         )
         if not is_plain or pads:
-            raise _NotFoldableError
+            raise _NotFoldableError("the convolution after it pads, or has its channels in groups")
         _into_the_layer_after(layer, _line_of(normalization.innermost))
+        self._drop_penalties(layer)
 
     def fold(self, found: Found) -> None:
         normalization = found.layer
@@ -177,8 +187,8 @@ class _Folder:
         except _NotFoldableError as reason:
             try:
                 self._fold_forwards(normalization)
-            except _NotFoldableError:
-                raise reason from None
+            except _NotFoldableError as second:
+                raise (second if second.args and str(reason) == _NO_KERNEL else reason) from None
 
 
 def fold_batch_norm(model: Component, pattern: str | None, specs: Mapping[Value, Spec]) -> Outcome:
@@ -216,4 +226,6 @@ def fold_batch_norm(model: Component, pattern: str | None, specs: Mapping[Value,
     effect = f"{SAME}, with {count} folded into kernels"
     if folded:
         effect += ". Training no longer normalizes there"
+    if unpenalized := [name for each in folders.values() for name in each.unpenalized]:
+        effect += f", and the constraints and regularizers of {text.quoted(unpenalized)} are gone"
     return Outcome(". ".join([effect, *sentences]), keeps_shapes=True, keeps_activations=True)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...base.errors import KerasFileError
+from ...model.automatic_names import is_automatic
 from ...model.graph import (
     Call,
     Component,
@@ -43,10 +44,31 @@ def _keys(ends: Any) -> list[str] | None:
     return sorted(ends) if isinstance(ends, dict) and len(ends) > 1 else None
 
 
-def _require_to_fit(
-    first: Part, given: Any, second: Part, taken: Any, verbs: tuple[str, str]
-) -> None:
-    """The tensors are paired by their order, or by their keys if both sides have dicts."""
+def _chosen_names(ends: Any) -> list[str] | None:
+    """One for each tensor, if there are several and somebody has named them all."""
+    layers = [value.layer for value in find_all(Value, ends)]
+    names = _keys(ends) or [
+        name_in_graph(each)
+        for each in layers
+        if not each.is_operation and not is_automatic(name_in_graph(each), each.class_name)
+    ]
+    return names if len(set(names)) == len(layers) > 1 else None
+
+
+def _places_in(given: Any, taken: Any) -> list[int] | None:
+    """For each tensor of `taken`, the place of its partner in `given`.
+
+    They go by name if both sides have the same names, and else by order. Dicts need their keys.
+    """
+    ours, theirs = _chosen_names(given), _chosen_names(taken)
+    if ours and theirs and sorted(ours) == sorted(theirs):
+        return [ours.index(name) for name in theirs]
+    counts = [len([*find_all(Value, ends)]) for ends in (given, taken)]
+    return [*range(counts[0])] if counts[0] == counts[1] and _keys(given) == _keys(taken) else None
+
+
+def _pair(first: Part, given: Any, second: Part, taken: Any, verbs: tuple[str, str]) -> list[int]:
+    """As `_places_in`, but it refuses tensors that do not fit."""
     ours, theirs = (
         [*map(part.spec_of, find_all(Value, ends))]
         for part, ends in ((first, given), (second, taken))
@@ -59,17 +81,21 @@ def _require_to_fit(
     def fits(a: Spec, b: Spec) -> bool:
         if a.shape is None or b.shape is None:
             return True
-        sizes = zip(a.shape, b.shape)
+        # Weights may depend on a size that the taker has fixed, so that cannot be given a free one.
+        may_be_free = [not axis or verbs[1] == "gives" for axis in range(len(a.shape))]
         return len(a.shape) == len(b.shape) and all(
-            None in pair or pair[0] == pair[1] for pair in sizes
+            wanted in (None, size) or (size is None and is_fine)
+            for size, wanted, is_fine in zip(a.shape, b.shape, may_be_free)
         )
 
-    if len(ours) != len(theirs) or _keys(given) != _keys(taken) or not all(map(fits, ours, theirs)):
+    places = _places_in(given, taken)
+    if places is None or not all(fits(ours[place], each) for place, each in zip(places, theirs)):
         raise KerasFileError(
             f"{first.label} {verbs[0]} {described(ours, given)}, and {second.label} {verbs[1]} "
             f"{described(theirs, taken)}. Make them agree first, with `set_input_shape` or "
             "`extract`."
         )
+    return places
 
 
 def _in_its_structure(ends: Any, values: Sequence[Value]) -> Any:
@@ -107,18 +133,26 @@ class _Joiner:
         self.add(other.model, _in_its_structure(other.graph.inputs, inputs))
         return [Value(other.model, 0, n) for n in range(len(other.graph.output_values))]
 
+    def take_name_of(self, layer: Component) -> str:
+        name = name_in_graph(layer)
+        layer.rename(free_name(f"{name}_member", self._taken))
+        self._taken = self._taken - {name} | {name_in_graph(layer)}
+        return name
+
     def remove(self, layers: list[Component]) -> None:
         self.graph.layers = [layer for layer in self.graph.layers if layer not in layers]
         self._taken -= set(map(name_in_graph, layers))
 
     def finish(self) -> None:
         self._model.fields.pop("build_config", None)
+        if self._model.settings.get("trainable") is False:  # Its own layers keep their flags.
+            self._model.settings["trainable"] = True
         if self._was_sequential:
             as_sequential_if_possible(self._model)
 
 
 def prepend(own: Part, other: Part) -> Outcome:
-    _require_to_fit(other, other.graph.outputs, own, own.graph.inputs, ("gives", "takes"))
+    places = _pair(other, other.graph.outputs, own, own.graph.inputs, ("gives", "takes"))
     joiner = _Joiner(own)
     graph, old_inputs = joiner.graph, joiner.graph.input_values
     joiner.remove([value.layer for value in old_inputs])
@@ -127,11 +161,10 @@ def prepend(own: Part, other: Part) -> Outcome:
     inputs = [joiner.add(value.layer.copy()) for value in other.graph.input_values]
     results = joiner.call(other, inputs)
     replacements = {}
-    for old, result, given in zip(old_inputs, results, other.graph.output_values):
-        dtype = own.spec_of(old).dtype
-        if (
-            other.spec_of(given).dtype != dtype
-        ):  # A model casts what it is given to its input's dtype.
+    for old, place in zip(old_inputs, places):
+        result, dtype = results[place], own.spec_of(old).dtype
+        # A model casts what it is given to its input's dtype.
+        if other.spec_of(other.graph.output_values[place]).dtype != dtype:
             cast = built_in("Cast", "keras.src.ops.core", dtype=dtype, name="cast")
             cast.fields["registered_name"] = "Cast"
             result = joiner.add(cast, result)
@@ -143,9 +176,9 @@ def prepend(own: Part, other: Part) -> Outcome:
 
 
 def append(own: Part, other: Part) -> Outcome:
-    _require_to_fit(own, own.graph.outputs, other, other.graph.inputs, ("gives", "takes"))
+    places = _pair(own, own.graph.outputs, other, other.graph.inputs, ("gives", "takes"))
     joiner = _Joiner(own)
-    results = joiner.call(other, joiner.graph.output_values)
+    results = joiner.call(other, [joiner.graph.output_values[place] for place in places])
     joiner.graph.outputs = _in_its_structure(other.graph.outputs, results)
     joiner.finish()
     return Outcome(
@@ -154,22 +187,42 @@ def append(own: Part, other: Part) -> Outcome:
     )
 
 
+def _width_of(dtype: str) -> tuple[bool, int]:
+    """A float counts as wider than any whole number."""
+    return "float" in dtype, int("".join(filter(str.isdigit, dtype)) or 1)
+
+
 def ensemble(own: Part, others: Sequence[Part], shares: Sequence[float]) -> Outcome:
     """The shares add up to 1."""
+    pairings = []
     for other in others:
-        _require_to_fit(own, own.graph.inputs, other, other.graph.inputs, ("takes", "takes"))
-        _require_to_fit(own, own.graph.outputs, other, other.graph.outputs, ("gives", "gives"))
+        inputs = _pair(own, own.graph.inputs, other, other.graph.inputs, ("takes", "takes"))
+        outputs = _pair(other, other.graph.outputs, own, own.graph.outputs, ("gives", "gives"))
+        pairings.append((inputs, outputs))
+        for place, value in zip(inputs, other.graph.input_values):
+            ours, theirs = own.spec_of(own.graph.input_values[place]), other.spec_of(value)
+            if ours.dtype != theirs.dtype and _width_of(ours.dtype) < _width_of(theirs.dtype):
+                raise KerasFileError(
+                    f"{own.label} takes {ours.dtype}, which cannot hold the {theirs.dtype} that "
+                    f"{other.label} takes. Start from that model, and give this one as the other."
+                )
     for part in own, *others:
         if any("float" not in part.spec_of(value).dtype for value in part.graph.output_values):
             raise KerasFileError(f"{part.label} gives no floats, so their mean would mean nothing.")
     joiner = _Joiner(own)
     graph = joiner.graph
-    results = [graph.output_values, *(joiner.call(each, graph.input_values) for each in others)]
+    results = [graph.output_values]
+    for other, (inputs, outputs) in zip(others, pairings):
+        given = joiner.call(other, [graph.input_values[place] for place in inputs])
+        results.append([given[place] for place in outputs])
     means = []
     for values in zip(*results):
+        name, last = "mean", values[0].layer
+        if len(graph.output_values) > 1 and last.calls and not last.is_operation:
+            name = joiner.take_name_of(last)  # The targets of `fit` go by those names.
         dtype = "float64" if own.spec_of(values[0]).dtype == "float64" else "float32"
         if len(set(shares)) == 1:
-            means.append(joiner.add(built_in("Average", name="mean", dtype=dtype), list(values)))
+            means.append(joiner.add(built_in("Average", name=name, dtype=dtype), list(values)))
             continue
         scaled = [
             joiner.add(
@@ -177,7 +230,7 @@ def ensemble(own: Part, others: Sequence[Part], shares: Sequence[float]) -> Outc
             )
             for share, value in zip(shares, values)
         ]
-        means.append(joiner.add(built_in("Add", name="mean", dtype=dtype), scaled))
+        means.append(joiner.add(built_in("Add", name=name, dtype=dtype), scaled))
     graph.outputs = _in_its_structure(graph.outputs, means)
     joiner.finish()
     return Outcome(

@@ -179,7 +179,9 @@ class WeightFitter:
         new, kind = needed.tensor.shape, live(node).base or ""
         if len(old) != len(new) or not new or not is_float(needed.tensor.dtype):
             return False
-        if "Conv" in kind and old[:-2] != new[:-2]:
+        if "Conv" in kind and (
+            old[:-2] != new[:-2] or layer.innermost.settings.get("groups", 1) > 1
+        ):
             return False
         axes = {weight.role: weight.input_axis for weight in layer_facts.of(kind).weights}
         axis = axes.get(needed.role or "")

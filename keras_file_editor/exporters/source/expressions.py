@@ -5,8 +5,8 @@ literal.
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ...base.errors import KerasFileError
@@ -15,7 +15,10 @@ from ...model.graph import Call, Component, Constant, Value
 from ...runtime import built_ins, public_names
 from ...runtime.keras_internals import import_keras
 from ...runtime.signatures import constructor_defaults
-from .layout import Brackets, Chain, Code, is_identifier, on_one_line, text_literal
+from . import printing, tree
+from .helpers import PRIVATE_CLASSES
+from .layout import is_identifier, on_one_line
+from .tree import Node, keyword, literal
 
 _SIGNS = {"Add": "+", "Subtract": "-", "Multiply": "*", "TrueDivide": "/", "Power": "**"}
 _DEFAULTS_OF_EVERY_LAYER = {"trainable": True, "dtype": "float32", "autocast": True}
@@ -23,34 +26,9 @@ _ONE_FOR_ALL_AXES = ("kernel_size", "strides", "dilation_rate", "pool_size")
 # A config has these, but the constructor works them out itself.
 _DERIVED = ("vocabulary_size", "has_input_vocabulary", "build_input_shape")
 
-# `keras.applications` keeps these classes private, so the code brings classes of its own.
-PRIVATE_CLASSES = {
-    "LayerScale": '''class LayerScale(layers.Layer):
-    """Multiplies each channel by a factor that it learns."""
-
-    def __init__(self, init_values, projection_dim, **options):
-        super().__init__(**options)
-        start = keras.initializers.Constant(init_values)
-        self.factors = self.add_weight(shape=(projection_dim,), initializer=start)
-
-    def call(self, features):
-        return features * self.factors''',
-    "StochasticDepth": '''class StochasticDepth(layers.Dropout):
-    """In training, drops a whole sample of images at a time."""
-
-    def __init__(self, drop_path_rate, **options):
-        super().__init__(drop_path_rate, noise_shape=(None, 1, 1, 1), **options)''',
-    "CustomScaleLayer": '''class CustomScaleLayer(layers.Layer):
-    """Adds a scaled residual to its shortcut."""
-
-    def __init__(self, scale, **options):
-        super().__init__(**options)
-        self.scale = scale
-
-    def call(self, pair):
-        shortcut, residual = pair
-        return shortcut + self.scale * residual''',
-}
+# These often differ between blocks, so the tree has them even where they are at their default.
+_OFTEN_VARIED = ("strides", "dilation_rate", "groups", "padding", "activation", "use_bias")
+_MOST_ITEMS = 8  # A longer list of plain values is one literal.
 
 
 def _short(public_name: str) -> str:
@@ -71,12 +49,6 @@ def _as_lists(value: Any) -> Any:
     return value
 
 
-def keyword(key: str, value: Code) -> Code:
-    if is_identifier(key):
-        return Chain([f"{key}=", value])
-    return Brackets("**{", [Chain([f"{text_literal(key)}: ", value])], "}")
-
-
 class Expressions:
     """
     Args:
@@ -85,13 +57,13 @@ class Expressions:
 
     Attributes:
         imports: {name: its module} for the user's classes and functions that the code uses.
-        private_classes: Those of `PRIVATE_CLASSES` that it uses.
+        writes_names: Whether layers get their names. In a class, their attributes name them.
     """
 
-    def __init__(self, supplied: Mapping[str, Any], refer: Callable[[Any], Code | None]) -> None:
+    def __init__(self, supplied: Mapping[str, Any], refer: Callable[[Any], Node | None]) -> None:
         self._supplied, self._refer = supplied, refer
         self.imports: dict[str, str] = {}
-        self.private_classes: dict[str, None] = {}
+        self.writes_names = True
 
     def _imported(self, *saved_names: Any) -> tuple[Any, str]:
         """(the user's own object, its name). The module is the object's, and never the file's."""
@@ -109,33 +81,37 @@ class Expressions:
         self.imports[name] = found.__module__
         return found, name
 
-    def _marked(self, kind: str, held: Any, module: Any) -> Code:
+    def _marked(self, kind: str, held: Any, module: Any) -> Node:
         """One of the values that Keras saves as `{"class_name": ..., "config": ...}`."""
         if kind == "__tuple__":
             return self._tuple(held["value"])
         if kind in ("__numpy__", "__tensor__"):
-            parts = [self._list(held["value"]), text_literal(held["dtype"])]
-            return Brackets("np.array(" if kind == "__numpy__" else "ops.array(", parts, ")")
+            parts = self._list(held["value"]), literal(held["dtype"])
+            return tree.call("np.array" if kind == "__numpy__" else "ops.array", *parts)
         if kind == "__slice__":
-            return Brackets("slice(", [self.of(held[k]) for k in ("start", "stop", "step")], ")")
+            return tree.call("slice", *(self.of(held[k]) for k in ("start", "stop", "step")))
         if kind == "__ellipsis__":
-            return "..."
+            return tree.code("...")
         if kind == "__bytes__":
-            return repr(held["value"].encode())
+            return literal(held["value"].encode())
         if kind != "function":
             raise KerasFileError(f"its config holds a {kind}, which cannot be written as code.")
         public = public_names.function_called(str(module), held)
-        return _short(public) if public else self._imported(held)[1]
+        return tree.code(_short(public) if public else self._imported(held)[1])
 
-    def _tuple(self, items: list[Any]) -> Code:
-        return Brackets("(", [*map(self.of, items)], ",)" if len(items) == 1 else ")")
+    def _tuple(self, items: list[Any]) -> Node:
+        return tree.display("tuple", map(self.of, items))
 
-    def _list(self, items: Any) -> Code:
+    def _list(self, items: Any) -> Node:
         if not isinstance(items, list):
             return self.of(items)
-        return Brackets("[", [*map(self._list, items)], "]")
+        listed = tree.display("list", map(self._list, items))
+        if len(items) <= _MOST_ITEMS or not tree.is_setting(listed):
+            return listed
+        written = printing.printed(listed)
+        return Node("literal", on_one_line(written), value=written)
 
-    def of(self, value: Any) -> Code:
+    def of(self, value: Any) -> Node:
         """Any setting or argument. A short list of sizes is written as a tuple, as people do."""
         if isinstance(value, Value | Component) and (known := self._refer(value)):
             return known
@@ -147,16 +123,23 @@ class Expressions:
         if isinstance(value, dict) and "class_name" in value and "config" in value:
             return self._marked(value["class_name"], value["config"], value.get("module"))
         if isinstance(value, dict):
-            pairs = [Chain([f"{text_literal(key)}: ", self.of(v)]) for key, v in value.items()]
-            return Brackets("{", [*pairs], "}")
+            pairs = (tree.display("pair", [literal(str(k)), self.of(v)]) for k, v in value.items())
+            return tree.display("dict", pairs)
         if isinstance(value, list):
             return self._list(value)
-        if isinstance(value, float) and not math.isfinite(value):
-            return f'float("{value}")'
-        return text_literal(value) if isinstance(value, str) else repr(value)
+        return literal(value)
 
-    def _setting(self, key: str, value: Any) -> Code:
+    def setting(self, key: str, value: Any) -> Node:
         value = _as_lists(value)
+        if key in ("padding", "cropping") and isinstance(value, list):
+            pairs = [*map(_as_lists, value)]
+            if all(isinstance(pair, list) for pair in pairs):  # `((1, 1), (1, 1))` is just 1.
+                sizes = {size for pair in pairs for size in pair}
+                return (
+                    literal(*sizes)
+                    if len(sizes) == 1
+                    else tree.display("tuple", map(self._tuple, pairs))
+                )
         is_sizes = isinstance(value, list) and 0 < len(value) < 8 and key != "vocabulary"
         if is_sizes and all(size is None or type(size) is int for size in value):
             is_uniform = key in _ONE_FOR_ALL_AXES and len({*value}) == 1
@@ -187,82 +170,86 @@ class Expressions:
         if not layer.is_built_in:
             return self._imported(layer.fields.get("registered_name"), layer.class_name)
         if layer.class_name in PRIVATE_CLASSES:
-            self.private_classes[layer.class_name] = None
             return object, layer.class_name
         kind = built_ins.find_class(layer.class_name, layer.fields.get("module"))
         if kind is None or not (public := public_names.public_name(kind)):
             raise KerasFileError(f"Keras has no public name for the class {layer.class_name}.")
         return kind, _short(public)
 
-    def constructor(self, layer: Component) -> Code:
+    def constructor(self, layer: Component) -> Node:
         """Such as `layers.Conv2D(64, 3, strides=2, name="stem")`."""
         kind, name = self._class(layer)
         settings = {key: v for key, v in layer.settings.items() if key not in _DERIVED}
+        if not self.writes_names:
+            settings.pop("name", None)
         defaults = {**_DEFAULTS_OF_EVERY_LAYER, **constructor_defaults(kind)}
         if layer.is_built_in:
             defaults |= {"dtype": "float32", **_defaults_passed_on(layer, settings)}
         parameters = [*inspect.signature(kind).parameters.values()] if kind is not object else []
-        arguments: list[Code] = []
+        arguments: list[Node] = []
         for parameter in parameters:
             is_required = parameter.default is parameter.empty
             if parameter.kind is not parameter.POSITIONAL_OR_KEYWORD or not is_required:
                 break
             if parameter.name not in settings:
                 break
-            arguments.append(self._setting(parameter.name, settings.pop(parameter.name)))
+            value = self.setting(parameter.name, settings.pop(parameter.name))
+            arguments.append(Node("argument", parameter.name, (value,)))
         for key in sorted(settings, key=lambda key: key in ("trainable", "dtype", "name")):
             value = settings[key]
             is_known = key in defaults or (layer.is_built_in and value is None)
             if not is_known or not self._is_default(key, value, defaults.get(key)):
-                arguments.append(keyword(key, self._setting(key, value)))
-        return Brackets(f"{name}(", arguments, ")")
+                arguments.append(keyword(key, self.setting(key, value)))
+            elif key in _OFTEN_VARIED and tree.is_setting(given := self.setting(key, value)):
+                arguments.append(keyword(key, replace(given, is_default=True)))
+        return tree.call(name, *arguments)
 
-    def arguments(self, layer: Component, call: Call) -> Code:
-        """A layer's call, such as `(x, training=True)`."""
+    def arguments(self, layer: Component, call: Call) -> list[Node]:
+        """Of a layer's call, such as `(x, training=True)`."""
         defaults = built_ins.signature(layer.class_name, layer.fields.get("module")).call_defaults
         named = [
             keyword(key, self.of(value))
             for key, value in call.kwargs.items()
             if not _says_nothing(key, value, defaults)
         ]
-        return Brackets("(", [*map(self.of, call.args), *named], ")")
+        return [*map(self.of, call.args), *named]
 
-    def _index(self, key: Any) -> Code:
+    def _index(self, key: Any) -> Node:
         if isinstance(key, dict) and key.get("class_name") == "__slice__":
             ends = (key["config"][part] for part in ("start", "stop", "step"))
-            start, stop, step = ("" if end is None else on_one_line(self.of(end)) for end in ends)
-            return f"{start}:{stop}:{step}" if step not in ("", "1") else f"{start}:{stop}"
+            return tree.display("slice", map(self.of, ends))
         return self.of(key)
 
-    def operation(self, layer: Component, call: Call) -> Code:
+    def operation(self, layer: Component, call: Call) -> Node:
         """Such as `a + b`, `x[:, 0]` or `ops.mean(x, axis=1)`."""
         kind = built_ins.find_class(layer.class_name, layer.fields.get("module"))
         is_simple = all(isinstance(each, Value | int | float) for each in call.args)
         if layer.class_name in _SIGNS and len(call.args) == 2 and is_simple:
-            left, right = (on_one_line(self.of(each)) for each in call.args)
-            left = f"({left})" if left.startswith("-") else left
-            return f"{left} {_SIGNS[layer.class_name]} {right}"
+            return Node("operator", _SIGNS[layer.class_name], tuple(map(self.of, call.args)))
         if layer.class_name == "GetItem" and isinstance(call.args[0], Value):
             key = call.args[1] if call.args[1:] else call.kwargs["key"]
             keys = key["config"]["value"] if _as_lists(key) is not key else key
             keys = keys if isinstance(keys, list) else [keys]
-            return Chain([self.of(call.args[0]), Brackets("[", [*map(self._index, keys)], "]")])
+            items = [*map(self._index, keys)]
+            if [each.kind for each in items] == ["slice"]:  # Keras takes no slice on its own.
+                items.append(tree.code("..."))
+            return tree.display("index", [self.of(call.args[0]), *items])
         function = kind and public_names.function_of_operation(kind)
         if not kind or not function:
             raise KerasFileError(
                 f"Keras has no public function for the operation {layer.class_name}."
             )
-        return Brackets(f"{_short(function.name)}(", self._operands(layer, call, function), ")")
+        return tree.call(_short(function.name), *self._operands(layer, call, function))
 
     def _operands(
         self, layer: Component, call: Call, function: public_names.OperationFunction
-    ) -> list[Code]:
+    ) -> list[Node]:
         """An operation splits its function's arguments between its settings and its call."""
         named = {k: v for k, v in (layer.settings | call.kwargs).items() if k != "name"}
         if isinstance(named.get("dtype"), Component):  # Some releases saved an idle policy.
             del named["dtype"]
         tensors = list(call.args)
-        operands: list[Code] = []
+        operands: list[Node] = []
         for parameter in function.signature.parameters.values():
             key, is_required = parameter.name, parameter.default is parameter.empty
             if parameter.kind is parameter.VAR_POSITIONAL:
@@ -270,10 +257,10 @@ class Expressions:
                 tensors = []
             elif key in named or (tensors and parameter.kind is not parameter.VAR_KEYWORD):
                 value = named[key] if key in named else tensors.pop(0)
-                if is_required:
-                    operands.append(self._setting(key, value))
+                if is_required or (key in ("x1", "x2") and len(call.args) == 3):  # As `where` has.
+                    operands.append(Node("argument", key, (self.setting(key, value),)))
                 elif not self._is_default(key, value, parameter.default):
-                    operands.append(keyword(key, self._setting(key, value)))
+                    operands.append(keyword(key, self.setting(key, value)))
         return operands
 
 
@@ -289,6 +276,8 @@ def _says_nothing(key: str, value: Any, defaults: Mapping[str, Any]) -> bool:
 def _defaults_passed_on(layer: Component, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults that a built-in class works out, where its signature only says None."""
     found: dict[str, Any] = {}
+    if layer.class_name in layer_facts.ATTENTION and "key_dim" in settings:
+        found["value_dim"] = settings["key_dim"]
     if "pool_size" in settings:
         found["strides"] = _as_lists(settings["pool_size"])
     if layer_facts.of(layer.class_name).is_recurrent:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import keyword
 import re
 from typing import NamedTuple
-
-from ...base import names
 
 _WIDTH, _INDENT = 88, "    "
 
@@ -48,15 +47,17 @@ def lines_of(code: Code, depth: int) -> list[str]:
     if len(whole := indent + on_one_line(code)) <= _WIDTH:
         return [whole]
     sizes = [len(on_one_line(p)) if isinstance(p, Brackets) and p.items else 0 for p in pieces]
-    place = sizes.index(max(sizes))
+    starts = itertools.accumulate((len(on_one_line(p)) for p in pieces), initial=len(indent))
+    within = [size if start < _WIDTH else 0 for size, start in zip(sizes, starts)]
+    place = within.index(max(within))
     opened = pieces[place]
     if not sizes[place] or not isinstance(opened, Brackets):
         return [whole]
     first = indent + on_one_line(Chain([*pieces[:place], opened.opening]))
-    last = indent + on_one_line(Chain([opened.closing.lstrip(","), *pieces[place + 1 :]]))
+    last = lines_of(Chain([opened.closing.lstrip(","), *pieces[place + 1 :]]), depth)
     together = indent + _INDENT + ", ".join(map(on_one_line, opened.items))
     if len(together) <= _WIDTH and opened.opening != "[" and "," not in opened.closing:
-        return [first, together, last]
+        return [first, together, *last]
     inner: list[str] = []
     for item in opened.items:
         is_plain_value = isinstance(item, str) and opened.opening == "["
@@ -64,7 +65,7 @@ def lines_of(code: Code, depth: int) -> list[str]:
             inner[-1] += f" {item},"  # A long list of numbers or words fills its lines.
         else:
             inner += lines_of(Chain([item, ","]), depth + 1)
-    return [first, *inner, last]
+    return [first, *inner, *last]
 
 
 def text_literal(text: str) -> str:
@@ -78,17 +79,7 @@ def is_identifier(word: str) -> bool:
     return word.isascii() and word.isidentifier() and not keyword.iskeyword(word)
 
 
-class Variables:
-    """Names for variables that are made from layers' names, and that hide nothing else."""
-
-    def __init__(self, reserved: set[str]) -> None:
-        self._taken = set(reserved)
-
-    def new(self, name: str) -> str:
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:60] or "layer"
-        stem = f"layer_{stem}" if stem[0].isdigit() else stem
-        count = 0
-        while (found := names.numbered(stem, count)) in self._taken or not is_identifier(found):
-            count += 1
-        self._taken.add(found)
-        return found
+def as_identifier(name: str) -> str:
+    """A name from a file, with nothing in it that a variable's name cannot have."""
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:60] or "layer"
+    return f"layer_{stem}" if stem[0].isdigit() else stem

@@ -77,6 +77,9 @@ def _own_outputs(graph: Any, ops: Mapping[str, TracedOp], selection: Selection) 
     ends = [op for op in _unread_ops(graph, ops) if not graph_ends.is_for_training(op)]
     if any("CrossEntropy" in op.type for op in upstream(map(Port, ends))):
         raise _no_clear_output(list(ops.values()), selection)
+    # `dynamic_rnn` works out some sizes, such as its shortest length, that it then does not use.
+    of_loops = {op.scope[:-1] for op in ops.values() if op.type == "Enter" and op.scope[1:]}
+    ends = [op for op in ends if op.scope not in of_loops or "int" not in "".join(op.dtypes)]
     outputs = {
         names.numbered(op.name.replace("/", "_"), number): Port(op, number)
         for op in ends

@@ -22,10 +22,18 @@ from ...base.names import for_a_layer
 from ...model import layer_facts
 from ...model import trace as traces
 from ...model.checkpoint import Checkpoint
-from ...model.graph import TF_OP_LAYERS, Component, Graph, Value, built_in, functional
+from ...model.graph import (
+    TF_OP_LAYERS,
+    Component,
+    Graph,
+    Value,
+    built_in,
+    functional,
+    name_in_graph,
+)
 from ...model.selection import NeedsSelectionError, cut_without
 from ...model.trace import Port, Trace, TracedOp, listed_by_place, without_identities
-from ...runtime import symbolic
+from ...runtime import built_ins, symbolic
 from ...versions.passes import spreading_training
 from . import nesting
 from .emitting.emitter import Emitter, Line
@@ -67,6 +75,7 @@ class Rebuilt(NamedTuple):
         from_operations: The recorded layers that became nested models, as {name: class}.
         lost_layers: The names of those that only act in training, and are gone.
         lost_gradients: The names of the layers whose code gave an operation its own gradient.
+        origins: What the file's metadata is to say of the classes that the layers came from.
     """
 
     model: Component
@@ -76,6 +85,7 @@ class Rebuilt(NamedTuple):
     lost_layers: list[str]
     lost_gradients: list[str]
     notes: list[str]
+    origins: dict[str, dict[str, str]]
 
 
 def _places(
@@ -185,6 +195,29 @@ def _with_own_gradients(steps: list[Step], trace: Trace) -> list[str]:
     return list(dict.fromkeys(layer_name_of(op, trace.layers) for op in marked))
 
 
+def _origins(
+    trace: Trace, lines: list[Line], from_operations: dict[str, str]
+) -> dict[str, dict[str, str]]:
+    if trace.module_classes:
+        paths = {for_a_layer(path): path for path in trace.module_classes}
+        modules = {}
+        for line in lines:  # A layer that stands for several modules is named after their holder.
+            name = name_in_graph(line.layer)
+            is_named = not line.layer.is_operation and name in paths
+            modules[name] = paths.get(name if is_named else line.module or "", "")
+        classes = {path: name for path, name in trace.module_classes.items() if name}
+        return {traces.CLASSES: classes, traces.MODULES: modules}
+    kinds = {for_a_layer(each.name): each.entry["class_name"] for each in trace.layers[1:]}
+    stock = {*layer_facts.MODELS, *TF_OP_LAYERS}
+    own = {
+        name: kind
+        for name, kind in kinds.items()
+        if kind not in stock and not built_ins.module_of(kind)
+    }
+    own |= from_operations  # An author's class may have a built-in one's name.
+    return {traces.CLASSES: own} if own else {}
+
+
 def _optimized(
     trace: Trace, steps: list[Step], dialect: Dialect, options: Options, **choices: bool
 ) -> IrGraph:
@@ -262,11 +295,12 @@ def rebuild(
         resting = {each for each in model.layers if each.name in names}
         model = _as_sequential(model, set(filter(layer_facts.acts_in_training, resting)))
     layers = [region.layer for region in _recorded_but_rebuilt(regions, kept) if region.layer]
+    from_operations = {layer.name: layer.entry["class_name"] for layer in layers}
     return Rebuilt(
         model,
         [op for op, value in given.items() if value.layer in used],
         emitter.results,
-        {layer.name: layer.entry["class_name"] for layer in layers},
+        from_operations,
         lost,
         _with_own_gradients(steps, trace),
         [
@@ -274,4 +308,5 @@ def rebuild(
             *attention.notes_on(optimized),
             *recurrent.notes_on(optimized),
         ],
+        _origins(trace, lines, from_operations),
     )

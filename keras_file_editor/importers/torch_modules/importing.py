@@ -119,6 +119,11 @@ def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkp
             "The module's Python code reads values that come from its inputs. The model always "
             "takes the path that the example took."
         )
-    own = tracing.for_the_module(replace(trace, notes=notes), flat)
+    classes = {
+        path: None if type(each).__module__.startswith("torch.") else type(each).__name__
+        for path, each in module.named_modules()
+        if path
+    }
+    own = tracing.for_the_module(replace(trace, notes=notes, module_classes=classes), flat)
     facts = replace(saved.export, trace=lambda: own, read_trace=None)
     return replace(saved, export=facts, path=Path(type(module).__name__))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +11,19 @@ from ....base.errors import KerasFileError
 from ....base.ordering import inputs_first
 from ....ops.sizes import UnsupportedError
 from .. import ir
-from ..ir import IrValue
+from ..ir import IrValue, dims
 
 # Each of these has inputs for which its gradient is not finite.
 _MAY_GIVE_NAN = (
     *("true_divide", "reciprocal", "power", "sqrt", "rsqrt", "log", "log1p", "exp", "expm1"),
     *("arccos", "arccosh", "arcsin", "arctanh", "erfinv", "sinh", "cosh", "mod", "call"),
 )
+_COMPARISONS = {
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+}
 
 
 class Branch(NamedTuple):
@@ -59,8 +66,8 @@ def _unable_to_fail(value: IrValue) -> IrValue:
         x, size = value.inputs[0], value.inputs[0].shape[axis]
         if value.shape[axis] == 1 and not isinstance(size, int) and item.start not in (None, -1):
             is_from_the_end = isinstance(item.start, int) and item.start < 0
-            place = ir.dims.maximum(size + item.start, 0) if is_from_the_end else item.start
-            entry = ir.take(x, x.graph.constant([ir.dims.minimum(place, size - 1)], "int32"), axis)
+            place = dims.maximum(size + item.start, 0) if is_from_the_end else item.start
+            entry = ir.take(x, x.graph.constant([dims.minimum(place, size - 1)], "int32"), axis)
             return ir.getitem(
                 entry, [slice(None) if n == axis else each for n, each in enumerate(value["index"])]
             )
@@ -97,11 +104,41 @@ def _side(
     return results
 
 
+def _with_fixed_sizes_of(
+    other: IrValue, x: IrValue, condition: IrValue, *, is_taken_if: bool
+) -> IrValue:
+    """In `x[:, :50] if length > 50 else pad(x)`, the first side has 50 steps whenever it is taken.
+
+    It is padded to that for the shorter inputs too, so that both sides have one shape.
+    """
+    compared = (
+        [each.number for each in condition.inputs] if condition.op in _COMPARISONS else [None]
+    )
+    if None in compared or len({name for each in compared for name in dims.names_in(each)}) != 1:
+        return x
+    name = next(name for each in compared for name in dims.names_in(each))
+
+    def is_taken(length: int) -> bool:
+        sizes = (dims.evaluated(each, lambda _: length) for each in compared)
+        return bool(_COMPARISONS[condition.op](*sizes)) == is_taken_if
+
+    for axis, wanted in enumerate(other.shape):
+        is_cropped = isinstance(wanted, int) and x.shape[axis] == dims.minimum(
+            dims.named(name), wanted
+        )
+        if is_cropped and not any(map(is_taken, range(1, wanted))):  # type: ignore[arg-type]
+            x = ir.pad(x, [(0, wanted - x.shape[n] if n == axis else 0) for n in range(x.rank)])
+    return x
+
+
 def _either(condition: IrValue, first: Any, second: Any) -> Any:
     if first is second:
         return first
     if not isinstance(first, IrValue) or not isinstance(second, IrValue):
         raise UnsupportedError("its two sides give different lists")
+    if first.rank == second.rank:
+        first = _with_fixed_sizes_of(second, first, condition, is_taken_if=True)
+        second = _with_fixed_sizes_of(first, second, condition, is_taken_if=False)
     if first.shape != second.shape:
         raise UnsupportedError(
             "its two sides give different shapes, and the inputs choose the side"

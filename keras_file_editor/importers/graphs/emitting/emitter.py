@@ -33,11 +33,13 @@ class Line(NamedTuple):
         call: A component with this one call. Later lines take its `Value`s.
         layer: What is called. Several lines have the same one if the layer is shared.
         regions: The nested models that it is to lie in, outermost first.
+        module: The PyTorch module that it came from.
     """
 
     call: Component
     layer: Component
     regions: tuple[Any, ...]
+    module: str | None = None
 
 
 def failure_at(site: Site, error: Exception) -> KerasFileError:
@@ -74,7 +76,9 @@ class Emitter:
         self._keras_layers: dict[Component, Any] = {}
         self._components: dict[int, Component] = {}  # By the `id` of a Keras layer.
         self._holders: tuple[Any, ...] = ()
+        self._module: str | None = None
         self._made_here: dict[tuple[object, tuple[Any, ...]], Any] = {}
+        self._read_in: dict[tuple[Any, ...], list[IrValue]] = {}
         self._first_in: dict[tuple[Any, ...], Any] = {}
         self.inputs = [self._add_input(value) for value in graph.inputs]
 
@@ -216,7 +220,7 @@ class Emitter:
         values, made = self._recorder.record(tensors)
         for call in made:
             layer = self._components.get(id(self._recorder.operations[call]), call)
-            self.lines.append(Line(call, layer, self._holders))
+            self.lines.append(Line(call, layer, self._holders, self._module))
         return list(values)
 
     def _results(self, node: IrNode) -> list[Any]:
@@ -230,7 +234,10 @@ class Emitter:
         if node.op in _READ_WHERE_USED or node.outputs[0] in self._tensors:
             return
         node.inputs, self._holders = [*map(_current, node.inputs)], node.site.holders
-        for value in (value for value in node.inputs if value in self._tensors):
+        self._module = node.site.name
+        # Sizes are read from what a nested model takes anyway, so that it needs no further input.
+        taken = self._read_in.pop(self._holders, []) if self._holders else []
+        for value in (value for value in [*node.inputs, *taken] if value in self._tensors):
             self._note(value)
         try:
             for value, tensor in zip(node.outputs, self._results(node)):
@@ -259,7 +266,10 @@ class Emitter:
 
     def outputs(self) -> list[Value]:
         """Emit the whole graph. Each output is made by a call, and by one of its own."""
-        for node in self._graph.nodes():
+        nodes = self._graph.nodes()
+        for node in nodes:
+            self._read_in.setdefault(node.site.holders, []).extend(map(_current, node.inputs))
+        for node in nodes:
             self._emit(node)
         self._holders = ()
         values: list[Value] = []

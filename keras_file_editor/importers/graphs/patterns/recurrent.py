@@ -35,13 +35,13 @@ def last_step(y: IrValue) -> IrValue:
     return ir.reshape(x.node.outputs[1], y.shape)
 
 
-def _as_a_layer(node: IrNode) -> None:
+def _as_a_layer(node: IrNode, is_shared: bool) -> None:
     """Replace a recurrence by a layer that gives only what the graph reads."""
     graph, spec = node.graph, node.attributes["layer"]
     graph.site = node.site
     x, *others = node.inputs
     is_masked = "mask" in spec.tensor_keywords
-    if x.op == "flip" and x["axis"] == 1:
+    if x.op == "flip" and x["axis"] == 1 and not is_shared:  # One layer has only one direction.
         x, spec = x.inputs[0], spec.changed(go_backwards=True)
         others = [*others[:-1], ir.flip(others[-1], 1)] if is_masked else others
     sequence, last_output, *states = node.outputs
@@ -64,11 +64,19 @@ def _as_a_layer(node: IrNode) -> None:
         graph.replace(old, new)
 
 
+def _kernel_of(node: IrNode) -> tuple[str, Any]:
+    weight = node.attributes["layer"].weights["cell/recurrent_kernel"]
+    return weight.path, repr(weight.recipe)
+
+
 def choose_outputs(graph: IrGraph) -> bool:
     """Returns whether the graph had a recurrence."""
     recurrences = [node for node in graph.recount_uses() if node.op == "recurrence"]
-    for node in recurrences:
-        _as_a_layer(node)
+    kernels = [_kernel_of(node) for node in recurrences]
+    for node, kernel in zip(recurrences, kernels):
+        pairs = zip(recurrences, kernels)
+        turned = {each.inputs[0].op == "flip" for each, other in pairs if other == kernel}
+        _as_a_layer(node, is_shared=len(turned) > 1)
     return bool(recurrences)
 
 
