@@ -13,7 +13,14 @@ import click
 from ..base.errors import KerasFileError
 from ..base.url import with_urls_shown
 from ..views import json_results
-from . import edit_commands, graph_commands, output_commands, read_commands, repair_commands
+from . import (
+    edit_commands,
+    gate_commands,
+    graph_commands,
+    output_commands,
+    read_commands,
+    repair_commands,
+)
 from .options import complain, fail, print_json
 
 _CLOSED_PIPE = 141  # As a shell reports a program that SIGPIPE ended.
@@ -47,6 +54,7 @@ def command() -> None:
 for _subcommand in (
     read_commands.summary,
     read_commands.compare,
+    gate_commands.check,
     read_commands.diff,
     read_commands.verify,
     output_commands.plot,

@@ -14,7 +14,7 @@ from ..verbs.many_files import Source, find_sources
 from ..verbs.workspace import Workspace
 from ..views import figures, json_results
 from ..views import summary as summary_view
-from . import options, survey
+from . import gate_commands, options, survey
 
 
 @click.command()
@@ -106,17 +106,20 @@ def compare(
 
 
 @click.command()
-@options.file
-@click.argument("other", required=False)
+@click.argument("files", metavar="FILE [OTHER]", nargs=-1, required=True)
+@click.option("--git", is_flag=True, help="Take the arguments of git's external diff driver.")
 @options.model
 @click.option("--rtol", type=float, default=0.0, help="Relative tolerance.")
 @click.option("--atol", type=float, default=0.0, help="Absolute tolerance.")
 @options.as_json
 def diff(
-    file: str, other: str | None, model: str | None, rtol: float, atol: float, as_json: bool
+    files: tuple[str, ...], git: bool, model: str | None, rtol: float, atol: float, as_json: bool
 ) -> int:
     """List the differences between FILE and OTHER, or a model."""
-    if bool(other) == bool(model):
+    if git:
+        return gate_commands.diff_for_git(files, rtol, atol)
+    file, other = (*files, None)[:2]
+    if file is None or files[2:] or bool(other) == bool(model):
         raise click.UsageError("Give one of OTHER and --model.")
     with options.open_editor(file) as editor, options.quiet(as_json):
         result = editor.diff(other or options.load_model(model), rtol=rtol, atol=atol)

@@ -23,7 +23,7 @@ def _looked_up_as(entry: Entry) -> object:
     return entry.get("registered_name") or entry["class_name"]
 
 
-def _is_known(entry: Entry, custom: Container[str]) -> bool:
+def is_known(entry: Entry, custom: Container[str]) -> bool:
     is_function = entry["class_name"] == "function"
     name = _looked_up_as(entry)
     if not isinstance(name, str):
@@ -48,6 +48,22 @@ def _is_known(entry: Entry, custom: Container[str]) -> bool:
     ) or name == "FeatureSpace"
 
 
+def layer_named_by(entry: Entry) -> str | None:
+    """A custom layer's own config may lack its name. The graph then has it, or else nothing does."""
+    options = entry["config"] if isinstance(entry["config"], dict) else {}
+    name = options.get("name", entry.get("name"))
+    if not isinstance(name, str) and ("inbound_nodes" in entry or "build_config" in entry):
+        return str(entry["class_name"])
+    return name if isinstance(name, str) and not entry["class_name"].endswith("Policy") else None
+
+
+def file_loaded_by(entry: Entry) -> str | None:
+    options = entry["config"] if isinstance(entry["config"], dict) else {}
+    if entry["class_name"] in layer_facts.LOOKUPS and isinstance(options.get("vocabulary"), str):
+        return "the path of a file to read"
+    return _LOADS_OTHER_FILES.get(entry["class_name"])
+
+
 class Objection(NamedTuple):
     """`what` describes the code, or is the name under which Keras would look for the class."""
 
@@ -62,17 +78,14 @@ def objections(config: object, custom: Container[str]) -> Iterator[Objection]:
     for entry in entries(config):
         class_name = entry["class_name"]
         options = entry["config"] if isinstance(entry["config"], dict) else {}
-        if isinstance(options.get("name"), str) and not class_name.endswith("Policy"):
-            layer = options["name"]
+        layer = layer_named_by(entry) or layer
         holds_bytecode = class_name == "Lambda" and any(
             isinstance(options.get(key), list) and isinstance((options[key] or [0])[0], str)
             for key in ("function", "output_shape")
         )
         if class_name == "__lambda__" or holds_bytecode or options.get("function_type") == "lambda":
             yield Objection("code", layer, "Python bytecode")
-        elif class_name in _LOADS_OTHER_FILES:
-            yield Objection("code", layer, _LOADS_OTHER_FILES[class_name])
-        elif class_name in layer_facts.LOOKUPS and isinstance(options.get("vocabulary"), str):
-            yield Objection("code", layer, "the path of a file to read")
-        elif not _is_known(entry, custom):
+        elif what := file_loaded_by(entry):
+            yield Objection("code", layer, what)
+        elif not is_known(entry, custom):
             yield Objection("class", layer, str(_looked_up_as(entry)))

@@ -210,11 +210,19 @@ def _true_dtype(dtype: np.dtype, attributes: Attributes) -> np.dtype:
     return dtype
 
 
-def _refused(path: str, what: str) -> KerasFileError:
-    return KerasFileError(
+class LinkError(KerasFileError):
+    """`place` is `what`, such as "an external link"."""
+
+    place = what = ""
+
+
+def _refused(path: str, what: str) -> LinkError:
+    error = LinkError(
         f"{names.printable(path)!r} is {what}. Keras never writes one, and following it could "
         "read data from elsewhere, so the file is refused. Get the file as Keras saved it."
     )
+    error.place, error.what = path, what
+    return error
 
 
 def list_classic(window: Window) -> Listing:

@@ -72,7 +72,7 @@ _COMPUTING = """
 """
 ALLOWED = frozenset([*_COMPUTING.split(), *elementwise.BY_TENSORFLOW_NAME])
 # These reach outside the graph. A graph that has one is not run, even if no output needs it.
-_OUTWARD = re.compile(
+OUTWARD = re.compile(
     r"File|PyFunc|^Save|Restore|Reader|Dataset|Summary|Checkpoint|Debug|Print|Remote|Rpc|^Immutable"
     r"|Vocab|LoadAndRemap|Send|Recv|Abort|Xla|^_"
 )
@@ -121,7 +121,7 @@ def _fix_draws(nodes: Any, *, is_function: bool) -> None:
 
 def require_harmless(outputs: Sequence[Port], everything: list[TracedOp], library: Any) -> None:
     """`everything` also has what a call would run only for its effects."""
-    outward = [op for op in everything if _OUTWARD.search(op.type)]
+    outward = [op for op in everything if OUTWARD.search(op.type)]
     outward = [op for op in outward if op.type not in _ONLY_REPORTING]
     if outward:
         raise NotRunnableError(

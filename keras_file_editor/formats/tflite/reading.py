@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 from ...base.errors import missing_extra
 from ...model.checkpoint import Checkpoint
@@ -12,14 +13,26 @@ from ...storage.windows import Window
 from .. import exported
 from ..interface import Format
 from . import tflite_trace
-from .tflite_model import TfliteModel
+from .tflite_model import TfliteModel, listed, text_of
 
 
-def read(window: Window) -> Checkpoint:
+def _schema() -> Any:
     try:
         from ai_edge_litert import schema_py_generated
     except ImportError:
         raise missing_extra("It is a TFLite model. Reading it", "tflite") from None
+    return schema_py_generated
+
+
+def custom_operators(window: Window) -> list[str]:
+    schema = _schema()
+    with exported.parsing("TFLite"):
+        codes = listed(TfliteModel(window, schema).model.operatorCodes)
+        return [text_of(each.customCode) for each in codes if each.customCode]
+
+
+def read(window: Window) -> Checkpoint:
+    schema_py_generated = _schema()
     with exported.parsing("TFLite"):
         model = TfliteModel(window, schema_py_generated)
         weights = model.weights()
