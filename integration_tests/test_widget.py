@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 from models import assert_same_weights, opened, stack
 
@@ -56,7 +57,7 @@ def lab():
 
 class Notebook:
     def __init__(self, page, address, *sources):
-        expect.set_options(timeout=90_000)
+        expect.set_options(timeout=60_000)
         empty = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
         metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
         cells = [{**empty, "source": source} for source in sources]
@@ -142,7 +143,7 @@ def test_it_edits_repairs_and_saves_and_its_code_does_the_same(page, lab, screen
     expect(book.detail.get_by_role("table")).to_be_visible()
     lines = """cell => { const range = document.createRange(); range.selectNodeContents(cell);
         return range.getClientRects().length }"""
-    assert {cell.evaluate(lines) for cell in page.locator(".kfe td:nth-child(-n+4)").all()} <= {
+    assert {cell.evaluate(lines) for cell in page.locator(".kfe td:not(.kfe-reason)").all()} <= {
         0,
         1,
     }
@@ -167,7 +168,7 @@ def test_it_follows_the_editor_and_refuses_a_stale_request(page, lab, screenshot
     book.submit("Storage key", "other")
     expect(book.row("layers/other")).to_be_visible()
     book.submit("Save as", "broken.keras")
-    expect(book.status).to_contain_text("Not saved. It does not fit its own config")
+    expect(book.status).to_contain_text("Not saved. It does not load")
     assert not Path("broken.keras").exists()
     book.button("Undo").click()
 
@@ -308,3 +309,72 @@ def test_it_works_in_notebook_7_where_the_user_pairs_the_layers(page, screenshot
         expect(book.status).to_contain_text("Saved")
         expect(book.code).to_contain_text("KerasFileEditor('m.weights.h5', 'new.keras')")
     assert_same_weights(keras.saving.load_model("saved.keras").layers[1], old.layers[2])
+
+
+def test_it_pairs_left_overs_and_its_code_outlives_the_kernel(page, lab, screenshot):
+    old = stack("first", "second")
+    old.save("m.keras")
+    stack("upper", "lower", "more").save("new.keras")
+    book = Notebook(page, lab, OPEN.format("'m.keras', 'new.keras'") + "editor.widget()")
+    book.button("Preview repair").click()
+    expect(book.status).to_be_hidden()
+    for number, place in enumerate([2, 1]):
+        book.widget.get_by_role("combobox").nth(number).select_option(index=place)
+    screenshot("widget_left_overs.png")
+    book.button("Use this pairing").click()
+    book.button("Apply, accepting: initialize").click()
+    expect(book.verdict).to_contain_text("It fits")
+    book.execute("editor.add_object('spare', {'0': [1.0, 2.0]})")
+    expect(book.code).to_contain_text("editor.apply(")
+    exec(book.code.text_content(), scope := {})
+    assert "spare/0" in scope["editor"].weights
+    kernel = scope["editor"].weights["layers/dense_1/0"]
+    np.testing.assert_array_equal(kernel, old.get_layer("first").kernel)
+
+
+def test_it_edits_and_saves_an_old_file(page, lab, screenshot):
+    old_keras = pytest.importorskip("tf_keras")
+    layers, x = old_keras.layers, old_keras.Input((3, 4))
+    twice = layers.Dense(4, name="twice")
+    backbone = old_keras.Sequential([layers.Dense(4, name="last")], name="backbone")
+    y = layers.MultiHeadAttention(1, 2, name="attention")(twice(twice(backbone(x))), x)
+    y = layers.Dense(2, name="head")(layers.Lambda(lambda x: x * 37, name="bend")(y))
+    old_keras.Model(x, y).save("m.h5")
+    book = Notebook(page, lab, OPEN.format("'m.h5'") + "editor.widget()")
+    expect(book.verdict).to_contain_text("It does not load")
+    expect(book.detail).to_contain_text("Python bytecode: lambda")
+    screenshot("widget_old.png")
+
+    def open_layer(name):
+        book.submit("Search", name)
+
+    open_layer("attention")
+    expect(book.widget.get_by_role("tree")).to_contain_text("query/kernel")
+    open_layer("last")
+    expect(book.detail).to_contain_text("the output of backbone")
+    open_layer("head")
+    expect(book.button("Remove layer")).to_be_in_viewport(ratio=1)
+    page.get_by_label("Setting", exact=True).fill("units")
+    book.submit("Value", "7")
+    expect(book.button("Do it, accepting: resize")).to_be_visible()
+    page.get_by_label("Value", exact=True).fill("5")
+    screenshot("widget_accept.png")
+    book.button("Do it, accepting: initialize").click()
+    expect(book.code).to_contain_text("{'units': 5}")
+    open_layer("head")
+    page.get_by_label("use_bias").click()
+    book.button("Do it, accepting: drop").click()
+    expect(book.code).to_contain_text("{'use_bias': False}")
+    open_layer("twice")
+    book.button("Cut at call 2").click()
+    expect(book.code).to_contain_text("twice:1")
+    book.button("Whole model").click()
+    screenshot("widget_whole.png")
+    book.submit("Share of the channels", "1.5")
+    expect(book.status).to_contain_text("1.5")
+    book.submit("Save as", "new.keras")
+    expect(book.status).to_contain_text("Saved new.keras")
+    assert keras.saving.load_model("new.keras").output_shape == (None, 3, 4)
+    os.rename("new.keras", "by_clicks.keras")
+    exec(book.code.text_content(), {})
+    assert KerasFileEditor("new.keras").diff("by_clicks.keras").identical

@@ -220,6 +220,8 @@ class DataflowBuilder:
             if mask_rules.zeroes_unrolled_steps(layer):  # Each backend has its own way with these.
                 settings["unroll"] = True
 
+        if [port.dtype for port in inputs] == ["float32"]:
+            kind, settings = op_kinds.as_rescaling(kind, settings) or (kind, settings)
         ends_with = settings["layer"] if kind == "SpectralNormalization" else settings
         is_last = layer_facts.of(ends_with.get("class", kind)).ends_with_activation
         activation = ends_with.pop("activation", None) if is_last else None

@@ -164,6 +164,8 @@ def _of_built_in_layer(layer: Component, context: CallContext) -> dict[str, Any]
     if layer_facts.quantization_mode(given) and "kernel" in facts.roles:
         settings["quantization_config"] = _quantizer_of_inputs(given, context)
     _respell(settings)
+    if settings.get("kernel_size") == 1 and "Transpose" not in layer.class_name:
+        settings.pop("padding", None)  # Such a window never reaches past the edge.
     if facts.directions:
         _simplify_directions(settings)
     # The defaults are filled in, so whatever is absent now is off.

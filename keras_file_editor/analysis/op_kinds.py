@@ -84,6 +84,18 @@ def usual_form(kind: str, settings: dict[str, Any]) -> Form:
     return _RENAMED.get(kind, kind), settings
 
 
+def as_rescaling(kind: str, settings: Mapping[str, Any]) -> Form | None:
+    """`x / 255`, `x * (1 / 255)` and `Rescaling(1 / 255)` have one form. `x` is float32."""
+    scale, *others = [value for key, value in settings.items() if key != "offset"] or [None]
+    if others or settings.get("offset") or not isinstance(scale, int | float) or not scale:
+        return None
+    if kind == "TrueDivide" and "argument 1" in settings:
+        scale = 1 / scale
+    elif kind not in ("Multiply", "Rescaling"):
+        return None
+    return "Rescaling", {"scale": float(f"{scale:.7g}"), "offset": 0.0}
+
+
 def _as_activation(kind: str, settings: Mapping[str, Any]) -> Form | None:
     """The form of a layer or an operation that is just an activation. None for any other."""
     if kind == "Activation":
@@ -92,6 +104,8 @@ def _as_activation(kind: str, settings: Mapping[str, Any]) -> Form | None:
         return activation_form(names.class_key(kind))
     if kind == "Gelu":
         return activation_form("approximate gelu" if settings.get("approximate") else "gelu")
+    if kind in ("LeakyReLU", "LeakyRelu") and settings.get("negative_slope") == 0.2:
+        return activation_form("leaky_relu")
     if kind == "ReLU" and not settings.get("negative_slope") and not settings.get("threshold"):
         name = {None: "relu", 6: "relu6"}.get(settings.get("max_value"))
         return activation_form(name) if name else None

@@ -2,7 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+
+_A_CALL = re.compile(r"([Cc]all )?`([a-z_]+(?:\([^`]*\))?)`")
+_WITH_ITS_FLAG = re.compile(r"`[a-z_]+` \((`--[a-z-]+`)\)")
+_IN_A_SHELL = {
+    "repair()": "repair",
+    "repair(model)": "repair --model",
+    "compare()": "compare",
+    "diff(model)": "diff --model",
+    "summary()": "summary",
+    "summary(stats=True)": "summary --stats",
+    "summary(heatmaps=...)": "summary --heatmaps",
+    "strip_optimizer()": "edit --strip-optimizer",
+    "set_input_shape": "edit --input-shape",
+    "update_layer": "edit --update-layer",
+    "insert_layer": "edit --insert-after",
+    "remove_layer": "edit --remove-layer",
+    "replace_layer": "edit --replace-layer",
+    "inline_models": "edit --inline-models",
+}
 
 
 class Advice(str):
@@ -28,10 +48,23 @@ class Advice(str):
         return joined("", [other, self])
 
 
-def for_shell(text: object) -> str:
+def _as_a_command(found: re.Match[str]) -> str:
+    verb, call = found[1] or "", found[2]
+    if call not in _IN_A_SHELL:
+        return found[0]
+    return f"{verb.replace('Call', 'Run').replace('call', 'run')}`{_IN_A_SHELL[call]}`"
+
+
+def _own_form(text: object) -> str:
     return text.in_shell if isinstance(text, Advice) else str(text)
+
+
+def for_shell(text: object) -> str:
+    """Its own form for a shell, and in that the command or the flag for each plain call."""
+    shown = _WITH_ITS_FLAG.sub(r"\1", _own_form(text))
+    return _A_CALL.sub(_as_a_command, shown)
 
 
 def joined(separator: str, parts: Iterable[str]) -> Advice:
     listed = list(parts)
-    return Advice(separator.join(listed), separator.join(map(for_shell, listed)))
+    return Advice(separator.join(listed), separator.join(map(_own_form, listed)))

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
+from ..base.advice import for_shell
 from ..base.errors import KerasFileError
 from ..base.url import with_urls_shown
 from ..views import json_results
@@ -74,7 +75,7 @@ for _subcommand in (
 
 
 def _show_warning(message: Any, *details: Any, **more: Any) -> None:
-    complain("warning", message)
+    complain("warning", for_shell(str(message)))
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
@@ -103,6 +104,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main() -> NoReturn:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Such as its errors about a missing GPU.
     # Leaving by an exception lets a save in progress remove its temporary files.
     for name in "SIGTERM", "SIGHUP":
         number = getattr(signal, name, None)  # Windows has no SIGHUP.

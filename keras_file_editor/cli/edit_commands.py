@@ -17,6 +17,7 @@ from ..edits.steps import Step
 from ..formats import is_for_javascript
 from ..formats.arrays import read_npy
 from ..model.addressing import NotFoundError
+from ..model.provenance import Layout
 from ..runtime.original import Original
 from . import options
 
@@ -254,7 +255,17 @@ def edit(
             }
             if step := function(editor, *arguments, **keywords):
                 click.echo(names.printable(step.reason))
-        if editor._view.provenance.has_old_config or editor._view.is_only_a_graph:
+        view = editor._view
+        changes_the_config = not {"replace-layer", "rename-class"}.isdisjoint(
+            dict(_in_typed_order(given))
+        )
+        is_for_keras_3 = (
+            output.endswith(".keras") and view.config is not None and view.provenance.is_old
+        )
+        needs_repair = is_for_keras_3 and (
+            changes_the_config or view.provenance.layout is Layout.FLAT
+        )
+        if view.provenance.has_old_config or view.is_only_a_graph or needs_repair:
             click.echo(for_shell(editor.repair(allow=allow)._text))
         options.save(editor, output, options.load_model(model), folder, max_shard_size)
 

@@ -2,16 +2,17 @@
 
 import contextlib
 import os
+import warnings
 from typing import Any
 
 import click
 
 from .. import formats
 from ..base.advice import for_shell
-from ..base.errors import KerasFileError, RepairError, about_file
+from ..base.errors import KerasFileError, KerasFileWarning, RepairError, about_file
 from ..base.url import shown
 from ..editor import KerasFileEditor
-from ..edits.plan import Plan
+from ..edits.plan import Plan, as_caution
 from ..runtime.original import Original
 from ..verbs import results
 from ..verbs.many_files import Outputs, Source, distinct_places, find_sources
@@ -119,7 +120,9 @@ def repair(
         opened = options.open_editor(paths[0], imports, original=original)
     with opened as editor:
         try:
-            plan, checked = request.carry_out(editor, options.load_model(model))
+            with warnings.catch_warnings():  # The printed plan has these.
+                warnings.filterwarnings("ignore", f".*{as_caution('')}", KerasFileWarning)
+                plan, checked = request.carry_out(editor, options.load_model(model))
         except RepairError as error:
             if as_json:
                 options.print_json(json_results.of_refusal(error) | json_results.of_error(error))

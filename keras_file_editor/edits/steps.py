@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -49,11 +50,18 @@ class Proof(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 _MOST_EXACT_SHOWN = 40
+_IDLE_ARGUMENT = re.compile(
+    r"removed_argument: \w+ no longer takes (`\w+`), which does nothing here."
+)
 HEADINGS = ["Step", "From", "To", "Loss", "Reason"]
 
 
 def as_rows(steps: Sequence[Step], parameters: Parameters) -> tuple[list[list[str]], list[str]]:
     """(rows, closing lines). Every lossy step is shown; a long run of exact ones is cut short."""
+    idle = {
+        id(step): found[1] for step in steps if (found := _IDLE_ARGUMENT.fullmatch(step.reason))
+    }
+    steps = [step for step in steps if id(step) not in idle]
     exact = [step for step in steps if not step.loss and step.action != "leave out"]
     hidden = {id(step) for step in exact[_MOST_EXACT_SHOWN:]}
     rows = []
@@ -62,6 +70,10 @@ def as_rows(steps: Sequence[Step], parameters: Parameters) -> tuple[list[list[st
             loss = step.loss or ("state" if step.action == "leave out" else "exact")
             rows.append([step.action, step.source or "", step.target or "", loss, step.reason])
     closing = [f"... and {len(hidden):,} more exact steps, in `plan.steps`."] if hidden else []
+    if arguments := list(dict.fromkeys(idle.values())):
+        verb = "are" if arguments[1:] else "is"
+        count = text.count(len(arguments), "argument")
+        closing.append(f"{count} that did nothing {verb} left out: {', '.join(arguments)}.")
     kept, dropped, initialized = msgspec.structs.astuple(parameters)
     counts = f"{kept:,} kept, {dropped:,} dropped, {initialized:,} initialized"
     return rows, [*closing, f"Parameters: {counts}."]
@@ -69,7 +81,9 @@ def as_rows(steps: Sequence[Step], parameters: Parameters) -> tuple[list[list[st
 
 def as_table(steps: Sequence[Step], parameters: Parameters) -> list[str]:
     rows, closing = as_rows(steps, parameters)
-    return [*(text.table([HEADINGS, *rows]) if steps else ["Nothing to repair."]), *closing]
+    if not steps:
+        return ["Nothing to repair.", *closing]
+    return [*(text.table([HEADINGS, *rows]) if rows else []), *closing]
 
 
 def allow_argument(losses: tuple[Loss, ...]) -> Advice:

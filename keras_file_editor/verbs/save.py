@@ -122,11 +122,7 @@ def _configured(
         _warn_if_unloadable(checkpoint, target, workspace)
         if deleted := _advice_on_deleted_layers(checkpoint, workspace):
             warn(f"{target}: {deleted}")
-        is_repaired = checkpoint.config_source == "repair"
-        return (
-            checkpoint,
-            f"{target} has the config of the repaired model." if is_repaired else None,
-        )
+        return checkpoint, None
     if model and model.documents:
         note = f"{target} has the config of the model {model.model.name!r}, which its weights fit."
         return _with_models_config(checkpoint, target, model, workspace), note

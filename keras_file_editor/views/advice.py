@@ -63,9 +63,9 @@ class Commands:
             return f"{source!r}: {target!r}"
         return shlex.join(as_flags({source: target}))
 
-    def around_hints(self, tie: TieError) -> dict[str, str]:
+    def around_hints(self, given: Hints, example: Hints) -> dict[str, str]:
         """The command's text around the hints that the reader picks, and between two of them."""
-        whole = self.repair(self._losses_with(tie.hints[0]), {**tie.given, _MARK: None})
+        whole = self.repair(self._losses_with(example), {**given, _MARK: None})
         before, _, after = whole.partition(self.hint(_MARK, None))
         return {"before": before, "after": after, "between": ", " if self._flags is None else " "}
 
@@ -93,7 +93,13 @@ class Commands:
 def _plan(plan: Plan) -> dict[str, Any]:
     rows, closing = steps.as_rows(plan.steps, plan._parameters)
     notes = [*filter(None, [*closing, *plan.notes, plan._proof.sentence])]
-    return {"headings": steps.HEADINGS, "rows": rows, "notes": notes, "losses": plan.losses}
+    return {
+        "headings": steps.HEADINGS,
+        "rows": rows,
+        "notes": notes,
+        "has_steps": bool(plan.steps),
+        "losses": plan.losses,
+    }
 
 
 def _answer(saved: Checkpoint, hints: Hints) -> dict[str, Any]:
@@ -108,8 +114,18 @@ def _answer(saved: Checkpoint, hints: Hints) -> dict[str, Any]:
     return {"rows": rows, "hints": {as_text(a): as_text(b) for a, b in hints.items()}}
 
 
-def _own_pairing(tie: TieError, commands: Commands | None) -> dict[str, Any]:
-    """For each look-alike of the file, the model's layers that the reader can give it."""
+def _own_pairing(
+    groups: Sequence[tuple[Mapping[str, str | None], Mapping[str, str | None]]],
+    given: Hints,
+    example: Hints,
+    commands: Commands | None,
+) -> dict[str, Any]:
+    """For each of the file's layers, the model's layers that the reader can give it.
+
+    Args:
+        groups: ({a path in the file: its layer's name}, the same for the model)
+        example: One way to pair them, by which the command knows what to allow.
+    """
 
     def label(path: str, name: str | None) -> str:
         return f"{path} ({name})" if name else path
@@ -127,20 +143,38 @@ def _own_pairing(tie: TieError, commands: Commands | None) -> dict[str, Any]:
             "label": label(source, name),
             "choices": [
                 choice(source, None, "nothing"),
-                *(choice(source, path, label(path, each)) for path, each in group.wanted.items()),
+                *(choice(source, path, label(path, each)) for path, each in wanted.items()),
             ],
         }
-        for group in tie.look_alikes
-        for source, name in group.saved.items()
+        for saved, wanted in groups
+        for source, name in saved.items()
     ]
-    given = {as_text(source): as_text(target) for source, target in tie.given.items()}
-    return {"rows": rows, "given": given, "command": commands and commands.around_hints(tie)}
+    as_texts = {as_text(source): as_text(target) for source, target in given.items()}
+    command = commands and commands.around_hints(given, example)
+    return {"rows": rows, "given": as_texts, "command": command}
+
+
+def _left_overs(
+    saved: Checkpoint, plan: Plan, given: Hints, commands: Commands | None
+) -> dict[str, Any]:
+    """A layer that is dropped may be one that is initialized, under another name."""
+    dropped = (step.source or "" for step in plan.steps if step.action == "drop")
+    sources = {path: node.name for path in dropped if (node := saved.root.get(path))}
+    initialized = (step for step in plan.steps if step.action == "initialize" and step.target)
+    targets = {
+        step.target or "": step.reason.partition("nothing for ")[2].strip("'")
+        for step in initialized
+    }
+    if not (sources and targets):
+        return {}
+    return {"own_pairing": _own_pairing([(sources, targets)], given, given, commands)}
 
 
 def advice(
     saved: Checkpoint,
     outcome: Repair | KerasFileError,
     commands: Commands | None = None,
+    given: Hints | None = None,
 ) -> dict[str, Any]:
     found: dict[str, Any] = {"answers": [], "can_apply": False}
     if isinstance(outcome, RepairError) and outcome.hints:
@@ -148,7 +182,8 @@ def advice(
             command = commands and commands.with_hints(hints)
             found["answers"].append({**_answer(saved, hints), "command": command})
         if isinstance(outcome, TieError) and outcome.look_alikes:
-            found["own_pairing"] = _own_pairing(outcome, commands)
+            groups = [(each.saved, each.wanted) for each in outcome.look_alikes]
+            found["own_pairing"] = _own_pairing(groups, outcome.given, outcome.hints[0], commands)
         question = "Nothing in the file says which layer is which, so choose an answer."
         if "own_pairing" in found:
             question += " These two are not the only ones: below them you can pair the layers."
@@ -157,6 +192,7 @@ def advice(
     if isinstance(outcome, KerasFileError):
         return found | {"outlook": f"repair cannot fix this: {outcome.reason}"}
     plan = outcome.plan
+    found |= _left_overs(saved, plan, given or {}, commands)
     if outcome.objection:
         return found | {
             "outlook": f"repair cannot fix this: {outcome.objection}",

@@ -17,6 +17,7 @@ from ..base.names import printable
 from ..model import addressing
 from ..model.addressing import TensorsByPath
 from ..model.checkpoint import Checkpoint
+from ..model.training_state import without_state
 from ..tensors.tensor import Tensor, as_dtype, is_number
 from . import progress
 
@@ -144,7 +145,9 @@ class Diff:
                 counts = Counter(change for *_, change in rows)
                 rows = [[f"  {text.count(n, 'tensor')}", change] for change, n in counts.items()]
             lines += ["", f"{title}:", *text.table(rows)] if rows else []
-        if len(sized := [d for d in self.differences if d.relative_difference is not None]) > 1:
+        own = without_state(self._sides[0].root).all_weights()  # An optimizer's slots change most.
+        sized = [d for d in self.differences if d.relative_difference is not None and d.path in own]
+        if len(sized) > 1:
             worst = max(sized, key=lambda found: found.relative_difference or 0)
             lines += ["", f"Most changed: {worst.path}, {self._describe(worst)}"]
         return "\n".join(map(printable, [*lines, "", self._verdict]))

@@ -23,7 +23,7 @@ from ..verbs.workspace import Workspace
 from . import progress
 from .advice import Commands
 from .diff import Diff
-from .page_state import only_in_second, sides, state, with_second_side, within
+from .page_state import code_findings, only_in_second, sides, state, with_second_side, within
 from .previews import preview
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def script(*more: str) -> str:
     return "\n".join(map(frontend, (*_SCRIPTS, *more)))
 
 
-def _verdict_if_from_another_keras(workspace: Workspace) -> Verdict | KerasFileError | None:
+def verdict_if_from_another_keras(workspace: Workspace) -> Verdict | KerasFileError | None:
     """Without this, a file that Keras refuses would look healthy."""
     saved = workspace.view
     provenance, installed = saved.provenance, parse_version(built_ins.version())
@@ -85,11 +85,12 @@ def _document(workspace: Workspace, flags: Sequence[str] | None, most_bytes: flo
         for path, found in counts
         if (found["nan"] or found["inf"]) and path not in foreign
     }
-    result = result or _verdict_if_from_another_keras(workspace)
+    result = result or verdict_if_from_another_keras(workspace)
     commands = None
     if result and not isinstance(result, Diff | KerasFileError):
         commands = Commands(workspace, result.model, flags)
-    shown = state(checkpoint, result, odd, workspace.custom_objects, commands)
+    code = code_findings(workspace.session.states[0])
+    shown = state(checkpoint, result, odd, workspace.custom_objects, code, commands)
     shown["previews"] = [*previews.items()]
     data = json.dumps(shown, separators=(",", ":"))
     return string.Template(frontend("page.html")).substitute(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..analysis.compare import CAUTIONS
@@ -42,8 +44,11 @@ def _of_verdict(saved: Checkpoint, found: Verdict, commands: Commands | None) ->
         for f in findings
     ]
     is_unsure = any(warning.kind in CAUTIONS for warning in result.warnings)
+    title = comparison.headline(result)
+    if found.model is None and not result.ok:  # It was compared with its own config.
+        title = title.replace("It does not fit", "It does not load rightly in this Keras")
     verdict = {
-        "title": comparison.headline(result),
+        "title": title,
         "level": "error" if not result.ok else "warning" if is_unsure else "ok",
         "lead": f"Cause: {result.cause}." if result.cause else comparison.changed_setting(result),
         "question": found.question,
@@ -117,6 +122,36 @@ def with_second_side(checkpoint: Checkpoint, result: Verdict | Diff | None) -> C
     return checkpoint.with_root(root)
 
 
+def code_findings(opened: Checkpoint) -> list[dict[str, str | None]]:
+    """What `check` says of the file's code. A file of weights alone has none."""
+    from ..verbs.gate.checking import code_in
+
+    may_have_code = opened.config or opened.export.trace or opened.format == "pytorch"
+    if not may_have_code or not isinstance(opened.path, Path) or opened.is_unpacked:
+        return []
+    paths = {node.name: path for path, node in opened.root.walk()}
+    try:
+        found = code_in(opened.path, opened)
+    except (KerasFileError, OSError):  # It has been moved since it was opened.
+        return []
+    return [
+        _mark(paths.get(each.path, ""), each.path or None, "code", each.message) for each in found
+    ]
+
+
+def _tell_namesakes_apart(entry: dict[str, Any], root: Node) -> None:
+    """A legacy file has an attention's four kernels in one layer. They become `query/kernel` and so
+    on.
+    """
+    counts, node = Counter(each["name"] for each in entry["weights"]), root.get(entry["path"])
+    for each in (each for each in entry["weights"] if node and counts[each["name"]] > 1):
+        weight = node.weights.get(names.split(each["path"])[1]) if node else None
+        if weight and weight.stored_name:
+            each["name"] = "/".join(weight.stored_name.removesuffix(":0").split("/")[-2:])
+    for child in entry["children"]:
+        _tell_namesakes_apart(child, root)
+
+
 def _layer(view: LayerView) -> dict[str, Any]:
     return {
         "path": view.path,
@@ -129,6 +164,7 @@ def _layer(view: LayerView) -> dict[str, Any]:
         "inputs": [source.path for source in view.inputs],
         "consumers": [consumer.path for consumer in view.consumers],
         "is_output": view.is_output,
+        "calls": len(view.layer.calls),
         "marks": view.marks,
     }
 
@@ -138,6 +174,7 @@ def state(
     result: Verdict | Diff | KerasFileError | None,
     odd: NanAndInf,
     custom_objects: Mapping[str, Any],
+    code: list[dict[str, str | None]],
     commands: Commands | None = None,
 ) -> dict[str, Any]:
     """`result` is an error where a file should have been checked, and could not be."""
@@ -154,6 +191,15 @@ def state(
             found = summary.summarize(both, None, None, folds_state=False)
     elif result:
         shown = _of_verdict(checkpoint, result, commands)
+    elif checkpoint.is_only_a_graph:
+        lead = "`repair` rebuilds it as one, and runs that against the graph."
+        shown["verdict"] = {
+            "title": "It is a graph, and no Keras model.",
+            "level": "warning",
+            "lead": lead,
+        }
+    shown["marks"] = [*shown["marks"], *code]
+    _tell_namesakes_apart(found["tree"], checkpoint.root)
     layers = layers_of(with_saved_model_names(checkpoint), custom_objects)
     return _with_nan_and_inf(shown, checkpoint, odd) | {
         "facts": [[label, str(value)] for label, value in facts if value],

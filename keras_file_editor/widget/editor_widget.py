@@ -17,25 +17,34 @@ from IPython import get_ipython
 from ..analysis.statistics import not_finite
 from ..base import names, text
 from ..base.errors import KerasFileError, KerasFileWarning, RepairError, warn
+from ..edits.model_edit import EditModel
 from ..model.addressing import TensorsByPath
 from ..model.checkpoint import Checkpoint
 from ..model.training_state import weight_places
 from ..tensors.tensor import Tensor
 from ..verbs import repair
-from ..verbs.compare import compare_view
+from ..verbs.compare import compare_view, verdict_for
 from ..verbs.workspace import Workspace
 from ..views import advice, page, page_state, previews
 from . import python_code
 
 _SIDE = 192
 _READS = ("preview", "grid")
+_OF_THE_WHOLE_MODEL = (
+    "fold_batch_norm",
+    "to_channels_last",
+    "prepend",
+    "append",
+    "average",
+    "ensemble",
+)
 _PLAIN_EDITS = ("rename_object", "rename_layer", "rename_weight", "delete_object", "delete_weight")
 
 
 def _shape(words: str) -> tuple[int, ...]:
     sizes = words.strip("()[] ").replace("x", ",").replace(",", " ").split()
     if not words or not all(size.isdecimal() for size in sizes):
-        raise KerasFileError(f"Expected a shape such as 64, 10. Received: {words!r}")
+        raise KerasFileError(f"Expected whole numbers such as 64, 10. Received: {words!r}")
     return tuple(map(int, sizes))
 
 
@@ -69,6 +78,8 @@ class EditorWidget(anywidget.AnyWidget):
             int, tuple[Tensor, dict[str, str]]
         ] = {}  # By the tensor's identity.
         self._version, self._view, self._result = 0, workspace.view, None
+        self._code = page_state.code_findings(workspace.session.states[0])
+        self._stored_edits = python_code.StoredEdits(editor)
         self._refresh()
         self.on_msg(self._answer)
         if self._shell:
@@ -112,13 +123,15 @@ class EditorWidget(anywidget.AnyWidget):
         self._view, self._result = view, workspace.latest_result
         tensors = page_state.within(view, page.NOTEBOOK_BYTES)
         odd = {path: self._not_finite(tensor) for path, tensor in tensors.items()}
-        shown = page_state.state(view, self._result, odd, workspace.custom_objects)
+        result = self._result or page.verdict_if_from_another_keras(workspace)
+        shown = page_state.state(view, result, odd, workspace.custom_objects, self._code)
         _identify(shown["tree"], view)
         variables = python_code.Variables(self._shell.user_ns if self._shell else {})
         calls = python_code.steps(workspace, self._calls, variables)
         undo = (calls[-1] or [repr(workspace.session.steps[-1][-1])])[-1] if calls else None
         saved_as = self._saved[1] if self._saved and self._saved[0] is view else None
-        code = python_code.program(self._editor, workspace, calls, saved_as, variables)
+        plan = self._stored_edits.path_for(view) if None in calls else None
+        code = python_code.program(self._editor, workspace, calls, saved_as, variables, plan)
         self.state = text.json_safe({**shown, "version": self._version, "code": code, "undo": undo})
 
     def _answer(self, widget: Any, request: dict[str, Any], buffers: Any) -> None:
@@ -185,7 +198,7 @@ class EditorWidget(anywidget.AnyWidget):
             found = repair.work_out(self._workspace, self._workspace.latest_model, hints)
         except KerasFileError as error:
             return advice.advice(self._view, error)
-        return advice.advice(self._view, found)
+        return advice.advice(self._view, found, given=hints)
 
     def _repair(self, losses: list[str], hints: dict[str, str | None]) -> None:
         repair.repair_view(self._workspace, self._workspace.latest_model, losses, hints)
@@ -202,6 +215,12 @@ class EditorWidget(anywidget.AnyWidget):
                 step = editor.update_layer(layer, {typed[0]: _typed_value(typed[1])}, allow=allow)
             elif method == "remove_layer":
                 step = editor.remove_layer(layer, allow=allow)
+            elif method == "delete_channels":
+                step = editor.delete_channels(layer, _shape(typed[0]))
+            elif method == "prune":
+                step = editor.prune(_typed_value(typed[0]))
+            elif method in _OF_THE_WHOLE_MODEL:
+                step = getattr(editor, method)(*typed)
             else:
                 step = editor.extract(outputs=layer)
         except RepairError as error:
@@ -228,23 +247,43 @@ class EditorWidget(anywidget.AnyWidget):
     def _misfit(self) -> str | None:
         """Why the saved file would not load, if there is reason to think so."""
         workspace, view = self._workspace, self._view
-        if workspace.latest_model is None and weight_places(view.root) == weight_places(
-            view.baseline
+        # Once the model itself is edited, it is no longer meant to fit the one that it was.
+        edits = (edit for step in workspace.session.steps for edit in step)
+        model = (
+            None if any(isinstance(each, EditModel) for each in edits) else workspace.latest_model
+        )
+        is_old = view.provenance.is_old and view.config is not None
+        if (
+            model is None
+            and not is_old
+            and weight_places(view.root) == weight_places(view.baseline)
         ):
             return None
-        if workspace.latest_model is None and view.config is None:
+        if model is None and view.config is None:
             return (
                 "Its weights have other keys or shapes now, so the model that saved them will not "
                 "load it. To check it against your model, call `editor.compare(model)`."
             )
-        result = compare_view(workspace, workspace.latest_model, strict=False).comparison
-        model = "its own config" if workspace.latest_model is None else "the model"
-        return None if result.ok else f"It does not fit {model}: {result.cause}."
+        result = verdict_for(workspace, model, strict=False).comparison
+        if result.ok:
+            return None
+        return f"It does not {'load' if model is None else 'fit the model'}: {result.cause}."
+
+    def _repair_if_needed(self, name: str) -> None:
+        """A `.keras` is for the installed Keras. A repair that is refused says what is missing."""
+        view = self._view
+        is_old_model = view.provenance.is_old and view.config is not None
+        if name.endswith(".keras") and (is_old_model or view.is_only_a_graph):
+            self._repair([], {})
+            self._view = self._workspace.view
+            self._version += 1
+            warn("It was repaired for the installed Keras first, which lost nothing.")
 
     def _save(self, name: str, is_sure: bool) -> str | None:
         """Returns a warning in place of saving, unless the user has seen it."""
         if Path(name).expanduser().exists():
             raise KerasFileError(f"{name} exists. Choose a new name.")
+        self._repair_if_needed(name)
         if not is_sure and (misfit := self._misfit()):
             return f"Not saved. {misfit}"
         self._editor.save(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,10 +32,30 @@ _PRINT_AS_CODE = (
 )
 
 
+_TAKE_WEIGHTS = ("insert_layer", "prepend", "append", "ensemble")
+
+
 def _prints_as_code(edit: object) -> bool:
-    if isinstance(edit, EditModel) and edit.step.action == "insert_layer":
-        return False  # The layer that it was given may have had weights.
+    if isinstance(edit, EditModel) and edit.step.action in _TAKE_WEIGHTS:
+        return False
     return isinstance(edit, _PRINT_AS_CODE)
+
+
+class StoredEdits:
+    """Edits that hold arrays cannot be written as code. A plan keeps them past a kernel's restart."""
+
+    def __init__(self, editor: Any) -> None:
+        self._editor, self._path = editor, ""
+        self._view: Checkpoint | None = None
+
+    def path_for(self, view: Checkpoint) -> str:
+        self._path = self._path or os.path.join(
+            tempfile.mkdtemp(prefix="keras-file-editor-"), "edits.json"
+        )
+        if view is not self._view:
+            self._editor.history.save(self._path)
+            self._view = view
+        return self._path
 
 
 class Variables:
@@ -121,16 +142,16 @@ def program(
     calls: list[list[str] | None],
     saved_as: str | None,
     variables: Variables,
+    plan: str | None,
 ) -> str:
     first, opening = [], _opening(editor, workspace, variables)
     body = [f"editor.{call}" for step in calls for call in step or ()]
-    if None in calls:
+    if plan:
         first = [
-            "# An edit from a cell cannot be written out as code. Run this line once, here:",
-            f"{variables.name_of(editor) or 'editor'}.history.save('edits.json')",
-            "",
+            "# Some edits cannot be written as code, so they are in a temporary file. Copy it "
+            "to keep it."
         ]
-        body = ["editor.apply('edits.json')"]
+        body = [f"editor.apply({plan!r})"]
     # `save` writes the config of a compared model that the weights fit.
     compared = (each for each in workspace.compared if each is not workspace.model)
     body += [f"editor.compare({variables.expression(model)})" for model in compared]

@@ -213,7 +213,7 @@ def test_inputs_that_must_agree_change_together():
 def test_weights_are_reordered_when_the_channels_go_last(is_an_output):
     image = keras.Input((3, 4, 5))
     x = L.MaxPooling2D(2, 1, data_format="channels_first")(image)
-    flat = L.Dropout(0.1)(L.Flatten()(L.PReLU(shared_axes=[3])(x)))
+    flat = L.Dropout(0.1)(L.Reshape((-1,))(L.PReLU(shared_axes=[3])(x)))
     old = keras.Model(image, [L.Dense(2)(flat), flat if is_an_output else L.Dense(1)(flat)])
     rng = np.random.default_rng(0)
     old.set_weights([rng.normal(size=weight.shape) for weight in old.weights])

@@ -195,6 +195,8 @@ class _Mover:
             _rearrange_first_weight(
                 dense, functools.partial(recipes.Reordered, axis=0, order=tuple(order))
             )
+        kept = {key: value for key, value in layer.settings.items() if key != "target_shape"}
+        layer.replace_with(built_in("Flatten", **kept))
         layer.calls[0].args = [self.twins[image]]
         return True
 

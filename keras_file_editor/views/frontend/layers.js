@@ -59,7 +59,8 @@ const markView = (mark) => make("span", { class: "kfe-badge kfe-warning", title:
 // `link` makes a link to the layer at a path.
 function neighboursView(layer, link) {
   const line = (label, parts) => parts.length > 0 && bar(faint(label), ...parts);
-  const output = layer.is_output ? [make("span", {}, "the model's output")] : [];
+  const holder = layer.full_name.split("/").at(-2);
+  const output = layer.is_output ? [make("span", {}, layer.holder ? `the output of ${holder}` : "the model's output")] : [];
   return make(
     "div",
     { class: "kfe-stack" },

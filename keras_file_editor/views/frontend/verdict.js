@@ -17,16 +17,21 @@ function codeView(words) {
 }
 
 function table(headings, rows) {
-  const row = (tag, cells) => make("tr", {}, ...cells.map((cell) => make(tag, {}, cell)));
+  const wide = { colspan: headings.length, class: "kfe-reason" };
+  const row = (tag, cells) => make("tr", {}, ...cells.map((cell) => make(tag, cells.length > 1 ? {} : wide, cell)));
   return make("div", { class: "kfe-table" }, make("table", {}, row("th", headings), ...rows.map((cells) => row("td", cells))));
 }
+
+// Beside two long paths, a reason would have no room.
+const withItsReasonBelow = (cells) => [cells.slice(0, -1), cells.slice(-1)];
 
 function planView(plan) {
   return make(
     "div",
     { class: "kfe-stack" },
     make("h3", {}, "Repair plan"),
-    plan.rows.length ? table(plan.headings, plan.rows) : make("div", {}, "Nothing to repair."),
+    plan.rows.length > 0 && table(plan.headings.slice(0, -1), plan.rows.flatMap(withItsReasonBelow)),
+    !plan.has_steps && make("div", {}, "Nothing to repair."),
     ...plan.notes.map((note) => make("div", {}, note)),
   );
 }
@@ -57,7 +62,7 @@ function ownPairingView({ rows, given, command }, choose) {
   const menus = rows.map(menu);
   update();
   const pairs = table(["In the file", "In the model"], rows.map((row, index) => [row.label, menus[index]]));
-  return make("div", { class: "kfe-stack" }, make("h3", {}, "Your own answer"), pairs, result);
+  return make("div", { class: "kfe-stack" }, make("h3", {}, "Pair the layers yourself"), pairs, result);
 }
 
 function adviceView(advice, choose) {

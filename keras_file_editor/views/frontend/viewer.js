@@ -286,9 +286,9 @@ class Viewer {
       facts([["Layer", owner && owner !== item && this.linkTo(owner)], ...pairs, ...(item.isUnstored ? [] : sizes)]),
       layer && neighboursView(layer, (other) => this.linkTo(this.items.get(other))),
       item.below.length > 0 && this.findingsOf(item.below),
-      layer?.settings.length > 0 && settingsView(layer),
       item.isWeight && body,
       ...(this.source.actions?.(item) ?? []),
+      layer?.settings.length > 0 && settingsView(layer),
     );
     if (!item.isWeight) return;
     const previews = await this.source.preview(item.path);

@@ -67,28 +67,63 @@ class Kernel {
 }
 
 // Edits of the model itself. One that would lose weights is only done once the user accepts that.
-function modelForms(item, kernel) {
-  const edit = async (call, args, allow = []) => {
-    const reply = await kernel.ask("edit_model", call, item.layer.full_name, args, allow);
-    const losses = reply?.result.allow;
-    if (!losses) return reply && kernel.viewer.say([reply.result.text, ...reply.notes].join("\n"));
-    const accept = button(`Do it, accepting: ${losses.join(", ")}`, () => edit(call, args, losses));
-    kernel.viewer.say(reply.result.text, "kfe-warning", accept);
+// `typed` gives the fields' values, so that accepting applies what they say by then.
+async function editModel(kernel, call, layer, typed = () => [], allow = []) {
+  const reply = await kernel.ask("edit_model", call, layer, typed(), allow);
+  const losses = reply?.result.allow;
+  if (!losses) return reply && kernel.viewer.say([reply.result.text, ...reply.notes].join("\n"));
+  const afresh = [...new Set(losses.map((loss) => (loss === "resize" ? "initialize" : loss)))];
+  const accept = (kinds) => button(`Do it, accepting: ${kinds.join(", ")}`, () => editModel(kernel, call, layer, typed, kinds));
+  kernel.viewer.say(reply.result.text, "kfe-warning", accept(losses), ...(losses.includes("resize") ? [accept(afresh)] : []));
+}
+
+function editForm(kernel, label, fields, call, layer = "") {
+  const typed = () => [...element.querySelectorAll("input")].map((input) => input.value.trim());
+  const element = form(label, fields, () => editModel(kernel, call, layer, typed));
+  return element;
+}
+
+function switchesOf(layer, kernel) {
+  const checkbox = ([name, value]) => {
+    const onclick = (event) => {
+      event.preventDefault(); // It shows the new value once the edit is done.
+      editModel(kernel, "update_layer", layer.full_name, () => [name, value === "True" ? "False" : "True"]);
+    };
+    return make("label", {}, make("input", { type: "checkbox", checked: value === "True" ? "" : undefined, onclick }), name);
   };
-  const heading = make("h3", {}, "Change the model");
-  if (item.layer.class === "InputLayer") {
-    const shape = [["Input shape", item.layer.output_shape.replace(/[()]/g, ""), "None, 224, 224, 3"]];
-    return [heading, form("Set input shape", shape, (sizes) => edit("set_input_shape", [sizes]))];
+  return bar(...layer.settings.filter(([, value]) => value === "True" || value === "False").map(checkbox));
+}
+
+function modelForms({ layer, weights }, kernel) {
+  const [heading, name] = [make("h3", {}, "Change the model"), layer.full_name];
+  if (layer.class === "InputLayer") {
+    const shape = [["Input shape", layer.output_shape.replace(/[()]/g, ""), "None, 224, 224, 3"]];
+    return [heading, editForm(kernel, "Set input shape", shape, "set_input_shape", name)];
   }
-  const setting = [["Setting", "", "activation"], ["Value", "", "relu"]];
+  const cutAt = (_, call) => button(`Cut at call ${call + 1}`, () => editModel(kernel, "extract", `${name}:${call}`));
+  const cuts = layer.calls > 1 ? Array.from({ length: layer.calls }, cutAt) : [button("Cut here", () => editModel(kernel, "extract", name))];
   return [
     heading,
-    form("Change setting", setting, (name, value) => edit("update_layer", [name, value])),
+    editForm(kernel, "Change setting", [["Setting", "", "activation"], ["Value", "", "relu"]], "update_layer", name),
+    switchesOf(layer, kernel),
+    bar(button("Remove layer", () => editModel(kernel, "remove_layer", name)), ...cuts, faint("Cutting makes this layer the model's output.")),
+    weights.length > 0 && editForm(kernel, "Delete channels", [["Channels", "", "0, 3"]], "delete_channels", name),
+  ];
+}
+
+function wholeModelForms(kernel) {
+  const other = make("input", { placeholder: "other.keras", size: 24 });
+  const join = (label, call) => button(label, () => editModel(kernel, call, "", () => [other.value.trim()]));
+  return [
+    make("h3", {}, "Change the whole model"),
+    editForm(kernel, "Prune", [["Share of the channels", "", "0.3"]], "prune"),
     bar(
-      button("Remove layer", () => edit("remove_layer", [])),
-      button("Cut here", () => edit("extract", [])),
-      faint("Cutting makes this layer the model's output."),
+      button("Fold BatchNormalization", () => editModel(kernel, "fold_batch_norm", "")),
+      button("Put the channels last", () => editModel(kernel, "to_channels_last", "")),
     ),
+    make("h3", {}, "Join it with another"),
+    make("label", {}, "Other model", other),
+    bar(join("Put it in front", "prepend"), join("Put it behind", "append"), join("Average the weights", "average"), join("Make an ensemble", "ensemble")),
   ];
 }
 
@@ -147,7 +182,8 @@ function render({ model, el }) {
   const kernel = new Kernel(model, viewer);
   const undo = button("Undo", () => kernel.ask("undo"));
   const code = make("pre", { "aria-label": "The same in Python", tabindex: 0 });
-  viewer.bar.append(button("Add layer", addLayer), button("Preview repair", () => previewRepair()), undo);
+  const wholeModel = button("Whole model", () => viewer.showDetail(...wholeModelForms(kernel)));
+  viewer.bar.append(button("Add layer", addLayer), wholeModel, button("Preview repair", () => previewRepair()), undo);
   const saveForm = form("Save", [["Save as", "", "new.keras"]], save);
   viewer.bar.append(saveForm);
   viewer.root.append(make("details", {}, make("summary", {}, "The same in Python"), code));

@@ -1,0 +1,73 @@
+"""The command says each thing once, and in a shell's words."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from models import DATA, stack
+
+from keras_file_editor import KerasFileEditor, KerasFileError, cli
+
+OLD = str(DATA / "k2.15_lstm_hard_sigmoid.h5")
+
+
+def test_idle_arguments_are_counted_in_one_line(capsys):
+    assert cli.run(["repair", OLD, "-o", "new.keras"]) == 0
+    printed = capsys.readouterr()
+    assert "2 arguments that did nothing are left out" in printed.out
+    assert "no longer takes" not in printed.out and printed.err == "Wrote new.keras.\n"
+
+
+def test_an_error_advises_a_command(capsys):
+    stack("a").save_weights("m.weights.h5")
+    assert cli.run(["edit", "m.weights.h5", "--remove-layer", "a", "-o", "new.weights.h5"]) == 2
+    assert "`repair --model`" in capsys.readouterr().err
+
+
+def test_an_old_file_with_a_replaced_layer_is_repaired():
+    assert cli.run(["edit", OLD, "--replace-layer", "lstm", "LSTM(3)", "-o", "new.keras"]) == 0
+    assert isinstance(keras.saving.load_model("new.keras").get_layer("lstm"), L.LSTM)
+
+
+def test_an_optimizer_s_slot_is_never_the_most_changed(capsys):
+    model, x = stack("a"), np.ones((2, 4))
+    model.compile("adam", "mse")
+    for name, target in ("first", 0.01), ("second", 900):
+        model.train_on_batch(x, model(x) + target)
+        model.save(f"{name}.keras")
+    assert cli.run(["diff", "first.keras", "second.keras"]) == 1
+    assert "Most changed: layers/" in capsys.readouterr().out
+
+
+SPELLINGS = {
+    "scale": (lambda x: L.Rescaling(1 / 255)(x), lambda x: x / 255, lambda x: x / 256),
+    "slope": (L.Activation("leaky_relu"), L.LeakyReLU(0.2), L.LeakyReLU(0.3)),
+    "padding": (
+        lambda x: L.Conv1D(2, 1, padding="same", name="conv")(x),
+        lambda x: L.Conv1D(2, 1, name="conv")(x),
+        lambda x: L.Conv1D(2, 1, strides=2, name="conv")(x),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SPELLINGS)
+def test_two_spellings_of_one_computation_are_alike(kind):
+    x = keras.Input((4, 2))
+    saved, same, other = (keras.Model(x, L.Dense(2, name="head")(f(x))) for f in SPELLINGS[kind])
+    saved.save("m.keras")
+    assert KerasFileEditor("m.keras").compare(same, strict=True).ok
+    assert not KerasFileEditor("m.keras").compare(other, strict=True).ok
+
+
+def test_a_custom_layer_without_a_name_is_not_called_after_the_input():
+    class Nameless(L.Layer):
+        def call(self, x):
+            return x
+
+        def get_config(self):
+            return {}
+
+    keras.Sequential([keras.Input((2,), name="start"), Nameless()]).save("m.keras")
+    with pytest.raises(KerasFileError, match="Nameless") as caught:
+        KerasFileEditor("m.keras").repair()
+    assert "start" not in str(caught.value)
