@@ -326,7 +326,8 @@ def test_it_pairs_left_overs_and_its_code_outlives_the_kernel(page, lab, screens
     expect(book.verdict).to_contain_text("It fits")
     book.execute("editor.add_object('spare', {'0': [1.0, 2.0]})")
     expect(book.code).to_contain_text("editor.apply(")
-    exec(book.code.text_content(), scope := {})
+    with pytest.warns(UserWarning, match="carries values"):
+        exec(book.code.text_content(), scope := {})
     assert "spare/0" in scope["editor"].weights
     kernel = scope["editor"].weights["layers/dense_1/0"]
     np.testing.assert_array_equal(kernel, old.get_layer("first").kernel)
@@ -351,6 +352,7 @@ def test_it_edits_and_saves_an_old_file(page, lab, screenshot):
     open_layer("attention")
     expect(book.widget.get_by_role("tree")).to_contain_text("query/kernel")
     open_layer("last")
+    book.detail.get_by_role("button", name="last").click()
     expect(book.detail).to_contain_text("the output of backbone")
     open_layer("head")
     expect(book.button("Remove layer")).to_be_in_viewport(ratio=1)

@@ -27,7 +27,7 @@ def flattened(images):
     return L.Dense(2)(L.Flatten()(nested(images)))
 
 
-@pytest.mark.parametrize(("head", "permutes"), [(branching, 0), (flattened, 1)])
+@pytest.mark.parametrize(("head", "permutes"), [(branching, 0), (flattened, 0)])
 def test_a_model_with_its_channels_first_gets_them_last(head, permutes):
     images = keras.Input((3, 6, 4))
     model = randomize(keras.Model(images, head(images)))

@@ -70,9 +70,8 @@ def test_verify_says_whether_the_converter_kept_the_model(name):
     assert not KerasFileEditor("other.keras").verify(FOLDER / name, inputs=RECORDED["x"]).ok
 
 
-def test_a_loop_is_refused_by_name():
-    with pytest.raises(RepairError, match="WHILE"):
-        KerasFileEditor(FOLDER / "loop.tflite").repair()
+def test_a_loop_is_proved_by_a_run():
+    assert KerasFileEditor(FOLDER / "loop.tflite").repair().proof == "run"
 
 
 def test_several_inputs_go_by_name():

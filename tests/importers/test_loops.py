@@ -55,7 +55,9 @@ def frozen(model):
 
 def tflite(model):
     pytest.importorskip("ai_edge_litert")
-    converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete(model)], model)
+    module = tf.Module()  # Given the model itself, the converter would trace each of its layers.
+    module.held = model.weights
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete(model)], module)
     if model.input_shape[0] is None:
         converter.target_spec.supported_ops = [
             tf.lite.OpsSet.TFLITE_BUILTINS,

@@ -215,7 +215,7 @@ def test_unknown_operators_are_named_together_with_the_cut_that_works(capsys):
     written(text, w=(4, 4))
     editor = KerasFileEditor("m.onnx")
     with pytest.raises(
-        RepairError, match=r"mine.First, mine.Second.*extract\(outputs=\['hidden'\]\)"
+        RepairError, match=r"(?s)mine.First, mine.Second.*extract\(outputs=\['hidden'\]\)"
     ):
         editor.repair()
     editor.extract(outputs=["hidden"])

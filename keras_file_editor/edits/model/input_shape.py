@@ -101,7 +101,8 @@ def _set_shape(
         )
     source.settings["batch_shape"] = shape
     before, after = old[-1] if isinstance(old, list) else None, shape[-1]
-    if not may_resize or not before or not after or before in (1, after):
+    # A grey image is to give what its three-fold copy gave, which no single value could do.
+    if not may_resize or not before or not after or 1 in (before, after) or before == after:
         return []
     resized = _resize_settings_for_each_channel(graph, source, before, after)
     return resized if after < before else []
