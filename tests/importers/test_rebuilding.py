@@ -172,12 +172,12 @@ def test_free_sizes_are_not_raised_without_end():
 def test_all_that_is_unknown_is_named_with_its_place():
     def function(x, w):
         with tf.name_scope("decoder"):
-            x = tf.math.xlog1py(x, x * x)
+            x = x + tf.cast(tf.unique(x[0, 0])[1], x.dtype)
         with tf.name_scope("head"):
             return tf.math.lgamma(x * x + 1)
 
     saved_function(function)
-    with pytest.raises(RepairError, match="Xlog1py in 'decoder'; Lgamma in 'head'"):
+    with pytest.raises(RepairError, match="Unique in 'decoder'; Lgamma in 'head'"):
         KerasFileEditor("saved").repair()
 
 

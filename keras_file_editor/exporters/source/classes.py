@@ -143,7 +143,12 @@ def find(
                 found[layer] = class_name
                 continue
             # A custom layer may have become one built-in layer, as an InstanceNorm does.
-            is_alone = name in classes and name not in nested_names and len(layer.calls) == 1
+            is_alone = (
+                class_name not in (None, layer.class_name)
+                and name in classes
+                and name not in nested_names
+                and len(layer.calls) == 1
+            )
             if (
                 is_alone
                 and not graph.is_sequential

@@ -191,7 +191,9 @@ class Expressions:
             is_required = parameter.default is parameter.empty
             if parameter.kind is not parameter.POSITIONAL_OR_KEYWORD or not is_required:
                 break
-            if parameter.name not in settings:
+            if (
+                parameter.name not in settings or parameter.name == "num_heads"
+            ):  # `(2, 8)` says little.
                 break
             value = self.setting(parameter.name, settings.pop(parameter.name))
             arguments.append(Node("argument", parameter.name, (value,)))

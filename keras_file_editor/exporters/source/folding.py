@@ -110,16 +110,31 @@ def _cuts_a_block_open(group: list[Stretch]) -> bool:
 
 
 def _parts_a_layer_from_its_normalization(group: list[Stretch]) -> bool:
-    """A convolution, its BatchNormalization and its activation belong together."""
+    """A convolution, its BatchNormalization and its activation belong together. So do a sum and its
+    activation.
+    """
 
     def is_joint(body: list[Statement], place: int) -> bool:
         before, after = body[place - 1].does if place else "", body[place].does
+        if before == "Add":
+            return after in ("Activation", "ReLU", "Relu")
         return bool(
             re.search("Conv|Dense", before) and re.search("BatchNorm|Activation|ReLU", after)
         )
 
     starts = (is_joint(each.home.body, each.start) for each in group)
     return all(starts) or all(is_joint(each.home.body, each.stop) for each in group)
+
+
+def _has_two_blocks(stretch: Stretch) -> bool:
+    """A block of convolutions has one shortcut. A transformer's has two."""
+    kinds = [kind for each in stretch.statements for kind in tree.calls_made_by(each)]
+    is_of_convolutions = any("Conv" in each for each in kinds)
+    has_attention = any("Attention" in each or each == "Softmax" for each in kinds)
+    has_a_block = any(
+        each.does != "Add" and "Add" in tree.calls_made_by(each) for each in stretch.statements
+    )
+    return is_of_convolutions and has_a_block and not has_attention
 
 
 def _as_block(group: list[Stretch]) -> Block | None:
@@ -186,7 +201,7 @@ class _Finder:
             cuts = self._cuts_into_a_run if _is_a_chain(group[0]) else self._ends_inside_a_run
             if any(map(cuts, group)):
                 continue
-            if _parts_a_layer_from_its_normalization(group):
+            if _parts_a_layer_from_its_normalization(group) or _has_two_blocks(group[0]):
                 continue
             # A stem or a head may look like the blocks, and still be named in another way.
             choices = (each for each in (group, group[1:], group[:-1], group[1:-1]) if each[1:])
@@ -220,8 +235,9 @@ def _lines_saved(stretches: list[Stretch]) -> float:
     """Each copy becomes one call, and the function has its `def` and an empty line."""
     count, length = len(stretches), stretches[0].stop - stretches[0].start
     home, start, stop = stretches[0]
-    first, last = (set(tree.variables_in(home.body[n].value)) for n in (start, stop - 1))
-    if home.body[stop - 1].does == "Add" and first & last:
+    inputs = set(tree.variables_in(home.body[start].value))
+    sums = (each.value for each in home.body[stop - 2 : stop] if each.does == "Add")
+    if any(inputs.intersection(tree.variables_in(each)) for each in sums):
         length += 3  # A residual block is worth a name, even if it is short.
     return (count - 1) * length - count - 2
 

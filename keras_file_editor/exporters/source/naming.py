@@ -6,7 +6,7 @@ A value that only the next statement reads is `x`. Any other is called after wha
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 
 from ...base import names
@@ -77,12 +77,6 @@ def _free_name(stem: str, taken: Collection[str], separator: str = "_") -> str:
     return name
 
 
-def _calls_in(function: Function) -> Iterator[str]:
-    for statement in function.body:
-        called = tree.function_called(statement.value)
-        yield from _calls_in(called) if called and called.kind == "block" else [statement.does]
-
-
 def _short_word(class_name: str) -> str:
     found = (word for word, pattern in _SHORT_WORDS.items() if re.search(pattern, class_name))
     return next(found, names.class_key(class_name).replace("re_lu", "relu"))
@@ -90,7 +84,8 @@ def _short_word(class_name: str) -> str:
 
 def _stem_of_block(function: Function) -> str:
     """What people call a block with these layers and this wiring."""
-    own, kinds = [each.does for each in function.body], [*filter(None, _calls_in(function))]
+    own = [each.does for each in function.body]
+    kinds = [kind for each in function.body for kind in tree.calls_made_by(each) if kind]
     uses, words = tree.uses_in(function.body), [*map(_short_word, kinds)]
     joins_input = {own[n] for each in function.inputs[:1] for n in uses[each][1:]}
     if any(each.kind == "layer" for each in function.inputs):

@@ -64,6 +64,11 @@ def _numbers_in(column: Column) -> list[int] | None:
     return [int(each.value) for each in column] if are_numbers else None
 
 
+def _is_a_number(node: Node) -> bool:
+    is_a_parameter = node.kind == "variable" and node.label.noun == "number"
+    return is_a_parameter or _numbers_in((node,)) is not None
+
+
 def _counters_in(column: Column) -> tuple[str, list[int]] | None:
     """For names as Keras makes them, of which the first has no number: `dense`, `dense_1`."""
     if not all(isinstance(each.value, str) for each in column):
@@ -177,7 +182,15 @@ class Pattern:
             return tree.display("numbered", [literal(counted[0]), number])
         before, middles, after = _split(column)
         numbers = _numbers_in(middles)
-        middle = self._number_in_a_name(numbers) if numbers else self._parameter(middles, "name")
+        if numbers:
+            middle = self._number_in_a_name(numbers)
+        elif all(map(_is_a_number, middles)):  # Some are the parameters of other functions.
+            given = (
+                literal(int(each.value)) if each.kind == "literal" else each for each in middles
+            )
+            middle = self._parameter(tuple(given), "number")
+        else:
+            middle = self._parameter(middles, "name")
         if not (before or after or numbers):
             return middle
         return tree.text([*before, middle, *after])

@@ -205,6 +205,14 @@ def function_called(node: Node) -> Function | None:
     return node.parts[0].label if is_a_call else None
 
 
+def calls_made_by(statement: Statement) -> list[str]:
+    """The classes of the layers and operations, also of those inside a block that it calls."""
+    called = function_called(statement.value)
+    if called and called.kind == "block":
+        return [kind for each in called.body for kind in calls_made_by(each)]
+    return [statement.does]
+
+
 def uses_in(body: Sequence[Statement]) -> dict[Variable, list[int]]:
     """For each variable, the number of the statement of each of its uses."""
     uses: dict[Variable, list[int]] = {}
