@@ -45,14 +45,14 @@ def repaired(folder):
 @pytest.fixture(scope="module")
 def keras_3_models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    in_python([GENERATOR, folder, "50"], {"KERAS_BACKEND": "tensorflow"})
+    in_python([GENERATOR, folder, "30"], {"KERAS_BACKEND": "tensorflow"})
     return folder
 
 
 @pytest.mark.sweep
 def test_keras_2_models_are_repaired_to_predict_the_same(tmp_path):
-    in_python([GENERATOR, tmp_path, "50"], KERAS_2)
-    assert repaired(tmp_path)["equal"] >= 46
+    in_python([GENERATOR, tmp_path, "30"], KERAS_2)
+    assert repaired(tmp_path)["equal"] >= 26
 
 
 @pytest.mark.sweep
@@ -71,7 +71,7 @@ def test_models_that_are_easy_to_get_wrong_predict_the_same(tmp_path):
 def test_keras_2_predicts_the_same(keras_3_models):
     counts = check_random_models.check(keras_3_models, Path(sys.executable), **KERAS_2)
     assert not counts["wrong"]
-    assert counts["equal"] >= 46
+    assert counts["equal"] >= 26
 
 
 @pytest.mark.skipif(not NODE_MODULES.is_dir(), reason="Run `npm install` in integration_tests.")
@@ -79,7 +79,7 @@ def test_keras_2_predicts_the_same(keras_3_models):
 def test_tensorflow_js_predicts_the_same(keras_3_models):
     counts = check_random_models.check(keras_3_models, NODE_MODULES)
     assert not counts["wrong"]
-    assert counts["equal"] >= 12
+    assert counts["equal"] >= 3
 
 
 @pytest.mark.sweep

@@ -216,7 +216,7 @@ def test_a_changed_setting_leads_and_says_what_to_set_back(page, screenshot):
 def test_a_file_from_another_keras_gets_its_verdict_and_its_layers_in_order(page, name, screenshot):
     shutil.copy(DATA / name, name)
     show(page, name)
-    expect(page.locator(".kfe-verdict")).to_contain_text("It does not fit")
+    expect(page.locator(".kfe-verdict")).to_contain_text("It does not load")
     layers = [each["config"]["name"] for each in KerasFileEditor(name).config["config"]["layers"]]
     expect(page.locator(".kfe-name")).to_contain_text(layers)
     page.get_by_role("treeitem").nth(1).click()

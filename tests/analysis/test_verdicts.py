@@ -50,7 +50,8 @@ SETTINGS = {
         L.GRU(2, recurrent_activation="tanh" if on else "sigmoid")
     ),
     "use_causal_mask": lambda on: lambda x: L.MultiHeadAttention(1, 2)(x, x, use_causal_mask=on),
-    "argument 1": lambda on: lambda x: x * (2 + on),
+    "argument 1": lambda on: lambda x: x + (2 + on),
+    "scale": lambda on: lambda x: x * (2 + on),
 }
 
 

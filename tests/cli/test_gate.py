@@ -164,7 +164,8 @@ def test_nan_and_a_file_that_does_not_load(checked):
     model.get_layer("head").bias.assign([0, np.nan, 0, 0])
     model.save("m.keras")
     assert "head/bias: It has 1 NaN" in checked("m.keras", "not_finite")
-    assert checked(with_activation("unheard_of"), "does_not_load")
+    for activation in "unheard_of", {"module": "mine", "class_name": "function", "config": "f"}:
+        assert checked(with_activation(activation), "does_not_load")
 
 
 def test_what_cannot_be_read_never_passes():

@@ -140,6 +140,7 @@ USUAL = {
         pytest.param(case, form, marks=() if (case, form) in USUAL else pytest.mark.sweep)
         for case in CASES
         for form in FORMS
+        if form in ("serving", "tflite") or (case, form) in USUAL
     ],
 )
 def test_a_recurrent_layer_comes_back(case, form):

@@ -19,6 +19,7 @@ from ...formats import search
 from ...formats.roles import role_of
 from ...model.checkpoint import Checkpoint
 from ...model.provenance import Layout
+from ...runtime.screening import UnbuildableError
 from ...storage.files import Files
 from ...tensors.tensor import Tensor, is_float
 from ..many_files import is_tree
@@ -103,8 +104,12 @@ def _why_it_does_not_load(saved: Checkpoint, compare: Callable[[], Any]) -> Iter
             "does_not_load", "", "Keras 3 does not load a SavedModel. `repair` converts it."
         )
         return
-    with contextlib.redirect_stdout(io.StringIO()):
-        result = compare()
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            result = compare()
+    except UnbuildableError as error:
+        yield Finding("does_not_load", error.layer or "", error.reason)
+        return
     if not result.ok:
         yield Finding("does_not_load", "", f"{result.cause.rstrip('.')}. {result.outlook}".strip())
 
