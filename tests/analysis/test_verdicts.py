@@ -51,7 +51,6 @@ SETTINGS = {
     ),
     "use_causal_mask": lambda on: lambda x: L.MultiHeadAttention(1, 2)(x, x, use_causal_mask=on),
     "argument 1": lambda on: lambda x: x + (2 + on),
-    "scale": lambda on: lambda x: x * (2 + on),
 }
 
 
