@@ -4,6 +4,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 from models import DATA, stack
@@ -44,6 +45,8 @@ def test_the_examples_run(page, monkeypatch):
     keras_file_editor.KerasFileEditor("m.keras").save("preset", zipped=False)
     for module in NEEDED_MODULES.get(page, ()):
         pytest.importorskip(module)
+    if page == "docs/prune-and-join.md" and keras.__version__.startswith("3.8."):
+        pytest.skip("Keras 3.8 cannot fit a model on today's JAX.")
     for name, source in SAMPLES.items():
         shutil.copyfile(DATA / source, name)
     for name, array in np.load(DATA / "pytorch/generator.io.npz").items():

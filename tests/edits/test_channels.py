@@ -51,6 +51,8 @@ def test_a_model_with_nothing_to_move_is_refused():
 def test_a_loss_along_the_channels_follows_them():
     model = randomize(keras.Sequential([keras.Input((3, 4, 5)), L.Conv2D(2, 1, **FIRST)]))
     model.compile("sgd", keras.losses.CosineSimilarity(axis=1))
+    if "axis" not in model.loss.get_config():
+        pytest.skip("This Keras does not save the loss's axis.")
     editor = opened(model)
     editor.to_channels_last()
     editor.save("last.keras")

@@ -105,7 +105,9 @@ def test_a_layer_that_is_forced_to_train_does_not_wake_the_next():
     editor = opened(old)
     with warnings.catch_warnings(action="ignore", category=KerasFileWarning):
         editor.update_layer("drop", {"training": True})
-    assert_same_outputs(result(editor), old, X)
+    # As in `predict`. A bare `model(x)` passes the flag on in Keras 3.8, whoever made the model.
+    got, wanted = (model(X, training=False) for model in (result(editor), old))
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
 def test_the_line_that_freezes_an_edited_attention_works():

@@ -68,6 +68,7 @@ def test_equal_blocks_become_a_function_and_loops(naming):
     assert code.count("layers.BatchNormalization(") == 1
     assert code.count("for number in range(") == 2
     assert "2 * filters" in code
+    pytest.importorskip("ruff")
     assert (
         subprocess.run([sys.executable, "-m", "ruff", "check", "--isolated", "net.py"]).returncode
         == 0
