@@ -149,7 +149,8 @@ def test_an_old_vit_preprocessor_still_normalizes():
         "norm_mean": [1, 2, 3],
         "norm_std": [2, 4, 8],
     }
-    editor.save("old.keras")
+    with pytest.warns(KerasFileWarning, match="norm_mean"):
+        editor.save("old.keras")
     editor = KerasFileEditor("old.keras")
     editor.repair()
     editor.save("new.keras")
