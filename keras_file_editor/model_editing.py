@@ -1,4 +1,4 @@
-"""The editor's methods that change the model itself. Each imports its verb only when it is called."""
+"""The editor's methods that change the model itself. Each imports its verb when called."""
 
 from __future__ import annotations
 

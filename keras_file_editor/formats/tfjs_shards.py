@@ -29,7 +29,7 @@ def _shard(probe: Probe, name: str) -> Window:
 
 
 def _values(shards: list[Window], start: int, size: int, stored: np.dtype, scaling: Any) -> Any:
-    """A weight may lie across several shards."""
+    """One weight's values. Its bytes may start in one shard file and end in a later one."""
     parts = []
     for shard in shards:
         first, last = max(start, 0), min(start + size, shard.size)

@@ -119,7 +119,7 @@ class TracedOp:
 
 
 class Subgraph(NamedTuple):
-    """The operations that lead from `arguments`, which get their values in each call, to `outputs`."""
+    """The operations from `arguments`, which get their values in each call, to `outputs`."""
 
     arguments: list[Port]
     outputs: list[Port]
@@ -336,7 +336,7 @@ def digest(trace: Trace) -> str:
 
 
 def digest_of_subgraphs(trace: Trace) -> str | None:
-    """The same for the bodies of its loops and branches. None if it has none."""
+    """A hash of the operations inside the graph's loops and branches. None if it has none."""
     pending, inner = upstream(trace.output_ports), []
     for op in pending:
         for subgraph in op.subgraphs().values() if op.subgraphs else ():

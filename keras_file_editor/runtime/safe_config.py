@@ -49,7 +49,7 @@ def is_known(entry: Entry, custom: Container[str]) -> bool:
 
 
 def layer_named_by(entry: Entry) -> str | None:
-    """A custom layer's own config may lack its name. The graph then has it, or else nothing does."""
+    """A custom layer's own config may lack its name. The graph may still have it."""
     options = entry["config"] if isinstance(entry["config"], dict) else {}
     name = options.get("name", entry.get("name"))
     if not isinstance(name, str) and ("inbound_nodes" in entry or "build_config" in entry):

@@ -1,4 +1,4 @@
-"""Hints that name single weights of a state dict or of a graph. Each is placed as it is stored."""
+"""Hints that name one weight of a state dict or a graph, and not a whole layer."""
 
 from __future__ import annotations
 

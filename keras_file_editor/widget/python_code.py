@@ -42,7 +42,7 @@ def _prints_as_code(edit: object) -> bool:
 
 
 class StoredEdits:
-    """Edits that hold arrays cannot be written as code. A plan keeps them past a kernel's restart."""
+    """Edits that hold arrays cannot be written as code. A plan keeps them across restarts."""
 
     def __init__(self, editor: Any) -> None:
         self._editor, self._path = editor, ""

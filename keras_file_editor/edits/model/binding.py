@@ -27,7 +27,7 @@ def _without(nested: Any, gone: Value) -> Any:
 
 
 def _for_each_sample(constant: np.ndarray, other: Value) -> tuple[Value, list[Component]]:
-    """A Functional model can only compute what an input leads to, so another one gives the batch."""
+    """A Functional model computes only from its inputs, so another input gives the batch."""
     ops, recorder, settings = import_keras().ops, symbolic.Recorder(), other.layer.settings
     with symbolic.tracing():
         tensor = symbolic.placeholder(settings["batch_shape"], settings.get("dtype") or "float32")

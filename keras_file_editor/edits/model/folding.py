@@ -145,7 +145,8 @@ class _Folder:
         """They were meant for the old scale. A `unit_norm` would undo the folding in one step."""
         for key, value in layer.settings.items():
             if value and key.endswith(("_constraint", "_regularizer")):
-                layer.settings[key], self.unpenalized[layer.name] = None, None
+                layer.settings[key] = None
+                self.unpenalized[layer.name] = None
 
     def _fold_backwards(self, normalization: Component) -> None:
         given = normalization.calls[0].inputs[0]

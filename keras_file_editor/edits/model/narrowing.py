@@ -23,7 +23,7 @@ from .coupled_channels import CoupledChannels, Passed
 
 
 def _items(setting: Any) -> list[Any]:
-    """The list that a config has for a list or a tuple, so that it can be changed in place."""
+    """The config's own list of items, to change in place. Keras saves a tuple inside a dict."""
     return setting["config"]["value"] if isinstance(setting, dict) else setting
 
 

@@ -51,16 +51,12 @@ def _deleted(
     return Outcome(effect, loss="drop")
 
 
-def _sources_behind(layers: set[Component], coupled: CoupledChannels) -> list[Source]:
-    return [each for each in coupled.sources.values() if each.op.layer in layers]
-
-
 def delete_channels(model: Component, name: str, numbers: Sequence[int], specs: Specs) -> Outcome:
     old, found = specs(), finding.only_match(model, name)
     coupled, layer = CoupledChannels(model), found.layer.innermost
     while layer.graph:
         layer = layer.graph.output_values[0].layer.innermost
-    made = _sources_behind({layer}, coupled)
+    made = [each for each in coupled.sources.values() if each.op.layer is layer]
     given = [
         each.way.outputs[0].labels
         for each in coupled.passed

@@ -75,7 +75,11 @@ def _wrap(
 
 
 def _move_shared_values_out(graph: Graph, homes: dict[Component, str]) -> None:
-    """The first block makes the mask that all blocks read. It belongs to the module around them."""
+    """Give an operation that several modules read to the module that holds them all.
+
+    An export computes BERT's attention mask in `encoder.layer.0`, and every layer reads it. It
+    moves to `encoder`, so that the first layer has the same class as the others.
+    """
     order, learned = graph.calls_in_order(), set()
     for layer, number in order:
         if layer.owns_data or any(each.layer in learned for each in layer.calls[number].inputs):
@@ -162,7 +166,7 @@ def store_as_its_class_does(
     instance: Component, function: Function, attributes: list[Attribute]
 ) -> None:
     """Keras stores a sublayer under its attribute's name, and the trainable weights first."""
-    setup = [each for each in function.body if any(t.kind == "attribute" for t in each.targets)]
+    setup = [each for each in function.body if each.sets_an_attribute]
     objects: dict[str, OwnedObject] = {}
     for place, layers, shape in attributes:
         name = setup[place].targets[0].name.removeprefix("self.")

@@ -24,7 +24,10 @@ def _key(variable: Variable) -> object:
 
 
 class _Expander:
-    """Each value is the number of an entry: a node without parts, and the numbers of those."""
+    """Evaluates a program into the list `entries`. A value is its index in that list.
+
+    For `a + 1`, the list gets `a`, then `1`, and then `+` with the indexes of those two.
+    """
 
     def __init__(self) -> None:
         self.entries: list[tuple[Node, tuple[int, ...]]] = []

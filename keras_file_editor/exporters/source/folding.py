@@ -84,9 +84,8 @@ class Block(NamedTuple):
 
 
 def _may_move(statement: Statement) -> bool:
-    is_setup = any(target.kind == "attribute" for target in statement.targets)
     is_plain = statement.value.kind != "loop" and statement.does != "InputLayer"
-    return bool(statement.targets) and is_plain and not is_setup
+    return bool(statement.targets) and is_plain and not statement.sets_an_attribute
 
 
 def _is_a_chain(stretch: Stretch) -> bool:
@@ -233,8 +232,8 @@ def _apart(stretches: list[Stretch]) -> list[Stretch]:
 
 def _lines_saved(stretches: list[Stretch]) -> float:
     """Each copy becomes one call, and the function has its `def` and an empty line."""
-    count, length = len(stretches), stretches[0].stop - stretches[0].start
     home, start, stop = stretches[0]
+    count, length = len(stretches), stop - start
     inputs = set(tree.variables_in(home.body[start].value))
     sums = (each.value for each in home.body[stop - 2 : stop] if each.does == "Add")
     if any(inputs.intersection(tree.variables_in(each)) for each in sums):

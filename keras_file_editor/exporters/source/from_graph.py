@@ -1,4 +1,4 @@
-"""From a model to a tree of its program: a function for each model, and a statement for each call."""
+"""Turns a model into a program: a function for each model, and a statement for each call."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The definitions that generated code may need beside its own. Each is written only if it is used."""
+"""Definitions that generated code may need. Each is written only if it is used."""
 
 HELPERS = {
     "numbered": '''def numbered(stem, number):

@@ -40,7 +40,7 @@ def _sources(key: CallKey) -> list[CallKey]:
 
 
 def in_writing_order(graph: Graph) -> list[CallKey]:
-    """What many blocks read, such as a mask, comes first, so that the first block is like the rest."""
+    """Values that many blocks read, such as a mask, come first, so all blocks look alike."""
     order = graph.calls_in_order()
     depths: dict[CallKey, int] = {}  # How many layers with weights lead up to it.
     readers: dict[CallKey, set[int]] = {}

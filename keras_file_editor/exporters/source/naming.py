@@ -202,7 +202,7 @@ def name_variables(function: Function, reserved: set[str], of_every_layer: set[s
         attribute = _free_name(f"{stem}_layer" if stem in inherited else stem, attributes)
         attributes.add(attribute)
         target.name = f"self.{attribute}"
-    first = sum(any(t.kind == "attribute" for t in each.targets) for each in function.body)
+    first = sum(each.sets_an_attribute for each in function.body)
     takes_a_list = function.kind == "class" and len(function.inputs) > 1
     for number, each in enumerate(function.inputs):
         each.noun = each.noun.replace("inputs", "features")

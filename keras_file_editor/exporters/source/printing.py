@@ -135,7 +135,7 @@ def _call_method(function: Function, statements: list[Statement]) -> Iterator[st
 
 
 def _class(function: Function, meets_masks: bool) -> Iterator[str]:
-    setup = [each for each in function.body if any(t.kind == "attribute" for t in each.targets)]
+    setup = [each for each in function.body if each.sets_an_attribute]
     settings = [each.name for each in function.settings]
     yield "@keras.saving.register_keras_serializable()"
     yield f"class {function.name}(layers.Layer):"

@@ -69,6 +69,11 @@ class Statement:
     value: Node
     does: str = ""
 
+    @property
+    def sets_an_attribute(self) -> bool:
+        """Whether it belongs in a class's `__init__`, as `self.dense = Dense(4)` does."""
+        return any(target.kind == "attribute" for target in self.targets)
+
 
 @dataclass(eq=False)
 class Function:

@@ -109,7 +109,7 @@ def _with_composites_written_out(model: Any, initializers: Mapping[str, Tensor])
 def _take_out_inner_constants(
     nodes: list[Any], reader: TensorReader, constants: dict[str, Tensor]
 ) -> set[str]:
-    """Moves the constants of all subgraphs to `constants`. Returns the names of the initializers."""
+    """Moves the constants of all subgraphs to `constants`. Returns the initializers' names."""
     everything, initializers = list(all_nodes(nodes)), set()
     taken = {
         *constants,

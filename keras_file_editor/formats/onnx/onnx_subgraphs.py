@@ -1,4 +1,4 @@
-"""The graphs inside ONNX's Loop, Scan and If. They may read any tensor of the graphs around them."""
+"""The graphs inside ONNX's Loop, Scan and If. They may read any tensor of an outer graph."""
 
 from __future__ import annotations
 

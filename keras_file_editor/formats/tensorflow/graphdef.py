@@ -173,7 +173,7 @@ def checkpoint_of(
     with_all_weights: Callable[[], Any],
     outputs: Mapping[str, str] = {},
 ) -> Checkpoint:
-    """`weights` has the value of each `Const` node, which `graph` itself may lack if it is large."""
+    """`weights` has the value of each `Const` node, which a large `graph` may lack."""
     root = exported.tree_of(weights)
     paths = exported.paths_in(root)
     traced = {

@@ -48,7 +48,10 @@ def _unread_ops(graph: Any, ops: Mapping[str, TracedOp]) -> list[TracedOp]:
             fed.add(op)
 
     def is_left_over(op: TracedOp) -> bool:
-        """A branch marks both its sides with an Identity, though only one may be used."""
+        """Whether it is an unused part of a loop or a branch, and so no output of the model.
+
+        `tf.cond` puts an Identity on both outputs of its Switch, even if only one is read.
+        """
         source = op.inputs[0].op if op.type == "Identity" else op
         return source.type in _OF_LOOPS_AND_BRANCHES and (op.type, source.type) != (
             "Identity",

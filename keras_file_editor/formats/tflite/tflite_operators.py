@@ -286,7 +286,7 @@ def _update_slice(op: Operator) -> Port:
 
 @lowers("UNIDIRECTIONAL_SEQUENCE_LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN")
 def _fused_layer(op: Operator) -> Port:
-    """An LSTM's inputs 1 to 4 are its gates' kernels, 5 to 8 their recurrent ones, 12 to 15 biases."""
+    """An LSTM's inputs 1 to 4 are kernels, 5 to 8 recurrent kernels, and 12 to 15 biases."""
     is_an_lstm = hasattr(op.options, "cellClip")
     gates = [(n, n + 4, n + 11) for n in range(1, 5)] if is_an_lstm else [(1, 2, 3)]
     of_other_kinds = (9, 10, 11, 16, 17, 20, 21, 22, 23) if is_an_lstm else ()

@@ -101,7 +101,7 @@ class _Piece:
         return {index: self._value(index) for index in self.outputs}
 
     def _value(self, index: int) -> np.ndarray:
-        """LiteRT does not hand out a tensor that is empty, as `list[:0]` is."""
+        """The tensor's values. LiteRT's `get_tensor` fails on an empty one, so we make that."""
         shape = self._interpreter._interpreter.TensorSize(index, 0)
         return np.zeros(shape, "float32") if 0 in shape else self._interpreter.get_tensor(index)
 

@@ -64,7 +64,10 @@ def models_in(given: str) -> list[str]:
 
 
 def _not_finite(tensor: Tensor, may_be_a_mask: bool) -> str | None:
-    """A graph's constant of only zeros and infinities is a mask."""
+    """A sentence on the tensor's NaN and infinite values, or None if it has none.
+
+    An exported attention mask has only 0 and -inf. With `may_be_a_mask`, such a tensor is fine.
+    """
     nans = infinities = 0
     has_numbers = False
     for stored in tensor._blocks():

@@ -106,7 +106,8 @@ class CodeScan:
             )
             return
         for saved in filter(None, map(top.get, ("model_config", "training_config"))):
-            with contextlib.suppress(ValueError, TypeError):  # Opening the file reports that.
+            # A config that is no JSON cannot make a loader run anything.
+            with contextlib.suppress(ValueError, TypeError):
                 self.config(json.loads(saved), where)
 
     def _graph(self, probe: Probe, name: str, where: str) -> None:

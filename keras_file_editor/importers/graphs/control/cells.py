@@ -35,7 +35,7 @@ class Cell(NamedTuple):
 
 
 def _operands(value: IrValue, op: str) -> list[tuple[IrValue, IrValue]]:
-    """In either order. Empty if another operation made the value."""
+    """`[(a, b), (b, a)]` if the value is `op(a, b)`, and otherwise an empty list."""
     value = plain(value)
     return [(plain(a), plain(b)) for a, b in either_order(value)] if value.op == op else []
 

@@ -20,7 +20,8 @@ from .one_step import OneStep
 from .recurrent_layers import RecurrentLayers, State
 
 _LOG = logging.getLogger(__name__)
-_NO_BOUND = 2**30  # An exporter writes the largest whole number for a loop without one.
+# For a loop with no limit on its steps, an exporter writes a limit such as 2**63 - 1.
+_NO_BOUND = 2**30
 
 
 class Loop(NamedTuple):
@@ -96,7 +97,7 @@ class _AllStepsAtOnce:
                 require(updated.number == variable.number + 1, "it does not count in ones")
 
     def _bounds_in(self, limit: IrValue) -> list[Dim]:
-        """TensorFlow 1 stops at `min(steps, max(1, max(lengths)))`, as all later steps are masked."""
+        """TensorFlow 1 stops at `min(steps, max(1, max(lengths)))`. Later steps are masked."""
         limit = plain(limit)
         if limit.known is not None:
             return [limit.number]

@@ -245,7 +245,7 @@ def einsum(*inputs: IrValue, equation: str) -> IrValue:
         for letter, dim in zip(letters, x.shape, strict=True):
             (sizes[letter],) = broadcast_shapes(graph, (sizes.get(letter, 1),), (dim,))
     shape, equation = [sizes[letter] for letter in result], f"{','.join(operands)}->{result}"
-    # Keras works out the result's shape only for small letters.
+    # `keras.ops.einsum` infers a shape only from lower-case letters, so `AB,Bc` becomes `ab,bc`.
     equation = equation.translate(str.maketrans(dict(zip(sizes, string.ascii_lowercase))))
     return graph.add("einsum", inputs, shape, inputs[0].dtype, equation=equation)
 

@@ -208,7 +208,7 @@ class _Lowerer:
     def add_all(
         self, steps: Sequence[Step], outputs: list[Port], around: Site | None = None
     ) -> None:
-        """`around` is the site of the loop or the branch that the steps are in."""
+        """For the body of a loop or a branch, `around` says where in the file that one stands."""
         self.used.update(outputs, *(step.inputs for step in steps))
         self.count += len(steps)
         limits.check(self.count, limits.TRACED_OPERATIONS, "The number of its unrolled operations")

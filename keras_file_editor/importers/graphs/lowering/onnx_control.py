@@ -1,4 +1,4 @@
-"""ONNX's Loop, Scan and If. The last inputs of each are the outer tensors that its subgraphs read."""
+"""ONNX's Loop, Scan and If. Their last inputs are the outer tensors that subgraphs read."""
 
 from __future__ import annotations
 

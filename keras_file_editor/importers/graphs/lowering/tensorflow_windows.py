@@ -149,7 +149,7 @@ def _resize(op: TracedOp, x: IrValue, size: IrValue) -> IrValue:
 
 
 def _resizing_matrix(op: TracedOp, old: int, new: int) -> np.ndarray:
-    """Resizing is linear, so TensorFlow's result for an identity matrix is its (new, old) matrix."""
+    """Resizing is linear, so resizing an identity matrix gives its (new, old) matrix."""
     import tensorflow as tf
 
     limits.check(old * max(old, new), limits.CONSTANT_ELEMENTS, "The size of a resized image")

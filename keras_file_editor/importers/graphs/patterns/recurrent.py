@@ -41,7 +41,8 @@ def _as_a_layer(node: IrNode, is_shared: bool) -> None:
     graph.site = node.site
     x, *others = node.inputs
     is_masked = "mask" in spec.tensor_keywords
-    if x.op == "flip" and x["axis"] == 1 and not is_shared:  # One layer has only one direction.
+    # If the same weights also run forwards, the flip stays, so that both calls share one layer.
+    if x.op == "flip" and x["axis"] == 1 and not is_shared:
         x, spec = x.inputs[0], spec.changed(go_backwards=True)
         others = [*others[:-1], ir.flip(others[-1], 1)] if is_masked else others
     sequence, last_output, *states = node.outputs
