@@ -85,7 +85,10 @@ def _compile_settings(saved: Checkpoint, custom: Mapping[str, Any], rebuilt: Reb
 
 def _edit(rebuilt: Rebuilt) -> Rebuild:
     objects = as_placed(owners.place(rebuilt.model))
-    metadata = {"keras_version": built_ins.version(), REBUILT: list(rebuilt.from_operations)}
+    metadata: dict[str, Any] = {
+        "keras_version": built_ins.version(),
+        REBUILT: list(rebuilt.from_operations),
+    }
     config = write_config(rebuilt.model)
     metadata |= rebuilt.origins
     return Rebuild(objects, config=config, metadata=metadata, keeps_compile_settings=False)

@@ -51,8 +51,8 @@ def _wrap(
         return None
     sources = {}
     for number, value in enumerate(inputs):
-        settings = {"batch_shape": specs[value].shape, "dtype": specs[value].dtype}
-        source = built_in("InputLayer", name=names.numbered("input", number), **settings)
+        name, spec = names.numbered("input", number), specs[value]
+        source = built_in("InputLayer", name=name, batch_shape=spec.shape, dtype=spec.dtype)
         sources[value] = Value(source, described=value.described)
     rank = len(specs[inputs[0]].shape or ())
     changes = sources | {z: idioms.zero_index_like(z, sources[inputs[0]], rank) for z in zeros}

@@ -62,7 +62,7 @@ def own_name_of(layer: Component) -> str | None:
 
 def _roles_before_the_softmax(value: Value) -> dict[Value, str]:
     """Empty unless a product of two tensors lies behind some scaling and masking."""
-    roles = {}
+    roles: dict[Value, str] = {}
     for _ in range(6):
         inputs = value.producer.inputs if value.producer else []
         if value.layer.class_name in ("Matmul", "Einsum") and len(inputs) == 2:

@@ -42,9 +42,8 @@ def _tokens(stream: IO[bytes]) -> Iterator[_Token]:
         kind = opcode.name
         if kind in ("PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"):
             is_kept = last.kind in ("name", "text") and len(last.value) < 1000
-            memo[len(memo) if kind == "MEMOIZE" else argument] = (
-                last if is_kept else _Token("other")
-            )  # type: ignore[index]
+            slot: Any = len(memo) if kind == "MEMOIZE" else argument
+            memo[slot] = last if is_kept else _Token("other")
             continue
         if kind in ("FRAME", "PROTO"):
             continue

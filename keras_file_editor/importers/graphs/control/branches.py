@@ -111,7 +111,7 @@ def _with_fixed_sizes_of(
 
     It is padded to that for the shorter inputs too, so that both sides have one shape.
     """
-    compared = (
+    compared: list[Any] = (
         [each.number for each in condition.inputs] if condition.op in _COMPARISONS else [None]
     )
     if None in compared or len({name for each in compared for name in dims.names_in(each)}) != 1:
