@@ -51,8 +51,8 @@ def _wrap(
         return None
     sources = {}
     for number, value in enumerate(inputs):
-        name, spec = names.numbered("input", number), specs[value]
-        source = built_in("InputLayer", name=name, batch_shape=spec.shape, dtype=spec.dtype)
+        input_name, spec = names.numbered("input", number), specs[value]
+        source = built_in("InputLayer", name=input_name, batch_shape=spec.shape, dtype=spec.dtype)
         sources[value] = Value(source, described=value.described)
     rank = len(specs[inputs[0]].shape or ())
     changes = sources | {z: idioms.zero_index_like(z, sources[inputs[0]], rank) for z in zeros}
