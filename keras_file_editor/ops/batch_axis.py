@@ -36,28 +36,32 @@ def _has_free_batch(item: Any) -> bool:
 
 
 def _with_fixed_batch(item: Any) -> Any:
+    """The argument as it would be for a batch of the size `_BATCH`."""
     if _has_free_batch(item):
         return symbolic.placeholder((_BATCH, *item.shape[1:]), item.dtype)
     return _BATCH * item.factor if _is_batch_size(item) else item
 
 
 class BatchAxis:
-    """It sees each call of a known function, and looks into them only when a size is used."""
+    """Makes the calls of known functions, and notices when one moves the batch off axis 0.
+
+    The calls are only recorded at first. They are examined once a size of axis 0 is used.
+    """
 
     def __init__(self) -> None:
         self._unchecked: list[tuple[Callable[..., Any], Any, Any]] = []
         self._has_moved = False
 
     def call(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+        """Call the function, and record the call."""
         given = _mapped(self._as_meant, [arguments, keywords])
-        result = function(*given[0], **given[1])
+        marked_arguments, marked_keywords = given
+        result = function(*marked_arguments, **marked_keywords)
         self._unchecked.append((function, given, result))
         return result
 
     def _as_meant(self, item: Any) -> Any:
-        """The argument, with a size of axis 0 marked as "not the batch's" if an earlier call has
-        moved the batch.
-        """
+        """The argument, but a size of axis 0 gets `NO_AXIS` if an earlier call moved the batch."""
         if not _is_batch_size(item):
             return item
         while self._unchecked and not self._has_moved:

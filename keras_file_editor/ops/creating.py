@@ -16,7 +16,7 @@ from .tables import KERAS_BACKEND, TENSORFLOW
 
 @TENSORFLOW.handles("fill")
 def fill(dims: Any, value: Any, dtype: Any = None) -> Any:
-    """A constant if the sizes and the value are fixed, and otherwise a tensor."""
+    """`tf.fill`. It gives a constant if the sizes and the value are fixed, and else a tensor."""
     shape = list(dims) if isinstance(dims, list | tuple) else np.ravel(fixed(dims)).tolist()
     if isinstance(value, Size):
         value = value.number()
@@ -40,6 +40,7 @@ def _ones(shape: Any, dtype: Any = None) -> Any:
 
 @TENSORFLOW.handles("range")
 def _range(start: Any, limit: Any = None, delta: Any = 1, dtype: Any = None) -> Any:
+    """`tf.range`. It gives a constant for a fixed `limit`, and a tensor for a free size."""
     if limit is None:
         start, limit = 0, start
     start, delta = fixed(start), fixed(delta)
@@ -51,8 +52,8 @@ def _range(start: Any, limit: Any = None, delta: Any = 1, dtype: Any = None) -> 
     if not isinstance(start + delta, int) or delta < 1:
         raise UnsupportedError("it counts to a free size, but not upwards in whole numbers")
     count = limit - start if delta == 1 else (limit - start + (delta - 1)) // delta
-    counted = positions(count) if (start, delta) == (0, 1) else positions(count) * delta + start
-    return keras_ops().cast(counted, dtype) if dtype else counted
+    numbers = positions(count) if (start, delta) == (0, 1) else positions(count) * delta + start
+    return keras_ops().cast(numbers, dtype) if dtype else numbers
 
 
 @KERAS_BACKEND.handles("arange")
@@ -82,7 +83,11 @@ def _eye(num_rows: Any, num_columns: Any = None, *, dtype: Any = "float32") -> A
 
 @TENSORFLOW.handles("band_part")
 def _band_part(input: Any, num_lower: Any, num_upper: Any) -> Any:
-    """A negative count keeps that whole triangle."""
+    """Zero each matrix outside a band around its diagonal.
+
+    The counts say how many diagonals to keep below and above. A negative one keeps that whole
+    triangle.
+    """
     offsets = _above_the_diagonal(*shape_of(input)[-2:])
     lower, upper = fixed(num_lower), fixed(num_upper)
     is_inside = TENSORFLOW["logical_and"](
@@ -110,8 +115,8 @@ def _diag(diagonal: Any) -> Any:
 
 @TENSORFLOW.handles("set_diag")
 def _set_diag(input: Any, diagonal: Any) -> Any:
-    is_on_it = _eye(*shape_of(input)[-2:], dtype="bool")
-    return keras_ops().where(is_on_it, diagonal[..., None], input)
+    is_on_diagonal = _eye(*shape_of(input)[-2:], dtype="bool")
+    return keras_ops().where(is_on_diagonal, diagonal[..., None], input)
 
 
 def standard_normal(zeros: Any) -> Any:

@@ -10,7 +10,8 @@ Function = TypeVar("Function", bound=Handler)
 
 
 class Handlers(dict[str, Handler]):
-    """
+    """{an operation's name: its handler}, which the decorator `handles` fills.
+
     Example:
         >>> TENSORFLOW = Handlers()
         >>> @TENSORFLOW.handles("concat")

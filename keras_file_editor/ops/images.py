@@ -24,7 +24,11 @@ def _source_positions(old: int, new: int, grid: str) -> np.ndarray:
 
 
 def _resize_free_sizes(images: Any, size: list[Any], method: str, grid: str) -> Any:
-    """Keras can scale free sizes by whole factors, and resize them to fixed ones bilinearly."""
+    """Resize where the old or the new height and width are only known when the model runs.
+
+    Keras can scale free sizes by whole factors, and resize them to fixed ones bilinearly. Anything
+    else is refused.
+    """
     layers = import_keras().layers
     factors = [
         new.factor
@@ -39,32 +43,40 @@ def _resize_free_sizes(images: Any, size: list[Any], method: str, grid: str) -> 
     return keras_ops().image.resize(images, tuple(fixed(size)), data_format="channels_last")
 
 
+def _resize_axis(images: Any, axis: int, new: int, method: str, grid: str) -> Any:
+    """Resize one axis of a fixed size to `new` pixels. `axis` is counted from the end."""
+    old = fixed(shape_of(images)[axis])
+    positions = _source_positions(old, new, grid)
+
+    def pixels_at(indices: np.ndarray) -> Any:
+        return keras_ops().take(images, indices.clip(0, old - 1).astype("int32"), axis=axis)
+
+    if method == "nearest":
+        return pixels_at(np.floor(positions + (0 if grid == "origin" else 0.5)))
+    low = np.floor(positions)
+    before, after = pixels_at(low), pixels_at(low + 1)
+    share = (positions - low).astype("float32").reshape(-1, *[1] * (-axis - 1))
+    return before + (after - before) * share
+
+
 def resize(images: Any, size: Any, method: Any, grid: str) -> Any:
-    """`grid` is `centres` as in TensorFlow 2, or `origin` or `corners` as in TensorFlow 1."""
-    ops = import_keras().ops
+    """Resize images with their channels last to `size`, which is (height, width).
+
+    `grid` is `centres` as in TensorFlow 2, or `origin` or `corners` as in TensorFlow 1.
+    """
     if method not in ("bilinear", "nearest"):
         raise UnsupportedError(f"it resizes by the method {method!r}")
     if method == "bilinear" and images.dtype != "float32":
-        images = ops.cast(images, "float32")
+        images = keras_ops().cast(images, "float32")
     if has_free_size([*size, *shape_of(images)[-3:-1]]):
         return _resize_free_sizes(images, list(size), method, grid)
     for axis, new in zip((-3, -2), fixed(size), strict=True):
-        old = fixed(shape_of(images)[axis])
-        positions = _source_positions(old, new, grid)
-        if method == "nearest":
-            nearest = np.floor(positions + (0 if grid == "origin" else 0.5))
-            images = ops.take(images, nearest.clip(0, old - 1).astype("int32"), axis=axis)
-            continue
-        low = np.floor(positions)
-        before, after = (
-            ops.take(images, (low + i).clip(0, old - 1).astype("int32"), axis=axis) for i in (0, 1)
-        )
-        share = (positions - low).astype("float32").reshape(-1, *[1] * (-axis - 1))
-        images = before + (after - before) * share
+        images = _resize_axis(images, axis, new, method, grid)
     return images
 
 
 def _reshaped(images: Any, *sizes: Any) -> Any:
+    """The images reshaped to (batch, *sizes)."""
     return reshape(images, [shape_of(images)[0] if has_free_size(sizes) else -1, *sizes])
 
 
@@ -126,8 +138,14 @@ def _resize_v1(
     half_pixel_centers: bool = False,
 ) -> Any:
     """TensorFlow 1's resize, whose default grid starts at the corner of the first pixel."""
-    grid = "corners" if align_corners else "centres" if half_pixel_centers else "origin"
-    return resize(images, size, {0: "bilinear", 1: "nearest"}.get(method, method), grid)
+    if align_corners:
+        grid = "corners"
+    elif half_pixel_centers:
+        grid = "centres"
+    else:
+        grid = "origin"
+    methods_by_number = {0: "bilinear", 1: "nearest"}
+    return resize(images, size, methods_by_number.get(method, method), grid)
 
 
 @TENSORFLOW.handles("image.per_image_standardization")

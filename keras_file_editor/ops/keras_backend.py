@@ -52,7 +52,7 @@ def _relu(x: Any, alpha: float = 0, max_value: float | None = None, threshold: f
 
 @KERAS_BACKEND.handles("switch")
 def _switch(condition: Any, then_expression: Any, else_expression: Any) -> Any:
-    """A condition with fewer axes is about the first ones."""
+    """`K.switch`, as a `where`. A condition with fewer axes applies to the leading ones."""
     for _ in range(len(then_expression.shape) - len(condition.shape)):
         condition = import_keras().ops.expand_dims(condition, -1)
     return import_keras().ops.where(condition, *operands(then_expression, else_expression))
@@ -169,9 +169,9 @@ def _flatten(x: Any) -> Any:
 
 @KERAS_BACKEND.handles("batch_flatten")
 def _batch_flatten(x: Any) -> Any:
-    return rearranging.reshape(
-        x, [shape_of(x)[0], -1] if None in x.shape[1:] else [-1, math.prod(x.shape[1:])]
-    )
+    if None in x.shape[1:]:
+        return rearranging.reshape(x, [shape_of(x)[0], -1])
+    return rearranging.reshape(x, [-1, math.prod(x.shape[1:])])
 
 
 @KERAS_BACKEND.handles("expand_dims")

@@ -71,8 +71,9 @@ def _keras_op(name: str, *arguments: Any, **keywords: Any) -> Any:
     flat = import_keras().tree.flatten([arguments, keywords])
     if not any(map(is_tensor, flat)):
         raise UnsupportedError(f"it calls {name} on no tensor")
-    for value in (value for value in (*arguments, *keywords.values()) if isinstance(value, Size)):
-        fixed(value)
+    for value in (*arguments, *keywords.values()):
+        if isinstance(value, Size):
+            fixed(value)  # This raises, as the size is free.
     return getattr(import_keras().ops, name)(*arguments, **keywords)
 
 
@@ -83,12 +84,16 @@ def _layer(name: str, *arguments: Any, **keywords: Any) -> Any:
 def _as_the_handler_takes_them(
     function: Callable[..., Any], name: str, keywords: dict[str, Any]
 ) -> dict[str, Any]:
-    """TensorFlow saves every keyword, also those that the functions here have no use for."""
-    taken = inspect.signature(function).parameters
+    """The keywords of a call of `name` that its handler, `function`, takes.
+
+    TensorFlow saves every keyword, also those that the handlers have no use for. Such a keyword is
+    dropped if it changes no value, and is refused otherwise.
+    """
+    parameters = inspect.signature(function).parameters
     result: dict[str, Any] = {}
     for key, value in keywords.items():
         is_off = value is None or value is False or (key in _DEFAULTS and _DEFAULTS[key] == value)
-        if key in taken:
+        if key in parameters:
             result.setdefault(key, value)
         elif key.startswith("adjoint_") and value:  # For real numbers, that is the transpose.
             result[key.replace("adjoint", "transpose")] = True
@@ -98,9 +103,7 @@ def _as_the_handler_takes_them(
 
 
 def _activations(source: Provenance) -> dict[str, Callable[..., Any]]:
-    """The functions of `keras.activations`, with the meaning that they had for the file's
-    writer.
-    """
+    """The functions of `keras.activations`, as the file's writer defined them."""
     old, new = KERAS_BACKEND, import_keras().activations
     return {
         **{name: old[name] for name in _ACTIVATIONS},
@@ -113,11 +116,13 @@ def _activations(source: Provenance) -> dict[str, Callable[..., Any]]:
 
 
 class KnownFunctions:
+    """The functions and constants that a Lambda or an op layer may use, by canonical name."""
+
     def __init__(self, source: Provenance) -> None:
-        old, self._source, self._batch = KERAS_BACKEND, source, BatchAxis()
+        self._source, self._batch = source, BatchAxis()
         self._functions: dict[str, Callable[..., Any]] = {
             **{f"tensorflow.{name}": each for name, each in TENSORFLOW.items()},
-            **{f"keras.backend.{name}": each for name, each in old.items()},
+            **{f"keras.backend.{name}": each for name, each in KERAS_BACKEND.items()},
             **{f"keras.activations.{name}": each for name, each in _activations(source).items()},
             **{f"keras.ops.{name}": functools.partial(_keras_op, name) for name in _KERAS_OPS},
             **{f"keras.layers.{name}": functools.partial(_layer, name) for name in _LAYERS},
@@ -155,13 +160,13 @@ class KnownFunctions:
                 "it calls tf.image.resize, which has another grid in TensorFlow 1 than in 2, and "
                 "the file does not say which it ran on"
             )
-        found = self._functions.get(key) or self._functions.get(key.replace(".v1.", "."))
-        if found is None and "random" in key:
+        handler = self._functions.get(key) or self._functions.get(key.replace(".v1.", "."))
+        if handler is None and "random" in key:
             raise UnsupportedError(f"it draws random numbers with {name}")
-        if found is None:
+        if handler is None:
             raise UnsupportedError(f"it calls {name}, which is not among the known functions")
         if key.startswith(("keras.ops.", "keras.layers.")):  # These get every keyword as it is.
-            return lambda *arguments, **keywords: self._batch.call(found, arguments, keywords)
+            return lambda *arguments, **keywords: self._batch.call(handler, arguments, keywords)
         return lambda *arguments, **keywords: self._batch.call(
-            found, arguments, _as_the_handler_takes_them(found, name, keywords)
+            handler, arguments, _as_the_handler_takes_them(handler, name, keywords)
         )

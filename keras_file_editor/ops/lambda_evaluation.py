@@ -68,6 +68,10 @@ def _is_boolean(value: Any) -> bool:
     return str(getattr(value, "dtype", "")) == "bool"
 
 
+def _is_like_a_tensor(value: Any) -> bool:
+    return is_tensor(value) or isinstance(value, Size | Sizes | np.ndarray)
+
+
 def _repeated(left: Any, right: Any) -> list[Any] | None:
     """A list times a whole number. None for any other operands."""
     items, count = (right, left) if isinstance(left, int) else (left, right)
@@ -78,7 +82,8 @@ def _repeated(left: Any, right: Any) -> list[Any] | None:
 
 
 class Evaluation:
-    """
+    """Computes a function's expression, node by node, without running any of its code.
+
     Attributes:
         assumed: {global name: the module that it was taken for}
     """
@@ -106,7 +111,7 @@ class Evaluation:
         positional = function.parameters[: len(function.parameters) - function.keyword_only_count]
         self._variables = {
             **dict(zip(function.free_variables, closure, strict=True)),
-            **dict(zip(positional[::-1], defaults[::-1])),
+            **dict(zip(positional[::-1], defaults[::-1])),  # Defaults are for the last parameters.
             **arguments,
             positional[0]: first,
         }
@@ -148,6 +153,7 @@ class Evaluation:
         )
 
     def _classic_divide(self, left: Any, right: Any) -> Any:
+        """Python 2's `/`, which rounds down if both operands are whole numbers."""
         are_whole = all(
             isinstance(v, int) or "int" in str(getattr(v, "dtype", "")) for v in (left, right)
         )
@@ -162,9 +168,7 @@ class Evaluation:
             return [*operands[0], *operands[1]]
         if name == "multiply" and (repeated := _repeated(*operands)) is not None:
             return repeated
-        if not any(
-            is_tensor(each) or isinstance(each, Size | Sizes | np.ndarray) for each in operands
-        ):
+        if not any(map(_is_like_a_tensor, operands)):
             raise UnsupportedError(f"it applies {name} to values that are not tensors")
         if name in _ON_BITS and not any(map(_is_boolean, operands)):
             name = _ON_BITS[name]
@@ -184,6 +188,7 @@ class Evaluation:
         raise UnsupportedError(f"it uses the attribute {name!r}")
 
     def value(self, node: Any) -> Any:
+        """The value of a node of the expression, which is computed only once. None gives None."""
         if node is None:
             return None
         if node not in self._values:  # A variable's expression is there once for each use.

@@ -26,7 +26,7 @@ def is_whole(tensor: Any) -> bool:
 
 
 def fixed(value: Any) -> Any:
-    """An axis, a shape or the like, which must be the same for every run."""
+    """An axis, a shape or the like, as plain Python values. Raises if only a run will tell it."""
     if is_tensor(value) or isinstance(value, Size):
         raise UnsupportedError("it needs a size that is only known when the model runs")
     if isinstance(value, np.ndarray | np.generic):
@@ -35,10 +35,12 @@ def fixed(value: Any) -> Any:
 
 
 def fixed_axes(axis: Any) -> Any:
+    """One axis as a number, or several as a tuple. Raises if only a run will tell them."""
     return tuple(fixed(axis)) if isinstance(axis, list | tuple | np.ndarray) else fixed(axis)
 
 
 def require_small(shape: Sequence[int]) -> Sequence[int]:
+    """Raise if a constant of this shape would be too large. Returns the shape."""
     if math.prod(shape) > limits.CONSTANT_ELEMENTS:
         raise UnsupportedError(f"it makes a constant of over {limits.CONSTANT_ELEMENTS:,} elements")
     return shape
@@ -50,13 +52,17 @@ def require_few_parts(count: int) -> None:
 
 
 def operands(*values: Any) -> list[Any]:
-    """The values with lists as arrays of the tensors' dtype. A bare number stays weakly typed."""
+    """The values as `keras.ops` takes them together.
+
+    A free size becomes a tensor, and a list becomes an array of the first tensor's dtype. A bare
+    number stays weakly typed.
+    """
     values = tuple(map(as_numbers, values))
     dtype = next((str(value.dtype) for value in values if is_tensor(value)), None)
-    dtype = "float32" if dtype == "bfloat16" else dtype
-    return [
-        value
-        if is_tensor(value) or isinstance(value, int | float)
-        else np.array(fixed(value), dtype)
-        for value in values
-    ]
+    if dtype == "bfloat16":
+        dtype = "float32"
+    converted = []
+    for value in values:
+        stays = is_tensor(value) or isinstance(value, int | float)
+        converted.append(value if stays else np.array(fixed(value), dtype))
+    return converted

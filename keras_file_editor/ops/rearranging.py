@@ -33,7 +33,7 @@ from .tables import TENSORFLOW
 
 
 def _as_index(item: Any) -> Any:
-    """A config has a slice or an ellipsis as a dict."""
+    """One item of an index as Python has it. A config has a slice or an ellipsis as a dict."""
     if not isinstance(item, dict):
         return item
     if item.get("class_name") == "__ellipsis__":
@@ -45,45 +45,80 @@ def _has_free_bound(item: Any) -> bool:
     return has_free_size([item.start, item.stop] if isinstance(item, slice) else item)
 
 
-def _indexed_by_free_sizes(tensor: Any, index: list[Any]) -> Any:
-    """`table[:, :steps]` gathers `range(steps)` along axis 1. Such axes go first, one by one."""
+def _axes_of_items(tensor: Any, index: list[Any]) -> list[int]:
+    """For each item of the index, the axis of the tensor at which it starts.
+
+    For `x[:, None, ..., 0]` on four axes, that is `[0, 1, 1, 3]`.
+    """
     named_axes = sum(item is not None and item is not ... for item in index)
-    axis, rest = 0, []
+    axes, axis = [], 0
     for item in index:
+        axes.append(axis)
+        if item is ...:
+            axis += len(tensor.shape) - named_axes
+        elif item is not None:
+            axis += 1
+    return axes
+
+
+def _positions_in_slice(tensor: Any, axis: int, item: slice) -> Any:
+    """The indices that a slice with a free `stop` takes along this axis of the tensor."""
+    start, stop = item.start or 0, item.stop
+    if item.step not in (None, 1) or stop is None or fixed(start) < 0:
+        raise UnsupportedError("it slices from a place that is only known when it runs")
+    size = tensor.shape[axis]
+    is_own_size = stop.tensor is tensor and stop.axis == axis
+    if size is not None:
+        stop = stop.at_most(size)  # A slice ends where its axis does.
+    elif not is_own_size and stop.axis != NO_AXIS:
+        raise UnsupportedError("it slices up to a size that may lie past the axis's end")
+    return positions(stop - start) + start
+
+
+def _indexed_by_free_sizes(tensor: Any, index: list[Any]) -> Any:
+    """`tensor[index]`, where the index has free sizes in it.
+
+    `table[:, :steps]` gathers `range(steps)` along axis 1. Such axes go first, one by one, and
+    the rest of the index is applied afterwards.
+    """
+    rest = []
+    for item, axis in zip(index, _axes_of_items(tensor, index)):
         if not _has_free_bound(item):
             rest.append(item)
-            axis += len(tensor.shape) - named_axes if item is ... else item is not None
             continue
         if isinstance(item, Size):
             indices = keras_ops().expand_dims(item.number(), 0)
             rest.append(0)
         else:
-            start = item.start or 0
-            if item.step not in (None, 1) or item.stop is None or fixed(start) < 0:
-                raise UnsupportedError("it slices from a place that is only known when it runs")
-            size = tensor.shape[axis]  # A slice ends where its axis does.
-            is_own_size = item.stop.tensor is tensor and item.stop.axis == axis
-            if size is None and not is_own_size and item.stop.axis != NO_AXIS:
-                raise UnsupportedError("it slices up to a size that may lie past the axis's end")
-            indices = (
-                positions((item.stop if size is None else item.stop.at_most(size)) - start) + start
-            )
+            indices = _positions_in_slice(tensor, axis, item)
             rest.append(slice(None))
-        tensor, axis = keras_ops().take(tensor, indices, axis=axis), axis + 1
+        tensor = keras_ops().take(tensor, indices, axis=axis)
     is_whole_tensor = all(item is ... or item == slice(None) for item in rest)
     return tensor if is_whole_tensor else _getitem(tensor, rest)
 
 
 def _without_reversed_slices(tensor: Any, index: list[Any]) -> Any:
-    """PyTorch takes no negative step, so such an axis is flipped and then sliced forwards."""
-    named_axes = sum(item is not None and item is not ... for item in index)
-    axis = 0
-    for place, item in enumerate(index):
+    """`tensor[index]`, computed with no negative step, which PyTorch does not take.
+
+    Such an axis is flipped and then sliced forwards.
+    """
+    forwards = []
+    for item, axis in zip(index, _axes_of_items(tensor, index)):
         if isinstance(item, slice) and (item.step or 1) < 0:
-            start, stop = (None if each is None else -1 - each for each in (item.start, item.stop))
-            tensor, index[place] = keras_ops().flip(tensor, axis), slice(start, stop, -item.step)
-        axis += len(tensor.shape) - named_axes if item is ... else item is not None
-    return tensor[tuple(index)]
+            start = None if item.start is None else -1 - item.start
+            stop = None if item.stop is None else -1 - item.stop
+            tensor = keras_ops().flip(tensor, axis)
+            forwards.append(slice(start, stop, -item.step))
+        else:
+            forwards.append(item)
+    return tensor[tuple(forwards)]
+
+
+def _fixed_item(item: Any) -> Any:
+    """One item of an index, with plain Python numbers in it."""
+    if isinstance(item, slice):
+        return slice(*fixed([item.start, item.stop, item.step]))
+    return fixed(item)
 
 
 @TENSORFLOW.handles("getitem")
@@ -93,12 +128,7 @@ def _getitem(tensor: Any, slice_spec: Any) -> Any:
     index = [_as_index(item) for item in index]
     if any(map(_has_free_bound, index)):
         return _indexed_by_free_sizes(tensor, index)
-    for place, item in enumerate(index):
-        index[place] = (
-            slice(*fixed([item.start, item.stop, item.step]))
-            if isinstance(item, slice)
-            else fixed(item)
-        )
+    index = [_fixed_item(item) for item in index]
     if not all(item is None or item is ... or isinstance(item, int | slice) for item in index):
         raise UnsupportedError("it indexes with something other than numbers and slices")
     if isinstance(tensor, list | tuple):
@@ -109,11 +139,14 @@ def _getitem(tensor: Any, slice_spec: Any) -> Any:
 
 @TENSORFLOW.handles("reshape")
 def reshape(tensor: Any, shape: Any) -> Any:
-    """Keras itself can reshape with one free size, or with two if the first is the batch's."""
-    sizes = [
-        size if isinstance(size, Size) else fixed(size)
-        for size in (fixed(shape) if is_tensor(shape) else shape)
-    ]
+    """`tf.reshape`, where the shape may have free sizes.
+
+    Keras itself can reshape with one free size, or with two if the first is the batch's. Any other
+    reshape is done by gathering.
+    """
+    if is_tensor(shape):
+        raise UnsupportedError("it needs a size that is only known when the model runs")
+    sizes = [size if isinstance(size, Size) else fixed(size) for size in shape]
     is_free = [isinstance(size, Size) or size == -1 for size in sizes]
     numbers = [-1 if free else size for size, free in zip(sizes, is_free)]
     if sum(is_free) <= 1:
@@ -170,17 +203,18 @@ def _unstack(value: Any, num: Any = None, axis: int = 0) -> Any:
 
 @TENSORFLOW.handles("split")
 def _split(value: Any, num_or_size_splits: Any, axis: int = 0, num: Any = None) -> Any:
-    """TensorFlow takes a count or the parts' sizes, and Keras a count or the indices at which to
-    cut.
+    """Split a tensor into a number of equal parts, or into parts of the given sizes.
+
+    In the place of sizes, Keras takes the indices at which to cut.
     """
     sizes = fixed(num_or_size_splits)
-    if isinstance(sizes, list):
-        if -1 in sizes[:-1]:
-            sizes[sizes.index(-1)] = fixed(shape_of(value)[axis]) - sum(sizes) - 1
-        sizes = np.cumsum(sizes[:-1]).tolist()
-    else:
+    if not isinstance(sizes, list):
         require_few_parts(sizes)
-    return keras_ops().split(value, sizes, axis=fixed(axis))
+        return keras_ops().split(value, sizes, axis=fixed(axis))
+    if -1 in sizes[:-1]:  # That part gets what the others leave. The sum includes its -1.
+        sizes[sizes.index(-1)] = fixed(shape_of(value)[axis]) - sum(sizes) - 1
+    cuts = np.cumsum(sizes[:-1]).tolist()
+    return keras_ops().split(value, cuts, axis=fixed(axis))
 
 
 @TENSORFLOW.handles("pad")
@@ -192,9 +226,10 @@ def _pad(tensor: Any, paddings: Any, mode: str = "constant", constant_values: An
 
 @TENSORFLOW.handles("squeeze")
 def _squeeze(input: Any, axis: Any = None, squeeze_dims: Any = None) -> Any:
-    """Without `axis`, TensorFlow also removes a free axis whenever its size happens to be 1.
+    """Remove axes of the size 1. Without `axis`, a tensor with a free size is refused.
 
-    What follows then works on another axis: a softmax over one step becomes one over the batch.
+    TensorFlow would also remove that free axis whenever its size happens to be 1. What follows
+    then works on another axis: a softmax over one step becomes one over the batch.
     """
     axis = squeeze_dims if axis is None else axis
     if axis is None:
@@ -203,32 +238,38 @@ def _squeeze(input: Any, axis: Any = None, squeeze_dims: Any = None) -> Any:
                 "without an axis it also removes a free one whose size is 1, which Keras cannot do"
             )
         axis = [place for place, size in enumerate(input.shape) if size == 1]
-    for each in sorted(
-        (a % len(input.shape) for a in np.ravel(fixed(axis)).tolist()), reverse=True
-    ):
-        input = keras_ops().squeeze(input, axis=each)
+    axes = [place % len(input.shape) for place in np.ravel(fixed(axis)).tolist()]
+    for place in sorted(axes, reverse=True):
+        input = keras_ops().squeeze(input, axis=place)
     return input
 
 
 def _gather_for_each_sample(params: Any, indices: Any, axis: int | None, batch_dims: int) -> Any:
-    """The batch axes and the gathered one become one, and each sample's indices move up to suit."""
+    """`tf.gather` with `batch_dims`, in which each sample has indices of its own.
+
+    The batch axes and the gathered one are flattened into one, and each sample's indices are moved
+    up to where its rows start. For `params` of the shape (2, 5, 8), those starts are 0 and 5.
+    """
     rank, shape = len(params.shape), shape_of(params)
-    batch_dims += len(indices.shape) if batch_dims < 0 else 0
+    if batch_dims < 0:
+        batch_dims += len(indices.shape)
     if axis is not None and axis % rank != batch_dims:
         raise UnsupportedError("it gathers along an axis that does not follow the batch axes")
     rows = keras_ops().reshape(params, [-1, *fixed(shape[batch_dims + 1 :])])
     starts: Any = np.zeros((), "int32")
     for size, next_size in itertools.pairwise(shape[: batch_dims + 1]):
-        starts = TENSORFLOW["multiply"](
-            TENSORFLOW["add"](starts[..., None], positions(size)), next_size
-        )
+        sample_numbers = TENSORFLOW["add"](starts[..., None], positions(size))
+        starts = TENSORFLOW["multiply"](sample_numbers, next_size)
     starts = starts[(..., *[None] * (len(indices.shape) - batch_dims))]
     return keras_ops().take(rows, keras_ops().add(indices, starts), axis=0)
 
 
 @TENSORFLOW.handles("gather_nd")
 def _gather_nd(params: Any, indices: Any, batch_dims: int = 0) -> Any:
-    """Each row of `indices` is a place in the leading axes. Those are flattened to one axis."""
+    """`tf.gather_nd`, as a plain gather.
+
+    Each row of `indices` is a place in the leading axes. Those are flattened to one axis.
+    """
     if batch_dims:
         raise UnsupportedError("it calls gather_nd with `batch_dims`")
     indices = indices if is_tensor(indices) else np.array(fixed(indices), "int32")
@@ -280,20 +321,20 @@ def _roll(input: Any, shift: Any, axis: Any) -> Any:
 
 @TENSORFLOW.handles("broadcast_to")
 def _broadcast_to(input: Any, shape: Any) -> Any:
-    """As a tile, which leaves the free sizes that the tensor has already alone."""
+    """Broadcast by tiling each axis of the size 1. The tensor's own free sizes need no tiling."""
     tensor = input if is_tensor(input) else np.asarray(input)
     if missing := len(shape) - len(tensor.shape):
         tensor = tensor[(None,) * missing]
     # A free axis may turn out to have the size 1, so it is broadcast against ones as well.
-    pairs = list(zip(tensor.shape, shape))
-    free = [wanted if axis and size is None else 1 for axis, (size, wanted) in enumerate(pairs)]
+    free = []
+    for axis, (size, wanted) in enumerate(zip(tensor.shape, shape)):
+        free.append(wanted if axis > 0 and size is None else 1)
     if any(not isinstance(size, Size) and size != 1 for size in free):
         raise UnsupportedError("it needs a size that is only known when the model runs")
     if has_free_size(free):
         ones = keras_ops().cast(ones_along_free_axes(free), tensor.dtype)
-        tensor = (keras_ops().logical_and if ones.dtype == "bool" else keras_ops().multiply)(
-            tensor, ones
-        )
+        spread = keras_ops().logical_and if ones.dtype == "bool" else keras_ops().multiply
+        tensor = spread(tensor, ones)
     return tile(tensor, [wanted if size == 1 else 1 for size, wanted in zip(tensor.shape, shape)])
 
 
@@ -330,13 +371,13 @@ def _expand_dims(input: Any, axis: Any = None, dim: Any = None) -> Any:
 
 @TENSORFLOW.handles("tile")
 def tile(input: Any, multiples: Any) -> Any:
-    """An axis of the size 1 is repeated a free number of times by broadcasting."""
+    """`tf.tile`. An axis of the size 1 may be repeated a free number of times, by broadcasting."""
     if not has_free_size(multiples):
         return keras_ops().tile(input, fixed(multiples)) if set(fixed(multiples)) != {1} else input
     tensor = input if is_tensor(input) else np.asarray(input)
     if any(isinstance(n, Size) and size != 1 for n, size in zip(multiples, tensor.shape)):
         raise UnsupportedError("it tiles an axis as often as only a run will tell")
-    dtype = {"float64": "float32"}.get(str(tensor.dtype), str(tensor.dtype))
+    dtype = "float32" if str(tensor.dtype) == "float64" else str(tensor.dtype)
     ones = keras_ops().cast(ones_along_free_axes(multiples), dtype)
     spread = keras_ops().logical_and if dtype == "bool" else keras_ops().multiply
     fixed_multiples = [1 if isinstance(count, Size) else count for count in multiples]

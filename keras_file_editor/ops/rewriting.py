@@ -27,7 +27,9 @@ from .sizes import UnsupportedError
 
 
 class Rewriter:
-    """It knows each tensor's shape and dtype, and asks Keras for them only when they are needed.
+    """Adds layers and Keras operations to a model's graphs.
+
+    It knows each tensor's shape and dtype, and asks Keras for them only when they are needed.
 
     Attributes:
         outer: For an input that declares no shape, the tensor that the model around it passes in.
@@ -48,9 +50,19 @@ class Rewriter:
             self.outer.setdefault(inner.layer, outer)
 
     def _needs(self, value: Value) -> list[Value]:
+        """The values whose shapes must be known before this one's can be worked out."""
         if call := value.producer:
             return call.inputs
         return [self.outer[value.layer]] if value.layer in self.outer else []
+
+    def _describe_input(self, layer: Component) -> Mapping[str, Any]:
+        """The shape and dtype that an input declares, or else those of the tensor passed to it."""
+        shape = layer.settings.get("batch_shape")
+        if shape is not None:
+            return {"shape": shape, "dtype": layer.settings.get("dtype")}
+        if layer not in self.outer:
+            raise UnbuildableError("The config gives no input shape.")
+        return self._known[self.outer[layer]]
 
     def _infer(self, value: Value) -> None:
         """Work out a value's shape and dtype by calling its layer.
@@ -59,20 +71,13 @@ class Rewriter:
         """
         layer, call = value.layer, value.producer
         if call is None:
-            declared = {
-                "shape": layer.settings.get("batch_shape"),
-                "dtype": layer.settings.get("dtype"),
-            }
-            if declared["shape"] is None and layer not in self.outer:
-                raise UnbuildableError("The config gives no input shape.")
-            self._known[value] = (
-                declared if declared["shape"] is not None else self._known[self.outer[layer]]
-            )
+            self._known[value] = self._describe_input(layer)
             return
-        args, kwargs = map_nested(
-            lambda v: replace(v, described=self._known[v]) if isinstance(v, Value) else v,
-            [call.args, call.kwargs],
-        )
+
+        def with_description(item: Any) -> Any:
+            return replace(item, described=self._known[item]) if isinstance(item, Value) else item
+
+        args, kwargs = map_nested(with_description, [call.args, call.kwargs])
         node = keras3.write_call(layer, Call(args, kwargs))
         outputs = self._caller.call(write_config(layer), write_nested(node)).outputs
         for number, tensor in enumerate(outputs):
@@ -80,7 +85,7 @@ class Rewriter:
             self._known[Value(layer, value.call_number, number)] = described
 
     def describe(self, wanted: Value) -> Mapping[str, Any]:
-        """Its `shape` and `dtype`."""
+        """The tensor's `shape` and `dtype`. Those that it depends on are worked out first."""
         pending, waiting = [wanted], set()
         while pending:
             value = pending[-1]
@@ -88,13 +93,11 @@ class Rewriter:
                 self._known.setdefault(value, value.described)
             if value in self._known:
                 pending.pop()
-            elif value in waiting or not (
-                needed := [v for v in self._needs(value) if v not in self._known]
-            ):
+            elif value in waiting:  # Its inputs have had their turn.
                 self._infer(pending.pop())
             else:
                 waiting.add(value)
-                pending += needed
+                pending += [needed for needed in self._needs(value) if needed not in self._known]
         return self._known[wanted]
 
     def free_name(self, graph: Graph, wanted: str) -> str:
@@ -123,9 +126,10 @@ class Rewriter:
         return Value(self.add(graph, layer, name))
 
     def replace_calls(self, model: Component, make: Callable[[Component, int], Any]) -> None:
-        """Offer each call to `make`, from the inputs on. What it returns replaces the outputs.
+        """Replace the outputs of each call by what `make(layer, call number)` returns for it.
 
-        It returns None to leave a call alone. A Sequential that comes to branch is opened up.
+        The calls are offered from the inputs on, and `make` returns None to leave one alone. A
+        Sequential that comes to branch is opened up.
         """
         graph = model.graph
         assert graph
@@ -154,19 +158,24 @@ class Rewriter:
                 self.open_up(model)
 
     def call(self, graph: Graph, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Add to the graph what `function` does with the tensors among its arguments."""
-        tensors = {
-            v: symbolic.placeholder(**self._shape_and_dtype(v))
-            for v in find_all(Value, [*arguments])
+        """Add to the graph what `function` does with the tensors among its arguments.
+
+        Returns its result, with `Value`s for the tensors. The new layers' names start with `name`.
+        """
+        placeholders = {
+            value: symbolic.placeholder(**self._shape_and_dtype(value))
+            for value in find_all(Value, [*arguments])
         }
-        for value, tensor in tensors.items():
-            self._recorder.know(tensor, value)
+        for value, placeholder in placeholders.items():
+            self._recorder.know(placeholder, value)
+
+        def as_placeholder(item: Any) -> Any:
+            return placeholders[item] if isinstance(item, Value) else item
+
         with symbolic.tracing():
-            result = function(
-                *map_nested(lambda v: tensors[v] if isinstance(v, Value) else v, [*arguments])
-            )
-            result, made = self._recorder.record(result)
-        for layer in made:
+            symbolic_result = function(*map_nested(as_placeholder, [*arguments]))
+            result, new_layers = self._recorder.record(symbolic_result)
+        for layer in new_layers:
             self.add(graph, layer, f"{name}_{names.class_key(layer.class_name)}")
         return result
 
@@ -175,23 +184,21 @@ class Rewriter:
         return {"shape": described["shape"], "dtype": described.get("dtype")}
 
     def new_input(self, graph: Graph, name: str, shape: Any, dtype: Any) -> Value:
-        return Value(
-            self.add(
-                graph, built_in("InputLayer", name=name, batch_shape=list(shape), dtype=dtype), name
-            )
-        )
+        """Add an InputLayer to the graph's layers. The caller lists it among the graph's inputs."""
+        layer = built_in("InputLayer", name=name, batch_shape=list(shape), dtype=dtype)
+        return Value(self.add(graph, layer, name))
 
     def become_model(self, layer: Component, function: Callable[[Any], Any], example: Any) -> None:
-        """Put a nested model in the layer's place. `example` is an argument of its calls."""
+        """Put a nested model that computes `function` in the layer's place.
+
+        `example` is an argument of the layer's calls, which gives the model's inputs their shapes.
+        """
         graph, name = Graph([]), layer.name or "layer"
-        graph.inputs = map_nested(
-            lambda v: (
-                self.new_input(graph, f"{name}_input", **self._shape_and_dtype(v))
-                if isinstance(v, Value)
-                else v
-            ),
-            example,
-        )
+
+        def as_input(item: Any) -> Any:
+            if not isinstance(item, Value):
+                return item
+            return self.new_input(graph, f"{name}_input", **self._shape_and_dtype(item))
 
         def copied(given: Any) -> Any:  # A model's output cannot be its input.
             keras, result = import_keras(), function(given)
@@ -200,6 +207,7 @@ class Rewriter:
                 lambda x: keras.ops.copy(x) if id(x) in inputs else x, result
             )
 
+        graph.inputs = map_nested(as_input, example)
         graph.outputs = self.call(graph, name, copied, graph.inputs)
         if not {value.layer for value in graph.input_values} <= graph.used_layers():
             raise UnsupportedError("it does not use all of its inputs")

@@ -13,7 +13,10 @@ from .sizes import UnsupportedError
 
 
 def python_value(saved: Any) -> Any:
-    """Arguments with their tuples, slices and arrays as such. `Value`s stay."""
+    """Saved arguments, with the dicts that stand for tuples, slices and arrays converted.
+
+    A tuple becomes a list. `Value`s stay.
+    """
 
     def convert(item: Any) -> Any:
         match item:
@@ -39,7 +42,8 @@ def as_json(value: Any) -> Any:
 
 
 class SavedCall:
-    """
+    """One call of an operation in a graph, which can add layers to take its place.
+
     Attributes:
         args: The tensors and constants that it is called on.
         options: The operation's settings, with their defaults, and the call's keywords.

@@ -52,10 +52,11 @@ class Size:
 
     @classmethod
     def of(cls, tensor: Any, axis: int) -> Size:
+        """The size of this axis of the tensor."""
         index = tuple(slice(None) if each == axis else 0 for each in range(len(tensor.shape)))
 
         def ruler() -> Any:
-            line = tensor[index] if index[1:] else tensor
+            line = tensor[index] if len(index) > 1 else tensor
             if line.dtype == "string":  # Texts have no ones.
                 line = _ops().equal(line, line)
             return _ops().ones_like(line, "int32")
@@ -63,6 +64,7 @@ class Size:
         return cls(axis, 1, tensor, functools.cache(ruler))
 
     def ruler(self) -> Any:
+        """A vector of ones of this length. Raises for a formula that has none."""
         if self.make_ruler is None:
             raise UnsupportedError("it needs a size that is only known when the model runs")
         return self.make_ruler()
@@ -72,11 +74,15 @@ class Size:
         return self.make_number() if self.make_number else _ops().sum(self.ruler())
 
     def _with_ruler(self, operation: str, other: Any, change: Callable[[Any], Any]) -> Size:
-        """The number does not come from the ruler, because `size - 5` may be below 0."""
+        """The size `operation(self, other)`, whose ruler is `change(self.ruler())`.
+
+        Its number does not come from that ruler, because `size - 5` may be below 0.
+        """
         number = _as_number_only(operation, self, other).make_number
         return Size(NO_AXIS, 1, None, functools.cache(lambda: change(self.ruler())), number)
 
     def _has_ruler_with(self, other: Any) -> bool:
+        """Whether a sum or a product with `other` can have a ruler."""
         return self.make_ruler is not None and (_is_count(other) or _has_ruler(other))
 
     def __add__(self, other: Any) -> Size:
@@ -148,6 +154,7 @@ class Size:
     def at_least(self, other: Any) -> Size:
         if not self.make_ruler or not _is_count(other) or other < 0:
             return _as_number_only("maximum", self, other)
+        # Cutting `other` ones off leaves none of a shorter ruler, and then they are put back.
         return self._with_ruler("maximum", other, lambda _: (self + -other + other).ruler())
 
 
@@ -164,7 +171,10 @@ def _has_ruler(value: Any) -> bool:
 
 
 def _as_number_only(operation: str, *operands: Any) -> Size:
-    """A formula that has no ruler. It can be computed with, but nothing can have it as a size."""
+    """`operation(*operands)` as a size without a ruler.
+
+    It can be computed with, but nothing can have it as a size.
+    """
 
     def number() -> Any:
         numbers = [each.number() if isinstance(each, Size) else int(each) for each in operands]
@@ -174,6 +184,7 @@ def _as_number_only(operation: str, *operands: Any) -> Size:
 
 
 def _extreme(pick: Callable[[Any, Any], Any], method: str, first: Any, second: Any) -> Any:
+    """The minimum or maximum of two sizes: by `pick` if both are fixed, else by `Size.<method>`."""
     if isinstance(second, Size):
         first, second = second, first
     return getattr(first, method)(second) if isinstance(first, Size) else pick(first, second)
@@ -212,7 +223,9 @@ def as_numbers(value: Any) -> Any:
     if isinstance(value, Size):
         return value.number()
     # A config holds a plain number in a list as an int, which `stack` does not take.
-    zero = functools.cache(lambda: as_numbers(next(filter(has_free_size, value))) * 0)
+    # So each fixed number is added to a tensor that is zero.
+    first_free = next(filter(has_free_size, value))
+    zero = functools.cache(lambda: as_numbers(first_free) * 0)
     return _ops().stack([as_numbers(n) if has_free_size(n) else zero() + int(n) for n in value])
 
 

@@ -39,7 +39,8 @@ def _unary(name: str, *arguments: Any, **keywords: Any) -> Any:
     if name == "erfc" and not hasattr(keras_ops(), name):  # Older releases of Keras 3 lack it.
         return 1 - _unary("erf", x)
     function = operator.attrgetter(name)(keras_ops())
-    if not is_tensor(x := as_numbers(x)):
+    x = as_numbers(x)
+    if not is_tensor(x):
         return np.asarray(to_numpy(function(np.array(fixed(x), "float32"))))
     result = function(x)
     return keras_ops().cast(result, x.dtype) if name == "relu6" and is_whole(x) else result
@@ -97,7 +98,7 @@ def reduction(
     return keras_ops().cast(result, x.dtype) if is_whole(x) and result.dtype != x.dtype else result
 
 
-def _swapped(matrices: Any, is_asked: bool) -> Any:
+def _transposed_if(matrices: Any, is_asked: bool) -> Any:
     if not is_asked:
         return matrices
     return (keras_ops() if is_tensor(matrices) else np).swapaxes(matrices, -1, -2)
@@ -106,7 +107,7 @@ def _swapped(matrices: Any, is_asked: bool) -> Any:
 @TENSORFLOW.handles("matmul")
 def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
     a, b = operands(a, b)
-    return keras_ops().matmul(_swapped(a, transpose_a), _swapped(b, transpose_b))
+    return keras_ops().matmul(_transposed_if(a, transpose_a), _transposed_if(b, transpose_b))
 
 
 @TENSORFLOW.handles("where")
@@ -125,7 +126,8 @@ def cast(x: Any, dtype: Any) -> Any:
     dtype = {"float": "float32", "int": "int32"}.get(dtype, dtype)
     if has_free_size(x) and dtype in ("int32", "int64"):
         return x
-    if is_tensor(x := as_numbers(x)):
+    x = as_numbers(x)
+    if is_tensor(x):
         return keras_ops().cast(x, dtype)
     if x is None:
         raise UnsupportedError("it casts None")
@@ -138,10 +140,10 @@ def constant(value: Any, dtype: Any = None) -> Any:
     """A value as TensorFlow would type it: floats as float32, and whole numbers as int32."""
     if is_tensor(value) or has_free_size(value):
         return value if dtype is None else cast(value, dtype)
-    return cast(
-        value,
-        dtype or {"f": "float32", "b": "bool"}.get(np.array(fixed(value)).dtype.kind, "int32"),
-    )
+    if not dtype:
+        kind = np.array(fixed(value)).dtype.kind
+        dtype = {"f": "float32", "b": "bool"}.get(kind, "int32")
+    return cast(value, dtype)
 
 
 @TENSORFLOW.handles("l2_normalize")
@@ -182,7 +184,8 @@ def _one_hot(
 ) -> Any:
     if not is_tensor(indices):
         raise UnsupportedError("it calls `one_hot` on something other than a tensor")
-    on, off = 1 if on_value is None else fixed(on_value), fixed(off_value) or 0
+    on = 1 if on_value is None else fixed(on_value)
+    off = fixed(off_value) or 0
     if dtype is None and (on_value is not None or off_value is not None):
         dtype = "int32" if isinstance(on + off, int) and on_value is not None else "float32"
     is_hot = keras_ops().equal(keras_ops().expand_dims(indices, -1), positions(depth))
@@ -209,16 +212,21 @@ def _cumulative(
 
 @TENSORFLOW.handles("tensordot")
 def _tensordot(a: Any, b: Any, axes: Any) -> Any:
-    """As an einsum, whose shape Keras can tell for a constant too."""
+    """`tf.tensordot`, as an einsum, whose shape Keras can tell for a constant too.
+
+    Each pair of contracted axes gets one letter. For two matrices and `axes=1`, that is
+    `ab,bt->at`.
+    """
     a, b = operands(a, b)
     axes, rank = fixed(axes), len(a.shape)
     if isinstance(axes, int):
         axes = range(rank - axes, rank), range(axes)
     left, right = [*"abcdefgh"[:rank]], [*"stuvwxyz"[: len(b.shape)]]
-    for first, second in zip(*(np.ravel(each).astype(int) for each in axes), strict=True):
-        right[second] = left[first]
+    for axis_of_a, axis_of_b in zip(*(np.ravel(each).astype(int) for each in axes), strict=True):
+        right[axis_of_b] = left[axis_of_a]
     kept = [letter for letter in left + right if (letter in left) != (letter in right)]
-    return keras_ops().einsum("{},{}->{}".format(*map("".join, (left, right, kept))), a, b)
+    equation = f"{''.join(left)},{''.join(right)}->{''.join(kept)}"
+    return keras_ops().einsum(equation, a, b)
 
 
 @TENSORFLOW.handles("moments")
@@ -344,6 +352,7 @@ def _multiply_no_nan(x: Any, y: Any) -> Any:
 
 
 def _unless_x_is_zero(function: Any, x: Any, y: Any) -> Any:
+    """`x * function(y)`, but 0 wherever `x` is 0, even if `function(y)` is not finite there."""
     return keras_ops().where(_binary("equal", x, 0), 0.0, _binary("multiply", x, function(y)))
 
 

@@ -41,26 +41,34 @@ _TEXTS = {"TkhXQw==": None, "UkVGTEVDVA==": "reflect", "U1lNTUVUUklD": "symmetri
 
 
 def strided_index(keywords: dict[str, Any]) -> Iterator[Any]:
-    """The index that StridedSlice's bit masks stand for."""
-    for axis, bounds in enumerate(zip(keywords["begin"], keywords["end"], keywords["strides"])):
-        start, stop, step = bounds
-        bits = {
-            kind: keywords.get(f"{kind}_mask", 0) >> axis & 1
-            for kind in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-        }
-        if bits["ellipsis"]:
+    """The items of the index that StridedSlice's bounds and bit masks stand for.
+
+    A slice and an ellipsis are dicts, as a config has them.
+    """
+
+    def is_set(kind: str, axis: int) -> bool:
+        return bool(keywords.get(f"{kind}_mask", 0) >> axis & 1)
+
+    bounds = zip(keywords["begin"], keywords["end"], keywords["strides"])
+    for axis, (start, stop, step) in enumerate(bounds):
+        if is_set("ellipsis", axis):
             yield {"class_name": "__ellipsis__"}
-        elif bits["new_axis"] or bits["shrink_axis"]:
-            yield None if bits["new_axis"] else start
+        elif is_set("new_axis", axis):
+            yield None
+        elif is_set("shrink_axis", axis):
+            yield start
         else:
-            start, stop = None if bits["begin"] else start, None if bits["end"] else stop
-            yield {"start": start, "stop": stop, "step": step}
+            yield {
+                "start": None if is_set("begin", axis) else start,
+                "stop": None if is_set("end", axis) else stop,
+                "step": step,
+            }
 
 
 def _keywords(attributes: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """A graph op's attributes as the keyword arguments of its Python function."""
-    for key, held in attributes.items():
-        ((kind, value),) = held.items()
+    for key, attribute in attributes.items():
+        ((kind, value),) = attribute.items()  # Such as {"i": "2"} or {"type": "DT_FLOAT"}.
         if key == "DstT":
             yield "dtype", _DTYPES.get(value, value.removeprefix("DT_").lower())
         elif kind == "list":
@@ -72,10 +80,14 @@ def _keywords(attributes: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def as_call(options: dict[str, Any], tensors: list[Any]) -> TfCall:
-    """Raises KeyError or ValueError for an op that is not as expected."""
+    """The Python call for a TensorFlowOpLayer with these settings, on these tensors.
+
+    Raises KeyError or ValueError for an op that is not as expected.
+    """
     op, attributes = options["node_def"]["op"], options["node_def"].get("attr", {})
     inputs, keywords = list(tensors), dict(_keywords(attributes))
-    for index, value in sorted((int(i), v) for i, v in (options.get("constants") or {}).items()):
+    constants = options.get("constants") or {}  # By their place among the op's inputs.
+    for index, value in sorted((int(place), value) for place, value in constants.items()):
         inputs.insert(index, value)
     function = _FUNCTIONS.get(op) or names.class_key(op)
     if op == "ConcatV2":
@@ -84,8 +96,10 @@ def as_call(options: dict[str, Any], tensors: list[Any]) -> TfCall:
         return TfCall(function, inputs, keywords)
     if op == "Split":
         inputs = [inputs[1], int(attributes["num_split"]["i"]), inputs[0]]
-    others = ["axis"] if function.startswith("reduce_") else _INPUTS.get(function, "y").split()
-    keywords |= dict(zip(others, inputs[1:], strict=len(inputs) > 1))
+    keyword_names = (
+        ["axis"] if function.startswith("reduce_") else _INPUTS.get(function, "y").split()
+    )
+    keywords |= dict(zip(keyword_names, inputs[1:], strict=len(inputs) > 1))
     if op == "StridedSlice":
         return TfCall("getitem", inputs[0], {"slice_spec": [*strided_index(keywords)]})
     return TfCall(function, inputs[0], keywords)

@@ -37,7 +37,10 @@ def spatial(values: Any, rank: int, data_format: str | None = None) -> list[Any]
 
 
 def _one_if_alike(values: list[int]) -> Any:
-    """Keras loads an operation's tuple as a list, which its depthwise convolution fails on."""
+    """One number if the values are all the same, and otherwise a tuple of them.
+
+    Keras loads an operation's tuple as a list, which its depthwise convolution fails on.
+    """
     return values[0] if len(set(values)) == 1 else tuple(values)
 
 
@@ -105,7 +108,11 @@ def transposed_convolution(
     data_format: Any = None,
     dilations: Any = None,
 ) -> Any:
-    """Keras takes no output shape. So one that is not its own is refused, where that shows."""
+    """TensorFlow's transposed convolution, as `keras.ops.conv_transpose`.
+
+    Keras takes no output shape. So `output_shape` is refused if a fixed size of the result differs
+    from it.
+    """
     x, kernel = operands(input, filters)
     rank = len(kernel.shape) - 2
     result = keras_ops().conv_transpose(
@@ -125,7 +132,7 @@ def transposed_convolution(
 def pooled(
     kind: str, input: Any, ksize: Any, strides: Any, padding: Any, data_format: Any = None
 ) -> Any:
-    """As the Keras layer whose name starts with `kind`."""
+    """TensorFlow's pooling, as a Keras pooling layer. `kind` is `Max` or `Average`."""
     rank = len(input.shape) - 2
     if not isinstance(padding, str) or padding.lower() not in ("same", "valid"):
         raise UnsupportedError("it pools with a padding of its own")
@@ -153,14 +160,17 @@ def window_entries(x: Any, sizes: list[int], strides: list[int], rates: list[int
     for place in itertools.product(*map(range, sizes)):
         index = [slice(None)]
         for offset, size, stride, rate in zip(place, sizes, strides, rates):
-            index.append(slice(offset * rate, (offset - size + 1) * rate or None, stride))
+            left_at_end = (size - 1 - offset) * rate
+            index.append(slice(offset * rate, -left_at_end if left_at_end else None, stride))
         entries.append(x[tuple(index)])
     return entries
 
 
 @TENSORFLOW.handles("image.extract_patches")
 def extract_patches(images: Any, sizes: Any, strides: Any, rates: Any, padding: str) -> Any:
-    """Patches that tile the image are a reshape. Any others come from a convolution, whose kernel
+    """`tf.image.extract_patches`: each window's entries, side by side along the channels.
+
+    Patches that tile the image are a reshape. Any others come from a convolution, whose kernel
     copies each entry of the window to a channel of its own.
     """
     height, width = spatial(sizes, 2)
