@@ -22,7 +22,11 @@ _CLASSES = {
 def _convert_weight_decay(
     class_name: str, old: dict[str, Any], new: dict[str, Any]
 ) -> Iterator[Note]:
-    """Addons' AdamW subtracts `weight_decay * w`, and Keras's that times the learning rate."""
+    """Set `weight_decay` in the settings `new`, so that Keras decays as Addons did with `old`.
+
+    Addons' AdamW subtracts `weight_decay * w`, and Keras's subtracts that times the learning rate.
+    Where no setting decays in the same way, the decay is left out.
+    """
     decay, rate = old.get("weight_decay"), old.get("learning_rate")
     if not decay:
         return
@@ -46,9 +50,7 @@ def _convert_weight_decay(
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Put Keras's own class or activation in the place of one from Addons, unless the user supplies
-    that.
-    """
+    """Replace a class or an activation from Addons by Keras's own, unless the user supplies it."""
     for key in "activation", "recurrent_activation":
         if layer.settings.get(key) == "Addons>mish" and "Addons>mish" not in migration.custom:
             layer.settings[key] = "mish"

@@ -10,8 +10,10 @@ from ..interface import Migration, Note, Pass, refusal
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Turn BatchNormalization's `[3]` into 3, and note a list of several axes that Keras would cut
-    short.
+    """Turn BatchNormalization's `axis=[3]` into 3, and refuse one with several axes.
+
+    For another layer with several axes in a legacy file, note that Keras 3 would use only the last
+    axis.
     """
     axis = layer.settings.get("axis")
     if not isinstance(axis, list):

@@ -19,7 +19,11 @@ def _is_bilinear(kind: str, options: Mapping[str, Any]) -> bool:
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    """On the old grid, doubling is repeating each pixel and averaging it with the next."""
+    """Replace an old bilinear UpSampling2D by layers that compute on the old grid.
+
+    On that grid, doubling is repeating each pixel and averaging it with the next. So a size that is
+    a power of two becomes that many doublings, and any other is refused.
+    """
     if not migration.source.is_standalone or not _is_bilinear(layer.class_name, layer.settings):
         return
     doublings = [math.log2(size) for size in per_axis(layer.settings["size"], 2)]
@@ -46,7 +50,9 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _judge(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
-    for path, kind, layer in built_in_layers(model) if saved.provenance.is_standalone else ():
+    if not saved.provenance.is_standalone:
+        return
+    for path, kind, layer in built_in_layers(model):
         if _is_bilinear(kind, layer.options):
             message = "bilinear upsampling used another grid in standalone Keras 2."
             fix = 'double with UpSampling2D(2), AveragePooling2D(2, 1, "same")'

@@ -10,14 +10,18 @@ from ..interface import Migration, Note, Pass
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Remove the `build_config` of a model's layers, and of all that is inside them."""
     for member in layer.layers:
-        for held in member.walk():
-            if held.fields.pop("build_config", None) and held.class_name in layer_facts.ATTENTION:
+        for part in member.walk():
+            if part.fields.pop("build_config", None) and part.class_name in layer_facts.ATTENTION:
                 yield Note("Keras 2's build shapes for attention do not fit Keras 3.")
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Keras 2's attention builds itself from shapes among its settings."""
+    """For Keras 2, write the shapes of an attention layer's inputs into its settings.
+
+    Keras 2 builds the layer from `query_shape`, `value_shape` and `key_shape`.
+    """
     if layer.class_name == "MultiHeadAttention" and migration.reader.is_before(3):
         call = layer.calls[0] if layer.calls else Call([])
         tensors = dict(zip(("query", "value", "key"), call.args)) | call.kwargs

@@ -15,13 +15,18 @@ from ..pass_tools import cast_to_float
 
 
 def _after_encoding(layer: Component) -> list[Component]:
-    """What makes Keras 3's multi-hot or counting lookup give what Keras 2's did."""
+    """The layers to put behind a multi-hot or counting lookup, so that it gives what it used to.
+
+    The list is empty for any other layer.
+    """
     mode = layer.settings.get("output_mode", "int")
     if layer.class_name not in layer_facts.LOOKUPS or mode == "int":
         return []
     added = [] if "idf" in mode else [cast_to_float()]  # It declares floats, and gives integers.
-    given = (call.inputs[0].layer.settings.get("batch_shape") for call in layer.calls)
-    if layer.class_name == "TextVectorization" and any(len(shape or ()) != 1 for shape in given):
+    input_shapes = (call.inputs[0].layer.settings.get("batch_shape") for call in layer.calls)
+    if layer.class_name == "TextVectorization" and any(
+        len(shape or ()) != 1 for shape in input_shapes
+    ):
         added.append(built_in("Flatten"))  # For texts in a column, it declares one axis too many.
     return added
 
@@ -31,11 +36,14 @@ def _with_old_encoding(model: Component, migration: Migration) -> Iterator[Note]
 
     def extended(layer: Component, number: int) -> Value | None:
         assert model.graph
-        result = None
-        for added in _after_encoding(layer):
-            name, given = f"{layer.name}_{added.class_name.lower()}", result or Value(layer, number)
-            result = migration.rewriter.add_call(model.graph, name, added, given)
-        return result
+        added_layers = _after_encoding(layer)
+        if not added_layers:
+            return None
+        output = Value(layer, number)
+        for added in added_layers:
+            name = f"{layer.name}_{added.class_name.lower()}"
+            output = migration.rewriter.add_call(model.graph, name, added, output)
+        return output
 
     if any(map(_after_encoding, model.layers)):
         migration.rewriter.replace_calls(model, extended)
@@ -43,15 +51,15 @@ def _with_old_encoding(model: Component, migration: Migration) -> Iterator[Note]
 
 
 def _vocabulary_in_config(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Move a lookup's vocabulary and idf weights into its settings, since a legacy file has no
-    assets.
-    """
+    """Move a lookup's vocabulary and idf weights into its settings: a legacy file has no assets."""
     objects, layer.objects = list(layer.objects.values()), {}
-    for blob in (blob for each in objects for blob in each.assets.values()):
+    for blob in (blob for owned in objects for blob in owned.assets.values()):
         words = blob_bytes(blob).decode(layer.settings.get("encoding") or "utf-8").split("\n")
-        is_whole = layer.class_name == "IntegerLookup"
-        layer.settings["vocabulary"] = [int(word) for word in words if word] if is_whole else words
-    for weight in (weight for each in objects for weight in each.weights.values()):
+        if layer.class_name == "IntegerLookup":
+            layer.settings["vocabulary"] = [int(word) for word in words if word]
+        else:
+            layer.settings["vocabulary"] = words
+    for weight in (weight for owned in objects for weight in owned.weights.values()):
         layer.settings["idf_weights"] = np.asarray(weight.tensor).tolist()
     if isinstance(ngrams := python_value(layer.settings.get("ngrams")), list):
         layer.settings["ngrams"] = {"class_name": "__tuple__", "items": ngrams}

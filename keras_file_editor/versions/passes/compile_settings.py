@@ -21,28 +21,40 @@ _SHORT_NAMES = ("accuracy", "acc", "mae", "mse", "mape", "msle", "MAE", "MSE", "
 _ONLY_ABOUT_SPEED = ("jit_compile", "is_legacy_optimizer")
 
 
+def _plain_metric(entry: Entry) -> Any:
+    """One saved metric as `compile` takes it: its name if it was given by name, or its config."""
+    options = options_of(entry)
+    if entry["class_name"] != "MeanMetricWrapper" or not isinstance(options.get("fn"), str):
+        return {"module": "keras.metrics", **entry}
+    name = str(options.get("name"))  # With several outputs, it is like `head_mae`.
+    short = name.rpartition("_")[2]
+    is_short = short in _SHORT_NAMES and not name.endswith(options["fn"])
+    return short if is_short else options["fn"]
+
+
 def _plain_metrics(metrics: Any) -> Any:
-    """Keras 2 saved a list for each output, and a wrapper for each metric given by name."""
+    """The metrics that Keras 2 saved, in the form that Keras 3's `compile` takes.
+
+    Keras 2 saved a list for each output, and a wrapper for each metric given by name.
+    """
     if is_entry(metrics):
-        options = options_of(metrics)
-        if metrics["class_name"] == "MeanMetricWrapper" and isinstance(options.get("fn"), str):
-            name = str(options.get("name"))  # With several outputs, one's name comes first.
-            short = name.rpartition("_")[2]
-            is_short = short in _SHORT_NAMES and not name.endswith(options["fn"])
-            return short if is_short else options["fn"]
-        return {"module": "keras.metrics", **metrics}
-    if isinstance(metrics, list):
-        listed = metrics[0] if len(metrics) == 1 and isinstance(metrics[0], list) else metrics
-        plain = [_plain_metrics(metric) for metric in listed]
-        # Keras 2 saved `[None]` for an output without metrics, where Keras 3 wants `[]`.
-        if any(isinstance(metric, list) for metric in listed):
-            return [each or [] for each in plain] if any(plain) else None
-        return [each for each in plain if each is not None] or None
-    return metrics
+        return _plain_metric(metrics)
+    if not isinstance(metrics, list):
+        return metrics
+    has_one_output = len(metrics) == 1 and isinstance(metrics[0], list)
+    listed = metrics[0] if has_one_output else metrics
+    plain = [_plain_metrics(metric) for metric in listed]
+    if not any(isinstance(metric, list) for metric in listed):
+        return [metric for metric in plain if metric is not None] or None
+    # Keras 2 saved `[None]` for an output without metrics, where Keras 3 wants `[]`.
+    return [of_output or [] for of_output in plain] if any(plain) else None
 
 
 def _with_new_names(value: Any) -> Any:
-    """Losses and metrics that are given by name. The keys of a dict are the names of outputs."""
+    """A copy of the settings in which each loss or metric that is given by name has today's name.
+
+    The keys of a dict stay, because they are the names of outputs. So does the value of `name`.
+    """
     if isinstance(value, dict):
         return {
             key: item if key == "name" else _with_new_names(item) for key, item in value.items()
@@ -54,19 +66,34 @@ def _with_new_names(value: Any) -> Any:
 
 def settings_of(config: Entry, training_config: Any) -> dict[str, Any] | None:
     """The compile settings under Keras 3's keys, from either place that a file has them in."""
-    held = training_config if isinstance(training_config, dict) else config.get("compile_config")
-    if not isinstance(held, dict):
+    saved = training_config if isinstance(training_config, dict) else config.get("compile_config")
+    if not isinstance(saved, dict):
         return None
-    held = {"optimizer": held.get("optimizer_config"), **held}
-    found = {key: held.get(key) for key in _SETTINGS}
-    found = _with_new_names(found)
-    return found | {key: _plain_metrics(found[key]) for key in ("metrics", "weighted_metrics")}
+    saved = {"optimizer": saved.get("optimizer_config"), **saved}
+    settings = _with_new_names({key: saved.get(key) for key in _SETTINGS})
+    for key in "metrics", "weighted_metrics":
+        settings[key] = _plain_metrics(settings[key])
+    return settings
+
+
+def _turn_decay_into_schedule(optimizer: Component) -> None:
+    """Replace the optimizer's `decay`, which divided the rate by `1 + decay * step`."""
+    settings = optimizer.settings
+    if optimizer.class_name == "Nadam":  # Its `decay` is about the momentum, and is fixed now.
+        for key in "decay", "schedule_decay":
+            settings.pop(key, None)
+    if decay := settings.pop("decay", None):
+        settings["learning_rate"] = built_in(
+            "InverseTimeDecay",
+            "keras.optimizers.schedules",
+            initial_learning_rate=settings["learning_rate"],
+            decay_steps=1,
+            decay_rate=decay,
+        )
 
 
 def _optimizer_arguments(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Rename `lr`, turn `decay` into a schedule, and drop the optimizer's arguments that
-    are gone.
-    """
+    """Rename an optimizer's `lr`, turn `decay` into a schedule, and drop removed arguments."""
     if layer.fields.get("module") != "keras.optimizers":
         return
     before = dict(layer.settings)
@@ -82,18 +109,7 @@ def _optimizer_arguments(layer: Component, migration: Migration) -> Iterator[Not
             "`weight_decay` by the learning rate. If the original did not, divide it by that rate.",
             "left out",
         )
-    if layer.class_name == "Nadam":  # Its `decay` is about the momentum, and is fixed now.
-        for key in "decay", "schedule_decay":
-            layer.settings.pop(key, None)
-    if decay := layer.settings.pop("decay", None):  # It divided the rate by 1 + decay * step.
-        schedule = {
-            "initial_learning_rate": layer.settings["learning_rate"],
-            "decay_steps": 1,
-            "decay_rate": decay,
-        }
-        layer.settings["learning_rate"] = built_in(
-            "InverseTimeDecay", "keras.optimizers.schedules", **schedule
-        )
+    _turn_decay_into_schedule(layer)
     rate = layer.settings.get("learning_rate")
     if isinstance(rate, Component) and rate.settings.get("name", "") is None:
         del rate.settings["name"]  # Keras 3 needs one, and has a default.

@@ -22,6 +22,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _with_gates_transposed(kernel: OwnedWeight, gates: int) -> OwnedWeight:
+    """The kernel with each gate's block of (rows, units) read as (units, rows) and transposed."""
     rows, units = kernel.shape[0], kernel.shape[1] // gates
 
     def transposed(recipe: recipes.Recipe) -> recipes.Recipe:
@@ -33,7 +34,11 @@ def _with_gates_transposed(kernel: OwnedWeight, gates: int) -> OwnedWeight:
 
 
 def from_cudnn_layout(weights: list[OwnedWeight], kind: str) -> list[OwnedWeight]:
-    """cuDNN has each gate's matrix transposed in memory, and two biases end to end."""
+    """A CuDNN cell's weights in a plain LSTM's or GRU's layout. Any other weights stay as they are.
+
+    cuDNN has each gate's matrix transposed in memory, and two biases end to end. A GRU keeps both
+    biases, and an LSTM gets their sum.
+    """
     gates = len(layer_facts.of(kind).gates)
     if gates < 2 or [len(weight.shape) for weight in weights] != [2, 2, 1]:
         return weights
@@ -41,10 +46,10 @@ def from_cudnn_layout(weights: list[OwnedWeight], kind: str) -> list[OwnedWeight
     width = kernels[0].shape[1]
     if bias.shape != (2 * width,) or width % gates:
         return weights
-    both = bias.rewritten(lambda of: recipes.Reshaped(of, (2, width)))
+    new_bias = bias.rewritten(lambda of: recipes.Reshaped(of, (2, width)))
     if kind == "LSTMCell":
-        both = both.rewritten(recipes.Summed)
-    return [*(_with_gates_transposed(kernel, gates) for kernel in kernels), both]
+        new_bias = new_bias.rewritten(recipes.Summed)
+    return [*(_with_gates_transposed(kernel, gates) for kernel in kernels), new_bias]
 
 
 PASS = Pass("cudnn_layer", _rewrite)

@@ -10,8 +10,9 @@ from ...model.provenance import Layout
 
 
 def find_reordered(saved: Checkpoint, model: Checkpoint) -> list[Finding]:
-    """A finding if the model has a dict of layers with unsorted keys, and the file may be from
-    Keras 2.
+    """A finding if a Keras 2 file's weights would go to other members of a dict of layers.
+
+    That is so if the model has such a dict with unsorted keys, and the file may be from Keras 2.
     """
     unsorted = [
         path
@@ -22,10 +23,13 @@ def find_reordered(saved: Checkpoint, model: Checkpoint) -> list[Finding]:
     if not unsorted or provenance.layout is Layout.TENSORFLOW or provenance.is_at_least(3):
         return []
     if provenance.version is None:
-        # No version is stored, but Keras 3 names its layers, or at least puts them elsewhere.
-        sources = Loading(saved, model).sources.items()
-        foreign = any(s != t and "container" not in t and model.root[t].weights for t, s in sources)
-        if not foreign or provenance.stores_names:
+        # Assume Keras 2 only if the file stores no layer names and Keras 3 would look for its
+        # weights at other paths.
+        has_other_paths = any(
+            source != target and "container" not in target and model.root[target].weights
+            for target, source in Loading(saved, model).sources.items()
+        )
+        if not has_other_paths or provenance.stores_names:
             return []
     message = (
         "it holds layers in a dict, which Keras 2 stored by key and Keras 3 loads by insertion."

@@ -17,12 +17,13 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     is_adapted = settings.get("bin_boundaries") is None
     if not is_keras_own(layer, migration, "Discretization") or not is_adapted:
         return
-    if len(stored := [weight.tensor for weight in layer.weights()]) != 1 or not stored[0].size:
+    stored = [weight.tensor for weight in layer.weights()]
+    if len(stored) != 1 or not stored[0].size:
         yield refusal("The summary that this Discretization layer was adapted to cannot be found.")
         return
-    boundaries = private("layers.preprocessing.discretization.get_bin_boundaries")
-    found = boundaries(np.asarray(stored[0]), settings["num_bins"])
-    settings.update(bin_boundaries=np.asarray(found).tolist(), num_bins=None)
+    get_bin_boundaries = private("layers.preprocessing.discretization.get_bin_boundaries")
+    boundaries = get_bin_boundaries(np.asarray(stored[0]), settings["num_bins"])
+    settings.update(bin_boundaries=np.asarray(boundaries).tolist(), num_bins=None)
     yield Note("An adapted Discretization keeps its boundaries in the config now.")
 
 

@@ -17,12 +17,11 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Write a layer's dtype policy as a name that the reader takes, or leave it out where it takes
-    none.
-    """
+    """Write a layer's dtype policy as a name that the reader takes, or else leave it out."""
     policy, reader = layer.settings.get("dtype"), migration.reader
     if mode := layer_facts.quantization_mode(layer.settings):
-        if reader.is_before(*min(migration.source.version or (3,), migration.target)):
+        oldest_that_fits = min(migration.source.version or (3,), migration.target)
+        if reader.is_before(*oldest_that_fits):
             yield inexpressible(f"It is quantized to {mode}, which each release stores anew.")
         return
     if isinstance(policy, Component) and layer.is_operation:

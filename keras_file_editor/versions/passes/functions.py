@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base.errors import KerasFileError
 from ...model.graph import (
@@ -51,17 +51,61 @@ UNTRANSLATABLE = (
 
 
 def why_untranslatable(error: Exception) -> str:
+    """The reason for one of the `UNTRANSLATABLE` errors, as a clause for a refusal's message."""
     if isinstance(error, KerasFileError):
         return error.reason.removesuffix(".")
     return f"its arguments have no exact counterpart ({' '.join(str(error).split())[:150]})"
 
 
 def _has_constant_input(layer: Component) -> bool:
+    """Whether it is a merge layer that is called on a constant, as in `Add()([x, 1.0])`."""
     is_merge = layer.class_name in (*_MERGES, "Concatenate") and not layer.is_operation
     return is_merge and any(any(find_all(Constant, call.args)) for call in layer.calls)
 
 
+class _Translated(NamedTuple):
+    """The outcome of a translation that worked. Its `result` may be anything, even None."""
+
+    result: Any
+
+
+# {(layer, call number): what the operations that took the call's place give}
+_Results = dict[tuple[Component, int], Any]
+
+
+def _replacement(results: _Results, item: Any) -> Any:
+    """What takes the place of a call's argument or a model's output, after the calls in `results`.
+
+    A `Constant` becomes its plain value.
+    """
+    if isinstance(item, Constant):
+        return item.value
+    if not isinstance(item, Value) or (item.layer, item.call_number) not in results:
+        return item
+    result = results[item.layer, item.call_number]
+    tensors = list(find_all(Value, result))
+    if tensors:
+        return tensors[item.output_number]
+    # It is a shape or a size. Only `unstack` gives a shape's sizes as separate outputs.
+    is_unstacked = item.layer.settings.get("function") == "unstack"
+    return result[item.output_number] if is_unstacked else result
+
+
+def _translation_note(function: Any) -> Note:
+    """What a plan says of a Lambda's function, or an op layer's, that has been translated."""
+    if not isinstance(function, LambdaFunction):
+        return Note("TensorFlow op layers are gone; Keras operations take their place.")
+    assumptions = "".join(
+        f", taking {name} for {module}"
+        for name, module in function.assumed.items()
+        if name != module
+    )
+    return Note(f"Keras operations compute the Lambda {function}{assumptions}.")
+
+
 class _Translation:
+    """Replaces the function layers of one migration's model, and collects `notes` on them."""
+
     def __init__(self, migration: Migration) -> None:
         self.migration, self.rewriter = migration, migration.rewriter
         self.known = KnownFunctions(migration.source)
@@ -72,15 +116,12 @@ class _Translation:
         return _is_function(layer, self.migration)
 
     def op_layer(self, layer: Component, first: Any, keywords: dict[str, Any]) -> Any:
-        """Compute a TensorFlow op layer, or a merge layer with a constant input, on symbolic
-        tensors.
-        """
+        """Compute a TensorFlow op layer, or a merge with a constant input, on symbolic tensors."""
         if layer.class_name == "Concatenate":
             return self.known.find("tensorflow.concat")(first, layer.settings.get("axis", -1))
         if layer.class_name in _MERGES:
-            return functools.reduce(
-                self.known.find(f"tensorflow.{_MERGES[layer.class_name]}"), first
-            )
+            merge = self.known.find(f"tensorflow.{_MERGES[layer.class_name]}")
+            return functools.reduce(merge, first)
         if layer.class_name == "TensorFlowOpLayer":
             name, first, keywords = tf_graph_ops.as_call(layer.settings, first)
         else:
@@ -101,52 +142,58 @@ class _Translation:
         graph = self.migration.model.graph
         return graph is not None and layer in graph.layers and not graph.consumers(layer)
 
-    def attempt(self, layer: Component, action: Callable[[Any], Any]) -> Any:
+    def attempt(self, layer: Component, action: Callable[[Any], Any]) -> _Translated | None:
         """Call `action` with the layer's function, and note the outcome.
 
-        Returns a list that holds the action's result, or None if the function could not be
-        translated.
+        Returns the action's result, or None if the function could not be translated.
         """
         if layer in self.migration.functions:
             # An earlier step of the upgrade has already written what this layer computes, as it
             # does for a LocallyConnected2D, and has told the user so.
-            return [action(self.migration.functions[layer])]
-        function: Any = functools.partial(self.op_layer, layer)
-        shown: Any = f"TensorFlow's {layer.settings.get('function') or layer.class_name}"
+            return _Translated(action(self.migration.functions[layer]))
+        function: Any
+        shown: Any
         if layer.class_name == "Lambda":
-            shown = function = LambdaFunction(layer, self.known, self.migration.custom)
+            function = LambdaFunction(layer, self.known, self.migration.custom)
+            shown = function  # Its `str` says more once it has been called.
+        else:
+            function = functools.partial(self.op_layer, layer)
+            shown = f"TensorFlow's {layer.settings.get('function') or layer.class_name}"
         try:
             result = action(function)
         except UNTRANSLATABLE as error:
             if isinstance(error, UnbuildableError) and error.cause == "class":
                 raise
-            self.notes.append(
-                refusal(
-                    f"Its layer {layer.name!r} calls {shown}, and {why_untranslatable(error)}.",
-                    layer.name,
-                )
-            )
+            why = f"Its layer {layer.name!r} calls {shown}, and {why_untranslatable(error)}."
+            self.notes.append(refusal(why, layer.name))
             return None
-        if isinstance(shown, LambdaFunction):
-            taken = "".join(
-                f", taking {name} for {module}"
-                for name, module in shown.assumed.items()
-                if name != module
-            )
-            self.notes.append(Note(f"Keras operations compute the Lambda {shown}{taken}."))
-        else:
-            self.notes.append(
-                Note("TensorFlow op layers are gone; Keras operations take their place.")
-            )
-        return [result]
+        self.notes.append(_translation_note(function))
+        return _Translated(result)
 
     def as_model(self, layer: Component, example: Any) -> bool:
         """Put a nested model of operations in the layer's place. Returns whether that worked."""
-        return bool(
-            self.attempt(
-                layer, lambda function: self.rewriter.become_model(layer, function, example)
-            )
-        )
+
+        def become_model(function: Callable[[Any], Any]) -> None:
+            self.rewriter.become_model(layer, function, example)
+
+        return self.attempt(layer, become_model) is not None
+
+    def as_operations(self, graph: Graph, layer: Component, call: Call) -> _Translated | None:
+        """Add the operations for one call of the layer to the graph. None if that is refused."""
+        name = name_in_graph(layer).replace(".", "_")
+
+        def add_operations(function: Callable[..., Any]) -> Any:
+            return self.rewriter.call(graph, name, function, call.args[0], call.kwargs)
+
+        return self.attempt(layer, add_operations)
+
+    def spell_out_einsum(self, layer: Component, call: Call) -> bool:
+        """Give letters to the `...` of an EinsumDense that needs them. False if that is refused."""
+        note = einsum_axes.spell_out(layer, self.rewriter.describe(call.inputs[0])["shape"])
+        if note is None:
+            return True
+        self.notes.append(note)
+        return note.effect != "refused"
 
     def wrapped(self, wrapper: Component, given: Value) -> bool:
         """Translate what a TimeDistributed holds, on one step of `given`.
@@ -168,53 +215,39 @@ class _Translation:
         if graph is None or model in self.done or not _has_work(model, self.migration):
             return True
         self.done.add(model)
-        results: dict[tuple[Component, int], Any] = {}
-
-        def current(item: Any) -> Any:
-            if isinstance(item, Constant):
-                return item.value
-            if not isinstance(item, Value) or (item.layer, item.call_number) not in results:
-                return item
-            result = results[item.layer, item.call_number]
-            tensors = list(find_all(Value, result))
-            if tensors:
-                return tensors[item.output_number]
-            # It is a shape or a size. Only `unstack` gives a shape's sizes as separate outputs.
-            is_unstacked = item.layer.settings.get("function") == "unstack"
-            return result[item.output_number] if is_unstacked else result
-
-        order, outputs = graph.calls_in_order(), {value.layer for value in graph.output_values}
+        results: _Results = {}
+        replacement = functools.partial(_replacement, results)
+        output_layers = {value.layer for value in graph.output_values}
         pending = set(filter(self.is_pending, graph.layers))
-        for layer, number in order:
+        for layer, number in graph.calls_in_order():
             call = layer.calls[number]
-            call.args, call.kwargs = map_nested(current, [call.args, call.kwargs])
+            call.args, call.kwargs = map_nested(replacement, [call.args, call.kwargs])
             self.rewriter.enter(layer, call.inputs)
             # An output keeps its name, which losses go by, and a Sequential stays one.
-            stays = graph.is_sequential or (
-                layer in outputs and len(layer.calls) == len(call.inputs) == 1
+            is_simple_output = layer in output_layers and len(layer.calls) == len(call.inputs) == 1
+            stays_a_layer = layer.class_name == "Lambda" and (
+                graph.is_sequential or is_simple_output
             )
             if _may_misjudge_its_shape(layer, self.migration):
-                note = einsum_axes.spell_out(layer, self.rewriter.describe(call.inputs[0])["shape"])
-                self.notes += [note] if note else []
-                is_done = not note or note.effect != "refused"
+                has_worked = self.spell_out_einsum(layer, call)
+            elif layer not in pending and layer.class_name == "TimeDistributed":
+                has_worked = self.wrapped(layer, call.inputs[0])
             elif layer not in pending:
-                is_wrapper = layer.class_name == "TimeDistributed"
-                is_done = self.wrapped(layer, call.inputs[0]) if is_wrapper else self.model(layer)
-            elif layer in self.migration.functions or (layer.class_name == "Lambda" and stays):
-                is_done, call.kwargs = self.as_model(layer, call.args[0]), {}
+                has_worked = self.model(layer)
+            elif layer in self.migration.functions or stays_a_layer:
+                has_worked = self.as_model(layer, call.args[0])
+                call.kwargs = {}
                 pending.remove(layer)
             else:
-                name = name_in_graph(layer).replace(".", "_")
-                found = self.attempt(layer, functools.partial(self._add_call, graph, name, call))
-                is_done, results[layer, number] = bool(found), found and found[0]
-            if not is_done:
+                translated = self.as_operations(graph, layer, call)
+                has_worked = translated is not None
+                if translated is not None:
+                    results[layer, number] = translated.result
+            if not has_worked:
                 return False
-        graph.outputs = map_nested(current, graph.outputs)
+        graph.outputs = map_nested(replacement, graph.outputs)
         graph.drop_unused_layers()
         return True
-
-    def _add_call(self, graph: Graph, name: str, call: Call, function: Callable[..., Any]) -> Any:
-        return self.rewriter.call(graph, name, function, call.args[0], call.kwargs)
 
 
 def _is_function(layer: Component, migration: Migration) -> bool:
@@ -233,13 +266,13 @@ def _may_misjudge_its_shape(layer: Component, migration: Migration) -> bool:
 
 def _has_work(model: Component, migration: Migration) -> bool:
     return any(
-        _is_function(each, migration) or _may_misjudge_its_shape(each, migration)
-        for each in model.walk()
+        _is_function(layer, migration) or _may_misjudge_its_shape(layer, migration)
+        for layer in model.walk()
     )
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Translate all such layers of the model, and refuse any that could not be reached."""
+    """Translate the model's Lambda and op layers, and refuse any that could not be reached."""
     if layer.class_name == "Lambda" and migration.crosses(layer, 3):
         for key in "function_type", "module", "output_shape_type", "output_shape_module":
             layer.settings.pop(key, None)
@@ -253,7 +286,9 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         translation.notes.append(unbuildable(error))
         is_done = False
     yield from translation.notes
-    for left in filter(translation.is_pending, layer.walk()) if is_done else ():
+    if not is_done:
+        return
+    for left in filter(translation.is_pending, layer.walk()):
         yield refusal(
             f"Its layer {left.name!r} is a function in a place whose input shape is not known."
         )

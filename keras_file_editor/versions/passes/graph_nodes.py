@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...model import layer_facts
-from ...model.graph import TF_OP_LAYERS, Component, Dialect, Value, find_all
+from ...model.graph import TF_OP_LAYERS, Call, Component, Dialect, Value, find_all
 from ...ops.saved_calls import as_json, python_value
 from ...runtime import built_ins
 from .. import readers
@@ -35,7 +35,9 @@ def _list_form_nodes(layer: Component, migration: Migration) -> Iterator[Note]:
         return
     layer.graph.dialect = Dialect.KERAS3
     for member in layer.layers:
-        for call in member.calls if member.class_name not in TF_OP_LAYERS else ():
+        if member.class_name in TF_OP_LAYERS:
+            continue
+        for call in member.calls:
             first = call.args[0]
             if layer_facts.of(member.class_name).is_recurrent and isinstance(first, list):
                 call.args, call.kwargs["initial_state"] = first[:1], first[1:]
@@ -48,7 +50,10 @@ def _list_form_nodes(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _single_output(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Keras used to treat a list of one as the tensor itself; now it gives a list."""
+    """Write a model's list of one input or output as that tensor alone.
+
+    Keras used to treat such a list as the tensor itself, and now gives a list.
+    """
 
     def unwrapped(ends: Any) -> Any:
         is_single = isinstance(ends, list) and len(ends) == 1 and isinstance(ends[0], Value)
@@ -80,14 +85,16 @@ def _call_arguments(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _count_from_one(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Number a nested model's calls as the reader does: Keras 2 from 1, and Keras 3 from 0."""
     if layer.graph:
         layer.first_call_number = 1 if migration.reader.is_before(3) else 0
     return iter(())
 
 
 def _as_list_form(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Switch a graph to Keras 2's dialect, in which the initial states follow the input in one
-    list.
+    """Switch a graph to Keras 2's dialect.
+
+    A recurrent layer's `x, initial_state=[h, c]` becomes `[x, h, c]`.
     """
     if not layer.graph or not migration.reader.is_before(3):
         return
@@ -104,24 +111,30 @@ def _as_list_form(layer: Component, migration: Migration) -> Iterator[Note]:
             call.args = python_value(call.args)
 
 
+def _is_flat(ends: Any) -> bool:
+    """Whether a model's inputs, or its outputs, are one tensor or a plain list of tensors."""
+    return isinstance(ends, Value) or ends == list(find_all(Value, ends))
+
+
 def _as_lists_of_one(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Before Keras 3.11, a model's single input or output is written as a list of one."""
+    """For a reader before Keras 3.11, write a model's single input or output as a list of one.
+
+    For TensorFlow.js, nested inputs and outputs also become flat lists.
+    """
     graph, reader = layer.graph, migration.reader
     if not graph or graph.is_sequential or not reader.is_before(3, 11):
         return
     graph.inputs, graph.outputs = python_value([graph.inputs, graph.outputs])
-    is_nested = any(
-        not isinstance(ends, Value) and ends != list(find_all(Value, ends))
-        for ends in (graph.inputs, graph.outputs)
-    )
-    if is_nested and reader.is_javascript:
+    is_flat = _is_flat(graph.inputs) and _is_flat(graph.outputs)
+    if not is_flat and reader.is_javascript:
         if layer is not migration.model:
             yield inexpressible("TensorFlow.js has no dicts of inputs or outputs.")
         yield Note("the keys of its inputs and outputs, which are lists sorted by key", "left out")
         graph.inputs, graph.outputs = graph.input_values, graph.output_values
-    graph.inputs, graph.outputs = (
-        [ends] if isinstance(ends, Value) else ends for ends in (graph.inputs, graph.outputs)
-    )
+    if isinstance(graph.inputs, Value):
+        graph.inputs = [graph.inputs]
+    if isinstance(graph.outputs, Value):
+        graph.outputs = [graph.outputs]
 
 
 def _call_parameters(layer: Component) -> list[str]:
@@ -130,15 +143,28 @@ def _call_parameters(layer: Component) -> list[str]:
     return list(built_ins.signature(layer.class_name, layer.fields.get("module")).call_parameters)
 
 
+def _pass_others_by_keyword(call: Call, parameters: list[str]) -> None:
+    """Leave the call only its first argument by position, which is all that Keras 2 takes."""
+    if not parameters:
+        call.args = [call.args[0]]
+        return
+    by_name = dict(zip(parameters, call.args)) | call.kwargs
+    call.args = [by_name.pop(parameters[0])]
+    call.kwargs = by_name
+
+
 def _accepted_call_arguments(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Keras 2 takes one argument by position, and each release has its own keywords."""
-    reader, names = migration.reader, _call_parameters(layer)
+    """Bring a layer's calls into the form that the reader takes.
+
+    A keyword that the reader lacks is dropped if it does nothing, and is refused otherwise.
+    """
+    reader, parameters = migration.reader, _call_parameters(layer)
     accepted = readers.arguments_of(reader, layer) or ()
-    for call in layer.calls if layer.class_name not in TF_OP_LAYERS else ():
+    if layer.class_name in TF_OP_LAYERS:
+        return
+    for call in layer.calls:
         if reader.is_before(3):
-            given = dict(zip(names, call.args)) | call.kwargs
-            first = given.pop(names[0]) if names else call.args[0]
-            call.args, call.kwargs = [first], given if names else call.kwargs
+            _pass_others_by_keyword(call, parameters)
         for key, value in list(call.kwargs.items()):
             is_no_mask = key.endswith("mask") and not any(find_all(Value, value))
             is_taken = f"call.{key}" in accepted or (layer.graph and key in ("mask", "training"))

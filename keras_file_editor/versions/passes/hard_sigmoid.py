@@ -34,16 +34,22 @@ _SETTINGS = ("activation", "recurrent_activation", "inner_activation")
 Factors = tuple[float, ...]  # One for each gate.
 
 
-def _uses_it(settings: Mapping[str, Any]) -> bool:
+def _uses_hard_sigmoid(settings: Mapping[str, Any]) -> bool:
     return "hard_sigmoid" in map(settings.get, _SETTINGS)
 
 
 def _factors(kind: str, settings: Mapping[str, Any], factor: float = _FACTOR) -> Factors | None:
-    """None where the layer does not use it, or no scaling of its weights will do."""
-    if not _uses_it(settings) or ("LSTM" in kind and settings.get("activation") == "hard_sigmoid"):
+    """For each gate of the layer, `factor` if it uses hard_sigmoid, and otherwise 1.
+
+    Returns None if the layer does not use hard_sigmoid, or if no scaling of its weights will do.
+    """
+    if not _uses_hard_sigmoid(settings):
         return None
+    if "LSTM" in kind and settings.get("activation") == "hard_sigmoid":
+        return None
+    # For each gate, the setting that names its activation.
     gates = layer_facts.of(layer_facts.of(kind).cell or kind).gates
-    return tuple(factor if settings.get(g) == "hard_sigmoid" else 1.0 for g in gates) or None
+    return tuple(factor if settings.get(gate) == "hard_sigmoid" else 1.0 for gate in gates) or None
 
 
 def _scaled(factors: Factors, recipe: recipes.Recipe, role: str | None) -> recipes.Recipe:
@@ -53,7 +59,7 @@ def _scaled(factors: Factors, recipe: recipes.Recipe, role: str | None) -> recip
 
 
 def _scale_weights(layer: Component, factor: float) -> None:
-    """Scale those of the layer, and of its cell or its two directions."""
+    """Scale the weights that feed a hard_sigmoid: the layer's, its cell's or its directions'."""
     for path, part in owned_parts(layer).items():
         factors = _factors(part.class_name, part.settings, factor)
         roles = layer_facts.configured_roles(part.class_name, part.settings)
@@ -68,7 +74,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     """Make one layer from Keras 2 compute what it did, by the rules at the top of this file."""
     if layer.objects and not migration.is_for_users_model:
         _scale_weights(layer, _FACTOR)
-    if not _uses_it(layer.settings):
+    if not _uses_hard_sigmoid(layer.settings):
         return
     if layer.class_name == "Activation" and migration.reader.is_before(3):
         return
@@ -86,14 +92,12 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _divide_inputs_of_activations(model: Component, migration: Migration) -> Iterator[Note]:
-    """For Keras 2, put a Rescaling by 1 / 1.2 before each Activation layer that uses today's
-    hard_sigmoid.
-    """
+    """For Keras 2, put a Rescaling by 1 / 1.2 before each Activation with today's hard_sigmoid."""
     assert model.graph
     for member in list(model.layers):
         inner = member.innermost
         is_todays = inner.class_name == "Activation" and not migration.crosses(inner, 3)
-        if is_todays and _uses_it(inner.settings):
+        if is_todays and _uses_hard_sigmoid(inner.settings):
             for call in member.calls:
                 slope = built_in("Rescaling", scale=1 / _FACTOR, offset=0.0)
                 migration.saved_classes[slope] = "Activation"  # It had its input's mask.
@@ -103,8 +107,9 @@ def _divide_inputs_of_activations(model: Component, migration: Migration) -> Ite
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Make one of today's layers compute the same in Keras 2, by dividing where `_rewrite`
-    multiplies.
+    """Make one of today's layers compute the same in Keras 2.
+
+    This divides where `_rewrite` multiplies.
     """
     if not migration.reader.is_before(3):
         return
@@ -114,14 +119,12 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     if layer.objects:
         _scale_weights(layer, 1 / _FACTOR)
     is_scalable = layer.class_name == "Activation" or _factors(layer.class_name, layer.settings)
-    if _uses_it(layer.settings) and not is_scalable:
+    if _uses_hard_sigmoid(layer.settings) and not is_scalable:
         yield inexpressible(f"hard_sigmoid has another slope in {migration.reader}.")
 
 
 def _factors_in(model: LiveModel, factor: float = _FACTOR) -> dict[str, Factors]:
-    """{path: a factor for each gate} for the model's layers whose weights can make up for the
-    slope.
-    """
+    """{path: a factor for each gate}, for the layers whose weights can make up for the slope."""
     return {
         path: factors
         for path, kind, layer in built_in_layers(model)
@@ -132,10 +135,16 @@ def _factors_in(model: LiveModel, factor: float = _FACTOR) -> dict[str, Factors]
 def _for_todays_layer(
     kind: str, settings: Mapping[str, Any], old_settings: Mapping[str, Any] | None
 ) -> WeightRewrite | None:
-    """A gate is scaled if it uses hard_sigmoid on both sides, as far as the file says."""
+    """How old weights must be scaled for a layer of the user's model. None if they need not be.
+
+    A gate is scaled if it uses hard_sigmoid in that layer and, as far as the file says, in the old
+    one.
+    """
     if old_settings is not None:
         settings = {
-            k: v for k, v in settings.items() if k in _SETTINGS and old_settings.get(k) == v
+            key: value
+            for key, value in settings.items()
+            if key in _SETTINGS and old_settings.get(key) == value
         }
     factors = _factors(kind, settings)
     return functools.partial(_scaled, factors) if factors else None
@@ -146,32 +155,35 @@ def _for_keras_2(model: LiveModel) -> dict[str, WeightRewrite]:
 
     Raises if weights are not enough.
     """
-    found = _factors_in(model, 1 / _FACTOR)
+    scalable = _factors_in(model, 1 / _FACTOR)
     for path, _, layer in built_in_layers(model):
-        if _uses_it(layer.options) and path not in found:
+        if _uses_hard_sigmoid(layer.options) and path not in scalable:
             raise RepairError(
                 f"hard_sigmoid has another slope in Keras 2, and no scaling of the weights makes "
                 f"up for that in the layer {model.root[path].name!r}. Write the whole model."
             )
-    return {path: functools.partial(_scaled, factors) for path, factors in found.items()}
+    return {path: functools.partial(_scaled, factors) for path, factors in scalable.items()}
 
 
-def _saved_users(saved: Checkpoint) -> list[Component]:
-    """The config's layers that had it, by name or as the default for their gates."""
-    had_default = saved.provenance.is_before(2, 3)
-    return [
-        layer
-        for layer in (saved.architecture.walk() if saved.architecture else ())
-        if not layer.is_replaced
-        and (
-            _uses_it(layer.settings)
-            or (
-                had_default
-                and re.fullmatch(r"(LSTM|GRU)(Cell)?|ConvLSTM.*", layer.class_name)
-                and not layer.settings.keys() & _SETTINGS[1:]
-            )
-        )
-    ]
+def _has_default_gates(layer: Component) -> bool:
+    """Whether it is an LSTM or a GRU whose config does not name the activation of its gates."""
+    if not re.fullmatch(r"(LSTM|GRU)(Cell)?|ConvLSTM.*", layer.class_name):
+        return False
+    return not layer.settings.keys() & {"recurrent_activation", "inner_activation"}
+
+
+def _old_hard_sigmoid_layers(saved: Checkpoint) -> list[Component]:
+    """The config's layers that used hard_sigmoid, by name or as the default for their gates."""
+    if saved.architecture is None:
+        return []
+    was_the_default = saved.provenance.is_before(2, 3)
+    layers = []
+    for layer in saved.architecture.walk():
+        if layer.is_replaced:
+            continue
+        if _uses_hard_sigmoid(layer.settings) or (was_the_default and _has_default_gates(layer)):
+            layers.append(layer)
+    return layers
 
 
 def _judge(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
@@ -184,11 +196,13 @@ def _judge(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
     if not provenance.is_before(3):
         return
     scalable = _factors_in(model)
-    if scalable and ((users := _saved_users(saved)) or saved.architecture is None):
-        name = users[0].name if users else None
-        yield Finding("changed_meaning", "", _MESSAGE, "repair(model)", name)
+    if scalable:
+        old_layers = _old_hard_sigmoid_layers(saved)
+        if old_layers or saved.architecture is None:
+            name = old_layers[0].name if old_layers else None
+            yield Finding("changed_meaning", "", _MESSAGE, "repair(model)", name)
     for path, _, layer in built_in_layers(model):
-        if _uses_it(layer.options) and path not in scalable:
+        if _uses_hard_sigmoid(layer.options) and path not in scalable:
             message = "its hard_sigmoid had the slope 0.2 and has 1/6 now."
             yield caution(model, path, message, _OLD_ACTIVATION)
 
@@ -200,6 +214,9 @@ PASS = Pass(
     judge=_judge,
     reverse=_reverse,
     for_weights=WeightRule(
-        _MESSAGE, lambda saved: bool(_saved_users(saved)), _for_todays_layer, _for_keras_2
+        reason=_MESSAGE,
+        concerns=lambda saved: bool(_old_hard_sigmoid_layers(saved)),
+        up=_for_todays_layer,
+        down=_for_keras_2,
     ),
 )

@@ -12,15 +12,17 @@ from ..interface import Migration, Note, Pass
 
 
 def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
+    """Give an input without a width that of the Normalization which is called on it."""
     for layer in model.layers:
         if layer.class_name != "Normalization" or layer.settings.get("axis") not in (-1, [-1]):
             continue
         stored = [weight.tensor for weight in layer.weights()]
         for source in (value.layer for call in layer.calls for value in call.inputs):
             shape = source.settings.get("batch_shape")
-            if source.class_name != "InputLayer" or not shape or shape[1:][-1:] != [None]:
+            if source.class_name != "InputLayer" or not shape:
                 continue
-            if stored and stored[0].ndim == 1:
+            lacks_width = shape[1:][-1:] == [None]  # The last axis, unless that is the batch's.
+            if lacks_width and stored and stored[0].ndim == 1:
                 source.settings["batch_shape"] = [*shape[:-1], stored[0].size]
                 model.fields.pop("build_config", None)
                 yield Note(f"The input has no width, and {layer.name!r} was adapted to one.")

@@ -12,23 +12,24 @@ _ORDERED = re.compile(r"(ZeroPadding|UpSampling|Cropping)[23]D")
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Give padding, cropping and upsampling layers the `dim_ordering` that the model's other layers
-    agree on.
+    """Give padding, cropping and upsampling layers the `dim_ordering` of the model's other layers.
+
+    If those do not agree on one, such a layer is refused.
     """
     inside = list(layer.walk()) if layer.graph else []
-    said = {each.settings.get("dim_ordering") for each in inside} - {None}
-    for each in inside:
+    orderings = {member.settings.get("dim_ordering") for member in inside} - {None}
+    for member in inside:
         if (
-            not _ORDERED.fullmatch(each.class_name)
-            or each.settings.keys() & {"dim_ordering", "data_format"}
-            or each.is_replaced
+            not _ORDERED.fullmatch(member.class_name)
+            or member.settings.keys() & {"dim_ordering", "data_format"}
+            or member.is_replaced
         ):
             continue
-        if len(said) != 1:
-            yield refusal(f"Its layer {each.name!r} does not say where the channels are.")
+        if len(orderings) != 1:
+            yield refusal(f"Its layer {member.name!r} does not say where the channels are.")
             continue
-        (each.settings["dim_ordering"],) = said
-        if said == {"th"}:
+        (member.settings["dim_ordering"],) = orderings
+        if orderings == {"th"}:
             yield Note("Padding, cropping and upsampling had the channels first.", "silent")
 
 

@@ -19,7 +19,11 @@ _GATE_ORDER = "ifcozrh"
 
 
 def with_gates_joined(weights: list[OwnedWeight]) -> list[OwnedWeight]:
-    """Keras 1 has an array for each gate, in another order than they are used in."""
+    """The weights under today's roles, with the arrays of a recurrent layer's gates joined.
+
+    Keras 1 has an array for each gate, in another order than they are used in. An LSTM's `W_i`,
+    `W_c`, `W_f` and `W_o` become one `kernel`, in the order i, f, c, o.
+    """
     groups: dict[tuple[str, str], list[OwnedWeight]] = {}
     for weight in weights:
         role = str(weight.role)
@@ -37,12 +41,18 @@ def with_gates_joined(weights: list[OwnedWeight]) -> list[OwnedWeight]:
 def with_keras3_axes(
     kernel: OwnedWeight, bias: OwnedWeight | None, kind: str, options: Mapping[str, Any]
 ) -> OwnedWeight:
-    """Keras 1 has a spare axis in one dimension, and puts filters first under Theano's ordering."""
+    """A Keras 1 convolution's kernel in Keras 3's shape: (*window, inputs, filters).
+
+    Keras 1 gives a Conv1D's kernel a spare axis, and puts the filters first under Theano's
+    ordering. Raises if the result does not fit the bias.
+    """
     rank, shape = len(kernel.shape), kernel.shape
     axes = tuple(range(rank))
-    if kind == "Conv1D" and rank == 4 and bias and bias.shape != shape[-1:] == (1,):
-        axes, shape = (2, 1, 0, 3), shape[2::-1]  # As Keras 1.0 has it.
-    elif kind == "Conv1D" and rank == 4 and shape[1] == 1:
+    has_spare_axis = kind == "Conv1D" and rank == 4
+    if has_spare_axis and shape[-1] == 1 and bias and bias.shape != (1,):
+        # Keras 1.0 has (filters, inputs, window, 1).
+        axes, shape = (2, 1, 0, 3), shape[2::-1]
+    elif has_spare_axis and shape[1] == 1:  # Later ones have (window, 1, inputs, filters).
         shape = (shape[0], *shape[2:])
     elif options.get("data_format") == "channels_first":
         axes = (*axes[2:], 1, 0)

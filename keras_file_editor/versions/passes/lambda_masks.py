@@ -7,6 +7,7 @@ pass then translates the function with it.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from ...model.graph import Component, Value, map_nested
 from ...model.mask_rules import Rules, makes_a_mask
@@ -20,16 +21,16 @@ from ..masks.tracing import Trace
 
 
 def _give_masks(layers: list[Component], migration: Migration) -> None:
-    """Work out the mask that the writer had for each of these Lambdas, and pass it to their
-    calls.
-    """
+    """Pass each call of these Lambdas, as `mask`, the mask that its input had under the writer."""
     rules = Rules.of(Reader(migration.source.version or migration.target))
     trace = Trace(migration.model, migration, rules, rules, mends=False)
     trace.run()
+
+    def writers_mask(item: Any) -> Any:
+        return trace.at(item).writer if isinstance(item, Value) else item
+
     for call in (call for layer in layers for call in layer.calls):
-        masks = map_nested(
-            lambda item: trace.at(item).writer if isinstance(item, Value) else item, call.args[0]
-        )
+        masks = map_nested(writers_mask, call.args[0])
         if call.kwargs.get("mask") is None:
             call.kwargs["mask"] = trace.tensors.written(masks)
 
@@ -42,13 +43,13 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
     for layer in lambdas:
         if layer.settings.get("mask") is not None:
             yield refusal(f"Its Lambda {layer.name!r} makes a mask with a function of its own.")
-    readers = [layer for layer in lambdas if uses_its_mask(layer)]
-    if not readers:
+    mask_users = [layer for layer in lambdas if uses_its_mask(layer)]
+    if not mask_users:
         return
     why_not = None
-    if all(layer in model.layers for layer in readers):
+    if all(layer in model.layers for layer in mask_users):
         try:
-            _give_masks(readers, migration)
+            _give_masks(mask_users, migration)
         except (UnsupportedError, UnbuildableError) as error:
             why_not = error.reason.removesuffix(".")
         except DifferenceError as error:
@@ -56,7 +57,9 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
     else:
         why_not = "it lies inside another layer or model"
     if why_not:
-        yield refusal(f"Its Lambda {readers[0].name!r} reads the mask of its input, and {why_not}.")
+        yield refusal(
+            f"Its Lambda {mask_users[0].name!r} reads the mask of its input, and {why_not}."
+        )
     else:
         yield Note("A Lambda reads the mask of its input, so that mask is written out.")
 

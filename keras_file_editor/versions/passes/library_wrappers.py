@@ -31,20 +31,25 @@ Weights = list[OwnedWeight]
 
 
 def has_dropped_ranges(migration: Migration) -> bool:
+    """Whether this pass has taken off a quantization wrapper, whose ranges are then dropped."""
     changes = (change for change in migration.changes if change.rule == PASS.name)
     return any(change.effect == "left out" for change in changes)
 
 
 def _without_ranges(weights: Weights) -> Weights:
+    """A quantized layer's weights, without its wrapper's ranges and step count."""
     return [
-        w
-        for w in weights
-        if w.role != "optimizer_step" and str(w.role)[-4:] not in ("_min", "_max")
+        weight
+        for weight in weights
+        if weight.role != "optimizer_step" and not str(weight.role).endswith(("_min", "_max"))
     ]
 
 
 def _masked(weights: Weights) -> Weights:
-    """The masks come in the order of the kernels that they prune."""
+    """A pruned layer's weights, with each kernel multiplied by its pruning mask.
+
+    The masks come in the order of the kernels that they prune.
+    """
     masks = [weight for weight in weights if weight.role == "mask"]
     kept = []
     for weight in (w for w in weights if w.role not in ("mask", "threshold", "pruning_step")):
@@ -57,11 +62,16 @@ def _masked(weights: Weights) -> Weights:
 
 
 def _clustered(weights: Weights) -> Weights:
-    prefix = "cluster_centroids_"
-    roles = [(str(weight.role), weight) for weight in weights]
-    centroids = {role.removeprefix(prefix): w for role, w in roles if role.startswith(prefix)}
-    kept = [w for role, w in roles if not role.startswith((prefix, "pulling_indices_"))]
-    if any([weight.role for weight in kept].count(role) != 1 for role in centroids):
+    """A clustered layer's weights, with each value replaced by its nearest centroid."""
+    centroids, kept = {}, []
+    for weight in weights:
+        role = str(weight.role)
+        if role.startswith("cluster_centroids_"):
+            centroids[role.removeprefix("cluster_centroids_")] = weight
+        elif not role.startswith("pulling_indices_"):
+            kept.append(weight)
+    kept_roles = [weight.role for weight in kept]
+    if any(kept_roles.count(role) != 1 for role in centroids):
         raise RepairError("it is not clear which weights of a layer its cluster centroids are for.")
     return [
         w.rewritten(recipes.Nearest, centroids[w.role]) if w.role in centroids else w for w in kept
@@ -69,8 +79,10 @@ def _clustered(weights: Weights) -> Weights:
 
 
 def _normalized(weights: Weights) -> Weights:
-    """The file has `g`, then `v`, then the layer's other weights, and then what served to
-    initialize them. The kernel is `g * v / norm(v)`, over all axes but the last.
+    """The weights of the layer in a WeightNormalization, with its kernel worked out.
+
+    The file has `g`, then `v`, then the layer's other weights, and then what served to initialize
+    them. The kernel is `g * v / norm(v)`, over all axes but the last.
     """
     end = [weight.role for weight in weights].index("initialized")
     if not np.asarray(weights[end].tensor):
@@ -109,8 +121,11 @@ def unwrapped_weights(layer: Component, weights: Weights) -> Weights:
     return _WEIGHT_RULES[wrapper](weights) if wrapper else weights
 
 
-def _plain_activation(layer: Component) -> None:
-    """Quantization puts a wrapper around an activation, or a placeholder where one was moved."""
+def _unwrap_activation(layer: Component) -> None:
+    """Give a quantized layer its plain activation back.
+
+    Quantization puts a wrapper around an activation, or a placeholder where one was moved.
+    """
     activation = layer.settings.get("activation")
     if isinstance(activation, Component) and activation.class_name == "QuantizeAwareActivation":
         activation = layer.settings["activation"] = activation.settings["activation"]
@@ -119,6 +134,7 @@ def _plain_activation(layer: Component) -> None:
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Replace a wrapper by the layer inside it, and record the wrapper for `unwrapped_weights`."""
     wrapper, settings = layer.class_name, layer.settings
     if _OWN_SETTINGS.get(wrapper) not in settings or migration.source.layout is not Layout.FLAT:
         return
@@ -132,10 +148,9 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     inner.settings |= {
         key: settings[key] for key in ("name", "batch_input_shape") if key in settings
     }
-    inner.settings["trainable"] = settings.get("trainable", True) and inner.settings.get(
-        "trainable", True
-    )
-    _plain_activation(inner)
+    wrapper_trains = settings.get("trainable", True)
+    inner.settings["trainable"] = wrapper_trains and inner.settings.get("trainable", True)
+    _unwrap_activation(inner)
     layer.replace_with(inner)
     layer.fields[WAS_WRAPPED] = wrapper
     migration.saved_classes[layer] = inner.class_name

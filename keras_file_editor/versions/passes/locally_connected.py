@@ -26,6 +26,7 @@ _FOR_TRAINING = ("kernel_regularizer", "bias_regularizer", "kernel_constraint", 
 
 
 def _compute(settings: dict[str, Any], rank: int, x: Any) -> Any:
+    """Compute a locally connected layer on the symbolic `x`, as an EinsumDense on its windows."""
     keras = import_keras()
     sizes, strides = (per_axis(settings[key], rank) for key in ("kernel_size", "strides"))
     windows = keras.ops.concatenate(window_entries(x, sizes, strides, [1] * rank), -1)
@@ -43,12 +44,19 @@ def _compute(settings: dict[str, Any], rank: int, x: Any) -> Any:
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    """The other two implementations, and channels first, store their kernels in other layouts."""
+    """Note how Keras operations can compute the layer, for the `functions` pass to put in.
+
+    Only the usual form is known. The other two implementations, and channels first, store their
+    kernels in other layouts.
+    """
     settings, activation = layer.settings, layer.settings.get("activation") or "linear"
     if layer.class_name not in _RANKS or layer.class_name in migration.custom:
         return
-    is_usual = settings.get("implementation", 1) == 1 and settings.get("padding") == "valid"
-    is_usual = is_usual and settings.get("data_format") != "channels_first"
+    is_usual = (
+        settings.get("implementation", 1) == 1
+        and settings.get("padding") == "valid"
+        and settings.get("data_format") != "channels_first"
+    )
     means_the_same = isinstance(activation, str) and built_ins.has_activation(activation)
     if is_usual and means_the_same and "hard_" not in activation and not migration.source.is_theano:
         migration.functions[layer] = functools.partial(_compute, settings, _RANKS[layer.class_name])
@@ -56,7 +64,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _move_weights(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Once the layer is a nested model, the EinsumDense in that takes over its weights."""
+    """Move the layer's weights to the EinsumDense in the nested model that has replaced it."""
     if migration.saved_classes.get(layer) in _RANKS and layer.graph:
         (dense,) = [each for each in layer.layers if each.class_name == "EinsumDense"]
         weights, layer.objects = layer.weights(), {}

@@ -25,8 +25,10 @@ def _trace(migration: Migration, *, mends: bool) -> Trace:
 
 def _has_masks(migration: Migration) -> bool:
     return migration.model.graph is not None and any(
-        makes_a_mask(each) or attends_with_a_mask(each) or may_make_a_mask(each, migration.custom)
-        for each in migration.model.walk()
+        makes_a_mask(layer)
+        or attends_with_a_mask(layer)
+        or may_make_a_mask(layer, migration.custom)
+        for layer in migration.model.walk()
     )
 
 
@@ -57,9 +59,7 @@ def _outputs_that_lose_their_mask(trace: Trace) -> list[str]:
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    """If the reader would give any layer another mask than the writer did, write the writer's into
-    the graph.
-    """
+    """Write the writer's masks into the graph, if the reader would give any layer another mask."""
     if layer is not migration.model or migration.has_refused:
         return
     differs = f"{migration.reader} passes masks on in another way"

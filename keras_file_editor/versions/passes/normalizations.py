@@ -22,6 +22,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Give an older reader a Normalization that it can broadcast, or a spelled-out unit norm."""
     is_for_keras_2 = migration.reader.is_before(3)
     if is_keras_own(layer, migration, "Normalization") and not is_for_keras_2:
         given = [layer.settings.get(key) for key in ("mean", "variance")]

@@ -55,7 +55,10 @@ _NEW_IN_KERAS_3 = re.compile(
 
 
 def why_it_is_the_authors(component: Component, migration: Migration) -> str | None:
-    """What gives a layer, a loss or a constraint away. None if it is Keras's, or is supplied."""
+    """The evidence that a layer, loss or constraint with a built-in's name is the author's own.
+
+    Returns None if it is Keras's, or if the user supplies it.
+    """
     writer, name = migration.source, component.class_name
     if not migration.crosses(component, 3) or writer.is_before(2) or writer.is_from_javascript:
         return None
@@ -69,7 +72,10 @@ def why_it_is_the_authors(component: Component, migration: Migration) -> str | N
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Only a layer is refused. A loss or a constraint changes no prediction, and is left out."""
+    """Refuse a layer of the author's own that has the name of a built-in one.
+
+    A loss or a constraint changes no prediction, so other passes leave those out.
+    """
     if built_ins.module_of(layer.class_name) != "keras.layers" or layer.implied_by:
         return
     # A script that writes configs by itself leaves out what is at its default, `trainable` too.

@@ -43,7 +43,10 @@ _LOSSES_AND_METRICS_OF_KERAS_2 = """
 
 
 def _name_of(function: Any) -> str | None:
-    """None for anything but a function that is saved by its name, and not as one of Keras's."""
+    """The name of a function that is saved by its name alone, and not as one of Keras's.
+
+    Returns None for anything else.
+    """
     if isinstance(function, dict) and function.get("class_name") == "function":
         function = function.get("config") if function.get("module") == "builtins" else None
     return function if isinstance(function, str) else None
@@ -63,9 +66,7 @@ def _was_built_in(activation: Any, writer: Provenance) -> bool:
 
 
 def _activations(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Refuse an activation of the author's that has a built-in's name, unless the user
-    supplies it.
-    """
+    """Refuse an activation of the author's that has a built-in's name, unless it is supplied."""
     for key in ("activation", "recurrent_activation"):
         name, writer = _name_of(layer.settings.get(key)), migration.source
         if name is None or layer.is_replaced or _was_built_in(layer.settings[key], writer):
@@ -110,33 +111,35 @@ def _without_own_metrics(metrics: Any, migration: Migration) -> Any:
     if _name_of(metrics) is not None:
         return [] if _own_names(metrics, migration) else metrics
     if isinstance(metrics, list):
-        kept = (each for each in metrics if not (_name_of(each) and _own_names(each, migration)))
-        return [_without_own_metrics(each, migration) for each in kept]
+        kept = (
+            metric for metric in metrics if not (_name_of(metric) and _own_names(metric, migration))
+        )
+        return [_without_own_metrics(metric, migration) for metric in kept]
     if isinstance(metrics, dict) and "class_name" not in metrics:
-        return {output: _without_own_metrics(each, migration) for output, each in metrics.items()}
+        return {
+            output: _without_own_metrics(metric, migration) for output, metric in metrics.items()
+        }
     return metrics
 
 
 def _losses_and_metrics(model: Component, migration: Migration) -> Iterator[Note]:
-    """Take the author's own loss and metrics out of the compile settings, unless the user supplies
-    them.
-    """
+    """Take the author's own loss and metrics out of the compile settings, unless supplied."""
     compiled = model.fields.get("compile_config")
     if not isinstance(compiled, dict) or not migration.crosses(model, 3):
         return
-    if own := _own_names(compiled.get("loss"), migration):
+    if missing := _own_names(compiled.get("loss"), migration):
         compiled.update(loss=None, loss_weights=None)
         yield Note(
-            f"The loss is left out, because the file has only the name of {own[0]!r}. To train "
+            f"The loss is left out, because the file has only the name of {missing[0]!r}. To train "
             "on, call `model.compile(model.optimizer, loss)` with your function.",
             "left out",
         )
     for key in ("metrics", "weighted_metrics"):
-        if own := _own_names(compiled.get(key), migration):
+        if missing := _own_names(compiled.get(key), migration):
             compiled[key] = _without_own_metrics(compiled[key], migration) or None
             yield Note(
                 f"The file has only the names of these metrics, so they are left out: "
-                f"{', '.join(map(repr, dict.fromkeys(own)))}.",
+                f"{', '.join(map(repr, dict.fromkeys(missing)))}.",
                 "left out",
             )
 

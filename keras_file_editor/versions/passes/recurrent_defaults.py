@@ -28,26 +28,27 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _had_hard_gates(saved: Checkpoint, kind: str) -> bool:
-    """Whether the file's layers of this class used hard_sigmoid: by its config, or else by its
-    Keras's default.
+    """Whether the gates of the file's layers of this class used hard_sigmoid.
+
+    The file's config says so, or without one the default of the Keras that wrote it.
     """
     if saved.architecture is None:
-        if any("cudnn" in (n.name or "").replace("_", "") for _, n in saved.root.walk()):
+        if any("cudnn" in (node.name or "").replace("_", "") for _, node in saved.root.walk()):
             return False
         return "ConvLSTM" in kind or saved.provenance.is_before(2, 3)
     return any(
-        "hard_sigmoid" in map(each.settings.get, ("recurrent_activation", "inner_activation"))
-        for each in saved.architecture.walk()
-        if each.class_name.startswith(kind.removesuffix("Cell"))
+        "hard_sigmoid" in map(layer.settings.get, ("recurrent_activation", "inner_activation"))
+        for layer in saved.architecture.walk()
+        if layer.class_name.startswith(kind.removesuffix("Cell"))
     )
 
 
 def _judge(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
-    """Warn where the model's gates use sigmoid, and the saved weights were trained with
-    hard_sigmoid.
-    """
+    """Warn where the model's gates use sigmoid, and the weights were trained with hard_sigmoid."""
+    if not saved.provenance.is_before(3):
+        return
     first_of_kind: dict[str, str] = {}
-    for path, kind, layer in built_in_layers(model) if saved.provenance.is_before(3) else ():
+    for path, kind, layer in built_in_layers(model):
         if layer.options.get("recurrent_activation") == "sigmoid":
             first_of_kind.setdefault(kind, path)
     for kind, path in first_of_kind.items():

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...model.graph import Component
+from ...model.provenance import Reader
 from ...runtime import built_ins
 from .. import readers
 from ..interface import Migration, Note, Pass, inexpressible, refusal
@@ -50,9 +51,7 @@ _FOR_TRAINING = ("_initializer", "_regularizer", "_constraint")
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Drop a known argument that the installed Keras lacks if its value does nothing, and refuse it
-    otherwise.
-    """
+    """Drop each known argument that the installed Keras lacks, or refuse it if it has an effect."""
     accepted = migration.accepted(layer)
     if accepted is None:
         if migration.crosses(layer, 3) and not layer.graph:
@@ -85,26 +84,39 @@ def _does_nothing(layer: Component, key: str) -> bool:
     return neutral is _ANY or value in neutral
 
 
+def _fit_to_reader(part: Component, key: str, reader: Reader) -> bool:
+    """Change an initializer, regularizer or constraint into the form that the reader takes.
+
+    `key` is the layer's setting that has it. Returns False if the reader cannot use it.
+    """
+    if reader.is_javascript and part.class_name in ("L1", "L2"):
+        part.class_name, part.settings = "L1L2", {"l1": 0.0, "l2": 0.0, **part.settings}
+    accepted = readers.arguments_of(reader, part)
+    if not accepted:
+        return False
+    if reader.is_javascript:
+        is_simple = all(isinstance(value, int | float | None) for value in part.settings.values())
+        # TensorFlow.js would apply a constraint to the weights as it loads them.
+        if not is_simple or key.endswith("_constraint"):
+            return False
+    extra = part.settings.keys() - accepted
+    if not all(_does_nothing(part, argument) for argument in extra):
+        return False
+    part.settings = {k: v for k, v in part.settings.items() if k not in extra}
+    return True
+
+
 def _for_training(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Initializers, regularizers and constraints. One that the reader lacks can be left out."""
+    """Leave out the layer's initializers, regularizers and constraints that the reader lacks."""
     reader = migration.reader
-    takes = readers.arguments_of(reader, layer) or ()
-    for key in [k for k in layer.settings if k.endswith(_FOR_TRAINING)]:
+    accepted = readers.arguments_of(reader, layer) or ()
+    for key in [key for key in layer.settings if key.endswith(_FOR_TRAINING)]:
         part = layer.settings[key]
-        if isinstance(part, Component):
-            if reader.is_javascript and part.class_name in ("L1", "L2"):
-                part.class_name, part.settings = "L1L2", {"l1": 0.0, "l2": 0.0, **part.settings}
-            accepted = readers.arguments_of(reader, part)
-            extra = part.settings.keys() - (accepted or ())
-            is_simple = all(isinstance(v, int | float | None) for v in part.settings.values())
-            # TensorFlow.js would apply a constraint to the weights as it loads them.
-            suits_javascript = is_simple and not key.endswith("_constraint")
-            is_usable = key in takes and accepted and (suits_javascript or not reader.is_javascript)
-            if is_usable and all(_does_nothing(part, each) for each in extra):
-                part.settings = {k: v for k, v in part.settings.items() if k not in extra}
+        if key in accepted:
+            if isinstance(part, Component) and _fit_to_reader(part, key, reader):
                 continue
-        elif isinstance(part, str) and key in takes and key.endswith("_initializer"):
-            continue
+            if isinstance(part, str) and key.endswith("_initializer"):
+                continue
         del layer.settings[key]
         if part is not None and not key.endswith("initializer"):  # The weights are all there.
             yield Note(f"a {key} that {reader} cannot use", "left out")

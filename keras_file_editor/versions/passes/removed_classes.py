@@ -50,14 +50,14 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _stand_in(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Replace a layer that predicts as a simpler one does."""
+    """Replace a layer that the reader lacks by a simpler one, where that predicts the same."""
     kind, reader = layer.class_name, migration.reader
     kept: dict[str, Any] = {key: layer.settings.get(key) for key in ("name", "dtype")}
     # Keras 2 lists SpectralNormalization's weights in its own way, and its random layers differ.
-    is_usable = readers.arguments_of(reader, layer) is not None and not (
-        reader.is_before(3) and kind.startswith(("Random", "Spectral"))
-    )
-    is_layer = (readers.name_of(layer) or "").startswith("layers.")  # RandomUniform is none.
+    differs_in_keras_2 = reader.is_before(3) and kind.startswith(("Random", "Spectral"))
+    is_usable = readers.arguments_of(reader, layer) is not None and not differs_in_keras_2
+    # RandomUniform, for one, is an initializer.
+    is_layer = (readers.name_of(layer) or "").startswith("layers.")
     if is_usable or not is_layer or not layer.is_built_in:
         return
     outside_training = layer_facts.of(kind).outside_training
@@ -78,18 +78,20 @@ def _stand_in(layer: Component, migration: Migration) -> Iterator[Note]:
 def _custom_class(layer: Component, migration: Migration) -> Iterator[Note]:
     """Refuse the custom classes and functions in a model, which another reader will not have."""
     for member in layer.layers:
-        for each, _, _ in placed_layers(member).values() if not member.graph else ():
-            function = each.settings.get("function") if each.class_name == "Lambda" else None
+        if member.graph:  # A nested model gets its own turn.
+            continue
+        for part, _, _ in placed_layers(member).values():
+            function = part.settings.get("function") if part.class_name == "Lambda" else None
             if isinstance(function, dict):
                 is_stock = str(function.get("module")).startswith("keras.")
                 if not is_stock or migration.reader.is_before(3):
                     yield inexpressible(
-                        f"Its layer {each.name!r} calls the function {function.get('config')}, "
+                        f"Its layer {part.name!r} calls the function {function.get('config')}, "
                         f"which {migration.reader} lacks."
                     )
-            elif not each.is_built_in:
+            elif not part.is_built_in:
                 yield inexpressible(
-                    f"Its layer {each.name!r} is of the custom class {each.class_name}."
+                    f"Its layer {part.name!r} is of the custom class {part.class_name}."
                 )
 
 

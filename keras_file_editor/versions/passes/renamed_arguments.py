@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from ...model.graph import TF_OP_LAYERS, Component
 from ...ops.saved_calls import as_json, python_value
@@ -25,34 +26,43 @@ _ACTIVATION_ALIASES = {
 }
 
 
+def _is_built_in_function(value: Any) -> bool:
+    """Whether a setting is one of Keras's own functions, saved as a dict with its module."""
+    if not isinstance(value, dict) or value.get("class_name") != "function":
+        return False
+    is_the_users = value.get("registered_name") == value.get("config")
+    library = str(value.get("module")).split(".")[0]
+    return not is_the_users and library in ("builtins", "keras", "tensorflow")
+
+
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Give a layer's arguments and activations today's names, and mark the user's functions as
-    theirs.
-    """
+    """Give a layer's arguments and activations today's names, and mark the user's functions."""
     old, new = _RENAMES.get(layer.class_name, ("", ""))
     if old in layer.settings:
         layer.settings[new] = layer.settings.pop(old)
     for key in ("activation", "recurrent_activation"):
-        value = layer.settings.get(key)
-        if (
-            isinstance(value, dict)
-            and value.get("class_name") == "function"
-            and value.get("registered_name") != value.get("config")  # That is the user's own.
-            and migration.crosses(layer, 3)
-        ):
-            is_keras = str(value.get("module")).split(".")[0] in ("builtins", "keras", "tensorflow")
-            value = layer.settings[key] = value["config"] if is_keras else value
-        if isinstance(value, str) and value in migration.custom:
-            layer.settings[key] = function_named(value)
-        elif isinstance(value, str) and value in _ACTIVATION_ALIASES:
-            layer.settings[key] = _ACTIVATION_ALIASES[value]
-            yield Note(f"The activation {value} is {layer.settings[key]} now.")
+        if _is_built_in_function(layer.settings.get(key)) and migration.crosses(layer, 3):
+            layer.settings[key] = layer.settings[key]["config"]
+        name = layer.settings.get(key)
+        if not isinstance(name, str):
+            continue
+        if name in migration.custom:
+            layer.settings[key] = function_named(name)
+        elif name in _ACTIVATION_ALIASES:
+            layer.settings[key] = _ACTIVATION_ALIASES[name]
+            yield Note(f"The activation {name} is {layer.settings[key]} now.")
     yield from _text_functions(layer, migration)
 
 
 def _text_functions(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Keras 2 saved a function for `standardize` or `split` by its name, like a built-in mode."""
-    for key, modes in _TEXT_MODES.items() if layer.class_name == "TextVectorization" else ():
+    """Mark a TextVectorization's own `standardize` or `split` as a function of the user's.
+
+    Keras 2 saved such a function by its name, like a built-in mode. It is refused unless it is
+    supplied.
+    """
+    if layer.class_name != "TextVectorization":
+        return
+    for key, modes in _TEXT_MODES.items():
         name = layer.settings.get(key)
         if not isinstance(name, str) or name in modes:
             continue

@@ -12,6 +12,8 @@ from .. import readers
 from ..interface import Migration, Note, Pass
 
 _RENAMED_CLASSES = {"OrthogonalInitializer": "Orthogonal"}
+_KERAS_PACKAGES = ("keras", "tf_keras", "tensorflow")
+_UNCHANGED_MODULES = ("keras.losses", "keras.metrics", "keras.initializers", "keras")
 _BATCH_NORMALIZATIONS = ("BatchNormalizationV1", "BatchNormalizationV2", "SyncBatchNormalization")
 
 
@@ -23,11 +25,40 @@ def _batch_normalization(layer: Component, migration: Migration) -> Iterator[Not
 
 
 def _is_newer_than_the_file(layer: Component, name: str, migration: Migration) -> bool:
-    """A class that only Keras 3 has, such as `losses.Dice`, is the user's own in a Keras 2 file."""
+    """Whether a Keras 2 file names, without a module, a class that only Keras 3 has.
+
+    Such a class, like `losses.Dice`, is the user's own.
+    """
     if "module" in layer.fields or not migration.crosses(layer, 3):
         return False
     is_recorded = name.startswith(("layers.", "losses.", "metrics."))
     return is_recorded and readers.arguments(Reader((2, 15)), name) is None
+
+
+def _current_class(layer: Component, migration: Migration) -> tuple[str, str] | None:
+    """The component's (class name, module) in the installed Keras. None if it needs no change.
+
+    The module is empty for a class that is not Keras's.
+    """
+    old = layer.class_name
+    if layer.graph and old in layer_facts.MODELS:
+        if old == "Sequential":
+            return "Sequential", "keras"
+        return "Functional", "keras.src.models.functional"
+    # Legacy files name no module. Treat that as a submodule of Keras.
+    saved_module = layer.fields.get("module", "keras.")
+    if not isinstance(saved_module, str) or saved_module.split(".")[0] not in _KERAS_PACKAGES:
+        return None
+    if saved_module.startswith("keras.src.ops"):
+        return None
+    is_optimizer = "learning_rate" in layer.settings
+    new = _RENAMED_CLASSES.get(old, old.removeprefix("Custom>") if is_optimizer else old)
+    if new == old and saved_module in _UNCHANGED_MODULES:
+        return None
+    module = built_ins.module_of(new) or ""
+    if _is_newer_than_the_file(layer, f"{module.removeprefix('keras.')}.{new}", migration):
+        return new, ""
+    return new, module
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
@@ -39,46 +70,21 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     old = layer.class_name
     if old in migration.custom:
         return
-    if layer.graph and old in layer_facts.MODELS:
-        new, module = (
-            ("Sequential", "keras")
-            if old == "Sequential"
-            else ("Functional", "keras.src.models.functional")
-        )
-    else:
-        new = _RENAMED_CLASSES.get(
-            old, old.removeprefix("Custom>") if "learning_rate" in layer.settings else old
-        )
-        # With the dot, a missing module counts as Keras's, and yet is not `keras` itself.
-        saved_module = layer.fields.get("module", "keras.")
-        is_keras = isinstance(saved_module, str) and saved_module.split(".")[0] in (
-            "keras",
-            "tf_keras",
-            "tensorflow",
-        )
-        if not is_keras or str(saved_module).startswith("keras.src.ops"):
-            return
-        module = built_ins.module_of(new) or ""
-        if _is_newer_than_the_file(layer, f"{module.removeprefix('keras.')}.{new}", migration):
-            module = ""
-        if new == old and saved_module in (
-            "keras.losses",
-            "keras.metrics",
-            "keras.initializers",
-            "keras",
-        ):
-            return
+    current = _current_class(layer, migration)
+    if current is None:
+        return
+    new, module = current
     if not module:
         if "module" not in layer.fields:
             layer.fields.update(module=None, registered_name=old)
         return
-    had_module = layer.fields.get("module", module)
+    old_module = layer.fields.get("module", module)
     layer.class_name = new
     layer.fields.update(module=module, registered_name=new if new == "Functional" else None)
     if new != old and old != "Model":
         yield Note(f"The class {old} is {new} now.")
-    elif had_module != module:
-        yield Note(f"{new} has moved from {had_module} to {module}.")
+    elif old_module != module:
+        yield Note(f"{new} has moved from {old_module} to {module}.")
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
@@ -92,7 +98,8 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
         if layer.graph and layer.graph.is_sequential:
             shape = layer.layers[0].settings.get("batch_shape")
             layer.fields["build_config"] = {"input_shape": shape}
-            kept += ["build_config"] if layer is migration.model else []
+            if layer is migration.model:
+                kept.append("build_config")
     layer.fields = {key: layer.fields[key] for key in kept if key in layer.fields}
     return iter(())
 

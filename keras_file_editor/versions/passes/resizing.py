@@ -28,7 +28,11 @@ INTERPOLATIONS = ("bilinear", "nearest", "bicubic", "lanczos3", "lanczos5")  # O
 
 
 def may_get_whole_numbers(layer: Component, *, if_unsure: bool = True) -> bool:
-    """It goes by the config alone, as far back as a layer that is known to give floats."""
+    """Whether the layer's input may have an integer dtype. `if_unsure` is for where nothing shows.
+
+    It goes by the config alone. It follows each input back to a model's input or a cast, or to a
+    layer that is known to give floats: a Rescaling, or one with weights.
+    """
     seen, pending = set(), [value for call in layer.calls for value in call.inputs]
     is_unsure = not pending
     while pending:
@@ -53,9 +57,7 @@ def _interpolates(layer: Component) -> bool:
 
 
 def _with_a_cast(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Put a cast to floats before a Resizing that may get whole numbers, as Keras 2 gave floats for
-    those.
-    """
+    """Put a cast to floats before a Resizing that may get whole numbers: Keras 2 gave floats."""
     is_built_in = layer.class_name == "Resizing" and layer.class_name not in migration.custom
     if is_built_in and may_get_whole_numbers(layer):
         cast = cast_to_float(name=f"{layer.name}_cast")
@@ -115,7 +117,9 @@ def _crop_for_a_reader(layer: Component, migration: Migration) -> Iterator[Note]
 
 def _judge_crop(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
     """Warn of each RandomCrop in the user's model, if the weights were trained with the old one."""
-    for path, kind, _ in built_in_layers(model) if saved.provenance.is_before(3, 8) else ():
+    if not saved.provenance.is_before(3, 8):
+        return
+    for path, kind, _ in built_in_layers(model):
         if kind == "RandomCrop":
             message = "outside training, RandomCrop changed its input before Keras 3.8."
             fix = "for Keras 2.7 to 3.5, put Resizing(..., crop_to_aspect_ratio=True) there"
@@ -123,7 +127,10 @@ def _judge_crop(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
 
 
 def rounding_warnings(saved: Checkpoint) -> list[Finding]:
-    """No repair is certain for Keras 3.0 to 3.5, whose files do not name their backend."""
+    """A warning for each Resizing of whole numbers in a file from Keras 3.0 to 3.5.
+
+    No repair is certain, because the result went by the backend, which those files do not name.
+    """
     writer, model = saved.provenance, saved.architecture
     if model is None or not writer.is_at_least(3) or not writer.is_before(3, 6):
         return []

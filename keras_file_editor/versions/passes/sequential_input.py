@@ -11,15 +11,13 @@ from ..interface import Migration, Note, Pass
 
 
 def _first_settings(model: Component) -> dict[str, Any]:
-    """Those of the layer that says what the model's input is."""
+    """The settings of the first layer, through any nested models, which describe the input."""
     first = model.layers[0]
     return _first_settings(first) if first.layers else first.settings
 
 
 def _sequential_input(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Give an old Sequential an InputLayer, from the shape that its first layer or its build
-    recorded.
-    """
+    """Give an old Sequential an InputLayer, with the shape from its first layer or its build."""
     if not layer.graph or not layer.graph.is_sequential or not layer.layers:
         return
     if layer.graph.dialect is Dialect.EARLY:
@@ -46,16 +44,17 @@ def _sequential_input(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _is_in_a_graph(layer: Component) -> bool:
-    """Only a Functional model lists its layers with their names, and builds them by its calls."""
+    """Whether the layer is called in a Functional model.
+
+    Only such a model lists its layers with their names, and builds them by its calls.
+    """
     return bool(layer.calls) and "name" in layer.fields
 
 
 def _starts_with_embedding(layer: Component) -> bool:
-    classes = [each.class_name for each in layer.layers[:2]]
-    return bool(layer.graph and layer.graph.is_sequential) and classes == [
-        "InputLayer",
-        "Embedding",
-    ]
+    is_sequential = layer.graph is not None and layer.graph.is_sequential
+    first_classes = [member.class_name for member in layer.layers[:2]]
+    return is_sequential and first_classes == ["InputLayer", "Embedding"]
 
 
 def _has_a_fixed_batch(model: Component) -> bool:
@@ -64,16 +63,15 @@ def _has_a_fixed_batch(model: Component) -> bool:
 
 
 def _sequential_build(layer: Component, migration: Migration) -> Iterator[Note]:
-    """See that Keras 3 builds a Sequential on loading, and that a nested one takes what it is
-    called on.
-    """
+    """See that Keras 3 builds a Sequential on loading, and that a nested one accepts its input."""
     shape = layer.layers[0].settings.get("batch_shape") if layer.layers else None
-    if shape and layer.graph and layer.graph.is_sequential and not _is_in_a_graph(layer):
+    if not shape or not layer.graph:
+        return iter(())
+    if layer.graph.is_sequential and not _is_in_a_graph(layer):
         layer.fields.setdefault("build_config", {"input_shape": shape})
-    elif shape and layer.graph and migration.crosses(layer, 3):
-        # Keras 3 refuses to call a Sequential on a narrower shape than its input's.
-        if None not in shape[1:] and not _has_a_fixed_batch(migration.model):
-            return iter(())
+    elif migration.crosses(layer, 3) and (None in shape[1:] or _has_a_fixed_batch(migration.model)):
+        # Keras 3 refuses to call a Sequential on a narrower shape than its input's. So the model
+        # loses its InputLayer, or becomes a Functional one.
         if _starts_with_embedding(layer):
             layer.graph = Graph.sequential(layer.layers[1:])
         else:
@@ -82,12 +80,18 @@ def _sequential_build(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Keras 2 counts a nested model's calls by whether it has an InputLayer. So each gets one."""
+    """Give each Sequential an InputLayer, also one inside a TimeDistributed.
+
+    Keras 2 counts a nested model's calls by whether it has an InputLayer.
+    """
     rewriter, inner = migration.rewriter, layer.innermost
     if not inner.graph or (inner is layer and not layer.calls and layer is not migration.model):
         return
     given = layer.calls[0].inputs if layer.calls else []
-    rewriter.enter(inner, given if inner is layer else [*map(rewriter.one_step, given[:1])])
+    if inner is layer:
+        rewriter.enter(inner, given)
+    else:
+        rewriter.enter(inner, [rewriter.one_step(value) for value in given[:1]])
     if not inner.graph.is_sequential or inner.graph.input_values[0].layer in inner.layers:
         return
     built_for = (inner.fields.get("build_config") or {}).get("input_shape")

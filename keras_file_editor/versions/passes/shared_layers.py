@@ -15,7 +15,7 @@ from ..interface import Migration, Note, Pass
 
 
 def shared_between_models(model: Component) -> list[Component]:
-    """Every entry that the config has for such layers."""
+    """The layers that several models share, once for each entry that the config has for them."""
     members = [layer for each in model.walk() for layer in each.layers]
     counts = Counter(map(sharing_key, members))
     return [layer for layer in members if sharing_key(layer) and counts[sharing_key(layer)] > 1]

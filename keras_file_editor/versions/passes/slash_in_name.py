@@ -9,9 +9,10 @@ from ..interface import Migration, Note, Pass
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Replace `/` by `_` in the name of a component and of its layers, keeping those distinct."""
     taken = {member.name for member in layer.layers}
-    members = [member for member in layer.layers if "/" in (member.name or "")]
-    for member in members:
+    slashed_members = [member for member in layer.layers if "/" in (member.name or "")]
+    for member in slashed_members:
         name = (member.name or "").replace("/", "_")
         while name in taken:
             name += "_"
@@ -19,7 +20,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         rename_layer(layer, member, name)
     if has_slash := "/" in (layer.name or ""):
         layer.rename((layer.name or "").replace("/", "_"))
-    if members or has_slash:
+    if slashed_members or has_slash:
         yield Note("Keras 3 does not allow `/` in a layer's name; it becomes `_`.")
 
 

@@ -29,43 +29,54 @@ class _Reached(NamedTuple):
 
 
 def _reached(model: Component) -> list[_Reached]:
-    found: list[_Reached] = []
-    latest: list[tuple[Component, Call]] = []
+    """The calls that act in training, and run after a call with `training=True` or `False`."""
+    reached: list[_Reached] = []
+    sources: list[tuple[Component, Call]] = []  # The calls with that argument so far.
 
     def visit(holder: Component) -> None:
         assert holder.graph
         for layer, number in holder.graph.calls_as_keras_runs_them():
             call = layer.calls[number]
             if isinstance(call.kwargs.get("training"), bool):
-                latest.append((layer, call))
-            elif layer.graph and not latest:
+                sources.append((layer, call))
+            elif layer.graph and not sources:
                 visit(layer)
-            elif latest and layer_facts.acts_in_training(layer):
-                found.append(_Reached(layer, call, *latest[-1]))
+            elif sources and layer_facts.acts_in_training(layer):
+                reached.append(_Reached(layer, call, *sources[-1]))
 
     if model.graph:
         visit(model)
-    return found
+    return reached
 
 
 def _names(layers: Iterator[Component]) -> str:
     return text.some_of([*dict.fromkeys(repr(layer.name) for layer in layers)])
 
 
+def _drop_needless_arguments(model: Component) -> list[Component]:
+    """Take `training=` off the calls that spread it and do not need it. Returns their layers.
+
+    Once one is gone, an earlier one may reach the same calls, so this repeats until none is left.
+    """
+    layers: list[Component] = []
+    while True:
+        needless = [r for r in _reached(model) if not layer_facts.acts_in_training(r.source)]
+        if not needless:
+            return layers
+        for reached in needless:
+            reached.source_call.kwargs.pop("training", None)
+            layers.append(reached.source)
+
+
 def contain(model: Component) -> Iterator[str]:
-    """Keep the model's predictions right, and yield a note on what its training loses."""
+    """Change the model's calls so that it predicts right. Yields notes on what training loses."""
     if not _reached(model) or not run.training_argument_spreads():
         return
-    cause, idle = f"Keras {built_ins.version()} {SPREADS}", []
-    while idle_sources := [
-        each for each in _reached(model) if not layer_facts.acts_in_training(each.source)
-    ]:
-        for each in idle_sources:
-            each.source_call.kwargs.pop("training", None)
-            idle.append(each.source)
+    cause = f"Keras {built_ins.version()} {SPREADS}"
+    without_argument = _drop_needless_arguments(model)
     frozen = (
         source
-        for source in idle
+        for source in without_argument
         if any(part.class_name == "BatchNormalization" for part in source.walk())
     )
     if names := _names(frozen):

@@ -19,13 +19,14 @@ from ..interface import Migration, Note, Pass
 def _supplied_name(saved: Any, supplied: Mapping[str, Any]) -> str | None:
     """The name under which the user supplies what the file calls `saved`.
 
-    None if it is the same, or unclear.
+    Returns None if it is supplied under `saved` itself, or if not exactly one object matches.
     """
     if not isinstance(saved, str) or saved in supplied:
         return None
     bare = saved.rpartition(">")[2]
     matches = {name: supplied[name] for name in supplied if name.rpartition(">")[2] == bare}
-    return min(matches) if len({*map(id, matches.values())}) == 1 else None
+    distinct_objects = {id(match) for match in matches.values()}
+    return min(matches) if len(distinct_objects) == 1 else None
 
 
 def _of_class(layer: Component, supplied: Mapping[str, Any]) -> Iterator[Note]:

@@ -19,6 +19,7 @@ _MESSAGE = "Theano mirrored a convolution's window, and Keras 3 does not."
 
 
 def _mirrored(weight: OwnedWeight) -> OwnedWeight:
+    """A kernel reversed along each axis of its window. A bias stays as it is."""
     axes = tuple(range(len(weight.shape)))
     if len(axes) < 3:
         return weight
@@ -26,7 +27,10 @@ def _mirrored(weight: OwnedWeight) -> OwnedWeight:
 
 
 def turned_round(weights: list[OwnedWeight], kind: str) -> list[OwnedWeight]:
-    """A convolution's weights from Theano. `kind` is empty where the class is not known."""
+    """A convolution's weights from Theano, with their windows mirrored if its class needs that.
+
+    `kind` is empty where the class is not known.
+    """
     return [*map(_mirrored, weights)] if not kind or _MIRRORED.fullmatch(kind) else weights
 
 

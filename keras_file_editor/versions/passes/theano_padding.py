@@ -19,18 +19,21 @@ _WINDOWED = re.compile(r"(\w*Conv|ConvLSTM|MaxPooling|AveragePooling)([123])D(Tr
 def _pads_otherwise(kind: str, options: Mapping[str, Any]) -> bool:
     """Whether Theano's "same" put the window elsewhere than Keras 3's does."""
     is_same = options.get("padding") == "same" or "LSTM" in kind  # Its state is always padded.
-    if not is_same or not (found := _WINDOWED.fullmatch(kind)):
+    if not is_same or not (match := _WINDOWED.fullmatch(kind)):
         return False
-    window = options.get("kernel_size") or options.get("pool_size")
-    step = options.get("strides") or options.get("pool_size") or 1
-    sizes, strides = (per_axis(value, int(found[2])) for value in (window, step))
-    if "Pooling" in kind:
-        return found[1] == "AveragePooling" or {*sizes} != {3} or {*strides} != {1}
-    return any(size > 1 and (size % 2 == 0 or step > 1) for size, step in zip(sizes, strides))
+    family, rank = match[1], int(match[2])
+    sizes = per_axis(options.get("kernel_size") or options.get("pool_size"), rank)
+    strides = per_axis(options.get("strides") or options.get("pool_size") or 1, rank)
+    if "Pooling" in kind:  # Only a maximum over 3 with a stride of 1 is the same.
+        return family == "AveragePooling" or set(sizes) != {3} or set(strides) != {1}
+    return any(size > 1 and (size % 2 == 0 or stride > 1) for size, stride in zip(sizes, strides))
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Turn such a convolution into zero padding as Theano made it, and a "valid" convolution."""
+    """Turn a convolution that Theano padded otherwise into that zero padding and a "valid" one.
+
+    Any other layer that it padded otherwise is refused.
+    """
     kind = layer.class_name
     if not migration.source.is_theano or not _pads_otherwise(kind, layer.settings):
         return
@@ -40,19 +43,21 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         yield refusal('Theano padded this window otherwise for "same" than Keras 3 does.')
         return
     sides = [[size // 2, (size - 1) // 2] for size in per_axis(layer.settings["kernel_size"], rank)]
-    place = {"padding": sides[0]} if rank == 1 else {"padding": sides}
+    padding = {"padding": sides[0]} if rank == 1 else {"padding": sides}
     if layer.settings.get("data_format") == "channels_first":
-        place["data_format"] = layer.settings["data_format"]
+        padding["data_format"] = layer.settings["data_format"]
     replace_with_sequential(
         layer,
-        built_in(f"ZeroPadding{rank}D", name=f"{layer.settings['name']}_padding", **place),
+        built_in(f"ZeroPadding{rank}D", name=f"{layer.settings['name']}_padding", **padding),
         built_in(kind, **{**layer.settings, "padding": "valid"}),
     )
     yield Note('Theano padded otherwise for "same", so the padding becomes a layer.', "silent")
 
 
 def _judge(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
-    for path, kind, layer in built_in_layers(model) if saved.provenance.is_theano else ():
+    if not saved.provenance.is_theano:
+        return
+    for path, kind, layer in built_in_layers(model):
         if _pads_otherwise(kind, layer.options):
             fix = "pad half a window in front with a ZeroPadding layer"
             yield caution(model, path, 'Theano padded otherwise for "same".', fix)

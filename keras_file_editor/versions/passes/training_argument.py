@@ -17,23 +17,15 @@ def _is_overridden(version: Version) -> bool:
     return (3,) <= version < (3, 16)
 
 
-def _depends_on_it(layer: Component) -> bool:
-    return any(
-        layer_facts.of(each.class_name).acts_in_training(each.settings) for each in layer.walk()
-    )
-
-
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Take out a `training=True` that the writer ignored, and refuse one that the reader would
-    ignore.
-    """
+    """Drop a `training=` that the writer ignored, and refuse a True that the reader ignores."""
     writer, reader = migration.source.version, migration.reader
     was_overridden = writer is not None and _is_overridden(writer)
     is_overridden = _is_overridden(reader.version) or reader.is_javascript
     if writer is None or was_overridden == is_overridden:
         return
     for call in layer.calls:
-        is_forced = call.kwargs.get("training") is True and _depends_on_it(layer)
+        is_forced = call.kwargs.get("training") is True and layer_facts.acts_in_training(layer)
         if was_overridden:
             call.kwargs.pop("training", None)
         if is_forced and was_overridden:

@@ -22,12 +22,13 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     else:
         # Their weights stay with the model, so that a plan has to ask before it drops them.
         for number, unused in enumerate(layer.graph.drop_unused_layers()):
-            for path, owned in owners.place(unused).items() if unused.owns_data else ():
+            if not unused.owns_data:
+                continue
+            for path, owned in owners.place(unused).items():
                 layer.objects[names.join(UNUSED, f"layer_{number}", path)] = owned
     yield Note(
         f"What `add_loss` and `add_metric` added is left out ({', '.join(map(str, ends))}). "
-        "Predictions "
-        "are the same; to train on, add those terms in your own loss.",
+        "Predictions are the same; to train on, add those terms in your own loss.",
         "left out",
     )
 

@@ -19,8 +19,9 @@ _KINDS = ("initializer", "regularizer", "constraint")
 
 
 def _unknown_name(value: Any, kind: str, migration: Migration) -> str | None:
-    """The name of this initializer, regularizer or constraint, if neither Keras nor the user has
-    it.
+    """The name of an initializer, regularizer or constraint that neither Keras nor the user has.
+
+    Returns None for one that is known.
     """
     if isinstance(value, Component) and value.is_built_in:
         return value.class_name if why_it_is_the_authors(value, migration) else None
