@@ -43,9 +43,27 @@ def _variables(path: str, node: Node) -> list[OwnedWeight]:
 
 
 def _has_keras_3_state(saved: Checkpoint) -> bool:
-    """An edit of an old file's model has already put its optimizer into Keras 3's order."""
+    """Whether the checkpoint's optimizer variables are in Keras 3's order already.
+
+    They are in a file from Keras 3, and also in an old file whose model has been edited.
+    """
     is_edited = saved.provenance.has_old_config
     return is_edited or not (saved.provenance.is_before(3) or saved.provenance.is_read_only)
+
+
+def _keras_3_optimizer(node: Node, variables: list[OwnedWeight]) -> StoredOptimizer | None:
+    """The optimizer that Keras 3 stored at `node`, whose own weights are `variables`.
+
+    A LossScaleOptimizer has the real one as its `inner_optimizer`. Returns None for any other
+    optimizer that has data in an object below it.
+    """
+    inner = node.children.get("inner_optimizer")
+    if inner is None:
+        is_plain = not any(child.holds_data() for child in node.children.values())
+        return StoredOptimizer(node.name, variables) if is_plain else None
+    loss_scale = variables[: len(variables) - len(inner.weights)]
+    inner_variables = _variables("optimizer/inner_optimizer", inner)
+    return StoredOptimizer(inner.name, inner_variables, loss_scale)
 
 
 def _stored_optimizer(
@@ -55,29 +73,25 @@ def _stored_optimizer(
     node = saved.root[owned_slots.PATH]
     variables = _variables(owned_slots.PATH, node)
     if _has_keras_3_state(saved):
-        inner = node.children.get("inner_optimizer")
-        if inner is None:
-            is_plain = not any(child.holds_data() for child in node.children.values())
-            return StoredOptimizer(node.name, variables) if is_plain else None
-        loss_scale = variables[: len(variables) - len(inner.weights)]
-        inner_variables = _variables("optimizer/inner_optimizer", inner)
-        return StoredOptimizer(inner.name, inner_variables, loss_scale)
+        return _keras_3_optimizer(node, variables)
     weights = (weight for owned in objects.values() for weight in owned.weights.values())
     if not all(weight.is_as_saved for weight in weights):
         return None  # The slots of a mirrored kernel, for one, would have to be mirrored too.
     if saved.provenance.is_read_only:
         return tf_checkpoint_layout.stored_optimizer(saved, model, objects)
     old = optimizer_state.optimizer_of(model)
-    converted = old and optimizer_state.in_keras_3_order(variables, old)
-    return StoredOptimizer(old.name, converted) if old and converted else None
+    if old is None:
+        return None
+    reordered = optimizer_state.in_keras_3_order(variables, old)
+    return StoredOptimizer(old.name, reordered) if reordered else None
 
 
 def _attach_optimizer(
     optimizer: StoredOptimizer, saved: Checkpoint, model: Component, objects: Objects
 ) -> None:
-    """Give the weights among `objects` their slots.
+    """Give each weight among `objects` its slots from the optimizer.
 
-    The order of those is worked out on the tree that was trained.
+    Which slot belongs to which weight is worked out on the tree of layers that was trained.
     """
     if has_keras_paths(saved):
         current = current_paths(saved.root)
@@ -104,13 +118,14 @@ def _attach_training_state(saved: Checkpoint, model: Component, objects: Objects
     for path, kind in training_state(saved.root).items():
         node = saved.root[path]
         if path.endswith(".OPTIMIZER_SLOT") or not node.holds_data():
-            continue  # The optimizer's own step speaks for its slots.
+            continue  # The plan's step for the optimizer also covers its slots.
         optimizer = _stored_optimizer(saved, model, objects) if path == owned_slots.PATH else None
         if optimizer:
             _attach_optimizer(optimizer, saved, model, objects)
             if not _has_keras_3_state(saved):
                 steps.append(Step("upgrade", path, path, "its state, in Keras 3's layout"))
         elif kind == "optimizer" and _has_keras_3_state(saved) and has_keras_paths(saved):
+            # Its slots cannot be given to weights, so it is kept whole, as an object of its own.
             for place, owned in owners.objects_of(Node().with_node(path, node)).items():
                 kept = replace(owned, class_name="Optimizer", is_training_state=True)
                 objects[current.get(place, place)] = kept

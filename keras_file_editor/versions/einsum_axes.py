@@ -19,9 +19,14 @@ def starts_with_dots(layer: Component) -> bool:
 
 
 def spell_out(layer: Component, input_shape: Sequence[int | None]) -> Note | None:
-    """Give those axes letters, if their order shows."""
+    """Replace the `...` in the layer's equation by letters, if Keras 3 would misjudge its shape.
+
+    For an input of the shape (None, 5, 7, 8), `...a,ab->...b` becomes `cdea,ab->cdeb`. Returns None
+    if the sizes behind the dots read the same in reverse, because nothing then has to change.
+    """
     equation = layer.settings["equation"]
-    hidden = input_shape[1 : -len(equation.partition(",")[0].removeprefix("..."))]
+    input_letters = equation.partition(",")[0].removeprefix("...")
+    hidden = input_shape[1 : -len(input_letters)]  # The sizes behind the dots, but for the batch.
     if hidden == hidden[::-1]:
         return None
     why = f"Keras 3 misjudges the axes behind the dots of the EinsumDense {layer.name!r}"

@@ -39,16 +39,17 @@ class Note(NamedTuple):
 
 
 def refusal(why: str, inner_layer: str | None = None) -> Note:
+    """A note that the model cannot be upgraded exactly, with what the user can do about it."""
     return Note(f"{why} {_WAY_FORWARD}", "refused", inner_layer)
 
 
 def unbuildable(error: UnbuildableError) -> Note:
-    """Keras could not say which shape a layer gives, and the pass needs that."""
+    """The note for a pass that needs a layer's output shape, which Keras could not work out."""
     return Note(error.reason, "unknown class" if error.cause == "class" else "refused")
 
 
 def inexpressible(why: str) -> Note:
-    """The reader has nothing that computes the same."""
+    """The note for a layer that the reader has no exact counterpart for."""
     return Note(why, "refused")
 
 
@@ -63,7 +64,8 @@ class Change(NamedTuple):
 
 
 class Attached(NamedTuple):
-    """
+    """The outcome of giving a model's layers their weights.
+
     Attributes:
         is_by_order: Whether some layers are known only by the order of their weights.
         steps: What becomes of the optimizer and metric state, as a plan says it.
@@ -118,7 +120,9 @@ class Migration:
 
     @property
     def left_out(self) -> list[str]:
-        return [*dict.fromkeys(c.message for c in self.changes if c.effect == "left out")]
+        """The messages about the parts that only training needs and that are gone, each once."""
+        messages = (change.message for change in self.changes if change.effect == "left out")
+        return list(dict.fromkeys(messages))
 
     def crosses(self, layer: Component, *version: int) -> bool:
         """Whether the layer was written before this version, and is going to it or beyond."""

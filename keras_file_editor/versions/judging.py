@@ -25,49 +25,50 @@ from .passes import (
 
 def judge(saved: Checkpoint, model: LiveModel) -> list[Finding]:
     """Where old weights would predict differently in the user's model, once for each reason."""
-    found: dict[str, Finding] = {}
-    for judge_one in (dict_order.find_reordered, *(each.judge for each in PASSES if each.judge)):
+    judges_of_passes = [version_pass.judge for version_pass in PASSES if version_pass.judge]
+    by_message: dict[str, Finding] = {}
+    for judge_one in (dict_order.find_reordered, *judges_of_passes):
         for finding in judge_one(saved, model):
-            found.setdefault(finding.message, finding)
-    return list(found.values())
+            by_message.setdefault(finding.message, finding)
+    return list(by_message.values())
 
 
 def changed_meanings(saved: Checkpoint, custom: Mapping[str, Any]) -> list[Finding]:
-    """What the installed Keras would load without a word from another release of Keras 3."""
+    """Findings for a file from another Keras 3 release that loads, but predicts differently."""
     if saved.provenance.version in (None, parse_version(built_ins.version())):
         return []
     migration = Migration(model_of(saved), saved.provenance, custom)
     run(WITHIN_KERAS_3, migration)
-    return [
-        *(
-            Finding("changed_meaning", "", change.message, "repair()", change.layer)
-            for change in migration.changes
-            if change.rule != own_functions.ACTIVATIONS.name or change.effect == "refused"
-        ),
-        *changed_masks(saved, saved.architecture),
-        *resizing.rounding_warnings(saved),
+    findings = [
+        Finding("changed_meaning", "", change.message, "repair()", change.layer)
+        for change in migration.changes
+        if change.rule != own_functions.ACTIVATIONS.name or change.effect == "refused"
     ]
+    findings += changed_masks(saved, saved.architecture)
+    findings += resizing.rounding_warnings(saved)
+    return findings
 
 
 def changed_masks(saved: Checkpoint, model: Component | None) -> list[Finding]:
-    """Whether the installed Keras passes this model's masks on as the file's writer did.
+    """A finding for the first layer that would now get another mask than under the file's writer.
 
-    `model` is the file's own, or the user's.
+    The list is empty if there is no such layer. `model` is the file's own, or the user's.
     """
     if model is None or saved.provenance.version is None:
         return []
     try:
-        found = masks.first_difference(Migration(model, saved.provenance, {}))
+        difference = masks.first_difference(Migration(model, saved.provenance, {}))
     except KerasFileError:  # A custom layer hides a shape.
         return []
-    if found is None:
+    if difference is None:
         return []
     writer = f"Keras {saved.provenance.stated_version or 2}"
+    it_is = "it is" if difference.is_certain else "it may be"
     message = (
-        f"{'it is' if found.is_certain else 'it may be'} given another mask than under {writer}, "
+        f"{it_is} given another mask than under {writer}, "
         "which changes the predictions for padded inputs."
     )
-    if found.is_certain and model is saved.architecture:
-        return [Finding("changed_meaning", "", message, "repair()", found.layer.name)]
+    if difference.is_certain and model is saved.architecture:
+        return [Finding("changed_meaning", "", message, "repair()", difference.layer.name)]
     fix = "pass that layer its mask as an argument, and check with verify(inputs=..., expected=...)"
-    return [Finding("unchecked", "", message, fix, found.layer.name)]
+    return [Finding("unchecked", "", message, fix, difference.layer.name)]

@@ -20,7 +20,7 @@ from ..tensors import recipes
 
 
 def adapted_role(roles: Collection[str | None], settings: Mapping[str, Any]) -> str | None:
-    """The weight, such as `kernel`, whose two factors are among these."""
+    """`kernel` or `embeddings`, if `roles` has that weight and both its LoRA factors. Else None."""
     for role in ("kernel", "embeddings"):
         if settings.get("lora_rank") and {role, *factor_roles(role)} <= {*roles}:
             return role
@@ -32,7 +32,7 @@ def factor_roles(role: str) -> tuple[str, str]:
 
 
 def merged(parts: list[recipes.Recipe], settings: Mapping[str, Any]) -> recipes.Recipe:
-    """`parts` are the kernel and its two factors."""
+    """The recipe for `kernel + alpha / rank * (a @ b)`, where `parts` are the kernel, a and b."""
     kernel, first, second = parts
     factor = (settings.get("lora_alpha") or settings["lora_rank"]) / settings["lora_rank"]
     return recipes.LowRankSum(kernel, first, second, factor)
@@ -48,16 +48,19 @@ def has_unmerged_adapters(saved: Checkpoint) -> bool:
 
 
 def merge_adapters(objects: Objects, model: Component) -> None:
-    """Replace each such kernel and its two factors, among `objects`, by their sum."""
+    """In `objects`, replace each kernel and its two LoRA factors by the merged kernel."""
     for path, (layer, _, _) in placed_layers(model).items():
-        held = {w.role: w for w in objects[path].weights.values()} if path in objects else {}
-        if (role := adapted_role(held.keys(), layer.settings)) is None:
+        if path not in objects:
             continue
-        parts = [held.pop(each) for each in (role, *factor_roles(role))]
+        by_role = {weight.role: weight for weight in objects[path].weights.values()}
+        adapted = adapted_role(by_role.keys(), layer.settings)
+        if adapted is None:
+            continue
+        parts = [by_role.pop(role) for role in (adapted, *factor_roles(adapted))]
         tensor = merged([recipes.Value(part.tensor) for part in parts], layer.settings).build({})
         recipe = merged([part.recipe for part in parts], layer.settings)
-        held[role] = OwnedWeight(recipe, tensor, role)
+        by_role[adapted] = OwnedWeight(recipe, tensor, adapted)
         order = layer_facts.configured_roles(layer.class_name, layer.settings)
-        if held.keys() == {*order}:
-            weights = {str(number): held[each] for number, each in enumerate(order)}
+        if by_role.keys() == set(order):
+            weights = {str(number): by_role[role] for number, role in enumerate(order)}
             objects[path] = replace(objects[path], weights=weights)

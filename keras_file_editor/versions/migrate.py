@@ -24,39 +24,38 @@ from .passes import (
 
 
 def with_plain_lists(value: Any) -> Any:
-    """A legacy file marks its tuples, shapes and arrays."""
+    """A copy of a legacy config with its marked tuples, shapes and arrays as plain lists.
+
+    `{"class_name": "__tuple__", "items": [3, 3]}` becomes `[3, 3]`.
+    """
 
     def unmarked(item: Any) -> Any:
-        if (
-            isinstance(item, dict)
-            and item.keys() == {"type", "value"}
-            and item["type"] == "ndarray"
-        ):
+        if not isinstance(item, dict):
+            return item
+        if item.keys() == {"type", "value"} and item["type"] == "ndarray":
             return item["value"]
-        is_marked = isinstance(item, dict) and item.get("class_name") in (
-            "__tuple__",
-            "TensorShape",
-        )
-        return with_plain_lists(item["items"]) if is_marked and "items" in item else item
+        if item.get("class_name") in ("__tuple__", "TensorShape") and "items" in item:
+            return with_plain_lists(item["items"])
+        return item
 
     return map_nested(unmarked, value)
 
 
-def _run(each: Pass, component: Component, migration: Migration) -> list[Change]:
+def _run(rule: Pass, component: Component, migration: Migration) -> list[Change]:
     """Run one pass on one component, if the file is from before the pass's change.
 
-    Returns what it said.
+    Returns the pass's notes, as `Change`s.
     """
-    if each.changed_in and not migration.crosses(component, *each.changed_in):
+    if rule.changed_in and not migration.crosses(component, *rule.changed_in):
         return []
     name = component.name
     try:
-        return [Change(each.name, name, *note) for note in each.rewrite(component, migration)]
+        return [Change(rule.name, name, *note) for note in rule.rewrite(component, migration)]
     except KerasFileError:
         raise
     except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
         raise KerasFileError(
-            f"the rule {each.name} failed on the layer {name!r} ({error!r}). If Keras wrote this "
+            f"the rule {rule.name} failed on the layer {name!r} ({error!r}). If Keras wrote this "
             "config, please report that as a bug in keras-file-editor."
         ) from error
 
@@ -64,11 +63,13 @@ def _run(each: Pass, component: Component, migration: Migration) -> list[Change]
 def run(passes: tuple[Pass, ...], migration: Migration) -> None:
     """Run each pass over the whole model, and add what it says to `migration.changes`."""
     components = list(migration.model.walk())
-    for each in passes:
-        changes = [c for component in components for c in _run(each, component, migration)]
-        migration.changes += dict.fromkeys(changes)
-        # A pass may have added components. One adds an InputLayer without a note.
-        if changes or each is sequential_input.SEQUENTIAL_INPUT:
+    for rule in passes:
+        changes = [
+            change for component in components for change in _run(rule, component, migration)
+        ]
+        migration.changes += dict.fromkeys(changes)  # Without repeats.
+        # A pass may have added components. SEQUENTIAL_INPUT adds an InputLayer without a note.
+        if changes or rule is sequential_input.SEQUENTIAL_INPUT:
             components = list(migration.model.walk())
 
 

@@ -17,18 +17,24 @@ _KERAS1 = re.compile(
 
 
 def of_stored(path: str, stored_name: str, tensor: Tensor, is_keras1: bool) -> OwnedWeight:
-    """Split a name such as `dense/kernel:0`, or Keras 1's `dense_1_W`, into scope and role."""
+    """The weight at `path`, with the scope and the role that its stored name gives.
+
+    `dense/kernel:0` has the scope `dense` and the role `kernel`. Keras 1's `dense_1_W` has the
+    scope `dense_1` and the role `W`.
+    """
     role, scope = role_of(stored_name), stored_name.rpartition("/")[0]
-    if is_keras1 and (found := _KERAS1.search(stored_name)):
-        role, scope = found[1], stored_name[: found.start()]
+    if is_keras1 and (match := _KERAS1.search(stored_name)):
+        role, scope = match[1], stored_name[: match.start()]
     return OwnedWeight(recipes.Saved(path), tensor, role, scope=scope)
 
 
 def class_from_roles(weights: list[OwnedWeight]) -> str:
-    """The class that the weights' names give away, or ''."""
+    """The layer class that the weights' roles and shapes show, or '' if they show none."""
     shapes = {weight.role: weight.shape for weight in weights}
-    if len(recurrent := shapes.get("recurrent_kernel", ())) == 2 and recurrent[0]:
-        return layer_facts.cell_with(recurrent[1] // recurrent[0]) or ""
+    recurrent = shapes.get("recurrent_kernel", ())
+    if len(recurrent) == 2 and recurrent[0]:
+        gate_count = recurrent[1] // recurrent[0]  # The shape is (units, gates * units).
+        return layer_facts.cell_with(gate_count) or ""
     if len(recurrent) > 2:
         return "ConvLSTMCell"
     if "depthwise_kernel" in shapes:

@@ -26,7 +26,7 @@ from ..tensors.tensor import ArrayTensor
 
 
 class OldOptimizer(NamedTuple):
-    """`settings` are as the old file has them."""
+    """An optimizer from Keras 1 or 2, with its settings as the old file has them."""
 
     class_name: str
     settings: Mapping[str, Any]
@@ -37,10 +37,14 @@ class OldOptimizer(NamedTuple):
 
     @property
     def slot_runs(self) -> list[tuple[str, ...]]:
-        """Keras 2's names for its slots, in Keras 3's order. Each run goes through all weights."""
+        """Keras 2's names for its slots, in Keras 3's order. Each run goes through all weights.
+
+        For Adam with `amsgrad`, that is `[("m", "v"), ("vhat",)]`.
+        """
         always, optional = _SLOTS[self.class_name]
-        present = ((slot,) for setting, slot in optional.items() if self.settings.get(setting))
-        return [*filter(None, [always]), *present]
+        runs = [always] if always else []
+        runs += [(slot,) for setting, slot in optional.items() if self.settings.get(setting)]
+        return runs
 
 
 # {class: (the slots that it always has, {setting: the slot that it has with that setting})}
@@ -59,7 +63,10 @@ _SLOTS: dict[str, tuple[tuple[str, ...], dict[str, str]]] = {
 
 
 def optimizer_of(model: Component) -> OldOptimizer | None:
-    """None for one whose state means something else in Keras 3, or that has a moving average."""
+    """The optimizer in the model's compile settings, if its state can be carried over.
+
+    Returns None for one whose state means something else in Keras 3, or that has a moving average.
+    """
     optimizer = (model.fields.get("compile_config") or {}).get("optimizer")
     if isinstance(optimizer, str):
         class_name, settings = class_called(optimizer), {}
@@ -86,20 +93,27 @@ def counters(steps: OwnedWeight, settings: Mapping[str, Any]) -> list[OwnedWeigh
 def _pairs_side_by_side(
     slots: list[OwnedWeight], settings: Mapping[str, Any]
 ) -> list[OwnedWeight] | None:
-    """For two slots of each weight. None if their order cannot be told."""
-    shapes, count = [slot.tensor.shape for slot in slots], len(slots) // 2
+    """Two slots for each weight, in the order `m_w, v_w, m_b, v_b`.
+
+    They may be stored so, or as `m_w, m_b, v_w, v_b`. Their shapes show which, or else the
+    optimizer's settings. Returns None if neither does.
+    """
+    shapes, weight_count = [slot.tensor.shape for slot in slots], len(slots) // 2
     is_interleaved = shapes[::2] == shapes[1::2]
-    has_momenta_first = shapes[:count] == shapes[count:]
-    if count > 1 and is_interleaved and has_momenta_first:
+    has_momenta_first = shapes[:weight_count] == shapes[weight_count:]
+    if weight_count > 1 and is_interleaved and has_momenta_first:
         if not settings:
             return None
         is_interleaved = "decay" not in settings  # Only the older optimizers have that setting.
     elif not is_interleaved and not has_momenta_first:
         return None
-    return slots if is_interleaved else [s for pair in zip(slots, slots[count:]) for s in pair]
+    if is_interleaved:
+        return slots
+    return [slot for pair in zip(slots, slots[weight_count:]) for slot in pair]
 
 
 def _without_dummies(slots: list[OwnedWeight], optimizer: OldOptimizer) -> list[OwnedWeight]:
+    """The slots without those that Keras 2 stored and never used, such as Adam's of shape (1,)."""
     if not optimizer.slot_runs:  # SGD stored momenta even without a momentum.
         return []
     shapes, third = [slot.tensor.shape for slot in slots], len(slots) // 3
@@ -111,24 +125,26 @@ def _without_dummies(slots: list[OwnedWeight], optimizer: OldOptimizer) -> list[
 def in_keras_3_order(
     variables: list[OwnedWeight], optimizer: OldOptimizer, product: OwnedWeight | None = None
 ) -> list[OwnedWeight] | None:
-    """None if they are not what the optimizer should have, or if their order cannot be told.
+    """An old optimizer's variables as Keras 3 lists them, by the table at the top of this file.
 
+    Returns None if they are not what the optimizer should have, or if their order cannot be told.
     `product` is Nadam's product of its momenta so far, which only a SavedModel has.
     """
-    if (
-        not variables
-        or variables[0].tensor.shape
-        or (optimizer.class_name == "Nadam") != bool(product)
-    ):
+    if not variables or variables[0].tensor.shape:  # The step count, a scalar, must come first.
+        return None
+    is_nadam, has_product = optimizer.class_name == "Nadam", product is not None
+    if is_nadam != has_product:
         return None
     steps, slots = variables[0], _without_dummies(variables[1:], optimizer)
     runs = optimizer.slot_runs
-    if runs and (not slots or len(slots) % sum(map(len, runs))):
+    slots_per_weight = sum(len(run) for run in runs)
+    if runs and (not slots or len(slots) % slots_per_weight):
         return None
     if runs and len(runs[0]) == 2:
-        end = 2 * len(slots) // sum(map(len, runs))
-        pairs = _pairs_side_by_side(slots[:end], optimizer.settings)
+        end_of_pairs = 2 * len(slots) // slots_per_weight
+        pairs = _pairs_side_by_side(slots[:end_of_pairs], optimizer.settings)
         if pairs is None:
             return None
-        slots = [*pairs, *slots[end:]]
-    return [*counters(steps, optimizer.settings), *slots, *filter(None, [product])]
+        slots = [*pairs, *slots[end_of_pairs:]]
+    last = [] if product is None else [product]
+    return [*counters(steps, optimizer.settings), *slots, *last]

@@ -18,13 +18,15 @@ def per_axis(value: Any, rank: int) -> list[int]:
 
 
 def cast_to_float(**settings: Any) -> Component:
-    """Rescaling by one is a cast that every Keras has as a layer."""
+    """A layer that casts to float: a Rescaling by one, which every Keras has."""
     return built_in("Rescaling", scale=1.0, offset=0.0, **settings)
 
 
 def replace_with_sequential(layer: Component, *layers: Component) -> None:
-    """Put a Sequential in the layer's place, under its name. The one of `layers` that has
-    weights gets the layer's."""
+    """Put a Sequential of `layers` in the layer's place, under its name.
+
+    The layer's weights move to the one of `layers` whose class has weights.
+    """
     for member in layers:
         if member.class_name in layer_facts.WITH_WEIGHTS:
             member.objects, layer.objects = layer.objects, {}
@@ -34,7 +36,10 @@ def replace_with_sequential(layer: Component, *layers: Component) -> None:
 
 
 def built_in_layers(model: LiveModel) -> Iterator[tuple[str, str, LiveLayer]]:
-    """(path, built-in class, layer). A recurrent layer is given as its cell."""
+    """(path, built-in class, layer) for each of the model's layers that is of a built-in class.
+
+    A recurrent layer is given as its cell.
+    """
     for path, node in model.root.walk():
         if (base := live(node).base) and "cell" not in node.children:
             yield path, base, live(node)

@@ -30,32 +30,42 @@ def known() -> tuple[Reader, ...]:
     return tuple(Reader(version) if version else JAVASCRIPT for version in versions)
 
 
+def _includes(spans: str, release_index: int) -> bool:
+    """Whether spans such as `js 2.10-3.5` include the recorded release with this index."""
+    releases: list[str] = _table()["releases"]
+    for span in spans.split():
+        ends = span.split("-")
+        if releases.index(ends[0]) <= release_index <= releases.index(ends[-1]):
+            return True
+    return False
+
+
 @functools.cache
 def arguments(reader: Reader, name: str) -> frozenset[str] | None:
-    """What `layers.Dense` or the like takes, with `call.x` for a call's. None if it is missing.
+    """The arguments that `name`, such as `layers.Dense`, takes in the reader. None if it lacks it.
 
-    A release that is not recorded counts as the one before it.
+    An argument `x` of the class's `call` is listed as `call.x`. A release that is not recorded
+    counts as the one before it.
     """
     if reader.is_javascript and name in _NOT_LOADED_IN_JAVASCRIPT:
         return None
-    releases: list[str] = _table()["releases"]
-    place = max(i for i, each in enumerate(known()) if each.version <= reader.version)
-    found: set[str] = set()
+    index = max(i for i, release in enumerate(known()) if release.version <= reader.version)
+    accepted: set[str] = set()
     for spans, listed in _table().get(name, {}).items():
-        for ends in (span.split("-") for span in spans.split()):
-            if releases.index(ends[0]) <= place <= releases.index(ends[-1]):
-                found.update(listed.split(","))
-    return frozenset(found) if "" in found else None
+        if _includes(spans, index):
+            accepted.update(listed.split(","))
+    # The table lists the empty argument for the releases that have `name` at all.
+    return frozenset(accepted) if "" in accepted else None
 
 
 def name_of(component: Component) -> str | None:
-    """Its name in the table. None if it is not a class of Keras."""
+    """The component's name in `readers.json`, such as `layers.Dense`. None if it is not Keras's."""
     module = str(component.fields.get("module"))
     if component.is_operation:
         return f"{module.removeprefix('keras.src.')}.{component.class_name}"
     kind = component.class_name.replace("GroupedQueryAttention", "GroupQueryAttention")
-    keys = module.removeprefix("keras.").removeprefix("src.").split(".")
-    return f"{keys[0]}.{kind}" if module.startswith("keras.") and keys[0] in _MODULES else None
+    package = module.removeprefix("keras.").removeprefix("src.").split(".")[0]
+    return f"{package}.{kind}" if module.startswith("keras.") and package in _MODULES else None
 
 
 def arguments_of(reader: Reader, component: Component) -> frozenset[str] | None:

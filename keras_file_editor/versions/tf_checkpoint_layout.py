@@ -23,7 +23,7 @@ from .legacy_layout import LayerTree
 
 _LISTED = re.compile(r"layer_with_weights-(\d+)")
 # Other ways to the same variables, and what is not the model's.
-_ASIDE = re.compile(
+_SKIPPED_KEYS = re.compile(
     r"layer-\d+|(trainable_|non_trainable_|_all_)?variables|keras_api|signatures|save_counter"
     r"|regularization_losses|(layer_)?metrics|_?optimizer|layers|token_counts|_?seed_generator"
     r"|_random_generator|_rng"
@@ -51,103 +51,123 @@ def unfold(saved: Checkpoint, tree: LayerTree, config: Component, start: int = 0
 
     With a config, each layer is found by its name. Without one, attributes keep their names and
     lists their order. A checkpoint with no usable graph goes by its variables' names.
-    `start` is the
-    object that `config` describes, if that is one layer and not the whole model.
+
+    `start` is the object that `config` describes, if that is one layer and not the whole model.
     """
     graph = saved.export.objects
-    weights = saved.root.all_weights()
     if not graph or any(_KERAS3 & item.children.keys() for item in graph):
-        return _by_stored_names(saved, tree)
-    seen = {0}
+        _by_stored_names(saved, tree)
+    elif start or (config.graph and any(item.name for item in graph)):
+        _ObjectWalk(saved, tree).add_described(graph[start], "", config)
+    else:
+        _ObjectWalk(saved, tree).add_undescribed(graph[0], "", None)
 
-    def members(item: GraphObject) -> tuple[list[OwnedWeight], list[tuple[str, GraphObject]]]:
-        """Its own variables and the objects that it holds, but for those already seen."""
-        own, inner = [], []
+
+class _ObjectWalk:
+    """Goes through a checkpoint's graph of objects, and adds each object to a `LayerTree`."""
+
+    def __init__(self, saved: Checkpoint, tree: LayerTree) -> None:
+        self.graph, self.weights = saved.export.objects, saved.root.all_weights()
+        self.tree = tree
+        self.seen = {0}
+
+    def take_members(
+        self, item: GraphObject
+    ) -> tuple[list[OwnedWeight], list[tuple[str, GraphObject]]]:
+        """The object's own variables, and (key, object) for the other objects that it holds.
+
+        All are marked as seen, and those that were seen before are left out.
+        """
+        variables, inner = [], []
         children = item.children
-        if {"vector_u", "layer"} <= children.keys():  # It shares its layer's kernel.
-            children = graph[children["layer"]].children | {"vector_u": children["vector_u"]}
+        if {"vector_u", "layer"} <= children.keys():
+            # A SpectralNormalization shares its layer's kernel.
+            children = self.graph[children["layer"]].children | {"vector_u": children["vector_u"]}
         for key, index in children.items():
-            child = graph[index]
-            if (
-                index in seen
-                or _ASIDE.fullmatch(key)
-                or child.slots
-                or "_iterations" in child.children
-            ):
+            child = self.graph[index]
+            is_optimizer = child.slots or "_iterations" in child.children
+            if index in self.seen or _SKIPPED_KEYS.fullmatch(key) or is_optimizer:
                 continue
-            seen.add(index)
-            if len(child.values) == 1 and (stored := next(iter(child.values))) in weights:
-                scope = child.values[stored].rpartition("/")[0]
-                own.append(
-                    OwnedWeight(recipes.Saved(stored), weights[stored].tensor, key, scope=scope)
-                )
+            self.seen.add(index)
+            if len(child.values) == 1 and (path := next(iter(child.values))) in self.weights:
+                scope = child.values[path].rpartition("/")[0]
+                tensor = self.weights[path].tensor
+                variables.append(OwnedWeight(recipes.Saved(path), tensor, key, scope=scope))
             else:
                 inner.append((key, child))
-        return own, inner
+        return variables, inner
 
-    def visit(item: GraphObject, path: str, position: int | None) -> None:
-        own, inner = members(item)
-        name = _layer_name(own[0].scope, tree.model_names) if own and not inner else None
+    def add_undescribed(self, item: GraphObject, path: str, position: int | None) -> None:
+        """Add an object that no config describes, and all below it.
+
+        `position` is its place in a list, if it is in one.
+        """
+        variables, inner = self.take_members(item)
         is_list = bool(inner) and all(key.isdecimal() for key, _ in inner)
-        if own:
-            tree.add_layer(path, own, old_weights.class_from_roles(own), {}, name, position)
+        if variables:
+            name = None if inner else _layer_name(variables[0].scope, self.tree.model_names)
+            kind = old_weights.class_from_roles(variables)
+            self.tree.add_layer(path, variables, kind, {}, name, position)
         elif not is_list or position is not None:
-            tree.objects[path] = OwnedObject("", position=position)
+            self.tree.objects[path] = OwnedObject("", position=position)
         for key, child in inner:
             if listed := _LISTED.fullmatch(key):
-                visit(child, names.join(path, "layers", key), int(listed[1]))
+                self.add_undescribed(child, names.join(path, "layers", key), int(listed[1]))
             elif is_list:
-                visit(
-                    child,
-                    names.join(path, "layers" if position is not None else "", f"item-{key}"),
-                    int(key),
-                )
+                container = "" if position is None else "layers"
+                self.add_undescribed(child, names.join(path, container, f"item-{key}"), int(key))
             else:
-                visit(child, names.join(path, key_for(key)), None)
+                self.add_undescribed(child, names.join(path, key_for(key)), None)
 
-    def visit_lookup(item: GraphObject, path: str, layer: Component) -> None:
-        """Its vocabulary is in the config. Keras 3 wants the idf weights in the file as well."""
+    def add_lookup(self, item: GraphObject, path: str, layer: Component) -> None:
+        """Add a lookup layer with its idf weights, which Keras 3 wants in the file.
+
+        Its vocabulary is in the config.
+        """
         inner = item.children.get("_lookup_layer")
-        variable = (item if inner is None else graph[inner]).children.get("idf_weights")
-        held = {}
+        lookup = item if inner is None else self.graph[inner]
+        variable = lookup.children.get("idf_weights")
+        weights = {}
         if variable is not None:
-            stored = next(iter(graph[variable].values))
-            held["idf_weights"] = saved_weight(stored, weights[stored])
-        tree.objects[path] = OwnedObject(layer.class_name, layer.name, weights=held)
-        if held and inner is not None:
-            tree.objects[names.join(path, "_lookup_layer")] = OwnedObject("", weights=held)
+            stored = next(iter(self.graph[variable].values))
+            weights["idf_weights"] = saved_weight(stored, self.weights[stored])
+        self.tree.objects[path] = OwnedObject(layer.class_name, layer.name, weights=weights)
+        if weights and inner is not None:
+            self.tree.objects[names.join(path, "_lookup_layer")] = OwnedObject("", weights=weights)
 
-    def visit_layer(item: GraphObject, path: str, layer: Component) -> None:
-        seen.intersection_update({0})  # A config describes a shared layer in each of its places.
+    def add_described(self, item: GraphObject, path: str, layer: Component) -> None:
+        """Add the object that the config describes as `layer`, and its sublayers."""
+        graph, tree = self.graph, self.tree
+        self.seen = {0}  # A config describes a shared layer in each of its places.
         if layer.class_name in layer_facts.LOOKUPS:
-            visit_lookup(item, path, layer)
+            self.add_lookup(item, path, layer)
             return
         if not layer.graph and layer.class_name not in layer_facts.BUILT_IN_CLASSES:
-            visit(item, path, None)
+            self.add_undescribed(item, path, None)
             placed = tree.objects.get(path, OwnedObject(""))
             tree.objects[path] = replace(placed, class_name=layer.class_name, name=layer.name)
             return
-        tree.add_layer(path, members(item)[0], layer.class_name, layer.settings, layer.name)
-        held = (graph[index] for key, index in item.children.items() if key.startswith("layer-"))
-        by_name = {child.name: child for child in held if child.name}
+        variables, _ = self.take_members(item)
+        tree.add_layer(path, variables, layer.class_name, layer.settings, layer.name)
+        listed = (graph[index] for key, index in item.children.items() if key.startswith("layer-"))
+        by_name = {child.name: child for child in listed if child.name}
         for position, (relative, member) in enumerate(sublayers(layer)):
             if layer.graph:
                 child = by_name.get(member.name or "")
             else:
                 child = _attribute(graph, item, relative, position)
             if child is not None:
-                visit_layer(child, names.join(path, relative), member)
-
-    if start or (config.graph and any(item.name for item in graph)):
-        visit_layer(graph[start], "", config)
-    else:
-        visit(graph[0], "", None)
+                self.add_described(child, names.join(path, relative), member)
 
 
 def _attribute(
     graph: Sequence[GraphObject], item: GraphObject, relative: str, position: int
 ) -> GraphObject | None:
-    """The sublayer that Keras 3 stores at `relative`. Keras 2 numbered those in a list."""
+    """The object of the sublayer that Keras 3 stores at `relative` below `item`, or None.
+
+    Keras 2 may have `_` before the attribute's name. It numbered the members of a list, so for
+    `cells/lstm_cell` the key is `position`.
+    """
     name, _, in_list = relative.lstrip("_").partition("/")
     index = item.children.get(name, item.children.get(f"_{name}"))
     if index is not None and in_list:
@@ -158,54 +178,77 @@ def _attribute(
 def stored_optimizer(
     saved: Checkpoint, model: Component, objects: Mapping[str, OwnedObject]
 ) -> StoredOptimizer | None:
-    """None if it cannot be carried over, or if some of its slots have no weight."""
+    """The checkpoint's optimizer, with its variables in Keras 3's order.
+
+    Returns None if it cannot be carried over, or if some of its slots have no weight.
+    """
     graph, weights = saved.export.objects, saved.root.all_weights()
     old = optimizer_state.optimizer_of(model)
     if not graph or "optimizer" not in graph[0].children or old is None:
         return None
     optimizer = graph[graph[0].children["optimizer"]]
     paths = {index: next(iter(item.values), "") for index, item in enumerate(graph)}
-    stored = {index: saved_weight(p, weights[p]) for index, p in paths.items() if p in weights}
-    if "_variables" in optimizer.children:  # From Keras 2.11 on, it lists them in order.
-        listed = graph[optimizer.children["_variables"]].children.values()
-        if not stored.keys() >= {*listed}:
-            return None
-        product = stored.get(optimizer.children.get("_u_product", -1))
-        variables = optimizer_state.in_keras_3_order([stored[n] for n in listed], old, product)
-        return StoredOptimizer(old.name, variables) if variables else None
-    # An older optimizer says for each slot which weight it is for.
+    stored = {
+        index: saved_weight(path, weights[path]) for index, path in paths.items() if path in weights
+    }
+    if "_variables" not in optimizer.children:
+        return _from_named_slots(optimizer, old, paths, stored, objects)
+    # From Keras 2.11 on, an optimizer lists its variables in order.
+    listed = graph[optimizer.children["_variables"]].children.values()
+    if any(index not in stored for index in listed):
+        return None
+    product = stored.get(optimizer.children.get("_u_product", -1))
+    variables = optimizer_state.in_keras_3_order([stored[index] for index in listed], old, product)
+    return StoredOptimizer(old.name, variables) if variables else None
+
+
+def _from_named_slots(
+    optimizer: GraphObject,
+    old: optimizer_state.OldOptimizer,
+    paths: Mapping[int, str],
+    stored: Mapping[int, OwnedWeight],
+    objects: Mapping[str, OwnedObject],
+) -> StoredOptimizer | None:
+    """`stored_optimizer` for one from before Keras 2.11, which says whose each slot is.
+
+    `paths` and `stored` have each variable's path in the file and its weight, by its index in the
+    graph of objects.
+    """
     slots = {(paths.get(owner), name): stored.get(slot) for owner, name, slot in optimizer.slots}
-    owners = {
+    new_paths = {
         weight.recipe.sources()[0]: names.join(path, key)
         for path, owned in objects.items()
         for key, weight in owned.weights.items()
     }
     with_slots = {source for source, _ in slots}
-    trained = [source for source in owners if source in with_slots]
-    wanted = [(source, name) for run in old.slot_runs for source in trained for name in run]
-    found = [slot for key in wanted if (slot := slots.get(key))]
+    trained = [source for source in new_paths if source in with_slots]
+    expected = [(source, name) for run in old.slot_runs for source in trained for name in run]
+    ordered = [slot for key in expected if (slot := slots.get(key))]
     steps = stored.get(optimizer.children.get("iter", -1))
-    if (
-        steps is None
-        or not len(found) == len(slots) == len(wanted)
-        or (old.slot_runs and not found)
-    ):
+    is_complete = len(ordered) == len(slots) == len(expected)
+    if steps is None or not is_complete or (old.slot_runs and not ordered):
         return None
-    variables = [*optimizer_state.counters(steps, old.settings), *found]
-    return StoredOptimizer(old.name, variables, trained=tuple(owners[each] for each in trained))
+    variables = [*optimizer_state.counters(steps, old.settings), *ordered]
+    trained_paths = tuple(new_paths[source] for source in trained)
+    return StoredOptimizer(old.name, variables, trained=trained_paths)
 
 
 def _by_stored_names(saved: Checkpoint, tree: LayerTree) -> None:
-    """Keras 3 and TensorFlow 1 leave only each variable's name to go by."""
+    """Add the checkpoint's variables to the tree, grouped into layers by their names.
+
+    Checkpoints from Keras 3 and from TensorFlow 1 leave nothing else to go by.
+    """
     layers: dict[str, list[OwnedWeight]] = {}
     seen = set()
     for path, weight in saved.root.all_weights().items():
         name = weight.stored_name or path
-        if not _NOT_WEIGHTS.search(f"{path} {name}") and (name not in seen or "/" not in name):
-            seen.add(name)  # An export holds each variable twice.
-            old = old_weights.of_stored(path, name, weight.tensor, False)
-            scope = old.scope or names.split(path)[0]
-            layers.setdefault(scope, []).append(replace(old, scope=scope))
+        is_repeat = name in seen and "/" in name  # An export holds each variable twice.
+        if _NOT_WEIGHTS.search(f"{path} {name}") or is_repeat:
+            continue
+        seen.add(name)
+        old = old_weights.of_stored(path, name, weight.tensor, is_keras1=False)
+        scope = old.scope or names.split(path)[0]
+        layers.setdefault(scope, []).append(replace(old, scope=scope))
     tree.is_by_order = True
     tree.objects[""] = OwnedObject("")
     tree.add_sublayers("", list(layers.values()))

@@ -15,7 +15,7 @@ from ..model.config import write_config
 from ..model.provenance import Layout
 from ..runtime import built_ins
 from . import attaching, lora
-from .interface import Migration
+from .interface import Change, Migration
 
 _WHY_REARRANGED = {
     Layout.FLAT: "a legacy file lists weights flat; Keras 3 stores them layer by layer",
@@ -26,7 +26,8 @@ _WHY_REARRANGED = {
 
 @dataclass
 class Upgrade:
-    """
+    """The edit that upgrades an old file, and what a plan says of it.
+
     Attributes:
         edit: Turns the file into the same model in Keras 3's layout.
         is_by_order: Whether some layers are known only by the order of their weights.
@@ -39,40 +40,47 @@ class Upgrade:
     notes: list[str]
 
     def stored_scopes(self, saved: Checkpoint) -> dict[str, str]:
-        """{upgraded layer: what comes before the role in its weights' stored names}"""
-        weights, found = saved.root.all_weights(), {}
+        """{upgraded layer's path: the scope of its weights' stored names}, where they share one.
+
+        The scope is what comes before the role: `dense` in `dense/kernel:0`.
+        """
+        weights, by_layer = saved.root.all_weights(), {}
         for path, placed in self.edit.objects.items():
             sources = (s for weight in placed.weights.values() for s in weight.recipe.sources())
             scopes = {names.split(weights[source].stored_name or "")[0] for source in sources}
             if len(scopes) == 1:
-                found[path] = scopes.pop()
-        return found
+                by_layer[path] = scopes.pop()
+        return by_layer
 
     def stored_paths(self, is_flat: bool) -> dict[str, str]:
-        """{upgraded path: the file's path}, for weights and for the file's own layers."""
-        found = {path: placed.source for path, placed in self.edit.objects.items() if placed.source}
-        for path, placed in self.edit.objects.items():
-            layer = "/".join(path.split("/")[:2]) if is_flat else path
+        """{upgraded path: the file's path}, for weights and for the file's own layers.
+
+        A flat file has only top-level layers, such as `layers/lstm`. A path of the file that
+        several upgraded paths come from is left out.
+        """
+        objects = self.edit.objects
+        origins = {path: placed.source for path, placed in objects.items() if placed.source}
+        for path, placed in objects.items():
+            layer_path = "/".join(path.split("/")[:2]) if is_flat else path
             for key, weight in placed.weights.items():
-                for source in weight.recipe.sources()[:1]:
-                    found[names.join(path, key)], found[layer] = source, names.split(source)[0]
-        counts = Counter(found.values())
-        return {new: stored for new, stored in found.items() if counts[stored] == 1}
+                if sources := weight.recipe.sources():
+                    origins[names.join(path, key)] = sources[0]
+                    origins[layer_path] = names.split(sources[0])[0]
+        counts = Counter(origins.values())
+        return {new: stored for new, stored in origins.items() if counts[stored] == 1}
 
 
 def rule_steps(migration: Migration) -> list[Step]:
     """One step for each thing that the passes have said, however many layers it is about."""
-    changes = [change for change in migration.changes if change.effect in ("loud", "silent")]
-    counts, first = Counter(c.message for c in changes), {c.message: c for c in reversed(changes)}
-    return [
-        Step(
-            "upgrade",
-            first[message].layer if count == 1 else f"{count} layers",
-            None,
-            f"{first[message].rule}: {message}",
-        )
-        for message, count in counts.items()
-    ]
+    by_message: dict[str, list[Change]] = {}
+    for change in migration.changes:
+        if change.effect in ("loud", "silent"):
+            by_message.setdefault(change.message, []).append(change)
+    steps = []
+    for message, changes in by_message.items():
+        subject = changes[0].layer if len(changes) == 1 else f"{len(changes)} layers"
+        steps.append(Step("upgrade", subject, None, f"{changes[0].rule}: {message}"))
+    return steps
 
 
 def upgrade(saved: Checkpoint, migration: Migration) -> Upgrade:
@@ -89,8 +97,8 @@ def upgrade(saved: Checkpoint, migration: Migration) -> Upgrade:
 
     objects, state_steps = owners.place(model), list(migration.attached.steps)
     trained = owned_slots.weights_with_slots(objects)
-    has_lost_slots = any(not objects[o].weights[key].slots for o, key in map(names.split, trained))
-    if has_lost_slots:
+    trained_weights = (objects[path].weights[key] for path, key in map(names.split, trained))
+    if any(not weight.slots for weight in trained_weights):
         # The optimizer keeps values for each trained weight, its slots, such as Adam's momentum.
         # The upgrade has rewritten a weight whose slots no longer apply, so the optimizer's state
         # is left out.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,10 @@ from . import lora
 from .passes import cudnn, keras1_weights, theano_kernels
 
 
-def _usual_order(held: Collection[str]) -> tuple[str, ...]:
-    """The order of the built-in class that has the most of these weights."""
+def _usual_order(stored_roles: Collection[str]) -> tuple[str, ...]:
+    """The order of the weights in the built-in class that has the most of these roles."""
     orders = (facts.roles for facts in layer_facts.LAYERS.values())
-    return max(orders, key=lambda roles: sum(role in held for role in roles))
+    return max(orders, key=lambda roles: sum(role in stored_roles for role in roles))
 
 
 def _with_lora_merged(weights: list[OwnedWeight], options: Mapping[str, Any]) -> list[OwnedWeight]:
@@ -26,11 +26,38 @@ def _with_lora_merged(weights: list[OwnedWeight], options: Mapping[str, Any]) ->
     role = lora.adapted_role(by_role.keys(), options)
     if role is None or len(by_role) < len(weights):
         return weights
-    factors = [by_role.pop(each) for each in lora.factor_roles(role)]
+    factors = [by_role.pop(factor) for factor in lora.factor_roles(role)]
     by_role[role] = by_role[role].rewritten(
         lambda *parts: lora.merged(list(parts), options), *factors
     )
     return list(by_role.values())
+
+
+def _with_new_roles(weights: list[OwnedWeight], kind: str) -> list[OwnedWeight]:
+    """The weights with the roles renamed that Keras 3 has renamed.
+
+    An Embedding's `kernel` is `embeddings`. A `depthwise_kernel` is `kernel`, except in a separable
+    convolution.
+    """
+    if any(weight.role == "pointwise_kernel" for weight in weights):
+        return weights
+    renames = {"kernel": "embeddings"} if kind == "Embedding" else {"depthwise_kernel": "kernel"}
+    return [replace(weight, role=renames.get(str(weight.role), weight.role)) for weight in weights]
+
+
+def _in_order(weights: list[OwnedWeight], kind: str, roles: Sequence[str]) -> list[OwnedWeight]:
+    """The weights in Keras 3's order. `roles` are those that the layer's config calls for.
+
+    Weights whose names say nothing, such as `param_0`, get their roles by position. A custom layer
+    with roles of its own keeps its order.
+    """
+    stored_roles = {str(weight.role) for weight in weights}
+    if len(roles) == len(weights) and stored_roles.isdisjoint(layer_facts.KNOWN_ROLES):
+        return [replace(weight, role=role) for weight, role in zip(weights, roles)]
+    if kind in layer_facts.WITH_WEIGHTS or stored_roles.issubset(layer_facts.KNOWN_ROLES):
+        order = roles if set(roles) == stored_roles else _usual_order(stored_roles)
+        return sorted(weights, key=lambda w: order.index(w.role) if w.role in order else len(order))
+    return weights
 
 
 def in_keras3_form(
@@ -40,25 +67,14 @@ def in_keras3_form(
 
     `kind` is its class, or empty if that is not known.
     """
-    weights = _with_lora_merged(weights, options)
-    roles = layer_facts.configured_roles(kind, options)
-    renames = {"kernel": "embeddings"} if kind == "Embedding" else {"depthwise_kernel": "kernel"}
-    if "pointwise_kernel" not in {weight.role for weight in weights}:
-        weights = [
-            replace(weight, role=renames.get(str(weight.role), weight.role)) for weight in weights
-        ]
-    held = {str(weight.role): weight for weight in weights}
-    if len(roles) == len(weights) and not held.keys() & layer_facts.KNOWN_ROLES:
-        weights = [replace(weight, role=role) for weight, role in zip(weights, roles)]  # `param_0`
-    elif kind in layer_facts.WITH_WEIGHTS or held.keys() <= layer_facts.KNOWN_ROLES:
-        order = roles if {*roles} == held.keys() else _usual_order(held.keys())
-        weights = sorted(
-            weights, key=lambda w: order.index(w.role) if w.role in order else len(order)
-        )
-    if not weights or weights[0].role != "kernel" or len(weights[0].shape) < 3:
-        return cudnn.from_cudnn_layout(weights, kind)
+    renamed = _with_new_roles(_with_lora_merged(weights, options), kind)
+    ordered = _in_order(renamed, kind, layer_facts.configured_roles(kind, options))
+    is_convolution = ordered and ordered[0].role == "kernel" and len(ordered[0].shape) >= 3
+    if not is_convolution:
+        return cudnn.from_cudnn_layout(ordered, kind)
     if source.is_before(2):
         if kind not in ("", "Conv1D", "Conv2D", "Conv3D"):
             raise RepairError(f"A {kind} from Keras 1 has no known exact conversion.")
-        weights[0] = keras1_weights.with_keras3_axes(weights[0], held.get("bias"), kind, options)
-    return theano_kernels.turned_round(weights, kind) if source.is_theano else weights
+        bias = {weight.role: weight for weight in renamed}.get("bias")
+        ordered[0] = keras1_weights.with_keras3_axes(ordered[0], bias, kind, options)
+    return theano_kernels.turned_round(ordered, kind) if source.is_theano else ordered

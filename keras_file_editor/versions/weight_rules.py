@@ -18,9 +18,10 @@ Rewrites = dict[str, WeightRewrite]  # By the path of the model's layer.
 
 
 def _rules() -> Iterator[tuple[str, Version, WeightRule]]:
-    for each in PASSES:
-        if each.for_weights and each.changed_in:
-            yield each.name, each.changed_in, each.for_weights
+    """(name, version that brought the change, rule) for each pass that has a rule for weights."""
+    for version_pass in PASSES:
+        if version_pass.for_weights and version_pass.changed_in:
+            yield version_pass.name, version_pass.changed_in, version_pass.for_weights
 
 
 def for_model(
@@ -43,7 +44,7 @@ def for_model(
     for name, version, rule in _rules():
         if not writer.is_before(*version):
             continue
-        count = len(rewrites)
+        count_before = len(rewrites)
         for path, kind, layer in built_in_layers(model):
             if path not in sources:
                 continue
@@ -52,7 +53,7 @@ def for_model(
             is_done = is_own and old_settings is not None
             if not is_done and (rewrite := rule.up(kind, layer.options, old_settings)):
                 rewrites[path] = rewrite
-        if len(rewrites) > count:
+        if len(rewrites) > count_before:
             steps.append(Step("upgrade", None, None, f"{name}: {rule.reason}"))
     return rewrites, steps
 
@@ -67,7 +68,10 @@ def for_reader(model: LiveModel, reader: Reader) -> Rewrites:
 
 
 def warn_if_version_is_lost(saved: Checkpoint, target: Path) -> None:
-    """For a save of old weights to a format that stores neither config nor version."""
+    """Warn if old weights still need a rule, and `target` will not record how old they are.
+
+    Call this before a save to a format that stores neither config nor version.
+    """
     for name, version, rule in _rules():
         if saved.provenance.is_before(*version) and rule.concerns(saved):
             warn(

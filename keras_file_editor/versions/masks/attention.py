@@ -19,20 +19,25 @@ _ROLES = ("query", "value", "key")
 
 
 def follow_plain(state: MaskState, layer: Component, call: Call, inputs: list[Masks]) -> None:
-    """For `Attention` and `AdditiveAttention`: pass the writer's masks as an argument, if the
-    reader's differ.
+    """Give a call of `Attention` or `AdditiveAttention` the writer's masks, if it needs that.
+
+    They are passed as the argument `mask=[query's mask, value's mask]`.
     """
     given = call.kwargs.get("mask")
-    wanted = (
-        [masks.writer for masks in inputs[:2]] if given is None else [*map(given_as, given[:2])]
-    )
-    is_wrong = given is None and wanted != [masks.reader for masks in inputs[:2]]
+    if given is None:
+        wanted = [masks.writer for masks in inputs[:2]]
+        is_wrong = wanted != [masks.reader for masks in inputs[:2]]
+    else:
+        wanted = [given_as(argument) for argument in given[:2]]
+        is_wrong = False
     needs_axis = wanted[1] and not call.kwargs.get("use_causal_mask")
     if needs_axis and state.writer.attention_broadcasts and not state.reader.attention_broadcasts:
+        # The reader does not give the value's mask an axis for the queries by itself.
         state.begin_change(layer, *wanted)
         wanted[1] = given_as(state.tensors.add(import_keras().ops.expand_dims, wanted[1], -2))
         is_wrong = True
     if any(wanted) and not all(wanted) and not state.reader.takes_mixed_lists:
+        # The reader takes no None in the list, so a missing mask becomes one that is all True.
         tensors = find_all(Value, call.args)
         wanted = [mask or Mask("everywhere", (x,)) for mask, x in zip(wanted, tensors)]
         is_wrong = True
@@ -41,23 +46,24 @@ def follow_plain(state: MaskState, layer: Component, call: Call, inputs: list[Ma
 
 
 def _tensors_of(call: Call) -> dict[str, Any]:
+    """The call's query, value and key by role, whether given by position or by keyword."""
     given = dict(zip(_ROLES, call.args)) | call.kwargs
     return {role: given[role] for role in _ROLES if given.get(role)}
 
 
 def _masks_of(state: MaskState, call: Call, side: str) -> dict[str, Mask | None]:
     """By role, the masks that the "writer" or the "reader" attends with."""
-    version, tensors, found = getattr(state, side), _tensors_of(call), {}
+    rules, tensors, masks = getattr(state, side), _tensors_of(call), {}
     for role in _ROLES:
         attached = getattr(state.at(tensors[role]), side) if role in tensors else None
-        is_ignored = role == "query" and version.attention_consumes
+        is_ignored = role == "query" and rules.attention_consumes
         given = None if is_ignored else given_as(call.kwargs.get(f"{role}_mask"))
-        found[role] = (given or attached) if version.attention_reads else None
-    return found
+        masks[role] = (given or attached) if rules.attention_reads else None
+    return masks
 
 
-def _own_mask(call: Call) -> Value | np.ndarray | None:
-    """Its `attention_mask`. A constant one gets an axis for the batch, if it has none."""
+def _attention_mask(call: Call) -> Value | np.ndarray | None:
+    """The call's `attention_mask`. A constant one gets an axis for the batch, if it has none."""
     given = python_value(call.kwargs.get("attention_mask"))
     if given is None or isinstance(given, Value):
         return given
@@ -71,32 +77,36 @@ def _shape_of(state: MaskState, mask: Value | np.ndarray) -> list[int | None]:
 
 
 def _may_mask_a_whole_row(call: Call, wanted: Mapping[str, Mask | None]) -> bool:
-    own = _own_mask(call)
-    if isinstance(own, np.ndarray) and not any(wanted.values()):
-        return not (np.tril(own) if call.kwargs.get("use_causal_mask") else own).any(-1).all()
-    return own is not None or any(wanted.values())
+    """Whether some query may be left with no key that it is allowed to attend to."""
+    mask = _attention_mask(call)
+    if isinstance(mask, np.ndarray) and not any(wanted.values()):
+        visible = np.tril(mask) if call.kwargs.get("use_causal_mask") else mask
+        return not visible.any(-1).all()
+    return mask is not None or any(wanted.values())
 
 
 def _is_fused(state: MaskState, layer: Component, call: Call) -> bool:
-    """If so, no Keras gives zeros for a query whose keys are all masked. It attends to all."""
+    """Whether Keras computes this call with its fused attention operation.
+
+    If so, no Keras gives zeros for a query whose keys are all masked. Such a query attends to all
+    keys.
+    """
     if layer.settings.get("dropout") or call.kwargs.get("return_attention_scores"):
         return False
     return state.tensors.rank(_tensors_of(call)["query"]) == 3
 
 
 def follow_headed(state: MaskState, layer: Component, number: int) -> Masks:
-    """Mend one call of multi-head attention if the reader would mask it otherwise. Returns its
-    output's masks.
+    """Mend one call of multi-head attention if the reader would mask it otherwise.
 
     Two things can differ: which masks the layer reads, and what it gives for a query that may
-    attend to nothing.
+    attend to nothing. Returns the masks of the call's output.
     """
     call, writer, reader = layer.calls[number], state.writer, state.reader
     sources = list(_tensors_of(call).values())
     wanted, read = _masks_of(state, call, "writer"), _masks_of(state, call, "reader")
-    passed, had_zeros = Masks(wanted["query"], read["query"]), writer.softmax_zeroes
     rows_differ = (
-        had_zeros != reader.softmax_zeroes
+        writer.softmax_zeroes != reader.softmax_zeroes
         and _may_mask_a_whole_row(call, wanted)
         and not _is_fused(state, layer, call)
     )
@@ -104,29 +114,48 @@ def follow_headed(state: MaskState, layer: Component, number: int) -> Masks:
     # Added operations may change the order in which the reader takes masks off.
     is_unsafe = state.mends and reader.attention_consumes and any(read.values())
     if wanted != read or rows_differ or (has_keywords and reader.is_keras2) or is_unsafe:
-        passed = Masks(wanted["query"])
-        state.begin_change(layer, *wanted.values())
-        has_own_mask = _own_mask(call) is not None
-        _join_masks(state, layer, call, wanted)
-        if rows_differ:
-            is_self_attention = {*filter(None, wanted.values())} == {wanted["query"]}
-            if is_self_attention and not has_own_mask:
-                rows: Any = state.tensors.add(import_keras().ops.expand_dims, wanted["query"], -1)
-            else:
-                rows = _rows_with_a_key(state, layer, call)
-            state.masks[_mend_other_rows(state, layer, number, rows, had_zeros)] = passed
-    elif reader.attention_consumes:
-        state.consume(sources, "reader")
+        output_masks = _mend_headed(state, layer, number, wanted, rows_differ)
+    else:
+        output_masks = Masks(wanted["query"], read["query"])
+        if reader.attention_consumes:
+            state.consume(sources, "reader")
     if writer.attention_consumes:
         state.consume(sources, "writer")
-    return passed
+    return output_masks
+
+
+def _mend_headed(
+    state: MaskState,
+    layer: Component,
+    number: int,
+    wanted: Mapping[str, Mask | None],
+    rows_differ: bool,
+) -> Masks:
+    """Make the call attend with the writer's masks, `wanted`. Returns the masks of its output.
+
+    `rows_differ` says that the queries which may attend to nothing need their old values too.
+    """
+    call, output_masks = layer.calls[number], Masks(wanted["query"])
+    state.begin_change(layer, *wanted.values())
+    had_attention_mask = _attention_mask(call) is not None
+    _join_masks(state, layer, call, wanted)
+    if rows_differ:
+        is_self_attention = {mask for mask in wanted.values() if mask} == {wanted["query"]}
+        if is_self_attention and not had_attention_mask:
+            rows: Any = state.tensors.add(import_keras().ops.expand_dims, wanted["query"], -1)
+        else:
+            rows = _rows_with_a_key(state, layer, call)
+        output = _mend_other_rows(state, layer, number, rows, state.writer.softmax_zeroes)
+        state.masks[output] = output_masks
+    return output_masks
 
 
 def _join_masks(
     state: MaskState, layer: Component, call: Call, wanted: Mapping[str, Mask | None]
 ) -> None:
-    """Replace the query's, value's and key's masks by one `attention_mask`, which every Keras reads
-    alike.
+    """Replace the query's, value's and key's masks by one `attention_mask`.
+
+    Every Keras reads that argument alike.
     """
     ops, add = import_keras().ops, state.tensors.add
     state.remove_readers_masks(layer, call)
@@ -140,20 +169,16 @@ def _join_masks(
         return
     if state.tensors.rank(_tensors_of(call)["query"]) != 3 or len(call.args) > len(_ROLES):
         raise UnsupportedError(f"the masks of {layer.name!r} cannot be joined into one")
-    if (own := _own_mask(call)) is not None:
-        if len(_shape_of(state, own)) == 4:  # It has an axis for the heads.
+    if (given := _attention_mask(call)) is not None:
+        if len(_shape_of(state, given)) == 4:  # It has an axis for the heads.
             parts = [add(ops.expand_dims, part, 1) for part in parts]
-        parts.append(add(ops.cast, own, "bool") if isinstance(own, Value) else own)
+        parts.append(add(ops.cast, given, "bool") if isinstance(given, Value) else given)
     call.kwargs["attention_mask"] = add(functools.partial(functools.reduce, ops.logical_and), parts)
-
-
-def _other_values(layer: Component) -> UnsupportedError:
-    return UnsupportedError(f"{layer.name!r} gives other values at its masked steps")
 
 
 def _rows_with_a_key(state: MaskState, layer: Component, call: Call) -> Any:
     """For each query, whether it may attend to anything. The last axis has the size 1."""
-    ops, mask, query = import_keras().ops, _own_mask(call), _tensors_of(call)["query"]
+    ops, mask, query = import_keras().ops, _attention_mask(call), _tensors_of(call)["query"]
     assert mask is not None
     shape = _shape_of(state, mask)
     if state.tensors.rank(query) != 3 or len(shape) not in (3, 4) or shape[1:-2] not in ([], [1]):
@@ -165,11 +190,15 @@ def _rows_with_a_key(state: MaskState, layer: Component, call: Call) -> Any:
         visible = np.tril(mask) if call.kwargs.get("use_causal_mask") else mask
         return visible.any(-1).reshape(len(mask), -1, 1)
 
+    def step_numbers(x: Any) -> Any:
+        return ops.cumsum(ops.ones_like(x[..., 0], "int32"), 1)
+
     def rows(mask: Any, queries: Any, keys: Any) -> Any:
         mask = ops.cast(ops.squeeze(mask, 1) if len(shape) == 4 else mask, "bool")
         if call.kwargs.get("use_causal_mask"):
-            steps = (ops.cumsum(ops.ones_like(x[..., 0], "int32"), 1) for x in (queries, keys))
-            is_earlier = ops.greater_equal(*map(ops.expand_dims, steps, (2, 1)))
+            query_steps = ops.expand_dims(step_numbers(queries), 2)
+            key_steps = ops.expand_dims(step_numbers(keys), 1)
+            is_earlier = ops.greater_equal(query_steps, key_steps)
             mask = ops.logical_and(mask, is_earlier)
         return ops.any(mask, axis=-1, keepdims=True)
 
@@ -179,12 +208,16 @@ def _rows_with_a_key(state: MaskState, layer: Component, call: Call) -> Any:
 def _mend_other_rows(
     state: MaskState, layer: Component, number: int, rows: Any, had_zeros: bool
 ) -> Value:
-    """Give the queries that may attend to nothing what they had. Returns the new first output."""
+    """Give the queries that may attend to nothing the output and scores that the writer gave them.
+
+    `rows` is False for those queries. `had_zeros` says whether the writer gave them scores of zero,
+    or else equal scores. Returns the tensor that replaces the call's first output.
+    """
     call, ops, add = layer.calls[number], import_keras().ops, state.tensors.add
     users = state.users_of(layer)
     output, scores = Value(layer, number), Value(layer, number, 1)
-    alone = _output_bias(state, layer) if had_zeros else _attending_alike(state, layer, call)
-    mended = {output: add(ops.where, rows, output, alone)}
+    old_output = _output_bias(state, layer) if had_zeros else _attending_alike(state, layer, call)
+    mended = {output: add(ops.where, rows, output, old_output)}
 
     def old_scores(rows: Any, scores: Any) -> Any:
         ones = ops.ones_like(scores)
@@ -209,16 +242,16 @@ def _output_bias(state: MaskState, layer: Component) -> Any:
     if not layer.settings.get("use_bias", True):
         return 0.0
     if len(weights := layer.weights("output_dense")) != 2:
-        raise _other_values(layer)
+        raise UnsupportedError(f"{layer.name!r} gives other values at its masked steps")
     return np.asarray(weights[1].tensor)
 
 
 def _attending_alike(state: MaskState, layer: Component, call: Call) -> Value:
-    """What attention gives where all its scores are equal.
+    """Add a call of the layer that gives its output where all scores are equal, and return that.
 
-    That is attending to the mean of the steps.
+    Equal scores are the same as attending to the mean of the steps.
     """
     query, *others = _tensors_of(call).values()
     mean = functools.partial(import_keras().ops.mean, axis=1, keepdims=True)
-    layer.calls.append(Call([query, *(state.tensors.add(mean, each) for each in others)], {}))
+    layer.calls.append(Call([query, *(state.tensors.add(mean, tensor) for tensor in others)], {}))
     return Value(layer, len(layer.calls) - 1)

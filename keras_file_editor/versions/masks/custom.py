@@ -14,7 +14,7 @@ from ..interface import Migration
 
 
 def may_make_a_mask(layer: Component, custom: Mapping[str, Any]) -> bool:
-    """Whether the user has supplied its class, and that has a `compute_mask` of its own."""
+    """Whether the user has supplied the layer's class, and the class overrides `compute_mask`."""
     if layer.is_built_in or layer.graph:
         return False
     supplied = supplied_objects(custom)
@@ -24,7 +24,7 @@ def may_make_a_mask(layer: Component, custom: Mapping[str, Any]) -> bool:
 
 
 def own_mask(layer: Component, args: Any, migration: Migration) -> Masks:
-    """The mask after such a layer, when it is given none."""
+    """The masks after a custom layer with its own `compute_mask`, whose inputs have no mask."""
     values = tuple(find_all(Value, args[:1]))
     if not values or _gives_no_mask(layer, values, migration):
         return Masks()
@@ -33,13 +33,16 @@ def own_mask(layer: Component, args: Any, migration: Migration) -> Masks:
 
 
 def _gives_no_mask(layer: Component, values: tuple[Value, ...], migration: Migration) -> bool:
-    """Most such layers only pass on the mask that they get, and here they get none."""
+    """Whether the layer's `compute_mask` returns None when its inputs, `values`, have no mask.
+
+    That is the usual case, because most custom layers only pass on the mask that they get.
+    """
     described = [migration.rewriter.describe(value) for value in values]
     with symbolic.tracing():
         tensors = [symbolic.placeholder(each["shape"], each["dtype"]) for each in described]
-        made = trial_layer.unbuilt(layer, migration.custom)
+        instance = trial_layer.unbuilt(layer, migration.custom)
         try:
-            mask = made.compute_mask(tensors if tensors[1:] else tensors[0], None)
+            mask = instance.compute_mask(tensors if len(tensors) > 1 else tensors[0], None)
         except Exception:  # The user's code may need real values.
             return False
     return all(each is None for each in import_keras().tree.flatten(mask))

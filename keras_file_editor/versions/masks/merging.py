@@ -27,16 +27,16 @@ def follow(state: MaskState, layer: Component, call: Call, inputs: list[Masks]) 
         if (axis := layer.settings.get("axis", -1) % rank) != rank - 1:
             return _follow_join_of_steps(state, layer, call, axis, inputs)
     if kind in ("Multiply", "Maximum", "Minimum"):
-        nothing = [None] * len(inputs)
-        if (wanted if state.writer.merges_by_any else nothing) != (
-            read if state.reader.merges_by_any else nothing
-        ):
+        # In a Keras that merges by any, the masks of these three also change the values.
+        no_masks = [None] * len(inputs)
+        applied_by_writer = wanted if state.writer.merges_by_any else no_masks
+        applied_by_reader = read if state.reader.merges_by_any else no_masks
+        if applied_by_writer != applied_by_reader:
             state.begin_change(layer, *wanted, *read)
             state.remove_readers_masks(layer, call)
             if state.writer.merges_by_any and any(wanted):
-                call.args = [
-                    _with_masked_values(state, layer, [*find_all(Value, call.args)], wanted)
-                ]
+                unmasked = list(find_all(Value, call.args))
+                call.args = [_with_masked_values(state, layer, unmasked, wanted)]
             read = [None]
     return Masks(state.writer.merged(wanted), state.reader.merged(read))
 
@@ -44,7 +44,7 @@ def follow(state: MaskState, layer: Component, call: Call, inputs: list[Masks]) 
 def _follow_join_of_steps(
     state: MaskState, layer: Component, call: Call, axis: int, inputs: list[Masks]
 ) -> Masks:
-    """For a Concatenate along the steps, whose mask is its inputs' masks end to end."""
+    """The masks after a Concatenate along the steps: its inputs' masks end to end."""
 
     def joined(masks: list[Mask | None]) -> Mask | None:
         values = find_all(Value, call.args)
@@ -66,7 +66,11 @@ def _follow_join_of_steps(
 def _with_masked_values(
     state: MaskState, layer: Component, values: list[Value], masks: list[Mask | None]
 ) -> list[Value]:
-    """The inputs from which a plain merge gives what one that heeds masks does."""
+    """New inputs, on which a merge that ignores masks gives what one that heeds them did.
+
+    For Multiply, a masked step counts as 1, and the product is 0 where the merged mask is off. For
+    Maximum and Minimum, a masked step takes the other input's value.
+    """
     ops = import_keras().ops
 
     def unless_masked(value: Value, mask: Mask | None, other: Any) -> Value:

@@ -22,7 +22,11 @@ class DifferenceError(Exception):
 
 
 class MaskState:
-    """Unless `mends`, a change raises `DifferenceError` and is not made."""
+    """The masks of one model's tensors, and the ways to change which mask a layer gets.
+
+    With `mends=False` the graph is only examined: the first change that it needs raises
+    `DifferenceError` and is not made.
+    """
 
     def __init__(
         self, model: Component, migration: Migration, writer: Rules, reader: Rules, *, mends: bool
@@ -35,7 +39,7 @@ class MaskState:
         self.is_changed = False
 
     @functools.cached_property
-    def _first_users(self) -> dict[Component, list[Call]]:
+    def _original_users(self) -> dict[Component, list[Call]]:
         users: dict[Component, list[Call]] = {}
         for call in (call for layer in self.graph.layers for call in layer.calls):
             for source in dict.fromkeys(value.layer for value in call.inputs):
@@ -43,11 +47,15 @@ class MaskState:
         return users
 
     def users_of(self, layer: Component) -> list[Call]:
-        """The calls that take its outputs. A trace asks this before it has changed any of them."""
-        return self._first_users.get(layer, [])
+        """The calls that take the layer's outputs.
+
+        They are collected once, when a trace first asks, which is before it has changed any of
+        them.
+        """
+        return self._original_users.get(layer, [])
 
     def original(self, value: Value) -> Value:
-        """The tensor that `value` really is.
+        """The tensor that `value` really is, looking back through layers that return their input.
 
         In Keras 3 a Dropout, for one, returns its input, mask and all.
         """
@@ -80,7 +88,7 @@ class MaskState:
         A copy has no mask, so the reader attaches none.
         """
 
-        def bare(item: Any) -> Any:
+        def without_mask(item: Any) -> Any:
             if not isinstance(item, Value) or not self.at(item).reader:
                 return item
             self.begin_change(layer, self.at(item).reader)
@@ -88,7 +96,7 @@ class MaskState:
             self.masks[copy] = Masks(self.at(item).writer)
             return copy
 
-        call.args, call.kwargs = map_nested(bare, [call.args, call.kwargs])
+        call.args, call.kwargs = map_nested(without_mask, [call.args, call.kwargs])
 
     def pass_as_argument(self, layer: Component, call: Call, key: str, masks: Any) -> None:
         """Make the call get exactly these masks, as its argument `key`."""

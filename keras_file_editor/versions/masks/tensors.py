@@ -15,7 +15,9 @@ from ...runtime.keras_internals import import_keras
 
 
 class MaskTensors:
-    """A mask crosses a nested model's edge as a further input or output.
+    """Turns the formulas of one model's masks into tensors, by adding operations to its graph.
+
+    A mask crosses a nested model's edge as a further input or output.
 
     Attributes:
         inputs: The inputs whose masks the model takes as further inputs.
@@ -37,23 +39,24 @@ class MaskTensors:
         return self.rewriter.call(graph, "mask", function, *self.written([*arguments]))
 
     def written(self, nested: Any) -> Any:
+        """A copy of the nested lists and dicts, with each mask replaced by its tensor."""
         return map_nested(lambda item: self.of(item) if isinstance(item, Mask) else item, nested)
 
     def of(self, mask: Mask) -> Value:
+        """The tensor for a mask. Its operations are added to the graph on the first request."""
         if mask not in self._made:
             self._made[mask] = self._write(mask)
         return self._made[mask]
 
     def formula_of(self, tensor: Any) -> Mask | None:
+        """The mask that `of` made this tensor for, or None."""
         return next((mask for mask, made in self._made.items() if made == tensor), None)
 
     def rank(self, value: Value) -> int:
         return len(self.rewriter.describe(value)["shape"])
 
     def _write(self, mask: Mask) -> Value:
-        """Add the operations that compute a mask's formula to the graph, and return their
-        result.
-        """
+        """Add the operations that compute a mask to the graph, and return their result."""
         ops, parts = import_keras().ops, mask.parts
         match mask.kind:
             case "nonzero":
@@ -64,7 +67,8 @@ class MaskTensors:
                 join = ops.logical_and if mask.kind == "all" else ops.logical_or
                 return self.add(functools.partial(functools.reduce, join), [*parts])
             case "concatenated":
-                return self.add(ops.concatenate, [*parts[1:]], parts[0])
+                axis, *masks = parts
+                return self.add(ops.concatenate, masks, axis)
             case "everywhere":
                 return self.add(lambda x: ops.equal(ops.max(ops.zeros_like(x), -1), 0), *parts)
             case "per step":
@@ -72,32 +76,40 @@ class MaskTensors:
                     lambda m: ops.any(m, axis=tuple(range(2, m.ndim))) if m.ndim > 2 else m, *parts
                 )
             case "own":
-                layer, *given = parts
-                compute_mask = trial_layer.unbuilt(layer, self.custom).compute_mask
-                try:
-                    written = self.add(compute_mask, given if given[1:] else given[0], None)
-                except Exception:  # The user's code may need real values.
-                    written = None
-                if not isinstance(written, Value):
-                    raise UnsupportedError(
-                        f"the mask from the custom layer {layer.name!r} cannot be written out"
-                    )
-                return written
+                layer, *inputs = parts
+                return self._write_custom(layer, inputs)
             case "given":
                 return parts[0]
             case "input":
-                graph, shape = self.rewriter.open_up(self.model), [None] * self.outer_rank(parts[0])
-                new = self.rewriter.new_input(graph, "mask", shape, "bool")
-                graph.inputs = [*graph.input_values, new]
-                self.inputs.append(parts[0])
-                return new
+                return self._add_mask_input(parts[0])
             case "output":
-                layer, number, held = parts
+                layer, number, inner_mask = parts
                 inner = self.inner(layer)
                 self.rewriter.open_up(self.model)
-                described = self.rewriter.describe(inner.of(held))
-                return Value(layer, number, inner.as_output(held), described)
-        raise UnsupportedError(parts[0])
+                described = self.rewriter.describe(inner.of(inner_mask))
+                return Value(layer, number, inner.as_output(inner_mask), described)
+        raise UnsupportedError(parts[0])  # The mask is unknown, and this is the reason.
+
+    def _write_custom(self, layer: Component, inputs: list[Value]) -> Value:
+        """Add the operations of a custom layer's `compute_mask`, and return their result."""
+        compute_mask = trial_layer.unbuilt(layer, self.custom).compute_mask
+        try:
+            written = self.add(compute_mask, inputs if len(inputs) > 1 else inputs[0], None)
+        except Exception:  # The user's code may need real values.
+            written = None
+        if not isinstance(written, Value):
+            raise UnsupportedError(
+                f"the mask from the custom layer {layer.name!r} cannot be written out"
+            )
+        return written
+
+    def _add_mask_input(self, place: int) -> Value:
+        """Give this nested model a further input, for the mask of its input number `place`."""
+        graph = self.rewriter.open_up(self.model)
+        mask_input = self.rewriter.new_input(graph, "mask", [None] * self.outer_rank(place), "bool")
+        graph.inputs = [*graph.input_values, mask_input]
+        self.inputs.append(place)
+        return mask_input
 
     def as_output(self, mask: Mask) -> int:
         """Make the mask a further output of this nested model. Returns that output's number."""

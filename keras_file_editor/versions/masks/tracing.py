@@ -22,6 +22,40 @@ from .tensors import MaskTensors
 _MAY_DO_NOTHING = {"Reshape", "Permute", "Transpose", "Cast", "BroadcastTo"}
 
 
+def _with_given_masks(inputs: list[Masks], given: Any) -> list[Masks]:
+    """The masks of a call's inputs, with the tensors of its `mask` argument in their places."""
+    result = list(inputs)
+    for place, argument in enumerate(given if isinstance(given, list) else [given]):
+        if mask := given_as(argument):
+            result[place] = Masks(mask, mask)
+    return result
+
+
+def _seen_from_inside(place: int, masks: Masks) -> Masks:
+    """The masks of a nested model's input number `place`, as formulas of that model."""
+    writer_mask = Mask("input", (place,)) if masks.writer else None
+    if masks.agree:
+        return Masks(writer_mask, writer_mask)
+    return Masks(writer_mask, unknown(f"input {place}") if masks.reader else None)
+
+
+def _seen_from_outside(masks: Masks, layer: Component, number: int, inputs: list[Masks]) -> Masks:
+    """The masks of an output of the nested model `layer`, as formulas of the model around it.
+
+    `inputs` are the masks that its call `number` is given.
+    """
+    if masks.writer is None:
+        writer_mask = None
+    elif masks.writer.kind == "input":
+        writer_mask = inputs[masks.writer.parts[0]].writer
+    else:
+        writer_mask = Mask("output", (layer, number, masks.writer))
+    if masks.agree:
+        return Masks(writer_mask, writer_mask)
+    reader_mask = unknown(f"{layer.name!r} may pass another mask on") if masks.reader else None
+    return Masks(writer_mask, reader_mask)
+
+
 class Trace(MaskState):
     """Goes through one model's calls, in the order in which Keras runs them."""
 
@@ -47,29 +81,34 @@ class Trace(MaskState):
         self.outputs = [*map(self.at, self.graph.output_values)]
 
     def cast_ahead(self, layer: Component, number: int) -> None:
-        """Where the reader would lose a mask as a layer casts its input, cast in an operation
-        before it.
+        """Add a cast before a layer that would cast a masked input to its own dtype.
 
-        The loss then shows in the graph, and is mended like any other. A Keras that loses masks in
-        this way has saved that operation itself.
+        The reader loses the mask in such a cast. As an operation, the loss shows in the graph, and
+        is mended like any other. A Keras that loses masks in this way has saved that operation
+        itself.
         """
         call, describe = layer.calls[number], self.migration.rewriter.describe
 
         def cast(item: Any) -> Any:
             if not isinstance(item, Value) or not self.at(item).reader:
                 return item
-            dtypes = [str(describe(each)["dtype"]) for each in (item, Value(layer, number))]
-            if dtypes[0] == dtypes[1] or not all("float" in dtype for dtype in dtypes):
+            given = str(describe(item)["dtype"])
+            computed = str(describe(Value(layer, number))["dtype"])
+            if given == computed or "float" not in given or "float" not in computed:
                 return item
             self.begin_change(layer, self.at(item).reader)
-            result = self.tensors.add(lambda x: import_keras().ops.cast(x, dtypes[1]), item)
+            result = self.tensors.add(lambda x: import_keras().ops.cast(x, computed), item)
             self.masks[result] = Masks(self.at(item).writer)
             return result
 
         call.args = map_nested(cast, call.args)
 
     def follow(self, layer: Component, number: int) -> list[Masks]:
-        """Mend one call if it needs it. Returns the masks of its outputs."""
+        """Mend one call if it needs it. Returns the masks of its outputs.
+
+        It goes by the class that the layer had in the file. A layer that the upgrade added has
+        none.
+        """
         call, kind = layer.calls[number], self.migration.saved_classes.get(layer, "")
         is_plain_layer = not layer.is_operation and not layer.graph
         if self.writer.casts_keep and not self.reader.casts_keep and is_plain_layer:
@@ -104,62 +143,72 @@ class Trace(MaskState):
             return [self.follow_operation(layer, call, inputs[0])]
         return [self.passed_on(layer, call, inputs[0].writer)]
 
-    def passed_on(self, layer: Component, call: Call, writers: Mask | None) -> Masks:
+    def passed_on(self, layer: Component, call: Call, writer_mask: Mask | None) -> Masks:
         """The masks of a built-in layer's output.
 
-        `writers` is the mask that the writer gave the layer.
+        `writer_mask` is the mask that the writer gave the layer.
         """
         kind, given = self.migration.saved_classes[layer], call.kwargs.get("mask")
-        readers = self.at(call.inputs[0] if not call.args else next(find_all(Value, call.args)))[1]
+        first_input = next(find_all(Value, call.args)) if call.args else call.inputs[0]
+        reader_mask = self.at(first_input).reader
         if given is not None and self.reader.passes_given:
-            readers = self.formula_of(given[0] if isinstance(given, list) else given)
-        if layer.graph and readers:
+            reader_mask = self.formula_of(given[0] if isinstance(given, list) else given)
+        reader_output: Mask | None
+        if layer.graph and reader_mask:
             # The upgrade has replaced this layer with a nested model, whose mask we do not know.
-            readers = unknown(f"{layer.name!r} may pass a mask on")
+            reader_output = unknown(f"{layer.name!r} may pass a mask on")
         else:
-            readers = self.reader.passed_on(layer.class_name, layer, readers)
-        return Masks(self.writer.passed_on(kind, layer, writers), readers)
+            reader_output = self.reader.passed_on(layer.class_name, layer, reader_mask)
+        return Masks(self.writer.passed_on(kind, layer, writer_mask), reader_output)
 
     def formula_of(self, argument: Any) -> Mask | None:
+        """The mask that a call's `mask` argument stands for. None if that is no tensor."""
         return self.tensors.formula_of(argument) or given_as(argument)
 
     def follow_maker(self, layer: Component, maker: Component, source: Value) -> Masks:
-        """The masks after a layer that makes one:
+        """The masks after a layer that makes a mask from its input, `source`.
 
-        `maker` is a Masking or an Embedding, perhaps inside `layer`.
+        `maker` is a Masking or an Embedding. `layer` is the same, or a TimeDistributed around it.
         """
-        mask = Mask("nonzero", (source,))
         if maker.class_name == "Masking":
             mask = Mask("differs", (source, maker.settings.get("mask_value", 0)))
+        else:
+            mask = Mask("nonzero", (source,))
         if maker is layer:
             return Masks(mask, mask)
-        # Only Keras 2's TimeDistributed asks its layer for a mask.
-        held = self.at(source)
+
+        def after_wrapper(rules: Rules, incoming: Mask | None) -> Mask | None:
+            # Only Keras 2's TimeDistributed asks its layer for a mask.
+            return mask if rules.is_keras2 else rules.passed_on("TimeDistributed", layer, incoming)
+
+        before = self.at(source)
         return Masks(
-            mask
-            if self.writer.is_keras2
-            else self.writer.passed_on("TimeDistributed", layer, held[0]),
-            mask
-            if self.reader.is_keras2
-            else self.reader.passed_on("TimeDistributed", layer, held[1]),
+            after_wrapper(self.writer, before.writer), after_wrapper(self.reader, before.reader)
         )
 
+    def keeps_shape_and_dtype(self, layer: Component, call: Call) -> bool:
+        """Whether the call's output is like its first input, apart from the batch size."""
+        describe = self.migration.rewriter.describe
+        before = describe(call.inputs[0])
+        after = describe(Value(layer, layer.calls.index(call)))
+        is_same_shape = list(before["shape"][1:]) == list(after["shape"][1:])
+        return before["dtype"] == after["dtype"] and is_same_shape
+
     def follow_operation(self, layer: Component, call: Call, first: Masks) -> Masks:
-        """An operation drops the mask, unless Keras 3's backend hands back the same tensor."""
-        if layer.class_name in _MAY_DO_NOTHING and first != Masks():
-            describe = self.migration.rewriter.describe
-            before, after = (
-                describe(call.inputs[0]),
-                describe(Value(layer, layer.calls.index(call))),
+        """The masks after an operation or an added layer. `first` are those of its first input.
+
+        An operation drops the mask, unless Keras 3's backend hands back the same tensor, as it may
+        for a reshape to the same shape.
+        """
+        may_do_nothing = layer.class_name in _MAY_DO_NOTHING
+        if may_do_nothing and first != Masks() and self.keeps_shape_and_dtype(layer, call):
+            reason = f"whether {layer.name!r} keeps a mask depends on the backend"
+            # Another reader may well have another backend.
+            reader_reason = f"{reason} there" if self.migration.is_for_another_reader else reason
+            return Masks(
+                unknown(reason) if first.writer and not self.writer.is_keras2 else None,
+                unknown(reader_reason) if first.reader and not self.reader.is_keras2 else None,
             )
-            if [*before["shape"][1:], before["dtype"]] == [*after["shape"][1:], after["dtype"]]:
-                reason = f"whether {layer.name!r} keeps a mask depends on the backend"
-                # Another reader may well have another backend.
-                theirs = f"{reason} there" if self.migration.is_for_another_reader else reason
-                return Masks(
-                    unknown(reason) if first.writer and not self.writer.is_keras2 else None,
-                    unknown(theirs) if first.reader and not self.reader.is_keras2 else None,
-                )
         if layer.is_operation or not first.reader:
             return Masks()
         if layer.graph:
@@ -182,9 +231,9 @@ class Trace(MaskState):
         return Masks(mask, mask) if any(masks.writer for masks in inputs) else Masks()
 
     def follow_reader(self, layer: Component, call: Call, first: Masks) -> list[Masks]:
-        """For a recurrent layer or an average over steps: see that it reads the writer's mask.
+        """Give a recurrent layer, or an average over steps, the mask that the writer gave it.
 
-        Returns its outputs' masks.
+        `first` are the masks of its first input. Returns the masks of its outputs.
         """
         given, passed = call.kwargs.get("mask"), first.writer
         if given is not None and self.writer.passes_given:
@@ -198,12 +247,14 @@ class Trace(MaskState):
                 self.pass_as_argument(layer, call, "mask", wanted)
         if passed and self.writer.is_keras2 and mask_rules.zeroes_unrolled_steps(layer):
             self.require_tensorflow(layer)
-        outputs = 2 if layer.settings.get("merge_mode", "") is None else 1
-        return [self.passed_on(layer, call, passed)] * outputs
+        # A Bidirectional with `merge_mode=None` has an output for each direction.
+        output_count = 2 if layer.settings.get("merge_mode", "") is None else 1
+        return [self.passed_on(layer, call, passed)] * output_count
 
     def require_tensorflow(self, layer: Component) -> None:
-        """Refuse an unrolled layer whose masked steps only the TensorFlow backend treats as Keras 2
-        did.
+        """Refuse an unrolled recurrent layer, unless the backend is TensorFlow.
+
+        Only that backend treats the layer's masked steps as Keras 2 did.
         """
         backend = import_keras().backend.backend()
         if backend != "tensorflow" and not self.migration.is_for_another_reader:
@@ -224,14 +275,12 @@ class Trace(MaskState):
             return wanted is not None
         inner = layer.settings.get("layer")
         settings = (inner if isinstance(inner, Component) else layer).settings
-        gives_zeros = layer_facts.of(layer.class_name).directions or settings.get(
-            "zero_output_for_mask"
-        )
+        is_bidirectional = bool(layer_facts.of(layer.class_name).directions)
+        gives_zeros = is_bidirectional or settings.get("zero_output_for_mask")
         return wanted is None or bool(gives_zeros and settings.get("return_sequences"))
 
     def follow_partial_reader(self, layer: Component, call: Call, first: Masks) -> None:
-        """For Softmax, GroupNormalization and TimeDistributed, which read a mask only in some
-        releases.
+        """Mend a Softmax, GroupNormalization or TimeDistributed, which only some releases mask.
 
         A mask that the writer did not read is removed. One that it did read is passed on or
         refused.
@@ -256,56 +305,53 @@ class Trace(MaskState):
             call.kwargs.pop("mask", None)
 
     def follow_nested(self, layer: Component, number: int, inputs: list[Masks]) -> list[Masks]:
-        """Trace a nested model with the masks of this call. Returns its outputs' masks, as the
-        outer model sees them.
+        """Follow one call of a nested model. Returns its outputs' masks, as this model sees them.
 
-        It is traced once for each pattern of masked and unmasked inputs, and can be mended for only
-        one.
+        `inputs` are the masks that the call's tensors have. A `mask` argument overrides them.
         """
         call = layer.calls[number]
         if self.reader.is_javascript:  # It runs a nested model's layers by other rules.
             self.begin_change(layer)
         values = list(find_all(Value, call.args))
         self.migration.rewriter.enter(layer, values)
-        given = call.kwargs.get("mask")
-        for place, argument in enumerate(given if isinstance(given, list) else [given]):
-            if mask := given_as(argument):
-                inputs[place] = Masks(mask, mask)
+        outer_masks = _with_given_masks(inputs, call.kwargs.get("mask"))
+        pattern = tuple(_seen_from_inside(place, masks) for place, masks in enumerate(outer_masks))
+        inner = self.nested_trace(layer, pattern, outer_masks)
+        self.nested_inputs[call] = layer, outer_masks
+        # Attention inside the nested model may have taken the mask off one of our tensors.
+        for value, inner_input, before in zip(values, inner.graph.input_values, pattern):
+            after = inner.at(inner_input)
+            if before.writer and not after.writer:
+                self.consume([value], "writer")
+            if before.reader and not after.reader:
+                self.consume([value], "reader")
+        return [_seen_from_outside(masks, layer, number, outer_masks) for masks in inner.outputs]
 
-        def inside(place: int, masks: Masks) -> Masks:
-            mask = masks.writer and Mask("input", (place,))
-            return Masks(mask, mask if masks.agree else masks.reader and unknown(f"input {place}"))
+    def nested_trace(
+        self, layer: Component, pattern: tuple[Masks, ...], outer_masks: list[Masks]
+    ) -> Trace:
+        """The trace of a nested model whose inputs have the masks `pattern`. It is run if new.
 
-        pattern = tuple(inside(place, masks) for place, masks in enumerate(inputs))
+        A model is traced once for each pattern of masked and unmasked inputs, and can be mended
+        for only one. `outer_masks` are the same masks as this model sees them.
+        """
         traces = self.nested.setdefault(layer, {})
-        if pattern not in traces:
-            if any(trace.is_changed for trace in traces.values()):
-                raise self.shared_unequally(layer)
-            inner = Trace(layer, self.migration, self.writer, self.reader, mends=self.mends)
-            inner.tensors.outer_rank = lambda place: self.tensors.rank(
-                self.tensors.written(inputs[place].writer)
-            )
-            inner.run(pattern)
-            if traces and inner.is_changed:
-                raise self.shared_unequally(layer)
-            traces[pattern] = inner
-            self.is_changed |= inner.is_changed
-        inner = traces[pattern]
-        self.nested_inputs[call] = layer, inputs
-        for value, held, before in zip(values, inner.graph.input_values, pattern):
-            for side, was, now in zip(Masks._fields, before, inner.at(held)):
-                if was and not now:
-                    self.consume([value], side)
+        if pattern in traces:
+            return traces[pattern]
+        if any(trace.is_changed for trace in traces.values()):
+            raise self.shared_unequally(layer)
 
-        def outside(masks: Masks) -> Masks:
-            if masks.writer and masks.writer.kind == "input":
-                wanted = inputs[masks.writer.parts[0]].writer
-            else:
-                wanted = masks.writer and Mask("output", (layer, number, masks.writer))
-            unsure = masks.reader and unknown(f"{layer.name!r} may pass another mask on")
-            return Masks(wanted, wanted if masks.agree else unsure)
+        def outer_rank(place: int) -> int:
+            return self.tensors.rank(self.tensors.written(outer_masks[place].writer))
 
-        return [outside(masks) for masks in inner.outputs]
+        inner = Trace(layer, self.migration, self.writer, self.reader, mends=self.mends)
+        inner.tensors.outer_rank = outer_rank
+        inner.run(pattern)
+        if traces and inner.is_changed:
+            raise self.shared_unequally(layer)
+        traces[pattern] = inner
+        self.is_changed |= inner.is_changed
+        return inner
 
     def shared_unequally(self, layer: Component) -> UnsupportedError:
         return UnsupportedError(f"the model {layer.name!r} is called both with and without a mask")
@@ -317,12 +363,17 @@ class Trace(MaskState):
         return inner.tensors
 
     def finish(self) -> None:
-        """Feed the nested models' new inputs, which are all known by now."""
+        """Pass each nested model the masks that it now takes as further inputs.
+
+        Call this after `run`, when all of those inputs are known.
+        """
         for traces in self.nested.values():
             for inner in traces.values():
                 inner.finish()
         for call, (layer, inputs) in reversed(self.nested_inputs.items()):
-            places = next(iter(self.nested[layer].values())).tensors.inputs
-            if places and any(m.reader for m in inputs) and not self.reader.takes_mixed_lists:
+            first_trace = next(iter(self.nested[layer].values()))
+            places = first_trace.tensors.inputs
+            has_masks = any(masks.reader for masks in inputs)
+            if places and has_masks and not self.reader.takes_mixed_lists:
                 raise UnsupportedError(f"the model {layer.name!r} cannot be given its masks")
             self.tensors.feed(call, [inputs[place].writer for place in places])
