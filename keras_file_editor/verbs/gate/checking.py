@@ -39,25 +39,24 @@ class Finding(NamedTuple):
 
 
 def models_in(given: str) -> list[str]:
-    """A gate passes over nothing: a folder's exports, hidden models and pickles count too."""
+    """The paths to check for one argument: itself, or for a folder of models, all that are in it.
+
+    A gate passes over nothing, so exports, hidden models and pickles count too.
+    """
     if not is_tree(given):
         return [given]
-    found = [
-        each
-        for each in search.search(Path(given))
-        if not each.path.is_symlink() or each.path.is_file()
-    ]
-    paths = [each.path for each in found]
-    paths += [
-        each.architecture
-        for each in found
-        if isinstance(each, search.FoundModel) and each.architecture
-    ]
+    paths = []
+    for entry in search.search(Path(given)):
+        if entry.path.is_symlink() and not entry.path.is_file():
+            continue
+        paths.append(entry.path)
+        if isinstance(entry, search.FoundModel) and entry.architecture:
+            paths.append(entry.architecture)
     listed = set(paths)
-    others = (each for each in Path(given).rglob("*") if each.suffix.lower() in PICKLE_SUFFIXES)
-    paths += [
-        each for each in others if each.is_file() and listed.isdisjoint([each, *each.parents])
-    ]
+    for path in Path(given).rglob("*"):
+        is_a_pickle = path.suffix.lower() in PICKLE_SUFFIXES and path.is_file()
+        if is_a_pickle and listed.isdisjoint([path, *path.parents]):
+            paths.append(path)
     if not paths:
         raise KerasFileError("there is no model in this folder or below it.", file=given)
     return sorted({*map(str, paths)}, key=names.natural)
@@ -69,37 +68,38 @@ def _not_finite(tensor: Tensor, may_be_a_mask: bool) -> str | None:
     An exported attention mask has only 0 and -inf. With `may_be_a_mask`, such a tensor is fine.
     """
     nans = infinities = 0
-    has_numbers = False
+    has_nonzero_numbers = False
     for stored in tensor._blocks():
         block = stored.astype("float32") if stored.itemsize < 4 else stored
         is_finite = np.isfinite(block)
         if not is_finite.all():
             nans += int(np.isnan(block).sum())
             infinities += int(np.isinf(block).sum())
-        if may_be_a_mask and not has_numbers:
-            has_numbers = bool(block[is_finite].any())
-    if nans or (infinities and (has_numbers or not may_be_a_mask)):
+        if may_be_a_mask and not has_nonzero_numbers:
+            has_nonzero_numbers = bool(block[is_finite].any())
+    if nans or (infinities and (has_nonzero_numbers or not may_be_a_mask)):
         return f"It has {nans:,} NaN and {infinities:,} infinite values among {tensor.size:,}."
     return None
 
 
 def weights_that_are_not_finite(saved: Checkpoint) -> Iterator[Finding]:
+    is_an_export = saved.provenance.layout is Layout.EXPORT
     for path, node in saved.root.walk():
         for key, weight in node.weights.items():
-            is_an_export = saved.provenance.layout is Layout.EXPORT
-            if is_float(weight.tensor.dtype) and (
-                words := _not_finite(weight.tensor, is_an_export)
-            ):
-                place = (
-                    names.join(node.name, weight.role or key)
-                    if node.name
-                    else names.join(path, key)
-                )
-                yield Finding("not_finite", place, words)
+            if not is_float(weight.tensor.dtype):
+                continue
+            sentence = _not_finite(weight.tensor, may_be_a_mask=is_an_export)
+            if sentence and node.name:
+                yield Finding("not_finite", names.join(node.name, weight.role or key), sentence)
+            elif sentence:
+                yield Finding("not_finite", names.join(path, key), sentence)
 
 
 def _why_it_does_not_load(saved: Checkpoint, compare: Callable[[], Any]) -> Iterator[Finding]:
-    """Weights alone, and files for other runtimes, are not meant for `load_model`."""
+    """A finding if `load_model` would fail. `compare` compares the file with its own config.
+
+    Weights alone, and files for other runtimes, are not meant for `load_model`, and give none.
+    """
     if saved.config is None or saved.format == "architecture":
         return
     if saved.provenance.layout is Layout.TENSORFLOW:
@@ -118,20 +118,28 @@ def _why_it_does_not_load(saved: Checkpoint, compare: Callable[[], Any]) -> Iter
 
 
 def code_in(path: Path, saved: Checkpoint | None) -> list[Finding]:
+    """What a loader would run for the file. `saved` is None if the file could not be read."""
     with contextlib.closing(Files()) as files, about_file(path):
         scan = CodeScan(files)
-        for each in (path, path.with_suffix(".meta")) if path.suffix == ".index" else [path]:
-            if each.exists():
-                scan.path(each)
-        if saved and not path.exists():  # A TensorFlow checkpoint goes by the start of its names.
-            scan.path(Path(f"{path}.meta"))
-        for document in filter(None, (saved.config, saved.task_config) if saved else ()):
-            scan.config(document.value)
-    return [Finding("code", place, sentence) for place, sentence in scan.found]
+        # A TensorFlow checkpoint's graph is in the `.meta` beside its `.index`.
+        parts = [path, path.with_suffix(".meta")] if path.suffix == ".index" else [path]
+        for part in parts:
+            if part.exists():
+                scan.path(part)
+        if saved:
+            if not path.exists():  # A TensorFlow checkpoint goes by the start of its names.
+                scan.path(Path(f"{path}.meta"))
+            for document in (saved.config, saved.task_config):
+                if document:
+                    scan.config(document.value)
+    return [Finding("code", place, sentence) for place, sentence in scan.findings]
 
 
 def findings_in(given: str, kinds: Collection[str], compare: Callable[[], Any]) -> list[Finding]:
-    """Raises if the file cannot be read, unless it has code to show for that."""
+    """The findings of these `kinds` in one file or model folder.
+
+    Raises if the file cannot be read, unless code was found in it or it is a pickle of plain data.
+    """
     if is_url(given):
         raise KerasFileError("`check` reads all of a file, so download it first.", file=given)
     path = Path(given)
@@ -140,14 +148,14 @@ def findings_in(given: str, kinds: Collection[str], compare: Callable[[], Any]) 
         try:
             saved = formats.read(path, files, as_model=True)
         except KerasFileError:
-            found = code_in(path, None) if "code" in kinds else []
+            findings = code_in(path, None) if "code" in kinds else []
             is_plain_data = path.suffix.lower() in (".pkl", ".pickle") and "code" in kinds
-            if found or (is_plain_data and role_of(path) is None):
-                return found
+            if findings or (is_plain_data and role_of(path) is None):
+                return findings
             raise
-        found = code_in(path, saved) if "code" in kinds else []
+        findings = code_in(path, saved) if "code" in kinds else []
         if "not_finite" in kinds:
-            found += weights_that_are_not_finite(saved)
+            findings += weights_that_are_not_finite(saved)
         if "does_not_load" in kinds:
-            found += _why_it_does_not_load(saved, compare)
-    return found
+            findings += _why_it_does_not_load(saved, compare)
+    return findings

@@ -21,6 +21,7 @@ _ALSO_ACTIVATIONS = ("abs", "sum", "max", "min")
 
 
 def _bytecode_in(entry: Entry) -> Iterator[str]:
+    """Each piece of encoded Python bytecode in the entry, in any form that a Keras has written."""
     config = entry["config"] if isinstance(entry["config"], dict) else {}
     if entry["class_name"] == "__lambda__":
         yield str(config.get("code", config.get("value", "")))
@@ -35,7 +36,10 @@ def _bytecode_in(entry: Entry) -> Iterator[str]:
 
 
 def _is_computing_function(name: str) -> bool:
-    """For a name in TensorFlow's API. At its top level, the operation's name is the same."""
+    """Whether a function of TensorFlow's API, such as `math.add`, is known to only compute.
+
+    At the API's top level, a function is named after its operation: `gather_nd` is `GatherNd`.
+    """
     from ...ops.tables import TENSORFLOW
 
     plain = re.sub(r"^compat\.v[12]\.|^raw_ops\.", "", name)
@@ -45,6 +49,7 @@ def _is_computing_function(name: str) -> bool:
 
 
 def _objections_to(entry: Entry) -> Iterator[str]:
+    """A sentence for each thing that loading this one entry would run, import or open."""
     kind, module = entry["class_name"], entry.get("module", "builtins")
     config = entry["config"] if isinstance(entry["config"], dict) else {}
     for saved in _bytecode_in(entry):
@@ -66,8 +71,11 @@ def _objections_to(entry: Entry) -> Iterator[str]:
 
 
 def objections(config: Any) -> Iterator[tuple[str, str]]:
-    """(the layer, a sentence)"""
+    """(a layer's name, a sentence) for each thing that loading the config would run, import or
+    open.
+    """
     layer = ""
     for entry in entries(config):
         layer = safe_config.layer_named_by(entry) or layer
-        yield from ((layer, each) for each in _objections_to(entry))
+        for sentence in _objections_to(entry):
+            yield layer, sentence

@@ -32,125 +32,143 @@ _OF_A_PROGRAM = (".py", ".so", ".dll")
 
 
 class CodeScan:
-    """
+    """Collects what a loader would run, from files and from everything that is packed in them.
+
+    In each method, `where` is the place to report, such as `model.zip/data.pkl`. `outer_sizes` has
+    the sizes of the containers that the data came out of, outermost first.
+
     Attributes:
-        found: (where, a sentence), each once.
+        findings: (where, a sentence), each once.
     """
 
     def __init__(self, files: Files) -> None:
         self._files = files
-        self.found: dict[tuple[str, str], None] = {}
+        self.findings: dict[tuple[str, str], None] = {}
 
     def _note(self, where: str, inside: str, sentence: str) -> None:
-        self.found[names.join(where, inside), sentence] = None
+        self.findings[names.join(where, inside), sentence] = None
 
     def config(self, config: Any, where: str = "") -> None:
+        """Scan a model's config. What has been noted for a layer before is not noted again."""
         for layer, sentence in configs.objections(config):
-            if not any(place.endswith(layer) and said == sentence for place, said in self.found):
+            places = (place for place, noted in self.findings if noted == sentence)
+            if not any(place.endswith(layer) for place in places):
                 self._note(where, layer, sentence)
 
-    def path(self, path: Path, where: str = "", around: tuple[int, ...] = ()) -> None:
-        """`around` has the sizes of the containers that it came out of, outermost first."""
-        for each in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            place = names.join(where, each.relative_to(path).as_posix() if each != path else "")
-            if each.is_file() and not _OF_RAW_TENSORS.search(each.as_posix()):
-                self._content(Probe(each, self._files), each.name, place, around)
+    def path(self, path: Path, where: str = "", outer_sizes: tuple[int, ...] = ()) -> None:
+        """Scan a file, or every file below a folder. Files of raw tensors are skipped."""
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            place = names.join(where, file.relative_to(path).as_posix() if file != path else "")
+            if file.is_file() and not _OF_RAW_TENSORS.search(file.as_posix()):
+                self._content(Probe(file, self._files), file.name, place, outer_sizes)
 
     def _blob(
-        self, blob: Blob, outer: Probe, name: str, where: str, around: tuple[int, ...]
+        self, blob: Blob, outer: Probe, name: str, where: str, outer_sizes: tuple[int, ...]
     ) -> None:
+        """Scan a member of the container `outer`."""
         probe = Probe(outer.path, self._files)
         probe.window = (
             blob if isinstance(blob, Window) else Window(self._files.spool(name, blob.chunks()))
         )
-        self._content(probe, name, where, (*around, outer.window.size))
+        self._content(probe, name, where, (*outer_sizes, outer.window.size))
 
-    def _zip(self, probe: Probe, where: str, around: tuple[int, ...]) -> None:
+    def _zip(self, probe: Probe, where: str, outer_sizes: tuple[int, ...]) -> None:
         members = archive.members_of(probe.window)
         is_from_pytorch = archive.pytorch_pickle_in(members) or archive.is_exported_program(members)
         for name, member in members.items():
             if is_from_pytorch and name.endswith(_OF_A_PROGRAM):
                 self._note(where, name, "A program, which PyTorch would run.")
             elif member.size and not _OF_RAW_TENSORS.search(name):
-                self._blob(member, probe, name, names.join(where, name), around)
+                self._blob(member, probe, name, names.join(where, name), outer_sizes)
 
-    def _pickle(self, probe: Probe, start: int, where: str, around: tuple[int, ...]) -> None:
+    def _pickle(self, probe: Probe, start: int, where: str, outer_sizes: tuple[int, ...]) -> None:
+        """Scan the pickle that begins at the offset `start`, and any archive or HDF5 file in it."""
+
         def scan_data(data: bytes) -> None:
             if data.startswith((b"PK\x03\x04", b"\x89HDF")) or detect.is_tar(data):
-                self._blob(Window(self._files.spool(where, iter([data]))), probe, "", where, around)
+                self._blob(
+                    Window(self._files.spool(where, iter([data]))), probe, "", where, outer_sizes
+                )
 
         stream = io.BufferedReader(probe.window.as_file())
         stream.seek(start)
         for sentence in pickles.objections(stream, scan_data):
             self._note(where, "", sentence)
 
-    def _array(self, probe: Probe, where: str, around: tuple[int, ...]) -> None:
+    def _array(self, probe: Probe, where: str, outer_sizes: tuple[int, ...]) -> None:
+        """Scan a `.npy` file. An array of objects is a pickle after its header."""
         stream = probe.window.as_file()
         with contextlib.suppress(ValueError):
-            version = np.lib.format.read_magic(stream)
-            read = (
-                np.lib.format.read_array_header_1_0
-                if version == (1, 0)
-                else np.lib.format.read_array_header_2_0
-            )
-            if not read(stream)[2].hasobject:
+            if np.lib.format.read_magic(stream) == (1, 0):
+                _, _, dtype = np.lib.format.read_array_header_1_0(stream)
+            else:
+                _, _, dtype = np.lib.format.read_array_header_2_0(stream)
+            if not dtype.hasobject:
                 return
-        self._pickle(probe, stream.tell(), where, around)
+        self._pickle(probe, stream.tell(), where, outer_sizes)
 
     def _hdf5(self, probe: Probe, where: str) -> None:
+        """Scan the configs of a legacy `.h5`, and note a link that leads out of the file."""
         try:
-            top = probe.hdf5.groups.get("", {})
+            attributes = probe.hdf5.groups.get("", {})
         except LinkError as error:
             self._note(
                 where, error.place, f"It is {error.what}, which could read data from elsewhere."
             )
             return
-        for saved in filter(None, map(top.get, ("model_config", "training_config"))):
+        for config_json in filter(None, map(attributes.get, ("model_config", "training_config"))):
             # A config that is no JSON cannot make a loader run anything.
             with contextlib.suppress(ValueError, TypeError):
-                self.config(json.loads(saved), where)
+                self.config(json.loads(config_json), where)
 
     def _graph(self, probe: Probe, name: str, where: str) -> None:
+        """Scan a TensorFlow, TFLite or ONNX graph. Any other file is left alone.
+
+        Inside a container or a folder, a GraphDef or an ONNX model must also be named like one.
+        """
         if name.startswith("saved_model.pb"):
-            found = graphs.in_tensorflow(probe, "SavedModel")
+            objections = graphs.in_tensorflow(probe, "SavedModel")
         elif name.endswith(".meta"):
-            found = graphs.in_tensorflow(probe, "MetaGraphDef")
+            objections = graphs.in_tensorflow(probe, "MetaGraphDef")
         elif probe.head[4:8] == b"TFL3":
-            found = graphs.in_tflite(probe)
+            objections = graphs.in_tflite(probe)
         elif name in ("keras_metadata.pb", "fingerprint.pb") or name.endswith(".index"):
             return
         elif named("graphdef").recognises(probe) and (
             name.endswith((".pb", ".pbtxt")) or not where
         ):
-            found = graphs.in_tensorflow(probe, "GraphDef")
+            objections = graphs.in_tensorflow(probe, "GraphDef")
         elif named("coreml").recognises(probe):
             return
         elif named("onnx").recognises(probe) and (name.endswith(".onnx") or not where):
-            found = graphs.in_onnx(probe)
+            objections = graphs.in_onnx(probe)
         else:
             return
-        for place, sentence in found:
+        for place, sentence in objections:
             self._note(where, place, sentence)
 
-    def _content(self, probe: Probe, name: str, where: str, around: tuple[int, ...]) -> None:
-        limits.check(len(around), limits.ARCHIVE_DEPTH + 2, "The nesting of its archives")
+    def _content(self, probe: Probe, name: str, where: str, outer_sizes: tuple[int, ...]) -> None:
+        """Scan one file or member, as what its bytes show it to be."""
+        limits.check(len(outer_sizes), limits.ARCHIVE_DEPTH + 2, "The nesting of its archives")
         name = names.split(name)[1].lower()
         if probe.container == "zip":
-            self._zip(probe, where, around)
+            self._zip(probe, where, outer_sizes)
         elif probe.container == "hdf5":
             self._hdf5(probe, where)
         elif probe.container == "json" and probe.window.size <= limits.JSON_BYTES:
+            is_main_config = name == "config.json" and len(outer_sizes) <= 1
             with contextlib.suppress(KerasFileError):  # Opening the file reports that.
-                self.config(probe.json, "" if name == "config.json" and not around[1:] else where)
+                self.config(probe.json, "" if is_main_config else where)
         elif detect.is_safetensors(probe.head) or detect.is_lfs_pointer(probe.head):
             return
         elif packed.is_packed(probe):
-            folder, around = self._files.scratch_folder().path, (*around, probe.window.size)
-            packed.unpack(probe, folder, stored_bytes=around[0])
-            self.path(folder, where, around)
+            folder = self._files.scratch_folder().path
+            sizes = (*outer_sizes, probe.window.size)
+            packed.unpack(probe, folder, stored_bytes=sizes[0])
+            self.path(folder, where, sizes)
         elif probe.head.startswith(_NPY):
-            self._array(probe, where, around)
+            self._array(probe, where, outer_sizes)
         elif _PICKLE.match(probe.head) or name.endswith(PICKLE_SUFFIXES):
-            self._pickle(probe, 0, where, around)
+            self._pickle(probe, 0, where, outer_sizes)
         else:
             self._graph(probe, name, where)

@@ -37,54 +37,86 @@ def is_listed(operation: str) -> bool:
 
 
 def _only_computes(node: Any) -> bool:
+    """Whether a TensorFlow node is known to touch nothing outside the graph."""
     from tensorflow.python.framework import op_def_registry
 
     if is_listed(node.op) or _WITH_AN_INNER_STATE.fullmatch(node.op):
         return True
     if node.op == "PrintV2":  # It can also append to a file.
         return not node.attr["output_stream"].s.startswith(b"file:")
-    known = op_def_registry.get(node.op)
-    is_outward = OUTWARD.search(node.op) or "Proto" in node.op  # That one reads its descriptors.
-    return known is not None and not known.is_stateful and not is_outward
+    definition = op_def_registry.get(node.op)
+    is_outward = OUTWARD.search(node.op) or "Proto" in node.op  # Those read descriptor files.
+    return definition is not None and not definition.is_stateful and not is_outward
+
+
+def _place_of(function: str, reference: str) -> Place:
+    """The place that an input such as `concat:output:0` refers to inside `function`."""
+    return function, reference.partition(":")[0]
+
+
+def _sources_of_arguments(
+    nodes: dict[Place, Any], functions: dict[str, Any]
+) -> dict[Place, list[Place | None]]:
+    """{a function's argument: what each caller passes for it, or None if that is not known}
+
+    It is known only for a plain call, and not for a loop's body or a branch.
+    """
+    sources: dict[Place, list[Place | None]] = {}
+    for (caller, _), node in nodes.items():
+        called = [node.op]
+        for attribute in node.attr.values():
+            called += [function.name for function in (attribute.func, *attribute.list.func)]
+        is_plain_call = node.op.endswith("PartitionedCall") or node.op in functions
+        for name in called:
+            if name not in functions:
+                continue
+            for number, argument in enumerate(functions[name].signature.input_arg):
+                is_known = is_plain_call and number < len(node.input)
+                source = _place_of(caller, node.input[number]) if is_known else None
+                sources.setdefault((name, argument.name), []).append(source)
+    return sources
+
+
+def _asset_places(meta_graph: Any) -> set[Place]:
+    """The nodes that the loader feeds with the path of a file inside the model's `assets`."""
+    assets = list(meta_graph.asset_file_def)
+    if "saved_model_assets" in meta_graph.collection_def:
+        from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
+
+        listed = meta_graph.collection_def["saved_model_assets"].any_list.value
+        assets += [AssetFileDef.FromString(packed.value) for packed in listed]
+    return {
+        _place_of("", asset.tensor_info.name)
+        for asset in assets
+        if not _leads_elsewhere(asset.filename.encode())
+    }
 
 
 class _Paths:
-    """Where the path comes from that an operation reads or writes."""
+    """Finds where the path comes from that an operation reads or writes.
+
+    Attributes:
+        nodes: Every node of the graph and of its functions.
+    """
 
     def __init__(self, graph: Any, meta_graph: Any) -> None:
-        functions = {each.signature.name: each for each in graph.library.function}
+        functions = {function.signature.name: function for function in graph.library.function}
         self.nodes = {("", node.name): node for node in graph.node}
-        self.nodes |= {(name, n.name): n for name, f in functions.items() for n in f.node_def}
-        self._given: dict[Place, list[Place | None]] = {}
-        for (home, _), node in self.nodes.items():
-            called = [
-                node.op,
-                *(f.name for a in node.attr.values() for f in (a.func, *a.list.func)),
-            ]
-            is_plain_call = node.op.endswith("PartitionedCall") or node.op in functions
-            for name in (name for name in called if name in functions):
-                for number, argument in enumerate(functions[name].signature.input_arg):
-                    is_known = is_plain_call and number < len(node.input)
-                    source = self.place_of(home, node.input[number]) if is_known else None
-                    self._given.setdefault((name, argument.name), []).append(source)
-        self._file_name = meta_graph and self.place_of(
-            "", meta_graph.saver_def.filename_tensor_name
-        )
-        assets = list(meta_graph.asset_file_def) if meta_graph else []
-        if meta_graph and "saved_model_assets" in meta_graph.collection_def:
-            from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
-
-            listed = meta_graph.collection_def["saved_model_assets"].any_list.value
-            assets += [AssetFileDef.FromString(each.value) for each in listed]
-        inside = (each for each in assets if not _leads_elsewhere(each.filename.encode()))
-        self._assets = {self.place_of("", each.tensor_info.name) for each in inside}
-
-    @staticmethod
-    def place_of(home: str, reference: str) -> Place:
-        return home, reference.partition(":")[0]
+        for name, function in functions.items():
+            self.nodes |= {(name, node.name): node for node in function.node_def}
+        self._argument_sources = _sources_of_arguments(self.nodes, functions)
+        self._file_name: Place | None = None  # The loader feeds it with the checkpoint's path.
+        self._assets: set[Place] = set()
+        if meta_graph:
+            self._file_name = _place_of("", meta_graph.saver_def.filename_tensor_name)
+            self._assets = _asset_places(meta_graph)
 
     def _roots(self, start: Place) -> Iterator[Place | None]:
-        """None stands for one that cannot be followed."""
+        """The nodes that the value at `start` is made from, followed back through calls.
+
+        The search stops at nodes without inputs and at the checkpoint's file name. None stands for
+        a source that cannot be followed.
+        """
         pending: list[Place | None] = [start]
         seen = set()
         while pending:
@@ -92,55 +124,57 @@ class _Paths:
             if place in seen:
                 continue
             seen.add(place)
-            node = self.nodes.get(place) if place else None
-            inputs = [each for each in node.input if each[0] != "^"] if node else []
-            if place and inputs and not self._is_the_file_name(place):
-                pending += [self.place_of(place[0], each) for each in inputs]
-            elif place and node is None:
-                pending += self._given.get(place, [])
+            if place is None:
+                yield None
+            elif place not in self.nodes:
+                pending += self._argument_sources.get(place, [])
             else:
-                yield place
+                # An input that starts with `^` only says what must run first.
+                inputs = [name for name in self.nodes[place].input if name[0] != "^"]
+                if inputs and not self._is_the_file_name(place):
+                    pending += [_place_of(place[0], name) for name in inputs]
+                else:
+                    yield place
 
     def _is_the_file_name(self, place: Place) -> bool:
-        return place == self._file_name or bool(
-            not place[0] and _SAVERS_FILE_NAME.fullmatch(place[1])
-        )
+        """Whether the loader feeds this node with the checkpoint's path."""
+        function, name = place
+        return place == self._file_name or bool(not function and _SAVERS_FILE_NAME.fullmatch(name))
 
     def _texts_at(self, place: Place) -> list[bytes]:
+        """The strings that the node holds, if it is a constant."""
         node = self.nodes[place]
         return list(node.attr["value"].tensor.string_val) if "value" in node.attr else []
 
     def is_the_loader_s_own(self, place: Place) -> bool:
         """Whether the operation only touches the checkpoint or an asset that the loader names."""
         node = self.nodes[place]
-        number = 1 if _OF_A_TABLE.fullmatch(node.op) or node.op == "MergeV2Checkpoints" else 0
-        found = (
-            [*self._roots(self.place_of(place[0], node.input[number]))]
-            if node.input[number:]
-            else [None]
-        )
-        roots = [each for each in found if each]
-        if len(roots) < len(found):
+        is_a_table = _OF_A_TABLE.fullmatch(node.op)
+        path_input = 1 if is_a_table or node.op == "MergeV2Checkpoints" else 0
+        if len(node.input) <= path_input:
             return False
-        if _OF_A_TABLE.fullmatch(node.op):
-            return all(each in self._assets or not self._texts_at(each) for each in roots)
-        others = [
-            text
-            for each in roots
-            if not self._is_the_file_name(each)
-            for text in self._texts_at(each)
-        ]
-        is_appended = all(
-            text.startswith((b"_temp", b".part", b"/part")) and b".." not in text for text in others
-        )
-        return any(map(self._is_the_file_name, roots)) and is_appended
+        followed = list(self._roots(_place_of(place[0], node.input[path_input])))
+        if None in followed:
+            return False
+        roots = [root for root in followed if root]
+        if is_a_table:
+            return all(root in self._assets or not self._texts_at(root) for root in roots)
+        # A saver appends such as `_temp/part` to the checkpoint's path.
+        for root in roots:
+            if not self._is_the_file_name(root):
+                for text in self._texts_at(root):
+                    if not text.startswith((b"_temp", b".part", b"/part")) or b".." in text:
+                        return False
+        return any(map(self._is_the_file_name, roots))
 
 
 def _leads_elsewhere(path: bytes) -> bool:
+    """Whether the path may lead out of the folder that it is relative to."""
     return b".." in path or path.startswith((b"/", b"\\")) or b":" in path
 
 
 def _in_graph(graph: Any, meta_graph: Any = None) -> Iterator[tuple[str, str]]:
+    """(the node's place, a sentence) for each node that is not known to only compute."""
     paths = _Paths(graph, meta_graph)
     functions = {each.signature.name for each in graph.library.function}
     for place, node in paths.nodes.items():
@@ -149,15 +183,19 @@ def _in_graph(graph: Any, meta_graph: Any = None) -> Iterator[tuple[str, str]]:
             continue
         is_a_call = node.op in functions and not takes_a_path and not OUTWARD.search(node.op)
         if not (is_a_call or _only_computes(node)):
-            yield "/".join(filter(None, place)), _about(node.op)
+            yield "/".join(filter(None, place)), _objection_to(node.op)
 
 
-def _about(operation: str) -> str:
+def _objection_to(operation: str) -> str:
     return f"The graph has the operation {operation}, which is not known to only compute."
 
 
 def in_tensorflow(probe: Probe, kind: str) -> Iterator[tuple[str, str]]:
-    """`kind` is `SavedModel`, `MetaGraphDef` or `GraphDef`."""
+    """(a node's place, a sentence) for each node of a TensorFlow file that may do more than
+    compute.
+
+    `kind` is `SavedModel`, `MetaGraphDef` or `GraphDef`. The file may be text or binary.
+    """
     exported.import_tensorflow("It is a TensorFlow graph. Reading it")
     from google.protobuf import text_format
     from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -173,28 +211,29 @@ def in_tensorflow(probe: Probe, kind: str) -> Iterator[tuple[str, str]]:
             message.ParseFromString(data)
         if kind == "GraphDef":
             yield from _in_graph(message)
-        for each in {
-            "SavedModel": getattr(message, "meta_graphs", ()),
-            "MetaGraphDef": [message],
-        }.get(kind, ()):
-            yield from _in_graph(each.graph_def, each)
+        elif kind == "MetaGraphDef":
+            yield from _in_graph(message.graph_def, message)
+        else:
+            for meta_graph in message.meta_graphs:
+                yield from _in_graph(meta_graph.graph_def, meta_graph)
 
 
 def in_tflite(probe: Probe) -> Iterator[tuple[str, str]]:
+    """As `in_tensorflow`, for custom operators. `FlexAdd`, for one, is TensorFlow's `Add`."""
     from ...formats.tflite.reading import custom_operators
 
     for code in custom_operators(probe.window):
         is_from_tensorflow = code.startswith("Flex") and is_listed(code.removeprefix("Flex"))
         if not is_from_tensorflow and code not in _COMPUTING_IN_TFLITE:
-            yield "", _about(code)
+            yield "", _objection_to(code)
 
 
 def in_onnx(probe: Probe) -> Iterator[tuple[str, str]]:
+    """As `in_tensorflow`, for the nodes from a domain that is not known to only compute."""
     from ...formats.onnx.onnx_model import OnnxModel, type_of
     from ...formats.onnx.onnx_subgraphs import all_nodes
 
     with exported.parsing("ONNX"):
-        nodes = all_nodes(OnnxModel.read(probe).proto.graph.node)
-        yield from (
-            (n.name, _about(type_of(n))) for n in nodes if n.domain not in _COMPUTING_IN_ONNX
-        )
+        for node in all_nodes(OnnxModel.read(probe).proto.graph.node):
+            if node.domain not in _COMPUTING_IN_ONNX:
+                yield node.name, _objection_to(type_of(node))

@@ -36,7 +36,7 @@ def _tokens(stream: IO[bytes]) -> Iterator[_Token]:
     name is not known.
     """
     memo: dict[int, _Token] = {}
-    before = last = _Token("none")
+    second_last = last = _Token("none")
     for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
         limits.check(count, limits.PICKLE_OBJECTS, "The length of its pickle")
         kind = opcode.name
@@ -51,66 +51,74 @@ def _tokens(stream: IO[bytes]) -> Iterator[_Token]:
             token = memo.get(argument, _Token("other"))  # type: ignore[arg-type]
         elif kind in ("GLOBAL", "INST"):
             token = _Token("name", str(argument).replace(" ", "."))
-        elif kind == "STACK_GLOBAL" and before.kind == last.kind == "text":
-            token = _Token("name", f"{before.value}.{last.value}")
+        elif kind == "STACK_GLOBAL" and second_last.kind == last.kind == "text":
+            token = _Token("name", f"{second_last.value}.{last.value}")
         elif kind in ("STACK_GLOBAL", "EXT1", "EXT2", "EXT4"):
             token = _Token("name", "a name that it computes")
         elif isinstance(argument, str | bytes | bytearray):
             token = _Token("text" if isinstance(argument, str) else "data", argument)
         else:
             token = _Token(kind, argument)
-        before, last = last, token
+        second_last, last = last, token
         yield token
 
 
 def _without_the_loader_of_keras(tokens: list[_Token]) -> list[_Token]:
-    """A Keras 3 model pickles itself as `getattr(Functional, "_unpickle_model")`."""
-    rest = [_Token("text", "_unpickle_model"), _Token("TUPLE2"), _Token("REDUCE")]
+    """The tokens, with the two imports blanked out by which a Keras 3 model unpickles itself.
+
+    It does so with `getattr(Functional, "_unpickle_model")`.
+    """
+    rest_of_call = [_Token("text", "_unpickle_model"), _Token("TUPLE2"), _Token("REDUCE")]
     kept = list(tokens)
-    for start in (
-        n for n, each in enumerate(tokens) if each.kind == "name" and each.value in _GETATTR
-    ):
+    for start, token in enumerate(tokens):
+        if token.kind != "name" or token.value not in _GETATTR:
+            continue
         # With protocol 4, the two texts of the class's name come first.
-        has_texts = [each.kind for each in tokens[start + 1 : start + 4]] == [
-            "text",
-            "text",
-            "name",
-        ]
-        place = start + (3 if has_texts else 1)
-        owner, *others = tokens[place : place + 4] or [_Token("none")]
-        if owner.kind == "name" and _KERAS_MODEL.fullmatch(owner.value) and others == rest:
-            kept[start] = kept[place] = _Token("other")
+        next_kinds = [later.kind for later in tokens[start + 1 : start + 4]]
+        class_at = start + 3 if next_kinds == ["text", "text", "name"] else start + 1
+        if tokens[class_at + 1 : class_at + 4] != rest_of_call:
+            continue
+        model_class = tokens[class_at]
+        if model_class.kind == "name" and _KERAS_MODEL.fullmatch(model_class.value):
+            kept[start] = kept[class_at] = _Token("other")
     return kept
 
 
+def _without_long_data(token: _Token, scan_data: Callable[[bytes], None]) -> _Token:
+    """The token, or a blank one if it is long enough to be a file. That goes to `scan_data`."""
+    if token.kind not in ("text", "data") or len(token.value) <= 256:
+        return token
+    is_text = token.kind == "text"  # Protocol 2 has bytes as text.
+    scan_data(token.value.encode("latin-1", "ignore") if is_text else token.value)
+    return _Token("data")
+
+
 def objections(stream: IO[bytes], scan_data: Callable[[bytes], None]) -> Iterator[str]:
-    """A file may hold several pickles in a row. `scan_data` gets the files that they embed."""
-    names: dict[str, None] = {}
-    remaining = limits.ENTRIES
+    """A sentence for each import that is not known to be harmless.
+
+    A file may hold several pickles in a row. `scan_data` gets the files that they embed.
+    """
+    pickles_left = limits.ENTRIES
     try:
-        while remaining:
+        while pickles_left:
             tokens = []
             for token in _tokens(stream):
-                if token.kind in ("text", "data") and len(token.value) > 256:
-                    is_text = token.kind == "text"  # Protocol 2 has bytes as text.
-                    scan_data(token.value.encode("latin-1", "ignore") if is_text else token.value)
-                    token = _Token("data")
                 if token == _Token("LONG1", _TORCH_MAGIC):  # Raw tensors follow its pickles.
-                    remaining = min(remaining, _PICKLES_OF_OLD_TORCH)
-                if token.kind == "name":
-                    names.setdefault(token.value)
-                tokens.append(token)
+                    pickles_left = min(pickles_left, _PICKLES_OF_OLD_TORCH)
+                tokens.append(_without_long_data(token, scan_data))
             yield from _objections_to(_without_the_loader_of_keras(tokens))
-            names, remaining, place = {}, remaining - 1, stream.tell()
+            tokens = []  # They have been reported.
+            pickles_left -= 1
+            position = stream.tell()
             if not stream.read(1):
                 return
-            stream.seek(place)
+            stream.seek(position)
     except ValueError:
-        yield from _objections_to([_Token("name", name) for name in names])
+        yield from _objections_to(tokens)
         yield "A pickle that cannot be read to its end, so what else it calls is not known."
 
 
 def _objections_to(tokens: list[_Token]) -> Iterator[str]:
-    for name in dict.fromkeys(each.value for each in tokens if each.kind == "name"):
+    for name in dict.fromkeys(token.value for token in tokens if token.kind == "name"):
         if not _HARMLESS.fullmatch(name):
             yield f"A pickle that imports or calls {name}."
