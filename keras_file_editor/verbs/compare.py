@@ -24,14 +24,16 @@ from . import fit, planning, references
 from .refusals import UnrepairableError
 from .workspace import Workspace
 
-_SAME_START = 120
+_SAME_START = 120  # Two messages that share this many first characters count as one.
 
 
-def _misplaced_by_evidence(saved: Checkpoint, model: Reference, found: Repair) -> Iterator[Finding]:
+def _misplaced_by_evidence(
+    saved: Checkpoint, model: Reference, repair: Repair
+) -> Iterator[Finding]:
     """Look-alikes that Keras would load into each other's places."""
-    homes = {match.source: match.target for match in choice.in_place(saved, model.checkpoint)}
-    for source, target, keys, reason, _ in found.matches:
-        if keys and homes.get(source) != target:
+    keras_targets = {m.source: m.target for m in choice.in_place(saved, model.checkpoint)}
+    for source, target, keys, reason, _ in repair.matches:
+        if keys and keras_targets.get(source) != target:
             name = saved.root[source].name
             if reason is Evidence.CREATION_ORDER:
                 message = f"by the order in which the layers were made, it belongs at {target!r}."
@@ -41,42 +43,46 @@ def _misplaced_by_evidence(saved: Checkpoint, model: Reference, found: Repair) -
                 yield Finding("misplaced", source, message, layer=name)
 
 
-def _misplaced_by_order(saved: Checkpoint, model: Reference, found: Repair) -> Iterator[Finding]:
-    """Weights that Keras's legacy loader, which goes by order alone, would misplace."""
-    held, right = saved.root.all_weights(), found.plan._applied_to(saved).root.all_weights()
-    wrong = (
-        names.split(path)[0]
-        for path, target in legacy_loading.flattened(model.checkpoint, saved)[1].items()
-        if target in right
-        and not any(
-            leaf is next(leaves(held[path].tensor)) for leaf in leaves(right[target].tensor)
-        )
-    )
+def _misplaced_by_order(saved: Checkpoint, model: Reference, repair: Repair) -> Iterator[Finding]:
+    """The layers whose weights Keras's legacy loader, which goes by order alone, would misplace.
+
+    A weight is misplaced if the repair fills its target from other stored tensors.
+    """
+    stored = saved.root.all_weights()
+    repaired = repair.plan._applied_to(saved).root.all_weights()
+    _, keras_targets = legacy_loading.flattened(model.checkpoint, saved)
+    misplaced_layers = []
+    for path, target in keras_targets.items():
+        if target in repaired:
+            source = next(leaves(stored[path].tensor))
+            if not any(leaf is source for leaf in leaves(repaired[target].tensor)):
+                misplaced_layers.append(names.split(path)[0])
     message = (
         "its weights would load in the wrong order: it was frozen differently, or its layers "
         "have moved."
     )
-    for path in dict.fromkeys(wrong):
+    for path in dict.fromkeys(misplaced_layers):
         yield Finding("changed_meaning", path, message, layer=saved.root[path].name)
 
 
-def _beyond_keras(saved: Checkpoint, model: Reference, found: Repair) -> Iterator[Finding]:
+def _beyond_keras(saved: Checkpoint, model: Reference, repair: Repair) -> Iterator[Finding]:
     """What only the repair's pairing shows about a file that Keras would load."""
     if saved.provenance.layout is Layout.FLAT:
-        yield from _misplaced_by_order(saved, model, found)
+        yield from _misplaced_by_order(saved, model, repair)
     elif saved.provenance.layout is Layout.KERAS3 and not saved.provenance.is_old:
-        yield from _misplaced_by_evidence(saved, model, found)
-    elif any(step.action == "move" for step in found.plan.steps):
+        yield from _misplaced_by_evidence(saved, model, repair)
+    elif any(step.action == "move" for step in repair.plan.steps):
         yield Finding(
             "misplaced", "", "the graph shows that look-alike layers have changed places."
         )
-    for step in found.plan.steps:
+    for step in repair.plan.steps:
         if step.action == "reorder":
             message = f"its rows would load in the wrong order, because {step.reason}."
             yield Finding("changed_meaning", step.source or "", message)
 
 
 def _of_a_tie(saved: Checkpoint, tie: TieError) -> Finding:
+    """The finding for a file that Keras would load, but whose layers could pair in several ways."""
     fix = "plan_repair(model) shows the answers, and the hints that choose one"
     if saved.provenance.layout is Layout.FLAT and not tie.is_about_creation:
         message = (
@@ -91,28 +97,64 @@ def _of_a_tie(saved: Checkpoint, tie: TieError) -> Finding:
 
 
 def _advice(outcome: Repair | KerasFileError, has_model: bool) -> tuple[str, str]:
-    """(the fix for whatever is wrong with the weights, the outlook)"""
-    model = ["model"] if has_model else []
+    """(the call that fixes the weights, the outlook: a sentence on what `repair` can do)"""
+    model = "model" if has_model else ""
     if isinstance(outcome, TieError):
-        fix = f"plan_repair({', '.join(model)}) shows the answers, and the hints that choose one"
         if len(outcome.hints) == 1:
-            fix = f"plan_repair({', '.join(model)}, hints={outcome.hints[0]!r})"
+            fix = f"plan_repair({model}, hints={outcome.hints[0]!r})"
+        else:
+            fix = f"plan_repair({model}) shows the answers, and the hints that choose one"
         return fix, f"repair needs `hints` for this: {outcome.reason}"
-    why_not = outcome.reason if isinstance(outcome, KerasFileError) else outcome.objection
-    if why_not or isinstance(outcome, KerasFileError):
-        return "see the outlook, which says what to look at", f"repair cannot fix this: {why_not}"
+    see_the_outlook = "see the outlook, which says what to look at"
+    if isinstance(outcome, KerasFileError):
+        return see_the_outlook, f"repair cannot fix this: {outcome.reason}"
+    if outcome.objection:
+        return see_the_outlook, f"repair cannot fix this: {outcome.objection}"
     plan = outcome.plan
     if not plan.steps:
         return "", "repair has nothing to change here."
-    call = f"repair({', '.join([*model, allow_argument(plan.losses)] if plan.losses else model)})"
+    arguments = [model] if has_model else []
+    if plan.losses:
+        arguments.append(allow_argument(plan.losses))
+    call = f"repair({', '.join(arguments)})"
     is_exact = not plan.losses and not outcome.warnings
-    return call, "\n".join(
-        [f"{call} can fix this{' exactly' if is_exact else ''}.", *plan._remarks]
-    )
+    outlook = f"{call} can fix this{' exactly' if is_exact else ''}."
+    return call, "\n".join([outlook, *plan._remarks])
+
+
+def _with_obstacles_first(findings: list[Finding], obstacles: list[Finding]) -> list[Finding]:
+    """Put what stops the repair ahead of what it would have mended, because that is the cause.
+
+    A finding that repeats an obstacle is left out. Two tries to build one config can end in
+    different words, so only their starts count.
+    """
+    starts = {obstacle.message[:_SAME_START] for obstacle in obstacles}
+    others = [finding for finding in findings if finding.message[:_SAME_START] not in starts]
+    return [*obstacles, *others]
+
+
+def _with_fix(finding: Finding, fix: str, *, has_plan: bool) -> Finding:
+    """An error with the repair's `fix` in place of its own. Any other finding as it is.
+
+    Advice for one weight alone can destroy what the plan keeps. Without a plan, an error keeps
+    advice that does not rely on `repair`.
+    """
+    if is_error(finding) and (has_plan or not finding.fix or "repair(" in finding.fix):
+        return replace(finding, fix=fix)
+    return finding
+
+
+def _cause(result: Comparison, repair: Repair | None) -> str:
+    """Why the load goes wrong: what the repair found to have happened, or else the first error."""
+    first = [*result.errors, *result.misplaced][0]
+    if repair and repair.causes:
+        return "; ".join(repair.causes)
+    return f"{first.place}: {first.message}"
 
 
 class Verdict(NamedTuple):
-    """
+    """A comparison, with what was learnt in making it.
+
     Attributes:
         repair: The plan that was consulted, if one was made.
         refusal: Why there is none, if there could not be.
@@ -137,56 +179,46 @@ def verdict(
 ) -> Verdict:
     """Judge a load into the model, or without one, `load_model`.
 
+    First comes what Keras would do. Then a repair is worked out, which may show more that is
+    wrong, and gives the cause and the fix.
+
     `by_keras` says that Keras will read the file itself, as it does not for `load_into`.
     """
-    result = fit.against_model(saved, model) if model else fit.against_config(saved, custom_objects)
-    found = [*result.errors, *result.misplaced, *result.warnings]
+    load = fit.against_model(saved, model) if model else fit.against_config(saved, custom_objects)
+    findings = [*load.errors, *load.misplaced, *load.warnings]
     beyond_repair = list(vocabularies.misread(saved.root))
     if saved.provenance.hides_bfloat16 and by_keras:
         message = (
             "Keras raises on its bfloat16 weights, which are stored without their dtype's name."
         )
-        found.append(Finding("unreadable", "", message))
+        findings.append(Finding("unreadable", "", message))
     is_flat = saved.provenance.layout is Layout.FLAT
-    if not model and not is_flat and not found and not beyond_repair:
-        return Verdict(result, None)
+    if not model and not is_flat and not findings and not beyond_repair:
+        return Verdict(load, None)
+
     outcome: Repair | KerasFileError
+    repair, refusal = None, None
     try:
-        outcome = planning.work_out(saved, model, {}, custom_objects)
+        outcome = repair = planning.work_out(saved, model, {}, custom_objects)
     except KerasFileError as error:
-        outcome = error
-    repair = outcome if isinstance(outcome, Repair) else None
-    if repair and result.ok and (model or is_flat):
+        outcome = refusal = error
+    if repair and load.ok and (model or is_flat):
         loaded = fit.as_loaded(saved, model or references.of_config(saved, custom_objects))
-        found += _beyond_keras(*loaded, repair)
-    elif isinstance(outcome, TieError) and result.ok:
-        found.append(_of_a_tie(saved, outcome))
-    if isinstance(outcome, UnrepairableError) and not result.ok:
-        # These come first, ahead of what `repair` would have mended, because they are the cause.
-        # Two tries to build one config can end in different words, so only their starts count.
-        starts = {obstacle.message[:_SAME_START] for obstacle in outcome.obstacles}
-        others = (each for each in found if each.message[:_SAME_START] not in starts)
-        found = [*outcome.obstacles, *others]
-    found = [*dict.fromkeys([*found, *(repair.warnings if repair else ())])]
-    fix, outlook = _advice(outcome, model is not None)
-    # Advice for one weight alone can destroy what the plan keeps, so every error gets the plan's.
-    found = [
-        replace(each, fix=fix)
-        if is_error(each) and (repair or not each.fix or "repair(" in each.fix)
-        else each
-        for each in found
-    ]
-    result = sort_findings(saved.label, result["match_count"], [*found, *beyond_repair], strict)
+        findings += _beyond_keras(*loaded, repair)
+    elif isinstance(refusal, TieError) and load.ok:
+        findings.append(_of_a_tie(saved, refusal))
+    elif isinstance(refusal, UnrepairableError) and not load.ok:
+        findings = _with_obstacles_first(findings, refusal.obstacles)
+    if repair:
+        findings += repair.warnings
+
+    fix, outlook = _advice(outcome, has_model=model is not None)
+    advised = [_with_fix(f, fix, has_plan=repair is not None) for f in dict.fromkeys(findings)]
+    result = sort_findings(saved.label, load["match_count"], [*advised, *beyond_repair], strict)
     if not result.ok:
         result.outlook = outlook
-        first = [*result.errors, *result.misplaced][0]
-        result.cause = (
-            "; ".join(repair.causes)
-            if repair and repair.causes
-            else f"{first.place}: {first.message}"
-        )
-        result.cause = result.cause.removesuffix(".")
-    return Verdict(result, repair, None if isinstance(outcome, Repair) else outcome)
+        result.cause = _cause(result, repair).removesuffix(".")
+    return Verdict(result, repair, refusal)
 
 
 def verdict_for(workspace: Workspace, given: Any, *, strict: bool) -> Verdict:
@@ -194,18 +226,19 @@ def verdict_for(workspace: Workspace, given: Any, *, strict: bool) -> Verdict:
     view = workspace.view
     given = workspace.model if given is None else given
     model = None if given is None else planning.reference_for(given, workspace)
-    found = verdict(view, model, workspace.custom_objects, strict=strict)
+    result = verdict(view, model, workspace.custom_objects, strict=strict)
     other = "in its own config"
     if model:
         other = repr(model.model.name) + (f" of {model.source}" if model.source else "")
-    return found._replace(question=f"Comparing {view.label} with the model {other}.", model=given)
+    return result._replace(question=f"Comparing {view.label} with the model {other}.", model=given)
 
 
 def compare_view(workspace: Workspace, given: Any, *, strict: bool) -> Verdict:
-    found = verdict_for(workspace, given, strict=strict)
-    if found.model is not None:
-        others = (each for each in workspace.compared if each is not found.model)
-        workspace.compared = [*others, found.model]
-    workspace.remember(found)
-    workspace.latest_model = found.model
-    return found
+    """As `verdict_for`, and the workspace remembers the result and the model."""
+    result = verdict_for(workspace, given, strict=strict)
+    if result.model is not None:
+        others = (each for each in workspace.compared if each is not result.model)
+        workspace.compared = [*others, result.model]
+    workspace.remember(result)
+    workspace.latest_model = result.model
+    return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -74,6 +75,7 @@ def _rebuilt_if_need_be(saved: Checkpoint, custom: Custom, may_run: MayRun) -> C
 
 
 def _refusal(saved: Checkpoint, migration: Migration) -> RepairError:
+    """The error that lists what the reader cannot take, and says which reader or way could."""
     refused = [
         change for change in migration.changes if change.effect in ("refused", "unknown class")
     ]
@@ -81,10 +83,10 @@ def _refusal(saved: Checkpoint, migration: Migration) -> RepairError:
     for change in refused[:_SHOWN]:
         lines.append(names.printable(f"  Layer {change.layer!r}: {change.message}"))
     newer = (each for each in readers.known() if each.version > migration.reader.version)
-    able = (r for r in newer if not downgrade(saved, migration.custom, r).has_refused)
+    able_readers = (r for r in newer if not downgrade(saved, migration.custom, r).has_refused)
     if migration.reader.is_javascript:
         lines.append(_OTHER_WAYS_TO_A_BROWSER)
-    elif oldest := next(able, None):
+    elif oldest := next(able_readers, None):
         lines.append(f"The oldest target that can take it is {oldest}.")
     else:
         lines.append(
@@ -95,18 +97,23 @@ def _refusal(saved: Checkpoint, migration: Migration) -> RepairError:
 
 
 def _as_legacy(layers: FlatLayers, reader: Reader, config: Any = None) -> Checkpoint:
+    """A legacy `.h5` checkpoint of these layers.
+
+    Weights in a dtype that the reader lacks are cast to float32, in `layers` itself.
+    """
     attributes = {"keras_version": f"{reader.number}.0", "backend": "tensorflow"}
     if config is not None:
         attributes["model_config"] = json.dumps(config)
     for weights in layers.values():
         for name, weight in weights.items():
-            is_plain = weight.tensor.dtype.kind != "V"  # These readers have no bfloat16 in a file.
-            if reader.is_javascript or not is_plain:
+            # These readers have no bfloat16 in a file. To NumPy, that is of the kind "V".
+            if reader.is_javascript or weight.tensor.dtype.kind == "V":
                 weights[name] = replace(weight, tensor=cast(weight.tensor, _FLOAT32, repr(name)))
     return legacy.read(legacy.listing_of(layers, attributes))
 
 
 def _whole(saved: Checkpoint, custom: Custom, reader: Reader) -> Converted:
+    """The file's own model, with its config and its weights, as the reader needs it."""
     current = _repaired(saved, None, custom)
     model = current.architecture
     if not model or not model.graph or not model.is_built_in:
@@ -132,6 +139,17 @@ def _whole(saved: Checkpoint, custom: Custom, reader: Reader) -> Converted:
     return Converted(written.with_metadata(Document.of(metadata)), left_out)
 
 
+def _warn_of_other_masks(model: Reference, custom: Custom, reader: Reader) -> None:
+    """Warn if the same code would pass masks in another way under the reader."""
+    if model.has_masks and (architecture := model.architecture):
+        writer = Provenance(version=parse_version(built_ins.version()))
+        if difference := masks.first_difference(Migration(architecture, writer, custom, reader)):
+            warn(
+                f"Under {reader} the layer {difference.layer.name!r} is given another mask, which "
+                "weights cannot make up for. Write the whole model to keep its predictions."
+            )
+
+
 def _alone(
     saved: Checkpoint, given: Reference | None, custom: Custom, reader: Reader, kind: Format
 ) -> Converted:
@@ -140,18 +158,13 @@ def _alone(
     model = given or references.of_config(current, custom)
     with about_file(saved.label):
         root = weights_alone.tree(current.root, model.checkpoint, reader)
-    if model.has_masks and (architecture := model.architecture):
-        writer = Provenance(version=parse_version(built_ins.version()))
-        if found := masks.first_difference(Migration(architecture, writer, custom, reader)):
-            warn(
-                f"Under {reader} the layer {found.layer.name!r} is given another mask, which "
-                "weights cannot make up for. Write the whole model to keep its predictions."
-            )
+    _warn_of_other_masks(model, custom, reader)
     # Before 2.12, Keras takes a `.weights.h5` for a legacy file.
     if reader.is_before(2, 12) or kind.layout is Layout.FLAT:
         written = _as_legacy(weights_alone.flat_lists(root, model.checkpoint), reader)
-        own = model.checkpoint.root.weights
-        order = sorted(own, key=lambda key: not own[key].trainable)
+        # The weights that belong to the model itself, with those that train first.
+        top_level = model.checkpoint.root.weights
+        order = sorted(top_level, key=lambda key: not top_level[key].trainable)
         if order:
             written = written.with_weights("", {key: root.weights[key] for key in order})
         return Converted(written, [])
@@ -166,9 +179,36 @@ def _listed(converted: Converted) -> list[tuple[str, tuple[int, ...]]]:
     return [(names.split(path)[0], weight.tensor.shape) for path, weight in weights]
 
 
+def _whole_with_models_config(
+    saved: Checkpoint, model: Reference, custom: Custom, reader: Reader
+) -> Converted:
+    """As `_whole`, for the file's weights in the user's model."""
+    assert model.documents
+    configured = with_config(_repaired(saved, model, custom), *model.documents)
+    return _whole(configured.rebased(), {**custom, **model.custom_objects}, reader)
+
+
+def _legacy_weights(
+    saved: Checkpoint, model: Reference, custom: Custom, reader: Reader, kind: Format
+) -> Converted:
+    """A legacy file for weights that came without a config. It gets the model's, if that is safe.
+
+    Weights that came alone must also load alone, and Keras 2 loads them by order. So the config is
+    added only if the whole model lists its weights in the same order.
+    """
+    alone = _alone(saved, model, custom, reader, kind)
+    if model.documents:
+        with contextlib.suppress(RepairError):
+            whole = _whole_with_models_config(saved, model, custom, reader)
+            if _listed(whole) == _listed(alone):
+                return whole
+    return alone._replace(left_out=["the config, so load it with `load_weights`"])
+
+
 def _converted(
     saved: Checkpoint, model: Reference | None, custom: Custom, reader: Reader, kind: Format
 ) -> Converted:
+    """The weights alone or the whole model, whichever the format `kind` calls for."""
     if saved.config is None and model is None:
         raise RepairError(
             f"it has no config, so nothing says how {reader} would look for its weights. Pass "
@@ -179,22 +219,11 @@ def _converted(
         return _alone(saved, model, custom, reader, kind)
     if model is None:
         return _whole(saved, custom, reader)
-    is_legacy_weights = saved.config is None and not kind.holds_model and not reader.is_javascript
-    alone = _alone(saved, model, custom, reader, kind) if is_legacy_weights else None
-    if not model.documents and not alone:
+    if saved.config is None and not kind.holds_model and not reader.is_javascript:
+        return _legacy_weights(saved, model, custom, reader, kind)
+    if not model.documents:
         raise RepairError(f"the model gives no config: implement its `get_config`. {_ALONE}")
-    try:
-        if model.documents:
-            configured = with_config(_repaired(saved, model, custom), *model.documents)
-            whole = _whole(configured.rebased(), {**custom, **model.custom_objects}, reader)
-            # Weights that came alone must also load alone, and Keras 2 loads them by order.
-            if alone is None or _listed(whole) == _listed(alone):
-                return whole
-    except RepairError:
-        if alone is None:
-            raise
-    assert alone
-    return alone._replace(left_out=["the config, so load it with `load_weights`"])
+    return _whole_with_models_config(saved, model, custom, reader)
 
 
 def _has_training_state(saved: Checkpoint) -> bool:
@@ -205,6 +234,7 @@ def _has_training_state(saved: Checkpoint) -> bool:
 
 
 def _reader(keras_version: object) -> Reader:
+    """The reader for a version such as "2.15". Warns if there is no record of that release."""
     text = keras_version if isinstance(keras_version, str) else ""
     version = parse_version(text) if re.fullmatch(r"\d+\.\d+(\.\w+)*", text) else None
     if version is None or not (2, 10) <= version < (4,):

@@ -39,16 +39,20 @@ def _detached(node: Node, files: Files) -> Node:
 
 def _upgraded(old: Checkpoint, path: str) -> Node | None:
     """The object with its weights as Keras 3 needs them. None if it is no part of the model."""
-    found = upgrade(old, migrate(old, passes=ABOUT_WEIGHTS))
-    root = found.edit.apply(old).root
-    places = {
-        stored: new
-        for new, stored in found.stored_paths(old.provenance.layout is Layout.FLAT).items()
-    }
-    return root.get(places.get(path, path)) if path in places or path in ("", "layers") else None
+    file_upgrade = upgrade(old, migrate(old, passes=ABOUT_WEIGHTS))
+    root = file_upgrade.edit.apply(old).root
+    stored_paths = file_upgrade.stored_paths(old.provenance.layout is Layout.FLAT)
+    new_paths = {stored: new for new, stored in stored_paths.items()}
+    if path in new_paths:
+        return root.get(new_paths[path])
+    return root.get(path) if path in ("", "layers") else None
 
 
 def copy_from(workspace: Workspace, source: Any, object_name: str, new_path: str) -> None:
+    """Record an edit that copies an object of another file or model to `new_path`.
+
+    An object that goes from an old file into a current one is upgraded on the way.
+    """
     other = checkpoint_of(source)
     path, node = addressing.find_copyable(other, object_name)
     is_going_to_keras3 = not workspace.view.provenance.is_old

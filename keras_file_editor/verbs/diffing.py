@@ -16,17 +16,18 @@ def _keras_3_paths(legacy: Checkpoint) -> dict[str, str]:
     """{a weight's path in a legacy file: the path that a `.keras` would give it}"""
     from ..versions import migrate
 
-    found = {}
+    paths = {}
     with contextlib.suppress(KerasFileError):  # Then `diff` still finds moves by their values.
         model = migrate.read_model(legacy).model
         for path, owned in owners.place(model).items():
             for key, weight in owned.weights.items():
                 if weight.is_as_saved and not owned.is_training_state:
-                    found[weight.recipe.sources()[0]] = names.join(path, key)
-    return found
+                    paths[weight.recipe.sources()[0]] = names.join(path, key)
+    return paths
 
 
 def _with_paths(checkpoint: Checkpoint, new_paths: dict[str, str]) -> Checkpoint:
+    """The checkpoint with its weights at `new_paths`, or unchanged if two would share a path."""
     weights = checkpoint.root.all_weights()
     moved = {new_paths.get(path, path): weight for path, weight in weights.items()}
     if len(moved) < len(weights):  # A weight that only this side has is in the way.
@@ -35,7 +36,7 @@ def _with_paths(checkpoint: Checkpoint, new_paths: dict[str, str]) -> Checkpoint
     for path, weight in moved.items():
         owner, key = names.split(path)
         by_owner.setdefault(owner, {})[key] = weight
-    nodes = {owner: Node(held, groups={"vars": {}}) for owner, held in by_owner.items()}
+    nodes = {owner: Node(by_key, groups={"vars": {}}) for owner, by_key in by_owner.items()}
     return replace(checkpoint, root=assemble(nodes))
 
 

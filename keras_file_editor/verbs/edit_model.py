@@ -75,7 +75,10 @@ class Editing:
         self._trained_before = self._what_trains(owners.place(self.model))
 
     def _what_trains(self, objects: Objects) -> list[Any]:
-        """Equal for two states of the model that one optimizer's variables would both fit."""
+        """A summary of the weights, which of them train, and the LoRA ranks.
+
+        It is equal for two states of the model that one optimizer's variables would both fit.
+        """
         trained = set(owned_slots.trained_weights(self.model, objects))
         weights = [
             (weight.recipe, names.join(path, key) in trained)
@@ -104,9 +107,9 @@ class Editing:
                     c for c in migration.changes if c.effect in ("refused", "unknown class")
                 )
                 raise KerasFileError(refusal.message)
-            changed = {
-                part for layer in outcome.changed & copies.keys() for part in copies[layer].walk()
-            }
+            changed: set[Component] = set()
+            for layer in outcome.changed & copies.keys():
+                changed.update(copies[layer].walk())
             shapes = Shapes(
                 self.custom_objects, {}, changed, frees_axes=outcome.frees_axes, checks=checks
             )
@@ -125,9 +128,21 @@ class Editing:
     def shapes(
         self, outcome: Outcome, checks: bool = False
     ) -> tuple[Shapes | None, dict[Component, Component]]:
-        """Mend the model's shapes. None for an old file that cannot be built yet, edited or not."""
-        same = {layer: layer for layer in self.model.walk()}
-        if not self.saved.provenance.is_old:
+        """Work out the model's shapes anew, and mend what it records of them.
+
+        An old model, or one with a Lambda, is built as an upgraded copy.
+
+        Returns:
+            The shapes, and {each layer: the one that they know it as, which is itself or its copy}.
+            The shapes are None for an old file that cannot be built yet, edited or not.
+        """
+        themselves = {layer: layer for layer in self.model.walk()}
+        if self.saved.provenance.is_old:
+            shapes = None
+            # The edit may have outdated a `build_config`, and a repair writes new ones.
+            for layer in self.model.walk():
+                layer.fields.pop("build_config", None)
+        else:
             shapes = Shapes(
                 self.custom_objects,
                 self._inputs_before,
@@ -136,21 +151,18 @@ class Editing:
                 checks=checks,
             ).refresh(self.model)
             if not any(layer.class_name == "Lambda" for layer in shapes.unchecked):
-                return shapes, same
-        else:
-            shapes = None
-            # The edit may have outdated a `build_config`, and a repair writes new ones.
-            for layer in self.model.walk():
-                layer.fields.pop("build_config", None)
+                return shapes, themselves
         try:
             return self._upgraded_shapes(self.model, outcome, checks)
         except KerasFileError:
             if self._could_be_built_before():
                 raise
-            return shapes, same
+            return shapes, themselves
 
     def shapes_if_known(self) -> Shapes | None:
-        """None for a model that cannot be built yet, which an edit may be meant to mend."""
+        """The shapes, or None if the model cannot be built yet, which the edit may be meant to
+        mend.
+        """
         try:
             return self.shapes(Outcome(""))[0]
         except KerasFileError:
@@ -159,14 +171,17 @@ class Editing:
     def specs(self) -> dict[Value, Spec]:
         """What is known of each tensor of the model as it is now."""
         shapes, copies = self.shapes(Outcome(""))
+        if not shapes:
+            return {}
         originals = {copied: layer for layer, copied in copies.items()}
-        specs = shapes.specs.items() if shapes else ()
         return {
-            replace(v, layer=originals[v.layer]): spec for v, spec in specs if v.layer in originals
+            replace(value, layer=originals[value.layer]): spec
+            for value, spec in shapes.specs.items()
+            if value.layer in originals
         }
 
     def _checked_shapes(self, outcome: Outcome) -> tuple[Shapes | None, dict[Component, Component]]:
-        """Raises if the edited model would not run, unless the file's own model would not."""
+        """As `shapes`, but raises if the edited model would not run while the file's own would."""
         try:
             return self.shapes(outcome, checks=True)
         except KerasFileError:
@@ -175,6 +190,11 @@ class Editing:
         return self.shapes(outcome)
 
     def _fit_weights(self, outcome: Outcome, allowed: set[str]) -> WeightFitter:
+        """Give each layer the weights that it needs after the edit, and add notes to `outcome`.
+
+        Raises if that takes a kind of loss that is not `allowed`. The fitter lists what has
+        changed.
+        """
         fitter = WeightFitter(outcome, allowed)
         shapes, copies = self._checked_shapes(outcome)
         if shapes is None:
@@ -187,10 +207,11 @@ class Editing:
         for seed, layer in enumerate(layers, self.seed):  # No two layers draw the same numbers.
             # A pass may have put a layer inside a nested model, beside one that pads its input.
             built = [part for part in copies[layer].walk() if part in shapes.built]
-            built = [part for part in built if shapes.built[part].weights] or built
+            with_weights = [part for part in built if shapes.built[part].weights]
             if built and not layer.innermost.graph:
-                build_afresh = functools.partial(shapes.build_afresh, built[0], seed)
-                fitter.fit(layer, shapes.built[built[0]], build_afresh)
+                counterpart = with_weights[0] if with_weights else built[0]
+                build_afresh = functools.partial(shapes.build_afresh, counterpart, seed)
+                fitter.fit(layer, shapes.built[counterpart], build_afresh)
         fitter.require_consent()
         if outcome.shapes_before:
             outcome.notes += old_numbers.notes_on(outcome.shapes_before.specs, shapes.specs)
@@ -202,8 +223,12 @@ class Editing:
             )
         return fitter
 
-    def _with_optimizer(self, objects: Objects, notes: list[str]) -> tuple[str, ...] | None:
-        """Add the optimizer to `objects`. Returns the weights that its slots are for."""
+    def _add_optimizer(self, objects: Objects, notes: list[str]) -> tuple[str, ...] | None:
+        """Add the optimizer to `objects`. Returns the weights that its slots are for.
+
+        If the edit has changed what trains, any slots whose owners are not known are deleted from
+        `objects`, and `notes` gets a note on that.
+        """
         weights = {path: owned for path, owned in objects.items() if not owned.is_training_state}
         if self._what_trains(weights) != self._trained_before:
             for path, owned in list(objects.items()):
@@ -220,40 +245,53 @@ class Editing:
         objects |= owned_slots.lay_out(self.model, weights, trained)
         return tuple(trained)
 
-    def finish(self, call: str, outcome: Outcome, allowed: set[str]) -> EditModel:
-        fitter = self._fit_weights(outcome, allowed)
-        notes = outcome.notes
+    def _follow_outputs(self, outcome: Outcome) -> None:
+        """Make the compile settings follow the outputs, and note what training loses."""
         outputs = self._outputs_before
         if outcome.keeps_activations:
             outputs = outputs._replace(activations=[None] * len(outputs.names))
-        notes += compile_settings.follow_outputs(self.model, outputs, outcome.outputs_kept)
+        outcome.notes += compile_settings.follow_outputs(self.model, outputs, outcome.outputs_kept)
         for step in self._reading.attached.steps:
             if step.action == "leave out" and step.source == owned_slots.PATH:
-                notes.append(f"The {step.reason}.")
-        objects = owners.place(self.model)
-        trained = self._with_optimizer(objects, notes)
+                outcome.notes.append(f"The {step.reason}.")
 
-        effect = outcome.effect
-        if fitter.changes and fitter.summed_count == len(fitter.changes) and not outcome.loss:
-            effect = "a grey image gives what the same image in three channels gave"
-        elif fitter.changes and fitter.has_only_added_zeros:
-            effect = (
-                "the kernels get zeros for the new entries, so those add nothing to their results"
-            )
-        elif fitter.changes:
-            effect = f"{CHANGED}: {'; '.join(change.words for change in fitter.changes[:3])}"
-            effect += f"; and {len(fitter.changes) - 3} more" if fitter.changes[3:] else ""
+    def _step(self, call: str, outcome: Outcome, fitter: WeightFitter) -> Step:
+        """The row that explains the edit. Of several kinds of loss, it has the last in `LOSSES`."""
+        effect = _effect(outcome, fitter)
         losses = {outcome.loss, *(change.loss for change in fitter.changes)}
-        loss = next((each for each in reversed(LOSSES) if each in losses), None)
+        shown_loss = next((loss for loss in reversed(LOSSES) if loss in losses), None)
         drawn = [f"New values are drawn from the seed {self.seed}."] if fitter.has_drawn else []
-        reason = " ".join([f"{call}: {effect}.", *drawn, *dict.fromkeys(notes)])
-        step = Step(call.partition("(")[0], None, None, reason, loss)
+        reason = " ".join([f"{call}: {effect}.", *drawn, *dict.fromkeys(outcome.notes)])
+        return Step(call.partition("(")[0], None, None, reason, shown_loss)
 
+    def finish(self, call: str, outcome: Outcome, allowed: set[str]) -> EditModel:
+        """Mend the changed model's weights, losses and optimizer, and return it as an edit.
+
+        What the user should know of that is added to `outcome.notes`.
+        """
+        fitter = self._fit_weights(outcome, allowed)
+        self._follow_outputs(outcome)
+        objects = owners.place(self.model)
+        trained = self._add_optimizer(objects, outcome.notes)
+        step = self._step(call, outcome, fitter)
         config = write_config(self.model)
         compiled = config.pop("compile_config", None) or {}
-        if not self.saved.provenance.is_old:
+        if not self.saved.provenance.is_old:  # Only the settings that have changed are recorded.
             compiled = {k: v for k, v in compiled.items() if v != self._compiled_before.get(k)}
         return EditModel(call, step, as_placed(objects), config, compiled, trained)
+
+
+def _effect(outcome: Outcome, fitter: WeightFitter) -> str:
+    """What the edit does to the predictions, given what had to be done to the weights."""
+    changes = fitter.changes
+    if not changes:
+        return outcome.effect
+    if fitter.summed_count == len(changes) and not outcome.loss:
+        return "a grey image gives what the same image in three channels gave"
+    if fitter.has_only_added_zeros:
+        return "the kernels get zeros for the new entries, so those add nothing to their results"
+    more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
+    return f"{CHANGED}: {'; '.join(change.words for change in changes[:3])}{more}"
 
 
 def _take_input_shapes(copies: dict[Component, Component]) -> bool:
@@ -263,7 +301,8 @@ def _take_input_shapes(copies: dict[Component, Component]) -> bool:
         key = "batch_input_shape" if "batch_input_shape" in layer.settings else "batch_shape"
         shape = copied.settings.get("batch_shape")
         if layer.class_name == "InputLayer" and shape and shape != layer.settings.get(key):
-            layer.settings[key], has_changed = shape, True
+            layer.settings[key] = shape
+            has_changed = True
     return has_changed
 
 

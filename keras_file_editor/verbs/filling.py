@@ -21,6 +21,17 @@ from ..model.owned import OwnedObject, OwnedWeight
 from ..runtime.reference import Reference
 
 
+def _unused_size(saved: Checkpoint, weights: Mapping[str, OwnedWeight]) -> int:
+    """How many of the file's parameters none of `weights` is made from."""
+    stored = saved.root.all_weights()
+    # Tied weights are one tensor under two names, and count once.
+    sizes = {id(weight.tensor): weight.tensor.size for weight in stored.values()}
+    for weight in weights.values():
+        for path in weight.recipe.sources():
+            sizes.pop(id(stored[path].tensor), None)
+    return sum(sizes.values())
+
+
 def filled(
     saved: Checkpoint,
     weights: Mapping[str, OwnedWeight],
@@ -29,43 +40,42 @@ def filled(
     warnings: list[Finding],
     fill: float | None,
 ) -> Repair:
-    """The planner adds what is left: casts, resizes, and the weights that nothing fills.
+    """The repair that gives the model these weights.
+
+    One edit puts them at the model's paths. The planner then adds what is left: casts, resizes,
+    and the weights that nothing fills.
 
     Args:
         weights: By the path of the model's weight that each is for.
         steps: How they were paired, and what of the file is dropped.
     """
-    grouped: dict[str, dict[str, OwnedWeight]] = {}
+    by_owner: dict[str, dict[str, OwnedWeight]] = {}
     for path, weight in weights.items():
         owner, key = names.split(path)
-        grouped.setdefault(owner, {})[key] = weight
-    objects = {path: OwnedObject(weights=held) for path, held in grouped.items()}
-    first = Rebuild(as_placed(objects), keeps_compile_settings=False)
-    pairing = Pairing(first.apply(saved), model.checkpoint, (None, None))
+        by_owner.setdefault(owner, {})[key] = weight
+    objects = {path: OwnedObject(weights=by_key) for path, by_key in by_owner.items()}
+    placing = Rebuild(as_placed(objects), keeps_compile_settings=False)
+    pairing = Pairing(placing.apply(saved), model.checkpoint, (None, None))
     pairing.fill = fill
     matches = [
-        Match(path, path, [(key, key) for key in held], Evidence.NONE)
-        for path, held in grouped.items()
+        Match(path, path, [(key, key) for key in by_key], Evidence.NONE)
+        for path, by_key in by_owner.items()
     ]
-    second = planner.plan_for(pairing, matches, model, {}, is_own=True, is_upgraded=True)
+    rest = planner.plan_for(pairing, matches, model, {}, is_own=True, is_upgraded=True)
 
-    steps = list(steps)
-    stored = saved.root.all_weights()
-    used = {source for weight in weights.values() for source in weight.recipe.sources()}
-    unused = {id(weight.tensor): weight.tensor.size for weight in stored.values()}
-    for path in used:  # Tied weights are one tensor under two names.
-        unused.pop(id(stored[path].tensor), None)
-    has_drops = any(step.loss == "drop" for step in steps)
-    dropped = second.plan.dropped + (sum(unused.values()) if has_drops else 0)
+    all_steps = list(steps)
+    dropped = rest.plan.dropped
+    if any(step.loss == "drop" for step in all_steps):
+        dropped += _unused_size(saved, weights)
     # The paths of the stage in between mean nothing to the user.
-    steps += [
-        msgspec.structs.replace(s, source=None, target=s.target or s.source)
-        for s in second.plan.steps
+    all_steps += [
+        msgspec.structs.replace(step, source=None, target=step.target or step.source)
+        for step in rest.plan.steps
     ]
-    counts = Parameters(second.plan.kept, dropped, second.plan.initialized)
-    edits = [first, *second.plan._edits]
-    plan = Plan(Fingerprint.of(saved), edits, steps, counts, model.notes, map(str, warnings))
+    counts = Parameters(rest.plan.kept, dropped, rest.plan.initialized)
+    edits = [placing, *rest.plan._edits]
+    plan = Plan(Fingerprint.of(saved), edits, all_steps, counts, model.notes, map(str, warnings))
     objection = None
     if not plan.kept:
         objection = "it would keep none of the file's weights. Check that this is the right model."
-    return second._replace(plan=plan, warnings=warnings, matches=[], objection=objection)
+    return rest._replace(plan=plan, warnings=warnings, matches=[], objection=objection)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -34,18 +34,22 @@ def _packaging(checkpoint: Checkpoint, kind: str) -> list[Finding]:
 
 
 def as_loaded(saved: Checkpoint, model: Reference) -> tuple[Checkpoint, Reference]:
-    """The part of a checkpoint that the model loads, and the model with the shapes it takes."""
+    """(the part of the checkpoint that the model loads, the model as that load would leave it)
+
+    Some KerasHub layers load weights of other shapes than their own. The returned model is then a
+    copy that has the saved weights for those layers.
+    """
     if not model.as_preset:
         saved = preset.without_head(saved)
     root = model.checkpoint.root
     for path, node in model.checkpoint.root.walk():
-        held = saved.root.get(path) if node.weights and not live(node).base else None
-        if (
-            held
-            and not fits(held, node)
-            and keras_hub.loads_other_shapes(model.objects.get(path), held)
-        ):
-            root = root.with_node(path, replace(root[path], weights=held.weights))
+        if not node.weights or live(node).base:  # No built-in layer does that.
+            continue
+        stored = saved.root.get(path)
+        if not stored or fits(stored, node):
+            continue
+        if keras_hub.loads_other_shapes(model.objects.get(path), stored):
+            root = root.with_node(path, replace(root[path], weights=stored.weights))
     if root is not model.checkpoint.root:
         model = copy.copy(model)
         model.checkpoint = model.checkpoint.with_root(root)
@@ -55,7 +59,11 @@ def as_loaded(saved: Checkpoint, model: Reference) -> tuple[Checkpoint, Referenc
 def against_model(
     checkpoint: Checkpoint, model: Reference, *, strict: bool = False, own: bool = False
 ) -> Comparison:
-    """Judge the checkpoint as `save` would write it. `own` asks about `load_model`."""
+    """Compare the checkpoint, as `save` would write it, with the model.
+
+    With `own`, the model is the file's own, and the question is whether `load_model` works.
+    Otherwise it is whether `load_weights` does.
+    """
     if checkpoint.provenance.layout is Layout.EXPORT:
         raise KerasFileError(
             "it is no Keras checkpoint, so Keras cannot load it. "
@@ -67,13 +75,13 @@ def against_model(
     changed = judge(checkpoint, model.checkpoint)
     known += [finding for finding in changed if not own or finding.kind != "unchecked"]
     if checkpoint.provenance.layout is Layout.TENSORFLOW:
-        found = Finding(
+        unloadable = Finding(
             "packaging",
             "",
             "Keras 3 cannot load a TensorFlow checkpoint.",
             "repair()" if own else "repair(model)",
         )
-        return sort_findings(checkpoint.label, 0, [found], strict)
+        return sort_findings(checkpoint.label, 0, [unloadable], strict)
     if checkpoint.provenance.layout is Layout.FLAT:
         wanted = legacy_loading.flattened(model.checkpoint, checkpoint)[0]
         saved = checkpoint.with_root(without_state(checkpoint.root)) if own else checkpoint
@@ -86,6 +94,23 @@ def against_model(
     return compare(settled, model.checkpoint, strict=strict, known=known)
 
 
+def _changed_meanings(
+    checkpoint: Checkpoint, custom_objects: Mapping[str, Any], errors: Iterable[Finding]
+) -> list[Finding]:
+    """Findings for a config that Keras builds, but that means something else now.
+
+    `errors` are those of loading the weights. They show whether Keras would raise anyway.
+    """
+    if not checkpoint.provenance.is_old:
+        return list(changed_meanings(checkpoint, custom_objects))
+    all_changes = migrate(checkpoint, custom_objects).changes
+    changes = [change for change in all_changes if change.effect in ("silent", "refused")]
+    keras_loads_it = not checkpoint.provenance.hides_bfloat16 and all(
+        error.kind in LOADS_SILENTLY for error in errors
+    )
+    return refusals.as_findings(changes, keras_loads_it=keras_loads_it)
+
+
 def against_config(
     checkpoint: Checkpoint, custom_objects: Mapping[str, Any], *, strict: bool = False
 ) -> Comparison:
@@ -96,31 +121,14 @@ def against_config(
         changes = migrate(checkpoint, custom_objects).changes
         if error.cause == "class" and not changes:
             raise
-        changes = [change for change in changes if change.effect != "unknown class"]
-        found = refusals.as_findings(changes, keras_loads_it=False)
-        found = found or [Finding("config", "", error.reason)]
+        known_changes = [change for change in changes if change.effect != "unknown class"]
+        reasons = refusals.as_findings(known_changes, keras_loads_it=False)
+        if not reasons:
+            reasons = [Finding("config", "", error.reason)]
         return sort_findings(
-            checkpoint.label, 0, _packaging(checkpoint, "packaging") + found, strict
+            checkpoint.label, 0, _packaging(checkpoint, "packaging") + reasons, strict
         )
     result = against_model(checkpoint, model, strict=strict, own=True)
-    upgraded = migrate(checkpoint, custom_objects) if checkpoint.provenance.is_old else None
-    within_keras3 = [] if upgraded else changed_meanings(checkpoint, custom_objects)
-    # Keras builds some configs that mean something else now.
-    changes = [
-        change
-        for change in (upgraded.changes if upgraded else ())
-        if change.effect in ("silent", "refused")
-    ]
-    keras_loads_it = not checkpoint.provenance.hides_bfloat16 and all(
-        error.kind in LOADS_SILENTLY for error in result.errors
-    )
-    found = [
-        *result.errors,
-        *result.misplaced,
-        *result.warnings,
-        *within_keras3,
-        *refusals.as_findings(changes, keras_loads_it=keras_loads_it),
-    ]
-    return sort_findings(
-        checkpoint.label, result["match_count"], list(dict.fromkeys(found)), strict
-    )
+    changed = _changed_meanings(checkpoint, custom_objects, result.errors)
+    findings = dict.fromkeys([*result.errors, *result.misplaced, *result.warnings, *changed])
+    return sort_findings(checkpoint.label, result["match_count"], list(findings), strict)

@@ -12,9 +12,16 @@ if TYPE_CHECKING:
 
 
 def fitting_model(workspace: Workspace, given: Any) -> Reference | None:
-    """The model given to `save`, `repair` or the constructor, else the one compared to fit."""
-    candidates = [workspace.repaired_for], [workspace.model], workspace.compared
-    if given is None and all(each is None for listed in candidates for each in listed):
+    """The model that the view's weights fit, or None if none is known.
+
+    A `given` model must fit. Without one, these are tried in turn: the model of the latest repair,
+    the constructor's, and those given to `compare`, of which exactly one must fit.
+    """
+    groups = [
+        [candidate for candidate in group if candidate is not None]
+        for group in ([workspace.repaired_for], [workspace.model], workspace.compared)
+    ]
+    if given is None and not any(groups):
         return None
     from . import fit, planning
 
@@ -22,9 +29,9 @@ def fitting_model(workspace: Workspace, given: Any) -> Reference | None:
         model = planning.reference_for(given, workspace)
         fit.against_model(workspace.view, model).raise_for_errors()
         return model
-    for listed in candidates:
+    for group in groups:
         models = []
-        for candidate in (each for each in listed if each is not None):
+        for candidate in group:
             try:
                 models.append(planning.reference_for(candidate, workspace))
             except (KerasFileError, OSError):

@@ -23,7 +23,7 @@ from ..analysis.findings import Finding
 from ..base import names
 from ..base.errors import KerasFileError, RepairError
 from ..edits.rebuild import Rebuild
-from ..edits.steps import Step
+from ..edits.steps import Proof, Step
 from ..importers.graphs.rebuild import Wishes
 from ..matching import choice
 from ..matching.hints import Hints
@@ -48,7 +48,7 @@ Weights = dict[str, OwnedWeight]
 def _answers(pairing: Pairing) -> Iterator[list[Match]]:
     """The matcher's answer, or each of those that tie. A run will show which is the true one."""
     pending: list[Any] = [{}]
-    for hints in itertools.islice(pending, _MOST_ANSWERS):
+    for hints in itertools.islice(pending, _MOST_ANSWERS):  # A tie makes the list longer.
         try:
             yield pairing.matches(hints)
         except TieError as tie:
@@ -64,46 +64,53 @@ def _ops_of(checkpoint: Checkpoint, config: Component | None, model: Reference) 
 def _numbers_added_after(ops: list[Op]) -> dict[str, float]:
     """{path of a layer: the number that is added to its output, where nothing else uses that}"""
     uses = Counter(port.op for op in ops for port in op.inputs)
-    found = {}
+    added = {}
     for op in ops:
         number = op.settings.get("argument 1")
         if op.kind in ("Add", "Subtract") and isinstance(number, int | float):
             before = op.inputs[0].op
             if before.path and before.has_weights and uses[before] == 1:
-                found[before.path] = number if op.kind == "Add" else -number
-    return found
+                added[before.path] = number if op.kind == "Add" else -number
+    return added
 
 
 def _normalizations_after(ops: list[Op]) -> dict[str, str]:
     """{path of a layer: that of the BatchNormalization which gets its output directly}"""
-    normalizing = (op for op in ops if op.kind == "BatchNormalization")
-    direct = ((op.inputs[0].op, op) for op in normalizing)
-    return {
-        before.path: op.path
-        for before, op in direct
-        if before.path and op.path and before.has_weights
-    }
+    normalizations = {}
+    for op in ops:
+        if op.kind == "BatchNormalization":
+            before = op.inputs[0].op
+            if before.path and op.path and before.has_weights:
+                normalizations[before.path] = op.path
+    return normalizations
 
 
 def _neutral(node: Node, layer: Any) -> dict[str, OwnedWeight]:
     """By role, the weights with which a BatchNormalization or a Normalization changes nothing."""
     values = {"gamma": 1.0, "beta": 0.0, "mean": 0.0, "variance": 1.0, "count": 0.0}
-    found = {}
+    neutral = {}
     for weight in node.weights.values():
         if weight.role in values:
             recipe = recipes.Filled(
                 weight.tensor.shape, weight.tensor.dtype.name, values[weight.role]
             )
-            found[weight.role] = OwnedWeight.new(recipe, weight.role)
+            neutral[weight.role] = OwnedWeight.new(recipe, weight.role)
         elif weight.role == "moving_mean":
             for role, value in ("moving_mean", 0.0), ("moving_variance", 1 - layer.epsilon):
                 recipe = recipes.Filled(weight.tensor.shape, "float32", value)
-                found[role] = OwnedWeight.new(recipe, role)
-    return found
+                neutral[role] = OwnedWeight.new(recipe, role)
+    return neutral
 
 
 class _Filler:
-    """`edit` makes the rebuilt model from the export, and `rebuilt` is its result."""
+    """Gathers the weights of the user's model from those of the rebuilt one, for one pairing.
+
+    `edit` makes the rebuilt model from the export, and `rebuilt` is its result.
+
+    Attributes:
+        by_role: {the path of a layer of the user's model: {role: the weight that it gets}}
+        steps: What has been done so far, as rows of the plan.
+    """
 
     def __init__(
         self, edit: Rebuild, rebuilt: Checkpoint, model: Reference, hinted: HintedWeights
@@ -112,96 +119,193 @@ class _Filler:
         self.layers = model.objects
         self.ops = _ops_of(model.checkpoint, model.architecture, model)
         self.rebuilt_ops = _ops_of(rebuilt, rebuilt.architecture, model)
-        self.after = _normalizations_after(self.ops)
+        self.normalization_after = _normalizations_after(self.ops)
         self.by_role: dict[str, dict[str, OwnedWeight]] = {}
         self.hinted, self.steps = hinted.weights, list(hinted.steps)
         self.pairs: dict[str, str] = {}  # {the model's path: the rebuilt model's}
 
-    def held(self, path: str) -> dict[str, OwnedWeight]:
+    def _rebuilt_weights(self, path: str) -> dict[str, OwnedWeight]:
+        """By role, the weights of a rebuilt layer, with their recipes from the export."""
         tensors = self.rebuilt.root[path].weights
         return {
             str(placed.role): OwnedWeight(placed.recipe, tensors[key].tensor, placed.role)
             for key, placed in self.edit.objects[path].weights.items()
         }
 
-    def add(self, match: Match) -> None:
-        held, wanted = self.held(match.source), self.root[match.target]
-        roles = {str(weight.role) for weight in wanted.weights.values()}
-        self.pairs[match.target] = match.source
-        self.by_role[match.target] = _neutral(wanted, self.layers[match.target]) | {
-            r: w for r, w in held.items() if r in roles
-        }
-        if "moving_variance" in held:
-            # The BatchNormalization in the exported file may have another `epsilon` than the one in
-            # the user's model. The layer divides by `sqrt(variance + epsilon)`, so adding the
-            # difference to the variance keeps its output the same.
-            layer = self.rebuilt.root[match.source].layer
-            epsilon = (layer.options if layer else {}).get("epsilon", 1e-3)
-            shift = epsilon - self.layers[match.target].epsilon
-            variance = held["moving_variance"]
-            if shift:
-                variance = variance.rewritten(lambda of: recipes.Calculated("+", of, shift))
-            self.by_role[match.target]["moving_variance"] = variance
-        for weight in wanted.weights.values():
-            if weight.role == "bias" and "bias" not in held:  # The converter drops a bias of zeros.
-                zeros = recipes.Filled(weight.tensor.shape, "float32", 0.0)
-                self.by_role[match.target]["bias"] = OwnedWeight.new(zeros)
-        source = next((path for each in held.values() for path in each.recipe.sources()), None)
-        self.steps.append(Step("import", source, match.target, match.reason))
+    def _variance_for(self, match: Match, variance: OwnedWeight) -> OwnedWeight:
+        """The moving variance with which the user's BatchNormalization gives the export's output.
 
-    def fold_normalizations(self) -> None:
-        """A layer without a bias has got one from its BatchNormalization, which gets that back."""
+        The two may have different values of `epsilon`. The layer divides by
+        `sqrt(variance + epsilon)`, so adding the difference to the variance keeps its output.
+        """
+        layer = self.rebuilt.root[match.source].layer
+        epsilon = (layer.options if layer else {}).get("epsilon", 1e-3)
+        shift = epsilon - self.layers[match.target].epsilon
+        if not shift:
+            return variance
+        return variance.rewritten(lambda recipe: recipes.Calculated("+", recipe, shift))
+
+    def add(self, match: Match) -> None:
+        """Fill one layer from its rebuilt counterpart. What that lacks is set to change nothing."""
+        exported, wanted = self._rebuilt_weights(match.source), self.root[match.target]
+        roles = {str(weight.role) for weight in wanted.weights.values()}
+        weights = _neutral(wanted, self.layers[match.target])
+        weights |= {role: weight for role, weight in exported.items() if role in roles}
+        if "moving_variance" in exported:
+            weights["moving_variance"] = self._variance_for(match, exported["moving_variance"])
+        for weight in wanted.weights.values():
+            if weight.role == "bias" and "bias" not in exported:  # A converter drops a zero bias.
+                zeros = recipes.Filled(weight.tensor.shape, "float32", 0.0)
+                weights["bias"] = OwnedWeight.new(zeros)
+        self.pairs[match.target] = match.source
+        self.by_role[match.target] = weights
+        sources = (path for weight in exported.values() for path in weight.recipe.sources())
+        self.steps.append(Step("import", next(sources, None), match.target, match.reason))
+
+    def neutralize_folded_normalizations(self) -> None:
+        """Set each normalization that the export no longer has to change nothing."""
         for path, node in self.root.walk():
-            if path not in self.pairs and live(node).base in (
-                "BatchNormalization",
-                "Normalization",
-            ):
+            if path in self.pairs:
+                continue
+            base = live(node).base
+            if base in ("BatchNormalization", "Normalization"):
                 self.by_role[path] = _neutral(node, self.layers[path])
-                if live(node).base == "BatchNormalization":
-                    reason = "the converter folded it into a kernel, so it is set to change nothing"
-                    self.steps.append(Step("neutralize", None, path, reason))
+            if base == "BatchNormalization":
+                reason = "the converter folded it into a kernel, so it is set to change nothing"
+                self.steps.append(Step("neutralize", None, path, reason))
+
+    def move_biases_to_normalizations(self) -> None:
+        """Give a bias back to the BatchNormalization that the converter made it from.
+
+        For `Conv2D(use_bias=False)` and a BatchNormalization, the export has one convolution with
+        a bias. That becomes `beta`, or if there is no `beta`, the negated moving mean.
+        """
         for path, source in self.pairs.items():
-            bias, normalization = self.held(source).get("bias"), self.after.get(path)
-            if (
-                bias
-                and "bias" not in self.by_role[path]
-                and normalization not in (None, *self.pairs)
-            ):
-                negated = bias.rewritten(lambda of: recipes.Calculated("*", of, -1.0))
-                held = self.by_role[str(normalization)]
-                held |= {"beta": bias} if "beta" in held else {"moving_mean": negated}
+            bias = self._rebuilt_weights(source).get("bias")
+            normalization = self.normalization_after.get(path)
+            if not bias or "bias" in self.by_role[path]:
+                continue
+            if normalization is None or normalization in self.pairs:
+                continue
+            weights = self.by_role[normalization]
+            if "beta" in weights:
+                weights["beta"] = bias
+            else:
+                weights["moving_mean"] = bias.rewritten(
+                    lambda recipe: recipes.Calculated("*", recipe, -1.0)
+                )
 
     def unfold_added_numbers(self) -> None:
-        """MobileNetV3 has `relu6(conv(x) + 3)`, and its export has the 3 in the bias."""
+        """Take a number out of a bias again, if the user's model adds it after the layer.
+
+        MobileNetV3 has `relu6(conv(x) + 3)`, and its export has the 3 in the bias.
+        """
         still_added = _numbers_added_after(self.rebuilt_ops)
-        layer_before = {normalization: path for path, normalization in self.after.items()}
+        layer_before = {
+            normalization: path for path, normalization in self.normalization_after.items()
+        }
         for path, number in _numbers_added_after(self.ops).items():
             source = self.pairs.get(path) or self.pairs.get(layer_before.get(path, ""))
-            held = self.by_role.get(path, {})
-            role = "beta" if "beta" in held else "bias"
-            if source and source not in still_added and role in held:
-                held[role] = held[role].rewritten(
+            weights = self.by_role.get(path, {})
+            role = "beta" if "beta" in weights else "bias"
+            if source and source not in still_added and role in weights:
+                weights[role] = weights[role].rewritten(
                     functools.partial(recipes.Calculated, "+", right=-float(number))
                 )
                 reason = f"the converter folded the {number:g} that is added next into its {role}"
                 self.steps.append(Step("shift", None, path, reason))
 
     def weights(self) -> Weights:
-        return {
-            names.join(path, key): replace(self.by_role[path][str(weight.role)], role=weight.role)
-            for path in self.by_role
-            for key, weight in self.root[path].weights.items()
-            if str(weight.role) in self.by_role[path]
-        } | self.hinted
+        """The gathered weights by their paths in the user's model. A hinted weight wins."""
+        weights = {}
+        for path, by_role in self.by_role.items():
+            for key, wanted in self.root[path].weights.items():
+                if str(wanted.role) in by_role:
+                    weight = by_role[str(wanted.role)]
+                    weights[names.join(path, key)] = replace(weight, role=wanted.role)
+        return weights | self.hinted
 
     def drops(self) -> Iterator[Step]:
-        """Only an unused bias of zeros is no loss."""
+        """A step for each of the export's weights that is not used, unless it is all zeros."""
         used = {path for weight in self.weights().values() for path in weight.recipe.sources()}
         for path in self.edit.objects:
-            for weight in self.held(path).values():
+            for weight in self._rebuilt_weights(path).values():
                 lost = [source for source in weight.recipe.sources() if source not in used]
                 if lost and np.any(weight.tensor):
                     yield Step("drop", lost[0], None, "the model has no place for it", "drop")
+
+
+def _fills_every_weight(weights: Weights, model: Reference) -> bool:
+    wanted = without_state(model.checkpoint.root).all_weights()
+    return all(
+        path in weights and weights[path].tensor.shape == weight.tensor.shape
+        for path, weight in wanted.items()
+    )
+
+
+def _proof(own: from_trace.FromTrace, *, is_whole: bool) -> Proof:
+    """What stands behind the filled model. Only a whole one has itself been run."""
+    if not own.model:
+        return own.repair.plan._proof
+    if is_whole:
+        return proofs.of_a_run("the file's graph", len(own.feeds), None)
+    return proofs.before(["the move into your model, with its losses"], own.repair.plan._proof)
+
+
+def _from_rebuilt_model(
+    saved: Checkpoint,
+    own: from_trace.FromTrace,
+    model: Reference,
+    hinted: HintedWeights,
+    fill: float | None,
+) -> Repair:
+    """Fill the user's model from `own`, the export's rebuilt model.
+
+    If the layers can pair in several ways, the first that a run does not refute is taken.
+    """
+    own_plan = own.repair.plan
+    (edit,) = [edit for edit in own_plan._edits if isinstance(edit, Rebuild)]
+    rebuilt = layer_names.without_lost_names(edit.apply(saved), model.checkpoint)
+    own_losses = [step for step in own_plan.steps if step.loss]
+    assert saved.export.trace
+    notes = saved.export.trace().notes
+    problem = "several of its layers fit equally well."
+    for matches in _answers(choice.pairing_with(rebuilt, model)):
+        filler = _Filler(edit, rebuilt, model, hinted)
+        for match in matches:
+            if match.keys:
+                filler.add(match)
+        filler.neutralize_folded_normalizations()
+        filler.move_biases_to_normalizations()
+        filler.unfold_added_numbers()
+        weights, drops = filler.weights(), list(filler.drops())
+        is_whole = not drops and _fills_every_weight(weights, model)
+        steps, warnings = list(filler.steps), list(hinted.warnings)
+        if own.model and is_whole:
+            unfolding = Unfolding(
+                own.model,
+                model,
+                weights,  # The unfolding changes them.
+                filler.pairs,
+                filler.normalization_after,
+                has_channels_first=saved.format == "onnx",
+            )
+            if difference := unfolding.difference_on(own.feeds):
+                problem = f"with its weights, {difference}."
+                continue
+            steps += unfolding.steps
+        else:
+            message = "The filled model was not run against the export."
+            warnings.append(Finding("unchecked", "", message, f"verify({saved.label!r})"))
+        repair = filled(saved, weights, model, [*steps, *drops, *own_losses], warnings, fill)
+        repair.plan._fits = own_plan._fits
+        plan = repair.plan._with(proof=_proof(own, is_whole=is_whole), more_notes=notes)
+        return repair._replace(plan=plan)
+    raise RepairError(
+        f"it does not fit this model: {problem} Check that the model is the one that was "
+        "converted. `repair` without a model rebuilds the export as it is.",
+        file=saved.label,
+    )
 
 
 def repair_for(
@@ -213,6 +317,7 @@ def repair_for(
     *,
     may_run: bool,
 ) -> Repair:
+    """Rebuild the export as a model of its own, and fill the user's model from that."""
     hinted = hinted_weights.take_out(hints, saved, model.checkpoint)
     classes = (live(node).base or "" for _, node in model.checkpoint.root.walk())
     wishes = Wishes(
@@ -224,49 +329,4 @@ def repair_for(
         if hinted.weights:  # They are all that is known of a graph that cannot be rebuilt.
             return filled(saved, hinted.weights, model, hinted.steps, hinted.warnings, fill)
         raise refusals.not_rebuilt(saved, error, None, has_run=may_run) from None
-    (edit,) = [each for each in own.repair.plan._edits if isinstance(each, Rebuild)]
-    rebuilt = layer_names.without_lost_names(edit.apply(saved), model.checkpoint)
-    own_steps = [step for step in own.repair.plan.steps if step.loss]
-    assert saved.export.trace
-    notes = saved.export.trace().notes
-    problem = "several of its layers fit equally well."
-    for matches in _answers(choice.pairing_with(rebuilt, model)):
-        filler = _Filler(edit, rebuilt, model, hinted)
-        for match in (match for match in matches if match.keys):
-            filler.add(match)
-        filler.fold_normalizations()
-        filler.unfold_added_numbers()
-        weights, drops = filler.weights(), list(filler.drops())
-        wanted = without_state(model.checkpoint.root).all_weights()
-        is_whole = not drops and all(
-            path in weights and weights[path].tensor.shape == weight.tensor.shape
-            for path, weight in wanted.items()
-        )
-        warnings = list(hinted.warnings)
-        if own.model and is_whole:
-            unfolding = Unfolding(
-                own.model, model, weights, filler.pairs, filler.after, saved.format == "onnx"
-            )
-            if difference := unfolding.difference_on(own.feeds):
-                problem = f"with its weights, {difference}."
-                continue
-            filler.steps += unfolding.steps
-        else:
-            message = "The filled model was not run against the export."
-            warnings.append(Finding("unchecked", "", message, f"verify({saved.label!r})"))
-        found = filled(saved, weights, model, [*filler.steps, *drops, *own_steps], warnings, fill)
-        found.plan._fits = own.repair.plan._fits
-        if own.model and is_whole:
-            proof = proofs.of_a_run("the file's graph", len(own.feeds), None)
-        elif own.model:
-            proof = proofs.before(
-                ["the move into your model, with its losses"], own.repair.plan._proof
-            )
-        else:
-            proof = own.repair.plan._proof
-        return found._replace(plan=found.plan._with(proof=proof, more_notes=notes))
-    raise RepairError(
-        f"it does not fit this model: {problem} Check that the model is the one that was "
-        "converted. `repair` without a model rebuilds the export as it is.",
-        file=saved.label,
-    )
+    return _from_rebuilt_model(saved, own, model, hinted, fill)

@@ -34,7 +34,7 @@ def local_path(saved: Checkpoint) -> Path:
     return saved.path
 
 
-def _contents(weight: Weight) -> tuple[Any, ...]:
+def _shape_and_digest(weight: Weight) -> tuple[Any, ...]:
     array = np.ascontiguousarray(weight.tensor)
     return array.shape, hashlib.sha256(array.tobytes()).digest()
 
@@ -52,22 +52,28 @@ class _Sources:
         self.weights = without_state(saved.root).all_weights()
         self.by_contents: dict[Any, list[str]] = {}
         for path, weight in self.weights.items():
-            self.by_contents.setdefault(_contents(weight), []).append(path)
+            self.by_contents.setdefault(_shape_and_digest(weight), []).append(path)
 
     def recipe_for(self, step: Any) -> Any:
+        """Redirect one step of a recipe from the SavedModel's variable to the file's equal weight.
+
+        If there is not exactly one such weight, the variable's values are copied, and `has_copies`
+        is set.
+        """
         if not isinstance(step, recipes.Saved):
             return step
         variable = self.variables[step.path]
-        equal = self.by_contents.get(_contents(variable), [])
-        if equal[1:]:  # Biases that are still zero differ only in their names.
+        equal_paths = self.by_contents.get(_shape_and_digest(variable), [])
+        if len(equal_paths) > 1:  # Biases that are still zero differ only in their names.
             name = f"{variable.stored_name}:0"
-            equal = [path for path in equal if self.weights[path].stored_name == name]
-        if len(equal) == 1:
-            return recipes.Saved(equal[0])
+            equal_paths = [path for path in equal_paths if self.weights[path].stored_name == name]
+        if len(equal_paths) == 1:
+            return recipes.Saved(equal_paths[0])
         self.has_copies = True
         return recipes.Value(ArrayTensor(np.asarray(variable.tensor)))
 
     def edit_for(self, edit: Rebuild) -> Rebuild:
+        """The same edit, with recipes that read from the file and not from the SavedModel."""
         objects = {}
         for path, placed in edit.objects.items():
             weights = {
@@ -89,6 +95,7 @@ def traced_by(original: Original, saved: Checkpoint) -> Iterator[Checkpoint]:
 
 
 def _notes_on_constraints(traced: Checkpoint) -> Iterator[str]:
+    """A note on the layers that the original listed as having constraints, which a trace loses."""
     listed = local_path(traced).with_name("constrained.json").read_bytes()
     if layers := limits.parse_json(listed, "The original's result"):
         yield (
@@ -97,11 +104,11 @@ def _notes_on_constraints(traced: Checkpoint) -> Iterator[str]:
         )
 
 
-def for_the_file(found: Repair, saved: Checkpoint, traced: Checkpoint) -> Repair:
-    """`found` is a repair of `traced`. The result takes its weights from the file itself."""
+def for_the_file(repair: Repair, saved: Checkpoint, traced: Checkpoint) -> Repair:
+    """Turn a repair of the SavedModel `traced` into one that takes its weights from `saved`."""
     sources = _Sources(saved, traced)
-    edits = [sources.edit_for(edit) for edit in found.plan._edits if isinstance(edit, Rebuild)]
-    plan = found.plan._with(edits=edits, more_notes=_notes_on_constraints(traced))
+    edits = [sources.edit_for(edit) for edit in repair.plan._edits if isinstance(edit, Rebuild)]
+    plan = repair.plan._with(edits=edits, more_notes=_notes_on_constraints(traced))
     if sources.has_copies:
         plan._fits = msgspec.structs.replace(plan._fits, values=values_digest(saved))
-    return found._replace(plan=plan)
+    return repair._replace(plan=plan)

@@ -34,13 +34,14 @@ from .hinted_weights import HintedWeights
 _PYTORCH_EPSILON = 1e-5
 
 
-def _about(layers: list[str]) -> str:
+def _listed(layers: list[str]) -> str:
+    """Such as `'conv' and 2 more layers`."""
     more = f" and {text.count(len(layers) - 1, 'more layer')}" if layers[1:] else ""
     return f"{layers[0]!r}{more}"
 
 
-def _traps(model: Reference) -> Iterator[Finding]:
-    """The settings in which Keras's defaults are not PyTorch's."""
+def _warnings_on_defaults(model: Reference) -> Iterator[Finding]:
+    """A warning for each setting in which Keras's defaults are not PyTorch's."""
     epsilons: dict[float, list[str]] = {}
     uneven, uneven_transposed = [], []
     for path, node in model.checkpoint.root.walk():
@@ -54,59 +55,74 @@ def _traps(model: Reference) -> Iterator[Finding]:
             elif np.any(np.subtract(layer.kernel_size, layer.strides) % 2):
                 uneven_transposed.append(str(node.name))
     for epsilon, layers in epsilons.items():
-        message = f"The epsilon of {_about(layers)} is {epsilon:g}, and PyTorch's default is 1e-05."
+        message = (
+            f"The epsilon of {_listed(layers)} is {epsilon:g}, and PyTorch's default is 1e-05."
+        )
         yield Finding("unchecked", "", message, "give it the epsilon of the PyTorch module")
     if uneven:
         message = (
-            f'With a stride, the "same" padding of {_about(uneven)} is more at the end than at '
+            f'With a stride, the "same" padding of {_listed(uneven)} is more at the end than at '
             "the start. PyTorch pads both sides alike."
         )
         yield Finding("unchecked", "", message, 'use a ZeroPadding layer and "valid"')
     if uneven_transposed:
         message = (
-            f'The "same" padding of {_about(uneven_transposed)} cuts more off the end than off the '
-            "start. PyTorch cuts `padding` off both, and `output_padding` less off the end."
+            f'The "same" padding of {_listed(uneven_transposed)} cuts more off the end than off '
+            "the start. PyTorch cuts `padding` off both, and `output_padding` less off the end."
         )
         yield Finding("unchecked", "", message, 'use "valid", and then a Cropping layer')
 
 
 def _reorder_flattened(
-    weights: dict[str, OwnedWeight], root: Node, flow: Dataflow | None, steps: list[Step]
-) -> Iterator[Finding]:
-    """Changes `weights`, adds a step for each, and yields what could not be followed."""
-    classes = {live(node).base or "" for _, node in root.walk()}
+    weights: dict[str, OwnedWeight], root: Node, flow: Dataflow | None
+) -> tuple[list[Step], list[Finding]]:
+    """Reorder, in `weights`, those that read a flattened image, whose channels PyTorch has first.
+
+    Returns a step for each, and a warning for each layer whose values could not be followed.
+    """
     if flow:
         reorderings, unsure = flattening.reorderings(flow, root)
     else:
-        reorderings, has_convolution = [], any("Conv" in name for name in classes)
+        reorderings = []
+        has_convolution = any("Conv" in (live(node).base or "") for _, node in root.walk())
         flattens = [str(node.name) for _, node in root.walk() if live(node).base == "Flatten"]
         unsure = flattens if has_convolution else []
-    for each in (each for each in reorderings if each.weight in weights):
-        if weights[each.weight].tensor.shape[each.axis] == len(each.order):
-            reordered = functools.partial(recipes.Reordered, axis=each.axis, order=each.order)
-            weights[each.weight] = weights[each.weight].rewritten(reordered)
-            steps.append(
-                Step("reorder", None, each.weight, "PyTorch has an image's channels first")
-            )
+    steps, warnings = [], []
+    for reordering in reorderings:
+        path, axis, order = reordering.weight, reordering.axis, reordering.order
+        if path in weights and weights[path].tensor.shape[axis] == len(order):
+            reordered = functools.partial(recipes.Reordered, axis=axis, order=order)
+            weights[path] = weights[path].rewritten(reordered)
+            steps.append(Step("reorder", None, path, "PyTorch has an image's channels first"))
     for name in dict.fromkeys(unsure):
         message = (
             f"{name!r} orders an image's values otherwise than PyTorch, and nothing was moved."
         )
-        yield Finding(
-            "unchecked", "", message, "let it work on channels-first data, with a Permute"
-        )
+        fix = "let it work on channels-first data, with a Permute"
+        warnings.append(Finding("unchecked", "", message, fix))
+    return steps, warnings
+
+
+def _sources_of(weights: Mapping[str, OwnedWeight]) -> list[str]:
+    """The paths of the saved tensors that these weights are made from, each once."""
+    paths = (path for weight in weights.values() for path in weight.recipe.sources())
+    return list(dict.fromkeys(paths))
 
 
 def _drops(
     saved: Checkpoint, modules: list[Module], weights: Mapping[str, OwnedWeight]
 ) -> Iterator[Step]:
-    """A tied weight is not dropped if the model has it under its other name."""
+    """A step for each saved weight that `weights` do not use, or one for a whole unused module.
+
+    A tied weight is not dropped if the model has it under its other name.
+    """
     stored = saved.root.all_weights()
-    used = {id(stored[path].tensor) for each in weights.values() for path in each.recipe.sources()}
+    used = {id(stored[path].tensor) for path in _sources_of(weights)}
     for module in modules:
-        paths = dict.fromkeys(p for each in module.weights.values() for p in each.recipe.sources())
+        paths = _sources_of(module.weights)
         unused = [path for path in paths if id(stored[path].tensor) not in used]
-        for path in [module.name] if len(unused) == len(paths) else unused:
+        dropped = [module.name] if len(unused) == len(paths) else unused
+        for path in dropped:
             yield Step("drop", path, None, "the model has no place for it", "drop")
 
 
@@ -114,47 +130,55 @@ def _unhinted(
     modules: list[Module], places: list[Place], hinted: HintedWeights
 ) -> tuple[list[Module], list[Place]]:
     """The modules and the layers that no hint on a single weight has touched."""
-    taken = {path for weight in hinted.weights.values() for path in weight.recipe.sources()}
-
-    def is_taken(module: Module) -> bool:
-        return any(taken.intersection(each.recipe.sources()) for each in module.weights.values())
+    taken = set(_sources_of(hinted.weights))
 
     def is_filled(place: Place) -> bool:
         return any(names.is_within(path, place.path) for path in hinted.weights)
 
-    return [m for m in modules if not is_taken(m)], [p for p in places if not is_filled(p)]
+    free_modules = [module for module in modules if taken.isdisjoint(_sources_of(module.weights))]
+    return free_modules, [place for place in places if not is_filled(place)]
 
 
-def repair_for(
-    saved: Checkpoint, model: Reference, hints: Hints, fill: float | None, trusts_order: bool
-) -> Repair:
-    """Without `trusts_order`, modules of one shape are a tie even if their names are numbered."""
-    root = without_state(model.checkpoint.root)
+def _modules_and_places(saved: Checkpoint, root: Node) -> tuple[list[Module], list[Place]]:
+    """The two sides to pair: the state dict's modules, and the model's layers that take one.
+
+    If no module is recognised as an embedding, the model's embeddings pair as linear layers do.
+    """
     places = list(places_in(root))
     tables = [place for place in places if place.kind == "Embedding"]
     has_attention = any(place.kind == "EinsumDense" for place in places)
     modules = modules_of(saved, has_attention=has_attention, embedding_count=len(tables))
     if not any(module.kind == "Embedding" for module in modules):
         places = [replace(place, kind=LINEAR) if place in tables else place for place in places]
+    return modules, places
+
+
+def repair_for(
+    saved: Checkpoint, model: Reference, hints: Hints, fill: float | None, trusts_order: bool
+) -> Repair:
+    """Pair the state dict's modules with the model's layers, and convert their weights.
+
+    Without `trusts_order`, modules of one shape are a tie even if their names are numbered.
+    """
+    root = without_state(model.checkpoint.root)
+    modules, places = _modules_and_places(saved, root)
     described, config = model.checkpoint, model.architecture
     flow = None
     if config:
         flow = DataflowBuilder(described, config, described.custom_classes).build(config)
     hinted = hinted_weights.take_out(hints, saved, described)
+
     weights: dict[str, OwnedWeight] = {}
     steps = []
     with about_file(saved.label):
-        pairing = ModulePairing(
-            saved, *_unhinted(modules, places, hinted), described, flow, trusts_order
-        )
-        pairs = pairing.pairs(hinted.other_hints)
-        for place, (module, evidence) in pairs.items():
+        free_modules, free_places = _unhinted(modules, places, hinted)
+        pairing = ModulePairing(saved, free_modules, free_places, described, flow, trusts_order)
+        for place, (module, evidence) in pairing.pairs(hinted.other_hints).items():
             weights |= layouts.converted(module, place, root)
             steps.append(Step("import", module.name, place.path, evidence))
-    warnings = [*_reorder_flattened(weights, root, flow, steps), *_traps(model)]
+    reorder_steps, warnings = _reorder_flattened(weights, root, flow)
+    warnings += [*_warnings_on_defaults(model), *hinted.warnings]
     weights |= hinted.weights
-    steps, warnings = steps + hinted.steps, warnings + hinted.warnings
-    found = filled(
-        saved, weights, model, [*steps, *_drops(saved, modules, weights)], warnings, fill
-    )
-    return found._replace(causes=["the weights are in PyTorch's layout", *found.causes])
+    steps += [*reorder_steps, *hinted.steps, *_drops(saved, modules, weights)]
+    repair = filled(saved, weights, model, steps, warnings, fill)
+    return repair._replace(causes=["the weights are in PyTorch's layout", *repair.causes])

@@ -23,7 +23,6 @@ from ..model import owners
 from ..model.checkpoint import Checkpoint
 from ..model.config import read_nested, write_config
 from ..model.graph import Component
-from ..model.owned import OwnedWeight
 from ..model.provenance import Layout
 from ..model.trace import REBUILT, Trace, listed_by_place, upstream
 from ..runtime import built_ins
@@ -46,7 +45,7 @@ _UNCHECKED = (
 
 
 class MayRun(NamedTuple):
-    """Leave to run the file's traced graph, and its `Original` if the user gave one.
+    """Permission to run the file's traced graph, and its `Original` if the user gave one.
 
     `trusts_order` is False once a recording has refuted the order that numbered names suggest.
     """
@@ -62,13 +61,16 @@ class Suspect(NamedTuple):
     description: str
 
 
-def _compile_settings(saved: Checkpoint, custom: Mapping[str, Any], rebuilt: Rebuilt) -> list[str]:
+def _add_compile_settings(
+    saved: Checkpoint, custom: Mapping[str, Any], rebuilt: Rebuilt
+) -> list[str]:
     """Give the model the file's compile settings if Keras can use them. Returns any notes."""
     config = saved.config.value if saved.config else {}
     training = migrate.with_plain_lists(saved.training_config)
     settings = compile_settings.settings_of(migrate.with_plain_lists(config), training)
     if not settings:
         return []
+    # The passes upgrade whole models, so the settings go through them on an empty one.
     holder = Component("Functional", {}, {"compile_config": read_nested(settings)})
     writer = replace(saved.provenance, version=saved.provenance.version or (2, 15))
     migration = Migration(holder, writer, custom)
@@ -84,6 +86,7 @@ def _compile_settings(saved: Checkpoint, custom: Mapping[str, Any], rebuilt: Reb
 
 
 def _edit(rebuilt: Rebuilt) -> Rebuild:
+    """The edit that replaces the file's contents by the rebuilt model and its weights."""
     objects = as_placed(owners.place(rebuilt.model))
     metadata: dict[str, Any] = {
         "keras_version": built_ins.version(),
@@ -94,18 +97,23 @@ def _edit(rebuilt: Rebuilt) -> Rebuild:
     return Rebuild(objects, config=config, metadata=metadata, keeps_compile_settings=False)
 
 
-def _checked(
+def _rebuild_and_check(
     traced: Checkpoint,
     trace: Trace,
     custom: Mapping[str, Any],
     suspect: Suspect | None,
     wishes: Wishes,
 ) -> Check:
-    """First each recorded layer and each pattern is taken at its word. If that fails, each layer is
-    tried by itself, and on the sample that showed the difference.
+    """Rebuild the model until it gives the trace's outputs, and return the check that passed.
+
+    First each recorded layer and each pattern is taken at its word, unless the config is suspect
+    already. If that fails, a careful rebuild tries each layer by itself, and on the sample that
+    showed the difference.
     """
-    samples, problem = suspect.samples if suspect else Samples(trace), None
-    for is_careful in (True, True) if suspect else (False, True, True):
+    samples = suspect.samples if suspect else Samples(trace)
+    attempts = (True, True) if suspect else (False, True, True)
+    problem = None
+    for is_careful in attempts:
         try:
             rebuilt = rebuild(traced, trace, samples, custom, is_careful=is_careful, wishes=wishes)
             model = references.loaded(_edit(rebuilt).apply(traced), custom)
@@ -118,7 +126,8 @@ def _checked(
         if difference is None:
             return check
         problem = difference.description
-        if not samples.learn_from(difference.sample) and is_careful:
+        is_a_new_sample = samples.learn_from(difference.sample)
+        if is_careful and not is_a_new_sample:  # Another attempt would end in the same way.
             break
     raise KerasFileError(
         f"when the rebuilt model is run against the graph, {problem}. That is a gap in "
@@ -131,7 +140,7 @@ def _steps(rebuilt: Rebuilt, suspect: Suspect | None) -> Iterator[Step]:
     for name, class_name in rebuilt.from_operations.items():
         by_class.setdefault(class_name, []).append(name)
     for class_name, layers in by_class.items():
-        source = text.count(len(layers), "layer") if layers[1:] else layers[0]
+        source = text.count(len(layers), "layer") if len(layers) > 1 else layers[0]
         yield Step("rebuild", source, None, f"{class_name}, from the operations of its trace")
     reason = "built-in layers and Keras operations, from the traced graph"
     if suspect:
@@ -140,15 +149,16 @@ def _steps(rebuilt: Rebuilt, suspect: Suspect | None) -> Iterator[Step]:
 
 
 def _unused_weights(trace: Trace, traced: Checkpoint, edit: Rebuild) -> list[str]:
-    """Those of the layers' weights that no output depends on."""
-    placed = (weight for each in edit.objects.values() for weight in each.weights.values())
+    """The paths of the model's weights, other than scalars, that no output depends on."""
+    placed = (weight for owned in edit.objects.values() for weight in owned.weights.values())
     used = {path for weight in placed for path in weight.recipe.sources()}
     weights = traced.root.all_weights()
-    of_layers = (path for layer in trace.layers[:1] for path in sorted(layer.weights))
-    return [p for p in of_layers if p not in used and p in weights and weights[p].tensor.shape]
+    of_model = sorted(trace.layers[0].weights) if trace.layers else []
+    return [p for p in of_model if p not in used and p in weights and weights[p].tensor.shape]
 
 
 def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
+    """What the user should know of how the rebuilt model differs from its source."""
     yield from (*trace.notes, *rebuilt.notes)
     if squeezes := [op for op in upstream(trace.output_ports) if may_squeeze_a_free_axis(op)]:
         yield (
@@ -184,10 +194,13 @@ def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
 
 
 def _notes_on_masks(check: Check) -> Iterator[str]:
-    """A trace does not say which tensors carried a mask, but an output for each step may have."""
+    """A note on the outputs whose loss may have lost a mask.
+
+    A trace does not say which tensors carried a mask, but an output for each step may have.
+    """
     outputs = check.model.model.outputs
-    bare = (x for x in outputs if len(x.shape) > 2 and getattr(x, "_keras_mask", None) is None)
-    names = [x._keras_history.operation.name for x in bare]
+    unmasked = (x for x in outputs if len(x.shape) > 2 and getattr(x, "_keras_mask", None) is None)
+    names = [x._keras_history.operation.name for x in unmasked]
     if names and check.trace.layers and check.trace.makes_masks:
         yield note_on_unmasked_loss(text.quoted(names))
 
@@ -207,11 +220,47 @@ def _notes_on_64_bits(check: Check) -> Iterator[str]:
 
 
 class FromTrace(NamedTuple):
-    """With the loaded model and the inputs that it was checked on, if the graph was run."""
+    """A repair, and if the graph was run, the loaded model and some inputs of that check."""
 
     repair: Repair
     model: Reference | None
     feeds: list[list[np.ndarray]]
+
+
+def _fingerprint(saved: Checkpoint, *, has_own_graph: bool) -> Fingerprint:
+    """What another file must share with this one for the plan to fit it too."""
+    fits = Fingerprint.of(saved)
+    if saved.provenance.layout is Layout.EXPORT:  # Its weights cannot be told from its constants.
+        fits = msgspec.structs.replace(fits, values=values_digest(saved))
+    if has_own_graph:
+        graph, subgraphs = graph_digests(saved)
+        signature = saved.export.signature
+        fits = msgspec.structs.replace(fits, graph=graph, subgraphs=subgraphs, signature=signature)
+    return fits
+
+
+def _parameter_count(model: Component) -> int:
+    count = 0
+    for layer in model.walk():
+        for owned in layer.objects.values():
+            count += sum(weight.tensor.size for weight in owned.weights.values())
+    return count
+
+
+def _fate_of_weights(
+    trace: Trace, traced: Checkpoint, rebuilt: Rebuilt, edit: Rebuild
+) -> tuple[list[Step], Parameters]:
+    """(steps for the weights that are left out or dequantized, how many parameters are kept)"""
+    weights, unused = traced.root.all_weights(), _unused_weights(trace, traced, edit)
+    steps = []
+    if unused:
+        names = text.quoted(weights[path].stored_name or path for path in unused)
+        steps.append(Step("leave out", None, None, f"no output depends on the weights {names}"))
+    if trace.has_quantized_weights:
+        reason = "its quantized weights become floats, and nothing is rounded any more"
+        steps.append(Step("dequantize", None, None, reason, "cast"))
+    dropped = sum(weights[path].tensor.size for path in unused)
+    return steps, Parameters(_parameter_count(rebuilt.model), dropped)
 
 
 def repair_from(
@@ -223,52 +272,38 @@ def repair_from(
     suspect: Suspect | None = None,
     wishes: Wishes = AS_IT_IS,
 ) -> FromTrace:
-    """The repair of `traced`, which is the file itself or the SavedModel that its original made.
+    """Rebuild the model from a trace, and if `may_run`, check it against that trace.
 
-    `saved` is the file.
+    Args:
+        traced: What has the trace: the file itself, or the SavedModel that its original made.
+        saved: The file.
     """
     assert traced.export.trace
     import_keras()
     trace = traced.export.trace()
     if not trace.layers:  # This says more than a run that fails, or a loop that never ends.
         require_rebuildable(trace)
-    check = _checked(traced, trace, custom, suspect, wishes) if may_run else None
-    rebuilt = (check and check.rebuilt) or rebuild(traced, trace, None, custom, wishes=wishes)
-    notes = [*_notes(rebuilt, trace), *_compile_settings(saved, custom, rebuilt)]
+    check = _rebuild_and_check(traced, trace, custom, suspect, wishes) if may_run else None
+    if check and check.rebuilt:
+        rebuilt = check.rebuilt
+    else:
+        rebuilt = rebuild(traced, trace, None, custom, wishes=wishes)
+    notes = [*_notes(rebuilt, trace), *_add_compile_settings(saved, custom, rebuilt)]
     edit, steps = _edit(rebuilt), list(_steps(rebuilt, suspect))
-    proof = proofs.without_a_run(saved, has_rules=True)
     if check:
         training = compare_training(check, notes)
         notes += [*notes_on_frozen_layers(check.model.model), *training.notes]
         notes += [*_notes_on_masks(check), *_notes_on_64_bits(check)]
         other_side = trace.source if traced is saved else "the original"
         proof = proofs.of_a_run(other_side, check.sample_count, training.is_same)
-    weights, unused = traced.root.all_weights(), _unused_weights(trace, traced, edit)
-    if unused:
-        names = text.quoted(weights[path].stored_name or path for path in unused)
-        steps.append(Step("leave out", None, None, f"no output depends on the weights {names}"))
-    if trace.has_quantized_weights:
-        reason = "its quantized weights become floats, and nothing is rounded any more"
-        steps.append(Step("dequantize", None, None, reason, "cast"))
-    kept = sum(w.tensor.size for layer in rebuilt.model.walk() for w in _own_weights(layer))
-    counts = Parameters(kept, sum(weights[path].tensor.size for path in unused))
-    fits = Fingerprint.of(saved)
-    if saved.provenance.layout is Layout.EXPORT:  # Its weights cannot be told from its constants.
-        fits = msgspec.structs.replace(fits, values=values_digest(saved))
-    if traced is saved:
-        graph, subgraphs = graph_digests(saved)
-        signature = saved.export.signature
-        fits = msgspec.structs.replace(fits, graph=graph, subgraphs=subgraphs, signature=signature)
+    else:
+        proof = proofs.without_a_run(saved, has_rules=True)
+    weight_steps, counts = _fate_of_weights(trace, traced, rebuilt, edit)
+    fits = _fingerprint(saved, has_own_graph=traced is saved)
     cautions = [] if may_run else [_UNCHECKED]
-    plan = Plan(fits, [edit], steps, counts, notes, cautions, proof)
-    cause = (
-        "its model is only there as a traced graph" if not trace.layers else "it has custom code"
-    )
+    plan = Plan(fits, [edit], steps + weight_steps, counts, notes, cautions, proof)
+    cause = "it has custom code" if trace.layers else "its model is only there as a traced graph"
     repair = Repair(plan, [cause], [], [], keeps_what_predicts=True)
     if check is None:
         return FromTrace(repair, None, [])
     return FromTrace(repair, check.model, [*map(check.feed_for, check.samples.all[:3])])
-
-
-def _own_weights(layer: Component) -> Iterator[OwnedWeight]:
-    return (weight for owned in layer.objects.values() for weight in owned.weights.values())

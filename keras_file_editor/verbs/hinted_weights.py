@@ -20,7 +20,8 @@ _AS_STORED = (
 
 
 class HintedWeights(NamedTuple):
-    """
+    """The weights that hints make, and the hints that are left.
+
     Attributes:
         weights: By the path of the model's weight that each is for.
         other_hints: Those that name modules or layers.
@@ -35,35 +36,45 @@ class HintedWeights(NamedTuple):
 def _recipes(
     sources: dict[str, tuple[int, ...]], shapes: list[tuple[int, ...]]
 ) -> list[recipes.Recipe]:
-    """One for each of the target `shapes`. Only one of the two sides has several weights."""
-    (source, old), new = next(iter(sources.items())), shapes[0]
-    if shapes[1:]:
-        return list(fusion.split(source, old, shapes))
+    """A recipe for each of the target `shapes`, from `sources`, which is {saved path: its shape}.
+
+    One source is split into several targets, or several are fused into one. Never both at once.
+    """
+    source, source_shape = next(iter(sources.items()))
+    target_shape = shapes[0]
+    if len(shapes) > 1:
+        return list(fusion.split(source, source_shape, shapes))
     if len(sources) > 1:
-        return [fusion.fused(source, new, sources)]
-    saved = recipes.Saved(source)
-    return [recipes.Reshaped(saved, new) if old != new and only_regroups(old, new) else saved]
+        return [fusion.fused(source, target_shape, sources)]
+    if source_shape != target_shape and only_regroups(source_shape, target_shape):
+        return [recipes.Reshaped(recipes.Saved(source), target_shape)]
+    return [recipes.Saved(source)]
 
 
 def take_out(hints: Hints, saved: Checkpoint, model: Checkpoint) -> HintedWeights:
+    """Make the weights that the hints on single weights ask for, and set the other hints aside."""
     tensors = {path: weight.tensor for path, weight in saved.root.all_weights().items()}
 
     def is_for_weights(source: str | tuple[str, ...]) -> bool:
-        names_one = saved.export.trace or tensors.keys() & set(paths_of(source))
-        return bool(names_one or str(source).endswith((".weight", ".bias")))
+        if saved.export.trace or tensors.keys() & set(paths_of(source)):
+            return True
+        return str(source).endswith((".weight", ".bias"))
 
-    chosen = {source: to for source, to in hints.items() if to and is_for_weights(source)}
-    found = HintedWeights({}, [], [], {s: to for s, to in hints.items() if s not in chosen})
-    is_turned = saved.export.kernels_start_with_outputs or not saved.export.trace
-    for source, target in expand(chosen, saved, model).items():
+    weight_hints = {source: to for source, to in hints.items() if to and is_for_weights(source)}
+    other_hints = {source: to for source, to in hints.items() if source not in weight_hints}
+    has_outputs_first = saved.export.kernels_start_with_outputs or not saved.export.trace
+    weights, steps, warnings = {}, [], []
+    for source, target in expand(weight_hints, saved, model).items():
         sources = dict(addressing.find_tensor(saved, word) for word in paths_of(source))
         targets = dict(addressing.find_tensor(model, word) for word in paths_of(target))
-        shapes = {path: tensor.shape for path, tensor in sources.items()}
-        for path, recipe in zip(targets, _recipes(shapes, [t.shape for t in targets.values()])):
-            role = model.root.all_weights()[path].role
-            found.weights[path] = weight = OwnedWeight(recipe, recipe.build(tensors), role)
-            found.steps.append(Step("import", ", ".join(sources), path, "hinted"))
-            if is_turned and role == "kernel" and 1 < len(weight.tensor) < weight.tensor.size:
+        source_shapes = {path: tensor.shape for path, tensor in sources.items()}
+        target_shapes = [tensor.shape for tensor in targets.values()]
+        for path, recipe in zip(targets, _recipes(source_shapes, target_shapes)):
+            role, tensor = model.root.all_weights()[path].role, recipe.build(tensors)
+            weights[path] = OwnedWeight(recipe, tensor, role)
+            steps.append(Step("import", ", ".join(sources), path, "hinted"))
+            # Transposing does not reorder a single row or a single column.
+            if has_outputs_first and role == "kernel" and 1 < len(tensor) < tensor.size:
                 fix = "leave out that hint, or check with `inputs` and `expected`"
-                found.warnings.append(Finding("unchecked", next(iter(sources)), _AS_STORED, fix))
-    return found
+                warnings.append(Finding("unchecked", next(iter(sources)), _AS_STORED, fix))
+    return HintedWeights(weights, steps, warnings, other_hints)

@@ -11,35 +11,43 @@ from ..model.placement import placed_layers
 from ..model.training_state import without_state
 
 
+def _paths_by_names(checkpoint: Checkpoint) -> dict[tuple[str | None, ...], str]:
+    """The path of each layer that holds data, by the names of the models around it and its own.
+
+    For `layers/functional/layers/dense`, the key might be `("encoder", "head")`.
+    """
+    root = without_state(checkpoint.root)
+    paths = {}
+    for path, node in root.walk():
+        keys = path.split("/")
+        is_a_layer = len(keys) % 2 == 0 and set(keys[::2]) == {"layers"}
+        if not is_a_layer or not node.name or "layers" in node.children:
+            continue
+        if node.holds_data() or live(node).needs_assets:
+            layer_paths = names.ancestors(path)[1::2]  # The others are the `layers` lists.
+            paths[tuple(root[layer_path].name for layer_path in layer_paths)] = path
+    return paths
+
+
 def same_names(saved: Checkpoint, model: Checkpoint) -> dict[str, str]:
     """Pairs the layers that have the same name, as {saved path: model path}.
 
     The model was built from the file's config, so even a name such as `dense_7` is the file's.
     """
-
-    def members(side: Checkpoint) -> dict[tuple[str | None, ...], str]:
-        root = without_state(side.root)
-        return {
-            tuple(root[place].name for place in names.ancestors(path)[1::2]): path
-            for path, node in root.walk()
-            if path.count("/") % 2
-            and set(path.split("/")[::2]) == {"layers"}
-            and node.name
-            and "layers" not in node.children
-            and (node.holds_data() or (live(node).needs_assets))
-        }
-
-    theirs = members(model)
-    listed = placed_layers(saved.architecture)
+    model_paths = _paths_by_names(model)
+    in_config = placed_layers(saved.architecture)
     return {
-        path: theirs[chain]
-        for chain, path in members(saved).items()
-        if chain in theirs and path in listed
+        path: model_paths[layer_names]
+        for layer_names, path in _paths_by_names(saved).items()
+        if layer_names in model_paths and path in in_config
     }
 
 
 def without_lost_names(staged: Checkpoint, model: Checkpoint) -> Checkpoint:
-    """Where everything fits in order, a name that the model lacks was only renamed."""
+    """The checkpoint without the layer names that the model lacks, so that they hinder no pairing.
+
+    Where everything fits in order, such a layer was only renamed.
+    """
     known = {node.name for _, node in model.root.walk()}
     root = staged.root.mapped(
         lambda _, node: node if node.name in known else replace(node, name=None)

@@ -45,29 +45,32 @@ def without_compile_settings(result: Checkpoint) -> Checkpoint:
 
 
 def keeps_unfit_compile_settings(result: Checkpoint, model: Reference) -> bool:
-    """For a result that does not load: whether it would without the settings that the file had."""
+    """Whether a result that does not load would load without the file's compile settings.
+
+    False if the compile settings are the model's own.
+    """
     is_compiled = bool(model.documents and model.documents[0].value.get("compile_config"))
     if is_compiled or not result.config or not result.config.value.get("compile_config"):
         return False
     return why_unloadable(without_compile_settings(result), model.custom_objects) is None
 
 
-def checked(found: Repair, saved: Checkpoint, model: Reference) -> Repair:
+def checked(repair: Repair, saved: Checkpoint, model: Reference) -> Repair:
     """The repair for the user's model, without the file's compile settings if those stop the load.
 
     Any other problem becomes a note. It lies in the model's config, so the weights are still good.
     """
-    if not found.plan._edits or not model.documents:
-        return found
-    result = found.plan._applied_to(saved)
+    if not repair.plan._edits or not model.documents:
+        return repair
+    result = repair.plan._applied_to(saved)
     problem = why_unloadable(result, model.custom_objects)
     if problem is None:
-        return found
+        return repair
     if not keeps_unfit_compile_settings(result, model):
         note = f"`load_weights` will take the result, but `load_model` will fail on it: {problem}"
-        return found._replace(plan=found.plan._with(more_notes=[note]), load_problem=problem)
-    *earlier, last = found.plan._edits
+        return repair._replace(plan=repair.plan._with(more_notes=[note]), load_problem=problem)
+    *earlier, last = repair.plan._edits
     assert isinstance(last, Rebuild)
     edits = [*earlier, msgspec.structs.replace(last, keeps_compile_settings=False)]
     step = Step("leave out", None, None, f"the compile settings are left out: {problem}")
-    return found._replace(plan=found.plan._with(edits=edits, more_steps=[step]))
+    return repair._replace(plan=repair.plan._with(edits=edits, more_steps=[step]))

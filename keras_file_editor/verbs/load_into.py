@@ -38,7 +38,10 @@ def load_fitting(checkpoint: Checkpoint, model: Reference) -> None:
 
 
 def load_view(workspace: Workspace, given: Any) -> None:
-    """Compare first, so that a refusal leaves the model untouched."""
+    """Load the edited view into the Keras model `given`, and warn of what its repairs warned of.
+
+    The two are compared first, so that a refusal leaves the model untouched.
+    """
     if is_saved(given):
         raise KerasFileError("Expected a Keras model to load into. Received: a saved model.")
     saved = workspace.view

@@ -22,7 +22,8 @@ _ENDINGS = (".tar.gz", ".tar.bz2", ".tar.xz", ".weights.h5", ".weights.json", ".
 
 
 class Source(NamedTuple):
-    """
+    """One model to work on.
+
     Attributes:
         path: What to open, as a path or a URL.
         place: Where it lies in the tree that an output folder mirrors.
@@ -35,7 +36,8 @@ class Source(NamedTuple):
 
 
 class Sources(NamedTuple):
-    """
+    """All that a command's arguments stand for.
+
     Attributes:
         passed_over: What may be a model, and is not worked on.
         earlier_results: By a source's place, what an earlier run has made of it in this tree.
@@ -56,12 +58,17 @@ def stem_of(name: str) -> str:
 
 
 def distinct_places(paths: Sequence[str]) -> list[Path]:
-    """Each file's name, under as many of its folders as it takes to tell the files apart."""
-    keys = [Path(shown(p) if is_url(p) else os.path.abspath(p)).parts[1:] for p in paths]
+    """Each file's name, under as many of its folders as it takes to tell the files apart.
+
+    `runs/a/m.h5` and `runs/b/m.h5` give `a/m.h5` and `b/m.h5`.
+    """
+    full_paths = [Path(shown(p) if is_url(p) else os.path.abspath(p)).parts[1:] for p in paths]
     places: list[Path] = []
-    for depth in range(1, max(1, *map(len, keys)) + 1):
-        places = [Path(*(key for key in each[-depth:] if key != "..")) for each in keys]
-        if len({*places}) == len({*keys}):
+    for depth in range(1, max(1, *map(len, full_paths)) + 1):
+        places = []
+        for parts in full_paths:
+            places.append(Path(*(part for part in parts[-depth:] if part != "..")))
+        if len(set(places)) == len(set(full_paths)):
             break
     return places
 
@@ -95,6 +102,10 @@ def _real(path: str | Path) -> Path:
 
 
 def _in_tree(root: Path, output: Path | None) -> tuple[list[FoundModel], list[PassedOver]]:
+    """(the models below `root` to work on, what is passed over)
+
+    What lies in the output folder is passed over, and so are exports, unless there is nothing else.
+    """
     left_out, passed_over = [], []
     if output and _real(root) in _real(output).parents and output.is_dir():
         left_out = [output]
@@ -119,18 +130,22 @@ def _in_tree(root: Path, output: Path | None) -> tuple[list[FoundModel], list[Pa
 def _earlier_results(paths: list[Path], models: list[Source], output: Path) -> dict[Path, Path]:
     """{a source's place: the one of `paths` that an earlier run into `output` made of it}"""
     sources = {source.place: source for source in models}
-    homes = {_real(output / place.parent) for place in sources}
-    found = {}
-    for path in (path for path in paths if _real(path.parent) in homes):
+    output_folders = {_real(output / place.parent) for place in sources}
+    earlier = {}
+    for path in (path for path in paths if _real(path.parent) in output_folders):
         place = results.source_of(path)
         if place is None or place not in sources or _real(sources[place].path) == _real(path):
             continue
         if _real(path.parent) == _real(output / place.parent):
-            found[place] = path
-    return found
+            earlier[place] = path
+    return earlier
 
 
 def find_sources(paths: Sequence[str], output: Path | None = None) -> Sources:
+    """The models that the arguments name, with each folder of models searched.
+
+    What an earlier run has written into `output` is no source.
+    """
     models, passed_over = [], []
     for path, place in zip(paths, distinct_places(paths)):
         if not is_tree(path):
@@ -139,19 +154,19 @@ def find_sources(paths: Sequence[str], output: Path | None = None) -> Sources:
         root = Path(path)
         in_tree, others = _in_tree(root, output)
         passed_over += others
-        for each in in_tree:
-            inner = each.path.relative_to(root)
-            is_named_by_tree = len(paths) > 1 or each.path == root
-            inner = place / inner if is_named_by_tree else inner
-            models.append(Source(str(each.path), inner, each.architecture))
+        for entry in in_tree:
+            its_place = entry.path.relative_to(root)
+            if len(paths) > 1 or entry.path == root:  # Then it needs the folder's name too.
+                its_place = place / its_place
+            models.append(Source(str(entry.path), its_place, entry.architecture))
     if output is None:
         return Sources(models, passed_over, {})
-    met = [Path(source.path) for source in models if not is_url(source.path)]
-    earlier = _earlier_results(met + [each.path for each in passed_over], models, output)
+    local_paths = [Path(source.path) for source in models if not is_url(source.path)]
+    earlier = _earlier_results(local_paths + [entry.path for entry in passed_over], models, output)
     renewed = set(earlier.values())
     return Sources(
         [source for source in models if Path(source.path) not in renewed],
-        [each for each in passed_over if each.path not in renewed],
+        [entry for entry in passed_over if entry.path not in renewed],
         earlier,
     )
 
@@ -175,11 +190,16 @@ class Outputs:
                 self._owners[str(source.place.with_name(earlier.name)).casefold()] = source
 
     def names_for(self, source: Source, suffix: str) -> Iterator[Path]:
-        """In order of preference: `m.keras`, `m_h5.keras`, `m_h5_1.keras` and so on for `m.h5`."""
+        """The targets that no other source has claimed, in order of preference. Each is claimed in
+        turn.
+
+        For `m.h5` they are `m.keras`, `m_h5.keras`, `m_h5_1.keras` and so on. For `m.keras`, the
+        second is `m_fixed.keras`.
+        """
         name = source.place.name
         stem = stem_of(name) if suffix or not os.path.isdir(source.path) else name
-        mark = name.removeprefix(stem).strip(".").replace(".", "_")
-        other_stem = f"{stem}_{mark if mark and not name.endswith(suffix) else 'fixed'}"
+        old_ending = name.removeprefix(stem).strip(".").replace(".", "_")
+        other_stem = f"{stem}_{old_ending if old_ending and not name.endswith(suffix) else 'fixed'}"
         numbered = (names.numbered(other_stem, count) for count in itertools.count())
         for candidate in itertools.chain([stem], numbered):
             place = source.place.with_name(candidate + suffix)
@@ -187,7 +207,10 @@ class Outputs:
                 yield self._folder / place
 
     def is_source(self, target: Path) -> bool:
-        """A file that lies beside a source counts too: it is not from an earlier run's folder."""
+        """Whether the target is one of the inputs, or an existing file in the folder of one.
+
+        Such a file is not from an earlier run's folder. A known earlier result does not count.
+        """
         if _real(target) in self._earlier_results:
             return False
         is_beside = target.exists() and _real(target).parent in self._source_folders

@@ -37,11 +37,16 @@ from .workspace import Workspace, checkpoint_of, is_saved
 
 
 def _repaired(given: Any, workspace: Workspace) -> Checkpoint:
-    """Another file, editor or model. An old file is repaired, if that is exact."""
+    """The checkpoint of another file, editor or model. An old file is repaired, if that is exact.
+
+    The custom classes of a Keras model are added to `workspace.custom_objects`.
+    """
     if not is_saved(given):
-        workspace.custom_objects |= custom_classes_of(given) if hasattr(given, "weights") else {}
+        if hasattr(given, "weights"):
+            workspace.custom_objects |= custom_classes_of(given)
+        return checkpoint_of(given)
     other = checkpoint_of(given)
-    if not is_saved(given) or not (other.config or other.export.trace):
+    if not (other.config or other.export.trace):
         return other
     if not (other.provenance.is_read_only or needs_upgrade(other, workspace.custom_objects)):
         return other
@@ -56,12 +61,13 @@ def _repaired(given: Any, workspace: Workspace) -> Checkpoint:
 
 
 def _copies_of_weights(other: Checkpoint, workspace: Workspace) -> dict[str, Tensor]:
-    """No later change to the other file or model reaches these."""
+    """Copies of the weights by path, which no later change to the other file or model reaches."""
     weights = without_state(other.root).all_weights()
     return spooled({path: weight.tensor for path, weight in weights.items()}, workspace.files)
 
 
 def _as_part(other: Checkpoint, workspace: Workspace) -> Part:
+    """The other model as a graph that owns copies of its weights and assets, ready to be joined."""
     if other.architecture is None or other.architecture.graph is None:
         raise KerasFileError(
             "it has no config with a graph of layers, so it cannot be joined.", file=other.label
@@ -88,6 +94,7 @@ def _as_part(other: Checkpoint, workspace: Workspace) -> Part:
 def _joined(
     workspace: Workspace, method: str, given: list[Any], join: Callable[..., Outcome]
 ) -> Step:
+    """Join the `given` models to this one with `join`, and record that as a call of `method`."""
     others = [_as_part(_repaired(each, workspace), workspace) for each in given]
 
     def change(editing: Editing) -> Outcome:
@@ -95,10 +102,9 @@ def _joined(
         outcome.notes += spreading_training.contain(editing.model)
         return outcome
 
-    labels = [each.label for each in others]
-    return edit_current_model(
-        workspace, f"{method}({labels if method == 'ensemble' else labels[0]!r})", change
-    )
+    labels = [other.label for other in others]
+    argument = labels if method == "ensemble" else labels[0]
+    return edit_current_model(workspace, f"{method}({argument!r})", change)
 
 
 def prepend(workspace: Workspace, other: Any) -> Step:
@@ -110,6 +116,7 @@ def append(workspace: Workspace, other: Any) -> Step:
 
 
 def _shares_for(others: list[Any], given: Iterable[float] | None) -> list[float]:
+    """The share of this model and of each other, scaled to sum to 1. By default they are equal."""
     if not others:
         raise KerasFileError("Name at least one other model.")
     shares = [1.0] * (1 + len(others)) if given is None else list(given)
@@ -130,55 +137,83 @@ def ensemble(workspace: Workspace, others: list[Any], shares: Iterable[float] | 
     return _joined(workspace, "ensemble", others, join)
 
 
-def _what_it_computes(saved: Checkpoint) -> list[Any] | None:
-    """Equal for the checkpoints of one model, whatever their automatic names are."""
+def _comparable_dataflow(saved: Checkpoint) -> list[Any] | None:
+    """The model's ops as plain values, or None if its dataflow is not known.
+
+    Two checkpoints of one model give equal lists, whatever their automatic names are.
+    """
     model = saved.architecture
     flow = model and DataflowBuilder(saved, model, {}).build(model)
     if not flow:
         return None
-    numbers_of = {op: number for number, op in enumerate(flow.ops)}
-    return [
-        (
-            op.kind,
-            op.path,
-            repr(op.settings),
-            [(numbers_of[p.op], p.output, p.axes) for p in op.inputs],
-        )
-        for op in flow.ops
-        if op.kind != "Input"
-    ]
+    op_numbers = {op: number for number, op in enumerate(flow.ops)}
+    described = []
+    for op in flow.ops:
+        if op.kind != "Input":
+            inputs = [(op_numbers[port.op], port.output, port.axes) for port in op.inputs]
+            described.append((op.kind, op.path, repr(op.settings), inputs))
+    return described
+
+
+def _weight_shapes(root: Node) -> dict[str, tuple[int, ...]]:
+    return {path: weight.tensor.shape for path, weight in root.all_weights().items()}
+
+
+def _asset_bytes(node: Node) -> list[bytes]:
+    return [blob_bytes(blob) for blob in node.assets.values()]
 
 
 def _difference_between(own: Checkpoint, other: Checkpoint) -> str | None:
+    """A clause on why `other` is no checkpoint of the same model as `own`, or None if it is."""
     ours, theirs = without_state(own.root), without_state(other.root)
-    shapes = [
-        {path: each.tensor.shape for path, each in root.all_weights().items()}
-        for root in (ours, theirs)
-    ]
-    for path in shapes[0] | shapes[1]:
-        if shapes[0].get(path) != shapes[1].get(path):
-            wanted, found = (each.get(path, "absent") for each in shapes)
-            return f"its {path!r} is {found}, and not {wanted}"
+    our_shapes, their_shapes = _weight_shapes(ours), _weight_shapes(theirs)
+    for path in our_shapes | their_shapes:
+        our_shape, their_shape = our_shapes.get(path, "absent"), their_shapes.get(path, "absent")
+        if our_shape != their_shape:
+            return f"its {path!r} is {their_shape}, and not {our_shape}"
     for path, node in ours.walk():
-        twin = theirs.get(path) or Node()
-        names = chosen_name(path, node), chosen_name(path, twin)
-        if path and node.holds_data() and all(names) and names[0] != names[1]:
-            return f"it has the layer {names[1]!r} in the place of {names[0]!r}"
-        if [*map(blob_bytes, node.assets.values())] != [*map(blob_bytes, twin.assets.values())]:
+        their_node = theirs.get(path) or Node()
+        our_name, their_name = chosen_name(path, node), chosen_name(path, their_node)
+        if path and node.holds_data() and our_name and their_name and our_name != their_name:
+            return f"it has the layer {their_name!r} in the place of {our_name!r}"
+        if _asset_bytes(node) != _asset_bytes(their_node):
             return f"its {node.name or path!r} has another vocabulary"
-    flows = _what_it_computes(own), _what_it_computes(other)
-    if all(flows) and flows[0] != flows[1]:
+    our_flow, their_flow = _comparable_dataflow(own), _comparable_dataflow(other)
+    if our_flow and their_flow and our_flow != their_flow:
         return "its layers have other settings or another wiring"
-    return "another Keras wrote it" if own.provenance.is_old != other.provenance.is_old else None
+    if own.provenance.is_old != other.provenance.is_old:
+        return "another Keras wrote it"
+    return None
 
 
 def _mean(path: str, tensors: Sequence[Tensor], shares: Sequence[float]) -> recipes.Recipe:
+    """The recipe for the weighted mean of `tensors`. The first is this file's weight at `path`."""
     total: recipes.Recipe = recipes.Calculated("*", recipes.Saved(path), shares[0])
     for tensor, share in zip(tensors[1:], shares[1:]):
         total = recipes.Calculated(
             "+", total, recipes.Calculated("*", recipes.Value(tensor), share)
         )
     return recipes.Converted(total, dtype_name(tensors[0].dtype))
+
+
+def _means(
+    own: Checkpoint, copies: list[dict[str, Tensor]], shares: Sequence[float]
+) -> dict[str, recipes.Recipe]:
+    """By path, the recipe for each float weight's mean. `copies` has the other models' weights.
+
+    A weight of another dtype stays as it is. Unless it is a scalar, all models must agree on it.
+    """
+    means = {}
+    for path, weight in without_state(own.root).all_weights().items():
+        tensors = [weight.tensor, *(weights[path] for weights in copies)]
+        if all(is_float(tensor.dtype) for tensor in tensors):
+            means[path] = _mean(path, tensors, shares)
+        elif weight.tensor.ndim and not all(np.array_equal(t, weight.tensor) for t in tensors):
+            raise KerasFileError(
+                f"{path!r} holds no floats, as in a quantized layer, so it has no mean.",
+                file=own.label,
+            )
+    return means
 
 
 def average(workspace: Workspace, given: list[Any], given_shares: Iterable[float] | None) -> Step:
@@ -193,19 +228,9 @@ def average(workspace: Workspace, given: list[Any], given_shares: Iterable[float
                     "ensemble can join different models.",
                     file=other.label,
                 )
-        copies, means = [_copies_of_weights(other, workspace) for other in others], {}
-        for path, weight in without_state(own.root).all_weights().items():
-            tensors = [weight.tensor, *(each[path] for each in copies)]
-            if all(is_float(each.dtype) for each in tensors):
-                means[path] = _mean(path, tensors, shares)
-            elif weight.tensor.ndim and not all(
-                np.array_equal(each, tensors[0]) for each in tensors
-            ):
-                raise KerasFileError(
-                    f"{path!r} holds no floats, as in a quantized layer, so it has no mean.",
-                    file=own.label,
-                )
-        call = f"average({[each.label for each in others]}, shares={[round(n, 6) for n in shares]})"
+        means = _means(own, [_copies_of_weights(other, workspace) for other in others], shares)
+        labels = [other.label for other in others]
+        call = f"average({labels}, shares={[round(share, 6) for share in shares]})"
         workspace.session.record(Average(call, means))
     effect = (
         f"each weight is the mean of {len(shares)} checkpoints, so the predictions change. The "

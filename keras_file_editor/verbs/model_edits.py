@@ -51,6 +51,7 @@ def _call(method: str, *arguments: Any, **keywords: Any) -> str:
 
 
 def _listed(words: Any, argument: str) -> list[str]:
+    """One name, several or None as a list. `argument` is the parameter to name in an error."""
     listed = [words] if isinstance(words, str) else words or []
     if not isinstance(listed, list | tuple | set) or not all(isinstance(w, str) for w in listed):
         raise KerasFileError(
@@ -62,13 +63,14 @@ def _listed(words: Any, argument: str) -> list[str]:
 def set_input_shape(
     workspace: Workspace, shape: Any, name: str | None, allow: Allow, fill: float | None
 ) -> Step:
-    given = shape if isinstance(shape, Mapping) and shape else {name: shape}
-    shapes = {key: input_shape.as_shape(each) for key, each in given.items()}
-    shown: Any = {key: tuple(sizes) for key, sizes in shapes.items()}
-    call = _call(
-        "set_input_shape", shown if given is shape else shown[name], input_name=name, allow=allow
-    )
-    if fill is not None:
+    """`shape` is that of the input `name`, or a dict with a shape for each of several inputs."""
+    is_by_name = isinstance(shape, Mapping) and bool(shape)
+    given = shape if is_by_name else {name: shape}
+    shapes = {key: input_shape.as_shape(sizes) for key, sizes in given.items()}
+    as_tuples = {key: tuple(sizes) for key, sizes in shapes.items()}
+    shown = as_tuples if is_by_name else as_tuples[name]
+    call = _call("set_input_shape", shown, input_name=name, allow=allow)
+    if fill is not None:  # `_call` would leave out a `fill` of 0.
         call = f"{call[:-1]}, fill={as_fill(fill)})"
 
     def change(editing: Editing) -> Outcome:
@@ -81,6 +83,13 @@ def set_input_shape(
     return edit_model(workspace, call, change, allow)
 
 
+def _is_built_by_keras_hub(model: Component | None) -> bool:
+    """Whether the config has no graph, only the settings from which KerasHub's code makes one."""
+    if not model or model.graph is not None:
+        return False
+    return str(model.fields.get("module")).startswith(("keras_hub", "keras_nlp"))
+
+
 def update_layer(workspace: Workspace, pattern: str, given: Any, remove: Any, allow: Allow) -> Step:
     removed = _listed(remove, "remove")
     if not isinstance(given or {}, Mapping) or not (given or removed):
@@ -89,16 +98,10 @@ def update_layer(workspace: Workspace, pattern: str, given: Any, remove: Any, al
             f"Received: {given!r}"
         )
     values = {str(key): built_ins.setting_entry(value) for key, value in (given or {}).items()}
-    call = _call(
-        "update_layer", pattern, *([values] if values else []), remove=removed, allow=allow
-    )
+    arguments = [pattern, values] if values else [pattern]
+    call = _call("update_layer", *arguments, remove=removed, allow=allow)
 
-    model = workspace.view.architecture
-    if (
-        model
-        and model.graph is None
-        and str(model.fields.get("module")).startswith(("keras_hub", "keras_nlp"))
-    ):
+    if _is_built_by_keras_hub(workspace.view.architecture):
         workspace.session.record(UpdateSettings(pattern, values, tuple(removed)))
         effect = "the weights stay as they are. `compare` says whether they still fit."
         return Step("update_layer", None, None, f"{call}: {effect}")
@@ -121,9 +124,7 @@ def remove_layer(workspace: Workspace, pattern: str, allow: Allow) -> Step:
 
 
 def _with_its_weights(layer: Any, is_for_an_old_file: bool) -> Component:
-    """A Keras layer as a component. If it is built, it owns copies of its weights and
-    vocabulary.
-    """
+    """A Keras layer as a component, with copies of its weights and vocabulary if it has any."""
     component = read_config(built_ins.layer_entry(layer))
     component.stop_sharing()
     if is_for_an_old_file:
@@ -148,9 +149,8 @@ def _with_its_weights(layer: Any, is_for_an_old_file: bool) -> Component:
 def insert_layer(workspace: Workspace, layer: Any, after: str, allow: Allow) -> Step:
     new = _with_its_weights(layer, workspace.view.provenance.is_old)
     workspace.custom_objects |= custom_classes_of(layer)
-    call = _call("insert_layer", after=after, allow=allow).replace(
-        "(", f"({new.class_name}(...), ", 1
-    )
+    rest_of_call = _call("insert_layer", after=after, allow=allow).removeprefix("insert_layer(")
+    call = f"insert_layer({new.class_name}(...), {rest_of_call}"
 
     def change(editing: Editing) -> Outcome:
         outcome = layers.insert_layer(editing.model, new, after)
@@ -165,19 +165,20 @@ def extract_part(workspace: Workspace, outputs: Any, inputs: Any) -> Step:
     ends, starts = _listed(outputs, "outputs"), _listed(inputs, "inputs")
     if not ends and not starts:
         raise KerasFileError("Name the layers to cut at, as `outputs`, as `inputs` or as both.")
+    call = _call("extract", outputs=outputs, inputs=inputs)
 
     if workspace.view.is_only_a_graph:
         workspace.session.record(CutGraph(tuple(ends), tuple(starts)))
-        call = _call("extract", outputs=outputs, inputs=inputs)
         return Step(
             "extract", None, None, f"{call}: the graph is cut, and `repair` rebuilds that part."
         )
 
     def change(editing: Editing) -> Outcome:
-        how = editing.specs, editing.dialect, editing.spells_masks_out
-        return extract.extract(editing.model, ends, starts, *how)
+        return extract.extract(
+            editing.model, ends, starts, editing.specs, editing.dialect, editing.spells_masks_out
+        )
 
-    return edit_model(workspace, _call("extract", outputs=outputs, inputs=inputs), change)
+    return edit_model(workspace, call, change)
 
 
 def bind_input(workspace: Workspace, name: str, value: Any) -> Step:
@@ -198,19 +199,20 @@ def inline_models(workspace: Workspace) -> Step:
     return edit_model(workspace, _call("inline_models"), change)
 
 
+def _nested_channels_first(model: Component) -> list[Component]:
+    """The layers with channels first that lie inside a nested model or a wrapper."""
+    inner = (part for layer in model.layers for part in layer.walk() if part is not layer)
+    return [part for part in inner if channels.has_channels_first(part)]
+
+
 def to_channels_last(workspace: Workspace) -> Step:
     def change(editing: Editing) -> Outcome:
         model = editing.model
         assert model.graph
         was_sequential, notes = model.graph.is_sequential, []
-
-        def hidden_layers() -> list[Component]:
-            inner = (part for layer in model.layers for part in layer.walk() if part is not layer)
-            return [part for part in inner if channels.has_channels_first(part)]
-
-        if hidden_layers() and any(map(inline.can_be_inlined, model.layers)):
+        if _nested_channels_first(model) and any(map(inline.can_be_inlined, model.layers)):
             notes = inline.inline_models(model, editing.dialect, editing.spells_masks_out).notes
-        if hidden := hidden_layers():
+        if hidden := _nested_channels_first(model):
             raise KerasFileError(f"{hidden[0].name!r} lies inside a wrapper, which we cannot turn.")
         sequential.as_functional(model)
         outcome = channels.to_channels_last(model, editing.specs())
@@ -234,7 +236,9 @@ def merge_lora(workspace: Workspace) -> Step:
 
 
 def delete_channels(workspace: Workspace, layer: str, given: Any) -> Step:
-    listed = np.ravel(given if np.ndim(given) or not isinstance(given, Iterable) else list(given))
+    # NumPy takes a set or a generator for one object.
+    needs_a_list = np.ndim(given) == 0 and isinstance(given, Iterable)
+    listed = np.ravel(list(given) if needs_a_list else given)
     if listed.dtype.kind not in "iu" or not listed.size:
         raise KerasFileError(
             f"Expected the channels as whole numbers, such as [0, 3]. Received: {given!r}"

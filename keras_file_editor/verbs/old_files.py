@@ -28,7 +28,10 @@ from .refusals import IF_RENAMED, UnrepairableError, obstacles_in, refusal_for
 
 
 def _keep_lookup_settings(model: Reference, migrated: Component) -> None:
-    """A lookup layer that has not loaded its vocabulary would report the wrong size for it."""
+    """Put the file's settings for each lookup layer back into the config in `model.documents`.
+
+    A lookup layer that has not loaded its vocabulary would report the wrong size for it.
+    """
     saved = {c.name: c.settings for c in migrated.walk() if c.class_name in layer_facts.LOOKUPS}
     if saved and model.documents:
         written = read_config(model.documents[0].value)
@@ -41,12 +44,15 @@ def _keep_lookup_settings(model: Reference, migrated: Component) -> None:
 def _build(
     saved: Checkpoint, migrated: Component, custom_objects: Mapping[str, Any], allocate: bool
 ) -> tuple[Reference, list[Step]]:
-    """The migrated model; without its compile settings, if they are what Keras cannot build."""
+    """Build the migrated model. Returns it with a step for what had to be left out.
+
+    If Keras cannot build it with its compile settings, those are removed from `migrated`.
+    """
 
     # In any other order, Keras goes through all the layers again for each one that has to wait.
-    for each in migrated.walk():
-        if each.graph:
-            each.graph.sort_as_keras_does()
+    for component in migrated.walk():
+        if component.graph:
+            component.graph.sort_as_keras_does()
 
     def attempt() -> Reference:
         candidate = Checkpoint(saved.root, saved.path, config=Document.of(write_config(migrated)))
@@ -90,13 +96,13 @@ def needs_upgrade(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> bool:
     """Whether the installed Keras would misread its layout, or its config."""
     if saved.provenance.is_old or lora.has_unmerged_adapters(saved):
         return True
-    return any(found.kind != "unchecked" for found in changed_meanings(saved, custom_objects))
+    return any(finding.kind != "unchecked" for finding in changed_meanings(saved, custom_objects))
 
 
 def own_model(
     saved: Checkpoint, custom_objects: Mapping[str, Any]
 ) -> tuple[Upgrade | None, Reference]:
-    """The file's own model, and what it takes to bring the file up to it."""
+    """(the upgrade that the file needs, or None; the model that its config builds)"""
     if saved.config is None:
         raise RepairError(references.why_no_model(saved), file=saved.label)
     if not needs_upgrade(saved, custom_objects):
@@ -106,8 +112,8 @@ def own_model(
             if not is_shared or compare(saved, model.checkpoint).ok:
                 return None, model
     migration, model, left_out = migrated_model(saved, custom_objects)
-    found = upgrade(saved, migration)
-    found.steps += left_out
-    if not found.steps:
-        found.steps.append(Step("upgrade", None, None, "the config, as Keras 3 writes it"))
-    return found, model
+    file_upgrade = upgrade(saved, migration)
+    file_upgrade.steps += left_out
+    if not file_upgrade.steps:
+        file_upgrade.steps.append(Step("upgrade", None, None, "the config, as Keras 3 writes it"))
+    return file_upgrade, model

@@ -44,30 +44,29 @@ def name_of_other_side(saved: Checkpoint) -> str:
 
 
 def against_trace(
-    found: Repair, saved: Checkpoint, traced: Checkpoint, custom: Mapping[str, Any]
+    repair: Repair, saved: Checkpoint, traced: Checkpoint, custom: Mapping[str, Any]
 ) -> Repair | Suspect:
     """The repair with its proof, or how its result differs from the trace."""
     assert traced.export.trace
-    result = found.plan._applied_to(saved)
+    result = repair.plan._applied_to(saved)
     try:
         trace = traced.export.trace()
         samples = Samples(trace)
         model = references.loaded(result.with_root(without_state(result.root)), custom)
     except KerasFileError as error:
-        return found._replace(plan=found.plan._with(proof=proofs.not_runnable(error.reason)))
+        return repair._replace(plan=repair.plan._with(proof=proofs.not_runnable(error.reason)))
     check = Check(model, trace, samples)
     difference = check.first_difference()
     takes_text = any(op.dtypes[0] == "string" for op in trace.input_ops)
     if difference and not difference.has_run and takes_text:
         proof = proofs.not_runnable("a model that takes text needs KERAS_BACKEND=tensorflow")
-        return found._replace(plan=found.plan._with(proof=proof))
+        return repair._replace(plan=repair.plan._with(proof=proof))
     if difference:
         samples.learn_from(difference.sample)
         return Suspect(samples, difference.description)
-    training = compare_training(
-        check, [*(step.reason for step in found.plan.steps), *found.plan.notes]
-    )
+    already_said = [*(step.reason for step in repair.plan.steps), *repair.plan.notes]
+    training = compare_training(check, already_said)
     proof = proofs.of_a_run(name_of_other_side(saved), check.sample_count, training.is_same)
-    return found._replace(
-        plan=found.plan._with(more_notes=[*trace.notes, *training.notes], proof=proof)
+    return repair._replace(
+        plan=repair.plan._with(more_notes=[*trace.notes, *training.notes], proof=proof)
     )

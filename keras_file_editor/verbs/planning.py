@@ -38,11 +38,26 @@ def _as_one_model(saved: Checkpoint, model: Reference) -> Repair | None:
     if not whole:
         return None
     try:
-        found = work_out(whole, None, {}, model.custom_objects)
+        repair = work_out(whole, None, {}, model.custom_objects)
     except RepairError:  # The architecture may have been edited since, so pair layer by layer.
         return None
-    found.plan._fits = Fingerprint.of(saved)
-    return found if found.keeps_what_predicts else None
+    repair.plan._fits = Fingerprint.of(saved)
+    return repair if repair.keeps_what_predicts else None
+
+
+def _try_config(
+    saved: Checkpoint, custom: Mapping[str, Any], fill: float | None
+) -> tuple[Repair | None, RepairError | None]:
+    """(the repair by the file's config if there is a sound one, the refusal if there was one)"""
+    if not saved.config or saved.export.signature:
+        return None, None
+    try:
+        repair = from_config(saved, None, {}, custom, fill)
+    except RepairError as error:
+        return None, error
+    if repair.objection:
+        return None, None
+    return repair, None
 
 
 def _own_repair(
@@ -53,29 +68,24 @@ def _own_repair(
     The config comes first, because it keeps the most. Its result is run against the trace. Where
     there is no such result, or it differs, the model is rebuilt from the trace.
     """
-    original = may_run.original if may_run else None
-    by_config, refusal = None, None
-    if saved.config and not saved.export.signature:
-        try:
-            by_config = from_config(saved, None, {}, custom, fill)
-        except RepairError as error:
-            refusal = error
-    if by_config and by_config.objection:
-        by_config = None
+    by_config, refusal = _try_config(saved, custom, fill)
     can_be_run = own_proof.has_a_trace(saved) or own_proof.is_for_an_original(saved)
     if by_config and not (may_run and can_be_run and _is_as_saved(saved)):
         return by_config
-    suspect = None
+    suspect = None  # How the config's model differs from the trace, once that is known.
     try:
-        with own_proof.traced_form(saved, original) as traced:
-            outcome = by_config and own_proof.against_trace(by_config, saved, traced, custom)
-            if isinstance(outcome, Repair):
-                return outcome
-            suspect = outcome
-            found = from_trace.repair_from(
+        with own_proof.traced_form(saved, may_run.original if may_run else None) as traced:
+            if by_config:
+                outcome = own_proof.against_trace(by_config, saved, traced, custom)
+                if isinstance(outcome, Repair):
+                    return outcome
+                suspect = outcome
+            rebuilt = from_trace.repair_from(
                 traced, saved, custom, may_run=may_run is not None, suspect=suspect
             ).repair
-            return found if traced is saved else from_original.for_the_file(found, saved, traced)
+            if traced is saved:
+                return rebuilt
+            return from_original.for_the_file(rebuilt, saved, traced)
     except originals.OriginalError as error:
         if by_config is None:
             raise
@@ -107,6 +117,7 @@ def _for_model(
     fill: float | None,
     may_run: MayRun | None,
 ) -> Repair:
+    """The repair for the user's model, by the route that suits the kind of file."""
     if saved.provenance.layout is Layout.EXPORT and saved.export.trace:
         return from_export.repair_for(saved, model, hints, custom, fill, may_run=bool(may_run))
     if saved.provenance.layout is Layout.EXPORT and is_state_dict(saved):
@@ -127,17 +138,17 @@ def work_out(
     """The best repair for the model, or without one, for the installed Keras."""
     has_original = may_run and may_run.original and _is_as_saved(saved)
     if model:
-        found = _for_model(saved, model, hints, custom_objects, fill, may_run)
+        repair = _for_model(saved, model, hints, custom_objects, fill, may_run)
     elif not hints and (own_proof.has_a_trace(saved) or has_original):
-        found = _own_repair(saved, custom_objects, fill, may_run)
+        repair = _own_repair(saved, custom_objects, fill, may_run)
     else:
-        found = from_config(saved, None, hints, custom_objects, fill)
-    plan = found.plan
+        repair = from_config(saved, None, hints, custom_objects, fill)
+    plan = repair.plan
     if model:
         plan = plan._with(more_notes=[note for note in model.notes if note not in plan.notes])
     if not plan._proof.sentence:
         plan = plan._with(proof=proofs.without_a_run(saved, has_rules=saved.config is not None))
-    return found._replace(plan=plan)
+    return repair._replace(plan=plan)
 
 
 def upgraded(

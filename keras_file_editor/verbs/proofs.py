@@ -17,7 +17,10 @@ _OF_TRAINING = {
 
 
 def of_a_run(other_side: str, count: int, trains_alike: bool | None) -> Proof:
-    """`trains_alike` is None if training was not compared."""
+    """The proof that `count` drawn inputs gave the outputs of `other_side`.
+
+    `trains_alike` is None if training was not compared.
+    """
     drawn = text.count(count, "drawn input")
     outcome = f"It gives the outputs of {other_side} on {drawn}{_OF_TRAINING[trains_alike]}."
     return Proof("run", f"Proof: a run. {outcome}")
@@ -30,7 +33,7 @@ def of_a_recording(largest_difference: float) -> Proof:
 
 
 def before(changes: Sequence[str], proof: Proof) -> Proof:
-    """The proof of the file's own model, for a result that these changes have made of it."""
+    """Reword a proof of the file's own model, for a result that `changes` have then made of it."""
     sentence = proof.sentence.replace("It gives", "The file's own model gives")
     return Proof("run", f"{sentence} After that came {' and '.join(changes)}.")
 
@@ -44,7 +47,10 @@ def not_runnable(reason: str) -> Proof:
 
 
 def without_a_run(saved: Checkpoint, *, has_rules: bool) -> Proof:
-    """`has_rules` says that a config or a graph describes the file's model."""
+    """What stands behind a plan that was not run, and how the user could prove it.
+
+    `has_rules` says that a config or a graph describes the file's model.
+    """
     if saved.export.trace and has_rules:
         return Proof("rules", "Proof: rules only. `repair` also runs it against the file's graph.")
     if not has_rules:

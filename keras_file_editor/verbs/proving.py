@@ -2,6 +2,8 @@
 
 What the user asked for is no difference. So where the result itself does not give the other side's
 outputs, the file's own model is run, and the plan says which of the user's changes came after it.
+
+Throughout, `user_model` is the model that the repair is for, or None for the file's own.
 """
 
 from __future__ import annotations
@@ -34,43 +36,53 @@ class MissedRecordingError(RepairError):
     """The repair does not give the recorded outputs."""
 
 
-def _side_of_result(plan: Plan, workspace: Workspace, given: Any) -> verify.Side:
-    return verify.side_of(plan._applied_to(workspace.view), [given], workspace)
+def _side_of_result(plan: Plan, workspace: Workspace, user_model: Any) -> verify.Side:
+    """What the plan makes of the view, as a side that `verify` can run."""
+    return verify.side_of(plan._applied_to(workspace.view), [user_model], workspace)
 
 
-def _changes(plan: Plan, workspace: Workspace, given: Any) -> list[str]:
+def _changes(plan: Plan, workspace: Workspace, user_model: Any) -> list[str]:
     """What the user has asked for beyond the file's own model."""
     asked = {
         "your edits": workspace.view is not workspace.session.states[0],
-        "the move into your model": given is not None,
+        "the move into your model": user_model is not None,
         f"the allowed {' and '.join(plan.losses)}": bool(plan.losses),
     }
     return [change for change, was_asked in asked.items() if was_asked]
 
 
 def _own_repair_by_config(opened: Checkpoint, workspace: Workspace) -> Repair | None:
-    with contextlib.suppress(RepairError):
-        found = by_config.from_config(opened, None, {}, workspace.custom_objects, None)
-        return None if found.objection else found
-    return None
+    """The repair of the unedited file by its own config, or None if there is no sound one."""
+    try:
+        repair = by_config.from_config(opened, None, {}, workspace.custom_objects, None)
+    except RepairError:
+        return None
+    return None if repair.objection else repair
 
 
-def _against_trace(plan: Plan, workspace: Workspace, given: Any, traced: Checkpoint) -> Plan:
+def _against_trace(plan: Plan, workspace: Workspace, user_model: Any, traced: Checkpoint) -> Plan:
+    """Run the plan's result against the trace, and return the plan with a proof or a caution.
+
+    If the two differ, the file's own model is run as well. If that agrees with the trace, the
+    user's changes explain the difference. If it does not, the config is wrong, and this may raise.
+    """
     assert traced.export.trace
     opened, trace = workspace.session.states[0], traced.export.trace()
     other_side = own_proof.name_of_other_side(opened)
-    with _side_of_result(plan, workspace, given)() as model:
+    with _side_of_result(plan, workspace, user_model)() as model:
         check = Check(model, trace, Samples(trace))
         difference = check.first_difference()
     if difference is None:
         return plan._with(proof=proofs.of_a_run(other_side, check.sample_count, None))
-    own = _own_repair_by_config(opened, workspace)
-    outcome = own and own_proof.against_trace(own, opened, traced, workspace.custom_objects)
+    own_repair = _own_repair_by_config(opened, workspace)
+    outcome = own_repair and own_proof.against_trace(
+        own_repair, opened, traced, workspace.custom_objects
+    )
     if isinstance(outcome, Repair) and outcome.plan.proof == "run":
-        changes = _changes(plan, workspace, given) or ["your hints"]
+        changes = _changes(plan, workspace, user_model) or ["your hints"]
         return plan._with(proof=proofs.before(changes, outcome.plan._proof))
     layers = workspace.view.architecture.walk() if workspace.view.architecture else ()
-    has_users_layers = given is not None or any(layer.is_replaced for layer in layers)
+    has_users_layers = user_model is not None or any(layer.is_replaced for layer in layers)
     if isinstance(outcome, Suspect) and not has_users_layers:
         raise RepairError(
             f"its config does not describe what it computes: run against {other_side}, "
@@ -83,10 +95,10 @@ def _against_trace(plan: Plan, workspace: Workspace, given: Any, traced: Checkpo
     return plan
 
 
-def with_a_trace(plan: Plan, workspace: Workspace, given: Any, has_hints: bool) -> Plan:
+def with_a_trace(plan: Plan, workspace: Workspace, user_model: Any, has_hints: bool) -> Plan:
     """The plan with its proof, if the file as it was opened has a trace or an original."""
     opened = workspace.session.states[0]
-    is_own_model = given is None and not has_hints and workspace.view is opened
+    is_own_model = user_model is None and not has_hints and workspace.view is opened
     is_repaired = any(state in workspace.repair_calls for state in workspace.session.states)
     if plan.proof == "run" or is_own_model or is_repaired:  # `planning` has run what it could.
         return plan
@@ -95,7 +107,7 @@ def with_a_trace(plan: Plan, workspace: Workspace, given: Any, has_hints: bool) 
         return plan
     try:
         with own_proof.traced_form(opened, workspace.original) as traced:
-            return _against_trace(plan, workspace, given, traced)
+            return _against_trace(plan, workspace, user_model, traced)
     except RepairError:
         raise
     except KerasFileError as error:
@@ -103,24 +115,26 @@ def with_a_trace(plan: Plan, workspace: Workspace, given: Any, has_hints: bool) 
         return plan._with(proof=proof) if plan.proof == "rules" else plan
 
 
-def run_on(recorded: Recorded, plan: Plan, workspace: Workspace, given: Any) -> Verification:
-    side = _side_of_result(plan, workspace, given)
+def run_on(recorded: Recorded, plan: Plan, workspace: Workspace, user_model: Any) -> Verification:
+    """Run the plan's result on the recorded inputs, and compare it with the other side."""
+    side = _side_of_result(plan, workspace, user_model)
     return verify.verify(workspace, None, *recorded, our_side=side)
 
 
 def _own_model_on(recorded: Recorded, workspace: Workspace) -> Verification | None:
-    """None if the file does not describe a model of its own."""
+    """Run the unedited file's own model on the recording. None if it has none that can be run."""
     opened = workspace.session.states[0]
     if opened.config is None and not opened.export.trace:
         return None
     with contextlib.suppress(KerasFileError):
-        own = planning.upgraded(opened, workspace.custom_objects, MayRun(workspace.original))
-        side = verify.side_of(own, [], workspace)
+        upgraded = planning.upgraded(opened, workspace.custom_objects, MayRun(workspace.original))
+        side = verify.side_of(upgraded, [], workspace)
         return verify.verify(workspace, None, *recorded, our_side=side)
     return None
 
 
 def require_another_side(recorded: Recorded, workspace: Workspace) -> None:
+    """Raise unless there are inputs, and outputs, a graph or an original to compare with."""
     if recorded.inputs is None:
         raise KerasFileError("`expected` needs the `inputs` that it was recorded for.")
     has_real_side = workspace.session.states[0].export.trace or workspace.original
@@ -130,26 +144,10 @@ def require_another_side(recorded: Recorded, workspace: Workspace) -> None:
         )
 
 
-def with_a_recording(plan: Plan, workspace: Workspace, given: Any, recorded: Recorded) -> Plan:
-    """The plan with its proof. Raises if the recording refutes it."""
-    changes, view = _changes(plan, workspace, given), workspace.view
-    try:
-        result = run_on(recorded, plan, workspace, given)
-    except KerasFileError:
-        # An edit or a resize may have given the model other inputs than the recorded ones.
-        if not changes or (result_of_own := _own_model_on(recorded, workspace)) is None:
-            raise
-        result = result_of_own
-    else:
-        if result.ok:
-            if view.provenance.layout is Layout.EXPORT and is_state_dict(view):
-                plan = plan._without_cautions()  # They guess at settings, which the run has tried.
-            return plan._with(proof=proofs.of_a_recording(result.max_difference))
-        own = _own_model_on(recorded, workspace) if changes else None
-        if own is None and (plan.losses or view is not workspace.session.states[0]):
-            note = "The recording proves nothing here, because your changes alter the outputs."
-            return plan._with(more_notes=[note])
-        result = own if own is not None else result
+def _judged_by(result: Verification, plan: Plan, changes: list[str]) -> Plan:
+    """The plan with a proof or a note from `result`, a run made before `changes`. Raises if the
+    run refutes the plan.
+    """
     if result.ok:
         proof = proofs.before(changes, proofs.of_a_recording(result.max_difference))
         return plan._with(proof=proof)
@@ -157,3 +155,27 @@ def with_a_recording(plan: Plan, workspace: Workspace, given: Any, recorded: Rec
         return plan._with(more_notes=[f"The recording proves nothing: {result.undecided}"])
     lines = ["the repair does not give the recorded outputs.", str(result), *plan._cautions]
     raise MissedRecordingError("\n".join(lines))
+
+
+def with_a_recording(plan: Plan, workspace: Workspace, user_model: Any, recorded: Recorded) -> Plan:
+    """The plan with its proof. Raises if the recording refutes it."""
+    changes, view = _changes(plan, workspace, user_model), workspace.view
+    try:
+        result = run_on(recorded, plan, workspace, user_model)
+    except KerasFileError:
+        # An edit or a resize may have given the model other inputs than the recorded ones.
+        own_result = _own_model_on(recorded, workspace) if changes else None
+        if own_result is None:
+            raise
+    else:
+        if result.ok:
+            if view.provenance.layout is Layout.EXPORT and is_state_dict(view):
+                plan = plan._without_cautions()  # They guess at settings, which the run has tried.
+            return plan._with(proof=proofs.of_a_recording(result.max_difference))
+        own_result = _own_model_on(recorded, workspace) if changes else None
+    if own_result is not None:
+        return _judged_by(own_result, plan, changes)
+    if plan.losses or view is not workspace.session.states[0]:
+        note = "The recording proves nothing here, because your changes alter the outputs."
+        return plan._with(more_notes=[note])
+    return _judged_by(result, plan, changes)

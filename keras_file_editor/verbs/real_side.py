@@ -1,5 +1,4 @@
-"""The other side of `verify`, where that is the real thing: the file in its own Keras, or
-its graph.
+"""The other side of `verify`, where that is the file in its own Keras, or the file's graph.
 
 Neither goes through our rules for old files, so agreeing with them is proof of those rules.
 """
@@ -25,7 +24,10 @@ from .recording import Recording, joined
 
 
 class RealSide(NamedTuple):
-    """`layers` has what each of the model's own layers gave for the first batch, by its name."""
+    """What the original or the graph gave for our inputs.
+
+    `layers` has what each of the model's own layers gave for the first batch, by its name.
+    """
 
     description: str
     outputs: list[np.ndarray]
@@ -36,6 +38,7 @@ class RealSide(NamedTuple):
 
 
 def _side(description: str, runs: list[Predictions], ours: Recording) -> RealSide:
+    """Join `runs`, one for each of our batches, into one set of outputs for each of our feeds."""
     remaining, outputs = iter(runs), []
     for batches in ours.batches:
         outputs += joined([run.outputs for run in itertools.islice(remaining, len(batches))])
@@ -49,28 +52,35 @@ def in_original(original: Original, saved: Checkpoint, ours: Recording) -> RealS
 
 
 def _for_trace(trace: Trace, batch: list[np.ndarray], names: list[str]) -> list[np.ndarray]:
-    """Our inputs in the trace's order and dtypes. They go by name where all ours are the
-    trace's.
+    """Our inputs, which have these `names`, in the trace's order and dtypes.
+
+    If the trace has all our names, they go by name, and its other inputs get zeros. Otherwise they
+    go by position.
     """
     ops = trace.input_ops
     by_name = dict(zip(names, batch))
-    theirs = [op.name.replace("/", "_") for op in ops]
-    if len(by_name) == len(batch) and by_name.keys() <= {*theirs}:
-        unused = {n: np.zeros([s or 1 for s in Port(op).shape or ()]) for n, op in zip(theirs, ops)}
-        batch = [(unused | by_name)[name] for name in theirs]
+    their_names = [op.name.replace("/", "_") for op in ops]
+    if len(by_name) == len(batch) and by_name.keys() <= set(their_names):
+        zeros = {}
+        for name, op in zip(their_names, ops):
+            zeros[name] = np.zeros([size or 1 for size in Port(op).shape or ()])
+        batch = [by_name.get(name, zeros[name]) for name in their_names]
     if len(batch) != len(ops):
         raise KerasFileError(f"Its graph takes {len(ops)} inputs, and this model {len(batch)}.")
     return [x if op.dtypes[0] == "string" else x.astype(op.dtypes[0]) for x, op in zip(batch, ops)]
 
 
 def in_its_graph(saved: Checkpoint, trace: Trace, ours: Recording, names: list[str]) -> RealSide:
+    """Run the file's trace on our batches. `names` are those of our model's inputs."""
     run, exits = trace.runner(), layer_exits(trace)
     runs: list[Predictions] = []
-    for batch in (batch for feed in ours.batches for batch in feed):
-        inner = {} if runs else exits
-        wanted = {*trace.output_ports, *(port for ports in inner.values() for port in ports)}
+    for batch in itertools.chain.from_iterable(ours.batches):
+        watched = {} if runs else exits  # Layers are compared on the first batch only.
+        wanted = {*trace.output_ports, *itertools.chain.from_iterable(watched.values())}
         values = run(_for_trace(trace, batch, names), wanted)
-        layers = {name: [values[p] for p in ports if p in values] for name, ports in inner.items()}
+        layers = {}
+        for name, ports in watched.items():
+            layers[name] = [values[port] for port in ports if port in values]
         runs.append(Predictions([values[port] for port in trace.output_ports], layers))
     steps = [trace.levels[port].step for port in trace.output_ports if port in trace.levels]
     side = _side(f"the graph of {saved.label}", runs, ours)
@@ -81,12 +91,15 @@ def in_its_graph(saved: Checkpoint, trace: Trace, ours: Recording, names: list[s
 def layer_gaps(
     ours: Recording, theirs: RealSide, rtol: float, atol: float
 ) -> Iterator[LayerDifference]:
-    """The layers pair by name. Of a layer's tensors over there, the nearest to ours counts."""
+    """How far each of our top-level layers is from the other side's layer of the same name.
+
+    That layer may have several tensors. Of those with our output's shape, the nearest counts.
+    """
     for path in ours.layers:
         name = ours.described.root[path].name
         if path.count("/") == 1 and name in theirs.layers:
-            first = next(ours.outputs_of(path))
-            alike = [array for array in theirs.layers[name] if array.shape == first.shape]
-            if alike:
-                nearest = min(gap([first], [array], rtol, atol) for array in alike)
+            output = next(ours.outputs_of(path))
+            candidates = [array for array in theirs.layers[name] if array.shape == output.shape]
+            if candidates:
+                nearest = min(gap([output], [array], rtol, atol) for array in candidates)
                 yield LayerDifference(name, path, *nearest)

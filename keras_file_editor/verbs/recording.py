@@ -25,13 +25,14 @@ _BATCH = 32
 
 
 def _batches(feed: Any, model: Any) -> Iterator[Any]:
+    """The feed in batches of `_BATCH` samples, or whole if it cannot be cut into batches."""
     tree, graph = import_keras().tree, graph_of(model)
-    counts = {len(array) if array.ndim else 0 for array in tree.flatten(feed)}
+    lengths = {len(array) if array.ndim else 0 for array in tree.flatten(feed)}
     has_fixed_size = graph is not None and any(x.shape[:1] != (None,) for x in graph.inputs)
-    if has_fixed_size or len(counts) != 1 or max(counts) <= _BATCH:
+    if has_fixed_size or len(lengths) != 1 or max(lengths) <= _BATCH:
         yield feed
         return
-    for start in range(0, max(counts), _BATCH):
+    for start in range(0, max(lengths), _BATCH):
         yield tree.map_structure(operator.itemgetter(slice(start, start + _BATCH)), feed)
 
 
@@ -46,6 +47,7 @@ def joined(batches: list[list[np.ndarray]]) -> list[np.ndarray]:
 
 
 def _values_of(result: Any) -> list[np.ndarray]:
+    """The arrays in a layer's result, in a form that `np.save` can write without a pickle."""
     try:
         arrays = run.arrays_in(result)
     except Exception:  # A custom layer may trace its sublayers, and then they have no values.
@@ -54,14 +56,19 @@ def _values_of(result: Any) -> list[np.ndarray]:
 
 
 def _are_alike(first: np.ndarray, second: np.ndarray) -> bool:
-    """A backend may add in another order in each run, which is no randomness of the model's."""
+    """Whether two runs gave the same, with a little tolerance for floats.
+
+    A backend may add in another order in each run, which is no randomness of the model's.
+    """
     if first.dtype.kind != "f" or first.shape != second.shape:
         return np.array_equal(first, second)
     return bool(np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True))
 
 
 class Recording:
-    """It holds nothing of the model but its description, so that the model can be freed.
+    """A model's run on `feeds`. The layers' outputs are kept as files in `folder`.
+
+    It holds nothing of the model but its description, so that the model can be freed.
 
     Attributes:
         described: The model, with its config and without values.
@@ -81,17 +88,20 @@ class Recording:
         self.batches: list[list[list[np.ndarray]]] = []
         for feed in feeds:
             run.reset_states(model.model)
-            results = []
-            self.batches.append([])
+            batch_inputs, batch_outputs = [], []
             for batch in _batches(feed, model.model):
                 result = run.predict(model.model, batch, self._listeners(model, self._keep))
-                results.append(run.arrays_in(result))
-                self.batches[-1].append(run.arrays_in(run.inputs_for(model.model, batch)))
-            self.outputs += joined(results)
+                batch_outputs.append(run.arrays_in(result))
+                batch_inputs.append(run.arrays_in(run.inputs_for(model.model, batch)))
+            self.batches.append(batch_inputs)
+            self.outputs += joined(batch_outputs)
         self.output_names = sorted(result) if isinstance(result, Mapping) else None
         self.is_random, self.random_layers = self._run_again(model, feeds[0])
 
     def _listeners(self, model: Reference, listener: Callable[..., None]) -> list[Any]:
+        """(layer, a callback) for each layer whose outputs have values. `listener` gets its path
+        first.
+        """
         return [
             (layer, functools.partial(listener, path))
             for path, layer in model.objects.items()
@@ -118,7 +128,10 @@ class Recording:
         return not is_same, changed
 
     def _runs_in_a_loop(self, path: str) -> bool:
-        """A backend traces what a recurrent layer or a wrapper calls, so that has no values."""
+        """Whether the layer is inside a recurrent layer or a wrapper.
+
+        A backend traces what those call, so such a layer's outputs have no values.
+        """
         holders = (live(self.described.root[p]).base for p in names.ancestors(path)[:-1])
         return any(
             base in layer_facts.WITH_A_CELL or base in layer_facts.WRAPPERS for base in holders
@@ -132,7 +145,7 @@ class Recording:
 
     @property
     def layers(self) -> list[str]:
-        """The paths of those that ran, in the order in which they finished."""
+        """The paths of the layers that ran, in the order in which they finished."""
         return list(self._files)
 
     def outputs_of(self, path: str) -> Iterator[np.ndarray]:

@@ -43,6 +43,30 @@ def why_no_model(checkpoint: Checkpoint) -> str:
     )
 
 
+def _build(
+    checkpoint: Checkpoint, config: Any, custom_objects: Mapping[str, Any], allocate: bool
+) -> Any:
+    """The Keras model of `config`. Raises if it could not take the checkpoint's weights, or run."""
+    legacy_training_config = None
+    if checkpoint.provenance.layout is Layout.FLAT:
+        legacy_training_config = checkpoint.training_config or {}
+    # Keras makes a stateful layer's states from values, which cannot be deferred.
+    layers = checkpoint.architecture.walk() if checkpoint.architecture else ()
+    is_stateful = any(layer.settings.get("stateful") for layer in layers)
+    model = build_model(
+        config, custom_objects, legacy_training_config, allocate=allocate or is_stateful
+    )
+    if not model.built:
+        if any(node.weights for _, node in checkpoint.root.walk()):
+            raise UnbuildableError(
+                "The config gives no input shape, so Keras makes a model without weights."
+            )
+        model.built = True
+    if trial_run.has_a_loose_input(model):
+        raise UnbuildableError("Keras makes a model that is not connected to its inputs.")
+    return model
+
+
 def of_config(
     checkpoint: Checkpoint, custom_objects: Mapping[str, Any], *, allocate: bool = False
 ) -> Reference:
@@ -50,26 +74,11 @@ def of_config(
     if checkpoint.config is None:
         raise KerasFileError(why_no_model(checkpoint), file=checkpoint.label)
     with about_file(checkpoint.label):
-        legacy = (
-            checkpoint.training_config or {}
-            if checkpoint.provenance.layout is Layout.FLAT
-            else None
-        )
-        config, as_preset = checkpoint.config.value, preset.head_of(checkpoint) is not None
+        config = checkpoint.config.value
+        as_preset = preset.head_of(checkpoint) is not None
         if checkpoint.task_config and as_preset:
             config = _task_config(checkpoint.task_config, checkpoint.config)
-        # Keras makes a stateful layer's states from values, which cannot be deferred.
-        layers = checkpoint.architecture.walk() if checkpoint.architecture else ()
-        is_stateful = any(layer.settings.get("stateful") for layer in layers)
-        model = build_model(config, custom_objects, legacy, allocate=allocate or is_stateful)
-        if not model.built:
-            if any(node.weights for _, node in checkpoint.root.walk()):
-                raise UnbuildableError(
-                    "The config gives no input shape, so Keras makes a model without weights."
-                )
-            model.built = True
-        if trial_run.has_a_loose_input(model):
-            raise UnbuildableError("Keras makes a model that is not connected to its inputs.")
+        model = _build(checkpoint, config, custom_objects, allocate)
     described = describe(model, as_preset=as_preset)
     built = Reference(model, described, custom_objects, as_preset=as_preset)
     if as_preset:
@@ -108,14 +117,16 @@ def with_training_order(saved: Checkpoint, custom_objects: Mapping[str, Any]) ->
         return saved
     as_saved = saved.with_root(saved.baseline)
     try:
-        old = of_config(as_saved, custom_objects).checkpoint
+        old_model = of_config(as_saved, custom_objects).checkpoint
     except UnbuildableError:
         return saved
-    if old.trainable is None or not compare(as_saved, old).ok:
+    if old_model.trainable is None or not compare(as_saved, old_model).ok:
         return saved
-    sources = Loading(as_saved, old).sources
-    weights = map(names.split, old.trainable)
-    return replace(saved, trainable=tuple(names.join(sources[path], key) for path, key in weights))
+    sources = Loading(as_saved, old_model).sources
+    owners_and_keys = map(names.split, old_model.trainable)
+    return replace(
+        saved, trainable=tuple(names.join(sources[path], key) for path, key in owners_and_keys)
+    )
 
 
 def loaded(checkpoint: Checkpoint, custom_objects: Mapping[str, Any]) -> Reference:

@@ -25,15 +25,15 @@ def as_findings(changes: list[Change], *, keras_loads_it: bool) -> list[Finding]
     grouped: dict[str, list[Change]] = {}
     for change in changes:
         grouped.setdefault(change.message, []).append(change)
-    found = []
+    findings = []
     for message, (first, *others) in grouped.items():
         if others:
             message += f" The same holds for {text.count(len(others), 'more layer')}."
         if first.effect == "silent" and keras_loads_it:
             message += " Keras loads this without an error and predicts wrongly."
         kind = "changed_meaning" if first.effect == "silent" else "config"
-        found.append(Finding(kind, "", message, layer=first.layer))
-    return found
+        findings.append(Finding(kind, "", message, layer=first.layer))
+    return findings
 
 
 class UnrepairableError(RepairError):
@@ -64,13 +64,13 @@ def _missing_classes(migration: Migration) -> dict[str, str | None]:
 
 
 def obstacles_in(migration: Migration) -> list[Finding]:
-    """What the passes refused, after the classes that are missing."""
+    """What stops the migrated model: first the missing classes, then what the passes refused."""
     refused = [change for change in migration.changes if change.effect == "refused"]
-    found = as_findings(refused, keras_loads_it=False)
+    refusals = as_findings(refused, keras_loads_it=False)
     if unknown := _missing_classes(migration):
-        return [Finding("config", "", unknown_names_error(unknown).reason + IF_RENAMED), *found]
+        return [Finding("config", "", unknown_names_error(unknown).reason + IF_RENAMED), *refusals]
     blocked = [change for change in migration.changes if change.effect == "unknown class"]
-    return found or as_findings(blocked, keras_loads_it=False)
+    return refusals or as_findings(blocked, keras_loads_it=False)
 
 
 def refusal_for(saved: Checkpoint, migration: Migration, obstacles: list[Finding]) -> RepairError:
@@ -79,7 +79,11 @@ def refusal_for(saved: Checkpoint, migration: Migration, obstacles: list[Finding
 
 
 def _part_that_can_be_rebuilt(saved: Checkpoint, error: KerasFileError) -> Selection | None:
-    """One obstacle may hide another, so each piece of advice is tried before it is given."""
+    """The cuts and bound inputs after which the graph can be rebuilt, or None if none are found.
+
+    `error` advises the first. One obstacle may hide another, so each piece of advice is tried
+    before it is given, and any further error adds its own.
+    """
     advised = WHOLE_GRAPH
     for _ in range(_MOST_CUTS):
         if not isinstance(error, NeedsSelectionError) or not any(error.advised):
@@ -112,8 +116,7 @@ def not_rebuilt(
         else:
             why += " Write the model in Keras, and give it as a reference model (`--model`)."
         return UnrepairableError(saved, [Finding("config", "", why)])
-    combined = RepairError(refusal.reason + f"\n{names.printable(why)}", file=saved.label)
     if isinstance(refusal, UnrepairableError):
         obstacles = [*refusal.obstacles, Finding("config", "", why)]
-        combined = UnrepairableError(saved, obstacles, refusal.advice)
-    return combined
+        return UnrepairableError(saved, obstacles, refusal.advice)
+    return RepairError(refusal.reason + f"\n{names.printable(why)}", file=saved.label)

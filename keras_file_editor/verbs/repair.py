@@ -31,13 +31,17 @@ _MOST_ANSWERS_TRIED = 128
 _MOST_PARAMETERS_LEFT_IN_MEMORY = 1_000_000
 
 
-def apply(chosen: Plan, workspace: Workspace, *, is_made_for_it: bool = False) -> None:
+def apply(plan: Plan, workspace: Workspace, *, is_made_for_it: bool = False) -> None:
+    """Record the plan's edits in the workspace, and warn of its cautions.
+
+    The plan is first checked against the view, unless it was just made for that view.
+    """
     session = workspace.session
-    view, edits = session.view, chosen._edits
-    if preset.head_of(view) and not chosen._fits.has_task:
+    view, edits = session.view, plan._edits
+    if preset.head_of(view) and not plan._fits.has_task:
         view, edits = preset.without_head(view), tuple(map(on_backbone, edits))
     if not is_made_for_it:
-        chosen._fits.check(view)
+        plan._fits.check(view)
     try:
         session.record(*edits)
     except KerasFileError:
@@ -48,7 +52,7 @@ def apply(chosen: Plan, workspace: Workspace, *, is_made_for_it: bool = False) -
             "so it was damaged or changed by hand. Make it again.",
             file=session.view.label,
         ) from None
-    cautions = [*map(as_caution, chosen._cautions)]
+    cautions = [*map(as_caution, plan._cautions)]
     if edits:
         workspace.cautions[session.view] = cautions
     for note in filter(None, [*cautions, replay.note_on_values(edits)]):
@@ -64,12 +68,15 @@ def allowed_losses(allow: str | Iterable[str]) -> set[str]:
     return kinds
 
 
-def _require_permission(found: Repair, allowed: set[str], label: str) -> None:
-    plan = found.plan
+def _require_permission(repair: Repair, allowed: set[str], label: str) -> None:
+    """Raise unless the user has allowed every kind of loss that the repair has."""
+    plan = repair.plan
     if allowed.issuperset(plan.losses):
         return
-    if found.objection:
-        raise RepairError(f"there is no sound repair: {found.objection}\n" + plan._text, file=label)
+    if repair.objection:
+        raise RepairError(
+            f"there is no sound repair: {repair.objection}\n" + plan._text, file=label
+        )
     allow = allow_argument(plan.losses)
     raise RepairError(
         "the best repair is not exact.\n"
@@ -94,54 +101,64 @@ def work_out(
     fill: float | None = None,
     may_run: MayRun | None = None,
 ) -> Repair:
+    """The repair of the view for the `given` model, else the workspace's, else the file's own."""
     fill = as_fill(fill)
     if not isinstance(hints or {}, Mapping):
         raise KerasFileError(f"Expected `hints` as {{saved path: model path}}. Received: {hints!r}")
     given = workspace.model if given is None else given
     model = None if given is None else planning.reference_for(given, workspace)
-    found = planning.work_out(
+    repair = planning.work_out(
         workspace.view, model, hints or {}, workspace.custom_objects, fill, may_run
     )
     # Without a model, the plan was made from the very model that Keras built and compiled.
-    return found if model is None else load_check.checked(found, workspace.view, model)
+    return repair if model is None else load_check.checked(repair, workspace.view, model)
 
 
 def _with_the_users_names(plan: Plan, workspace: Workspace) -> Plan:
-    """A repair gives the layers the model's names, which must not undo a `rename_layer`."""
-    given = {edit.new_name for edit in workspace.session.history() if isinstance(edit, RenameLayer)}
-    if not given or not plan._edits:
+    """The plan, with edits at its end that give the layers the user's names again.
+
+    A repair gives the layers the model's names, which must not undo a `rename_layer`.
+    """
+    history = workspace.session.history()
+    users_names = {edit.new_name for edit in history if isinstance(edit, RenameLayer)}
+    if not users_names or not plan._edits:
         return plan
     before, after = workspace.view.root, plan._applied_to(workspace.view).root
     moves = {s.source: s.target for s in plan.steps if s.action == "move" and s.source and s.target}
     dropped = {step.source for step in plan.steps if step.action == "drop"}
-    lost = given - {node.name for _, node in after.walk()}
-    renames = [
-        RenameLayer(names.moved(path, moves), str(node.name))
-        for path, node in before.walk()
-        if node.name in lost and dropped.isdisjoint(names.ancestors(path))
-    ]
-    return plan._with(edits=[*plan._edits, *(each for each in renames if after.get(each.path))])
+    lost_names = users_names - {node.name for _, node in after.walk()}
+    renames = []
+    for path, node in before.walk():
+        if node.name in lost_names and dropped.isdisjoint(names.ancestors(path)):
+            new_path = names.moved(path, moves)
+            if after.get(new_path):
+                renames.append(RenameLayer(new_path, str(node.name)))
+    return plan._with(edits=[*plan._edits, *renames])
 
 
 def _settled_by_running(
     tie: TieError, work_out_with: Callable[[Hints], Repair], is_right: Callable[[Repair], bool]
 ) -> tuple[Repair, Hints]:
-    """The first answer to the tie that gives the recording, and the hints that choose it."""
-    pending, tried = [tie.every_answer()], 0
-    while pending and tried < _MOST_ANSWERS_TRIED:
-        hints = next(pending[-1], None)
+    """The first answer to the tie that gives the recording, and the hints that choose it.
+
+    An answer may lead to a further tie, whose answers are then tried first. If none is right, this
+    raises `tie` again.
+    """
+    open_ties, tried = [tie.every_answer()], 0
+    while open_ties and tried < _MOST_ANSWERS_TRIED:
+        hints = next(open_ties[-1], None)
         if hints is None:
-            pending.pop()
+            open_ties.pop()
             continue
         tried += 1
         try:
-            found = work_out_with(hints)
+            repair = work_out_with(hints)
         except TieError as another:
-            pending.append(another.every_answer())
+            open_ties.append(another.every_answer())
             continue
-        if is_right(found):
-            return found, hints
-    which = f"the first {tried}" if pending else f"its {tried}"
+        if is_right(repair):
+            return repair, hints
+    which = f"the first {tried}" if open_ties else f"its {tried}"
     tie.explain(
         f"None of {which} answers gives the recording. So the model may also differ in a setting "
         "or an activation."
@@ -157,21 +174,21 @@ def _work_out_for_recording(
     def work_out_with(chosen: Hints | None, trusts_order: bool = True) -> Repair:
         return work_out(workspace, model, chosen, fill, MayRun(workspace.original, trusts_order))
 
-    def is_right(found: Repair) -> bool:
-        return proving.run_on(recorded, found.plan, workspace, model).ok
+    def is_right(repair: Repair) -> bool:
+        return proving.run_on(recorded, repair.plan, workspace, model).ok
 
     try:
-        found = work_out_with(hints)
+        repair = work_out_with(hints)
     except TieError as tie:
         return _settled_by_running(tie, work_out_with, is_right)
-    if model is None or found.plan.losses or not is_state_dict(workspace.view) or is_right(found):
-        return found, hints
+    if model is None or repair.plan.losses or not is_state_dict(workspace.view) or is_right(repair):
+        return repair, hints
     try:  # Numbered modules may be called in another order than that of their numbers.
         work_out_with(hints, trusts_order=False)
     except TieError as tie:
         with contextlib.suppress(TieError):
             return _settled_by_running(tie, work_out_with, is_right)
-    return found, hints
+    return repair, hints
 
 
 @collector.paused()
@@ -183,23 +200,24 @@ def repair_view(
     fill: float | None = None,
     recorded: Recorded | None = None,
 ) -> Plan:
+    """Work out the repair, prove it where a run is possible, apply it, and return its plan."""
     allowed, label = allowed_losses(allow), workspace.view.label
     model = workspace.model if given is None else given
     if recorded:
         proving.require_another_side(recorded, workspace)
-        found, hints = _work_out_for_recording(workspace, model, hints, fill, recorded)
+        repair, hints = _work_out_for_recording(workspace, model, hints, fill, recorded)
     else:
-        found = work_out(workspace, given, hints, fill, MayRun(workspace.original))
-    _require_permission(found, allowed, label)
+        repair = work_out(workspace, given, hints, fill, MayRun(workspace.original))
+    _require_permission(repair, allowed, label)
     with about_file(label):
-        plan = proving.with_a_trace(found.plan, workspace, model, bool(hints))
+        plan = proving.with_a_trace(repair.plan, workspace, model, bool(hints))
         if recorded:
             plan = proving.with_a_recording(plan, workspace, model, recorded)
     apply(_with_the_users_names(plan, workspace), workspace, is_made_for_it=True)
     if plan.proof == "run" and plan.kept > _MOST_PARAMETERS_LEFT_IN_MEMORY:
         gc.collect()  # The model that was run refers to itself, so only this frees its weights.
-    if found.load_problem:
-        workspace.load_problems[workspace.view] = found.load_problem
+    if repair.load_problem:
+        workspace.load_problems[workspace.view] = repair.load_problem
     if given is not None:
         workspace.repaired_for = workspace.latest_model = given
     if plan._edits:

@@ -30,7 +30,10 @@ def _recorded_source(checkpoint: Checkpoint) -> str | None:
 
 
 def with_source(checkpoint: Checkpoint, place: Path, *, has_metadata: bool) -> Checkpoint:
-    """A weights file has no metadata, so there the record is an attribute of its root group."""
+    """The checkpoint with a record that it was made from the source at `place`.
+
+    A weights file has no metadata, so there the record is an attribute of its root group.
+    """
     checkpoint = without_source(checkpoint)
     record = {_SOURCE: os.fsencode(place.as_posix()).decode(errors="backslashreplace")}
     if has_metadata:
@@ -41,7 +44,10 @@ def with_source(checkpoint: Checkpoint, place: Path, *, has_metadata: bool) -> C
 
 
 def without_source(checkpoint: Checkpoint) -> Checkpoint:
-    """Once the user has edited a result, it is their file, and no later run may renew it."""
+    """The checkpoint without the record of its source.
+
+    Once the user has edited a result, it is their file, and no later run may renew it.
+    """
     if checkpoint.metadata and _SOURCE in checkpoint.metadata.value:
         metadata = {k: v for k, v in checkpoint.metadata.value.items() if k != _SOURCE}
         checkpoint = replace(checkpoint, metadata=Document.of(metadata))
@@ -67,7 +73,9 @@ def source_of(path: Path) -> Path | None:
 
 
 def require_free_or_ours(target: Path, place: Path) -> None:
-    """`place` is that of the source whose result is to go to `target`."""
+    """Raise unless `target` is free, an empty folder, or an earlier result of the source at
+    `place`.
+    """
     is_empty_folder = target.is_dir() and not any(target.iterdir())
     if os.path.lexists(target) and not is_empty_folder and source_of(target) != place:
         raise RepairError(
@@ -78,9 +86,12 @@ def require_free_or_ours(target: Path, place: Path) -> None:
 
 @contextlib.contextmanager
 def overwriting(target: Path, is_asked_for: bool) -> Iterator[None]:
-    """Like `mv -f`, `--overwrite` also replaces a read-only file. The result keeps that mode."""
-    mode = target.stat().st_mode if is_asked_for and target.is_file() else stat.S_IWUSR
-    if mode & stat.S_IWUSR:
+    """Make a read-only `target` writable within the block, if `--overwrite` was asked for.
+
+    Like `mv -f`, that flag also replaces a read-only file. The result keeps that mode.
+    """
+    mode = target.stat().st_mode if is_asked_for and target.is_file() else None
+    if mode is None or mode & stat.S_IWUSR:
         yield
         return
     target.chmod(mode | stat.S_IWUSR)

@@ -52,6 +52,10 @@ def _with_new_names(config: Document, checkpoint: Checkpoint, workspace: Workspa
 def _with_models_config(
     checkpoint: Checkpoint, target: Path, model: Reference, workspace: Workspace
 ) -> Checkpoint:
+    """The checkpoint with the model's config and vocabularies. Warns if it will not load.
+
+    The file's compile settings are left out if only they would stop the load.
+    """
     from . import load_check
 
     assert model.documents
@@ -69,7 +73,10 @@ def _with_models_config(
 
 
 def _warn_if_unloadable(checkpoint: Checkpoint, target: Path, workspace: Workspace) -> None:
-    """For a config that stays. Only a layer that the user has replaced can be in doubt."""
+    """Warn if `load_model` will fail on a checkpoint that keeps its own config.
+
+    That is known from the latest repair, unless the user has edited the config since.
+    """
     problem = workspace.load_problems.get(workspace.view)
     edits = workspace.session.history()
     last_repair = max((i for i, edit in enumerate(edits) if isinstance(edit, Rebuild)), default=-1)
@@ -85,27 +92,38 @@ def _warn_if_unloadable(checkpoint: Checkpoint, target: Path, workspace: Workspa
         warn(f"`load_model` will fail on {target}: {problem} `repair` shows what would mend that.")
 
 
-def _advice_on_deleted_layers(checkpoint: Checkpoint, workspace: Workspace) -> str:
-    """For layers that `delete_object` took out of the weights, and that the config still has."""
+def _deleted_paths(workspace: Workspace) -> list[str]:
+    """What `delete_object` has deleted since the last edit that gave the layers new paths."""
     deleted: list[str] = []
     for edit in workspace.session.history():
         if isinstance(edit, DeleteObject):
             deleted.append(edit.path)
-        elif isinstance(edit, Rebuild | EditModel):  # These give the layers new paths.
+        elif isinstance(edit, Rebuild | EditModel):
             deleted = []
+    return deleted
+
+
+def _advice_on_deleted_layers(checkpoint: Checkpoint, workspace: Workspace) -> str:
+    """Advice on the layers that `delete_object` took out of the weights, and that the config still
+    has. It is empty if there are none.
+    """
+    deleted = _deleted_paths(workspace)
     if not deleted:
         return ""
-    layers = {
+    name_at = {
         path: placed.layer.name for path, placed in placed_layers(checkpoint.architecture).items()
     }
     if checkpoint.provenance.layout is Layout.FLAT:
-        layers = {str(name): name for name in layers.values()}
-    left = [layers[path] for path in deleted if layers.get(path) and not checkpoint.root.get(path)]
-    if not left:
+        name_at = {str(name): name for name in name_at.values()}
+    remaining = [
+        name_at[path] for path in deleted if name_at.get(path) and not checkpoint.root.get(path)
+    ]
+    if not remaining:
         return ""
     return (
-        f"`delete_object` removes only what is stored for a layer, so the model still has "
-        f"{', '.join(map(repr, left))}. To take a layer out, use `remove_layer` (`--remove-layer`)."
+        "`delete_object` removes only what is stored for a layer, so the model still has "
+        f"{', '.join(map(repr, remaining))}. To take a layer out, use `remove_layer` "
+        "(`--remove-layer`)."
     )
 
 
@@ -117,7 +135,11 @@ def _configured(
     *,
     changed: bool,
 ) -> tuple[Checkpoint, str | None]:
-    """The checkpoint with the config to write, and what to say about it afterwards."""
+    """The checkpoint with the config to write, and what to say about it afterwards.
+
+    The file's config stays if nothing has `changed`, or if the user wrote it. Otherwise the model's
+    takes its place. If there is none, the file's stays, with a warning.
+    """
     if checkpoint.config and (not changed or checkpoint.config_source == "user"):
         _warn_if_unloadable(checkpoint, target, workspace)
         if deleted := _advice_on_deleted_layers(checkpoint, workspace):
@@ -152,7 +174,10 @@ def _configured(
 
 
 def _warn_of_lost_meaning(checkpoint: Checkpoint, target: Path, kind: Format) -> None:
-    """Where a format that takes no new config parts the weights from what explains them."""
+    """Warn if the format parts the weights from the config or the version that explains them.
+
+    A legacy file takes no new config, and a weights file does not say that an old Keras wrote it.
+    """
     if checkpoint.config is None:
         return
     if kind.layout is Layout.FLAT:
@@ -177,7 +202,7 @@ def _warn_of_lacking_vocabularies(checkpoint: Checkpoint, target: Path) -> None:
 
 
 def _with_vocabularies(checkpoint: Checkpoint, model: Reference) -> Checkpoint:
-    """A lookup layer without a vocabulary gets the model's."""
+    """The checkpoint with the model's vocabulary for each lookup layer that has none."""
     for path in vocabularies.lacking(checkpoint):
         theirs = model.checkpoint.root.get(path) or Node()
         for place, node in theirs.walk(path):
@@ -204,7 +229,7 @@ def _as_one_task(checkpoint: Checkpoint, model: Reference) -> Checkpoint:
 
 
 def write(checkpoint: Checkpoint, kind: Format, target: Target) -> None:
-    """The target may be one of the files that the checkpoint is read from."""
+    """Write the checkpoint. The target may be one of the files that it is read from."""
     target.files.hold_beside(target.path)
     try:
         formats.write(checkpoint, kind, target)
@@ -212,6 +237,39 @@ def write(checkpoint: Checkpoint, kind: Format, target: Target) -> None:
         target.files.accept_changes()
         raise
     target.files.accept_changes()
+
+
+def _ready_to_write(
+    workspace: Workspace, target: Path, kind: Format, given: Any
+) -> tuple[Checkpoint, str | None]:
+    """The view with the config, vocabularies and optimizer state that the target is to have, and
+    what to say about it afterwards.
+    """
+    checkpoint = workspace.view
+    moved = weight_places(checkpoint.root) != weight_places(checkpoint.baseline)
+    changed = moved or given is not None or checkpoint.config_source == "outdated"
+
+    # Looking for a model may import Keras, so that is only done if the target needs one.
+    needs_config = kind.holds_model and (changed or checkpoint.config is None)
+    needs_slot_order = moved and "optimizer" in training_state(checkpoint.root).values()
+    is_task_file = checkpoint.task_config is not None and bool(kind.suffixes)
+    needs_vocabulary = kind.holds_model and bool(vocabularies.lacking(checkpoint))
+    needs_model = needs_config or needs_slot_order or needs_vocabulary or is_task_file
+    model = fitting_model(workspace, given) if needs_model or given is not None else None
+    if model and model.as_preset and is_task_file:
+        checkpoint = _as_one_task(checkpoint, model)
+        model, changed = None, False  # The checkpoint now has all that the model could give.
+
+    checkpoint, dropped = optimizer_slots.settled(checkpoint, model.checkpoint if model else None)
+    note = None
+    _warn_of_lost_meaning(checkpoint, target, kind)
+    if kind.holds_model:
+        checkpoint, note = _configured(checkpoint, target, model, workspace, changed=changed)
+        if model:
+            checkpoint = _with_vocabularies(checkpoint, model)
+        _warn_of_lacking_vocabularies(checkpoint, target)
+    optimizer_slots.warn_of_dropped(checkpoint, dropped)
+    return checkpoint, note
 
 
 def save(
@@ -243,32 +301,13 @@ def save(
         )
         write(results.without_source(saved), kind, Target(target, workspace.files, max_shard_size))
         return
-    checkpoint, files, model_is_given = workspace.view, workspace.files, given is not None
-    kind = formats.target_format(checkpoint, target, zipped, max_shard_size)
-    files.check_unchanged()
-    moved = weight_places(checkpoint.root) != weight_places(checkpoint.baseline)
-    changed = moved or model_is_given or checkpoint.config_source == "outdated"
-    is_whole = kind.holds_model
-    needs_config = is_whole and (changed or checkpoint.config is None)
-    needs_order = moved and "optimizer" in training_state(checkpoint.root).values()
-    is_task_file = checkpoint.task_config is not None and bool(kind.suffixes)
-    needs_vocabulary = is_whole and bool(vocabularies.lacking(checkpoint))
-    needs_model = needs_config or needs_order or needs_vocabulary or is_task_file
-    model = fitting_model(workspace, given) if needs_model or model_is_given else None
-    if model and model.as_preset and is_task_file:
-        checkpoint, model, changed = _as_one_task(checkpoint, model), None, False
-    checkpoint, dropped = optimizer_slots.settled(checkpoint, model.checkpoint if model else None)
-    note = None
-    _warn_of_lost_meaning(checkpoint, target, kind)
-    if is_whole:
-        checkpoint, note = _configured(checkpoint, target, model, workspace, changed=changed)
-        checkpoint = _with_vocabularies(checkpoint, model) if model else checkpoint
-        _warn_of_lacking_vocabularies(checkpoint, target)
-    optimizer_slots.warn_of_dropped(checkpoint, dropped)
+    kind = formats.target_format(workspace.view, target, zipped, max_shard_size)
+    workspace.files.check_unchanged()
+    checkpoint, note = _ready_to_write(workspace, target, kind, given)
     if made_from:
         checkpoint = results.with_source(checkpoint, made_from, has_metadata=kind.holds_model)
-    elif workspace.session.steps or model_is_given:
+    elif workspace.session.steps or given is not None:
         checkpoint = results.without_source(checkpoint)
-    write(checkpoint, kind, Target(target, files, max_shard_size))
+    write(checkpoint, kind, Target(target, workspace.files, max_shard_size))
     if note:
         print(names.printable(note), file=sys.stderr)

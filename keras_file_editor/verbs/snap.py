@@ -20,6 +20,7 @@ from .load_into import runnable
 
 
 def _loaded(feed: Any) -> Any:
+    """The feed, with each path to a `.npy` file replaced by its array."""
     if isinstance(feed, Mapping):
         return {name: _loaded(value) for name, value in feed.items()}
     return arrays.read_npy(feed) if isinstance(feed, str | os.PathLike) else feed
@@ -28,6 +29,7 @@ def _loaded(feed: Any) -> Any:
 def _of_keras(
     saved: Checkpoint, node: str, feed: Any, custom_objects: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """Run the file's Keras model on the feed, and return the values of the layer `node`."""
     saved = planning.upgraded(saved, custom_objects)
     path = addressing.find_layer(saved, node)
     if saved.config is None:
@@ -52,6 +54,7 @@ def snap(
     kind: str,
     custom_objects: Mapping[str, Any],
 ) -> dict[str, Path]:
+    """Run the model on the feed, write the values at `node` to `folder`, and return the files."""
     if saved.export.run:
         find_operator(operators.graph_of(saved), node.partition(":")[0], saved.label)
         values = saved.export.run(node, _loaded(feed))

@@ -39,20 +39,27 @@ _AFTER_A_REPAIR = "The repaired model's code. `build().load_weights(path)` loads
 
 
 def _write_vocabulary_in(layer: Component) -> None:
-    """`load_weights` does not read an adapted vocabulary, so the code has to give it."""
+    """Put a lookup layer's stored vocabulary, and its IDF weights, into its settings.
+
+    `load_weights` does not read an adapted vocabulary, so the code has to give it.
+    """
     for owned in layer.objects.values():
         for blob in owned.assets.values():
             words = blob_bytes(blob).decode().split("\n")
-            is_whole = layer.class_name == "IntegerLookup"
-            layer.settings["vocabulary"] = [int(w) for w in words if w] if is_whole else words
+            has_integers = layer.class_name == "IntegerLookup"
+            layer.settings["vocabulary"] = [int(w) for w in words if w] if has_integers else words
         if owned.assets and owned.weights:
             (idf_weights,) = owned.weights.values()
             count = len(layer.settings["vocabulary"])
             layer.settings["idf_weights"] = np.asarray(idf_weights.tensor)[:count].tolist()
 
 
-def _as_it_was_given(wrapper: Component) -> None:
-    """A Bidirectional saves its own two copies of the layer that it was given."""
+def _restore_bidirectional_arguments(wrapper: Component) -> None:
+    """Change a Bidirectional's settings back to the arguments that its author passed.
+
+    It saves its own two copies of the layer that it was given, with prefixed names. The backward
+    one is left out if it only mirrors the forward one.
+    """
     sides = [wrapper.settings.get(key) for key in ("layer", "backward_layer")]
     for side, prefix in zip(sides, ("forward_", "backward_")):
         if isinstance(side, Component):
@@ -67,22 +74,21 @@ def _as_it_was_given(wrapper: Component) -> None:
 
 
 def _count_axes_from_the_end(layer: Component, specs: dict[Value, Spec]) -> None:
-    """A built layer saves `axis=[2]` where its author left the default."""
+    """Put back the default where a built layer has saved it as a number, as `axis=[2]` for -1."""
     shapes = [specs.get(call.inputs[0], Spec(None)).shape for call in layer.calls if call.inputs]
     ranks = {len(shape or ()) for shape in shapes}
     if len(ranks) != 1 or not layer.is_built_in or layer.is_operation:
         return
     last = ranks.pop() - 1
-    if layer.class_name in _ALONG_THE_LAST_AXIS and listed(layer.settings.get("axis")) in (
-        [last],
-        [-1],
-    ):
+    has_an_axis = layer.class_name in _ALONG_THE_LAST_AXIS
+    if has_an_axis and listed(layer.settings.get("axis")) in ([last], [-1]):
         layer.settings["axis"] = -1
     if last == 2 and listed(layer.settings.get("attention_axes")) == [1]:
         layer.settings["attention_axes"] = None
 
 
 def _without_ids(settings: Any) -> Any:
+    """Remove each `shared_object_id` from `settings`, in place, and return them."""
     for entry in entries(settings):
         entry.pop("shared_object_id", None)
     return settings
@@ -91,16 +97,25 @@ def _without_ids(settings: Any) -> Any:
 def _classes_in(
     model: Component, saved: Checkpoint, specs: dict[Value, Spec]
 ) -> dict[Component, str]:
+    """{a nested model that is to be written as a class: the name of that class}"""
+
     def recorded(key: str) -> dict[str, str]:
-        given = saved.metadata.value.get(key) if saved.metadata else None
-        pairs = given.items() if isinstance(given, dict) else ()
-        return {name: each.rpartition(">")[2] for name, each in pairs if isinstance(each, str)}
+        """A table of names in the file's metadata, with `Block` for `package>Block`."""
+        table = saved.metadata.value.get(key) if saved.metadata else None
+        if not isinstance(table, dict):
+            return {}
+        return {
+            layer: name.rpartition(">")[2] for layer, name in table.items() if isinstance(name, str)
+        }
 
     return classes.find(model, recorded(CLASSES), recorded(MODULES), specs)
 
 
 def _write_weights(model: Component, target: Path, files: Files) -> None:
-    """The user has not typed this name, so other weights under it are not replaced."""
+    """Write the model's weights to `target`. Raises if that file exists with other weights.
+
+    The user has not typed this name, so nothing under it is replaced.
+    """
     objects = {path: replace(each, assets={}) for path, each in owners.place(model).items()}
     root = owners.tree_of(objects)
     if target.exists():
@@ -120,7 +135,25 @@ def _write_weights(model: Component, target: Path, files: Files) -> None:
     formats.write(weights, kind, Target(target, files))
 
 
+def _restore_arguments(model: Component) -> None:
+    """Change the layers' saved settings into arguments that their constructors take."""
+    for layer in list(model.walk()):
+        if layer.class_name in layer_facts.LOOKUPS:
+            _write_vocabulary_in(layer)
+        elif layer.class_name == "Discretization" and layer.settings.get("bin_boundaries"):
+            layer.settings.pop("num_bins", None)  # Once adapted it has both, and takes only one.
+        elif layer_facts.of(layer.class_name).directions:
+            _restore_bidirectional_arguments(layer)
+
+
+def _module_docstring(with_classes: bool, needs_repair: bool) -> str:
+    if with_classes:
+        return _WITH_CLASSES
+    return _AFTER_A_REPAIR if needs_repair else _LOADING
+
+
 def source_of(workspace: Workspace, target: Path | None, with_classes: bool) -> str:
+    """The code of the view's model, repaired if need be. It is also written to any `target`."""
     if with_classes and target is None:
         raise KerasFileError(
             "Classes store their weights under other keys, so a weights file is written beside the "
@@ -133,26 +166,19 @@ def source_of(workspace: Workspace, target: Path | None, with_classes: bool) -> 
     needs_repair = any(step.action != "leave out" for step in plan.steps)
     repaired = plan._applied_to(saved) if needs_repair else saved
     model = read_model(repaired.with_root(without_state(repaired.root))).model
-    for layer in list(model.walk()):
-        if layer.class_name in layer_facts.LOOKUPS:
-            _write_vocabulary_in(layer)
-        elif layer.class_name == "Discretization" and layer.settings.get("bin_boundaries"):
-            layer.settings.pop("num_bins", None)  # Once adapted it has both, and takes only one.
-        elif layer_facts.of(layer.class_name).directions:
-            _as_it_was_given(layer)
+    _restore_arguments(model)
     with about_file(saved.label):
         specs = Shapes(custom, recorded_inputs(model)).refresh(model).specs if model.graph else {}
         for layer in model.walk():
             _count_axes_from_the_end(layer, specs)
-        found = _classes_in(model, repaired, specs) if with_classes and model.graph else {}
-        counts = Counter(value.layer for value in specs if not value.call_number)
-        summary = _WITH_CLASSES if with_classes else _AFTER_A_REPAIR if needs_repair else _LOADING
-        code = source_code(model, supplied_objects(custom), counts, found, summary)
+        class_names = _classes_in(model, repaired, specs) if with_classes and model.graph else {}
+        output_counts = Counter(value.layer for value in specs if value.call_number == 0)
+        docstring = _module_docstring(with_classes, needs_repair)
+        code = source_code(model, supplied_objects(custom), output_counts, class_names, docstring)
     if target:
         with outputs.replacing(target) as file:
             file.write(code.encode())
             if with_classes:
-                _write_weights(
-                    model, target.with_name(f"{target.stem}.weights.h5"), workspace.files
-                )
+                weights_file = target.with_name(f"{target.stem}.weights.h5")
+                _write_weights(model, weights_file, workspace.files)
     return code

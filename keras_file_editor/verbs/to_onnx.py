@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,24 @@ from .workspace import Workspace
 _FREE_SIZE = 32  # Keras exports only a model that has been called.
 
 
+def _export(model: Any, path: Path, label: str) -> None:
+    """Call the Keras model once on zeros, and let Keras write it as ONNX without printing."""
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            zeros = [np.zeros([n or _FREE_SIZE for n in x.shape], x.dtype) for x in model.inputs]
+            run.predict(model, zeros)
+            model.export(str(path), format="onnx")
+    except Exception as error:  # Keras's exporter raises whatever its converter does.
+        raise KerasFileError(
+            f"Keras cannot export it as ONNX ({type(error).__name__}: {str(error)[:300]}). "
+            "Each backend has an exporter of its own, so another KERAS_BACKEND may work.",
+            file=label,
+        ) from None
+
+
 def save(workspace: Workspace, target: Path) -> None:
+    """Export to a temporary file, and copy that to `target` if it gives the model's outputs."""
     saved, custom = workspace.view, workspace.custom_objects
     plan = planning.work_out(saved, None, {}, custom, may_run=MayRun(workspace.original)).plan
     if plan.losses:
@@ -35,23 +53,7 @@ def save(workspace: Workspace, target: Path) -> None:
     model = references.loaded(plan._applied_to(saved), custom)
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Files()) as files:
         path = Path(folder) / "model.onnx"
-        try:
-            with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                run.predict(
-                    model.model,
-                    [
-                        np.zeros([n or _FREE_SIZE for n in x.shape], x.dtype)
-                        for x in model.model.inputs
-                    ],
-                )
-                model.model.export(str(path), format="onnx")
-        except Exception as error:  # Keras's exporter raises whatever its converter does.
-            raise KerasFileError(
-                f"Keras cannot export it as ONNX ({type(error).__name__}: {str(error)[:300]}). "
-                "Each backend has an exporter of its own, so another KERAS_BACKEND may work.",
-                file=saved.label,
-            ) from None
+        _export(model.model, path, saved.label)
         with about_file(saved.label):
             exported = formats.read(path, files).export
             assert exported.trace

@@ -45,18 +45,21 @@ class Difference(NamedTuple):
 
 
 def may_squeeze_a_free_axis(op: TracedOp) -> bool:
-    """`tf.squeeze(x)` turns (5, 1) into (5,), but (1, 1) into (). A Keras model has one rank."""
-    if (
-        op.type != "Squeeze"
-        or op.inputs[1:]
-        or any(map(op.attributes.get, ("squeeze_dims", "axes")))
-    ):
+    """Whether the op is a Squeeze that is given no axes, on a tensor with an axis of unknown size.
+
+    `tf.squeeze(x)` turns (5, 1) into (5,), but (1, 1) into (). A Keras model has one rank.
+    """
+    if op.type != "Squeeze":
+        return False
+    is_given_axes = op.inputs[1:] or op.attributes.get("squeeze_dims") or op.attributes.get("axes")
+    if is_given_axes:
         return False
     shape = op.inputs[0].shape
     return shape is None or None in shape
 
 
 def _steps_apart(got: np.ndarray, wanted: np.ndarray, levels: Levels) -> float:
+    """The mean distance in quantization steps, once `got` is clipped to the quantized range."""
     if got.shape != wanted.shape:
         return math.inf
     return float(np.abs(np.clip(got, levels.lowest, levels.highest) - wanted).mean() / levels.step)
@@ -76,9 +79,10 @@ class Check:
         self._may_lose_axes = any(map(may_squeeze_a_free_axis, trace.ops))
 
     def feed_for(self, sample: Sample) -> Any:
+        """The sample's inputs in the order and the structure that the model takes."""
         if self.rebuilt:
-            given = dict(zip(self.trace.input_ops, sample.inputs))
-            return [given[op] for op in self.rebuilt.inputs]
+            array_by_op = dict(zip(self.trace.input_ops, sample.inputs))
+            return [array_by_op[op] for op in self.rebuilt.inputs]
         if graph_of(self.model.model) is None:
             return with_leaves(self.trace.inputs, sample.inputs)
         return sample.inputs
@@ -86,6 +90,7 @@ class Check:
     def outputs_for(
         self, sample: Sample, listeners: Collection[Any] = (), *, training: bool = False
     ) -> list[np.ndarray]:
+        """Run the model on the sample, from fresh states and with fixed random draws."""
         run.reset_states(self.model.model)
         with run.with_fixed_draws(), warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # Keras warns of our own unusual sizes.
@@ -118,21 +123,27 @@ class Check:
         return f"by {error:.2g} of its size"
 
     def _problem_with_choice(self, got: np.ndarray, port: Port, sample: Sample) -> str | None:
-        """Rounding decides between close scores, so the scores of the two choices are compared."""
+        """As `_problem`, for the indices that an ArgMax or an ArgMin gives.
+
+        Rounding decides between close scores, so the scores of the two choices are compared.
+        """
         op, wanted = port.op, sample.values[port]
         scores = self.samples.fetch(op.inputs[:1], sample).get(op.inputs[0])
         if scores is None or got.shape != wanted.shape:
             return "in its choices"
-        axis = constant_at(op.inputs[1]) if op.inputs[1:] else op.attributes.get("axis", 0)
-        axis = np.ravel(axis)[0]
+        saved_axis = constant_at(op.inputs[1]) if op.inputs[1:] else op.attributes.get("axis", 0)
+        axis = np.ravel(saved_axis)[0]
         shape = scores.max(axis, keepdims=True).shape
-        ours, theirs = (np.take_along_axis(scores, n.reshape(shape), axis) for n in (got, wanted))
+        ours = np.take_along_axis(scores, got.reshape(shape), axis)
+        theirs = np.take_along_axis(scores, wanted.reshape(shape), axis)
         return None if is_close(ours, theirs, has_16_bit_floats=True) else "in its choices"
 
     @contextlib.contextmanager
     def _quantized_layers_in_step(self, sample: Sample, problems: list[str]) -> Iterator[None]:
-        """Inside, a layer that is quantized in the trace is compared with that, and then gives the
-        trace's values, so that no rounding adds up.
+        """Within the block, each layer that is quantized in the trace gives the trace's values.
+
+        That keeps rounding from adding up. The layer's own output is first compared with the
+        trace's, and any difference is appended to `problems`.
         """
 
         def traced_result(ports: Iterator[Port], name: str | None, got: np.ndarray) -> np.ndarray:
@@ -151,6 +162,7 @@ class Check:
             yield
 
     def _difference_on(self, sample: Sample) -> Difference | None:
+        """How the model differs from the trace on this sample, or None if it does not."""
         problems: list[str] = []
         try:
             with self._quantized_layers_in_step(sample, problems):
@@ -167,7 +179,7 @@ class Check:
         if not problems:
             return None
         fetch = functools.partial(self.samples.fetch, sample=sample)
-        name = None if self.trace.levels else self.first_other_layer(self.trace, sample, fetch)
+        name = None if self.trace.levels else self.first_differing_layer(self.trace, sample, fetch)
         return Difference(problems[0] + (f", from the layer {name!r} on" if name else ""), sample)
 
     def first_difference(self) -> Difference | None:
@@ -177,7 +189,22 @@ class Check:
     def sample_count(self) -> int:
         return len(self.samples.all)
 
-    def first_other_layer(
+    def _layer_outputs(
+        self, names: Collection[str], sample: Sample, training: bool
+    ) -> dict[str, np.ndarray]:
+        """Run the model, and return the first output of each of its layers among `names`."""
+        outputs: dict[str, np.ndarray] = {}
+
+        def keep(name: str, given: Any, result: Any) -> None:
+            with contextlib.suppress(Exception):  # A layer inside a loop is traced, and has none.
+                outputs.setdefault(name, run.arrays_in(result)[0])
+
+        layers = [layer for layer in self.model.model.layers if layer.name in names]
+        listeners = [(layer, functools.partial(keep, layer.name)) for layer in layers]
+        self.outputs_for(sample, listeners, training=training)
+        return outputs
+
+    def first_differing_layer(
         self,
         trace: Trace,
         sample: Sample,
@@ -185,31 +212,26 @@ class Check:
         *,
         training: bool = False,
     ) -> str | None:
-        """The first of the model's own layers that gives other values than its namesake in
-        `trace`, whose values `fetch` gives.
+        """The name of the first layer that gives other values than its namesake in `trace`.
+
+        `fetch` gives the trace's values. In training, the layer may also be one that the model
+        lacks, because it does nothing in a prediction.
         """
         exits = layer_exits(trace)
-        results: dict[str, np.ndarray] = {}
-
-        def keep(name: str, given: Any, result: Any) -> None:
-            with contextlib.suppress(Exception):  # A layer inside a loop is traced, and has none.
-                results.setdefault(name, run.arrays_in(result)[0])
-
-        layers = [layer for layer in self.model.model.layers if layer.name in exits]
-        listeners = [(layer, functools.partial(keep, layer.name)) for layer in layers]
-        self.outputs_for(sample, listeners, training=training)
-        values = fetch({port for name in results for port in exits[name]})
-        simplified_away: list[str] = []  # Such as one that multiplies by 1 in a prediction.
+        outputs = self._layer_outputs(exits, sample, training)
+        values = fetch({port for name in outputs for port in exits[name]})
+        simplified_away = []  # Such as a layer that multiplies by 1 in a prediction.
         for name, ports in exits.items():
-            if name in results:
-                got = results[name]
-                alike = [values[p] for p in ports if p in values and values[p].shape == got.shape]
-                if alike and not any(is_close(got, each, trace.is_rounded) for each in alike):
+            if name in outputs:
+                got = outputs[name]
+                fetched = [values[port] for port in ports if port in values]
+                candidates = [value for value in fetched if value.shape == got.shape]
+                if candidates and not any(is_close(got, c, trace.is_rounded) for c in candidates):
                     return name
                 continue
-            # A layer that does nothing in a prediction is not in the model at all.
             computes = any(name in without_identities(port).op.scope for port in ports)
-            if training and computes and name not in layer_exits(self.trace):
-                return name
-            simplified_away += [name] if training and computes else []
+            if training and computes:
+                if name not in layer_exits(self.trace):
+                    return name
+                simplified_away.append(name)
         return simplified_away[0] if len(simplified_away) == 1 else None

@@ -35,20 +35,25 @@ class TrainingResult(NamedTuple):
     notes: list[str]
 
 
-def notes_on_frozen_layers(model: Any) -> Iterator[str]:
-    """What Keras 3 does otherwise with a frozen layer.
-
-    It makes the parts of a MultiHeadAttention after it has read the layer's `trainable`, so they
-    train. And it leaves the regularizer of a frozen weight out of the loss.
-    """
+def _statements_to_freeze_again(model: Any) -> dict[str, str]:
+    """{the name of a frozen layer that has weights which train: the Python that freezes it}"""
     pending = [(layer, "model") for layer in model.layers if model.trainable]
-    lines = {}
-    for layer, holder in pending:
+    statements = {}
+    for layer, holder in pending:  # The layers of a nested model join the end of the list.
         access = f"{holder}.get_layer({layer.name!r})"
         if hasattr(layer, "get_layer"):
             pending += [(inner, access) for inner in layer.layers]
         elif not layer.trainable and any(weight.trainable for weight in layer.weights):
-            lines[layer.name] = f"{access}.trainable = False"
+            statements[layer.name] = f"{access}.trainable = False"
+    return statements
+
+
+def notes_on_frozen_layers(model: Any) -> Iterator[str]:
+    """Notes on what Keras 3 does otherwise with a frozen layer.
+
+    It makes the parts of a MultiHeadAttention after it has read the layer's `trainable`, so they
+    train. And it leaves the regularizer of a frozen weight out of the loss.
+    """
     regularized = [w for w in model.weights if w.regularizer is not None and not w.trainable]
     if regularized:
         owners = text.quoted(weight.path.split("/")[-2] for weight in regularized)
@@ -56,38 +61,44 @@ def notes_on_frozen_layers(model: Any) -> Iterator[str]:
             f"Keras 3 leaves the regularizers of the frozen {owners} out of the loss. That lowers "
             "the number that it reports, and changes no gradient."
         )
-    if lines:
-        first, *others = lines.values()
+    if statements := _statements_to_freeze_again(model):
+        first, *others = statements.values()
         yield (
-            f"Keras 3 unfreezes {text.quoted(lines)} whenever it loads the model. "
+            f"Keras 3 unfreezes {text.quoted(statements)} whenever it loads the model. "
             "To freeze it again, "
             f"run `{first}`{', and the same for the others' if others else ''}."
         )
 
 
 def _has_draws_of_its_own(trace: Trace, training: Training) -> bool:
-    """Each Keras turns random numbers into a rotation, for one, in its own way."""
+    """Whether training uses random numbers in a way that cannot be made equal on both sides.
+
+    Each Keras turns random numbers into a rotation, for one, in its own way.
+    """
     classes = (layer_facts.of(layer.entry["class_name"]) for layer in trace.layers)
     augments = any(facts.outside_training == "casts its input" for facts in classes)
-    other_draws = (op for op in training.random_ops if "Random" in op.type)
-    return bool(training.random_ops) and (
-        augments or any(op.type not in FIXED_DRAWS for op in other_draws)
-    )
+    if augments and training.random_ops:
+        return True
+    return any("Random" in op.type and op.type not in FIXED_DRAWS for op in training.random_ops)
 
 
 def _shows_the_real_model(trace: Trace, sample: Sample) -> bool:
-    """Keras 2 traces the layers of this function one by one, which can lose their masks."""
-    resting = trace.training(False)
-    if resting is None:
+    """Whether the file's training function, with `training=False`, gives the trace's own outputs.
+
+    If not, it is no fair measure: Keras 2 traces its layers one by one, which can lose their masks.
+    """
+    at_inference = trace.training(False)
+    if at_inference is None:
         return False
-    values = resting.trace.runner(has_fixed_draws=True)(sample.inputs, resting.outputs)
+    values = at_inference.trace.runner(has_fixed_draws=True)(sample.inputs, at_inference.outputs)
     return all(
         is_close(values[ours], sample.values[theirs], trace.is_rounded)
-        for ours, theirs in zip(resting.outputs, trace.output_ports)
+        for ours, theirs in zip(at_inference.outputs, trace.output_ports)
     )
 
 
 def _layers_of(ports: list[Port], trace: Trace) -> str:
+    """The quoted names of the layers that these values come from."""
     return text.quoted(layer_name_of(without_identities(port).op, trace.layers) for port in ports)
 
 
@@ -104,38 +115,52 @@ def _note_on_added_losses(added: list[Port], trace: Trace) -> str:
     )
 
 
+def _regularizers_that_count(trace: Trace, training: Training) -> list[Port]:
+    """The regularizers, without those of frozen weights, which Keras 3 leaves out of the loss."""
+    frozen = {path for layer in trace.layers if not layer.trains for path in layer.weights}
+    weights = {port: penalties.weight_behind(port) for port in training.regularizers}
+    return [
+        port
+        for port, weight in weights.items()
+        if not weight or (weight.trains and weight.path not in frozen)
+    ]
+
+
 def _notes_on_penalties(
     got: float, trace: Trace, training: Training, values: Mapping[Port, np.ndarray]
 ) -> Iterator[str]:
-    """`got` is the sum of the repaired model's losses. Keras 3 leaves frozen weights out of it."""
-    frozen = {path for layer in trace.layers if not layer.trains for path in layer.weights}
-    weights = {port: penalties.weight_behind(port) for port in training.regularizers}
-    regularizers = [p for p, w in weights.items() if not w or (w.trains and w.path not in frozen)]
+    """Notes on why `got`, the sum of the repaired model's losses, is not the trace's sum.
+
+    The likely causes are tried in turn: what `add_loss` added, the author's own regularizers, and
+    then any others.
+    """
+    regularizers = _regularizers_that_count(trace, training)
 
     def total(ports: list[Port]) -> float:
         return sum(float(values[port].sum()) for port in ports)
 
-    def explains(ports: list[Port]) -> bool:
-        """Whether the sum is right, if just these are missing from it."""
-        wanted = total([*regularizers, *training.penalties]) - total(ports)
+    traced_total = total([*regularizers, *training.penalties])
+
+    def is_right_without(ports: list[Port]) -> bool:
+        wanted = traced_total - total(ports)
         return math.isclose(got, wanted, rel_tol=3e-2 if trace.is_rounded else 1e-3, abs_tol=1e-7)
 
-    if explains([]):
+    if is_right_without([]):
         return
     added = _added_losses(training)
     unknown = [port for port in regularizers if not penalties.known_regularizer(port)]
     if added:
         yield _note_on_added_losses(added, trace)
-    if explains(added):
+    if is_right_without(added):
         return
     if unknown:
         yield (
             f"The regularizer of {_layers_of(unknown, trace)} is the author's own, and is left "
             "out. To train with it, set `weight.regularizer = your_function` on that weight."
         )
-    if not explains([*added, *unknown]):
+    if not is_right_without([*added, *unknown]):
         others = [port for port in training.penalties if port not in added] or regularizers
-        before = total([*regularizers, *training.penalties]) - total(added)
+        before = traced_total - total(added)
         yield (
             f"The regularizers of {_layers_of(others, trace)} add {got:.3g} to the loss of a drawn "
             f"batch, and not {before:.3g} as before. Set them again before `fit`, as "
@@ -144,15 +169,22 @@ def _notes_on_penalties(
 
 
 def _notes_on_updates(check: Check, training: Training) -> Iterator[str]:
-    """A layer that has become operations no longer updates its own statistics."""
-    rebuilt = check.rebuilt.from_operations if check.rebuilt else {}
+    """A note on the custom layers that updated a weight of their own in training.
+
+    Once such a layer has been rebuilt as operations, it no longer updates its statistics.
+    """
+    if not check.rebuilt:
+        return
     names = []
     for path in sorted(training.trace.assigned):
         holders = [layer for layer in check.trace.layers if path in layer.weights]
-        is_built_in = holders and layer_facts.of(holders[-1].entry["class_name"]).weights
-        if holders and not is_built_in and (holders[-1].name in rebuilt or len(holders) == 1):
-            names.append(holders[-1].name)
-    if names and check.rebuilt:
+        if not holders:
+            continue
+        owner = holders[-1]
+        is_built_in = layer_facts.of(owner.entry["class_name"]).weights
+        if not is_built_in and (owner.name in check.rebuilt.from_operations or len(holders) == 1):
+            names.append(owner.name)
+    if names:
         yield (
             f"{text.quoted(names)} changed a weight of its own in training, and no longer does. To "
             f"train as before, port its code, and {_USE_A_PORT}."
@@ -160,6 +192,7 @@ def _notes_on_updates(check: Check, training: Training) -> Iterator[str]:
 
 
 def _compare(check: Check, training: Training) -> TrainingResult:
+    """Run both sides in training mode on one sample, and compare their outputs and losses."""
     trace, sample = check.trace, check.samples.first
     runner = training.trace.runner(has_fixed_draws=True)
     values = runner(sample.inputs, training.trace.output_ports)
@@ -172,7 +205,7 @@ def _compare(check: Check, training: Training) -> TrainingResult:
         def fetch(ports: Any) -> Mapping[Port, np.ndarray]:
             return runner(sample.inputs, ports)
 
-        name = check.first_other_layer(training.trace, sample, fetch, training=True)
+        name = check.first_differing_layer(training.trace, sample, fetch, training=True)
         notes.append(
             f"In training, {repr(name) if name else 'the model'} computes something else than it "
             f"did. Predictions are the same. To train as before, port its code, and {_USE_A_PORT} "
@@ -183,23 +216,28 @@ def _compare(check: Check, training: Training) -> TrainingResult:
     return TrainingResult(not notes, notes)
 
 
-def compare_training(check: Check, said: Iterable[str]) -> TrainingResult:
-    """Run this last: a training run changes the statistics of the model that `check` holds.
+def compare_training(check: Check, already_said: Iterable[str]) -> TrainingResult:
+    """Whether the model that `check` holds trains as its trace does, with notes on what differs.
 
-    `said` is what the plan says already. That may explain a difference.
+    Call this last: a training run changes that model's statistics.
+
+    Args:
+        already_said: The plan's notes and reasons, which may explain a difference.
     """
-    is_explained = any(SPREADS in each and "`fit`" in each for each in said)
+    is_explained = any(SPREADS in line and "`fit`" in line for line in already_said)
     training = check.trace.training(True)
     if training is None:
         return TrainingResult(None, [])
-    found = TrainingResult(None, [])
+    result = TrainingResult(None, [])
     if is_explained:
-        found = TrainingResult(False, [])
+        result = TrainingResult(False, [])
     elif not _has_draws_of_its_own(check.trace, training):
         # The training run may have an operation that is not among those that we run.
         with contextlib.suppress(KerasFileError):
-            found = _compare(check, training)
-    notes, added = [*found.notes, *_notes_on_updates(check, training)], _added_losses(training)
-    if not found.notes and not found.is_same and added and not check.model.model.losses:
+            result = _compare(check, training)
+    notes = [*result.notes, *_notes_on_updates(check, training)]
+    # Even without a run, it shows that `add_loss` is lost if the model has no losses at all.
+    added = _added_losses(training)
+    if not result.notes and not result.is_same and added and not check.model.model.losses:
         notes.append(_note_on_added_losses(added, check.trace))
-    return TrainingResult(False if notes else found.is_same, notes)
+    return TrainingResult(False if notes else result.is_same, notes)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,12 +32,18 @@ _WIDENING = 64  # Takes drawn floats to the size of an image's pixels.
 
 
 def _rows(array: np.ndarray) -> np.ndarray:
+    """The array as (positions, channels) in float64, thinned out to about `_MOST_ROWS` rows."""
     rows = array.reshape(-1, array.shape[-1])
-    return rows[:: max(1, len(rows) // _MOST_ROWS) | 1].astype("float64")
+    # An odd stride does not keep to the same few columns of an image whose width is even.
+    stride = max(1, len(rows) // _MOST_ROWS) | 1
+    return rows[::stride].astype("float64")
 
 
 def _line_through(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """For each channel, the factor and the shift that make theirs of ours, if there are such."""
+    """(factor, shift) for each channel, with `ours * factor + shift == theirs`. None if none fit.
+
+    Both are (positions, channels). The fit is by least squares.
+    """
     is_padding = ~ours.any(axis=1) & ~theirs.any(axis=1)
     ours, theirs = ours[~is_padding], theirs[~is_padding]
     # One factor for all channels also holds for a channel that these inputs leave at zero.
@@ -56,17 +62,24 @@ def _line_through(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def _without_padding(given: np.ndarray, wanted_shape: tuple[int, ...]) -> np.ndarray:
-    """The converter merges a ZeroPadding into the convolution, whose input is then smaller."""
+    """`given` without its rows and columns of zeros, along each axis where it is too large.
+
+    The converter merges a ZeroPadding into the convolution, whose input is then smaller.
+    """
     if given.ndim != len(wanted_shape):
         return given
     for axis in range(1, given.ndim - 1):
         if given.shape[axis] > wanted_shape[axis]:
-            others = tuple(each for each in range(given.ndim) if each != axis)
+            others = tuple(other for other in range(given.ndim) if other != axis)
             given = given.compress(given.any(axis=others), axis)
     return given
 
 
 def _fits(array: np.ndarray, shape: tuple[int | None, ...]) -> bool:
+    """Whether the array has this shape, apart from the batch axis and the free sizes.
+
+    An array with fewer than three axes always fits, as it has no channels to move.
+    """
     return array.ndim < 3 or all(n in (None, size) for n, size in zip(shape[1:], array.shape[1:]))
 
 
@@ -84,7 +97,8 @@ def _constant(values: np.ndarray) -> recipes.Value:
 
 
 class Unfolding:
-    """
+    """Runs the user's model beside the rebuilt one, and takes folded factors out of its weights.
+
     Args:
         weights: What fills the user's model, by path. This changes it.
         pairs: {the path of a layer of the user's model: that of the rebuilt model's}
@@ -111,20 +125,23 @@ class Unfolding:
         self.shifted: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def _path_of(self, layer: str, role: str) -> str | None:
-        held = self.model.checkpoint.root[layer].weights
-        return next((names.join(layer, key) for key, w in held.items() if w.role == role), None)
+        weights = self.model.checkpoint.root[layer].weights
+        return next((names.join(layer, key) for key, w in weights.items() if w.role == role), None)
 
     def _load(self, layer: str) -> None:
-        held = self.model.checkpoint.root[layer].weights
+        """Assign the layer's entries in `weights` to its variables in the user's model."""
+        wanted = self.model.checkpoint.root[layer].weights
         values = {
-            str(w.role): self.weights[names.join(layer, key)].tensor for key, w in held.items()
+            str(w.role): self.weights[names.join(layer, key)].tensor for key, w in wanted.items()
         }
         run.assign(self.model.objects[layer], values)
 
     def _shift_bias(self, layer: str, kernel: str, shift: np.ndarray) -> bool:
-        """For `Dense(Rescaling(1, offset=-1)(x))`, TFLite has the offset's share in the bias.
+        """Make up in the layer's bias for a `shift` of its input. Returns whether that was
+        possible.
 
-        A layer without a bias has given its own to the BatchNormalization after it.
+        For `Dense(Rescaling(1, offset=-1)(x))`, TFLite has the offset's share in the bias. A layer
+        without a bias has given its own to the BatchNormalization after it.
         """
         bias = self._path_of(layer, "bias")
         if bias is None and layer in self.normalization_after:
@@ -143,7 +160,13 @@ class Unfolding:
         return True
 
     def _scale_kernel(self, layer: str, given: np.ndarray, wanted: np.ndarray) -> None:
-        """Called just before the layer computes, so that the later layers get the right values."""
+        """Scale the layer's kernel, if its input `given` is a multiple of its counterpart's
+        `wanted`.
+
+        If the inputs also differ by a shift, that goes into the bias; or into `shifted`, if the
+        model has a Normalization that may explain it. This is called just before the layer
+        computes, so that the later layers get the right values.
+        """
         kernel = self._path_of(layer, "kernel") or self._path_of(layer, "depthwise_kernel")
         given = _without_padding(given, wanted.shape)
         if kernel is None or given.shape != wanted.shape or is_close(given, wanted):
@@ -166,6 +189,11 @@ class Unfolding:
         self._load(layer)
 
     def _run(self, feed: list[np.ndarray], inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """Run the user's model, and scale kernels on the way. Returns its outputs.
+
+        `inputs` has what the rebuilt model's layers were given, by path. With none, nothing is
+        scaled.
+        """
         self.shifted = {}
         with contextlib.ExitStack() as stack:
             for layer, source in self.pairs.items():
@@ -175,62 +203,74 @@ class Unfolding:
             return run.arrays_in(run.predict(self.model.model, feed))
 
     def _set_normalization(self, feed: list[np.ndarray], inputs: Mapping[str, np.ndarray]) -> bool:
-        """A shift is what the model's Normalization made, which has been neutral so far.
+        """Give the model's one Normalization the mean and variance that explain the first shifted
+        input. Returns whether that was possible.
 
-        With the mean 1 in place of 0, a second run shows how its mean reaches the next layer.
+        The layer has been neutral so far. The variance follows from the factor. With the mean 1 in
+        place of 0, a second run shows how the mean reaches the next layer.
         """
-        found = self.normalizations
-        if len(found) != 1 or not self.shifted:
+        if len(self.normalizations) != 1 or not self.shifted:
             return False
+        (normalization,) = self.normalizations
         layer, (factor, shift) = next(iter(self.shifted.items()))
-        mean, variance = (str(self._path_of(found[0], role)) for role in ("mean", "variance"))
-        if self.weights[mean].tensor.shape != factor.shape or factor.min() <= 0:
+        mean_path = str(self._path_of(normalization, "mean"))
+        variance_path = str(self._path_of(normalization, "variance"))
+        if self.weights[mean_path].tensor.shape != factor.shape or factor.min() <= 0:
             return False
 
         def set_statistics(means: np.ndarray, variances: np.ndarray) -> None:
-            self.weights[mean] = OwnedWeight.new(_constant(means), "mean")
-            self.weights[variance] = OwnedWeight.new(_constant(variances), "variance")
-            self._load(found[0])
+            self.weights[mean_path] = OwnedWeight.new(_constant(means), "mean")
+            self.weights[variance_path] = OwnedWeight.new(_constant(variances), "variance")
+            self._load(normalization)
 
         set_statistics(np.ones_like(factor), np.ones_like(factor))
         self._run(feed, {self.pairs[layer]: inputs[self.pairs[layer]]})
         if layer not in self.shifted:
             return False
-        set_statistics(shift / (shift - self.shifted[layer][1]), factor**-2)
-        self.steps.append(
-            Step("import", None, found[0], "from what the export subtracts and scales by")
-        )
+        _, shift_at_mean_1 = self.shifted[layer]
+        set_statistics(shift / (shift - shift_at_mean_1), factor**-2)
+        reason = "from what the export subtracts and scales by"
+        self.steps.append(Step("import", None, normalization, reason))
         return True
 
     def _in_the_models_order(self, feed: list[np.ndarray]) -> list[np.ndarray]:
-        """TensorFlow sorts an export's inputs by name, and automatic names count up."""
-        ours, theirs = (
-            [tensor.name for tensor in getattr(graph_of(side.model), "inputs", ())]
-            for side in (self.model, self.rebuilt)
-        )
+        """A feed of the rebuilt model, in the order and the layout that the user's model takes."""
+        our_inputs = getattr(graph_of(self.model.model), "inputs", ())
+        their_inputs = getattr(graph_of(self.rebuilt.model), "inputs", ())
+        ours, theirs = [x.name for x in our_inputs], [x.name for x in their_inputs]
         by_name = dict(zip(theirs, feed))
         if len(by_name) != len(feed):
             return feed
-        order = theirs if self.has_channels_first else sorted(theirs, key=names.natural)
-        order = ours if {*ours} == {*theirs} else order
+        if set(ours) == set(theirs):
+            order = ours
+        elif self.has_channels_first:
+            order = theirs
+        else:  # TensorFlow sorts an export's inputs by name, and automatic names count up.
+            order = sorted(theirs, key=names.natural)
         arrays = [by_name[name] for name in order]
-        shapes = [tensor.shape for tensor in getattr(graph_of(self.model.model), "inputs", ())]
+        shapes = [x.shape for x in our_inputs]
         if not self.has_channels_first or len(shapes) != len(arrays):
             return arrays
         return [x if _fits(x, shape) else np.moveaxis(x, 1, -1) for x, shape in zip(arrays, shapes)]
 
-    def difference_on(self, feeds: list[list[np.ndarray]]) -> str | None:
-        """Change the weights as the first feed shows is needed. None if all feeds then agree."""
+    def _run_rebuilt(
+        self, feed: list[np.ndarray]
+    ) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+        """(the rebuilt model's outputs, {the path of each paired layer: its first input})"""
         inputs: dict[str, np.ndarray] = {}
 
         def keep(source: str, given: Any, result: Any) -> None:
             inputs.setdefault(source, run.arrays_in(given)[0])
 
         listeners = [
-            (self.rebuilt.objects[s], functools.partial(keep, s)) for s in self.pairs.values()
+            (self.rebuilt.objects[source], functools.partial(keep, source))
+            for source in self.pairs.values()
         ]
-        wanted = [run.arrays_in(run.predict(self.rebuilt.model, feeds[0], listeners))]
-        first = self._in_the_models_order(feeds[0])
+        return run.arrays_in(run.predict(self.rebuilt.model, feed, listeners)), inputs
+
+    @contextlib.contextmanager
+    def _filled_model(self) -> Iterator[None]:
+        """Within the block the user's model has `weights`. Afterwards it has its own again."""
         with contextlib.ExitStack() as stack:
             # A Normalization's copies of its weights have to follow them back.
             for path in self.normalizations:
@@ -238,24 +278,42 @@ class Unfolding:
             stack.enter_context(run.leaving_unchanged())
             for layer in dict.fromkeys(names.split(path)[0] for path in self.weights):
                 self._load(layer)
+            yield
+
+    def _missing_output(self, ours: list[np.ndarray], theirs: list[np.ndarray]) -> str | None:
+        """A clause on the first of the export's outputs that none of ours is close to, if any.
+
+        A converter sorts the outputs by name, so each may be any of ours.
+        """
+        for output in theirs:
+            layouts = [output]
+            if self.has_channels_first and output.ndim > 2:
+                layouts.append(np.moveaxis(output, 1, -1))
+            if not any(is_close(our, layout) for our in ours for layout in layouts):
+                nearest = min(relative_error(our, output) for our in ours)
+                return f"an output differs from the export's by {nearest:.2g} of its size"
+        return None
+
+    def difference_on(self, feeds: list[list[np.ndarray]]) -> str | None:
+        """Change the weights as the first feed shows is needed, and then try all the feeds.
+
+        Returns a clause on how the two models still differ, or None if they agree.
+        """
+        first_wanted, layer_inputs = self._run_rebuilt(feeds[0])
+        first_feed, other_feeds = self._in_the_models_order(feeds[0]), feeds[1:]
+        with self._filled_model():
             try:
-                outputs = [self._run(first, inputs)]
-                if self._set_normalization(first, inputs):
-                    outputs = [self._run(first, inputs)]
-                others = feeds[1:]
-                if self.steps or any(array.ndim == 4 for array in first):
-                    others.append(_widened(feeds[0]))
-                outputs += [self._run(self._in_the_models_order(feed), {}) for feed in others]
+                outputs = [self._run(first_feed, layer_inputs)]
+                if self._set_normalization(first_feed, layer_inputs):
+                    outputs = [self._run(first_feed, layer_inputs)]
+                if self.steps or any(array.ndim == 4 for array in first_feed):
+                    other_feeds.append(_widened(feeds[0]))
+                outputs += [self._run(self._in_the_models_order(feed), {}) for feed in other_feeds]
             except KerasFileError as error:
                 return f"the model does not run on the export's inputs ({error.reason})"
-        wanted += [run.arrays_in(run.predict(self.rebuilt.model, feed)) for feed in others]
+        wanted = [first_wanted]
+        wanted += [run.arrays_in(run.predict(self.rebuilt.model, feed)) for feed in other_feeds]
         for ours, theirs in zip(outputs, wanted):
-            # A converter sorts the outputs by name, so each may be any of ours.
-            for output in theirs:
-                forms = [output]
-                if self.has_channels_first and output.ndim > 2:
-                    forms.append(np.moveaxis(output, 1, -1))
-                if not any(is_close(each, form) for each in ours for form in forms):
-                    nearest = min(relative_error(each, output) for each in ours)
-                    return f"an output differs from the export's by {nearest:.2g} of its size"
+            if difference := self._missing_output(ours, theirs):
+                return difference
         return None

@@ -9,7 +9,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from ..matching import choice, predictions
 from ..matching.pairing import Pairing
 from ..model import preset
 from ..model.checkpoint import Checkpoint
+from ..model.live import LiveModel
 from ..model.training_state import without_state
 from ..runtime import run
 from ..runtime.keras_internals import as_tensor, graph_of
@@ -41,28 +42,34 @@ from .recording import Recording
 from .workspace import Workspace, as_path, checkpoint_of, is_saved
 
 _QUANTIZATION_STEPS = 8
-Side = Callable[
-    [], contextlib.AbstractContextManager[Reference]
-]  # Gives a model that is ready to run.
+# `with side() as model:` gives a model that is ready to run.
+Side = Callable[[], contextlib.AbstractContextManager[Reference]]
+
+
+def _lists_several_arrays(given: Any) -> bool:
+    """Whether it is a list of arrays or of their files, and not one array written as a list."""
+    if not isinstance(given, list | tuple):
+        return False
+    if all(hasattr(item, "shape") or isinstance(item, os.PathLike) for item in given):
+        return True
+    return all(isinstance(item, str) and item.endswith(".npy") for item in given)
 
 
 def _arrays(given: Any, letter: str) -> Any:
-    """`inputs` or `expected` as arrays. An `.npz` may hold both: `x` or `x0`, `y` or `y0`."""
+    """`inputs` or `expected` as NumPy arrays, with any files read.
+
+    An `.npz` may hold both, so `letter` says which to take: `x` for `x` or `x0`, `y` for `y` or
+    `y0`.
+    """
     if isinstance(given, str | os.PathLike):
-        held = arrays.read_arrays(as_path(given))
-        if not isinstance(held, dict):
-            return held
-        numbered = [key for key in held if re.fullmatch(rf"({letter}|arr_)\d*", key)]
-        return [held[key] for key in sorted(numbered, key=names.natural)] or held
+        stored = arrays.read_arrays(as_path(given))
+        if not isinstance(stored, dict):
+            return stored
+        numbered = [key for key in stored if re.fullmatch(rf"({letter}|arr_)\d*", key)]
+        return [stored[key] for key in sorted(numbered, key=names.natural)] or stored
     if isinstance(given, Mapping):
         return {key: _arrays(value, letter) for key, value in given.items()}
-    if isinstance(given, list | tuple) and all(
-        hasattr(v, "shape") or isinstance(v, os.PathLike) for v in given
-    ):
-        return [_arrays(value, letter) for value in given]
-    if isinstance(given, list | tuple) and all(
-        isinstance(v, str) and v.endswith(".npy") for v in given
-    ):
+    if _lists_several_arrays(given):
         return [_arrays(value, letter) for value in given]
     return given if isinstance(given, np.ndarray) else np.asarray(as_tensor(given))
 
@@ -71,6 +78,7 @@ def _arrays(given: Any, letter: str) -> Any:
 def _own_model(
     saved: Checkpoint, custom_objects: Mapping[str, Any], original: Original | None = None
 ) -> Iterator[Reference]:
+    """The model that the checkpoint's config or trace describes, upgraded and loaded."""
     if saved.config is None and not saved.export.trace:
         raise KerasFileError(
             "it has no config, so there is no model to run it in. Record what the old model "
@@ -98,14 +106,17 @@ def _borrowed(saved: Checkpoint, model: Reference) -> Iterator[Reference]:
         yield runnable(with_config(saved, *model.documents), model.custom_objects)
         return
     with run.leaving_unchanged():
-        load_fitting(
-            saved.with_root(saved.root.mapped(lambda _, node: replace(node, assets={}))), model
-        )
+        without_assets = saved.root.mapped(lambda _, node: replace(node, assets={}))
+        load_fitting(saved.with_root(without_assets), model)
         yield model
 
 
 def side_of(saved: Checkpoint, candidates: Iterable[Any], workspace: Workspace) -> Side:
-    """The checkpoint in the first of these models that it fits, or else in its own."""
+    """The side that runs the checkpoint in the first of `candidates` that it fits, or else in its
+    own model.
+
+    A candidate is a Keras model, a file or an editor. Those that are None are skipped.
+    """
     if preset.is_adapter(saved):
         raise KerasFileError(
             "an adapter is no whole model. Call `load_into` on its backbone, and verify that.",
@@ -131,55 +142,62 @@ def side_of(saved: Checkpoint, candidates: Iterable[Any], workspace: Workspace) 
 
 
 def _other_side(other: Any, workspace: Workspace) -> tuple[Side, Checkpoint | None]:
+    """The side that runs `other`, and its checkpoint, which is None for a Keras model.
+
+    `other` is an editor, a file, a Keras model, or None for this file as it was opened.
+    """
     if isinstance(other, Workspace):
         return side_of(other.view, [other.repaired_for, other.model], other), other.view
-    saved = (
-        workspace.session.states[0]
-        if other is None
-        else checkpoint_of(other)
-        if is_saved(other)
-        else None
-    )
-    if saved is None:
+    if other is not None and not is_saved(other):
         model = Reference.of_model(other, workspace.custom_objects, workspace.view)
         return functools.partial(_as_it_is, model), None
+    saved = workspace.session.states[0] if other is None else checkpoint_of(other)
     # A file is run in the model that it describes. Only one that describes none borrows ours.
     borrowed = [] if saved.config else [workspace.model, workspace.repaired_for]
     return side_of(saved, borrowed, workspace), saved
+
+
+def _pair_layers(ours: LiveModel, theirs: Checkpoint) -> tuple[dict[str, str], list[Finding]]:
+    """({the path of our layer: that of theirs}, what the two configs differ in)"""
+    pairing = Pairing(theirs, ours, (theirs.config, ours.config))
+    try:
+        effects = predictions.effects(pairing, choice.choose(pairing, {}))
+    except RepairError:  # With a tie, only the layers that have kept their names can be paired.
+        their_paths = {node.name: path for path, node in theirs.root.walk() if node.name}
+        by_name = {
+            path: their_paths[node.name]
+            for path, node in ours.root.walk()
+            if node.name in their_paths
+        }
+        return by_name, []
+    changes = [warning for warning in effects.warnings if warning.kind in ("setting", "graph")]
+    return {our: their for their, our in effects.counterparts}, changes
 
 
 def _layer_gaps(
     ours: Recording, theirs: Recording, rtol: float, atol: float
 ) -> tuple[list[LayerDifference], list[Finding]]:
     """(how far the paired layers' outputs are apart, what the two configs differ in)"""
-    changes: list[Finding] = []
-    sides = theirs.described, ours.described
-    pairing = Pairing(*sides, (sides[0].config, sides[1].config))
-    try:
-        effects = predictions.effects(pairing, choice.choose(pairing, {}))
-        pairs = effects.counterparts
-        changes = [each for each in effects.warnings if each.kind in ("setting", "graph")]
-    except RepairError:  # With a tie, only the layers that have kept their names can be paired.
-        named = {node.name: path for path, node in sides[0].root.walk() if node.name}
-        pairs = [(named[n.name], path) for path, n in sides[1].root.walk() if n.name in named]
-    counterparts, ran, found = {our: their for their, our in pairs}, {*theirs.layers}, []
+    counterparts, changes = _pair_layers(ours.described, theirs.described)
+    ran_there = set(theirs.layers)
+    gaps = []
     for path in ours.layers:
-        if path and counterparts.get(path) in ran:
-            largest, ok = gap(
-                ours.outputs_of(path), theirs.outputs_of(counterparts[path]), rtol, atol
-            )
-            found.append(LayerDifference(sides[1].root[path].name, path, largest, ok))
-    return found, changes
+        if path and counterparts.get(path) in ran_there:
+            their_outputs = theirs.outputs_of(counterparts[path])
+            largest, ok = gap(ours.outputs_of(path), their_outputs, rtol, atol)
+            gaps.append(LayerDifference(ours.described.root[path].name, path, largest, ok))
+    return gaps, changes
 
 
 def _has_nan(arrays: Iterable[np.ndarray]) -> bool:
     return any(is_float(array.dtype) and np.isnan(array).any() for array in arrays)
 
 
-def _notes(outputs: list[np.ndarray], wanted: list[np.ndarray]) -> Iterator[str]:
-    shapes = [[array.shape for array in side] for side in (outputs, wanted)]
-    if shapes[0] != shapes[1]:
-        yield f"The outputs have the shapes {shapes[0]} here, and {shapes[1]} on the other side."
+def _notes_on_outputs(outputs: list[np.ndarray], wanted: list[np.ndarray]) -> Iterator[str]:
+    """Notes on unequal shapes, on NaN, and on outputs that do not depend on the inputs."""
+    ours, theirs = [array.shape for array in outputs], [array.shape for array in wanted]
+    if ours != theirs:
+        yield f"The outputs have the shapes {ours} here, and {theirs} on the other side."
     if _has_nan([*outputs, *wanted]):
         yield "An output has NaN."
     elif all(array.ndim and len(array) > 1 and (array == array[:1]).all() for array in outputs):
@@ -187,22 +205,28 @@ def _notes(outputs: list[np.ndarray], wanted: list[np.ndarray]) -> Iterator[str]
 
 
 def _note_on_hidden_differences(layers: list[LayerDifference]) -> Iterator[str]:
-    """For outputs that agree. A saturated softmax, for one, hides what happens before it."""
-    if differing := [layer for layer in layers if not layer.ok]:
-        first = differing[0]
-        more = (
-            f", and so do {text.count(len(differing) - 1, 'later layer')}" if differing[1:] else ""
-        )
-        yield (
-            f"But the layer {first.layer!r} differs by {first.max_difference:.3g}{more}. Other "
-            "inputs may carry that to the outputs."
-        )
+    """A note on the layers that differ although the outputs agree.
+
+    A saturated softmax, for one, hides what happens before it.
+    """
+    differing = [layer for layer in layers if not layer.ok]
+    if not differing:
+        return
+    first, *later = differing
+    more = f", and so do {text.count(len(later), 'later layer')}" if later else ""
+    yield (
+        f"But the layer {first.layer!r} differs by {first.max_difference:.3g}{more}. Other "
+        "inputs may carry that to the outputs."
+    )
 
 
 def _why_undecided(
     ours: Recording, theirs: Recording | None, layers: list[LayerDifference], is_drawn: bool
 ) -> str | None:
-    """For outputs that do not agree: why that need not mean that the two models differ."""
+    """Why outputs that disagree need not mean that the two models differ, or None if they do.
+
+    `is_drawn` says that the inputs were drawn at random, and not given by the user.
+    """
     finite_differences = [
         layer for layer in layers if not layer.ok and math.isfinite(layer.max_difference)
     ]
@@ -228,6 +252,7 @@ def _why_undecided(
 
 
 def _in_order(expected: Any, recording: Recording) -> list[np.ndarray]:
+    """The expected outputs as a list, in the order of the recording's outputs."""
     if isinstance(expected, dict):
         keys = recording.output_names or sorted(expected)
         if missing := [key for key in keys if key not in expected]:
@@ -239,6 +264,7 @@ def _in_order(expected: Any, recording: Recording) -> list[np.ndarray]:
 def _record_other_side(
     side: Side, feeds: list[Any], our_names: list[str], folder: Path
 ) -> Recording:
+    """Run the other side. If its inputs have other names than ours, they are fed by position."""
     with side() as model:
         their_names = {*run.input_names(model.model)}
         if isinstance(feeds[0], Mapping) and not feeds[0].keys() >= their_names:
@@ -249,7 +275,11 @@ def _record_other_side(
 def _real_side(
     workspace: Workspace, other: Any, ours: Recording, our_names: list[str], notes: list[str]
 ) -> RealSide | None:
-    """The file in its original, or its own graph. None if there is neither."""
+    """Run the other side's file in its original, or by its own graph. None if it has neither.
+
+    If the graph cannot be run but there is a config to build from, the reason is appended to
+    `notes`.
+    """
     if other is not None and (isinstance(other, Workspace) or not is_saved(other)):
         return None
     saved = workspace.session.states[0] if other is None else checkpoint_of(other)
@@ -269,6 +299,7 @@ def _real_side(
 
 
 def _description(other: Any, saved: Checkpoint | None) -> str:
+    """The other side in words, for one that the installed Keras runs."""
     if saved is None:
         return f"the model {other.name!r}"
     return f"{saved.label}{' as it was opened' if other is None else ''}, in the installed Keras"
@@ -287,6 +318,102 @@ def _is_more_than_an_upgrade(workspace: Workspace) -> bool:
     return any(state not in workspace.repair_calls for state in workspace.session.states[1:])
 
 
+@dataclass
+class _OtherRun:
+    """What our outputs are compared with, and what was learnt in getting it.
+
+    Attributes:
+        atol: The absolute tolerance, which is wider than the default for a quantized side.
+        layers: How far each of our layers is from its counterpart.
+        recording: The other side's run, if the installed Keras made it.
+        config_changes: What the two sides' configs differ in.
+        is_independent: Whether this side could refute ours.
+    """
+
+    outputs: list[np.ndarray]
+    description: str
+    atol: float
+    layers: list[LayerDifference] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    recording: Recording | None = None
+    config_changes: list[Finding] = field(default_factory=list)
+    is_independent: bool = True
+
+
+def _run_of_real_side(real: RealSide, ours: Recording, rtol: float, atol: float) -> _OtherRun:
+    notes = []
+    if real.step and atol == DEFAULT_ATOL:
+        atol = _QUANTIZATION_STEPS * real.step
+        notes.append(
+            f"The other side is quantized, in steps of {real.step:.3g}, and "
+            f"{_QUANTIZATION_STEPS} of those count as the same. Inputs unlike those that "
+            "it was calibrated on give more, so pass real ones."
+        )
+    layers = list(real_side.layer_gaps(ours, real, rtol, atol))
+    if real.is_converted and gap(ours.outputs, real.outputs, rtol, atol).ok:
+        # The outputs agree, so a layer that differs is one that the converter has fused.
+        layers = [layer for layer in layers if layer.ok]
+    return _OtherRun(real.outputs, real.description, atol, layers, notes)
+
+
+def _run_in_installed_keras(
+    workspace: Workspace,
+    other: Any,
+    record: Callable[[Side], Recording],
+    ours: Recording,
+    rtol: float,
+    atol: float,
+) -> _OtherRun:
+    """Run `other` in the installed Keras. `record` runs a side on the inputs that ours had."""
+    side, saved = _other_side(other, workspace)
+    description = _description(other, saved)
+    theirs = record(side)
+    layers, config_changes = _layer_gaps(ours, theirs, rtol, atol)
+    notes = []
+    if saved and saved.provenance.is_old and workspace.session.states[0].provenance.is_old:
+        notes.append(
+            "Both sides went through the same version rules, so this cannot show that they "
+            "match the old Keras. For that, give an `Original` (`--original`), or pass "
+            "its predictions as `inputs` and `expected`."
+        )
+    is_independent = other is not None or _is_more_than_an_upgrade(workspace)
+    return _OtherRun(
+        theirs.outputs, description, atol, layers, notes, theirs, config_changes, is_independent
+    )
+
+
+def _verification(
+    ours: Recording, other_run: _OtherRun, rtol: float, run_notes: list[str], *, is_drawn: bool
+) -> Verification:
+    """Compare our outputs with the other side's, and put the report together."""
+    layers = other_run.layers
+    largest, ok = gap(ours.outputs, other_run.outputs, rtol, other_run.atol)
+    notes = [*_notes_on_outputs(ours.outputs, other_run.outputs), *run_notes, *other_run.notes]
+    if ok:
+        if other_run.config_changes:
+            change = other_run.config_changes[0]
+            notes.append(f"But the configs differ, which other inputs may show. {change}")
+        return Verification(
+            ok=True,
+            max_difference=largest,
+            layers=tuple(layers),
+            notes=(*_note_on_hidden_differences(layers), *notes),
+            other_side=other_run.description,
+            is_independent=other_run.is_independent,
+        )
+    undecided = _why_undecided(ours, other_run.recording, layers, is_drawn)
+    first_difference = next((layer for layer in layers if not layer.ok), None)
+    return Verification(
+        ok=False,
+        max_difference=largest,
+        layers=tuple(layers),
+        first_difference=None if undecided else first_difference,
+        notes=tuple(notes),
+        undecided=undecided,
+        other_side=other_run.description,
+    )
+
+
 def verify(
     workspace: Workspace,
     other: Any,
@@ -296,65 +423,34 @@ def verify(
     atol: float = DEFAULT_ATOL,
     our_side: Side | None = None,
 ) -> Verification:
-    """`our_side` is the editor's view, unless it is a repair that has not been applied yet."""
+    """Run our side, and compare its outputs with `expected`, or else with those of `other`.
+
+    `our_side` is by default the editor's view. A repair that has not been applied yet passes its
+    result instead.
+    """
     require_tolerances(rtol, atol)
     if expected is not None and (inputs is None or other is not None):
         raise KerasFileError("`expected` takes the place of the other side, and needs `inputs`.")
     feed = None if inputs is None else _arrays(inputs, "x")
     if isinstance(feed, list) and len(feed) == 1:
         (feed,) = feed
-    our_side = our_side or side_of(
-        workspace.view, [workspace.repaired_for, workspace.model], workspace
-    )
-    theirs, is_independent = None, True
-    layers: list[LayerDifference] = []
-    changes: list[Finding] = []
+    if our_side is None:
+        our_side = side_of(workspace.view, [workspace.repaired_for, workspace.model], workspace)
     with tempfile.TemporaryDirectory() as folder:
         with our_side() as model:
             feeds, notes = sample_inputs(model.model) if feed is None else ([feed], [])
-            ours, our_names = Recording(model, feeds, Path(folder)), run.input_names(model.model)
+            ours = Recording(model, feeds, Path(folder))
+            input_names = run.input_names(model.model)
             tensor_names = [x.name for x in getattr(graph_of(model.model), "inputs", ())]
         del model  # The two models need not fit into memory together.
         if expected is not None:
-            wanted, other_side = _in_order(_arrays(expected, "y"), ours), "the expected outputs"
+            wanted = _in_order(_arrays(expected, "y"), ours)
+            other_run = _OtherRun(wanted, "the expected outputs", atol)
         elif real := _real_side(workspace, other, ours, tensor_names, notes):
-            wanted, other_side = real.outputs, real.description
-            if real.step and atol == DEFAULT_ATOL:
-                atol = _QUANTIZATION_STEPS * real.step
-                notes.append(
-                    f"The other side is quantized, in steps of {real.step:.3g}, and "
-                    f"{_QUANTIZATION_STEPS} of those count as the same. Inputs unlike those that "
-                    "it was calibrated on give more, so pass real ones."
-                )
-            layers = list(real_side.layer_gaps(ours, real, rtol, atol))
-            if real.is_converted and gap(ours.outputs, wanted, rtol, atol)[1]:
-                layers = [layer for layer in layers if layer.ok]
+            other_run = _run_of_real_side(real, ours, rtol, atol)
         else:
-            their_side, saved = _other_side(other, workspace)
-            other_side = _description(other, saved)
-            theirs = _record_other_side(their_side, feeds, our_names, Path(folder))
-            wanted = theirs.outputs
-            layers, changes = _layer_gaps(ours, theirs, rtol, atol)
-            is_old = (
-                bool(saved and saved.provenance.is_old)
-                and workspace.session.states[0].provenance.is_old
+            record = functools.partial(
+                _record_other_side, feeds=feeds, our_names=input_names, folder=Path(folder)
             )
-            is_independent = other is not None or _is_more_than_an_upgrade(workspace)
-            if is_old:
-                notes.append(
-                    "Both sides went through the same version rules, so this cannot show that they "
-                    "match the old Keras. For that, give an `Original` (`--original`), or pass "
-                    "its predictions as `inputs` and `expected`."
-                )
-    largest, ok = gap(ours.outputs, wanted, rtol, atol)
-    notes = [*_notes(ours.outputs, wanted), *notes]
-    if ok:
-        if changes:
-            notes.append(f"But the configs differ, which other inputs may show. {changes[0]}")
-        notes = [*_note_on_hidden_differences(layers), *notes]
-        return Verification(
-            True, largest, tuple(layers), None, tuple(notes), None, other_side, is_independent
-        )
-    undecided = _why_undecided(ours, theirs, layers, is_drawn=feed is None)
-    first = None if undecided else next((layer for layer in layers if not layer.ok), None)
-    return Verification(False, largest, tuple(layers), first, tuple(notes), undecided, other_side)
+            other_run = _run_in_installed_keras(workspace, other, record, ours, rtol, atol)
+    return _verification(ours, other_run, rtol, notes, is_drawn=feed is None)

@@ -25,13 +25,17 @@ def _command(*words: str) -> str:
 
 
 def _output_name(saved: Checkpoint, ending: str) -> str:
+    """A name that no file has yet, such as `model_fixed.keras` for `model.h5` and `fixed`."""
     source = Path(saved.label).resolve() if saved.label == "." else Path(saved.label)
     stem = source.name.removesuffix(source.suffix)
     return str(free_path(Path(f"{stem}_{ending}.keras")))
 
 
 def _edit(saved: Checkpoint, calls: list[str], flags: list[str]) -> Advice:
-    """An edit of the model. The command also repairs, so it needs no second step."""
+    """Advice to make an edit: as the editor's `calls`, and as the `edit` command with `flags`.
+
+    The command also repairs, so it needs no second step.
+    """
     in_python = ", ".join(f"`editor.{call}`" for call in calls)
     command = _command("edit", saved.label, *flags, "-o", _output_name(saved, "edited"))
     return Advice(
@@ -40,6 +44,7 @@ def _edit(saved: Checkpoint, calls: list[str], flags: list[str]) -> Advice:
 
 
 def _rename_known_class(saved: Checkpoint, model: Component) -> Iterator[str]:
+    """Advice to rename each of the `_WELL_KNOWN_CLASSES` in the model to its built-in class."""
     for old in {layer.class_name for layer in model.walk()} & _WELL_KNOWN_CLASSES.keys():
         new = _WELL_KNOWN_CLASSES[old]
         edited = free_path(Path(saved.label).with_name(f"renamed_{Path(saved.label).name}"))
@@ -50,28 +55,43 @@ def _rename_known_class(saved: Checkpoint, model: Component) -> Iterator[str]:
         )
 
 
-def _remove_unknown_settings(saved: Checkpoint, migration: Migration) -> Iterator[str]:
-    """For settings that a fork of Keras, or a subclass with a built-in name, has added."""
-    layers = [layer for each in migration.model.walk() for layer in each.layers]
-    unknown = []
+def _layers_by_unknown_setting(
+    layers: list[Component], migration: Migration
+) -> dict[str, list[Component]]:
+    """{a setting: the layers that have it, although their class does not accept it}"""
+    unknown: dict[str, list[Component]] = {}
     for layer in layers:
-        accepted = None if layer.graph or layer.is_operation else migration.accepted(layer)
-        if accepted is not None and layer.class_name != "InputLayer":
-            unknown += [(layer, key) for key in layer.settings if key not in {*accepted, "name"}]
-    removals = []
-    for key in dict.fromkeys(key for _, key in unknown):
-        lacking = [layer for layer, each in unknown if each == key]
-        is_nowhere_known = lacking == [layer for layer in layers if key in layer.settings]
-        patterns = ["*"] if is_nowhere_known and lacking[1:] else map(name_in_graph, lacking)
-        removals += [(pattern, key) for pattern in patterns]
+        if layer.graph or layer.is_operation:
+            continue
+        accepted = migration.accepted(layer)
+        if accepted is None or layer.class_name == "InputLayer":
+            continue
+        for key in layer.settings:
+            if key not in {*accepted, "name"}:
+                unknown.setdefault(key, []).append(layer)
+    return unknown
+
+
+def _remove_unknown_settings(saved: Checkpoint, migration: Migration) -> Iterator[str]:
+    """Advice to remove settings that a fork of Keras, or a subclass with a built-in name, added."""
+    layers = [layer for model in migration.model.walk() for layer in model.layers]
+    unknown = _layers_by_unknown_setting(layers, migration)
+    removals = []  # (a pattern for layer names, the setting)
+    for key, rejecting in unknown.items():
+        is_nowhere_known = rejecting == [layer for layer in layers if key in layer.settings]
+        if is_nowhere_known and len(rejecting) > 1:
+            removals.append(("*", key))
+        else:
+            removals += [(name_in_graph(layer), key) for layer in rejecting]
     if 0 < len(removals) <= _MOST_LISTED:
         calls = [f"update_layer({pattern!r}, remove=[{key!r}])" for pattern, key in removals]
         flags = [word for removal in removals for word in ("--remove-setting", *removal)]
-        keys = names.printable(" and ".join(dict.fromkeys(f"`{key}`" for _, key in removals)))
+        keys = names.printable(" and ".join(f"`{key}`" for key in unknown))
         yield f"If {keys} did nothing outside training, " + _edit(saved, calls, flags)
 
 
 def _give_input_shape(saved: Checkpoint, model: Component) -> Iterator[str]:
+    """Advice to set the input's shape, if the model has one input and that has none."""
     inputs = model.graph.input_values if model.graph else []
     if len(inputs) == 1 and not inputs[0].layer.settings.get("batch_shape"):
         edit = _edit(
@@ -81,9 +101,15 @@ def _give_input_shape(saved: Checkpoint, model: Component) -> Iterator[str]:
 
 
 def _cut_off_head(
-    saved: Checkpoint, stuck: Collection[str], classes: Collection[str]
+    saved: Checkpoint, refused_layers: Collection[str], missing_classes: Collection[str]
 ) -> Iterator[str]:
-    """Where only the last layers are in the way, as a CTC loss or a distribution is."""
+    """Advice to cut off the last layers, if only they are in the way, as a CTC loss or a
+    distribution is.
+
+    Args:
+        refused_layers: The names of the layers that a pass has refused.
+        missing_classes: The classes that nobody has supplied.
+    """
     model = migrate.read_model(saved).model
     if model.graph is None:
         return
@@ -91,18 +117,22 @@ def _cut_off_head(
     head = [
         layer
         for layer in graph.layers
-        if any(part.name in stuck or part.class_name in classes for part in layer.walk())
+        if any(
+            part.name in refused_layers or part.class_name in missing_classes
+            for part in layer.walk()
+        )
     ]
-    is_at_the_end = all(after in head for layer in head for after in graph.consumers(layer))
+    is_at_the_end = all(consumer in head for layer in head for consumer in graph.consumers(layer))
     if not head or not is_at_the_end or any(layer.owns_data for layer in head):
         return
     ends = [value.layer for value in graph.output_values]
     ends += [source for layer in head for source in graph.producers(layer)]
-    kept = [end for end in dict.fromkeys(ends) if end not in head and end.calls]
-    if not kept or any(len(end.calls) > 1 for end in kept):
+    new_ends = [end for end in dict.fromkeys(ends) if end not in head and end.calls]
+    if not new_ends or any(len(end.calls) > 1 for end in new_ends):
         return
-    outputs = [*map(name_in_graph, kept)]
-    call = f"extract(outputs={outputs if outputs[1:] else outputs[0]!r})"
+    outputs = [*map(name_in_graph, new_ends)]
+    argument = outputs if len(outputs) > 1 else outputs[0]
+    call = f"extract(outputs={argument!r})"
     listed = names.printable(" and ".join(repr(name_in_graph(layer)) for layer in head))
     yield (
         f"If you can do without {listed}, as you can without a loss, cut the model there: "
@@ -111,7 +141,7 @@ def _cut_off_head(
 
 
 def _trace_in_its_own_keras(saved: Checkpoint) -> Iterator[str]:
-    """For a Keras 2 file that has no trace of its own."""
+    """Advice to let Keras 2 trace the model, for a Keras 2 file that has no trace of its own."""
     if saved.export.trace or not saved.provenance.is_before(3) or saved.config_source != "file":
         return
     flags = "--original", "tf_keras", "--original-import", "my_layers.py"
@@ -132,13 +162,13 @@ def _trace_in_its_own_keras(saved: Checkpoint) -> Iterator[str]:
 def ways_forward(saved: Checkpoint, migration: Migration, classes: Collection[str]) -> Advice:
     """One line for each edit that fits the refusal. `classes` are those that nobody supplied."""
     refused = [change for change in migration.changes if change.effect == "refused"]
-    stuck = {change.inner_layer or change.layer or "" for change in refused}
+    refused_layers = {change.inner_layer or change.layer or "" for change in refused}
     ways = [
         *_rename_known_class(saved, migration.model),
         *_remove_unknown_settings(saved, migration),
         *_give_input_shape(saved, migration.model),
-        *_cut_off_head(saved, stuck, classes),
-        *(_trace_in_its_own_keras(saved) if stuck or classes else ()),
+        *_cut_off_head(saved, refused_layers, classes),
+        *(_trace_in_its_own_keras(saved) if refused_layers or classes else ()),
     ]
     return joined("", ("\n" + way for way in ways))
 
@@ -147,11 +177,16 @@ def for_a_part(saved: Checkpoint, advised: Selection) -> Advice:
     """How to rebuild a part of a graph. The command repeats what the user has chosen so far."""
     calls = [f"bind_input({name!r}, {value!r})" for name, value in advised.bound.items()]
     sides = {"outputs": advised.outputs, "inputs": advised.inputs}
-    if cuts := [f"{side}={list(tensors)}" for side, tensors in sides.items() if tensors]:
+    cuts = [f"{side}={list(tensors)}" for side, tensors in sides.items() if tensors]
+    if cuts:
         calls.append(f"extract({', '.join(cuts)})")
-    whole, flags = saved.export.selection.then(advised), []
-    for name, value in whole.bound.items():
+
+    selection = saved.export.selection.then(advised)
+    flags = []
+    for name, value in selection.bound.items():
         flags += ["--bind-input", name, repr(value)]
-    for side, tensors in {"outputs": whole.outputs, "inputs": whole.inputs}.items():
-        flags += [f"--extract-{side}", ",".join(tensors)] if tensors else []
+    if selection.outputs:
+        flags += ["--extract-outputs", ",".join(selection.outputs)]
+    if selection.inputs:
+        flags += ["--extract-inputs", ",".join(selection.inputs)]
     return _edit(saved, calls, flags)

@@ -36,7 +36,8 @@ def _to_read(filepath: FilePath) -> Path | Url:
 
 
 class Workspace:
-    """
+    """What every verb works on: the file, its edits, and the models that it has met.
+
     Attributes:
         model: The model to use wherever a verb is given none.
         original: The Python that the user has allowed to load the file, if any.
@@ -91,7 +92,10 @@ class Workspace:
 
     @contextlib.contextmanager
     def choosing(self, signature: str | None) -> Iterator[None]:
-        """From here on the file stands for that signature, unless the block raises."""
+        """Make the opened file stand for that signature of its SavedModel.
+
+        The choice lasts beyond the block, unless the block raises.
+        """
         opened, states = self.session.states[0], self.session.states
         if signature in (None, opened.export.signature):
             yield
@@ -122,9 +126,10 @@ def checkpoint_of(
     *,
     as_model: bool = False,
 ) -> Checkpoint:
-    """A second checkpoint. Its files are its own, and close when it is no longer used.
+    """The checkpoint of another editor, file or Keras model.
 
-    A model is laid out as `like` is, where KerasHub gives it more than one layout.
+    Without `files`, its files are its own, and close when it is no longer used. A model is laid out
+    as `like` is, where KerasHub gives it more than one layout.
     """
     if isinstance(source, Workspace):
         return source.view
