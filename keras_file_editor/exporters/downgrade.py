@@ -81,7 +81,10 @@ _DOWN = (
 
 
 def _note_shared_layers(migration: Migration) -> None:
-    """A wrapper gets its own copy of a layer that is also used outside of it."""
+    """Note each layer with weights that several models or wrappers share, as each gets a copy.
+
+    A wrapper, for one, gets its own copy of a layer that is also used outside of it.
+    """
     layers = [placed.layer for placed in placed_layers(migration.model).values()]
     counts = Counter(map(sharing_key, layers))
     for layer in layers:
@@ -90,17 +93,21 @@ def _note_shared_layers(migration: Migration) -> None:
             migration.changes.append(Change("shared_layers", layer.name, message, "left out"))
 
 
-def _settle(model: Component) -> None:
-    """Put the layers in the reader's order, and keep those training that did."""
-    for each in model.walk():
-        if each.graph and each.graph.is_sequential:
-            called = [layer for layer, _ in each.graph.calls_in_order()]
-            each.graph.layers = [each.graph.input_values[0].layer, *called]
-        elif each.graph:
-            each.graph.layers = each.graph.layers_as_keras_lists_them()
-    for holder in (each for each in model.walk() if each.settings.get("trainable") is False):
-        # Keras 2 would let it freeze the layers inside it that are to train.
-        if any(each.settings.get("trainable") and each.owns_data for each in holder.walk()):
+def _put_in_readers_order(model: Component) -> None:
+    for component in model.walk():
+        graph = component.graph
+        if graph and graph.is_sequential:
+            called = [layer for layer, _ in graph.calls_in_order()]
+            graph.layers = [graph.input_values[0].layer, *called]
+        elif graph:
+            graph.layers = graph.layers_as_keras_lists_them()
+
+
+def _keep_inner_layers_training(model: Component) -> None:
+    """Unfreeze each frozen holder of a layer that trains, or Keras 2 would freeze that one too."""
+    for holder in model.walk():
+        is_frozen = holder.settings.get("trainable") is False
+        if is_frozen and any(c.settings.get("trainable") and c.owns_data for c in holder.walk()):
             holder.settings["trainable"] = True
 
 
@@ -110,12 +117,13 @@ def downgrade(saved: Checkpoint, custom: Mapping[str, Any], reader: Reader) -> M
     migration = migrate(saved, custom, reader=reader, passes=_UP)
     migration.model.fields.pop("compile_config", None)
     _note_shared_layers(migration)
-    for each in _DOWN:
+    for down_pass in _DOWN:
         if migration.has_refused:
             return migration
         try:
-            run((each,), migration)
+            run((down_pass,), migration)
         except UnbuildableError as error:
-            migration.changes.append(Change(each.name, None, error.reason, "refused"))
-    _settle(migration.model)
+            migration.changes.append(Change(down_pass.name, None, error.reason, "refused"))
+    _put_in_readers_order(migration.model)
+    _keep_inner_layers_training(migration.model)
     return migration

@@ -36,31 +36,39 @@ def _scopes(layer: Component, scope: str, path: str = "") -> Iterator[tuple[str,
     """(path, the start of its weights' names) of a layer and its sublayers, as in TensorFlow.js."""
     yield path, scope
     for number, (relative, inner) in enumerate(sublayers(layer)):
-        own = scope
+        inner_scope = scope
         if layer.graph:
-            own = str(inner.name)
+            inner_scope = str(inner.name)
         elif layer_facts.of(layer.class_name).directions:
-            own = f"{scope}/{relative.removesuffix('_layer')}_{layer.settings['layer'].name}"
+            inner_scope = (
+                f"{scope}/{relative.removesuffix('_layer')}_{layer.settings['layer'].name}"
+            )
         elif layer.class_name == "StackedRNNCells":
-            own = f"{scope}/RNNCell_{number}"
+            inner_scope = f"{scope}/RNNCell_{number}"
         elif layer.class_name in layer_facts.ATTENTION:
-            own = f"{scope}/{layer_facts.projections(layer.class_name, layer.settings)[relative]}"
-        yield from _scopes(inner, own, names.join(path, relative))
+            inner_scope = (
+                f"{scope}/{layer_facts.projections(layer.class_name, layer.settings)[relative]}"
+            )
+        yield from _scopes(inner, inner_scope, names.join(path, relative))
+
+
+def _flat_list(layer: Component, layer_path: str, root: Node) -> dict[str, Weight]:
+    """By stored name, the weights of one top-level layer: first those that train, then the rest."""
+    placed = placed_layers(layer, as_in_keras_2=True)
+    trainable, frozen = [], []
+    for path, scope in _scopes(layer, str(layer.name)):
+        inner, _, trains = placed[path]
+        for key, weight in root[names.join(layer_path, path)].weights.items():
+            role = weight.role or f"weight_{key}"
+            if role == "kernel" and inner.class_name.startswith("Depthwise"):
+                role = "depthwise_kernel"
+            if trains and role not in layer_facts.STATISTICS:
+                trainable.append((f"{scope}/{role}", weight))
+            else:
+                frozen.append((f"{scope}/{role}", weight))
+    return dict(trainable + frozen)
 
 
 def flat_lists(model: Component, root: Node) -> FlatLayers:
-    """Each layer's weights as a legacy file lists them: those that train come first."""
-    layers: FlatLayers = {}
-    for top, layer in sublayers(model):
-        placed, listed = placed_layers(layer, as_in_keras_2=True), []
-        for path, scope in _scopes(layer, str(layer.name)):
-            inner, _, trains = placed[path]
-            for key, weight in root[names.join(top, path)].weights.items():
-                role = weight.role or f"weight_{key}"
-                if role == "kernel" and inner.class_name.startswith("Depthwise"):
-                    role = "depthwise_kernel"
-                is_frozen = not trains or role in layer_facts.STATISTICS
-                listed.append((is_frozen, f"{scope}/{role}", weight))
-        listed.sort(key=lambda item: item[0])
-        layers[str(layer.name)] = {name: weight for _, name, weight in listed}
-    return layers
+    """Each layer's weights as a legacy file lists them."""
+    return {str(layer.name): _flat_list(layer, path, root) for path, layer in sublayers(model)}

@@ -19,21 +19,24 @@ from .reader_layout import FlatLayers
 
 
 def tree(root: Node, model: LiveModel, reader: Reader) -> Node:
-    """`root` has the weights at the model's paths."""
+    """The weights with the values that the reader needs, and without training state.
+
+    `root` has them at the model's paths. Raises for a layer whose weights the reader cannot take.
+    """
     rewrites = weight_rules.for_reader(model, reader)
 
     def converted(path: str, node: Node) -> Node:
-        theirs = model.root.get(path) or Node()
-        if layer_facts.quantization_mode(live(theirs).options) and reader.is_before(3):
-            raise RepairError(f"the layer {theirs.name!r} is quantized, which {reader} lacks.")
-        if live(theirs).base == "SpectralNormalization" and reader.is_before(3):
+        layer = model.root.get(path) or Node()
+        if layer_facts.quantization_mode(live(layer).options) and reader.is_before(3):
+            raise RepairError(f"the layer {layer.name!r} is quantized, which {reader} lacks.")
+        if live(layer).base == "SpectralNormalization" and reader.is_before(3):
             raise RepairError(
-                f"{reader} lists the weights of the layer {theirs.name!r} in another way. Write "
+                f"{reader} lists the weights of the layer {layer.name!r} in another way. Write "
                 "the whole model."
             )
         weights = {}
         for key, weight in node.weights.items():
-            role, tensor = theirs.weights.get(key, weight).role, weight.tensor
+            role, tensor = layer.weights.get(key, weight).role, weight.tensor
             if path in rewrites:
                 tensor = rewrites[path](recipes.Value(tensor), role).build({})
             weights[key] = replace(weight, role=role, tensor=tensor)
@@ -43,7 +46,7 @@ def tree(root: Node, model: LiveModel, reader: Reader) -> Node:
 
 
 def with_keras_2_keys(root: Node, model: LiveModel) -> Node:
-    """Keras 2 stores attention's sublayers as `_query_dense`, where Keras 3 has `query_dense`."""
+    """Give attention's sublayers the keys that Keras 2 has: `_query_dense` for `query_dense`."""
 
     def renamed(path: str, node: Node) -> Node:
         if live(model.root.get(path) or Node()).base not in layer_facts.ATTENTION:
@@ -56,16 +59,16 @@ def with_keras_2_keys(root: Node, model: LiveModel) -> Node:
 
 def flat_lists(root: Node, model: LiveModel) -> FlatLayers:
     """Each layer's weights in the order of the model's own list, which Keras 2's is too."""
-    held = root.all_weights()
+    stored = root.all_weights()
     layers: FlatLayers = {}
     for path in live(model.root).sublayers:
         layer = model.root[path]
         listed: dict[str, Weight] = {}
         for place, weight in live(layer).flat_weights.items():
-            if place not in held:
+            if place not in stored:
                 raise RepairError(f"the file does not store {place}, which a legacy file lists.")
             owner = model.root[place.rpartition("/")[0]]
             name = f"{owner.name or layer.name}/{weight.role}"
-            listed[name if name not in listed else f"{name}_{len(listed)}"] = held[place]
+            listed[name if name not in listed else f"{name}_{len(listed)}"] = stored[place]
         layers[str(layer.name)] = listed
     return layers

@@ -44,14 +44,16 @@ def is_rescaling(call: SavedCall) -> bool:
 
 def rescaling(call: SavedCall) -> Value:
     """Arithmetic between a tensor and a constant, as a `Rescaling` layer. See `is_rescaling`."""
-    is_first = isinstance(call.args[0], Value)
-    x, constant = call.args if is_first else call.args[::-1]
-    constant = np.asarray(constant, "float64")
+    is_tensor_first = isinstance(call.args[0], Value)
+    x, operand = call.args if is_tensor_first else call.args[::-1]
+    constant = np.asarray(operand, "float64")
     if call.kind == "Add":
         return _rescaled(call, x, offset=constant)
+    if call.kind == "Subtract" and is_tensor_first:
+        return _rescaled(call, x, offset=-constant)
     if call.kind == "Subtract":
-        return _rescaled(call, x, *((1.0, -constant) if is_first else (-1.0, constant)))
-    return _rescaled(call, x, constant if call.kind == "Multiply" else 1 / constant)
+        return _rescaled(call, x, scale=-1.0, offset=constant)
+    return _rescaled(call, x, scale=constant if call.kind == "Multiply" else 1 / constant)
 
 
 @OPERATIONS.handles(*_ARITHMETIC, "Maximum", "Minimum")
@@ -99,13 +101,14 @@ def _clip(call: SavedCall) -> Value:
 
 @OPERATIONS.handles("Cast", "Copy", "StopGradient", "ConvertToTensor")
 def _same_values(call: SavedCall) -> Value:
+    """As a `Rescaling` by 1, which also casts to the result's dtype if that is a float."""
     if "float" not in call.dtype(call.output):
         raise UnsupportedError(f"to {call.dtype(call.output)}")
     return _rescaled(call, call.args[0])
 
 
 def reshaped(call: SavedCall, x: Value, shape: list[int | None]) -> Value:
-    """`shape` is without the batch axis."""
+    """Add a `Reshape` layer after `x`. `shape` is without the batch axis."""
     if shape.count(None) > 1:
         raise UnsupportedError("with more than one free axis")
     return call.add_layer("Reshape", x, target_shape=[size or -1 for size in shape])
@@ -116,8 +119,10 @@ def _reshape(call: SavedCall) -> Value:
     """As a `Reshape` layer, which cannot touch the batch axis."""
     before, after = call.shape(call.args[0]), call.shape(call.output)
     if call.kind == "Reshape":
-        sizes: list[Any] = [before[1:], after[1:]]
-        keeps_batch = all(map(all, sizes)) and math.prod(sizes[0]) == math.prod(sizes[1])
+        old_sizes: list[Any] = before[1:]
+        new_sizes: list[Any] = after[1:]
+        are_known = all(old_sizes) and all(new_sizes)
+        keeps_batch = are_known and math.prod(old_sizes) == math.prod(new_sizes)
     else:
         has_axis = call.options.get("axis") is not None
         larger = call.output if call.kind == "ExpandDims" else call.args[0]
@@ -131,8 +136,9 @@ def _reshape(call: SavedCall) -> Value:
 def _transpose(call: SavedCall) -> Value:
     """As a `Permute` layer, which cannot move the batch axis."""
     rank = len(call.shape(call.output))
-    first, *others = [axis % rank for axis in call.options.get("axes") or range(rank)[::-1]]
-    if first:
+    axes = call.options.get("axes") or reversed(range(rank))
+    first, *others = [axis % rank for axis in axes]
+    if first != 0:
         raise UnsupportedError("that moves the batch axis")
     return call.add_layer("Permute", call.args[0], dims=others)
 
@@ -149,9 +155,9 @@ def _pool(call: SavedCall) -> Value:
         pooled = call.add_layer(f"GlobalAveragePooling{rank}D", _rescaled(call, x))
     else:
         pooled = call.add_layer(f"GlobalMaxPooling{rank}D", x)
-    return (
-        reshaped(call, pooled, call.shape(call.output)[1:]) if call.options["keepdims"] else pooled
-    )
+    if call.options["keepdims"]:
+        return reshaped(call, pooled, call.shape(call.output)[1:])
+    return pooled
 
 
 @OPERATIONS.handles("Concatenate")

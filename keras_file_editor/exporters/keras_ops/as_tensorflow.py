@@ -5,7 +5,6 @@ Keras promotes dtypes as NumPy does and TensorFlow does not, so each cast is wri
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +56,7 @@ _REDUCTIONS = {
 
 
 def _tf(call: SavedCall, function: str, first: Any, **keywords: Any) -> Value:
+    """Add an op layer that calls `tf.<function>(first, **keywords)`, and return its output."""
     kind = "SlicingOpLambda" if function == "__operators__.getitem" else "TFOpLambda"
     layer = Component(kind, {"function": function})
     arguments = {key: as_json(value) for key, value in keywords.items()}
@@ -74,7 +74,7 @@ def _in_dtype(call: SavedCall, operand: Any, dtype: str | None = None) -> Any:
 
 
 def _tensor(call: SavedCall, operand: Any, like: Value) -> Value:
-    """A constant becomes a tensor of the dtype of `like`, and of a shape that fits it."""
+    """The operand as a tensor. A constant gets the dtype of `like`, and a shape that fits it."""
     if isinstance(operand, Value):
         return operand
     function = "math.logical_or" if operand.dtype == bool else "math.add"
@@ -100,6 +100,7 @@ def _binary(call: SavedCall) -> Value:
 
 @OPERATIONS.handles("Where")
 def _where(call: SavedCall) -> Value:
+    """`where(condition, x, y)`. Keras saves `x` and `y` as arguments or as options."""
     condition, *others = call.args
     others += [call.options[key] for key in ("x1", "x2") if call.options.get(key) is not None]
     if len(others) != 2 or not isinstance(condition, Value):
@@ -132,6 +133,7 @@ def _arg_extreme(call: SavedCall) -> Value:
 
 
 def _tensors(call: SavedCall, operands: list[Any]) -> list[Value]:
+    """The operands in the result's dtype. None of them may be a constant."""
     if not all(isinstance(operand, Value) for operand in operands):
         raise UnsupportedError("of a constant")
     return [_in_dtype(call, operand) for operand in operands]
@@ -143,21 +145,34 @@ def _join(call: SavedCall) -> Value:
     return _tf(call, function, _tensors(call, call.args[0]), axis=_axis(call))
 
 
+def _is_plain_key(key: Any) -> bool:
+    """Whether it is a whole number, None, `...`, or a slice of those."""
+    parts = (key.start, key.stop, key.step) if isinstance(key, slice) else (key,)
+    return all(part is None or part is ... or type(part) is int for part in parts)
+
+
+def _without_ellipsis(keys: list[Any], rank: int) -> list[Any]:
+    """For a tensor of rank 3, `[..., 0]` becomes `[:, :, 0]`."""
+    if ... not in keys:
+        return keys
+    place = keys.index(...)
+    indexed_axes = [key for key in keys if key not in (None, ...)]
+    whole_axes = [slice(None)] * (rank - len(indexed_axes))
+    return [*keys[:place], *whole_axes, *keys[place + 1 :]]
+
+
 def _index(call: SavedCall, x: Value, key: Any) -> Value:
     """`x[key]` as a slicing op layer, which takes only numbers, slices and new axes."""
-    keys, rank = key if isinstance(key, list) else [key], len(call.shape(x))
-    is_list = isinstance(call.output.layer.calls[call.output.call_number].args[-1], list)
-    parts = [p for k in keys for p in ((k.start, k.stop, k.step) if isinstance(k, slice) else (k,))]
-    if (is_list and call.kind == "GetItem" and all(isinstance(k, int) for k in keys)) or not all(
-        part is None or part is ... or type(part) is int for part in parts
-    ):
+    keys = key if isinstance(key, list) else [key]
+    rank = len(call.shape(x))
+    # `x[[0, 2]]` picks rows and `x[0, 2]` does not. Only the saved call tells the two apart.
+    was_a_list = isinstance(call.output.layer.calls[call.output.call_number].args[-1], list)
+    picks_rows = was_a_list and call.kind == "GetItem" and all(isinstance(k, int) for k in keys)
+    if picks_rows or not all(map(_is_plain_key, keys)):
         raise UnsupportedError("with anything but numbers and slices")
-    if ... in keys:
-        place, taken = keys.index(...), sum(each not in (None, ...) for each in keys)
-        keys = [*keys[:place], *[slice(None)] * (rank - taken), *keys[place + 1 :]]
     spec = [
         {"start": k.start, "stop": k.stop, "step": k.step} if isinstance(k, slice) else k
-        for k in keys
+        for k in _without_ellipsis(keys, rank)
     ]
     return _tf(call, "__operators__.getitem", x, slice_spec=spec)
 
@@ -169,8 +184,10 @@ def _split(call: SavedCall) -> list[Value]:
     if isinstance(cuts, int):
         layer = _tf(call, "split", x, num_or_size_splits=cuts, axis=_axis(call)).layer
         return [Value(layer, 0, number) for number in range(cuts)]
-    before = [slice(None)] * call.axes(x)[0]
-    return [_index(call, x, [*before, slice(*ends)]) for ends in zip([0, *cuts], [*cuts, None])]
+    earlier_axes = [slice(None)] * call.axes(x)[0]
+    return [
+        _index(call, x, [*earlier_axes, slice(*ends)]) for ends in zip([0, *cuts], [*cuts, None])
+    ]
 
 
 @OPERATIONS.handles("Unstack")
@@ -182,10 +199,10 @@ def _unstack(call: SavedCall) -> list[Value]:
 
 @OPERATIONS.handles("ExpandDims")
 def _expand(call: SavedCall) -> Value:
-    add_axis = functools.partial(_tf, call, "expand_dims")
-    return functools.reduce(
-        lambda x, axis: add_axis(x, axis=axis), call.axes(call.output), call.args[0]
-    )
+    x = call.args[0]
+    for axis in call.axes(call.output):
+        x = _tf(call, "expand_dims", x, axis=axis)
+    return x
 
 
 @OPERATIONS.handles("Tile")
@@ -199,7 +216,8 @@ def _tile(call: SavedCall) -> Value:
 @OPERATIONS.handles("Pad")
 def _pad(call: SavedCall) -> Value:
     x, *given = call.args
-    value, mode = given[0] if given else call.options.get("constant_values"), call.options["mode"]
+    value = given[0] if given else call.options.get("constant_values")
+    mode = call.options["mode"]
     if mode not in ("constant", "reflect", "symmetric") or isinstance(value, list):
         raise UnsupportedError("in this mode")
     widths = np.broadcast_to(call.options["pad_width"], (len(call.shape(x)), 2))
@@ -236,8 +254,11 @@ def _elu(call: SavedCall) -> Value:
     return _tf(call, "nn.elu", _in_dtype(call, call.args[0]))
 
 
-def _with(function: str, **names: str) -> Callable[[SavedCall], Value]:
-    """An operation on one tensor. `names` is {TensorFlow's keyword: Keras's option}."""
+def _handler_for(function: str, **names: str) -> Callable[[SavedCall], Value]:
+    """A handler that turns an operation on one tensor into a call of `tf.<function>`.
+
+    `names` is {TensorFlow's keyword: Keras's option}.
+    """
 
     def translate(call: SavedCall) -> Value:
         if any(call.options.get(name) is None for name in names.values()):
@@ -291,13 +312,15 @@ def _transpose(call: SavedCall) -> Value:
 
 
 for _name, _function in _UNARY.items():
-    OPERATIONS.handles(_name)(_with(_function))
-OPERATIONS.handles("Reshape")(_with("reshape", shape="newshape"))
-OPERATIONS.handles("BroadcastTo")(_with("broadcast_to", shape="shape"))
-OPERATIONS.handles("Repeat")(_with("repeat", repeats="repeats", axis="axis"))
-OPERATIONS.handles("Roll")(_with("roll", shift="shift", axis="axis"))
-OPERATIONS.handles("Cumsum")(_with("math.cumsum", axis="axis"))
-OPERATIONS.handles("Cumprod")(_with("math.cumprod", axis="axis"))
-OPERATIONS.handles("Clip")(_with("clip_by_value", clip_value_min="x_min", clip_value_max="x_max"))
-OPERATIONS.handles("LeakyRelu")(_with("nn.leaky_relu", alpha="negative_slope"))
-OPERATIONS.handles("Gelu")(_with("nn.gelu", approximate="approximate"))
+    OPERATIONS.handles(_name)(_handler_for(_function))
+OPERATIONS.handles("Reshape")(_handler_for("reshape", shape="newshape"))
+OPERATIONS.handles("BroadcastTo")(_handler_for("broadcast_to", shape="shape"))
+OPERATIONS.handles("Repeat")(_handler_for("repeat", repeats="repeats", axis="axis"))
+OPERATIONS.handles("Roll")(_handler_for("roll", shift="shift", axis="axis"))
+OPERATIONS.handles("Cumsum")(_handler_for("math.cumsum", axis="axis"))
+OPERATIONS.handles("Cumprod")(_handler_for("math.cumprod", axis="axis"))
+OPERATIONS.handles("Clip")(
+    _handler_for("clip_by_value", clip_value_min="x_min", clip_value_max="x_max")
+)
+OPERATIONS.handles("LeakyRelu")(_handler_for("nn.leaky_relu", alpha="negative_slope"))
+OPERATIONS.handles("Gelu")(_handler_for("nn.gelu", approximate="approximate"))

@@ -33,7 +33,9 @@ def _glu(x: Any, options: Options) -> Any:
 
 
 def _moved(x: Any, sources: Any, places: Any) -> Any:
-    order = [axis for axis in range(x.ndim) if axis not in [s % x.ndim for s in sources]]
+    """`moveaxis(x, sources, places)` as a transpose."""
+    moved_axes = [source % x.ndim for source in sources]
+    order = [axis for axis in range(x.ndim) if axis not in moved_axes]
     for place, source in sorted(zip([p % x.ndim for p in places], sources)):
         order.insert(place, source % x.ndim)
     return import_keras().ops.transpose(x, order)
@@ -44,7 +46,8 @@ def axis_by_axis(x: Any, keys: list[Any]) -> Any:
     ops, axis = import_keras().ops, 0
     for place, key in enumerate(keys):
         if key is ...:
-            axis = x.ndim - sum(later is not None for later in keys[place + 1 :])
+            later_indices = [later for later in keys[place + 1 :] if later is not None]
+            axis = x.ndim - len(later_indices)
             continue
         if not isinstance(key, int | slice | None):
             raise UnsupportedError("with anything but numbers and slices")
@@ -52,7 +55,7 @@ def axis_by_axis(x: Any, keys: list[Any]) -> Any:
             x = ops.expand_dims(x, axis)
         elif isinstance(key, int):
             x = ops.take(x, key, axis)
-            continue
+            continue  # That axis is gone, so the next one has its number.
         elif key != slice(None):
             if x.shape[axis] is None:
                 raise UnsupportedError("along an axis of unknown size")

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...base import names
 from ...model import layer_facts
-from ...model.graph import Component, Value, built_in
+from ...model.graph import Component, Graph, Value, built_in
 from ...model.mask_rules import makes_a_mask
 from ...model.provenance import Reader
 from ...runtime.keras_internals import import_keras
@@ -48,7 +48,10 @@ def _applies_it_last(layer: Component) -> bool:
 
 
 def _as_operations(name: str) -> Any:
-    """Some of `keras.activations` take no symbolic tensor."""
+    """The activation's function, from `keras.ops` where that has the same one.
+
+    Some of `keras.activations` take no symbolic tensor.
+    """
     keras = import_keras()
     if name == "mish":
         return lambda x: spelled_out.formulas()["Mish"](x, {})
@@ -56,41 +59,65 @@ def _as_operations(name: str) -> Any:
     return getattr(keras.ops, name) if is_same else keras.activations.get(name)
 
 
-def _split_off(model: Component, migration: Migration) -> bool:
-    """Take the activations that the reader lacks out of a model's layers, and apply them after
-    those. Returns whether there were any.
+def _take_out_missing(graph: Graph, reader: Reader) -> dict[Component, Any]:
+    """Make each layer linear whose activation the reader lacks and can apply afterwards.
+
+    Returns {layer: the activation that it had, as a name or as a layer}.
     """
-    graph, rewriter, taken = model.graph, migration.rewriter, {}
-    assert graph
-    has_masks = any(map(makes_a_mask, migration.model.walk()))
+    taken = {}
     for layer in graph.layers:
         inner = layer.innermost
-        value = inner.settings.get("activation")
-        is_known = isinstance(value, str) and hasattr(import_keras().activations, value)
-        is_layer = isinstance(value, Component) and inner is layer and len(layer.calls) == 1
+        activation = inner.settings.get("activation")
+        is_known = isinstance(activation, str) and hasattr(import_keras().activations, activation)
+        is_layer = isinstance(activation, Component) and inner is layer and len(layer.calls) == 1
         can_split = _applies_it_last(inner) and (is_known or is_layer)
-        if can_split and _is_missing(value, migration.reader):
-            taken[layer], inner.settings["activation"] = value, "linear"
+        if can_split and _is_missing(activation, reader):
+            taken[layer] = activation
+            inner.settings["activation"] = "linear"
+    return taken
+
+
+def _input_of_activation(layer: Component, call_number: int, migration: Migration) -> Value:
+    """The layer's output, or for an Activation layer that no longer does anything, its input."""
+    output, describe = Value(layer, call_number), migration.rewriter.describe
+    if layer.class_name == "Activation" and "float" in describe(output)["dtype"]:
+        (source,) = layer.calls[call_number].inputs
+        if describe(source)["dtype"] == describe(output)["dtype"]:
+            return source
+    return output
+
+
+def _move_weights(layer: Component, activation: Component) -> None:
+    """Hand an activation such as PReLU its weights, which the layer around it has owned."""
+    for path in [path for path in layer.objects if names.is_within(path, "activation")]:
+        activation.objects[path.removeprefix("activation").lstrip("/")] = layer.objects.pop(path)
+
+
+def _split_off(model: Component, migration: Migration) -> bool:
+    """Take the activations that the reader lacks out of a model's layers, and apply each after its
+    layer. Returns whether there were any.
+    """
+    graph, rewriter = model.graph, migration.rewriter
+    assert graph
+    has_masks = any(map(makes_a_mask, migration.model.walk()))
+    taken = _take_out_missing(graph, migration.reader)
 
     def make(layer: Component, number: int) -> Any:
         if layer not in taken:
             return None
-        value, x, name = taken[layer], Value(layer, number), f"{layer.name}_activation"
-        if layer.class_name == "Activation" and "float" in rewriter.describe(x)["dtype"]:
-            (source,) = layer.calls[number].inputs
-            x = source if rewriter.describe(source)["dtype"] == rewriter.describe(x)["dtype"] else x
-        dtype = layer.settings.get("dtype")
-        if isinstance(value, Component):
-            added = value
-            for path in [path for path in layer.objects if names.is_within(path, "activation")]:
-                added.objects[path.removeprefix("activation").lstrip("/")] = layer.objects.pop(path)
-        elif value in _AS_LAYERS:
-            added = built_in(_AS_LAYERS[value][0], dtype=dtype, **_AS_LAYERS[value][1])
+        activation, name = taken[layer], f"{layer.name}_activation"
+        x = _input_of_activation(layer, number, migration)
+        if isinstance(activation, Component):
+            added = activation
+            _move_weights(layer, added)
+        elif activation in _AS_LAYERS:
+            class_name, settings = _AS_LAYERS[activation]
+            added = built_in(class_name, dtype=layer.settings.get("dtype"), **settings)
         elif has_masks:  # As a layer, it is known to have passed its mask on.
-            added = built_in("Activation", name=name, activation=value)
-            rewriter.become_model(added, _as_operations(str(value)), x)
+            added = built_in("Activation", name=name, activation=activation)
+            rewriter.become_model(added, _as_operations(str(activation)), x)
         else:
-            return rewriter.call(graph, name, _as_operations(str(value)), x)
+            return rewriter.call(graph, name, _as_operations(str(activation)), x)
         migration.saved_classes[added] = "Activation"
         return rewriter.add_call(graph, name, added, x)
 

@@ -9,7 +9,10 @@ from ...versions.interface import Migration, Note, Pass
 
 
 def _called_too_early(graph: Graph) -> Component | None:
-    """Before 3.7, the loader makes all calls of a layer at once, and cannot wait for an input."""
+    """The first shared layer that the loader would call before all its inputs exist, if any.
+
+    Before 3.7, the loader makes all calls of a layer at once, and cannot wait for an input.
+    """
     places = {layer: i for i, layer in enumerate(graph.layers_as_keras_lists_them())}
     for layer, place in places.items():
         if len(layer.calls) > 1 and any(places.get(p, 0) >= place for p in graph.producers(layer)):
@@ -43,7 +46,10 @@ def _unshare(model: Component, shared: Component, migration: Migration) -> None:
 
 
 def _end_in_layers(graph: Graph, migration: Migration) -> None:
-    """Before 3.3, the loader cannot find an output that a nested Functional model gives."""
+    """Put an Identity layer after each output that a nested model gives.
+
+    Before 3.3, the loader cannot find an output that a nested Functional model gives.
+    """
 
     def through_a_layer(item: object) -> object:
         if not isinstance(item, Value) or not item.layer.graph:

@@ -19,10 +19,10 @@ from ..keras_ops.as_layers import reshaped
 
 
 def _as_an_image(call: SavedCall, x: Value, kind: str, **settings: Any) -> Value:
-    """A layer for sequences, as its like for images of width one."""
-    _, steps, width = call.shape(x)
-    changed = call.add_layer(kind, reshaped(call, x, [steps, 1, width]), **settings)
-    return reshaped(call, changed, [call.shape(changed)[1], width])
+    """Apply the 2D layer `kind` to a sequence, by way of an image of width 1."""
+    _, steps, channels = call.shape(x)
+    changed = call.add_layer(kind, reshaped(call, x, [steps, 1, channels]), **settings)
+    return reshaped(call, changed, [call.shape(changed)[1], channels])
 
 
 def _around_a_call(call: SavedCall, has_masks: bool) -> Value | None:
@@ -53,8 +53,9 @@ def _around_a_call(call: SavedCall, has_masks: bool) -> Value | None:
 
 
 def _rewrite_calls(model: Component, migration: Migration) -> None:
-    """Apply `_around_a_call` to a model's calls, and turn off the settings that the new layers now
-    see to.
+    """Apply `_around_a_call` to a model's calls.
+
+    Where the new layers now do the work of `padding="causal"` or `keepdims`, that is turned off.
     """
     graph, changed = model.graph, set()
     assert graph
@@ -86,13 +87,15 @@ def _normalization(layer: Component, migration: Migration) -> None:
     stored = [np.asarray(weight.tensor) for weight in layer.weights()]
     mean, variance = stored[:2] or (settings["mean"], settings["variance"])
     rank = _rank(layer, migration)
-    if np.size(mean) + np.size(variance) > 2 and np.ravel(settings["axis"]).tolist() not in (
-        [-1],
-        [rank - 1],
-    ):
+    has_several_values = np.size(mean) + np.size(variance) > 2  # Otherwise no axis matters.
+    if has_several_values and np.ravel(settings["axis"]).tolist() not in ([-1], [rank - 1]):
         return
-    mean, spread = np.squeeze(mean), np.maximum(np.sqrt(np.squeeze(variance), dtype=float), 1e-7)
-    scale, offset = (spread, mean) if settings.get("invert") else (1 / spread, -mean / spread)
+    mean = np.squeeze(mean)
+    deviation = np.maximum(np.sqrt(np.squeeze(variance), dtype=float), 1e-7)
+    if settings.get("invert"):
+        scale, offset = deviation, mean
+    else:
+        scale, offset = 1 / deviation, -mean / deviation
     _become(layer, "Rescaling", scale=as_json(scale), offset=as_json(offset))
     layer.set_weights([])
 
@@ -112,7 +115,8 @@ def _batch_normalization(layer: Component, migration: Migration) -> None:
     layer.set_weights([])
     scale = weights.get("gamma", 1) / np.sqrt(weights["moving_variance"] + settings["epsilon"])
     offset = weights.get("beta", 0) - weights["moving_mean"] * scale
-    shape = (-1, *[1] * (rank - 1 - axis % rank))
+    later_axes = rank - 1 - axis % rank
+    shape = (-1, *[1] * later_axes)  # So that the values broadcast along `axis`.
     _become(
         layer,
         "Rescaling",
@@ -122,7 +126,7 @@ def _batch_normalization(layer: Component, migration: Migration) -> None:
 
 
 def _grouped_convolution(layer: Component, migration: Migration) -> None:
-    """With a group for each channel, it is a depthwise convolution."""
+    """Turn a Conv2D with a group for each input channel into a DepthwiseConv2D."""
     (kernel, *bias), settings = layer.weights(), layer.settings
     groups = settings["groups"]
     if kernel.tensor.shape[2] != 1:
@@ -151,7 +155,7 @@ def _in_place(layer: Component, migration: Migration) -> None:
 
 
 def _rank(layer: Component, migration: Migration) -> int:
-    """That of its input, or 0 for a layer inside a wrapper."""
+    """The rank of the layer's input, or 0 for a layer inside a wrapper."""
     ranks = (len(migration.rewriter.describe(call.inputs[0])["shape"]) for call in layer.calls)
     return max(ranks, default=0)
 
@@ -206,8 +210,10 @@ def _lacks(layer: Component, migration: Migration) -> str | None:
     if layer.class_name == "BatchNormalization" and not layer.calls:
         return None if layer.settings.get("axis") == -1 else "over another axis than the last"
     if layer.class_name == "Conv3DTranspose":
-        sizes = (per_axis(layer.settings[key], 3) for key in ("kernel_size", "strides"))
-        return "with strides beyond its kernel" if any(map(int.__lt__, *sizes)) else None
+        kernel_size = per_axis(layer.settings["kernel_size"], 3)
+        strides = per_axis(layer.settings["strides"], 3)
+        if any(stride > size for size, stride in zip(kernel_size, strides)):
+            return "with strides beyond its kernel"
     return None
 
 
@@ -245,7 +251,10 @@ def _without_repeats(graph: Graph, tensors: list[Any], migration: Migration) -> 
 
 
 def _distinct_inputs(model: Component, migration: Migration) -> Iterator[Note]:
-    """It frees a tensor too early if one layer takes it twice, so the repeats become copies."""
+    """Give a layer copies in place of a tensor that it takes more than once.
+
+    TensorFlow.js would free that tensor too early.
+    """
     if model.graph and migration.reader.is_javascript:
         for call in [call for layer in model.layers for call in layer.calls]:
             if call.args and isinstance(tensors := python_value(call.args[0]), list):

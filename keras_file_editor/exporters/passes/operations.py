@@ -25,7 +25,10 @@ _ROUNDS = 4  # A formula may use an operation that has a formula of its own.
 def _replace(
     model: Component, migration: Migration, translate: Callable[[SavedCall], Any]
 ) -> list[Note]:
-    """Give `translate` each call of an operation. It returns None to leave one alone."""
+    """Replace each call of an operation by what `translate` gives for it, unless that is None.
+
+    Returns a refusal for each call that `translate` cannot take.
+    """
     notes, graph = [], model.graph
     if graph is None:
         return []
@@ -41,7 +44,8 @@ def _replace(
             notes.append(inexpressible(f"{why}, which {migration.reader} cannot compute."))
             return None
 
-    # Keras can say nothing of a tensor once Keras 2's own layers make it.
+    # Have the rewriter remember every shape now. Keras can say nothing of a tensor once Keras 2's
+    # own layers make it.
     for layer in filter(lambda layer: layer.is_operation, graph.layers):
         for number, call in enumerate(layer.calls):
             for value in Value(layer, number), *call.inputs:
@@ -92,21 +96,25 @@ def _spell_out(model: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _fold_rescalings(model: Component, migration: Migration) -> None:
-    """`x / 127.5 - 1` becomes one layer, and not two."""
+    """Merge a Rescaling that only adds into the one before it, if that only multiplies.
+
+    `x / 127.5 - 1` becomes one layer, and not two. The user's own Rescaling layers stay as they
+    are.
+    """
     graph = model.graph
     assert graph
     uses = Counter(source for layer in graph.layers for source in graph.producers(layer))
     uses.update(value.layer for value in graph.output_values)
 
-    def is_ours(layer: Component) -> bool:
+    def is_added_rescaling(layer: Component) -> bool:
         return layer.class_name == "Rescaling" and layer not in migration.saved_classes
 
     def make(layer: Component, number: int) -> Value | None:
-        if not is_ours(layer):
+        if not is_added_rescaling(layer):
             return None
         (source,) = layer.calls[number].inputs
         first, second = source.layer.settings, layer.settings
-        if not is_ours(source.layer) or uses[source.layer] > 1:
+        if not is_added_rescaling(source.layer) or uses[source.layer] > 1:
             return None
         if (
             second["scale"] != 1

@@ -25,14 +25,18 @@ class Use(NamedTuple):
 
     @property
     def input_shapes(self) -> list[Shape]:
-        """That of the first input of each call."""
+        """The shape of the first input of each call."""
         return [self.shape(call.inputs[0]) for call in self.layer.calls]
 
 
 def _enlarges_a_narrow_image(use: Use) -> bool:
+    """Whether cropping an input to the target's aspect ratio would leave less than one pixel."""
     ratio = use.layer.settings["height"] / use.layer.settings["width"]
-    sizes = ([size or math.inf for size in shape[-3:-1]] for shape in use.input_shapes)
-    return any(width * ratio < 1 or height / ratio < 1 for height, width in sizes)
+    for shape in use.input_shapes:
+        height, width = (size or math.inf for size in shape[-3:-1])
+        if width * ratio < 1 or height / ratio < 1:
+            return True
+    return False
 
 
 def _has_two_widths(use: Use) -> bool:
@@ -64,7 +68,10 @@ def _unrolls_free_steps(use: Use) -> bool:
 
 
 def _has_a_frozen_unlike_direction(use: Use) -> bool:
-    """Keras 2 lists the weights that train first, and takes the first half for `layer`'s."""
+    """Whether a Bidirectional's two layers are of different kinds, and only the first is frozen.
+
+    Keras 2 lists the weights that train first, and takes the first half for `layer`'s.
+    """
     sides = [use.layer.settings.get(key) for key in ("layer", "backward_layer")]
     both = [side for side in sides if isinstance(side, Component)]
     kinds = {(side.class_name, side.settings.get("reset_after")) for side in both}
@@ -73,11 +80,15 @@ def _has_a_frozen_unlike_direction(use: Use) -> bool:
 
 
 def _has_several_axes_of_size_1(use: Use) -> bool:
-    """Keras 3.3 sets the other axes of size 1 aside, and loses count if there are several."""
+    """Whether a Concatenate's inputs have more axes of size 1 than Keras 3.3 can load.
+
+    It sets those aside, apart from the batch axis and the joined one, and loses count if there are
+    several.
+    """
     for shape in use.input_shapes:
-        joined = use.layer.settings.get("axis", -1) % len(shape)
-        count = sum(size == 1 for axis, size in enumerate(shape) if axis not in (0, joined))
-        if count > 2 or (count == 2 and joined != len(shape) - 1):
+        joined_axis = use.layer.settings.get("axis", -1) % len(shape)
+        count = sum(size == 1 for axis, size in enumerate(shape) if axis not in (0, joined_axis))
+        if count > 2 or (count == 2 and joined_axis != len(shape) - 1):
             return True
     return False
 

@@ -18,20 +18,26 @@ def _rename(layer: Component, wanted: str, taken: set[str]) -> None:
 
 
 def _for_keras_3(model: Component) -> Iterator[Note]:
-    """An operation that takes no name gives itself one, which a layer may already have."""
-    unnamed = {
+    """Rename each layer whose name an operation might give itself, such as `add_1`.
+
+    An operation that takes no name gives itself one when it is loaded.
+    """
+    automatic_names = {
         names.class_key(layer.class_name) for layer in model.layers if "name" not in layer.settings
     }
     taken = set(map(name_in_graph, model.layers))
     for layer in model.layers:
-        if "name" in layer.settings and names.split_counter(str(layer.name))[0] in unnamed:
+        if "name" in layer.settings and names.split_counter(str(layer.name))[0] in automatic_names:
             _rename(layer, f"{layer.name}_layer", taken)
             taken.add(str(layer.name))
             yield Note("A layer has the name that an operation would give itself.")
 
 
 def _for_keras_2(model: Component) -> Iterator[Note]:
-    """A name becomes a scope in TensorFlow, and a weight is known by its layer's name alone."""
+    """Rename each layer whose name is no valid scope in TensorFlow, or that an earlier layer has.
+
+    In Keras 2 a name becomes a scope, and a weight is known by its layer's name alone.
+    """
     layers = [model, *(layer for each in model.walk() for layer in each.layers)]
     inner = [placed.layer.implied_by or placed.layer for placed in placed_layers(model).values()]
     reserved, seen = {str(layer.name) for layer in inner}, set()
