@@ -24,6 +24,7 @@ from .rearranging import (
     arange,
     arange_along,
     broadcast_shapes,
+    common_dtype,
     entry,
     expand_dims,
     full,
@@ -41,12 +42,18 @@ ALONG_AN_AXIS = ("softmax", "log_softmax")
 
 
 def _compared(is_true: Callable[[Dim], bool], is_false: Callable[[Dim], bool]) -> Any:
-    """A comparison of two sizes, from what is certain of their difference."""
+    """Makes a function that compares two sizes, and raises if only a run can tell the answer.
+
+    `is_true` and `is_false` get `first - second`, and say whether that answer is certain.
+    """
 
     def compare(first: Dim, second: Dim) -> bool:
-        if not is_true(first - second) and not is_false(first - second):
-            raise UnsupportedError("only a run can compare these sizes")
-        return is_true(first - second)
+        difference = first - second
+        if is_true(difference):
+            return True
+        if is_false(difference):
+            return False
+        raise UnsupportedError("only a run can compare these sizes")
 
     return compare
 
@@ -79,42 +86,60 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 
 
 def _as_values(operands: Sequence[Any]) -> list[IrValue]:
-    """A plain number takes the dtype of the last tensor."""
-    like = [each for each in operands if isinstance(each, IrValue)][-1]
-    return [x if isinstance(x, IrValue) else like.graph.constant(x, like.dtype) for x in operands]
+    """The operands, with each plain number as a constant of the last tensor's dtype."""
+    last_tensor = [x for x in operands if isinstance(x, IrValue)][-1]
+    graph, dtype = last_tensor.graph, last_tensor.dtype
+    return [x if isinstance(x, IrValue) else graph.constant(x, dtype) for x in operands]
+
+
+def _folded_constants(
+    op: str, inputs: list[IrValue], dtype: str, settings: dict[str, Any]
+) -> IrValue:
+    """Computes the operation now. If an operand is a weight, and no scalar, so is the result."""
+    graph = inputs[0].graph
+    numpy_function = getattr(np, op, None)
+    function = numpy_function or ELEMENTWISE[op]
+    with np.errstate(all="ignore"):
+        result = function(*(x.array for x in inputs), *settings.values())
+    constant = graph.constant(np.asarray(result if numpy_function else to_numpy(result)), dtype)
+    input_weights = [x.weight for x in inputs if x.weight and x.weight.tensor.size > 1]
+    if input_weights and (weight := graph.as_weight(constant)):
+        return graph.weight(replace(weight, trains=input_weights[0].trains))
+    return constant
 
 
 def _folded(op: str, inputs: list[IrValue], dtype: str, settings: dict[str, Any]) -> IrValue | None:
     """The operation's result, if its operands are constants or sizes. Otherwise None."""
-    graph = inputs[0].graph
-    if all(each.is_constant for each in inputs):
-        function = getattr(np, op, None) or ELEMENTWISE[op]
-        with np.errstate(all="ignore"):
-            result = function(*(each.array for each in inputs), *settings.values())
-        value = graph.constant(np.asarray(to_numpy(result) if op not in dir(np) else result), dtype)
-        trained = [each.weight for each in inputs if each.weight and each.weight.tensor.size > 1]
-        made = graph.as_weight(value) if trained else None
-        return graph.weight(replace(made, trains=trained[0].trains)) if made else value
-    if op in _ON_SIZES and all(each.known is not None and not each.is_float for each in inputs):
-        function = np.frompyfunc(_ON_SIZES[op], len(inputs), 1)
+    if all(x.is_constant for x in inputs):
+        return _folded_constants(op, inputs, dtype, settings)
+    if op in _ON_SIZES and all(x.known is not None and not x.is_float for x in inputs):
+        on_each_element = np.frompyfunc(_ON_SIZES[op], len(inputs), 1)
         try:
-            return graph.constant(function(*(each.array.astype(object) for each in inputs)), dtype)
+            sizes = on_each_element(*(x.array.astype(object) for x in inputs))
+            return inputs[0].graph.constant(sizes, dtype)
         except UnsupportedError:
             return None
     return None
 
 
+def _result_dtype(op: str, inputs: list[IrValue]) -> str:
+    record = elementwise.BY_NAME.get(op)
+    if record and record.gives_bool:
+        return "bool"
+    if op == "power":
+        return inputs[0].dtype
+    return common_dtype(inputs[1:] if op == "where" else inputs)
+
+
 def apply(op: str, *operands: Any, **settings: Any) -> IrValue:
-    """Any operation that works element by element."""
+    """Applies an operation that works element by element. An operand may be a plain number."""
     if op == "cast":
         return cast(operands[0], **settings)
     inputs = _as_values(operands)
-    graph, record = inputs[0].graph, elementwise.BY_NAME.get(op)
-    shape = broadcast_shapes(graph, *(each.shape for each in inputs))
+    graph = inputs[0].graph
+    shape = broadcast_shapes(graph, *(x.shape for x in inputs))
     limits.check_tensor(shape)
-    typed = inputs[1:] if op == "where" else inputs[:1] if op == "power" else inputs
-    dtype = next((each.dtype for each in typed if each.known is None), typed[0].dtype)
-    dtype = "bool" if record and record.gives_bool else dtype
+    dtype = _result_dtype(op, inputs)
     return _folded(op, inputs, dtype, settings) or graph.add(op, inputs, shape, dtype, **settings)
 
 
@@ -125,7 +150,7 @@ where = functools.partial(apply, "where")
 
 
 def divide(first: Any, second: Any) -> IrValue:
-    """Whole numbers are divided towards zero, as in C: -7 by 2 gives -3."""
+    """`first / second`. Whole numbers are divided towards zero, as in C: -7 by 2 gives -3."""
     x, y = _as_values([first, second])
     if x.is_float:
         return apply("true_divide", x, y)
@@ -137,11 +162,16 @@ def divide(first: Any, second: Any) -> IrValue:
 
 
 def clip(x: IrValue, low: IrValue | float | None, high: IrValue | float | None) -> IrValue:
-    numbers = [each.number if isinstance(each, IrValue) else each for each in (low, high)]
-    if x.is_float and all(isinstance(each, int | float) for each in numbers):
-        return apply("clip", x, x_min=numbers[0], x_max=numbers[1])
-    x = x if low is None else apply("maximum", x, low)
-    return x if high is None else apply("minimum", x, high)
+    """Limits `x` to the bounds that are given. Only floats between two numbers give a `clip`."""
+    x_min = low.number if isinstance(low, IrValue) else low
+    x_max = high.number if isinstance(high, IrValue) else high
+    if x.is_float and isinstance(x_min, int | float) and isinstance(x_max, int | float):
+        return apply("clip", x, x_min=x_min, x_max=x_max)
+    if low is not None:
+        x = apply("maximum", x, low)
+    if high is not None:
+        x = apply("minimum", x, high)
+    return x
 
 
 def cast(x: IrValue, dtype: str) -> IrValue:
@@ -160,32 +190,43 @@ def cast(x: IrValue, dtype: str) -> IrValue:
 
 
 def _as_fraction(x: IrValue) -> tuple[np.ndarray, np.ndarray] | None:
-    """(numerators, denominators) for floats made of sizes and of halves, quarters and such."""
+    """Returns (numerators, denominators), if `x` only multiplies and divides sizes and constants.
+
+    Each constant must be a multiple of 1/1024. `float(height) * 0.5` gives (512 * height, 1024).
+    """
     if x.op == "cast" and x.inputs[0].known is not None:
         return x.inputs[0].array.astype(object), np.ones((), object)
     if x.is_constant and x.is_float and np.all(x.array * 1024 % 1 == 0):
         return (x.array * 1024).astype("int64").astype(object), np.full((), 1024, object)
-    parts = [_as_fraction(each) for each in x.inputs] if x.op in ("multiply", "true_divide") else []
-    if len(parts) != 2 or parts[0] is None or parts[1] is None:
+    if x.op not in ("multiply", "true_divide"):
         return None
-    (top, bottom), second = parts[0], parts[1] if x.op == "multiply" else parts[1][::-1]
-    return top * second[0], bottom * second[1]
+    left, right = map(_as_fraction, x.inputs)
+    if left is None or right is None:
+        return None
+    (left_top, left_bottom), (right_top, right_bottom) = left, right
+    if x.op == "multiply":
+        return left_top * right_top, left_bottom * right_bottom
+    return left_top * right_bottom, left_bottom * right_top
 
 
 def _sizes_computed_in_floats(x: IrValue) -> IrValue | None:
-    """`int(height * 0.5)` is `height // 2`, and so still a size."""
-    rounds_up = x.op == "ceil"
+    """`int(x)` as formulas in the free sizes, or None: `int(height * 0.5)` is `height // 2`."""
     fraction = _as_fraction(x.inputs[0] if x.op in ("floor", "ceil") else x)
     if fraction is None:
         return None
     top, bottom = fraction
-    if any(dims.lowest(each) < 0 for each in (*np.ravel(top), *np.ravel(bottom))):
+    if any(dims.lowest(dim) < 0 for dim in (*np.ravel(top), *np.ravel(bottom))):
         return None  # Below 0, a cast rounds the other way than `//` does.
-    return x.graph.constant((top + bottom - 1 if rounds_up else top) // bottom, "int32")
+    if x.op == "ceil":
+        return x.graph.constant((top + bottom - 1) // bottom, "int32")
+    return x.graph.constant(top // bottom, "int32")
 
 
 def reduce(op: str, x: IrValue, axes: Sequence[int], keepdims: bool = True) -> IrValue:
-    """The node itself always keeps the axes, so that patterns see one form."""
+    """Applies one of the `REDUCTIONS` over these axes.
+
+    The node itself always keeps the axes, so that patterns see one form. A reshape drops them.
+    """
     if not x.rank or not axes:
         return x
     axes = tuple(sorted({axis % x.rank for axis in axes}))
@@ -202,16 +243,17 @@ def reduce(op: str, x: IrValue, axes: Sequence[int], keepdims: bool = True) -> I
 
 
 def along_axis(op: str, x: IrValue, axis: int) -> IrValue:
+    """Applies `softmax` or `log_softmax`."""
     return x.graph.add(op, [x], x.shape, x.dtype, axis=axis % x.rank)
 
 
 def matmul(first: IrValue, second: IrValue) -> IrValue:
-    """As in NumPy, a vector counts as a matrix of one row, or of one column."""
+    """`first @ second`. As in NumPy, a vector counts as a matrix of one row, or of one column."""
     if first.rank == 1:
         return squeeze(matmul(expand_dims(first, 0), second), [-2 if second.rank > 1 else -1])
     if second.rank == 1:
         return squeeze(matmul(first, expand_dims(second, 1)), [-1])
-    first.graph.same_size(first.shape[-1], second.shape[-2])
+    first.graph.same_size(first.shape[-1], second.shape[-2])  # It may show two sizes to be equal.
     leading = broadcast_shapes(first.graph, first.shape[:-2], second.shape[:-2])
     shape = (*leading, first.shape[-2], second.shape[-1])
     if first.is_constant and second.is_constant:
@@ -220,64 +262,93 @@ def matmul(first: IrValue, second: IrValue) -> IrValue:
     return first.graph.add("matmul", [first, second], shape, first.dtype)
 
 
+def _implicit_result(subscripts: str) -> str:
+    """The result of an einsum without `->`: any dots, then the letters that occur once, sorted."""
+    dots = "..." if "..." in subscripts else ""
+    letters = [letter for letter in sorted(subscripts) if letter.isalpha()]
+    return dots + "".join(letter for letter in letters if subscripts.count(letter) == 1)
+
+
 def _spelled_out(equation: str, inputs: Sequence[IrValue]) -> tuple[list[str], str]:
-    """(each operand's letters, the result's), with letters for the dots."""
+    """Returns (each operand's letters, the result's), with unused letters in place of the dots.
+
+    For ranks 4 and 2, "...a,ab->...b" gives (["zyxa", "ab"], "zyxb").
+    """
     left, arrow, right = equation.replace(" ", "").partition("->")
     operands = left.split(",")
-    if not arrow:
-        once = (letter for letter in sorted(left) if letter.isalpha() and left.count(letter) == 1)
-        right = "..." * ("..." in left) + "".join(once)
-    counts = [x.rank - len(letters.replace("...", "")) for x, letters in zip(inputs, operands)]
-    spare = [letter for letter in "zyxwvutsrqponmlkZYXWVU" if letter not in equation][: max(counts)]
-    spelled = [
-        letters.replace("...", "".join(spare[len(spare) - count :]))
-        for letters, count in zip(operands, counts)
+    result = right if arrow else _implicit_result(left)
+    dotted_ranks = [
+        x.rank - len(letters.replace("...", "")) for x, letters in zip(inputs, operands)
     ]
-    return spelled, right.replace("...", "".join(spare))
+    unused = "".join(letter for letter in "zyxwvutsrqponmlkZYXWVU" if letter not in equation)
+    for_dots = unused[: max(dotted_ranks)]
+    # An operand with fewer such axes gets the last letters, as in broadcasting.
+    spelled_operands = [
+        letters.replace("...", for_dots[len(for_dots) - rank :])
+        for letters, rank in zip(operands, dotted_ranks)
+    ]
+    return spelled_operands, result.replace("...", for_dots)
 
 
 def einsum(*inputs: IrValue, equation: str) -> IrValue:
-    """Each letter's size comes from the operands, and the result's letters give its shape."""
+    """Adds an einsum, whose equation is rewritten without dots and in lower-case letters."""
     operands, result = _spelled_out(equation, inputs)
     graph = inputs[0].graph
     sizes: dict[str, Dim] = {}
     for x, letters in zip(inputs, operands, strict=True):
         for letter, dim in zip(letters, x.shape, strict=True):
-            (sizes[letter],) = broadcast_shapes(graph, (sizes.get(letter, 1),), (dim,))
-    shape, equation = [sizes[letter] for letter in result], f"{','.join(operands)}->{result}"
+            size_so_far = sizes.get(letter, 1)
+            (sizes[letter],) = broadcast_shapes(graph, (size_so_far,), (dim,))
+    shape = [sizes[letter] for letter in result]
     # `keras.ops.einsum` infers a shape only from lower-case letters, so `AB,Bc` becomes `ab,bc`.
-    equation = equation.translate(str.maketrans(dict(zip(sizes, string.ascii_lowercase))))
-    return graph.add("einsum", inputs, shape, inputs[0].dtype, equation=equation)
+    to_lower_case = str.maketrans(dict(zip(sizes, string.ascii_lowercase)))
+    rewritten = f"{','.join(operands)}->{result}".translate(to_lower_case)
+    return graph.add("einsum", inputs, shape, inputs[0].dtype, equation=rewritten)
+
+
+def _whole_bounds(start: IrValue, stop: IrValue, step: IrValue) -> list[Dim]:
+    """The three arguments of a range as whole numbers or sizes. Raises for a fraction."""
+    # A range of floats gets a free size through a cast.
+    uncast = [bound.inputs[0] if bound.op == "cast" else bound for bound in (start, stop)]
+    numbers = [value.array.item() for value in (*uncast, step)]
+    if any(not isinstance(number, Formula) and number % 1 for number in numbers):
+        raise UnsupportedError("it counts to a free size, but not in whole numbers")
+    return [number if isinstance(number, Formula) else int(number) for number in numbers]
 
 
 def counting(start: IrValue, stop: IrValue, step: IrValue) -> IrValue:
     """`range(start, stop, step)`, whose bounds may be sizes."""
     graph, dtype = start.graph, start.dtype
     if start.is_constant and stop.is_constant:
-        limits.check_tensor((int(abs((stop.number - start.number) / step.array.item())),))
+        length = int(abs((stop.number - start.number) / step.array.item()))
+        limits.check_tensor((length,))
         return graph.constant(np.arange(start.number, stop.number, step.number), dtype)
-    first, end = (
-        (each.inputs[0] if each.op == "cast" else each).array.item() for each in (start, stop)
-    )
-    stride = step.array.item()
-    if any(not isinstance(each, Formula) and each % 1 for each in (first, end, stride)):
-        raise UnsupportedError("it counts to a free size, but not in whole numbers")
-    first, end = (n if isinstance(n, Formula) else int(n) for n in (first, end))
-    stride = int(dims.fixed([stride])[0])
-    count = (end - first + stride - (1 if stride > 0 else -1)) // stride
-    counted = arange(graph, count)
-    counted = counted if stride == 1 else multiply(counted, stride)
-    counted = counted if first == 0 else add(counted, first)
-    return cast(counted, dtype) if start.is_float else counted
+    begin, end, increment = _whole_bounds(start, stop, step)
+    (stride,) = dims.fixed([increment])
+    direction = 1 if stride > 0 else -1
+    count = (end - begin + stride - direction) // stride  # It is rounded up.
+    numbers = arange(graph, count)
+    if stride != 1:
+        numbers = multiply(numbers, stride)
+    if begin != 0:
+        numbers = add(numbers, begin)
+    return cast(numbers, dtype) if start.is_float else numbers
+
+
+def flat_index(places: Sequence[IrValue], shape: Sequence[Dim]) -> IrValue:
+    """One index for several leading axes of `shape`, once flattened: `row * columns + column`."""
+    index = places[0]
+    for size, place in zip(shape[1:], places[1:]):
+        index = add(multiply(index, size), place)
+    return index
 
 
 def take_places(x: IrValue, places: Sequence[IrValue]) -> IrValue:
-    """`x[places[0], places[1]]`: the leading axes become one, and the places one number."""
-    flat = places[0]
-    for size, place in zip(x.shape[1:], places[1:]):
-        flat = add(multiply(flat, size), place)
-    rows = reshape(x, (dims.product_of(x.shape[: len(places)]), *x.shape[len(places) :]))
-    return take(rows, flat, 0)
+    """`x[places[0], places[1], ...]`, as one `take` from `x` with those axes flattened."""
+    index = flat_index(places, x.shape)
+    indexed_sizes, other_sizes = x.shape[: len(places)], x.shape[len(places) :]
+    rows = reshape(x, (dims.product_of(indexed_sizes), *other_sizes))
+    return take(rows, index, 0)
 
 
 def take_along_axis(x: IrValue, indices: IrValue, axis: int) -> IrValue:
@@ -289,7 +360,10 @@ def take_along_axis(x: IrValue, indices: IrValue, axis: int) -> IrValue:
 
 
 def batch_places(graph: IrGraph, shape: Sequence[Dim], rank: int) -> list[IrValue]:
-    """For a gather within each sample: the number of the sample along each of these axes."""
+    """Indices that count along each leading axis, for a gather within each sample.
+
+    For the shape (2, 3) and rank 3, they have the shapes (2, 1, 1) and (1, 3, 1).
+    """
     return [arange_along(graph, dim, axis, rank) for axis, dim in enumerate(shape)]
 
 
@@ -300,14 +374,14 @@ def diagonal_offsets(x: IrValue) -> IrValue:
 
 
 def one_hot(indices: IrValue, depth: Dim, on: IrValue, off: IrValue) -> IrValue:
-    """Along a new last axis."""
+    """Adds a last axis of size `depth`, which holds `on` at each index and `off` elsewhere."""
     classes = with_rank(arange(indices.graph, depth), indices.rank + 1)
     is_hot = apply("equal", expand_dims(indices, -1), classes)
     return cast(is_hot, on.dtype) if (on.number, off.number) == (1, 0) else where(is_hot, on, off)
 
 
 def coordinates_in(indices: IrValue) -> list[IrValue]:
-    """The entries along the last axis. Each is a place along one axis of another tensor."""
+    """Unstacks the last axis: indices of shape (n, 2) give the n rows and the n columns."""
     is_stacked = indices.op == "concatenate" and len(indices.inputs) == indices.shape[-1]
     if is_stacked and indices["axis"] == indices.rank - 1:
         return [squeeze(part, [-1]) for part in indices.inputs]

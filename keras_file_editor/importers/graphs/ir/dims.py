@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -81,6 +81,7 @@ Shape = tuple[Dim, ...]
 
 
 def terms_of(dim: Any) -> dict[Product, int]:
+    """{product of atoms: its factor}. `2 * n + 3` gives `{(n,): 2, (): 3}`."""
     if isinstance(dim, Formula):
         return dict(dim.terms)
     if not isinstance(dim, int | np.integer):
@@ -89,14 +90,18 @@ def terms_of(dim: Any) -> dict[Product, int]:
 
 
 def _from_terms(terms: Mapping[Product, int]) -> Dim:
-    kept = {product: factor for product, factor in terms.items() if factor}
-    if not any(kept):
-        return kept.get((), 0)
-    return Formula(tuple(sorted(kept.items(), key=repr)))
+    """The inverse of `terms_of`. If only the constant is left, the result is a plain number."""
+    nonzero = {product: factor for product, factor in terms.items() if factor}
+    has_atoms = any(product != () for product in nonzero)
+    if not has_atoms:
+        return nonzero.get((), 0)
+    return Formula(tuple(sorted(nonzero.items(), key=repr)))
 
 
 def of_atom(kind: str, *parts: Any) -> Formula:
-    return Formula((((Atom(kind, parts),), 1),))
+    """The formula that is nothing but `Atom(kind, parts)`."""
+    product = (Atom(kind, parts),)
+    return Formula(terms=((product, 1),))
 
 
 def named(name: str) -> Formula:
@@ -115,51 +120,74 @@ def name_of(dim: Dim) -> str | None:
 
 
 def names_in(dim: Dim) -> Iterator[str]:
-    for atom in (atom for product in terms_of(dim) for atom in product):
-        if atom.kind == "name":
-            yield atom.parts[0]
-        else:
-            yield from (name for part in atom.parts for name in names_in(part))
+    for product in terms_of(dim):
+        for atom in product:
+            if atom.kind == "name":
+                yield atom.parts[0]
+            else:
+                for part in atom.parts:
+                    yield from names_in(part)
+
+
+def _split_off_multiples(dim: Dim, divisor: int) -> tuple[Dim, Dim]:
+    """Returns (whole, rest), with `dim == whole * divisor + rest`.
+
+    `whole` takes the terms that divide evenly, and as much of the constant as does.
+    """
+    whole_terms = {}
+    for product, factor in terms_of(dim).items():
+        is_the_constant = not product
+        if is_the_constant or factor % divisor == 0:
+            whole_terms[product] = factor // divisor
+    whole = _from_terms(whole_terms)
+    return whole, dim - whole * divisor
 
 
 def _quotient_by_a_number(dim: Dim, divisor: int) -> Dim:
-    """What divides evenly comes out: `(4 * n + m + 5) // 2` is `2 * n + 2 + (m + 1) // 2`."""
+    """`dim // divisor`, simplified: `(4 * n + m + 5) // 2` is `2 * n + 2 + (m + 1) // 2`."""
     if divisor < 0:
         return _quotient(-dim, -divisor)
-    terms = terms_of(dim)
-    whole = {p: factor // divisor for p, factor in terms.items() if not p or factor % divisor == 0}
-    rest = dim - _from_terms(whole) * divisor
+    whole, rest = _split_off_multiples(dim, divisor)
     if isinstance(rest, int):
-        return _from_terms(whole)
-    if all(factor < 0 for product, factor in terms_of(rest).items() if product):
-        return _from_terms(whole) - (divisor - 1 - rest) // divisor  # `-(-n // 8)` rounds up.
-    constant = terms_of(rest).get((), 0)
+        return whole
+    rest_terms = terms_of(rest)
+    factors_of_atoms = [factor for product, factor in rest_terms.items() if product]
+    if all(factor < 0 for factor in factors_of_atoms):
+        return whole - (divisor - 1 - rest) // divisor  # `-n // 8` is `-((n + 7) // 8)`.
+    constant = rest_terms.get((), 0)
     inner = as_atom(rest - constant)
     if inner and inner.kind == "floor_divide" and isinstance(inner.parts[1], int):
-        numerator, first = inner.parts  # Halving twice is dividing by four.
-        return _from_terms(whole) + (numerator + constant * first) // (first * divisor)
-    common = math.gcd(divisor, *(factor for product, factor in terms_of(rest).items() if product))
-    reduced = _from_terms({product: f // common for product, f in terms_of(rest).items()})
-    return _from_terms(whole) + of_atom("floor_divide", reduced, divisor // common)
+        numerator, inner_divisor = inner.parts  # Halving twice is dividing by four.
+        return whole + (numerator + constant * inner_divisor) // (inner_divisor * divisor)
+    common = math.gcd(divisor, *factors_of_atoms)  # `2 * n // 4` is `n // 2`.
+    reduced = _from_terms({product: factor // common for product, factor in rest_terms.items()})
+    return whole + of_atom("floor_divide", reduced, divisor // common)
+
+
+def _longest_term(terms: Iterable[tuple[Product, int]]) -> tuple[Product, int]:
+    """The (product, factor) with the most atoms."""
+    return max(terms, key=lambda term: len(term[0]))
 
 
 def _quotient(dim: Dim, divisor: Dim) -> Dim:
-    """Exact where the divisor is a factor, as in `(batch * length) // batch`. Else an atom."""
+    """`dim // divisor`. It stays an atom unless it is exact, as `(batch * length) // batch` is."""
     if not isinstance(divisor, Formula):
         return _quotient_by_a_number(dim, terms_of(divisor)[()])
-    # Long division, by the divisor's longest product.
-    leading, factor = max(divisor.terms, key=lambda term: len(term[0]))
+    # Long division of polynomials. Each round cancels the longest term of what is left.
+    divisor_atoms, divisor_factor = _longest_term(divisor.terms)
     quotient: Dim = 0
-    rest = dim * factor
+    rest = dim * divisor_factor  # This keeps the factors whole. It is divided out at the end.
     for _ in range(64):
-        product, count = max(terms_of(rest).items(), key=lambda term: len(term[0]))
         if rest == 0:
-            return quotient // factor
-        if Counter(leading) - Counter(product) or count % factor:
+            return quotient // divisor_factor
+        atoms, factor = _longest_term(terms_of(rest).items())
+        lacks_an_atom = bool(Counter(divisor_atoms) - Counter(atoms))
+        if lacks_an_atom or factor % divisor_factor:
             break
-        remaining = tuple((Counter(product) - Counter(leading)).elements())
-        step = _from_terms({remaining: count // factor})
-        quotient, rest = quotient + step, rest - step * divisor
+        other_atoms = tuple((Counter(atoms) - Counter(divisor_atoms)).elements())
+        term = _from_terms({other_atoms: factor // divisor_factor})
+        quotient += term
+        rest -= term * divisor
     return of_atom("floor_divide", dim, divisor)
 
 
@@ -175,18 +203,24 @@ def without_negative_quotient(dim: Dim) -> Dim:
 
 
 def _lowest_of_atom(atom: Atom) -> float:
+    """A lower bound of the atom."""
     if atom.kind == "name":
         return 1
-    first, second = map(lowest, atom.parts)
+    left, right = map(lowest, atom.parts)
     if atom.kind != "floor_divide":
-        return min(first, second) if atom.kind == "minimum" else max(first, second)
-    if first < 0:
+        return min(left, right) if atom.kind == "minimum" else max(left, right)
+    if left < 0:
         return -math.inf
-    return first // second if isinstance(atom.parts[1], int) else 0
+    has_fixed_divisor = isinstance(atom.parts[1], int)
+    return left // right if has_fixed_divisor else 0
 
 
 def _lowest_without_rounding(dim: Dim) -> float:
-    """`n // 8` lies between `(n - 7) / 8` and `n / 8`, so `n - 8 * (n // 8)` is at least 0."""
+    """A lower bound of the dim, found by replacing a `//` with the worst that it can round to.
+
+    `n // 8` lies between `(n - 7) / 8` and `n / 8`, so `n - 8 * (n // 8)` is at least 0.
+    Without a `//` by a number, the bound is minus infinity.
+    """
     for product, factor in terms_of(dim).items():
         if len(product) == 1 and product[0].kind == "floor_divide":
             numerator, divisor = product[0].parts
@@ -199,14 +233,22 @@ def _lowest_without_rounding(dim: Dim) -> float:
 
 
 def lowest(dim: Dim) -> float:
-    """A value that the dim is never below."""
+    """A value that the dim is never below: 5 for `2 * n + 3`, and minus infinity for `3 - n`."""
     total = 0.0
     for product, factor in terms_of(without_negative_quotient(dim)).items():
-        bounds = [*map(_lowest_of_atom, product)]
-        if product and (factor < 0 or (bounds[1:] and min(bounds) < 0)):
+        bounds = [_lowest_of_atom(atom) for atom in product]
+        # In these two cases, a term is not at its lowest where its atoms are at theirs.
+        is_subtracted = len(product) > 0 and factor < 0
+        multiplies_a_negative = len(product) > 1 and min(bounds) < 0
+        if is_subtracted or multiplies_a_negative:
             return _lowest_without_rounding(dim)
         total += factor * math.prod(bounds)
     return total
+
+
+def _number_last(first: Dim, second: Dim) -> list[Dim]:
+    """Orders two operands, so that `min(512, n)` and `min(n, 512)` are the same atom."""
+    return sorted((first, second), key=lambda dim: isinstance(dim, int))
 
 
 def minimum(first: Dim, second: Dim) -> Dim:
@@ -214,7 +256,7 @@ def minimum(first: Dim, second: Dim) -> Dim:
         return second
     if lowest(second - first) >= 0:
         return first
-    return of_atom("minimum", *sorted((first, second), key=lambda each: isinstance(each, int)))
+    return of_atom("minimum", *_number_last(first, second))
 
 
 def maximum(first: Dim, second: Dim) -> Dim:
@@ -222,11 +264,13 @@ def maximum(first: Dim, second: Dim) -> Dim:
         return first
     if lowest(second - first) >= 0:
         return second
-    return of_atom("maximum", *sorted((first, second), key=lambda each: isinstance(each, int)))
+    return of_atom("maximum", *_number_last(first, second))
 
 
 def evaluated(dim: Dim, size_of: Callable[[str], int]) -> int:
-    def of(atom: Atom) -> int:
+    """The number that the dim is, if each name in it has the size `size_of(name)`."""
+
+    def value_of(atom: Atom) -> int:
         if atom.kind == "name":
             return size_of(atom.parts[0])
         first, second = (evaluated(part, size_of) for part in atom.parts)
@@ -234,7 +278,8 @@ def evaluated(dim: Dim, size_of: Callable[[str], int]) -> int:
             return first // second
         return min(first, second) if atom.kind == "minimum" else max(first, second)
 
-    return sum(factor * math.prod(map(of, product)) for product, factor in terms_of(dim).items())
+    terms = terms_of(dim).items()
+    return sum(factor * math.prod(map(value_of, product)) for product, factor in terms)
 
 
 def product_of(sizes: Any) -> Dim:
@@ -242,7 +287,7 @@ def product_of(sizes: Any) -> Dim:
 
 
 def fixed(sizes: Any) -> tuple[int, ...]:
-    """For sizes that must be plain numbers, such as a kernel's."""
+    """Returns sizes that must be plain numbers, such as a kernel's. Raises if one is free."""
     if not is_fixed(sizes):
         raise UnsupportedError("it needs a size that only a run will tell")
     return tuple(sizes)

@@ -19,6 +19,7 @@ from . import dims
 from .dims import Dim, Formula, Shape
 
 LARGEST_CONSTANT = 64  # A constant of floats with more elements is kept as a weight.
+_MOST_USES_SEARCHED = 50
 
 
 class Site(NamedTuple):
@@ -90,6 +91,7 @@ class IrValue:
 
     @property
     def array(self) -> np.ndarray:
+        """Its elements. Raises unless they are `known`, or are those of a constant weight."""
         if self.known is not None:
             return self.known
         if self.weight is None or not self.weight.is_constant:
@@ -98,14 +100,17 @@ class IrValue:
 
     @property
     def number(self) -> Any:
-        """The one number that all its elements are, if they are."""
+        """The number that all its elements equal. None if they differ, or are not known.
+
+        A weight with several elements gives None too, even if they happen to be equal.
+        """
         source = self.inputs[0] if self.op == "broadcast_to" else self
         if source.known is None or not source.known.size:
             return None
-        first = source.known.flat[0]
-        if source.known.size > 1 and (source.weight or not np.all(source.known == first)):
+        element = source.known.flat[0]
+        if source.known.size > 1 and (source.weight or not np.all(source.known == element)):
             return None
-        return first.item() if isinstance(first, np.generic) else first
+        return element.item() if isinstance(element, np.generic) else element
 
     def __getitem__(self, attribute: str) -> Any:
         return self.node.attributes[attribute]
@@ -124,6 +129,7 @@ class IrNode:
 
 
 def has_sizes(array: np.ndarray) -> bool:
+    """Whether any element is a free size, as in the shape `[batch, 28, 28]`."""
     return array.dtype.hasobject and any(isinstance(item, Formula) for item in array.flat)
 
 
@@ -135,7 +141,8 @@ class EqualSizesError(Exception):
 
 
 class IrGraph:
-    """
+    """Makes the nodes of one model, and keeps track of its inputs, outputs and free sizes.
+
     Args:
         equal_names: {the name of an input's size: that of another, which it is known to equal}
         loose: The paths of the weights that no single layer may own, as they have several uses.
@@ -164,23 +171,33 @@ class IrGraph:
         return f"{stem} {next(self._count)}"
 
     def input_size(self, name: str) -> Formula:
+        """The formula for a free size of an input. Sizes that are known to be equal share one."""
         while name in self._equal_names:
             name = self._equal_names[name]
-        self._input_names += [] if name in self._input_names else [name]
+        if name not in self._input_names:
+            self._input_names.append(name)
         return dims.named(name)
 
     def same_size(self, first: Dim, second: Dim) -> Dim:
-        """For two sizes that the graph needs to be equal, the one that says more."""
+        """Returns the more telling of two sizes that the graph needs to be equal.
+
+        A number is best, then a formula that need not be measured on a tensor, then the shorter.
+        During lowering, two different sizes of inputs raise `EqualSizesError` instead.
+        """
         if first == second or isinstance(first, int):
             return first
         if isinstance(second, int):
             return second
         names = [dims.name_of(first), dims.name_of(second)]
         if not self.is_lowered and all(name in self._input_names for name in names):
-            raise EqualSizesError(*sorted(map(str, names), key=self._input_names.index))
-        return min(
-            first, second, key=lambda dim: (dims.name_of(dim) in self.measured_at, len(repr(dim)))
-        )
+            earlier, later = sorted(map(str, names), key=self._input_names.index)
+            raise EqualSizesError(kept=earlier, other=later)
+
+        def cost(dim: Dim) -> tuple[bool, int]:
+            is_measured = dims.name_of(dim) in self.measured_at
+            return is_measured, len(repr(dim))
+
+        return min(first, second, key=cost)
 
     def add_node(
         self,
@@ -189,17 +206,23 @@ class IrGraph:
         results: Sequence[tuple[Any, str]],
         **attributes: Any,
     ) -> IrNode:
-        """`results` has the shape and dtype of each output. A size of None gets a new name."""
+        """Adds a node with one output for each (shape, dtype) in `results`.
+
+        A size of None gets a new name, and is measured on that output when the model runs.
+        """
         node = IrNode(self, op, list(inputs), attributes, self.site)
-        for given, dtype in results:
-            value, shape = IrValue(node, (), dtype), []
-            for size in given:
+        for shape, dtype in results:
+            output = IrValue(node, (), dtype)
+            sizes: list[Dim] = []
+            for size in shape:
                 if size is None:
                     name = self.new_name("size")
-                    self.measured_at[name], size = value, dims.named(name)
-                shape.append(size if isinstance(size, Formula) else int(size))
-            value.shape = tuple(shape)
-            node.outputs.append(value)
+                    self.measured_at[name] = output
+                    sizes.append(dims.named(name))
+                else:
+                    sizes.append(size if isinstance(size, Formula) else int(size))
+            output.shape = tuple(sizes)
+            node.outputs.append(output)
         for value in inputs:
             value.uses.append(node)
         self._recent.append(node)
@@ -208,8 +231,10 @@ class IrGraph:
     def add(
         self, op: str, inputs: Sequence[IrValue], shape: Any, dtype: str, /, **attributes: Any
     ) -> IrValue:
-        """The result of an operation that only computes. Asking twice gives the same value."""
-        for node in min((value.uses for value in inputs), key=len)[-50:]:
+        """Returns the result of an operation that only computes. An equal node is reused."""
+        # An equal node uses every input, so it is enough to search the shortest list of uses.
+        fewest_uses = min((value.uses for value in inputs), key=len)
+        for node in fewest_uses[-_MOST_USES_SEARCHED:]:
             is_alike = node.op == op and node.site.holders == self.site.holders
             if is_alike and node.inputs == list(inputs) and node.attributes == attributes:
                 return node.outputs[0]
@@ -220,25 +245,33 @@ class IrGraph:
         return self.inputs[-1]
 
     def constant(self, given: Any, dtype: str | None = None) -> IrValue:
-        """Small constants that are equal are one value, so that rules can compare them by `is`."""
+        """Returns a value with these elements, which may be numbers, strings or free sizes.
+
+        Small constants that are equal are one value, so that rules can compare them by `is`.
+        """
         array = np.asarray(given)
         if has_sizes(array):
             dtype = dtype or "int32"
         else:
             dtype = dtype or dtype_name(array.dtype)
-            array = array if dtype == "string" else array.astype(as_dtype(dtype), copy=False)
+            if dtype != "string":
+                array = array.astype(as_dtype(dtype), copy=False)
         limits.check(array.size, limits.TRACED_TENSOR_ELEMENTS, "The size of a constant")
-        key = (dtype, array.shape, repr(array.tolist())) if array.size <= LARGEST_CONSTANT else None
+        is_small = array.size <= LARGEST_CONSTANT
+        key = (dtype, array.shape, repr(array.tolist())) if is_small else None
         if key in self._constants:
             return self._constants[key]
         value = self.add_node("constant", [], [(array.shape, dtype)]).outputs[0]
         value.known = array
-        if key:
+        if is_small:
             self._constants[key] = value
         return value
 
     def weight(self, weight: TracedWeight) -> IrValue:
-        """A layer may take it, unless it is loose. A small constant one can also be folded."""
+        """Adds a value for the weight, which a layer may then own, unless the weight is `loose`.
+
+        The elements of a small constant weight are also `known`, so that they can be folded.
+        """
         described = weight.tensor.shape, dtype_name(weight.tensor.dtype)
         value = self.add_node("weight", [], [described], weight=weight).outputs[0]
         if weight.path not in self.loose:
@@ -248,9 +281,11 @@ class IrGraph:
         return value
 
     def as_weight(self, value: IrValue) -> TracedWeight | None:
-        """What a layer can own for this value. A constant of the graph becomes a weight."""
-        if not value.is_float or value.weight or not value.is_constant:
-            return value.weight if value.is_float else None
+        """The value as a weight that a layer can own, or None. A float constant becomes one."""
+        if not value.is_float:
+            return None
+        if value.weight or not value.is_constant:
+            return value.weight
         tensor = ArrayTensor(value.array)
         path = self.new_name("constant")
         return TracedWeight(path, recipes.Value(tensor), tensor, trains=False, is_constant=True)
@@ -259,7 +294,7 @@ class IrGraph:
         self.end.inputs = list(outputs)
 
     def nodes(self) -> list[IrNode]:
-        """Those that an output depends on, in the file's order as far as that is possible."""
+        """The nodes that an output depends on, in the file's order as far as that is possible."""
 
         def sources(node: IrNode) -> list[IrNode]:
             return [value.node for value in node.inputs]
@@ -270,11 +305,8 @@ class IrGraph:
     def recount_uses(self) -> list[IrNode]:
         """Forget the uses by nodes that no output depends on. Returns `nodes()`."""
         nodes = self.nodes()
-        for value in [
-            *self.inputs,
-            *self._constants.values(),
-            *(v for n in nodes for v in n.outputs),
-        ]:
+        results = [value for node in nodes for value in node.outputs]
+        for value in [*self.inputs, *self._constants.values(), *results]:
             value.uses = []
         for node in nodes:
             for value in node.inputs:
@@ -283,6 +315,7 @@ class IrGraph:
         return nodes
 
     def replace(self, old: IrValue, new: IrValue) -> None:
+        """Makes every node that reads `old` read `new` instead."""
         for node in old.uses:
             node.inputs = [new if value is old else value for value in node.inputs]
         new.uses += old.uses
@@ -291,10 +324,15 @@ class IrGraph:
         self._recent.append(old.node)
 
     def drop_unused(self) -> None:
-        """Take back the uses of the nodes that were just made or replaced, and lead nowhere."""
+        """Removes each new or replaced node that nothing reads from the `uses` of its inputs.
+
+        The nodes that made those inputs may then be unused too, so they are checked in turn.
+        """
         while self._recent:
             node = self._recent.pop()
-            if not any(value.uses for value in node.outputs):
-                for value in (value for value in node.inputs if node in value.uses):
+            if any(output.uses for output in node.outputs):
+                continue
+            for value in node.inputs:
+                if node in value.uses:
                     value.uses.remove(node)
                     self._recent.append(value.node)

@@ -17,7 +17,8 @@ from .graph import IrValue
 
 @dataclass(frozen=True, eq=False)
 class LayerSpec:
-    """
+    """All that is needed to make a Keras layer and to call it.
+
     Attributes:
         weights: By their roles. One of a sublayer has its path in front, as `cell/kernel` has.
         tensor_keywords: The keyword for each of the node's last inputs, such as `mask`.
@@ -32,6 +33,7 @@ class LayerSpec:
     keywords: Mapping[str, Any] = field(default_factory=dict)
 
     def changed(self, weights: Mapping[str, TracedWeight] = {}, **settings: Any) -> LayerSpec:
+        """A copy, with these weights and settings added or replaced."""
         return replace(
             self, settings={**self.settings, **settings}, weights={**self.weights, **weights}
         )
@@ -40,19 +42,19 @@ class LayerSpec:
 def layer(
     op: str, spec: LayerSpec, inputs: Sequence[IrValue], shape: Any, dtype: str | None = None
 ) -> IrValue:
-    """`op` is the kind of layer, by which patterns find it."""
+    """Adds a call of a layer with one output. Patterns find it by `op`, such as "dense"."""
     graph = inputs[0].graph
     spec = replace(spec, name=spec.name or graph.site.name)
     return graph.add_node(op, inputs, [(shape, dtype or inputs[0].dtype)], layer=spec).outputs[0]
 
 
 def with_spec(y: IrValue, spec: LayerSpec) -> IrValue:
-    """The same call, of a layer with other settings or weights."""
+    """Repeats the call that made `y`, with a layer that has other settings or weights."""
     return layer(y.op, spec, y.inputs, y.shape, y.dtype)
 
 
 def with_input(y: IrValue, x: IrValue) -> IrValue:
-    """The same layer on another tensor. It must work along the last axis alone, or on none."""
+    """Calls the layer that made `y` on `x`. The layer must work along the last axis, or on none."""
     shape = x.shape if y.op == "dropout" else (*x.shape[:-1], y.shape[-1])
     return layer(y.op, y["layer"], [x], shape, y.dtype)
 
@@ -64,8 +66,10 @@ def reshaped_weight(weight: TracedWeight, *shape: int) -> TracedWeight:
 
 
 def filled_weight(like: TracedWeight, shape: Sequence[int], number: float) -> TracedWeight:
+    """A new weight that is `number` everywhere. Its dtype and `trains` are those of `like`."""
     recipe = recipes.Filled(tuple(shape), like.tensor.dtype.name, number)
-    return TracedWeight(f"filled {shape} {number}", recipe, recipe.build({}), like.trains, True)
+    path = f"filled {shape} {number}"
+    return TracedWeight(path, recipe, recipe.build({}), trains=like.trains, is_constant=True)
 
 
 def dense(x: IrValue, kernel: TracedWeight) -> IrValue:
@@ -75,6 +79,7 @@ def dense(x: IrValue, kernel: TracedWeight) -> IrValue:
 
 
 def dropout(x: IrValue, rate: float, *, always: bool = False) -> IrValue:
+    """Adds a Dropout layer. With `always`, it drops in predictions too."""
     keywords = {"training": True} if always else {}
     spec = LayerSpec("Dropout", {"rate": float(f"{rate:.6g}")}, keywords=keywords)
     return layer("dropout", spec, [x], x.shape)
@@ -83,30 +88,46 @@ def dropout(x: IrValue, rate: float, *, always: bool = False) -> IrValue:
 def batch_norm(
     x: IrValue, mean: IrValue, variance: IrValue, epsilon: float, **settings: Any
 ) -> IrValue:
-    """Along the last axis. A pattern then takes in the scale and the shift that follow it."""
+    """Normalizes the last axis by these statistics, with a BatchNormalization if possible.
+
+    The layer has no scale and no shift. A pattern later takes in those that follow it.
+    """
     statistics = {
         "moving_mean": x.graph.as_weight(mean),
         "moving_variance": x.graph.as_weight(variance),
     }
     weights = {
-        role: replace(reshaped_weight(each, each.tensor.size), trains=False)
-        for role, each in statistics.items()
-        if each
+        role: replace(per_feature(weight), trains=False)
+        for role, weight in statistics.items()
+        if weight
     }
     if len(weights) < 2:  # A statistic is computed, so no layer can own it.
         factor = computing.apply("rsqrt", computing.add(variance, epsilon))
         return computing.multiply(computing.subtract(x, mean), factor)
-    settings |= {"epsilon": float(f"{epsilon:.6g}"), "scale": False, "center": False}
-    return layer("batch_norm", LayerSpec("BatchNormalization", settings, weights), [x], x.shape)
+    spec = _norm_spec("BatchNormalization", epsilon, **settings).changed(weights)
+    return layer("batch_norm", spec, [x], x.shape)
 
 
-def _plain_norm(op: str, class_name: str, x: IrValue, epsilon: float, **settings: Any) -> IrValue:
+def _norm_spec(class_name: str, epsilon: float, **settings: Any) -> LayerSpec:
+    """A normalization layer without a scale or a shift."""
     settings |= {"epsilon": float(f"{epsilon:.6g}"), "scale": False, "center": False}
-    return layer(op, LayerSpec(class_name, settings), [x], x.shape)
+    return LayerSpec(class_name, settings)
 
 
 def group_norm(x: IrValue, groups: int, epsilon: float) -> IrValue:
-    return _plain_norm("group_norm", "GroupNormalization", x, epsilon, groups=groups)
+    spec = _norm_spec("GroupNormalization", epsilon, groups=groups)
+    return layer("group_norm", spec, [x], x.shape)
+
+
+def _layer_norm(x: IrValue, axes: tuple[int, ...], epsilon: float) -> IrValue:
+    axis: int | list[int]
+    if axes == (x.rank - 1,):
+        axis = -1
+    elif len(axes) > 1:
+        axis = list(axes)
+    else:
+        axis = axes[0]
+    return layer("layer_norm", _norm_spec("LayerNormalization", epsilon, axis=axis), [x], x.shape)
 
 
 def _groups_in(source: Shape, grouped: Shape, axes: tuple[int, ...]) -> tuple[int, int] | None:
@@ -128,49 +149,56 @@ def _groups_in(source: Shape, grouped: Shape, axes: tuple[int, ...]) -> tuple[in
     else:
         return None
     channels = source[channel_axis]
-    fits = isinstance(groups, int) and isinstance(channels, int) and channels % groups == 0
-    return (channel_axis, int(groups)) if fits else None  # type: ignore[arg-type]
+    if isinstance(groups, int) and isinstance(channels, int) and channels % groups == 0:
+        return channel_axis, groups
+    return None
+
+
+def _cover_the_last_axis(source: Shape, reshaped: Shape, axes: tuple[int, ...]) -> bool:
+    """Whether these axes of `reshaped` hold just what the last axis of `source` did.
+
+    The axes (2, 3) of (1, 40, 8, 1) do so for the source (4, 10, 8).
+    """
+    wide_axes = [axis for axis, dim in enumerate(reshaped) if dim != 1]
+    normalized = [axis for axis in wide_axes if axis in axes]
+    if not source or not normalized or normalized != wide_axes[-len(normalized) :]:
+        return False
+    return source[-1] == dims.product_of(reshaped[axis] for axis in axes)
 
 
 def _from_before_a_reshape(x: IrValue, axes: tuple[int, ...], epsilon: float) -> IrValue | None:
-    """The normalization as a layer on the reshape's own input, if there is such a layer.
+    """Standardizes the reshape `x` with a layer on that reshape's input. None if no layer fits.
 
     Keras 2 flattens the steps for a LayerNormalization, and anyone splits the channels for groups.
     """
     source = x.inputs[0]
-    wide = [axis for axis, dim in enumerate(x.shape) if dim != 1]
-    normalized = [axis for axis in wide if axis in axes]
-    is_at_the_end = bool(normalized) and normalized == wide[-len(normalized) :]
-    if (
-        is_at_the_end
-        and source.rank
-        and source.shape[-1] == dims.product_of(x.shape[a] for a in axes)
-    ):
+    if _cover_the_last_axis(source.shape, x.shape, axes):
         return rearranging.reshape(standardize(source, (source.rank - 1,), epsilon), x.shape)
-    found = _groups_in(source.shape, x.shape, axes)
-    if found is None:
+    grouping = _groups_in(source.shape, x.shape, axes)
+    if grouping is None:
         return None
-    result = group_norm(rearranging.move_axis(source, found[0], -1), found[1], epsilon)
-    return rearranging.reshape(rearranging.move_axis(result, -1, found[0]), x.shape)
+    channel_axis, groups = grouping
+    normalized = group_norm(rearranging.move_axis(source, channel_axis, -1), groups, epsilon)
+    return rearranging.reshape(rearranging.move_axis(normalized, -1, channel_axis), x.shape)
 
 
 def standardize(
     x: IrValue, axes: tuple[int, ...], epsilon: float, *, may_regroup: bool = True
 ) -> IrValue:
-    """`(x - mean) / sqrt(variance + epsilon)` over these axes, as the layer that does that.
+    """`(x - mean) / sqrt(variance + epsilon)` over these axes, as a layer if one does that.
 
     With `may_regroup`, a reshape before it is taken for part of the normalization.
     """
-    if may_regroup and x.op == "reshape" and (found := _from_before_a_reshape(x, axes, epsilon)):
-        return found
-    is_fixed = dims.is_fixed(x.shape[axis] for axis in axes)
+    if may_regroup and x.op == "reshape" and (result := _from_before_a_reshape(x, axes, epsilon)):
+        return result
+    has_fixed_sizes = dims.is_fixed(x.shape[axis] for axis in axes)
     channels = x.shape[-1]
-    if x.rank > 2 and axes == tuple(range(1, x.rank - 1)) and isinstance(channels, int):
-        return group_norm(x, channels, epsilon)
-    if is_fixed and 0 not in axes:
-        axis = -1 if axes == (x.rank - 1,) else list(axes) if axes[1:] else axes[0]
-        return _plain_norm("layer_norm", "LayerNormalization", x, epsilon, axis=axis)
-    if x.rank > 2 and axes == tuple(range(1, x.rank)) and isinstance(channels, int):
+    spatial_axes, all_but_the_batch = tuple(range(1, x.rank - 1)), tuple(range(1, x.rank))
+    if x.rank > 2 and axes == spatial_axes and isinstance(channels, int):
+        return group_norm(x, channels, epsilon)  # An instance normalization.
+    if has_fixed_sizes and 0 not in axes:
+        return _layer_norm(x, axes, epsilon)
+    if x.rank > 2 and axes == all_but_the_batch and isinstance(channels, int):
         return group_norm(x, 1, epsilon)
     centred = computing.subtract(x, computing.reduce("mean", x, axes))
     variance = computing.reduce("mean", computing.apply("square", centred), axes)
@@ -179,6 +207,7 @@ def standardize(
 
 
 def per_feature(weight: TracedWeight) -> TracedWeight:
+    """The weight as a vector: (1, 1, 64) becomes (64,)."""
     return reshaped_weight(weight, math.prod(weight.tensor.shape))
 
 
@@ -193,17 +222,24 @@ class Recurrence(NamedTuple):
 def recurrence(
     spec: LayerSpec, x: IrValue, initial_states: Sequence[IrValue], mask: IrValue | None = None
 ) -> Recurrence:
-    """`x` is (batch, steps, features). States that all start at zero are not passed."""
+    """Adds a recurrent layer on `x`, which is (batch, steps, features).
+
+    If all the initial states are zeros, they are not passed.
+    """
     batch, steps, _ = x.shape
-    state_shape = batch, spec.settings["units"]
-    given = [] if all(map(rearranging.is_zero, initial_states)) else initial_states
-    inputs = [x, *(rearranging.broadcast_to(each, state_shape) for each in given)]
-    keywords = ("initial_state",) * len(given)
+    units = spec.settings["units"]
+    state_shape = (batch, units)
+    inputs, keywords = [x], []
+    if not all(map(rearranging.is_zero, initial_states)):
+        for state in initial_states:
+            inputs.append(rearranging.broadcast_to(state, state_shape))
+            keywords.append("initial_state")
     if mask:
-        inputs, keywords = [*inputs, mask], (*keywords, "mask")
-    spec = replace(spec, name=x.graph.site.name, tensor_keywords=keywords)
-    shapes = [(batch, steps, state_shape[1]), *[state_shape] * (1 + len(initial_states))]
-    node = x.graph.add_node(
-        "recurrence", inputs, [(shape, x.dtype) for shape in shapes], layer=spec
-    )
-    return Recurrence(node.outputs[0], node.outputs[1], node.outputs[2:])
+        inputs.append(mask)
+        keywords.append("mask")
+    spec = replace(spec, name=x.graph.site.name, tensor_keywords=tuple(keywords))
+    shapes = [(batch, steps, units), state_shape] + [state_shape] * len(initial_states)
+    results = [(shape, x.dtype) for shape in shapes]
+    node = x.graph.add_node("recurrence", inputs, results, layer=spec)
+    sequence, last_output, *states = node.outputs
+    return Recurrence(sequence, last_output, states)

@@ -25,10 +25,12 @@ _FAR = 2**30  # An exporter writes the largest whole number for "to the end".
 
 
 def without_units(shape: Shape) -> Shape:
+    """The shape without its axes of size 1."""
     return tuple(dim for dim in shape if dim != 1)
 
 
 def inverse(axes: Sequence[int]) -> tuple[int, ...]:
+    """The axes of the transpose that undoes a transpose by `axes`."""
     return tuple(np.argsort(axes).tolist())
 
 
@@ -36,21 +38,26 @@ def _rearranged(
     op: str,
     x: IrValue,
     result_shape: Shape,
-    fold: Callable[[np.ndarray], Any],
-    step: Callable[[Any], Any] | None,
+    on_array: Callable[[np.ndarray], Any],
+    on_recipe: Callable[[Any], Any] | None,
     /,
     **attributes: Any,
 ) -> IrValue:
-    """`fold` does it to an array, and `step` to a recipe."""
+    """Applies `op` to `x`. A constant is rearranged at once, and anything else gets a node.
+
+    Args:
+        on_array: Does the operation to the elements of a constant.
+        on_recipe: Does it to the recipe of a weight. None if no recipe can.
+    """
     is_fixed = dims.is_fixed(result_shape)
-    weight = x.weight.rewritten(step) if x.weight and step and is_fixed else None
+    weight = x.weight.rewritten(on_recipe) if x.weight and on_recipe and is_fixed else None
     if weight and weight.is_constant:
         return x.graph.weight(weight)
     if x.op == "broadcast_to" and x.number is not None:
         return full(x.graph, result_shape, x.number, x.dtype)
     is_foldable = is_fixed and dims.is_fixed(_bounds_in(attributes.get("index", ())))
     if is_foldable and (x.known is not None or x.is_constant):
-        return x.graph.constant(fold(x.array), x.dtype)
+        return x.graph.constant(on_array(x.array), x.dtype)
     result = x.graph.add(op, [x], result_shape, x.dtype, **attributes)
     result.weight = weight
     return result
@@ -61,7 +68,7 @@ def _bounds_in(index: Sequence[slice]) -> list[Any]:
 
 
 def transpose(x: IrValue, axes: Sequence[int]) -> IrValue:
-    """Two in a row become one, and one that moves only axes of size 1 is a reshape."""
+    """Permutes the axes. Two transposes become one, and moving only axes of size 1 is a reshape."""
     axes = tuple(axis % x.rank for axis in axes)
     if sorted(axes) != list(range(x.rank)):
         raise UnsupportedError(f"its axes {axes} are not those of a tensor with {x.rank}")
@@ -86,11 +93,14 @@ def move_axis(x: IrValue, source: int, destination: int) -> IrValue:
 
 
 def _with_rest_filled_in(old: Shape, new: Sequence[Dim]) -> Shape:
-    """A size of -1 takes what the others leave."""
+    """The new shape, with its -1 worked out: (batch, 4, 6) to (batch, -1, 3) is (batch, 8, 3)."""
     if -1 not in new:
         return tuple(new)
+    # Sizes that both shapes have cancel first, since dividing formulas is not always exact.
     remaining, divisors = list(old), []
-    for dim in (dim for dim in new if dim != -1):
+    for dim in new:
+        if dim == -1:
+            continue
         if dim in remaining:
             remaining.remove(dim)
         else:
@@ -100,7 +110,7 @@ def _with_rest_filled_in(old: Shape, new: Sequence[Dim]) -> Shape:
 
 
 def reshape(x: IrValue, shape: Sequence[Dim]) -> IrValue:
-    """One size may be -1. Two reshapes in a row become one."""
+    """Gives `x` this shape, in which one size may be -1. Two reshapes in a row become one."""
     shape = _with_rest_filled_in(x.shape, shape)
     if dims.is_fixed([*shape, *x.shape]) and dims.product_of(shape) != dims.product_of(x.shape):
         raise UnsupportedError(f"it reshapes {x.shape} to {shape}")
@@ -124,7 +134,10 @@ def expand_dims(x: IrValue, *axes: int) -> IrValue:
 
 
 def squeeze(x: IrValue, axes: Sequence[int] | None = None) -> IrValue:
-    """Without axes, those go that are fixed at 1. A run shows if keeping a free one matters."""
+    """Drops these axes, or by default all whose size is fixed at 1.
+
+    By default a free size stays, though it may be 1. The check of the model shows if that matters.
+    """
     if axes is None:
         return reshape(x, without_units(x.shape))
     dropped = {axis % x.rank for axis in axes}
@@ -132,12 +145,12 @@ def squeeze(x: IrValue, axes: Sequence[int] | None = None) -> IrValue:
 
 
 def with_rank(x: IrValue, rank: int) -> IrValue:
-    """With axes of size 1 in front, as broadcasting adds them."""
+    """Adds axes of size 1 in front, as broadcasting does, until `x` has this rank."""
     return reshape(x, (*[1] * (rank - x.rank), *x.shape))
 
 
 def broadcast_shapes(graph: IrGraph, *shapes: Shape) -> Shape:
-    """The shapes line up at their ends, and a size of 1 gives way to any other."""
+    """The shape that these broadcast to. They line up at their ends, and a size of 1 gives way."""
     rank = max(map(len, shapes))
     result: list[Dim] = [1] * rank
     for shape in shapes:
@@ -148,18 +161,18 @@ def broadcast_shapes(graph: IrGraph, *shapes: Shape) -> Shape:
 
 
 def broadcast_to(x: IrValue, shape: Sequence[Dim]) -> IrValue:
+    """Broadcasts `x` and `shape` together. Two broadcasts in a row become one."""
     shape = broadcast_shapes(x.graph, tuple(shape), x.shape)
-    x = with_rank(x.inputs[0] if x.op == "broadcast_to" else x, len(shape))
-    if shape == x.shape:
-        return x
+    source = x.inputs[0] if x.op == "broadcast_to" else x
+    source = with_rank(source, len(shape))
+    if shape == source.shape:
+        return source
     limits.check_tensor(shape)
-    if (
-        x.known is not None
-        and dims.is_fixed(shape)
-        and math.prod(dims.fixed(shape)) <= LARGEST_CONSTANT
-    ):
-        return x.graph.constant(np.broadcast_to(x.known, dims.fixed(shape)), x.dtype)
-    return x.graph.add("broadcast_to", [x], shape, x.dtype, shape=shape)
+    if source.known is not None and dims.is_fixed(shape):
+        sizes = dims.fixed(shape)
+        if math.prod(sizes) <= LARGEST_CONSTANT:
+            return x.graph.constant(np.broadcast_to(source.known, sizes), source.dtype)
+    return x.graph.add("broadcast_to", [source], shape, source.dtype, shape=shape)
 
 
 def full(graph: IrGraph, shape: Sequence[Dim], number: Any, dtype: str) -> IrValue:
@@ -176,13 +189,32 @@ def _bound(bound: Dim | None, size: Dim, at_the_end: int | None) -> Dim | None:
     from_the_end = bound - size
     if isinstance(from_the_end, int):
         return from_the_end if from_the_end < 0 else at_the_end
-    return size + bound if dims.lowest(-bound) > 0 else bound
+    is_negative = dims.lowest(-bound) > 0
+    return size + bound if is_negative else bound
+
+
+def _length_of_slice(start: Dim, stop: Dim | None, step: int, size: Dim) -> Dim:
+    """How many of `size` elements a slice takes. A negative number counts from the end."""
+    begin: Dim = start
+    if isinstance(start, int) and start < 0:
+        begin = size - dims.minimum(size, -start)
+    if stop is None:
+        end = size
+    elif isinstance(stop, int) and stop < 0:
+        end = size + stop
+    else:
+        end = dims.minimum(stop, size)
+    return (end - begin + step - 1) // step
 
 
 def _simplest_slice(item: slice, size: Dim) -> tuple[slice, Dim]:
-    """(a slice with a step above 0 in its simplest form, its length)"""
+    """Returns (the slice in its simplest form, its length). Its step must not be negative.
+
+    A bound at either end of the axis becomes None: `0:size` gives `slice(None, None, 1)`.
+    """
     step = item.step or 1
-    start, stop = _bound(item.start, size, _FAR) or 0, _bound(item.stop, size, None)
+    start = _bound(item.start, size, at_the_end=_FAR) or 0
+    stop = _bound(item.stop, size, at_the_end=None)
     if isinstance(size, int) and isinstance(start, int) and not isinstance(stop, Formula):
         taken = range(size)[start:stop:step]
         stop = taken.stop if taken.stop < size else None
@@ -191,20 +223,11 @@ def _simplest_slice(item: slice, size: Dim) -> tuple[slice, Dim]:
         stop = None
     if isinstance(start, int) and start <= -_FAR:
         start = 0
-    first: Dim = start
-    if isinstance(start, int) and start < 0:
-        first = size - dims.minimum(size, -start)
-    if stop is None:
-        end = size
-    elif isinstance(stop, int) and stop < 0:
-        end = size + stop
-    else:
-        end = dims.minimum(stop, size)
-    return slice(start or None, stop, step), (end - first + step - 1) // step
+    return slice(start or None, stop, step), _length_of_slice(start, stop, step, size)
 
 
 def _backwards(item: slice, size: Dim) -> slice:
-    """What `item`, whose step is negative, takes of the axis once that is flipped."""
+    """For a slice with a negative step, the slice that takes the same from the flipped axis."""
 
     def mirrored(bound: Any) -> Any:
         if isinstance(bound, Formula):
@@ -216,26 +239,28 @@ def _backwards(item: slice, size: Dim) -> slice:
 
 
 def getitem(x: IrValue, index: Sequence[slice]) -> IrValue:
-    """One slice for each axis. A bound may be a size."""
-    index = [*index, *[slice(None)] * (x.rank - len(index))]
-    for axis, item in enumerate(index):
+    """`x[index]`, with one slice for each of the leading axes. A bound may be a size."""
+    slices = list(index) + [slice(None)] * (x.rank - len(index))
+    for axis, item in enumerate(slices):
         if (item.step or 1) < 0:
-            x, index[axis] = flip(x, axis), _backwards(item, x.shape[axis])
-    simplest, shape = zip(*map(_simplest_slice, index, x.shape)) if index else ((), ())
-    cut = [axis for axis, item in enumerate(simplest) if item != slice(None, None, 1)]
-    if not cut:
+            x = flip(x, axis)
+            slices[axis] = _backwards(item, x.shape[axis])
+    simplified = [_simplest_slice(item, size) for item, size in zip(slices, x.shape)]
+    simplest = tuple(item for item, _ in simplified)
+    shape: tuple[Any, ...] = tuple(length for _, length in simplified)
+    cut_axes = [axis for axis, item in enumerate(simplest) if item != slice(None, None, 1)]
+    if not cut_axes:
         return x
 
-    def step(recipe: Any) -> Any:
-        for axis in cut:
+    def sliced(recipe: Any) -> Any:
+        for axis in cut_axes:
             start = simplest[axis].start or 0
             recipe = recipes.Sliced(recipe, axis, start, start + shape[axis])
         return recipe
 
     is_plain = all(item.step == 1 for item in simplest) and dims.is_fixed(_bounds_in(simplest))
-    return _rearranged(
-        "getitem", x, shape, lambda a: a[simplest], step if is_plain else None, index=simplest
-    )
+    on_recipe = sliced if is_plain else None
+    return _rearranged("getitem", x, shape, lambda a: a[simplest], on_recipe, index=simplest)
 
 
 def slice_along(x: IrValue, axis: int, start: Dim | None, stop: Dim | None) -> IrValue:
@@ -243,21 +268,23 @@ def slice_along(x: IrValue, axis: int, start: Dim | None, stop: Dim | None) -> I
 
 
 def entry(x: IrValue, axis: int, place: Dim) -> IrValue:
-    """`x[:, place]` for the axis 1, but with that axis kept."""
+    """Takes one place along the axis, and keeps that axis with a size of 1."""
     axis %= x.rank
-    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     if dims.is_fixed([x.shape[axis], place]) or place in (0, -1):
-        return slice_along(x, axis, place, place + 1 or None)
-    place = _bound(place, x.shape[axis], _FAR) or 0
-    if isinstance(place, Formula):
-        return take(x, x.graph.constant([place]), axis)
+        stop = None if place == -1 else place + 1
+        return slice_along(x, axis, place, stop)
+    start = _bound(place, x.shape[axis], at_the_end=_FAR) or 0
+    if isinstance(start, Formula):
+        return take(x, x.graph.constant([start]), axis)
+    # `getitem` cannot know that a free axis is long enough, so it would not give a size of 1.
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     index = [slice(None, None, 1)] * x.rank
-    index[axis] = slice(place, place + 1 or None, 1)
+    index[axis] = slice(start, None if start == -1 else start + 1, 1)
     return x.graph.add("getitem", [x], shape, x.dtype, index=tuple(index))
 
 
 def split(x: IrValue, sizes: Sequence[Dim], axis: int) -> list[IrValue]:
-    """One of the sizes may be -1."""
+    """Cuts `x` into parts of these sizes along the axis. A size of -1 takes what is left."""
     rest = x.shape[axis] - sum(size for size in sizes if size != -1)
     parts: list[IrValue] = []
     start: Dim = 0
@@ -269,19 +296,24 @@ def split(x: IrValue, sizes: Sequence[Dim], axis: int) -> list[IrValue]:
 
 
 def source_axis(y: IrValue, axis: int) -> int | None:
-    """Where an axis was before a transpose, or before a reshape that only moves axes of size 1."""
+    """Where an axis was before a transpose, or before a reshape that only moves axes of size 1.
+
+    None if another operation made `y`.
+    """
     if y.op == "transpose":
         return int(y["axes"][axis])
     if y.op != "reshape" or y.shape[axis] == 1:
         return None
-    old = y.inputs[0].shape
-    if without_units(old) != without_units(y.shape):
+    old_shape = y.inputs[0].shape
+    if without_units(old_shape) != without_units(y.shape):
         return None
-    return [place for place, dim in enumerate(old) if dim != 1][len(without_units(y.shape[:axis]))]
+    old_wide_axes = [place for place, dim in enumerate(old_shape) if dim != 1]
+    wide_axes_before = len(without_units(y.shape[:axis]))
+    return old_wide_axes[wide_axes_before]
 
 
 def flip(x: IrValue, axis: int) -> IrValue:
-    """It goes ahead of whatever only moves axes, so that two flips meet and cancel."""
+    """Reverses the axis. The flip goes ahead of whatever only moves axes, so that two cancel."""
     axis %= x.rank
     if x.shape[axis] == 1:
         return x
@@ -299,27 +331,41 @@ def joined_weight(weights: Sequence[TracedWeight], axis: int) -> TracedWeight:
     )
 
 
+def common_dtype(operands: Sequence[IrValue]) -> str:
+    """The dtype of the first operand whose elements are not known, or else of the very first."""
+    return next((x.dtype for x in operands if x.known is None), operands[0].dtype)
+
+
+def _concatenated_shape(parts: Sequence[IrValue], axis: int) -> Shape:
+    shape = []
+    for number, sizes in enumerate(zip(*(part.shape for part in parts), strict=True)):
+        if number == axis:
+            shape.append(sum(sizes))
+        else:
+            shape.append(functools.reduce(parts[0].graph.same_size, sizes))
+    return tuple(shape)
+
+
 def concatenate(*parts: IrValue, axis: int) -> IrValue:
-    """Empty parts are left out. Constants give a constant, and slices of one weight a weight."""
+    """Joins those parts that are not empty. Constants give a constant, and slices of one weight
+    give a weight.
+    """
     parts = tuple(part for part in parts if 0 not in part.shape) or parts[:1]
-    first, graph = parts[0], parts[0].graph
     if len(parts) == 1:
-        return first
-    axis %= first.rank
-    shape = [
-        sum(sizes) if number == axis else functools.reduce(graph.same_size, sizes)
-        for number, sizes in enumerate(zip(*(part.shape for part in parts), strict=True))
-    ]
-    limits.check_tensor(tuple(shape))
+        return parts[0]
+    graph = parts[0].graph
+    axis %= parts[0].rank
+    shape = _concatenated_shape(parts, axis)
+    limits.check_tensor(shape)
     weights = [part.weight for part in parts if part.weight]
-    is_one_weight = len(weights) == len(parts) and len({each.path for each in weights}) == 1
-    if len(weights) == len(parts) and all(each.is_constant for each in weights):
+    are_all_weights = len(weights) == len(parts)
+    if are_all_weights and all(weight.is_constant for weight in weights):
         return graph.weight(joined_weight(weights, axis))
     if all(part.known is not None or part.is_constant for part in parts):
-        return graph.constant(np.concatenate([part.array for part in parts], axis), first.dtype)
-    dtype = next((part.dtype for part in parts if part.known is None), first.dtype)
-    result = graph.add("concatenate", parts, shape, dtype, axis=axis)
-    result.weight = joined_weight(weights, axis) if is_one_weight else None
+        return graph.constant(np.concatenate([part.array for part in parts], axis), parts[0].dtype)
+    result = graph.add("concatenate", parts, shape, common_dtype(parts), axis=axis)
+    are_of_one_weight = are_all_weights and len({weight.path for weight in weights}) == 1
+    result.weight = joined_weight(weights, axis) if are_of_one_weight else None
     return result
 
 
@@ -338,61 +384,75 @@ def _start_of_count(x: IrValue) -> int | None:
 
 
 def take(x: IrValue, indices: IrValue, axis: int) -> IrValue:
-    """With constant indices it may be a constant or a slice. Rows of a weight stay a `take`,
-    which a pattern turns into an Embedding.
+    """As `np.take`. With constant indices, the result may be a constant or a slice.
+
+    Rows of a weight stay a `take`, which a pattern turns into an Embedding.
     """
     axis %= x.rank
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    is_a_table = x.weight is not None and x.rank == 2 and axis == 0 and indices.rank > 0
-    if indices.is_constant and not is_a_table:
+    is_an_embedding = x.weight is not None and x.rank == 2 and axis == 0 and indices.rank > 0
+    if indices.is_constant and not is_an_embedding:
         if x.known is not None or x.is_constant:
             limits.check_tensor(shape)
             return x.graph.constant(np.take(x.array, indices.array, axis), x.dtype)
         if indices.array.size == 1:
             return reshape(entry(x, axis, indices.number), shape)
-    if x.number is not None:
+    if x.number is not None:  # All its elements are the same.
         return full(x.graph, shape, x.number, x.dtype)
-    if indices.op == "arange" and shape == x.shape:
+    if indices.op == "arange" and shape == x.shape:  # It takes every element, in order.
         return x
-    is_a_place = isinstance(indices.number, Formula) and dims.lowest(indices.number) >= 0
-    start = _start_of_count(x) if without_units(x.shape) == (x.shape[axis],) else None
-    if is_a_place and start is not None:
-        return full(x.graph, shape, indices.number + start, x.dtype)
+    # `range(start, stop)[index]` is `start + index`.
+    index = indices.number
+    is_a_vector = without_units(x.shape) == (x.shape[axis],)
+    if is_a_vector and isinstance(index, Formula) and dims.lowest(index) >= 0:
+        start = _start_of_count(x)
+        if start is not None:
+            return full(x.graph, shape, index + start, x.dtype)
     return x.graph.add("take", [x, indices], shape, x.dtype, axis=axis)
+
+
+def _padded_by_free_widths(
+    x: IrValue, widths: Sequence[Sequence[Dim]], padded_shape: Shape, value: Any
+) -> IrValue:
+    """Pads with `value`, axis by axis, where a width is a formula. A `pad` takes only numbers."""
+    for axis, (before, after) in enumerate(widths):
+        most_after = -dims.lowest(-after)
+        if before == 0 and 0 < most_after < math.inf:
+            # As when audio is padded to whole frames: pad by the most that it can be, then cut.
+            widest = [(0, 0)] * x.rank
+            widest[axis] = (0, int(most_after))
+            x = slice_along(pad(x, widest, value=value), axis, 0, padded_shape[axis])
+        else:
+            front, back = (
+                full(x.graph, (*x.shape[:axis], width, *x.shape[axis + 1 :]), value, x.dtype)
+                for width in (before, after)
+            )
+            x = concatenate(front, x, back, axis=axis)
+    return x
 
 
 def pad(
     x: IrValue, widths: Sequence[Sequence[Dim]], mode: str = "constant", value: Any = 0
 ) -> IrValue:
-    """A negative width cuts off. `mode` is as in NumPy."""
-    flat = [width for pair in widths for width in pair]
-    if dims.is_fixed(flat) and min(dims.fixed(flat), default=0) < 0:
-        numbers = [*map(dims.fixed, widths)]
+    """Pads each axis by its (before, after). A negative width cuts off. `mode` is as in NumPy."""
+    all_widths = [width for pair in widths for width in pair]
+    are_fixed = dims.is_fixed(all_widths)
+    if are_fixed and any(width < 0 for width in dims.fixed(all_widths)):
+        numbers = [dims.fixed(pair) for pair in widths]
         cuts = [slice(max(-before, 0), min(after, 0) or None) for before, after in numbers]
         return pad(getitem(x, cuts), np.maximum(numbers, 0).tolist(), mode, value)
-    if not any(width != 0 for width in flat):
+    if all(width == 0 for width in all_widths):
         return x
     pairs = tuple(map(tuple, widths))
     shape = tuple(dim + before + after for dim, (before, after) in zip(x.shape, pairs, strict=True))
     limits.check_tensor(shape)
-    if not dims.is_fixed(flat):
+    if not are_fixed:
         if mode != "constant":
             raise UnsupportedError("it mirrors its edges by a width that only a run will tell")
-        for axis, pair in enumerate(pairs):
-            most = -dims.lowest(-pair[1])
-            if pair[0] == 0 and 0 < most < math.inf:  # As when audio is padded to whole frames.
-                widest = [(0, int(most) if n == axis else 0) for n in range(x.rank)]
-                x = slice_along(pad(x, widest, mode, value), axis, 0, shape[axis])
-                continue
-            before, after = (
-                full(x.graph, (*x.shape[:axis], width, *x.shape[axis + 1 :]), value, x.dtype)
-                for width in pair
-            )
-            x = concatenate(before, x, after, axis=axis)
-        return x
+        return _padded_by_free_widths(x, pairs, shape, value)
     if x.known is not None or x.is_constant:
-        more = {"constant_values": value} if mode == "constant" else {}
-        return x.graph.constant(np.pad(x.array, pairs, mode, **more), x.dtype)  # type: ignore[call-overload]
+        options = {"constant_values": value} if mode == "constant" else {}
+        return x.graph.constant(np.pad(x.array, pairs, mode, **options), x.dtype)  # type: ignore[call-overload]
     return x.graph.add("pad", [x], shape, x.dtype, widths=pairs, mode=mode, value=value)
 
 
@@ -425,7 +485,9 @@ def arange(graph: IrGraph, count: Dim) -> IrValue:
 
 
 def arange_along(graph: IrGraph, count: Dim, axis: int, rank: int) -> IrValue:
-    return reshape(arange(graph, count), [count if n == axis % rank else 1 for n in range(rank)])
+    """`range(count)` along one axis. For axis 1 and rank 3, its shape is (1, count, 1)."""
+    shape = [count if number == axis % rank else 1 for number in range(rank)]
+    return reshape(arange(graph, count), shape)
 
 
 def shape_of(x: IrValue) -> IrValue:
@@ -441,6 +503,7 @@ def sizes_in(value: IrValue) -> list[Any]:
 
 
 def is_zero(x: IrValue) -> bool:
+    """Whether `x` is certain to be all zeros: a constant of zeros, perhaps rearranged."""
     while x.op in ("broadcast_to", "getitem", "reshape", "tile", "transpose"):
         x = x.inputs[0]
     return x.is_constant and not np.any(x.array)

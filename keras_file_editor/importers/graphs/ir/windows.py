@@ -31,9 +31,10 @@ class Window(NamedTuple):
         return [(size - 1) * rate for size, rate in zip(self.sizes, self.rates)]
 
     def output_sizes(self, x: IrValue, padding: str) -> list[Dim]:
-        lost = self.spans if padding == "valid" else [0] * len(self.sizes)
-        steps = zip(x.shape[1:-1], lost, self.strides, strict=True)
-        return [(size - span - 1) // stride + 1 for size, span, stride in steps]
+        """The spatial sizes of the result, for the padding "valid" or "same"."""
+        lost_sizes = self.spans if padding == "valid" else [0] * len(self.sizes)
+        per_axis = zip(x.shape[1:-1], lost_sizes, self.strides, strict=True)
+        return [(size - lost - 1) // stride + 1 for size, lost, stride in per_axis]
 
     def same_padding(self, x: IrValue) -> list[tuple[Dim, Dim]]:
         """The widths that Keras's "same" pads by. With a stride, they depend on the size."""
@@ -48,6 +49,7 @@ class Window(NamedTuple):
 
 
 def window_of(y: IrValue) -> Window:
+    """The window of the convolution or the pooling that made `y`."""
     if y.op == "conv_by_tensor":
         return y["window"]
     settings = y["layer"].settings
@@ -57,26 +59,31 @@ def window_of(y: IrValue) -> Window:
 
 
 def pad_sides(x: IrValue, widths: Widths, value: float = 0) -> IrValue:
+    """Pads the spatial axes, each by its (before, after) in `widths`."""
     return rearranging.pad(x, [(0, 0), *widths, (0, 0)], value=value)
 
 
 def pad_for_maximum(x: IrValue, widths: Widths) -> IrValue:
-    """With the lowest number there is, which no maximum takes."""
+    """Pads the spatial axes with about the lowest number there is, which no maximum takes."""
     return pad_sides(x, widths, -65504.0 if x.dtype == "float16" else -3e38)
 
 
 def sliding(
     op: str, spec: LayerSpec, x: IrValue, window: Window, padding: str, channels: Dim
 ) -> IrValue:
-    """The node for a convolution or a pooling, whose class name lacks its rank so far."""
+    """Adds a convolution or a pooling layer: `spec`, completed with the window and the padding.
+
+    The class name gets the window's rank, so "Conv" or "Conv1D" becomes "Conv2D" on an image.
+    """
     settings: dict[str, Any] = {"strides": list(window.strides), "padding": padding}
     if op == "pool":
         settings["pool_size"] = list(window.sizes)
     else:
         settings |= {"kernel_size": list(window.sizes), "dilation_rate": list(window.rates)}
-    class_name = f"{spec.class_name.removesuffix('D').rstrip('123')}{len(window.sizes)}D"
-    spec = LayerSpec(class_name, {**spec.settings, **settings}, spec.weights, spec.name)
-    return layer(op, spec, [x], (x.shape[0], *window.output_sizes(x, padding), channels))
+    name_without_rank = spec.class_name.removesuffix("D").rstrip("123")
+    class_name = f"{name_without_rank}{len(window.sizes)}D"
+    completed = LayerSpec(class_name, {**spec.settings, **settings}, spec.weights, spec.name)
+    return layer(op, completed, [x], (x.shape[0], *window.output_sizes(x, padding), channels))
 
 
 def conv(
@@ -88,39 +95,62 @@ def conv(
     *,
     is_depthwise: bool = False,
 ) -> IrValue:
-    """The kernel is as Keras has it. Fewer inputs in it than `x` has channels mean groups."""
+    """Convolves `x`, with a layer if that can own the kernel, and otherwise with an operation.
+
+    The kernel is (*sizes, inputs, outputs), as in Keras. If `x` has more channels than the kernel
+    has inputs, the convolution is grouped.
+    """
     *sizes, inputs, outputs = dims.fixed(kernel.shape)
-    window, weight = Window(tuple(sizes), tuple(strides), tuple(rates)), x.graph.as_weight(kernel)
+    window = Window(tuple(sizes), tuple(strides), tuple(rates))
+    weight = x.graph.as_weight(kernel)
     channels = inputs * outputs if is_depthwise else outputs
     if weight is None:
         shape = (x.shape[0], *window.output_sizes(x, padding), channels)
         settings = {"window": window, "padding": padding, "is_depthwise": is_depthwise}
         return x.graph.add("conv_by_tensor", [x, kernel], shape, x.dtype, **settings)
-    if not isinstance(x.shape[-1], int):
+    if not isinstance(x.shape[-1], int):  # A layer needs a fixed number of channels.
         x = rearranging.reshape(x, (*x.shape[:-1], inputs))
     if is_depthwise:
         spec = LayerSpec("DepthwiseConv", {"depth_multiplier": outputs})
     else:
         spec = LayerSpec("Conv", {"filters": outputs, "groups": x.shape[-1] // inputs})
-    return sliding(
-        "conv", spec.changed({"kernel": weight}, use_bias=False), x, window, padding, channels
-    )
+    spec = spec.changed({"kernel": weight}, use_bias=False)
+    return sliding("conv", spec, x, window, padding, channels)
+
+
+def _crops_like_same(crops: Widths, overlaps: list[int]) -> bool:
+    """Whether these crops are what `padding="same"` cuts off a transposed convolution."""
+    crops_of_same = []
+    for overlap in overlaps:
+        before = max(overlap, 0) // 2
+        crops_of_same.append((before, overlap - before))
+    return any(overlaps) and [tuple(pair) for pair in crops] == crops_of_same
 
 
 def conv_transpose(
     x: IrValue, kernel: IrValue, strides: Sequence[int], rates: Sequence[int], crops: Widths
 ) -> IrValue:
-    """`crops` says how much is cut off each side of the full result. Less than 0 adds zeros."""
+    """A transposed convolution, with a layer if that can own the kernel.
+
+    `crops` says how much is cut off each side of the full result. Less than 0 adds zeros.
+    """
     *sizes, filters, _ = dims.fixed(kernel.shape)
-    window, weight = Window(tuple(sizes), tuple(strides), tuple(rates)), x.graph.as_weight(kernel)
+    window = Window(tuple(sizes), tuple(strides), tuple(rates))
+    weight = x.graph.as_weight(kernel)
+    # By how much two neighbouring windows overlap. Below 0, there is a gap between them.
     overlaps = [span + 1 - stride for span, stride in zip(window.spans, strides)]
-    as_same = [(max(n, 0) // 2, n - max(n, 0) // 2) for n in overlaps]
-    padding = "same" if any(overlaps) and [*map(tuple, crops)] == as_same else "valid"
-    extra = [0 if padding == "same" else max(n, 0) for n in overlaps]
-    grown = [size * stride + more for size, stride, more in zip(x.shape[1:-1], strides, extra)]
-    shape = (x.shape[0], *grown, filters)
-    settings: dict[str, Any] = {"strides": list(strides), "dilation_rate": list(rates)}
-    settings["padding"] = padding
+    padding = "same" if _crops_like_same(crops, overlaps) else "valid"
+    output_sizes = []
+    for size, stride, overlap in zip(x.shape[1:-1], strides, overlaps):
+        overhang = 0 if padding == "same" else max(overlap, 0)
+        output_sizes.append(size * stride + overhang)
+    shape = (x.shape[0], *output_sizes, filters)
+
+    settings: dict[str, Any] = {
+        "strides": list(strides),
+        "dilation_rate": list(rates),
+        "padding": padding,
+    }
     if weight is None:
         function = functools.partial(keras_windows.transposed_by_keras, **settings)
         result = calls.call(function, x, kernel, result=(shape, x.dtype))[0]
@@ -130,14 +160,17 @@ def conv_transpose(
         result = layer("conv_transpose", spec, [x], shape)
     if padding == "same":
         return result
-    # Where the kernel is shorter than the stride, Keras has added zeros at the end already.
-    return pad_sides(result, [(-a, min(n, 0) - b) for (a, b), n in zip(crops, overlaps)])
+    # A negative width crops. Where there are gaps, Keras has added zeros at the end already.
+    widths = [
+        (-before, min(overlap, 0) - after) for (before, after), overlap in zip(crops, overlaps)
+    ]
+    return pad_sides(result, widths)
 
 
 def pool(
     kind: str, x: IrValue, sizes: Sequence[int], strides: Sequence[int], padding: str
 ) -> IrValue:
-    """`kind` is "Max" or "Average"."""
+    """Adds a pooling layer. `kind` is "Max" or "Average"."""
     window = Window(tuple(sizes), tuple(strides), (1,) * len(sizes))
     return sliding("pool", LayerSpec(f"{kind}Pooling"), x, window, padding, x.shape[-1])
 
@@ -173,92 +206,123 @@ class Sampling(NamedTuple):
     sharpness: float = -0.75
 
 
-def _positions(x: IrValue, axis: int, new: Dim, scale: float | None, grid: str) -> IrValue:
-    """For each new pixel along the axis, where it lies among the old ones."""
-    graph, shift = x.graph, 1 if grid == "corners" else 0
-    sizes = [
-        computing.cast(graph.constant(n - shift, "int32"), "float32") for n in (x.shape[axis], new)
-    ]
-    step = computing.divide(sizes[0], computing.apply("maximum", sizes[1], 1))
-    counted = computing.cast(rearranging.arange(graph, new), "float32")
+def _positions(x: IrValue, axis: int, new_size: Dim, scale: float | None, grid: str) -> IrValue:
+    """For each new pixel along the axis, where it lies among the old ones.
+
+    From 2 pixels to 4, that is [0, 0.5, 1, 1.5] on the grid "origin", [-0.25, 0.25, 0.75, 1.25] on
+    "centres", and [0, 1/3, 2/3, 1] on "corners".
+    """
+
+    def extent(size: Dim) -> IrValue:
+        length = size - 1 if grid == "corners" else size
+        return computing.cast(x.graph.constant(length, "int32"), "float32")
+
+    old_extent, new_extent = extent(x.shape[axis]), extent(new_size)
+    step = computing.divide(old_extent, computing.apply("maximum", new_extent, 1))
+    new_pixels = computing.cast(rearranging.arange(x.graph, new_size), "float32")
     if grid == "centres":
-        counted = computing.add(counted, 0.5)
+        new_pixels = computing.add(new_pixels, 0.5)
     if scale and grid != "corners":
-        placed = computing.divide(counted, scale)
+        positions = computing.divide(new_pixels, scale)
     else:
-        placed = computing.multiply(counted, step)
-    return computing.subtract(placed, 0.5) if grid == "centres" else placed
+        positions = computing.multiply(new_pixels, step)
+    return computing.subtract(positions, 0.5) if grid == "centres" else positions
 
 
-def _cubic_share(distance: IrValue, tap: int, sharpness: float) -> IrValue:
-    """Keys's kernel, for the pixel `tap` places after the one just before the position."""
-    d = computing.apply("abs", computing.subtract(distance, tap))
-    coefficients = [sharpness + 2, -sharpness - 3, 0, 1]
-    if tap not in (0, 1):
-        coefficients = [sharpness * each for each in (1, -5, 8, -4)]
-    share = computing.multiply(d, coefficients[0])
-    for coefficient in coefficients[1:3]:
-        share = computing.multiply(computing.add(share, coefficient), d)
-    return computing.add(share, coefficients[3])
+def _cubic_share(fraction: IrValue, tap: int, sharpness: float) -> IrValue:
+    """How much one of four old pixels counts in a bicubic resize, by Keys's kernel.
+
+    The new pixel lies `fraction` after some old pixel, and this one lies `tap` (-1 to 2) after it.
+    """
+    distance = computing.apply("abs", computing.subtract(fraction, tap))
+    if tap in (0, 1):
+        cubic, square, linear, constant = sharpness + 2, -sharpness - 3, 0.0, 1.0
+    else:
+        cubic, square, linear, constant = (sharpness * factor for factor in (1, -5, 8, -4))
+    share = computing.multiply(distance, cubic)  # The polynomial, by Horner's method.
+    for coefficient in square, linear:
+        share = computing.multiply(computing.add(share, coefficient), distance)
+    return computing.add(share, constant)
+
+
+def _rounded_positions(positions: IrValue, rounding: str, is_scaled: bool) -> IrValue:
+    """The positions, rounded to whole pixels. `is_scaled` says that a division made them."""
+    function = "floor" if rounding in ("floor", "up") else "ceil"
+    shift = {"up": 0.5, "down": -0.5}.get(rounding, 0)
+    if not positions.is_constant and is_scaled:
+        # A compiler multiplies by 1 / 1.5 for a division, and 3 then gives 1.9999999.
+        shift += _NUDGE if function == "floor" else -_NUDGE
+    return computing.apply(function, computing.add(positions, shift))
 
 
 def _resized_along(
     x: IrValue, axis: int, positions: IrValue, how: Sampling, is_scaled: bool
 ) -> IrValue:
-    """Each new pixel is made of the old ones around its position: one, two or four of them."""
+    """Resizes one axis. Each new pixel is made of the 1, 2 or 4 old ones around its position."""
 
-    def pixels(places: IrValue) -> IrValue:
-        inside = computing.clip(
-            computing.cast(places, "int32"), 0, x.graph.constant(x.shape[axis] - 1, "int32")
-        )
-        return rearranging.take(x, inside, axis)
+    def pixels_at(places: IrValue) -> IrValue:
+        indices = computing.cast(places, "int32")
+        last_index = x.graph.constant(x.shape[axis] - 1, "int32")
+        return rearranging.take(x, computing.clip(indices, 0, last_index), axis)
 
     if how.method == "nearest":
-        function = "floor" if how.rounding in ("floor", "up") else "ceil"
-        shift = {"up": 0.5, "down": -0.5}.get(how.rounding, 0)
-        if not positions.is_constant and is_scaled:
-            # A compiler multiplies by 1 / 1.5 for a division, and 3 then gives 1.9999999.
-            shift += _NUDGE if function == "floor" else -_NUDGE
-        return pixels(computing.apply(function, computing.add(positions, shift)))
+        return pixels_at(_rounded_positions(positions, how.rounding, is_scaled))
     before = computing.apply("floor", positions)
-    distance = computing.cast(computing.subtract(positions, before), x.dtype)
-    distance = rearranging.reshape(distance, (-1, *[1] * (x.rank - 1 - axis)))
+    fraction = computing.cast(computing.subtract(positions, before), x.dtype)
+    later_axes = x.rank - 1 - axis
+    fraction = rearranging.reshape(fraction, (-1, *[1] * later_axes))
     if how.method == "bilinear":
-        first, second = pixels(before), pixels(computing.add(before, 1))
-        return computing.add(first, computing.multiply(computing.subtract(second, first), distance))
-    parts = (
-        computing.multiply(
-            pixels(computing.add(before, tap)), _cubic_share(distance, tap, how.sharpness)
-        )
-        for tap in range(-1, 3)
-    )
-    return functools.reduce(computing.add, parts)
+        left, right = pixels_at(before), pixels_at(computing.add(before, 1))
+        return computing.add(left, computing.multiply(computing.subtract(right, left), fraction))
+
+    def weighted_pixels(tap: int) -> IrValue:
+        pixels = pixels_at(computing.add(before, tap))
+        return computing.multiply(pixels, _cubic_share(fraction, tap, how.sharpness))
+
+    return functools.reduce(computing.add, map(weighted_pixels, (-1, 0, 1, 2)))
 
 
 def _only_repeats(how: Sampling, factors: list[int]) -> bool:
     """Whether a nearest resize by these whole factors gives each pixel that many times."""
     rule = how.grid, how.rounding
-    is_halfway = rule == ("origin", "down") and max(factors) <= 2
-    return rule in (("origin", "floor"), ("centres", "up"), ("centres", "down")) or is_halfway
+    if rule == ("origin", "down"):  # The position 1/2 rounds down, but 2/3 goes to the next pixel.
+        return max(factors) <= 2
+    return rule in (("origin", "floor"), ("centres", "up"), ("centres", "down"))
+
+
+def _as_upsampling(
+    x: IrValue, shape: Shape, how: Sampling, scales: Sequence[float | None]
+) -> IrValue | None:
+    """The resize as an UpSampling layer, or None if that would give another result."""
+    factors: list[Any] = [new // old for old, new in zip(x.shape, shape)]
+    for factor, old, new in zip(factors, x.shape, shape):
+        if not isinstance(factor, int) or factor * old != new:
+            return None
+    if any(scale not in (None, factor) for scale, factor in zip(scales, factors)):
+        return None
+    keeps_batch_and_channels = factors[0] == factors[-1] == 1
+    if not keeps_batch_and_channels or x.rank not in (3, 4, 5) or max(factors) <= 1:
+        return None
+    size = factors[1] if x.rank == 3 else factors[1:-1]
+    spec = LayerSpec(f"UpSampling{x.rank - 2}D", {"size": size})
+    if how.method == "nearest" and _only_repeats(how, factors):
+        return layer("upsample", spec, [x], shape)
+    if (how.method, how.grid, x.rank) == ("bilinear", "centres", 4):
+        return layer("upsample", spec.changed(interpolation="bilinear"), [x], shape)
+    return None
 
 
 def resize(x: IrValue, shape: Shape, how: Sampling, scales: Sequence[float | None] = ()) -> IrValue:
-    """`scales` has the factor for each axis, if the sizes were rounded from those."""
+    """Resizes `x` to `shape`, with an UpSampling layer if possible, and otherwise axis by axis.
+
+    `scales` has the factor for each axis, if the sizes were rounded from such factors.
+    """
     if how.grid not in ("centres", "origin", "corners"):
         raise UnsupportedError(f"it resizes on the grid {how.grid!r}")
-    factors: list[Any] = [new // old for old, new in zip(x.shape, shape)]
-    is_whole = all(
-        isinstance(n, int) and n * old == new for n, old, new in zip(factors, x.shape, shape)
-    )
-    is_whole = is_whole and all(scale in (None, n) for scale, n in zip(scales, factors))
-    if is_whole and factors[0] == factors[-1] == 1 and 2 < x.rank < 6 and max(factors) > 1:
-        size = factors[1] if x.rank == 3 else factors[1:-1]
-        spec = LayerSpec(f"UpSampling{x.rank - 2}D", {"size": size})
-        if how.method == "nearest" and _only_repeats(how, factors):
-            return layer("upsample", spec, [x], shape)
-        if (how.method, how.grid, x.rank) == ("bilinear", "centres", 4):
-            return layer("upsample", spec.changed(interpolation="bilinear"), [x], shape)
-    for axis, (new, scale) in enumerate(zip(shape, scales or [None] * x.rank)):
-        if new != x.shape[axis]:
-            x = _resized_along(x, axis, _positions(x, axis, new, scale, how.grid), how, bool(scale))
+    if upsampled := _as_upsampling(x, shape, how, scales):
+        return upsampled
+    for axis, (new_size, scale) in enumerate(zip(shape, scales or [None] * x.rank)):
+        if new_size != x.shape[axis]:
+            positions = _positions(x, axis, new_size, scale, how.grid)
+            x = _resized_along(x, axis, positions, how, is_scaled=bool(scale))
     return x
