@@ -23,6 +23,8 @@ class Term(NamedTuple):
 
 
 class Affine(NamedTuple):
+    """The sum of the terms, plus the number `offset`."""
+
     terms: tuple[Term, ...] = ()
     offset: float = 0
 
@@ -35,15 +37,17 @@ class Affine(NamedTuple):
 
 
 def passed_on_by(value: IrValue) -> IrValue | None:
-    """Its input, if it only adds or drops axes of size 1, or is a dropout that drops nothing.
+    """The input that the value only passes on, apart from axes of size 1. None if it computes.
 
-    Outside training, Keras 2's cells multiply by masks of ones.
+    That can be a reshape, a dropout at a rate of 0, or a product with ones. Outside training,
+    Keras 2's cells multiply by masks of ones.
     """
-    sources = value.inputs[:1] if value.op == "reshape" else []
-    if value.op == "dropout" and not value["layer"].settings["rate"]:
-        sources = value.inputs
-    if value.op == "multiply":
+    if value.op == "reshape" or (value.op == "dropout" and not value["layer"].settings["rate"]):
+        sources = value.inputs[:1]
+    elif value.op == "multiply":
         sources = [x for x, other in either_order(value) if other.number == 1]
+    else:
+        return None
     shape = ir.without_units(value.shape)
     return next((x for x in sources if ir.without_units(x.shape) == shape), None)
 
@@ -60,16 +64,20 @@ def _is_a_weight(value: IrValue) -> bool:
 
 
 def _product(x: IrValue, matrix: IrValue) -> Affine:
-    """Tensors that were concatenated each get their own rows of the matrix."""
+    """`x @ matrix`. If `x` is a concatenation, each part gets a term with its rows of `matrix`."""
     x = plain(x)
     if x.op != "concatenate" or x["axis"] != x.rank - 1:
         return Affine((Term(x, matrix),))
-    rows = ir.split(matrix, [part.shape[-1] for part in x.inputs], 0)
-    return Affine(tuple(Term(plain(part), own) for part, own in zip(x.inputs, rows)))
+    blocks = ir.split(matrix, [part.shape[-1] for part in x.inputs], 0)
+    return Affine(tuple(Term(plain(part), block) for part, block in zip(x.inputs, blocks)))
 
 
 def columns_of(whole: Affine, value: IrValue) -> Affine | None:
-    """`value` is a slice of `whole`. One of the last axis is a slice of each weight."""
+    """The affine form of the slice `value`, given that of the tensor which it cuts, as `whole`.
+
+    `(x @ W + b)[:, 4:8]` is `x @ W[:, 4:8] + b[4:8]`. None if another axis than the last is cut,
+    or if a term has no weight to cut.
+    """
     *others, columns = value["index"]
     width = value.inputs[0].shape[-1]
     if any(item != slice(None, None, 1) for item in others) or columns.step != 1:
@@ -84,8 +92,9 @@ def columns_of(whole: Affine, value: IrValue) -> Affine | None:
 
 
 def affine(value: IrValue) -> Affine:
+    """The value as a sum of terms. What cannot be taken apart is one term, without a weight."""
     is_a_vector = _is_a_weight(value) and value.rank and set(value.shape[:-1]) <= {1}
-    if is_a_vector and (value.weight or value.number is None):
+    if is_a_vector and (value.weight or value.number is None):  # A bias.
         return Affine((Term(None, ir.reshape(value, (-1,))),))
     if isinstance(value.number, int | float):
         return Affine(offset=value.number)
@@ -95,9 +104,10 @@ def affine(value: IrValue) -> Affine:
         return first.plus(second if value.op == "add" else second.times(-1))
     if value.op == "negative":
         return affine(value.inputs[0]).times(-1)
-    for x, other in either_order(value) if value.op == "multiply" else ():
-        if (factor := scalar(other)) is not None:
-            return affine(x).times(factor)
+    if value.op == "multiply":
+        for x, other in either_order(value):
+            if (factor := scalar(other)) is not None:
+                return affine(x).times(factor)
     if value.op == "true_divide" and (divisor := scalar(value.inputs[1])):
         return affine(value.inputs[0]).times(1 / divisor)
     if value.op == "matmul" and value.inputs[1].rank == 2 and _is_a_weight(value.inputs[1]):

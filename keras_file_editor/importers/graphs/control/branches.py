@@ -27,7 +27,10 @@ _COMPARISONS = {
 
 
 class Branch(NamedTuple):
-    """Both sides take `arguments`. Each gives None for an output that the graph does not read."""
+    """`if_true(*arguments) if condition else if_false(*arguments)`
+
+    Each side gives None for an output that the graph does not read.
+    """
 
     condition: IrValue
     arguments: Sequence[Any]
@@ -36,120 +39,157 @@ class Branch(NamedTuple):
 
 
 def _resolved(branch: Branch) -> list[Any]:
-    """In `dropout(x) if training else x`, the Dropout stays, so that the model trains as it did."""
-    taken, other = (branch.if_true, branch.if_false)[:: 1 if branch.condition.number else -1]
-    results = taken(*branch.arguments)
-    if any(result is argument for result in results for argument in branch.arguments):
-        with contextlib.suppress(KerasFileError):
-            for number, value in enumerate(other(*branch.arguments)):
-                if getattr(value, "op", "") == "dropout" and value.inputs[0] is results[number]:
-                    results[number] = ir.dropout(results[number], value["layer"].settings["rate"])
+    """The results of the side that a constant condition takes.
+
+    In `dropout(x) if training else x`, the Dropout stays, so that the model trains as it did.
+    """
+    if branch.condition.number:
+        taken_side, other_side = branch.if_true, branch.if_false
+    else:
+        taken_side, other_side = branch.if_false, branch.if_true
+    results = taken_side(*branch.arguments)
+    passes_one_on = any(result is argument for result in results for argument in branch.arguments)
+    if not passes_one_on:
+        return results
+    with contextlib.suppress(KerasFileError):
+        for number, value in enumerate(other_side(*branch.arguments)):
+            is_a_dropout = isinstance(value, IrValue) and value.op == "dropout"
+            if is_a_dropout and value.inputs[0] is results[number]:
+                results[number] = ir.dropout(results[number], value["layer"].settings["rate"])
     return results
 
 
-def _unable_to_fail(value: IrValue) -> IrValue:
-    """The same value wherever it has one. An index stays within its axis, and no divisor is 0.
+def _take_within_bounds(value: IrValue) -> IrValue:
+    """The same `take`, with its indices clipped to the axis."""
+    x, indices = value.inputs
+    size = x.shape[value["axis"]]
+    if indices.is_constant and isinstance(size, int):
+        return value
+    low, high = x.graph.constant(-size, "int32"), x.graph.constant(size - 1, "int32")
+    return ir.take(x, ir.clip(indices, low, high), value["axis"])
 
-    A branch is often there to guard one of those: `x[:, 8] if length > 8 else x[:, 0]`.
+
+def _slice_within_bounds(value: IrValue) -> IrValue:
+    """The same slice. If it picks one entry of a free axis, that place is clipped to the axis."""
+    x = value.inputs[0]
+    for axis, item in enumerate(value["index"]):
+        size = x.shape[axis]
+        always_exists = item.start in (None, -1)  # The first entry, or the last.
+        if value.shape[axis] != 1 or isinstance(size, int) or always_exists:
+            continue
+        is_from_the_end = isinstance(item.start, int) and item.start < 0
+        place = dims.maximum(size + item.start, 0) if is_from_the_end else item.start
+        entry = ir.take(x, x.graph.constant([dims.minimum(place, size - 1)], "int32"), axis)
+        other_slices = list(value["index"])
+        other_slices[axis] = slice(None)
+        return ir.getitem(entry, other_slices)
+    return value
+
+
+def _unable_to_fail(value: IrValue) -> IrValue:
+    """The value, rewritten so that an index stays within its axis, and no integer divisor is 0.
+
+    Wherever the value could be computed before, it stays the same. A branch is often there to
+    guard against such a failure: `x[:, 8] if length > 8 else x[:, 0]`.
     """
     if value.op in ("floor_divide", "mod") and not value.is_float:
         x, divisor = value.inputs
         is_zero = ir.apply("equal", divisor, 0)
         return ir.apply(value.op, x, ir.where(is_zero, 1, divisor))
     if value.op == "take":
-        (x, indices), size = value.inputs, value.inputs[0].shape[value["axis"]]
-        if indices.is_constant and isinstance(size, int):
-            return value
-        low, high = (x.graph.constant(each, "int32") for each in (-size, size - 1))
-        return ir.take(x, ir.clip(indices, low, high), value["axis"])
-    for axis, item in enumerate(value["index"] if value.op == "getitem" else ()):
-        x, size = value.inputs[0], value.inputs[0].shape[axis]
-        if value.shape[axis] == 1 and not isinstance(size, int) and item.start not in (None, -1):
-            is_from_the_end = isinstance(item.start, int) and item.start < 0
-            place = dims.maximum(size + item.start, 0) if is_from_the_end else item.start
-            entry = ir.take(x, x.graph.constant([dims.minimum(place, size - 1)], "int32"), axis)
-            return ir.getitem(
-                entry, [slice(None) if n == axis else each for n, each in enumerate(value["index"])]
-            )
+        return _take_within_bounds(value)
+    if value.op == "getitem":
+        return _slice_within_bounds(value)
     return value
 
 
 def _made_inside(results: list[Any], arguments: Sequence[Any]) -> list[IrValue]:
-    given = {each for each in arguments if isinstance(each, IrValue)}
-    tensors = [each for each in results if isinstance(each, IrValue)]
+    """The values that a side computes on the way from its arguments to its results."""
+    given = {argument for argument in arguments if isinstance(argument, IrValue)}
+    tensors = [result for result in results if isinstance(result, IrValue)]
     inside = inputs_first(tensors, lambda value: [] if value in given else value.inputs)
     return [value for value in inside if value not in given]
+
+
+def _ones_unless(is_taken: IrValue, argument: Any) -> Any:
+    """`where(is_taken, argument, 1)` for floats that depend on the inputs. Others stay the same."""
+    if isinstance(argument, IrValue) and argument.is_float and argument.depends_on_inputs:
+        return ir.where(is_taken, argument, argument.graph.constant(1, argument.dtype))
+    return argument
 
 
 def _side(
     function: Callable[..., list[Any]], arguments: Sequence[Any], is_taken: IrValue
 ) -> list[Any]:
-    """`where` keeps a NaN of the other side out of the result, but not out of the gradient.
+    """Lowers one side of a branch, so that it does no harm when it runs without being taken.
 
-    So a side that may give one gets ones, in place of its inputs, whenever it is not taken.
+    `where` keeps a NaN of the other side out of the result, but not out of the gradient. So a side
+    that may give one gets ones, in place of its inputs, whenever it is not taken.
     """
     results = function(*arguments)
     if any(value.op in _MAY_GIVE_NAN for value in _made_inside(results, arguments)):
-        arguments = [
-            ir.where(is_taken, x, x.graph.constant(1, x.dtype))
-            if isinstance(x, IrValue) and x.is_float and x.depends_on_inputs
-            else x
-            for x in arguments
-        ]
+        arguments = [_ones_unless(is_taken, argument) for argument in arguments]
         results = function(*arguments)
     for value in _made_inside(results, arguments):
-        if value.depends_on_inputs and (safe := _unable_to_fail(value)) is not value:
+        safe = _unable_to_fail(value) if value.depends_on_inputs else value
+        if safe is not value:
             value.graph.replace(value, safe)
-            results = [safe if each is value else each for each in results]
+            results = [safe if result is value else result for result in results]
     return results
 
 
 def _with_fixed_sizes_of(
     other: IrValue, x: IrValue, condition: IrValue, *, is_taken_if: bool
 ) -> IrValue:
-    """In `x[:, :50] if length > 50 else pad(x)`, the first side has 50 steps whenever it is taken.
+    """Pads one side's result `x` to a fixed size of the other's, if it has that whenever taken.
 
-    It is padded to that for the shorter inputs too, so that both sides have one shape.
+    In `x[:, :50] if length > 50 else pad(x)`, the first side has `min(length, 50)` steps, which is
+    50 whenever it is taken. It is padded for the shorter inputs too, so both sides have one shape.
     """
-    compared: list[Any] = (
-        [each.number for each in condition.inputs] if condition.op in _COMPARISONS else [None]
-    )
-    if None in compared or len({name for each in compared for name in dims.names_in(each)}) != 1:
+    if condition.op not in _COMPARISONS:
         return x
-    name = next(name for each in compared for name in dims.names_in(each))
+    compared = [operand.number for operand in condition.inputs]
+    if None in compared:
+        return x
+    names = {name for size in compared for name in dims.names_in(size)}
+    if len(names) != 1:
+        return x
+    free_size = dims.named(names.pop())
 
     def is_taken(length: int) -> bool:
-        sizes = (dims.evaluated(each, lambda _: length) for each in compared)
-        return bool(_COMPARISONS[condition.op](*sizes)) == is_taken_if
+        left, right = (dims.evaluated(size, lambda _: length) for size in compared)
+        return bool(_COMPARISONS[condition.op](left, right)) == is_taken_if
 
     for axis, wanted in enumerate(other.shape):
-        is_cropped = isinstance(wanted, int) and x.shape[axis] == dims.minimum(
-            dims.named(name), wanted
-        )
-        if is_cropped and not any(map(is_taken, range(1, wanted))):  # type: ignore[arg-type]
-            x = ir.pad(x, [(0, wanted - x.shape[n] if n == axis else 0) for n in range(x.rank)])
+        if not isinstance(wanted, int) or x.shape[axis] != dims.minimum(free_size, wanted):
+            continue
+        if not any(is_taken(shorter) for shorter in range(1, wanted)):
+            widths: list[tuple[dims.Dim, dims.Dim]] = [(0, 0)] * x.rank
+            widths[axis] = (0, wanted - x.shape[axis])
+            x = ir.pad(x, widths)
     return x
 
 
-def _either(condition: IrValue, first: Any, second: Any) -> Any:
-    if first is second:
-        return first
-    if not isinstance(first, IrValue) or not isinstance(second, IrValue):
+def _either(condition: IrValue, if_true: Any, if_false: Any) -> Any:
+    """`where(condition, if_true, if_false)`, for one output of the two sides."""
+    if if_true is if_false:
+        return if_true
+    if not isinstance(if_true, IrValue) or not isinstance(if_false, IrValue):
         raise UnsupportedError("its two sides give different lists")
-    if first.rank == second.rank:
-        first = _with_fixed_sizes_of(second, first, condition, is_taken_if=True)
-        second = _with_fixed_sizes_of(first, second, condition, is_taken_if=False)
-    if first.shape != second.shape:
+    if if_true.rank == if_false.rank:
+        if_true = _with_fixed_sizes_of(if_false, if_true, condition, is_taken_if=True)
+        if_false = _with_fixed_sizes_of(if_true, if_false, condition, is_taken_if=False)
+    if if_true.shape != if_false.shape:
         raise UnsupportedError(
             "its two sides give different shapes, and the inputs choose the side"
         )
-    return ir.where(condition, first, second)
+    return ir.where(condition, if_true, if_false)
 
 
 def lower(branch: Branch) -> list[Any]:
     if branch.condition.is_constant:
         return _resolved(branch)
     condition = ir.cast(ir.reshape(branch.condition, ()), "bool")
-    firsts = _side(branch.if_true, branch.arguments, condition)
-    seconds = _side(branch.if_false, branch.arguments, ir.apply("logical_not", condition))
-    return [_either(condition, *pair) for pair in zip(firsts, seconds, strict=True)]
+    true_results = _side(branch.if_true, branch.arguments, condition)
+    false_results = _side(branch.if_false, branch.arguments, ir.apply("logical_not", condition))
+    return [_either(condition, *pair) for pair in zip(true_results, false_results, strict=True)]

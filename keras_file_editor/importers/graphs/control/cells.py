@@ -12,6 +12,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ....model.trace import TracedWeight
 from .. import ir
 from ..ir import IrValue, LayerSpec
 from ..rules import MissError, either_order, require
@@ -23,7 +24,8 @@ Updates = Mapping[IrValue, IrValue]  # For each state, its value after a step th
 
 
 class Cell(NamedTuple):
-    """
+    """A recurrent cell of a loop's body, with the layer that does the same over all steps.
+
     Attributes:
         inputs: What it reads in a step, besides its states. Keras's layer gets them concatenated.
         states: In Keras's order. The first is also its output.
@@ -40,6 +42,24 @@ def _operands(value: IrValue, op: str) -> list[tuple[IrValue, IrValue]]:
     return [(plain(a), plain(b)) for a, b in either_order(value)] if value.op == op else []
 
 
+def _cell_weights(
+    inputs: Sequence[IrValue],
+    h: IrValue,
+    arguments: Sequence[Affine],
+    recurrent_biases: Sequence[Affine],
+) -> dict[str, TracedWeight]:
+    kernel = kernel_for(inputs, arguments)
+    weights = {"kernel": kernel, "recurrent_kernel": kernel_for([h], arguments)}
+    if not any(map(has_a_bias, [*arguments, *recurrent_biases])):
+        return weights
+    bias = bias_for(arguments, kernel)
+    if recurrent_biases:  # Keras keeps the two biases as the rows of one matrix.
+        recurrent_bias = bias_for(recurrent_biases, kernel)
+        rows = [ir.reshaped_weight(row, 1, row.tensor.size) for row in (bias, recurrent_bias)]
+        bias = ir.joined_weight(rows, 0)
+    return weights | {"bias": bias}
+
+
 def cell_of(
     class_name: str,
     arguments: Sequence[Affine],
@@ -47,22 +67,24 @@ def cell_of(
     settings: dict[str, Any],
     recurrent_biases: Sequence[Affine] = (),
 ) -> Cell:
-    """`arguments` are those of the gates' activations, in Keras's order."""
+    """Makes a cell, and its weights, from what its gates compute.
+
+    Args:
+        arguments: Those of the gates' activations, in Keras's order.
+        recurrent_biases: The second bias of each gate, for a GRU with `reset_after`.
+    """
+    h = states[0]
     sources = (term.source for argument in arguments for term in argument.terms)
-    inputs = list(dict.fromkeys(each for each in sources if each and each is not states[0]))
-    kernel = kernel_for(require(inputs, "it reads no input"), arguments)
-    weights = {"kernel": kernel, "recurrent_kernel": kernel_for(states[:1], arguments)}
-    if any(map(has_a_bias, [*arguments, *recurrent_biases])):
-        weights["bias"] = bias_for(arguments, kernel)
-        if recurrent_biases:
-            both = weights["bias"], bias_for(recurrent_biases, kernel)
-            weights["bias"] = ir.joined_weight(
-                [ir.reshaped_weight(b, 1, b.tensor.size) for b in both], 0
-            )
+    inputs = list(dict.fromkeys(source for source in sources if source and source is not h))
+    require(inputs, "it reads no input")
+    weights = _cell_weights(inputs, h, arguments, recurrent_biases)
     units, width = weights["recurrent_kernel"].tensor.shape
     require(width == units * len(arguments), "its output is projected")
-    settings = {"units": units, **settings, "use_bias": "bias" in weights}
-    spec = LayerSpec(class_name, settings, {f"cell/{role}": each for role, each in weights.items()})
+    spec = LayerSpec(
+        class_name,
+        {"units": units, **settings, "use_bias": "bias" in weights},
+        {f"cell/{role}": weight for role, weight in weights.items()},
+    )
     return Cell(spec, inputs, states)
 
 
@@ -71,81 +93,107 @@ def _activations(gates: Sequence[Gate], candidate: Gate) -> dict[str, Any]:
     return {"activation": candidate.activation, "recurrent_activation": gates[0].activation}
 
 
+def _lstm_gates(c: IrValue, new_c: IrValue) -> Iterator[tuple[IrValue, IrValue, IrValue]]:
+    """Yields (i, f, g) for each way to read `new_c` as `f * c + i * g`."""
+    for kept, added in _operands(new_c, "add"):
+        forget_gates = [gate for gate, state in _operands(kept, "multiply") if state is c]
+        if forget_gates:
+            for input_gate, candidate in _operands(added, "multiply"):
+                yield input_gate, forget_gates[0], candidate
+
+
 def _lstms(h: IrValue, updates: Updates) -> Iterator[Cell]:
-    for output_gate, squashed in _operands(updates[h], "multiply"):
-        activation, new_c = activation_of(squashed)
-        for c in (c for c in updates if plain(updates[c]) is new_c):
-            for kept, added in _operands(new_c, "add"):
-                forget = next(
-                    (gate for gate, state in _operands(kept, "multiply") if state is c), None
-                )
-                for input_gate, candidate in _operands(added, "multiply") if forget else ():
-                    with contextlib.suppress(MissError):
-                        i, f, g, o = map(
-                            gate_of, (input_gate, require(forget, ""), candidate, output_gate)
-                        )
-                        require(g.activation == activation, "its output has another activation")
-                        arguments = [gate.argument for gate in (i, f, g, o)]
-                        yield cell_of("LSTM", arguments, [h, c], _activations([i, f, o], g))
+    """Yields a cell for each way to read the update of `h` as an LSTM's `o * act(c')`."""
+    for output_gate, activated in _operands(updates[h], "multiply"):
+        activation, new_c = activation_of(activated)
+        for c in updates:
+            if plain(updates[c]) is not new_c:
+                continue
+            for input_gate, forget_gate, candidate in _lstm_gates(c, new_c):
+                with contextlib.suppress(MissError):
+                    i, f, g, o = map(gate_of, (input_gate, forget_gate, candidate, output_gate))
+                    require(g.activation == activation, "its output has another activation")
+                    arguments = [gate.argument for gate in (i, f, g, o)]
+                    yield cell_of("LSTM", arguments, [h, c], _activations([i, f, o], g))
 
 
 def _is_complement(value: IrValue, gate: IrValue) -> bool:
-    return any(one.number == 1 and x is gate for one, x in _operands(value, "subtract")[:1])
+    """Whether the value is `1 - gate`."""
+    value = plain(value)
+    if value.op != "subtract":
+        return False
+    left, right = map(plain, value.inputs)
+    return left.number == 1 and right is gate
 
 
-def _blends(h: IrValue, new: IrValue) -> Iterator[tuple[Gate, IrValue]]:
-    """(z, n) for each way to read `new` as `z * h + (1 - z) * n`."""
-    for first, second in _operands(new, "add"):
-        for z, other in _operands(second, "multiply"):
-            difference = _operands(other, "subtract")[:1]
-            if difference == [(h, first)]:  # n + z * (h - n)
-                yield gate_of(z), first
-            if first is h and difference and difference[0][1] is h:  # h + (1 - z) * (n - h)
-                yield gate_of(z).complement(), difference[0][0]
-            for share, state in _operands(first, "multiply"):
-                if state is h and _is_complement(z, share):
-                    yield gate_of(share), other
-                if state is h and _is_complement(share, z):
-                    yield gate_of(z).complement(), other
+def _blends(h: IrValue, new_h: IrValue) -> Iterator[tuple[Gate, IrValue]]:
+    """Yields (z, n) for each way to read `new_h` as `z * h + (1 - z) * n`."""
+    # Each spelling has the form `summand + gate * gated`.
+    for summand, product in _operands(new_h, "add"):
+        for gate, gated in _operands(product, "multiply"):
+            if gated.op == "subtract":
+                left, right = map(plain, gated.inputs)
+                if left is h and right is summand:  # n + z * (h - n)
+                    yield gate_of(gate), summand
+                if summand is h and right is h:  # h + (1 - z) * (n - h)
+                    yield gate_of(gate).complement(), left
+            for gate_on_h, state in _operands(summand, "multiply"):
+                if state is h and _is_complement(gate, gate_on_h):  # z * h + (1 - z) * n
+                    yield gate_of(gate_on_h), gated
+                if state is h and _is_complement(gate_on_h, gate):  # (1 - u) * h + u * n
+                    yield gate_of(gate).complement(), gated
+
+
+def _gru(h: IrValue, z: Gate, r: Gate, n: Gate, reset_term: Term, gated: IrValue) -> Cell:
+    """Makes a GRU cell of its update gate `z`, its reset gate `r` and its candidate `n`.
+
+    `reset_term` is the term of `n` whose source is `r * gated`. It is either `(r * h) @ U`, or
+    `r * (h @ U + b)`, which Keras calls `reset_after`.
+    """
+    resets_after = reset_term.weight is None
+    if resets_after:
+        recurrent_part = affine(gated).times(reset_term.factor)
+    else:
+        recurrent_part = Affine((Term(gated, reset_term.weight, reset_term.factor),))
+    recurrent_terms = tuple(term for term in recurrent_part.terms if term.source)
+    input_terms = tuple(term for term in n.argument.terms if term is not reset_term)
+    require({term.source for term in recurrent_terms} == {h}, "something else is reset")
+    require(all(term.source is not h for term in input_terms), "a part is not reset")
+
+    n_without_reset = Affine(input_terms + recurrent_terms, n.argument.offset)
+    arguments = [z.argument, r.argument, n_without_reset]
+    settings = _activations([z, r], n) | {"reset_after": resets_after}
+    if not resets_after:
+        return cell_of("GRU", arguments, [h], settings)
+    z_argument, z_bias = _split_off_second_bias(z.argument)
+    r_argument, r_bias = _split_off_second_bias(r.argument)
+    arguments = [z_argument, r_argument, n_without_reset]
+    return cell_of("GRU", arguments, [h], settings, [z_bias, r_bias, recurrent_part])
 
 
 def _grus(h: IrValue, updates: Updates) -> Iterator[Cell]:
-    for z, new in _blends(h, updates[h]):
-        candidate = gate_of(new)
-        for term in candidate.argument.terms:
-            rest = candidate.argument._replace(
-                terms=tuple(t for t in candidate.argument.terms if t is not term)
-            )
-            for reset, other in _operands(term.source, "multiply") if term.source else ():
+    """Yields a cell for each way to read the update of `h` as a GRU's."""
+    for z, candidate in _blends(h, updates[h]):
+        n = gate_of(candidate)
+        for term in n.argument.terms:
+            if term.source is None:
+                continue
+            for reset_gate, gated in _operands(term.source, "multiply"):
                 with contextlib.suppress(MissError):
-                    r, resets_after = gate_of(reset), term.weight is None
-                    if resets_after:
-                        inner = affine(other).times(term.factor)
-                    else:
-                        inner = Affine((Term(other, term.weight, term.factor),))
-                    products = tuple(each for each in inner.terms if each.source)
-                    require({each.source for each in products} == {h}, "something else is reset")
-                    require(all(each.source is not h for each in rest.terms), "a part is not reset")
-                    arguments = [z.argument, r.argument, rest.plus(Affine(products))]
-                    settings = _activations([z, r], candidate) | {"reset_after": resets_after}
-                    biases: list[Affine] = []
-                    if resets_after:
-                        arguments, biases = _with_two_biases(arguments, inner)
-                    yield cell_of("GRU", arguments, [h], settings, biases)
+                    yield _gru(h, z, gate_of(reset_gate), n, term, gated)
 
 
-def _with_two_biases(
-    arguments: list[Affine], of_candidate: Affine
-) -> tuple[list[Affine], list[Affine]]:
-    """Keras has two biases for each gate of such a GRU. Where the source does too, both stay."""
-    firsts, seconds = [], []
-    for argument in arguments[:2]:
-        biases = [term for term in argument.terms if term.source is None]
-        second = biases[-1:] if biases[1:] else []
-        kept = tuple(term for term in argument.terms if not any(term is each for each in second))
-        firsts.append(argument._replace(terms=kept))
-        seconds.append(Affine(tuple(second)))
-    return [*firsts, arguments[2]], [*seconds, of_candidate]
+def _split_off_second_bias(argument: Affine) -> tuple[Affine, Affine]:
+    """Returns (the argument without its last bias, that bias), if it has several biases.
+
+    Keras has two for each gate of a GRU with `reset_after`. Where the source does too, both stay.
+    Otherwise the second is empty.
+    """
+    biases = [term for term in argument.terms if term.source is None]
+    if len(biases) < 2:
+        return argument, Affine()
+    other_terms = tuple(term for term in argument.terms if term is not biases[-1])
+    return Affine(other_terms, argument.offset), Affine((biases[-1],))
 
 
 def _simple_cells(h: IrValue, updates: Updates) -> Iterator[Cell]:
@@ -154,6 +202,7 @@ def _simple_cells(h: IrValue, updates: Updates) -> Iterator[Cell]:
 
 
 def cell_with_output(h: IrValue, updates: Updates) -> Cell | None:
+    """The LSTM, GRU or SimpleRNN cell whose output is the state `h`. None if there is none."""
     for find in _lstms, _grus, _simple_cells:
         try:
             if cell := next(find(h, updates), None):

@@ -17,61 +17,81 @@ from .affine import Affine, Term, affine, columns_of, plain
 
 
 class Gate(NamedTuple):
+    """`activation(argument)`, such as `sigmoid(x @ W + h @ U + b)`."""
+
     activation: str
     argument: Affine
 
     def complement(self) -> Gate:
-        """`1 - gate`"""
+        """`1 - gate`, as a gate: `1 - sigmoid(y)` is `sigmoid(-y)`."""
         require(self.activation in ("sigmoid", "hard_sigmoid"), "its gate is not symmetric")
         return Gate(self.activation, self.argument.times(-1))
 
 
 def _bounds(value: IrValue) -> tuple[IrValue, float, float]:
-    """(x, low, high), for any spelling of `clip(x, low, high)`."""
-    value, low, high = plain(value), -math.inf, math.inf
+    """Returns (x, low, high), for any spelling of `clip(x, low, high)`.
+
+    `minimum(relu(x), 1)` gives (x, 0, 1). A side without a bound gives infinity.
+    """
+    value = plain(value)
     if value.op == "clip":
         return value.inputs[0], value["x_min"], value["x_max"]
-    if value.op in ("relu", "relu6"):
-        value, low, high = (
-            _bounds(value.inputs[0]) if value.op == "relu" else (value.inputs[0], low, 6)
-        )
-        return value, max(low, 0), high
-    for x, other in either_order(value) if value.op in ("minimum", "maximum") else ():
-        if (bound := scalar(other)) is not None:
-            x, low, high = _bounds(x)
-            return (
-                (x, low, min(high, bound)) if value.op == "minimum" else (x, max(low, bound), high)
-            )
-    return value, low, high
+    if value.op == "relu6":
+        return value.inputs[0], 0, 6
+    if value.op == "relu":
+        x, low, high = _bounds(value.inputs[0])
+        return x, max(low, 0), high
+    if value.op in ("minimum", "maximum"):
+        for operand, other in either_order(value):
+            if (bound := scalar(other)) is not None:
+                x, low, high = _bounds(operand)
+                if value.op == "minimum":
+                    return x, low, min(high, bound)
+                return x, max(low, bound), high
+    return value, -math.inf, math.inf
 
 
 def activation_of(value: IrValue) -> tuple[str, IrValue]:
-    """(the name of the activation that gave the value, what it was applied to)"""
+    """Returns (the activation that gave the value, its input), or else ("linear", the value)."""
     value = plain(value)
     record = elementwise.BY_NAME.get(value.op)
-    return (
-        (value.op, plain(value.inputs[0])) if record and record.is_activation else ("linear", value)
-    )
+    if record and record.is_activation:
+        return value.op, plain(value.inputs[0])
+    return "linear", value
+
+
+def _as_hard_sigmoid(value: IrValue) -> Gate | None:
+    """The value as a `hard_sigmoid`, if it is a clip that is scaled to lie between 0 and 1.
+
+    Keras's `hard_sigmoid(y)` is `clip(y / 6 + 0.5, 0, 1)`, so `clip(x, 0, 1)` has `y = 6 * x - 3`.
+    """
+    terms, offset = affine(value)
+    if len(terms) != 1 or offset:
+        return None
+    clipped, weight, factor = terms[0]
+    if clipped is None or weight is not None:
+        return None
+    x, low, high = _bounds(clipped)
+    if low != 0 or not is_about(high * factor, 1):
+        return None
+    return Gate("hard_sigmoid", affine(x).times(6 * factor).plus(Affine(offset=-3)))
 
 
 def gate_of(value: IrValue) -> Gate:
-    """Keras's `hard_sigmoid(y)` is `clip(y / 6 + 0.5, 0, 1)`, so any such clip is one."""
+    """Reads the value as an activation of an affine sum. The activation may be "linear"."""
     value = plain(value)
     if value.op == "getitem":  # TensorFlow 1 activates a GRU's two gates before it splits them.
         gates = gate_of(value.inputs[0])
         if argument := columns_of(gates.argument, value):
             return Gate(gates.activation, argument)
-    whole = affine(value)
-    if len(whole.terms) == 1 and not whole.offset:
-        ((clipped, weight, factor),) = whole.terms
-        x, low, high = _bounds(clipped) if clipped and not weight else (value, -math.inf, 0)
-        if low == 0 and is_about(high * factor, 1):
-            return Gate("hard_sigmoid", affine(x).times(6 * factor).plus(Affine(offset=-3)))
-    name, x = activation_of(value)
-    return Gate(name, affine(x))
+    if gate := _as_hard_sigmoid(value):
+        return gate
+    activation, x = activation_of(value)
+    return Gate(activation, affine(x))
 
 
 def _summed(terms: Sequence[Term]) -> TracedWeight:
+    """The sum of the terms' weights, each times its factor, as one weight."""
     weights = []
     for _, value, factor in terms:
         weight = require(value.graph.as_weight(value) if value else None, "a term has no weight")
@@ -84,18 +104,23 @@ def _summed(terms: Sequence[Term]) -> TracedWeight:
     return total
 
 
+def _joined_kernels(kernels: list[TracedWeight], axis: int) -> TracedWeight:
+    require(len({kernel.trains for kernel in kernels}) == 1, "only a part of a kernel trains")
+    return ir.joined_weight(kernels, axis) if len(kernels) > 1 else kernels[0]
+
+
 def kernel_for(sources: Sequence[IrValue], arguments: Sequence[Affine]) -> TracedWeight:
-    """The gates lie side by side, and the sources one below the other."""
+    """Keras's kernel from the concatenated sources to the gates that have these arguments.
 
-    def joined(weights: list[TracedWeight], axis: int) -> TracedWeight:
-        require(len({each.trains for each in weights}) == 1, "only a part of a kernel trains")
-        return ir.joined_weight(weights, axis) if weights[1:] else weights[0]
-
-    rows = [
-        joined([_summed([t for t in each.terms if t.source is source]) for each in arguments], 1)
-        for source in sources
-    ]
-    return joined(rows, 0)
+    It has a block of rows for each source, and a block of columns for each gate.
+    """
+    rows = []
+    for source in sources:
+        blocks = []
+        for argument in arguments:
+            blocks.append(_summed([term for term in argument.terms if term.source is source]))
+        rows.append(_joined_kernels(blocks, axis=1))
+    return _joined_kernels(rows, axis=0)
 
 
 def has_a_bias(argument: Affine) -> bool:
@@ -103,8 +128,12 @@ def has_a_bias(argument: Affine) -> bool:
 
 
 def bias_for(arguments: Sequence[Affine], kernel: TracedWeight) -> TracedWeight:
-    """A number that is added, such as TensorFlow 1's `forget_bias`, goes into the bias."""
-    units, parts = kernel.tensor.shape[1] // len(arguments), []
+    """Keras's bias for the gates that have these arguments. A gate without a bias gets zeros.
+
+    A number that is added, such as TensorFlow 1's `forget_bias`, goes into the bias.
+    """
+    units = kernel.tensor.shape[1] // len(arguments)
+    parts = []
     for argument in arguments:
         terms = [term for term in argument.terms if term.source is None]
         bias = _summed(terms) if terms else ir.filled_weight(kernel, (units,), 0)
@@ -112,4 +141,4 @@ def bias_for(arguments: Sequence[Affine], kernel: TracedWeight) -> TracedWeight:
         if abs(argument.offset) > 1e-6:
             bias = bias.rewritten(functools.partial(recipes.Calculated, "+", right=argument.offset))
         parts.append(bias)
-    return ir.joined_weight(parts, 0) if parts[1:] else parts[0]
+    return ir.joined_weight(parts, 0) if len(parts) > 1 else parts[0]

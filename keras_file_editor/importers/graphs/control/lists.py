@@ -13,7 +13,8 @@ from ..ir.dims import Dim
 
 @dataclass(frozen=True, eq=False)
 class TensorList:
-    """
+    """A list of tensors, as an immutable value. It is followed while lowering, and has no node.
+
     Attributes:
         stacked: All its items along axis 0, if it was made of one tensor.
         written: The items that were set since, by their places.
@@ -35,24 +36,26 @@ class TensorList:
         return ir.squeeze(ir.entry(self.stacked, 0, place), [0])
 
     def with_item(self, place: Dim, item: IrValue) -> TensorList:
-        """The list grows if it has to."""
-        length = max(self.length, place + 1) if dims.is_fixed([self.length, place]) else self.length  # type: ignore[type-var]
+        """A copy with this item set. A list of a fixed length grows if it has to."""
+        length = self.length
+        if isinstance(length, int) and isinstance(place, int):
+            length = max(length, place + 1)
         return replace(self, length=length, written={**self.written, place: item})
 
     def appended(self, item: IrValue) -> TensorList:
         return replace(self.with_item(self.length, item), length=self.length + 1)
 
     def as_tensor(self) -> IrValue:
-        """An item that was never set is zeros."""
+        """The items, stacked along axis 0. An item that was never set is zeros."""
         if self.stacked and not self.written:
             return self.stacked
         if not self.written or not dims.is_fixed([self.length, *self.written]):
             raise UnsupportedError("only a run will tell which items of its list are set")
-        some = next(iter(self.written.values()))
-        zeros = ir.full(some.graph, some.shape, 0, some.dtype)
+        example = next(iter(self.written.values()))
+        zeros = ir.full(example.graph, example.shape, 0, example.dtype)
         places = range(*dims.fixed([self.length]))
         items = [self.item(n) if self.stacked or n in self.written else zeros for n in places]
-        if some.rank < 2:
+        if example.rank < 2:
             return ir.stack(*items, axis=0)
         # The batch stays first, where Keras's layers have it, and this transpose cancels later.
         return ir.move_axis(ir.stack(*items, axis=1), 1, 0)

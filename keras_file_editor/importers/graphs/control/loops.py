@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -50,19 +51,28 @@ def _is_a_counter(value: Any) -> bool:
 
 
 def _conjuncts(test: IrValue) -> Iterator[IrValue]:
+    """Yields the parts of `a and b and ...`, except for those that are always True."""
     test = plain(test)
     if test.op == "logical_and":
-        yield from (part for each in test.inputs for part in _conjuncts(each))
+        for operand in test.inputs:
+            yield from _conjuncts(operand)
     elif test.number is not True:
         yield test
 
 
 class _AllStepsAtOnce:
-    """Each method misses unless the loop is of the kind that it describes."""
+    """Turns a loop into recurrent layers and operations on all its steps, or raises `MissError`.
+
+    Attributes:
+        variables: What stands for each variable of the loop at the start of any step.
+        updated: What the body makes of each.
+        states: The tensors among the variables that the body changes, other than counters.
+        sample_lengths: Tensors with a length for each sample. The loop stops at the longest.
+    """
 
     def __init__(self, graph: IrGraph, loop: Loop) -> None:
         self.loop, self.step = loop, OneStep(graph)
-        self.variables = [self._variable(n, each) for n, each in enumerate(loop.initial)]
+        self.variables = [self._variable(n, initial) for n, initial in enumerate(loop.initial)]
         self.updated = loop.body(*self.variables)
         self.states = {
             variable: State(initial, updated)
@@ -70,26 +80,33 @@ class _AllStepsAtOnce:
             if isinstance(variable, IrValue) and variable is not initial and variable.known is None
         }
         self._require_counters_to_count()
-        self.longest_of: list[IrValue] = []
+        self.sample_lengths: list[IrValue] = []
         self.step.count = self._count(loop.condition(*self.variables))
-        lists = (each for each in self.updated if isinstance(each, TensorList))
-        written = [item for each in lists for item in each.written.values()]
-        self.step.note_what_varies([*written, *(state.updated for state in self.states.values())])
+        self.step.note_what_varies(self._results_of_a_step())
         self.layers = RecurrentLayers(self.step, self.states)
         self._require_steps_past_the_end_to_be_masked()
 
     def _variable(self, number: int, initial: Any) -> Any:
+        """What stands for this variable at the start of any step."""
         if number in self.loop.unchanged:
             return initial
         if isinstance(initial, TensorList):
             require(not initial.written, "a list already has items")
-            return TensorList(self.step.number if initial.length == 0 else initial.length)
+            grows = initial.length == 0  # It then has one item for each earlier step.
+            return TensorList(self.step.number if grows else initial.length)
         require(isinstance(initial, IrValue), "a variable is no tensor")
         if _is_a_counter(initial):
-            return self.step.graph.constant(
-                initial.array.astype(object) + self.step.number, initial.dtype
-            )
+            count = initial.array.astype(object) + self.step.number
+            return self.step.graph.constant(count, initial.dtype)
         return self.step.variable_like(initial)
+
+    def _results_of_a_step(self) -> list[IrValue]:
+        """The items that the body writes to lists, and the new states."""
+        items: list[IrValue] = []
+        for updated in self.updated:
+            if isinstance(updated, TensorList):
+                items += updated.written.values()
+        return items + [state.updated for state in self.states.values()]
 
     def _require_counters_to_count(self) -> None:
         for initial, variable, updated in zip(self.loop.initial, self.variables, self.updated):
@@ -97,91 +114,111 @@ class _AllStepsAtOnce:
                 require(updated.number == variable.number + 1, "it does not count in ones")
 
     def _bounds_in(self, limit: IrValue) -> list[Dim]:
-        """TensorFlow 1 stops at `min(steps, max(1, max(lengths)))`. Later steps are masked."""
+        """The sizes whose minimum is a counter's limit. A `max(lengths)` goes to `sample_lengths`.
+
+        TensorFlow 1 stops at `min(steps, max(1, max(lengths)))`, which gives `[steps]`. The steps
+        past the longest sample are masked, so it does no harm to run them.
+        """
         limit = plain(limit)
         if limit.known is not None:
             return [limit.number]
         if limit.op == "minimum":
-            return [bound for each in limit.inputs for bound in self._bounds_in(each)]
-        for one, other in either_order(limit) if limit.op == "maximum" else ():
-            limit = plain(other) if one.number == 1 else limit
-        require(limit.op == "max", "its length depends on the data")
-        self.longest_of.append(plain(limit.inputs[0]))
+            return [bound for operand in limit.inputs for bound in self._bounds_in(operand)]
+        longest = limit
+        if limit.op == "maximum":
+            for one, other in either_order(limit):
+                if one.number == 1:
+                    longest = plain(other)
+        require(longest.op == "max", "its length depends on the data")
+        self.sample_lengths.append(plain(longest.inputs[0]))
         return []
 
-    def _counts_in(self, condition: IrValue, shift: int = 0) -> Iterator[Dim]:
+    def _counts_in(self, condition: IrValue, steps_ahead: int = 0) -> Iterator[Dim]:
+        """Yields the number of steps that each `counter < limit` in the condition allows.
+
+        `steps_ahead` is 1 for a condition that the body computes for the next step.
+        """
         for test in _conjuncts(condition):
-            if test in self.states and not shift:  # The step before has worked it out.
+            if test in self.states and not steps_ahead:  # The step before has worked it out.
                 require(self.states[test].initial.number is True, "it may not start")
-                yield from self._counts_in(self.states[test].updated, shift=1)
+                yield from self._counts_in(self.states[test].updated, steps_ahead=1)
                 continue
             require(test.op in ("less", "greater"), "its condition is no comparison")
             counter, limit = test.inputs if test.op == "less" else test.inputs[::-1]
             require(_is_a_counter(counter), "its condition does not count")
             for bound in self._bounds_in(limit):
-                yield bound - (counter.number - self.step.number) + shift
+                first_value = counter.number - self.step.number
+                yield bound - first_value + steps_ahead
 
     def _count(self, condition: IrValue) -> Dim:
+        """The number of steps, which is the fewest that any part of the condition allows."""
         counts = [n for n in self._counts_in(condition) if not isinstance(n, int) or n < _NO_BOUND]
-        count, *others = require(counts, "it has no bound")
-        for other in others:
-            count = dims.minimum(count, other)
-        require(
-            not self.step.is_in([count]) and dims.lowest(count) >= 0 and count != 0,
-            "it may not start",
-        )
+        require(counts, "it has no bound")
+        count = functools.reduce(dims.minimum, counts)
+        is_valid = not self.step.is_in([count]) and dims.lowest(count) >= 0 and count != 0
+        require(is_valid, "it may not start")
         return count
 
     def _require_steps_past_the_end_to_be_masked(self) -> None:
-        for lengths in self.longest_of:
+        """If the loop stops at the longest sample, each layer's mask must come from the lengths."""
+        for lengths in self.sample_lengths:
             for mask in require(self.layers.masks, "its length depends on the data"):
                 sources = inputs_first([require(mask, "a layer has no mask")], lambda x: x.inputs)
                 require(lengths in sources, "its mask is not made of its lengths")
 
     def _last(self, value: IrValue) -> IrValue:
+        """What a value of the body is in the last step."""
         if plain(value) in self.layers.last:
             return ir.reshape(self.layers.last[plain(value)], value.shape)
         return ir.squeeze(ir.entry(self.step.over_all_steps(value), 0, -1), [0])
 
     def _final_list(self, initial: TensorList, updated: TensorList) -> TensorList:
+        """The list after the last step. Each step must set one of its items."""
         require(len(updated.written) == 1, "it does not set one item of a list")
         ((place, item),) = updated.written.items()
-        require(not self.longest_of or plain(item) in self.layers.zeroed, "it stops early")
+        require(not self.sample_lengths or plain(item) in self.layers.zeroed, "it stops early")
         if place == 0 and initial.length == 1:  # Keras keeps only the last output in this way.
             return TensorList.of(ir.expand_dims(self._last(item), 0))
         require(initial.length in (0, self.step.count), "it fills only a part of a list")
         return TensorList.of(self.step.in_order(place, self.step.over_all_steps(item)))
 
     def _final_tensor(self, variable: IrValue, updated: IrValue) -> IrValue:
-        """TFLite sets an item of a list as `concatenate([list[:i], item, list[i + 1 :]])`."""
-        parts = updated.inputs if updated.op == "concatenate" and updated["axis"] == 0 else []
-        if len(parts) == 3 and parts[0].inputs == parts[2].inputs == [variable]:
-            bounds = parts[0]["index"][0].stop, parts[2]["index"][0].start
-            require(bounds == (self.step.number, self.step.number + 1), "it sets another item")
-            require(variable.shape[0] == self.step.count, "it fills only a part of a list")
-            sequence = self.step.over_all_steps(parts[1])
-            return ir.reshape(sequence, (self.step.count, *parts[1].shape[1:]))
-        return self._last(updated)
+        """The value of a tensor variable after the last step.
+
+        The tensor may serve as a list: TFLite sets an item as
+        `concatenate([list[:i], item, list[i + 1 :]])`.
+        """
+        if updated.op != "concatenate" or updated["axis"] != 0 or len(updated.inputs) != 3:
+            return self._last(updated)
+        before, item, after = updated.inputs
+        if before.inputs != [variable] or after.inputs != [variable]:
+            return self._last(updated)
+        gap = before["index"][0].stop, after["index"][0].start
+        require(gap == (self.step.number, self.step.number + 1), "it sets another item")
+        require(variable.shape[0] == self.step.count, "it fills only a part of a list")
+        return ir.reshape(self.step.over_all_steps(item), (self.step.count, *item.shape[1:]))
 
     def final(self, number: int) -> Any:
+        """The value of the loop's variable with this number, after the last step."""
         initial, variable = self.loop.initial[number], self.variables[number]
         if variable is initial:
             return initial
         if isinstance(initial, TensorList):
             return self._final_list(initial, self.updated[number])
         if _is_a_counter(initial):
-            require(not self.longest_of, "its length depends on the data")
+            require(not self.sample_lengths, "its length depends on the data")
             return ir.add(initial, self.step.graph.constant(self.step.count, initial.dtype))
         return self._final_tensor(variable, self.updated[number])
 
 
 def _unrolled(loop: Loop) -> list[Any]:
+    """Lowers the body once for each step, and returns the variables' last values."""
     variables = list(loop.initial)
     for _ in range(limits.UNROLLED_STEPS + 1):
         test = loop.condition(*variables)
         if not test.is_constant:
             sources = inputs_first([test], lambda value: value.inputs)
-            if any(each.op == "input" for each in sources):
+            if any(source.op == "input" for source in sources):
                 raise UnsupportedError("its number of steps depends on the data")
             raise UnsupportedError(
                 "its body is no LSTM, GRU or SimpleRNN, and its number of steps is free. Export "
@@ -196,7 +233,7 @@ def _unrolled(loop: Loop) -> list[Any]:
 
 
 def lower(graph: IrGraph, loop: Loop) -> list[Any]:
-    """The variables' last values. One that the graph does not read may be None."""
+    """Lowers a loop, and returns its variables' last values. An unused one may be None."""
     try:
         at_once = _AllStepsAtOnce(graph, loop)
         return [at_once.final(n) if n in loop.used else None for n in range(len(loop.initial))]

@@ -17,7 +17,8 @@ _ON_A_BATCH = ("conv", "conv_transpose", "pool", "batch_norm", "upsample")
 
 
 class OneStep:
-    """
+    """Knows which values of a loop's body vary with the step, and computes them for all steps.
+
     Attributes:
         number: Of the step, from 0.
         count: Of the steps. It is set once the loop's condition has been read.
@@ -32,27 +33,30 @@ class OneStep:
         self._varying: set[IrNode] = set()
 
     def variable_like(self, initial: IrValue) -> IrValue:
-        """It stands for what the step before has left."""
+        """Adds a placeholder for a variable of the loop, as the step before has left it."""
         node = self.graph.add_node("loop_variable", [], [(initial.shape, initial.dtype)])
         self._varying.add(node)
         return node.outputs[0]
 
     def is_in(self, sizes: Iterable[object]) -> bool:
+        """Whether the number of the step occurs in any of these sizes."""
         formulas = (size for size in sizes if isinstance(size, dims.Formula))
-        return any(self._name in dims.names_in(each) for each in formulas)
+        return any(self._name in dims.names_in(formula) for formula in formulas)
 
     def _mentions_the_step(self, node: IrNode) -> bool:
+        """Whether the step's number is in the node's shape, its slices or its known elements."""
         value = node.outputs[0]
-        bounds = [
-            end for item in node.attributes.get("index", ()) for end in (item.start, item.stop)
-        ]
-        elements = value.known.flat if value.known is not None and not value.is_constant else ()
-        return self.is_in([*value.shape, *bounds, *elements])
+        sizes: list[object] = list(value.shape)
+        for item in node.attributes.get("index", ()):
+            sizes += [item.start, item.stop]
+        if value.known is not None and not value.is_constant:
+            sizes.extend(value.known.flat)
+        return self.is_in(sizes)
 
     def note_what_varies(self, results: Sequence[IrValue]) -> None:
-        for node in inputs_first(
-            [each.node for each in results], lambda n: [x.node for x in n.inputs]
-        ):
+        """Marks each node that leads to these results, and depends on the step or a variable."""
+        ends = [result.node for result in results]
+        for node in inputs_first(ends, lambda node: [x.node for x in node.inputs]):
             if any(map(self.varies, node.inputs)) or self._mentions_the_step(node):
                 self._varying.add(node)
 
@@ -60,14 +64,20 @@ class OneStep:
         return value.node in self._varying
 
     def in_order(self, place: Dim, sequence: IrValue) -> IrValue:
-        """For a sequence that is read or written at `place`, which goes forwards or backwards."""
+        """The sequence as it is if `place` counts the steps forwards, and flipped if backwards.
+
+        `place` is where each step reads or writes the sequence. Any other order misses.
+        """
         if place == self.number:
             return sequence
         require(place == self.count - 1 - self.number, "it does not go through the steps in order")
         return ir.flip(sequence, 0)
 
     def over_all_steps(self, value: IrValue) -> IrValue:
-        """Misses if the value depends on a state that no layer accounts for."""
+        """The value in every step, stacked along a new axis 0.
+
+        Misses if the value depends on a state that no layer accounts for.
+        """
         if not self.varies(value):
             return ir.broadcast_to(ir.expand_dims(value, 0), (self.count, *value.shape))
         if value not in self.sequences:
@@ -76,6 +86,7 @@ class OneStep:
         return self.sequences[value]
 
     def _counted(self, value: IrValue) -> IrValue:
+        """For a counter, which is `start + the step's number`, its values in all steps."""
         require(value.array.size == 1, "it makes an index")
         start = value.number - self.number
         require(not self.is_in([start]), "it does not count in ones")
@@ -83,6 +94,7 @@ class OneStep:
         return ir.reshape(counted, (self.count, *value.shape))
 
     def _taken(self, value: IrValue) -> IrValue:
+        """For a `take` whose indices vary, such as `x[step]`, its values in all steps."""
         x, indices = value.inputs
         require(not self.varies(x), "it picks from what changes")
         if indices.known is None:  # As an embedding does, with the ids of one step.
@@ -93,6 +105,7 @@ class OneStep:
         return ir.reshape(self.in_order(indices.number, steps), (self.count, *value.shape))
 
     def _computed_at_once(self, value: IrValue) -> IrValue:
+        """Repeats the operation that made the value, on its inputs' values in all steps."""
         if value.known is not None:
             return self._counted(value)
         if value.op == "take":
@@ -108,13 +121,18 @@ class OneStep:
         return self._of_one_input(value, self.over_all_steps(value.inputs[0]))
 
     def _operand(self, x: IrValue, rank: int) -> IrValue:
-        """One that does not change is broadcast over the steps."""
+        """`x` in all steps, lined up for an operation whose result in one step has this rank.
+
+        An `x` that does not vary is returned as it is, since it broadcasts over the steps.
+        """
         if not self.varies(x):
             return x
-        return ir.reshape(self.over_all_steps(x), (self.count, *[1] * (rank - x.rank), *x.shape))
+        added_axes = [1] * (rank - x.rank)
+        return ir.reshape(self.over_all_steps(x), (self.count, *added_axes, *x.shape))
 
     def _of_one_input(self, value: IrValue, x: IrValue) -> IrValue:
-        shape, attributes = (self.count, *value.shape), value.node.attributes
+        """Repeats the operation that made the value on `x`, its input with the steps as axis 0."""
+        shape = (self.count, *value.shape)
         if value.op in ("reshape", "broadcast_to"):
             return again(value, [x], shape=shape)
         if value.op == "transpose":
@@ -128,11 +146,10 @@ class OneStep:
         if value.op == "dropout":
             return ir.layer("dropout", value["layer"], [x], shape)
         if value.op == "pad":
-            return again(value, [x], widths=[(0, 0), *attributes["widths"]])
-        if value.op in _ON_A_BATCH:
+            return again(value, [x], widths=[(0, 0), *value["widths"]])
+        if value.op in _ON_A_BATCH:  # The layer takes all the steps as one large batch.
             batch = self.count * value.shape[0]
             together = ir.reshape(x, (batch, *x.shape[2:]))
-            return ir.reshape(
-                ir.layer(value.op, value["layer"], [together], (batch, *value.shape[1:])), shape
-            )
+            result = ir.layer(value.op, value["layer"], [together], (batch, *value.shape[1:]))
+            return ir.reshape(result, shape)
         raise MissError(f"it has a {value.op}")

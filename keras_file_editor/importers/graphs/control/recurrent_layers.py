@@ -19,6 +19,8 @@ _LOG = logging.getLogger(__name__)
 
 
 class State(NamedTuple):
+    """A variable of a loop: its value before the first step, and what a step makes of it."""
+
     initial: IrValue
     updated: IrValue
 
@@ -42,17 +44,24 @@ def _choices(value: IrValue) -> list[tuple[Masked, IrValue]]:
     value = plain(value)
     if value.op != "where":
         return []
-    mask, first, second = _without_broadcast(value.inputs[0]), *map(plain, value.inputs[1:])
-    return [(Masked(first, mask), second), (Masked(second, mask, is_inverted=True), first)]
+    condition, if_true, if_false = map(plain, value.inputs)
+    mask = _without_broadcast(condition)
+    return [(Masked(if_true, mask), if_false), (Masked(if_false, mask, is_inverted=True), if_true)]
 
 
 def _update_of(variable: IrValue, state: State) -> Masked:
-    kept = (masked for masked, otherwise in _choices(state.updated) if otherwise is variable)
-    return next(kept, Masked(plain(state.updated)))
+    """The state's new value, with the mask if the body has `where(mask, new, variable)`."""
+    for masked, otherwise in _choices(state.updated):
+        if otherwise is variable:
+            return masked
+    return Masked(plain(state.updated))
 
 
 class RecurrentLayers:
-    """
+    """Finds the cells in a loop's body, and adds a recurrent layer for each to the graph.
+
+    The layers' outputs go into `step.sequences`.
+
     Attributes:
         last: For a value of the body, what it is in the last step, where a layer gives that.
         masks: Of each layer. None for one that has none.
@@ -68,11 +77,18 @@ class RecurrentLayers:
         self.last: dict[IrValue, IrValue] = {}
         self.masks: list[IrValue | None] = []
         self.zeroed: set[IrValue] = set()
+        self._add_all_cells()
+
+    def _add_all_cells(self) -> None:
         new_values = {variable: update.new for variable, update in self._updates.items()}
-        pending = [*filter(None, (cell_with_output(variable, new_values) for variable in states))]
-        # A stacked cell can only be added after the one whose output it reads.
-        while added := [cell for cell in pending if self._try_to_add(cell)]:
-            pending = [cell for cell in pending if not any(cell is each for each in added)]
+        cells = [cell_with_output(variable, new_values) for variable in self._states]
+        pending = [cell for cell in cells if cell]
+        # A stacked cell can only be added after the one whose output it reads, so try in rounds.
+        while pending:
+            missed = [cell for cell in pending if not self._try_to_add(cell)]
+            if len(missed) == len(pending):
+                break
+            pending = missed
 
     def _try_to_add(self, cell: Cell) -> bool:
         try:
@@ -83,6 +99,7 @@ class RecurrentLayers:
         return True
 
     def _with_batch_first(self, sequence: IrValue, batch: ir.dims.Dim) -> IrValue:
+        """Turns a sequence of (steps, batch, features) into Keras's (batch, steps, features)."""
         shape = self._step.count, batch, sequence.shape[-1]
         require(
             ir.without_units(sequence.shape) == ir.without_units(shape), "it is no batch of vectors"
@@ -90,6 +107,7 @@ class RecurrentLayers:
         return ir.transpose(ir.reshape(sequence, shape), (1, 0, 2))
 
     def _mask_of(self, update: Masked, batch: ir.dims.Dim) -> IrValue | None:
+        """The update's mask as Keras takes it: (batch, steps), and False for padding."""
         if update.mask is None:
             return None
         require(ir.without_units(update.mask.shape) == ir.without_units((batch,)), "it masks units")
@@ -97,71 +115,81 @@ class RecurrentLayers:
         mask = ir.transpose(mask, (1, 0))
         return ir.apply("logical_not", mask) if update.is_inverted else mask
 
+    def _input_sequence(self, x: IrValue, update: Masked, batch: ir.dims.Dim) -> IrValue:
+        """An input of a cell, as (batch, steps, features). An earlier layer may have given it."""
+        with_the_same_mask = update._replace(new=x)
+        if with_the_same_mask in self._outputs:
+            return self._outputs[with_the_same_mask]
+        return self._with_batch_first(self._step.over_all_steps(x), batch)
+
     def _add(self, cell: Cell) -> None:
-        update = self._updates[cell.states[0]]
-        require(
-            all(self._updates[each][1:] == update[1:] for each in cell.states), "its masks differ"
-        )
-        require(cell.states[0].rank <= 2, "its state is no batch of vectors")
+        """Adds the layer for a cell, and notes which values of the body that layer gives."""
+        h = cell.states[0]
+        update = self._updates[h]
+        masks = {(self._updates[s].mask, self._updates[s].is_inverted) for s in cell.states}
+        require(len(masks) == 1, "its masks differ")
+        require(h.rank <= 2, "its state is no batch of vectors")
         batch = ir.with_rank(update.new, 2).shape[-2]
-        parts = [
-            self._outputs.get(update._replace(new=x))
-            or self._with_batch_first(self._step.over_all_steps(x), batch)
-            for x in cell.inputs
-        ]
+        inputs = [self._input_sequence(x, update, batch) for x in cell.inputs]
         mask = self._mask_of(update, batch)
-        chosen = self._masked_outputs(update)
-        is_zeroed = any(ir.is_zero(otherwise) for _, otherwise in chosen)
-        spec = cell.spec.changed(zero_output_for_mask=True) if is_zeroed else cell.spec
-        initial = [self._states[variable].initial for variable in cell.states]
-        layer = ir.recurrence(spec, ir.concatenate(*parts, axis=-1), initial, mask)
+        outputs = self._masked_outputs(update)
+        zeroed = [(value, otherwise) for value, otherwise in outputs if ir.is_zero(otherwise)]
+        spec = cell.spec.changed(zero_output_for_mask=True) if zeroed else cell.spec
+        initial_states = [self._states[variable].initial for variable in cell.states]
+        layer = ir.recurrence(spec, ir.concatenate(*inputs, axis=-1), initial_states, mask)
 
         self._outputs[update] = layer.sequence
         self.masks.append(mask)
-        self.zeroed.update(value for value, otherwise in chosen if ir.is_zero(otherwise))
-        for value, otherwise in chosen if mask else [(update.new, None)]:
-            if not is_zeroed or (otherwise and ir.is_zero(otherwise)):
-                self._give(value, layer, otherwise, mask, cell.states[0])
-        for variable, final in zip(cell.states, layer.states):
-            self.last[plain(self._states[variable].updated)] = final
+        self.zeroed.update(value for value, _ in zeroed)
+        if mask is None:
+            self._note_output(update.new, layer)
+        else:
+            # At masked steps a layer gives zeros or its last output, so it serves only one kind.
+            for value, otherwise in zeroed or outputs:
+                self._note_masked_output(value, otherwise, layer, mask, h)
+        for variable, final_state in zip(cell.states, layer.states):
+            self.last[plain(self._states[variable].updated)] = final_state
 
     def _masked_outputs(self, update: Masked) -> list[tuple[IrValue, IrValue]]:
-        """(a `where` of the cell's output, what it gives at a masked step)
+        """Lists (output, otherwise) for each `output = where(mask, the cell's output, otherwise)`.
 
-        That is zeros, or a variable that holds the output of the last step that was not masked.
+        `otherwise` is zeros, or a variable with the output of the last step that was not masked.
         """
         users = list(update.new.uses)
         for node in users:  # The list grows meanwhile.
             if passed_on_by(node.outputs[0]):
                 users += node.outputs[0].uses
-        return [
-            (node.outputs[0], otherwise)
-            for node in users
-            for masked, otherwise in _choices(node.outputs[0])
-            if masked == update and node.op == "where"
-            if ir.is_zero(otherwise) or self._updates.get(otherwise) == update
-        ]
+        outputs = []
+        for output in (node.outputs[0] for node in users if node.op == "where"):
+            for masked, otherwise in _choices(output):
+                if masked != update:
+                    continue
+                if ir.is_zero(otherwise) or self._updates.get(otherwise) == update:
+                    outputs.append((output, otherwise))
+        return outputs
 
-    def _give(
-        self,
-        value: IrValue,
-        layer: ir.Recurrence,
-        otherwise: IrValue | None,
-        mask: IrValue | None,
-        h: IrValue,
-    ) -> None:
-        """Note that the layer's outputs are this value's."""
-        sequence = layer.sequence
-        held = [
-            self._states[each].initial for each in (otherwise, h) if each and each in self._states
-        ]
-        if mask and otherwise in self._states and not all(map(ir.is_zero, held)):
-            # Before the first real step, some backends give zeros and others the initial state.
-            count = functools.partial(keras_ops().cumsum, axis=1)
-            (seen,) = ir.call(count, ir.cast(mask, "int32"), result=(mask.shape, "int32"))
-            has_started = ir.expand_dims(ir.apply("greater", seen, 0), -1)
-            sequence = ir.where(has_started, sequence, ir.expand_dims(held[0], -2))
-        else:
-            self.last[value] = layer.last_output
+    def _note_sequence(self, value: IrValue, sequence: IrValue) -> None:
+        """Notes that `sequence`, which has the batch first, holds the value for every step."""
         steps_first = ir.transpose(sequence, (1, 0, 2))
         self._step.sequences[value] = ir.reshape(steps_first, (self._step.count, *value.shape))
+
+    def _note_output(self, value: IrValue, layer: ir.Recurrence) -> None:
+        """Notes that the layer gives this value of the body, for all steps and for the last."""
+        self.last[value] = layer.last_output
+        self._note_sequence(value, layer.sequence)
+
+    def _note_masked_output(
+        self, value: IrValue, otherwise: IrValue, layer: ir.Recurrence, mask: IrValue, h: IrValue
+    ) -> None:
+        """As `_note_output`, for `value = where(mask, the new state h, otherwise)`."""
+        state = self._states.get(otherwise)
+        if state is None or (ir.is_zero(state.initial) and ir.is_zero(self._states[h].initial)):
+            self._note_output(value, layer)
+            return
+        # Before the first real step, some backends give zeros and others the initial state. The
+        # loop gives the first value of `otherwise` there.
+        cumsum = functools.partial(keras_ops().cumsum, axis=1)
+        (real_steps,) = ir.call(cumsum, ir.cast(mask, "int32"), result=(mask.shape, "int32"))
+        has_started = ir.expand_dims(ir.apply("greater", real_steps, 0), -1)
+        sequence = ir.where(has_started, layer.sequence, ir.expand_dims(state.initial, -2))
+        self._note_sequence(value, sequence)
