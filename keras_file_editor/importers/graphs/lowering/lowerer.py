@@ -40,7 +40,8 @@ class Inner(NamedTuple):
 
 
 class Dialect(NamedTuple):
-    """
+    """How to read the operations of one source, such as TensorFlow or ONNX.
+
     Attributes:
         handlers: By the type of an operation. Each gets the operation, and then its inputs. That
             of a loop or a branch gets its `Inner` between the two.
@@ -57,7 +58,8 @@ class Dialect(NamedTuple):
 
 @dataclass
 class Options:
-    """
+    """What lowering needs to know besides the trace.
+
     Attributes:
         holders: For each operation, the nested models that it is to lie in.
         insertions: The layers that only acted in training, by the tensor that they follow.
@@ -78,7 +80,22 @@ class Options:
     clips: bool = True
 
 
+def _declared_results(
+    ports: Collection[Port], batch: ir.dims.Dim
+) -> list[tuple[Sequence[Any], str]] | None:
+    """Each port's (shape, dtype) as the file has them. None if more than the batch is free."""
+    results: list[tuple[Sequence[Any], str]] = []
+    for port in ports:
+        shape = port.shape
+        if not shape or None in shape[1:]:
+            return None
+        results.append(((shape[0] or batch, *shape[1:]), port.dtype))
+    return results
+
+
 class _Lowerer:
+    """One attempt at lowering a trace. `values` has what each port so far has become."""
+
     def __init__(
         self, trace: Trace, dialect: Dialect, options: Options, equal_names: dict[str, str]
     ) -> None:
@@ -90,55 +107,65 @@ class _Lowerer:
         self.count = 0
 
     def add_input(self, op: TracedOp) -> None:
-        """Each free size gets a name: "batch", the file's own, or one made of its place."""
+        """Adds an input. Each free size is named "batch", or as in the file, or after its place."""
         shape = Port(op).shape
         if shape is None:
             raise KerasFileError(f"it does not say how many axes its input {op.name!r} has.")
         names = op.size_names or [None] * len(shape)
-        sizes = []
+        sizes: list[ir.dims.Dim] = []
         for axis, (size, name) in enumerate(zip(shape, names)):
-            name = "batch" if axis == 0 and self.options.shares_a_batch else name
-            size = size or (1 if axis == 0 and self.options.takes_one_sample else None)
-            sizes.append(size or self.graph.input_size(name or f"{op.position}:{axis}"))
-        self.keep(
-            Port(op), self.graph.add_input(op.name.replace("/", "_"), tuple(sizes), op.dtypes[0])
-        )
+            if size:
+                sizes.append(size)
+            elif axis == 0 and self.options.takes_one_sample:
+                sizes.append(1)
+            elif axis == 0 and self.options.shares_a_batch:
+                sizes.append(self.graph.input_size("batch"))
+            else:
+                sizes.append(self.graph.input_size(name or f"{op.position}:{axis}"))
+        value = self.graph.add_input(op.name.replace("/", "_"), tuple(sizes), op.dtypes[0])
+        self.keep(Port(op), value)
 
     def leaf(self, op: TracedOp) -> IrValue:
+        """The value of a variable or a constant. A constant scalar never counts as a weight."""
         weight = op.weight
-        if weight and not (weight.is_constant and not weight.tensor.ndim):
+        if weight and (weight.tensor.ndim > 0 or not weight.is_constant):
             trains = weight.trains and weight.path not in self.options.frozen
             return self.graph.weight(replace(weight, trains=trains))
-        assert op.constant or weight
-        return self.graph.constant(op.constant() if op.constant else weight and weight.tensor)
+        if op.constant:
+            return self.graph.constant(op.constant())
+        assert weight
+        return self.graph.constant(weight.tensor)
 
     def recorded_layer(
         self, layer: Component, arguments: list[Any], results: Mapping[Port, int]
     ) -> list[IrValue]:
-        """A node for a built-in layer that Keras 2 recorded. Keras is asked for its free sizes."""
+        """Adds a node for a built-in layer that Keras 2 recorded, and returns its outputs.
+
+        Args:
+            arguments: The call's `[args, kwargs]`, with a port for each tensor.
+            results: For each port that the layer gives, the number of that output.
+        """
         ports = list(dict.fromkeys(find_all(Port, arguments)))
         inputs = [self.value_at(port) for port in ports]
 
-        def infer(shapes: list[tuple[int | None, ...]]) -> list[tuple[Sequence[Any], str]]:
-            given = {p: trial_layer.Described(s, x.dtype) for p, s, x in zip(ports, shapes, inputs)}
+        def ask_keras(shapes: list[tuple[int | None, ...]]) -> list[tuple[Sequence[Any], str]]:
+            given = {
+                port: trial_layer.Described(shape, x.dtype)
+                for port, shape, x in zip(ports, shapes, inputs)
+            }
             args, kwargs = map_nested(lambda x: given[x] if isinstance(x, Port) else x, arguments)
-            found = trial_layer.outputs_of(layer, args, kwargs, self.options.custom)
-            return [(found[number].shape, port.dtype) for port, number in results.items()]
+            outputs = trial_layer.outputs_of(layer, args, kwargs, self.options.custom)
+            return [(outputs[number].shape, port.dtype) for port, number in results.items()]
 
-        declared = [(port.shape, port.dtype) for port in results]
-        is_plain = layer.is_built_in and not layer.graph and inputs[0].rank > 0
-        described: list[Any]
-        if is_plain and all(shape and None not in shape[1:] for shape, _ in declared):
-            described = [
-                ((s[0] or inputs[0].shape[0], *s[1:]), dtype) for s, dtype in declared if s
-            ]
-        else:
-            described = ir.results_of(infer, inputs)
+        described = None
+        if layer.is_built_in and not layer.graph and inputs[0].rank > 0:
+            described = _declared_results(results, batch=inputs[0].shape[0])
+        if described is None:
+            described = ir.results_of(ask_keras, inputs)
         attributes = {"layer": layer, "ports": ports, "arguments": arguments}
         numbers = list(results.values())
-        return self.graph.add_node(
-            "recorded", inputs, described, numbers=numbers, **attributes
-        ).outputs
+        node = self.graph.add_node("recorded", inputs, described, numbers=numbers, **attributes)
+        return node.outputs
 
     def with_training_layers(self, port: Port, value: IrValue) -> IrValue:
         """Puts back the layers, such as Dropout, that followed this port only in training."""
@@ -148,9 +175,8 @@ class _Lowerer:
             self.graph.site = site._replace(holders=around)
             spec = ir.LayerSpec(layer.class_name, layer.settings, name=layer.name)
             is_elementwise = layer.class_name == "Dropout" and not layer.settings.get("noise_shape")
-            value = ir.layer(
-                "dropout" if is_elementwise else "augmentation", spec, [value], value.shape
-            )
+            kind = "dropout" if is_elementwise else "augmentation"
+            value = ir.layer(kind, spec, [value], value.shape)
         return value
 
     def keep(self, port: Port, value: Any) -> None:
@@ -158,7 +184,9 @@ class _Lowerer:
         if isinstance(value, np.ndarray):
             value = self.graph.constant(value)
         if isinstance(value, IrValue) and value.depends_on_inputs:
-            value.origin = port if len(self.values.maps) == 1 else value.origin
+            is_in_a_subgraph = len(self.values.maps) > 1
+            if not is_in_a_subgraph:
+                value.origin = port
             levels = self.trace.levels.get(port)
             if levels and self.options.clips and ranges.could_leave(value, levels):
                 value = ir.clip(value, levels.lowest, levels.highest)
@@ -191,24 +219,22 @@ class _Lowerer:
     def call_subgraph(
         self, subgraph: Subgraph, *arguments: Any, wanted: Collection[int] | None = None
     ) -> list[Any]:
-        outputs = {
-            n: port for n, port in enumerate(subgraph.outputs) if wanted is None or n in wanted
-        }
-        outer_values, site = self.values, self.graph.site
-        self.values = outer_values.new_child(dict(zip(subgraph.arguments, arguments, strict=True)))
+        """Lowers the subgraph for these arguments. An output that is not `wanted` gives None."""
+        numbers = range(len(subgraph.outputs))
+        ports = {n: subgraph.outputs[n] for n in numbers if wanted is None or n in wanted}
+        argument_values = dict(zip(subgraph.arguments, arguments, strict=True))
+        outer_values, outer_site = self.values, self.graph.site
+        self.values = outer_values.new_child(argument_values)
         try:
-            self.add_all(subgraph.ops_for(outputs.values()), list(outputs.values()), site)
-            return [
-                self.value_at(outputs[n]) if n in outputs else None
-                for n in range(len(subgraph.outputs))
-            ]
+            self.add_all(subgraph.ops_for(ports.values()), list(ports.values()), outer_site)
+            return [self.value_at(ports[n]) if n in ports else None for n in numbers]
         finally:
-            self.values, self.graph.site = outer_values, site
+            self.values, self.graph.site = outer_values, outer_site
 
     def add_all(
         self, steps: Sequence[Step], outputs: list[Port], around: Site | None = None
     ) -> None:
-        """For the body of a loop or a branch, `around` says where in the file that one stands."""
+        """Lowers the steps in order. In a subgraph, `around` is the site of its loop or branch."""
         self.used.update(outputs, *(step.inputs for step in steps))
         self.count += len(steps)
         limits.check(self.count, limits.TRACED_OPERATIONS, "The number of its unrolled operations")
@@ -216,6 +242,7 @@ class _Lowerer:
             self.add(step, around)
 
     def add(self, step: Step, around: Site | None) -> None:
+        """Lowers one step, and keeps its results. A failure says where in the file the step is."""
         op = op_of(step)
         if step is op and op.type == "Placeholder":
             return
@@ -233,7 +260,10 @@ class _Lowerer:
 
 
 def lower(trace: Trace, steps: Sequence[Step], dialect: Dialect, options: Options) -> IrGraph:
-    """Where an operation shows two inputs' sizes to be equal, it starts again with one name."""
+    """Turns the steps of a trace into a graph of our own operations.
+
+    If an operation shows two inputs' sizes to be equal, it starts again with one name for both.
+    """
     equal_names: dict[str, str] = {}
     while True:
         lowerer = _Lowerer(trace, dialect, options, equal_names)
@@ -241,8 +271,8 @@ def lower(trace: Trace, steps: Sequence[Step], dialect: Dialect, options: Option
             for op in trace.input_ops:
                 lowerer.add_input(op)
             lowerer.add_all(steps, trace.output_ports)
-        except EqualSizesError as found:
-            equal_names[found.other] = found.kept
+        except EqualSizesError as equal_sizes:
+            equal_names[equal_sizes.other] = equal_sizes.kept
             continue
         lowerer.graph.set_outputs([*map(lowerer.value_at, trace.output_ports)])
         lowerer.graph.is_lowered = True

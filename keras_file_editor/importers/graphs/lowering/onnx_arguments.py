@@ -10,12 +10,15 @@ from ..ir import IrValue
 
 
 def listed(op: TracedOp, attribute: str, given: IrValue | None) -> list[Any]:
-    """A list that was an attribute in older opsets and is an input now. Empty if there is none."""
+    """Reads a list from the input `given`, or else from the attribute that older opsets have.
+
+    It is empty if the operator has neither.
+    """
     return ir.sizes_in(given) if given else list(op.attributes.get(attribute, []))
 
 
 def number(op: TracedOp, attribute: str, default: float) -> float:
-    """As its author wrote it: 0.01, and not the 0.009999999776 that float32 makes of that."""
+    """Reads a float attribute as its author wrote it: 0.01, and not float32's 0.009999999776."""
     return float(f"{op.attributes.get(attribute, default):.7g}")
 
 

@@ -107,13 +107,13 @@ def _random_normal(op: TracedOp, x: IrValue) -> IrValue:
 @HANDLERS.handles("Elu", "Celu", "Selu")
 def _exponential_unit(op: TracedOp, x: IrValue) -> IrValue:
     """`gamma * (relu(x) + alpha * expm1(min(x, 0)))`, unless Keras has it as an activation."""
-    defaults = (1.673263, 1.050701) if op.type == "Selu" else (1, 1)
-    alpha, gamma = number(op, "alpha", defaults[0]), number(op, "gamma", defaults[1])
-    if (alpha, gamma) == defaults:
+    default_alpha, default_gamma = (1.673263, 1.050701) if op.type == "Selu" else (1, 1)
+    alpha, gamma = number(op, "alpha", default_alpha), number(op, "gamma", default_gamma)
+    if alpha == default_alpha and gamma == default_gamma:
         return ir.apply("selu" if op.type == "Selu" else "elu", x)
-    below = ir.apply("minimum", ir.divide(x, alpha) if op.type == "Celu" else x, 0)
-    curved = ir.multiply(ir.apply("expm1", below), alpha)
-    return ir.multiply(ir.add(ir.apply("relu", x), curved), gamma)
+    exponent = ir.apply("minimum", ir.divide(x, alpha) if op.type == "Celu" else x, 0)
+    negative_part = ir.multiply(ir.apply("expm1", exponent), alpha)
+    return ir.multiply(ir.add(ir.apply("relu", x), negative_part), gamma)
 
 
 @HANDLERS.handles("HardSigmoid")
@@ -154,11 +154,13 @@ def _thresholded_relu(op: TracedOp, x: IrValue) -> IrValue:
 
 @HANDLERS.handles("Softmax", "LogSoftmax")
 def _softmax(op: TracedOp, x: IrValue) -> IrValue:
-    """Before opset 13, it took the axis and all after it as one."""
-    name, is_old = "softmax" if op.type == "Softmax" else "log_softmax", op.attributes["opset"] < 13
-    axis = op.attributes.get("axis", 1 if is_old else -1) % x.rank
-    joined = ir.reshape(x, (*x.shape[:axis], ir.dims.product_of(x.shape[axis:]))) if is_old else x
-    return ir.reshape(ir.along_axis(name, joined, axis), x.shape)
+    """Before opset 13, a softmax flattens its axis and all later ones, and works along that."""
+    name = "softmax" if op.type == "Softmax" else "log_softmax"
+    if op.attributes["opset"] >= 13:
+        return ir.along_axis(name, x, op.attributes.get("axis", -1) % x.rank)
+    axis = op.attributes.get("axis", 1) % x.rank
+    flattened = ir.reshape(x, (*x.shape[:axis], ir.dims.product_of(x.shape[axis:])))
+    return ir.reshape(ir.along_axis(name, flattened, axis), x.shape)
 
 
 # Products and reductions
@@ -197,25 +199,39 @@ _REDUCTIONS = {
 }
 
 
+def _root_with_finite_gradient(squares: IrValue) -> IrValue:
+    """`sqrt(squares)`. The plain root's gradient is infinite at 0, which turns weights to NaN."""
+    root = ir.apply("sqrt", ir.apply("maximum", squares, _SMALLEST_SQUARE))
+    return ir.multiply(root, ir.apply("sign", squares))  # The sign makes it exactly 0 at 0.
+
+
+def _reduced(x: IrValue, axes: list[int], before: str, reduction: str, after: str) -> IrValue:
+    """`after(reduction(before(x)))`, with the axes kept. `before` and `after` may be empty."""
+    if x.dtype == "bool":
+        reduction = {"max": "any", "min": "all"}[reduction]
+    result = ir.reduce(reduction, ir.apply(before, x) if before else x, axes)
+    if after == "sqrt" and result.depends_on_inputs and result.is_float:
+        return _root_with_finite_gradient(result)
+    return ir.apply(after, result) if after else result
+
+
 @HANDLERS.handles(*_REDUCTIONS)
-def _reduce(op: TracedOp, x: IrValue, given: IrValue | None = None) -> IrValue:
-    axes, (before, name, after) = listed(op, "axes", given), _REDUCTIONS[op.type]
+def _reduce(op: TracedOp, x: IrValue, given_axes: IrValue | None = None) -> IrValue:
+    axes = listed(op, "axes", given_axes)
+    before, reduction, after = _REDUCTIONS[op.type]
     if before and x.dtype == "float16":  # A sum of squares soon passes its largest number.
-        return ir.cast(_reduce(op, ir.cast(x, "float32"), given), x.dtype)
+        return ir.cast(_reduce(op, ir.cast(x, "float32"), given_axes), x.dtype)
     if not axes and not op.attributes.get("noop_with_empty_axes"):
         axes = list(range(x.rank))
-    largest = ir.reduce("max", x, axes) if before == "exp" else None  # Or `exp` might overflow.
-    x = ir.subtract(x, largest) if largest else x
-    name = {"max": "any", "min": "all"}[name] if x.dtype == "bool" else name
-    result = ir.reduce(name, ir.apply(before, x) if before else x, axes)
-    if after == "sqrt" and result.depends_on_inputs and result.is_float:
-        # The root's gradient is infinite at 0, and a row of zeros would turn the weights to NaN.
-        root = ir.apply("sqrt", ir.apply("maximum", result, _SMALLEST_SQUARE))
-        result = ir.multiply(root, ir.apply("sign", result))
-    elif after:
-        result = ir.apply(after, result)
-    result = ir.add(result, largest) if largest else result
-    return result if op.attributes.get("keepdims", 1) or not x.rank else ir.squeeze(result, axes)
+    if before == "exp":  # The largest element is taken out first, or `exp` might overflow.
+        largest = ir.reduce("max", x, axes)
+        shifted = ir.subtract(x, largest)
+        result = ir.add(_reduced(shifted, axes, before, reduction, after), largest)
+    else:
+        result = _reduced(x, axes, before, reduction, after)
+    if op.attributes.get("keepdims", 1) or x.rank == 0:
+        return result
+    return ir.squeeze(result, axes)
 
 
 @HANDLERS.handles("ArgMax", "ArgMin")
@@ -236,11 +252,14 @@ def _cumulative_sum(op: TracedOp, x: IrValue, axis: IrValue) -> list[IrValue]:
 
 @HANDLERS.handles("TopK")
 def _top_k(op: TracedOp, x: IrValue, count: IrValue | None = None) -> list[IrValue]:
+    """Returns [values, indices]. The smallest of `x` are found as the largest of `-x`."""
     (k,) = ir.dims.fixed(ir.sizes_in(count) if count else [op.attributes["k"]])
-    axis, sign = op.attributes.get("axis", -1), 1 if op.attributes.get("largest", 1) else -1
+    axis = op.attributes.get("axis", -1)
+    sign = 1 if op.attributes.get("largest", 1) else -1
     scores = ir.move_axis(ir.multiply(x, sign), axis, -1)
-    values, places = ir.call(lambda tensor: keras_ops().top_k(tensor, k), scores)
-    return [ir.move_axis(each, -1, axis) for each in (ir.multiply(values, sign), places)]
+    top_scores, indices = ir.call(lambda tensor: keras_ops().top_k(tensor, k), scores)
+    values = ir.multiply(top_scores, sign)
+    return [ir.move_axis(values, -1, axis), ir.move_axis(indices, -1, axis)]
 
 
 # Normalizations
@@ -261,11 +280,10 @@ def _batch_norm(
     if op.attributes.get("training_mode"):  # It takes the batch's own statistics.
         image, axes = channels_last(x), range(x.rank - 1)
         centred = ir.subtract(image, ir.reduce("mean", image, axes))
-        spread = ir.apply(
-            "sqrt", ir.add(ir.reduce("mean", ir.apply("square", centred), axes), epsilon)
-        )
-        return channels_first(_scaled_and_shifted(ir.divide(centred, spread), scale, shift))
-    normalized = ir.batch_norm(channels_last(x), mean, variance, epsilon, momentum=momentum)
+        batch_variance = ir.reduce("mean", ir.apply("square", centred), axes)
+        normalized = ir.divide(centred, ir.apply("sqrt", ir.add(batch_variance, epsilon)))
+    else:
+        normalized = ir.batch_norm(channels_last(x), mean, variance, epsilon, momentum=momentum)
     return channels_first(_scaled_and_shifted(normalized, scale, shift))
 
 
@@ -285,23 +303,31 @@ def _rms_norm(op: TracedOp, x: IrValue, scale: IrValue) -> IrValue:
 
 @HANDLERS.handles("InstanceNormalization", "GroupNormalization")
 def _group_norm(op: TracedOp, x: IrValue, scale: IrValue, shift: IrValue) -> IrValue:
-    """PyTorch writes a GroupNorm as an InstanceNormalization between two reshapes."""
-    epsilon, (channels,) = number(op, "epsilon", 1e-5), ir.dims.fixed(scale.shape)
+    """Both become a GroupNormalization. For an instance, each channel is a group of its own."""
+    epsilon = number(op, "epsilon", 1e-5)
+    (channels,) = ir.dims.fixed(scale.shape)
     groups = op.attributes.get("num_groups", channels)
-    is_known = scale.is_constant and shift.is_constant
-    is_plain = is_known and np.all(scale.array == 1) and not np.any(shift.array)
-    if is_plain and x.op == "reshape" and op.type == "InstanceNormalization":
+    are_constant = scale.is_constant and shift.is_constant
+    only_normalizes = are_constant and np.all(scale.array == 1) and not np.any(shift.array)
+    if only_normalizes and x.op == "reshape" and op.type == "InstanceNormalization":
+        # PyTorch writes a GroupNorm as an InstanceNormalization between two reshapes.
         return ir.standardize(x, tuple(range(2, x.rank)), epsilon)
-    x = ir.reshape(x, (x.shape[0], channels, *x.shape[2:]))
-    normalized = ir.group_norm(channels_last(x), groups, epsilon)
-    return channels_first(normalized if is_plain else _scaled_and_shifted(normalized, scale, shift))
+    with_fixed_channels = ir.reshape(x, (x.shape[0], channels, *x.shape[2:]))
+    normalized = ir.group_norm(channels_last(with_fixed_channels), groups, epsilon)
+    if only_normalizes:
+        return channels_first(normalized)
+    return channels_first(_scaled_and_shifted(normalized, scale, shift))
 
 
 @HANDLERS.handles("LpNormalization")
 def _unit_norm(op: TracedOp, x: IrValue) -> IrValue:
-    is_sum, axes = op.attributes.get("p", 2) == 1, [op.attributes.get("axis", -1)]
-    total = ir.reduce("sum", ir.apply("abs" if is_sum else "square", x), axes)
-    return ir.apply("divide_no_nan", x, total if is_sum else ir.apply("sqrt", total))
+    """Divides `x` by its L1 or L2 norm along the axis."""
+    axes = [op.attributes.get("axis", -1)]
+    if op.attributes.get("p", 2) == 1:
+        norm = ir.reduce("sum", ir.apply("abs", x), axes)
+    else:
+        norm = ir.apply("sqrt", ir.reduce("sum", ir.apply("square", x), axes))
+    return ir.apply("divide_no_nan", x, norm)
 
 
 @HANDLERS.handles("LRN")

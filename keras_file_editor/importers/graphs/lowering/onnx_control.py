@@ -18,96 +18,109 @@ HANDLERS = Handlers({"If": tensorflow_control.branch})
 
 
 def _own_and_outer(op: TracedOp, inputs: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+    """Splits the inputs into those that the file lists, and the outer tensors of the subgraphs."""
     count = len(op.definition.input)
     return list(inputs[:count]), list(inputs[count:])
 
 
 @HANDLERS.handles("Loop")
 def _loop(op: TracedOp, inner: Inner, *inputs: Any) -> list[Any]:
-    """Our variables are the step's number, whether to go on, the states, and a list for each of
-    the outputs that are stacked.
+    """Lowers a Loop, whose outputs are its last states, and then its stacked outputs.
+
+    The body takes (step's number, goes on, *states) and gives (goes on, *states, *items). Our
+    variables are the body's arguments, and then a list for each item, in which it is stacked.
     """
     assert op.subgraphs
     body, graph = op.subgraphs()["body"], inner.graph
-    (most, may_start, *states), outer = _own_and_outer(op, inputs)
-    first_list = 2 + len(states)
+    (most_steps, may_start, *states), outer = _own_and_outer(op, inputs)
+    first_state, first_list = 2, 2 + len(states)  # Places among our variables.
 
     def condition(number: IrValue, goes_on: IrValue, *others: Any) -> IrValue:
+        # A loop that is given no condition ignores the one that its body computes.
         goes_on = ir.reshape(goes_on, ()) if may_start else graph.constant(True)
-        if most is None or goes_on.number is False:
+        if most_steps is None or goes_on.number is False:
             return goes_on
-        is_within = ir.apply("less", number, ir.reshape(most, ()))
-        return (
-            is_within if is_within.number is False else ir.apply("logical_and", is_within, goes_on)
-        )
+        is_within = ir.apply("less", number, ir.reshape(most_steps, ()))
+        if is_within.number is False:
+            return is_within
+        return ir.apply("logical_and", is_within, goes_on)
 
     def step(*variables: Any) -> list[Any]:
-        results = inner.call(body, *variables[:first_list], *outer)
-        lists = map(TensorList.appended, variables[first_list:], results[first_list - 1 :])
-        return [ir.add(variables[0], 1), *results[: first_list - 1], *lists]
+        arguments, lists = variables[:first_list], variables[first_list:]
+        results = inner.call(body, *arguments, *outer)
+        carried, items = results[: first_list - 1], results[first_list - 1 :]
+        next_number = ir.add(arguments[0], 1)
+        return [next_number, *carried, *map(TensorList.appended, lists, items)]
 
-    states = [TensorList(0) if each == () else each for each in states]
-    initial = [graph.constant(0, "int64"), may_start or graph.constant(True), *states]
-    initial += [TensorList(0) for _ in range(len(op.dtypes) - len(states))]
-    unchanged = {n for n in range(1, first_list) if body.passes_on(n, n - 1)}
-    final = loops.lower(
-        graph, loops.Loop(initial, condition, step, unchanged, {n + 2 for n in inner.used})
-    )
-    stacked = [
-        each.as_tensor() if n in inner.used else None
-        for n, each in enumerate(final[first_list:], len(states))
-    ]
-    return [*final[2:first_list], *stacked]
+    initial: list[Any] = [graph.constant(0, "int64"), may_start or graph.constant(True)]
+    initial += [TensorList(0) if state == () else state for state in states]  # An empty sequence.
+    initial += [TensorList(0) for _ in op.dtypes[len(states) :]]
+    unchanged = {n for n in range(1, first_list) if body.passes_on(argument=n, output=n - 1)}
+    used = {first_state + output for output in inner.used}
+    loop = loops.Loop(initial, condition, step, unchanged, used)
+    outputs = loops.lower(graph, loop)[first_state:]
+    for n in range(len(states), len(outputs)):
+        outputs[n] = outputs[n].as_tensor() if n in inner.used else None
+    return outputs
+
+
+def _scan_setting(op: TracedOp, name: str, number: int) -> int:
+    """The axis or the direction of a Scan's input or output with this number. It defaults to 0."""
+    return op.attributes[name][number] if name in op.attributes else 0
+
+
+def _scanned_input(op: TracedOp, x: IrValue, number: int) -> TensorList:
+    """The slices of this input of a Scan, in the order in which its steps read them."""
+    steps_first = ir.move_axis(x, _scan_setting(op, "scan_input_axes", number), 0)
+    if _scan_setting(op, "scan_input_directions", number):
+        steps_first = ir.flip(steps_first, 0)
+    return TensorList.of(steps_first)
+
+
+def _stacked_output(op: TracedOp, items: TensorList, number: int) -> IrValue:
+    """Stacks what a Scan's steps gave for this output, along its axis and in its direction."""
+    steps_first = items.as_tensor()
+    if _scan_setting(op, "scan_output_directions", number):
+        steps_first = ir.flip(steps_first, 0)
+    return ir.move_axis(steps_first, 0, _scan_setting(op, "scan_output_axes", number))
 
 
 @HANDLERS.handles("Scan")
 def _scan(op: TracedOp, inner: Inner, *inputs: Any) -> list[Any]:
-    """Our variables are the step's number, the states, and a list for each stacked output."""
+    """Lowers a Scan, whose outputs are its last states, and then its stacked outputs.
+
+    The body takes (*states, *slices) and gives (*states, *items). Our variables are the step's
+    number, the states, and a list for each item, in which it is stacked.
+    """
     assert op.subgraphs
     if op.attributes["opset"] < 9:
         raise UnsupportedError("before opset 9 it had another meaning")
     body, graph = op.subgraphs()["body"], inner.graph
-    own, outer = _own_and_outer(op, inputs)
-    count = len(own) - op.attributes["num_scan_inputs"]
-
-    def setting(name: str, number: int) -> int:
-        return op.attributes[name][number] if name in op.attributes else 0
-
-    sequences = []
-    for number, x in enumerate(own[count:]):
-        x = ir.move_axis(x, setting("scan_input_axes", number), 0)
-        sequences.append(
-            TensorList.of(ir.flip(x, 0) if setting("scan_input_directions", number) else x)
-        )
+    own_inputs, outer = _own_and_outer(op, inputs)
+    state_count = len(own_inputs) - op.attributes["num_scan_inputs"]
+    sequences = [_scanned_input(op, x, n) for n, x in enumerate(own_inputs[state_count:])]
     length = graph.constant(sequences[0].length, "int32")
 
-    def step(number: IrValue, *variables: Any) -> list[Any]:
-        items = [each.item(number.number) for each in sequences]
-        results = inner.call(body, *variables[:count], *items, *outer)
-        return [
-            ir.add(number, 1),
-            *results[:count],
-            *map(TensorList.appended, variables[count:], results[count:]),
-        ]
+    def condition(counter: IrValue, *others: Any) -> IrValue:
+        return ir.apply("less", counter, length)
 
-    initial = [
-        graph.constant(0, "int32"),
-        *own[:count],
-        *(TensorList(0) for _ in op.dtypes[count:]),
-    ]
-    loop = loops.Loop(
-        initial,
-        lambda number, *others: ir.apply("less", number, length),
-        step,
-        unchanged={n + 1 for n in range(count) if body.passes_on(n, n)},
-        used={n + 1 for n in inner.used},
-    )
-    results = loops.lower(graph, loop)[1:]
-    for number in (n - count for n in inner.used if n >= count):
-        y = results[count + number].as_tensor()
-        y = ir.flip(y, 0) if setting("scan_output_directions", number) else y
-        results[count + number] = ir.move_axis(y, 0, setting("scan_output_axes", number))
-    return results
+    def step(counter: IrValue, *variables: Any) -> list[Any]:
+        states, lists = variables[:state_count], variables[state_count:]
+        slices = [sequence.item(counter.number) for sequence in sequences]
+        results = inner.call(body, *states, *slices, *outer)
+        new_states, items = results[:state_count], results[state_count:]
+        return [ir.add(counter, 1), *new_states, *map(TensorList.appended, lists, items)]
+
+    empty_lists = [TensorList(0) for _ in op.dtypes[state_count:]]
+    initial = [graph.constant(0, "int32"), *own_inputs[:state_count], *empty_lists]
+    # Variable 0 is the counter, so state or output `n` is variable `n + 1`.
+    unchanged = {n + 1 for n in range(state_count) if body.passes_on(n, n)}
+    used = {n + 1 for n in inner.used}
+    outputs = loops.lower(graph, loops.Loop(initial, condition, step, unchanged, used))[1:]
+    for n in inner.used:
+        if n >= state_count:
+            outputs[n] = _stacked_output(op, outputs[n], n - state_count)
+    return outputs
 
 
 @HANDLERS.handles("ReverseSequence")

@@ -20,37 +20,45 @@ from ..ir import IrValue
 from .onnx_windows import convolution
 
 HANDLERS = Handlers()
+_SYMBOLS: dict[str, Any] = {"subtract": "-", "multiply": "*"}
+
+
+def _applied_along(op: str, x: IrValue, given: IrValue, axis: int) -> IrValue:
+    """Subtracts a zero point, or multiplies by a scale. A weight stays a weight.
+
+    `given` is one number, or one for each place along the axis.
+    """
+    if given.rank > 1:
+        raise UnsupportedError("it has a scale for each block of weights")
+    shape = []
+    if x.rank:
+        later_axes = x.rank - 1 - axis % x.rank
+        shape = [-1] + [1] * later_axes
+    operand = ir.reshape(ir.cast(given, x.dtype), shape)
+    if not x.weight or not operand.is_constant:
+        return ir.apply(op, x, operand)
+    right = recipes.Value(ArrayTensor(operand.array))
+    step = functools.partial(recipes.Calculated, _SYMBOLS[op], right=right)
+    return x.graph.weight(x.weight.rewritten(step))
 
 
 def _real(x: IrValue, scale: IrValue | None, zero: IrValue | None, axis: int) -> IrValue:
-    """`(x - zero) * scale`. Each of the two is one number, or one for each place along the axis."""
+    """The floats that a quantized tensor stands for: `(x - zero) * scale`."""
     if x.is_float:
         return x
-    x = ir.cast(x, scale.dtype if scale else "float32")
-    steps: list[Any] = [("-", "subtract", zero), ("*", "multiply", scale)]
-    for symbol, name, given in steps:
-        if given is None:
-            continue
-        if given.rank > 1:
-            raise UnsupportedError("it has a scale for each block of weights")
-        shape = [-1, *[1] * (x.rank - 1 - axis % x.rank)] if x.rank else []
-        operand = ir.reshape(ir.cast(given, x.dtype), shape)
-        if x.weight and operand.is_constant:
-            right = recipes.Value(ArrayTensor(operand.array))
-            x = x.graph.weight(
-                x.weight.rewritten(functools.partial(recipes.Calculated, symbol, right=right))
-            )
-        else:
-            x = ir.apply(name, x, operand)
-    return x
+    real = ir.cast(x, scale.dtype if scale else "float32")
+    if zero:
+        real = _applied_along("subtract", real, zero, axis)
+    if scale:
+        real = _applied_along("multiply", real, scale, axis)
+    return real
 
 
 def _in_range(x: IrValue, scale: IrValue, zero: IrValue) -> IrValue:
-    whole = np.iinfo(zero.dtype)
-    low, high = (
-        (limit - zero.array.item()) * scale.array.item() for limit in (whole.min, whole.max)
-    )
-    return ir.clip(x, low, high)
+    """Clips `x` to the floats that this scale and zero point can stand for."""
+    integers = np.iinfo(zero.dtype)
+    zero_point, step = zero.array.item(), scale.array.item()
+    return ir.clip(x, (integers.min - zero_point) * step, (integers.max - zero_point) * step)
 
 
 @HANDLERS.handles("QuantizeLinear")
@@ -71,21 +79,30 @@ def _quantize_dynamically(op: TracedOp, x: IrValue) -> list[IrValue]:
 
 @HANDLERS.handles("MatMulInteger", "ConvInteger")
 def _of_whole_numbers(op: TracedOp, x: IrValue, kernel: IrValue, *zeros: IrValue | None) -> IrValue:
-    """The graph multiplies the result by the kernel's scale, which a pattern moves into it."""
-    own_zero, kernel_zero = [*zeros, None, None][:2]
+    """A product or a convolution of two tensors, each less its zero point, but not scaled.
+
+    The graph multiplies the result by the kernel's scale, which a pattern moves into the kernel.
+    """
+    x_zero, kernel_zero = [*zeros, None, None][:2]
     is_matrix = op.type == "MatMulInteger"
-    x, kernel = _real(x, None, own_zero, -2), _real(kernel, None, kernel_zero, -is_matrix)
-    x.graph.unscaled |= {kernel.weight.path} if kernel.weight else set()
+    x = _real(x, None, x_zero, axis=-2)
+    kernel = _real(kernel, None, kernel_zero, axis=-1 if is_matrix else 0)
+    if kernel.weight:
+        x.graph.unscaled.add(kernel.weight.path)
     return ir.matmul(x, kernel) if is_matrix else convolution(op, x, kernel)
 
 
 @HANDLERS.handles("QLinearMatMul", "QLinearConv")
 def _between_scales(op: TracedOp, *inputs: IrValue) -> IrValue:
-    """Each of the two operands comes with its scale and its zero point. The result's follow."""
-    x, x_scale, x_zero, kernel, kernel_scale, kernel_zero, scale, zero, *bias = inputs
-    x = _real(x, x_scale, x_zero, -2)
+    """A product or a convolution of the real values, clipped to the range of its result."""
+    x, x_scale, x_zero, kernel, kernel_scale, kernel_zero, y_scale, y_zero, *biases = inputs
+    x = _real(x, x_scale, x_zero, axis=-2)
     if op.type == "QLinearMatMul":
-        return _in_range(ir.matmul(x, _real(kernel, kernel_scale, kernel_zero, -1)), scale, zero)
-    biases = [_real(each, ir.multiply(x_scale, kernel_scale), None, 0) for each in bias if each]
-    result = convolution(op, x, _real(kernel, kernel_scale, kernel_zero, 0), *biases)
-    return _in_range(result, scale, zero)
+        y = ir.matmul(x, _real(kernel, kernel_scale, kernel_zero, axis=-1))
+    else:
+        # The bias is optional. It has the scale of the product, and no zero point.
+        real_biases = [
+            _real(bias, ir.multiply(x_scale, kernel_scale), None, axis=0) for bias in biases if bias
+        ]
+        y = convolution(op, x, _real(kernel, kernel_scale, kernel_zero, axis=0), *real_biases)
+    return _in_range(y, y_scale, y_zero)

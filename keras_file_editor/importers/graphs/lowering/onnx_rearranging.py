@@ -57,9 +57,11 @@ def _tile(op: TracedOp, x: IrValue, repeats: IrValue) -> IrValue:
 
 @HANDLERS.handles("Reshape")
 def _reshape(op: TracedOp, x: IrValue, shape: IrValue) -> IrValue:
-    """A size of 0 stands for the one that the axis had."""
-    sizes, copies = enumerate(ir.sizes_in(shape)), not op.attributes.get("allowzero")
-    return ir.reshape(x, [x.shape[axis] if copies and size == 0 else size for axis, size in sizes])
+    """A size of 0 stands for the one that the axis had, unless `allowzero` is set."""
+    sizes = ir.sizes_in(shape)
+    if not op.attributes.get("allowzero"):
+        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    return ir.reshape(x, sizes)
 
 
 @HANDLERS.handles("Flatten")
@@ -89,19 +91,24 @@ def _concat(op: TracedOp, *parts: IrValue) -> IrValue:
 
 
 @HANDLERS.handles("Split")
-def _split(op: TracedOp, x: IrValue, given: IrValue | None = None) -> list[IrValue]:
+def _split(op: TracedOp, x: IrValue, sizes: IrValue | None = None) -> list[IrValue]:
+    """Without sizes, the parts are equal, except that the last one may be shorter."""
     axis, count = op.attributes.get("axis", 0), len(op.dtypes)
-    even = [*[(x.shape[axis] + count - 1) // count] * (count - 1), -1]
-    return ir.split(x, listed(op, "split", given) or even, axis)
+    part_size = (x.shape[axis] + count - 1) // count
+    equal_sizes = [part_size] * (count - 1) + [-1]
+    return ir.split(x, listed(op, "split", sizes) or equal_sizes, axis)
 
 
 @HANDLERS.handles("Slice")
 def _slice(op: TracedOp, x: IrValue, *given: IrValue | None) -> IrValue:
-    keys = "starts", "ends", "axes", "steps"
-    starts, ends, axes, steps = (listed(op, *each) for each in zip(keys, [*given, *[None] * 4]))
+    """`given` has the starts, ends, axes and steps, of which the last ones may be missing."""
+    names = "starts", "ends", "axes", "steps"
+    inputs = dict(zip(names, given))
+    starts, ends, axes, steps = (listed(op, name, inputs.get(name)) for name in names)
     index = [slice(None)] * x.rank
     for place, axis in enumerate(axes or range(len(starts))):
-        start, step = starts[place], steps[place] if steps else 1
+        start = starts[place]
+        step = steps[place] if steps else 1
         if step < 0 and isinstance(start, int) and start < -1:
             # Going backwards from before the first entry, ONNX still takes that. NumPy does not.
             start = dims.maximum(x.shape[axis] + start, 0)
@@ -118,15 +125,18 @@ def _pad(
     axes: IrValue | None = None,
 ) -> IrValue:
     """ONNX lists the widths in front for all axes, and then all those at the end."""
-    sizes, widths = listed(op, "pads", pads), [(0, 0)] * x.rank
+    sizes = listed(op, "pads", pads)
+    half = len(sizes) // 2
+    widths = [(0, 0)] * x.rank
     for place, axis in enumerate(listed(op, "axes", axes) or range(x.rank)):
-        widths[axis] = sizes[place], sizes[place + len(sizes) // 2]
+        widths[axis] = sizes[place], sizes[half + place]
     number = value.array.item() if value and value.array.size else op.attributes.get("value", 0)
     return ir.pad(x, widths, op.attributes.get("mode", "constant"), number)
 
 
 @HANDLERS.handles("Trilu")
 def _triangle(op: TracedOp, x: IrValue, offset: IrValue | None = None) -> IrValue:
+    """Keeps the upper or the lower triangle of each matrix, and sets the rest to zero."""
     test = "greater_equal" if op.attributes.get("upper", 1) else "less_equal"
     is_kept = ir.apply(test, ir.diagonal_offsets(x), ir.reshape(offset, ()) if offset else 0)
     if x.dtype == "bool":
@@ -138,10 +148,11 @@ def _triangle(op: TracedOp, x: IrValue, offset: IrValue | None = None) -> IrValu
 
 
 def _from_the_start(indices: IrValue, size: dims.Dim) -> IrValue:
-    """An index below 0 counts from the end."""
+    """The indices, with each negative one counted from the start: -1 becomes `size - 1`."""
     with contextlib.suppress(MissError):
         ramp = ramp_of(indices)
-        if all(dims.lowest(each) >= 0 for each in (ramp.start, *ramp.steps.values())):
+        is_never_negative = all(dims.lowest(n) >= 0 for n in (ramp.start, *ramp.steps.values()))
+        if is_never_negative:
             return indices
     return ir.apply("mod", indices, size)
 
@@ -159,39 +170,43 @@ def _gather_elements(op: TracedOp, x: IrValue, indices: IrValue) -> IrValue:
 
 @HANDLERS.handles("GatherND")
 def _gather_nd(op: TracedOp, x: IrValue, indices: IrValue) -> IrValue:
-    count = op.attributes.get("batch_dims", 0)
-    places = map(_from_the_start, ir.coordinates_in(indices), x.shape[count:])
-    return ir.take_places(
-        x, [*ir.batch_places(x.graph, x.shape[:count], indices.rank - 1), *places]
-    )
+    """With `batch_dims`, each sample has indices of its own."""
+    batch_dims = op.attributes.get("batch_dims", 0)
+    coordinates = ir.coordinates_in(indices)
+    samples = ir.batch_places(x.graph, x.shape[:batch_dims], indices.rank - 1)
+    places = map(_from_the_start, coordinates, x.shape[batch_dims:])
+    return ir.take_places(x, [*samples, *places])
 
 
 @HANDLERS.handles("ScatterND")
 def _scatter_nd(op: TracedOp, x: IrValue, indices: IrValue, updates: IrValue) -> IrValue:
-    """PyTorch writes `x[:, :2] = y` like this."""
+    """`x`, with `updates` written at the indices. PyTorch exports `x[:, :2] = y` as this."""
     if op.attributes.get("reduction", "none") != "none":
         raise UnsupportedError("it combines its updates with what was there")
-    if all(each.is_constant for each in (x, indices, updates)):
+    if x.is_constant and indices.is_constant and updates.is_constant:
         result = x.array.copy()
         result[tuple(np.moveaxis(indices.array, -1, 0))] = updates.array
         return x.graph.constant(result, x.dtype)
-    places = [*map(_from_the_start, ir.coordinates_in(indices), x.shape)]
-    flat, rest = places[0], x.shape[len(places) :]
-    for size, place in zip(x.shape[1:], places[1:]):
-        flat = ir.add(ir.multiply(flat, size), place)
-    rows = ir.reshape(x, (-1, *rest))
-    flat = ir.reshape(ir.broadcast_to(flat, indices.shape[:-1]), (-1, 1))
-    operands = rows, flat, ir.reshape(updates, (-1, *rest))
-    (updated,) = ir.call(keras_ops().scatter_update, *operands, result=(rows.shape, x.dtype))
+    # The indexed axes are flattened into one, so that each update replaces one row.
+    places = list(map(_from_the_start, ir.coordinates_in(indices), x.shape))
+    flat_index = ir.flat_index(places, x.shape)
+    row_shape = x.shape[len(places) :]
+    rows = ir.reshape(x, (-1, *row_shape))
+    row_numbers = ir.reshape(ir.broadcast_to(flat_index, indices.shape[:-1]), (-1, 1))
+    new_rows = ir.reshape(updates, (-1, *row_shape))
+    scatter = keras_ops().scatter_update
+    (updated,) = ir.call(scatter, rows, row_numbers, new_rows, result=(rows.shape, x.dtype))
     return ir.reshape(updated, x.shape)
 
 
 @HANDLERS.handles("OneHot")
 def _one_hot(op: TracedOp, indices: IrValue, depth: IrValue, values: IrValue) -> IrValue:
-    (count,), indices = ir.sizes_in(depth), ir.cast(indices, "int32")
-    indices = ir.where(ir.apply("less", indices, 0), ir.add(indices, count), indices)
-    off, on = (values.graph.constant(each, values.dtype) for each in values.array)
-    return ir.move_axis(ir.one_hot(indices, count, on, off), -1, op.attributes.get("axis", -1))
+    """A negative index counts from the end, and `values` is [off, on]."""
+    (count,) = ir.sizes_in(depth)
+    signed = ir.cast(indices, "int32")
+    classes = ir.where(ir.apply("less", signed, 0), ir.add(signed, count), signed)
+    off, on = (values.graph.constant(number, values.dtype) for number in values.array)
+    return ir.move_axis(ir.one_hot(classes, count, on, off), -1, op.attributes.get("axis", -1))
 
 
 # Sequences of tensors, whose length no input decides
@@ -202,9 +217,10 @@ def _split_to_sequence(op: TracedOp, x: IrValue, given: IrValue | None = None) -
     """`given` is the size of each part, or one size for all. Without it, each has a size of 1."""
     axis = op.attributes.get("axis", 0)
     sizes: list[Any] = ir.sizes_in(given) if given else [1]
-    if not given or not given.rank:
-        (count,) = dims.fixed([(x.shape[axis] + sizes[0] - 1) // sizes[0]])
-        sizes = [*sizes * (count - 1), -1]
+    if given is None or given.rank == 0:
+        part_size = sizes[0]
+        (count,) = dims.fixed([(x.shape[axis] + part_size - 1) // part_size])
+        sizes = [part_size] * (count - 1) + [-1]
     parts = ir.split(x, sizes, axis)
     keeps_the_axis = given or op.attributes.get("keepdims", 1)
     return tuple(part if keeps_the_axis else ir.squeeze(part, [axis]) for part in parts)
@@ -225,20 +241,19 @@ def _sequence_at(op: TracedOp, parts: Parts | TensorList, place: IrValue) -> IrV
 
 @HANDLERS.handles("ConcatFromSequence")
 def _concat_sequence(op: TracedOp, parts: Parts | TensorList) -> IrValue:
-    if isinstance(parts, TensorList):
-        steps, axis = parts.as_tensor(), op.attributes["axis"]
-        if op.attributes.get("new_axis"):
-            return ir.move_axis(steps, 0, axis)
-        axis %= steps.rank - 1
-        moved = ir.move_axis(steps, 0, axis)
-        before, (count, size), after = (
-            moved.shape[:axis],
-            moved.shape[axis : axis + 2],
-            moved.shape[axis + 2 :],
-        )
-        return ir.reshape(moved, (*before, count * size, *after))
-    join = ir.stack if op.attributes.get("new_axis") else ir.concatenate
-    return join(*parts, axis=op.attributes["axis"])
+    """Concatenates the items of a sequence, or with `new_axis` stacks them."""
+    stacks = op.attributes.get("new_axis")
+    if not isinstance(parts, TensorList):
+        join = ir.stack if stacks else ir.concatenate
+        return join(*parts, axis=op.attributes["axis"])
+    items, axis = parts.as_tensor(), op.attributes["axis"]
+    if stacks:
+        return ir.move_axis(items, 0, axis)
+    # Move the items' axis in front of the one to join along, and merge the two.
+    axis %= items.rank - 1
+    moved = ir.move_axis(items, 0, axis)
+    count, size = moved.shape[axis : axis + 2]
+    return ir.reshape(moved, (*moved.shape[:axis], count * size, *moved.shape[axis + 2 :]))
 
 
 @HANDLERS.handles("SequenceEmpty")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,16 @@ _USUAL_ACTIVATIONS = {
 }
 
 
+class _OnnxWeights(NamedTuple):
+    """Each has the directions as its first axis."""
+
+    kernel: IrValue
+    recurrent_kernel: IrValue
+    biases: IrValue | None
+
+
 def _settings(op: TracedOp, directions: int) -> dict[str, Any]:
+    """The settings of Keras's layer for the activations, and for a GRU's way to reset."""
     usual = _USUAL_ACTIVATIONS[op.type]
     listed = [name.lower() for name in op.attributes.get("activations") or usual * directions]
     names = listed[: len(usual)]
@@ -52,7 +61,7 @@ def _settings(op: TracedOp, directions: int) -> dict[str, Any]:
 
 
 def _in_keras_order(op: TracedOp, value: IrValue) -> TracedWeight:
-    """The gates lie along its last axis."""
+    """The value as a weight, with the gates along its last axis put into Keras's order."""
     weight = value.graph.as_weight(value)
     if weight is None:
         raise UnsupportedError("its weights are computed from the model's inputs")
@@ -64,50 +73,140 @@ def _in_keras_order(op: TracedOp, value: IrValue) -> TracedWeight:
     return weight.rewritten(step)
 
 
-def _of_direction(value: IrValue, number: int) -> IrValue:
+def _unstacked(value: IrValue, number: int) -> IrValue:
+    """`value[number]`, such as the kernel of one direction."""
     return ir.squeeze(ir.entry(value, 0, number), [0])
 
 
-def _cell_weights(
-    op: TracedOp, given: tuple[IrValue, IrValue, IrValue | None], number: int
-) -> dict[str, TracedWeight]:
+def _cell_weights(op: TracedOp, given: _OnnxWeights, direction: int) -> dict[str, TracedWeight]:
     """One direction's weights. ONNX has two biases, which Keras sums unless a GRU resets after."""
-    kernel, recurrent_kernel, biases = given
+
+    def as_kernel(value: IrValue) -> TracedWeight:
+        return _in_keras_order(op, ir.swap_last_axes(_unstacked(value, direction)))
+
     weights = {
-        role: _in_keras_order(op, ir.swap_last_axes(_of_direction(value, number)))
-        for role, value in (("kernel", kernel), ("recurrent_kernel", recurrent_kernel))
+        "kernel": as_kernel(given.kernel),
+        "recurrent_kernel": as_kernel(given.recurrent_kernel),
     }
-    if biases is None:
+    if given.biases is None:
         return weights
-    both = ir.reshape(_of_direction(biases, number), (2, -1))
+    both = ir.reshape(_unstacked(given.biases, direction), (2, -1))
     if op.attributes.get("linear_before_reset"):
         return weights | {"bias": _in_keras_order(op, both)}
-    first, second = (_in_keras_order(op, _of_direction(both, place)) for place in (0, 1))
-    if ir.is_zero(_of_direction(both, 1)):
-        return weights | {"bias": first}
-    return weights | {"bias": first.rewritten(functools.partial(recipes.Calculated, "+"), second)}
+    bias = _in_keras_order(op, _unstacked(both, 0))
+    recurrent_bias = _in_keras_order(op, _unstacked(both, 1))
+    if not ir.is_zero(_unstacked(both, 1)):
+        bias = bias.rewritten(functools.partial(recipes.Calculated, "+"), recurrent_bias)
+    return weights | {"bias": bias}
 
 
 def _is_zero(state: IrValue | None) -> bool:
     return state is None or ir.is_zero(state)
 
 
-def _spec(
-    op: TracedOp, given: tuple[IrValue, IrValue, IrValue | None], settings: dict[str, Any]
-) -> ir.LayerSpec:
-    """`given` is ONNX's kernel, recurrent kernel and biases."""
+def _spec(op: TracedOp, given: _OnnxWeights, settings: dict[str, Any]) -> ir.LayerSpec:
+    """Keras's layer with these settings. For two directions, a Bidirectional wraps it."""
     class_name = "SimpleRNN" if op.type == "RNN" else op.type
-    directions = given[0].shape[0]
+    directions = given.kernel.shape[0]
     if directions == 1:
-        weights = {f"cell/{role}": each for role, each in _cell_weights(op, given, 0).items()}
+        weights = {f"cell/{role}": weight for role, weight in _cell_weights(op, given, 0).items()}
         return ir.LayerSpec(class_name, settings, weights)
-    weights = {
-        f"{side}_layer/cell/{role}": each
-        for number, side in enumerate(("forward", "backward"))
-        for role, each in _cell_weights(op, given, number).items()
-    }
+    weights = {}
+    for direction, side in enumerate(("forward", "backward")):
+        for role, weight in _cell_weights(op, given, direction).items():
+            weights[f"{side}_layer/cell/{role}"] = weight
     layer = built_in(class_name, name=class_name.lower(), **settings)
     return ir.LayerSpec("Bidirectional", {"layer": layer}, weights)
+
+
+def _initial_states(
+    op: TracedOp, x: IrValue, given: list[IrValue | None], directions: int, units: int
+) -> list[IrValue]:
+    """Keras's `initial_state`: the forward states, then any backward ones. Empty if all are 0."""
+    if all(map(_is_zero, given)):
+        return []
+    zeros = ir.full(x.graph, (directions, x.shape[0], units), 0, x.dtype)
+    directions_axis = 1 if op.attributes.get("layout") else 0
+    states = [ir.move_axis(state, directions_axis, 0) if state else zeros for state in given]
+    return [_unstacked(state, direction) for direction in range(directions) for state in states]
+
+
+def _mask(lengths: IrValue | None, steps: ir.dims.Dim) -> IrValue | None:
+    """Keras's (batch, steps) mask for the samples' lengths. None if all have the full length."""
+    if lengths is None or lengths.number == steps:
+        return None
+    places = ir.arange_along(lengths.graph, steps, axis=1, rank=2)
+    return ir.apply("less", places, ir.expand_dims(ir.cast(lengths, "int32"), 1))
+
+
+def _call_layer(
+    spec: ir.LayerSpec,
+    x: IrValue,
+    initial_states: list[IrValue],
+    mask: IrValue | None,
+    result_shapes: list[ir.dims.Shape],
+) -> list[IrValue]:
+    inputs = [x, *initial_states]
+    keywords = ["initial_state"] * len(initial_states)
+    if mask:
+        inputs.append(mask)
+        keywords.append("mask")
+    spec = replace(spec, name=x.graph.site.name, tensor_keywords=tuple(keywords))
+    results = [(shape, x.dtype) for shape in result_shapes]
+    return x.graph.add_node("recurrent", inputs, results, layer=spec).outputs
+
+
+def _as_keras_layer(
+    op: TracedOp,
+    x: IrValue,
+    weights: _OnnxWeights,
+    given_states: list[IrValue | None],
+    lengths: IrValue | None,
+) -> tuple[IrValue, list[IrValue]]:
+    """Calls Keras's layer on `x`, which is (batch, steps, features).
+
+    Returns (the layer's output, the last states, each as (batch, directions, units)). The layer
+    gives only what the graph reads: the sequence (ONNX's output 0), the last state (output 1), or
+    all with `return_state`.
+    """
+    batch, steps, _ = x.shape
+    directions, _, units = ir.dims.fixed(weights.recurrent_kernel.shape)
+    used_outputs = op.attributes["used_outputs"]
+    returns_sequences = 0 in used_outputs
+    returns_state = used_outputs not in ([0], [1])
+    settings = _settings(op, directions) | {
+        "units": units,
+        "use_bias": weights.biases is not None,
+        "return_sequences": returns_sequences,
+        "return_state": returns_state,
+        "go_backwards": op.attributes.get("direction") == "reverse",
+    }
+    initial_states = _initial_states(op, x, given_states, directions, units)
+    mask = _mask(lengths, steps)
+    if mask:
+        settings["zero_output_for_mask"] = returns_sequences
+
+    width, state_count = directions * units, len(given_states)
+    shapes: list[ir.dims.Shape] = [(batch, steps, width) if returns_sequences else (batch, width)]
+    if returns_state:
+        shapes += [(batch, units)] * (directions * state_count)
+    output, *states = _call_layer(_spec(op, weights, settings), x, initial_states, mask, shapes)
+
+    if states:  # Keras gives all the forward states, and then all the backward ones.
+        last_states = [ir.stack(*states[n::state_count], axis=1) for n in range(state_count)]
+    elif returns_sequences:
+        last_states = []
+    else:
+        last_states = [ir.reshape(output, (batch, directions, units))]
+    if lengths and mask and initial_states:
+        last_states = _zeros_for_empty_samples(last_states, lengths)
+    return output, last_states
+
+
+def _zeros_for_empty_samples(states: list[IrValue], lengths: IrValue) -> list[IrValue]:
+    """Zeroes the last states of a sample without steps, as onnxruntime does and Keras does not."""
+    has_steps = ir.expand_dims(ir.apply("greater", lengths, 0), 1, 2)
+    return [ir.where(has_steps, state, state.graph.constant(0, state.dtype)) for state in states]
 
 
 @HANDLERS.handles("LSTM", "GRU", "RNN")
@@ -120,55 +219,30 @@ def _recurrent(
     lengths: IrValue | None = None,
     *others: IrValue | None,
 ) -> list[IrValue]:
-    """`others` are the initial states and the peepholes. The layer gives only what the graph reads:
-    the sequence (output 0), the last state (output 1), or all with `return_state`.
+    """Converts from ONNX's layout to Keras's, calls Keras's layer, and converts back.
+
+    `others` are the initial states and the peepholes, of which the last ones may be missing.
     """
-    *starts, peepholes = [*others, None, None, None][:3]
-    starts, used = starts[: 2 if op.type == "LSTM" else 1], op.attributes["used_outputs"]
+    initial_h, initial_c, peepholes = [*others, None, None, None][:3]
     if not _is_zero(peepholes):
         raise UnsupportedError("Keras's LSTM has no peepholes")
-    has_batch_first, is_reversed = (
-        op.attributes.get("layout"),
-        op.attributes.get("direction") == "reverse",
-    )
-    x = x if has_batch_first else ir.transpose(x, (1, 0, 2))
-    x = ir.reshape(x, (*x.shape[:2], kernel.shape[-1]))
-    batch, steps, _ = x.shape
-    directions, _, units = ir.dims.fixed(recurrent_kernel.shape)
-    settings = _settings(op, directions) | {"units": units, "use_bias": biases is not None}
-    settings |= {"return_sequences": 0 in used, "return_state": used not in ([0], [1])}
-    settings["go_backwards"] = is_reversed
+    has_steps_first = not op.attributes.get("layout")
+    if has_steps_first:
+        x = ir.transpose(x, (1, 0, 2))
+    x = ir.reshape(x, (*x.shape[:2], kernel.shape[-1]))  # The features get a fixed size.
 
-    inputs, keywords = [x], []
-    if not all(map(_is_zero, starts)):
-        zeros = ir.full(x.graph, (directions, batch, units), 0, x.dtype)
-        states = [
-            ir.move_axis(each, int(bool(has_batch_first)), 0) if each else zeros for each in starts
-        ]
-        inputs += [_of_direction(each, number) for number in range(directions) for each in states]
-        keywords += ["initial_state"] * directions * len(states)
-    if lengths and lengths.number != steps:
-        places = ir.arange_along(x.graph, steps, 1, 2)
-        inputs.append(ir.apply("less", places, ir.expand_dims(ir.cast(lengths, "int32"), 1)))
-        keywords.append("mask")
-        settings["zero_output_for_mask"] = 0 in used
+    weights = _OnnxWeights(kernel, recurrent_kernel, biases)
+    given_states = [initial_h, initial_c] if op.type == "LSTM" else [initial_h]
+    output, last_states = _as_keras_layer(op, x, weights, given_states, lengths)
 
-    spec = _spec(op, (kernel, recurrent_kernel, biases), settings)
-    spec = replace(spec, name=x.graph.site.name, tensor_keywords=tuple(keywords))
-    shapes = [(batch, *[steps] * (0 in used), directions * units)]
-    shapes += [(batch, units)] * directions * len(starts) * settings["return_state"]
-    node = x.graph.add_node("recurrent", inputs, [(shape, x.dtype) for shape in shapes], layer=spec)
-    first, *last_states = node.outputs
-    if last_states:  # Keras gives all the forward states, and then all the backward ones.
-        ends = [ir.stack(*last_states[n :: len(starts)], axis=1) for n in range(len(starts))]
-    else:
-        ends = [] if 0 in used else [ir.reshape(first, (batch, directions, units))]
-    if lengths and "initial_state" in keywords and "mask" in keywords:
-        # For a sample without any step, onnxruntime gives zeros, and Keras the initial state.
-        has_steps = ir.expand_dims(ir.apply("greater", lengths, 0), 1, 2)
-        ends = [ir.where(has_steps, each, x.graph.constant(0, x.dtype)) for each in ends]
-    if 0 in used:
-        first = ir.flip(first, 1) if is_reversed else first
-        first = ir.reshape(first, (batch, steps, directions, units))
-        first = first if has_batch_first else ir.transpose(first, (1, 2, 0, 3))
-    return [first, *(each if has_batch_first else ir.transpose(each, (1, 0, 2)) for each in ends)]
+    if 0 in op.attributes["used_outputs"]:  # The output is then the whole sequence.
+        if op.attributes.get("direction") == "reverse":
+            output = ir.flip(output, 1)
+        batch, steps, _ = x.shape
+        directions, _, units = recurrent_kernel.shape
+        output = ir.reshape(output, (batch, steps, directions, units))
+        if has_steps_first:
+            output = ir.transpose(output, (1, 2, 0, 3))
+    if has_steps_first:
+        last_states = [ir.transpose(state, (1, 0, 2)) for state in last_states]
+    return [output, *last_states]

@@ -12,7 +12,7 @@ from ....ops.handlers import Handlers
 from ....ops.sizes import UnsupportedError
 from .. import ir
 from ..ir import IrValue, dims
-from .onnx_arguments import channels_first, channels_last, listed
+from .onnx_arguments import channels_first, channels_last
 
 HANDLERS = Handlers()
 Widths = list[tuple[Any, Any]]
@@ -27,116 +27,160 @@ _ROUNDINGS = {"round_prefer_floor": "down", "round_prefer_ceil": "up"}
 
 
 def _window(op: TracedOp, sizes: Any) -> ir.Window:
-    steps = (tuple(op.attributes.get(key) or [1] * len(sizes)) for key in ("strides", "dilations"))
-    return ir.Window(dims.fixed(sizes), *steps)
+    ones = [1] * len(sizes)
+    strides = op.attributes.get("strides") or ones
+    rates = op.attributes.get("dilations") or ones
+    return ir.Window(dims.fixed(sizes), tuple(strides), tuple(rates))
 
 
 def _widths(op: TracedOp, image: IrValue, window: ir.Window) -> Widths:
-    automatic, count = op.attributes.get("auto_pad", "NOTSET"), len(window.sizes)
-    if automatic.startswith("SAME"):
+    """The (before, after) that the operator pads each spatial axis by."""
+    auto_pad = op.attributes.get("auto_pad", "NOTSET")
+    if auto_pad.startswith("SAME"):
         pairs = window.same_padding(image)
-        return pairs if automatic == "SAME_UPPER" else [(after, before) for before, after in pairs]
-    pads = op.attributes.get("pads") or [0] * 2 * count
-    return list(zip(pads[:count], pads[count:]))
+        return pairs if auto_pad == "SAME_UPPER" else [(after, before) for before, after in pairs]
+    rank = len(window.sizes)
+    pads = op.attributes.get("pads") or [0] * (2 * rank)
+    return list(zip(pads[:rank], pads[rank:]))
 
 
 def _as_keras_has_it(kernel: IrValue) -> IrValue:
+    """Transposes a kernel from (outputs, inputs, *sizes) to (*sizes, inputs, outputs)."""
     return ir.transpose(kernel, [*range(2, kernel.rank), 1, 0])
 
 
 @HANDLERS.handles("Conv")
 def convolution(op: TracedOp, x: IrValue, kernel: IrValue, bias: IrValue | None = None) -> IrValue:
-    image, window = channels_last(x), _window(op, kernel.shape[2:])
-    groups, kernel = op.attributes.get("group", 1), _as_keras_has_it(kernel)
-    image = ir.reshape(image, (*image.shape[:-1], kernel.shape[-2] * groups))
-    is_depthwise = groups > 1 and kernel.shape[-2] == 1 and x.rank < 5
+    """With one input channel for each group, a 1D or 2D convolution becomes a depthwise one."""
+    image = channels_last(x)
+    window = _window(op, kernel.shape[2:])
+    kernel = _as_keras_has_it(kernel)
+    groups, inputs_per_group = op.attributes.get("group", 1), kernel.shape[-2]
+    image = ir.reshape(image, (*image.shape[:-1], inputs_per_group * groups))
+    is_depthwise = groups > 1 and inputs_per_group == 1 and x.rank < 5
     if is_depthwise:
         kernel = ir.reshape(kernel, (*window.sizes, groups, -1))
+
     # Keras takes no stride beside a dilation, and TensorFlow no unequal strides in a depthwise one.
+    # Such a convolution runs with strides of 1, and a slice then skips the pixels in between.
     is_unequal = is_depthwise and len(set(window.strides)) > 1
-    steps_afterwards = is_unequal or (max(window.strides) > 1 and max(window.rates) > 1)
-    strides, padding = [1] * len(window.sizes) if steps_afterwards else window.strides, "same"
-    if op.attributes.get("auto_pad") != "SAME_UPPER" or steps_afterwards:
-        image, padding = ir.pad_sides(image, _widths(op, image, window)), "valid"
+    strides_by_slicing = is_unequal or (max(window.strides) > 1 and max(window.rates) > 1)
+    strides = (1,) * len(window.sizes) if strides_by_slicing else window.strides
+    if op.attributes.get("auto_pad") == "SAME_UPPER" and not strides_by_slicing:
+        padding = "same"
+    else:
+        padding = "valid"
+        image = ir.pad_sides(image, _widths(op, image, window))
+
     result = ir.conv(image, kernel, strides, window.rates, padding, is_depthwise=is_depthwise)
-    result = ir.add(result, bias) if bias else result
-    if steps_afterwards:
+    if bias:
+        result = ir.add(result, bias)
+    if strides_by_slicing:
         result = ir.getitem(result, [slice(None, None, step) for step in (1, *window.strides)])
     return channels_first(result)
+
+
+def _crops(op: TracedOp, image: IrValue, window: ir.Window) -> Widths:
+    """How much a ConvTranspose cuts off each side of its full result.
+
+    That is `pads`, unless `output_shape` or `auto_pad` give the size of the result.
+    """
+    auto_pad = op.attributes.get("auto_pad", "NOTSET")
+    output_padding = op.attributes.get("output_padding") or [0] * len(window.sizes)
+    output_sizes = op.attributes.get("output_shape", [])[-len(window.sizes) :]
+    if auto_pad.startswith("SAME") and not output_sizes:
+        output_sizes = [size * stride for size, stride in zip(image.shape[1:], window.strides)]
+    crops = []
+    for axis, (before, after) in enumerate(_widths(op, image, window)):
+        if output_sizes:
+            full_size = (image.shape[axis + 1] - 1) * window.strides[axis] + window.spans[axis] + 1
+            excess = full_size + output_padding[axis] - output_sizes[axis]
+            cut = dims.maximum(excess, 0)
+            before = cut // 2 if auto_pad == "SAME_UPPER" else cut - cut // 2
+            after = excess - before
+        crops.append((before, after - output_padding[axis]))
+    return crops
 
 
 @HANDLERS.handles("ConvTranspose")
 def _transposed_convolution(
     op: TracedOp, x: IrValue, kernel: IrValue, bias: IrValue | None = None
 ) -> IrValue:
-    """`pads` are cut off the full result, unless `output_shape` or `auto_pad` give its size."""
+    """Keras's transposed convolutions have no groups, so each group gets a layer of its own."""
     image, window = channels_last(x), _window(op, kernel.shape[2:])
-    automatic, groups = op.attributes.get("auto_pad", "NOTSET"), op.attributes.get("group", 1)
-    extras = op.attributes.get("output_padding") or [0] * len(window.sizes)
-    wanted = op.attributes.get("output_shape", [])[-len(window.sizes) :]
-    if automatic.startswith("SAME") and not wanted:
-        wanted = [size * stride for size, stride in zip(image.shape[1:], window.strides)]
-    crops = []
-    for axis, (before, after) in enumerate(_widths(op, image, window)):
-        if wanted:
-            full = (image.shape[axis + 1] - 1) * window.strides[axis] + window.spans[axis] + 1
-            total = full + extras[axis] - wanted[axis]
-            cut = dims.maximum(total, 0)
-            before = cut // 2 if automatic == "SAME_UPPER" else cut - cut // 2
-            after = total - before
-        crops.append((before, after - extras[axis]))
-    # Keras has no groups here, so each gets a layer of its own.
-    sizes = [kernel.shape[0] // groups] * groups
-    parts = (
+    crops = _crops(op, image, window)
+    groups = op.attributes.get("group", 1)
+    group_sizes = [kernel.shape[0] // groups] * groups
+    images, kernels = ir.split(image, group_sizes, -1), ir.split(kernel, group_sizes, 0)
+    results = [
         ir.conv_transpose(part, _as_keras_has_it(weights), window.strides, window.rates, crops)
-        for part, weights in zip(ir.split(image, sizes, -1), ir.split(kernel, sizes, 0))
-    )
-    result = ir.concatenate(*parts, axis=-1)
+        for part, weights in zip(images, kernels)
+    ]
+    result = ir.concatenate(*results, axis=-1)
     return channels_first(ir.add(result, bias) if bias else result)
 
 
 def _rounded_up(image: IrValue, window: ir.Window, widths: Widths) -> Widths:
-    """`ceil_mode` pads the end for one more window, unless that would hold nothing but padding."""
+    """The widths for `ceil_mode`, which pads each end for one more window.
+
+    It adds no window that would hold nothing but padding.
+    """
     wider = []
-    for size, span, stride, (before, after) in zip(
-        image.shape[1:], window.spans, window.strides, widths
-    ):
-        most = max(after, min(after + stride - 1, span))
-        unused = (size + before + most - span - 1) % stride
-        wider.append((before, max(after, most - unused) if isinstance(unused, int) else most))
+    per_axis = zip(image.shape[1:], window.spans, window.strides, widths)
+    for size, span, stride, (before, after) in per_axis:
+        # `stride - 1` more completes any last window. Past `span`, a window could be all padding.
+        most_after = max(after, min(after + stride - 1, span))
+        past_last_window = (size + before + most_after - span - 1) % stride
+        if isinstance(past_last_window, int):
+            wider.append((before, max(after, most_after - past_last_window)))
+        else:
+            wider.append((before, most_after))
     return wider
+
+
+def _max_pool(op: TracedOp, image: IrValue, window: ir.Window, widths: Widths) -> IrValue:
+    if op.attributes.get("auto_pad") == "SAME_UPPER":
+        return ir.pool("Max", image, window.sizes, window.strides, "same")
+    return ir.pool("Max", ir.pad_for_maximum(image, widths), window.sizes, window.strides, "valid")
+
+
+def _average_pool(image: IrValue, window: ir.Window, widths: Widths, counted: Widths) -> IrValue:
+    """Pools the image padded by `widths`. Of that padding, only `counted` enters the averages."""
+
+    def average(tensor: IrValue, padding: str = "valid") -> IrValue:
+        return ir.pool("Average", tensor, window.sizes, window.strides, padding)
+
+    with_all_padding = average(ir.pad_sides(image, widths))
+    if counted == widths:
+        return with_all_padding
+    counts_no_padding = all(pair == (0, 0) for pair in counted)
+    is_symmetric = all(before == after for before, after in widths)
+    if counts_no_padding and is_symmetric and widths == window.same_padding(image):
+        return average(image, "same")  # Keras leaves its own padding out of an average.
+    # Divide by the share of each window that counts: pool ones where it does, and zeros elsewhere.
+    ones = ir.full(image.graph, (1, *image.shape[1:-1], 1), 1, image.dtype)
+    uncounted = [
+        (before - counted_before, after - counted_after)
+        for (before, after), (counted_before, counted_after) in zip(widths, counted)
+    ]
+    shares = average(ir.pad_sides(ir.pad_sides(ones, counted, value=1), uncounted))
+    return ir.divide(with_all_padding, shares)
 
 
 @HANDLERS.handles("MaxPool", "AveragePool")
 def _pool(op: TracedOp, x: IrValue) -> IrValue:
-    """A maximum pads with the lowest number. An average may count its padding, or leave it out."""
     image, window = channels_last(x), _window(op, op.attributes["kernel_shape"])
     if max(window.rates) > 1:
         raise UnsupportedError("Keras has no pooling with a dilation")
-
-    def pooled(tensor: IrValue, padding: str = "valid") -> IrValue:
-        return ir.pool(op.type.removesuffix("Pool"), tensor, window.sizes, window.strides, padding)
-
-    widths = _widths(op, image, window)
+    declared = _widths(op, image, window)
     is_automatic = op.attributes.get("auto_pad", "NOTSET").startswith("SAME")
     rounds_up = op.attributes.get("ceil_mode") and not is_automatic
-    wider = _rounded_up(image, window, widths) if rounds_up else widths
+    widths = _rounded_up(image, window, declared) if rounds_up else declared
     if op.type == "MaxPool":
-        if op.attributes.get("auto_pad") == "SAME_UPPER":
-            return channels_first(pooled(image, "same"))
-        return channels_first(pooled(ir.pad_for_maximum(image, wider)))
-    counted = widths if op.attributes.get("count_include_pad") else [(0, 0)] * len(widths)
-    result = pooled(ir.pad_sides(image, wider))
-    if counted == wider:
-        return channels_first(result)
-    is_even = all(before == after for before, after in wider)
-    if not any(map(any, counted)) and is_even and wider == window.same_padding(image):
-        return channels_first(pooled(image, "same"))
-    # Divide by the share of each window that counts.
-    ones = ir.full(x.graph, (1, *image.shape[1:-1], 1), 1, x.dtype)
-    rest = [(a - c, b - d) for (a, b), (c, d) in zip(wider, counted)]
-    shares = pooled(ir.pad_sides(ir.pad_sides(ones, counted, 1), rest))
-    return channels_first(ir.divide(result, shares))
+        return channels_first(_max_pool(op, image, window, widths))
+    # An average may count the declared padding, but never what `ceil_mode` adds.
+    counted = declared if op.attributes.get("count_include_pad") else [(0, 0)] * len(declared)
+    return channels_first(_average_pool(image, window, widths, counted))
 
 
 @HANDLERS.handles("GlobalAveragePool", "GlobalMaxPool")
@@ -146,7 +190,10 @@ def _global_pool(op: TracedOp, x: IrValue) -> IrValue:
 
 @HANDLERS.handles("DepthToSpace")
 def _depth_to_space(op: TracedOp, x: IrValue) -> IrValue:
-    """PyTorch's `PixelShuffle` is the mode CRD, in which a pixel's channels lie apart."""
+    """In the mode CRD, which is PyTorch's `PixelShuffle`, the channels are reordered first.
+
+    CRD has them as (channel, row, column) of a block, and TensorFlow as (row, column, channel).
+    """
     image, block = channels_last(x), op.attributes["blocksize"]
     if op.attributes.get("mode") == "CRD":
         order = np.arange(*dims.fixed(image.shape[-1:])).reshape(-1, block * block).T.ravel()
@@ -182,21 +229,31 @@ def _sampling(op: TracedOp) -> ir.Sampling:
     )
 
 
-@HANDLERS.handles("Resize", "Upsample")
-def _resize(op: TracedOp, x: IrValue, *given: IrValue | None) -> IrValue:
-    """From opset 11 on, a region comes before the scales, and the sizes after them."""
-    has_region = op.type == "Resize" and op.attributes["opset"] >= 11
-    factors, sizes = [*given[has_region:], None, None][:2]
+def _resized_shape(
+    op: TracedOp, x: IrValue, given_scales: IrValue | None, given_sizes: IrValue | None
+) -> tuple[list[Any], list[float | None]]:
+    """Returns (the new shape, each axis's scale). A scale is None unless it decided that size."""
     shape: list[Any] = list(x.shape)
     scales: list[float | None] = [None] * x.rank
     for place, axis in enumerate(op.attributes.get("axes") or range(x.rank)):
-        if sizes and sizes.array.size:
-            shape[axis] = listed(op, "sizes", sizes)[place]
+        if given_sizes and given_sizes.array.size:
+            shape[axis] = ir.sizes_in(given_sizes)[place]
         else:
-            scale = float((factors.array if factors else op.attributes["scales"])[place])
-            fraction = Fraction(scale).limit_denominator(10_000)
+            all_scales = given_scales.array if given_scales else op.attributes["scales"]
+            scale = float(all_scales[place])
+            fraction = Fraction(scale).limit_denominator(10_000)  # A free size takes no floats.
             shape[axis] = shape[axis] * fraction.numerator // fraction.denominator
             scales[axis] = scale
+    return shape, scales
+
+
+@HANDLERS.handles("Resize", "Upsample")
+def _resize(op: TracedOp, x: IrValue, *others: IrValue | None) -> IrValue:
+    """`others` is (scales,), or from opset 11 on (region, scales, sizes). Any may be missing."""
+    if op.type == "Resize" and op.attributes["opset"] >= 11:
+        others = others[1:]
+    given_scales, given_sizes = [*others, None, None][:2]
+    shape, scales = _resized_shape(op, x, given_scales, given_sizes)
     is_pytorchs = op.attributes.get("coordinate_transformation_mode") == "pytorch_half_pixel"
     if is_pytorchs and any(new == 1 and old != 1 for old, new in zip(x.shape, shape)):
         raise UnsupportedError("it resizes to a single pixel")

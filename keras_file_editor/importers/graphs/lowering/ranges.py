@@ -14,23 +14,22 @@ _OF_ACTIVATIONS: dict[str, Range] = {
     "tanh": (-1, 1),
     "relu6": (0, 6),
 }
-_WITHIN_THEIR_INPUTS = ("reshape", "transpose", "getitem", "pool", "upsample", "max", "mean")
+_WITHIN_THEIR_INPUTS = (
+    *("reshape", "transpose", "getitem", "take", "pad", "concatenate"),
+    *("pool", "upsample", "max", "mean"),
+)
 _MOST_STEPS_BACK = 20
 
 
 def _range_of(value: IrValue, steps_back: int = 0) -> Range:
+    """The value's (lowest, highest), as far as a clip or an activation before it tells."""
     if value.op == "clip":
         return value["x_min"], value["x_max"]
-    if steps_back < _MOST_STEPS_BACK and value.op in (
-        *_WITHIN_THEIR_INPUTS,
-        "take",
-        "pad",
-        "concatenate",
-    ):
+    if steps_back < _MOST_STEPS_BACK and value.op in _WITHIN_THEIR_INPUTS:
         sources = value.inputs if value.op == "concatenate" else value.inputs[:1]
-        lows, highs = zip(*(_range_of(each, steps_back + 1) for each in sources))
+        lows, highs = zip(*(_range_of(source, steps_back + 1) for source in sources))
         return min(lows), max(highs)
-    if value.weight:  # It was quantized itself, as the table of an Embedding is.
+    if value.weight:  # It was quantized itself, as the table of an Embedding is, and needs no clip.
         return 0, 0
     return _OF_ACTIVATIONS.get(value.op, (-math.inf, math.inf))
 

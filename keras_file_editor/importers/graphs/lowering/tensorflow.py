@@ -51,14 +51,13 @@ def _all_unchanged(op: TracedOp, *inputs: IrValue) -> Any:
 @HANDLERS.handles(*elementwise.BY_TENSORFLOW_NAME.keys() - {"RealDiv", "Mul"}, "Add", "Rint")
 def _elementwise(op: TracedOp, *inputs: IrValue) -> IrValue:
     name = _OTHER_NAMES.get(op.type) or elementwise.BY_TENSORFLOW_NAME[op.type].name
-    first = inputs[0]
-    if name == "add" and first.weight and first.rank and 0 < (inputs[1].number or 0) < 0.1:
-        # This may be `variance + epsilon` in a frozen graph. A pattern needs to see the two apart.
-        return (
-            first.graph.add(name, inputs, first.shape, first.dtype)
-            if first.is_float
-            else ir.add(*inputs)
-        )
+    x = inputs[0]
+    if name == "add" and x.weight and x.rank:
+        addend = inputs[1].number
+        if addend is not None and 0 < addend < 0.1 and x.is_float:
+            # This may be `variance + epsilon` in a frozen graph. A pattern needs to see the two
+            # apart, and `ir.apply` would fold them into one constant.
+            return x.graph.add(name, inputs, x.shape, x.dtype)
     return ir.apply(name, *inputs)
 
 
@@ -72,15 +71,22 @@ def _multiply(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
     return as_dropout(x, y) or ir.multiply(x, y)
 
 
+def _is_a_guarded_range(condition: IrValue, x: IrValue, y: IrValue) -> bool:
+    """Whether this is `range(n) if n > 1 else 0`, as `vectorized_map` writes `range(n)`."""
+    if condition.op != "greater" or x.op != "arange" or y.number != 0:
+        return False
+    return [operand.number for operand in condition.inputs] == [x.shape[0], 1]
+
+
 @HANDLERS.handles("SelectV2", "Select")
 def _select(op: TracedOp, condition: IrValue, x: IrValue, y: IrValue) -> IrValue:
     if op.type == "Select" and condition.rank == 1:  # TensorFlow 1's takes a vector for the rows.
         condition = ir.expand_dims(condition, *range(1, x.rank))
-    # `vectorized_map` counts with `range(n) if n > 1 else 0`, which is `range(n)`.
-    compared = [each.number for each in condition.inputs] if condition.op == "greater" else []
-    if x.op == "arange" and y.number == 0 and compared == [x.shape[0], 1]:
+    if _is_a_guarded_range(condition, x, y):
         return x
-    return (as_dropout(x, condition) if y.number == 0 else None) or ir.where(condition, x, y)
+    if y.number == 0 and (dropout := as_dropout(x, condition)):
+        return dropout
+    return ir.where(condition, x, y)
 
 
 @HANDLERS.handles("AddN")
@@ -141,12 +147,13 @@ def _reduce(op: TracedOp, x: IrValue, axes: IrValue) -> IrValue:
 
 
 @HANDLERS.handles("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
-def _matmul(op: TracedOp, *operands: IrValue) -> IrValue:
-    keys = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
-    turned = (
-        ir.swap_last_axes(x) if op.attributes.get(key) else x for x, key in zip(operands, keys)
-    )
-    return ir.matmul(*turned)
+def _matmul(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
+    x_flag, y_flag = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+    if op.attributes.get(x_flag):
+        x = ir.swap_last_axes(x)
+    if op.attributes.get(y_flag):
+        y = ir.swap_last_axes(y)
+    return ir.matmul(x, y)
 
 
 @HANDLERS.handles("Einsum")
@@ -170,7 +177,7 @@ def _size(op: TracedOp, x: IrValue) -> IrValue:
 @HANDLERS.handles("BroadcastArgs")
 def _broadcast_shape(op: TracedOp, *shapes: IrValue) -> IrValue:
     graph = shapes[0].graph
-    shape = ir.broadcast_shapes(graph, *(tuple(ir.sizes_in(each)) for each in shapes))
+    shape = ir.broadcast_shapes(graph, *(tuple(ir.sizes_in(given)) for given in shapes))
     return graph.constant(np.array(shape, object), "int32")
 
 
@@ -181,7 +188,7 @@ def _fill(op: TracedOp, shape: IrValue, value: IrValue) -> IrValue:
 
 @HANDLERS.handles("ZerosLike", "OnesLike")
 def _fill_like(op: TracedOp, x: IrValue) -> IrValue:
-    return ir.full(x.graph, x.shape, int(op.type == "OnesLike"), x.dtype)
+    return ir.full(x.graph, x.shape, 1 if op.type == "OnesLike" else 0, x.dtype)
 
 
 @HANDLERS.handles("Range")
@@ -196,7 +203,10 @@ def _one_hot(op: TracedOp, indices: IrValue, depth: IrValue, on: IrValue, off: I
 
 @HANDLERS.handles("MatrixBandPart")
 def _band_part(op: TracedOp, x: IrValue, lower: IrValue, upper: IrValue) -> IrValue:
-    """A negative count keeps that whole triangle."""
+    """Keeps `lower` diagonals below the main one and `upper` above it, and zeroes the rest.
+
+    A negative count keeps that whole triangle.
+    """
     offsets, tests = ir.diagonal_offsets(x), []
     if lower.array >= 0:
         tests.append(ir.apply("greater_equal", offsets, -lower.number))
@@ -204,11 +214,8 @@ def _band_part(op: TracedOp, x: IrValue, lower: IrValue, upper: IrValue) -> IrVa
         tests.append(ir.apply("less_equal", offsets, upper.number))
     if not tests:
         return x
-    return ir.where(
-        functools.reduce(functools.partial(ir.apply, "logical_and"), tests),
-        x,
-        x.graph.constant(0, x.dtype),
-    )
+    is_in_the_band = functools.reduce(functools.partial(ir.apply, "logical_and"), tests)
+    return ir.where(is_in_the_band, x, x.graph.constant(0, x.dtype))
 
 
 def _require_main_diagonal(k: IrValue) -> None:
@@ -231,23 +238,25 @@ def _diagonal_matrix(
 
 @HANDLERS.handles("MatrixSetDiagV3")
 def _set_diagonal(op: TracedOp, x: IrValue, diagonal: IrValue, k: IrValue) -> IrValue:
-    """The diagonal is spread along the rows or the columns, and taken where the two are equal."""
+    """Replaces the main diagonal of each matrix in `x`."""
     _require_main_diagonal(k)
-    axis = -1 if diagonal.shape[-1] == x.shape[-2] else -2
-    spread = (
-        ir.expand_dims(diagonal, axis)
-        if diagonal.number is None
-        else x.graph.constant(diagonal.number, x.dtype)
-    )
+    # The new diagonal is broadcast over the matrix: as a column if it has an entry for each row.
+    new_axis = -1 if diagonal.shape[-1] == x.shape[-2] else -2
+    if diagonal.number is None:
+        spread = ir.expand_dims(diagonal, new_axis)
+    else:
+        spread = x.graph.constant(diagonal.number, x.dtype)
     return ir.where(ir.apply("equal", ir.diagonal_offsets(x), 0), spread, x)
 
 
 @HANDLERS.handles("MatrixDiagPartV3")
 def _diagonal(op: TracedOp, x: IrValue, k: IrValue, padding: IrValue) -> IrValue:
+    """The main diagonal of each matrix: all else is zeroed, and the longer axis is summed over."""
     _require_main_diagonal(k)
     kept = ir.where(ir.apply("equal", ir.diagonal_offsets(x), 0), x, x.graph.constant(0, x.dtype))
-    count = ir.dims.minimum(*x.shape[-2:])
-    return ir.reduce("sum", kept, [-2 if count == x.shape[-1] else -1], keepdims=False)
+    rows, columns = x.shape[-2:]
+    longer_axis = -2 if ir.dims.minimum(rows, columns) == columns else -1
+    return ir.reduce("sum", kept, [longer_axis], keepdims=False)
 
 
 # Rearranging
@@ -255,12 +264,12 @@ def _diagonal(op: TracedOp, x: IrValue, k: IrValue, padding: IrValue) -> IrValue
 
 @HANDLERS.handles("Reshape")
 def _reshape(op: TracedOp, x: IrValue, shape: IrValue) -> IrValue:
-    """TensorFlow may know a size to be fixed from what the author declared."""
+    """Reshapes `x`. A size that the file declares as fixed wins over one that is computed."""
     sizes = ir.sizes_in(shape)
-    declared = op.shapes[0] if op.shapes and len(op.shapes[0] or ()) == len(sizes) else None
-    return ir.reshape(
-        x, [fixed or size for size, fixed in zip(sizes, declared or [None] * len(sizes))]
-    )
+    declared = op.shapes[0] if op.shapes else None
+    if declared and len(declared) == len(sizes):
+        sizes = [fixed or computed for fixed, computed in zip(declared, sizes)]
+    return ir.reshape(x, sizes)
 
 
 @HANDLERS.handles("Transpose")
@@ -318,49 +327,66 @@ def _slice(op: TracedOp, x: IrValue, begin: IrValue, size: IrValue) -> IrValue:
 
 @HANDLERS.handles("StridedSlice")
 def _strided_slice(op: TracedOp, x: IrValue, *bounds: IrValue) -> IrValue:
-    """An index such as `x[..., 1:, None, 0]`. Each item cuts its axis, and one reshape then adds
-    and drops the axes of size 1.
+    """An index such as `x[..., 1:, None, 0]`. `bounds` are its begins, ends and strides.
+
+    Each item cuts its axis, and one reshape then adds and drops the axes of size 1.
     """
     given = dict(zip(("begin", "end", "strides"), map(ir.sizes_in, bounds)))
-    index: list[Any] = list(strided_index({**op.attributes, **given}))
-    is_dots = [isinstance(item, dict) and "class_name" in item for item in index]
-    skipped = x.rank - sum(item is not None for item in index) + sum(is_dots)
+    index = [_as_python_item(item) for item in strided_index({**op.attributes, **given})]
+    if Ellipsis not in index:
+        index.append(Ellipsis)
+    indexed_axes = len([item for item in index if item not in (None, Ellipsis)])
+    skipped_axes = x.rank - indexed_axes
     shape: list[ir.dims.Dim] = []
-    index.append({})  # This stands for the axes that are left at the end.
     axis = 0
-    for item, dots in zip(index, [*is_dots, not any(is_dots)]):
+    for item in index:
         if item is None:
             shape.append(1)
-        elif dots:
-            shape += x.shape[axis : axis + skipped]
-            axis += skipped
-        elif isinstance(item, dict) and item:
-            x = ir.getitem(
-                x, [*[slice(None)] * axis, slice(item["start"], item["stop"], item["step"])]
-            )
+        elif item is Ellipsis:
+            shape += x.shape[axis : axis + skipped_axes]
+            axis += skipped_axes
+        elif isinstance(item, slice):
+            x = ir.getitem(x, [slice(None)] * axis + [item])
             shape.append(x.shape[axis])
             axis += 1
-        elif not isinstance(item, dict):
-            x, axis = ir.entry(x, axis, item), axis + 1
+        else:
+            x = ir.entry(x, axis, item)
+            axis += 1
     return ir.reshape(x, shape)
+
+
+def _as_python_item(item: Any) -> Any:
+    """An item of `strided_index`, with a slice or `...` in place of the dict that describes it."""
+    if not isinstance(item, dict):
+        return item
+    if "class_name" in item:
+        return Ellipsis
+    return slice(item["start"], item["stop"], item["step"])
+
+
+def _gather_in_each_sample(x: IrValue, indices: IrValue, axis: int, batch_dims: int) -> IrValue:
+    """A gather where the first `batch_dims` axes count samples, each with indices of its own."""
+    samples = ir.batch_places(x.graph, x.shape[:batch_dims], indices.rank)
+    taken = ir.take_places(ir.move_axis(x, axis, batch_dims), [*samples, indices])
+    # `taken` has the axes of the indices before those that `x` had between its batch and `axis`.
+    # TensorFlow has them the other way round.
+    of_indices = range(batch_dims, indices.rank)
+    between = range(indices.rank, indices.rank + axis - batch_dims)
+    leading = [*range(batch_dims), *between, *of_indices]
+    return ir.transpose(taken, [*leading, *range(len(leading), taken.rank)])
 
 
 @HANDLERS.handles("Gather", "GatherV2", "ResourceGather")
 def _gather(op: TracedOp, x: IrValue, indices: IrValue, axis: IrValue | None = None) -> IrValue:
-    """With `batch_dims`, each sample has indices of its own."""
     if x.dtype == "string" and x.is_constant and x.rank == 1 and not indices.is_constant:
         return tensorflow_rare.words_at(x.array, indices)
-    count = op.attributes.get("batch_dims", 0)
-    count += indices.rank if count < 0 else 0
-    along = (count if axis is None else axis.number) % x.rank
-    if not count:
-        return ir.take(x, indices, along)
-    places = [*ir.batch_places(x.graph, x.shape[:count], indices.rank), indices]
-    taken = ir.take_places(ir.move_axis(x, along, count), places)
-    # The axes between the batch's and the gathered one come before those of the indices.
-    between = list(range(indices.rank, indices.rank + along - count))
-    axes = [*range(count), *between, *range(count, indices.rank)]
-    return ir.transpose(taken, [*axes, *range(len(axes), taken.rank)])
+    batch_dims = op.attributes.get("batch_dims", 0)
+    if batch_dims < 0:
+        batch_dims += indices.rank
+    gathered_axis = (batch_dims if axis is None else axis.number) % x.rank
+    if batch_dims:
+        return _gather_in_each_sample(x, indices, gathered_axis, batch_dims)
+    return ir.take(x, indices, gathered_axis)
 
 
 @HANDLERS.handles("GatherNd")
@@ -391,6 +417,7 @@ def _reverse(op: TracedOp, x: IrValue, axes: IrValue) -> IrValue:
 
 
 def _layer_name(op: TracedOp) -> str | None:
+    """The innermost scope of the operation that is a layer's, and not one of TensorFlow's own."""
     scope = [name for name in op.scope if not _FUNCTION_SCOPE.fullmatch(name)]
     return scope[-1] if scope else None
 

@@ -29,43 +29,49 @@ class Complex(NamedTuple):
 def _as_complex(value: Complex | IrValue) -> Complex:
     if isinstance(value, Complex):
         return value
-    if "complex" in value.dtype:
-        return Complex(
-            *(value.graph.constant(part) for part in (value.array.real, value.array.imag))
-        )
-    return Complex(value, ir.full(value.graph, value.shape, 0, value.dtype))
+    graph = value.graph
+    if "complex" in value.dtype:  # A constant of the file.
+        return Complex(graph.constant(value.array.real), graph.constant(value.array.imag))
+    return Complex(value, ir.full(graph, value.shape, 0, value.dtype))
 
 
 def _product(first: Complex, second: Complex) -> Complex:
     real = ir.subtract(ir.multiply(first.real, second.real), ir.multiply(first.imag, second.imag))
-    return Complex(
-        real, ir.add(ir.multiply(first.real, second.imag), ir.multiply(first.imag, second.real))
-    )
+    imag = ir.add(ir.multiply(first.real, second.imag), ir.multiply(first.imag, second.real))
+    return Complex(real, imag)
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, Complex) or "complex" in getattr(value, "dtype", "")
+
+
+def _on_complex_inputs(handler: Callable[..., Any], op: TracedOp, inputs: list[Any]) -> Any:
+    """Lowers an operation with `Complex` inputs. `handler` does it for real ones."""
+    if op.type in ("Shape", "Cast"):
+        return handler(op, inputs[0].real)
+    if op.type == "Mul":
+        return _product(*map(_as_complex, inputs))
+    if op.type == "Exp":
+        length, angle = ir.apply("exp", inputs[0].real), inputs[0].imag
+        real = ir.multiply(length, ir.apply("cos", angle))
+        return Complex(real, ir.multiply(length, ir.apply("sin", angle)))
+    if op.type not in _FOR_EACH_PART:
+        raise UnsupportedError("Keras has no complex numbers")
+    real_inputs = [x.real if isinstance(x, Complex) else x for x in inputs]
+    imag_inputs = [x.imag if isinstance(x, Complex) else x for x in inputs]
+    return Complex(handler(op, *real_inputs), handler(op, *imag_inputs))
 
 
 def with_complex_numbers(handler: Callable[..., Any]) -> Callable[..., Any]:
-    """The handler of an operation on real numbers, for complex ones too."""
+    """Wraps the handler of an operation on real numbers, so that it takes complex ones too."""
 
     def handle(op: TracedOp, *inputs: Any) -> Any:
         if op.type == "Cast" and "complex" in op.dtypes[0]:
             return _as_complex(inputs[0])
-        are_complex = [
-            isinstance(x, Complex) or "complex" in getattr(x, "dtype", "") for x in inputs
-        ]
-        if not any(are_complex):
+        if not any(map(_is_complex, inputs)):
             return handler(op, *inputs)
-        given = [_as_complex(x) if is_complex else x for x, is_complex in zip(inputs, are_complex)]
-        if op.type in ("Shape", "Cast"):
-            return handler(op, given[0].real)
-        if op.type == "Mul":
-            return _product(*map(_as_complex, given))
-        if op.type == "Exp":
-            length, angle = ir.apply("exp", given[0].real), given[0].imag
-            return Complex(*(ir.multiply(length, ir.apply(name, angle)) for name in ("cos", "sin")))
-        if op.type not in _FOR_EACH_PART:
-            raise UnsupportedError("Keras has no complex numbers")
-        parts = ([x[n] if isinstance(x, Complex) else x for x in given] for n in (0, 1))
-        return Complex(*(handler(op, *each) for each in parts))
+        as_pairs = [_as_complex(x) if _is_complex(x) else x for x in inputs]
+        return _on_complex_inputs(handler, op, as_pairs)
 
     return handle
 
@@ -92,25 +98,28 @@ def _part(op: TracedOp, x: Complex | IrValue) -> Complex | IrValue:
     return real if op.type == "Real" else imag
 
 
-def _length(given: IrValue) -> int:
-    """TFLite writes a transform along one axis as one along two, the first of size 1."""
-    *others, length = dims.fixed(ir.sizes_in(given))
+def _length(fft_length: IrValue) -> int:
+    """The transform's `fft_length`, which must be that of a single axis.
+
+    TFLite writes a transform along one axis as one along two, the first of size 1.
+    """
+    *others, length = dims.fixed(ir.sizes_in(fft_length))
     if set(others) - {1}:
         raise UnsupportedError("it transforms along two axes")
     return length
 
 
 @HANDLERS.handles("RFFT", "RFFT2D")
-def _transform(op: TracedOp, x: IrValue, given: IrValue) -> Complex:
-    length = _length(given)
+def _transform(op: TracedOp, x: IrValue, fft_length: IrValue) -> Complex:
+    length = _length(fft_length)
     function = functools.partial(keras_ops().rfft, fft_length=length)
     results = [((*x.shape[:-1], length // 2 + 1), x.dtype)] * 2
     return Complex(*x.graph.add_node("call", [x], results, function=function).outputs)
 
 
 @HANDLERS.handles("IRFFT")
-def _inverse_transform(op: TracedOp, x: Complex, given: IrValue) -> list[IrValue]:
-    length = _length(given)
+def _inverse_transform(op: TracedOp, x: Complex, fft_length: IrValue) -> list[IrValue]:
+    length = _length(fft_length)
 
     def inverse(real: Any, imag: Any) -> Any:
         return keras_ops().irfft((real, imag), fft_length=length)

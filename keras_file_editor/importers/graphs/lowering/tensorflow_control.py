@@ -38,7 +38,7 @@ def _loop(op: TracedOp, inner: Inner, *initial: Any) -> list[Any]:
 
 @HANDLERS.handles("If", "StatelessIf")
 def branch(op: TracedOp, inner: Inner, condition: IrValue, *arguments: Any) -> list[Any]:
-    """ONNX's If has the same form."""
+    """Lowers an If. ONNX's has the same form, and uses this handler too."""
     assert op.subgraphs
     sides = (op.subgraphs()[name] for name in ("then_branch", "else_branch"))
     if_true, if_false = (functools.partial(inner.call, side, wanted=inner.used) for side in sides)
@@ -47,19 +47,21 @@ def branch(op: TracedOp, inner: Inner, condition: IrValue, *arguments: Any) -> l
 
 @HANDLERS.handles("Case", "StatelessCase")
 def _case(op: TracedOp, inner: Inner, index: IrValue, *arguments: Any) -> list[Any]:
-    """The last side is also taken for an index that is out of range."""
+    """Lowers a Case as a chain of branches: `if index == 0 ... elif index == 1 ... else ...`.
+
+    The last side is also taken for an index that is out of range.
+    """
     assert op.subgraphs
     sides = [
-        functools.partial(inner.call, each, wanted=inner.used) for each in op.subgraphs().values()
+        functools.partial(inner.call, side, wanted=inner.used) for side in op.subgraphs().values()
     ]
 
     def from_side(number: int, *given: Any) -> list[Any]:
         if number == len(sides) - 1:
             return sides[number](*given)
-        others = functools.partial(from_side, number + 1)
-        return branches.lower(
-            branches.Branch(ir.apply("equal", index, number), given, sides[number], others)
-        )
+        is_chosen = ir.apply("equal", index, number)
+        later_sides = functools.partial(from_side, number + 1)
+        return branches.lower(branches.Branch(is_chosen, given, sides[number], later_sides))
 
     return from_side(0, *arguments)
 
@@ -103,13 +105,14 @@ def _stacked(op: TracedOp, items: TensorList, element_shape: IrValue) -> IrValue
 
 @HANDLERS.handles("TensorListLength", "TensorArraySizeV3")
 def _length(op: TracedOp, *inputs: Any) -> Any:
+    """The length of a list, which is the last input."""
     items = inputs[-1]
-    some = items.stacked or next(iter(items.written.values()), None)
-    return (
-        some.graph.constant(items.length, "int32")
-        if some
-        else np.array(dims.fixed([items.length])[0], "int32")
-    )
+    any_tensor = items.stacked or next(iter(items.written.values()), None)
+    if any_tensor:
+        return any_tensor.graph.constant(items.length, "int32")
+    # Without a tensor there is no graph at hand. The lowerer makes a constant of an array.
+    (length,) = dims.fixed([items.length])
+    return np.array(length, "int32")
 
 
 # TensorFlow 1 has a handle for each list, and orders its changes by a number, the "flow". Here the
@@ -122,6 +125,7 @@ def _new_array(op: TracedOp, length: IrValue) -> list[Any]:
 
 
 def _require_every_place(places: IrValue, length: dims.Dim) -> None:
+    """Raises unless `places` is `range(length)`."""
     if places.shape != (length,) or ramp_of(places) != ramp_of(ir.arange(places.graph, length)):
         raise UnsupportedError("it reads or writes only some items of a list")
 
@@ -161,27 +165,34 @@ def _reverse_sequence(op: TracedOp, x: IrValue, lengths: IrValue) -> IrValue:
 
 
 def reversed_within(x: IrValue, lengths: IrValue, batch_axis: int, step_axis: int) -> IrValue:
-    """Each sample's first `length` steps are reversed, and its padding stays at the end."""
+    """Reverses each sample's first `length` steps, and leaves its padding at the end."""
     if lengths.number == x.shape[step_axis]:
         return ir.flip(x, step_axis)
-    order = [batch_axis, step_axis, *(n for n in range(x.rank) if n not in (batch_axis, step_axis))]
-    x, lengths = ir.transpose(x, order), ir.expand_dims(ir.cast(lengths, "int32"), 1)
-    samples, steps = ir.batch_places(x.graph, x.shape[:2], 2)
-    mirrored = ir.subtract(ir.subtract(lengths, 1), steps)
-    places = ir.where(ir.apply("less", steps, lengths), mirrored, steps)
-    return ir.transpose(ir.take_places(x, [samples, places]), ir.inverse(order))
+    other_axes = [axis for axis in range(x.rank) if axis not in (batch_axis, step_axis)]
+    order = [batch_axis, step_axis, *other_axes]
+    batch_first = ir.transpose(x, order)
+    length_column = ir.expand_dims(ir.cast(lengths, "int32"), 1)
+    samples, steps = ir.batch_places(x.graph, batch_first.shape[:2], rank=2)
+    mirrored = ir.subtract(ir.subtract(length_column, 1), steps)
+    places = ir.where(ir.apply("less", steps, length_column), mirrored, steps)
+    return ir.transpose(ir.take_places(batch_first, [samples, places]), ir.inverse(order))
 
 
 @HANDLERS.handles("SequenceLSTM", "SequenceRNN")
 def _fused_layer(op: TracedOp, x: IrValue, *weights: IrValue) -> IrValue:
-    """`weights` has a kernel, a recurrent kernel and a bias for each gate, in Keras's order."""
-    x = ir.transpose(x, (1, 0, 2)) if op.attributes["time_major"] else x
-    state = ir.full(x.graph, (1, weights[1].shape[0]), 0, x.dtype)
+    """Lowers TFLite's fused LSTM or RNN, whose states start at zero.
+
+    `weights` has a kernel, a recurrent kernel and a bias for each gate, in Keras's order.
+    """
+    if op.attributes["time_major"]:
+        x = ir.transpose(x, (1, 0, 2))
+    units = weights[1].shape[0]
+    state = ir.full(x.graph, (1, units), 0, x.dtype)
     gates = [
         Affine((Term(x, kernel), Term(state, recurrent_kernel), Term(None, bias)))
         for kernel, recurrent_kernel, bias in zip(weights[::3], weights[1::3], weights[2::3])
     ]
-    class_name, states = ("LSTM", [state, state]) if gates[1:] else ("SimpleRNN", [state])
+    class_name, states = ("LSTM", [state, state]) if len(gates) > 1 else ("SimpleRNN", [state])
     cell = cell_of(class_name, gates, states, {"activation": op.attributes["activation"]})
     sequence = ir.recurrence(cell.spec, x, states).sequence
     return ir.transpose(sequence, (1, 0, 2)) if op.attributes["time_major"] else sequence
@@ -189,12 +200,10 @@ def _fused_layer(op: TracedOp, x: IrValue, *weights: IrValue) -> IrValue:
 
 @HANDLERS.handles("DynamicUpdateSlice")
 def _update_slice(op: TracedOp, x: IrValue, update: IrValue, starts: IrValue) -> IrValue:
-    """TFLite sets an item of a list with this."""
+    """Replaces whole rows of `x` with `update`. TFLite sets an item of a list with this."""
     start, *others = ir.sizes_in(starts)
     if any(others) or update.shape[1:] != x.shape[1:]:
         raise UnsupportedError("it sets only a part of a row")
-    before, after = (
-        ir.slice_along(x, 0, 0, start),
-        ir.slice_along(x, 0, start + update.shape[0], None),
-    )
+    before = ir.slice_along(x, 0, 0, start)
+    after = ir.slice_along(x, 0, start + update.shape[0], None)
     return ir.concatenate(before, update, after, axis=0)

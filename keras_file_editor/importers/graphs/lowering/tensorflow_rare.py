@@ -48,14 +48,17 @@ def _solve(op: TracedOp, matrix: IrValue, *right_side: IrValue) -> list[IrValue]
 
 @HANDLERS.handles("Bucketize")
 def _bucketize(op: TracedOp, x: IrValue) -> IrValue:
-    """NaN is below no boundary, so it gets the last bucket."""
+    """Counts the boundaries that each element is not below. NaN thus gets the last bucket."""
     boundaries = x.graph.constant(op.attributes["boundaries"], "float32")
     is_below = ir.apply("less", ir.expand_dims(ir.cast(x, "float32"), -1), boundaries)
     return ir.reduce("sum", ir.cast(ir.apply("logical_not", is_below), "int32"), [-1], False)
 
 
 def _bound(op: TracedOp, kind: str) -> tuple[int, TracedOp] | None:
-    """For a `Minimum` or a `Maximum` of a number and a tensor, the number and the other."""
+    """Returns (the number, the tensor's op) if `op` is a `kind` of a constant and a tensor.
+
+    `kind` is "Minimum" or "Maximum".
+    """
     if op.type == kind:
         for number, other in op.inputs, op.inputs[::-1]:
             if number.op.constant:
@@ -64,12 +67,17 @@ def _bound(op: TracedOp, kind: str) -> tuple[int, TracedOp] | None:
 
 
 def number_of_bins(size: TracedOp) -> int:
-    """`bincount(ids, minlength=5, maxlength=5)` has `min(5, max(5, largest id + 1))` bins: five."""
-    upper = _bound(size, "Minimum")
-    lower = upper and _bound(upper[1], "Maximum")
-    if not upper or not lower or lower[0] < upper[0]:
-        raise UnsupportedError("its number of bins depends on the values that it counts")
-    return upper[0]
+    """The fixed number of bins that the op `size` computes. Raises if the data decide it.
+
+    `bincount(ids, minlength=5, maxlength=5)` has `min(5, max(5, largest id + 1))` bins: five.
+    """
+    if minimum := _bound(size, "Minimum"):
+        most_bins, inner = minimum
+        if maximum := _bound(inner, "Maximum"):
+            fewest_bins, _ = maximum
+            if fewest_bins >= most_bins:
+                return most_bins
+    raise UnsupportedError("its number of bins depends on the values that it counts")
 
 
 @HANDLERS.handles("DenseBincount")
@@ -77,13 +85,17 @@ def _count(op: TracedOp, ids: IrValue, size: IrValue, weights: IrValue) -> IrVal
     if 0 not in weights.shape:
         raise UnsupportedError("it counts with weights")
     bins = size.number or number_of_bins(op.inputs[1].op)
-    counts = ir.one_hot(ids, bins, *(ids.graph.constant(n, op.dtypes[0]) for n in (1, 0)))
-    return ir.reduce("max" if op.attributes["binary_output"] else "sum", counts, [-2], False)
+    one, zero = ids.graph.constant(1, op.dtypes[0]), ids.graph.constant(0, op.dtypes[0])
+    one_hot = ir.one_hot(ids, bins, on=one, off=zero)
+    reduction = "max" if op.attributes["binary_output"] else "sum"
+    return ir.reduce(reduction, one_hot, [-2], keepdims=False)
 
 
 @HANDLERS.handles("AsString")
 def _as_string(op: TracedOp, x: IrValue) -> IrValue:
-    """Keras has no such operation, but a Hashing layer writes whole numbers out by itself."""
+    """Adds a node that only a hash can read. Keras has no such operation, but its Hashing layer
+    writes whole numbers out by itself.
+    """
     return x.graph.add("as_string", [x], x.shape, "string")
 
 
@@ -108,7 +120,7 @@ def _random_normal(op: TracedOp, shape: IrValue) -> list[IrValue]:
 
 @HANDLERS.handles("RandomUniform")
 def _random_uniform(op: TracedOp, shape: IrValue) -> list[IrValue]:
-    """Keras has no such layer, so this can only stay as a part of dropout."""
+    """Adds a node that `as_dropout` looks for. Keras has no such layer, so any other use fails."""
     results = [(ir.sizes_in(shape), op.dtypes[0])]
     return shape.graph.add_node("random_uniform", [], results).outputs
 
@@ -118,16 +130,18 @@ def _random_uniform(op: TracedOp, shape: IrValue) -> list[IrValue]:
 def _fake_quantize(op: TracedOp, x: IrValue, *limits: IrValue) -> IrValue:
     """Round to evenly spaced levels between two limits, which move so that zero is a level."""
     low, high = limits or (x.graph.constant(op.attributes[key], x.dtype) for key in ("min", "max"))
-    first, last = float(op.attributes["narrow_range"]), 2.0 ** op.attributes["num_bits"] - 1
-    step = ir.divide(ir.subtract(high, low), last - first)
+    first_level = 1.0 if op.attributes["narrow_range"] else 0.0
+    last_level = 2.0 ** op.attributes["num_bits"] - 1
+    step = ir.divide(ir.subtract(high, low), last_level - first_level)
 
     def rounded(value: IrValue) -> IrValue:
-        return ir.clip(ir.apply("floor", ir.add(value, 0.5)), first, last)
+        return ir.clip(ir.apply("floor", ir.add(value, 0.5)), first_level, last_level)
 
-    zero = rounded(ir.subtract(first, ir.apply("divide_no_nan", low, step)))
-    level = rounded(ir.add(ir.apply("divide_no_nan", x, step), zero))
-    change = ir.subtract(ir.multiply(ir.subtract(level, zero), step), x)
-    return ir.add(x, ir.apply("stop_gradient", change))
+    level_of_zero = rounded(ir.subtract(first_level, ir.apply("divide_no_nan", low, step)))
+    level = rounded(ir.add(ir.apply("divide_no_nan", x, step), level_of_zero))
+    quantized = ir.multiply(ir.subtract(level, level_of_zero), step)
+    # The result is `quantized`, but its gradient is that of `x`.
+    return ir.add(x, ir.apply("stop_gradient", ir.subtract(quantized, x)))
 
 
 @HANDLERS.handles("HashTableV2")
@@ -143,7 +157,10 @@ def _table_size(op: TracedOp, table: Table) -> np.ndarray:
 
 
 def _looked_up(table: Table, default: Any, keys: Any) -> Any:
-    """First each key's place in the table, counted from 1 and with 0 for none, then its value."""
+    """Looks up a Keras tensor of keys in the table. A key that is not there gives `default`.
+
+    It first finds each key's place in the table, counted from 1 and with 0 for none.
+    """
     layers, ops = import_keras().layers, keras_ops()
     if table.keys.dtype.hasobject:
         words = [key.decode() for key in table.keys]
@@ -169,7 +186,8 @@ def _look_up(op: TracedOp, table: Table, keys: IrValue, default: IrValue) -> IrV
 
 
 def words_at(words: np.ndarray, indices: IrValue) -> IrValue:
-    """As a classifier gives its classes' names. A StringLookup takes each word only once."""
+    """`words[indices]`, as when a classifier gives the names of its classes."""
+    # A StringLookup takes each word only once.
     distinct, numbers = np.unique(words, return_inverse=True)
     vocabulary = [word.decode() for word in distinct]
     unknown = "[UNK]" + "_" * max(map(len, vocabulary))  # It is longer than any word.

@@ -27,7 +27,11 @@ _NOT_KERAS = "it prepares text otherwise than TextVectorization does"
 
 @dataclass(frozen=True)
 class Words:
-    """`settings` are those of a TextVectorization that does what has been done to `text` so far."""
+    """Text on its way through a TextVectorization.
+
+    `settings` are those of a layer that does what has been done to `text` so far. `table` is the
+    vocabulary, once the words have been looked up.
+    """
 
     text: IrValue
     settings: Mapping[str, Any]
@@ -43,29 +47,38 @@ def _as_words(given: Words | IrValue) -> Words:
     return Words(given, {"standardize": None, "split": None, "ngrams": None})
 
 
+def _on_ragged_inputs(op: TracedOp, inputs: tuple[Any, ...]) -> Any:
+    """Lowers an operation that gets `Words` or `ROWS`. Most only keep track of the rows."""
+    words = next((x for x in inputs if isinstance(x, Words)), None)
+    if words:
+        if op.type == "LookupTableFindV2":
+            return replace(words, table=inputs[0])
+        if op.type in ("Identity", "Squeeze"):
+            return words
+        # This `where` gives an empty word the mask's number, and no split leaves such a word.
+        if op.type == "SelectV2" and inputs[2] is words:
+            return words
+    return [ROWS] * len(op.dtypes)
+
+
 def with_words(handler: Callable[..., Any]) -> Callable[..., Any]:
-    """The handler of an operation on tensors, for those that also get words or their rows."""
+    """Wraps the handler of an operation on numbers, so that it takes text, words and rows too."""
 
     def handle(op: TracedOp, *inputs: Any) -> Any:
-        words = next((each for each in inputs if isinstance(each, Words)), None)
-        if words is None and not any(each is ROWS for each in inputs):
-            compares_text = op.type in ("Equal", "NotEqual") and inputs[0].dtype == "string"
-            return (_compared if compares_text else handler)(op, *inputs)
-        if words and op.type == "LookupTableFindV2":
-            return replace(words, table=inputs[0])
-        # The `where` gives an empty word the mask's number, and no split leaves such a word.
-        is_kept = op.type in ("Identity", "Squeeze") or (
-            op.type == "SelectV2" and inputs[2] is words
-        )
-        return words if words and is_kept else [ROWS] * len(op.dtypes)
+        if any(isinstance(x, Words) or x is ROWS for x in inputs):
+            return _on_ragged_inputs(op, inputs)
+        if op.type in ("Equal", "NotEqual") and inputs[0].dtype == "string":
+            return _compared(op, *inputs)
+        return handler(op, *inputs)
 
     return handle
 
 
 def _compared(op: TracedOp, texts: IrValue, word: IrValue) -> IrValue:
+    """`texts == word` or `texts != word`, by a lookup in a table that has only that word."""
     table = Table(word.array.reshape(1), np.ones(1, "int32"))
-    found = tensorflow_rare.looked_up(table, texts, 0, "int32")
-    return ir.apply("equal", found, int(op.type == "Equal"))
+    one_if_equal = tensorflow_rare.looked_up(table, texts, default=0, dtype="int32")
+    return ir.apply("equal", one_if_equal, 1 if op.type == "Equal" else 0)
 
 
 @HANDLERS.handles("StringLower")
@@ -104,33 +117,39 @@ def _ngrams(op: TracedOp, words: Words, rows: object) -> list[Any]:
 def _vectorized(
     words: Words, first_number: int, width: int | None, dtype: str, **settings: Any
 ) -> IrValue:
-    """The numbers below `first_number` are those of padding and of unknown words."""
+    """Adds the TextVectorization layer that the words have been through, with more `settings`.
+
+    Args:
+        first_number: That of the vocabulary's first word. Lower ones are for padding and for
+            unknown words.
+        width: The last size of the result. None if it is free.
+    """
     if not isinstance(words, Words) or words.table is None or not words.settings["split"]:
         raise UnsupportedError(_NOT_KERAS)
-    keys, numbers = (each[np.argsort(words.table.values)] for each in words.table)
+    order = np.argsort(words.table.values)
+    keys, numbers = words.table.keys[order], words.table.values[order]
     if numbers.tolist() != list(range(first_number, first_number + len(keys))):
         raise UnsupportedError(_NOT_KERAS)
     settings |= {**words.settings, "vocabulary": [key.decode() for key in keys]}
-    text = ir.reshape(
-        words.text, words.text.shape[:1]
-    )  # For (batch, 1), Keras infers a wrong shape.
-    layer = ir.layer(
-        "text", ir.LayerSpec("TextVectorization", settings), [text], (text.shape[0], width), "int64"
-    )
-    return ir.cast(layer, dtype)
+    # For text of the shape (batch, 1), Keras infers a wrong shape.
+    text = ir.reshape(words.text, words.text.shape[:1])
+    spec = ir.LayerSpec("TextVectorization", settings)
+    return ir.cast(ir.layer("text", spec, [text], (text.shape[0], width), "int64"), dtype)
 
 
 @HANDLERS.handles("RaggedTensorToTensor")
 def _as_sequences(
     op: TracedOp, shape: IrValue, words: Words, padding: IrValue, *rows: object
 ) -> IrValue:
-    length = ir.sizes_in(shape)[-1] if shape.rank else -1
-    length = None if length < 0 else length
+    """Ends a TextVectorization that gives the words' numbers, padded to one length."""
+    declared = ir.sizes_in(shape)[-1] if shape.rank else -1
+    length = None if declared < 0 else declared
     return _vectorized(words, 2, length, op.dtypes[0], output_sequence_length=length)
 
 
 @HANDLERS.handles("RaggedBincount")
 def _as_counts(op: TracedOp, rows: object, words: Words, size: object, weights: IrValue) -> IrValue:
+    """Ends a TextVectorization that counts each word, or marks the words that occur."""
     width = tensorflow_rare.number_of_bins(op.inputs[2].op)
     mode = "multi_hot" if op.attributes["binary_output"] else "count"
     return _vectorized(

@@ -27,12 +27,14 @@ def has_channels_first(op: TracedOp) -> bool:
 def _with_channels_last(
     op: TracedOp, x: IrValue, function: Callable[[IrValue], IrValue]
 ) -> IrValue:
+    """Applies a function that needs the channels last, and gives its result in the op's layout."""
     if not has_channels_first(op):
         return function(x)
     return ir.move_axis(function(ir.move_axis(x, 1, -1)), -1, 1)
 
 
 def _spatial(op: TracedOp, key: str, x: IrValue) -> list[int]:
+    """An attribute such as `strides`, without its entries for the batch and the channels."""
     return windows.spatial(op.attributes.get(key), x.rank - 2, op.attributes.get("data_format"))
 
 
@@ -47,8 +49,9 @@ def _convolution(op: TracedOp, x: IrValue, kernel: IrValue) -> IrValue:
         padding = op.attributes["padding"].lower()
         if padding == "explicit":
             image, padding = ir.pad_sides(image, _explicit_widths(op)), "valid"
-        window = _spatial(op, "strides", x), _spatial(op, "dilations", x)
-        return ir.conv(image, kernel, *window, padding, is_depthwise=op.type.startswith("Depth"))
+        strides, rates = _spatial(op, "strides", x), _spatial(op, "dilations", x)
+        is_depthwise = op.type == "DepthwiseConv2dNative"
+        return ir.conv(image, kernel, strides, rates, padding, is_depthwise=is_depthwise)
 
     return _with_channels_last(op, x, convolved)
 
@@ -56,19 +59,16 @@ def _convolution(op: TracedOp, x: IrValue, kernel: IrValue) -> IrValue:
 @HANDLERS.handles("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 def _transposed_convolution(op: TracedOp, shape: IrValue, kernel: IrValue, x: IrValue) -> IrValue:
     """TensorFlow writes this as a convolution's gradient. The result is cropped to `shape`."""
-    strides, rates, wanted = (
-        _spatial(op, "strides", x),
-        _spatial(op, "dilations", x),
-        ir.sizes_in(shape),
-    )
-    wanted = wanted[2:] if has_channels_first(op) else wanted[1:-1]
+    strides, rates = _spatial(op, "strides", x), _spatial(op, "dilations", x)
+    output_shape = ir.sizes_in(shape)
+    output_sizes = output_shape[2:] if has_channels_first(op) else output_shape[1:-1]
     window = ir.Window(ir.dims.fixed(kernel.shape[:-2]), tuple(strides), tuple(rates))
 
     def convolved(image: IrValue) -> IrValue:
         crops = []
         for axis, (size, span, stride) in enumerate(zip(image.shape[1:], window.spans, strides)):
             uncropped = (size - 1) * stride + span + 1
-            excess = uncropped - wanted[axis]  # Below 0, zeros are added at the end.
+            excess = uncropped - output_sizes[axis]  # Below 0, zeros are added at the end.
             before: ir.dims.Dim = 0
             if op.attributes["padding"] == "SAME":
                 before = ir.dims.maximum(excess, 0) // 2
@@ -93,22 +93,25 @@ def _pool(op: TracedOp, x: IrValue) -> IrValue:
 
 
 @HANDLERS.handles("SpaceToBatchND", "BatchToSpaceND")
-def _move_pixels(op: TracedOp, x: IrValue, block: IrValue, given: IrValue) -> IrValue:
-    """Keras has neither. They stand around a dilated convolution, which a pattern finds."""
-    rates, sizes = tuple(ir.sizes_in(block)), ir.sizes_in(given)
-    widths, count = tuple(zip(sizes[::2], sizes[1::2])), ir.dims.product_of(rates)
-    steps = list(zip(x.shape[1:], rates, widths))
+def _move_pixels(op: TracedOp, x: IrValue, block: IrValue, margins: IrValue) -> IrValue:
+    """Adds a node that only a pattern can remove, since Keras has neither operation.
+
+    The two stand around a dilated convolution. `margins` is what the first pads by, and what the
+    second crops.
+    """
+    rates, flat_widths = tuple(ir.sizes_in(block)), ir.sizes_in(margins)
+    widths = tuple(zip(flat_widths[::2], flat_widths[1::2]))
+    block_size = ir.dims.product_of(rates)
+    per_axis = zip(x.shape[1:], rates, widths)
     if op.type == "SpaceToBatchND":
-        name, moved = (
-            "space_to_batch",
-            [x.shape[0] * count, *((n + a + b) // r for n, r, (a, b) in steps)],
-        )
+        name = "space_to_batch"
+        batch = x.shape[0] * block_size
+        sizes = [(size + before + after) // rate for size, rate, (before, after) in per_axis]
     else:
-        name, moved = (
-            "batch_to_space",
-            [x.shape[0] // count, *(n * r - a - b for n, r, (a, b) in steps)],
-        )
-    shape = (*moved, *x.shape[len(moved) :])
+        name = "batch_to_space"
+        batch = x.shape[0] // block_size
+        sizes = [size * rate - before - after for size, rate, (before, after) in per_axis]
+    shape = (batch, *sizes, *x.shape[1 + len(sizes) :])
     return x.graph.add(name, [x], shape, x.dtype, rates=rates, widths=widths)
 
 
@@ -116,17 +119,21 @@ def _move_pixels(op: TracedOp, x: IrValue, block: IrValue, given: IrValue) -> Ir
 def _fused_batch_norm(
     op: TracedOp, x: IrValue, scale: IrValue, offset: IrValue, mean: IrValue, variance: IrValue
 ) -> IrValue:
-    """Keras 2 also computes a LayerNormalization with this, in its training mode."""
-    axis = 1 if has_channels_first(op) else x.rank - 1
+    """Normalizes by the given statistics, or with `is_training` by those of `x` itself.
+
+    Keras 2 also computes a LayerNormalization in that second way.
+    """
+    channel_axis = 1 if has_channels_first(op) else x.rank - 1
     epsilon = op.attributes["epsilon"]
     if op.attributes.get("is_training"):
-        y = ir.standardize(x, tuple(each for each in range(x.rank) if each != axis), epsilon)
+        other_axes = tuple(axis for axis in range(x.rank) if axis != channel_axis)
+        y = ir.standardize(x, other_axes, epsilon)
     else:
         y = _with_channels_last(op, x, lambda image: ir.batch_norm(image, mean, variance, epsilon))
     # With the channels first, (C,) becomes (C, 1, 1). With them last, it stays as it is.
-    scale, offset = (
-        ir.expand_dims(ir.cast(each, x.dtype), *range(1, x.rank - axis)) for each in (scale, offset)
-    )
+    new_axes = range(1, x.rank - channel_axis)
+    scale = ir.expand_dims(ir.cast(scale, x.dtype), *new_axes)
+    offset = ir.expand_dims(ir.cast(offset, x.dtype), *new_axes)
     return ir.add(ir.multiply(y, scale), offset)
 
 
@@ -140,16 +147,25 @@ def _move_blocks(op: TracedOp, x: IrValue) -> IrValue:
 
 @HANDLERS.handles("ResizeBilinear", "ResizeNearestNeighbor")
 def _resize(op: TracedOp, x: IrValue, size: IrValue) -> IrValue:
-    grid = "centres" if op.attributes.get("half_pixel_centers") else "origin"
-    grid = "corners" if op.attributes.get("align_corners") else grid
-    how = ir.Sampling("nearest", grid, "floor" if grid == "origin" else "up")
+    if op.attributes.get("align_corners"):
+        grid = "corners"
+    elif op.attributes.get("half_pixel_centers"):
+        grid = "centres"
+    else:
+        grid = "origin"
     if op.type == "ResizeBilinear":
-        x, how = ir.cast(x, "float32"), ir.Sampling("bilinear", grid)
+        x = ir.cast(x, "float32")
+        how = ir.Sampling("bilinear", grid)
+    else:
+        how = ir.Sampling("nearest", grid, rounding="floor" if grid == "origin" else "up")
     return ir.resize(x, (x.shape[0], *ir.sizes_in(size), x.shape[3]), how)
 
 
 def _resizing_matrix(op: TracedOp, old: int, new: int) -> np.ndarray:
-    """Resizing is linear, so resizing an identity matrix gives its (new, old) matrix."""
+    """The (new, old) matrix that resizes one axis as the op does.
+
+    Resizing is linear, so TensorFlow's own op gives that matrix when it resizes an identity matrix.
+    """
     import tensorflow as tf
 
     limits.check(old * max(old, new), limits.CONSTANT_ELEMENTS, "The size of a resized image")
@@ -160,30 +176,38 @@ def _resizing_matrix(op: TracedOp, old: int, new: int) -> np.ndarray:
     return np.asarray(getattr(tf.raw_ops, op.type)(**given))[0, :, 0]
 
 
-@HANDLERS.handles("ResizeBicubic", "ResizeArea", "ScaleAndTranslate")
-def _resize_by_a_kernel(op: TracedOp, x: IrValue, size: IrValue, *placement: IrValue) -> IrValue:
-    """Keras's backends differ in these methods, so its layer serves only where a size is free."""
-    x, (height, width) = ir.cast(x, "float32"), ir.dims.fixed(ir.sizes_in(size))
-    if placement and not ir.is_zero(placement[1]):
-        raise UnsupportedError("it shifts the image")
-    if ir.dims.is_fixed(x.shape[1:3]):
-        for axis, new in (1, height), (2, width):
-            matrix = _resizing_matrix(op, ir.dims.fixed([x.shape[axis]])[0], new)
-            x = ir.move_axis(
-                ir.matmul(ir.move_axis(x, axis, -1), x.graph.constant(matrix.T)), -1, axis
-            )
-        return x
-    method = op.attributes.get(
-        "kernel_type", "bicubic" if op.attributes.get("half_pixel_centers") else ""
-    )
-    method = {"keyscubic": "bicubic", "triangle": "bilinear"}.get(method, method)
+def _resizing_layer(op: TracedOp, image: IrValue, height: int, width: int) -> IrValue:
+    """The resize as Keras's Resizing layer. Raises if that has no such method."""
+    default_kernel = "bicubic" if op.attributes.get("half_pixel_centers") else ""
+    kernel = op.attributes.get("kernel_type", default_kernel)
+    method = {"keyscubic": "bicubic", "triangle": "bilinear"}.get(kernel, kernel)
     if method not in ("bilinear", "bicubic", "lanczos3", "lanczos5"):
         raise UnsupportedError("it resizes images of a free size otherwise than Keras can")
     settings = {"height": height, "width": width, "interpolation": method}
-    settings |= {"antialias": True} if op.attributes.get("antialias") else {}
-    return ir.layer(
-        "resizing", ir.LayerSpec("Resizing", settings), [x], (x.shape[0], height, width, x.shape[3])
-    )
+    if op.attributes.get("antialias"):
+        settings["antialias"] = True
+    shape = (image.shape[0], height, width, image.shape[3])
+    return ir.layer("resizing", ir.LayerSpec("Resizing", settings), [image], shape)
+
+
+@HANDLERS.handles("ResizeBicubic", "ResizeArea", "ScaleAndTranslate")
+def _resize_by_a_kernel(op: TracedOp, x: IrValue, size: IrValue, *placement: IrValue) -> IrValue:
+    """Resizes with one matrix product for each axis. `placement` is any (scale, translation).
+
+    Keras's backends differ in these methods, so its layer serves only where a size is free.
+    """
+    image = ir.cast(x, "float32")
+    height, width = ir.dims.fixed(ir.sizes_in(size))
+    if placement and not ir.is_zero(placement[1]):
+        raise UnsupportedError("it shifts the image")
+    if not ir.dims.is_fixed(image.shape[1:3]):
+        return _resizing_layer(op, image, height, width)
+    for axis, new_size in (1, height), (2, width):
+        (old_size,) = ir.dims.fixed([image.shape[axis]])
+        matrix = _resizing_matrix(op, old_size, new_size)
+        resized = ir.matmul(ir.move_axis(image, axis, -1), x.graph.constant(matrix.T))
+        image = ir.move_axis(resized, -1, axis)
+    return image
 
 
 @HANDLERS.handles("ExtractImagePatches")
@@ -193,9 +217,8 @@ def _patches(op: TracedOp, x: IrValue) -> IrValue:
     counts = ir.Window(tuple(sizes), tuple(strides), tuple(rates)).output_sizes(x, padding.lower())
     shape = (x.shape[0], *counts, sizes[0] * sizes[1] * x.shape[3])
     options = {"sizes": sizes, "strides": strides, "rates": rates, "padding": padding}
-    return ir.call(
-        functools.partial(windows.extract_patches, **options), x, result=(shape, x.dtype)
-    )[0]
+    function = functools.partial(windows.extract_patches, **options)
+    return ir.call(function, x, result=(shape, x.dtype))[0]
 
 
 @HANDLERS.handles("LRN")
