@@ -25,10 +25,10 @@ Shape = tuple[int | None, ...]
 
 # A rebuilt file has this key in its metadata. It lists the custom layers that became operations.
 REBUILT = "rebuilt_from_trace"
-# With these two, its source code can have classes again. The first has the class of each custom
-# layer
-# or PyTorch module, and the second the module that each layer of an imported model came from.
-CLASSES, MODULES = "rebuilt_classes", "rebuilt_modules"
+# With these keys, its source code can have classes again.
+CLASSES = "rebuilt_classes"  # The class of each custom layer or PyTorch module.
+MODULES = "rebuilt_modules"  # The module that each layer of an imported model came from.
+ATTRIBUTES = "rebuilt_attributes"  # Such as {"encoder_block/dense_3": "feed_forward"}.
 
 
 # Two sides that draw random numbers can be compared if every draw gives the same number on both.
@@ -146,6 +146,7 @@ class TracedLayer(NamedTuple):
         number: Its place in the checkpoint's graph of objects.
         holders: The names of the layers around it, outermost first.
         weights: The paths of its weights, and of those of its sublayers.
+        attribute: Its name in the class that holds it: `query` for `self.query`. Empty in a list.
     """
 
     name: str
@@ -154,6 +155,7 @@ class TracedLayer(NamedTuple):
     holders: tuple[str, ...]
     weights: frozenset[str]
     trains: bool
+    attribute: str = ""
 
 
 class Table(NamedTuple):

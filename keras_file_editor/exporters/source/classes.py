@@ -166,7 +166,7 @@ def store_as_its_class_does(
     instance: Component, function: Function, attributes: list[Attribute]
 ) -> None:
     """Keras stores a sublayer under its attribute's name, and the trainable weights first."""
-    setup = [each for each in function.body if each.sets_an_attribute]
+    setup = function.setup
     objects: dict[str, OwnedObject] = {}
     for place, layers, shape in attributes:
         name = setup[place].targets[0].name.removeprefix("self.")

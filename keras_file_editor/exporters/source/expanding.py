@@ -64,6 +64,12 @@ class _Expander:
             return scope[_key(node.label)]
         if function := tree.function_called(node):
             return self._called(function, node.parts[1:], scope)
+        if node.kind == "constant":
+            return self.value(node.parts[0], scope)
+        if node.kind == "repeated":
+            item, count = node.parts
+            repeats = range(self.entries[self.value(count, scope)][0].value)
+            return self.entry(Node("list"), [self.value(item, scope) for _ in repeats])
         parts: list[int] = []
         for part in node.parts:
             found = self.value(part.parts[0] if part.kind == "star" else part, scope)
@@ -110,7 +116,8 @@ class _Expander:
 
 def expanded(main: Function) -> list[Any]:
     expander = _Expander()
-    result = expander.result(main, {})
+    defaults = {_key(each): expander.entry(each.default) for each in main.settings if each.default}
+    result = expander.result(main, defaults)
     order = inputs_first([result], lambda number: expander.entries[number][1], key=int)
     places = {number: place for place, number in enumerate(order)}
     entries = (expander.entries[number] for number in order)

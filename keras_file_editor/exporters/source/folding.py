@@ -41,10 +41,7 @@ def merge_equal_models(functions: list[Function]) -> dict[Function, Function]:
     for height in sorted(set(heights.values())):
         groups: dict[Any, list[Function]] = {}
         for function in (each for each in functions if heights[each] == height):
-            function.body = [
-                replace(each, value=tree.rewritten(each.value, with_arguments))
-                for each in function.body
-            ]
+            function.rewrite(with_arguments)
             class_name = function.stem if function.kind == "class" else None
             shape = class_name, tree.shape_of(function.body, function.inputs)
             groups.setdefault(shape, []).append(function)
@@ -306,7 +303,7 @@ def share_long_settings(functions: list[Function]) -> None:
         return tree.keyword(node.label, tree.call(shared[node.parts[0]])) if is_shared else node
 
     for function in functions if shared else ():
-        function.body = [replace(s, value=tree.rewritten(s.value, change)) for s in function.body]
+        function.rewrite(change)
 
 
 def in_order_of_use(main: Function) -> list[Function]:

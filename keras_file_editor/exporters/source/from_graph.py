@@ -20,6 +20,15 @@ from .meanings import CallKey
 from .tree import Function, Loop, Node, Statement, Variable, keyword, literal
 
 _WITHOUT_STATE = ("Reshape", "Flatten", "ReLU", "Activation", "Add")  # Equal ones can be one.
+_SHORT_NOUNS = {
+    "MultiHeadAttention": "attention",
+    "LayerNormalization": "norm",
+    "BatchNormalization": "norm",
+    "GroupNormalization": "norm",
+    "ReLU": "relu",
+    "LeakyReLU": "leaky_relu",
+    "PReLU": "prelu",
+}
 _OF_A_WEIGHT = {
     "embeddings_regularizer": "regularizer",
     "embeddings_constraint": "constraint",
@@ -68,10 +77,12 @@ class Program:
     Args:
         output_counts: How many tensors a call of each layer gives.
         classes: The nested models that are to be classes, with the names of those.
+        attributes: What the author's classes called their layers, by `holder's name/layer's name`.
 
     Attributes:
         functions: Each comes after those that it calls, so `build` is the last.
         instances: For each of `classes`, its function and what it holds.
+        constants: The numbers that the module defines at its top, by name.
     """
 
     def __init__(
@@ -80,10 +91,12 @@ class Program:
         supplied: Mapping[str, Any],
         output_counts: Counter[Component],
         classes: Mapping[Component, str],
+        attributes: Mapping[str, str],
     ) -> None:
-        self.output_counts, self.classes = output_counts, classes
+        self.output_counts, self.classes, self.attributes = output_counts, classes, attributes
         self.entries = Counter(map(sharing_key, model.walk()))
         self.functions: list[Function] = []
+        self.constants: dict[str, Node] = {}
         self.instances: dict[Component, tuple[Function, list[Attribute]]] = {}
         self._writers: list[_ModelWriter] = []
         self.expressions = Expressions(supplied, lambda item: self._writers[-1].refer(item))
@@ -126,6 +139,22 @@ class _ModelWriter:
         key = sharing_key(layer) if is_a_layer else None
         return len(layer.calls) > 1 or (key is not None and self.program.entries[key] > 1)
 
+    def _needs_its_name(self, instance: Component) -> bool:
+        """Whether a layer of one of our classes is given its name.
+
+        A name such as `encoder_block_1` is left for Keras to make up again, unless a layer that
+        keeps such a name could clash with it. An output keeps its name, since losses go by that.
+        """
+        classes = self.program.classes
+        outputs = {value.layer for value in self.graph.output_values}
+        class_name = classes[instance]
+        alike = [
+            each for each in self.graph.layers if is_automatic(name_in_graph(each), class_name)
+        ]
+        if instance not in alike:
+            return True
+        return any(each in outputs or classes.get(each) != class_name for each in alike)
+
     def made(self, layer: Component) -> Node:
         """The expression that makes the layer."""
         if not _is_a_model(layer):
@@ -135,7 +164,7 @@ class _ModelWriter:
             dtypes = {value.layer.settings.get("dtype") for value in layer.graph.input_values}  # type: ignore[union-attr]
             if any("float" in str(each) and each != "float32" for each in dtypes):
                 options.append(keyword("autocast", literal(False)))
-            if self.expressions.writes_names:
+            if self.expressions.writes_names and self._needs_its_name(layer):
                 options.append(keyword("name", literal(layer.name)))
         return tree.call(function, *options)
 
@@ -242,14 +271,20 @@ class _ClassWriter(_ModelWriter):
         return tree.variable(attribute)
 
     def _noun_for(self, layer: Component) -> str:
-        """A PyTorch module's layer `encoder_0_query` is the `query` of `encoder_0`."""
-        name, owner = name_in_graph(layer), names.split_counter(self.model.name or "")[0]
+        """The attribute's name: the author's if the file has it, or else one from the layer's.
+
+        A PyTorch module's layer `encoder_0_query` is the `query` of `encoder_0`.
+        """
+        name, holder = name_in_graph(layer), self.model.name or ""
+        if recorded := self.program.attributes.get(f"{holder}/{name}"):
+            return recorded
         class_name = self.program.classes.get(
             layer, "Sequential" if layer.graph else layer.class_name
         )
-        if is_automatic(name, class_name) or owner.startswith(names.split_counter(name)[0]):
-            return names.class_key(class_name).replace("re_lu", "relu")
-        return names.class_key(names.split_counter(name.removeprefix(f"{self.model.name}_"))[0])
+        stem, holders_stem = names.split_counter(name)[0], names.split_counter(holder)[0]
+        if is_automatic(name, class_name) or holders_stem.startswith(stem):
+            return _SHORT_NOUNS.get(class_name, names.class_key(class_name))
+        return names.class_key(names.split_counter(name.removeprefix(f"{holder}_"))[0])
 
     def made(self, layer: Component) -> Node:
         chain = [] if layer in self.program.classes else _as_a_chain(layer)

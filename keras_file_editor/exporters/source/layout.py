@@ -24,7 +24,14 @@ class Chain(NamedTuple):
     pieces: list[Code]
 
 
-Code = str | Brackets | Chain
+class Comprehension(NamedTuple):
+    """`[item clause]`, such as `[Dense(4) for _ in range(3)]`. It ends its statement."""
+
+    item: Code
+    clause: str
+
+
+Code = str | Brackets | Chain | Comprehension
 
 
 def on_one_line(code: Code) -> str:
@@ -32,10 +39,12 @@ def on_one_line(code: Code) -> str:
         return "".join(map(on_one_line, code.pieces))
     if isinstance(code, Brackets):
         return f"{code.opening}{', '.join(map(on_one_line, code.items))}{code.closing}"
+    if isinstance(code, Comprehension):
+        return f"[{on_one_line(code.item)} {code.clause}]"
     return code
 
 
-def _pieces(code: Code) -> list[str | Brackets]:
+def _pieces(code: Code) -> list[Code]:
     if isinstance(code, Chain):
         return [piece for each in code.pieces for piece in _pieces(each)]
     return [code]
@@ -46,6 +55,10 @@ def lines_of(code: Code, depth: int) -> list[str]:
     indent, pieces = _INDENT * depth, _pieces(code)
     if len(whole := indent + on_one_line(code)) <= _WIDTH:
         return [whole]
+    if isinstance(last_piece := pieces[-1], Comprehension):
+        opening = indent + on_one_line(Chain([*pieces[:-1], "["]))
+        clause = indent + _INDENT + last_piece.clause
+        return [opening, *lines_of(last_piece.item, depth + 1), clause, f"{indent}]"]
     sizes = [len(on_one_line(p)) if isinstance(p, Brackets) and p.items else 0 for p in pieces]
     starts = itertools.accumulate((len(on_one_line(p)) for p in pieces), initial=len(indent))
     within = [size if start < _WIDTH else 0 for size, start in zip(sizes, starts)]

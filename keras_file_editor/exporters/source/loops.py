@@ -102,15 +102,45 @@ def _loop(run: list[Statement], link: _Link) -> Node:
     return Loop(carried, tree.variable(link.initial), counter, items, step).as_node()
 
 
-def _runs(body: list[Statement]) -> Iterator[tuple[int, int, _Link]]:
-    """(start, stop, what its first two statements have in common)"""
+class _Run(NamedTuple):
+    """The statements `body[start:stop]`, and how the second follows from the first."""
+
+    start: int
+    stop: int
+    link: _Link
+
+
+def _runs(body: list[Statement], fewest_steps: Callable[[Statement], int]) -> Iterator[_Run]:
+    """The rows of statements that each follow from the one before in the same way."""
     links = [*itertools.starmap(_link, itertools.pairwise(body))]
-    taken = 0
-    for key, group in itertools.groupby(range(len(links)), lambda n: links[n] and links[n][:2]):  # type: ignore[index]
-        numbers = [number for number in group if number >= taken]
-        if key and len(numbers) + 1 >= _FEWEST_STEPS and (link := links[numbers[0]]):
-            taken = numbers[-1] + 2
-            yield numbers[0], taken, link
+
+    def way_of_following(place: int) -> tuple[Node, tuple[int, ...]] | None:
+        link = links[place]
+        return (link.skeleton, link.increases) if link else None
+
+    first_free = 0  # Two rows may meet in one statement, which then belongs to the earlier.
+    for _, group in itertools.groupby(range(len(links)), way_of_following):
+        places = [place for place in group if place >= first_free]
+        link = links[places[0]] if places else None
+        if link and len(places) + 1 >= fewest_steps(body[places[0]]):
+            first_free = places[-1] + 2
+            yield _Run(places[0], first_free, link)
+
+
+def _runs_worth_a_loop(body: list[Statement]) -> list[_Run]:
+    """Two calls of a function make a loop only if it has a longer one too, so stages look alike.
+
+    Two layers of one class always do, since each has a long list of arguments.
+    """
+    long_runs = _runs(body, lambda statement: _FEWEST_STEPS)
+    looped = {tree.function_called(body[run.start].value) for run in long_runs} - {None}
+
+    def fewest_steps(statement: Statement) -> int:
+        value = statement.value
+        makes_a_class = value.kind == "call" and tree.function_called(value.parts[0])
+        return 2 if makes_a_class or tree.function_called(value) in looped else _FEWEST_STEPS
+
+    return list(_runs(body, fewest_steps))
 
 
 def _gathered(statement: Statement, results: list[Variable], into: Variable) -> Statement | None:
@@ -136,7 +166,7 @@ def _gathered(statement: Statement, results: list[Variable], into: Variable) -> 
 def roll(function: Function) -> None:
     body, uses = function.body, tree.uses_in(function.body)
     rolled: list[tuple[int, int, Statement]] = []
-    for start, stop, link in list(_runs(body)):
+    for start, stop, link in _runs_worth_a_loop(body):
         results = [each.targets[0] for each in body[start:stop]]
         others = {n for at, v in enumerate(results[:-1], start) for n in uses[v] if n != at + 1}
         targets = body[stop - 1].targets

@@ -55,9 +55,15 @@ def in_writing_order(graph: Graph) -> list[CallKey]:
 
 
 def own_name_of(layer: Component) -> str | None:
+    """The layer's name, if somebody chose it and it is short enough for a variable."""
     name = name_in_graph(layer)
-    is_chosen = not layer.is_operation and not is_automatic(name, layer.class_name)
-    return name if is_chosen and 0 < len(name) <= _LONGEST_NAME else None
+    if layer.is_operation or is_automatic(name, layer.class_name):
+        return None
+    if layer.class_name == "Embedding":
+        # BERT has three, which only their names tell apart. Those start with their holder's name.
+        while len(name) > _LONGEST_NAME and "_" in name:
+            name = name.partition("_")[2]
+    return name if 0 < len(name) <= _LONGEST_NAME else None
 
 
 def _roles_before_the_softmax(value: Value) -> dict[Value, str]:

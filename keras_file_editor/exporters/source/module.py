@@ -6,13 +6,14 @@ import ast
 import builtins
 from collections import Counter
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from ...base.errors import KerasFileError
 from ...model.graph import Component
 from ...runtime.keras_internals import import_keras
 from . import classes as own_classes
-from . import folding, loops, naming, printing
+from . import folding, loops, naming, printing, sizes
 from .expanding import expanded
 from .from_graph import Program
 from .helpers import HELPERS, PRIVATE_CLASSES
@@ -20,7 +21,7 @@ from .tree import Function
 
 _DEFINITIONS = HELPERS | PRIVATE_CLASSES
 _RESERVED = {
-    *("keras", "layers", "ops", "np", "self", "kwargs", "training"),
+    *("keras", "layers", "ops", "np", "self", "kwargs", "training", "EPSILON", "MOMENTUM"),
     *(*_DEFINITIONS, *dir(builtins)),
 }
 
@@ -33,6 +34,8 @@ def _improved(program: Program, reserved: set[str]) -> dict[Function, Function]:
     folding.fold_blocks(program.functions)
     folding.share_long_settings(program.functions)
     program.functions = folding.in_order_of_use(main)
+    sizes.make_sizes_arguments(program.functions)
+    program.constants = sizes.name_shared_numbers(program.functions)
     reserved = naming.name_functions(program.functions, reserved)
     of_every_layer = set(dir(import_keras().layers.Identity(name="identity")))
     for function in program.functions:
@@ -51,7 +54,9 @@ def _names_in(code: str) -> set[str]:
     return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
 
 
-def _with_its_head(body: str, own_imports: Mapping[str, str], summary: str) -> str:
+def _with_its_head(body: str, program: Program, summary: str) -> str:
+    """Put the docstring, the imports, the constants and the helpers that it uses before it."""
+    own_imports = program.expressions.imports
     used = _names_in(body) - own_imports.keys()
     used |= {name for each in used & _DEFINITIONS.keys() for name in _names_in(_DEFINITIONS[each])}
     definitions = [code for name, code in _DEFINITIONS.items() if name in used]
@@ -61,7 +66,8 @@ def _with_its_head(body: str, own_imports: Mapping[str, str], summary: str) -> s
     imports += ["import numpy as np"] if "np" in used else []
     imports += [f"from keras import {', '.join(modules)}"] if modules else []
     own = [f"from {home} import {name}" for name, home in sorted(own_imports.items())]
-    head = [f'"""{summary}"""', "\n".join(imports), *(["\n".join(own)] if own else [])]
+    constants = [f"{name} = {number.label}" for name, number in program.constants.items()]
+    head = [f'"""{summary}"""', *("\n".join(lines) for lines in (imports, own, constants) if lines)]
     return "\n\n\n".join(["\n\n".join(head), *definitions, body]) + "\n"
 
 
@@ -71,6 +77,7 @@ def source_code(
     output_counts: Counter[Component],
     classes: Mapping[Component, str],
     summary: str,
+    attributes: Mapping[str, str] = MappingProxyType({}),
 ) -> str:
     """Each of `classes` is changed into a layer that has its weights where its class will.
 
@@ -78,6 +85,7 @@ def source_code(
         output_counts: How many tensors a call of each layer gives.
         classes: The nested models that are to be Layer classes, with the names of those.
         summary: The module's docstring. It must hold nothing from the file.
+        attributes: What the author's classes called their layers, by `holder's name/layer's name`.
     """
     if model.graph is None:
         raise KerasFileError(
@@ -85,9 +93,9 @@ def source_code(
         )
     settings = [(each.class_name, each.settings) for each in model.walk()]
     has_masks = any(kind == "Masking" or each.get("mask_zero") for kind, each in settings)
-    program = Program(model, supplied, output_counts, classes)
+    program = Program(model, supplied, output_counts, classes, attributes)
     kept = _improved(program, _RESERVED | set(program.expressions.imports))
-    for instance, (function, attributes) in program.instances.items():
-        own_classes.store_as_its_class_does(instance, kept[function], attributes)
+    for instance, (function, held) in program.instances.items():
+        own_classes.store_as_its_class_does(instance, kept[function], held)
     body = "\n\n\n".join(printing.definition(each, has_masks) for each in program.functions)
-    return _with_its_head(body, program.expressions.imports, summary)
+    return _with_its_head(body, program, summary)

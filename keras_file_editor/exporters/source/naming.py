@@ -15,6 +15,7 @@ from .layout import as_identifier, is_identifier, on_one_line
 from .tree import Function, Loop, Node, Statement, Variable
 
 _LONGEST_EXPRESSION = 72
+_LONGEST_WAIT = 2  # How many masks may be made between `x = ...` and the line that reads it.
 _SHORT_WORDS = {
     "conv": r"^(Separable|Depthwise)?Conv\dD",
     "bn": r"^BatchNormalization$",
@@ -166,7 +167,10 @@ class _Namer:
     def for_its_life(self, variable: Variable, number: int, stem: str | None = None) -> None:
         """`number` is that of the statement which assigns it."""
         last_use = self._last_uses.get(variable, number + 1)
-        is_brief = last_use == number + 1 and variable.kind == "tensor"
+        # It is brief if no other statement could want the name `x` while it lives.
+        meanwhile = self._body[number + 1 : min(int(last_use), number + _LONGEST_WAIT + 1)]
+        is_brief = last_use == number + 1 + len(meanwhile) and variable.kind == "tensor"
+        is_brief = is_brief and all(each.targets[0].noun == "mask" for each in meanwhile)
         is_named = variable.is_worth_naming or variable.noun in ("mask", "positions")
         if is_brief and not is_named and "x" not in self._alive:
             stem = "x"
@@ -202,7 +206,7 @@ def name_variables(function: Function, reserved: set[str], of_every_layer: set[s
         attribute = _free_name(f"{stem}_layer" if stem in inherited else stem, attributes)
         attributes.add(attribute)
         target.name = f"self.{attribute}"
-    first = sum(each.sets_an_attribute for each in function.body)
+    first = len(function.setup)
     takes_a_list = function.kind == "class" and len(function.inputs) > 1
     for number, each in enumerate(function.inputs):
         each.noun = each.noun.replace("inputs", "features")

@@ -19,7 +19,8 @@ from .tree import Node, Statement, Variable, literal
 
 Column = tuple[Node, ...]
 _LARGEST_FACTOR = 8
-_SHAPES = ("target_shape", "shape", "newshape")  # Only an entry or two of these differ.
+SHAPES = ("target_shape", "shape", "newshape")  # Only an entry or two of these differ.
+_SEPARATORS = ("_", ".", "/", "-")
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
@@ -128,7 +129,7 @@ class Pattern:
             has_entries = all(
                 each.kind == "tuple" and len(each.parts) == len(first.parts) for each in column
             )
-            if tree.is_setting(first) and not (key in _SHAPES and has_entries):
+            if tree.is_setting(first) and not (key in SHAPES and has_entries):
                 if _is_the_same_for_all(column):
                     return replace(first, is_default=all(each.is_default for each in column))
                 return on_setting(column, key, role)
@@ -174,6 +175,21 @@ class Pattern:
             tree.linear(node, *found) for base, node in bases if (found := _relation(base, numbers))
         )
 
+    def _words_that_always_follow(self, middles: Column) -> int:
+        """How many more words belong to the block's name, since all its layers have them.
+
+        The layers `conv2_block1_conv` and `conv2_block1_bn` differ from those of the next stage
+        only in `conv2`. Their block is still called `conv2_block1`.
+        """
+        splits = [_split(column) for column in self._names if all(map(tree.is_text, column))]
+        endings = [after for _, others, after in splits if others == middles]
+        if len(endings) < 2:
+            return 0
+        count = _common_start(endings)
+        while count and endings[0][count].value not in _SEPARATORS:
+            count -= 1
+        return count
+
     def _name(self, column: Column) -> Node:
         if len(self._names) == 1 or not all(map(tree.is_text, column)):
             return self._parameter(column, "name")
@@ -182,6 +198,10 @@ class Pattern:
             return tree.display("numbered", [literal(counted[0]), number])
         before, middles, after = _split(column)
         numbers = _numbers_in(middles)
+        if not all(map(_is_a_number, middles)):
+            count = self._words_that_always_follow(middles)
+            middles = tuple(_as_one_value([*_words(each), *after[:count]]) for each in middles)
+            after = after[count:]
         if numbers:
             middle = self._number_in_a_name(numbers)
         elif all(map(_is_a_number, middles)):  # Some are the parameters of other functions.
@@ -200,7 +220,7 @@ class Pattern:
             return self._name(column)
         if key == "number" and (counted := _numbers_in(column)):
             return self._number_in_a_name(counted)
-        noun = "size" if key in _SHAPES else key
+        noun = "size" if key in SHAPES else key
         is_a_width = all(tree.is_whole_number(each) and each.value > 3 for each in column)
         if not is_a_width or column in self._parameters:
             return self._parameter(column, noun, role)

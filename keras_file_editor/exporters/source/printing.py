@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from . import tree
-from .layout import Brackets, Chain, Code, is_identifier, lines_of, on_one_line, text_literal
+from .layout import (
+    Brackets,
+    Chain,
+    Code,
+    Comprehension,
+    is_identifier,
+    lines_of,
+    on_one_line,
+    text_literal,
+)
 from .tree import Function, Loop, Node, Statement
 
 _STRENGTHS = {"+": 1, "-": 1, "*": 2, "/": 2, "**": 4}
@@ -60,8 +69,10 @@ def printed(node: Node) -> Code:
             each for each in parts[1:] if each.kind != "keyword" or not each.parts[0].is_default
         ]
         return Chain([printed(parts[0]), Brackets("(", [*map(printed, given)], ")")])
-    if kind == "list" and len(parts) > 1 and len(set(parts)) == 1 and parts[0].kind == "call":
-        return Chain(["[", printed(parts[0]), f" for _ in range({len(parts)})]"])
+    if kind == "constant":
+        return str(node.label)
+    if kind == "repeated":
+        return Comprehension(printed(parts[0]), f"for _ in range({printed(parts[1])})")
     if kind in _BRACKETS:
         opening, closing = _BRACKETS[kind][0], _BRACKETS[kind][1]
         closing = ",)" if kind == "tuple" and len(parts) == 1 else closing
@@ -135,7 +146,7 @@ def _call_method(function: Function, statements: list[Statement]) -> Iterator[st
 
 
 def _class(function: Function, meets_masks: bool) -> Iterator[str]:
-    setup = [each for each in function.body if each.sets_an_attribute]
+    setup = function.setup
     settings = [each.name for each in function.settings]
     yield "@keras.saving.register_keras_serializable()"
     yield f"class {function.name}(layers.Layer):"

@@ -44,6 +44,8 @@ class Node:
         list, tuple, dict                   the items. A dict has pairs, and a list may have a star.
         text                                the pieces of an f-string
         numbered                            a stem and a number, as in `dense`, `dense_1`
+        repeated                            an item and a count, as in `[item for _ in range(4)]`
+        constant            its name        the literal that the module defines it as
         loop                                see `Loop`
 
     Attributes:
@@ -88,6 +90,15 @@ class Function:
     settings: list[Variable] = field(default_factory=list)
     body: list[Statement] = field(default_factory=list)
     name: str = ""
+
+    @property
+    def setup(self) -> list[Statement]:
+        """The statements of a class's `__init__`. They are the first of its body."""
+        return [statement for statement in self.body if statement.sets_an_attribute]
+
+    def rewrite(self, change: Callable[[Node], Node]) -> None:
+        """Apply `change` to every part of every statement."""
+        self.body = [replace(each, value=rewritten(each.value, change)) for each in self.body]
 
 
 @dataclass(frozen=True)

@@ -295,20 +295,21 @@ class GraphReader:
     def layers(self) -> Iterator[TracedLayer]:
         """Every object that Keras recorded as a layer, from the whole model inwards."""
         stored, metadata = self.objects.variables.export.objects, self.objects.metadata
-        pending: list[tuple[int, tuple[str, ...]]] = [(0, ())]
+        pending: list[tuple[int, tuple[str, ...], str]] = [(0, (), "")]
         seen = {0}
-        for number, holders in pending if 0 in metadata and stored else ():
+        for number, holders, attribute in pending if 0 in metadata and stored else ():
             if name := metadata.get(number, {}).get("name"):
                 entry = {key: metadata[number].get(key) or {} for key in ("class_name", "config")}
                 if is_entry(entry) and entry["class_name"] in layer_facts.LOOKUPS:
                     self.objects.add_vocabularies(number, entry := copy.deepcopy(entry))
                 trains = bool(metadata[number].get("trainable", True))
-                yield TracedLayer(name, entry, number, holders, self.weights_below(number), trains)
+                weights = self.weights_below(number)
+                yield TracedLayer(name, entry, number, holders, weights, trains, attribute)
                 holders = (*holders, name)
             for key, child in stored[number].children.items():
                 if child not in seen and key not in _OTHER_WAYS_TO_THE_SAME:
                     seen.add(child)
-                    pending.append((child, holders))
+                    pending.append((child, holders, key if name and key.isidentifier() else ""))
 
     def weights_below(self, number: int) -> frozenset[str]:
         stored = self.objects.variables.export.objects
