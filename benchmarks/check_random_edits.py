@@ -164,24 +164,46 @@ class Edits:
         self.editor.average([self.model], shares=[1, 3])
         return self.same_inputs()
 
+    def _joined_with(self, tensors, method):
+        """Join a model that halves each of these tensors. None if some are ids or texts."""
+        if any(x.dtype != "float32" for x in tensors):
+            return None
+        given = [keras.Input(batch_shape=x.shape) for x in tensors]
+        halves = [L.Rescaling(0.5)(x) for x in given]
+        ends = (given, halves) if given[1:] else (given[0], halves[0])
+        return method(keras.Model(*ends))
+
+    def prepend(self):
+        if not self._joined_with(self.model.inputs, self.editor.prepend):
+            return self.ensemble()
+        return lambda: (self.data, live(self.model, [x / 2 for x in self.data]))
+
+    def append(self):
+        if not self._joined_with(self.model.outputs, self.editor.append):
+            return self.ensemble()
+        return lambda: (self.data, [y / 2 for y in live(self.model, self.data)])
+
+    def _with_deleted_rows_silenced(self, step):
+        """A kernel's rows for the deleted channels become zero in the live model."""
+        if re.search("mixes its channels|fewer entries", str(step)):
+            raise NoOracleError("the channel cannot be silenced")
+        with tempfile.TemporaryDirectory() as folder:
+            self.editor.save(path := Path(folder, "narrow.keras"))
+            narrow = keras.saving.load_model(path)
+        for old, new in zip(self.model.weights, narrow.weights, strict=True):
+            if old.ndim > 1:
+                old.assign(np.where(np.isin(old.numpy(), new.numpy()), old.numpy(), 0))
+        return self.data, live(self.model, self.data)
+
     def delete_channels(self):
-        """A kernel's rows for the deleted channel become zero in the live model."""
         kinds = L.Dense, L.Conv1D, L.Conv2D, L.LSTM, L.GRU, L.SimpleRNN, L.Embedding
         layer = self.pick(*[each for each in self.layers if isinstance(each, kinds)] or self.layers)
         step = self.editor.delete_channels(layer.name, [0])
+        return lambda: self._with_deleted_rows_silenced(step)
 
-        def expected():
-            if re.search("mixes its channels|fewer entries", str(step)):
-                raise NoOracleError("the channel cannot be silenced")
-            with tempfile.TemporaryDirectory() as folder:
-                self.editor.save(path := Path(folder, "narrow.keras"))
-                narrow = keras.saving.load_model(path)
-            for old, new in zip(self.model.weights, narrow.weights, strict=True):
-                if old.ndim > 1:
-                    old.assign(np.where(np.isin(old.numpy(), new.numpy()), old.numpy(), 0))
-            return self.data, live(self.model, self.data)
-
-        return expected
+    def prune(self):
+        step = self.editor.prune(0.4)
+        return lambda: self._with_deleted_rows_silenced(step)
 
 
 KINDS = [name for name in vars(Edits) if hasattr(KerasFileEditor, name) and name[0] != "_"]

@@ -6,17 +6,18 @@ import contextlib
 import copy
 import functools
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ..base import collector, names
 from ..base.errors import KerasFileError, about_file, warn
 from ..edits import owned_slots
-from ..edits.model import compile_settings, old_numbers
+from ..edits.model import compile_settings, new_channels, old_numbers
 from ..edits.model.outcome import CHANGED, Outcome
 from ..edits.model.weights import WeightFitter
 from ..edits.model_edit import EditModel
+from ..edits.plan import Plan
 from ..edits.rebuild import as_placed
 from ..edits.steps import LOSSES, Step
 from ..model import layer_facts, owners
@@ -28,6 +29,8 @@ from ..runtime.keras_internals import import_keras
 from ..runtime.shapes import Shapes, Spec, recorded_inputs
 from ..versions import migrate, pass_order
 from ..versions.interface import Migration
+from ..versions.passes.shared_layers import may_share_between_models
+from . import load_check
 from .repair import allowed_losses, repair_view
 from .workspace import Workspace
 
@@ -257,7 +260,7 @@ class Editing:
 
     def _step(self, call: str, outcome: Outcome, fitter: WeightFitter) -> Step:
         """The row that explains the edit. Of several kinds of loss, it has the last in `LOSSES`."""
-        effect = _effect(outcome, fitter)
+        effect = _effect(self.model, outcome, fitter)
         losses = {outcome.loss, *(change.loss for change in fitter.changes)}
         shown_loss = next((loss for loss in reversed(LOSSES) if loss in losses), None)
         drawn = [f"New values are drawn from the seed {self.seed}."] if fitter.has_drawn else []
@@ -281,7 +284,7 @@ class Editing:
         return EditModel(call, step, as_placed(objects), config, compiled, trained)
 
 
-def _effect(outcome: Outcome, fitter: WeightFitter) -> str:
+def _effect(model: Component, outcome: Outcome, fitter: WeightFitter) -> str:
     """What the edit does to the predictions, given what had to be done to the weights."""
     changes = fitter.changes
     if not changes:
@@ -289,6 +292,8 @@ def _effect(outcome: Outcome, fitter: WeightFitter) -> str:
     if fitter.summed_count == len(changes) and not outcome.loss:
         return "a grey image gives what the same image in three channels gave"
     if fitter.has_only_added_zeros:
+        if name := new_channels.first_to_read_across(model, outcome.grown_inputs):
+            return f"{CHANGED}: the kernels get zeros, but {name!r} reads the new entries first"
         return "the kernels get zeros for the new entries, so those add nothing to their results"
     more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
     return f"{CHANGED}: {'; '.join(change.words for change in changes[:3])}{more}"
@@ -314,6 +319,8 @@ def edit_model(
     allow: str | Iterable[str] = (),
 ) -> Step:
     """Make one edit and record it. `call` is how it prints. If it raises, nothing has changed."""
+    if workspace.view.is_only_a_graph:  # It has no layers to edit before its repair.
+        return edit_current_model(workspace, call, change, allow)
     allowed = allowed_losses(allow)
     with about_file(workspace.view.label):
         editing = Editing(workspace, call)
@@ -325,24 +332,45 @@ def edit_model(
     return edit.step
 
 
+def _needs_a_repair_first(view: Checkpoint, custom_objects: Mapping[str, Any]) -> bool:
+    if view.is_only_a_graph or (view.config and view.provenance.is_old):
+        return True
+    # Keras saves a layer that two models share, but often cannot load that again.
+    if view.architecture and may_share_between_models(view.architecture):
+        return load_check.why_unloadable(view, custom_objects) is not None
+    return False
+
+
+def _what_training_loses(plan: Plan) -> list[str]:
+    """What a repair's plan would have told the user, had they seen it."""
+    left_out = [step.reason for step in plan.steps if step.action == "leave out"]
+    notes = [note for note in plan._remarks if "`to_channels_last`" not in note]
+    return [*(f"{reason[:1].upper()}{reason[1:]}." for reason in left_out), *notes]
+
+
 @contextlib.contextmanager
 def as_the_current_keras_has_it(workspace: Workspace) -> Iterator[None]:
     """Repairs an old file or a graph first. If the block then fails, that is taken back."""
     view, session = workspace.view, workspace.session
-    count = len(session.states)
+    count, notes = len(session.states), []
     try:
-        if view.is_only_a_graph or (view.config and view.provenance.is_old):
-            repair_view(workspace, None, (), None)
+        if _needs_a_repair_first(view, workspace.custom_objects):
+            notes = _what_training_loses(repair_view(workspace, None, (), None))
         yield
     except KerasFileError:
         while len(session.states) > count:
             session.undo()
         raise
+    if notes:
+        warn(f"{view.label}: It was repaired first. {' '.join(notes)}")
 
 
 def edit_current_model(
-    workspace: Workspace, call: str, change: Callable[[Editing], Outcome]
+    workspace: Workspace,
+    call: str,
+    change: Callable[[Editing], Outcome],
+    allow: str | Iterable[str] = (),
 ) -> Step:
     """As `edit_model`, for an edit that needs the layers as Keras 3 has them."""
     with as_the_current_keras_has_it(workspace):
-        return edit_model(workspace, call, change)
+        return edit_model(workspace, call, change, allow)

@@ -14,12 +14,15 @@ import numpy as np
 from ..analysis.dataflow_builder import DataflowBuilder
 from ..base.blob import MemoryBlob, blob_bytes
 from ..base.errors import KerasFileError, about_file, warn
+from ..edits import owned_slots
 from ..edits.model import joining
 from ..edits.model.joining import Part
 from ..edits.model.outcome import Outcome
 from ..edits.steps import Step
 from ..edits.weight_edits import Average
+from ..model import owners
 from ..model.checkpoint import Checkpoint, Node, chosen_name
+from ..model.optimizer_facts import slot_starts
 from ..model.owned import OwnedObject, OwnedWeight
 from ..model.training_state import without_state
 from ..runtime.build import custom_classes_of
@@ -216,6 +219,28 @@ def _means(
     return means
 
 
+def _for_moving_averages(
+    own: Checkpoint, means: dict[str, recipes.Recipe]
+) -> dict[str, recipes.Recipe]:
+    """The same means, for the optimizer's slots that hold a copy of their weight.
+
+    With `use_ema=True`, `fit` ends by putting that copy in the weight's place.
+    """
+    if not own.architecture:
+        return {}
+    starts = slot_starts(*owned_slots.optimizer_settings(own.architecture))
+    if "weight" not in starts:
+        return {}
+    copies = {}
+    for owned in owners.place(migrate.read_model(own).model).values():
+        for weight in owned.weights.values():
+            for slot, start in zip(weight.slots, starts):
+                paths = [*slot.recipe.sources(), *weight.recipe.sources()]
+                if start == "weight" and len(paths) == 2 and paths[1] in means:
+                    copies[paths[0]] = means[paths[1]]
+    return copies
+
+
 def average(workspace: Workspace, given: list[Any], given_shares: Iterable[float] | None) -> Step:
     shares = _shares_for(given, given_shares)
     others = [_repaired(each, workspace) for each in given]
@@ -229,6 +254,7 @@ def average(workspace: Workspace, given: list[Any], given_shares: Iterable[float
                     file=other.label,
                 )
         means = _means(own, [_copies_of_weights(other, workspace) for other in others], shares)
+        means |= _for_moving_averages(own, means)
         labels = [other.label for other in others]
         call = f"average({labels}, shares={[round(share, 6) for share in shares]})"
         workspace.session.record(Average(call, means))

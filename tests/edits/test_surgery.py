@@ -281,3 +281,123 @@ def test_channels_pass_a_gate_of_one_map():
     editor, steps = KerasFileEditor("m.keras"), np.arange(15.0).reshape(1, 5, 3) / 9
     editor.delete_channels("wide", [1])
     np.testing.assert_allclose(result(editor)(steps), old(steps), atol=1e-5)
+
+
+def test_a_reversal_of_all_channels_is_followed():
+    old = of_images(lambda x: L.Dense(2)(stem(x)[..., ::-1]))
+    old.get_layer("stem").kernel.assign(
+        np.array(old.get_layer("stem").kernel) * (np.arange(8) != 1)
+    )
+    editor = opened(old)
+    editor.delete_channels("stem", [1])
+    np.testing.assert_allclose(result(editor)(IMAGES), old(IMAGES), atol=1e-5)
+
+
+def test_prune_names_a_recurrent_layer_that_it_cannot_narrow():
+    cells = L.RNN([L.LSTMCell(8), L.LSTMCell(8)], name="stacked")
+    editor = opened(keras.Sequential([keras.Input((5, 3)), cells, L.Dense(2)]))
+    with pytest.raises(KerasFileError, match="'stacked' stays whole"):
+        editor.prune(0.5)
+
+
+def test_losses_and_metrics_follow_a_deleted_class():
+    model = keras.Sequential([keras.Input((4,)), L.Dense(4, "softmax", name="head")])
+    metrics = [
+        keras.metrics.Recall(class_id=2, name="third"),
+        keras.metrics.Recall(class_id=0, name="first"),
+        keras.metrics.AUC(multi_label=True, num_labels=4),
+    ]
+    loss = keras.losses.CategoricalFocalCrossentropy(alpha=[0.1, 0.2, 0.3, 0.4])
+    model.compile("adam", loss, metrics=metrics)
+    editor = opened(model)
+    with pytest.warns(KerasFileWarning) as said:
+        editor.delete_channels("head", [0])
+    assert any("'first' is left out" in str(each.message) for each in said)
+    settings = result(editor).get_compile_config()
+    assert settings["loss"]["config"]["alpha"] == [0.2, 0.3, 0.4]
+    recall, area = (each["config"] for each in settings["metrics"])
+    assert (recall["name"], recall["class_id"], area["num_labels"]) == ("third", 1, 3)
+
+
+def test_a_normalization_that_is_given_a_mask_is_not_folded():
+    given = keras.Input((4, 3))
+    x = L.BatchNormalization()(L.Dense(2)(given), mask=ops.any(ops.not_equal(given, 0), -1))
+    x = L.BatchNormalization()(L.Dense(2)(x))
+    old = keras.Model(given, L.GlobalAveragePooling1D()(x))
+    editor = opened(old)
+    assert "with 1 normalization folded" in editor.fold_batch_norm().reason
+    padded = np.ones((1, 4, 3), "float32") * [[1], [1], [0], [0]]
+    np.testing.assert_allclose(result(editor)(padded), old(padded), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mean", "variance", "policy"),
+    [(1.7e9, 1e6, "float32"), (2000, 25, "mixed_float16"), (0, 1e-11, "mixed_float16")],
+)
+def test_statistics_that_a_kernel_would_round_are_not_folded(mean, variance, policy):
+    normalization = L.BatchNormalization(epsilon=1e-10, dtype=policy)
+    model = keras.Sequential([keras.Input((2,)), normalization, L.Dense(2, dtype=policy)])
+    normalization.moving_mean.assign([mean, 0])
+    normalization.moving_variance.assign([variance, 1])
+    editor = opened(model)
+    assert "stays, because its statistics" in editor.fold_batch_norm().reason
+    assert isinstance(result(editor).layers[0], L.BatchNormalization)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        lambda x: x - ops.mean(x, -1, keepdims=True),
+        lambda x: x[:, 1:] * x[:, -1:],
+        lambda x: L.UnitNormalization()(x),
+    ],
+)
+def test_zeros_are_not_said_to_hide_a_channel_that_is_read_before_them(first):
+    given = keras.Input((3,))
+    editor = opened(keras.Model(given, L.Dense(2)(first(given))))
+    step = editor.set_input_shape((None, 4), allow="resize", fill=0)
+    assert "the predictions change" in step.reason
+
+
+def test_a_new_channel_of_a_separable_convolution_can_learn():
+    old = of_images(lambda x: L.SeparableConv2D(2, 2)(x))
+    editor = opened(old)
+    assert "add nothing" in editor.set_input_shape((None, 4, 4, 4), allow="resize", fill=0).reason
+    new = result(editor)
+    np.testing.assert_allclose(new(IMAGES[..., [0, 1, 2, 0]]), old(IMAGES), atol=1e-5)
+    assert np.array(new.layers[1].depthwise_kernel)[:, :, 3].any()
+
+
+def test_a_moving_average_does_not_undo_the_mean():
+    for name, value in ("a", 0.0), ("b", 2.0):
+        model = keras.Sequential([keras.Input((3,)), L.Dense(1, use_bias=False)])
+        model.compile(keras.optimizers.SGD(0.0, use_ema=True), "mse")
+        model.set_weights([np.full((3, 1), value)])
+        model.optimizer.build(model.trainable_weights)
+        model.optimizer._model_variables_moving_average[0].assign(model.weights[0])
+        model.save(f"{name}.keras")
+    editor = KerasFileEditor("a.keras")
+    editor.average(["b.keras"])
+    new = result(editor)
+    new.optimizer.finalize_variable_values(new.trainable_weights)
+    np.testing.assert_allclose(new.weights[0].numpy(), 1.0)
+
+
+@pytest.mark.filterwarnings("ignore:.*It was repaired first")
+def test_a_file_that_does_not_load_for_its_shared_layer_is_repaired_first():
+    given, shared = keras.Input((3,)), L.Dense(6)
+    inner = keras.Sequential([keras.Input((3,)), shared, L.Dense(4)])
+    editor = opened(keras.Model(given, [L.Dense(2)(inner(given)), L.Dense(2)(shared(given))]))
+    editor.prune(0.5)
+    assert [y.shape for y in result(editor)(np.ones((1, 3)))] == [(1, 2), (1, 2)]
+
+
+def test_what_the_repair_before_an_edit_leaves_out_is_said():
+    old_keras = pytest.importorskip("tf_keras")
+    reader = old_keras.layers.LSTM(6, recurrent_activation="hard_sigmoid")
+    old = old_keras.Sequential([old_keras.Input((4, 3)), reader, old_keras.layers.Dense(2)])
+    old.compile("adam", "mse")
+    old.optimizer.build(old.trainable_weights)
+    old.save("old.h5")
+    with pytest.warns(KerasFileWarning, match="repaired first. Optimizer state"):
+        KerasFileEditor("old.h5").prune(0.5)

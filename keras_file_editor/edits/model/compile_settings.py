@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ...model.graph import Component, Value, name_in_graph
-from . import logits
+from . import class_settings, logits
 
 _BY_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
@@ -53,6 +53,13 @@ def _for_each_output(setting: Any, key: str, outputs: Outputs) -> list[Any]:
     return setting if is_listed and len(setting) == count else [setting] * count
 
 
+def _written_like(old: Any, settings: list[Any], outputs: Outputs) -> Any:
+    """One setting for each output, as a dict by name if `old` was one, and else in their order."""
+    if _is_by_name(old):
+        return {name: each for name, each in zip(outputs.names, settings) if each is not None}
+    return settings[0] if len(settings) == 1 else settings
+
+
 def _follow_activations(compiled: dict[str, Any], old: list[str | None], new: Outputs) -> list[str]:
     """Tell each output's loss and metrics whether they now get logits or probabilities."""
     notes: list[str] = []
@@ -68,10 +75,20 @@ def _follow_activations(compiled: dict[str, Any], old: list[str | None], new: Ou
                 setting, left = logits.follow(setting, change, is_loss=key == "loss")
                 notes += [logits.note_on(each, name, change) for each in left]
             settings.append(setting)
-        if _is_by_name(compiled[key]):
-            compiled[key] = {n: each for n, each in zip(new.names, settings) if each is not None}
-        else:
-            compiled[key] = settings[0] if len(settings) == 1 else settings
+        compiled[key] = _written_like(compiled[key], settings, new)
+    return notes
+
+
+def follow_classes(model: Component, place: int, kept: list[int], old_count: int) -> list[str]:
+    """Tell the loss and the metrics of the output at `place` which of its classes are left."""
+    compiled, outputs = model.fields.get("compile_config") or {}, outputs_of(model)
+    notes = []
+    for key in "loss", "metrics", "weighted_metrics":
+        settings = list(_for_each_output(compiled.get(key), key, outputs))
+        settings[place], more_notes = class_settings.follow(settings[place], kept, old_count)
+        if more_notes:
+            compiled[key] = _written_like(compiled[key], settings, outputs)
+            notes += more_notes
     return notes
 
 

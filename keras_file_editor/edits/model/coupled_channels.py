@@ -15,11 +15,11 @@ import numpy as np
 
 from ...analysis import channels
 from ...analysis.channels import UNLABELLED, Channels, Labels, NotFollowedError, Passage
-from ...analysis.dataflow import Op, Port
+from ...analysis.dataflow import Dataflow, Op, Port
 from ...analysis.dataflow_builder import DataflowBuilder
 from ...base.errors import KerasFileError
-from ...model import owners
-from ...model.checkpoint import Checkpoint, Weight
+from ...model import layer_facts, owners
+from ...model.checkpoint import Checkpoint, Node, Weight
 from ...model.graph import Component
 from ...model.placement import annotate
 
@@ -41,19 +41,34 @@ class Passed(NamedTuple):
     way: Passage
 
 
+def _may_make_channels(op: Op) -> bool:
+    return op.is_custom or layer_facts.of(op.kind).is_recurrent
+
+
+def dataflow_of(model: Component) -> tuple[Node, Dataflow]:
+    """(the model's weights as a tree, what the model computes)"""
+    tree = annotate(owners.tree_of(owners.place(model)), model)
+    flow = DataflowBuilder(Checkpoint(tree), model, {}).build(model)
+    if flow is None:
+        raise KerasFileError("its config's wiring cannot be read.")
+    return tree, flow
+
+
+def weights_of(op: Op, tree: Node) -> Mapping[str, Weight]:
+    return tree[op.path].all_weights(op.path) if op.has_weights and op.path else {}
+
+
 class CoupledChannels:
     """
     Attributes:
         sources: By the layer's path.
         weight_axes: For (a weight's path, one of its axes), the label of each entry.
-        outputs: The labels that reach the model's outputs.
+        outputs: The labels that reach the model's outputs, by the place of the output.
+        without_labels: The layers that make channels in a way that we cannot narrow.
     """
 
     def __init__(self, model: Component) -> None:
-        self.tree = annotate(owners.tree_of(owners.place(model)), model)
-        flow = DataflowBuilder(Checkpoint(self.tree), model, {}).build(model)
-        if flow is None:
-            raise KerasFileError("its config's wiring cannot be read.")
+        self.tree, flow = dataflow_of(model)
         self.sources: dict[str, Source] = {}
         self.passed: list[Passed] = []
         self.weight_axes: dict[tuple[str, int], Labels] = {}
@@ -63,7 +78,13 @@ class CoupledChannels:
         for op in flow.ops:
             self._follow(op)
         self._couple_calls_of_shared_layers(flow.ops)
-        self.outputs = [each.labels for each in map(self.at, flow.outputs) if each]
+        at_outputs = enumerate(map(self.at, flow.outputs))
+        self.outputs = {place: each.labels for place, each in at_outputs if each}
+        self.without_labels = [
+            op.name
+            for op in flow.ops
+            if op.has_weights and op.path not in self.sources and _may_make_channels(op)
+        ]
         # The last entry serves for `UNLABELLED`, which is -1.
         self._sets = np.array([*map(self._leader, range(len(self._leaders))), UNLABELLED])
         self._blocked: dict[int, str] = {}
@@ -71,7 +92,7 @@ class CoupledChannels:
             self._blocked |= dict.fromkeys(self.sets_of(labels).tolist(), reason)
 
     def weights_of(self, op: Op) -> Mapping[str, Weight]:
-        return self.tree[op.path].all_weights(op.path) if op.has_weights and op.path else {}
+        return weights_of(op, self.tree)
 
     def at(self, port: Port) -> Channels | None:
         given = self._given.get(port.op, [])

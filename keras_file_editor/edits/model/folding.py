@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from ...analysis.inference_settings import compute_dtype
 from ...base import text
 from ...base.errors import KerasFileError
@@ -23,11 +25,16 @@ from ...tensors import recipes
 from ...tensors.surgery import Operator
 from ...tensors.tensor import dtype_name
 from . import finding
+from .coupled_channels import dataflow_of
 from .finding import Found
 from .outcome import SAME, Outcome
 
 Weights = dict[str, OwnedWeight]
 _NO_KERNEL = "no Dense or convolution is next to it"
+# A kernel that also takes the mean off subtracts two large numbers, and rounding grows by
+# `mean / deviation`. These are the most that each precision bears.
+_LARGEST_MEAN = {"float16": 4.0, "bfloat16": 4.0, "float32": 300.0}
+_LARGEST_SCALE_IN_FLOAT16 = 256  # Beyond that, a scaled kernel may leave the range of float16.
 
 
 class _NotFoldableError(Exception):
@@ -63,6 +70,20 @@ def _line_of(normalization: Component) -> _Line:
         lambda of: recipes.Calculated("*", of, -1.0)
     )
     return _Line(scale, _calculated("+", shift, weights["beta"]) if "beta" in weights else shift)
+
+
+def _require_enough_precision(normalization: Component, *, folds_forwards: bool) -> None:
+    """Raises if a kernel could not give what the normalization gives, for lack of digits."""
+    weights, dtype = _by_role(normalization), str(compute_dtype(normalization))
+    epsilon = normalization.settings.get("epsilon", 1e-3)
+    deviation = np.sqrt(np.asarray(weights["moving_variance"].tensor, "float64") + epsilon)
+    mean = np.abs(np.asarray(weights["moving_mean"].tensor, "float64"))
+    loses_digits = folds_forwards and (mean > _LARGEST_MEAN.get(dtype, 1e9) * deviation).any()
+    scale = np.maximum(deviation, 1 / deviation).max()
+    if loses_digits or (dtype == "float16" and scale > _LARGEST_SCALE_IN_FLOAT16):
+        raise _NotFoldableError(
+            f"its statistics are too large or too small for a kernel in {dtype}"
+        )
 
 
 def _store(layer: Component, weights: Weights) -> None:
@@ -106,8 +127,14 @@ def _into_the_layer_after(layer: Component, line: _Line) -> None:
 class _Folder:
     """For the normalizations of one graph. `shared` has the layers that other models have too."""
 
-    def __init__(self, graph: Graph, specs: Mapping[Value, Spec], shared: set[object]) -> None:
-        self._specs, self._shared = specs, shared
+    def __init__(
+        self,
+        graph: Graph,
+        specs: Mapping[Value, Spec],
+        shared: set[object],
+        with_own_masks: set[Component],
+    ) -> None:
+        self._specs, self._shared, self._with_own_masks = specs, shared, with_own_masks
         self.unpenalized: dict[str | None, None] = {}
         self._users: dict[Value, list[Component | None]] = {
             value: [None] for value in graph.output_values
@@ -155,6 +182,7 @@ class _Folder:
             raise _NotFoldableError("an activation comes before it")
         if len(self._users[given]) > 1:
             raise _NotFoldableError("its input is also used elsewhere")
+        _require_enough_precision(normalization.innermost, folds_forwards=False)
         _into_the_layer_before(layer, _line_of(normalization.innermost))
         self._drop_penalties(layer)
 
@@ -174,6 +202,7 @@ class _Folder:
         )
         if not is_plain or pads:
             raise _NotFoldableError("the convolution after it pads, or has its channels in groups")
+        _require_enough_precision(normalization.innermost, folds_forwards=True)
         _into_the_layer_after(layer, _line_of(normalization.innermost))
         self._drop_penalties(layer)
 
@@ -183,6 +212,8 @@ class _Folder:
             raise _NotFoldableError("it is called with `training=True`")
         if len(normalization.calls) != 1 or sharing_key(normalization) in self._shared:
             raise _NotFoldableError("it is shared")
+        if normalization in self._with_own_masks:
+            raise _NotFoldableError("it is given a mask, which it passes on")
         try:
             self._fold_backwards(normalization)
         except _NotFoldableError as reason:
@@ -192,11 +223,32 @@ class _Folder:
                 raise (second if second.args and str(reason) == _NO_KERNEL else reason) from None
 
 
+def _given_a_mask_by_their_author(model: Component) -> set[Component]:
+    """The layers that are called with `mask=`, unless that is the mask which Keras attaches.
+
+    Up to Keras 3.15, a config lists the attached mask as an argument too.
+    """
+    masked = {
+        layer
+        for layer in model.walk()
+        if any(isinstance(call.kwargs.get("mask"), Value) for call in layer.calls)
+    }
+    if not masked:
+        return masked
+    _, flow = dataflow_of(model)
+    for op in flow.ops:
+        result = flow.results.get(op.path or "")
+        if op.layer in masked and result and result.mask == op.inputs[0].mask:
+            masked.remove(op.layer)
+    return masked
+
+
 def fold_batch_norm(model: Component, pattern: str | None, specs: Mapping[Value, Spec]) -> Outcome:
     chosen = finding.all_layers(model) if pattern is None else finding.matching(model, pattern)
     inside = {part for found in chosen for part in found.layer.walk()}
     entries = Counter(sharing_key(found.layer) for found in finding.all_layers(model))
     shared = {key for key, count in entries.items() if key and count > 1}
+    with_own_masks = _given_a_mask_by_their_author(model)
     folders: dict[Graph, _Folder] = {}
     folded: dict[Graph, list[Component]] = {}
     left: dict[str, list[str]] = {}
@@ -210,7 +262,7 @@ def fold_batch_norm(model: Component, pattern: str | None, specs: Mapping[Value,
         ):
             continue
         if graph not in folders:
-            folders[graph] = _Folder(graph, specs, shared)
+            folders[graph] = _Folder(graph, specs, shared, with_own_masks)
         try:
             if sharing_key(found.around[-1]) in shared:
                 raise _NotFoldableError("its model is shared")
@@ -227,6 +279,8 @@ def fold_batch_norm(model: Component, pattern: str | None, specs: Mapping[Value,
     effect = f"{SAME}, with {count} folded into kernels"
     if folded:
         effect += ". Training no longer normalizes there"
+    if folded and model.optimizer:
+        effect += ", those kernels' optimizer slots start afresh"
     if unpenalized := [name for each in folders.values() for name in each.unpenalized]:
         effect += f", and the constraints and regularizers of {text.quoted(unpenalized)} are gone"
     return Outcome(". ".join([effect, *sentences]), keeps_shapes=True, keeps_activations=True)

@@ -108,6 +108,27 @@ def _set_shape(
     return resized if after < before else []
 
 
+def _grown_inputs(
+    graph: Graph, shapes: Mapping[str | None, list[int | None]]
+) -> dict[str, tuple[int, int]]:
+    """For each input that gets larger, (the axis of its channels, from the end; its new size).
+
+    If an image grows along several axes, the smallest of those is taken for its channels.
+    """
+    grown = {}
+    for name, shape in shapes.items():
+        source = input_layer(graph, name)
+        old = source.settings.get("batch_input_shape") or source.settings.get("batch_shape") or []
+        larger = [
+            (axis, size)
+            for axis, before, size in zip(range(-1, -len(shape), -1), old[::-1], shape[::-1])
+            if before and size and size > before
+        ]
+        if larger:
+            grown[str(source.name)] = min(larger, key=lambda each: each[1])
+    return grown
+
+
 def set_input_shapes(
     model: Component, shapes: Mapping[str | None, list[int | None]], may_resize: bool
 ) -> Outcome:
@@ -115,6 +136,7 @@ def set_input_shapes(
     assert model.graph
     if model.graph.is_sequential:
         add_input_layer(model, next(iter(shapes.values())))
+    grown = _grown_inputs(model.graph, shapes)
     cut = [
         layer
         for name, shape in shapes.items()
@@ -122,6 +144,7 @@ def set_input_shapes(
     ]
     model.fields.pop("build_config", None)
     outcome = Outcome("each layer computes what it did, on the new shape", frees_axes=True)
+    outcome.grown_inputs = grown
     if cut:
         outcome.loss = "resize"
         outcome.notes.append(

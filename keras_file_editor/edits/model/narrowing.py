@@ -136,6 +136,8 @@ class Narrowing:
         if item is None:
             return
         bounds = item["config"]
+        if (bounds["start"], bounds["stop"], bounds["step"]) == (None, None, -1):
+            return  # `x[..., ::-1]` suits any width.
         if bounds["step"] not in (None, 1):
             raise KerasFileError(
                 f"the channels cannot be followed through {layer.name!r}, which reverses them."

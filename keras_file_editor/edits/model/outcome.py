@@ -29,6 +29,7 @@ class Outcome:
         loss: What the edit itself has done to the weights.
         fill: What a kernel gets where a resize has added entries. None stands for initial values.
         shapes_before: The model's shapes before its input got another size.
+        grown_inputs: For each input that has more channels, (their axis, their new number).
     """
 
     effect: str
@@ -43,3 +44,4 @@ class Outcome:
     loss: Loss | None = None
     fill: float | None = None
     shapes_before: Shapes | None = None
+    grown_inputs: dict[str, tuple[int, int]] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from ...model import owners
 from ...model.graph import Component, Value
 from ...runtime.shapes import Spec
 from ...tensors.tensor import BLOCK_BYTES, Tensor
-from . import finding
+from . import compile_settings, finding
 from .coupled_channels import CoupledChannels, Source
 from .narrowing import Narrowing, follow_with_noise_shapes
 from .outcome import Outcome
@@ -41,14 +41,19 @@ def _deleted(
         f"{parameters_in(model):,} of {before:,} parameters are left. The predictions lose what "
         "those channels gave"
     )
-    if any(not narrowing.kept(labels).all() for labels in coupled.outputs):
+    notes = []
+    narrower = {at: each for at, each in coupled.outputs.items() if not narrowing.kept(each).all()}
+    if narrower:
         effect += ", and an output has fewer entries, so its targets must too"
+    for place, labels in narrower.items():
+        kept = np.flatnonzero(narrowing.kept(labels)).tolist()
+        notes += compile_settings.follow_classes(model, place, kept, len(labels))
     if mixing := [each.op.name for each in narrowing.affected() if each.way.mixes]:
         effect += (
             f". {text.quoted(mixing)} mixes its channels, so the others change too, even if those "
             "gave nothing"
         )
-    return Outcome(effect, loss="drop")
+    return Outcome(effect, notes=notes, loss="drop")
 
 
 def delete_channels(model: Component, name: str, numbers: Sequence[int], specs: Specs) -> Outcome:
@@ -145,7 +150,9 @@ def prune(model: Component, fraction: float, pattern: str | None, specs: Specs) 
     chosen = None
     if pattern is not None:
         chosen = {part for found in finding.matching(model, pattern) for part in found.layer.walk()}
-    at_outputs = {each for labels in coupled.outputs for each in coupled.sets_of(labels).tolist()}
+    at_outputs = {
+        each for labels in coupled.outputs.values() for each in coupled.sets_of(labels).tolist()
+    }
     sets: set[int] = set()
     left: dict[str, list[str | None]] = {}
     for group in coupled.groups():
@@ -156,6 +163,9 @@ def prune(model: Component, fraction: float, pattern: str | None, specs: Specs) 
             left.setdefault(reason, []).append(group[0].op.name)
         elif at_outputs.isdisjoint(coupled.sets_of(labels).tolist()):
             sets |= _least_important(group, coupled, fraction)
+    if coupled.without_labels and pattern is None:
+        reason = "it is not known which of its weights belong to which channel"
+        left.setdefault(reason, []).extend(coupled.without_labels)
     sentences = [f"{text.quoted(layers)} stays whole: {reason}" for reason, layers in left.items()]
     if sentences[_MOST_REASONS:]:
         others = [layer for layers in list(left.values())[_MOST_REASONS:] for layer in layers]

@@ -26,7 +26,6 @@ _ROLES = layer_facts.KNOWN_ROLES
 _NEUTRAL: dict[str | None, float] = dict.fromkeys(
     ("gamma", "scale", "variance", "moving_variance"), 1
 )
-_MIXING = ("LayerNormalization", "GroupNormalization", "RMSNormalization")
 
 
 class WeightChange(NamedTuple):
@@ -150,11 +149,12 @@ class WeightFitter:
             # The edit will be refused, so these zeros are a placeholder that is never saved.
             return OwnedWeight(recipes.Filled(shape, dtype, 0), needed.tensor)
         has_grown = old and loss == "resize" and all(map(operator.le, old.shape, shape))
-        self.has_only_added_zeros &= bool(has_grown) and live(node).base not in _MIXING
+        self.has_only_added_zeros &= bool(has_grown)
         if (
             old
             and loss == "resize"
             and self._outcome.fill is not None
+            and not (self._outcome.fill == 0 and _is_a_depthwise_kernel(needed, node))
             and not _turns_grey(layer, old, needed)
         ):
             # A variance of 0 would divide by it, so only a kernel gets the `fill`.
@@ -210,6 +210,12 @@ class WeightFitter:
             advice += ", which keeps the values that still fit, or "
             advice += allow_argument(("initialize",))
         raise RepairError(advice + ".", allow=needed)
+
+
+def _is_a_depthwise_kernel(weight: Weight, node: Node) -> bool:
+    """Such a kernel gets no zeros: with zeros in the next one too, neither would ever train."""
+    is_depthwise = "Depthwise" in (live(node).base or "")
+    return weight.role == "depthwise_kernel" or (is_depthwise and weight.role == "kernel")
 
 
 def _turns_grey(layer: Component, old: OwnedWeight, needed: Weight) -> bool:
