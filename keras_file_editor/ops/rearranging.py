@@ -81,7 +81,7 @@ def _indexed_by_free_sizes(tensor: Any, index: list[Any]) -> Any:
     `table[:, :steps]` gathers `range(steps)` along axis 1. Such axes go first, one by one, and
     the rest of the index is applied afterwards.
     """
-    rest = []
+    whole, rest = tensor, []
     for item, axis in zip(index, _axes_of_items(tensor, index)):
         if not _has_free_bound(item):
             rest.append(item)
@@ -90,7 +90,7 @@ def _indexed_by_free_sizes(tensor: Any, index: list[Any]) -> Any:
             indices = keras_ops().expand_dims(item.number(), 0)
             rest.append(0)
         else:
-            indices = _positions_in_slice(tensor, axis, item)
+            indices = _positions_in_slice(whole, axis, item)
             rest.append(slice(None))
         tensor = keras_ops().take(tensor, indices, axis=axis)
     is_whole_tensor = all(item is ... or item == slice(None) for item in rest)

@@ -66,7 +66,10 @@ def _binary(name: str, x: Any, y: Any) -> Any:
     if not is_tensor(x) and not is_tensor(y):  # Sizes and constants are worked out now.
         x, y = fixed(x), fixed(y)
         require_small(np.broadcast_shapes(np.shape(x), np.shape(y)))
-        result = getattr(np, name)(x, y)
+        if hasattr(np, name):
+            result = getattr(np, name)(x, y)
+        else:  # Such as `divide_no_nan`.
+            result = to_numpy(getattr(keras_ops(), name)(np.asarray(x), np.asarray(y)))
         return result if result.ndim else result.item()
     x, y = operands(x, y)
     if name == "floor_divide" and any(is_tensor(each) and not is_whole(each) for each in (x, y)):
@@ -379,7 +382,11 @@ def _count_nonzero(input: Any, axis: Any = None, keepdims: Any = None, dtype: An
 
 @TENSORFLOW.handles("argsort")
 def _argsort(values: Any, axis: int = -1, direction: str = "ASCENDING", stable: Any = False) -> Any:
-    return keras_ops().argsort(values if direction == "ASCENDING" else -values, fixed(axis))
+    if direction == "ASCENDING":
+        return keras_ops().argsort(values, fixed(axis))
+    if "int" in str(values.dtype):  # A minus sign would wrap around, as for 0 and 1 in uint8.
+        return keras_ops().argsort(keras_ops().bitwise_invert(values), fixed(axis))
+    return keras_ops().argsort(-values, fixed(axis))
 
 
 @TENSORFLOW.handles("clip_by_norm")

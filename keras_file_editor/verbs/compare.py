@@ -101,7 +101,7 @@ def _advice(outcome: Repair | KerasFileError, has_model: bool) -> tuple[str, str
     model = "model" if has_model else ""
     if isinstance(outcome, TieError):
         if len(outcome.hints) == 1:
-            fix = f"plan_repair({model}, hints={outcome.hints[0]!r})"
+            fix = f"plan_repair({'model, ' if has_model else ''}hints={outcome.hints[0]!r})"
         else:
             fix = f"plan_repair({model}) shows the answers, and the hints that choose one"
         return fix, f"repair needs `hints` for this: {outcome.reason}"

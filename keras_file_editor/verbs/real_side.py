@@ -101,5 +101,6 @@ def layer_gaps(
             output = next(ours.outputs_of(path))
             candidates = [array for array in theirs.layers[name] if array.shape == output.shape]
             if candidates:
-                nearest = min(gap([output], [array], rtol, atol) for array in candidates)
+                gaps = [gap([output], [array], rtol, atol) for array in candidates]
+                nearest = min(gaps, key=lambda each: (not each.ok, each.largest))
                 yield LayerDifference(name, path, *nearest)

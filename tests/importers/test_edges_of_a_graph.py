@@ -161,3 +161,11 @@ def test_texts_are_vectorized_and_classes_named(settings):
     tf.saved_model.save(module, "saved", function)
     texts = tf.constant([["The cat, the bird!"], ["dog"]])
     np.testing.assert_array_equal(rebuilt()(texts), named(texts))
+
+
+def test_fake_quantization_with_constant_limits():
+    def quantized(x):
+        return tf.quantization.fake_quant_with_min_max_args(x, -1.0, 2.0)
+
+    saved(quantized, tf.TensorSpec((None, 13)))
+    np.testing.assert_allclose(rebuilt()(FLOATS), quantized(FLOATS), atol=1e-5)

@@ -25,9 +25,9 @@ from . import configs, graphs, pickles
 PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib", ".dill", ".pt", ".pth")
 _NPY = b"\x93NUMPY"
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
-_OF_RAW_TENSORS = re.compile(
-    r"(^|/)(\.?data/\d+(\.storage)?|variables\.data-[\w-]+|group\d+-shard\w+(\.bin)?)$"
-)
+# No loader parses these, and their first bytes could look like a pickle's by chance.
+_OF_RAW_TENSORS = re.compile(r"(^|/)(variables\.data-[\w-]+|group\d+-shard\w+(\.bin)?)$")
+_OF_PYTORCHS_TENSORS = re.compile(r"(^|/)\.?data/\d+(\.storage)?$")
 _OF_A_PROGRAM = (".py", ".so", ".dll")
 
 
@@ -52,14 +52,14 @@ class CodeScan:
         """Scan a model's config. What has been noted for a layer before is not noted again."""
         for layer, sentence in configs.objections(config):
             places = (place for place, noted in self.findings if noted == sentence)
-            if not any(place.endswith(layer) for place in places):
+            if not any(f"/{place}".endswith(f"/{layer}") for place in places):
                 self._note(where, layer, sentence)
 
     def path(self, path: Path, where: str = "", outer_sizes: tuple[int, ...] = ()) -> None:
-        """Scan a file, or every file below a folder. Files of raw tensors are skipped."""
+        """Scan a file, or every file below a folder."""
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
             place = names.join(where, file.relative_to(path).as_posix() if file != path else "")
-            if file.is_file() and not _OF_RAW_TENSORS.search(file.as_posix()):
+            if file.is_file() and not (file != path and _OF_RAW_TENSORS.search(file.as_posix())):
                 self._content(Probe(file, self._files), file.name, place, outer_sizes)
 
     def _blob(
@@ -78,6 +78,8 @@ class CodeScan:
         for name, member in members.items():
             if is_from_pytorch and name.endswith(_OF_A_PROGRAM):
                 self._note(where, name, "A program, which PyTorch would run.")
+            elif is_from_pytorch and _OF_PYTORCHS_TENSORS.search(name):
+                continue
             elif member.size and not _OF_RAW_TENSORS.search(name):
                 self._blob(member, probe, name, names.join(where, name), outer_sizes)
 

@@ -80,6 +80,7 @@ def _may_mask_a_whole_row(call: Call, wanted: Mapping[str, Mask | None]) -> bool
     """Whether some query may be left with no key that it is allowed to attend to."""
     mask = _attention_mask(call)
     if isinstance(mask, np.ndarray) and not any(wanted.values()):
+        # With a causal mask too, the first query sees only the first key.
         visible = np.tril(mask) if call.kwargs.get("use_causal_mask") else mask
         return not visible.any(-1).all()
     return mask is not None or any(wanted.values())
@@ -187,8 +188,11 @@ def _rows_with_a_key(state: MaskState, layer: Component, call: Call) -> Any:
             "cannot be undone for a mask with further axes"
         )
     if isinstance(mask, np.ndarray):
-        visible = np.tril(mask) if call.kwargs.get("use_causal_mask") else mask
-        return visible.any(-1).reshape(len(mask), -1, 1)
+        if call.kwargs.get("use_causal_mask"):
+            # One row may stand for all the queries, and each of those sees other keys.
+            query_count = _shape_of(state, query)[1] or mask.shape[-1]
+            mask = np.tril(np.broadcast_to(mask, (*mask.shape[:-2], query_count, mask.shape[-1])))
+        return mask.any(-1).reshape(len(mask), -1, 1)
 
     def step_numbers(x: Any) -> Any:
         return ops.cumsum(ops.ones_like(x[..., 0], "int32"), 1)

@@ -54,7 +54,7 @@ def _elementwise(op: TracedOp, *inputs: IrValue) -> IrValue:
     x = inputs[0]
     if name == "add" and x.weight and x.rank:
         addend = inputs[1].number
-        if addend is not None and 0 < addend < 0.1 and x.is_float:
+        if x.is_float and addend is not None and 0 < addend < 0.1:
             # This may be `variance + epsilon` in a frozen graph. A pattern needs to see the two
             # apart, and `ir.apply` would fold them into one constant.
             return x.graph.add(name, inputs, x.shape, x.dtype)

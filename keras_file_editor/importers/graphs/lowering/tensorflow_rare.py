@@ -140,8 +140,12 @@ def _fake_quantize(op: TracedOp, x: IrValue, *limits: IrValue) -> IrValue:
     level_of_zero = rounded(ir.subtract(first_level, ir.apply("divide_no_nan", low, step)))
     level = rounded(ir.add(ir.apply("divide_no_nan", x, step), level_of_zero))
     quantized = ir.multiply(ir.subtract(level, level_of_zero), step)
-    # The result is `quantized`, but its gradient is that of `x`.
-    return ir.add(x, ir.apply("stop_gradient", ir.subtract(quantized, x)))
+    lowest, highest = (
+        ir.multiply(ir.subtract(end, level_of_zero), step) for end in (first_level, last_level)
+    )
+    clipped = ir.apply("minimum", ir.apply("maximum", x, lowest), highest)
+    # The result is `quantized`, but its gradient is that of `clipped`.
+    return ir.add(clipped, ir.apply("stop_gradient", ir.subtract(quantized, clipped)))
 
 
 @HANDLERS.handles("HashTableV2")
