@@ -51,3 +51,13 @@ def is_tensor_reference(value: Any) -> bool:
         and type(value[1]) is int
         and type(value[2]) is int
     )
+
+
+def without_tuple_mark(value: Any) -> Any:
+    """The list that Keras 3 saves a tuple as, inside a dict. Any other value stays as it is.
+
+    It is the config's own list, so changing it changes the config.
+    """
+    if isinstance(value, dict) and value.get("class_name") == "__tuple__":
+        return value["config"]["value"]
+    return value

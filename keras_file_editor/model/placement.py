@@ -82,11 +82,17 @@ def placed_layers(model: Component | None, *, as_in_keras_2: bool = False) -> di
     return placed
 
 
-def freeze_as_keras_2_does(model: Component) -> None:
-    """Mark each layer inside a frozen one as frozen itself, which is how Keras 3 says the same."""
+def freeze_as_keras_2_does(model: Component) -> set[Component]:
+    """Mark each layer inside a frozen one as frozen itself, which is how Keras 3 says the same.
+
+    Returns the layers that were not marked before.
+    """
+    marked = set()
     for layer, _, trains in placed_layers(model, as_in_keras_2=True).values():
         if not trains and layer.class_name != "InputLayer" and layer.settings.get("trainable", 1):
             (layer.implied_by or layer).settings["trainable"] = False
+            marked.add(layer)
+    return marked
 
 
 def _with_roles(node: Node, layer: Component, trains: bool) -> Mapping[str, Weight]:

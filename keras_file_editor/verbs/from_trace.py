@@ -31,8 +31,8 @@ from ..runtime.keras_internals import import_keras
 from ..runtime.original import Original
 from ..runtime.reference import Reference
 from ..versions import migrate, pass_order
-from ..versions.interface import Migration
-from ..versions.passes import compile_settings
+from ..versions.interface import Migration, output_names_in_keras_2
+from ..versions.passes import compile_settings, output_losses
 from ..versions.passes.masks import note_on_unmasked_loss
 from . import proofs, references
 from .trace_check import Check, may_squeeze_a_free_axis
@@ -80,9 +80,15 @@ def _add_compile_settings(
         require_compilable(upgraded, custom)
     except KerasFileError as error:
         return [f"The compile settings are left out: {error.reason}"]
+    notes = migration.left_out
     if upgraded and not migration.has_refused:
         rebuilt.model.fields["compile_config"] = holder.fields["compile_config"]
-    return [*migration.left_out, "The optimizer's state is left out, so it starts afresh."]
+        old_names = output_names_in_keras_2(saved.architecture or holder)
+        if not old_names and rebuilt.model.graph:  # A subclassed model numbered its outputs.
+            count = len(rebuilt.model.graph.output_values)
+            old_names = [f"output_{number + 1}" for number in range(count)]
+        notes += output_losses.fit_to_outputs(rebuilt.model, old_names, writer.is_at_least(2, 4))
+    return [*notes, "The optimizer's state is left out, so it starts afresh."]
 
 
 def _edit(rebuilt: Rebuilt) -> Rebuild:

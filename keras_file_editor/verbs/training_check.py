@@ -212,8 +212,21 @@ def _compare(check: Check, training: Training) -> TrainingResult:
             "or put the layer in its place with `replace_layer`."
         )
     if notes and not _shows_the_real_model(trace, sample):
-        return TrainingResult(None, [])
+        # The regularizers of weights depend on no mask, so those can still be compared.
+        weights = (w for w in check.model.model.trainable_weights if w.regularizer is not None)
+        losses = sum(float(run.arrays_in(w.regularizer(w.value))[0]) for w in weights)
+        notes = list(_notes_on_penalties(losses, trace, training._replace(penalties=[]), values))
+        return TrainingResult(False if notes else None, notes)
     return TrainingResult(not notes, notes)
+
+
+def _is_said_better(note: str, already_said: list[str]) -> bool:
+    """Whether a rule has named the cause of the difference that a run has found."""
+    if "`layer.activity_regularizer`" in note:
+        return any(".activity_regularizer = " in line for line in already_said)
+    # A note on a layer starts with its name, as in "In training, 'encoder' computes ...".
+    name = note.removeprefix("In training, ").partition(" computes")[0]
+    return any(f"BatchNormalization in {name}" in line for line in already_said)
 
 
 def compare_training(check: Check, already_said: Iterable[str]) -> TrainingResult:
@@ -224,6 +237,7 @@ def compare_training(check: Check, already_said: Iterable[str]) -> TrainingResul
     Args:
         already_said: The plan's notes and reasons, which may explain a difference.
     """
+    already_said = list(already_said)
     is_explained = any(SPREADS in line and "`fit`" in line for line in already_said)
     training = check.trace.training(True)
     if training is None:
@@ -235,7 +249,8 @@ def compare_training(check: Check, already_said: Iterable[str]) -> TrainingResul
         # The training run may have an operation that is not among those that we run.
         with contextlib.suppress(KerasFileError):
             result = _compare(check, training)
-    notes = [*result.notes, *_notes_on_updates(check, training)]
+    notes = [note for note in result.notes if not _is_said_better(note, already_said)]
+    notes += _notes_on_updates(check, training)
     # Even without a run, it shows that `add_loss` is lost if the model has no losses at all.
     added = _added_losses(training)
     if not result.notes and not result.is_same and added and not check.model.model.losses:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ..analysis.findings import Finding
+from ..base import names
 from ..base.errors import RepairError
 from ..edits.steps import Step
 from ..model.checkpoint import Checkpoint
-from ..model.graph import Component
+from ..model.graph import Component, name_in_graph
 from ..model.live import LiveModel
 from ..model.provenance import Provenance, Reader, Version, parse_version
 from ..ops.rewriting import Rewriter
@@ -77,6 +79,17 @@ class Attached(NamedTuple):
     failure: RepairError | None = None
 
 
+def output_names_in_keras_2(model: Component) -> list[str]:
+    """Each output is called after its layer. A layer's second output is `name_1`."""
+    counts: Counter[str] = Counter()
+    output_names = []
+    for value in model.graph.output_values if model.graph else ():
+        name = name_in_graph(value.layer)
+        output_names.append(names.numbered(name, counts[name]))
+        counts[name] += 1
+    return output_names
+
+
 class Migration:
     """One model on its way from the Keras that wrote it to another.
 
@@ -86,6 +99,8 @@ class Migration:
         reader: The Keras that is to load the result, if that is another.
         custom: The user's custom objects, by name.
         saved_classes: The class that each layer had before any pass ran.
+        saved_output_names: What Keras 2 called the model's outputs.
+        frozen_by_a_holder: The layers that were not frozen themselves, but lay in a frozen one.
         attached: What was learnt when the layers were given their weights.
         is_for_users_model: Whether the weights are to go into a model from the user's own code.
             That model then says how they must change, through each pass's `WeightRule`.
@@ -104,6 +119,8 @@ class Migration:
         self.target = parse_version(built_ins.version()) or (3,)
         self.reader = reader or Reader(self.target)
         self.saved_classes = {component: component.class_name for component in model.walk()}
+        self.saved_output_names = output_names_in_keras_2(model)
+        self.frozen_by_a_holder: set[Component] = set()
         self.attached = Attached()
         self.is_for_users_model = False
         self.rewriter = Rewriter(custom)

@@ -107,7 +107,7 @@ def read_model(
         if checkpoint.provenance.is_old:
             run(BEFORE_ATTACHING, migration)
         if checkpoint.provenance.is_before(3):
-            freeze_as_keras_2_does(migration.model)
+            migration.frozen_by_a_holder = freeze_as_keras_2_does(migration.model)
         if checkpoint.provenance.layout in (Layout.FLAT, Layout.TENSORFLOW):
             try:
                 migration.attached = attaching.attach_weights(checkpoint, migration.model, wanted)

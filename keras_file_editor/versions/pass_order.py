@@ -28,6 +28,7 @@ from .passes import (
     locally_connected,
     masks,
     normalizations,
+    output_losses,
     own_classes,
     own_functions,
     recurrent_defaults,
@@ -46,6 +47,7 @@ from .passes import (
     theano_padding,
     training_argument,
     training_branches,
+    training_differences,
     unknown_set_up,
     vit_preprocessor,
 )
@@ -110,6 +112,8 @@ PASSES: tuple[Pass, ...] = (
     functions.PASS,
     locally_connected.WEIGHTS,
     masks.PASS,
+    output_losses.PASS,
+    training_differences.PASS,
     spreading_training.PASS,
 )
 # These need no backend.

@@ -124,3 +124,13 @@ def test_a_size_change_that_a_flatten_hides_is_named():
     editor = opened(chain((4, 6, 1), L.Conv2D(2, 1), L.Flatten(name="flat"), L.Dense(2)))
     with pytest.warns(KerasFileWarning, match="'flat'"):
         editor.set_input_shape((None, 6, 4, 1))
+
+
+def test_half_precision_leaves_a_division_by_a_length_in_float32():
+    model = keras.Sequential([keras.Input((3,)), L.Dense(4), L.UnitNormalization()])
+    model.set_weights([np.ones((3, 4)), np.zeros(4)])
+    editor = opened(model)
+    editor.set_dtype_policy("mixed_float16")
+    editor.save("half.keras")
+    x = np.float32([[50, 50, 50], [0, 0, 0]])
+    np.testing.assert_allclose(keras.saving.load_model("half.keras")(x), model(x), atol=1e-3)

@@ -179,6 +179,7 @@ def test_custom_layers_are_classes_again(with_custom_layers, own_registry):
     assert (
         "for block in self.blocks" in code and "Embedding(1," not in code and "cumsum" not in code
     )
+    assert "self.up = " in code and "dropout_rate=0.2" in code
     new = runpy.run_path("net.py")["build"]()
     new.load_weights("net.weights.h5")
     new.save("again.keras")

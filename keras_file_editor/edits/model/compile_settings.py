@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from ...model.entries import without_tuple_mark
 from ...model.graph import Component, Value, name_in_graph
 from . import class_settings, logits
 
@@ -34,18 +35,18 @@ def goes_by_output_names(model: Component) -> bool:
     if isinstance(model.graph.outputs, dict):
         return False
     loss = (model.fields.get("compile_config") or {}).get("loss")
-    return len(model.graph.output_values) > 1 or _is_by_name(loss)
+    return len(model.graph.output_values) > 1 or is_by_name(loss)
 
 
-def _is_by_name(setting: Any) -> bool:
+def is_by_name(setting: Any) -> bool:
+    """Whether a loss or a metric setting is a dict with the names of outputs as its keys."""
     return isinstance(setting, dict) and "class_name" not in setting
 
 
 def _for_each_output(setting: Any, key: str, outputs: Outputs) -> list[Any]:
     """Keras takes one value for all outputs, a list with one for each, or a dict by name."""
-    if isinstance(setting, dict) and setting.get("class_name") == "__tuple__":
-        setting = setting["config"]["value"]
-    if _is_by_name(setting):
+    setting = without_tuple_mark(setting)
+    if is_by_name(setting):
         return [setting.get(name) for name in outputs.names]
     count = len(outputs.names)
     # With one output, a list of metrics is all for that output.
@@ -55,7 +56,7 @@ def _for_each_output(setting: Any, key: str, outputs: Outputs) -> list[Any]:
 
 def _written_like(old: Any, settings: list[Any], outputs: Outputs) -> Any:
     """One setting for each output, as a dict by name if `old` was one, and else in their order."""
-    if _is_by_name(old):
+    if is_by_name(old):
         return {name: each for name, each in zip(outputs.names, settings) if each is not None}
     return settings[0] if len(settings) == 1 else settings
 
@@ -100,7 +101,7 @@ def follow_outputs(model: Component, old: Outputs, kept: list[int | None] | None
     if kept is None or kept == list(range(len(old.names))):  # At most their names have changed.
         for key in _BY_OUTPUT:
             setting: Any = compiled.get(key)
-            if _is_by_name(setting):
+            if is_by_name(setting):
                 names = dict(zip(old.names, new.names))
                 compiled[key] = {names.get(name, name): each for name, each in setting.items()}
         renamed = [

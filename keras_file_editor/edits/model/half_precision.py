@@ -87,6 +87,13 @@ def _has_unfit_constant(layer: Component, limits: Any) -> bool:
     return any(float(limits.max) < n < np.inf or 0 < n < smallest for n in numbers)
 
 
+def _divides_by_a_length(layer: Component) -> bool:
+    """In float16, the squares overflow from 256 on, and the guard against a length of 0 is lost."""
+    if layer.class_name == "Dot":
+        return bool(layer.settings.get("normalize"))
+    return layer.class_name in ("UnitNormalization", "Normalize", "Norm")
+
+
 def _vectors(layer: Component) -> dict[str | None, np.ndarray]:
     """Biases and statistics show how large a layer's values are, and are quick to read."""
     weights = (each for each in layer.weights() if each.tensor.ndim == 1 and each.tensor.size)
@@ -142,7 +149,11 @@ def must_stay_in_float32(model: Component, dtype: str) -> set[Component]:
     makers = {each for each in layers if _gives_large_values(each, limits)}
     kept |= makers | _reached(makers, consumers, _keeps_magnitudes)
 
+    squaring = {each for each in layers if dtype == "float16" and _divides_by_a_length(each)}
+    kept |= squaring
+
     operations = {each for each in layers if _has_unfit_constant(each, limits)}
+    operations |= {each for each in squaring if each.is_operation}
     operations |= _reached(operations, producers, lambda each: each.is_operation)
     kept |= {source for each in operations for source in producers[each]}
     kept |= _reached(operations, consumers, _is_untrained)

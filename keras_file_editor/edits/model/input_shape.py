@@ -101,10 +101,17 @@ def _set_shape(
         )
     source.settings["batch_shape"] = shape
     before, after = old[-1] if isinstance(old, list) else None, shape[-1]
-    # A grey image is to give what its three-fold copy gave, which no single value could do.
-    if not may_resize or not before or not after or 1 in (before, after) or before == after:
+    if not may_resize or not before or not after or before in (1, after):
         return []
     resized = _resize_settings_for_each_channel(graph, source, before, after)
+    if resized and after == 1:
+        # A grey image is to give what its three-fold copy gave, which no single value could do.
+        raise KerasFileError(
+            f"{text.quoted(resized)} has other values for each channel, so one channel cannot "
+            "stand for them all. To repeat it instead, make "
+            f"`grey = keras.Input({tuple(shape[1:])})` and call "
+            f"`prepend(keras.Model(grey, keras.ops.repeat(grey, {before}, -1)))`."
+        )
     return resized if after < before else []
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ...analysis.channels import Labels
 from ...base import names
 from ...base.errors import KerasFileError
+from ...model.entries import without_tuple_mark
 from ...model.graph import Component, Value
 from ...model.layer_record import WIDTH_SETTINGS
 from ...model.owned import OwnedWeight
@@ -20,11 +20,6 @@ from ...model.placement import owner_of, owning_layers, placed_layers
 from ...runtime.shapes import Spec
 from ...tensors import recipes
 from .coupled_channels import CoupledChannels, Passed
-
-
-def _items(setting: Any) -> list[Any]:
-    """The config's own list of items, to change in place. Keras saves a tuple inside a dict."""
-    return setting["config"]["value"] if isinstance(setting, dict) else setting
 
 
 def _picked(weight: OwnedWeight, axis: int, entries: tuple[int, ...]) -> OwnedWeight:
@@ -107,12 +102,12 @@ class Narrowing:
         if given and settings.get("groups") == len(given.labels):
             settings["groups"] = self._count(given.labels)
         for key in settings.keys() & {"target_shape", "newshape"}:
-            sizes = _items(settings[key])
+            sizes = without_tuple_mark(settings[key])
             sizes[axis] = -1 if sizes[axis] == -1 else count
         if op.kind == "EinsumDense":
             sizes = settings["output_shape"]
             settings["output_shape"] = (
-                count if isinstance(sizes, int) else [*_items(sizes)[:-1], count]
+                count if isinstance(sizes, int) else [*without_tuple_mark(sizes)[:-1], count]
             )
         if given and op.kind == "Split" and len(labels) < len(given.labels):
             ends = np.cumsum([self._count(each.labels) for each in way.outputs])
@@ -124,8 +119,8 @@ class Narrowing:
         """In `x[..., 2:5]`, each bound becomes the number of channels that are kept before it."""
         (call,) = layer.calls
         key = call.args[1] if call.args[1:] else call.kwargs["key"]
-        is_a_tuple = isinstance(key, list) or key.get("class_name") == "__tuple__"
-        items = [item for item in (_items(key) if is_a_tuple else [key]) if item is not None]
+        key = without_tuple_mark(key)
+        items = [item for item in (key if isinstance(key, list) else [key]) if item is not None]
         has_dots = [
             isinstance(item, dict) and item["class_name"] == "__ellipsis__" for item in items
         ]
@@ -153,7 +148,7 @@ def follow_with_noise_shapes(
     dropped = [value for value in old if value.layer.innermost.settings.get("noise_shape")]
     new = specs_now() if dropped else {}
     for value in dropped:
-        sizes = _items(value.layer.innermost.settings["noise_shape"])
+        sizes = without_tuple_mark(value.layer.innermost.settings["noise_shape"])
         before, after = old[value].shape or [], new[value].shape or []
         for axis in range(-min(len(sizes), len(before), len(after)), 0):
             if sizes[axis] == before[axis] != 1:

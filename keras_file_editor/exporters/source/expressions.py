@@ -11,6 +11,7 @@ from typing import Any
 
 from ...base.errors import KerasFileError
 from ...model import layer_facts
+from ...model.entries import without_tuple_mark
 from ...model.graph import Call, Component, Constant, Value
 from ...runtime import built_ins, public_names
 from ...runtime.keras_internals import import_keras
@@ -39,14 +40,12 @@ def _short(public_name: str) -> str:
 
 def _as_lists(value: Any) -> Any:
     """A setting as the defaults are known: with its tuples as lists, and a policy by its name."""
-    if isinstance(value, dict) and value.get("class_name") == "__tuple__":
-        return value["config"]["value"]
     if isinstance(value, Component) and value.class_name.endswith("Policy"):
         mode, source = value.settings.get("mode"), value.settings.get("source_name")
         if size := value.settings.get("block_size"):
             mode = f"{mode}/{size}"
         return f"{mode}_from_{source or 'float32'}" if mode else value.name
-    return value
+    return without_tuple_mark(value)
 
 
 class Expressions:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ...model.entries import without_tuple_mark
 from ...model.graph import Call, Component, Graph, Value
 from . import tree
 from .tree import Node, keyword, literal
@@ -28,9 +29,9 @@ def _operands(value: Any, class_name: str) -> list[Any]:
 
 
 def listed(items: Any) -> list[Any]:
-    if isinstance(items, dict) and items.get("class_name") == "__tuple__":
-        return list(items["config"]["value"])
-    return items if isinstance(items, list) else [items]
+    """A saved tuple or list as a list, and a single item as a list of one."""
+    items = without_tuple_mark(items)
+    return list(items) if isinstance(items, list) else [items]
 
 
 def _bounds(item: Any) -> Any:

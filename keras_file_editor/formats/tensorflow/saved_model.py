@@ -27,7 +27,7 @@ def with_keras_model(variables: Checkpoint, folder: Path) -> Checkpoint:
         with exported.parsing("a SavedModel"):
             objects = Objects(folder, variables)
             if config := objects.config():
-                objects.add_vocabularies(0, config)
+                objects.complete(0, config)
     except KerasFileError as error:  # The variables are still worth having.
         variables = without_config(error.reason)
         return replace(variables, export=replace(variables.export, config_problem=error.reason))

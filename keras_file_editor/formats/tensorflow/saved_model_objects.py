@@ -94,8 +94,11 @@ class Objects:
         values = np.asarray(self.variables.root.all_weights()[path].tensor)
         settings["idf_weights"] = values[: len(settings["vocabulary"])].tolist()
 
-    def add_vocabularies(self, number: int, entry: dict[str, Any]) -> None:
+    def complete(self, number: int, entry: dict[str, Any]) -> None:
+        """Add to a layer's config, and to those inside it, what the file has only elsewhere."""
         settings = entry["config"]
+        if self.metadata.get(number, {}).get("trainable") is False:
+            settings.setdefault("trainable", False)  # A Sequential's config leaves that out.
         if entry["class_name"] in layer_facts.LOOKUPS and not settings.get("vocabulary"):
             settings["vocabulary"] = self.vocabulary(number, bool(settings.get("invert")))
             if settings["vocabulary"] and settings.get("output_mode") in ("tf_idf", "tf-idf"):
@@ -107,4 +110,4 @@ class Objects:
         }
         for layer in filter(is_entry, settings.get("layers") or ()):
             if (name := layer["config"].get("name")) in members:
-                self.add_vocabularies(members[name], layer)
+                self.complete(members[name], layer)

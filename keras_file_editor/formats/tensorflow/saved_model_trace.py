@@ -301,7 +301,7 @@ class GraphReader:
             if name := metadata.get(number, {}).get("name"):
                 entry = {key: metadata[number].get(key) or {} for key in ("class_name", "config")}
                 if is_entry(entry) and entry["class_name"] in layer_facts.LOOKUPS:
-                    self.objects.add_vocabularies(number, entry := copy.deepcopy(entry))
+                    self.objects.complete(number, entry := copy.deepcopy(entry))
                 trains = bool(metadata[number].get("trainable", True))
                 weights = self.weights_below(number)
                 yield TracedLayer(name, entry, number, holders, weights, trains, attribute)

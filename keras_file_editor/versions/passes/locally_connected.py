@@ -22,7 +22,10 @@ from ..interface import Migration, Note, Pass
 from ..pass_tools import per_axis
 
 _RANKS = {"LocallyConnected1D": 1, "LocallyConnected2D": 2}
-_FOR_TRAINING = ("kernel_regularizer", "bias_regularizer", "kernel_constraint", "bias_constraint")
+_FOR_TRAINING = (
+    *("kernel_regularizer", "bias_regularizer", "activity_regularizer"),
+    *("kernel_constraint", "bias_constraint"),
+)
 
 
 def _compute(settings: dict[str, Any], rank: int, x: Any) -> Any:

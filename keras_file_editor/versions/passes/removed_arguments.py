@@ -29,7 +29,9 @@ _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(
         ("virtual_batch_size", "adjustment", "type_spec", "activity_regularizer"), (None,)
     ),
-    **dict.fromkeys(("kernel_regularizer", "kernel_constraint", "axis"), (None,)),
+    "axis": (None,),
+    # Keras 2's separable and depthwise convolutions took these, and never used them.
+    **dict.fromkeys(("kernel_regularizer", "kernel_constraint"), _ANY),
     **dict.fromkeys(("softmax_robust_masking", "robust_masking"), (False,)),
     "rng_type": _ANY,
     "groups": (1,),
@@ -66,9 +68,10 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             yield Note(f"{layer.class_name} no longer takes `{key}`, which does nothing here.")
         else:
             version = built_ins.version()
+            value = layer.settings[key]
+            shown = f"{value.class_name}(...)" if isinstance(value, Component) else repr(value)
             yield refusal(
-                f"It has {key}={layer.settings[key]!r}, which Keras {version} lacks, and which "
-                f"changes the result."
+                f"It has {key}={shown}, which Keras {version} lacks, and which changes the result."
             )
 
 

@@ -1,0 +1,122 @@
+"""Built-in layers that predict the same in Keras 3, and train otherwise than in Keras 2.
+
+No config can hold the old behaviour, so each gets a note with what restores it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...model.graph import Component
+from ..interface import Migration, Note, Pass
+
+_PENALTIES = ("_regularizer", "_constraint")
+_SCALED = ("kernel", "recurrent", "bias", "pointwise")
+
+
+def _with_access(layer: Component, access: str = "model") -> Iterator[tuple[Component, str]]:
+    """Each layer inside this one, with the Python that reaches it from `model`."""
+    inner = [(member, f"{access}.get_layer({member.name!r})") for member in layer.layers]
+    if layer.class_name == "TimeDistributed" and isinstance(layer.settings.get("layer"), Component):
+        inner.append((layer.settings["layer"], f"{access}.layer"))
+    for member, its_access in inner:
+        yield member, its_access
+        yield from _with_access(member, its_access)
+
+
+def _as_python(regularizer: Any) -> str:
+    if not isinstance(regularizer, Component) or regularizer.class_name not in ("L1", "L2", "L1L2"):
+        return "your_regularizer"
+    factors = (f"{key}={regularizer.settings.get(key) or 0:.6g}" for key in ("l1", "l2"))
+    return f"keras.regularizers.L1L2({', '.join(factors)})"
+
+
+def _on_the_activity_regularizer(layer: Component, access: str) -> str | None:
+    """Take off a regularizer that Keras 3 would ignore or misapply, and say how to set it again."""
+    if layer.class_name == "TimeDistributed":
+        # Keras 2 took the mean over the steps too. Keras 3 never asks the inner layer.
+        regularizer = layer.innermost.settings.get("activity_regularizer")
+        code = f"lambda y: {_as_python(regularizer)}(y) / keras.ops.shape(y)[1]"
+    elif layer.class_name in ("SimpleRNN", "MultiHeadAttention"):
+        # Keras 3's SimpleRNN ignores it, and its attention applies it to all four projections.
+        regularizer = layer.settings.get("activity_regularizer")
+        code = _as_python(regularizer)
+    else:
+        return None
+    if not regularizer:
+        return None
+    layer.innermost.settings["activity_regularizer"] = None
+    return (
+        f"Keras 3 cannot load the `activity_regularizer` of {layer.name!r} as Keras 2 applied it. "
+        f"To train as before, run `{access}.activity_regularizer = {code}`."
+    )
+
+
+def _on_penalizing_each_step(layer: Component) -> str | None:
+    if layer.class_name != "TimeDistributed" or not layer.innermost.graph:
+        return None
+    if not any(part.settings.get("activity_regularizer") for part in layer.innermost.walk()):
+        return None
+    return (
+        f"The activity regularizers inside {layer.name!r} now add up over the steps, and Keras 2 "
+        "took their mean. To train as before, divide their factors by the number of steps."
+    )
+
+
+def _on_normalizing_each_step(layer: Component) -> str | None:
+    if layer.class_name != "TimeDistributed":
+        return None
+    normalizations = (part for part in layer.walk() if part.class_name == "BatchNormalization")
+    if not any(part.settings.get("trainable", True) for part in normalizations):
+        return None
+    return (
+        f"In training, the BatchNormalization in {layer.name!r} now takes its statistics from each "
+        "step alone, and Keras 2 pooled all the steps. To train as before, reshape the steps into "
+        "the batch axis and call the inner layer on that, with no TimeDistributed."
+    )
+
+
+def _on_a_normalization_in_a_frozen_model(layer: Component, access: str) -> str | None:
+    if layer.class_name != "BatchNormalization":
+        return None
+    return (
+        f"{layer.name!r} lay unfrozen in a frozen model, so in training it used each batch's "
+        "statistics while its weights stayed. Now it is frozen. To train as before, run "
+        f"`layer = {access}; layer.trainable = True; layer.gamma.trainable = False; "
+        "layer.beta.trainable = False`."
+    )
+
+
+def _on_penalties_of_scaled_weights(layer: Component) -> str | None:
+    if "hard_sigmoid" not in map(layer.settings.get, ("activation", "recurrent_activation")):
+        return None
+    if not any(layer.settings.get(stem + kind) for stem in _SCALED for kind in _PENALTIES):
+        return None
+    return (
+        f"The regularizers and constraints of {layer.name!r} now act on weights that are scaled by "
+        "1.2. To train as before, write the model with `lambda x: keras.ops.hard_sigmoid(1.2 * x)` "
+        "for that activation, and give it to `repair`."
+    )
+
+
+def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
+    if model is not migration.model or migration.is_for_users_model:
+        return
+    if migration.reader.is_before(3):
+        return
+    for layer, access in _with_access(model):
+        if layer.is_replaced or not layer.is_built_in:
+            continue
+        messages = [
+            _on_the_activity_regularizer(layer, access),
+            _on_penalizing_each_step(layer),
+            _on_normalizing_each_step(layer),
+            _on_penalties_of_scaled_weights(layer),
+        ]
+        if layer in migration.frozen_by_a_holder:
+            messages.append(_on_a_normalization_in_a_frozen_model(layer, access))
+        yield from (Note(message, "left out") for message in messages if message)
+
+
+PASS = Pass("training_differences", _rewrite, changed_in=(3,))
