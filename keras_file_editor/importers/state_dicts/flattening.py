@@ -31,7 +31,10 @@ class Reordering(NamedTuple):
 
 
 def _order_of_an_image(size: int, depth: int) -> np.ndarray:
-    """For an image with `depth` channels, PyTorch's place of each element that Keras lists."""
+    """For each element of a flattened image in Keras, its position in PyTorch's flattening.
+
+    With 6 values in 2 channels (`depth`), that is [0, 3, 1, 4, 2, 5].
+    """
     return np.arange(size).reshape(depth, -1).T.ravel()
 
 
@@ -47,7 +50,7 @@ def _keeps_layout(op: Op) -> bool:
 
 
 def _new_shape(op: Op) -> list[int] | None:
-    """The shape that it gives one sample, if it flattens or reshapes."""
+    """The shape of one sample after a Flatten or a Reshape. None for any other op."""
     if op.kind == "Flatten":
         return [-1]
     if op.kind.endswith("Reshape") and "target_shape" in op.settings:
@@ -65,15 +68,19 @@ def _has_channels_last(model_input: Op) -> bool | None:
     _, *sizes = model_input.settings["shape"] or [None]
     if len(sizes) < 3:
         return False
-    are_few = [size is not None and size <= _MOST_COLOURS for size in (sizes[0], sizes[-1])]
-    if are_few[0] != are_few[1]:
-        return are_few[1]
-    is_square = sizes[0] == sizes[1], sizes[-2] == sizes[-1]  # As a board of (8, 8, 12) is.
-    return None if is_square[0] == is_square[1] else is_square[0]
+    first_may_be_colours = sizes[0] is not None and sizes[0] <= _MOST_COLOURS
+    last_may_be_colours = sizes[-1] is not None and sizes[-1] <= _MOST_COLOURS
+    if first_may_be_colours != last_may_be_colours:
+        return last_may_be_colours
+    starts_square = sizes[0] == sizes[1]  # As a board of (8, 8, 12) does.
+    ends_square = sizes[-2] == sizes[-1]
+    if starts_square != ends_square:
+        return starts_square
+    return None
 
 
 def _ops_that_give_images(flow: Dataflow) -> set[Op]:
-    """Those whose output has its channels last here, and had them first in PyTorch.
+    """The ops whose output has its channels last here, and had them first in PyTorch.
 
     That is so for what a convolution or a pooling gives or takes, for an input with a height and a
     width, and for all that is joined to those by operations that keep the layout.
@@ -88,12 +95,12 @@ def _ops_that_give_images(flow: Dataflow) -> set[Op]:
             for source in sources:
                 neighbours.setdefault(source, []).append(op)
                 neighbours.setdefault(op, []).append(source)
-    found = set(images)
-    for op in images:
-        new = [each for each in neighbours.get(op, ()) if each not in found]
-        found.update(new)
+    reached = set(images)
+    for op in images:  # The list grows on the way.
+        new = [neighbour for neighbour in neighbours.get(op, ()) if neighbour not in reached]
+        reached.update(new)
         images += new
-    return found
+    return reached
 
 
 def _sizes(port: Port) -> list[int] | None:
@@ -103,19 +110,34 @@ def _sizes(port: Port) -> list[int] | None:
 
 
 def _may_be_an_image(port: Port) -> bool:
+    """Whether the tensor comes from a model's input whose shape leaves its layout open.
+
+    An input with a last axis of 1 does not count, as its values have one order in both layouts.
+    """
     while not port.axes and len(port.op.inputs) == 1 and _keeps_layout(port.op):
         port = port.op.inputs[0]
-    is_an_input = not port.axes and port.op.kind == "Input"
-    return is_an_input and _has_channels_last(port.op) is None and (port.shape or [1])[-1] != 1
+    if port.axes or port.op.kind != "Input" or _has_channels_last(port.op) is not None:
+        return False
+    return bool(port.shape and port.shape[-1] != 1)
 
 
 def _makes_an_image(given: Port, shape: list[int]) -> bool:
-    """As a decoder does for its output. No convolution follows that would show the layout."""
+    """Whether a reshape turns a vector into an image with a few colours.
+
+    A decoder does that for its output, where no convolution follows that would show the layout.
+    """
     return given.rank == 2 and len(shape) > 2 and 1 < shape[-1] <= _MOST_COLOURS
 
 
 class _Search:
-    """Goes through the ops in order. `orders` has that of each flat tensor that came of images."""
+    """Follows the order of a flattened image's values through the ops, one op at a time.
+
+    Attributes:
+        orders: For each op that gives a flat tensor made from images, PyTorch's position of each
+            of its values.
+        reorderings: The weights to reorder, so far.
+        unsure: The names of the ops through which the order could not be followed.
+    """
 
     def __init__(self, flow: Dataflow, model: Node) -> None:
         self.model, self.images = model, _ops_that_give_images(flow)
@@ -129,14 +151,19 @@ class _Search:
     def follow(
         self, op: Op, orders: list[np.ndarray | None], made: np.ndarray | None = None
     ) -> None:
-        """Note the weights that the op's inputs index, or the outputs that it has `made`."""
+        """Notes which of the op's weights must be reordered, and the order of its output.
+
+        Args:
+            orders: The order of each input, or None for one that is as in PyTorch.
+            made: The order that its output must get, for a layer that makes new features.
+        """
         weights = self.model[op.path].all_weights(op.path) if op.has_weights and op.path else {}
         given = [None if order is None else Channels(order) for order in orders]
         try:
             way = channels.passage(op, given, weights, made)
         except channels.NotFollowedError:
             way = None
-        gives_one_vector = way and [each.axis for each in way.outputs] in ([], [-1])
+        gives_one_vector = way and [output.axis for output in way.outputs] in ([], [-1])
         if way is None or not gives_one_vector or not way.couples_only_equals:
             self.unsure.append(str(op.name))
             return
@@ -146,25 +173,38 @@ class _Search:
             self.orders[op] = way.outputs[0].labels
 
     def follow_reshape(self, op: Op, shape: list[int]) -> None:
+        """Follows a Flatten or a Reshape that gives each sample this shape."""
         given = op.inputs[0]
-        sizes = _sizes(given)
+        is_flat = len(shape) == 1
         if given.op in self.images and not given.axes and (given.rank or 3) > 2:
-            depth = given.shape[-1] if given.shape else None
-            if depth == 1 or (len(shape) > 1 and shape[-1] == depth):
-                return
-            if sizes is None or len(shape) > 1:
-                # The channels are merged with another axis, in an order that only the code shows.
-                self.unsure.append(str(op.name))
-            elif math.prod(sizes) > sizes[-1]:
-                self.orders[op] = _order_of_an_image(math.prod(sizes), sizes[-1])
-        elif given.op in self.orders and len(shape) == 1:
+            self.follow_reshape_of_an_image(op, shape)
+        elif given.op in self.orders and is_flat:
             self.orders[op] = self.orders[given.op]
         elif op in self.images and len(shape) > 1 and shape[-1] > 1:
             self.follow_back_from_an_image(op, shape[-1])
         elif given.op in self.orders or _may_be_an_image(given) or _makes_an_image(given, shape):
             self.unsure.append(str(op.name))
 
+    def follow_reshape_of_an_image(self, op: Op, shape: list[int]) -> None:
+        """Notes the order that flattening gives an image's values, unless it is PyTorch's too."""
+        image = op.inputs[0]
+        depth = image.shape[-1] if image.shape else None
+        keeps_the_channels = len(shape) > 1 and shape[-1] == depth
+        if depth == 1 or keeps_the_channels:
+            return
+        sizes = _sizes(image)
+        if sizes is None or len(shape) > 1:
+            # The channels are merged with another axis, in an order that only the code shows.
+            self.unsure.append(str(op.name))
+        elif math.prod(sizes) > sizes[-1]:  # It has more than one pixel.
+            self.orders[op] = _order_of_an_image(math.prod(sizes), sizes[-1])
+
     def follow_back_from_an_image(self, reshape: Op, depth: int) -> None:
+        """Reorders the outputs of the layer whose vector is reshaped into `depth` channels.
+
+        That is most often a Dense. The ops between it and the reshape, such as a normalization,
+        get the same order.
+        """
         chain = [reshape.inputs[0].op]
         while _keeps_features(chain[-1]) and len(chain[-1].inputs) == 1:
             chain.append(chain[-1].inputs[0].op)
@@ -182,7 +222,7 @@ class _Search:
                 self.follow(op, [order])
 
     def follow_concatenation(self, op: Op) -> None:
-        """Each part keeps its order, from where it starts."""
+        """Notes the order of joined vectors: each keeps its own, shifted by where it starts."""
         parts, start = [], 0
         for port in op.inputs:
             sizes = _sizes(port)

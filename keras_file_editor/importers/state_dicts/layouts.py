@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ...base import names
@@ -20,22 +19,29 @@ _PYTORCH_GATE_FOR_EACH_OF_KERAS = (1, 0, 2)  # Keras has update, reset, new; PyT
 
 
 def _kernel(weight: OwnedWeight) -> OwnedWeight:
-    """(out, in, ...) becomes (..., in, out), and a transposed convolution's (in, out, ...)
-    likewise.
+    """Moves a kernel's axes into Keras's order: (out, in, ...) becomes (..., in, out).
+
+    A transposed convolution's (in, out, ...) likewise becomes (..., out, in).
     """
     axes = (*range(2, weight.tensor.ndim), 1, 0)
     return weight.rewritten(functools.partial(recipes.Transposed, axes=axes))
 
 
 def _shaped(weight: OwnedWeight, shape: Shape | None) -> OwnedWeight:
-    """In the layer's own shape, if it has as many values. Otherwise the plan will say so."""
-    if shape in (None, weight.tensor.shape) or math.prod(shape or ()) != weight.tensor.size:
+    """Reshapes the weight to `shape`, if that holds the same number of values.
+
+    Otherwise the weight stays as it is, and the plan reports the mismatch.
+    """
+    if shape is None or shape == weight.tensor.shape or math.prod(shape) != weight.tensor.size:
         return weight
     return weight.rewritten(functools.partial(recipes.Reshaped, shape=shape))
 
 
 def _with_channels_last(weight: OwnedWeight, shape: Shape, module: Module) -> OwnedWeight:
-    """A parameter that spans an image, such as a LayerNorm's (C, H, W), becomes (H, W, C)."""
+    """Gives a parameter the model's `shape`, and moves its channels last if it spans an image.
+
+    For example, a LayerNorm's (C, H, W) becomes (H, W, C). Axes of size 1 do not count.
+    """
     sizes = [size for size in weight.tensor.shape if size != 1]
     wanted = [size for size in shape if size != 1]
     if len(sizes) < 2 or sorted(sizes) != sorted(wanted):
@@ -55,79 +61,106 @@ def _with_channels_last(weight: OwnedWeight, shape: Shape, module: Module) -> Ow
 
 
 def _in_keras_gate_order(weight: OwnedWeight) -> OwnedWeight:
+    """Reorders the three gates that a GRU's weight has along its first axis."""
     size = weight.tensor.shape[0] // 3
 
     def reordered(whole: recipes.Recipe) -> recipes.Recipe:
         gates = _PYTORCH_GATE_FOR_EACH_OF_KERAS
         return recipes.Concatenated(
-            [recipes.Sliced(whole, 0, n * size, (n + 1) * size) for n in gates], 0
+            [recipes.Sliced(whole, 0, gate * size, (gate + 1) * size) for gate in gates], 0
         )
 
     return weight.rewritten(reordered)
 
 
-def _cell(module: Module, ending: str, cell: Node) -> Weights:
-    if module.kind == "GRUCell" and not live(cell).options.get("reset_after", True):
+def _cell_bias(input_bias: OwnedWeight, recurrent_bias: OwnedWeight, is_gru: bool) -> OwnedWeight:
+    """Joins PyTorch's two biases: Keras's GRU has them as two rows, and other cells their sum."""
+    if not is_gru:
+        return input_bias.rewritten(functools.partial(recipes.Calculated, "+"), recurrent_bias)
+    first_row = _shaped(input_bias, (1, input_bias.tensor.size))
+    second_row = _shaped(recurrent_bias, (1, recurrent_bias.tensor.size))
+    return first_row.rewritten(lambda *rows: recipes.Concatenated(list(rows), 0), second_row)
+
+
+def _cell(module: Module, suffix: str, cell: Node) -> Weights:
+    """The weights for a recurrent cell. `suffix` is "_reverse" for the backward one, else ""."""
+    is_gru = module.kind == "GRUCell"
+    if is_gru and not live(cell).options.get("reset_after", True):
         raise RepairError(f"PyTorch's GRU {module.name!r} needs a layer with `reset_after=True`.")
-    roles = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
-    held = [module.weights[role + ending] for role in roles if role + ending in module.weights]
-    if module.kind == "GRUCell":
-        held = [*map(_in_keras_gate_order, held)]
-    weights = dict(zip(("kernel", "recurrent_kernel"), map(_kernel, held[:2])))
-    if len(held) < 4:
-        return weights
-    if module.kind != "GRUCell":
-        summed = held[2].rewritten(functools.partial(recipes.Calculated, "+"), held[3])
-        return weights | {"bias": summed}
-    rows = [_shaped(bias, (1, bias.tensor.size)) for bias in held[2:]]
-    stacked = rows[0].rewritten(lambda *both: recipes.Concatenated([*both], 0), rows[1])
-    return weights | {"bias": stacked}
+    roles = [role + suffix for role in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
+    saved = [module.weights[role] for role in roles if role in module.weights]
+    if is_gru:
+        saved = [_in_keras_gate_order(weight) for weight in saved]
+    kernels, biases = saved[:2], saved[2:]
+    weights = dict(zip(("kernel", "recurrent_kernel"), map(_kernel, kernels)))
+    if len(biases) == 2:
+        weights["bias"] = _cell_bias(biases[0], biases[1], is_gru)
+    return weights
 
 
-def _linear(weights: Weights, prefix: str, wanted: dict[str, Shape]) -> Weights:
-    """It also serves for a convolution, and for each projection of attention."""
-    kernel = _kernel(weights[f"{prefix}weight"])
-    is_regrouped = prefix or (kernel.tensor.ndim > 2 and kernel.tensor.shape[-2] == 1)
-    found = {"kernel": _shaped(kernel, wanted["kernel"]) if is_regrouped else kernel}
-    if bias := weights.get(f"{prefix}bias"):
-        found["bias"] = _shaped(bias, wanted.get("bias"))
-    elif "bias" in wanted and prefix:  # Keras has biases for all the projections, or for none.
-        found["bias"] = OwnedWeight.new(recipes.Filled(wanted["bias"], "float32", 0.0))
-    return found
+def _kernel_and_bias(saved: Weights, prefix: str, shapes: dict[str, Shape]) -> Weights:
+    """The weights for a Dense, a convolution, or one projection of an attention layer.
+
+    Args:
+        prefix: For a projection, the start of its names in `saved`, such as "query_". Else "".
+        shapes: The shapes that the Keras layer has, by role.
+    """
+    kernel = _kernel(saved[f"{prefix}weight"])
+    is_projection = bool(prefix)
+    may_be_depthwise = kernel.tensor.ndim > 2 and kernel.tensor.shape[-2] == 1
+    if is_projection or may_be_depthwise:
+        kernel = _shaped(kernel, shapes["kernel"])
+    weights = {"kernel": kernel}
+    if bias := saved.get(f"{prefix}bias"):
+        weights["bias"] = _shaped(bias, shapes.get("bias"))
+    elif is_projection and "bias" in shapes:  # Keras has biases for all projections, or for none.
+        weights["bias"] = OwnedWeight.new(recipes.Filled(shapes["bias"], "float32", 0.0))
+    return weights
 
 
-def _by_part(module: Module, place: Place, model: Node) -> Iterator[tuple[str, Weights]]:
-    for part, path in place.parts.items():
-        wanted = shapes_by_role(model[path])
-        if place.kind == "EinsumDense" and part in PROJECTIONS:
-            yield path, _linear(module.weights, f"{part}_", wanted)
-        elif place.kind.endswith("Cell"):
-            yield path, _cell(module, part, model[path])
-        elif part == "depthwise_kernel":
-            yield path, {part: _shaped(_kernel(module.weights["weight"]), wanted[part])}
-        elif part == "pointwise_kernel":
-            found = _linear(module.weights, "", {**wanted, "kernel": wanted[part]})
-            yield path, {part: found.pop("kernel"), **found}
-        elif "embeddings" in wanted and place.kind != "PReLU":
-            yield path, {"embeddings": module.weights["weight"]}
-        elif place.kind in (LINEAR, CONVOLUTION):
-            yield path, _linear(module.weights, "", wanted)
-        else:
-            roles = {NORM_ROLES[role]: role for role in wanted if role in NORM_ROLES}
-            held = {roles[name]: w for name, w in module.weights.items() if name in roles}
-            yield path, {r: _with_channels_last(w, wanted[r], module) for r, w in held.items()}
+def _normalization(module: Module, shapes: dict[str, Shape]) -> Weights:
+    """The weights for a normalization or a PReLU layer that has these shapes."""
+    keras_roles = {NORM_ROLES[role]: role for role in shapes if role in NORM_ROLES}
+    weights = {}
+    for pytorch_role, weight in module.weights.items():
+        if pytorch_role in keras_roles:
+            role = keras_roles[pytorch_role]
+            weights[role] = _with_channels_last(weight, shapes[role], module)
+    return weights
+
+
+def _weights_for_part(module: Module, place: Place, part: str, node: Node) -> Weights:
+    """The weights, by Keras's roles, for one of `place.parts`. `node` is that part in the model."""
+    shapes = shapes_by_role(node)
+    if place.kind == "EinsumDense" and part in PROJECTIONS:
+        return _kernel_and_bias(module.weights, f"{part}_", shapes)
+    if place.kind.endswith("Cell"):
+        return _cell(module, part, node)
+    if part == "depthwise_kernel":
+        return {part: _shaped(_kernel(module.weights["weight"]), shapes[part])}
+    if part == "pointwise_kernel":
+        weights = _kernel_and_bias(module.weights, "", {**shapes, "kernel": shapes[part]})
+        kernel = weights.pop("kernel")
+        return {part: kernel, **weights}
+    if "embeddings" in shapes and place.kind != "PReLU":
+        return {"embeddings": module.weights["weight"]}
+    if place.kind in (LINEAR, CONVOLUTION):
+        return _kernel_and_bias(module.weights, "", shapes)
+    return _normalization(module, shapes)
 
 
 def converted(module: Module, place: Place, model: Node) -> dict[str, OwnedWeight]:
-    """{the path of a weight in the model: what fills it}"""
-    if place.kind == "PReLU":
+    """The module's weights in Keras's layout, by the paths that they fill in the model."""
+    if place.kind == "PReLU":  # The family of single parameters, whose path is a weight's.
         owner, key = names.split(place.path)
         (weight,) = module.weights.values()
         shape = model[owner].weights[key].tensor.shape
         return {place.path: _with_channels_last(weight, shape, module)}
-    module, found = module.folded(is_transposed="Transpose" in place.base), {}
-    for path, weights in _by_part(module, place, model):
-        keys = {weight.role: key for key, weight in model[path].weights.items()}
-        for role in weights.keys() & keys.keys():
-            found[names.join(path, keys[role])] = replace(weights[role], role=role)
-    return found
+    folded = module.folded(is_transposed="Transpose" in place.base)
+    by_path = {}
+    for part, path in place.parts.items():
+        weights = _weights_for_part(folded, place, part, model[path])
+        key_by_role = {weight.role: key for key, weight in model[path].weights.items()}
+        for role in weights.keys() & key_by_role.keys():
+            by_path[names.join(path, key_by_role[role])] = replace(weights[role], role=role)
+    return by_path

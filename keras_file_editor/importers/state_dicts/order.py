@@ -31,11 +31,12 @@ _NUMBER = re.compile(r"(\d{1,6})")
 
 
 def without_numbers(name: str) -> str:
-    """`layers.0.fc` and `layers.1.fc` give the same."""
+    """Replaces each number by `#`, so `layers.0.fc` and `layers.1.fc` both give `layers.#.fc`."""
     return _NUMBER.sub("#", name)
 
 
 def _is_key_before(first: str, second: str) -> bool:
+    """Whether two parts of names are in order, by their numbers or by one of `USUAL_ORDERS`."""
     if without_numbers(first) == without_numbers(second):
         return names.natural(first) < names.natural(second)
     orders = (order for order in USUAL_ORDERS if first in order and second in order)
@@ -43,23 +44,29 @@ def _is_key_before(first: str, second: str) -> bool:
 
 
 def _first_difference(first: Sequence[str], second: Sequence[str]) -> int | None:
-    return next((n for n, keys in enumerate(zip(first, second)) if keys[0] != keys[1]), None)
+    """The first index at which the two differ. None if one is the start of the other."""
+    for index, (first_key, second_key) in enumerate(zip(first, second)):
+        if first_key != second_key:
+            return index
+    return None
 
 
 def is_module_before(first: Module, second: Module) -> bool:
-    keys = first.name.split("."), second.name.split(".")
-    depth = _first_difference(*keys)
-    return depth is not None and _is_key_before(keys[0][depth], keys[1][depth])
+    """Whether the names show that `first` comes earlier. False if they show no order."""
+    first_keys, second_keys = first.name.split("."), second.name.split(".")
+    depth = _first_difference(first_keys, second_keys)
+    return depth is not None and _is_key_before(first_keys[depth], second_keys[depth])
 
 
 class LayerOrder:
-    """`flow` is None for a model whose config has no graph."""
+    """Says which of two Keras layers comes first. `flow` is None if the config has no graph."""
 
     def __init__(self, root: Node, flow: Dataflow | None) -> None:
         self._root = root
         self._first_calls: dict[str, Op] = {}
         self._users: dict[Op, list[Op]] = {}
-        self._fed_by: dict[Op, int] = {}  # The ops that lead to each, as bits by their numbers.
+        # Each op has one bit in `_bits`. `_fed_by` has the bits of all the ops that lead to it.
+        self._fed_by: dict[Op, int] = {}
         self._bits: dict[Op, int] = {}
         for number, op in enumerate(flow.ops if flow else ()):
             self._bits[op], self._fed_by[op] = 1 << number, 0
@@ -74,41 +81,51 @@ class LayerOrder:
         paths = reversed(names.ancestors(place.path))
         return next((self._first_calls[p] for p in paths if p in self._first_calls), None)
 
+    def _lists_layers_of_a_functional(self, keys: list[str]) -> bool:
+        """Whether the path with these keys is the `layers` of a Functional model."""
+        if not keys or keys[-1] != "layers":
+            return False
+        holder = self._root.get("/".join(keys[:-1]))
+        return holder is not None and live(holder).base == "Functional"
+
     def _is_numbered_before(self, first: Place, second: Place) -> bool:
-        """Inside custom code there is no graph, so the rule is that for modules."""
-        keys = first.path.split("/"), second.path.split("/")
-        depth = _first_difference(*keys)
+        """Orders two layers by their paths, as modules are ordered by their names.
+
+        This is for layers inside custom code, where there is no graph to go by.
+        """
+        first_keys, second_keys = first.path.split("/"), second.path.split("/")
+        depth = _first_difference(first_keys, second_keys)
         if depth is None:
             return False
-        holder = self._root.get("/".join(keys[0][: max(depth - 1, 0)]))
-        if (
-            depth
-            and holder
-            and live(holder).base == "Functional"
-            and keys[0][depth - 1] == "layers"
-        ):
+        if self._lists_layers_of_a_functional(first_keys[:depth]):
             return False  # Keras numbers parallel branches too.
         # Keras stores the members of a list as `dense`, `dense_1` and so on.
-        counted = [names.split_counter(each[depth]) for each in keys]
-        if counted[0][0] == counted[1][0]:
-            return counted[0][1] < counted[1][1]
-        return _is_key_before(keys[0][depth], keys[1][depth])
+        first_stem, first_count = names.split_counter(first_keys[depth])
+        second_stem, second_count = names.split_counter(second_keys[depth])
+        if first_stem == second_stem:
+            return first_count < second_count
+        return _is_key_before(first_keys[depth], second_keys[depth])
 
     def is_before(self, first: Place, second: Place) -> bool:
-        calls = self._call_of(first), self._call_of(second)
-        if calls[0] and calls[1] and calls[0] is not calls[1]:
-            return bool(self._fed_by[calls[1]] & self._bits[calls[0]])
+        """Whether `first` feeds `second`. Where the graph cannot tell, their paths decide."""
+        first_call, second_call = self._call_of(first), self._call_of(second)
+        if first_call and second_call and first_call is not second_call:
+            return bool(self._fed_by[second_call] & self._bits[first_call])
         return self._is_numbered_before(first, second)
 
     def paths_fed_directly_by(self, place: Place) -> set[str]:
-        """Those of the layers that take this one's output, with or without an activation."""
+        """The paths of the layers with weights that take a convolution's output.
+
+        An activation may lie between the two. The set is empty for any other kind of layer.
+        """
         call = self._call_of(place) if "Conv" in place.base else None
-        if call and "Conv" not in call.kind:  # It lies inside a custom layer.
+        if call is None or "Conv" not in call.kind:  # The call may be that of a custom layer.
             return set()
-        pending, found = list(self._users.get(call, ())) if call else [], set()
+        paths = set()
+        pending = list(self._users.get(call, ()))
         for op in pending:
             if op.has_weights and op.path:
-                found.add(op.path)
+                paths.add(op.path)
             elif len(op.inputs) == 1:
                 pending += self._users.get(op, ())
-        return found
+        return paths

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -34,7 +34,7 @@ Pairs = dict[Place, tuple[Module, str]]  # With the evidence for each.
 
 
 _ANSWERS_SHOWN = 2
-_RIVALS = 32  # So many answers are looked at in each round of finding the hints for one.
+_RIVALS = 32  # How many answers each round of `_hints_for` looks at.
 _HOW_TO_SETTLE = (
     "A run can settle it: give an input and PyTorch's output for it, with the channels last, as "
     "`inputs` and `expected` (`--inputs x.npy --expected y.npy`)."
@@ -42,85 +42,121 @@ _HOW_TO_SETTLE = (
 
 
 def _spelling(name: str) -> str:
+    """One form for all spellings of a name: `Block.0/fc` becomes `block_0_fc`."""
     return re.sub(r"[./]", "_", name).lower()
 
 
 def _names_in_model(model: LiveModel) -> dict[str, list[str]]:
-    """{path: what its author may have called the layer}: by attributes, and by layers' names."""
-    found: dict[str, list[str]] = {"": []}
-    accesses = {"": ""}
+    """For each object's path, the spellings of what the model's author may have called it.
+
+    Those are its own name, that name behind its holders' names, and the attributes that lead to it.
+    """
+    spellings: dict[str, list[str]] = {"": []}
+    by_attributes = {"": ""}
     for path, node in model.root.walk():
-        for link in live(node).links if path in accesses else ():
-            accesses.setdefault(link.target, names.join(accesses[path], link.access))
+        if path in by_attributes:
+            for link in live(node).links:
+                by_attributes.setdefault(link.target, names.join(by_attributes[path], link.access))
         chain = [model.root[above].name for above in names.ancestors(path) if above]
-        by_names = "/".join(filter(None, chain))
-        found[path] = [*map(_spelling, filter(None, [node.name, by_names, accesses.get(path)]))]
-    return found
+        by_holders = "/".join(filter(None, chain))
+        candidates = [node.name, by_holders, by_attributes.get(path)]
+        spellings[path] = [_spelling(name) for name in candidates if name]
+    return spellings
+
+
+def _spellings_of(place: Place, model: LiveModel, by_path: Mapping[str, list[str]]) -> list[str]:
+    """The spellings under which a module's name counts as this place's. See `_names_in_model`."""
+    node = model.root.get(place.path)
+    if node is None:  # It is a parameter.
+        owner, key = names.split(place.path)
+        role = _spelling(str(model.root[owner].weights[key].role))
+        return [role, *(f"{name}_{role}" for name in by_path[owner])]
+    if chosen_name(place.path, node) is None:
+        # Keras's own `dense_1` says nothing about PyTorch's `dense_1`, but an attribute does.
+        return [spelling for spelling in by_path[place.path] if spelling != node.name]
+    return by_path[place.path]
+
+
+class _ModuleIndex:
+    """Finds modules by their whole names, or by ends of them such as `layer.0.attention`."""
+
+    def __init__(self, modules: list[Module]) -> None:
+        self._by_whole_name: dict[str, list[Module]] = {}
+        self._by_ending: dict[str, list[Module]] = {}
+        for module in modules:
+            keys = module.name.split(".")
+            self._by_whole_name.setdefault(_spelling(module.name), []).append(module)
+            for start in range(len(keys) - 1):
+                self._by_ending.setdefault(_spelling(".".join(keys[start:])), []).append(module)
+            if keys[-1] == "l0":  # A recurrent module with one layer goes by its own name too.
+                self._by_whole_name.setdefault(_spelling(".".join(keys[:-1])), []).append(module)
+
+    def find(self, spellings: list[str]) -> list[Module]:
+        """The modules for the first spelling that has any. Whole names go before endings."""
+        for table in self._by_whole_name, self._by_ending:
+            for spelling in spellings:
+                if spelling in table:
+                    return table[spelling]
+        return []
 
 
 def _by_name(modules: list[Module], places: list[Place], model: LiveModel) -> dict[Place, Module]:
-    """A layer has a module's name, or the end of one such as `layer.0.attention`, in any
-    spelling.
+    """Pairs each layer with the one module of its family that has its name, in any spelling.
+
+    A module that several layers are named after stays unpaired.
     """
-    endings: dict[str, list[Module]] = {}
-    whole: dict[str, list[Module]] = {}
-    for module in modules:
-        keys = module.name.split(".")
-        whole.setdefault(_spelling(module.name), []).append(module)
-        for start in range(len(keys) - 1):
-            endings.setdefault(_spelling(".".join(keys[start:])), []).append(module)
-        if keys[-1] == "l0":  # A recurrent module with one layer goes by its own name too.
-            whole.setdefault(_spelling(".".join(keys[:-1])), []).append(module)
-    known, pairs = _names_in_model(model), {}
+    index, spellings_by_path = _ModuleIndex(modules), _names_in_model(model)
+    pairs = {}
     for place in places:
-        owner, key = names.split(place.path)
-        node = model.root.get(place.path)
-        if node is None:  # It is a parameter.
-            role = _spelling(str(model.root[owner].weights[key].role))
-            spellings = [role, *(f"{name}_{role}" for name in known[owner])]
-        else:
-            # Keras's own `dense_1` says nothing about PyTorch's `dense_1`, but an attribute does.
-            is_automatic = chosen_name(place.path, node) is None
-            spellings = [s for s in known[place.path] if not is_automatic or s != node.name]
-        found = next(
-            filter(None, (table.get(s) for table in (whole, endings) for s in spellings)), []
-        )
-        if len(found) == 1 and found[0].kind == place.kind:
-            pairs[place] = found[0]
+        candidates = index.find(_spellings_of(place, model, spellings_by_path))
+        if len(candidates) == 1 and candidates[0].kind == place.kind:
+            pairs[place] = candidates[0]
     counts = Counter(pairs.values())
     return {place: module for place, module in pairs.items() if counts[module] == 1}
 
 
-def _sort_key(name: str, siblings: Mapping[str, int]) -> str:
-    """A key for the matcher's tree, in which `stem_1` comes before `stem_2`."""
+def _sort_key(name: str, stem_numbers: Mapping[str, int]) -> str:
+    """Rewrites one part of a module's name as a key whose counter the matcher reads as an order.
+
+    The matcher takes `stem_1` to come before `stem_2`. So if `conv` is stem number 3, `conv1`
+    becomes `numbered3x_2`, and `conv2` becomes `numbered3x_3`.
+    """
     for number, order in enumerate(USUAL_ORDERS):
         if name in order:
             return f"usual{number}x_{order.index(name) + 1}"
-    numbered = re.fullmatch(r"(.*?)(\d{1,6})", name)
-    stem, count = (numbered[1], int(numbered[2]) + 1) if numbered else (name, 0)
-    return names.numbered(f"{'numbered' if numbered else 'named'}{siblings[stem]}x", count)
+    if match := re.fullmatch(r"(.*?)(\d{1,6})", name):
+        stem, count = match[1], int(match[2])
+        return f"numbered{stem_numbers[stem]}x_{count + 1}"
+    return f"named{stem_numbers[name]}x"
 
 
 def _paths_without_an_order(modules: list[Module]) -> Iterator[str]:
-    """Only the numbers in the names give an order: `layers.0` is before `layers.1`."""
-    stems: dict[str, int] = {}
+    """Yields a path in the matcher's tree for each module of a file that has lost its order.
+
+    Only the numbers in the names then give an order: `layers.0` is before `layers.1`.
+    """
+    stem_numbers: dict[str, int] = {}
     for module in modules:
         keys = module.name.split(".")
         for key in keys:
-            stems.setdefault(re.sub(r"\d{1,6}$", "", key, count=1), len(stems))
-        sorted_keys = [_sort_key(key, stems) for key in keys]
+            stem_numbers.setdefault(re.sub(r"\d{1,6}$", "", key, count=1), len(stem_numbers))
+        sorted_keys = [_sort_key(key, stem_numbers) for key in keys]
         yield names.join("layers", *sorted_keys, "itself")
 
 
 def _paths_in_order(modules: list[Module]) -> Iterator[str]:
-    """A class often defines all its convolutions first, so only each family keeps its order."""
+    """Yields a path in the matcher's tree for each module, numbered within its family.
+
+    A class often defines all its convolutions first, so only each family keeps its order.
+    """
     seen: Counter[str] = Counter()
     for module in modules:
         yield f"layers/{names.numbered(names.class_key(module.kind), seen[module.kind])}"
         seen[module.kind] += 1
 
 
-def _unit(layer: Layer, shapes: Mapping[str, Shape]) -> Node:
+def _stand_in(layer: Layer, shapes: Mapping[str, Shape]) -> Node:
+    """A node for the matcher, with weights that have these shapes and no values."""
     weights = {
         str(number): Weight(Tensor(shape, np.dtype("float32")), role)
         for number, (role, shape) in enumerate(sorted(shapes.items(), reverse=True))
@@ -129,30 +165,80 @@ def _unit(layer: Layer, shapes: Mapping[str, Shape]) -> Node:
 
 
 def _shapes(module: Module) -> dict[str, Shape]:
+    """The module's shapes by role, in the form in which `Place.shapes` has them."""
     shapes = {role: weight.tensor.shape for role, weight in module.weights.items()}
     if module.kind == "PReLU":
         return {"value": any_layout(next(iter(shapes.values())))}
-    is_per_feature = module.kind == "LayerNormalization"
-    return {role: any_layout(shape) if is_per_feature else shape for role, shape in shapes.items()}
+    if module.kind == "LayerNormalization":
+        return {role: any_layout(shape) for role, shape in shapes.items()}
+    return shapes
 
 
-def _orders(places: list[Place], model: LiveModel) -> list[list[Place]]:
-    """The layers as Keras stores them, and as they were made, where their names show that."""
+def _fitting_weight_count(answer: Mapping[Place, Module]) -> int:
+    """How many weights have the same role and shape on both sides of the answer's pairs."""
+    return sum(
+        len(place.shapes.items() & _shapes(module).items()) for place, module in answer.items()
+    )
 
-    def made(place: Place) -> tuple[str, int] | None:
+
+def _groups_by_shapes(modules: Iterable[Module], places: Iterable[Place]) -> list[Group]:
+    """Groups both sides by family and shapes, and keeps the groups that have as many of each."""
+    groups: dict[object, Group] = {}
+    for module in modules:
+        key = module.kind, frozenset(_shapes(module).items())
+        groups.setdefault(key, Group([], [])).modules.append(module)
+    for place in places:
+        key = place.kind, frozenset(place.shapes.items())
+        groups.setdefault(key, Group([], [])).places.append(place)
+    return [group for group in groups.values() if len(group.modules) == len(group.places)]
+
+
+def _in_order_of_creation(places: list[Place], model: LiveModel) -> list[Place] | None:
+    """The places, with the automatically named layers of each class sorted as they were made.
+
+    Their names show that: `dense_3` was made before `dense_7`. The layers of one class only swap
+    positions among themselves. None if two of them have the same name.
+    """
+    created: dict[Place, tuple[str, int]] = {}  # Such as ("dense", 3).
+    for place in places:
         node = model.root.get(place.path)
-        return creation_number(node.name) if node and not chosen_name(place.path, node) else None
+        if node and not chosen_name(place.path, node) and (number := creation_number(node.name)):
+            created[place] = number
+    if len(set(created.values())) < len(created):
+        return None
+    queues: dict[str, list[Place]] = {}
+    for place, (stem, _) in sorted(created.items(), key=lambda item: item[1]):
+        queues.setdefault(stem, []).append(place)
+    ordered = []
+    for place in places:
+        if place in created:
+            stem, _ = created[place]
+            ordered.append(queues[stem].pop(0))
+        else:
+            ordered.append(place)
+    return ordered
 
-    by_class: dict[str, list[Place]] = {}
-    for place in sorted(filter(made, places), key=lambda place: made(place) or ("", 0)):
-        by_class.setdefault((made(place) or ("", 0))[0], []).append(place)
-    if any(len({made(p) for p in listed}) < len(listed) for listed in by_class.values()):
+
+def _possible_orders(places: list[Place], model: LiveModel) -> list[list[Place]]:
+    """The orders of layers to try: as they were made, if that differs, and as Keras stores them."""
+    by_creation = _in_order_of_creation(places, model)
+    if by_creation is None or by_creation == places:
         return [places]
-    by_creation = [by_class[found[0]].pop(0) if (found := made(p)) else p for p in places]
-    return [places] if by_creation == places else [by_creation, places]
+    return [by_creation, places]
+
+
+def _tree_of(nodes: Mapping[str, Node]) -> Node:
+    """A model without weights of its own, with these nodes at their paths."""
+    return assemble({"": Node(groups={"vars": {}}), **nodes})
 
 
 class ModulePairing:
+    """Pairs a state dict's modules with a model's layers.
+
+    In its methods, `settled` has the pairs that are decided already, and `gone` the modules that
+    are to fill no layer.
+    """
+
     def __init__(
         self,
         saved: Checkpoint,
@@ -165,53 +251,72 @@ class ModulePairing:
         order = LayerOrder(model.root, flow)
         self._look_alikes = LookAlikes(modules, saved.export.keeps_order, order, trusts_order)
         self.saved, self.modules, self.places, self.model = saved, modules, places, model
-        nodes = {module.name or "model": _unit(Layer(""), _shapes(module)) for module in modules}
+        nodes = {
+            module.name or "model": _stand_in(Layer(""), _shapes(module)) for module in modules
+        }
         # The file as hints see it: one object for each module.
         self.listed = replace(saved, root=assemble(nodes))
 
+    def _place_for_hint(self, module: Module, source: str, target: str) -> Place:
+        """The one place that a hint's `target` names. Raises if it cannot take the module."""
+        if target and any(place.path == target for place in self.places):
+            path = target
+        else:
+            path = addressing.find_object(self.model, target)
+        inside = [place for place in self.places if names.is_within(place.path, path)]
+        families = {module.kind, *(place.kind for place in inside)}
+        are_compatible = len(families) == 1 or families == {LINEAR, "Embedding"}
+        if len(inside) != 1 or not are_compatible:
+            raise KerasFileError(f"The layer {target!r} cannot take the module {source!r}.")
+        return inside[0]
+
     def _hinted(self, given: Hints) -> tuple[dict[Place, Module], set[Module]]:
-        """(the pairs, the modules that are gone). A tuple of layers all get the one module."""
+        """The pairs that the hints give, and the modules that they drop.
+
+        If a hint names a tuple of layers, they all get the one module.
+        """
         modules = {module.name or "model": module for module in self.modules}
         pairs, gone = {}, set()
-        for source, target in hinting.expand(given, self.listed, self.model).items():
+        for source, targets in hinting.expand(given, self.listed, self.model).items():
             if not isinstance(source, str):
                 raise KerasFileError("A hint cannot fuse PyTorch modules. Name one for each layer.")
             module = modules[addressing.find_object(self.listed, source)]
-            gone |= set() if target else {module}
-            for word in hinting.paths_of(target):
-                path = word if any(p.path == word for p in self.places) else None
-                path = path or addressing.find_object(self.model, word)
-                inside = [place for place in self.places if names.is_within(place.path, path)]
-                families = {module.kind, *(place.kind for place in inside)}
-                if len(inside) != 1 or (len(families) > 1 and families != {LINEAR, "Embedding"}):
-                    raise KerasFileError(f"The layer {word!r} cannot take the module {source!r}.")
-                pairs[inside[0]] = module
+            if not targets:
+                gone.add(module)
+            for target in hinting.paths_of(targets):
+                pairs[self._place_for_hint(module, source, target)] = module
         return pairs, gone
 
-    def _answers(
+    def _unpaired(
+        self, settled: Mapping[Place, Module], gone: set[Module]
+    ) -> tuple[list[Module], list[Place]]:
+        modules = [m for m in self.modules if m not in gone and m not in settled.values()]
+        return modules, [place for place in self.places if place not in settled]
+
+    def _ask_the_matcher(
         self, modules: list[Module], places: list[Place], named: Mapping[Place, Module]
-    ) -> list[dict[Place, Module]]:
-        """The matcher's answer for the model's layers in this order, or the two that tie."""
+    ) -> list[Answer]:
+        """The matcher's answer for the model's layers in this order, or the two that tie.
+
+        Both sides go to it as trees of stand-ins, in which each `named` pair shares a name.
+        """
         find_paths = _paths_in_order if self.saved.export.keeps_order else _paths_without_an_order
         sources = dict(zip(find_paths(modules), modules))
         targets = {f"layers/layer_{number + 1}": place for number, place in enumerate(places)}
-        labels: dict[object, str] = {}
-        for number, pair in enumerate(named.items()):
-            labels |= dict.fromkeys(pair, f"Pair{number}")
-        trees = [
-            assemble({"": Node(groups={"vars": {}}), **nodes})
-            for nodes in (
-                {
-                    path: _unit(Layer(m.kind), _shapes(m)).named(labels.get(m))
-                    for path, m in sources.items()
-                },
-                {
-                    path: _unit(LiveLayer(p.kind, base=p.kind), p.shapes).named(labels.get(p))
-                    for path, p in targets.items()
-                },
-            )
-        ]
-        pairing = Pairing(Checkpoint(trees[0]), LiveModel(trees[1]), (None, None))
+        labels: dict[Place | Module, str] = {}
+        for number, (place, module) in enumerate(named.items()):
+            labels[place] = labels[module] = f"Pair{number}"
+        source_nodes = {
+            path: _stand_in(Layer(module.kind), _shapes(module)).named(labels.get(module))
+            for path, module in sources.items()
+        }
+        target_nodes = {}
+        for path, place in targets.items():
+            layer = LiveLayer(place.kind, base=place.kind)
+            target_nodes[path] = _stand_in(layer, place.shapes).named(labels.get(place))
+        pairing = Pairing(
+            Checkpoint(_tree_of(source_nodes)), LiveModel(_tree_of(target_nodes)), (None, None)
+        )
         try:
             choices = [pairing.matches({})]
         except TieError as tie:
@@ -220,81 +325,91 @@ class ModulePairing:
             {targets[m.target]: sources[m.source] for m in matches if m.keys} for matches in choices
         ]
 
-    def _best(
-        self, settled: Mapping[Place, Module], gone: set[Module]
-    ) -> list[dict[Place, Module]]:
-        """One answer for all the layers, or two that tie."""
-        modules = [m for m in self.modules if m not in gone and m not in settled.values()]
-        places = [place for place in self.places if place not in settled]
+    def _completed(self, settled: Mapping[Place, Module], gone: set[Module]) -> list[Answer]:
+        """Adds the matcher's pairs for the rest to `settled`. Gives one answer, or two that tie."""
+        modules, places = self._unpaired(settled, gone)
+        if not modules or not places:
+            return [dict(settled)]
         named = _by_name(modules, places, self.model)
-        orders = _orders(places, self.model) if modules and places else []
-        found = [self._answers(modules, order, named) for order in orders] or [[{}]]
+        answers_by_order = [
+            self._ask_the_matcher(modules, order, named)
+            for order in _possible_orders(places, self.model)
+        ]
         # An order under which fewer weights fit is not the one that PyTorch had.
-        best = max(_fitting(answers[0]) for answers in found)
-        first, *others = [answer for each in found if _fitting(each[0]) == best for answer in each]
-        rivals = [answer for answer in others if answer != first]
-        return [{**settled, **answer} for answer in (first, *rivals[:1])]
+        scores = [_fitting_weight_count(answers[0]) for answers in answers_by_order]
+        best_answers = []
+        for answers, score in zip(answers_by_order, scores):
+            if score == max(scores):
+                best_answers += answers
+        best = best_answers[0]
+        rivals = [answer for answer in best_answers if answer != best]
+        return [{**settled, **answer} for answer in (best, *rivals[:1])]
 
     def _every_answer(self, settled: Mapping[Place, Module], gone: set[Module]) -> Iterator[Answer]:
-        """There is more than one only for a tie."""
-        modules = [m for m in self.modules if m not in gone and m not in settled.values()]
-        places = [place for place in self.places if place not in settled]
+        """Yields each way to pair the whole model that keeps `settled`. Several mean a tie."""
+        modules, places = self._unpaired(settled, gone)
         named = _by_name(modules, places, self.model)
-        by_shapes: dict[object, Group] = {}
-        for module in (module for module in modules if module not in named.values()):
-            key = module.kind, frozenset(_shapes(module).items())
-            by_shapes.setdefault(key, Group([], [])).modules.append(module)
-        for place in (place for place in places if place not in named):
-            key = place.kind, frozenset(place.shapes.items())
-            by_shapes.setdefault(key, Group([], [])).places.append(place)
-        groups = [group for group in by_shapes.values() if len(group.modules) == len(group.places)]
-        known = {**settled, **named}
-        grouped = {place: module for group in groups for module, place in zip(*group)}
-        for changed in self._best({**known, **grouped}, gone):
-            others = {place: module for place, module in changed.items() if place not in grouped}
-            yield from self._look_alikes.answers(groups, others)
+        groups = _groups_by_shapes(
+            [module for module in modules if module not in named.values()],
+            [place for place in places if place not in named],
+        )
+        # Any pairing within the groups keeps their members from the matcher. It is dropped below.
+        grouped: Answer = {}
+        for group in groups:
+            grouped.update(zip(group.places, group.modules))
+        for answer in self._completed({**settled, **named, **grouped}, gone):
+            ungrouped = {place: module for place, module in answer.items() if place not in grouped}
+            yield from self._look_alikes.answers(groups, ungrouped)
 
     def _hints_for(
         self, wanted: Answer, settled: Answer, gone: set[Module]
     ) -> dict[str, str | None]:
-        """Hints under which `wanted` is the only answer."""
-        homes = {module: place for place, module in wanted.items()}
+        """Hints under which `wanted` is the only answer: {a module's name: its layer, or None}.
+
+        Each round adds a hint for every module that a rival answer still pairs in another way.
+        """
+        place_of = {module: place for place, module in wanted.items()}
         hinted: dict[Module, Place | None] = {}
         while True:
             pairs = {place: module for module, place in hinted.items() if place}
-            left_out = gone | (hinted.keys() - homes.keys())
-            answers = itertools.islice(self._every_answer({**settled, **pairs}, left_out), _RIVALS)
-            differing = {m for answer in answers for _, m in answer.items() ^ wanted.items()}
+            left_out = gone | (hinted.keys() - place_of.keys())
+            answers = self._every_answer({**settled, **pairs}, left_out)
+            differing: set[Module] = set()
+            for answer in itertools.islice(answers, _RIVALS):
+                differing.update(module for _, module in answer.items() ^ wanted.items())
             if differing <= hinted.keys():
                 break
-            hinted |= {module: homes.get(module) for module in differing}
-        listed = [module for module in self.modules if module in hinted]
-        return {module.name: homes[module].path if module in homes else None for module in listed}
+            hinted |= {module: place_of.get(module) for module in differing}
+        return {
+            module.name: place_of[module].path if module in place_of else None
+            for module in self.modules
+            if module in hinted
+        }
+
+    def _tie_error(self, choices: Iterator[Hints]) -> TieError:
+        """The error for a tie. `choices` has the hints that select each of its answers."""
+        shown = list(itertools.islice(choices, _ANSWERS_SHOWN))
+        pairing = Pairing(self.listed, self.model, (None, None))
+        tie = pairing.refusal(shown, "which module is which of the model's layers")
+        if (another := next(choices, None)) is not None:
+            tie.more_answers = itertools.chain([another], choices)
+            tie.explain("There are more answers than these.")
+        tie.explain(_HOW_TO_SETTLE)
+        return tie
 
     def pairs(self, given: Hints) -> Pairs:
-        """Raises `TieError` if two answers are equally good."""
+        """Each layer's module, with the evidence. Raises `TieError` if two answers are as good."""
         hinted, gone = self._hinted(given)
         answers = self._every_answer(hinted, gone)
         answer, *rivals = itertools.islice(answers, _ANSWERS_SHOWN)
         if rivals:
-            choices = (
-                {**given, **self._hints_for(each, hinted, gone)}
-                for each in itertools.chain([answer, *rivals], answers)
-            )
-            shown = list(itertools.islice(choices, _ANSWERS_SHOWN))
-            pairing = Pairing(self.listed, self.model, (None, None))
-            tie = pairing.refusal(shown, "which module is which of the model's layers")
-            if (another := next(choices, None)) is not None:
-                tie.more_answers = itertools.chain([another], choices)
-                tie.explain("There are more answers than these.")
-            tie.explain(_HOW_TO_SETTLE)
-            raise tie
+            tied = itertools.chain([answer, *rivals], answers)
+            raise self._tie_error({**given, **self._hints_for(one, hinted, gone)} for one in tied)
         named = _by_name(self.modules, self.places, self.model)
         evidence = {place: "same name" for place in named if named[place] is answer.get(place)}
         evidence |= dict.fromkeys(hinted, "hinted")
-        listed = (place for place in self.places if place in answer)
-        return {place: (answer[place], evidence.get(place, "shapes and order")) for place in listed}
-
-
-def _fitting(answer: Mapping[Place, Module]) -> int:
-    return sum(len(p.shapes.items() & _shapes(module).items()) for p, module in answer.items())
+        return {
+            place: (answer[place], evidence.get(place, "shapes and order"))
+            for place in self.places
+            if place in answer
+        }

@@ -33,12 +33,15 @@ _CELLS = ("LSTMCell", "GRUCell", "SimpleRNNCell")
 
 @dataclass(eq=False)
 class Place:
-    """
+    """What one PyTorch module can fill in the model: a layer, half of one, or a single weight.
+
     Attributes:
         path: That of the layer. For a parameter or half of a SeparableConv, that of the weight.
+        kind: The Keras class that stands for its family.
         base: The layer's built-in class.
         shapes: {PyTorch's name for a weight: the shape that it would have there}
-        parts: The objects that hold the weights, such as `{"query": ...}` or `{"_reverse": ...}`.
+        parts: The paths of the objects that hold the weights, such as `{"query": ...}` or
+            `{"_reverse": ...}`.
     """
 
     path: str
@@ -53,87 +56,118 @@ def shapes_by_role(node: Node) -> dict[str, Shape]:
 
 
 def any_layout(shape: Shape) -> Shape:
-    """The same for a parameter of (C, H, W) and one of (H, W, C), or of (1, C, 1, 1) and (C,)."""
+    """The sizes other than 1, sorted, so that shapes compare as equal in any layout.
+
+    (C, H, W) then equals (H, W, C), and (1, C, 1, 1) equals (C,).
+    """
     return tuple(sorted(size for size in shape if size != 1)) or (1,)
 
 
 def _as_linear(node: Node, input_axes: int, prefix: str = "") -> dict[str, Shape]:
-    held = shapes_by_role(node)
-    inputs, outputs = math.prod(held["kernel"][:input_axes]), math.prod(held["kernel"][input_axes:])
-    return {f"{prefix}weight": (outputs, inputs)} | (
-        {f"{prefix}bias": (math.prod(held["bias"]),)} if "bias" in held else {}
-    )
+    """The shapes that PyTorch's Linear would have. The kernel's first `input_axes` are inputs."""
+    keras_shapes = shapes_by_role(node)
+    inputs = math.prod(keras_shapes["kernel"][:input_axes])
+    outputs = math.prod(keras_shapes["kernel"][input_axes:])
+    shapes: dict[str, Shape] = {f"{prefix}weight": (outputs, inputs)}
+    if "bias" in keras_shapes:
+        shapes[f"{prefix}bias"] = (math.prod(keras_shapes["bias"]),)
+    return shapes
+
+
+def _as_convolution(keras_shapes: dict[str, Shape], is_depthwise: bool) -> dict[str, Shape]:
+    """The shapes that PyTorch's convolution would have."""
+    *window, inputs, outputs = keras_shapes["kernel"]
+    channels = (inputs * outputs, 1) if is_depthwise else (outputs, inputs)
+    shapes = {"weight": (*channels, *window)}
+    if "bias" in keras_shapes:
+        shapes["bias"] = keras_shapes["bias"]
+    return shapes
 
 
 def _plain(path: str, node: Node, base: str) -> Place | None:
-    held, parts = shapes_by_role(node), {"": path}
-    if base == LINEAR or (base == "EinsumDense" and len(held.get("kernel", ())) == 2):
+    """The place for a Dense, an Embedding, a convolution or a normalization. None for any other."""
+    keras_shapes, parts = shapes_by_role(node), {"": path}
+    roles = keras_shapes.keys()
+    if base == LINEAR or (base == "EinsumDense" and len(keras_shapes.get("kernel", ())) == 2):
         return Place(path, LINEAR, base, _as_linear(node, 1), parts)
-    if "embeddings" in held and len(held) == 1:
-        return Place(path, "Embedding", base, {"weight": held["embeddings"]}, parts)
-    if "Conv" in base and held.keys() <= {"kernel", "bias"}:
-        *window, inputs, outputs = held["kernel"]
-        first = (inputs * outputs, 1) if "Depthwise" in base else (outputs, inputs)
-        bias = {"bias": held["bias"]} if "bias" in held else {}
-        return Place(path, CONVOLUTION, base, {"weight": (*first, *window), **bias}, parts)
-    if held.keys() <= NORM_ROLES.keys() and ("Normalization" in base or base == "PReLU"):
-        shapes = {NORM_ROLES[role]: any_layout(shape) for role, shape in held.items()}
+    if roles == {"embeddings"}:
+        return Place(path, "Embedding", base, {"weight": keras_shapes["embeddings"]}, parts)
+    if "Conv" in base and roles <= {"kernel", "bias"}:
+        shapes = _as_convolution(keras_shapes, is_depthwise="Depthwise" in base)
+        return Place(path, CONVOLUTION, base, shapes, parts)
+    if roles <= NORM_ROLES.keys() and ("Normalization" in base or base == "PReLU"):
+        shapes = {NORM_ROLES[role]: any_layout(shape) for role, shape in keras_shapes.items()}
         kind = "BatchNormalization" if "running_mean" in shapes else "LayerNormalization"
         return Place(path, kind, base, shapes, parts)
     return None
 
 
 def _separable(path: str, node: Node, base: str) -> Iterator[Place]:
-    """PyTorch has two modules for it: a depthwise convolution, and a pointwise one."""
+    """Yields two places, as PyTorch has a depthwise and a pointwise module for a SeparableConv."""
     keys = {weight.role: key for key, weight in node.weights.items()}
-    held = shapes_by_role(node)
-    *window, inputs, multiplier = held["depthwise_kernel"]
+    keras_shapes = shapes_by_role(node)
+    *window, inputs, multiplier = keras_shapes["depthwise_kernel"]
     depthwise = {"weight": (inputs * multiplier, 1, *window)}
-    *window, inputs, outputs = held["pointwise_kernel"]
+    *window, inputs, outputs = keras_shapes["pointwise_kernel"]
     pointwise = {"weight": (outputs, inputs, *window)}
-    if "bias" in held:
-        pointwise["bias"] = held["bias"]
+    if "bias" in keras_shapes:
+        pointwise["bias"] = keras_shapes["bias"]
     for role, shapes in ("depthwise_kernel", depthwise), ("pointwise_kernel", pointwise):
         yield Place(names.join(path, keys[role]), CONVOLUTION, base, shapes, {role: path})
 
 
 def _recurrent(path: str, cells: dict[str, tuple[str, Node]]) -> Place:
+    """The place for a recurrent layer.
+
+    `cells` has each cell's (path, node), by the suffix of PyTorch's names: "" or "_reverse".
+    """
     shapes: dict[str, Shape] = {}
-    for ending, (_, cell) in cells.items():
-        held = shapes_by_role(cell)
-        shapes |= {f"weight_ih{ending}": held["kernel"][::-1]}
-        shapes |= {f"weight_hh{ending}": held["recurrent_kernel"][::-1]}
-        for side in ("ih", "hh") if "bias" in held else ():
-            shapes[f"bias_{side}{ending}"] = held["bias"][-1:]
+    parts = {}
+    for suffix, (cell_path, cell) in cells.items():
+        parts[suffix] = cell_path
+        keras_shapes = shapes_by_role(cell)
+        shapes[f"weight_ih{suffix}"] = keras_shapes["kernel"][::-1]
+        shapes[f"weight_hh{suffix}"] = keras_shapes["recurrent_kernel"][::-1]
+        if "bias" in keras_shapes:
+            shapes[f"bias_ih{suffix}"] = shapes[f"bias_hh{suffix}"] = keras_shapes["bias"][-1:]
     base = str(live(cell).base)
-    return Place(path, base, base, shapes, {ending: at for ending, (at, _) in cells.items()})
+    return Place(path, base, base, shapes, parts)
 
 
 def _attention(path: str, node: Node, base: str) -> Place:
+    """The place for an attention layer, whose parts are its four projections."""
     keys = {key.lstrip("_"): key for key in node.children}
     shapes: dict[str, Shape] = {}
     parts = {}
-    for name in PROJECTIONS:
-        key = keys[f"{name}_dense"]
-        shapes |= _as_linear(node.children[key], 2 if name == "output" else 1, f"{name}_")
-        parts[name] = names.join(path, key)
+    for projection in PROJECTIONS:
+        key = keys[f"{projection}_dense"]
+        input_axes = 2 if projection == "output" else 1  # The output takes (heads, width).
+        shapes |= _as_linear(node.children[key], input_axes, f"{projection}_")
+        parts[projection] = names.join(path, key)
     return Place(path, "EinsumDense", base, shapes, parts)
 
 
 def _only_cell(path: str, node: Node | None) -> tuple[str, Node] | None:
+    """The (path, node) of a recurrent layer's cell, if that is one built-in cell."""
     cell = node.children.get("cell") if node else None
-    return (names.join(path, "cell"), cell) if cell and live(cell).base in _CELLS else None
+    if cell and live(cell).base in _CELLS:
+        return names.join(path, "cell"), cell
+    return None
+
+
+def _cells_by_direction(path: str, node: Node) -> dict[str, tuple[str, Node]]:
+    """The cells of a Bidirectional, by the suffix of PyTorch's names. Empty for another layer."""
+    cells = {}
+    for suffix, key in ("", "forward_layer"), ("_reverse", "backward_layer"):
+        if cell := _only_cell(names.join(path, key), node.children.get(key)):
+            cells[suffix] = cell
+    return cells
 
 
 def places_in(node: Node, path: str = "") -> Iterator[Place]:
-    """In the order in which Keras stores them."""
+    """Yields the places at and below `node`, in the order in which Keras stores them."""
     base = live(node).base or ""
-    sides = {"": "forward_layer", "_reverse": "backward_layer"}
-    cells = {
-        ending: cell
-        for ending, key in sides.items()
-        if (cell := _only_cell(names.join(path, key), node.children.get(key)))
-    }
+    cells = _cells_by_direction(path, node)
     if base in layer_facts.ATTENTION and node.holds_data():
         yield _attention(path, node, base)
     elif len(cells) == 2:
@@ -147,7 +181,7 @@ def places_in(node: Node, path: str = "") -> Iterator[Place]:
     else:
         if node.weights and (place := _plain(path, node, base)):
             yield place
-        elif base not in layer_facts.WITH_WEIGHTS:
+        elif base not in layer_facts.WITH_WEIGHTS:  # Each weight of custom code is a place.
             for key, weight in node.weights.items():
                 shapes = {"value": any_layout(weight.tensor.shape)}
                 yield Place(names.join(path, key), "PReLU", "", shapes, {"": path})

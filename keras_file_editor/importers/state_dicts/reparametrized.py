@@ -24,19 +24,25 @@ _OLDER = re.compile(r"(.*?)\.?\b(weight|bias)_(g|v|u|orig|mask)")
 
 
 def part_of(path: str) -> tuple[str, str, str] | None:
-    """(module, weight, part), such as `("conv", "weight", "g")`. None for a plain weight."""
-    if found := _NEWER.fullmatch(path):
-        return found[1], found[2], _NEWER_NAMES[found[3]]
-    found = _OLDER.fullmatch(path)
-    return (found[1], found[2], found[3]) if found else None
+    """Splits `conv.weight_g` into (module, weight, part): `("conv", "weight", "g")`.
+
+    Returns None for a plain weight.
+    """
+    if match := _NEWER.fullmatch(path):
+        return match[1], match[2], _NEWER_NAMES[match[3]]
+    if match := _OLDER.fullmatch(path):
+        return match[1], match[2], match[3]
+    return None
 
 
 def stand_in(parts: Weights) -> OwnedWeight | None:
-    """The part that has the weight's shape, by which the module can be paired."""
-    return parts.get("orig") or (parts.get("v") if "g" in parts else None)
+    """The part that has the computed weight's shape, so that the module can be paired by it."""
+    if "orig" in parts:
+        return parts["orig"]
+    return parts.get("v") if "g" in parts else None
 
 
-def _weight(parts: Weights, name: str, is_transposed: bool) -> OwnedWeight:
+def _computed_weight(parts: Weights, name: str, is_transposed: bool) -> OwnedWeight:
     if parts.keys() == {"g", "v"}:
         return parts["v"].rewritten(recipes.WeightNormalized, parts["g"])
     if parts.keys() == {"orig", "u", "v"}:
@@ -53,4 +59,6 @@ def _weight(parts: Weights, name: str, is_transposed: bool) -> OwnedWeight:
 
 def folded(parts: Mapping[str, Weights], name: str, *, is_transposed: bool) -> Weights:
     """The weights that the module `name` computes with in `eval` mode."""
-    return {role: _weight(held, name, is_transposed) for role, held in parts.items()}
+    return {
+        role: _computed_weight(its_parts, name, is_transposed) for role, its_parts in parts.items()
+    }
