@@ -32,6 +32,7 @@ _LAST = (
 
 
 def optimize(graph: IrGraph, *, finds_attention: bool, joins_separable: bool) -> None:
+    """Simplifies the graph in place, and turns the patterns in it into layers."""
     rules.run(graph, [recurrent.last_step, *_PLAIN])
     if recurrent.choose_outputs(graph):
         rules.run(graph, [recurrent.bidirectional, *_PLAIN])
@@ -40,4 +41,7 @@ def optimize(graph: IrGraph, *, finds_attention: bool, joins_separable: bool) ->
     embedding.tie_output_layers(graph)
     rules.run(graph, [windows.zeros_before_a_maximum])
     rules.run(graph, _LAST)
-    rules.run(graph, [windows.global_pooling, *([windows.separable] if joins_separable else [])])
+    final_rules = [windows.global_pooling]
+    if joins_separable:
+        final_rules.append(windows.separable)
+    rules.run(graph, final_rules)

@@ -26,22 +26,25 @@ class Rule(NamedTuple):
 
 
 def rule(*ops: str) -> Callable[[Callable[[IrValue], IrValue]], Rule]:
+    """A decorator that makes a function the `Rule` for the results of these operations."""
     return lambda rewrite: Rule(ops, rewrite)
 
 
 def require(condition: _Found | None, why_not: str) -> _Found:
+    """Returns `condition` if it is true, and otherwise makes the rule miss for this reason."""
     if not condition:
         raise MissError(why_not)
     return condition
 
 
 def operand(y: IrValue, *ops: str) -> IrValue:
-    """The first input of `y`, which one of these operations must have made."""
+    """The first input of `y`. The rule misses unless one of these operations made it."""
     require(y.inputs[0].op in ops, "another operation comes before it")
     return y.inputs[0]
 
 
 def either_order(y: IrValue) -> list[tuple[IrValue, IrValue]]:
+    """The two inputs of `y` as `[(a, b), (b, a)]`, for an operation whose order does not matter."""
     first, second = y.inputs
     return [(first, second), (second, first)]
 
@@ -75,13 +78,14 @@ def again(y: IrValue, inputs: Sequence[IrValue], **changes: Any) -> IrValue:
     return getattr(ir, y.op)(*inputs, **attributes)
 
 
-def _try(each: Rule, value: IrValue) -> bool:
+def _try(candidate: Rule, value: IrValue) -> bool:
+    """Applies the rule to the value, and returns whether that replaced it."""
     graph = value.graph
     graph.site = value.node.site
     try:
-        new = each.rewrite(value)
+        new = candidate.rewrite(value)
     except MissError as miss:
-        _LOG.debug("%s misses %s: %s", each.rewrite.__name__, graph.site.description, miss)
+        _LOG.debug("%s misses %s: %s", candidate.rewrite.__name__, graph.site.description, miss)
         new = value
     if new is not value:
         graph.replace(value, new)
@@ -90,14 +94,15 @@ def _try(each: Rule, value: IrValue) -> bool:
 
 
 def run(graph: IrGraph, rules: Iterable[Rule]) -> None:
+    """Sweeps the graph until no rule changes it. At each node, the first rule that applies wins."""
     by_op: dict[str, list[Rule]] = {}
-    for each in rules:
-        for op in each.ops:
-            by_op.setdefault(op, []).append(each)
+    for candidate in rules:
+        for op in candidate.ops:
+            by_op.setdefault(op, []).append(candidate)
     for _ in range(_MOST_SWEEPS):
         has_changed = False
         for node in graph.recount_uses():
             if node.op in by_op and node.outputs[0].uses:
-                has_changed |= any(_try(each, node.outputs[0]) for each in by_op[node.op])
+                has_changed |= any(_try(candidate, node.outputs[0]) for candidate in by_op[node.op])
         if not has_changed:
             return

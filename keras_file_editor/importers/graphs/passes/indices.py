@@ -17,32 +17,38 @@ from ..rules import MissError, either_order, require, rule
 
 
 class Ramp(NamedTuple):
-    """Each element is `start`, plus for each axis its place times `steps[axis]`.
+    """A tensor of evenly rising numbers, as a formula.
 
-    The axes are counted from the end, as broadcasting lines them up.
+    Each element is `start`, plus for each axis its index times `steps[axis]`. The axes are counted
+    from the end, as broadcasting lines them up. [[5, 6], [15, 16]] is `Ramp(5, {-2: 10, -1: 1})`.
     """
 
     start: Dim
     steps: dict[int, Dim]
 
     def plus(self, other: Ramp, factor: Dim = 1) -> Ramp:
-        steps = {
-            axis: self.steps.get(axis, 0) + factor * other.steps.get(axis, 0)
-            for axis in self.steps | other.steps
-        }
-        return Ramp(self.start + factor * other.start, {a: n for a, n in steps.items() if n != 0})
+        """`self + factor * other`"""
+        steps = {}
+        for axis in self.steps | other.steps:
+            step = self.steps.get(axis, 0) + factor * other.steps.get(axis, 0)
+            if step != 0:
+                steps[axis] = step
+        return Ramp(self.start + factor * other.start, steps)
 
 
 def _wide_axes(value: IrValue) -> list[int]:
+    """The axes whose size is not 1, counted from the end."""
     return [axis for axis in range(-value.rank, 0) if value.shape[axis] != 1]
 
 
 def _ramp_of_numbers(value: IrValue) -> Ramp:
+    """Reads a constant's ramp off its first elements, and misses unless the others follow it."""
     array = value.array
     start = int(array.flat[0])
     steps = {axis: int(np.take(array, 1, axis).flat[0]) - start for axis in _wide_axes(value)}
-    places = np.indices(array.shape, sparse=True)
-    require(np.all(array == start + sum(places[a] * n for a, n in steps.items())), "it is uneven")
+    indices = np.indices(array.shape, sparse=True)
+    expected = start + sum(indices[axis] * step for axis, step in steps.items())
+    require(np.all(array == expected), "it is uneven")
     return Ramp(start, {axis: step for axis, step in steps.items() if step})
 
 
@@ -65,9 +71,10 @@ def ramp_of(value: IrValue) -> Ramp:
     if value.op in ("add", "subtract"):
         first, second = map(ramp_of, value.inputs)
         return first.plus(second, 1 if value.op == "add" else -1)
-    for x, factor in either_order(value) if value.op == "multiply" else ():
-        if factor.number is not None:
-            return Ramp(0, {}).plus(ramp_of(x), factor.number)
+    if value.op == "multiply":
+        for x, factor in either_order(value):
+            if factor.number is not None:
+                return Ramp(0, {}).plus(ramp_of(x), factor.number)
     raise MissError("it is not counted up")
 
 
@@ -76,18 +83,22 @@ def take_in_order(y: IrValue) -> IrValue:
     """Indices that count from 0 to the end of the axis, in row-major order, only reshape it."""
     x, indices = y.inputs
     require(x.weight is None, "a table of weights is an embedding")
-    wanted: dict[int, Dim] = {}
+    row_major_steps: dict[int, Dim] = {}
     count: Dim = 1
     for axis in reversed(_wide_axes(indices)):
-        wanted[axis], count = count, count * indices.shape[axis]
+        row_major_steps[axis] = count
+        count *= indices.shape[axis]
     require(count == x.shape[y["axis"]], "it takes only a part")
-    require(ramp_of(indices) == Ramp(0, wanted), "it takes them in another order")
+    require(ramp_of(indices) == Ramp(0, row_major_steps), "it takes them in another order")
     return ir.reshape(x, y.shape)
 
 
 @rule("getitem")
 def slice_of_a_ramp(y: IrValue) -> IrValue:
-    """A model may keep `arange(512)` or 512 zeros, and cut that to the length of its input."""
+    """Computes a slice of evenly rising numbers from an `arange`, without the stored constant.
+
+    A model may keep `arange(512)` or 512 zeros, and cut that to the length of its input.
+    """
     x = y.inputs[0]
     require(x.is_constant, "it is no constant")
     if x.number is not None:
@@ -104,8 +115,10 @@ def slice_of_a_ramp(y: IrValue) -> IrValue:
 
 @rule("greater_equal")
 def never_negative(y: IrValue) -> IrValue:
-    ramp = ramp_of(y.inputs[0]).plus(ramp_of(y.inputs[1]), -1)
-    require(all(dims.lowest(n) >= 0 for n in (ramp.start, *ramp.steps.values())), "it may be")
+    """`a >= b` is true everywhere if `a - b` starts at 0 or above, and never falls."""
+    difference = ramp_of(y.inputs[0]).plus(ramp_of(y.inputs[1]), -1)
+    numbers = difference.start, *difference.steps.values()
+    require(all(dims.lowest(number) >= 0 for number in numbers), "it may be")
     return ir.full(y.graph, y.shape, True, "bool")
 
 

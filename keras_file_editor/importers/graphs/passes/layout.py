@@ -14,6 +14,8 @@ What is left stands at the model's ends. `at_the_input` then puts it right next 
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -21,7 +23,7 @@ import numpy as np
 from ....tensors import recipes
 from .. import ir
 from ..ir import IrValue, dims
-from ..ir.dims import Shape
+from ..ir.dims import Dim, Shape
 from ..rules import MissError, again, has_one_use, operand, require, rule
 
 
@@ -30,7 +32,10 @@ def _is_a_transpose(value: IrValue) -> bool:
 
 
 def _transposed_for_free(x: IrValue, axes: Sequence[int]) -> IrValue:
-    """`x` in another order of axes, which must not take a new transpose when the model runs."""
+    """`x` in another order of axes. It misses if the model would have to run a new transpose.
+
+    Constants and weights are transposed ahead of time, and two transposes may cancel.
+    """
     if set(x.shape) <= {1}:
         return x
     if x.op == "broadcast_to":
@@ -46,9 +51,9 @@ def through_elementwise(y: IrValue) -> IrValue:
     """`transpose(a) + transpose(b)` becomes `transpose(a + b)`."""
     transposes = [x for x in y.inputs if _is_a_transpose(x) and x.rank == y.rank]
     axes = require(transposes, "no operand is transposed")[0]["axes"]
-    rank_of = y.rank if y.op == "concatenate" else 0
+    least_rank = y.rank if y.op == "concatenate" else 0
     inputs = [
-        _transposed_for_free(ir.with_rank(x, max(x.rank, rank_of)), ir.inverse(axes))
+        _transposed_for_free(ir.with_rank(x, max(x.rank, least_rank)), ir.inverse(axes))
         for x in y.inputs
     ]
     changes = {"axis": axes[y["axis"]]} if y.op == "concatenate" else {}
@@ -60,43 +65,59 @@ def through_renumbered_axes(y: IrValue) -> IrValue:
     """`sum(transpose(x), axis)` becomes `transpose(sum(x, where that axis was))`."""
     x = operand(y, "transpose")
     require(x.depends_on_inputs and x.rank == y.rank, "its axes change")
-    axes, attributes = x["axes"], y.node.attributes
-    only_moves_channels = axes == (0, x.rank - 1, *range(1, x.rank - 1))
-    require(only_moves_channels or has_one_use(x) or y.op != "getitem", "each part would need one")
+    source, axes = x.inputs[0], x["axes"]
+    if y.op == "getitem":
+        only_moves_channels = axes == (0, x.rank - 1, *range(1, x.rank - 1))
+        require(only_moves_channels or has_one_use(x), "each part would need one")
+        return ir.transpose(_sliced_like(y, source, axes), axes)
+    attributes = y.node.attributes
     changes: dict[str, object] = {}
     if "axis" in attributes:
         changes["axis"] = axes[y["axis"]]
     if "axes" in attributes:
         changes["axes"] = [axes[axis] for axis in y["axes"]]
-    for key in attributes.keys() & {"widths", "index", "repeats"}:
+    for key in attributes.keys() & {"widths", "repeats"}:  # These have an entry for each axis.
         changes[key] = [y[key][axis] for axis in ir.inverse(axes)]
-    inputs = [x.inputs[0], *y.inputs[1:]]
-    if y.op == "getitem":  # Its shape is known better than a slice of a free size would tell.
-        return ir.transpose(_sliced_like(y, x.inputs[0], axes), axes)
-    return ir.transpose(again(y, inputs, **changes), axes)
+    return ir.transpose(again(y, [source, *y.inputs[1:]], **changes), axes)
 
 
 def _sliced_like(y: IrValue, source: IrValue, axes: Sequence[int]) -> IrValue:
+    """The slice that `y` takes of `transpose(source, axes)`, taken of `source` itself.
+
+    Its shape comes from `y`, which knows it better than a new slice of a free size would.
+    """
     back = ir.inverse(axes)
-    index, shape = tuple(y["index"][a] for a in back), [y.shape[a] for a in back]
+    index = tuple(y["index"][axis] for axis in back)
+    shape = [y.shape[axis] for axis in back]
     return y.graph.add("getitem", [source], shape, y.dtype, index=index)
 
 
+def _wide_axes(shape: Shape) -> list[int]:
+    """The axes whose size is not 1."""
+    return [axis for axis, dim in enumerate(shape) if dim != 1]
+
+
+def _shortest_equal_starts(old_sizes: list[Dim], new_sizes: list[Dim]) -> tuple[int, int]:
+    """How many sizes to take from the start of each list, so that their products are equal."""
+    counts = itertools.product(range(1, len(old_sizes) + 1), range(1, len(new_sizes) + 1))
+    for old_count, new_count in sorted(counts, key=sum):
+        if dims.product_of(old_sizes[:old_count]) == dims.product_of(new_sizes[:new_count]):
+            return old_count, new_count
+    raise MissError("its sizes do not line up")
+
+
 def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The runs of axes that hold the same elements before and after a reshape."""
-    ours, theirs = ([axis for axis, dim in enumerate(shape) if dim != 1] for shape in (old, new))
-    while ours or theirs:
-        counts = sorted(
-            ((a, b) for a in range(1, len(ours) + 1) for b in range(1, len(theirs) + 1)), key=sum
+    """Yields the runs of axes that hold the same elements before and after a reshape.
+
+    From (2, 3, 4) to (2, 12), those are ([0], [0]) and ([1, 2], [1]). Axes of size 1 are in none.
+    """
+    old_axes, new_axes = _wide_axes(old), _wide_axes(new)
+    while old_axes or new_axes:
+        old_count, new_count = _shortest_equal_starts(
+            [old[axis] for axis in old_axes], [new[axis] for axis in new_axes]
         )
-        for a, b in counts:
-            sizes = [old[n] for n in ours[:a]], [new[n] for n in theirs[:b]]
-            if dims.product_of(sizes[0]) == dims.product_of(sizes[1]):
-                yield ours[:a], theirs[:b]
-                ours, theirs = ours[a:], theirs[b:]
-                break
-        else:
-            raise MissError("its sizes do not line up")
+        yield old_axes[:old_count], new_axes[:new_count]
+        old_axes, new_axes = old_axes[old_count:], new_axes[new_count:]
 
 
 @rule("reshape")
@@ -109,15 +130,15 @@ def through_reshape(y: IrValue) -> IrValue:
     x = operand(y, "transpose")
     require(x.depends_on_inputs, "it is a weight")
     source = x.inputs[0]
-    wide = [axis for axis, dim in enumerate(source.shape) if dim != 1]
-    runs = []
-    for old, new in _groups(x.shape, y.shape):
-        places = [wide.index(x["axes"][axis]) for axis in old]
-        require(
-            places == list(range(places[0], places[0] + len(old))), "it joins axes that lay apart"
-        )
-        runs.append((places[0], new))
-    moved = (axis for _, new in sorted(runs) for axis in new)
+    source_axes = _wide_axes(source.shape)
+    runs = []  # (where a run starts in the source, its axes in `y`)
+    for old_axes, new_axes in _groups(x.shape, y.shape):
+        places = [source_axes.index(x["axes"][axis]) for axis in old_axes]
+        start = places[0]
+        require(places == list(range(start, start + len(places))), "it joins axes that lay apart")
+        runs.append((start, new_axes))
+    # The axes of `y` in the source's order. Those of size 1 stay where they are.
+    moved = (axis for _, new_axes in sorted(runs) for axis in new_axes)
     order = [axis if dim == 1 else next(moved) for axis, dim in enumerate(y.shape)]
     return ir.transpose(ir.reshape(source, [y.shape[axis] for axis in order]), ir.inverse(order))
 
@@ -128,34 +149,42 @@ def works_along_last_axis(y: IrValue) -> bool:
 
 @rule("dense", "layer_norm", "rms_norm")
 def through_layer(y: IrValue) -> IrValue:
+    """`dense(transpose(x))` becomes `transpose(dense(x))`, if the last axis stays last."""
     x = operand(y, "transpose")
     require(works_along_last_axis(y) and x["axes"][-1] == x.rank - 1, "the last axis has moved")
     return ir.transpose(ir.with_input(y, x.inputs[0]), x["axes"])
+
+
+def _row_order(transposed: IrValue) -> tuple[int, ...]:
+    """For each element of one sample before the transpose, its flat position after it."""
+    sizes = dims.fixed(transposed.shape[1:])
+    positions = np.arange(math.prod(sizes)).reshape(1, *sizes)
+    return tuple(positions.transpose(ir.inverse(transposed["axes"])).ravel().tolist())
 
 
 @rule("dense")
 def into_kernel_rows(y: IrValue) -> IrValue:
     """`dense(flatten(transpose(x)))` becomes `dense(flatten(x))`, with the rows reordered."""
     flat = y.inputs[0]
-    dropouts: list[IrValue] = []
+    dropouts: list[IrValue] = []  # Any between the flattening and the Dense, in their order.
     while flat.op == "dropout" and has_one_use(flat):
-        flat, dropouts = flat.inputs[0], [flat, *dropouts]
+        dropouts.insert(0, flat)
+        flat = flat.inputs[0]
     require(flat.op == "reshape" and flat.rank == 2, "nothing is flattened")
     x = operand(flat, "transpose")
-    source, axes = x.inputs[0], x["axes"]
-    require(axes[0] == 0 and dims.is_fixed(source.shape[1:]), "its batch has moved")
+    source = x.inputs[0]
+    require(x["axes"][0] == 0 and dims.is_fixed(source.shape[1:]), "its batch has moved")
     require(dims.product_of(source.shape[1:]) == flat.shape[1], "it is flattened only in part")
-    rows = np.arange(*dims.fixed(flat.shape[1:])).reshape(1, *dims.fixed(x.shape[1:]))
-    rows = rows.transpose(ir.inverse(axes))
-    reordered = functools.partial(recipes.Reordered, axis=0, order=tuple(rows.ravel().tolist()))
-    given = ir.reshape(source, flat.shape)
+    reordered = functools.partial(recipes.Reordered, axis=0, order=_row_order(x))
+    features = ir.reshape(source, flat.shape)
     for dropout in dropouts:
-        given = ir.with_input(dropout, given)
+        features = ir.with_input(dropout, features)
     spec = y["layer"].changed({"kernel": y["layer"].weights["kernel"].rewritten(reordered)})
-    return ir.layer("dense", spec, [given], y.shape)
+    return ir.layer("dense", spec, [features], y.shape)
 
 
 def _only_prepares_an_input(y: IrValue) -> bool:
+    """Whether `y` is one input after nothing but padding and elementwise steps with constants."""
     while y.op in (*ir.ELEMENTWISE_OPS, "pad") and has_one_use(y):
         tensors = [x for x in y.inputs if x.depends_on_inputs]
         if len(tensors) != 1 or tensors[0].rank != y.rank:
@@ -170,8 +199,8 @@ def at_the_input(y: IrValue) -> IrValue:
     x, axes = y.inputs[0], y["axes"]
     require(x.op != "input" and _only_prepares_an_input(x), "more than preprocessing comes first")
     inputs = [
-        ir.transpose(each, axes) if each.depends_on_inputs else _transposed_for_free(each, axes)
-        for each in x.inputs
+        ir.transpose(given, axes) if given.depends_on_inputs else _transposed_for_free(given, axes)
+        for given in x.inputs
     ]
     changes = {"widths": [x["widths"][axis] for axis in axes]} if x.op == "pad" else {}
     return again(x, inputs, **changes)

@@ -14,11 +14,16 @@ from .layout import works_along_last_axis
 
 
 def _first_axis_of_the_features(reshaped: IrValue) -> int:
-    """The reshape must keep its input's last axis, or split it. Where does that start now?"""
+    """The axis of a reshape's result at which its input's last axis starts.
+
+    From (N, T, 8) to (N * T, 2, 4), that is axis 1. It misses if the reshape joins the last axis
+    with another, and does not just keep or split it.
+    """
     source = reshaped.inputs[0]
-    for axis in reversed(range(reshaped.rank if source.rank else 0)):
-        if dims.product_of(reshaped.shape[axis:]) == source.shape[-1]:
-            return axis
+    if source.rank:
+        for axis in reversed(range(reshaped.rank)):
+            if dims.product_of(reshaped.shape[axis:]) == source.shape[-1]:
+                return axis
     raise MissError("the reshape joins the last axis with another")
 
 
@@ -40,10 +45,10 @@ def _before_the_reshape(x: IrValue, reshaped: IrValue) -> IrValue:
 @rule(*ir.ELEMENTWISE_OPS, "dropout")
 def through_elementwise(y: IrValue) -> IrValue:
     """`f(reshape(x))` becomes `reshape(f(x))`."""
-    found = [
+    candidates = [
         x for x in y.inputs if x.op == "reshape" and x.depends_on_inputs and x.shape == y.shape
     ]
-    reshaped = require(found, "no operand is reshaped")[0]
+    reshaped = require(candidates, "no operand is reshaped")[0]
     _first_axis_of_the_features(reshaped)  # It raises if the last axis was joined with another.
     inputs = [_before_the_reshape(x, reshaped) for x in y.inputs]
     return ir.reshape(again(y, inputs), y.shape)
@@ -62,7 +67,10 @@ def through_layer(y: IrValue) -> IrValue:
 
 @rule("reshape")
 def ahead_of_dense(y: IrValue) -> IrValue:
-    """For heads that are joined and put into the batch by one reshape."""
+    """`reshape(dense(reshape(x)))` becomes `dense(reshape(x))`, with the steps out of the batch.
+
+    This is for attention heads that one reshape both joins and puts into the batch.
+    """
     dense = operand(y, "dense")
     source = operand(dense, "reshape").inputs[0]
     require(has_one_use(dense) and y.rank > dense.rank, "it takes nothing out of the batch")

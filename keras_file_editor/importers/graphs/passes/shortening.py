@@ -9,6 +9,7 @@ from ..rules import has_one_use, operand, require, rule
 
 @rule("reshape")
 def without_keepdims(y: IrValue) -> IrValue:
+    """`sum(x, axis, keepdims=True)` without that axis becomes `sum(x, axis)`."""
     x = operand(y, *ir.REDUCTIONS)
     kept = tuple(dim for axis, dim in enumerate(x.shape) if axis not in x["axes"])
     require(has_one_use(x) and x["keepdims"] and y.shape == kept, "other axes go")
@@ -17,7 +18,7 @@ def without_keepdims(y: IrValue) -> IrValue:
 
 @rule("reshape")
 def as_an_index(y: IrValue) -> IrValue:
-    """`x[:, 3]` for `x[:, 3:4]` without that axis."""
+    """`x[:, 3:4]` without that axis becomes `x[:, 3]`."""
     x = operand(y, "getitem")
     index, source = list(x["index"]), x.inputs[0]
     require(has_one_use(x) and len(index) == x.rank, "the slice is needed as it is")

@@ -19,17 +19,23 @@ _OPPOSITES = {"equal": "not_equal", "not_equal": "equal"}
 
 @rule("reshape", "transpose")
 def merge_rearrangements(y: IrValue) -> IrValue:
+    """Makes a reshape or a transpose anew, which merges it with one before it or with a fill."""
     require(y.inputs[0].op == y.op or y.inputs[0].number is not None, "there is only one")
     return again(y, y.inputs)
 
 
 @rule(*_NEUTRAL, *_NEUTRAL_ON_THE_RIGHT)
 def drop_neutral_operand(y: IrValue) -> IrValue:
-    neutral = (_NEUTRAL | _NEUTRAL_ON_THE_RIGHT)[y.op]
+    """`x + 0`, `1 * x`, `x / 1` and the like become `x`."""
     require(y.op != "floor_divide" or not y.is_float, "it rounds")
-    for x, other in either_order(y)[: 2 if y.op in _NEUTRAL else 1]:
+    if y.op in _NEUTRAL:
+        neutral, orders = _NEUTRAL[y.op], either_order(y)
+    else:
+        neutral, orders = _NEUTRAL_ON_THE_RIGHT[y.op], [(y.inputs[0], y.inputs[1])]
+    for x, other in orders:
         # A weight of one element may be a bias that happens to be 0.
-        if other.number == neutral and x.dtype == y.dtype and not (other.weight and other.rank):
+        may_be_a_bias = other.weight and other.rank
+        if other.number == neutral and x.dtype == y.dtype and not may_be_a_bias:
             return ir.broadcast_to(x, y.shape)
     raise MissError("neither operand is neutral")
 
@@ -39,21 +45,26 @@ def merge_factors(y: IrValue) -> IrValue:
     """`x * 4 * 0.25` is `x`."""
     for inner, outer in either_order(y):
         factor = scalar(outer)
-        for x, other in either_order(inner) if inner.op == "multiply" and factor else ():
-            if factor and y.is_float and is_about(scalar(other), 1 / factor) and x.shape == y.shape:
+        if not factor or inner.op != "multiply" or not y.is_float:
+            continue
+        for x, other in either_order(inner):
+            if is_about(scalar(other), 1 / factor) and x.shape == y.shape:
                 return x
     raise MissError("its factors do not cancel")
 
 
 @rule("power", "multiply")
 def as_square(y: IrValue) -> IrValue:
+    """`x * x` and `x ** 2` become `square(x)`."""
     x, other = y.inputs
-    require(x is other if y.op == "multiply" else scalar(other) == 2, "it is no square")
+    is_square = (x is other) if y.op == "multiply" else (scalar(other) == 2)
+    require(is_square, "it is no square")
     return ir.broadcast_to(ir.apply("square", x), y.shape)
 
 
 @rule(*ir.ELEMENTWISE_OPS)
 def sink_broadcast(y: IrValue) -> IrValue:
+    """`f(broadcast_to(x))` becomes `broadcast_to(f(x))`."""
     require(any(x.op == "broadcast_to" for x in y.inputs), "no operand is broadcast")
     inputs = [x.inputs[0] if x.op == "broadcast_to" else x for x in y.inputs]
     return ir.broadcast_to(again(y, inputs), y.shape)
@@ -64,13 +75,16 @@ def sink_broadcast_through_unit_axes(y: IrValue) -> IrValue:
     """`broadcast_to(x)[:, None]` becomes `broadcast_to(x[:, None])`."""
     broadcast = operand(y, "broadcast_to")
     require(ir.without_units(y.shape) == ir.without_units(broadcast.shape), "it regroups axes")
-    sizes = (old for old, dim in zip(broadcast.inputs[0].shape, broadcast.shape) if dim != 1)
-    smaller = ir.reshape(broadcast.inputs[0], [1 if dim == 1 else next(sizes) for dim in y.shape])
+    x = broadcast.inputs[0]
+    # What `x` has along the axes that the reshape keeps. They go between its new axes of size 1.
+    sizes = (size for size, dim in zip(x.shape, broadcast.shape) if dim != 1)
+    smaller = ir.reshape(x, [1 if dim == 1 else next(sizes) for dim in y.shape])
     return ir.broadcast_to(smaller, y.shape)
 
 
 @rule("logical_not")
 def as_opposite(y: IrValue) -> IrValue:
+    """`not (a == b)` becomes `a != b`, and `not not x` becomes `x`."""
     x = operand(y, "logical_not", *_OPPOSITES)
     return x.inputs[0] if x.op == "logical_not" else ir.apply(_OPPOSITES[x.op], *x.inputs)
 

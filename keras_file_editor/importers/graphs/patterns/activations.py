@@ -29,16 +29,21 @@ _TAKEN_BY_LAYERS = (
     *("gelu", "mish", *ir.ALONG_AN_AXIS),
 )
 _TANH_FACTOR = math.sqrt(2 / math.pi)
+# The coefficients of the polynomial in x that a GELU passes to each curve.
+_INSIDE_A_GELU = {"erf": (0, 0.5**0.5), "tanh": (0, _TANH_FACTOR, 0, 0.044715 * _TANH_FACTOR)}
+_GATES = ("sigmoid", "hard_sigmoid", "relu6", "tanh", "add")
 
 
 def _is_polynomial(y: IrValue, x: IrValue, *coefficients: float) -> bool:
+    """Whether `y` is the polynomial in `x` with these coefficients: `3, 1` stands for `3 + x`."""
     with contextlib.suppress(MissError):
-        found = polynomial_in(x, y).coef
-        return len(found) == len(coefficients) and np.allclose(found, coefficients, 1e-5, 0)
+        actual = polynomial_in(x, y).coef
+        return len(actual) == len(coefficients) and np.allclose(actual, coefficients, 1e-5, 0)
     return False
 
 
 def _with_a_number(y: IrValue) -> tuple[IrValue, float]:
+    """Splits the two operands of `y` into a tensor and a plain number, or misses."""
     for x, other in either_order(y):
         if (number := scalar(other)) is not None and x.shape == y.shape:
             return x, number
@@ -63,6 +68,7 @@ def as_clip(y: IrValue) -> IrValue:
 
 @rule("maximum")
 def leaky_relu(y: IrValue) -> IrValue:
+    """`maximum(x, slope * x)`, with a slope between 0 and 1."""
     for x, scaled in either_order(y):
         product = product_of(scaled, whole=[x])
         if product.factors == [x] and not product.divisors and 0 < product.number < 1:
@@ -77,7 +83,11 @@ def log_sigmoid(y: IrValue) -> IrValue:
 
 @rule("maximum")
 def norm_with_a_floor(y: IrValue) -> IrValue:
-    """A norm is lowered as `sqrt(maximum(s, tiny)) * sign(s)`. Above a floor, it needs no guard."""
+    """`maximum(norm(x), floor)` becomes `sqrt(maximum(squares, floor ** 2))`.
+
+    A norm is lowered as `sqrt(maximum(squares, tiny)) * sign(squares)`, which guards its gradient
+    at 0. Above a floor, it needs no such guard.
+    """
     norm, floor = _with_a_number(y)
     require(norm.op == "multiply" and floor > 1e-18, "it is no norm")
     root, sign = norm.inputs
@@ -95,10 +105,10 @@ def clipped(y: IrValue) -> IrValue:
         return ir.apply("relu6", x)
     require(bounds == (0, 1) and x.op == "add", "it is no hard sigmoid")
     scaled, shift = _with_a_number(x)
-    product = product_of(scaled)
-    for given in product.parts[1:] if shift == 0.5 else ():
-        if _is_polynomial(scaled, given, 0, 1 / 6):
-            return ir.apply("hard_sigmoid", given)
+    if shift == 0.5:
+        for part in product_of(scaled).parts[1:]:
+            if _is_polynomial(scaled, part, 0, 1 / 6):
+                return ir.apply("hard_sigmoid", part)
     raise MissError("its slope is another")
 
 
@@ -114,21 +124,26 @@ def hard_sigmoid(y: IrValue) -> IrValue:
     return ir.apply("hard_sigmoid", x)
 
 
+def _gelu(x: IrValue, gate: IrValue) -> IrValue | None:
+    """`gelu(x)`, if the sum `gate` is `1 + erf(x / sqrt(2))` or its approximation by tanh."""
+    for curve, one in either_order(gate):
+        if scalar(one) == 1 and curve.op in _INSIDE_A_GELU:
+            coefficients = _INSIDE_A_GELU[curve.op]
+            if _is_polynomial(curve.inputs[0], x, *coefficients):
+                return ir.apply("gelu", x, approximate=curve.op == "tanh")
+    return None
+
+
 def _gated(x: IrValue, gate: IrValue) -> tuple[IrValue, float] | None:
-    """(the activation of `x`, the number that it must be multiplied by to give `x * gate`)"""
+    """Writes `x * gate` as an activation of `x` times a number, and returns those two."""
     if gate.op in ("sigmoid", "hard_sigmoid") and gate.inputs[0] is x:
         return ir.apply("silu" if gate.op == "sigmoid" else "hard_silu", x), 1
     if gate.op == "relu6" and _is_polynomial(gate.inputs[0], x, 3, 1):
         return ir.apply("hard_silu", x), 6
     if gate.op == "tanh" and gate.inputs[0].op == "softplus" and gate.inputs[0].inputs[0] is x:
         return ir.apply("mish", x), 1
-    for curve, one in either_order(gate) if gate.op == "add" else ():
-        if scalar(one) != 1 or curve.op not in ("erf", "tanh"):
-            continue
-        is_exact = curve.op == "erf"
-        inner = (0, 0.5**0.5) if is_exact else (0, _TANH_FACTOR, 0, 0.044715 * _TANH_FACTOR)
-        if _is_polynomial(curve.inputs[0], x, *inner):
-            return ir.apply("gelu", x, approximate=not is_exact), 2
+    if gate.op == "add" and (gelu := _gelu(x, gate)):
+        return gelu, 2
     return None
 
 
@@ -136,16 +151,14 @@ def _gated(x: IrValue, gate: IrValue) -> tuple[IrValue, float] | None:
 def gated(y: IrValue) -> IrValue:
     """Finds `x * gate(x)` among the factors of a product, and keeps the other factors."""
     whole = product_of(y)
-    for gate in (
-        each
-        for each in whole.factors
-        if each.op in ("sigmoid", "hard_sigmoid", "relu6", "tanh", "add")
-    ):
+    gates = [factor for factor in whole.factors if factor.op in _GATES]
+    for gate in gates:
         for x in whole.parts[1:]:
-            if found := _gated(x, gate):
+            if match := _gated(x, gate):
+                activation, number = match
                 product = product_of(y, whole=[x])
                 require(x in product.factors and gate in product.factors, "it divides by one")
-                return product.times(found[0], [x, gate], found[1])
+                return product.times(activation, [x, gate], number)
     raise MissError("no factor gates another")
 
 
@@ -163,12 +176,15 @@ def inside_its_layer(y: IrValue) -> IrValue:
 
 @rule("prelu")
 def prelu_layer(y: IrValue) -> IrValue:
-    """Keras's slopes have no batch axis, and are shared along each axis where they have size 1."""
+    """A `prelu` whose slopes are a weight becomes a PReLU layer.
+
+    Keras's slopes have no batch axis, and are shared along each axis where they have size 1.
+    """
     x, slopes = y.inputs
     weight = require(y.graph.as_weight(slopes), "its slopes are computed")
     require(x.shape == y.shape, "its slopes broadcast its input")
-    first, *shape = ir.with_rank(slopes, x.rank).shape
-    require(first == 1 and dims.is_fixed(shape), "each sample has slopes of its own")
+    batch_size, *shape = ir.with_rank(slopes, x.rank).shape
+    require(batch_size == 1 and dims.is_fixed(shape), "each sample has slopes of its own")
     shared = [axis for axis, size in enumerate(shape, 1) if size != x.shape[axis]]
     alpha = ir.reshaped_weight(weight, *dims.fixed(shape))
     spec = ir.LayerSpec("PReLU", {"shared_axes": shared or None}, {"alpha": alpha})

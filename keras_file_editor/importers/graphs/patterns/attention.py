@@ -55,23 +55,28 @@ def _as_product(y: IrValue, first_operand: int = 0) -> _Product:
     require(y.op == "einsum" and len(y.inputs) == 2, "it is no product of two tensors")
     left, result = y["equation"].split("->")
     operands = list(zip(y.inputs, left.split(",")))
-    (first, ours), (second, theirs) = operands[::-1] if first_operand else operands
-    shared = [letter for letter in result if letter in ours and letter in theirs]
-    summed = [letter for letter in ours if letter not in result]
-    rows, columns = (
-        [c for c in each if c in result and c not in shared] for each in (ours, theirs)
-    )
+    if first_operand == 1:
+        operands.reverse()
+    (first, first_letters), (second, second_letters) = operands
+    shared = [letter for letter in result if letter in first_letters and letter in second_letters]
+    summed = [letter for letter in first_letters if letter not in result]
+    rows = [letter for letter in first_letters if letter in result and letter not in shared]
+    columns = [letter for letter in second_letters if letter in result and letter not in shared]
     require(len(summed) == len(rows) == len(columns) == 1, "it is no product of matrices")
-    require(summed[0] in theirs and len(theirs) == len(ours) == len(result), "it sums by itself")
+    have_one_rank = len(first_letters) == len(second_letters) == len(result)
+    require(summed[0] in second_letters and have_one_rank, "it sums by itself")
     return _Product(
-        ir.transpose(first, [*map(ours.index, shared + rows + summed)]),
-        ir.transpose(second, [*map(theirs.index, shared + summed + columns)]),
+        ir.transpose(first, [*map(first_letters.index, shared + rows + summed)]),
+        ir.transpose(second, [*map(second_letters.index, shared + summed + columns)]),
         tuple(map((shared + rows + columns).index, result)),
     )
 
 
 class _Shares(NamedTuple):
-    """`zeroes_hidden_rows` says that a query which may look at nothing gets zeros, and no NaN."""
+    """The attention weights: how much of each value each query takes.
+
+    `zeroes_hidden_rows` says that a query which may look at nothing gets zeros, and no NaN.
+    """
 
     softmax: IrValue
     dropout: float
@@ -79,26 +84,34 @@ class _Shares(NamedTuple):
 
 
 def _regroups_heads(y: IrValue) -> bool:
+    """Whether `y` is a reshape that keeps the last two axes, as one that joins batch and heads."""
     return y.op == "reshape" and y.inputs[0].shape[-2:] == y.shape[-2:]
 
 
 def _shares(y: IrValue) -> _Shares:
     """Walks back from the weights of the values to their softmax, past dropout and a NaN guard."""
-    dropout, zeroes = 0.0, False
+    dropout, zeroes_hidden_rows = 0.0, False
     while y.op != "softmax":
         if y.op == "dropout" and not y["layer"].keywords and y["layer"].class_name == "Dropout":
-            y, dropout = y.inputs[0], y["layer"].settings["rate"]
+            dropout = y["layer"].settings["rate"]
+            y = y.inputs[0]
         elif y.op == "where" and y.inputs[0].op == "isnan" and y.inputs[1].number == 0:
-            y, zeroes = y.inputs[2], True
+            zeroes_hidden_rows = True
+            y = y.inputs[2]
         else:
             require(_regroups_heads(y), "its shares do not come from a softmax")
             y = y.inputs[0]
     require(y["axis"] == y.rank - 1, "its softmax is not over the keys")
-    return _Shares(y, dropout, zeroes)
+    return _Shares(y, dropout, zeroes_hidden_rows)
 
 
 class _Scores(NamedTuple):
-    """`conditions` has each mask, with the scores that it was applied to."""
+    """`query @ key.T`, and what is done to it before the softmax.
+
+    Attributes:
+        conditions: Each mask, with the scores that it was applied to.
+        hides_by_infinity: Whether a hidden score is minus infinity, and not just very low.
+    """
 
     product: _Product
     scale: float
@@ -107,40 +120,47 @@ class _Scores(NamedTuple):
 
 
 def _leads_to_a_product(y: IrValue, depth: int = 8) -> bool:
+    """Whether `y` is a matmul or an einsum, or comes from one by a few scalings or maskings."""
     if y.op in ("matmul", "einsum"):
         return True
     is_on_the_way = y.op in ("add", "subtract", "multiply", "true_divide", "where", "reshape")
     return depth > 0 and is_on_the_way and any(_leads_to_a_product(x, depth - 1) for x in y.inputs)
 
 
+def _untransposed_product(y: IrValue) -> _Product:
+    """The reading of a matmul or an einsum whose result needs no transpose."""
+    products = [_as_product(y, first_operand) for first_operand in (0, 1)]
+    in_order = [product for product in products if product.axes == tuple(range(y.rank))]
+    return require(in_order, "its scores are transposed")[0]
+
+
 def _scores(y: IrValue) -> _Scores:
     """Walks back from a softmax's input to `query @ key.T`, and collects its scale and masks."""
-    scale, conditions, is_infinite = 1.0, [], False
+    scale, conditions, hides_by_infinity = 1.0, [], False
     while y.op not in ("matmul", "einsum"):
         require(_leads_to_a_product(y), "its scores are no product")
+        # One operand has the scores so far. The others are a mask or a number.
         place = next(n for n, x in enumerate(y.inputs) if _leads_to_a_product(x))
-        x, others = y.inputs[place], [each for n, each in enumerate(y.inputs) if n != place]
+        others = y.inputs[:place] + y.inputs[place + 1 :]
         if y.op == "add" or (y.op == "subtract" and place == 0):
             added = others[0] if y.op == "add" else ir.apply("negative", others[0])
             kept = masks.kept_by_adding(added if scale == 1 else ir.multiply(added, scale))
             conditions += [(condition, y) for condition in kept]
-            is_infinite |= len(kept) == 1 and -math.inf in masks.choice_of(added)[1:]
+            hides_by_infinity |= len(kept) == 1 and -math.inf in masks.choice_of(added).numbers
         elif y.op == "where":
-            condition, hidden = others
-            require(place and (hidden.number or 0) * scale <= masks.HIDDEN, "it hides nothing")
-            conditions.append((masks.choice_of(condition).where_it_is(place == 1), y))
-            is_infinite |= hidden.number == -math.inf
+            condition, hidden_score = others
+            hides = place > 0 and (hidden_score.number or 0) * scale <= masks.HIDDEN
+            require(hides, "it hides nothing")
+            is_kept_if_true = place == 1
+            conditions.append((masks.choice_of(condition).where_it_is(is_kept_if_true), y))
+            hides_by_infinity |= hidden_score.number == -math.inf
         elif y.op == "multiply" or (y.op == "true_divide" and place == 0):
             number = require(scalar(others[0]), "its scores are scaled by a tensor")
             scale *= number if y.op == "multiply" else 1 / number
         else:
             require(_regroups_heads(y), "it does more to its scores")
-        y = x
-    products = (_as_product(y, first) for first in (0, 1))
-    in_order = [each for each in products if each.axes == tuple(range(y.rank))]
-    return _Scores(
-        require(in_order, "its scores are transposed")[0], scale, conditions, is_infinite
-    )
+        y = y.inputs[place]
+    return _Scores(_untransposed_product(y), scale, conditions, hides_by_infinity)
 
 
 def _for_each_head(condition: IrValue, scores: IrValue, batch: Dim, heads: int) -> IrValue:
@@ -156,7 +176,7 @@ def _for_each_head(condition: IrValue, scores: IrValue, batch: Dim, heads: int) 
 
 
 class _Match(NamedTuple):
-    """`rows` says for each head which of the last kernel's rows it has."""
+    """All that was found of one attention. `rows` has the last kernel's rows, head by head."""
 
     query: Projection
     key: Projection
@@ -172,13 +192,18 @@ class _Match(NamedTuple):
 def _joined_heads(
     path: Path, product: _Product, value: Projection, size: Callable[[Dim], int]
 ) -> tuple[list[int], bool]:
-    """(for each head's each column, its place among the features; whether the steps come first)"""
+    """Works out how the heads of `shares @ value` are laid side by side for the last Dense.
+
+    Returns the feature that each column of each head becomes, and whether that Dense takes
+    (steps, batch) and not (batch, steps).
+    """
     heads, width = value.columns.shape
     numbers = numbered(path, size)
     require(numbers.shape[-1] == heads * width, "its heads do not lie side by side")
     # For each element of `shares @ value`, the place where the Dense finds it.
     places = np.argsort(numbers.ravel()).reshape([*map(size, path.start.shape)])
     places = places.transpose(ir.inverse(product.axes))
+    # Both of these are (batch, heads, queries, width).
     rows, features = np.divmod(places.reshape(-1, heads, *places.shape[-2:]), heads * width)
     require(np.all(features == features[:1, :, :1]), "a head's place changes from step to step")
     require(np.all(rows == rows[:, :1, :, :1]), "a step is spread over several rows")
@@ -186,28 +211,45 @@ def _joined_heads(
 
 
 def _weighted_values(y: IrValue) -> tuple[_Product, _Shares]:
-    """`shares @ value`. In an einsum, either operand may be the shares."""
-    reason = MissError("it is no product")
-    for first in (0, 1) if y.op == "einsum" else (0,):
-        try:
-            product = _as_product(y, first)
-            return product, _shares(product.first)
-        except MissError as miss:
-            reason = miss
-    raise reason
+    """Reads `y` as `shares @ value`. In an einsum, either operand may be the shares."""
+    try:
+        product = _as_product(y)
+        return product, _shares(product.first)
+    except MissError:
+        if y.op != "einsum":
+            raise
+    product = _as_product(y, first_operand=1)
+    return product, _shares(product.first)
+
+
+def _must_zero_hidden_rows(shares: _Shares, scores: _Scores, mask: masks.Mask) -> bool:
+    """Whether Keras is to give zeros for a query whose keys are all hidden, as the source does.
+
+    Before 3.10, Keras cannot. The rule then misses, unless that only concerns samples of padding.
+    """
+    if not (shares.zeroes_hidden_rows and scores.hides_by_infinity and mask.tensor is not None):
+        return False
+    can_zero = (parse_version(built_ins.version()) or (3,)) >= (3, 10)
+    require(
+        can_zero or not mask.may_hide_every_key,
+        "the installed Keras gives no zeros for a hidden query",
+    )
+    return can_zero
 
 
 def _check(y: IrValue) -> _Match:
-    """Everything that must hold for the Dense `y` to be the end of an attention."""
+    """Matches the attention that ends in the Dense `y`, or misses."""
     path = path_to(y.inputs[0])
     require(
         path.factor == 1 and all(map(has_one_use, [path.start, *path.steps])), "its heads are used"
     )
     require(not any(step.op == "getitem" for step in path.steps), "only some heads are used")
     # Taking a product apart adds uses, so the graph's own are counted first.
-    own_uses = {id(x): len(x.uses) for x in path.start.inputs}
+    use_counts = {id(x): len(x.uses) for x in path.start.inputs}
     product, shares = _weighted_values(path.start)
-    require(product.first.rank > 2 and own_uses.get(id(product.first)) == 1, "its shares are used")
+    require(
+        product.first.rank > 2 and use_counts.get(id(product.first)) == 1, "its shares are used"
+    )
     scores, size = _scores(shares.softmax.inputs[0]), size_chooser()
     query = projection_of(scores.product.first, size)
     key = projection_of(ir.swap_last_axes(scores.product.second), size)
@@ -215,12 +257,10 @@ def _check(y: IrValue) -> _Match:
     heads, batch = len(query.columns), query.given.shape[0]
     require(len(key.columns) == len(value.columns) == heads, "it shares keys between heads")
     require(key.given.shape[0] == value.given.shape[0] == batch, "it shares keys between samples")
-    mask = masks.mask_of([_for_each_head(*each, batch, heads) for each in scores.conditions])
-    zeroes = shares.zeroes_hidden_rows and scores.hides_by_infinity and mask.tensor is not None
-    can_zero = (parse_version(built_ins.version()) or (3,)) >= (3, 10)
-    is_needed = zeroes and mask.may_hide_every_key
-    require(can_zero or not is_needed, "the installed Keras gives no zeros for a hidden query")
-    zeroes = zeroes and can_zero
+    mask = masks.mask_of(
+        [_for_each_head(condition, masked, batch, heads) for condition, masked in scores.conditions]
+    )
+    zeroes = _must_zero_hidden_rows(shares, scores, mask)
     rows, steps_first = _joined_heads(path, product, value, size)
     return _Match(query, key, value, rows, steps_first, scores.scale, shares, mask, zeroes)
 
@@ -238,7 +278,10 @@ def _output_weights(y: IrValue, match: _Match) -> dict[str, TracedWeight]:
 
 
 def _weights(y: IrValue, match: _Match) -> dict[str, TracedWeight]:
-    """Keras divides the scores by the root of the width. The query makes up for another scale."""
+    """The weights of the MultiHeadAttention, by paths such as `query_dense/kernel`.
+
+    Keras divides the scores by the root of the width. The query's weights take up any other scale.
+    """
     scale = match.scale * match.query.factor * match.key.factor
     parts = {
         "query": match.query.weights(scale * math.sqrt(match.query.columns.shape[1])),
@@ -251,55 +294,75 @@ def _weights(y: IrValue, match: _Match) -> dict[str, TracedWeight]:
     )
     if any("bias" in part for part in parts.values()):  # Keras has all four biases, or none.
         for name, part in parts.items():
-            shape = part["kernel"].tensor.shape[2 if name == "output" else 1 :]
+            input_axes = 2 if name == "output" else 1
+            shape = part["kernel"].tensor.shape[input_axes:]
             part.setdefault("bias", ir.filled_weight(part["kernel"], shape, 0))
-    return {f"{name}_dense/{role}": w for name, part in parts.items() for role, w in part.items()}
+    return {
+        f"{name}_dense/{role}": weight
+        for name, part in parts.items()
+        for role, weight in part.items()
+    }
 
 
 def _name(y: IrValue, match: _Match) -> str | None:
-    """What the names of its first and its last Dense have in common."""
-    first, last = ((each["layer"].name or "").split("_") for each in (match.query.dense, y))
-    alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, last))
+    """The words that the names of the query's Dense and the last one start with, or "attention"."""
+    query_words = (match.query.dense["layer"].name or "").split("_")
+    output_words = (y["layer"].name or "").split("_")
+    alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(query_words, output_words))
     common = "_".join(word for word, _ in alike)
     return common if common and not common.startswith("dense") else "attention"
 
 
-@rule("dense")
-def attention(y: IrValue) -> IrValue:
-    match = _check(y)
-    query, key, value = (each.given for each in (match.query, match.key, match.value))
-    weights = _weights(y, match)
+def _settings(y: IrValue, match: _Match, *, use_bias: bool) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "num_heads": len(match.query.columns),
         "key_dim": match.query.columns.shape[1],
         "value_dim": match.value.columns.shape[1],
         "dropout": match.shares.dropout,
-        "use_bias": "query_dense/bias" in weights,
+        "use_bias": use_bias,
     }
-    if y.shape[-1] != query.shape[-1]:
+    if y.shape[-1] != match.query.given.shape[-1]:
         settings["output_shape"] = [y.shape[-1]]
-    keywords = {"use_causal_mask": True} if match.mask.is_causal else {}
-    if match.zeroes_hidden_rows:  # Only then does Keras give zeros on every backend.
-        keywords["return_attention_scores"] = True
+    return settings
+
+
+@rule("dense")
+def attention(y: IrValue) -> IrValue:
+    """The whole attention that ends in the Dense `y` becomes one MultiHeadAttention."""
+    match = _check(y)
+    weights = _weights(y, match)
+    settings = _settings(y, match, use_bias="query_dense/bias" in weights)
+    query, key, value = match.query.given, match.key.given, match.value.given
     inputs = [query, value] if key is value else [query, value, key]
-    masked = [match.mask.tensor] if match.mask.tensor else []
-    tensor_keywords = ("attention_mask",) * len(masked)
+    tensor_keywords: tuple[str, ...] = ()
+    if match.mask.tensor:
+        inputs.append(match.mask.tensor)
+        tensor_keywords = ("attention_mask",)
+    keywords = {"use_causal_mask": True} if match.mask.is_causal else {}
+    if match.zeroes_hidden_rows:  # Keras gives zeros on every backend only with this keyword.
+        keywords["return_attention_scores"] = True
     spec = ir.LayerSpec(
         "MultiHeadAttention", settings, weights, _name(y, match), tensor_keywords, keywords
     )
-    result = ir.layer("attention", spec, [*inputs, *masked], (*query.shape[:2], y.shape[-1]))
-    return ir.reshape(ir.transpose(result, (1, 0, 2)) if match.has_steps_first else result, y.shape)
+    result = ir.layer("attention", spec, inputs, (*query.shape[:2], y.shape[-1]))
+    if match.has_steps_first:
+        result = ir.transpose(result, (1, 0, 2))
+    return ir.reshape(result, y.shape)
 
 
 def _has_gained_a_bias(spec: ir.LayerSpec) -> bool:
-    """A bias of the keys adds the same to each score of a query, so it never changes."""
-    added = (
-        key for key, w in spec.weights.items() if w.trains and type(w.recipe) is recipes.Filled
+    """Whether the layer has a bias of zeros that the source lacks, and that training will change.
+
+    The keys' bias does not count: it adds the same to each score of a query, so it never changes.
+    """
+    return any(
+        weight.trains and type(weight.recipe) is recipes.Filled and not path.startswith("key")
+        for path, weight in spec.weights.items()
     )
-    return any(not key.startswith("key") for key in added)
 
 
 def notes_on(graph: ir.IrGraph) -> Iterator[str]:
+    """Yields notes for the user on where an attention layer may differ from its source."""
     specs = [node.attributes["layer"] for node in graph.nodes() if node.op == "attention"]
     if any(s.tensor_keywords and "return_attention_scores" not in s.keywords for s in specs):
         # With every key hidden, a source gives whatever its softmax makes of very low scores.

@@ -32,48 +32,58 @@ class Path(NamedTuple):
     factor: float
 
 
+def _tensor_and_factor(y: IrValue) -> tuple[IrValue, float] | None:
+    """`(x, number)`, if `y` is `x * number` or `x / (1 / number)` in the shape of `x`."""
+    if y.op not in ("multiply", "true_divide"):
+        return None
+    left, right = y.inputs
+    if (number := scalar(right)) and left.shape == y.shape:
+        return left, (number if y.op == "multiply" else 1 / number)
+    if (number := scalar(left)) and y.op == "multiply" and right.shape == y.shape:
+        return right, number
+    return None
+
+
 def path_to(value: IrValue) -> Path:
     """Walks back from the value, past rearrangements and past factors that are plain numbers."""
     steps, factor = [], 1.0
     while True:
-        numbers = (
-            [scalar(x) for x in value.inputs] if value.op in ("multiply", "true_divide") else []
-        )
         if value.op in ("reshape", "transpose", "getitem"):
             steps.append(value)
             value = value.inputs[0]
-        elif numbers and numbers[1] and value.inputs[0].shape == value.shape:
-            factor *= numbers[1] if value.op == "multiply" else 1 / numbers[1]
-            value = value.inputs[0]
-        elif (
-            numbers
-            and numbers[0]
-            and value.op == "multiply"
-            and value.inputs[1].shape == value.shape
-        ):
-            factor, value = factor * numbers[0], value.inputs[1]
+        elif scaled := _tensor_and_factor(value):
+            value, number = scaled
+            factor *= number
         else:
             return Path(value, steps[::-1], factor)
 
 
 def size_chooser() -> Callable[[Dim], int]:
-    """Gives each free size a small number of its own, and always the same one."""
+    """Makes a function that turns any size into a plain number, so that NumPy can use it.
+
+    Each free size gets a small prime of its own, and always the same one.
+    """
     chosen: dict[str, int] = {}
 
-    def size_of(name: str) -> int:
-        require(name in chosen or len(chosen) < len(_SMALL_SIZES), "it has too many free sizes")
-        return chosen.setdefault(name, _SMALL_SIZES[len(chosen) % len(_SMALL_SIZES)])
+    def number_for(atom: dims.Atom) -> int:
+        # `length // 16` would come out as 0, so it gets a prime of its own, as a plain name does.
+        key = repr(atom)
+        if key not in chosen:
+            require(len(chosen) < len(_SMALL_SIZES), "it has too many free sizes")
+            chosen[key] = _SMALL_SIZES[len(chosen)]
+        return chosen[key]
 
     def size(dim: Dim) -> int:
-        # A size such as `length // 16` would be 0, so each that is no plain name counts as one.
-        terms = dims.terms_of(dim).items()
-        return sum(n * int(np.prod([size_of(repr(atom)) for atom in atoms])) for atoms, n in terms)
+        total = 0
+        for atoms, factor in dims.terms_of(dim).items():
+            total += factor * int(np.prod([number_for(atom) for atom in atoms]))
+        return total
 
     return size
 
 
 def numbered(path: Path, size: Callable[[Dim], int]) -> np.ndarray:
-    """For each element at the path's end, which one it was at its start."""
+    """For each element at the path's end, the flat index that it had at the path's start."""
     shape = [*map(size, path.start.shape)]
     require(min(shape) > 0 and np.prod(shape) <= _MOST_NUMBERED, "it is too large to follow")
     numbers = np.arange(np.prod(shape), dtype="int32").reshape(shape)
@@ -91,7 +101,11 @@ def numbered(path: Path, size: Callable[[Dim], int]) -> np.ndarray:
 
 
 def has_steps_first(rows: np.ndarray) -> bool:
-    """`rows` is (batch, steps), with the place that each had among the rows of a tensor."""
+    """Whether a tensor was laid out as (steps, batch), and not as (batch, steps).
+
+    `rows` is (batch, steps), with the index that each step had among the tensor's rows. It misses
+    if they were in neither order.
+    """
     in_order = np.arange(rows.size)
     if np.array_equal(rows.ravel(), in_order):
         return False
@@ -114,48 +128,65 @@ class Projection(NamedTuple):
     factor: float
 
     def weights(self, factor: float = 1) -> dict[str, TracedWeight]:
-        """As Keras's attention has them. It multiplies them by `factor` too."""
-        found = {}
+        """The Dense's weights times `factor`, with their last axis as (heads, width)."""
+        by_role = {}
         for role, weight in self.dense["layer"].weights.items():
             weight = _with_columns(weight, self.columns.ravel().tolist())
             weight = ir.reshaped_weight(weight, *weight.tensor.shape[:-1], *self.columns.shape)
             if abs(factor - 1) > 1e-5:
                 weight = weight.rewritten(functools.partial(recipes.Calculated, "*", right=factor))
-            found[role] = weight
-        return found
+            by_role[role] = weight
+        return by_role
 
 
 def _with_columns(weight: TracedWeight, columns: list[int]) -> TracedWeight:
     """Only these columns of the weight, in this order. They are moved side by side, and cut out."""
-    axis, count, start = weight.tensor.ndim - 1, weight.tensor.shape[-1], columns[0]
+    axis, column_count = weight.tensor.ndim - 1, weight.tensor.shape[-1]
+    start = columns[0]
     if columns != list(range(start, start + len(columns))):
-        order, start = (*columns, *sorted(set(range(count)) - set(columns))), 0
-        weight = weight.rewritten(functools.partial(recipes.Reordered, axis=axis, order=order))
-    if len(columns) == count:
+        others = sorted(set(range(column_count)) - set(columns))
+        reordered = functools.partial(recipes.Reordered, axis=axis, order=(*columns, *others))
+        weight = weight.rewritten(reordered)
+        start = 0
+    if len(columns) == column_count:
         return weight
     stop = start + len(columns)
     return weight.rewritten(functools.partial(recipes.Sliced, axis=axis, start=start, stop=stop))
 
 
+def _rows_and_columns(path: Path, size: Callable[[Dim], int]) -> tuple[np.ndarray, np.ndarray]:
+    """Where the path's end has its elements from, in the Dense's result taken as a matrix.
+
+    Returns the row of each (sample, step), and the column of each (head, place in that head).
+    """
+    numbers = numbered(path, size)
+    by_head = numbers.reshape(-1, *numbers.shape[-2:])  # (batch * heads, steps, width)
+    rows, columns = np.divmod(by_head, size(path.start.shape[-1]))
+    heads = len(np.unique(columns[:, 0], axis=0))
+    require(len(rows) % heads == 0, "its samples have unlike numbers of heads")
+    shape = (-1, heads, *by_head.shape[1:])  # (batch, heads, steps, width)
+    rows, columns = rows.reshape(shape), columns.reshape(shape)
+    require(np.all(columns == columns[:1, :, :1]), "a head's columns change from step to step")
+    require(np.all(rows == rows[:, :1, :, :1]), "a step is made of several rows")
+    return rows[:, 0, :, 0], columns[0, :, 0]
+
+
 def projection_of(value: IrValue, size: Callable[[Dim], int]) -> Projection:
-    """`value` ends in (steps, width). The axes before those hold the samples, then the heads."""
+    """Traces a query, a key or a value back to the Dense that made it, or misses.
+
+    `value` ends in (steps, width). The axes before those hold the samples, then the heads.
+    """
     path = path_to(value)
     dense = path.start
     require(
         dense.op == "dense" and dims.is_fixed(value.shape[-1:]), "it does not come from a Dense"
     )
-    numbers = numbered(path, size)
-    rows, columns = np.divmod(numbers.reshape(-1, *numbers.shape[-2:]), size(dense.shape[-1]))
-    heads = len(np.unique(columns[:, 0], axis=0))
-    require(len(rows) % heads == 0, "its samples have unlike numbers of heads")
-    rows, columns = (each.reshape(-1, heads, *each.shape[1:]) for each in (rows, columns))
-    require(np.all(columns == columns[:1, :, :1]), "a head's columns change from step to step")
-    require(np.all(rows == rows[:, :1, :, :1]), "a step is made of several rows")
-    x = dense.inputs[0]
+    rows, columns = _rows_and_columns(path, size)
+    x, heads = dense.inputs[0], len(columns)
     batch, steps = dims.product_of(value.shape[:-2]) // heads, value.shape[-2]
     require(batch * steps == dims.product_of(x.shape[:-1]), "it takes only some of the steps")
-    if has_steps_first(rows[:, 0, :, 0]):
+    if has_steps_first(rows):
         given = ir.transpose(ir.reshape(x, (steps, batch, x.shape[-1])), (1, 0, 2))
     else:
         given = ir.reshape(x, (batch, steps, x.shape[-1]))
-    return Projection(dense, given, columns[0, :, 0], path.factor)
+    return Projection(dense, given, columns, path.factor)

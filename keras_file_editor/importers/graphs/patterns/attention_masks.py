@@ -6,7 +6,6 @@ condition, with 0 for a step that counts, and a number far below that for one th
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -14,11 +13,22 @@ import numpy as np
 
 from .. import ir
 from ..ir import IrValue
-from ..passes.indices import ramp_of
+from ..passes.indices import Ramp, ramp_of
 from ..rules import MissError, again, require
 
 HIDDEN = -9999  # A score that is lowered by this much has no weight after a softmax.
 _REARRANGING = ("reshape", "transpose", "getitem", "broadcast_to", "tile")
+# For each comparison, what `left - right` is in a causal mask. Queries are axis -2, and keys -1.
+_CAUSAL = {
+    "less_equal": Ramp(0, {-2: -1, -1: 1}),  # key <= query
+    "greater_equal": Ramp(0, {-2: 1, -1: -1}),  # query >= key
+    "less": Ramp(-1, {-2: -1, -1: 1}),  # key < query + 1
+}
+_CAUSAL_IF_NEGATED = {
+    "greater": _CAUSAL["less_equal"],
+    "less": _CAUSAL["greater_equal"],
+    "greater_equal": _CAUSAL["less"],
+}
 
 
 class Choice(NamedTuple):
@@ -28,25 +38,52 @@ class Choice(NamedTuple):
     if_true: Any
     if_false: Any
 
+    @property
+    def numbers(self) -> tuple[Any, Any]:
+        return self.if_true, self.if_false
+
     def where_it_is(self, wanted: Any) -> IrValue:
+        """The condition that holds where the tensor has `wanted`, one of its two numbers."""
         if self.if_true == wanted:
             return self.condition
         return ir.apply("logical_not", self.condition)
 
 
 def _result_for(y: IrValue, numbers: list[Any]) -> Any:
+    """What the operation that made `y` gives if its operands are these numbers."""
     constants = [y.graph.constant(number, x.dtype) for number, x in zip(numbers, y.inputs)]
     return again(y, constants).number
 
 
 def _of_two_conditions(y: IrValue, first: Choice, second: Choice) -> Choice:
-    """Such as `maximum(padding, future)`. One of the four cases differs from the other three."""
-    table = {(a, b): _result_for(y, [a, b]) for a in first[1:] for b in second[1:]}
+    """The choice for an operation on two others, such as `maximum(padding, future)`.
+
+    One of the four cases must differ from the other three. That case is the new condition.
+    """
+    table = {(a, b): _result_for(y, [a, b]) for a in first.numbers for b in second.numbers}
     results = list(table.values())
-    odd = [case for case, result in table.items() if results.count(result) == 1]
-    require(len(odd) == 1 and len(table) == 4, "it has more than two values")
-    both = ir.apply("logical_and", first.where_it_is(odd[0][0]), second.where_it_is(odd[0][1]))
-    return Choice(both, table[odd[0]], next(each for each in results if each != table[odd[0]]))
+    odd_cases = [case for case, result in table.items() if results.count(result) == 1]
+    require(len(odd_cases) == 1 and len(table) == 4, "it has more than two values")
+    first_number, second_number = odd_cases[0]
+    both = ir.apply(
+        "logical_and", first.where_it_is(first_number), second.where_it_is(second_number)
+    )
+    odd_result = table[first_number, second_number]
+    usual_result = next(result for result in results if result != odd_result)
+    return Choice(both, odd_result, usual_result)
+
+
+def _of_elementwise(y: IrValue, depth: int) -> Choice:
+    """The choice for an elementwise operation, each of whose operands is a number or a choice."""
+    operands = [None if x.number is not None else choice_of(x, depth - 1) for x in y.inputs]
+    choices = require([choice for choice in operands if choice], "it is one number")
+    condition_count = len({id(choice.condition) for choice in choices})
+    if condition_count == 2 and len(operands) == 2:
+        return _of_two_conditions(y, *choices)
+    require(condition_count == 1, "it depends on several conditions")
+    if_true = [choice.if_true if choice else x.number for choice, x in zip(operands, y.inputs)]
+    if_false = [choice.if_false if choice else x.number for choice, x in zip(operands, y.inputs)]
+    return Choice(choices[0].condition, _result_for(y, if_true), _result_for(y, if_false))
 
 
 def choice_of(y: IrValue, depth: int = 16) -> Choice:
@@ -63,21 +100,10 @@ def choice_of(y: IrValue, depth: int = 16) -> Choice:
         return Choice(ir.cast(y, "bool"), 1, 0)
     if y.op in _REARRANGING:
         inner = choice_of(y.inputs[0], depth - 1)
-        return inner._replace(
-            condition=again(y, [ir.broadcast_to(inner.condition, y.inputs[0].shape)])
-        )
+        condition = ir.broadcast_to(inner.condition, y.inputs[0].shape)
+        return inner._replace(condition=again(y, [condition]))
     require(y.op in ir.ELEMENTWISE_OPS, "it is more than a mask")
-    parts = [None if x.number is not None else choice_of(x, depth - 1) for x in y.inputs]
-    choices = [part for part in parts if part]
-    conditions = {id(choice.condition) for choice in require(choices, "it is one number")}
-    if len(conditions) == 2 == len(parts):
-        return _of_two_conditions(y, *choices)
-    require(len(conditions) == 1, "it depends on several conditions")
-    results = (
-        _result_for(y, [part[case] if part else x.number for part, x in zip(parts, y.inputs)])
-        for case in (1, 2)
-    )
-    return Choice(choices[0].condition, *results)
+    return _of_elementwise(y, depth)
 
 
 def kept_by_adding(y: IrValue) -> list[IrValue]:
@@ -85,7 +111,7 @@ def kept_by_adding(y: IrValue) -> list[IrValue]:
     if y.op == "add" and all(x.number is None for x in y.inputs):
         return [condition for x in y.inputs for condition in kept_by_adding(x)]
     choice = choice_of(y)
-    low, high = sorted(choice[1:])
+    low, high = sorted(choice.numbers)
     require(high == 0 and low <= HIDDEN, "it is a bias, which Keras's attention cannot take")
     return [choice.where_it_is(0)]
 
@@ -101,10 +127,24 @@ def _parts_of(condition: IrValue) -> list[IrValue]:
     return [condition]
 
 
+def _compares_places_causally(condition: IrValue) -> bool:
+    """Whether the condition is `key <= query` on counted places, in any spelling."""
+    is_negated = condition.op == "logical_not"
+    comparison = condition.inputs[0] if is_negated else condition
+    differences = _CAUSAL_IF_NEGATED if is_negated else _CAUSAL
+    if comparison.op not in differences:
+        return False
+    try:
+        difference = ramp_of(comparison.inputs[0]).plus(ramp_of(comparison.inputs[1]), -1)
+    except MissError:
+        return False
+    return difference == differences[comparison.op]
+
+
 def _is_causal(condition: IrValue) -> bool:
     """Whether each query may look at just the keys up to its own place."""
     if condition.rank < 2 or set(condition.shape[:-2]) - {1} or 1 in condition.shape[-2:]:
-        return False
+        return False  # It is not one matrix of (queries, keys).
     if condition.op == "reshape" and condition.inputs[0].shape[-2:] == condition.shape[-2:]:
         return _is_causal(condition.inputs[0])
     if condition.op == "getitem" and condition.inputs[0].is_constant:
@@ -112,35 +152,26 @@ def _is_causal(condition: IrValue) -> bool:
         return is_a_corner and _is_causal(condition.inputs[0])
     if condition.is_constant:
         return bool(np.all(condition.array == np.tril(np.ones(condition.array.shape[-2:], bool))))
-    is_negated = condition.op == "logical_not"
-    test = condition.inputs[0] if is_negated else condition
-    # For each test: what `first - second` must be, as (start, step by query, step by key).
-    wanted = {"less_equal": (0, -1, 1), "greater_equal": (0, 1, -1), "less": (-1, -1, 1)}
-    if is_negated:
-        wanted = {"greater": (0, -1, 1), "less": (0, 1, -1), "greater_equal": (-1, -1, 1)}
-    with contextlib.suppress(MissError):
-        require(test.op in wanted, "it is no comparison")
-        ramp = ramp_of(test.inputs[0]).plus(ramp_of(test.inputs[1]), -1)
-        start, by_query, by_key = wanted[test.op]
-        return ramp == (start, {-2: by_query, -1: by_key})
-    return False
+    return _compares_places_causally(condition)
 
 
 class Mask(NamedTuple):
-    """`tensor` has what `use_causal_mask` does not say."""
+    """A mask as Keras takes it: `is_causal` for `use_causal_mask`, and `tensor` for the rest."""
 
     tensor: IrValue | None
     is_causal: bool
 
     @property
     def may_hide_every_key(self) -> bool:
-        """Whether that can happen to a query, in a sample that is not all padding."""
+        """Whether a query may be left without any key, in a sample that is not all padding."""
         return self.tensor is not None and (self.is_causal or self.tensor.shape[-2] != 1)
 
 
 def mask_of(conditions: list[IrValue]) -> Mask:
-    """Each condition has the scores' four axes."""
+    """The mask under which all the conditions hold. Each has the scores' four axes."""
     parts = [part for condition in conditions for part in _parts_of(condition)]
-    others = [ir.with_rank(part, 4) for part in parts if not _is_causal(part)]
-    both = functools.partial(ir.apply, "logical_and")
-    return Mask(functools.reduce(both, others) if others else None, len(others) < len(parts))
+    non_causal = [ir.with_rank(part, 4) for part in parts if not _is_causal(part)]
+    tensor = None
+    if non_causal:
+        tensor = functools.reduce(functools.partial(ir.apply, "logical_and"), non_causal)
+    return Mask(tensor, is_causal=len(non_causal) < len(parts))

@@ -19,6 +19,7 @@ _WITH_A_KERNEL = ("dense", "conv", "conv_transpose")
 
 @rule("matmul")
 def from_matmul(y: IrValue) -> IrValue:
+    """`matmul(x, kernel)` becomes a Dense without a bias."""
     x, matrix = y.inputs
     require(x.depends_on_inputs and matrix.rank == 2, "it is no product with one matrix")
     kernel = require(y.graph.as_weight(matrix), "the matrix is computed")
@@ -27,12 +28,15 @@ def from_matmul(y: IrValue) -> IrValue:
 
 @rule("einsum")
 def from_einsum(y: IrValue) -> IrValue:
-    """In "abc,cde->abde", `ab` is kept, `c` is summed over, and `de` is new."""
+    """An einsum that sums the last axes of a tensor against a weight becomes a reshaped Dense.
+
+    In "abc,cde->abde", `ab` is kept, `c` is summed over, and `de` is new.
+    """
     left, result = y["equation"].split("->")
     require(len(y.inputs) == 2, "it has no two operands")
-    operands = sorted(
-        zip(y.inputs, left.split(",")), key=lambda pair: not pair[0].depends_on_inputs
-    )
+    operands = list(zip(y.inputs, left.split(",")))
+    if y.inputs[1].depends_on_inputs and not y.inputs[0].depends_on_inputs:
+        operands.reverse()
     (x, letters), (weight, weight_letters) = operands
     require(x.depends_on_inputs and y.graph.as_weight(weight), "no operand is a weight")
     summed = "".join(letter for letter in letters if letter in weight_letters)
@@ -44,11 +48,12 @@ def from_einsum(y: IrValue) -> IrValue:
     matrix = ir.transpose(weight, [weight_letters.index(letter) for letter in summed + new])
     width = dims.product_of(matrix.shape[: len(summed)])
     kernel = require(y.graph.as_weight(ir.reshape(matrix, (width, -1))), "it is no weight")
-    return ir.reshape(ir.dense(ir.reshape(x, (*x.shape[: len(kept)], width)), kernel), y.shape)
+    features = ir.reshape(x, (*x.shape[: len(kept)], width))
+    return ir.reshape(ir.dense(features, kernel), y.shape)
 
 
 def _layer_and_vector(y: IrValue) -> tuple[IrValue, TracedWeight]:
-    """The layer that has only its kernel so far, and the weight for each of its outputs."""
+    """Splits a sum into the result of a layer without a bias, and a vector that can be its bias."""
     for x, other in either_order(y):
         if x.op in _WITH_A_KERNEL and has_one_use(x) and x.shape == y.shape:
             require(x["layer"].weights.keys() == {"kernel"}, "the layer has a bias")
@@ -60,6 +65,7 @@ def _layer_and_vector(y: IrValue) -> tuple[IrValue, TracedWeight]:
 
 @rule("add")
 def bias(y: IrValue) -> IrValue:
+    """A vector that is added to the result of a Dense or a convolution becomes its bias."""
     x, vector = _layer_and_vector(y)
     require(vector.trains == x["layer"].weights["kernel"].trains, "only one of the two trains")
     return ir.with_spec(x, x["layer"].changed({"bias": vector}, use_bias=True))
@@ -67,15 +73,16 @@ def bias(y: IrValue) -> IrValue:
 
 @rule("multiply")
 def quantization_step(y: IrValue) -> IrValue:
-    """A product of whole numbers is scaled afterwards. The kernel takes that in."""
+    """Moves a factor that follows a quantized Dense or convolution into that layer's kernel.
+
+    A quantized graph multiplies by a kernel of whole numbers, and scales the result afterwards.
+    """
     for x, step in either_order(y):
         if x.op in ("dense", "conv") and x["layer"].weights["kernel"].path in y.graph.unscaled:
             require(step.is_constant and has_one_use(x) and x.shape == y.shape, "it is no scale")
             require(set(step.shape[:-1]) <= {1} and "bias" not in x["layer"].weights, "it is none")
-            scale = recipes.Value(
-                require(y.graph.as_weight(ir.reshape(step, (-1,))), "it is none").tensor
-            )
-            scaled = functools.partial(recipes.Calculated, "*", right=scale)
+            scale = require(y.graph.as_weight(ir.reshape(step, (-1,))), "it is none")
+            scaled = functools.partial(recipes.Calculated, "*", right=recipes.Value(scale.tensor))
             kernel = x["layer"].weights["kernel"].rewritten(scaled)
             return ir.with_spec(x, x["layer"].changed({"kernel": kernel}))
     raise MissError("no quantized layer comes before it")

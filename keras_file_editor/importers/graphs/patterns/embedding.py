@@ -23,30 +23,38 @@ def embedding(y: IrValue) -> IrValue:
     return ir.layer("embedding", spec, [ids], y.shape, y.dtype)
 
 
+def _tie(dense: IrValue, lookups: list[IrValue]) -> None:
+    """Makes the lookups and the Dense calls of one ReversibleEmbedding. A bias is added after."""
+    graph, weights = dense.graph, dense["layer"].weights
+    spec = replace(lookups[0]["layer"], class_name="ReversibleEmbedding")
+    for lookup in lookups:
+        lookup.node.attributes["layer"] = spec
+    graph.site = dense.node.site
+    backwards = replace(spec, keywords={"reverse": True})
+    scores = ir.layer("reversed", backwards, dense.inputs, dense.shape)
+    if "bias" in weights:
+        scores = ir.add(scores, graph.weight(weights["bias"]))
+    graph.replace(dense, scores)
+
+
 def tie_output_layers(graph: IrGraph) -> None:
-    """A language model scores each word by its row of the embedding. One layer does both."""
+    """Joins each Dense whose kernel is an Embedding's transposed table with that Embedding.
+
+    A language model scores each word by its row of the embedding. One layer then does both, if the
+    installed Keras has it.
+    """
     if not built_ins.module_of("ReversibleEmbedding"):
         return
     nodes = graph.recount_uses()
-    tables: dict[str, list[IrValue]] = {}
+    lookups_by_table: dict[str, list[IrValue]] = {}
     for y in (node.outputs[0] for node in nodes if node.op == "embedding"):
-        tables.setdefault(y["layer"].weights["embeddings"].path, []).append(y)
+        lookups_by_table.setdefault(y["layer"].weights["embeddings"].path, []).append(y)
     for y in (node.outputs[0] for node in nodes if node.op == "dense"):
-        weights = y["layer"].weights
-        lookups = tables.get(weights["kernel"].path)
-        if not lookups:
-            continue
-        table = lookups[0]["layer"].weights["embeddings"]
-        if weights["kernel"].recipe != recipes.Transposed(table.recipe, (1, 0)):
-            continue
-        spec = replace(lookups[0]["layer"], class_name="ReversibleEmbedding")
-        for lookup in lookups:
-            lookup.node.attributes["layer"] = spec
-        graph.site = y.node.site
-        scores = ir.layer("reversed", replace(spec, keywords={"reverse": True}), y.inputs, y.shape)
-        graph.replace(
-            y, ir.add(scores, graph.weight(weights["bias"])) if "bias" in weights else scores
-        )
+        kernel = y["layer"].weights["kernel"]
+        if lookups := lookups_by_table.get(kernel.path):
+            table = lookups[0]["layer"].weights["embeddings"]
+            if kernel.recipe == recipes.Transposed(table.recipe, (1, 0)):
+                _tie(y, lookups)
 
 
 RULES = (embedding,)

@@ -22,29 +22,51 @@ _NORMALIZATIONS = ("batch_norm", "layer_norm", "group_norm")
 _KERAS_EPSILON = 1e-3
 
 
-def _as_seen(value: IrValue) -> IrValue:
+def _without_stop_gradient(value: IrValue) -> IrValue:
     return value.inputs[0] if value.op == "stop_gradient" else value
 
 
-def _spreads(product: Product) -> Iterator[tuple[IrValue, IrValue, float]]:
-    """(the factor, the variance, epsilon) for each that divides by `sqrt(variance + epsilon)`."""
-    for values, name, exponent in (product.factors, "rsqrt", -0.5), (product.divisors, "sqrt", 0.5):
-        for root in values:
-            is_root = root.op == name or (root.op == "power" and scalar(root.inputs[1]) == exponent)
-            if is_root and root.inputs[0].op == "add":
-                for variance, epsilon in either_order(root.inputs[0]):
-                    if (scalar(epsilon) or 0) > 0:
-                        yield root, variance, scalar(epsilon) or 0
+def _is_root(value: IrValue, op: str, exponent: float) -> bool:
+    """Whether the value is made by `op`, or by the power with this exponent, which is the same."""
+    return value.op == op or (value.op == "power" and scalar(value.inputs[1]) == exponent)
+
+
+def _deviations(product: Product) -> Iterator[tuple[IrValue, IrValue, float]]:
+    """Yields (term, variance, epsilon) for each term that divides by `sqrt(variance + epsilon)`."""
+    roots = [factor for factor in product.factors if _is_root(factor, "rsqrt", -0.5)]
+    roots += [divisor for divisor in product.divisors if _is_root(divisor, "sqrt", 0.5)]
+    for root in roots:
+        if root.inputs[0].op == "add":
+            for variance, other in either_order(root.inputs[0]):
+                epsilon = scalar(other)
+                if epsilon is not None and epsilon > 0:
+                    yield root, variance, epsilon
 
 
 def _is_mean_of(mean: IrValue, x: IrValue) -> bool:
-    return _as_seen(mean).op == "mean" and _as_seen(mean).inputs[0] is x
+    mean = _without_stop_gradient(mean)
+    return mean.op == "mean" and mean.inputs[0] is x
 
 
 def _squared_in(mean: IrValue) -> IrValue | None:
     """`x`, for `mean(x ** 2)`."""
-    is_one = mean.op == "mean" and mean.inputs[0].op == "square"
-    return mean.inputs[0].inputs[0] if is_one else None
+    is_mean_of_squares = mean.op == "mean" and mean.inputs[0].op == "square"
+    return mean.inputs[0].inputs[0] if is_mean_of_squares else None
+
+
+def _is_variance_of(variance: IrValue, x: IrValue, mean: IrValue) -> bool:
+    """Whether it is `mean((x - mean) ** 2)` or `mean(x ** 2) - mean ** 2`, on the mean's axes."""
+    axes = mean["axes"]
+    centred = _squared_in(variance)
+    if centred is not None and centred.op == "subtract" and variance["axes"] == axes:
+        given, subtracted = centred.inputs
+        is_centred = given is x and _is_mean_of(subtracted, x)
+        return is_centred and _without_stop_gradient(subtracted)["axes"] == axes
+    if variance.op == "subtract" and _squared_in(variance.inputs[0]) is x:
+        mean_of_squares, squared_mean = variance.inputs
+        is_the_mean = squared_mean.op == "square" and squared_mean.inputs[0] is mean
+        return is_the_mean and mean_of_squares["axes"] == axes
+    return False
 
 
 def _axes_of_moments(x: IrValue, mean: IrValue, variance: IrValue) -> tuple[int, ...] | None:
@@ -53,35 +75,29 @@ def _axes_of_moments(x: IrValue, mean: IrValue, variance: IrValue) -> tuple[int,
         return None
     if mean.op == "stop_gradient":  # Keras's layer would let the gradient through the mean.
         return None
-    axes, variance = mean["axes"], variance.inputs[0] if variance.op == "relu" else variance
-    centred = _squared_in(variance)
-    if centred is not None and centred.op == "subtract" and variance["axes"] == axes:
-        is_centred = centred.inputs[0] is x and _is_mean_of(centred.inputs[1], x)
-        return axes if is_centred and _as_seen(centred.inputs[1])["axes"] == axes else None
-    if variance.op == "subtract" and _squared_in(variance.inputs[0]) is x:
-        squares, squared_mean = variance.inputs
-        is_the_mean = squared_mean.op == "square" and squared_mean.inputs[0] is mean
-        return axes if is_the_mean and squares["axes"] == axes else None
-    return None
+    if variance.op == "relu":  # It only keeps rounding from making the variance negative.
+        variance = variance.inputs[0]
+    return mean["axes"] if _is_variance_of(variance, x, mean) else None
 
 
 def _with_statistics(x: IrValue, mean: IrValue, variance: IrValue, epsilon: float) -> IrValue:
     """A BatchNormalization along the one axis that the stored mean and variance span."""
     shape = ir.with_rank(mean, x.rank).shape
-    wide = [axis for axis, dim in enumerate(shape) if dim != 1] or [x.rank - 1]
-    require(len(wide) == 1 and wide[0] > 0, "its statistics span several axes")
-    are_alike = ir.with_rank(variance, x.rank).shape == shape and shape[wide[0]] == x.shape[wide[0]]
+    spanned = [axis for axis, dim in enumerate(shape) if dim != 1] or [x.rank - 1]
+    require(len(spanned) == 1 and spanned[0] > 0, "its statistics span several axes")
+    (axis,) = spanned
+    are_alike = ir.with_rank(variance, x.rank).shape == shape and shape[axis] == x.shape[axis]
     require(are_alike, "its statistics are not one for each channel")
-    normalized = ir.batch_norm(ir.move_axis(x, wide[0], -1), mean, variance, epsilon)
-    return ir.move_axis(normalized, -1, wide[0])
+    normalized = ir.batch_norm(ir.move_axis(x, axis, -1), mean, variance, epsilon)
+    return ir.move_axis(normalized, -1, axis)
 
 
 @rule("multiply", "true_divide")
 def standardization(y: IrValue) -> IrValue:
     """Finds `(x - mean) / sqrt(variance + epsilon)` among the factors of a product."""
     product = product_of(y)
-    for root, variance, epsilon in _spreads(product):
-        for centred in (each for each in product.factors if each.op == "subtract"):
+    for root, variance, epsilon in _deviations(product):
+        for centred in (factor for factor in product.factors if factor.op == "subtract"):
             x, mean = centred.inputs
             if mean.weight and variance.weight and x.depends_on_inputs:
                 result = _with_statistics(x, mean, variance, epsilon)
@@ -97,7 +113,7 @@ def standardization(y: IrValue) -> IrValue:
 @rule("multiply", "true_divide")
 def root_mean_square(y: IrValue) -> IrValue:
     """Finds `x / sqrt(mean(x ** 2) + epsilon) * scale` among the factors of a product."""
-    for root, mean_square, epsilon in _spreads(product_of(y)):
+    for root, mean_square, epsilon in _deviations(product_of(y)):
         x = require(_squared_in(mean_square), "it is no mean of squares")
         require(mean_square["axes"] == (x.rank - 1,), "it is not over the last axis")
         require(built_ins.module_of("RMSNormalization"), "the installed Keras has no such layer")
@@ -138,21 +154,25 @@ def _mean_and_beta(shift: IrValue, factor: IrValue) -> tuple[IrValue, IrValue | 
 
 @rule("add")
 def as_tensorflow_writes_it(y: IrValue) -> IrValue:
-    """`x * factor + (beta - mean * factor)` is `(x - mean) * factor + beta`."""
+    """`x * factor + (beta - mean * factor)` becomes `(x - mean) * factor + beta`."""
     for scaled, shift in either_order(y):
-        for x, factor in either_order(scaled) if scaled.op == "multiply" else ():
-            found = _mean_and_beta(shift, factor)
-            if found and any(_spreads(product_of(factor))):
-                result = ir.multiply(ir.subtract(x, found[0]), factor)
-                return result if found[1] is None else ir.add(result, found[1])
+        if scaled.op != "multiply":
+            continue
+        for x, factor in either_order(scaled):
+            mean_and_beta = _mean_and_beta(shift, factor)
+            if mean_and_beta and any(_deviations(product_of(factor))):
+                mean, beta = mean_and_beta
+                result = ir.multiply(ir.subtract(x, mean), factor)
+                return result if beta is None else ir.add(result, beta)
     raise MissError("it is no normalization")
 
 
 def _shape_of_parameters(x: IrValue) -> tuple[list[int], dims.Shape]:
-    """(the axes that gamma and beta span, their shape when they are broadcast)"""
-    axis = x["layer"].settings.get("axis", -1)
-    axes = [each % x.rank for each in (axis if isinstance(axis, list) else [axis])]
-    return axes, tuple(dim if n in axes else 1 for n, dim in enumerate(x.shape))
+    """The axes that a normalization's gamma and beta span, and their shape in the rank of `x`."""
+    setting = x["layer"].settings.get("axis", -1)
+    listed = setting if isinstance(setting, list) else [setting]
+    axes = [axis % x.rank for axis in listed]
+    return axes, tuple(dim if axis in axes else 1 for axis, dim in enumerate(x.shape))
 
 
 @rule("multiply", "add")
@@ -178,7 +198,11 @@ def gamma_and_beta(y: IrValue) -> IrValue:
 
 @rule("add")
 def folded_statistics(y: IrValue) -> IrValue:
-    """What a converter leaves of a BatchNormalization that it could not fold into a kernel."""
+    """`x * scale + shift` in a converted model becomes a BatchNormalization again.
+
+    That is what a converter leaves of one that it could not fold into a kernel. The new statistics
+    are chosen so that they change nothing.
+    """
     scaled, shift = y.inputs
     require(y.graph.has_folded_statistics and scaled.op == "multiply", "it is no scale and shift")
     x, scale = scaled.inputs

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +16,10 @@ _MOST_PARTS = 12
 
 @dataclass
 class Product:
-    """`number * factors / divisors`. `parts` also has the products on the way to those."""
+    """`number * factors / divisors`
+
+    `parts` has the whole product, and then each tensor met in taking it apart.
+    """
 
     number: float = 1
     factors: list[IrValue] = field(default_factory=list)
@@ -25,35 +27,48 @@ class Product:
     parts: list[IrValue] = field(default_factory=list)
 
     def times(self, value: IrValue, without: Sequence[IrValue], number: float = 1) -> IrValue:
-        """`value * number`, times all of this product but for those factors and divisors."""
+        """Makes the product anew, with `value * number` in place of the terms in `without`."""
         factors, divisors = list(self.factors), list(self.divisors)
-        for each in without:
-            (factors if each in factors else divisors).remove(each)
-        result = functools.reduce(
-            ir.divide, divisors, functools.reduce(ir.multiply, factors, value)
-        )
+        for term in without:
+            if term in factors:
+                factors.remove(term)
+            else:
+                divisors.remove(term)
+        result = value
+        for factor in factors:
+            result = ir.multiply(result, factor)
+        for divisor in divisors:
+            result = ir.divide(result, divisor)
         is_one = abs(self.number * number - 1) < 1e-5
         return result if is_one else ir.multiply(result, self.number * number)
 
 
 def product_of(y: IrValue, whole: Sequence[IrValue] = ()) -> Product:
-    """The values in `whole` are not taken apart, even if they are products themselves."""
-    found, pending = Product(), [(y, False)]
-    for value, is_divisor in pending:
+    """Takes `y` apart: `a * (2 * b) / c` has the number 2, the factors a and b, and the divisor c.
+
+    The values in `whole` are not taken apart, even if they are products themselves.
+    """
+    product = Product()
+    pending = [(y, False)]
+    for value, is_divisor in pending:  # The list grows on the way.
+        # A weight of one element stays a factor, as it may be a layer's.
         number = None if value.weight and value.rank else scalar(value)
         if number:
-            found.number *= 1 / number if is_divisor else number
+            product.number *= 1 / number if is_divisor else number
             continue
-        found.parts.append(value)
-        is_open = value not in whole and len(pending) < _MOST_PARTS
-        if value.op in ("multiply", "true_divide") and is_open:
-            turns = value.op == "true_divide"
-            pending += [(value.inputs[0], is_divisor), (value.inputs[1], is_divisor != turns)]
-        elif value.op == "reciprocal" and is_open:
+        product.parts.append(value)
+        may_take_apart = value not in whole and len(pending) < _MOST_PARTS
+        if may_take_apart and value.op == "multiply":
+            pending += [(value.inputs[0], is_divisor), (value.inputs[1], is_divisor)]
+        elif may_take_apart and value.op == "true_divide":
+            pending += [(value.inputs[0], is_divisor), (value.inputs[1], not is_divisor)]
+        elif may_take_apart and value.op == "reciprocal":
             pending.append((value.inputs[0], not is_divisor))
+        elif is_divisor:
+            product.divisors.append(value)
         else:
-            (found.divisors if is_divisor else found.factors).append(value)
-    return found
+            product.factors.append(value)
+    return product
 
 
 def polynomial_in(x: IrValue, y: IrValue, depth: int = 8) -> Polynomial:
@@ -64,14 +79,20 @@ def polynomial_in(x: IrValue, y: IrValue, depth: int = 8) -> Polynomial:
         return Polynomial([number])
     is_arithmetic = y.op in ("add", "subtract", "multiply", "true_divide", "square", "power")
     require(depth and is_arithmetic, "it is no polynomial")
-    first, *others = (polynomial_in(x, each, depth - 1) for each in y.inputs)
-    if y.op in ("square", "multiply"):
-        return first * (others[0] if others else first)
-    if y.op in ("add", "subtract"):
-        return first + others[0] if y.op == "add" else first - others[0]
-    number = others[0].coef[0]
-    if others[0].degree() == 0 and y.op == "true_divide" and number:
-        return first / number
-    if others[0].degree() == 0 and y.op == "power" and number in (2, 3):
-        return first ** int(number)
+    operands = [polynomial_in(x, given, depth - 1) for given in y.inputs]
+    if y.op == "square":
+        return operands[0] * operands[0]
+    left, right = operands
+    if y.op == "multiply":
+        return left * right
+    if y.op == "add":
+        return left + right
+    if y.op == "subtract":
+        return left - right
+    if right.degree() == 0:
+        constant = right.coef[0]
+        if y.op == "true_divide" and constant:
+            return left / constant
+        if y.op == "power" and constant in (2, 3):
+            return left ** int(constant)
     raise MissError("it is no polynomial")

@@ -24,65 +24,87 @@ _OF_A_MASK = ("reshape", "transpose", "any", "not_equal", "logical_not", "cast")
 
 @rule("getitem")
 def last_step(y: IrValue) -> IrValue:
-    cut = [axis for axis, item in enumerate(y["index"]) if item != slice(None, None, 1)]
-    require(len(cut) == 1 and y.shape[cut[0]] == 1, "it takes more than one entry")
-    x, axis = y.inputs[0], cut[0]
+    """`sequence[:, -1]` becomes the recurrence's last output, also behind a transpose."""
+    cut_axes = [axis for axis, item in enumerate(y["index"]) if item != slice(None, None, 1)]
+    require(len(cut_axes) == 1 and y.shape[cut_axes[0]] == 1, "it takes more than one entry")
+    x, axis = y.inputs[0], cut_axes[0]
     require(y["index"][axis].start in (-1, x.shape[axis] - 1), "it is not the last")
     is_in_order = x.op != "transpose" or x["axes"] == (1, 0, 2)
-    if (before := ir.source_axis(x, axis)) is not None:
-        x, axis = x.inputs[0], before
+    if (axis_before := ir.source_axis(x, axis)) is not None:
+        x, axis = x.inputs[0], axis_before
     require(x.op == "recurrence" and x.rank == 3 and axis == 1 and is_in_order, "it is no step")
-    return ir.reshape(x.node.outputs[1], y.shape)
+    last_output = x.node.outputs[1]
+    return ir.reshape(last_output, y.shape)
 
 
-def _as_a_layer(node: IrNode, is_shared: bool) -> None:
-    """Replace a recurrence by a layer that gives only what the graph reads."""
+def _needs_states(recurrence: IrNode) -> bool:
+    """Whether the graph reads a state that the layer can only give with `return_state`."""
+    sequence, _, first_state, *other_states = recurrence.outputs
+    if any(state.uses for state in other_states):
+        return True
+    if not first_state.uses:
+        return False
+    if sequence.uses:
+        return True
+    # The last output is the first state, unless masked steps give zeros or keep an initial state.
+    spec = recurrence.attributes["layer"]
+    if "mask" not in spec.tensor_keywords:
+        return False
+    has_initial_states = len(recurrence.inputs) > 2  # Beside the input and the mask.
+    return has_initial_states or bool(spec.settings.get("zero_output_for_mask"))
+
+
+def _as_a_layer(node: IrNode, runs_both_ways: bool) -> None:
+    """Replaces a recurrence by a layer that gives only what the graph reads.
+
+    A flip of its input becomes `go_backwards`. But if the same weights run in both directions, the
+    flip stays, so that both calls share one layer.
+    """
     graph, spec = node.graph, node.attributes["layer"]
     graph.site = node.site
-    x, *others = node.inputs
-    is_masked = "mask" in spec.tensor_keywords
-    # If the same weights also run forwards, the flip stays, so that both calls share one layer.
-    if x.op == "flip" and x["axis"] == 1 and not is_shared:
+    x, *states_and_mask = node.inputs
+    if x.op == "flip" and x["axis"] == 1 and not runs_both_ways:
         x, spec = x.inputs[0], spec.changed(go_backwards=True)
-        others = [*others[:-1], ir.flip(others[-1], 1)] if is_masked else others
+        if "mask" in spec.tensor_keywords:
+            states_and_mask[-1] = ir.flip(states_and_mask[-1], 1)
     sequence, last_output, *states = node.outputs
-    # The last output is the first state, unless masked steps give zeros or keep an initial state.
-    are_alike = not is_masked or (
-        len(others) == 1 and not spec.settings.get("zero_output_for_mask")
-    )
-    needs_states = any(each.uses for each in states[1:]) or bool(
-        states[0].uses and (sequence.uses or not are_alike)
-    )
+    needs_states = _needs_states(node)
     spec = spec.changed(return_sequences=bool(sequence.uses), return_state=needs_states)
-    given = [sequence if sequence.uses else last_output, *(states if needs_states else ())]
-    results = [(each.shape, each.dtype) for each in given]
-    made = graph.add_node("recurrent", [x, *others], results, layer=spec).outputs
+    old_outputs = [sequence if sequence.uses else last_output]
+    if needs_states:
+        old_outputs += states
+    results = [(output.shape, output.dtype) for output in old_outputs]
+    new_outputs = graph.add_node("recurrent", [x, *states_and_mask], results, layer=spec).outputs
     if sequence.uses and last_output.uses:
-        graph.replace(last_output, ir.squeeze(ir.entry(made[0], 1, -1), [1]))
+        graph.replace(last_output, ir.squeeze(ir.entry(new_outputs[0], 1, -1), [1]))
     if not needs_states:
-        graph.replace(states[0], made[0])
-    for old, new in zip(given, made):
+        graph.replace(states[0], new_outputs[0])
+    for old, new in zip(old_outputs, new_outputs):
         graph.replace(old, new)
 
 
 def _kernel_of(node: IrNode) -> tuple[str, Any]:
+    """A key that is equal for two recurrences with the same recurrent kernel."""
     weight = node.attributes["layer"].weights["cell/recurrent_kernel"]
     return weight.path, repr(weight.recipe)
 
 
 def choose_outputs(graph: IrGraph) -> bool:
-    """Returns whether the graph had a recurrence."""
+    """Turns each recurrence into a layer, and returns whether the graph had any."""
     recurrences = [node for node in graph.recount_uses() if node.op == "recurrence"]
     kernels = [_kernel_of(node) for node in recurrences]
     for node, kernel in zip(recurrences, kernels):
-        pairs = zip(recurrences, kernels)
-        turned = {each.inputs[0].op == "flip" for each, other in pairs if other == kernel}
-        _as_a_layer(node, is_shared=len(turned) > 1)
+        sharing = [other for other, its_kernel in zip(recurrences, kernels) if its_kernel == kernel]
+        directions = {other.inputs[0].op == "flip" for other in sharing}
+        _as_a_layer(node, runs_both_ways=len(directions) > 1)
     return bool(recurrences)
 
 
 def _are_alike(firsts: list[IrValue], seconds: list[IrValue]) -> bool:
-    """Each loop has worked its mask out for itself."""
+    """Whether two lists have the same values, or masks that are computed in the same way.
+
+    The two loops of a Bidirectional each work their mask out for themselves.
+    """
 
     def is_alike(a: IrValue, b: IrValue) -> bool:
         is_same_call = (a.op, a.shape, a.node.attributes) == (b.op, b.shape, b.node.attributes)
@@ -92,22 +114,24 @@ def _are_alike(firsts: list[IrValue], seconds: list[IrValue]) -> bool:
 
 
 def _settings_of_both(forward: LayerSpec, backward: LayerSpec) -> dict[str, Any]:
+    """The settings of the layer that a Bidirectional wraps. It misses unless both fit those."""
     require(backward.settings.get("go_backwards"), "the second does not go backwards")
-    same = {**backward.settings, "go_backwards": False}
-    is_mirrored = forward.class_name == backward.class_name and same == {
-        "go_backwards": False,
-        **forward.settings,
-    }
-    require(is_mirrored and not same["return_state"], "the two differ in more than their direction")
+    settings = {**backward.settings, "go_backwards": False}
+    forward_settings = {"go_backwards": False, **forward.settings}
+    is_mirrored = forward.class_name == backward.class_name and settings == forward_settings
+    require(
+        is_mirrored and not settings["return_state"], "the two differ in more than their direction"
+    )
     if forward.tensor_keywords:  # Keras gives zeros at the masked steps of a whole sequence.
-        is_zeroed = bool(same.get("zero_output_for_mask"))
+        is_zeroed = bool(settings.get("zero_output_for_mask"))
         require(forward.tensor_keywords == ("mask",), "they have initial states")
-        require(is_zeroed == same["return_sequences"], "they treat masked steps otherwise")
-    return same
+        require(is_zeroed == settings["return_sequences"], "they treat masked steps otherwise")
+    return settings
 
 
 @rule(*_MERGE_MODES)
 def bidirectional(y: IrValue) -> IrValue:
+    """Joins two recurrent layers that read one input in both directions into a Bidirectional."""
     require(len(y.inputs) == 2, "it does not join two tensors")
     require(y.op != "concatenate" or y["axis"] == y.rank - 1, "it does not join features")
     forward, backward = y.inputs
@@ -121,30 +145,43 @@ def bidirectional(y: IrValue) -> IrValue:
         is_plain = side.op == "recurrent" and side["layer"].class_name != "Bidirectional"
         require(is_plain and has_one_use(side), "it is no layer that only this reads")
     require(_are_alike(forward.inputs, backward.inputs), "the two read different inputs")
-    first, second = forward["layer"], backward["layer"]
+    forward_spec, backward_spec = forward["layer"], backward["layer"]
+    class_name = forward_spec.class_name
     inner = built_in(
-        first.class_name, name=first.class_name.lower(), **_settings_of_both(first, second)
+        class_name, name=class_name.lower(), **_settings_of_both(forward_spec, backward_spec)
     )
-    weights = {f"forward_layer/{role}": each for role, each in first.weights.items()}
-    weights |= {f"backward_layer/{role}": each for role, each in second.weights.items()}
+    weights = {f"forward_layer/{role}": w for role, w in forward_spec.weights.items()}
+    weights |= {f"backward_layer/{role}": w for role, w in backward_spec.weights.items()}
     settings = {"layer": inner, "merge_mode": _MERGE_MODES[y.op]}
-    spec = replace(first, class_name="Bidirectional", settings=settings, weights=weights, name=None)
+    spec = replace(
+        forward_spec, class_name="Bidirectional", settings=settings, weights=weights, name=None
+    )
     return ir.layer("recurrent", spec, forward.inputs, y.shape)
 
 
+def _calculations_in(spec: LayerSpec) -> list[recipes.Calculated]:
+    """The arithmetic steps in the recipes of the layer's weights that train."""
+    steps = (step for w in spec.weights.values() if w.trains for step in w.recipe.walk())
+    return [step for step in steps if isinstance(step, recipes.Calculated)]
+
+
+def _frozen_among_trained(spec: LayerSpec) -> list[str]:
+    """The roles of the layer's frozen variables, if it also has a weight that trains."""
+    if not any(weight.trains for weight in spec.weights.values()):
+        return []
+    return [role for role, w in spec.weights.items() if not (w.trains or w.is_constant)]
+
+
 def notes_on(graph: IrGraph) -> Iterator[str]:
-    """Where a layer predicts as its source did, and trains otherwise."""
+    """Yields notes on recurrent layers that predict as their source did, but train differently."""
     rescaled, summed = [], []
     for spec in (node.attributes["layer"] for node in graph.nodes() if node.op == "recurrent"):
-        name, trained = spec.name or spec.class_name, [w for w in spec.weights.values() if w.trains]
-        steps = [step for weight in trained for step in weight.recipe.walk()]
-        sums = [step for step in steps if isinstance(step, recipes.Calculated)]
-        if any(step.operator == "*" and step.right not in (1, -1) for step in sums):
+        name, steps = spec.name or spec.class_name, _calculations_in(spec)
+        if any(step.operator == "*" and step.right not in (1, -1) for step in steps):
             rescaled.append(name)
-        if any(step.operator == "+" and not isinstance(step.right, int | float) for step in sums):
+        if any(step.operator == "+" and not isinstance(step.right, int | float) for step in steps):
             summed.append(name)
-        frozen = [role for role, w in spec.weights.items() if not (w.trains or w.is_constant)]
-        for role in frozen if trained else ():
+        for role in _frozen_among_trained(spec):
             yield (
                 f"The {role} of {name!r} was frozen, and its other weights were not, which a file "
                 f"cannot hold. After loading, set that layer's `{role.replace('/', '.')}.trainable"

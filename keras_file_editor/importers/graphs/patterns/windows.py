@@ -21,6 +21,7 @@ _AS_MINUS_INFINITY = -1e4
 def _again_with(
     y: IrValue, x: IrValue, window: ir.Window, padding: str, spec: ir.LayerSpec | None = None
 ) -> IrValue:
+    """The convolution or pooling that made `y`, on `x` and with this window and padding."""
     return ir.sliding(y.op, spec or y["layer"], x, window, padding, y.shape[-1])
 
 
@@ -63,6 +64,7 @@ def zeros_before_a_maximum(y: IrValue) -> IrValue:
 
 
 def _is_reshaped_next(y: IrValue) -> bool:
+    """Whether only reshapes use `y`, directly or after elementwise steps such as an activation."""
     while has_one_use(y) and y.uses[0].op in ir.ELEMENTWISE_OPS:
         y = y.uses[0].outputs[0]
     return all(node.op == "reshape" for node in y.uses)
@@ -72,22 +74,22 @@ def _is_reshaped_next(y: IrValue) -> bool:
 def without_height(y: IrValue) -> IrValue:
     """A 2D window on a sequence that was given an axis of size 1 is a 1D window."""
     x, window = y.inputs[0], ir.window_of(y)
-    made = x.inputs[0] if x.op == "transpose" else x
-    require(x.rank == 4 and made.op == "reshape", "its input was given no axis")
-    require(
-        made.inputs[0].rank == 3 or (x.shape[2] != 1 and _is_reshaped_next(y)), "it is no sequence"
-    )
-    flat = [axis for axis in (0, 1) if x.shape[axis + 1] == window.sizes[axis] == 1]
-    kept = 1 - require(flat, "it has a height")[0]
+    expanded = x.inputs[0] if x.op == "transpose" else x
+    require(x.rank == 4 and expanded.op == "reshape", "its input was given no axis")
+    is_a_sequence = expanded.inputs[0].rank == 3 or (x.shape[2] != 1 and _is_reshaped_next(y))
+    require(is_a_sequence, "it is no sequence")
+    # The window's axis 0 is the height, and 1 the width. One of them goes, and the other is kept.
+    unit_axes = [axis for axis in (0, 1) if x.shape[axis + 1] == window.sizes[axis] == 1]
+    dropped = require(unit_axes, "it has a height")[0]
+    kept = 1 - dropped
     sequence = ir.reshape(x, (x.shape[0], x.shape[kept + 1], x.shape[3]))
-    narrow = ir.Window(*((values[kept],) for values in window))
+    window_1d = ir.Window(*((values[kept],) for values in window))
     if y.op == "conv_by_tensor":
-        tensor = ir.squeeze(y.inputs[1], [1 - kept])
         result = ir.conv(
             sequence,
-            tensor,
-            narrow.strides,
-            narrow.rates,
+            ir.squeeze(y.inputs[1], [dropped]),
+            window_1d.strides,
+            window_1d.rates,
             y["padding"],
             is_depthwise=y["is_depthwise"],
         )
@@ -97,19 +99,26 @@ def without_height(y: IrValue) -> IrValue:
         kernel = spec.weights["kernel"]
         shape = kernel.tensor.shape
         spec = spec.changed({"kernel": ir.reshaped_weight(kernel, shape[kept], *shape[2:])})
-    return ir.reshape(_again_with(y, sequence, narrow, spec.settings["padding"], spec), y.shape)
+    return ir.reshape(_again_with(y, sequence, window_1d, spec.settings["padding"], spec), y.shape)
 
 
 @rule("batch_to_space")
 def dilation(y: IrValue) -> IrValue:
-    """TensorFlow pads the end up to a multiple of the rate, and crops that off again."""
+    """`batch_to_space(conv(space_to_batch(x)))` becomes one convolution with a dilation rate.
+
+    TensorFlow pads the end up to a multiple of the rate, and crops that off again. So the true
+    padding is what the first operation pads, less what the last one crops.
+    """
     conv = operand(y, "conv", "conv_by_tensor")
     spread, window = operand(conv, "space_to_batch"), ir.window_of(conv)
     require(spread["rates"] == y["rates"] and len(y["rates"]) == len(window.sizes), "rates differ")
     require({*window.strides, *window.rates} == {1} and has_one_use(conv), "it has a stride")
     settings = conv["layer"].settings if conv.op == "conv" else conv.node.attributes
     require(settings["padding"] == "valid", "it pads the moved pixels")
-    widths = [(a - c, b - d) for (a, b), (c, d) in zip(spread["widths"], y["widths"])]
+    widths = [
+        (pad_before - crop_before, pad_after - crop_after)
+        for (pad_before, pad_after), (crop_before, crop_after) in zip(spread["widths"], y["widths"])
+    ]
     require(dims.is_fixed(width for pair in widths for width in pair), "its padding is not fixed")
     x = ir.pad_sides(spread.inputs[0], widths)
     if conv.op == "conv_by_tensor":
@@ -120,6 +129,7 @@ def dilation(y: IrValue) -> IrValue:
 
 @rule("mean", "max")
 def global_pooling(y: IrValue) -> IrValue:
+    """A mean or a maximum over all axes between the batch and the channels is a global pooling."""
     x = y.inputs[0]
     require(x.is_float and 3 <= x.rank <= 5, "it is no sequence and no image")
     require(y["axes"] == tuple(range(1, x.rank - 1)), "it reduces other axes")
@@ -131,43 +141,66 @@ def global_pooling(y: IrValue) -> IrValue:
 
 @rule("conv")
 def separable(y: IrValue) -> IrValue:
-    """A depthwise convolution that leads straight into one with a window of 1."""
-    depthwise, pointwise = operand(y, "conv"), y["layer"]
-    first, window = depthwise["layer"], ir.window_of(y)
-    require(first.class_name.startswith("Depthwise") and has_one_use(depthwise), "it is none")
+    """A depthwise convolution, and then one with a window of 1, become a SeparableConv."""
+    x = operand(y, "conv")
+    depthwise, pointwise, window = x["layer"], y["layer"], ir.window_of(y)
+    require(depthwise.class_name.startswith("Depthwise") and has_one_use(x), "it is none")
     is_plain = pointwise.class_name.startswith("Conv") and pointwise.settings["groups"] == 1
     require(is_plain and {*window.sizes, *window.strides} == {1}, "the second has a window")
-    bias = first.weights.get("bias")  # TFLite gives every convolution one.
-    is_idle = bias is None or (bias.is_constant and not np.any(bias.tensor))
-    require(is_idle and not first.settings.get("activation"), "something lies between the two")
-    require(first.weights["kernel"].trains == pointwise.weights["kernel"].trains, "only one trains")
-    weights = {
-        "depthwise_kernel": first.weights["kernel"],
-        "pointwise_kernel": pointwise.weights["kernel"],
-    }
-    weights |= {role: each for role, each in pointwise.weights.items() if role == "bias"}
+    bias = depthwise.weights.get("bias")  # TFLite gives every convolution one.
+    adds_nothing = bias is None or (bias.is_constant and not np.any(bias.tensor))
+    require(
+        adds_nothing and not depthwise.settings.get("activation"), "something lies between the two"
+    )
+    depthwise_kernel, pointwise_kernel = depthwise.weights["kernel"], pointwise.weights["kernel"]
+    require(depthwise_kernel.trains == pointwise_kernel.trains, "only one trains")
+    weights = {"depthwise_kernel": depthwise_kernel, "pointwise_kernel": pointwise_kernel}
+    if "bias" in pointwise.weights:
+        weights["bias"] = pointwise.weights["bias"]
     settings = {key: pointwise.settings.get(key) for key in ("filters", "use_bias", "activation")}
-    class_name = first.class_name.replace("Depthwise", "Separable")
-    spec = ir.LayerSpec(class_name, {**first.settings, **settings}, weights, pointwise.name)
-    return ir.layer("separable_conv", spec, depthwise.inputs, y.shape)
+    class_name = depthwise.class_name.replace("Depthwise", "Separable")
+    spec = ir.LayerSpec(class_name, {**depthwise.settings, **settings}, weights, pointwise.name)
+    return ir.layer("separable_conv", spec, x.inputs, y.shape)
+
+
+def _offsets_first(spatial_rank: int, other_rank: int) -> list[int]:
+    """The order of axes that moves each pixel's offset in its block ahead of the batch.
+
+    For an image, (batch, rows, row offset, columns, column offset, channels) becomes
+    (row offset, column offset, batch, rows, columns, channels).
+    """
+    end = 1 + 2 * spatial_rank
+    offset_axes, block_axes = range(2, end, 2), range(1, end, 2)
+    return [*offset_axes, 0, *block_axes, *range(end, end + other_rank)]
+
+
+def _space_to_batch(y: IrValue) -> IrValue:
+    x, rates = y.inputs[0], y["rates"]
+    rest = x.shape[1 + len(rates) :]
+    padded = ir.pad(x, [(0, 0), *y["widths"], *[(0, 0)] * len(rest)])
+    blocks_and_offsets = [size for pair in zip(y.shape[1:], rates) for size in pair]
+    split = ir.reshape(padded, (padded.shape[0], *blocks_and_offsets, *rest))
+    return ir.reshape(ir.transpose(split, _offsets_first(len(rates), len(rest))), y.shape)
+
+
+def _batch_to_space(y: IrValue) -> IrValue:
+    x, rates = y.inputs[0], y["rates"]
+    rest = x.shape[1 + len(rates) :]
+    split = ir.reshape(x, (*rates, y.shape[0], *x.shape[1:]))
+    interleaved = ir.transpose(split, ir.inverse(_offsets_first(len(rates), len(rest))))
+    full_sizes = [size * rate for size, rate in zip(x.shape[1:], rates)]
+    crops = [slice(before, before + size) for (before, _), size in zip(y["widths"], y.shape[1:])]
+    uncropped = ir.reshape(interleaved, (y.shape[0], *full_sizes, *rest))
+    return ir.getitem(uncropped, [slice(None), *crops])
 
 
 @rule("space_to_batch", "batch_to_space")
 def pixels_moved_by_reshapes(y: IrValue) -> IrValue:
-    """For one that is no part of a dilation. The batch has each offset's samples together."""
-    x, rates, count = y.inputs[0], y["rates"], len(y["rates"])
-    rest = x.shape[1 + count :]
-    # (batch, rows, row offset, columns, column offset) <-> (both offsets, batch, rows, columns)
-    order = [*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2)]
-    order += range(len(order), len(order) + len(rest))
-    if y.op == "space_to_batch":
-        x = ir.pad(x, [(0, 0), *y["widths"], *[(0, 0)] * len(rest)])
-        sizes = [size for pair in zip(y.shape[1:], rates) for size in pair]
-        return ir.reshape(ir.transpose(ir.reshape(x, (x.shape[0], *sizes, *rest)), order), y.shape)
-    x = ir.transpose(ir.reshape(x, (*rates, y.shape[0], *x.shape[1:])), ir.inverse(order))
-    whole = [size * rate for size, rate in zip(y.inputs[0].shape[1:], rates)]
-    cuts = [slice(before, before + size) for (before, _), size in zip(y["widths"], y.shape[1:])]
-    return ir.getitem(ir.reshape(x, (y.shape[0], *whole, *rest)), [slice(None), *cuts])
+    """Writes either operation as reshapes and a transpose, where it is no part of a dilation.
+
+    The large batch has each offset's samples together.
+    """
+    return _space_to_batch(y) if y.op == "space_to_batch" else _batch_to_space(y)
 
 
 RULES = (padding_as_a_setting, without_height, dilation)
