@@ -13,22 +13,30 @@ def _as_bytes(texts: np.ndarray) -> list[bytes]:
 
 
 def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
-    """The largest difference, as a share of the largest value. Infinite for another shape."""
+    """The largest difference, as a share of the largest wanted value.
+
+    It is infinite if the shapes differ, or any texts, NaNs or infinities.
+    """
     if got.shape != wanted.shape:
         return np.inf
-    if wanted.dtype.kind in "OSU" or got.dtype.kind in "OSU":
+    if wanted.dtype.kind in "OSU" or got.dtype.kind in "OSU":  # Texts.
         return 0.0 if _as_bytes(got) == _as_bytes(wanted) else np.inf
     got, wanted = got.astype("float64"), wanted.astype("float64")
     is_finite = np.isfinite(wanted)
     if not np.array_equal(got[~is_finite], wanted[~is_finite], equal_nan=True):
         return np.inf
     # An attention mask adds -1e9, beside which any error in the other scores would look small.
+    # So such a value does not set the scale, and its own error is a share of itself.
     scale = np.abs(wanted).max(initial=_LEAST_SCALE, where=is_finite & (np.abs(wanted) < 1e8))
     errors = np.abs(got[is_finite] - wanted[is_finite]) / np.maximum(scale, abs(wanted[is_finite]))
     return float(np.nan_to_num(errors, nan=np.inf).max(initial=0))
 
 
 def is_close(got: np.ndarray, wanted: np.ndarray, has_16_bit_floats: bool = False) -> bool:
+    """Whether the arrays agree: whole numbers exactly, and floats within a tolerance.
+
+    If the model computes with 16-bit floats, a wider tolerance holds, for whole numbers too.
+    """
     if wanted.dtype.kind in "biu" and not has_16_bit_floats:
         return got.shape == wanted.shape and bool(np.all(got == wanted))
     is_coarse = has_16_bit_floats or wanted.dtype.name in ("float16", "bfloat16")

@@ -6,7 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base import names
 from ...base.errors import KerasFileError
@@ -19,8 +19,13 @@ from .recorded.regions import Region
 _DEEPEST_CHAIN = 750
 _FEWEST_LINES = 4  # For a scope that no recorded layer accounts for.
 
+# The calls that take each value. None stands for the outputs of the whole model.
+_Users = dict[Value, list[Component | None]]
+
 
 def _changed(nested: Any, changes: Mapping[Value, Value]) -> Any:
+    """A copy of nested lists and dicts in which each `Value` in `changes` is replaced."""
+
     def change(item: Any) -> Any:
         if not isinstance(item, Value) or item not in changes:
             return item
@@ -34,15 +39,25 @@ def _inputs_of(line: Line) -> list[Value]:
 
 
 def _name_all(layers: Iterable[Component], unnamed: set[Component]) -> None:
-    """A layer keeps the name that it has, if that is free. The others are named by their class."""
+    """Gives each layer a unique name, in place.
+
+    A layer keeps the name that it has, with a number if that is taken. Those that are `unnamed`
+    come last, and are named by their class.
+    """
     taken: set[str] = set()
     counts: Counter[str] = Counter()
     layers = sorted(layers, key=lambda layer: layer in unnamed)
     # An older Keras numbers its operations anew on loading, and `reshape_1` must then be free.
-    nameless = (each for each in layers if each.is_operation and "name" not in each.settings)
-    reserved = {names.class_key(each.class_name) for each in nameless}
+    reserved = {
+        names.class_key(layer.class_name)
+        for layer in layers
+        if layer.is_operation and "name" not in layer.settings
+    }
     for layer in layers:
-        stem = (layer not in unnamed and layer.name) or names.class_key(layer.class_name)
+        if layer.name and layer not in unnamed:
+            stem = layer.name
+        else:
+            stem = names.class_key(layer.class_name)
         if stem in reserved and not layer.is_operation:
             stem += "_layer"
         while (name := names.numbered(stem, counts[stem])) in taken:
@@ -60,82 +75,110 @@ def graph_of(
     sources: list[Component],
     named: Sequence[Component] = (),
 ) -> Graph:
-    """`sources` are the InputLayers of `inputs`. They and those `named` keep their names."""
-    numbers: dict[Component, tuple[Component, int]] = {}
+    """Makes a model's graph of these lines. It sets the calls and the name of each layer.
 
-    def current(item: Any) -> Any:
-        if not isinstance(item, Value) or item.layer not in numbers:
+    A line's values refer to the component of a single call. In the graph, they refer to the layer
+    and the number of that call.
+
+    Args:
+        sources: The InputLayers of `inputs`. They keep their names.
+        named: Further layers that keep their names.
+    """
+    layer_and_number: dict[Component, tuple[Component, int]] = {}
+
+    def in_the_graph(item: Any) -> Any:
+        if not isinstance(item, Value) or item.layer not in layer_and_number:
             return item
-        layer, number = numbers[item.layer]
+        layer, number = layer_and_number[item.layer]
         return replace(item, layer=layer, call_number=number)
 
-    calls: dict[Component, list[Call]] = {}
+    calls_by_layer: dict[Component, list[Call]] = {}
     for line in lines:
         (call,) = line.call.calls
-        listed = calls.setdefault(line.layer, [])
-        listed.append(Call(*map_nested(current, [call.args, call.kwargs])))
-        numbers[line.call] = line.layer, len(listed) - 1
-    for layer, listed in calls.items():
-        layer.calls = listed
-    unnamed = {line.layer for line in lines if line.layer is line.call} - {*named}
-    _name_all(dict.fromkeys([*sources, *named, *calls]), unnamed)
-    return Graph([*sources, *calls], inputs, map_nested(current, outputs))
+        calls = calls_by_layer.setdefault(line.layer, [])
+        calls.append(Call(*map_nested(in_the_graph, [call.args, call.kwargs])))
+        layer_and_number[line.call] = line.layer, len(calls) - 1
+    for layer, calls in calls_by_layer.items():
+        layer.calls = calls
+    unnamed = {line.layer for line in lines if line.layer is line.call} - set(named)
+    _name_all(dict.fromkeys([*sources, *named, *calls_by_layer]), unnamed)
+    return Graph([*sources, *calls_by_layer], inputs, map_nested(in_the_graph, outputs))
+
+
+def _change_arguments(lines: list[Line], changes: Mapping[Value, Value]) -> None:
+    """Replaces these values, in place, wherever a line takes them."""
+    for line in lines:
+        for call in line.call.calls:
+            call.args, call.kwargs = _changed([call.args, call.kwargs], changes)
 
 
 class _Group:
-    """The lines of one region, with what they take from outside and what they give to it."""
+    """The lines of one region, with what they take from outside and what they give to it.
 
-    def __init__(self, region: Region, lines: list[Line], users: Mapping[Value, list[Any]]) -> None:
+    Attributes:
+        signature: A text that is equal for two groups that compute the same.
+    """
+
+    def __init__(self, region: Region, lines: list[Line], users: _Users) -> None:
         self.region, self.lines = region, lines
-        inside = {line.call for line in lines}
+        self._line_numbers = {line.call: number for number, line in enumerate(lines)}
+        inside = set(self._line_numbers)
         taken = (value for line in lines for value in _inputs_of(line) if value.layer not in inside)
         self.inputs = list(dict.fromkeys(taken))
         self.outputs = [
-            value for value, found in users.items() if value.layer in inside and set(found) - inside
+            value
+            for value, calls in users.items()
+            if value.layer in inside and not inside.issuperset(calls)
         ]
-        place = {line.call: number for number, line in enumerate(lines)}
-        self.outputs.sort(key=lambda value: (place[value.layer], value.output_number))
+        self.outputs.sort(key=lambda value: (self._line_numbers[value.layer], value.output_number))
+        self.signature = self._signature()
 
-        def numbered(item: Any) -> Any:
-            if not isinstance(item, Value):
-                return item
-            is_inside = item.layer in inside
-            return (
-                f"{place[item.layer]}:{item.output_number}"
-                if is_inside
-                else self.inputs.index(item)
-            )
+    def _by_position(self, item: Any) -> Any:
+        """Describes a `Value` as "line:output" if the group makes it, else by its input number."""
+        if not isinstance(item, Value):
+            return item
+        if item.layer in self._line_numbers:
+            return f"{self._line_numbers[item.layer]}:{item.output_number}"
+        return self.inputs.index(item)
 
-        # Equal for two calls of a layer that compute the same.
-        self.signature = repr(
-            [
-                [_what_is_called(line) for line in lines],
-                [
-                    map_nested(numbered, [c.args, c.kwargs])
-                    for line in lines
-                    for c in line.call.calls
-                ],
-                [value.described for value in self.inputs],
-                map_nested(numbered, self.outputs),
-            ]
-        )
+    def _signature(self) -> str:
+        called = [_what_is_called(line) for line in self.lines]
+        calls = [call for line in self.lines for call in line.call.calls]
+        arguments = [map_nested(self._by_position, [call.args, call.kwargs]) for call in calls]
+        inputs = [value.described for value in self.inputs]
+        return repr([called, arguments, inputs, map_nested(self._by_position, self.outputs)])
 
     def as_model(self) -> Component:
-        sources, changes = [], {}
+        """Makes a Functional model of the lines, which are changed to take its InputLayers."""
+        input_layers, changes = [], {}
         for value in self.inputs:
-            shape, dtype = (value.described or {})["shape"], (value.described or {})["dtype"]
-            name = f"{self.region.name}_input"
-            sources.append(built_in("InputLayer", name=name, batch_shape=shape, dtype=dtype))
-            changes[value] = Value(sources[-1])
-        for call in (call for line in self.lines for call in line.call.calls):
-            call.args, call.kwargs = _changed([call.args, call.kwargs], changes)
+            described = value.described or {}
+            input_layer = built_in(
+                "InputLayer",
+                name=f"{self.region.name}_input",
+                batch_shape=described["shape"],
+                dtype=described["dtype"],
+            )
+            input_layers.append(input_layer)
+            changes[value] = Value(input_layer)
+        _change_arguments(self.lines, changes)
         inputs = one_or_list(list(changes.values()))
-        graph = graph_of(self.lines, inputs, one_or_list(self.outputs), sources)
+        graph = graph_of(self.lines, inputs, one_or_list(self.outputs), input_layers)
         return functional(self.region.name, graph)
 
 
+class _Run(NamedTuple):
+    """Neighbouring lines of one region. `group` is None if they are not to become a model."""
+
+    lines: list[Line]
+    group: _Group | None
+
+
 def _what_is_called(line: Line) -> Any:
-    """A layer with weights, or one that draws noise, is equal only to itself."""
+    """A key that is equal for two lines whose layers can stand for each other.
+
+    A layer with weights, or one that draws noise, is equal only to itself.
+    """
     if line.layer is not line.call or line.call.calls[0].kwargs.get("training"):
         return id(line.layer)
     settings = {key: value for key, value in line.layer.settings.items() if key != "name"}
@@ -143,54 +186,69 @@ def _what_is_called(line: Line) -> Any:
 
 
 def _is_worth_nesting(region: Region, lines: list[Line]) -> bool:
+    """False for a short scope of no recorded layer, and for one layer with the region's name."""
     if region.layer is None:
         return len(lines) >= _FEWEST_LINES
     return len(lines) > 1 or lines[0].layer.name != region.name
 
 
-def _nested_at(
-    depth: int, lines: list[Line], outputs: list[Value]
-) -> tuple[list[Line], list[Value]]:
-    """Put one line in the place of each region at this depth, which is the deepest that is left.
-
-    Keras cannot load a layer that two models share. So a region stays as it is if one of its layers
-    is also called outside it, unless all those calls lie in equal regions, which become one model.
-    """
-    users: dict[Value, list[Any]] = {value: [None] for value in outputs}
+def _runs_at(depth: int, lines: list[Line], outputs: list[Value]) -> list[_Run]:
+    """Splits the lines by their region at this depth, which they then no longer list."""
+    users: _Users = {value: [None] for value in outputs}
     for line in lines:
         for value in _inputs_of(line):
             users.setdefault(value, []).append(line.call)
-    runs: list[_Group | list[Line]] = []
-    for region, run in itertools.groupby(lines, lambda line: line.regions[depth : depth + 1]):
+    runs = []
+    for regions, run in itertools.groupby(lines, lambda line: line.regions[depth : depth + 1]):
         members = [line._replace(regions=line.regions[:depth]) for line in run]
-        is_nested = region and _is_worth_nesting(region[0], members)
-        runs.append(_Group(region[0], members, users) if is_nested else members)
-    homes: dict[Component, set[str | None]] = {}
-    for each in runs:
-        for line in each.lines if isinstance(each, _Group) else each:
-            homes.setdefault(line.layer, set()).add(getattr(each, "signature", None))
+        group = None
+        if regions and _is_worth_nesting(regions[0], members):
+            group = _Group(regions[0], members, users)
+        runs.append(_Run(members, group))
+    return runs
 
+
+def _layers_of_unlike_runs(runs: list[_Run]) -> set[Component]:
+    """The layers that would end up in several models, if each group became a model."""
+    signatures: dict[Component, set[str | None]] = {}
+    for run in runs:
+        for line in run.lines:
+            signatures.setdefault(line.layer, set()).add(run.group.signature if run.group else None)
+    return {layer for layer, its_signatures in signatures.items() if len(its_signatures) > 1}
+
+
+def _nested_at(
+    depth: int, lines: list[Line], outputs: list[Value]
+) -> tuple[list[Line], list[Value]]:
+    """The lines and outputs, with one call of a nested model for each region at this depth.
+
+    No deeper region may be left. Keras cannot load a layer that two models share. So a region stays
+    as it is if one of its layers is also called outside it, unless all those calls lie in equal
+    regions, which become one model.
+    """
+    runs = _runs_at(depth, lines, outputs)
+    shared = _layers_of_unlike_runs(runs)
     result: list[Line] = []
     changes: dict[Value, Value] = {}
     models: dict[tuple[str, str], Component] = {}
-    for each in runs:
-        if not isinstance(each, _Group) or any(len(homes[line.layer]) > 1 for line in each.lines):
-            result += each.lines if isinstance(each, _Group) else each
+    for members, group in runs:
+        if group is None or any(line.layer in shared for line in members):
+            result += members
             continue
-        key = each.signature, each.region.name
-        if any(line.layer is not line.call for line in each.lines):
-            key = each.signature, ""  # Layers that are shared can only be in one model.
+        key = group.signature, group.region.name
+        if any(line.layer is not line.call for line in members):
+            key = group.signature, ""  # Layers that are shared can only be in one model.
         if key not in models:
-            models[key] = each.as_model()
-        call = Component("Functional", {}, calls=[Call([one_or_list(each.inputs)])])
-        changes |= {value: Value(call, 0, number) for number, value in enumerate(each.outputs)}
-        result.append(Line(call, models[key], each.lines[0].regions))
-    for made in (made for line in result for made in line.call.calls):
-        made.args, made.kwargs = _changed([made.args, made.kwargs], changes)
+            models[key] = group.as_model()
+        call = Component("Functional", {}, calls=[Call([one_or_list(group.inputs)])])
+        changes |= {value: Value(call, 0, number) for number, value in enumerate(group.outputs)}
+        result.append(Line(call, models[key], members[0].regions))
+    _change_arguments(result, changes)
     return result, _changed(outputs, changes)
 
 
 def used_lines(lines: list[Line], outputs: list[Value]) -> list[Line]:
+    """The lines that an output depends on."""
     used = {value.layer for value in outputs}
     for line in reversed(lines):
         if line.call in used:
@@ -199,7 +257,11 @@ def used_lines(lines: list[Line], outputs: list[Value]) -> list[Line]:
 
 
 def _in_stretches(lines: list[Line]) -> list[Line]:
-    """Keras walks a model by recursion, which a very long chain of calls would overflow."""
+    """Puts the lines into regions `part_1`, `part_2` and so on, if their chain is too long.
+
+    Keras walks a model by recursion, which a very long chain of calls would overflow. If the chain
+    is short enough, this returns the very list that it was given.
+    """
     depths: dict[Component, int] = {}
     for line in lines:
         depths[line.call] = 1 + max((depths.get(x.layer, 0) for x in _inputs_of(line)), default=0)

@@ -32,7 +32,7 @@ from ...model.graph import (
     name_in_graph,
 )
 from ...model.selection import NeedsSelectionError, cut_without
-from ...model.trace import Port, Trace, TracedOp, listed_by_place, without_identities
+from ...model.trace import Port, Trace, TracedLayer, TracedOp, listed_by_place, without_identities
 from ...runtime import built_ins, symbolic
 from ...versions.passes import spreading_training
 from . import nesting
@@ -68,12 +68,13 @@ AS_IT_IS = Wishes()
 
 
 class Rebuilt(NamedTuple):
-    """
+    """The rebuilt model, with what is needed to check it and to report on it.
+
     Attributes:
         inputs: The trace's inputs that the model takes, in its order.
         results: For each layer that stands for several operations, the port of each of its calls.
         from_operations: The recorded layers that became nested models, as {name: class}.
-        lost_layers: The names of those that only act in training, and are gone.
+        lost_layers: The names of the layers that only act in training, and are gone.
         lost_gradients: The names of the layers whose code gave an operation its own gradient.
         origins: What the file's metadata is to say of the classes that the layers came from.
     """
@@ -88,24 +89,36 @@ class Rebuilt(NamedTuple):
     origins: dict[str, dict[str, str]]
 
 
-def _places(
+def _holders_by_op(
     regions: list[Region], kept: set[tuple[str, ...]], has_layers: bool
 ) -> dict[TracedOp, tuple[Region, ...]]:
-    """For each operation, the regions around it that are to become nested models.
+    """For each operation, the regions around it that are to become nested models, outermost first.
 
-    `kept` has the scopes of the layers that stay what they were.
+    Args:
+        kept: The scopes of the layers that stay what they were.
+        has_layers: Whether Keras recorded its layers. If so, each call of one is nested. If not,
+            only the outermost regions are.
     """
-    places: dict[TracedOp, tuple[Region, ...]] = {}
-    for region in (region for region in regions if region.scope not in kept):
+    holders: dict[TracedOp, tuple[Region, ...]] = {}
+    for region in regions:
+        if region.scope in kept:
+            continue
+        if not has_layers:
+            holders |= dict.fromkeys(region.ops, (region,))
+            continue
+        inner = _holders_by_op(region.inner, kept, has_layers)
         is_layer = region.layer and region.layer.entry["class_name"] not in TF_OP_LAYERS
-        inner = _places(region.inner, kept, has_layers) if has_layers else {}
-        own = (region,) if is_layer or not has_layers else ()
-        places |= {op: (*own, *inner.get(op, ())) for op in region.ops}
-    return places
+        outer = (region,) if is_layer else ()
+        for op in region.ops:
+            holders[op] = outer + inner.get(op, ())
+    return holders
 
 
 def _require_known_and_stateless(steps: Sequence[Step], trace: Trace) -> None:
-    """Only a built-in layer can change a variable in each call, as a stateful LSTM does."""
+    """Raises if an operation has no handler, or uses a variable that each call changes.
+
+    Only a built-in layer can change a variable in each call, as a stateful LSTM does.
+    """
     ops, dialect = [step for step in steps if isinstance(step, TracedOp)], DIALECTS[trace.dialect]
     computing = (op for op in ops if not (op.weight or op.constant or op.type == "Placeholder"))
     if unknown := [op for op in computing if op.type not in dialect.handlers]:
@@ -116,7 +129,10 @@ def _require_known_and_stateless(steps: Sequence[Step], trace: Trace) -> None:
 
 
 def require_rebuildable(trace: Trace) -> None:
-    """For a trace without recorded layers. It runs nothing, so no endless loop can hold it up."""
+    """Raises if a trace without recorded layers has anything that Keras cannot compute.
+
+    It runs nothing, so no endless loop can hold it up.
+    """
     ops = trace.ops
     _require_known_and_stateless(ops, trace)
     if any(op.subgraphs for op in ops):
@@ -124,7 +140,11 @@ def require_rebuildable(trace: Trace) -> None:
 
 
 def _name_outputs(lines: list[Line], outputs: list[Value], names: Sequence[str]) -> list[Component]:
-    """Keras calls an output after the layer that gives it. Returns the layers that are renamed."""
+    """Gives each output's name to the layer that makes it, and returns the renamed layers.
+
+    Keras calls an output after that layer. A layer with several calls keeps its name, and a name
+    that is only a number is not used.
+    """
     named = []
     calls = Counter(line.layer for line in lines)
     made_by = {line.call: line.layer for line in lines}
@@ -139,30 +159,41 @@ def _name_outputs(lines: list[Line], outputs: list[Value], names: Sequence[str])
 
 
 def _used_inputs(nested: Any, values: Mapping[TracedOp, Value], used: set[Component]) -> Any:
-    """Keras refuses an input that no output depends on."""
+    """The trace's nested inputs as `Value`s, without the unused ones. None if none is left.
+
+    Keras refuses an input that no output depends on.
+    """
     if isinstance(nested, TracedOp):
         return values[nested] if values[nested].layer in used else None
     if isinstance(nested, dict):
-        kept = {key: _used_inputs(item, values, used) for key, item in nested.items()}
-        return {key: item for key, item in kept.items() if item} or None
-    return [*filter(None, (_used_inputs(item, values, used) for item in nested))] or None
+        by_key = {key: _used_inputs(item, values, used) for key, item in nested.items()}
+        return {key: item for key, item in by_key.items() if item} or None
+    items = [_used_inputs(item, values, used) for item in nested]
+    return [item for item in items if item] or None
+
+
+def _only_takes(layer: Component, source: Component) -> bool:
+    """Whether the layer has one call, which takes the output of `source` and sets no keyword."""
+    if len(layer.calls) != 1:
+        return False
+    (call,) = layer.calls
+    return call.args == [Value(source)] and not any(call.kwargs.values())
 
 
 def _as_sequential(model: Component, switched_off: set[Component]) -> Component:
-    """The model as a Sequential, if it is a plain chain. That cannot hold a `training=False`."""
+    """A Sequential that takes over the model's layers, if they form a plain chain. Else the model.
+
+    The layers that are `switched_off` need `training=False`, which a Sequential cannot hold.
+    """
     graph = model.graph
     assert graph
-    chain = [
-        *(value.layer for value in graph.input_values),
-        *(c[0] for c in graph.calls_in_order()),
-    ]
-    is_chain = isinstance(graph.inputs, Value) and graph.outputs == Value(chain[-1])
-    for before, layer in itertools.pairwise(chain):
-        calls = [(call.args, any(call.kwargs.values())) for call in layer.calls]
-        is_chain = is_chain and not layer.is_operation and calls == [([Value(before)], False)]
-        is_chain = is_chain and layer not in switched_off
-    if not is_chain:
+    chain = [value.layer for value in graph.input_values]
+    chain += [layer for layer, *_ in graph.calls_in_order()]
+    if not isinstance(graph.inputs, Value) or graph.outputs != Value(chain[-1]):
         return model
+    for before, layer in itertools.pairwise(chain):
+        if layer.is_operation or not _only_takes(layer, before) or layer in switched_off:
+            return model
     for layer in chain:
         del layer.fields["name"]
     sequence = built_in("Sequential", "keras", name=model.name)
@@ -171,57 +202,95 @@ def _as_sequential(model: Component, switched_off: set[Component]) -> Component:
     return sequence
 
 
-def _recorded_but_rebuilt(regions: list[Region], kept: set[tuple[str, ...]]) -> Iterator[Region]:
+def _switched_off_layers(model: Component, trace: Trace) -> set[Component]:
+    """The model's layers that would act in training, but that the source kept from doing so."""
+    numbers = training_layers.switched_off(trace)
+    names = {layer.name for layer in trace.layers if layer.number in numbers}
+    return {
+        layer
+        for layer in model.layers
+        if layer.name in names and layer_facts.acts_in_training(layer)
+    }
+
+
+def _recorded_but_rebuilt(
+    regions: list[Region], kept: set[tuple[str, ...]]
+) -> Iterator[TracedLayer]:
+    """Yields the outermost recorded layers, other than models, that became operations."""
     for region in regions:
-        class_name = region.layer.entry["class_name"] if region.layer else None
-        if region.scope in kept or class_name in TF_OP_LAYERS:
+        if region.scope in kept:
             continue
-        if class_name is None or class_name in layer_facts.MODELS:
+        if region.layer is None or region.layer.entry["class_name"] in layer_facts.MODELS:
             yield from _recorded_but_rebuilt(region.inner, kept)
-        else:
-            yield region
+        elif region.layer.entry["class_name"] not in TF_OP_LAYERS:
+            yield region.layer
 
 
 def _is_silu(op: TracedOp) -> bool:
-    """TensorFlow gives it a gradient of its own to save memory, and that is the usual one."""
+    """Whether the operation looks like `x * sigmoid(x)`."""
     return op.type == "Mul" and any(port.op.type == "Sigmoid" for port in op.inputs)
 
 
 def _with_own_gradients(steps: list[Step], trace: Trace) -> list[str]:
-    """`tf.custom_gradient` leaves an IdentityN that names the gradient's function."""
-    ops = (op for op in steps if isinstance(op, TracedOp) and op.type == "IdentityN")
-    marked = [op for op in ops if "_gradient_op_type" in getattr(op.definition, "attr", ())]
-    marked = [op for op in marked if not _is_silu(without_identities(op.inputs[0]).op)]
-    return list(dict.fromkeys(layer_name_of(op, trace.layers) for op in marked))
+    """The names of the layers whose code used `tf.custom_gradient`.
+
+    That leaves an IdentityN which names the gradient's function. SiLU does not count: TensorFlow
+    gives it one only to save memory, and the gradient is the usual one.
+    """
+    names = []
+    for step in steps:
+        if isinstance(step, TracedOp) and step.type == "IdentityN":
+            is_marked = "_gradient_op_type" in getattr(step.definition, "attr", ())
+            if is_marked and not _is_silu(without_identities(step.inputs[0]).op):
+                names.append(layer_name_of(step, trace.layers))
+    return list(dict.fromkeys(names))
+
+
+def _modules_by_layer(trace: Trace, lines: list[Line]) -> dict[str, str]:
+    """{a layer's name: the path of the PyTorch module that it came from, or ""}"""
+    path_by_name = {for_a_layer(path): path for path in trace.module_classes}
+    modules = {}
+    for line in lines:
+        name = name_in_graph(line.layer)
+        # A layer that stands for several modules is named after their holder.
+        if not line.layer.is_operation and name in path_by_name:
+            modules[name] = path_by_name[name]
+        else:
+            modules[name] = path_by_name.get(line.module or "", "")
+    return modules
+
+
+def _custom_classes(trace: Trace) -> dict[str, str]:
+    """{a recorded layer's name: its class}, for the classes that Keras does not have."""
+    classes = {for_a_layer(layer.name): layer.entry["class_name"] for layer in trace.layers[1:]}
+    stock = {*layer_facts.MODELS, *TF_OP_LAYERS}
+    return {
+        name: class_name
+        for name, class_name in classes.items()
+        if class_name not in stock and not built_ins.module_of(class_name)
+    }
 
 
 def _origins(
     trace: Trace, lines: list[Line], from_operations: dict[str, str]
 ) -> dict[str, dict[str, str]]:
+    """The metadata that says which of the author's classes each layer came from."""
     if trace.module_classes:
-        paths = {for_a_layer(path): path for path in trace.module_classes}
-        modules = {}
-        for line in lines:  # A layer that stands for several modules is named after their holder.
-            name = name_in_graph(line.layer)
-            is_named = not line.layer.is_operation and name in paths
-            modules[name] = paths.get(name if is_named else line.module or "", "")
         classes = {path: name for path, name in trace.module_classes.items() if name}
-        return {traces.CLASSES: classes, traces.MODULES: modules}
-    kinds = {for_a_layer(each.name): each.entry["class_name"] for each in trace.layers[1:]}
-    stock = {*layer_facts.MODELS, *TF_OP_LAYERS}
-    own = {
-        name: kind
-        for name, kind in kinds.items()
-        if kind not in stock and not built_ins.module_of(kind)
-    }
-    own |= from_operations  # An author's class may have a built-in one's name.
-    return {traces.CLASSES: own} if own else {}
+        return {traces.CLASSES: classes, traces.MODULES: _modules_by_layer(trace, lines)}
+    # `from_operations` also has an author's class that has a built-in one's name.
+    classes = _custom_classes(trace) | from_operations
+    return {traces.CLASSES: classes} if classes else {}
 
 
 def _optimized(
     trace: Trace, steps: list[Step], dialect: Dialect, options: Options, **choices: bool
 ) -> IrGraph:
-    """If patterns give one weight to several layers, it starts again and keeps that one loose."""
+    """Lowers the steps into a graph, and runs the rules on it.
+
+    If patterns give one weight to several layers, that weight is added to `options.loose`, so that
+    no layer may own it, and the work starts again.
+    """
     while True:
         graph = lower(trace, steps, dialect, options)
         optimize(graph, **choices)
@@ -229,6 +298,35 @@ def _optimized(
         if not contested:
             return graph
         options.loose = {*options.loose, *contested}
+
+
+class _Emitted(NamedTuple):
+    """A model, with the lines of its outermost graph. `Rebuilt` explains the other fields."""
+
+    model: Component
+    lines: list[Line]
+    inputs: list[TracedOp]
+    results: dict[Component, list[Port | None]]
+
+
+def _emit_model(optimized: IrGraph, trace: Trace, custom: Mapping[str, Any]) -> _Emitted:
+    """Makes a Functional model of the graph, with its nested models and its outputs' names."""
+    with symbolic.tracing():
+        emitter = Emitter(optimized, custom)
+        flat_outputs = emitter.outputs()
+    flat_lines = nesting.used_lines(emitter.lines, flat_outputs)
+    used = {value.layer for line in flat_lines for value in line.call.calls[0].inputs}
+    input_values = dict(zip(trace.input_ops, emitter.inputs))
+    inputs = _used_inputs(trace.inputs, input_values, used)
+    lines, outputs = nesting.nested(flat_lines, flat_outputs)
+    named = _name_outputs(lines, outputs, trace.output_names)
+    input_layers = [value.layer for value in traces.leaves(inputs)]
+    graph = nesting.graph_of(
+        lines, inputs, traces.with_leaves(trace.outputs, outputs), input_layers, named
+    )
+    name = trace.layers[0].name.replace("/", "_") if trace.layers else "model"
+    input_ops = [op for op, value in input_values.items() if value.layer in used]
+    return _Emitted(functional(name, graph), lines, input_ops, emitter.results)
 
 
 def rebuild(
@@ -240,7 +338,7 @@ def rebuild(
     is_careful: bool = False,
     wishes: Wishes = AS_IT_IS,
 ) -> Rebuilt:
-    """Raises if an operation has no counterpart.
+    """Makes a Keras model that computes what the trace does. Raises if an operation has no handler.
 
     Args:
         is_careful: Whether an earlier result has failed its check. Each recorded layer is then
@@ -248,16 +346,14 @@ def rebuild(
     """
     dialect = DIALECTS[trace.dialect]
     regions = regions_of(trace.ops, trace.layers) if dialect.has_layer_scopes else []
-    steps = choose(
-        trace.output_ports,
-        Recogniser(saved, trace, samples, custom, is_careful).replacements(regions),
-    )
+    recogniser = Recogniser(saved, trace, samples, custom, is_careful)
+    steps = choose(trace.output_ports, recogniser.replacements(regions))
     _require_known_and_stateless(steps, trace)
     kept = {step.own_scope for step in steps if isinstance(step, Replacement)}
     upgrade = functools.partial(upgraded_layer, saved, custom=custom)
     options = Options(
         custom,
-        holders=_places(regions, kept, bool(trace.layers)),
+        holders=_holders_by_op(regions, kept, bool(trace.layers)),
         insertions=training_layers.insertions(trace, upgrade),
         frozen={path for layer in trace.layers if not layer.trains for path in layer.weights},
         shares_a_batch=samples is None or samples.with_other_batches is None,
@@ -272,41 +368,27 @@ def rebuild(
         finds_attention=not is_careful,
         joins_separable=wishes.joins_separable,
     )
-    with symbolic.tracing():
-        emitter = Emitter(optimized, custom)
-        outputs = emitter.outputs()
-    given = dict(zip(trace.input_ops, emitter.inputs))
-    lines = nesting.used_lines(emitter.lines, outputs)
-    used = {value.layer for line in lines for value in line.call.calls[0].inputs}
-    inputs = _used_inputs(trace.inputs, given, used)
-    lines, outputs = nesting.nested(lines, outputs)
-    named = _name_outputs(lines, outputs, trace.output_names)
-    sources = [value.layer for value in traces.leaves(inputs)]
-    graph = nesting.graph_of(
-        lines, inputs, traces.with_leaves(trace.outputs, outputs), sources, named
-    )
-    model = functional(trace.layers[0].name.replace("/", "_") if trace.layers else "model", graph)
+    emitted = _emit_model(optimized, trace, custom)
 
-    lost = list(idle_layers.restore(model, trace, upgrade))
+    model = emitted.model
+    lost_layers = list(idle_layers.restore(model, trace, upgrade))
     penalties.restore(model, trace)
     if trace.layers and trace.layers[0].entry["class_name"] == "Sequential":
-        off = training_layers.switched_off(trace)
-        names = {layer.name for layer in trace.layers if layer.number in off}
-        resting = {each for each in model.layers if each.name in names}
-        model = _as_sequential(model, set(filter(layer_facts.acts_in_training, resting)))
-    layers = [region.layer for region in _recorded_but_rebuilt(regions, kept) if region.layer]
-    from_operations = {layer.name: layer.entry["class_name"] for layer in layers}
+        model = _as_sequential(model, _switched_off_layers(model, trace))
+    from_operations = {
+        layer.name: layer.entry["class_name"] for layer in _recorded_but_rebuilt(regions, kept)
+    }
     return Rebuilt(
-        model,
-        [op for op, value in given.items() if value.layer in used],
-        emitter.results,
-        from_operations,
-        lost,
-        _with_own_gradients(steps, trace),
-        [
+        model=model,
+        inputs=emitted.inputs,
+        results=emitted.results,
+        from_operations=from_operations,
+        lost_layers=lost_layers,
+        lost_gradients=_with_own_gradients(steps, trace),
+        notes=[
             *spreading_training.contain(model),
             *attention.notes_on(optimized),
             *recurrent.notes_on(optimized),
         ],
-        _origins(trace, lines, from_operations),
+        origins=_origins(trace, emitted.lines, from_operations),
     )

@@ -1,8 +1,9 @@
 """Drawn inputs for a traced graph, and what the graph makes of them.
 
-The first settles which of several readings of a recorded layer is the true one. In the end it tests
-the whole result, together with further samples at the edges: one alone in its batch and with sizes
-of 1, one with large sizes, and small values and large ones. No sample decides what a size is.
+The first sample settles which of several readings of a recorded layer is the true one. In the end
+it tests the whole result, together with further samples at the edges: one alone in its batch and
+with sizes of 1, one with large sizes, and small values and large ones. No sample decides what a
+size is.
 """
 
 from __future__ import annotations
@@ -51,7 +52,10 @@ _KEEP_IDS_SMALL = (
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """`has_extreme_sizes` says that Keras may reject it, as too small for a window, for one."""
+    """Inputs for a graph, with the `values` that the graph's tensors have for them.
+
+    With `has_extreme_sizes`, Keras may reject the inputs, for example as too small for a window.
+    """
 
     inputs: list[np.ndarray]
     values: dict[Port, np.ndarray]
@@ -59,7 +63,10 @@ class Sample:
 
 
 def _readers(source: TracedOp, ops: list[TracedOp]) -> Iterator[tuple[TracedOp, int]]:
-    """(operation, the number of its input) wherever an input's values are used as they came."""
+    """Yields (operation, the number of its input) for each use of an input's values.
+
+    The values are followed through the graph up to a lookup, a product with a kernel or the like.
+    """
     reached = {source}
     for op in ops:
         for number, port in enumerate(op.inputs):
@@ -82,9 +89,29 @@ def _is_divided(source: TracedOp, ops: list[TracedOp]) -> bool:
 
 
 def _rows_of(gather: TracedOp) -> int | None:
+    """How many entries a gather can choose from, if that is known."""
     table = gather.inputs[0]
     shape = table.op.weight.tensor.shape if table.op.weight else table.shape
     return shape[gather.attributes.get("axis", 0)] if shape else None
+
+
+def _id_count(readers: list[tuple[TracedOp, int]]) -> int | None:
+    """How many ids the smallest table or one-hot among the readers takes. None without any."""
+    counts = [_rows_of(op) for op, place in readers if op.type in _GATHERS and place == 1]
+    for op, _ in readers:
+        if op.type == "OneHot" and (read_depth := op.inputs[1].op.constant):
+            counts.append(int(read_depth()))
+    return min(filter(None, counts), default=None)
+
+
+def _vocabulary(readers: list[tuple[TracedOp, int]]) -> list[Any]:
+    """The keys of every lookup table that one of the readers uses."""
+    keys = []
+    for op, _ in readers:
+        table = op.inputs[0].op.attributes.get("table")
+        if isinstance(table, Table):
+            keys += table.keys.tolist()
+    return keys
 
 
 class _Drawer:
@@ -98,12 +125,8 @@ class _Drawer:
         limits.check_tensor(self.shape)
         self.size_names = source.size_names or [None] * len(self.shape)
         readers = list(_readers(source, ops))
-        bounds = [_rows_of(op) for op, place in readers if op.type in _GATHERS and place == 1]
-        depths = (op.inputs[1].op.constant for op, _ in readers if op.type == "OneHot")
-        bounds += [int(depth()) for depth in depths if depth]
-        self.id_count = min(filter(None, bounds), default=None)
-        tables = (op.inputs[0].op.attributes.get("table") for op, _ in readers if op.inputs)
-        self.known = [key for t in tables if isinstance(t, Table) for key in t.keys.tolist()]
+        self.id_count = _id_count(readers)
+        self.vocabulary = _vocabulary(readers)
         self.is_split = any(op.type == "StringSplitV2" for op, _ in readers)
         self.is_divided = "int" in self.dtype and _is_divided(source, ops)
         self.is_cast = any(op.type == "Cast" and "float" in op.dtypes[0] for op, _ in readers)
@@ -111,80 +134,109 @@ class _Drawer:
 
     @property
     def is_measurement(self) -> bool:
-        return "float" in self.dtype and not (self.id_count or self.known or self.levels)
+        """Whether it takes any floats, which stand for no ids, words or quantized levels."""
+        return "float" in self.dtype and not (self.id_count or self.vocabulary or self.levels)
 
     def free_places(self, shape: list[int]) -> int:
+        """The product of the sizes that this shape gives to the input's free axes."""
         return math.prod(size for size, fixed in zip(shape, self.shape) if fixed is None)
 
     def _pad(self, values: np.ndarray, padding: object) -> None:
+        """Overwrites the last third of the last sequence with `padding`, in place."""
         if values.ndim < 2 or values.shape[1] < 2:
             return
         length = values.shape[1]
         values[-1, -max(1, length // 3) :] = padding
         # A layer that goes backwards meets that padding first, where its state is still zero.
-        # So another sample has padding in front, and a gap.
+        # So the first sequence gets padding in front, and a gap.
         if self.may_be_masked and length > 2:
-            values[0, [0, length // 2] if length > 3 else 1] = padding
+            steps = [0, length // 2] if length > 3 else [1]
+            values[0, steps] = padding
+
+    def _words(self, is_tame: bool) -> np.ndarray:
+        """The words to draw from: the vocabulary's, and some unknown ones."""
+        if not self.vocabulary:
+            unknown_count = 200  # Many, so that their hashes vary.
+        elif is_tame:
+            unknown_count = 0
+        else:
+            unknown_count = 1 + len(self.vocabulary) // 8
+        return np.array([*self.vocabulary, *(b"qzxv%d" % n for n in range(unknown_count))], object)
 
     def _texts(self, random: np.random.Generator, shape: list[int], is_tame: bool) -> np.ndarray:
-        """Words of the vocabulary and others. Without one, many, so that hashes of them vary."""
-        other_count = (0 if is_tame else 1 + len(self.known) // 8) if self.known else 200
-        words = np.array([*self.known, *(b"qzxv%d" % n for n in range(other_count))], object)
-        texts = random.choice(words, [*shape, 5 if self.is_split else 1])
-        joined = [b" ".join(text) for text in texts.reshape(-1, texts.shape[-1])]
-        if self.is_split and joined[1:]:  # A short text gets padding, however long the rest is.
-            joined[-1] = joined[-1].split(b" ")[0] or b"qzxv"
-        values = np.array(joined, object).reshape(shape)
+        """Draws a word for each element, or a text of five words if the graph splits them."""
+        word_count = 5 if self.is_split else 1
+        words = random.choice(self._words(is_tame), [*shape, word_count])
+        texts = [b" ".join(row) for row in words.reshape(-1, word_count)]
+        if self.is_split and len(texts) > 1:  # A short text gets padding, however long the rest is.
+            texts[-1] = texts[-1].split(b" ")[0] or b"qzxv"
+        values = np.array(texts, object).reshape(shape)
         if self.may_be_masked and not self.is_split and not is_tame:
             self._pad(values, b"")
         return values
 
+    def _numbers(self, random: np.random.Generator, shape: list[int], is_tame: bool) -> np.ndarray:
+        """Draws numbers of the kind that the graph expects: keys, ids, levels, pixels or any."""
+        if self.vocabulary and isinstance(self.vocabulary[0], int):
+            return random.choice(self.vocabulary, shape)
+        if self.id_count:
+            return random.integers(min(1, self.id_count - 1), self.id_count, shape)
+        if self.levels:
+            step_count = round((self.levels.highest - self.levels.lowest) / self.levels.step)
+            steps = np.round(step_count * random.beta(4, 4, shape))
+            return self.levels.lowest + self.levels.step * steps
+        if self.dtype == "uint8":
+            return random.integers(0, 256, shape)
+        if "float" not in self.dtype:  # Whole numbers that index nothing are most often a mask.
+            return np.ones(shape) if len(shape) > 1 else random.integers(1, 3, shape)
+        return random.uniform(0.1, 0.9, shape) if is_tame else random.normal(size=shape)
+
     def draw(self, random: np.random.Generator, shape: list[int], is_tame: bool) -> np.ndarray:
-        """Tame values are for a graph that fails on others: positive, known, and not padded."""
+        """Draws the input in this shape.
+
+        Tame values are for a graph that fails on others: positive, known, and not padded.
+        """
         if self.dtype == "string":
             return self._texts(random, shape, is_tame)
-        if self.known and isinstance(self.known[0], int):
-            values = random.choice(self.known, shape)
-        elif self.id_count:
-            values = random.integers(min(1, self.id_count - 1), self.id_count, shape)
-        elif self.levels:
-            count = round((self.levels.highest - self.levels.lowest) / self.levels.step)
-            values = self.levels.lowest + self.levels.step * np.round(
-                count * random.beta(4, 4, shape)
-            )
-        elif self.dtype == "uint8":
-            values = random.integers(0, 256, shape)
-        elif "float" not in self.dtype:  # Whole numbers that index nothing are most often a mask.
-            values = np.ones(shape) if len(shape) > 1 else random.integers(1, 3, shape)
-        else:
-            values = random.uniform(0.1, 0.9, shape) if is_tame else random.normal(size=shape)
+        values = np.asarray(self._numbers(random, shape, is_tame))
         is_padded = self.may_be_masked or self.id_count or "float" not in self.dtype
-        values = np.asarray(values)
         if is_padded and not is_tame:
             self._pad(values, 0)
         return values.astype(self.dtype)
 
 
 def _shapes(drawers: list[_Drawer], batch: int, size: int, are_apart: bool) -> list[list[int]]:
-    """If `are_apart`, a height and a width differ, and so do the lengths of two inputs."""
+    """A shape for each input, with `batch` for a free first axis and `size` for other free ones.
+
+    If `are_apart`, some are larger than `size`, so that a height and a width differ, and so do the
+    lengths of two inputs. Axes that the file gives one name always get one size.
+    """
     step = size // 2 if are_apart else 0
-    shapes: list[list[int]] = []
-    named: dict[str, int] = {}
+    shapes = []
+    size_by_name: dict[str, int] = {}
     for number, drawer in enumerate(drawers):
-        sizes = itertools.count(size + number % 2 * step, step)
-        shapes.append([])
+        free_sizes = itertools.count(size + step if number % 2 else size, step)
+        shape = []
         for axis, (fixed, name) in enumerate(zip(drawer.shape, drawer.size_names)):
-            chosen = fixed or (next(sizes) if axis else batch)
-            shapes[-1].append(named.setdefault(name, chosen) if name else chosen)
+            if fixed:
+                chosen = fixed
+            elif axis == 0:
+                chosen = batch
+            else:
+                chosen = next(free_sizes)
+            shape.append(size_by_name.setdefault(name, chosen) if name else chosen)
+        shapes.append(shape)
     return shapes
 
 
 def _is_telling(outputs: list[np.ndarray]) -> bool:
+    """Whether outputs are fit for a comparison: none is empty, and none has NaN or infinity."""
     return all(y.size and (y.dtype.kind != "f" or np.isfinite(y).all()) for y in outputs)
 
 
 class Samples:
-    """
+    """The samples for one trace. Making it draws the first, and raises if the graph takes none.
+
     Attributes:
         first: The plain sample. Like every other, it has the outputs and each quantized tensor.
         takes_one_sample: Whether the graph fails on a larger batch, though its file declares any.
@@ -207,16 +259,18 @@ class Samples:
         self._for_layers = self.first
 
     def _attempts(self, size: int, batch: int) -> Iterator[list[np.ndarray]]:
+        """Yields inputs to try for these sizes. Those that would show the most come first."""
         tried = []
         for are_apart in True, False:
             shapes = _shapes(self._drawers, batch, size, are_apart)
-            places = (drawer.free_places(shape) for drawer, shape in zip(self._drawers, shapes))
-            if shapes in tried or max(places, default=0) > _MOST_FREE_PLACES:
+            pairs = list(zip(self._drawers, shapes))
+            most_places = max((drawer.free_places(shape) for drawer, shape in pairs), default=0)
+            if shapes in tried or most_places > _MOST_FREE_PLACES:
                 continue
             tried.append(shapes)
             for is_tame in False, True:
                 random = np.random.default_rng(batch)
-                yield [d.draw(random, s, is_tame) for d, s in zip(self._drawers, shapes)]
+                yield [drawer.draw(random, shape, is_tame) for drawer, shape in pairs]
 
     @property
     def _has_free_batch(self) -> bool:
@@ -228,9 +282,16 @@ class Samples:
 
     @property
     def _usual_sizes(self) -> tuple[int, ...]:
-        return [(1,), _SEQUENCE_LENGTHS, _IMAGE_SIDES][min(self._most_free_axes, 2)]
+        """The sizes to try for the free axes other than the batch."""
+        if self._most_free_axes == 0:
+            return (1,)
+        return _SEQUENCE_LENGTHS if self._most_free_axes == 1 else _IMAGE_SIDES
 
     def _draw_the_first(self) -> tuple[Sample, int]:
+        """The first sample that the graph works on, and the usual size that it has, or else 0.
+
+        It sets `takes_one_sample` if only a batch of one works.
+        """
         for size in self._usual_sizes:
             if sample := self._first_that_works(self._attempts(size, batch=2)):
                 return sample, size
@@ -247,7 +308,10 @@ class Samples:
         )
 
     def _waveform(self, length: int) -> Sample | None:
-        """The only axis of an audio model's input is no batch, and needs a frame's worth."""
+        """A sample of this length for a float input whose only axis is free. None without one.
+
+        That axis of an audio model's input is no batch, and needs a frame's worth of values.
+        """
         if not any(drawer.shape == (None,) and drawer.is_measurement for drawer in self._drawers):
             return None
         return self._of_size([1], batch=length)
@@ -255,6 +319,7 @@ class Samples:
     def _first_that_works(
         self, attempts: Iterable[list[np.ndarray]], has_extreme_sizes: bool = False
     ) -> Sample | None:
+        """The sample for the first inputs on which the graph runs and gives telling outputs."""
         for inputs in attempts:
             try:
                 result = self._run(inputs, self._values)
@@ -275,7 +340,10 @@ class Samples:
         ]
 
     def _with_whole_numbers(self, lowest: int) -> list[np.ndarray]:
-        """Libraries round a negative quotient in different ways, and Keras has only 32 bits."""
+        """The first sample's inputs, with numbers from `lowest` to 30,000 in each divided one.
+
+        Libraries round a negative quotient in different ways, and Keras has only 32 bits.
+        """
         random = np.random.default_rng(0)
         return [
             random.integers(lowest, 30_000, x.shape).astype(x.dtype) if drawer.is_divided else x
@@ -289,46 +357,45 @@ class Samples:
     @functools.cached_property
     def with_other_batches(self) -> Sample | None:
         """A sample whose inputs differ in their first axis, as queries and candidates may."""
-        free = [n for n, drawer in enumerate(self._drawers) if drawer.shape[:1] == (None,)]
-        names = [self._drawers[number].size_names[0] for number in free]
-        for odd_one, name in zip(free[1:], names[1:]):
-            if name and names.count(name) > 1:  # The file says that they are equal.
+        numbers = [n for n, drawer in enumerate(self._drawers) if drawer.shape[:1] == (None,)]
+        batch_names = [self._drawers[number].size_names[0] for number in numbers]
+        for number, name in zip(numbers[1:], batch_names[1:]):
+            if name and batch_names.count(name) > 1:  # The file says that they are equal.
                 continue
             inputs = list(self.first.inputs)
-            inputs[odd_one] = np.concatenate([inputs[odd_one], inputs[odd_one][:1]])
+            inputs[number] = np.concatenate([inputs[number], inputs[number][:1]])  # One more row.
             if sample := self._first_that_works([inputs]):
                 return sample
         return None
 
     def _with_other_sizes(self) -> list[Sample | None]:
-        if not self._most_free_axes:
-            return (
-                [self._of_size([1], batch=1) or self._waveform(20_001)]
-                if self._has_free_batch
-                else []
-            )
-        others = [size for size in self._usual_sizes if size != self._first_size]
-        largest = _LARGEST_SEQUENCE if self._most_free_axes == 1 else _LARGEST_SIDE
-        large = min(largest, max(41, 3 * self._total_stride + 1))
-        return [
-            self._of_size([1], batch=1, is_extreme=not self._has_branches)
-            or self._of_size(others, batch=1),
-            self._of_size([large, *others], batch=1 if self.takes_one_sample else 3),
-        ]
+        """A sample with the smallest sizes that work, and one with large sizes."""
+        if not self._most_free_axes:  # At most the batch can change.
+            if not self._has_free_batch:
+                return []
+            return [self._of_size([1], batch=1) or self._waveform(20_001)]
+        other_sizes = [size for size in self._usual_sizes if size != self._first_size]
+        small = self._of_size([1], batch=1, is_extreme=not self._has_branches)
+        if small is None:
+            small = self._of_size(other_sizes, batch=1)
+        largest_size = _LARGEST_SEQUENCE if self._most_free_axes == 1 else _LARGEST_SIDE
+        large_size = min(largest_size, max(41, 3 * self._total_stride + 1))
+        large = self._of_size([large_size, *other_sizes], batch=1 if self.takes_one_sample else 3)
+        return [small, large]
 
     @functools.cached_property
     def all(self) -> list[Sample]:
-        """The first, and those that are built to find differences. The graph works on each."""
-        found = [self.first, *self._with_other_sizes(), self.with_other_batches]
+        """The first sample, and those that are built to find differences. The graph takes each."""
+        candidates = [self.first, *self._with_other_sizes(), self.with_other_batches]
         if any(drawer.is_measurement for drawer in self._drawers) and not self._is_rounded:
             for scale in _SCALES:
                 scaled = self._with_numbers(self.first, functools.partial(np.multiply, scale))
-                found.append(self._first_that_works([scaled]))
+                candidates.append(self._first_that_works([scaled]))
         if any(drawer.is_divided for drawer in self._drawers):
-            found.append(self._first_that_works(map(self._with_whole_numbers, (-30_000, 0))))
+            candidates.append(self._first_that_works(map(self._with_whole_numbers, (-30_000, 0))))
         if self._example and any(self.computes_with_64_bits):
-            found.append(self._first_that_works([self._example]))
-        return [sample for sample in found if sample]
+            candidates.append(self._first_that_works([self._example]))
+        return [sample for sample in candidates if sample]
 
     @property
     def computes_with_64_bits(self) -> list[bool]:
@@ -352,7 +419,8 @@ class Samples:
     def learn_from(self, sample: Sample) -> bool:
         """Let single layers be tried on a sample on which the whole model went wrong.
 
-        Returns whether that is news. Other sizes are not taken, as they may hide a mask.
+        Returns whether they have a new sample now. One with other sizes than the first is not
+        taken, as it may hide a mask.
         """
         is_alike = [x.shape for x in sample.inputs] == [x.shape for x in self.first.inputs]
         if not is_alike or sample is self._for_layers:
@@ -363,5 +431,5 @@ class Samples:
     def fetch(
         self, ports: Collection[Port], sample: Sample | None = None
     ) -> dict[Port, np.ndarray]:
-        """Any other tensors. By default they are for the sample that single layers are tried on."""
+        """The values of any tensors, by default for the sample that single layers are tried on."""
         return self._run((sample or self._for_layers).inputs, ports) if ports else {}

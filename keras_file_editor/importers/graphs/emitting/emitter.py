@@ -20,7 +20,7 @@ from ....versions.passes.functions import UNTRANSLATABLE, why_untranslatable
 from ..ir import LARGEST_CONSTANT, IrGraph, IrNode, IrValue, LayerSpec, Site, dims
 from ..ir.dims import Dim, Shape
 from . import layers
-from .measures import Measures
+from .measures import Holders, Measures
 from .operations import EMITTERS
 
 _READ_WHERE_USED = ("input", "constant", "weight", "outputs")
@@ -47,19 +47,25 @@ def failure_at(site: Site, error: Exception) -> KerasFileError:
 
 
 def _current(value: IrValue) -> IrValue:
+    """The value, or the one that rules have put in its place."""
     while value.successor:
         value = value.successor
     return value
 
 
+def _current_sources(node: IrNode) -> list[IrNode]:
+    return [_current(value).node for value in node.inputs]
+
+
 def _in_its_dtype(tensor: Any, dtype: str) -> Any:
-    """Whole numbers keep the width that Keras gave them, because JAX has only 32 bits."""
+    """Casts the tensor to `dtype`, but never between int32 and int64, as JAX has only 32 bits."""
     are_whole = {tensor.dtype, dtype} <= {"int32", "int64"}
     return tensor if are_whole or tensor.dtype == dtype else keras_ops().cast(tensor, dtype)
 
 
 class Emitter:
-    """
+    """Calls Keras on symbolic tensors for each node of a graph, and records the calls as lines.
+
     Attributes:
         lines: The calls so far.
         inputs: The `Value` of each of the graph's inputs.
@@ -75,11 +81,15 @@ class Emitter:
         self._shared: dict[object, Component] = {}
         self._keras_layers: dict[Component, Any] = {}
         self._components: dict[int, Component] = {}  # By the `id` of a Keras layer.
-        self._holders: tuple[Any, ...] = ()
+        # The nested models and the PyTorch module that the current node lies in.
+        self._holders: Holders = ()
         self._module: str | None = None
-        self._made_here: dict[tuple[object, tuple[Any, ...]], Any] = {}
-        self._read_in: dict[tuple[Any, ...], list[IrValue]] = {}
-        self._first_in: dict[tuple[Any, ...], Any] = {}
+        # For each nested model: the values that its nodes read, its first tensor that comes from an
+        # input, its `_zero_index`, and the weights that it has read from their holders.
+        self._read_in: dict[Holders, list[IrValue]] = {}
+        self._first_in: dict[Holders, Any] = {}
+        self._zero_indices: dict[Holders, Any] = {}
+        self._rows: dict[tuple[Component, Holders], Any] = {}
         self.inputs = [self._add_input(value) for value in graph.inputs]
 
     def _add_input(self, value: IrValue) -> Value:
@@ -93,6 +103,7 @@ class Emitter:
         return made
 
     def _note(self, value: IrValue) -> None:
+        """Lets the current nested model read sizes, and a zero, from the value's tensor."""
         tensor = self._tensors[value]
         self._measures.note(value, tensor, self._holders)
         if value.rank and value.depends_on_inputs:
@@ -112,11 +123,7 @@ class Emitter:
         if value.op not in ("constant", "weight"):
             return self._tensors[value]
         if value.known is not None and not value.is_constant:
-            sizes = [self.size(dim) for dim in value.known.ravel().tolist()]
-            numbers = as_numbers(sizes if value.rank else sizes[0])
-            if not is_tensor(numbers):
-                return np.reshape(np.int32(numbers), value.known.shape)
-            return keras_ops().reshape(numbers, value.shape) if value.rank > 1 else numbers
+            return self._array_of_sizes(value.known)
         if value.known is not None and (value.known.size <= LARGEST_CONSTANT or not value.is_float):
             return value.known
         if value not in self._shared:
@@ -125,41 +132,59 @@ class Emitter:
             self._shared[value] = self._holder_of(weight)
         return self._row_of(self._shared[value], value)
 
+    def _array_of_sizes(self, known: np.ndarray) -> Any:
+        """A tensor for an array with free sizes in it, or an array if Keras knows all of them."""
+        sizes = [self.size(dim) for dim in known.ravel().tolist()]
+        numbers = as_numbers(sizes if known.ndim else sizes[0])
+        if not is_tensor(numbers):
+            return np.reshape(np.int32(numbers), known.shape)
+        return keras_ops().reshape(numbers, known.shape) if known.ndim > 1 else numbers
+
     def tensor(self, value: IrValue) -> Any:
-        """Always a tensor. A constant becomes one by being added to a zero that an input gives."""
-        found = self.operand(value)
-        if is_tensor(found):
-            return found
+        """The value as a tensor. A constant becomes one by being added to a zero from an input."""
+        operand = self.operand(value)
+        if is_tensor(operand):
+            return operand
         zero = _in_its_dtype(self._zero_index()[0], value.dtype)
-        return (keras_ops().logical_or if value.dtype == "bool" else keras_ops().add)(zero, found)
+        if value.dtype == "bool":
+            return keras_ops().logical_or(zero, operand)
+        return keras_ops().add(zero, operand)
 
     # Weights that no layer owns
 
     def _zero_index(self) -> Any:
-        """`[0]` as a tensor. A Functional model can only compute what an input leads to."""
-        if (None, self._holders) not in self._made_here:
+        """`[0]` as a tensor that is computed from one element of an input.
+
+        A Functional model can only compute what an input leads to.
+        """
+        if self._holders not in self._zero_indices:
             tensor = self._first_in.get(self._holders, self._first_in.get(()))
             if tensor is None:
                 tensor = keras_ops().reshape(self._tensors[self._graph.inputs[0]], [-1])
-            first = tensor[(slice(1), *[0] * (len(tensor.shape) - 1))]
-            if first.dtype == "string":  # Its "zeros" would be empty texts, which cannot be cast.
-                first = keras_ops().not_equal(first, first)
-            self._made_here[None, self._holders] = keras_ops().zeros_like(first, "int32")
-        return self._made_here[None, self._holders]
+            element = tensor[(slice(1), *[0] * (len(tensor.shape) - 1))]  # `tensor[:1, 0, 0]`
+            if element.dtype == "string":  # Its "zeros" would be empty texts, which cannot be cast.
+                element = keras_ops().not_equal(element, element)
+            self._zero_indices[self._holders] = keras_ops().zeros_like(element, "int32")
+        return self._zero_indices[self._holders]
 
     def _holder_of(self, weight: TracedWeight) -> Component:
+        """The one Embedding that holds this weight for all its uses."""
         key = weight.path, repr(weight.recipe)
         if key not in self._shared:
             self._shared[key] = layers.holder_for(weight)
         return self._shared[key]
 
     def _row_of(self, holder: Component, value: IrValue) -> Any:
-        """A weight is read where it is used, so that it lies in the same nested model."""
-        if (holder, self._holders) not in self._made_here:
+        """Reads a weight from the Embedding that holds it, in the shape and dtype of `value`.
+
+        It is read once in each nested model that uses it, so that it lies in that model.
+        """
+        key = holder, self._holders
+        if key not in self._rows:
             row = self._keras_layer(holder)(self._zero_index())
             tensor = keras_ops().reshape(row, list(value.shape))
-            self._made_here[holder, self._holders] = _in_its_dtype(tensor, value.dtype)
-        return self._made_here[holder, self._holders]
+            self._rows[key] = _in_its_dtype(tensor, value.dtype)
+        return self._rows[key]
 
     # Layers
 
@@ -174,11 +199,11 @@ class Emitter:
         spec = node.attributes["layer"]
         if not isinstance(spec, LayerSpec):  # The file has its config, as Keras 2 saved it.
             given = dict(zip(node.attributes["ports"], node.inputs))
-            arguments = map_nested(
+            args, kwargs = map_nested(
                 lambda item: given[item] if isinstance(item, Port) else item,
                 node.attributes["arguments"],
             )
-            return spec, arguments[0], arguments[1]
+            return spec, args, kwargs
         # Calls with the same settings and the same weights share one layer.
         key = layers.identity_of(spec) or node
         if key not in self._shared:
@@ -186,7 +211,7 @@ class Emitter:
             self._shared[key] = layers.component_for(spec, dtype if "float" in dtype else "float32")
         # The last inputs are passed by keyword, and the others by position.
         count = len(node.inputs) - len(spec.tensor_keywords)
-        kwargs: dict[str, Any] = dict(spec.keywords)
+        kwargs = dict(spec.keywords)
         for keyword, value in zip(spec.tensor_keywords, node.inputs[count:]):
             if keyword == "initial_state":
                 kwargs.setdefault(keyword, []).append(value)
@@ -217,13 +242,15 @@ class Emitter:
     # The order of the nodes
 
     def _record(self, tensors: list[Any]) -> list[Value]:
-        values, made = self._recorder.record(tensors)
-        for call in made:
+        """Adds a line for each new Keras call that led to these tensors, and gives their values."""
+        values, new_calls = self._recorder.record(tensors)
+        for call in new_calls:
             layer = self._components.get(id(self._recorder.operations[call]), call)
             self.lines.append(Line(call, layer, self._holders, self._module))
         return list(values)
 
     def _results(self, node: IrNode) -> list[Any]:
+        """Makes the node's Keras calls, and gives the result for each of its outputs."""
         if "layer" in node.attributes:
             return self._call_layer(node)
         if node.op not in EMITTERS:
@@ -231,14 +258,16 @@ class Emitter:
         return list(import_keras().tree.flatten(EMITTERS[node.op](self, node.outputs[0])))
 
     def _emit(self, node: IrNode) -> None:
+        """Makes and records the calls for one node, unless its tensors exist already."""
         if node.op in _READ_WHERE_USED or node.outputs[0] in self._tensors:
             return
-        node.inputs, self._holders = [*map(_current, node.inputs)], node.site.holders
-        self._module = node.site.name
+        node.inputs = [_current(value) for value in node.inputs]
+        self._holders, self._module = node.site.holders, node.site.name
         # Sizes are read from what a nested model takes anyway, so that it needs no further input.
         taken = self._read_in.pop(self._holders, []) if self._holders else []
-        for value in (value for value in [*node.inputs, *taken] if value in self._tensors):
-            self._note(value)
+        for value in [*node.inputs, *taken]:
+            if value in self._tensors:
+                self._note(value)
         try:
             for value, tensor in zip(node.outputs, self._results(node)):
                 if not is_tensor(tensor):  # Keras knew a size to be fixed that the graph did not.
@@ -254,9 +283,7 @@ class Emitter:
         holders = self._holders  # The nested models that we are in. `_emit` changes this.
         if name in self._graph.measured_at:
             value = self._graph.measured_at[name]
-            for node in inputs_first(
-                [_current(value).node], lambda n: [_current(x).node for x in n.inputs]
-            ):
+            for node in inputs_first([_current(value).node], _current_sources):
                 self._emit(node)
             self._holders = holders
             self._measures.note(value, self._tensors[_current(value)], holders)
@@ -265,7 +292,10 @@ class Emitter:
             self._measures.note(value, self._tensors[value], ())
 
     def outputs(self) -> list[Value]:
-        """Emit the whole graph. Each output is made by a call, and by one of its own."""
+        """Emits the whole graph, and gives the model's outputs.
+
+        An output that is an input, or that repeats another, gets a copy, so each has its own call.
+        """
         nodes = self._graph.nodes()
         for node in nodes:
             self._read_in.setdefault(node.site.holders, []).extend(map(_current, node.inputs))

@@ -33,37 +33,41 @@ def _place_in_layer(role: str) -> int:
 
 
 def identity_of(spec: LayerSpec) -> str | None:
-    """Equal for two calls of one layer. A layer without weights is never shared."""
+    """A key that is equal for two calls of one layer. None without weights: it is never shared."""
     weights = {role: (weight.path, weight.recipe) for role, weight in spec.weights.items()}
     return repr([spec.class_name, spec.settings, weights]) if weights else None
 
 
-def component_for(spec: LayerSpec, dtype: str) -> Component:
-    """The layer with its weights, in the order in which Keras stores them.
-
-    It is frozen if it has parameters and none of them trains.
-    """
-    layer = built_in(spec.class_name, **spec.settings)
+def _weights_by_part(spec: LayerSpec, dtype: str) -> dict[str, list[OwnedWeight]]:
+    """The weights of the layer itself ("") and of each sublayer, in Keras's stored order."""
     by_part: dict[str, list[OwnedWeight]] = {}
     for key in sorted(spec.weights, key=lambda key: _place_in_layer(names.split(key)[1])):
-        (part, role), weight = names.split(key), spec.weights[key]
+        part, role = names.split(key)
+        weight = spec.weights[key]
         if is_float(weight.tensor.dtype):
             weight = weight.as_dtype(dtype)
         by_part.setdefault(part, []).append(OwnedWeight(weight.recipe, weight.tensor, role))
-    for part, weights in by_part.items():
+    return by_part
+
+
+def component_for(spec: LayerSpec, dtype: str) -> Component:
+    """The layer with its weights. It is frozen if it has parameters and none of them trains."""
+    layer = built_in(spec.class_name, **spec.settings)
+    for part, weights in _weights_by_part(spec, dtype).items():
         layer.set_weights(weights, part)
     parameters = [w for key, w in spec.weights.items() if key not in layer_facts.STATISTICS]
-    for each in layer, *find_all(Component, layer.settings):
-        each.settings["trainable"] = any(weight.trains for weight in parameters) or not parameters
+    is_trainable = not parameters or any(weight.trains for weight in parameters)
+    for component in layer, *find_all(Component, layer.settings):
+        component.settings["trainable"] = is_trainable
         if dtype != "float32":
-            each.settings["dtype"] = dtype
+            component.settings["dtype"] = dtype
     if spec.name:
         layer.settings["name"] = spec.name
     return layer
 
 
 def holder_for(weight: TracedWeight) -> Component:
-    """A weight that no layer owns is the one row of an Embedding, in its own dtype."""
+    """An Embedding that holds a weight which no layer owns, as its one row and in its dtype."""
     size, is_a_float = math.prod(weight.tensor.shape), is_float(weight.tensor.dtype)
     dtype = dtype_name(weight.tensor.dtype)
     if dtype == "bool":
@@ -87,27 +91,35 @@ def _uses_of_weights(node: IrNode) -> Iterator[tuple[TracedWeight, str | None]]:
 
 
 def _cuts(weight: TracedWeight) -> list[tuple[int, int, int]]:
+    """The (axis, start, stop) of each slice in the weight's recipe."""
     steps = weight.recipe.walk()
     return [(s.axis, s.start, s.stop) for s in steps if isinstance(s, recipes.Sliced)]
 
 
+def _have_different_slices(cuts_by_owner: list[list[tuple[int, int, int]]]) -> bool:
+    """Whether each owner takes a slice of the weight, and no two take the same one."""
+    return all(cuts_by_owner) and len({tuple(cuts) for cuts in cuts_by_owner}) == len(cuts_by_owner)
+
+
 def contested_weights(graph: IrGraph) -> set[str]:
-    """The paths of those that several layers would each have a copy of, and train apart.
+    """The paths of the weights that several layers would each have a copy of, and train apart.
 
     Layers may have different slices of one weight. And a converter stores equal constants once,
     such as two biases of zeros, so of constants only a table that is also a kernel counts.
     """
-    uses: dict[str, list[tuple[TracedWeight, str | None]]] = {}
+    uses_by_path: dict[str, list[tuple[TracedWeight, str | None]]] = {}
     tables = set()
     for node in graph.nodes():
         for weight, owner in _uses_of_weights(node):
-            uses.setdefault(weight.path, []).append((weight, owner))
-            tables |= {weight.path} if node.op == "embedding" else set()
+            uses_by_path.setdefault(weight.path, []).append((weight, owner))
+            if node.op == "embedding":
+                tables.add(weight.path)
     contested = set()
-    for path, found in uses.items():
-        owners = {owner: _cuts(weight) for weight, owner in found}
-        are_apart = all(owners.values()) and len({*map(tuple, owners.values())}) == len(owners)
-        is_one_weight = not found[0][0].is_constant or path in tables
-        if len(owners) > 1 and is_one_weight and not are_apart:
+    for path, uses in uses_by_path.items():
+        first_weight, _ = uses[0]
+        if first_weight.is_constant and path not in tables:
+            continue
+        cuts = {owner: _cuts(weight) for weight, owner in uses}
+        if len(cuts) > 1 and not _have_different_slices(list(cuts.values())):
             contested.add(path)
     return contested

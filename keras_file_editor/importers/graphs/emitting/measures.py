@@ -14,8 +14,19 @@ from ..ir.dims import Atom, Dim, Shape
 Holders = tuple[Any, ...]
 
 
+def _order_of_adding(term: tuple[dims.Product, int]) -> tuple[bool, bool]:
+    """A sort key that puts subtracted terms last, and a constant after the free sizes.
+
+    A `Size` is held as the length of a vector, so no sum on the way may be below 0.
+    """
+    product, factor = term
+    return factor < 0, not product
+
+
 class Measures:
-    """A size is read from a tensor of the same nested model if possible, and only once in each.
+    """Finds the Keras value for each size, in the nested models that `holders` names.
+
+    A size is read from a tensor of the same nested model if possible, and only once in each.
 
     Args:
         emit_owner: Makes the tensor that a size is named after, if no output depends on that.
@@ -29,6 +40,7 @@ class Measures:
         self._sizes: dict[tuple[Holders, Dim], Any] = {}
 
     def note(self, value: IrValue, tensor: Any, holders: Holders) -> None:
+        """Remembers the value's Keras tensor as a source for its shape and its free sizes."""
         if value.dtype != "string":
             self._tensors.setdefault((holders, value.shape), tensor)
         for axis, dim in enumerate(value.shape):
@@ -37,6 +49,7 @@ class Measures:
                 self._anywhere.setdefault(dim, (tensor, axis))
 
     def tensor_of_shape(self, shape: Shape, holders: Holders) -> Any:
+        """A noted tensor with this shape in the same nested model, or None."""
         return self._tensors.get((holders, shape))
 
     def size(self, dim: Dim, holders: Holders) -> Any:
@@ -52,15 +65,18 @@ class Measures:
         name = dims.name_of(dim)
         if name and dim not in self._anywhere:
             self._emit_owner(name)
-        if found := self._axes.get((holders, dim)) or self._anywhere.get(dim):
-            tensor, axis = found
+        if source := self._axes.get((holders, dim)) or self._anywhere.get(dim):
+            tensor, axis = source
             return tensor.shape[axis] or Size.of(tensor, axis)
         if atom := dims.as_atom(dim):
             return self._of_atom(atom, holders)
-        # What is subtracted comes last, because a vector cannot be shorter than nothing.
+        return self._sum_of_terms(dim, holders)
+
+    def _sum_of_terms(self, dim: Dim, holders: Holders) -> Any:
+        """Computes a formula such as `2 * height * width - 1` from the sizes in it."""
         terms = dims.terms_of(dims.without_negative_quotient(dim)).items()
         total: Any = 0
-        for product, factor in sorted(terms, key=lambda term: (term[1] < 0, not term[0])):
+        for product, factor in sorted(terms, key=_order_of_adding):
             parts = [self.size(dims.of_atom(atom.kind, *atom.parts), holders) for atom in product]
             term = functools.reduce(operator.mul, parts, abs(factor))
             total = total + term if factor > 0 else total - term

@@ -35,7 +35,7 @@ class Context(Protocol):
 
 
 def _layer(class_name: str, x: Any, *arguments: Any, **settings: Any) -> Any:
-    """A layer casts floats to its own dtype, so it gets that of its input."""
+    """Calls a new Keras layer on `x`. It gets the dtype of `x`, or it would cast floats."""
     dtype = {"dtype": x.dtype} if "float" in x.dtype else {}
     return getattr(import_keras().layers, class_name)(*arguments, **settings, **dtype)(x)
 
@@ -45,17 +45,26 @@ def _plain_number(scalar: np.ndarray) -> Any:
     return float(str(scalar.ravel()[0])) if scalar.dtype == np.float32 else scalar.item()
 
 
-def _operands(context: Context, y: IrValue) -> list[Any]:
-    """At least one is a tensor. A plain number keeps the dtype of the tensor that it meets."""
-    operands = [*map(context.operand, y.inputs)]
+def _tensors_and_arrays(context: Context, y: IrValue) -> list[Any]:
+    """The operands of `y`. If all are constants, the first is made a tensor."""
+    operands = [context.operand(x) for x in y.inputs]
     if not any(map(is_tensor, operands)):
         operands[0] = context.tensor(y.inputs[0])
-    rank = max(len(each.shape) for each in operands if is_tensor(each))
+    return operands
 
-    def is_a_number(each: Any) -> bool:
-        return not is_tensor(each) and each.size == 1 and each.ndim <= rank and each.dtype != object
 
-    return [_plain_number(each) if is_a_number(each) else each for each in operands]
+def _operands(context: Context, y: IrValue) -> list[Any]:
+    """As `_tensors_and_arrays`, with a plain number for each array of one element.
+
+    A plain number keeps the dtype of the tensor that it meets.
+    """
+    operands = _tensors_and_arrays(context, y)
+    rank = max(len(x.shape) for x in operands if is_tensor(x))
+
+    def is_a_number(x: Any) -> bool:
+        return not is_tensor(x) and x.size == 1 and x.ndim <= rank and x.dtype != object
+
+    return [_plain_number(x) if is_a_number(x) else x for x in operands]
 
 
 @EMITTERS.handles(*ir.ELEMENTWISE_OPS)
@@ -74,13 +83,6 @@ def _reduction(context: Context, y: IrValue) -> Any:
 def _along_an_axis(context: Context, y: IrValue) -> Any:
     axis = -1 if y["axis"] == y.rank - 1 else y["axis"]
     return getattr(keras_ops(), y.op)(context.tensor(y.inputs[0]), axis=axis)
-
-
-def _tensors_and_arrays(context: Context, y: IrValue) -> list[Any]:
-    operands = [*map(context.operand, y.inputs)]
-    return (
-        operands if any(map(is_tensor, operands)) else [context.tensor(y.inputs[0]), *operands[1:]]
-    )
 
 
 @EMITTERS.handles("concatenate", "stack")
@@ -118,77 +120,101 @@ def _convolution(context: Context, y: IrValue) -> Any:
 
 @EMITTERS.handles("transpose")
 def _transpose(context: Context, y: IrValue) -> Any:
-    x, (first, *others) = context.tensor(y.inputs[0]), y["axes"]
-    is_for_samples = first == 0 and y.depends_on_inputs
-    is_for_samples = is_for_samples and (y.is_float or y.inputs[0].op == "input")
-    return _layer("Permute", x, others) if is_for_samples else keras_ops().transpose(x, y["axes"])
+    """A Permute layer if the batch stays first, for floats or an input. Else `ops.transpose`."""
+    x, axes = context.tensor(y.inputs[0]), y["axes"]
+    keeps_the_batch = axes[0] == 0 and y.depends_on_inputs
+    if keeps_the_batch and (y.is_float or y.inputs[0].op == "input"):
+        return _layer("Permute", x, list(axes[1:]))
+    return keras_ops().transpose(x, axes)
 
 
 def _index_for_unit_axes(old: Shape, new: Shape) -> tuple[Any, ...]:
-    """Such as `[:, None, 0]`, for two shapes that differ only in axes of size 1."""
+    """The index that turns one shape into another, if they differ only in axes of size 1.
+
+    From (n, m, 1) to (n, 1, m), that is `[:, None, :, 0]`.
+    """
     index: list[Any] = []
     remaining = list(old)
     for dim in new:
         while remaining and remaining[0] == 1 and dim != 1:
-            index.append(remaining.pop(0) - 1)
-        index.append(slice(None) if remaining[:1] == [dim] else None)
-        remaining = remaining[1:] if remaining[:1] == [dim] else remaining
+            remaining.pop(0)
+            index.append(0)
+        if remaining and remaining[0] == dim:
+            remaining.pop(0)
+            index.append(slice(None))
+        else:
+            index.append(None)
     return (*index, *[0] * len(remaining))
+
+
+def _as_flatten_or_permute(x: Any, y: IrValue) -> Any | None:
+    """Calls one of these layers on `x`, if it does what the reshape `y` does to each sample."""
+    old, new = y.inputs[0].shape, y.shape
+    is_known_to_keras = all(
+        size is not None for size, dim in zip(x.shape, old) if isinstance(dim, int)
+    )
+    if len(new) == 2 and dims.is_fixed(old[1:]) and is_known_to_keras:
+        return _layer("Flatten", x)
+    if len(old) > 2:
+        # For an image with one channel, moving that axis was simplified to this reshape.
+        if old[1] == 1 and y.inputs[0].op == "input" and new[1:] == (*old[2:], 1):
+            return _layer("Permute", x, [*range(2, y.rank), 1])
+        if old[-1] == 1 and y.graph.end in y.uses and new[1:] == (1, *old[1:-1]):
+            return _layer("Permute", x, [y.rank - 1, *range(1, y.rank - 1)])
+    return None
 
 
 @EMITTERS.handles("reshape")
 def _reshape(context: Context, y: IrValue) -> Any:
     """The plainest call for it: Flatten, Permute, an index, Reshape, or else `ops.reshape`."""
     x, old, new = context.tensor(y.inputs[0]), y.inputs[0].shape, y.shape
-    numbers = [dim if isinstance(dim, int) else -1 for dim in new]
     keeps_the_batch = len(old) > 1 and len(new) > 1 and old[0] == new[0] and y.depends_on_inputs
-    is_known_to_keras = all(a is not None for a, b in zip(x.shape, old) if isinstance(b, int))
-    if (
-        keeps_the_batch
-        and y.is_float
-        and len(new) == 2
-        and dims.is_fixed(old[1:])
-        and is_known_to_keras
-    ):
-        return _layer("Flatten", x)
-    if len(old) > 2 and keeps_the_batch and y.is_float:
-        # For an image with one channel, moving that axis was simplified to this reshape.
-        if old[1] == 1 and y.inputs[0].op == "input" and new[1:] == (*old[2:], 1):
-            return _layer("Permute", x, [*range(2, y.rank), 1])
-        if old[-1] == 1 and y.graph.end in y.uses and new[1:] == (1, *old[1:-1]):
-            return _layer("Permute", x, [y.rank - 1, *range(1, y.rank - 1)])
-    if ir.without_units(old) == ir.without_units(new) and (numbers.count(-1) > 1 or not new):
+    if keeps_the_batch and y.is_float and (result := _as_flatten_or_permute(x, y)) is not None:
+        return result
+    numbers = [dim if isinstance(dim, int) else -1 for dim in new]
+    has_several_free = numbers.count(-1) > 1  # A plain reshape can leave only one size open.
+    if ir.without_units(old) == ir.without_units(new) and (has_several_free or not new):
         return x[_index_for_unit_axes(old, new)]
-    if keeps_the_batch and numbers[1:].count(-1) <= 1 and (y.is_float or numbers.count(-1) > 1):
+    if keeps_the_batch and numbers[1:].count(-1) <= 1 and (y.is_float or has_several_free):
         return _layer("Reshape", x, numbers[1:])
-    if numbers.count(-1) <= 1:
+    if not has_several_free:
         return keras_ops().reshape(x, numbers)
     sizes = [context.size(dim) for dim in new]
     return rearranging.reshape(x, [_as_no_axis(size) for size in sizes])
 
 
 def _as_no_axis(size: Any) -> Any:
-    """The handler takes the size of any tensor's axis 0 for that of the batch."""
-    return (
-        Size(NO_AXIS, 1, None, size.make_ruler, size.make_number)
-        if isinstance(size, Size)
-        else size
-    )
+    """The size, without the record of which axis it was read from.
+
+    `rearranging.reshape` would take the size of any tensor's axis 0 for that of the batch.
+    """
+    if not isinstance(size, Size):
+        return size
+    return Size(NO_AXIS, 1, None, size.make_ruler, size.make_number)
+
+
+def _positions_of_slice(context: Context, y: IrValue, axis: int) -> Any:
+    """A tensor with the indices that the `getitem` takes along this axis."""
+    item = y["index"][axis]
+    start = item.start or 0
+    if dims.lowest(-start) > 0:  # It counts from the end.
+        start = y.inputs[0].shape[axis] + start
+    indices = positions(context.size(y.shape[axis]))
+    if item.step != 1:
+        indices = indices * item.step
+    if start != 0:
+        indices = TENSORFLOW["add"](indices, context.size(start))
+    return indices
 
 
 @EMITTERS.handles("getitem")
 def _getitem(context: Context, y: IrValue) -> Any:
-    """Keras takes only numbers in a slice, so one with a free bound becomes a `take`."""
+    """Indexes the tensor. Keras takes only numbers in a slice, so a free bound needs a `take`."""
     x, index = context.operand(y.inputs[0]), list(y["index"])
     for axis, item in enumerate(index):
         if isinstance(item, slice) and not dims.is_fixed([item.start, item.stop]):
-            start = item.start or 0
-            if dims.lowest(-start) > 0:
-                start = y.inputs[0].shape[axis] + start
-            places = positions(context.size(y.shape[axis]))
-            places = places if item.step == 1 else places * item.step
-            places = places if start == 0 else TENSORFLOW["add"](places, context.size(start))
-            x, index[axis] = keras_ops().take(x, places, axis=axis), slice(None)
+            x = keras_ops().take(x, _positions_of_slice(context, y, axis), axis=axis)
+            index[axis] = slice(None)
         elif isinstance(item, slice) and item.step == 1:
             index[axis] = slice(item.start, item.stop)
     while index and index[-1] == slice(None):
@@ -210,16 +236,21 @@ def _pad(context: Context, y: IrValue) -> Any:
 
 
 def _padded_by_slices(x: Any, axis: int, before: int, after: int, mode: str) -> Any:
-    """ "edge" repeats the outermost entries, and "wrap" takes those from the other end."""
+    """Pads one axis: "edge" repeats the outermost entries, and "wrap" takes the other end's."""
 
     def cut(start: int | None, stop: int | None) -> Any:
         return x[(*[slice(None)] * axis, slice(start, stop))]
 
     if mode == "edge":
-        parts = [*[cut(None, 1)] * before, x, *[cut(-1, None)] * after]
+        parts = [cut(None, 1)] * before + [x] + [cut(-1, None)] * after
     else:
-        parts = [*[cut(-before, None)] * bool(before), x, *[cut(None, after)] * bool(after)]
-    return keras_ops().concatenate(parts, axis) if parts[1:] else x
+        tail, head = cut(-before, None), cut(None, after)
+        parts = [x]
+        if before:
+            parts.insert(0, tail)
+        if after:
+            parts.append(head)
+    return keras_ops().concatenate(parts, axis) if len(parts) > 1 else x
 
 
 @EMITTERS.handles("tile")
@@ -234,9 +265,11 @@ def _arange(context: Context, y: IrValue) -> Any:
 
 @EMITTERS.handles("broadcast_to")
 def _broadcast_to(context: Context, y: IrValue) -> Any:
+    """`zeros_like` or `ones_like` if there is a tensor of that shape, and otherwise a `tile`."""
     like, x = context.tensor_of_shape(y.shape), y.inputs[0]
     if like is not None and isinstance(y.number, int | float) and y.number in (0, 1):
-        return (keras_ops().ones_like if y.number else keras_ops().zeros_like)(like, y.dtype)
+        fill_like = keras_ops().ones_like if y.number else keras_ops().zeros_like
+        return fill_like(like, y.dtype)
     repeats = [context.size(new) if old == 1 else 1 for old, new in zip(x.shape, y.shape)]
     has_free_size = any(isinstance(count, Size) for count in repeats)
     return rearranging.tile(context.operand(x) if has_free_size else context.tensor(x), repeats)

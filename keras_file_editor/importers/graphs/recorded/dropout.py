@@ -31,7 +31,7 @@ def _scaled_and_kept(op: TracedOp) -> tuple[TracedOp, TracedOp] | None:
 
 
 def _draws_for_each_element(draw: TracedOp, given: Port) -> bool:
-    """With a `noise_shape`, one draw decides for several elements."""
+    """Whether the draw has the shape of `given`. With a `noise_shape`, it is smaller."""
     shape = draw.inputs[0]
     if shape.op.type == "Shape":
         return without_identities(shape.op.inputs[0]) == without_identities(given)
@@ -39,10 +39,13 @@ def _draws_for_each_element(draw: TracedOp, given: Port) -> bool:
 
 
 def dropout_ending_in(op: TracedOp) -> Dropout | None:
+    """The dropout whose last operation is `op`, if there is one."""
     parts = _scaled_and_kept(op)
-    if parts is None or (parts[0].type, parts[1].type) != ("Mul", "GreaterEqual"):
+    if parts is None:
         return None
     scaled, is_kept = parts
+    if scaled.type != "Mul" or is_kept.type != "GreaterEqual":
+        return None
     given, scale = scaled.inputs[0], constant_at(scaled.inputs[1])
     draw, rate = is_kept.inputs[0].op, constant_at(is_kept.inputs[1])
     if draw.type != "RandomUniform" or not _draws_for_each_element(draw, given):

@@ -11,57 +11,78 @@ from ....model.trace import Port, Trace, TracedOp
 from .training_layers import Upgrader, only_trains, switched_off
 
 
+def _gap_for(old: Graph, idle: Component, new: Graph) -> tuple[Value, list[Call]] | None:
+    """Where the layer `idle` of the old config belongs in the new graph, if that is clear.
+
+    Returns the value that it is to take, and the calls that are to take its output in place of that
+    value. They are found by name, as the layers before and after it have kept their names.
+    """
+    by_name = {name_in_graph(layer): layer for layer in new.layers}
+    sources = [by_name.get(name_in_graph(layer)) for layer in old.producers(idle)]
+    if old.is_sequential and not any(layer.calls for layer in old.producers(idle)):
+        sources = [value.layer for value in new.input_values]  # It is the first layer.
+    old_users = old.consumers(idle)
+    while len(old_users) == 1 and name_in_graph(old_users[0]) not in by_name:
+        old_users = old.consumers(old_users[0])  # The next layer is idle too.
+    users = [by_name.get(name_in_graph(layer)) for layer in old_users]
+    if len(sources) != 1 or not sources[0] or not users or not all(users):
+        return None
+    calls = [call for user in users if user for call in user.calls]
+    fed = {value for call in calls for value in call.inputs if value.layer is sources[0]}
+    # A user may also take the idle layer's input directly, as in `x + dropout(x)`.
+    is_bypassed = any(
+        idle.calls[0].inputs[0] in call.inputs for user in old_users for call in user.calls
+    )
+    if len(fed) != 1 or is_bypassed:
+        return None
+    return fed.pop(), calls
+
+
 def _put_back(
     old: Graph, idle: Component, new: Graph, make: Callable[[Port], Component | None], is_off: bool
 ) -> None:
-    """The old config says which layer fed it, and which ones it fed. Those have kept their
-    names.
+    """Inserts the layer `idle` of the old config into the new graph, if its place is clear.
+
+    Args:
+        make: Gives the layer for the installed Keras, for an input like the port.
+        is_off: Whether to call it with `training=False`.
     """
-    named = {name_in_graph(layer): layer for layer in new.layers}
-    sources = [named.get(name_in_graph(layer)) for layer in old.producers(idle)]
-    after = old.consumers(idle)
-    while len(after) == 1 and name_in_graph(after[0]) not in named:  # The next is idle too.
-        after = old.consumers(after[0])
-    users = [named.get(name_in_graph(layer)) for layer in after]
-    if old.is_sequential and not any(each.calls for each in old.producers(idle)):
-        sources = [value.layer for value in new.input_values]
-    if len(sources) != 1 or not sources[0] or not users or not all(users):
+    gap = _gap_for(old, idle, new)
+    if gap is None:
         return
-    calls = [call for user in users if user for call in user.calls]
-    fed = {value for call in calls for value in call.inputs if value.layer is sources[0]}
-    is_bypassed = any(
-        idle.calls[0].inputs[0] in call.inputs for each in after for call in each.calls
-    )
-    if len(fed) != 1 or is_bypassed:
-        return
-    (value,) = fed
+    value, calls = gap
     described = value.described or {}
     stand_in = TracedOp("", "", dtypes=[described["dtype"]], shapes=[tuple(described["shape"])])
     if layer := make(Port(stand_in)):
         output = Value(layer, described=value.described)
         for call in calls:
             call.args = map_nested(lambda item: output if item == value else item, call.args)
-        layer.calls, layer.fields["name"] = (
-            [Call([value], {"training": False} if is_off else {})],
-            layer.name,
-        )
+        layer.calls = [Call([value], {"training": False} if is_off else {})]
+        layer.fields["name"] = layer.name
         new.layers.append(layer)
 
 
 def restore(model: Component, trace: Trace, upgrade: Upgrader) -> Iterator[str]:
-    """Yields the names of those that could not be put back, as inside a custom layer."""
-    layers, off = trace.layers, switched_off(trace)
-    rebuilt = {each.name: each for each in model.walk() if each.graph}
-    by_name = {layer.name: layer for layer in layers if only_trains(layer)}
-    for holder in layers:
+    """Puts the idle layers back into the model, and yields the names of those that found no place.
+
+    One inside a custom layer has none, for example. Nothing happens until the names are read.
+    """
+    off = switched_off(trace)
+    rebuilt_graphs = {part.name: part.graph for part in model.walk() if part.graph}
+    idle_by_name = {layer.name: layer for layer in trace.layers if only_trains(layer)}
+    for holder in trace.layers:
         old = read_config(holder.entry).graph if holder.entry["config"] else None
-        new = rebuilt[holder.name].graph if holder.name in rebuilt else None
-        for idle in old.layers if old and new else ():
-            traced = by_name.get(idle.name or "")
-            if old and new and traced and traced.name not in map(name_in_graph, new.layers):
-                _put_back(old, idle, new, functools.partial(upgrade, traced), traced.number in off)
-    kept = {part.name for part in model.walk()}
-    holders_kept = {part.name for part in model.walk() if not part.graph}
-    for name, layer in by_name.items():
-        if name not in kept and layer.number not in off and holders_kept.isdisjoint(layer.holders):
+        new = rebuilt_graphs.get(holder.name)
+        if old is None or new is None:
+            continue
+        for layer in old.layers:
+            traced = idle_by_name.get(layer.name or "")
+            if traced and traced.name not in map(name_in_graph, new.layers):
+                _put_back(old, layer, new, functools.partial(upgrade, traced), traced.number in off)
+    present = {part.name for part in model.walk()}
+    # A layer that was kept whole, with no graph of its own, still has the idle layers inside it.
+    kept_whole = {part.name for part in model.walk() if not part.graph}
+    for name, traced in idle_by_name.items():
+        is_present = name in present or not kept_whole.isdisjoint(traced.holders)
+        if not is_present and traced.number not in off:
             yield name

@@ -16,6 +16,7 @@ from ....runtime import built_ins
 
 
 def weight_behind(regularizer: Port) -> TracedWeight | None:
+    """The weight that a regularizer's penalty is computed from, if there is exactly one."""
     weights = {op.weight for op in upstream([regularizer]) if op.weight}
     return weights.pop() if len(weights) == 1 else None
 
@@ -41,11 +42,12 @@ def _factors(port: Port) -> Counter[str] | None:
     if op.type == "Mul":
         for number, term in op.inputs, op.inputs[::-1]:
             if isinstance(factor := constant_at(number), float) and (inner := _factors(term)):
-                return Counter({kind: factor * each for kind, each in inner.items()})
+                return Counter({kind: factor * coefficient for kind, coefficient in inner.items()})
     return None
 
 
 def known_regularizer(port: Port) -> Component | None:
+    """The `L1L2` that gives this penalty. None if it is of another kind."""
     factors = _factors(port)
     if not factors:
         return None
@@ -54,42 +56,55 @@ def known_regularizer(port: Port) -> Component | None:
 
 
 def _setting_stem(class_name: str, role: str | None) -> str:
-    """Such as `kernel` for `kernel_regularizer`."""
+    """How the settings for a weight start, such as `kernel` in `kernel_regularizer`."""
     if role == "kernel" and "Depthwise" in class_name:
         return "depthwise"
     return str(role).removesuffix("_kernel")
 
 
 def _recorded_constraint(trace: Trace, path: str, stem: str) -> Component | None:
+    """The built-in constraint that a built-in layer's config has for the weight at `path`."""
     holders = [layer for layer in trace.layers if path in layer.weights]
-    if not holders or holders[-1].entry["class_name"] not in layer_facts.BUILT_IN_CLASSES:
+    if not holders:
         return None
-    saved = holders[-1].entry["config"].get(f"{stem}_constraint")
-    if (
-        not isinstance(saved, dict)
-        or built_ins.module_of(saved["class_name"]) != "keras.constraints"
-    ):
+    innermost = holders[-1].entry
+    if innermost["class_name"] not in layer_facts.BUILT_IN_CLASSES:
+        return None
+    saved = innermost["config"].get(f"{stem}_constraint")
+    if not isinstance(saved, dict):
+        return None
+    if built_ins.module_of(saved["class_name"]) != "keras.constraints":
         return None
     return built_in(saved["class_name"], "keras.constraints", **read_nested(saved["config"]))
 
 
-def restore(model: Component, trace: Trace) -> None:
+def _regularizers_by_weight(trace: Trace) -> dict[str, Port]:
+    """{a weight's path: the penalty that its regularizer gives}"""
     training = trace.training(True)
-    regularizers = {
-        regularized.path: port
-        for port in (training.regularizers if training else ())
-        if (regularized := weight_behind(port))
-    }
-    for layer in model.walk() if trace.layers else ():
-        accepted = built_ins.arguments(layer.class_name, "keras.layers", "__init__") or ()
-        for weight in layer.objects[""].weights.values() if "" in layer.objects else ():
-            stem = _setting_stem(layer.class_name, weight.role)
-            for path in weight.recipe.sources():
-                restored = {
-                    f"{stem}_constraint": _recorded_constraint(trace, path, stem),
-                    f"{stem}_regularizer": path in regularizers
-                    and known_regularizer(regularizers[path]),
-                }
-                for key, value in restored.items():
-                    if value and key in accepted and not layer.settings.get(key):
-                        layer.settings[key] = value
+    if training is None:
+        return {}
+    return {weight.path: port for port in training.regularizers if (weight := weight_behind(port))}
+
+
+def _restore_in_layer(layer: Component, trace: Trace, regularizers: dict[str, Port]) -> None:
+    """Does `restore` for one layer's own weights, as far as its class has the settings."""
+    accepted = built_ins.arguments(layer.class_name, "keras.layers", "__init__") or ()
+    if "" not in layer.objects:
+        return
+    for weight in layer.objects[""].weights.values():
+        stem = _setting_stem(layer.class_name, weight.role)
+        for path in weight.recipe.sources():
+            restored = {f"{stem}_constraint": _recorded_constraint(trace, path, stem)}
+            if path in regularizers:
+                restored[f"{stem}_regularizer"] = known_regularizer(regularizers[path])
+            for key, value in restored.items():
+                if value and key in accepted and not layer.settings.get(key):
+                    layer.settings[key] = value
+
+
+def restore(model: Component, trace: Trace) -> None:
+    """Sets the recorded regularizers and constraints on the model's layers that have none yet."""
+    regularizers = _regularizers_by_weight(trace)
+    if trace.layers:
+        for layer in model.walk():
+            _restore_in_layer(layer, trace, regularizers)

@@ -21,7 +21,8 @@ _MOST_SLASHES = 3  # In a layer's name, as in `conv2_block1/conv`.
 
 @dataclass(eq=False)
 class Region:
-    """
+    """The operations that one call made under one scope, such as `model/encoder`.
+
     Attributes:
         layer: The layer that it is a call of, if Keras recorded one of this name.
         inner: The regions inside it.
@@ -53,36 +54,39 @@ class Region:
             yield from region.walk()
 
 
-def _repeats(ops: list[TracedOp]) -> list[list[TracedOp]]:
-    """Split calls that follow each other directly, and so share one run. Each makes the same
-    operations on the same weights.
+def _split_repeated_calls(ops: list[TracedOp]) -> list[list[TracedOp]]:
+    """Splits a run of operations into calls, if one layer was called several times in a row.
+
+    Each such call makes the same operations on the same weights. Without weights, nothing is split.
     """
-    kinds = [(op.type, [port.op.weight for port in op.inputs]) for op in ops]
-    if any(weight for _, weights in kinds for weight in weights):
+    signatures = [(op.type, [port.op.weight for port in op.inputs]) for op in ops]
+    if any(weight for _, weights in signatures for weight in weights):
         for length in range(1, len(ops) // 2 + 1):
-            if len(ops) % length == 0 and kinds[length:] == kinds[:-length]:
+            if len(ops) % length == 0 and signatures[length:] == signatures[:-length]:
                 return [ops[start : start + length] for start in range(0, len(ops), length)]
     return [ops]
 
 
 def unconnected_parts(region: Region) -> list[Region]:
-    """For `dropout(a), dropout(b)`, one region for each call. Their operations share no tensor."""
-    leader: dict[object, object] = {}
+    """Splits a region into parts that share no tensor, such as `dropout(a)` and `dropout(b)`."""
+    parents: dict[object, object] = {}  # A union-find of its operations and of outside tensors.
 
-    def find(item: object) -> object:
-        while leader.setdefault(item, item) != item:
-            item = leader[item]
+    def root_of(item: object) -> object:
+        while parents.setdefault(item, item) != item:
+            item = parents[item]
         return item
 
     inside = set(region.ops)
     for op in region.ops:
         for port in op.inputs:
+            # All the calls use the layer's variables and captured constants, so those join nothing.
             is_shared_by_calls = port.op not in inside and not port.op.scope and not port.op.inputs
             if port.op.type == "Placeholder" or not is_shared_by_calls:
-                leader[find(port.op if port.op in inside else port)] = find(op)
+                source = port.op if port.op in inside else port
+                parents[root_of(source)] = root_of(op)
     parts: dict[object, list[TracedOp]] = {}
     for op in region.ops:
-        parts.setdefault(find(op), []).append(op)
+        parts.setdefault(root_of(op), []).append(op)
     return [Region(region.scope, ops, region.layer) for ops in parts.values()]
 
 
@@ -92,52 +96,75 @@ class _Finder:
         for layer in layers[1:]:
             self.by_name.setdefault(layer.name, []).append(layer)
 
+    def _named_like(self, scope: tuple[str, ...]) -> list[TracedLayer]:
+        """The layers whose name is the end of the scope. The longest such name counts."""
+        for count in range(_MOST_SLASHES + 1, 0, -1):
+            name = "/".join(scope[-count:])
+            if name in self.by_name:
+                return self.by_name[name]
+        return []
+
     def layer_of(self, region: Region) -> TracedLayer | None:
-        """Two blocks may each have a `dense`. The weights tell them apart, or else the holders."""
-        ends = ("/".join(region.scope[-count:]) for count in range(_MOST_SLASHES + 1, 0, -1))
-        named = next((self.by_name[end] for end in ends if end in self.by_name), [])
-        if len(named) > 1:
+        """The recorded layer that the region is a call of, if there is one.
+
+        Two blocks may each have a `dense`. The weights tell those apart, or else the holders.
+        """
+        candidates = self._named_like(region.scope)
+        if len(candidates) > 1:
             weights = region.weights
-            named = [layer for layer in named if layer.weights >= weights] or named
-        return max(named, key=lambda each: len({*each.holders} & {*region.scope}), default=None)
+            candidates = [layer for layer in candidates if layer.weights >= weights] or candidates
+        scope = set(region.scope)
+        return max(candidates, key=lambda layer: len(scope & set(layer.holders)), default=None)
 
     def regions(self, ops: list[TracedOp], depth: int) -> list[Region]:
-        found = []
+        """Groups the operations by their scope's name at this depth, and so on inwards."""
+        regions = []
         for name, run in itertools.groupby(ops, lambda op: op.scope[depth : depth + 1]):
-            for call in _repeats(list(run)) if name else ():
+            if not name:  # These operations lie directly in the outer scope.
+                continue
+            for call in _split_repeated_calls(list(run)):
                 region = Region(call[0].scope[: depth + 1], call)
-                region.layer, region.inner = self.layer_of(region), self.regions(call, depth + 1)
-                found.append(region)
-        return found
+                region.layer = self.layer_of(region)
+                region.inner = self.regions(call, depth + 1)
+                regions.append(region)
+        return regions
 
 
 def regions_of(ops: list[TracedOp], layers: Sequence[TracedLayer]) -> list[Region]:
     """The outermost regions below the scope of the whole model."""
     scoped = [op for op in ops if op.scope]
     if layers:
-        depth = int(any(op.scope[0] == layers[0].name for op in scoped))
+        has_model_scope = any(op.scope[0] == layers[0].name for op in scoped)
     else:
-        depth = int(len({op.scope[0] for op in scoped if op.inputs}) == 1)
+        has_model_scope = len({op.scope[0] for op in scoped if op.inputs}) == 1
+    depth = 1 if has_model_scope else 0
     # A variable or a captured constant comes up where it is first used, and must not cut a run.
     return _Finder(layers).regions([op for op in ops if op.inputs or op.scope], depth)
 
 
 def layer_name_of(op: TracedOp, layers: Sequence[TracedLayer]) -> str:
-    """The name of the innermost recorded layer that made the operation, or else the model's."""
+    """The name of the innermost recorded layer that made the operation, or else the model's.
+
+    Without recorded layers, any scope counts as one.
+    """
+    if not layers:
+        return op.scope[-1] if op.scope else "model"
     recorded = {layer.name for layer in layers}
-    names = [name for name in op.scope if name in recorded or not layers]
-    return names[-1] if names else layers[0].name if layers else "model"
+    return next((name for name in reversed(op.scope) if name in recorded), layers[0].name)
 
 
 def layer_exits(trace: Trace) -> dict[str, list[Port]]:
     """For each of the model's own layers, the tensors that leave its first call."""
     ops = trace.ops
-    exits: dict[str, tuple[Region, dict[Port, None]]] = {}
-    regions = {op: region for region in regions_of(ops, trace.layers) for op in region.ops}
-    used = [(port, regions.get(op)) for op in ops for port in op.inputs]
-    for port, user in [*used, *((port, None) for port in trace.output_ports)]:
-        region = regions.get(port.op)
-        if region and region is not user and port.dtype not in ("resource", "variant"):
-            first, ports = exits.setdefault(region.name, (region, {}))
-            ports |= {port: None} if first is region else {}
-    return {name: list(ports) for name, (_, ports) in exits.items()}
+    region_of = {op: region for region in regions_of(ops, trace.layers) for op in region.ops}
+    uses = [(port, region_of.get(op)) for op in ops for port in op.inputs]
+    uses += [(port, None) for port in trace.output_ports]
+    first_calls: dict[str, Region] = {}
+    exits: dict[str, list[Port]] = {}
+    for port, user in uses:
+        region = region_of.get(port.op)
+        if region is None or region is user or port.dtype in ("resource", "variant"):
+            continue
+        if first_calls.setdefault(region.name, region) is region:
+            exits.setdefault(region.name, []).append(port)
+    return {name: list(dict.fromkeys(ports)) for name, ports in exits.items()}

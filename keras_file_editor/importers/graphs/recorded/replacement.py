@@ -13,9 +13,10 @@ from ....model.trace import Port, TracedOp
 
 @dataclass(eq=False)
 class Replacement:
-    """
+    """A layer's call, and the trace's tensors that it gives.
+
     Attributes:
-        layer: It owns its weights.
+        layer: The layer, which owns its weights.
         args: Its arguments, with ports for the tensors. `kwargs` has its keywords.
         outputs: For each port that it stands for, which of its outputs that is.
         weights: The paths of the file's weights that its layer takes.
@@ -46,13 +47,29 @@ def op_of(step: Step) -> TracedOp:
 
 
 def _steps(outputs: list[Port], replacements: list[Replacement]) -> list[Step]:
-    makers: dict[Port, Step] = {p: each for each in reversed(replacements) for p in each.outputs}
+    """The steps that the outputs need with these replacements, in the trace's order if possible."""
+    makers: dict[Port, Step] = {}
+    for replacement in replacements:
+        for port in replacement.outputs:
+            makers.setdefault(port, replacement)
 
     def sources(step: Step) -> list[Step]:
         return [makers.get(port, port.op) for port in step.inputs]
 
     needed = inputs_first([makers.get(port, port.op) for port in outputs], sources)
     return inputs_first(sorted(needed, key=lambda step: op_of(step).position), sources)
+
+
+def _contested_weights(steps: list[Step]) -> set[str]:
+    """The paths of the weights that several layers use, or a layer and a plain operation."""
+    owners: dict[str, set[Component | None]] = {}
+    for step in steps:
+        if isinstance(step, Replacement):
+            for path in step.weights:
+                owners.setdefault(path, set()).add(step.layer)
+        elif step.weight and not step.weight.is_constant:
+            owners.setdefault(step.weight.path, set()).add(None)
+    return {path for path, its_owners in owners.items() if len(its_owners) > 1}
 
 
 def choose(outputs: list[Port], offered: Iterable[Replacement]) -> list[Step]:
@@ -64,15 +81,8 @@ def choose(outputs: list[Port], offered: Iterable[Replacement]) -> list[Step]:
     replacements = list(offered)
     while True:
         steps = _steps(outputs, replacements)
-        owners: dict[str, set[object]] = {}
-        for step in steps:
-            if isinstance(step, Replacement):
-                for path in step.weights:
-                    owners.setdefault(path, set()).add(step.layer)
-            elif step.weight and not step.weight.is_constant:
-                owners.setdefault(step.weight.path, set()).add(None)
-        contested = {path for path, found in owners.items() if len(found) > 1}
+        contested = _contested_weights(steps)
         rivals = [s for s in steps if isinstance(s, Replacement) and s.weights & contested]
         if not rivals:
             return steps
-        replacements = [each for each in replacements if each not in rivals]
+        replacements = [replacement for replacement in replacements if replacement not in rivals]

@@ -45,6 +45,18 @@ class Way(NamedTuple):
     kwargs: dict[str, Any]
 
 
+def _model_around(traced: TracedLayer, given: Port) -> Component:
+    """A Keras 2 model that only calls this layer, on an input like `given`."""
+    source = {"name": "x", "batch_input_shape": list(given.shape or ()), "dtype": given.dtype}
+    layers = [
+        {"class_name": "InputLayer", "name": "x", "config": source, "inbound_nodes": []},
+        {**traced.entry, "name": "it", "inbound_nodes": [[["x", 0, 0, {}]]]},
+    ]
+    wiring = {"layers": layers, "input_layers": [["x", 0, 0]], "output_layers": [["it", 0, 0]]}
+    entry = {"class_name": "Functional", "config": {"name": "model", **wiring}}
+    return read_config(migrate.with_plain_lists(entry))
+
+
 def upgraded_layer(
     saved: Checkpoint, traced: TracedLayer, given: Port, custom: Mapping[str, Any]
 ) -> Component | None:
@@ -52,14 +64,7 @@ def upgraded_layer(
     class_name = traced.entry["class_name"]
     if class_name in _NEVER_KEPT or given.shape is None or not traced.entry["config"]:
         return None
-    source = {"name": "x", "batch_input_shape": list(given.shape), "dtype": given.dtype}
-    layers = [
-        {"class_name": "InputLayer", "name": "x", "config": source, "inbound_nodes": []},
-        {**traced.entry, "name": "it", "inbound_nodes": [[["x", 0, 0, {}]]]},
-    ]
-    wiring = {"layers": layers, "input_layers": [["x", 0, 0]], "output_layers": [["it", 0, 0]]}
-    entry = {"class_name": "Functional", "config": {"name": "model", **wiring}}
-    model = read_config(migrate.with_plain_lists(entry))
+    model = _model_around(traced, given)  # The passes work on whole models.
     layer, writer = model.layers[1], saved.provenance
     migration = Migration(model, replace(writer, version=writer.version or (2, 15)), custom)
     try:
@@ -73,8 +78,7 @@ def upgraded_layer(
     if migration.has_refused:
         return None
     if model.layers[1:] != [layer]:
-        # To upgrade the layer, we put it in a small model of its own above. The upgrade has changed
-        # that model's list of layers, so the whole small model replaces the layer.
+        # The upgrade has changed the small model's list of layers, so all of it replaces the layer.
         layer.rename(traced.name.replace("/", "_"))
         layer.fields["name"] = layer.name
         layer = model
@@ -95,46 +99,69 @@ def _sources_of(ops: list[TracedOp], region: Region) -> list[Port]:
 
 
 def _attention_ways(region: Region, sources: list[Port]) -> Iterator[Way]:
-    """The projections' own scopes show the query, the key and the value. The rest are masks."""
+    """Yields the ways in which an attention layer can take these tensors.
+
+    The projections' own scopes show the query, the key and the value. The other tensors are masks,
+    and are tried under each keyword.
+    """
     depth, projected = len(region.scope), []
     for name in "query", "value", "key":
-        found = _sources_of([op for op in region.ops if op.scope[depth:][:1] == (name,)], region)
-        if len(found) != 1:
+        ops = [op for op in region.ops if op.scope[depth : depth + 1] == (name,)]
+        inputs = _sources_of(ops, region)
+        if len(inputs) != 1:
             return
-        projected += found
+        projected += inputs
+    query, value, key = projected
+    args = [query, value] if key == value else [query, value, key]
     masks = [port for port in sources if port not in projected]
-    args = projected[:2] if projected[1] == projected[2] else projected
     is_causal = any(op.type == "MatrixBandPart" for op in region.ops)
     for chosen in itertools.product([None, *masks], repeat=len(_ATTENTION_MASKS)):
         kwargs: dict[str, Any] = {k: port for k, port in zip(_ATTENTION_MASKS, chosen) if port}
-        if {*kwargs.values()} == {*masks}:
-            yield Way(args, kwargs | ({"use_causal_mask": True} if is_causal else {}))
+        if set(kwargs.values()) == set(masks):
+            if is_causal:
+                kwargs["use_causal_mask"] = True
+            yield Way(args, kwargs)
+
+
+def _list_ways(class_name: str, data: list[Port], masks: list[Port]) -> Iterator[Way]:
+    """Yields the ways for a layer that takes a list of tensors, such as an Add or an Attention."""
+    facts = layer_facts.of(class_name)
+    operands = data if len(data) > 1 else data * 2  # As in `Add()([x, x])`.
+    orders = [operands] if facts.is_commutative else itertools.permutations(operands)
+    for order in orders:
+        if not masks:
+            yield Way([list(order)], {})
+        elif facts.reads_mask and not facts.is_merge:
+            # An Attention takes two masks, for its query and its value.
+            for pair in itertools.product(masks, repeat=2):
+                if set(pair) == set(masks):
+                    yield Way([list(order)], {"mask": list(pair)})
+
+
+def _plain_ways(class_name: str, data: list[Port], mask: Port | None) -> Iterator[Way]:
+    """Yields the ways for any other layer, with each of the tensors as its first argument."""
+    facts = layer_facts.of(class_name)
+    kwargs: dict[str, Any] = {"mask": mask} if mask else {}
+    for first, *others in itertools.permutations(data):
+        if not others:
+            yield Way([first], kwargs)
+        elif facts.is_recurrent or facts.directions:
+            yield Way([first], {**kwargs, "initial_state": others})
+        elif facts == layer_facts.of(None):  # It is a class that the user has supplied.
+            yield Way([[first, *others]], kwargs)
+            yield Way([first, *others], kwargs)
 
 
 def _ways(region: Region, class_name: str, sources: list[Port]) -> Iterator[Way]:
-    facts = layer_facts.of(class_name)
+    """Yields each way in which a layer of this class can take the tensors that enter its region."""
     masks = [port for port in sources if port.dtype == "bool"]
     data = [port for port in sources if port not in masks]
     if class_name in layer_facts.ATTENTION:
         yield from _attention_ways(region, sources)
-    elif data and (facts.is_merge or class_name in _TAKE_A_LIST):
-        orders = itertools.permutations(data if data[1:] else data * 2)
-        for order in itertools.islice(orders, 1 if facts.is_commutative else None):
-            if not masks:
-                yield Way([list(order)], {})
-            # An Attention takes two masks, for its query and its value.
-            for pair in itertools.product(masks, repeat=2):
-                if {*pair} == {*masks} and facts.reads_mask and not facts.is_merge:
-                    yield Way([list(order)], {"mask": list(pair)})
-    elif len(masks) < 2 and data:
-        kwargs: dict[str, Any] = {"mask": masks[0]} if masks else {}
-        for first, *others in itertools.permutations(data):
-            if not others:
-                yield Way([first], kwargs)
-            elif facts.is_recurrent or facts.directions:
-                yield Way([first], {**kwargs, "initial_state": others})
-            elif facts == layer_facts.of(None):  # It is a class that the user has supplied.
-                yield from (Way([[first, *others]], kwargs), Way([first, *others], kwargs))
+    elif data and (layer_facts.of(class_name).is_merge or class_name in _TAKE_A_LIST):
+        yield from _list_ways(class_name, data, masks)
+    elif data and len(masks) < 2:
+        yield from _plain_ways(class_name, data, masks[0] if masks else None)
 
 
 class _Call(NamedTuple):
@@ -165,13 +192,17 @@ def _leaves_masks_open(call: _Call, values: Mapping[Port, np.ndarray]) -> bool:
 
 
 def _fits(tensor: Any, port: Port) -> bool:
-    if port.shape is None or len(port.shape) != len(tensor.shape):
-        return port.shape is None
-    return all(None in sizes or sizes[0] == sizes[1] for sizes in zip(tensor.shape, port.shape))
+    """Whether the two shapes agree as far as both are known."""
+    if port.shape is None:
+        return True
+    if len(port.shape) != len(tensor.shape):
+        return False
+    return all(a is None or b is None or a == b for a, b in zip(tensor.shape, port.shape))
 
 
 class Recogniser:
-    """
+    """Finds the regions of a trace that one call of a recorded layer can replace.
+
     Args:
         samples: None if the graph may not be run. The first way that fits by shapes is then taken.
         is_careful: Whether to try a call on real values even if there is only one way to make it.
@@ -197,25 +228,27 @@ class Recogniser:
                 self.users.setdefault(port, []).append(op)
 
     def _is_known(self, class_name: str) -> bool:
+        """Whether the class is built in, supplied by the user, or one that a pass replaces."""
         is_supplied = {class_name, class_name.rpartition(">")[2]} & self.supplied.keys()
         return bool(
             is_supplied or built_ins.module_of(class_name) or class_name == "ThresholdedReLU"
         )
 
     def _exits(self, region: Region) -> list[Port]:
-        """The ports by which its values leave it. A mask is none: operations make that again."""
+        """The ports by which values leave the region, but for masks, which operations remake."""
         inside = set(region.ops)
         ports = (Port(op, number) for op in region.ops for number in range(len(op.dtypes)))
         exits = [port for port in ports if not inside.issuperset(self.users.get(port, ()))]
         return [port for port in exits if port.dtype != "bool"]
 
     def _calls_in(self, region: Region) -> list[_Call | None]:
-        """None stands for a call that is of no known layer."""
+        """The calls that the region consists of. None stands for one that is of no known layer."""
         if region.layer and self._is_known(region.layer.entry["class_name"]):
             return [self._call(part) for part in unconnected_parts(region)]
         return [None]
 
     def _call(self, region: Region) -> _Call | None:
+        """Describes one call of a recorded layer. None if that layer cannot be used for it."""
         traced, exits = region.layer, self._exits(region)
         assert traced
         sources = _sources_of([port.op for port in exits], region)
@@ -236,16 +269,22 @@ class Recogniser:
         return _Call(region, layer, exits, ways)
 
     def _needs_values(self, call: _Call) -> bool:
-        gives_several = any(part.settings.get("return_state") for part in call.layer.walk())
-        is_plain = len(call.ways) == len(call.exits) == 1 and not gives_several
-        is_plain = is_plain and (call.layer.is_built_in and not call.ways[0].kwargs)
-        is_plain = is_plain and not call.layer.graph
-        return bool(self.samples) and not call.is_random and (self.is_careful or not is_plain)
+        """Whether to try the call on drawn values. That needs samples, and no random draws."""
+        if not self.samples or call.is_random:
+            return False
+        layer = call.layer
+        gives_states = any(part.settings.get("return_state") for part in layer.walk())
+        has_one_reading = len(call.ways) == len(call.exits) == 1 and not gives_states
+        is_plain = layer.is_built_in and not layer.graph and not call.ways[0].kwargs
+        return self.is_careful or not (has_one_reading and is_plain)
 
     def _outputs_for(
         self, call: _Call, way: Way, values: Mapping[Port, np.ndarray] | None
     ) -> dict[Port, int] | None:
-        """Which of the layer's outputs each exit is, if all of them are one."""
+        """Calls the layer in this way, and gives the number of its output for each exit.
+
+        Outputs are compared by `values`, or without those by shapes. None if an exit fits none.
+        """
         if values is None and len(call.ways) == len(call.exits) == 1 and self.samples:
             # There is only one possible answer. If it is wrong, the later comparison of the whole
             # rebuilt model with its trace fails.
@@ -274,20 +313,23 @@ class Recogniser:
         return outputs
 
     def _replacement(self, call: _Call, values: Mapping[Port, np.ndarray]) -> Replacement | None:
+        """The first of the call's ways that gives what its region does, if one does."""
         if _leaves_masks_open(call, values):
             return None
+        compared = values if self._needs_values(call) else None
         for way in call.ways:
-            if outputs := self._outputs_for(
-                call, way, values if self._needs_values(call) else None
-            ):
+            if outputs := self._outputs_for(call, way, compared):
                 region = call.region
                 weights = region.layer.weights if region.layer else frozenset(region.weights)
                 return Replacement(call.layer, way.args, outputs, way.kwargs, weights, region.scope)
         return None
 
     def replacements(self, regions: list[Region]) -> list[Replacement]:
-        """From the outermost regions inwards. The inside of a recognised layer is not looked at."""
-        found: list[Replacement] = []
+        """A replacement for each recognised call.
+
+        It works from the outermost regions inwards, and does not look inside a recognised layer.
+        """
+        recognised: list[Replacement] = []
         while regions:
             calls = [(region, call) for region in regions for call in self._calls_in(region)]
             to_try = (call for _, call in calls if call and self._needs_values(call))
@@ -296,8 +338,8 @@ class Recogniser:
             unexplained: dict[Region, None] = {}
             for region, call in calls:
                 if call and (replacement := self._replacement(call, values)):
-                    found.append(replacement)
+                    recognised.append(replacement)
                 else:
                     unexplained[region] = None
             regions = [inner for region in unexplained for inner in region.inner]
-        return found
+        return recognised

@@ -30,6 +30,7 @@ Upgrader = Callable[[TracedLayer, Port], Component | None]
 
 
 def only_trains(layer: TracedLayer) -> bool:
+    """Whether the layer does nothing outside training, as a Dropout does."""
     return layer_facts.of(layer.entry["class_name"]).outside_training is not None
 
 
@@ -45,6 +46,7 @@ def is_in_training(region: Region, random_ops: Collection[TracedOp] = ()) -> boo
 
 
 def _calls(trace: Trace) -> Iterator[tuple[TracedLayer, Region]]:
+    """Yields each call of a recorded layer, at any depth, as (layer, region)."""
     for outermost in regions_of(trace.ops, trace.layers):
         yield from ((region.layer, region) for region in outermost.walk() if region.layer)
 
@@ -81,7 +83,10 @@ class _Stretch(NamedTuple):
 
 
 def _recorded_layers(trace: Trace, training: Training, upgrade: Upgrader) -> Iterator[_Stretch]:
-    """Such as a GaussianNoise in custom code. `idle_layers.py` has those that a config places."""
+    """Yields a stretch for each training-only layer in custom code, such as a GaussianNoise.
+
+    `idle_layers.py` puts back those that a model's config places.
+    """
     in_predictions = {layer.name: layer for layer, _ in _calls(trace)}
     in_predictions[trace.layers[0].name] = trace.layers[0]
     for traced, region in _calls(training.trace):
@@ -98,30 +103,41 @@ def _recorded_layers(trace: Trace, training: Training, upgrade: Upgrader) -> Ite
 
 
 def _dropout_functions(trace: Trace, training: Training) -> Iterator[_Stretch]:
-    """Such as `tf.nn.dropout(x, 0.1) if training else x`."""
-    always_random = {op.scope for op in trace.ops if op.type in FIXED_DRAWS}
-    if always_random:  # Dropout that acts in predictions too is in the model already.
-        return
-    of_dropout_layers = {
+    """Yields a stretch for each call such as `tf.nn.dropout(x, 0.1) if training else x`."""
+    if any(op.type in FIXED_DRAWS for op in trace.ops):
+        return  # Dropout that acts in predictions too is in the model already.
+    of_built_in_layers = {
         op
         for layer, region in _calls(training.trace)
         if layer.entry["class_name"] in layer_facts.BUILT_IN_CLASSES - layer_facts.MODELS
         for op in region.ops
     }
     for op in training.trace.ops:
-        if op not in of_dropout_layers and (found := dropout_ending_in(op)):
-            ops = set(upstream([Port(op)])) - set(upstream([found.given]))
-            yield _Stretch(found.given, Port(op), ops, Insertion(found.layer(), op.scope))
+        if op not in of_built_in_layers and (dropout := dropout_ending_in(op)):
+            ops = set(upstream([Port(op)])) - set(upstream([dropout.given]))
+            yield _Stretch(dropout.given, Port(op), ops, Insertion(dropout.layer(), op.scope))
 
 
 def _counterparts(trace: Trace, training: Training) -> dict[TracedOp, TracedOp]:
     """{an operation of the training run: the same one in a prediction}, where names tell."""
     prefix = f"{trace.layers[0].name}/"
-    named = {(op.name.removeprefix(prefix), op.type): op for op in trace.ops}
+    predicting = {(op.name.removeprefix(prefix), op.type): op for op in trace.ops}
     keys = {op: (op.name, op.type) for op in training.trace.ops}
     counts = Counter(keys.values())
-    found = {op: named[key] for op, key in keys.items() if counts[key] == 1 and key in named}
-    return found | dict(zip(training.trace.input_ops, trace.input_ops))
+    counterparts = {
+        op: predicting[key] for op, key in keys.items() if counts[key] == 1 and key in predicting
+    }
+    return counterparts | dict(zip(training.trace.input_ops, trace.input_ops))
+
+
+def _users(outputs: list[Port]) -> dict[Port, set[TracedOp]]:
+    """The operations that use each tensor on the way to the outputs, seen through identities."""
+    users: dict[Port, set[TracedOp]] = {}
+    for op in upstream(outputs):
+        if op.type != "Identity":
+            for port in op.inputs:
+                users.setdefault(without_identities(port), set()).add(op)
+    return users
 
 
 def insertions(trace: Trace, upgrade: Upgrader) -> dict[Port, list[Insertion]]:
@@ -129,20 +145,20 @@ def insertions(trace: Trace, upgrade: Upgrader) -> dict[Port, list[Insertion]]:
     training = trace.training(True)
     if training is None or not training.random_ops:
         return {}
-    users: dict[Port, set[TracedOp]] = {}
-    for op in upstream(training.outputs):
-        for port in op.inputs if op.type != "Identity" else ():
-            users.setdefault(without_identities(port), set()).add(op)
+    users = _users(training.outputs)
     counterparts = _counterparts(trace, training)
     stretches = [*_recorded_layers(trace, training, upgrade), *_dropout_functions(trace, training)]
-    found: dict[Port, list[Insertion]] = {}
-    anchors: dict[Port, Port] = {}  # One such layer may follow another.
-    for stretch in sorted(stretches, key=lambda each: each.result.op.position):
+    by_anchor: dict[Port, list[Insertion]] = {}
+    # A stretch's anchor is the prediction's tensor that it starts from. One stretch may follow
+    # another, so this has the anchor for each result so far.
+    anchors: dict[Port, Port] = {}
+    for stretch in sorted(stretches, key=lambda stretch: stretch.result.op.position):
         given = without_identities(stretch.given)
         anchor = anchors.get(given)
         if anchor is None and given.op in counterparts:
             anchor = Port(counterparts[given.op], given.number)
-        if anchor is not None and users.get(given, set()) <= stretch.ops:
-            found.setdefault(anchor, []).append(stretch.insertion)
+        is_the_only_user = users.get(given, set()) <= stretch.ops
+        if anchor is not None and is_the_only_user:
+            by_anchor.setdefault(anchor, []).append(stretch.insertion)
             anchors[without_identities(stretch.result)] = anchor
-    return found
+    return by_anchor
