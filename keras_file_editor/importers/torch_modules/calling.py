@@ -19,19 +19,19 @@ Shape = tuple[int | None, ...]
 
 @contextlib.contextmanager
 def evaluating(module: Any) -> Iterator[None]:
-    """Inside, it is in `eval` mode. Its modes, its buffers and the random state are restored."""
-    buffers = [(each, each._version, each.clone()) for each in module.buffers()]
-    modes = {each: each.training for each in module.modules()}
+    """Puts the module in `eval` mode, and then restores its modes, buffers and the random state."""
+    buffers = [(buffer, buffer._version, buffer.clone()) for buffer in module.buffers()]
+    modes = {part: part.training for part in module.modules()}
     try:
         with torch.random.fork_rng(devices=[]):
             with contextlib.suppress(NotImplementedError):  # An exported program has only one mode.
                 module.eval()
             yield
     finally:
-        for each, mode in modes.items():
-            each.training = mode
+        for part, mode in modes.items():
+            part.training = mode
         for buffer, version, values in buffers:
-            if buffer._version != version:
+            if buffer._version != version:  # PyTorch counts a tensor's changes in place.
                 buffer.data.copy_(values)
 
 
@@ -45,11 +45,16 @@ def _as_array(tensor: Any) -> np.ndarray:
 
 
 def _positional_names(module: Any, count: int) -> list[str]:
+    """The names of the first `count` arguments of `forward`. Any beyond those are numbered."""
     if isinstance(module, torch.jit.ScriptModule):
-        names = [each.name for each in module.forward.schema.arguments[1:]]
+        names = [argument.name for argument in module.forward.schema.arguments[1:]]
     else:
         parameters = inspect.signature(module.forward).parameters.values()
-        names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        names = [
+            argument.name
+            for argument in parameters
+            if argument.kind is argument.POSITIONAL_OR_KEYWORD
+        ]
     return [*names[:count], *(f"input_{number}" for number in range(len(names), count))]
 
 
@@ -58,12 +63,24 @@ def _checked_shape(name: str, given: Any, tensor: Any) -> Shape:
     if given is None:
         return (None, *tensor.shape[1:])[: tensor.ndim]
     is_a_shape = isinstance(given, Sequence) and len(given) == tensor.ndim
-    if not is_a_shape or any(size not in (None, own) for size, own in zip(given, tensor.shape)):
+    if not is_a_shape or any(
+        size not in (None, actual) for size, actual in zip(given, tensor.shape)
+    ):
         raise KerasFileError(
             f"The example for {name!r} has the shape {tuple(tensor.shape)}. In `shapes`, expected "
             f"that with None for each free size. Received: {given!r}"
         )
     return tuple(given)
+
+
+def _shapes_by_name(shapes: Any, keys: list[str]) -> dict[str, Any]:
+    """The user's `shapes`, which may be a sequence, a dict or None, by the arguments' names."""
+    if isinstance(shapes, Sequence) and len(shapes) > len(keys):
+        raise KerasFileError(f"Expected a shape for each of {keys}. Received: {shapes!r}")
+    by_name = dict(shapes) if isinstance(shapes, Mapping) else dict(zip(keys, shapes or ()))
+    if unknown := by_name.keys() - {*keys}:
+        raise KerasFileError(f"`shapes` names {unknown.pop()!r}, and the inputs are {keys}.")
+    return by_name
 
 
 class FlatModule(torch.nn.Module):
@@ -93,24 +110,21 @@ class FlatModule(torch.nn.Module):
                 "Expected `inputs` as a tensor, a tuple of tensors or a dict of keywords, with no "
                 "list or dict of tensors inside. Wrap a module that takes one in another module."
             )
-        if isinstance(shapes, Sequence) and len(shapes) > len(keys):
-            raise KerasFileError(f"Expected a shape for each of {keys}. Received: {shapes!r}")
-        by_name = dict(shapes) if isinstance(shapes, Mapping) else dict(zip(keys, shapes or ()))
-        if unknown := by_name.keys() - {*keys}:
-            raise KerasFileError(f"`shapes` names {unknown.pop()!r}, and the inputs are {keys}.")
+        by_name = _shapes_by_name(shapes, keys)
         tensors = [self._arguments[name] for name in self.names]
         self.example = [*map(_as_array, tensors)]
         self.shapes = [_checked_shape(n, by_name.get(n), x) for n, x in zip(self.names, tensors)]
         self.output_keys: list[str] = []
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        """Calls the module, and flattens its result. For a dict, it also sets `output_keys`."""
         given = self._arguments | dict(zip(self.names, tensors))
         result = self.module(**given) if self._by_keyword else self.module(*given.values())
         if isinstance(result, Mapping) and all(map(torch.is_tensor, result.values())):
             self.output_keys = [*map(str, result)]
             return tuple(result.values())
-        leaves = [each for each in pytree.tree_leaves(result) if each is not None]
-        if others := [each for each in leaves if not torch.is_tensor(each)]:
+        leaves = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
+        if others := [leaf for leaf in leaves if not torch.is_tensor(leaf)]:
             raise TypeError(
                 f"it gives a {type(others[0]).__name__}, which is no tensor. For a model from "
                 "transformers, set `config.use_cache = False`"
@@ -118,6 +132,7 @@ class FlatModule(torch.nn.Module):
         return tuple(leaves)
 
     def tensors_for(self, arrays: Sequence[np.ndarray]) -> tuple[Any, ...]:
+        """The arrays as tensors, each with the dtype and the device of the example's."""
         likes = (self._arguments[name] for name in self.names)
         return tuple(_as_tensor(np.asarray(x)).to(like) for x, like in zip(arrays, likes))
 
@@ -133,7 +148,10 @@ class FlatModule(torch.nn.Module):
 
 @contextlib.contextmanager
 def without_fast_path() -> Iterator[None]:
-    """On that path, a transformer is one fused operator, and gives zeros for padded steps."""
+    """Switches off PyTorch's fast path for attention.
+
+    On that path, a transformer is one fused operator, and gives zeros for padded steps.
+    """
     was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

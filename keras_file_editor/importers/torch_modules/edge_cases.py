@@ -7,7 +7,7 @@ some operators only agree for ordinary values: one exporter rounds `-15 // 7` to
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +36,10 @@ _HIDDEN = -1e4  # A float this low is a mask that is added to attention scores.
 
 
 class Case(NamedTuple):
-    """`is_rare` says that a difference on it is told to the user, and refuses no import."""
+    """Inputs, and the module's outputs for them.
+
+    A difference on a case that `is_rare` is told to the user, and refuses no import.
+    """
 
     description: str
     inputs: Arrays
@@ -44,27 +47,33 @@ class Case(NamedTuple):
     is_rare: bool = False
 
 
-def _resized(array: np.ndarray, shape: Shape, change: Callable[[int, int], int]) -> np.ndarray:
-    """`change` gets each free axis and its size."""
-    for axis, size in enumerate(array.shape):
+def _resized(array: np.ndarray, shape: Shape, sizes: Sequence[int]) -> np.ndarray:
+    """The array with these sizes along the free axes of `shape`, by cutting or repeating it."""
+    for axis, old_size in enumerate(array.shape):
         if shape[axis] is None:
-            array = np.take(array, np.arange(max(1, change(axis, size))) % size, axis)
+            array = np.take(array, np.arange(max(1, sizes[axis])) % old_size, axis)
     return array
 
 
 def _with_other_sizes(module: FlatModule) -> Iterator[Arrays]:
-    for change in _OTHER_SIZES if any(None in shape for shape in module.shapes) else ():
+    """Yields the example with all its free sizes changed, in each of several ways."""
+    if not any(None in shape for shape in module.shapes):
+        return
+    for change in _OTHER_SIZES:
         yield [
-            _resized(x, shape, lambda _, size, change=change: change(size))  # type: ignore[misc]
+            _resized(x, shape, [change(size) for size in x.shape])
             for x, shape in zip(module.example, module.shapes)
         ]
 
 
 def _with_long_sequences(module: FlatModule) -> Iterator[Arrays]:
-    free_axes = max(shape[1:].count(None) for shape in module.shapes)
-    for length in _LONG_SEQUENCES if free_axes == 1 else ():
+    """Yields one long sample, at falling lengths, for a module that takes sequences."""
+    most_free_axes = max(shape[1:].count(None) for shape in module.shapes)
+    if most_free_axes != 1:
+        return
+    for length in _LONG_SEQUENCES:
         arrays = [
-            _resized(x, shape, lambda axis, _, length=length: length if axis else 1)  # type: ignore[misc]
+            _resized(x, shape, [1] + [length] * (x.ndim - 1))
             for x, shape in zip(module.example, module.shapes)
         ]
         # Repeated steps would hide which of them the module has used.
@@ -84,12 +93,14 @@ def _is_measurement(array: np.ndarray) -> bool:
 
 
 def _with_negative_numbers(example: Arrays) -> Iterator[Arrays]:
+    """Yields the example once for each input of whole numbers, with that one made negative."""
     for place, array in enumerate(example):
         if array.dtype.kind == "i" and not _is_mask(array):
             yield [*example[:place], -array - 1, *example[place + 1 :]]
 
 
 def _with_a_padded_sample(example: Arrays) -> Iterator[Arrays]:
+    """Yields the example with its last sample hidden in every mask, if it has a mask."""
     arrays = [array.copy() for array in example]
     masks = [array for array in arrays if _is_mask(array)]
     for mask in masks:
@@ -103,16 +114,17 @@ class _BranchWatcher(TorchFunctionMode):
 
     def __init__(self, tensors: Iterable[Any]) -> None:
         super().__init__()
-        self.derived, self.has_seen_one = {id(each): each for each in tensors}, False
+        self.derived = {id(tensor): tensor for tensor in tensors}  # Kept, so that no id is reused.
+        self.has_seen_a_read = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        if any(id(each) in self.derived for each in pytree.tree_leaves([args, kwargs])):
-            self.has_seen_one |= getattr(function, "__name__", "") in _READ_A_VALUE
+        if any(id(argument) in self.derived for argument in pytree.tree_leaves([args, kwargs])):
+            self.has_seen_a_read |= getattr(function, "__name__", "") in _READ_A_VALUE
             made = filter(torch.is_tensor, pytree.tree_leaves(result))
-            self.derived |= {id(each): each for each in made}
+            self.derived |= {id(tensor): tensor for tensor in made}
         return result
 
 
@@ -124,16 +136,17 @@ def branches_on_values(module: FlatModule) -> bool:
         return False
     with evaluating(module), torch.no_grad(), _BranchWatcher(watched) as watcher:
         module(*tensors)
-    return watcher.has_seen_one
+    return watcher.has_seen_a_read
 
 
-def _with_other_values(example: Arrays, change: Callable[[np.ndarray], np.ndarray]) -> list[Arrays]:
-    return [[change(x) if _is_measurement(x) else x for x in example]]
+def _with_other_values(example: Arrays, change: Callable[[np.ndarray], np.ndarray]) -> Arrays:
+    return [change(x) if _is_measurement(x) else x for x in example]
 
 
 def _first_that_works(
     module: FlatModule, attempts: Iterable[Arrays]
 ) -> tuple[Arrays, Arrays] | None:
+    """The first of the attempts that the module takes, as (inputs, outputs)."""
     for inputs in attempts:
         with contextlib.suppress(NotRunnableError):
             return inputs, module.predict(inputs)
@@ -141,17 +154,18 @@ def _first_that_works(
 
 
 def cases_for(module: FlatModule, has_branches: bool) -> Iterator[Case]:
-    """Those that the module itself takes."""
+    """Yields one edge case of each kind, as far as the module itself takes one."""
     attempts: dict[str, Iterable[Arrays]] = {
         "at other sizes": _with_other_sizes(module),
         "for a long sequence": _with_long_sequences(module),
         "for whole numbers below 0": _with_negative_numbers(module.example),
         "for a sample that is all padding": _with_a_padded_sample(module.example),
     }
-    for words, change in _OTHER_VALUES.items() if has_branches else ():
-        attempts[f"for {words} values, on which its code branches"] = _with_other_values(
-            module.example, change
-        )
-    for description, inputs in attempts.items():
-        if found := _first_that_works(module, inputs):
-            yield Case(description, *found, is_rare="padding" in description)
+    if has_branches:
+        for adjective, change in _OTHER_VALUES.items():
+            changed = _with_other_values(module.example, change)
+            attempts[f"for {adjective} values, on which its code branches"] = [changed]
+    for description, candidates in attempts.items():
+        if working := _first_that_works(module, candidates):
+            inputs, outputs = working
+            yield Case(description, inputs, outputs, is_rare="padding" in description)

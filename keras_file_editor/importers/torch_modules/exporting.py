@@ -27,19 +27,24 @@ _FEWEST_IN_AN_EXAMPLE = 2  # PyTorch's present exporter takes a size of 1 for a 
 
 
 def _dropout_with_its_rate(graph: Any, x: Any, rate: Any, is_training: Any) -> Any:
+    """Writes `aten::dropout` as an ONNX Dropout with its rate, even outside training."""
     ratio = graph.op("Cast", rate, to_i=onnx.TensorProto.FLOAT)
     return graph.op("Dropout", x, ratio, outputs=2)[0]
 
 
 @contextlib.contextmanager
 def _exporting(module: FlatModule, kinds_that_train: str) -> Iterator[None]:
-    """Modules whose class name matches are traced as in training, which shows their dropout."""
+    """Prepares the module for an export, and keeps the exporter quiet.
+
+    Submodules whose class name matches the pattern `kinds_that_train` are traced as in training,
+    which shows their dropout.
+    """
     logging.disable(logging.WARNING)
     try:
         with evaluating(module), without_fast_path(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for each in module.modules():
-                each.training = bool(re.search(kinds_that_train, type(each).__name__))
+            for part in module.modules():
+                part.training = bool(re.search(kinds_that_train, type(part).__name__))
             # A failing exporter prints its whole graph, and from C++.
             quiet = mock.patch.object(torch._C, "_jit_onnx_log", create=True)
             with quiet, contextlib.redirect_stdout(io.StringIO()), StableFunctions():
@@ -53,16 +58,15 @@ def _output_names(count: int) -> list[str]:
 
 
 def with_torchscript(module: FlatModule, path: Path, output_count: int) -> None:
-    free = {
+    free_axes = {
         name: {axis: f"{name} {axis}" for axis, size in enumerate(shape) if size is None}
         for name, shape in zip(module.names, module.shapes)
     }
     torch.onnx.register_custom_op_symbolic("aten::dropout", _dropout_with_its_rate, _OPSET)
     try:
         with _exporting(module, "Attention"):
-            is_scripted = isinstance(
-                module.module, torch.jit.ScriptModule
-            )  # No trace may call one.
+            # No trace may call a ScriptModule, so that is exported without the wrapper.
+            is_scripted = isinstance(module.module, torch.jit.ScriptModule)
             torch.onnx.export(
                 module.module if is_scripted else module,
                 module.tensors_for(module.example),
@@ -71,7 +75,7 @@ def with_torchscript(module: FlatModule, path: Path, output_count: int) -> None:
                 opset_version=_OPSET,
                 input_names=module.names,
                 output_names=_output_names(output_count),
-                dynamic_axes=free,
+                dynamic_axes=free_axes,
                 training=torch.onnx.TrainingMode.PRESERVE,
                 do_constant_folding=False,
                 keep_initializers_as_inputs=True,  # Or weights with equal values become one.
@@ -81,19 +85,20 @@ def with_torchscript(module: FlatModule, path: Path, output_count: int) -> None:
 
 
 def with_dynamo(module: FlatModule, path: Path, output_count: int) -> None:
-    example, free = [], []
+    example, free_axes = [], []
     for array, shape in zip(module.example, module.shapes):
         axes = [axis for axis, size in enumerate(shape) if size is None]
-        for axis in (axis for axis in axes if array.shape[axis] < _FEWEST_IN_AN_EXAMPLE):
-            array = np.repeat(array, _FEWEST_IN_AN_EXAMPLE, axis)
+        for axis in axes:
+            if array.shape[axis] < _FEWEST_IN_AN_EXAMPLE:
+                array = np.repeat(array, _FEWEST_IN_AN_EXAMPLE, axis)
         example.append(array)
-        free.append(dict.fromkeys(axes, torch.export.Dim.DYNAMIC))
+        free_axes.append(dict.fromkeys(axes, torch.export.Dim.DYNAMIC))
     with _exporting(module, "Attention|^Dropout$"):
         program: Any = torch.onnx.export(
             module,
             module.tensors_for(example),
             dynamo=True,
-            dynamic_shapes=(tuple(free),),
+            dynamic_shapes=(tuple(free_axes),),
             input_names=module.names,
             output_names=_output_names(output_count),
             optimize=False,

@@ -13,7 +13,8 @@ from .calling import FlatModule, evaluating, without_fast_path
 
 
 class Gradients(NamedTuple):
-    """
+    """What autograd recorded for one call of a module.
+
     Attributes:
         reached: The `id` of each parameter that gets a gradient.
         is_stopped: Whether `detach` or `no_grad` cuts off a tensor that would get one.
@@ -26,6 +27,8 @@ class Gradients(NamedTuple):
 
 
 class _Watcher(TorchFunctionMode):
+    """Notices when `detach` or `no_grad` cuts off a tensor that requires a gradient."""
+
     def __init__(self) -> None:
         super().__init__()
         self.has_seen_a_stop = False
@@ -37,21 +40,23 @@ class _Watcher(TorchFunctionMode):
         is_cut = getattr(function, "__name__", "") == "detach" or not torch.is_grad_enabled()
         if is_cut and torch.is_tensor(result) and result.is_floating_point():
             tensors = filter(torch.is_tensor, pytree.tree_leaves(args))
-            self.has_seen_a_stop |= any(each.requires_grad for each in tensors)
+            self.has_seen_a_stop |= any(tensor.requires_grad for tensor in tensors)
         return result
 
 
 def of(module: FlatModule) -> Gradients:
-    """It makes one call on the example, and reads the graph that autograd has recorded."""
+    """Calls the module on its example, and reads the graph that autograd has recorded."""
     with evaluating(module), without_fast_path(), torch.enable_grad(), _Watcher() as watcher:
         outputs = module(*module.tensors_for(module.example))
     steps = inputs_first(
-        [each.grad_fn for each in outputs if each.grad_fn],
+        [output.grad_fn for output in outputs if output.grad_fn],
         lambda step: [earlier for earlier, _ in step.next_functions if earlier],
     )
-    own = (step for step in steps if isinstance(step, torch.autograd.function.BackwardCFunction))
-    return Gradients(
-        {id(each) for each in outputs} | {id(s.variable) for s in steps if hasattr(s, "variable")},
-        watcher.has_seen_a_stop,
-        sorted({type(step).__name__.removesuffix("Backward") for step in own}),
-    )
+    reached = {id(step.variable) for step in steps if hasattr(step, "variable")}
+    reached |= {id(output) for output in outputs}  # An output may be a parameter itself.
+    custom_functions = {
+        type(step).__name__.removesuffix("Backward")
+        for step in steps
+        if isinstance(step, torch.autograd.function.BackwardCFunction)
+    }
+    return Gradients(reached, watcher.has_seen_a_stop, sorted(custom_functions))

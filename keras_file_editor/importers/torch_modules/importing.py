@@ -6,18 +6,17 @@ against the module on some edge cases before it is taken.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ... import formats
 from ...base.errors import KerasFileError
 from ...model.checkpoint import Checkpoint
-from ...model.trace import NotRunnableError, Trace
+from ...model.trace import NotRunnableError, Runner, Trace
 from ...storage.files import Files
 from ..graphs.closeness import is_close
 from ..graphs.rebuild import require_rebuildable
@@ -29,6 +28,7 @@ _EXPORTERS = {"TorchScript": exporting.with_torchscript, "dynamo": exporting.wit
 
 
 def _example_case(module: FlatModule) -> Case:
+    """The case for the user's example. Raises if two runs of the module differ on it."""
     outputs = module.predict(module.example)
     with torch.random.fork_rng(devices=[]):
         torch.rand(1)  # The second run starts from another random state.
@@ -41,7 +41,10 @@ def _example_case(module: FlatModule) -> Case:
 
 
 def _as_in_a_prediction(trace: Trace) -> None:
-    """Some modules were traced in training mode only to show their rate of dropout."""
+    """Takes the `training_mode` input off each Dropout, in place, so that it drops nothing.
+
+    Some modules were traced in training mode only to show their rate of dropout.
+    """
     for op in (op for op in trace.ops if op.type == "Dropout"):
         del op.inputs[2:]
         del op.definition.input[2:]
@@ -50,6 +53,7 @@ def _as_in_a_prediction(trace: Trace) -> None:
 def _exported(
     module: FlatModule, export: Callable[..., None], files: Files, output_count: int
 ) -> Checkpoint:
+    """Exports the module to a scratch ONNX file, and reads that."""
     path = files.scratch_folder().path / "module.onnx"
     try:
         export(module, path, output_count)
@@ -59,71 +63,106 @@ def _exported(
     return formats.read(path, files)
 
 
+def _agrees(trace: Trace, run: Runner, module: FlatModule, case: Case) -> bool:
+    """Whether the graph runs on the case's inputs, and gives the module's outputs."""
+    given = dict(zip(module.names, case.inputs))  # The graph lacks an input that is not used.
+    try:
+        got = run([given[op.name] for op in trace.input_ops], trace.output_ports)
+    except NotRunnableError:
+        return False
+    pairs = zip(trace.output_ports, case.outputs)
+    return all(is_close(got[port], wanted, trace.is_rounded) for port, wanted in pairs)
+
+
 def _rare_differences(trace: Trace, module: FlatModule, cases: list[Case]) -> list[str]:
-    """Raises if the graph differs from the module in any case but a rare one."""
-    _as_in_a_prediction(trace)
-    require_rebuildable(trace)
-    run, found = trace.runner(), []
+    """A note for each rare case in which the graph differs from the module. Any other raises."""
+    run, notes = trace.runner(), []
     for case in cases:
-        given = dict(zip(module.names, case.inputs))  # The graph lacks an input that is not used.
-        with contextlib.suppress(NotRunnableError):
-            got = run([given[op.name] for op in trace.input_ops], trace.output_ports)
-            pairs = zip(trace.output_ports, case.outputs)
-            if all(is_close(got[port], wanted, trace.is_rounded) for port, wanted in pairs):
-                continue
+        if _agrees(trace, run, module, case):
+            continue
         if not case.is_rare:
             advice = ""
             if case.inputs[0].shape != module.example[0].shape:
                 advice = " If its code branches on a size, give that size a number in `shapes`."
             raise KerasFileError(f"its graph differs from the module {case.description}.{advice}")
-        found.append(f"PyTorch's export gives other outputs than the module {case.description}.")
-    return found
+        notes.append(f"PyTorch's export gives other outputs than the module {case.description}.")
+    return notes
+
+
+class _Export(NamedTuple):
+    """A usable export. `notes` has its `_rare_differences`."""
+
+    saved: Checkpoint
+    trace: Trace
+    notes: list[str]
+
+
+def _checked_export(
+    module: FlatModule, export: Callable[..., None], files: Files, cases: list[Case]
+) -> _Export:
+    """Exports the module. Raises if Keras cannot compute the graph, or if it fails a case."""
+    saved = _exported(module, export, files, len(cases[0].outputs))
+    assert saved.export.trace
+    trace = saved.export.trace()
+    _as_in_a_prediction(trace)
+    require_rebuildable(trace)
+    return _Export(saved, trace, _rare_differences(trace, module, cases))
+
+
+def _best_export(module: FlatModule, files: Files, cases: list[Case]) -> _Export:
+    """The first export that gives what the module does, or else the one that differs least."""
+    usable: list[_Export] = []
+    problems = ""
+    for name, export in _EXPORTERS.items():
+        try:
+            result = _checked_export(module, export, files, cases)
+        except KerasFileError as error:
+            problems += f"\n  With its {name} exporter: {error.reason}"
+            continue
+        if not result.notes:
+            return result
+        usable.append(result)
+    if not usable:
+        raise KerasFileError(
+            f"PyTorch cannot export {type(module.module).__name__} as a graph that Keras can "
+            f"compute.{problems}\nImport its parts one by one. Or write the model in Keras, and "
+            "repair its state dict into that."
+        )
+    return min(usable, key=lambda result: len(result.notes))
+
+
+def _classes_of_parts(module: Any) -> dict[str, str | None]:
+    """{a submodule's path: the name of its class, or None if that is PyTorch's own}"""
+    return {
+        path: None if type(part).__module__.startswith("torch.") else type(part).__name__
+        for path, part in module.named_modules()
+        if path
+    }
 
 
 def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkpoint:
-    """The first export that gives what the module does, or else one that differs only rarely."""
+    """The module as a checkpoint with a trace, which has been checked against the module."""
     if not isinstance(module, torch.nn.Module):
         raise KerasFileError(
             f"Expected a `torch.nn.Module`. Received: {type(module).__name__}. For a state dict, "
             "make the module and call its `load_state_dict` first."
         )
     flat = FlatModule(module, inputs, shapes)
-    if any(getattr(each, "max_norm", None) for each in module.modules()):
+    if any(getattr(part, "max_norm", None) for part in module.modules()):
         raise KerasFileError(
             "An Embedding with `max_norm` changes its own weights in each call, so it is not run. "
             "Renormalize its rows once, and set `max_norm = None`."
         )
-    cases, has_branches = [_example_case(flat)], edge_cases.branches_on_values(flat)
-    cases += edge_cases.cases_for(flat, has_branches)
-    usable: list[tuple[Checkpoint, Trace, list[str]]] = []
-    problems = ""
-    for name, export in _EXPORTERS.items():
-        try:
-            saved = _exported(flat, export, files, len(cases[0].outputs))
-            assert saved.export.trace
-            trace = saved.export.trace()
-            usable.append((saved, trace, _rare_differences(trace, flat, cases)))
-        except KerasFileError as error:
-            problems += f"\n  With its {name} exporter: {error.reason}"
-        if usable and not usable[-1][2]:
-            break
-    if not usable:
-        raise KerasFileError(
-            f"PyTorch cannot export {type(module).__name__} as a graph that Keras can compute."
-            f"{problems}\nImport its parts one by one. Or write the model in Keras, and repair its "
-            "state dict into that."
-        )
-    saved, trace, notes = min(usable, key=lambda each: len(each[2]))
+    example = _example_case(flat)
+    has_branches = edge_cases.branches_on_values(flat)
+    cases = [example, *edge_cases.cases_for(flat, has_branches)]
+    saved, exported_trace, notes = _best_export(flat, files, cases)
     if has_branches:
         notes.append(
             "The module's Python code reads values that come from its inputs. The model always "
             "takes the path that the example took."
         )
-    classes = {
-        path: None if type(each).__module__.startswith("torch.") else type(each).__name__
-        for path, each in module.named_modules()
-        if path
-    }
-    own = tracing.for_the_module(replace(trace, notes=notes, module_classes=classes), flat)
-    facts = replace(saved.export, trace=lambda: own, read_trace=None)
+    described = replace(exported_trace, notes=notes, module_classes=_classes_of_parts(module))
+    trace = tracing.for_the_module(described, flat)
+    facts = replace(saved.export, trace=lambda: trace, read_trace=None)
     return replace(saved, export=facts, path=Path(type(module).__name__))

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 
 def _log1p(input: Any) -> Any:
-    """`1 + x` rounds a small x. Dividing by what that sum really added makes up for it."""
+    """`log(1 + x)`. The sum rounds a small x, so this divides by what it really added."""
     total = 1 + input
     is_rounded_away = total == 1
     added = torch.where(is_rounded_away, torch.ones_like(total), total - 1)
@@ -22,6 +22,7 @@ def _log1p(input: Any) -> Any:
 
 
 def _expm1(input: Any) -> Any:
+    """`exp(x) - 1`, by its Taylor series near 0, where the subtraction would lose digits."""
     series = input * (1 + input * (1 / 2 + input * (1 / 6 + input / 24)))
     return torch.where(input.abs() < 0.05, series, torch.exp(input) - 1)
 
@@ -40,9 +41,9 @@ def _cross_entropy_of_logits(
     weight: Any = None,
     reduction: str = "mean",
     pos_weight: Any = None,
-    **old: Any,
+    **deprecated: Any,
 ) -> Any:
-    if any(value is not None for value in old.values()):
+    if any(value is not None for value in deprecated.values()):
         return NotImplemented
     positive = target if pos_weight is None else target * pos_weight
     losses = positive * functional.softplus(-input) + (1 - target) * functional.softplus(input)
@@ -53,7 +54,7 @@ def _cross_entropy_of_logits(
 
 
 def _length(x: Any, dim: int, keepdim: bool = False) -> Any:
-    """This is exported as ReduceL2, which we rebuild with a gradient of 0 for a row of zeros."""
+    """The L2 norm. It is exported as ReduceL2, which we rebuild with a gradient of 0 at zeros."""
     return torch.linalg.vector_norm(x, dim=dim, keepdim=keepdim)
 
 
@@ -87,6 +88,8 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 
 
 class StableFunctions(torch.overrides.TorchFunctionMode):
+    """A context in which PyTorch calls each replacement, unless that gives `NotImplemented`."""
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -23,34 +23,39 @@ _KEEP_A_WEIGHT = ("Constant", "Identity", "Transpose", "Slice", "Split", "Reshap
 _ONLY_FOR_TRAINING = re.compile(r"Dropout[123]d|AlphaDropout|DropPath|StochasticDepth|DropBlock")
 
 
-def _folded_into_layers(ops: list[TracedOp]) -> tuple[set[TracedOp], list[list[TracedOp]]]:
-    """(what recurrent layers' weights are put together from, the sources of each computed kernel)
+def _sources_of_recurrent_weights(ops: list[TracedOp]) -> set[TracedOp]:
+    """The operations that the kernels and biases of recurrent layers are put together from."""
+    return {source for op in ops if op.type in _RECURRENT for source in upstream(op.inputs[1:4])}
 
-    The second happens under weight normalization, for one.
+
+def _sources_of_computed_kernels(ops: list[TracedOp]) -> list[list[TracedOp]]:
+    """For each kernel that the module computes in its call, the operations that it comes from.
+
+    Weight normalization computes one, for example. Only rearranging a weight does not count.
     """
     from_inputs: set[TracedOp] = set()
-    joined: set[TracedOp] = set()
-    computed_from: list[list[TracedOp]] = []
+    kernels = []
     for op in ops:
         if op.type == "Placeholder" or any(port.op in from_inputs for port in op.inputs):
             from_inputs.add(op)
-        if op.type in _RECURRENT:
-            joined.update(upstream(op.inputs[1:4]))
-        elif op.type in _WITH_KERNELS and op.inputs[1].op not in from_inputs:
-            sources = upstream(op.inputs[1:2])
-            is_a_layer = op.inputs[0].op in from_inputs
-            if any(each.type not in _KEEP_A_WEIGHT for each in sources) and is_a_layer:
-                computed_from.append(sources)
-    return joined, computed_from
+        if op.type not in _WITH_KERNELS:
+            continue
+        x, kernel = op.inputs[:2]
+        if x.op in from_inputs and kernel.op not in from_inputs:
+            sources = upstream([kernel])
+            if any(source.type not in _KEEP_A_WEIGHT for source in sources):
+                kernels.append(sources)
+    return kernels
 
 
 def _rate_of(module: Any) -> float:
+    """The module's rate of dropout, under any of its usual names, or 0."""
     rates = (getattr(module, name, None) for name in ("p", "drop_prob", "dropout"))
     return next((rate for rate in rates if isinstance(rate, int | float)), 0)
 
 
 def _how_it_trains_otherwise(module: Any) -> str | None:
-    """A sentence with a place for the module's name."""
+    """A sentence on how the module trains differently in Keras, with `{}` for its name."""
     kind = type(module).__name__
     is_stacked = kind in _RECURRENT and getattr(module, "num_layers", 1) > 1
     if kind == "RReLU" or ((_ONLY_FOR_TRAINING.search(kind) or is_stacked) and _rate_of(module)):
@@ -67,11 +72,12 @@ def _how_it_trains_otherwise(module: Any) -> str | None:
 
 
 def _notes(flat: FlatModule, flow: gradients.Gradients) -> Iterator[str]:
-    found: dict[str, list[str]] = {}
+    """Yields notes for the user on where the model will train differently from the module."""
+    names_by_sentence: dict[str, list[str]] = {}
     for name, module in flat.module.named_modules():
         if sentence := _how_it_trains_otherwise(module):
-            found.setdefault(sentence, []).append(repr(name or type(module).__name__))
-    for sentence, names in found.items():
+            names_by_sentence.setdefault(sentence, []).append(repr(name or type(module).__name__))
+    for sentence, names in names_by_sentence.items():
         yield sentence.format(text.some_of(names))
     if flow.own_functions:
         yield (
@@ -86,33 +92,70 @@ def _notes(flat: FlatModule, flow: gradients.Gradients) -> Iterator[str]:
 
 
 def _size_names(shape: Shape, example: np.ndarray) -> list[str | None]:
-    """Two inputs that have one size along one axis in the example are taken to have it always."""
-    sizes = enumerate(zip(shape, example.shape))
-    return [None if fixed else f"{size} along axis {axis}" for axis, (fixed, size) in sizes]
+    """A name for each free size of an input, such as "2 along axis 0". None for a fixed size.
+
+    Two inputs with one size along one axis in the example get one name, and so are always equal.
+    """
+    return [
+        None if fixed else f"{size} along axis {axis}"
+        for axis, (fixed, size) in enumerate(zip(shape, example.shape))
+    ]
 
 
 def _all_inputs(trace: Trace, flat: FlatModule) -> list[TracedOp]:
-    """An exporter leaves out an input that no output depends on, but the module still takes it."""
-    used, inputs = {op.name: op for op in trace.input_ops}, []
-    for number, (name, shape) in enumerate(zip(flat.names, flat.shapes)):
-        dtypes = [flat.example[number].dtype.name]
-        op = used.get(name) or TracedOp(name, "Placeholder", dtypes=dtypes, position=-1 - number)
-        op.shapes, op.size_names = [shape], _size_names(shape, flat.example[number])
+    """A Placeholder for each of the module's inputs. It sets their shapes to the user's.
+
+    An exporter leaves out an input that no output depends on, but the module still takes it.
+    """
+    exported = {op.name: op for op in trace.input_ops}
+    inputs = []
+    for number, (name, shape, example) in enumerate(zip(flat.names, flat.shapes, flat.example)):
+        op = exported.get(name)
+        if op is None:
+            op = TracedOp(name, "Placeholder", dtypes=[example.dtype.name], position=-1 - number)
+        op.shapes, op.size_names = [shape], _size_names(shape, example)
         inputs.append(op)
     return inputs
 
 
+def _parameters(flat: FlatModule) -> dict[str, Any]:
+    """The parameters, by the names that they have in the export."""
+    if isinstance(flat.module, torch.jit.ScriptModule):  # It is exported without its wrapper.
+        return dict(flat.module.named_parameters())
+    return dict(flat.named_parameters(remove_duplicate=False))
+
+
+def _trains(parameter: Any, flow: gradients.Gradients) -> bool:
+    """Whether training would change it. `parameter` is None for a buffer or a constant."""
+    if parameter is None or not parameter.requires_grad:
+        return False
+    return id(parameter) in flow.reached or not flow.is_stopped
+
+
+def _train_as_a_whole(sources: list[TracedOp]) -> None:
+    """Marks all the weights behind one computed kernel as training, if any of them is.
+
+    So a frozen kernel with LoRA merged into it is one that trains.
+    """
+    trains = any(op.weight and op.weight.trains for op in sources)
+    for op in sources:
+        if op.weight:
+            op.weight = replace(op.weight, trains=trains)
+
+
 def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
-    """The trace of the module's export, which this changes."""
-    parameters = dict(flat.named_parameters(remove_duplicate=False))
-    if isinstance(flat.module, torch.jit.ScriptModule):
-        parameters = dict(flat.module.named_parameters())
+    """Adds what only the module knows to the trace of its export, and makes the module its runner.
+
+    The trace's operations are changed in place: their names, and whether their weights train.
+    """
+    parameters = _parameters(flat)
     ops = upstream(trace.output_ports)
-    joined, kernels = _folded_into_layers(ops)
-    computed_from = {op for sources in kernels for op in sources}
+    kernels = _sources_of_computed_kernels(ops)
+    kernel_sources = {op for sources in kernels for op in sources}
+    folded = _sources_of_recurrent_weights(ops) | kernel_sources
     flow = gradients.of(flat)
-    folded, notes = joined | computed_from, [*trace.notes, *_notes(flat, flow)]
-    if names := [op.name for op in ops if op in computed_from and op.name in parameters]:
+    notes = [*trace.notes, *_notes(flat, flow)]
+    if names := [op.name for op in ops if op in kernel_sources and op.name in parameters]:
         listed = text.some_of([repr(_PREFIX.sub("", name)) for name in names])
         notes.append(
             f"The module computes kernels from {listed} in each call. The model has the results as "
@@ -121,16 +164,12 @@ def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
     for op in ops:
         if op.weight:
             parameter = parameters.get(op.name)
-            trains = parameter is not None and parameter.requires_grad
-            trains = trains and (id(parameter) in flow.reached or not flow.is_stopped)
             is_constant = parameter is None or op in folded
-            op.weight = replace(op.weight, trains=trains, is_constant=is_constant)
+            op.weight = replace(op.weight, trains=_trains(parameter, flow), is_constant=is_constant)
         if op.type != "Placeholder":
             op.name = _PREFIX.sub("", op.name)
-    for sources in kernels:  # A frozen kernel with LoRA merged into it is one that trains.
-        trains = any(op.weight and op.weight.trains for op in sources)
-        for op in sources:
-            op.weight = op.weight and replace(op.weight, trains=trains)
+    for sources in kernels:
+        _train_as_a_whole(sources)
     inputs = _all_inputs(trace, flat)
     ports = trace.output_ports
     return replace(
