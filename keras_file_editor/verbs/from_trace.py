@@ -122,6 +122,8 @@ def _rebuild_and_check(
     for is_careful in attempts:
         try:
             rebuilt = rebuild(traced, trace, samples, custom, is_careful=is_careful, wishes=wishes)
+            # The graph runs first, so that its weights and the model's take turns in memory.
+            samples.draw_all()
             model = references.loaded(_edit(rebuilt).apply(traced), custom)
         except KerasFileError:
             if is_careful:

@@ -216,6 +216,7 @@ def repair_view(
     apply(_with_the_users_names(plan, workspace), workspace, is_made_for_it=True)
     if plan.proof == "run" and plan.kept > _MOST_PARAMETERS_LEFT_IN_MEMORY:
         gc.collect()  # The model that was run refers to itself, so only this frees its weights.
+        collector.return_free_memory()
     if repair.load_problem:
         workspace.load_problems[workspace.view] = repair.load_problem
     if given is not None:

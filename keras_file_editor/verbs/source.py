@@ -22,7 +22,7 @@ from ..model.checkpoint import Checkpoint
 from ..model.config import write_nested
 from ..model.entries import entries
 from ..model.graph import Component, Value
-from ..model.trace import CLASSES, MODULES
+from ..model.trace import ATTRIBUTES, CLASSES, MODULES
 from ..model.training_state import without_state
 from ..runtime.screening import supplied_objects
 from ..runtime.shapes import Shapes, Spec, recorded_inputs
@@ -94,21 +94,14 @@ def _without_ids(settings: Any) -> Any:
     return settings
 
 
-def _classes_in(
-    model: Component, saved: Checkpoint, specs: dict[Value, Spec]
-) -> dict[Component, str]:
-    """{a nested model that is to be written as a class: the name of that class}"""
-
-    def recorded(key: str) -> dict[str, str]:
-        """A table of names in the file's metadata, with `Block` for `package>Block`."""
-        table = saved.metadata.value.get(key) if saved.metadata else None
-        if not isinstance(table, dict):
-            return {}
-        return {
-            layer: name.rpartition(">")[2] for layer, name in table.items() if isinstance(name, str)
-        }
-
-    return classes.find(model, recorded(CLASSES), recorded(MODULES), specs)
+def _recorded(saved: Checkpoint, key: str) -> dict[str, str]:
+    """A table of names in the file's metadata, with `Block` for `package>Block`."""
+    table = saved.metadata.value.get(key) if saved.metadata else None
+    if not isinstance(table, dict):
+        return {}
+    return {
+        layer: name.rpartition(">")[2] for layer, name in table.items() if isinstance(name, str)
+    }
 
 
 def _write_weights(model: Component, target: Path, files: Files) -> None:
@@ -171,10 +164,14 @@ def source_of(workspace: Workspace, target: Path | None, with_classes: bool) -> 
         specs = Shapes(custom, recorded_inputs(model)).refresh(model).specs if model.graph else {}
         for layer in model.walk():
             _count_axes_from_the_end(layer, specs)
-        class_names = _classes_in(model, repaired, specs) if with_classes and model.graph else {}
+        class_names = {}
+        if with_classes and model.graph:
+            origins = _recorded(repaired, CLASSES), _recorded(repaired, MODULES)
+            class_names = classes.find(model, *origins, specs)
         output_counts = Counter(value.layer for value in specs if value.call_number == 0)
         docstring = _module_docstring(with_classes, needs_repair)
-        code = source_code(model, supplied_objects(custom), output_counts, class_names, docstring)
+        supplied, attributes = supplied_objects(custom), _recorded(repaired, ATTRIBUTES)
+        code = source_code(model, supplied, output_counts, class_names, docstring, attributes)
     if target:
         with outputs.replacing(target) as file:
             file.write(code.encode())

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base import collector
 from ..base.errors import KerasFileError
 from ..importers.graphs.closeness import is_close, relative_error
 from ..importers.graphs.rebuild import Rebuilt
@@ -91,6 +92,7 @@ class Check:
         self, sample: Sample, listeners: Collection[Any] = (), *, training: bool = False
     ) -> list[np.ndarray]:
         """Run the model on the sample, from fresh states and with fixed random draws."""
+        collector.return_free_memory()
         run.reset_states(self.model.model)
         with run.with_fixed_draws(), warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # Keras warns of our own unusual sizes.

@@ -6,7 +6,6 @@ import ast
 import builtins
 from collections import Counter
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any
 
 from ...base.errors import KerasFileError
@@ -77,7 +76,7 @@ def source_code(
     output_counts: Counter[Component],
     classes: Mapping[Component, str],
     summary: str,
-    attributes: Mapping[str, str] = MappingProxyType({}),
+    attributes: Mapping[str, str],
 ) -> str:
     """Each of `classes` is changed into a layer that has its weights where its class will.
 

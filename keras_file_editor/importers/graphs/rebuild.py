@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from ...model import trace as traces
 from ...model.checkpoint import Checkpoint
 from ...model.graph import (
     TF_OP_LAYERS,
+    Call,
     Component,
     Graph,
     Value,
@@ -34,6 +36,7 @@ from ...model.graph import (
 from ...model.selection import NeedsSelectionError, cut_without
 from ...model.trace import Port, Trace, TracedLayer, TracedOp, listed_by_place, without_identities
 from ...runtime import built_ins, symbolic
+from ...runtime.keras_internals import without_tensorflow
 from ...versions.passes import spreading_training
 from . import nesting
 from .emitting.emitter import Emitter, Line
@@ -139,22 +142,33 @@ def require_rebuildable(trace: Trace) -> None:
         lower(trace, choose(trace.output_ports, ()), DIALECTS[trace.dialect], Options({}))
 
 
-def _name_outputs(lines: list[Line], outputs: list[Value], names: Sequence[str]) -> list[Component]:
+def _name_outputs(lines: list[Line], outputs: list[Value], trace: Trace) -> list[Component]:
     """Gives each output's name to the layer that makes it, and returns the renamed layers.
 
     Keras calls an output after that layer. A layer with several calls keeps its name, and a name
     that is only a number is not used.
+
+    A layer of a numbered block, such as `encoder_5_norm`, keeps its name too, so that the blocks
+    stay alike. Unless a dict's key names its output, an Identity is added to `lines` and `outputs`.
     """
     named = []
     calls = Counter(line.layer for line in lines)
     made_by = {line.call: line.layer for line in lines}
-    for value, name in zip(outputs, names):
+    for place, (value, name) in enumerate(zip(list(outputs), trace.output_names)):
         layer = made_by[value.layer]
-        if calls[layer] == 1 and not name.isdecimal():
-            layer.fields["name"] = for_a_layer(name)
-            if "name" in layer.settings:  # In an older Keras, an operation takes no name.
-                layer.settings["name"] = layer.fields["name"]
-            named.append(layer)
+        if calls[layer] > 1 or name.isdecimal():
+            continue
+        if not layer.is_operation and re.search(r"[a-z]_\d+_[A-Za-z]", layer.name or ""):
+            if isinstance(trace.outputs, dict):
+                continue
+            layer = built_in("Identity", name=name)
+            layer.calls = [Call([value])]
+            lines.append(Line(layer, layer, ()))
+            outputs[place] = Value(layer, described=value.described)
+        layer.fields["name"] = for_a_layer(name)
+        if "name" in layer.settings:  # In an older Keras, an operation takes no name.
+            layer.settings["name"] = layer.fields["name"]
+        named.append(layer)
     return named
 
 
@@ -280,7 +294,14 @@ def _origins(
         return {traces.CLASSES: classes, traces.MODULES: _modules_by_layer(trace, lines)}
     # `from_operations` also has an author's class that has a built-in one's name.
     classes = _custom_classes(trace) | from_operations
-    return {traces.CLASSES: classes} if classes else {}
+    if not classes:
+        return {}
+    attributes = {
+        f"{for_a_layer(layer.holders[-1])}/{for_a_layer(layer.name)}": layer.attribute
+        for layer in trace.layers
+        if layer.attribute
+    }
+    return {traces.CLASSES: classes, traces.ATTRIBUTES: attributes}
 
 
 def _optimized(
@@ -311,7 +332,8 @@ class _Emitted(NamedTuple):
 
 def _emit_model(optimized: IrGraph, trace: Trace, custom: Mapping[str, Any]) -> _Emitted:
     """Makes a Functional model of the graph, with its nested models and its outputs' names."""
-    with symbolic.tracing():
+    # A graph with text layers is TensorFlow's, so that has been imported by now.
+    with symbolic.tracing(), without_tensorflow():
         emitter = Emitter(optimized, custom)
         flat_outputs = emitter.outputs()
     flat_lines = nesting.used_lines(emitter.lines, flat_outputs)
@@ -319,7 +341,7 @@ def _emit_model(optimized: IrGraph, trace: Trace, custom: Mapping[str, Any]) -> 
     input_values = dict(zip(trace.input_ops, emitter.inputs))
     inputs = _used_inputs(trace.inputs, input_values, used)
     lines, outputs = nesting.nested(flat_lines, flat_outputs)
-    named = _name_outputs(lines, outputs, trace.output_names)
+    named = _name_outputs(lines, outputs, trace)
     input_layers = [value.layer for value in traces.leaves(inputs)]
     graph = nesting.graph_of(
         lines, inputs, traces.with_leaves(trace.outputs, outputs), input_layers, named

@@ -397,6 +397,10 @@ class Samples:
             candidates.append(self._first_that_works([self._example]))
         return [sample for sample in candidates if sample]
 
+    def draw_all(self) -> None:
+        """Run the graph on every sample now, and not when `all` is first read."""
+        _ = self.all
+
     @property
     def computes_with_64_bits(self) -> list[bool]:
         """For each input, whether the graph does arithmetic on its 64-bit whole numbers."""

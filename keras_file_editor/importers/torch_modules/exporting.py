@@ -39,7 +39,8 @@ def _exporting(module: FlatModule, kinds_that_train: str) -> Iterator[None]:
     Submodules whose class name matches the pattern `kinds_that_train` are traced as in training,
     which shows their dropout.
     """
-    logging.disable(logging.WARNING)
+    disabled_before = logging.root.manager.disable
+    logging.disable(max(disabled_before, logging.WARNING))
     try:
         with evaluating(module), without_fast_path(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -50,7 +51,7 @@ def _exporting(module: FlatModule, kinds_that_train: str) -> Iterator[None]:
             with quiet, contextlib.redirect_stdout(io.StringIO()), StableFunctions():
                 yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled_before)
 
 
 def _output_names(count: int) -> list[str]:

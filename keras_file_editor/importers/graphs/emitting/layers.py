@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -97,8 +98,16 @@ def _cuts(weight: TracedWeight) -> list[tuple[int, int, int]]:
 
 
 def _have_different_slices(cuts_by_owner: list[list[tuple[int, int, int]]]) -> bool:
-    """Whether each owner takes a slice of the weight, and no two take the same one."""
-    return all(cuts_by_owner) and len({tuple(cuts) for cuts in cuts_by_owner}) == len(cuts_by_owner)
+    """Whether each owner takes a slice of the weight, and no two of those overlap."""
+
+    def are_apart(first: tuple[int, int, int], second: tuple[int, int, int]) -> bool:
+        (axis, start, stop), (other_axis, other_start, other_stop) = first, second
+        return axis == other_axis and (stop <= other_start or other_stop <= start)
+
+    return all(
+        any(itertools.starmap(are_apart, itertools.product(first, second)))
+        for first, second in itertools.combinations(cuts_by_owner, 2)
+    )
 
 
 def contested_weights(graph: IrGraph) -> set[str]:

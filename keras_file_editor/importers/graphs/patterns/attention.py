@@ -339,12 +339,14 @@ def attention(y: IrValue) -> IrValue:
         inputs.append(match.mask.tensor)
         tensor_keywords = ("attention_mask",)
     keywords = {"use_causal_mask": True} if match.mask.is_causal else {}
-    if match.zeroes_hidden_rows:  # Keras gives zeros on every backend only with this keyword.
+    # Keras gives those zeros on every backend only if it has dropout or returns its scores.
+    if match.zeroes_hidden_rows and not settings["dropout"]:
         keywords["return_attention_scores"] = True
     spec = ir.LayerSpec(
         "MultiHeadAttention", settings, weights, _name(y, match), tensor_keywords, keywords
     )
     result = ir.layer("attention", spec, inputs, (*query.shape[:2], y.shape[-1]))
+    result.node.attributes["zeroes_hidden_rows"] = match.zeroes_hidden_rows
     if match.has_steps_first:
         result = ir.transpose(result, (1, 0, 2))
     return ir.reshape(result, y.shape)
@@ -363,8 +365,9 @@ def _has_gained_a_bias(spec: ir.LayerSpec) -> bool:
 
 def notes_on(graph: ir.IrGraph) -> Iterator[str]:
     """Yields notes for the user on where an attention layer may differ from its source."""
-    specs = [node.attributes["layer"] for node in graph.nodes() if node.op == "attention"]
-    if any(s.tensor_keywords and "return_attention_scores" not in s.keywords for s in specs):
+    found = [node.attributes for node in graph.nodes() if node.op == "attention"]
+    specs = [each["layer"] for each in found]
+    if any(each["layer"].tensor_keywords and not each["zeroes_hidden_rows"] for each in found):
         # With every key hidden, a source gives whatever its softmax makes of very low scores.
         yield (
             "For a query whose every key is masked, as in a sample that is all padding, Keras's "

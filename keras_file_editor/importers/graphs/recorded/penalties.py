@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from ....base import names
 from ....model import layer_facts
 from ....model.config import read_nested
 from ....model.graph import Component, built_in
@@ -63,12 +64,16 @@ def _setting_stem(class_name: str, role: str | None) -> str:
 
 
 def _recorded_constraint(trace: Trace, path: str, stem: str) -> Component | None:
-    """The built-in constraint that a built-in layer's config has for the weight at `path`."""
+    """The built-in constraint that its layer's config has for the weight at `path`.
+
+    For a class of the author's, such as a subclass of Dense, the weight must be called `stem` too.
+    """
     holders = [layer for layer in trace.layers if path in layer.weights]
     if not holders:
         return None
     innermost = holders[-1].entry
-    if innermost["class_name"] not in layer_facts.BUILT_IN_CLASSES:
+    is_built_in = innermost["class_name"] in layer_facts.BUILT_IN_CLASSES
+    if not is_built_in and _setting_stem("", names.split(path)[1]) != stem:
         return None
     saved = innermost["config"].get(f"{stem}_constraint")
     if not isinstance(saved, dict):
@@ -89,9 +94,7 @@ def _regularizers_by_weight(trace: Trace) -> dict[str, Port]:
 def _restore_in_layer(layer: Component, trace: Trace, regularizers: dict[str, Port]) -> None:
     """Does `restore` for one layer's own weights, as far as its class has the settings."""
     accepted = built_ins.arguments(layer.class_name, "keras.layers", "__init__") or ()
-    if "" not in layer.objects:
-        return
-    for weight in layer.objects[""].weights.values():
+    for weight in [*layer.weights(), *layer.weights("cell")]:  # An LSTM's settings are its cell's.
         stem = _setting_stem(layer.class_name, weight.role)
         for path in weight.recipe.sources():
             restored = {f"{stem}_constraint": _recorded_constraint(trace, path, stem)}
