@@ -1,8 +1,11 @@
 """The commands that edit by hand and convert."""
 
 import ast
+import functools
 import inspect
 import itertools
+import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -212,6 +215,23 @@ def _in_typed_order(given: dict[str, Any]) -> Iterator[tuple[str, tuple[str, ...
         yield flag, (values,) if isinstance(values, str) else values
 
 
+def _make_and_print(typed: str, make_edit: Callable[[], Step | None]) -> None:
+    """Make one edit, and print what it did under the flag that was `typed`.
+
+    A step's reason has its notes, so those are not printed again as warnings.
+    """
+    with warnings.catch_warnings(record=True) as caught:
+        step = make_edit()
+    reason = step.reason if step else ""
+    if reason:
+        effect = re.sub(r"^\w+\(.*?\): ", "", reason)  # It starts with the call in Python.
+        click.echo(names.printable(f"{typed}: {for_shell(effect)}"))
+    for warning in caught:
+        note = str(warning.message).partition(": ")[2]
+        if not note or note not in reason:
+            warnings.warn_explicit(warning.message, warning.category, "", 0)
+
+
 def _with_shapes_joined(
     edits: Iterator[tuple[str, tuple[str, ...]]],
 ) -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -253,8 +273,9 @@ def edit(
             keywords = {
                 key: each for key, each in {"allow": allow, "fill": fill}.items() if key in taken
             }
-            if step := function(editor, *arguments, **keywords):
-                click.echo(names.printable(step.reason))
+            _make_and_print(
+                f"--{flag}", functools.partial(function, editor, *arguments, **keywords)
+            )
         view = editor._view
         changes_the_config = not {"replace-layer", "rename-class"}.isdisjoint(
             dict(_in_typed_order(given))
@@ -268,6 +289,7 @@ def edit(
         if view.provenance.has_old_config or view.is_only_a_graph or needs_repair:
             click.echo(for_shell(editor.repair(allow=allow)._text))
         options.save(editor, output, options.load_model(model), folder, max_shard_size)
+    options.say_written(output)
 
 
 @click.command()
@@ -283,7 +305,9 @@ def source(file: str, output: str | None, classes: bool, imports: tuple[str, ...
     """Write FILE's model as Keras code, with a build() function that makes it."""
     with options.open_editor(file, imports) as editor:
         code = editor.to_python(output, classes=classes)
-    if not output:
+    if output:
+        options.say_written(output)
+    else:
         click.echo(code, nl=False)
 
 
@@ -323,6 +347,7 @@ def convert(
         if original and not keras_version and not is_for_javascript(name):
             editor.repair(reference)  # Only a repair has any use for the original.
         options.save(editor, name, reference, folder, max_shard_size, keras_version)
+    options.say_written(name)
 
 
 @click.command()
@@ -347,5 +372,6 @@ def merge(
     with options.open_editor(files[0], imports) as editor:
         join = editor.ensemble if ensemble else editor.average
         numbers = None if shares is None else [*map(_as_python, shares.split(","))]
-        click.echo(names.printable(join(files[1:], shares=numbers).reason))
+        _make_and_print("merge", functools.partial(join, files[1:], shares=numbers))
         options.save(editor, output, None, folder, max_shard_size)
+    options.say_written(output)

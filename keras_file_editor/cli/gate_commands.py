@@ -38,7 +38,7 @@ def _print(path: str, findings: list[Any]) -> None:
     )
     for kind, place, message in findings[:_MOST_FINDINGS]:
         first_line = for_shell(message).partition("\n")[0]
-        click.echo(printable(f"  {kind}{f' in {place}' if place else ''}: {first_line}"))
+        click.echo(printable(f"  {kind}{f' in {place!r}' if place else ''}: {first_line}"))
     if findings[_MOST_FINDINGS:]:
         click.echo(f"  `--json` lists the other {len(findings) - _MOST_FINDINGS:,}.")
 
@@ -65,7 +65,8 @@ def check(files: tuple[str, ...], fail_on: str, imports: tuple[str, ...], as_jso
     if not set(kinds) <= set(_KINDS):
         raise click.UsageError(f"--fail-on takes {','.join(_KINDS)}. Received: {fail_on!r}")
     findings, errors = [], []
-    for path in [path for each in options.expanded(files) for path in models_in(each)]:
+    paths = [path for each in options.expanded(files) for path in models_in(each)]
+    for path in paths:
         try:
             found = _checked(path, kinds, imports)
         except BrokenPipeError:
@@ -84,6 +85,9 @@ def check(files: tuple[str, ...], fail_on: str, imports: tuple[str, ...], as_jso
         )
     else:
         click.echo(f"Looked for: {'; '.join(KINDS[kind] for kind in kinds)}.")
+        if paths[1:]:
+            total = f"{text.count(len(findings), 'finding')} in {len(paths):,} files"
+            click.echo(f"{total}; {len(errors):,} could not be read." if errors else f"{total}.")
     return 2 if errors else int(bool(findings))
 
 
@@ -108,8 +112,7 @@ def diff_for_git(arguments: tuple[str, ...], rtol: float, atol: float) -> int:
     except KerasFileError as error:
         report.write(f"{error._for_shell}\n")
     pattern = "|".join(map(re.escape, sorted(sides, key=len, reverse=True)))
+    body = re.sub(r"\AFirst: .*\nSecond: .*\n", "", report.getvalue())  # The next line says that.
     click.echo(printable(f"diff {labels[old]} {labels[new]}"))
-    click.echo(
-        re.sub(pattern, lambda found: printable(labels[found[0]]), report.getvalue()), nl=False
-    )
+    click.echo(re.sub(pattern, lambda found: printable(labels[found[0]]), body), nl=False)
     return 0

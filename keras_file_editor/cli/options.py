@@ -210,6 +210,10 @@ def quiet(enabled: bool) -> Iterator[None]:
         yield
 
 
+def say_written(path: str) -> None:
+    click.echo(printable(f"Wrote {path}."), err=True)
+
+
 def print_json(value: Any) -> None:
     click.echo(json.dumps(json_safe(value), indent=2))
 

@@ -8,11 +8,11 @@ import click
 
 from ..analysis.findings import Comparison
 from ..base.advice import for_shell
-from ..editor import KerasFileEditor
+from ..editor import KerasFileEditor, _unwrapped
 from ..runtime.original import Original
 from ..verbs.many_files import Source, find_sources
 from ..verbs.workspace import Workspace
-from ..views import figures, json_results
+from ..views import comparison, figures, json_results
 from ..views import summary as summary_view
 from . import gate_commands, options, survey
 
@@ -62,6 +62,15 @@ def _outcome_of_comparing(result: Comparison, is_pair: bool) -> survey.Outcome:
     return survey.Outcome("needs repair", 1, details, f"{result.cause}. {outlook}")
 
 
+def _print_comparison(editor: KerasFileEditor, model: Any, strict: bool) -> Comparison:
+    """As `editor.compare`, with commands as its advice."""
+    from ..verbs.compare import compare_view
+
+    verdict = compare_view(editor._workspace, _unwrapped(model), strict=strict)
+    click.echo("\n".join(comparison.lines(verdict.comparison, verdict.question, in_a_shell=True)))
+    return verdict.comparison
+
+
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @options.model
@@ -86,7 +95,7 @@ def compare(
     reference = options.built_once(model, imports)
     if not survey.is_asked_for(paths, table):
         with options.open_editor(paths[0], imports) as editor, options.quiet(as_json):
-            result = editor.compare(reference, strict=strict)
+            result = _print_comparison(editor, reference, strict)
         if as_json:
             options.print_json(json_results.of_comparison(result))
         return 0 if result.ok else 1
@@ -94,7 +103,7 @@ def compare(
     def judge(source: Source, editor: KerasFileEditor) -> survey.Outcome:
         # A file that was named gets its whole report. Those of a folder only get their rows.
         with options.quiet(as_json or source.path not in paths):
-            result = editor.compare(reference, strict=strict)
+            result = _print_comparison(editor, reference, strict)
             if source.path != paths[-1]:
                 click.echo()
         return _outcome_of_comparing(result, reference is None and bool(source.architecture))

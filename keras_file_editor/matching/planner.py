@@ -139,9 +139,9 @@ class _Planner:
                 and arrived[above]
                 for above in names.ancestors(target)[:-1]
             )
-            if source != target and not comes_along and (keys or saved.holds_data()):
-                yield Step("move", source, target, reason)
             old, new = chosen_name(source, saved), chosen_name(target, wanted)
+            if source != target and not comes_along and (keys or saved.holds_data()):
+                yield Step("move", source, target, f"{reason} ({old!r})" if old else reason)
             if old and new and old != new:
                 yield Step("rename", source, target, f"{old!r} is now named {new!r}")
 

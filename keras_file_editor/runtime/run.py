@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -172,7 +173,9 @@ def predict(
     each operation, and every layer's output stays in memory until the end.
     """
     inputs = inputs_for(model, feed)
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        # Keras says this of its own LSTM too, and it would read as a fault of the repair.
+        warnings.filterwarnings("ignore", ".*does not support masking")
         for layer, listener in listeners:
             stack.enter_context(_listening(layer, listener))
         try:

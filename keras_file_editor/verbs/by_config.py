@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from ..base import text
 from ..base.errors import RepairError
 from ..edits.fingerprint import Fingerprint
 from ..edits.plan import Plan
@@ -134,6 +135,10 @@ def _for_upgraded_file(saved: Checkpoint, file_upgrade: Upgrade, request: _Reque
     if writer.is_old or is_own:
         name = f"Keras {writer.stated_version}" if writer.stated_version else "an older Keras"
         causes = [f"the file is in the form that {name} wrote"]
+        layers = saved.architecture.walk() if saved.architecture else ()
+        lambdas = [layer.name for layer in layers if layer.class_name == "Lambda"]
+        if lambdas and not writer.is_old:
+            causes = [f"Keras's safe mode refuses the Lambda layer {text.quoted(lambdas)}"]
         if plan.losses:
             causes += into_model.causes
     lossy = (step for step in into_model.plan.steps if step.loss)

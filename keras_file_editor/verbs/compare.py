@@ -10,6 +10,7 @@ from ..analysis import legacy_loading, vocabularies
 from ..analysis.compare import is_error, sort_findings
 from ..analysis.findings import Comparison, Finding
 from ..base import names
+from ..base.advice import Advice, for_shell, joined
 from ..base.errors import KerasFileError
 from ..edits.steps import allow_argument
 from ..matching import choice
@@ -118,8 +119,10 @@ def _advice(outcome: Repair | KerasFileError, has_model: bool) -> tuple[str, str
         arguments.append(allow_argument(plan.losses))
     call = f"repair({', '.join(arguments)})"
     is_exact = not plan.losses and not outcome.warnings
-    outlook = f"{call} can fix this{' exactly' if is_exact else ''}."
-    return call, "\n".join([outlook, *plan._remarks])
+    flags = ["--model" if argument == model else for_shell(argument) for argument in arguments]
+    command = Advice(call, f"`{' '.join(['repair', *flags])}`")
+    outlook = command + f" can fix this{' exactly' if is_exact else ''}."
+    return call, joined("\n", [outlook, *plan._remarks])
 
 
 def _with_obstacles_first(findings: list[Finding], obstacles: list[Finding]) -> list[Finding]:

@@ -259,7 +259,7 @@ def average(workspace: Workspace, given: list[Any], given_shares: Iterable[float
         call = f"average({labels}, shares={[round(share, 6) for share in shares]})"
         workspace.session.record(Average(call, means))
     effect = (
-        f"each weight is the mean of {len(shares)} checkpoints, so the predictions change. The "
-        "optimizer's state is this file's."
+        f"each weight is the mean of {len(shares)} checkpoints, so the predictions change. Any "
+        f"optimizer state is that of {own.label}."
     )
     return Step("average", None, None, f"{call}: {effect}")

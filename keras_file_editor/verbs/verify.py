@@ -24,9 +24,9 @@ from ..edits.config_edits import with_config
 from ..formats import arrays
 from ..matching import choice, predictions
 from ..matching.pairing import Pairing
-from ..model import preset
+from ..model import layer_facts, preset
 from ..model.checkpoint import Checkpoint
-from ..model.live import LiveModel
+from ..model.live import LiveModel, live
 from ..model.training_state import without_state
 from ..runtime import run
 from ..runtime.keras_internals import as_tensor, graph_of
@@ -204,6 +204,21 @@ def _notes_on_outputs(outputs: list[np.ndarray], wanted: list[np.ndarray]) -> It
         yield "The outputs were the same for every input, so this shows little. Pass real `inputs`."
 
 
+def _without_folded_layers(
+    layers: list[LayerDifference], ours: Recording, theirs: Recording | None
+) -> list[LayerDifference]:
+    """If one side has its normalizations folded, a layer with a kernel is meant to differ."""
+
+    def count_normalizations(side: Recording) -> int:
+        nodes = side.described.root.walk()
+        return sum(live(node).base == "BatchNormalization" for _, node in nodes)
+
+    if theirs is None or count_normalizations(ours) == count_normalizations(theirs):
+        return layers
+    classes = {layer.path: live(ours.described.root[layer.path]).base for layer in layers}
+    return [each for each in layers if not layer_facts.of(classes[each.path]).ends_with_activation]
+
+
 def _note_on_hidden_differences(layers: list[LayerDifference]) -> Iterator[str]:
     """A note on the layers that differ although the outputs agree.
 
@@ -213,7 +228,8 @@ def _note_on_hidden_differences(layers: list[LayerDifference]) -> Iterator[str]:
     if not differing:
         return
     first, *later = differing
-    more = f", and so do {text.count(len(later), 'later layer')}" if later else ""
+    verb = "do" if later[1:] else "does"
+    more = f", and so {verb} {text.count(len(later), 'later layer')}" if later else ""
     yield (
         f"But the layer {first.layer!r} differs by {first.max_difference:.3g}{more}. Other "
         "inputs may carry that to the outputs."
@@ -393,11 +409,12 @@ def _verification(
         if other_run.config_changes:
             change = other_run.config_changes[0]
             notes.append(f"But the configs differ, which other inputs may show. {change}")
+        unfolded = _without_folded_layers(layers, ours, other_run.recording)
         return Verification(
             ok=True,
             max_difference=largest,
             layers=tuple(layers),
-            notes=(*_note_on_hidden_differences(layers), *notes),
+            notes=(*_note_on_hidden_differences(unfolded), *notes),
             other_side=other_run.description,
             is_independent=other_run.is_independent,
         )

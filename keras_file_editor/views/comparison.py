@@ -3,6 +3,7 @@
 from ..analysis.compare import CAUTIONS
 from ..analysis.findings import Comparison, Finding
 from ..base import text
+from ..base.advice import for_shell
 from ..base.names import printable
 
 _MOST_SHOWN = 25
@@ -43,10 +44,11 @@ def has_own_fix(finding: Finding, comparison: Comparison) -> bool:
     return not ("outlook" in finding.fix or comparison.outlook.startswith(finding.fix))
 
 
-def lines(comparison: Comparison, question: str) -> list[str]:
+def lines(comparison: Comparison, question: str, *, in_a_shell: bool = False) -> list[str]:
+    outlook = for_shell(comparison.outlook) if in_a_shell else comparison.outlook
     shown = [question, "", headline(comparison)]
     if not comparison.ok:
-        shown += [f"Cause: {comparison.cause}.", *comparison.outlook.splitlines()]
+        shown += [f"Cause: {comparison.cause}.", *outlook.splitlines()]
     elif setting := changed_setting(comparison):
         shown.append(setting)
     groups = {

@@ -16,7 +16,7 @@ from ..base.errors import KerasFileError
 from ..base.names import printable
 from ..model import addressing
 from ..model.addressing import TensorsByPath
-from ..model.checkpoint import Checkpoint
+from ..model.checkpoint import Checkpoint, Weight
 from ..model.training_state import without_state
 from ..tensors.tensor import Tensor, as_dtype, is_number
 from . import progress
@@ -26,14 +26,14 @@ if TYPE_CHECKING:
 
 _MOST_CASTS = 10  # More changes of dtype than this are counted, not listed.
 _TITLES = {
+    "config": "Config",
     "only_first": "Only in the first",
     "only_second": "Only in the second",
     "moved": "Moved, with the same values",
     "shape": "Shape",
     "dtype": "Dtype",
-    "values": "Values",
+    "values": "Values (relative: the norm of the difference over that of the second)",
     "asset": "Assets",
-    "config": "Config",
 }
 
 
@@ -133,23 +133,37 @@ class Diff:
         """True when nothing differs beyond the tolerances."""
         return not self.differences
 
+    def _label_of(self, found: Difference, weights: Mapping[str, Weight]) -> str:
+        """Such as `head/kernel`, as far as the file has those names."""
+        role = weights[found.path].role if found.path in weights else None
+        return "/".join(filter(None, [self._layer_of(found), role]))
+
     def __repr__(self) -> str:
-        lines = [f"First:  {self._sides[0].label}", f"Second: {self._sides[1].label}"]
+        first, second = self._sides
+        weights = without_state(second.root).all_weights() | without_state(first.root).all_weights()
+        stored = first.root.all_weights().keys() | second.root.all_weights().keys()
+        of_training = stored - weights.keys()  # An optimizer's slots would fill the report.
+        listed = [d for d in self.differences if d.path not in of_training]
+        lines = [f"First:  {first.label}", f"Second: {second.label}"]
         for kind, title in _TITLES.items():
             rows = [
-                [f"  {d.path or 'the model'}", self._layer_of(d) or "", self._describe(d)]
-                for d in self.differences
+                [f"  {d.path or 'the model'}", self._label_of(d, weights), self._describe(d)]
+                for d in listed
                 if d.kind == kind
             ]
             if kind == "dtype" and len(rows) > _MOST_CASTS:
                 counts = Counter(change for *_, change in rows)
                 rows = [[f"  {text.count(n, 'tensor')}", change] for change, n in counts.items()]
             lines += ["", f"{title}:", *text.table(rows)] if rows else []
-        own = without_state(self._sides[0].root).all_weights()  # An optimizer's slots change most.
-        sized = [d for d in self.differences if d.relative_difference is not None and d.path in own]
+        if unlisted := {d.path for d in self.differences} & of_training:
+            count = text.count(len(unlisted), "tensor")
+            lines += ["", f"The state of the optimizer and the metrics differs in {count}."]
+        sized = [d for d in listed if d.relative_difference is not None]
         if len(sized) > 1:
             worst = max(sized, key=lambda found: found.relative_difference or 0)
-            lines += ["", f"Most changed: {worst.path}, {self._describe(worst)}"]
+            label = self._label_of(worst, weights)
+            where = f"{worst.path} ({label})" if label else worst.path
+            lines += ["", f"Most changed: {where}, {self._describe(worst)}"]
         return "\n".join(map(printable, [*lines, "", self._verdict]))
 
     def plot(self, path: str | None = None) -> Figure:

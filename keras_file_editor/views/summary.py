@@ -102,7 +102,7 @@ def _facts_about_layers(checkpoint: Checkpoint) -> dict[str, str]:
     facts, config = {}, checkpoint.config
     rebuilt = checkpoint.metadata.value.get(REBUILT) if checkpoint.metadata else None
     if isinstance(rebuilt, list):
-        custom = f"; operations stand for {_first_few([*map(str, rebuilt)])}" if rebuilt else ""
+        custom = f", with the custom layers {_first_few([*map(repr, rebuilt)])}" if rebuilt else ""
         facts["Rebuilt"] = f"from a traced graph{custom}"
     if config and b'"training": true' in config.data:  # Most models need no closer look.
         forced = [layer.name for layer in layers_of(checkpoint) if layer.is_forced_to_train]

@@ -1,5 +1,7 @@
 """The command says each thing once, and in a shell's words."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -71,3 +73,42 @@ def test_a_custom_layer_without_a_name_is_not_called_after_the_input():
     with pytest.raises(KerasFileError, match="Nameless") as caught:
         KerasFileEditor("m.keras").repair()
     assert "start" not in str(caught.value)
+
+
+def test_diff_names_its_weights_and_only_counts_the_slots(capsys):
+    model, x = stack("a"), np.ones((2, 4))
+    model.compile("adam", "mse")
+    for name in "first", "second":
+        model.train_on_batch(x, model(x) + 1)
+        model.save(f"{name}.keras")
+    cli.run(["diff", "first.keras", "second.keras"])
+    printed = capsys.readouterr().out
+    assert "a/kernel" in printed and "optimizer/" not in printed and "the optimizer and" in printed
+
+
+def test_an_edit_says_its_note_once_and_under_its_flag(capsys):
+    model = stack("a", "b")
+    model.compile("adam", "mse")
+    model.save("m.keras")
+    with warnings.catch_warnings(action="always"):
+        assert cli.run(["edit", "m.keras", "--extract-outputs", "a", "-o", "new.keras"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out.startswith("--extract-outputs: ") and "No loss" in printed.out
+    assert printed.err == "Wrote new.keras.\n"
+
+
+def test_a_lambda_is_named_as_the_cause_with_a_command(capsys):
+    keras.Sequential([keras.Input((2,)), L.Lambda(lambda x: x * 2, name="twice")]).save("m.keras")
+    assert cli.run(["check", "m.keras"]) == 1
+    printed = capsys.readouterr().out
+    assert "lambda x: x * 2" in printed
+    assert "refuses the Lambda layer 'twice'. `repair` can fix this" in printed
+
+
+def test_a_folded_layer_is_no_alarm(capsys):
+    model = keras.Sequential([keras.Input((3,)), L.Dense(4), L.BatchNormalization(), L.Dense(2)])
+    model.layers[1].gamma.assign(np.full(4, 3.0))
+    model.save("m.keras")
+    assert cli.run(["edit", "m.keras", "--fold-batch-norm", "-o", "folded.keras"]) == 0
+    assert cli.run(["verify", "m.keras", "folded.keras"]) == 0
+    assert "But the layer" not in capsys.readouterr().out

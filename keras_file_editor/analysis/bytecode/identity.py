@@ -45,3 +45,10 @@ def identity_of(saved: str) -> str:
         content = _without_its_place(code)
         return _as_source(code)
     return f"a function with the digest {hashlib.sha256(ascii(content).encode()).hexdigest()[:16]}"
+
+
+def source_of(saved: str) -> str:
+    """As `identity_of`, with the parameter's own name, such as `lambda x: x * 2`."""
+    with contextlib.suppress(UnreadableError):
+        return str(function_of(read_code(saved)))
+    return identity_of(saved)

@@ -125,6 +125,6 @@ def follow_outputs(model: Component, old: Outputs, kept: list[int | None] | None
     if not without or not had_a_loss:
         return []
     return [
-        f"No loss or metric was set for {', '.join(map(repr, without))}. To train on, call "
+        f"No loss or metric was set for {', '.join(map(repr, without))}. If it is to train, call "
         "`model.compile(model.optimizer, loss)`."
     ]

@@ -280,7 +280,7 @@ def fold_batch_norm(model: Component, pattern: str | None, specs: Mapping[Value,
     if folded:
         effect += ". Training no longer normalizes there"
     if folded and model.optimizer:
-        effect += ", those kernels' optimizer slots start afresh"
+        effect += ", and those kernels' optimizer slots start afresh"
     if unpenalized := [name for each in folders.values() for name in each.unpenalized]:
         effect += f", and the constraints and regularizers of {text.quoted(unpenalized)} are gone"
     return Outcome(". ".join([effect, *sentences]), keeps_shapes=True, keeps_activations=True)

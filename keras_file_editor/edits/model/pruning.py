@@ -177,5 +177,5 @@ def prune(model: Component, fraction: float, pattern: str | None, specs: Specs) 
         )
         raise KerasFileError(f"it has nothing to prune. {why}.")
     outcome = _deleted(model, coupled, sets, old, specs)
-    outcome.effect = ". ".join([outcome.effect, *sentences])
+    outcome.effect = ". ".join([outcome.effect, "Fine-tune it to win that back", *sentences])
     return outcome

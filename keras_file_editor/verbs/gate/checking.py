@@ -13,6 +13,7 @@ import numpy as np
 
 from ... import formats
 from ...base import names
+from ...base.advice import joined
 from ...base.errors import KerasFileError, about_file
 from ...base.url import is_url
 from ...formats import search
@@ -114,7 +115,8 @@ def _why_it_does_not_load(saved: Checkpoint, compare: Callable[[], Any]) -> Iter
         yield Finding("does_not_load", error.layer or "", error.reason)
         return
     if not result.ok:
-        yield Finding("does_not_load", "", f"{result.cause.rstrip('.')}. {result.outlook}".strip())
+        cause = f"{result.cause.rstrip('.')}."
+        yield Finding("does_not_load", "", joined(" ", filter(None, [cause, result.outlook])))
 
 
 def code_in(path: Path, saved: Checkpoint | None) -> list[Finding]:

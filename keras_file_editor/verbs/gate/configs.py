@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ...analysis.bytecode.identity import identity_of
+from ...analysis.bytecode.identity import source_of
 from ...model.entries import Entry, entries
 from ...runtime import safe_config
 from . import graphs
@@ -53,7 +53,7 @@ def _objections_to(entry: Entry) -> Iterator[str]:
     kind, module = entry["class_name"], entry.get("module", "builtins")
     config = entry["config"] if isinstance(entry["config"], dict) else {}
     for saved in _bytecode_in(entry):
-        yield f"Python bytecode: {identity_of(saved)}"
+        yield f"Python bytecode: {source_of(saved)}"
     if what := safe_config.file_loaded_by(entry):
         yield f"A layer that holds {what}."
     name = str(entry["config"] if kind == "function" else kind)

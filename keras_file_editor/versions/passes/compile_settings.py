@@ -117,10 +117,9 @@ def _optimizer_arguments(layer: Component, migration: Migration) -> Iterator[Not
         layer.settings.pop(key, None)
     if not layer.settings.get("use_ema", True) and migration.crosses(layer, 3):
         layer.settings["ema_overwrite_frequency"] = None
-    if layer.settings != before:
-        yield Note(
-            "The optimizer has arguments that are renamed or gone, such as `lr` and `decay`."
-        )
+    if changed := [key for key, old in before.items() if layer.settings.get(key, ...) != old]:
+        listed = ", ".join(f"`{key}`" for key in changed)
+        yield Note(f"Keras 3 has renamed, changed or dropped the optimizer's {listed}.")
 
 
 def _loss_arguments(layer: Component, migration: Migration) -> Iterator[Note]:

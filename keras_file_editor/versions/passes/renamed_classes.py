@@ -81,7 +81,9 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     old_module = layer.fields.get("module", module)
     layer.class_name = new
     layer.fields.update(module=module, registered_name=new if new == "Functional" else None)
-    if new != old and old != "Model":
+    if old.endswith(f">{new}"):
+        yield Note(f"Keras 2 saved its own {new} under the name {old!r}, which Keras 3 lacks.")
+    elif new != old and old != "Model":
         yield Note(f"The class {old} is {new} now.")
     elif old_module != module:
         yield Note(f"{new} has moved from {old_module} to {module}.")
