@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,9 +32,9 @@ from .from_trace import MayRun
 from .workspace import Workspace
 
 _ALONG_THE_LAST_AXIS = ("BatchNormalization", "LayerNormalization", "Concatenate")
-_LOADING = "The model's code. `build().load_weights(path)` loads its `.keras` file."
-_WITH_CLASSES = "The model's code. `build().load_weights(path)` loads the `.weights.h5` beside it."
-_AFTER_A_REPAIR = "The repaired model's code. `build().load_weights(path)` loads the repaired file."
+_LOADING = "`build().load_weights(path)` loads its `.keras` file."
+_WITH_CLASSES = "`build().load_weights(path)` loads the `.weights.h5` beside it."
+_AFTER_A_REPAIR = "It is repaired. `build().load_weights(path)` loads the repaired file."
 
 
 def _write_vocabulary_in(layer: Component) -> None:
@@ -168,10 +167,9 @@ def source_of(workspace: Workspace, target: Path | None, with_classes: bool) -> 
         if with_classes and model.graph:
             origins = _recorded(repaired, CLASSES), _recorded(repaired, MODULES)
             class_names = classes.find(model, *origins, specs)
-        output_counts = Counter(value.layer for value in specs if value.call_number == 0)
         docstring = _module_docstring(with_classes, needs_repair)
         supplied, attributes = supplied_objects(custom), _recorded(repaired, ATTRIBUTES)
-        code = source_code(model, supplied, output_counts, class_names, docstring, attributes)
+        code = source_code(model, supplied, specs, class_names, docstring, attributes)
     if target:
         with outputs.replacing(target) as file:
             file.write(code.encode())

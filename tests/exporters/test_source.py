@@ -199,3 +199,26 @@ def test_custom_layers_are_classes_again(with_custom_layers, own_registry):
 def test_without_classes_each_workaround_stands_once(with_custom_layers):
     code = source_of(keras.saving.load_model("m.keras"), drawn(2, 7, 4))
     assert code.count("zeros_like") == 1 and "weight" in defined_in(code)
+
+
+def test_a_class_with_a_short_table_of_positions_builds_on_any_backend(own_registry):
+    old_keras, tf = pytest.importorskip("tf_keras"), pytest.importorskip("tensorflow")
+
+    class Tokens(old_keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.words = old_keras.layers.Embedding(9, 4)
+            self.places = old_keras.layers.Embedding(5, 4)
+            self.norm = old_keras.layers.LayerNormalization()
+
+        def call(self, ids):
+            return self.norm(self.words(ids) + self.places(tf.range(tf.shape(ids)[1])))
+
+    old = old_keras.Sequential([old_keras.Input((None,), dtype="int32"), Tokens()])
+    old.save("saved")
+    code = KerasFileEditor("saved").to_python("net.py", classes=True)
+    assert "max_length=5" in code and "def compute_output_shape" in code
+    new, ids = runpy.run_path("net.py")["build"](), np.array([[1, 2, 3]])
+    new.load_weights("net.weights.h5")
+    np.testing.assert_allclose(new(ids), old(ids), atol=1e-4)
+    assert runpy.run_path("net.py")["build"](hidden_size=6).output_shape == (None, None, 6)

@@ -9,13 +9,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...base.errors import KerasFileError
-from ...model.graph import Component
+from ...model.graph import Component, Value
 from ...runtime.keras_internals import import_keras
+from ...runtime.shapes import Spec
 from . import classes as own_classes
-from . import folding, loops, naming, printing, sizes
+from . import folding, loops, naming, printing, shape_methods, sizes
 from .expanding import expanded
 from .from_graph import Program
 from .helpers import HELPERS, PRIVATE_CLASSES
+from .layout import as_identifier
 from .tree import Function
 
 _DEFINITIONS = HELPERS | PRIVATE_CLASSES
@@ -73,7 +75,7 @@ def _with_its_head(body: str, program: Program, summary: str) -> str:
 def source_code(
     model: Component,
     supplied: Mapping[str, Any],
-    output_counts: Counter[Component],
+    specs: dict[Value, Spec],
     classes: Mapping[Component, str],
     summary: str,
     attributes: Mapping[str, str],
@@ -81,9 +83,9 @@ def source_code(
     """Each of `classes` is changed into a layer that has its weights where its class will.
 
     Args:
-        output_counts: How many tensors a call of each layer gives.
+        specs: The shape and the dtype of each tensor.
         classes: The nested models that are to be Layer classes, with the names of those.
-        summary: The module's docstring. It must hold nothing from the file.
+        summary: For the module's docstring. It must hold nothing from the file.
         attributes: What the author's classes called their layers, by `holder's name/layer's name`.
     """
     if model.graph is None:
@@ -92,9 +94,12 @@ def source_code(
         )
     settings = [(each.class_name, each.settings) for each in model.walk()]
     has_masks = any(kind == "Masking" or each.get("mask_zero") for kind, each in settings)
+    output_counts = Counter(value.layer for value in specs if value.call_number == 0)
     program = Program(model, supplied, output_counts, classes, attributes)
     kept = _improved(program, _RESERVED | set(program.expressions.imports))
     for instance, (function, held) in program.instances.items():
+        kept[function].more_lines = shape_methods.methods_for(instance, kept[function], held, specs)
         own_classes.store_as_its_class_does(instance, kept[function], held)
     body = "\n\n\n".join(printing.definition(each, has_masks) for each in program.functions)
-    return _with_its_head(body, program, summary)
+    title = f"The Keras code of `{as_identifier(model.name or 'model')}`."
+    return _with_its_head(body, program, f"{title}\n\n{summary}\n")

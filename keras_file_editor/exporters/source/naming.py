@@ -179,12 +179,20 @@ class _Namer:
         variable.name = _free_name(stem, self._reserved | self._alive.keys())
         self._alive[variable.name] = last_use
 
+    def _name_carried_into(self, statement: Statement, target: Variable) -> str | None:
+        """A loop that starts from `x` goes on with that name, so it needs no line to rename it."""
+        if statement.value.kind != "loop" or target is not statement.targets[0]:
+            return None
+        initial = Loop(*statement.value.parts).initial
+        starts_from_x = initial.kind == "variable" and initial.label.name == "x"
+        return "x" if starts_from_x and "x" not in self._alive else None
+
     def targets_of(self, number: int) -> None:
         statement = self._body[number]
         self._alive = {name: last for name, last in self._alive.items() if last > number}
         for target in (each for each in statement.targets if each.kind != "attribute"):
             if target in self._uses or statement.value.kind == "loop":
-                self.for_its_life(target, number)
+                self.for_its_life(target, number, self._name_carried_into(statement, target))
             else:
                 target.name = "_"
         if statement.value.kind == "loop":

@@ -155,6 +155,7 @@ def _class(function: Function, meets_masks: bool) -> Iterator[str]:
         yield "        super().__init__(**kwargs)"
         yield from (f"        self.{name} = {name}" for name in settings)
         yield from (*_lines(setup, 2), "")
+    yield from function.more_lines
     yield from _call_method(function, function.body[len(setup) :])
     if meets_masks:
         yield from ("", "    def compute_mask(self, inputs, mask=None):", "        return None")

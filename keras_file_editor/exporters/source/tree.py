@@ -82,6 +82,7 @@ class Function:
     """A function that builds a model, one that applies a block of layers, or a Layer class.
 
     A class's statements that assign an attribute belong to `__init__`, and the others to `call`.
+    `more_lines` has any further methods of it, as text.
     """
 
     stem: str
@@ -89,6 +90,7 @@ class Function:
     inputs: list[Variable] = field(default_factory=list)
     settings: list[Variable] = field(default_factory=list)
     body: list[Statement] = field(default_factory=list)
+    more_lines: list[str] = field(default_factory=list)
     name: str = ""
 
     @property
