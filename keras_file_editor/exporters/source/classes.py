@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from ...base import names
 from ...model import owners
@@ -19,7 +21,7 @@ from ...model.graph import (
     map_nested,
     name_in_graph,
 )
-from ...model.owned import OwnedObject
+from ...model.owned import OwnedObject, OwnedWeight
 from ...model.trace import one_or_list
 from ...runtime.shapes import Spec
 from ...tensors import recipes
@@ -28,100 +30,151 @@ from .from_graph import Attribute
 from .tree import Function
 
 
+def _values_read_by(layers: list[Component]) -> list[Value]:
+    return [value for layer in layers for call in layer.calls for value in call.inputs]
+
+
+def _inputs_of(
+    members: list[Component], specs: dict[Value, Spec]
+) -> tuple[list[Value], list[Value]]:
+    """What these layers read from outside, as (a block's inputs, the zero indexes it can remake).
+
+    A zero index looks up a held weight, and can be made from any input. If the layers read
+    nothing else, the zero indexes are the inputs.
+    """
+    inside = set(members)
+    read = dict.fromkeys(value for value in _values_read_by(members) if value.layer not in inside)
+    # What the block works on comes first, and a mask or the like after that.
+    values = sorted(read, key=lambda value: "float" not in specs.get(value, Spec(None)).dtype)
+    zeros = [value for value in values if idioms.is_a_zero_index(value)]
+    if len(zeros) == len(values):
+        return values, []
+    return [value for value in values if value not in zeros], zeros
+
+
+def _connect_to_new_inputs(
+    members: list[Component], inputs: list[Value], zeros: list[Value], specs: dict[Value, Spec]
+) -> list[Value]:
+    """Make the layers read new InputLayers in the place of `inputs`, and return their tensors.
+
+    Each of the zero indexes is made again, from the first new input.
+    """
+    new_inputs = []
+    for number, value in enumerate(inputs):
+        name, spec = names.numbered("input", number), specs[value]
+        layer = built_in("InputLayer", name=name, batch_shape=spec.shape, dtype=spec.dtype)
+        new_inputs.append(Value(layer, described=value.described))
+    replacements = dict(zip(inputs, new_inputs))
+    rank = len(specs[inputs[0]].shape or ())
+    for zero in zeros:
+        replacements[zero] = idioms.zero_index_like(zero, new_inputs[0], rank)
+
+    def replaced(item: Any) -> Any:
+        return replacements.get(item, item) if isinstance(item, Value) else item
+
+    for layer in members:
+        for call in layer.calls:
+            call.args, call.kwargs = map_nested(replaced, [call.args, call.kwargs])
+    return new_inputs
+
+
 def _wrap(
     graph: Graph, members: list[Component], name: str, specs: dict[Value, Spec]
 ) -> Component | None:
-    """Put one nested model in the place of these layers. None if they are no block of their own."""
+    """Put one nested model in the place of these layers, and add its outputs to `specs`.
+
+    Returns that model. None, with nothing changed, if the layers are no block of their own.
+    """
     inside = set(members)
-    taken = (value for layer in members for call in layer.calls for value in call.inputs)
-    inputs = list(dict.fromkeys(value for value in taken if value.layer not in inside))
-    # What the block works on comes first, and a mask or the like after that.
-    inputs.sort(key=lambda value: "float" not in specs.get(value, Spec(None)).dtype)
-    zeros = [each for each in inputs if idioms.is_a_zero_index(each)]
-    zeros = zeros if len(zeros) < len(inputs) else []
-    inputs = [each for each in inputs if each not in zeros]
     others = [layer for layer in graph.layers if layer not in inside]
-    read = [
-        *(v for layer in others for call in layer.calls for v in call.inputs),
-        *graph.output_values,
-    ]
-    outputs = list(dict.fromkeys(value for value in read if value.layer in inside))
+    inputs, zeros = _inputs_of(members, specs)
+    read_outside = [*_values_read_by(others), *graph.output_values]
+    outputs = list(dict.fromkeys(value for value in read_outside if value.layer in inside))
     is_fed_by_itself = not inside.isdisjoint(Graph([], outputs=inputs).used_layers())
     if is_fed_by_itself or not outputs or not all(value in specs for value in [*inputs, *outputs]):
         return None
-    sources = {}
-    for number, value in enumerate(inputs):
-        input_name, spec = names.numbered("input", number), specs[value]
-        source = built_in("InputLayer", name=input_name, batch_shape=spec.shape, dtype=spec.dtype)
-        sources[value] = Value(source, described=value.described)
-    rank = len(specs[inputs[0]].shape or ())
-    changes = sources | {z: idioms.zero_index_like(z, sources[inputs[0]], rank) for z in zeros}
-    for call in (call for layer in members for call in layer.calls):
-        call.args, call.kwargs = map_nested(
-            lambda item: changes.get(item, item) if isinstance(item, Value) else item,
-            [call.args, call.kwargs],
-        )
-    layers = [*(value.layer for value in sources.values()), *members]
-    model = functional(name, Graph(layers, one_or_list([*sources.values()]), one_or_list(outputs)))
+    new_inputs = _connect_to_new_inputs(members, inputs, zeros, specs)
+    layers = [*(value.layer for value in new_inputs), *members]
+    model = functional(name, Graph(layers, one_or_list(new_inputs), one_or_list(outputs)))
     model.calls = [Call([one_or_list(inputs)])]
-    results = {
-        value: replace(value, layer=model, call_number=0, output_number=n)
-        for n, value in enumerate(outputs)
+    model_outputs = {
+        value: replace(value, layer=model, call_number=0, output_number=number)
+        for number, value in enumerate(outputs)
     }
-    specs |= {results[value]: specs[value] for value in outputs}
+    specs.update({model_outputs[value]: specs[value] for value in outputs})
     graph.layers = [*others, model]
-    graph.replace_values(lambda value: results.get(value, value))
+    graph.replace_values(lambda value: model_outputs.get(value, value))
     return model
 
 
+def _common_module(paths: list[str]) -> str:
+    """The innermost module that holds all these: `a.b` for `a.b.c` and `a.b.d`."""
+    levels = zip(*(path.split(".") for path in paths))
+    common = itertools.takewhile(lambda parts: len(set(parts)) == 1, levels)
+    return ".".join(parts[0] for parts in common)
+
+
 def _move_shared_values_out(graph: Graph, homes: dict[Component, str]) -> None:
-    """Give an operation that several modules read to the module that holds them all.
+    """Give an operation that several modules read to the module that holds them all, in `homes`.
 
     An export computes BERT's attention mask in `encoder.layer.0`, and every layer reads it. It
-    moves to `encoder`, so that the first layer has the same class as the others.
+    moves to `encoder`, so that the first layer has the same class as the others. What depends on
+    any weight stays where it is.
     """
-    order, learned = graph.calls_in_order(), set()
+    order = graph.calls_in_order()
+    after_weights: set[Component] = set()
     for layer, number in order:
-        if layer.owns_data or any(each.layer in learned for each in layer.calls[number].inputs):
-            learned.add(layer)
-    readers: dict[Component, list[str]] = {}
+        inputs = layer.calls[number].inputs
+        if layer.owns_data or any(value.layer in after_weights for value in inputs):
+            after_weights.add(layer)
+    reader_homes: dict[Component, list[str]] = {}
     for layer, number in reversed(order):
-        if layer not in learned and len(set(readers.get(layer, ()))) > 1:
-            paths = [each.split(".") for each in (homes[layer], *readers[layer])]
-            common = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths))
-            homes[layer] = ".".join(parts[0] for parts in common)
+        if layer not in after_weights and len(set(reader_homes.get(layer, ()))) > 1:
+            homes[layer] = _common_module([homes[layer], *reader_homes[layer]])
         for value in layer.calls[number].inputs:
-            readers.setdefault(value.layer, []).append(homes[layer])
+            reader_homes.setdefault(value.layer, []).append(homes[layer])
 
 
-def _of_modules(
+def _wrap_modules(
     model: Component,
     classes: Mapping[str, str],
     modules: Mapping[str, str],
     specs: dict[Value, Spec],
 ) -> dict[Component, str]:
-    """An imported model is flat. `modules` has the PyTorch module that each layer came from."""
-    graph, found = model.graph, {}
+    """Nest the layers of a flat, imported model as their PyTorch modules were, innermost first.
+
+    Returns {each new nested model: its class's name}. `modules` has the path of the module that
+    each layer came from, and `classes` the class at each path.
+    """
+    graph = model.graph
     assert graph
     homes = {layer: modules.get(name_in_graph(layer), "") for layer in graph.layers}
-    for layer in [each for each in graph.layers if idioms.is_a_zero_index(Value(each))]:
-        homes[layer] = homes[layer.calls[0].inputs[0].layer] = ""  # Each class makes its own.
+    for layer in graph.layers:
+        if idioms.is_a_zero_index(Value(layer)):  # It is in no module: each class makes its own.
+            get_item = layer.calls[0].inputs[0].layer
+            homes[layer] = homes[get_item] = ""
     _move_shared_values_out(graph, homes)
+    class_names = {}
     for path in sorted(classes, key=lambda path: -path.count(".")):
-        members = [each for each in graph.layers if f"{homes[each]}.".startswith(f"{path}.")]
+        members = [layer for layer in graph.layers if f"{homes[layer]}.".startswith(f"{path}.")]
         name = names.for_a_layer(path)
-        is_free = all(name_in_graph(each) != name for each in {*graph.layers} - {*members})
-        if members[1:] and is_free and (wrapped := _wrap(graph, members, name, specs)):
-            found[wrapped], homes[wrapped] = classes[path], path.rpartition(".")[0]
-    return found
+        is_taken = any(name_in_graph(layer) == name for layer in set(graph.layers) - set(members))
+        if len(members) < 2 or is_taken:
+            continue
+        if wrapped := _wrap(graph, members, name, specs):
+            class_names[wrapped] = classes[path]
+            homes[wrapped] = path.rpartition(".")[0]
+    return class_names
 
 
 def _may_be_a_class(layer: Component) -> bool:
-    """Its `call` takes a tensor or a list of them, and `training`."""
+    """Whether it is a nested model that takes only a tensor or a list of them, and `training`."""
     graph = layer.graph
+    if not graph or not layer.is_built_in:
+        return False
     keywords = {key for call in layer.calls for key, v in call.kwargs.items() if v is not None}
-    is_flat = bool(graph) and graph.inputs == one_or_list(graph.input_values)  # type: ignore[union-attr]
-    return is_flat and layer.is_built_in and keywords <= {"training"}
+    has_flat_inputs = graph.inputs == one_or_list(graph.input_values)
+    return has_flat_inputs and keywords <= {"training"}
 
 
 def find(
@@ -130,61 +183,72 @@ def find(
     modules: Mapping[str, str],
     specs: dict[Value, Spec],
 ) -> dict[Component, str]:
-    """The nested models that stand for a class, with its name. Those that are missing are made.
+    """{each nested model that stands for one of the author's classes: that class's name}.
+
+    Where a class's layers are not in a nested model yet, this wraps them in one. That changes
+    `model` and `specs`.
 
     Args:
         classes: The class of each custom layer or module, by its name.
+        modules: For a model from PyTorch, the module that each layer came from.
     """
     if modules:
-        return _of_modules(model, classes, modules, specs)
-    found: dict[Component, str] = {}
-    nested_names = {each.name for each in model.walk() if each.graph}
+        return _wrap_modules(model, classes, modules, specs)
+    class_names: dict[Component, str] = {}
+    model_names = {each.name for each in model.walk() if each.graph}
     for graph in [each.graph for each in model.walk() if each.graph]:
-        for layer in (each for each in list(graph.layers) if not each.is_operation):
+        for layer in [each for each in graph.layers if not each.is_operation]:
             name = layer.name or ""
             class_name = classes.get(name) or classes.get(names.split_counter(name)[0])
             if class_name and _may_be_a_class(layer):
-                found[layer] = class_name
+                class_names[layer] = class_name
                 continue
             # A custom layer may have become one built-in layer, as an InstanceNorm does.
-            is_alone = (
-                class_name not in (None, layer.class_name)
-                and name in classes
-                and name not in nested_names
-                and len(layer.calls) == 1
-            )
-            if (
-                is_alone
-                and not graph.is_sequential
-                and (wrapped := _wrap(graph, [layer], name, specs))
-            ):
-                found[wrapped] = classes[name]
-    return found
+            was_custom = name in classes and class_name not in (None, layer.class_name)
+            if not was_custom or name in model_names:
+                continue
+            may_be_wrapped = len(layer.calls) == 1 and not graph.is_sequential
+            if may_be_wrapped and (wrapped := _wrap(graph, [layer], name, specs)):
+                class_names[wrapped] = classes[name]
+    return class_names
+
+
+def _keys_of(attribute_name: str, layers: list[Component]) -> list[str]:
+    """Where Keras stores an attribute's layers: at `norm`, or `blocks/dense`, `blocks/dense_1`."""
+    if len(layers) == 1:
+        return [attribute_name]
+    keys = []
+    counts: Counter[str] = Counter()
+    for layer in layers:
+        key = names.numbered(names.class_key(layer.class_name), counts[layer.class_name])
+        keys.append(f"{attribute_name}/{key}")
+        counts[layer.class_name] += 1
+    return keys
+
+
+def _weight_of(attribute: Attribute) -> OwnedWeight:
+    """The weight for an `add_weight`: the one row of the Embedding that held it, reshaped."""
+    row = attribute.layers[0].weights()[0]
+    return row.rewritten(functools.partial(recipes.Reshaped, shape=tuple(attribute.shape or ())))
 
 
 def store_as_its_class_does(
     instance: Component, function: Function, attributes: list[Attribute]
 ) -> None:
-    """Keras stores a sublayer under its attribute's name, and the trainable weights first."""
+    """Change a nested model into a layer that has its weights where the class `function` will.
+
+    Keras stores a sublayer under its attribute's name, and a layer's trainable weights first.
+    """
     setup = function.setup
+    sublayers = [each for each in attributes if each.shape is None]
+    weights = [each for each in attributes if each.shape is not None]
     objects: dict[str, OwnedObject] = {}
-    for place, layers, shape in attributes:
-        name = setup[place].targets[0].name.removeprefix("self.")
-        for number, layer in enumerate([] if shape is not None else layers):
-            key = name
-            if layers[1:]:
-                earlier = sum(each.class_name == layer.class_name for each in layers[:number])
-                key += "/" + names.numbered(names.class_key(layer.class_name), earlier)
-            objects |= {names.join(key, path): each for path, each in owners.place(layer).items()}
-    own = [each for each in attributes if each.shape is not None]
-    own.sort(key=lambda each: each.layers[0].settings.get("trainable") is False)
+    for attribute in sublayers:
+        name = setup[attribute.place].targets[0].name.removeprefix("self.")
+        for key, layer in zip(_keys_of(name, attribute.layers), attribute.layers):
+            for path, owned in owners.place(layer).items():
+                objects[names.join(key, path)] = owned
+    weights.sort(key=lambda each: each.layers[0].settings.get("trainable") is False)
     instance.class_name, instance.graph, instance.objects = function.name, None, objects
     instance.fields["module"] = "source"
-    instance.set_weights(
-        [
-            each.layers[0]
-            .weights()[0]
-            .rewritten(functools.partial(recipes.Reshaped, shape=tuple(each.shape or ())))
-            for each in own
-        ]
-    )
+    instance.set_weights([_weight_of(attribute) for attribute in weights])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base import names
 from ...base.ordering import inputs_first
@@ -20,7 +20,15 @@ Scope = dict[object, int]
 
 
 def _key(variable: Variable) -> object:
+    """What a scope finds the variable by: its name, or the object itself before it has a name."""
     return variable.name or variable
+
+
+class _Entry(NamedTuple):
+    """One value: a node without its parts, and the indexes of the entries that are its parts."""
+
+    node: Node
+    parts: tuple[int, ...]
 
 
 class _Expander:
@@ -30,95 +38,123 @@ class _Expander:
     """
 
     def __init__(self) -> None:
-        self.entries: list[tuple[Node, tuple[int, ...]]] = []
-        self._known: dict[tuple[Node, tuple[int, ...]], int] = {}
+        self.entries: list[_Entry] = []
+        self._indexes: dict[_Entry, int] = {}
 
-    def entry(self, node: Node, parts: Sequence[int] = ()) -> int:
-        """Two equal calls make two layers. Anything else that is equal is one value."""
-        entry = Node(node.kind, node.label, value=node.value), tuple(parts)
-        if node.kind == "call" or entry not in self._known:
-            self._known[entry] = len(self.entries)
+    def add(self, node: Node, parts: Sequence[int] = ()) -> int:
+        """Add an entry, and return its index.
+
+        An equal entry is reused, unless it is a call: two equal calls make two layers.
+        """
+        entry = _Entry(Node(node.kind, node.label, value=node.value), tuple(parts))
+        if node.kind == "call" or entry not in self._indexes:
+            self._indexes[entry] = len(self.entries)
             self.entries.append(entry)
-        return self._known[entry]
+        return self._indexes[entry]
 
-    def _called(self, function: Function, arguments: Sequence[Node], outer: Scope) -> int:
+    def _evaluate_call(self, function: Function, arguments: Sequence[Node], outer: Scope) -> int:
+        """The value of a call of a generated function or class, from the scope `outer`.
+
+        A block runs on the tensors that it is given. A model or a class runs on placeholders, and
+        its value is a new layer.
+        """
         scope: Scope = {}
-        others = []
+        other_arguments = []
         for argument in arguments:
             if argument.kind == "keyword" and argument.label in function.settings:
-                given = argument.parts[0]
-                given = argument.label.default if given.is_default else given
-                scope[_key(argument.label)] = self.value(given, outer)
+                parameter, given = argument.label, argument.parts[0]
+                passed = parameter.default if given.is_default else given  # It is not printed.
+                scope[_key(parameter)] = self._evaluate(passed, outer)
             else:
-                others.append(self.value(argument, outer))
+                other_arguments.append(self._evaluate(argument, outer))
         if function.kind == "block":
-            return self.result(
-                function, scope | dict(zip(map(_key, function.inputs), others, strict=True))
-            )
-        for number, each in enumerate(function.inputs):
-            scope[_key(each)] = self.entry(Node("input", number))
-        return self.entry(Node("call", function.kind), [self.result(function, scope), *others])
+            scope.update(zip(map(_key, function.inputs), other_arguments, strict=True))
+            return self.run(function, scope)
+        for number, tensor in enumerate(function.inputs):
+            scope[_key(tensor)] = self.add(Node("input", number))
+        return self.add(Node("call", function.kind), [self.run(function, scope), *other_arguments])
 
-    def value(self, node: Node, scope: Scope) -> int:
+    def _evaluate(self, node: Node, scope: Scope) -> int:
         if node.kind == "variable":
             return scope[_key(node.label)]
         if function := tree.function_called(node):
-            return self._called(function, node.parts[1:], scope)
+            return self._evaluate_call(function, node.parts[1:], scope)
         if node.kind == "constant":
-            return self.value(node.parts[0], scope)
+            return self._evaluate(node.parts[0], scope)
         if node.kind == "repeated":
             item, count = node.parts
-            repeats = range(self.entries[self.value(count, scope)][0].value)
-            return self.entry(Node("list"), [self.value(item, scope) for _ in repeats])
+            length = self.entries[self._evaluate(count, scope)].node.value
+            return self.add(Node("list"), [self._evaluate(item, scope) for _ in range(length)])
         parts: list[int] = []
         for part in node.parts:
-            found = self.value(part.parts[0] if part.kind == "star" else part, scope)
-            parts += self.entries[found][1] if part.kind == "star" else [found]
-        given = [self.entries[part][0] for part in parts]
-        values = [each.value for each in given]
-        if node.kind == "text":
-            return self.entry(tree.literal("".join(map(str, values))))
-        if node.kind == "numbered":
-            return self.entry(tree.literal(names.numbered(*values)))
-        if (
-            node.kind == "operator"
-            and node.label in _ARITHMETIC
-            and all(map(tree.is_whole_number, given))
-        ):
-            return self.entry(tree.literal(_ARITHMETIC[node.label](*values)))
-        return self.entry(node, parts)
+            if part.kind == "star":
+                parts += self._items_of(part.parts[0], scope)
+            else:
+                parts.append(self._evaluate(part, scope))
+        if result := _computed(node, [self.entries[part].node for part in parts]):
+            return self.add(result)
+        return self.add(node, parts)
 
-    def _run(self, statement: Statement, scope: Scope) -> list[int]:
-        """The values of its targets."""
-        if statement.value.kind != "loop":
-            value = self.value(statement.value, scope)
-            if len(statement.targets) < 2:
-                return [value]
-            return [self.entry(Node("output", n), [value]) for n in range(len(statement.targets))]
-        loop, steps = Loop(*statement.value.parts), []
-        scope[_key(loop.carried.label)] = self.value(loop.initial, scope)
-        if loop.items.kind == "call":
+    def _items_of(self, node: Node, scope: Scope) -> tuple[int, ...]:
+        """The values in the list that the node evaluates to."""
+        return self.entries[self._evaluate(node, scope)].parts
+
+    def _run_loop(self, loop: Loop, scope: Scope) -> list[int]:
+        """[the last step's result, the list of all results]. The loop's variables enter `scope`."""
+        carried = _key(loop.carried.label)
+        scope[carried] = self._evaluate(loop.initial, scope)
+        if loop.items.kind == "call":  # Of `range`.
             numbers = range(*(bound.value for bound in loop.items.parts[1:]))
-            items: Sequence[int] = [self.entry(tree.literal(number)) for number in numbers]
+            items: Sequence[int] = [self.add(tree.literal(number)) for number in numbers]
         else:
-            items = self.entries[self.value(loop.items, scope)][1]
-        for scope[_key(loop.item.label)] in items:
-            steps.append(self.value(loop.step, scope))
-            scope[_key(loop.carried.label)] = steps[-1]
-        return [steps[-1], self.entry(Node("list"), steps)]
+            items = self._items_of(loop.items, scope)
+        results = []
+        for item in items:
+            scope[_key(loop.item.label)] = item
+            scope[carried] = self._evaluate(loop.step, scope)
+            results.append(scope[carried])
+        return [results[-1], self.add(Node("list"), results)]
 
-    def result(self, function: Function, scope: Scope) -> int:
+    def _run_statement(self, statement: Statement, scope: Scope) -> list[int]:
+        """The values for the statement's targets. For a `return`, the first is what it returns."""
+        if statement.value.kind == "loop":
+            return self._run_loop(Loop(*statement.value.parts), scope)
+        value = self._evaluate(statement.value, scope)
+        if len(statement.targets) < 2:
+            return [value]
+        return [self.add(Node("output", n), [value]) for n in range(len(statement.targets))]
+
+    def run(self, function: Function, scope: Scope) -> int:
+        """The value that the function returns. `scope` has its arguments, and gets its locals."""
         *assignments, last = function.body
         for statement in assignments:
-            scope.update(zip(map(_key, statement.targets), self._run(statement, scope)))
-        return self._run(last, scope)[0]
+            values = self._run_statement(statement, scope)
+            scope.update(zip(map(_key, statement.targets), values))
+        return self._run_statement(last, scope)[0]
+
+
+def _computed(node: Node, operands: list[Node]) -> Node | None:
+    """The literal that an f-string, a numbered name or arithmetic on integers gives. Else None."""
+    values = [operand.value for operand in operands]
+    if node.kind == "text":
+        return tree.literal("".join(map(str, values)))
+    if node.kind == "numbered":
+        return tree.literal(names.numbered(*values))
+    is_arithmetic = node.kind == "operator" and node.label in _ARITHMETIC
+    if is_arithmetic and all(map(tree.is_whole_number, operands)):
+        return tree.literal(_ARITHMETIC[node.label](*values))
+    return None
 
 
 def expanded(main: Function) -> list[Any]:
+    """All that `main()` computes, as a list that is equal for programs that build the same model.
+
+    It has only what the result depends on, numbered by the wiring, not by the order of statements.
+    """
     expander = _Expander()
-    defaults = {_key(each): expander.entry(each.default) for each in main.settings if each.default}
-    result = expander.result(main, defaults)
-    order = inputs_first([result], lambda number: expander.entries[number][1], key=int)
-    places = {number: place for place, number in enumerate(order)}
-    entries = (expander.entries[number] for number in order)
-    return [(node, [places[part] for part in parts]) for node, parts in entries]
+    defaults = {_key(each): expander.add(each.default) for each in main.settings if each.default}
+    result = expander.run(main, defaults)
+    order = inputs_first([result], lambda index: expander.entries[index].parts, key=int)
+    new_indexes = {index: place for place, index in enumerate(order)}
+    entries = (expander.entries[index] for index in order)
+    return [(node, [new_indexes[part] for part in parts]) for node, parts in entries]

@@ -18,12 +18,14 @@ from ...runtime.keras_internals import import_keras
 from ...runtime.signatures import constructor_defaults
 from . import printing, tree
 from .helpers import PRIVATE_CLASSES
+from .idioms import listed
 from .layout import is_identifier, on_one_line
 from .tree import Node, keyword, literal
 
 _SIGNS = {"Add": "+", "Subtract": "-", "Multiply": "*", "TrueDivide": "/", "Power": "**"}
 _DEFAULTS_OF_EVERY_LAYER = {"trainable": True, "dtype": "float32", "autocast": True}
 _ONE_FOR_ALL_AXES = ("kernel_size", "strides", "dilation_rate", "pool_size")
+_SAVED_FOR_NONE = {"activation": "linear", "data_format": "channels_last"}
 # A config has these, but the constructor works them out itself.
 _DERIVED = ("vocabulary_size", "has_input_vocabulary", "build_input_shape")
 
@@ -33,13 +35,16 @@ _MOST_ITEMS = 8  # A longer list of plain values is one literal.
 
 
 def _short(public_name: str) -> str:
-    """The code imports `layers` and `ops` from Keras."""
+    """A public name as the code writes it: `layers.Dense`, since it imports `layers` and `ops`."""
     is_imported = public_name.startswith(("keras.layers.", "keras.ops."))
     return public_name.removeprefix("keras.") if is_imported else public_name
 
 
-def _as_lists(value: Any) -> Any:
-    """A setting as the defaults are known: with its tuples as lists, and a policy by its name."""
+def _plain_setting(value: Any) -> Any:
+    """A setting in the form that defaults have: a tuple as a list, and a dtype policy as its name.
+
+    Any other value is returned as it is.
+    """
     if isinstance(value, Component) and value.class_name.endswith("Policy"):
         mode, source = value.settings.get("mode"), value.settings.get("source_name")
         if size := value.settings.get("block_size"):
@@ -49,7 +54,8 @@ def _as_lists(value: Any) -> Any:
 
 
 class Expressions:
-    """
+    """Writes settings, layers and operations as expressions, and notes what those must import.
+
     Args:
         supplied: The user's classes and functions, by the names that a config has for them.
         refer: Gives the code for a tensor, a nested model or a shared layer. None for any other.
@@ -65,107 +71,101 @@ class Expressions:
         self.writes_names = True
 
     def _imported(self, *saved_names: Any) -> tuple[Any, str]:
-        """(the user's own object, its name). The module is the object's, and never the file's."""
-        found = next((self._supplied[n] for n in saved_names if n in self._supplied), None)
-        if found is None:
+        """(the user's object with one of these names, its name in the code). Adds to `imports`.
+
+        It is imported from the object's own module, and never from one that the file names.
+        """
+        custom = next((self._supplied[n] for n in saved_names if n in self._supplied), None)
+        if custom is None:
             raise KerasFileError(
                 f"the code would need {saved_names[-1]!r}. Give that in `custom_objects` "
                 f"(`--import`)."
             )
-        if public := public_names.public_name(found):
-            return found, _short(public)
-        name = getattr(found, "__name__", "")
-        if not is_identifier(name) or self.imports.get(name, found.__module__) != found.__module__:
+        if public := public_names.public_name(custom):
+            return custom, _short(public)
+        name = getattr(custom, "__name__", "")
+        is_taken = name in self.imports and self.imports[name] != custom.__module__
+        if not is_identifier(name) or is_taken:
             raise KerasFileError(f"{saved_names[-1]!r} has no name by which code could import it.")
-        self.imports[name] = found.__module__
-        return found, name
+        self.imports[name] = custom.__module__
+        return custom, name
 
-    def _marked(self, kind: str, held: Any, module: Any) -> Node:
-        """One of the values that Keras saves as `{"class_name": ..., "config": ...}`."""
+    def _marked(self, kind: str, config: Any, module: Any) -> Node:
+        """The code for a value that Keras saves as `{"class_name": kind, "config": config}`."""
         if kind == "__tuple__":
-            return self._tuple(held["value"])
+            return self._tuple(config["value"])
         if kind in ("__numpy__", "__tensor__"):
-            parts = self._list(held["value"]), literal(held["dtype"])
-            return tree.call("np.array" if kind == "__numpy__" else "ops.array", *parts)
+            function = "np.array" if kind == "__numpy__" else "ops.array"
+            return tree.call(function, self._list(config["value"]), literal(config["dtype"]))
         if kind == "__slice__":
-            return tree.call("slice", *(self.of(held[k]) for k in ("start", "stop", "step")))
+            return tree.call("slice", *(self.of(config[key]) for key in ("start", "stop", "step")))
         if kind == "__ellipsis__":
             return tree.code("...")
         if kind == "__bytes__":
-            return literal(held["value"].encode())
+            return literal(config["value"].encode())
         if kind != "function":
             raise KerasFileError(f"its config holds a {kind}, which cannot be written as code.")
-        public = public_names.function_called(str(module), held)
-        return tree.code(_short(public) if public else self._imported(held)[1])
+        if public := public_names.function_called(str(module), config):
+            return tree.code(_short(public))
+        _, name = self._imported(config)
+        return tree.code(name)
 
     def _tuple(self, items: list[Any]) -> Node:
-        return tree.display("tuple", map(self.of, items))
+        return tree.compound("tuple", map(self.of, items))
 
     def _list(self, items: Any) -> Node:
+        """The code for a list, which may be nested. A long one of plain values is one literal."""
         if not isinstance(items, list):
             return self.of(items)
-        listed = tree.display("list", map(self._list, items))
-        if len(items) <= _MOST_ITEMS or not tree.is_setting(listed):
-            return listed
-        written = printing.printed(listed)
+        node = tree.compound("list", map(self._list, items))
+        if len(items) <= _MOST_ITEMS or not tree.is_setting(node):
+            return node
+        written = printing.printed(node)
         return Node("literal", on_one_line(written), value=written)
 
     def of(self, value: Any) -> Node:
-        """Any setting or argument. A short list of sizes is written as a tuple, as people do."""
+        """The code for any value that a setting or a call's argument can have."""
         if isinstance(value, Value | Component) and (known := self._refer(value)):
             return known
         if isinstance(value, Component):
-            policy = _as_lists(value)
+            policy = _plain_setting(value)
             return self.constructor(value) if policy is value else self.of(policy)
         if isinstance(value, Constant):
             return self.of(value.value)
         if isinstance(value, dict) and "class_name" in value and "config" in value:
             return self._marked(value["class_name"], value["config"], value.get("module"))
         if isinstance(value, dict):
-            pairs = (tree.display("pair", [literal(str(k)), self.of(v)]) for k, v in value.items())
-            return tree.display("dict", pairs)
+            pairs = (tree.compound("pair", [literal(str(k)), self.of(v)]) for k, v in value.items())
+            return tree.compound("dict", pairs)
         if isinstance(value, list):
             return self._list(value)
         return literal(value)
 
-    def setting(self, key: str, value: Any) -> Node:
-        value = _as_lists(value)
+    def _padding(self, pairs: list[list[Any]]) -> Node:
+        """The code for a (before, after) for each axis. `((1, 1), (1, 1))` is just 1."""
+        sizes = {size for pair in pairs for size in pair}
+        if len(sizes) == 1:
+            return literal(sizes.pop())
+        return tree.compound("tuple", map(self._tuple, pairs))
+
+    def setting(self, key: str, saved: Any) -> Node:
+        """The code for the setting `key`, as people write it.
+
+        A short list of sizes is a tuple, and a `kernel_size` of `[3, 3]` is just 3.
+        """
+        value = _plain_setting(saved)
         if key in ("padding", "cropping") and isinstance(value, list):
-            pairs = [*map(_as_lists, value)]
-            if all(isinstance(pair, list) for pair in pairs):  # `((1, 1), (1, 1))` is just 1.
-                sizes = {size for pair in pairs for size in pair}
-                return (
-                    literal(*sizes)
-                    if len(sizes) == 1
-                    else tree.display("tuple", map(self._tuple, pairs))
-                )
-        is_sizes = isinstance(value, list) and 0 < len(value) < 8 and key != "vocabulary"
-        if is_sizes and all(size is None or type(size) is int for size in value):
-            is_uniform = key in _ONE_FOR_ALL_AXES and len({*value}) == 1
+            pairs = [_plain_setting(pair) for pair in value]
+            if all(isinstance(pair, list) for pair in pairs):
+                return self._padding(pairs)
+        is_a_short_list = isinstance(value, list) and 0 < len(value) < 8 and key != "vocabulary"
+        if is_a_short_list and all(size is None or type(size) is int for size in value):
+            is_uniform = key in _ONE_FOR_ALL_AXES and len(set(value)) == 1
             return self.of(value[0]) if is_uniform else self._tuple(value)
         return self.of(value)
 
-    def _is_default(self, key: str, value: Any, default: Any) -> bool:
-        value = _as_lists(value)
-        if (
-            key.endswith("initializer")
-            and isinstance(default, str)
-            and isinstance(value, Component)
-        ):
-            usual = import_keras().initializers.get(default)
-            given = {k: v for k, v in value.settings.items() if v is not None}
-            is_same_class = type(usual).__name__ == value.class_name
-            return is_same_class and given.items() <= usual.get_config().items()
-        if default is None:
-            return value in (
-                None,
-                {"activation": "linear", "data_format": "channels_last"}.get(key),
-            )
-        if isinstance(value, list) and key in _ONE_FOR_ALL_AXES:
-            return value in (default, [default] * len(value))
-        return value == default and isinstance(value, bool) == isinstance(default, bool)
-
     def _class(self, layer: Component) -> tuple[Any, str]:
+        """(the layer's class, its name in the code). `object` stands in for a private class."""
         if not layer.is_built_in:
             return self._imported(layer.fields.get("registered_name"), layer.class_name)
         if layer.class_name in PRIVATE_CLASSES:
@@ -175,38 +175,41 @@ class Expressions:
             raise KerasFileError(f"Keras has no public name for the class {layer.class_name}.")
         return kind, _short(public)
 
+    def _keywords(
+        self, layer: Component, settings: dict[str, Any], defaults: dict[str, Any]
+    ) -> list[Node]:
+        """Keywords for the settings that are not at their defaults, with `name` and the like last.
+
+        One of `_OFTEN_VARIED` is there even at its default, marked so that it is not printed.
+        """
+        keywords = []
+        for key in sorted(settings, key=lambda key: key in ("trainable", "dtype", "name")):
+            value = settings[key]
+            has_a_default = key in defaults or (layer.is_built_in and value is None)
+            if not has_a_default or not _is_default(key, value, defaults.get(key)):
+                keywords.append(keyword(key, self.setting(key, value)))
+            elif key in _OFTEN_VARIED:
+                default = self.setting(key, value)
+                if tree.is_setting(default):
+                    keywords.append(keyword(key, replace(default, is_default=True)))
+        return keywords
+
     def constructor(self, layer: Component) -> Node:
-        """Such as `layers.Conv2D(64, 3, strides=2, name="stem")`."""
-        kind, name = self._class(layer)
-        settings = {key: v for key, v in layer.settings.items() if key not in _DERIVED}
+        """The code that makes the layer, such as `layers.Conv2D(64, 3, strides=2, name="stem")`."""
+        kind, class_name = self._class(layer)
+        settings = {key: value for key, value in layer.settings.items() if key not in _DERIVED}
         if not self.writes_names:
             settings.pop("name", None)
         defaults = {**_DEFAULTS_OF_EVERY_LAYER, **constructor_defaults(kind)}
         if layer.is_built_in:
             defaults |= {"dtype": "float32", **_defaults_passed_on(layer, settings)}
-        parameters = [*inspect.signature(kind).parameters.values()] if kind is not object else []
-        arguments: list[Node] = []
-        for parameter in parameters:
-            is_required = parameter.default is parameter.empty
-            if parameter.kind is not parameter.POSITIONAL_OR_KEYWORD or not is_required:
-                break
-            if (
-                parameter.name not in settings or parameter.name == "num_heads"
-            ):  # `(2, 8)` says little.
-                break
-            value = self.setting(parameter.name, settings.pop(parameter.name))
-            arguments.append(Node("argument", parameter.name, (value,)))
-        for key in sorted(settings, key=lambda key: key in ("trainable", "dtype", "name")):
-            value = settings[key]
-            is_known = key in defaults or (layer.is_built_in and value is None)
-            if not is_known or not self._is_default(key, value, defaults.get(key)):
-                arguments.append(keyword(key, self.setting(key, value)))
-            elif key in _OFTEN_VARIED and tree.is_setting(given := self.setting(key, value)):
-                arguments.append(keyword(key, replace(given, is_default=True)))
-        return tree.call(name, *arguments)
+        positional = []
+        for key in _positional_keys(kind, settings):
+            positional.append(tree.argument(key, self.setting(key, settings.pop(key))))
+        return tree.call(class_name, *positional, *self._keywords(layer, settings, defaults))
 
     def arguments(self, layer: Component, call: Call) -> list[Node]:
-        """Of a layer's call, such as `(x, training=True)`."""
+        """The arguments of a layer's call, such as `x` and `training=True`."""
         defaults = built_ins.signature(layer.class_name, layer.fields.get("module")).call_defaults
         named = [
             keyword(key, self.of(value))
@@ -218,25 +221,27 @@ class Expressions:
     def _index(self, key: Any) -> Node:
         if isinstance(key, dict) and key.get("class_name") == "__slice__":
             ends = (key["config"][part] for part in ("start", "stop", "step"))
-            return tree.display("slice", map(self.of, ends))
+            return tree.compound("slice", map(self.of, ends))
         return self.of(key)
 
+    def _indexing(self, call: Call) -> Node:
+        """The code for a call of GetItem, such as `x[:, 0]`."""
+        key = call.args[1] if len(call.args) > 1 else call.kwargs["key"]
+        items = [self._index(item) for item in listed(key)]
+        if [item.kind for item in items] == ["slice"]:  # Keras takes no slice on its own.
+            items.append(tree.code("..."))
+        return tree.compound("index", [self.of(call.args[0]), *items])
+
     def operation(self, layer: Component, call: Call) -> Node:
-        """Such as `a + b`, `x[:, 0]` or `ops.mean(x, axis=1)`."""
+        """The code for an operation's call, such as `a + b`, `x[:, 0]` or `ops.mean(x, axis=1)`."""
         kind = built_ins.find_class(layer.class_name, layer.fields.get("module"))
         is_simple = all(isinstance(each, Value | int | float) for each in call.args)
         if layer.class_name in _SIGNS and len(call.args) == 2 and is_simple:
             return Node("operator", _SIGNS[layer.class_name], tuple(map(self.of, call.args)))
         if layer.class_name == "GetItem" and isinstance(call.args[0], Value):
-            key = call.args[1] if call.args[1:] else call.kwargs["key"]
-            keys = key["config"]["value"] if _as_lists(key) is not key else key
-            keys = keys if isinstance(keys, list) else [keys]
-            items = [*map(self._index, keys)]
-            if [each.kind for each in items] == ["slice"]:  # Keras takes no slice on its own.
-                items.append(tree.code("..."))
-            return tree.display("index", [self.of(call.args[0]), *items])
-        function = kind and public_names.function_of_operation(kind)
-        if not kind or not function:
+            return self._indexing(call)
+        function = public_names.function_of_operation(kind) if kind else None
+        if not function:
             raise KerasFileError(
                 f"Keras has no public function for the operation {layer.class_name}."
             )
@@ -245,42 +250,86 @@ class Expressions:
     def _operands(
         self, layer: Component, call: Call, function: public_names.OperationFunction
     ) -> list[Node]:
-        """An operation splits its function's arguments between its settings and its call."""
-        named = {k: v for k, v in (layer.settings | call.kwargs).items() if k != "name"}
+        """The arguments for the operation's function, in the order of its signature.
+
+        Keras saves some of them as the operation's settings, and the others with its call.
+        """
+        named = layer.settings | call.kwargs
+        named.pop("name", None)
         if isinstance(named.get("dtype"), Component):  # Some releases saved an idle policy.
             del named["dtype"]
-        tensors = list(call.args)
+        unplaced = list(call.args)
         operands: list[Node] = []
-        for parameter in function.signature.parameters.values():
-            key, is_required = parameter.name, parameter.default is parameter.empty
+        for key, parameter in function.signature.parameters.items():
             if parameter.kind is parameter.VAR_POSITIONAL:
-                operands += map(self.of, tensors)
-                tensors = []
-            elif key in named or (tensors and parameter.kind is not parameter.VAR_KEYWORD):
-                value = named[key] if key in named else tensors.pop(0)
-                if is_required or (key in ("x1", "x2") and len(call.args) == 3):  # As `where` has.
-                    operands.append(Node("argument", key, (self.setting(key, value),)))
-                elif not self._is_default(key, value, parameter.default):
-                    operands.append(keyword(key, self.setting(key, value)))
+                operands += map(self.of, unplaced)
+                unplaced = []
+                continue
+            if key in named:
+                value = named[key]
+            elif unplaced and parameter.kind is not parameter.VAR_KEYWORD:
+                value = unplaced.pop(0)
+            else:
+                continue
+            is_a_branch = key in ("x1", "x2") and len(call.args) == 3  # As `where` has.
+            if parameter.default is parameter.empty or is_a_branch:
+                operands.append(tree.argument(key, self.setting(key, value)))
+            elif not _is_default(key, value, parameter.default):
+                operands.append(keyword(key, self.setting(key, value)))
         return operands
+
+
+def _positional_keys(kind: Any, settings: Mapping[str, Any]) -> list[str]:
+    """The settings that are passed by position: the required ones that the class takes first."""
+    if kind is object:
+        return []
+    keys = []
+    for key, parameter in inspect.signature(kind).parameters.items():
+        is_required = parameter.default is parameter.empty
+        if parameter.kind is not parameter.POSITIONAL_OR_KEYWORD or not is_required:
+            break
+        if key not in settings or key == "num_heads":  # `MultiHeadAttention(2, 8)` says little.
+            break
+        keys.append(key)
+    return keys
+
+
+def _is_the_initializer(saved: Component, name: str) -> bool:
+    """Whether a saved initializer is the one that a name such as "glorot_uniform" gives."""
+    named = import_keras().initializers.get(name)
+    settings = {key: value for key, value in saved.settings.items() if value is not None}
+    is_same_class = type(named).__name__ == saved.class_name
+    return is_same_class and settings.items() <= named.get_config().items()
+
+
+def _is_default(key: str, saved: Any, default: Any) -> bool:
+    """Whether the saved value of the setting `key` means the same as the signature's default."""
+    value = _plain_setting(saved)
+    if key.endswith("initializer") and isinstance(default, str) and isinstance(value, Component):
+        return _is_the_initializer(value, default)
+    if default is None:
+        return value in (None, _SAVED_FOR_NONE.get(key))
+    if isinstance(value, list) and key in _ONE_FOR_ALL_AXES:
+        return value in (default, [default] * len(value))
+    return value == default and isinstance(value, bool) == isinstance(default, bool)
 
 
 def _says_nothing(key: str, value: Any, defaults: Mapping[str, Any]) -> bool:
     """Whether a call's keyword is what Keras would pass anyway."""
     if key.endswith("mask") and isinstance(value, list):
-        return all(each is None for each in value)
-    return value is None or (
-        isinstance(value, bool) and value is defaults.get(key) and key != "training"
-    )
+        return all(mask is None for mask in value)
+    if value is None:
+        return True
+    return isinstance(value, bool) and value is defaults.get(key) and key != "training"
 
 
 def _defaults_passed_on(layer: Component, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults that a built-in class works out, where its signature only says None."""
-    found: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
     if layer.class_name in layer_facts.ATTENTION and "key_dim" in settings:
-        found["value_dim"] = settings["key_dim"]
+        defaults["value_dim"] = settings["key_dim"]
     if "pool_size" in settings:
-        found["strides"] = _as_lists(settings["pool_size"])
+        defaults["strides"] = _plain_setting(settings["pool_size"])
     if layer_facts.of(layer.class_name).is_recurrent:
-        found["zero_output_for_mask"] = False
-    return found
+        defaults["zero_output_for_mask"] = False
+    return defaults

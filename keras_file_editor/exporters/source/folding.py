@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,39 +19,59 @@ _MOST_SETTINGS, _MOST_INPUTS = 7, 5  # A function with more reads worse than its
 
 
 def _functions_in(function: Function) -> list[Function]:
-    nodes = (node for each in function.body for node in tree.walk(each.value))
-    return [node.label for node in nodes if node.kind == "function"]
+    """The generated functions and classes that this one calls."""
+    return [node.label for node in tree.nodes_in(function.body) if node.kind == "function"]
+
+
+def _in_levels(functions: list[Function]) -> list[list[Function]]:
+    """First the functions that call no other, then those that call only these, and so on."""
+    heights: dict[Function, int] = {}
+    levels: dict[int, list[Function]] = {}
+    for function in functions:
+        height = 1 + max((heights[called] for called in _functions_in(function)), default=0)
+        heights[function] = height
+        levels.setdefault(height, []).append(function)
+    return [levels[height] for height in sorted(levels)]
+
+
+def _groups_of_equals(functions: list[Function]) -> list[list[Function]]:
+    """Groups of two or more that differ only in settings. Classes must also have the same name."""
+    groups: dict[Any, list[Function]] = {}
+    for function in functions:
+        class_name = function.stem if function.kind == "class" else None
+        structure = tree.structure_of(function.body, function.inputs)
+        groups.setdefault((class_name, structure), []).append(function)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def merge_equal_models(functions: list[Function]) -> dict[Function, Function]:
-    """`functions` has each after those that it calls. Returns what stands for each of them now."""
-    heights: dict[Function, int] = {}
-    for function in functions:
-        heights[function] = 1 + max(map(heights.__getitem__, _functions_in(function)), default=0)
-    kept = {function: function for function in functions}
+    """Merge the functions that differ only in settings, which become parameters, in place.
+
+    `functions` has each after those that it calls. Returns {each of them: the one that it was
+    merged into, or itself}.
+    """
+    merged_into = {function: function for function in functions}
     arguments: dict[Function, list[Node]] = {}
 
-    def with_arguments(node: Node) -> Node:
+    def redirect_call(node: Node) -> Node:
         called = tree.function_called(node)
         if called not in arguments:
             return node
-        return tree.call(kept[called], *arguments[called], *node.parts[1:])
+        return tree.call(merged_into[called], *arguments[called], *node.parts[1:])
 
-    for height in sorted(set(heights.values())):
-        groups: dict[Any, list[Function]] = {}
-        for function in (each for each in functions if heights[each] == height):
-            function.rewrite(with_arguments)
-            class_name = function.stem if function.kind == "class" else None
-            shape = class_name, tree.shape_of(function.body, function.inputs)
-            groups.setdefault(shape, []).append(function)
-        for first, *others in (group for group in groups.values() if group[1:]):
-            pattern = Pattern([each.body for each in (first, *others)])
-            if first.kind == "class" or len(pattern.columns) <= _MOST_SETTINGS:
-                first.body, first.settings = pattern.body, pattern.settings
-                for number, function in enumerate((first, *others)):
-                    kept[function], arguments[function] = first, pattern.arguments(number)
-    functions[:] = [each for each in functions if kept[each] is each]
-    return kept
+    for level in _in_levels(functions):
+        for function in level:
+            function.rewrite(redirect_call)
+        for group in _groups_of_equals(level):
+            kept = group[0]
+            pattern = Pattern([function.body for function in group])
+            if kept.kind == "class" or len(pattern.columns) <= _MOST_SETTINGS:
+                kept.body, kept.settings = pattern.body, pattern.settings
+                for number, function in enumerate(group):
+                    merged_into[function] = kept
+                    arguments[function] = pattern.arguments(number)
+    functions[:] = [function for function in functions if merged_into[function] is function]
+    return merged_into
 
 
 class Stretch(NamedTuple):
@@ -68,158 +87,225 @@ class Stretch(NamedTuple):
 
     @property
     def inputs(self) -> list[Variable]:
-        made = {target for each in self.statements for target in each.targets}
-        used = (v for each in self.statements for v in tree.variables_in(each.value))
-        inputs = dict.fromkeys(v for v in used if v not in made and v.kind != "setting")
+        """The tensors, and then the layers, that the statements read and do not make."""
+        made = {target for statement in self.statements for target in statement.targets}
+        used = (
+            each for statement in self.statements for each in tree.variables_in(statement.value)
+        )
+        inputs = dict.fromkeys(each for each in used if each not in made and each.kind != "setting")
         return sorted(inputs, key=lambda each: each.kind != "tensor")
 
 
 class Block(NamedTuple):
+    """Equal stretches that could become calls of one function, whose body `pattern` has."""
+
     lines_saved: float
     stretches: list[Stretch]
     pattern: Pattern
 
 
 def _may_move(statement: Statement) -> bool:
-    is_plain = statement.value.kind != "loop" and statement.does != "InputLayer"
+    """Whether it may move into a block. No `return`, loop, input or attribute may."""
+    is_plain = statement.value.kind != "loop" and statement.layer_class != "InputLayer"
     return bool(statement.targets) and is_plain and not statement.sets_an_attribute
 
 
 def _is_a_chain(stretch: Stretch) -> bool:
+    """Whether nothing branches: each input is read once, and each result only by the next line."""
     uses = tree.uses_in(stretch.statements)
-    inner = stretch.statements[:-1]
-    has_one_use = all(len(uses[each]) == 1 for each in stretch.inputs if each.kind == "tensor")
-    return has_one_use and all(uses.get(s.targets[0]) == [n + 1] for n, s in enumerate(inner))
+    if any(len(uses[each]) != 1 for each in stretch.inputs if each.kind == "tensor"):
+        return False
+    return all(
+        uses.get(statement.targets[0]) == [place + 1]
+        for place, statement in enumerate(stretch.statements[:-1])
+    )
 
 
 def _cuts_a_block_open(group: list[Stretch]) -> bool:
-    """The rest of a residual block takes both its shortcut and its branch. A whole block takes one
-    tensor of its own, besides a mask that the others share or a skip that it concatenates.
+    """Whether the stretches start in the middle of a block, judging by the tensors that they take.
+
+    The rest of a residual block takes both its shortcut and its branch. A whole block takes only
+    the result of the line before it, besides a mask that all share or a skip that it concatenates.
     """
-    columns = zip(*(each.inputs for each in group))
-    own = [each[0] for each in columns if len(set(each)) == len(each) and each[0].kind == "tensor"]
-    joins = (each.value for each in group[0].statements if each.does == "Concatenate")
-    skips = {each for value in joins for each in tree.variables_in(value)}
     first = group[0]
-    last_made = first.home.body[first.start - 1].targets if first.start else ()
-    return len(own) > 1 and set(own) - skips != {*last_made}
+    unshared = set()  # The first stretch's input tensors, where each stretch has a different one.
+    for column in zip(*(stretch.inputs for stretch in group)):
+        if len(set(column)) == len(column) and column[0].kind == "tensor":
+            unshared.add(column[0])
+    skips = set()
+    for statement in first.statements:
+        if statement.layer_class == "Concatenate":
+            skips.update(tree.variables_in(statement.value))
+    previous_results = first.home.body[first.start - 1].targets if first.start else ()
+    return len(unshared) > 1 and unshared - skips != set(previous_results)
+
+
+def _belongs_to_the_line_before(body: list[Statement], place: int) -> bool:
+    """Whether the statement at `place` should stay with the one before it.
+
+    A convolution, its BatchNormalization and its activation belong together. So do a sum and its
+    activation.
+    """
+    before = body[place - 1].layer_class if place else ""
+    after = body[place].layer_class
+    if before == "Add":
+        return after in ("Activation", "ReLU", "Relu")
+    return bool(re.search("Conv|Dense", before) and re.search("BatchNorm|Activation|ReLU", after))
 
 
 def _parts_a_layer_from_its_normalization(group: list[Stretch]) -> bool:
-    """A convolution, its BatchNormalization and its activation belong together. So do a sum and its
-    activation.
-    """
-
-    def is_joint(body: list[Statement], place: int) -> bool:
-        before, after = body[place - 1].does if place else "", body[place].does
-        if before == "Add":
-            return after in ("Activation", "ReLU", "Relu")
-        return bool(
-            re.search("Conv|Dense", before) and re.search("BatchNorm|Activation|ReLU", after)
-        )
-
-    starts = (is_joint(each.home.body, each.start) for each in group)
-    return all(starts) or all(is_joint(each.home.body, each.stop) for each in group)
+    """Whether all the stretches start, or all end, between two lines that belong together."""
+    if all(_belongs_to_the_line_before(each.home.body, each.start) for each in group):
+        return True
+    return all(_belongs_to_the_line_before(each.home.body, each.stop) for each in group)
 
 
 def _has_two_blocks(stretch: Stretch) -> bool:
-    """A block of convolutions has one shortcut. A transformer's has two."""
-    kinds = [kind for each in stretch.statements for kind in tree.calls_made_by(each)]
-    is_of_convolutions = any("Conv" in each for each in kinds)
-    has_attention = any("Attention" in each or each == "Softmax" for each in kinds)
-    has_a_block = any(
-        each.does != "Add" and "Add" in tree.calls_made_by(each) for each in stretch.statements
+    """Whether the stretch is convolutional, and calls a block that has a shortcut already.
+
+    A block of convolutions has one shortcut, so such a stretch is more than one block. With
+    attention it may be a transformer's block, which has two.
+    """
+    classes = [name for each in stretch.statements for name in tree.calls_made_by(each)]
+    is_of_convolutions = any("Conv" in name for name in classes)
+    has_attention = any("Attention" in name or name == "Softmax" for name in classes)
+    calls_a_residual_block = any(
+        each.layer_class != "Add" and "Add" in tree.calls_made_by(each)
+        for each in stretch.statements
     )
-    return is_of_convolutions and has_a_block and not has_attention
+    return is_of_convolutions and calls_a_residual_block and not has_attention
 
 
 def _as_block(group: list[Stretch]) -> Block | None:
-    pattern = Pattern([each.statements for each in group])
-    nouns = [each.noun for each in pattern.columns]
+    """The stretches as one block. None if that needs too many settings, or several names."""
+    pattern = Pattern([stretch.statements for stretch in group])
+    nouns = [parameter.noun for parameter in pattern.columns]
     if len(nouns) > _MOST_SETTINGS or nouns.count("name") > 1:
         return None
     # Of two ways to cut a row of blocks, the natural one needs fewer arguments.
-    tensors = sum(each.kind == "tensor" for each in group[0].inputs)
-    arguments = 0.4 * len(nouns) + 0.8 * (tensors - 1)
-    return Block(_lines_saved(group) - arguments * len(group) / 2, group, pattern)
+    tensors = [each for each in group[0].inputs if each.kind == "tensor"]
+    cost_of_arguments = 0.4 * len(nouns) + 0.8 * (len(tensors) - 1)
+    return Block(_lines_saved(group) - cost_of_arguments * len(group) / 2, group, pattern)
+
+
+def _trimmed_block(group: list[Stretch]) -> Block | None:
+    """The stretches as one block, if need be without the first, the last or both.
+
+    A stem or a head may look like the blocks, and still be named in another way.
+    """
+    for stretches in group, group[1:], group[:-1], group[1:-1]:
+        if len(stretches) > 1 and (block := _as_block(stretches)):
+            return block
+    return None
+
+
+def _last_uses(body: list[Statement]) -> list[int]:
+    """For each statement, the place of the last one that reads any of its results, or else 0."""
+    uses = tree.uses_in(body)
+    last_uses = []
+    for statement in body:
+        places = [uses[target][-1] for target in statement.targets if target in uses]
+        last_uses.append(max(places, default=0))
+    return last_uses
 
 
 class _Finder:
+    """Finds the repeated stretch that saves most lines as a function."""
+
     def __init__(self, functions: Sequence[Function]) -> None:
-        self._kinds: dict[Function, list[int]] = {}
-        self._alike: dict[int, list[Stretch]] = {}
+        self._hashes: dict[Function, list[int]] = {}  # Of the structure of each statement.
+        self._by_fingerprint: dict[int, list[Stretch]] = {}
         for function in functions:
-            self._kinds[function] = [hash(tree.shape_of([each])) for each in function.body]
+            self._hashes[function] = [hash(tree.structure_of([each])) for each in function.body]
             self._note_stretches_of(function)
 
     def _note_stretches_of(self, function: Function) -> None:
-        body, kinds, uses = function.body, self._kinds[function], tree.uses_in(function.body)
-        last_uses = [max((uses.get(t, [0])[-1] for t in each.targets), default=0) for each in body]
+        """File each stretch of the function under a fingerprint, which equal stretches share.
+
+        From each last statement a stretch grows backwards, until it meets a statement that cannot
+        move, or whose result is still needed after the stretch.
+        """
+        body, hashes = function.body, self._hashes[function]
+        last_uses = _last_uses(body)
         may_move = [*map(_may_move, body)]
         for last, statement in enumerate(body):
             if not may_move[last] or len(statement.targets) > 1:
                 continue
-            fingerprint = kinds[last]
+            fingerprint = hashes[last]
             for start in range(last - 1, max(last - _LONGEST_BLOCK, -1), -1):
                 if not may_move[start] or last_uses[start] > last:
                     break
-                fingerprint = hash((fingerprint, kinds[start], last_uses[start] - start))
-                self._alike.setdefault(fingerprint, []).append(Stretch(function, start, last + 1))
+                fingerprint = hash((fingerprint, hashes[start], last_uses[start] - start))
+                stretch = Stretch(function, start, last + 1)
+                self._by_fingerprint.setdefault(fingerprint, []).append(stretch)
 
     def _repeats_itself(self, stretch: Stretch) -> bool:
-        """Two blocks in a row are no block. They will be a loop."""
-        kinds = self._kinds[stretch.home][stretch.start : stretch.stop]
-        return any(kinds[period:] == kinds[:-period] for period in range(1, len(kinds) // 2 + 1))
+        """Whether the stretch is a shorter one twice or more in a row. That will be a loop."""
+        hashes = self._hashes[stretch.home][stretch.start : stretch.stop]
+        periods = range(1, len(hashes) // 2 + 1)
+        return any(hashes[period:] == hashes[:-period] for period in periods)
 
     def _cuts_into_a_run(self, stretch: Stretch) -> bool:
-        """Calls of one function in a row will be a loop too."""
-        body, kinds = stretch.home.body, self._kinds[stretch.home]
-        neighbours = range(max(stretch.start - 1, 0), stretch.stop)
+        """Whether the stretch has any of several calls of one function in a row.
+
+        Those will be a loop too.
+        """
+        body, hashes = stretch.home.body, self._hashes[stretch.home]
         return any(
-            tree.function_called(body[n].value) and kinds[n] == kinds[n + 1] for n in neighbours
+            tree.function_called(body[place].value) and hashes[place] == hashes[place + 1]
+            for place in range(max(stretch.start - 1, 0), stretch.stop)
         )
 
     def _ends_inside_a_run(self, stretch: Stretch) -> bool:
-        """As the first three blocks of a stage do, if that has a fourth."""
-        kinds, stop = self._kinds[stretch.home], stretch.stop
-        is_a_call = tree.function_called(stretch.statements[-1].value)
-        lengths = range(1 if is_a_call else 3, stop - stretch.start)
-        return any(kinds[stop - n : stop] == kinds[stop : stop + n] for n in lengths)
+        """Whether the stretch's last statements come again right after it.
+
+        That is so for the first three blocks of a stage that has a fourth. It takes three repeated
+        statements, or just one if the stretch ends with a call of a function.
+        """
+        hashes, stop = self._hashes[stretch.home], stretch.stop
+        ends_with_a_call = tree.function_called(stretch.statements[-1].value)
+        lengths = range(1 if ends_with_a_call else 3, stop - stretch.start)
+        return any(hashes[stop - n : stop] == hashes[stop : stop + n] for n in lengths)
+
+    def _is_a_natural_block(self, group: list[Stretch]) -> bool:
+        """Whether these equal stretches start and end where a person would cut the model."""
+        first = group[0]
+        if len(first.inputs) > _MOST_INPUTS or _cuts_a_block_open(group):
+            return False
+        spoils_a_loop = self._cuts_into_a_run if _is_a_chain(first) else self._ends_inside_a_run
+        if any(map(spoils_a_loop, group)):
+            return False
+        return not _parts_a_layer_from_its_normalization(group) and not _has_two_blocks(first)
 
     def _blocks_among(self, stretches: list[Stretch]) -> Iterator[Block]:
+        """The blocks that stretches with one fingerprint make. Their wiring may still differ."""
         groups: dict[Any, list[Stretch]] = {}
         for stretch in stretches:
-            groups.setdefault(tree.shape_of(stretch.statements), []).append(stretch)
-        for group in (group for group in groups.values() if group[1:]):
-            inputs = group[0].inputs
-            if len(inputs) > _MOST_INPUTS or _cuts_a_block_open(group):
+            groups.setdefault(tree.structure_of(stretch.statements), []).append(stretch)
+        for group in groups.values():
+            if len(group) < 2 or not self._is_a_natural_block(group):
                 continue
-            cuts = self._cuts_into_a_run if _is_a_chain(group[0]) else self._ends_inside_a_run
-            if any(map(cuts, group)):
-                continue
-            if _parts_a_layer_from_its_normalization(group) or _has_two_blocks(group[0]):
-                continue
-            # A stem or a head may look like the blocks, and still be named in another way.
-            choices = (each for each in (group, group[1:], group[:-1], group[1:-1]) if each[1:])
-            if block := next(filter(None, map(_as_block, choices)), None):
+            if block := _trimmed_block(group):
                 yield block
 
     def best_block(self) -> Block | None:
-        candidates = [_apart(each) for each in self._alike.values() if each[1:]]
-        best, tries = None, 0
-        for stretches in sorted(candidates, key=_lines_saved, reverse=True):
-            if _lines_saved(stretches) <= (best.lines_saved if best else 0) or tries > _MOST_TRIES:
+        """The block that saves most lines. None if no block saves any."""
+        repeated = [each for each in self._by_fingerprint.values() if len(each) > 1]
+        candidates = sorted(map(_without_overlaps, repeated), key=_lines_saved, reverse=True)
+        best, most_saved, tries = None, 0.0, 0
+        for stretches in candidates:
+            if _lines_saved(stretches) <= most_saved or tries > _MOST_TRIES:
                 break
             if self._repeats_itself(stretches[0]):
                 continue
             tries += 1
             for block in self._blocks_among(stretches):
-                if block.lines_saved > (best.lines_saved if best else 0):
-                    best = block
+                if block.lines_saved > most_saved:
+                    best, most_saved = block, block.lines_saved
         return best
 
 
-def _apart(stretches: list[Stretch]) -> list[Stretch]:
+def _without_overlaps(stretches: list[Stretch]) -> list[Stretch]:
     kept = stretches[:1]
     for stretch in stretches[1:]:
         if stretch.home is not kept[-1].home or stretch.start >= kept[-1].stop:
@@ -227,45 +313,65 @@ def _apart(stretches: list[Stretch]) -> list[Stretch]:
     return kept
 
 
+def _is_residual(stretch: Stretch) -> bool:
+    """Whether one of the stretch's last two statements adds what its first one reads."""
+    body = stretch.home.body
+    first_inputs = set(tree.variables_in(body[stretch.start].value))
+    sums = (each for each in body[stretch.stop - 2 : stretch.stop] if each.layer_class == "Add")
+    return any(first_inputs.intersection(tree.variables_in(each.value)) for each in sums)
+
+
 def _lines_saved(stretches: list[Stretch]) -> float:
-    """Each copy becomes one call, and the function has its `def` and an empty line."""
-    home, start, stop = stretches[0]
-    count, length = len(stretches), stop - start
-    inputs = set(tree.variables_in(home.body[start].value))
-    sums = (each.value for each in home.body[stop - 2 : stop] if each.does == "Add")
-    if any(inputs.intersection(tree.variables_in(each)) for each in sums):
+    """How many lines shorter the code gets if these equal stretches become one function.
+
+    Each copy becomes one call, and the function has its `def` and an empty line.
+    """
+    first = stretches[0]
+    count, length = len(stretches), first.stop - first.start
+    if _is_residual(first):
         length += 3  # A residual block is worth a name, even if it is short.
     return (count - 1) * length - count - 2
 
 
-def _with_variable(changes: dict[Variable, Variable], node: Node) -> Node:
-    is_changed = node.kind == "variable" and node.label in changes
-    return tree.variable(changes[node.label]) if is_changed else node
+def _local_variables(block: Block) -> dict[Variable, Variable]:
+    """A new variable for each input and each result of the block's first stretch."""
+    local = {}
+    for position, outer in enumerate(block.stretches[0].inputs):
+        local[outer] = Variable(
+            outer.noun,
+            "tensor" if outer.kind == "tensor" else "layer",
+            is_worth_naming=position > 0,
+        )
+    for statement in block.pattern.body:
+        for target in statement.targets:
+            local[target] = replace(target, chosen_name=None)
+    return local
 
 
 def _function_for(block: Block) -> Function:
-    """It gets variables of its own, since the first stretch's last target stays where it is."""
-    outer = block.stretches[0].inputs
-    own = {
-        each: Variable(each.noun, "tensor" if each.kind == "tensor" else "layer") for each in outer
-    }
-    for each in outer[1:]:
-        own[each].is_worth_naming = True
-    for target in (target for each in block.pattern.body for target in each.targets):
-        own[target] = replace(target, own_name=None)
-    change = functools.partial(_with_variable, own)
-    *inner, last = [
-        Statement(
-            tuple(own[t] for t in each.targets), tree.rewritten(each.value, change), each.does
-        )
-        for each in block.pattern.body
-    ]
-    body = [*inner, replace(last, targets=())]
-    return Function("", "block", [own[each] for each in outer], block.pattern.settings, body)
+    """The function that does what each of the block's stretches does.
+
+    It gets variables of its own, since the first stretch's last target stays in the caller.
+    """
+    local = _local_variables(block)
+
+    def with_local(node: Node) -> Node:
+        is_replaced = node.kind == "variable" and node.label in local
+        return tree.variable(local[node.label]) if is_replaced else node
+
+    body = []
+    for statement in tree.rewritten_statements(block.pattern.body, with_local):
+        body.append(replace(statement, targets=tuple(local[each] for each in statement.targets)))
+    body[-1] = replace(body[-1], targets=())  # It becomes the `return`.
+    inputs = [local[outer] for outer in block.stretches[0].inputs]
+    return Function("", "block", inputs, block.pattern.settings, body)
 
 
 def fold_blocks(functions: list[Function]) -> None:
-    """The block that saves most goes first. A later one may contain it, or lie inside it."""
+    """Replace repeated stretches by calls of new functions, which are added to `functions`.
+
+    The block that saves most goes first. A later one may contain it, or lie inside it.
+    """
     for _ in range(_MOST_FUNCTIONS):
         block = _Finder(functions).best_block()
         if block is None:
@@ -278,34 +384,38 @@ def fold_blocks(functions: list[Function]) -> None:
         functions.append(function)
 
 
+def _is_a_long_setting(node: Node) -> bool:
+    """Whether it is a keyword with an initializer or a regularizer of two or more arguments."""
+    is_an_object = str(node.label).endswith(("_initializer", "_regularizer"))
+    return node.kind == "keyword" and is_an_object and len(node.parts[0].parts) > 2
+
+
 def share_long_settings(functions: list[Function]) -> None:
-    """An initializer that many layers spell out gets a function. One object would give them all
-    the same random numbers.
+    """Replace a long initializer or regularizer that three or more layers have by a function call.
+
+    It is a function because one shared initializer would give all layers the same random numbers.
     """
-
-    def is_long(node: Node) -> bool:
-        is_an_object = str(node.label).endswith(("_initializer", "_regularizer"))
-        return node.kind == "keyword" and is_an_object and len(node.parts[0].parts) > 2
-
-    nodes = (n for each in functions for line in each.body for n in tree.walk(line.value))
-    found = [node for node in nodes if is_long(node) and not tree.variables_in(node)]
-    counts = Counter(node.parts[0] for node in found)
-    shared = {
-        node.parts[0]: Function(
-            node.label.rpartition("_")[2], "block", body=[Statement((), node.parts[0])]
-        )
-        for node in found
-        if counts[node.parts[0]] > 2
-    }
+    nodes = (node for function in functions for node in tree.nodes_in(function.body))
+    keywords = [node for node in nodes if _is_a_long_setting(node) and not tree.variables_in(node)]
+    counts = Counter(keyword.parts[0] for keyword in keywords)
+    makers: dict[Node, Function] = {}
+    for keyword in keywords:
+        (setting,) = keyword.parts
+        if counts[setting] > 2:
+            stem = keyword.label.rpartition("_")[2]  # "initializer" or "regularizer"
+            makers[setting] = Function(stem, "block", body=[Statement((), setting)])
+    if not makers:
+        return
 
     def change(node: Node) -> Node:
-        is_shared = is_long(node) and node.parts[0] in shared
-        return tree.keyword(node.label, tree.call(shared[node.parts[0]])) if is_shared else node
+        if _is_a_long_setting(node) and node.parts[0] in makers:
+            return tree.keyword(node.label, tree.call(makers[node.parts[0]]))
+        return node
 
-    for function in functions if shared else ():
+    for function in functions:
         function.rewrite(change)
 
 
 def in_order_of_use(main: Function) -> list[Function]:
-    """Each function comes after those that it calls."""
+    """`main` and all the functions that it needs, each after those that it calls."""
     return inputs_first([main], _functions_in)

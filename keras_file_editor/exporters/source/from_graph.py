@@ -29,7 +29,9 @@ _SHORT_NOUNS = {
     "LeakyReLU": "leaky_relu",
     "PReLU": "prelu",
 }
-_OF_A_WEIGHT = {
+_IDIOM_NOUNS = {"Subtract": "positions", "Sum": "size"}  # By the last operation of the idiom.
+# What `add_weight` calls the keywords of an Embedding.
+_WEIGHT_KEYWORDS = {
     "embeddings_regularizer": "regularizer",
     "embeddings_constraint": "constraint",
     "trainable": "trainable",
@@ -41,45 +43,50 @@ class Attribute(NamedTuple):
     """What one instance of a class holds under one name.
 
     Attributes:
-        place: Of its statement in the class.
         layers: One layer, or several if it is a list.
         shape: For a weight of the class's own, which its one layer held in the file.
+        place: The index of its statement in the class. It is set once the class is complete.
     """
 
-    place: int
     layers: list[Component]
     shape: list[int] | None = None
+    place: int = 0
 
 
 def _is_a_model(layer: Component) -> bool:
-    """A model of the user's own class is made by that class."""
+    """Whether it is a nested Functional or Sequential model, which the code has to build.
+
+    A model of the user's own class does not count, since that class builds it.
+    """
     return layer.graph is not None and layer.is_built_in
 
 
 def _as_a_chain(model: Component) -> list[Component]:
-    """Its layers, if each is called once on just the one before. Otherwise none."""
+    """The model's layers, if each is called once on just the one before. Otherwise empty."""
     if not (model.graph and model.is_built_in and isinstance(model.graph.inputs, Value)):
         return []
-    chain, last = [layer for layer, _ in model.graph.calls_in_order()], model.graph.inputs
+    chain = [layer for layer, _ in model.graph.calls_in_order()]
+    previous = model.graph.inputs
     for layer in chain:
-        calls = [
-            (call.args, any(call.kwargs.values()) or "training" in call.kwargs)
-            for call in layer.calls
-        ]
-        if layer.is_operation or calls != [([last], False)]:
+        if layer.is_operation or len(layer.calls) != 1:
             return []
-        last = Value(layer)
-    return chain if model.graph.outputs == last else []
+        (call,) = layer.calls
+        if any(call.kwargs.values()) or "training" in call.kwargs or call.args != [previous]:
+            return []
+        previous = Value(layer)
+    return chain if model.graph.outputs == previous else []
 
 
 class Program:
-    """
+    """The functions and classes that build a model, before any repeats are folded.
+
     Args:
         output_counts: How many tensors a call of each layer gives.
         classes: The nested models that are to be classes, with the names of those.
         attributes: What the author's classes called their layers, by `holder's name/layer's name`.
 
     Attributes:
+        entry_counts: How often the config lists each layer, by its `sharing_key`.
         functions: Each comes after those that it calls, so `build` is the last.
         instances: For each of `classes`, its function and what it holds.
         constants: The numbers that the module defines at its top, by name.
@@ -94,7 +101,7 @@ class Program:
         attributes: Mapping[str, str],
     ) -> None:
         self.output_counts, self.classes, self.attributes = output_counts, classes, attributes
-        self.entries = Counter(map(sharing_key, model.walk()))
+        self.entry_counts = Counter(map(sharing_key, model.walk()))
         self.functions: list[Function] = []
         self.constants: dict[str, Node] = {}
         self.instances: dict[Component, tuple[Function, list[Attribute]]] = {}
@@ -103,18 +110,24 @@ class Program:
         self.function_for(model)
 
     def function_for(self, model: Component) -> Function:
-        writer = (_ClassWriter if model in self.classes else _ModelWriter)(self, model)
-        wrote_names = self.expressions.writes_names
-        self.expressions.writes_names = wrote_names and model not in self.classes
+        """Add the function or class that builds `model`, after those of its nested models."""
+        is_a_class = model in self.classes
+        writer = _ClassWriter(self, model) if is_a_class else _ModelWriter(self, model)
+        outer_writes_names = self.expressions.writes_names
+        self.expressions.writes_names = outer_writes_names and not is_a_class
         self._writers.append(writer)
-        self.functions.append(writer.function(is_nested=len(self._writers) > 1))
+        function = writer.function(is_nested=len(self._writers) > 1)
         self._writers.pop()
-        self.expressions.writes_names = wrote_names
-        return self.functions[-1]
+        self.expressions.writes_names = outer_writes_names
+        self.functions.append(function)
+        return function
 
 
 def _without_unused(body: list[Statement]) -> list[Statement]:
-    """The steps of a workaround are left over once it has been recognised."""
+    """The body without the statements whose results nothing reads.
+
+    Those are the steps of a workaround, which are left over once `idioms.py` has recognised it.
+    """
     used: set[Variable] = set()
     kept = []
     for statement in reversed(body):
@@ -125,6 +138,8 @@ def _without_unused(body: list[Statement]) -> list[Statement]:
 
 
 class _ModelWriter:
+    """Writes the function that builds one Functional or Sequential model."""
+
     def __init__(self, program: Program, model: Component) -> None:
         assert model.graph
         self.program, self.model, self.graph = program, model, model.graph
@@ -135,9 +150,10 @@ class _ModelWriter:
         self._shared_layers: list[Statement] = []
 
     def _is_used_twice(self, layer: Component) -> bool:
+        """Whether the layer is shared: called more than once, or listed again elsewhere."""
         is_a_layer = "trainable" in layer.settings or layer.graph is not None
         key = sharing_key(layer) if is_a_layer else None
-        return len(layer.calls) > 1 or (key is not None and self.program.entries[key] > 1)
+        return len(layer.calls) > 1 or (key is not None and self.program.entry_counts[key] > 1)
 
     def _needs_its_name(self, instance: Component) -> bool:
         """Whether a layer of one of our classes is given its name.
@@ -155,238 +171,332 @@ class _ModelWriter:
             return True
         return any(each in outputs or classes.get(each) != class_name for each in alike)
 
-    def made(self, layer: Component) -> Node:
-        """The expression that makes the layer."""
+    def constructor(self, layer: Component) -> Node:
+        """The expression that makes the layer. For a nested model, this writes its function too."""
         if not _is_a_model(layer):
             return self.expressions.constructor(layer)
-        function, options = self.program.function_for(layer), []
+        function = self.program.function_for(layer)
+        options = []
         if function.kind == "class":
-            dtypes = {value.layer.settings.get("dtype") for value in layer.graph.input_values}  # type: ignore[union-attr]
-            if any("float" in str(each) and each != "float32" for each in dtypes):
+            if _takes_other_floats(layer):
                 options.append(keyword("autocast", literal(False)))
             if self.expressions.writes_names and self._needs_its_name(layer):
                 options.append(keyword("name", literal(layer.name)))
         return tree.call(function, *options)
 
     def refer(self, item: Value | Component) -> Node | None:
+        """The code for a tensor, a nested model or a shared layer. None for any other layer.
+
+        A shared layer gets a variable, and a statement that makes it, when it is first met.
+        """
         if isinstance(item, Value):
             return tree.variable(self.variables[item])
         if not self._is_used_twice(item):
-            return self.made(item) if _is_a_model(item) else None
+            return self.constructor(item) if _is_a_model(item) else None
         key = sharing_key(item) or item
         if key not in self.shared:
-            value, self.shared[key] = self.made(item), Variable(name_in_graph(item), "layer")
-            self._shared_layers.append(Statement((self.shared[key],), value))
+            constructor = self.constructor(item)
+            self.shared[key] = Variable(name_in_graph(item), "layer")
+            self._shared_layers.append(Statement((self.shared[key],), constructor))
         return tree.variable(self.shared[key])
 
     def _input(self, layer: Component, is_named: bool) -> Node:
-        settings, of = layer.settings, self.expressions.of
-        batch_size, *shape = settings["batch_shape"]
-        arguments = [Node("argument", "shape", (tree.display("tuple", map(of, shape)),))]
-        given = {"batch_size": batch_size, **settings} | ({} if is_named else {"name": None})
+        """The `keras.Input(...)` for an InputLayer, without the arguments at their defaults."""
+        batch_size, *sizes = layer.settings["batch_shape"]
+        shape = tree.compound("tuple", map(self.expressions.of, sizes))
+        settings = {"batch_size": batch_size, **layer.settings}
+        if not is_named:
+            settings["name"] = None
+        options = []
         for key in "batch_size", "dtype", "sparse", "ragged", "optional", "name":
-            if given.get(key) and (key, given[key]) != ("dtype", "float32"):
-                arguments.append(keyword(key, of(given[key])))
-        return tree.call("keras.Input", *arguments)
+            value = settings.get(key)
+            if value and (key, value) != ("dtype", "float32"):
+                options.append(keyword(key, self.expressions.of(value)))
+        return tree.call("keras.Input", tree.argument("shape", shape), *options)
 
     def options_of(self, holder: Component) -> list[Node]:
-        """The keywords of an Embedding that holds a weight, but for those that every such has."""
-        keywords = self.expressions.constructor(holder).parts[3:]
+        """The keywords of an Embedding that holds a weight, without its initializer."""
+        keywords = self.expressions.constructor(holder).parts[3:]  # After the class and two sizes.
         return [each for each in keywords if each.label != "embeddings_initializer"]
 
     def idiom(self, value: Value) -> Node | None:
-        if held := idioms.held_weight(value):
-            shape = Node("argument", "shape", (tree.display("tuple", map(literal, held.shape)),))
-            self.variables[value].noun = meanings.own_name_of(held.holder) or "weights"
-            beside = keyword("beside", self.expressions.of(held.beside))
-            return tree.call("weight", shape, beside, *self.options_of(held.holder))
-        return idioms.with_a_helper(value, self.expressions.of)
+        """Shorter code for the value, if it is the result of a workaround that `idioms.py` knows.
+
+        For a weight, this also gives the value's variable a fitting noun.
+        """
+        weight = idioms.held_weight(value)
+        if weight is None:
+            return idioms.with_a_helper(value, self.expressions.of)
+        self.variables[value].noun = meanings.chosen_name_of(weight.holder) or "weights"
+        shape = tree.argument("shape", tree.compound("tuple", map(literal, weight.shape)))
+        beside = keyword("beside", self.expressions.of(weight.beside))
+        return tree.call("weight", shape, beside, *self.options_of(weight.holder))
 
     def layer_call(self, layer: Component, call: Call) -> Node:
         return tree.call(self.expressions.of(layer), *self.expressions.arguments(layer, call))
 
     def add_call(self, layer: Component, number: int) -> None:
+        """Add the statement for the layer's call with that number to the body."""
         call, count = layer.calls[number], self.program.output_counts[layer] or 1
         targets = tuple(self.variables[Value(layer, number, n)] for n in range(count))
         if not layer.is_operation:
             value = self.layer_call(layer, call)
-        elif found := self.idiom(Value(layer, number)):
-            value = found
+        elif idiom := self.idiom(Value(layer, number)):
+            value = idiom
             if layer.class_name not in ("Reshape", "Cast"):
-                nouns = {"Subtract": "positions", "Sum": "size"}
-                targets[0].noun = nouns.get(layer.class_name, "ones")
+                targets[0].noun = _IDIOM_NOUNS.get(layer.class_name, "ones")
         else:
             value = self.expressions.operation(layer, call)
-        if layer.graph and not isinstance(layer.graph.outputs, list if count > 1 else Value):
-            value = tree.call("keras.tree.flatten", value)
-            value = value if count > 1 else tree.display("index", [value, literal(0)])
+        if layer.graph:
+            value = _unpacked(value, layer.graph.outputs, count)
         self.body.append(Statement(targets, value, layer.class_name))
 
-    def _functional(self, is_nested: bool) -> list[Node]:
-        sources = [value.layer for value in self.graph.input_values]
-        are_automatic = all(is_automatic(each.name or "", "InputLayer") for each in sources)
+    def _add_inputs(self, is_nested: bool) -> None:
+        """Add a `keras.Input` for each input. A nested model's automatic names are left out."""
+        inputs = self.graph.input_values
+        are_automatic = all(is_automatic(value.layer.name or "", "InputLayer") for value in inputs)
         is_named = not (is_nested and are_automatic)
-        for value in self.graph.input_values:
-            made = self._input(value.layer, is_named)
-            self.body.append(Statement((self.variables[value],), made, "InputLayer"))
-        for value in (value for value in self.graph.output_values if value.producer):
-            self.variables[value].noun, self.variables[value].is_worth_naming = "outputs", True
-            if len(self.graph.output_values) == 1:
-                self.variables[value].own_name = None
+        for value in inputs:
+            input_call = self._input(value.layer, is_named)
+            self.body.append(Statement((self.variables[value],), input_call, "InputLayer"))
+
+    def _name_outputs(self) -> None:
+        """Have the variables of the outputs called `outputs`, or after their layers if several."""
+        outputs = self.graph.output_values
+        for value in outputs:
+            if value.producer:
+                variable = self.variables[value]
+                variable.noun, variable.is_worth_naming = "outputs", True
+                if len(outputs) == 1:
+                    variable.chosen_name = None
+
+    def _functional(self, is_nested: bool, options: list[Node]) -> Node:
+        """Add the statements of all inputs and calls, and return the `keras.Model(...)`."""
+        self._add_inputs(is_nested)
+        self._name_outputs()
         for layer, number in meanings.in_writing_order(self.graph):
             self.add_call(layer, number)
-        return [self.expressions.of(self.graph.inputs), self.expressions.of(self.graph.outputs)]
+        inputs = self.expressions.of(self.graph.inputs)
+        outputs = self.expressions.of(self.graph.outputs)
+        return tree.call("keras.Model", inputs, outputs, *options)
+
+    def _sequential(self, options: list[Node]) -> Node:
+        layers = []
+        for layer in self.graph.layers:
+            if layer.class_name == "InputLayer":
+                layers.append(self._input(layer, is_named=True))
+            else:
+                layers.append(self.expressions.of(layer))
+        return tree.call("keras.Sequential", tree.compound("list", layers), *options)
 
     def function(self, is_nested: bool) -> Function:
+        """The whole function, which returns the model."""
         name = self.model.name if self.expressions.writes_names else None
         options = [keyword("name", literal(name))] if name else []
         if self.graph.is_sequential:
-            layers = [
-                self._input(x, True) if x.class_name == "InputLayer" else self.expressions.of(x)
-                for x in self.graph.layers
-            ]
-            result = tree.call("keras.Sequential", tree.display("list", layers), *options)
+            result = self._sequential(options)
         else:
-            result = tree.call("keras.Model", *self._functional(is_nested), *options)
-        # Setting `trainable` on a model sets it on all its layers, also on one that is to train.
-        flags = [
-            each.layer.settings.get("trainable") for each in placed_layers(self.model).values()
-        ]
-        if flags[0] is False and not any(flags):
+            result = self._functional(is_nested, options)
+        if _is_wholly_frozen(self.model):
             result = tree.call("frozen", result)
         body = _without_unused([*self._shared_layers, *self.body, Statement((), result)])
         return Function(self.model.name or "model", "model", body=body)
 
 
 class _ClassWriter(_ModelWriter):
+    """Writes one nested model as a Layer class, which makes its layers in `__init__`."""
+
     def __init__(self, program: Program, model: Component) -> None:
         super().__init__(program, model)
         self._setup: list[Statement] = []
-        self._held: dict[Variable, Attribute] = {}
+        self._contents: dict[Variable, Attribute] = {}
 
-    def _attribute(self, noun: str, value: Node, held: Attribute) -> Node:
+    def _add_attribute(self, noun: str, value: Node, contents: Attribute) -> Variable:
+        """Add `self.<noun> = value` to `__init__`, and return the attribute's variable."""
         attribute = Variable(noun, "attribute")
         self._setup.append(Statement((attribute,), value))
-        self._held[attribute] = held
-        return tree.variable(attribute)
+        self._contents[attribute] = contents
+        return attribute
 
     def _noun_for(self, layer: Component) -> str:
-        """The attribute's name: the author's if the file has it, or else one from the layer's.
+        """The name of the attribute that holds the layer: the author's, if the file has that.
 
+        Otherwise it comes from the layer's name, or from its class if the name says nothing new.
         A PyTorch module's layer `encoder_0_query` is the `query` of `encoder_0`.
         """
-        name, holder = name_in_graph(layer), self.model.name or ""
-        if recorded := self.program.attributes.get(f"{holder}/{name}"):
+        name, holder_name = name_in_graph(layer), self.model.name or ""
+        if recorded := self.program.attributes.get(f"{holder_name}/{name}"):
             return recorded
-        class_name = self.program.classes.get(
-            layer, "Sequential" if layer.graph else layer.class_name
-        )
-        stem, holders_stem = names.split_counter(name)[0], names.split_counter(holder)[0]
-        if is_automatic(name, class_name) or holders_stem.startswith(stem):
+        keras_class = "Sequential" if layer.graph else layer.class_name
+        class_name = self.program.classes.get(layer, keras_class)
+        stem, _ = names.split_counter(name)
+        holder_stem, _ = names.split_counter(holder_name)
+        if is_automatic(name, class_name) or holder_stem.startswith(stem):
             return _SHORT_NOUNS.get(class_name, names.class_key(class_name))
-        return names.class_key(names.split_counter(name.removeprefix(f"{holder}_"))[0])
+        short_stem, _ = names.split_counter(name.removeprefix(f"{holder_name}_"))
+        return names.class_key(short_stem)
 
-    def made(self, layer: Component) -> Node:
+    def constructor(self, layer: Component) -> Node:
+        """The expression that makes the layer. A plain chain of layers becomes a Sequential."""
         chain = [] if layer in self.program.classes else _as_a_chain(layer)
         if not chain:
-            return super().made(layer)
-        return tree.call("keras.Sequential", tree.display("list", map(self.made, chain)))
+            return super().constructor(layer)
+        return tree.call("keras.Sequential", tree.compound("list", map(self.constructor, chain)))
 
     def refer(self, item: Value | Component) -> Node | None:
+        """As for a model, but each layer that is called becomes an attribute when first met.
+
+        Equal layers without state, such as two `ReLU()`, share one attribute.
+        """
         if isinstance(item, Value) or not item.calls:
             return super().refer(item)
         if item not in self.shared:
-            value = self.made(item)
-            key = value if item.class_name in _WITHOUT_STATE else item
+            constructor = self.constructor(item)
+            key = constructor if item.class_name in _WITHOUT_STATE else item
             if key not in self.shared:
-                held = self._attribute(self._noun_for(item), value, Attribute(0, [item]))
-                self.shared[key] = held.label
+                noun = self._noun_for(item)
+                self.shared[key] = self._add_attribute(noun, constructor, Attribute([item]))
             self.shared[item] = self.shared[key]
         return tree.variable(self.shared[item])
 
     def idiom(self, value: Value) -> Node | None:
-        held = idioms.held_weight(value)
-        if held is None:
+        """Shorter code for a workaround's result. A weight becomes a `self.add_weight(...)`."""
+        weight = idioms.held_weight(value)
+        if weight is None:
             return idioms.with_a_size(value, self.graph, self.expressions.of)
         options = [
-            keyword("shape", tree.display("tuple", map(literal, held.shape))),
+            keyword("shape", tree.compound("tuple", map(literal, weight.shape))),
             keyword("initializer", literal("zeros")),
-            *(
-                replace(each, label=_OF_A_WEIGHT[each.label])
-                for each in self.options_of(held.holder)
-            ),
         ]
-        noun = self._noun_for(held.holder).replace("embedding", "weight")
-        made = tree.call("self.add_weight", *options, keyword("name", literal(noun)))
-        return self._attribute(noun, made, Attribute(0, [held.holder], held.shape))
+        for option in self.options_of(weight.holder):
+            options.append(replace(option, label=_WEIGHT_KEYWORDS[option.label]))
+        noun = self._noun_for(weight.holder).replace("embedding", "weight")
+        add_weight = tree.call("self.add_weight", *options, keyword("name", literal(noun)))
+        contents = Attribute([weight.holder], weight.shape)
+        return tree.variable(self._add_attribute(noun, add_weight, contents))
 
     def layer_call(self, layer: Component, call: Call) -> Node:
+        """The code that calls the layer, with `training` passed on if the layer needs that.
+
+        A Permute, and a Reshape whose sizes are all given, are written with `ops` instead.
+        """
         if layer.class_name == "Permute" and layer.is_built_in:
             axes = self.expressions.setting("axes", [0, *idioms.listed(layer.settings["dims"])])
             return tree.call("ops.transpose", self.expressions.of(call.args[0]), axes)
         sizes = idioms.listed(layer.settings.get("target_shape", -1))
         if layer.class_name == "Reshape" and layer.is_built_in and -1 not in sizes:
-            shape = Node("argument", "shape", (self.expressions.setting("shape", [-1, *sizes]),))
+            shape = tree.argument("shape", self.expressions.setting("shape", [-1, *sizes]))
             return tree.call("ops.reshape", self.expressions.of(call.args[0]), shape)
-        made = super().layer_call(layer, call)
+        plain_call = super().layer_call(layer, call)
         if layer_facts.acts_in_training(layer) and call.kwargs.get("training") is None:
-            return replace(made, parts=(*made.parts, keyword("training", tree.code("training"))))
-        return made
+            training = keyword("training", tree.code("training"))
+            return replace(plain_call, parts=(*plain_call.parts, training))
+        return plain_call
 
-    def _follows(self, first: CallKey, second: CallKey) -> bool:
-        """Whether they are two blocks of a list, such as an encoder has."""
-        classes, (layer, _), (following, _) = self.program.classes, first, second
+    def _are_stacked(self, layer: Component, following: Component, uses: Counter[Value]) -> bool:
+        """Whether the two layers could be neighbours in a list of blocks, as an encoder has.
+
+        They must be of one generated class, be called once, and give one tensor. `following` must
+        be the only reader of `layer`'s output, take it first, and otherwise have the same inputs.
+        """
+        classes, output_counts = self.program.classes, self.program.output_counts
         if layer not in classes or classes[layer] != classes.get(following):
             return False
-        if len(layer.calls) + len(following.calls) > 2 or self._uses[Value(layer)] > 1:
+        output = Value(layer)
+        if len(layer.calls) + len(following.calls) > 2 or uses[output] > 1:
             return False
-        given, taken = layer.calls[0].inputs, following.calls[0].inputs
-        differing = [b for a, b in zip(given, taken) if a != b]
-        gives_one = self.program.output_counts[layer] == self.program.output_counts[following] == 1
-        return gives_one and len(given) == len(taken) and taken[:1] == differing == [Value(layer)]
+        if output_counts[layer] != 1 or output_counts[following] != 1:
+            return False
+        inputs, next_inputs = layer.calls[0].inputs, following.calls[0].inputs
+        changed_inputs = [new for old, new in zip(inputs, next_inputs) if old != new]
+        takes_it_first = next_inputs[:1] == [output]
+        return len(inputs) == len(next_inputs) and takes_it_first and changed_inputs == [output]
+
+    def _calls_in_runs(self) -> list[list[CallKey]]:
+        """The calls in writing order. Stacked blocks share a run, and any other call is alone."""
+        order = meanings.in_writing_order(self.graph)
+        uses = Counter(self.graph.output_values)
+        for layer, number in order:
+            uses.update(layer.calls[number].inputs)
+        runs = [order[:1]]
+        for (previous, _), (layer, number) in itertools.pairwise(order):
+            if not self._are_stacked(previous, layer, uses):
+                runs.append([])
+            runs[-1].append((layer, number))
+        return runs
 
     def _add_list(self, layers: list[Component]) -> None:
-        made = tree.display("list", map(self.made, layers))
-        blocks = self._attribute("blocks", made, Attribute(0, layers))
-        item, carried = Variable("block", "layer"), tree.variable(Variable("x"))
-        self.shared[layers[0]] = item
-        initial = self.variables[layers[0].calls[0].inputs[0]]
-        step = self.layer_call(layers[0], layers[0].calls[0])
-        step = tree.rewritten(step, lambda node: carried if node.label is initial else node)
-        loop = Loop(carried, tree.variable(initial), tree.variable(item), blocks, step)
+        """Add `self.blocks = [...]` for these stacked layers, and a loop that calls them."""
+        constructors = tree.compound("list", map(self.constructor, layers))
+        blocks = self._add_attribute("blocks", constructors, Attribute(layers))
+        block, carried = Variable("block", "layer"), tree.variable(Variable("x"))
+        # The loop's step is the first layer's call, with `block` and `x` for the layer and input.
+        self.shared[layers[0]] = block
+        first_call = layers[0].calls[0]
+        initial = self.variables[first_call.inputs[0]]
+        step = tree.substituted(self.layer_call(layers[0], first_call), initial, carried)
+        loop = Loop(
+            carried, tree.variable(initial), tree.variable(block), tree.variable(blocks), step
+        )
         self.body.append(Statement((self.variables[Value(layers[-1])],), loop.as_node()))
 
+    def _attributes_in(self, body: list[Statement]) -> list[Attribute]:
+        """What each attribute that the finished body sets holds, with its statement's place."""
+        attributes = []
+        for place, statement in enumerate(body[:-1]):
+            if contents := self._contents.get(statement.targets[0]):
+                attributes.append(contents._replace(place=place))
+        return attributes
+
     def function(self, is_nested: bool) -> Function:
-        order = meanings.in_writing_order(self.graph)
-        used = (value for layer, number in order for value in layer.calls[number].inputs)
-        self._uses = Counter([*used, *self.graph.output_values])
-        runs = [order[:1]]
-        for first, second in itertools.pairwise(order):
-            if not self._follows(first, second):
-                runs.append([])
-            runs[-1].append(second)
-        for run in runs:
-            if run[1:]:
+        """The whole class. It is also recorded in the program's `instances`."""
+        for run in self._calls_in_runs():
+            if len(run) > 1:
                 self._add_list([layer for layer, _ in run])
             else:
                 self.add_call(*run[0])
         inputs = [self.variables[value] for value in self.graph.input_values]
-        for each in inputs:
-            each.own_name, each.is_worth_naming = None, False
+        for variable in inputs:
+            variable.chosen_name, variable.is_worth_naming = None, False
         result = Statement((), self.expressions.of(self.graph.outputs))
         body = _without_unused([*self._setup, *_with_attributes_in_place(self.body), result])
         function = Function(self.program.classes[self.model], "class", inputs, body=body)
-        held = [(n, self._held.get(s.targets[0])) for n, s in enumerate(body[:-1])]
-        attributes = [each._replace(place=place) for place, each in held if each]
-        self.program.instances[self.model] = function, attributes
+        self.program.instances[self.model] = function, self._attributes_in(body)
         return function
 
 
 def _with_attributes_in_place(body: list[Statement]) -> list[Statement]:
-    """`token = self.token` needs no line of its own."""
+    """The body with `self.token` for each use of `token`, where it has `token = self.token`."""
     aliases = {each.targets[0]: each.value for each in body if each.value.kind == "variable"}
 
     def change(node: Node) -> Node:
         return aliases.get(node.label, node) if node.kind == "variable" else node
 
-    return [replace(each, value=tree.rewritten(each.value, change)) for each in body]
+    return tree.rewritten_statements(body, change)
+
+
+def _takes_other_floats(model: Component) -> bool:
+    """Whether an input has a float dtype other than float32, which a layer would cast."""
+    assert model.graph
+    dtypes = {value.layer.settings.get("dtype") for value in model.graph.input_values}
+    return any("float" in str(dtype) and dtype != "float32" for dtype in dtypes)
+
+
+def _is_wholly_frozen(model: Component) -> bool:
+    """Whether the model and all its layers are frozen.
+
+    Only then may the code set `trainable` on the model, since that sets it on all its layers too.
+    """
+    flags = [each.layer.settings.get("trainable") for each in placed_layers(model).values()]
+    return flags[0] is False and not any(flags)
+
+
+def _unpacked(model_call: Node, outputs: Any, count: int) -> Node:
+    """A nested model's call, written so that it can be assigned to `count` variables.
+
+    `outputs` is what the model returns. A dict, for example, has to be flattened first.
+    """
+    if isinstance(outputs, list if count > 1 else Value):
+        return model_call
+    flat = tree.call("keras.tree.flatten", model_call)
+    return flat if count > 1 else tree.compound("index", [flat, literal(0)])

@@ -21,11 +21,31 @@ from .tree import Node, keyword, literal
 _WHOLE_AXIS = None, None
 
 
+class _Line(NamedTuple):
+    """`tensor[index]`, where the index is 0 for every axis but one, as in `x[0, :, 0]`."""
+
+    tensor: Value
+    index_items: list[Any]
+
+
+class _Axis(NamedTuple):
+    """One axis of a tensor, whose length the model needs."""
+
+    tensor: Value
+    number: int
+
+
 def _operands(value: Any, class_name: str) -> list[Any]:
-    """Empty unless that operation made the value."""
+    """The arguments of the operation that made the value. Empty unless it is of that class."""
     if not isinstance(value, Value) or value.layer.class_name != class_name:
         return []
     return value.producer.args if value.producer and value.layer.is_operation else []
+
+
+def _first_operand(value: Any, class_name: str) -> Any:
+    """The first of `_operands`, or None."""
+    operands = _operands(value, class_name)
+    return operands[0] if operands else None
 
 
 def listed(items: Any) -> list[Any]:
@@ -42,136 +62,190 @@ def _bounds(item: Any) -> Any:
     return item
 
 
-def _like_a_line(value: Any, class_name: str) -> tuple[Value, list[Any]] | None:
-    """(x, index) for `ones_like(x[index], "int32")`, if the index has an item for each axis."""
-    operands = _operands(value, class_name)
-    indexed = _operands(operands[0], "GetItem") if operands else []
-    if len(indexed) != 2 or not isinstance(indexed[0], Value):
+def _index_items(index: Any) -> list[Any]:
+    """A saved index as a list: that of `x[0, :5]` is `[0, (None, 5)]`."""
+    return [_bounds(item) for item in listed(index)]
+
+
+def _line_behind(value: Any, class_name: str) -> _Line | None:
+    """The line, if the value is like `ones_like(x[0, :, 0], "int32")`.
+
+    `class_name` is "OnesLike" or "ZerosLike". The index must have an item for each axis.
+    """
+    indexing = _operands(_first_operand(value, class_name), "GetItem")
+    if len(indexing) != 2 or not isinstance(indexing[0], Value):
         return None
-    index = [*map(_bounds, listed(indexed[1]))]
+    tensor, index = indexing[0], _index_items(indexing[1])
     dtype = (value.layer.settings | value.producer.kwargs).get("dtype")
-    rank = len((indexed[0].described or {}).get("shape", ()))
-    is_a_line = len(index) == rank and sum(item == 0 for item in index) == rank - 1
-    return (indexed[0], index) if is_a_line and dtype == "int32" else None
+    rank = len((tensor.described or {}).get("shape", ()))
+    is_a_line = len(index) == rank and index.count(0) == rank - 1
+    return _Line(tensor, index) if is_a_line and dtype == "int32" else None
 
 
-def _ones(value: Any) -> tuple[Value, int] | None:
-    """(a tensor, the axis of it that the ones are as long as)"""
-    found = _like_a_line(value, "OnesLike")
-    return (found[0], found[1].index(_WHOLE_AXIS)) if found and _WHOLE_AXIS in found[1] else None
+def _axis_of_ones(value: Any) -> _Axis | None:
+    """Axis 1 of `x`, if the value is `ones_like(x[0, :, 0])`: as many ones as that axis is long."""
+    line = _line_behind(value, "OnesLike")
+    if line is None or _WHOLE_AXIS not in line.index_items:
+        return None
+    return _Axis(line.tensor, line.index_items.index(_WHOLE_AXIS))
 
 
 class HeldWeight(NamedTuple):
+    """A free-standing weight, which a Functional model keeps as the one row of an Embedding.
+
+    Attributes:
+        holder: That Embedding.
+        beside: The tensor that its index is made from, which connects it to the model's inputs.
+    """
+
     holder: Component
     shape: list[int]
     beside: Value
 
 
+def _source_of_zero_index(value: Any) -> Value | None:
+    """The `x`, if the value is like `zeros_like(x[:1, 0, 0], "int32")`."""
+    line = _line_behind(value, "ZerosLike")
+    return line.tensor if line and line.index_items[0] == (None, 1) else None
+
+
 def is_a_zero_index(value: Any) -> bool:
-    """The `[0]` with which a held weight is looked up."""
-    found = _like_a_line(value, "ZerosLike")
-    return found is not None and found[1][0] == (None, 1)
+    """Whether the value is the `[0]` with which a held weight is looked up."""
+    return _source_of_zero_index(value) is not None
 
 
 def zero_index_like(zero: Value, tensor: Value, rank: int) -> Value:
-    """The same, made of another tensor."""
+    """A copy of the zero index `zero` that is made from `tensor`, which has `rank` axes."""
     assert zero.producer
     line = zero.producer.inputs[0]
-    first, zeros = line.layer.copy(), zero.layer.copy()
-    index = listed(_operands(line, "GetItem")[1])[:1] + [0] * (rank - 1)
-    first.calls = [Call([replace(tensor, described={"shape": [None] * rank}), index])]
-    zeros.calls = [Call([Value(first)], zero.producer.kwargs)]
-    return Value(zeros)
+    get_item, zeros_like = line.layer.copy(), zero.layer.copy()
+    old_index = listed(_operands(line, "GetItem")[1])
+    index = old_index[:1] + [0] * (rank - 1)
+    get_item.calls = [Call([replace(tensor, described={"shape": [None] * rank}), index])]
+    zeros_like.calls = [Call([Value(get_item)], zero.producer.kwargs)]
+    return Value(zeros_like)
 
 
 def held_weight(value: Value) -> HeldWeight | None:
-    row = next(iter(_operands(value, "Reshape")), None)
+    """The weight, if the value is `reshape(Embedding(1, n)(a zero index), shape)`."""
+    row = _first_operand(value, "Reshape")
     if not isinstance(row, Value) or row.layer.class_name != "Embedding" or not row.producer:
         return None
-    settings, zero = row.layer.settings, _like_a_line(row.producer.args[0], "ZerosLike")
-    is_plain = row.layer.is_built_in and len(row.layer.calls) == 1 and not settings.get("mask_zero")
+    table = row.layer
+    beside = _source_of_zero_index(row.producer.args[0])
     shape = listed(value.layer.settings["newshape"])
-    if (
-        is_plain
-        and settings["input_dim"] == 1
-        and zero
-        and zero[1][0] == (None, 1)
-        and -1 not in shape
-    ):
-        return HeldWeight(row.layer, shape, zero[0])
+    is_plain = table.is_built_in and len(table.calls) == 1 and not table.settings.get("mask_zero")
+    if is_plain and table.settings["input_dim"] == 1 and beside and -1 not in shape:
+        return HeldWeight(table, shape, beside)
     return None
 
 
-def _measured(value: Value) -> tuple[str, tuple[Value, int]] | None:
-    """(which helper gives the value, its arguments)"""
-    if found := _ones(value):
-        return "ones_along", found
-    summed, difference = _operands(value, "Sum"), _operands(value, "Subtract")
-    if summed and not value.layer.settings.get("keepdims") and (found := _ones(summed[0])):
-        return "size_along", found
-    counted = _operands(difference[0], "Cumsum") if difference[1:] == [1] else []
-    if counted and type(difference[1]) is int and (found := _ones(counted[0])):
-        return "positions_along", found
+def _counted_ones(value: Value) -> Any:
+    """The `ones`, if the value is `cumsum(ones) - 1`. Otherwise None."""
+    subtraction = _operands(value, "Subtract")
+    return _first_operand(subtraction[0], "Cumsum") if subtraction[1:] == [1] else None
+
+
+def _helper_that_gives(value: Value) -> tuple[str, _Axis] | None:
+    """(the helper's name, its axis), if the value is the ones, the size or the positions of one."""
+    if axis := _axis_of_ones(value):
+        return "ones_along", axis
+    axis = _axis_of_ones(_first_operand(value, "Sum"))
+    if axis and not value.layer.settings.get("keepdims"):
+        return "size_along", axis
+    axis = _axis_of_ones(_counted_ones(value))
+    if axis and type(_operands(value, "Subtract")[1]) is int:  # `- 1.0` would give floats.
+        return "positions_along", axis
     return None
 
 
-def _first_positions(value: Value) -> tuple[Value, int, int] | None:
-    """(a tensor, its axis, where the count stops). A table of positions has only so many rows."""
-    difference = _operands(value, "Subtract")
-    counted = _operands(difference[0], "Cumsum") if difference[1:] == [1] else []
-    cut = _operands(counted[0], "GetItem") if counted else []
-    found, index = (_ones(cut[0]), [*map(_bounds, listed(cut[1]))]) if cut[1:] else (None, [])
-    if not found or len(index) != 1 or not isinstance(index[0], tuple) or index[0][0]:
+def _first_positions(value: Value) -> tuple[_Axis, int] | None:
+    """(the axis, stop), if the value is `cumsum(ones[:stop]) - 1`.
+
+    A model stops counting there because its table of positions has only so many rows.
+    """
+    indexing = _operands(_counted_ones(value), "GetItem")
+    if len(indexing) < 2:
         return None
-    return *found, index[0][1]
+    axis, index = _axis_of_ones(indexing[0]), _index_items(indexing[1])
+    is_one_slice = len(index) == 1 and isinstance(index[0], tuple)
+    if not axis or not is_one_slice:
+        return None
+    start, stop = index[0]
+    return None if start else (axis, stop)
 
 
 def _up_to(stop: int, positions: Node) -> Node:
-    first = tree.display("slice", map(literal, [None, stop, None]))
-    return tree.display("index", [positions, first, tree.code("...")])
+    """The code `positions[:stop, ...]`."""
+    up_to_stop = tree.compound("slice", map(literal, [None, stop, None]))
+    return tree.compound("index", [positions, up_to_stop, tree.code("...")])
 
 
 def _crops_its_steps(graph: Graph, stop: int) -> bool:
-    """Otherwise the first positions meet all the steps, so there can be no more of those."""
+    """Whether the graph may cut a sequence down to `stop` steps, with a slice or with `take`.
+
+    If it does not, the first `stop` positions are combined with all the steps. Then there can be
+    no more steps than that, and the positions need no cutting either.
+    """
     for layer, number in graph.calls_in_order():
-        indexed, taken = (_operands(Value(layer, number), each) for each in ("GetItem", "Take"))
-        bounds = [*map(_bounds, listed(indexed[1]))] if indexed[1:] else []
-        if (None, stop) in bounds and not _ones(indexed[0]):
+        value = Value(layer, number)
+        indexing = _operands(value, "GetItem")
+        is_cut_at_stop = len(indexing) > 1 and (None, stop) in _index_items(indexing[1])
+        if is_cut_at_stop and not _axis_of_ones(indexing[0]):
             return True
-        if taken and isinstance(taken[0], Value) and not held_weight(taken[0]):
+        taken_from = _first_operand(value, "Take")
+        if isinstance(taken_from, Value) and not held_weight(taken_from):
             return True
     return False
 
 
-def with_a_helper(value: Value, of: Callable[[Any], Node]) -> Node | None:
-    def helper(name: str, x: Value, axis: int) -> Node:
-        return tree.call(name, of(x), keyword("axis", literal(axis)))
+def with_a_helper(value: Value, code_of: Callable[[Any], Node]) -> Node | None:
+    """The value as a call of a helper, such as `size_along(x, axis=1)`. None if it is no idiom."""
 
-    if found := _measured(value):
-        return helper(found[0], *found[1])
-    first = _first_positions(value)
-    return _up_to(first[2], helper("positions_along", *first[:2])) if first else None
+    def helper_call(name: str, axis: _Axis) -> Node:
+        return tree.call(name, code_of(axis.tensor), keyword("axis", literal(axis.number)))
+
+    if helper := _helper_that_gives(value):
+        return helper_call(*helper)
+    if first_positions := _first_positions(value):
+        axis, stop = first_positions
+        return _up_to(stop, helper_call("positions_along", axis))
+    return None
 
 
-def with_a_size(value: Value, graph: Graph, of: Callable[[Any], Node]) -> Node | None:
-    """Inside `call`, where a size can be asked for."""
+def _length_of(axis: _Axis, code_of: Callable[[Any], Node]) -> Node:
+    """Code such as `ops.shape(x)[1]`."""
+    shape = tree.call("ops.shape", code_of(axis.tensor))
+    return tree.compound("index", [shape, literal(axis.number)])
 
-    def size(x: Value, axis: int) -> Node:
-        return tree.display("index", [tree.call("ops.shape", of(x)), literal(axis)])
 
-    whole = keyword("dtype", literal("int32"))
-    if found := _measured(value):
-        length = size(*found[1])
-        if found[0] == "ones_along":
-            return tree.call("ops.ones", tree.display("tuple", [length]), whole)
-        return tree.call("ops.cast" if found[0] == "size_along" else "ops.arange", length, whole)
-    turned = next(iter(_operands(value, "Cast")), None)
-    line = _ones(next(iter(_operands(turned, "Reshape")), None))
-    sizes = listed(turned.layer.settings["newshape"]) if turned and line else []
-    if line and set(sizes) <= {1, -1}:
-        shape = tree.display("tuple", (size(*line) if n == -1 else literal(1) for n in sizes))
-        return tree.call("ops.ones", shape, keyword("dtype", of(value.layer.settings["dtype"])))
-    if first := _first_positions(value):
-        positions = tree.call("ops.arange", size(*first[:2]), whole)
-        return _up_to(first[2], positions) if _crops_its_steps(graph, first[2]) else positions
+def _as_shaped_ones(value: Value, code_of: Callable[[Any], Node]) -> Node | None:
+    """`ops.ones((1, length, 1), dtype)`, if the value is like `cast(reshape(ones, (1, -1, 1)))`."""
+    reshaped = _first_operand(value, "Cast")
+    axis = _axis_of_ones(_first_operand(reshaped, "Reshape"))
+    if axis is None:
+        return None
+    sizes = listed(reshaped.layer.settings["newshape"])
+    if not set(sizes) <= {1, -1}:
+        return None
+    shape = [_length_of(axis, code_of) if size == -1 else literal(1) for size in sizes]
+    dtype = keyword("dtype", code_of(value.layer.settings["dtype"]))
+    return tree.call("ops.ones", tree.compound("tuple", shape), dtype)
+
+
+def with_a_size(value: Value, graph: Graph, code_of: Callable[[Any], Node]) -> Node | None:
+    """The value written with `ops.shape`, as a class's `call` may. None if it is no idiom."""
+    as_int32 = keyword("dtype", literal("int32"))
+    if helper := _helper_that_gives(value):
+        name, axis = helper
+        length = _length_of(axis, code_of)
+        if name == "ones_along":
+            return tree.call("ops.ones", tree.compound("tuple", [length]), as_int32)
+        return tree.call("ops.cast" if name == "size_along" else "ops.arange", length, as_int32)
+    if ones := _as_shaped_ones(value, code_of):
+        return ones
+    if first_positions := _first_positions(value):
+        axis, stop = first_positions
+        positions = tree.call("ops.arange", _length_of(axis, code_of), as_int32)
+        return _up_to(stop, positions) if _crops_its_steps(graph, stop) else positions
     return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import keyword
 import re
 from typing import NamedTuple
@@ -45,44 +44,67 @@ def on_one_line(code: Code) -> str:
 
 
 def _pieces(code: Code) -> list[Code]:
+    """The code as a flat list of pieces, with every nested Chain taken apart."""
     if isinstance(code, Chain):
         return [piece for each in code.pieces for piece in _pieces(each)]
     return [code]
 
 
+def _place_of_longest_brackets(pieces: list[Code], indent: str) -> int:
+    """The index of the longest brackets that have items and start within the line, or else 0."""
+    best_place, best_length = 0, 0
+    column = len(indent)
+    for place, piece in enumerate(pieces):
+        length = len(on_one_line(piece))
+        if isinstance(piece, Brackets) and piece.items and column < _WIDTH and length > best_length:
+            best_place, best_length = place, length
+        column += length
+    return best_place
+
+
+def _lines_inside(brackets: Brackets, depth: int) -> list[str]:
+    """The lines of the items between opened brackets: one for all, or else one for each."""
+    is_a_list = brackets.opening == "["
+    is_a_tuple_of_one = "," in brackets.closing
+    together = _INDENT * depth + ", ".join(map(on_one_line, brackets.items))
+    if len(together) <= _WIDTH and not is_a_list and not is_a_tuple_of_one:
+        return [together]
+    lines: list[str] = []
+    for item in brackets.items:
+        is_plain_value = isinstance(item, str) and is_a_list
+        if is_plain_value and lines and len(lines[-1]) + len(item) + 2 <= _WIDTH:
+            lines[-1] += f" {item},"  # A long list of numbers or words fills its lines.
+        else:
+            lines += lines_of(Chain([item, ","]), depth)
+    return lines
+
+
 def lines_of(code: Code, depth: int) -> list[str]:
-    """One line if it fits. Otherwise the longest brackets are opened, with their items inside."""
-    indent, pieces = _INDENT * depth, _pieces(code)
-    if len(whole := indent + on_one_line(code)) <= _WIDTH:
-        return [whole]
-    if isinstance(last_piece := pieces[-1], Comprehension):
+    """The code in lines, indented `depth` times.
+
+    That is one line if it fits. Otherwise the longest brackets are opened, with their items inside.
+    """
+    indent = _INDENT * depth
+    one_line = indent + on_one_line(code)
+    if len(one_line) <= _WIDTH:
+        return [one_line]
+    pieces = _pieces(code)
+    last_piece = pieces[-1]
+    if isinstance(last_piece, Comprehension):
         opening = indent + on_one_line(Chain([*pieces[:-1], "["]))
         clause = indent + _INDENT + last_piece.clause
         return [opening, *lines_of(last_piece.item, depth + 1), clause, f"{indent}]"]
-    sizes = [len(on_one_line(p)) if isinstance(p, Brackets) and p.items else 0 for p in pieces]
-    starts = itertools.accumulate((len(on_one_line(p)) for p in pieces), initial=len(indent))
-    within = [size if start < _WIDTH else 0 for size, start in zip(sizes, starts)]
-    place = within.index(max(within))
-    opened = pieces[place]
-    if not sizes[place] or not isinstance(opened, Brackets):
-        return [whole]
-    first = indent + on_one_line(Chain([*pieces[:place], opened.opening]))
-    last = lines_of(Chain([opened.closing.lstrip(","), *pieces[place + 1 :]]), depth)
-    together = indent + _INDENT + ", ".join(map(on_one_line, opened.items))
-    if len(together) <= _WIDTH and opened.opening != "[" and "," not in opened.closing:
-        return [first, together, *last]
-    inner: list[str] = []
-    for item in opened.items:
-        is_plain_value = isinstance(item, str) and opened.opening == "["
-        if is_plain_value and inner and len(inner[-1]) + len(item) + 2 <= _WIDTH:
-            inner[-1] += f" {item},"  # A long list of numbers or words fills its lines.
-        else:
-            inner += lines_of(Chain([item, ","]), depth + 1)
-    return [first, *inner, *last]
+    place = _place_of_longest_brackets(pieces, indent)
+    brackets = pieces[place]
+    if not isinstance(brackets, Brackets) or not brackets.items:
+        return [one_line]
+    opening = indent + on_one_line(Chain([*pieces[:place], brackets.opening]))
+    closing = Chain([brackets.closing.lstrip(","), *pieces[place + 1 :]])
+    return [opening, *_lines_inside(brackets, depth + 1), *lines_of(closing, depth)]
 
 
 def text_literal(text: str) -> str:
-    """`repr` makes any text a safe literal. It gets double quotes where that changes nothing."""
+    """Any text as a safe Python literal: its `repr`, in double quotes if that changes nothing."""
     literal = repr(str(text))
     is_plain = literal[0] == "'" and '"' not in literal and "\\'" not in literal
     return f'"{literal[1:-1]}"' if is_plain else literal

@@ -17,32 +17,53 @@ from . import tree
 from .tree import Function, Loop, Node, Statement, Variable, literal
 
 _FEWEST_STEPS = 3
+_NUMBER_IN_TEXT = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])")
 _COUNTING = ("name", "number", "index")  # A width that changes from step to step stays written out.
 
 
-def _with_numbers_changed(node: Node, change: Callable[[int], Node], counts: bool = False) -> Node:
-    """`change` is called for each number in a name or an index."""
-    if counts and tree.is_whole_number(node):
+def _text_with_numbers_changed(text: str, change: Callable[[int], Node]) -> Node:
+    """For "block2_conv", the f-string of "block", `change(2)` and "_conv"."""
+    pieces = []
+    for place, piece in enumerate(_NUMBER_IN_TEXT.split(text)):
+        if place % 2:  # `split` gives text and numbers in turn.
+            pieces.append(change(int(piece)))
+        elif piece:
+            pieces.append(literal(piece))
+    return tree.text(pieces)
+
+
+def _with_numbers_changed(
+    node: Node, change: Callable[[int], Node], may_count: bool = False
+) -> Node:
+    """The node with `change(number)` in the place of each number in a name or an index.
+
+    `may_count` says that the node itself lies in a name or an index.
+    """
+    if may_count and tree.is_whole_number(node):
         return change(node.value)
-    if counts and isinstance(node.value, str) and node.value:
-        pieces = re.split(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])", node.value)
-        return tree.text(
-            [change(int(p)) if n % 2 else literal(p) for n, p in enumerate(pieces) if p]
-        )
-    if node.kind in ("keyword", "argument", "call", "operator"):
-        counts = node.kind == "keyword" and tree.name_of_keyword(node) in _COUNTING
-    parts = [
-        _with_numbers_changed(part, change, counts or node.kind == "index") for part in node.parts
-    ]
-    if node.kind == "text":
-        return tree.text(
-            [each for part in parts for each in (part.parts if part.kind == "text" else [part])]
-        )
-    return replace(node, parts=tuple(parts))
+    if may_count and isinstance(node.value, str) and node.value:
+        return _text_with_numbers_changed(node.value, change)
+    if node.kind == "keyword":
+        parts_may_count = tree.name_of_keyword(node) in _COUNTING
+    elif node.kind in ("argument", "call", "operator"):
+        parts_may_count = False
+    else:
+        parts_may_count = may_count or node.kind == "index"
+    parts = [_with_numbers_changed(part, change, parts_may_count) for part in node.parts]
+    if node.kind != "text":
+        return replace(node, parts=tuple(parts))
+    pieces: list[Node] = []
+    for part in parts:  # A piece of this f-string may have become an f-string itself.
+        pieces += part.parts if part.kind == "text" else [part]
+    return tree.text(pieces)
 
 
 class _Step(NamedTuple):
-    """A statement as a step of a loop, with `carried` for the result of the step before."""
+    """A statement as a step of a loop.
+
+    For `block(x, name="block2")`, the skeleton is `block(carried, name=f"block{number}")`, and the
+    numbers are [2].
+    """
 
     skeleton: Node
     numbers: list[int]
@@ -51,19 +72,26 @@ class _Step(NamedTuple):
 _CARRIED, _BLANK = tree.code("carried"), tree.code("number")
 
 
-def _as_step(statement: Statement, before: Variable) -> _Step:
+def _as_step(statement: Statement, previous_result: Variable) -> _Step:
     numbers: list[int] = []
 
-    def blank(number: int) -> Node:
+    def take_out(number: int) -> Node:
         numbers.append(number)
         return _BLANK
 
-    value = tree.rewritten(statement.value, lambda n: _CARRIED if n.label is before else n)
-    return _Step(_with_numbers_changed(value, blank), numbers)
+    value = tree.substituted(statement.value, previous_result, _CARRIED)
+    skeleton = _with_numbers_changed(value, take_out)
+    return _Step(skeleton, numbers)
 
 
 class _Link(NamedTuple):
-    """How a statement follows from the one before it."""
+    """How a statement follows from the one before it.
+
+    Attributes:
+        skeleton: What the two have in common, as in `_Step`.
+        increases: By how much each of the skeleton's numbers grows.
+        initial: What the first reads in the place where the second reads the first's result.
+    """
 
     skeleton: Node
     increases: tuple[int, ...]
@@ -71,34 +99,43 @@ class _Link(NamedTuple):
 
 
 def _link(first: Statement, second: Statement) -> _Link | None:
+    """How `second` follows from `first`. None unless they could be two steps of one loop."""
     if len(first.targets) != 1 or len(second.targets) != 1 or first.value.kind == "loop":
         return None
-    used = [tree.variables_in(each.value) for each in (first, second)]
-    initial = next((a for a, b in zip(*used) if b is first.targets[0]), None)
+    (result,) = first.targets
+    reads = zip(tree.variables_in(first.value), tree.variables_in(second.value))
+    initial = next((by_first for by_first, by_second in reads if by_second is result), None)
     if initial is None or initial.kind != "tensor":
         return None
-    steps = _as_step(first, initial), _as_step(second, first.targets[0])
-    increases = tuple(b - a for a, b in zip(steps[0].numbers, steps[1].numbers))
-    if steps[0].skeleton != steps[1].skeleton or min(increases, default=0) < 0:
+    step, next_step = _as_step(first, initial), _as_step(second, result)
+    increases = tuple(after - before for before, after in zip(step.numbers, next_step.numbers))
+    if step.skeleton != next_step.skeleton or min(increases, default=0) < 0:
         return None
-    return _Link(steps[0].skeleton, increases, initial)
+    return _Link(step.skeleton, increases, initial)
 
 
 def _loop(run: list[Statement], link: _Link) -> Node:
+    """One loop that does what these statements do.
+
+    Its counter runs through the first number that grows by 1, or else from 0. Any other growing
+    number is computed from the counter, as in `2 * number + 1`.
+    """
     starts = _as_step(run[0], link.initial).numbers
-    first = next((start for start, more in zip(starts, link.increases) if more == 1), 0)
+    counter_start = next((n for n, increase in zip(starts, link.increases) if increase == 1), 0)
     carried = tree.variable(Variable("x"))
     counter = tree.variable(Variable("number" if any(link.increases) else "_", "layer"))
     increases = iter(link.increases)
 
-    def counted(start: int) -> Node:
-        more = next(increases)
-        return tree.linear(counter, more, start - more * first) if more else literal(start)
+    def from_the_counter(start: int) -> Node:
+        increase = next(increases)  # The numbers come in the same order as in `_as_step`.
+        if not increase:
+            return literal(start)
+        return tree.linear(counter, increase, start - increase * counter_start)
 
-    step = tree.rewritten(run[0].value, lambda n: carried if n.label is link.initial else n)
-    bounds = [first, first + len(run)] if first else [len(run)]
+    first_step = tree.substituted(run[0].value, link.initial, carried)
+    step = _with_numbers_changed(first_step, from_the_counter)
+    bounds = [counter_start, counter_start + len(run)] if counter_start else [len(run)]
     items = tree.call("range", *map(literal, bounds))
-    step = _with_numbers_changed(step, counted)
     return Loop(carried, tree.variable(link.initial), counter, items, step).as_node()
 
 
@@ -128,9 +165,10 @@ def _runs(body: list[Statement], fewest_steps: Callable[[Statement], int]) -> It
 
 
 def _runs_worth_a_loop(body: list[Statement]) -> list[_Run]:
-    """Two calls of a function make a loop only if it has a longer one too, so stages look alike.
+    """The runs that are to become loops, which usually takes three steps.
 
-    Two layers of one class always do, since each has a long list of arguments.
+    Two calls of a function are enough if it also has a longer run, so that stages look alike. Two
+    layers of one generated class always are, since each has a long list of arguments.
     """
     long_runs = _runs(body, lambda statement: _FEWEST_STEPS)
     looped = {tree.function_called(body[run.start].value) for run in long_runs} - {None}
@@ -144,7 +182,11 @@ def _runs_worth_a_loop(body: list[Statement]) -> list[_Run]:
 
 
 def _gathered(statement: Statement, results: list[Variable], into: Variable) -> Statement | None:
-    """The statement with `into` in the place of a list of these results, as in a `stack`."""
+    """The statement with `into` in the place of a list of these results, as in a `stack`.
+
+    `[a, b, c]` becomes `into`, and `[x, a, b, c]` becomes `[x, *into]`. None if the statement
+    still reads any result but the last, since a loop leaves only that one in a variable.
+    """
     wanted = tuple(map(tree.variable, results))
 
     def change(node: Node) -> Node:
@@ -155,7 +197,7 @@ def _gathered(statement: Statement, results: list[Variable], into: Variable) -> 
             return node
         if node.parts == wanted:
             return tree.variable(into)
-        star = tree.display("star", [tree.variable(into)])
+        star = tree.compound("star", [tree.variable(into)])
         return replace(node, parts=(*node.parts[:start], star, *node.parts[start + len(wanted) :]))
 
     value = tree.rewritten(statement.value, change)
@@ -163,19 +205,41 @@ def _gathered(statement: Statement, results: list[Variable], into: Variable) -> 
     return replace(statement, value=value) if is_whole else None
 
 
+def _outside_readers(
+    run: _Run, results: list[Variable], uses: dict[Variable, list[int]]
+) -> set[int]:
+    """The places of the statements that read a step's result, apart from the next step.
+
+    The last step does not count, since its result is the loop's.
+    """
+    readers: set[int] = set()
+    for place, result in enumerate(results[:-1], run.start):
+        readers.update(reader for reader in uses[result] if reader != place + 1)
+    return readers
+
+
 def roll(function: Function) -> None:
+    """Replace the runs of like statements in the function's body by loops.
+
+    If one later statement reads all the steps' results as a list, the loop collects them in
+    `steps`. A run whose inner results are read in any other way stays written out.
+    """
     body, uses = function.body, tree.uses_in(function.body)
-    rolled: list[tuple[int, int, Statement]] = []
-    for start, stop, link in _runs_worth_a_loop(body):
-        results = [each.targets[0] for each in body[start:stop]]
-        others = {n for at, v in enumerate(results[:-1], start) for n in uses[v] if n != at + 1}
-        targets = body[stop - 1].targets
-        if others:
-            into, reader = Variable("steps", is_worth_naming=True), min(others)
-            changed = _gathered(body[reader], results, into) if len(others) == 1 else None
-            if changed is None:
+    loops: list[tuple[_Run, Statement]] = []
+    for run in _runs_worth_a_loop(body):
+        results = [statement.targets[0] for statement in body[run.start : run.stop]]
+        targets = body[run.stop - 1].targets
+        readers = _outside_readers(run, results, uses)
+        if len(readers) > 1:
+            continue
+        if readers:
+            (reader,) = readers
+            steps = Variable("steps", is_worth_naming=True)
+            reading_the_list = _gathered(body[reader], results, steps)
+            if reading_the_list is None:
                 continue
-            body[reader], targets = changed, (*targets, into)
-        rolled.append((start, stop, Statement(targets, _loop(body[start:stop], link))))
-    for start, stop, statement in reversed(rolled):
-        body[start:stop] = [statement]
+            body[reader] = reading_the_list
+            targets = (*targets, steps)
+        loops.append((run, Statement(targets, _loop(body[run.start : run.stop], run.link))))
+    for run, loop in reversed(loops):
+        body[run.start : run.stop] = [loop]

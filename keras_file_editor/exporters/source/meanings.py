@@ -36,25 +36,36 @@ def _key(value: Value) -> CallKey:
 
 
 def _sources(key: CallKey) -> list[CallKey]:
-    return [_key(value) for value in key[0].calls[key[1]].inputs if value.producer]
+    """The calls whose outputs this call reads."""
+    layer, number = key
+    return [_key(value) for value in layer.calls[number].inputs if value.producer]
 
 
 def in_writing_order(graph: Graph) -> list[CallKey]:
-    """Values that many blocks read, such as a mask, come first, so all blocks look alike."""
+    """The graph's calls in the order in which the code makes them.
+
+    Values that many blocks read, such as a mask, come first, so that all blocks look alike.
+    """
     order = graph.calls_in_order()
-    depths: dict[CallKey, int] = {}  # How many layers with weights lead up to it.
-    readers: dict[CallKey, set[int]] = {}
+    depths: dict[CallKey, int] = {}  # How many layers with weights lead up to each call's output.
+    reader_depths: dict[CallKey, set[int]] = {}  # The depths at which that output is read.
     for key in order:
-        before = max((depths[each] for each in _sources(key)), default=0)
-        depths[key] = before + key[0].owns_data
-        for each in _sources(key):
-            readers.setdefault(each, set()).add(before)
-    shared = [key for key in order if len(readers.get(key, ())) > (2 if depths[key] else 1)]
+        layer, _ = key
+        input_depth = max((depths[source] for source in _sources(key)), default=0)
+        depths[key] = input_depth + 1 if layer.owns_data else input_depth
+        for source in _sources(key):
+            reader_depths.setdefault(source, set()).add(input_depth)
+
+    def is_read_by_many_blocks(key: CallKey) -> bool:
+        usual_count = 2 if depths[key] else 1  # A shortcut is read at two depths of one block.
+        return len(reader_depths.get(key, ())) > usual_count
+
+    shared = sorted(filter(is_read_by_many_blocks, order), key=lambda key: depths[key])
     ends = [_key(value) for value in graph.output_values if value.producer]
-    return inputs_first([*sorted(shared, key=depths.__getitem__), *ends], _sources, key=tuple)
+    return inputs_first([*shared, *ends], _sources, key=tuple)
 
 
-def own_name_of(layer: Component) -> str | None:
+def chosen_name_of(layer: Component) -> str | None:
     """The layer's name, if somebody chose it and it is short enough for a variable."""
     name = name_in_graph(layer)
     if layer.is_operation or is_automatic(name, layer.class_name):
@@ -67,7 +78,10 @@ def own_name_of(layer: Component) -> str | None:
 
 
 def _roles_before_the_softmax(value: Value) -> dict[Value, str]:
-    """Empty unless a product of two tensors lies behind some scaling and masking."""
+    """The query, the key, the scores and any mask's penalty, found from a softmax's input.
+
+    It walks back through scaling and masking. Empty unless that leads to a product of two tensors.
+    """
     roles: dict[Value, str] = {}
     for _ in range(6):
         inputs = value.producer.inputs if value.producer else []
@@ -82,6 +96,7 @@ def _roles_before_the_softmax(value: Value) -> dict[Value, str]:
 
 
 def _roles_in_attention(graph: Graph) -> dict[Value, str]:
+    """The role of each tensor in attention that is written out: `softmax(query @ key) @ value`."""
     roles: dict[Value, str] = {}
     for layer, number in graph.calls_in_order():
         inputs = layer.calls[number].inputs
@@ -97,25 +112,33 @@ def _roles_in_attention(graph: Graph) -> dict[Value, str]:
     return roles
 
 
+def _variable_for_input(layer: Component) -> Variable:
+    is_a_mask = layer.settings.get("dtype") == "bool" or "mask" in (layer.name or "")
+    noun = "mask" if is_a_mask else "inputs"
+    return Variable(noun, chosen_name=chosen_name_of(layer), is_worth_naming=True)
+
+
+def _noun_for_output(layer: Component, number: int, variables: dict[Value, Variable]) -> str:
+    """What to call the output of that call of the layer. `variables` has the earlier tensors."""
+    inputs = layer.calls[number].inputs
+    if layer.class_name in _KEEP_THE_MEANING and inputs and inputs[0] in variables:
+        return variables[inputs[0]].noun.replace("inputs", "features")
+    for noun, class_pattern in _NOUNS.items():
+        if re.search(class_pattern, layer.class_name):
+            return noun
+    return "features"
+
+
 def variables_for(graph: Graph, output_counts: Counter[Component]) -> dict[Value, Variable]:
-    variables: dict[Value, Variable] = {}
-    for value in graph.input_values:
-        is_a_mask = value.layer.settings.get("dtype") == "bool" or "mask" in (
-            value.layer.name or ""
-        )
-        noun = "mask" if is_a_mask else "inputs"
-        variables[value] = Variable(noun, own_name=own_name_of(value.layer), is_worth_naming=True)
+    """A variable for each tensor of the graph, with a noun that says what it holds."""
+    variables = {value: _variable_for_input(value.layer) for value in graph.input_values}
     for layer, number in graph.calls_in_order():
-        nouns = (noun for noun, kinds in _NOUNS.items() if re.search(kinds, layer.class_name))
-        noun, inputs = next(nouns, "features"), layer.calls[number].inputs
-        if layer.class_name in _KEEP_THE_MEANING and inputs and inputs[0] in variables:
-            noun = variables[inputs[0]].noun.replace("inputs", "features")
-        own_name = own_name_of(layer) if len(layer.calls) == 1 else None
-        variables[Value(layer, number)] = Variable(noun, own_name=own_name)
-        for more in range(1, output_counts[layer]):
-            variables[Value(layer, number, more)] = Variable(
-                "state" if noun == "sequence" else noun
-            )
+        noun = _noun_for_output(layer, number, variables)
+        chosen_name = chosen_name_of(layer) if len(layer.calls) == 1 else None
+        variables[Value(layer, number)] = Variable(noun, chosen_name=chosen_name)
+        noun_of_the_rest = "state" if noun == "sequence" else noun
+        for output_number in range(1, output_counts[layer]):
+            variables[Value(layer, number, output_number)] = Variable(noun_of_the_rest)
     for value, role in _roles_in_attention(graph).items():
         if value.producer:
             variables[value] = Variable(role, is_worth_naming=True)

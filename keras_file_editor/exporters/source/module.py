@@ -27,49 +27,66 @@ _RESERVED = {
 }
 
 
-def _improved(program: Program, reserved: set[str]) -> dict[Function, Function]:
-    """Returns what stands for each of the program's first functions now."""
+def _improve(program: Program, reserved: set[str]) -> dict[Function, Function]:
+    """Fold the program's repeats and name everything in it, in place.
+
+    Returns {each original function: the one that it was merged into, or itself}. Raises if the
+    program no longer builds the same model.
+    """
     main = program.functions[-1]
-    wanted = expanded(main)
-    kept = folding.merge_equal_models(program.functions)
+    calls_before = expanded(main)
+    merged_into = folding.merge_equal_models(program.functions)
     folding.fold_blocks(program.functions)
     folding.share_long_settings(program.functions)
     program.functions = folding.in_order_of_use(main)
     sizes.make_sizes_arguments(program.functions)
     program.constants = sizes.name_shared_numbers(program.functions)
-    reserved = naming.name_functions(program.functions, reserved)
-    of_every_layer = set(dir(import_keras().layers.Identity(name="identity")))
+    global_names = naming.name_functions(program.functions, reserved)
+    layer_attributes = set(dir(import_keras().layers.Identity(name="identity")))
     for function in program.functions:
         loops.roll(function)
         naming.join_expressions(function)
-        naming.name_variables(function, reserved, of_every_layer)
-    if expanded(main) != wanted:
+        naming.name_variables(function, global_names, layer_attributes)
+    if expanded(main) != calls_before:
         raise KerasFileError(
             "its code would not build the same model once its repeats are folded, so none is "
             "written. That is a gap in keras-file-editor."
         )
-    return kept
+    return merged_into
 
 
 def _names_in(code: str) -> set[str]:
     return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
 
 
-def _with_its_head(body: str, program: Program, summary: str) -> str:
-    """Put the docstring, the imports, the constants and the helpers that it uses before it."""
-    own_imports = program.expressions.imports
-    used = _names_in(body) - own_imports.keys()
-    used |= {name for each in used & _DEFINITIONS.keys() for name in _names_in(_DEFINITIONS[each])}
-    definitions = [code for name, code in _DEFINITIONS.items() if name in used]
-    used = used.union(*map(_names_in, definitions))
-    modules = [name for name in ("layers", "ops") if name in used]
-    imports = ["import keras"]
-    imports += ["import numpy as np"] if "np" in used else []
-    imports += [f"from keras import {', '.join(modules)}"] if modules else []
-    own = [f"from {home} import {name}" for name, home in sorted(own_imports.items())]
+def _helpers_for(used_names: set[str]) -> list[str]:
+    """The definitions of the helpers among these names, and of the helpers that those call."""
+    needed = set(used_names)
+    for name in used_names & _DEFINITIONS.keys():
+        needed |= _names_in(_DEFINITIONS[name])
+    return [code for name, code in _DEFINITIONS.items() if name in needed]
+
+
+def _library_imports(used_names: set[str]) -> list[str]:
+    lines = ["import keras"]
+    if "np" in used_names:
+        lines.append("import numpy as np")
+    if modules := [name for name in ("layers", "ops") if name in used_names]:
+        lines.append(f"from keras import {', '.join(modules)}")
+    return lines
+
+
+def _whole_module(body: str, program: Program, docstring: str) -> str:
+    """The docstring, the imports, the constants and the helpers that `body` uses, then `body`."""
+    user_modules = program.expressions.imports
+    names_in_body = _names_in(body) - user_modules.keys()
+    helpers = _helpers_for(names_in_body)
+    library_imports = _library_imports(names_in_body.union(*map(_names_in, helpers)))
+    user_imports = [f"from {module} import {name}" for name, module in sorted(user_modules.items())]
     constants = [f"{name} = {number.label}" for name, number in program.constants.items()]
-    head = [f'"""{summary}"""', *("\n".join(lines) for lines in (imports, own, constants) if lines)]
-    return "\n\n\n".join(["\n\n".join(head), *definitions, body]) + "\n"
+    paragraphs = ["\n".join(lines) for lines in (library_imports, user_imports, constants) if lines]
+    head = "\n\n".join([f'"""{docstring}"""', *paragraphs])
+    return "\n\n\n".join([head, *helpers, body]) + "\n"
 
 
 def source_code(
@@ -80,9 +97,13 @@ def source_code(
     summary: str,
     attributes: Mapping[str, str],
 ) -> str:
-    """Each of `classes` is changed into a layer that has its weights where its class will.
+    """The text of a Python module whose `build()` makes the model.
+
+    This changes `model`: each of `classes` becomes a layer that has its weights where its
+    generated class will store them.
 
     Args:
+        supplied: The user's classes and functions, by the names that a config has for them.
         specs: The shape and the dtype of each tensor.
         classes: The nested models that are to be Layer classes, with the names of those.
         summary: For the module's docstring. It must hold nothing from the file.
@@ -92,14 +113,16 @@ def source_code(
         raise KerasFileError(
             f"it is a model of the class {model.class_name}, whose code is not in the file."
         )
-    settings = [(each.class_name, each.settings) for each in model.walk()]
-    has_masks = any(kind == "Masking" or each.get("mask_zero") for kind, each in settings)
+    has_masks = any(
+        layer.class_name == "Masking" or layer.settings.get("mask_zero") for layer in model.walk()
+    )
     output_counts = Counter(value.layer for value in specs if value.call_number == 0)
     program = Program(model, supplied, output_counts, classes, attributes)
-    kept = _improved(program, _RESERVED | set(program.expressions.imports))
-    for instance, (function, held) in program.instances.items():
-        kept[function].more_lines = shape_methods.methods_for(instance, kept[function], held, specs)
-        own_classes.store_as_its_class_does(instance, kept[function], held)
+    merged_into = _improve(program, _RESERVED | set(program.expressions.imports))
+    for instance, (original_class, its_attributes) in program.instances.items():
+        its_class = merged_into[original_class]
+        its_class.more_lines = shape_methods.methods_for(instance, its_class, its_attributes, specs)
+        own_classes.store_as_its_class_does(instance, its_class, its_attributes)
     body = "\n\n\n".join(printing.definition(each, has_masks) for each in program.functions)
     title = f"The Keras code of `{as_identifier(model.name or 'model')}`."
-    return _with_its_head(body, program, f"{title}\n\n{summary}\n")
+    return _whole_module(body, program, f"{title}\n\n{summary}\n")

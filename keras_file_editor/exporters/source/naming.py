@@ -26,51 +26,70 @@ _SHORT_WORDS = {
 }
 
 
-def _is_short(statement: Statement) -> bool:
-    """A layer that is made where it is called keeps its own line."""
+def _may_be_inlined(statement: Statement) -> bool:
+    """Whether the statement's value may move into the line that reads it.
+
+    These keep their own lines: a layer that is made where it is called, as in `Dense(4)(x)`, a
+    call of a generated function, a loop and an input.
+    """
     value = statement.value
     makes_a_layer = value.kind == "call" and value.parts[0].kind in ("call", "function")
-    return not makes_a_layer and value.kind != "loop" and statement.does != "InputLayer"
+    return not makes_a_layer and value.kind != "loop" and statement.layer_class != "InputLayer"
+
+
+def _place_of_only_reader(statement: Statement, uses: dict[Variable, list[int]]) -> int | None:
+    """Where the statement's result is read, if that is one tensor, read once, needing no name."""
+    if len(statement.targets) != 1:
+        return None
+    (target,) = statement.targets
+    if target.kind != "tensor" or target.is_worth_naming or len(uses.get(target, ())) != 1:
+        return None
+    return uses[target][0]
 
 
 def join_expressions(function: Function) -> None:
-    """A value that is used once is written where it is used, as long as that line stays short."""
+    """Write each value that is used once where it is used, as long as that line stays short.
+
+    `y = a + b` and `z = ops.exp(y)` become `z = ops.exp(a + b)`.
+    """
     uses = tree.uses_in(function.body)
-    lines: list[Statement | None] = [*function.body]
+    lines: list[Statement | None] = [*function.body]  # None for a line that has been moved.
     for number, statement in enumerate(lines):
         assert statement
-        target = statement.targets[0] if len(statement.targets) == 1 else None
-        if not target or target.kind != "tensor" or target.is_worth_naming:
+        reader_place = _place_of_only_reader(statement, uses)
+        if reader_place is None:
             continue
-        user = lines[uses[target][0]] if len(uses.get(target, ())) == 1 else None
-        if not user or user.value.kind == "loop" or not _is_short(statement):
+        reader = lines[reader_place]
+        if not reader or reader.value.kind == "loop" or not _may_be_inlined(statement):
             continue
-        value = _substituted(user.value, target, statement.value)
-        has_two_layers = _calls_a_held_layer(user) and _calls_a_held_layer(statement)
-        if _is_easy_to_read(value) and not has_two_layers:
-            lines[uses[target][0]], lines[number] = replace(user, value=value), None
-    function.body = [*filter(None, lines)]
+        joined = tree.substituted(reader.value, statement.targets[0], statement.value)
+        has_two_layers = _calls_a_held_layer(reader) and _calls_a_held_layer(statement)
+        if _is_easy_to_read(joined) and not has_two_layers:
+            lines[reader_place] = replace(reader, value=joined)
+            lines[number] = None
+    function.body = [line for line in lines if line]
 
 
 def _is_easy_to_read(value: Node) -> bool:
-    """The settings of a layer do not count, since they get lines of their own."""
-    limit = _LONGEST_EXPRESSION
+    """Whether the expression is short enough.
+
+    In `Dense(4)(x + y)` only `(x + y)` is measured, against half the limit, since a layer's
+    settings get lines of their own.
+    """
+    measured, limit = value, _LONGEST_EXPRESSION
     if value.kind == "call" and value.parts[0].kind == "call":
-        value, limit = tree.display("tuple", value.parts[1:]), limit // 2
-    return len(on_one_line(printing.printed(value))) <= limit
+        measured, limit = tree.compound("tuple", value.parts[1:]), limit // 2
+    return len(on_one_line(printing.printed(measured))) <= limit
 
 
 def _calls_a_held_layer(statement: Statement) -> bool:
+    """Whether the statement calls a layer that is in a variable, as `self.dense(x)` does."""
     calls = (node for node in tree.walk(statement.value) if node.kind == "call")
     return any(node.parts[0].kind == "variable" for node in calls)
 
 
-def _substituted(node: Node, variable: Variable, value: Node) -> Node:
-    return tree.rewritten(node, lambda each: value if each.label is variable else each)
-
-
 def _free_name(stem: str, taken: Collection[str], separator: str = "_") -> str:
-    """`branch`, then `branch_2`."""
+    """The first of `branch`, `branch_2` and so on that is a valid name and is not taken."""
     name, count = stem, 1
     while name in taken or not is_identifier(name):
         count += 1
@@ -79,35 +98,49 @@ def _free_name(stem: str, taken: Collection[str], separator: str = "_") -> str:
 
 
 def _short_word(class_name: str) -> str:
-    found = (word for word, pattern in _SHORT_WORDS.items() if re.search(pattern, class_name))
-    return next(found, names.class_key(class_name).replace("re_lu", "relu"))
+    """A layer's class as a word for a function's name, such as `bn` for BatchNormalization."""
+    for word, pattern in _SHORT_WORDS.items():
+        if re.search(pattern, class_name):
+            return word
+    return names.class_key(class_name).replace("re_lu", "relu")
+
+
+def _classes_that_rejoin_the_input(function: Function) -> set[str]:
+    """The classes of the layers that read the block's first input again, such as a final Add."""
+    if not function.inputs:
+        return set()
+    _, *later_places = tree.uses_in(function.body)[function.inputs[0]]
+    return {function.body[place].layer_class for place in later_places}
 
 
 def _stem_of_block(function: Function) -> str:
     """What people call a block with these layers and this wiring."""
-    own = [each.does for each in function.body]
-    kinds = [kind for each in function.body for kind in tree.calls_made_by(each) if kind]
-    uses, words = tree.uses_in(function.body), [*map(_short_word, kinds)]
-    joins_input = {own[n] for each in function.inputs[:1] for n in uses[each][1:]}
+    direct_classes = [statement.layer_class for statement in function.body]
+    all_classes = [name for each in function.body for name in tree.calls_made_by(each) if name]
+    words = [_short_word(name) for name in all_classes]
+    rejoining = _classes_that_rejoin_the_input(function)
     if any(each.kind == "layer" for each in function.inputs):
         return "step"
-    if any("Attention" in each or each == "Softmax" for each in kinds):
+    if any("Attention" in name or name == "Softmax" for name in all_classes):
         return "transformer_block" if "norm" in words else "attention_block"
-    if "Multiply" in joins_input and "pool" in words:
+    if "Multiply" in rejoining and "pool" in words:
         return "squeeze_and_excite"
-    if "Add" in own and len(function.inputs) == 1:
-        return "residual_block" if "Add" in joins_input else "projection_block"
-    if "Concatenate" in own:
-        return "dense_block" if "Concatenate" in joins_input else "branching_block"
-    if 0 < len(words) == len(set(words)) <= 4:
-        return as_identifier("_".join(words))
-    if "DepthwiseConv2D" in kinds:
+    if "Add" in direct_classes and len(function.inputs) == 1:
+        return "residual_block" if "Add" in rejoining else "projection_block"
+    if "Concatenate" in direct_classes:
+        return "dense_block" if "Concatenate" in rejoining else "branching_block"
+    if 0 < len(words) <= 4 and len(set(words)) == len(words):
+        return as_identifier("_".join(words))  # Such as `conv_bn_relu`.
+    if "DepthwiseConv2D" in all_classes:
         return "depthwise_block"
     return "conv_block" if "conv" in words else "block"
 
 
 def name_functions(functions: list[Function], reserved: set[str]) -> set[str]:
-    """Returns all the names that a variable must not hide. The last function is `build`."""
+    """Give each function its name, and the last one `build`.
+
+    Returns those names with the `reserved` ones: all that a variable must not hide.
+    """
     taken = {*reserved, "build"}
     functions[-1].name = "build"
     for function in functions[:-1]:
@@ -122,102 +155,145 @@ def name_functions(functions: list[Function], reserved: set[str]) -> set[str]:
     return taken
 
 
-def _keyword_for(variable: Variable, user: Statement) -> str | None:
-    """Such as `attention_mask`, if the variable is passed under that name."""
-    keywords = (node for node in tree.walk(user.value) if node.kind == "keyword")
-    found = (str(each.label) for each in keywords if each.parts[0].label is variable)
-    return next((each for each in found if len(each) > 2), None)
+def _keyword_for(variable: Variable, readers: list[Statement]) -> str | None:
+    """The first keyword under which the variable is passed, such as `attention_mask`.
+
+    A keyword of one or two letters, such as `x1`, does not count.
+    """
+    for node in tree.nodes_in(readers):
+        if node.kind == "keyword" and node.parts[0].label is variable and len(str(node.label)) > 2:
+            return str(node.label)
+    return None
 
 
-def _stem_of(variable: Variable, users: list[Statement]) -> str:
+def _is_added_later(variable: Variable, readers: list[Statement]) -> bool:
+    """Whether the variable's last reader is an Add, or any but its first has it beside a `+`."""
+    if readers and readers[-1].layer_class == "Add":
+        return True
+    sums = (node for node in tree.nodes_in(readers[1:]) if node.label == "+")
+    return any(operand.label is variable for node in sums for operand in node.parts)
+
+
+def _stem_of(variable: Variable, readers: list[Statement]) -> str:
+    """What to call a variable: after its layer, its role, or what its readers do with it."""
     has_a_role = variable.is_worth_naming and variable.noun not in ("features", "mask")
-    if variable.own_name or has_a_role or variable.kind != "tensor":
-        return variable.own_name or variable.noun
-    if keyword := next(filter(None, (_keyword_for(variable, user) for user in users)), None):
+    if variable.chosen_name or has_a_role or variable.kind != "tensor":
+        return variable.chosen_name or variable.noun
+    if keyword := _keyword_for(variable, readers):
         return keyword
-    sums = (node for user in users[1:] for node in tree.walk(user.value) if node.label == "+")
-    is_added = any(part.label is variable for node in sums for part in node.parts)
-    if (
-        users
-        and (is_added or users[-1].does == "Add")
-        and variable.noun not in ("mask", "positions", "embedded")
-    ):
+    keeps_its_noun = variable.noun in ("mask", "positions", "embedded")
+    if _is_added_later(variable, readers) and not keeps_its_noun:
         return "shortcut"
-    if users and users[-1].does == "Concatenate":
-        return "skip" if users[1:] else "branch"
+    if readers and readers[-1].layer_class == "Concatenate":
+        return "skip" if len(readers) > 1 else "branch"
     return variable.noun
 
 
 class _Namer:
+    """Names the variables of one function. A name is free again after its variable's last use."""
+
     def __init__(self, function: Function, reserved: set[str]) -> None:
         self._body, self._reserved = function.body, set(reserved)
         self._uses = tree.uses_in(function.body)
         self._last_uses: dict[Variable, float] = {each: at[-1] for each, at in self._uses.items()}
         for number, statement in enumerate(function.body):
-            if statement.value.kind == "loop":  # Its later steps still read these.
+            if statement.value.kind == "loop":
+                # What the step reads is needed again by later steps, so it outlives the loop's
+                # statement. With the half, `_is_brief` never holds for it.
                 for each in tree.variables_in(Loop(*statement.value.parts).step):
                     if self._last_uses.get(each) == number:
                         self._last_uses[each] = number + 1.5
         self._alive: dict[str, float] = {}  # Each name in use, with the number of its last use.
 
-    def for_good(self, variable: Variable, others: Collection[str] = ()) -> None:
-        variable.name = _free_name(as_identifier(variable.noun), {*self._reserved, *others})
-        self._reserved.add(variable.name)
+    def name_setting(self, setting: Variable, also_taken: Collection[str]) -> None:
+        """Give a setting a name that no other variable of the function will get."""
+        setting.name = _free_name(as_identifier(setting.noun), {*self._reserved, *also_taken})
+        self._reserved.add(setting.name)
 
-    def for_its_life(self, variable: Variable, number: int, stem: str | None = None) -> None:
-        """`number` is that of the statement which assigns it."""
+    def _is_brief(self, variable: Variable, number: int, last_use: float) -> bool:
+        """Whether it is a tensor that lives so briefly that no other could want the name `x`.
+
+        Between its statement, `number`, and its last use, at most a few masks may be made.
+        """
+        between = self._body[number + 1 : min(int(last_use), number + _LONGEST_WAIT + 1)]
+        if variable.kind != "tensor" or last_use != number + 1 + len(between):
+            return False
+        return all(statement.targets[0].noun == "mask" for statement in between)
+
+    def name_local(self, variable: Variable, number: int, stem: str | None = None) -> None:
+        """Give a variable a name that is free from statement `number`, which assigns it, on.
+
+        That is `x` if it lives briefly. Otherwise it comes from `stem`, or from what it is for.
+        """
         last_use = self._last_uses.get(variable, number + 1)
-        # It is brief if no other statement could want the name `x` while it lives.
-        meanwhile = self._body[number + 1 : min(int(last_use), number + _LONGEST_WAIT + 1)]
-        is_brief = last_use == number + 1 + len(meanwhile) and variable.kind == "tensor"
-        is_brief = is_brief and all(each.targets[0].noun == "mask" for each in meanwhile)
-        is_named = variable.is_worth_naming or variable.noun in ("mask", "positions")
-        if is_brief and not is_named and "x" not in self._alive:
+        needs_a_name = variable.is_worth_naming or variable.noun in ("mask", "positions")
+        if (
+            self._is_brief(variable, number, last_use)
+            and not needs_a_name
+            and "x" not in self._alive
+        ):
             stem = "x"
-        users = [self._body[each] for each in self._uses.get(variable, ())]
-        stem = as_identifier(stem or _stem_of(variable, users))
-        variable.name = _free_name(stem, self._reserved | self._alive.keys())
+        if not stem:
+            readers = [self._body[place] for place in self._uses.get(variable, ())]
+            stem = _stem_of(variable, readers)
+        variable.name = _free_name(as_identifier(stem), self._reserved | self._alive.keys())
         self._alive[variable.name] = last_use
 
     def _name_carried_into(self, statement: Statement, target: Variable) -> str | None:
-        """A loop that starts from `x` goes on with that name, so it needs no line to rename it."""
+        """`x`, if `target` is the result of a loop that starts from `x`. Otherwise None.
+
+        The loop then goes on with that name, and needs no line to rename it.
+        """
         if statement.value.kind != "loop" or target is not statement.targets[0]:
             return None
         initial = Loop(*statement.value.parts).initial
         starts_from_x = initial.kind == "variable" and initial.label.name == "x"
         return "x" if starts_from_x and "x" not in self._alive else None
 
-    def targets_of(self, number: int) -> None:
+    def name_targets(self, number: int) -> None:
+        """Name what statement `number` assigns, apart from attributes. An unused result is `_`."""
         statement = self._body[number]
         self._alive = {name: last for name, last in self._alive.items() if last > number}
-        for target in (each for each in statement.targets if each.kind != "attribute"):
+        for target in statement.targets:
+            if target.kind == "attribute":
+                continue
             if target in self._uses or statement.value.kind == "loop":
-                self.for_its_life(target, number, self._name_carried_into(statement, target))
+                self.name_local(target, number, self._name_carried_into(statement, target))
             else:
                 target.name = "_"
         if statement.value.kind == "loop":
             loop = Loop(*statement.value.parts)
-            taken = {*self._reserved, *self._alive, "x"}
-            loop.carried.label.name = statement.targets[0].name if statement.targets else "x"
-            loop.item.label.name = _free_name(loop.item.label.noun, taken)
+            carried, item = loop.carried.label, loop.item.label
+            carried.name = statement.targets[0].name if statement.targets else "x"
+            item.name = _free_name(item.noun, {*self._reserved, *self._alive, "x"})
 
 
-def name_variables(function: Function, reserved: set[str], of_every_layer: set[str]) -> None:
-    """`of_every_layer` has the attributes that a class inherits."""
+def _name_attributes(function: Function, inherited: set[str]) -> None:
+    """Name a class's attributes, such as `self.dense`, without hiding a setting or Layer's own."""
+    taken = {*inherited, *(setting.name for setting in function.settings)}
+    for statement in function.setup:
+        (attribute,) = statement.targets
+        stem = as_identifier(attribute.noun)
+        name = _free_name(f"{stem}_layer" if stem in inherited else stem, taken)
+        taken.add(name)
+        attribute.name = f"self.{name}"
+
+
+def name_variables(function: Function, reserved: set[str], layer_attributes: set[str]) -> None:
+    """Name the function's settings, attributes, inputs and local variables.
+
+    `layer_attributes` has the names that a class inherits from Layer.
+    """
     namer = _Namer(function, reserved)
-    inherited = of_every_layer if function.kind == "class" else set()
+    inherited = layer_attributes if function.kind == "class" else set()
     for setting in function.settings:
-        namer.for_good(setting, inherited)
-    attributes = {*inherited, *(each.name for each in function.settings)}
-    for target in (t for each in function.body for t in each.targets if t.kind == "attribute"):
-        stem = as_identifier(target.noun)
-        attribute = _free_name(f"{stem}_layer" if stem in inherited else stem, attributes)
-        attributes.add(attribute)
-        target.name = f"self.{attribute}"
-    first = len(function.setup)
+        namer.name_setting(setting, inherited)
+    _name_attributes(function, inherited)
+    before_first_call = len(function.setup) - 1  # Where the inputs count as assigned.
     takes_a_list = function.kind == "class" and len(function.inputs) > 1
-    for number, each in enumerate(function.inputs):
-        each.noun = each.noun.replace("inputs", "features")
-        namer.for_its_life(each, first - 1, None if number or takes_a_list else "inputs")
+    for position, variable in enumerate(function.inputs):
+        variable.noun = variable.noun.replace("inputs", "features")
+        stem = "inputs" if position == 0 and not takes_a_list else None
+        namer.name_local(variable, before_first_call, stem)
     for number in range(len(function.body)):
-        namer.targets_of(number)
+        namer.name_targets(number)

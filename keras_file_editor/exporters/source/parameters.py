@@ -12,6 +12,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ...base import names
 from . import tree
@@ -36,9 +37,9 @@ def _words(name: Node) -> list[Node]:
 
 
 def _common_start(rows: Sequence[list[Node]]) -> int:
-    """How many plain words they all start with. Each keeps at least one more."""
+    """How many literal words all the rows start with. A row's last word never counts."""
     count = 0
-    while all(row[count + 1 :] and row[count] == rows[0][count] for row in rows):
+    while all(len(row) > count + 1 and row[count] == rows[0][count] for row in rows):
         if rows[0][count].kind != "literal":
             break
         count += 1
@@ -49,16 +50,26 @@ def _as_one_value(words: list[Node]) -> Node:
     return words[0] if len(words) == 1 else tree.text(words)
 
 
-def _split(column: Column) -> tuple[list[Node], Column, list[Node]]:
-    """(the words that the names start with, what differs, the words that they end with)"""
-    rows = [*map(_words, column)]
-    start = _common_start(rows)
-    end = _common_start([row[start:][::-1] for row in rows])
-    middles = tuple(_as_one_value(row[start : len(row) - end]) for row in rows)
-    return rows[0][:start], middles, rows[0][len(rows[0]) - end :]
+class _SplitNames(NamedTuple):
+    """Names as the words that all start with, what differs, and the words that all end with."""
+
+    prefix: list[Node]
+    middles: Column
+    suffix: list[Node]
+
+
+def _split(column: Column) -> _SplitNames:
+    """`block_1_conv` and `block_2_conv` give `block_`, the middles 1 and 2, and `_conv`."""
+    rows = [_words(name) for name in column]
+    prefix_length = _common_start(rows)
+    suffix_length = _common_start([row[prefix_length:][::-1] for row in rows])
+    middles = tuple(_as_one_value(row[prefix_length : len(row) - suffix_length]) for row in rows)
+    first = rows[0]
+    return _SplitNames(first[:prefix_length], middles, first[len(first) - suffix_length :])
 
 
 def _numbers_in(column: Column) -> list[int] | None:
+    """The column as integers, if each of its values is one, or is a text such as "12"."""
     are_numbers = all(
         each.kind == "literal" and _NUMBER.fullmatch(str(each.value)) for each in column
     )
@@ -66,18 +77,20 @@ def _numbers_in(column: Column) -> list[int] | None:
 
 
 def _is_a_number(node: Node) -> bool:
+    """Whether this part of a name is a number, or a parameter that stands for one."""
     is_a_parameter = node.kind == "variable" and node.label.noun == "number"
     return is_a_parameter or _numbers_in((node,)) is not None
 
 
 def _counters_in(column: Column) -> tuple[str, list[int]] | None:
-    """For names as Keras makes them, of which the first has no number: `dense`, `dense_1`."""
-    if not all(isinstance(each.value, str) for each in column):
+    """("dense", [0, 1]) for `dense` and `dense_1`. None unless Keras would number names so."""
+    given = [node.value for node in column]
+    if not all(isinstance(name, str) for name in given):
         return None
-    stem = min((each.value for each in column), key=len)
-    counters = [0 if each.value == stem else names.split_counter(each.value)[1] for each in column]
-    is_right = [names.numbered(stem, n) for n in counters] == [each.value for each in column]
-    return (stem, counters) if is_right else None
+    stem = min(given, key=len)
+    counters = [0 if name == stem else names.split_counter(name)[1] for name in given]
+    rebuilt = [names.numbered(stem, counter) for counter in counters]
+    return (stem, counters) if rebuilt == given else None
 
 
 def _relation(base: Sequence[int], numbers: Sequence[int]) -> tuple[int, int] | None:
@@ -94,86 +107,143 @@ def _is_the_same_for_all(column: Column) -> bool:
 
 
 def _role_of(calls: Column) -> str:
-    """What the layers' names end with, such as `project`. That tells two `filters` apart."""
-    given = tuple(part.parts[0] for each in calls for part in each.parts if part.label == "name")
-    if len(given) != len(calls) or not all(map(_words, given)):
+    """The word that these layers' names end with, such as `project`. Empty if there is none.
+
+    It tells two parameters apart that would both be called `filters`.
+    """
+    keywords = [part for call in calls for part in call.parts if part.label == "name"]
+    layer_names = tuple(keyword.parts[0] for keyword in keywords)
+    if len(layer_names) != len(calls) or not all(map(_words, layer_names)):
         return ""
-    ending = "".join(word.value for word in _split(given)[2])
-    return next(iter(re.findall(r"[a-z]{3,}", ending.lower())), "")
+    suffix = "".join(word.value for word in _split(layer_names).suffix)
+    word = re.search(r"[a-z]{3,}", suffix.lower())
+    return word[0] if word else ""
+
+
+class _Setting(NamedTuple):
+    """A setting that is not the same in all the stretches.
+
+    Attributes:
+        key: The argument that it is given for, such as `filters`.
+        role: What its layers are for, as `_role_of` finds it.
+    """
+
+    column: Column
+    key: str
+    role: str
+
+
+_OnSetting = Callable[[_Setting], Node]
+
+
+def _merged_node(column: Column, key: str, role: str, on_setting: _OnSetting) -> Node:
+    """One expression for all in the column, with `on_setting(...)` wherever a setting differs.
+
+    `key` and `role` are those of the argument and the call that the column lies in.
+    """
+    first = column[0]
+    is_merged_by_entry = key in SHAPES and all(
+        node.kind == "tuple" and len(node.parts) == len(first.parts) for node in column
+    )
+    if tree.is_setting(first) and not is_merged_by_entry:
+        if _is_the_same_for_all(column):
+            return replace(first, is_default=all(node.is_default for node in column))
+        return on_setting(_Setting(column, key, role))
+    if first.kind in ("argument", "keyword"):
+        key = tree.name_of_keyword(first)
+    elif first.kind in ("call", "index", "operator"):
+        key = "index" if first.kind == "index" else "value"
+        role = _role_of(column)
+    part_columns = zip(*(node.parts for node in column))
+    parts = tuple(_merged_node(each, key, role, on_setting) for each in part_columns)
+    return replace(first, parts=parts)
+
+
+def _merged(stretches: Sequence[Sequence[Statement]], on_setting: _OnSetting) -> list[Statement]:
+    """The first stretch's statements, with `on_setting(...)` wherever a setting differs."""
+    body = []
+    for statements in zip(*stretches):
+        column = tuple(statement.value for statement in statements)
+        body.append(replace(statements[0], value=_merged_node(column, "value", "", on_setting)))
+    return body
+
+
+def _differing_settings(stretches: Sequence[Sequence[Statement]]) -> list[_Setting]:
+    settings = []
+
+    def note(setting: _Setting) -> Node:
+        settings.append(setting)
+        return setting.column[0]
+
+    _merged(stretches, note)
+    return settings
+
+
+def _is_an_integer_setting(setting: _Setting) -> bool:
+    """Whether it is an integer in every stretch, such as a width, and is no part of a name."""
+    return setting.key not in ("name", "number") and all(map(tree.is_whole_number, setting.column))
+
+
+class _Base(NamedTuple):
+    """A parameter that other numbers may be computed from, with its value in each stretch."""
+
+    numbers: list[int]
+    parameter: Node
 
 
 class Pattern:
-    """
+    """One body for several stretches of the same structure, with parameters for what differs.
+
     Attributes:
         body: The first stretch's statements, with parameters in them.
         columns: For each parameter, the argument of each stretch.
     """
 
     def __init__(self, stretches: Sequence[Sequence[Statement]]) -> None:
-        self._stretches = stretches
         self.columns: dict[Variable, Column] = {}
         self._parameters: dict[Column, Node] = {}
-        self._bases: dict[str, list[tuple[list[int], Node]]] = {"width": [], "number": []}
+        self._width_bases: list[_Base] = []
+        self._number_bases: list[_Base] = []
 
-        # A first look finds the smallest widths and numbers, which the others are written with.
-        self._widths: list[tuple[list[int], Column, str, str]] = []
-        self._names: set[Column] = set()
-        self._unified(self._look_at)
-        for _, column, key, role in sorted(self._widths, key=lambda each: each[0]):
-            self._setting(column, key, role)
-        self.body = self._unified(self._setting)
-
-    def _unified(self, on_setting: Callable[[Column, str, str], Node]) -> list[Statement]:
-        def unified(column: Column, key: str, role: str) -> Node:
-            first = column[0]
-            has_entries = all(
-                each.kind == "tuple" and len(each.parts) == len(first.parts) for each in column
-            )
-            if tree.is_setting(first) and not (key in SHAPES and has_entries):
-                if _is_the_same_for_all(column):
-                    return replace(first, is_default=all(each.is_default for each in column))
-                return on_setting(column, key, role)
-            if first.kind in ("argument", "keyword"):
-                key = tree.name_of_keyword(first)
-            elif first.kind in ("call", "index", "operator"):
-                key, role = "index" if first.kind == "index" else "value", _role_of(column)
-            parts = zip(*(each.parts for each in column))
-            return replace(first, parts=tuple(unified(each, key, role) for each in parts))
-
-        return [
-            replace(lines[0], value=unified(tuple(each.value for each in lines), "value", ""))
-            for lines in zip(*self._stretches)
-        ]
-
-    def _look_at(self, column: Column, key: str, role: str) -> Node:
-        if key == "name":
-            self._names.add(column)
-        elif key != "number" and all(map(tree.is_whole_number, column)):
-            self._widths.append(([each.value for each in column], column, key, role))
-        return column[0]
+        differing = _differing_settings(stretches)
+        self._names = {setting.column for setting in differing if setting.key == "name"}
+        # The smallest widths get their parameters first, so larger ones can be their multiples.
+        integers = filter(_is_an_integer_setting, differing)
+        for setting in sorted(integers, key=lambda each: [node.value for node in each.column]):
+            self._code_for(setting)
+        self.body = _merged(stretches, self._code_for)
 
     def _parameter(self, column: Column, noun: str, role: str = "") -> Node:
+        """The parameter that takes the column's values. It is made if the column has none yet.
+
+        If another parameter has that noun already, the role goes before it: `project_filters`.
+        """
         if column not in self._parameters:
-            if role and any(each.noun == noun for each in self.columns):
+            if role and any(parameter.noun == noun for parameter in self.columns):
                 noun = f"{role}_{noun}"
-            default = next((each for each in column if each.is_default), None)
+            default = next((node for node in column if node.is_default), None)
             parameter = Variable(noun, "setting", default=default)
             self.columns[parameter] = tuple(
-                replace(each, is_default=each == default) for each in column
+                replace(node, is_default=node == default) for node in column
             )
             self._parameters[column] = tree.variable(parameter)
         return self._parameters[column]
 
     def _number_in_a_name(self, numbers: list[int]) -> Node:
-        """Blocks with two Dense layers have `dense_{2 * number}` and `dense_{2 * number + 1}`."""
-        bases, in_order = self._bases["number"], list(range(len(numbers)))
-        if not any(_relation(base, numbers) for base, _ in bases):
-            factor, _ = _relation(in_order, numbers) or (1, 0)
-            base = numbers if factor == 1 else in_order
-            bases.append((base, self._parameter(tuple(map(literal, base)), "number")))
-        return next(
-            tree.linear(node, *found) for base, node in bases if (found := _relation(base, numbers))
-        )
+        """The code for a number in a name, computed from an earlier `number` parameter if it can.
+
+        Blocks with two Dense layers have `dense_{2 * number}` and `dense_{2 * number + 1}`.
+        """
+        for base in self._number_bases:
+            if relation := _relation(base.numbers, numbers):
+                return tree.linear(base.parameter, *relation)
+        # Numbers in equal steps of 2 or more are computed from a parameter that counts 0, 1, 2.
+        counting = list(range(len(numbers)))
+        factor, offset = _relation(counting, numbers) or (1, 0)
+        arguments = numbers if factor == 1 else counting
+        parameter = self._parameter(tuple(map(literal, arguments)), "number")
+        self._number_bases.append(_Base(arguments, parameter))
+        return parameter if factor == 1 else tree.linear(parameter, factor, offset)
 
     def _words_that_always_follow(self, middles: Column) -> int:
         """How many more words belong to the block's name, since all its layers have them.
@@ -182,63 +252,71 @@ class Pattern:
         only in `conv2`. Their block is still called `conv2_block1`.
         """
         splits = [_split(column) for column in self._names if all(map(tree.is_text, column))]
-        endings = [after for _, others, after in splits if others == middles]
-        if len(endings) < 2:
+        suffixes = [split.suffix for split in splits if split.middles == middles]
+        if len(suffixes) < 2:
             return 0
-        count = _common_start(endings)
-        while count and endings[0][count].value not in _SEPARATORS:
+        count = _common_start(suffixes)
+        while count and suffixes[0][count].value not in _SEPARATORS:
             count -= 1
         return count
 
+    def _parameter_in_a_name(self, middles: Column) -> Node:
+        """The parameter for the part of a name that differs: a `number` if it can, or a `name`."""
+        if not all(map(_is_a_number, middles)):
+            return self._parameter(middles, "name")
+        # Those that are no literals are the `number` parameters of other functions.
+        numbers = [literal(int(each.value)) if each.kind == "literal" else each for each in middles]
+        return self._parameter(tuple(numbers), "number")
+
     def _name(self, column: Column) -> Node:
+        """The code for a layer's name, such as `f"{name}_conv"` or `numbered("dense", number)`."""
         if len(self._names) == 1 or not all(map(tree.is_text, column)):
             return self._parameter(column, "name")
         if counted := _counters_in(column):
-            number = self._number_in_a_name(counted[1])
-            return tree.display("numbered", [literal(counted[0]), number])
-        before, middles, after = _split(column)
-        numbers = _numbers_in(middles)
+            stem, counters = counted
+            return tree.compound("numbered", [literal(stem), self._number_in_a_name(counters)])
+        prefix, middles, suffix = _split(column)
+        if numbers := _numbers_in(middles):
+            return tree.text([*prefix, self._number_in_a_name(numbers), *suffix])
         if not all(map(_is_a_number, middles)):
             count = self._words_that_always_follow(middles)
-            middles = tuple(_as_one_value([*_words(each), *after[:count]]) for each in middles)
-            after = after[count:]
-        if numbers:
-            middle = self._number_in_a_name(numbers)
-        elif all(map(_is_a_number, middles)):  # Some are the parameters of other functions.
-            given = (
-                literal(int(each.value)) if each.kind == "literal" else each for each in middles
-            )
-            middle = self._parameter(tuple(given), "number")
-        else:
-            middle = self._parameter(middles, "name")
-        if not (before or after or numbers):
-            return middle
-        return tree.text([*before, middle, *after])
+            middles = tuple(_as_one_value([*_words(each), *suffix[:count]]) for each in middles)
+            suffix = suffix[count:]
+        parameter = self._parameter_in_a_name(middles)
+        return tree.text([*prefix, parameter, *suffix]) if prefix or suffix else parameter
 
-    def _setting(self, column: Column, key: str, role: str) -> Node:
+    def _width(self, column: Column, noun: str, role: str) -> Node:
+        """The code for a width: a multiple of an earlier one, as `4 * filters`, or a parameter."""
+        widths = [node.value for node in column]
+        for base in self._width_bases:
+            if relation := _relation(base.numbers, widths):
+                factor, offset = relation
+                if offset == 0:
+                    return tree.linear(base.parameter, factor)
+        parameter = self._parameter(column, noun, role)
+        self._width_bases.append(_Base(widths, parameter))
+        return parameter
+
+    def _code_for(self, setting: _Setting) -> Node:
+        """The code that gives each stretch its own value. It adds any parameter that it needs."""
+        column, key, role = setting
         if key == "name":
             return self._name(column)
-        if key == "number" and (counted := _numbers_in(column)):
-            return self._number_in_a_name(counted)
+        if key == "number" and (numbers := _numbers_in(column)):
+            return self._number_in_a_name(numbers)
         noun = "size" if key in SHAPES else key
-        is_a_width = all(tree.is_whole_number(each) and each.value > 3 for each in column)
-        if not is_a_width or column in self._parameters:
-            return self._parameter(column, noun, role)
-        numbers = [each.value for each in column]
-        for base, node in self._bases["width"]:
-            factor, offset = _relation(base, numbers) or (0, 1)
-            if not offset:
-                return tree.linear(node, factor)
-        self._bases["width"].append((numbers, self._parameter(column, noun, role)))
-        return self._parameters[column]
+        is_a_width = all(tree.is_whole_number(node) and node.value > 3 for node in column)
+        if is_a_width and column not in self._parameters:
+            return self._width(column, noun, role)
+        return self._parameter(column, noun, role)
 
     def arguments(self, stretch: int) -> list[Node]:
-        """The keywords for one stretch, in the order of `settings`."""
+        """The keywords for the stretch with that index, in the order of `settings`."""
         return [Node("keyword", each, (self.columns[each][stretch],)) for each in self.settings]
 
     @property
     def settings(self) -> list[Variable]:
-        """Widths come first, then names, and last those that have a default."""
+        """The parameters: widths first, then names, and last those that have a default."""
         return sorted(
             self.columns, key=lambda each: (bool(each.default), each.noun in ("name", "number"))
         )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from . import tree
 from .layout import (
@@ -18,33 +17,66 @@ from .layout import (
 )
 from .tree import Function, Loop, Node, Statement
 
-_STRENGTHS = {"+": 1, "-": 1, "*": 2, "/": 2, "**": 4}
-_OF_A_MINUS_SIGN, _OF_AN_ATOM = 3, 5
-_BRACKETS = {"list": "[]", "dict": "{}", "tuple": "()"}
+_PRECEDENCES = {"+": 1, "-": 1, "*": 2, "/": 2, "**": 4}
+_MINUS_SIGN_PRECEDENCE, _ATOM_PRECEDENCE = 3, 5
+_BRACKETS = {"list": ("[", "]"), "dict": ("{", "}"), "tuple": ("(", ")")}
 
 
 def _operand(node: Node, weakest: int) -> Code:
-    """In brackets, if it binds less strongly than that."""
-    strength = _STRENGTHS[node.label] if node.kind == "operator" else _OF_AN_ATOM
-    if node.kind == "literal" and node.label.startswith("-"):
-        strength = _OF_A_MINUS_SIGN
-    return printed(node) if strength >= weakest else Chain(["(", printed(node), ")"])
+    """The code of an operand, in parentheses if its precedence is below `weakest`."""
+    if node.kind == "operator":
+        precedence = _PRECEDENCES[node.label]
+    elif node.kind == "literal" and node.label.startswith("-"):
+        precedence = _MINUS_SIGN_PRECEDENCE
+    else:
+        precedence = _ATOM_PRECEDENCE
+    return printed(node) if precedence >= weakest else Chain(["(", printed(node), ")"])
+
+
+def _operator(node: Node) -> Code:
+    """Such as `a + b`. `a + (b + c)` keeps its parentheses, because it rounds otherwise."""
+    left, right = node.parts
+    precedence = _PRECEDENCES[node.label]
+    weakest_left = precedence + 1 if node.label == "**" else precedence  # As in `(a ** b) ** c`.
+    return Chain([_operand(left, weakest_left), f" {node.label} ", _operand(right, precedence + 1)])
+
+
+def _call(node: Node) -> Code:
+    """Such as `Dense(4, name="head")`. Keywords that are at their default are left out."""
+    callee, *arguments = node.parts
+    written = [each for each in arguments if each.kind != "keyword" or not each.parts[0].is_default]
+    return Chain([printed(callee), Brackets("(", [*map(printed, written)], ")")])
+
+
+def _collection(node: Node) -> Code:
+    """A list, a dict or a tuple."""
+    opening, closing = _BRACKETS[node.kind]
+    if node.kind == "tuple" and len(node.parts) == 1:
+        closing = ",)"
+    return Brackets(opening, [*map(printed, node.parts)], closing)
 
 
 def _f_string(node: Node) -> str:
-    """The literal pieces are escaped together, and the others then put in their gaps."""
-    literals = [each.value for each in node.parts if each.kind == "literal"]
-    gap = "GAP"
-    while any(gap in each for each in literals):
-        gap += "_"
-    template = "".join(each.value if each.kind == "literal" else f"<{gap}>" for each in node.parts)
+    """Such as `f"{name}_conv"`.
+
+    The literal pieces are escaped as one string, which has a placeholder for each expression. The
+    expressions are put in afterwards, so their braces are not escaped.
+    """
+    literals = [part.value for part in node.parts if part.kind == "literal"]
+    expressions = [part for part in node.parts if part.kind != "literal"]
+    unused_word = "GAP"
+    while any(unused_word in text for text in literals):
+        unused_word += "_"
+    placeholder = f"<{unused_word}>"
+    template = "".join(part.value if part.kind == "literal" else placeholder for part in node.parts)
     escaped = text_literal(template).replace("{", "{{").replace("}", "}}")
-    for each in (each for each in node.parts if each.kind != "literal"):
-        escaped = escaped.replace(f"<{gap}>", f"{{{on_one_line(printed(each))}}}", 1)
+    for expression in expressions:
+        escaped = escaped.replace(placeholder, "{" + on_one_line(printed(expression)) + "}", 1)
     return f"f{escaped}"
 
 
 def _keyword(node: Node) -> Code:
+    """`name=value`, or `**{"my-name": value}` for a name that is no identifier."""
     name, value = tree.name_of_keyword(node), printed(node.parts[0])
     if is_identifier(name):
         return Chain([f"{name}=", value])
@@ -59,52 +91,51 @@ def _slice(node: Node) -> str:
 
 
 def printed(node: Node) -> Code:
+    """The code of an expression, not yet broken into lines."""
     kind, parts = node.kind, node.parts
     if kind in ("literal", "code"):
-        return node.value if isinstance(node.value, Brackets) else str(node.label)
+        is_a_long_list = isinstance(node.value, Brackets)
+        return node.value if is_a_long_list else str(node.label)
     if kind in ("variable", "function"):
         return str(node.label.name or "unnamed")
     if kind == "call":
-        given = [
-            each for each in parts[1:] if each.kind != "keyword" or not each.parts[0].is_default
-        ]
-        return Chain([printed(parts[0]), Brackets("(", [*map(printed, given)], ")")])
+        return _call(node)
     if kind == "constant":
         return str(node.label)
     if kind == "repeated":
-        return Comprehension(printed(parts[0]), f"for _ in range({printed(parts[1])})")
+        item, count = parts
+        return Comprehension(printed(item), f"for _ in range({printed(count)})")
     if kind in _BRACKETS:
-        opening, closing = _BRACKETS[kind][0], _BRACKETS[kind][1]
-        closing = ",)" if kind == "tuple" and len(parts) == 1 else closing
-        return Brackets(opening, [*map(printed, parts)], closing)
-    if kind == "operator":  # `a + (b + c)` keeps its brackets, because it rounds otherwise.
-        strength = _STRENGTHS[node.label]
-        left = _operand(parts[0], strength + (node.label == "**"))
-        return Chain([left, f" {node.label} ", _operand(parts[1], strength + 1)])
+        return _collection(node)
+    if kind == "operator":
+        return _operator(node)
     if kind == "index":
-        return Chain(
-            [_operand(parts[0], _OF_AN_ATOM), Brackets("[", [*map(printed, parts[1:])], "]")]
-        )
+        tensor, *index = parts
+        brackets = Brackets("[", [*map(printed, index)], "]")
+        return Chain([_operand(tensor, _ATOM_PRECEDENCE), brackets])
     if kind == "numbered":
         return printed(tree.call("numbered", *parts))
     if kind == "pair":
-        return Chain([printed(parts[0]), ": ", printed(parts[1])])
+        key, value = parts
+        return Chain([printed(key), ": ", printed(value)])
     if kind in ("argument", "star"):
-        return Chain(["*" * (kind == "star"), printed(parts[0])])
+        prefix = "*" if kind == "star" else ""
+        return Chain([prefix, printed(parts[0])])
     return {"keyword": _keyword, "slice": _slice, "text": _f_string}[kind](node)
 
 
 def _loop(statement: Statement, depth: int) -> Iterator[str]:
+    """The lines of a `for` loop. A second target is a list that collects each step's result."""
     loop = Loop(*statement.value.parts)
-    carried, gathered = loop.carried.label.name, statement.targets[1:]
+    carried, result_lists = loop.carried.label.name, statement.targets[1:]
     if printed(loop.initial) != carried:
         yield from lines_of(Chain([f"{carried} = ", printed(loop.initial)]), depth)
-    for each in gathered:
-        yield from lines_of(f"{each.name} = []", depth)
+    for results in result_lists:
+        yield from lines_of(f"{results.name} = []", depth)
     yield from lines_of(Chain([f"for {loop.item.label.name} in ", printed(loop.items), ":"]), depth)
     yield from lines_of(Chain([f"{carried} = ", printed(loop.step)]), depth + 1)
-    for each in gathered:
-        yield from lines_of(f"{each.name}.append({carried})", depth + 1)
+    for results in result_lists:
+        yield from lines_of(f"{results.name}.append({carried})", depth + 1)
     if not statement.targets:
         yield from lines_of(f"return {carried}", depth)
 
@@ -124,6 +155,7 @@ def _signature(name: str, parameters: list[Code], depth: int) -> list[str]:
 
 
 def _settings(function: Function) -> list[Code]:
+    """The function's settings as its signature has them, such as `filters` and `strides=1`."""
     return [
         Chain([f"{each.name}=", printed(each.default)]) if each.default else each.name
         for each in function.settings
@@ -131,21 +163,26 @@ def _settings(function: Function) -> list[Code]:
 
 
 def _call_method(function: Function, statements: list[Statement]) -> Iterator[str]:
-    def from_self(node: Node) -> Node:
+    """The lines of a class's `call`. Several inputs arrive as one list."""
+
+    def read_from_self(node: Node) -> Node:
         is_setting = node.kind == "variable" and node.label.kind == "setting"
         return tree.code(f"self.{node.label.name}") if is_setting else node
 
-    statements = [replace(each, value=tree.rewritten(each.value, from_self)) for each in statements]
-    nodes = (node for each in statements for node in tree.walk(each.value))
-    trains = ["training=None"] if tree.code("training") in nodes else []
-    inputs = [each.name for each in function.inputs]
-    yield from _signature("call", ["self", "inputs" if inputs[1:] else inputs[0], *trains], 1)
-    if inputs[1:]:
-        yield f"        {', '.join(inputs)} = inputs"
-    yield from _lines(statements, 2)
+    body = tree.rewritten_statements(statements, read_from_self)
+    input_names = [each.name for each in function.inputs]
+    takes_a_list = len(input_names) > 1
+    parameters: list[Code] = ["self", "inputs" if takes_a_list else input_names[0]]
+    if tree.code("training") in tree.nodes_in(body):
+        parameters.append("training=None")
+    yield from _signature("call", parameters, 1)
+    if takes_a_list:
+        yield f"        {', '.join(input_names)} = inputs"
+    yield from _lines(body, 2)
 
 
-def _class(function: Function, meets_masks: bool) -> Iterator[str]:
+def _class(function: Function, model_has_masks: bool) -> Iterator[str]:
+    """The lines of a Layer class."""
     setup = function.setup
     settings = [each.name for each in function.settings]
     yield "@keras.saving.register_keras_serializable()"
@@ -154,19 +191,21 @@ def _class(function: Function, meets_masks: bool) -> Iterator[str]:
         yield from _signature("__init__", ["self", *_settings(function), "**kwargs"], 1)
         yield "        super().__init__(**kwargs)"
         yield from (f"        self.{name} = {name}" for name in settings)
-        yield from (*_lines(setup, 2), "")
+        yield from _lines(setup, 2)
+        yield ""
     yield from function.more_lines
     yield from _call_method(function, function.body[len(setup) :])
-    if meets_masks:
+    if model_has_masks:
         yield from ("", "    def compute_mask(self, inputs, mask=None):", "        return None")
     if settings:
-        own: list[Code] = ["**super().get_config()", *(f'"{n}": self.{n}' for n in settings)]
+        entries = [f'"{name}": self.{name}' for name in settings]
         yield from ("", "    def get_config(self):")
-        yield from lines_of(Brackets("return {", own, "}"), 2)
+        yield from lines_of(Brackets("return {", ["**super().get_config()", *entries], "}"), 2)
 
 
-def definition(function: Function, meets_masks: bool) -> str:
+def definition(function: Function, model_has_masks: bool) -> str:
+    """The whole `def` or `class` as text."""
     if function.kind == "class":
-        return "\n".join(_class(function, meets_masks))
+        return "\n".join(_class(function, model_has_masks))
     parameters = [*(each.name for each in function.inputs), *_settings(function)]
     return "\n".join([*_signature(function.name, parameters, 0), *_lines(function.body, 1)])

@@ -20,7 +20,10 @@ def _width_of(value: Value, specs: dict[Value, Spec]) -> int | None:
 
 
 def _as_code(width: int, function: Function, attributes: list[Attribute]) -> str:
-    """The class's argument for that width, if its first Embedding has one. Else the number."""
+    """The code for a width: `self.hidden_size` if an Embedding takes it from such an argument.
+
+    Otherwise it is the number.
+    """
     for attribute in attributes:
         if attribute.layers[0].settings.get("output_dim") != width:
             continue
@@ -33,14 +36,18 @@ def _as_code(width: int, function: Function, attributes: list[Attribute]) -> str
 def methods_for(
     instance: Component, function: Function, attributes: list[Attribute], specs: dict[Value, Spec]
 ) -> list[str]:
-    """The lines of both methods. Empty if the class needs none, or is not a plain embedding."""
-    nodes = [node for statement in function.body for node in tree.walk(statement.value)]
+    """The lines of `build` and `compute_output_shape` for the class `function`.
+
+    Empty if the class needs neither, or is not a plain embedding.
+    """
     has_a_table = any(each.layers[0].class_name == "Embedding" for each in attributes)
-    if not has_a_table or tree.code("ops.arange") not in nodes or len(function.inputs) != 1:
+    counts_positions = tree.code("ops.arange") in tree.nodes_in(function.body)
+    if not has_a_table or not counts_positions or len(function.inputs) != 1:
         return []
     width = _width_of(Value(instance), specs)
-    given = specs.get(instance.calls[0].inputs[0], Spec(None)).shape or ()
-    if width is None or len(given) < 2 or given[1] is not None:
+    input_shape = specs.get(instance.calls[0].inputs[0], Spec(None)).shape or ()
+    has_a_free_length = len(input_shape) >= 2 and input_shape[1] is None
+    if width is None or not has_a_free_length:
         return []
     width_code = _as_code(width, function, attributes)
     lines = ["    def build(self, input_shape):"]

@@ -49,20 +49,17 @@ def _number_given_by(node: Node) -> int | float | None:
     return given.value
 
 
-def _nodes_in(statements: list[Statement]) -> Iterator[Node]:
-    for statement in statements:
-        yield from tree.walk(statement.value)
-
-
 def _main_width(functions: list[Function]) -> _Size | None:
-    """The width that most layers have, such as a transformer's hidden size."""
-    nodes = [node for function in functions for node in _nodes_in(function.body)]
+    """The width that most layers have, such as a transformer's hidden size. None if no two do."""
+    nodes = [node for function in functions for node in tree.nodes_in(function.body)]
     widths = [node for node in nodes if node.label in _WIDTHS and _number_given_by(node)]
-    for value, count in Counter(node.parts[0].value for node in widths).most_common(1):
-        keys = {node.label for node in widths if node.parts[0].value == value}
-        if count > 1:
-            return _Size("filters" if keys == {"filters"} else "hidden_size", value)
-    return None
+    if not widths:
+        return None
+    value, count = Counter(node.parts[0].value for node in widths).most_common(1)[0]
+    if count == 1:
+        return None
+    keys = {node.label for node in widths if node.parts[0].value == value}
+    return _Size("filters" if keys == {"filters"} else "hidden_size", value)
 
 
 def _role_of(attribute: str) -> str:
@@ -203,16 +200,23 @@ class _Lifter:
         if _is_one_layer_repeated(value):
             count = parameters.get(_Size(f"num_{attribute.noun}", len(value.parts)))
             repeats = tree.variable(count) if count else tree.literal(len(value.parts))
-            return tree.display("repeated", [value.parts[0], repeats])
+            return tree.compound("repeated", [value.parts[0], repeats])
         return value
 
     def _in_order(self, sizes: Iterable[_Size]) -> list[_Size]:
-        """The main width comes first and the rates last, in every signature alike."""
-        return sorted(sizes, key=lambda s: (s != self._main_width, _DROPOUT_RATE in s.noun))
+        """The sizes in the order of every signature: the main width first, and the rates last."""
+        return sorted(
+            sizes, key=lambda size: (size != self._main_width, _DROPOUT_RATE in size.noun)
+        )
 
     def lift_from_class(self, function: Function) -> None:
+        """Make the sizes in a class's `__init__` its parameters, and note what callers must pass.
+
+        Only dropout rates become parameters if the class, or one that it holds, has sizes in a
+        shape, which fixes its widths. So does having too many sizes, and then it gets none.
+        """
         self._tables_of_positions = _tables_of_positions(function)
-        held = {tree.function_called(node) for node in _nodes_in(function.setup)}
+        held = {tree.function_called(node) for node in tree.nodes_in(function.setup)}
         if _has_sizes_in_a_shape(function) or held & self._with_fixed_widths:
             self._with_fixed_widths.add(function)
         parameters = self._parameters_for(function)
@@ -230,8 +234,8 @@ class _Lifter:
         ]
 
     def lift_from_build(self, build: Function) -> None:
-        """The sizes that `build` gives to its classes are stated once, as its defaults."""
-        given = (self._size_at(n) for n in _nodes_in(build.body) if n.label in self._lifted)
+        """Make the sizes that `build` gives to its classes its own parameters, with defaults."""
+        given = (self._size_at(n) for n in tree.nodes_in(build.body) if n.label in self._lifted)
         sizes = self._in_order(dict.fromkeys(filter(None, given)))
         if self._with_fixed_widths:  # Their widths would not follow the others.
             sizes = [size for size in sizes if _DROPOUT_RATE in size.noun]
@@ -253,7 +257,10 @@ class _Lifter:
 
 
 def make_sizes_arguments(functions: list[Function]) -> None:
-    """`functions` has each after those that it calls, so `build` is the last."""
+    """Turn the sizes of all classes into arguments, which `build` states once as its defaults.
+
+    `functions` has each after those that it calls, so `build` is the last.
+    """
     lifter = _Lifter(_main_width(functions))
     for function in functions:
         lifter.pass_arguments_in(function)
@@ -266,7 +273,7 @@ def name_shared_numbers(functions: list[Function]) -> dict[str, Node]:
     """Replace the `1.001e-05` of many layers by `EPSILON`. Returns {name: number} for those."""
     constants = {}
     for key in _SHARED_NUMBERS:
-        nodes = (node for function in functions for node in _nodes_in(function.body))
+        nodes = (node for function in functions for node in tree.nodes_in(function.body))
         counts = Counter(n.parts[0] for n in nodes if n.label == key and _number_given_by(n))
         for number, count in counts.most_common(1):
             if count >= _FEWEST_USES_OF_A_CONSTANT:

@@ -12,18 +12,19 @@ from .layout import text_literal
 
 @dataclass(eq=False)
 class Variable:
-    """It is assigned once. Only `naming.py` lets several variables share one name.
+    """A variable that is assigned once. Only `naming.py` lets several variables share one name.
 
     Attributes:
         noun: What it holds, such as `pooled`.
-        own_name: What the file calls its layer, if somebody chose that.
+        chosen_name: What the file calls its layer, if somebody chose that.
         is_worth_naming: Whether it keeps a name of its own, however briefly it lives.
         default: For a setting that is a parameter, the value that a call may leave out.
+        name: Its name in the code. Empty until `naming.py` has given it one.
     """
 
     noun: str
     kind: Literal["tensor", "layer", "setting", "attribute"] = "tensor"
-    own_name: str | None = None
+    chosen_name: str | None = None
     is_worth_naming: bool = False
     default: Node | None = None
     name: str = ""
@@ -64,12 +65,12 @@ class Statement:
     """An assignment, or without targets a `return`.
 
     Attributes:
-        does: The class of the layer or operation that it calls, such as `Conv2D`.
+        layer_class: The class of the layer or operation that it calls, such as `Conv2D`.
     """
 
     targets: tuple[Variable, ...]
     value: Node
-    does: str = ""
+    layer_class: str = ""
 
     @property
     def sets_an_attribute(self) -> bool:
@@ -100,7 +101,7 @@ class Function:
 
     def rewrite(self, change: Callable[[Node], Node]) -> None:
         """Apply `change` to every part of every statement."""
-        self.body = [replace(each, value=rewritten(each.value, change)) for each in self.body]
+        self.body = rewritten_statements(self.body, change)
 
 
 @dataclass(frozen=True)
@@ -135,37 +136,58 @@ def variable(of: Variable) -> Node:
     return Node("variable", of)
 
 
+def argument(name: str, value: Node) -> Node:
+    """An argument that is passed by position, to the parameter `name`."""
+    return Node("argument", name, (value,))
+
+
 def keyword(name: str, value: Node) -> Node:
     return Node("keyword", name, (value,))
 
 
 def name_of_keyword(node: Node) -> str:
-    """For one of our own functions the label is the parameter, which gets its name last."""
-    is_ours = isinstance(node.label, Variable)
-    return str(node.label.name or node.label.noun if is_ours else node.label)
+    """The name of the parameter that a keyword or a positional argument is for.
+
+    In a call of a generated function, the label is the parameter's `Variable`. Its noun stands in
+    until `naming.py` has named it.
+    """
+    if isinstance(node.label, Variable):
+        return node.label.name or node.label.noun
+    return str(node.label)
 
 
 def call(function: Node | Function | str, *arguments: Node) -> Node:
-    if not isinstance(function, Node):
-        function = code(function) if isinstance(function, str) else Node("function", function)
-    return Node("call", None, (function, *arguments))
+    """A call of an expression, of a generated function, or of a name such as `"keras.Input"`."""
+    if isinstance(function, Node):
+        callee = function
+    elif isinstance(function, str):
+        callee = code(function)
+    else:
+        callee = Node("function", function)
+    return Node("call", None, (callee, *arguments))
 
 
-def display(kind: str, items: Iterable[Node]) -> Node:
-    return Node(kind, None, tuple(items))
+def compound(kind: str, parts: Iterable[Node]) -> Node:
+    """A node that has only parts and no label, such as a list, a tuple or a slice."""
+    return Node(kind, None, tuple(parts))
 
 
 def linear(base: Node, factor: int, offset: int = 0) -> Node:
-    """`factor * base + offset`"""
+    """The expression `factor * base + offset`, without a factor of 1 or an offset of 0."""
+    result = base
     if factor != 1:
-        base = Node("operator", "*", (literal(factor), base))
+        result = Node("operator", "*", (literal(factor), result))
     if offset:
-        base = Node("operator", "+" if offset > 0 else "-", (base, literal(abs(offset))))
-    return base
+        sign = "+" if offset > 0 else "-"
+        result = Node("operator", sign, (result, literal(abs(offset))))
+    return result
 
 
 def text(pieces: Sequence[Node]) -> Node:
-    """The pieces one after the other. Neighbouring literals become one."""
+    """An f-string of these pieces, or a plain string if all of them are literals.
+
+    Neighbouring literals become one: "block", 2, "_" and `name` give `f"block2_{name}"`.
+    """
     joined: list[Node] = []
     for piece in pieces:
         if piece.kind == "literal" and joined and joined[-1].kind == "literal":
@@ -176,7 +198,7 @@ def text(pieces: Sequence[Node]) -> Node:
             joined.append(piece)
     if len(joined) == 1 and joined[0].kind == "literal":
         return joined[0]
-    return display("text", joined)
+    return compound("text", joined)
 
 
 def is_whole_number(node: Node) -> bool:
@@ -188,7 +210,7 @@ def is_text(node: Node) -> bool:
 
 
 def is_setting(node: Node) -> bool:
-    """Whether it is a plain value, or is computed from such: no tensor and no layer."""
+    """Whether the node is a plain value, or is computed from such: no tensor and no layer."""
     if node.kind == "variable":
         return bool(node.label.kind == "setting")
     is_composed = node.kind in ("tuple", "list", "text", "numbered", "operator")
@@ -196,39 +218,58 @@ def is_setting(node: Node) -> bool:
 
 
 def walk(node: Node) -> Iterator[Node]:
+    """The node and all the nodes inside it, each before its parts."""
     pending = [node]
     while pending:
-        yield (node := pending.pop())
-        pending += reversed(node.parts)
+        current = pending.pop()
+        yield current
+        pending += reversed(current.parts)
+
+
+def nodes_in(statements: Iterable[Statement]) -> Iterator[Node]:
+    for statement in statements:
+        yield from walk(statement.value)
 
 
 def rewritten(node: Node, change: Callable[[Node], Node]) -> Node:
-    """With `change` applied to each part, innermost first."""
+    """The node with `change` applied to each part, innermost first, and then to itself."""
     if node.parts:
         node = replace(node, parts=tuple(rewritten(part, change) for part in node.parts))
     return change(node)
 
 
+def rewritten_statements(
+    statements: Iterable[Statement], change: Callable[[Node], Node]
+) -> list[Statement]:
+    return [replace(each, value=rewritten(each.value, change)) for each in statements]
+
+
+def substituted(node: Node, old: Variable, new: Node) -> Node:
+    """The node with `new` in the place of each use of the variable `old`."""
+    return rewritten(node, lambda part: new if part.label is old else part)
+
+
 def variables_in(node: Node) -> list[Variable]:
-    """Each use of one that is assigned elsewhere."""
-    found = [each.label for each in walk(node) if each.kind == "variable"]
+    """The variables that an expression reads, once for each use. A loop's own two are left out."""
+    used = [part.label for part in walk(node) if part.kind == "variable"]
     if node.kind != "loop":
-        return found
+        return used
     loop = Loop(*node.parts)
-    return [each for each in found if each not in (loop.carried.label, loop.item.label)]
+    return [each for each in used if each not in (loop.carried.label, loop.item.label)]
 
 
 def function_called(node: Node) -> Function | None:
+    """The generated function or class that the node calls. None if it is no such call."""
     is_a_call = node.kind == "call" and node.parts[0].kind == "function"
     return node.parts[0].label if is_a_call else None
 
 
 def calls_made_by(statement: Statement) -> list[str]:
-    """The classes of the layers and operations, also of those inside a block that it calls."""
+    """The class names of the layers and operations that a statement calls, also through blocks."""
     called = function_called(statement.value)
     if called and called.kind == "block":
         return [kind for each in called.body for kind in calls_made_by(each)]
-    return [statement.does]
+    return [statement.layer_class]
 
 
 def uses_in(body: Sequence[Statement]) -> dict[Variable, list[int]]:
@@ -240,20 +281,24 @@ def uses_in(body: Sequence[Statement]) -> dict[Variable, list[int]]:
     return uses
 
 
-def shape_of(statements: Sequence[Statement], inputs: Sequence[Variable] = ()) -> tuple[Any, ...]:
-    """Equal for two stretches that make the same calls with the same wiring, whatever their
-    settings are.
+def structure_of(
+    statements: Sequence[Statement], inputs: Sequence[Variable] = ()
+) -> tuple[Any, ...]:
+    """A key that is equal for two rows of statements with the same calls and the same wiring.
+
+    Settings are left out, and variables are numbered in the order in which they appear, after
+    `inputs`. So `b = Dense(4)(a)` and `y = Dense(8)(x)` have the same key.
     """
     numbers = {each: number for number, each in enumerate(inputs)}
 
-    def of_variable(each: Variable) -> int:
+    def number_of(each: Variable) -> int:
         return numbers.setdefault(each, len(numbers))
 
-    def of(node: Node) -> Any:
+    def key_of(node: Node) -> Any:
         if is_setting(node):
             return None
         if node.kind == "variable":
-            return of_variable(node.label)
-        return node.kind, node.label, *map(of, node.parts)
+            return number_of(node.label)
+        return node.kind, node.label, *map(key_of, node.parts)
 
-    return tuple((of(each.value), *map(of_variable, each.targets)) for each in statements)
+    return tuple((key_of(each.value), *map(number_of, each.targets)) for each in statements)
