@@ -4,6 +4,7 @@ import ast
 import runpy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import keras
@@ -183,7 +184,9 @@ def test_custom_layers_are_classes_again(with_custom_layers, own_registry):
     new = runpy.run_path("net.py")["build"]()
     new.load_weights("net.weights.h5")
     new.save("again.keras")
-    again = keras.saving.load_model("again.keras")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*does not have a `build")
+        again = keras.saving.load_model("again.keras")
     for x in drawn(1, 1, 4), drawn(2, 7, 4):
         np.testing.assert_allclose(again(x), old(x), atol=1e-5)
     assert len(again.trainable_weights) == len(old.trainable_weights)

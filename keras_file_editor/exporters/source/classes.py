@@ -91,7 +91,8 @@ def _wrap(
     read_outside = [*_values_read_by(others), *graph.output_values]
     outputs = list(dict.fromkeys(value for value in read_outside if value.layer in inside))
     is_fed_by_itself = not inside.isdisjoint(Graph([], outputs=inputs).used_layers())
-    if is_fed_by_itself or not outputs or not all(value in specs for value in [*inputs, *outputs]):
+    has_known_ends = inputs and outputs and all(value in specs for value in [*inputs, *outputs])
+    if is_fed_by_itself or not has_known_ends:
         return None
     new_inputs = _connect_to_new_inputs(members, inputs, zeros, specs)
     layers = [*(value.layer for value in new_inputs), *members]

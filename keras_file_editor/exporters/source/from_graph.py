@@ -155,22 +155,6 @@ class _ModelWriter:
         key = sharing_key(layer) if is_a_layer else None
         return len(layer.calls) > 1 or (key is not None and self.program.entry_counts[key] > 1)
 
-    def _needs_its_name(self, instance: Component) -> bool:
-        """Whether a layer of one of our classes is given its name.
-
-        A name such as `encoder_block_1` is left for Keras to make up again, unless a layer that
-        keeps such a name could clash with it. An output keeps its name, since losses go by that.
-        """
-        classes = self.program.classes
-        outputs = {value.layer for value in self.graph.output_values}
-        class_name = classes[instance]
-        alike = [
-            each for each in self.graph.layers if is_automatic(name_in_graph(each), class_name)
-        ]
-        if instance not in alike:
-            return True
-        return any(each in outputs or classes.get(each) != class_name for each in alike)
-
     def constructor(self, layer: Component) -> Node:
         """The expression that makes the layer. For a nested model, this writes its function too."""
         if not _is_a_model(layer):
@@ -180,7 +164,7 @@ class _ModelWriter:
         if function.kind == "class":
             if _takes_other_floats(layer):
                 options.append(keyword("autocast", literal(False)))
-            if self.expressions.writes_names and self._needs_its_name(layer):
+            if self.expressions.writes_names:
                 options.append(keyword("name", literal(layer.name)))
         return tree.call(function, *options)
 
@@ -369,7 +353,8 @@ class _ClassWriter(_ModelWriter):
             keyword("initializer", literal("zeros")),
         ]
         for option in self.options_of(weight.holder):
-            options.append(replace(option, label=_WEIGHT_KEYWORDS[option.label]))
+            if option.label in _WEIGHT_KEYWORDS:  # Others, such as `lora_rank`, suit only a layer.
+                options.append(replace(option, label=_WEIGHT_KEYWORDS[option.label]))
         noun = self._noun_for(weight.holder).replace("embedding", "weight")
         add_weight = tree.call("self.add_weight", *options, keyword("name", literal(noun)))
         contents = Attribute([weight.holder], weight.shape)
@@ -418,7 +403,7 @@ class _ClassWriter(_ModelWriter):
         uses = Counter(self.graph.output_values)
         for layer, number in order:
             uses.update(layer.calls[number].inputs)
-        runs = [order[:1]]
+        runs = [order[:1]] if order else []
         for (previous, _), (layer, number) in itertools.pairwise(order):
             if not self._are_stacked(previous, layer, uses):
                 runs.append([])

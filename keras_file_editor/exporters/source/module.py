@@ -15,7 +15,7 @@ from ...runtime.shapes import Spec
 from . import classes as own_classes
 from . import folding, loops, naming, printing, shape_methods, sizes
 from .expanding import expanded
-from .from_graph import Program
+from .from_graph import Attribute, Program
 from .helpers import HELPERS, PRIVATE_CLASSES
 from .layout import as_identifier
 from .tree import Function
@@ -119,10 +119,14 @@ def source_code(
     output_counts = Counter(value.layer for value in specs if value.call_number == 0)
     program = Program(model, supplied, output_counts, classes, attributes)
     merged_into = _improve(program, _RESERVED | set(program.expressions.imports))
+    instances_by_class: dict[Function, dict[Component, list[Attribute]]] = {}
     for instance, (original_class, its_attributes) in program.instances.items():
-        its_class = merged_into[original_class]
-        its_class.more_lines = shape_methods.methods_for(instance, its_class, its_attributes, specs)
-        own_classes.store_as_its_class_does(instance, its_class, its_attributes)
+        instances_by_class.setdefault(merged_into[original_class], {})[instance] = its_attributes
+    for its_class, instances in instances_by_class.items():
+        its_class.more_lines = shape_methods.methods_for(its_class, instances, specs)
+    # An inner class comes first here, since its holder stores what it has stored.
+    for instance, (original_class, its_attributes) in program.instances.items():
+        own_classes.store_as_its_class_does(instance, merged_into[original_class], its_attributes)
     body = "\n\n\n".join(printing.definition(each, has_masks) for each in program.functions)
     title = f"The Keras code of `{as_identifier(model.name or 'model')}`."
     return _whole_module(body, program, f"{title}\n\n{summary}\n")

@@ -1,70 +1,141 @@
-"""`build` and `compute_output_shape`, for a class that looks its positions up in a table.
+"""The methods of a class that deal with shapes: `build`, and at need `compute_output_shape`.
 
-Without them Keras finds shapes by calling the layer on a made-up length, such as 83. On a backend
-that computes that for real, the lookup fails if the table has fewer rows.
+Without `build`, Keras warns whenever it loads the class. Without `compute_output_shape`, it calls
+the layer on a made-up length such as 83, which fails if a table of positions has fewer rows.
 """
 
 from __future__ import annotations
 
+from ...model import layer_facts
 from ...model.graph import Component, Value
 from ...runtime.shapes import Spec
 from . import tree
 from .from_graph import Attribute
+from .layout import Brackets, Code, lines_of, on_one_line
 from .tree import Function
 
-
-def _width_of(value: Value, specs: dict[Value, Spec]) -> int | None:
-    """The last size of a tensor of the shape (batch, steps, width). None for any other."""
-    shape = specs.get(value, Spec(None)).shape or ()
-    return shape[-1] if len(shape) == 3 and shape[1] is None else None
+Shape = tuple[int | None, ...]
+_WIDTHS = ("units", "filters", "output_dim")
 
 
-def _as_code(width: int, function: Function, attributes: list[Attribute]) -> str:
-    """The code for a width: `self.hidden_size` if an Embedding takes it from such an argument.
+class _NotKnownError(Exception):
+    """A shape cannot be written down, so the class goes without these methods."""
 
-    Otherwise it is the number.
-    """
-    for attribute in attributes:
-        if attribute.layers[0].settings.get("output_dim") != width:
-            continue
-        for argument in function.setup[attribute.place].value.parts:
-            if argument.label == "output_dim" and argument.parts[0].kind == "variable":
-                return f"self.{argument.parts[0].label.name}"
-    return str(width)
+
+def _needs_only_the_width(layer: Component) -> bool:
+    """Whether the shapes of its weights follow from its input's last size alone."""
+    if layer.graph or layer.class_name in ("PReLU", "EinsumDense"):
+        return False
+    is_channels_first = layer.settings.get("data_format") == "channels_first"
+    return layer.settings.get("axis", -1) == -1 and not is_channels_first
+
+
+class _Writer:
+    """Writes the methods from the shapes in one instance of the class."""
+
+    def __init__(
+        self,
+        instance: Component,
+        function: Function,
+        attributes: list[Attribute],
+        specs: dict[Value, Spec],
+    ) -> None:
+        assert instance.graph
+        self._instance, self._function = instance, function
+        self._attributes, self._specs = attributes, specs
+        self._inputs = instance.graph.input_values
+        self._first_shape = self._shape_of(self._inputs[0])
+        # With several inputs, `input_shape` is a list, which each method first unpacks.
+        self._names = ["input_shape"]
+        if self._inputs[1:]:
+            self._names = [f"{each.name}_shape" for each in function.inputs]
+        self._first = self._names[0]
+
+    def _method(self, name: str, lines: list[str]) -> list[str]:
+        used = [each if each in "".join(lines) else "_" for each in self._names]
+        unpacking = [f"        {', '.join(used)} = input_shape"] if used[1:] else []
+        return [f"    def {name}(self, input_shape):", *unpacking, *lines, ""]
+
+    def _shape_of(self, value: Value) -> Shape:
+        shape = self._specs.get(value, Spec(None)).shape
+        if value in self._inputs:
+            shape = value.layer.settings.get("batch_shape")
+        if not shape:
+            raise _NotKnownError
+        return tuple(shape)
+
+    def _width(self, width: int | None) -> str:
+        """`self.hidden_size` if one of the layers takes this width from that argument."""
+        for attribute in self._attributes:
+            settings = attribute.layers[0].settings
+            for argument in self._function.setup[attribute.place].value.parts:
+                is_the_width = argument.label in _WIDTHS and settings.get(argument.label) == width
+                if is_the_width and argument.parts[0].kind == "variable":
+                    return f"self.{argument.parts[0].label.name}"
+        return f"{self._first}[-1]" if width == self._first_shape[-1] else str(width)
+
+    def _shape_as_code(self, given: Value | list[Value], layer: Component) -> Code:
+        if isinstance(given, list):
+            return Brackets("[", [self._shape_as_code(each, layer) for each in given], "]")
+        if not isinstance(given, Value):
+            raise _NotKnownError
+        if given in self._inputs[1:]:
+            return self._names[self._inputs.index(given)]
+        *leading, width = shape = self._shape_of(given)
+        if shape == self._first_shape or layer.class_name == "Embedding":  # That ignores its shape.
+            return self._first
+        if tuple(leading) == self._first_shape[:-1]:
+            return f"(*{self._first}[:-1], {self._width(width)})"
+        sizes = [None] * len(leading) if _needs_only_the_width(layer) else leading
+        return Brackets("(", [*map(str, sizes), self._width(width) if width else "None"], ")")
+
+    def _call_of_build(self, name: str, layer: Component) -> Brackets:
+        """Such as `self.attention.build(input_shape, input_shape)`."""
+        call = layer.calls[0]
+        tensors = call.args[:1]
+        if layer.class_name in layer_facts.ATTENTION:
+            named = dict(zip(("query", "value", "key"), call.args)) | call.kwargs
+            tensors = [named[role] for role in ("query", "value", "key") if named.get(role)]
+        if not tensors:
+            raise _NotKnownError
+        return Brackets(f"{name}.build(", [self._shape_as_code(x, layer) for x in tensors], ")")
+
+    def build_method(self) -> list[str]:
+        """Empty if the class has no layer with weights."""
+        lines = []
+        for attribute in self._attributes:
+            name = self._function.setup[attribute.place].targets[0].name
+            if attribute.shape is not None or not attribute.layers[0].owns_data:
+                continue
+            if len(attribute.layers) == 1:
+                lines += lines_of(self._call_of_build(name, attribute.layers[0]), 2)
+                continue
+            calls = [self._call_of_build("block", layer) for layer in attribute.layers]
+            if len(set(map(on_one_line, calls))) > 1:
+                raise _NotKnownError
+            lines += [f"        for block in {name}:", *lines_of(calls[0], 3)]
+        return self._method("build", lines) if lines else []
+
+    def output_shape_method(self) -> list[str]:
+        """Empty unless the class looks positions up in a table, for inputs of a free length."""
+        has_a_table = any(each.layers[0].class_name == "Embedding" for each in self._attributes)
+        counts_positions = tree.code("ops.arange") in tree.nodes_in(self._function.body)
+        if not has_a_table or not counts_positions or Value(self._instance, 0, 1) in self._specs:
+            return []
+        *leading, width = self._shape_of(Value(self._instance))
+        if len(leading) != 2 or leading[1] is not None or self._first_shape[1:2] != (None,):
+            return []
+        result = f"        return (*{self._first}[:2], {self._width(width)})"
+        return self._method("compute_output_shape", [result])
 
 
 def methods_for(
-    instance: Component, function: Function, attributes: list[Attribute], specs: dict[Value, Spec]
+    function: Function, instances: dict[Component, list[Attribute]], specs: dict[Value, Spec]
 ) -> list[str]:
-    """The lines of `build` and `compute_output_shape` for the class `function`.
-
-    Empty if the class needs neither, or is not a plain embedding.
-    """
-    has_a_table = any(each.layers[0].class_name == "Embedding" for each in attributes)
-    counts_positions = tree.code("ops.arange") in tree.nodes_in(function.body)
-    if not has_a_table or not counts_positions or len(function.inputs) != 1:
+    """The lines of the methods. Empty unless the same lines suit all the class's `instances`."""
+    try:
+        writers = [_Writer(each, function, held, specs) for each, held in instances.items()]
+        versions = {(*each.build_method(), *each.output_shape_method()) for each in writers}
+    except _NotKnownError:
         return []
-    width = _width_of(Value(instance), specs)
-    input_shape = specs.get(instance.calls[0].inputs[0], Spec(None)).shape or ()
-    has_a_free_length = len(input_shape) >= 2 and input_shape[1] is None
-    if width is None or not has_a_free_length:
-        return []
-    width_code = _as_code(width, function, attributes)
-    lines = ["    def build(self, input_shape):"]
-    for attribute in attributes:
-        layer, name = attribute.layers[0], function.setup[attribute.place].targets[0].name
-        if attribute.shape is not None or not layer.owns_data:
-            continue
-        if layer.class_name == "Embedding":
-            lines.append(f"        {name}.build(input_shape)")
-        elif layer.class_name == "LayerNormalization":
-            lines.append(f"        {name}.build(self.compute_output_shape(input_shape))")
-        else:
-            return []
-    return [
-        *lines,
-        "",
-        "    def compute_output_shape(self, input_shape):",
-        f"        return (*input_shape[:2], {width_code})",
-        "",
-    ]
+    return list(versions.pop()) if len(versions) == 1 else []
