@@ -230,5 +230,5 @@ def test_the_edit_that_a_refusal_prints_gets_past_it(spoil, capsys):
 
 def test_a_rescaling_for_each_channel_stands_in_the_way_of_grey_images():
     editor = opened(chain((8, 8, 3), L.Rescaling([1.0, 2.0, 3.0], name="scale"), L.Conv2D(2, 3)))
-    with pytest.raises(KerasFileError, match="'scale' has a value for each channel"):
+    with pytest.raises(KerasFileError, match="'scale' has other values for each channel"):
         editor.set_input_shape((None, 8, 8, 1), allow="resize")

@@ -168,4 +168,5 @@ def test_fake_quantization_with_constant_limits():
         return tf.quantization.fake_quant_with_min_max_args(x, -1.0, 2.0)
 
     saved(quantized, tf.TensorSpec((None, 13)))
-    np.testing.assert_allclose(rebuilt()(FLOATS), quantized(FLOATS), atol=1e-5)
+    x = FLOATS + 0.002  # 0.3 lies exactly between two levels.
+    np.testing.assert_allclose(rebuilt()(x), quantized(x), atol=1e-5)
