@@ -34,7 +34,7 @@ def _values_read_by(layers: list[Component]) -> list[Value]:
     return [value for layer in layers for call in layer.calls for value in call.inputs]
 
 
-def _inputs_of(
+def _inputs_and_zero_indexes(
     members: list[Component], specs: dict[Value, Spec]
 ) -> tuple[list[Value], list[Value]]:
     """What these layers read from outside, as (a block's inputs, the zero indexes it can remake).
@@ -87,10 +87,11 @@ def _wrap(
     """
     inside = set(members)
     others = [layer for layer in graph.layers if layer not in inside]
-    inputs, zeros = _inputs_of(members, specs)
+    inputs, zeros = _inputs_and_zero_indexes(members, specs)
     read_outside = [*_values_read_by(others), *graph.output_values]
     outputs = list(dict.fromkeys(value for value in read_outside if value.layer in inside))
-    is_fed_by_itself = not inside.isdisjoint(Graph([], outputs=inputs).used_layers())
+    layers_before_the_inputs = Graph([], outputs=inputs).used_layers()
+    is_fed_by_itself = not inside.isdisjoint(layers_before_the_inputs)
     has_known_ends = inputs and outputs and all(value in specs for value in [*inputs, *outputs])
     if is_fed_by_itself or not has_known_ends:
         return None
@@ -129,8 +130,9 @@ def _move_shared_values_out(graph: Graph, homes: dict[Component, str]) -> None:
         if layer.owns_data or any(value.layer in after_weights for value in inputs):
             after_weights.add(layer)
     reader_homes: dict[Component, list[str]] = {}
-    for layer, number in reversed(order):
-        if layer not in after_weights and len(set(reader_homes.get(layer, ()))) > 1:
+    for layer, number in reversed(order):  # So a layer's readers have their final homes already.
+        is_read_by_several_modules = len(set(reader_homes.get(layer, ()))) > 1
+        if layer not in after_weights and is_read_by_several_modules:
             homes[layer] = _common_module([homes[layer], *reader_homes[layer]])
         for value in layer.calls[number].inputs:
             reader_homes.setdefault(value.layer, []).append(homes[layer])
@@ -152,11 +154,12 @@ def _wrap_modules(
     homes = {layer: modules.get(name_in_graph(layer), "") for layer in graph.layers}
     for layer in graph.layers:
         if idioms.is_a_zero_index(Value(layer)):  # It is in no module: each class makes its own.
-            get_item = layer.calls[0].inputs[0].layer
+            get_item = layer.calls[0].inputs[0].layer  # It makes the argument of `zeros_like`.
             homes[layer] = homes[get_item] = ""
     _move_shared_values_out(graph, homes)
     class_names = {}
     for path in sorted(classes, key=lambda path: -path.count(".")):
+        # With the dots, `layer.1` holds itself and `layer.1.norm`, but not `layer.10`.
         members = [layer for layer in graph.layers if f"{homes[layer]}.".startswith(f"{path}.")]
         name = names.for_a_layer(path)
         is_taken = any(name_in_graph(layer) == name for layer in set(graph.layers) - set(members))
@@ -164,7 +167,8 @@ def _wrap_modules(
             continue
         if wrapped := _wrap(graph, members, name, specs):
             class_names[wrapped] = classes[path]
-            homes[wrapped] = path.rpartition(".")[0]
+            parent_module, _, _ = path.rpartition(".")
+            homes[wrapped] = parent_module
     return class_names
 
 
@@ -200,12 +204,14 @@ def find(
     for graph in [each.graph for each in model.walk() if each.graph]:
         for layer in [each for each in graph.layers if not each.is_operation]:
             name = layer.name or ""
-            class_name = classes.get(name) or classes.get(names.split_counter(name)[0])
+            stem, _ = names.split_counter(name)
+            class_name = classes.get(name) or classes.get(stem)
             if class_name and _may_be_a_class(layer):
                 class_names[layer] = class_name
                 continue
             # A custom layer may have become one built-in layer, as an InstanceNorm does.
             was_custom = name in classes and class_name not in (None, layer.class_name)
+            # If a model has the same name, the entry in `classes` is about that model.
             if not was_custom or name in model_names:
                 continue
             may_be_wrapped = len(layer.calls) == 1 and not graph.is_sequential
@@ -229,7 +235,8 @@ def _keys_of(attribute_name: str, layers: list[Component]) -> list[str]:
 
 def _weight_of(attribute: Attribute) -> OwnedWeight:
     """The weight for an `add_weight`: the one row of the Embedding that held it, reshaped."""
-    row = attribute.layers[0].weights()[0]
+    embedding = attribute.layers[0]
+    row = embedding.weights()[0]
     return row.rewritten(functools.partial(recipes.Reshaped, shape=tuple(attribute.shape or ())))
 
 
@@ -245,11 +252,13 @@ def store_as_its_class_does(
     weights = [each for each in attributes if each.shape is not None]
     objects: dict[str, OwnedObject] = {}
     for attribute in sublayers:
-        name = setup[attribute.place].targets[0].name.removeprefix("self.")
+        (variable,) = setup[attribute.place].targets
+        name = variable.name.removeprefix("self.")
         for key, layer in zip(_keys_of(name, attribute.layers), attribute.layers):
             for path, owned in owners.place(layer).items():
                 objects[names.join(key, path)] = owned
+    # A weight is frozen if its Embedding, the attribute's only layer, was. Those go last.
     weights.sort(key=lambda each: each.layers[0].settings.get("trainable") is False)
     instance.class_name, instance.graph, instance.objects = function.name, None, objects
-    instance.fields["module"] = "source"
+    instance.fields["module"] = "source"  # With no module of Keras's, it counts as a custom layer.
     instance.set_weights([_weight_of(attribute) for attribute in weights])

@@ -62,9 +62,10 @@ class _Expander:
         other_arguments = []
         for argument in arguments:
             if argument.kind == "keyword" and argument.label in function.settings:
-                parameter, given = argument.label, argument.parts[0]
-                passed = parameter.default if given.is_default else given  # It is not printed.
-                scope[_key(parameter)] = self._evaluate(passed, outer)
+                parameter, passed = argument.label, argument.passed
+                # A keyword at its default is not printed, so the function gets its own default.
+                received = parameter.default if passed.is_default else passed
+                scope[_key(parameter)] = self._evaluate(received, outer)
             else:
                 other_arguments.append(self._evaluate(argument, outer))
         if function.kind == "block":
@@ -78,9 +79,10 @@ class _Expander:
         if node.kind == "variable":
             return scope[_key(node.label)]
         if function := tree.function_called(node):
-            return self._evaluate_call(function, node.parts[1:], scope)
+            return self._evaluate_call(function, node.arguments, scope)
         if node.kind == "constant":
-            return self._evaluate(node.parts[0], scope)
+            (definition,) = node.parts
+            return self._evaluate(definition, scope)
         if node.kind == "repeated":
             item, count = node.parts
             length = self.entries[self._evaluate(count, scope)].node.value
@@ -88,7 +90,8 @@ class _Expander:
         parts: list[int] = []
         for part in node.parts:
             if part.kind == "star":
-                parts += self._items_of(part.parts[0], scope)
+                (starred,) = part.parts
+                parts += self._items_of(starred, scope)
             else:
                 parts.append(self._evaluate(part, scope))
         if result := _computed(node, [self.entries[part].node for part in parts]):
@@ -104,7 +107,7 @@ class _Expander:
         carried = _key(loop.carried.label)
         scope[carried] = self._evaluate(loop.initial, scope)
         if loop.items.kind == "call":  # Of `range`.
-            numbers = range(*(bound.value for bound in loop.items.parts[1:]))
+            numbers = range(*(bound.value for bound in loop.items.arguments))
             items: Sequence[int] = [self.add(tree.literal(number)) for number in numbers]
         else:
             items = self._items_of(loop.items, scope)
@@ -126,11 +129,12 @@ class _Expander:
 
     def run(self, function: Function, scope: Scope) -> int:
         """The value that the function returns. `scope` has its arguments, and gets its locals."""
-        *assignments, last = function.body
+        *assignments, return_statement = function.body
         for statement in assignments:
             values = self._run_statement(statement, scope)
             scope.update(zip(map(_key, statement.targets), values))
-        return self._run_statement(last, scope)[0]
+        returned, *_ = self._run_statement(return_statement, scope)
+        return returned
 
 
 def _computed(node: Node, operands: list[Node]) -> Node | None:

@@ -32,6 +32,7 @@ _DERIVED = ("vocabulary_size", "has_input_vocabulary", "build_input_shape")
 # These often differ between blocks, so the tree has them even where they are at their default.
 _OFTEN_VARIED = ("strides", "dilation_rate", "groups", "padding", "activation", "use_bias")
 _MOST_ITEMS = 8  # A longer list of plain values is one literal.
+_MOST_SIZES = 7  # A longer list of integers is data, and not a size for each axis.
 
 
 def _short(public_name: str) -> str:
@@ -46,6 +47,7 @@ def _plain_setting(value: Any) -> Any:
     Any other value is returned as it is.
     """
     if isinstance(value, Component) and value.class_name.endswith("Policy"):
+        # Only a quantized policy has a mode. Its name is like `int8_from_float32`.
         mode, source = value.settings.get("mode"), value.settings.get("source_name")
         if size := value.settings.get("block_size"):
             mode = f"{mode}/{size}"
@@ -76,21 +78,21 @@ class Expressions:
         It is imported from the object's own module, and never from one that the file names.
         """
         custom = next((self._supplied[n] for n in saved_names if n in self._supplied), None)
+        plain_name = saved_names[-1]  # Any before it is a registered name, such as `Custom>Block`.
         if custom is None:
             raise KerasFileError(
-                f"the code would need {saved_names[-1]!r}. Give that in `custom_objects` "
-                f"(`--import`)."
+                f"the code would need {plain_name!r}. Give that in `custom_objects` (`--import`)."
             )
         if public := public_names.public_name(custom):
             return custom, _short(public)
         name = getattr(custom, "__name__", "")
         is_taken = name in self.imports and self.imports[name] != custom.__module__
         if not is_identifier(name) or is_taken:
-            raise KerasFileError(f"{saved_names[-1]!r} has no name by which code could import it.")
+            raise KerasFileError(f"{plain_name!r} has no name by which code could import it.")
         self.imports[name] = custom.__module__
         return custom, name
 
-    def _marked(self, kind: str, config: Any, module: Any) -> Node:
+    def _tagged_value(self, kind: str, config: Any, module: Any) -> Node:
         """The code for a value that Keras saves as `{"class_name": kind, "config": config}`."""
         if kind == "__tuple__":
             return self._tuple(config["value"])
@@ -105,9 +107,10 @@ class Expressions:
             return literal(config["value"].encode())
         if kind != "function":
             raise KerasFileError(f"its config holds a {kind}, which cannot be written as code.")
-        if public := public_names.function_called(str(module), config):
+        function_name = config  # That is all the config that a function has.
+        if public := public_names.function_called(str(module), function_name):
             return tree.code(_short(public))
-        _, name = self._imported(config)
+        _, name = self._imported(function_name)
         return tree.code(name)
 
     def _tuple(self, items: list[Any]) -> Node:
@@ -118,7 +121,7 @@ class Expressions:
         if not isinstance(items, list):
             return self.of(items)
         node = tree.compound("list", map(self._list, items))
-        if len(items) <= _MOST_ITEMS or not tree.is_setting(node):
+        if len(items) <= _MOST_ITEMS or not tree.is_setting(node):  # Short, or not all plain.
             return node
         written = printing.printed(node)
         return Node("literal", on_one_line(written), value=written)
@@ -128,12 +131,13 @@ class Expressions:
         if isinstance(value, Value | Component) and (known := self._refer(value)):
             return known
         if isinstance(value, Component):
-            policy = _plain_setting(value)
-            return self.constructor(value) if policy is value else self.of(policy)
+            plain = _plain_setting(value)
+            is_a_dtype_policy = plain is not value  # Then `plain` is its name.
+            return self.of(plain) if is_a_dtype_policy else self.constructor(value)
         if isinstance(value, Constant):
             return self.of(value.value)
         if isinstance(value, dict) and "class_name" in value and "config" in value:
-            return self._marked(value["class_name"], value["config"], value.get("module"))
+            return self._tagged_value(value["class_name"], value["config"], value.get("module"))
         if isinstance(value, dict):
             pairs = (tree.compound("pair", [literal(str(k)), self.of(v)]) for k, v in value.items())
             return tree.compound("dict", pairs)
@@ -158,7 +162,9 @@ class Expressions:
             pairs = [_plain_setting(pair) for pair in value]
             if all(isinstance(pair, list) for pair in pairs):
                 return self._padding(pairs)
-        is_a_short_list = isinstance(value, list) and 0 < len(value) < 8 and key != "vocabulary"
+        is_a_short_list = (
+            isinstance(value, list) and 0 < len(value) <= _MOST_SIZES and key != "vocabulary"
+        )
         if is_a_short_list and all(size is None or type(size) is int for size in value):
             is_uniform = key in _ONE_FOR_ALL_AXES and len(set(value)) == 1
             return self.of(value[0]) if is_uniform else self._tuple(value)
@@ -185,12 +191,13 @@ class Expressions:
         keywords = []
         for key in sorted(settings, key=lambda key: key in ("trainable", "dtype", "name")):
             value = settings[key]
+            # A built-in class may take a setting through `**kwargs`. None is the default there.
             has_a_default = key in defaults or (layer.is_built_in and value is None)
             if not has_a_default or not _is_default(key, value, defaults.get(key)):
                 keywords.append(keyword(key, self.setting(key, value)))
             elif key in _OFTEN_VARIED:
                 default = self.setting(key, value)
-                if tree.is_setting(default):
+                if tree.is_setting(default):  # Only a plain value can become a parameter.
                     keywords.append(keyword(key, replace(default, is_default=True)))
         return keywords
 
@@ -201,8 +208,8 @@ class Expressions:
         if not self.writes_names:
             settings.pop("name", None)
         defaults = {**_DEFAULTS_OF_EVERY_LAYER, **constructor_defaults(kind)}
-        if layer.is_built_in:
-            defaults |= {"dtype": "float32", **_defaults_passed_on(layer, settings)}
+        if layer.is_built_in:  # Where its signature says `dtype=None`, that means float32.
+            defaults |= {"dtype": "float32", **_computed_defaults(layer, settings)}
         positional = []
         for key in _positional_keys(kind, settings):
             positional.append(tree.argument(key, self.setting(key, settings.pop(key))))
@@ -226,11 +233,12 @@ class Expressions:
 
     def _indexing(self, call: Call) -> Node:
         """The code for a call of GetItem, such as `x[:, 0]`."""
-        key = call.args[1] if len(call.args) > 1 else call.kwargs["key"]
+        tensor, *other_args = call.args
+        key = other_args[0] if other_args else call.kwargs["key"]
         items = [self._index(item) for item in listed(key)]
         if [item.kind for item in items] == ["slice"]:  # Keras takes no slice on its own.
             items.append(tree.code("..."))
-        return tree.compound("index", [self.of(call.args[0]), *items])
+        return tree.compound("index", [self.of(tensor), *items])
 
     def operation(self, layer: Component, call: Call) -> Node:
         """The code for an operation's call, such as `a + b`, `x[:, 0]` or `ops.mean(x, axis=1)`."""
@@ -271,7 +279,8 @@ class Expressions:
                 value = unplaced.pop(0)
             else:
                 continue
-            is_a_branch = key in ("x1", "x2") and len(call.args) == 3  # As `where` has.
+            # `where(condition, x1, x2)` has defaults for these two, but they go by position.
+            is_a_branch = key in ("x1", "x2") and len(call.args) == 3
             if parameter.default is parameter.empty or is_a_branch:
                 operands.append(tree.argument(key, self.setting(key, value)))
             elif not _is_default(key, value, parameter.default):
@@ -281,7 +290,7 @@ class Expressions:
 
 def _positional_keys(kind: Any, settings: Mapping[str, Any]) -> list[str]:
     """The settings that are passed by position: the required ones that the class takes first."""
-    if kind is object:
+    if kind is object:  # It stands in for a private class, whose signature is not at hand.
         return []
     keys = []
     for key, parameter in inspect.signature(kind).parameters.items():
@@ -311,6 +320,7 @@ def _is_default(key: str, saved: Any, default: Any) -> bool:
         return value in (None, _SAVED_FOR_NONE.get(key))
     if isinstance(value, list) and key in _ONE_FOR_ALL_AXES:
         return value in (default, [default] * len(value))
+    # To Python, `True == 1`, but as settings they differ.
     return value == default and isinstance(value, bool) == isinstance(default, bool)
 
 
@@ -320,10 +330,11 @@ def _says_nothing(key: str, value: Any, defaults: Mapping[str, Any]) -> bool:
         return all(mask is None for mask in value)
     if value is None:
         return True
+    # `training=False` always says something: without it, the layer would follow its model.
     return isinstance(value, bool) and value is defaults.get(key) and key != "training"
 
 
-def _defaults_passed_on(layer: Component, settings: Mapping[str, Any]) -> dict[str, Any]:
+def _computed_defaults(layer: Component, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults that a built-in class works out, where its signature only says None."""
     defaults: dict[str, Any] = {}
     if layer.class_name in layer_facts.ATTENTION and "key_dim" in settings:

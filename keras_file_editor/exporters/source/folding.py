@@ -16,6 +16,8 @@ from .tree import Function, Node, Statement, Variable
 # With these limits, the time is linear in the number of layers.
 _LONGEST_BLOCK, _MOST_FUNCTIONS, _MOST_TRIES = 160, 40, 300
 _MOST_SETTINGS, _MOST_INPUTS = 7, 5  # A function with more reads worse than its copies.
+_COST_OF_A_SETTING, _COST_OF_A_FURTHER_TENSOR = 0.4, 0.8  # In lines, for every two calls.
+_FEWEST_USES_OF_A_SHARED_SETTING = 3
 
 
 def _functions_in(function: Function) -> list[Function]:
@@ -51,13 +53,13 @@ def merge_equal_models(functions: list[Function]) -> dict[Function, Function]:
     merged into, or itself}.
     """
     merged_into = {function: function for function in functions}
-    arguments: dict[Function, list[Node]] = {}
+    arguments: dict[Function, list[Node]] = {}  # What a call of each merged function must now pass.
 
     def redirect_call(node: Node) -> Node:
         called = tree.function_called(node)
         if called not in arguments:
             return node
-        return tree.call(merged_into[called], *arguments[called], *node.parts[1:])
+        return tree.call(merged_into[called], *arguments[called], *node.arguments)
 
     for level in _in_levels(functions):
         for function in level:
@@ -65,7 +67,9 @@ def merge_equal_models(functions: list[Function]) -> dict[Function, Function]:
         for group in _groups_of_equals(level):
             kept = group[0]
             pattern = Pattern([function.body for function in group])
-            if kept.kind == "class" or len(pattern.columns) <= _MOST_SETTINGS:
+            parameter_count = len(pattern.columns)
+            # The author had one class of that name, so it stays one however many settings differ.
+            if kept.kind == "class" or parameter_count <= _MOST_SETTINGS:
                 kept.body, kept.settings = pattern.body, pattern.settings
                 for number, function in enumerate(group):
                     merged_into[function] = kept
@@ -75,7 +79,7 @@ def merge_equal_models(functions: list[Function]) -> dict[Function, Function]:
 
 
 class Stretch(NamedTuple):
-    """Statements in a row, of which only the last gives anything to those that follow."""
+    """The statements `home.body[start:stop]`. Only the last gives anything to those that follow."""
 
     home: Function
     start: int
@@ -106,8 +110,9 @@ class Block(NamedTuple):
 
 def _may_move(statement: Statement) -> bool:
     """Whether it may move into a block. No `return`, loop, input or attribute may."""
+    is_a_return = not statement.targets
     is_plain = statement.value.kind != "loop" and statement.layer_class != "InputLayer"
-    return bool(statement.targets) and is_plain and not statement.sets_an_attribute
+    return not is_a_return and is_plain and not statement.sets_an_attribute
 
 
 def _is_a_chain(stretch: Stretch) -> bool:
@@ -129,9 +134,11 @@ def _cuts_a_block_open(group: list[Stretch]) -> bool:
     """
     first = group[0]
     unshared = set()  # The first stretch's input tensors, where each stretch has a different one.
-    for column in zip(*(stretch.inputs for stretch in group)):
-        if len(set(column)) == len(column) and column[0].kind == "tensor":
-            unshared.add(column[0])
+    for counterparts in zip(*(stretch.inputs for stretch in group)):
+        input_of_first = counterparts[0]
+        are_all_different = len(set(counterparts)) == len(counterparts)
+        if are_all_different and input_of_first.kind == "tensor":
+            unshared.add(input_of_first)
     skips = set()
     for statement in first.statements:
         if statement.layer_class == "Concatenate":
@@ -153,7 +160,7 @@ def _belongs_to_the_line_before(body: list[Statement], place: int) -> bool:
     return bool(re.search("Conv|Dense", before) and re.search("BatchNorm|Activation|ReLU", after))
 
 
-def _parts_a_layer_from_its_normalization(group: list[Stretch]) -> bool:
+def _separates_lines_that_belong_together(group: list[Stretch]) -> bool:
     """Whether all the stretches start, or all end, between two lines that belong together."""
     if all(_belongs_to_the_line_before(each.home.body, each.start) for each in group):
         return True
@@ -169,7 +176,7 @@ def _has_two_blocks(stretch: Stretch) -> bool:
     classes = [name for each in stretch.statements for name in tree.calls_made_by(each)]
     is_of_convolutions = any("Conv" in name for name in classes)
     has_attention = any("Attention" in name or name == "Softmax" for name in classes)
-    calls_a_residual_block = any(
+    calls_a_residual_block = any(  # The statement is no Add itself, but has one inside it.
         each.layer_class != "Add" and "Add" in tree.calls_made_by(each)
         for each in stretch.statements
     )
@@ -184,7 +191,10 @@ def _as_block(group: list[Stretch]) -> Block | None:
         return None
     # Of two ways to cut a row of blocks, the natural one needs fewer arguments.
     tensors = [each for each in group[0].inputs if each.kind == "tensor"]
-    cost_of_arguments = 0.4 * len(nouns) + 0.8 * (len(tensors) - 1)
+    further_tensors = len(tensors) - 1  # Besides the one that every block works on.
+    cost_of_arguments = (
+        _COST_OF_A_SETTING * len(nouns) + _COST_OF_A_FURTHER_TENSOR * further_tensors
+    )
     return Block(_lines_saved(group) - cost_of_arguments * len(group) / 2, group, pattern)
 
 
@@ -209,7 +219,7 @@ def _last_uses(body: list[Statement]) -> list[int]:
     return last_uses
 
 
-class _Finder:
+class _BlockFinder:
     """Finds the repeated stretch that saves most lines as a function."""
 
     def __init__(self, functions: Sequence[Function]) -> None:
@@ -229,13 +239,14 @@ class _Finder:
         last_uses = _last_uses(body)
         may_move = [*map(_may_move, body)]
         for last, statement in enumerate(body):
-            if not may_move[last] or len(statement.targets) > 1:
+            if not may_move[last] or len(statement.targets) > 1:  # A block returns one value.
                 continue
             fingerprint = hashes[last]
             for start in range(last - 1, max(last - _LONGEST_BLOCK, -1), -1):
                 if not may_move[start] or last_uses[start] > last:
                     break
-                fingerprint = hash((fingerprint, hashes[start], last_uses[start] - start))
+                lines_to_last_reader = last_uses[start] - start  # A cheap sign of the wiring.
+                fingerprint = hash((fingerprint, hashes[start], lines_to_last_reader))
                 stretch = Stretch(function, start, last + 1)
                 self._by_fingerprint.setdefault(fingerprint, []).append(stretch)
 
@@ -243,6 +254,7 @@ class _Finder:
         """Whether the stretch is a shorter one twice or more in a row. That will be a loop."""
         hashes = self._hashes[stretch.home][stretch.start : stretch.stop]
         periods = range(1, len(hashes) // 2 + 1)
+        # `a b a b` equals itself when it is shifted by its period, 2.
         return any(hashes[period:] == hashes[:-period] for period in periods)
 
     def _cuts_into_a_run(self, stretch: Stretch) -> bool:
@@ -251,9 +263,10 @@ class _Finder:
         Those will be a loop too.
         """
         body, hashes = stretch.home.body, self._hashes[stretch.home]
+        line_before = max(stretch.start - 1, 0)  # Each line is compared with the one after it.
         return any(
             tree.function_called(body[place].value) and hashes[place] == hashes[place + 1]
-            for place in range(max(stretch.start - 1, 0), stretch.stop)
+            for place in range(line_before, stretch.stop)
         )
 
     def _ends_inside_a_run(self, stretch: Stretch) -> bool:
@@ -264,7 +277,8 @@ class _Finder:
         """
         hashes, stop = self._hashes[stretch.home], stretch.stop
         ends_with_a_call = tree.function_called(stretch.statements[-1].value)
-        lengths = range(1 if ends_with_a_call else 3, stop - stretch.start)
+        fewest_repeated = 1 if ends_with_a_call else 3
+        lengths = range(fewest_repeated, stop - stretch.start)
         return any(hashes[stop - n : stop] == hashes[stop : stop + n] for n in lengths)
 
     def _is_a_natural_block(self, group: list[Stretch]) -> bool:
@@ -272,10 +286,12 @@ class _Finder:
         first = group[0]
         if len(first.inputs) > _MOST_INPUTS or _cuts_a_block_open(group):
             return False
+        # A plain chain is worth less than a loop, so it may not touch a run of calls at all. A
+        # stretch that branches may hold such a run, as long as it does not end in the middle.
         spoils_a_loop = self._cuts_into_a_run if _is_a_chain(first) else self._ends_inside_a_run
         if any(map(spoils_a_loop, group)):
             return False
-        return not _parts_a_layer_from_its_normalization(group) and not _has_two_blocks(first)
+        return not _separates_lines_that_belong_together(group) and not _has_two_blocks(first)
 
     def _blocks_among(self, stretches: list[Stretch]) -> Iterator[Block]:
         """The blocks that stretches with one fingerprint make. Their wiring may still differ."""
@@ -294,6 +310,7 @@ class _Finder:
         candidates = sorted(map(_without_overlaps, repeated), key=_lines_saved, reverse=True)
         best, most_saved, tries = None, 0.0, 0
         for stretches in candidates:
+            # The candidates are sorted, and a block saves no more than its stretches promise.
             if _lines_saved(stretches) <= most_saved or tries > _MOST_TRIES:
                 break
             if self._repeats_itself(stretches[0]):
@@ -306,9 +323,11 @@ class _Finder:
 
 
 def _without_overlaps(stretches: list[Stretch]) -> list[Stretch]:
+    """The stretches, which are in the order of the code, without any that overlaps a kept one."""
     kept = stretches[:1]
     for stretch in stretches[1:]:
-        if stretch.home is not kept[-1].home or stretch.start >= kept[-1].stop:
+        previous = kept[-1]
+        if stretch.home is not previous.home or stretch.start >= previous.stop:
             kept.append(stretch)
     return kept
 
@@ -330,7 +349,9 @@ def _lines_saved(stretches: list[Stretch]) -> float:
     count, length = len(stretches), first.stop - first.start
     if _is_residual(first):
         length += 3  # A residual block is worth a name, even if it is short.
-    return (count - 1) * length - count - 2
+    lines_removed = (count - 1) * length  # One copy stays, as the function's body.
+    lines_added = count + 2
+    return lines_removed - lines_added
 
 
 def _local_variables(block: Block) -> dict[Variable, Variable]:
@@ -340,7 +361,7 @@ def _local_variables(block: Block) -> dict[Variable, Variable]:
         local[outer] = Variable(
             outer.noun,
             "tensor" if outer.kind == "tensor" else "layer",
-            is_worth_naming=position > 0,
+            is_worth_naming=position > 0,  # The first input may be just `x`.
         )
     for statement in block.pattern.body:
         for target in statement.targets:
@@ -373,10 +394,11 @@ def fold_blocks(functions: list[Function]) -> None:
     The block that saves most goes first. A later one may contain it, or lie inside it.
     """
     for _ in range(_MOST_FUNCTIONS):
-        block = _Finder(functions).best_block()
+        block = _BlockFinder(functions).best_block()
         if block is None:
             return
         function = _function_for(block)
+        # From the back, so that the places of the earlier stretches stay right.
         for number, stretch in reversed(list(enumerate(block.stretches))):
             inputs, last = map(tree.variable, stretch.inputs), stretch.statements[-1]
             value = tree.call(function, *inputs, *block.pattern.arguments(number))
@@ -387,7 +409,7 @@ def fold_blocks(functions: list[Function]) -> None:
 def _is_a_long_setting(node: Node) -> bool:
     """Whether it is a keyword with an initializer or a regularizer of two or more arguments."""
     is_an_object = str(node.label).endswith(("_initializer", "_regularizer"))
-    return node.kind == "keyword" and is_an_object and len(node.parts[0].parts) > 2
+    return node.kind == "keyword" and is_an_object and len(node.passed.arguments) >= 2
 
 
 def share_long_settings(functions: list[Function]) -> None:
@@ -396,20 +418,21 @@ def share_long_settings(functions: list[Function]) -> None:
     It is a function because one shared initializer would give all layers the same random numbers.
     """
     nodes = (node for function in functions for node in tree.nodes_in(function.body))
+    # One that reads a variable, such as a parameter, could not move into a function of its own.
     keywords = [node for node in nodes if _is_a_long_setting(node) and not tree.variables_in(node)]
-    counts = Counter(keyword.parts[0] for keyword in keywords)
+    counts = Counter(keyword.passed for keyword in keywords)
     makers: dict[Node, Function] = {}
     for keyword in keywords:
-        (setting,) = keyword.parts
-        if counts[setting] > 2:
+        setting = keyword.passed
+        if counts[setting] >= _FEWEST_USES_OF_A_SHARED_SETTING:
             stem = keyword.label.rpartition("_")[2]  # "initializer" or "regularizer"
             makers[setting] = Function(stem, "block", body=[Statement((), setting)])
     if not makers:
         return
 
     def change(node: Node) -> Node:
-        if _is_a_long_setting(node) and node.parts[0] in makers:
-            return tree.keyword(node.label, tree.call(makers[node.parts[0]]))
+        if _is_a_long_setting(node) and node.passed in makers:
+            return tree.keyword(node.label, tree.call(makers[node.passed]))
         return node
 
     for function in functions:

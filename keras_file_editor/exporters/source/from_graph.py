@@ -71,7 +71,9 @@ def _as_a_chain(model: Component) -> list[Component]:
         if layer.is_operation or len(layer.calls) != 1:
             return []
         (call,) = layer.calls
-        if any(call.kwargs.values()) or "training" in call.kwargs or call.args != [previous]:
+        # A keyword that is None or False asks for nothing, except for `training`.
+        has_keywords = any(call.kwargs.values()) or "training" in call.kwargs
+        if has_keywords or call.args != [previous]:
             return []
         previous = Value(layer)
     return chain if model.graph.outputs == previous else []
@@ -105,7 +107,7 @@ class Program:
         self.functions: list[Function] = []
         self.constants: dict[str, Node] = {}
         self.instances: dict[Component, tuple[Function, list[Attribute]]] = {}
-        self._writers: list[_ModelWriter] = []
+        self._writers: list[_ModelWriter] = []  # Those at work, with the innermost model's last.
         self.expressions = Expressions(supplied, lambda item: self._writers[-1].refer(item))
         self.function_for(model)
 
@@ -131,7 +133,8 @@ def _without_unused(body: list[Statement]) -> list[Statement]:
     used: set[Variable] = set()
     kept = []
     for statement in reversed(body):
-        if not statement.targets or not used.isdisjoint(statement.targets):
+        is_the_return = not statement.targets
+        if is_the_return or not used.isdisjoint(statement.targets):
             used.update(tree.variables_in(statement.value))
             kept.append(statement)
     return kept[::-1]
@@ -151,6 +154,7 @@ class _ModelWriter:
 
     def _is_used_twice(self, layer: Component) -> bool:
         """Whether the layer is shared: called more than once, or listed again elsewhere."""
+        # An initializer or a dtype policy may be listed twice as well, but has no `trainable`.
         is_a_layer = "trainable" in layer.settings or layer.graph is not None
         key = sharing_key(layer) if is_a_layer else None
         return len(layer.calls) > 1 or (key is not None and self.program.entry_counts[key] > 1)
@@ -177,7 +181,7 @@ class _ModelWriter:
             return tree.variable(self.variables[item])
         if not self._is_used_twice(item):
             return self.constructor(item) if _is_a_model(item) else None
-        key = sharing_key(item) or item
+        key = sharing_key(item) or item  # Only a layer that is listed twice has a sharing key.
         if key not in self.shared:
             constructor = self.constructor(item)
             self.shared[key] = Variable(name_in_graph(item), "layer")
@@ -198,9 +202,9 @@ class _ModelWriter:
                 options.append(keyword(key, self.expressions.of(value)))
         return tree.call("keras.Input", tree.argument("shape", shape), *options)
 
-    def options_of(self, holder: Component) -> list[Node]:
+    def embedding_keywords(self, holder: Component) -> list[Node]:
         """The keywords of an Embedding that holds a weight, without its initializer."""
-        keywords = self.expressions.constructor(holder).parts[3:]  # After the class and two sizes.
+        keywords = self.expressions.constructor(holder).arguments[2:]  # After its two sizes.
         return [each for each in keywords if each.label != "embeddings_initializer"]
 
     def idiom(self, value: Value) -> Node | None:
@@ -210,29 +214,32 @@ class _ModelWriter:
         """
         weight = idioms.held_weight(value)
         if weight is None:
-            return idioms.with_a_helper(value, self.expressions.of)
+            return idioms.as_helper_call(value, self.expressions.of)
         self.variables[value].noun = meanings.chosen_name_of(weight.holder) or "weights"
         shape = tree.argument("shape", tree.compound("tuple", map(literal, weight.shape)))
         beside = keyword("beside", self.expressions.of(weight.beside))
-        return tree.call("weight", shape, beside, *self.options_of(weight.holder))
+        return tree.call("weight", shape, beside, *self.embedding_keywords(weight.holder))
 
     def layer_call(self, layer: Component, call: Call) -> Node:
         return tree.call(self.expressions.of(layer), *self.expressions.arguments(layer, call))
 
     def add_call(self, layer: Component, number: int) -> None:
         """Add the statement for the layer's call with that number to the body."""
-        call, count = layer.calls[number], self.program.output_counts[layer] or 1
-        targets = tuple(self.variables[Value(layer, number, n)] for n in range(count))
+        call = layer.calls[number]
+        output_count = self.program.output_counts[layer] or 1  # It is 0 where it is not known.
+        targets = tuple(self.variables[Value(layer, number, n)] for n in range(output_count))
         if not layer.is_operation:
             value = self.layer_call(layer, call)
         elif idiom := self.idiom(Value(layer, number)):
             value = idiom
+            # An idiom that ends in a Reshape is a weight, and one that ends in a Cast is shaped
+            # ones. Those keep the nouns that they have.
             if layer.class_name not in ("Reshape", "Cast"):
                 targets[0].noun = _IDIOM_NOUNS.get(layer.class_name, "ones")
         else:
             value = self.expressions.operation(layer, call)
         if layer.graph:
-            value = _unpacked(value, layer.graph.outputs, count)
+            value = _unpacked(value, layer.graph.outputs, output_count)
         self.body.append(Statement(targets, value, layer.class_name))
 
     def _add_inputs(self, is_nested: bool) -> None:
@@ -248,7 +255,7 @@ class _ModelWriter:
         """Have the variables of the outputs called `outputs`, or after their layers if several."""
         outputs = self.graph.output_values
         for value in outputs:
-            if value.producer:
+            if value.producer:  # An input that is also an output keeps its name.
                 variable = self.variables[value]
                 variable.noun, variable.is_worth_naming = "outputs", True
                 if len(outputs) == 1:
@@ -309,13 +316,14 @@ class _ClassWriter(_ModelWriter):
         A PyTorch module's layer `encoder_0_query` is the `query` of `encoder_0`.
         """
         name, holder_name = name_in_graph(layer), self.model.name or ""
-        if recorded := self.program.attributes.get(f"{holder_name}/{name}"):
-            return recorded
+        if authors_name := self.program.attributes.get(f"{holder_name}/{name}"):
+            return authors_name
         keras_class = "Sequential" if layer.graph else layer.class_name
         class_name = self.program.classes.get(layer, keras_class)
         stem, _ = names.split_counter(name)
         holder_stem, _ = names.split_counter(holder_name)
-        if is_automatic(name, class_name) or holder_stem.startswith(stem):
+        repeats_the_holder = holder_stem.startswith(stem)  # As `encoder_1` in `encoder_block`.
+        if is_automatic(name, class_name) or repeats_the_holder:
             return _SHORT_NOUNS.get(class_name, names.class_key(class_name))
         short_stem, _ = names.split_counter(name.removeprefix(f"{holder_name}_"))
         return names.class_key(short_stem)
@@ -332,10 +340,12 @@ class _ClassWriter(_ModelWriter):
 
         Equal layers without state, such as two `ReLU()`, share one attribute.
         """
+        # A component without calls is a setting of some layer, such as an initializer or a cell.
         if isinstance(item, Value) or not item.calls:
             return super().refer(item)
         if item not in self.shared:
             constructor = self.constructor(item)
+            # With the constructor's code as the key, an equal layer finds the same attribute.
             key = constructor if item.class_name in _WITHOUT_STATE else item
             if key not in self.shared:
                 noun = self._noun_for(item)
@@ -347,12 +357,12 @@ class _ClassWriter(_ModelWriter):
         """Shorter code for a workaround's result. A weight becomes a `self.add_weight(...)`."""
         weight = idioms.held_weight(value)
         if weight is None:
-            return idioms.with_a_size(value, self.graph, self.expressions.of)
+            return idioms.written_with_ops_shape(value, self.graph, self.expressions.of)
         options = [
             keyword("shape", tree.compound("tuple", map(literal, weight.shape))),
             keyword("initializer", literal("zeros")),
         ]
-        for option in self.options_of(weight.holder):
+        for option in self.embedding_keywords(weight.holder):
             if option.label in _WEIGHT_KEYWORDS:  # Others, such as `lora_rank`, suit only a layer.
                 options.append(replace(option, label=_WEIGHT_KEYWORDS[option.label]))
         noun = self._noun_for(weight.holder).replace("embedding", "weight")
@@ -365,10 +375,11 @@ class _ClassWriter(_ModelWriter):
 
         A Permute, and a Reshape whose sizes are all given, are written with `ops` instead.
         """
+        # Unlike the layers, the functions count the batch axis: hence the leading 0 and -1.
         if layer.class_name == "Permute" and layer.is_built_in:
             axes = self.expressions.setting("axes", [0, *idioms.listed(layer.settings["dims"])])
             return tree.call("ops.transpose", self.expressions.of(call.args[0]), axes)
-        sizes = idioms.listed(layer.settings.get("target_shape", -1))
+        sizes = idioms.listed(layer.settings.get("target_shape", -1))  # -1 is a size left open.
         if layer.class_name == "Reshape" and layer.is_built_in and -1 not in sizes:
             shape = tree.argument("shape", self.expressions.setting("shape", [-1, *sizes]))
             return tree.call("ops.reshape", self.expressions.of(call.args[0]), shape)
@@ -388,7 +399,8 @@ class _ClassWriter(_ModelWriter):
         if layer not in classes or classes[layer] != classes.get(following):
             return False
         output = Value(layer)
-        if len(layer.calls) + len(following.calls) > 2 or uses[output] > 1:
+        is_either_called_again = len(layer.calls) + len(following.calls) > 2
+        if is_either_called_again or uses[output] > 1:
             return False
         if output_counts[layer] != 1 or output_counts[following] != 1:
             return False
@@ -416,19 +428,21 @@ class _ClassWriter(_ModelWriter):
         blocks = self._add_attribute("blocks", constructors, Attribute(layers))
         block, carried = Variable("block", "layer"), tree.variable(Variable("x"))
         # The loop's step is the first layer's call, with `block` and `x` for the layer and input.
-        self.shared[layers[0]] = block
-        first_call = layers[0].calls[0]
-        initial = self.variables[first_call.inputs[0]]
-        step = tree.substituted(self.layer_call(layers[0], first_call), initial, carried)
+        first_layer, last_layer = layers[0], layers[-1]
+        self.shared[first_layer] = block
+        first_call = first_layer.calls[0]  # A stacked layer has only one.
+        initial = self.variables[first_call.inputs[0]]  # Any later input is the same for all.
+        step = tree.substituted(self.layer_call(first_layer, first_call), initial, carried)
         loop = Loop(
             carried, tree.variable(initial), tree.variable(block), tree.variable(blocks), step
         )
-        self.body.append(Statement((self.variables[Value(layers[-1])],), loop.as_node()))
+        self.body.append(Statement((self.variables[Value(last_layer)],), loop.as_node()))
 
     def _attributes_in(self, body: list[Statement]) -> list[Attribute]:
         """What each attribute that the finished body sets holds, with its statement's place."""
         attributes = []
-        for place, statement in enumerate(body[:-1]):
+        assignments = body[:-1]  # The last statement is the `return`.
+        for place, statement in enumerate(assignments):
             if contents := self._contents.get(statement.targets[0]):
                 attributes.append(contents._replace(place=place))
         return attributes
@@ -439,9 +453,10 @@ class _ClassWriter(_ModelWriter):
             if len(run) > 1:
                 self._add_list([layer for layer, _ in run])
             else:
-                self.add_call(*run[0])
+                [(layer, call_number)] = run
+                self.add_call(layer, call_number)
         inputs = [self.variables[value] for value in self.graph.input_values]
-        for variable in inputs:
+        for variable in inputs:  # They are parameters of `call`, so no InputLayer names them.
             variable.chosen_name, variable.is_worth_naming = None, False
         result = Statement((), self.expressions.of(self.graph.outputs))
         body = _without_unused([*self._setup, *_with_attributes_in_place(self.body), result])
@@ -473,7 +488,8 @@ def _is_wholly_frozen(model: Component) -> bool:
     Only then may the code set `trainable` on the model, since that sets it on all its layers too.
     """
     flags = [each.layer.settings.get("trainable") for each in placed_layers(model).values()]
-    return flags[0] is False and not any(flags)
+    flag_of_the_model = flags[0]  # `placed_layers` starts with the model itself.
+    return flag_of_the_model is False and not any(flags)
 
 
 def _unpacked(model_call: Node, outputs: Any, count: int) -> Node:
@@ -481,7 +497,8 @@ def _unpacked(model_call: Node, outputs: Any, count: int) -> Node:
 
     `outputs` is what the model returns. A dict, for example, has to be flattened first.
     """
-    if isinstance(outputs, list if count > 1 else Value):
+    assignable_type = list if count > 1 else Value
+    if isinstance(outputs, assignable_type):
         return model_call
     flat = tree.call("keras.tree.flatten", model_call)
     return flat if count > 1 else tree.compound("index", [flat, literal(0)])

@@ -18,7 +18,7 @@ from ...model.graph import Call, Component, Graph, Value
 from . import tree
 from .tree import Node, keyword, literal
 
-_WHOLE_AXIS = None, None
+_WHOLE_AXIS, _FIRST_ONLY = (None, None), (None, 1)  # `:` and `:1`, as `_bounds` gives them.
 
 
 class _Line(NamedTuple):
@@ -54,6 +54,14 @@ def listed(items: Any) -> list[Any]:
     return list(items) if isinstance(items, list) else [items]
 
 
+def _indexing(value: Any) -> tuple[Any, list[Any]] | None:
+    """(`x`, the index as `_index_items` lists it), if the value is `x[index]`. Otherwise None."""
+    operands = _operands(value, "GetItem")
+    if len(operands) < 2:
+        return None
+    return operands[0], _index_items(operands[1])
+
+
 def _bounds(item: Any) -> Any:
     """(start, stop) of a slice without a step. Any other index stays as it is."""
     if isinstance(item, dict) and item.get("class_name") == "__slice__":
@@ -72,10 +80,13 @@ def _line_behind(value: Any, class_name: str) -> _Line | None:
 
     `class_name` is "OnesLike" or "ZerosLike". The index must have an item for each axis.
     """
-    indexing = _operands(_first_operand(value, class_name), "GetItem")
-    if len(indexing) != 2 or not isinstance(indexing[0], Value):
+    operands = _operands(_first_operand(value, class_name), "GetItem")
+    if len(operands) != 2:
         return None
-    tensor, index = indexing[0], _index_items(indexing[1])
+    tensor, saved_index = operands
+    if not isinstance(tensor, Value):
+        return None
+    index = _index_items(saved_index)
     dtype = (value.layer.settings | value.producer.kwargs).get("dtype")
     rank = len((tensor.described or {}).get("shape", ()))
     is_a_line = len(index) == rank and index.count(0) == rank - 1
@@ -106,7 +117,7 @@ class HeldWeight(NamedTuple):
 def _source_of_zero_index(value: Any) -> Value | None:
     """The `x`, if the value is like `zeros_like(x[:1, 0, 0], "int32")`."""
     line = _line_behind(value, "ZerosLike")
-    return line.tensor if line and line.index_items[0] == (None, 1) else None
+    return line.tensor if line and line.index_items[0] == _FIRST_ONLY else None
 
 
 def is_a_zero_index(value: Any) -> bool:
@@ -117,10 +128,10 @@ def is_a_zero_index(value: Any) -> bool:
 def zero_index_like(zero: Value, tensor: Value, rank: int) -> Value:
     """A copy of the zero index `zero` that is made from `tensor`, which has `rank` axes."""
     assert zero.producer
-    line = zero.producer.inputs[0]
+    line = zero.producer.inputs[0]  # The `x[:1, 0, 0]` of `zeros_like(x[:1, 0, 0])`.
     get_item, zeros_like = line.layer.copy(), zero.layer.copy()
-    old_index = listed(_operands(line, "GetItem")[1])
-    index = old_index[:1] + [0] * (rank - 1)
+    _, old_index = _operands(line, "GetItem")
+    index = listed(old_index)[:1] + [0] * (rank - 1)  # It keeps the `:1` of the batch axis.
     get_item.calls = [Call([replace(tensor, described={"shape": [None] * rank}), index])]
     zeros_like.calls = [Call([Value(get_item)], zero.producer.kwargs)]
     return Value(zeros_like)
@@ -132,18 +143,23 @@ def held_weight(value: Value) -> HeldWeight | None:
     if not isinstance(row, Value) or row.layer.class_name != "Embedding" or not row.producer:
         return None
     table = row.layer
-    beside = _source_of_zero_index(row.producer.args[0])
+    looked_up = row.producer.args[0]
+    beside = _source_of_zero_index(looked_up)
     shape = listed(value.layer.settings["newshape"])
     is_plain = table.is_built_in and len(table.calls) == 1 and not table.settings.get("mask_zero")
-    if is_plain and table.settings["input_dim"] == 1 and beside and -1 not in shape:
+    has_all_sizes = -1 not in shape
+    if is_plain and table.settings["input_dim"] == 1 and beside and has_all_sizes:
         return HeldWeight(table, shape, beside)
     return None
 
 
 def _counted_ones(value: Value) -> Any:
     """The `ones`, if the value is `cumsum(ones) - 1`. Otherwise None."""
-    subtraction = _operands(value, "Subtract")
-    return _first_operand(subtraction[0], "Cumsum") if subtraction[1:] == [1] else None
+    operands = _operands(value, "Subtract")
+    if len(operands) != 2:
+        return None
+    minuend, subtrahend = operands
+    return _first_operand(minuend, "Cumsum") if subtrahend == 1 else None
 
 
 def _helper_that_gives(value: Value) -> tuple[str, _Axis] | None:
@@ -154,8 +170,10 @@ def _helper_that_gives(value: Value) -> tuple[str, _Axis] | None:
     if axis and not value.layer.settings.get("keepdims"):
         return "size_along", axis
     axis = _axis_of_ones(_counted_ones(value))
-    if axis and type(_operands(value, "Subtract")[1]) is int:  # `- 1.0` would give floats.
-        return "positions_along", axis
+    if axis:
+        _, subtrahend = _operands(value, "Subtract")
+        if type(subtrahend) is int:  # `- 1.0` would give floats.
+            return "positions_along", axis
     return None
 
 
@@ -164,11 +182,12 @@ def _first_positions(value: Value) -> tuple[_Axis, int] | None:
 
     A model stops counting there because its table of positions has only so many rows.
     """
-    indexing = _operands(_counted_ones(value), "GetItem")
-    if len(indexing) < 2:
+    indexing = _indexing(_counted_ones(value))
+    if indexing is None:
         return None
-    axis, index = _axis_of_ones(indexing[0]), _index_items(indexing[1])
-    is_one_slice = len(index) == 1 and isinstance(index[0], tuple)
+    ones, index = indexing
+    axis = _axis_of_ones(ones)
+    is_one_slice = len(index) == 1 and isinstance(index[0], tuple)  # A slice is (start, stop).
     if not axis or not is_one_slice:
         return None
     start, stop = index[0]
@@ -189,17 +208,18 @@ def _crops_its_steps(graph: Graph, stop: int) -> bool:
     """
     for layer, number in graph.calls_in_order():
         value = Value(layer, number)
-        indexing = _operands(value, "GetItem")
-        is_cut_at_stop = len(indexing) > 1 and (None, stop) in _index_items(indexing[1])
-        if is_cut_at_stop and not _axis_of_ones(indexing[0]):
-            return True
+        if indexing := _indexing(value):
+            indexed, index = indexing
+            is_cut_at_stop = (None, stop) in index
+            if is_cut_at_stop and not _axis_of_ones(indexed):  # `ones[:stop]` is the idiom itself.
+                return True
         taken_from = _first_operand(value, "Take")
-        if isinstance(taken_from, Value) and not held_weight(taken_from):
+        if isinstance(taken_from, Value) and not held_weight(taken_from):  # A weight has no steps.
             return True
     return False
 
 
-def with_a_helper(value: Value, code_of: Callable[[Any], Node]) -> Node | None:
+def as_helper_call(value: Value, code_of: Callable[[Any], Node]) -> Node | None:
     """The value as a call of a helper, such as `size_along(x, axis=1)`. None if it is no idiom."""
 
     def helper_call(name: str, axis: _Axis) -> Node:
@@ -233,7 +253,9 @@ def _as_shaped_ones(value: Value, code_of: Callable[[Any], Node]) -> Node | None
     return tree.call("ops.ones", tree.compound("tuple", shape), dtype)
 
 
-def with_a_size(value: Value, graph: Graph, code_of: Callable[[Any], Node]) -> Node | None:
+def written_with_ops_shape(
+    value: Value, graph: Graph, code_of: Callable[[Any], Node]
+) -> Node | None:
     """The value written with `ops.shape`, as a class's `call` may. None if it is no idiom."""
     as_int32 = keyword("dtype", literal("int32"))
     if helper := _helper_that_gives(value):

@@ -7,6 +7,7 @@ import re
 from typing import NamedTuple
 
 _WIDTH, _INDENT = 88, "    "
+_LONGEST_IDENTIFIER = 60
 
 
 class Brackets(NamedTuple):
@@ -65,14 +66,14 @@ def _place_of_longest_brackets(pieces: list[Code], indent: str) -> int:
 def _lines_inside(brackets: Brackets, depth: int) -> list[str]:
     """The lines of the items between opened brackets: one for all, or else one for each."""
     is_a_list = brackets.opening == "["
-    is_a_tuple_of_one = "," in brackets.closing
+    is_a_tuple_of_one = "," in brackets.closing  # It closes with `,)`.
     together = _INDENT * depth + ", ".join(map(on_one_line, brackets.items))
     if len(together) <= _WIDTH and not is_a_list and not is_a_tuple_of_one:
         return [together]
     lines: list[str] = []
     for item in brackets.items:
         is_plain_value = isinstance(item, str) and is_a_list
-        if is_plain_value and lines and len(lines[-1]) + len(item) + 2 <= _WIDTH:
+        if is_plain_value and lines and len(f"{lines[-1]} {item},") <= _WIDTH:
             lines[-1] += f" {item},"  # A long list of numbers or words fills its lines.
         else:
             lines += lines_of(Chain([item, ","]), depth)
@@ -97,8 +98,9 @@ def lines_of(code: Code, depth: int) -> list[str]:
     place = _place_of_longest_brackets(pieces, indent)
     brackets = pieces[place]
     if not isinstance(brackets, Brackets) or not brackets.items:
-        return [one_line]
+        return [one_line]  # There is nothing to open, so the line stays too long.
     opening = indent + on_one_line(Chain([*pieces[:place], brackets.opening]))
+    # A tuple of one closes with `,)`, but here its item's line has that comma already.
     closing = Chain([brackets.closing.lstrip(","), *pieces[place + 1 :]])
     return [opening, *_lines_inside(brackets, depth + 1), *lines_of(closing, depth)]
 
@@ -106,8 +108,9 @@ def lines_of(code: Code, depth: int) -> list[str]:
 def text_literal(text: str) -> str:
     """Any text as a safe Python literal: its `repr`, in double quotes if that changes nothing."""
     literal = repr(str(text))
-    is_plain = literal[0] == "'" and '"' not in literal and "\\'" not in literal
-    return f'"{literal[1:-1]}"' if is_plain else literal
+    quote, content = literal[0], literal[1:-1]
+    is_plain = quote == "'" and '"' not in literal and "\\'" not in literal
+    return f'"{content}"' if is_plain else literal
 
 
 def is_identifier(word: str) -> bool:
@@ -116,5 +119,5 @@ def is_identifier(word: str) -> bool:
 
 def as_identifier(name: str) -> str:
     """A name from a file, with nothing in it that a variable's name cannot have."""
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:60] or "layer"
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:_LONGEST_IDENTIFIER] or "layer"
     return f"layer_{stem}" if stem[0].isdigit() else stem

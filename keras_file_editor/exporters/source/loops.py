@@ -46,7 +46,7 @@ def _with_numbers_changed(
     if node.kind == "keyword":
         parts_may_count = tree.name_of_keyword(node) in _COUNTING
     elif node.kind in ("argument", "call", "operator"):
-        parts_may_count = False
+        parts_may_count = False  # Not even in a name: the 2 of `f"{2 * number}"` is no counter.
     else:
         parts_may_count = may_count or node.kind == "index"
     parts = [_with_numbers_changed(part, change, parts_may_count) for part in node.parts]
@@ -103,13 +103,15 @@ def _link(first: Statement, second: Statement) -> _Link | None:
     if len(first.targets) != 1 or len(second.targets) != 1 or first.value.kind == "loop":
         return None
     (result,) = first.targets
+    # In `b = f(a)` and `c = f(b)`, the second reads `b` where the first reads the initial `a`.
     reads = zip(tree.variables_in(first.value), tree.variables_in(second.value))
     initial = next((by_first for by_first, by_second in reads if by_second is result), None)
     if initial is None or initial.kind != "tensor":
         return None
     step, next_step = _as_step(first, initial), _as_step(second, result)
     increases = tuple(after - before for before, after in zip(step.numbers, next_step.numbers))
-    if step.skeleton != next_step.skeleton or min(increases, default=0) < 0:
+    counts_down = min(increases, default=0) < 0
+    if step.skeleton != next_step.skeleton or counts_down:
         return None
     return _Link(step.skeleton, increases, initial)
 
@@ -123,7 +125,9 @@ def _loop(run: list[Statement], link: _Link) -> Node:
     starts = _as_step(run[0], link.initial).numbers
     counter_start = next((n for n, increase in zip(starts, link.increases) if increase == 1), 0)
     carried = tree.variable(Variable("x"))
-    counter = tree.variable(Variable("number" if any(link.increases) else "_", "layer"))
+    counter_noun = "number" if any(link.increases) else "_"
+    # Its kind is not "setting", since a class would read that from `self`.
+    counter = tree.variable(Variable(counter_noun, "layer"))
     increases = iter(link.increases)
 
     def from_the_counter(start: int) -> Node:
@@ -149,6 +153,7 @@ class _Run(NamedTuple):
 
 def _runs(body: list[Statement], fewest_steps: Callable[[Statement], int]) -> Iterator[_Run]:
     """The rows of statements that each follow from the one before in the same way."""
+    # `links[place]` joins the statements `place` and `place + 1`.
     links = [*itertools.starmap(_link, itertools.pairwise(body))]
 
     def way_of_following(place: int) -> tuple[Node, tuple[int, ...]] | None:
@@ -158,10 +163,13 @@ def _runs(body: list[Statement], fewest_steps: Callable[[Statement], int]) -> It
     first_free = 0  # Two rows may meet in one statement, which then belongs to the earlier.
     for _, group in itertools.groupby(range(len(links)), way_of_following):
         places = [place for place in group if place >= first_free]
-        link = links[places[0]] if places else None
-        if link and len(places) + 1 >= fewest_steps(body[places[0]]):
-            first_free = places[-1] + 2
-            yield _Run(places[0], first_free, link)
+        if not places:
+            continue
+        start, stop = places[0], places[-1] + 2  # The last link takes in one more statement.
+        link = links[start]
+        if link and stop - start >= fewest_steps(body[start]):
+            first_free = stop
+            yield _Run(start, stop, link)
 
 
 def _runs_worth_a_loop(body: list[Statement]) -> list[_Run]:
@@ -171,12 +179,15 @@ def _runs_worth_a_loop(body: list[Statement]) -> list[_Run]:
     layers of one generated class always are, since each has a long list of arguments.
     """
     long_runs = _runs(body, lambda statement: _FEWEST_STEPS)
-    looped = {tree.function_called(body[run.start].value) for run in long_runs} - {None}
+    with_a_long_run = {tree.function_called(body[run.start].value) for run in long_runs} - {None}
 
     def fewest_steps(statement: Statement) -> int:
         value = statement.value
-        makes_a_class = value.kind == "call" and tree.function_called(value.parts[0])
-        return 2 if makes_a_class or tree.function_called(value) in looped else _FEWEST_STEPS
+        # In `Block(...)(x)`, the callee `Block(...)` is itself a call of something generated.
+        makes_a_generated_layer = value.kind == "call" and tree.function_called(value.callee)
+        if makes_a_generated_layer or tree.function_called(value) in with_a_long_run:
+            return 2
+        return _FEWEST_STEPS
 
     return list(_runs(body, fewest_steps))
 
@@ -201,8 +212,10 @@ def _gathered(statement: Statement, results: list[Variable], into: Variable) -> 
         return replace(node, parts=(*node.parts[:start], star, *node.parts[start + len(wanted) :]))
 
     value = tree.rewritten(statement.value, change)
-    is_whole = set(results[:-1]).isdisjoint(tree.variables_in(value))
-    return replace(statement, value=value) if is_whole else None
+    inner_results = set(results[:-1])
+    if inner_results.intersection(tree.variables_in(value)):
+        return None
+    return replace(statement, value=value)
 
 
 def _outside_readers(
@@ -228,7 +241,7 @@ def roll(function: Function) -> None:
     loops: list[tuple[_Run, Statement]] = []
     for run in _runs_worth_a_loop(body):
         results = [statement.targets[0] for statement in body[run.start : run.stop]]
-        targets = body[run.stop - 1].targets
+        targets = body[run.stop - 1].targets  # The loop assigns what its last step did.
         readers = _outside_readers(run, results, uses)
         if len(readers) > 1:
             continue
@@ -241,5 +254,5 @@ def roll(function: Function) -> None:
             body[reader] = reading_the_list
             targets = (*targets, steps)
         loops.append((run, Statement(targets, _loop(body[run.start : run.stop], run.link))))
-    for run, loop in reversed(loops):
+    for run, loop in reversed(loops):  # From the back, so that the earlier places stay right.
         body[run.start : run.stop] = [loop]

@@ -12,6 +12,7 @@ from .tree import Variable
 
 CallKey = tuple[Component, int]
 _LONGEST_NAME = 24
+_MOST_STEPS_BACK_TO_THE_SCORES = 6
 _NOUNS = {
     "mask": r"Equal|Less|Greater|Logical|^Any$|^All$",
     "embedded": r"Embedding",
@@ -57,7 +58,8 @@ def in_writing_order(graph: Graph) -> list[CallKey]:
             reader_depths.setdefault(source, set()).add(input_depth)
 
     def is_read_by_many_blocks(key: CallKey) -> bool:
-        usual_count = 2 if depths[key] else 1  # A shortcut is read at two depths of one block.
+        # A shortcut is read at two depths of one block. What no weights lead up to is no shortcut.
+        usual_count = 2 if depths[key] else 1
         return len(reader_depths.get(key, ())) > usual_count
 
     shared = sorted(filter(is_read_by_many_blocks, order), key=lambda key: depths[key])
@@ -73,7 +75,7 @@ def chosen_name_of(layer: Component) -> str | None:
     if layer.class_name == "Embedding":
         # BERT has three, which only their names tell apart. Those start with their holder's name.
         while len(name) > _LONGEST_NAME and "_" in name:
-            name = name.partition("_")[2]
+            _, _, name = name.partition("_")  # Drop the first word.
     return name if 0 < len(name) <= _LONGEST_NAME else None
 
 
@@ -83,14 +85,16 @@ def _roles_before_the_softmax(value: Value) -> dict[Value, str]:
     It walks back through scaling and masking. Empty unless that leads to a product of two tensors.
     """
     roles: dict[Value, str] = {}
-    for _ in range(6):
+    for _ in range(_MOST_STEPS_BACK_TO_THE_SCORES):
         inputs = value.producer.inputs if value.producer else []
         if value.layer.class_name in ("Matmul", "Einsum") and len(inputs) == 2:
-            return roles | {inputs[0]: "query", inputs[1]: "key", value: "scores"}
+            query, key = inputs
+            return roles | {query: "query", key: "key", value: "scores"}
         if not inputs or not value.layer.is_operation:
             break
-        if value.layer.class_name == "Add" and inputs[1:]:
+        if value.layer.class_name == "Add" and len(inputs) > 1:  # `scores + penalty`
             roles[inputs[1]] = "penalty"
+        # The scores come first in an operation, but last in `where(is_masked, -1e9, scores)`.
         value = inputs[-1] if value.layer.class_name == "Where" else inputs[0]
     return {}
 
@@ -102,13 +106,14 @@ def _roles_in_attention(graph: Graph) -> dict[Value, str]:
         inputs = layer.calls[number].inputs
         if layer.class_name not in ("Matmul", "Einsum") or len(inputs) != 2:
             continue
-        weights = inputs[0]
+        weights, values = inputs
+        before_dropout = weights
         if weights.layer.class_name == "Dropout" and weights.producer:
-            weights = weights.producer.inputs[0]
-        if weights.layer.class_name == "Softmax" and weights.producer:
-            before = _roles_before_the_softmax(weights.producer.inputs[0])
-            if before:
-                roles |= before | {inputs[0]: "weights", inputs[1]: "value"}
+            before_dropout = weights.producer.inputs[0]
+        if before_dropout.layer.class_name == "Softmax" and before_dropout.producer:
+            earlier_roles = _roles_before_the_softmax(before_dropout.producer.inputs[0])
+            if earlier_roles:
+                roles |= earlier_roles | {weights: "weights", values: "value"}
     return roles
 
 
@@ -122,6 +127,7 @@ def _noun_for_output(layer: Component, number: int, variables: dict[Value, Varia
     """What to call the output of that call of the layer. `variables` has the earlier tensors."""
     inputs = layer.calls[number].inputs
     if layer.class_name in _KEEP_THE_MEANING and inputs and inputs[0] in variables:
+        # A reshaped mask is still a mask. Only the model's own inputs are called `inputs`.
         return variables[inputs[0]].noun.replace("inputs", "features")
     for noun, class_pattern in _NOUNS.items():
         if re.search(class_pattern, layer.class_name):
@@ -136,10 +142,10 @@ def variables_for(graph: Graph, output_counts: Counter[Component]) -> dict[Value
         noun = _noun_for_output(layer, number, variables)
         chosen_name = chosen_name_of(layer) if len(layer.calls) == 1 else None
         variables[Value(layer, number)] = Variable(noun, chosen_name=chosen_name)
-        noun_of_the_rest = "state" if noun == "sequence" else noun
+        noun_of_the_rest = "state" if noun == "sequence" else noun  # An RNN also gives its states.
         for output_number in range(1, output_counts[layer]):
             variables[Value(layer, number, output_number)] = Variable(noun_of_the_rest)
     for value, role in _roles_in_attention(graph).items():
-        if value.producer:
+        if value.producer:  # An input of the model keeps its name.
             variables[value] = Variable(role, is_worth_naming=True)
     return variables

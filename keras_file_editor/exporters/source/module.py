@@ -33,7 +33,7 @@ def _improve(program: Program, reserved: set[str]) -> dict[Function, Function]:
     Returns {each original function: the one that it was merged into, or itself}. Raises if the
     program no longer builds the same model.
     """
-    main = program.functions[-1]
+    main = program.functions[-1]  # The function of the whole model, which will be `build`.
     calls_before = expanded(main)
     merged_into = folding.merge_equal_models(program.functions)
     folding.fold_blocks(program.functions)
@@ -79,6 +79,7 @@ def _library_imports(used_names: set[str]) -> list[str]:
 def _whole_module(body: str, program: Program, docstring: str) -> str:
     """The docstring, the imports, the constants and the helpers that `body` uses, then `body`."""
     user_modules = program.expressions.imports
+    # A class of the user's may have the name of a helper, such as `LayerScale`.
     names_in_body = _names_in(body) - user_modules.keys()
     helpers = _helpers_for(names_in_body)
     library_imports = _library_imports(names_in_body.union(*map(_names_in, helpers)))
@@ -116,6 +117,7 @@ def source_code(
     has_masks = any(
         layer.class_name == "Masking" or layer.settings.get("mask_zero") for layer in model.walk()
     )
+    # `specs` has each output of each call, so a layer's first call shows how many it gives.
     output_counts = Counter(value.layer for value in specs if value.call_number == 0)
     program = Program(model, supplied, output_counts, classes, attributes)
     merged_into = _improve(program, _RESERVED | set(program.expressions.imports))
@@ -124,7 +126,7 @@ def source_code(
         instances_by_class.setdefault(merged_into[original_class], {})[instance] = its_attributes
     for its_class, instances in instances_by_class.items():
         its_class.more_lines = shape_methods.methods_for(its_class, instances, specs)
-    # An inner class comes first here, since its holder stores what it has stored.
+    # `instances` has inner classes first, so their weights are placed before their holder's are.
     for instance, (original_class, its_attributes) in program.instances.items():
         own_classes.store_as_its_class_does(instance, merged_into[original_class], its_attributes)
     body = "\n\n\n".join(printing.definition(each, has_masks) for each in program.functions)

@@ -16,6 +16,8 @@ from .tree import Function, Loop, Node, Statement, Variable
 
 _LONGEST_EXPRESSION = 72
 _LONGEST_WAIT = 2  # How many masks may be made between `x = ...` and the line that reads it.
+_MOST_WORDS_IN_A_NAME = 4
+_SHORTEST_TELLING_KEYWORD = 3
 _SHORT_WORDS = {
     "conv": r"^(Separable|Depthwise)?Conv\dD",
     "bn": r"^BatchNormalization$",
@@ -33,8 +35,10 @@ def _may_be_inlined(statement: Statement) -> bool:
     call of a generated function, a loop and an input.
     """
     value = statement.value
-    makes_a_layer = value.kind == "call" and value.parts[0].kind in ("call", "function")
-    return not makes_a_layer and value.kind != "loop" and statement.layer_class != "InputLayer"
+    # The callee of `Dense(4)(x)` is a call, and that of `conv_block(x)` is a function.
+    if value.kind == "call" and value.callee.kind in ("call", "function"):
+        return False
+    return value.kind != "loop" and statement.layer_class != "InputLayer"
 
 
 def _place_of_only_reader(statement: Statement, uses: dict[Variable, list[int]]) -> int | None:
@@ -50,7 +54,8 @@ def _place_of_only_reader(statement: Statement, uses: dict[Variable, list[int]])
 def join_expressions(function: Function) -> None:
     """Write each value that is used once where it is used, as long as that line stays short.
 
-    `y = a + b` and `z = ops.exp(y)` become `z = ops.exp(a + b)`.
+    `y = a + b` and `z = ops.exp(y)` become `z = ops.exp(a + b)`. Nothing moves into a loop, and
+    two layers stay on two lines: there is no `self.norm(self.dense(x))`.
     """
     uses = tree.uses_in(function.body)
     lines: list[Statement | None] = [*function.body]  # None for a line that has been moved.
@@ -63,7 +68,7 @@ def join_expressions(function: Function) -> None:
         if not reader or reader.value.kind == "loop" or not _may_be_inlined(statement):
             continue
         joined = tree.substituted(reader.value, statement.targets[0], statement.value)
-        has_two_layers = _calls_a_held_layer(reader) and _calls_a_held_layer(statement)
+        has_two_layers = _calls_a_layer_variable(reader) and _calls_a_layer_variable(statement)
         if _is_easy_to_read(joined) and not has_two_layers:
             lines[reader_place] = replace(reader, value=joined)
             lines[number] = None
@@ -77,15 +82,16 @@ def _is_easy_to_read(value: Node) -> bool:
     settings get lines of their own.
     """
     measured, limit = value, _LONGEST_EXPRESSION
-    if value.kind == "call" and value.parts[0].kind == "call":
-        measured, limit = tree.compound("tuple", value.parts[1:]), limit // 2
+    makes_and_calls_a_layer = value.kind == "call" and value.callee.kind == "call"
+    if makes_and_calls_a_layer:
+        measured, limit = tree.compound("tuple", value.arguments), limit // 2
     return len(on_one_line(printing.printed(measured))) <= limit
 
 
-def _calls_a_held_layer(statement: Statement) -> bool:
+def _calls_a_layer_variable(statement: Statement) -> bool:
     """Whether the statement calls a layer that is in a variable, as `self.dense(x)` does."""
     calls = (node for node in tree.walk(statement.value) if node.kind == "call")
-    return any(node.parts[0].kind == "variable" for node in calls)
+    return any(node.callee.kind == "variable" for node in calls)
 
 
 def _free_name(stem: str, taken: Collection[str], separator: str = "_") -> str:
@@ -102,7 +108,7 @@ def _short_word(class_name: str) -> str:
     for word, pattern in _SHORT_WORDS.items():
         if re.search(pattern, class_name):
             return word
-    return names.class_key(class_name).replace("re_lu", "relu")
+    return names.class_key(class_name).replace("re_lu", "relu")  # Keras's key for ReLU is `re_lu`.
 
 
 def _classes_that_rejoin_the_input(function: Function) -> set[str]:
@@ -119,17 +125,19 @@ def _stem_of_block(function: Function) -> str:
     all_classes = [name for each in function.body for name in tree.calls_made_by(each) if name]
     words = [_short_word(name) for name in all_classes]
     rejoining = _classes_that_rejoin_the_input(function)
-    if any(each.kind == "layer" for each in function.inputs):
+    if any(each.kind == "layer" for each in function.inputs):  # Each call reuses the same layers.
         return "step"
     if any("Attention" in name or name == "Softmax" for name in all_classes):
         return "transformer_block" if "norm" in words else "attention_block"
     if "Multiply" in rejoining and "pool" in words:
         return "squeeze_and_excite"
     if "Add" in direct_classes and len(function.inputs) == 1:
+        # If the Add does not read the input itself, the shortcut has a layer on it.
         return "residual_block" if "Add" in rejoining else "projection_block"
     if "Concatenate" in direct_classes:
         return "dense_block" if "Concatenate" in rejoining else "branching_block"
-    if 0 < len(words) <= 4 and len(set(words)) == len(words):
+    are_all_different = len(set(words)) == len(words)
+    if 0 < len(words) <= _MOST_WORDS_IN_A_NAME and are_all_different:
         return as_identifier("_".join(words))  # Such as `conv_bn_relu`.
     if "DepthwiseConv2D" in all_classes:
         return "depthwise_block"
@@ -147,7 +155,7 @@ def name_functions(functions: list[Function], reserved: set[str]) -> set[str]:
         if function.kind == "class":
             function.name = _free_name(as_identifier(function.stem), taken, separator="")
         elif function.kind == "model":
-            stem = names.split_counter(function.stem)[0]
+            stem, _ = names.split_counter(function.stem)
             function.name = _free_name(as_identifier(f"build_{stem}"), taken)
         else:
             function.name = _free_name(function.stem or _stem_of_block(function), taken)
@@ -161,7 +169,8 @@ def _keyword_for(variable: Variable, readers: list[Statement]) -> str | None:
     A keyword of one or two letters, such as `x1`, does not count.
     """
     for node in tree.nodes_in(readers):
-        if node.kind == "keyword" and node.parts[0].label is variable and len(str(node.label)) > 2:
+        passes_the_variable = node.kind == "keyword" and node.passed.label is variable
+        if passes_the_variable and len(str(node.label)) >= _SHORTEST_TELLING_KEYWORD:
             return str(node.label)
     return None
 
@@ -176,6 +185,7 @@ def _is_added_later(variable: Variable, readers: list[Statement]) -> bool:
 
 def _stem_of(variable: Variable, readers: list[Statement]) -> str:
     """What to call a variable: after its layer, its role, or what its readers do with it."""
+    # `features` and `mask` say little, so the readers may have a better word.
     has_a_role = variable.is_worth_naming and variable.noun not in ("features", "mask")
     if variable.chosen_name or has_a_role or variable.kind != "tensor":
         return variable.chosen_name or variable.noun
@@ -185,7 +195,7 @@ def _stem_of(variable: Variable, readers: list[Statement]) -> str:
     if _is_added_later(variable, readers) and not keeps_its_noun:
         return "shortcut"
     if readers and readers[-1].layer_class == "Concatenate":
-        return "skip" if len(readers) > 1 else "branch"
+        return "skip" if len(readers) > 1 else "branch"  # A skip also feeds the main path.
     return variable.noun
 
 
@@ -195,11 +205,13 @@ class _Namer:
     def __init__(self, function: Function, reserved: set[str]) -> None:
         self._body, self._reserved = function.body, set(reserved)
         self._uses = tree.uses_in(function.body)
-        self._last_uses: dict[Variable, float] = {each: at[-1] for each, at in self._uses.items()}
+        self._last_uses: dict[Variable, float] = {
+            variable: places[-1] for variable, places in self._uses.items()
+        }
         for number, statement in enumerate(function.body):
             if statement.value.kind == "loop":
                 # What the step reads is needed again by later steps, so it outlives the loop's
-                # statement. With the half, `_is_brief` never holds for it.
+                # statement and the next. The half makes `_is_brief` false, so it is never `x`.
                 for each in tree.variables_in(Loop(*statement.value.parts).step):
                     if self._last_uses.get(each) == number:
                         self._last_uses[each] = number + 1.5
@@ -215,8 +227,10 @@ class _Namer:
 
         Between its statement, `number`, and its last use, at most a few masks may be made.
         """
-        between = self._body[number + 1 : min(int(last_use), number + _LONGEST_WAIT + 1)]
-        if variable.kind != "tensor" or last_use != number + 1 + len(between):
+        next_line = number + 1
+        between = self._body[next_line : min(int(last_use), next_line + _LONGEST_WAIT)]
+        ends_right_after_those = last_use == next_line + len(between)
+        if variable.kind != "tensor" or not ends_right_after_those:
             return False
         return all(statement.targets[0].noun == "mask" for statement in between)
 
@@ -244,6 +258,7 @@ class _Namer:
 
         The loop then goes on with that name, and needs no line to rename it.
         """
+        # A loop's first target is its result. A second one is the list of all steps' results.
         if statement.value.kind != "loop" or target is not statement.targets[0]:
             return None
         initial = Loop(*statement.value.parts).initial
@@ -257,6 +272,7 @@ class _Namer:
         for target in statement.targets:
             if target.kind == "attribute":
                 continue
+            # A loop reads its own result in each step, so that needs a name in any case.
             if target in self._uses or statement.value.kind == "loop":
                 self.name_local(target, number, self._name_carried_into(statement, target))
             else:
@@ -292,6 +308,7 @@ def name_variables(function: Function, reserved: set[str], layer_attributes: set
     before_first_call = len(function.setup) - 1  # Where the inputs count as assigned.
     takes_a_list = function.kind == "class" and len(function.inputs) > 1
     for position, variable in enumerate(function.inputs):
+        # `inputs` is kept for the first input, or for the list in which a class takes several.
         variable.noun = variable.noun.replace("inputs", "features")
         stem = "inputs" if position == 0 and not takes_a_list else None
         namer.name_local(variable, before_first_call, stem)

@@ -20,6 +20,7 @@ from .tree import Node, Statement, Variable, literal
 
 Column = tuple[Node, ...]
 _LARGEST_FACTOR = 8
+_SMALLEST_WIDTH = 4  # A smaller number is more likely a stride or the size of a kernel.
 SHAPES = ("target_shape", "shape", "newshape")  # Only an entry or two of these differ.
 _SEPARATORS = ("_", ".", "/", "-")
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
@@ -36,7 +37,7 @@ def _words(name: Node) -> list[Node]:
     return words
 
 
-def _common_start(rows: Sequence[list[Node]]) -> int:
+def _common_word_count(rows: Sequence[list[Node]]) -> int:
     """How many literal words all the rows start with. A row's last word never counts."""
     count = 0
     while all(len(row) > count + 1 and row[count] == rows[0][count] for row in rows):
@@ -61,8 +62,9 @@ class _SplitNames(NamedTuple):
 def _split(column: Column) -> _SplitNames:
     """`block_1_conv` and `block_2_conv` give `block_`, the middles 1 and 2, and `_conv`."""
     rows = [_words(name) for name in column]
-    prefix_length = _common_start(rows)
-    suffix_length = _common_start([row[prefix_length:][::-1] for row in rows])
+    prefix_length = _common_word_count(rows)
+    rests_backwards = [row[prefix_length:][::-1] for row in rows]
+    suffix_length = _common_word_count(rests_backwards)
     middles = tuple(_as_one_value(row[prefix_length : len(row) - suffix_length]) for row in rows)
     first = rows[0]
     return _SplitNames(first[:prefix_length], middles, first[len(first) - suffix_length :])
@@ -87,13 +89,16 @@ def _counters_in(column: Column) -> tuple[str, list[int]] | None:
     given = [node.value for node in column]
     if not all(isinstance(name, str) for name in given):
         return None
-    stem = min(given, key=len)
-    counters = [0 if name == stem else names.split_counter(name)[1] for name in given]
+    stem = min(given, key=len)  # The shortest name must be the one without a number.
+    counters = []
+    for name in given:
+        _, counter = names.split_counter(name)
+        counters.append(0 if name == stem else counter)
     rebuilt = [names.numbered(stem, counter) for counter in counters]
     return (stem, counters) if rebuilt == given else None
 
 
-def _relation(base: Sequence[int], numbers: Sequence[int]) -> tuple[int, int] | None:
+def _factor_and_offset(base: Sequence[int], numbers: Sequence[int]) -> tuple[int, int] | None:
     """(factor, offset), if `numbers` are `factor * base + offset`."""
     for factor in range(1, _LARGEST_FACTOR + 1):
         offsets = {number - factor * each for each, number in zip(base, numbers)}
@@ -103,6 +108,7 @@ def _relation(base: Sequence[int], numbers: Sequence[int]) -> tuple[int, int] | 
 
 
 def _is_the_same_for_all(column: Column) -> bool:
+    """Whether all have one fixed value. A variable must be passed in, even if all read it."""
     return len(set(column)) == 1 and not tree.variables_in(column[0])
 
 
@@ -112,12 +118,12 @@ def _role_of(calls: Column) -> str:
     It tells two parameters apart that would both be called `filters`.
     """
     keywords = [part for call in calls for part in call.parts if part.label == "name"]
-    layer_names = tuple(keyword.parts[0] for keyword in keywords)
-    if len(layer_names) != len(calls) or not all(map(_words, layer_names)):
+    layer_names = tuple(keyword.passed for keyword in keywords)
+    if len(layer_names) != len(calls) or not all(map(_words, layer_names)):  # Missing or empty.
         return ""
     suffix = "".join(word.value for word in _split(layer_names).suffix)
-    word = re.search(r"[a-z]{3,}", suffix.lower())
-    return word[0] if word else ""
+    word = re.search(r"[a-z]{3,}", suffix.lower())  # In `_1a_project`, `a` is too short to count.
+    return word.group() if word else ""
 
 
 class _Setting(NamedTuple):
@@ -142,6 +148,7 @@ def _merged_node(column: Column, key: str, role: str, on_setting: _OnSetting) ->
     `key` and `role` are those of the argument and the call that the column lies in.
     """
     first = column[0]
+    # The shapes (4, 8) and (4, 16) give `(4, size)`, and not one parameter for the whole shape.
     is_merged_by_entry = key in SHAPES and all(
         node.kind == "tuple" and len(node.parts) == len(first.parts) for node in column
     )
@@ -152,7 +159,7 @@ def _merged_node(column: Column, key: str, role: str, on_setting: _OnSetting) ->
     if first.kind in ("argument", "keyword"):
         key = tree.name_of_keyword(first)
     elif first.kind in ("call", "index", "operator"):
-        key = "index" if first.kind == "index" else "value"
+        key = "index" if first.kind == "index" else "value"  # For operands that have no name.
         role = _role_of(column)
     part_columns = zip(*(node.parts for node in column))
     parts = tuple(_merged_node(each, key, role, on_setting) for each in part_columns)
@@ -169,11 +176,12 @@ def _merged(stretches: Sequence[Sequence[Statement]], on_setting: _OnSetting) ->
 
 
 def _differing_settings(stretches: Sequence[Sequence[Statement]]) -> list[_Setting]:
+    """The settings that differ, noted during a merge whose result is thrown away."""
     settings = []
 
     def note(setting: _Setting) -> Node:
         settings.append(setting)
-        return setting.column[0]
+        return setting.column[0]  # Any node would do.
 
     _merged(stretches, note)
     return settings
@@ -206,7 +214,7 @@ class Pattern:
         self._number_bases: list[_Base] = []
 
         differing = _differing_settings(stretches)
-        self._names = {setting.column for setting in differing if setting.key == "name"}
+        self._name_columns = {setting.column for setting in differing if setting.key == "name"}
         # The smallest widths get their parameters first, so larger ones can be their multiples.
         integers = filter(_is_an_integer_setting, differing)
         for setting in sorted(integers, key=lambda each: [node.value for node in each.column]):
@@ -235,15 +243,16 @@ class Pattern:
         Blocks with two Dense layers have `dense_{2 * number}` and `dense_{2 * number + 1}`.
         """
         for base in self._number_bases:
-            if relation := _relation(base.numbers, numbers):
+            if relation := _factor_and_offset(base.numbers, numbers):
                 return tree.linear(base.parameter, *relation)
         # Numbers in equal steps of 2 or more are computed from a parameter that counts 0, 1, 2.
         counting = list(range(len(numbers)))
-        factor, offset = _relation(counting, numbers) or (1, 0)
-        arguments = numbers if factor == 1 else counting
+        factor, offset = _factor_and_offset(counting, numbers) or (1, 0)
+        is_passed_as_it_is = factor == 1
+        arguments = numbers if is_passed_as_it_is else counting
         parameter = self._parameter(tuple(map(literal, arguments)), "number")
         self._number_bases.append(_Base(arguments, parameter))
-        return parameter if factor == 1 else tree.linear(parameter, factor, offset)
+        return parameter if is_passed_as_it_is else tree.linear(parameter, factor, offset)
 
     def _words_that_always_follow(self, middles: Column) -> int:
         """How many more words belong to the block's name, since all its layers have them.
@@ -251,11 +260,12 @@ class Pattern:
         The layers `conv2_block1_conv` and `conv2_block1_bn` differ from those of the next stage
         only in `conv2`. Their block is still called `conv2_block1`.
         """
-        splits = [_split(column) for column in self._names if all(map(tree.is_text, column))]
+        splits = [_split(column) for column in self._name_columns if all(map(tree.is_text, column))]
         suffixes = [split.suffix for split in splits if split.middles == middles]
-        if len(suffixes) < 2:
+        if len(suffixes) < 2:  # One layer does not show where the block's name ends.
             return 0
-        count = _common_start(suffixes)
+        count = _common_word_count(suffixes)
+        # Go back to a separator, which stays with the layer's part: `f"{name}_conv"`.
         while count and suffixes[0][count].value not in _SEPARATORS:
             count -= 1
         return count
@@ -270,7 +280,8 @@ class Pattern:
 
     def _name(self, column: Column) -> Node:
         """The code for a layer's name, such as `f"{name}_conv"` or `numbered("dense", number)`."""
-        if len(self._names) == 1 or not all(map(tree.is_text, column)):
+        is_the_only_name = len(self._name_columns) == 1  # Then it is simplest to pass it whole.
+        if is_the_only_name or not all(map(tree.is_text, column)):
             return self._parameter(column, "name")
         if counted := _counters_in(column):
             stem, counters = counted
@@ -289,7 +300,7 @@ class Pattern:
         """The code for a width: a multiple of an earlier one, as `4 * filters`, or a parameter."""
         widths = [node.value for node in column]
         for base in self._width_bases:
-            if relation := _relation(base.numbers, widths):
+            if relation := _factor_and_offset(base.numbers, widths):
                 factor, offset = relation
                 if offset == 0:
                     return tree.linear(base.parameter, factor)
@@ -305,7 +316,9 @@ class Pattern:
         if key == "number" and (numbers := _numbers_in(column)):
             return self._number_in_a_name(numbers)
         noun = "size" if key in SHAPES else key
-        is_a_width = all(tree.is_whole_number(node) and node.value > 3 for node in column)
+        is_a_width = all(
+            tree.is_whole_number(node) and node.value >= _SMALLEST_WIDTH for node in column
+        )
         if is_a_width and column not in self._parameters:
             return self._width(column, noun, role)
         return self._parameter(column, noun, role)

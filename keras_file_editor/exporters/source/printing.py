@@ -43,9 +43,10 @@ def _operator(node: Node) -> Code:
 
 def _call(node: Node) -> Code:
     """Such as `Dense(4, name="head")`. Keywords that are at their default are left out."""
-    callee, *arguments = node.parts
-    written = [each for each in arguments if each.kind != "keyword" or not each.parts[0].is_default]
-    return Chain([printed(callee), Brackets("(", [*map(printed, written)], ")")])
+    written = [
+        each for each in node.arguments if not (each.kind == "keyword" and each.passed.is_default)
+    ]
+    return Chain([printed(node.callee), Brackets("(", [*map(printed, written)], ")")])
 
 
 def _collection(node: Node) -> Code:
@@ -77,13 +78,14 @@ def _f_string(node: Node) -> str:
 
 def _keyword(node: Node) -> Code:
     """`name=value`, or `**{"my-name": value}` for a name that is no identifier."""
-    name, value = tree.name_of_keyword(node), printed(node.parts[0])
+    name, value = tree.name_of_keyword(node), printed(node.passed)
     if is_identifier(name):
         return Chain([f"{name}=", value])
     return Brackets("**{", [Chain([f"{text_literal(name)}: ", value])], "}")
 
 
 def _slice(node: Node) -> str:
+    """Such as `1:5` or `::2`. An end that is None is left out, and so is a step of 1."""
     start, stop, step = (
         "" if end.label == "None" else on_one_line(printed(end)) for end in node.parts
     )
@@ -94,9 +96,10 @@ def printed(node: Node) -> Code:
     """The code of an expression, not yet broken into lines."""
     kind, parts = node.kind, node.parts
     if kind in ("literal", "code"):
+        # A long list of plain values is one literal, whose value is its code, ready for breaking.
         is_a_long_list = isinstance(node.value, Brackets)
         return node.value if is_a_long_list else str(node.label)
-    if kind in ("variable", "function"):
+    if kind in ("variable", "function"):  # A line may be measured before its names are given.
         return str(node.label.name or "unnamed")
     if kind == "call":
         return _call(node)
@@ -119,8 +122,9 @@ def printed(node: Node) -> Code:
         key, value = parts
         return Chain([printed(key), ": ", printed(value)])
     if kind in ("argument", "star"):
+        (value,) = parts
         prefix = "*" if kind == "star" else ""
-        return Chain([prefix, printed(parts[0])])
+        return Chain([prefix, printed(value)])
     return {"keyword": _keyword, "slice": _slice, "text": _f_string}[kind](node)
 
 
@@ -128,7 +132,7 @@ def _loop(statement: Statement, depth: int) -> Iterator[str]:
     """The lines of a `for` loop. A second target is a list that collects each step's result."""
     loop = Loop(*statement.value.parts)
     carried, result_lists = loop.carried.label.name, statement.targets[1:]
-    if printed(loop.initial) != carried:
+    if printed(loop.initial) != carried:  # Otherwise the line would be `x = x`.
         yield from lines_of(Chain([f"{carried} = ", printed(loop.initial)]), depth)
     for results in result_lists:
         yield from lines_of(f"{results.name} = []", depth)
@@ -136,7 +140,7 @@ def _loop(statement: Statement, depth: int) -> Iterator[str]:
     yield from lines_of(Chain([f"{carried} = ", printed(loop.step)]), depth + 1)
     for results in result_lists:
         yield from lines_of(f"{results.name}.append({carried})", depth + 1)
-    if not statement.targets:
+    if not statement.targets:  # The loop's result is what the function returns.
         yield from lines_of(f"return {carried}", depth)
 
 
@@ -175,10 +179,10 @@ def _call_method(function: Function, statements: list[Statement]) -> Iterator[st
     parameters: list[Code] = ["self", "inputs" if takes_a_list else input_names[0]]
     if tree.code("training") in tree.nodes_in(body):
         parameters.append("training=None")
-    yield from _signature("call", parameters, 1)
+    yield from _signature("call", parameters, depth=1)
     if takes_a_list:
         yield f"        {', '.join(input_names)} = inputs"
-    yield from _lines(body, 2)
+    yield from _lines(body, depth=2)
 
 
 def _class(function: Function, model_has_masks: bool) -> Iterator[str]:
@@ -188,19 +192,21 @@ def _class(function: Function, model_has_masks: bool) -> Iterator[str]:
     yield "@keras.saving.register_keras_serializable()"
     yield f"class {function.name}(layers.Layer):"
     if setup or settings:
-        yield from _signature("__init__", ["self", *_settings(function), "**kwargs"], 1)
+        yield from _signature("__init__", ["self", *_settings(function), "**kwargs"], depth=1)
         yield "        super().__init__(**kwargs)"
         yield from (f"        self.{name} = {name}" for name in settings)
-        yield from _lines(setup, 2)
+        yield from _lines(setup, depth=2)
         yield ""
     yield from function.more_lines
-    yield from _call_method(function, function.body[len(setup) :])
-    if model_has_masks:
+    statements_of_call = function.body[len(setup) :]
+    yield from _call_method(function, statements_of_call)
+    if model_has_masks:  # Keras warns if a mask reaches a layer that lacks this method.
         yield from ("", "    def compute_mask(self, inputs, mask=None):", "        return None")
     if settings:
         entries = [f'"{name}": self.{name}' for name in settings]
         yield from ("", "    def get_config(self):")
-        yield from lines_of(Brackets("return {", ["**super().get_config()", *entries], "}"), 2)
+        config = Brackets("return {", ["**super().get_config()", *entries], "}")
+        yield from lines_of(config, depth=2)
 
 
 def definition(function: Function, model_has_masks: bool) -> str:
@@ -208,4 +214,5 @@ def definition(function: Function, model_has_masks: bool) -> str:
     if function.kind == "class":
         return "\n".join(_class(function, model_has_masks))
     parameters = [*(each.name for each in function.inputs), *_settings(function)]
-    return "\n".join([*_signature(function.name, parameters, 0), *_lines(function.body, 1)])
+    signature = _signature(function.name, parameters, depth=0)
+    return "\n".join([*signature, *_lines(function.body, depth=1)])

@@ -30,8 +30,14 @@ def _needs_only_the_width(layer: Component) -> bool:
     return layer.settings.get("axis", -1) == -1 and not is_channels_first
 
 
-class _Writer:
-    """Writes the methods from the shapes in one instance of the class."""
+class _MethodWriter:
+    """Writes the methods from the shapes in one instance of the class.
+
+    Attributes:
+        _shape_names: What the code calls the shape of each input, such as `mask_shape`.
+        _first_name: The first of those.
+        _first_shape: The shape of the first input in this instance.
+    """
 
     def __init__(
         self,
@@ -46,53 +52,63 @@ class _Writer:
         self._inputs = instance.graph.input_values
         self._first_shape = self._shape_of(self._inputs[0])
         # With several inputs, `input_shape` is a list, which each method first unpacks.
-        self._names = ["input_shape"]
-        if self._inputs[1:]:
-            self._names = [f"{each.name}_shape" for each in function.inputs]
-        self._first = self._names[0]
+        self._shape_names = ["input_shape"]
+        if len(self._inputs) > 1:
+            self._shape_names = [f"{each.name}_shape" for each in function.inputs]
+        self._first_name = self._shape_names[0]
 
     def _method(self, name: str, lines: list[str]) -> list[str]:
-        used = [each if each in "".join(lines) else "_" for each in self._names]
-        unpacking = [f"        {', '.join(used)} = input_shape"] if used[1:] else []
+        """The lines of a method with that body. Several shapes are unpacked, unused ones to `_`."""
+        body = "".join(lines)
+        targets = [each if each in body else "_" for each in self._shape_names]
+        unpacking = [f"        {', '.join(targets)} = input_shape"] if len(targets) > 1 else []
         return [f"    def {name}(self, input_shape):", *unpacking, *lines, ""]
 
     def _shape_of(self, value: Value) -> Shape:
         shape = self._specs.get(value, Spec(None)).shape
-        if value in self._inputs:
+        if value in self._inputs:  # An InputLayer states its own shape.
             shape = value.layer.settings.get("batch_shape")
         if not shape:
             raise _NotKnownError
         return tuple(shape)
 
-    def _width(self, width: int | None) -> str:
-        """`self.hidden_size` if one of the layers takes this width from that argument."""
+    def _width_as_code(self, width: int | None) -> str:
+        """The code for a last size: `self.hidden_size`, `input_shape[-1]`, or else the number.
+
+        It is an argument of the class if one of the layers takes this width from that argument.
+        """
         for attribute in self._attributes:
             settings = attribute.layers[0].settings
-            for argument in self._function.setup[attribute.place].value.parts:
+            constructor = self._function.setup[attribute.place].value
+            for argument in constructor.parts:
                 is_the_width = argument.label in _WIDTHS and settings.get(argument.label) == width
-                if is_the_width and argument.parts[0].kind == "variable":
-                    return f"self.{argument.parts[0].label.name}"
-        return f"{self._first}[-1]" if width == self._first_shape[-1] else str(width)
+                if is_the_width and argument.passed.kind == "variable":
+                    return f"self.{argument.passed.label.name}"
+        return f"{self._first_name}[-1]" if width == self._first_shape[-1] else str(width)
 
     def _shape_as_code(self, given: Value | list[Value], layer: Component) -> Code:
+        """The code for the shape of the layer's input, in terms of `input_shape` if possible."""
         if isinstance(given, list):
             return Brackets("[", [self._shape_as_code(each, layer) for each in given], "]")
         if not isinstance(given, Value):
             raise _NotKnownError
-        if given in self._inputs[1:]:
-            return self._names[self._inputs.index(given)]
-        *leading, width = shape = self._shape_of(given)
-        if shape == self._first_shape or layer.class_name == "Embedding":  # That ignores its shape.
-            return self._first
+        if given in self._inputs[1:]:  # The first input is known by its shape, below.
+            return self._shape_names[self._inputs.index(given)]
+        shape = self._shape_of(given)
+        *leading, width = shape
+        ignores_the_shape = layer.class_name == "Embedding"
+        if shape == self._first_shape or ignores_the_shape:
+            return self._first_name
         if tuple(leading) == self._first_shape[:-1]:
-            return f"(*{self._first}[:-1], {self._width(width)})"
+            return f"(*{self._first_name}[:-1], {self._width_as_code(width)})"
         sizes = [None] * len(leading) if _needs_only_the_width(layer) else leading
-        return Brackets("(", [*map(str, sizes), self._width(width) if width else "None"], ")")
+        last_size = self._width_as_code(width) if width else "None"
+        return Brackets("(", [*map(str, sizes), last_size], ")")
 
     def _call_of_build(self, name: str, layer: Component) -> Brackets:
         """Such as `self.attention.build(input_shape, input_shape)`."""
         call = layer.calls[0]
-        tensors = call.args[:1]
+        tensors = call.args[:1]  # Only attention's `build` takes more than one shape.
         if layer.class_name in layer_facts.ATTENTION:
             named = dict(zip(("query", "value", "key"), call.args)) | call.kwargs
             tensors = [named[role] for role in ("query", "value", "key") if named.get(role)]
@@ -101,31 +117,39 @@ class _Writer:
         return Brackets(f"{name}.build(", [self._shape_as_code(x, layer) for x in tensors], ")")
 
     def build_method(self) -> list[str]:
-        """Empty if the class has no layer with weights."""
+        """The lines of `build`, which builds each layer with weights. Empty if there is none."""
         lines = []
         for attribute in self._attributes:
-            name = self._function.setup[attribute.place].targets[0].name
-            if attribute.shape is not None or not attribute.layers[0].owns_data:
+            name = self._function.setup[attribute.place].targets[0].name  # Such as `self.dense`.
+            is_a_plain_weight = attribute.shape is not None  # `__init__` makes that.
+            if is_a_plain_weight or not attribute.layers[0].owns_data:
                 continue
             if len(attribute.layers) == 1:
-                lines += lines_of(self._call_of_build(name, attribute.layers[0]), 2)
+                lines += lines_of(self._call_of_build(name, attribute.layers[0]), depth=2)
                 continue
             calls = [self._call_of_build("block", layer) for layer in attribute.layers]
-            if len(set(map(on_one_line, calls))) > 1:
+            if len(set(map(on_one_line, calls))) > 1:  # One loop must suit all the list's layers.
                 raise _NotKnownError
-            lines += [f"        for block in {name}:", *lines_of(calls[0], 3)]
+            lines += [f"        for block in {name}:", *lines_of(calls[0], depth=3)]
         return self._method("build", lines) if lines else []
 
     def output_shape_method(self) -> list[str]:
-        """Empty unless the class looks positions up in a table, for inputs of a free length."""
+        """The lines of `compute_output_shape`, for a class that gives one sequence.
+
+        Empty unless the class looks positions up in a table, for inputs of a free length.
+        """
         has_a_table = any(each.layers[0].class_name == "Embedding" for each in self._attributes)
         counts_positions = tree.code("ops.arange") in tree.nodes_in(self._function.body)
-        if not has_a_table or not counts_positions or Value(self._instance, 0, 1) in self._specs:
+        has_several_outputs = Value(self._instance, output_number=1) in self._specs
+        if not has_a_table or not counts_positions or has_several_outputs:
             return []
         *leading, width = self._shape_of(Value(self._instance))
-        if len(leading) != 2 or leading[1] is not None or self._first_shape[1:2] != (None,):
+        # A sequence is (batch, length, width).
+        gives_a_free_length = len(leading) == 2 and leading[1] is None
+        takes_a_free_length = self._first_shape[1:2] == (None,)
+        if not gives_a_free_length or not takes_a_free_length:
             return []
-        result = f"        return (*{self._first}[:2], {self._width(width)})"
+        result = f"        return (*{self._first_name}[:2], {self._width_as_code(width)})"
         return self._method("compute_output_shape", [result])
 
 
@@ -134,7 +158,10 @@ def methods_for(
 ) -> list[str]:
     """The lines of the methods. Empty unless the same lines suit all the class's `instances`."""
     try:
-        writers = [_Writer(each, function, held, specs) for each, held in instances.items()]
+        writers = [
+            _MethodWriter(each, function, attributes, specs)
+            for each, attributes in instances.items()
+        ]
         versions = {(*each.build_method(), *each.output_shape_method()) for each in writers}
     except _NotKnownError:
         return []

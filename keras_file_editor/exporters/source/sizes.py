@@ -43,7 +43,7 @@ def _number_given_by(node: Node) -> int | float | None:
     """The 3 of `units=3`. None for anything but an argument that is a plain number."""
     if node.kind not in ("argument", "keyword"):
         return None
-    (given,) = node.parts
+    given = node.passed
     if given.kind != "literal" or given.is_default or type(given.value) not in (int, float):
         return None
     return given.value
@@ -55,10 +55,10 @@ def _main_width(functions: list[Function]) -> _Size | None:
     widths = [node for node in nodes if node.label in _WIDTHS and _number_given_by(node)]
     if not widths:
         return None
-    value, count = Counter(node.parts[0].value for node in widths).most_common(1)[0]
+    [(value, count)] = Counter(node.passed.value for node in widths).most_common(1)
     if count == 1:
         return None
-    keys = {node.label for node in widths if node.parts[0].value == value}
+    keys = {node.label for node in widths if node.passed.value == value}
     return _Size("filters" if keys == {"filters"} else "hidden_size", value)
 
 
@@ -77,11 +77,12 @@ def _tables_of_positions(function: Function) -> set[Variable]:
         used = tree.variables_in(statement.value)
         tensors = {each for each in used if each.kind == "tensor"}
         attributes = {each for each in used if each.kind == "attribute"}
+        reads_only_positions = bool(tensors) and tensors <= positions
         if tree.code("ops.arange") in tree.walk(statement.value):
             positions.update(statement.targets)
-        elif tensors and tensors <= positions and attributes:
+        elif reads_only_positions and attributes:
             tables |= attributes
-        elif tensors and tensors <= positions:
+        elif reads_only_positions:  # Such as `positions + 2`, which are positions still.
             positions.update(statement.targets)
     return tables
 
@@ -89,33 +90,42 @@ def _tables_of_positions(function: Function) -> set[Variable]:
 def _has_sizes_in_a_shape(function: Function) -> bool:
     """Whether it has something like `reshape(x, (-1, 2, 8))`, which another width would break."""
     for statement in function.body:
-        if _is_a_weight(statement):
+        if _adds_a_weight(statement):  # A weight's shape gets the main width as a parameter.
             continue
         nodes = tree.walk(statement.value)
         for shape in (node for node in nodes if node.label in SHAPES or node.kind == "slice"):
+            # -1, 0 and 1 suit any width.
             if any(tree.is_whole_number(each) and each.value > 1 for each in tree.walk(shape)):
                 return True
     return False
 
 
-def _is_a_weight(statement: Statement) -> bool:
+def _adds_a_weight(statement: Statement) -> bool:
     value = statement.value
-    return value.kind == "call" and value.parts[0].label == "self.add_weight"
+    return value.kind == "call" and value.callee.label == "self.add_weight"
 
 
 def _is_one_layer_repeated(node: Node) -> bool:
+    """Whether it is a list of two or more equal calls, such as `[Block(), Block()]`."""
     if node.kind != "list" or len(node.parts) < 2:
         return False
     return node.parts[0].kind == "call" and len(set(node.parts)) == 1
 
 
 class _Lifter:
-    """Turns the sizes of one class after another into arguments, the innermost class first."""
+    """Turns the sizes of one class after another into arguments, the innermost class first.
+
+    Attributes:
+        _arguments: For each class so far, the keywords that a call of it must now pass.
+        _class_parameters: The parameters that sizes have become. They label those keywords.
+        _with_fixed_widths: The classes that would break with other widths.
+        _tables_of_positions: The Embeddings that the current class looks positions up in.
+    """
 
     def __init__(self, main_width: _Size | None) -> None:
         self._main_width = main_width
         self._arguments: dict[Function, list[Node]] = {}
-        self._lifted: set[Variable] = set()
+        self._class_parameters: set[Variable] = set()
         self._with_fixed_widths: set[Function] = set()
         self._tables_of_positions: set[Variable] = set()
 
@@ -126,7 +136,7 @@ class _Lifter:
             called = tree.function_called(node)
             if called not in self._arguments:
                 return node
-            return tree.call(called, *self._arguments[called], *node.parts[1:])
+            return tree.call(called, *self._arguments[called], *node.arguments)
 
         function.rewrite(with_arguments)
 
@@ -135,7 +145,7 @@ class _Lifter:
         number, key = _number_given_by(node), node.label
         if not number:
             return None
-        if key in self._lifted:
+        if key in self._class_parameters:  # It is passed to an inner class, under the same noun.
             return _Size(key.noun, number)
         if key in _NOUNS:
             return _Size(_NOUNS[key], number)
@@ -143,6 +153,7 @@ class _Lifter:
         if key == "input_dim" and attribute in self._tables_of_positions:
             return _Size("max_length", number)
         if key == "input_dim":
+            # An Embedding without a role holds the words too. `wte` is GPT-2's name for it.
             is_the_vocabulary = re.fullmatch(r"|words?|tok(en)?s?|wte", role)
             return _Size("vocab_size" if is_the_vocabulary else f"{role}_vocab_size", number)
         if key not in _WIDTHS:
@@ -161,19 +172,22 @@ class _Lifter:
         for node in tree.walk(statement.value):
             if size := self._size_at(node, attribute):
                 yield size
-            if self._main_width and _is_a_weight(statement) and self._is_the_main_width(node):
+            if self._main_width and _adds_a_weight(statement) and self._is_the_main_width(node):
                 yield self._main_width
 
     def _parameters_for(self, function: Function) -> dict[_Size, Variable]:
         """One parameter for each size that the class's layers and weights have."""
         roles: dict[_Size, str] = {}  # Each size, with the role of the first layer that has it.
+        may_change_widths = function not in self._with_fixed_widths
         for statement in function.setup:
+            (attribute,) = statement.targets
             for size in self._sizes_in(statement):
-                if function not in self._with_fixed_widths or _DROPOUT_RATE in size.noun:
-                    roles.setdefault(size, _role_of(statement.targets[0].noun))
+                if may_change_widths or _DROPOUT_RATE in size.noun:
+                    roles.setdefault(size, _role_of(attribute.noun))
         counts = Counter(size.noun for size in roles)
         parameters = {}
         for size, role in roles.items():
+            # Two different rates become `attention_dropout_rate` and `output_dropout_rate`.
             needs_its_role = counts[size.noun] > 1 and role not in size.noun
             noun = f"{role}_{size.noun}" if needs_its_role else size.noun
             parameters[size] = Variable(noun, "setting")
@@ -191,7 +205,7 @@ class _Lifter:
         def change(node: Node) -> Node:
             if (size := self._size_at(node, attribute)) in parameters:
                 return replace(node, parts=(tree.variable(parameters[size]),))
-            is_in_a_weights_shape = _is_a_weight(statement) and self._is_the_main_width(node)
+            is_in_a_weights_shape = _adds_a_weight(statement) and self._is_the_main_width(node)
             if is_in_a_weights_shape and self._main_width in parameters:
                 return tree.variable(parameters[self._main_width])
             return node
@@ -200,7 +214,8 @@ class _Lifter:
         if _is_one_layer_repeated(value):
             count = parameters.get(_Size(f"num_{attribute.noun}", len(value.parts)))
             repeats = tree.variable(count) if count else tree.literal(len(value.parts))
-            return tree.compound("repeated", [value.parts[0], repeats])
+            one_layer = value.parts[0]
+            return tree.compound("repeated", [one_layer, repeats])
         return value
 
     def _in_order(self, sizes: Iterable[_Size]) -> list[_Size]:
@@ -212,12 +227,13 @@ class _Lifter:
     def lift_from_class(self, function: Function) -> None:
         """Make the sizes in a class's `__init__` its parameters, and note what callers must pass.
 
-        Only dropout rates become parameters if the class, or one that it holds, has sizes in a
-        shape, which fixes its widths. So does having too many sizes, and then it gets none.
+        If the class, or one that it holds, has sizes in a shape, its widths are fixed, and only
+        dropout rates become parameters. A class with too many sizes has fixed widths too, and
+        gets no parameters at all.
         """
         self._tables_of_positions = _tables_of_positions(function)
-        held = {tree.function_called(node) for node in tree.nodes_in(function.setup)}
-        if _has_sizes_in_a_shape(function) or held & self._with_fixed_widths:
+        inner_classes = {tree.function_called(node) for node in tree.nodes_in(function.setup)}
+        if _has_sizes_in_a_shape(function) or inner_classes & self._with_fixed_widths:
             self._with_fixed_widths.add(function)
         parameters = self._parameters_for(function)
         if len(function.settings) + len(parameters) > _MOST_ARGUMENTS:
@@ -228,14 +244,15 @@ class _Lifter:
             function.body[place] = replace(statement, value=value)
         sizes = self._in_order(parameters)
         function.settings = [*(parameters[size] for size in sizes), *function.settings]
-        self._lifted.update(parameters.values())
+        self._class_parameters.update(parameters.values())
         self._arguments[function] = [
             Node("keyword", parameters[size], (tree.literal(size.value),)) for size in sizes
         ]
 
     def lift_from_build(self, build: Function) -> None:
         """Make the sizes that `build` gives to its classes its own parameters, with defaults."""
-        given = (self._size_at(n) for n in tree.nodes_in(build.body) if n.label in self._lifted)
+        nodes = tree.nodes_in(build.body)
+        given = (self._size_at(node) for node in nodes if node.label in self._class_parameters)
         sizes = self._in_order(dict.fromkeys(filter(None, given)))
         if self._with_fixed_widths:  # Their widths would not follow the others.
             sizes = [size for size in sizes if _DROPOUT_RATE in size.noun]
@@ -243,12 +260,14 @@ class _Lifter:
         parameters = {
             size: Variable(size.noun, "setting", default=tree.literal(size.value))
             for size in sizes
-            if nouns[size.noun] == 1
+            if nouns[size.noun] == 1  # Two values under one noun both stay numbers.
         }
 
         def change(node: Node) -> Node:
             size = self._size_at(node)
-            if size in parameters and (node.label in self._lifted or size == self._main_width):
+            # A built-in layer in `build` follows only the main width, so that it fits the classes.
+            is_for_a_class = node.label in self._class_parameters
+            if size in parameters and (is_for_a_class or size == self._main_width):
                 return replace(node, parts=(tree.variable(parameters[size]),))
             return node
 
@@ -274,7 +293,7 @@ def name_shared_numbers(functions: list[Function]) -> dict[str, Node]:
     constants = {}
     for key in _SHARED_NUMBERS:
         nodes = (node for function in functions for node in tree.nodes_in(function.body))
-        counts = Counter(n.parts[0] for n in nodes if n.label == key and _number_given_by(n))
+        counts = Counter(n.passed for n in nodes if n.label == key and _number_given_by(n))
         for number, count in counts.most_common(1):
             if count >= _FEWEST_USES_OF_A_CONSTANT:
                 constants[key.upper()] = number
@@ -283,7 +302,7 @@ def name_shared_numbers(functions: list[Function]) -> dict[str, Node]:
         if node.kind != "keyword" or node.label not in _SHARED_NUMBERS:
             return node
         name = node.label.upper()
-        if constants.get(name) != node.parts[0]:
+        if constants.get(name) != node.passed:
             return node
         return tree.keyword(node.label, Node("constant", name, node.parts))
 

@@ -59,6 +59,21 @@ class Node:
     value: Any = field(default=None, compare=False)
     is_default: bool = field(default=False, compare=False)
 
+    @property
+    def callee(self) -> Node:
+        """What a call calls. For `Dense(4)(x)` that is `Dense(4)`, which is a call itself."""
+        return self.parts[0]
+
+    @property
+    def arguments(self) -> tuple[Node, ...]:
+        """What a call has between its parentheses."""
+        return self.parts[1:]
+
+    @property
+    def passed(self) -> Node:
+        """What a keyword or a positional argument passes: the `4` of `units=4`."""
+        return self.parts[0]
+
 
 @dataclass(frozen=True)
 class Statement:
@@ -190,7 +205,8 @@ def text(pieces: Sequence[Node]) -> Node:
     """
     joined: list[Node] = []
     for piece in pieces:
-        if piece.kind == "literal" and joined and joined[-1].kind == "literal":
+        follows_a_literal = bool(joined) and joined[-1].kind == "literal"
+        if piece.kind == "literal" and follows_a_literal:
             joined[-1] = literal(f"{joined[-1].value}{piece.value}")
         elif piece.kind == "literal":
             joined.append(literal(str(piece.value)))
@@ -250,18 +266,24 @@ def substituted(node: Node, old: Variable, new: Node) -> Node:
 
 
 def variables_in(node: Node) -> list[Variable]:
-    """The variables that an expression reads, once for each use. A loop's own two are left out."""
+    """The variables that an expression reads, once for each use.
+
+    A loop's `carried` and `item` are left out, since the loop assigns them itself.
+    """
     used = [part.label for part in walk(node) if part.kind == "variable"]
     if node.kind != "loop":
         return used
     loop = Loop(*node.parts)
-    return [each for each in used if each not in (loop.carried.label, loop.item.label)]
+    loop_variables = loop.carried.label, loop.item.label
+    return [each for each in used if each not in loop_variables]
 
 
 def function_called(node: Node) -> Function | None:
     """The generated function or class that the node calls. None if it is no such call."""
-    is_a_call = node.kind == "call" and node.parts[0].kind == "function"
-    return node.parts[0].label if is_a_call else None
+    if node.kind != "call":
+        return None
+    callee = node.callee
+    return callee.label if callee.kind == "function" else None
 
 
 def calls_made_by(statement: Statement) -> list[str]:
