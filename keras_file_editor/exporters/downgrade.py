@@ -94,11 +94,13 @@ def _note_shared_layers(migration: Migration) -> None:
 
 
 def _put_in_readers_order(model: Component) -> None:
+    """List each model's layers as Keras does once it has loaded them, added layers included."""
     for component in model.walk():
         graph = component.graph
         if graph and graph.is_sequential:
             called = [layer for layer, _ in graph.calls_in_order()]
-            graph.layers = [graph.input_values[0].layer, *called]
+            input_layer = graph.input_values[0].layer
+            graph.layers = [input_layer, *called]
         elif graph:
             graph.layers = graph.layers_as_keras_lists_them()
 

@@ -27,7 +27,7 @@ def tree(model: Component) -> Node:
                 "keras-file-editor."
             )
         named = {key: replace(each, role=role) for (key, each), role in zip(weights.items(), roles)}
-        name = None if layer.implied_by else layer.name
+        name = None if layer.implied_by else layer.name  # The config does not name an LSTM's cell.
         objects[path] = replace(objects[path], name=name, weights={**weights, **named})
     return owners.tree_of(objects)
 
@@ -39,16 +39,14 @@ def _scopes(layer: Component, scope: str, path: str = "") -> Iterator[tuple[str,
         inner_scope = scope
         if layer.graph:
             inner_scope = str(inner.name)
-        elif layer_facts.of(layer.class_name).directions:
-            inner_scope = (
-                f"{scope}/{relative.removesuffix('_layer')}_{layer.settings['layer'].name}"
-            )
+        elif layer_facts.of(layer.class_name).directions:  # As in `bidirectional/forward_lstm`.
+            direction = relative.removesuffix("_layer")
+            inner_scope = f"{scope}/{direction}_{layer.settings['layer'].name}"
         elif layer.class_name == "StackedRNNCells":
             inner_scope = f"{scope}/RNNCell_{number}"
         elif layer.class_name in layer_facts.ATTENTION:
-            inner_scope = (
-                f"{scope}/{layer_facts.projections(layer.class_name, layer.settings)[relative]}"
-            )
+            projection_names = layer_facts.projections(layer.class_name, layer.settings)
+            inner_scope = f"{scope}/{projection_names[relative]}"  # As in `attention/query`.
         yield from _scopes(inner, inner_scope, names.join(path, relative))
 
 

@@ -26,7 +26,7 @@ def tree(root: Node, model: LiveModel, reader: Reader) -> Node:
     rewrites = weight_rules.for_reader(model, reader)
 
     def converted(path: str, node: Node) -> Node:
-        layer = model.root.get(path) or Node()
+        layer = model.root.get(path) or Node()  # The model's node for the same path.
         if layer_facts.quantization_mode(live(layer).options) and reader.is_before(3):
             raise RepairError(f"the layer {layer.name!r} is quantized, which {reader} lacks.")
         if live(layer).base == "SpectralNormalization" and reader.is_before(3):
@@ -36,9 +36,11 @@ def tree(root: Node, model: LiveModel, reader: Reader) -> Node:
             )
         weights = {}
         for key, weight in node.weights.items():
-            role, tensor = layer.weights.get(key, weight).role, weight.tensor
+            role = layer.weights.get(key, weight).role  # The model's word for it, else the file's.
+            tensor = weight.tensor
             if path in rewrites:
-                tensor = rewrites[path](recipes.Value(tensor), role).build({})
+                recipe = rewrites[path](recipes.Value(tensor), role)
+                tensor = recipe.build({})  # It holds its tensor, so it needs no saved weights.
             weights[key] = replace(weight, role=role, tensor=tensor)
         return replace(node, weights=weights)
 
@@ -67,8 +69,10 @@ def flat_lists(root: Node, model: LiveModel) -> FlatLayers:
         for place, weight in live(layer).flat_weights.items():
             if place not in stored:
                 raise RepairError(f"the file does not store {place}, which a legacy file lists.")
-            owner = model.root[place.rpartition("/")[0]]
+            owner_path, _, _ = place.rpartition("/")
+            owner = model.root[owner_path]
             name = f"{owner.name or layer.name}/{weight.role}"
-            listed[name if name not in listed else f"{name}_{len(listed)}"] = stored[place]
+            unique_name = f"{name}_{len(listed)}" if name in listed else name
+            listed[unique_name] = stored[place]
         layers[str(layer.name)] = listed
     return layers

@@ -36,9 +36,12 @@ def is_rescaling(call: SavedCall) -> bool:
     tensors = [each for each in call.args if isinstance(each, Value)]
     if call.kind not in _ARITHMETIC or len(call.args) != 2 or len(tensors) != 1:
         return False
-    if "Divide" in call.kind and not (call.args[0] is tensors[0] and np.all(call.args[1])):
-        return False
-    is_same_shape = call.shape(tensors[0]) == call.shape(call.output)
+    (x,) = tensors
+    if "Divide" in call.kind:
+        dividend, divisor = call.args
+        if dividend is not x or not np.all(divisor):  # `2 / x` and `x / 0` have no scale.
+            return False
+    is_same_shape = call.shape(x) == call.shape(call.output)  # A constant may broadcast `x`.
     return is_same_shape and call.dtype(call.output) in ("float16", "float32", "float64")
 
 
@@ -66,16 +69,16 @@ def _merge(call: SavedCall) -> Value:
         return rescaling(call)
     first, second = call.args
     if call.kind in ("Maximum", "Minimum") and isinstance(second, int | float):
-        sign = 1.0 if call.kind == "Maximum" else -1.0
-        beyond = call.add_layer("ReLU", _rescaled(call, first, sign, -sign * second))
-        return _rescaled(call, beyond, sign, second)
+        sign = 1.0 if call.kind == "Maximum" else -1.0  # `minimum(x, c)` is `c - relu(c - x)`.
+        beyond = call.add_layer("ReLU", _rescaled(call, first, scale=sign, offset=-sign * second))
+        return _rescaled(call, beyond, scale=sign, offset=second)
     if "Divide" in call.kind or not all(isinstance(each, Value) for each in call.args):
         raise UnsupportedError("of these operands")
     if len(call.shape(first)) != len(call.shape(second)):
         raise UnsupportedError("of tensors of different ranks")
     if call.kind == "Subtract":
-        return call.add_layer("Add", [first, _rescaled(call, second, -1.0)])
-    return call.add_layer(call.kind, [first, second])
+        return call.add_layer("Add", [first, _rescaled(call, second, scale=-1.0)])
+    return call.add_layer(call.kind, [first, second])  # The merge layers have the same names.
 
 
 @OPERATIONS.handles(*_ACTIVATIONS)
@@ -84,8 +87,10 @@ def _activation(call: SavedCall) -> Value:
     (x,), options = call.args, call.options
     if options.get("alpha", 1) != 1:
         raise UnsupportedError("with this `alpha`")
-    if "Softmax" in call.kind and call.axes(x) != [len(call.shape(x)) - 1]:
-        raise UnsupportedError("over another axis than the last")
+    if "Softmax" in call.kind:
+        normalized_axes, last_axis = call.axes(x), len(call.shape(x)) - 1
+        if normalized_axes != [last_axis]:
+            raise UnsupportedError("over another axis than the last")
     return call.add_layer("Activation", x, activation=_ACTIVATIONS[call.kind])
 
 
@@ -117,19 +122,21 @@ def reshaped(call: SavedCall, x: Value, shape: list[int | None]) -> Value:
 @OPERATIONS.handles("Reshape", "ExpandDims", "Squeeze")
 def _reshape(call: SavedCall) -> Value:
     """As a `Reshape` layer, which cannot touch the batch axis."""
-    before, after = call.shape(call.args[0]), call.shape(call.output)
-    if call.kind == "Reshape":
+    x = call.args[0]
+    before, after = call.shape(x), call.shape(call.output)
+    if call.kind == "Reshape":  # The batch axis stays if one sample keeps its number of values.
         old_sizes: list[Any] = before[1:]
         new_sizes: list[Any] = after[1:]
         are_known = all(old_sizes) and all(new_sizes)
         keeps_batch = are_known and math.prod(old_sizes) == math.prod(new_sizes)
     else:
         has_axis = call.options.get("axis") is not None
-        larger = call.output if call.kind == "ExpandDims" else call.args[0]
+        # `axis` counts in the tensor that has the extra axes. Axis 0 must not be one of them.
+        larger = call.output if call.kind == "ExpandDims" else x
         keeps_batch = has_axis and 0 not in call.axes(larger)
     if not keeps_batch:
         raise UnsupportedError("that changes the batch axis")
-    return reshaped(call, call.args[0], after[1:])
+    return reshaped(call, x, after[1:])
 
 
 @OPERATIONS.handles("Transpose")
@@ -148,10 +155,12 @@ def _pool(call: SavedCall) -> Value:
     """A mean or maximum over all steps or pixels, as a global pooling layer."""
     x = call.args[0]
     call.require_unset("initial")
-    rank = len(call.shape(x)) - 2
-    if rank not in (1, 2) or call.axes(x) != [1, 2][:rank]:
+    rank = len(call.shape(x)) - 2  # Without the batch and the channels: 1 for steps, 2 for pixels.
+    spatial_axes = list(range(1, rank + 1))
+    if rank not in (1, 2) or call.axes(x) != spatial_axes:  # `axes` are those that it reduces.
         raise UnsupportedError("over these axes")
-    if call.kind == "Mean":  # Unlike the operation, the layer would heed a mask.
+    if call.kind == "Mean":
+        # Unlike the operation, the layer would heed a mask. A Rescaling by 1 drops the mask.
         pooled = call.add_layer(f"GlobalAveragePooling{rank}D", _rescaled(call, x))
     else:
         pooled = call.add_layer(f"GlobalMaxPooling{rank}D", x)
@@ -163,7 +172,8 @@ def _pool(call: SavedCall) -> Value:
 @OPERATIONS.handles("Concatenate")
 def _concatenate(call: SavedCall) -> Value:
     (parts,), axis = call.args, call.options["axis"]
-    if len(parts) < 2 or not axis or not all(isinstance(part, Value) for part in parts):
+    joins_the_batch_axis = not axis  # An axis of None, which flattens, does so too.
+    if len(parts) < 2 or joins_the_batch_axis or not all(isinstance(p, Value) for p in parts):
         raise UnsupportedError("of these operands")
     return call.add_layer("Concatenate", parts, axis=axis)
 

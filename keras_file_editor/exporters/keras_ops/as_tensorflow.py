@@ -73,10 +73,11 @@ def _in_dtype(call: SavedCall, operand: Any, dtype: str | None = None) -> Any:
     return operand if is_known else _tf(call, "cast", operand, dtype=dtype)
 
 
-def _tensor(call: SavedCall, operand: Any, like: Value) -> Value:
+def _as_tensor(call: SavedCall, operand: Any, like: Value) -> Value:
     """The operand as a tensor. A constant gets the dtype of `like`, and a shape that fits it."""
     if isinstance(operand, Value):
         return operand
+    # An op layer needs a tensor to start from, so a constant becomes `zeros_like(like) + constant`.
     function = "math.logical_or" if operand.dtype == bool else "math.add"
     return _tf(call, function, _tf(call, "zeros_like", like), y=operand)
 
@@ -87,15 +88,17 @@ def _binary(call: SavedCall) -> Value:
 
     Both operands are first cast to the dtype that Keras would compute in.
     """
-    function, dtype = _ARITHMETIC.get(call.kind), None
-    if function is None:
+    if call.kind in _ARITHMETIC:
+        function, dtype = _ARITHMETIC[call.kind], None  # It computes in its result's dtype.
+    else:
+        # A comparison gives booleans, so its operands decide. A constant counts as a Python type.
         kinds = (
             call.dtype(x) if isinstance(x, Value) else type(np.ravel(x)[0].item())
             for x in call.args
         )
         function, dtype = _COMPARISONS[call.kind], import_keras().backend.result_type(*kinds)
     first, second = (_in_dtype(call, operand, dtype) for operand in call.args)
-    return _tf(call, function, _tensor(call, first, second), y=second)
+    return _tf(call, function, _as_tensor(call, first, like=second), y=second)
 
 
 @OPERATIONS.handles("Where")
@@ -107,15 +110,17 @@ def _where(call: SavedCall) -> Value:
         raise UnsupportedError("of these operands")
     x, y = (_in_dtype(call, operand) for operand in others)
     if not isinstance(x, Value):
-        x = _tensor(call, x, y if isinstance(y, Value) else _in_dtype(call, condition))
+        like = y if isinstance(y, Value) else _in_dtype(call, condition)
+        x = _as_tensor(call, x, like)
     return _tf(call, "where", _in_dtype(call, condition, "bool"), x=x, y=y)
 
 
 @OPERATIONS.handles(*_REDUCTIONS)
 def _reduce(call: SavedCall) -> Value:
     call.require_unset("initial")
-    (x,), keeps = call.args, call.options["keepdims"]
-    return _tf(call, _REDUCTIONS[call.kind], _in_dtype(call, x), axis=call.axes(x), keepdims=keeps)
+    (x,), keepdims = call.args, call.options["keepdims"]
+    operand, reduced_axes = _in_dtype(call, x), call.axes(x)
+    return _tf(call, _REDUCTIONS[call.kind], operand, axis=reduced_axes, keepdims=keepdims)
 
 
 def _axis(call: SavedCall) -> int:
@@ -142,7 +147,8 @@ def _tensors(call: SavedCall, operands: list[Any]) -> list[Value]:
 @OPERATIONS.handles("Concatenate", "Stack")
 def _join(call: SavedCall) -> Value:
     function = "stack" if call.kind == "Stack" else "concat"
-    return _tf(call, function, _tensors(call, call.args[0]), axis=_axis(call))
+    parts = call.args[0]
+    return _tf(call, function, _tensors(call, parts), axis=_axis(call))
 
 
 def _is_plain_key(key: Any) -> bool:
@@ -166,7 +172,8 @@ def _index(call: SavedCall, x: Value, key: Any) -> Value:
     keys = key if isinstance(key, list) else [key]
     rank = len(call.shape(x))
     # `x[[0, 2]]` picks rows and `x[0, 2]` does not. Only the saved call tells the two apart.
-    was_a_list = isinstance(call.output.layer.calls[call.output.call_number].args[-1], list)
+    saved_key = call.output.layer.calls[call.output.call_number].args[-1]
+    was_a_list = isinstance(saved_key, list)
     picks_rows = was_a_list and call.kind == "GetItem" and all(isinstance(k, int) for k in keys)
     if picks_rows or not all(map(_is_plain_key, keys)):
         raise UnsupportedError("with anything but numbers and slices")
@@ -183,43 +190,49 @@ def _split(call: SavedCall) -> list[Value]:
     (x,), cuts = call.args, as_json(call.options["indices_or_sections"])
     if isinstance(cuts, int):
         layer = _tf(call, "split", x, num_or_size_splits=cuts, axis=_axis(call)).layer
-        return [Value(layer, 0, number) for number in range(cuts)]
-    earlier_axes = [slice(None)] * call.axes(x)[0]
-    return [
-        _index(call, x, [*earlier_axes, slice(*ends)]) for ends in zip([0, *cuts], [*cuts, None])
-    ]
+        return [Value(layer, output_number=number) for number in range(cuts)]
+    split_axis = call.axes(x)[0]  # Counted from the front.
+    earlier_axes = [slice(None)] * split_axis
+    starts, stops = [0, *cuts], [*cuts, None]
+    return [_index(call, x, [*earlier_axes, slice(*ends)]) for ends in zip(starts, stops)]
 
 
 @OPERATIONS.handles("Unstack")
 def _unstack(call: SavedCall) -> list[Value]:
-    count = call.options.get("num") or call.shape(call.args[0])[_axis(call)]
-    layer = _tf(call, "unstack", call.args[0], num=count, axis=_axis(call)).layer
-    return [Value(layer, 0, number) for number in range(count or 0)]
+    x = call.args[0]
+    count = call.options.get("num") or call.shape(x)[_axis(call)]
+    layer = _tf(call, "unstack", x, num=count, axis=_axis(call)).layer
+    return [Value(layer, output_number=number) for number in range(count or 0)]
 
 
 @OPERATIONS.handles("ExpandDims")
 def _expand(call: SavedCall) -> Value:
+    """Keras may add several axes at once, and TensorFlow adds one at a time."""
     x = call.args[0]
-    for axis in call.axes(call.output):
+    new_axes = call.axes(call.output)  # The `axis` option, as rising places in the result.
+    for axis in new_axes:
         x = _tf(call, "expand_dims", x, axis=axis)
     return x
 
 
 @OPERATIONS.handles("Tile")
 def _tile(call: SavedCall) -> Value:
-    repeats, rank = np.ravel(call.options["repeats"]).tolist(), len(call.shape(call.args[0]))
+    x = call.args[0]
+    repeats, rank = np.ravel(call.options["repeats"]).tolist(), len(call.shape(x))
     if len(repeats) > rank:
         raise UnsupportedError("that adds axes")
-    return _tf(call, "tile", call.args[0], multiples=[1] * (rank - len(repeats)) + repeats)
+    # Keras's repeats may be for the last axes only. TensorFlow needs one for each axis.
+    return _tf(call, "tile", x, multiples=[1] * (rank - len(repeats)) + repeats)
 
 
 @OPERATIONS.handles("Pad")
 def _pad(call: SavedCall) -> Value:
-    x, *given = call.args
-    value = given[0] if given else call.options.get("constant_values")
+    x, *other_args = call.args  # Keras saves `constant_values` as an argument or as an option.
+    value = other_args[0] if other_args else call.options.get("constant_values")
     mode = call.options["mode"]
     if mode not in ("constant", "reflect", "symmetric") or isinstance(value, list):
         raise UnsupportedError("in this mode")
+    # TensorFlow needs a (before, after) for each axis.
     widths = np.broadcast_to(call.options["pad_width"], (len(call.shape(x)), 2))
     filling = _in_dtype(call, value or 0)
     return _tf(call, "pad", x, paddings=widths, mode=mode.upper(), constant_values=filling)
@@ -230,7 +243,9 @@ def _matmul(call: SavedCall) -> Value:
     """A tensor times a tensor or a constant, each with two axes or more."""
     first, second = (_in_dtype(call, operand) for operand in call.args)
     ranks = [len(call.shape(x)) if isinstance(x, Value) else np.ndim(x) for x in call.args]
-    if not isinstance(first, Value) or min(ranks) < 2 or (call.kind == "Dot" and ranks[1] > 2):
+    # `dot(a, b)` is the same as `matmul(a, b)` only while `b` is a matrix.
+    differs_from_matmul = call.kind == "Dot" and ranks[1] > 2
+    if not isinstance(first, Value) or min(ranks) < 2 or differs_from_matmul:
         raise UnsupportedError("of these operands")
     return _tf(call, "linalg.matmul", first, b=second)
 
@@ -292,7 +307,7 @@ def _one_hot(call: SavedCall) -> Value:
 
 @OPERATIONS.handles("GetItem")
 def _get_item(call: SavedCall) -> Value:
-    return _index(call, *call.args)
+    return _index(call, *call.args)  # The tensor and the key.
 
 
 @OPERATIONS.handles("Squeeze")
@@ -302,13 +317,15 @@ def _squeeze(call: SavedCall) -> Value:
 
 @OPERATIONS.handles("Flip")
 def _flip(call: SavedCall) -> Value:
-    return _tf(call, "reverse", call.args[0], axis=call.axes(call.args[0]))
+    x = call.args[0]
+    flipped_axes = call.axes(x)  # The `axis` option, or all axes without one.
+    return _tf(call, "reverse", x, axis=flipped_axes)
 
 
 @OPERATIONS.handles("Transpose")
 def _transpose(call: SavedCall) -> Value:
     order = [axis % len(call.shape(call.output)) for axis in call.options.get("axes") or ()]
-    return _tf(call, "transpose", call.args[0], perm=order or None)
+    return _tf(call, "transpose", call.args[0], perm=order or None)  # None reverses the axes.
 
 
 for _name, _function in _UNARY.items():

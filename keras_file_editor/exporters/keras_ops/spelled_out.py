@@ -19,7 +19,8 @@ def _relu(x: Any, options: Options) -> Any:
 
 
 def _normalize(x: Any, options: Options) -> Any:
-    ops, epsilon = import_keras().ops, options.get("epsilon") or 1e-7
+    """`x` divided by its L2 norm, or by `epsilon` if that is larger."""
+    ops, epsilon = import_keras().ops, options.get("epsilon") or 1e-7  # Keras's default.
     if options.get("order") != 2:
         raise UnsupportedError("of another order than 2")
     squares = ops.sum(ops.square(x), axis=options.get("axis"), keepdims=True)
@@ -46,6 +47,7 @@ def axis_by_axis(x: Any, keys: list[Any]) -> Any:
     ops, axis = import_keras().ops, 0
     for place, key in enumerate(keys):
         if key is ...:
+            # The keys after `...` are for the last axes. A None adds an axis, and uses none up.
             later_indices = [later for later in keys[place + 1 :] if later is not None]
             axis = x.ndim - len(later_indices)
             continue
@@ -59,7 +61,8 @@ def axis_by_axis(x: Any, keys: list[Any]) -> Any:
         elif key != slice(None):
             if x.shape[axis] is None:
                 raise UnsupportedError("along an axis of unknown size")
-            x = ops.take(x, list(range(x.shape[axis])[key]), axis)
+            sliced_indices = list(range(x.shape[axis])[key])
+            x = ops.take(x, sliced_indices, axis)
         axis += 1
     return x
 

@@ -25,6 +25,7 @@ _AS_LAYERS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def _under_its_name(value: Any, reader: Reader) -> Any:
     """An activation by the name that the reader knows it by, such as `swish` for `silu`."""
+    # A function is saved as a dict, with its name as the "config".
     if isinstance(value, dict) and str(value.get("module")).startswith("keras."):
         # Only for `gelu` do `keras.ops` and `keras.activations` have other defaults.
         is_same = value["config"] != "gelu" or "activations" in value["module"]
@@ -40,7 +41,7 @@ def _is_missing(value: Any, reader: Reader) -> bool:
         return not readers.has_activation(reader, value)
     if isinstance(value, Component):  # A layer.
         return reader.is_before(3, 10)
-    return value is not None and reader.is_before(3)
+    return value is not None and reader.is_before(3)  # A function that is saved as a dict.
 
 
 def _applies_it_last(layer: Component) -> bool:
@@ -55,7 +56,7 @@ def _as_operations(name: str) -> Any:
     keras = import_keras()
     if name == "mish":
         return lambda x: spelled_out.formulas()["Mish"](x, {})
-    is_same = name != "gelu" and hasattr(keras.ops, name)
+    is_same = name != "gelu" and hasattr(keras.ops, name)  # `ops.gelu` approximates by default.
     return getattr(keras.ops, name) if is_same else keras.activations.get(name)
 
 
@@ -69,8 +70,12 @@ def _take_out_missing(graph: Graph, reader: Reader) -> dict[Component, Any]:
         inner = layer.innermost
         activation = inner.settings.get("activation")
         is_known = isinstance(activation, str) and hasattr(import_keras().activations, activation)
-        is_layer = isinstance(activation, Component) and inner is layer and len(layer.calls) == 1
-        can_split = _applies_it_last(inner) and (is_known or is_layer)
+        # An activation that is a layer, such as PReLU, moves into the graph as it is. That works
+        # for one call only, and not from inside a TimeDistributed.
+        is_a_movable_layer = (
+            isinstance(activation, Component) and inner is layer and len(layer.calls) == 1
+        )
+        can_split = _applies_it_last(inner) and (is_known or is_a_movable_layer)
         if can_split and _is_missing(activation, reader):
             taken[layer] = activation
             inner.settings["activation"] = "linear"
@@ -78,7 +83,10 @@ def _take_out_missing(graph: Graph, reader: Reader) -> dict[Component, Any]:
 
 
 def _input_of_activation(layer: Component, call_number: int, migration: Migration) -> Value:
-    """The layer's output, or for an Activation layer that no longer does anything, its input."""
+    """The layer's output, or for an Activation layer that no longer does anything, its input.
+
+    A linear Activation still does something if it casts its input to another dtype.
+    """
     output, describe = Value(layer, call_number), migration.rewriter.describe
     if layer.class_name == "Activation" and "float" in describe(output)["dtype"]:
         (source,) = layer.calls[call_number].inputs
@@ -127,7 +135,7 @@ def _split_off(model: Component, migration: Migration) -> bool:
 
 def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
     """Rename or split off each activation that the reader lacks, and refuse those that are left."""
-    if model is not migration.model:
+    if model is not migration.model:  # A pass gets every component. This does all from the top.
         return
     reader = migration.reader
     for layer in model.walk():
@@ -140,7 +148,7 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
         for value in map(layer.settings.get, _SETTINGS):
             is_custom = isinstance(value, dict) and not str(value["module"]).startswith("keras.")
             if is_custom or _is_missing(value, reader):
-                shown = value["config"] if isinstance(value, dict) else value
+                shown = value["config"] if isinstance(value, dict) else value  # A function's name.
                 shown = shown.class_name if isinstance(shown, Component) else shown
                 yield inexpressible(
                     f"Its layer {layer.name!r} has the activation {shown}, which {reader} lacks."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...model.graph import Call, Component, Graph, Value, built_in, map_nested
 from ...versions.interface import Migration, Note, Pass
@@ -15,7 +16,10 @@ def _called_too_early(graph: Graph) -> Component | None:
     """
     places = {layer: i for i, layer in enumerate(graph.layers_as_keras_lists_them())}
     for layer, place in places.items():
-        if len(layer.calls) > 1 and any(places.get(p, 0) >= place for p in graph.producers(layer)):
+        if len(layer.calls) < 2:
+            continue
+        # At an equal place, the layer reads its own output, as in `dense(dense(x))`.
+        if any(places.get(producer, 0) >= place for producer in graph.producers(layer)):
             return layer
     return None
 
@@ -40,7 +44,7 @@ def _unshare(model: Component, shared: Component, migration: Migration) -> None:
     def moved(value: Value) -> Value:
         if value.layer is not shared:
             return value
-        return Value(copies[value.call_number], 0, value.output_number, value.described)
+        return replace(value, layer=copies[value.call_number], call_number=0)
 
     graph.replace_values(moved)
 

@@ -22,10 +22,11 @@ def _as_an_image(call: SavedCall, x: Value, kind: str, **settings: Any) -> Value
     """Apply the 2D layer `kind` to a sequence, by way of an image of width 1."""
     _, steps, channels = call.shape(x)
     changed = call.add_layer(kind, reshaped(call, x, [steps, 1, channels]), **settings)
-    return reshaped(call, changed, [call.shape(changed)[1], channels])
+    new_steps = call.shape(changed)[1]
+    return reshaped(call, changed, [new_steps, channels])
 
 
-def _around_a_call(call: SavedCall, has_masks: bool) -> Value | None:
+def _replacement_for(call: SavedCall, has_masks: bool) -> Value | None:
     """For a call that TensorFlow.js cannot make as it is, add layers that compute the same.
 
     Returns the tensor that takes the place of its output, or None if the call can stay.
@@ -33,18 +34,21 @@ def _around_a_call(call: SavedCall, has_masks: bool) -> Value | None:
     layer, options, x = call.output.layer, call.options, call.args[0]
     if call.kind in ("ZeroPadding1D", "Cropping1D"):
         key = "cropping" if call.kind == "Cropping1D" else "padding"
-        sides = {key: [per_axis(options[key], 2), [0, 0]]}
+        before_and_after = per_axis(options[key], 2)  # One number stands for both ends.
+        sides = {key: [before_and_after, [0, 0]]}
         return _as_an_image(call, x, call.kind.replace("1D", "2D"), **sides)
     if call.kind == "UpSampling1D":
         return _as_an_image(call, x, "UpSampling2D", size=[options["size"], 1])
-    if call.kind == "Flatten" and len(call.shape(x)) < 3:
+    if call.kind == "Flatten" and len(call.shape(x)) < 3:  # TensorFlow.js needs three axes.
         return reshaped(call, x, call.shape(call.output)[1:])
-    if call.kind == "Subtract" and not has_masks:
-        return call.add_layer("Add", [x[0], call.add_layer("Rescaling", x[1], scale=-1.0)])
+    if call.kind == "Subtract" and not has_masks:  # The Rescaling would drop a mask.
+        minuend, subtrahend = x[0], x[1]
+        return call.add_layer("Add", [minuend, call.add_layer("Rescaling", subtrahend, scale=-1.0)])
     if call.kind == "Conv1D" and options["padding"] == "causal":
         (size,), (rate,) = (per_axis(options[key], 1) for key in ("kernel_size", "dilation_rate"))
-        padded = _as_an_image(call, x, "ZeroPadding2D", padding=[[rate * (size - 1), 0], [0, 0]])
-        layer.calls[call.output.call_number].args = [padded]
+        steps_before = rate * (size - 1)
+        padded = _as_an_image(call, x, "ZeroPadding2D", padding=[[steps_before, 0], [0, 0]])
+        layer.calls[call.output.call_number].args = [padded]  # The layer stays, and reads this.
         return call.output
     if call.kind.startswith("Global") and options["keepdims"]:
         shape = call.shape(call.output)[1:]
@@ -53,7 +57,7 @@ def _around_a_call(call: SavedCall, has_masks: bool) -> Value | None:
 
 
 def _rewrite_calls(model: Component, migration: Migration) -> None:
-    """Apply `_around_a_call` to a model's calls.
+    """Apply `_replacement_for` to a model's calls.
 
     Where the new layers now do the work of `padding="causal"` or `keepdims`, that is turned off.
     """
@@ -64,7 +68,7 @@ def _rewrite_calls(model: Component, migration: Migration) -> None:
     def make(layer: Component, number: int) -> Value | None:
         if layer.is_operation or layer.graph or not layer.calls[number].args:
             return None
-        result = _around_a_call(SavedCall(migration.rewriter, graph, layer, number), has_masks)
+        result = _replacement_for(SavedCall(migration.rewriter, graph, layer, number), has_masks)
         if result:
             changed.add(layer)
         return result
@@ -85,13 +89,14 @@ def _normalization(layer: Component, migration: Migration) -> None:
     """Turn a Normalization over the last axis into a Rescaling by its statistics."""
     settings = python_value(layer.settings)
     stored = [np.asarray(weight.tensor) for weight in layer.weights()]
+    # An adapted layer stores its mean, its variance and a count. Any other has them as settings.
     mean, variance = stored[:2] or (settings["mean"], settings["variance"])
-    rank = _rank(layer, migration)
+    rank = _input_rank(layer, migration)
     has_several_values = np.size(mean) + np.size(variance) > 2  # Otherwise no axis matters.
     if has_several_values and np.ravel(settings["axis"]).tolist() not in ([-1], [rank - 1]):
         return
     mean = np.squeeze(mean)
-    deviation = np.maximum(np.sqrt(np.squeeze(variance), dtype=float), 1e-7)
+    deviation = np.maximum(np.sqrt(np.squeeze(variance), dtype=float), 1e-7)  # Keras's epsilon.
     if settings.get("invert"):
         scale, offset = deviation, mean
     else:
@@ -105,9 +110,12 @@ def _batch_normalization(layer: Component, migration: Migration) -> None:
 
     That is the only case that TensorFlow.js computes correctly.
     """
-    settings, rank = layer.settings, _rank(layer, migration)
+    settings, rank = layer.settings, _input_rank(layer, migration)
     axis = settings.get("axis", -1)
-    if not rank or not isinstance(axis, int) or (rank <= 4 and axis % rank == rank - 1):
+    if not rank or not isinstance(axis, int):  # It is inside a wrapper, or has a list of axes.
+        return
+    is_over_the_last_axis = axis % rank == rank - 1
+    if rank <= 4 and is_over_the_last_axis:
         return
     roles = layer_facts.configured_roles(layer.class_name, settings)
     stored = (np.asarray(w.tensor, float) for w in layer.weights())
@@ -129,16 +137,18 @@ def _grouped_convolution(layer: Component, migration: Migration) -> None:
     """Turn a Conv2D with a group for each input channel into a DepthwiseConv2D."""
     (kernel, *bias), settings = layer.weights(), layer.settings
     groups = settings["groups"]
-    if kernel.tensor.shape[2] != 1:
+    window, channels_per_group = kernel.tensor.shape[:2], kernel.tensor.shape[2]
+    if channels_per_group != 1:
         return
-    shape = (*kernel.tensor.shape[:2], groups, settings["filters"] // groups)
+    filters_per_group = settings["filters"] // groups
+    shape = (*window, groups, filters_per_group)
     layer.set_weights([kernel.rewritten(lambda old: recipes.Reshaped(old, shape)), *bias])
     kept = "kernel_size strides padding data_format dilation_rate activation use_bias trainable"
     given = {key: settings[key] for key in kept.split() if key in settings}
-    _become(layer, "DepthwiseConv2D", depth_multiplier=shape[-1], **given)
+    _become(layer, "DepthwiseConv2D", depth_multiplier=filters_per_group, **given)
 
 
-def _in_place(layer: Component, migration: Migration) -> None:
+def _swap_for_an_equivalent(layer: Component, migration: Migration) -> None:
     """Turn one layer into another that TensorFlow.js has, and that computes the same."""
     kind, settings = layer.class_name, layer.settings
     if kind == "Normalization":
@@ -150,11 +160,13 @@ def _in_place(layer: Component, migration: Migration) -> None:
     elif kind == "ReLU" and settings.get("max_value") is None:
         if settings.get("negative_slope") and not settings.get("threshold"):
             _become(layer, "LeakyReLU", negative_slope=settings["negative_slope"])
-    elif kind == "Softmax" and layer.calls and settings.get("axis") == _rank(layer, migration) - 1:
-        settings["axis"] = -1
+    elif kind == "Softmax" and layer.calls:  # Without calls it is in a wrapper, of unknown rank.
+        last_axis = _input_rank(layer, migration) - 1
+        if settings.get("axis") == last_axis:
+            settings["axis"] = -1
 
 
-def _rank(layer: Component, migration: Migration) -> int:
+def _input_rank(layer: Component, migration: Migration) -> int:
     """The rank of the layer's input, or 0 for a layer inside a wrapper."""
     ranks = (len(migration.rewriter.describe(call.inputs[0])["shape"]) for call in layer.calls)
     return max(ranks, default=0)
@@ -203,10 +215,11 @@ def _lacks(layer: Component, migration: Migration) -> str | None:
         return what
     if layer.settings.get("data_format") == "channels_first":
         return "with channels first"
-    if layer.class_name == "LayerNormalization" and _rank(layer, migration) > 4:
+    if layer.class_name == "LayerNormalization" and _input_rank(layer, migration) > 4:
         return "for five axes"
-    if layer.class_name == "Dense" and _rank(layer, migration) > 5:
+    if layer.class_name == "Dense" and _input_rank(layer, migration) > 5:
         return "for six axes"
+    # Inside a wrapper it has no calls, so `_batch_normalization` could not replace it.
     if layer.class_name == "BatchNormalization" and not layer.calls:
         return None if layer.settings.get("axis") == -1 else "over another axis than the last"
     if layer.class_name == "Conv3DTranspose":
@@ -226,7 +239,7 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
             if layer.graph:
                 _rewrite_calls(layer, migration)
             elif not layer.is_operation:
-                _in_place(layer, migration)
+                _swap_for_an_equivalent(layer, migration)
         except UnsupportedError as error:
             yield inexpressible(f"TensorFlow.js would need a Reshape {error.reason}.")
     for layer in model.walk():
@@ -235,7 +248,7 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
                 f"Its layer {layer.name!r} is a {layer.class_name} {what}, which TensorFlow.js "
                 "lacks."
             )
-        if layer_facts.of(layer.class_name).directions:
+        if layer_facts.of(layer.class_name).directions:  # TensorFlow.js derives it from `layer`.
             layer.settings.pop("backward_layer", None)
     yield Note("Its layers are those that TensorFlow.js has.")
 
@@ -257,6 +270,7 @@ def _distinct_inputs(model: Component, migration: Migration) -> Iterator[Note]:
     """
     if model.graph and migration.reader.is_javascript:
         for call in [call for layer in model.layers for call in layer.calls]:
+            # A merge layer, such as Add, takes all its tensors as one list.
             if call.args and isinstance(tensors := python_value(call.args[0]), list):
                 call.args[0] = _without_repeats(model.graph, tensors, migration)
     return iter(())

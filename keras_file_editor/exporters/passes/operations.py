@@ -54,23 +54,26 @@ def _replace(
     return notes
 
 
-def _has(reader: Reader, call: SavedCall) -> bool:
+def _reader_has(reader: Reader, call: SavedCall) -> bool:
     """Whether the reader can compute this operation, as it is or as one of its own layers."""
-    if not reader.is_before(3):
+    if not reader.is_before(3):  # Only a class that the reader has is recorded with arguments.
         return readers.arguments_of(reader, call.output.layer) is not None
-    if call.kind == "Gelu":
+    if call.kind == "Gelu":  # TensorFlow.js has only the exact one.
         return not (reader.is_javascript and call.options["approximate"])
     table = as_layers.OPERATIONS if reader.is_javascript else as_tensorflow.OPERATIONS
+    # Both tables have Elu, but only with its default `alpha`.
     return call.kind in table and call.options.get("alpha", 1) == 1
 
 
 def _formula(call: SavedCall, reader: Reader) -> Callable[[Any], Any] | None:
     """What the call computes, if the reader needs that in other operations."""
     takes_one_index = reader.is_before(3, 3) and not reader.is_before(3)
-    if call.kind == "GetItem" and takes_one_index and isinstance(call.args[1], list):
-        return lambda x: spelled_out.axis_by_axis(x, call.args[1])
+    if call.kind == "GetItem" and takes_one_index:
+        index = call.args[1]
+        if isinstance(index, list):  # Several indices, as in `x[:, 0]`.
+            return lambda x: spelled_out.axis_by_axis(x, index)
     formula = spelled_out.formulas().get(call.kind)
-    if formula is None or _has(reader, call):
+    if formula is None or _reader_has(reader, call):
         return None
     return lambda x: formula(x, call.options)
 
@@ -107,6 +110,7 @@ def _fold_rescalings(model: Component, migration: Migration) -> None:
     uses.update(value.layer for value in graph.output_values)
 
     def is_added_rescaling(layer: Component) -> bool:
+        """Whether a pass added it: `saved_classes` has the layers that were in the file."""
         return layer.class_name == "Rescaling" and layer not in migration.saved_classes
 
     def make(layer: Component, number: int) -> Value | None:
@@ -123,7 +127,7 @@ def _fold_rescalings(model: Component, migration: Migration) -> None:
         ):
             return None  # Folding anything else would round in another way.
         first["offset"] = as_json(np.asarray(second["offset"]))
-        uses[source.layer] = uses[layer]
+        uses[source.layer] = uses[layer]  # It takes over the readers of the merged layer.
         return source
 
     migration.rewriter.replace_calls(model, make)

@@ -33,6 +33,7 @@ def _enlarges_a_narrow_image(use: Use) -> bool:
     """Whether cropping an input to the target's aspect ratio would leave less than one pixel."""
     ratio = use.layer.settings["height"] / use.layer.settings["width"]
     for shape in use.input_shapes:
+        # An image is (..., height, width, channels). A free size is never too small.
         height, width = (size or math.inf for size in shape[-3:-1])
         if width * ratio < 1 or height / ratio < 1:
             return True
@@ -59,12 +60,13 @@ def _encodes_a_column(use: Use) -> bool:
 
 
 def _has_steps_of_two_shapes(use: Use) -> bool:
-    return len({tuple(shape[2:]) for shape in use.input_shapes}) > 1
+    step_shapes = {tuple(shape[2:]) for shape in use.input_shapes}  # After the batch and the time.
+    return len(step_shapes) > 1
 
 
 def _unrolls_free_steps(use: Use) -> bool:
     unrolls = any(each.settings.get("unroll") for each in use.layer.walk())
-    return unrolls and any(None in shape[1:] for shape in use.input_shapes)
+    return unrolls and any(None in shape[1:] for shape in use.input_shapes)  # Besides the batch.
 
 
 def _has_a_frozen_unlike_direction(use: Use) -> bool:
@@ -83,12 +85,13 @@ def _has_several_axes_of_size_1(use: Use) -> bool:
     """Whether a Concatenate's inputs have more axes of size 1 than Keras 3.3 can load.
 
     It sets those aside, apart from the batch axis and the joined one, and loses count if there are
-    several.
+    several: more than two if it joins the last axis, and otherwise more than one.
     """
     for shape in use.input_shapes:
         joined_axis = use.layer.settings.get("axis", -1) % len(shape)
         count = sum(size == 1 for axis, size in enumerate(shape) if axis not in (0, joined_axis))
-        if count > 2 or (count == 2 and joined_axis != len(shape) - 1):
+        most_that_load = 2 if joined_axis == len(shape) - 1 else 1
+        if count > most_that_load:
             return True
     return False
 

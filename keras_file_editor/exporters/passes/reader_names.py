@@ -22,12 +22,14 @@ def _for_keras_3(model: Component) -> Iterator[Note]:
 
     An operation that takes no name gives itself one when it is loaded.
     """
-    automatic_names = {
-        names.class_key(layer.class_name) for layer in model.layers if "name" not in layer.settings
-    }
+    nameless_operations = [layer for layer in model.layers if "name" not in layer.settings]
+    automatic_stems = {names.class_key(layer.class_name) for layer in nameless_operations}
     taken = set(map(name_in_graph, model.layers))
     for layer in model.layers:
-        if "name" in layer.settings and names.split_counter(str(layer.name))[0] in automatic_names:
+        if "name" not in layer.settings:
+            continue
+        stem, _ = names.split_counter(str(layer.name))
+        if stem in automatic_stems:
             _rename(layer, f"{layer.name}_layer", taken)
             taken.add(str(layer.name))
             yield Note("A layer has the name that an operation would give itself.")
@@ -38,13 +40,15 @@ def _for_keras_2(model: Component) -> Iterator[Note]:
 
     In Keras 2 a name becomes a scope, and a weight is known by its layer's name alone.
     """
-    layers = [model, *(layer for each in model.walk() for layer in each.layers)]
+    in_graphs = [model, *(layer for each in model.walk() for layer in each.layers)]
+    # These include what wrappers hold. An LSTM stands in for its cell, which no config lists.
     inner = [placed.layer.implied_by or placed.layer for placed in placed_layers(model).values()]
     reserved, seen = {str(layer.name) for layer in inner}, set()
-    for layer in dict.fromkeys([*layers, *inner]):
+    for layer in dict.fromkeys([*in_graphs, *inner]):
         valid = re.sub(r"[^A-Za-z0-9_.-]", "_", layer.name or names.class_key(layer.class_name))
         valid = valid if valid[0].isalnum() else f"layer{valid}"
-        if valid != layer.name or (valid in seen and layer in layers):
+        # Only a layer of a graph needs a name of its own. One inside a wrapper may repeat a name.
+        if valid != layer.name or (valid in seen and layer in in_graphs):
             _rename(layer, valid, reserved)
             reserved.add(str(layer.name))
             yield Note("A layer's name is changed to one that the reader takes.")
