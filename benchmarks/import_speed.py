@@ -5,6 +5,7 @@
 Each figure comes from a process of its own, and counts from after the imports.
 """
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -56,10 +57,16 @@ print(
     fastest(load("minilm.keras"), [ids] * 3) / fastest(hand_written_models.bert(), ids),
 )
 """
+PEER = """
+from onnx2keras import onnx_to_keras
+start = time.process_time()
+onnx_to_keras(onnx.load("resnet50.onnx"), ["x"], name_policy="renumerate", verbose=False)
+"""
 
 
-def numbers_from(code):
-    settings = {"KERAS_BACKEND": "jax", "PYTHONPATH": str(Path(__file__).parent)}
+def numbers_from(code, backend="jax"):
+    folders = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    settings = {"KERAS_BACKEND": backend, "PYTHONPATH": os.pathsep.join(folders)}
     command = [sys.executable, "-W", "ignore", "-c", START + code]
     printed = subprocess.check_output(command, env=os.environ | settings, text=True)
     return [*map(float, printed.splitlines()[-1].split())]
@@ -78,6 +85,9 @@ def main():
         )
         print(f"{name}: {seconds:.1f} s, {seconds / floor:.1f} x loading and one prediction")
         print(f"{name}: {memory / os.path.getsize(f'{name}.onnx'):.1f} x its weights in memory")
+    if importlib.util.find_spec("onnx2keras"):  # It needs TensorFlow, and proves nothing.
+        seconds, _ = numbers_from(PEER + END, "tensorflow")
+        print(f"onnx2keras on resnet50: {seconds:.1f} s")
     print(f"ten times the layers: {importing(300)[0] / importing(30)[0]:.1f} x the time")
     print("predicting: ResNet-18 {:.2f} x, MiniLM {:.2f} x by hand".format(*numbers_from(PREDICT)))
 

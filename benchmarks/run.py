@@ -216,6 +216,10 @@ def jobs():
     report("diff of equal files", DIFF, "cmp", ["cmp", "m.weights.h5", "twin.weights.h5"])
     if shutil.which("h5diff"):
         report_peer("h5diff", ["h5diff", "m.weights.h5", "twin.weights.h5"])
+    gate = "from keras_file_editor.cli import run; assert not run(['check', 'm.keras'{}])"
+    stats = python(OURS + "E('m.keras').summary(stats=True)")
+    for name, flags in ("check", ""), ("check without Keras", ", '--fail-on', 'code,not_finite'"):
+        report(name, gate.format(flags), "summary --stats", stats)
     report(
         "compare to its config",
         "assert E('m.keras').compare().ok",
