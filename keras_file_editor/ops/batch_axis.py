@@ -15,7 +15,7 @@ from ..runtime.keras_internals import import_keras
 from .operands import is_tensor
 from .sizes import NO_AXIS, Size, Sizes
 
-_BATCH = 7919  # No axis of a model is likely to have this size.
+_PROBE_SIZE = 7919  # No axis of a model is likely to have this size.
 
 
 def _mapped(change: Callable[[Any], Any], nested: Any) -> Any:
@@ -36,10 +36,10 @@ def _has_free_batch(item: Any) -> bool:
 
 
 def _with_fixed_batch(item: Any) -> Any:
-    """The argument as it would be for a batch of the size `_BATCH`."""
+    """The argument as it would be for a batch of the size `_PROBE_SIZE`."""
     if _has_free_batch(item):
-        return symbolic.placeholder((_BATCH, *item.shape[1:]), item.dtype)
-    return _BATCH * item.factor if _is_batch_size(item) else item
+        return symbolic.placeholder((_PROBE_SIZE, *item.shape[1:]), item.dtype)
+    return _PROBE_SIZE * item.factor if _is_batch_size(item) else item
 
 
 class BatchAxis:
@@ -54,22 +54,22 @@ class BatchAxis:
 
     def call(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
         """Call the function, and record the call."""
-        given = _mapped(self._as_meant, [arguments, keywords])
+        given = _mapped(self._marked_if_batch_moved, [arguments, keywords])
         marked_arguments, marked_keywords = given
         result = function(*marked_arguments, **marked_keywords)
         self._unchecked.append((function, given, result))
         return result
 
-    def _as_meant(self, item: Any) -> Any:
+    def _marked_if_batch_moved(self, item: Any) -> Any:
         """The argument, but a size of axis 0 gets `NO_AXIS` if an earlier call moved the batch."""
         if not _is_batch_size(item):
             return item
         while self._unchecked and not self._has_moved:
-            self._has_moved = self._moves_it(*self._unchecked.pop())
+            self._has_moved = self._moves_the_batch(*self._unchecked.pop())
         return replace(item, axis=NO_AXIS) if self._has_moved else item
 
     @staticmethod
-    def _moves_it(function: Callable[..., Any], given: Any, result: Any) -> bool:
+    def _moves_the_batch(function: Callable[..., Any], given: Any, result: Any) -> bool:
         """Whether a call gave a tensor whose free first axis is not the batch.
 
         The call is made again with a batch of an unusual size, to see whether that size comes out.
@@ -80,6 +80,6 @@ class BatchAxis:
         arguments, keywords = _mapped(_with_fixed_batch, given)
         probed = flatten(function(*arguments, **keywords))
         return any(
-            _has_free_batch(free) and fixed.shape[:1] != (_BATCH,)
+            _has_free_batch(free) and fixed.shape[:1] != (_PROBE_SIZE,)
             for free, fixed in zip(flatten(result), probed)
         )

@@ -13,6 +13,8 @@ from .rearranging import tile
 from .sizes import Size, UnsupportedError, has_free_size, positions, shape_of
 from .tables import KERAS_BACKEND, TENSORFLOW
 
+_ALL_DIAGONALS = 2**30  # More than any matrix has, and still an int32.
+
 
 @TENSORFLOW.handles("fill")
 def fill(dims: Any, value: Any, dtype: Any = None) -> Any:
@@ -45,12 +47,14 @@ def _range(start: Any, limit: Any = None, delta: Any = 1, dtype: Any = None) -> 
         start, limit = 0, start
     start, delta = fixed(start), fixed(delta)
     if not isinstance(limit, Size):
+        # That is about how many numbers the range has.
         require_small([int(abs((fixed(limit) - start) / delta))])
         is_whole = all(isinstance(each, int) for each in (start, fixed(limit), delta))
         dtype = as_dtype(dtype or ("int32" if is_whole else "float32"))
         return np.arange(start, limit, delta, dtype=dtype)
     if not isinstance(start + delta, int) or delta < 1:
         raise UnsupportedError("it counts to a free size, but not upwards in whole numbers")
+    # The count is rounded up: `range(0, 5, 2)` has 3 numbers.
     count = limit - start if delta == 1 else (limit - start + (delta - 1)) // delta
     numbers = positions(count) if (start, delta) == (0, 1) else positions(count) * delta + start
     return keras_ops().cast(numbers, dtype) if dtype else numbers
@@ -91,8 +95,8 @@ def _band_part(input: Any, num_lower: Any, num_upper: Any) -> Any:
     offsets = _above_the_diagonal(*shape_of(input)[-2:])
     lower, upper = fixed(num_lower), fixed(num_upper)
     is_inside = TENSORFLOW["logical_and"](
-        TENSORFLOW["greater_equal"](offsets, -lower if lower >= 0 else -(2**30)),
-        TENSORFLOW["less_equal"](offsets, upper if upper >= 0 else 2**30),
+        TENSORFLOW["greater_equal"](offsets, -lower if lower >= 0 else -_ALL_DIAGONALS),
+        TENSORFLOW["less_equal"](offsets, upper if upper >= 0 else _ALL_DIAGONALS),
     )
     if not is_tensor(input) and not is_tensor(is_inside):
         return np.where(is_inside, input, np.zeros_like(input))
@@ -101,6 +105,10 @@ def _band_part(input: Any, num_lower: Any, num_upper: Any) -> Any:
 
 @TENSORFLOW.handles("diag_part")
 def _diag_part(input: Any, k: Any = 0, padding_value: Any = 0, align: Any = None) -> Any:
+    """The main diagonal of each square matrix, as the row sums once all else is zeroed.
+
+    Any other diagonal, which TensorFlow numbers by `k`, is refused.
+    """
     rows, columns = shape_of(input)[-2:]
     if fixed(k) or (rows != columns and not has_free_size([rows, columns])):
         raise UnsupportedError("it takes another diagonal than the main one of a square matrix")
@@ -120,7 +128,7 @@ def _set_diag(input: Any, diagonal: Any) -> Any:
 
 
 def standard_normal(zeros: Any) -> Any:
-    """New noise of this tensor's shape in every call, also outside training."""
+    """Noise in the shape of `zeros`, which is drawn anew in each call, also outside training."""
     return import_keras().layers.GaussianNoise(1.0, dtype=zeros.dtype)(zeros, training=True)
 
 

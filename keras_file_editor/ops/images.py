@@ -15,8 +15,13 @@ from .tables import TENSORFLOW
 
 
 def _source_positions(old: int, new: int, grid: str) -> np.ndarray:
-    """For each pixel of the resized axis, its position among the old pixels, on this grid."""
-    steps = np.arange(require_small([new])[0], dtype="float32")
+    """For each pixel of the resized axis, its position among the old pixels, on this grid.
+
+    From 2 pixels to 4, `corners` gives 0, 1/3, 2/3, 1. `origin` gives 0, 0.5, 1, 1.5, and `centres`
+    gives -0.25, 0.25, 0.75, 1.25.
+    """
+    require_small([new])
+    steps = np.arange(new, dtype="float32")
     if grid == "corners":
         return steps * np.float32((old - 1) / max(new - 1, 1))
     scale = np.float32(old / new)
@@ -30,6 +35,7 @@ def _resize_free_sizes(images: Any, size: list[Any], method: str, grid: str) -> 
     else is refused.
     """
     layers = import_keras().layers
+    # The new sizes that are multiples of the images' own, on the axes 1 and 2: 2 for `height * 2`.
     factors = [
         new.factor
         for axis, new in enumerate(size, 1)
@@ -52,9 +58,11 @@ def _resize_axis(images: Any, axis: int, new: int, method: str, grid: str) -> An
         return keras_ops().take(images, indices.clip(0, old - 1).astype("int32"), axis=axis)
 
     if method == "nearest":
+        # TensorFlow rounds down on the grid `origin`, and to the nearest pixel on the others.
         return pixels_at(np.floor(positions + (0 if grid == "origin" else 0.5)))
     low = np.floor(positions)
     before, after = pixels_at(low), pixels_at(low + 1)
+    # How much of the later pixel goes in, with an axis of the size 1 for each axis after `axis`.
     share = (positions - low).astype("float32").reshape(-1, *[1] * (-axis - 1))
     return before + (after - before) * share
 
@@ -68,7 +76,8 @@ def resize(images: Any, size: Any, method: Any, grid: str) -> Any:
         raise UnsupportedError(f"it resizes by the method {method!r}")
     if method == "bilinear" and images.dtype != "float32":
         images = keras_ops().cast(images, "float32")
-    if has_free_size([*size, *shape_of(images)[-3:-1]]):
+    old_size = shape_of(images)[-3:-1]  # The axes are (..., height, width, channels).
+    if has_free_size([*size, *old_size]):
         return _resize_free_sizes(images, list(size), method, grid)
     for axis, new in zip((-3, -2), fixed(size), strict=True):
         images = _resize_axis(images, axis, new, method, grid)
@@ -77,7 +86,9 @@ def resize(images: Any, size: Any, method: Any, grid: str) -> Any:
 
 def _reshaped(images: Any, *sizes: Any) -> Any:
     """The images reshaped to (batch, *sizes)."""
-    return reshape(images, [shape_of(images)[0] if has_free_size(sizes) else -1, *sizes])
+    # A -1 can stand for the batch only if no other size is free.
+    batch = shape_of(images)[0] if has_free_size(sizes) else -1
+    return reshape(images, [batch, *sizes])
 
 
 def _require_channels_last(data_format: str | None) -> None:
@@ -113,7 +124,8 @@ def _space_to_depth(input: Any, block_size: int, data_format: str = "NHWC") -> A
 def _rgb_to_grayscale(images: Any) -> Any:
     if is_whole(images):
         raise UnsupportedError("it turns whole numbers to grey, which TensorFlow rescales")
-    return import_keras().ops.matmul(*operands(images, [[0.2989], [0.5870], [0.1140]]))
+    red_green_blue = [[0.2989], [0.5870], [0.1140]]  # TensorFlow's weights for the three colours.
+    return import_keras().ops.matmul(*operands(images, red_green_blue))
 
 
 @TENSORFLOW.handles("lrn", "local_response_normalization")
@@ -122,7 +134,8 @@ def _local_response_normalization(
 ) -> Any:
     """Divide by the sum of squares of nearby channels. A banded matrix makes those sums."""
     ops, depth = import_keras().ops, fixed(shape_of(input)[-1])
-    channels = np.arange(require_small([depth, depth])[0])
+    require_small([depth, depth])
+    channels = np.arange(depth)
     is_near = np.abs(channels[:, None] - channels) <= depth_radius
     sums = ops.matmul(*operands(ops.square(input), is_near))
     return input / ops.power(sums * float(alpha) + float(bias), float(beta))
@@ -152,6 +165,7 @@ def _resize_v1(
 def _standardized(image: Any) -> Any:
     """Give each image the mean 0 and the variance 1, with TensorFlow's floor for the deviation."""
     ops, axes = import_keras().ops, (-3, -2, -1)
+    # The floor is 1 / sqrt(height * width * channels).
     least = 1 / math.sqrt(math.prod(fixed(shape_of(image)[-3:])))
     image = ops.cast(image, "float32")
     deviation = ops.maximum(ops.std(image, axes, keepdims=True), least)
@@ -165,12 +179,12 @@ def _grayscale_to_rgb(images: Any) -> Any:
 
 @TENSORFLOW.handles("image.flip_left_right")
 def _flip_left_right(image: Any) -> Any:
-    return keras_ops().flip(image, -2)
+    return keras_ops().flip(image, -2)  # The axes are (..., height, width, channels).
 
 
 @TENSORFLOW.handles("image.flip_up_down")
 def _flip_up_down(image: Any) -> Any:
-    return keras_ops().flip(image, -3)
+    return keras_ops().flip(image, -3)  # The axes are (..., height, width, channels).
 
 
 @TENSORFLOW.handles("image.resize")

@@ -39,6 +39,7 @@ def _dot(x: Any, y: Any) -> Any:
 def _batch_dot(x: Any, y: Any, axes: Any = None) -> Any:
     """As a `Dot` layer. By default it is a matrix product for each sample."""
     if axes is None:
+        # The last axis of `x`, and the one before the last of `y`, unless that is the batch's.
         axes = len(x.shape) - 1, max(1, len(y.shape) - 2)
     if max(len(x.shape), len(y.shape)) > 3:
         raise UnsupportedError("it calls `batch_dot` above three axes, where versions differ")
@@ -169,7 +170,7 @@ def _flatten(x: Any) -> Any:
 
 @KERAS_BACKEND.handles("batch_flatten")
 def _batch_flatten(x: Any) -> Any:
-    if None in x.shape[1:]:
+    if None in x.shape[1:]:  # The width is not known, so the -1 cannot stand for the batch.
         return rearranging.reshape(x, [shape_of(x)[0], -1])
     return rearranging.reshape(x, [-1, math.prod(x.shape[1:])])
 
@@ -201,6 +202,7 @@ def _repeat_elements(x: Any, rep: Any, axis: Any) -> Any:
 
 @KERAS_BACKEND.handles("repeat")
 def _repeat(x: Any, n: Any) -> Any:
+    """`K.repeat`: from (batch, features) to (batch, n, features)."""
     return TENSORFLOW["repeat"](TENSORFLOW["expand_dims"](x, 1), n, 1)
 
 

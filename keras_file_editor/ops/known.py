@@ -99,6 +99,7 @@ def _as_the_handler_takes_them(
             result[key.replace("adjoint", "transpose")] = True
         elif not is_off and key not in _CHANGE_NO_VALUE:
             raise UnsupportedError(f"it calls {name} with `{key}={value!r}`, which Keras lacks")
+    # TensorFlow's `name` only labels the op. A handler's own `name` means something else.
     return {key: value for key, value in result.items() if key != "name"}
 
 
@@ -160,6 +161,7 @@ class KnownFunctions:
                 "it calls tf.image.resize, which has another grid in TensorFlow 1 than in 2, and "
                 "the file does not say which it ran on"
             )
+        # A TensorFlow 1 function has a `v1.` handler only if it differs from TensorFlow 2's.
         handler = self._functions.get(key) or self._functions.get(key.replace(".v1.", "."))
         if handler is None and "random" in key:
             raise UnsupportedError(f"it draws random numbers with {name}")

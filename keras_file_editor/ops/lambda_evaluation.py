@@ -41,6 +41,7 @@ _ON_BITS = {
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul},
     **{"truediv": operator.truediv, "floordiv": operator.floordiv, "floormod": operator.mod},
+    # A huge power of whole numbers would take for ever. As floats, it overflows at once.
     **{"pow": lambda a, b: a**b if abs(b) < 64 and abs(a) < 1e9 else math.pow(a, b)},
     "negative": operator.neg,
     "identity": operator.pos,
@@ -61,6 +62,7 @@ class _Dotted(NamedTuple):
 
 
 def _is_number(value: Any) -> bool:
+    """Whether it is a plain Python number, and small enough to compute with."""
     return isinstance(value, int | float) and abs(value) < 1e300
 
 
@@ -77,7 +79,8 @@ def _repeated(left: Any, right: Any) -> list[Any] | None:
     items, count = (right, left) if isinstance(left, int) else (left, right)
     if type(items) not in (list, tuple) or not isinstance(count, int):
         return None
-    require_small([max(len(items), len(import_keras().tree.flatten(items))), count])
+    item_count = max(len(items), len(import_keras().tree.flatten(items)))  # Nested ones count too.
+    require_small([item_count, count])
     return list(items) * count
 
 
@@ -116,6 +119,7 @@ class Evaluation:
             positional[0]: first,
         }
         self._values = {}
+        # After `a, b = x`, the body has only `x[0]` and `x[1]`, so the length is checked here.
         for whole, count in function.unpacked:
             if len(self.value(whole)) != count:
                 raise UnsupportedError(f"it unpacks {ast.unparse(whole)} into {count} values")
@@ -165,7 +169,8 @@ class Evaluation:
             return _ON_NUMBERS[name](*operands)
         if name == "add" and all(type(each) in (list, tuple) for each in operands):
             require_small([sum(map(len, operands))])
-            return [*operands[0], *operands[1]]
+            left, right = operands
+            return [*left, *right]
         if name == "multiply" and (repeated := _repeated(*operands)) is not None:
             return repeated
         if not any(map(_is_like_a_tensor, operands)):

@@ -22,15 +22,17 @@ from .lambda_evaluation import Evaluation
 from .operands import is_tensor
 from .sizes import UnsupportedError
 
+_LONGEST_SHOWN = 400  # How many characters of a function a message shows.
 
-def _data(value: Any) -> Any:
+
+def _decoded(value: Any) -> Any:
     """An argument, a default or a closure's value, from the form that a config has it in."""
 
     def convert(item: Any) -> Any:
         if isinstance(item, Component):
             raise UnsupportedError(f"it is given a {item.class_name}")
         if is_entry(item) and item["class_name"] == "__tuple__":
-            return tuple(_data(item["config"]["value"]))
+            return tuple(_decoded(item["config"]["value"]))
         if is_entry(item) and item["class_name"] in ("__numpy__", "__tensor__"):
             return np.array(item["config"]["value"], as_dtype(item["config"]["dtype"]))
         return item
@@ -45,6 +47,7 @@ def _saved_function(layer: Component) -> Any:
         return function.settings["value"]
     if is_entry(function) and function["class_name"] == "__lambda__":
         config = function["config"]
+        # The three parts are saved as one list, or each under its own key.
         return config.get("value") or [config["code"], config["defaults"], config["closure"]]
     return function
 
@@ -59,6 +62,7 @@ def needs_translation(layer: Component, custom: Mapping[str, Any]) -> bool:
     function = _saved_function(layer)
     if isinstance(function, str) and function in custom:
         return False
+    # A dict names a registered function, unless it is the tuple (bytecode, defaults, closure).
     return not isinstance(function, dict) or function.get("class_name") == "__tuple__"
 
 
@@ -74,7 +78,8 @@ def uses_its_mask(layer: Component) -> bool:
     False also for a function that cannot be read, which the translation will refuse.
     """
     try:
-        saved = _data(_saved_function(layer))
+        saved = _decoded(_saved_function(layer))
+        # It is the bytecode alone, or [bytecode, defaults, closure].
         bytecode = saved if isinstance(saved, str) else saved[0]
         return _uses(function_of(read_code(bytecode)), "mask")
     except (KerasFileError, TypeError, IndexError, KeyError):
@@ -93,14 +98,16 @@ class LambdaFunction:
         self.assumed: dict[str, str] = {}
 
     def __str__(self) -> str:
-        return printable(self._shown if len(self._shown) < 400 else f"{self._shown[:397]}...")
+        if len(self._shown) < _LONGEST_SHOWN:
+            return printable(self._shown)
+        return printable(self._shown[: _LONGEST_SHOWN - len("...")] + "...")
 
     def __call__(self, inputs: Any, keywords: Mapping[str, Any] | None = None) -> Any:
         """Compute the function on symbolic tensors, as the Lambda layer would have called it."""
-        saved = _data(_saved_function(self._layer))
-        arguments = _data(self._layer.settings.get("arguments") or {})
+        saved = _decoded(_saved_function(self._layer))
+        arguments = _decoded(self._layer.settings.get("arguments") or {})
         inputs = self._with_floats_cast(inputs)
-        if isinstance(saved, str) and saved.isidentifier():
+        if isinstance(saved, str) and saved.isidentifier():  # Any other string is bytecode.
             return self._call_by_name(saved, inputs, arguments)
         bytecode, defaults, closure = (saved, None, None) if isinstance(saved, str) else saved
         function = self._read(bytecode)

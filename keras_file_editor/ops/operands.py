@@ -22,6 +22,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_whole(tensor: Any) -> bool:
+    """Whether the tensor has an integer dtype."""
     return "int" in str(tensor.dtype)
 
 
@@ -59,7 +60,7 @@ def operands(*values: Any) -> list[Any]:
     """
     values = tuple(map(as_numbers, values))
     dtype = next((str(value.dtype) for value in values if is_tensor(value)), None)
-    if dtype == "bfloat16":
+    if dtype == "bfloat16":  # NumPy has no such type.
         dtype = "float32"
     converted = []
     for value in values:

@@ -71,6 +71,7 @@ def _positions_in_slice(tensor: Any, axis: int, item: slice) -> Any:
     if size is not None:
         stop = stop.at_most(size)  # A slice ends where its axis does.
     elif not is_own_size and stop.axis != NO_AXIS:
+        # It is the size of another axis. A formula, which has `NO_AXIS`, is taken to fit.
         raise UnsupportedError("it slices up to a size that may lie past the axis's end")
     return positions(stop - start) + start
 
@@ -87,6 +88,7 @@ def _indexed_by_free_sizes(tensor: Any, index: list[Any]) -> Any:
             rest.append(item)
             continue
         if isinstance(item, Size):
+            # One position. The axis is kept for now, and the 0 in `rest` removes it.
             indices = keras_ops().expand_dims(item.number(), 0)
             rest.append(0)
         else:
@@ -105,6 +107,7 @@ def _without_reversed_slices(tensor: Any, index: list[Any]) -> Any:
     forwards = []
     for item, axis in zip(index, _axes_of_items(tensor, index)):
         if isinstance(item, slice) and (item.step or 1) < 0:
+            # After the flip, the position `i` is at `-1 - i`.
             start = None if item.start is None else -1 - item.start
             stop = None if item.stop is None else -1 - item.stop
             tensor = keras_ops().flip(tensor, axis)
@@ -151,7 +154,8 @@ def reshape(tensor: Any, shape: Any) -> Any:
     numbers = [-1 if free else size for size, free in zip(sizes, is_free)]
     if sum(is_free) <= 1:
         return keras_ops().reshape(tensor, numbers)
-    if sum(is_free) == 2 and sizes[0] == Size(0) and tensor.shape[0] is None:
+    if sum(is_free) == 2 and sizes[0] == Size(axis=0) and tensor.shape[0] is None:
+        # The first size is the free batch's, which a Reshape layer keeps by itself.
         return import_keras().layers.Reshape(numbers[1:])(tensor)
     if -1 in sizes:
         raise UnsupportedError("it reshapes by a -1 and other sizes that only a run will tell")
@@ -257,9 +261,11 @@ def _gather_for_each_sample(params: Any, indices: Any, axis: int | None, batch_d
         raise UnsupportedError("it gathers along an axis that does not follow the batch axes")
     rows = keras_ops().reshape(params, [-1, *fixed(shape[batch_dims + 1 :])])
     starts: Any = np.zeros((), "int32")
+    # Over the batch axes, and up to the gathered axis, as in `(i * size_1 + j) * size_2`.
     for size, next_size in itertools.pairwise(shape[: batch_dims + 1]):
         sample_numbers = TENSORFLOW["add"](starts[..., None], positions(size))
         starts = TENSORFLOW["multiply"](sample_numbers, next_size)
+    # Give the starts an axis of the size 1 for each further axis of the indices.
     starts = starts[(..., *[None] * (len(indices.shape) - batch_dims))]
     return keras_ops().take(rows, keras_ops().add(indices, starts), axis=0)
 
@@ -273,7 +279,9 @@ def _gather_nd(params: Any, indices: Any, batch_dims: int = 0) -> Any:
     if batch_dims:
         raise UnsupportedError("it calls gather_nd with `batch_dims`")
     indices = indices if is_tensor(indices) else np.array(fixed(indices), "int32")
-    shape, depth = shape_of(params), fixed(shape_of(indices)[-1])
+    shape = shape_of(params)
+    depth = fixed(shape_of(indices)[-1])  # How many leading axes a place has.
+    # The place (i, j) is the row `i * shape[1] + j`.
     places = indices[..., 0]
     for axis in range(1, depth):
         places = TENSORFLOW["add"](TENSORFLOW["multiply"](places, shape[axis]), indices[..., axis])
@@ -305,6 +313,7 @@ def _gather(
 
 @TENSORFLOW.handles("slice")
 def _slice(input_: Any, begin: Any, size: Any) -> Any:
+    """`tf.slice`, as an index. A size of -1 takes the rest of its axis."""
     index = []
     for start, count in zip(fixed(begin), size, strict=True):
         is_to_the_end = not isinstance(count, Size) and count < 0
@@ -314,8 +323,8 @@ def _slice(input_: Any, begin: Any, size: Any) -> Any:
 
 @TENSORFLOW.handles("roll")
 def _roll(input: Any, shift: Any, axis: Any) -> Any:
-    for steps, each in zip(np.ravel(fixed(shift)), np.ravel(fixed(axis)), strict=True):
-        input = keras_ops().roll(input, int(steps), int(each))
+    for steps, one_axis in zip(np.ravel(fixed(shift)), np.ravel(fixed(axis)), strict=True):
+        input = keras_ops().roll(input, int(steps), int(one_axis))
     return input
 
 
@@ -324,8 +333,9 @@ def _broadcast_to(input: Any, shape: Any) -> Any:
     """Broadcast by tiling each axis of the size 1. The tensor's own free sizes need no tiling."""
     tensor = input if is_tensor(input) else np.asarray(input)
     if missing := len(shape) - len(tensor.shape):
-        tensor = tensor[(None,) * missing]
+        tensor = tensor[(None,) * missing]  # New axes in front.
     # A free axis may turn out to have the size 1, so it is broadcast against ones as well.
+    # `free` has the wanted size for each such axis but the batch's, and 1 for all others.
     free = []
     for axis, (size, wanted) in enumerate(zip(tensor.shape, shape)):
         free.append(wanted if axis > 0 and size is None else 1)
@@ -377,9 +387,11 @@ def tile(input: Any, multiples: Any) -> Any:
     tensor = input if is_tensor(input) else np.asarray(input)
     if any(isinstance(n, Size) and size != 1 for n, size in zip(multiples, tensor.shape)):
         raise UnsupportedError("it tiles an axis as often as only a run will tell")
+    # NumPy makes a list of floats float64, where TensorFlow makes it float32.
     dtype = "float32" if str(tensor.dtype) == "float64" else str(tensor.dtype)
     ones = keras_ops().cast(ones_along_free_axes(multiples), dtype)
     spread = keras_ops().logical_and if dtype == "bool" else keras_ops().multiply
+    # Multiplying by the ones repeats the free axes. Plain tiling then does the fixed ones.
     fixed_multiples = [1 if isinstance(count, Size) else count for count in multiples]
     return tile(spread(*operands(ones, tensor)), fixed_multiples)
 

@@ -45,7 +45,10 @@ class Rewriter:
         self.outer: dict[Component, Value] = {}
 
     def enter(self, layer: Component, given: Sequence[Value]) -> None:
-        """Note what a nested model is called on."""
+        """Record the tensors that a nested model is called on, which give its inputs their shapes.
+
+        It does nothing for a layer that is no model.
+        """
         for inner, outer in zip(layer.graph.input_values if layer.graph else (), given):
             self.outer.setdefault(inner.layer, outer)
 
@@ -89,6 +92,7 @@ class Rewriter:
         pending, waiting = [wanted], set()
         while pending:
             value = pending[-1]
+            # A Keras 3 config states the shape beside the tensor.
             if value.described and value.described.get("shape"):
                 self._known.setdefault(value, value.described)
             if value in self._known:
@@ -153,6 +157,8 @@ class Rewriter:
         graph.drop_unused_layers()
         if graph.is_sequential:
             called = [layer for layer, _ in graph.calls_in_order()]
+            # The InputLayer, which has no calls, and then the others in the order in which they
+            # run.
             graph.layers = [*(layer for layer in graph.layers if not layer.calls), *called]
             if any(layer.is_operation or len(graph.producers(layer)) > 1 for layer in called):
                 self.open_up(model)
@@ -223,16 +229,19 @@ class Rewriter:
             settings = {"batch_shape": described["shape"], "dtype": described["dtype"]}
             source.replace_with(built_in("InputLayer", name="", **settings))
             self.add(graph, source, f"{model.name}_input")
-            graph.layers.insert(0, graph.layers.pop())
+            graph.layers.insert(0, graph.layers.pop())  # `add` put it last, and it must be first.
 
     def one_step(self, given: Value) -> Value:
         """A tensor like those that TimeDistributed calls its layer on."""
         described = self.describe(given)
-        shape = [described["shape"][0], *described["shape"][2:]]
+        shape = [described["shape"][0], *described["shape"][2:]]  # Without axis 1, the steps.
         return Value(built_in("InputLayer", batch_shape=shape, dtype=described["dtype"]))
 
     def open_up(self, model: Component) -> Graph:
-        """The model's graph. A Sequential becomes a Functional model, which can branch."""
+        """Turn a Sequential into a Functional model, which can branch. Returns the model's graph.
+
+        Any other model stays as it is.
+        """
         graph = model.graph
         assert graph
         if graph.is_sequential:

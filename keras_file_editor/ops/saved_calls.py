@@ -64,13 +64,18 @@ class SavedCall:
         return str(self.rewriter.describe(value).get("dtype") or "float32")
 
     def axes(self, value: Value) -> list[int]:
-        """The `axis` option, counted from the front. Without one, all axes."""
+        """The axes that the call's `axis` option names, sorted and counted from the front.
+
+        `value` only gives the rank: with three axes, `axis=-1` is `[2]`. Without that option, these
+        are all of its axes.
+        """
         rank, axis = len(self.shape(value)), self.options.get("axis")
         if axis is None:
             return list(range(rank))
-        return sorted(each % rank for each in np.ravel(axis).tolist())
+        return sorted(number % rank for number in np.ravel(axis).tolist())
 
     def require_unset(self, *keys: str) -> None:
+        """Refuse the call if any of these options is set to something other than None or False."""
         for key in keys:
             if self.options.get(key) not in (None, False):
                 raise UnsupportedError(f"with `{key}`")

@@ -53,7 +53,8 @@ class Size:
     @classmethod
     def of(cls, tensor: Any, axis: int) -> Size:
         """The size of this axis of the tensor."""
-        index = tuple(slice(None) if each == axis else 0 for each in range(len(tensor.shape)))
+        # For axis 1 of three, this is `[0, :, 0]`.
+        index = tuple(slice(None) if place == axis else 0 for place in range(len(tensor.shape)))
 
         def ruler() -> Any:
             line = tensor[index] if len(index) > 1 else tensor
@@ -61,7 +62,7 @@ class Size:
                 line = _ops().equal(line, line)
             return _ops().ones_like(line, "int32")
 
-        return cls(axis, 1, tensor, functools.cache(ruler))
+        return cls(axis, tensor=tensor, make_ruler=functools.cache(ruler))
 
     def ruler(self) -> Any:
         """A vector of ones of this length. Raises for a formula that has none."""
@@ -79,11 +80,12 @@ class Size:
         Its number does not come from that ruler, because `size - 5` may be below 0.
         """
         number = _as_number_only(operation, self, other).make_number
-        return Size(NO_AXIS, 1, None, functools.cache(lambda: change(self.ruler())), number)
+        ruler = functools.cache(lambda: change(self.ruler()))
+        return Size(NO_AXIS, make_ruler=ruler, make_number=number)
 
     def _has_ruler_with(self, other: Any) -> bool:
         """Whether a sum or a product with `other` can have a ruler."""
-        return self.make_ruler is not None and (_is_count(other) or _has_ruler(other))
+        return self.make_ruler is not None and (_is_integer(other) or _has_ruler(other))
 
     def __add__(self, other: Any) -> Size:
         if not self._has_ruler_with(other):
@@ -96,17 +98,18 @@ class Size:
                 return _ops().concatenate([ruler, other.ruler()])
             if other < 0:
                 return _cut(ruler, -int(other), None)
+            # The padding is zeros, so the result is made ones again.
             return _ops().ones_like(_ops().pad(ruler, [(0, int(other))]))
 
         return self._with_ruler("add", other, lengthened)
 
     def __sub__(self, other: Any) -> Size:
-        return self + -other if _is_count(other) else _as_number_only("subtract", self, other)
+        return self + -other if _is_integer(other) else _as_number_only("subtract", self, other)
 
     def __mul__(self, other: Any) -> Size:
-        if not self._has_ruler_with(other) or (_is_count(other) and other < 1):
+        if not self._has_ruler_with(other) or (_is_integer(other) and other < 1):
             return _as_number_only("multiply", self, other)
-        if isinstance(other, Size):
+        if isinstance(other, Size):  # The ruler is the outer product of the two, flattened.
             return self._with_ruler(
                 "multiply",
                 other,
@@ -115,6 +118,7 @@ class Size:
         if other == 1:
             return self
         tiled = self._with_ruler("multiply", other, lambda ruler: _ops().tile(ruler, [int(other)]))
+        # A multiple remembers its axis, so that `height * 2` can become an upsampling by 2.
         return replace(
             self,
             factor=self.factor * int(other),
@@ -123,8 +127,9 @@ class Size:
         )
 
     def __floordiv__(self, other: Any) -> Size:
-        if not self.make_ruler or not _is_count(other) or other < 1:
+        if not self.make_ruler or not _is_integer(other) or other < 1:
             return _as_number_only("floor_divide", self, other)
+        # For `size // 3`, the ruler is `ruler[2::3]`: the last one of each full three.
         return self._with_ruler(
             "floor_divide", other, lambda ruler: _cut(ruler, int(other) - 1, None, int(other))
         )
@@ -147,22 +152,23 @@ class Size:
     __radd__, __rmul__ = __add__, __mul__
 
     def at_most(self, other: Any) -> Size:
-        if not self.make_ruler or not _is_count(other) or other < 1:
+        if not self.make_ruler or not _is_integer(other) or other < 1:
             return _as_number_only("minimum", self, other)
         return self._with_ruler("minimum", other, lambda ruler: _cut(ruler, None, int(other)))
 
     def at_least(self, other: Any) -> Size:
-        if not self.make_ruler or not _is_count(other) or other < 0:
+        if not self.make_ruler or not _is_integer(other) or other < 0:
             return _as_number_only("maximum", self, other)
         # Cutting `other` ones off leaves none of a shorter ruler, and then they are put back.
         return self._with_ruler("maximum", other, lambda _: (self + -other + other).ruler())
 
 
 def _cut(ruler: Any, *bounds: int | None) -> Any:
+    """`ruler[start:stop:step]`, where `bounds` are the arguments of `slice`."""
     return ruler[(slice(*bounds),)]  # Keras takes a slice of a symbolic tensor only in a tuple.
 
 
-def _is_count(value: Any) -> bool:
+def _is_integer(value: Any) -> bool:
     return isinstance(value, int | np.integer)
 
 
@@ -207,6 +213,7 @@ class Sizes(list[Any]):
 
 
 def shape_of(tensor: Any) -> list[Any]:
+    """The tensor's shape, with a `Size` in the place of each None."""
     return [Size.of(tensor, axis) if n is None else n for axis, n in enumerate(tensor.shape)]
 
 
@@ -241,7 +248,7 @@ def ones_along_free_axes(shape: list[Any]) -> Any:
     rulers = []
     for axis, size in enumerate(shape):
         if isinstance(size, Size):
-            along = [-1 if each == axis else 1 for each in range(len(shape))]
+            along = [-1 if place == axis else 1 for place in range(len(shape))]
             rulers.append(_ops().reshape(size.ruler(), along))
     return functools.reduce(_ops().multiply, rulers)
 
@@ -252,6 +259,7 @@ def reshaped_by_gathering(tensor: Any, shape: list[Any]) -> Any:
     For (batch, steps, 2, 4), the tensor becomes rows of the shape (2, 4). Those are then gathered
     by a (batch, steps) table of the numbers 0, 1, 2 and so on.
     """
+    # The number of leading axes, up to and with the last free one.
     count = 1 + max(axis for axis, size in enumerate(shape) if isinstance(size, Size))
     rows = _ops().reshape(tensor, [-1, *shape[count:]])
     table = positions(shape[0])

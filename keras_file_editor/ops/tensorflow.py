@@ -35,7 +35,7 @@ _REDUCTIONS = {
 
 def _unary(name: str, *arguments: Any, **keywords: Any) -> Any:
     """A function of one tensor, as `keras.ops.<name>`. For a constant it is computed at once."""
-    (x,) = (*arguments, *keywords.values())
+    (x,) = (*arguments, *keywords.values())  # The one argument, by position or under any name.
     if name == "erfc" and not hasattr(keras_ops(), name):  # Older releases of Keras 3 lack it.
         return 1 - _unary("erf", x)
     function = operator.attrgetter(name)(keras_ops())
@@ -43,6 +43,7 @@ def _unary(name: str, *arguments: Any, **keywords: Any) -> Any:
     if not is_tensor(x):
         return np.asarray(to_numpy(function(np.array(fixed(x), "float32"))))
     result = function(x)
+    # TensorFlow's relu6 keeps a whole-number type, where Keras's may give floats.
     return keras_ops().cast(result, x.dtype) if name == "relu6" and is_whole(x) else result
 
 
@@ -60,6 +61,7 @@ def _binary(name: str, x: Any, y: Any) -> Any:
     if are_sizes and has_free_size([x, y]) and name in SIZE_ARITHMETIC:
         return SIZE_ARITHMETIC[name](x, y)
     if isinstance(x, Sizes) and has_free_size(x) and name in SIZE_ARITHMETIC and not is_tensor(y):
+        # A whole shape, as in `tf.shape(x) // 2`, is worked out size by size.
         others = y if isinstance(y, list | tuple) else np.broadcast_to(y, len(x)).tolist()
         return Sizes(_binary(name, *pair) for pair in zip(x, others, strict=True))
     x, y = as_numbers(x), as_numbers(y)
@@ -128,7 +130,7 @@ def cast(x: Any, dtype: Any) -> Any:
     """Cast a tensor, or convert a constant at once."""
     dtype = {"float": "float32", "int": "int32"}.get(dtype, dtype)
     if has_free_size(x) and dtype in ("int32", "int64"):
-        return x
+        return x  # It stays a size, so that it can still be used in a shape.
     x = as_numbers(x)
     if is_tensor(x):
         return keras_ops().cast(x, dtype)
@@ -161,6 +163,7 @@ def l2_normalize(x: Any, axis: Any = None, epsilon: float = 1e-12, dim: Any = No
 def _norm(tensor: Any, ord: Any = "euclidean", axis: Any = None, keepdims: Any = None) -> Any:
     """The Euclidean norm, or the sum of absolute values. Other orders are refused."""
     _require_floats(tensor, "a norm")
+    # Over two axes, the orders 1 and 2 are matrix norms, which are something else.
     if ord not in ("euclidean", 2, 1) or (isinstance(axis, list | tuple) and ord != "euclidean"):
         raise UnsupportedError(f"it takes a norm of the order {ord!r}")
     if ord == 1:
@@ -170,8 +173,8 @@ def _norm(tensor: Any, ord: Any = "euclidean", axis: Any = None, keepdims: Any =
 
 @TENSORFLOW.handles("bias_add")
 def _bias_add(value: Any, bias: Any, data_format: str | None = None) -> Any:
-    if (data_format or "").startswith("NC"):
-        shape = (-1, *[1] * (len(value.shape) - 2))
+    if (data_format or "").startswith("NC"):  # The channels come first, as in "NCHW".
+        shape = (-1, *[1] * (len(value.shape) - 2))  # For images, (channels, 1, 1).
         bias = keras_ops().reshape(bias, shape) if is_tensor(bias) else np.reshape(bias, shape)
     return _binary("add", value, bias)
 
@@ -190,6 +193,7 @@ def _one_hot(
     on = 1 if on_value is None else fixed(on_value)
     off = fixed(off_value) or 0
     if dtype is None and (on_value is not None or off_value is not None):
+        # TensorFlow takes the type from the two values, which is an integer if both are.
         dtype = "int32" if isinstance(on + off, int) and on_value is not None else "float32"
     is_hot = keras_ops().equal(keras_ops().expand_dims(indices, -1), positions(depth))
     if axis not in (None, -1):
@@ -206,6 +210,7 @@ def _cumulative(
     if reverse:
         return ops.flip(_cumulative(name, ops.flip(x, axis), axis, exclusive), axis)
     if exclusive:  # Each place gets the total of those before it.
+        # So `x` moves one place along the axis, and a 0 or a 1 comes in at the front.
         before = (slice(None),) * axis
         first = x[(*before, slice(1))]
         neutral = ops.zeros_like(first) if name == "cumsum" else ops.ones_like(first)
@@ -222,11 +227,12 @@ def _tensordot(a: Any, b: Any, axes: Any) -> Any:
     """
     a, b = operands(a, b)
     axes, rank = fixed(axes), len(a.shape)
-    if isinstance(axes, int):
+    if isinstance(axes, int):  # That many of the last axes of `a`, and of the first of `b`.
         axes = range(rank - axes, rank), range(axes)
     left, right = [*"abcdefgh"[:rank]], [*"stuvwxyz"[: len(b.shape)]]
     for axis_of_a, axis_of_b in zip(*(np.ravel(each).astype(int) for each in axes), strict=True):
         right[axis_of_b] = left[axis_of_a]
+    # The result has the letters that only one of the two has.
     kept = [letter for letter in left + right if (letter in left) != (letter in right)]
     equation = f"{''.join(left)},{''.join(right)}->{''.join(kept)}"
     return keras_ops().einsum(equation, a, b)

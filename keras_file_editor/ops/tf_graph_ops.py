@@ -37,7 +37,8 @@ _INPUTS = {
 _ATTRIBUTES = {"adj_x": "transpose_a", "adj_y": "transpose_b"}
 _WITHOUT_EFFECT = ("N", "Truncate", "num_split", "incompatible_shape_error")
 _DTYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float16"}
-_TEXTS = {"TkhXQw==": None, "UkVGTEVDVA==": "reflect", "U1lNTUVUUklD": "symmetric"}  # None: NHWC.
+# A graph op's strings are in base64. These are NHWC, REFLECT and SYMMETRIC.
+_TEXTS = {"TkhXQw==": None, "UkVGTEVDVA==": "reflect", "U1lNTUVUUklD": "symmetric"}
 
 
 def strided_index(keywords: dict[str, Any]) -> Iterator[Any]:
@@ -69,11 +70,11 @@ def _keywords(attributes: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """A graph op's attributes as the keyword arguments of its Python function."""
     for key, attribute in attributes.items():
         ((kind, value),) = attribute.items()  # Such as {"i": "2"} or {"type": "DT_FLOAT"}.
-        if key == "DstT":
+        if key == "DstT":  # The type that a Cast gives.
             yield "dtype", _DTYPES.get(value, value.removeprefix("DT_").lower())
-        elif kind == "list":
+        elif kind == "list":  # Whole numbers, as {"i": ["1", "2"]}.
             yield key, [*map(int, value.get("i", ()))] or None
-        elif kind == "s":
+        elif kind == "s":  # A string.
             yield key, _TEXTS[value]
         elif kind != "type" and key not in _WITHOUT_EFFECT:
             yield _ATTRIBUTES.get(key, key), int(value) if kind == "i" else value
@@ -91,14 +92,15 @@ def as_call(options: dict[str, Any], tensors: list[Any]) -> TfCall:
         inputs.insert(index, value)
     function = _FUNCTIONS.get(op) or names.class_key(op)
     if op == "ConcatV2":
-        return TfCall(function, inputs[:-1], {"axis": inputs[-1]})
-    if op in ("Pack", "AddN"):
+        return TfCall(function, inputs[:-1], {"axis": inputs[-1]})  # Its last input is the axis.
+    if op in ("Pack", "AddN"):  # Their functions take all the inputs as one list.
         return TfCall(function, inputs, keywords)
-    if op == "Split":
+    if op == "Split":  # The op has (axis, value), and the function (value, count, axis).
         inputs = [inputs[1], int(attributes["num_split"]["i"]), inputs[0]]
     keyword_names = (
         ["axis"] if function.startswith("reduce_") else _INPUTS.get(function, "y").split()
     )
+    # The first input goes by position, and the others by name. An op may have only the first.
     keywords |= dict(zip(keyword_names, inputs[1:], strict=len(inputs) > 1))
     if op == "StridedSlice":
         return TfCall("getitem", inputs[0], {"slice_spec": [*strided_index(keywords)]})

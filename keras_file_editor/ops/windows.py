@@ -15,6 +15,7 @@ from .tables import TENSORFLOW
 
 
 def has_channels_first(data_format: str | None) -> bool:
+    """Whether TensorFlow's `data_format` is one like "NCHW", as against "NHWC"."""
     return (data_format or "").startswith("NC")
 
 
@@ -30,8 +31,9 @@ def spatial(values: Any, rank: int, data_format: str | None = None) -> list[Any]
         return listed * rank
     if len(listed) == rank:
         return listed
+    # It is (batch, channels, *spatial) or (batch, *spatial, channels).
     inner = listed[2:] if has_channels_first(data_format) else listed[1:-1]
-    if np.prod(inner) != np.prod(listed):
+    if np.prod(inner) != np.prod(listed):  # The batch's and the channels' values are not both 1.
         raise UnsupportedError("its window moves along the batch or the channels")
     return inner
 
@@ -49,7 +51,7 @@ def _convolve(
 ) -> Any:
     """`keras.ops.<name>`. A padding that is a list of widths is done first."""
     x, kernel = operands(x, kernel)
-    rank = len(kernel.shape) - 2
+    rank = len(kernel.shape) - 2  # The window's axes, without the two for channels.
     if not isinstance(padding, str):
         x, padding = TENSORFLOW["pad"](x, padding), "valid"
     return getattr(keras_ops(), name)(
@@ -114,7 +116,7 @@ def transposed_convolution(
     from it.
     """
     x, kernel = operands(input, filters)
-    rank = len(kernel.shape) - 2
+    rank = len(kernel.shape) - 2  # The window's axes, without the two for channels.
     result = keras_ops().conv_transpose(
         x,
         kernel,
@@ -123,7 +125,7 @@ def transposed_convolution(
         data_format=keras_format(data_format),
         dilation_rate=tuple(spatial(dilations, rank, data_format)),
     )
-    sizes = zip(result.shape[1:], list(output_shape)[1:], strict=True)
+    sizes = zip(result.shape[1:], list(output_shape)[1:], strict=True)  # All but the batch's.
     if any(got is not None and got != wanted for got, wanted in sizes):
         raise UnsupportedError("its output has another size than Keras gives such a convolution")
     return result
@@ -133,7 +135,7 @@ def pooled(
     kind: str, input: Any, ksize: Any, strides: Any, padding: Any, data_format: Any = None
 ) -> Any:
     """TensorFlow's pooling, as a Keras pooling layer. `kind` is `Max` or `Average`."""
-    rank = len(input.shape) - 2
+    rank = len(input.shape) - 2  # Without the batch and the channels.
     if not isinstance(padding, str) or padding.lower() not in ("same", "valid"):
         raise UnsupportedError("it pools with a padding of its own")
     layer = getattr(import_keras().layers, f"{kind}Pooling{rank}D")(
@@ -158,7 +160,7 @@ def window_entries(x: Any, sizes: list[int], strides: list[int], rates: list[int
     """
     entries = []
     for place in itertools.product(*map(range, sizes)):
-        index = [slice(None)]
+        index = [slice(None)]  # The whole batch.
         for offset, size, stride, rate in zip(place, sizes, strides, rates):
             left_at_end = (size - 1 - offset) * rate
             index.append(slice(offset * rate, -left_at_end if left_at_end else None, stride))
@@ -178,6 +180,7 @@ def extract_patches(images: Any, sizes: Any, strides: Any, rates: Any, padding: 
     count = height * width * depth
     if spatial(strides, 2) == [height, width] and spatial(rates, 2) == [1, 1]:
         rows, columns = images.shape[1:3]
+        # Both sizes must be fixed, and hold a whole number of patches.
         if rows and columns and not rows % height and not columns % width:
             blocks = (-1, rows // height, height, columns // width, width, depth)
             moved = keras_ops().transpose(keras_ops().reshape(images, blocks), (0, 1, 3, 2, 4, 5))

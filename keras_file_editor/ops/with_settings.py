@@ -21,6 +21,7 @@ def _where(condition: Any, first: Any, second: Any) -> Any:
 
 @ELEMENTWISE.handles("clip")
 def _clip(x: Any, low: float, high: float) -> Any:
+    # Nine digits are enough for a float32, and keep the config short.
     return keras_ops().clip(x, float(f"{low:.9g}"), float(f"{high:.9g}"))
 
 
