@@ -18,7 +18,8 @@ def _as_keras_2_lists_them(model: Component, count: int) -> list[Component]:
     A Sequential's InputLayer is in its config, but not always in that list.
     """
     is_sequential = model.graph is not None and model.graph.is_sequential
-    return model.layers[1:] if is_sequential and len(model.layers) > count else model.layers
+    file_omits_input_layer = is_sequential and len(model.layers) > count
+    return model.layers[1:] if file_omits_input_layer else model.layers
 
 
 def _variable_names(objects: Sequence[GraphObject], start: int) -> Iterator[str]:
@@ -38,6 +39,7 @@ def _name_layers(objects: list[GraphObject], index: int, model: Component) -> bo
     not the model's.
     """
     children = objects[index].children
+    # Keras 2 stores a model's layers in order, under the keys `layer-0`, `layer-1` and so on.
     saved_layers = [child for key, child in children.items() if key.startswith("layer-")]
     layers = _as_keras_2_lists_them(model, len(saved_layers))
     if len(saved_layers) != len(layers):
@@ -89,10 +91,12 @@ def whole_model(weights: Checkpoint, architecture: Checkpoint) -> Checkpoint | N
         return whole if is_same_writer and saved == listed else None
     if of_weights.layout is Layout.TENSORFLOW:
         objects = list(weights.export.objects)
+        # Object 0, the root of the graph, is the model.
         if not objects or not _name_layers(objects, 0, model):
             return None
         return replace(whole, export=replace(weights.export, objects=objects))
-    # Keras has written `.weights.h5` since 2.12, and with no sign of its version up to 3.5.
+    # Keras has written `.weights.h5` since 2.12, and with no sign of its version up to 3.5. Later
+    # ones store layer names. So a file without names may well come from the config's Keras 2.
     if (
         not of_weights.stores_names
         and not of_weights.is_at_least(3)

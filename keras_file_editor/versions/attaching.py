@@ -29,6 +29,7 @@ from .legacy_layout import LayerTree
 
 
 def has_keras_paths(saved: Checkpoint) -> bool:
+    """Whether the file stores a tree of layers, as a `.keras` or a `.weights.h5` does."""
     return saved.provenance.layout in (Layout.KERAS3, Layout.OLD_KEYS)
 
 
@@ -61,6 +62,7 @@ def _keras_3_optimizer(node: Node, variables: list[OwnedWeight]) -> StoredOptimi
     if inner is None:
         is_plain = not any(child.holds_data() for child in node.children.values())
         return StoredOptimizer(node.name, variables) if is_plain else None
+    # `variables` ends with those of the inner optimizer. The ones before them are the wrapper's.
     loss_scale = variables[: len(variables) - len(inner.weights)]
     inner_variables = _variables("optimizer/inner_optimizer", inner)
     return StoredOptimizer(inner.name, inner_variables, loss_scale)
@@ -77,7 +79,7 @@ def _stored_optimizer(
     weights = (weight for owned in objects.values() for weight in owned.weights.values())
     if not all(weight.is_as_saved for weight in weights):
         return None  # The slots of a mirrored kernel, for one, would have to be mirrored too.
-    if saved.provenance.is_read_only:
+    if saved.provenance.is_read_only:  # A TensorFlow checkpoint or a SavedModel.
         return tf_checkpoint_layout.stored_optimizer(saved, model, objects)
     old = optimizer_state.optimizer_of(model)
     if old is None:
@@ -95,6 +97,7 @@ def _attach_optimizer(
     """
     if has_keras_paths(saved):
         current = current_paths(saved.root)
+        # {a weight's path in the file: its path under today's keys}
         paths_now = {
             weight.origin: names.join(current[path], key)
             for path, node in saved.root.walk()
@@ -103,6 +106,7 @@ def _attach_optimizer(
         }
         owned_slots.attach(optimizer, objects, model, saved, paths_now)
         return
+    # A legacy file or a TensorFlow checkpoint has no such tree, so one is made from `objects`.
     tree = annotate(owners.tree_of(objects), model)
     paths = {path: path for path in tree.all_weights()}
     trained_on = Checkpoint(tree, baseline=tree, trainable=optimizer.trained)
@@ -130,6 +134,7 @@ def _attach_training_state(saved: Checkpoint, model: Component, objects: Objects
                 kept = replace(owned, class_name="Optimizer", is_training_state=True)
                 objects[current.get(place, place)] = kept
         elif kind == "metrics" or saved.provenance.is_read_only or optimizer_slots.has_slots(node):
+            # Only an optimizer that has no slots to lose, in a Keras file, goes without a word.
             steps.append(state_left_out(path, kind))
     return steps
 

@@ -30,9 +30,11 @@ def spell_out(layer: Component, input_shape: Sequence[int | None]) -> Note | Non
     if hidden == hidden[::-1]:
         return None
     why = f"Keras 3 misjudges the axes behind the dots of the EinsumDense {layer.name!r}"
+    # Letters fix the sizes of one call, and another call may have other sizes.
     if len(layer.calls) > 1:
         return refusal(f"{why}, which is called more than once.")
     unused = [letter for letter in string.ascii_lowercase if letter not in equation]
-    layer.settings["equation"] = equation.replace("...", "".join(unused[: len(hidden) + 1]))
+    new_letters = "".join(unused[: len(hidden) + 1])  # One more, for the batch.
+    layer.settings["equation"] = equation.replace("...", new_letters)
     layer.settings["output_shape"] = [*hidden, *per_axis(layer.settings["output_shape"], 1)]
     return Note(f"{why}, so they get letters.")

@@ -142,11 +142,18 @@ class Migration:
         return list(dict.fromkeys(messages))
 
     def crosses(self, layer: Component, *version: int) -> bool:
-        """Whether the layer was written before this version, and is going to it or beyond."""
+        """Whether the layer was written before this version, and is going to it or beyond.
+
+        `crosses(layer, 3)` is true for a layer from Keras 1 or 2. It is never true for one that the
+        user has put in, which has today's meaning already.
+        """
         return self.source.is_before(*version) and self.target >= version and not layer.is_replaced
 
     def accepted(self, layer: Component, method: str = "__init__") -> frozenset[str] | None:
-        """The arguments that the target Keras takes. None if the class is not its own."""
+        """The names of the arguments that the layer's `method` takes in the installed Keras.
+
+        Returns None if the class is not Keras's own.
+        """
         module = layer.fields.get("module")
         is_built_in = isinstance(module, str) and module.split(".")[0] == "keras"
         if not is_built_in or layer.class_name in self.custom:
@@ -201,5 +208,6 @@ class Pass(NamedTuple):
     for_weights: WeightRule | None = None
 
     def backwards(self) -> Pass:
+        """The pass that undoes this one, for an older reader."""
         assert self.reverse
         return Pass(self.name, self.reverse)

@@ -42,6 +42,7 @@ def changed_meanings(saved: Checkpoint, custom: Mapping[str, Any]) -> list[Findi
     findings = [
         Finding("changed_meaning", "", change.message, "repair()", change.layer)
         for change in migration.changes
+        # For an activation that the user supplies, that pass only gives advice on loading.
         if change.rule != own_functions.ACTIVATIONS.name or change.effect == "refused"
     ]
     findings += changed_masks(saved, saved.architecture)
@@ -68,6 +69,7 @@ def changed_masks(saved: Checkpoint, model: Component | None) -> list[Finding]:
         f"{it_is} given another mask than under {writer}, "
         "which changes the predictions for padded inputs."
     )
+    # A repair can write masks into the file's own model, but not into the user's code.
     if difference.is_certain and model is saved.architecture:
         return [Finding("changed_meaning", "", message, "repair()", difference.layer.name)]
     fix = "pass that layer its mask as an argument, and check with verify(inputs=..., expected=...)"

@@ -23,6 +23,7 @@ from . import old_weights
 from .passes import keras1_weights, library_wrappers
 from .weight_order import in_keras3_form
 
+# {a projection's name in a scope: the key that Keras 3 stores it under}
 _ATTENTION = {name: key for key, name in layer_facts.projections("MultiHeadAttention", {}).items()}
 _SIDES = ["forward", "backward"]
 # The end of a scope that lies inside a built-in layer.
@@ -45,8 +46,9 @@ def _by_scope(weights: list[OwnedWeight]) -> list[list[OwnedWeight]]:
 
 def _are_attention(groups: list[list[OwnedWeight]]) -> bool:
     """Whether the groups are the projections of one MultiHeadAttention, in their usual order."""
-    ends = [re.sub(r"_\d+$", "", group[0].scope.rpartition("/")[2]) for group in groups]
-    return ends == list(_ATTENTION)
+    # The scope `attention/query_1` gives `query`. All weights of a group have the same scope.
+    layer_names = [re.sub(r"_\d+$", "", group[0].scope.rpartition("/")[2]) for group in groups]
+    return layer_names == list(_ATTENTION)
 
 
 def _direction_of(scope: str) -> str | None:
@@ -62,9 +64,11 @@ def _are_directions(groups: list[list[OwnedWeight]]) -> bool:
 def _are_stacked_cells(groups: list[list[OwnedWeight]]) -> bool:
     """Whether the groups are all recurrent cells, and lie inside the same layer."""
     are_cells = all(old_weights.class_from_roles(group).endswith("Cell") for group in groups)
-    return are_cells and len({_INNER.sub("", group[0].scope) for group in groups}) == 1
+    layer_scopes = {_INNER.sub("", group[0].scope) for group in groups}  # `rnn` of `rnn/lstm_cell`.
+    return are_cells and len(layer_scopes) == 1
 
 
+# The tests for the built-in layers whose weights lie in several scopes.
 _COMPOUNDS = _are_attention, _are_directions, _are_stacked_cells
 
 
@@ -109,6 +113,7 @@ def _weights_by_layer(groups: list[list[OwnedWeight]]) -> dict[str, list[OwnedWe
     for group in groups:
         layers.setdefault(_INNER.sub("", group[0].scope), []).extend(group)
     if len(layers) == 1 and len(groups) > 1 and not any(test(groups) for test in _COMPOUNDS):
+        # The index keeps apart the groups that have the same scope.
         return {f"{group[0].scope}-{index}": group for index, group in enumerate(groups)}
     return layers
 
@@ -209,8 +214,9 @@ class LayerTree:
         """Add all the file's layers. Those that the config does not list go under `unlisted/`."""
         root = self.saved.root
         remaining = dict((root.get("layers") or Node()).children)
+        # The weights that the model has itself, outside its layers.
         self.add_layer("", self.old_weights_of("", root), config.class_name, {}, root.name)
-        if not config.graph:
+        if not config.graph:  # No config lists the layers, as in a weights file.
             self.is_by_order = True
             for position, (key, node) in enumerate(remaining.items()):
                 weights = self.old_weights_of(f"layers/{key}", node)
@@ -232,6 +238,7 @@ class LayerTree:
         members = dict(sublayers(layer))
         if not members:
             if kind not in layer_facts.WITH_WEIGHTS and len(_by_scope(weights)) > 1:
+                # A custom layer with layers inside, which its config does not list.
                 self.add_undescribed_layer(path, weights, name, None, kind)
             else:
                 self.add_layer(path, weights, kind, options, name)
@@ -246,6 +253,7 @@ class LayerTree:
             own_weights = kernels + vectors
         self.add_layer(path, own_weights, kind, options, name)
         if len(members) == 1:
+            # A wrapper's only sublayer, or a recurrent layer's cell, gets all the weights.
             shares = dict.fromkeys(members, weights)
         else:
             by_name = self.divided_by_name(weights, members)
@@ -287,7 +295,9 @@ class LayerTree:
         shares: dict[str, list[OwnedWeight]] = {relative: [] for relative in members}
         order, groups = _flat_order(layer), _by_scope(weights)
         if not layer.graph and len(groups) == len(members):
+            # A layer such as a Bidirectional, with one scope for each of its sublayers.
             return dict(zip(members, groups))
+        # Keras 3 calls a `depthwise_kernel` `kernel`. A name such as `param_0` fits any role.
         roles_fit = all(
             w.role in (role, "depthwise_kernel") or w.role not in layer_facts.KNOWN_ROLES
             for w, (_, role) in zip(weights, order)
@@ -320,8 +330,10 @@ class LayerTree:
         named_class = class_behind(name or "") or ""  # `Dense` for the automatic name `dense_3`.
         if groups and not kind and named_class == "TimeDistributed":
             self.objects[path] = OwnedObject(named_class, name, position=position)
+            # A TimeDistributed has no weights itself. They are all those of the layer inside.
             self.add_undescribed_layer(f"{path}/layer", weights, None, None)
         elif len(groups) == 1 and named_class not in layer_facts.MODELS:
+            # One plain layer. Its weights show its class, or else its automatic name does.
             kind = kind or old_weights.class_from_roles(weights)
             is_wrapper = named_class in layer_facts.WRAPPERS
             if not kind and named_class in layer_facts.WITH_WEIGHTS and not is_wrapper:
@@ -340,7 +352,7 @@ class LayerTree:
             self.objects[f"{path}/cell"] = OwnedObject("StackedRNNCells")
             for index, group in enumerate(groups):
                 self.add_undescribed_layer(f"{path}/cell/cells/cell-{index}", group, None, index)
-        elif groups:
+        elif groups:  # A nested model, or a custom layer with layers inside.
             self.is_by_order = True
             self.objects[path] = OwnedObject(kind, name, position=position)
             self.add_sublayers(path, groups)
@@ -371,6 +383,7 @@ class LayerTree:
         frozen, which explains it, and is otherwise two.
         """
         layer_names = [scope.rpartition("/")[2] for scope in scopes]
+        # (stem, number) of each automatic name, such as ("dense", 2) for `dense_2`.
         automatic = [names.split_counter(name) for name in layer_names if class_behind(name)]
         if not automatic:
             return [scopes]
@@ -380,6 +393,8 @@ class LayerTree:
         if not descents:
             return [scopes]
         # Out of the order in which they were made: the model must confirm that some were frozen.
-        if descents == 1 and len(numbers) == len(scopes) and self.model_is_partly_frozen:
+        # Listing the frozen layers last makes the numbers fall once, as in 3, 4, 1, 2.
+        all_are_numbered = len(numbers) == len(scopes)
+        if descents == 1 and all_are_numbered and self.model_is_partly_frozen:
             return [[scope for _, scope in sorted(zip(numbers, scopes))]]
         return [[scope] for scope in scopes]

@@ -43,7 +43,7 @@ def has_unmerged_adapters(saved: Checkpoint) -> bool:
     return any(
         adapted_role([weight.role for weight in node.weights.values()], node.layer.options)
         for _, node in saved.root.walk()
-        if node.layer and len(node.weights) > 2
+        if node.layer and len(node.weights) > 2  # At least a kernel and two factors.
     )
 
 
@@ -57,10 +57,11 @@ def merge_adapters(objects: Objects, model: Component) -> None:
         if adapted is None:
             continue
         parts = [by_role.pop(role) for role in (adapted, *factor_roles(adapted))]
+        # The values for this file, and the recipe that makes them from any file.
         tensor = merged([recipes.Value(part.tensor) for part in parts], layer.settings).build({})
         recipe = merged([part.recipe for part in parts], layer.settings)
         by_role[adapted] = OwnedWeight(recipe, tensor, adapted)
         order = layer_facts.configured_roles(layer.class_name, layer.settings)
-        if by_role.keys() == set(order):
+        if by_role.keys() == set(order):  # A layer with other weights than that stays as it is.
             weights = {str(number): by_role[role] for number, role in enumerate(order)}
             objects[path] = replace(objects[path], weights=weights)

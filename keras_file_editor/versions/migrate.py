@@ -108,6 +108,7 @@ def read_model(
             run(BEFORE_ATTACHING, migration)
         if checkpoint.provenance.is_before(3):
             migration.frozen_by_a_holder = freeze_as_keras_2_does(migration.model)
+        # These layouts get their weights only now, by the class names that the passes have set.
         if checkpoint.provenance.layout in (Layout.FLAT, Layout.TENSORFLOW):
             try:
                 migration.attached = attaching.attach_weights(checkpoint, migration.model, wanted)
@@ -128,6 +129,7 @@ def migrate(
     passes: tuple[Pass, ...] = PASSES,
 ) -> Migration:
     """`read_model`, and then the passes that bring the model to the installed Keras."""
+    # All the passes together need a backend. A caller that runs only some may do without.
     if passes is PASSES:
         import_keras()
     migration = read_model(checkpoint, custom, reader=reader, wanted=wanted)

@@ -35,9 +35,10 @@ def class_from_roles(weights: list[OwnedWeight]) -> str:
     if len(recurrent) == 2 and recurrent[0]:
         gate_count = recurrent[1] // recurrent[0]  # The shape is (units, gates * units).
         return layer_facts.cell_with(gate_count) or ""
-    if len(recurrent) > 2:
+    if len(recurrent) > 2:  # It has the axes of a window too.
         return "ConvLSTMCell"
     if "depthwise_kernel" in shapes:
         family = "SeparableConv" if "pointwise_kernel" in shapes else "DepthwiseConv"
-        return f"{family}{len(shapes['depthwise_kernel']) - 2}D"
+        rank = len(shapes["depthwise_kernel"]) - 2  # The shape is (*window, inputs, multiplier).
+        return f"{family}{rank}D"
     return "BatchNormalization" if "moving_mean" in shapes else ""

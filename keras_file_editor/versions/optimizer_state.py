@@ -71,10 +71,11 @@ def optimizer_of(model: Component) -> OldOptimizer | None:
     if isinstance(optimizer, str):
         class_name, settings = class_called(optimizer), {}
     elif isinstance(optimizer, Component):
+        # Keras 2 may put a package in front, as in `Custom>Adam`.
         class_name, settings = optimizer.class_name.rpartition(">")[2], optimizer.settings
     else:
         return None
-    # The older Nadam raised its momentum on another schedule.
+    # The Nadam from before 2.11, which had no `use_ema`, raised its momentum on another schedule.
     is_old_nadam = class_name == "Nadam" and "use_ema" not in settings
     if class_name not in _SLOTS or settings.get("use_ema") or is_old_nadam:
         return None
@@ -85,6 +86,7 @@ def counters(steps: OwnedWeight, settings: Mapping[str, Any]) -> list[OwnedWeigh
     """The step count, and the learning rate unless a schedule gives that."""
     steps = steps.rewritten(lambda saved: recipes.Converted(saved, "int64"))
     rate = settings.get("learning_rate", settings.get("lr", 0.001))
+    # The upgrade turns a `decay` into a schedule too.
     if settings.get("decay") or not isinstance(rate, int | float):
         return [steps]
     return [steps, OwnedWeight.new(recipes.Value(ArrayTensor(np.float32(rate))))]
@@ -101,7 +103,7 @@ def _pairs_side_by_side(
     shapes, weight_count = [slot.tensor.shape for slot in slots], len(slots) // 2
     is_interleaved = shapes[::2] == shapes[1::2]
     has_momenta_first = shapes[:weight_count] == shapes[weight_count:]
-    if weight_count > 1 and is_interleaved and has_momenta_first:
+    if weight_count > 1 and is_interleaved and has_momenta_first:  # The shapes fit both orders.
         if not settings:
             return None
         is_interleaved = "decay" not in settings  # Only the older optimizers have that setting.
@@ -117,6 +119,7 @@ def _without_dummies(slots: list[OwnedWeight], optimizer: OldOptimizer) -> list[
     if not optimizer.slot_runs:  # SGD stored momenta even without a momentum.
         return []
     shapes, third = [slot.tensor.shape for slot in slots], len(slots) // 3
+    # The dummies are the last third. If the first slot has their shape too, they may be real.
     has_dummies = len(slots) % 3 == 0 and {*shapes[2 * third :]} == {(1,)} and shapes[0] != (1,)
     is_plain_adam = optimizer.class_name == "Adam" and not optimizer.settings.get("amsgrad")
     return slots[: 2 * third] if is_plain_adam and has_dummies else slots
@@ -140,7 +143,7 @@ def in_keras_3_order(
     slots_per_weight = sum(len(run) for run in runs)
     if runs and (not slots or len(slots) % slots_per_weight):
         return None
-    if runs and len(runs[0]) == 2:
+    if runs and len(runs[0]) == 2:  # Two slots for each weight, such as Adam's `m` and `v`.
         end_of_pairs = 2 * len(slots) // slots_per_weight
         pairs = _pairs_side_by_side(slots[:end_of_pairs], optimizer.settings)
         if pairs is None:

@@ -34,8 +34,9 @@ def _includes(spans: str, release_index: int) -> bool:
     """Whether spans such as `js 2.10-3.5` include the recorded release with this index."""
     releases: list[str] = _table()["releases"]
     for span in spans.split():
-        ends = span.split("-")
-        if releases.index(ends[0]) <= release_index <= releases.index(ends[-1]):
+        ends = span.split("-")  # A span of one release, such as `js`, is its own first and last.
+        first, last = ends[0], ends[-1]
+        if releases.index(first) <= release_index <= releases.index(last):
             return True
     return False
 
@@ -51,6 +52,7 @@ def arguments(reader: Reader, name: str) -> frozenset[str] | None:
         return None
     index = max(i for i, release in enumerate(known()) if release.version <= reader.version)
     accepted: set[str] = set()
+    # An entry is {releases: the arguments that they take, with commas between them}.
     for spans, listed in _table().get(name, {}).items():
         if _includes(spans, index):
             accepted.update(listed.split(","))
@@ -63,7 +65,9 @@ def name_of(component: Component) -> str | None:
     module = str(component.fields.get("module"))
     if component.is_operation:
         return f"{module.removeprefix('keras.src.')}.{component.class_name}"
+    # Keras exports this class under another name than it has.
     kind = component.class_name.replace("GroupedQueryAttention", "GroupQueryAttention")
+    # `layers`, for `keras.layers` and for `keras.src.layers.core.dense`.
     package = module.removeprefix("keras.").removeprefix("src.").split(".")[0]
     return f"{package}.{kind}" if module.startswith("keras.") and package in _MODULES else None
 

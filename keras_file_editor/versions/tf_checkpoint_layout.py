@@ -28,7 +28,7 @@ _SKIPPED_KEYS = re.compile(
     r"|regularization_losses|(layer_)?metrics|_?optimizer|layers|token_counts|_?seed_generator"
     r"|_random_generator|_rng"
 )
-_KERAS3 = {"_all_variables", "_operations", "_layers", "_functional"}
+_KEYS_OF_KERAS_3 = {"_all_variables", "_operations", "_layers", "_functional"}
 _NOT_WEIGHTS = re.compile(
     r"optimizer(?!/_trainable_variables)|\.OPTIMIZER_SLOT|save_counter|global_step|seed_generator|_metric|_loss_tracker|/Adam(_1)?$|beta\d_power"
 )
@@ -40,9 +40,12 @@ def _layer_name(scope: str, known: set[str | None]) -> str | None:
     A name may hold slashes itself, for which Keras 3 has underscores, so the longest end of the
     scope that is a `known` name wins.
     """
+    # A cell goes by its layer's name: `lstm/lstm_cell_1` is `lstm`.
     keys = re.sub(r"/\w*_cell(_\d+)?$", "", scope).split("/")
     ends = ["_".join(keys[start:]) for start in range(len(keys))]
     name = next((end for end in ends if end in known), ends[-1])
+    # A name such as `time_distributed` is the wrapper's, and not that of the layer with the
+    # weights.
     return None if class_behind(name) in layer_facts.WRAPPERS else name or None
 
 
@@ -55,9 +58,11 @@ def unfold(saved: Checkpoint, tree: LayerTree, config: Component, start: int = 0
     `start` is the object that `config` describes, if that is one layer and not the whole model.
     """
     graph = saved.export.objects
-    if not graph or any(_KERAS3 & item.children.keys() for item in graph):
+    is_from_keras_3 = any(_KEYS_OF_KERAS_3 & item.children.keys() for item in graph)
+    if not graph or is_from_keras_3:
         _by_stored_names(saved, tree)
     elif start or (config.graph and any(item.name for item in graph)):
+        # A config is of use for a whole model only if the graph has names to find its layers by.
         _ObjectWalk(saved, tree).add_described(graph[start], "", config)
     else:
         _ObjectWalk(saved, tree).add_undescribed(graph[0], "", None)
@@ -69,7 +74,7 @@ class _ObjectWalk:
     def __init__(self, saved: Checkpoint, tree: LayerTree) -> None:
         self.graph, self.weights = saved.export.objects, saved.root.all_weights()
         self.tree = tree
-        self.seen = {0}
+        self.seen = {0}  # Indices in the graph. 0 is the root, the model itself.
 
     def take_members(
         self, item: GraphObject
@@ -89,6 +94,7 @@ class _ObjectWalk:
             if index in self.seen or _SKIPPED_KEYS.fullmatch(key) or is_optimizer:
                 continue
             self.seen.add(index)
+            # A variable is an object with one value, {its path in the file: its own name}.
             if len(child.values) == 1 and (path := next(iter(child.values))) in self.weights:
                 scope = child.values[path].rpartition("/")[0]
                 tensor = self.weights[path].tensor
@@ -103,16 +109,20 @@ class _ObjectWalk:
         `position` is its place in a list, if it is in one.
         """
         variables, inner = self.take_members(item)
+        # TensorFlow stores a list as an object with the keys `0`, `1` and so on.
         is_list = bool(inner) and all(key.isdecimal() for key, _ in inner)
         if variables:
+            # The variables' scope is taken for the layer's name only if it has no sublayers.
             name = None if inner else _layer_name(variables[0].scope, self.tree.model_names)
             kind = old_weights.class_from_roles(variables)
             self.tree.add_layer(path, variables, kind, {}, name, position)
         elif not is_list or position is not None:
+            # A list is no object in Keras 3, unless it is itself a member of a list.
             self.tree.objects[path] = OwnedObject("", position=position)
         for key, child in inner:
-            if listed := _LISTED.fullmatch(key):
-                self.add_undescribed(child, names.join(path, "layers", key), int(listed[1]))
+            if listed := _LISTED.fullmatch(key):  # A model's layer, as `layer_with_weights-2`.
+                layer_number = int(listed[1])
+                self.add_undescribed(child, names.join(path, "layers", key), layer_number)
             elif is_list:
                 container = "" if position is None else "layers"
                 self.add_undescribed(child, names.join(path, container, f"item-{key}"), int(key))
@@ -124,6 +134,7 @@ class _ObjectWalk:
 
         Its vocabulary is in the config.
         """
+        # A TextVectorization has its lookup inside it. Its weights are then stored for both.
         inner = item.children.get("_lookup_layer")
         lookup = item if inner is None else self.graph[inner]
         variable = lookup.children.get("idf_weights")
@@ -143,6 +154,7 @@ class _ObjectWalk:
             self.add_lookup(item, path, layer)
             return
         if not layer.graph and layer.class_name not in layer_facts.BUILT_IN_CLASSES:
+            # A custom layer. The config gives its class and name, but not what is inside it.
             self.add_undescribed(item, path, None)
             placed = tree.objects.get(path, OwnedObject(""))
             tree.objects[path] = replace(placed, class_name=layer.class_name, name=layer.name)
@@ -186,7 +198,9 @@ def stored_optimizer(
     old = optimizer_state.optimizer_of(model)
     if not graph or "optimizer" not in graph[0].children or old is None:
         return None
+    # `graph[0]` is the model.
     optimizer = graph[graph[0].children["optimizer"]]
+    # By its index in the graph, each variable's path in the file, and then its weight.
     paths = {index: next(iter(item.values), "") for index, item in enumerate(graph)}
     stored = {
         index: saved_weight(path, weights[path]) for index, path in paths.items() if path in weights
@@ -197,7 +211,7 @@ def stored_optimizer(
     listed = graph[optimizer.children["_variables"]].children.values()
     if any(index not in stored for index in listed):
         return None
-    product = stored.get(optimizer.children.get("_u_product", -1))
+    product = stored.get(optimizer.children.get("_u_product", -1))  # Only Nadam has one.
     variables = optimizer_state.in_keras_3_order([stored[index] for index in listed], old, product)
     return StoredOptimizer(old.name, variables) if variables else None
 
@@ -214,7 +228,9 @@ def _from_named_slots(
     `paths` and `stored` have each variable's path in the file and its weight, by its index in the
     graph of objects.
     """
+    # {(a weight's path in the file, a slot's name such as `m`): that slot}
     slots = {(paths.get(owner), name): stored.get(slot) for owner, name, slot in optimizer.slots}
+    # {a weight's path in the file: its path in Keras 3}. Each has one source, as none is rewritten.
     new_paths = {
         weight.recipe.sources()[0]: names.join(path, key)
         for path, owned in objects.items()
@@ -224,9 +240,10 @@ def _from_named_slots(
     trained = [source for source in new_paths if source in with_slots]
     expected = [(source, name) for run in old.slot_runs for source in trained for name in run]
     ordered = [slot for key in expected if (slot := slots.get(key))]
-    steps = stored.get(optimizer.children.get("iter", -1))
+    steps = stored.get(optimizer.children.get("iter", -1))  # No object has the index -1.
     is_complete = len(ordered) == len(slots) == len(expected)
-    if steps is None or not is_complete or (old.slot_runs and not ordered):
+    lacks_its_slots = old.slot_runs and not ordered
+    if steps is None or not is_complete or lacks_its_slots:
         return None
     variables = [*optimizer_state.counters(steps, old.settings), *ordered]
     trained_paths = tuple(new_paths[source] for source in trained)
@@ -247,7 +264,7 @@ def _by_stored_names(saved: Checkpoint, tree: LayerTree) -> None:
             continue
         seen.add(name)
         old = old_weights.of_stored(path, name, weight.tensor, is_keras1=False)
-        scope = old.scope or names.split(path)[0]
+        scope = old.scope or names.split(path)[0]  # Without one, the path of its parent.
         layers.setdefault(scope, []).append(replace(old, scope=scope))
     tree.is_by_order = True
     tree.objects[""] = OwnedObject("")

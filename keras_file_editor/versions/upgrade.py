@@ -61,11 +61,14 @@ class Upgrade:
         objects = self.edit.objects
         origins = {path: placed.source for path, placed in objects.items() if placed.source}
         for path, placed in objects.items():
+            # In a flat file, `layers/lstm/cell` counts as `layers/lstm`.
             layer_path = "/".join(path.split("/")[:2]) if is_flat else path
             for key, weight in placed.weights.items():
                 if sources := weight.recipe.sources():
-                    origins[names.join(path, key)] = sources[0]
-                    origins[layer_path] = names.split(sources[0])[0]
+                    source = sources[0]  # A weight that is made of several goes by the first.
+                    source_layer, _ = names.split(source)
+                    origins[names.join(path, key)] = source
+                    origins[layer_path] = source_layer
         counts = Counter(origins.values())
         return {new: stored for new, stored in origins.items() if counts[stored] == 1}
 
@@ -74,6 +77,7 @@ def rule_steps(migration: Migration) -> list[Step]:
     """One step for each thing that the passes have said, however many layers it is about."""
     by_message: dict[str, list[Change]] = {}
     for change in migration.changes:
+        # These are the changes that were made. Refusals and what is left out are no steps.
         if change.effect in ("loud", "silent"):
             by_message.setdefault(change.message, []).append(change)
     steps = []

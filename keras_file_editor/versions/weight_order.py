@@ -24,7 +24,8 @@ def _with_lora_merged(weights: list[OwnedWeight], options: Mapping[str, Any]) ->
     """The weights with a kernel's two LoRA factors added into it, if they are among them."""
     by_role = {str(weight.role): weight for weight in weights}
     role = lora.adapted_role(by_role.keys(), options)
-    if role is None or len(by_role) < len(weights):
+    has_repeated_roles = len(by_role) < len(weights)
+    if role is None or has_repeated_roles:
         return weights
     factors = [by_role.pop(factor) for factor in lora.factor_roles(role)]
     by_role[role] = by_role[role].rewritten(
@@ -56,6 +57,7 @@ def _in_order(weights: list[OwnedWeight], kind: str, roles: Sequence[str]) -> li
         return [replace(weight, role=role) for weight, role in zip(weights, roles)]
     if kind in layer_facts.WITH_WEIGHTS or stored_roles.issubset(layer_facts.KNOWN_ROLES):
         order = roles if set(roles) == stored_roles else _usual_order(stored_roles)
+        # A weight whose role is not in that order comes last.
         return sorted(weights, key=lambda w: order.index(w.role) if w.role in order else len(order))
     return weights
 
@@ -69,6 +71,7 @@ def in_keras3_form(
     """
     renamed = _with_new_roles(_with_lora_merged(weights, options), kind)
     ordered = _in_order(renamed, kind, layer_facts.configured_roles(kind, options))
+    # A convolution's first weight is its kernel, of the shape (*window, inputs, filters).
     is_convolution = ordered and ordered[0].role == "kernel" and len(ordered[0].shape) >= 3
     if not is_convolution:
         return cudnn.from_cudnn_layout(ordered, kind)
@@ -77,4 +80,4 @@ def in_keras3_form(
             raise RepairError(f"A {kind} from Keras 1 has no known exact conversion.")
         bias = {weight.role: weight for weight in renamed}.get("bias")
         ordered[0] = keras1_weights.with_keras3_axes(ordered[0], bias, kind, options)
-    return theano_kernels.turned_round(ordered, kind) if source.is_theano else ordered
+    return theano_kernels.with_windows_mirrored(ordered, kind) if source.is_theano else ordered

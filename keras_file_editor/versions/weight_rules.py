@@ -49,6 +49,7 @@ def for_model(
             if path not in sources:
                 continue
             old = upgraded.root[sources[path]].layer
+            # A layer has a `config_path` only if the file's config describes it.
             old_settings = old.options if old and old.config_path is not None else None
             is_done = is_own and old_settings is not None
             if not is_done and (rewrite := rule.up(kind, layer.options, old_settings)):

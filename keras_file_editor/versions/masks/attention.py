@@ -21,7 +21,8 @@ _ROLES = ("query", "value", "key")
 def follow_plain(state: MaskState, layer: Component, call: Call, inputs: list[Masks]) -> None:
     """Give a call of `Attention` or `AdditiveAttention` the writer's masks, if it needs that.
 
-    They are passed as the argument `mask=[query's mask, value's mask]`.
+    They are passed as the argument `mask=[query's mask, value's mask]`. `inputs` has the masks of
+    the query, the value and perhaps the key, whose mask these layers do not read.
     """
     given = call.kwargs.get("mask")
     if given is None:
@@ -30,11 +31,13 @@ def follow_plain(state: MaskState, layer: Component, call: Call, inputs: list[Ma
     else:
         wanted = [given_as(argument) for argument in given[:2]]
         is_wrong = False
-    needs_axis = wanted[1] and not call.kwargs.get("use_causal_mask")
+    value_mask = wanted[1]
+    # A causal mask brings an axis for the queries with it.
+    needs_axis = value_mask and not call.kwargs.get("use_causal_mask")
     if needs_axis and state.writer.attention_broadcasts and not state.reader.attention_broadcasts:
         # The reader does not give the value's mask an axis for the queries by itself.
         state.begin_change(layer, *wanted)
-        wanted[1] = given_as(state.tensors.add(import_keras().ops.expand_dims, wanted[1], -2))
+        wanted[1] = given_as(state.tensors.add(import_keras().ops.expand_dims, value_mask, -2))
         is_wrong = True
     if any(wanted) and not all(wanted) and not state.reader.takes_mixed_lists:
         # The reader takes no None in the list, so a missing mask becomes one that is all True.
@@ -56,6 +59,7 @@ def _masks_of(state: MaskState, call: Call, side: str) -> dict[str, Mask | None]
     rules, tensors, masks = getattr(state, side), _tensors_of(call), {}
     for role in _ROLES:
         attached = getattr(state.at(tensors[role]), side) if role in tensors else None
+        # The releases that take masks off their tensors also ignore a `query_mask` argument.
         is_ignored = role == "query" and rules.attention_consumes
         given = None if is_ignored else given_as(call.kwargs.get(f"{role}_mask"))
         masks[role] = (given or attached) if rules.attention_reads else None
@@ -90,7 +94,7 @@ def _is_fused(state: MaskState, layer: Component, call: Call) -> bool:
     """Whether Keras computes this call with its fused attention operation.
 
     If so, no Keras gives zeros for a query whose keys are all masked. Such a query attends to all
-    keys.
+    keys. Keras fuses a call without dropout or scores, on a query of (batch, steps, features).
     """
     if layer.settings.get("dropout") or call.kwargs.get("return_attention_scores"):
         return False
@@ -111,6 +115,7 @@ def follow_headed(state: MaskState, layer: Component, number: int) -> Masks:
         and _may_mask_a_whole_row(call, wanted)
         and not _is_fused(state, layer, call)
     )
+    # Keras 2 does not take `query_mask` and the like as arguments.
     has_keywords = any(f"{role}_mask" in call.kwargs for role in _ROLES)
     # Added operations may change the order in which the reader takes masks off.
     is_unsafe = state.mends and reader.attention_consumes and any(read.values())
@@ -143,6 +148,7 @@ def _mend_headed(
     if rows_differ:
         is_self_attention = {mask for mask in wanted.values() if mask} == {wanted["query"]}
         if is_self_attention and not had_attention_mask:
+            # With the query's mask as the only one, just the masked queries have no key.
             rows: Any = state.tensors.add(import_keras().ops.expand_dims, wanted["query"], -1)
         else:
             rows = _rows_with_a_key(state, layer, call)
@@ -162,12 +168,14 @@ def _join_masks(
     state.remove_readers_masks(layer, call)
     for role in _ROLES:
         call.kwargs.pop(f"{role}_mask", None)
+    # The result is (batch, queries, keys), so each mask gets the axis that it lacks.
     axes = [(wanted["query"], -1), (wanted["value"], -2), (wanted["key"], -2)]
     parts: list[Any] = [
         add(ops.expand_dims, mask, axis) for mask, axis in dict.fromkeys(axes) if mask
     ]
     if not parts:
         return
+    # The query must be (batch, steps, features), and no mask may be given by position.
     if state.tensors.rank(_tensors_of(call)["query"]) != 3 or len(call.args) > len(_ROLES):
         raise UnsupportedError(f"the masks of {layer.name!r} cannot be joined into one")
     if (given := _attention_mask(call)) is not None:
@@ -182,6 +190,7 @@ def _rows_with_a_key(state: MaskState, layer: Component, call: Call) -> Any:
     ops, mask, query = import_keras().ops, _attention_mask(call), _tensors_of(call)["query"]
     assert mask is not None
     shape = _shape_of(state, mask)
+    # The mask must be (batch, queries, keys), or (batch, 1, queries, keys) for all heads alike.
     if state.tensors.rank(query) != 3 or len(shape) not in (3, 4) or shape[1:-2] not in ([], [1]):
         raise UnsupportedError(
             f"{layer.name!r} gives other values for a query that may attend to nothing, which "
@@ -195,6 +204,7 @@ def _rows_with_a_key(state: MaskState, layer: Component, call: Call) -> Any:
         return mask.any(-1).reshape(len(mask), -1, 1)
 
     def step_numbers(x: Any) -> Any:
+        """1, 2, 3 and so on along the steps of `x`, in the shape (batch, steps)."""
         return ops.cumsum(ops.ones_like(x[..., 0], "int32"), 1)
 
     def rows(mask: Any, queries: Any, keys: Any) -> Any:
@@ -226,7 +236,7 @@ def _mend_other_rows(
     def old_scores(rows: Any, scores: Any) -> Any:
         ones = ops.ones_like(scores)
         others = 0.0 if had_zeros else ones / ops.sum(ones, axis=-1, keepdims=True)
-        return ops.where(rows[:, None], scores, others)
+        return ops.where(rows[:, None], scores, others)  # The new axis is for the heads.
 
     used = {*state.graph.output_values, *(value for user in users for value in user.inputs)}
     if scores in used:
@@ -247,7 +257,8 @@ def _output_bias(state: MaskState, layer: Component) -> Any:
         return 0.0
     if len(weights := layer.weights("output_dense")) != 2:
         raise UnsupportedError(f"{layer.name!r} gives other values at its masked steps")
-    return np.asarray(weights[1].tensor)
+    _, bias = weights
+    return np.asarray(bias.tensor)
 
 
 def _attending_alike(state: MaskState, layer: Component, call: Call) -> Value:

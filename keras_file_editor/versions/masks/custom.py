@@ -25,7 +25,7 @@ def may_make_a_mask(layer: Component, custom: Mapping[str, Any]) -> bool:
 
 def own_mask(layer: Component, args: Any, migration: Migration) -> Masks:
     """The masks after a custom layer with its own `compute_mask`, whose inputs have no mask."""
-    values = tuple(find_all(Value, args[:1]))
+    values = tuple(find_all(Value, args[:1]))  # `compute_mask` gets only the first argument.
     if not values or _gives_no_mask(layer, values, migration):
         return Masks()
     mask = Mask("own", (layer, *values))

@@ -18,13 +18,14 @@ def follow(state: MaskState, layer: Component, call: Call, inputs: list[Masks]) 
     """
     kind, values = layer.class_name, list(find_all(Value, call.args))
     is_broken = state.writer.concatenate_works and not state.reader.concatenate_works
+    # The reader would fail to compute the mask of a Concatenate, so it must be given none.
     if kind == "Concatenate" and is_broken:
         state.remove_readers_masks(layer, call)
         inputs = [Masks(masks.writer) for masks in inputs]
     wanted, read = [masks.writer for masks in inputs], [masks.reader for masks in inputs]
     if kind == "Concatenate":
         rank = state.tensors.rank(values[0])
-        if (axis := layer.settings.get("axis", -1) % rank) != rank - 1:
+        if (axis := layer.settings.get("axis", -1) % rank) != rank - 1:  # Not along the features.
             return _follow_join_of_steps(state, layer, call, axis, inputs)
     if kind in ("Multiply", "Maximum", "Minimum"):
         # In a Keras that merges by any, the masks of these three also change the values.
@@ -37,7 +38,7 @@ def follow(state: MaskState, layer: Component, call: Call, inputs: list[Masks]) 
             if state.writer.merges_by_any and any(wanted):
                 unmasked = list(find_all(Value, call.args))
                 call.args = [_with_masked_values(state, layer, unmasked, wanted)]
-            read = [None]
+            read = [None]  # The reader gets no masks any more.
     return Masks(state.writer.merged(wanted), state.reader.merged(read))
 
 
@@ -82,8 +83,10 @@ def _with_masked_values(
 
     if layer.class_name == "Multiply":
         values = [unless_masked(value, mask, 1.0) for value, mask in zip(values, masks)]
+        # Zeroing one factor zeroes the product.
         return [unless_masked(values[0], state.writer.merged(masks), 0.0), *values[1:]]
     if len(values) != 2:
         raise UnsupportedError(f"{layer.name!r} gives other values at its masked steps")
-    second = unless_masked(values[1], masks[1], values[0])
-    return [unless_masked(values[0], masks[0], second), second]
+    (first, second), (first_mask, second_mask) = values, masks
+    new_second = unless_masked(second, second_mask, first)
+    return [unless_masked(first, first_mask, new_second), new_second]

@@ -56,7 +56,10 @@ class MaskTensors:
         return len(self.rewriter.describe(value)["shape"])
 
     def _write(self, mask: Mask) -> Value:
-        """Add the operations that compute a mask to the graph, and return their result."""
+        """Add the operations that compute a mask to the graph, and return their result.
+
+        `Mask` says what the `parts` of each kind are.
+        """
         ops, parts = import_keras().ops, mask.parts
         match mask.kind:
             case "nonzero":
@@ -69,7 +72,7 @@ class MaskTensors:
             case "concatenated":
                 axis, *masks = parts
                 return self.add(ops.concatenate, masks, axis)
-            case "everywhere":
+            case "everywhere":  # All True, in the shape of `x` without its last axis.
                 return self.add(lambda x: ops.equal(ops.max(ops.zeros_like(x), -1), 0), *parts)
             case "per step":
                 return self.add(
@@ -79,13 +82,15 @@ class MaskTensors:
                 layer, *inputs = parts
                 return self._write_custom(layer, inputs)
             case "given":
-                return parts[0]
+                (tensor,) = parts
+                return tensor
             case "input":
-                return self._add_mask_input(parts[0])
+                (place,) = parts
+                return self._add_mask_input(place)
             case "output":
                 layer, number, inner_mask = parts
                 inner = self.inner(layer)
-                self.rewriter.open_up(self.model)
+                self.rewriter.open_up(self.model)  # A Sequential cannot use a second output.
                 described = self.rewriter.describe(inner.of(inner_mask))
                 return Value(layer, number, inner.as_output(inner_mask), described)
         raise UnsupportedError(parts[0])  # The mask is unknown, and this is the reason.

@@ -47,11 +47,13 @@ def _seen_from_outside(masks: Masks, layer: Component, number: int, inputs: list
     if masks.writer is None:
         writer_mask = None
     elif masks.writer.kind == "input":
-        writer_mask = inputs[masks.writer.parts[0]].writer
+        (place,) = masks.writer.parts  # The model passes on the mask of this input.
+        writer_mask = inputs[place].writer
     else:
         writer_mask = Mask("output", (layer, number, masks.writer))
     if masks.agree:
         return Masks(writer_mask, writer_mask)
+    # Only the writer's masks are ever written out, so the reader's needs no formula.
     reader_mask = unknown(f"{layer.name!r} may pass another mask on") if masks.reader else None
     return Masks(writer_mask, reader_mask)
 
@@ -94,6 +96,7 @@ class Trace(MaskState):
                 return item
             given = str(describe(item)["dtype"])
             computed = str(describe(Value(layer, number))["dtype"])
+            # A layer casts only floats, and only to another float.
             if given == computed or "float" not in given or "float" not in computed:
                 return item
             self.begin_change(layer, self.at(item).reader)
@@ -107,7 +110,7 @@ class Trace(MaskState):
         """Mend one call if it needs it. Returns the masks of its outputs.
 
         It goes by the class that the layer had in the file. A layer that the upgrade added has
-        none.
+        none. Most layers heed only the masks of their first input, `inputs[0]`.
         """
         call, kind = layer.calls[number], self.migration.saved_classes.get(layer, "")
         is_plain_layer = not layer.is_operation and not layer.graph
@@ -120,13 +123,14 @@ class Trace(MaskState):
         if layer.graph and kind in layer_facts.MODELS:
             return self.follow_nested(layer, number, inputs)
         if kind in mask_rules.READS_ONE:
-            return self.follow_reader(layer, call, inputs[0])
+            return self.follow_mask_user(layer, call, inputs[0])
         if kind in mask_rules.HEADED_ATTENTION:
             return [attention.follow_headed(self, layer, number)]
-        if all(self.at(value) == Masks() for value in call.inputs):
+        if all(self.at(value) == Masks() for value in call.inputs):  # No input has a mask.
             if custom.may_make_a_mask(layer, self.migration.custom):
                 return [custom.own_mask(layer, call.args, self.migration)]
             return [Masks()]
+        # A merge layer that the upgrade added. The writer had no such layer, and so no mask here.
         if not kind and not layer.is_operation and layer.class_name in mask_rules.MERGES:
             return [Masks(None, self.reader.merged([masks.reader for masks in inputs]))]
         if layer.is_operation or not kind:
@@ -138,7 +142,7 @@ class Trace(MaskState):
         if kind in mask_rules.DOT_ATTENTION:
             attention.follow_plain(self, layer, call, inputs)
         elif kind in ("Softmax", "GroupNormalization", "TimeDistributed"):
-            self.follow_partial_reader(layer, call, inputs[0])
+            self.follow_occasional_mask_user(layer, call, inputs[0])
         elif kind in _MAY_DO_NOTHING:
             return [self.follow_operation(layer, call, inputs[0])]
         return [self.passed_on(layer, call, inputs[0].writer)]
@@ -152,6 +156,7 @@ class Trace(MaskState):
         first_input = next(find_all(Value, call.args)) if call.args else call.inputs[0]
         reader_mask = self.at(first_input).reader
         if given is not None and self.reader.passes_given:
+            # A list has a mask for each input, and only the first is passed on.
             reader_mask = self.formula_of(given[0] if isinstance(given, list) else given)
         reader_output: Mask | None
         if layer.graph and reader_mask:
@@ -209,6 +214,7 @@ class Trace(MaskState):
                 unknown(reason) if first.writer and not self.writer.is_keras2 else None,
                 unknown(reader_reason) if first.reader and not self.reader.is_keras2 else None,
             )
+        # The writer has no mask from here on. An added layer may pass on the reader's.
         if layer.is_operation or not first.reader:
             return Masks()
         if layer.graph:
@@ -230,13 +236,14 @@ class Trace(MaskState):
         mask = unknown(f"the mask from the custom layer {layer.name!r} cannot be written out")
         return Masks(mask, mask) if any(masks.writer for masks in inputs) else Masks()
 
-    def follow_reader(self, layer: Component, call: Call, first: Masks) -> list[Masks]:
+    def follow_mask_user(self, layer: Component, call: Call, first: Masks) -> list[Masks]:
         """Give a recurrent layer, or an average over steps, the mask that the writer gave it.
 
         `first` are the masks of its first input. Returns the masks of its outputs.
         """
         given, passed = call.kwargs.get("mask"), first.writer
         if given is not None and self.writer.passes_given:
+            # A list has the input's mask, and then those of the states.
             passed = given_as(given[0] if isinstance(given, list) else given)
         elif given is None:
             # Keras 3 fills in no mask beside a state.
@@ -272,14 +279,15 @@ class Trace(MaskState):
         if not self.reader.is_javascript:
             return False
         if layer.class_name == "GlobalAveragePooling1D":
-            return wanted is not None
+            return wanted is not None  # It ignores the mask there.
         inner = layer.settings.get("layer")
         settings = (inner if isinstance(inner, Component) else layer).settings
         is_bidirectional = bool(layer_facts.of(layer.class_name).directions)
         gives_zeros = is_bidirectional or settings.get("zero_output_for_mask")
+        # It also does not zero the masked steps of a sequence, where Keras does.
         return wanted is None or bool(gives_zeros and settings.get("return_sequences"))
 
-    def follow_partial_reader(self, layer: Component, call: Call, first: Masks) -> None:
+    def follow_occasional_mask_user(self, layer: Component, call: Call, first: Masks) -> None:
         """Mend a Softmax, GroupNormalization or TimeDistributed, which only some releases mask.
 
         A mask that the writer did not read is removed. One that it did read is passed on or
@@ -287,15 +295,19 @@ class Trace(MaskState):
         """
 
         def reads(version: Rules) -> bool:
+            """Whether the layer reads a mask in this version."""
             if layer.class_name == "GroupNormalization":
                 return version.groups_read
-            inner = (each.class_name for each in layer.walk())
+            # A Softmax always does, and a TimeDistributed if a layer inside it does.
+            inner = (part.class_name for part in layer.walk())
             return any(kind in mask_rules.READS_ONE or kind == "Softmax" for kind in inner)
 
         if call.kwargs.get("mask") is not None and reads(self.writer) == reads(self.reader):
             return
         wanted = first.writer if reads(self.writer) else None
-        if wanted and not (first.agree and self.writer.is_keras2 == self.reader.is_keras2):
+        is_masked_alike = first.agree and self.writer.is_keras2 == self.reader.is_keras2
+        if wanted and not is_masked_alike:
+            # Only the mask of a TimeDistributed from Keras 2 can be given as an argument.
             if layer.class_name != "TimeDistributed" or not self.writer.is_keras2:
                 self.begin_change(layer, wanted)
                 raise UnsupportedError(f"its {layer.class_name} {layer.name!r} is given a mask")
@@ -357,6 +369,7 @@ class Trace(MaskState):
         return UnsupportedError(f"the model {layer.name!r} is called both with and without a mask")
 
     def _tensors_of(self, layer: Component) -> MaskTensors:
+        """The mask tensors of a nested model. Raises if it was traced for several patterns."""
         inner, *others = self.nested[layer].values()
         if others:
             raise self.shared_unequally(layer)
@@ -371,9 +384,12 @@ class Trace(MaskState):
             for inner in traces.values():
                 inner.finish()
         for call, (layer, inputs) in reversed(self.nested_inputs.items()):
+            # A model that takes masks as inputs has only this one trace.
             first_trace = next(iter(self.nested[layer].values()))
             places = first_trace.tensors.inputs
             has_masks = any(masks.reader for masks in inputs)
+            # The new inputs have no masks themselves, so the call's list of masks would have a
+            # None.
             if places and has_masks and not self.reader.takes_mixed_lists:
                 raise UnsupportedError(f"the model {layer.name!r} cannot be given its masks")
             self.tensors.feed(call, [inputs[place].writer for place in places])

@@ -31,6 +31,7 @@ def _convert_weight_decay(
     if not decay:
         return
     are_numbers = isinstance(decay, int | float) and isinstance(rate, int | float)
+    # Dividing by the rate is exact only for a constant one, which a `decay` would lower.
     if class_name == "AdamW" and are_numbers and rate and not old.get("decay"):
         new["weight_decay"] = decay / rate
         yield Note("Keras multiplies AdamW's weight_decay by the rate, so it is divided by that.")
@@ -57,17 +58,18 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             yield Note("The activation Addons>mish is Keras's own now.")
     registered = str(layer.fields.get("registered_name") or layer.class_name)
     old = registered.removeprefix("Addons>")
-    if old == registered or {old, registered} & migration.custom.keys():
+    is_from_addons = old != registered
+    if not is_from_addons or {old, registered} & migration.custom.keys():
         return
     if old == "GELU":
         approximate = layer.settings.get("approximate", True)
         gelu = functools.partial(import_keras().ops.gelu, approximate=approximate)
-        migration.functions[layer] = gelu
-        migration.saved_classes[layer] = "Activation"
+        migration.functions[layer] = gelu  # The `functions` pass puts it in the layer's place.
+        migration.saved_classes[layer] = "Activation"  # It passed a mask on, as that does.
     elif old in _CLASSES:
         settings = {k: v for k, v in layer.settings.items() if not k.startswith("exclude_from")}
         if old == "InstanceNormalization":
-            settings["groups"] = -1
+            settings["groups"] = -1  # One group for each channel.
         if old in ("AdamW", "LAMB"):
             yield from _convert_weight_decay(old, layer.settings, settings)
         layer.replace_with(

@@ -25,6 +25,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     if kind not in _APPLICATION_LAYERS:
         return
     module, name_part, arguments = _APPLICATION_LAYERS[kind]
+    # A user's class of the same name would have other arguments, or other layer names.
     if layer.settings.keys() - {"name", "trainable", "dtype"} != arguments:
         return
     if name_part in layer.settings.get("name", "") and kind not in migration.custom:
@@ -51,6 +52,7 @@ def _reverse(model: Component, migration: Migration) -> Iterator[Note]:
                 yield Note("StochasticDepth, which only acts in training", "left out")
             layer.replace_with(built_in("Activation", activation="linear", **kept))
         elif _private_class(layer) == "LayerScale":
+            # It scales each channel, as a depthwise convolution with a window of 1 x 1 does.
             (gamma,) = layer.weights()
             shape = (1, 1, gamma.tensor.size, 1)
             kernel = gamma.rewritten(functools.partial(recipes.Reshaped, shape=shape))
@@ -58,6 +60,7 @@ def _reverse(model: Component, migration: Migration) -> Iterator[Note]:
             layer.replace_with(built_in("DepthwiseConv2D", kernel_size=1, use_bias=False, **kept))
 
     def as_scaled_sum(layer: Component, number: int) -> Value | None:
+        """Add `shortcut + scale * branch` for a call of a CustomScaleLayer. None for others."""
         if _private_class(layer) != "CustomScaleLayer":
             return None
         shortcut, branch = layer.calls[number].inputs

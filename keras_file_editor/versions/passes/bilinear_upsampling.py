@@ -13,6 +13,8 @@ from ...model.live import LiveModel
 from ..interface import Migration, Note, Pass, refusal
 from ..pass_tools import built_in_layers, caution, per_axis, replace_with_sequential
 
+_TOO_MANY_DOUBLINGS = 16  # Each adds two layers.
+
 
 def _is_bilinear(kind: str, options: Mapping[str, Any]) -> bool:
     return kind == "UpSampling2D" and options.get("interpolation") == "bilinear"
@@ -27,11 +29,13 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     if not migration.source.is_standalone or not _is_bilinear(layer.class_name, layer.settings):
         return
     doublings = [math.log2(size) for size in per_axis(layer.settings["size"], 2)]
-    if migration.source.is_theano or not all(n.is_integer() and n < 16 for n in doublings):
+    are_powers_of_two = all(n.is_integer() and n < _TOO_MANY_DOUBLINGS for n in doublings)
+    if migration.source.is_theano or not are_powers_of_two:
         yield refusal("Bilinear upsampling used another grid in standalone Keras 2.")
         return
     steps = []
     for index in range(int(max(doublings))):
+        # An axis that has had all of its doublings stays as it is.
         size = [2 if index < count else 1 for count in doublings]
         name = f"{layer.settings['name']}_{index}"
         layout: dict[str, Any] = {"data_format": layer.settings.get("data_format")}

@@ -26,7 +26,7 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
         call = layer.calls[0] if layer.calls else Call([])
         tensors = dict(zip(("query", "value", "key"), call.args)) | call.kwargs
         for role in "query", "value", "key":
-            tensor = tensors.get(role) or tensors.get("value")
+            tensor = tensors.get(role) or tensors.get("value")  # The key defaults to the value.
             shape = migration.rewriter.describe(tensor)["shape"] if tensor else None
             layer.settings[f"{role}_shape"] = shape
     return iter(())

@@ -15,7 +15,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         return
     (size,) = per_axis(settings["kernel_size"], 1)
     (rate,) = per_axis(settings.get("dilation_rate", 1), 1)
-    widths = [rate * (size - 1), 0]
+    widths = [rate * (size - 1), 0]  # Before the first step, and after the last.
     padding = built_in("ZeroPadding1D", name=f"{layer.name}_padding", padding=widths)
     inner = built_in("SeparableConv1D", **{**settings, "padding": "valid"})
     replace_with_sequential(layer, padding, inner)

@@ -22,12 +22,14 @@ def _after_encoding(layer: Component) -> list[Component]:
     mode = layer.settings.get("output_mode", "int")
     if layer.class_name not in layer_facts.LOOKUPS or mode == "int":
         return []
-    added = [] if "idf" in mode else [cast_to_float()]  # It declares floats, and gives integers.
+    # Keras 3 declares floats here, and gives integers in every mode but `tf_idf`.
+    added = [] if "idf" in mode else [cast_to_float()]
     input_shapes = (call.inputs[0].layer.settings.get("batch_shape") for call in layer.calls)
     if layer.class_name == "TextVectorization" and any(
         len(shape or ()) != 1 for shape in input_shapes
     ):
-        added.append(built_in("Flatten"))  # For texts in a column, it declares one axis too many.
+        # The texts may be a column, of the shape (batch, 1). It then declares one axis too many.
+        added.append(built_in("Flatten"))
     return added
 
 
@@ -59,8 +61,10 @@ def _vocabulary_in_config(layer: Component, migration: Migration) -> Iterator[No
             layer.settings["vocabulary"] = [int(word) for word in words if word]
         else:
             layer.settings["vocabulary"] = words
+    # The idf weights are the only weights that a lookup has.
     for weight in (weight for owned in objects for weight in owned.weights.values()):
         layer.settings["idf_weights"] = np.asarray(weight.tensor).tolist()
+    # Keras 2 takes several n-gram sizes only as a tuple, which it marks in this way.
     if isinstance(ngrams := python_value(layer.settings.get("ngrams")), list):
         layer.settings["ngrams"] = {"class_name": "__tuple__", "items": ngrams}
     layer.settings.pop("vocabulary_size", None)

@@ -28,6 +28,7 @@ def _plain_metric(entry: Entry) -> Any:
         return {"module": "keras.metrics", **entry}
     name = str(options.get("name"))  # With several outputs, it is like `head_mae`.
     short = name.rpartition("_")[2]
+    # `binary_accuracy` ends in `accuracy` too, but there that is part of the function's own name.
     is_short = short in _SHORT_NAMES and not name.endswith(options["fn"])
     return short if is_short else options["fn"]
 
@@ -44,7 +45,7 @@ def _plain_metrics(metrics: Any) -> Any:
     has_one_output = len(metrics) == 1 and isinstance(metrics[0], list)
     listed = metrics[0] if has_one_output else metrics
     plain = [_plain_metrics(metric) for metric in listed]
-    if not any(isinstance(metric, list) for metric in listed):
+    if not any(isinstance(metric, list) for metric in listed):  # The metrics of one output.
         return [metric for metric in plain if metric is not None] or None
     # Keras 2 saved `[None]` for an output without metrics, where Keras 3 wants `[]`.
     return [of_output or [] for of_output in plain] if any(plain) else None
@@ -69,6 +70,7 @@ def settings_of(config: Entry, training_config: Any) -> dict[str, Any] | None:
     saved = training_config if isinstance(training_config, dict) else config.get("compile_config")
     if not isinstance(saved, dict):
         return None
+    # A legacy file has the optimizer under `optimizer_config`.
     saved = {"optimizer": saved.get("optimizer_config"), **saved}
     settings = _with_new_names({key: saved.get(key) for key in _SETTINGS})
     for key in "metrics", "weighted_metrics":
@@ -100,10 +102,12 @@ def _optimizer_arguments(layer: Component, migration: Migration) -> Iterator[Not
     if "lr" in layer.settings:
         layer.settings["learning_rate"] = layer.settings.pop("lr")
     divides_by_a_root = layer.class_name in ("RMSprop", "Adagrad")
-    if divides_by_a_root and "decay" in before and not before.get("momentum"):
-        # The older ones divided by `sqrt(v) + epsilon`, and today's do by `sqrt(v + epsilon)`.
+    is_older_optimizer = "decay" in before  # Those of Keras 2.11 and later lack that setting.
+    if divides_by_a_root and is_older_optimizer and not before.get("momentum"):
+        # Without a momentum, the older ones divided by `sqrt(v) + epsilon`. Today's divide by
+        # `sqrt(v + epsilon)`. 1e-7 is the default epsilon.
         layer.settings["epsilon"] = (before.get("epsilon") or 1e-7) ** 2
-    if "decay" in before and before.get("weight_decay") and layer.class_name == "AdamW":
+    if is_older_optimizer and before.get("weight_decay") and layer.class_name == "AdamW":
         yield Note(
             "The AdamW is not Keras's own, which never had `decay`. Keras's multiplies "
             "`weight_decay` by the learning rate. If the original did not, divide it by that rate.",
@@ -116,7 +120,9 @@ def _optimizer_arguments(layer: Component, migration: Migration) -> Iterator[Not
     for key in _ONLY_ABOUT_SPEED:
         layer.settings.pop(key, None)
     if not layer.settings.get("use_ema", True) and migration.crosses(layer, 3):
+        # It has no effect without a moving average.
         layer.settings["ema_overwrite_frequency"] = None
+    # The `...` equals no value, so a setting that was dropped counts as changed.
     if changed := [key for key, old in before.items() if layer.settings.get(key, ...) != old]:
         listed = ", ".join(f"`{key}`" for key in changed)
         yield Note(f"Keras 3 has renamed, changed or dropped the optimizer's {listed}.")

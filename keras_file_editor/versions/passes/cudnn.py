@@ -40,10 +40,11 @@ def from_cudnn_layout(weights: list[OwnedWeight], kind: str) -> list[OwnedWeight
     biases, and an LSTM gets their sum.
     """
     gates = len(layer_facts.of(kind).gates)
+    # Only an LSTM's or a GRU's cell has several gates, with two kernels and a flat bias.
     if gates < 2 or [len(weight.shape) for weight in weights] != [2, 2, 1]:
         return weights
     *kernels, bias = weights
-    width = kernels[0].shape[1]
+    width = kernels[0].shape[1]  # gates * units. A plain cell's flat bias is only that long.
     if bias.shape != (2 * width,) or width % gates:
         return weights
     new_bias = bias.rewritten(lambda of: recipes.Reshaped(of, (2, width)))

@@ -24,7 +24,8 @@ def find_reordered(saved: Checkpoint, model: Checkpoint) -> list[Finding]:
         return []
     if provenance.version is None:
         # Assume Keras 2 only if the file stores no layer names and Keras 3 would look for its
-        # weights at other paths.
+        # weights at other paths. A `container` in a path is a list within a list, for which Keras 3
+        # has had other paths itself.
         has_other_paths = any(
             source != target and "container" not in target and model.root[target].weights
             for target, source in Loading(saved, model).sources.items()

@@ -18,6 +18,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     if not is_keras_own(layer, migration, "Discretization") or not is_adapted:
         return
     stored = [weight.tensor for weight in layer.weights()]
+    # The summary is the layer's only weight. It is empty if `adapt` was never called.
     if len(stored) != 1 or not stored[0].size:
         yield refusal("The summary that this Discretization layer was adapted to cannot be found.")
         return

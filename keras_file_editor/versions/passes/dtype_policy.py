@@ -20,6 +20,7 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     """Write a layer's dtype policy as a name that the reader takes, or else leave it out."""
     policy, reader = layer.settings.get("dtype"), migration.reader
     if mode := layer_facts.quantization_mode(layer.settings):
+        # Only the Keras that wrote the weights, or the installed one, is known to read them.
         oldest_that_fits = min(migration.source.version or (3,), migration.target)
         if reader.is_before(*oldest_that_fits):
             yield inexpressible(f"It is quantized to {mode}, which each release stores anew.")
@@ -30,12 +31,14 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
         policy = layer.settings["dtype"] = policy.name
     if layer.class_name == "InputLayer":
         if reader.is_javascript and policy not in ("bool", "string"):
+            # TensorFlow.js has one type of integer, and one of float.
             layer.settings["dtype"] = "int32" if "int" in str(policy) else "float32"
     elif reader.is_javascript and layer.settings.pop("dtype", None) not in (None, "float32"):
         yield Note(f"the dtype {policy}, as TensorFlow.js computes in float32", "left out")
     elif layer.graph or (
         reader.is_before(3) and layer_facts.of(layer.class_name).chooses_its_dtype
     ):
+        # A model's layers have their own dtypes, and a lookup gives whole numbers under any policy.
         layer.settings.pop("dtype", None)
 
 

@@ -98,7 +98,7 @@ def _translation_note(function: Any) -> Note:
     assumptions = "".join(
         f", taking {name} for {module}"
         for name, module in function.assumed.items()
-        if name != module
+        if name != module  # Taking `K` for `keras.backend` is worth a word, `math` for `math` not.
     )
     return Note(f"Keras operations compute the Lambda {function}{assumptions}.")
 
@@ -113,10 +113,14 @@ class _Translation:
         self.done: set[Component] = set()
 
     def is_pending(self, layer: Component) -> bool:
+        """Whether Keras operations have yet to take the layer's place."""
         return _is_function(layer, self.migration)
 
     def op_layer(self, layer: Component, first: Any, keywords: dict[str, Any]) -> Any:
-        """Compute a TensorFlow op layer, or a merge with a constant input, on symbolic tensors."""
+        """Compute a TensorFlow op layer, or a merge with a constant input, on symbolic tensors.
+
+        `first` is the call's first argument: a tensor, or for a merge the list of its inputs.
+        """
         if layer.class_name == "Concatenate":
             return self.known.find("tensorflow.concat")(first, layer.settings.get("axis", -1))
         if layer.class_name in _MERGES:
@@ -132,13 +136,15 @@ class _Translation:
                 "what it compares with"
             )
         if name.endswith("squeeze") and self._only_gives_an_output(layer):
-            # No later layer can mistake an axis, so the values are the same for every size.
+            # A squeeze without axes is refused if a size is free, since that may turn out to be 1.
+            # But here no later layer can mistake an axis, so the values are the same for any size.
             fixed_ones = [axis for axis, size in enumerate(first.shape) if size == 1]
             has_axes = any(keywords.get(key) not in (None, []) for key in ("axis", "squeeze_dims"))
             keywords = keywords if has_axes else {"axis": fixed_ones}
         return self.known.find(f"tensorflow.{name}")(first, **keywords)
 
     def _only_gives_an_output(self, layer: Component) -> bool:
+        """Whether the layer is in the outermost model, and no other layer is called on it."""
         graph = self.migration.model.graph
         return graph is not None and layer in graph.layers and not graph.consumers(layer)
 
@@ -163,7 +169,7 @@ class _Translation:
             result = action(function)
         except UNTRANSLATABLE as error:
             if isinstance(error, UnbuildableError) and error.cause == "class":
-                raise
+                raise  # A custom class is missing, which is not this function's fault.
             why = f"Its layer {layer.name!r} calls {shown}, and {why_untranslatable(error)}."
             self.notes.append(refusal(why, layer.name))
             return None
@@ -195,7 +201,7 @@ class _Translation:
         self.notes.append(note)
         return note.effect != "refused"
 
-    def wrapped(self, wrapper: Component, given: Value) -> bool:
+    def translate_wrapped(self, wrapper: Component, given: Value) -> bool:
         """Translate what a TimeDistributed holds, on one step of `given`.
 
         Returns whether that worked.
@@ -205,11 +211,11 @@ class _Translation:
             return True
         step = self.rewriter.one_step(given)
         if inner.class_name == "TimeDistributed":
-            return self.wrapped(inner, step)
+            return self.translate_wrapped(inner, step)
         self.rewriter.enter(inner, [step])
-        return self.model(inner) if inner.graph else self.as_model(inner, step)
+        return self.translate_model(inner) if inner.graph else self.as_model(inner, step)
 
-    def model(self, model: Component) -> bool:
+    def translate_model(self, model: Component) -> bool:
         """Translate one graph, from its inputs on. False once something is refused."""
         graph = model.graph
         if graph is None or model in self.done or not _has_work(model, self.migration):
@@ -231,13 +237,13 @@ class _Translation:
             if _may_misjudge_its_shape(layer, self.migration):
                 has_worked = self.spell_out_einsum(layer, call)
             elif layer not in pending and layer.class_name == "TimeDistributed":
-                has_worked = self.wrapped(layer, call.inputs[0])
+                has_worked = self.translate_wrapped(layer, call.inputs[0])
             elif layer not in pending:
-                has_worked = self.model(layer)
+                has_worked = self.translate_model(layer)  # Only a nested model has any work.
             elif layer in self.migration.functions or stays_a_layer:
                 has_worked = self.as_model(layer, call.args[0])
-                call.kwargs = {}
-                pending.remove(layer)
+                call.kwargs = {}  # The nested model takes only its inputs.
+                pending.remove(layer)  # Its other calls use that model too.
             else:
                 translated = self.as_operations(graph, layer, call)
                 has_worked = translated is not None
@@ -254,7 +260,7 @@ def _is_function(layer: Component, migration: Migration) -> bool:
     """Whether Keras operations have to take the layer's place."""
     return (
         layer.class_name in TF_OP_LAYERS
-        or (layer in migration.functions and not layer.graph)
+        or (layer in migration.functions and not layer.graph)  # With a graph, it is done.
         or needs_translation(layer, migration.custom)
         or _has_constant_input(layer)
     )
@@ -274,6 +280,7 @@ def _has_work(model: Component, migration: Migration) -> bool:
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     """Translate the model's Lambda and op layers, and refuse any that could not be reached."""
     if layer.class_name == "Lambda" and migration.crosses(layer, 3):
+        # Keras 3's Lambda does not take these.
         for key in "function_type", "module", "output_shape_type", "output_shape_module":
             layer.settings.pop(key, None)
     if layer is not migration.model or not _has_work(layer, migration):
@@ -281,7 +288,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     translation = _Translation(migration)
     try:
         # A custom layer may hold a model of its own.
-        is_done = all(translation.model(each) for each in list(layer.walk()))
+        is_done = all(translation.translate_model(part) for part in list(layer.walk()))
     except UnbuildableError as error:
         translation.notes.append(unbuildable(error))
         is_done = False

@@ -22,6 +22,7 @@ def _nested_model_index(layer: Component, migration: Migration) -> Iterator[Note
             member.first_call_number = 0
             yield Note(
                 f"References to the nested model {member.name!r} are one too high.",
+                # With several calls, Keras 3 may find a wrong one. With one, it raises.
                 "silent" if len(member.calls) > 1 else "loud",
             )
 
@@ -39,6 +40,7 @@ def _list_form_nodes(layer: Component, migration: Migration) -> Iterator[Note]:
             continue
         for call in member.calls:
             first = call.args[0]
+            # A list as the first argument is the input, followed by the states.
             if layer_facts.of(member.class_name).is_recurrent and isinstance(first, list):
                 call.args, call.kwargs["initial_state"] = first[:1], first[1:]
                 yield Note("A recurrent layer's initial state is a keyword argument now.")
@@ -62,6 +64,7 @@ def _single_output(layer: Component, migration: Migration) -> Iterator[Note]:
     if graph := layer.graph:
         graph.inputs, graph.outputs = unwrapped(graph.inputs), unwrapped(graph.outputs)
     if graph and graph.is_sequential and migration.crosses(layer, 3, 11):
+        # All but the last layer pass their result to another, which would get a list.
         for member in layer.layers[:-1]:
             if member.graph and unwrapped(member.graph.outputs) is not member.graph.outputs:
                 yield Note(
@@ -138,6 +141,7 @@ def _as_lists_of_one(layer: Component, migration: Migration) -> Iterator[Note]:
 
 
 def _call_parameters(layer: Component) -> list[str]:
+    """The names of the parameters of the layer's `call`, in order. Empty if they are unknown."""
     if layer.graph:
         return ["inputs", "training", "mask"]
     return list(built_ins.signature(layer.class_name, layer.fields.get("module")).call_parameters)
@@ -168,6 +172,7 @@ def _accepted_call_arguments(layer: Component, migration: Migration) -> Iterator
         for key, value in list(call.kwargs.items()):
             is_no_mask = key.endswith("mask") and not any(find_all(Value, value))
             is_taken = f"call.{key}" in accepted or (layer.graph and key in ("mask", "training"))
+            # `use_causal_mask=True` is no tensor either, but has an effect.
             if value is None or (is_no_mask and value is not True):
                 del call.kwargs[key]
             elif key == "initial_state" or is_taken:

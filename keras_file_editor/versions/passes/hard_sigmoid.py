@@ -67,20 +67,22 @@ def _scale_weights(layer: Component, factor: float) -> None:
         if factors and weights:
             steps = (functools.partial(_scaled, factors, role=role) for role in roles)
             scaled = [weight.rewritten(step) for weight, step in zip(weights, steps)]
+            # Any weights beyond those that the config calls for stay as they are.
             layer.set_weights([*scaled, *weights[len(scaled) :]], path)
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     """Make one layer from Keras 2 compute what it did, by the rules at the top of this file."""
+    # Weights for the user's own model are scaled later, by `_for_todays_layer`.
     if layer.objects and not migration.is_for_users_model:
         _scale_weights(layer, _FACTOR)
     if not _uses_hard_sigmoid(layer.settings):
         return
     if layer.class_name == "Activation" and migration.reader.is_before(3):
-        return
+        return  # It goes from Keras 2 to Keras 2, where the slope is the same.
     if layer.class_name == "Activation":
         activation = built_in("Activation", **layer.settings)
-        activation.fields[REPLACED] = True
+        activation.fields[REPLACED] = True  # So that it is not converted once more.
         slope = built_in("Rescaling", name=f"{layer.name}_slope", scale=_FACTOR, offset=0.0)
         replace_with_sequential(layer, slope, activation)
     elif not _factors(layer.class_name, layer.settings):
@@ -189,6 +191,7 @@ def _old_hard_sigmoid_layers(saved: Checkpoint) -> list[Component]:
 def _judge(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
     """What the changed slope would do to the file's weights in the user's model."""
     provenance = saved.provenance
+    # Such a `.weights.h5` may be from Keras 2, or from Keras 3 before 3.6.
     if provenance.version is None and not provenance.stores_names:
         for path in _factors_in(model):
             message = "it uses hard_sigmoid, which had another slope if Keras 2 wrote the file."
@@ -198,7 +201,7 @@ def _judge(saved: Checkpoint, model: LiveModel) -> Iterator[Finding]:
     scalable = _factors_in(model)
     if scalable:
         old_layers = _old_hard_sigmoid_layers(saved)
-        if old_layers or saved.architecture is None:
+        if old_layers or saved.architecture is None:  # With no config, assume the same layers.
             name = old_layers[0].name if old_layers else None
             yield Finding("changed_meaning", "", _MESSAGE, "repair(model)", name)
     for path, _, layer in built_in_layers(model):

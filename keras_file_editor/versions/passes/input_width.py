@@ -22,9 +22,10 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
             if source.class_name != "InputLayer" or not shape:
                 continue
             lacks_width = shape[1:][-1:] == [None]  # The last axis, unless that is the batch's.
+            # The first weight is the mean, with one entry for each feature.
             if lacks_width and stored and stored[0].ndim == 1:
                 source.settings["batch_shape"] = [*shape[:-1], stored[0].size]
-                model.fields.pop("build_config", None)
+                model.fields.pop("build_config", None)  # It has the shape without the width.
                 yield Note(f"The input has no width, and {layer.name!r} was adapted to one.")
 
 

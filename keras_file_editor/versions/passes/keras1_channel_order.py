@@ -29,7 +29,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             yield refusal(f"Its layer {member.name!r} does not say where the channels are.")
             continue
         (member.settings["dim_ordering"],) = orderings
-        if orderings == {"th"}:
+        if orderings == {"th"}:  # Theano's ordering. The other, "tf", is today's default.
             yield Note("Padding, cropping and upsampling had the channels first.", "silent")
 
 

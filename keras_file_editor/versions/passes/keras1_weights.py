@@ -15,7 +15,7 @@ _KERAS1_ROLES = {
     **{"W": "kernel", "U": "recurrent_kernel", "b": "bias", "alphas": "alpha"},
     **{"running_mean": "moving_mean", "running_std": "moving_variance"},
 }
-_GATE_ORDER = "ifcozrh"
+_GATE_ORDER = "ifcozrh"  # An LSTM's four gates, and then a GRU's three.
 
 
 def with_gates_joined(weights: list[OwnedWeight]) -> list[OwnedWeight]:
@@ -27,10 +27,11 @@ def with_gates_joined(weights: list[OwnedWeight]) -> list[OwnedWeight]:
     groups: dict[tuple[str, str], list[OwnedWeight]] = {}
     for weight in weights:
         role = str(weight.role)
-        letter = role[0] if re.fullmatch(r"[WUb]_.", role) else role
-        groups.setdefault((weight.scope, _KERAS1_ROLES.get(letter, letter)), []).append(weight)
+        stem = role[0] if re.fullmatch(r"[WUb]_.", role) else role  # `W` for `W_i`.
+        groups.setdefault((weight.scope, _KERAS1_ROLES.get(stem, stem)), []).append(weight)
     joined = []
     for (_, role), parts in groups.items():
+        # The last letter of a role names its gate.
         first, *others = sorted(parts, key=lambda part: _GATE_ORDER.find(str(part.role)[-1]))
         if others:
             first = first.rewritten(lambda *gates: recipes.Concatenated(list(gates), -1), *others)
@@ -50,11 +51,11 @@ def with_keras3_axes(
     axes = tuple(range(rank))
     has_spare_axis = kind == "Conv1D" and rank == 4
     if has_spare_axis and shape[-1] == 1 and bias and bias.shape != (1,):
-        # Keras 1.0 has (filters, inputs, window, 1).
+        # Keras 1.0 has (filters, inputs, window, 1). The bias shows that the 1 is not the filters.
         axes, shape = (2, 1, 0, 3), shape[2::-1]
     elif has_spare_axis and shape[1] == 1:  # Later ones have (window, 1, inputs, filters).
         shape = (shape[0], *shape[2:])
-    elif options.get("data_format") == "channels_first":
+    elif options.get("data_format") == "channels_first":  # It has (filters, inputs, *window).
         axes = (*axes[2:], 1, 0)
         shape = tuple(shape[axis] for axis in axes)
     if bias and bias.shape != shape[-1:]:

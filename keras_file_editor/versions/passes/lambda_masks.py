@@ -23,6 +23,7 @@ from ..masks.tracing import Trace
 def _give_masks(layers: list[Component], migration: Migration) -> None:
     """Pass each call of these Lambdas, as `mask`, the mask that its input had under the writer."""
     rules = Rules.of(Reader(migration.source.version or migration.target))
+    # With the writer's rules on both sides, the trace only works out the masks.
     trace = Trace(migration.model, migration, rules, rules, mends=False)
     trace.run()
 

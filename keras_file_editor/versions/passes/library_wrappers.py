@@ -84,6 +84,7 @@ def _normalized(weights: Weights) -> Weights:
     The file has `g`, then `v`, then the layer's other weights, and then what served to initialize
     them. The kernel is `g * v / norm(v)`, over all axes but the last.
     """
+    # `initialized` is a flag that the first call sets, and comes after the layer's own weights.
     end = [weight.role for weight in weights].index("initialized")
     if not np.asarray(weights[end].tensor):
         raise RepairError("a WeightNormalization in it was never called, so it has no scale yet.")
@@ -107,7 +108,8 @@ _WEIGHT_RULES: dict[str, Callable[[Weights], Weights]] = {
 }
 # What only that library's wrapper has in its config, so that a namesake is not taken for it.
 _OWN_SETTINGS = {
-    **dict.fromkeys(QUANTIZING[:2], "quantize_config"),
+    "QuantizeWrapper": "quantize_config",
+    "QuantizeWrapperV2": "quantize_config",
     "QuantizeLayer": "quantizer",
     "PruneLowMagnitude": "pruning_schedule",
     "ClusterWeights": "cluster_centroids_init",
@@ -138,12 +140,13 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     wrapper, settings = layer.class_name, layer.settings
     if _OWN_SETTINGS.get(wrapper) not in settings or migration.source.layout is not Layout.FLAT:
         return
+    # The user supplies the class, with or without its package, so it can stay.
     if wrapper.rpartition(">")[2] in migration.custom or wrapper in migration.custom:
         return
     if settings.get("preserve_sparsity") or settings.get("cluster_per_channel"):
         # With either setting, the file does not hold enough to work out the layer's weights.
         return
-    inner = settings.get("layer", built_in("Identity"))
+    inner = settings.get("layer", built_in("Identity"))  # A QuantizeLayer wraps no layer.
     # Losses, and the weights in the file, go by the wrapper's name.
     inner.settings |= {
         key: settings[key] for key in ("name", "batch_input_shape") if key in settings

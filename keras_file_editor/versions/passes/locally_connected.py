@@ -33,6 +33,7 @@ def _compute(settings: dict[str, Any], rank: int, x: Any) -> Any:
     keras = import_keras()
     sizes, strides = (per_axis(settings[key], rank) for key in ("kernel_size", "strides"))
     windows = keras.ops.concatenate(window_entries(x, sizes, strides, [1] * rank), -1)
+    # In the equation, `a` is the batch, `d` a window's entries and `e` the filters.
     positions = "bc"[:rank]
     for_training = write_nested({key: settings.get(key) for key in _FOR_TRAINING})
     require_safe(for_training, {})
@@ -60,8 +61,9 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         and settings.get("padding") == "valid"
         and settings.get("data_format") != "channels_first"
     )
-    means_the_same = isinstance(activation, str) and built_ins.has_activation(activation)
-    if is_usual and means_the_same and "hard_" not in activation and not migration.source.is_theano:
+    is_built_in = isinstance(activation, str) and built_ins.has_activation(activation)
+    means_the_same = is_built_in and "hard_" not in activation  # hard_sigmoid has a new slope.
+    if is_usual and means_the_same and not migration.source.is_theano:
         migration.functions[layer] = functools.partial(_compute, settings, _RANKS[layer.class_name])
         yield Note(f"Keras 3 has no {layer.class_name}; an EinsumDense on its windows is the same.")
 
@@ -72,9 +74,11 @@ def _move_weights(layer: Component, migration: Migration) -> Iterator[Note]:
         (dense,) = [each for each in layer.layers if each.class_name == "EinsumDense"]
         weights, layer.objects = layer.weights(), {}
         if weights:
-            shape = (*dense.settings["output_shape"][:-1], *weights[0].tensor.shape[1:])
-            weights[0] = weights[0].rewritten(functools.partial(recipes.Reshaped, shape=shape))
-            dense.set_weights(weights)
+            # The kernel's (positions, entries, filters) becomes (rows, columns, entries, filters).
+            kernel, *others = weights
+            shape = (*dense.settings["output_shape"][:-1], *kernel.tensor.shape[1:])
+            reshaped = kernel.rewritten(functools.partial(recipes.Reshaped, shape=shape))
+            dense.set_weights([reshaped, *others])
     return iter(())
 
 

@@ -19,6 +19,7 @@ from ..masks.tracing import Trace
 
 
 def _trace(migration: Migration, *, mends: bool) -> Trace:
+    """A trace of the model's masks that has not run yet. With `mends`, it changes the graph."""
     writer = Rules.of(Reader(migration.source.version or migration.target))
     return Trace(migration.model, migration, writer, Rules.of(migration.reader), mends=mends)
 
@@ -38,7 +39,7 @@ def first_difference(migration: Migration) -> DifferenceError | None:
         return None
     trace = _trace(migration, mends=False)
     try:
-        if trace.writer != trace.reader:
+        if trace.writer != trace.reader:  # These are the two versions' rules for masks.
             trace.run()
     except DifferenceError as difference:
         return difference
@@ -68,7 +69,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             return
         needs_mending = first_difference(migration) is not None
         trace = _trace(migration, mends=needs_mending)
-        if trace.writer == trace.reader:
+        if trace.writer == trace.reader:  # Both versions have the same rules for masks.
             return
         trace.run()
         unmasked = _outputs_that_lose_their_mask(trace)

@@ -28,6 +28,7 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
         given = [layer.settings.get(key) for key in ("mean", "variance")]
         if all(isinstance(value, int | float) for value in given):
             layer.settings["axis"] = None  # The same, but older releases do not broadcast.
+    # The nested model gets its input shape from a call, so there must be just one.
     if layer.class_name == "UnitNormalization" and is_for_keras_2 and len(layer.calls) == 1:
         normalize = functools.partial(
             import_keras().ops.normalize, axis=layer.settings.get("axis", -1), epsilon=1e-12

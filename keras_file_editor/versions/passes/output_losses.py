@@ -32,7 +32,10 @@ _TAKES_LOGITS_FROM = {
 def _for_each_output(setting: Any, names: list[list[str]], default: Any) -> list[Any]:
     """One value for each output. `names` has all that a dict may call each of them."""
     if is_by_name(setting):
-        return [next((setting[n] for n in own if n in setting), default) for own in names]
+        values = []
+        for aliases in names:
+            values.append(next((setting[name] for name in aliases if name in setting), default))
+        return values
     return setting if isinstance(setting, list) else [setting] * len(names)
 
 
@@ -66,7 +69,7 @@ def fit_to_outputs(model: Component, old_names: list[str], finds_logits: bool) -
         return
     gives_a_dict = isinstance(graph.outputs, dict)
     if gives_a_dict and not all(isinstance(each, Value) for each in graph.outputs.values()):
-        return
+        return  # The dict has lists or dicts inside it.
     new_names = [name_in_graph(value.layer) for value in graph.output_values]
     if gives_a_dict:
         new_names = sorted(graph.outputs)
@@ -77,13 +80,16 @@ def fit_to_outputs(model: Component, old_names: list[str], finds_logits: bool) -
     if finds_logits:
         mended = list(map(_without_false_logits, losses, graph.output_values))
         if mended != losses:
-            compiled["loss"] = dict(zip(new_names, mended)) if gives_a_dict else mended
-            compiled["loss"] = compiled["loss"] if mended[1:] else mended[0]
+            if len(mended) == 1:
+                compiled["loss"] = mended[0]
+            else:
+                compiled["loss"] = dict(zip(new_names, mended)) if gives_a_dict else mended
 
     # Keras 3 wants the losses and their weights in one form.
     has_weights = compiled.get("loss_weights") is not None and len(names) > 1
     keys = [key for key in _IF_LEFT_OUT if is_by_name(compiled.get(key))]
-    stays_by_name = gives_a_dict or (bool(keys) and len(set(new_names)) == len(new_names))
+    names_are_distinct = len(set(new_names)) == len(new_names)
+    stays_by_name = gives_a_dict or (bool(keys) and names_are_distinct)
     if has_weights:
         keys = list(dict.fromkeys(["loss", "loss_weights", *keys]))
     for key in keys:

@@ -60,6 +60,7 @@ def why_it_is_the_authors(component: Component, migration: Migration) -> str | N
     Returns None if it is Keras's, or if the user supplies it.
     """
     writer, name = migration.source, component.class_name
+    # The tables above hold only for what Keras 2 wrote, and not for Keras 1 or TensorFlow.js.
     if not migration.crosses(component, 3) or writer.is_before(2) or writer.is_from_javascript:
         return None
     if name in supplied_objects(migration.custom):

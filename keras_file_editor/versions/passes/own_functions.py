@@ -48,6 +48,7 @@ def _name_of(function: Any) -> str | None:
     Returns None for anything else.
     """
     if isinstance(function, dict) and function.get("class_name") == "function":
+        # Keras 3 gives a user's function the module `builtins`, and its name as `config`.
         function = function.get("config") if function.get("module") == "builtins" else None
     return function if isinstance(function, str) else None
 
@@ -60,7 +61,7 @@ def _was_built_in(activation: Any, writer: Provenance) -> bool:
     name = _name_of(activation) or ""
     if writer.is_from_javascript:  # It cannot save a function of the user's as an activation.
         return True
-    if name == "swish" and writer.is_standalone:
+    if name == "swish" and writer.is_standalone:  # At 2.3, only tf.keras had it.
         return False
     return writer.is_at_least(*_ACTIVATIONS_OF_KERAS_2.get(name, (3,)))
 
@@ -73,6 +74,7 @@ def _activations(layer: Component, migration: Migration) -> Iterator[Note]:
             continue
         if not built_ins.has_activation(name):
             continue  # Keras raises for it, and names it.
+        # Mark it as the user's, so that Keras looks among the custom objects.
         layer.settings[key] = function_named(name)
         function = supplied_objects(migration.custom).get(name)
         if function is None:
@@ -85,6 +87,7 @@ def _activations(layer: Component, migration: Migration) -> Iterator[Note]:
                 "refused",
             )
         elif not getattr(function, "__module__", "").startswith("keras."):
+            # The user supplies a function of their own, and not Keras's under that name.
             yield Note(
                 f"Load the result with custom_objects={{{name!r}: ...}} too. Without that, Keras "
                 f"takes its own {name} for yours, and says nothing.",
@@ -98,9 +101,9 @@ def _own_names(setting: Any, migration: Migration) -> list[str]:
         is_a_class = built_ins.module_of(name) in ("keras.losses", "keras.metrics")
         is_built_in = name in _LOSSES_AND_METRICS_OF_KERAS_2 or is_a_class
         return [] if is_built_in or name in supplied_objects(migration.custom) else [name]
-    if isinstance(setting, Component) and "reduction" in setting.settings:
+    if isinstance(setting, Component) and "reduction" in setting.settings:  # A loss class.
         return [setting.class_name] if why_it_is_the_authors(setting, migration) else []
-    if isinstance(setting, dict) and "class_name" not in setting:
+    if isinstance(setting, dict) and "class_name" not in setting:  # One entry for each output.
         setting = list(setting.values())
     parts = setting if isinstance(setting, list) else []
     return [name for part in parts for name in _own_names(part, migration)]
@@ -111,11 +114,13 @@ def _without_own_metrics(metrics: Any, migration: Migration) -> Any:
     if _name_of(metrics) is not None:
         return [] if _own_names(metrics, migration) else metrics
     if isinstance(metrics, list):
-        kept = (
-            metric for metric in metrics if not (_name_of(metric) and _own_names(metric, migration))
-        )
-        return [_without_own_metrics(metric, migration) for metric in kept]
-    if isinstance(metrics, dict) and "class_name" not in metrics:
+        kept = []
+        for metric in metrics:
+            is_own_function = _name_of(metric) and _own_names(metric, migration)
+            if not is_own_function:
+                kept.append(_without_own_metrics(metric, migration))
+        return kept
+    if isinstance(metrics, dict) and "class_name" not in metrics:  # One entry for each output.
         return {
             output: _without_own_metrics(metric, migration) for output, metric in metrics.items()
         }

@@ -33,8 +33,10 @@ def _had_hard_gates(saved: Checkpoint, kind: str) -> bool:
     The file's config says so, or without one the default of the Keras that wrote it.
     """
     if saved.architecture is None:
+        # A CuDNN layer, named like `cu_dnnlstm_1`, always had sigmoid gates.
         if any("cudnn" in (node.name or "").replace("_", "") for _, node in saved.root.walk()):
             return False
+        # The default changed in 2.3 for an LSTM and a GRU, and only in Keras 3 for a ConvLSTM.
         return "ConvLSTM" in kind or saved.provenance.is_before(2, 3)
     return any(
         "hard_sigmoid" in map(layer.settings.get, ("recurrent_activation", "inner_activation"))

@@ -55,13 +55,14 @@ _FOR_TRAINING = ("_initializer", "_regularizer", "_constraint")
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     """Drop each known argument that the installed Keras lacks, or refuse it if it has an effect."""
     accepted = migration.accepted(layer)
-    if accepted is None:
+    if accepted is None:  # A custom layer. Its base class no longer takes an input shape.
         if migration.crosses(layer, 3) and not layer.graph:
             layer.settings.pop("batch_input_shape", None)
         return
     for key in [key for key in layer.settings if key not in accepted and key in _NEUTRAL]:
         if key == "dtype" and layer.fields.get("module") == "keras.layers":
-            continue
+            continue  # A layer keeps its dtype, whatever its signature says.
+        # LoRA scales by alpha / rank.
         is_unscaled = key == "lora_alpha" and layer.settings[key] == layer.settings.get("lora_rank")
         if _NEUTRAL[key] is _ANY or layer.settings[key] in _NEUTRAL[key] or is_unscaled:
             del layer.settings[key]
@@ -93,6 +94,7 @@ def _fit_to_reader(part: Component, key: str, reader: Reader) -> bool:
     `key` is the layer's setting that has it. Returns False if the reader cannot use it.
     """
     if reader.is_javascript and part.class_name in ("L1", "L2"):
+        # TensorFlow.js has only the combined class.
         part.class_name, part.settings = "L1L2", {"l1": 0.0, "l2": 0.0, **part.settings}
     accepted = readers.arguments_of(reader, part)
     if not accepted:
@@ -119,7 +121,7 @@ def _for_training(layer: Component, migration: Migration) -> Iterator[Note]:
             if isinstance(part, Component) and _fit_to_reader(part, key, reader):
                 continue
             if isinstance(part, str) and key.endswith("_initializer"):
-                continue
+                continue  # It is given by name, such as "zeros".
         del layer.settings[key]
         if part is not None and not key.endswith("initializer"):  # The weights are all there.
             yield Note(f"a {key} that {reader} cannot use", "left out")
@@ -143,7 +145,7 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
         layer.settings.pop(key, None)
     for key in [key for key in layer.settings if key not in accepted]:
         if key == "name" and not layer.is_operation:
-            continue
+            continue  # Every layer takes a name.
         if key in _ATTENTION_SHAPES and reader.is_before(3):  # Its `from_config` takes them.
             continue
         if _does_nothing(layer, key):

@@ -45,7 +45,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
             "did outside training. To train on, stretch the images yourself.",
             "left out",
         )
-    elif kind in _GONE and layer not in migration.functions:
+    elif kind in _GONE and layer not in migration.functions:  # No pass has a stand-in for it.
         yield refusal(f"Keras 3 has no {kind}.")
 
 
@@ -72,6 +72,7 @@ def _stand_in(layer: Component, migration: Migration) -> Iterator[Note]:
         layer.replace_with(cast_to_float(**kept))
     else:
         return
+    # An Identity does nothing in training either, so nothing is lost with it.
     yield Note(f"{kind}, which only acts in training", "loud" if kind == "Identity" else "left out")
 
 
@@ -82,7 +83,7 @@ def _custom_class(layer: Component, migration: Migration) -> Iterator[Note]:
             continue
         for part, _, _ in placed_layers(member).values():
             function = part.settings.get("function") if part.class_name == "Lambda" else None
-            if isinstance(function, dict):
+            if isinstance(function, dict):  # A Lambda that names its function and module.
                 is_stock = str(function.get("module")).startswith("keras.")
                 if not is_stock or migration.reader.is_before(3):
                     yield inexpressible(

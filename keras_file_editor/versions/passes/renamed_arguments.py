@@ -30,6 +30,7 @@ def _is_built_in_function(value: Any) -> bool:
     """Whether a setting is one of Keras's own functions, saved as a dict with its module."""
     if not isinstance(value, dict) or value.get("class_name") != "function":
         return False
+    # `config` is the function's name. A user's function is registered under that name too.
     is_the_users = value.get("registered_name") == value.get("config")
     library = str(value.get("module")).split(".")[0]
     return not is_the_users and library in ("builtins", "keras", "tensorflow")
@@ -46,7 +47,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         name = layer.settings.get(key)
         if not isinstance(name, str):
             continue
-        if name in migration.custom:
+        if name in migration.custom:  # Mark it, so that Keras looks among the custom objects.
             layer.settings[key] = function_named(name)
         elif name in _ACTIVATION_ALIASES:
             layer.settings[key] = _ACTIVATION_ALIASES[name]

@@ -31,6 +31,7 @@ def _is_newer_than_the_file(layer: Component, name: str, migration: Migration) -
     """
     if "module" in layer.fields or not migration.crosses(layer, 3):
         return False
+    # `readers.json` lists the classes of these modules, and 2.15 is the last Keras 2.
     is_recorded = name.startswith(("layers.", "losses.", "metrics."))
     return is_recorded and readers.arguments(Reader((2, 15)), name) is None
 
@@ -51,6 +52,7 @@ def _current_class(layer: Component, migration: Migration) -> tuple[str, str] | 
         return None
     if saved_module.startswith("keras.src.ops"):
         return None
+    # Keras 2 saved some of its own optimizers under names like `Custom>Adam`.
     is_optimizer = "learning_rate" in layer.settings
     new = _RENAMED_CLASSES.get(old, old.removeprefix("Custom>") if is_optimizer else old)
     if new == old and saved_module in _UNCHANGED_MODULES:
@@ -74,7 +76,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     if current is None:
         return
     new, module = current
-    if not module:
+    if not module:  # Keras does not have the class.
         if "module" not in layer.fields:
             layer.fields.update(module=None, registered_name=old)
         return
@@ -83,7 +85,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     layer.fields.update(module=module, registered_name=new if new == "Functional" else None)
     if old.endswith(f">{new}"):
         yield Note(f"Keras 2 saved its own {new} under the name {old!r}, which Keras 3 lacks.")
-    elif new != old and old != "Model":
+    elif new != old and old != "Model":  # That a Model is a Functional needs no note.
         yield Note(f"The class {old} is {new} now.")
     elif old_module != module:
         yield Note(f"{new} has moved from {old_module} to {module}.")
@@ -98,7 +100,8 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
             layer.class_name = "OrthogonalInitializer"
         # A layer is built by its call, and each release has its own form for a build's shapes.
         if layer.graph and layer.graph.is_sequential:
-            shape = layer.layers[0].settings.get("batch_shape")
+            input_layer = layer.layers[0]
+            shape = input_layer.settings.get("batch_shape")
             layer.fields["build_config"] = {"input_shape": shape}
             if layer is migration.model:
                 kept.append("build_config")

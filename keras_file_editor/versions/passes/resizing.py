@@ -42,11 +42,13 @@ def may_get_whole_numbers(layer: Component, *, if_unsure: bool = True) -> bool:
             continue
         seen.add(value)
         if call is None or source.class_name == "Cast" or "dtype" in call.kwargs:
+            # A model's input, which has no call, or a cast. Either one states the dtype.
             dtype = (call.kwargs.get("dtype") if call else None) or source.settings.get("dtype")
             if "int" in str(dtype):
                 return True
             is_unsure |= dtype is None
         elif source.class_name != "Rescaling":
+            # A Lambda or a nested model may cast without showing it.
             is_unsure |= source.class_name == "Lambda" or source.graph is not None
             pending += call.inputs
     return is_unsure and if_unsure
@@ -83,6 +85,8 @@ def _resizing_for_a_reader(layer: Component, migration: Migration) -> Iterator[N
     if layer.settings.get("interpolation") == "area" and not reader.is_before(3):
         yield inexpressible(f"{reader} cannot resize by 'area'.")
     if _interpolates(layer):
+        # Only a writer and a reader that are both from before 3.6 round alike. Keras 2 never
+        # rounds.
         differs = reader.is_before(3) or not migration.source.is_before(3, 6)
     else:  # The nearest pixel is the same, but Keras 2 gives it as a float.
         differs = reader.is_before(3) and not _goes_on_as_floats(layer, migration)
@@ -95,6 +99,7 @@ def _crop_as_resizing(layer: Component, migration: Migration) -> Iterator[Note]:
     """Replace an old RandomCrop by the Resizing that it was outside training."""
     if layer.class_name != "RandomCrop" or layer.class_name in migration.custom:
         return
+    # Only from 2.7 to 3.5 did it do what a Resizing with `crop_to_aspect_ratio` does.
     if migration.source.is_before(2, 7) or migration.source.is_at_least(3, 6):
         yield refusal("Outside training, this release's RandomCrop did what no layer does now.")
         return

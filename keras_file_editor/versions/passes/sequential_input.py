@@ -29,6 +29,7 @@ def _sequential_input(layer: Component, migration: Migration) -> Iterator[Note]:
         return
     first = _first_settings(layer)
     shape = first.get("batch_input_shape") or first.get("batch_shape") or built_for
+    # A Sequential from Keras 3 gets one only for a `build_input_shape`, which was just removed.
     if isinstance(shape, list) and (migration.crosses(layer, 3) or built_for):
         dtype = first.get("input_dtype") or first.get("dtype")
         source = built_in(
@@ -39,6 +40,7 @@ def _sequential_input(layer: Component, migration: Migration) -> Iterator[Note]:
         )
         layer.graph = Graph.sequential([source, *layer.layers])
         is_legacy = migration.source.layout is Layout.FLAT
+        # Keras 3 would load such a file without an error, and with a wrong input shape.
         if is_legacy and "batch_input_shape" in first and not _is_in_a_graph(layer):
             yield Note("Keras 3 takes the first layer's batch size for one more axis.", "silent")
 
@@ -58,20 +60,23 @@ def _starts_with_embedding(layer: Component) -> bool:
 
 
 def _has_a_fixed_batch(model: Component) -> bool:
+    """Whether any input of the model gives a batch size, the first entry of its shape."""
     inputs = model.graph.input_values if model.graph else ()
     return any((value.layer.settings.get("batch_shape") or [None])[0] for value in inputs)
 
 
 def _sequential_build(layer: Component, migration: Migration) -> Iterator[Note]:
     """See that Keras 3 builds a Sequential on loading, and that a nested one accepts its input."""
+    # A Sequential's first layer is its InputLayer, if it has one.
     shape = layer.layers[0].settings.get("batch_shape") if layer.layers else None
     if not shape or not layer.graph:
         return iter(())
     if layer.graph.is_sequential and not _is_in_a_graph(layer):
         layer.fields.setdefault("build_config", {"input_shape": shape})
     elif migration.crosses(layer, 3) and (None in shape[1:] or _has_a_fixed_batch(migration.model)):
-        # Keras 3 refuses to call a Sequential on a narrower shape than its input's. So the model
-        # loses its InputLayer, or becomes a Functional one.
+        # Keras 3 refuses to call a Sequential on a narrower shape than its input's: one with a
+        # number where the input has None, for the batch or another axis. So the model loses its
+        # InputLayer, which an Embedding can do without, or becomes a Functional one.
         if _starts_with_embedding(layer):
             layer.graph = Graph.sequential(layer.layers[1:])
         else:
@@ -85,7 +90,9 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     Keras 2 counts a nested model's calls by whether it has an InputLayer.
     """
     rewriter, inner = migration.rewriter, layer.innermost
-    if not inner.graph or (inner is layer and not layer.calls and layer is not migration.model):
+    # A model inside a TimeDistributed has no calls of its own. It is handled with that wrapper.
+    is_uncalled = inner is layer and not layer.calls and layer is not migration.model
+    if not inner.graph or is_uncalled:
         return
     given = layer.calls[0].inputs if layer.calls else []
     if inner is layer:
@@ -93,7 +100,7 @@ def _reverse(layer: Component, migration: Migration) -> Iterator[Note]:
     else:
         rewriter.enter(inner, [rewriter.one_step(value) for value in given[:1]])
     if not inner.graph.is_sequential or inner.graph.input_values[0].layer in inner.layers:
-        return
+        return  # It has an InputLayer already.
     built_for = (inner.fields.get("build_config") or {}).get("input_shape")
     if built_for and not given:
         inner.graph.input_values[0].layer.settings["batch_shape"] = built_for

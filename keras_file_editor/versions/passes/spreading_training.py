@@ -40,9 +40,10 @@ def _reached(model: Component) -> list[_Reached]:
             if isinstance(call.kwargs.get("training"), bool):
                 sources.append((layer, call))
             elif layer.graph and not sources:
-                visit(layer)
+                visit(layer)  # A nested model may have the first such call inside it.
             elif sources and layer_facts.acts_in_training(layer):
-                reached.append(_Reached(layer, call, *sources[-1]))
+                source, source_call = sources[-1]  # The latest argument is the one that holds.
+                reached.append(_Reached(layer, call, source, source_call))
 
     if model.graph:
         visit(model)
@@ -85,12 +86,12 @@ def contain(model: Component) -> Iterator[str]:
             "If you unfreeze it, leave `trainable = False` on its BatchNormalization layers."
         )
     reached = _reached(model)
-    for each in reached:
-        if each.source_call.kwargs["training"]:
-            each.call.kwargs["training"] = False
+    for spread in reached:
+        if spread.source_call.kwargs["training"]:  # A True would change the predictions.
+            spread.call.kwargs["training"] = False
     if reached:
-        sources = _names(each.source for each in reached)
-        later = _names(each.layer for each in reached)
+        sources = _names(spread.source for spread in reached)
+        later = _names(spread.layer for spread in reached)
         yield (
             f"{cause}. So after {sources}, {later} must stay as in a prediction, also in `fit`. To "
             "train as before, call these layers from a subclassed model, each with "

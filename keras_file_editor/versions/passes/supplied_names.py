@@ -26,13 +26,14 @@ def _supplied_name(saved: Any, supplied: Mapping[str, Any]) -> str | None:
     bare = saved.rpartition(">")[2]
     matches = {name: supplied[name] for name in supplied if name.rpartition(">")[2] == bare}
     distinct_objects = {id(match) for match in matches.values()}
+    # One object may be supplied under several names. Any will do, so take the first.
     return min(matches) if len(distinct_objects) == 1 else None
 
 
 def _of_class(layer: Component, supplied: Mapping[str, Any]) -> Iterator[Note]:
     """Point a custom layer at the name under which its class is supplied."""
     saved = layer.fields.get("registered_name") or layer.class_name
-    if layer.is_built_in or layer.graph or built_ins.module_of(str(saved)):
+    if layer.is_built_in or layer.graph or built_ins.module_of(str(saved)):  # It is Keras's own.
         return
     if name := _supplied_name(saved, supplied):
         layer.class_name = name.rpartition(">")[2]
@@ -44,6 +45,7 @@ def _of_functions(layer: Component, supplied: Mapping[str, Any]) -> Iterator[Not
     """Point each function among a layer's settings at the name under which it is supplied."""
     for key, value in layer.settings.items():
         is_function = isinstance(value, dict) and value.get("class_name") == "function"
+        # Keras 2 saved a registered activation as a string, such as `Custom>mish`.
         is_registered = key.endswith("activation") and isinstance(value, str) and ">" in value
         if is_function and str(value.get("module")).split(".")[0] == "keras":
             continue

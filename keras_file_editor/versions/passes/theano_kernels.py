@@ -23,10 +23,11 @@ def _mirrored(weight: OwnedWeight) -> OwnedWeight:
     axes = tuple(range(len(weight.shape)))
     if len(axes) < 3:
         return weight
-    return weight.rewritten(lambda of: recipes.rearranged(of, axes, weight.shape, axes[:-2]))
+    window_axes = axes[:-2]  # The last two are the inputs and the filters.
+    return weight.rewritten(lambda of: recipes.rearranged(of, axes, weight.shape, window_axes))
 
 
-def turned_round(weights: list[OwnedWeight], kind: str) -> list[OwnedWeight]:
+def with_windows_mirrored(weights: list[OwnedWeight], kind: str) -> list[OwnedWeight]:
     """A convolution's weights from Theano, with their windows mirrored if its class needs that.
 
     `kind` is empty where the class is not known.
@@ -35,6 +36,7 @@ def turned_round(weights: list[OwnedWeight], kind: str) -> list[OwnedWeight]:
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
+    """Only say what has changed. The kernels were mirrored when the layers got their weights."""
     if migration.source.is_theano and _MIRRORED.fullmatch(layer.class_name):
         yield Note(_MESSAGE, "silent")
 

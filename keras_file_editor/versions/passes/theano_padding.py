@@ -26,6 +26,7 @@ def _pads_otherwise(kind: str, options: Mapping[str, Any]) -> bool:
     strides = per_axis(options.get("strides") or options.get("pool_size") or 1, rank)
     if "Pooling" in kind:  # Only a maximum over 3 with a stride of 1 is the same.
         return family == "AveragePooling" or set(sizes) != {3} or set(strides) != {1}
+    # A convolution is the same for a window of 1, and for an odd one with a stride of 1.
     return any(size > 1 and (size % 2 == 0 or stride > 1) for size, stride in zip(sizes, strides))
 
 
@@ -37,11 +38,13 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     kind = layer.class_name
     if not migration.source.is_theano or not _pads_otherwise(kind, layer.settings):
         return
-    rank = int(kind.removesuffix("Transpose")[-2])
+    rank = int(kind.removesuffix("Transpose")[-2])  # The 2 of `Conv2D`.
+    # Theano's padding is known for a plain convolution, except for a Conv3D before Keras 1.2.
     is_known = kind == f"Conv{rank}D" and not (rank == 3 and migration.crosses(layer, 1, 2))
     if not is_known or {*per_axis(layer.settings.get("dilation_rate", 1), rank)} != {1}:
         yield refusal('Theano padded this window otherwise for "same" than Keras 3 does.')
         return
+    # For each axis, the zeros before and after. An even window has the extra one before.
     sides = [[size // 2, (size - 1) // 2] for size in per_axis(layer.settings["kernel_size"], rank)]
     padding = {"padding": sides[0]} if rank == 1 else {"padding": sides}
     if layer.settings.get("data_format") == "channels_first":

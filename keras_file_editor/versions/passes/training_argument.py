@@ -14,6 +14,7 @@ from ..interface import Migration, Note, Pass, refusal
 
 
 def _is_overridden(version: Version) -> bool:
+    """Whether in this Keras, the model's own mode overrides a call's `training=`."""
     return (3,) <= version < (3, 16)
 
 

@@ -26,6 +26,7 @@ def _with_access(layer: Component, access: str = "model") -> Iterator[tuple[Comp
 
 
 def _as_python(regularizer: Any) -> str:
+    """The Python code that makes this regularizer, or a placeholder for a custom one."""
     if not isinstance(regularizer, Component) or regularizer.class_name not in ("L1", "L2", "L1L2"):
         return "your_regularizer"
     factors = (f"{key}={regularizer.settings.get(key) or 0:.6g}" for key in ("l1", "l2"))
@@ -54,6 +55,7 @@ def _on_the_activity_regularizer(layer: Component, access: str) -> str | None:
 
 
 def _on_penalizing_each_step(layer: Component) -> str | None:
+    """A note for a TimeDistributed model with activity regularizers inside it, or None."""
     if layer.class_name != "TimeDistributed" or not layer.innermost.graph:
         return None
     if not any(part.settings.get("activity_regularizer") for part in layer.innermost.walk()):
@@ -65,6 +67,7 @@ def _on_penalizing_each_step(layer: Component) -> str | None:
 
 
 def _on_normalizing_each_step(layer: Component) -> str | None:
+    """A note for a TimeDistributed with a BatchNormalization that trains inside it, or None."""
     if layer.class_name != "TimeDistributed":
         return None
     normalizations = (part for part in layer.walk() if part.class_name == "BatchNormalization")
@@ -89,6 +92,7 @@ def _on_a_normalization_in_a_frozen_model(layer: Component, access: str) -> str 
 
 
 def _on_penalties_of_scaled_weights(layer: Component) -> str | None:
+    """A note if weights that were scaled for hard_sigmoid have a regularizer or a constraint."""
     if "hard_sigmoid" not in map(layer.settings.get, ("activation", "recurrent_activation")):
         return None
     if not any(layer.settings.get(stem + kind) for stem in _SCALED for kind in _PENALTIES):

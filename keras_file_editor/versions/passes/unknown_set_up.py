@@ -39,7 +39,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     if not layer.is_built_in:  # A class of the user's may need the argument.
         return
     for key, value in list(layer.settings.items()):
-        kind = key.rpartition("_")[2]
+        kind = key.rpartition("_")[2]  # `initializer` for `kernel_initializer`.
         if kind in _KINDS and value and (name := _unknown_name(value, kind, migration)):
             del layer.settings[key]
             yield Note(
