@@ -48,7 +48,7 @@ def models_in(given: str) -> list[str]:
         return [given]
     paths = []
     for entry in search.search(Path(given)):
-        if entry.path.is_symlink() and not entry.path.is_file():
+        if entry.path.is_symlink() and not entry.path.is_file():  # It leads to a folder or nowhere.
             continue
         paths.append(entry.path)
         if isinstance(entry, search.FoundModel) and entry.architecture:
@@ -56,6 +56,7 @@ def models_in(given: str) -> list[str]:
     listed = set(paths)
     for path in Path(given).rglob("*"):
         is_a_pickle = path.suffix.lower() in PICKLE_SUFFIXES and path.is_file()
+        # A pickle inside a listed model's folder is checked with that model.
         if is_a_pickle and listed.isdisjoint([path, *path.parents]):
             paths.append(path)
     if not paths:
@@ -71,14 +72,16 @@ def _not_finite(tensor: Tensor, may_be_a_mask: bool) -> str | None:
     nans = infinities = 0
     has_nonzero_numbers = False
     for stored in tensor._blocks():
-        block = stored.astype("float32") if stored.itemsize < 4 else stored
+        is_narrow_float = stored.itemsize < 4  # Such as float16, bfloat16 and float8.
+        block = stored.astype("float32") if is_narrow_float else stored
         is_finite = np.isfinite(block)
         if not is_finite.all():
             nans += int(np.isnan(block).sum())
             infinities += int(np.isinf(block).sum())
         if may_be_a_mask and not has_nonzero_numbers:
             has_nonzero_numbers = bool(block[is_finite].any())
-    if nans or (infinities and (has_nonzero_numbers or not may_be_a_mask)):
+    is_a_mask = may_be_a_mask and not has_nonzero_numbers
+    if nans or (infinities and not is_a_mask):
         return f"It has {nans:,} NaN and {infinities:,} infinite values among {tensor.size:,}."
     return None
 
@@ -151,8 +154,9 @@ def findings_in(given: str, kinds: Collection[str], compare: Callable[[], Any]) 
             saved = formats.read(path, files, as_model=True)
         except KerasFileError:
             findings = code_in(path, None) if "code" in kinds else []
-            is_plain_data = path.suffix.lower() in (".pkl", ".pickle") and "code" in kinds
-            if findings or (is_plain_data and role_of(path) is None):
+            is_a_scanned_pickle = path.suffix.lower() in (".pkl", ".pickle") and "code" in kinds
+            # A file without a role has nothing to do with a model, so it is plain data.
+            if findings or (is_a_scanned_pickle and role_of(path) is None):
                 return findings
             raise
         findings = code_in(path, saved) if "code" in kinds else []

@@ -17,7 +17,7 @@ _COMPUTING_MODULES = re.compile(
     r"(compat\.v[12]\.)?(math|nn|linalg|image|signal|random|strings|sparse|ragged|bitwise"
     r"|__operators__|dtypes|experimental\.numpy)\.[\w.]+"
 )
-_ALSO_ACTIVATIONS = ("abs", "sum", "max", "min")
+_ALSO_ACTIVATIONS = ("abs", "sum", "max", "min")  # Python has built-ins of these names too.
 
 
 def _bytecode_in(entry: Entry) -> Iterator[str]:
@@ -29,6 +29,7 @@ def _bytecode_in(entry: Entry) -> Iterator[str]:
         for saved in map(config.get, ("function", "output_shape", "mask")):
             if isinstance(saved, dict) and saved.get("class_name") == "__tuple__":
                 saved = saved.get("items") or saved.get("config")
+            # A function is saved as `[code, defaults, closure]`, and a plain shape has no text.
             if isinstance(saved, list) and saved and isinstance(saved[0], str):
                 yield saved[0]
         if config.get("function_type") == "lambda" and isinstance(config.get("function"), str):
@@ -56,11 +57,12 @@ def _objections_to(entry: Entry) -> Iterator[str]:
         yield f"Python bytecode: {source_of(saved)}"
     if what := safe_config.file_loaded_by(entry):
         yield f"A layer that holds {what}."
+    # A function is saved as `{"class_name": "function", "config": "relu"}`.
     name = str(entry["config"] if kind == "function" else kind)
     is_pythons_own = (
         module == "builtins" and hasattr(builtins, name) and name not in _ALSO_ACTIVATIONS
     )
-    if is_pythons_own or (isinstance(module, str) and not safe_config.is_known(entry, ())):
+    if is_pythons_own or (isinstance(module, str) and not safe_config.is_known(entry, custom=())):
         yield f"A config that names {module}.{name}, which loading would import."
     function = config.get("function") if kind in ("TFOpLambda", "SlicingOpLambda") else None
     if function is not None and not _is_computing_function(str(function)):
@@ -76,6 +78,7 @@ def objections(config: Any) -> Iterator[tuple[str, str]]:
     """
     layer = ""
     for entry in entries(config):
+        # An entry that is no layer, such as an activation, belongs to the last layer before it.
         layer = safe_config.layer_named_by(entry) or layer
         for sentence in _objections_to(entry):
             yield layer, sentence

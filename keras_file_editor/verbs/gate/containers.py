@@ -24,7 +24,8 @@ from . import configs, graphs, pickles
 
 PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib", ".dill", ".pt", ".pth")
 _NPY = b"\x93NUMPY"
-_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+_ZIP, _HDF5 = b"PK\x03\x04", b"\x89HDF"
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")  # The opcode PROTO, with a protocol from 2 to 5.
 # No loader parses these, and their first bytes could look like a pickle's by chance.
 _OF_RAW_TENSORS = re.compile(r"(^|/)(variables\.data-[\w-]+|group\d+-shard\w+(\.bin)?)$")
 _OF_PYTORCHS_TENSORS = re.compile(r"(^|/)\.?data/\d+(\.storage)?$")
@@ -52,14 +53,18 @@ class CodeScan:
         """Scan a model's config. What has been noted for a layer before is not noted again."""
         for layer, sentence in configs.objections(config):
             places = (place for place, noted in self.findings if noted == sentence)
-            if not any(f"/{place}".endswith(f"/{layer}") for place in places):
+            # The same layer may have been noted as `dense`, or as `model.zip/config.json/dense`.
+            is_noted = any(f"/{place}".endswith(f"/{layer}") for place in places)
+            if not is_noted:
                 self._note(where, layer, sentence)
 
     def path(self, path: Path, where: str = "", outer_sizes: tuple[int, ...] = ()) -> None:
         """Scan a file, or every file below a folder."""
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            place = names.join(where, file.relative_to(path).as_posix() if file != path else "")
-            if file.is_file() and not (file != path and _OF_RAW_TENSORS.search(file.as_posix())):
+            is_in_folder = file != path
+            place = names.join(where, file.relative_to(path).as_posix() if is_in_folder else "")
+            is_raw_tensors = is_in_folder and _OF_RAW_TENSORS.search(file.as_posix())
+            if file.is_file() and not is_raw_tensors:
                 self._content(Probe(file, self._files), file.name, place, outer_sizes)
 
     def _blob(
@@ -67,9 +72,10 @@ class CodeScan:
     ) -> None:
         """Scan a member of the container `outer`."""
         probe = Probe(outer.path, self._files)
-        probe.window = (
-            blob if isinstance(blob, Window) else Window(self._files.spool(name, blob.chunks()))
-        )
+        if isinstance(blob, Window):  # It can be read where it lies.
+            probe.window = blob
+        else:  # A compressed member is first unpacked into a temporary file.
+            probe.window = Window(self._files.spool(name, blob.chunks()))
         self._content(probe, name, where, (*outer_sizes, outer.window.size))
 
     def _zip(self, probe: Probe, where: str, outer_sizes: tuple[int, ...]) -> None:
@@ -87,10 +93,9 @@ class CodeScan:
         """Scan the pickle that begins at the offset `start`, and any archive or HDF5 file in it."""
 
         def scan_data(data: bytes) -> None:
-            if data.startswith((b"PK\x03\x04", b"\x89HDF")) or detect.is_tar(data):
-                self._blob(
-                    Window(self._files.spool(where, iter([data]))), probe, "", where, outer_sizes
-                )
+            if data.startswith((_ZIP, _HDF5)) or detect.is_tar(data):
+                embedded = Window(self._files.spool(where, iter([data])))
+                self._blob(embedded, probe, "", where, outer_sizes)
 
         stream = io.BufferedReader(probe.window.as_file())
         stream.seek(start)
@@ -101,7 +106,8 @@ class CodeScan:
         """Scan a `.npy` file. An array of objects is a pickle after its header."""
         stream = probe.window.as_file()
         with contextlib.suppress(ValueError):
-            if np.lib.format.read_magic(stream) == (1, 0):
+            format_version = np.lib.format.read_magic(stream)
+            if format_version == (1, 0):
                 _, _, dtype = np.lib.format.read_array_header_1_0(stream)
             else:
                 _, _, dtype = np.lib.format.read_array_header_2_0(stream)
@@ -112,7 +118,7 @@ class CodeScan:
     def _hdf5(self, probe: Probe, where: str) -> None:
         """Scan the configs of a legacy `.h5`, and note a link that leads out of the file."""
         try:
-            attributes = probe.hdf5.groups.get("", {})
+            attributes = probe.hdf5.groups.get("", {})  # Those of the root group.
         except LinkError as error:
             self._note(
                 where, error.place, f"It is {error.what}, which could read data from elsewhere."
@@ -128,21 +134,22 @@ class CodeScan:
 
         Inside a container or a folder, a GraphDef or an ONNX model must also be named like one.
         """
+        is_top_level = not where
         if name.startswith("saved_model.pb"):
             objections = graphs.in_tensorflow(probe, "SavedModel")
         elif name.endswith(".meta"):
             objections = graphs.in_tensorflow(probe, "MetaGraphDef")
-        elif probe.head[4:8] == b"TFL3":
+        elif probe.head[4:8] == b"TFL3":  # A FlatBuffer names its schema in these four bytes.
             objections = graphs.in_tflite(probe)
         elif name in ("keras_metadata.pb", "fingerprint.pb") or name.endswith(".index"):
-            return
+            return  # These parts of a SavedModel hold no graph.
         elif named("graphdef").recognises(probe) and (
-            name.endswith((".pb", ".pbtxt")) or not where
+            name.endswith((".pb", ".pbtxt")) or is_top_level
         ):
             objections = graphs.in_tensorflow(probe, "GraphDef")
         elif named("coreml").recognises(probe):
-            return
-        elif named("onnx").recognises(probe) and (name.endswith(".onnx") or not where):
+            return  # It is a protobuf too, and must not be taken for ONNX.
+        elif named("onnx").recognises(probe) and (name.endswith(".onnx") or is_top_level):
             objections = graphs.in_onnx(probe)
         else:
             return
@@ -151,13 +158,16 @@ class CodeScan:
 
     def _content(self, probe: Probe, name: str, where: str, outer_sizes: tuple[int, ...]) -> None:
         """Scan one file or member, as what its bytes show it to be."""
+        # The scan goes deeper than a read, as a model's own zip and a pickle count as levels too.
         limits.check(len(outer_sizes), limits.ARCHIVE_DEPTH + 2, "The nesting of its archives")
-        name = names.split(name)[1].lower()
+        _folder, file_name = names.split(name)
+        name = file_name.lower()
         if probe.container == "zip":
             self._zip(probe, where, outer_sizes)
         elif probe.container == "hdf5":
             self._hdf5(probe, where)
         elif probe.container == "json" and probe.window.size <= limits.JSON_BYTES:
+            # The config of a `.keras` or of a folder reports its layers by their names alone.
             is_main_config = name == "config.json" and len(outer_sizes) <= 1
             with contextlib.suppress(KerasFileError):  # Opening the file reports that.
                 self.config(probe.json, "" if is_main_config else where)
@@ -166,11 +176,12 @@ class CodeScan:
         elif packed.is_packed(probe):
             folder = self._files.scratch_folder().path
             sizes = (*outer_sizes, probe.window.size)
-            packed.unpack(probe, folder, stored_bytes=sizes[0])
+            outermost_size = sizes[0]
+            packed.unpack(probe, folder, stored_bytes=outermost_size)
             self.path(folder, where, sizes)
         elif probe.head.startswith(_NPY):
             self._array(probe, where, outer_sizes)
         elif _PICKLE.match(probe.head) or name.endswith(PICKLE_SUFFIXES):
-            self._pickle(probe, 0, where, outer_sizes)
+            self._pickle(probe, start=0, where=where, outer_sizes=outer_sizes)
         else:
             self._graph(probe, name, where)

@@ -18,7 +18,7 @@ _WITH_AN_INNER_STATE = re.compile(
     r"|\w*HashTable\w*|LookupTable\w+|InitializeTable(V2)?|TensorArray\w*|Stack\w*|\w*Queue\w*|Print"
     r"|(Scalar|Histogram|Image|Audio|Merge|Tensor)Summary(V2)?|IteratorGetNext\w*"
 )
-# The first input of each is a path. Savers and tables have them, and they are judged by that path.
+# Each of these takes a path. Savers and tables have them, and they are judged by that path.
 _OF_A_SAVER = re.compile(r"Save(V2|Slices)?|Restore(V2|Slice)?|MergeV2Checkpoints|ShardedFilename")
 _SAVERS_FILE_NAME = re.compile(r"(.*/)?save(_\d+)?/(Const|filename)")
 _OF_A_TABLE = re.compile(r"InitializeTableFromTextFile(V2)?")
@@ -51,7 +51,8 @@ def _only_computes(node: Any) -> bool:
 
 def _place_of(function: str, reference: str) -> Place:
     """The place that an input such as `concat:output:0` refers to inside `function`."""
-    return function, reference.partition(":")[0]
+    node_name, _, _output = reference.partition(":")
+    return function, node_name
 
 
 def _sources_of_arguments(
@@ -63,6 +64,7 @@ def _sources_of_arguments(
     """
     sources: dict[Place, list[Place | None]] = {}
     for (caller, _), node in nodes.items():
+        # A node calls a function by having it as its op, or by naming it in an attribute.
         called = [node.op]
         for attribute in node.attr.values():
             called += [function.name for function in (attribute.func, *attribute.list.func)]
@@ -126,38 +128,44 @@ class _Paths:
             seen.add(place)
             if place is None:
                 yield None
-            elif place not in self.nodes:
+            elif place not in self.nodes:  # Then it is a function's argument.
                 pending += self._argument_sources.get(place, [])
             else:
                 # An input that starts with `^` only says what must run first.
                 inputs = [name for name in self.nodes[place].input if name[0] != "^"]
                 if inputs and not self._is_the_file_name(place):
-                    pending += [_place_of(place[0], name) for name in inputs]
+                    function, _ = place
+                    pending += [_place_of(function, name) for name in inputs]
                 else:
                     yield place
 
     def _is_the_file_name(self, place: Place) -> bool:
         """Whether the loader feeds this node with the checkpoint's path."""
         function, name = place
-        return place == self._file_name or bool(not function and _SAVERS_FILE_NAME.fullmatch(name))
+        if place == self._file_name:
+            return True
+        # A saver's node is also known by its usual name, `save/Const`, outside any function.
+        return not function and bool(_SAVERS_FILE_NAME.fullmatch(name))
 
     def _texts_at(self, place: Place) -> list[bytes]:
         """The strings that the node holds, if it is a constant."""
         node = self.nodes[place]
         return list(node.attr["value"].tensor.string_val) if "value" in node.attr else []
 
-    def is_the_loader_s_own(self, place: Place) -> bool:
+    def uses_only_the_models_files(self, place: Place) -> bool:
         """Whether the operation only touches the checkpoint or an asset that the loader names."""
         node = self.nodes[place]
         is_a_table = _OF_A_TABLE.fullmatch(node.op)
+        # The path is the first input, unless the table or the checkpoints to merge come before it.
         path_input = 1 if is_a_table or node.op == "MergeV2Checkpoints" else 0
         if len(node.input) <= path_input:
             return False
-        followed = list(self._roots(_place_of(place[0], node.input[path_input])))
-        if None in followed:
+        function, _ = place
+        followed = list(self._roots(_place_of(function, node.input[path_input])))
+        if None in followed:  # A part of the path cannot be followed.
             return False
         roots = [root for root in followed if root]
-        if is_a_table:
+        if is_a_table:  # Its path must be an asset's, and not be written into the graph.
             return all(root in self._assets or not self._texts_at(root) for root in roots)
         # A saver appends such as `_temp/part` to the checkpoint's path.
         for root in roots:
@@ -176,11 +184,13 @@ def _leads_elsewhere(path: bytes) -> bool:
 def _in_graph(graph: Any, meta_graph: Any = None) -> Iterator[tuple[str, str]]:
     """(the node's place, a sentence) for each node that is not known to only compute."""
     paths = _Paths(graph, meta_graph)
-    functions = {each.signature.name for each in graph.library.function}
+    functions = {function.signature.name for function in graph.library.function}
     for place, node in paths.nodes.items():
         takes_a_path = _OF_A_SAVER.fullmatch(node.op) or _OF_A_TABLE.fullmatch(node.op)
-        if takes_a_path and paths.is_the_loader_s_own(place):
+        if takes_a_path and paths.uses_only_the_models_files(place):
             continue
+        # A call is fine, since the function's nodes are checked too. But a function that is named
+        # like a dangerous operation must not excuse that operation.
         is_a_call = node.op in functions and not takes_a_path and not OUTWARD.search(node.op)
         if not (is_a_call or _only_computes(node)):
             yield "/".join(filter(None, place)), _objection_to(node.op)
@@ -205,7 +215,8 @@ def in_tensorflow(probe: Probe, kind: str) -> Iterator[tuple[str, str]]:
     message = {"SavedModel": SavedModel, "MetaGraphDef": MetaGraphDef, "GraphDef": GraphDef}[kind]()
     data = probe.window.read(0, probe.window.size)
     with exported.parsing(f"a {kind}"):
-        if re.match(rb"[\s#a-z_]{4}", data):
+        is_text = re.match(rb"[\s#a-z_]{4}", data)  # It starts with a field's name or a comment.
+        if is_text:
             text_format.Parse(data, message)
         else:
             message.ParseFromString(data)

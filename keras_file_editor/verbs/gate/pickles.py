@@ -21,7 +21,10 @@ _HARMLESS = re.compile(
 )
 _GETATTR = ("builtins.getattr", "__builtin__.getattr")
 _KERAS_MODEL = re.compile(r"keras\.src\.models\.\w+\.(Model|Functional|Sequential)")
+# PyTorch's old format is five pickles, of which the first holds this number, and then raw tensors.
 _TORCH_MAGIC, _PICKLES_OF_OLD_TORCH = 0x1950A86A20F9469CFC6C, 5
+_LONGEST_NAME = 1000  # A longer text is not kept in the memo.
+_LONGEST_PLAIN_DATA = 256  # Anything longer may be an embedded file.
 
 
 class _Token(NamedTuple):
@@ -41,7 +44,8 @@ def _tokens(stream: IO[bytes]) -> Iterator[_Token]:
         limits.check(count, limits.PICKLE_OBJECTS, "The length of its pickle")
         kind = opcode.name
         if kind in ("PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"):
-            is_kept = last.kind in ("name", "text") and len(last.value) < 1000
+            # These store the last value in the memo. Only one that could name an import matters.
+            is_kept = last.kind in ("name", "text") and len(last.value) < _LONGEST_NAME
             slot: Any = len(memo) if kind == "MEMOIZE" else argument
             memo[slot] = last if is_kept else _Token("other")
             continue
@@ -49,7 +53,7 @@ def _tokens(stream: IO[bytes]) -> Iterator[_Token]:
             continue
         if kind in ("GET", "BINGET", "LONG_BINGET"):
             token = memo.get(argument, _Token("other"))  # type: ignore[arg-type]
-        elif kind in ("GLOBAL", "INST"):
+        elif kind in ("GLOBAL", "INST"):  # The argument is such as "os system".
             token = _Token("name", str(argument).replace(" ", "."))
         elif kind == "STACK_GLOBAL" and second_last.kind == last.kind == "text":
             token = _Token("name", f"{second_last.value}.{last.value}")
@@ -76,7 +80,8 @@ def _without_the_loader_of_keras(tokens: list[_Token]) -> list[_Token]:
         # With protocol 4, the two texts of the class's name come first.
         next_kinds = [later.kind for later in tokens[start + 1 : start + 4]]
         class_at = start + 3 if next_kinds == ["text", "text", "name"] else start + 1
-        if tokens[class_at + 1 : class_at + 4] != rest_of_call:
+        after_class = class_at + 1
+        if tokens[after_class : after_class + len(rest_of_call)] != rest_of_call:
             continue
         model_class = tokens[class_at]
         if model_class.kind == "name" and _KERAS_MODEL.fullmatch(model_class.value):
@@ -86,7 +91,7 @@ def _without_the_loader_of_keras(tokens: list[_Token]) -> list[_Token]:
 
 def _without_long_data(token: _Token, scan_data: Callable[[bytes], None]) -> _Token:
     """The token, or a blank one if it is long enough to be a file. That goes to `scan_data`."""
-    if token.kind not in ("text", "data") or len(token.value) <= 256:
+    if token.kind not in ("text", "data") or len(token.value) <= _LONGEST_PLAIN_DATA:
         return token
     is_text = token.kind == "text"  # Protocol 2 has bytes as text.
     scan_data(token.value.encode("latin-1", "ignore") if is_text else token.value)
@@ -110,7 +115,8 @@ def objections(stream: IO[bytes], scan_data: Callable[[bytes], None]) -> Iterato
             tokens = []  # They have been reported.
             pickles_left -= 1
             position = stream.tell()
-            if not stream.read(1):
+            is_at_the_end = not stream.read(1)
+            if is_at_the_end:
                 return
             stream.seek(position)
     except ValueError:
