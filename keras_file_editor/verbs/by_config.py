@@ -77,20 +77,22 @@ def _pair_upgraded_file(
     hints: Hints = {
         with_paths(path, upgraded_paths): target for path, target in request.hints.items()
     }
-    if request.is_own:
+    if request.is_own:  # The model has the file's names, so those pair its layers.
         hints = {**layer_names.same_names(upgraded, model.checkpoint), **hints}
-    elif is_flat and fit.against_model(saved, model).ok:
+    elif is_flat and fit.against_model(saved, model).ok:  # It loads by order, whatever its names.
         upgraded = layer_names.without_lost_names(upgraded, model.checkpoint)
     sublayer_order: SublayerOrder = None
     if file_upgrade.is_by_order:
+        # Keras 2 stored the layers of a dict sorted by key, and Keras 3 as they were inserted.
         sublayer_order = "key" if writer.is_before(3) else "insertion"
     pairing = choice.pairing_with(upgraded, model, sublayer_order)
     pairing.stored_paths, pairing.fill = stored_paths, request.fill
     if file_upgrade.is_by_order:
         scopes = file_upgrade.stored_scopes(saved)
         pairing.by_stored_names = pair_by_stored_names(scopes, upgraded.root, model.checkpoint.root)
-    is_as_keras_loads_it = request.is_own and not request.hints and not file_upgrade.is_by_order
-    if is_as_keras_loads_it and choice.fits_in_place(pairing, hints):
+    # For the file's own model, each layer should already be at the path where Keras looks for it.
+    may_stay_in_place = request.is_own and not request.hints and not file_upgrade.is_by_order
+    if may_stay_in_place and choice.fits_in_place(pairing, hints):
         return pairing, choice.in_place(upgraded, model.checkpoint), hints
     if file_upgrade.is_by_order or writer.layout is Layout.TENSORFLOW:
         # Keras 3 finds a layer's weights by a path such as `layers/dense_1`. This file has no such
@@ -100,6 +102,10 @@ def _pair_upgraded_file(
 
 
 def _drops_a_training_branch(step: Step) -> bool:
+    """Whether the step drops a layer that only `add_loss` or `add_metric` used.
+
+    The upgrade has put such layers under the key `UNUSED`.
+    """
     return step.action == "drop" and training_branches.UNUSED in (step.source or "").split("/")
 
 
@@ -107,6 +113,7 @@ def _for_upgraded_file(saved: Checkpoint, file_upgrade: Upgrade, request: _Reque
     """One plan with both edits: the upgrade, and then the move into the model."""
     writer, model, is_own = saved.provenance, request.model, request.is_own
     pairing, matches, hints = _pair_upgraded_file(saved, file_upgrade, request)
+    # {model path: saved path} for the layers with weights. `keys` lists a match's paired weights.
     sources = {match.target: match.source for match in matches if match.keys}
     rewrites, rewrite_steps = weight_rules.for_model(
         pairing.saved, writer, model.checkpoint, sources, is_own=is_own
@@ -121,7 +128,7 @@ def _for_upgraded_file(saved: Checkpoint, file_upgrade: Upgrade, request: _Reque
         if _drops_a_training_branch(step):
             reason = "no output depends on it; only `add_loss` or `add_metric` used it"
             steps.append(msgspec.structs.replace(step, source=shown, reason=reason))
-        elif not (is_own and step.action == "move"):
+        elif not (is_own and step.action == "move"):  # Such a move is only part of the upgrade.
             steps.append(msgspec.structs.replace(step, source=shown))
     steps += [Step("repackage", None, None, problem) for problem in saved.packaging]
     plan = Plan(
@@ -137,7 +144,7 @@ def _for_upgraded_file(saved: Checkpoint, file_upgrade: Upgrade, request: _Reque
         causes = [f"the file is in the form that {name} wrote"]
         layers = saved.architecture.walk() if saved.architecture else ()
         lambdas = [layer.name for layer in layers if layer.class_name == "Lambda"]
-        if lambdas and not writer.is_old:
+        if lambdas and not writer.is_old:  # Then its age is not why it needed the upgrade.
             causes = [f"Keras's safe mode refuses the Lambda layer {text.quoted(lambdas)}"]
         if plan.losses:
             causes += into_model.causes
@@ -153,7 +160,9 @@ def _objection(saved: Checkpoint, repair: Repair, is_own: bool) -> str | None:
         return None
     layers = saved.architecture.walk() if saved.architecture else ()
     has_edited_config = any(layer.is_replaced for layer in layers) or saved.config_source == "user"
-    if plan.dropped and not plan.kept and not (is_own and has_edited_config):
+    keeps_nothing = plan.dropped and not plan.kept
+    user_changed_own_model = is_own and has_edited_config  # Then it is not the wrong model.
+    if keeps_nothing and not user_changed_own_model:
         return "it would keep none of the file's weights. Check that this is the right model."
     is_edited = has_edited_config or weight_places(saved.root) != weight_places(saved.baseline)
     if is_own and saved.provenance.is_old and not is_edited and "drop" in plan.losses:
@@ -174,10 +183,11 @@ def _with_warnings(
         findings += judge(saved, model.checkpoint)
         if model.has_masks:
             findings += changed_masks(saved, model.architecture)
-    elif not is_upgraded:
+    elif not is_upgraded:  # An upgrade has dealt with the masks already.
         findings += changed_masks(saved, saved.architecture)
     findings += resizing.rounding_warnings(saved)
-    warnings = [*repair.warnings, *(finding for finding in findings if finding.kind == "unchecked")]
+    doubts = [finding for finding in findings if finding.kind == "unchecked"]
+    warnings = [*repair.warnings, *doubts]
     notes: list[str] = []
     if request.is_own:
         notes += model.notes
@@ -196,12 +206,14 @@ def from_config(
 ) -> Repair:
     """The repair for `model`, or if that is None, for the model that the file's config builds."""
     if saved.provenance.layout is Layout.EXPORT and not (model and hints):
-        saved.require_writable()  # Only hints say where the tensors of a plain list belong.
+        # This raises. Only hints say where the tensors of a plain list belong.
+        saved.require_writable()
     is_own, file_upgrade = model is None, None
     if model is None:
         file_upgrade, model = old_files.own_model(saved, custom_objects)
     elif old_files.needs_upgrade(saved, custom_objects):
         file_upgrade = upgrade(saved, migrate(saved, custom_objects, wanted=model.checkpoint))
+    # Keras 2 and 3 order a dict of layers differently. For a legacy file, the pairing handles that.
     may_be_reordered = not hints and saved.provenance.layout is not Layout.FLAT
     if may_be_reordered and (reordered := dict_order.find_reordered(saved, model.checkpoint)):
         raise RepairError(f"{reordered[0]}, or pair its layers with `hints`.", file=saved.label)

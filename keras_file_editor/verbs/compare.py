@@ -31,10 +31,10 @@ _SAME_START = 120  # Two messages that share this many first characters count as
 def _misplaced_by_evidence(
     saved: Checkpoint, model: Reference, repair: Repair
 ) -> Iterator[Finding]:
-    """Look-alikes that Keras would load into each other's places."""
+    """A finding for each look-alike that Keras would load into another place than the repair."""
     keras_targets = {m.source: m.target for m in choice.in_place(saved, model.checkpoint)}
-    for source, target, keys, reason, _ in repair.matches:
-        if keys and keras_targets.get(source) != target:
+    for source, target, paired_weights, reason, _ in repair.matches:
+        if paired_weights and keras_targets.get(source) != target:
             name = saved.root[source].name
             if reason is Evidence.CREATION_ORDER:
                 message = f"by the order in which the layers were made, it belongs at {target!r}."
@@ -55,9 +55,11 @@ def _misplaced_by_order(saved: Checkpoint, model: Reference, repair: Repair) -> 
     misplaced_layers = []
     for path, target in keras_targets.items():
         if target in repaired:
+            # The leaves of a lazy tensor are the stored tensors that it is computed from.
             source = next(leaves(stored[path].tensor))
             if not any(leaf is source for leaf in leaves(repaired[target].tensor)):
-                misplaced_layers.append(names.split(path)[0])
+                layer_path, _key = names.split(path)
+                misplaced_layers.append(layer_path)
     message = (
         "its weights would load in the wrong order: it was frozen differently, or its layers "
         "have moved."
@@ -73,6 +75,7 @@ def _beyond_keras(saved: Checkpoint, model: Reference, repair: Repair) -> Iterat
     elif saved.provenance.layout is Layout.KERAS3 and not saved.provenance.is_old:
         yield from _misplaced_by_evidence(saved, model, repair)
     elif any(step.action == "move" for step in repair.plan.steps):
+        # An old file was upgraded before it was paired, so only the plan's steps have its paths.
         yield Finding(
             "misplaced", "", "the graph shows that look-alike layers have changed places."
         )
@@ -85,23 +88,23 @@ def _beyond_keras(saved: Checkpoint, model: Reference, repair: Repair) -> Iterat
 def _of_a_tie(saved: Checkpoint, tie: TieError) -> Finding:
     """The finding for a file that Keras would load, but whose layers could pair in several ways."""
     fix = "plan_repair(model) shows the answers, and the hints that choose one"
-    if saved.provenance.layout is Layout.FLAT and not tie.is_about_creation:
+    if tie.is_about_creation:  # The order in which the layers were made favours another pairing.
+        message = "look-alike layers were made in another order than they would load in."
+        return Finding("order", "", message, fix)
+    if saved.provenance.layout is Layout.FLAT:  # A legacy file loads by its weights' order alone.
         message = (
             "its weights are not in the order in which their layers were made, as after freezing."
         )
         return Finding("misplaced", "", message, fix)
-    if tie.is_about_creation:
-        message = "look-alike layers were made in another order than they would load in."
-        return Finding("order", "", message, fix)
     message = "the graph has changed, and look-alike layers may have changed places with it."
     return Finding("graph", "", message, fix)
 
 
 def _advice(outcome: Repair | KerasFileError, has_model: bool) -> tuple[str, str]:
     """(the call that fixes the weights, the outlook: a sentence on what `repair` can do)"""
-    model = "model" if has_model else ""
+    model = "model" if has_model else ""  # The first argument of each call that is advised.
     if isinstance(outcome, TieError):
-        if len(outcome.hints) == 1:
+        if len(outcome.hints) == 1:  # The error suggests only one answer.
             fix = f"plan_repair({'model, ' if has_model else ''}hints={outcome.hints[0]!r})"
         else:
             fix = f"plan_repair({model}) shows the answers, and the hints that choose one"
@@ -142,7 +145,8 @@ def _with_fix(finding: Finding, fix: str, *, has_plan: bool) -> Finding:
     Advice for one weight alone can destroy what the plan keeps. Without a plan, an error keeps
     advice that does not rely on `repair`.
     """
-    if is_error(finding) and (has_plan or not finding.fix or "repair(" in finding.fix):
+    has_advice_without_repair = finding.fix and "repair(" not in finding.fix
+    if is_error(finding) and (has_plan or not has_advice_without_repair):
         return replace(finding, fix=fix)
     return finding
 
@@ -195,8 +199,11 @@ def verdict(
             "Keras raises on its bfloat16 weights, which are stored without their dtype's name."
         )
         findings.append(Finding("unreadable", "", message))
+    # With its own config, only a legacy file can load cleanly and still misplace weights, because
+    # it loads by order. For any other, a repair would show nothing more.
     is_flat = saved.provenance.layout is Layout.FLAT
-    if not model and not is_flat and not findings and not beyond_repair:
+    may_misplace_weights = model is not None or is_flat
+    if not may_misplace_weights and not findings and not beyond_repair:
         return Verdict(load, None)
 
     outcome: Repair | KerasFileError
@@ -205,7 +212,7 @@ def verdict(
         outcome = repair = planning.work_out(saved, model, {}, custom_objects)
     except KerasFileError as error:
         outcome = refusal = error
-    if repair and load.ok and (model or is_flat):
+    if repair and load.ok and may_misplace_weights:
         loaded = fit.as_loaded(saved, model or references.of_config(saved, custom_objects))
         findings += _beyond_keras(*loaded, repair)
     elif isinstance(refusal, TieError) and load.ok:
@@ -240,7 +247,7 @@ def compare_view(workspace: Workspace, given: Any, *, strict: bool) -> Verdict:
     """As `verdict_for`, and the workspace remembers the result and the model."""
     result = verdict_for(workspace, given, strict=strict)
     if result.model is not None:
-        others = (each for each in workspace.compared if each is not result.model)
+        others = (model for model in workspace.compared if model is not result.model)
         workspace.compared = [*others, result.model]
     workspace.remember(result)
     workspace.latest_model = result.model

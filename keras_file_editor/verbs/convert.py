@@ -82,7 +82,7 @@ def _refusal(saved: Checkpoint, migration: Migration) -> RepairError:
     lines = [f"it cannot be written for {migration.reader}."]
     for change in refused[:_SHOWN]:
         lines.append(names.printable(f"  Layer {change.layer!r}: {change.message}"))
-    newer = (each for each in readers.known() if each.version > migration.reader.version)
+    newer = (reader for reader in readers.known() if reader.version > migration.reader.version)
     able_readers = (r for r in newer if not downgrade(saved, migration.custom, r).has_refused)
     if migration.reader.is_javascript:
         lines.append(_OTHER_WAYS_TO_A_BROWSER)
@@ -99,7 +99,7 @@ def _refusal(saved: Checkpoint, migration: Migration) -> RepairError:
 def _as_legacy(layers: FlatLayers, reader: Reader, config: Any = None) -> Checkpoint:
     """A legacy `.h5` checkpoint of these layers.
 
-    Weights in a dtype that the reader lacks are cast to float32, in `layers` itself.
+    A bfloat16 weight, and for TensorFlow.js every weight, is cast to float32, in `layers` itself.
     """
     attributes = {"keras_version": f"{reader.number}.0", "backend": "tensorflow"}
     if config is not None:
@@ -128,7 +128,7 @@ def _whole(saved: Checkpoint, custom: Custom, reader: Reader) -> Converted:
         raise _refusal(source, migration)
     left_out = migration.left_out
     root, config = reader_layout.tree(migration.model), write_config(migration.model)
-    if reader.is_before(3):
+    if reader.is_before(3):  # Keras 2 and TensorFlow.js get a legacy file.
         layers = reader_layout.flat_lists(migration.model, root)
         return Converted(_as_legacy(layers, reader, config), left_out)
     metadata = {**(current.metadata.value if current.metadata else {})}
@@ -175,8 +175,11 @@ def _alone(
 
 def _listed(converted: Converted) -> list[tuple[str, tuple[int, ...]]]:
     """The layer and the shape of each weight of a legacy file, in order."""
-    weights = converted.checkpoint.root.all_weights().items()
-    return [(names.split(path)[0], weight.tensor.shape) for path, weight in weights]
+    listed = []
+    for path, weight in converted.checkpoint.root.all_weights().items():
+        layer_path, _key = names.split(path)
+        listed.append((layer_path, weight.tensor.shape))
+    return listed
 
 
 def _whole_with_models_config(
@@ -215,11 +218,13 @@ def _converted(
             "the model that they fit as `reference_model` (`--model`).",
             file=saved.label,
         )
-    if not kind.holds_model and kind.layout is not Layout.FLAT:
+    is_a_weights_file = not kind.holds_model and kind.layout is not Layout.FLAT  # A `.weights.h5`.
+    if is_a_weights_file:
         return _alone(saved, model, custom, reader, kind)
     if model is None:
         return _whole(saved, custom, reader)
-    if saved.config is None and not kind.holds_model and not reader.is_javascript:
+    is_a_legacy_h5 = not kind.holds_model and not reader.is_javascript  # Its config is optional.
+    if saved.config is None and is_a_legacy_h5:
         return _legacy_weights(saved, model, custom, reader, kind)
     if not model.documents:
         raise RepairError(f"the model gives no config: implement its `get_config`. {_ALONE}")
@@ -243,7 +248,7 @@ def _reader(keras_version: object) -> Reader:
             f"Received: {keras_version!r}"
         )
     if Reader(version) not in readers.known():
-        nearest = max(each for each in readers.known() if each.version <= version)
+        nearest = max(reader for reader in readers.known() if reader.version <= version)
         warn(
             f"There is no record of what Keras {keras_version} can load, so the file is written "
             f"for {nearest}, the latest before it. Load it there to be sure."
@@ -279,6 +284,7 @@ def for_reader(
         left_out = ["the optimizer and the compile settings, so compile it to train", *left_out]
     if left_out:
         warn(f"{target} leaves out {'; '.join(dict.fromkeys(left_out))}.")
+    # Before 2.12, Keras takes even a `.weights.h5` for a legacy file.
     if reader.is_before(2, 12) and not reader.is_javascript:
         kind = formats.named("legacy")
     return written, kind

@@ -45,7 +45,8 @@ def _upgraded(old: Checkpoint, path: str) -> Node | None:
     new_paths = {stored: new for new, stored in stored_paths.items()}
     if path in new_paths:
         return root.get(new_paths[path])
-    return root.get(path) if path in ("", "layers") else None
+    is_whole_model = path in ("", "layers")  # These two paths are the same in every layout.
+    return root.get(path) if is_whole_model else None
 
 
 def copy_from(workspace: Workspace, source: Any, object_name: str, new_path: str) -> None:
@@ -58,7 +59,8 @@ def copy_from(workspace: Workspace, source: Any, object_name: str, new_path: str
     is_going_to_keras3 = not workspace.view.provenance.is_old
     if other.provenance.is_old and not other.provenance.is_read_only and is_going_to_keras3:
         node = _upgraded(other, path) or node
-        if names.split(new_path)[1] == "cell":
+        _parent, new_key = names.split(new_path)
+        if new_key == "cell":  # The upgrade has moved a recurrent layer's weights into its cell.
             node = node.children.get("cell", node)
     content = weight_edits.Subtree(_detached(node, workspace.files))
     workspace.session.record(weight_edits.ImportObject(path, new_path, other.label, content))

@@ -22,7 +22,8 @@ def _keras_3_paths(legacy: Checkpoint) -> dict[str, str]:
         for path, owned in owners.place(model).items():
             for key, weight in owned.weights.items():
                 if weight.is_as_saved and not owned.is_training_state:
-                    paths[weight.recipe.sources()[0]] = names.join(path, key)
+                    saved_path = weight.recipe.sources()[0]  # An unchanged weight has only one.
+                    paths[saved_path] = names.join(path, key)
     return paths
 
 
@@ -36,6 +37,7 @@ def _with_paths(checkpoint: Checkpoint, new_paths: dict[str, str]) -> Checkpoint
     for path, weight in moved.items():
         owner, key = names.split(path)
         by_owner.setdefault(owner, {})[key] = weight
+    # The group `vars` marks a node as a layer or another object, and not a list.
     nodes = {owner: Node(by_key, groups={"vars": {}}) for owner, by_key in by_owner.items()}
     return replace(checkpoint, root=assemble(nodes))
 

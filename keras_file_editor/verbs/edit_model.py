@@ -35,6 +35,7 @@ from .repair import allowed_losses, repair_view
 from .workspace import Workspace
 
 _ROUNDS = 3  # An upgrade may need a nested model's new input shape, which only the upgrade shows.
+_MOST_CHANGES_SHOWN = 3
 
 
 def _require_a_graph(saved: Checkpoint) -> None:
@@ -49,6 +50,11 @@ def _require_a_graph(saved: Checkpoint) -> None:
             f"it is a model of the class {model.class_name}, whose layers and wiring are in that "
             "class's code and not in the file. Change the code, and call `repair(model)`."
         )
+
+
+def _no_change() -> Outcome:
+    """The outcome of an edit that did nothing, for asking about the model as it is."""
+    return Outcome("")
 
 
 class Editing:
@@ -67,7 +73,7 @@ class Editing:
         _require_a_graph(self.saved)
         import_keras()
         self._reading = migrate.read_model(self.saved, self.custom_objects)
-        if self._reading.attached.failure:
+        if self._reading.attached.failure:  # The weights could not be attached to their layers.
             raise self._reading.attached.failure
         self.model, writer = self._reading.model, self.saved.provenance
         self.dialect = Dialect.KERAS2 if writer.is_before(3) else Dialect.KERAS3
@@ -89,7 +95,7 @@ class Editing:
             if not owned.is_training_state
             for key, weight in owned.weights.items()
         ]
-        ranks = [each.settings.get("lora_rank") for each in self.model.walk() if each.weights()]
+        ranks = [layer.settings.get("lora_rank") for layer in self.model.walk() if layer.weights()]
         return [weights, ranks]
 
     def _upgraded_shapes(
@@ -117,13 +123,15 @@ class Editing:
                 self.custom_objects, {}, changed, frees_axes=outcome.frees_axes, checks=checks
             )
             shapes.refresh(upgraded)
-            if not _take_input_shapes(copies):
+            has_new_input_shapes = _take_input_shapes(copies)
+            if not has_new_input_shapes:
                 break
         return shapes, copies
 
     def _could_be_built_before(self) -> bool:
+        """Whether Keras could build the model without this edit. If so, an error is the edit's."""
         try:
-            self._upgraded_shapes(migrate.read_model(self.saved).model, Outcome(""), checks=True)
+            self._upgraded_shapes(migrate.read_model(self.saved).model, _no_change(), checks=True)
         except KerasFileError:
             return False
         return True
@@ -133,7 +141,8 @@ class Editing:
     ) -> tuple[Shapes | None, dict[Component, Component]]:
         """Work out the model's shapes anew, and mend what it records of them.
 
-        An old model, or one with a Lambda, is built as an upgraded copy.
+        An old model, or one with a Lambda, is built as an upgraded copy. With `checks`, this also
+        raises for a model that can be built but would not run.
 
         Returns:
             The shapes, and {each layer: the one that they know it as, which is itself or its copy}.
@@ -167,13 +176,14 @@ class Editing:
         mend.
         """
         try:
-            return self.shapes(Outcome(""))[0]
+            shapes, _copies = self.shapes(_no_change())
         except KerasFileError:
             return None
+        return shapes
 
     def specs(self) -> dict[Value, Spec]:
         """What is known of each tensor of the model as it is now."""
-        shapes, copies = self.shapes(Outcome(""))
+        shapes, copies = self.shapes(_no_change())
         if not shapes:
             return {}
         originals = {copied: layer for layer, copied in copies.items()}
@@ -206,18 +216,20 @@ class Editing:
                     "the new layer's shapes are not known yet. Repair the file first."
                 )
             return fitter
-        layers = [layer for each in self.model.walk() for layer in each.layers]
+        layers = [layer for model in self.model.walk() for layer in model.layers]
         for seed, layer in enumerate(layers, self.seed):  # No two layers draw the same numbers.
             # A pass may have put a layer inside a nested model, beside one that pads its input.
             built = [part for part in copies[layer].walk() if part in shapes.built]
             with_weights = [part for part in built if shapes.built[part].weights]
-            if built and not layer.innermost.graph:
+            is_a_nested_model = bool(layer.innermost.graph)  # Its layers get their own turns.
+            if built and not is_a_nested_model:
                 counterpart = with_weights[0] if with_weights else built[0]
                 build_afresh = functools.partial(shapes.build_afresh, counterpart, seed)
                 fitter.fit(layer, shapes.built[counterpart], build_afresh)
         fitter.require_consent()
         if outcome.shapes_before:
             outcome.notes += old_numbers.notes_on(outcome.shapes_before.specs, shapes.specs)
+        # `unchecked` lists the layers that could not be built, in order.
         if shapes.unchecked and not outcome.keeps_shapes and not self.saved.provenance.is_old:
             outcome.notes.append(
                 f"Keras cannot build {shapes.unchecked[0].name!r} without its code, so it and the "
@@ -235,6 +247,7 @@ class Editing:
         weights = {path: owned for path, owned in objects.items() if not owned.is_training_state}
         if self._what_trains(weights) != self._trained_before:
             for path, owned in list(objects.items()):
+                # A slot is an array. A scalar, such as the step count, belongs to no weight.
                 has_slots = any(weight.tensor.shape for weight in owned.weights.values())
                 if owned.is_training_state and has_slots:
                     del objects[path]
@@ -252,10 +265,12 @@ class Editing:
         """Make the compile settings follow the outputs, and note what training loses."""
         outputs = self._outputs_before
         if outcome.keeps_activations:
+            # Mark the old activations as unknown, so that each loss keeps its `from_logits`.
             outputs = outputs._replace(activations=[None] * len(outputs.names))
         outcome.notes += compile_settings.follow_outputs(self.model, outputs, outcome.outputs_kept)
         for step in self._reading.attached.steps:
-            if step.action == "leave out" and step.source == owned_slots.PATH:
+            is_about_the_optimizer = step.source == owned_slots.PATH
+            if step.action == "leave out" and is_about_the_optimizer:
                 outcome.notes.append(f"The {step.reason}.")
 
     def _step(self, call: str, outcome: Outcome, fitter: WeightFitter) -> Step:
@@ -265,7 +280,8 @@ class Editing:
         shown_loss = next((loss for loss in reversed(LOSSES) if loss in losses), None)
         drawn = [f"New values are drawn from the seed {self.seed}."] if fitter.has_drawn else []
         reason = " ".join([f"{call}: {effect}.", *drawn, *dict.fromkeys(outcome.notes)])
-        return Step(call.partition("(")[0], None, None, reason, shown_loss)
+        method, _, _arguments = call.partition("(")
+        return Step(method, None, None, reason, shown_loss)
 
     def finish(self, call: str, outcome: Outcome, allowed: set[str]) -> EditModel:
         """Mend the changed model's weights, losses and optimizer, and return it as an edit.
@@ -289,20 +305,23 @@ def _effect(model: Component, outcome: Outcome, fitter: WeightFitter) -> str:
     changes = fitter.changes
     if not changes:
         return outcome.effect
-    if fitter.summed_count == len(changes) and not outcome.loss:
+    has_only_summed_colours = fitter.summed_count == len(changes)  # As from RGB to grey.
+    if has_only_summed_colours and not outcome.loss:
         return "a grey image gives what the same image in three channels gave"
     if fitter.has_only_added_zeros:
         if name := new_channels.first_to_read_across(model, outcome.grown_inputs):
             return f"{CHANGED}: the kernels get zeros, but {name!r} reads the new entries first"
         return "the kernels get zeros for the new entries, so those add nothing to their results"
-    more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
-    return f"{CHANGED}: {'; '.join(change.words for change in changes[:3])}{more}"
+    shown, others = changes[:_MOST_CHANGES_SHOWN], changes[_MOST_CHANGES_SHOWN:]
+    more = f"; and {len(others)} more" if others else ""
+    return f"{CHANGED}: {'; '.join(change.words for change in shown)}{more}"
 
 
 def _take_input_shapes(copies: dict[Component, Component]) -> bool:
     """Give each input layer the shape that its upgraded copy got. Returns whether one changed."""
     has_changed = False
     for layer, copied in copies.items():
+        # The layer may still have Keras 2's name for the setting. Its copy has Keras 3's.
         key = "batch_input_shape" if "batch_input_shape" in layer.settings else "batch_shape"
         shape = copied.settings.get("batch_shape")
         if layer.class_name == "InputLayer" and shape and shape != layer.settings.get(key):
@@ -344,6 +363,7 @@ def _needs_a_repair_first(view: Checkpoint, custom_objects: Mapping[str, Any]) -
 def _what_training_loses(plan: Plan) -> list[str]:
     """What a repair's plan would have told the user, had they seen it."""
     left_out = [step.reason for step in plan.steps if step.action == "leave out"]
+    # The advice to call `to_channels_last` is no loss, and that may be the very edit being made.
     notes = [note for note in plan._remarks if "`to_channels_last`" not in note]
     return [*(f"{reason[:1].upper()}{reason[1:]}." for reason in left_out), *notes]
 
@@ -352,13 +372,13 @@ def _what_training_loses(plan: Plan) -> list[str]:
 def as_the_current_keras_has_it(workspace: Workspace) -> Iterator[None]:
     """Repairs an old file or a graph first. If the block then fails, that is taken back."""
     view, session = workspace.view, workspace.session
-    count, notes = len(session.states), []
+    states_before, notes = len(session.states), []
     try:
         if _needs_a_repair_first(view, workspace.custom_objects):
-            notes = _what_training_loses(repair_view(workspace, None, (), None))
+            notes = _what_training_loses(repair_view(workspace, given=None, allow=(), hints=None))
         yield
     except KerasFileError:
-        while len(session.states) > count:
+        while len(session.states) > states_before:
             session.undo()
         raise
     if notes:

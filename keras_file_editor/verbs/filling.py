@@ -55,8 +55,9 @@ def filled(
         by_owner.setdefault(owner, {})[key] = weight
     objects = {path: OwnedObject(weights=by_key) for path, by_key in by_owner.items()}
     placing = Rebuild(as_placed(objects), keeps_compile_settings=False)
-    pairing = Pairing(placing.apply(saved), model.checkpoint, (None, None))
+    pairing = Pairing(placing.apply(saved), model.checkpoint, configs=(None, None))
     pairing.fill = fill
+    # Every weight is at the model's path now, so each layer and each key pairs with itself.
     matches = [
         Match(path, path, [(key, key) for key in by_key], Evidence.NONE)
         for path, by_key in by_owner.items()

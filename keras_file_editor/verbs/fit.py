@@ -27,6 +27,7 @@ from . import references, refusals
 
 
 def _packaging(checkpoint: Checkpoint, kind: str) -> list[Finding]:
+    """A finding of this `kind` for each problem with how the file is wrapped or named."""
     return [
         Finding(kind, "", f"Keras will not open the file as it is: {problem}.")
         for problem in checkpoint.packaging
@@ -39,11 +40,12 @@ def as_loaded(saved: Checkpoint, model: Reference) -> tuple[Checkpoint, Referenc
     Some KerasHub layers load weights of other shapes than their own. The returned model is then a
     copy that has the saved weights for those layers.
     """
-    if not model.as_preset:
+    if not model.as_preset:  # Only a KerasHub task loads a preset's head.
         saved = preset.without_head(saved)
     root = model.checkpoint.root
     for path, node in model.checkpoint.root.walk():
-        if not node.weights or live(node).base:  # No built-in layer does that.
+        derives_from_built_in = bool(live(node).base)  # Those load only their own shapes.
+        if not node.weights or derives_from_built_in:
             continue
         stored = saved.root.get(path)
         if not stored or fits(stored, node):
@@ -71,9 +73,11 @@ def against_model(
             file=checkpoint.label,
         )
     checkpoint, model = as_loaded(checkpoint, model)
+    # Bad packaging is an error for `load_model`, and otherwise only a note.
     known = _packaging(checkpoint, "packaging" if own else "packaging_note")
-    changed = judge(checkpoint, model.checkpoint)
-    known += [finding for finding in changed if not own or finding.kind != "unchecked"]
+    version_changes = judge(checkpoint, model.checkpoint)
+    # An "unchecked" finding is a doubt about the user's code, so it is left out with `own`.
+    known += [finding for finding in version_changes if not own or finding.kind != "unchecked"]
     if checkpoint.provenance.layout is Layout.TENSORFLOW:
         unloadable = Finding(
             "packaging",
@@ -83,9 +87,11 @@ def against_model(
         )
         return sort_findings(checkpoint.label, 0, [unloadable], strict)
     if checkpoint.provenance.layout is Layout.FLAT:
-        wanted = legacy_loading.flattened(model.checkpoint, checkpoint)[0]
+        # Keras loads a legacy file by order, so the model is laid out under the file's keys.
+        wanted, _targets = legacy_loading.flattened(model.checkpoint, checkpoint)
         saved = checkpoint.with_root(without_state(checkpoint.root)) if own else checkpoint
         return compare(saved, wanted, strict=strict, known=known)
+    # As in a save, optimizer slots follow their weights, and state that cannot is dropped.
     settled, dropped = optimizer_slots.settled(checkpoint, model.checkpoint)
     known += [
         Finding("state_skipped", path, f"`load_into` and `save` will leave this state out: {why}.")
@@ -104,6 +110,7 @@ def _changed_meanings(
     if not checkpoint.provenance.is_old:
         return list(changed_meanings(checkpoint, custom_objects))
     all_changes = migrate(checkpoint, custom_objects).changes
+    # Keras would misread a "silent" change without an error. A "refused" one has no upgrade.
     changes = [change for change in all_changes if change.effect in ("silent", "refused")]
     keras_loads_it = not checkpoint.provenance.hides_bfloat16 and all(
         error.kind in LOADS_SILENTLY for error in errors
@@ -119,7 +126,7 @@ def against_config(
         model = references.of_config(checkpoint, custom_objects)
     except UnbuildableError as error:
         changes = migrate(checkpoint, custom_objects).changes
-        if error.cause == "class" and not changes:
+        if error.cause == "class" and not changes:  # Only the missing class is in the way.
             raise
         known_changes = [change for change in changes if change.effect != "unknown class"]
         reasons = refusals.as_findings(known_changes, keras_loads_it=False)

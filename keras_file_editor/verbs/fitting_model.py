@@ -17,10 +17,9 @@ def fitting_model(workspace: Workspace, given: Any) -> Reference | None:
     A `given` model must fit. Without one, these are tried in turn: the model of the latest repair,
     the constructor's, and those given to `compare`, of which exactly one must fit.
     """
-    groups = [
-        [candidate for candidate in group if candidate is not None]
-        for group in ([workspace.repaired_for], [workspace.model], workspace.compared)
-    ]
+    groups = []
+    for group in [workspace.repaired_for], [workspace.model], workspace.compared:
+        groups.append([candidate for candidate in group if candidate is not None])
     if given is None and not any(groups):
         return None
     from . import fit, planning

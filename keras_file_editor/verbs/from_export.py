@@ -42,12 +42,13 @@ from .hinted_weights import HintedWeights
 from .unfolding import Unfolding
 
 _MOST_ANSWERS = 16
+_KERAS_EPSILON = 1e-3  # A BatchNormalization's default.
 Weights = dict[str, OwnedWeight]
 
 
 def _answers(pairing: Pairing) -> Iterator[list[Match]]:
     """The matcher's answer, or each of those that tie. A run will show which is the true one."""
-    pending: list[Any] = [{}]
+    pending: list[Any] = [{}]  # The sets of hints to try, starting with none.
     for hints in itertools.islice(pending, _MOST_ANSWERS):  # A tie makes the list longer.
         try:
             yield pairing.matches(hints)
@@ -66,7 +67,7 @@ def _numbers_added_after(ops: list[Op]) -> dict[str, float]:
     uses = Counter(port.op for op in ops for port in op.inputs)
     added = {}
     for op in ops:
-        number = op.settings.get("argument 1")
+        number = op.settings.get("argument 1")  # The 3 of `x + 3`, where `x` is the only input.
         if op.kind in ("Add", "Subtract") and isinstance(number, int | float):
             before = op.inputs[0].op
             if before.path and before.has_weights and uses[before] == 1:
@@ -96,6 +97,7 @@ def _neutral(node: Node, layer: Any) -> dict[str, OwnedWeight]:
             )
             neutral[weight.role] = OwnedWeight.new(recipe, weight.role)
         elif weight.role == "moving_mean":
+            # The layer divides by `sqrt(moving_variance + epsilon)`, which must be 1.
             for role, value in ("moving_mean", 0.0), ("moving_variance", 1 - layer.epsilon):
                 recipe = recipes.Filled(weight.tensor.shape, "float32", value)
                 neutral[role] = OwnedWeight.new(recipe, role)
@@ -139,8 +141,9 @@ class _Filler:
         `sqrt(variance + epsilon)`, so adding the difference to the variance keeps its output.
         """
         layer = self.rebuilt.root[match.source].layer
-        epsilon = (layer.options if layer else {}).get("epsilon", 1e-3)
-        shift = epsilon - self.layers[match.target].epsilon
+        rebuilt_options = layer.options if layer else {}
+        exported_epsilon = rebuilt_options.get("epsilon", _KERAS_EPSILON)
+        shift = exported_epsilon - self.layers[match.target].epsilon
         if not shift:
             return variance
         return variance.rewritten(lambda recipe: recipes.Calculated("+", recipe, shift))
@@ -183,8 +186,9 @@ class _Filler:
         for path, source in self.pairs.items():
             bias = self._rebuilt_weights(source).get("bias")
             normalization = self.normalization_after.get(path)
-            if not bias or "bias" in self.by_role[path]:
+            if not bias or "bias" in self.by_role[path]:  # No bias is left over.
                 continue
+            # A normalization that is paired is still in the export, so it was not folded.
             if normalization is None or normalization in self.pairs:
                 continue
             weights = self.by_role[normalization]
@@ -200,11 +204,12 @@ class _Filler:
 
         MobileNetV3 has `relu6(conv(x) + 3)`, and its export has the 3 in the bias.
         """
-        still_added = _numbers_added_after(self.rebuilt_ops)
+        still_added = _numbers_added_after(self.rebuilt_ops)  # The converter did not fold these.
         layer_before = {
             normalization: path for path, normalization in self.normalization_after.items()
         }
         for path, number in _numbers_added_after(self.ops).items():
+            # A folded normalization has no counterpart, so that of the layer before it stands in.
             source = self.pairs.get(path) or self.pairs.get(layer_before.get(path, ""))
             weights = self.by_role.get(path, {})
             role = "beta" if "beta" in weights else "bias"
@@ -245,10 +250,10 @@ def _fills_every_weight(weights: Weights, model: Reference) -> bool:
 
 def _proof(own: from_trace.FromTrace, *, is_whole: bool) -> Proof:
     """What stands behind the filled model. Only a whole one has itself been run."""
-    if not own.model:
+    if not own.model:  # The graph was not run.
         return own.repair.plan._proof
     if is_whole:
-        return proofs.of_a_run("the file's graph", len(own.feeds), None)
+        return proofs.of_a_run("the file's graph", len(own.feeds), trains_alike=None)
     return proofs.before(["the move into your model, with its losses"], own.repair.plan._proof)
 
 
@@ -269,11 +274,11 @@ def _from_rebuilt_model(
     own_losses = [step for step in own_plan.steps if step.loss]
     assert saved.export.trace
     notes = saved.export.trace().notes
-    problem = "several of its layers fit equally well."
+    problem = "several of its layers fit equally well."  # It stays if every answer is a tie.
     for matches in _answers(choice.pairing_with(rebuilt, model)):
         filler = _Filler(edit, rebuilt, model, hinted)
         for match in matches:
-            if match.keys:
+            if match.keys:  # It pairs some weights.
                 filler.add(match)
         filler.neutralize_folded_normalizations()
         filler.move_biases_to_normalizations()
@@ -281,7 +286,7 @@ def _from_rebuilt_model(
         weights, drops = filler.weights(), list(filler.drops())
         is_whole = not drops and _fills_every_weight(weights, model)
         steps, warnings = list(filler.steps), list(hinted.warnings)
-        if own.model and is_whole:
+        if own.model and is_whole:  # There is an `own.model` only if the graph may be run.
             unfolding = Unfolding(
                 own.model,
                 model,
@@ -298,7 +303,7 @@ def _from_rebuilt_model(
             message = "The filled model was not run against the export."
             warnings.append(Finding("unchecked", "", message, f"verify({saved.label!r})"))
         repair = filled(saved, weights, model, [*steps, *drops, *own_losses], warnings, fill)
-        repair.plan._fits = own_plan._fits
+        repair.plan._fits = own_plan._fits  # That fingerprint also has the export's graph.
         plan = repair.plan._with(proof=_proof(own, is_whole=is_whole), more_notes=notes)
         return repair._replace(plan=plan)
     raise RepairError(
@@ -320,6 +325,8 @@ def repair_for(
     """Rebuild the export as a model of its own, and fill the user's model from that."""
     hinted = hinted_weights.take_out(hints, saved, model.checkpoint)
     classes = (live(node).base or "" for _, node in model.checkpoint.root.walk())
+    # Rebuild it as the user's model is: with no clipping to quantized ranges, and with separable
+    # convolutions as one layer only if that model has any.
     wishes = Wishes(
         clips=False, joins_separable=any(name.startswith("Separable") for name in classes)
     )
@@ -328,5 +335,5 @@ def repair_for(
     except KerasFileError as error:
         if hinted.weights:  # They are all that is known of a graph that cannot be rebuilt.
             return filled(saved, hinted.weights, model, hinted.steps, hinted.warnings, fill)
-        raise refusals.not_rebuilt(saved, error, None, has_run=may_run) from None
+        raise refusals.not_rebuilt(saved, error, refusal=None, has_run=may_run) from None
     return _from_rebuilt_model(saved, own, model, hinted, fill)

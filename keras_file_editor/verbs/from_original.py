@@ -65,7 +65,7 @@ class _Sources:
         variable = self.variables[step.path]
         equal_paths = self.by_contents.get(_shape_and_digest(variable), [])
         if len(equal_paths) > 1:  # Biases that are still zero differ only in their names.
-            name = f"{variable.stored_name}:0"
+            name = f"{variable.stored_name}:0"  # Keras 2 stores `dense/bias` as `dense/bias:0`.
             equal_paths = [path for path in equal_paths if self.weights[path].stored_name == name]
         if len(equal_paths) == 1:
             return recipes.Saved(equal_paths[0])
@@ -109,6 +109,6 @@ def for_the_file(repair: Repair, saved: Checkpoint, traced: Checkpoint) -> Repai
     sources = _Sources(saved, traced)
     edits = [sources.edit_for(edit) for edit in repair.plan._edits if isinstance(edit, Rebuild)]
     plan = repair.plan._with(edits=edits, more_notes=_notes_on_constraints(traced))
-    if sources.has_copies:
+    if sources.has_copies:  # The plan holds values of this file, so it must fit no other.
         plan._fits = msgspec.structs.replace(plan._fits, values=values_digest(saved))
     return repair._replace(plan=plan)

@@ -36,23 +36,26 @@ _PYTORCH_EPSILON = 1e-5
 
 def _listed(layers: list[str]) -> str:
     """Such as `'conv' and 2 more layers`."""
-    more = f" and {text.count(len(layers) - 1, 'more layer')}" if layers[1:] else ""
-    return f"{layers[0]!r}{more}"
+    first, *others = layers
+    more = f" and {text.count(len(others), 'more layer')}" if others else ""
+    return f"{first!r}{more}"
 
 
 def _warnings_on_defaults(model: Reference) -> Iterator[Finding]:
     """A warning for each setting in which Keras's defaults are not PyTorch's."""
     epsilons: dict[float, list[str]] = {}
-    uneven, uneven_transposed = [], []
+    uneven, uneven_transposed = [], []  # The layers whose "same" padding differs between the ends.
     for path, node in model.checkpoint.root.walk():
         layer: Any = model.objects.get(path)
+        built_in_class = live(node).base or ""
         epsilon = getattr(layer, "epsilon", _PYTORCH_EPSILON)
-        if "Normalization" in (live(node).base or "") and epsilon != _PYTORCH_EPSILON:
+        if "Normalization" in built_in_class and epsilon != _PYTORCH_EPSILON:
             epsilons.setdefault(epsilon, []).append(str(node.name))
         if getattr(layer, "padding", None) == "same" and np.max(getattr(layer, "strides", 1)) > 1:
-            if "Transpose" not in (live(node).base or ""):
+            if "Transpose" not in built_in_class:
                 uneven.append(str(node.name))
             elif np.any(np.subtract(layer.kernel_size, layer.strides) % 2):
+                # It cuts off `kernel_size - strides` in all, and an odd number has no equal halves.
                 uneven_transposed.append(str(node.name))
     for epsilon, layers in epsilons.items():
         message = (
@@ -82,7 +85,7 @@ def _reorder_flattened(
     """
     if flow:
         reorderings, unsure = flattening.reorderings(flow, root)
-    else:
+    else:  # Without a dataflow, any Flatten in a model with convolutions may read an image.
         reorderings = []
         has_convolution = any("Conv" in (live(node).base or "") for _, node in root.walk())
         flattens = [str(node.name) for _, node in root.walk() if live(node).base == "Flatten"]
@@ -117,7 +120,7 @@ def _drops(
     A tied weight is not dropped if the model has it under its other name.
     """
     stored = saved.root.all_weights()
-    used = {id(stored[path].tensor) for path in _sources_of(weights)}
+    used = {id(stored[path].tensor) for path in _sources_of(weights)}  # Tied weights share an id.
     for module in modules:
         paths = _sources_of(module.weights)
         unused = [path for path in paths if id(stored[path].tensor) not in used]
@@ -146,6 +149,7 @@ def _modules_and_places(saved: Checkpoint, root: Node) -> tuple[list[Module], li
     """
     places = list(places_in(root))
     tables = [place for place in places if place.kind == "Embedding"]
+    # Keras's attention layers keep their projections in EinsumDense layers.
     has_attention = any(place.kind == "EinsumDense" for place in places)
     modules = modules_of(saved, has_attention=has_attention, embedding_count=len(tables))
     if not any(module.kind == "Embedding" for module in modules):

@@ -38,6 +38,7 @@ from . import proofs, references
 from .trace_check import Check, may_squeeze_a_free_axis
 from .training_check import compare_training, notes_on_frozen_layers
 
+_MOST_FEEDS = 3  # How many of the check's samples are handed on, to run a filled model on.
 _UNCHECKED = (
     "The model was rebuilt from its trace, and not checked against that, because only `repair` "
     "and `verify` run a graph."
@@ -72,6 +73,7 @@ def _add_compile_settings(
         return []
     # The passes upgrade whole models, so the settings go through them on an empty one.
     holder = Component("Functional", {}, {"compile_config": read_nested(settings)})
+    # A file that states no version is taken to be from the last Keras 2.
     writer = replace(saved.provenance, version=saved.provenance.version or (2, 15))
     migration = Migration(holder, writer, custom)
     try:
@@ -87,7 +89,8 @@ def _add_compile_settings(
         if not old_names and rebuilt.model.graph:  # A subclassed model numbered its outputs.
             count = len(rebuilt.model.graph.output_values)
             old_names = [f"output_{number + 1}" for number in range(count)]
-        notes += output_losses.fit_to_outputs(rebuilt.model, old_names, writer.is_at_least(2, 4))
+        finds_logits = writer.is_at_least(2, 4)  # Its losses went back from a softmax to logits.
+        notes += output_losses.fit_to_outputs(rebuilt.model, old_names, finds_logits)
     return [*notes, "The optimizer's state is left out, so it starts afresh."]
 
 
@@ -117,6 +120,7 @@ def _rebuild_and_check(
     showed the difference.
     """
     samples = suspect.samples if suspect else Samples(trace)
+    # Whether each attempt is careful. A second careful one has the sample that the first failed on.
     attempts = (True, True) if suspect else (False, True, True)
     problem = None
     for is_careful in attempts:
@@ -161,8 +165,11 @@ def _unused_weights(trace: Trace, traced: Checkpoint, edit: Rebuild) -> list[str
     placed = (weight for owned in edit.objects.values() for weight in owned.weights.values())
     used = {path for weight in placed for path in weight.recipe.sources()}
     weights = traced.root.all_weights()
-    of_model = sorted(trace.layers[0].weights) if trace.layers else []
-    return [p for p in of_model if p not in used and p in weights and weights[p].tensor.shape]
+    if not trace.layers:
+        return []
+    whole_model = trace.layers[0]  # Its `weights` include those of all its layers.
+    unused = [path for path in sorted(whole_model.weights) if path not in used]
+    return [path for path in unused if path in weights and weights[path].tensor.shape != ()]
 
 
 def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
@@ -176,14 +183,15 @@ def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
         )
     if unused := [op.name for op in trace.input_ops if op not in rebuilt.inputs]:
         yield f"No output depends on {text.quoted(unused)}, so the model no longer takes that."
+    is_from_keras = bool(trace.layers)  # Only Keras records its layers beside the graph.
     for ends, verb in (trace.inputs, "takes"), (trace.outputs, "gives"):
-        if not trace.layers and isinstance(ends, dict) and len(ends) > 1:
+        if not is_from_keras and isinstance(ends, dict) and len(ends) > 1:
             yield (
                 f"The model {verb} a dict with the keys {text.quoted(sorted(ends))}. The file "
                 "does not say in which order the original listed them, so go by name and use no "
                 "list."
             )
-    if not trace.layers and channels.has_them_first_at_its_ends(rebuilt.model):
+    if not is_from_keras and channels.has_them_first_at_its_ends(rebuilt.model):
         yield (
             "The model takes and gives images as its source did, with their channels first. "
             "`to_channels_last` (`edit --channels-last`) removes the Permute layers for that."
@@ -207,9 +215,11 @@ def _notes_on_masks(check: Check) -> Iterator[str]:
     A trace does not say which tensors carried a mask, but an output for each step may have.
     """
     outputs = check.model.model.outputs
-    unmasked = (x for x in outputs if len(x.shape) > 2 and getattr(x, "_keras_mask", None) is None)
+    sequences = (x for x in outputs if len(x.shape) > 2)  # Such as (batch, steps, features).
+    unmasked = (x for x in sequences if getattr(x, "_keras_mask", None) is None)
     names = [x._keras_history.operation.name for x in unmasked]
-    if names and check.trace.layers and check.trace.makes_masks:
+    is_from_keras = bool(check.trace.layers)  # Only there did a mask reach the loss.
+    if names and is_from_keras and check.trace.makes_masks:
         yield note_on_unmasked_loss(text.quoted(names))
 
 
@@ -289,13 +299,15 @@ def repair_from(
     assert traced.export.trace
     import_keras()
     trace = traced.export.trace()
-    if not trace.layers:  # This says more than a run that fails, or a loop that never ends.
+    has_recorded_layers = bool(trace.layers)
+    if not has_recorded_layers:
+        # This error says more than a run that fails, or a loop that never ends.
         require_rebuildable(trace)
     check = _rebuild_and_check(traced, trace, custom, suspect, wishes) if may_run else None
     if check and check.rebuilt:
         rebuilt = check.rebuilt
     else:
-        rebuilt = rebuild(traced, trace, None, custom, wishes=wishes)
+        rebuilt = rebuild(traced, trace, None, custom, wishes=wishes)  # No samples, so no run.
     notes = [*_notes(rebuilt, trace), *_add_compile_settings(saved, custom, rebuilt)]
     edit, steps = _edit(rebuilt), list(_steps(rebuilt, suspect))
     if check:
@@ -310,8 +322,12 @@ def repair_from(
     fits = _fingerprint(saved, has_own_graph=traced is saved)
     cautions = [] if may_run else [_UNCHECKED]
     plan = Plan(fits, [edit], steps + weight_steps, counts, notes, cautions, proof)
-    cause = "it has custom code" if trace.layers else "its model is only there as a traced graph"
-    repair = Repair(plan, [cause], [], [], keeps_what_predicts=True)
+    if has_recorded_layers:
+        cause = "it has custom code"
+    else:
+        cause = "its model is only there as a traced graph"
+    repair = Repair(plan, [cause], warnings=[], matches=[], keeps_what_predicts=True)
     if check is None:
         return FromTrace(repair, None, [])
-    return FromTrace(repair, check.model, [*map(check.feed_for, check.samples.all[:3])])
+    feeds = [check.feed_for(sample) for sample in check.samples.all[:_MOST_FEEDS]]
+    return FromTrace(repair, check.model, feeds)

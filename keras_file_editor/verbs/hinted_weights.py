@@ -56,13 +56,17 @@ def take_out(hints: Hints, saved: Checkpoint, model: Checkpoint) -> HintedWeight
     tensors = {path: weight.tensor for path, weight in saved.root.all_weights().items()}
 
     def is_for_weights(source: str | tuple[str, ...]) -> bool:
-        if saved.export.trace or tensors.keys() & set(paths_of(source)):
+        if saved.export.trace:  # A graph has no modules that a hint could name.
+            return True
+        if not tensors.keys().isdisjoint(paths_of(source)):
             return True
         return str(source).endswith((".weight", ".bias"))
 
+    # A hint without a target says to drop its source, and is left to the pairing.
     weight_hints = {source: to for source, to in hints.items() if to and is_for_weights(source)}
     other_hints = {source: to for source, to in hints.items() if source not in weight_hints}
-    has_outputs_first = saved.export.kernels_start_with_outputs or not saved.export.trace
+    is_state_dict = not saved.export.trace
+    has_outputs_first = saved.export.kernels_start_with_outputs or is_state_dict
     weights, steps, warnings = {}, [], []
     for source, target in expand(weight_hints, saved, model).items():
         sources = dict(addressing.find_tensor(saved, word) for word in paths_of(source))

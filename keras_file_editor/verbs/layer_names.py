@@ -20,8 +20,10 @@ def _paths_by_names(checkpoint: Checkpoint) -> dict[tuple[str | None, ...], str]
     paths = {}
     for path, node in root.walk():
         keys = path.split("/")
+        # In a layer's path, `layers` and a key take turns.
         is_a_layer = len(keys) % 2 == 0 and set(keys[::2]) == {"layers"}
-        if not is_a_layer or not node.name or "layers" in node.children:
+        is_a_nested_model = "layers" in node.children
+        if not is_a_layer or not node.name or is_a_nested_model:
             continue
         if node.holds_data() or live(node).needs_assets:
             layer_paths = names.ancestors(path)[1::2]  # The others are the `layers` lists.

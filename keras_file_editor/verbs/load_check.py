@@ -26,7 +26,7 @@ def why_unloadable(result: Checkpoint, custom_objects: Mapping[str, Any]) -> str
     try:
         model = references.of_config(result, custom_objects)
     except UnbuildableError as error:
-        if error.cause == "config":
+        if error.cause == "config":  # The config itself is at fault, and no missing code.
             return error.reason
         try:  # The model needs code that we do not run, but its compile settings can be tried.
             require_compilable(result.config.value.get("compile_config"), custom_objects)
@@ -34,7 +34,8 @@ def why_unloadable(result: Checkpoint, custom_objects: Mapping[str, Any]) -> str
             return error.reason
         return None
     errors = fit.against_model(result, model, own=True).errors
-    raising = [each for each in errors if each.kind not in (*LOADS_SILENTLY, "packaging")]
+    # A save mends the packaging, so that does not count.
+    raising = [error for error in errors if error.kind not in (*LOADS_SILENTLY, "packaging")]
     return f"{raising[0].place}: {raising[0].message}" if raising else None
 
 
@@ -44,13 +45,17 @@ def without_compile_settings(result: Checkpoint) -> Checkpoint:
     return replace(result, config=Document.of(config))
 
 
+def _has_compile_settings(config: Document | None) -> bool:
+    return bool(config and config.value.get("compile_config"))
+
+
 def keeps_unfit_compile_settings(result: Checkpoint, model: Reference) -> bool:
     """Whether a result that does not load would load without the file's compile settings.
 
     False if the compile settings are the model's own.
     """
-    is_compiled = bool(model.documents and model.documents[0].value.get("compile_config"))
-    if is_compiled or not result.config or not result.config.value.get("compile_config"):
+    models_config, _metadata = model.documents or (None, None)
+    if _has_compile_settings(models_config) or not _has_compile_settings(result.config):
         return False
     return why_unloadable(without_compile_settings(result), model.custom_objects) is None
 
@@ -60,7 +65,7 @@ def checked(repair: Repair, saved: Checkpoint, model: Reference) -> Repair:
 
     Any other problem becomes a note. It lies in the model's config, so the weights are still good.
     """
-    if not repair.plan._edits or not model.documents:
+    if not repair.plan._edits or not model.documents:  # Then the result gets no new config.
         return repair
     result = repair.plan._applied_to(saved)
     problem = why_unloadable(result, model.custom_objects)

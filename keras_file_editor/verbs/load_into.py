@@ -27,12 +27,13 @@ def load_fitting(checkpoint: Checkpoint, model: Reference) -> None:
     checkpoint, model = fit.as_loaded(checkpoint, model)
     if preset.is_adapter(model.checkpoint):
         return keras_hub.load_adapter(model.model, checkpoint)
+    # Optimizer slots follow their weights, and state that cannot is dropped.
     settled, dropped = optimizer_slots.settled(checkpoint, model.checkpoint)
     optimizer_slots.warn_of_dropped(checkpoint, dropped)
     # Checksums are checked first, so that a damaged file leaves the model untouched.
     with verified(windows_of(weight.tensor for weight in settled.root.all_weights().values())):
         pass
-    sources = Loading(settled, model.checkpoint).sources
+    sources = Loading(settled, model.checkpoint).sources  # {model path: saved path}
     objects = {path: node for path, source in sources.items() if (node := settled.root.get(source))}
     load.load_into(model, settled, objects)
 
@@ -49,13 +50,13 @@ def load_view(workspace: Workspace, given: Any) -> None:
     result, repair, *_ = verdict(saved, model, workspace.custom_objects, by_keras=False)
     result.raise_for_errors()
     # A repair gives the view the model's config, after which a comparison sees no change.
-    cautions = [
-        note for state in workspace.session.states for note in workspace.cautions.get(state, ())
-    ]
+    cautions: list[str] = []
+    for state in workspace.session.states:
+        cautions += workspace.cautions.get(state, ())
     cautions += [as_caution(w) for w in result.warnings if w.kind in CAUTIONS]
     for caution in dict.fromkeys(cautions):
         warn(f"{saved.label}: {caution}")
-    if saved.provenance.layout is Layout.FLAT:
+    if saved.provenance.layout is Layout.FLAT:  # The load needs Keras 3's layout.
         repair = repair or planning.work_out(saved, model, {}, workspace.custom_objects)
         saved = repair.plan._applied_to(saved)
     load_fitting(saved, model)

@@ -51,10 +51,11 @@ class Sources(NamedTuple):
 def stem_of(name: str) -> str:
     """`model.01-0.93.weights.h5` gives `model.01-0.93`, and a folder `v1.2` keeps its name."""
     for ending in _ENDINGS:
-        if name.lower().endswith(ending) and name[: -len(ending)]:
+        if name.lower().endswith(ending) and len(name) > len(ending):
             return name[: -len(ending)]
     stem, _, ending = name.rpartition(".")
-    return stem if stem and ending[:1].isalpha() and ending.isalnum() else name
+    is_an_extension = ending[:1].isalpha() and ending.isalnum()  # As `h5` is, and `2` is not.
+    return stem if stem and is_an_extension else name
 
 
 def distinct_places(paths: Sequence[str]) -> list[Path]:
@@ -62,13 +63,16 @@ def distinct_places(paths: Sequence[str]) -> list[Path]:
 
     `runs/a/m.h5` and `runs/b/m.h5` give `a/m.h5` and `b/m.h5`.
     """
-    full_paths = [Path(shown(p) if is_url(p) else os.path.abspath(p)).parts[1:] for p in paths]
+    full_paths = []
+    for path in paths:
+        absolute = shown(path) if is_url(path) else os.path.abspath(path)
+        full_paths.append(Path(absolute).parts[1:])  # Without the `/` or the `https:` in front.
     places: list[Path] = []
     for depth in range(1, max(1, *map(len, full_paths)) + 1):
         places = []
         for parts in full_paths:
             places.append(Path(*(part for part in parts[-depth:] if part != "..")))
-        if len(set(places)) == len(set(full_paths)):
+        if len(set(places)) == len(set(full_paths)):  # Different files have different places.
             break
     return places
 
@@ -85,13 +89,14 @@ def is_tree(path: str) -> bool:
     if is_url(path) or not folder.is_dir() or search.is_model_folder(folder):
         return False
     # A folder stands for the checkpoint or the shards in it, unless other models lie there too.
-    models = (each for each in search.search(folder) if _may_be_a_keras_model(each))
-    if len([*itertools.islice(models, 2)]) > 1:
+    models = filter(_may_be_a_keras_model, search.search(folder))
+    has_several_models = len([*itertools.islice(models, 2)]) > 1
+    if has_several_models:
         return True
     files = Files()
     try:
-        return format_of(Probe(folder, files)) is None
-    except KerasFileError:
+        return format_of(Probe(folder, files)) is None  # No format reads the folder as one model.
+    except KerasFileError:  # It is a model with a fault, which opening it will report.
         return False
     finally:
         files.close()
@@ -107,7 +112,7 @@ def _in_tree(root: Path, output: Path | None) -> tuple[list[FoundModel], list[Pa
     What lies in the output folder is passed over, and so are exports, unless there is nothing else.
     """
     left_out, passed_over = [], []
-    if output and _real(root) in _real(output).parents and output.is_dir():
+    if output and _real(root) in _real(output).parents and output.is_dir():  # It is below `root`.
         left_out = [output]
         reason = "It lies in the output folder."
         passed_over += [PassedOver(each.path, reason) for each in search.models_below(output)]
@@ -132,11 +137,15 @@ def _earlier_results(paths: list[Path], models: list[Source], output: Path) -> d
     sources = {source.place: source for source in models}
     output_folders = {_real(output / place.parent) for place in sources}
     earlier = {}
-    for path in (path for path in paths if _real(path.parent) in output_folders):
-        place = results.source_of(path)
-        if place is None or place not in sources or _real(sources[place].path) == _real(path):
+    for path in paths:
+        if _real(path.parent) not in output_folders:
             continue
-        if _real(path.parent) == _real(output / place.parent):
+        place = results.source_of(path)  # What the file says that it was made from.
+        if place is None or place not in sources:
+            continue
+        is_the_source_itself = _real(sources[place].path) == _real(path)
+        is_where_its_result_goes = _real(path.parent) == _real(output / place.parent)
+        if is_where_its_result_goes and not is_the_source_itself:
             earlier[place] = path
     return earlier
 
@@ -183,7 +192,7 @@ class Outputs:
         self._source_folders = {_real(path).parent for path in local}
         self._earlier_results = {*map(_real, sources.earlier_results.values())}
         # A source keeps its own name if that suits it, whichever source's turn comes first. Case
-        # is ignored, as macOS and Windows do.
+        # is ignored, as macOS and Windows do. Going in reverse lets the first of two sources win.
         self._owners = {str(s.place).casefold(): s for s in reversed(sources.models)}
         for source in sources.models:
             if earlier := sources.earlier_results.get(source.place):
@@ -197,13 +206,16 @@ class Outputs:
         second is `m_fixed.keras`.
         """
         name = source.place.name
-        stem = stem_of(name) if suffix or not os.path.isdir(source.path) else name
-        old_ending = name.removeprefix(stem).strip(".").replace(".", "_")
-        other_stem = f"{stem}_{old_ending if old_ending and not name.endswith(suffix) else 'fixed'}"
+        is_folder_to_folder = not suffix and os.path.isdir(source.path)
+        stem = name if is_folder_to_folder else stem_of(name)
+        old_ending = name.removeprefix(stem).strip(".").replace(".", "_")  # Such as `weights_h5`.
+        changes_its_ending = old_ending and not name.endswith(suffix)
+        other_stem = f"{stem}_{old_ending if changes_its_ending else 'fixed'}"
         numbered = (names.numbered(other_stem, count) for count in itertools.count())
         for candidate in itertools.chain([stem], numbered):
             place = source.place.with_name(candidate + suffix)
-            if self._owners.setdefault(str(place).casefold(), source) is source:
+            owner = self._owners.setdefault(str(place).casefold(), source)  # Claims it if free.
+            if owner is source:
                 yield self._folder / place
 
     def is_source(self, target: Path) -> bool:

@@ -45,11 +45,11 @@ def _repaired(given: Any, workspace: Workspace) -> Checkpoint:
     The custom classes of a Keras model are added to `workspace.custom_objects`.
     """
     if not is_saved(given):
-        if hasattr(given, "weights"):
+        if hasattr(given, "weights"):  # A Keras model. `checkpoint_of` refuses anything else.
             workspace.custom_objects |= custom_classes_of(given)
         return checkpoint_of(given)
     other = checkpoint_of(given)
-    if not (other.config or other.export.trace):
+    if not (other.config or other.export.trace):  # Weights alone describe no model to repair.
         return other
     if not (other.provenance.is_read_only or needs_upgrade(other, workspace.custom_objects)):
         return other
@@ -98,15 +98,16 @@ def _joined(
     workspace: Workspace, method: str, given: list[Any], join: Callable[..., Outcome]
 ) -> Step:
     """Join the `given` models to this one with `join`, and record that as a call of `method`."""
-    others = [_as_part(_repaired(each, workspace), workspace) for each in given]
+    others = [_as_part(_repaired(other, workspace), workspace) for other in given]
 
     def change(editing: Editing) -> Outcome:
         outcome = join(Part(editing.model, editing.specs(), "this model"), others)
+        # Keep one model's `training=` argument from reaching the layers of the next.
         outcome.notes += spreading_training.contain(editing.model)
         return outcome
 
     labels = [other.label for other in others]
-    argument = labels if method == "ensemble" else labels[0]
+    argument = labels if method == "ensemble" else labels[0]  # The other methods take one model.
     return edit_current_model(workspace, f"{method}({argument!r})", change)
 
 
@@ -126,7 +127,7 @@ def _shares_for(others: list[Any], given: Iterable[float] | None) -> list[float]
     are_numbers = all(
         isinstance(n, numbers.Real) and math.isfinite(n) and float(n) >= 0 for n in shares
     )
-    if len(shares) != 1 + len(others) or not are_numbers or not sum(shares):
+    if len(shares) != 1 + len(others) or not are_numbers or sum(shares) == 0:
         raise KerasFileError(
             f"Expected {1 + len(others)} numbers of at least 0 as `shares`, the first for this "
             "model. "
@@ -177,7 +178,8 @@ def _difference_between(own: Checkpoint, other: Checkpoint) -> str | None:
     for path, node in ours.walk():
         their_node = theirs.get(path) or Node()
         our_name, their_name = chosen_name(path, node), chosen_name(path, their_node)
-        if path and node.holds_data() and our_name and their_name and our_name != their_name:
+        is_a_layer_with_data = path and node.holds_data()  # The path "" is the model itself.
+        if is_a_layer_with_data and our_name and their_name and our_name != their_name:
             return f"it has the layer {their_name!r} in the place of {our_name!r}"
         if _asset_bytes(node) != _asset_bytes(their_node):
             return f"its {node.name or path!r} has another vocabulary"
@@ -191,12 +193,13 @@ def _difference_between(own: Checkpoint, other: Checkpoint) -> str | None:
 
 def _mean(path: str, tensors: Sequence[Tensor], shares: Sequence[float]) -> recipes.Recipe:
     """The recipe for the weighted mean of `tensors`. The first is this file's weight at `path`."""
-    total: recipes.Recipe = recipes.Calculated("*", recipes.Saved(path), shares[0])
-    for tensor, share in zip(tensors[1:], shares[1:]):
+    (own_tensor, *other_tensors), (own_share, *other_shares) = tensors, shares
+    total: recipes.Recipe = recipes.Calculated("*", recipes.Saved(path), own_share)
+    for tensor, share in zip(other_tensors, other_shares):
         total = recipes.Calculated(
             "+", total, recipes.Calculated("*", recipes.Value(tensor), share)
         )
-    return recipes.Converted(total, dtype_name(tensors[0].dtype))
+    return recipes.Converted(total, dtype_name(own_tensor.dtype))
 
 
 def _means(
@@ -228,6 +231,7 @@ def _for_moving_averages(
     """
     if not own.architecture:
         return {}
+    # What each of a weight's slots starts at: a number, or "weight" for a copy of the weight.
     starts = slot_starts(*owned_slots.optimizer_settings(own.architecture))
     if "weight" not in starts:
         return {}
@@ -236,14 +240,17 @@ def _for_moving_averages(
         for weight in owned.weights.values():
             for slot, start in zip(weight.slots, starts):
                 paths = [*slot.recipe.sources(), *weight.recipe.sources()]
-                if start == "weight" and len(paths) == 2 and paths[1] in means:
-                    copies[paths[0]] = means[paths[1]]
+                if start != "weight" or len(paths) != 2:  # Each must be one tensor of the file.
+                    continue
+                slot_path, weight_path = paths
+                if weight_path in means:
+                    copies[slot_path] = means[weight_path]
     return copies
 
 
 def average(workspace: Workspace, given: list[Any], given_shares: Iterable[float] | None) -> Step:
     shares = _shares_for(given, given_shares)
-    others = [_repaired(each, workspace) for each in given]
+    others = [_repaired(other, workspace) for other in given]
     with as_the_current_keras_has_it(workspace):
         own = workspace.view
         for other in others:

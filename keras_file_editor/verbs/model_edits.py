@@ -71,7 +71,7 @@ def set_input_shape(
     shown = as_tuples if is_by_name else as_tuples[name]
     call = _call("set_input_shape", shown, input_name=name, allow=allow)
     if fill is not None:  # `_call` would leave out a `fill` of 0.
-        call = f"{call[:-1]}, fill={as_fill(fill)})"
+        call = f"{call.removesuffix(')')}, fill={as_fill(fill)})"
 
     def change(editing: Editing) -> Outcome:
         before = editing.shapes_if_known()
@@ -109,6 +109,7 @@ def update_layer(workspace: Workspace, pattern: str, given: Any, remove: Any, al
     def change(editing: Editing) -> Outcome:
         custom, dialect = editing.custom_objects, editing.dialect
         outcome = settings.update_layer(editing.model, pattern, values, removed, custom, dialect)
+        # Keep `training=` from reaching later layers. For an old file, its repair does that.
         if "training" in values and not editing.saved.provenance.is_old:
             outcome.notes += spreading_training.contain(editing.model)
         return outcome
@@ -129,13 +130,14 @@ def _with_its_weights(layer: Any, is_for_an_old_file: bool) -> Component:
     component.stop_sharing()
     if is_for_an_old_file:
         component.mark_as_written_for_keras_3()
+    # A lookup layer can have a vocabulary before it is built.
     if not layer.built and not hasattr(layer, "get_vocabulary"):
         return component
     built = describe(layer, must_be_built=False)
     objects = owners.objects_of(without_state(built.root))
     for path, owned in objects.items():
         tensors = {key: weight.tensor for key, weight in owned.weights.items()}
-        tensors |= live(built.root[path]).open_weights
+        tensors |= live(built.root[path]).open_weights  # Those of a layer that loads any size.
         roles = {key: weight.role for key, weight in owned.weights.items()}
         weights = {
             key: OwnedWeight.new(recipes.Value(recipes.Snapshot(tensor)), roles.get(key))
@@ -154,6 +156,7 @@ def insert_layer(workspace: Workspace, layer: Any, after: str, allow: Allow) -> 
 
     def change(editing: Editing) -> Outcome:
         outcome = layers.insert_layer(editing.model, new, after)
+        # Keep an earlier layer's `training=` from reaching it. For an old file, its repair does.
         if layer_facts.acts_in_training(new) and not editing.saved.provenance.is_old:
             outcome.notes += spreading_training.contain(editing.model)
         return outcome
@@ -224,7 +227,7 @@ def to_channels_last(workspace: Workspace) -> Step:
 
 
 def set_dtype_policy(workspace: Workspace, policy: Any, pattern: str | None) -> Step:
-    name = getattr(policy, "name", policy)
+    name = getattr(policy, "name", policy)  # It is a `DTypePolicy`, or the name of one.
     call = _call("set_dtype_policy", name, pattern=pattern)
     return edit_model(
         workspace, call, lambda e: dtype_policy.set_dtype_policy(e.model, name, pattern)
@@ -239,7 +242,8 @@ def delete_channels(workspace: Workspace, layer: str, given: Any) -> Step:
     # NumPy takes a set or a generator for one object.
     needs_a_list = np.ndim(given) == 0 and isinstance(given, Iterable)
     listed = np.ravel(list(given) if needs_a_list else given)
-    if listed.dtype.kind not in "iu" or not listed.size:
+    are_integers = listed.dtype.kind in "iu"  # Signed or unsigned.
+    if not are_integers or not listed.size:
         raise KerasFileError(
             f"Expected the channels as whole numbers, such as [0, 3]. Received: {given!r}"
         )

@@ -34,11 +34,12 @@ def _keep_lookup_settings(model: Reference, migrated: Component) -> None:
     """
     saved = {c.name: c.settings for c in migrated.walk() if c.class_name in layer_facts.LOOKUPS}
     if saved and model.documents:
-        written = read_config(model.documents[0].value)
+        config, metadata = model.documents
+        written = read_config(config.value)
         for layer in written.walk():
             if layer.class_name in layer_facts.LOOKUPS:
                 layer.settings = saved.get(layer.name, layer.settings)
-        model.documents = Document.of(write_config(written)), model.documents[1]
+        model.documents = Document.of(write_config(written)), metadata
 
 
 def _build(
@@ -61,7 +62,8 @@ def _build(
     try:
         return attempt(), []
     except UnbuildableError as error:
-        if not migrated.fields.pop("compile_config", None):
+        removed_settings = migrated.fields.pop("compile_config", None)
+        if not removed_settings:
             raise
         reason = f"the compile settings are left out: {error.reason}"
         return attempt(), [Step("leave out", None, None, reason)]
@@ -82,7 +84,7 @@ def migrated_model(
         model, left_out = _build(saved, migration.model, custom_objects, allocate)
     except UnbuildableError as error:
         reason = error.reason
-        if error.cause == "class":
+        if error.cause == "class":  # The config names a class that nobody has supplied.
             reason += IF_RENAMED
         raise refusal_for(saved, migration, [Finding("config", "", reason)]) from None
     if why_not := trial_run.why_not_callable(model.model):
@@ -96,6 +98,7 @@ def needs_upgrade(saved: Checkpoint, custom_objects: Mapping[str, Any]) -> bool:
     """Whether the installed Keras would misread its layout, or its config."""
     if saved.provenance.is_old or lora.has_unmerged_adapters(saved):
         return True
+    # An "unchecked" finding is only a doubt, and gives nothing to upgrade.
     return any(finding.kind != "unchecked" for finding in changed_meanings(saved, custom_objects))
 
 
@@ -108,6 +111,7 @@ def own_model(
     if not needs_upgrade(saved, custom_objects):
         with contextlib.suppress(UnbuildableError):
             model = references.of_config(saved, custom_objects)
+            # Keras saves a layer that two models share, but often cannot load that again.
             is_shared = saved.architecture and may_share_between_models(saved.architecture)
             if not is_shared or compare(saved, model.checkpoint).ok:
                 return None, model

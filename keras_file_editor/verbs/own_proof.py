@@ -19,6 +19,7 @@ from .training_check import compare_training
 
 
 def has_a_trace(saved: Checkpoint) -> bool:
+    """Whether the file is a SavedModel or an export with a graph that can be run."""
     return saved.export.trace is not None and saved.provenance.is_read_only
 
 
@@ -57,12 +58,13 @@ def against_trace(
         return repair._replace(plan=repair.plan._with(proof=proofs.not_runnable(error.reason)))
     check = Check(model, trace, samples)
     difference = check.first_difference()
-    takes_text = any(op.dtypes[0] == "string" for op in trace.input_ops)
+    input_dtypes = [op.dtypes[0] for op in trace.input_ops]  # An input op has one output.
+    takes_text = "string" in input_dtypes
     if difference and not difference.has_run and takes_text:
         proof = proofs.not_runnable("a model that takes text needs KERAS_BACKEND=tensorflow")
         return repair._replace(plan=repair.plan._with(proof=proof))
     if difference:
-        samples.learn_from(difference.sample)
+        samples.learn_from(difference.sample)  # A rebuild then tries each layer on that sample.
         return Suspect(samples, difference.description)
     already_said = [*(step.reason for step in repair.plan.steps), *repair.plan.notes]
     training = compare_training(check, already_said)

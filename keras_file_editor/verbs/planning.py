@@ -41,7 +41,7 @@ def _as_one_model(saved: Checkpoint, model: Reference) -> Repair | None:
         repair = work_out(whole, None, {}, model.custom_objects)
     except RepairError:  # The architecture may have been edited since, so pair layer by layer.
         return None
-    repair.plan._fits = Fingerprint.of(saved)
+    repair.plan._fits = Fingerprint.of(saved)  # The plan is applied to the weights alone.
     return repair if repair.keeps_what_predicts else None
 
 
@@ -49,6 +49,7 @@ def _try_config(
     saved: Checkpoint, custom: Mapping[str, Any], fill: float | None
 ) -> tuple[Repair | None, RepairError | None]:
     """(the repair by the file's config if there is a sound one, the refusal if there was one)"""
+    # A signature that the user has chosen may compute something else than the config describes.
     if not saved.config or saved.export.signature:
         return None, None
     try:
@@ -70,7 +71,8 @@ def _own_repair(
     """
     by_config, refusal = _try_config(saved, custom, fill)
     can_be_run = own_proof.has_a_trace(saved) or own_proof.is_for_an_original(saved)
-    if by_config and not (may_run and can_be_run and _is_as_saved(saved)):
+    can_be_proved = may_run and can_be_run and _is_as_saved(saved)  # A trace knows of no edits.
+    if by_config and not can_be_proved:
         return by_config
     suspect = None  # How the config's model differs from the trace, once that is known.
     try:
@@ -83,7 +85,7 @@ def _own_repair(
             rebuilt = from_trace.repair_from(
                 traced, saved, custom, may_run=may_run is not None, suspect=suspect
             ).repair
-            if traced is saved:
+            if traced is saved:  # The trace is the file's own, and not one that the original made.
                 return rebuilt
             return from_original.for_the_file(rebuilt, saved, traced)
     except originals.OriginalError as error:
@@ -95,7 +97,8 @@ def _own_repair(
         )
     except KerasFileError as error:
         if by_config and (suspect is None or by_config.plan.losses):
-            return by_config  # A loss that the user must allow explains a difference.
+            # No run has refuted it, or a loss that the user must allow explains the difference.
+            return by_config
         if suspect:
             refusal = RepairError(
                 f"its config does not describe what it computes. When it is run against "
@@ -106,6 +109,7 @@ def _own_repair(
 
 
 def _is_as_saved(saved: Checkpoint) -> bool:
+    """Whether neither the config nor the weights have been edited."""
     return saved.config_source == "file" and saved.root is saved.baseline
 
 
@@ -146,7 +150,7 @@ def work_out(
     plan = repair.plan
     if model:
         plan = plan._with(more_notes=[note for note in model.notes if note not in plan.notes])
-    if not plan._proof.sentence:
+    if not plan._proof.sentence:  # The route has not given it a proof.
         plan = plan._with(proof=proofs.without_a_run(saved, has_rules=saved.config is not None))
     return repair._replace(plan=plan)
 
@@ -163,7 +167,7 @@ def upgraded(
 def saved_reference(given: Any, custom_objects: Mapping[str, Any]) -> Reference:
     """The model of another file or editor, with that one's values."""
     other = checkpoint_of(given, as_model=True)
-    if not formats.named(other.format).holds_weights:
+    if not formats.named(other.format).holds_weights:  # An architecture, such as `model.json`.
         migration, model, _ = old_files.migrated_model(other, custom_objects, allocate=True)
         model.architecture_file, model.notes = other, migration.left_out
     else:

@@ -51,7 +51,7 @@ def without_a_run(saved: Checkpoint, *, has_rules: bool) -> Proof:
 
     `has_rules` says that a config or a graph describes the file's model.
     """
-    if saved.export.trace and has_rules:
+    if saved.export.trace and has_rules:  # It could be run, but was only planned.
         return Proof("rules", "Proof: rules only. `repair` also runs it against the file's graph.")
     if not has_rules:
         return Proof(

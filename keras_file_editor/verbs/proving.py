@@ -44,7 +44,7 @@ def _side_of_result(plan: Plan, workspace: Workspace, user_model: Any) -> verify
 def _changes(plan: Plan, workspace: Workspace, user_model: Any) -> list[str]:
     """What the user has asked for beyond the file's own model."""
     asked = {
-        "your edits": workspace.view is not workspace.session.states[0],
+        "your edits": workspace.view is not workspace.opened,
         "the move into your model": user_model is not None,
         f"the allowed {' and '.join(plan.losses)}": bool(plan.losses),
     }
@@ -67,7 +67,7 @@ def _against_trace(plan: Plan, workspace: Workspace, user_model: Any, traced: Ch
     user's changes explain the difference. If it does not, the config is wrong, and this may raise.
     """
     assert traced.export.trace
-    opened, trace = workspace.session.states[0], traced.export.trace()
+    opened, trace = workspace.opened, traced.export.trace()
     other_side = own_proof.name_of_other_side(opened)
     with _side_of_result(plan, workspace, user_model)() as model:
         check = Check(model, trace, Samples(trace))
@@ -82,13 +82,15 @@ def _against_trace(plan: Plan, workspace: Workspace, user_model: Any, traced: Ch
         changes = _changes(plan, workspace, user_model) or ["your hints"]
         return plan._with(proof=proofs.before(changes, outcome.plan._proof))
     layers = workspace.view.architecture.walk() if workspace.view.architecture else ()
+    # The user's own layers may be just what mends a wrong config, so with those we do not raise.
     has_users_layers = user_model is not None or any(layer.is_replaced for layer in layers)
     if isinstance(outcome, Suspect) and not has_users_layers:
         raise RepairError(
             f"its config does not describe what it computes: run against {other_side}, "
             f"{outcome.description}. Call `repair` first, which rebuilds it, and edit the result."
         )
-    # Without Keras's record, nothing says which of several inputs or outputs is which.
+    # `trace.layers` is Keras's record of the model. Without it, nothing says which of several
+    # inputs or outputs is which. That could explain the difference, and so could an allowed loss.
     is_in_order = trace.layers or len(trace.input_ops) == len(trace.output_ports) == 1
     if difference.has_run and is_in_order and not plan.losses:
         return plan._with(more_cautions=[f"Run against {other_side}, {difference.description}."])
@@ -97,13 +99,15 @@ def _against_trace(plan: Plan, workspace: Workspace, user_model: Any, traced: Ch
 
 def with_a_trace(plan: Plan, workspace: Workspace, user_model: Any, has_hints: bool) -> Plan:
     """The plan with its proof, if the file as it was opened has a trace or an original."""
-    opened = workspace.session.states[0]
+    opened = workspace.opened
     is_own_model = user_model is None and not has_hints and workspace.view is opened
-    is_repaired = any(state in workspace.repair_calls for state in workspace.session.states)
-    if plan.proof == "run" or is_own_model or is_repaired:  # `planning` has run what it could.
+    was_repaired = any(state in workspace.repair_calls for state in workspace.session.states)
+    if plan.proof == "run" or is_own_model or was_repaired:  # `planning` has run what it could.
         return plan
+    # An export's graph does not count here, because `planning` has run that.
     has_graph = own_proof.has_a_trace(opened) and opened.provenance.layout is Layout.TENSORFLOW
-    if not has_graph and not (workspace.original and own_proof.is_for_an_original(opened)):
+    original_can_trace_it = workspace.original and own_proof.is_for_an_original(opened)
+    if not has_graph and not original_can_trace_it:
         return plan
     try:
         with own_proof.traced_form(opened, workspace.original) as traced:
@@ -111,7 +115,9 @@ def with_a_trace(plan: Plan, workspace: Workspace, user_model: Any, has_hints: b
     except RepairError:
         raise
     except KerasFileError as error:
-        proof = proofs.not_runnable(error.reason.partition("\n")[0])
+        first_line = error.reason.partition("\n")[0]
+        proof = proofs.not_runnable(first_line)
+        # A plan with the proof "none" must not come to claim that rules stand behind it.
         return plan._with(proof=proof) if plan.proof == "rules" else plan
 
 
@@ -123,7 +129,7 @@ def run_on(recorded: Recorded, plan: Plan, workspace: Workspace, user_model: Any
 
 def _own_model_on(recorded: Recorded, workspace: Workspace) -> Verification | None:
     """Run the unedited file's own model on the recording. None if it has none that can be run."""
-    opened = workspace.session.states[0]
+    opened = workspace.opened
     if opened.config is None and not opened.export.trace:
         return None
     with contextlib.suppress(KerasFileError):
@@ -137,7 +143,7 @@ def require_another_side(recorded: Recorded, workspace: Workspace) -> None:
     """Raise unless there are inputs, and outputs, a graph or an original to compare with."""
     if recorded.inputs is None:
         raise KerasFileError("`expected` needs the `inputs` that it was recorded for.")
-    has_real_side = workspace.session.states[0].export.trace or workspace.original
+    has_real_side = workspace.opened.export.trace or workspace.original
     if recorded.expected is None and not has_real_side:
         raise KerasFileError(
             "`inputs` needs `expected`, because the file has no graph and no original to run."
@@ -158,7 +164,11 @@ def _judged_by(result: Verification, plan: Plan, changes: list[str]) -> Plan:
 
 
 def with_a_recording(plan: Plan, workspace: Workspace, user_model: Any, recorded: Recorded) -> Plan:
-    """The plan with its proof. Raises if the recording refutes it."""
+    """The plan with its proof. Raises if the recording refutes it.
+
+    If the result fails or gives other outputs, and the user has asked for changes, the file's own
+    model is judged in its place.
+    """
     changes, view = _changes(plan, workspace, user_model), workspace.view
     try:
         result = run_on(recorded, plan, workspace, user_model)
@@ -175,7 +185,8 @@ def with_a_recording(plan: Plan, workspace: Workspace, user_model: Any, recorded
         own_result = _own_model_on(recorded, workspace) if changes else None
     if own_result is not None:
         return _judged_by(own_result, plan, changes)
-    if plan.losses or view is not workspace.session.states[0]:
+    is_edited = view is not workspace.opened
+    if plan.losses or is_edited:
         note = "The recording proves nothing here, because your changes alter the outputs."
         return plan._with(more_notes=[note])
     return _judged_by(result, plan, changes)

@@ -32,7 +32,7 @@ class RealSide(NamedTuple):
     description: str
     outputs: list[np.ndarray]
     layers: dict[str, list[np.ndarray]]
-    step: float = 0  # The largest quantization step of an output.
+    quantization_step: float = 0  # The largest of any output. 0 if none is quantized.
     # A converter folds and fuses layers, so one of the same name there may do more than ours.
     is_converted: bool = False
 
@@ -42,7 +42,7 @@ def _side(description: str, runs: list[Predictions], ours: Recording) -> RealSid
     remaining, outputs = iter(runs), []
     for batches in ours.batches:
         outputs += joined([run.outputs for run in itertools.islice(remaining, len(batches))])
-    return RealSide(description, outputs, runs[0].layers)
+    return RealSide(description, outputs, runs[0].layers)  # Layers count on the first batch only.
 
 
 def in_original(original: Original, saved: Checkpoint, ours: Recording) -> RealSide:
@@ -59,15 +59,18 @@ def _for_trace(trace: Trace, batch: list[np.ndarray], names: list[str]) -> list[
     """
     ops = trace.input_ops
     by_name = dict(zip(names, batch))
-    their_names = [op.name.replace("/", "_") for op in ops]
-    if len(by_name) == len(batch) and by_name.keys() <= set(their_names):
+    their_names = [op.name.replace("/", "_") for op in ops]  # A Keras name cannot have a slash.
+    each_has_its_own_name = len(by_name) == len(batch)
+    if each_has_its_own_name and by_name.keys() <= set(their_names):
         zeros = {}
         for name, op in zip(their_names, ops):
-            zeros[name] = np.zeros([size or 1 for size in Port(op).shape or ()])
+            shape = Port(op).shape or ()
+            zeros[name] = np.zeros([size or 1 for size in shape])  # A free size is None.
         batch = [by_name.get(name, zeros[name]) for name in their_names]
     if len(batch) != len(ops):
         raise KerasFileError(f"Its graph takes {len(ops)} inputs, and this model {len(batch)}.")
-    return [x if op.dtypes[0] == "string" else x.astype(op.dtypes[0]) for x, op in zip(batch, ops)]
+    dtypes = [op.dtypes[0] for op in ops]  # An input op has one output.
+    return [x if dtype == "string" else x.astype(dtype) for x, dtype in zip(batch, dtypes)]
 
 
 def in_its_graph(saved: Checkpoint, trace: Trace, ours: Recording, names: list[str]) -> RealSide:
@@ -85,7 +88,7 @@ def in_its_graph(saved: Checkpoint, trace: Trace, ours: Recording, names: list[s
     steps = [trace.levels[port].step for port in trace.output_ports if port in trace.levels]
     side = _side(f"the graph of {saved.label}", runs, ours)
     is_converted = saved.provenance.layout is Layout.EXPORT
-    return side._replace(step=max(steps, default=0), is_converted=is_converted)
+    return side._replace(quantization_step=max(steps, default=0), is_converted=is_converted)
 
 
 def layer_gaps(
@@ -97,10 +100,12 @@ def layer_gaps(
     """
     for path in ours.layers:
         name = ours.described.root[path].name
-        if path.count("/") == 1 and name in theirs.layers:
+        is_top_level = path.count("/") == 1  # Such as `layers/dense`.
+        if is_top_level and name in theirs.layers:
             output = next(ours.outputs_of(path))
             candidates = [array for array in theirs.layers[name] if array.shape == output.shape]
             if candidates:
                 gaps = [gap([output], [array], rtol, atol) for array in candidates]
-                nearest = min(gaps, key=lambda each: (not each.ok, each.largest))
+                # One within the tolerance comes before any that is not.
+                nearest = min(gaps, key=lambda apart: (not apart.ok, apart.largest))
                 yield LayerDifference(name, path, *nearest)

@@ -28,8 +28,9 @@ def _batches(feed: Any, model: Any) -> Iterator[Any]:
     """The feed in batches of `_BATCH` samples, or whole if it cannot be cut into batches."""
     tree, graph = import_keras().tree, graph_of(model)
     lengths = {len(array) if array.ndim else 0 for array in tree.flatten(feed)}
-    has_fixed_size = graph is not None and any(x.shape[:1] != (None,) for x in graph.inputs)
-    if has_fixed_size or len(lengths) != 1 or max(lengths) <= _BATCH:
+    has_fixed_batch_size = graph is not None and any(x.shape[:1] != (None,) for x in graph.inputs)
+    are_equally_long = len(lengths) == 1
+    if has_fixed_batch_size or not are_equally_long or max(lengths) <= _BATCH:
         yield feed
         return
     for start in range(0, max(lengths), _BATCH):
@@ -37,11 +38,13 @@ def _batches(feed: Any, model: Any) -> Iterator[Any]:
 
 
 def joined(batches: list[list[np.ndarray]]) -> list[np.ndarray]:
-    """Each output for all the batches together."""
+    """Each output for all the batches together, or batch by batch if its parts do not join."""
     outputs: list[np.ndarray] = []
     for parts in zip(*batches):
         # An output such as a table of similarities has two axes of the batch's size.
-        can_join = len({part.shape[1:] for part in parts}) == 1 and parts[0].ndim
+        sample_shapes = {part.shape[1:] for part in parts}
+        has_a_batch_axis = parts[0].ndim > 0
+        can_join = len(sample_shapes) == 1 and has_a_batch_axis
         outputs += [np.concatenate(parts)] if can_join else parts
     return outputs
 
@@ -81,7 +84,8 @@ class Recording:
 
     def __init__(self, model: Reference, feeds: list[Any], folder: Path) -> None:
         described = describe(model.model, allocated=False, as_preset=model.as_preset)
-        self.described = replace(described, config=model.documents[0] if model.documents else None)
+        config, _metadata = model.documents or (None, None)
+        self.described = replace(described, config=config)
         self._folder, self._count = Path(tempfile.mkdtemp(dir=folder)), itertools.count()
         self._files: dict[str, list[Path]] = {}
         self.outputs: list[np.ndarray] = []
@@ -123,6 +127,7 @@ class Recording:
         run.reset_states(model.model)
         batch = next(_batches(feed, model.model))
         outputs = run.arrays_in(run.predict(model.model, batch, self._listeners(model, compare)))
+        # The old outputs are for the whole feed, so they are cut to the first batch.
         pairs = zip(outputs, self.outputs)
         is_same = all(_are_alike(new, old[: len(new)] if old.ndim else old) for new, old in pairs)
         return not is_same, changed
@@ -132,12 +137,14 @@ class Recording:
 
         A backend traces what those call, so such a layer's outputs have no values.
         """
-        holders = (live(self.described.root[p]).base for p in names.ancestors(path)[:-1])
+        holder_paths = names.ancestors(path)[:-1]  # The last one is `path` itself.
+        classes = (live(self.described.root[holder]).base for holder in holder_paths)
         return any(
-            base in layer_facts.WITH_A_CELL or base in layer_facts.WRAPPERS for base in holders
+            base in layer_facts.WITH_A_CELL or base in layer_facts.WRAPPERS for base in classes
         )
 
     def _keep(self, path: str, given: Any, result: Any) -> None:
+        """Write the `result` of one call of the layer at `path` to disk."""
         for array in _values_of(result):
             file = self._folder / f"{next(self._count)}.npy"
             np.save(file, array)

@@ -61,7 +61,7 @@ def _build(
             raise UnbuildableError(
                 "The config gives no input shape, so Keras makes a model without weights."
             )
-        model.built = True
+        model.built = True  # The file has no weights either, so there is nothing to build.
     if trial_run.has_a_loose_input(model):
         raise UnbuildableError("Keras makes a model that is not connected to its inputs.")
     return model
@@ -75,7 +75,7 @@ def of_config(
         raise KerasFileError(why_no_model(checkpoint), file=checkpoint.label)
     with about_file(checkpoint.label):
         config = checkpoint.config.value
-        as_preset = preset.head_of(checkpoint) is not None
+        as_preset = preset.head_of(checkpoint) is not None  # A KerasHub task, with its backbone.
         if checkpoint.task_config and as_preset:
             config = _task_config(checkpoint.task_config, checkpoint.config)
         model = _build(checkpoint, config, custom_objects, allocate)
@@ -90,14 +90,14 @@ def of_file(other: Checkpoint, custom_objects: Mapping[str, Any]) -> Reference:
     """The model of another file, with that file's values."""
     built = of_config(other, custom_objects)
     compare(other, built.checkpoint).raise_for_errors()
-    sources = Loading(other, built.checkpoint).sources
+    sources = Loading(other, built.checkpoint).sources  # {model path: saved path}
 
     def fill(path: str, node: Node) -> Node:
         saved = other.root.get(sources[path]) if path in sources else None
         if saved is None or saved.weights.keys() != node.weights.keys():
             return node
         filled = {k: replace(w, tensor=saved.weights[k].tensor) for k, w in node.weights.items()}
-        layer = node.layer and replace(live(node), needs_assets=False)
+        layer = node.layer and replace(live(node), needs_assets=False)  # It gets the file's.
         return replace(node, weights=filled, assets=saved.assets, layer=layer)
 
     built.checkpoint = built.checkpoint.with_root(built.checkpoint.root.mapped(fill))
@@ -113,7 +113,10 @@ def with_training_order(saved: Checkpoint, custom_objects: Mapping[str, Any]) ->
     optimizer = saved.root.get("optimizer")
     if saved.trainable is not None or not saved.config or not optimizer:
         return saved
-    if not has_slots(optimizer) or attribute(saved, optimizer.weights, lambda path: None):
+    if not has_slots(optimizer):
+        return saved
+    known_slot_owners = attribute(saved, optimizer.weights, sibling_order=lambda path: None)
+    if known_slot_owners:  # The shapes alone show which slot belongs to which weight.
         return saved
     as_saved = saved.with_root(saved.baseline)
     try:
@@ -122,7 +125,7 @@ def with_training_order(saved: Checkpoint, custom_objects: Mapping[str, Any]) ->
         return saved
     if old_model.trainable is None or not compare(as_saved, old_model).ok:
         return saved
-    sources = Loading(as_saved, old_model).sources
+    sources = Loading(as_saved, old_model).sources  # {model path: saved path}
     owners_and_keys = map(names.split, old_model.trainable)
     return replace(
         saved, trainable=tuple(names.join(sources[path], key) for path, key in owners_and_keys)
@@ -134,5 +137,6 @@ def loaded(checkpoint: Checkpoint, custom_objects: Mapping[str, Any]) -> Referen
     # The user's own layers may draw constants that no file holds.
     with contextlib.nullcontext() if custom_objects else without_drawing():
         model = of_config(checkpoint, custom_objects, allocate=True)
-    load.load_into(model, checkpoint, {p: n for p, n in checkpoint.root.walk() if n.is_object})
+    objects = {path: node for path, node in checkpoint.root.walk() if node.is_object}
+    load.load_into(model, checkpoint, objects)
     return model

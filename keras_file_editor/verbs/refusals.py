@@ -29,9 +29,10 @@ def as_findings(changes: list[Change], *, keras_loads_it: bool) -> list[Finding]
     for message, (first, *others) in grouped.items():
         if others:
             message += f" The same holds for {text.count(len(others), 'more layer')}."
-        if first.effect == "silent" and keras_loads_it:
+        changes_meaning = first.effect == "silent"  # Keras builds the layer, but as another one.
+        if changes_meaning and keras_loads_it:
             message += " Keras loads this without an error and predicts wrongly."
-        kind = "changed_meaning" if first.effect == "silent" else "config"
+        kind = "changed_meaning" if changes_meaning else "config"
         findings.append(Finding(kind, "", message, layer=first.layer))
     return findings
 
@@ -40,12 +41,12 @@ class UnrepairableError(RepairError):
     """`obstacles` says what stops the load even after every upgrade, each in a sentence or two."""
 
     def __init__(self, saved: Checkpoint, obstacles: list[Finding], advice: str = "") -> None:
-        lines = [
-            f"  Layer {each.layer!r}: {each.message}" if each.layer else f"  {each.message}"
-            for each in obstacles[:_MOST_SHOWN]
-        ]
+        lines = []
+        for obstacle in obstacles[:_MOST_SHOWN]:
+            where = f"Layer {obstacle.layer!r}: " if obstacle.layer else ""
+            lines.append(f"  {where}{obstacle.message}")
         message = "\n".join(["it has no exact repair.", *map(names.printable, lines)])
-        if len(obstacles) == 1 and obstacles[0].layer is None:
+        if len(obstacles) == 1 and obstacles[0].layer is None:  # It needs no heading and no list.
             message = obstacles[0].message
         super().__init__(message + advice, file=saved.label)
         self.obstacles, self.advice = obstacles, advice
@@ -53,6 +54,7 @@ class UnrepairableError(RepairError):
 
 def _missing_classes(migration: Migration) -> dict[str, str | None]:
     """{a class or function that nobody has supplied: a layer that uses it}"""
+    # A missing loss or metric does not count, because the compile settings can be left out.
     config = {**write_config(migration.model), "compile_config": None}
     refused_layers = {change.layer for change in migration.changes if change.effect == "refused"}
     # A layer that a pass has refused, or has not reached, still has its old class.
@@ -86,13 +88,14 @@ def _part_that_can_be_rebuilt(saved: Checkpoint, error: KerasFileError) -> Selec
     """
     advised = WHOLE_GRAPH
     for _ in range(_MOST_CUTS):
+        # `advised` is (outputs, inputs, bound inputs). If all are empty, there is no advice.
         if not isinstance(error, NeedsSelectionError) or not any(error.advised):
             break
         advised = advised.then(error.advised)
         try:
-            read = saved.export.selected(advised).trace
-            assert read
-            require_rebuildable(read())
+            read_trace = saved.export.selected(advised).trace
+            assert read_trace
+            require_rebuildable(read_trace())
         except KerasFileError as another:
             error = another
         else:

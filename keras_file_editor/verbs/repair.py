@@ -38,10 +38,11 @@ def apply(plan: Plan, workspace: Workspace, *, is_made_for_it: bool = False) -> 
     """
     session = workspace.session
     view, edits = session.view, plan._edits
+    # The file is a KerasHub task, and the plan was made for a backbone alone.
     if preset.head_of(view) and not plan._fits.has_task:
         view, edits = preset.without_head(view), tuple(map(on_backbone, edits))
     if not is_made_for_it:
-        plan._fits.check(view)
+        plan._fits.check(view)  # `_fits` is the fingerprint of the files that the plan is for.
     try:
         session.record(*edits)
     except KerasFileError:
@@ -129,6 +130,7 @@ def _with_the_users_names(plan: Plan, workspace: Workspace) -> Plan:
     lost_names = users_names - {node.name for _, node in after.walk()}
     renames = []
     for path, node in before.walk():
+        # A layer that was dropped, by itself or with what holds it, gets no name.
         if node.name in lost_names and dropped.isdisjoint(names.ancestors(path)):
             new_path = names.moved(path, moves)
             if after.get(new_path):
@@ -144,7 +146,7 @@ def _settled_by_running(
     An answer may lead to a further tie, whose answers are then tried first. If none is right, this
     raises `tie` again.
     """
-    open_ties, tried = [tie.every_answer()], 0
+    open_ties, tried = [tie.every_answer()], 0  # A stack, with the untried answers to each tie.
     while open_ties and tried < _MOST_ANSWERS_TRIED:
         hints = next(open_ties[-1], None)
         if hints is None:
@@ -181,10 +183,14 @@ def _work_out_for_recording(
         repair = work_out_with(hints)
     except TieError as tie:
         return _settled_by_running(tie, work_out_with, is_right)
-    if model is None or repair.plan.losses or not is_state_dict(workspace.view) or is_right(repair):
+    # Only an exact repair of a state dict has anything else to try if the recording refutes it.
+    may_have_wrong_order = (
+        model is not None and not repair.plan.losses and is_state_dict(workspace.view)
+    )
+    if not may_have_wrong_order or is_right(repair):
         return repair, hints
     try:  # Numbered modules may be called in another order than that of their numbers.
-        work_out_with(hints, trusts_order=False)
+        work_out_with(hints, trusts_order=False)  # Called only for the tie that it may raise.
     except TieError as tie:
         with contextlib.suppress(TieError):
             return _settled_by_running(tie, work_out_with, is_right)
@@ -210,7 +216,7 @@ def repair_view(
         repair = work_out(workspace, given, hints, fill, MayRun(workspace.original))
     _require_permission(repair, allowed, label)
     with about_file(label):
-        plan = proving.with_a_trace(repair.plan, workspace, model, bool(hints))
+        plan = proving.with_a_trace(repair.plan, workspace, model, has_hints=bool(hints))
         if recorded:
             plan = proving.with_a_recording(plan, workspace, model, recorded)
     apply(_with_the_users_names(plan, workspace), workspace, is_made_for_it=True)

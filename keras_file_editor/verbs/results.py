@@ -23,7 +23,9 @@ _SOURCE = "keras_file_editor_source"
 
 
 def _recorded_source(checkpoint: Checkpoint) -> str | None:
-    recorded = checkpoint.root.groups.get("", {}).get(_SOURCE)
+    """The source that the metadata names, or else the root group's attributes."""
+    root_attributes = checkpoint.root.groups.get("", {})
+    recorded = root_attributes.get(_SOURCE)
     if checkpoint.metadata:
         recorded = checkpoint.metadata.value.get(_SOURCE, recorded)
     return recorded if isinstance(recorded, str) else None
@@ -35,11 +37,13 @@ def with_source(checkpoint: Checkpoint, place: Path, *, has_metadata: bool) -> C
     A weights file has no metadata, so there the record is an attribute of its root group.
     """
     checkpoint = without_source(checkpoint)
+    # A file's name may have bytes that are no UTF-8. Those are stored as escapes, such as `\xff`.
     record = {_SOURCE: os.fsencode(place.as_posix()).decode(errors="backslashreplace")}
     if has_metadata:
         metadata = checkpoint.metadata.value if checkpoint.metadata else {}
         return replace(checkpoint, metadata=Document.of({**metadata, **record}))
-    groups = {**checkpoint.root.groups, "": {**checkpoint.root.groups.get("", {}), **record}}
+    root_attributes = checkpoint.root.groups.get("", {})
+    groups = {**checkpoint.root.groups, "": {**root_attributes, **record}}
     return checkpoint.with_root(replace(checkpoint.root, groups=groups))
 
 
@@ -51,8 +55,9 @@ def without_source(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.metadata and _SOURCE in checkpoint.metadata.value:
         metadata = {k: v for k, v in checkpoint.metadata.value.items() if k != _SOURCE}
         checkpoint = replace(checkpoint, metadata=Document.of(metadata))
-    if _SOURCE in (attributes := checkpoint.root.groups.get("", {})):
-        others = {key: value for key, value in attributes.items() if key != _SOURCE}
+    root_attributes = checkpoint.root.groups.get("", {})
+    if _SOURCE in root_attributes:
+        others = {key: value for key, value in root_attributes.items() if key != _SOURCE}
         groups = {**checkpoint.root.groups, "": others}
         checkpoint = checkpoint.with_root(replace(checkpoint.root, groups=groups))
     return checkpoint
@@ -91,7 +96,7 @@ def overwriting(target: Path, is_asked_for: bool) -> Iterator[None]:
     Like `mv -f`, that flag also replaces a read-only file. The result keeps that mode.
     """
     mode = target.stat().st_mode if is_asked_for and target.is_file() else None
-    if mode is None or mode & stat.S_IWUSR:
+    if mode is None or mode & stat.S_IWUSR:  # Not to be touched, or writable already.
         yield
         return
     target.chmod(mode | stat.S_IWUSR)

@@ -44,7 +44,8 @@ def _with_new_names(config: Document, checkpoint: Checkpoint, workspace: Workspa
         return config
     model = read_config(config.value)
     for path, name in renamed.items():
-        if name and name not in {layer.name for layer in model.walk()}:
+        names_in_use = {layer.name for layer in model.walk()}
+        if name and name not in names_in_use:
             rename_at(model, path, name)
     return Document.of(write_config(model))
 
@@ -59,9 +60,10 @@ def _with_models_config(
     from . import load_check
 
     assert model.documents
-    config = _with_new_names(model.documents[0], checkpoint, workspace)
+    models_config, metadata = model.documents
+    config = _with_new_names(models_config, checkpoint, workspace)
     checkpoint = replace(checkpoint, task_config=model.task_config or checkpoint.task_config)
-    checkpoint = _with_vocabularies(with_config(checkpoint, config, model.documents[1]), model)
+    checkpoint = _with_vocabularies(with_config(checkpoint, config, metadata), model)
     problem = load_check.why_unloadable(checkpoint, model.custom_objects)
     if problem and load_check.keeps_unfit_compile_settings(checkpoint, model):
         warn(f"{target} leaves out the file's compile settings: {problem}")
@@ -80,7 +82,8 @@ def _warn_if_unloadable(checkpoint: Checkpoint, target: Path, workspace: Workspa
     problem = workspace.load_problems.get(workspace.view)
     edits = workspace.session.history()
     last_repair = max((i for i, edit in enumerate(edits) if isinstance(edit, Rebuild)), default=-1)
-    if any(isinstance(edit, CONFIG_EDITS) for edit in edits[last_repair + 1 :]):
+    edits_since_repair = edits[last_repair + 1 :]  # All of them, if there was no repair.
+    if any(isinstance(edit, CONFIG_EDITS) for edit in edits_since_repair):
         problem = next(stored_shapes.misfits(checkpoint), None)
         # Only Keras knows the shapes that pass between layers, and a save never imports it.
         if not problem and "keras" in sys.modules and not checkpoint.provenance.is_old:
@@ -113,8 +116,9 @@ def _advice_on_deleted_layers(checkpoint: Checkpoint, workspace: Workspace) -> s
     name_at = {
         path: placed.layer.name for path, placed in placed_layers(checkpoint.architecture).items()
     }
-    if checkpoint.provenance.layout is Layout.FLAT:
+    if checkpoint.provenance.layout is Layout.FLAT:  # A legacy file's layers go by their names.
         name_at = {str(name): name for name in name_at.values()}
+    # The config has a layer at that path, and nothing has been stored there again.
     remaining = [
         name_at[path] for path in deleted if name_at.get(path) and not checkpoint.root.get(path)
     ]
@@ -159,10 +163,8 @@ def _configured(
             "as `.weights.h5`.",
             file=target,
         )
-    if (
-        _shapes(checkpoint.root) != _shapes(checkpoint.baseline)
-        or checkpoint.config_source == "outdated"
-    ):
+    has_other_shapes = _shapes(checkpoint.root) != _shapes(checkpoint.baseline)
+    if has_other_shapes or checkpoint.config_source == "outdated":
         warn(
             f"{target} keeps a config that no longer describes its weights, so `load_model` "
             f"will fail on it, and `load_weights` needs a model that they now fit. {advice} "
@@ -181,6 +183,7 @@ def _warn_of_lost_meaning(checkpoint: Checkpoint, target: Path, kind: Format) ->
     if checkpoint.config is None:
         return
     if kind.layout is Layout.FLAT:
+        # A legacy file loads by order, so only the sequence of the shapes counts.
         if [*_shapes(checkpoint.root).values()] != [*_shapes(checkpoint.baseline).values()]:
             warn(
                 f"{target} keeps its config, which may no longer describe its weights: try "
@@ -206,7 +209,7 @@ def _with_vocabularies(checkpoint: Checkpoint, model: Reference) -> Checkpoint:
     for path in vocabularies.lacking(checkpoint):
         theirs = model.checkpoint.root.get(path) or Node()
         for place, node in theirs.walk(path):
-            ours = checkpoint.root.get(place) or Node(groups={"vars": {}})
+            ours = checkpoint.root.get(place) or Node(groups={"vars": {}})  # An empty layer.
             checkpoint = checkpoint.with_root(
                 checkpoint.root.with_node(place, replace(ours, assets=node.assets))
             )
@@ -218,19 +221,19 @@ def _as_one_task(checkpoint: Checkpoint, model: Reference) -> Checkpoint:
     from ..runtime.reference import Reference
 
     whole = Reference.of_model(model.model, model.custom_objects)
-    paths = {id(saveable): path for path, saveable in whole.objects.items()}
-    nodes = {
-        paths[id(model.objects[target])]: replace(node, children={})
-        for target, source in Loading(checkpoint, model.checkpoint).sources.items()
-        if (node := checkpoint.root.get(source))
-    }
+    # `model` and `whole` describe the same Keras objects under different paths.
+    paths_in_whole = {id(saveable): path for path, saveable in whole.objects.items()}
+    nodes = {}
+    for target, source in Loading(checkpoint, model.checkpoint).sources.items():
+        if node := checkpoint.root.get(source):
+            nodes[paths_in_whole[id(model.objects[target])]] = replace(node, children={})
     joined = replace(checkpoint, root=assemble(nodes), task_config=None).rebased()
     return with_config(joined, *whole.documents) if whole.documents else joined
 
 
 def write(checkpoint: Checkpoint, kind: Format, target: Target) -> None:
     """Write the checkpoint. The target may be one of the files that it is read from."""
-    target.files.hold_beside(target.path)
+    target.files.hold_beside(target.path)  # Keep open the files that the write may replace.
     try:
         formats.write(checkpoint, kind, target)
     except KeyboardInterrupt:  # The new file may be in place already.
@@ -252,6 +255,7 @@ def _ready_to_write(
     # Looking for a model may import Keras, so that is only done if the target needs one.
     needs_config = kind.holds_model and (changed or checkpoint.config is None)
     needs_slot_order = moved and "optimizer" in training_state(checkpoint.root).values()
+    # A KerasHub task goes into one file, and not into a preset's folder, which has no suffix.
     is_task_file = checkpoint.task_config is not None and bool(kind.suffixes)
     needs_vocabulary = kind.holds_model and bool(vocabularies.lacking(checkpoint))
     needs_model = needs_config or needs_slot_order or needs_vocabulary or is_task_file
@@ -306,7 +310,7 @@ def save(
     checkpoint, note = _ready_to_write(workspace, target, kind, given)
     if made_from:
         checkpoint = results.with_source(checkpoint, made_from, has_metadata=kind.holds_model)
-    elif workspace.session.steps or given is not None:
+    elif workspace.session.steps or given is not None:  # The user has changed it, so it is theirs.
         checkpoint = results.without_source(checkpoint)
     write(checkpoint, kind, Target(target, workspace.files, max_shard_size))
     if note:

@@ -38,12 +38,11 @@ def _of_keras(
             file=saved.label,
         )
     model = runnable(saved, custom_objects)
-    targets = {
-        source: target for target, source in Loading(saved, model.checkpoint).sources.items()
-    }
-    if path not in targets:
+    saved_paths = Loading(saved, model.checkpoint).sources
+    model_paths = {saved_path: model_path for model_path, saved_path in saved_paths.items()}
+    if path not in model_paths:
         raise KerasFileError(f"{node!r} is not a layer of the model.", file=saved.label)
-    return run.layer_values(model.model, model.objects[targets[path]], feed)
+    return run.layer_values(model.model, model.objects[model_paths[path]], feed)
 
 
 def snap(
@@ -56,7 +55,8 @@ def snap(
 ) -> dict[str, Path]:
     """Run the model on the feed, write the values at `node` to `folder`, and return the files."""
     if saved.export.run:
-        find_operator(operators.graph_of(saved), node.partition(":")[0], saved.label)
+        operator_name, _, _output = node.partition(":")  # As in `conv/Relu:0`.
+        find_operator(operators.graph_of(saved), operator_name, saved.label)  # Raises if unknown.
         values = saved.export.run(node, _loaded(feed))
     elif saved.provenance.is_read_only:
         raise KerasFileError(

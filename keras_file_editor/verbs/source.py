@@ -47,7 +47,7 @@ def _write_vocabulary_in(layer: Component) -> None:
             words = blob_bytes(blob).decode().split("\n")
             has_integers = layer.class_name == "IntegerLookup"
             layer.settings["vocabulary"] = [int(w) for w in words if w] if has_integers else words
-        if owned.assets and owned.weights:
+        if owned.assets and owned.weights:  # Only in "tf_idf" mode does it have a weight.
             (idf_weights,) = owned.weights.values()
             count = len(layer.settings["vocabulary"])
             layer.settings["idf_weights"] = np.asarray(idf_weights.tensor)[:count].tolist()
@@ -62,7 +62,7 @@ def _restore_bidirectional_arguments(wrapper: Component) -> None:
     sides = [wrapper.settings.get(key) for key in ("layer", "backward_layer")]
     for side, prefix in zip(sides, ("forward_", "backward_")):
         if isinstance(side, Component):
-            side.settings.pop("zero_output_for_mask", None)
+            side.settings.pop("zero_output_for_mask", None)  # The wrapper sets that itself.
             side.settings["name"] = (side.name or "").removeprefix(prefix)
     forward, backward = sides
     if isinstance(forward, Component) and isinstance(backward, Component):
@@ -76,13 +76,16 @@ def _count_axes_from_the_end(layer: Component, specs: dict[Value, Spec]) -> None
     """Put back the default where a built layer has saved it as a number, as `axis=[2]` for -1."""
     shapes = [specs.get(call.inputs[0], Spec(None)).shape for call in layer.calls if call.inputs]
     ranks = {len(shape or ()) for shape in shapes}
-    if len(ranks) != 1 or not layer.is_built_in or layer.is_operation:
+    is_called_on_one_rank = len(ranks) == 1
+    if not is_called_on_one_rank or not layer.is_built_in or layer.is_operation:
         return
-    last = ranks.pop() - 1
+    (rank,) = ranks
+    last_axis = rank - 1
     has_an_axis = layer.class_name in _ALONG_THE_LAST_AXIS
-    if has_an_axis and listed(layer.settings.get("axis")) in ([last], [-1]):
+    if has_an_axis and listed(layer.settings.get("axis")) in ([last_axis], [-1]):
         layer.settings["axis"] = -1
-    if last == 2 and listed(layer.settings.get("attention_axes")) == [1]:
+    # On (batch, steps, features), attention goes along the steps by default.
+    if rank == 3 and listed(layer.settings.get("attention_axes")) == [1]:
         layer.settings["attention_axes"] = None
 
 
@@ -98,9 +101,7 @@ def _recorded(saved: Checkpoint, key: str) -> dict[str, str]:
     table = saved.metadata.value.get(key) if saved.metadata else None
     if not isinstance(table, dict):
         return {}
-    return {
-        layer: name.rpartition(">")[2] for layer, name in table.items() if isinstance(name, str)
-    }
+    return {layer: name.split(">")[-1] for layer, name in table.items() if isinstance(name, str)}
 
 
 def _write_weights(model: Component, target: Path, files: Files) -> None:
@@ -108,7 +109,8 @@ def _write_weights(model: Component, target: Path, files: Files) -> None:
 
     The user has not typed this name, so nothing under it is replaced.
     """
-    objects = {path: replace(each, assets={}) for path, each in owners.place(model).items()}
+    # A weights file holds no vocabularies. The code has them.
+    objects = {path: replace(owned, assets={}) for path, owned in owners.place(model).items()}
     root = owners.tree_of(objects)
     if target.exists():
         ours, theirs = root.all_weights(), formats.read(target, files).root.all_weights()
@@ -134,7 +136,7 @@ def _restore_arguments(model: Component) -> None:
             _write_vocabulary_in(layer)
         elif layer.class_name == "Discretization" and layer.settings.get("bin_boundaries"):
             layer.settings.pop("num_bins", None)  # Once adapted it has both, and takes only one.
-        elif layer_facts.of(layer.class_name).directions:
+        elif layer_facts.of(layer.class_name).directions:  # Only a Bidirectional has those.
             _restore_bidirectional_arguments(layer)
 
 
@@ -155,6 +157,7 @@ def source_of(workspace: Workspace, target: Path | None, with_classes: bool) -> 
     if saved.config is None and not saved.export.trace:
         raise RepairError(references.why_no_model(saved), file=saved.label)
     plan = planning.work_out(saved, None, {}, custom, may_run=MayRun(workspace.original)).plan
+    # A "leave out" step drops only what the code does not need, such as the compile settings.
     needs_repair = any(step.action != "leave out" for step in plan.steps)
     repaired = plan._applied_to(saved) if needs_repair else saved
     model = read_model(repaired.with_root(without_state(repaired.root))).model

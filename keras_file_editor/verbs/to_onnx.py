@@ -23,11 +23,14 @@ from .from_trace import MayRun
 from .trace_check import Check
 from .workspace import Workspace
 
-_FREE_SIZE = 32  # Keras exports only a model that has been called.
+_FREE_SIZE = 32  # What an axis of size None gets in the one call before the export.
 
 
 def _export(model: Any, path: Path, label: str) -> None:
-    """Call the Keras model once on zeros, and let Keras write it as ONNX without printing."""
+    """Let Keras write the model as ONNX, without printing.
+
+    Keras exports only a model that has been called, so it is first called once on zeros.
+    """
     try:
         with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -52,8 +52,9 @@ def may_squeeze_a_free_axis(op: TracedOp) -> bool:
     """
     if op.type != "Squeeze":
         return False
-    is_given_axes = op.inputs[1:] or op.attributes.get("squeeze_dims") or op.attributes.get("axes")
-    if is_given_axes:
+    # The axes are a second input or an attribute, depending on the format.
+    has_axes_input = len(op.inputs) > 1
+    if has_axes_input or op.attributes.get("squeeze_dims") or op.attributes.get("axes"):
         return False
     shape = op.inputs[0].shape
     return shape is None or None in shape
@@ -84,7 +85,7 @@ class Check:
         if self.rebuilt:
             array_by_op = dict(zip(self.trace.input_ops, sample.inputs))
             return [array_by_op[op] for op in self.rebuilt.inputs]
-        if graph_of(self.model.model) is None:
+        if graph_of(self.model.model) is None:  # A subclass needs the trace's lists and dicts.
             return with_leaves(self.trace.inputs, sample.inputs)
         return sample.inputs
 
@@ -97,8 +98,9 @@ class Check:
         with run.with_fixed_draws(), warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # Keras warns of our own unusual sizes.
             feed = self.feed_for(sample)
-            is_watched = listeners or training or self.trace.levels
-            may_compile = self.rebuilt is not None and not is_watched
+            # A quantized trace has `levels`, and its layers are then checked one by one.
+            must_run_eagerly = listeners or training or self.trace.levels
+            may_compile = self.rebuilt is not None and not must_run_eagerly
             outputs = run.predict(
                 self.model.model, feed, listeners, training=training, may_compile=may_compile
             )
@@ -107,7 +109,7 @@ class Check:
     def _problem(self, got: np.ndarray, port: Port, sample: Sample) -> str | None:
         """How `got` differs from the trace's value at the port, if it does."""
         wanted = sample.values[port]
-        if levels := self.trace.levels.get(port):
+        if levels := self.trace.levels.get(port):  # The trace quantizes this value.
             steps = _steps_apart(got, wanted, levels)
             return None if steps <= _MOST_STEPS else f"by {steps:.2g} quantization steps on average"
         if self._may_lose_axes and got.squeeze().shape == wanted.squeeze().shape:
@@ -119,6 +121,7 @@ class Check:
         error = relative_error(got, wanted)
         if not math.isfinite(error):
             return "in shape, or by NaN"
+        # Some networks amplify rounding, so the error is held against the trace's own noise.
         is_precise = wanted.dtype.kind == "f" and not self.trace.is_rounded
         if is_precise and error <= _MARGIN_OVER_ROUNDING * self.samples.rounding_in(sample, port):
             return None
@@ -130,11 +133,13 @@ class Check:
         Rounding decides between close scores, so the scores of the two choices are compared.
         """
         op, wanted = port.op, sample.values[port]
-        scores = self.samples.fetch(op.inputs[:1], sample).get(op.inputs[0])
+        scores_port, *axis_ports = op.inputs
+        scores = self.samples.fetch([scores_port], sample).get(scores_port)
         if scores is None or got.shape != wanted.shape:
             return "in its choices"
-        saved_axis = constant_at(op.inputs[1]) if op.inputs[1:] else op.attributes.get("axis", 0)
-        axis = np.ravel(saved_axis)[0]
+        # TensorFlow has the axis as a second input, and ONNX as an attribute.
+        saved_axis = constant_at(axis_ports[0]) if axis_ports else op.attributes.get("axis", 0)
+        axis = np.ravel(saved_axis)[0]  # It is saved as `1` or as `[1]`.
         shape = scores.max(axis, keepdims=True).shape
         ours = np.take_along_axis(scores, got.reshape(shape), axis)
         theirs = np.take_along_axis(scores, wanted.reshape(shape), axis)
@@ -158,6 +163,7 @@ class Check:
             if self.rebuilt and self.trace.levels:
                 for path, layer, _ in owners.stored_layers(self.rebuilt.model):
                     ports: list[Any] = self.rebuilt.results.get(layer, [])
+                    # There is one port for each call of the layer, and all must be quantized.
                     if ports and self.trace.levels.keys() >= {*ports}:
                         instead = functools.partial(traced_result, iter(ports), layer.name)
                         stack.enter_context(run.giving(self.model.objects[path], instead))
@@ -170,7 +176,7 @@ class Check:
             with self._quantized_layers_in_step(sample, problems):
                 outputs = self.outputs_for(sample)
         except KerasFileError as error:
-            if sample.has_extreme_sizes:
+            if sample.has_extreme_sizes:  # A model need not run on those.
                 return None
             return Difference(f"it fails ({error.reason})", sample, has_run=False)
         if len(outputs) != len(self.trace.output_ports):
@@ -181,6 +187,7 @@ class Check:
         if not problems:
             return None
         fetch = functools.partial(self.samples.fetch, sample=sample)
+        # For a quantized trace, `problems` already names any layer that differs.
         name = None if self.trace.levels else self.first_differing_layer(self.trace, sample, fetch)
         return Difference(problems[0] + (f", from the layer {name!r} on" if name else ""), sample)
 
@@ -219,7 +226,7 @@ class Check:
         `fetch` gives the trace's values. In training, the layer may also be one that the model
         lacks, because it does nothing in a prediction.
         """
-        exits = layer_exits(trace)
+        exits = layer_exits(trace)  # {a layer's name: the tensors that leave it}
         outputs = self._layer_outputs(exits, sample, training)
         values = fetch({port for name in outputs for port in exits[name]})
         simplified_away = []  # Such as a layer that multiplies by 1 in a prediction.
@@ -231,9 +238,12 @@ class Check:
                 if candidates and not any(is_close(got, c, trace.is_rounded) for c in candidates):
                     return name
                 continue
+            # The model lacks this layer. That matters only if it does more than pass its input on.
             computes = any(name in without_identities(port).op.scope for port in ports)
             if training and computes:
-                if name not in layer_exits(self.trace):
+                is_in_prediction = name in layer_exits(self.trace)
+                if not is_in_prediction:
                     return name
                 simplified_away.append(name)
+        # Of several such layers, nothing says which one is to blame.
         return simplified_away[0] if len(simplified_away) == 1 else None

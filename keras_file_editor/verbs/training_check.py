@@ -37,7 +37,9 @@ class TrainingResult(NamedTuple):
 
 def _statements_to_freeze_again(model: Any) -> dict[str, str]:
     """{the name of a frozen layer that has weights which train: the Python that freezes it}"""
-    pending = [(layer, "model") for layer in model.layers if model.trainable]
+    if not model.trainable:
+        return {}
+    pending = [(layer, "model") for layer in model.layers]  # (a layer, the Python for its holder)
     statements = {}
     for layer, holder in pending:  # The layers of a nested model join the end of the list.
         access = f"{holder}.get_layer({layer.name!r})"
@@ -56,6 +58,7 @@ def notes_on_frozen_layers(model: Any) -> Iterator[str]:
     """
     regularized = [w for w in model.weights if w.regularizer is not None and not w.trainable]
     if regularized:
+        # A weight's path ends with its layer and its role, as in `encoder/dense/kernel`.
         owners = text.quoted(weight.path.split("/")[-2] for weight in regularized)
         yield (
             f"Keras 3 leaves the regularizers of the frozen {owners} out of the loss. That lowers "
@@ -76,6 +79,7 @@ def _has_draws_of_its_own(trace: Trace, training: Training) -> bool:
     Each Keras turns random numbers into a rotation, for one, in its own way.
     """
     classes = (layer_facts.of(layer.entry["class_name"]) for layer in trace.layers)
+    # That marks the augmentation layers, such as RandomRotation. A Dropout "returns its input".
     augments = any(facts.outside_training == "casts its input" for facts in classes)
     if augments and training.random_ops:
         return True
@@ -87,7 +91,7 @@ def _shows_the_real_model(trace: Trace, sample: Sample) -> bool:
 
     If not, it is no fair measure: Keras 2 traces its layers one by one, which can lose their masks.
     """
-    at_inference = trace.training(False)
+    at_inference = trace.training(False)  # None if the file has no training function.
     if at_inference is None:
         return False
     values = at_inference.trace.runner(has_fixed_draws=True)(sample.inputs, at_inference.outputs)
@@ -103,7 +107,7 @@ def _layers_of(ports: list[Port], trace: Trace) -> str:
 
 
 def _added_losses(training: Training) -> list[Port]:
-    """The penalties that came from `add_loss`."""
+    """The penalties that came from `add_loss`, and not from an activity regularizer."""
     scopes = {port: without_identities(port).op.scope for port in training.penalties}
     return [port for port, scope in scopes.items() if "ActivityRegularizer" not in scope]
 
@@ -119,6 +123,7 @@ def _regularizers_that_count(trace: Trace, training: Training) -> list[Port]:
     """The regularizers, without those of frozen weights, which Keras 3 leaves out of the loss."""
     frozen = {path for layer in trace.layers if not layer.trains for path in layer.weights}
     weights = {port: penalties.weight_behind(port) for port in training.regularizers}
+    # A regularizer whose weight is not known is kept.
     return [
         port
         for port, weight in weights.items()
@@ -143,7 +148,8 @@ def _notes_on_penalties(
 
     def is_right_without(ports: list[Port]) -> bool:
         wanted = traced_total - total(ports)
-        return math.isclose(got, wanted, rel_tol=3e-2 if trace.is_rounded else 1e-3, abs_tol=1e-7)
+        tolerance = 3e-2 if trace.is_rounded else 1e-3  # Wider if the trace has low precision.
+        return math.isclose(got, wanted, rel_tol=tolerance, abs_tol=1e-7)
 
     if is_right_without([]):
         return
@@ -159,7 +165,8 @@ def _notes_on_penalties(
             "out. To train with it, set `weight.regularizer = your_function` on that weight."
         )
     if not is_right_without([*added, *unknown]):
-        others = [port for port in training.penalties if port not in added] or regularizers
+        activity_regularizers = [port for port in training.penalties if port not in added]
+        others = activity_regularizers or regularizers
         before = traced_total - total(added)
         yield (
             f"The regularizers of {_layers_of(others, trace)} add {got:.3g} to the loss of a drawn "
@@ -177,12 +184,16 @@ def _notes_on_updates(check: Check, training: Training) -> Iterator[str]:
         return
     names = []
     for path in sorted(training.trace.assigned):
+        # A layer's `weights` include its sublayers', so these go from the whole model inwards.
         holders = [layer for layer in check.trace.layers if path in layer.weights]
         if not holders:
             continue
-        owner = holders[-1]
-        is_built_in = layer_facts.of(owner.entry["class_name"]).weights
-        if not is_built_in and (owner.name in check.rebuilt.from_operations or len(holders) == 1):
+        owner = holders[-1]  # The innermost.
+        # The table knows the weights of built-in classes only, and those still update theirs.
+        is_built_in = bool(layer_facts.of(owner.entry["class_name"]).weights)
+        is_the_model = len(holders) == 1  # The model's own code always becomes operations.
+        became_operations = is_the_model or owner.name in check.rebuilt.from_operations
+        if became_operations and not is_built_in:
             names.append(owner.name)
     if names:
         yield (
@@ -197,7 +208,7 @@ def _compare(check: Check, training: Training) -> TrainingResult:
     runner = training.trace.runner(has_fixed_draws=True)
     values = runner(sample.inputs, training.trace.output_ports)
     outputs = check.outputs_for(sample, training=True)
-    losses = sum(float(each.sum()) for each in run.arrays_in(check.model.model.losses))
+    losses = sum(float(loss.sum()) for loss in run.arrays_in(check.model.model.losses))
     wanted = [values[port] for port in training.outputs]
     notes = list(_notes_on_penalties(losses, trace, training, values))
     if not all(is_close(*pair, trace.is_rounded) for pair in zip(outputs, wanted)):
@@ -216,13 +227,13 @@ def _compare(check: Check, training: Training) -> TrainingResult:
         weights = (w for w in check.model.model.trainable_weights if w.regularizer is not None)
         losses = sum(float(run.arrays_in(w.regularizer(w.value))[0]) for w in weights)
         notes = list(_notes_on_penalties(losses, trace, training._replace(penalties=[]), values))
-        return TrainingResult(False if notes else None, notes)
-    return TrainingResult(not notes, notes)
+        return TrainingResult(is_same=False if notes else None, notes=notes)
+    return TrainingResult(is_same=not notes, notes=notes)
 
 
 def _is_said_better(note: str, already_said: list[str]) -> bool:
     """Whether a rule has named the cause of the difference that a run has found."""
-    if "`layer.activity_regularizer`" in note:
+    if "`layer.activity_regularizer`" in note:  # The last note of `_notes_on_penalties`.
         return any(".activity_regularizer = " in line for line in already_said)
     # A note on a layer starts with its name, as in "In training, 'encoder' computes ...".
     name = note.removeprefix("In training, ").partition(" computes")[0]
@@ -238,12 +249,13 @@ def compare_training(check: Check, already_said: Iterable[str]) -> TrainingResul
         already_said: The plan's notes and reasons, which may explain a difference.
     """
     already_said = list(already_said)
-    is_explained = any(SPREADS in line and "`fit`" in line for line in already_said)
-    training = check.trace.training(True)
+    # The pass `spreading_training` has said that some layers stay as in a prediction during `fit`.
+    is_known_to_differ = any(SPREADS in line and "`fit`" in line for line in already_said)
+    training = check.trace.training(True)  # None if the file has no training function.
     if training is None:
         return TrainingResult(None, [])
     result = TrainingResult(None, [])
-    if is_explained:
+    if is_known_to_differ:
         result = TrainingResult(False, [])
     elif not _has_draws_of_its_own(check.trace, training):
         # The training run may have an operation that is not among those that we run.
@@ -253,6 +265,7 @@ def compare_training(check: Check, already_said: Iterable[str]) -> TrainingResul
     notes += _notes_on_updates(check, training)
     # Even without a run, it shows that `add_loss` is lost if the model has no losses at all.
     added = _added_losses(training)
-    if not result.notes and not result.is_same and added and not check.model.model.losses:
+    was_not_compared = not result.notes and not result.is_same
+    if was_not_compared and added and not check.model.model.losses:
         notes.append(_note_on_added_losses(added, check.trace))
     return TrainingResult(False if notes else result.is_same, notes)

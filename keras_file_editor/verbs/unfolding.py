@@ -34,7 +34,8 @@ _WIDENING = 64  # Takes drawn floats to the size of an image's pixels.
 def _rows(array: np.ndarray) -> np.ndarray:
     """The array as (positions, channels) in float64, thinned out to about `_MOST_ROWS` rows."""
     rows = array.reshape(-1, array.shape[-1])
-    # An odd stride does not keep to the same few columns of an image whose width is even.
+    # `| 1` makes the stride odd, so that it does not keep to the same few columns of an image whose
+    # width is even.
     stride = max(1, len(rows) // _MOST_ROWS) | 1
     return rows[::stride].astype("float64")
 
@@ -47,7 +48,9 @@ def _line_through(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.
     is_padding = ~ours.any(axis=1) & ~theirs.any(axis=1)
     ours, theirs = ours[~is_padding], theirs[~is_padding]
     # One factor for all channels also holds for a channel that these inputs leave at zero.
-    factor = np.full(ours.shape[1], (ours * theirs).sum() / max((ours * ours).sum(), 1e-30))
+    common_factor = (ours * theirs).sum() / max((ours * ours).sum(), 1e-30)  # Never divide by 0.
+    channel_count = ours.shape[1]
+    factor = np.full(channel_count, common_factor)
     if is_close(ours * factor, theirs):
         return factor, np.zeros_like(factor)
     if len(ours) < _FEWEST_ROWS:
@@ -68,7 +71,7 @@ def _without_padding(given: np.ndarray, wanted_shape: tuple[int, ...]) -> np.nda
     """
     if given.ndim != len(wanted_shape):
         return given
-    for axis in range(1, given.ndim - 1):
+    for axis in range(1, given.ndim - 1):  # Those between the batch and the channels.
         if given.shape[axis] > wanted_shape[axis]:
             others = tuple(other for other in range(given.ndim) if other != axis)
             given = given.compress(given.any(axis=others), axis)
@@ -81,6 +84,11 @@ def _fits(array: np.ndarray, shape: tuple[int | None, ...]) -> bool:
     An array with fewer than three axes always fits, as it has no channels to move.
     """
     return array.ndim < 3 or all(n in (None, size) for n, size in zip(shape[1:], array.shape[1:]))
+
+
+def _channels_last(array: np.ndarray) -> np.ndarray:
+    """(batch, channels, ...) as (batch, ..., channels)"""
+    return np.moveaxis(array, 1, -1)
 
 
 def _widened(feed: list[np.ndarray]) -> list[np.ndarray]:
@@ -147,8 +155,10 @@ class Unfolding:
         if bias is None and layer in self.normalization_after:
             bias = self._path_of(self.normalization_after[layer], "beta")
         base = str(live(self.model.checkpoint.root[layer]).base)
+        # The last axis of a depthwise kernel is not that of the bias.
         if bias is None or base.startswith(("Depthwise", "Separable")):
             return False
+        # The kernel is (..., inputs, outputs). Each output gains the weighted sum of the shifts.
         values = np.asarray(self.weights[kernel].tensor, "float64")
         share = (values * shift[:, None]).reshape(-1, values.shape[-1]).sum(axis=0)
         if share.shape != self.weights[bias].tensor.shape:
@@ -156,7 +166,8 @@ class Unfolding:
         shifted = functools.partial(recipes.Calculated, "+", right=_constant(share))
         self.weights[bias] = self.weights[bias].rewritten(shifted)
         self.steps.append(Step("shift", None, bias, "the converter folded an offset into it"))
-        self._load(names.split(bias)[0])
+        bias_owner, _key = names.split(bias)
+        self._load(bias_owner)
         return True
 
     def _scale_kernel(self, layer: str, given: np.ndarray, wanted: np.ndarray) -> None:
@@ -172,17 +183,21 @@ class Unfolding:
         if kernel is None or given.shape != wanted.shape or is_close(given, wanted):
             return
         line = _line_through(_rows(given), _rows(wanted))
+        # A kernel is (..., inputs, outputs), except that a transposed convolution swaps the two.
         if line is None or "Transpose" in str(live(self.model.checkpoint.root[layer]).base):
             return
         factor, shift = line
-        if self.weights[kernel].tensor.shape[-2] != len(factor):
+        input_channels = self.weights[kernel].tensor.shape[-2]
+        if input_channels != len(factor):  # As in a convolution with groups.
             return
         is_shifted = not is_close(_rows(given) * factor, _rows(wanted))
         if is_shifted and self.normalizations:
             self.shifted.setdefault(layer, (factor, shift))
             return
-        if is_shifted and not self._shift_bias(layer, kernel, shift):
-            return
+        if is_shifted:
+            is_made_up_for = self._shift_bias(layer, kernel, shift)
+            if not is_made_up_for:
+                return
         scaled = functools.partial(recipes.Calculated, "*", right=_constant(factor[:, None]))
         self.weights[kernel] = self.weights[kernel].rewritten(scaled)
         self.steps.append(Step("scale", None, kernel, "the converter folded a factor into it"))
@@ -224,11 +239,14 @@ class Unfolding:
             self._load(normalization)
 
         set_statistics(np.ones_like(factor), np.ones_like(factor))
-        self._run(feed, {self.pairs[layer]: inputs[self.pairs[layer]]})
+        counterpart = self.pairs[layer]
+        self._run(feed, {counterpart: inputs[counterpart]})  # This fills `shifted` anew.
         if layer not in self.shifted:
             return False
         _, shift_at_mean_1 = self.shifted[layer]
-        set_statistics(shift / (shift - shift_at_mean_1), factor**-2)
+        # The remaining shift is linear in the mean, so the right mean is where that line meets 0.
+        # The layer divides by `sqrt(variance)`, which must equal multiplying by the factor.
+        set_statistics(means=shift / (shift - shift_at_mean_1), variances=factor**-2)
         reason = "from what the export subtracts and scales by"
         self.steps.append(Step("import", None, normalization, reason))
         return True
@@ -239,11 +257,11 @@ class Unfolding:
         their_inputs = getattr(graph_of(self.rebuilt.model), "inputs", ())
         ours, theirs = [x.name for x in our_inputs], [x.name for x in their_inputs]
         by_name = dict(zip(theirs, feed))
-        if len(by_name) != len(feed):
+        if len(by_name) != len(feed):  # Not every input has a name of its own.
             return feed
         if set(ours) == set(theirs):
             order = ours
-        elif self.has_channels_first:
+        elif self.has_channels_first:  # Only ONNX has them so, and it keeps the inputs' order.
             order = theirs
         else:  # TensorFlow sorts an export's inputs by name, and automatic names count up.
             order = sorted(theirs, key=names.natural)
@@ -251,7 +269,7 @@ class Unfolding:
         shapes = [x.shape for x in our_inputs]
         if not self.has_channels_first or len(shapes) != len(arrays):
             return arrays
-        return [x if _fits(x, shape) else np.moveaxis(x, 1, -1) for x, shape in zip(arrays, shapes)]
+        return [x if _fits(x, shape) else _channels_last(x) for x, shape in zip(arrays, shapes)]
 
     def _run_rebuilt(
         self, feed: list[np.ndarray]
@@ -272,11 +290,12 @@ class Unfolding:
     def _filled_model(self) -> Iterator[None]:
         """Within the block the user's model has `weights`. Afterwards it has its own again."""
         with contextlib.ExitStack() as stack:
-            # A Normalization's copies of its weights have to follow them back.
+            # A Normalization computes with copies of its weights. Once it has its own weights
+            # again, an empty assignment renews those copies.
             for path in self.normalizations:
                 stack.callback(run.assign, self.model.objects[path], {})
             stack.enter_context(run.leaving_unchanged())
-            for layer in dict.fromkeys(names.split(path)[0] for path in self.weights):
+            for layer in dict.fromkeys(owner for owner, _key in map(names.split, self.weights)):
                 self._load(layer)
             yield
 
@@ -288,7 +307,7 @@ class Unfolding:
         for output in theirs:
             layouts = [output]
             if self.has_channels_first and output.ndim > 2:
-                layouts.append(np.moveaxis(output, 1, -1))
+                layouts.append(_channels_last(output))
             if not any(is_close(our, layout) for our in ours for layout in layouts):
                 nearest = min(relative_error(our, output) for our in ours)
                 return f"an output differs from the export's by {nearest:.2g} of its size"
@@ -304,9 +323,11 @@ class Unfolding:
         with self._filled_model():
             try:
                 outputs = [self._run(first_feed, layer_inputs)]
-                if self._set_normalization(first_feed, layer_inputs):
+                if self._set_normalization(first_feed, layer_inputs):  # That outdates the outputs.
                     outputs = [self._run(first_feed, layer_inputs)]
-                if self.steps or any(array.ndim == 4 for array in first_feed):
+                takes_images = any(array.ndim == 4 for array in first_feed)
+                has_changed_weights = bool(self.steps)
+                if has_changed_weights or takes_images:
                     other_feeds.append(_widened(feeds[0]))
                 outputs += [self._run(self._in_the_models_order(feed), {}) for feed in other_feeds]
             except KerasFileError as error:

@@ -41,7 +41,7 @@ from .real_side import RealSide
 from .recording import Recording
 from .workspace import Workspace, as_path, checkpoint_of, is_saved
 
-_QUANTIZATION_STEPS = 8
+_QUANTIZATION_STEPS = 8  # How far an output may be from a quantized one, and count as the same.
 # `with side() as model:` gives a model that is ready to run.
 Side = Callable[[], contextlib.AbstractContextManager[Reference]]
 
@@ -65,8 +65,11 @@ def _arrays(given: Any, letter: str) -> Any:
         stored = arrays.read_arrays(as_path(given))
         if not isinstance(stored, dict):
             return stored
+        # `np.savez` calls unnamed arrays `arr_0`, `arr_1` and so on.
         numbered = [key for key in stored if re.fullmatch(rf"({letter}|arr_)\d*", key)]
-        return [stored[key] for key in sorted(numbered, key=names.natural)] or stored
+        if not numbered:  # Then the keys are the names of the inputs or outputs.
+            return stored
+        return [stored[key] for key in sorted(numbered, key=names.natural)]
     if isinstance(given, Mapping):
         return {key: _arrays(value, letter) for key, value in given.items()}
     if _lists_several_arrays(given):
@@ -123,19 +126,23 @@ def side_of(saved: Checkpoint, candidates: Iterable[Any], workspace: Workspace) 
             file=saved.label,
         )
     custom_objects = workspace.custom_objects
-    for given in (each for each in candidates if each is not None):
+    for given in candidates:
+        if given is None:
+            continue
         model = planning.reference_for(given, workspace)
         if model.architecture_file and saved.provenance.is_old and not saved.config:
+            # Old weights and their `model.json` make one model, which is upgraded as a whole.
             plan = planning.work_out(saved, model, {}, custom_objects).plan
             return functools.partial(_own_model, plan._applied_to(saved), custom_objects)
         if not fit.against_model(saved, model).ok:
             continue
-        if not is_saved(given):
+        if not is_saved(given):  # A Keras model can take the weights itself.
             return functools.partial(_borrowed, saved, model)
-        if model.documents and not saved.provenance.is_old:
+        if model.documents and not saved.provenance.is_old:  # A file or an editor lends its config.
             return functools.partial(
                 _own_model, with_config(saved, *model.documents), custom_objects
             )
+    # Only the editor's own file is rebuilt by way of the editor's original.
     is_own_file = saved.path == workspace.view.path
     original = workspace.original if is_own_file else None
     return functools.partial(_own_model, saved, custom_objects, original)
@@ -151,7 +158,7 @@ def _other_side(other: Any, workspace: Workspace) -> tuple[Side, Checkpoint | No
     if other is not None and not is_saved(other):
         model = Reference.of_model(other, workspace.custom_objects, workspace.view)
         return functools.partial(_as_it_is, model), None
-    saved = workspace.session.states[0] if other is None else checkpoint_of(other)
+    saved = workspace.opened if other is None else checkpoint_of(other)
     # A file is run in the model that it describes. Only one that describes none borrows ours.
     borrowed = [] if saved.config else [workspace.model, workspace.repaired_for]
     return side_of(saved, borrowed, workspace), saved
@@ -182,7 +189,7 @@ def _layer_gaps(
     ran_there = set(theirs.layers)
     gaps = []
     for path in ours.layers:
-        if path and counterparts.get(path) in ran_there:
+        if path and counterparts.get(path) in ran_there:  # The path "" is the model itself.
             their_outputs = theirs.outputs_of(counterparts[path])
             largest, ok = gap(ours.outputs_of(path), their_outputs, rtol, atol)
             gaps.append(LayerDifference(ours.described.root[path].name, path, largest, ok))
@@ -193,6 +200,11 @@ def _has_nan(arrays: Iterable[np.ndarray]) -> bool:
     return any(is_float(array.dtype) and np.isnan(array).any() for array in arrays)
 
 
+def _is_same_for_every_sample(output: np.ndarray) -> bool:
+    has_several_samples = output.ndim > 0 and len(output) > 1
+    return has_several_samples and bool((output == output[:1]).all())
+
+
 def _notes_on_outputs(outputs: list[np.ndarray], wanted: list[np.ndarray]) -> Iterator[str]:
     """Notes on unequal shapes, on NaN, and on outputs that do not depend on the inputs."""
     ours, theirs = [array.shape for array in outputs], [array.shape for array in wanted]
@@ -200,14 +212,17 @@ def _notes_on_outputs(outputs: list[np.ndarray], wanted: list[np.ndarray]) -> It
         yield f"The outputs have the shapes {ours} here, and {theirs} on the other side."
     if _has_nan([*outputs, *wanted]):
         yield "An output has NaN."
-    elif all(array.ndim and len(array) > 1 and (array == array[:1]).all() for array in outputs):
+    elif all(map(_is_same_for_every_sample, outputs)):
         yield "The outputs were the same for every input, so this shows little. Pass real `inputs`."
 
 
 def _without_folded_layers(
     layers: list[LayerDifference], ours: Recording, theirs: Recording | None
 ) -> list[LayerDifference]:
-    """If one side has its normalizations folded, a layer with a kernel is meant to differ."""
+    """The layers, without those that have a kernel if one side has its normalizations folded.
+
+    Such a layer is meant to differ, because on that side it does the normalization's work too.
+    """
 
     def count_normalizations(side: Recording) -> int:
         nodes = side.described.root.walk()
@@ -215,8 +230,12 @@ def _without_folded_layers(
 
     if theirs is None or count_normalizations(ours) == count_normalizations(theirs):
         return layers
-    classes = {layer.path: live(ours.described.root[layer.path]).base for layer in layers}
-    return [each for each in layers if not layer_facts.of(classes[each.path]).ends_with_activation]
+
+    def can_absorb_a_normalization(layer: LayerDifference) -> bool:
+        built_in_class = live(ours.described.root[layer.path]).base
+        return layer_facts.of(built_in_class).ends_with_activation  # As Dense and Conv2D do.
+
+    return [layer for layer in layers if not can_absorb_a_normalization(layer)]
 
 
 def _note_on_hidden_differences(layers: list[LayerDifference]) -> Iterator[str]:
@@ -228,7 +247,7 @@ def _note_on_hidden_differences(layers: list[LayerDifference]) -> Iterator[str]:
     if not differing:
         return
     first, *later = differing
-    verb = "do" if later[1:] else "does"
+    verb = "do" if len(later) > 1 else "does"
     more = f", and so {verb} {text.count(len(later), 'later layer')}" if later else ""
     yield (
         f"But the layer {first.layer!r} differs by {first.max_difference:.3g}{more}. Other "
@@ -251,7 +270,8 @@ def _why_undecided(
         # difference.
         return None
     if theirs and [a.shape for a in ours.outputs] != [a.shape for a in theirs.outputs]:
-        return None
+        return None  # Nor can it explain other shapes.
+    # `theirs` is None for expected outputs, a graph or an original, which may be random as well.
     if ours.is_random and (theirs is None or theirs.is_random):
         paths = [path for path in ours.layers if path in ours.random_layers]
         where = f", from the layer {ours.described.root[paths[0]].name!r} on" if paths else ""
@@ -283,8 +303,9 @@ def _record_other_side(
     """Run the other side. If its inputs have other names than ours, they are fed by position."""
     with side() as model:
         their_names = {*run.input_names(model.model)}
-        if isinstance(feeds[0], Mapping) and not feeds[0].keys() >= their_names:
-            feeds = [[feed[name] for name in our_names] for feed in feeds]  # It has other names.
+        first_feed = feeds[0]  # All the feeds have the same keys.
+        if isinstance(first_feed, Mapping) and not their_names.issubset(first_feed):
+            feeds = [[feed[name] for name in our_names] for feed in feeds]
         return Recording(model, feeds, folder)
 
 
@@ -296,9 +317,10 @@ def _real_side(
     If the graph cannot be run but there is a config to build from, the reason is appended to
     `notes`.
     """
-    if other is not None and (isinstance(other, Workspace) or not is_saved(other)):
+    is_another_file = is_saved(other) and not isinstance(other, Workspace)
+    if other is not None and not is_another_file:  # It is an editor or a Keras model.
         return None
-    saved = workspace.session.states[0] if other is None else checkpoint_of(other)
+    saved = workspace.opened if other is None else checkpoint_of(other)
     # `verify new.keras old.h5 --original` means the old file, whichever side that is on.
     if workspace.original and (other is None or saved.provenance.is_before(3)):
         return real_side.in_original(workspace.original, saved, ours)
@@ -327,11 +349,13 @@ def _is_more_than_an_upgrade(workspace: Workspace) -> bool:
     `verify` brings the file up to date just as `repair` does, and runs weights without a config in
     the very model that they were repaired for. Such a run agrees with itself.
     """
-    if workspace.session.states[0].config is None:
+    if workspace.opened.config is None:
         return False
     if workspace.repaired_for is not None or workspace.model is not None:
         return True
-    return any(state not in workspace.repair_calls for state in workspace.session.states[1:])
+    _opened, *later_states = workspace.session.states
+    # A state that no repair has made comes from an edit.
+    return any(state not in workspace.repair_calls for state in later_states)
 
 
 @dataclass
@@ -357,11 +381,15 @@ class _OtherRun:
 
 
 def _run_of_real_side(real: RealSide, ours: Recording, rtol: float, atol: float) -> _OtherRun:
+    """Compare our layers with those of an original's or a graph's run.
+
+    A quantized graph gets a wider tolerance, unless the user has chosen one.
+    """
     notes = []
-    if real.step and atol == DEFAULT_ATOL:
-        atol = _QUANTIZATION_STEPS * real.step
+    if real.quantization_step and atol == DEFAULT_ATOL:
+        atol = _QUANTIZATION_STEPS * real.quantization_step
         notes.append(
-            f"The other side is quantized, in steps of {real.step:.3g}, and "
+            f"The other side is quantized, in steps of {real.quantization_step:.3g}, and "
             f"{_QUANTIZATION_STEPS} of those count as the same. Inputs unlike those that "
             "it was calibrated on give more, so pass real ones."
         )
@@ -386,7 +414,7 @@ def _run_in_installed_keras(
     theirs = record(side)
     layers, config_changes = _layer_gaps(ours, theirs, rtol, atol)
     notes = []
-    if saved and saved.provenance.is_old and workspace.session.states[0].provenance.is_old:
+    if saved and saved.provenance.is_old and workspace.opened.provenance.is_old:
         notes.append(
             "Both sides went through the same version rules, so this cannot show that they "
             "match the old Keras. For that, give an `Original` (`--original`), or pass "
@@ -457,6 +485,7 @@ def verify(
         with our_side() as model:
             feeds, notes = sample_inputs(model.model) if feed is None else ([feed], [])
             ours = Recording(model, feeds, Path(folder))
+            # A Keras model is fed by the keys of its inputs, and a graph by its tensors' names.
             input_names = run.input_names(model.model)
             tensor_names = [x.name for x in getattr(graph_of(model.model), "inputs", ())]
         del model  # The two models need not fit into memory together.

@@ -26,6 +26,7 @@ def _command(*words: str) -> str:
 
 def _output_name(saved: Checkpoint, ending: str) -> str:
     """A name that no file has yet, such as `model_fixed.keras` for `model.h5` and `fixed`."""
+    # The current folder, `.`, has a name only once it is resolved.
     source = Path(saved.label).resolve() if saved.label == "." else Path(saved.label)
     stem = source.name.removesuffix(source.suffix)
     return str(free_path(Path(f"{stem}_{ending}.keras")))
@@ -64,7 +65,7 @@ def _layers_by_unknown_setting(
         if layer.graph or layer.is_operation:
             continue
         accepted = migration.accepted(layer)
-        if accepted is None or layer.class_name == "InputLayer":
+        if accepted is None or layer.class_name == "InputLayer":  # None: a custom class.
             continue
         for key in layer.settings:
             if key not in {*accepted, "name"}:
@@ -78,14 +79,16 @@ def _remove_unknown_settings(saved: Checkpoint, migration: Migration) -> Iterato
     unknown = _layers_by_unknown_setting(layers, migration)
     removals = []  # (a pattern for layer names, the setting)
     for key, rejecting in unknown.items():
-        is_nowhere_known = rejecting == [layer for layer in layers if key in layer.settings]
-        if is_nowhere_known and len(rejecting) > 1:
+        layers_with_setting = [layer for layer in layers if key in layer.settings]
+        if rejecting == layers_with_setting and len(rejecting) > 1:  # One pattern does for all.
             removals.append(("*", key))
         else:
             removals += [(name_in_graph(layer), key) for layer in rejecting]
     if 0 < len(removals) <= _MOST_LISTED:
         calls = [f"update_layer({pattern!r}, remove=[{key!r}])" for pattern, key in removals]
-        flags = [word for removal in removals for word in ("--remove-setting", *removal)]
+        flags = []
+        for pattern, key in removals:
+            flags += ["--remove-setting", pattern, key]
         keys = names.printable(" and ".join(f"`{key}`" for key in unknown))
         yield f"If {keys} did nothing outside training, " + _edit(saved, calls, flags)
 
@@ -123,10 +126,14 @@ def _cut_off_head(
         )
     ]
     is_at_the_end = all(consumer in head for layer in head for consumer in graph.consumers(layer))
-    if not head or not is_at_the_end or any(layer.owns_data for layer in head):
+    if not head or not is_at_the_end:
         return
+    if any(layer.owns_data for layer in head):  # The cut would lose weights or a vocabulary.
+        return
+    # The new outputs are those that remain, and the layers that feed the head.
     ends = [value.layer for value in graph.output_values]
     ends += [source for layer in head for source in graph.producers(layer)]
+    # A layer without calls is an input. One with several has no single output to go by its name.
     new_ends = [end for end in dict.fromkeys(ends) if end not in head and end.calls]
     if not new_ends or any(len(end.calls) > 1 for end in new_ends):
         return
@@ -163,12 +170,13 @@ def ways_forward(saved: Checkpoint, migration: Migration, classes: Collection[st
     """One line for each edit that fits the refusal. `classes` are those that nobody supplied."""
     refused = [change for change in migration.changes if change.effect == "refused"]
     refused_layers = {change.inner_layer or change.layer or "" for change in refused}
+    has_layers_in_the_way = refused_layers or classes
     ways = [
         *_rename_known_class(saved, migration.model),
         *_remove_unknown_settings(saved, migration),
         *_give_input_shape(saved, migration.model),
         *_cut_off_head(saved, refused_layers, classes),
-        *(_trace_in_its_own_keras(saved) if refused_layers or classes else ()),
+        *(_trace_in_its_own_keras(saved) if has_layers_in_the_way else ()),
     ]
     return joined("", ("\n" + way for way in ways))
 

@@ -76,7 +76,13 @@ class Workspace:
         self._latest: tuple[Checkpoint, Any] | None = None
 
     @property
+    def opened(self) -> Checkpoint:
+        """The checkpoint as it was opened, before any edit or repair."""
+        return self.session.states[0]
+
+    @property
     def view(self) -> Checkpoint:
+        """The checkpoint after the edits so far."""
         return self.session.view
 
     @property
@@ -85,7 +91,11 @@ class Workspace:
         return self.result_for(self.view)
 
     def result_for(self, view: Checkpoint) -> Any:
-        return self._latest[1] if self._latest and self._latest[0] is view else None
+        """What `compare` or `diff` last gave, if that was for this `view`."""
+        if self._latest is None:
+            return None
+        judged_view, result = self._latest
+        return result if judged_view is view else None
 
     def remember(self, result: Any) -> None:
         self._latest = self.view, result
@@ -96,7 +106,7 @@ class Workspace:
 
         The choice lasts beyond the block, unless the block raises.
         """
-        opened, states = self.session.states[0], self.session.states
+        opened, states = self.opened, self.session.states
         if signature in (None, opened.export.signature):
             yield
             return
@@ -137,5 +147,7 @@ def checkpoint_of(
         return formats.read(_to_read(source), files or Files(), as_model=as_model)
     from ..runtime.reference import Reference
 
-    model = Reference.of_model(source, {}, like if like and like.task_config else None)
-    return replace(model.checkpoint, config=model.documents[0] if model.documents else None)
+    task_preset = like if like and like.task_config else None
+    model = Reference.of_model(source, {}, task_preset)
+    config, _metadata = model.documents or (None, None)
+    return replace(model.checkpoint, config=config)
