@@ -22,6 +22,8 @@ Described = tuple[Sequence[Any], str]  # A shape and a dtype.
 Inference = Callable[[list[tuple[int | None, ...]]], list[Described]]
 # No window, stride or padding makes one of these out of another.
 _UNUSUAL_SIZES = (7919, 6007, 5003, 4001, 3001, 2003, 1009, 9001, 8009)
+# A size up to this could be in a result by chance, such as the 16 that `min(length, 16)` gives.
+_LARGEST_USUAL_SIZE = 512
 
 
 def _free_sizes_by_trial(
@@ -36,15 +38,19 @@ def _free_sizes_by_trial(
     names = list(dict.fromkeys(name for dim in free_sizes for name in dims.names_in(dim)))
     if len(names) > len(_UNUSUAL_SIZES):
         return results
-    size_of = dict(zip(names, _UNUSUAL_SIZES)).__getitem__
+    trial_sizes = dict(zip(names, _UNUSUAL_SIZES))
+
+    def on_trial(dim: Dim) -> int:
+        return dims.evaluated(dim, lambda name: trial_sizes[name])
+
     dim_by_number: dict[Any, Dim] = {}
     for dim in free_sizes:
-        number = dims.evaluated(dim, size_of)
-        if number > 512:  # `min(length, 16)` gives 16 here, which any result could have by chance.
+        number = on_trial(dim)
+        if number > _LARGEST_USUAL_SIZE:
             dim_by_number[number] = dim
 
     try:
-        trials = infer([tuple(dims.evaluated(dim, size_of) for dim in x.shape) for x in inputs])
+        trials = infer([tuple(on_trial(dim) for dim in x.shape) for x in inputs])
         named_results: list[Described] = []
         for (shape, dtype), (trial_shape, _) in zip(results, trials):
             sizes = [

@@ -39,6 +39,7 @@ WITH_SETTINGS = ("cast", "where", "clip", "gelu", "leaky_relu", "mish", "prelu")
 ELEMENTWISE_OPS = (*elementwise.BY_NAME, *WITH_SETTINGS)
 REDUCTIONS = ("sum", "mean", "max", "min", "prod", "all", "any", "argmax", "argmin")
 ALONG_AN_AXIS = ("softmax", "log_softmax")
+_DENOMINATOR = 1024  # A float that multiplies a size is read as a fraction over this.
 
 
 def _compared(is_true: Callable[[Dim], bool], is_false: Callable[[Dim], bool]) -> Any:
@@ -97,7 +98,7 @@ def _folded_constants(
 ) -> IrValue:
     """Computes the operation now. If an operand is a weight, and no scalar, so is the result."""
     graph = inputs[0].graph
-    numpy_function = getattr(np, op, None)
+    numpy_function = getattr(np, op, None)  # NumPy lacks some, such as `relu`. Keras does those.
     function = numpy_function or ELEMENTWISE[op]
     with np.errstate(all="ignore"):
         result = function(*(x.array for x in inputs), *settings.values())
@@ -117,7 +118,7 @@ def _folded(op: str, inputs: list[IrValue], dtype: str, settings: dict[str, Any]
         try:
             sizes = on_each_element(*(x.array.astype(object) for x in inputs))
             return inputs[0].graph.constant(sizes, dtype)
-        except UnsupportedError:
+        except UnsupportedError:  # Only a run can tell, as for `batch > 4`.
             return None
     return None
 
@@ -127,8 +128,12 @@ def _result_dtype(op: str, inputs: list[IrValue]) -> str:
     if record and record.gives_bool:
         return "bool"
     if op == "power":
-        return inputs[0].dtype
-    return common_dtype(inputs[1:] if op == "where" else inputs)
+        base = inputs[0]
+        return base.dtype
+    if op == "where":
+        _condition, *choices = inputs
+        return common_dtype(choices)
+    return common_dtype(inputs)
 
 
 def apply(op: str, *operands: Any, **settings: Any) -> IrValue:
@@ -149,14 +154,18 @@ multiply = functools.partial(apply, "multiply")
 where = functools.partial(apply, "where")
 
 
+def _has_no_negatives(array: np.ndarray) -> bool:
+    return has_sizes(array) or bool(np.all(array >= 0))  # A size is never negative.
+
+
 def divide(first: Any, second: Any) -> IrValue:
     """`first / second`. Whole numbers are divided towards zero, as in C: -7 by 2 gives -3."""
     x, y = _as_values([first, second])
     if x.is_float:
         return apply("true_divide", x, y)
     are_known = x.known is not None and y.known is not None
-    if are_known and all(has_sizes(each.array) or np.all(each.array >= 0) for each in (x, y)):
-        return apply("floor_divide", x, y)  # A size is never negative.
+    if are_known and _has_no_negatives(x.array) and _has_no_negatives(y.array):
+        return apply("floor_divide", x, y)  # Rounding down is then rounding towards zero.
     signs = multiply(apply("sign", x), apply("sign", y))
     return multiply(signs, apply("floor_divide", apply("abs", x), apply("abs", y)))
 
@@ -194,10 +203,13 @@ def _as_fraction(x: IrValue) -> tuple[np.ndarray, np.ndarray] | None:
 
     Each constant must be a multiple of 1/1024. `float(height) * 0.5` gives (512 * height, 1024).
     """
-    if x.op == "cast" and x.inputs[0].known is not None:
+    # The arrays hold objects, so that they can be multiplied by formulas.
+    if x.op == "cast" and x.inputs[0].known is not None:  # Such as `float(height)`.
         return x.inputs[0].array.astype(object), np.ones((), object)
-    if x.is_constant and x.is_float and np.all(x.array * 1024 % 1 == 0):
-        return (x.array * 1024).astype("int64").astype(object), np.full((), 1024, object)
+    if x.is_constant and x.is_float:
+        numerators = x.array * _DENOMINATOR
+        if np.all(numerators % 1 == 0):
+            return numerators.astype("int64").astype(object), np.full((), _DENOMINATOR, object)
     if x.op not in ("multiply", "true_divide"):
         return None
     left, right = map(_as_fraction, x.inputs)
@@ -232,10 +244,11 @@ def reduce(op: str, x: IrValue, axes: Sequence[int], keepdims: bool = True) -> I
     axes = tuple(sorted({axis % x.rank for axis in axes}))
     shape = tuple(1 if axis in axes else dim for axis, dim in enumerate(x.shape))
     dtype = "int32" if op.startswith("arg") else x.dtype
-    if x.known is not None and shape == x.shape and op in ("max", "min"):
-        result = x
-    elif x.is_constant or (x.known is not None and op in ("prod", "sum")):
-        along = axes[0] if op.startswith("arg") else axes
+    is_known = x.known is not None  # Its elements may then be free sizes, as in a shape.
+    if is_known and shape == x.shape and op in ("max", "min"):
+        result = x  # Each of the axes has a single element.
+    elif x.is_constant or (is_known and op in ("prod", "sum")):  # Free sizes add and multiply.
+        along = axes[0] if op.startswith("arg") else axes  # `argmax` and `argmin` take one axis.
         result = x.graph.constant(getattr(np, op)(x.array, along, keepdims=True), dtype)
     else:
         result = x.graph.add(op, [x], shape, dtype, axes=axes, keepdims=True)
@@ -250,7 +263,8 @@ def along_axis(op: str, x: IrValue, axis: int) -> IrValue:
 def matmul(first: IrValue, second: IrValue) -> IrValue:
     """`first @ second`. As in NumPy, a vector counts as a matrix of one row, or of one column."""
     if first.rank == 1:
-        return squeeze(matmul(expand_dims(first, 0), second), [-2 if second.rank > 1 else -1])
+        row_axis = -2 if second.rank > 1 else -1  # With a vector, the product has no column axis.
+        return squeeze(matmul(expand_dims(first, 0), second), [row_axis])
     if second.rank == 1:
         return squeeze(matmul(first, expand_dims(second, 1)), [-1])
     first.graph.same_size(first.shape[-1], second.shape[-2])  # It may show two sizes to be equal.
@@ -277,6 +291,7 @@ def _spelled_out(equation: str, inputs: Sequence[IrValue]) -> tuple[list[str], s
     left, arrow, right = equation.replace(" ", "").partition("->")
     operands = left.split(",")
     result = right if arrow else _implicit_result(left)
+    # For each operand, how many axes its dots stand for.
     dotted_ranks = [
         x.rank - len(letters.replace("...", "")) for x, letters in zip(inputs, operands)
     ]
@@ -308,10 +323,10 @@ def einsum(*inputs: IrValue, equation: str) -> IrValue:
 
 def _whole_bounds(start: IrValue, stop: IrValue, step: IrValue) -> list[Dim]:
     """The three arguments of a range as whole numbers or sizes. Raises for a fraction."""
-    # A range of floats gets a free size through a cast.
+    # A range of floats gets a free size as `cast(size)`, so read the size from before the cast.
     uncast = [bound.inputs[0] if bound.op == "cast" else bound for bound in (start, stop)]
     numbers = [value.array.item() for value in (*uncast, step)]
-    if any(not isinstance(number, Formula) and number % 1 for number in numbers):
+    if any(not isinstance(number, Formula) and number % 1 != 0 for number in numbers):
         raise UnsupportedError("it counts to a free size, but not in whole numbers")
     return [number if isinstance(number, Formula) else int(number) for number in numbers]
 
@@ -324,7 +339,7 @@ def counting(start: IrValue, stop: IrValue, step: IrValue) -> IrValue:
         limits.check_tensor((length,))
         return graph.constant(np.arange(start.number, stop.number, step.number), dtype)
     begin, end, increment = _whole_bounds(start, stop, step)
-    (stride,) = dims.fixed([increment])
+    (stride,) = dims.fixed([increment])  # It raises if the step is a free size.
     direction = 1 if stride > 0 else -1
     count = (end - begin + stride - direction) // stride  # It is rounded up.
     numbers = arange(graph, count)
@@ -352,7 +367,8 @@ def take_places(x: IrValue, places: Sequence[IrValue]) -> IrValue:
 
 
 def take_along_axis(x: IrValue, indices: IrValue, axis: int) -> IrValue:
-    if x.number is not None:
+    """As `np.take_along_axis`. For axis 1 of a matrix, `result[i, j]` is `x[i, indices[i, j]]`."""
+    if x.number is not None:  # All its elements are the same.
         return full(x.graph, indices.shape, x.number, x.dtype)
     places = [arange_along(x.graph, dim, n, x.rank) for n, dim in enumerate(indices.shape)]
     places[axis] = indices
@@ -369,7 +385,7 @@ def batch_places(graph: IrGraph, shape: Sequence[Dim], rank: int) -> list[IrValu
 
 def diagonal_offsets(x: IrValue) -> IrValue:
     """For the last two axes, by how much each entry lies to the right of the diagonal."""
-    rows, columns = (arange_along(x.graph, x.shape[axis], axis, 2) for axis in (-2, -1))
+    rows, columns = (arange_along(x.graph, x.shape[axis], axis, rank=2) for axis in (-2, -1))
     return subtract(columns, rows)
 
 
@@ -382,6 +398,7 @@ def one_hot(indices: IrValue, depth: Dim, on: IrValue, off: IrValue) -> IrValue:
 
 def coordinates_in(indices: IrValue) -> list[IrValue]:
     """Unstacks the last axis: indices of shape (n, 2) give the n rows and the n columns."""
+    # If the coordinates have only just been stacked, take them from before that.
     is_stacked = indices.op == "concatenate" and len(indices.inputs) == indices.shape[-1]
     if is_stacked and indices["axis"] == indices.rank - 1:
         return [squeeze(part, [-1]) for part in indices.inputs]

@@ -32,6 +32,8 @@ class Atom(NamedTuple):
 
 
 Product = tuple[Atom, ...]
+_CONSTANT: Product = ()  # The product of no atoms. Its factor is the constant of a formula.
+_MOST_DIVISION_ROUNDS = 64
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,16 @@ class Formula:
 
     def __add__(self, other: Any) -> Dim:
         total = Counter(dict(self.terms))
-        total.update(terms_of(other))
+        total.update(terms_of(other))  # A Counter's `update` adds up the factors of equal products.
         return _from_terms(total)
 
     def __mul__(self, other: Any) -> Dim:
         total: Counter[Product] = Counter()
-        for ours, factor in self.terms:
-            for theirs, their_factor in terms_of(other).items():
-                total[tuple(sorted((*ours, *theirs), key=repr))] += factor * their_factor
+        for atoms, factor in self.terms:
+            for other_atoms, other_factor in terms_of(other).items():
+                # Sorted, so that `m * n` and `n * m` are the same product.
+                product = tuple(sorted((*atoms, *other_atoms), key=repr))
+                total[product] += factor * other_factor
         return _from_terms(total)
 
     def __neg__(self) -> Dim:
@@ -86,15 +90,15 @@ def terms_of(dim: Any) -> dict[Product, int]:
         return dict(dim.terms)
     if not isinstance(dim, int | np.integer):
         raise TypeError(f"a size is computed with {dim!r}, which is no whole number")
-    return {(): int(dim)}
+    return {_CONSTANT: int(dim)}
 
 
 def _from_terms(terms: Mapping[Product, int]) -> Dim:
     """The inverse of `terms_of`. If only the constant is left, the result is a plain number."""
     nonzero = {product: factor for product, factor in terms.items() if factor}
-    has_atoms = any(product != () for product in nonzero)
+    has_atoms = any(product != _CONSTANT for product in nonzero)
     if not has_atoms:
-        return nonzero.get((), 0)
+        return nonzero.get(_CONSTANT, 0)
     return Formula(tuple(sorted(nonzero.items(), key=repr)))
 
 
@@ -110,20 +114,29 @@ def named(name: str) -> Formula:
 
 def as_atom(dim: Dim) -> Atom | None:
     """The atom, if the dim is nothing but one."""
-    (product, factor), *others = terms_of(dim).items()
-    return product[0] if len(product) == 1 and factor == 1 and not others else None
+    (product, factor), *other_terms = terms_of(dim).items()
+    if other_terms or factor != 1 or len(product) != 1:
+        return None
+    (atom,) = product
+    return atom
 
 
 def name_of(dim: Dim) -> str | None:
+    """The name, if the dim is nothing but one: "batch" for `batch`, and None for `2 * batch`."""
     atom = as_atom(dim)
-    return atom.parts[0] if atom and atom.kind == "name" else None
+    if atom is None or atom.kind != "name":
+        return None
+    (name,) = atom.parts
+    return name
 
 
 def names_in(dim: Dim) -> Iterator[str]:
+    """Yields each name in the dim, as often as it occurs: "m" and "n" for `m + n // 2`."""
     for product in terms_of(dim):
         for atom in product:
             if atom.kind == "name":
-                yield atom.parts[0]
+                (name,) = atom.parts
+                yield name
             else:
                 for part in atom.parts:
                     yield from names_in(part)
@@ -136,8 +149,7 @@ def _split_off_multiples(dim: Dim, divisor: int) -> tuple[Dim, Dim]:
     """
     whole_terms = {}
     for product, factor in terms_of(dim).items():
-        is_the_constant = not product
-        if is_the_constant or factor % divisor == 0:
+        if product == _CONSTANT or factor % divisor == 0:
             whole_terms[product] = factor // divisor
     whole = _from_terms(whole_terms)
     return whole, dim - whole * divisor
@@ -148,17 +160,18 @@ def _quotient_by_a_number(dim: Dim, divisor: int) -> Dim:
     if divisor < 0:
         return _quotient(-dim, -divisor)
     whole, rest = _split_off_multiples(dim, divisor)
-    if isinstance(rest, int):
+    if isinstance(rest, int):  # It is then below the divisor, and is rounded away.
         return whole
     rest_terms = terms_of(rest)
     factors_of_atoms = [factor for product, factor in rest_terms.items() if product]
     if all(factor < 0 for factor in factors_of_atoms):
         return whole - (divisor - 1 - rest) // divisor  # `-n // 8` is `-((n + 7) // 8)`.
-    constant = rest_terms.get((), 0)
+    constant = rest_terms.get(_CONSTANT, 0)
     inner = as_atom(rest - constant)
-    if inner and inner.kind == "floor_divide" and isinstance(inner.parts[1], int):
-        numerator, inner_divisor = inner.parts  # Halving twice is dividing by four.
-        return whole + (numerator + constant * inner_divisor) // (inner_divisor * divisor)
+    if inner and inner.kind == "floor_divide":
+        numerator, inner_divisor = inner.parts
+        if isinstance(inner_divisor, int):  # `(n // 2 + 1) // 3` is `(n + 2) // 6`.
+            return whole + (numerator + constant * inner_divisor) // (inner_divisor * divisor)
     common = math.gcd(divisor, *factors_of_atoms)  # `2 * n // 4` is `n // 2`.
     reduced = _from_terms({product: factor // common for product, factor in rest_terms.items()})
     return whole + of_atom("floor_divide", reduced, divisor // common)
@@ -172,18 +185,19 @@ def _longest_term(terms: Iterable[tuple[Product, int]]) -> tuple[Product, int]:
 def _quotient(dim: Dim, divisor: Dim) -> Dim:
     """`dim // divisor`. It stays an atom unless it is exact, as `(batch * length) // batch` is."""
     if not isinstance(divisor, Formula):
-        return _quotient_by_a_number(dim, terms_of(divisor)[()])
+        # `terms_of` makes an `int` of NumPy's integers, and raises for a float.
+        return _quotient_by_a_number(dim, terms_of(divisor)[_CONSTANT])
     # Long division of polynomials. Each round cancels the longest term of what is left.
     divisor_atoms, divisor_factor = _longest_term(divisor.terms)
     quotient: Dim = 0
     rest = dim * divisor_factor  # This keeps the factors whole. It is divided out at the end.
-    for _ in range(64):
+    for _ in range(_MOST_DIVISION_ROUNDS):
         if rest == 0:
             return quotient // divisor_factor
         atoms, factor = _longest_term(terms_of(rest).items())
         lacks_an_atom = bool(Counter(divisor_atoms) - Counter(atoms))
-        if lacks_an_atom or factor % divisor_factor:
-            break
+        if lacks_an_atom or factor % divisor_factor != 0:
+            break  # The divisor's longest term does not divide this one, so a remainder is left.
         other_atoms = tuple((Counter(atoms) - Counter(divisor_atoms)).elements())
         term = _from_terms({other_atoms: factor // divisor_factor})
         quotient += term
@@ -191,28 +205,47 @@ def _quotient(dim: Dim, divisor: Dim) -> Dim:
     return of_atom("floor_divide", dim, divisor)
 
 
+def _quotients_by_numbers(dim: Dim) -> Iterator[tuple[int, Dim, int]]:
+    """Yields (factor, numerator, divisor) for each term that is `factor * (numerator // a number)`.
+
+    `m - 3 * (n // 2)` gives (-3, n, 2).
+    """
+    for product, factor in terms_of(dim).items():
+        if len(product) != 1:
+            continue
+        (atom,) = product
+        if atom.kind == "floor_divide":
+            numerator, divisor = atom.parts
+            if isinstance(divisor, int):
+                yield factor, numerator, divisor
+
+
 def without_negative_quotient(dim: Dim) -> Dim:
     """`n - n // 2` as `(n + 1) // 2`, which shows that it is never negative."""
-    for product, factor in terms_of(dim).items():
-        if factor == -1 and len(product) == 1 and product[0].kind == "floor_divide":
-            numerator, divisor = product[0].parts
-            if isinstance(divisor, int):
-                others = dim + of_atom("floor_divide", numerator, divisor)
-                return (others * divisor - numerator + divisor - 1) // divisor
+    for factor, numerator, divisor in _quotients_by_numbers(dim):
+        if factor == -1:
+            other_terms = dim + of_atom("floor_divide", numerator, divisor)
+            # Subtracting a quotient that is rounded down gives a difference that is rounded up.
+            return (other_terms * divisor - numerator + divisor - 1) // divisor
     return dim
 
 
 def _lowest_of_atom(atom: Atom) -> float:
     """A lower bound of the atom."""
     if atom.kind == "name":
-        return 1
-    left, right = map(lowest, atom.parts)
-    if atom.kind != "floor_divide":
-        return min(left, right) if atom.kind == "minimum" else max(left, right)
-    if left < 0:
+        return 1  # No free size is empty.
+    left, right = atom.parts
+    lowest_left, lowest_right = lowest(left), lowest(right)
+    if atom.kind == "minimum":
+        return min(lowest_left, lowest_right)
+    if atom.kind == "maximum":
+        return max(lowest_left, lowest_right)
+    # The atom is `left // right`.
+    if lowest_left < 0:
         return -math.inf
-    has_fixed_divisor = isinstance(atom.parts[1], int)
-    return left // right if has_fixed_divisor else 0
+    if isinstance(right, int):
+        return lowest_left // lowest_right
+    return 0  # A free divisor can be larger than any numerator.
 
 
 def _lowest_without_rounding(dim: Dim) -> float:
@@ -221,15 +254,15 @@ def _lowest_without_rounding(dim: Dim) -> float:
     `n // 8` lies between `(n - 7) / 8` and `n / 8`, so `n - 8 * (n // 8)` is at least 0.
     Without a `//` by a number, the bound is minus infinity.
     """
-    for product, factor in terms_of(dim).items():
-        if len(product) == 1 and product[0].kind == "floor_divide":
-            numerator, divisor = product[0].parts
-            if isinstance(divisor, int):
-                others = dim - factor * of_atom("floor_divide", numerator, divisor)
-                worst = numerator - divisor + 1 if factor > 0 else numerator
-                bound = lowest(others * divisor + factor * worst) / divisor
-                return math.ceil(bound) if math.isfinite(bound) else bound
-    return -math.inf
+    quotient = next(_quotients_by_numbers(dim), None)  # `lowest` deals with any further ones.
+    if quotient is None:
+        return -math.inf
+    factor, numerator, divisor = quotient
+    other_terms = dim - factor * of_atom("floor_divide", numerator, divisor)
+    # The worst is the lower end for a quotient that is added, and the upper for one subtracted.
+    worst_numerator = numerator - divisor + 1 if factor > 0 else numerator
+    bound = lowest(other_terms * divisor + factor * worst_numerator) / divisor
+    return math.ceil(bound) if math.isfinite(bound) else bound
 
 
 def lowest(dim: Dim) -> float:
@@ -238,7 +271,7 @@ def lowest(dim: Dim) -> float:
     for product, factor in terms_of(without_negative_quotient(dim)).items():
         bounds = [_lowest_of_atom(atom) for atom in product]
         # In these two cases, a term is not at its lowest where its atoms are at theirs.
-        is_subtracted = len(product) > 0 and factor < 0
+        is_subtracted = product != _CONSTANT and factor < 0
         multiplies_a_negative = len(product) > 1 and min(bounds) < 0
         if is_subtracted or multiplies_a_negative:
             return _lowest_without_rounding(dim)
@@ -252,6 +285,7 @@ def _number_last(first: Dim, second: Dim) -> list[Dim]:
 
 
 def minimum(first: Dim, second: Dim) -> Dim:
+    """The smaller size, if that is the same one in every run. Otherwise an atom for the minimum."""
     if lowest(first - second) >= 0:
         return second
     if lowest(second - first) >= 0:
@@ -260,6 +294,7 @@ def minimum(first: Dim, second: Dim) -> Dim:
 
 
 def maximum(first: Dim, second: Dim) -> Dim:
+    """The larger size, if that is the same one in every run. Otherwise an atom for the maximum."""
     if lowest(first - second) >= 0:
         return first
     if lowest(second - first) >= 0:
@@ -272,7 +307,8 @@ def evaluated(dim: Dim, size_of: Callable[[str], int]) -> int:
 
     def value_of(atom: Atom) -> int:
         if atom.kind == "name":
-            return size_of(atom.parts[0])
+            (name,) = atom.parts
+            return size_of(name)
         first, second = (evaluated(part, size_of) for part in atom.parts)
         if atom.kind == "floor_divide":
             return first // second

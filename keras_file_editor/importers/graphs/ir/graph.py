@@ -19,7 +19,8 @@ from . import dims
 from .dims import Dim, Formula, Shape
 
 LARGEST_CONSTANT = 64  # A constant of floats with more elements is kept as a weight.
-_MOST_USES_SEARCHED = 50
+_MOST_USES_SEARCHED = 50  # How many of a value's latest uses are searched for a node to reuse.
+_LAST_POSITION = 2**62  # Later than that of any operation of a file.
 
 
 class Site(NamedTuple):
@@ -113,6 +114,7 @@ class IrValue:
         return element.item() if isinstance(element, np.generic) else element
 
     def __getitem__(self, attribute: str) -> Any:
+        """An attribute of the node that made the value: `y["axes"]`, if `y` is a transpose."""
         return self.node.attributes[attribute]
 
 
@@ -149,6 +151,8 @@ class IrGraph:
 
     Attributes:
         site: Where the nodes come from that are made next.
+        end: A node that computes nothing, and whose inputs are the model's outputs.
+        is_lowered: Whether the whole trace has been read, so that only passes change the graph.
         measured_at: For each size that an operation leaves open, the tensor that has it.
         unscaled: The paths of quantized kernels whose step the graph multiplies by afterwards.
         has_folded_statistics: Whether a converter turned normalizations into a scale and a shift.
@@ -157,14 +161,14 @@ class IrGraph:
     def __init__(self, equal_names: Mapping[str, str] = {}, loose: Collection[str] = ()) -> None:
         self.site = Site()
         self.inputs: list[IrValue] = []
-        self.end = IrNode(self, "outputs", [], {}, Site(position=2**62))
+        self.end = IrNode(self, "outputs", [], {}, Site(position=_LAST_POSITION))
         self.measured_at: dict[str, IrValue] = {}
         self.unscaled: set[str] = set()
         self.has_folded_statistics = self.is_lowered = False
         self.loose, self._equal_names = loose, equal_names
         self._input_names: list[str] = []
         self._constants: dict[Any, IrValue] = {}
-        self._recent: list[IrNode] = []
+        self._recent: list[IrNode] = []  # The new or replaced nodes, for `drop_unused` to check.
         self._count = itertools.count()
 
     def new_name(self, stem: str) -> str:
@@ -189,7 +193,8 @@ class IrGraph:
         if isinstance(second, int):
             return second
         names = [dims.name_of(first), dims.name_of(second)]
-        if not self.is_lowered and all(name in self._input_names for name in names):
+        are_sizes_of_inputs = all(name in self._input_names for name in names)
+        if are_sizes_of_inputs and not self.is_lowered:
             earlier, later = sorted(map(str, names), key=self._input_names.index)
             raise EqualSizesError(kept=earlier, other=later)
 
@@ -235,14 +240,16 @@ class IrGraph:
         # An equal node uses every input, so it is enough to search the shortest list of uses.
         fewest_uses = min((value.uses for value in inputs), key=len)
         for node in fewest_uses[-_MOST_USES_SEARCHED:]:
-            is_alike = node.op == op and node.site.holders == self.site.holders
-            if is_alike and node.inputs == list(inputs) and node.attributes == attributes:
+            if node.op != op or node.site.holders != self.site.holders:
+                continue  # It is another operation, or it lies in another nested model.
+            if node.inputs == list(inputs) and node.attributes == attributes:
                 return node.outputs[0]
         return self.add_node(op, inputs, [(shape, dtype)], **attributes).outputs[0]
 
     def add_input(self, name: str, shape: Shape, dtype: str) -> IrValue:
-        self.inputs.append(self.add_node("input", [], [(shape, dtype)], name=name).outputs[0])
-        return self.inputs[-1]
+        (value,) = self.add_node("input", [], [(shape, dtype)], name=name).outputs
+        self.inputs.append(value)
+        return value
 
     def constant(self, given: Any, dtype: str | None = None) -> IrValue:
         """Returns a value with these elements, which may be numbers, strings or free sizes.
@@ -250,7 +257,7 @@ class IrGraph:
         Small constants that are equal are one value, so that rules can compare them by `is`.
         """
         array = np.asarray(given)
-        if has_sizes(array):
+        if has_sizes(array):  # It stays an array of objects, since no other can hold a `Formula`.
             dtype = dtype or "int32"
         else:
             dtype = dtype or dtype_name(array.dtype)
@@ -272,8 +279,8 @@ class IrGraph:
 
         The elements of a small constant weight are also `known`, so that they can be folded.
         """
-        described = weight.tensor.shape, dtype_name(weight.tensor.dtype)
-        value = self.add_node("weight", [], [described], weight=weight).outputs[0]
+        shape, dtype = weight.tensor.shape, dtype_name(weight.tensor.dtype)
+        (value,) = self.add_node("weight", [], [(shape, dtype)], weight=weight).outputs
         if weight.path not in self.loose:
             value.weight = weight
         if weight.is_constant and weight.tensor.size <= LARGEST_CONSTANT:
@@ -284,8 +291,10 @@ class IrGraph:
         """The value as a weight that a layer can own, or None. A float constant becomes one."""
         if not value.is_float:
             return None
-        if value.weight or not value.is_constant:
+        if value.weight:
             return value.weight
+        if not value.is_constant:
+            return None
         tensor = ArrayTensor(value.array)
         path = self.new_name("constant")
         return TracedWeight(path, recipes.Value(tensor), tensor, trains=False, is_constant=True)
@@ -299,6 +308,7 @@ class IrGraph:
         def sources(node: IrNode) -> list[IrNode]:
             return [value.node for value in node.inputs]
 
+        # The first walk finds the nodes. The second keeps each after its inputs, once sorted.
         needed = inputs_first([self.end], sources)
         return inputs_first(sorted(needed, key=lambda node: node.site.position), sources)
 
@@ -319,6 +329,7 @@ class IrGraph:
         for node in old.uses:
             node.inputs = [new if value is old else value for value in node.inputs]
         new.uses += old.uses
+        # `new` now has the values of the file's tensor that `old` stood for.
         new.origin = old.origin or new.origin
         old.uses, old.successor = [], new
         self._recent.append(old.node)

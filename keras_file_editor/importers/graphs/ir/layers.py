@@ -39,6 +39,11 @@ class LayerSpec:
         )
 
 
+def _as_written(number: float) -> float:
+    """A setting without float32's rounding error: 0.1, and not 0.10000000149."""
+    return float(f"{number:.6g}")
+
+
 def layer(
     op: str, spec: LayerSpec, inputs: Sequence[IrValue], shape: Any, dtype: str | None = None
 ) -> IrValue:
@@ -55,6 +60,7 @@ def with_spec(y: IrValue, spec: LayerSpec) -> IrValue:
 
 def with_input(y: IrValue, x: IrValue) -> IrValue:
     """Calls the layer that made `y` on `x`. The layer must work along the last axis, or on none."""
+    # A dropout keeps any shape. Another layer, such as a Dense, decides the size of the last axis.
     shape = x.shape if y.op == "dropout" else (*x.shape[:-1], y.shape[-1])
     return layer(y.op, y["layer"], [x], shape, y.dtype)
 
@@ -73,7 +79,7 @@ def filled_weight(like: TracedWeight, shape: Sequence[int], number: float) -> Tr
 
 
 def dense(x: IrValue, kernel: TracedWeight) -> IrValue:
-    units = kernel.tensor.shape[1]
+    units = kernel.tensor.shape[1]  # A kernel is (inputs, units).
     spec = LayerSpec("Dense", {"units": units, "use_bias": False}, {"kernel": kernel})
     return layer("dense", spec, [x], (*x.shape[:-1], units))
 
@@ -81,7 +87,7 @@ def dense(x: IrValue, kernel: TracedWeight) -> IrValue:
 def dropout(x: IrValue, rate: float, *, always: bool = False) -> IrValue:
     """Adds a Dropout layer. With `always`, it drops in predictions too."""
     keywords = {"training": True} if always else {}
-    spec = LayerSpec("Dropout", {"rate": float(f"{rate:.6g}")}, keywords=keywords)
+    spec = LayerSpec("Dropout", {"rate": _as_written(rate)}, keywords=keywords)
     return layer("dropout", spec, [x], x.shape)
 
 
@@ -101,7 +107,7 @@ def batch_norm(
         for role, weight in statistics.items()
         if weight
     }
-    if len(weights) < 2:  # A statistic is computed, so no layer can own it.
+    if len(weights) < len(statistics):  # A statistic is computed, so no layer can own it.
         factor = computing.apply("rsqrt", computing.add(variance, epsilon))
         return computing.multiply(computing.subtract(x, mean), factor)
     spec = _norm_spec("BatchNormalization", epsilon, **settings).changed(weights)
@@ -110,7 +116,7 @@ def batch_norm(
 
 def _norm_spec(class_name: str, epsilon: float, **settings: Any) -> LayerSpec:
     """A normalization layer without a scale or a shift."""
-    settings |= {"epsilon": float(f"{epsilon:.6g}"), "scale": False, "center": False}
+    settings |= {"epsilon": _as_written(epsilon), "scale": False, "center": False}
     return LayerSpec(class_name, settings)
 
 
@@ -137,9 +143,12 @@ def _groups_in(source: Shape, grouped: Shape, axes: tuple[int, ...]) -> tuple[in
     `axes` are the normalized axes of `grouped`. The one left beside the batch counts the groups.
     """
     kept = [axis for axis in range(1, len(grouped)) if axis not in axes]
-    if len(kept) != 1 or 0 in axes or len(source) < 2 or source[0] != grouped[0]:
+    if len(kept) != 1 or len(source) < 2:
         return None
-    group_axis = kept[0]
+    mixes_samples = 0 in axes or source[0] != grouped[0]  # Axis 0 is the batch.
+    if mixes_samples:
+        return None
+    (group_axis,) = kept
     groups = grouped[group_axis]
     is_next_to_last = len(grouped) > 3 and group_axis == len(grouped) - 2
     if is_next_to_last and groups * grouped[-1] == source[-1]:  # As TensorFlow writes it.
@@ -161,9 +170,10 @@ def _cover_the_last_axis(source: Shape, reshaped: Shape, axes: tuple[int, ...]) 
     """
     wide_axes = [axis for axis, dim in enumerate(reshaped) if dim != 1]
     normalized = [axis for axis in wide_axes if axis in axes]
-    if not source or not normalized or normalized != wide_axes[-len(normalized) :]:
+    if not source or not normalized:  # The source is a scalar, or all these axes have size 1.
         return False
-    return source[-1] == dims.product_of(reshaped[axis] for axis in axes)
+    come_last = normalized == wide_axes[-len(normalized) :]
+    return come_last and source[-1] == dims.product_of(reshaped[axis] for axis in axes)
 
 
 def _from_before_a_reshape(x: IrValue, axes: tuple[int, ...], epsilon: float) -> IrValue | None:
@@ -195,11 +205,13 @@ def standardize(
     channels = x.shape[-1]
     spatial_axes, all_but_the_batch = tuple(range(1, x.rank - 1)), tuple(range(1, x.rank))
     if x.rank > 2 and axes == spatial_axes and isinstance(channels, int):
-        return group_norm(x, channels, epsilon)  # An instance normalization.
-    if has_fixed_sizes and 0 not in axes:
+        return group_norm(x, groups=channels, epsilon=epsilon)  # An instance normalization.
+    includes_the_batch = 0 in axes
+    if has_fixed_sizes and not includes_the_batch:
         return _layer_norm(x, axes, epsilon)
     if x.rank > 2 and axes == all_but_the_batch and isinstance(channels, int):
-        return group_norm(x, 1, epsilon)
+        # Unlike a LayerNormalization, this layer takes a free height and width.
+        return group_norm(x, groups=1, epsilon=epsilon)
     centred = computing.subtract(x, computing.reduce("mean", x, axes))
     variance = computing.reduce("mean", computing.apply("square", centred), axes)
     scale = computing.apply("power", computing.add(variance, epsilon), -0.5)
@@ -238,6 +250,7 @@ def recurrence(
         inputs.append(mask)
         keywords.append("mask")
     spec = replace(spec, name=x.graph.site.name, tensor_keywords=tuple(keywords))
+    # The whole sequence, the last output, and each last state.
     shapes = [(batch, steps, units), state_shape] + [state_shape] * len(initial_states)
     results = [(shape, x.dtype) for shape in shapes]
     node = x.graph.add_node("recurrence", inputs, results, layer=spec)

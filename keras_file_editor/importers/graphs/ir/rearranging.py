@@ -34,6 +34,11 @@ def inverse(axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(np.argsort(axes).tolist())
 
 
+def _has_an_array(x: IrValue) -> bool:
+    """Whether `x.array` can be read now: `x` is a constant, sizes, or a constant weight."""
+    return x.known is not None or x.is_constant
+
+
 def _rearranged(
     op: str,
     x: IrValue,
@@ -53,12 +58,14 @@ def _rearranged(
     weight = x.weight.rewritten(on_recipe) if x.weight and on_recipe and is_fixed else None
     if weight and weight.is_constant:
         return x.graph.weight(weight)
-    if x.op == "broadcast_to" and x.number is not None:
+    if x.op == "broadcast_to" and x.number is not None:  # One number fills it, in any arrangement.
         return full(x.graph, result_shape, x.number, x.dtype)
-    is_foldable = is_fixed and dims.is_fixed(_bounds_in(attributes.get("index", ())))
-    if is_foldable and (x.known is not None or x.is_constant):
+    slices = attributes.get("index", ())  # Only a `getitem` has any.
+    is_foldable = is_fixed and dims.is_fixed(_bounds_in(slices))
+    if is_foldable and _has_an_array(x):
         return x.graph.constant(on_array(x.array), x.dtype)
     result = x.graph.add(op, [x], result_shape, x.dtype, **attributes)
+    # A variable keeps its node. The result carries the rearranged weight, for a layer to own.
     result.weight = weight
     return result
 
@@ -75,8 +82,8 @@ def transpose(x: IrValue, axes: Sequence[int]) -> IrValue:
     if x.op == "transpose":
         return transpose(x.inputs[0], [x["axes"][axis] for axis in axes])
     shape = tuple(x.shape[axis] for axis in axes)
-    moved = [axis for axis in axes if x.shape[axis] != 1]
-    if moved == sorted(moved):
+    wide_axes = [axis for axis in axes if x.shape[axis] != 1]
+    if wide_axes == sorted(wide_axes):
         return reshape(x, shape)
     step = functools.partial(recipes.Transposed, axes=axes)
     return _rearranged("transpose", x, shape, lambda a: a.transpose(axes), step, axes=axes)
@@ -154,7 +161,7 @@ def broadcast_shapes(graph: IrGraph, *shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     result: list[Dim] = [1] * rank
     for shape in shapes:
-        for axis, dim in enumerate(shape, rank - len(shape)):
+        for axis, dim in enumerate(shape, start=rank - len(shape)):
             if dim != 1:
                 result[axis] = dim if result[axis] == 1 else graph.same_size(result[axis], dim)
     return tuple(result)
@@ -170,7 +177,7 @@ def broadcast_to(x: IrValue, shape: Sequence[Dim]) -> IrValue:
     limits.check_tensor(shape)
     if source.known is not None and dims.is_fixed(shape):
         sizes = dims.fixed(shape)
-        if math.prod(sizes) <= LARGEST_CONSTANT:
+        if math.prod(sizes) <= LARGEST_CONSTANT:  # A larger one would be saved as a weight.
             return x.graph.constant(np.broadcast_to(source.known, sizes), source.dtype)
     return x.graph.add("broadcast_to", [source], shape, source.dtype, shape=shape)
 
@@ -179,10 +186,11 @@ def full(graph: IrGraph, shape: Sequence[Dim], number: Any, dtype: str) -> IrVal
     return broadcast_to(graph.constant(number, dtype), shape)
 
 
-def _bound(bound: Dim | None, size: Dim, at_the_end: int | None) -> Dim | None:
+def _simplest_bound(bound: Dim | None, size: Dim, at_the_end: int | None) -> Dim | None:
     """A bound of a slice as a plain number where it can be one, such as -1 for `size - 1`.
 
-    `at_the_end` is what stands for the end of the axis.
+    The bound `size` itself gives `at_the_end`. A formula that is always negative is counted from
+    the start instead: `-n` gives `size - n`.
     """
     if not isinstance(bound, Formula):
         return bound
@@ -204,7 +212,7 @@ def _length_of_slice(start: Dim, stop: Dim | None, step: int, size: Dim) -> Dim:
         end = size + stop
     else:
         end = dims.minimum(stop, size)
-    return (end - begin + step - 1) // step
+    return (end - begin + step - 1) // step  # It is rounded up.
 
 
 def _simplest_slice(item: slice, size: Dim) -> tuple[slice, Dim]:
@@ -213,10 +221,10 @@ def _simplest_slice(item: slice, size: Dim) -> tuple[slice, Dim]:
     A bound at either end of the axis becomes None: `0:size` gives `slice(None, None, 1)`.
     """
     step = item.step or 1
-    start = _bound(item.start, size, at_the_end=_FAR) or 0
-    stop = _bound(item.stop, size, at_the_end=None)
+    start = _simplest_bound(item.start, size, at_the_end=_FAR) or 0
+    stop = _simplest_bound(item.stop, size, at_the_end=None)
     if isinstance(size, int) and isinstance(start, int) and not isinstance(stop, Formula):
-        taken = range(size)[start:stop:step]
+        taken = range(size)[start:stop:step]  # All are plain numbers, so Python can work it out.
         stop = taken.stop if taken.stop < size else None
         return slice(taken.start or None, stop, step), len(taken)
     if isinstance(stop, int) and stop >= _FAR:
@@ -258,8 +266,9 @@ def getitem(x: IrValue, index: Sequence[slice]) -> IrValue:
             recipe = recipes.Sliced(recipe, axis, start, start + shape[axis])
         return recipe
 
-    is_plain = all(item.step == 1 for item in simplest) and dims.is_fixed(_bounds_in(simplest))
-    on_recipe = sliced if is_plain else None
+    # A recipe can only cut out consecutive elements, between fixed bounds.
+    is_consecutive = all(item.step == 1 for item in simplest)
+    on_recipe = sliced if is_consecutive and dims.is_fixed(_bounds_in(simplest)) else None
     return _rearranged("getitem", x, shape, lambda a: a[simplest], on_recipe, index=simplest)
 
 
@@ -270,10 +279,11 @@ def slice_along(x: IrValue, axis: int, start: Dim | None, stop: Dim | None) -> I
 def entry(x: IrValue, axis: int, place: Dim) -> IrValue:
     """Takes one place along the axis, and keeps that axis with a size of 1."""
     axis %= x.rank
-    if dims.is_fixed([x.shape[axis], place]) or place in (0, -1):
+    is_first_or_last = place in (0, -1)  # Even a free axis is certain to have these.
+    if dims.is_fixed([x.shape[axis], place]) or is_first_or_last:
         stop = None if place == -1 else place + 1
         return slice_along(x, axis, place, stop)
-    start = _bound(place, x.shape[axis], at_the_end=_FAR) or 0
+    start = _simplest_bound(place, x.shape[axis], at_the_end=_FAR) or 0
     if isinstance(start, Formula):
         return take(x, x.graph.constant([start]), axis)
     # `getitem` cannot know that a free axis is long enough, so it would not give a size of 1.
@@ -288,9 +298,10 @@ def split(x: IrValue, sizes: Sequence[Dim], axis: int) -> list[IrValue]:
     rest = x.shape[axis] - sum(size for size in sizes if size != -1)
     parts: list[IrValue] = []
     start: Dim = 0
-    for number, size in enumerate(sizes, 1):
+    for number, size in enumerate(sizes):
         stop = start + (rest if size == -1 else size)
-        parts.append(slice_along(x, axis, start, None if number == len(sizes) else stop))
+        is_last = number == len(sizes) - 1
+        parts.append(slice_along(x, axis, start, None if is_last else stop))
         start = stop
     return parts
 
@@ -298,7 +309,7 @@ def split(x: IrValue, sizes: Sequence[Dim], axis: int) -> list[IrValue]:
 def source_axis(y: IrValue, axis: int) -> int | None:
     """Where an axis was before a transpose, or before a reshape that only moves axes of size 1.
 
-    None if another operation made `y`.
+    None if another operation made `y`, or if the reshape's axis has a size of 1 itself.
     """
     if y.op == "transpose":
         return int(y["axes"][axis])
@@ -307,6 +318,7 @@ def source_axis(y: IrValue, axis: int) -> int | None:
     old_shape = y.inputs[0].shape
     if without_units(old_shape) != without_units(y.shape):
         return None
+    # The axes whose size is not 1 keep their order: the third of them is still the third.
     old_wide_axes = [place for place, dim in enumerate(old_shape) if dim != 1]
     wide_axes_before = len(without_units(y.shape[:axis]))
     return old_wide_axes[wide_axes_before]
@@ -319,13 +331,15 @@ def flip(x: IrValue, axis: int) -> IrValue:
         return x
     if x.op == "flip" and x["axis"] == axis:
         return x.inputs[0]
-    if x.depends_on_inputs and (before := source_axis(x, axis)) is not None:
-        flipped = flip(x.inputs[0], before)
+    old_axis = source_axis(x, axis) if x.depends_on_inputs else None
+    if old_axis is not None:  # `x` is a transpose or a reshape, which is repeated after the flip.
+        flipped = flip(x.inputs[0], old_axis)
         return transpose(flipped, x["axes"]) if x.op == "transpose" else reshape(flipped, x.shape)
     return _rearranged("flip", x, x.shape, lambda a: np.flip(a, axis), None, axis=axis)
 
 
 def joined_weight(weights: Sequence[TracedWeight], axis: int) -> TracedWeight:
+    """The weights, concatenated. The result has the first one's path, and trains if that does."""
     return weights[0].rewritten(
         lambda *parts: recipes.Concatenated(list(parts), axis), *weights[1:]
     )
@@ -350,7 +364,8 @@ def concatenate(*parts: IrValue, axis: int) -> IrValue:
     """Joins those parts that are not empty. Constants give a constant, and slices of one weight
     give a weight.
     """
-    parts = tuple(part for part in parts if 0 not in part.shape) or parts[:1]
+    filled_parts = tuple(part for part in parts if 0 not in part.shape)
+    parts = filled_parts or parts[:1]  # If all are empty, the first stands for the result.
     if len(parts) == 1:
         return parts[0]
     graph = parts[0].graph
@@ -361,7 +376,7 @@ def concatenate(*parts: IrValue, axis: int) -> IrValue:
     are_all_weights = len(weights) == len(parts)
     if are_all_weights and all(weight.is_constant for weight in weights):
         return graph.weight(joined_weight(weights, axis))
-    if all(part.known is not None or part.is_constant for part in parts):
+    if all(map(_has_an_array, parts)):
         return graph.constant(np.concatenate([part.array for part in parts], axis), parts[0].dtype)
     result = graph.add("concatenate", parts, shape, common_dtype(parts), axis=axis)
     are_of_one_weight = are_all_weights and len({weight.path for weight in weights}) == 1
@@ -377,9 +392,11 @@ def _start_of_count(x: IrValue) -> int | None:
     """`n`, if the elements are n, n + 1, n + 2 and so on."""
     if x.op == "reshape":
         return _start_of_count(x.inputs[0])
-    if x.op == "add" and x.inputs[1].rank == 0 and isinstance(x.inputs[1].number, int):
-        start = _start_of_count(x.inputs[0])
-        return None if start is None else start + x.inputs[1].number
+    if x.op == "add":
+        count, shift = x.inputs
+        if shift.rank == 0 and isinstance(shift.number, int):
+            start = _start_of_count(count)
+            return None if start is None else start + shift.number
     return 0 if x.op == "arange" else None
 
 
@@ -392,7 +409,7 @@ def take(x: IrValue, indices: IrValue, axis: int) -> IrValue:
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     is_an_embedding = x.weight is not None and x.rank == 2 and axis == 0 and indices.rank > 0
     if indices.is_constant and not is_an_embedding:
-        if x.known is not None or x.is_constant:
+        if _has_an_array(x):
             limits.check_tensor(shape)
             return x.graph.constant(np.take(x.array, indices.array, axis), x.dtype)
         if indices.array.size == 1:
@@ -401,9 +418,9 @@ def take(x: IrValue, indices: IrValue, axis: int) -> IrValue:
         return full(x.graph, shape, x.number, x.dtype)
     if indices.op == "arange" and shape == x.shape:  # It takes every element, in order.
         return x
-    # `range(start, stop)[index]` is `start + index`.
+    # `range(start, stop)[index]` is `start + index`, unless the index may count from the end.
     index = indices.number
-    is_a_vector = without_units(x.shape) == (x.shape[axis],)
+    is_a_vector = without_units(x.shape) == (x.shape[axis],)  # All its other axes have size 1.
     if is_a_vector and isinstance(index, Formula) and dims.lowest(index) >= 0:
         start = _start_of_count(x)
         if start is not None:
@@ -416,7 +433,7 @@ def _padded_by_free_widths(
 ) -> IrValue:
     """Pads with `value`, axis by axis, where a width is a formula. A `pad` takes only numbers."""
     for axis, (before, after) in enumerate(widths):
-        most_after = -dims.lowest(-after)
+        most_after = -dims.lowest(-after)  # An upper bound of `after`, or infinity.
         if before == 0 and 0 < most_after < math.inf:
             # As when audio is padded to whole frames: pad by the most that it can be, then cut.
             widest = [(0, 0)] * x.rank
@@ -439,8 +456,10 @@ def pad(
     are_fixed = dims.is_fixed(all_widths)
     if are_fixed and any(width < 0 for width in dims.fixed(all_widths)):
         numbers = [dims.fixed(pair) for pair in widths]
+        # The widths (-1, -2) cut `[1:-2]`, and (3, 0) cut `[0:None]`, which is nothing.
         cuts = [slice(max(-before, 0), min(after, 0) or None) for before, after in numbers]
-        return pad(getitem(x, cuts), np.maximum(numbers, 0).tolist(), mode, value)
+        positive_widths = np.maximum(numbers, 0).tolist()
+        return pad(getitem(x, cuts), positive_widths, mode, value)
     if all(width == 0 for width in all_widths):
         return x
     pairs = tuple(map(tuple, widths))
@@ -450,7 +469,7 @@ def pad(
         if mode != "constant":
             raise UnsupportedError("it mirrors its edges by a width that only a run will tell")
         return _padded_by_free_widths(x, pairs, shape, value)
-    if x.known is not None or x.is_constant:
+    if _has_an_array(x):
         options = {"constant_values": value} if mode == "constant" else {}
         return x.graph.constant(np.pad(x.array, pairs, mode, **options), x.dtype)  # type: ignore[call-overload]
     return x.graph.add("pad", [x], shape, x.dtype, widths=pairs, mode=mode, value=value)
@@ -463,7 +482,7 @@ def tile(x: IrValue, repeats: Sequence[Dim]) -> IrValue:
     # Repeating an axis of size 1 is only a broadcast, so those axes come first.
     x = broadcast_to(x, [count if dim == 1 else dim for dim, count in pairs])
     counts = tuple(1 if dim == 1 else count for dim, count in pairs)
-    if set(counts) <= {1}:
+    if all(count == 1 for count in counts):
         return x
     shape = tuple(dim * count for dim, count in zip(x.shape, counts))
     limits.check_tensor(shape)

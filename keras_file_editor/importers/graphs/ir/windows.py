@@ -15,7 +15,9 @@ from .graph import IrValue
 from .layers import LayerSpec, layer
 
 Widths = Sequence[Sequence[Any]]
-_NUDGE = 1e-3
+_NUDGE = 1e-3  # In pixels. It is added to a position to outweigh the error of a division.
+_LOWEST_FLOAT16 = -65504.0
+_ABOUT_LOWEST_FLOAT32 = -3e38
 
 
 class Window(NamedTuple):
@@ -32,6 +34,7 @@ class Window(NamedTuple):
 
     def output_sizes(self, x: IrValue, padding: str) -> list[Dim]:
         """The spatial sizes of the result, for the padding "valid" or "same"."""
+        # Without padding, no window can start in the last `span` elements.
         lost_sizes = self.spans if padding == "valid" else [0] * len(self.sizes)
         per_axis = zip(x.shape[1:-1], lost_sizes, self.strides, strict=True)
         return [(size - lost - 1) // stride + 1 for size, lost, stride in per_axis]
@@ -50,7 +53,7 @@ class Window(NamedTuple):
 
 def window_of(y: IrValue) -> Window:
     """The window of the convolution or the pooling that made `y`."""
-    if y.op == "conv_by_tensor":
+    if y.op == "conv_by_tensor":  # Its kernel is computed, so it has no layer.
         return y["window"]
     settings = y["layer"].settings
     sizes = settings.get("kernel_size") or settings["pool_size"]
@@ -65,7 +68,7 @@ def pad_sides(x: IrValue, widths: Widths, value: float = 0) -> IrValue:
 
 def pad_for_maximum(x: IrValue, widths: Widths) -> IrValue:
     """Pads the spatial axes with about the lowest number there is, which no maximum takes."""
-    return pad_sides(x, widths, -65504.0 if x.dtype == "float16" else -3e38)
+    return pad_sides(x, widths, _LOWEST_FLOAT16 if x.dtype == "float16" else _ABOUT_LOWEST_FLOAT32)
 
 
 def sliding(
@@ -100,6 +103,7 @@ def conv(
     The kernel is (*sizes, inputs, outputs), as in Keras. If `x` has more channels than the kernel
     has inputs, the convolution is grouped.
     """
+    # A depthwise kernel's `outputs` are those of each input channel.
     *sizes, inputs, outputs = dims.fixed(kernel.shape)
     window = Window(tuple(sizes), tuple(strides), tuple(rates))
     weight = x.graph.as_weight(kernel)
@@ -119,7 +123,10 @@ def conv(
 
 
 def _crops_like_same(crops: Widths, overlaps: list[int]) -> bool:
-    """Whether these crops are what `padding="same"` cuts off a transposed convolution."""
+    """Whether these crops are what `padding="same"` cuts off a transposed convolution.
+
+    False if all overlaps are 0: "same" and "valid" then agree, and "valid" is Keras's default.
+    """
     crops_of_same = []
     for overlap in overlaps:
         before = max(overlap, 0) // 2
@@ -134,7 +141,7 @@ def conv_transpose(
 
     `crops` says how much is cut off each side of the full result. Less than 0 adds zeros.
     """
-    *sizes, filters, _ = dims.fixed(kernel.shape)
+    *sizes, filters, _input_channels = dims.fixed(kernel.shape)
     window = Window(tuple(sizes), tuple(strides), tuple(rates))
     weight = x.graph.as_weight(kernel)
     # By how much two neighbouring windows overlap. Below 0, there is a gap between them.
@@ -153,7 +160,7 @@ def conv_transpose(
     }
     if weight is None:
         function = functools.partial(keras_windows.transposed_by_keras, **settings)
-        result = calls.call(function, x, kernel, result=(shape, x.dtype))[0]
+        (result,) = calls.call(function, x, kernel, result=(shape, x.dtype))
     else:
         settings |= {"filters": filters, "kernel_size": sizes, "use_bias": False}
         spec = LayerSpec(f"Conv{len(sizes)}DTranspose", settings, {"kernel": weight})
@@ -176,16 +183,21 @@ def pool(
 
 
 def depth_to_space(x: IrValue, block: int) -> IrValue:
-    shape = (x.shape[0], x.shape[1] * block, x.shape[2] * block, x.shape[3] // block**2)
+    """Spreads each pixel's channels over a square of `block` by `block` pixels."""
+    batch, height, width, channels = x.shape[0], x.shape[1], x.shape[2], x.shape[3]
+    shape = (batch, height * block, width * block, channels // block**2)
     function = functools.partial(TENSORFLOW["depth_to_space"], block_size=block)
-    return calls.call(function, x, result=(shape, x.dtype))[0]
+    (result,) = calls.call(function, x, result=(shape, x.dtype))
+    return result
 
 
 def space_to_depth(x: IrValue, block: int) -> IrValue:
+    """Gathers each square of `block` by `block` pixels into the channels of one pixel."""
     batch, height, width, channels = x.shape
     blocks = rearranging.reshape(
         x, (batch, height // block, block, width // block, block, channels)
     )
+    # Bring the two axes of size `block` together, in front of the channels.
     moved = rearranging.transpose(blocks, (0, 1, 3, 2, 4, 5))
     return rearranging.reshape(moved, (batch, height // block, width // block, channels * block**2))
 
@@ -218,10 +230,12 @@ def _positions(x: IrValue, axis: int, new_size: Dim, scale: float | None, grid: 
         return computing.cast(x.graph.constant(length, "int32"), "float32")
 
     old_extent, new_extent = extent(x.shape[axis]), extent(new_size)
+    # A single new pixel has an extent of 0 on the grid "corners", which must not be the divisor.
     step = computing.divide(old_extent, computing.apply("maximum", new_extent, 1))
     new_pixels = computing.cast(rearranging.arange(x.graph, new_size), "float32")
     if grid == "centres":
         new_pixels = computing.add(new_pixels, 0.5)
+    # A given scale is more exact than the ratio of the rounded sizes, but may miss the corners.
     if scale and grid != "corners":
         positions = computing.divide(new_pixels, scale)
     else:
@@ -235,7 +249,7 @@ def _cubic_share(fraction: IrValue, tap: int, sharpness: float) -> IrValue:
     The new pixel lies `fraction` after some old pixel, and this one lies `tap` (-1 to 2) after it.
     """
     distance = computing.apply("abs", computing.subtract(fraction, tap))
-    if tap in (0, 1):
+    if tap in (0, 1):  # The two nearest pixels. The kernel has another polynomial past distance 1.
         cubic, square, linear, constant = sharpness + 2, -sharpness - 3, 0.0, 1.0
     else:
         cubic, square, linear, constant = (sharpness * factor for factor in (1, -5, 8, -4))
@@ -247,6 +261,7 @@ def _cubic_share(fraction: IrValue, tap: int, sharpness: float) -> IrValue:
 
 def _rounded_positions(positions: IrValue, rounding: str, is_scaled: bool) -> IrValue:
     """The positions, rounded to whole pixels. `is_scaled` says that a division made them."""
+    # To the nearest pixel, a tie goes "up" with `floor(p + 0.5)` and "down" with `ceil(p - 0.5)`.
     function = "floor" if rounding in ("floor", "up") else "ceil"
     shift = {"up": 0.5, "down": -0.5}.get(rounding, 0)
     if not positions.is_constant and is_scaled:
@@ -270,7 +285,7 @@ def _resized_along(
     before = computing.apply("floor", positions)
     fraction = computing.cast(computing.subtract(positions, before), x.dtype)
     later_axes = x.rank - 1 - axis
-    fraction = rearranging.reshape(fraction, (-1, *[1] * later_axes))
+    fraction = rearranging.reshape(fraction, (-1, *[1] * later_axes))  # It lines up with `axis`.
     if how.method == "bilinear":
         left, right = pixels_at(before), pixels_at(computing.add(before, 1))
         return computing.add(left, computing.multiply(computing.subtract(right, left), fraction))
@@ -279,6 +294,7 @@ def _resized_along(
         pixels = pixels_at(computing.add(before, tap))
         return computing.multiply(pixels, _cubic_share(fraction, tap, how.sharpness))
 
+    # Bicubic: the two old pixels on either side, counted from `before`.
     return functools.reduce(computing.add, map(weighted_pixels, (-1, 0, 1, 2)))
 
 
@@ -297,17 +313,20 @@ def _as_upsampling(
     factors: list[Any] = [new // old for old, new in zip(x.shape, shape)]
     for factor, old, new in zip(factors, x.shape, shape):
         if not isinstance(factor, int) or factor * old != new:
-            return None
+            return None  # The layer takes only fixed, whole factors.
     if any(scale not in (None, factor) for scale, factor in zip(scales, factors)):
-        return None
+        return None  # A scale of 2.1 also makes 8 pixels of 4, but at other positions.
     keeps_batch_and_channels = factors[0] == factors[-1] == 1
-    if not keeps_batch_and_channels or x.rank not in (3, 4, 5) or max(factors) <= 1:
+    spatial_rank = x.rank - 2
+    if not keeps_batch_and_channels or spatial_rank not in (1, 2, 3) or max(factors) <= 1:
         return None
-    size = factors[1] if x.rank == 3 else factors[1:-1]
-    spec = LayerSpec(f"UpSampling{x.rank - 2}D", {"size": size})
+    spatial_factors = factors[1:-1]
+    size = spatial_factors[0] if spatial_rank == 1 else spatial_factors  # In 1D it is no list.
+    spec = LayerSpec(f"UpSampling{spatial_rank}D", {"size": size})
     if how.method == "nearest" and _only_repeats(how, factors):
         return layer("upsample", spec, [x], shape)
-    if (how.method, how.grid, x.rank) == ("bilinear", "centres", 4):
+    # Only UpSampling2D can interpolate, and it does so on the grid "centres".
+    if spatial_rank == 2 and how.method == "bilinear" and how.grid == "centres":
         return layer("upsample", spec.changed(interpolation="bilinear"), [x], shape)
     return None
 
