@@ -87,7 +87,7 @@ def _declared_results(
     results: list[tuple[Sequence[Any], str]] = []
     for port in ports:
         shape = port.shape
-        if not shape or None in shape[1:]:
+        if not shape or None in shape[1:]:  # An unknown shape, or a scalar's, has no batch axis.
             return None
         results.append(((shape[0] or batch, *shape[1:]), port.dtype))
     return results
@@ -103,8 +103,8 @@ class _Lowerer:
         self.graph = IrGraph(equal_names, options.loose)
         self.graph.has_folded_statistics = dialect.has_folded_statistics
         self.values: ChainMap[Port, Any] = ChainMap()  # A subgraph adds a map while it is lowered.
-        self.used: set[Port] = set()
-        self.count = 0
+        self.used: set[Port] = set()  # The ports that a step or an output reads.
+        self.step_count = 0  # A loop's body counts each time that it is lowered.
 
     def add_input(self, op: TracedOp) -> None:
         """Adds an input. Each free size is named "batch", or as in the file, or after its place."""
@@ -114,7 +114,7 @@ class _Lowerer:
         names = op.size_names or [None] * len(shape)
         sizes: list[ir.dims.Dim] = []
         for axis, (size, name) in enumerate(zip(shape, names)):
-            if size:
+            if size:  # The file fixes it.
                 sizes.append(size)
             elif axis == 0 and self.options.takes_one_sample:
                 sizes.append(1)
@@ -128,7 +128,8 @@ class _Lowerer:
     def leaf(self, op: TracedOp) -> IrValue:
         """The value of a variable or a constant. A constant scalar never counts as a weight."""
         weight = op.weight
-        if weight and (weight.tensor.ndim > 0 or not weight.is_constant):
+        is_a_constant_scalar = weight and weight.is_constant and weight.tensor.ndim == 0
+        if weight and not is_a_constant_scalar:
             trains = weight.trains and weight.path not in self.options.frozen
             return self.graph.weight(replace(weight, trains=trains))
         if op.constant:
@@ -157,6 +158,8 @@ class _Lowerer:
             outputs = trial_layer.outputs_of(layer, args, kwargs, self.options.custom)
             return [(outputs[number].shape, port.dtype) for port, number in results.items()]
 
+        # Asking Keras builds the layer, so take the file's shapes if they are complete. That is
+        # only for a single layer, not a nested model, whose first input has a batch axis.
         described = None
         if layer.is_built_in and not layer.graph and inputs[0].rank > 0:
             described = _declared_results(results, batch=inputs[0].shape[0])
@@ -171,23 +174,28 @@ class _Lowerer:
         """Puts back the layers, such as Dropout, that followed this port only in training."""
         site = self.graph.site
         for layer, holders in self.options.insertions.get(port, ()):
+            # Of the nested models that the port lies in, keep those that the layer lay in too.
             around = tuple(region for region in site.holders if region.name in holders)
             self.graph.site = site._replace(holders=around)
             spec = ir.LayerSpec(layer.class_name, layer.settings, name=layer.name)
+            # Passes may move a "dropout" past a reshape. Any other such layer must stay in place.
             is_elementwise = layer.class_name == "Dropout" and not layer.settings.get("noise_shape")
             kind = "dropout" if is_elementwise else "augmentation"
             value = ir.layer(kind, spec, [value], value.shape)
         return value
 
     def keep(self, port: Port, value: Any) -> None:
-        """Note the value of a port. A quantized one is clipped, if it could leave its range."""
+        """Stores the value of a port, followed by any layers that only acted in training.
+
+        A quantized value is clipped first, if it could leave its range.
+        """
         if isinstance(value, np.ndarray):
             value = self.graph.constant(value)
         if isinstance(value, IrValue) and value.depends_on_inputs:
             is_in_a_subgraph = len(self.values.maps) > 1
-            if not is_in_a_subgraph:
+            if not is_in_a_subgraph:  # A run of the file cannot show a subgraph's tensors.
                 value.origin = port
-            levels = self.trace.levels.get(port)
+            levels = self.trace.levels.get(port)  # Only a quantized tensor has any.
             if levels and self.options.clips and ranges.could_leave(value, levels):
                 value = ir.clip(value, levels.lowest, levels.highest)
             value = self.with_training_layers(port, value)
@@ -201,20 +209,21 @@ class _Lowerer:
 
     def results(self, step: Step) -> dict[Port, Any]:
         """The value for each of the step's output ports."""
-        if isinstance(step, Replacement):
+        if isinstance(step, Replacement):  # A recorded layer, in place of its operations.
             values = self.recorded_layer(step.layer, [step.args, step.kwargs], step.outputs)
             return dict(zip(step.outputs, values))
         if step.weight or step.constant:
             return {Port(step): self.leaf(step)}
-        if step.type not in self.dialect.handlers:  # It lies in a subgraph.
+        # This can only happen in a subgraph, as all other operations were checked before lowering.
+        if step.type not in self.dialect.handlers:
             raise KerasFileError(f"Keras has no counterpart for {listed_by_place([step])}.")
         arguments = [*map(self.value_at, step.inputs)]
-        if step.subgraphs:
+        if step.subgraphs:  # A loop or a branch, whose handler takes an `Inner` first.
             used = {number for number in range(len(step.dtypes)) if Port(step, number) in self.used}
             arguments.insert(0, Inner(self.graph, self.call_subgraph, used))
         result = self.dialect.handlers[step.type](step, *arguments)
-        listed = result if isinstance(result, list) else [result]
-        return {Port(step, number): value for number, value in enumerate(listed)}
+        outputs = result if isinstance(result, list) else [result]
+        return {Port(step, number): value for number, value in enumerate(outputs)}
 
     def call_subgraph(
         self, subgraph: Subgraph, *arguments: Any, wanted: Collection[int] | None = None
@@ -236,16 +245,18 @@ class _Lowerer:
     ) -> None:
         """Lowers the steps in order. In a subgraph, `around` is the site of its loop or branch."""
         self.used.update(outputs, *(step.inputs for step in steps))
-        self.count += len(steps)
-        limits.check(self.count, limits.TRACED_OPERATIONS, "The number of its unrolled operations")
+        self.step_count += len(steps)
+        limits.check(
+            self.step_count, limits.TRACED_OPERATIONS, "The number of its unrolled operations"
+        )
         for step in steps:
             self.add(step, around)
 
     def add(self, step: Step, around: Site | None) -> None:
         """Lowers one step, and keeps its results. A failure says where in the file the step is."""
         op = op_of(step)
-        if step is op and op.type == "Placeholder":
-            return
+        if not isinstance(step, Replacement) and op.type == "Placeholder":
+            return  # An input, which `add_input` has added already.
         place = f" in {'/'.join(op.scope)!r}" if op.scope else ""
         holders = self.options.holders.get(op, ())
         site = Site(op.position, f"the {op.type}{place}", self.dialect.layer_name(op), holders)

@@ -23,4 +23,4 @@ HANDLERS = Handlers(
 )
 
 
-DIALECT = Dialect(HANDLERS, lambda op: "".join(op.scope) or None)
+DIALECT = Dialect(HANDLERS, layer_name=lambda op: "".join(op.scope) or None)

@@ -17,16 +17,18 @@ from ....ops.sizes import UnsupportedError
 from ....ops.tables import TENSORFLOW
 from .. import ir
 from ..ir import IrValue
-from .onnx_arguments import channels_first, channels_last, listed, number
+from .onnx_arguments import channels_first, channels_last, float_attribute, list_argument
 
 HANDLERS = Handlers()
 _BY_ONNX_NAME = {record.onnx: record.name for record in elementwise.BY_NAME.values() if record.onnx}
-_SMALLEST_SQUARE = 1e-37
+_SMALLEST_SQUARE = 1e-37  # Just above the smallest normal float32.
+_SELU_ALPHA_AND_GAMMA = (1.673263, 1.050701)
 _VARIADIC = {"Max": "maximum", "Min": "minimum", "Sum": "add", "Mean": "add"}
 
 
 @HANDLERS.handles("Absent", "Identity")
 def _unchanged(op: TracedOp, x: Any = None) -> Any:
+    """Passes `x` on. An Absent stands for an optional input that is left out, and gives None."""
     return x
 
 
@@ -48,6 +50,7 @@ def _divide(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
 
 @HANDLERS.handles("Pow")
 def _power(op: TracedOp, x: IrValue, exponent: IrValue) -> IrValue:
+    """`x ** exponent`, in the dtype of `x`. Integers to a float's power are computed in floats."""
     dtype = exponent.dtype if exponent.is_float and not x.is_float else x.dtype
     return ir.cast(ir.apply("power", ir.cast(x, dtype), ir.cast(exponent, dtype)), x.dtype)
 
@@ -62,10 +65,10 @@ def _remainder(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
 
 @HANDLERS.handles("IsInf")
 def _is_infinite(op: TracedOp, x: IrValue) -> IrValue:
-    signs = {"detect_positive": math.inf, "detect_negative": -math.inf}
-    tests = [
-        ir.apply("equal", x, value) for key, value in signs.items() if op.attributes.get(key, 1)
-    ]
+    tests = []
+    for flag, infinity in ("detect_positive", math.inf), ("detect_negative", -math.inf):
+        if op.attributes.get(flag, True):
+            tests.append(ir.apply("equal", x, infinity))
     return functools.reduce(functools.partial(ir.apply, "logical_or"), tests)
 
 
@@ -81,6 +84,7 @@ def _cast(op: TracedOp, x: IrValue, like: IrValue | None = None) -> IrValue:
 
 @HANDLERS.handles("Clip")
 def _clip(op: TracedOp, x: IrValue, low: Any = None, high: Any = None) -> IrValue:
+    """The bounds are inputs, or before opset 11 attributes. Either may be missing."""
     return ir.clip(x, low or op.attributes.get("min"), high or op.attributes.get("max"))
 
 
@@ -88,6 +92,7 @@ def _clip(op: TracedOp, x: IrValue, low: Any = None, high: Any = None) -> IrValu
 def _dropout(
     op: TracedOp, x: IrValue, ratio: IrValue | None = None, is_training: IrValue | None = None
 ) -> IrValue:
+    """Becomes a Dropout layer, so the model trains as it did. A weight or constant gets none."""
     rate = ratio.array.item() if ratio else op.attributes.get("ratio", 0.5)
     if is_training and is_training.array.item() and rate:
         raise UnsupportedError("it drops at random in predictions too. Export it after `eval()`")
@@ -96,9 +101,10 @@ def _dropout(
 
 @HANDLERS.handles("RandomNormalLike")
 def _random_normal(op: TracedOp, x: IrValue) -> IrValue:
-    zeros = ir.full(x.graph, x.shape, 0, x.dtype)
+    zeros = ir.full(x.graph, x.shape, 0, x.dtype)  # They only give the draw its shape.
     (drawn,) = ir.call(creating.standard_normal, zeros, result=(x.shape, x.dtype))
-    return ir.add(ir.multiply(drawn, number(op, "scale", 1)), number(op, "mean", 0))
+    scale, mean = float_attribute(op, "scale", 1), float_attribute(op, "mean", 0)
+    return ir.add(ir.multiply(drawn, scale), mean)
 
 
 # Activations
@@ -107,8 +113,9 @@ def _random_normal(op: TracedOp, x: IrValue) -> IrValue:
 @HANDLERS.handles("Elu", "Celu", "Selu")
 def _exponential_unit(op: TracedOp, x: IrValue) -> IrValue:
     """`gamma * (relu(x) + alpha * expm1(min(x, 0)))`, unless Keras has it as an activation."""
-    default_alpha, default_gamma = (1.673263, 1.050701) if op.type == "Selu" else (1, 1)
-    alpha, gamma = number(op, "alpha", default_alpha), number(op, "gamma", default_gamma)
+    default_alpha, default_gamma = _SELU_ALPHA_AND_GAMMA if op.type == "Selu" else (1, 1)
+    alpha = float_attribute(op, "alpha", default_alpha)
+    gamma = float_attribute(op, "gamma", default_gamma)
     if alpha == default_alpha and gamma == default_gamma:
         return ir.apply("selu" if op.type == "Selu" else "elu", x)
     exponent = ir.apply("minimum", ir.divide(x, alpha) if op.type == "Celu" else x, 0)
@@ -118,12 +125,13 @@ def _exponential_unit(op: TracedOp, x: IrValue) -> IrValue:
 
 @HANDLERS.handles("HardSigmoid")
 def _hard_sigmoid(op: TracedOp, x: IrValue) -> IrValue:
-    return ir.clip(ir.add(ir.multiply(x, number(op, "alpha", 0.2)), number(op, "beta", 0.5)), 0, 1)
+    slope, offset = float_attribute(op, "alpha", 0.2), float_attribute(op, "beta", 0.5)
+    return ir.clip(ir.add(ir.multiply(x, slope), offset), 0, 1)
 
 
 @HANDLERS.handles("LeakyRelu")
 def _leaky_relu(op: TracedOp, x: IrValue) -> IrValue:
-    return ir.apply("leaky_relu", x, negative_slope=number(op, "alpha", 0.01))
+    return ir.apply("leaky_relu", x, negative_slope=float_attribute(op, "alpha", 0.01))
 
 
 @HANDLERS.handles("PRelu")
@@ -143,7 +151,7 @@ def _mish(op: TracedOp, x: IrValue) -> IrValue:
 
 @HANDLERS.handles("Swish")
 def _swish(op: TracedOp, x: IrValue) -> IrValue:
-    return ir.multiply(x, ir.apply("sigmoid", ir.multiply(x, number(op, "alpha", 1))))
+    return ir.multiply(x, ir.apply("sigmoid", ir.multiply(x, float_attribute(op, "alpha", 1))))
 
 
 @HANDLERS.handles("ThresholdedRelu")
@@ -176,7 +184,7 @@ def _gemm(op: TracedOp, x: IrValue, y: IrValue, bias: IrValue | None = None) -> 
     """`alpha * x @ y + beta * bias`, where either matrix may be given transposed."""
     x = ir.swap_last_axes(x) if op.attributes.get("transA") else x
     y = ir.swap_last_axes(y) if op.attributes.get("transB") else y
-    alpha, beta = number(op, "alpha", 1), number(op, "beta", 1)
+    alpha, beta = float_attribute(op, "alpha", 1), float_attribute(op, "beta", 1)
     product = ir.matmul(x, y) if alpha == 1 else ir.multiply(ir.matmul(x, y), alpha)
     if bias is None or beta == 0:
         return product
@@ -217,7 +225,7 @@ def _reduced(x: IrValue, axes: list[int], before: str, reduction: str, after: st
 
 @HANDLERS.handles(*_REDUCTIONS)
 def _reduce(op: TracedOp, x: IrValue, given_axes: IrValue | None = None) -> IrValue:
-    axes = listed(op, "axes", given_axes)
+    axes = list_argument(op, "axes", given_axes)
     before, reduction, after = _REDUCTIONS[op.type]
     if before and x.dtype == "float16":  # A sum of squares soon passes its largest number.
         return ir.cast(_reduce(op, ir.cast(x, "float32"), given_axes), x.dtype)
@@ -229,17 +237,18 @@ def _reduce(op: TracedOp, x: IrValue, given_axes: IrValue | None = None) -> IrVa
         result = ir.add(_reduced(shifted, axes, before, reduction, after), largest)
     else:
         result = _reduced(x, axes, before, reduction, after)
-    if op.attributes.get("keepdims", 1) or x.rank == 0:
+    if op.attributes.get("keepdims", 1) or x.rank == 0:  # A scalar has no axes to drop.
         return result
     return ir.squeeze(result, axes)
 
 
 @HANDLERS.handles("ArgMax", "ArgMin")
 def _place_of_extreme(op: TracedOp, x: IrValue) -> IrValue:
-    axis, keeps = op.attributes.get("axis", 0), bool(op.attributes.get("keepdims", 1))
+    """Keras gives the first of equal extremes. For the last, the axis is searched backwards."""
+    axis, keepdims = op.attributes.get("axis", 0), bool(op.attributes.get("keepdims", 1))
     if not op.attributes.get("select_last_index"):
-        return ir.reduce(op.type.lower(), x, [axis], keeps)
-    from_the_end = ir.reduce(op.type.lower(), ir.flip(x, axis), [axis], keeps)
+        return ir.reduce(op.type.lower(), x, [axis], keepdims)
+    from_the_end = ir.reduce(op.type.lower(), ir.flip(x, axis), [axis], keepdims)
     return ir.subtract(x.shape[axis] - 1, from_the_end)
 
 
@@ -276,7 +285,7 @@ def _batch_norm(
 ) -> IrValue:
     if not op.attributes.get("spatial", 1):
         raise UnsupportedError("it has statistics for each pixel")
-    epsilon, momentum = number(op, "epsilon", 1e-5), number(op, "momentum", 0.9)
+    epsilon, momentum = float_attribute(op, "epsilon", 1e-5), float_attribute(op, "momentum", 0.9)
     if op.attributes.get("training_mode"):  # It takes the batch's own statistics.
         image, axes = channels_last(x), range(x.rank - 1)
         centred = ir.subtract(image, ir.reduce("mean", image, axes))
@@ -289,29 +298,34 @@ def _batch_norm(
 
 @HANDLERS.handles("LayerNormalization")
 def _layer_norm(op: TracedOp, x: IrValue, scale: IrValue, shift: IrValue | None = None) -> IrValue:
-    axes = tuple(range(op.attributes.get("axis", -1) % x.rank, x.rank))
-    normalized = ir.standardize(x, axes, number(op, "epsilon", 1e-5), may_regroup=False)
+    first_axis = op.attributes.get("axis", -1) % x.rank
+    axes = tuple(range(first_axis, x.rank))
+    # The file says that this is a LayerNormalization, so a reshape before it is no part of it.
+    normalized = ir.standardize(x, axes, float_attribute(op, "epsilon", 1e-5), may_regroup=False)
     return _scaled_and_shifted(normalized, scale, shift)
 
 
 @HANDLERS.handles("RMSNormalization")
 def _rms_norm(op: TracedOp, x: IrValue, scale: IrValue) -> IrValue:
-    axes = range(op.attributes.get("axis", -1) % x.rank, x.rank)
-    spread = ir.add(ir.reduce("mean", ir.apply("square", x), axes), number(op, "epsilon", 1e-5))
+    first_axis = op.attributes.get("axis", -1) % x.rank
+    axes = range(first_axis, x.rank)
+    mean_square = ir.reduce("mean", ir.apply("square", x), axes)
+    spread = ir.add(mean_square, float_attribute(op, "epsilon", 1e-5))
     return ir.multiply(ir.multiply(x, ir.apply("rsqrt", spread)), scale)
 
 
 @HANDLERS.handles("InstanceNormalization", "GroupNormalization")
 def _group_norm(op: TracedOp, x: IrValue, scale: IrValue, shift: IrValue) -> IrValue:
     """Both become a GroupNormalization. For an instance, each channel is a group of its own."""
-    epsilon = number(op, "epsilon", 1e-5)
+    epsilon = float_attribute(op, "epsilon", 1e-5)
     (channels,) = ir.dims.fixed(scale.shape)
     groups = op.attributes.get("num_groups", channels)
     are_constant = scale.is_constant and shift.is_constant
     only_normalizes = are_constant and np.all(scale.array == 1) and not np.any(shift.array)
     if only_normalizes and x.op == "reshape" and op.type == "InstanceNormalization":
         # PyTorch writes a GroupNorm as an InstanceNormalization between two reshapes.
-        return ir.standardize(x, tuple(range(2, x.rank)), epsilon)
+        within_a_group = tuple(range(2, x.rank))  # `x` is (batch, groups, ...).
+        return ir.standardize(x, within_a_group, epsilon)
     with_fixed_channels = ir.reshape(x, (x.shape[0], channels, *x.shape[2:]))
     normalized = ir.group_norm(channels_last(with_fixed_channels), groups, epsilon)
     if only_normalizes:
@@ -338,9 +352,10 @@ def _local_response_normalization(op: TracedOp, x: IrValue) -> IrValue:
     function = functools.partial(
         TENSORFLOW["lrn"],
         depth_radius=size // 2,
-        bias=number(op, "bias", 1),
-        alpha=number(op, "alpha", 1e-4) / size,
-        beta=number(op, "beta", 0.75),
+        bias=float_attribute(op, "bias", 1),
+        # ONNX's alpha multiplies the mean of the window's squares, and TensorFlow's their sum.
+        alpha=float_attribute(op, "alpha", 1e-4) / size,
+        beta=float_attribute(op, "beta", 0.75),
     )
     (result,) = ir.call(function, image, result=(image.shape, image.dtype))
     return channels_first(ir.cast(result, x.dtype))

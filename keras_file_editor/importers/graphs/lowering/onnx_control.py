@@ -19,7 +19,7 @@ HANDLERS = Handlers({"If": tensorflow_control.branch})
 
 def _own_and_outer(op: TracedOp, inputs: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
     """Splits the inputs into those that the file lists, and the outer tensors of the subgraphs."""
-    count = len(op.definition.input)
+    count = len(op.definition.input)  # `definition` is the node as the ONNX file has it.
     return list(inputs[:count]), list(inputs[count:])
 
 
@@ -37,7 +37,8 @@ def _loop(op: TracedOp, inner: Inner, *inputs: Any) -> list[Any]:
 
     def condition(number: IrValue, goes_on: IrValue, *others: Any) -> IrValue:
         # A loop that is given no condition ignores the one that its body computes.
-        goes_on = ir.reshape(goes_on, ()) if may_start else graph.constant(True)
+        goes_on = graph.constant(True) if may_start is None else ir.reshape(goes_on, ())
+        # If one half is the constant False, return that half, so that unrolling can stop there.
         if most_steps is None or goes_on.number is False:
             return goes_on
         is_within = ir.apply("less", number, ir.reshape(most_steps, ()))
@@ -48,13 +49,17 @@ def _loop(op: TracedOp, inner: Inner, *inputs: Any) -> list[Any]:
     def step(*variables: Any) -> list[Any]:
         arguments, lists = variables[:first_list], variables[first_list:]
         results = inner.call(body, *arguments, *outer)
-        carried, items = results[: first_list - 1], results[first_list - 1 :]
-        next_number = ir.add(arguments[0], 1)
+        first_item = 1 + len(states)  # After `goes on` and the states.
+        carried, items = results[:first_item], results[first_item:]
+        step_number = arguments[0]
+        next_number = ir.add(step_number, 1)
         return [next_number, *carried, *map(TensorList.appended, lists, items)]
 
     initial: list[Any] = [graph.constant(0, "int64"), may_start or graph.constant(True)]
-    initial += [TensorList(0) if state == () else state for state in states]  # An empty sequence.
-    initial += [TensorList(0) for _ in op.dtypes[len(states) :]]
+    # A state of `()` is an empty sequence, to which the body will append.
+    initial += [TensorList(length=0) if state == () else state for state in states]
+    initial += [TensorList(length=0) for _ in op.dtypes[len(states) :]]  # The stacked outputs.
+    # The body does not give the step's number, so its argument `n` goes with its output `n - 1`.
     unchanged = {n for n in range(1, first_list) if body.passes_on(argument=n, output=n - 1)}
     used = {first_state + output for output in inner.used}
     loop = loops.Loop(initial, condition, step, unchanged, used)
@@ -72,7 +77,7 @@ def _scan_setting(op: TracedOp, name: str, number: int) -> int:
 def _scanned_input(op: TracedOp, x: IrValue, number: int) -> TensorList:
     """The slices of this input of a Scan, in the order in which its steps read them."""
     steps_first = ir.move_axis(x, _scan_setting(op, "scan_input_axes", number), 0)
-    if _scan_setting(op, "scan_input_directions", number):
+    if _scan_setting(op, "scan_input_directions", number):  # 1 is backwards.
         steps_first = ir.flip(steps_first, 0)
     return TensorList.of(steps_first)
 
@@ -80,7 +85,7 @@ def _scanned_input(op: TracedOp, x: IrValue, number: int) -> TensorList:
 def _stacked_output(op: TracedOp, items: TensorList, number: int) -> IrValue:
     """Stacks what a Scan's steps gave for this output, along its axis and in its direction."""
     steps_first = items.as_tensor()
-    if _scan_setting(op, "scan_output_directions", number):
+    if _scan_setting(op, "scan_output_directions", number):  # 1 is backwards.
         steps_first = ir.flip(steps_first, 0)
     return ir.move_axis(steps_first, 0, _scan_setting(op, "scan_output_axes", number))
 
@@ -111,12 +116,12 @@ def _scan(op: TracedOp, inner: Inner, *inputs: Any) -> list[Any]:
         new_states, items = results[:state_count], results[state_count:]
         return [ir.add(counter, 1), *new_states, *map(TensorList.appended, lists, items)]
 
-    empty_lists = [TensorList(0) for _ in op.dtypes[state_count:]]
+    empty_lists = [TensorList(length=0) for _ in op.dtypes[state_count:]]  # The stacked outputs.
     initial = [graph.constant(0, "int32"), *own_inputs[:state_count], *empty_lists]
     # Variable 0 is the counter, so state or output `n` is variable `n + 1`.
-    unchanged = {n + 1 for n in range(state_count) if body.passes_on(n, n)}
+    unchanged = {n + 1 for n in range(state_count) if body.passes_on(argument=n, output=n)}
     used = {n + 1 for n in inner.used}
-    outputs = loops.lower(graph, loops.Loop(initial, condition, step, unchanged, used))[1:]
+    _counter, *outputs = loops.lower(graph, loops.Loop(initial, condition, step, unchanged, used))
     for n in inner.used:
         if n >= state_count:
             outputs[n] = _stacked_output(op, outputs[n], n - state_count)
@@ -125,5 +130,5 @@ def _scan(op: TracedOp, inner: Inner, *inputs: Any) -> list[Any]:
 
 @HANDLERS.handles("ReverseSequence")
 def _reverse_sequence(op: TracedOp, x: IrValue, lengths: IrValue) -> IrValue:
-    axes = op.attributes.get("batch_axis", 1), op.attributes.get("time_axis", 0)
-    return tensorflow_control.reversed_within(x, lengths, *axes)
+    batch_axis, step_axis = op.attributes.get("batch_axis", 1), op.attributes.get("time_axis", 0)
+    return tensorflow_control.reversed_within(x, lengths, batch_axis, step_axis)

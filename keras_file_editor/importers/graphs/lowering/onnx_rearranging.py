@@ -17,7 +17,7 @@ from ..control.lists import TensorList
 from ..ir import IrValue, dims
 from ..passes.indices import ramp_of
 from ..rules import MissError
-from .onnx_arguments import listed
+from .onnx_arguments import list_argument
 
 HANDLERS = Handlers()
 Parts = tuple[IrValue, ...]  # What ONNX calls a sequence. A list would be several outputs.
@@ -72,17 +72,18 @@ def _flatten(op: TracedOp, x: IrValue) -> IrValue:
 
 @HANDLERS.handles("Squeeze")
 def _squeeze(op: TracedOp, x: IrValue, axes: IrValue | None = None) -> IrValue:
-    return ir.squeeze(x, listed(op, "axes", axes) or None)
+    return ir.squeeze(x, list_argument(op, "axes", axes) or None)
 
 
 @HANDLERS.handles("Unsqueeze")
 def _unsqueeze(op: TracedOp, x: IrValue, axes: IrValue | None = None) -> IrValue:
-    return ir.expand_dims(x, *listed(op, "axes", axes))
+    return ir.expand_dims(x, *list_argument(op, "axes", axes))
 
 
 @HANDLERS.handles("Transpose")
 def _transpose(op: TracedOp, x: IrValue) -> IrValue:
-    return ir.transpose(x, op.attributes.get("perm") or range(x.rank)[::-1])
+    reversed_axes = range(x.rank)[::-1]
+    return ir.transpose(x, op.attributes.get("perm") or reversed_axes)
 
 
 @HANDLERS.handles("Concat")
@@ -93,10 +94,11 @@ def _concat(op: TracedOp, *parts: IrValue) -> IrValue:
 @HANDLERS.handles("Split")
 def _split(op: TracedOp, x: IrValue, sizes: IrValue | None = None) -> list[IrValue]:
     """Without sizes, the parts are equal, except that the last one may be shorter."""
-    axis, count = op.attributes.get("axis", 0), len(op.dtypes)
+    axis = op.attributes.get("axis", 0)
+    count = len(op.dtypes)  # One part for each output.
     part_size = (x.shape[axis] + count - 1) // count
-    equal_sizes = [part_size] * (count - 1) + [-1]
-    return ir.split(x, listed(op, "split", sizes) or equal_sizes, axis)
+    equal_sizes = [part_size] * (count - 1) + [-1]  # The -1 takes what is left.
+    return ir.split(x, list_argument(op, "split", sizes) or equal_sizes, axis)
 
 
 @HANDLERS.handles("Slice")
@@ -104,7 +106,7 @@ def _slice(op: TracedOp, x: IrValue, *given: IrValue | None) -> IrValue:
     """`given` has the starts, ends, axes and steps, of which the last ones may be missing."""
     names = "starts", "ends", "axes", "steps"
     inputs = dict(zip(names, given))
-    starts, ends, axes, steps = (listed(op, name, inputs.get(name)) for name in names)
+    starts, ends, axes, steps = (list_argument(op, name, inputs.get(name)) for name in names)
     index = [slice(None)] * x.rank
     for place, axis in enumerate(axes or range(len(starts))):
         start = starts[place]
@@ -125,13 +127,14 @@ def _pad(
     axes: IrValue | None = None,
 ) -> IrValue:
     """ONNX lists the widths in front for all axes, and then all those at the end."""
-    sizes = listed(op, "pads", pads)
+    sizes = list_argument(op, "pads", pads)
     half = len(sizes) // 2
     widths = [(0, 0)] * x.rank
-    for place, axis in enumerate(listed(op, "axes", axes) or range(x.rank)):
+    for place, axis in enumerate(list_argument(op, "axes", axes) or range(x.rank)):
         widths[axis] = sizes[place], sizes[half + place]
-    number = value.array.item() if value and value.array.size else op.attributes.get("value", 0)
-    return ir.pad(x, widths, op.attributes.get("mode", "constant"), number)
+    # An empty tensor stands for a missing input. Older opsets have an attribute instead.
+    fill = value.array.item() if value and value.array.size else op.attributes.get("value", 0)
+    return ir.pad(x, widths, op.attributes.get("mode", "constant"), fill)
 
 
 @HANDLERS.handles("Trilu")
@@ -149,7 +152,8 @@ def _triangle(op: TracedOp, x: IrValue, offset: IrValue | None = None) -> IrValu
 
 def _from_the_start(indices: IrValue, size: dims.Dim) -> IrValue:
     """The indices, with each negative one counted from the start: -1 becomes `size - 1`."""
-    with contextlib.suppress(MissError):
+    # Indices that only count up from 0 or more are left alone, so that a pass still knows them.
+    with contextlib.suppress(MissError):  # `ramp_of` raises unless they rise evenly.
         ramp = ramp_of(indices)
         is_never_negative = all(dims.lowest(n) >= 0 for n in (ramp.start, *ramp.steps.values()))
         if is_never_negative:
@@ -173,7 +177,8 @@ def _gather_nd(op: TracedOp, x: IrValue, indices: IrValue) -> IrValue:
     """With `batch_dims`, each sample has indices of its own."""
     batch_dims = op.attributes.get("batch_dims", 0)
     coordinates = ir.coordinates_in(indices)
-    samples = ir.batch_places(x.graph, x.shape[:batch_dims], indices.rank - 1)
+    coordinate_rank = indices.rank - 1  # The last axis of the indices lists the coordinates.
+    samples = ir.batch_places(x.graph, x.shape[:batch_dims], coordinate_rank)
     places = map(_from_the_start, coordinates, x.shape[batch_dims:])
     return ir.take_places(x, [*samples, *places])
 
@@ -185,7 +190,8 @@ def _scatter_nd(op: TracedOp, x: IrValue, indices: IrValue, updates: IrValue) ->
         raise UnsupportedError("it combines its updates with what was there")
     if x.is_constant and indices.is_constant and updates.is_constant:
         result = x.array.copy()
-        result[tuple(np.moveaxis(indices.array, -1, 0))] = updates.array
+        coordinates = tuple(np.moveaxis(indices.array, -1, 0))  # One array for each indexed axis.
+        result[coordinates] = updates.array
         return x.graph.constant(result, x.dtype)
     # The indexed axes are flattened into one, so that each update replaces one row.
     places = list(map(_from_the_start, ir.coordinates_in(indices), x.shape))
@@ -218,11 +224,12 @@ def _split_to_sequence(op: TracedOp, x: IrValue, given: IrValue | None = None) -
     axis = op.attributes.get("axis", 0)
     sizes: list[Any] = ir.sizes_in(given) if given else [1]
     if given is None or given.rank == 0:
-        part_size = sizes[0]
+        (part_size,) = sizes
         (count,) = dims.fixed([(x.shape[axis] + part_size - 1) // part_size])
-        sizes = [part_size] * (count - 1) + [-1]
+        sizes = [part_size] * (count - 1) + [-1]  # The -1 takes what is left.
     parts = ir.split(x, sizes, axis)
-    keeps_the_axis = given or op.attributes.get("keepdims", 1)
+    # ONNX ignores `keepdims` if sizes are given.
+    keeps_the_axis = given is not None or op.attributes.get("keepdims", 1)
     return tuple(part if keeps_the_axis else ir.squeeze(part, [axis]) for part in parts)
 
 
@@ -234,8 +241,9 @@ def _sequence(op: TracedOp, *parts: IrValue) -> Parts:
 @HANDLERS.handles("SequenceAt")
 def _sequence_at(op: TracedOp, parts: Parts | TensorList, place: IrValue) -> IrValue:
     if isinstance(parts, TensorList):  # That is what a loop makes of a sequence.
-        number = place.array.item()
-        return parts.item(number + parts.length if ir.dims.lowest(number) < 0 else number)
+        index = place.array.item()  # A number, or a formula in the loop's step.
+        is_from_the_end = dims.lowest(index) < 0
+        return parts.item(index + parts.length if is_from_the_end else index)
     return parts[place.array.item()]
 
 
@@ -250,7 +258,8 @@ def _concat_sequence(op: TracedOp, parts: Parts | TensorList) -> IrValue:
     if stacks:
         return ir.move_axis(items, 0, axis)
     # Move the items' axis in front of the one to join along, and merge the two.
-    axis %= items.rank - 1
+    item_rank = items.rank - 1
+    axis %= item_rank
     moved = ir.move_axis(items, 0, axis)
     count, size = moved.shape[axis : axis + 2]
     return ir.reshape(moved, (*moved.shape[:axis], count * size, *moved.shape[axis + 2 :]))
@@ -265,8 +274,9 @@ def _empty_sequence(op: TracedOp) -> Parts:
 def _sequence_with(
     op: TracedOp, parts: Parts | TensorList, part: IrValue, place: IrValue | None = None
 ) -> Parts | TensorList:
+    """The sequence with `part` inserted at `place`, or by default at the end."""
     if isinstance(parts, TensorList):
-        if place:
+        if place is not None:
             raise UnsupportedError("it inserts into the middle of a loop's list")
         return parts.appended(part)
     index = place.array.item() if place else len(parts)

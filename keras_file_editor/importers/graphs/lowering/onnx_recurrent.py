@@ -30,6 +30,9 @@ _USUAL_ACTIVATIONS = {
 }
 
 
+_SEQUENCE, _LAST_STATE = 0, 1  # The numbers of ONNX's outputs. An LSTM has its last `c` as a third.
+
+
 class _OnnxWeights(NamedTuple):
     """Each has the directions as its first axis."""
 
@@ -42,7 +45,7 @@ def _settings(op: TracedOp, directions: int) -> dict[str, Any]:
     """The settings of Keras's layer for the activations, and for a GRU's way to reset."""
     usual = _USUAL_ACTIVATIONS[op.type]
     listed = [name.lower() for name in op.attributes.get("activations") or usual * directions]
-    names = listed[: len(usual)]
+    names = listed[: len(usual)]  # Those of the first direction.
     # For each direction, ONNX lists the gates' activation, then the cell's, then the output's.
     # Keras has one `activation` for the last two, and the same settings for both directions.
     is_known = set(names) <= {"sigmoid", "tanh", "relu", "softsign"}
@@ -68,7 +71,8 @@ def _in_keras_order(op: TracedOp, value: IrValue) -> TracedWeight:
     gates = _GATES[op.type]
     if list(gates) == sorted(gates):
         return weight
-    order = np.arange(weight.tensor.shape[-1]).reshape(len(gates), -1)[list(gates)].ravel()
+    columns_by_gate = np.arange(weight.tensor.shape[-1]).reshape(len(gates), -1)
+    order = columns_by_gate[list(gates)].ravel()
     step = functools.partial(recipes.Reordered, axis=value.rank - 1, order=tuple(order.tolist()))
     return weight.rewritten(step)
 
@@ -90,8 +94,9 @@ def _cell_weights(op: TracedOp, given: _OnnxWeights, direction: int) -> dict[str
     }
     if given.biases is None:
         return weights
+    # Row 0 is the bias of the inputs, and row 1 the recurrent one.
     both = ir.reshape(_unstacked(given.biases, direction), (2, -1))
-    if op.attributes.get("linear_before_reset"):
+    if op.attributes.get("linear_before_reset"):  # ONNX's name for `reset_after`.
         return weights | {"bias": _in_keras_order(op, both)}
     bias = _in_keras_order(op, _unstacked(both, 0))
     recurrent_bias = _in_keras_order(op, _unstacked(both, 1))
@@ -109,7 +114,8 @@ def _spec(op: TracedOp, given: _OnnxWeights, settings: dict[str, Any]) -> ir.Lay
     class_name = "SimpleRNN" if op.type == "RNN" else op.type
     directions = given.kernel.shape[0]
     if directions == 1:
-        weights = {f"cell/{role}": weight for role, weight in _cell_weights(op, given, 0).items()}
+        cell_weights = _cell_weights(op, given, direction=0)
+        weights = {f"cell/{role}": weight for role, weight in cell_weights.items()}
         return ir.LayerSpec(class_name, settings, weights)
     weights = {}
     for direction, side in enumerate(("forward", "backward")):
@@ -126,7 +132,7 @@ def _initial_states(
     if all(map(_is_zero, given)):
         return []
     zeros = ir.full(x.graph, (directions, x.shape[0], units), 0, x.dtype)
-    directions_axis = 1 if op.attributes.get("layout") else 0
+    directions_axis = 1 if op.attributes.get("layout") else 0  # Layout 1 has the batch first.
     states = [ir.move_axis(state, directions_axis, 0) if state else zeros for state in given]
     return [_unstacked(state, direction) for direction in range(directions) for state in states]
 
@@ -172,8 +178,9 @@ def _as_keras_layer(
     batch, steps, _ = x.shape
     directions, _, units = ir.dims.fixed(weights.recurrent_kernel.shape)
     used_outputs = op.attributes["used_outputs"]
-    returns_sequences = 0 in used_outputs
-    returns_state = used_outputs not in ([0], [1])
+    returns_sequences = _SEQUENCE in used_outputs
+    # Either of the two alone can be the layer's only output.
+    returns_state = used_outputs not in ([_SEQUENCE], [_LAST_STATE])
     settings = _settings(op, directions) | {
         "units": units,
         "use_bias": weights.biases is not None,
@@ -183,7 +190,7 @@ def _as_keras_layer(
     }
     initial_states = _initial_states(op, x, given_states, directions, units)
     mask = _mask(lengths, steps)
-    if mask:
+    if mask:  # ONNX's sequence has zeros past a sample's end, but its last state is the real one.
         settings["zero_output_for_mask"] = returns_sequences
 
     width, state_count = directions * units, len(given_states)
@@ -196,8 +203,9 @@ def _as_keras_layer(
         last_states = [ir.stack(*states[n::state_count], axis=1) for n in range(state_count)]
     elif returns_sequences:
         last_states = []
-    else:
+    else:  # The output is itself the last state.
         last_states = [ir.reshape(output, (batch, directions, units))]
+    # A sample without steps keeps its initial states, which only matters if those are not zeros.
     if lengths and mask and initial_states:
         last_states = _zeros_for_empty_samples(last_states, lengths)
     return output, last_states
@@ -205,7 +213,7 @@ def _as_keras_layer(
 
 def _zeros_for_empty_samples(states: list[IrValue], lengths: IrValue) -> list[IrValue]:
     """Zeroes the last states of a sample without steps, as onnxruntime does and Keras does not."""
-    has_steps = ir.expand_dims(ir.apply("greater", lengths, 0), 1, 2)
+    has_steps = ir.expand_dims(ir.apply("greater", lengths, 0), 1, 2)  # (batch, 1, 1)
     return [ir.where(has_steps, state, state.graph.constant(0, state.dtype)) for state in states]
 
 
@@ -226,7 +234,7 @@ def _recurrent(
     initial_h, initial_c, peepholes = [*others, None, None, None][:3]
     if not _is_zero(peepholes):
         raise UnsupportedError("Keras's LSTM has no peepholes")
-    has_steps_first = not op.attributes.get("layout")
+    has_steps_first = not op.attributes.get("layout")  # Layout 1 has the batch first.
     if has_steps_first:
         x = ir.transpose(x, (1, 0, 2))
     x = ir.reshape(x, (*x.shape[:2], kernel.shape[-1]))  # The features get a fixed size.
@@ -235,14 +243,14 @@ def _recurrent(
     given_states = [initial_h, initial_c] if op.type == "LSTM" else [initial_h]
     output, last_states = _as_keras_layer(op, x, weights, given_states, lengths)
 
-    if 0 in op.attributes["used_outputs"]:  # The output is then the whole sequence.
+    if _SEQUENCE in op.attributes["used_outputs"]:
         if op.attributes.get("direction") == "reverse":
-            output = ir.flip(output, 1)
+            output = ir.flip(output, axis=1)  # `go_backwards` leaves the steps reversed.
         batch, steps, _ = x.shape
         directions, _, units = recurrent_kernel.shape
         output = ir.reshape(output, (batch, steps, directions, units))
         if has_steps_first:
-            output = ir.transpose(output, (1, 2, 0, 3))
+            output = ir.transpose(output, (1, 2, 0, 3))  # (steps, directions, batch, units)
     if has_steps_first:
         last_states = [ir.transpose(state, (1, 0, 2)) for state in last_states]
     return [output, *last_states]

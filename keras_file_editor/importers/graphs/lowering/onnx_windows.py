@@ -37,9 +37,11 @@ def _widths(op: TracedOp, image: IrValue, window: ir.Window) -> Widths:
     """The (before, after) that the operator pads each spatial axis by."""
     auto_pad = op.attributes.get("auto_pad", "NOTSET")
     if auto_pad.startswith("SAME"):
+        # SAME_UPPER puts an odd pixel at the end, as Keras does. SAME_LOWER puts it in front.
         pairs = window.same_padding(image)
         return pairs if auto_pad == "SAME_UPPER" else [(after, before) for before, after in pairs]
     rank = len(window.sizes)
+    # `pads` has every axis's `before`, and then every axis's `after`.
     pads = op.attributes.get("pads") or [0] * (2 * rank)
     return list(zip(pads[:rank], pads[rank:]))
 
@@ -53,12 +55,14 @@ def _as_keras_has_it(kernel: IrValue) -> IrValue:
 def convolution(op: TracedOp, x: IrValue, kernel: IrValue, bias: IrValue | None = None) -> IrValue:
     """With one input channel for each group, a 1D or 2D convolution becomes a depthwise one."""
     image = channels_last(x)
-    window = _window(op, kernel.shape[2:])
+    window = _window(op, sizes=kernel.shape[2:])  # ONNX's kernel is (outputs, inputs, *sizes).
     kernel = _as_keras_has_it(kernel)
     groups, inputs_per_group = op.attributes.get("group", 1), kernel.shape[-2]
+    # The file may leave the number of channels free. The kernel fixes it.
     image = ir.reshape(image, (*image.shape[:-1], inputs_per_group * groups))
-    is_depthwise = groups > 1 and inputs_per_group == 1 and x.rank < 5
-    if is_depthwise:
+    spatial_rank = x.rank - 2
+    is_depthwise = groups > 1 and inputs_per_group == 1 and spatial_rank <= 2
+    if is_depthwise:  # Such a kernel is (*sizes, channels, outputs for each channel).
         kernel = ir.reshape(kernel, (*window.sizes, groups, -1))
 
     # Keras takes no stride beside a dilation, and TensorFlow no unequal strides in a depthwise one.
@@ -76,7 +80,9 @@ def convolution(op: TracedOp, x: IrValue, kernel: IrValue, bias: IrValue | None 
     if bias:
         result = ir.add(result, bias)
     if strides_by_slicing:
-        result = ir.getitem(result, [slice(None, None, step) for step in (1, *window.strides)])
+        every_sample = slice(None, None, 1)
+        strided = [slice(None, None, stride) for stride in window.strides]
+        result = ir.getitem(result, [every_sample, *strided])
     return channels_first(result)
 
 
@@ -87,15 +93,18 @@ def _crops(op: TracedOp, image: IrValue, window: ir.Window) -> Widths:
     """
     auto_pad = op.attributes.get("auto_pad", "NOTSET")
     output_padding = op.attributes.get("output_padding") or [0] * len(window.sizes)
+    # Some files have the batch and the channels in front of the spatial sizes.
     output_sizes = op.attributes.get("output_shape", [])[-len(window.sizes) :]
     if auto_pad.startswith("SAME") and not output_sizes:
         output_sizes = [size * stride for size, stride in zip(image.shape[1:], window.strides)]
     crops = []
     for axis, (before, after) in enumerate(_widths(op, image, window)):
         if output_sizes:
-            full_size = (image.shape[axis + 1] - 1) * window.strides[axis] + window.spans[axis] + 1
+            input_size = image.shape[axis + 1]  # The batch comes before the spatial axes.
+            full_size = (input_size - 1) * window.strides[axis] + window.spans[axis] + 1
             excess = full_size + output_padding[axis] - output_sizes[axis]
             cut = dims.maximum(excess, 0)
+            # An odd pixel is cut off the end for SAME_UPPER, and otherwise off the front.
             before = cut // 2 if auto_pad == "SAME_UPPER" else cut - cut // 2
             after = excess - before
         crops.append((before, after - output_padding[axis]))
@@ -107,11 +116,12 @@ def _transposed_convolution(
     op: TracedOp, x: IrValue, kernel: IrValue, bias: IrValue | None = None
 ) -> IrValue:
     """Keras's transposed convolutions have no groups, so each group gets a layer of its own."""
-    image, window = channels_last(x), _window(op, kernel.shape[2:])
+    # ONNX's kernel is (inputs, outputs for each group, *sizes).
+    image, window = channels_last(x), _window(op, sizes=kernel.shape[2:])
     crops = _crops(op, image, window)
     groups = op.attributes.get("group", 1)
     group_sizes = [kernel.shape[0] // groups] * groups
-    images, kernels = ir.split(image, group_sizes, -1), ir.split(kernel, group_sizes, 0)
+    images, kernels = ir.split(image, group_sizes, axis=-1), ir.split(kernel, group_sizes, axis=0)
     results = [
         ir.conv_transpose(part, _as_keras_has_it(weights), window.strides, window.rates, crops)
         for part, weights in zip(images, kernels)
@@ -131,7 +141,7 @@ def _rounded_up(image: IrValue, window: ir.Window, widths: Widths) -> Widths:
         # `stride - 1` more completes any last window. Past `span`, a window could be all padding.
         most_after = max(after, min(after + stride - 1, span))
         past_last_window = (size + before + most_after - span - 1) % stride
-        if isinstance(past_last_window, int):
+        if isinstance(past_last_window, int):  # The size is fixed, so drop what no window reads.
             wider.append((before, max(after, most_after - past_last_window)))
         else:
             wider.append((before, most_after))
@@ -185,7 +195,8 @@ def _pool(op: TracedOp, x: IrValue) -> IrValue:
 
 @HANDLERS.handles("GlobalAveragePool", "GlobalMaxPool")
 def _global_pool(op: TracedOp, x: IrValue) -> IrValue:
-    return ir.reduce("max" if op.type == "GlobalMaxPool" else "mean", x, range(2, x.rank))
+    spatial_axes = range(2, x.rank)  # After the batch and the channels.
+    return ir.reduce("max" if op.type == "GlobalMaxPool" else "mean", x, spatial_axes)
 
 
 @HANDLERS.handles("DepthToSpace")
@@ -196,8 +207,10 @@ def _depth_to_space(op: TracedOp, x: IrValue) -> IrValue:
     """
     image, block = channels_last(x), op.attributes["blocksize"]
     if op.attributes.get("mode") == "CRD":
-        order = np.arange(*dims.fixed(image.shape[-1:])).reshape(-1, block * block).T.ravel()
-        image = ir.take(image, x.graph.constant(order, "int32"), -1)
+        (channels,) = dims.fixed(image.shape[-1:])
+        # For 8 channels and a block of 2, this is [0, 4, 1, 5, 2, 6, 3, 7].
+        order = np.arange(channels).reshape(-1, block * block).T.ravel()
+        image = ir.take(image, x.graph.constant(order, "int32"), axis=-1)
     return channels_first(ir.depth_to_space(image, block))
 
 
@@ -211,7 +224,7 @@ def _space_to_depth(op: TracedOp, x: IrValue) -> IrValue:
 def _sampling(op: TracedOp) -> ir.Sampling:
     """How a Resize or an Upsample finds each new pixel among the old ones."""
     attributes, method = op.attributes, _METHODS[op.attributes.get("mode", "nearest")]
-    if op.type == "Upsample" or attributes["opset"] < 11:
+    if op.type == "Upsample" or attributes["opset"] < 11:  # These have no other attributes.
         return ir.Sampling(method, "origin")
     if attributes.get("antialias") or (attributes.get("exclude_outside") and method == "bicubic"):
         raise UnsupportedError("it has `antialias` or `exclude_outside`")
@@ -236,7 +249,7 @@ def _resized_shape(
     shape: list[Any] = list(x.shape)
     scales: list[float | None] = [None] * x.rank
     for place, axis in enumerate(op.attributes.get("axes") or range(x.rank)):
-        if given_sizes and given_sizes.array.size:
+        if given_sizes and given_sizes.array.size:  # An empty tensor stands for a missing input.
             shape[axis] = ir.sizes_in(given_sizes)[place]
         else:
             all_scales = given_scales.array if given_scales else op.attributes["scales"]
@@ -251,14 +264,16 @@ def _resized_shape(
 def _resize(op: TracedOp, x: IrValue, *others: IrValue | None) -> IrValue:
     """`others` is (scales,), or from opset 11 on (region, scales, sizes). Any may be missing."""
     if op.type == "Resize" and op.attributes["opset"] >= 11:
-        others = others[1:]
+        others = others[1:]  # The region only matters for a grid that is not supported.
     given_scales, given_sizes = [*others, None, None][:2]
     shape, scales = _resized_shape(op, x, given_scales, given_sizes)
     is_pytorchs = op.attributes.get("coordinate_transformation_mode") == "pytorch_half_pixel"
     if is_pytorchs and any(new == 1 and old != 1 for old, new in zip(x.shape, shape)):
+        # Only there does this grid differ from "centres": it takes the first pixel.
         raise UnsupportedError("it resizes to a single pixel")
-    # tf2onnx may leave the channels last. Then the first spatial axis is among those that change.
+    # tf2onnx may leave the channels last. Axis 1 is then the height, and so changes its size.
     has_channels_first = x.rank > 2 and shape[1] == x.shape[1]
+    # This order of the axes has the channels last, as `ir.resize` needs them.
     axes = [0, *range(2, x.rank), 1] if has_channels_first else list(range(x.rank))
     resized = ir.resize(
         ir.transpose(x, axes),

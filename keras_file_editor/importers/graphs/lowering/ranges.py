@@ -26,6 +26,7 @@ def _range_of(value: IrValue, steps_back: int = 0) -> Range:
     if value.op == "clip":
         return value["x_min"], value["x_max"]
     if steps_back < _MOST_STEPS_BACK and value.op in _WITHIN_THEIR_INPUTS:
+        # Of the other operations, only the first input has elements. A `take`'s second is indices.
         sources = value.inputs if value.op == "concatenate" else value.inputs[:1]
         lows, highs = zip(*(_range_of(source, steps_back + 1) for source in sources))
         return min(lows), max(highs)
@@ -35,6 +36,8 @@ def _range_of(value: IrValue, steps_back: int = 0) -> Range:
 
 
 def could_leave(value: IrValue, levels: Levels) -> bool:
+    """Whether the value could lie well outside the range that its quantized levels cover."""
     low, high = _range_of(value)
-    slack = 1.5 * levels.step  # A softmax's highest level is 255 / 256.
+    # About one level beyond is no reason to clip: a softmax reaches 1, and its levels 255 / 256.
+    slack = 1.5 * levels.step
     return low < levels.lowest - slack or high > levels.highest + slack

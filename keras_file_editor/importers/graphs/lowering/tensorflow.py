@@ -36,6 +36,7 @@ _FUNCTION_SCOPE = re.compile(
     r"|(Stateful)?PartitionedCall|while|cond|body|)(_\d+)?"
 )
 _OTHER_NAMES = {"Add": "add", "Rint": "round"}
+_EPSILON_LIMIT = 0.1  # A positive number below this may be the epsilon of a normalization.
 
 
 @HANDLERS.handles(*_UNCHANGED)
@@ -52,9 +53,9 @@ def _all_unchanged(op: TracedOp, *inputs: IrValue) -> Any:
 def _elementwise(op: TracedOp, *inputs: IrValue) -> IrValue:
     name = _OTHER_NAMES.get(op.type) or elementwise.BY_TENSORFLOW_NAME[op.type].name
     x = inputs[0]
-    if name == "add" and x.weight and x.rank:
+    if name == "add" and x.weight and x.rank > 0:
         addend = inputs[1].number
-        if x.is_float and addend is not None and 0 < addend < 0.1:
+        if x.is_float and addend is not None and 0 < addend < _EPSILON_LIMIT:
             # This may be `variance + epsilon` in a frozen graph. A pattern needs to see the two
             # apart, and `ir.apply` would fold them into one constant.
             return x.graph.add(name, inputs, x.shape, x.dtype)
@@ -75,7 +76,9 @@ def _is_a_guarded_range(condition: IrValue, x: IrValue, y: IrValue) -> bool:
     """Whether this is `range(n) if n > 1 else 0`, as `vectorized_map` writes `range(n)`."""
     if condition.op != "greater" or x.op != "arange" or y.number != 0:
         return False
-    return [operand.number for operand in condition.inputs] == [x.shape[0], 1]
+    left, right = condition.inputs
+    (n,) = x.shape
+    return left.number == n and right.number == 1
 
 
 @HANDLERS.handles("SelectV2", "Select")
@@ -84,6 +87,7 @@ def _select(op: TracedOp, condition: IrValue, x: IrValue, y: IrValue) -> IrValue
         condition = ir.expand_dims(condition, *range(1, x.rank))
     if _is_a_guarded_range(condition, x, y):
         return x
+    # A dropout is `where(uniform >= rate, x * scale, 0)`.
     if y.number == 0 and (dropout := as_dropout(x, condition)):
         return dropout
     return ir.where(condition, x, y)
@@ -96,7 +100,7 @@ def _add_n(op: TracedOp, *inputs: IrValue) -> IrValue:
 
 @HANDLERS.handles("BiasAdd")
 def _bias_add(op: TracedOp, x: IrValue, bias: IrValue) -> IrValue:
-    if tensorflow_windows.has_channels_first(op):
+    if tensorflow_windows.has_channels_first(op):  # For an image, (C,) becomes (C, 1, 1).
         bias = ir.expand_dims(bias, *range(1, x.rank - 1))
     return ir.add(x, bias)
 
@@ -108,7 +112,7 @@ def _squared_difference(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
 
 @HANDLERS.handles("L2Loss")
 def _l2_loss(op: TracedOp, x: IrValue) -> IrValue:
-    return ir.divide(ir.reduce("sum", ir.apply("square", x), range(x.rank), False), 2)
+    return ir.divide(ir.reduce("sum", ir.apply("square", x), range(x.rank), keepdims=False), 2)
 
 
 @HANDLERS.handles("ClipByValue")
@@ -128,7 +132,8 @@ def _prelu(op: TracedOp, x: IrValue, slopes: IrValue) -> IrValue:
 
 @HANDLERS.handles("LeakyRelu")
 def _leaky_relu(op: TracedOp, x: IrValue) -> IrValue:
-    return ir.apply("leaky_relu", x, negative_slope=float(f"{op.attributes['alpha']:.7g}"))
+    slope = float(f"{op.attributes['alpha']:.7g}")  # 0.2, and not float32's 0.20000000298.
+    return ir.apply("leaky_relu", x, negative_slope=slope)
 
 
 @HANDLERS.handles("Softmax", "LogSoftmax")
@@ -219,6 +224,7 @@ def _band_part(op: TracedOp, x: IrValue, lower: IrValue, upper: IrValue) -> IrVa
 
 
 def _require_main_diagonal(k: IrValue) -> None:
+    """Raises unless `k`, which is TensorFlow's offset from the main diagonal, is 0."""
     if k.number != 0:
         raise UnsupportedError("it is about another diagonal than the main one")
 
@@ -229,7 +235,8 @@ def _diagonal_matrix(
 ) -> IrValue:
     """A square matrix with `x` on its diagonal, and `padding` elsewhere."""
     _require_main_diagonal(k)
-    if {rows.number, columns.number} - {-1, x.shape[-1]}:
+    square_sizes = (-1, x.shape[-1])  # A size of -1 stands for the diagonal's length.
+    if rows.number not in square_sizes or columns.number not in square_sizes:
         raise UnsupportedError("its matrix is not square")
     column = ir.expand_dims(x, -1)
     square = ir.broadcast_to(column, (*x.shape, x.shape[-1]))
@@ -244,7 +251,7 @@ def _set_diagonal(op: TracedOp, x: IrValue, diagonal: IrValue, k: IrValue) -> Ir
     new_axis = -1 if diagonal.shape[-1] == x.shape[-2] else -2
     if diagonal.number is None:
         spread = ir.expand_dims(diagonal, new_axis)
-    else:
+    else:  # All its entries are the same.
         spread = x.graph.constant(diagonal.number, x.dtype)
     return ir.where(ir.apply("equal", ir.diagonal_offsets(x), 0), spread, x)
 
@@ -289,7 +296,8 @@ def _squeeze(op: TracedOp, x: IrValue) -> IrValue:
 
 @HANDLERS.handles("ConcatV2")
 def _concat(op: TracedOp, *inputs: IrValue) -> IrValue:
-    return ir.concatenate(*inputs[:-1], axis=inputs[-1].number)
+    *parts, axis = inputs
+    return ir.concatenate(*parts, axis=axis.number)
 
 
 @HANDLERS.handles("Concat")
@@ -310,7 +318,7 @@ def _unpack(op: TracedOp, x: IrValue) -> list[IrValue]:
 
 @HANDLERS.handles("Split")
 def _split_evenly(op: TracedOp, axis: IrValue, x: IrValue) -> list[IrValue]:
-    count = len(op.dtypes)
+    count = len(op.dtypes)  # One part for each output.
     return ir.split(x, [x.shape[axis.number] // count] * count, axis.number)
 
 
@@ -321,6 +329,7 @@ def _split(op: TracedOp, x: IrValue, sizes: IrValue, axis: IrValue) -> list[IrVa
 
 @HANDLERS.handles("Slice")
 def _slice(op: TracedOp, x: IrValue, begin: IrValue, size: IrValue) -> IrValue:
+    """Takes `size` elements from `begin` along each axis. A size of -1 takes all the rest."""
     bounds = zip(ir.sizes_in(begin), ir.sizes_in(size), strict=True)
     return ir.getitem(x, [slice(start, None if n == -1 else start + n) for start, n in bounds])
 
@@ -336,7 +345,7 @@ def _strided_slice(op: TracedOp, x: IrValue, *bounds: IrValue) -> IrValue:
     if Ellipsis not in index:
         index.append(Ellipsis)
     indexed_axes = len([item for item in index if item not in (None, Ellipsis)])
-    skipped_axes = x.rank - indexed_axes
+    skipped_axes = x.rank - indexed_axes  # Those that the `...` stands for.
     shape: list[ir.dims.Dim] = []
     axis = 0
     for item in index:
@@ -349,7 +358,7 @@ def _strided_slice(op: TracedOp, x: IrValue, *bounds: IrValue) -> IrValue:
             x = ir.getitem(x, [slice(None)] * axis + [item])
             shape.append(x.shape[axis])
             axis += 1
-        else:
+        else:  # A single index. Its axis is left out of `shape`.
             x = ir.entry(x, axis, item)
             axis += 1
     return ir.reshape(x, shape)
@@ -359,7 +368,7 @@ def _as_python_item(item: Any) -> Any:
     """An item of `strided_index`, with a slice or `...` in place of the dict that describes it."""
     if not isinstance(item, dict):
         return item
-    if "class_name" in item:
+    if "class_name" in item:  # It is {"class_name": "__ellipsis__"}.
         return Ellipsis
     return slice(item["start"], item["stop"], item["step"])
 
@@ -378,7 +387,9 @@ def _gather_in_each_sample(x: IrValue, indices: IrValue, axis: int, batch_dims: 
 
 @HANDLERS.handles("Gather", "GatherV2", "ResourceGather")
 def _gather(op: TracedOp, x: IrValue, indices: IrValue, axis: IrValue | None = None) -> IrValue:
-    if x.dtype == "string" and x.is_constant and x.rank == 1 and not indices.is_constant:
+    """Takes from `x` along the axis. By default, that is the first after any `batch_dims`."""
+    is_a_list_of_words = x.dtype == "string" and x.is_constant and x.rank == 1
+    if is_a_list_of_words and not indices.is_constant:  # `keras.ops.take` has no strings.
         return tensorflow_rare.words_at(x.array, indices)
     batch_dims = op.attributes.get("batch_dims", 0)
     if batch_dims < 0:
@@ -397,8 +408,9 @@ def _gather_nd(op: TracedOp, x: IrValue, indices: IrValue) -> IrValue:
 @HANDLERS.handles("Pad", "PadV2", "MirrorPad")
 def _pad(op: TracedOp, x: IrValue, widths: IrValue, value: IrValue | None = None) -> IrValue:
     sizes, mode = ir.sizes_in(widths), op.attributes.get("mode", "constant").lower()
-    number = 0 if value is None else value.array.item()
-    return ir.pad(x, list(zip(sizes[::2], sizes[1::2])), mode, number)
+    fill = 0 if value is None else value.array.item()
+    befores, afters = sizes[::2], sizes[1::2]  # `sizes` is the flattened (before, after) pairs.
+    return ir.pad(x, list(zip(befores, afters)), mode, fill)
 
 
 @HANDLERS.handles("Tile")
@@ -423,6 +435,7 @@ def _layer_name(op: TracedOp) -> str | None:
 
 
 HANDLERS |= tensorflow_windows.HANDLERS | tensorflow_rare.HANDLERS
+# The handlers so far take only real numbers. Wrap them, before the special ones are added.
 for name, handler in HANDLERS.items():
     HANDLERS[name] = tensorflow_text.with_words(tensorflow_complex.with_complex_numbers(handler))
 HANDLERS |= tensorflow_complex.HANDLERS | tensorflow_control.HANDLERS | tensorflow_text.HANDLERS

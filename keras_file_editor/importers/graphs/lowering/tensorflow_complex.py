@@ -19,6 +19,7 @@ _FOR_EACH_PART = (
     *("Add", "AddV2", "Sub", "Neg", "Identity", "Reshape", "Squeeze", "ExpandDims", "Transpose"),
     *("Slice", "StridedSlice", "Pad", "ConcatV2", "Pack", "GatherV2", "Sum", "Mean", "Tile"),
 )
+_SMALLEST_SQUARE = 1e-36
 
 
 class Complex(NamedTuple):
@@ -47,11 +48,11 @@ def _is_complex(value: Any) -> bool:
 
 def _on_complex_inputs(handler: Callable[..., Any], op: TracedOp, inputs: list[Any]) -> Any:
     """Lowers an operation with `Complex` inputs. `handler` does it for real ones."""
-    if op.type in ("Shape", "Cast"):
+    if op.type in ("Shape", "Cast"):  # A cast to a real dtype drops the imaginary part.
         return handler(op, inputs[0].real)
     if op.type == "Mul":
         return _product(*map(_as_complex, inputs))
-    if op.type == "Exp":
+    if op.type == "Exp":  # exp(a + ib) is exp(a) * (cos(b) + i * sin(b)).
         length, angle = ir.apply("exp", inputs[0].real), inputs[0].imag
         real = ir.multiply(length, ir.apply("cos", angle))
         return Complex(real, ir.multiply(length, ir.apply("sin", angle)))
@@ -66,7 +67,8 @@ def with_complex_numbers(handler: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps the handler of an operation on real numbers, so that it takes complex ones too."""
 
     def handle(op: TracedOp, *inputs: Any) -> Any:
-        if op.type == "Cast" and "complex" in op.dtypes[0]:
+        casts_to_complex = op.type == "Cast" and "complex" in op.dtypes[0]
+        if casts_to_complex:
             return _as_complex(inputs[0])
         if not any(map(_is_complex, inputs)):
             return handler(op, *inputs)
@@ -88,9 +90,9 @@ def _part(op: TracedOp, x: Complex | IrValue) -> Complex | IrValue:
     if op.type == "ComplexAbs":
         if ir.is_zero(imag):
             return ir.apply("abs", real)
-        # The root's gradient is infinite at 0, where silence lies.
+        # Silent audio gives squares of 0, where the root's gradient is infinite. So stay above 0.
         squares = ir.add(ir.apply("square", real), ir.apply("square", imag))
-        return ir.apply("sqrt", ir.apply("maximum", squares, 1e-36))
+        return ir.apply("sqrt", ir.apply("maximum", squares, _SMALLEST_SQUARE))
     if op.type == "Conj":
         return Complex(real, ir.apply("negative", imag))
     if op.type == "Angle":
@@ -104,7 +106,7 @@ def _length(fft_length: IrValue) -> int:
     TFLite writes a transform along one axis as one along two, the first of size 1.
     """
     *others, length = dims.fixed(ir.sizes_in(fft_length))
-    if set(others) - {1}:
+    if any(size != 1 for size in others):
         raise UnsupportedError("it transforms along two axes")
     return length
 
@@ -113,7 +115,9 @@ def _length(fft_length: IrValue) -> int:
 def _transform(op: TracedOp, x: IrValue, fft_length: IrValue) -> Complex:
     length = _length(fft_length)
     function = functools.partial(keras_ops().rfft, fft_length=length)
-    results = [((*x.shape[:-1], length // 2 + 1), x.dtype)] * 2
+    frequencies = length // 2 + 1
+    part = ((*x.shape[:-1], frequencies), x.dtype)
+    results = [part, part]  # The real and the imaginary one.
     return Complex(*x.graph.add_node("call", [x], results, function=function).outputs)
 
 

@@ -28,9 +28,9 @@ def _loop(op: TracedOp, inner: Inner, *initial: Any) -> list[Any]:
     test, body = op.subgraphs()["cond"], op.subgraphs()["body"]
     loop = loops.Loop(
         initial,
-        condition=lambda *variables: inner.call(test, *variables)[0],
+        condition=lambda *variables: inner.call(test, *variables)[0],  # It has one output.
         body=functools.partial(inner.call, body),
-        unchanged={number for number in range(len(initial)) if body.passes_on(number, number)},
+        unchanged={n for n in range(len(initial)) if body.passes_on(argument=n, output=n)},
         used=inner.used,
     )
     return loops.lower(inner.graph, loop)
@@ -69,7 +69,8 @@ def _case(op: TracedOp, inner: Inner, index: IrValue, *arguments: Any) -> list[A
 # Lists
 
 
-def _size(value: IrValue) -> Any:
+def _scalar_size(value: IrValue) -> Any:
+    """A scalar index or length, as a number or a formula. Raises if the data decide it."""
     return ir.sizes_in(value)[0]
 
 
@@ -80,17 +81,18 @@ def _list_of(op: TracedOp, x: IrValue, element_shape: IrValue) -> TensorList:
 
 @HANDLERS.handles("TensorListReserve", "EmptyTensorList")
 def _new_list(op: TracedOp, element_shape: IrValue, length: IrValue) -> TensorList:
-    return TensorList(_size(length) if op.type == "TensorListReserve" else 0)
+    """An EmptyTensorList starts without items. Its `length` is only the most that it may get."""
+    return TensorList(_scalar_size(length) if op.type == "TensorListReserve" else 0)
 
 
 @HANDLERS.handles("TensorListGetItem")
 def _item(op: TracedOp, items: TensorList, place: IrValue, element_shape: IrValue) -> IrValue:
-    return items.item(_size(place))
+    return items.item(_scalar_size(place))
 
 
 @HANDLERS.handles("TensorListSetItem")
 def _with_item(op: TracedOp, items: TensorList, place: IrValue, item: IrValue) -> TensorList:
-    return items.with_item(_size(place), item)
+    return items.with_item(_scalar_size(place), item)
 
 
 @HANDLERS.handles("TensorListPushBack")
@@ -121,7 +123,8 @@ def _length(op: TracedOp, *inputs: Any) -> Any:
 
 @HANDLERS.handles("TensorArrayV3")
 def _new_array(op: TracedOp, length: IrValue) -> list[Any]:
-    return [None, TensorList(_size(length))]
+    handle, flow = None, TensorList(_scalar_size(length))
+    return [handle, flow]
 
 
 def _require_every_place(places: IrValue, length: dims.Dim) -> None:
@@ -146,14 +149,14 @@ def _stacked_array(op: TracedOp, handle: None, places: IrValue, items: TensorLis
 
 @HANDLERS.handles("TensorArrayReadV3")
 def _array_item(op: TracedOp, handle: None, place: IrValue, items: TensorList) -> IrValue:
-    return items.item(_size(place))
+    return items.item(_scalar_size(place))
 
 
 @HANDLERS.handles("TensorArrayWriteV3")
 def _with_array_item(
     op: TracedOp, handle: None, place: IrValue, item: IrValue, items: TensorList
 ) -> TensorList:
-    return items.with_item(_size(place), item)
+    return items.with_item(_scalar_size(place), item)
 
 
 # Sequences
@@ -166,7 +169,7 @@ def _reverse_sequence(op: TracedOp, x: IrValue, lengths: IrValue) -> IrValue:
 
 def reversed_within(x: IrValue, lengths: IrValue, batch_axis: int, step_axis: int) -> IrValue:
     """Reverses each sample's first `length` steps, and leaves its padding at the end."""
-    if lengths.number == x.shape[step_axis]:
+    if lengths.number == x.shape[step_axis]:  # No sample has padding.
         return ir.flip(x, step_axis)
     other_axes = [axis for axis in range(x.rank) if axis not in (batch_axis, step_axis)]
     order = [batch_axis, step_axis, *other_axes]
@@ -186,11 +189,13 @@ def _fused_layer(op: TracedOp, x: IrValue, *weights: IrValue) -> IrValue:
     """
     if op.attributes["time_major"]:
         x = ir.transpose(x, (1, 0, 2))
-    units = weights[1].shape[0]
+    kernels, recurrent_kernels, biases = weights[::3], weights[1::3], weights[2::3]
+    units = recurrent_kernels[0].shape[0]  # Each is (units, units).
     state = ir.full(x.graph, (1, units), 0, x.dtype)
+    # Each gate computes `x @ kernel + state @ recurrent_kernel + bias`.
     gates = [
         Affine((Term(x, kernel), Term(state, recurrent_kernel), Term(None, bias)))
-        for kernel, recurrent_kernel, bias in zip(weights[::3], weights[1::3], weights[2::3])
+        for kernel, recurrent_kernel, bias in zip(kernels, recurrent_kernels, biases)
     ]
     class_name, states = ("LSTM", [state, state]) if len(gates) > 1 else ("SimpleRNN", [state])
     cell = cell_of(class_name, gates, states, {"activation": op.attributes["activation"]})
@@ -201,9 +206,9 @@ def _fused_layer(op: TracedOp, x: IrValue, *weights: IrValue) -> IrValue:
 @HANDLERS.handles("DynamicUpdateSlice")
 def _update_slice(op: TracedOp, x: IrValue, update: IrValue, starts: IrValue) -> IrValue:
     """Replaces whole rows of `x` with `update`. TFLite sets an item of a list with this."""
-    start, *others = ir.sizes_in(starts)
-    if any(others) or update.shape[1:] != x.shape[1:]:
+    start, *starts_within_a_row = ir.sizes_in(starts)
+    if any(starts_within_a_row) or update.shape[1:] != x.shape[1:]:
         raise UnsupportedError("it sets only a part of a row")
-    before = ir.slice_along(x, 0, 0, start)
-    after = ir.slice_along(x, 0, start + update.shape[0], None)
+    before = ir.slice_along(x, axis=0, start=0, stop=start)
+    after = ir.slice_along(x, axis=0, start=start + update.shape[0], stop=None)
     return ir.concatenate(before, update, after, axis=0)

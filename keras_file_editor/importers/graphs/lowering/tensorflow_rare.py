@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ....base import names
 from ....model.trace import Table, TracedOp
 from ....ops import creating
 from ....ops.handlers import Handlers
@@ -21,9 +20,7 @@ from ..ir import IrValue
 HANDLERS = Handlers()
 # These take their inputs in the order of the function, and have no attributes.
 _FUNCTIONS = {
-    **{
-        op: names.class_key(op) for op in ("Cholesky", "Cross", "Roll", "Xdivy", "Xlog1py", "Xlogy")
-    },
+    **{op: op.lower() for op in ("Cholesky", "Cross", "Roll", "Xdivy", "Xlog1py", "Xlogy")},
     **{"MulNoNan": "multiply_no_nan", "MatrixDeterminant": "det", "TopKV2": "top_k"},
 }
 
@@ -51,10 +48,11 @@ def _bucketize(op: TracedOp, x: IrValue) -> IrValue:
     """Counts the boundaries that each element is not below. NaN thus gets the last bucket."""
     boundaries = x.graph.constant(op.attributes["boundaries"], "float32")
     is_below = ir.apply("less", ir.expand_dims(ir.cast(x, "float32"), -1), boundaries)
-    return ir.reduce("sum", ir.cast(ir.apply("logical_not", is_below), "int32"), [-1], False)
+    is_reached = ir.cast(ir.apply("logical_not", is_below), "int32")
+    return ir.reduce("sum", is_reached, [-1], keepdims=False)
 
 
-def _bound(op: TracedOp, kind: str) -> tuple[int, TracedOp] | None:
+def _constant_and_operand(op: TracedOp, kind: str) -> tuple[int, TracedOp] | None:
     """Returns (the number, the tensor's op) if `op` is a `kind` of a constant and a tensor.
 
     `kind` is "Minimum" or "Maximum".
@@ -71,9 +69,9 @@ def number_of_bins(size: TracedOp) -> int:
 
     `bincount(ids, minlength=5, maxlength=5)` has `min(5, max(5, largest id + 1))` bins: five.
     """
-    if minimum := _bound(size, "Minimum"):
+    if minimum := _constant_and_operand(size, "Minimum"):
         most_bins, inner = minimum
-        if maximum := _bound(inner, "Maximum"):
+        if maximum := _constant_and_operand(inner, "Maximum"):
             fewest_bins, _ = maximum
             if fewest_bins >= most_bins:
                 return most_bins
@@ -82,13 +80,15 @@ def number_of_bins(size: TracedOp) -> int:
 
 @HANDLERS.handles("DenseBincount")
 def _count(op: TracedOp, ids: IrValue, size: IrValue, weights: IrValue) -> IrValue:
-    if 0 not in weights.shape:
+    """Counts how often each id occurs along the last axis, by summing their one-hot vectors."""
+    if 0 not in weights.shape:  # An empty tensor stands for no weights.
         raise UnsupportedError("it counts with weights")
-    bins = size.number or number_of_bins(op.inputs[1].op)
+    size_port = op.inputs[1]  # `size` as the file has it, for when it is no constant.
+    bins = size.number or number_of_bins(size_port.op)
     one, zero = ids.graph.constant(1, op.dtypes[0]), ids.graph.constant(0, op.dtypes[0])
     one_hot = ir.one_hot(ids, bins, on=one, off=zero)
     reduction = "max" if op.attributes["binary_output"] else "sum"
-    return ir.reduce(reduction, one_hot, [-2], keepdims=False)
+    return ir.reduce(reduction, one_hot, [-2], keepdims=False)  # `one_hot` is (..., ids, bins).
 
 
 @HANDLERS.handles("AsString")
@@ -102,7 +102,7 @@ def _as_string(op: TracedOp, x: IrValue) -> IrValue:
 @HANDLERS.handles("StringToHashBucketFast", "StringToHashBucketStrong")
 def _hash_buckets(op: TracedOp, x: IrValue) -> list[IrValue]:
     if x.op == "as_string" and "int" in x.inputs[0].dtype:
-        x = x.inputs[0]
+        x = x.inputs[0]  # The Hashing layer turns whole numbers into strings by itself.
 
     def hashed(tensor: Any) -> Any:
         return import_keras().layers.Hashing(
@@ -114,6 +114,7 @@ def _hash_buckets(op: TracedOp, x: IrValue) -> list[IrValue]:
 
 @HANDLERS.handles("RandomStandardNormal")
 def _random_normal(op: TracedOp, shape: IrValue) -> list[IrValue]:
+    # The zeros only give the draw its shape.
     zeros = ir.full(shape.graph, ir.sizes_in(shape), 0, op.dtypes[0])
     return ir.call(creating.standard_normal, zeros, result=(zeros.shape, zeros.dtype))
 
@@ -129,7 +130,10 @@ def _random_uniform(op: TracedOp, shape: IrValue) -> list[IrValue]:
 @HANDLERS.handles("FakeQuantWithMinMaxVarsPerChannel")
 def _fake_quantize(op: TracedOp, x: IrValue, *limits: IrValue) -> IrValue:
     """Round to evenly spaced levels between two limits, which move so that zero is a level."""
-    low, high = limits or (x.graph.constant(op.attributes[key], x.dtype) for key in ("min", "max"))
+    if limits:
+        low, high = limits
+    else:  # FakeQuantWithMinMaxArgs has them as attributes.
+        low, high = (x.graph.constant(op.attributes[key], x.dtype) for key in ("min", "max"))
     first_level = 1.0 if op.attributes["narrow_range"] else 0.0
     last_level = 2.0 ** op.attributes["num_bits"] - 1
     step = ir.divide(ir.subtract(high, low), last_level - first_level)
@@ -166,14 +170,14 @@ def _looked_up(table: Table, default: Any, keys: Any) -> Any:
     It first finds each key's place in the table, counted from 1 and with 0 for none.
     """
     layers, ops = import_keras().layers, keras_ops()
-    if table.keys.dtype.hasobject:
+    if table.keys.dtype.hasobject:  # The keys are strings.
         words = [key.decode() for key in table.keys]
         unknown = "[UNK]" + "_" * max(map(len, words), default=0)  # It is longer than any key.
         places = layers.StringLookup(vocabulary=words, oov_token=unknown)(keys)
     else:  # An IntegerLookup would run only on TensorFlow.
         is_key = ops.cast(ops.equal(keys[..., None], table.keys), "int32")
         places = ops.sum(is_key * np.arange(1, len(table.keys) + 1, dtype="int32"), axis=-1)
-    if not table.values.dtype.hasobject:
+    if not table.values.dtype.hasobject:  # The values are numbers.
         return ops.take(np.array([default, *table.values], table.values.dtype), places)
     words = [value.decode() for value in table.values]
     return layers.StringLookup(vocabulary=words, oov_token=default.decode(), invert=True)(places)
@@ -197,7 +201,7 @@ def words_at(words: np.ndarray, indices: IrValue) -> IrValue:
     unknown = "[UNK]" + "_" * max(map(len, vocabulary))  # It is longer than any word.
 
     def looked_up(tensor: Any) -> Any:
-        places = keras_ops().take(np.int32(numbers + 1), tensor)
+        places = keras_ops().take(np.int32(numbers + 1), tensor)  # Place 0 is the unknown word's.
         return import_keras().layers.StringLookup(
             vocabulary=vocabulary, oov_token=unknown, invert=True
         )(places)

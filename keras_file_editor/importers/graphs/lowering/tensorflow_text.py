@@ -52,13 +52,14 @@ def _on_ragged_inputs(op: TracedOp, inputs: tuple[Any, ...]) -> Any:
     words = next((x for x in inputs if isinstance(x, Words)), None)
     if words:
         if op.type == "LookupTableFindV2":
-            return replace(words, table=inputs[0])
+            table, _keys, _default = inputs
+            return replace(words, table=table)
         if op.type in ("Identity", "Squeeze"):
             return words
-        # This `where` gives an empty word the mask's number, and no split leaves such a word.
+        # `where(word == "", the mask's number, words)` changes nothing, as no split leaves a "".
         if op.type == "SelectV2" and inputs[2] is words:
             return words
-    return [ROWS] * len(op.dtypes)
+    return [ROWS] * len(op.dtypes)  # For each of its outputs.
 
 
 def with_words(handler: Callable[..., Any]) -> Callable[..., Any]:
@@ -98,6 +99,8 @@ def _strip_punctuation(op: TracedOp, text: Words | IrValue) -> Words:
 
 @HANDLERS.handles("StringSplitV2")
 def _split(op: TracedOp, text: Words | IrValue, separator: IrValue) -> list[Any]:
+    """Returns the sparse tensor of the words, as [indices, values, shape]."""
+    # Keras has an empty separator, which splits at any whitespace, and -1 for no limit.
     if separator.array.item() or op.attributes["maxsplit"] != -1:
         raise UnsupportedError(_NOT_KERAS)
     return [ROWS, _as_words(text).then(split="whitespace"), ROWS]
@@ -129,7 +132,7 @@ def _vectorized(
     order = np.argsort(words.table.values)
     keys, numbers = words.table.keys[order], words.table.values[order]
     if numbers.tolist() != list(range(first_number, first_number + len(keys))):
-        raise UnsupportedError(_NOT_KERAS)
+        raise UnsupportedError(_NOT_KERAS)  # Keras numbers its vocabulary without gaps.
     settings |= {**words.settings, "vocabulary": [key.decode() for key in keys]}
     # For text of the shape (batch, 1), Keras infers a wrong shape.
     text = ir.reshape(words.text, words.text.shape[:1])
@@ -142,16 +145,19 @@ def _as_sequences(
     op: TracedOp, shape: IrValue, words: Words, padding: IrValue, *rows: object
 ) -> IrValue:
     """Ends a TextVectorization that gives the words' numbers, padded to one length."""
+    # `shape` is [batch, length], with -1 for a free size, or a scalar if it says nothing.
     declared = ir.sizes_in(shape)[-1] if shape.rank else -1
     length = None if declared < 0 else declared
-    return _vectorized(words, 2, length, op.dtypes[0], output_sequence_length=length)
+    first_number = 2  # 0 is for padding, and 1 for unknown words.
+    return _vectorized(words, first_number, length, op.dtypes[0], output_sequence_length=length)
 
 
 @HANDLERS.handles("RaggedBincount")
 def _as_counts(op: TracedOp, rows: object, words: Words, size: object, weights: IrValue) -> IrValue:
     """Ends a TextVectorization that counts each word, or marks the words that occur."""
-    width = tensorflow_rare.number_of_bins(op.inputs[2].op)
+    size_port = op.inputs[2]  # `size` as the file has it. Lowering has only made `ROWS` of it.
+    width = tensorflow_rare.number_of_bins(size_port.op)
     mode = "multi_hot" if op.attributes["binary_output"] else "count"
-    return _vectorized(
-        words, 1, width, op.dtypes[0], output_mode=mode, max_tokens=width, pad_to_max_tokens=True
-    )
+    settings = {"output_mode": mode, "max_tokens": width, "pad_to_max_tokens": True}
+    first_number = 1  # 0 is for unknown words. There is no padding.
+    return _vectorized(words, first_number, width, op.dtypes[0], **settings)

@@ -33,14 +33,20 @@ def _with_channels_last(
     return ir.move_axis(function(ir.move_axis(x, 1, -1)), -1, 1)
 
 
-def _spatial(op: TracedOp, key: str, x: IrValue) -> list[int]:
+def _spatial_attribute(op: TracedOp, key: str, x: IrValue) -> list[int]:
     """An attribute such as `strides`, without its entries for the batch and the channels."""
     return windows.spatial(op.attributes.get(key), x.rank - 2, op.attributes.get("data_format"))
 
 
+def _spatial_entries(op: TracedOp, per_axis: list[Any]) -> list[Any]:
+    """A list with an entry for each axis, without those for the batch and the channels."""
+    return per_axis[2:] if has_channels_first(op) else per_axis[1:-1]
+
+
 def _explicit_widths(op: TracedOp) -> list[Any]:
+    """The [before, after] of each spatial axis, for the padding "EXPLICIT"."""
     widths = np.reshape(op.attributes["explicit_paddings"], (-1, 2)).tolist()
-    return widths[2:] if has_channels_first(op) else widths[1:-1]
+    return _spatial_entries(op, widths)
 
 
 @HANDLERS.handles("Conv2D", "Conv3D", "DepthwiseConv2dNative")
@@ -49,7 +55,8 @@ def _convolution(op: TracedOp, x: IrValue, kernel: IrValue) -> IrValue:
         padding = op.attributes["padding"].lower()
         if padding == "explicit":
             image, padding = ir.pad_sides(image, _explicit_widths(op)), "valid"
-        strides, rates = _spatial(op, "strides", x), _spatial(op, "dilations", x)
+        strides = _spatial_attribute(op, "strides", x)
+        rates = _spatial_attribute(op, "dilations", x)
         is_depthwise = op.type == "DepthwiseConv2dNative"
         return ir.conv(image, kernel, strides, rates, padding, is_depthwise=is_depthwise)
 
@@ -59,10 +66,10 @@ def _convolution(op: TracedOp, x: IrValue, kernel: IrValue) -> IrValue:
 @HANDLERS.handles("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 def _transposed_convolution(op: TracedOp, shape: IrValue, kernel: IrValue, x: IrValue) -> IrValue:
     """TensorFlow writes this as a convolution's gradient. The result is cropped to `shape`."""
-    strides, rates = _spatial(op, "strides", x), _spatial(op, "dilations", x)
-    output_shape = ir.sizes_in(shape)
-    output_sizes = output_shape[2:] if has_channels_first(op) else output_shape[1:-1]
-    window = ir.Window(ir.dims.fixed(kernel.shape[:-2]), tuple(strides), tuple(rates))
+    strides, rates = _spatial_attribute(op, "strides", x), _spatial_attribute(op, "dilations", x)
+    output_sizes = _spatial_entries(op, ir.sizes_in(shape))
+    kernel_sizes = ir.dims.fixed(kernel.shape[:-2])  # The kernel is (*sizes, outputs, inputs).
+    window = ir.Window(kernel_sizes, tuple(strides), tuple(rates))
 
     def convolved(image: IrValue) -> IrValue:
         crops = []
@@ -73,7 +80,7 @@ def _transposed_convolution(op: TracedOp, shape: IrValue, kernel: IrValue, x: Ir
             if op.attributes["padding"] == "SAME":
                 before = ir.dims.maximum(excess, 0) // 2
             elif op.attributes["padding"] == "EXPLICIT":
-                before = _explicit_widths(op)[axis][0]
+                before, _after = _explicit_widths(op)[axis]
             crops.append((before, excess - before))
         return ir.conv_transpose(image, kernel, strides, rates, crops)
 
@@ -84,10 +91,11 @@ def _transposed_convolution(op: TracedOp, shape: IrValue, kernel: IrValue, x: Ir
 def _pool(op: TracedOp, x: IrValue) -> IrValue:
     def pooled(image: IrValue) -> IrValue:
         padding = op.attributes["padding"].lower()
-        if padding == "explicit":
+        if padding == "explicit":  # Only a MaxPool can have that.
             image, padding = ir.pad_for_maximum(image, _explicit_widths(op)), "valid"
         kind = "Max" if op.type.startswith("Max") else "Average"
-        return ir.pool(kind, image, _spatial(op, "ksize", x), _spatial(op, "strides", x), padding)
+        sizes, strides = _spatial_attribute(op, "ksize", x), _spatial_attribute(op, "strides", x)
+        return ir.pool(kind, image, sizes, strides, padding)
 
     return _with_channels_last(op, x, pooled)
 
@@ -100,7 +108,7 @@ def _move_pixels(op: TracedOp, x: IrValue, block: IrValue, margins: IrValue) -> 
     second crops.
     """
     rates, flat_widths = tuple(ir.sizes_in(block)), ir.sizes_in(margins)
-    widths = tuple(zip(flat_widths[::2], flat_widths[1::2]))
+    widths = tuple(zip(flat_widths[::2], flat_widths[1::2]))  # (before, after) for each axis.
     block_size = ir.dims.product_of(rates)
     per_axis = zip(x.shape[1:], rates, widths)
     if op.type == "SpaceToBatchND":
@@ -111,7 +119,8 @@ def _move_pixels(op: TracedOp, x: IrValue, block: IrValue, margins: IrValue) -> 
         name = "batch_to_space"
         batch = x.shape[0] // block_size
         sizes = [size * rate - before - after for size, rate, (before, after) in per_axis]
-    shape = (batch, *sizes, *x.shape[1 + len(sizes) :])
+    untouched_sizes = x.shape[1 + len(sizes) :]  # Such as the channels.
+    shape = (batch, *sizes, *untouched_sizes)
     return x.graph.add(name, [x], shape, x.dtype, rates=rates, widths=widths)
 
 
@@ -158,7 +167,8 @@ def _resize(op: TracedOp, x: IrValue, size: IrValue) -> IrValue:
         how = ir.Sampling("bilinear", grid)
     else:
         how = ir.Sampling("nearest", grid, rounding="floor" if grid == "origin" else "up")
-    return ir.resize(x, (x.shape[0], *ir.sizes_in(size), x.shape[3]), how)
+    batch, channels = x.shape[0], x.shape[3]
+    return ir.resize(x, (batch, *ir.sizes_in(size), channels), how)
 
 
 def _resizing_matrix(op: TracedOp, old: int, new: int) -> np.ndarray:
@@ -169,15 +179,18 @@ def _resizing_matrix(op: TracedOp, old: int, new: int) -> np.ndarray:
     import tensorflow as tf
 
     limits.check(old * max(old, new), limits.CONSTANT_ELEMENTS, "The size of a resized image")
+    # One image of `old` by 1 pixels, with `old` channels. Channel n is 1 at pixel n, and else 0.
     given = {"images": np.eye(old, dtype="float32")[None, :, None], "size": [new, 1]}
-    given |= {key: value for key, value in op.attributes.items() if key != "T"}
+    given |= {key: value for key, value in op.attributes.items() if key != "T"}  # T is the dtype.
     if op.type == "ScaleAndTranslate":
         given |= {"scale": [np.float32(new) / np.float32(old), 1.0], "translation": [0.0, 0.0]}
-    return np.asarray(getattr(tf.raw_ops, op.type)(**given))[0, :, 0]
+    resized = np.asarray(getattr(tf.raw_ops, op.type)(**given))  # (1, new, 1, old)
+    return resized[0, :, 0]
 
 
 def _resizing_layer(op: TracedOp, image: IrValue, height: int, width: int) -> IrValue:
     """The resize as Keras's Resizing layer. Raises if that has no such method."""
+    # Only ScaleAndTranslate names its kernel. A ResizeBicubic is Keras's if it has this flag.
     default_kernel = "bicubic" if op.attributes.get("half_pixel_centers") else ""
     kernel = op.attributes.get("kernel_type", default_kernel)
     method = {"keyscubic": "bicubic", "triangle": "bilinear"}.get(kernel, kernel)
@@ -186,7 +199,8 @@ def _resizing_layer(op: TracedOp, image: IrValue, height: int, width: int) -> Ir
     settings = {"height": height, "width": width, "interpolation": method}
     if op.attributes.get("antialias"):
         settings["antialias"] = True
-    shape = (image.shape[0], height, width, image.shape[3])
+    batch, channels = image.shape[0], image.shape[3]
+    shape = (batch, height, width, channels)
     return ir.layer("resizing", ir.LayerSpec("Resizing", settings), [image], shape)
 
 
@@ -198,9 +212,12 @@ def _resize_by_a_kernel(op: TracedOp, x: IrValue, size: IrValue, *placement: IrV
     """
     image = ir.cast(x, "float32")
     height, width = ir.dims.fixed(ir.sizes_in(size))
-    if placement and not ir.is_zero(placement[1]):
-        raise UnsupportedError("it shifts the image")
-    if not ir.dims.is_fixed(image.shape[1:3]):
+    if placement:
+        _scale, translation = placement
+        if not ir.is_zero(translation):
+            raise UnsupportedError("it shifts the image")
+    old_height_and_width = image.shape[1:3]
+    if not ir.dims.is_fixed(old_height_and_width):
         return _resizing_layer(op, image, height, width)
     for axis, new_size in (1, height), (2, width):
         (old_size,) = ir.dims.fixed([image.shape[axis]])
@@ -212,10 +229,14 @@ def _resize_by_a_kernel(op: TracedOp, x: IrValue, size: IrValue, *placement: IrV
 
 @HANDLERS.handles("ExtractImagePatches")
 def _patches(op: TracedOp, x: IrValue) -> IrValue:
-    sizes, strides, rates = (_spatial(op, key, x) for key in ("ksizes", "strides", "rates"))
+    sizes = _spatial_attribute(op, "ksizes", x)
+    strides = _spatial_attribute(op, "strides", x)
+    rates = _spatial_attribute(op, "rates", x)
     padding = op.attributes["padding"]
     counts = ir.Window(tuple(sizes), tuple(strides), tuple(rates)).output_sizes(x, padding.lower())
-    shape = (x.shape[0], *counts, sizes[0] * sizes[1] * x.shape[3])
+    patch_height, patch_width = sizes
+    batch, channels = x.shape[0], x.shape[3]
+    shape = (batch, *counts, patch_height * patch_width * channels)  # Each patch is flattened.
     options = {"sizes": sizes, "strides": strides, "rates": rates, "padding": padding}
     function = functools.partial(windows.extract_patches, **options)
     return ir.call(function, x, result=(shape, x.dtype))[0]
