@@ -52,7 +52,7 @@ def passed_on_by(value: IrValue) -> IrValue | None:
     return next((x for x in sources if ir.without_units(x.shape) == shape), None)
 
 
-def plain(value: IrValue) -> IrValue:
+def skip_no_ops(value: IrValue) -> IrValue:
     """The value before any operations that only pass it on."""
     while source := passed_on_by(value):
         value = source
@@ -63,13 +63,24 @@ def _is_a_weight(value: IrValue) -> bool:
     return value.is_float and (value.weight is not None or value.is_constant)
 
 
+def _is_a_bias(value: IrValue) -> bool:
+    """Whether the value is a weight or a constant with a shape such as (units,) or (1, units).
+
+    A constant that repeats one number is no bias, but an offset.
+    """
+    is_a_vector = value.rank > 0 and all(size == 1 for size in value.shape[:-1])
+    if not _is_a_weight(value) or not is_a_vector:
+        return False
+    return value.weight is not None or value.number is None
+
+
 def _product(x: IrValue, matrix: IrValue) -> Affine:
     """`x @ matrix`. If `x` is a concatenation, each part gets a term with its rows of `matrix`."""
-    x = plain(x)
+    x = skip_no_ops(x)
     if x.op != "concatenate" or x["axis"] != x.rank - 1:
         return Affine((Term(x, matrix),))
-    blocks = ir.split(matrix, [part.shape[-1] for part in x.inputs], 0)
-    return Affine(tuple(Term(plain(part), block) for part, block in zip(x.inputs, blocks)))
+    blocks = ir.split(matrix, [part.shape[-1] for part in x.inputs], axis=0)
+    return Affine(tuple(Term(skip_no_ops(part), block) for part, block in zip(x.inputs, blocks)))
 
 
 def columns_of(whole: Affine, value: IrValue) -> Affine | None:
@@ -78,9 +89,10 @@ def columns_of(whole: Affine, value: IrValue) -> Affine | None:
     `(x @ W + b)[:, 4:8]` is `x @ W[:, 4:8] + b[4:8]`. None if another axis than the last is cut,
     or if a term has no weight to cut.
     """
-    *others, columns = value["index"]
+    *leading_slices, columns = value["index"]
     width = value.inputs[0].shape[-1]
-    if any(item != slice(None, None, 1) for item in others) or columns.step != 1:
+    cuts_another_axis = any(item != slice(None, None, 1) for item in leading_slices)
+    if cuts_another_axis or columns.step != 1:
         return None
     terms = []
     for term in whole.terms:
@@ -93,12 +105,11 @@ def columns_of(whole: Affine, value: IrValue) -> Affine | None:
 
 def affine(value: IrValue) -> Affine:
     """The value as a sum of terms. What cannot be taken apart is one term, without a weight."""
-    is_a_vector = _is_a_weight(value) and value.rank and set(value.shape[:-1]) <= {1}
-    if is_a_vector and (value.weight or value.number is None):  # A bias.
-        return Affine((Term(None, ir.reshape(value, (-1,))),))
+    if _is_a_bias(value):
+        return Affine((Term(source=None, weight=ir.reshape(value, (-1,))),))
     if isinstance(value.number, int | float):
         return Affine(offset=value.number)
-    value = plain(value)
+    value = skip_no_ops(value)
     if value.op in ("add", "subtract"):
         first, second = map(affine, value.inputs)
         return first.plus(second if value.op == "add" else second.times(-1))
@@ -108,10 +119,14 @@ def affine(value: IrValue) -> Affine:
         for x, other in either_order(value):
             if (factor := scalar(other)) is not None:
                 return affine(x).times(factor)
-    if value.op == "true_divide" and (divisor := scalar(value.inputs[1])):
-        return affine(value.inputs[0]).times(1 / divisor)
-    if value.op == "matmul" and value.inputs[1].rank == 2 and _is_a_weight(value.inputs[1]):
-        return _product(*value.inputs)
+    if value.op == "true_divide":
+        x, denominator = value.inputs
+        if divisor := scalar(denominator):
+            return affine(x).times(1 / divisor)
+    if value.op == "matmul":
+        x, matrix = value.inputs
+        if matrix.rank == 2 and _is_a_weight(matrix):
+            return _product(x, matrix)
     if value.op == "getitem" and (columns := columns_of(affine(value.inputs[0]), value)):
         return columns
-    return Affine((Term(value, None),))
+    return Affine((Term(source=value, weight=None),))

@@ -49,9 +49,9 @@ def _resolved(branch: Branch) -> list[Any]:
         taken_side, other_side = branch.if_false, branch.if_true
     results = taken_side(*branch.arguments)
     passes_one_on = any(result is argument for result in results for argument in branch.arguments)
-    if not passes_one_on:
+    if not passes_one_on:  # Then no result is the `x` of such a branch.
         return results
-    with contextlib.suppress(KerasFileError):
+    with contextlib.suppress(KerasFileError):  # The side that is not taken may be unsupported.
         for number, value in enumerate(other_side(*branch.arguments)):
             is_a_dropout = isinstance(value, IrValue) and value.op == "dropout"
             if is_a_dropout and value.inputs[0] is results[number]:
@@ -63,7 +63,7 @@ def _take_within_bounds(value: IrValue) -> IrValue:
     """The same `take`, with its indices clipped to the axis."""
     x, indices = value.inputs
     size = x.shape[value["axis"]]
-    if indices.is_constant and isinstance(size, int):
+    if indices.is_constant and isinstance(size, int):  # No input can put these out of bounds.
         return value
     low, high = x.graph.constant(-size, "int32"), x.graph.constant(size - 1, "int32")
     return ir.take(x, ir.clip(indices, low, high), value["axis"])
@@ -75,7 +75,8 @@ def _slice_within_bounds(value: IrValue) -> IrValue:
     for axis, item in enumerate(value["index"]):
         size = x.shape[axis]
         always_exists = item.start in (None, -1)  # The first entry, or the last.
-        if value.shape[axis] != 1 or isinstance(size, int) or always_exists:
+        picks_one_of_a_free_axis = value.shape[axis] == 1 and not isinstance(size, int)
+        if always_exists or not picks_one_of_a_free_axis:
             continue
         is_from_the_end = isinstance(item.start, int) and item.start < 0
         place = dims.maximum(size + item.start, 0) if is_from_the_end else item.start
@@ -118,7 +119,7 @@ def _ones_unless(is_taken: IrValue, argument: Any) -> Any:
     return argument
 
 
-def _side(
+def _lower_side_safely(
     function: Callable[..., list[Any]], arguments: Sequence[Any], is_taken: IrValue
 ) -> list[Any]:
     """Lowers one side of a branch, so that it does no harm when it runs without being taken.
@@ -148,8 +149,8 @@ def _with_fixed_sizes_of(
     """
     if condition.op not in _COMPARISONS:
         return x
-    compared = [operand.number for operand in condition.inputs]
-    if None in compared:
+    compared = [operand.number for operand in condition.inputs]  # Such as [length, 50].
+    if None in compared:  # The condition is about the data, and not about sizes.
         return x
     names = {name for size in compared for name in dims.names_in(size)}
     if len(names) != 1:
@@ -162,7 +163,7 @@ def _with_fixed_sizes_of(
 
     for axis, wanted in enumerate(other.shape):
         if not isinstance(wanted, int) or x.shape[axis] != dims.minimum(free_size, wanted):
-            continue
+            continue  # This axis is not `min(length, 50)` on our side and 50 on the other.
         if not any(is_taken(shorter) for shorter in range(1, wanted)):
             widths: list[tuple[dims.Dim, dims.Dim]] = [(0, 0)] * x.rank
             widths[axis] = (0, wanted - x.shape[axis])
@@ -170,9 +171,9 @@ def _with_fixed_sizes_of(
     return x
 
 
-def _either(condition: IrValue, if_true: Any, if_false: Any) -> Any:
+def _merged_output(condition: IrValue, if_true: Any, if_false: Any) -> Any:
     """`where(condition, if_true, if_false)`, for one output of the two sides."""
-    if if_true is if_false:
+    if if_true is if_false:  # Both pass on the same argument, or both give None.
         return if_true
     if not isinstance(if_true, IrValue) or not isinstance(if_false, IrValue):
         raise UnsupportedError("its two sides give different lists")
@@ -187,9 +188,12 @@ def _either(condition: IrValue, if_true: Any, if_false: Any) -> Any:
 
 
 def lower(branch: Branch) -> list[Any]:
+    """Returns the branch's outputs: those of one side, or a `where` between the two for each."""
     if branch.condition.is_constant:
         return _resolved(branch)
     condition = ir.cast(ir.reshape(branch.condition, ()), "bool")
-    true_results = _side(branch.if_true, branch.arguments, condition)
-    false_results = _side(branch.if_false, branch.arguments, ir.apply("logical_not", condition))
-    return [_either(condition, *pair) for pair in zip(true_results, false_results, strict=True)]
+    true_results = _lower_side_safely(branch.if_true, branch.arguments, condition)
+    opposite = ir.apply("logical_not", condition)
+    false_results = _lower_side_safely(branch.if_false, branch.arguments, opposite)
+    pairs = zip(true_results, false_results, strict=True)
+    return [_merged_output(condition, if_true, if_false) for if_true, if_false in pairs]

@@ -16,7 +16,7 @@ from ....model.trace import TracedWeight
 from .. import ir
 from ..ir import IrValue, LayerSpec
 from ..rules import MissError, either_order, require
-from .affine import Affine, Term, affine, plain
+from .affine import Affine, Term, affine, skip_no_ops
 from .gates import Gate, activation_of, bias_for, gate_of, has_a_bias, kernel_for
 
 _LOG = logging.getLogger(__name__)
@@ -38,8 +38,10 @@ class Cell(NamedTuple):
 
 def _operands(value: IrValue, op: str) -> list[tuple[IrValue, IrValue]]:
     """`[(a, b), (b, a)]` if the value is `op(a, b)`, and otherwise an empty list."""
-    value = plain(value)
-    return [(plain(a), plain(b)) for a, b in either_order(value)] if value.op == op else []
+    value = skip_no_ops(value)
+    if value.op != op:
+        return []
+    return [(skip_no_ops(a), skip_no_ops(b)) for a, b in either_order(value)]
 
 
 def _cell_weights(
@@ -48,6 +50,7 @@ def _cell_weights(
     arguments: Sequence[Affine],
     recurrent_biases: Sequence[Affine],
 ) -> dict[str, TracedWeight]:
+    """The cell's kernel, recurrent kernel and, if any gate has one, bias. See `cell_of`."""
     kernel = kernel_for(inputs, arguments)
     weights = {"kernel": kernel, "recurrent_kernel": kernel_for([h], arguments)}
     if not any(map(has_a_bias, [*arguments, *recurrent_biases])):
@@ -56,7 +59,7 @@ def _cell_weights(
     if recurrent_biases:  # Keras keeps the two biases as the rows of one matrix.
         recurrent_bias = bias_for(recurrent_biases, kernel)
         rows = [ir.reshaped_weight(row, 1, row.tensor.size) for row in (bias, recurrent_bias)]
-        bias = ir.joined_weight(rows, 0)
+        bias = ir.joined_weight(rows, axis=0)
     return weights | {"bias": bias}
 
 
@@ -73,12 +76,14 @@ def cell_of(
         arguments: Those of the gates' activations, in Keras's order.
         recurrent_biases: The second bias of each gate, for a GRU with `reset_after`.
     """
-    h = states[0]
+    h = states[0]  # The output. An LSTM has `c` after it.
+    # The inputs are all else that a gate multiplies by a weight. A bias has None as its source.
     sources = (term.source for argument in arguments for term in argument.terms)
     inputs = list(dict.fromkeys(source for source in sources if source and source is not h))
     require(inputs, "it reads no input")
     weights = _cell_weights(inputs, h, arguments, recurrent_biases)
     units, width = weights["recurrent_kernel"].tensor.shape
+    # Keras's recurrent kernel has a square block for each gate.
     require(width == units * len(arguments), "its output is projected")
     spec = LayerSpec(
         class_name,
@@ -89,6 +94,7 @@ def cell_of(
 
 
 def _activations(gates: Sequence[Gate], candidate: Gate) -> dict[str, Any]:
+    """Keras's two settings for the activations. It misses unless all the gates share one."""
     require(len({gate.activation for gate in gates}) == 1, "its gates have different activations")
     return {"activation": candidate.activation, "recurrent_activation": gates[0].activation}
 
@@ -106,8 +112,8 @@ def _lstms(h: IrValue, updates: Updates) -> Iterator[Cell]:
     """Yields a cell for each way to read the update of `h` as an LSTM's `o * act(c')`."""
     for output_gate, activated in _operands(updates[h], "multiply"):
         activation, new_c = activation_of(activated)
-        for c in updates:
-            if plain(updates[c]) is not new_c:
+        for c in updates:  # Look for the state whose update is `new_c`.
+            if skip_no_ops(updates[c]) is not new_c:
                 continue
             for input_gate, forget_gate, candidate in _lstm_gates(c, new_c):
                 with contextlib.suppress(MissError):
@@ -119,10 +125,10 @@ def _lstms(h: IrValue, updates: Updates) -> Iterator[Cell]:
 
 def _is_complement(value: IrValue, gate: IrValue) -> bool:
     """Whether the value is `1 - gate`."""
-    value = plain(value)
+    value = skip_no_ops(value)
     if value.op != "subtract":
         return False
-    left, right = map(plain, value.inputs)
+    left, right = map(skip_no_ops, value.inputs)
     return left.number == 1 and right is gate
 
 
@@ -132,7 +138,7 @@ def _blends(h: IrValue, new_h: IrValue) -> Iterator[tuple[Gate, IrValue]]:
     for summand, product in _operands(new_h, "add"):
         for gate, gated in _operands(product, "multiply"):
             if gated.op == "subtract":
-                left, right = map(plain, gated.inputs)
+                left, right = map(skip_no_ops, gated.inputs)
                 if left is h and right is summand:  # n + z * (h - n)
                     yield gate_of(gate), summand
                 if summand is h and right is h:  # h + (1 - z) * (n - h)
@@ -150,12 +156,12 @@ def _gru(h: IrValue, z: Gate, r: Gate, n: Gate, reset_term: Term, gated: IrValue
     `reset_term` is the term of `n` whose source is `r * gated`. It is either `(r * h) @ U`, or
     `r * (h @ U + b)`, which Keras calls `reset_after`.
     """
-    resets_after = reset_term.weight is None
+    resets_after = reset_term.weight is None  # No `@ U` follows the product with `r`.
     if resets_after:
         recurrent_part = affine(gated).times(reset_term.factor)
     else:
         recurrent_part = Affine((Term(gated, reset_term.weight, reset_term.factor),))
-    recurrent_terms = tuple(term for term in recurrent_part.terms if term.source)
+    recurrent_terms = tuple(term for term in recurrent_part.terms if term.source)  # No biases.
     input_terms = tuple(term for term in n.argument.terms if term is not reset_term)
     require({term.source for term in recurrent_terms} == {h}, "something else is reset")
     require(all(term.source is not h for term in input_terms), "a part is not reset")
@@ -168,15 +174,17 @@ def _gru(h: IrValue, z: Gate, r: Gate, n: Gate, reset_term: Term, gated: IrValue
     z_argument, z_bias = _split_off_second_bias(z.argument)
     r_argument, r_bias = _split_off_second_bias(r.argument)
     arguments = [z_argument, r_argument, n_without_reset]
-    return cell_of("GRU", arguments, [h], settings, [z_bias, r_bias, recurrent_part])
+    # `bias_for` reads only the `b` of the candidate's `h @ U + b`.
+    recurrent_biases = [z_bias, r_bias, recurrent_part]
+    return cell_of("GRU", arguments, [h], settings, recurrent_biases)
 
 
 def _grus(h: IrValue, updates: Updates) -> Iterator[Cell]:
     """Yields a cell for each way to read the update of `h` as a GRU's."""
     for z, candidate in _blends(h, updates[h]):
         n = gate_of(candidate)
-        for term in n.argument.terms:
-            if term.source is None:
+        for term in n.argument.terms:  # Look for the term that the reset gate multiplies.
+            if term.source is None:  # A bias.
                 continue
             for reset_gate, gated in _operands(term.source, "multiply"):
                 with contextlib.suppress(MissError):

@@ -13,7 +13,9 @@ from ....tensors import recipes
 from .. import ir
 from ..ir import IrValue, dims
 from ..rules import either_order, is_about, require, scalar
-from .affine import Affine, Term, affine, columns_of, plain
+from .affine import Affine, Term, affine, columns_of, skip_no_ops
+
+_NEGLIGIBLE_OFFSET = 1e-6  # Rounding can leave this much of numbers that should cancel.
 
 
 class Gate(NamedTuple):
@@ -28,23 +30,23 @@ class Gate(NamedTuple):
         return Gate(self.activation, self.argument.times(-1))
 
 
-def _bounds(value: IrValue) -> tuple[IrValue, float, float]:
+def _as_clip(value: IrValue) -> tuple[IrValue, float, float]:
     """Returns (x, low, high), for any spelling of `clip(x, low, high)`.
 
     `minimum(relu(x), 1)` gives (x, 0, 1). A side without a bound gives infinity.
     """
-    value = plain(value)
+    value = skip_no_ops(value)
     if value.op == "clip":
         return value.inputs[0], value["x_min"], value["x_max"]
     if value.op == "relu6":
         return value.inputs[0], 0, 6
     if value.op == "relu":
-        x, low, high = _bounds(value.inputs[0])
+        x, low, high = _as_clip(value.inputs[0])
         return x, max(low, 0), high
     if value.op in ("minimum", "maximum"):
         for operand, other in either_order(value):
             if (bound := scalar(other)) is not None:
-                x, low, high = _bounds(operand)
+                x, low, high = _as_clip(operand)
                 if value.op == "minimum":
                     return x, low, min(high, bound)
                 return x, max(low, bound), high
@@ -53,10 +55,10 @@ def _bounds(value: IrValue) -> tuple[IrValue, float, float]:
 
 def activation_of(value: IrValue) -> tuple[str, IrValue]:
     """Returns (the activation that gave the value, its input), or else ("linear", the value)."""
-    value = plain(value)
+    value = skip_no_ops(value)
     record = elementwise.BY_NAME.get(value.op)
     if record and record.is_activation:
-        return value.op, plain(value.inputs[0])
+        return value.op, skip_no_ops(value.inputs[0])
     return "linear", value
 
 
@@ -69,17 +71,17 @@ def _as_hard_sigmoid(value: IrValue) -> Gate | None:
     if len(terms) != 1 or offset:
         return None
     clipped, weight, factor = terms[0]
-    if clipped is None or weight is not None:
+    if clipped is None or weight is not None:  # The term is a bias, or a product with a weight.
         return None
-    x, low, high = _bounds(clipped)
-    if low != 0 or not is_about(high * factor, 1):
+    x, low, high = _as_clip(clipped)
+    if low != 0 or not is_about(high * factor, 1):  # `relu6(x) / 6` passes too.
         return None
     return Gate("hard_sigmoid", affine(x).times(6 * factor).plus(Affine(offset=-3)))
 
 
 def gate_of(value: IrValue) -> Gate:
     """Reads the value as an activation of an affine sum. The activation may be "linear"."""
-    value = plain(value)
+    value = skip_no_ops(value)
     if value.op == "getitem":  # TensorFlow 1 activates a GRU's two gates before it splits them.
         gates = gate_of(value.inputs[0])
         if argument := columns_of(gates.argument, value):
@@ -124,7 +126,9 @@ def kernel_for(sources: Sequence[IrValue], arguments: Sequence[Affine]) -> Trace
 
 
 def has_a_bias(argument: Affine) -> bool:
-    return abs(argument.offset) > 1e-6 or any(term.source is None for term in argument.terms)
+    """Whether a number or a vector is added. Such a vector is a term without a source."""
+    has_an_offset = abs(argument.offset) > _NEGLIGIBLE_OFFSET
+    return has_an_offset or any(term.source is None for term in argument.terms)
 
 
 def bias_for(arguments: Sequence[Affine], kernel: TracedWeight) -> TracedWeight:
@@ -132,13 +136,13 @@ def bias_for(arguments: Sequence[Affine], kernel: TracedWeight) -> TracedWeight:
 
     A number that is added, such as TensorFlow 1's `forget_bias`, goes into the bias.
     """
-    units = kernel.tensor.shape[1] // len(arguments)
+    units = kernel.tensor.shape[1] // len(arguments)  # The kernel is (inputs, gates * units).
     parts = []
     for argument in arguments:
-        terms = [term for term in argument.terms if term.source is None]
-        bias = _summed(terms) if terms else ir.filled_weight(kernel, (units,), 0)
+        bias_terms = [term for term in argument.terms if term.source is None]
+        bias = _summed(bias_terms) if bias_terms else ir.filled_weight(kernel, (units,), 0)
         require(dims.fixed(bias.tensor.shape) == (units,), "one bias serves several units")
-        if abs(argument.offset) > 1e-6:
+        if abs(argument.offset) > _NEGLIGIBLE_OFFSET:
             bias = bias.rewritten(functools.partial(recipes.Calculated, "+", right=argument.offset))
         parts.append(bias)
-    return ir.joined_weight(parts, 0) if len(parts) > 1 else parts[0]
+    return ir.joined_weight(parts, axis=0) if len(parts) > 1 else parts[0]

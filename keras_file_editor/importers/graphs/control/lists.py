@@ -29,9 +29,11 @@ class TensorList:
         return cls(tensor.shape[0], tensor)
 
     def item(self, place: Dim) -> IrValue:
+        """The item at this place: the one that was written there, or else that row of `stacked`."""
         if place in self.written:
             return self.written[place]
-        if self.stacked is None or not dims.is_fixed(self.written):
+        # An item that was written at a place such as `step` might be this one.
+        if self.stacked is None or not dims.is_fixed(self.written.keys()):
             raise UnsupportedError("it reads an item of a list that may not have been set")
         return ir.squeeze(ir.entry(self.stacked, 0, place), [0])
 
@@ -53,9 +55,12 @@ class TensorList:
             raise UnsupportedError("only a run will tell which items of its list are set")
         example = next(iter(self.written.values()))
         zeros = ir.full(example.graph, example.shape, 0, example.dtype)
-        places = range(*dims.fixed([self.length]))
-        items = [self.item(n) if self.stacked or n in self.written else zeros for n in places]
-        if example.rank < 2:
+        (length,) = dims.fixed([self.length])
+        items = []
+        for place in range(length):
+            is_set = self.stacked is not None or place in self.written
+            items.append(self.item(place) if is_set else zeros)
+        if example.rank < 2:  # Such items are no (batch, features).
             return ir.stack(*items, axis=0)
         # The batch stays first, where Keras's layers have it, and this transpose cancels later.
         return ir.move_axis(ir.stack(*items, axis=1), 1, 0)

@@ -15,7 +15,7 @@ from .. import ir
 from ..ir import IrGraph, IrValue, dims
 from ..ir.dims import Dim
 from ..rules import MissError, either_order, require
-from .affine import plain
+from .affine import skip_no_ops
 from .lists import TensorList
 from .one_step import OneStep
 from .recurrent_layers import RecurrentLayers, State
@@ -42,6 +42,7 @@ class Loop(NamedTuple):
 
 
 def _is_a_counter(value: Any) -> bool:
+    """Whether the value is one whole number that no input's values decide, such as 0 or `step`."""
     return (
         isinstance(value, IrValue)
         and "int" in value.dtype
@@ -52,7 +53,7 @@ def _is_a_counter(value: Any) -> bool:
 
 def _conjuncts(test: IrValue) -> Iterator[IrValue]:
     """Yields the parts of `a and b and ...`, except for those that are always True."""
-    test = plain(test)
+    test = skip_no_ops(test)
     if test.op == "logical_and":
         for operand in test.inputs:
             yield from _conjuncts(operand)
@@ -74,11 +75,11 @@ class _AllStepsAtOnce:
         self.loop, self.step = loop, OneStep(graph)
         self.variables = [self._variable(n, initial) for n, initial in enumerate(loop.initial)]
         self.updated = loop.body(*self.variables)
-        self.states = {
-            variable: State(initial, updated)
-            for initial, variable, updated in zip(loop.initial, self.variables, self.updated)
-            if isinstance(variable, IrValue) and variable is not initial and variable.known is None
-        }
+        self.states: dict[IrValue, State] = {}
+        for initial, variable, updated in zip(loop.initial, self.variables, self.updated):
+            is_a_changed_tensor = isinstance(variable, IrValue) and variable is not initial
+            if is_a_changed_tensor and variable.known is None:  # A counter's value is known.
+                self.states[variable] = State(initial, updated)
         self._require_counters_to_count()
         self.sample_lengths: list[IrValue] = []
         self.step.count = self._count(loop.condition(*self.variables))
@@ -93,10 +94,10 @@ class _AllStepsAtOnce:
         if isinstance(initial, TensorList):
             require(not initial.written, "a list already has items")
             grows = initial.length == 0  # It then has one item for each earlier step.
-            return TensorList(self.step.number if grows else initial.length)
+            return TensorList(self.step.index if grows else initial.length)
         require(isinstance(initial, IrValue), "a variable is no tensor")
-        if _is_a_counter(initial):
-            count = initial.array.astype(object) + self.step.number
+        if _is_a_counter(initial):  # Assume that it counts in ones. That is checked afterwards.
+            count = initial.array.astype(object) + self.step.index
             return self.step.graph.constant(count, initial.dtype)
         return self.step.variable_like(initial)
 
@@ -109,6 +110,7 @@ class _AllStepsAtOnce:
         return items + [state.updated for state in self.states.values()]
 
     def _require_counters_to_count(self) -> None:
+        """Misses unless the body adds 1 to each counter that it does not just pass on."""
         for initial, variable, updated in zip(self.loop.initial, self.variables, self.updated):
             if _is_a_counter(variable) and variable is not initial:
                 require(updated.number == variable.number + 1, "it does not count in ones")
@@ -119,18 +121,19 @@ class _AllStepsAtOnce:
         TensorFlow 1 stops at `min(steps, max(1, max(lengths)))`, which gives `[steps]`. The steps
         past the longest sample are masked, so it does no harm to run them.
         """
-        limit = plain(limit)
+        limit = skip_no_ops(limit)
         if limit.known is not None:
             return [limit.number]
         if limit.op == "minimum":
             return [bound for operand in limit.inputs for bound in self._bounds_in(operand)]
         longest = limit
-        if limit.op == "maximum":
+        if limit.op == "maximum":  # Look past the `max(1, ...)`.
             for one, other in either_order(limit):
                 if one.number == 1:
-                    longest = plain(other)
+                    longest = skip_no_ops(other)
+        # "max" is the reduction over the samples, where "maximum" compares two operands.
         require(longest.op == "max", "its length depends on the data")
-        self.sample_lengths.append(plain(longest.inputs[0]))
+        self.sample_lengths.append(skip_no_ops(longest.inputs[0]))
         return []
 
     def _counts_in(self, condition: IrValue, steps_ahead: int = 0) -> Iterator[Dim]:
@@ -139,7 +142,8 @@ class _AllStepsAtOnce:
         `steps_ahead` is 1 for a condition that the body computes for the next step.
         """
         for test in _conjuncts(condition):
-            if test in self.states and not steps_ahead:  # The step before has worked it out.
+            # The test may be a flag that the step before has set. Then read how the body sets it.
+            if test in self.states and steps_ahead == 0:
                 require(self.states[test].initial.number is True, "it may not start")
                 yield from self._counts_in(self.states[test].updated, steps_ahead=1)
                 continue
@@ -147,7 +151,7 @@ class _AllStepsAtOnce:
             counter, limit = test.inputs if test.op == "less" else test.inputs[::-1]
             require(_is_a_counter(counter), "its condition does not count")
             for bound in self._bounds_in(limit):
-                first_value = counter.number - self.step.number
+                first_value = counter.number - self.step.index
                 yield bound - first_value + steps_ahead
 
     def _count(self, condition: IrValue) -> Dim:
@@ -155,32 +159,39 @@ class _AllStepsAtOnce:
         counts = [n for n in self._counts_in(condition) if not isinstance(n, int) or n < _NO_BOUND]
         require(counts, "it has no bound")
         count = functools.reduce(dims.minimum, counts)
-        is_valid = not self.step.is_in([count]) and dims.lowest(count) >= 0 and count != 0
+        is_the_same_in_all_steps = not self.step.index_occurs_in([count])
+        is_valid = is_the_same_in_all_steps and dims.lowest(count) >= 0 and count != 0
         require(is_valid, "it may not start")
         return count
 
     def _require_steps_past_the_end_to_be_masked(self) -> None:
         """If the loop stops at the longest sample, each layer's mask must come from the lengths."""
         for lengths in self.sample_lengths:
-            for mask in require(self.layers.masks, "its length depends on the data"):
-                sources = inputs_first([require(mask, "a layer has no mask")], lambda x: x.inputs)
+            # `masks` has an entry for each layer, so it is empty if the loop has none.
+            require(self.layers.masks, "its length depends on the data")
+            for layer_mask in self.layers.masks:
+                mask = require(layer_mask, "a layer has no mask")
+                sources = inputs_first([mask], lambda x: x.inputs)
                 require(lengths in sources, "its mask is not made of its lengths")
 
-    def _last(self, value: IrValue) -> IrValue:
+    def _in_the_last_step(self, value: IrValue) -> IrValue:
         """What a value of the body is in the last step."""
-        if plain(value) in self.layers.last:
-            return ir.reshape(self.layers.last[plain(value)], value.shape)
-        return ir.squeeze(ir.entry(self.step.over_all_steps(value), 0, -1), [0])
+        if skip_no_ops(value) in self.layers.last:  # A recurrent layer gives it directly.
+            return ir.reshape(self.layers.last[skip_no_ops(value)], value.shape)
+        return ir.squeeze(ir.entry(self.step.over_all_steps(value), axis=0, place=-1), [0])
 
     def _final_list(self, initial: TensorList, updated: TensorList) -> TensorList:
         """The list after the last step. Each step must set one of its items."""
         require(len(updated.written) == 1, "it does not set one item of a list")
         ((place, item),) = updated.written.items()
-        require(not self.sample_lengths or plain(item) in self.layers.zeroed, "it stops early")
+        if self.sample_lengths:
+            # The loop leaves zeros past the longest sample, so the layer must give zeros there too.
+            require(skip_no_ops(item) in self.layers.zeroed, "it stops early")
         if place == 0 and initial.length == 1:  # Keras keeps only the last output in this way.
-            return TensorList.of(ir.expand_dims(self._last(item), 0))
+            return TensorList.of(ir.expand_dims(self._in_the_last_step(item), 0))
+        # The list starts empty and grows, or has a place for each step.
         require(initial.length in (0, self.step.count), "it fills only a part of a list")
-        return TensorList.of(self.step.in_order(place, self.step.over_all_steps(item)))
+        return TensorList.of(self.step.in_step_order(place, self.step.over_all_steps(item)))
 
     def _final_tensor(self, variable: IrValue, updated: IrValue) -> IrValue:
         """The value of a tensor variable after the last step.
@@ -189,19 +200,20 @@ class _AllStepsAtOnce:
         `concatenate([list[:i], item, list[i + 1 :]])`.
         """
         if updated.op != "concatenate" or updated["axis"] != 0 or len(updated.inputs) != 3:
-            return self._last(updated)
+            return self._in_the_last_step(updated)
         before, item, after = updated.inputs
         if before.inputs != [variable] or after.inputs != [variable]:
-            return self._last(updated)
-        gap = before["index"][0].stop, after["index"][0].start
-        require(gap == (self.step.number, self.step.number + 1), "it sets another item")
+            return self._in_the_last_step(updated)
+        rows_before, rows_after = before["index"][0], after["index"][0]  # The slices of axis 0.
+        gap = rows_before.stop, rows_after.start
+        require(gap == (self.step.index, self.step.index + 1), "it sets another item")
         require(variable.shape[0] == self.step.count, "it fills only a part of a list")
         return ir.reshape(self.step.over_all_steps(item), (self.step.count, *item.shape[1:]))
 
     def final(self, number: int) -> Any:
         """The value of the loop's variable with this number, after the last step."""
         initial, variable = self.loop.initial[number], self.variables[number]
-        if variable is initial:
+        if variable is initial:  # The body only passes it on.
             return initial
         if isinstance(initial, TensorList):
             return self._final_list(initial, self.updated[number])
@@ -214,7 +226,7 @@ class _AllStepsAtOnce:
 def _unrolled(loop: Loop) -> list[Any]:
     """Lowers the body once for each step, and returns the variables' last values."""
     variables = list(loop.initial)
-    for _ in range(limits.UNROLLED_STEPS + 1):
+    for _ in range(limits.UNROLLED_STEPS + 1):  # The condition is also tested after the last step.
         test = loop.condition(*variables)
         if not test.is_constant:
             sources = inputs_first([test], lambda value: value.inputs)
@@ -224,7 +236,7 @@ def _unrolled(loop: Loop) -> list[Any]:
                 "its body is no LSTM, GRU or SimpleRNN, and its number of steps is free. Export "
                 "the model with a fixed length, and the loop is unrolled"
             )
-        if not test.number:
+        if not test.number:  # The condition is the constant False.
             return variables
         variables = loop.body(*variables)
     raise UnsupportedError(

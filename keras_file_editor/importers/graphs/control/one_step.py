@@ -20,14 +20,14 @@ class OneStep:
     """Knows which values of a loop's body vary with the step, and computes them for all steps.
 
     Attributes:
-        number: Of the step, from 0.
+        index: The number of the step, from 0, as a formula.
         count: Of the steps. It is set once the loop's condition has been read.
         sequences: For a value of the body, its values in all steps, along a new axis 0.
     """
 
     def __init__(self, graph: IrGraph) -> None:
         self.graph, self._name = graph, graph.new_name("step")
-        self.number: Dim = dims.named(self._name) - 1  # A name stands for at least 1.
+        self.index: Dim = dims.named(self._name) - 1  # A name stands for at least 1.
         self.count: Dim = 1
         self.sequences: dict[IrValue, IrValue] = {}
         self._varying: set[IrNode] = set()
@@ -38,7 +38,7 @@ class OneStep:
         self._varying.add(node)
         return node.outputs[0]
 
-    def is_in(self, sizes: Iterable[object]) -> bool:
+    def index_occurs_in(self, sizes: Iterable[object]) -> bool:
         """Whether the number of the step occurs in any of these sizes."""
         formulas = (size for size in sizes if isinstance(size, dims.Formula))
         return any(self._name in dims.names_in(formula) for formula in formulas)
@@ -47,11 +47,11 @@ class OneStep:
         """Whether the step's number is in the node's shape, its slices or its known elements."""
         value = node.outputs[0]
         sizes: list[object] = list(value.shape)
-        for item in node.attributes.get("index", ()):
+        for item in node.attributes.get("index", ()):  # The slices of a `getitem`.
             sizes += [item.start, item.stop]
-        if value.known is not None and not value.is_constant:
+        if value.known is not None and not value.is_constant:  # Some elements are formulas.
             sizes.extend(value.known.flat)
-        return self.is_in(sizes)
+        return self.index_occurs_in(sizes)
 
     def note_what_varies(self, results: Sequence[IrValue]) -> None:
         """Marks each node that leads to these results, and depends on the step or a variable."""
@@ -63,14 +63,14 @@ class OneStep:
     def varies(self, value: IrValue) -> bool:
         return value.node in self._varying
 
-    def in_order(self, place: Dim, sequence: IrValue) -> IrValue:
+    def in_step_order(self, place: Dim, sequence: IrValue) -> IrValue:
         """The sequence as it is if `place` counts the steps forwards, and flipped if backwards.
 
         `place` is where each step reads or writes the sequence. Any other order misses.
         """
-        if place == self.number:
+        if place == self.index:
             return sequence
-        require(place == self.count - 1 - self.number, "it does not go through the steps in order")
+        require(place == self.count - 1 - self.index, "it does not go through the steps in order")
         return ir.flip(sequence, 0)
 
     def over_all_steps(self, value: IrValue) -> IrValue:
@@ -81,46 +81,51 @@ class OneStep:
         if not self.varies(value):
             return ir.broadcast_to(ir.expand_dims(value, 0), (self.count, *value.shape))
         if value not in self.sequences:
-            require(not self.is_in(value.shape), "a shape changes from step to step")
+            require(not self.index_occurs_in(value.shape), "a shape changes from step to step")
             self.sequences[value] = self._computed_at_once(value)
         return self.sequences[value]
 
-    def _counted(self, value: IrValue) -> IrValue:
+    def _counter_over_all_steps(self, value: IrValue) -> IrValue:
         """For a counter, which is `start + the step's number`, its values in all steps."""
         require(value.array.size == 1, "it makes an index")
-        start = value.number - self.number
-        require(not self.is_in([start]), "it does not count in ones")
+        start = value.number - self.index
+        require(not self.index_occurs_in([start]), "it does not count in ones")
         counted = ir.add(ir.arange(self.graph, self.count), self.graph.constant(start, "int32"))
         return ir.reshape(counted, (self.count, *value.shape))
 
-    def _taken(self, value: IrValue) -> IrValue:
+    def _take_over_all_steps(self, value: IrValue) -> IrValue:
         """For a `take` whose indices vary, such as `x[step]`, its values in all steps."""
         x, indices = value.inputs
         require(not self.varies(x), "it picks from what changes")
         if indices.known is None:  # As an embedding does, with the ids of one step.
             taken = ir.take(x, self.over_all_steps(indices), value["axis"])
             return ir.move_axis(taken, value["axis"], 0)
+        # The index is a formula in the step, so the steps read one row of `x` after another.
         require(indices.array.size == 1, "it reads several steps")
-        steps = ir.slice_along(ir.move_axis(x, value["axis"], 0), 0, 0, self.count)
-        return ir.reshape(self.in_order(indices.number, steps), (self.count, *value.shape))
+        steps_first = ir.move_axis(x, value["axis"], 0)
+        steps = ir.slice_along(steps_first, axis=0, start=0, stop=self.count)
+        return ir.reshape(self.in_step_order(indices.number, steps), (self.count, *value.shape))
 
     def _computed_at_once(self, value: IrValue) -> IrValue:
         """Repeats the operation that made the value, on its inputs' values in all steps."""
-        if value.known is not None:
-            return self._counted(value)
+        if value.known is not None:  # It varies, so it is a formula in the step.
+            return self._counter_over_all_steps(value)
         if value.op == "take":
-            return self._taken(value)
+            return self._take_over_all_steps(value)
         if value.op in ir.ELEMENTWISE_OPS:
-            return again(value, [self._operand(x, value.rank) for x in value.inputs])
+            return again(value, [self._lined_up_operand(x, value.rank) for x in value.inputs])
         if value.op == "concatenate":
             return ir.concatenate(*map(self.over_all_steps, value.inputs), axis=value["axis"] + 1)
         if value.op == "matmul":
             first, second = value.inputs
-            return ir.matmul(self._operand(first, value.rank), self._operand(second, value.rank))
+            return ir.matmul(
+                self._lined_up_operand(first, value.rank),
+                self._lined_up_operand(second, value.rank),
+            )
         require(len(value.inputs) == 1, f"it has a {value.op}")
         return self._of_one_input(value, self.over_all_steps(value.inputs[0]))
 
-    def _operand(self, x: IrValue, rank: int) -> IrValue:
+    def _lined_up_operand(self, x: IrValue, rank: int) -> IrValue:
         """`x` in all steps, lined up for an operation whose result in one step has this rank.
 
         An `x` that does not vary is returned as it is, since it broadcasts over the steps.
@@ -131,7 +136,10 @@ class OneStep:
         return ir.reshape(self.over_all_steps(x), (self.count, *added_axes, *x.shape))
 
     def _of_one_input(self, value: IrValue, x: IrValue) -> IrValue:
-        """Repeats the operation that made the value on `x`, its input with the steps as axis 0."""
+        """Repeats the operation that made the value on `x`, its input with the steps as axis 0.
+
+        So each axis that the operation names moves up by one.
+        """
         shape = (self.count, *value.shape)
         if value.op in ("reshape", "broadcast_to"):
             return again(value, [x], shape=shape)
@@ -149,7 +157,7 @@ class OneStep:
             return again(value, [x], widths=[(0, 0), *value["widths"]])
         if value.op in _ON_A_BATCH:  # The layer takes all the steps as one large batch.
             batch = self.count * value.shape[0]
-            together = ir.reshape(x, (batch, *x.shape[2:]))
+            together = ir.reshape(x, (batch, *x.shape[2:]))  # `x` is (steps, batch, ...).
             result = ir.layer(value.op, value["layer"], [together], (batch, *value.shape[1:]))
             return ir.reshape(result, shape)
         raise MissError(f"it has a {value.op}")

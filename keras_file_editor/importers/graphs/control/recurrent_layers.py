@@ -11,7 +11,7 @@ from ....ops.operands import keras_ops
 from .. import ir
 from ..ir import IrValue
 from ..rules import MissError, require
-from .affine import passed_on_by, plain
+from .affine import passed_on_by, skip_no_ops
 from .cells import Cell, cell_with_output
 from .one_step import OneStep
 
@@ -34,17 +34,18 @@ class Masked(NamedTuple):
 
 
 def _without_broadcast(mask: IrValue) -> IrValue:
-    while plain(mask).op in ("broadcast_to", "tile"):
-        mask = plain(mask).inputs[0]
-    return plain(mask)
+    """The mask from before it was repeated for each unit, when it had one entry for each sample."""
+    while skip_no_ops(mask).op in ("broadcast_to", "tile"):
+        mask = skip_no_ops(mask).inputs[0]
+    return skip_no_ops(mask)
 
 
 def _choices(value: IrValue) -> list[tuple[Masked, IrValue]]:
     """Both ways to read a `where` as (a masked value, what a masked step gives instead)."""
-    value = plain(value)
+    value = skip_no_ops(value)
     if value.op != "where":
         return []
-    condition, if_true, if_false = map(plain, value.inputs)
+    condition, if_true, if_false = map(skip_no_ops, value.inputs)
     mask = _without_broadcast(condition)
     return [(Masked(if_true, mask), if_false), (Masked(if_false, mask, is_inverted=True), if_true)]
 
@@ -54,7 +55,7 @@ def _update_of(variable: IrValue, state: State) -> Masked:
     for masked, otherwise in _choices(state.updated):
         if otherwise is variable:
             return masked
-    return Masked(plain(state.updated))
+    return Masked(skip_no_ops(state.updated))
 
 
 class RecurrentLayers:
@@ -110,7 +111,8 @@ class RecurrentLayers:
         """The update's mask as Keras takes it: (batch, steps), and False for padding."""
         if update.mask is None:
             return None
-        require(ir.without_units(update.mask.shape) == ir.without_units((batch,)), "it masks units")
+        is_one_per_sample = ir.without_units(update.mask.shape) == ir.without_units((batch,))
+        require(is_one_per_sample, "it masks units")
         mask = ir.reshape(self._step.over_all_steps(update.mask), (self._step.count, batch))
         mask = ir.transpose(mask, (1, 0))
         return ir.apply("logical_not", mask) if update.is_inverted else mask
@@ -124,12 +126,12 @@ class RecurrentLayers:
 
     def _add(self, cell: Cell) -> None:
         """Adds the layer for a cell, and notes which values of the body that layer gives."""
-        h = cell.states[0]
+        h = cell.states[0]  # The output. An LSTM has `c` after it.
         update = self._updates[h]
         masks = {(self._updates[s].mask, self._updates[s].is_inverted) for s in cell.states}
         require(len(masks) == 1, "its masks differ")
         require(h.rank <= 2, "its state is no batch of vectors")
-        batch = ir.with_rank(update.new, 2).shape[-2]
+        batch = ir.with_rank(update.new, 2).shape[-2]  # A state of (units,) is a batch of 1.
         inputs = [self._input_sequence(x, update, batch) for x in cell.inputs]
         mask = self._mask_of(update, batch)
         outputs = self._masked_outputs(update)
@@ -148,7 +150,7 @@ class RecurrentLayers:
             for value, otherwise in zeroed or outputs:
                 self._note_masked_output(value, otherwise, layer, mask, h)
         for variable, final_state in zip(cell.states, layer.states):
-            self.last[plain(self._states[variable].updated)] = final_state
+            self.last[skip_no_ops(self._states[variable].updated)] = final_state
 
     def _masked_outputs(self, update: Masked) -> list[tuple[IrValue, IrValue]]:
         """Lists (output, otherwise) for each `output = where(mask, the cell's output, otherwise)`.
@@ -156,7 +158,7 @@ class RecurrentLayers:
         `otherwise` is zeros, or a variable with the output of the last step that was not masked.
         """
         users = list(update.new.uses)
-        for node in users:  # The list grows meanwhile.
+        for node in users:  # The list grows, by the users behind a reshape or another no-op.
             if passed_on_by(node.outputs[0]):
                 users += node.outputs[0].uses
         outputs = []
@@ -164,7 +166,8 @@ class RecurrentLayers:
             for masked, otherwise in _choices(output):
                 if masked != update:
                     continue
-                if ir.is_zero(otherwise) or self._updates.get(otherwise) == update:
+                holds_the_last_output = self._updates.get(otherwise) == update
+                if ir.is_zero(otherwise) or holds_the_last_output:
                     outputs.append((output, otherwise))
         return outputs
 
@@ -182,7 +185,8 @@ class RecurrentLayers:
         self, value: IrValue, otherwise: IrValue, layer: ir.Recurrence, mask: IrValue, h: IrValue
     ) -> None:
         """As `_note_output`, for `value = where(mask, the new state h, otherwise)`."""
-        state = self._states.get(otherwise)
+        state = self._states.get(otherwise)  # None if `otherwise` is zeros, and no variable.
+        # If all starts from zeros, the layer agrees with the loop even before the first real step.
         if state is None or (ir.is_zero(state.initial) and ir.is_zero(self._states[h].initial)):
             self._note_output(value, layer)
             return
@@ -191,5 +195,6 @@ class RecurrentLayers:
         cumsum = functools.partial(keras_ops().cumsum, axis=1)
         (real_steps,) = ir.call(cumsum, ir.cast(mask, "int32"), result=(mask.shape, "int32"))
         has_started = ir.expand_dims(ir.apply("greater", real_steps, 0), -1)
-        sequence = ir.where(has_started, layer.sequence, ir.expand_dims(state.initial, -2))
+        initial_output = ir.expand_dims(state.initial, -2)  # (batch, 1, units)
+        sequence = ir.where(has_started, layer.sequence, initial_output)
         self._note_sequence(value, sequence)
