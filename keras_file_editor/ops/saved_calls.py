@@ -63,7 +63,7 @@ class SavedCall:
     def dtype(self, value: Value) -> str:
         return str(self.rewriter.describe(value).get("dtype") or "float32")
 
-    def axes(self, value: Value) -> list[int]:
+    def axes_option(self, value: Value) -> list[int]:
         """The axes that the call's `axis` option names, sorted and counted from the front.
 
         `value` only gives the rank: with three axes, `axis=-1` is `[2]`. Without that option, these

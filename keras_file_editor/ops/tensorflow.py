@@ -191,10 +191,10 @@ def _one_hot(
     if not is_tensor(indices):
         raise UnsupportedError("it calls `one_hot` on something other than a tensor")
     on = 1 if on_value is None else fixed(on_value)
-    off = fixed(off_value) or 0
+    off = 0 if off_value is None else fixed(off_value)
     if dtype is None and (on_value is not None or off_value is not None):
         # TensorFlow takes the type from the two values, which is an integer if both are.
-        dtype = "int32" if isinstance(on + off, int) and on_value is not None else "float32"
+        dtype = "int32" if isinstance(on + off, int) else "float32"
     is_hot = keras_ops().equal(keras_ops().expand_dims(indices, -1), positions(depth))
     if axis not in (None, -1):
         is_hot = keras_ops().moveaxis(is_hot, -1, axis)

@@ -88,7 +88,7 @@ def _activation(call: SavedCall) -> Value:
     if options.get("alpha", 1) != 1:
         raise UnsupportedError("with this `alpha`")
     if "Softmax" in call.kind:
-        normalized_axes, last_axis = call.axes(x), len(call.shape(x)) - 1
+        normalized_axes, last_axis = call.axes_option(x), len(call.shape(x)) - 1
         if normalized_axes != [last_axis]:
             raise UnsupportedError("over another axis than the last")
     return call.add_layer("Activation", x, activation=_ACTIVATIONS[call.kind])
@@ -133,7 +133,7 @@ def _reshape(call: SavedCall) -> Value:
         has_axis = call.options.get("axis") is not None
         # `axis` counts in the tensor that has the extra axes. Axis 0 must not be one of them.
         larger = call.output if call.kind == "ExpandDims" else x
-        keeps_batch = has_axis and 0 not in call.axes(larger)
+        keeps_batch = has_axis and 0 not in call.axes_option(larger)
     if not keeps_batch:
         raise UnsupportedError("that changes the batch axis")
     return reshaped(call, x, after[1:])
@@ -157,7 +157,9 @@ def _pool(call: SavedCall) -> Value:
     call.require_unset("initial")
     rank = len(call.shape(x)) - 2  # Without the batch and the channels: 1 for steps, 2 for pixels.
     spatial_axes = list(range(1, rank + 1))
-    if rank not in (1, 2) or call.axes(x) != spatial_axes:  # `axes` are those that it reduces.
+    if (
+        rank not in (1, 2) or call.axes_option(x) != spatial_axes
+    ):  # `axes` are those that it reduces.
         raise UnsupportedError("over these axes")
     if call.kind == "Mean":
         # Unlike the operation, the layer would heed a mask. A Rescaling by 1 drops the mask.

@@ -119,7 +119,7 @@ def _where(call: SavedCall) -> Value:
 def _reduce(call: SavedCall) -> Value:
     call.require_unset("initial")
     (x,), keepdims = call.args, call.options["keepdims"]
-    operand, reduced_axes = _in_dtype(call, x), call.axes(x)
+    operand, reduced_axes = _in_dtype(call, x), call.axes_option(x)
     return _tf(call, _REDUCTIONS[call.kind], operand, axis=reduced_axes, keepdims=keepdims)
 
 
@@ -191,7 +191,7 @@ def _split(call: SavedCall) -> list[Value]:
     if isinstance(cuts, int):
         layer = _tf(call, "split", x, num_or_size_splits=cuts, axis=_axis(call)).layer
         return [Value(layer, output_number=number) for number in range(cuts)]
-    split_axis = call.axes(x)[0]  # Counted from the front.
+    split_axis = call.axes_option(x)[0]  # Counted from the front.
     earlier_axes = [slice(None)] * split_axis
     starts, stops = [0, *cuts], [*cuts, None]
     return [_index(call, x, [*earlier_axes, slice(*ends)]) for ends in zip(starts, stops)]
@@ -209,7 +209,7 @@ def _unstack(call: SavedCall) -> list[Value]:
 def _expand(call: SavedCall) -> Value:
     """Keras may add several axes at once, and TensorFlow adds one at a time."""
     x = call.args[0]
-    new_axes = call.axes(call.output)  # The `axis` option, as rising places in the result.
+    new_axes = call.axes_option(call.output)  # The `axis` option, as rising places in the result.
     for axis in new_axes:
         x = _tf(call, "expand_dims", x, axis=axis)
     return x
@@ -318,7 +318,7 @@ def _squeeze(call: SavedCall) -> Value:
 @OPERATIONS.handles("Flip")
 def _flip(call: SavedCall) -> Value:
     x = call.args[0]
-    flipped_axes = call.axes(x)  # The `axis` option, or all axes without one.
+    flipped_axes = call.axes_option(x)  # The `axis` option, or all axes without one.
     return _tf(call, "reverse", x, axis=flipped_axes)
 
 

@@ -146,7 +146,9 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
             yield Note(f"The activations that {reader} lacks are layers of their own.")
     for layer in model.walk():
         for value in map(layer.settings.get, _SETTINGS):
-            is_custom = isinstance(value, dict) and not str(value["module"]).startswith("keras.")
+            is_custom = isinstance(value, dict) and not str(value.get("module")).startswith(
+                "keras."
+            )
             if is_custom or _is_missing(value, reader):
                 shown = value["config"] if isinstance(value, dict) else value  # A function's name.
                 shown = shown.class_name if isinstance(shown, Component) else shown

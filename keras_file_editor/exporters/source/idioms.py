@@ -159,7 +159,10 @@ def _counted_ones(value: Value) -> Any:
     if len(operands) != 2:
         return None
     minuend, subtrahend = operands
-    return _first_operand(minuend, "Cumsum") if subtrahend == 1 else None
+    if type(subtrahend) is not int or subtrahend != 1:  # `- 1.0` would give floats.
+        return None
+    ones = _first_operand(minuend, "Cumsum")
+    return ones if ones and minuend.layer.settings.get("dtype") in (None, "int32") else None
 
 
 def _helper_that_gives(value: Value) -> tuple[str, _Axis] | None:
@@ -169,11 +172,8 @@ def _helper_that_gives(value: Value) -> tuple[str, _Axis] | None:
     axis = _axis_of_ones(_first_operand(value, "Sum"))
     if axis and not value.layer.settings.get("keepdims"):
         return "size_along", axis
-    axis = _axis_of_ones(_counted_ones(value))
-    if axis:
-        _, subtrahend = _operands(value, "Subtract")
-        if type(subtrahend) is int:  # `- 1.0` would give floats.
-            return "positions_along", axis
+    if axis := _axis_of_ones(_counted_ones(value)):
+        return "positions_along", axis
     return None
 
 

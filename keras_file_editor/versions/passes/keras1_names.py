@@ -77,7 +77,7 @@ def _replace_merge(layer: Component) -> Note:
     """Turn a `Merge` into the layer for its mode, such as `Add` for "sum", or refuse it."""
     mode = layer.settings.get("mode")
     # A Merge with `layers` starts a Sequential, and holds the models that it joins.
-    if mode not in _MERGES or "layers" in layer.settings:
+    if not isinstance(mode, str) or mode not in _MERGES or "layers" in layer.settings:
         return refusal("This kind of Keras 1 Merge has no counterpart.")
     layer.class_name = _MERGES[mode]
     settings = {"name": layer.settings.get("name")}
