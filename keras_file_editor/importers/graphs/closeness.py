@@ -27,7 +27,8 @@ def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
         return np.inf
     # An attention mask adds -1e9, beside which any error in the other scores would look small.
     # So such a value does not set the scale, and its own error is a share of itself.
-    scale = np.abs(wanted).max(initial=_LEAST_SCALE, where=is_finite & (np.abs(wanted) < 1e8))
+    sets_the_scale = is_finite & (np.abs(wanted) < 1e8)
+    scale = np.abs(wanted).max(initial=_LEAST_SCALE, where=sets_the_scale)
     errors = np.abs(got[is_finite] - wanted[is_finite]) / np.maximum(scale, abs(wanted[is_finite]))
     return float(np.nan_to_num(errors, nan=np.inf).max(initial=0))
 
@@ -37,7 +38,8 @@ def is_close(got: np.ndarray, wanted: np.ndarray, has_16_bit_floats: bool = Fals
 
     If the model computes with 16-bit floats, a wider tolerance holds, for whole numbers too.
     """
-    if wanted.dtype.kind in "biu" and not has_16_bit_floats:
+    is_bool_or_integer = wanted.dtype.kind in "biu"
+    if is_bool_or_integer and not has_16_bit_floats:
         return got.shape == wanted.shape and bool(np.all(got == wanted))
     is_coarse = has_16_bit_floats or wanted.dtype.name in ("float16", "bfloat16")
     return relative_error(got, wanted) <= (_TOLERANCE_FOR_16_BITS if is_coarse else _TOLERANCE)

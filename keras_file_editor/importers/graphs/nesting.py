@@ -23,7 +23,7 @@ _FEWEST_LINES = 4  # For a scope that no recorded layer accounts for.
 _Users = dict[Value, list[Component | None]]
 
 
-def _changed(nested: Any, changes: Mapping[Value, Value]) -> Any:
+def _with_values_replaced(nested: Any, changes: Mapping[Value, Value]) -> Any:
     """A copy of nested lists and dicts in which each `Value` in `changes` is replaced."""
 
     def change(item: Any) -> Any:
@@ -32,10 +32,6 @@ def _changed(nested: Any, changes: Mapping[Value, Value]) -> Any:
         return replace(changes[item], described=item.described)
 
     return map_nested(change, nested)
-
-
-def _inputs_of(line: Line) -> list[Value]:
-    return line.call.calls[0].inputs
 
 
 def _name_all(layers: Iterable[Component], unnamed: set[Component]) -> None:
@@ -64,6 +60,7 @@ def _name_all(layers: Iterable[Component], unnamed: set[Component]) -> None:
             counts[stem] += 1
         taken.add(name)
         layer.fields["name"] = name
+        # In an older Keras, an operation takes no name, and so has none among its settings.
         if "name" in layer.settings or not layer.is_operation:
             layer.settings["name"] = name
 
@@ -100,7 +97,7 @@ def graph_of(
         layer_and_number[line.call] = line.layer, len(calls) - 1
     for layer, calls in calls_by_layer.items():
         layer.calls = calls
-    unnamed = {line.layer for line in lines if line.layer is line.call} - set(named)
+    unnamed = {line.layer for line in lines if line.is_inline} - set(named)
     _name_all(dict.fromkeys([*sources, *named, *calls_by_layer]), unnamed)
     return Graph([*sources, *calls_by_layer], inputs, map_nested(in_the_graph, outputs))
 
@@ -109,7 +106,7 @@ def _change_arguments(lines: list[Line], changes: Mapping[Value, Value]) -> None
     """Replaces these values, in place, wherever a line takes them."""
     for line in lines:
         for call in line.call.calls:
-            call.args, call.kwargs = _changed([call.args, call.kwargs], changes)
+            call.args, call.kwargs = _with_values_replaced([call.args, call.kwargs], changes)
 
 
 class _Group:
@@ -123,8 +120,9 @@ class _Group:
         self.region, self.lines = region, lines
         self._line_numbers = {line.call: number for number, line in enumerate(lines)}
         inside = set(self._line_numbers)
-        taken = (value for line in lines for value in _inputs_of(line) if value.layer not in inside)
+        taken = (value for line in lines for value in line.inputs if value.layer not in inside)
         self.inputs = list(dict.fromkeys(taken))
+        # Its outputs are the values that it makes, and that something outside it uses.
         self.outputs = [
             value
             for value, calls in users.items()
@@ -179,7 +177,8 @@ def _what_is_called(line: Line) -> Any:
 
     A layer with weights, or one that draws noise, is equal only to itself.
     """
-    if line.layer is not line.call or line.call.calls[0].kwargs.get("training"):
+    (call,) = line.call.calls
+    if not line.is_inline or call.kwargs.get("training"):
         return id(line.layer)
     settings = {key: value for key, value in line.layer.settings.items() if key != "name"}
     return line.layer.class_name, write_nested(settings)
@@ -193,12 +192,16 @@ def _is_worth_nesting(region: Region, lines: list[Line]) -> bool:
 
 
 def _runs_at(depth: int, lines: list[Line], outputs: list[Value]) -> list[_Run]:
-    """Splits the lines by their region at this depth, which they then no longer list."""
+    """Splits the lines into runs of neighbours that lie in one region at this depth, or in none.
+
+    In the result, a line's `regions` has only those further out.
+    """
     users: _Users = {value: [None] for value in outputs}
     for line in lines:
-        for value in _inputs_of(line):
+        for value in line.inputs:
             users.setdefault(value, []).append(line.call)
     runs = []
+    # The slice has the one region at this depth. It is empty for a line that lies further out.
     for regions, run in itertools.groupby(lines, lambda line: line.regions[depth : depth + 1]):
         members = [line._replace(regions=line.regions[:depth]) for line in run]
         group = None
@@ -236,15 +239,17 @@ def _nested_at(
             result += members
             continue
         key = group.signature, group.region.name
-        if any(line.layer is not line.call for line in members):
+        if not all(line.is_inline for line in members):
             key = group.signature, ""  # Layers that are shared can only be in one model.
         if key not in models:
             models[key] = group.as_model()
         call = Component("Functional", {}, calls=[Call([one_or_list(group.inputs)])])
-        changes |= {value: Value(call, 0, number) for number, value in enumerate(group.outputs)}
-        result.append(Line(call, models[key], members[0].regions))
+        for number, value in enumerate(group.outputs):
+            changes[value] = Value(call, output_number=number)
+        outer_regions = members[0].regions  # All the members have the same.
+        result.append(Line(call, models[key], outer_regions))
     _change_arguments(result, changes)
-    return result, _changed(outputs, changes)
+    return result, _with_values_replaced(outputs, changes)
 
 
 def used_lines(lines: list[Line], outputs: list[Value]) -> list[Line]:
@@ -252,7 +257,7 @@ def used_lines(lines: list[Line], outputs: list[Value]) -> list[Line]:
     used = {value.layer for value in outputs}
     for line in reversed(lines):
         if line.call in used:
-            used.update(value.layer for value in _inputs_of(line))
+            used.update(value.layer for value in line.inputs)
     return [line for line in lines if line.call in used]
 
 
@@ -262,9 +267,9 @@ def _in_stretches(lines: list[Line]) -> list[Line]:
     Keras walks a model by recursion, which a very long chain of calls would overflow. If the chain
     is short enough, this returns the very list that it was given.
     """
-    depths: dict[Component, int] = {}
+    depths: dict[Component, int] = {}  # For each call, the longest chain of calls that ends in it.
     for line in lines:
-        depths[line.call] = 1 + max((depths.get(x.layer, 0) for x in _inputs_of(line)), default=0)
+        depths[line.call] = 1 + max((depths.get(x.layer, 0) for x in line.inputs), default=0)
     if max(depths.values()) <= _DEEPEST_CHAIN:
         return lines
     stretches = [Region((f"part_{n + 1}",), []) for n in range(len(lines) // _DEEPEST_CHAIN + 1)]
@@ -277,10 +282,11 @@ def nested(lines: list[Line], outputs: list[Value]) -> tuple[list[Line], list[Va
     """The outermost model's lines and outputs, once every region has become a nested model."""
     for depth in reversed(range(max(len(line.regions) for line in lines))):
         lines, outputs = _nested_at(depth, lines, outputs)
+    # While the chain of calls is too long for Keras, stretches of it become nested models too.
     while (stretched := _in_stretches(lines)) is not lines:
-        count = len(lines)
+        count_before = len(lines)
         lines, outputs = _nested_at(0, stretched, outputs)
-        if len(lines) == count:
+        if len(lines) == count_before:  # No stretch could be nested.
             raise KerasFileError(
                 f"it is a chain of more than {_DEEPEST_CHAIN} calls that share their layers, and "
                 "Keras cannot load such a model."

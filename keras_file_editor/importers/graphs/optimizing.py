@@ -34,7 +34,8 @@ _LAST = (
 def optimize(graph: IrGraph, *, finds_attention: bool, joins_separable: bool) -> None:
     """Simplifies the graph in place, and turns the patterns in it into layers."""
     rules.run(graph, [recurrent.last_step, *_PLAIN])
-    if recurrent.choose_outputs(graph):
+    has_recurrent_layers = recurrent.turn_into_layers(graph)
+    if has_recurrent_layers:
         rules.run(graph, [recurrent.bidirectional, *_PLAIN])
     if finds_attention:  # By now each of its four Dense layers has its bias.
         rules.run(graph, [*attention.RULES, *_PLAIN])

@@ -48,11 +48,12 @@ from .optimizing import optimize
 from .patterns import attention, recurrent
 from .recorded import idle_layers, penalties, training_layers
 from .recorded.regions import Region, layer_name_of, regions_of
-from .recorded.replacement import Replacement, Step, choose
+from .recorded.replacement import Replacement, Step, choose_steps
 from .recorded.sublayers import Recogniser, upgraded_layer
 from .samples import Samples
 
 DIALECTS = {"tensorflow": tensorflow.DIALECT, "onnx": onnx.DIALECT}
+_IN_A_NUMBERED_BLOCK = re.compile(r"[a-z]_\d+_[A-Za-z]")  # As in `encoder_5_norm`.
 
 
 class Wishes(NamedTuple):
@@ -110,6 +111,7 @@ def _holders_by_op(
             holders |= dict.fromkeys(region.ops, (region,))
             continue
         inner = _holders_by_op(region.inner, kept, has_layers)
+        # A TFOpLambda or the like only wraps one function, and gets no model of its own.
         is_layer = region.layer and region.layer.entry["class_name"] not in TF_OP_LAYERS
         outer = (region,) if is_layer else ()
         for op in region.ops:
@@ -139,7 +141,9 @@ def require_rebuildable(trace: Trace) -> None:
     ops = trace.ops
     _require_known_and_stateless(ops, trace)
     if any(op.subgraphs for op in ops):
-        lower(trace, choose(trace.output_ports, ()), DIALECTS[trace.dialect], Options({}))
+        # Only lowering shows whether a loop or a branch can be rebuilt. It raises if not.
+        steps = choose_steps(trace.output_ports, offered=())
+        lower(trace, steps, DIALECTS[trace.dialect], Options(custom={}))
 
 
 def _name_outputs(lines: list[Line], outputs: list[Value], trace: Trace) -> list[Component]:
@@ -158,12 +162,12 @@ def _name_outputs(lines: list[Line], outputs: list[Value], trace: Trace) -> list
         layer = made_by[value.layer]
         if calls[layer] > 1 or name.isdecimal():
             continue
-        if not layer.is_operation and re.search(r"[a-z]_\d+_[A-Za-z]", layer.name or ""):
+        if not layer.is_operation and _IN_A_NUMBERED_BLOCK.search(layer.name or ""):
             if isinstance(trace.outputs, dict):
                 continue
             layer = built_in("Identity", name=name)
             layer.calls = [Call([value])]
-            lines.append(Line(layer, layer, ()))
+            lines.append(Line(call=layer, layer=layer, regions=()))
             outputs[place] = Value(layer, described=value.described)
         layer.fields["name"] = for_a_layer(name)
         if "name" in layer.settings:  # In an older Keras, an operation takes no name.
@@ -203,16 +207,18 @@ def _as_sequential(model: Component, switched_off: set[Component]) -> Component:
     assert graph
     chain = [value.layer for value in graph.input_values]
     chain += [layer for layer, *_ in graph.calls_in_order()]
-    if not isinstance(graph.inputs, Value) or graph.outputs != Value(chain[-1]):
+    has_one_input = isinstance(graph.inputs, Value)
+    if not has_one_input or graph.outputs != Value(chain[-1]):  # Only the last gives an output.
         return model
     for before, layer in itertools.pairwise(chain):
         if layer.is_operation or not _only_takes(layer, before) or layer in switched_off:
             return model
     for layer in chain:
-        del layer.fields["name"]
+        del layer.fields["name"]  # Only a Functional lists a layer's name beside its config.
     sequence = built_in("Sequential", "keras", name=model.name)
     sequence.graph = Graph.sequential(chain)
-    sequence.fields["build_config"] = {"input_shape": chain[0].settings["batch_shape"]}
+    input_layer = chain[0]
+    sequence.fields["build_config"] = {"input_shape": input_layer.settings["batch_shape"]}
     return sequence
 
 
@@ -276,7 +282,8 @@ def _modules_by_layer(trace: Trace, lines: list[Line]) -> dict[str, str]:
 
 def _custom_classes(trace: Trace) -> dict[str, str]:
     """{a recorded layer's name: its class}, for the classes that Keras does not have."""
-    classes = {for_a_layer(layer.name): layer.entry["class_name"] for layer in trace.layers[1:]}
+    sublayers = trace.layers[1:]  # The first is the whole model.
+    classes = {for_a_layer(layer.name): layer.entry["class_name"] for layer in sublayers}
     stock = {*layer_facts.MODELS, *TF_OP_LAYERS}
     return {
         name: class_name
@@ -289,13 +296,14 @@ def _origins(
     trace: Trace, lines: list[Line], from_operations: dict[str, str]
 ) -> dict[str, dict[str, str]]:
     """The metadata that says which of the author's classes each layer came from."""
-    if trace.module_classes:
+    if trace.module_classes:  # It is a PyTorch module. PyTorch's own classes are None there.
         classes = {path: name for path, name in trace.module_classes.items() if name}
         return {traces.CLASSES: classes, traces.MODULES: _modules_by_layer(trace, lines)}
     # `from_operations` also has an author's class that has a built-in one's name.
     classes = _custom_classes(trace) | from_operations
     if not classes:
         return {}
+    # Such as {"encoder_block/dense_3": "feed_forward"}. The last holder is the innermost.
     attributes = {
         f"{for_a_layer(layer.holders[-1])}/{for_a_layer(layer.name)}": layer.attribute
         for layer in trace.layers
@@ -337,7 +345,7 @@ def _emit_model(optimized: IrGraph, trace: Trace, custom: Mapping[str, Any]) -> 
         emitter = Emitter(optimized, custom)
         flat_outputs = emitter.outputs()
     flat_lines = nesting.used_lines(emitter.lines, flat_outputs)
-    used = {value.layer for line in flat_lines for value in line.call.calls[0].inputs}
+    used = {value.layer for line in flat_lines for value in line.inputs}
     input_values = dict(zip(trace.input_ops, emitter.inputs))
     inputs = _used_inputs(trace.inputs, input_values, used)
     lines, outputs = nesting.nested(flat_lines, flat_outputs)
@@ -346,6 +354,7 @@ def _emit_model(optimized: IrGraph, trace: Trace, custom: Mapping[str, Any]) -> 
     graph = nesting.graph_of(
         lines, inputs, traces.with_leaves(trace.outputs, outputs), input_layers, named
     )
+    # The first recorded layer is the whole model.
     name = trace.layers[0].name.replace("/", "_") if trace.layers else "model"
     input_ops = [op for op, value in input_values.items() if value.layer in used]
     return _Emitted(functional(name, graph), lines, input_ops, emitter.results)
@@ -369,15 +378,17 @@ def rebuild(
     dialect = DIALECTS[trace.dialect]
     regions = regions_of(trace.ops, trace.layers) if dialect.has_layer_scopes else []
     recogniser = Recogniser(saved, trace, samples, custom, is_careful)
-    steps = choose(trace.output_ports, recogniser.replacements(regions))
+    steps = choose_steps(trace.output_ports, recogniser.replacements(regions))
     _require_known_and_stateless(steps, trace)
+    # The scopes of the recorded layers that stay layers, and do not become operations.
     kept = {step.own_scope for step in steps if isinstance(step, Replacement)}
     upgrade = functools.partial(upgraded_layer, saved, custom=custom)
     options = Options(
         custom,
-        holders=_holders_by_op(regions, kept, bool(trace.layers)),
+        holders=_holders_by_op(regions, kept, has_layers=bool(trace.layers)),
         insertions=training_layers.insertions(trace, upgrade),
         frozen={path for layer in trace.layers if not layer.trains for path in layer.weights},
+        # All inputs have one batch size, unless the graph was seen to run on different ones.
         shares_a_batch=samples is None or samples.with_other_batches is None,
         takes_one_sample=samples is not None and samples.takes_one_sample,
         clips=wishes.clips,
@@ -395,6 +406,7 @@ def rebuild(
     model = emitted.model
     lost_layers = list(idle_layers.restore(model, trace, upgrade))
     penalties.restore(model, trace)
+    # The first recorded layer is the whole model.
     if trace.layers and trace.layers[0].entry["class_name"] == "Sequential":
         model = _as_sequential(model, _switched_off_layers(model, trace))
     from_operations = {

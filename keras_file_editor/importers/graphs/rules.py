@@ -37,7 +37,7 @@ def require(condition: _Found | None, why_not: str) -> _Found:
     return condition
 
 
-def operand(y: IrValue, *ops: str) -> IrValue:
+def require_input(y: IrValue, *ops: str) -> IrValue:
     """The first input of `y`. The rule misses unless one of these operations made it."""
     require(y.inputs[0].op in ops, "another operation comes before it")
     return y.inputs[0]
@@ -56,7 +56,8 @@ def has_one_use(value: IrValue) -> bool:
 def scalar(value: IrValue) -> float | None:
     """The number, if the value is a single one that does not train."""
     number = value.number
-    return number if isinstance(number, int | float) and set(value.shape) <= {1} else None
+    has_one_element = set(value.shape) <= {1}
+    return number if isinstance(number, int | float) and has_one_element else None
 
 
 def is_about(value: float | None, wanted: float) -> bool:
@@ -73,15 +74,15 @@ def again(y: IrValue, inputs: Sequence[IrValue], **changes: Any) -> IrValue:
         return ir.reduce(y.op, inputs[0], **attributes)
     if y.op in ir.ALONG_AN_AXIS:
         return ir.along_axis(y.op, inputs[0], **attributes)
-    if "layer" in attributes:
+    if "layer" in attributes:  # It is the call of a layer with one input, such as a Dropout.
         return ir.with_input(y, inputs[0])
-    return getattr(ir, y.op)(*inputs, **attributes)
+    return getattr(ir, y.op)(*inputs, **attributes)  # Such as `ir.reshape(x, shape=...)`.
 
 
 def _try(candidate: Rule, value: IrValue) -> bool:
     """Applies the rule to the value, and returns whether that replaced it."""
     graph = value.graph
-    graph.site = value.node.site
+    graph.site = value.node.site  # New nodes get the name and the nested model of the old one.
     try:
         new = candidate.rewrite(value)
     except MissError as miss:
@@ -89,7 +90,7 @@ def _try(candidate: Rule, value: IrValue) -> bool:
         new = value
     if new is not value:
         graph.replace(value, new)
-    graph.drop_unused()
+    graph.drop_unused()  # Even a rule that misses may have added nodes.
     return new is not value
 
 
@@ -102,6 +103,7 @@ def run(graph: IrGraph, rules: Iterable[Rule]) -> None:
     for _ in range(_MOST_SWEEPS):
         has_changed = False
         for node in graph.recount_uses():
+            # A rule rewrites a node's first output, which has no uses once it is replaced.
             if node.op in by_op and node.outputs[0].uses:
                 has_changed |= any(_try(candidate, node.outputs[0]) for candidate in by_op[node.op])
         if not has_changed:

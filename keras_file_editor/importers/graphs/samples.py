@@ -30,6 +30,7 @@ _SEQUENCE_LENGTHS = (13, 10, 40, 131, 1024, 1501, 16_384, 20_000, 7, 4, 3, 2, 1)
 _IMAGE_SIDES = (16, 27, 32, 64, 96, 128, 224, 256, 512, 8, 4)
 # Free sizes are not raised past this. Three free axes of 512 would take gigabytes.
 _MOST_FREE_PLACES = 1 << 21
+_NONSENSE_WORD = b"qzxv"  # No vocabulary is likely to have it.
 _GATHERS = ("ResourceGather", "GatherV2", "Gather")
 _DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod", "TruncateDiv")
 _KEEP_WHOLE_NUMBERS = (
@@ -44,7 +45,7 @@ _KEEP_WHOLE_NUMBERS = (
     "Gather",
 )
 # What comes out of these is no longer the number that went in.
-_KEEP_IDS_SMALL = (
+_USE_UP_THEIR_INPUT = (
     *("Conv2D", "MatMul", "Einsum", "BatchMatMulV2", "LookupTableFindV2", *_GATHERS),
     *("Conv", "Gemm", "LSTM", "GRU", "RNN", "CumSum", "ArgMax", "TopK"),
 )
@@ -70,9 +71,9 @@ def _readers(source: TracedOp, ops: list[TracedOp]) -> Iterator[tuple[TracedOp, 
     reached = {source}
     for op in ops:
         for number, port in enumerate(op.inputs):
-            if port.op in reached and op.type != "Shape":
+            if port.op in reached and op.type != "Shape":  # A Shape reads none of the values.
                 yield op, number
-                if op.type not in _KEEP_IDS_SMALL:
+                if op.type not in _USE_UP_THEIR_INPUT:
                     reached.add(op)
 
 
@@ -88,7 +89,7 @@ def _is_divided(source: TracedOp, ops: list[TracedOp]) -> bool:
     return False
 
 
-def _rows_of(gather: TracedOp) -> int | None:
+def _entry_count(gather: TracedOp) -> int | None:
     """How many entries a gather can choose from, if that is known."""
     table = gather.inputs[0]
     shape = table.op.weight.tensor.shape if table.op.weight else table.shape
@@ -97,7 +98,8 @@ def _rows_of(gather: TracedOp) -> int | None:
 
 def _id_count(readers: list[tuple[TracedOp, int]]) -> int | None:
     """How many ids the smallest table or one-hot among the readers takes. None without any."""
-    counts = [_rows_of(op) for op, place in readers if op.type in _GATHERS and place == 1]
+    # A gather takes (table, indices), and a OneHot takes (indices, depth, ...).
+    counts = [_entry_count(op) for op, place in readers if op.type in _GATHERS and place == 1]
     for op, _ in readers:
         if op.type == "OneHot" and (read_depth := op.inputs[1].op.constant):
             counts.append(int(read_depth()))
@@ -108,6 +110,7 @@ def _vocabulary(readers: list[tuple[TracedOp, int]]) -> list[Any]:
     """The keys of every lookup table that one of the readers uses."""
     keys = []
     for op, _ in readers:
+        # A lookup takes its table as its first input.
         table = op.inputs[0].op.attributes.get("table")
         if isinstance(table, Table):
             keys += table.keys.tolist()
@@ -119,7 +122,7 @@ class _Drawer:
 
     def __init__(self, source: TracedOp, ops: list[TracedOp], levels: Levels | None) -> None:
         self.dtype, self.levels = source.dtypes[0], levels
-        if source.shapes[:1] in ([], [None]):
+        if source.shapes[:1] in ([], [None]):  # It has no shape, or one of unknown rank.
             raise KerasFileError(f"it does not say how many axes its input {source.name!r} has.")
         self.shape = source.shapes[0] or ()
         limits.check_tensor(self.shape)
@@ -130,6 +133,7 @@ class _Drawer:
         self.is_split = any(op.type == "StringSplitV2" for op, _ in readers)
         self.is_divided = "int" in self.dtype and _is_divided(source, ops)
         self.is_cast = any(op.type == "Cast" and "float" in op.dtypes[0] for op, _ in readers)
+        # A mask is made by a comparison, such as `ids != 0`.
         self.may_be_masked = any(op.type in ("NotEqual", "Equal") for op, _ in readers)
 
     @property
@@ -137,20 +141,24 @@ class _Drawer:
         """Whether it takes any floats, which stand for no ids, words or quantized levels."""
         return "float" in self.dtype and not (self.id_count or self.vocabulary or self.levels)
 
+    @property
+    def has_free_batch(self) -> bool:
+        return self.shape[:1] == (None,)
+
     def free_places(self, shape: list[int]) -> int:
         """The product of the sizes that this shape gives to the input's free axes."""
         return math.prod(size for size, fixed in zip(shape, self.shape) if fixed is None)
 
     def _pad(self, values: np.ndarray, padding: object) -> None:
         """Overwrites the last third of the last sequence with `padding`, in place."""
-        if values.ndim < 2 or values.shape[1] < 2:
+        if values.ndim < 2 or values.shape[1] < 2:  # It is not (batch, several steps, ...).
             return
         length = values.shape[1]
         values[-1, -max(1, length // 3) :] = padding
         # A layer that goes backwards meets that padding first, where its state is still zero.
         # So the first sequence gets padding in front, and a gap.
         if self.may_be_masked and length > 2:
-            steps = [0, length // 2] if length > 3 else [1]
+            steps = [0, length // 2] if length > 3 else [1]  # Three steps only get the gap.
             values[0, steps] = padding
 
     def _words(self, is_tame: bool) -> np.ndarray:
@@ -161,7 +169,8 @@ class _Drawer:
             unknown_count = 0
         else:
             unknown_count = 1 + len(self.vocabulary) // 8
-        return np.array([*self.vocabulary, *(b"qzxv%d" % n for n in range(unknown_count))], object)
+        unknown_words = [b"%s%d" % (_NONSENSE_WORD, number) for number in range(unknown_count)]
+        return np.array([*self.vocabulary, *unknown_words], object)
 
     def _texts(self, random: np.random.Generator, shape: list[int], is_tame: bool) -> np.ndarray:
         """Draws a word for each element, or a text of five words if the graph splits them."""
@@ -169,7 +178,8 @@ class _Drawer:
         words = random.choice(self._words(is_tame), [*shape, word_count])
         texts = [b" ".join(row) for row in words.reshape(-1, word_count)]
         if self.is_split and len(texts) > 1:  # A short text gets padding, however long the rest is.
-            texts[-1] = texts[-1].split(b" ")[0] or b"qzxv"
+            first_word = texts[-1].split(b" ")[0]
+            texts[-1] = first_word or _NONSENSE_WORD  # A vocabulary may have the empty word.
         values = np.array(texts, object).reshape(shape)
         if self.may_be_masked and not self.is_split and not is_tame:
             self._pad(values, b"")
@@ -180,10 +190,11 @@ class _Drawer:
         if self.vocabulary and isinstance(self.vocabulary[0], int):
             return random.choice(self.vocabulary, shape)
         if self.id_count:
-            return random.integers(min(1, self.id_count - 1), self.id_count, shape)
+            lowest_id = min(1, self.id_count - 1)  # 0 is for padding, unless it is the only id.
+            return random.integers(lowest_id, self.id_count, shape)
         if self.levels:
             step_count = round((self.levels.highest - self.levels.lowest) / self.levels.step)
-            steps = np.round(step_count * random.beta(4, 4, shape))
+            steps = np.round(step_count * random.beta(4, 4, shape))  # A bell curve from 0 to 1.
             return self.levels.lowest + self.levels.step * steps
         if self.dtype == "uint8":
             return random.integers(0, 256, shape)
@@ -215,6 +226,7 @@ def _shapes(drawers: list[_Drawer], batch: int, size: int, are_apart: bool) -> l
     shapes = []
     size_by_name: dict[str, int] = {}
     for number, drawer in enumerate(drawers):
+        # Apart, a size of 16 gives 16, 24, ... to the free axes, and in every other input 24, ...
         free_sizes = itertools.count(size + step if number % 2 else size, step)
         shape = []
         for axis, (fixed, name) in enumerate(zip(drawer.shape, drawer.size_names)):
@@ -245,12 +257,13 @@ class Samples:
     def __init__(self, trace: Trace) -> None:
         self._run, ops = trace.runner(has_fixed_draws=True), upstream(trace.output_ports)
         self._outputs, self._is_rounded = trace.output_ports, trace.is_rounded
+        # By how much the graph shrinks an image, at most.
         strides = (max(op.attributes.get("strides") or [1]) for op in ops)
         self._total_stride = math.prod(strides)
         # A branch may be there for the smallest inputs, so the result must take those too.
         self._has_branches = any(op.type.removeprefix("Stateless") in ("If", "Case") for op in ops)
         self._problem = "it gives NaN, infinity or an empty output."
-        self._values = {*self._outputs, *trace.levels}
+        self._ports_to_keep = {*self._outputs, *trace.levels}
         self._drawers = [
             _Drawer(source, ops, trace.levels.get(Port(source))) for source in trace.input_ops
         ]
@@ -269,15 +282,16 @@ class Samples:
                 continue
             tried.append(shapes)
             for is_tame in False, True:
-                random = np.random.default_rng(batch)
+                random = np.random.default_rng(seed=batch)
                 yield [drawer.draw(random, shape, is_tame) for drawer, shape in pairs]
 
     @property
     def _has_free_batch(self) -> bool:
-        return any(drawer.shape[:1] == (None,) for drawer in self._drawers)
+        return any(drawer.has_free_batch for drawer in self._drawers)
 
     @property
     def _most_free_axes(self) -> int:
+        """The most free axes that one input has beside its batch axis: 2 for an image."""
         return max((drawer.shape[1:].count(None) for drawer in self._drawers), default=0)
 
     @property
@@ -314,7 +328,7 @@ class Samples:
         """
         if not any(drawer.shape == (None,) and drawer.is_measurement for drawer in self._drawers):
             return None
-        return self._of_size([1], batch=length)
+        return self._of_size([1], batch=length)  # `batch` sets the first axis, whatever it means.
 
     def _first_that_works(
         self, attempts: Iterable[list[np.ndarray]], has_extreme_sizes: bool = False
@@ -322,7 +336,7 @@ class Samples:
         """The sample for the first inputs on which the graph runs and gives telling outputs."""
         for inputs in attempts:
             try:
-                result = self._run(inputs, self._values)
+                result = self._run(inputs, self._ports_to_keep)
             except KerasFileError as error:
                 self._problem = error.reason
                 continue
@@ -330,7 +344,7 @@ class Samples:
                 return Sample(inputs, result, has_extreme_sizes)
         return None
 
-    def _with_numbers(
+    def _with_measurements_changed(
         self, sample: Sample, change: Callable[[np.ndarray], Any]
     ) -> list[np.ndarray]:
         """The sample's inputs, with those changed that are measurements and no ids."""
@@ -351,14 +365,16 @@ class Samples:
         ]
 
     def _of_size(self, sizes: Iterable[int], batch: int, is_extreme: bool = False) -> Sample | None:
+        """A sample for the first of `sizes` that the graph takes for its free axes, or None."""
         attempts = (inputs for size in sizes for inputs in self._attempts(size, batch))
         return self._first_that_works(attempts, is_extreme)
 
     @functools.cached_property
     def with_other_batches(self) -> Sample | None:
         """A sample whose inputs differ in their first axis, as queries and candidates may."""
-        numbers = [n for n, drawer in enumerate(self._drawers) if drawer.shape[:1] == (None,)]
+        numbers = [number for number, drawer in enumerate(self._drawers) if drawer.has_free_batch]
         batch_names = [self._drawers[number].size_names[0] for number in numbers]
+        # The first of those inputs keeps its batch. Each of the others is tried with a larger one.
         for number, name in zip(numbers[1:], batch_names[1:]):
             if name and batch_names.count(name) > 1:  # The file says that they are equal.
                 continue
@@ -373,12 +389,14 @@ class Samples:
         if not self._most_free_axes:  # At most the batch can change.
             if not self._has_free_batch:
                 return []
+            # If a batch of one fails, that axis may be a waveform's, so try another length.
             return [self._of_size([1], batch=1) or self._waveform(20_001)]
         other_sizes = [size for size in self._usual_sizes if size != self._first_size]
         small = self._of_size([1], batch=1, is_extreme=not self._has_branches)
         if small is None:
             small = self._of_size(other_sizes, batch=1)
         largest_size = _LARGEST_SEQUENCE if self._most_free_axes == 1 else _LARGEST_SIDE
+        # At least 41, and enough to leave several pixels after all the strides, with a remainder.
         large_size = min(largest_size, max(41, 3 * self._total_stride + 1))
         large = self._of_size([large_size, *other_sizes], batch=1 if self.takes_one_sample else 3)
         return [small, large]
@@ -389,10 +407,14 @@ class Samples:
         candidates = [self.first, *self._with_other_sizes(), self.with_other_batches]
         if any(drawer.is_measurement for drawer in self._drawers) and not self._is_rounded:
             for scale in _SCALES:
-                scaled = self._with_numbers(self.first, functools.partial(np.multiply, scale))
+                scaled = self._with_measurements_changed(
+                    self.first, functools.partial(np.multiply, scale)
+                )
                 candidates.append(self._first_that_works([scaled]))
         if any(drawer.is_divided for drawer in self._drawers):
+            # Try negative numbers too. If the graph fails on those, start from 0.
             candidates.append(self._first_that_works(map(self._with_whole_numbers, (-30_000, 0))))
+        # Only the user's example can have numbers that need more than Keras's 32 bits.
         if self._example and any(self.computes_with_64_bits):
             candidates.append(self._first_that_works([self._example]))
         return [sample for sample in candidates if sample]
@@ -417,7 +439,10 @@ class Samples:
         A network can amplify rounding so much that no two implementations agree on a sample.
         """
         random = np.random.default_rng(0)
-        nudged = self._with_numbers(sample, lambda x: x * random.normal(1, 3e-7, x.shape))
+        spread = 3e-7  # The last bit of a float32 is about 1e-7 of its value.
+        nudged = self._with_measurements_changed(
+            sample, lambda x: x * random.normal(1, spread, x.shape)
+        )
         return relative_error(self._run(nudged, [port])[port], sample.values[port])
 
     def learn_from(self, sample: Sample) -> bool:

@@ -41,23 +41,36 @@ class Line(NamedTuple):
     regions: tuple[Any, ...]
     module: str | None = None
 
+    @property
+    def inputs(self) -> list[Value]:
+        (only_call,) = self.call.calls
+        return only_call.inputs
+
+    @property
+    def is_inline(self) -> bool:
+        """Whether it calls an operation, or a layer that only spells one, such as a Flatten.
+
+        What such a line calls was made for it alone, and has no weights.
+        """
+        return self.layer is self.call
+
 
 def failure_at(site: Site, error: Exception) -> KerasFileError:
     return KerasFileError(f"{site.description} cannot be rebuilt: {why_untranslatable(error)}.")
 
 
-def _current(value: IrValue) -> IrValue:
+def _latest(value: IrValue) -> IrValue:
     """The value, or the one that rules have put in its place."""
     while value.successor:
         value = value.successor
     return value
 
 
-def _current_sources(node: IrNode) -> list[IrNode]:
-    return [_current(value).node for value in node.inputs]
+def _latest_sources(node: IrNode) -> list[IrNode]:
+    return [_latest(value).node for value in node.inputs]
 
 
-def _in_its_dtype(tensor: Any, dtype: str) -> Any:
+def _cast_if_needed(tensor: Any, dtype: str) -> Any:
     """Casts the tensor to `dtype`, but never between int32 and int64, as JAX has only 32 bits."""
     are_whole = {tensor.dtype, dtype} <= {"int32", "int64"}
     return tensor if are_whole or tensor.dtype == dtype else keras_ops().cast(tensor, dtype)
@@ -98,11 +111,11 @@ class Emitter:
         made = Value(layer, described={"shape": shape, "dtype": value.dtype})
         self._tensors[value] = symbolic.placeholder(shape, value.dtype)
         self._recorder.know(self._tensors[value], made)
-        if value.uses:
-            self._note(value)
+        if value.uses:  # An unused input is left out of the model, so nothing should read it.
+            self._note_as_source(value)
         return made
 
-    def _note(self, value: IrValue) -> None:
+    def _note_as_source(self, value: IrValue) -> None:
         """Lets the current nested model read sizes, and a zero, from the value's tensor."""
         tensor = self._tensors[value]
         self._measures.note(value, tensor, self._holders)
@@ -119,13 +132,14 @@ class Emitter:
 
     def operand(self, value: IrValue) -> Any:
         """What stands for the value in a Keras call: a tensor, or an array for a small constant."""
-        value = _current(value)
+        value = _latest(value)
         if value.op not in ("constant", "weight"):
             return self._tensors[value]
-        if value.known is not None and not value.is_constant:
+        if value.known is not None and not value.is_constant:  # Such as the shape [batch, 28, 28].
             return self._array_of_sizes(value.known)
         if value.known is not None and (value.known.size <= LARGEST_CONSTANT or not value.is_float):
             return value.known
+        # What is left is a weight that no layer owns, or floats too many to write into the config.
         if value not in self._shared:
             weight = value["weight"] if value.op == "weight" else self._graph.as_weight(value)
             assert weight
@@ -135,6 +149,7 @@ class Emitter:
     def _array_of_sizes(self, known: np.ndarray) -> Any:
         """A tensor for an array with free sizes in it, or an array if Keras knows all of them."""
         sizes = [self.size(dim) for dim in known.ravel().tolist()]
+        # A scalar has just one size, which must not become a vector.
         numbers = as_numbers(sizes if known.ndim else sizes[0])
         if not is_tensor(numbers):
             return np.reshape(np.int32(numbers), known.shape)
@@ -145,7 +160,8 @@ class Emitter:
         operand = self.operand(value)
         if is_tensor(operand):
             return operand
-        zero = _in_its_dtype(self._zero_index()[0], value.dtype)
+        scalar_zero = self._zero_index()[0]
+        zero = _cast_if_needed(scalar_zero, value.dtype)
         if value.dtype == "bool":
             return keras_ops().logical_or(zero, operand)
         return keras_ops().add(zero, operand)
@@ -158,8 +174,9 @@ class Emitter:
         A Functional model can only compute what an input leads to.
         """
         if self._holders not in self._zero_indices:
+            # Use a tensor of this nested model, or else one of the outermost, whose key is ().
             tensor = self._first_in.get(self._holders, self._first_in.get(()))
-            if tensor is None:
+            if tensor is None:  # The inputs are scalars, or none is used.
                 tensor = keras_ops().reshape(self._tensors[self._graph.inputs[0]], [-1])
             element = tensor[(slice(1), *[0] * (len(tensor.shape) - 1))]  # `tensor[:1, 0, 0]`
             if element.dtype == "string":  # Its "zeros" would be empty texts, which cannot be cast.
@@ -183,7 +200,7 @@ class Emitter:
         if key not in self._rows:
             row = self._keras_layer(holder)(self._zero_index())
             tensor = keras_ops().reshape(row, list(value.shape))
-            self._rows[key] = _in_its_dtype(tensor, value.dtype)
+            self._rows[key] = _cast_if_needed(tensor, value.dtype)
         return self._rows[key]
 
     # Layers
@@ -205,19 +222,19 @@ class Emitter:
             )
             return spec, args, kwargs
         # Calls with the same settings and the same weights share one layer.
-        key = layers.identity_of(spec) or node
+        key = layers.identity_of(spec) or node  # Without weights, each node gets its own layer.
         if key not in self._shared:
             dtype = node.outputs[0].dtype
             self._shared[key] = layers.component_for(spec, dtype if "float" in dtype else "float32")
         # The last inputs are passed by keyword, and the others by position.
-        count = len(node.inputs) - len(spec.tensor_keywords)
+        positional_count = len(node.inputs) - len(spec.tensor_keywords)
         kwargs = dict(spec.keywords)
-        for keyword, value in zip(spec.tensor_keywords, node.inputs[count:]):
-            if keyword == "initial_state":
+        for keyword, value in zip(spec.tensor_keywords, node.inputs[positional_count:]):
+            if keyword == "initial_state":  # It is a list, as an LSTM has two states.
                 kwargs.setdefault(keyword, []).append(value)
             else:
                 kwargs[keyword] = value
-        return self._shared[key], node.inputs[:count], kwargs
+        return self._shared[key], node.inputs[:positional_count], kwargs
 
     def _call_layer(self, node: IrNode) -> list[Any]:
         """Call the node's Keras layer, and give the outputs that the node has."""
@@ -245,6 +262,7 @@ class Emitter:
         """Adds a line for each new Keras call that led to these tensors, and gives their values."""
         values, new_calls = self._recorder.record(tensors)
         for call in new_calls:
+            # An inline call has no component from `_keras_layer`, and serves as its own.
             layer = self._components.get(id(self._recorder.operations[call]), call)
             self.lines.append(Line(call, layer, self._holders, self._module))
         return list(values)
@@ -255,25 +273,27 @@ class Emitter:
             return self._call_layer(node)
         if node.op not in EMITTERS:
             raise UnsupportedError("Keras has no counterpart for it")
-        return list(import_keras().tree.flatten(EMITTERS[node.op](self, node.outputs[0])))
+        handler = EMITTERS[node.op]  # It gets the first output, and gives the results for all.
+        return list(import_keras().tree.flatten(handler(self, node.outputs[0])))
 
     def _emit(self, node: IrNode) -> None:
         """Makes and records the calls for one node, unless its tensors exist already."""
         if node.op in _READ_WHERE_USED or node.outputs[0] in self._tensors:
             return
-        node.inputs = [_current(value) for value in node.inputs]
+        node.inputs = [_latest(value) for value in node.inputs]
         self._holders, self._module = node.site.holders, node.site.name
         # Sizes are read from what a nested model takes anyway, so that it needs no further input.
-        taken = self._read_in.pop(self._holders, []) if self._holders else []
-        for value in [*node.inputs, *taken]:
+        # Those values are noted once, at its first node.
+        read_by_nested_model = self._read_in.pop(self._holders, []) if self._holders else []
+        for value in [*node.inputs, *read_by_nested_model]:
             if value in self._tensors:
-                self._note(value)
+                self._note_as_source(value)
         try:
             for value, tensor in zip(node.outputs, self._results(node)):
                 if not is_tensor(tensor):  # Keras knew a size to be fixed that the graph did not.
                     tensor = self.tensor(self._graph.constant(keras_ops().convert_to_numpy(tensor)))
-                self._tensors[value] = _in_its_dtype(tensor, value.dtype)
-                self._note(value)
+                self._tensors[value] = _cast_if_needed(tensor, value.dtype)
+                self._note_as_source(value)
         except (*UNTRANSLATABLE, RuntimeError) as error:
             raise failure_at(node.site, error) from None
         self._record([self._tensors[value] for value in node.outputs])
@@ -283,13 +303,13 @@ class Emitter:
         holders = self._holders  # The nested models that we are in. `_emit` changes this.
         if name in self._graph.measured_at:
             value = self._graph.measured_at[name]
-            for node in inputs_first([_current(value).node], _current_sources):
+            for node in inputs_first([_latest(value).node], _latest_sources):
                 self._emit(node)
             self._holders = holders
-            self._measures.note(value, self._tensors[_current(value)], holders)
+            self._measures.note(value, self._tensors[_latest(value)], holders)
         # A size that no operation left open is one of an input's.
         for value in self._graph.inputs:
-            self._measures.note(value, self._tensors[value], ())
+            self._measures.note(value, self._tensors[value], holders=())
 
     def outputs(self) -> list[Value]:
         """Emits the whole graph, and gives the model's outputs.
@@ -298,12 +318,12 @@ class Emitter:
         """
         nodes = self._graph.nodes()
         for node in nodes:
-            self._read_in.setdefault(node.site.holders, []).extend(map(_current, node.inputs))
+            self._read_in.setdefault(node.site.holders, []).extend(map(_latest, node.inputs))
         for node in nodes:
             self._emit(node)
         self._holders = ()
         values: list[Value] = []
-        for output in self._graph.end.inputs:
+        for output in self._graph.end.inputs:  # The node `end` takes the graph's outputs.
             tensor = self.tensor(output)
             (value,) = self._record([tensor])
             if value in values or value in self.inputs:

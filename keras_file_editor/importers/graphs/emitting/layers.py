@@ -29,7 +29,9 @@ _STORED_ORDER = (
 )
 
 
-def _place_in_layer(role: str) -> int:
+def _stored_position(key: str) -> int:
+    """A sort key for a weight such as `cell/bias`, by where Keras stores its role in a layer."""
+    _, role = names.split(key)
     return _STORED_ORDER.index(role) if role in _STORED_ORDER else 0
 
 
@@ -42,7 +44,7 @@ def identity_of(spec: LayerSpec) -> str | None:
 def _weights_by_part(spec: LayerSpec, dtype: str) -> dict[str, list[OwnedWeight]]:
     """The weights of the layer itself ("") and of each sublayer, in Keras's stored order."""
     by_part: dict[str, list[OwnedWeight]] = {}
-    for key in sorted(spec.weights, key=lambda key: _place_in_layer(names.split(key)[1])):
+    for key in sorted(spec.weights, key=_stored_position):
         part, role = names.split(key)
         weight = spec.weights[key]
         if is_float(weight.tensor.dtype):
@@ -58,6 +60,7 @@ def component_for(spec: LayerSpec, dtype: str) -> Component:
         layer.set_weights(weights, part)
     parameters = [w for key, w in spec.weights.items() if key not in layer_facts.STATISTICS]
     is_trainable = not parameters or any(weight.trains for weight in parameters)
+    # The settings may hold further layers, as a Bidirectional's do.
     for component in layer, *find_all(Component, layer.settings):
         component.settings["trainable"] = is_trainable
         if dtype != "float32":
@@ -74,7 +77,8 @@ def holder_for(weight: TracedWeight) -> Component:
     if dtype == "bool":
         weight, dtype = weight.as_dtype("float32"), "float32"
     settings = {"input_dim": 1, "output_dim": size, "embeddings_initializer": "zeros"}
-    name = names.for_a_layer(names.split(weight.path)[1].removeprefix("module."))
+    _, weight_name = names.split(weight.path)
+    name = names.for_a_layer(weight_name.removeprefix("module."))  # `FlatModule` adds that prefix.
     spec = LayerSpec(
         "Embedding", settings, {"embeddings": ir.reshaped_weight(weight, 1, size)}, name
     )
@@ -104,6 +108,7 @@ def _have_different_slices(cuts_by_owner: list[list[tuple[int, int, int]]]) -> b
         (axis, start, stop), (other_axis, other_start, other_stop) = first, second
         return axis == other_axis and (stop <= other_start or other_stop <= start)
 
+    # Two owners' parts are disjoint as soon as one cut of each is: rows 0:4 and rows 4:8, say.
     return all(
         any(itertools.starmap(are_apart, itertools.product(first, second)))
         for first, second in itertools.combinations(cuts_by_owner, 2)
@@ -128,7 +133,7 @@ def contested_weights(graph: IrGraph) -> set[str]:
         first_weight, _ = uses[0]
         if first_weight.is_constant and path not in tables:
             continue
-        cuts = {owner: _cuts(weight) for weight, owner in uses}
-        if len(cuts) > 1 and not _have_different_slices(list(cuts.values())):
+        cuts_by_owner = {owner: _cuts(weight) for weight, owner in uses}
+        if len(cuts_by_owner) > 1 and not _have_different_slices(list(cuts_by_owner.values())):
             contested.add(path)
     return contested

@@ -20,7 +20,8 @@ def _order_of_adding(term: tuple[dims.Product, int]) -> tuple[bool, bool]:
     A `Size` is held as the length of a vector, so no sum on the way may be below 0.
     """
     product, factor = term
-    return factor < 0, not product
+    is_subtracted, is_the_constant = factor < 0, not product
+    return is_subtracted, is_the_constant
 
 
 class Measures:
@@ -34,6 +35,7 @@ class Measures:
 
     def __init__(self, emit_owner: Callable[[str], None]) -> None:
         self._emit_owner = emit_owner
+        # For each free size, a (tensor, axis) that has it: within one nested model, and in any.
         self._axes: dict[tuple[Holders, Dim], tuple[Any, int]] = {}
         self._anywhere: dict[Dim, tuple[Any, int]] = {}
         self._tensors: dict[tuple[Holders, Shape], Any] = {}
@@ -62,13 +64,14 @@ class Measures:
 
     def _measured(self, dim: Dim, holders: Holders) -> Any:
         """Reads the size off a tensor that has it, or else computes it from the sizes in it."""
-        name = dims.name_of(dim)
+        name = dims.name_of(dim)  # None for a formula such as `2 * length`.
         if name and dim not in self._anywhere:
             self._emit_owner(name)
         if source := self._axes.get((holders, dim)) or self._anywhere.get(dim):
             tensor, axis = source
+            # Keras may know a number for a size that is free in our graph.
             return tensor.shape[axis] or Size.of(tensor, axis)
-        if atom := dims.as_atom(dim):
+        if atom := dims.as_atom(dim):  # Such as `length // 2` or `min(length, 512)`.
             return self._of_atom(atom, holders)
         return self._sum_of_terms(dim, holders)
 
@@ -76,6 +79,7 @@ class Measures:
         """Computes a formula such as `2 * height * width - 1` from the sizes in it."""
         terms = dims.terms_of(dims.without_negative_quotient(dim)).items()
         total: Any = 0
+        # In that example, the first term has the product (height, width) and the factor 2.
         for product, factor in sorted(terms, key=_order_of_adding):
             parts = [self.size(dims.of_atom(atom.kind, *atom.parts), holders) for atom in product]
             term = functools.reduce(operator.mul, parts, abs(factor))

@@ -62,6 +62,7 @@ def _operands(context: Context, y: IrValue) -> list[Any]:
     rank = max(len(x.shape) for x in operands if is_tensor(x))
 
     def is_a_number(x: Any) -> bool:
+        # An array with more axes than any tensor adds axes to the result. `object` is for texts.
         return not is_tensor(x) and x.size == 1 and x.ndim <= rank and x.dtype != object
 
     return [_plain_number(x) if is_a_number(x) else x for x in operands]
@@ -74,7 +75,7 @@ def _elementwise(context: Context, y: IrValue) -> Any:
 
 @EMITTERS.handles(*ir.REDUCTIONS)
 def _reduction(context: Context, y: IrValue) -> Any:
-    axis = y["axes"] if y["axes"][1:] else y["axes"][0]
+    axis = y["axes"] if len(y["axes"]) > 1 else y["axes"][0]
     function = getattr(keras_ops(), y.op)
     return function(context.tensor(y.inputs[0]), axis=axis, keepdims=y["keepdims"])
 
@@ -107,13 +108,15 @@ def _take(context: Context, y: IrValue) -> Any:
 
 @EMITTERS.handles("call")
 def _call(context: Context, y: IrValue) -> Any:
-    return y["function"](context.tensor(y.inputs[0]), *map(context.operand, y.inputs[1:]))
+    """Calls the node's own function. Only its first argument must be a tensor; see `ir.call`."""
+    x, *others = y.inputs
+    return y["function"](context.tensor(x), *map(context.operand, others))
 
 
 @EMITTERS.handles("conv_by_tensor")
 def _convolution(context: Context, y: IrValue) -> Any:
     function = windows.depthwise_convolution if y["is_depthwise"] else windows.convolution
-    _, strides, rates = map(list, y["window"])
+    strides, rates = list(y["window"].strides), list(y["window"].rates)
     x, kernel = context.tensor(y.inputs[0]), context.operand(y.inputs[1])
     return function(x, kernel, strides=strides, padding=y["padding"], dilations=rates)
 
@@ -124,7 +127,7 @@ def _transpose(context: Context, y: IrValue) -> Any:
     x, axes = context.tensor(y.inputs[0]), y["axes"]
     keeps_the_batch = axes[0] == 0 and y.depends_on_inputs
     if keeps_the_batch and (y.is_float or y.inputs[0].op == "input"):
-        return _layer("Permute", x, list(axes[1:]))
+        return _layer("Permute", x, list(axes[1:]))  # It is not given the batch axis.
     return keras_ops().transpose(x, axes)
 
 
@@ -138,18 +141,19 @@ def _index_for_unit_axes(old: Shape, new: Shape) -> tuple[Any, ...]:
     for dim in new:
         while remaining and remaining[0] == 1 and dim != 1:
             remaining.pop(0)
-            index.append(0)
+            index.append(0)  # Drop an old axis of size 1.
         if remaining and remaining[0] == dim:
             remaining.pop(0)
-            index.append(slice(None))
+            index.append(slice(None))  # Keep the axis.
         else:
-            index.append(None)
-    return (*index, *[0] * len(remaining))
+            index.append(None)  # Add a new axis of size 1.
+    return (*index, *[0] * len(remaining))  # Any old axes that are left have size 1.
 
 
 def _as_flatten_or_permute(x: Any, y: IrValue) -> Any | None:
     """Calls one of these layers on `x`, if it does what the reshape `y` does to each sample."""
     old, new = y.inputs[0].shape, y.shape
+    # Keras may have None for a size that is fixed in our graph. A Flatten would pass that on.
     is_known_to_keras = all(
         size is not None for size, dim in zip(x.shape, old) if isinstance(dim, int)
     )
@@ -157,8 +161,10 @@ def _as_flatten_or_permute(x: Any, y: IrValue) -> Any | None:
         return _layer("Flatten", x)
     if len(old) > 2:
         # For an image with one channel, moving that axis was simplified to this reshape.
+        # At an input of the model: (N, 1, H, W) to (N, H, W, 1).
         if old[1] == 1 and y.inputs[0].op == "input" and new[1:] == (*old[2:], 1):
             return _layer("Permute", x, [*range(2, y.rank), 1])
+        # At an output, which is what `graph.end` uses: (N, H, W, 1) to (N, 1, H, W).
         if old[-1] == 1 and y.graph.end in y.uses and new[1:] == (1, *old[1:-1]):
             return _layer("Permute", x, [y.rank - 1, *range(1, y.rank - 1)])
     return None
@@ -173,10 +179,14 @@ def _reshape(context: Context, y: IrValue) -> Any:
         return result
     numbers = [dim if isinstance(dim, int) else -1 for dim in new]
     has_several_free = numbers.count(-1) > 1  # A plain reshape can leave only one size open.
-    if ir.without_units(old) == ir.without_units(new) and (has_several_free or not new):
+    only_changes_unit_axes = ir.without_units(old) == ir.without_units(new)
+    if only_changes_unit_axes and (has_several_free or y.rank == 0):
         return x[_index_for_unit_axes(old, new)]
-    if keeps_the_batch and numbers[1:].count(-1) <= 1 and (y.is_float or has_several_free):
-        return _layer("Reshape", x, numbers[1:])
+    # A Reshape layer leaves the batch open, and one size more. For a tensor that is not of floats,
+    # it is used only where that is needed.
+    sample_shape = numbers[1:]
+    if keeps_the_batch and sample_shape.count(-1) <= 1 and (y.is_float or has_several_free):
+        return _layer("Reshape", x, sample_shape)
     if not has_several_free:
         return keras_ops().reshape(x, numbers)
     sizes = [context.size(dim) for dim in new]
@@ -190,14 +200,15 @@ def _as_no_axis(size: Any) -> Any:
     """
     if not isinstance(size, Size):
         return size
-    return Size(NO_AXIS, 1, None, size.make_ruler, size.make_number)
+    return Size(NO_AXIS, make_ruler=size.make_ruler, make_number=size.make_number)
 
 
 def _positions_of_slice(context: Context, y: IrValue, axis: int) -> Any:
     """A tensor with the indices that the `getitem` takes along this axis."""
     item = y["index"][axis]
     start = item.start or 0
-    if dims.lowest(-start) > 0:  # It counts from the end.
+    is_always_negative = dims.lowest(-start) > 0
+    if is_always_negative:  # It counts from the end.
         start = y.inputs[0].shape[axis] + start
     indices = positions(context.size(y.shape[axis]))
     if item.step != 1:
@@ -216,8 +227,8 @@ def _getitem(context: Context, y: IrValue) -> Any:
             x = keras_ops().take(x, _positions_of_slice(context, y, axis), axis=axis)
             index[axis] = slice(None)
         elif isinstance(item, slice) and item.step == 1:
-            index[axis] = slice(item.start, item.stop)
-    while index and index[-1] == slice(None):
+            index[axis] = slice(item.start, item.stop)  # `2:5:1` is written `2:5`.
+    while index and index[-1] == slice(None):  # `x[:, 0, :]` is written `x[:, 0]`.
         index.pop()
     return x[tuple(index)] if index else x
 
@@ -225,9 +236,12 @@ def _getitem(context: Context, y: IrValue) -> Any:
 @EMITTERS.handles("pad")
 def _pad(context: Context, y: IrValue) -> Any:
     x, widths = context.tensor(y.inputs[0]), y["widths"]
-    pads_the_sides = 3 <= y.rank <= 5 and widths[0] == widths[-1] == (0, 0)
-    if pads_the_sides and y.is_float and (y["mode"], y["value"]) == ("constant", 0):
-        return _layer(f"ZeroPadding{y.rank - 2}D", x, widths[1] if y.rank == 3 else widths[1:-1])
+    spatial_rank = y.rank - 2  # The batch comes first and the channels last.
+    pads_only_spatial_axes = 1 <= spatial_rank <= 3 and widths[0] == widths[-1] == (0, 0)
+    if pads_only_spatial_axes and y.is_float and (y["mode"], y["value"]) == ("constant", 0):
+        spatial_widths = widths[1:-1]
+        padding = spatial_widths[0] if spatial_rank == 1 else spatial_widths
+        return _layer(f"ZeroPadding{spatial_rank}D", x, padding)
     if y["mode"] in ("edge", "wrap"):  # Not every backend has these.
         for axis, (before, after) in enumerate(widths):
             x = _padded_by_slices(x, axis, before, after, y["mode"])
@@ -272,4 +286,5 @@ def _broadcast_to(context: Context, y: IrValue) -> Any:
         return fill_like(like, y.dtype)
     repeats = [context.size(new) if old == 1 else 1 for old, new in zip(x.shape, y.shape)]
     has_free_size = any(isinstance(count, Size) for count in repeats)
+    # A free size brings a tensor into the call, so `x` may then stay a constant array.
     return rearranging.tile(context.operand(x) if has_free_size else context.tensor(x), repeats)

@@ -35,6 +35,9 @@ class Ramp(NamedTuple):
                 steps[axis] = step
         return Ramp(self.start + factor * other.start, steps)
 
+    def minus(self, other: Ramp) -> Ramp:
+        return self.plus(other, factor=-1)
+
 
 def _wide_axes(value: IrValue) -> list[int]:
     """The axes whose size is not 1, counted from the end."""
@@ -45,6 +48,7 @@ def _ramp_of_numbers(value: IrValue) -> Ramp:
     """Reads a constant's ramp off its first elements, and misses unless the others follow it."""
     array = value.array
     start = int(array.flat[0])
+    # An axis's step is the difference between the second element along it and the first.
     steps = {axis: int(np.take(array, 1, axis).flat[0]) - start for axis in _wide_axes(value)}
     indices = np.indices(array.shape, sparse=True)
     expected = start + sum(indices[axis] * step for axis, step in steps.items())
@@ -55,7 +59,7 @@ def _ramp_of_numbers(value: IrValue) -> Ramp:
 def ramp_of(value: IrValue) -> Ramp:
     """The formula for its elements. It misses unless they rise evenly along each axis."""
     require("int" in value.dtype and 0 not in value.shape, "it is not made of whole numbers")
-    if value.number is not None:
+    if value.number is not None:  # All its elements are the same.
         return Ramp(value.number, {})
     if value.is_constant:
         return _ramp_of_numbers(value)
@@ -66,15 +70,16 @@ def ramp_of(value: IrValue) -> Ramp:
     if value.op == "reshape":
         x = value.inputs[0]
         require(ir.without_units(x.shape) == ir.without_units(value.shape), "it regroups axes")
-        ramp, moved = ramp_of(x), dict(zip(_wide_axes(x), _wide_axes(value)))
-        return Ramp(ramp.start, {moved[axis]: step for axis, step in ramp.steps.items()})
+        ramp, new_axis_of = ramp_of(x), dict(zip(_wide_axes(x), _wide_axes(value)))
+        return Ramp(ramp.start, {new_axis_of[axis]: step for axis, step in ramp.steps.items()})
     if value.op in ("add", "subtract"):
         first, second = map(ramp_of, value.inputs)
-        return first.plus(second, 1 if value.op == "add" else -1)
+        return first.plus(second) if value.op == "add" else first.minus(second)
     if value.op == "multiply":
         for x, factor in either_order(value):
             if factor.number is not None:
-                return Ramp(0, {}).plus(ramp_of(x), factor.number)
+                zero = Ramp(0, {})
+                return zero.plus(ramp_of(x), factor=factor.number)
     raise MissError("it is not counted up")
 
 
@@ -83,7 +88,7 @@ def take_in_order(y: IrValue) -> IrValue:
     """Indices that count from 0 to the end of the axis, in row-major order, only reshape it."""
     x, indices = y.inputs
     require(x.weight is None, "a table of weights is an embedding")
-    row_major_steps: dict[int, Dim] = {}
+    row_major_steps: dict[int, Dim] = {}  # {-2: 3, -1: 1} for indices of the shape (2, 3).
     count: Dim = 1
     for axis in reversed(_wide_axes(indices)):
         row_major_steps[axis] = count
@@ -101,13 +106,14 @@ def slice_of_a_ramp(y: IrValue) -> IrValue:
     """
     x = y.inputs[0]
     require(x.is_constant, "it is no constant")
-    if x.number is not None:
+    if x.number is not None:  # All its elements are the same.
         return ir.full(y.graph, y.shape, x.number, y.dtype)
     ramp = ramp_of(x)
     result = y.graph.constant(ramp.start, "int32")
     for axis, step in ramp.steps.items():
         item = y["index"][axis]
         require(dims.lowest(item.start or 0) >= 0, "it counts from the end")
+        # Element i of the slice is element `item.start + i * item.step` of the ramp.
         places = ir.multiply(ir.arange_along(y.graph, y.shape[axis], axis, y.rank), item.step)
         result = ir.add(result, ir.multiply(ir.add(places, item.start or 0), step))
     return ir.broadcast_to(result, y.shape)
@@ -116,7 +122,8 @@ def slice_of_a_ramp(y: IrValue) -> IrValue:
 @rule("greater_equal")
 def never_negative(y: IrValue) -> IrValue:
     """`a >= b` is true everywhere if `a - b` starts at 0 or above, and never falls."""
-    difference = ramp_of(y.inputs[0]).plus(ramp_of(y.inputs[1]), -1)
+    a, b = y.inputs
+    difference = ramp_of(a).minus(ramp_of(b))
     numbers = difference.start, *difference.steps.values()
     require(all(dims.lowest(number) >= 0 for number in numbers), "it may be")
     return ir.full(y.graph, y.shape, True, "bool")

@@ -24,7 +24,7 @@ from ....tensors import recipes
 from .. import ir
 from ..ir import IrValue, dims
 from ..ir.dims import Dim, Shape
-from ..rules import MissError, again, has_one_use, operand, require, rule
+from ..rules import MissError, again, has_one_use, require, require_input, rule
 
 
 def _is_a_transpose(value: IrValue) -> bool:
@@ -36,12 +36,13 @@ def _transposed_for_free(x: IrValue, axes: Sequence[int]) -> IrValue:
 
     Constants and weights are transposed ahead of time, and two transposes may cancel.
     """
-    if set(x.shape) <= {1}:
+    if set(x.shape) <= {1}:  # One number fits any layout.
         return x
     if x.op == "broadcast_to":
         shape = ir.with_rank(x, len(axes)).shape
         return ir.broadcast_to(_transposed_for_free(x.inputs[0], axes), [shape[a] for a in axes])
     result = ir.transpose(ir.with_rank(x, len(axes)), axes)
+    # A transpose that has uses is not new: the graph had an equal one, and runs that anyway.
     require(not _is_a_transpose(result) or result.uses, "another operand has another layout")
     return result
 
@@ -50,7 +51,9 @@ def _transposed_for_free(x: IrValue, axes: Sequence[int]) -> IrValue:
 def through_elementwise(y: IrValue) -> IrValue:
     """`transpose(a) + transpose(b)` becomes `transpose(a + b)`."""
     transposes = [x for x in y.inputs if _is_a_transpose(x) and x.rank == y.rank]
-    axes = require(transposes, "no operand is transposed")[0]["axes"]
+    require(transposes, "no operand is transposed")
+    axes = transposes[0]["axes"]  # The first sets the layout, and the other operands must follow.
+    # A concatenation does not broadcast, so each of its operands needs all the axes.
     least_rank = y.rank if y.op == "concatenate" else 0
     inputs = [
         _transposed_for_free(ir.with_rank(x, max(x.rank, least_rank)), ir.inverse(axes))
@@ -63,10 +66,12 @@ def through_elementwise(y: IrValue) -> IrValue:
 @rule(*ir.REDUCTIONS, *ir.ALONG_AN_AXIS, "flip", "pad", "getitem", "tile", "take")
 def through_renumbered_axes(y: IrValue) -> IrValue:
     """`sum(transpose(x), axis)` becomes `transpose(sum(x, where that axis was))`."""
-    x = operand(y, "transpose")
+    x = require_input(y, "transpose")
     require(x.depends_on_inputs and x.rank == y.rank, "its axes change")
     source, axes = x.inputs[0], x["axes"]
     if y.op == "getitem":
+        # Such as (0, 3, 1, 2), from channels last to channels first. Any other transpose stays
+        # in front if several slices share it.
         only_moves_channels = axes == (0, x.rank - 1, *range(1, x.rank - 1))
         require(only_moves_channels or has_one_use(x), "each part would need one")
         return ir.transpose(_sliced_like(y, source, axes), axes)
@@ -127,12 +132,13 @@ def through_reshape(y: IrValue) -> IrValue:
     For an image (N, H, W, C) that was moved to (N, C, H, W) and then reshaped to (N, C, H * W),
     H and W are one run of axes. So it is reshaped to (N, H * W, C) first, and transposed after.
     """
-    x = operand(y, "transpose")
+    x = require_input(y, "transpose")
     require(x.depends_on_inputs, "it is a weight")
     source = x.inputs[0]
     source_axes = _wide_axes(source.shape)
     runs = []  # (where a run starts in the source, its axes in `y`)
     for old_axes, new_axes in _groups(x.shape, y.shape):
+        # Where the run's axes were before the transpose. They must have been neighbours in order.
         places = [source_axes.index(x["axes"][axis]) for axis in old_axes]
         start = places[0]
         require(places == list(range(start, start + len(places))), "it joins axes that lay apart")
@@ -150,15 +156,15 @@ def works_along_last_axis(y: IrValue) -> bool:
 @rule("dense", "layer_norm", "rms_norm")
 def through_layer(y: IrValue) -> IrValue:
     """`dense(transpose(x))` becomes `transpose(dense(x))`, if the last axis stays last."""
-    x = operand(y, "transpose")
+    x = require_input(y, "transpose")
     require(works_along_last_axis(y) and x["axes"][-1] == x.rank - 1, "the last axis has moved")
     return ir.transpose(ir.with_input(y, x.inputs[0]), x["axes"])
 
 
 def _row_order(transposed: IrValue) -> tuple[int, ...]:
     """For each element of one sample before the transpose, its flat position after it."""
-    sizes = dims.fixed(transposed.shape[1:])
-    positions = np.arange(math.prod(sizes)).reshape(1, *sizes)
+    sample_shape = dims.fixed(transposed.shape[1:])
+    positions = np.arange(math.prod(sample_shape)).reshape(1, *sample_shape)  # A batch of one.
     return tuple(positions.transpose(ir.inverse(transposed["axes"])).ravel().tolist())
 
 
@@ -171,10 +177,12 @@ def into_kernel_rows(y: IrValue) -> IrValue:
         dropouts.insert(0, flat)
         flat = flat.inputs[0]
     require(flat.op == "reshape" and flat.rank == 2, "nothing is flattened")
-    x = operand(flat, "transpose")
+    x = require_input(flat, "transpose")
     source = x.inputs[0]
-    require(x["axes"][0] == 0 and dims.is_fixed(source.shape[1:]), "its batch has moved")
-    require(dims.product_of(source.shape[1:]) == flat.shape[1], "it is flattened only in part")
+    sample_shape = source.shape[1:]
+    _batch, feature_count = flat.shape
+    require(x["axes"][0] == 0 and dims.is_fixed(sample_shape), "its batch has moved")
+    require(dims.product_of(sample_shape) == feature_count, "it is flattened only in part")
     reordered = functools.partial(recipes.Reordered, axis=0, order=_row_order(x))
     features = ir.reshape(source, flat.shape)
     for dropout in dropouts:

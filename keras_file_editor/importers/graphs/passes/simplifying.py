@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from .. import ir
 from ..ir import IrValue
-from ..rules import MissError, again, either_order, is_about, operand, require, rule, scalar
+from ..rules import MissError, again, either_order, is_about, require, require_input, rule, scalar
 
 _NEUTRAL = {"add": 0, "multiply": 1, "logical_and": True, "logical_or": False}
 _NEUTRAL_ON_THE_RIGHT = {"subtract": 0, "true_divide": 1, "power": 1, "floor_divide": 1}
@@ -20,14 +20,16 @@ _OPPOSITES = {"equal": "not_equal", "not_equal": "equal"}
 @rule("reshape", "transpose")
 def merge_rearrangements(y: IrValue) -> IrValue:
     """Makes a reshape or a transpose anew, which merges it with one before it or with a fill."""
-    require(y.inputs[0].op == y.op or y.inputs[0].number is not None, "there is only one")
+    x = y.inputs[0]
+    # `x.number` is set for a fill, which has the same number everywhere.
+    require(x.op == y.op or x.number is not None, "there is only one")
     return again(y, y.inputs)
 
 
 @rule(*_NEUTRAL, *_NEUTRAL_ON_THE_RIGHT)
 def drop_neutral_operand(y: IrValue) -> IrValue:
     """`x + 0`, `1 * x`, `x / 1` and the like become `x`."""
-    require(y.op != "floor_divide" or not y.is_float, "it rounds")
+    require(y.op != "floor_divide" or not y.is_float, "it rounds")  # `2.5 // 1` is not 2.5.
     if y.op in _NEUTRAL:
         neutral, orders = _NEUTRAL[y.op], either_order(y)
     else:
@@ -73,7 +75,7 @@ def sink_broadcast(y: IrValue) -> IrValue:
 @rule("reshape")
 def sink_broadcast_through_unit_axes(y: IrValue) -> IrValue:
     """`broadcast_to(x)[:, None]` becomes `broadcast_to(x[:, None])`."""
-    broadcast = operand(y, "broadcast_to")
+    broadcast = require_input(y, "broadcast_to")
     require(ir.without_units(y.shape) == ir.without_units(broadcast.shape), "it regroups axes")
     x = broadcast.inputs[0]
     # What `x` has along the axes that the reshape keeps. They go between its new axes of size 1.
@@ -85,7 +87,7 @@ def sink_broadcast_through_unit_axes(y: IrValue) -> IrValue:
 @rule("logical_not")
 def as_opposite(y: IrValue) -> IrValue:
     """`not (a == b)` becomes `a != b`, and `not not x` becomes `x`."""
-    x = operand(y, "logical_not", *_OPPOSITES)
+    x = require_input(y, "logical_not", *_OPPOSITES)
     return x.inputs[0] if x.op == "logical_not" else ir.apply(_OPPOSITES[x.op], *x.inputs)
 
 

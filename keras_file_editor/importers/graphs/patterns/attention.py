@@ -30,10 +30,10 @@ from .attention_heads import (
     Path,
     Projection,
     has_steps_first,
-    numbered,
     path_to,
     projection_of,
     size_chooser,
+    source_indices,
 )
 
 
@@ -88,16 +88,17 @@ def _regroups_heads(y: IrValue) -> bool:
     return y.op == "reshape" and y.inputs[0].shape[-2:] == y.shape[-2:]
 
 
-def _shares(y: IrValue) -> _Shares:
+def _shares_behind(y: IrValue) -> _Shares:
     """Walks back from the weights of the values to their softmax, past dropout and a NaN guard."""
     dropout, zeroes_hidden_rows = 0.0, False
     while y.op != "softmax":
+        # Only a plain Dropout fits Keras's `dropout`, and not one called with `training=True`.
         if y.op == "dropout" and not y["layer"].keywords and y["layer"].class_name == "Dropout":
             dropout = y["layer"].settings["rate"]
             y = y.inputs[0]
         elif y.op == "where" and y.inputs[0].op == "isnan" and y.inputs[1].number == 0:
             zeroes_hidden_rows = True
-            y = y.inputs[2]
+            _, _, y = y.inputs  # The guard is `where(isnan(shares), 0, shares)`.
         else:
             require(_regroups_heads(y), "its shares do not come from a softmax")
             y = y.inputs[0]
@@ -131,10 +132,11 @@ def _untransposed_product(y: IrValue) -> _Product:
     """The reading of a matmul or an einsum whose result needs no transpose."""
     products = [_as_product(y, first_operand) for first_operand in (0, 1)]
     in_order = [product for product in products if product.axes == tuple(range(y.rank))]
-    return require(in_order, "its scores are transposed")[0]
+    require(in_order, "its scores are transposed")
+    return in_order[0]
 
 
-def _scores(y: IrValue) -> _Scores:
+def _scores_behind(y: IrValue) -> _Scores:
     """Walks back from a softmax's input to `query @ key.T`, and collects its scale and masks."""
     scale, conditions, hides_by_infinity = 1.0, [], False
     while y.op not in ("matmul", "einsum"):
@@ -142,12 +144,14 @@ def _scores(y: IrValue) -> _Scores:
         # One operand has the scores so far. The others are a mask or a number.
         place = next(n for n, x in enumerate(y.inputs) if _leads_to_a_product(x))
         others = y.inputs[:place] + y.inputs[place + 1 :]
-        if y.op == "add" or (y.op == "subtract" and place == 0):
+        if y.op == "add" or (y.op == "subtract" and place == 0):  # `scores + mask`, `scores - mask`
             added = others[0] if y.op == "add" else ir.apply("negative", others[0])
+            # `scale` has the factors met so far, which come later and so scale the mask too.
             kept = masks.kept_by_adding(added if scale == 1 else ir.multiply(added, scale))
             conditions += [(condition, y) for condition in kept]
             hides_by_infinity |= len(kept) == 1 and -math.inf in masks.choice_of(added).numbers
         elif y.op == "where":
+            # `where(condition, scores, -1e9)` has the scores at place 1, and its opposite at 2.
             condition, hidden_score = others
             hides = place > 0 and (hidden_score.number or 0) * scale <= masks.HIDDEN
             require(hides, "it hides nothing")
@@ -166,13 +170,14 @@ def _scores(y: IrValue) -> _Scores:
 def _for_each_head(condition: IrValue, scores: IrValue, batch: Dim, heads: int) -> IrValue:
     """The condition with the axes (batch, heads, queries, keys), of which any may be 1."""
     condition = ir.with_rank(condition, scores.rank)
-    leading = condition.shape[:-2]
+    leading, queries_and_keys = condition.shape[:-2], condition.shape[-2:]
     if scores.shape[:-2] == (batch, heads):
         return condition
-    if set(leading) <= {1}:
-        return ir.reshape(condition, (1, 1, *condition.shape[-2:]))
+    # The scores have other leading axes, such as one of batch * heads.
+    if set(leading) <= {1}:  # One mask serves all samples and heads.
+        return ir.reshape(condition, (1, 1, *queries_and_keys))
     require(leading == scores.shape[:-2], "its mask is for only some of the leading axes")
-    return ir.reshape(condition, (batch, heads, *condition.shape[-2:]))
+    return ir.reshape(condition, (batch, heads, *queries_and_keys))
 
 
 class _Match(NamedTuple):
@@ -197,14 +202,16 @@ def _joined_heads(
     Returns the feature that each column of each head becomes, and whether that Dense takes
     (steps, batch) and not (batch, steps).
     """
-    heads, width = value.columns.shape
-    numbers = numbered(path, size)
+    heads, width = value.heads, value.width
+    numbers = source_indices(path, size)
     require(numbers.shape[-1] == heads * width, "its heads do not lie side by side")
     # For each element of `shares @ value`, the place where the Dense finds it.
     places = np.argsort(numbers.ravel()).reshape([*map(size, path.start.shape)])
     places = places.transpose(ir.inverse(product.axes))
     # Both of these are (batch, heads, queries, width).
     rows, features = np.divmod(places.reshape(-1, heads, *places.shape[-2:]), heads * width)
+    # All samples and queries must have the same features, and all heads and columns the same rows.
+    # So one entry along each of those axes says everything.
     require(np.all(features == features[:1, :, :1]), "a head's place changes from step to step")
     require(np.all(rows == rows[:, :1, :, :1]), "a step is spread over several rows")
     return features[0, :, 0].ravel().tolist(), has_steps_first(rows[:, 0, :, 0])
@@ -214,12 +221,12 @@ def _weighted_values(y: IrValue) -> tuple[_Product, _Shares]:
     """Reads `y` as `shares @ value`. In an einsum, either operand may be the shares."""
     try:
         product = _as_product(y)
-        return product, _shares(product.first)
+        return product, _shares_behind(product.first)
     except MissError:
         if y.op != "einsum":
             raise
     product = _as_product(y, first_operand=1)
-    return product, _shares(product.first)
+    return product, _shares_behind(product.first)
 
 
 def _must_zero_hidden_rows(shares: _Shares, scores: _Scores, mask: masks.Mask) -> bool:
@@ -237,9 +244,10 @@ def _must_zero_hidden_rows(shares: _Shares, scores: _Scores, mask: masks.Mask) -
     return can_zero
 
 
-def _check(y: IrValue) -> _Match:
+def _match_attention(y: IrValue) -> _Match:
     """Matches the attention that ends in the Dense `y`, or misses."""
-    path = path_to(y.inputs[0])
+    path = path_to(y.inputs[0])  # From `shares @ value`, through the joining of the heads.
+    # The layer gives none of the values on the way, so nothing else may use them.
     require(
         path.factor == 1 and all(map(has_one_use, [path.start, *path.steps])), "its heads are used"
     )
@@ -247,16 +255,16 @@ def _check(y: IrValue) -> _Match:
     # Taking a product apart adds uses, so the graph's own are counted first.
     use_counts = {id(x): len(x.uses) for x in path.start.inputs}
     product, shares = _weighted_values(path.start)
-    require(
-        product.first.rank > 2 and use_counts.get(id(product.first)) == 1, "its shares are used"
-    )
-    scores, size = _scores(shares.softmax.inputs[0]), size_chooser()
+    only_weigh_the_values = use_counts.get(id(product.first)) == 1
+    # The shares need an axis for the samples, beside (queries, keys).
+    require(product.first.rank > 2 and only_weigh_the_values, "its shares are used")
+    scores, size = _scores_behind(shares.softmax.inputs[0]), size_chooser()
     query = projection_of(scores.product.first, size)
     key = projection_of(ir.swap_last_axes(scores.product.second), size)
     value = projection_of(product.second, size)
-    heads, batch = len(query.columns), query.given.shape[0]
-    require(len(key.columns) == len(value.columns) == heads, "it shares keys between heads")
-    require(key.given.shape[0] == value.given.shape[0] == batch, "it shares keys between samples")
+    heads, batch = query.heads, query.batch
+    require(key.heads == value.heads == heads, "it shares keys between heads")
+    require(key.batch == value.batch == batch, "it shares keys between samples")
     mask = masks.mask_of(
         [_for_each_head(condition, masked, batch, heads) for condition, masked in scores.conditions]
     )
@@ -269,11 +277,11 @@ def _output_weights(y: IrValue, match: _Match) -> dict[str, TracedWeight]:
     """The last Dense's weights, with its kernel as (heads, width, outputs)."""
     weights = dict(y["layer"].weights)
     kernel = weights["kernel"]
-    if match.rows != sorted(match.rows):
+    if match.rows != sorted(match.rows):  # The source does not join its heads one after another.
         kernel = kernel.rewritten(
             functools.partial(recipes.Reordered, axis=0, order=tuple(match.rows))
         )
-    shape = (*match.value.columns.shape, kernel.tensor.shape[-1])
+    shape = (match.value.heads, match.value.width, kernel.tensor.shape[-1])
     return weights | {"kernel": ir.reshaped_weight(kernel, *shape)}
 
 
@@ -284,7 +292,7 @@ def _weights(y: IrValue, match: _Match) -> dict[str, TracedWeight]:
     """
     scale = match.scale * match.query.factor * match.key.factor
     parts = {
-        "query": match.query.weights(scale * math.sqrt(match.query.columns.shape[1])),
+        "query": match.query.weights(scale * math.sqrt(match.query.width)),
         "key": match.key.weights(),
         "value": match.value.weights(match.value.factor),
         "output": _output_weights(y, match),
@@ -294,7 +302,7 @@ def _weights(y: IrValue, match: _Match) -> dict[str, TracedWeight]:
     )
     if any("bias" in part for part in parts.values()):  # Keras has all four biases, or none.
         for name, part in parts.items():
-            input_axes = 2 if name == "output" else 1
+            input_axes = 2 if name == "output" else 1  # The output takes (heads, width).
             shape = part["kernel"].tensor.shape[input_axes:]
             part.setdefault("bias", ir.filled_weight(part["kernel"], shape, 0))
     return {
@@ -305,7 +313,11 @@ def _weights(y: IrValue, match: _Match) -> dict[str, TracedWeight]:
 
 
 def _name(y: IrValue, match: _Match) -> str | None:
-    """The words that the names of the query's Dense and the last one start with, or "attention"."""
+    """A name for the layer: how the names of the query's Dense and the last Dense both start.
+
+    `block_attn_query` and `block_attn_out` give `block_attn`. If they have nothing in common, or
+    only Keras's automatic `dense`, the name is "attention".
+    """
     query_words = (match.query.dense["layer"].name or "").split("_")
     output_words = (y["layer"].name or "").split("_")
     alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(query_words, output_words))
@@ -315,21 +327,22 @@ def _name(y: IrValue, match: _Match) -> str | None:
 
 def _settings(y: IrValue, match: _Match, *, use_bias: bool) -> dict[str, Any]:
     settings: dict[str, Any] = {
-        "num_heads": len(match.query.columns),
-        "key_dim": match.query.columns.shape[1],
-        "value_dim": match.value.columns.shape[1],
+        "num_heads": match.query.heads,
+        "key_dim": match.query.width,
+        "value_dim": match.value.width,
         "dropout": match.shares.dropout,
         "use_bias": use_bias,
     }
-    if y.shape[-1] != match.query.given.shape[-1]:
-        settings["output_shape"] = [y.shape[-1]]
+    output_features, query_features = y.shape[-1], match.query.given.shape[-1]
+    if output_features != query_features:  # By default, Keras gives as many as the query has.
+        settings["output_shape"] = [output_features]
     return settings
 
 
 @rule("dense")
 def attention(y: IrValue) -> IrValue:
     """The whole attention that ends in the Dense `y` becomes one MultiHeadAttention."""
-    match = _check(y)
+    match = _match_attention(y)
     weights = _weights(y, match)
     settings = _settings(y, match, use_bias="query_dense/bias" in weights)
     query, key, value = match.query.given, match.key.given, match.value.given
@@ -339,13 +352,15 @@ def attention(y: IrValue) -> IrValue:
         inputs.append(match.mask.tensor)
         tensor_keywords = ("attention_mask",)
     keywords = {"use_causal_mask": True} if match.mask.is_causal else {}
-    # Keras gives those zeros on every backend only if it has dropout or returns its scores.
+    # For a query whose keys are all hidden, Keras gives zeros on every backend only if the layer
+    # has dropout or returns its scores.
     if match.zeroes_hidden_rows and not settings["dropout"]:
         keywords["return_attention_scores"] = True
     spec = ir.LayerSpec(
         "MultiHeadAttention", settings, weights, _name(y, match), tensor_keywords, keywords
     )
-    result = ir.layer("attention", spec, inputs, (*query.shape[:2], y.shape[-1]))
+    batch, steps, _ = query.shape
+    result = ir.layer("attention", spec, inputs, (batch, steps, y.shape[-1]))
     result.node.attributes["zeroes_hidden_rows"] = match.zeroes_hidden_rows
     if match.has_steps_first:
         result = ir.transpose(result, (1, 0, 2))
@@ -365,9 +380,10 @@ def _has_gained_a_bias(spec: ir.LayerSpec) -> bool:
 
 def notes_on(graph: ir.IrGraph) -> Iterator[str]:
     """Yields notes for the user on where an attention layer may differ from its source."""
-    found = [node.attributes for node in graph.nodes() if node.op == "attention"]
-    specs = [each["layer"] for each in found]
-    if any(each["layer"].tensor_keywords and not each["zeroes_hidden_rows"] for each in found):
+    calls = [node.attributes for node in graph.nodes() if node.op == "attention"]
+    specs = [call["layer"] for call in calls]
+    masked_calls = [call for call in calls if "attention_mask" in call["layer"].tensor_keywords]
+    if not all(call["zeroes_hidden_rows"] for call in masked_calls):
         # With every key hidden, a source gives whatever its softmax makes of very low scores.
         yield (
             "For a query whose every key is masked, as in a sample that is all padding, Keras's "

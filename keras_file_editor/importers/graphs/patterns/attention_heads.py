@@ -46,7 +46,7 @@ def _tensor_and_factor(y: IrValue) -> tuple[IrValue, float] | None:
 
 def path_to(value: IrValue) -> Path:
     """Walks back from the value, past rearrangements and past factors that are plain numbers."""
-    steps, factor = [], 1.0
+    steps, factor = [], 1.0  # The steps are met from last to first.
     while True:
         if value.op in ("reshape", "transpose", "getitem"):
             steps.append(value)
@@ -75,6 +75,7 @@ def size_chooser() -> Callable[[Dim], int]:
 
     def size(dim: Dim) -> int:
         total = 0
+        # A size is a sum of terms: `4 * batch * length` has the atoms (batch, length) and factor 4.
         for atoms, factor in dims.terms_of(dim).items():
             total += factor * int(np.prod([number_for(atom) for atom in atoms]))
         return total
@@ -82,7 +83,7 @@ def size_chooser() -> Callable[[Dim], int]:
     return size
 
 
-def numbered(path: Path, size: Callable[[Dim], int]) -> np.ndarray:
+def source_indices(path: Path, size: Callable[[Dim], int]) -> np.ndarray:
     """For each element at the path's end, the flat index that it had at the path's start."""
     shape = [*map(size, path.start.shape)]
     require(min(shape) > 0 and np.prod(shape) <= _MOST_NUMBERED, "it is too large to follow")
@@ -127,12 +128,25 @@ class Projection(NamedTuple):
     columns: np.ndarray
     factor: float
 
+    @property
+    def batch(self) -> Dim:
+        return self.given.shape[0]
+
+    @property
+    def heads(self) -> int:
+        return self.columns.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.columns.shape[1]
+
     def weights(self, factor: float = 1) -> dict[str, TracedWeight]:
         """The Dense's weights times `factor`, with their last axis as (heads, width)."""
         by_role = {}
         for role, weight in self.dense["layer"].weights.items():
             weight = _with_columns(weight, self.columns.ravel().tolist())
-            weight = ir.reshaped_weight(weight, *weight.tensor.shape[:-1], *self.columns.shape)
+            # A kernel (features, heads * width) becomes (features, heads, width).
+            weight = ir.reshaped_weight(weight, *weight.tensor.shape[:-1], self.heads, self.width)
             if abs(factor - 1) > 1e-5:
                 weight = weight.rewritten(functools.partial(recipes.Calculated, "*", right=factor))
             by_role[role] = weight
@@ -143,7 +157,8 @@ def _with_columns(weight: TracedWeight, columns: list[int]) -> TracedWeight:
     """Only these columns of the weight, in this order. They are moved side by side, and cut out."""
     axis, column_count = weight.tensor.ndim - 1, weight.tensor.shape[-1]
     start = columns[0]
-    if columns != list(range(start, start + len(columns))):
+    are_side_by_side = columns == list(range(start, start + len(columns)))
+    if not are_side_by_side:
         others = sorted(set(range(column_count)) - set(columns))
         reordered = functools.partial(recipes.Reordered, axis=axis, order=(*columns, *others))
         weight = weight.rewritten(reordered)
@@ -159,13 +174,17 @@ def _rows_and_columns(path: Path, size: Callable[[Dim], int]) -> tuple[np.ndarra
 
     Returns the row of each (sample, step), and the column of each (head, place in that head).
     """
-    numbers = numbered(path, size)
+    numbers = source_indices(path, size)
     by_head = numbers.reshape(-1, *numbers.shape[-2:])  # (batch * heads, steps, width)
-    rows, columns = np.divmod(by_head, size(path.start.shape[-1]))
+    units = size(path.start.shape[-1])
+    rows, columns = np.divmod(by_head, units)
+    # Each head has columns of its own, so count the different sets of them at the first step.
     heads = len(np.unique(columns[:, 0], axis=0))
     require(len(rows) % heads == 0, "its samples have unlike numbers of heads")
     shape = (-1, heads, *by_head.shape[1:])  # (batch, heads, steps, width)
     rows, columns = rows.reshape(shape), columns.reshape(shape)
+    # All samples and steps must have the same columns, and all heads and places the same rows.
+    # So one entry along each of those axes says everything.
     require(np.all(columns == columns[:1, :, :1]), "a head's columns change from step to step")
     require(np.all(rows == rows[:, :1, :, :1]), "a step is made of several rows")
     return rows[:, 0, :, 0], columns[0, :, 0]
@@ -183,6 +202,7 @@ def projection_of(value: IrValue, size: Callable[[Dim], int]) -> Projection:
     )
     rows, columns = _rows_and_columns(path, size)
     x, heads = dense.inputs[0], len(columns)
+    # The leading axes are (batch, heads), or one axis of batch * heads.
     batch, steps = dims.product_of(value.shape[:-2]) // heads, value.shape[-2]
     require(batch * steps == dims.product_of(x.shape[:-1]), "it takes only some of the steps")
     if has_steps_first(rows):

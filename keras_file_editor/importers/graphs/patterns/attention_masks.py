@@ -63,6 +63,7 @@ def _of_two_conditions(y: IrValue, first: Choice, second: Choice) -> Choice:
     table = {(a, b): _result_for(y, [a, b]) for a in first.numbers for b in second.numbers}
     results = list(table.values())
     odd_cases = [case for case, result in table.items() if results.count(result) == 1]
+    # The table has fewer than four cases if a choice has the same number on both sides.
     require(len(odd_cases) == 1 and len(table) == 4, "it has more than two values")
     first_number, second_number = odd_cases[0]
     both = ir.apply(
@@ -75,6 +76,7 @@ def _of_two_conditions(y: IrValue, first: Choice, second: Choice) -> Choice:
 
 def _of_elementwise(y: IrValue, depth: int) -> Choice:
     """The choice for an elementwise operation, each of whose operands is a number or a choice."""
+    # None stands for an operand that is one number everywhere.
     operands = [None if x.number is not None else choice_of(x, depth - 1) for x in y.inputs]
     choices = require([choice for choice in operands if choice], "it is one number")
     condition_count = len({id(choice.condition) for choice in choices})
@@ -89,16 +91,19 @@ def _of_elementwise(y: IrValue, depth: int) -> Choice:
 def choice_of(y: IrValue, depth: int = 16) -> Choice:
     """The tensor as a function of one condition: `(1 - mask) * -1e9` is 0 if `mask`, else -1e9."""
     require(depth, "it is computed in too many steps")
+    # A boolean tensor is its own condition. One that is cast from floats is followed further back.
     if y.dtype == "bool" and not (y.op == "cast" and y.inputs[0].is_float):
-        return Choice(y, True, False)
+        return Choice(y, if_true=True, if_false=False)
     if y.is_constant:
         values = np.unique(y.array).tolist()
-        require(len(values) == 2 and not (y.weight and not y.weight.is_constant), "it is no mask")
-        return Choice(y.graph.constant(y.array == values[1]), values[1], values[0])
+        is_a_variable = y.weight and not y.weight.is_constant
+        require(len(values) == 2 and not is_a_variable, "it is no mask")
+        low, high = values
+        return Choice(y.graph.constant(y.array == high), if_true=high, if_false=low)
     if y.op == "input":  # Whole numbers that end up as a mask are ones and zeros.
         require("int" in y.dtype, "floats may be a soft mask")
-        return Choice(ir.cast(y, "bool"), 1, 0)
-    if y.op in _REARRANGING:
+        return Choice(ir.cast(y, "bool"), if_true=1, if_false=0)
+    if y.op in _REARRANGING:  # The numbers stay, and the condition is rearranged in the same way.
         inner = choice_of(y.inputs[0], depth - 1)
         condition = ir.broadcast_to(inner.condition, y.inputs[0].shape)
         return inner._replace(condition=again(y, [condition]))
@@ -108,7 +113,7 @@ def choice_of(y: IrValue, depth: int = 16) -> Choice:
 
 def kept_by_adding(y: IrValue) -> list[IrValue]:
     """The conditions under which a score stays as it is, for a tensor that is added to it."""
-    if y.op == "add" and all(x.number is None for x in y.inputs):
+    if y.op == "add" and all(x.number is None for x in y.inputs):  # Such as `padding + future`.
         return [condition for x in y.inputs for condition in kept_by_adding(x)]
     choice = choice_of(y)
     low, high = sorted(choice.numbers)
@@ -123,7 +128,7 @@ def _parts_of(condition: IrValue) -> list[IrValue]:
     if condition.op == "logical_and":
         return [part for x in condition.inputs for part in _parts_of(x)]
     if condition.op == "logical_not" and condition.inputs[0].op == "logical_not":
-        return _parts_of(condition.inputs[0].inputs[0])
+        return _parts_of(condition.inputs[0].inputs[0])  # `not not a` is `a`.
     return [condition]
 
 
@@ -134,8 +139,9 @@ def _compares_places_causally(condition: IrValue) -> bool:
     differences = _CAUSAL_IF_NEGATED if is_negated else _CAUSAL
     if comparison.op not in differences:
         return False
+    left, right = comparison.inputs
     try:
-        difference = ramp_of(comparison.inputs[0]).plus(ramp_of(comparison.inputs[1]), -1)
+        difference = ramp_of(left).minus(ramp_of(right))
     except MissError:
         return False
     return difference == differences[comparison.op]
@@ -146,12 +152,14 @@ def _is_causal(condition: IrValue) -> bool:
     if condition.rank < 2 or set(condition.shape[:-2]) - {1} or 1 in condition.shape[-2:]:
         return False  # It is not one matrix of (queries, keys).
     if condition.op == "reshape" and condition.inputs[0].shape[-2:] == condition.shape[-2:]:
-        return _is_causal(condition.inputs[0])
+        return _is_causal(condition.inputs[0])  # Only leading axes of size 1 come or go.
     if condition.op == "getitem" and condition.inputs[0].is_constant:
+        # As in `stored_mask[:length, :length]`: the top left of a causal mask is causal too.
         is_a_corner = all(not item.start and item.step == 1 for item in condition["index"])
         return is_a_corner and _is_causal(condition.inputs[0])
     if condition.is_constant:
-        return bool(np.all(condition.array == np.tril(np.ones(condition.array.shape[-2:], bool))))
+        lower_triangle = np.tril(np.ones(condition.array.shape[-2:], bool))
+        return bool(np.all(condition.array == lower_triangle))
     return _compares_places_causally(condition)
 
 
@@ -164,6 +172,8 @@ class Mask(NamedTuple):
     @property
     def may_hide_every_key(self) -> bool:
         """Whether a query may be left without any key, in a sample that is not all padding."""
+        # Axis -2 is the queries'. With size 1 there, all of them see the same keys. But a causal
+        # mask leaves the first query only the first key, which may be padding.
         return self.tensor is not None and (self.is_causal or self.tensor.shape[-2] != 1)
 
 

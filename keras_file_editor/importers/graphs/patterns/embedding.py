@@ -13,6 +13,7 @@ from ..rules import require, rule
 
 @rule("take")
 def embedding(y: IrValue) -> IrValue:
+    """`take(table, ids, axis=0)` becomes an Embedding, if the table is a weight."""
     table, ids = y.inputs
     require(table.rank == 2 and y["axis"] == 0, "it does not take rows of a matrix")
     weight = require(y.graph.as_weight(table), "the table is computed")
@@ -24,12 +25,15 @@ def embedding(y: IrValue) -> IrValue:
 
 
 def _tie(dense: IrValue, lookups: list[IrValue]) -> None:
-    """Makes the lookups and the Dense calls of one ReversibleEmbedding. A bias is added after."""
+    """Turns the lookups and the Dense, in place, into calls of one ReversibleEmbedding.
+
+    The lookups all read one table. The layer has no bias, so the Dense's is added after it.
+    """
     graph, weights = dense.graph, dense["layer"].weights
     spec = replace(lookups[0]["layer"], class_name="ReversibleEmbedding")
     for lookup in lookups:
         lookup.node.attributes["layer"] = spec
-    graph.site = dense.node.site
+    graph.site = dense.node.site  # The new nodes lie in the nested model that the Dense did.
     backwards = replace(spec, keywords={"reverse": True})
     scores = ir.layer("reversed", backwards, dense.inputs, dense.shape)
     if "bias" in weights:
@@ -52,7 +56,7 @@ def tie_output_layers(graph: IrGraph) -> None:
     for y in (node.outputs[0] for node in nodes if node.op == "dense"):
         kernel = y["layer"].weights["kernel"]
         if lookups := lookups_by_table.get(kernel.path):
-            table = lookups[0]["layer"].weights["embeddings"]
+            table = lookups[0]["layer"].weights["embeddings"]  # They all read this one.
             if kernel.recipe == recipes.Transposed(table.recipe, (1, 0)):
                 _tie(y, lookups)
 

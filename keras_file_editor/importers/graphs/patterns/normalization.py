@@ -58,10 +58,12 @@ def _is_variance_of(variance: IrValue, x: IrValue, mean: IrValue) -> bool:
     """Whether it is `mean((x - mean) ** 2)` or `mean(x ** 2) - mean ** 2`, on the mean's axes."""
     axes = mean["axes"]
     centred = _squared_in(variance)
+    # The first form.
     if centred is not None and centred.op == "subtract" and variance["axes"] == axes:
         given, subtracted = centred.inputs
         is_centred = given is x and _is_mean_of(subtracted, x)
         return is_centred and _without_stop_gradient(subtracted)["axes"] == axes
+    # The second form.
     if variance.op == "subtract" and _squared_in(variance.inputs[0]) is x:
         mean_of_squares, squared_mean = variance.inputs
         is_the_mean = squared_mean.op == "square" and squared_mean.inputs[0] is mean
@@ -83,6 +85,7 @@ def _axes_of_moments(x: IrValue, mean: IrValue, variance: IrValue) -> tuple[int,
 def _with_statistics(x: IrValue, mean: IrValue, variance: IrValue, epsilon: float) -> IrValue:
     """A BatchNormalization along the one axis that the stored mean and variance span."""
     shape = ir.with_rank(mean, x.rank).shape
+    # With a single channel, all sizes are 1, and the last axis is taken. Axis 0 is the batch.
     spanned = [axis for axis, dim in enumerate(shape) if dim != 1] or [x.rank - 1]
     require(len(spanned) == 1 and spanned[0] > 0, "its statistics span several axes")
     (axis,) = spanned
@@ -99,14 +102,15 @@ def standardization(y: IrValue) -> IrValue:
     for root, variance, epsilon in _deviations(product):
         for centred in (factor for factor in product.factors if factor.op == "subtract"):
             x, mean = centred.inputs
-            if mean.weight and variance.weight and x.depends_on_inputs:
+            if mean.weight and variance.weight and x.depends_on_inputs:  # Stored statistics.
                 result = _with_statistics(x, mean, variance, epsilon)
-            elif axes := _axes_of_moments(x, mean, variance):
+            elif axes := _axes_of_moments(x, mean, variance):  # Statistics of `x` itself.
                 result = ir.standardize(x, axes, epsilon)
             else:
                 continue
+            # Where no layer fits, `result` is the formula written out, which ends in a product.
             require(result.op != "multiply", "no layer normalizes over these axes")
-            return product.times(result, [root, centred])
+            return product.substitute([root, centred], by=result)
     raise MissError("it does not divide a centred tensor by its deviation")
 
 
@@ -117,22 +121,24 @@ def root_mean_square(y: IrValue) -> IrValue:
         x = require(_squared_in(mean_square), "it is no mean of squares")
         require(mean_square["axes"] == (x.rank - 1,), "it is not over the last axis")
         require(built_ins.module_of("RMSNormalization"), "the installed Keras has no such layer")
-        product = product_of(y, whole=[x])
+        product = product_of(y, unsplit=[x])
         require(
             x in product.factors and root in (*product.factors, *product.divisors),
             "x is not scaled",
         )
         for scale in product.factors:
+            # The scale has one value for each feature, in a shape such as (8,) or (1, 1, 8).
             if scale.weight and ir.without_units(scale.shape) == scale.shape[-1:] == x.shape[-1:]:
                 weights = {"scale": ir.per_feature(scale.weight)}
                 spec = ir.LayerSpec(
                     "RMSNormalization", {"epsilon": float(f"{epsilon:.6g}")}, weights
                 )
-                return product.times(ir.layer("rms_norm", spec, [x], x.shape), [x, root, scale])
+                normalized = ir.layer("rms_norm", spec, [x], x.shape)
+                return product.substitute([x, root, scale], by=normalized)
     raise MissError("it has no weight for each feature")
 
 
-def _multiplied_by(factor: IrValue, term: IrValue) -> IrValue | None:
+def _other_factor(factor: IrValue, term: IrValue) -> IrValue | None:
     """`x`, if `term` is `x * factor`."""
     if term.op != "multiply":
         return None
@@ -142,11 +148,12 @@ def _multiplied_by(factor: IrValue, term: IrValue) -> IrValue | None:
 def _mean_and_beta(shift: IrValue, factor: IrValue) -> tuple[IrValue, IrValue | None] | None:
     """(mean, beta) for `beta - mean * factor`, or for `-mean * factor` with or without a beta."""
     if shift.op == "subtract":
-        mean = _multiplied_by(factor, shift.inputs[1])
-        return (mean, shift.inputs[0]) if mean else None
+        minuend, subtrahend = shift.inputs
+        mean = _other_factor(factor, subtrahend)
+        return (mean, minuend) if mean else None
     readings = either_order(shift) if shift.op == "add" else [(shift, None)]
     for term, beta in readings:
-        negated = _multiplied_by(factor, term)
+        negated = _other_factor(factor, term)
         if negated and negated.op == "negative":
             return negated.inputs[0], beta
     return None
@@ -160,6 +167,7 @@ def as_tensorflow_writes_it(y: IrValue) -> IrValue:
             continue
         for x, factor in either_order(scaled):
             mean_and_beta = _mean_and_beta(shift, factor)
+            # In a normalization, `factor` is `gamma / sqrt(variance + epsilon)`.
             if mean_and_beta and any(_deviations(product_of(factor))):
                 mean, beta = mean_and_beta
                 result = ir.multiply(ir.subtract(x, mean), factor)
@@ -182,6 +190,7 @@ def gamma_and_beta(y: IrValue) -> IrValue:
     for x, other in either_order(y):
         if x.op in _NORMALIZATIONS and has_one_use(x) and x.shape == y.shape:
             weights = x["layer"].weights
+            # A factor that follows beta would scale that too, so it cannot be gamma.
             require(role not in weights and "beta" not in weights, "the layer has that already")
             weight = require(y.graph.as_weight(other), "it is computed")
             axes, shape = _shape_of_parameters(x)
@@ -207,9 +216,11 @@ def folded_statistics(y: IrValue) -> IrValue:
     require(y.graph.has_folded_statistics and scaled.op == "multiply", "it is no scale and shift")
     x, scale = scaled.inputs
     gamma, beta = require(scale.weight, "it has no scale"), require(shift.weight, "it has no shift")
+    # A converter leaves both as constants. A scale that is not to train stays an operation.
     require(gamma.is_constant and beta.is_constant and gamma.trains, "they are variables")
     require(scale.shape == shift.shape == x.shape[-1:], "they are not one for each channel")
     require(has_one_use(scaled) and x.depends_on_inputs, "the scaled tensor is used")
+    # The layer divides by `sqrt(moving_variance + epsilon)`, which is then exactly 1.
     shape = gamma.tensor.shape
     weights = {
         "gamma": gamma,

@@ -26,15 +26,20 @@ class Product:
     divisors: list[IrValue] = field(default_factory=list)
     parts: list[IrValue] = field(default_factory=list)
 
-    def times(self, value: IrValue, without: Sequence[IrValue], number: float = 1) -> IrValue:
-        """Makes the product anew, with `value * number` in place of the terms in `without`."""
+    @property
+    def inner_parts(self) -> list[IrValue]:
+        """The `parts`, without the whole product."""
+        return self.parts[1:]
+
+    def substitute(self, terms: Sequence[IrValue], by: IrValue, number: float = 1) -> IrValue:
+        """Makes the product anew, with `by * number` in place of these factors and divisors."""
         factors, divisors = list(self.factors), list(self.divisors)
-        for term in without:
+        for term in terms:
             if term in factors:
                 factors.remove(term)
             else:
                 divisors.remove(term)
-        result = value
+        result = by
         for factor in factors:
             result = ir.multiply(result, factor)
         for divisor in divisors:
@@ -43,21 +48,21 @@ class Product:
         return result if is_one else ir.multiply(result, self.number * number)
 
 
-def product_of(y: IrValue, whole: Sequence[IrValue] = ()) -> Product:
+def product_of(y: IrValue, unsplit: Sequence[IrValue] = ()) -> Product:
     """Takes `y` apart: `a * (2 * b) / c` has the number 2, the factors a and b, and the divisor c.
 
-    The values in `whole` are not taken apart, even if they are products themselves.
+    The values in `unsplit` are not taken apart, even if they are products themselves.
     """
     product = Product()
     pending = [(y, False)]
     for value, is_divisor in pending:  # The list grows on the way.
         # A weight of one element stays a factor, as it may be a layer's.
         number = None if value.weight and value.rank else scalar(value)
-        if number:
+        if number:  # A 0 stays a term, as nothing can be divided by it.
             product.number *= 1 / number if is_divisor else number
             continue
         product.parts.append(value)
-        may_take_apart = value not in whole and len(pending) < _MOST_PARTS
+        may_take_apart = value not in unsplit and len(pending) < _MOST_PARTS
         if may_take_apart and value.op == "multiply":
             pending += [(value.inputs[0], is_divisor), (value.inputs[1], is_divisor)]
         elif may_take_apart and value.op == "true_divide":
@@ -74,7 +79,7 @@ def product_of(y: IrValue, whole: Sequence[IrValue] = ()) -> Product:
 def polynomial_in(x: IrValue, y: IrValue, depth: int = 8) -> Polynomial:
     """`y` as a polynomial in `x`, such as `x + 0.044715 * x ** 3`. It misses if it is none."""
     if y is x:
-        return Polynomial([0, 1])
+        return Polynomial([0, 1])  # 0 + 1 * x
     if (number := scalar(y)) is not None:
         return Polynomial([number])
     is_arithmetic = y.op in ("add", "subtract", "multiply", "true_divide", "square", "power")
@@ -89,7 +94,7 @@ def polynomial_in(x: IrValue, y: IrValue, depth: int = 8) -> Polynomial:
         return left + right
     if y.op == "subtract":
         return left - right
-    if right.degree() == 0:
+    if right.degree() == 0:  # A divisor or an exponent must not depend on `x`.
         constant = right.coef[0]
         if y.op == "true_divide" and constant:
             return left / constant

@@ -18,6 +18,7 @@ from .. import ir
 from ..ir import IrGraph, IrNode, IrValue, LayerSpec
 from ..rules import has_one_use, require, rule
 
+_STEP_AXIS = 1  # A sequence is (batch, steps, features).
 _MERGE_MODES = {"concatenate": "concat", "add": "sum", "multiply": "mul"}
 _OF_A_MASK = ("reshape", "transpose", "any", "not_equal", "logical_not", "cast")
 
@@ -25,26 +26,32 @@ _OF_A_MASK = ("reshape", "transpose", "any", "not_equal", "logical_not", "cast")
 @rule("getitem")
 def last_step(y: IrValue) -> IrValue:
     """`sequence[:, -1]` becomes the recurrence's last output, also behind a transpose."""
+    # `slice(None, None, 1)` is how the graph writes `:`, for an axis that is taken whole.
     cut_axes = [axis for axis, item in enumerate(y["index"]) if item != slice(None, None, 1)]
     require(len(cut_axes) == 1 and y.shape[cut_axes[0]] == 1, "it takes more than one entry")
     x, axis = y.inputs[0], cut_axes[0]
     require(y["index"][axis].start in (-1, x.shape[axis] - 1), "it is not the last")
+    # A transpose may only put the steps ahead of the batch, so that (batch, units) keep that order.
     is_in_order = x.op != "transpose" or x["axes"] == (1, 0, 2)
+    # Look behind that transpose, or behind a reshape that only moves axes of size 1.
     if (axis_before := ir.source_axis(x, axis)) is not None:
         x, axis = x.inputs[0], axis_before
-    require(x.op == "recurrence" and x.rank == 3 and axis == 1 and is_in_order, "it is no step")
-    last_output = x.node.outputs[1]
+    # Of a recurrence's outputs, only the sequence has three axes: (batch, steps, units).
+    require(
+        x.op == "recurrence" and x.rank == 3 and axis == _STEP_AXIS and is_in_order, "it is no step"
+    )
+    _sequence, last_output, *_states = x.node.outputs
     return ir.reshape(last_output, y.shape)
 
 
 def _needs_states(recurrence: IrNode) -> bool:
     """Whether the graph reads a state that the layer can only give with `return_state`."""
-    sequence, _, first_state, *other_states = recurrence.outputs
+    sequence, _last_output, first_state, *other_states = recurrence.outputs
     if any(state.uses for state in other_states):
         return True
     if not first_state.uses:
         return False
-    if sequence.uses:
+    if sequence.uses:  # The layer then gives the sequence, and no last output to stand in.
         return True
     # The last output is the first state, unless masked steps give zeros or keep an initial state.
     spec = recurrence.attributes["layer"]
@@ -63,10 +70,11 @@ def _as_a_layer(node: IrNode, runs_both_ways: bool) -> None:
     graph, spec = node.graph, node.attributes["layer"]
     graph.site = node.site
     x, *states_and_mask = node.inputs
-    if x.op == "flip" and x["axis"] == 1 and not runs_both_ways:
+    if x.op == "flip" and x["axis"] == _STEP_AXIS and not runs_both_ways:
         x, spec = x.inputs[0], spec.changed(go_backwards=True)
         if "mask" in spec.tensor_keywords:
-            states_and_mask[-1] = ir.flip(states_and_mask[-1], 1)
+            # The mask comes last. `go_backwards` reverses that too, so its flip must be undone.
+            states_and_mask[-1] = ir.flip(states_and_mask[-1], _STEP_AXIS)
     sequence, last_output, *states = node.outputs
     needs_states = _needs_states(node)
     spec = spec.changed(return_sequences=bool(sequence.uses), return_state=needs_states)
@@ -75,10 +83,12 @@ def _as_a_layer(node: IrNode, runs_both_ways: bool) -> None:
         old_outputs += states
     results = [(output.shape, output.dtype) for output in old_outputs]
     new_outputs = graph.add_node("recurrent", [x, *states_and_mask], results, layer=spec).outputs
+    main_output = new_outputs[0]  # The sequence if that is used, and else the last output.
     if sequence.uses and last_output.uses:
-        graph.replace(last_output, ir.squeeze(ir.entry(new_outputs[0], 1, -1), [1]))
-    if not needs_states:
-        graph.replace(states[0], new_outputs[0])
+        last_entry = ir.entry(main_output, _STEP_AXIS, -1)
+        graph.replace(last_output, ir.squeeze(last_entry, [_STEP_AXIS]))
+    if not needs_states:  # The first state is then unused, or equal to the last output.
+        graph.replace(states[0], main_output)
     for old, new in zip(old_outputs, new_outputs):
         graph.replace(old, new)
 
@@ -89,12 +99,13 @@ def _kernel_of(node: IrNode) -> tuple[str, Any]:
     return weight.path, repr(weight.recipe)
 
 
-def choose_outputs(graph: IrGraph) -> bool:
+def turn_into_layers(graph: IrGraph) -> bool:
     """Turns each recurrence into a layer, and returns whether the graph had any."""
     recurrences = [node for node in graph.recount_uses() if node.op == "recurrence"]
     kernels = [_kernel_of(node) for node in recurrences]
     for node, kernel in zip(recurrences, kernels):
         sharing = [other for other, its_kernel in zip(recurrences, kernels) if its_kernel == kernel]
+        # A recurrence runs backwards if its input is flipped.
         directions = {other.inputs[0].op == "flip" for other in sharing}
         _as_a_layer(node, runs_both_ways=len(directions) > 1)
     return bool(recurrences)
@@ -135,9 +146,9 @@ def bidirectional(y: IrValue) -> IrValue:
     require(len(y.inputs) == 2, "it does not join two tensors")
     require(y.op != "concatenate" or y["axis"] == y.rank - 1, "it does not join features")
     forward, backward = y.inputs
-    if y.rank == 3:
+    if y.rank == 3:  # They are whole sequences, so the backward one must be flipped back.
         require(
-            backward.op == "flip" and backward["axis"] == 1 and has_one_use(backward),
+            backward.op == "flip" and backward["axis"] == _STEP_AXIS and has_one_use(backward),
             "it is not turned",
         )
         backward = backward.inputs[0]
@@ -177,6 +188,7 @@ def notes_on(graph: IrGraph) -> Iterator[str]:
     rescaled, summed = [], []
     for spec in (node.attributes["layer"] for node in graph.nodes() if node.op == "recurrent"):
         name, steps = spec.name or spec.class_name, _calculations_in(spec)
+        # `right` is a step's second operand: here a factor, and below another bias or a number.
         if any(step.operator == "*" and step.right not in (1, -1) for step in steps):
             rescaled.append(name)
         if any(step.operator == "+" and not isinstance(step.right, int | float) for step in steps):

@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import ir
 from ..ir import IrValue, dims
-from ..rules import again, has_one_use, operand, require, rule
+from ..rules import again, has_one_use, require, require_input, rule
 
 _NEVER_NEGATIVE = ("relu", "relu6", "sigmoid", "abs", "square")
 _AS_MINUS_INFINITY = -1e4
@@ -28,7 +28,7 @@ def _again_with(
 @rule("conv", "pool")
 def padding_as_a_setting(y: IrValue) -> IrValue:
     """A pad before a "valid" window becomes its `padding`, if Keras would pad just the same."""
-    padded, spec, window = operand(y, "pad"), y["layer"], ir.window_of(y)
+    padded, spec, window = require_input(y, "pad"), y["layer"], ir.window_of(y)
     require(spec.settings["padding"] == "valid" and padded["mode"] == "constant", "it pads more")
     if y.op == "conv":
         require(padded["value"] == 0, "it does not pad with zeros")
@@ -41,6 +41,7 @@ def padding_as_a_setting(y: IrValue) -> IrValue:
     require(batch == channels == (0, 0), "it pads the batch or the channels")
     if widths == window.same_padding(x):
         return _again_with(y, x, window, "same")
+    # "causal" pads only in front, by as far as the window reaches.
     is_causal = widths == [(window.spans[0], 0)] and spec.class_name == "Conv1D"
     require(is_causal, "Keras has no name for this padding")
     return _again_with(y, x, window, "causal")
@@ -58,8 +59,9 @@ def zeros_before_a_maximum(y: IrValue) -> IrValue:
     for node in y.uses:
         is_a_maximum = node.op == "pool" and "Max" in node.attributes["layer"].class_name
         require(is_a_maximum, "more than a max pooling uses it")
-        reach = min(ir.window_of(node.outputs[0]).spans)
-        require(max(map(max, y["widths"])) <= reach, "a window may hold nothing but padding")
+        reach = min(ir.window_of(node.outputs[0]).spans)  # A window of 3 reaches 2 further.
+        widest_padding = max(map(max, y["widths"]))
+        require(widest_padding <= reach, "a window may hold nothing but padding")
     return again(y, y.inputs, value=0)
 
 
@@ -76,18 +78,24 @@ def without_height(y: IrValue) -> IrValue:
     x, window = y.inputs[0], ir.window_of(y)
     expanded = x.inputs[0] if x.op == "transpose" else x
     require(x.rank == 4 and expanded.op == "reshape", "its input was given no axis")
-    is_a_sequence = expanded.inputs[0].rank == 3 or (x.shape[2] != 1 and _is_reshaped_next(y))
+    batch, height, width, channels = x.shape
+    # The reshape's input shows a sequence by its three axes, unless an earlier reshape was merged
+    # into it. Then a sequence shows in that the result is reshaped again.
+    is_a_sequence = expanded.inputs[0].rank == 3 or (width != 1 and _is_reshaped_next(y))
     require(is_a_sequence, "it is no sequence")
     # The window's axis 0 is the height, and 1 the width. One of them goes, and the other is kept.
-    unit_axes = [axis for axis in (0, 1) if x.shape[axis + 1] == window.sizes[axis] == 1]
-    dropped = require(unit_axes, "it has a height")[0]
+    sides = height, width
+    unit_axes = [axis for axis in (0, 1) if sides[axis] == window.sizes[axis] == 1]
+    require(unit_axes, "it has a height")
+    dropped = unit_axes[0]
     kept = 1 - dropped
-    sequence = ir.reshape(x, (x.shape[0], x.shape[kept + 1], x.shape[3]))
-    window_1d = ir.Window(*((values[kept],) for values in window))
+    sequence = ir.reshape(x, (batch, sides[kept], channels))
+    window_1d = ir.Window((window.sizes[kept],), (window.strides[kept],), (window.rates[kept],))
     if y.op == "conv_by_tensor":
+        _, computed_kernel = y.inputs
         result = ir.conv(
             sequence,
-            ir.squeeze(y.inputs[1], [dropped]),
+            ir.squeeze(computed_kernel, [dropped]),
             window_1d.strides,
             window_1d.rates,
             y["padding"],
@@ -97,7 +105,7 @@ def without_height(y: IrValue) -> IrValue:
     spec = y["layer"]
     if y.op == "conv":
         kernel = spec.weights["kernel"]
-        shape = kernel.tensor.shape
+        shape = kernel.tensor.shape  # (height, width, inputs, outputs)
         spec = spec.changed({"kernel": ir.reshaped_weight(kernel, shape[kept], *shape[2:])})
     return ir.reshape(_again_with(y, sequence, window_1d, spec.settings["padding"], spec), y.shape)
 
@@ -109,8 +117,8 @@ def dilation(y: IrValue) -> IrValue:
     TensorFlow pads the end up to a multiple of the rate, and crops that off again. So the true
     padding is what the first operation pads, less what the last one crops.
     """
-    conv = operand(y, "conv", "conv_by_tensor")
-    spread, window = operand(conv, "space_to_batch"), ir.window_of(conv)
+    conv = require_input(y, "conv", "conv_by_tensor")
+    spread, window = require_input(conv, "space_to_batch"), ir.window_of(conv)
     require(spread["rates"] == y["rates"] and len(y["rates"]) == len(window.sizes), "rates differ")
     require({*window.strides, *window.rates} == {1} and has_one_use(conv), "it has a stride")
     settings = conv["layer"].settings if conv.op == "conv" else conv.node.attributes
@@ -133,7 +141,9 @@ def global_pooling(y: IrValue) -> IrValue:
     x = y.inputs[0]
     require(x.is_float and 3 <= x.rank <= 5, "it is no sequence and no image")
     require(y["axes"] == tuple(range(1, x.rank - 1)), "it reduces other axes")
-    class_name = f"Global{'Average' if y.op == 'mean' else 'Max'}Pooling{x.rank - 2}D"
+    kind = "Average" if y.op == "mean" else "Max"
+    spatial_rank = x.rank - 2
+    class_name = f"Global{kind}Pooling{spatial_rank}D"
     return ir.layer(
         "global_pool", ir.LayerSpec(class_name, {"keepdims": y["keepdims"]}), [x], y.shape
     )
@@ -142,7 +152,7 @@ def global_pooling(y: IrValue) -> IrValue:
 @rule("conv")
 def separable(y: IrValue) -> IrValue:
     """A depthwise convolution, and then one with a window of 1, become a SeparableConv."""
-    x = operand(y, "conv")
+    x = require_input(y, "conv")
     depthwise, pointwise, window = x["layer"], y["layer"], ir.window_of(y)
     require(depthwise.class_name.startswith("Depthwise") and has_one_use(x), "it is none")
     is_plain = pointwise.class_name.startswith("Conv") and pointwise.settings["groups"] == 1
@@ -169,28 +179,32 @@ def _offsets_first(spatial_rank: int, other_rank: int) -> list[int]:
     For an image, (batch, rows, row offset, columns, column offset, channels) becomes
     (row offset, column offset, batch, rows, columns, channels).
     """
-    end = 1 + 2 * spatial_rank
+    end = 1 + 2 * spatial_rank  # The batch, then a block axis and an offset axis for each side.
     offset_axes, block_axes = range(2, end, 2), range(1, end, 2)
     return [*offset_axes, 0, *block_axes, *range(end, end + other_rank)]
 
 
 def _space_to_batch(y: IrValue) -> IrValue:
+    """Pads, splits each side into (blocks, offsets), and moves the offsets into the batch."""
     x, rates = y.inputs[0], y["rates"]
-    rest = x.shape[1 + len(rates) :]
+    rest = x.shape[1 + len(rates) :]  # What follows the batch and the sides, such as the channels.
     padded = ir.pad(x, [(0, 0), *y["widths"], *[(0, 0)] * len(rest)])
+    # For an image: (rows, row rate, columns, column rate), with the rows and columns of `y`.
     blocks_and_offsets = [size for pair in zip(y.shape[1:], rates) for size in pair]
     split = ir.reshape(padded, (padded.shape[0], *blocks_and_offsets, *rest))
     return ir.reshape(ir.transpose(split, _offsets_first(len(rates), len(rest))), y.shape)
 
 
 def _batch_to_space(y: IrValue) -> IrValue:
+    """Takes the offsets out of the batch, joins each with its side, and crops by `widths`."""
     x, rates = y.inputs[0], y["rates"]
-    rest = x.shape[1 + len(rates) :]
-    split = ir.reshape(x, (*rates, y.shape[0], *x.shape[1:]))
+    batch = y.shape[0]
+    rest = x.shape[1 + len(rates) :]  # What follows the batch and the sides, such as the channels.
+    split = ir.reshape(x, (*rates, batch, *x.shape[1:]))
     interleaved = ir.transpose(split, ir.inverse(_offsets_first(len(rates), len(rest))))
     full_sizes = [size * rate for size, rate in zip(x.shape[1:], rates)]
     crops = [slice(before, before + size) for (before, _), size in zip(y["widths"], y.shape[1:])]
-    uncropped = ir.reshape(interleaved, (y.shape[0], *full_sizes, *rest))
+    uncropped = ir.reshape(interleaved, (batch, *full_sizes, *rest))
     return ir.getitem(uncropped, [slice(None), *crops])
 
 

@@ -23,17 +23,21 @@ class Dropout(NamedTuple):
 
 def _scaled_and_kept(op: TracedOp) -> tuple[TracedOp, TracedOp] | None:
     """(the operation that scales the input, the one that says which elements are kept)"""
-    if op.type == "SelectV2" and constant_at(op.inputs[2]) == 0:
-        return op.inputs[1].op, op.inputs[0].op
-    if op.type == "Mul" and op.inputs[1].op.type == "Cast":
-        return op.inputs[0].op, op.inputs[1].op.inputs[0].op
+    if op.type == "SelectV2":  # `where(is_kept, scaled, 0)`
+        is_kept, scaled, otherwise = op.inputs[0], op.inputs[1], op.inputs[2]
+        if constant_at(otherwise) == 0:
+            return scaled.op, is_kept.op
+    if op.type == "Mul":  # `scaled * cast(is_kept)`
+        scaled, mask = op.inputs[0], op.inputs[1]
+        if mask.op.type == "Cast":
+            return scaled.op, mask.op.inputs[0].op
     return None
 
 
 def _draws_for_each_element(draw: TracedOp, given: Port) -> bool:
     """Whether the draw has the shape of `given`. With a `noise_shape`, it is smaller."""
-    shape = draw.inputs[0]
-    if shape.op.type == "Shape":
+    shape = draw.inputs[0]  # A RandomUniform takes only the shape to draw.
+    if shape.op.type == "Shape":  # It is `tf.shape` of some tensor, and else a constant.
         return without_identities(shape.op.inputs[0]) == without_identities(given)
     return given.shape is not None and constant_at(shape) == list(given.shape)
 
@@ -46,6 +50,7 @@ def dropout_ending_in(op: TracedOp) -> Dropout | None:
     scaled, is_kept = parts
     if scaled.type != "Mul" or is_kept.type != "GreaterEqual":
         return None
+    # `scaled` is `given * scale`, and `is_kept` is `draw >= rate`.
     given, scale = scaled.inputs[0], constant_at(scaled.inputs[1])
     draw, rate = is_kept.inputs[0].op, constant_at(is_kept.inputs[1])
     if draw.type != "RandomUniform" or not _draws_for_each_element(draw, given):

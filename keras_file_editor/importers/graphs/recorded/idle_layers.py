@@ -25,17 +25,19 @@ def _gap_for(old: Graph, idle: Component, new: Graph) -> tuple[Value, list[Call]
     while len(old_users) == 1 and name_in_graph(old_users[0]) not in by_name:
         old_users = old.consumers(old_users[0])  # The next layer is idle too.
     users = [by_name.get(name_in_graph(layer)) for layer in old_users]
+    # It needs one source and some users. None stands for a layer that the new graph lacks.
     if len(sources) != 1 or not sources[0] or not users or not all(users):
         return None
     calls = [call for user in users if user for call in user.calls]
-    fed = {value for call in calls for value in call.inputs if value.layer is sources[0]}
+    # The users must take exactly one output of the source, or it is unclear which is meant.
+    from_source = {value for call in calls for value in call.inputs if value.layer is sources[0]}
     # A user may also take the idle layer's input directly, as in `x + dropout(x)`.
     is_bypassed = any(
         idle.calls[0].inputs[0] in call.inputs for user in old_users for call in user.calls
     )
-    if len(fed) != 1 or is_bypassed:
+    if len(from_source) != 1 or is_bypassed:
         return None
-    return fed.pop(), calls
+    return from_source.pop(), calls
 
 
 def _put_back(
@@ -52,6 +54,7 @@ def _put_back(
         return
     value, calls = gap
     described = value.described or {}
+    # `make` takes a port, and only reads its dtype and its shape.
     stand_in = TracedOp("", "", dtypes=[described["dtype"]], shapes=[tuple(described["shape"])])
     if layer := make(Port(stand_in)):
         output = Value(layer, described=value.described)
@@ -67,7 +70,7 @@ def restore(model: Component, trace: Trace, upgrade: Upgrader) -> Iterator[str]:
 
     One inside a custom layer has none, for example. Nothing happens until the names are read.
     """
-    off = switched_off(trace)
+    numbers_switched_off = switched_off(trace)
     rebuilt_graphs = {part.name: part.graph for part in model.walk() if part.graph}
     idle_by_name = {layer.name: layer for layer in trace.layers if only_trains(layer)}
     for holder in trace.layers:
@@ -78,11 +81,13 @@ def restore(model: Component, trace: Trace, upgrade: Upgrader) -> Iterator[str]:
         for layer in old.layers:
             traced = idle_by_name.get(layer.name or "")
             if traced and traced.name not in map(name_in_graph, new.layers):
-                _put_back(old, layer, new, functools.partial(upgrade, traced), traced.number in off)
+                make = functools.partial(upgrade, traced)
+                _put_back(old, layer, new, make, is_off=traced.number in numbers_switched_off)
     present = {part.name for part in model.walk()}
     # A layer that was kept whole, with no graph of its own, still has the idle layers inside it.
     kept_whole = {part.name for part in model.walk() if not part.graph}
     for name, traced in idle_by_name.items():
         is_present = name in present or not kept_whole.isdisjoint(traced.holders)
-        if not is_present and traced.number not in off:
+        # A layer that was switched off did nothing in training either, so it is no loss.
+        if not is_present and traced.number not in numbers_switched_off:
             yield name

@@ -32,8 +32,8 @@ def _factors(port: Port) -> Counter[str] | None:
     if constant_at(port) == 0:
         return Counter()
     if op.type == "L2Loss" and _is_a_weight(op.inputs[0]):
-        return Counter({"l2": 0.5})
-    if op.type == "Sum" and Port(op).shape == ():
+        return Counter({"l2": 0.5})  # `tf.nn.l2_loss(w)` is `sum(w ** 2) / 2`.
+    if op.type == "Sum" and Port(op).shape == ():  # It sums over all axes.
         summed = op.inputs[0].op
         kind = {"Abs": "l1", "Square": "l2"}.get(summed.type)
         return Counter({kind: 1}) if kind and _is_a_weight(summed.inputs[0]) else None
@@ -41,7 +41,7 @@ def _factors(port: Port) -> Counter[str] | None:
         first, second = map(_factors, op.inputs)
         return None if first is None or second is None else first + second
     if op.type == "Mul":
-        for number, term in op.inputs, op.inputs[::-1]:
+        for number, term in op.inputs, op.inputs[::-1]:  # The number may be on either side.
             if isinstance(factor := constant_at(number), float) and (inner := _factors(term)):
                 return Counter({kind: factor * coefficient for kind, coefficient in inner.items()})
     return None
@@ -73,7 +73,8 @@ def _recorded_constraint(trace: Trace, path: str, stem: str) -> Component | None
         return None
     innermost = holders[-1].entry
     is_built_in = innermost["class_name"] in layer_facts.BUILT_IN_CLASSES
-    if not is_built_in and _setting_stem("", names.split(path)[1]) != stem:
+    _, weight_name = names.split(path)
+    if not is_built_in and _setting_stem(class_name="", role=weight_name) != stem:
         return None
     saved = innermost["config"].get(f"{stem}_constraint")
     if not isinstance(saved, dict):
@@ -85,7 +86,7 @@ def _recorded_constraint(trace: Trace, path: str, stem: str) -> Component | None
 
 def _regularizers_by_weight(trace: Trace) -> dict[str, Port]:
     """{a weight's path: the penalty that its regularizer gives}"""
-    training = trace.training(True)
+    training = trace.training(True)  # What `fit` computes, with `training=True`.
     if training is None:
         return {}
     return {weight.path: port for port in training.regularizers if (weight := weight_behind(port))}
@@ -96,7 +97,7 @@ def _restore_in_layer(layer: Component, trace: Trace, regularizers: dict[str, Po
     accepted = built_ins.arguments(layer.class_name, "keras.layers", "__init__") or ()
     for weight in [*layer.weights(), *layer.weights("cell")]:  # An LSTM's settings are its cell's.
         stem = _setting_stem(layer.class_name, weight.role)
-        for path in weight.recipe.sources():
+        for path in weight.recipe.sources():  # The file's weights that this one is made of.
             restored = {f"{stem}_constraint": _recorded_constraint(trace, path, stem)}
             if path in regularizers:
                 restored[f"{stem}_regularizer"] = known_regularizer(regularizers[path])
@@ -108,6 +109,6 @@ def _restore_in_layer(layer: Component, trace: Trace, regularizers: dict[str, Po
 def restore(model: Component, trace: Trace) -> None:
     """Sets the recorded regularizers and constraints on the model's layers that have none yet."""
     regularizers = _regularizers_by_weight(trace)
-    if trace.layers:
+    if trace.layers:  # Only a file with Keras's record of its layers gets them back.
         for layer in model.walk():
             _restore_in_layer(layer, trace, regularizers)

@@ -62,6 +62,7 @@ def _split_repeated_calls(ops: list[TracedOp]) -> list[list[TracedOp]]:
     signatures = [(op.type, [port.op.weight for port in op.inputs]) for op in ops]
     if any(weight for _, weights in signatures for weight in weights):
         for length in range(1, len(ops) // 2 + 1):
+            # A list equals itself shifted by `length` if it repeats with that period.
             if len(ops) % length == 0 and signatures[length:] == signatures[:-length]:
                 return [ops[start : start + length] for start in range(0, len(ops), length)]
     return [ops]
@@ -81,6 +82,7 @@ def unconnected_parts(region: Region) -> list[Region]:
         for port in op.inputs:
             # All the calls use the layer's variables and captured constants, so those join nothing.
             is_shared_by_calls = port.op not in inside and not port.op.scope and not port.op.inputs
+            # A model's input has no scope and no inputs either, but it does join its users.
             if port.op.type == "Placeholder" or not is_shared_by_calls:
                 source = port.op if port.op in inside else port
                 parents[root_of(source)] = root_of(op)
@@ -93,7 +95,7 @@ def unconnected_parts(region: Region) -> list[Region]:
 class _Finder:
     def __init__(self, layers: Sequence[TracedLayer]) -> None:
         self.by_name: dict[str, list[TracedLayer]] = {}
-        for layer in layers[1:]:
+        for layer in layers[1:]:  # The first is the whole model.
             self.by_name.setdefault(layer.name, []).append(layer)
 
     def _named_like(self, scope: tuple[str, ...]) -> list[TracedLayer]:
@@ -112,13 +114,15 @@ class _Finder:
         candidates = self._named_like(region.scope)
         if len(candidates) > 1:
             weights = region.weights
-            candidates = [layer for layer in candidates if layer.weights >= weights] or candidates
+            with_all_weights = [layer for layer in candidates if layer.weights >= weights]
+            candidates = with_all_weights or candidates
         scope = set(region.scope)
         return max(candidates, key=lambda layer: len(scope & set(layer.holders)), default=None)
 
     def regions(self, ops: list[TracedOp], depth: int) -> list[Region]:
         """Groups the operations by their scope's name at this depth, and so on inwards."""
         regions = []
+        # `name` is a tuple of one name, or is empty if the scope is not that deep.
         for name, run in itertools.groupby(ops, lambda op: op.scope[depth : depth + 1]):
             if not name:  # These operations lie directly in the outer scope.
                 continue
@@ -134,8 +138,9 @@ def regions_of(ops: list[TracedOp], layers: Sequence[TracedLayer]) -> list[Regio
     """The outermost regions below the scope of the whole model."""
     scoped = [op for op in ops if op.scope]
     if layers:
-        has_model_scope = any(op.scope[0] == layers[0].name for op in scoped)
-    else:
+        model_name = layers[0].name
+        has_model_scope = any(op.scope[0] == model_name for op in scoped)
+    else:  # A scope that all the computing operations lie in is taken for the model's.
         has_model_scope = len({op.scope[0] for op in scoped if op.inputs}) == 1
     depth = 1 if has_model_scope else 0
     # A variable or a captured constant comes up where it is first used, and must not cut a run.
@@ -150,19 +155,22 @@ def layer_name_of(op: TracedOp, layers: Sequence[TracedLayer]) -> str:
     if not layers:
         return op.scope[-1] if op.scope else "model"
     recorded = {layer.name for layer in layers}
-    return next((name for name in reversed(op.scope) if name in recorded), layers[0].name)
+    model_name = layers[0].name
+    return next((name for name in reversed(op.scope) if name in recorded), model_name)
 
 
 def layer_exits(trace: Trace) -> dict[str, list[Port]]:
     """For each of the model's own layers, the tensors that leave its first call."""
     ops = trace.ops
     region_of = {op: region for region in regions_of(ops, trace.layers) for op in region.ops}
+    # (a tensor, the region that uses it, or None for a use outside all regions)
     uses = [(port, region_of.get(op)) for op in ops for port in op.inputs]
     uses += [(port, None) for port in trace.output_ports]
     first_calls: dict[str, Region] = {}
     exits: dict[str, list[Port]] = {}
     for port, user in uses:
         region = region_of.get(port.op)
+        # A "resource" or a "variant" is a handle, such as a variable's, and holds no numbers.
         if region is None or region is user or port.dtype in ("resource", "variant"):
             continue
         if first_calls.setdefault(region.name, region) is region:

@@ -56,6 +56,7 @@ def _steps(outputs: list[Port], replacements: list[Replacement]) -> list[Step]:
     def sources(step: Step) -> list[Step]:
         return [makers.get(port, port.op) for port in step.inputs]
 
+    # The first walk finds the steps that are needed. The second orders them by their positions.
     needed = inputs_first([makers.get(port, port.op) for port in outputs], sources)
     return inputs_first(sorted(needed, key=lambda step: op_of(step).position), sources)
 
@@ -68,11 +69,11 @@ def _contested_weights(steps: list[Step]) -> set[str]:
             for path in step.weights:
                 owners.setdefault(path, set()).add(step.layer)
         elif step.weight and not step.weight.is_constant:
-            owners.setdefault(step.weight.path, set()).add(None)
+            owners.setdefault(step.weight.path, set()).add(None)  # A plain operation reads it.
     return {path for path, its_owners in owners.items() if len(its_owners) > 1}
 
 
-def choose(outputs: list[Port], offered: Iterable[Replacement]) -> list[Step]:
+def choose_steps(outputs: list[Port], offered: Iterable[Replacement]) -> list[Step]:
     """The steps that compute the outputs, in order.
 
     Of two replacements for one port, the earlier is taken. But a weight can have only one owner.

@@ -32,6 +32,7 @@ from .regions import Region, unconnected_parts
 from .replacement import Replacement
 from .training_layers import is_in_training, switched_off
 
+_LAST_KERAS_2 = (2, 15)  # It is assumed for a file that does not name its version.
 _MOST_WAYS = 100
 _TAKE_A_LIST = ("Dot", "Attention", "AdditiveAttention", "HashedCrossing")
 _ATTENTION_MASKS = ("query_mask", "value_mask", "key_mask", "attention_mask")
@@ -48,6 +49,7 @@ class Way(NamedTuple):
 def _model_around(traced: TracedLayer, given: Port) -> Component:
     """A Keras 2 model that only calls this layer, on an input like `given`."""
     source = {"name": "x", "batch_input_shape": list(given.shape or ()), "dtype": given.dtype}
+    # Keras 2 refers to a tensor as [layer, call number, output number], with keywords in a call.
     layers = [
         {"class_name": "InputLayer", "name": "x", "config": source, "inbound_nodes": []},
         {**traced.entry, "name": "it", "inbound_nodes": [[["x", 0, 0, {}]]]},
@@ -65,8 +67,9 @@ def upgraded_layer(
     if class_name in _NEVER_KEPT or given.shape is None or not traced.entry["config"]:
         return None
     model = _model_around(traced, given)  # The passes work on whole models.
-    layer, writer = model.layers[1], saved.provenance
-    migration = Migration(model, replace(writer, version=writer.version or (2, 15)), custom)
+    _input_layer, layer = model.layers
+    writer = saved.provenance
+    migration = Migration(model, replace(writer, version=writer.version or _LAST_KERAS_2), custom)
     try:
         migrate.run(pass_order.BEFORE_ATTACHING, migration)
         tree = LayerTree(saved, None)
@@ -77,7 +80,8 @@ def upgraded_layer(
         return None
     if migration.has_refused:
         return None
-    if model.layers[1:] != [layer]:
+    after_the_input = model.layers[1:]
+    if after_the_input != [layer]:
         # The upgrade has changed the small model's list of layers, so all of it replaces the layer.
         layer.rename(traced.name.replace("/", "_"))
         layer.fields["name"] = layer.name
@@ -93,8 +97,10 @@ def _sources_of(ops: list[TracedOp], region: Region) -> list[Port]:
     inside = set(region.ops)
     reached = inputs_first(ops, lambda op: [port.op for port in op.inputs if port.op in inside])
     used = {port for op in reached for port in op.inputs}
+    # A "resource" is the handle of a variable or a table, and no argument of the layer.
     ports = [port for port in region.sources if port in used and port.dtype != "resource"]
-    # A constant without a scope was captured, as a Normalization's mean is.
+    # A constant without a scope was captured, as a Normalization's mean is. It is no argument
+    # either, unless there is no other.
     return [port for port in ports if port.op.scope or not port.op.constant] or ports
 
 
@@ -106,6 +112,7 @@ def _attention_ways(region: Region, sources: list[Port]) -> Iterator[Way]:
     """
     depth, projected = len(region.scope), []
     for name in "query", "value", "key":
+        # Those in the scope right below the layer's, such as `model/attention/query`.
         ops = [op for op in region.ops if op.scope[depth : depth + 1] == (name,)]
         inputs = _sources_of(ops, region)
         if len(inputs) != 1:
@@ -114,10 +121,10 @@ def _attention_ways(region: Region, sources: list[Port]) -> Iterator[Way]:
     query, value, key = projected
     args = [query, value] if key == value else [query, value, key]
     masks = [port for port in sources if port not in projected]
-    is_causal = any(op.type == "MatrixBandPart" for op in region.ops)
+    is_causal = any(op.type == "MatrixBandPart" for op in region.ops)  # It makes the triangle.
     for chosen in itertools.product([None, *masks], repeat=len(_ATTENTION_MASKS)):
         kwargs: dict[str, Any] = {k: port for k, port in zip(_ATTENTION_MASKS, chosen) if port}
-        if set(kwargs.values()) == set(masks):
+        if set(kwargs.values()) == set(masks):  # Every mask has a keyword.
             if is_causal:
                 kwargs["use_causal_mask"] = True
             yield Way(args, kwargs)
@@ -145,11 +152,11 @@ def _plain_ways(class_name: str, data: list[Port], mask: Port | None) -> Iterato
     for first, *others in itertools.permutations(data):
         if not others:
             yield Way([first], kwargs)
-        elif facts.is_recurrent or facts.directions:
+        elif facts.is_recurrent or facts.directions:  # Only a Bidirectional has directions.
             yield Way([first], {**kwargs, "initial_state": others})
-        elif facts == layer_facts.of(None):  # It is a class that the user has supplied.
-            yield Way([[first, *others]], kwargs)
-            yield Way([first, *others], kwargs)
+        elif facts == layer_facts.of(None):  # Nothing is known of it: the user has supplied it.
+            yield Way([[first, *others]], kwargs)  # `layer([a, b])`
+            yield Way([first, *others], kwargs)  # `layer(a, b)`
 
 
 def _ways(region: Region, class_name: str, sources: list[Port]) -> Iterator[Way]:
@@ -218,8 +225,10 @@ class Recogniser:
     ) -> None:
         self.saved, self.samples, self.is_careful = saved, samples, is_careful
         self.custom, self.supplied = custom, supplied_objects(custom)
+        # By a recorded layer's number: its `upgraded_layer`, which all its calls share.
         self.layers: dict[int, Component | None] = {}
         self.switched_off = switched_off(trace)
+        # The operations that take each tensor. None stands for the model's outputs.
         self.users: dict[Port, list[TracedOp | None]] = {
             port: [None] for port in trace.output_ports
         }
@@ -229,7 +238,8 @@ class Recogniser:
 
     def _is_known(self, class_name: str) -> bool:
         """Whether the class is built in, supplied by the user, or one that a pass replaces."""
-        is_supplied = {class_name, class_name.rpartition(">")[2]} & self.supplied.keys()
+        _, _, without_package = class_name.rpartition(">")  # A registered class is `package>Name`.
+        is_supplied = {class_name, without_package} & self.supplied.keys()
         return bool(
             is_supplied or built_ins.module_of(class_name) or class_name == "ThresholdedReLU"
         )
@@ -254,14 +264,16 @@ class Recogniser:
         sources = _sources_of([port.op for port in exits], region)
         class_name = traced.entry["class_name"]
         ways = list(itertools.islice(_ways(region, class_name, sources), _MOST_WAYS))
-        if not ways or not traced.weights >= region.weights:
+        uses_only_its_own_weights = traced.weights >= region.weights
+        if not ways or not uses_only_its_own_weights:
             return None
         if traced.number not in self.layers:
-            first = next(find_all(Port, ways[0].args))
-            self.layers[traced.number] = upgraded_layer(self.saved, traced, first, self.custom)
+            an_input = next(find_all(Port, ways[0].args))
+            self.layers[traced.number] = upgraded_layer(self.saved, traced, an_input, self.custom)
         layer = self.layers[traced.number]
         if layer is None:
             return None
+        # A call that trains even in a prediction, or that rests even in `fit`, needs the keyword.
         if is_in_training(region):
             ways = [Way(way.args, {**way.kwargs, "training": True}) for way in ways]
         elif traced.number in self.switched_off and layer_facts.acts_in_training(layer):
@@ -269,10 +281,14 @@ class Recogniser:
         return _Call(region, layer, exits, ways)
 
     def _needs_values(self, call: _Call) -> bool:
-        """Whether to try the call on drawn values. That needs samples, and no random draws."""
+        """Whether to try the call on drawn values. That needs samples, and no random draws.
+
+        Unless `is_careful`, a plain built-in layer that can be called in only one way is trusted.
+        """
         if not self.samples or call.is_random:
             return False
         layer = call.layer
+        # With states, the layer has several outputs, and a single exit could be any of them.
         gives_states = any(part.settings.get("return_state") for part in layer.walk())
         has_one_reading = len(call.ways) == len(call.exits) == 1 and not gives_states
         is_plain = layer.is_built_in and not layer.graph and not call.ways[0].kwargs
@@ -288,7 +304,8 @@ class Recogniser:
         if values is None and len(call.ways) == len(call.exits) == 1 and self.samples:
             # There is only one possible answer. If it is wrong, the later comparison of the whole
             # rebuilt model with its trace fails.
-            return {call.exits[0]: 0}
+            (only_exit,) = call.exits
+            return {only_exit: 0}
 
         def filled(item: Any) -> Any:
             if not isinstance(item, Port):
@@ -304,6 +321,7 @@ class Recogniser:
         for port in call.exits:
             if values is None:
                 fitting = [n for n, y in enumerate(results) if _fits(y, port)]
+                # Outputs of one shape, such as an LSTM's states, go to the exits in their order.
                 fitting = [n for n in fitting if n not in outputs.values()]
             else:
                 fitting = [n for n, y in enumerate(results) if is_close(y, values[port])]
@@ -335,7 +353,7 @@ class Recogniser:
             to_try = (call for _, call in calls if call and self._needs_values(call))
             wanted = {port for call in to_try for port in call.ports}
             values = self.samples.fetch(wanted) if self.samples else {}
-            unexplained: dict[Region, None] = {}
+            unexplained: dict[Region, None] = {}  # A set that keeps its order.
             for region, call in calls:
                 if call and (replacement := self._replacement(call, values)):
                     recognised.append(replacement)

@@ -41,7 +41,9 @@ def _normalizes_batches(layer: TracedLayer | None) -> bool:
 def is_in_training(region: Region, random_ops: Collection[TracedOp] = ()) -> bool:
     """Whether this call of a layer does what the layer does with `training=True`."""
     if _normalizes_batches(region.layer):
+        # It takes the batch's own statistics, in a fused operation or by a Mean.
         return any(op.attributes.get("is_training") or op.type == "Mean" for op in region.ops)
+    # Any other layer shows it by drawing random numbers. `FIXED_DRAWS` lists those operations.
     return any(op.type in FIXED_DRAWS or op in random_ops for op in region.ops)
 
 
@@ -88,18 +90,22 @@ def _recorded_layers(trace: Trace, training: Training, upgrade: Upgrader) -> Ite
     `idle_layers.py` puts back those that a model's config places.
     """
     in_predictions = {layer.name: layer for layer, _ in _calls(trace)}
-    in_predictions[trace.layers[0].name] = trace.layers[0]
+    whole_model = trace.layers[0]
+    in_predictions[whole_model.name] = whole_model
     for traced, region in _calls(training.trace):
-        holder = in_predictions.get(traced.holders[-1])
+        innermost_holder_name = traced.holders[-1]
+        holder = in_predictions.get(innermost_holder_name)
         is_in_a_config = holder is not None and holder.entry["class_name"] in layer_facts.MODELS
         if not only_trains(traced) or traced.name in in_predictions or is_in_a_config:
             continue
+        # A "resource" is the handle of a variable, and no input of the layer.
         sources = [port for port in region.sources if port.dtype != "resource"]
         if len(sources) != 1 or not is_in_training(region, training.random_ops):
             continue
         if layer := upgrade(traced, sources[0]):
             insertion = Insertion(layer, traced.holders)
-            yield _Stretch(sources[0], Port(region.ops[-1]), set(region.ops), insertion)
+            result = Port(region.ops[-1])  # The last operation gives the layer's output.
+            yield _Stretch(sources[0], result, set(region.ops), insertion)
 
 
 def _dropout_functions(trace: Trace, training: Training) -> Iterator[_Stretch]:
@@ -114,13 +120,15 @@ def _dropout_functions(trace: Trace, training: Training) -> Iterator[_Stretch]:
     }
     for op in training.trace.ops:
         if op not in of_built_in_layers and (dropout := dropout_ending_in(op)):
+            # The operations between the dropout's input and its result.
             ops = set(upstream([Port(op)])) - set(upstream([dropout.given]))
             yield _Stretch(dropout.given, Port(op), ops, Insertion(dropout.layer(), op.scope))
 
 
 def _counterparts(trace: Trace, training: Training) -> dict[TracedOp, TracedOp]:
     """{an operation of the training run: the same one in a prediction}, where names tell."""
-    prefix = f"{trace.layers[0].name}/"
+    whole_model = trace.layers[0]
+    prefix = f"{whole_model.name}/"  # A prediction's names start with it, unlike those of training.
     predicting = {(op.name.removeprefix(prefix), op.type): op for op in trace.ops}
     keys = {op: (op.name, op.type) for op in training.trace.ops}
     counts = Counter(keys.values())
