@@ -38,6 +38,11 @@ def _order_of_an_image(size: int, depth: int) -> np.ndarray:
     return np.arange(size).reshape(depth, -1).T.ravel()
 
 
+def _is_transposed(port: Port) -> bool:
+    """Whether the tensor's axes are permuted on the way from the op that gives it."""
+    return bool(port.axes)
+
+
 def _keeps_features(op: Op) -> bool:
     return op_kinds.is_elementwise(op.kind, op.settings) or layer_facts.of(op.kind).keeps_features
 
@@ -45,7 +50,7 @@ def _keeps_features(op: Op) -> bool:
 def _keeps_layout(op: Op) -> bool:
     """Whether its output has the channels where its inputs have them."""
     facts = layer_facts.of(op.kind)
-    is_merge = facts.is_merge and op.kind != "Dot"
+    is_merge = facts.is_merge and op.kind != "Dot"  # A Dot sums an axis away.
     return _keeps_features(op) or facts.is_spatial or is_merge or "Normalization" in op.kind
 
 
@@ -56,7 +61,7 @@ def _new_shape(op: Op) -> list[int] | None:
     if op.kind.endswith("Reshape") and "target_shape" in op.settings:
         return list(op.settings["target_shape"])
     if op.kind.endswith("Reshape") and "newshape" in op.settings:
-        return list(op.settings["newshape"])[1:]
+        return list(op.settings["newshape"])[1:]  # That of `ops.reshape` starts with the batch.
     return None
 
 
@@ -65,7 +70,7 @@ def _has_channels_last(model_input: Op) -> bool | None:
 
     (32, 32, 3) is one. (3, 32, 32) and a sequence are given just as they were in PyTorch.
     """
-    _, *sizes = model_input.settings["shape"] or [None]
+    _batch, *sizes = model_input.settings["shape"] or [None]
     if len(sizes) < 3:
         return False
     first_may_be_colours = sizes[0] is not None and sizes[0] <= _MOST_COLOURS
@@ -88,7 +93,7 @@ def _ops_that_give_images(flow: Dataflow) -> set[Op]:
     neighbours: dict[Op, list[Op]] = {}
     images = [op for op in flow.inputs if _has_channels_last(op)]
     for op in flow.ops:
-        sources = [port.op for port in op.inputs if not port.axes]
+        sources = [port.op for port in op.inputs if not _is_transposed(port)]
         if "Conv" in op.kind or ("Pooling" in op.kind and not op.kind.startswith("Global")):
             images += [op, *sources]
         elif _keeps_layout(op):
@@ -103,7 +108,7 @@ def _ops_that_give_images(flow: Dataflow) -> set[Op]:
     return reached
 
 
-def _sizes(port: Port) -> list[int] | None:
+def _sample_shape(port: Port) -> list[int] | None:
     """The shape of one sample, if all of it is fixed."""
     sizes = [size for size in (port.shape or ())[1:] if size is not None]
     return sizes if port.shape and len(sizes) == len(port.shape) - 1 else None
@@ -114,9 +119,9 @@ def _may_be_an_image(port: Port) -> bool:
 
     An input with a last axis of 1 does not count, as its values have one order in both layouts.
     """
-    while not port.axes and len(port.op.inputs) == 1 and _keeps_layout(port.op):
+    while not _is_transposed(port) and len(port.op.inputs) == 1 and _keeps_layout(port.op):
         port = port.op.inputs[0]
-    if port.axes or port.op.kind != "Input" or _has_channels_last(port.op) is not None:
+    if _is_transposed(port) or port.op.kind != "Input" or _has_channels_last(port.op) is not None:
         return False
     return bool(port.shape and port.shape[-1] != 1)
 
@@ -163,6 +168,8 @@ class _Search:
             way = channels.passage(op, given, weights, made)
         except channels.NotFollowedError:
             way = None
+        # The op must use the values up, or give one tensor with them along its last axis. And
+        # where it combines tensors entry by entry, as a sum does, they must have the same order.
         gives_one_vector = way and [output.axis for output in way.outputs] in ([], [-1])
         if way is None or not gives_one_vector or not way.couples_only_equals:
             self.unsure.append(str(op.name))
@@ -176,12 +183,14 @@ class _Search:
         """Follows a Flatten or a Reshape that gives each sample this shape."""
         given = op.inputs[0]
         is_flat = len(shape) == 1
-        if given.op in self.images and not given.axes and (given.rank or 3) > 2:
+        may_have_pixels = not given.rank or given.rank > 2  # Its rank may be unknown.
+        if given.op in self.images and not _is_transposed(given) and may_have_pixels:
             self.follow_reshape_of_an_image(op, shape)
-        elif given.op in self.orders and is_flat:
+        elif given.op in self.orders and is_flat:  # A flattened image stays as it is.
             self.orders[op] = self.orders[given.op]
         elif op in self.images and len(shape) > 1 and shape[-1] > 1:
-            self.follow_back_from_an_image(op, shape[-1])
+            # It makes an image. With only one channel, both libraries would have one order.
+            self.follow_back_from_an_image(op, depth=shape[-1])
         elif given.op in self.orders or _may_be_an_image(given) or _makes_an_image(given, shape):
             self.unsure.append(str(op.name))
 
@@ -192,7 +201,7 @@ class _Search:
         keeps_the_channels = len(shape) > 1 and shape[-1] == depth
         if depth == 1 or keeps_the_channels:
             return
-        sizes = _sizes(image)
+        sizes = _sample_shape(image)
         if sizes is None or len(shape) > 1:
             # The channels are merged with another axis, in an order that only the code shows.
             self.unsure.append(str(op.name))
@@ -205,6 +214,7 @@ class _Search:
         That is most often a Dense. The ops between it and the reshape, such as a normalization,
         get the same order.
         """
+        # The ops before the reshape, from last to first, back to the one that makes the features.
         chain = [reshape.inputs[0].op]
         while _keeps_features(chain[-1]) and len(chain[-1].inputs) == 1:
             chain.append(chain[-1].inputs[0].op)
@@ -212,10 +222,11 @@ class _Search:
             return
         source = chain.pop()
         weights = self.model[source.path].all_weights() if source.path else {}
-        size = channels.count_made(source, weights)
+        size = channels.count_made(source, weights)  # A Dense's units. 0 if it makes no features.
+        # Any other user of these ops would get the new order too.
         if not size or any(self.use_counts[op] > 1 for op in (*chain, source)):
             self.unsure.append(str(reshape.name))
-        elif size > depth:
+        elif size > depth:  # The image has more than one pixel.
             order = _order_of_an_image(size, depth)
             self.follow(source, [None], made=order)
             for op in chain:
@@ -225,12 +236,13 @@ class _Search:
         """Notes the order of joined vectors: each keeps its own, shifted by where it starts."""
         parts, start = [], 0
         for port in op.inputs:
-            sizes = _sizes(port)
+            sizes = _sample_shape(port)
             if sizes is None or len(sizes) != 1:
                 self.unsure.append(str(op.name))
                 return
-            parts.append(start + self.orders.get(port.op, np.arange(sizes[0])))
-            start += sizes[0]
+            (length,) = sizes
+            parts.append(start + self.orders.get(port.op, np.arange(length)))
+            start += length
         self.orders[op] = np.concatenate(parts)
 
 

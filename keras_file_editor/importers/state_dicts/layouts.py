@@ -27,7 +27,7 @@ def _kernel(weight: OwnedWeight) -> OwnedWeight:
     return weight.rewritten(functools.partial(recipes.Transposed, axes=axes))
 
 
-def _shaped(weight: OwnedWeight, shape: Shape | None) -> OwnedWeight:
+def _reshaped_if_possible(weight: OwnedWeight, shape: Shape | None) -> OwnedWeight:
     """Reshapes the weight to `shape`, if that holds the same number of values.
 
     Otherwise the weight stays as it is, and the plan reports the mismatch.
@@ -45,19 +45,21 @@ def _with_channels_last(weight: OwnedWeight, shape: Shape, module: Module) -> Ow
     sizes = [size for size in weight.tensor.shape if size != 1]
     wanted = [size for size in shape if size != 1]
     if len(sizes) < 2 or sorted(sizes) != sorted(wanted):
-        return _shaped(weight, shape)
+        return _reshaped_if_possible(weight, shape)
     # (T, F) is a sequence's in both libraries, unless only its transpose fits.
     is_an_image = len(sizes) > 2 or weight.tensor.ndim > 3 or sizes != wanted
-    if is_an_image and [*sizes[1:], sizes[0]] == wanted:
+    channels, *sides = sizes
+    if is_an_image and [*sides, channels] == wanted:
         axes = (*range(1, len(sizes)), 0)
         moved = functools.partial(recipes.Transposed, axes=axes)
-        return _shaped(_shaped(weight, tuple(sizes)).rewritten(moved), shape)
+        squeezed = _reshaped_if_possible(weight, tuple(sizes))
+        return _reshaped_if_possible(squeezed.rewritten(moved), shape)
     if sizes != wanted:
         raise RepairError(
             f"{module.name!r} has the shape {weight.tensor.shape}, and the model's weight for it "
             f"{shape}. Give that weight the same axes, with an image's channels last."
         )
-    return _shaped(weight, shape)
+    return _reshaped_if_possible(weight, shape)
 
 
 def _in_keras_gate_order(weight: OwnedWeight) -> OwnedWeight:
@@ -77,8 +79,8 @@ def _cell_bias(input_bias: OwnedWeight, recurrent_bias: OwnedWeight, is_gru: boo
     """Joins PyTorch's two biases: Keras's GRU has them as two rows, and other cells their sum."""
     if not is_gru:
         return input_bias.rewritten(functools.partial(recipes.Calculated, "+"), recurrent_bias)
-    first_row = _shaped(input_bias, (1, input_bias.tensor.size))
-    second_row = _shaped(recurrent_bias, (1, recurrent_bias.tensor.size))
+    first_row = _reshaped_if_possible(input_bias, (1, input_bias.tensor.size))
+    second_row = _reshaped_if_possible(recurrent_bias, (1, recurrent_bias.tensor.size))
     return first_row.rewritten(lambda *rows: recipes.Concatenated(list(rows), 0), second_row)
 
 
@@ -87,6 +89,7 @@ def _cell(module: Module, suffix: str, cell: Node) -> Weights:
     is_gru = module.kind == "GRUCell"
     if is_gru and not live(cell).options.get("reset_after", True):
         raise RepairError(f"PyTorch's GRU {module.name!r} needs a layer with `reset_after=True`.")
+    # "ih" is from the input to the hidden state, and "hh" from that state to itself.
     roles = [role + suffix for role in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
     saved = [module.weights[role] for role in roles if role in module.weights]
     if is_gru:
@@ -107,12 +110,13 @@ def _kernel_and_bias(saved: Weights, prefix: str, shapes: dict[str, Shape]) -> W
     """
     kernel = _kernel(saved[f"{prefix}weight"])
     is_projection = bool(prefix)
+    # A depthwise kernel is now (..., 1, inputs * multiplier). Keras has (..., inputs, multiplier).
     may_be_depthwise = kernel.tensor.ndim > 2 and kernel.tensor.shape[-2] == 1
     if is_projection or may_be_depthwise:
-        kernel = _shaped(kernel, shapes["kernel"])
+        kernel = _reshaped_if_possible(kernel, shapes["kernel"])
     weights = {"kernel": kernel}
     if bias := saved.get(f"{prefix}bias"):
-        weights["bias"] = _shaped(bias, shapes.get("bias"))
+        weights["bias"] = _reshaped_if_possible(bias, shapes.get("bias"))
     elif is_projection and "bias" in shapes:  # Keras has biases for all projections, or for none.
         weights["bias"] = OwnedWeight.new(recipes.Filled(shapes["bias"], "float32", 0.0))
     return weights
@@ -132,17 +136,17 @@ def _normalization(module: Module, shapes: dict[str, Shape]) -> Weights:
 def _weights_for_part(module: Module, place: Place, part: str, node: Node) -> Weights:
     """The weights, by Keras's roles, for one of `place.parts`. `node` is that part in the model."""
     shapes = shapes_by_role(node)
-    if place.kind == "EinsumDense" and part in PROJECTIONS:
+    if place.kind == "EinsumDense" and part in PROJECTIONS:  # The family of attention layers.
         return _kernel_and_bias(module.weights, f"{part}_", shapes)
     if place.kind.endswith("Cell"):
-        return _cell(module, part, node)
-    if part == "depthwise_kernel":
-        return {part: _shaped(_kernel(module.weights["weight"]), shapes[part])}
+        return _cell(module, suffix=part, cell=node)
+    if part == "depthwise_kernel":  # This and the next are the two halves of a SeparableConv.
+        return {part: _reshaped_if_possible(_kernel(module.weights["weight"]), shapes[part])}
     if part == "pointwise_kernel":
         weights = _kernel_and_bias(module.weights, "", {**shapes, "kernel": shapes[part]})
         kernel = weights.pop("kernel")
         return {part: kernel, **weights}
-    if "embeddings" in shapes and place.kind != "PReLU":
+    if "embeddings" in shapes:
         return {"embeddings": module.weights["weight"]}
     if place.kind in (LINEAR, CONVOLUTION):
         return _kernel_and_bias(module.weights, "", shapes)
@@ -156,6 +160,7 @@ def converted(module: Module, place: Place, model: Node) -> dict[str, OwnedWeigh
         (weight,) = module.weights.values()
         shape = model[owner].weights[key].tensor.shape
         return {place.path: _with_channels_last(weight, shape, module)}
+    # Compute any weight that PyTorch keeps in parts, as under weight normalization.
     folded = module.folded(is_transposed="Transpose" in place.base)
     by_path = {}
     for part, path in place.parts.items():

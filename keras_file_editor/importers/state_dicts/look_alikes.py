@@ -31,6 +31,10 @@ class Group(NamedTuple):
     modules: list[Module]
     places: list[Place]
 
+    @property
+    def is_of_normalizations(self) -> bool:
+        return self.modules[0].kind in _NORMALIZATIONS  # All its modules are of one family.
+
 
 def _in_order(items: list[_Item], is_before: Callable[[_Item, _Item], bool]) -> list[_Item]:
     """Sorts the items by `is_before`. Those that it does not order stay as they came."""
@@ -77,7 +81,7 @@ def _convolutions_by_numbers(modules: Sequence[Module]) -> dict[Module, Module]:
     """
     by_holder: dict[str, list[Module]] = {}
     for module in modules:
-        by_holder.setdefault(module.name.rpartition(".")[0], []).append(module)
+        by_holder.setdefault(module.holder, []).append(module)
     convolutions = {}
     for siblings in by_holder.values():
         counts = Counter(module.kind for module in siblings)
@@ -86,7 +90,7 @@ def _convolutions_by_numbers(modules: Sequence[Module]) -> dict[Module, Module]:
             if module.kind not in _NORMALIZATIONS or counts[module.kind] != counts[CONVOLUTION]:
                 continue
             number = _last_number(module)
-            if number is not None and module.name.rpartition(".")[2].isdecimal():
+            if number is not None and module.key.isdecimal():
                 number -= 1  # In an `nn.Sequential`, the convolution is the member before.
             if number in by_number:
                 convolutions[module] = by_number[number]
@@ -96,7 +100,10 @@ def _convolutions_by_numbers(modules: Sequence[Module]) -> dict[Module, Module]:
 def _list_and_index(module: Module) -> tuple[str, int]:
     """Splits a name at its first number: `("blocks.", 2)` for `blocks.2.conv`. No number is 0."""
     parts = re.split(r"(\d+)", module.name, maxsplit=1)
-    return parts[0], int(parts[1]) if len(parts) > 1 else 0
+    if len(parts) == 1:
+        return module.name, 0
+    list_name, index, _rest = parts
+    return list_name, int(index)
 
 
 def _counting_down(modules: list[Module]) -> Iterator[Order]:
@@ -109,6 +116,7 @@ def _counting_down(modules: list[Module]) -> Iterator[Order]:
     indices = [index for _, index in split_names]
     for list_name in dict.fromkeys(list_names):
         members = [n for n, name in enumerate(list_names) if name == list_name]
+        # The list's members take each other's positions, and all other modules keep theirs.
         backwards = dict(zip(members, sorted(members, key=lambda n: -indices[n])))
         yield tuple(backwards.get(n, n) for n in range(len(modules)))
 
@@ -125,7 +133,7 @@ def _orders_that_names_allow(modules: list[Module]) -> list[Order]:
             complete.append(chosen)
             continue
         remaining = [n for n in range(len(modules)) if n not in chosen]
-        for candidate in reversed(remaining):
+        for candidate in reversed(remaining):  # So the earliest is the next to be popped.
             if not any(is_module_before(modules[n], modules[candidate]) for n in remaining):
                 pending.append((*chosen, candidate))
     return complete
@@ -139,7 +147,9 @@ def _orders(group: Group) -> list[Order]:
     allowed = _orders_that_names_allow(group.modules)
     permutations = itertools.permutations(range(len(group.places)))
     others = itertools.islice(permutations, _MOST_ANSWERS_OF_A_GROUP)
-    return list(dict.fromkeys([*allowed[:1], *_counting_down(group.modules), *allowed, *others]))
+    # The plainest order leads. Next come those with one list backwards, and then all the rest.
+    likeliest = allowed[:1]
+    return list(dict.fromkeys([*likeliest, *_counting_down(group.modules), *allowed, *others]))
 
 
 def _paired(groups: list[Group], orders: Sequence[Order]) -> Answer:
@@ -158,7 +168,8 @@ def _choices(groups: list[Group]) -> Iterator[Answer]:
     the groups whose names differ only in numbers, and the later ones let each group have its own.
     """
     patterns = [tuple(without_numbers(m.name) for m in group.modules) for group in groups]
-    orders = {pattern: _orders(group) for pattern, group in dict(zip(patterns, groups)).items()}
+    one_group_by_pattern = dict(zip(patterns, groups))
+    orders = {pattern: _orders(group) for pattern, group in one_group_by_pattern.items()}
 
     def alike_for_each_pattern() -> Iterator[tuple[Order, ...]]:
         for chosen in _likeliest_first(list(orders.values())):
@@ -203,9 +214,10 @@ class LookAlikes:
         places = _in_order(group.places, self._layers.is_before)
         cuts = _cuts(modules, is_module_before) & _cuts(places, self._layers.is_before)
         if self._keeps_order:  # A U-Net may define `up3, up2, up1`, and call them in that order.
-            cuts = {cut for cut in cuts if {*modules[:cut]} == {*group.modules[:cut]}}
-        if not self._trusts_order and modules and modules[0].kind not in _NORMALIZATIONS:
-            cuts = {len(modules)}
+            # So a cut only counts where the numbers and the file's order agree on what is first.
+            cuts = {cut for cut in cuts if set(modules[:cut]) == set(group.modules[:cut])}
+        if not self._trusts_order and modules and not group.is_of_normalizations:
+            cuts = {len(modules)}  # The group stays whole.
         spans = itertools.pairwise([0, *sorted(cuts)])
         return [Group(modules[start:stop], places[start:stop]) for start, stop in spans]
 
@@ -223,7 +235,8 @@ class LookAlikes:
                 following = [place for place in group.places if place.path in fed_paths]
                 if len(following) == 1:
                     pairs[following[0]] = module
-        # `bn1` may stand before `conv1`, and then the last convolution has no normalization.
+        # `bn1` may stand before `conv1`, and then the last convolution has no normalization. So
+        # pairs that come only from the numbers in names count only if they settle the whole group.
         if not self._keeps_order and len(pairs) < len(group.modules):
             return [group]
         settled = [Group([module], [place]) for place, module in pairs.items()]
@@ -239,8 +252,8 @@ class LookAlikes:
         Normalizations are paired last, because they follow the choice for their convolutions.
         """
         parts = [part for group in groups for part in self._split(group)]
-        normalizations = [part for part in parts if part.modules[0].kind in _NORMALIZATIONS]
-        others = [part for part in parts if part.modules[0].kind not in _NORMALIZATIONS]
+        normalizations = [part for part in parts if part.is_of_normalizations]
+        others = [part for part in parts if not part.is_of_normalizations]
         for choice in _choices(others):
             so_far = {**known, **choice}
             narrowed = []

@@ -58,6 +58,16 @@ class Module:
     weights: Weights = field(default_factory=dict)
     parts: dict[str, Weights] = field(default_factory=dict)
 
+    @property
+    def holder(self) -> str:
+        """The name of the module that it lies in: `blocks.0` for `blocks.0.conv`."""
+        return self.name.rpartition(".")[0]
+
+    @property
+    def key(self) -> str:
+        """The last part of its name: `conv` for `blocks.0.conv`."""
+        return self.name.rpartition(".")[2]
+
     def folded(self, *, is_transposed: bool) -> Module:
         """A copy in which each weight that has `parts` is computed from them."""
         computed = reparametrized.folded(self.parts, self.name, is_transposed=is_transposed)
@@ -66,16 +76,18 @@ class Module:
 
 def is_state_dict(saved: Checkpoint) -> bool:
     """Whether the file is PyTorch's own, or has no graph and names its tensors as PyTorch does."""
-    roles = (key.rpartition(".")[2] for key in saved.root.weights)
+    roles = (key.rpartition(".")[2] for key in saved.root.weights)  # `weight` for `fc.weight`.
     usual = ("weight", "weight_g", "weight_orig", "original0")
     has_pytorch_names = any(
         role in usual or _OF_A_RECURRENT_LAYER.fullmatch(role) for role in roles
     )
+    # Only PyTorch's own format keeps the order of the tensors.
     return saved.export.keeps_order or (has_pytorch_names and not saved.export.trace)
 
 
 def is_bookkeeping(path: str, weight: OwnedWeight) -> bool:
     """Whether Keras makes this tensor by itself: a batch count, positions or a causal mask."""
+    # Under these names, GPT-2 stores its causal mask (four axes) and a hidden score (a scalar).
     is_mask = path.endswith(("attn.bias", "masked_bias")) and weight.tensor.ndim in (0, 4)
     return is_mask or path.endswith(".inv_freq") or not is_float(weight.tensor.dtype)
 
@@ -94,7 +106,8 @@ def _module_and_role(path: str) -> tuple[str, str]:
         layer_key = f"l{layer_number}" if layer_number else ""
         return ".".join(filter(None, [holder, layer_key])), stem + direction
     if match := re.fullmatch(r"(in_proj|[qkv]_proj)_(weight|bias)", role):
-        return f"{holder}.{match[1]}".lstrip("."), match[2]
+        projection, weight_or_bias = match.groups()
+        return f"{holder}.{projection}".lstrip("."), weight_or_bias
     if "norm" in holder.lower():
         role = _OLD_ROLES.get(role, role)
     return (holder, role) if role in _ROLES else (path, "value")
@@ -105,13 +118,15 @@ def _kind(weights: Weights) -> str:
     shapes = {role: weight.tensor.shape for role, weight in weights.items()}
     recurrent_shape = shapes.get("weight_hh", ())  # (gates * units, units)
     if len(recurrent_shape) == 2 and recurrent_shape[1] and "weight_ih" in shapes:
-        gate_count = recurrent_shape[0] // recurrent_shape[1]
+        rows, units = recurrent_shape
+        gate_count = rows // units
         return layer_facts.cell_with(gate_count) or "PReLU"
     if "running_mean" in shapes:
         return "BatchNormalization"
     weight_shape = shapes.get("weight")
     if weight_shape is None:
         return "PReLU"
+    # A LayerNorm over several axes has a weight and a bias of the same shape.
     if len(weight_shape) == 1 or shapes.get("bias") == weight_shape:
         return "LayerNormalization"
     return LINEAR if len(weight_shape) == 2 else CONVOLUTION
@@ -128,13 +143,14 @@ def _transpose_gpt2_matrices(modules: list[Module]) -> None:
     module settles it for all whose names end alike, such as every `c_proj`.
     """
     linears = [module for module in modules if module.kind == LINEAR and "bias" in module.weights]
+    # A Linear's weight is (out, in), and its bias (out,).
     transposed_keys = {
-        module.name.rpartition(".")[2]
+        module.key
         for module in linears
         if module.weights["bias"].tensor.shape != module.weights["weight"].tensor.shape[:1]
     }
     for module in linears:
-        if module.name.rpartition(".")[2] in transposed_keys:
+        if module.key in transposed_keys:
             module.weights["weight"] = _transposed(module.weights["weight"])
 
 
@@ -181,7 +197,7 @@ def _attention_weights(
         for role, weight in fused.weights.items():
             if weight.tensor.shape[0] % 3:
                 return None
-            for projection, third in zip(PROJECTIONS, _thirds(weight)):
+            for projection, third in zip(("query", "key", "value"), _thirds(weight)):
                 weights[f"{projection}_{role}"] = third
     for projection, linear in [*zip(PROJECTIONS, separate), ("output", output)]:
         for role, weight in linear.weights.items():
@@ -197,7 +213,7 @@ def _attention_in(holder: str, by_name: Mapping[str, Module]) -> tuple[Module, l
     name = holder
     output = _first_linear_in(holder, _OUTPUTS.split(), by_name)
     if output is None:  # In BERT it lies beside the holder: `attention.self`, `attention.output`.
-        name = holder.rpartition(".")[0]
+        name, _, _ = holder.rpartition(".")
         output = _linear_in(name, "output.dense", by_name)
     separate = _separate_projections(holder, by_name)
     fused_linear = _first_linear_in(holder, _FUSED, by_name)
@@ -217,13 +233,14 @@ def _with_attention(modules: list[Module]) -> Iterator[Module]:
     by_name = {module.name: module for module in modules}
     joined: set[Module] = set()
     for module in modules:
-        holder, _, key = module.name.rpartition(".")
+        holder, key = module.holder, module.key
         is_projection = key in _FUSED or any(key in keys for keys in _SEPARATE)
         if is_projection and module not in joined and (result := _attention_in(holder, by_name)):
             attention, members = result
             joined.update(members)
             by_name[module.name] = attention
     for module in modules:
+        # The first projection was replaced by its attention above. The others are left out.
         is_replaced = by_name[module.name] is not module
         if is_replaced or module not in joined:
             yield by_name[module.name]
@@ -245,6 +262,7 @@ def _grouped(saved: Checkpoint) -> list[Module]:
             by_name.setdefault(name, Module(name, "")).weights[role] = weight
     for module in by_name.values():
         for role, parts in module.parts.items():
+            # Until it is folded, a part stands in for the weight. Unknown parts raise only then.
             module.weights[role] = reparametrized.stand_in(parts) or next(iter(parts.values()))
         module.kind = _kind(module.weights)
     # Only a convolution may be a transposed one, which has to be known before it can be folded.
@@ -264,7 +282,7 @@ def _mark_embeddings(modules: list[Module], embedding_count: int) -> None:
         for module in modules
         if module.kind == LINEAR
         and list(module.weights) == ["weight"]
-        and _EMBEDDING_NAME.search(module.name.rpartition(".")[2])
+        and _EMBEDDING_NAME.search(module.key)
     ]
     if len(embeddings) == embedding_count:
         for module in embeddings:

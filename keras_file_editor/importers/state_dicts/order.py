@@ -78,7 +78,7 @@ class LayerOrder:
 
     def _call_of(self, place: Place) -> Op | None:
         """The call of the layer, or of the custom layer or the wrapper that it lies in."""
-        paths = reversed(names.ancestors(place.path))
+        paths = reversed(names.ancestors(place.path))  # Its own path first, and then outwards.
         return next((self._first_calls[p] for p in paths if p in self._first_calls), None)
 
     def _lists_layers_of_a_functional(self, keys: list[str]) -> bool:
@@ -123,9 +123,9 @@ class LayerOrder:
             return set()
         paths = set()
         pending = list(self._users.get(call, ()))
-        for op in pending:
+        for op in pending:  # The list grows on the way.
             if op.has_weights and op.path:
                 paths.add(op.path)
-            elif len(op.inputs) == 1:
+            elif len(op.inputs) == 1:  # Look past an activation or the like, but not past a merge.
                 pending += self._users.get(op, ())
         return paths

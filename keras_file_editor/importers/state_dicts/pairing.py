@@ -33,6 +33,7 @@ from .places import Place, Shape, any_layout
 Pairs = dict[Place, tuple[Module, str]]  # With the evidence for each.
 
 
+_NO_CONFIGS = (None, None)  # The matcher gets a config for neither the file nor the model.
 _ANSWERS_SHOWN = 2
 _RIVALS = 32  # How many answers each round of `_hints_for` looks at.
 _HOW_TO_SETTLE = (
@@ -55,6 +56,7 @@ def _names_in_model(model: LiveModel) -> dict[str, list[str]]:
     by_attributes = {"": ""}
     for path, node in model.root.walk():
         if path in by_attributes:
+            # A link says that `access`, such as an attribute, leads from this object to `target`.
             for link in live(node).links:
                 by_attributes.setdefault(link.target, names.join(by_attributes[path], link.access))
         chain = [model.root[above].name for above in names.ancestors(path) if above]
@@ -86,7 +88,7 @@ class _ModuleIndex:
         for module in modules:
             keys = module.name.split(".")
             self._by_whole_name.setdefault(_spelling(module.name), []).append(module)
-            for start in range(len(keys) - 1):
+            for start in range(len(keys) - 1):  # An ending has at least two keys.
                 self._by_ending.setdefault(_spelling(".".join(keys[start:])), []).append(module)
             if keys[-1] == "l0":  # A recurrent module with one layer goes by its own name too.
                 self._by_whole_name.setdefault(_spelling(".".join(keys[:-1])), []).append(module)
@@ -139,8 +141,10 @@ def _paths_without_an_order(modules: list[Module]) -> Iterator[str]:
     for module in modules:
         keys = module.name.split(".")
         for key in keys:
+            # Each key's stem, such as `conv` for `conv1`, gets a number when it is first met.
             stem_numbers.setdefault(re.sub(r"\d{1,6}$", "", key, count=1), len(stem_numbers))
         sorted_keys = [_sort_key(key, stem_numbers) for key in keys]
+        # A module may hold others, so its own weights get a leaf beside those.
         yield names.join("layers", *sorted_keys, "itself")
 
 
@@ -167,7 +171,7 @@ def _stand_in(layer: Layer, shapes: Mapping[str, Shape]) -> Node:
 def _shapes(module: Module) -> dict[str, Shape]:
     """The module's shapes by role, in the form in which `Place.shapes` has them."""
     shapes = {role: weight.tensor.shape for role, weight in module.weights.items()}
-    if module.kind == "PReLU":
+    if module.kind == "PReLU":  # The family of single parameters.
         return {"value": any_layout(next(iter(shapes.values())))}
     if module.kind == "LayerNormalization":
         return {role: any_layout(shape) for role, shape in shapes.items()}
@@ -213,7 +217,7 @@ def _in_order_of_creation(places: list[Place], model: LiveModel) -> list[Place] 
     for place in places:
         if place in created:
             stem, _ = created[place]
-            ordered.append(queues[stem].pop(0))
+            ordered.append(queues[stem].pop(0))  # The earliest of its class that is left.
         else:
             ordered.append(place)
     return ordered
@@ -259,12 +263,14 @@ class ModulePairing:
 
     def _place_for_hint(self, module: Module, source: str, target: str) -> Place:
         """The one place that a hint's `target` names. Raises if it cannot take the module."""
+        # A place's path may be a weight's, which is no object that `find_object` could find.
         if target and any(place.path == target for place in self.places):
             path = target
         else:
             path = addressing.find_object(self.model, target)
         inside = [place for place in self.places if names.is_within(place.path, path)]
         families = {module.kind, *(place.kind for place in inside)}
+        # An Embedding's weight looks like that of a Linear without a bias.
         are_compatible = len(families) == 1 or families == {LINEAR, "Embedding"}
         if len(inside) != 1 or not are_compatible:
             raise KerasFileError(f"The layer {target!r} cannot take the module {source!r}.")
@@ -315,12 +321,13 @@ class ModulePairing:
             layer = LiveLayer(place.kind, base=place.kind)
             target_nodes[path] = _stand_in(layer, place.shapes).named(labels.get(place))
         pairing = Pairing(
-            Checkpoint(_tree_of(source_nodes)), LiveModel(_tree_of(target_nodes)), (None, None)
+            Checkpoint(_tree_of(source_nodes)), LiveModel(_tree_of(target_nodes)), _NO_CONFIGS
         )
         try:
-            choices = [pairing.matches({})]
+            choices = [pairing.matches(hints={})]
         except TieError as tie:
             choices = [pairing.matches(hints) for hints in tie.hints]
+        # A match without `keys` pairs no weights, as that of the two roots does not.
         return [
             {targets[m.target]: sources[m.source] for m in matches if m.keys} for matches in choices
         ]
@@ -335,7 +342,8 @@ class ModulePairing:
             self._ask_the_matcher(modules, order, named)
             for order in _possible_orders(places, self.model)
         ]
-        # An order under which fewer weights fit is not the one that PyTorch had.
+        # An order under which fewer weights fit is not the one that PyTorch had. If an order has
+        # two answers, those tie, so the first stands for both.
         scores = [_fitting_weight_count(answers[0]) for answers in answers_by_order]
         best_answers = []
         for answers, score in zip(answers_by_order, scores):
@@ -372,12 +380,14 @@ class ModulePairing:
         hinted: dict[Module, Place | None] = {}
         while True:
             pairs = {place: module for module, place in hinted.items() if place}
+            # A hinted module that `wanted` does not pair is hinted to fill no layer.
             left_out = gone | (hinted.keys() - place_of.keys())
             answers = self._every_answer({**settled, **pairs}, left_out)
             differing: set[Module] = set()
             for answer in itertools.islice(answers, _RIVALS):
+                # `^` gives the pairs that only one of the two answers has.
                 differing.update(module for _, module in answer.items() ^ wanted.items())
-            if differing <= hinted.keys():
+            if differing <= hinted.keys():  # There is no further hint to add.
                 break
             hinted |= {module: place_of.get(module) for module in differing}
         return {
@@ -389,7 +399,7 @@ class ModulePairing:
     def _tie_error(self, choices: Iterator[Hints]) -> TieError:
         """The error for a tie. `choices` has the hints that select each of its answers."""
         shown = list(itertools.islice(choices, _ANSWERS_SHOWN))
-        pairing = Pairing(self.listed, self.model, (None, None))
+        pairing = Pairing(self.listed, self.model, _NO_CONFIGS)
         tie = pairing.refusal(shown, "which module is which of the model's layers")
         if (another := next(choices, None)) is not None:
             tie.more_answers = itertools.chain([another], choices)

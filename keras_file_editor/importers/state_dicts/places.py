@@ -88,8 +88,9 @@ def _plain(path: str, node: Node, base: str) -> Place | None:
     """The place for a Dense, an Embedding, a convolution or a normalization. None for any other."""
     keras_shapes, parts = shapes_by_role(node), {"": path}
     roles = keras_shapes.keys()
+    # An EinsumDense whose kernel is a matrix is a Dense.
     if base == LINEAR or (base == "EinsumDense" and len(keras_shapes.get("kernel", ())) == 2):
-        return Place(path, LINEAR, base, _as_linear(node, 1), parts)
+        return Place(path, LINEAR, base, _as_linear(node, input_axes=1), parts)
     if roles == {"embeddings"}:
         return Place(path, "Embedding", base, {"weight": keras_shapes["embeddings"]}, parts)
     if "Conv" in base and roles <= {"kernel", "bias"}:
@@ -126,17 +127,19 @@ def _recurrent(path: str, cells: dict[str, tuple[str, Node]]) -> Place:
     for suffix, (cell_path, cell) in cells.items():
         parts[suffix] = cell_path
         keras_shapes = shapes_by_role(cell)
+        # PyTorch has both kernels transposed.
         shapes[f"weight_ih{suffix}"] = keras_shapes["kernel"][::-1]
         shapes[f"weight_hh{suffix}"] = keras_shapes["recurrent_kernel"][::-1]
         if "bias" in keras_shapes:
+            # PyTorch has two vectors. Keras has one, or for a GRU both as the rows of a matrix.
             shapes[f"bias_ih{suffix}"] = shapes[f"bias_hh{suffix}"] = keras_shapes["bias"][-1:]
-    base = str(live(cell).base)
+    base = str(live(cell).base)  # Both directions have one class of cell, which is the family.
     return Place(path, base, base, shapes, parts)
 
 
 def _attention(path: str, node: Node, base: str) -> Place:
     """The place for an attention layer, whose parts are its four projections."""
-    keys = {key.lstrip("_"): key for key in node.children}
+    keys = {key.lstrip("_"): key for key in node.children}  # Keras may store `_query_dense`.
     shapes: dict[str, Shape] = {}
     parts = {}
     for projection in PROJECTIONS:
@@ -170,13 +173,13 @@ def places_in(node: Node, path: str = "") -> Iterator[Place]:
     cells = _cells_by_direction(path, node)
     if base in layer_facts.ATTENTION and node.holds_data():
         yield _attention(path, node, base)
-    elif len(cells) == 2:
+    elif len(cells) == 2:  # A Bidirectional.
         yield _recurrent(path, cells)
     elif cell := _only_cell(path, node):
         yield _recurrent(path, {"": cell})
     elif base.startswith("SeparableConv") and node.weights:
         yield from _separable(path, node, base)
-    elif base in _CELLS and node.weights:
+    elif base in _CELLS and node.weights:  # A cell by itself, outside a recurrent layer.
         yield _recurrent(path, {"": (path, node)})
     else:
         if node.weights and (place := _plain(path, node, base)):
@@ -184,6 +187,9 @@ def places_in(node: Node, path: str = "") -> Iterator[Place]:
         elif base not in layer_facts.WITH_WEIGHTS:  # Each weight of custom code is a place.
             for key, weight in node.weights.items():
                 shapes = {"value": any_layout(weight.tensor.shape)}
-                yield Place(names.join(path, key), "PReLU", "", shapes, {"": path})
+                # "PReLU" is the family of single parameters.
+                yield Place(
+                    names.join(path, key), "PReLU", base="", shapes=shapes, parts={"": path}
+                )
         for key, child in node.children.items():
             yield from places_in(child, names.join(path, key))

@@ -29,15 +29,17 @@ def part_of(path: str) -> tuple[str, str, str] | None:
     Returns None for a plain weight.
     """
     if match := _NEWER.fullmatch(path):
-        return match[1], match[2], _NEWER_NAMES[match[3]]
+        module, weight, newer_part = match.groups()
+        return module, weight, _NEWER_NAMES[newer_part]
     if match := _OLDER.fullmatch(path):
-        return match[1], match[2], match[3]
+        module, weight, part = match.groups()
+        return module, weight, part
     return None
 
 
 def stand_in(parts: Weights) -> OwnedWeight | None:
     """The part that has the computed weight's shape, so that the module can be paired by it."""
-    if "orig" in parts:
+    if "orig" in parts:  # Spectral normalization or pruning. Weight normalization has "g" and "v".
         return parts["orig"]
     return parts.get("v") if "g" in parts else None
 
@@ -47,7 +49,8 @@ def _computed_weight(parts: Weights, name: str, is_transposed: bool) -> OwnedWei
         return parts["v"].rewritten(recipes.WeightNormalized, parts["g"])
     if parts.keys() == {"orig", "u", "v"}:
         # PyTorch takes the matrix's rows from the outputs, which a transposed kernel has second.
-        make = functools.partial(recipes.SpectrallyNormalized, axis=int(is_transposed))
+        output_axis = 1 if is_transposed else 0
+        make = functools.partial(recipes.SpectrallyNormalized, axis=output_axis)
         return parts["orig"].rewritten(make, parts["u"], parts["v"])
     if parts.keys() == {"orig", "mask"}:
         return parts["orig"].rewritten(functools.partial(recipes.Calculated, "*"), parts["mask"])

@@ -23,7 +23,7 @@ def evaluating(module: Any) -> Iterator[None]:
     buffers = [(buffer, buffer._version, buffer.clone()) for buffer in module.buffers()]
     modes = {part: part.training for part in module.modules()}
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]):  # Only the CPU's generator, and no GPU's.
             with contextlib.suppress(NotImplementedError):  # An exported program has only one mode.
                 module.eval()
             yield
@@ -47,7 +47,8 @@ def _as_array(tensor: Any) -> np.ndarray:
 def _positional_names(module: Any, count: int) -> list[str]:
     """The names of the first `count` arguments of `forward`. Any beyond those are numbered."""
     if isinstance(module, torch.jit.ScriptModule):
-        names = [argument.name for argument in module.forward.schema.arguments[1:]]
+        after_self = module.forward.schema.arguments[1:]
+        names = [argument.name for argument in after_self]
     else:
         parameters = inspect.signature(module.forward).parameters.values()
         names = [
@@ -61,7 +62,7 @@ def _positional_names(module: Any, count: int) -> list[str]:
 def _checked_shape(name: str, given: Any, tensor: Any) -> Shape:
     """The shape that the user gave, or else the example's with a free batch."""
     if given is None:
-        return (None, *tensor.shape[1:])[: tensor.ndim]
+        return (None, *tensor.shape[1:]) if tensor.ndim else ()  # A scalar has no batch.
     is_a_shape = isinstance(given, Sequence) and len(given) == tensor.ndim
     if not is_a_shape or any(
         size not in (None, actual) for size, actual in zip(given, tensor.shape)

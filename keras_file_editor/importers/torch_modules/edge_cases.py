@@ -68,11 +68,11 @@ def _with_other_sizes(module: FlatModule) -> Iterator[Arrays]:
 
 def _with_long_sequences(module: FlatModule) -> Iterator[Arrays]:
     """Yields one long sample, at falling lengths, for a module that takes sequences."""
-    most_free_axes = max(shape[1:].count(None) for shape in module.shapes)
-    if most_free_axes != 1:
+    most_free_axes = max(shape[1:].count(None) for shape in module.shapes)  # Beside the batch.
+    if most_free_axes != 1:  # With more, it is an image.
         return
     for length in _LONG_SEQUENCES:
-        arrays = [
+        arrays = [  # A free batch gets the size 1, and any other free axis the length.
             _resized(x, shape, [1] + [length] * (x.ndim - 1))
             for x, shape in zip(module.example, module.shapes)
         ]
@@ -85,10 +85,12 @@ def _with_a_slope(array: np.ndarray) -> np.ndarray:
 
 
 def _is_mask(array: np.ndarray) -> bool:
+    """Whether it has axes beside the batch, and only holds 0, 1 and scores that hide a step."""
     return array.ndim > 1 and bool(np.all((array == 0) | (array == 1) | (array <= _HIDDEN)))
 
 
 def _is_measurement(array: np.ndarray) -> bool:
+    """Whether it holds floats that may take any value, as pixels do and a mask does not."""
     return array.dtype.kind == "f" and not _is_mask(array)
 
 
@@ -104,7 +106,8 @@ def _with_a_padded_sample(example: Arrays) -> Iterator[Arrays]:
     arrays = [array.copy() for array in example]
     masks = [array for array in arrays if _is_mask(array)]
     for mask in masks:
-        mask[-1] = min(0, mask.min())
+        hidden = min(0, mask.min())  # 0, or a value such as -1e9 in a mask that is added.
+        mask[-1] = hidden
     if masks:
         yield arrays
 

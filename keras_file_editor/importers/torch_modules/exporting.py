@@ -29,7 +29,8 @@ _FEWEST_IN_AN_EXAMPLE = 2  # PyTorch's present exporter takes a size of 1 for a 
 def _dropout_with_its_rate(graph: Any, x: Any, rate: Any, is_training: Any) -> Any:
     """Writes `aten::dropout` as an ONNX Dropout with its rate, even outside training."""
     ratio = graph.op("Cast", rate, to_i=onnx.TensorProto.FLOAT)
-    return graph.op("Dropout", x, ratio, outputs=2)[0]
+    output, _mask = graph.op("Dropout", x, ratio, outputs=2)
+    return output
 
 
 @contextlib.contextmanager
@@ -65,7 +66,7 @@ def with_torchscript(module: FlatModule, path: Path, output_count: int) -> None:
     }
     torch.onnx.register_custom_op_symbolic("aten::dropout", _dropout_with_its_rate, _OPSET)
     try:
-        with _exporting(module, "Attention"):
+        with _exporting(module, kinds_that_train="Attention"):
             # No trace may call a ScriptModule, so that is exported without the wrapper.
             is_scripted = isinstance(module.module, torch.jit.ScriptModule)
             torch.onnx.export(
@@ -94,12 +95,12 @@ def with_dynamo(module: FlatModule, path: Path, output_count: int) -> None:
                 array = np.repeat(array, _FEWEST_IN_AN_EXAMPLE, axis)
         example.append(array)
         free_axes.append(dict.fromkeys(axes, torch.export.Dim.DYNAMIC))
-    with _exporting(module, "Attention|^Dropout$"):
+    with _exporting(module, kinds_that_train="Attention|^Dropout$"):
         program: Any = torch.onnx.export(
             module,
             module.tensors_for(example),
             dynamo=True,
-            dynamic_shapes=(tuple(free_axes),),
+            dynamic_shapes=(tuple(free_axes),),  # One entry, for the `*tensors` of `forward`.
             input_names=module.names,
             output_names=_output_names(output_count),
             optimize=False,

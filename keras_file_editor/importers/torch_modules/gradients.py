@@ -48,10 +48,12 @@ def of(module: FlatModule) -> Gradients:
     """Calls the module on its example, and reads the graph that autograd has recorded."""
     with evaluating(module), without_fast_path(), torch.enable_grad(), _Watcher() as watcher:
         outputs = module(*module.tensors_for(module.example))
+    # Each step of autograd's graph lists (an earlier step or None, the number of its output).
     steps = inputs_first(
         [output.grad_fn for output in outputs if output.grad_fn],
         lambda step: [earlier for earlier, _ in step.next_functions if earlier],
     )
+    # A step with a `variable` is the one that adds the gradient to that parameter.
     reached = {id(step.variable) for step in steps if hasattr(step, "variable")}
     reached |= {id(output) for output in outputs}  # An output may be a parameter itself.
     custom_functions = {

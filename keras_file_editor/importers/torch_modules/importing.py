@@ -46,8 +46,8 @@ def _as_in_a_prediction(trace: Trace) -> None:
     Some modules were traced in training mode only to show their rate of dropout.
     """
     for op in (op for op in trace.ops if op.type == "Dropout"):
-        del op.inputs[2:]
-        del op.definition.input[2:]
+        del op.inputs[2:]  # A Dropout takes (data, ratio, training_mode).
+        del op.definition.input[2:]  # The same in the ONNX node, which is what a run uses.
 
 
 def _exported(
@@ -58,8 +58,8 @@ def _exported(
     try:
         export(module, path, output_count)
     except Exception as error:  # The exporters raise what the module's code leads them to.
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise KerasFileError(f"{type(error).__name__}: {reason[:300]}") from error
+        first_line, _, _ = str(error.__cause__ or error).strip().partition("\n")
+        raise KerasFileError(f"{type(error).__name__}: {first_line[:300]}") from error
     return formats.read(path, files)
 
 
@@ -82,7 +82,8 @@ def _rare_differences(trace: Trace, module: FlatModule, cases: list[Case]) -> li
             continue
         if not case.is_rare:
             advice = ""
-            if case.inputs[0].shape != module.example[0].shape:
+            has_other_sizes = case.inputs[0].shape != module.example[0].shape
+            if has_other_sizes:
                 advice = " If its code branches on a size, give that size a number in `shapes`."
             raise KerasFileError(f"its graph differs from the module {case.description}.{advice}")
         notes.append(f"PyTorch's export gives other outputs than the module {case.description}.")
@@ -101,7 +102,7 @@ def _checked_export(
     module: FlatModule, export: Callable[..., None], files: Files, cases: list[Case]
 ) -> _Export:
     """Exports the module. Raises if Keras cannot compute the graph, or if it fails a case."""
-    saved = _exported(module, export, files, len(cases[0].outputs))
+    saved = _exported(module, export, files, output_count=len(cases[0].outputs))
     assert saved.export.trace
     trace = saved.export.trace()
     _as_in_a_prediction(trace)
@@ -136,7 +137,7 @@ def _classes_of_parts(module: Any) -> dict[str, str | None]:
     return {
         path: None if type(part).__module__.startswith("torch.") else type(part).__name__
         for path, part in module.named_modules()
-        if path
+        if path  # The module itself has the path "".
     }
 
 
@@ -164,5 +165,6 @@ def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkp
         )
     described = replace(exported_trace, notes=notes, module_classes=_classes_of_parts(module))
     trace = tracing.for_the_module(described, flat)
+    # Without `read_trace`, nothing can read the ONNX file anew and lose what the module added.
     facts = replace(saved.export, trace=lambda: trace, read_trace=None)
     return replace(saved, export=facts, path=Path(type(module).__name__))

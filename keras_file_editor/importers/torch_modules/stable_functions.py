@@ -43,7 +43,8 @@ def _cross_entropy_of_logits(
     pos_weight: Any = None,
     **deprecated: Any,
 ) -> Any:
-    if any(value is not None for value in deprecated.values()):
+    """The binary cross-entropy, with `-log(sigmoid(x))` written as `softplus(-x)`."""
+    if any(value is not None for value in deprecated.values()):  # `size_average` or `reduce`.
         return NotImplemented
     positive = target if pos_weight is None else target * pos_weight
     losses = positive * functional.softplus(-input) + (1 - target) * functional.softplus(input)
@@ -59,18 +60,22 @@ def _length(x: Any, dim: int, keepdim: bool = False) -> Any:
 
 
 def _cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = "") -> Any:
-    return _length(x1.unsqueeze(-2) - x2.unsqueeze(-3), -1) if p == 2 else NotImplemented
+    """The Euclidean distance between each row of `x1` and each row of `x2`."""
+    if p != 2:
+        return NotImplemented
+    differences = x1.unsqueeze(-2) - x2.unsqueeze(-3)  # (..., rows of x1, rows of x2, features)
+    return _length(differences, dim=-1)
 
 
 def _pairwise_distance(
     x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Any:
-    return _length(x1 - x2 + eps, -1, keepdim) if p == 2 else NotImplemented
+    return _length(x1 - x2 + eps, dim=-1, keepdim=keepdim) if p == 2 else NotImplemented
 
 
 def _cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
     first, second = (
-        x / _length(x, dim, True).clamp_min(eps) for x in torch.broadcast_tensors(x1, x2)
+        x / _length(x, dim, keepdim=True).clamp_min(eps) for x in torch.broadcast_tensors(x1, x2)
     )
     return (first * second).sum(dim)
 

@@ -29,6 +29,7 @@ def _still_lacking(module: Any, state: dict[str, Any], missing: list[str]) -> li
     A safetensors file has a tied weight under only one of its names.
     """
     tensors = {key: value for key, value in module.state_dict().items() if torch.is_tensor(value)}
+    # Two names of one tied weight have the same address in memory.
     loaded = {tensors[key].data_ptr() for key in state if key in tensors}
     return [key for key in missing if key not in tensors or tensors[key].data_ptr() not in loaded]
 

@@ -25,6 +25,7 @@ _ONLY_FOR_TRAINING = re.compile(r"Dropout[123]d|AlphaDropout|DropPath|Stochastic
 
 def _sources_of_recurrent_weights(ops: list[TracedOp]) -> set[TracedOp]:
     """The operations that the kernels and biases of recurrent layers are put together from."""
+    # In ONNX, such an operation takes (x, kernel, recurrent kernel, bias, lengths, states...).
     return {source for op in ops if op.type in _RECURRENT for source in upstream(op.inputs[1:4])}
 
 
@@ -58,12 +59,14 @@ def _how_it_trains_otherwise(module: Any) -> str | None:
     """A sentence on how the module trains differently in Keras, with `{}` for its name."""
     kind = type(module).__name__
     is_stacked = kind in _RECURRENT and getattr(module, "num_layers", 1) > 1
+    # A stacked recurrent module has dropout between its layers. An RReLU draws its slopes.
     if kind == "RReLU" or ((_ONLY_FOR_TRAINING.search(kind) or is_stacked) and _rate_of(module)):
         return "What {} draws at random in training is left out."
     if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
         return "In {}, the row for `padding_idx` now trains like any other."
     if not getattr(module, "track_running_stats", False):
         return None
+    # What is left is a normalization with statistics. Without momentum, it keeps a plain average.
     if "InstanceNorm" in kind or module.momentum is None:
         return "In training, {} is a BatchNormalization with a moving average, unlike the module."
     if module.affine and not module.weight.requires_grad:
@@ -112,6 +115,7 @@ def _all_inputs(trace: Trace, flat: FlatModule) -> list[TracedOp]:
     for number, (name, shape, example) in enumerate(zip(flat.names, flat.shapes, flat.example)):
         op = exported.get(name)
         if op is None:
+            # A position below 0 is one that no exported operation has.
             op = TracedOp(name, "Placeholder", dtypes=[example.dtype.name], position=-1 - number)
         op.shapes, op.size_names = [shape], _size_names(shape, example)
         inputs.append(op)
@@ -129,6 +133,7 @@ def _trains(parameter: Any, flow: gradients.Gradients) -> bool:
     """Whether training would change it. `parameter` is None for a buffer or a constant."""
     if parameter is None or not parameter.requires_grad:
         return False
+    # If nothing stops gradients, a parameter that got none was only unused for the example.
     return id(parameter) in flow.reached or not flow.is_stopped
 
 
@@ -152,6 +157,8 @@ def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
     ops = upstream(trace.output_ports)
     kernels = _sources_of_computed_kernels(ops)
     kernel_sources = {op for sources in kernels for op in sources}
+    # The parameters among these count as constants, so that what is computed from them is folded
+    # into one weight.
     folded = _sources_of_recurrent_weights(ops) | kernel_sources
     flow = gradients.of(flat)
     notes = [*trace.notes, *_notes(flat, flow)]
