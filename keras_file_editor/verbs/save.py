@@ -117,7 +117,7 @@ def _advice_on_deleted_layers(checkpoint: Checkpoint, workspace: Workspace) -> s
         path: placed.layer.name for path, placed in placed_layers(checkpoint.architecture).items()
     }
     if checkpoint.provenance.layout is Layout.FLAT:  # A legacy file's layers go by their names.
-        name_at = {str(name): name for name in name_at.values()}
+        name_at = {f"layers/{name}": name for name in name_at.values()}
     # The config has a layer at that path, and nothing has been stored there again.
     remaining = [
         name_at[path] for path in deleted if name_at.get(path) and not checkpoint.root.get(path)

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import formats
 from ..base.blob import blob_bytes
-from ..base.errors import KerasFileError, RepairError, about_file
+from ..base.errors import KerasFileError, RepairError, about_file, warn
 from ..exporters.source import classes
 from ..exporters.source.idioms import listed
 from ..exporters.source.module import source_code
@@ -157,6 +157,9 @@ def source_of(workspace: Workspace, target: Path | None, with_classes: bool) -> 
     if saved.config is None and not saved.export.trace:
         raise RepairError(references.why_no_model(saved), file=saved.label)
     plan = planning.work_out(saved, None, {}, custom, may_run=MayRun(workspace.original)).plan
+    if plan.losses:
+        kinds = ", ".join(plan.losses)
+        warn(f"{saved.label}: The code is that of a repair which is not exact ({kinds}).")
     # A "leave out" step drops only what the code does not need, such as the compile settings.
     needs_repair = any(step.action != "leave out" for step in plan.steps)
     repaired = plan._applied_to(saved) if needs_repair else saved

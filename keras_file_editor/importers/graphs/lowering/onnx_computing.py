@@ -340,7 +340,7 @@ def _unit_norm(op: TracedOp, x: IrValue) -> IrValue:
     if op.attributes.get("p", 2) == 1:
         norm = ir.reduce("sum", ir.apply("abs", x), axes)
     else:
-        norm = ir.apply("sqrt", ir.reduce("sum", ir.apply("square", x), axes))
+        norm = _root_with_finite_gradient(ir.reduce("sum", ir.apply("square", x), axes))
     return ir.apply("divide_no_nan", x, norm)
 
 

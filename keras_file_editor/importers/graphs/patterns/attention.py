@@ -94,6 +94,7 @@ def _shares_behind(y: IrValue) -> _Shares:
     while y.op != "softmax":
         # Only a plain Dropout fits Keras's `dropout`, and not one called with `training=True`.
         if y.op == "dropout" and not y["layer"].keywords and y["layer"].class_name == "Dropout":
+            require(not dropout, "it has two dropouts, where Keras's layer has one")
             dropout = y["layer"].settings["rate"]
             y = y.inputs[0]
         elif y.op == "where" and y.inputs[0].op == "isnan" and y.inputs[1].number == 0:

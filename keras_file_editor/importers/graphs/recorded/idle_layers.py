@@ -59,7 +59,9 @@ def _put_back(
     if layer := make(Port(stand_in)):
         output = Value(layer, described=value.described)
         for call in calls:
-            call.args = map_nested(lambda item: output if item == value else item, call.args)
+            call.args, call.kwargs = map_nested(
+                lambda item: output if item == value else item, [call.args, call.kwargs]
+            )
         layer.calls = [Call([value], {"training": False} if is_off else {})]
         layer.fields["name"] = layer.name
         new.layers.append(layer)
