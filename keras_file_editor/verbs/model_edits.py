@@ -63,18 +63,22 @@ def _listed(words: Any, argument: str) -> list[str]:
 def set_input_shape(
     workspace: Workspace, shape: Any, name: str | None, allow: Allow, fill: float | None
 ) -> Step:
-    """`shape` is that of the input `name`, or a dict with a shape for each of several inputs."""
-    is_by_name = isinstance(shape, Mapping) and bool(shape)
-    given = shape if is_by_name else {name: shape}
-    shapes = {key: input_shape.as_shape(sizes) for key, sizes in given.items()}
-    as_tuples = {key: tuple(sizes) for key, sizes in shapes.items()}
-    shown = as_tuples if is_by_name else as_tuples[name]
+    """`shape` is that of the input `name`, or a dict with a shape for each of several inputs.
+
+    If that changes weights, `allow` must permit it. A kernel's new entries get the value `fill`.
+    """
+    if isinstance(shape, Mapping) and shape:
+        shapes = {key: input_shape.as_shape(sizes) for key, sizes in shape.items()}
+        shown: object = {key: tuple(sizes) for key, sizes in shapes.items()}
+    else:
+        shapes = {name: input_shape.as_shape(shape)}
+        shown = tuple(shapes[name])
     call = _call("set_input_shape", shown, input_name=name, allow=allow)
     if fill is not None:  # `_call` would leave out a `fill` of 0.
         call = f"{call.removesuffix(')')}, fill={as_fill(fill)})"
 
     def change(editing: Editing) -> Outcome:
-        before = editing.shapes_if_known()
+        before = editing.shapes_if_known()  # To name any number that came from an old size.
         outcome = input_shape.set_input_shapes(
             editing.model, shapes, "resize" in allowed_losses(allow)
         )

@@ -110,7 +110,16 @@ def test_equal_nested_models_are_defined_once():
 
     x = keras.Input((4,))
     model = keras.Model(x, tower(5, "tower_1")(tower(6, "tower")(x)))
-    assert defined_in(source_of(model, drawn(2, 4))).count("build_tower") == 1
+    code = source_of(model, drawn(2, 4))
+    assert defined_in(code).count("build_tower") == 1
+
+
+def test_equal_models_in_a_row_become_a_loop_over_their_names():
+    y = x = keras.Input((4,))
+    for name in "late", "early", "late_2":
+        y = keras.Sequential([keras.Input((4,), name="x"), L.Dense(4, name="only")], name=name)(y)
+    code = source_of(keras.Model(x, L.Dense(2)(y)), drawn(2, 4))
+    assert 'for name in ("late", "early", "late_2"):' in code
 
 
 @pytest.mark.parametrize(

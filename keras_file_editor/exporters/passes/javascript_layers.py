@@ -240,7 +240,7 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
                 _rewrite_calls(layer, migration)
             elif not layer.is_operation:
                 _swap_for_an_equivalent(layer, migration)
-        except UnsupportedError as error:
+        except UnsupportedError as error:  # Only making a Reshape raises this here.
             yield inexpressible(f"TensorFlow.js would need a Reshape {error.reason}.")
     for layer in model.walk():
         if not layer.is_operation and (what := _lacks(layer, migration)):
@@ -248,7 +248,8 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
                 f"Its layer {layer.name!r} is a {layer.class_name} {what}, which TensorFlow.js "
                 "lacks."
             )
-        if layer_facts.of(layer.class_name).directions:  # TensorFlow.js derives it from `layer`.
+        is_bidirectional = bool(layer_facts.of(layer.class_name).directions)
+        if is_bidirectional:  # TensorFlow.js makes the backward layer itself, from the forward one.
             layer.settings.pop("backward_layer", None)
     yield Note("Its layers are those that TensorFlow.js has.")
 

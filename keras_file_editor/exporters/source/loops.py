@@ -231,12 +231,60 @@ def _outside_readers(
     return readers
 
 
+def _is_a_name(node: Node) -> bool:
+    return node.kind == "keyword" and tree.name_of_keyword(node) == "name"
+
+
+def _name_given_in(statement: Statement) -> Node | None:
+    """The `"a"` of `Block(name="a")(x)`, if `Block` is a class or a function of ours."""
+    value = statement.value
+    if value.kind != "call" or not tree.function_called(value.callee):
+        return None
+    names = [part.passed for part in value.callee.arguments if _is_a_name(part)]
+    return names[0] if names and names[0].kind == "literal" else None
+
+
+def _with_the_name(statement: Statement, name: Node) -> Statement:
+    """The statement, with `name` in the place of the name that `_name_given_in` finds."""
+    old_name = _name_given_in(statement)
+
+    def change(node: Node) -> Node:
+        is_the_name = _is_a_name(node) and node.passed == old_name
+        return replace(node, parts=(name,)) if is_the_name else node
+
+    return replace(statement, value=tree.rewritten(statement.value, change))
+
+
+def _roll_over_names(function: Function) -> None:
+    """Make a loop over the names of equal layers, where no counter would give those names.
+
+    `Block(name="block")` and `Block(name="block_1")` become `for name in ("block", "block_1")`.
+    """
+    body, uses = function.body, tree.uses_in(function.body)
+    name = tree.variable(Variable("name", "layer"))
+    nameless = [_with_the_name(statement, name) for statement in body]
+    for run in reversed(list(_runs(nameless, lambda statement: 2))):
+        statements = body[run.start : run.stop]
+        names = list(filter(None, map(_name_given_in, statements)))
+        counted = [each.stop - each.start for each in _runs(statements, lambda statement: 2)]
+        results = [statement.targets[0] for statement in statements]
+        if len(names) < len(statements) or counted == [len(statements)]:
+            continue
+        if any(run.link.increases) or _outside_readers(run, results, uses):
+            continue
+        carried, initial = tree.variable(Variable("x")), run.link.initial
+        step = tree.substituted(nameless[run.start].value, initial, carried)
+        loop = Loop(carried, tree.variable(initial), name, tree.compound("tuple", names), step)
+        body[run.start : run.stop] = [Statement(statements[-1].targets, loop.as_node())]
+
+
 def roll(function: Function) -> None:
     """Replace the runs of like statements in the function's body by loops.
 
     If one later statement reads all the steps' results as a list, the loop collects them in
     `steps`. A run whose inner results are read in any other way stays written out.
     """
+    _roll_over_names(function)
     body, uses = function.body, tree.uses_in(function.body)
     loops: list[tuple[_Run, Statement]] = []
     for run in _runs_worth_a_loop(body):

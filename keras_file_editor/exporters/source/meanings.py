@@ -141,6 +141,8 @@ def variables_for(graph: Graph, output_counts: Counter[Component]) -> dict[Value
     for layer, number in graph.calls_in_order():
         noun = _noun_for_output(layer, number, variables)
         chosen_name = chosen_name_of(layer) if len(layer.calls) == 1 else None
+        if chosen_name and layer.graph:  # A plain `encoder` would read as the layer itself.
+            chosen_name += "_output"
         variables[Value(layer, number)] = Variable(noun, chosen_name=chosen_name)
         noun_of_the_rest = "state" if noun == "sequence" else noun  # An RNN also gives its states.
         for output_number in range(1, output_counts[layer]):

@@ -35,19 +35,19 @@ def _as_python(regularizer: Any) -> str:
 
 def _on_the_activity_regularizer(layer: Component, access: str) -> str | None:
     """Take off a regularizer that Keras 3 would ignore or misapply, and say how to set it again."""
+    holder = layer.innermost  # The layer itself, or the one inside a TimeDistributed.
+    regularizer = holder.settings.get("activity_regularizer")
     if layer.class_name == "TimeDistributed":
         # Keras 2 took the mean over the steps too. Keras 3 never asks the inner layer.
-        regularizer = layer.innermost.settings.get("activity_regularizer")
         code = f"lambda y: {_as_python(regularizer)}(y) / keras.ops.shape(y)[1]"
     elif layer.class_name in ("SimpleRNN", "MultiHeadAttention"):
         # Keras 3's SimpleRNN ignores it, and its attention applies it to all four projections.
-        regularizer = layer.settings.get("activity_regularizer")
         code = _as_python(regularizer)
     else:
         return None
     if not regularizer:
         return None
-    layer.innermost.settings["activity_regularizer"] = None
+    holder.settings["activity_regularizer"] = None
     return (
         f"Keras 3 cannot load the `activity_regularizer` of {layer.name!r} as Keras 2 applied it. "
         f"To train as before, run `{access}.activity_regularizer = {code}`."

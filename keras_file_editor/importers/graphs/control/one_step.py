@@ -97,14 +97,16 @@ class OneStep:
         """For a `take` whose indices vary, such as `x[step]`, its values in all steps."""
         x, indices = value.inputs
         require(not self.varies(x), "it picks from what changes")
-        if indices.known is None:  # As an embedding does, with the ids of one step.
+        depends_on_the_data = indices.known is None  # As the ids of one step in an embedding do.
+        if depends_on_the_data:
             taken = ir.take(x, self.over_all_steps(indices), value["axis"])
             return ir.move_axis(taken, value["axis"], 0)
         # The index is a formula in the step, so the steps read one row of `x` after another.
         require(indices.array.size == 1, "it reads several steps")
         steps_first = ir.move_axis(x, value["axis"], 0)
         steps = ir.slice_along(steps_first, axis=0, start=0, stop=self.count)
-        return ir.reshape(self.in_step_order(indices.number, steps), (self.count, *value.shape))
+        index_formula = indices.number  # Such as `step`, or `count - 1 - step` to go backwards.
+        return ir.reshape(self.in_step_order(index_formula, steps), (self.count, *value.shape))
 
     def _computed_at_once(self, value: IrValue) -> IrValue:
         """Repeats the operation that made the value, on its inputs' values in all steps."""
