@@ -306,9 +306,12 @@ def _from_rebuilt_model(
         repair.plan._fits = own_plan._fits  # That fingerprint also has the export's graph.
         plan = repair.plan._with(proof=_proof(own, is_whole=is_whole), more_notes=notes)
         return repair._replace(plan=plan)
+    other_way = ""
+    if saved.format == "onnx":
+        other_way = " If your model reshapes a vector into an image, fill it from the state dict."
     raise RepairError(
         f"it does not fit this model: {problem} Check that the model is the one that was "
-        "converted. `repair` without a model rebuilds the export as it is.",
+        f"converted. `repair` without a model rebuilds the export as it is.{other_way}",
         file=saved.label,
     )
 

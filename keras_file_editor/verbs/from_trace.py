@@ -141,9 +141,11 @@ def _rebuild_and_check(
         is_a_new_sample = samples.learn_from(difference.sample)
         if is_careful and not is_a_new_sample:  # Another attempt would end in the same way.
             break
+    sizes = (size for op in trace.input_ops for size in (op.shapes[0] or ())[1:])
+    advice = " An export with fixed sizes may get past it." if None in sizes else ""
     raise KerasFileError(
         f"when the rebuilt model is run against the graph, {problem}. That is a gap in "
-        "keras-file-editor."
+        f"keras-file-editor.{advice}"
     )
 
 

@@ -91,6 +91,27 @@ def _channels_last(array: np.ndarray) -> np.ndarray:
     return np.moveaxis(array, 1, -1)
 
 
+def _takes_channels_first(model_input: Any) -> bool:
+    """Whether a Permute, or a layer with its channels first, reads this input of a model."""
+    readers = (node.operation for node in model_input._keras_history.operation._outbound_nodes)
+    return any(
+        type(reader).__name__ in ("Permute", "Transpose")
+        or getattr(reader, "data_format", None) == "channels_first"
+        for reader in readers
+    )
+
+
+def _laid_out_for(our_input: Any, their_input: Any, array: np.ndarray) -> np.ndarray:
+    """The array for an input of the export, with its channels last if our model has them so."""
+    if not _fits(array, our_input.shape):
+        return _channels_last(array)
+    # Where the length equals the channels, either layout fits, and only a Permute tells.
+    needs_turning = _takes_channels_first(their_input) and not _takes_channels_first(our_input)
+    if needs_turning and array.ndim > 2 and _fits(_channels_last(array), our_input.shape):
+        return _channels_last(array)
+    return array
+
+
 def _widened(feed: list[np.ndarray]) -> list[np.ndarray]:
     """Inputs as large as pixels, for a model of images and for one with a fitted factor.
 
@@ -266,10 +287,13 @@ class Unfolding:
         else:  # TensorFlow sorts an export's inputs by name, and automatic names count up.
             order = sorted(theirs, key=names.natural)
         arrays = [by_name[name] for name in order]
-        shapes = [x.shape for x in our_inputs]
-        if not self.has_channels_first or len(shapes) != len(arrays):
+        if not self.has_channels_first or len(our_inputs) != len(arrays):
             return arrays
-        return [x if _fits(x, shape) else _channels_last(x) for x, shape in zip(arrays, shapes)]
+        theirs_by_name = dict(zip(theirs, their_inputs))
+        return [
+            _laid_out_for(our_input, theirs_by_name[name], array)
+            for our_input, name, array in zip(our_inputs, order, arrays)
+        ]
 
     def _run_rebuilt(
         self, feed: list[np.ndarray]
@@ -309,7 +333,7 @@ class Unfolding:
             if self.has_channels_first and output.ndim > 2:
                 layouts.append(_channels_last(output))
             if not any(is_close(our, layout) for our in ours for layout in layouts):
-                nearest = min(relative_error(our, output) for our in ours)
+                nearest = min(relative_error(our, layout) for our in ours for layout in layouts)
                 return f"an output differs from the export's by {nearest:.2g} of its size"
         return None
 

@@ -268,3 +268,93 @@ def test_its_modules_are_classes_in_the_source(own_registry):
     model = runpy.run_path("net.py")["build"]()
     model.load_weights("net.weights.h5")
     np.testing.assert_allclose(model.predict_on_batch(x.numpy()), net(x).detach(), atol=1e-5)
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return y + torch.randn_like(y) if self.training else y
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        self.weight.data *= torch.ones(4, 4).tril()
+        return super().forward(x)
+
+
+class Reversing(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        if y.requires_grad:
+            y.register_hook(lambda gradient: -gradient)
+        return y * 2
+
+
+class Still(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)[0].eval()
+        return self
+
+
+def two_grus(change):
+    net = Calling(lambda p, x: p.b(p.a(x)[0])[0], a=nn.GRU(4, 4), b=nn.GRU(4, 4))
+    change(net.parts.a, net.parts.b)
+    return net
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: Noisy(4, 4), "'Noisy' runs other code in training"),
+        (lambda: Masked(4, 4), "'Masked' changed a weight in each call"),
+        (lambda: Reversing(4, 4), "a hook on a gradient"),
+        (lambda: Still(nn.BatchNorm1d(4)), "keeps '0' in `eval` mode"),
+        (lambda: two_grus(lambda a, b: a.weight_ih_l0.requires_grad_(False)), "of 'parts.a' were"),
+        (lambda: two_grus(lambda a, b: setattr(b, "weight_hh_l0", a.weight_hh_l0)), "train apart"),
+    ],
+)
+def test_what_trains_otherwise_is_named(make, words):
+    assert words in str(imported(make(), torch.randn(2, 4, 4))[1])
+
+
+def test_a_rate_that_goes_by_the_mode_is_kept_without_a_note():
+    class Mixing(nn.Linear):
+        def forward(self, x):
+            heads = super().forward(x)[:, None]
+            rate = 0.3 if self.training else 0
+            return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=rate)
+
+    model, plan = imported(Mixing(4, 4), torch.randn(2, 3, 4))
+    assert [layer.rate for layer in layers_of(model)["Dropout"]] == [0.3]
+    assert "other code" not in str(plan)
+
+
+def test_the_deviation_of_a_constant_row_has_a_finite_gradient():
+    net, x = Applying(lambda x: x.std(1)), torch.tensor([[0.0, 0, 0, 0], [1, 2, 3, 5]])
+    model, _ = imported(net, torch.randn(2, 4))
+    assert_agrees(model, net, x)
+    model.compile("sgd", "mse")
+    model.train_on_batch(x.numpy(), np.ones(2, "float32"))
+    assert np.isfinite(model.get_weights()[0]).all()
+
+
+def test_a_bag_of_embeddings_and_the_data_of_a_tensor():
+    def scaled(parts, ids):
+        means = parts.bag(ids)
+        return means / means.data.abs().amax(1, True)
+
+    net = Calling(scaled, bag=nn.EmbeddingBag(9, 3))
+    model, plan = imported(net, torch.randint(9, (2, 5)))
+    assert_agrees(model, net, torch.randint(9, (3, 5)))
+    assert "stops a gradient" in str(plan)
+
+
+def test_a_model_is_filled_whose_length_equals_its_channels():
+    net, x = nn.Sequential(nn.Conv1d(4, 4, 2), nn.ReLU()), torch.randn(2, 4, 4)
+    editor = KerasFileEditor.from_torch(net, x)
+    editor.repair(
+        keras.Sequential([keras.Input((4, 4)), keras.layers.Conv1D(4, 2, 1, activation="relu")])
+    )
+    editor.save("m.keras")
+    got = keras.saving.load_model("m.keras").predict_on_batch(x.mT.numpy())
+    np.testing.assert_allclose(got, net(x).mT.detach(), atol=1e-5)

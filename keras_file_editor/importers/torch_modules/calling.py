@@ -92,6 +92,7 @@ class FlatModule(torch.nn.Module):
         example: Their values in the example.
         shapes: Their shapes, with None for a free size.
         output_keys: If the module gives a dict of tensors, its keys.
+        parts_that_show_dropout: Submodules to export as in training, which changes only a rate.
     """
 
     def __init__(self, module: Any, inputs: Any, shapes: Any) -> None:
@@ -116,6 +117,7 @@ class FlatModule(torch.nn.Module):
         self.example = [*map(_as_array, tensors)]
         self.shapes = [_checked_shape(n, by_name.get(n), x) for n, x in zip(self.names, tensors)]
         self.output_keys: list[str] = []
+        self.parts_that_show_dropout: frozenset[Any] = frozenset()
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         """Calls the module, and flattens its result. For a dict, it also sets `output_keys`."""

@@ -46,7 +46,8 @@ def _exporting(module: FlatModule, kinds_that_train: str) -> Iterator[None]:
         with evaluating(module), without_fast_path(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for part in module.modules():
-                part.training = bool(re.search(kinds_that_train, type(part).__name__))
+                is_of_that_kind = bool(re.search(kinds_that_train, type(part).__name__))
+                part.training = is_of_that_kind or part in module.parts_that_show_dropout
             # A failing exporter prints its whole graph, and from C++.
             quiet = mock.patch.object(torch._C, "_jit_onnx_log", create=True)
             with quiet, contextlib.redirect_stdout(io.StringIO()), StableFunctions():

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from ...base.ordering import inputs_first
 from .calling import FlatModule, evaluating, without_fast_path
+from .stable_functions import reads_data
 
 
 class Gradients(NamedTuple):
@@ -19,11 +20,13 @@ class Gradients(NamedTuple):
         reached: The `id` of each parameter that gets a gradient.
         is_stopped: Whether `detach` or `no_grad` cuts off a tensor that would get one.
         own_functions: The names of the `autograd.Function`s that the gradient passes.
+        has_hooks: Whether a hook gets to see, and perhaps change, a gradient.
     """
 
     reached: set[int]
     is_stopped: bool
     own_functions: list[str]
+    has_hooks: bool
 
 
 class _Watcher(TorchFunctionMode):
@@ -31,13 +34,15 @@ class _Watcher(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.has_seen_a_stop = False
+        self.has_seen_a_stop = self.has_seen_a_hook = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        is_cut = getattr(function, "__name__", "") == "detach" or not torch.is_grad_enabled()
+        name = getattr(function, "__name__", "")
+        self.has_seen_a_hook |= name == "register_hook"
+        is_cut = name == "detach" or reads_data(function, args) or not torch.is_grad_enabled()
         if is_cut and torch.is_tensor(result) and result.is_floating_point():
             tensors = filter(torch.is_tensor, pytree.tree_leaves(args))
             self.has_seen_a_stop |= any(tensor.requires_grad for tensor in tensors)
@@ -61,4 +66,6 @@ def of(module: FlatModule) -> Gradients:
         for step in steps
         if isinstance(step, torch.autograd.function.BackwardCFunction)
     }
-    return Gradients(reached, watcher.has_seen_a_stop, sorted(custom_functions))
+    hooked = (part._backward_hooks for part in (*module.modules(), *module.parameters()))
+    has_hooks = watcher.has_seen_a_hook or any(hooked)
+    return Gradients(reached, watcher.has_seen_a_stop, sorted(custom_functions), has_hooks)

@@ -20,7 +20,7 @@ from ...model.trace import NotRunnableError, Runner, Trace
 from ...storage.files import Files
 from ..graphs.closeness import is_close
 from ..graphs.rebuild import require_rebuildable
-from . import edge_cases, exporting, tracing
+from . import edge_cases, exporting, tracing, training_mode
 from .calling import FlatModule
 from .edge_cases import Case
 
@@ -154,17 +154,32 @@ def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkp
             "An Embedding with `max_norm` changes its own weights in each call, so it is not run. "
             "Renormalize its rows once, and set `max_norm = None`."
         )
+    if any(weight.dtype == torch.bfloat16 for weight in module.parameters()):
+        raise KerasFileError(
+            "onnxruntime cannot run bfloat16 on a CPU, so no export could be checked. Import "
+            "`net.float()` with a float32 example, and then call `set_dtype_policy('bfloat16')`."
+        )
     example = _example_case(flat)
+    modes = training_mode.of(flat)
+    flat.parts_that_show_dropout = modes.with_only_dropout
     has_branches = edge_cases.branches_on_values(flat)
     cases = [example, *edge_cases.cases_for(flat, has_branches)]
-    saved, exported_trace, notes = _best_export(flat, files, cases)
+    try:
+        saved, exported_trace, notes = _best_export(flat, files, cases)
+    except KerasFileError:
+        if not modes.packs_sequences:
+            raise
+        raise KerasFileError(
+            "PyTorch cannot export this use of `pack_padded_sequence`. Write the model in Keras, "
+            "with a mask in the place of the lengths, and repair the state dict into that."
+        ) from None
     if has_branches:
         notes.append(
             "The module's Python code reads values that come from its inputs. The model always "
             "takes the path that the example took."
         )
     described = replace(exported_trace, notes=notes, module_classes=_classes_of_parts(module))
-    trace = tracing.for_the_module(described, flat)
+    trace = tracing.for_the_module(described, flat, modes)
     # Without `read_trace`, nothing can read the ONNX file anew and lose what the module added.
     facts = replace(saved.export, trace=lambda: trace, read_trace=None)
     return replace(saved, export=facts, path=Path(type(module).__name__))

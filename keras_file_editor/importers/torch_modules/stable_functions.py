@@ -80,10 +80,35 @@ def _cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any
     return (first * second).sum(dim)
 
 
+def _std(*args: Any, **kwargs: Any) -> Any:
+    """The root of the variance. Where that is 0, PyTorch's gradient is 0 and a root's infinite."""
+    variance = torch.var(*args, **kwargs)
+    is_zero = variance == 0
+    root = torch.sqrt(torch.where(is_zero, torch.ones_like(variance), variance))
+    return torch.where(is_zero, torch.zeros_like(root), root)
+
+
+def _embedding_bag(input: Any, weight: Any, **options: Any) -> Any:
+    """For bags of equal length, a lookup and a reduction. PyTorch would export a loop."""
+    others = ("offsets", "max_norm", "per_sample_weights", "padding_idx")
+    if input.dim() != 2 or any(options.get(key) is not None for key in others):
+        return NotImplemented
+    reduction = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[options["mode"]]
+    return reduction(functional.embedding(input, weight), 1)
+
+
+def reads_data(function: Any, args: Any) -> bool:
+    """Whether the call is `x.data` for a computed tensor, which is the old way to `detach`."""
+    is_the_getter = getattr(function, "__self__", None) is torch.Tensor.data
+    return is_the_getter and len(args) == 1 and not isinstance(args[0], torch.nn.Parameter)
+
+
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.log1p, torch.Tensor.log1p), _log1p),
     **dict.fromkeys((torch.expm1, torch.Tensor.expm1), _expm1),
     **dict.fromkeys((torch.logaddexp, torch.Tensor.logaddexp), _logaddexp),
+    **dict.fromkeys((torch.std, torch.Tensor.std), _std),
+    functional.embedding_bag: _embedding_bag,
     functional.logsigmoid: _log_sigmoid,
     functional.binary_cross_entropy_with_logits: _cross_entropy_of_logits,
     torch.cdist: _cdist,
@@ -98,6 +123,8 @@ class StableFunctions(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if reads_data(function, args):  # An exporter would take its values for constants.
+            return args[0].detach()
         if function in _REPLACEMENTS:
             result = _REPLACEMENTS[function](*args, **(kwargs or {}))
             if result is not NotImplemented:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from ...base import text
 from ...model.trace import Trace, TracedOp, one_or_list, upstream
 from . import gradients
 from .calling import FlatModule, ModuleRunner, Shape
+from .training_mode import Modes
 
 _PREFIX = re.compile(r"^module[._/]")  # That of the `FlatModule` around the user's.
 _WITH_KERNELS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -64,6 +66,13 @@ def _how_it_trains_otherwise(module: Any) -> str | None:
         return "What {} draws at random in training is left out."
     if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
         return "In {}, the row for `padding_idx` now trains like any other."
+    if getattr(module, "scale_grad_by_freq", False):
+        return "In {}, a row's gradient is no longer divided by how often its id occurs."
+    if kind in _RECURRENT and len({weight.requires_grad for weight in module.parameters()}) > 1:
+        return (
+            "Only some weights of {} were frozen, which a Keras file cannot hold. After loading, "
+            "freeze them again, as in `layer.cell.kernel.trainable = False`."
+        )
     if not getattr(module, "track_running_stats", False):
         return None
     # What is left is a normalization with statistics. Without momentum, it keeps a plain average.
@@ -74,14 +83,44 @@ def _how_it_trains_otherwise(module: Any) -> str | None:
     return None
 
 
-def _notes(flat: FlatModule, flow: gradients.Gradients) -> Iterator[str]:
+def _how_its_mode_matters(module: Any, modes: Modes) -> str | None:
+    """As `_how_it_trains_otherwise`, for what only a call in training mode has shown."""
+    if module in modes.changing_weights:
+        return (
+            "{} changed a weight in each call, and no longer does. If that kept the weight in "
+            "bounds or masked, give the layer a `kernel_constraint` that does the same."
+        )
+    if module in modes.with_other_code:
+        return "{} runs other code in training than in a prediction. That code is left out."
+    if module in modes.held_in_eval and all(weight.requires_grad for weight in module.parameters()):
+        return (
+            "The module's `train()` keeps {} in `eval` mode, and in Keras it acts in training. To "
+            "keep it still, freeze a normalization, or set a dropout's rate to 0."
+        )
+    return None
+
+
+def _notes(flat: FlatModule, flow: gradients.Gradients, modes: Modes) -> Iterator[str]:
     """Yields notes for the user on where the model will train differently from the module."""
+    modules = dict(flat.module.named_modules())
+    holder_counts = Counter(
+        id(weight) for module in modules.values() for weight in module.parameters(recurse=False)
+    )
     names_by_sentence: dict[str, list[str]] = {}
-    for name, module in flat.module.named_modules():
-        if sentence := _how_it_trains_otherwise(module):
+    for name, module in modules.items():
+        sentences = [_how_it_trains_otherwise(module) or _how_its_mode_matters(module, modes)]
+        is_recurrent = isinstance(module, torch.nn.RNNBase)
+        if is_recurrent and any(holder_counts[id(weight)] > 1 for weight in module.parameters()):
+            sentences.append("A weight that {} shared is now a copy in each, and they train apart.")
+        for sentence in filter(None, sentences):
             names_by_sentence.setdefault(sentence, []).append(repr(name or type(module).__name__))
     for sentence, names in names_by_sentence.items():
         yield sentence.format(text.some_of(names))
+    if flow.has_hooks:
+        yield (
+            "The module has a hook on a gradient, which is lost. If that changed the gradient, put "
+            "in a layer that uses `keras.ops.custom_gradient` to train as before."
+        )
     if flow.own_functions:
         yield (
             f"{text.some_of(flow.own_functions)} has a gradient of its own, which is lost. Put in "
@@ -148,7 +187,7 @@ def _train_as_a_whole(sources: list[TracedOp]) -> None:
             op.weight = replace(op.weight, trains=trains)
 
 
-def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
+def for_the_module(trace: Trace, flat: FlatModule, modes: Modes) -> Trace:
     """Adds what only the module knows to the trace of its export, and makes the module its runner.
 
     The trace's operations are changed in place: their names, and whether their weights train.
@@ -161,7 +200,7 @@ def for_the_module(trace: Trace, flat: FlatModule) -> Trace:
     # into one weight.
     folded = _sources_of_recurrent_weights(ops) | kernel_sources
     flow = gradients.of(flat)
-    notes = [*trace.notes, *_notes(flat, flow)]
+    notes = [*trace.notes, *_notes(flat, flow, modes)]
     if names := [op.name for op in ops if op in kernel_sources and op.name in parameters]:
         listed = text.some_of([repr(_PREFIX.sub("", name)) for name in names])
         notes.append(

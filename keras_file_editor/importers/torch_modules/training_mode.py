@@ -1,0 +1,129 @@
+"""What a module does in `train()` mode that it does not do in `eval()` mode.
+
+An export records one call in `eval()` mode. So the module is called once in each mode, and the
+functions that each of its parts calls are compared.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .calling import FlatModule, evaluating, without_fast_path
+
+_WITH_A_RATE = {"dropout", "scaled_dot_product_attention"}
+_IN_PLACE = re.compile(r"[a-z]\w*[a-z]_|__i(add|sub|mul|truediv)__|__setitem__")
+_HAVE_TWO_MODES = re.compile(r"BatchNorm|Dropout")
+
+
+class _Recorder(TorchFunctionMode):
+    """Lists the names of the functions that each part of a module calls itself."""
+
+    def __init__(self, module: FlatModule) -> None:
+        super().__init__()
+        self.calls: dict[Any, list[str]] = defaultdict(list)
+        self.changing_weights: set[Any] = set()
+        self.packs_sequences = False
+        self._running = [module.module]  # The innermost part is the last.
+        self._weight_addresses = {weight.data_ptr() for weight in module.parameters()}
+
+    def enter(self, part: Any, inputs: Any) -> None:
+        self._running.append(part)
+
+    def leave(self, part: Any, inputs: Any, outputs: Any) -> None:
+        self._running.pop()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, part = getattr(function, "__name__", ""), self._running[-1]
+        result = function(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and name != "__get__":  # Reading `x.shape` computes nothing.
+            self.calls[part].append(name)
+        self.packs_sequences |= name == "_pack_padded_sequence"
+        is_in_place = _IN_PLACE.fullmatch(name) and args and torch.is_tensor(args[0])
+        if is_in_place and args[0].data_ptr() in self._weight_addresses:
+            self.changing_weights.add(part)
+        return result
+
+
+def _record(module: FlatModule) -> _Recorder:
+    """Calls the module on its example, in the modes that its parts have now."""
+    recorder = _Recorder(module)
+    with contextlib.ExitStack() as stack:
+        for part in module.module.modules():
+            stack.enter_context(part.register_forward_pre_hook(recorder.enter))
+            stack.enter_context(part.register_forward_hook(recorder.leave))
+        with torch.no_grad(), without_fast_path(), recorder:
+            module(*module.tensors_for(module.example))
+    return recorder
+
+
+class Modes(NamedTuple):
+    """The parts of a module that stand out, each as a set of modules.
+
+    Attributes:
+        with_other_code: They call other functions in training, as under `if self.training:`.
+        with_only_dropout: They call the same ones, among them one whose rate may go by the mode.
+        held_in_eval: Normalizations and dropouts that the module's own `train()` switches off.
+        changing_weights: They change a weight in place, as in `self.weight.data *= self.mask`.
+        packs_sequences: Whether any part calls `pack_padded_sequence`.
+    """
+
+    with_other_code: frozenset[Any] = frozenset()
+    with_only_dropout: frozenset[Any] = frozenset()
+    held_in_eval: frozenset[Any] = frozenset()
+    changing_weights: frozenset[Any] = frozenset()
+    packs_sequences: bool = False
+
+
+def _is_pytorchs_own(part: Any) -> bool:
+    return type(part).__module__.startswith("torch.")
+
+
+def of(module: FlatModule) -> Modes:
+    """Nothing stands out in a scripted module or an exported program, whose calls are not seen."""
+    parts = list(module.module.modules())
+    if any(isinstance(part, torch.jit.ScriptModule | torch.fx.GraphModule) for part in parts):
+        return Modes()
+    with evaluating(module):
+        in_eval = _record(module)
+        module.module.train()
+        with_two_modes = (part for part in parts if _HAVE_TWO_MODES.search(type(part).__name__))
+        held_in_eval = frozenset(part for part in with_two_modes if not part.training)
+        for part in filter(_is_pytorchs_own, parts):
+            part.training = False  # We know what those do, and a BatchNorm would refuse one sample.
+        weights = [(weight, weight.detach().clone()) for weight in _weights_of_own_parts(parts)]
+        try:
+            in_training = _record(module)
+        except Exception:  # It is the user's code, which may need targets in training.
+            in_training = _Recorder(module)
+            in_training.calls = {**in_eval.calls, module.module: ["it failed"]}
+        finally:
+            for weight, values in weights:  # A codebook, for one, updates itself in training.
+                weight.data.copy_(values)
+    # A part that runs in only one mode, as an auxiliary head does, is named too.
+    differing = {p for p in parts if in_eval.calls.get(p, []) != in_training.calls.get(p, [])}
+    with_only_dropout = (
+        part
+        for part, names in in_eval.calls.items()
+        if _WITH_A_RATE & set(names) and "batch_norm" not in names and not _is_pytorchs_own(part)
+    )
+    return Modes(
+        frozenset(differing),
+        frozenset(with_only_dropout) - differing,
+        held_in_eval,
+        frozenset(in_eval.changing_weights | in_training.changing_weights),
+        in_eval.packs_sequences,
+    )
+
+
+def _weights_of_own_parts(parts: list[Any]) -> list[Any]:
+    """The parameters that the user's own classes hold themselves, or in an Embedding."""
+    holders = (p for p in parts if not _is_pytorchs_own(p) or isinstance(p, torch.nn.Embedding))
+    return [weight for part in holders for weight in part.parameters(recurse=False)]
