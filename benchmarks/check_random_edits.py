@@ -1,6 +1,6 @@
 """Make a random edit to each of many random models, and make the same change in live Keras.
 
-    python benchmarks/check_random_edits.py COUNT [FIRST_SEED]
+    python benchmarks/check_random_edits.py COUNT [FIRST_SEED] [--source-only]
 
 An edit must be refused, or give a file that stock Keras loads and that predicts what live Keras
 does. The source of each model must build an equal one. It fails if any result is wrong.
@@ -269,6 +269,8 @@ def outcomes(seed, folder):
         assert not difference(predict(keras.saving.load_model(path), data), wanted, 1e-5)
     except Exception:
         return {}
+    if "--source-only" in sys.argv:
+        return {"source": judged(source_outcome, path, data, graphs.tolerance)}
     kind = graphs.pick(*KINDS)
     if kind == "inline_models" and not any(map(has_graph, model.layers)):
         kind = "extract"
@@ -299,6 +301,6 @@ def check(count, seed=0):
 
 
 if __name__ == "__main__":
-    counts = check(*map(int, sys.argv[1:]))
+    counts = check(*(int(word) for word in sys.argv[1:] if word.isdecimal()))
     print(json.dumps(counts))
-    sys.exit(any(each["wrong"] or not each["equal"] for each in counts.values()))
+    sys.exit(any(each["wrong"] or not each["equal"] for each in counts.values() if each))

@@ -46,7 +46,7 @@ def _statements_to_freeze_again(model: Any) -> dict[str, str]:
         if hasattr(layer, "get_layer"):
             pending += [(inner, access) for inner in layer.layers]
         elif not layer.trainable and any(weight.trainable for weight in layer.weights):
-            statements[layer.name] = f"{access}.trainable = False"
+            statements[layer.name] = f"for w in {access}.weights: w.trainable = False"
     return statements
 
 
@@ -170,8 +170,9 @@ def _notes_on_penalties(
         before = traced_total - total(added)
         yield (
             f"The regularizers of {_layers_of(others, trace)} add {got:.3g} to the loss of a drawn "
-            f"batch, and not {before:.3g} as before. Set them again before `fit`, as "
-            "`weight.regularizer` or `layer.activity_regularizer`."
+            f"batch, and not {before:.3g} as before. Set a weight's again before `fit`, as "
+            "`weight.regularizer`. For one on an output, put an `ActivityRegularization` after the "
+            "layer with `insert_layer`."
         )
 
 
@@ -233,7 +234,7 @@ def _compare(check: Check, training: Training) -> TrainingResult:
 
 def _is_said_better(note: str, already_said: list[str]) -> bool:
     """Whether a rule has named the cause of the difference that a run has found."""
-    if "`layer.activity_regularizer`" in note:  # The last note of `_notes_on_penalties`.
+    if "`ActivityRegularization`" in note:  # The last note of `_notes_on_penalties`.
         return any(".activity_regularizer = " in line for line in already_said)
     # A note on a layer starts with its name, as in "In training, 'encoder' computes ...".
     name = note.removeprefix("In training, ").partition(" computes")[0]

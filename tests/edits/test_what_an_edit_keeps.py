@@ -134,3 +134,10 @@ def test_half_precision_leaves_a_division_by_a_length_in_float32():
     editor.save("half.keras")
     x = np.float32([[50, 50, 50], [0, 0, 0]])
     np.testing.assert_allclose(keras.saving.load_model("half.keras")(x), model(x), atol=1e-3)
+
+
+def test_the_root_of_an_old_length_is_named():
+    steps = keras.Input((5, 1))
+    editor = opened(keras.Model(steps, keras.ops.sum(steps, 1) / np.sqrt(5).item()))
+    with pytest.warns(match="may have come from the old size"):
+        editor.set_input_shape((None, 9, 1))

@@ -60,6 +60,10 @@ CASES = {
         lambda x: [tf.tanh(x), K.Dense(2, name="a")(x)],
         {"loss": {"tf.math.tanh": "mse", "a": "mae"}},
     ),
+    "logits after a nested sigmoid": (
+        lambda x: of_steps(K.Dense(1, "sigmoid"))(x),
+        {"loss": old_keras.losses.BinaryCrossentropy(from_logits=True)},
+    ),
     "logits after a softmax": (
         lambda x: K.Dense(2, "softmax")(x),
         {"loss": old_keras.losses.CategoricalCrossentropy(from_logits=True)},
@@ -128,3 +132,64 @@ def test_a_subclass_keeps_its_constraint_and_a_cell_its_regularizer():
     new, _ = repaired(old, "saved")
     np.testing.assert_allclose(sum(new.losses), sum(old.losses), rtol=1e-5)
     assert sum(weight.constraint is not None for weight in new.weights) == 1
+
+
+def test_a_frozen_custom_layer_freezes_its_layers_and_a_lost_constraint_is_named():
+    class Block(K.Layer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.dense = K.Dense(4)
+
+        def call(self, x):
+            return self.dense(x)
+
+    class Tied(K.Layer):
+        def build(self, shape):
+            self.encoder = K.Dense(3, kernel_constraint="unit_norm", name="encoder")
+
+        def call(self, x):
+            return tf.matmul(self.encoder(x), self.encoder.kernel, transpose_b=True)
+
+    new, plan = repaired(of_steps(lambda x: Tied()(Block(trainable=False)(x))), "saved")
+    assert sum(np.prod(weight.shape) for weight in new.trainable_weights) == 15
+    assert "The constraint of 'encoder' is left out" in plan
+
+
+def test_a_subclassed_model_without_a_training_argument_keeps_its_regularizer():
+    class Net(old_keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.mix = self.add_weight("mix", (4, 2), regularizer="l2")
+
+        def call(self, x):
+            return x @ self.mix
+
+    old = Net()
+    old(X)
+    np.testing.assert_allclose(sum(repaired(old, "saved")[0].losses), sum(old.losses), rtol=1e-5)
+
+
+def test_the_line_that_freezes_attention_again_works():
+    old = of_steps(lambda x: K.MultiHeadAttention(2, 2, trainable=False)(x, x))
+    model, plan = repaired(old)
+    for line in re.findall(r"To freeze it again, run `(.*?)`", plan):
+        exec(line, {"model": model})
+    assert not model.trainable_weights
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: old_keras.mixed_precision.LossScaleOptimizer(old_keras.optimizers.SGD(0.1)),
+        lambda: old_keras.optimizers.legacy.SGD(
+            old_keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5), decay=0.5
+        ),
+    ],
+)
+def test_an_optimizer_of_keras_2_takes_its_first_step(optimizer):
+    old = of_steps(K.Dense(4))
+    old.compile(optimizer(), "mse", run_eagerly=True)
+    new, _ = repaired(old)
+    for model in old, new:
+        model.train_on_batch(X, -X)
+    np.testing.assert_allclose(new(X), old(X), atol=1e-5)

@@ -131,7 +131,8 @@ def set_dtype_policy(model: Component, policy: str, pattern: str | None) -> Outc
     tops = [model] if pattern is None else [f.layer for f in finding.matching(model, pattern)]
     layers = [layer for top in tops for layer in top.walk() if _has_a_float_policy(layer)]
     if not layers:
-        raise KerasFileError(f"no layer that matches {pattern!r} computes in floats of its own.")
+        which = "" if pattern is None else f" that matches {pattern!r}"
+        raise KerasFileError(f"no layer{which} computes in floats of its own.")
     old_dtypes = {layer: compute_dtype(layer) for layer in layers}
     for nested in (each for top in tops for each in top.walk() if each.layers):
         old_dtypes.setdefault(nested, compute_dtype(nested.layers[-1]))

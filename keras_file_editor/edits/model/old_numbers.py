@@ -6,6 +6,7 @@ the two its author meant, so the edit keeps the number, and names the layer.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,7 +45,9 @@ def _has_an_old_number(layer: Component, own_sizes: set[int], all_sizes: set[int
     numbers = list(_numbers_in([layer.settings, calls]))
     if layer.class_name in _PICK_POSITIONS and own_sizes:
         return any(n > 1 or (n > 0 and n + 1 in own_sizes) for n in numbers)
-    return any(n in all_sizes or (n and 1 / n in all_sizes) for n in numbers)
+    # A mean divides by the length, and other code by its root.
+    suspects = [size**power for size in all_sizes for power in (1, -1, 0.5, -0.5)]
+    return any(math.isclose(n, each, rel_tol=1e-6) for n in numbers for each in suspects)
 
 
 def notes_on(before: dict[Value, Spec], after: dict[Value, Spec]) -> list[str]:

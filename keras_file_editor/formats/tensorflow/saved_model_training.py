@@ -21,7 +21,8 @@ def _function_for(reader: GraphReader, is_training: bool, input_count: int) -> s
     for name in [] if number is None else reader.objects.nodes[number].function.concrete_functions:
         arguments = reader.functions[name].canonicalized_input_signature
         takes_the_inputs = len(leaves(structure_of(arguments))) == input_count
-        if takes_the_inputs and list(flags_in(arguments)) == [is_training]:
+        # A model in which nothing takes `training` has one function for both modes.
+        if takes_the_inputs and list(flags_in(arguments)) in ([is_training], []):
             return str(name)
     return None
 

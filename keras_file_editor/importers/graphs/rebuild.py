@@ -405,7 +405,7 @@ def rebuild(
 
     model = emitted.model
     lost_layers = list(idle_layers.restore(model, trace, upgrade))
-    penalties.restore(model, trace)
+    notes_on_constraints = penalties.restore(model, trace)
     # The first recorded layer is the whole model.
     if trace.layers and trace.layers[0].entry["class_name"] == "Sequential":
         model = _as_sequential(model, _switched_off_layers(model, trace))
@@ -423,6 +423,7 @@ def rebuild(
             *spreading_training.contain(model),
             *attention.notes_on(optimized),
             *recurrent.notes_on(optimized),
+            *notes_on_constraints,
         ],
         origins=_origins(trace, emitted.lines, from_operations),
     )

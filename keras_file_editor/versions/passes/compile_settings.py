@@ -113,7 +113,18 @@ def _optimizer_arguments(layer: Component, migration: Migration) -> Iterator[Not
             "`weight_decay` by the learning rate. If the original did not, divide it by that rate.",
             "left out",
         )
+    has_a_schedule = isinstance(layer.settings.get("learning_rate"), Component)
+    if has_a_schedule and layer.settings.pop("decay", None):
+        yield Note(
+            "The optimizer's `decay` is left out, since it has a schedule too. To train as before, "
+            "write a schedule that divides that one by `1 + decay * step`.",
+            "left out",
+        )
     _turn_decay_into_schedule(layer)
+    if layer.class_name == "LossScaleOptimizer":  # Keras 3's scale is always a dynamic one.
+        layer.settings = {
+            k: v for k, v in layer.settings.items() if k != "dynamic" and v is not None
+        }
     rate = layer.settings.get("learning_rate")
     if isinstance(rate, Component) and rate.settings.get("name", "") is None:
         del rate.settings["name"]  # Keras 3 needs one, and has a default.

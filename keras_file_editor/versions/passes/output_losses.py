@@ -7,6 +7,7 @@ first step of `fit`.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,11 +23,7 @@ _IF_LEFT_OUT: dict[str, Any] = {
     "metrics": [],
     "weighted_metrics": [],
 }
-_TAKES_LOGITS_FROM = {
-    "CategoricalCrossentropy": "softmax",
-    "SparseCategoricalCrossentropy": "softmax",
-    "BinaryCrossentropy": "sigmoid",
-}
+_CROSSENTROPY = re.compile(r"(binary|(?:sparse)?categorical)(?:focal)?crossentropy")
 
 
 def _for_each_output(setting: Any, names: list[list[str]], default: Any) -> list[Any]:
@@ -39,6 +36,25 @@ def _for_each_output(setting: Any, names: list[list[str]], default: Any) -> list
     return setting if isinstance(setting, list) else [setting] * len(names)
 
 
+def _last_activation(output: Value) -> Any:
+    """The activation that made the output, with nothing after it, also inside a nested model."""
+    head = output.layer
+    if head.graph:
+        return _last_activation(head.graph.output_values[output.output_number])
+    if head.class_name in ("Softmax", "Sigmoid"):
+        return head.class_name.lower()
+    return head.settings.get("activation")
+
+
+def _activation_expected_by(loss: Any) -> str | None:
+    """The activation that a crossentropy is meant to follow. None for any other loss."""
+    name = loss.class_name if isinstance(loss, Component) else str(loss)
+    found = _CROSSENTROPY.fullmatch(name.lower().replace("_", ""))
+    if found is None:
+        return None
+    return "sigmoid" if found[1] == "binary" else "softmax"
+
+
 def _without_false_logits(loss: Any, output: Value) -> Any:
     """The loss, with `from_logits=False` if the output is a probability.
 
@@ -47,14 +63,27 @@ def _without_false_logits(loss: Any, output: Value) -> Any:
     """
     if not isinstance(loss, Component) or not loss.settings.get("from_logits"):
         return loss
-    head = output.layer
-    activation = "softmax" if head.class_name == "Softmax" else head.settings.get("activation")
-    if activation is None or activation != _TAKES_LOGITS_FROM.get(loss.class_name):
+    expected = _activation_expected_by(loss)
+    if expected is None or expected != _last_activation(output):
         return loss
     changed = loss.copy()
     changed.stop_sharing()
     changed.settings["from_logits"] = False
     return changed
+
+
+def _notes_on_other_activations(
+    losses: list[Any], outputs: list[Value], names: list[str]
+) -> Iterator[str]:
+    """Keras 2 also went back to the logits of a sigmoid for a categorical crossentropy."""
+    for loss, output, name in zip(losses, outputs, names):
+        expected, given = _activation_expected_by(loss), _last_activation(output)
+        if expected and given in ("softmax", "sigmoid") and given != expected:
+            yield (
+                f"The output {name!r} has a {given}, and Keras 2 computed its loss as if that were "
+                f"a {expected}. Keras 3 does so only on TensorFlow. To train as before on another "
+                f"backend, give it a {expected}."
+            )
 
 
 def fit_to_outputs(model: Component, old_names: list[str], finds_logits: bool) -> Iterator[str]:
@@ -78,6 +107,7 @@ def fit_to_outputs(model: Component, old_names: list[str], finds_logits: bool) -
     if len(losses) != len(names):
         return
     if finds_logits:
+        yield from _notes_on_other_activations(losses, graph.output_values, new_names)
         mended = list(map(_without_false_logits, losses, graph.output_values))
         if mended != losses:
             if len(mended) == 1:
@@ -98,6 +128,14 @@ def fit_to_outputs(model: Component, old_names: list[str], finds_logits: bool) -
     if keys and not gives_a_dict and new_names != old_names:
         how = f"under the names {text.quoted(new_names)}" if stays_by_name else "as a list"
         yield f"Keras 3 names the outputs otherwise, so give `fit` its targets {how}."
+    if gives_a_dict and new_names != old_names and len(names) > 1 and any(losses):
+        yield (
+            f"The logs of `fit` now go by the keys {text.quoted(new_names)}, and not by the layers "
+            f"{text.quoted(old_names)}. Change a callback's `monitor` to suit."
+        )
+    without_loss = [name for name, loss in zip(new_names, losses) if loss is None]
+    if without_loss and any(losses) and not gives_a_dict:
+        yield f"`fit` now needs a target for {text.quoted(without_loss)} too. Any array will do."
 
 
 def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:

@@ -11,7 +11,11 @@ from ...runtime import built_ins
 from .. import readers
 from ..interface import Migration, Note, Pass
 
-_RENAMED_CLASSES = {"OrthogonalInitializer": "Orthogonal"}
+_RENAMED_CLASSES = {
+    "OrthogonalInitializer": "Orthogonal",
+    "LossScaleOptimizerV3": "LossScaleOptimizer",
+    "Custom>LossScaleOptimizerV3": "LossScaleOptimizer",
+}
 _KERAS_PACKAGES = ("keras", "tf_keras", "tensorflow")
 _UNCHANGED_MODULES = ("keras.losses", "keras.metrics", "keras.initializers", "keras")
 _BATCH_NORMALIZATIONS = ("BatchNormalizationV1", "BatchNormalizationV2", "SyncBatchNormalization")

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from ...base import text
 from ...model.graph import Component
 from ..interface import Migration, Note, Pass
 
@@ -91,16 +92,22 @@ def _on_a_normalization_in_a_frozen_model(layer: Component, access: str) -> str 
     )
 
 
-def _on_penalties_of_scaled_weights(layer: Component) -> str | None:
-    """A note if weights that were scaled for hard_sigmoid have a regularizer or a constraint."""
-    if "hard_sigmoid" not in map(layer.settings.get, ("activation", "recurrent_activation")):
-        return None
-    if not any(layer.settings.get(stem + kind) for stem in _SCALED for kind in _PENALTIES):
+def _on_scaled_weights(model: Component) -> str | None:
+    """A note on the weights that were scaled for `hard_sigmoid`, for a model that trains."""
+    scaled = [
+        layer
+        for layer in model.walk()
+        if "hard_sigmoid" in map(layer.settings.get, ("activation", "recurrent_activation"))
+        if layer.class_name != "Activation" and not layer.is_replaced
+    ]
+    keys = [stem + kind for stem in _SCALED for kind in _PENALTIES]
+    has_penalties = any(layer.settings.get(key) for layer in scaled for key in keys)
+    if not scaled or not (has_penalties or model.fields.get("compile_config")):
         return None
     return (
-        f"The regularizers and constraints of {layer.name!r} now act on weights that are scaled by "
-        "1.2. To train as before, write the model with `lambda x: keras.ops.hard_sigmoid(1.2 * x)` "
-        "for that activation, and give it to `repair`."
+        f"In {text.quoted(layer.name for layer in scaled)}, the learning rate and any regularizers "
+        "now act on weights that are scaled by 1.2. To train as before, write the model with "
+        "`lambda x: keras.ops.hard_sigmoid(1.2 * x)` for that activation, and give it to `repair`."
     )
 
 
@@ -109,6 +116,8 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
         return
     if migration.reader.is_before(3):
         return
+    if on_scaled_weights := _on_scaled_weights(model):
+        yield Note(on_scaled_weights, "left out")
     for layer, access in _with_access(model):
         if layer.is_replaced or not layer.is_built_in:
             continue
@@ -116,7 +125,6 @@ def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
             _on_the_activity_regularizer(layer, access),
             _on_penalizing_each_step(layer),
             _on_normalizing_each_step(layer),
-            _on_penalties_of_scaled_weights(layer),
         ]
         if layer in migration.frozen_by_a_holder:
             messages.append(_on_a_normalization_in_a_frozen_model(layer, access))

@@ -7,8 +7,10 @@ constraint is only in a layer's recorded config, and that of an `add_weight` is 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
-from ....base import names
+from ....base import names, text
 from ....model import layer_facts
 from ....model.config import read_nested
 from ....model.graph import Component, built_in
@@ -106,9 +108,44 @@ def _restore_in_layer(layer: Component, trace: Trace, regularizers: dict[str, Po
                     layer.settings[key] = value
 
 
-def restore(model: Component, trace: Trace) -> None:
-    """Sets the recorded regularizers and constraints on the model's layers that have none yet."""
+def _sources_of(layer: Component) -> set[str]:
+    """The paths of the file's weights that the layer's weights, and its cell's, are made of."""
+    weights = (weight for owned in layer.objects.values() for weight in owned.weights.values())
+    return {path for weight in weights for path in weight.recipe.sources()}
+
+
+def _has_a_constraint(settings: Mapping[str, Any]) -> bool:
+    return any(value for key, value in settings.items() if key.endswith("_constraint"))
+
+
+def restore(model: Component, trace: Trace) -> list[str]:
+    """Sets the recorded regularizers and constraints on the model's layers that have none yet.
+
+    It also freezes the layers that lay in a frozen one, which froze them in Keras 2 whatever their
+    own flag said. Returns a note on the constraints that found no place, if there are any.
+    """
+    if not trace.layers:  # Only a file with Keras's record of its layers has any of that.
+        return []
     regularizers = _regularizers_by_weight(trace)
-    if trace.layers:  # Only a file with Keras's record of its layers gets them back.
-        for layer in model.walk():
-            _restore_in_layer(layer, trace, regularizers)
+    frozen = {path for layer in trace.layers if not layer.trains for path in layer.weights}
+    constrained: set[str] = set()
+    for layer in model.walk():
+        _restore_in_layer(layer, trace, regularizers)
+        sources = _sources_of(layer)
+        if sources and sources <= frozen:
+            layer.settings["trainable"] = False
+        if any(_has_a_constraint(part.settings) for part in layer.walk() if not layer.graph):
+            constrained |= sources
+    lost = [
+        layer.name
+        for layer in trace.layers
+        if _has_a_constraint(layer.entry["config"]) and layer.weights - frozen
+        if constrained.isdisjoint(layer.weights)
+    ]
+    if not lost:
+        return []
+    return [
+        f"The constraint of {text.quoted(lost)} is left out, because its weight no longer lies in "
+        "a layer of that kind. To train with it, port the class that holds it, and give that in "
+        "`custom_objects`."
+    ]
