@@ -158,6 +158,19 @@ class Component:
         for part in self.walk():
             part.fields.pop("shared_object_id", None)
 
+    def add_backward_layer(self) -> None:
+        """Give a Bidirectional the `backward_layer` that mirrors its `layer`, as Keras 3 saves it.
+
+        Without it, Keras makes one while it loads, from temporary objects that it tells apart by
+        their addresses. About one load in a hundred then takes one initializer for another.
+        """
+        forward = self.settings["layer"]
+        backward = forward.copy()
+        backward.stop_sharing()
+        backward.settings["go_backwards"] = not forward.settings.get("go_backwards")
+        backward.settings["name"] = f"backward_{forward.name.removeprefix('forward_')}"
+        self.settings["backward_layer"] = backward
+
     def rename(self, name: str) -> None:
         self.settings["name"] = name
         if "name" in self.fields:

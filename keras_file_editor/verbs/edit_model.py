@@ -304,6 +304,10 @@ def _effect(model: Component, outcome: Outcome, fitter: WeightFitter) -> str:
     """What the edit does to the predictions, given what had to be done to the weights."""
     changes = fitter.changes
     if not changes:
+        if outcome.grown_inputs and (
+            name := new_channels.first_to_read_across(model, outcome.grown_inputs)
+        ):
+            return f"{outcome.effect}, but {name!r} mixes the new entries with the old ones"
         return outcome.effect
     has_only_summed_colours = fitter.summed_count == len(changes)  # As from RGB to grey.
     if has_only_summed_colours and not outcome.loss:

@@ -401,3 +401,29 @@ def test_what_the_repair_before_an_edit_leaves_out_is_said():
     old.save("old.h5")
     with pytest.warns(KerasFileWarning, match="repaired first. Optimizer state"):
         KerasFileEditor("old.h5").prune(0.5)
+
+
+def test_folding_names_the_penalty_of_the_normalization_itself():
+    normalization = L.BatchNormalization(activity_regularizer="l1", name="norm")
+    keras.Sequential([keras.Input((3,)), L.Dense(4), normalization]).save("m.keras")
+    assert "regularizers of 'norm' are gone" in KerasFileEditor("m.keras").fold_batch_norm().reason
+
+
+def test_a_softmax_in_a_recurrent_layer_is_said_to_mix_its_channels():
+    recurrent = L.SimpleRNN(6, activation="softmax", name="steps")
+    keras.Sequential([keras.Input((5, 3)), recurrent, L.Dense(2)]).save("m.keras")
+    assert "'steps' mixes" in KerasFileEditor("m.keras").delete_channels("steps", [1]).reason
+
+
+def test_new_channels_that_are_averaged_before_any_kernel_are_named():
+    image = keras.Input((4, 4, 3))
+    grey = keras.ops.mean(image, -1, keepdims=True)
+    keras.Model(image, L.Conv2D(2, 3)(grey)).save("m.keras")
+    step = KerasFileEditor("m.keras").set_input_shape((None, 4, 4, 4), allow="resize", fill=0)
+    assert "mixes the new entries with the old ones" in step.reason
+
+
+def test_a_refusal_says_why_resizing_is_not_enough():
+    keras.Sequential([keras.Input((4, 4, 3)), L.Flatten(), L.Dense(2)]).save("m.keras")
+    with pytest.raises(KerasFileError, match="Resizing is not enough"):
+        KerasFileEditor("m.keras").set_input_shape((None, 4, 4, 4), allow="resize")

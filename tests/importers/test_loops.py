@@ -1,6 +1,7 @@
 """Loops and branches, in each source's spelling. The library that wrote the graph is the oracle."""
 
 import collections
+import zipfile
 from pathlib import Path
 
 import keras
@@ -327,3 +328,56 @@ def test_the_first_tensorflow_s_resize_of_any_image():
 
     new = rebuilt(exported_function(function, tf.TensorSpec((None, None, None, 2), name="x")))
     np.testing.assert_allclose(new(drawn(2, 7, 5, 2)), function(drawn(2, 7, 5, 2)), atol=1e-5)
+
+
+def trained_gradients(model, x):
+    model.compile(keras.optimizers.SGD(1.0), lambda _, y: keras.ops.sum(y))
+    before = model.get_weights()
+    model.train_on_batch(x, np.zeros(len(x)))
+    return [old - new for old, new in zip(before, model.get_weights())]
+
+
+@pytest.mark.parametrize(
+    "side",
+    [
+        lambda x, w: tf.pow(x[:, 0] @ w, 0.3),
+        lambda x, w: tf.reduce_mean(x[:, 1:] - x[:, :-1], 1) @ w,
+    ],
+    ids=["power", "mean of nothing"],
+)
+def test_a_weight_of_the_side_that_is_not_taken_stays_as_it_is(side):
+    w, u = tf.Variable(-np.ones((3, 3), "float32")), tf.Variable(drawn(3, 3))
+
+    def function(x):
+        is_taken = (tf.shape(x)[1] > 1) & (tf.reduce_min(x[:, 0] @ w) > 0)
+        return tf.cond(is_taken, lambda: side(x, w), lambda: x[:, 0] @ u)
+
+    new = rebuilt(exported_function(function, tf.TensorSpec((None, None, 3)), held=[w, u]))
+    x = np.abs(drawn(2, 1, 3))
+    moved = sorted(np.abs(step).sum() for step in trained_gradients(new, x))
+    np.testing.assert_allclose(moved, [0, 3 * x.sum()], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("is_tied", "words"), [(True, "hold a copy for each place"), (False, "was frozen")]
+)
+def test_a_recurrent_kernel_that_is_tied_or_constant_is_named(is_tied, words):
+    w = tf.Variable(drawn(3, 3) / 2)
+    u = w if is_tied else drawn(3, 3).T / 2
+
+    def function(x):
+        start = tf.zeros([tf.shape(x)[0], 3])
+        return tf.scan(lambda h, v: tf.tanh(v @ w + h @ u), tf.transpose(x, [1, 0, 2]), start)[-1]
+
+    path = exported_function(function, tf.TensorSpec((None, None, 3)), held=[w])
+    assert words in " ".join(str(KerasFileEditor(path).repair()).split())
+
+
+def test_a_rebuilt_bidirectional_is_saved_with_both_its_layers():
+    old = model_of([L.Bidirectional(L.LSTM(2))])
+    editor = KerasFileEditor(serving(old))
+    editor.repair()
+    editor.save("both.keras")
+    with zipfile.ZipFile("both.keras") as archive:
+        assert b'"backward_layer"' in archive.read("config.json")
+    assert_agrees(keras.saving.load_model("both.keras"), old, drawn(2, 4, 3))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -116,6 +117,14 @@ def _through_a_kernel(
     return result
 
 
+def _has_a_softmax(settings: Mapping[str, Any]) -> bool:
+    """Whether a recurrent layer, or one that it holds, has a softmax for an activation."""
+    activations = settings.get("activation"), settings.get("recurrent_activation")
+    held = (each for each in settings.values() if isinstance(each, Mapping))
+    is_own = any(each in ("softmax", "log_softmax", "sparsemax") for each in activations)
+    return is_own or any(map(_has_a_softmax, held))
+
+
 def _through_a_recurrent_layer(
     op: Op, inputs: Inputs, weights: Weights, made: Labels | None
 ) -> Passage:
@@ -129,6 +138,8 @@ def _through_a_recurrent_layer(
         return result
     for state in states:
         result.couple(made, state)
+    # The next step reads what a softmax gave, so a lost channel changes all the others.
+    result.mixes = _has_a_softmax(op.settings)
     result.outputs *= 6  # Each state has the same channels as the output, and no layer gives more.
     if op.settings.get("merge_mode") == "concat":
         result.outputs[0] = Channels(np.tile(made, 2))

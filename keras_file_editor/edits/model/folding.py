@@ -221,6 +221,7 @@ class _Folder:
                 self._fold_forwards(normalization)
             except _NotFoldableError as second:
                 raise (second if second.args and str(reason) == _NO_KERNEL else reason) from None
+        self._drop_penalties(normalization.innermost)
 
 
 def _given_a_mask_by_their_author(model: Component) -> set[Component]:

@@ -93,6 +93,7 @@ class WeightFitter:
         self.summed_count = 0
         self.has_drawn = False
         self.has_only_added_zeros = outcome.fill == 0
+        self._has_values_that_would_move = False
 
     def fit(self, layer: Component, built: Any, build_afresh: Callable[[], Any]) -> None:
         """`built` is Keras's own layer for the settings and the input that `layer` has now."""
@@ -144,6 +145,8 @@ class WeightFitter:
         else:
             if self._can_resize(layer, old.tensor.shape, needed, node):
                 losses.insert(0, "resize")
+            else:
+                self._has_values_that_would_move = True
             loss = self._choose(f"{what} goes from {old.tensor.shape} to {shape}", losses)
         if loss is None:
             # The edit will be refused, so these zeros are a placeholder that is never saved.
@@ -209,6 +212,11 @@ class WeightFitter:
         if needed == ("resize",):
             advice += ", which keeps the values that still fit, or "
             advice += allow_argument(("initialize",))
+        elif "resize" in self._allowed and self._has_values_that_would_move:
+            advice += (
+                ". Resizing is not enough, because the old values would move to other inputs, as "
+                "they do after a Flatten or a Concatenate, in groups, or in another window"
+            )
         raise RepairError(advice + ".", allow=needed)
 
 

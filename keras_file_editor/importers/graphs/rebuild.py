@@ -40,7 +40,7 @@ from ...runtime.keras_internals import without_tensorflow
 from ...versions.passes import spreading_training
 from . import nesting
 from .emitting.emitter import Emitter, Line
-from .emitting.layers import contested_weights
+from .emitting.layers import contested_weights, notes_on_copies
 from .ir import IrGraph
 from .lowering import onnx, tensorflow
 from .lowering.lowerer import Dialect, Options, lower
@@ -423,6 +423,7 @@ def rebuild(
             *spreading_training.contain(model),
             *attention.notes_on(optimized),
             *recurrent.notes_on(optimized),
+            *notes_on_copies(optimized),
             *notes_on_constraints,
         ],
         origins=_origins(trace, emitted.lines, from_operations),

@@ -14,10 +14,7 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
     if not is_keras_own(layer, migration, "Bidirectional") or layer.settings.get("backward_layer"):
         return
     if isinstance(inner, Component) and inner.settings.get("go_backwards"):
-        backward = inner.copy()
-        backward.stop_sharing()
-        backward.settings.update(go_backwards=False, name=f"backward_{inner.name}")
-        layer.settings["backward_layer"] = backward
+        layer.add_backward_layer()
         yield Note("Keras 3 needs both layers of a Bidirectional whose first one goes backwards.")
 
 

@@ -119,6 +119,29 @@ def _ones_unless(is_taken: IrValue, argument: Any) -> Any:
     return argument
 
 
+def _may_give_nan(value: IrValue) -> bool:
+    if value.op == "mean":  # A free axis may be empty, as that of `x[:, 1:]` is for one step.
+        return not all(isinstance(value.inputs[0].shape[axis], int) for axis in value["axes"])
+    return value.op in _MAY_GIVE_NAN
+
+
+def _guarded(value: IrValue, is_taken: IrValue, arguments: Sequence[Any]) -> IrValue:
+    """The value, such that no NaN gets from it to a weight's gradient when it is not taken.
+
+    Ones for the `arguments` are not enough in `sqrt(x @ W)`, so the operand gets a `where` too.
+    """
+    if value.op == "mean":
+        operand = _ones_unless(is_taken, value.inputs[0])
+        return _ones_unless(is_taken, ir.reduce("mean", operand, value["axes"]))
+    if value.op == "call":
+        return value
+    operands = [
+        x if any(x is argument for argument in arguments) else _ones_unless(is_taken, x)
+        for x in value.inputs
+    ]
+    return value.graph.add(value.op, operands, value.shape, value.dtype, **value.node.attributes)
+
+
 def _lower_side_safely(
     function: Callable[..., list[Any]], arguments: Sequence[Any], is_taken: IrValue
 ) -> list[Any]:
@@ -128,11 +151,21 @@ def _lower_side_safely(
     that may give one gets ones, in place of its inputs, whenever it is not taken.
     """
     results = function(*arguments)
-    if any(value.op in _MAY_GIVE_NAN for value in _made_inside(results, arguments)):
-        arguments = [_ones_unless(is_taken, argument) for argument in arguments]
+    # What is computed from the new arguments is this side's alone. Other values may be shared.
+    own: set[IrValue] = set()
+    if any(map(_may_give_nan, _made_inside(results, arguments))):
+        given, arguments = arguments, [_ones_unless(is_taken, each) for each in arguments]
+        own = {new for old, new in zip(given, arguments) if new is not old}
         results = function(*arguments)
-    for value in _made_inside(results, arguments):
-        safe = _unable_to_fail(value) if value.depends_on_inputs else value
+    inside = _made_inside(results, arguments)
+    for value in inside:
+        if own.intersection(value.inputs):
+            own.add(value)
+    for value in inside:
+        if value in own and value.is_float and _may_give_nan(value):
+            safe = _guarded(value, is_taken, arguments)
+        else:
+            safe = _unable_to_fail(value) if value.depends_on_inputs else value
         if safe is not value:
             value.graph.replace(value, safe)
             results = [safe if result is value else result for result in results]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 
-from ....base import names
+from ....base import names, text
 from ....model import layer_facts
 from ....model.graph import Component, built_in, find_all
 from ....model.owned import OwnedWeight
@@ -65,6 +66,11 @@ def component_for(spec: LayerSpec, dtype: str) -> Component:
         component.settings["trainable"] = is_trainable
         if dtype != "float32":
             component.settings["dtype"] = dtype
+        if dtype in ("float16", "bfloat16") and layer_facts.of(component.class_name).cell:
+            # The default, "orthogonal", cannot be computed in half precision on JAX.
+            component.settings["recurrent_initializer"] = "glorot_uniform"
+    if spec.class_name == "Bidirectional":
+        layer.add_backward_layer()
     if spec.name:
         layer.settings["name"] = spec.name
     return layer
@@ -113,6 +119,22 @@ def _have_different_slices(cuts_by_owner: list[list[tuple[int, int, int]]]) -> b
         any(itertools.starmap(are_apart, itertools.product(first, second)))
         for first, second in itertools.combinations(cuts_by_owner, 2)
     )
+
+
+def notes_on_copies(graph: IrGraph) -> Iterator[str]:
+    """Yields a note for each variable that recurrent layers hold more than once.
+
+    They must own their weights, so `contested_weights` cannot keep those as one.
+    """
+    specs = [node.attributes["layer"] for node in graph.nodes() if node.op == "recurrent"]
+    distinct = {identity_of(spec): spec for spec in specs}.values()
+    weights = [weight for spec in distinct for weight in spec.weights.values()]
+    copies = Counter((w.path, repr(w.recipe)) for w in weights if w.trains and not w.is_constant)
+    if paths := sorted({path for (path, _), count in copies.items() if count > 1}):
+        yield (
+            f"The source uses {text.quoted(paths)} in several places of its recurrences. The "
+            "Keras layers hold a copy for each place, and training moves those copies apart."
+        )
 
 
 def contested_weights(graph: IrGraph) -> set[str]:

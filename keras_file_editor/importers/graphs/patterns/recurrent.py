@@ -177,10 +177,19 @@ def _calculations_in(spec: LayerSpec) -> list[recipes.Calculated]:
 
 
 def _frozen_among_trained(spec: LayerSpec) -> list[str]:
-    """The roles of the layer's frozen variables, if it also has a weight that trains."""
-    if not any(weight.trains for weight in spec.weights.values()):
+    """The roles of the layer's frozen weights, if it also has a weight that trains.
+
+    A constant counts as frozen beside a variable, but not in a frozen graph, which has only those.
+    """
+    trained = [weight for weight in spec.weights.values() if weight.trains]
+    if not trained:
         return []
-    return [role for role, w in spec.weights.items() if not (w.trains or w.is_constant)]
+    has_a_variable = not all(weight.is_constant for weight in trained)
+    return [
+        role
+        for role, weight in spec.weights.items()
+        if not weight.trains and (has_a_variable or not weight.is_constant)
+    ]
 
 
 def notes_on(graph: IrGraph) -> Iterator[str]:
