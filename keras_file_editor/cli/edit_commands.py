@@ -265,6 +265,7 @@ def edit(
     """Apply edits to FILE in the order given, and save the result.
 
     If the model of an old file is edited, the result is also repaired for the installed Keras.
+    So is any result of --replace-layer with --allow, which fits the weights to the new layer.
     """
     with options.open_editor(file, imports) as editor:
         for flag, arguments in _with_shapes_joined(_in_typed_order(given)):
@@ -286,6 +287,8 @@ def edit(
         needs_repair = is_for_keras_3 and (
             changes_the_config or view.provenance.layout is Layout.FLAT
         )
+        # A replaced layer keeps its saved weights, until a repair fits them as `--allow` permits.
+        needs_repair |= changes_the_config and bool(allow)
         if view.provenance.has_old_config or view.is_only_a_graph or needs_repair:
             click.echo(for_shell(editor.repair(allow=allow)._text))
         options.save(editor, output, options.load_model(model), folder, max_shard_size)

@@ -34,9 +34,8 @@ def has_keras_paths(saved: Checkpoint) -> bool:
 
 
 def state_left_out(path: str, kind: str = "optimizer") -> Step:
-    return Step(
-        "leave out", path, None, f"{kind} state is left out: it cannot be carried over exactly"
-    )
+    why = "each epoch resets it" if kind == "metrics" else "it cannot be carried over exactly"
+    return Step("leave out", path, None, f"{kind} state is left out: {why}")
 
 
 def _variables(path: str, node: Node) -> list[OwnedWeight]:

@@ -18,8 +18,8 @@ from . import attaching, lora
 from .interface import Change, Migration
 
 _WHY_REARRANGED = {
-    Layout.FLAT: "a legacy file lists weights flat; Keras 3 stores them layer by layer",
-    Layout.TENSORFLOW: "Keras 3 cannot read a TensorFlow checkpoint",
+    Layout.FLAT: "the weights, in Keras 3's layout",
+    Layout.TENSORFLOW: "the TensorFlow variables, in Keras 3's layout",
     Layout.OLD_KEYS: "Keras 2.13, and Keras 2 on Windows, used other keys",
 }
 

@@ -112,3 +112,10 @@ def test_a_folded_layer_is_no_alarm(capsys):
     assert cli.run(["edit", "m.keras", "--fold-batch-norm", "-o", "folded.keras"]) == 0
     assert cli.run(["verify", "m.keras", "folded.keras"]) == 0
     assert "But the layer" not in capsys.readouterr().out
+
+
+def test_allow_fits_the_weights_to_a_replaced_layer():
+    stack("a").save("m.keras")
+    words = ["edit", "m.keras", "--replace-layer", "a", "Dense(5)", "-o", "new.keras"]
+    assert cli.run([*words, "--allow", "resize"]) == 0
+    assert keras.saving.load_model("new.keras").output_shape == (None, 5)
