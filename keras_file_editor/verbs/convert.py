@@ -82,6 +82,8 @@ def _refusal(saved: Checkpoint, migration: Migration) -> RepairError:
     lines = [f"it cannot be written for {migration.reader}."]
     for change in refused[:_SHOWN]:
         lines.append(names.printable(f"  Layer {change.layer!r}: {change.message}"))
+    if others := refused[_SHOWN:]:
+        lines.append(f"  ... and {len(others):,} more.")
     newer = (reader for reader in readers.known() if reader.version > migration.reader.version)
     able_readers = (r for r in newer if not downgrade(saved, migration.custom, r).has_refused)
     if migration.reader.is_javascript:

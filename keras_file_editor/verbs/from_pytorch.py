@@ -145,7 +145,8 @@ def _unhinted(
 def _modules_and_places(saved: Checkpoint, root: Node) -> tuple[list[Module], list[Place]]:
     """The two sides to pair: the state dict's modules, and the model's layers that take one.
 
-    If no module is recognised as an embedding, the model's embeddings pair as linear layers do.
+    In a state dict, an embedding looks like a Linear without a bias: each is one matrix called
+    `weight`. So if no module is recognised as an embedding, the model's embeddings count as linear.
     """
     places = list(places_in(root))
     tables = [place for place in places if place.kind == "Embedding"]

@@ -147,7 +147,12 @@ def _module_docstring(with_classes: bool, needs_repair: bool) -> str:
 
 
 def source_of(workspace: Workspace, target: Path | None, with_classes: bool) -> str:
-    """The code of the view's model, repaired if need be. It is also written to any `target`."""
+    """The code of the view's model, repaired if need be. It is also written to any `target`.
+
+    Args:
+        with_classes: Whether each custom layer or PyTorch module that was rebuilt from a graph
+            becomes a Layer subclass again. The rebuild has recorded those in the file's metadata.
+    """
     if with_classes and target is None:
         raise KerasFileError(
             "Classes store their weights under other keys, so a weights file is written beside the "
@@ -171,11 +176,13 @@ def source_of(workspace: Workspace, target: Path | None, with_classes: bool) -> 
             _count_axes_from_the_end(layer, specs)
         class_names = {}
         if with_classes and model.graph:
-            origins = _recorded(repaired, CLASSES), _recorded(repaired, MODULES)
-            class_names = classes.find(model, *origins, specs)
+            original_classes = _recorded(repaired, CLASSES)  # Such as {"block_1": "Block"}.
+            module_by_layer = _recorded(repaired, MODULES)  # Only for a model from PyTorch.
+            class_names = classes.find(model, original_classes, module_by_layer, specs)
         docstring = _module_docstring(with_classes, needs_repair)
-        supplied, attributes = supplied_objects(custom), _recorded(repaired, ATTRIBUTES)
-        code = source_code(model, supplied, specs, class_names, docstring, attributes)
+        attribute_names = _recorded(repaired, ATTRIBUTES)  # What the classes called their layers.
+        supplied = supplied_objects(custom)
+        code = source_code(model, supplied, specs, class_names, docstring, attribute_names)
     if target:
         with outputs.replacing(target) as file:
             file.write(code.encode())

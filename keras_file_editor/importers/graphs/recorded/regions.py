@@ -68,6 +68,11 @@ def _split_repeated_calls(ops: list[TracedOp]) -> list[list[TracedOp]]:
     return [ops]
 
 
+def _is_a_variable_or_constant(op: TracedOp) -> bool:
+    """Those have no scope and no inputs. The only other such operation is a model's input."""
+    return not op.scope and not op.inputs and op.type != "Placeholder"
+
+
 def unconnected_parts(region: Region) -> list[Region]:
     """Splits a region into parts that share no tensor, such as `dropout(a)` and `dropout(b)`."""
     parents: dict[object, object] = {}  # A union-find of its operations and of outside tensors.
@@ -80,12 +85,10 @@ def unconnected_parts(region: Region) -> list[Region]:
     inside = set(region.ops)
     for op in region.ops:
         for port in op.inputs:
-            # All the calls use the layer's variables and captured constants, so those join nothing.
-            is_shared_by_calls = port.op not in inside and not port.op.scope and not port.op.inputs
-            # A model's input has no scope and no inputs either, but it does join its users.
-            if port.op.type == "Placeholder" or not is_shared_by_calls:
-                source = port.op if port.op in inside else port
-                parents[root_of(source)] = root_of(op)
+            if port.op in inside:
+                parents[root_of(port.op)] = root_of(op)
+            elif not _is_a_variable_or_constant(port.op):  # Each call of a layer reads those.
+                parents[root_of(port)] = root_of(op)
     parts: dict[object, list[TracedOp]] = {}
     for op in region.ops:
         parts.setdefault(root_of(op), []).append(op)
