@@ -75,9 +75,14 @@ def weights_only(path, fixed):
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always", KerasFileWarning)
         # The vocabulary and its weights are not carried over from a TensorFlow checkpoint.
-        editor.repair(
-            model, allow=("drop", "initialize") * (path.name == "TextVectorization.index")
-        )
+        allow = ("drop", "initialize") if path.name == "TextVectorization.index" else ()
+        try:
+            editor.repair(model, allow=allow)
+        except RepairError:
+            # Weights alone do not say how such a kernel becomes that of an EinsumDense.
+            if path.name.startswith("LocallyConnected"):
+                return "refused"
+            raise
         editor.load_into(model)
     try:
         assert_predicts(model, path, "the repaired weights file")

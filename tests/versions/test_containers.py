@@ -263,3 +263,8 @@ def test_a_keyword_that_is_off_still_reaches_a_keras_operation():
     model.save("m.keras")
     x = np.arange(8, dtype="float32").reshape(2, 4)
     np.testing.assert_allclose(repaired("m.keras")(x), model(x), rtol=1e-5)
+
+
+def test_an_old_random_crop_does_not_pass_as_fitting():
+    comparison = KerasFileEditor(DATA / "keras3/3.3_cropped.keras").compare()
+    assert not comparison.ok and "RandomCrop no longer resizes" in str(comparison.errors[0])

@@ -106,9 +106,10 @@ def _crop_as_resizing(layer: Component, migration: Migration) -> Iterator[Note]:
     keys = layer.settings.keys() & {"name", "dtype", "height", "width", "data_format"}
     kept = {key: layer.settings[key] for key in sorted(keys)}
     layer.replace_with(built_in("Resizing", crop_to_aspect_ratio=True, **kept))
+    yield Note("RandomCrop no longer resizes outside training, as a Resizing layer does.", "silent")
     yield Note(
-        f"RandomCrop no longer resizes outside training, so a Resizing layer takes the place of "
-        f"{layer.name!r}. To train on, crop the images at random yourself.",
+        f"A Resizing layer takes the place of the RandomCrop {layer.name!r}. To train on, crop the "
+        "images at random yourself.",
         "left out",
     )
 
