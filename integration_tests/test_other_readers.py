@@ -29,6 +29,7 @@ pytest.importorskip("tensorflow")
 
 def in_python(arguments, environment):
     environment = {**os.environ, "PYTHONPATH": str(GENERATOR.parent), **environment}
+    environment.pop("XLA_FLAGS", None)  # TensorFlow's XLA stops on the flags that CI gives JAX's.
     done = subprocess.run(
         [sys.executable, *arguments], env=environment, capture_output=True, text=True
     )
