@@ -325,7 +325,9 @@ def test_a_normalization_that_is_given_a_mask_is_not_folded():
     x = L.BatchNormalization()(L.Dense(2)(x))
     old = keras.Model(given, L.GlobalAveragePooling1D()(x))
     editor = opened(old)
-    assert "with 1 normalization folded" in editor.fold_batch_norm().reason
+    # In Keras 3.8, a layer does not pass on a mask that it gets as an argument, so both can fold.
+    count = "2 normalizations" if keras.__version__.startswith("3.8.") else "1 normalization"
+    assert f"with {count} folded" in editor.fold_batch_norm().reason
     padded = np.ones((1, 4, 3), "float32") * [[1], [1], [0], [0]]
     np.testing.assert_allclose(result(editor)(padded), old(padded), atol=1e-5)
 
