@@ -108,7 +108,8 @@ def _as_legacy(layers: FlatLayers, reader: Reader, config: Any = None) -> Checkp
         attributes["model_config"] = json.dumps(config)
     for weights in layers.values():
         for name, weight in weights.items():
-            # These readers have no bfloat16 in a file. To NumPy, that is of the kind "V".
+            # TensorFlow.js reads only float32 weights, and no old Keras reads bfloat16.
+            # NumPy lacks that dtype too, so it reports it as the kind "V", for raw bytes.
             if reader.is_javascript or weight.tensor.dtype.kind == "V":
                 weights[name] = replace(weight, tensor=cast(weight.tensor, _FLOAT32, repr(name)))
     return legacy.read(legacy.listing_of(layers, attributes))

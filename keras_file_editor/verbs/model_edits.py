@@ -243,7 +243,7 @@ def merge_lora(workspace: Workspace) -> Step:
 
 
 def delete_channels(workspace: Workspace, layer: str, given: Any) -> Step:
-    # NumPy takes a set or a generator for one object.
+    # `np.ravel({0, 3})` gives one element, the set itself. So a set or a generator is listed first.
     needs_a_list = np.ndim(given) == 0 and isinstance(given, Iterable)
     listed = np.ravel(list(given) if needs_a_list else given)
     are_integers = listed.dtype.kind in "iu"  # Signed or unsigned.

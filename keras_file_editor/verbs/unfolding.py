@@ -273,7 +273,7 @@ class Unfolding:
         return True
 
     def _in_the_models_order(self, feed: list[np.ndarray]) -> list[np.ndarray]:
-        """A feed of the rebuilt model, in the order and the layout that the user's model takes."""
+        """The rebuilt model's input arrays, in the order and layout that the user's model takes."""
         our_inputs = getattr(graph_of(self.model.model), "inputs", ())
         their_inputs = getattr(graph_of(self.rebuilt.model), "inputs", ())
         ours, theirs = [x.name for x in our_inputs], [x.name for x in their_inputs]

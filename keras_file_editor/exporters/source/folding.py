@@ -16,7 +16,9 @@ from .tree import Function, Node, Statement, Variable
 # With these limits, the time is linear in the number of layers.
 _LONGEST_BLOCK, _MOST_FUNCTIONS, _MOST_TRIES = 160, 40, 300
 _MOST_SETTINGS, _MOST_INPUTS = 7, 5  # A function with more reads worse than its copies.
-_COST_OF_A_SETTING, _COST_OF_A_FURTHER_TENSOR = 0.4, 0.8  # In lines, for every two calls.
+# Arguments make a function's calls harder to read. To weigh that against the lines that folding
+# saves, each argument counts as this many lines for every two calls.
+_COST_OF_A_SETTING, _COST_OF_A_FURTHER_TENSOR = 0.4, 0.8
 _FEWEST_USES_OF_A_SHARED_SETTING = 3
 
 

@@ -97,7 +97,10 @@ def _entry_count(gather: TracedOp) -> int | None:
 
 
 def _id_count(readers: list[tuple[TracedOp, int]]) -> int | None:
-    """How many ids the smallest table or one-hot among the readers takes. None without any."""
+    """How many different ids an input may have, as 1,000 if it indexes a table of 1,000 rows.
+
+    Of several tables or one-hots that read it, the smallest counts. None if there is none.
+    """
     # A gather takes (table, indices), and a OneHot takes (indices, depth, ...).
     counts = [_entry_count(op) for op, place in readers if op.type in _GATHERS and place == 1]
     for op, _ in readers:

@@ -36,7 +36,7 @@ def with_windows_mirrored(weights: list[OwnedWeight], kind: str) -> list[OwnedWe
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
-    """Only say what has changed. The kernels were mirrored when the layers got their weights."""
+    """Adds the plan's note. Theano's kernels were already mirrored while the weights were read."""
     if migration.source.is_theano and _MIRRORED.fullmatch(layer.class_name):
         yield Note(_MESSAGE, "silent")
 

@@ -151,7 +151,8 @@ def _lower_side_safely(
     that may give one gets ones, in place of its inputs, whenever it is not taken.
     """
     results = function(*arguments)
-    # What is computed from the new arguments is this side's alone. Other values may be shared.
+    # Only values that are computed from the new arguments may get a guard. The graph reuses equal
+    # nodes, so any other value may also be read outside this side, where it must not change.
     own: set[IrValue] = set()
     if any(map(_may_give_nan, _made_inside(results, arguments))):
         given, arguments = arguments, [_ones_unless(is_taken, each) for each in arguments]

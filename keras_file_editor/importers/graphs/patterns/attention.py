@@ -211,8 +211,8 @@ def _joined_heads(
     places = places.transpose(ir.inverse(product.axes))
     # Both of these are (batch, heads, queries, width).
     rows, features = np.divmod(places.reshape(-1, heads, *places.shape[-2:]), heads * width)
-    # All samples and queries must have the same features, and all heads and columns the same rows.
-    # So one entry along each of those axes says everything.
+    # Merging heads may reorder a step's features, but must do so alike in every sample and step.
+    # It must also keep each step in one row. Then the first sample and step show the whole order.
     require(np.all(features == features[:1, :, :1]), "a head's place changes from step to step")
     require(np.all(rows == rows[:, :1, :, :1]), "a step is spread over several rows")
     return features[0, :, 0].ravel().tolist(), has_steps_first(rows[:, 0, :, 0])

@@ -157,8 +157,9 @@ def insertions(trace: Trace, upgrade: Upgrader) -> dict[Port, list[Insertion]]:
     counterparts = _counterparts(trace, training)
     stretches = [*_recorded_layers(trace, training, upgrade), *_dropout_functions(trace, training)]
     by_anchor: dict[Port, list[Insertion]] = {}
-    # A stretch's anchor is the prediction's tensor that it starts from. One stretch may follow
-    # another, so this has the anchor for each result so far.
+    # A stretch is a run of operations that only the training graph has, such as a dropout. Its
+    # anchor is the tensor of the prediction graph after which it is put back. A stretch that
+    # follows another has the same anchor, so this keeps the anchor of each stretch's result.
     anchors: dict[Port, Port] = {}
     for stretch in sorted(stretches, key=lambda stretch: stretch.result.op.position):
         given = without_identities(stretch.given)
