@@ -38,7 +38,9 @@ class Finding:
     def place(self) -> str:
         known = [f"layer {self.layer!r}"] if self.layer else []
         known += [self.weight] if self.weight else []
-        return (self.path or "the model") + (f" ({', '.join(known)})" if known else "")
+        if not self.path:
+            return ", ".join(known) or "the model"
+        return f"{self.path} ({', '.join(known)})" if known else self.path
 
     def __str__(self) -> str:
         return f"{self.place}: {self.message}" + (f" Fix: {self.fix}" if self.fix else "")
@@ -66,6 +68,7 @@ class Comparison(dict[str, Any]):
         self._source = source
         self.errors, self.misplaced, self.warnings = list(errors), list(misplaced), list(warnings)
         self.cause = self.outlook = ""
+        self._respellings: tuple[str, ...] = ()  # How the errors start that are only old spellings.
         status = "error" if self.errors else "success"
         super().__init__(status=status, error_count=len(self.errors), match_count=match_count)
 

@@ -23,6 +23,11 @@ _IN_A_SHELL = {
     "replace_layer": "edit --replace-layer",
     "inline_models": "edit --inline-models",
 }
+_PHRASES_IN_A_SHELL = {
+    "an `Original` (`--original`)": "`--original`",
+    "an `Original`": "`--original`",
+    "`inputs` and `expected`": "`--inputs` and `--expected`",
+}
 
 
 class Advice(str):
@@ -62,6 +67,8 @@ def _own_form(text: object) -> str:
 def for_shell(text: object) -> str:
     """Its own form for a shell, and in that the command or the flag for each plain call."""
     shown = _WITH_ITS_FLAG.sub(r"\1", _own_form(text))
+    for in_python, in_shell in _PHRASES_IN_A_SHELL.items():
+        shown = shown.replace(in_python, in_shell)
     return _A_CALL.sub(_as_a_command, shown)
 
 

@@ -24,6 +24,8 @@ from ..model.provenance import Layout
 from ..runtime.original import Original
 from . import options
 
+_CALL_IN_PYTHON = re.compile(r"^\w+\(.*?\)( with the seed \d+)?: ")  # How a step's reason starts.
+
 
 def _add(editor: Editor, weight: str, path: str) -> None:
     owner, key = names.split(weight)
@@ -224,7 +226,7 @@ def _make_and_print(typed: str, make_edit: Callable[[], Step | None]) -> None:
         step = make_edit()
     reason = step.reason if step else ""
     if reason:
-        effect = re.sub(r"^\w+\(.*?\): ", "", reason)  # It starts with the call in Python.
+        effect = _CALL_IN_PYTHON.sub("", reason)
         click.echo(names.printable(f"{typed}: {for_shell(effect)}"))
     for warning in caught:
         note = str(warning.message).partition(": ")[2]

@@ -8,11 +8,13 @@ from typing import Any
 import click
 
 from .. import formats
-from ..base.advice import for_shell
+from ..analysis.verification import Verification
+from ..base.advice import Advice, for_shell
 from ..base.errors import KerasFileError, KerasFileWarning, RepairError, about_file
 from ..base.url import shown
 from ..editor import KerasFileEditor
 from ..edits.plan import Plan, as_caution
+from ..edits.steps import Proof
 from ..runtime.original import Original
 from ..verbs import results
 from ..verbs.many_files import Outputs, Source, distinct_places, find_sources
@@ -20,6 +22,13 @@ from ..verbs.workspace import Workspace, as_path
 from ..views import json_results
 from . import options, survey
 from .repair_request import ManyRepairs, Request
+
+
+def _with_verification(plan: Plan, checked: Verification) -> Advice:
+    """The plan and the run as one text, which says only once what would prove the result."""
+    if plan.proof == "rules" and checked.ok:
+        plan = plan._with(proof=Proof("rules", "Proof: rules only."))
+    return plan._text + f"\n{checked}"
 
 
 @click.command()
@@ -138,7 +147,7 @@ def repair(
     if as_json:
         options.print_json(json_results.of_repair(plan, checked))
     else:
-        click.echo(for_shell(plan._text if checked is None else plan._text + f"\n{checked}"))
+        click.echo(for_shell(plan._text if checked is None else _with_verification(plan, checked)))
     if checked is not None and not checked.ok:
         why = "could not be compared" if checked.undecided else "differ"
         click.echo(f"Nothing was written, because the predictions {why}.", err=True)

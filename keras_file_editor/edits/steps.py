@@ -50,30 +50,49 @@ class Proof(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 _MOST_EXACT_SHOWN = 40
-_IDLE_ARGUMENT = re.compile(
-    r"removed_argument: \w+ no longer takes (`\w+`), which does nothing here."
-)
 HEADINGS = ["Step", "From", "To", "Loss", "Reason"]
+# The reason of an "upgrade" step starts with the name of its rule, as in "axis_list: ...".
+_RULE_AND_MESSAGE = re.compile(r"([a-z0-9_]+): (.*)", re.DOTALL)
+# These rules only write the same model in today's words, and nearly every old file needs some.
+_RESPELLING_RULES = (
+    *("removed_argument", "renamed_argument", "renamed_class", "keras1_names", "axis_list"),
+    *("dtype_policy", "optimizer_arguments", "loss_arguments", "stale_build_config"),
+    *("sequential_input", "list_form_nodes", "call_arguments"),
+)
+
+
+def _rule_and_message(step: Step) -> tuple[str | None, str]:
+    found = _RULE_AND_MESSAGE.fullmatch(step.reason) if step.action == "upgrade" else None
+    return (found[1], found[2]) if found else (None, step.reason)
+
+
+def respellings(steps: Sequence[Step]) -> list[str]:
+    """The messages of the steps that only write a setting in today's words."""
+    described = map(_rule_and_message, steps)
+    return [message for rule, message in described if rule in _RESPELLING_RULES]
+
+
+def _is_worth_a_row(step: Step) -> bool:
+    # A metric's totals are no loss, because each epoch resets them.
+    drops_metric_state = step.action == "leave out" and step.reason.startswith("metrics state")
+    return not drops_metric_state and not respellings([step])
 
 
 def as_rows(steps: Sequence[Step], parameters: Parameters) -> tuple[list[list[str]], list[str]]:
     """(rows, closing lines). Every lossy step is shown; a long run of exact ones is cut short."""
-    idle = {
-        id(step): found[1] for step in steps if (found := _IDLE_ARGUMENT.fullmatch(step.reason))
-    }
-    steps = [step for step in steps if id(step) not in idle]
-    exact = [step for step in steps if not step.loss and step.action != "leave out"]
-    hidden = {id(step) for step in exact[_MOST_EXACT_SHOWN:]}
-    rows = []
-    for step in steps:
-        if id(step) not in hidden:
-            loss = step.loss or ("state" if step.action == "leave out" else "exact")
-            rows.append([step.action, step.source or "", step.target or "", loss, step.reason])
-    closing = [f"... and {len(hidden):,} more exact steps, in `plan.steps`."] if hidden else []
-    if arguments := list(dict.fromkeys(idle.values())):
-        verb = "are" if arguments[1:] else "is"
-        count = text.count(len(arguments), "argument")
-        closing.append(f"{count} that did nothing {verb} left out: {', '.join(arguments)}.")
+    rows, exact_count = [], 0
+    for step in filter(_is_worth_a_row, steps):
+        loss = step.loss or ("state" if step.action == "leave out" else "exact")
+        if loss == "exact":
+            exact_count += 1
+        if loss != "exact" or exact_count <= _MOST_EXACT_SHOWN:
+            _rule, message = _rule_and_message(step)
+            rows.append([step.action, step.source or "", step.target or "", loss, message])
+    closing = []
+    if exact_count > _MOST_EXACT_SHOWN:
+        closing.append(f"... and {exact_count - _MOST_EXACT_SHOWN:,} more exact steps.")
+    if respelled := respellings(steps):
+        closing.append(f"The config has {text.count(len(respelled), 'change')} of spelling.")
     kept, dropped, initialized = msgspec.structs.astuple(parameters)
     counts = f"{kept:,} kept, {dropped:,} dropped, {initialized:,} initialized"
     return rows, [*closing, f"Parameters: {counts}."]

@@ -28,6 +28,8 @@ WRAPPERS = {name for name, facts in LAYERS.items() if facts.wraps}
 MODELS = {"Sequential", "Functional", "Model"}
 KNOWN_ROLES = {role for facts in LAYERS.values() for role in facts.roles} | {"kernel_scale"}
 STATISTICS = {w.role for facts in LAYERS.values() for w in facts.weights if not w.trains}
+# With these activations, each result depends on the whole last axis.
+MIXING_ACTIVATIONS = ("softmax", "log_softmax", "sparsemax", "glu")
 # The settings that decide which weights a layer has.
 SWITCHES = ("use_bias", "scale", "center", "bias_axes", "renorm", "tie_weights")
 # The classes that are recognised by a key or an automatic name: those that can hold weights or

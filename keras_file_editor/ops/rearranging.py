@@ -19,7 +19,6 @@ from .operands import (
     require_small,
 )
 from .sizes import (
-    NO_AXIS,
     Size,
     Sizes,
     UnsupportedError,
@@ -30,6 +29,9 @@ from .sizes import (
     shape_of,
 )
 from .tables import TENSORFLOW
+
+# A formula such as `size // 2 + 3` may exceed its axis for small sizes only, or for large ones.
+_SIZES_TO_TRY = (*range(1, 1025), 2**30)
 
 
 def _as_index(item: Any) -> Any:
@@ -61,18 +63,25 @@ def _axes_of_items(tensor: Any, index: list[Any]) -> list[int]:
     return axes
 
 
+def _within_a_free_axis(stop: Size, tensor: Any, axis: int) -> Size:
+    """`min(stop, tensor.shape[axis])`. Keras can save it only if the same one is always less."""
+    formula = stop.formula
+    if formula and formula.tensor is tensor and formula.axis == axis:
+        excesses = [formula.value_at(size) - size for size in _SIZES_TO_TRY]
+        if max(excesses) <= 0:
+            return stop
+        if min(excesses) >= 0:
+            return Size.of(tensor, axis)
+    raise UnsupportedError("it slices up to a size that may lie past the axis's end")
+
+
 def _positions_in_slice(tensor: Any, axis: int, item: slice) -> Any:
     """The indices that a slice with a free `stop` takes along this axis of the tensor."""
     start, stop = item.start or 0, item.stop
     if item.step not in (None, 1) or stop is None or fixed(start) < 0:
         raise UnsupportedError("it slices from a place that is only known when it runs")
-    size = tensor.shape[axis]
-    is_own_size = stop.tensor is tensor and stop.axis == axis
-    if size is not None:
-        stop = stop.at_most(size)  # A slice ends where its axis does.
-    elif not is_own_size and stop.axis != NO_AXIS:
-        # It is the size of another axis. A formula, which has `NO_AXIS`, is taken to fit.
-        raise UnsupportedError("it slices up to a size that may lie past the axis's end")
+    size = tensor.shape[axis]  # A slice ends where its axis does.
+    stop = _within_a_free_axis(stop, tensor, axis) if size is None else stop.at_most(size)
     return positions(stop - start) + start
 
 

@@ -40,6 +40,7 @@ class Rewriter:
         # One for all calls, because a size may lead back to a tensor of an earlier call.
         self._recorder = symbolic.Recorder()
         self._known: dict[Value, Mapping[str, Any]] = {}
+        self._placeholders: dict[Value, Any] = {}
         self._names: dict[Graph, set[str]] = {}
         self._next_numbers: dict[tuple[Graph, str], int] = {}
         self.outer: dict[Component, Value] = {}
@@ -168,22 +169,24 @@ class Rewriter:
 
         Returns its result, with `Value`s for the tensors. The new layers' names start with `name`.
         """
-        placeholders = {
-            value: symbolic.placeholder(**self._shape_and_dtype(value))
-            for value in find_all(Value, [*arguments])
-        }
-        for value, placeholder in placeholders.items():
-            self._recorder.know(placeholder, value)
 
         def as_placeholder(item: Any) -> Any:
-            return placeholders[item] if isinstance(item, Value) else item
+            return self._placeholder_for(item) if isinstance(item, Value) else item
 
+        symbolic_arguments = map_nested(as_placeholder, [*arguments])
         with symbolic.tracing():
-            symbolic_result = function(*map_nested(as_placeholder, [*arguments]))
+            symbolic_result = function(*symbolic_arguments)
             result, new_layers = self._recorder.record(symbolic_result)
         for layer in new_layers:
             self.add(graph, layer, f"{name}_{names.class_key(layer.class_name)}")
         return result
+
+    def _placeholder_for(self, value: Value) -> Any:
+        """The same one each time, so a size from an earlier call is known as this tensor's."""
+        if value not in self._placeholders:
+            self._placeholders[value] = symbolic.placeholder(**self._shape_and_dtype(value))
+        self._recorder.know(self._placeholders[value], value)
+        return self._placeholders[value]
 
     def _shape_and_dtype(self, value: Value) -> dict[str, Any]:
         described = self.describe(value)

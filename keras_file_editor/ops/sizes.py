@@ -16,7 +16,7 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,18 @@ def _ops() -> Any:
     return import_keras().ops
 
 
+class Formula(NamedTuple):
+    """A size that is `value_at(tensor.shape[axis])`."""
+
+    tensor: Any
+    axis: int
+    value_at: Callable[[int], int]
+
+    def then(self, operation: str, number: int) -> Formula:
+        function = SIZE_ARITHMETIC[operation]
+        return self._replace(value_at=lambda size: function(self.value_at(size), number))
+
+
 @dataclass(frozen=True)
 class Size:
     """A free size. It takes arithmetic, and makes operations only when it is asked for a tensor.
@@ -42,6 +54,7 @@ class Size:
         axis: The axis that it is the size of, or `NO_AXIS` for any other formula.
         factor: What that axis's size is multiplied by.
         tensor: The tensor that has that axis.
+        formula: How it follows from the size of one axis, if it does.
     """
 
     axis: int
@@ -49,6 +62,7 @@ class Size:
     tensor: Any = field(default=None, compare=False)
     make_ruler: Callable[[], Any] | None = field(default=None, compare=False)
     make_number: Callable[[], Any] | None = field(default=None, compare=False)
+    formula: Formula | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, tensor: Any, axis: int) -> Size:
@@ -62,7 +76,8 @@ class Size:
                 line = _ops().equal(line, line)
             return _ops().ones_like(line, "int32")
 
-        return cls(axis, tensor=tensor, make_ruler=functools.cache(ruler))
+        formula = Formula(tensor, axis, value_at=lambda size: size)
+        return cls(axis, tensor=tensor, make_ruler=functools.cache(ruler), formula=formula)
 
     def ruler(self) -> Any:
         """A vector of ones of this length. Raises for a formula that has none."""
@@ -81,7 +96,10 @@ class Size:
         """
         number = _as_number_only(operation, self, other).make_number
         ruler = functools.cache(lambda: change(self.ruler()))
-        return Size(NO_AXIS, make_ruler=ruler, make_number=number)
+        formula = None
+        if self.formula and _is_integer(other):
+            formula = self.formula.then(operation, int(other))
+        return Size(NO_AXIS, make_ruler=ruler, make_number=number, formula=formula)
 
     def _has_ruler_with(self, other: Any) -> bool:
         """Whether a sum or a product with `other` can have a ruler."""
@@ -124,6 +142,7 @@ class Size:
             factor=self.factor * int(other),
             make_ruler=tiled.make_ruler,
             make_number=tiled.make_number,
+            formula=tiled.formula,
         )
 
     def __floordiv__(self, other: Any) -> Size:

@@ -12,7 +12,7 @@ from ..analysis.findings import Comparison, Finding
 from ..base import names
 from ..base.advice import Advice, for_shell, joined
 from ..base.errors import KerasFileError
-from ..edits.steps import allow_argument
+from ..edits.steps import allow_argument, respellings
 from ..matching import choice
 from ..matching.evidence import Evidence
 from ..matching.pairing import TieError
@@ -228,6 +228,7 @@ def verdict(
     if not result.ok:
         result.outlook = outlook
         result.cause = _cause(result, repair).removesuffix(".")
+        result._respellings = tuple(respellings(repair.plan.steps)) if repair else ()
     return Verdict(result, repair, refusal)
 
 

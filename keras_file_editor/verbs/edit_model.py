@@ -278,8 +278,8 @@ class Editing:
         effect = _effect(self.model, outcome, fitter)
         losses = {outcome.loss, *(change.loss for change in fitter.changes)}
         shown_loss = next((loss for loss in reversed(LOSSES) if loss in losses), None)
-        drawn = [f"New values are drawn from the seed {self.seed}."] if fitter.has_drawn else []
-        reason = " ".join([f"{call}: {effect}.", *drawn, *dict.fromkeys(outcome.notes)])
+        seeded = f" with the seed {self.seed}" if fitter.has_drawn else ""
+        reason = " ".join([f"{call}{seeded}: {effect}.", *dict.fromkeys(outcome.notes)])
         method, _, _arguments = call.partition("(")
         return Step(method, None, None, reason, shown_loss)
 

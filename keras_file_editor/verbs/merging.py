@@ -91,7 +91,8 @@ def _as_part(other: Checkpoint, workspace: Workspace) -> Part:
         layer.fields.pop("compile_config", None)
     with about_file(other.label):
         shapes = Shapes(workspace.custom_objects, recorded_inputs(model)).refresh(model)
-    return Part(model, shapes.specs, other.label)
+    label = other.label if other.path else f"the model {model.name!r}"
+    return Part(model, shapes.specs, label)
 
 
 def _joined(
@@ -127,13 +128,14 @@ def _shares_for(others: list[Any], given: Iterable[float] | None) -> list[float]
     are_numbers = all(
         isinstance(n, numbers.Real) and math.isfinite(n) and float(n) >= 0 for n in shares
     )
-    if len(shares) != 1 + len(others) or not are_numbers or sum(shares) == 0:
+    if len(shares) != 1 + len(others) or not are_numbers or not any(shares):
         raise KerasFileError(
             f"Expected {1 + len(others)} numbers of at least 0 as `shares`, the first for this "
             "model. "
             f"Received: {given!r}"
         )
-    return [float(share / sum(shares)) for share in shares]
+    relative = [float(share / max(shares)) for share in shares]  # Their own sum may overflow.
+    return [share / sum(relative) for share in relative]
 
 
 def ensemble(workspace: Workspace, others: list[Any], shares: Iterable[float] | None) -> Step:
@@ -157,6 +159,15 @@ def _comparable_dataflow(saved: Checkpoint) -> list[Any] | None:
             inputs = [(op_numbers[port.op], port.output, port.axes) for port in op.inputs]
             described.append((op.kind, op.path, repr(op.settings), inputs))
     return described
+
+
+def _end_in_another_place(own: Checkpoint, other: Checkpoint) -> str | None:
+    """The name of an input or an output that both models have, but not at the same place."""
+    ours, theirs = (saved.architecture and saved.architecture.graph for saved in (own, other))
+    if not ours or not theirs:
+        return None
+    moved_input = joining.name_in_another_place(ours.inputs, theirs.inputs)
+    return moved_input or joining.name_in_another_place(ours.outputs, theirs.outputs)
 
 
 def _weight_shapes(root: Node) -> dict[str, tuple[int, ...]]:
@@ -183,6 +194,8 @@ def _difference_between(own: Checkpoint, other: Checkpoint) -> str | None:
             return f"it has the layer {their_name!r} in the place of {our_name!r}"
         if _asset_bytes(node) != _asset_bytes(their_node):
             return f"its {node.name or path!r} has another vocabulary"
+    if name := _end_in_another_place(own, other):
+        return f"it has the input or output {name!r} in another place"
     our_flow, their_flow = _comparable_dataflow(own), _comparable_dataflow(other)
     if our_flow and their_flow and our_flow != their_flow:
         return "its layers have other settings or another wiring"

@@ -8,7 +8,7 @@ from ..base import text
 from ..edits.steps import Proof
 from ..model.checkpoint import Checkpoint
 
-_RECORDING = "a recording (`inputs` and `expected`, or `--inputs` and `--expected`)"
+_RECORDING = "a recording as `inputs` and `expected`"
 _OF_TRAINING = {
     True: ", and the same in a training run",
     False: "; for training, see above",
@@ -59,5 +59,5 @@ def without_a_run(saved: Checkpoint, *, has_rules: bool) -> Proof:
             "Proof: none. Only names, shapes and order were matched, and no predictions were "
             f"compared. To prove it, give {_RECORDING}.",
         )
-    original = "an `Original` (`--original`) or " if saved.provenance.is_before(3) else ""
+    original = "an `Original`, or " if saved.provenance.is_before(3) else ""
     return Proof("rules", f"Proof: rules only. To prove it by a run, give {original}{_RECORDING}.")

@@ -417,8 +417,8 @@ def _run_in_installed_keras(
     if saved and saved.provenance.is_old and workspace.opened.provenance.is_old:
         notes.append(
             "Both sides went through the same version rules, so this cannot show that they "
-            "match the old Keras. For that, give an `Original` (`--original`), or pass "
-            "its predictions as `inputs` and `expected`."
+            "match the old Keras. For that, give an `Original`, or a recording as `inputs` and "
+            "`expected`."
         )
     is_independent = other is not None or _is_more_than_an_upgrade(workspace)
     return _OtherRun(

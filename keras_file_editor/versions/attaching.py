@@ -112,6 +112,18 @@ def _attach_optimizer(
     owned_slots.attach(optimizer, objects, model, trained_on, paths)
 
 
+def _has_taken_steps(saved: Checkpoint, optimizer: Node, model: Component) -> bool:
+    """Whether the optimizer may have any state to lose. One makes its slots in its first step."""
+    if optimizer_slots.has_slots(optimizer):
+        return True
+    if not saved.provenance.is_read_only:
+        return False
+    # TensorFlow may keep the slots beside the weights. And some optimizers never have any.
+    old = optimizer_state.optimizer_of(model)
+    has_slots_elsewhere = any(".OPTIMIZER_SLOT" in path for path in saved.root.all_weights())
+    return has_slots_elsewhere or old is None or not old.slot_runs
+
+
 def _attach_training_state(saved: Checkpoint, model: Component, objects: Objects) -> list[Step]:
     """Attach each optimizer that can be carried over.
 
@@ -132,8 +144,7 @@ def _attach_training_state(saved: Checkpoint, model: Component, objects: Objects
             for place, owned in owners.objects_of(Node().with_node(path, node)).items():
                 kept = replace(owned, class_name="Optimizer", is_training_state=True)
                 objects[current.get(place, place)] = kept
-        elif kind == "metrics" or saved.provenance.is_read_only or optimizer_slots.has_slots(node):
-            # Only an optimizer that has no slots to lose, in a Keras file, goes without a word.
+        elif kind == "metrics" or _has_taken_steps(saved, node, model):
             steps.append(state_left_out(path, kind))
     return steps
 

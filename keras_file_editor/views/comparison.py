@@ -10,7 +10,10 @@ _MOST_SHOWN = 25
 
 
 def headline(comparison: Comparison) -> str:
-    counts = [text.count(comparison["match_count"], "matching weight")]
+    # Where the config does not build, no weights were compared.
+    has_config_errors = any(error.kind == "config" for error in comparison.errors)
+    is_unbuilt = has_config_errors and not comparison["match_count"]
+    counts = [] if is_unbuilt else [text.count(comparison["match_count"], "matching weight")]
     counts += [text.count(len(comparison.errors), "error")]
     counts += [f"{len(comparison.misplaced):,} misplaced"] if comparison.misplaced else []
     counts += [text.count(len(comparison.warnings), "warning")] if comparison.warnings else []
@@ -44,6 +47,24 @@ def has_own_fix(finding: Finding, comparison: Comparison) -> bool:
     return not ("outlook" in finding.fix or comparison.outlook.startswith(finding.fix))
 
 
+def _listed(findings: list[Finding], comparison: Comparison) -> list[str]:
+    """A line or two for each finding. The old spellings in a config share one line."""
+    respelled = [each for each in findings if each.message.startswith(comparison._respellings)]
+    if len(respelled) < 2:
+        respelled = []
+    others = [finding for finding in findings if finding not in respelled]
+    shown = []
+    for finding in others[:_MOST_SHOWN]:
+        shown.append(f"  {finding.place}: {finding.message}")
+        if has_own_fix(finding, comparison):
+            shown.append(f"    fix: {finding.fix}")
+    if rest := others[_MOST_SHOWN:]:
+        shown.append(f"  ... and {len(rest):,} more; the result and --json hold them all.")
+    if respelled:
+        shown.append(f"  the config: {len(respelled):,} settings have an old spelling.")
+    return shown
+
+
 def lines(comparison: Comparison, question: str, *, in_a_shell: bool = False) -> list[str]:
     outlook = for_shell(comparison.outlook) if in_a_shell else comparison.outlook
     shown = [question, "", headline(comparison)]
@@ -57,10 +78,6 @@ def lines(comparison: Comparison, question: str, *, in_a_shell: bool = False) ->
         "Warnings": settings_first(comparison.warnings),
     }
     for title, findings in groups.items():
-        shown += ["", f"{title}:"] if findings else []
-        for finding in findings[:_MOST_SHOWN]:
-            shown.append(f"  {finding.place}: {finding.message}")
-            shown += [f"    fix: {finding.fix}"] if has_own_fix(finding, comparison) else []
-        if rest := findings[_MOST_SHOWN:]:
-            shown.append(f"  ... and {len(rest):,} more; the result and --json hold them all.")
+        if findings:
+            shown += ["", f"{title}:", *_listed(findings, comparison)]
     return [printable(line) for line in shown]

@@ -16,8 +16,15 @@ OLD = str(DATA / "k2.15_lstm_hard_sigmoid.h5")
 def test_idle_arguments_are_counted_in_one_line(capsys):
     assert cli.run(["repair", OLD, "-o", "new.keras"]) == 0
     printed = capsys.readouterr()
-    assert "2 arguments that did nothing are left out" in printed.out
+    assert "The config has 2 changes of spelling" in printed.out and "`Original`" not in printed.out
     assert "no longer takes" not in printed.out and printed.err == "Wrote new.keras.\n"
+
+
+def test_compare_counts_old_spellings_in_one_line(capsys):
+    assert cli.run(["compare", OLD]) == 1
+    printed = capsys.readouterr().out
+    assert "2 settings have an old spelling" in printed and "layer 'lstm': hard_sigmoid" in printed
+    assert "no longer takes" not in printed and "matching weights" not in printed
 
 
 def test_an_error_advises_a_command(capsys):

@@ -429,3 +429,50 @@ def test_a_refusal_says_why_resizing_is_not_enough():
     keras.Sequential([keras.Input((4, 4, 3)), L.Flatten(), L.Dense(2)]).save("m.keras")
     with pytest.raises(KerasFileError, match="Resizing is not enough"):
         KerasFileEditor("m.keras").set_input_shape((None, 4, 4, 4), allow="resize")
+
+
+def of_two_inputs(*names):
+    inputs = [keras.Input((1,), name=name) for name in names]
+    return keras.Model(inputs, L.Dense(1)(L.concatenate(inputs)))
+
+
+def test_a_name_that_contradicts_the_order_is_refused_until_the_names_agree():
+    first, second = of_two_inputs("user", "item"), of_two_inputs("item", "user_id")
+    editor = opened(first)
+    with pytest.raises(KerasFileError, match="'item', but not in the same place"):
+        editor.ensemble([second])
+    with pytest.raises(KerasFileError, match="'item' in another place"):
+        editor.average([second])
+    editor.rename_layer("user", "user_id")
+    editor.ensemble([second])
+    x = [np.ones((1, 1)), np.zeros((1, 1))]
+    np.testing.assert_allclose(result(editor)(x), (first(x) + second(x[::-1])) / 2, atol=1e-6)
+
+
+def test_huge_shares_give_the_mean():
+    first, second = of_images(stem), of_images(stem, seed=1)
+    editor = opened(first)
+    editor.average([second], shares=[1e308, 1e308])
+    wanted = (first(IMAGES) + second(IMAGES)) / 2
+    np.testing.assert_allclose(result(editor)(IMAGES), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("always_drops", [False, True])
+def test_a_normalization_folds_past_a_dropout_that_is_off(always_drops):
+    def network(x):
+        x = L.BatchNormalization()(L.ReLU()(x))
+        return L.Dense(2)(L.Dropout(0.5)(x, **({"training": True} if always_drops else {})))
+
+    old = of_images(network)
+    editor = opened(old)
+    assert ("stays" in editor.fold_batch_norm().reason) == always_drops
+    if not always_drops:
+        assert_same_outputs(result(editor), old, IMAGES)
+
+
+def test_new_channels_that_only_kernels_read_are_no_cause_for_alarm():
+    both = L.Bidirectional(L.LSTM(3), backward_layer=L.GRU(3, go_backwards=True))
+    old, x = keras.Sequential([keras.Input((4, 2)), both]), IMAGES[0]
+    editor = opened(old)
+    assert "add nothing" in editor.set_input_shape((None, 4, 3), allow="resize", fill=0).reason
+    np.testing.assert_allclose(result(editor)(x), old(x[..., :2]), atol=1e-6)

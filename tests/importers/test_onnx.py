@@ -382,3 +382,14 @@ def test_an_if_before_and_after_its_condition_is_bound():
         np.testing.assert_allclose(
             keras.saving.load_model("bound.keras").predict_on_batch(x), x + 3
         )
+
+
+def test_a_compiler_does_not_round_an_epsilon_away():
+    text = """(float[n, 1] x) => (float[n, 1] y) {
+        p = Sigmoid (x)
+        q = Sub (one, p)
+        r = Add (q, epsilon)
+        y = Log (r)
+    }"""
+    written(text, one=np.float32(1), epsilon=np.float32(1e-8))
+    assert_agrees(imported(), np.float32([[40], [0], [-3]]))

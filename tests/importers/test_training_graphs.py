@@ -119,6 +119,33 @@ def test_a_dynamic_rnn_of_two_cells(has_lengths):
     np.testing.assert_allclose(new.predict_on_batch(feed if has_lengths else X), wanted, atol=1e-5)
 
 
+@pytest.mark.parametrize("has_lengths", [False, True])
+def test_cells_in_wrappers_keep_their_dropout_and_their_shortcut(has_lengths):
+    from tf_keras.src.layers.rnn import legacy_cell_wrappers as wrappers
+    from tf_keras.src.layers.rnn import legacy_cells as cells
+
+    with old_graph() as session:
+        x, keep = (
+            v1.placeholder("float32", (None, None, 4), "x"),
+            v1.placeholder("float32", (), "keep"),
+        )
+        lengths = v1.placeholder("int32", (None,), "lengths") if has_lengths else None
+        first = wrappers.DropoutWrapper(cells.BasicLSTMCell(3), keep, keep)
+        second = wrappers.ResidualWrapper(cells.GRUCell(3))
+        cell = cells.MultiRNNCell([first, wrappers.DropoutWrapper(second, output_keep_prob=keep)])
+        y = tf.identity(v1.nn.dynamic_rnn(cell, x, lengths, dtype="float32")[0], "y")
+        feed = {"x": X, "lengths": np.int32([4, 1, 2])} if has_lengths else {"x": X}
+        path = saved(session)
+        wanted = session.run(y, {keep: 1} | {f"{key}:0": each for key, each in feed.items()})
+    editor = KerasFileEditor(path)
+    editor.bind_input("keep", 1.0)
+    editor.extract(outputs="y")
+    new = result(editor)
+    assert len(layers_of(new, keras.layers.RNN)) == 2
+    assert [layer.rate for layer in layers_of(new, keras.layers.Dropout)] == [0, 0, 0]
+    np.testing.assert_allclose(new.predict_on_batch(feed if has_lengths else X), wanted, atol=1e-5)
+
+
 def test_the_cut_that_is_printed_leaves_out_both_ends(capsys):
     with old_graph() as session:
         audio = tf.audio.decode_wav(v1.placeholder("string", ()), 1, desired_samples=4).audio

@@ -137,3 +137,22 @@ def test_a_formula_of_a_thousand_operations_is_recorded():
     recorder.know(x, Value(built_in("InputLayer")))
     _, made = recorder.record(result)
     assert [each.class_name for each in made] == ["Add"] * 1000
+
+
+def sliced_up_to(function, number):
+    """`x[:, :function(steps, number)]`, for an `x` with a free number of steps."""
+    getitem = {"function": "__operators__.getitem"}
+    steps = layer("SlicingOpLambda", "steps", [["shape", 0, 0, {"slice_spec": 1}]], **getitem)
+    whole = {"start": None, "stop": None, "step": None}
+    index = {"slice_spec": [whole, whole | {"stop": ["stop", 0, 0]}]}
+    last = layer("SlicingOpLambda", "it", [["x", 0, 0, index]], **getitem)
+    stop = op(function, "stop", on="steps", y=number)
+    return graph(op("compat.v1.shape", "shape"), steps, stop, last, shape=(None, 4))
+
+
+@pytest.mark.parametrize(
+    ("function", "number", "expected"),
+    [("__operators__.add", 2, X), ("math.multiply", 2, X), ("math.subtract", 1, X[:, :-1])],
+)
+def test_a_slice_ends_where_its_free_axis_does(function, number, expected):
+    np.testing.assert_array_equal(run(built(sliced_up_to(function, number)), X), expected)

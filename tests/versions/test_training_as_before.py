@@ -193,3 +193,12 @@ def test_an_optimizer_of_keras_2_takes_its_first_step(optimizer):
     for model in old, new:
         model.train_on_batch(X, -X)
     np.testing.assert_allclose(new(X), old(X), atol=1e-5)
+
+
+def test_a_metric_keeps_the_short_name_that_callbacks_know():
+    old = of_steps(K.Dense(4, "softmax"))
+    old.compile("sgd", "mse", metrics=["ce"])
+    targets = np.eye(4)[X.argmax(-1)]
+    wanted = old.test_on_batch(X, targets, return_dict=True)
+    new, _ = repaired(old)
+    assert new.test_on_batch(X, targets, return_dict=True) == pytest.approx(wanted, rel=1e-4)

@@ -121,7 +121,7 @@ def _has_a_softmax(settings: Mapping[str, Any]) -> bool:
     """Whether a recurrent layer, or one that it holds, has a softmax for an activation."""
     activations = settings.get("activation"), settings.get("recurrent_activation")
     held = (each for each in settings.values() if isinstance(each, Mapping))
-    is_own = any(each in ("softmax", "log_softmax", "sparsemax") for each in activations)
+    is_own = any(each in layer_facts.MIXING_ACTIVATIONS for each in activations)
     return is_own or any(map(_has_a_softmax, held))
 
 

@@ -63,7 +63,7 @@ def _permutes(layer: Component, order: Any) -> bool:
 
 
 def _mixes_the_last_axis(layer: Component) -> bool:
-    return layer.settings.get("activation") in ("softmax", "log_softmax", "glu", "sparsemax")
+    return layer.settings.get("activation") in layer_facts.MIXING_ACTIVATIONS
 
 
 def _works_along_an_axis(layer: Component) -> bool:

@@ -124,6 +124,12 @@ def _into_the_layer_after(layer: Component, line: _Line) -> None:
     _store(layer, weights | {"kernel": _calculated("*", kernel, _reshaped(line.scale, count, 1))})
 
 
+def _is_a_plain_dropout(layer: Component) -> bool:
+    """Whether the layer is a Dropout with one call, which drops nothing in a prediction."""
+    is_a_dropout = layer.class_name == "Dropout" and layer.is_built_in
+    return is_a_dropout and len(layer.calls) == 1 and not layer.calls[0].kwargs.get("training")
+
+
 class _Folder:
     """For the normalizations of one graph. `shared` has the layers that other models have too."""
 
@@ -189,6 +195,8 @@ class _Folder:
     def _fold_forwards(self, normalization: Component) -> None:
         """Padding would have to be shifted too, so this needs a layer without any."""
         user, *others = self._users[Value(normalization)]
+        while user and not others and _is_a_plain_dropout(user):
+            user, *others = self._users[Value(user)]
         if user is None or others:
             raise _NotFoldableError
         layer = self._require_a_kernel_for(normalization, user)

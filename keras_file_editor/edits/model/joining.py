@@ -44,27 +44,51 @@ def _keys(ends: Any) -> list[str] | None:
     return sorted(ends) if isinstance(ends, dict) and len(ends) > 1 else None
 
 
-def _chosen_names(ends: Any) -> list[str] | None:
-    """One for each tensor, if there are several and somebody has named them all."""
-    layers = [value.layer for value in find_all(Value, ends)]
-    names = _keys(ends) or [
-        name_in_graph(each)
-        for each in layers
-        if not each.is_operation and not is_automatic(name_in_graph(each), each.class_name)
-    ]
-    return names if len(set(names)) == len(layers) > 1 else None
+def chosen_names(ends: Any) -> list[str | None]:
+    """The key or the name of each input or output. None for one that nobody has named."""
+    if keys := _keys(ends):
+        return [*keys]
+    names: list[str | None] = []
+    for value in find_all(Value, ends):
+        name = name_in_graph(value.layer)
+        is_chosen = not value.layer.is_operation and not is_automatic(name, value.layer.class_name)
+        names.append(name if is_chosen else None)
+    # A name that several outputs of one layer share says nothing of their order.
+    return [name if names.count(name) == 1 else None for name in names]
+
+
+def name_in_another_place(first: Any, second: Any) -> str | None:
+    """A name that the ends of two models both have, but not at the same place in their order."""
+    ours, theirs = chosen_names(first), chosen_names(second)
+    for place, name in enumerate(ours):
+        if name and name in theirs and theirs.index(name) != place:
+            return name
+    return None
 
 
 def _places_in(given: Any, taken: Any) -> list[int] | None:
-    """For each tensor of `taken`, the place of its partner in `given`.
+    """For each tensor of `taken`, the place of its partner in `given`. None if the counts differ.
 
-    They go by name if both sides have the same names, and else by order. Dicts need their keys.
+    They go by name if both sides have the same names, and else by order.
     """
-    ours, theirs = _chosen_names(given), _chosen_names(taken)
-    if ours and theirs and sorted(ours) == sorted(theirs):
+    count = len([*find_all(Value, given)])
+    if count != len([*find_all(Value, taken)]):
+        return None
+    ours, theirs = chosen_names(given), chosen_names(taken)
+    if len(ours) == count and all(ours) and set(ours) == set(theirs):
         return [ours.index(name) for name in theirs]
-    counts = [len([*find_all(Value, ends)]) for ends in (given, taken)]
-    return [*range(counts[0])] if counts[0] == counts[1] and _keys(given) == _keys(taken) else None
+    if _keys(given) != _keys(taken):
+        raise KerasFileError(
+            f"A dict has no order, and the keys {_keys(given) or _keys(taken)} are not the other "
+            "model's names, so nothing says which tensor is which. Name the other's inputs or "
+            "outputs after those keys with `rename_layer`, or list the outputs with `extract`."
+        )
+    if name := name_in_another_place(given, taken):
+        raise KerasFileError(
+            f"Both models have {name!r}, but not in the same place, and their other names differ. "
+            "So nothing says which tensor is which. Give them the same names with `rename_layer`."
+        )
+    return [*range(count)]
 
 
 def _pair(first: Part, given: Any, second: Part, taken: Any, verbs: tuple[str, str]) -> list[int]:

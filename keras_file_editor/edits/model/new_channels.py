@@ -13,8 +13,23 @@ import numpy as np
 from ...analysis import channels
 from ...analysis.channels import Channels, NotFollowedError
 from ...analysis.dataflow import Op, Port
+from ...model import layer_facts
 from ...model.graph import Component
 from .coupled_channels import dataflow_of, weights_of
+
+
+def _only_its_kernels_read_them(op: Op, given: Channels) -> bool:
+    """Whether the op is a layer such as a Dense or an LSTM, which takes the channels last.
+
+    This goes by the class's name, because an old config does not say whose a class is.
+    """
+    if op.layer is None or op.is_substep or given.axis != -1 or len(op.inputs) > 1:
+        return False
+    facts, settings = layer_facts.of(op.layer.class_name), op.layer.settings
+    is_keras_own = op.layer.is_built_in or "module" not in op.layer.fields
+    is_plain = settings.get("data_format") != "channels_first" and settings.get("groups", 1) == 1
+    has_kernels = (facts.makes_features and not facts.takes_ids) or bool(facts.directions)
+    return is_keras_own and is_plain and has_kernels
 
 
 def first_to_read_across(model: Component, grown: Mapping[str, tuple[int, int]]) -> str | None:
@@ -37,7 +52,7 @@ def first_to_read_across(model: Component, grown: Mapping[str, tuple[int, int]])
     for op in flow.ops:
         inputs = [channels_at(port) for port in op.inputs]
         first = next(filter(None, inputs), None)
-        if first is None:
+        if first is None or _only_its_kernels_read_them(op, first):
             continue
         if op.kind in ("Normalization", "Rescaling"):  # These may have their values in the config.
             labelled[op] = [first]

@@ -18,6 +18,12 @@ _RENAMED = {
 }
 # A callback finds a metric under the name that `compile` was given.
 _SHORT_NAMES = ("accuracy", "acc", "mae", "mse", "mape", "msle", "MAE", "MSE", "MAPE", "MSLE")
+# Keras 2 turned the name "ce" into one of these functions. Keras 3 lacks that name.
+_CROSSENTROPY_CLASSES = {
+    "binary_crossentropy": "BinaryCrossentropy",
+    "categorical_crossentropy": "CategoricalCrossentropy",
+    "sparse_categorical_crossentropy": "SparseCategoricalCrossentropy",
+}
 _ONLY_ABOUT_SPEED = ("jit_compile", "is_legacy_optimizer")
 
 
@@ -29,8 +35,12 @@ def _plain_metric(entry: Entry) -> Any:
     name = str(options.get("name"))  # With several outputs, it is like `head_mae`.
     short = name.rpartition("_")[2]
     # `binary_accuracy` ends in `accuracy` too, but there that is part of the function's own name.
-    is_short = short in _SHORT_NAMES and not name.endswith(options["fn"])
-    return short if is_short else options["fn"]
+    if name.endswith(options["fn"]):
+        return options["fn"]
+    if short in ("ce", "crossentropy") and options["fn"] in _CROSSENTROPY_CLASSES:
+        class_name = _CROSSENTROPY_CLASSES[options["fn"]]
+        return {"module": "keras.metrics", "class_name": class_name, "config": {"name": short}}
+    return short if short in _SHORT_NAMES else options["fn"]
 
 
 def _plain_metrics(metrics: Any) -> Any:

@@ -100,7 +100,7 @@ def _translation_note(function: Any) -> Note:
         for name, module in function.assumed.items()
         if name != module  # Taking `K` for `keras.backend` is worth a word, `math` for `math` not.
     )
-    return Note(f"Keras operations compute the Lambda {function}{assumptions}.")
+    return Note(f"The Lambda {function} is old bytecode. Keras operations replace it{assumptions}.")
 
 
 class _Translation:

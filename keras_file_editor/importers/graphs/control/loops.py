@@ -184,14 +184,18 @@ class _AllStepsAtOnce:
         """The list after the last step. Each step must set one of its items."""
         require(len(updated.written) == 1, "it does not set one item of a list")
         ((place, item),) = updated.written.items()
-        if self.sample_lengths:
-            # The loop leaves zeros past the longest sample, so the layer must give zeros there too.
-            require(skip_no_ops(item) in self.layers.zeroed, "it stops early")
         if place == 0 and initial.length == 1:  # Keras keeps only the last output in this way.
+            require(not self.sample_lengths, "it stops early")
             return TensorList.of(ir.expand_dims(self._in_the_last_step(item), 0))
         # The list starts empty and grows, or has a place for each step.
         require(initial.length in (0, self.step.count), "it fills only a part of a list")
-        return TensorList.of(self.step.in_step_order(place, self.step.over_all_steps(item)))
+        items = self.layers.with_zeros_for_padding(item)
+        if items is None:
+            # A loop that stops at the longest sample leaves zeros after it, and we would not.
+            require(not self.sample_lengths, "it stops early")
+            items = self.step.over_all_steps(item)
+        items = ir.reshape(items, (self.step.count, *item.shape))
+        return TensorList.of(self.step.in_step_order(place, items))
 
     def _final_tensor(self, variable: IrValue, updated: IrValue) -> IrValue:
         """The value of a tensor variable after the last step.

@@ -5,7 +5,7 @@ The number of the step is a named size, so an index such as `length - 1 - step` 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ....base.ordering import inputs_first
 from .. import ir
@@ -85,6 +85,15 @@ class OneStep:
             self.sequences[value] = self._computed_at_once(value)
         return self.sequences[value]
 
+    def over_all_steps_given(self, value: IrValue, given: Mapping[IrValue, IrValue]) -> IrValue:
+        """As `over_all_steps`, with more sequences that hold for this one value only."""
+        lasting = self.sequences
+        self.sequences = {**lasting, **given}
+        try:
+            return self.over_all_steps(value)
+        finally:
+            self.sequences = lasting
+
     def _counter_over_all_steps(self, value: IrValue) -> IrValue:
         """For a counter, which is `start + the step's number`, its values in all steps."""
         require(value.array.size == 1, "it makes an index")
@@ -115,19 +124,19 @@ class OneStep:
         if value.op == "take":
             return self._take_over_all_steps(value)
         if value.op in ir.ELEMENTWISE_OPS:
-            return again(value, [self._lined_up_operand(x, value.rank) for x in value.inputs])
+            return again(value, [self.lined_up_operand(x, value.rank) for x in value.inputs])
         if value.op == "concatenate":
             return ir.concatenate(*map(self.over_all_steps, value.inputs), axis=value["axis"] + 1)
         if value.op == "matmul":
             first, second = value.inputs
             return ir.matmul(
-                self._lined_up_operand(first, value.rank),
-                self._lined_up_operand(second, value.rank),
+                self.lined_up_operand(first, value.rank),
+                self.lined_up_operand(second, value.rank),
             )
         require(len(value.inputs) == 1, f"it has a {value.op}")
         return self._of_one_input(value, self.over_all_steps(value.inputs[0]))
 
-    def _lined_up_operand(self, x: IrValue, rank: int) -> IrValue:
+    def lined_up_operand(self, x: IrValue, rank: int) -> IrValue:
         """`x` in all steps, lined up for an operation whose result in one step has this rank.
 
         An `x` that does not vary is returned as it is, since it broadcasts over the steps.

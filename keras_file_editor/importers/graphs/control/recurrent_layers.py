@@ -32,6 +32,9 @@ class Masked(NamedTuple):
     mask: IrValue | None = None
     is_inverted: bool = False
 
+    def has_the_mask_of(self, other: Masked) -> bool:
+        return self.mask is other.mask and self.is_inverted == other.is_inverted
+
 
 def _without_broadcast(mask: IrValue) -> IrValue:
     """The mask from before it was repeated for each unit, when it had one entry for each sample."""
@@ -56,6 +59,28 @@ def _update_of(variable: IrValue, state: State) -> Masked:
         if otherwise is variable:
             return masked
     return Masked(skip_no_ops(state.updated))
+
+
+def _after_its_dropouts(x: IrValue) -> IrValue:
+    """What the gates read of a cell's input: `x` after any Dropouts with a rate of 0.
+
+    Cells are recognised as if those were not there. They stay, so that the user can set the rates.
+    """
+    for node in x.uses:
+        if node.op == "dropout":
+            dropped = _after_its_dropouts(node.outputs[0])
+            if any(user.op in ("concatenate", "matmul") for user in dropped.uses):
+                return dropped
+    return x
+
+
+def _has_a_dropout(value: IrValue) -> bool:
+    """Whether a Dropout is among the operations that only pass the value on."""
+    while source := passed_on_by(value):
+        if value.op == "dropout":
+            return True
+        value = source
+    return False
 
 
 class RecurrentLayers:
@@ -117,12 +142,42 @@ class RecurrentLayers:
         mask = ir.transpose(mask, (1, 0))
         return ir.apply("logical_not", mask) if update.is_inverted else mask
 
+    def _over_real_steps(self, value: IrValue, masked: Masked) -> IrValue:
+        """The value in all steps. It is only right in those that the mask lets through.
+
+        In those steps, the output of a layer with the same mask is the output of its cell.
+        """
+        given = {
+            update.new: self._with_steps_first(sequence, update.new)
+            for update, sequence in self._outputs.items()
+            if update.has_the_mask_of(masked)
+        }
+        return self._step.over_all_steps_given(value, given)
+
     def _input_sequence(self, x: IrValue, update: Masked, batch: ir.dims.Dim) -> IrValue:
         """An input of a cell, as (batch, steps, features). An earlier layer may have given it."""
-        with_the_same_mask = update._replace(new=x)
-        if with_the_same_mask in self._outputs:
-            return self._outputs[with_the_same_mask]
-        return self._with_batch_first(self._step.over_all_steps(x), batch)
+        sequence = self._over_real_steps(_after_its_dropouts(x), update)
+        return self._with_batch_first(sequence, batch)
+
+    def with_zeros_for_padding(self, item: IrValue) -> IrValue | None:
+        """For `item = where(mask, f(a cell's output), 0)`, its values in all steps. Otherwise None.
+
+        TensorFlow 1 has that for a cell in a wrapper, which adds a Dropout or a shortcut.
+        """
+        item = skip_no_ops(item)
+        for (masked, otherwise), chosen in zip(_choices(item), item.inputs[1:]):
+            has_a_layers_mask = any(map(masked.has_the_mask_of, self._outputs))
+            if not has_a_layers_mask or not ir.is_zero(otherwise):
+                continue
+            if item in self.zeroed and not _has_a_dropout(chosen):
+                return self._step.over_all_steps(item)
+            sequence = self._over_real_steps(chosen, masked)
+            if item in self.zeroed:  # The layer gives the zeros, and a Dropout keeps them.
+                return sequence
+            condition = self._step.lined_up_operand(item.inputs[0], item.rank)
+            sides = (0, sequence) if masked.is_inverted else (sequence, 0)
+            return ir.where(condition, *sides)
+        return None
 
     def _add(self, cell: Cell) -> None:
         """Adds the layer for a cell, and notes which values of the body that layer gives."""
@@ -171,10 +226,13 @@ class RecurrentLayers:
                     outputs.append((output, otherwise))
         return outputs
 
+    def _with_steps_first(self, sequence: IrValue, value: IrValue) -> IrValue:
+        """Turns a layer's sequence, which has the batch first, into one `value` for each step."""
+        return ir.reshape(ir.transpose(sequence, (1, 0, 2)), (self._step.count, *value.shape))
+
     def _note_sequence(self, value: IrValue, sequence: IrValue) -> None:
         """Notes that `sequence`, which has the batch first, holds the value for every step."""
-        steps_first = ir.transpose(sequence, (1, 0, 2))
-        self._step.sequences[value] = ir.reshape(steps_first, (self._step.count, *value.shape))
+        self._step.sequences[value] = self._with_steps_first(sequence, value)
 
     def _note_output(self, value: IrValue, layer: ir.Recurrence) -> None:
         """Notes that the layer gives this value of the body, for all steps and for the last."""

@@ -22,6 +22,8 @@ from .onnx_arguments import channels_first, channels_last, float_attribute, list
 HANDLERS = Handlers()
 _BY_ONNX_NAME = {record.onnx: record.name for record in elementwise.BY_NAME.values() if record.onnx}
 _SMALLEST_SQUARE = 1e-37  # Just above the smallest normal float32.
+_LOWEST_FLOAT = float(np.finfo("float32").min)
+_LARGEST_EPSILON = 2e-5
 _SELU_ALPHA_AND_GAMMA = (1.673263, 1.050701)
 _VARIADIC = {"Max": "maximum", "Min": "minimum", "Sum": "add", "Mean": "add"}
 
@@ -32,7 +34,7 @@ def _unchanged(op: TracedOp, x: Any = None) -> Any:
     return x
 
 
-@HANDLERS.handles(*_BY_ONNX_NAME.keys() - {"Div", "Pow", *_VARIADIC})
+@HANDLERS.handles(*_BY_ONNX_NAME.keys() - {"Add", "Div", "Pow", *_VARIADIC})
 def _elementwise(op: TracedOp, *inputs: IrValue) -> IrValue:
     return ir.apply(_BY_ONNX_NAME[op.type], *inputs)
 
@@ -41,6 +43,25 @@ def _elementwise(op: TracedOp, *inputs: IrValue) -> IrValue:
 def _variadic(op: TracedOp, *inputs: IrValue) -> IrValue:
     result = functools.reduce(functools.partial(ir.apply, _VARIADIC[op.type]), inputs)
     return ir.divide(result, len(inputs)) if op.type == "Mean" else result
+
+
+def _has_a_number_in_its_sum(x: IrValue) -> bool:
+    is_a_sum = x.op in ("add", "subtract") and x.depends_on_inputs
+    return is_a_sum and any(operand.number for operand in x.inputs)
+
+
+@HANDLERS.handles("Add")
+def _add(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
+    """Adds, and keeps an epsilon from being rounded away.
+
+    XLA and TensorFlow compile `(1 - p) + 1e-8` as `(1 + 1e-8) - p`, which is 0 for `p = 1`. A
+    `maximum` that changes no number keeps them from regrouping the sum.
+    """
+    for total, epsilon in (x, y), (y, x):
+        is_tiny = isinstance(epsilon.number, float) and 0 < epsilon.number <= _LARGEST_EPSILON
+        if is_tiny and total.dtype == "float32" and _has_a_number_in_its_sum(total):
+            return ir.add(ir.apply("maximum", total, _LOWEST_FLOAT), epsilon)
+    return ir.add(x, y)
 
 
 @HANDLERS.handles("Div")
