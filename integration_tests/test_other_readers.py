@@ -83,6 +83,16 @@ def test_tensorflow_js_predicts_the_same(keras_3_models):
     assert counts["equal"] >= 3
 
 
+@pytest.mark.skipif(not NODE_MODULES.is_dir(), reason="Run `npm install` in integration_tests.")
+def test_a_far_bound_rounds_nothing_away_in_tensorflow_js(tmp_path):
+    given, x = keras.Input((3,)), np.float32([[-2, 0.25, 7]])
+    bounded = keras.ops.minimum(keras.ops.maximum(given, -1e9), 1e9)
+    model = keras.Model(given, keras.ops.clip(bounded, -1e8, 3) + keras.ops.clip(given, 0, 1))
+    model.save("m.keras")
+    np.savez("m.npz", x0=x, y0=model(x), name="m.keras", tolerance=1e-6)
+    assert check_random_models.check(tmp_path, NODE_MODULES) == {"equal": 1}
+
+
 @pytest.mark.sweep
 def test_keras_2_loads_weights_alone():
     slopes = L.LSTM(2, recurrent_activation="hard_sigmoid")

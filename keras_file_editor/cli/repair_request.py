@@ -84,7 +84,7 @@ class ManyRepairs(NamedTuple):
         if self.as_folders:
             kind = formats.named("folder")
         for target in outputs.names_for(source, kind.suffixes[0] if kind.suffixes else ""):
-            if not outputs.is_source(target):
+            if not outputs.must_not_overwrite(target):
                 break
             if _holds_the_same(editor, target):  # It needs no repair.
                 return target

@@ -337,23 +337,32 @@ def _roll(input: Any, shift: Any, axis: Any) -> Any:
     return input
 
 
+def _broadcast_free_axes(tensor: Any, shape: Any) -> Any:
+    """Give each free axis but the batch its wanted size, in case it turns out to be 1.
+
+    For (None, None, 4) and the shape (batch, steps, 4), it multiplies by ones of (1, steps, 1).
+    """
+    ones_shape: list[int | Size] = [1] * len(shape)
+    for axis, wanted in enumerate(shape):
+        if axis == 0 or tensor.shape[axis] is not None or wanted == 1:
+            continue
+        if not isinstance(wanted, Size):
+            raise UnsupportedError("it needs a size that is only known when the model runs")
+        ones_shape[axis] = wanted
+    if not has_free_size(ones_shape):
+        return tensor
+    ones = keras_ops().cast(ones_along_free_axes(ones_shape), tensor.dtype)
+    spread = keras_ops().logical_and if ones.dtype == "bool" else keras_ops().multiply
+    return spread(tensor, ones)
+
+
 @TENSORFLOW.handles("broadcast_to")
 def _broadcast_to(input: Any, shape: Any) -> Any:
-    """Broadcast by tiling each axis of the size 1. The tensor's own free sizes need no tiling."""
+    """`tf.broadcast_to`. An axis with the fixed size 1 is tiled."""
     tensor = input if is_tensor(input) else np.asarray(input)
     if missing := len(shape) - len(tensor.shape):
         tensor = tensor[(None,) * missing]  # New axes in front.
-    # A free axis may turn out to have the size 1, so it is broadcast against ones as well.
-    # `free` has the wanted size for each such axis but the batch's, and 1 for all others.
-    free = []
-    for axis, (size, wanted) in enumerate(zip(tensor.shape, shape)):
-        free.append(wanted if axis > 0 and size is None else 1)
-    if any(not isinstance(size, Size) and size != 1 for size in free):
-        raise UnsupportedError("it needs a size that is only known when the model runs")
-    if has_free_size(free):
-        ones = keras_ops().cast(ones_along_free_axes(free), tensor.dtype)
-        spread = keras_ops().logical_and if ones.dtype == "bool" else keras_ops().multiply
-        tensor = spread(tensor, ones)
+    tensor = _broadcast_free_axes(tensor, shape)
     return tile(tensor, [wanted if size == 1 else 1 for size, wanted in zip(tensor.shape, shape)])
 
 

@@ -124,7 +124,8 @@ def _whole(saved: Checkpoint, custom: Custom, reader: Reader) -> Converted:
             f"it is a model of a custom class, which {reader} does not have. {_ALONE}",
             file=saved.label,
         )
-    # An old file goes straight to the reader, so that its masks are written out only once.
+    # `downgrade` upgrades an old file itself, so `current` then only gives the metadata. Going by
+    # way of today's Keras would add operations for its masks, and then more for the reader's.
     source = saved if old_files.needs_upgrade(saved, custom) else current
     migration = downgrade(source, custom, reader)
     if migration.has_refused:

@@ -316,6 +316,11 @@ def repair_from(
         training = compare_training(check, notes)
         notes += [*notes_on_frozen_layers(check.model.model), *training.notes]
         notes += [*_notes_on_masks(check), *_notes_on_64_bits(check)]
+        if length := check.samples.only_length:
+            notes.append(
+                f"The file declares a free length, but its graph works only at {length}, so the "
+                "model takes that. From PyTorch, `from_torch` with `shapes` can keep it free."
+            )
         other_side = trace.source if traced is saved else "the original"
         proof = proofs.of_a_run(other_side, check.sample_count, training.is_same)
     else:

@@ -218,10 +218,10 @@ class Outputs:
             if owner is source:
                 yield self._folder / place
 
-    def is_source(self, target: Path) -> bool:
+    def must_not_overwrite(self, target: Path) -> bool:
         """Whether the target is one of the inputs, or an existing file in the folder of one.
 
-        Such a file is not from an earlier run's folder. A known earlier result does not count.
+        A file beside the inputs is the user's own, unless its metadata shows that we wrote it.
         """
         if _real(target) in self._earlier_results:
             return False

@@ -158,7 +158,8 @@ def _comparable_dataflow(saved: Checkpoint) -> list[Any] | None:
         if op.kind != "Input":
             inputs = [(op_numbers[port.op], port.output, port.axes) for port in op.inputs]
             described.append((op.kind, op.path, repr(op.settings), inputs))
-    return described
+    outputs = [(op_numbers[port.op], port.output, port.axes) for port in flow.outputs]
+    return [*described, outputs]
 
 
 def _end_in_another_place(own: Checkpoint, other: Checkpoint) -> str | None:
@@ -178,14 +179,16 @@ def _asset_bytes(node: Node) -> list[bytes]:
     return [blob_bytes(blob) for blob in node.assets.values()]
 
 
-def _difference_between(own: Checkpoint, other: Checkpoint) -> str | None:
-    """A clause on why `other` is no checkpoint of the same model as `own`, or None if it is."""
-    ours, theirs = without_state(own.root), without_state(other.root)
+def _difference_in_shapes(ours: Node, theirs: Node) -> str | None:
     our_shapes, their_shapes = _weight_shapes(ours), _weight_shapes(theirs)
     for path in our_shapes | their_shapes:
         our_shape, their_shape = our_shapes.get(path, "absent"), their_shapes.get(path, "absent")
         if our_shape != their_shape:
             return f"its {path!r} is {their_shape}, and not {our_shape}"
+    return None
+
+
+def _difference_in_names_or_vocabularies(ours: Node, theirs: Node) -> str | None:
     for path, node in ours.walk():
         their_node = theirs.get(path) or Node()
         our_name, their_name = chosen_name(path, node), chosen_name(path, their_node)
@@ -194,6 +197,16 @@ def _difference_between(own: Checkpoint, other: Checkpoint) -> str | None:
             return f"it has the layer {their_name!r} in the place of {our_name!r}"
         if _asset_bytes(node) != _asset_bytes(their_node):
             return f"its {node.name or path!r} has another vocabulary"
+    return None
+
+
+def _difference_between(own: Checkpoint, other: Checkpoint) -> str | None:
+    """A clause on why `other` is no checkpoint of the same model as `own`, or None if it is."""
+    ours, theirs = without_state(own.root), without_state(other.root)
+    if difference := _difference_in_shapes(ours, theirs):
+        return difference
+    if difference := _difference_in_names_or_vocabularies(ours, theirs):
+        return difference
     if name := _end_in_another_place(own, other):
         return f"it has the input or output {name!r} in another place"
     our_flow, their_flow = _comparable_dataflow(own), _comparable_dataflow(other)

@@ -212,7 +212,8 @@ def _compare(check: Check, training: Training) -> TrainingResult:
     losses = sum(float(loss.sum()) for loss in run.arrays_in(check.model.model.losses))
     wanted = [values[port] for port in training.outputs]
     notes = list(_notes_on_penalties(losses, trace, training, values))
-    if not all(is_close(*pair, trace.is_rounded) for pair in zip(outputs, wanted)):
+    are_close = all(is_close(*pair, trace.is_rounded) for pair in zip(outputs, wanted))
+    if len(outputs) != len(wanted) or not are_close:
 
         def fetch(ports: Any) -> Mapping[Port, np.ndarray]:
             return runner(sample.inputs, ports)

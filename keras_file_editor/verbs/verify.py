@@ -317,11 +317,13 @@ def _real_side(
     If the graph cannot be run but there is a config to build from, the reason is appended to
     `notes`.
     """
-    is_another_file = is_saved(other) and not isinstance(other, Workspace)
-    if other is not None and not is_another_file:  # It is an editor or a Keras model.
+    if other is None:  # The other side is this editor's own file, as it was opened.
+        saved = workspace.opened
+    elif is_saved(other) and not isinstance(other, Workspace):
+        saved = checkpoint_of(other)
+    else:  # An editor or a Keras model only runs in the installed Keras.
         return None
-    saved = workspace.opened if other is None else checkpoint_of(other)
-    # `verify new.keras old.h5 --original` means the old file, whichever side that is on.
+    # In `verify new.keras old.h5 --original`, the original is for the other file, as that is old.
     if workspace.original and (other is None or saved.provenance.is_before(3)):
         return real_side.in_original(workspace.original, saved, ours)
     if not saved.export.trace:

@@ -105,6 +105,7 @@ def test_another_spelling_draws_no_note(spelling):
     assert opened(SPELLINGS[spelling](False)).plan_repair(SPELLINGS[spelling](True)).notes == ()
 
 
+@pytest.mark.beyond_numpy
 def test_a_file_without_optimizer_state_passes_a_strict_comparison():
     editor = opened(train_step(chain((4,), L.Dense(2)), "rmsprop"))
     editor.strip_optimizer()

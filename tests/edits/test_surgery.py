@@ -108,6 +108,7 @@ def test_what_mixes_channels_is_named_and_what_cannot_be_followed_stays():
     assert [result(editor).get_layer(name).filters for name in ("stem", "scaled")] == [4, 8]
 
 
+@pytest.mark.beyond_numpy
 def test_pruning_goes_by_the_scale_of_a_normalization_and_training_resumes():
     old = chain((4,), L.Dense(4, name="wide"), L.BatchNormalization(name="norm"), L.Dense(2))
     train_step(old, "adam")

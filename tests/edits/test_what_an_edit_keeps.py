@@ -62,6 +62,7 @@ def test_a_float_policy_dequantizes_and_int8_is_left_to_keras():
     np.testing.assert_allclose(result(editor)(X), old(X), atol=0.05)
 
 
+@pytest.mark.beyond_numpy
 def test_the_loss_follows_a_change_to_logits():
     old = keras.Sequential([keras.Input((4,)), L.Dense(3, "softmax", name="head")])
     old.compile("sgd", "sparse_categorical_crossentropy")

@@ -40,6 +40,7 @@ def scratch(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["zip", "gztar", "tar", "xztar"])
+@pytest.mark.beyond_numpy
 def test_an_archive_opens_as_the_model_in_it(kind, scratch):
     shutil.copytree(DATA / "tf2.8_rnn.tfjs", "download/web")
     Path("download/labels.txt").write_text("0 cat")

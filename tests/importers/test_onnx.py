@@ -66,6 +66,7 @@ def write_classifier():
     return written(text, kernel=(20, 3, 3, 3), matrix=(2, 120), variance=variance, **vectors)
 
 
+@pytest.mark.beyond_numpy
 def test_a_classifier_is_what_a_person_would_write_and_trains():
     write_classifier()
     model = imported()
@@ -393,3 +394,15 @@ def test_a_compiler_does_not_round_an_epsilon_away():
     }"""
     written(text, one=np.float32(1), epsilon=np.float32(1e-8))
     assert_agrees(imported(), np.float32([[40], [0], [-3]]))
+
+
+@pytest.mark.parametrize("length", [10, 11])
+def test_a_length_that_the_exporter_wrote_into_a_reshape_is_fixed(length):
+    text = """(float[n, steps, 4] x) => (float[n, m, 2] y) {
+        heads = Reshape (x, target)
+        y = MatMul (heads, kernel)
+    }"""
+    written(text, target=np.int64([0, length, 4]), kernel=(4, 2))
+    model = imported()
+    assert model.input_shape == (None, length, 4)
+    assert_agrees(model, drawn(3, length, 4))

@@ -95,7 +95,7 @@ def test_the_plan_names_the_traps_and_claims_nothing():
     notes = "\n".join(KerasFileEditor(FOLDER / "images.pt").plan_repair(images(2, 1e-3)).notes)
     assert "0.001" in notes
     plan = KerasFileEditor(FOLDER / "images.pt").plan_repair(images())
-    assert not plan.notes and plan.proof == "none" and "--expected" in str(plan)
+    assert not plan.notes and plan.proof == "none" and "`expected`" in str(plan)
 
 
 def test_views_of_one_storage_are_read():

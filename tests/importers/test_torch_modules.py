@@ -13,6 +13,7 @@ from keras_file_editor import KerasFileEditor, KerasFileError, cli
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
 nn = torch.nn
+pack = nn.utils.rnn.pack_padded_sequence
 
 
 def imported(net, example, **options):
@@ -358,3 +359,42 @@ def test_a_model_is_filled_whose_length_equals_its_channels():
     editor.save("m.keras")
     got = keras.saving.load_model("m.keras").predict_on_batch(x.mT.numpy())
     np.testing.assert_allclose(got, net(x).mT.detach(), atol=1e-5)
+
+
+class Packing(nn.Module):
+    def __init__(self, recurrent, ending):
+        super().__init__()
+        self.words, self.recurrent, self.ending = nn.Embedding(9, 3), recurrent, ending
+
+    def forward(self, ids, lengths=None):
+        lengths = (ids != 0).sum(1) if lengths is None else lengths
+        packed = pack(self.words(ids), lengths.cpu(), batch_first=True, enforce_sorted=False)
+        packed, states = self.recurrent(packed)
+        if self.ending == "state":
+            return torch.cat([*states[0][-2:]], -1)
+        padding = -50 if self.ending == "maximum" else 0
+        steps, _ = nn.utils.rnn.pad_packed_sequence(packed, True, padding)
+        return steps.max(1).values if self.ending == "maximum" else steps
+
+
+@pytest.mark.parametrize(
+    ("recurrent", "ending", "takes_lengths"),
+    [
+        (lambda: nn.LSTM(3, 2, num_layers=2, bidirectional=True), "state", True),
+        (lambda: nn.GRU(3, 2, batch_first=True, bidirectional=True), "steps", False),
+        (lambda: nn.LSTM(3, 2), "maximum", True),
+    ],
+)
+def test_packed_sequences_become_masks(recurrent, ending, takes_lengths):
+    def inputs_for(*lengths):
+        lengths = torch.tensor(lengths)
+        ids = torch.randint(1, 9, (len(lengths), int(lengths.max())))
+        ids = ids * (torch.arange(ids.shape[1]) < lengths[:, None])
+        return (ids, lengths) if takes_lengths else (ids,)
+
+    net, example = Packing(recurrent(), ending), inputs_for(3, 5)
+    model, plan = imported(net, example, shapes=[(None,) * x.ndim for x in example])
+    assert ("longest sample" in str(plan)) == (ending != "state")
+    assert pack is nn.utils.rnn.pack_padded_sequence and "forward" not in vars(net.recurrent)
+    for lengths in (2, 7, 1, 4), (1,):
+        assert_agrees(model, net, *inputs_for(*lengths))

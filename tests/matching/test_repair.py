@@ -214,6 +214,7 @@ def test_widening_is_exact_and_narrowing_is_a_cast():
 
 @pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
 @pytest.mark.parametrize("optimizer", ["adam", "rmsprop"])
+@pytest.mark.beyond_numpy
 def test_the_next_training_step_is_the_old_model_s(name, optimizer):
     def layers():
         return [L.Dense(5), L.BatchNormalization(), L.Dense(3, trainable=False), L.Dense(2)]

@@ -32,6 +32,7 @@ def resumed(old, new):
     return keras.saving.load_model("fixed.keras")
 
 
+@pytest.mark.beyond_numpy
 def test_a_new_accumulator_starts_at_its_initial_value():
     model = resumed(
         *(
@@ -43,6 +44,7 @@ def test_a_new_accumulator_starts_at_its_initial_value():
     assert min(slot.numpy().min() for slot in model.optimizer.variables[2:]) == pytest.approx(0.3)
 
 
+@pytest.mark.beyond_numpy
 def test_a_new_moving_average_starts_as_its_weight():
     model = resumed(*(network(keras.optimizers.Adam(use_ema=True), on) for on in (False, True)))
     average = next(v for v in model.optimizer.variables if "gamma_average" in v.name)
@@ -58,6 +60,7 @@ def test_another_optimizer_s_state_is_never_loaded():
     assert "it is Adamax's" in str(editor.repair(new)) and "optimizer/2" not in editor.weights
 
 
+@pytest.mark.beyond_numpy
 def test_the_model_keeps_its_own_learning_rate():
     model = resumed(network(keras.optimizers.Adam(1e-3)), network(keras.optimizers.Adam(1e-5)))
     assert float(model.optimizer.learning_rate) == pytest.approx(1e-5)
@@ -67,6 +70,7 @@ def test_the_model_keeps_its_own_learning_rate():
     assert "rate of 1e-05 stays" in plan["steps"][0]["reason"]
 
 
+@pytest.mark.beyond_numpy
 def test_slots_move_with_reordered_rows():
     def make(step):
         x = keras.Input((4,))
@@ -100,6 +104,7 @@ SCHEDULE = {
         ),  # The file has taken a step already.
     ],
 )
+@pytest.mark.beyond_numpy
 def test_keras_2_s_compile_settings_train(optimizer, settings, loss, rate):
     with h5py.File(shutil.copyfile(DATA / "k2.15_adam.h5", "old.h5"), "a") as file:
         compiled = {"loss": loss, "optimizer_config": {"class_name": optimizer, "config": settings}}

@@ -50,6 +50,7 @@ def test_a_layer_without_weights_can_be_the_first():
     assert editor.verify().first_difference.layer == "scale"
 
 
+@pytest.mark.beyond_numpy
 def test_ids_are_in_the_vocabulary_and_some_are_padding():
     def make(mask_zero):
         ids, numbers = keras.Input((None,), dtype="int32"), keras.Input((2,))

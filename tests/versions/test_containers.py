@@ -82,6 +82,7 @@ def test_yaml_runs_no_code():
     assert not Path("ran").exists()
 
 
+@pytest.mark.beyond_numpy
 def test_tfjs_and_a_shard_that_is_cut_short():
     folder = shutil.copytree(DATA / "tf2.8_rnn.tfjs", Path("web"))
     assert_as_written(repaired(folder / "model.json"), "tf2.8_rnn")
@@ -138,6 +139,7 @@ def test_damaged_bytecode_raises_only_our_errors():
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("masks/*[5s]")), ids=lambda path: path.stem)
+@pytest.mark.beyond_numpy
 def test_masks_keep_their_meaning(path):
     assert_as_written(repaired(path), f"masks/{path.stem}")
 
@@ -150,6 +152,7 @@ def test_whole_numbers_that_an_early_keras_3_resized_get_a_warning():
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("keras3/*.keras")), ids=lambda path: path.stem)
+@pytest.mark.beyond_numpy
 def test_what_another_keras_3_meant_is_kept(path):
     """`compare` objects exactly if stock Keras gets it wrong."""
     name = f"keras3/{path.stem}"

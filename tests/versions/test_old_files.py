@@ -30,6 +30,7 @@ WHOLE = [
 
 
 @pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.beyond_numpy
 def test_the_command_makes_a_file_that_stock_keras_loads(name):
     assert run(["repair", str(DATA / name), "-o", "new.keras"]) == 0
     assert_predicts(keras.saving.load_model("new.keras"), name.rpartition(".")[0])

@@ -59,19 +59,29 @@ def rescaling(call: SavedCall) -> Value:
     return _rescaled(call, x, scale=constant if call.kind == "Multiply" else 1 / constant)
 
 
+def _bounded(call: SavedCall, x: Value, kind: str, bound: float) -> Value:
+    """The "Maximum" or "Minimum" of a tensor and a number, as a merge with a tensor of that number.
+
+    `relu(x - c) + c` would be shorter, but for `c = -1e9` it rounds all of `x` away.
+    """
+    unmasked = _rescaled(call, x)  # Unlike the operation, a merge layer would pass a mask on.
+    if bound == (-math.inf if kind == "Maximum" else math.inf):
+        return unmasked
+    if not math.isfinite(bound):
+        raise UnsupportedError("with this bound")
+    # Taken from a tanh, the zeros are zeros even where `x` is infinite.
+    finite = call.add_layer("Activation", unmasked, activation="tanh")
+    return call.add_layer(kind, [unmasked, _rescaled(call, finite, scale=0.0, offset=bound)])
+
+
 @OPERATIONS.handles(*_ARITHMETIC, "Maximum", "Minimum")
 def _merge(call: SavedCall) -> Value:
-    """Arithmetic, a maximum or a minimum, as a merge layer or a `Rescaling`.
-
-    Against a number, `maximum(x, c)` is `relu(x - c) + c`.
-    """
+    """Arithmetic, a maximum or a minimum, as a merge layer or a `Rescaling`."""
     if is_rescaling(call):
         return rescaling(call)
     first, second = call.args
     if call.kind in ("Maximum", "Minimum") and isinstance(second, int | float):
-        sign = 1.0 if call.kind == "Maximum" else -1.0  # `minimum(x, c)` is `c - relu(c - x)`.
-        beyond = call.add_layer("ReLU", _rescaled(call, first, scale=sign, offset=-sign * second))
-        return _rescaled(call, beyond, scale=sign, offset=second)
+        return _bounded(call, first, call.kind, second)
     if "Divide" in call.kind or not all(isinstance(each, Value) for each in call.args):
         raise UnsupportedError("of these operands")
     if len(call.shape(first)) != len(call.shape(second)):
@@ -96,12 +106,12 @@ def _activation(call: SavedCall) -> Value:
 
 @OPERATIONS.handles("Clip")
 def _clip(call: SavedCall) -> Value:
-    """`clip(x, low, high)` is a ReLU with `max_value=high - low`, between two shifts."""
-    low, high = call.options["x_min"], call.options["x_max"]
-    if not all(isinstance(end, int | float) and math.isfinite(end) for end in (low, high)):
+    x, low, high = call.args[0], call.options["x_min"], call.options["x_max"]
+    if not all(isinstance(end, int | float) for end in (low, high)):
         raise UnsupportedError("with these bounds")
-    shifted = _rescaled(call, call.args[0], offset=-low)
-    return _rescaled(call, call.add_layer("ReLU", shifted, max_value=high - low), offset=low)
+    if low == 0 and 0 < high < math.inf:
+        return call.add_layer("ReLU", _rescaled(call, x), max_value=high)
+    return _bounded(call, _bounded(call, x, "Maximum", low), "Minimum", high)
 
 
 @OPERATIONS.handles("Cast", "Copy", "StopGradient", "ConvertToTensor")
@@ -157,9 +167,8 @@ def _pool(call: SavedCall) -> Value:
     call.require_unset("initial")
     rank = len(call.shape(x)) - 2  # Without the batch and the channels: 1 for steps, 2 for pixels.
     spatial_axes = list(range(1, rank + 1))
-    if (
-        rank not in (1, 2) or call.axes_option(x) != spatial_axes
-    ):  # `axes` are those that it reduces.
+    reduced_axes = call.axes_option(x)
+    if rank not in (1, 2) or reduced_axes != spatial_axes:
         raise UnsupportedError("over these axes")
     if call.kind == "Mean":
         # Unlike the operation, the layer would heed a mask. A Rescaling by 1 drops the mask.

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...base.errors import KerasFileError
+from ...base.ordering import inputs_first
 from ...model.graph import Component, Value
 from ...runtime.keras_internals import import_keras
 from ...runtime.shapes import Spec
@@ -61,9 +62,14 @@ def _names_in(code: str) -> set[str]:
 
 def _helpers_for(used_names: set[str]) -> list[str]:
     """The definitions of the helpers among these names, and of the helpers that those call."""
-    needed = set(used_names)
-    for name in used_names & _DEFINITIONS.keys():
-        needed |= _names_in(_DEFINITIONS[name])
+
+    def helpers_among(names: set[str]) -> set[str]:
+        return names & _DEFINITIONS.keys()
+
+    def called_by(name: str) -> set[str]:
+        return helpers_among(_names_in(_DEFINITIONS[name])) - {name}
+
+    needed = set(inputs_first(helpers_among(used_names), called_by, key=str))
     return [code for name, code in _DEFINITIONS.items() if name in needed]
 
 

@@ -391,6 +391,7 @@ def rebuild(
         # All inputs have one batch size, unless the graph was seen to run on different ones.
         shares_a_batch=samples is None or samples.with_other_batches is None,
         takes_one_sample=samples is not None and samples.takes_one_sample,
+        only_length=samples.only_length if samples else None,
         clips=wishes.clips,
     )
     optimized = _optimized(

@@ -120,6 +120,23 @@ def _vocabulary(readers: list[tuple[TracedOp, int]]) -> list[Any]:
     return keys
 
 
+def _sizes_in_reshapes(ops: list[TracedOp]) -> list[int]:
+    """The fixed sizes that the graph reshapes to.
+
+    An exporter may declare a length free, and yet write the example's length into a Reshape. The
+    graph then takes only that length.
+    """
+    sizes: set[int] = set()
+    for reshape in (op for op in ops if op.type == "Reshape" and len(op.inputs) > 1):
+        target = reshape.inputs[1].op
+        parts = [port.op for port in target.inputs] if "Concat" in target.type else [target]
+        for part in parts:
+            source = part.inputs[0].op if part.type == "Unsqueeze" else part
+            if source.constant and "int" in source.dtypes[0]:
+                sizes.update(np.ravel(source.constant()).tolist())
+    return sorted(size for size in sizes if size > 1)
+
+
 class _Drawer:
     """Draws one input: ids if it indexes a table, words if it is looked up, and else numbers."""
 
@@ -265,6 +282,7 @@ class Samples:
         self._total_stride = math.prod(strides)
         # A branch may be there for the smallest inputs, so the result must take those too.
         self._has_branches = any(op.type.removeprefix("Stateless") in ("If", "Case") for op in ops)
+        self._reshaped_sizes = _sizes_in_reshapes(ops)
         self._problem = "it gives NaN, infinity or an empty output."
         self._ports_to_keep = {*self._outputs, *trace.levels}
         self._drawers = [
@@ -320,6 +338,9 @@ class Samples:
                 return sample, size
         if sample := self._waveform(16_384):
             return sample, 0
+        for size in self._reshaped_sizes if self._most_free_axes == 1 else ():
+            if sample := self._first_that_works(self._attempts(size, batch=2)):
+                return sample, size
         raise KerasFileError(
             f"its graph does not work on drawn inputs, so nothing could be checked: {self._problem}"
         )
@@ -373,6 +394,23 @@ class Samples:
         return self._first_that_works(attempts, is_extreme)
 
     @functools.cached_property
+    def only_length(self) -> int | None:
+        """The one length that the graph takes, though its file declares any. Usually None."""
+        length = self._first_size
+        if self._most_free_axes != 1 or length not in self._reshaped_sizes:
+            return None
+        free_sizes = {
+            size
+            for drawer, x in zip(self._drawers, self.first.inputs)
+            for size, fixed in zip(x.shape[1:], drawer.shape[1:])
+            if fixed is None
+        }
+        others = (length + 1, 2 * length, length // 2, length - 1)
+        if free_sizes != {length} or self._of_size(others, batch=1):
+            return None
+        return length
+
+    @functools.cached_property
     def with_other_batches(self) -> Sample | None:
         """A sample whose inputs differ in their first axis, as queries and candidates may."""
         numbers = [number for number, drawer in enumerate(self._drawers) if drawer.has_free_batch]
@@ -389,6 +427,8 @@ class Samples:
 
     def _with_other_sizes(self) -> list[Sample | None]:
         """A sample with the smallest sizes that work, and one with large sizes."""
+        if self.only_length:
+            return [self._of_size([self.only_length], batch=1)]
         if not self._most_free_axes:  # At most the batch can change.
             if not self._has_free_batch:
                 return []

@@ -135,7 +135,9 @@ def _sort_key(name: str, stem_numbers: Mapping[str, int]) -> str:
 def _paths_without_an_order(modules: list[Module]) -> Iterator[str]:
     """Yields a path in the matcher's tree for each module of a file that has lost its order.
 
-    Only the numbers in the names then give an order: `layers.0` is before `layers.1`.
+    Only the numbers in the names then give an order: `layers.0` is before `layers.1`. The matcher
+    reads an order only from keys such as `dense_1` and `dense_2` below `layers`, so `_sort_key`
+    writes each part of a name in that form.
     """
     stem_numbers: dict[str, int] = {}
     for module in modules:
@@ -143,9 +145,9 @@ def _paths_without_an_order(modules: list[Module]) -> Iterator[str]:
         for key in keys:
             # Each key's stem, such as `conv` for `conv1`, gets a number when it is first met.
             stem_numbers.setdefault(re.sub(r"\d{1,6}$", "", key, count=1), len(stem_numbers))
-        sorted_keys = [_sort_key(key, stem_numbers) for key in keys]
+        sort_keys = [_sort_key(key, stem_numbers) for key in keys]
         # A module may hold others, so its own weights get a leaf beside those.
-        yield names.join("layers", *sorted_keys, "itself")
+        yield names.join("layers", *sort_keys, "itself")
 
 
 def _paths_in_order(modules: list[Module]) -> Iterator[str]:
@@ -171,7 +173,8 @@ def _stand_in(layer: Layer, shapes: Mapping[str, Shape]) -> Node:
 def _shapes(module: Module) -> dict[str, Shape]:
     """The module's shapes by role, in the form in which `Place.shapes` has them."""
     shapes = {role: weight.tensor.shape for role, weight in module.weights.items()}
-    if module.kind == "PReLU":  # The family of single parameters.
+    # `any_layout` gives (C, H, W) and (H, W, C) one form, as Keras may have the channels last.
+    if module.kind == "PReLU":  # This kind stands for any module with one lone parameter.
         return {"value": any_layout(next(iter(shapes.values())))}
     if module.kind == "LayerNormalization":
         return {role: any_layout(shape) for role, shape in shapes.items()}

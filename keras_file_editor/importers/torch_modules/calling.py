@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from ...base.errors import KerasFileError
 from ...model.trace import NotRunnableError, Port
+from .packing import FullLength
 
 Shape = tuple[int | None, ...]
 
@@ -117,6 +118,7 @@ class FlatModule(torch.nn.Module):
         self.example = [*map(_as_array, tensors)]
         self.shapes = [_checked_shape(n, by_name.get(n), x) for n, x in zip(self.names, tensors)]
         self.output_keys: list[str] = []
+        self.packing = FullLength()
         self.parts_that_show_dropout: frozenset[Any] = frozenset()
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
@@ -142,7 +144,9 @@ class FlatModule(torch.nn.Module):
     def predict(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
             with evaluating(self), torch.no_grad(), without_fast_path():
-                return [*map(_as_array, self(*self.tensors_for(arrays)))]
+                with self.packing.within(self):
+                    outputs = self(*self.tensors_for(arrays))
+                return [*map(_as_array, outputs)]
         except Exception as error:  # It is the user's code.
             raise NotRunnableError(
                 f"the module fails with {type(error).__name__}: {str(error)[:300]}"

@@ -170,9 +170,15 @@ def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkp
         if not modes.packs_sequences:
             raise
         raise KerasFileError(
-            "PyTorch cannot export this use of `pack_padded_sequence`. Write the model in Keras, "
-            "with a mask in the place of the lengths, and repair the state dict into that."
+            "PyTorch cannot export this use of `pack_padded_sequence`. Give it the lengths as a "
+            "tensor, with `enforce_sorted=False` in the place of any sorting, and pass its result "
+            "straight to an LSTM, a GRU or an RNN."
         ) from None
+    if flat.packing.has_lengthened:
+        notes.append(
+            "`pad_packed_sequence` cut a batch to its longest sample, and the model keeps all the "
+            "steps that it is given. For the same outputs, pad a batch only as far as its longest."
+        )
     if has_branches:
         notes.append(
             "The module's Python code reads values that come from its inputs. The model always "

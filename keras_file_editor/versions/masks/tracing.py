@@ -85,9 +85,8 @@ class Trace(MaskState):
     def cast_ahead(self, layer: Component, number: int) -> None:
         """Add a cast before a layer that would cast a masked input to its own dtype.
 
-        The reader loses the mask in such a cast. As an operation, the loss shows in the graph, and
-        is mended like any other. A Keras that loses masks in this way has saved that operation
-        itself.
+        The writer kept the mask in such a cast, and the reader loses it. Once the cast is an
+        operation, that loss shows in the graph, and is mended like any other.
         """
         call, describe = layer.calls[number], self.migration.rewriter.describe
 
@@ -101,7 +100,7 @@ class Trace(MaskState):
                 return item
             self.begin_change(layer, self.at(item).reader)
             result = self.tensors.add(lambda x: import_keras().ops.cast(x, computed), item)
-            self.masks[result] = Masks(self.at(item).writer)
+            self.masks[result] = Masks(writer=self.at(item).writer, reader=None)
             return result
 
         call.args = map_nested(cast, call.args)

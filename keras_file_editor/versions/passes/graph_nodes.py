@@ -51,22 +51,27 @@ def _list_form_nodes(layer: Component, migration: Migration) -> Iterator[Note]:
                 )
 
 
+def _is_a_list_of_one(ends: Any) -> bool:
+    return isinstance(ends, list) and len(ends) == 1 and isinstance(ends[0], Value)
+
+
 def _single_output(layer: Component, migration: Migration) -> Iterator[Note]:
     """Write a model's list of one input or output as that tensor alone.
 
-    Keras used to treat such a list as the tensor itself, and now gives a list.
+    Before 3.11, Keras treated such a list as the tensor itself. Today's gives a list, which changes
+    the predictions where a Sequential passes it to its next layer. That gets a note.
     """
-
-    def unwrapped(ends: Any) -> Any:
-        is_single = isinstance(ends, list) and len(ends) == 1 and isinstance(ends[0], Value)
-        return ends[0] if is_single else ends
-
-    if graph := layer.graph:
-        graph.inputs, graph.outputs = unwrapped(graph.inputs), unwrapped(graph.outputs)
-    if graph and graph.is_sequential and migration.crosses(layer, 3, 11):
-        # All but the last layer pass their result to another, which would get a list.
+    graph = layer.graph
+    if graph is None:
+        return
+    if _is_a_list_of_one(graph.inputs):
+        graph.inputs = graph.inputs[0]
+    if _is_a_list_of_one(graph.outputs):
+        graph.outputs = graph.outputs[0]
+    if graph.is_sequential and migration.crosses(layer, 3, 11):
+        # A pass visits a model before its members, so those still have their lists.
         for member in layer.layers[:-1]:
-            if member.graph and unwrapped(member.graph.outputs) is not member.graph.outputs:
+            if member.graph and _is_a_list_of_one(member.graph.outputs):
                 yield Note(
                     f"The nested model {member.name!r} would give a list where it gave a tensor.",
                     "silent",

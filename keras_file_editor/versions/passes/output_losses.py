@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base import text
 from ...edits.model.compile_settings import is_by_name
-from ...model.graph import Component, Value, name_in_graph
+from ...model.graph import Component, Graph, Value, name_in_graph
 from ..interface import Migration, Note, Pass
 
 # For each setting, what an output gets that a dict leaves out.
@@ -26,14 +26,25 @@ _IF_LEFT_OUT: dict[str, Any] = {
 _CROSSENTROPY = re.compile(r"(binary|(?:sparse)?categorical)(?:focal)?crossentropy")
 
 
-def _for_each_output(setting: Any, names: list[list[str]], default: Any) -> list[Any]:
-    """One value for each output. `names` has all that a dict may call each of them."""
+class _Outputs(NamedTuple):
+    """A model's outputs, with what Keras 2 called each and what Keras 3 does."""
+
+    values: list[Value]
+    old_names: list[str]
+    new_names: list[str]
+    are_a_dict: bool
+
+    @property
+    def are_renamed(self) -> bool:
+        return self.old_names != self.new_names
+
+
+def _for_each_output(setting: Any, outputs: _Outputs, default: Any) -> list[Any]:
+    """A compile setting as a list with one value for each output."""
     if is_by_name(setting):
-        values = []
-        for aliases in names:
-            values.append(next((setting[name] for name in aliases if name in setting), default))
-        return values
-    return setting if isinstance(setting, list) else [setting] * len(names)
+        names = zip(outputs.old_names, outputs.new_names)
+        return [setting.get(old, setting.get(new, default)) for old, new in names]
+    return setting if isinstance(setting, list) else [setting] * len(outputs.values)
 
 
 def _last_activation(output: Value) -> Any:
@@ -86,6 +97,61 @@ def _notes_on_other_activations(
             )
 
 
+def _mend_false_logits(compiled: dict[str, Any], losses: list[Any], outputs: _Outputs) -> None:
+    mended = list(map(_without_false_logits, losses, outputs.values))
+    if mended == losses:
+        return
+    if len(mended) == 1:
+        compiled["loss"] = mended[0]
+    elif outputs.are_a_dict:
+        compiled["loss"] = dict(zip(outputs.new_names, mended))
+    else:
+        compiled["loss"] = mended
+
+
+def _list_every_output(compiled: dict[str, Any], outputs: _Outputs) -> Iterator[str]:
+    """Give each output its own entry in the settings that need one. Yields what that changes."""
+    by_name = [key for key in _IF_LEFT_OUT if is_by_name(compiled.get(key))]
+    to_rewrite = set(by_name)
+    if compiled.get("loss_weights") is not None and len(outputs.values) > 1:
+        to_rewrite |= {"loss", "loss_weights"}  # Keras 3 wants these two in the same form.
+    names_are_distinct = len(set(outputs.new_names)) == len(outputs.new_names)
+    stays_by_name = outputs.are_a_dict or (bool(by_name) and names_are_distinct)
+    for key in to_rewrite:
+        values = _for_each_output(compiled.get(key), outputs, _IF_LEFT_OUT[key])
+        compiled[key] = dict(zip(outputs.new_names, values)) if stays_by_name else values
+    if to_rewrite and outputs.are_renamed and not outputs.are_a_dict:
+        how = f"under the names {text.quoted(outputs.new_names)}" if stays_by_name else "as a list"
+        yield f"Keras 3 names the outputs otherwise, so give `fit` its targets {how}."
+
+
+def _notes_on_fit(losses: list[Any], outputs: _Outputs) -> Iterator[str]:
+    """Yields what a script that trains the model must now do differently."""
+    if not any(losses):
+        return
+    if outputs.are_a_dict and outputs.are_renamed and len(losses) > 1:
+        yield (
+            f"The logs of `fit` now go by the keys {text.quoted(outputs.new_names)}, and not by "
+            f"the layers {text.quoted(outputs.old_names)}. Change a callback's `monitor` to suit."
+        )
+    without_loss = [name for name, loss in zip(outputs.new_names, losses) if loss is None]
+    if without_loss and not outputs.are_a_dict:
+        yield f"`fit` now needs a target for {text.quoted(without_loss)} too. Any array will do."
+
+
+def _outputs_of(graph: Graph, old_names: list[str]) -> _Outputs | None:
+    """None if the outputs are not those that were named, or lie in nested lists or dicts."""
+    values = graph.output_values
+    if len(old_names) != len(values):
+        return None
+    if not isinstance(graph.outputs, dict):
+        new_names = [name_in_graph(value.layer) for value in values]
+        return _Outputs(values, old_names, new_names, are_a_dict=False)
+    if not all(isinstance(each, Value) for each in graph.outputs.values()):
+        return None
+    return _Outputs(values, old_names, sorted(graph.outputs), are_a_dict=True)
+
+
 def fit_to_outputs(model: Component, old_names: list[str], finds_logits: bool) -> Iterator[str]:
     """Rewrite the model's compile settings for its outputs. Yields what the user must know.
 
@@ -93,49 +159,18 @@ def fit_to_outputs(model: Component, old_names: list[str], finds_logits: bool) -
         old_names: What Keras 2 called each output.
         finds_logits: Whether the file's Keras went back from a softmax to its logits.
     """
-    compiled, graph = model.fields.get("compile_config"), model.graph
-    if not isinstance(compiled, dict) or not graph or len(old_names) != len(graph.output_values):
+    compiled = model.fields.get("compile_config")
+    outputs = _outputs_of(model.graph, old_names) if model.graph else None
+    if not isinstance(compiled, dict) or outputs is None:
         return
-    gives_a_dict = isinstance(graph.outputs, dict)
-    if gives_a_dict and not all(isinstance(each, Value) for each in graph.outputs.values()):
-        return  # The dict has lists or dicts inside it.
-    new_names = [name_in_graph(value.layer) for value in graph.output_values]
-    if gives_a_dict:
-        new_names = sorted(graph.outputs)
-    names = [list(pair) for pair in zip(old_names, new_names)]
-    losses = _for_each_output(compiled.get("loss"), names, None)
-    if len(losses) != len(names):
+    losses = _for_each_output(compiled.get("loss"), outputs, default=None)
+    if len(losses) != len(outputs.values):
         return
     if finds_logits:
-        yield from _notes_on_other_activations(losses, graph.output_values, new_names)
-        mended = list(map(_without_false_logits, losses, graph.output_values))
-        if mended != losses:
-            if len(mended) == 1:
-                compiled["loss"] = mended[0]
-            else:
-                compiled["loss"] = dict(zip(new_names, mended)) if gives_a_dict else mended
-
-    # Keras 3 wants the losses and their weights in one form.
-    has_weights = compiled.get("loss_weights") is not None and len(names) > 1
-    keys = [key for key in _IF_LEFT_OUT if is_by_name(compiled.get(key))]
-    names_are_distinct = len(set(new_names)) == len(new_names)
-    stays_by_name = gives_a_dict or (bool(keys) and names_are_distinct)
-    if has_weights:
-        keys = list(dict.fromkeys(["loss", "loss_weights", *keys]))
-    for key in keys:
-        values = _for_each_output(compiled.get(key), names, _IF_LEFT_OUT[key])
-        compiled[key] = dict(zip(new_names, values)) if stays_by_name else values
-    if keys and not gives_a_dict and new_names != old_names:
-        how = f"under the names {text.quoted(new_names)}" if stays_by_name else "as a list"
-        yield f"Keras 3 names the outputs otherwise, so give `fit` its targets {how}."
-    if gives_a_dict and new_names != old_names and len(names) > 1 and any(losses):
-        yield (
-            f"The logs of `fit` now go by the keys {text.quoted(new_names)}, and not by the layers "
-            f"{text.quoted(old_names)}. Change a callback's `monitor` to suit."
-        )
-    without_loss = [name for name, loss in zip(new_names, losses) if loss is None]
-    if without_loss and any(losses) and not gives_a_dict:
-        yield f"`fit` now needs a target for {text.quoted(without_loss)} too. Any array will do."
+        yield from _notes_on_other_activations(losses, outputs.values, outputs.new_names)
+        _mend_false_logits(compiled, losses, outputs)
+    yield from _list_every_output(compiled, outputs)
+    yield from _notes_on_fit(losses, outputs)
 
 
 def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:

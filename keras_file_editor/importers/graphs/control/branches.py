@@ -142,6 +142,15 @@ def _guarded(value: IrValue, is_taken: IrValue, arguments: Sequence[Any]) -> IrV
     return value.graph.add(value.op, operands, value.shape, value.dtype, **value.node.attributes)
 
 
+def _computed_from(sources: set[IrValue], values: list[IrValue]) -> set[IrValue]:
+    """Those of the values that depend on any of the sources. `values` has inputs before users."""
+    found = set(sources)
+    for value in values:
+        if found.intersection(value.inputs):
+            found.add(value)
+    return found
+
+
 def _lower_side_safely(
     function: Callable[..., list[Any]], arguments: Sequence[Any], is_taken: IrValue
 ) -> list[Any]:
@@ -150,21 +159,18 @@ def _lower_side_safely(
     `where` keeps a NaN of the other side out of the result, but not out of the gradient. So a side
     that may give one gets ones, in place of its inputs, whenever it is not taken.
     """
-    results = function(*arguments)
+    safe_arguments, results = list(arguments), function(*arguments)
+    if any(map(_may_give_nan, _made_inside(results, arguments))):
+        safe_arguments = [_ones_unless(is_taken, each) for each in arguments]
+        results = function(*safe_arguments)
+    inside = _made_inside(results, safe_arguments)
     # Only values that are computed from the new arguments may get a guard. The graph reuses equal
     # nodes, so any other value may also be read outside this side, where it must not change.
-    own: set[IrValue] = set()
-    if any(map(_may_give_nan, _made_inside(results, arguments))):
-        given, arguments = arguments, [_ones_unless(is_taken, each) for each in arguments]
-        own = {new for old, new in zip(given, arguments) if new is not old}
-        results = function(*arguments)
-    inside = _made_inside(results, arguments)
+    new_arguments = {new for old, new in zip(arguments, safe_arguments) if new is not old}
+    only_in_this_side = _computed_from(new_arguments, inside)
     for value in inside:
-        if own.intersection(value.inputs):
-            own.add(value)
-    for value in inside:
-        if value in own and value.is_float and _may_give_nan(value):
-            safe = _guarded(value, is_taken, arguments)
+        if value in only_in_this_side and value.is_float and _may_give_nan(value):
+            safe = _guarded(value, is_taken, safe_arguments)
         else:
             safe = _unable_to_fail(value) if value.depends_on_inputs else value
         if safe is not value:

@@ -121,14 +121,15 @@ def root_mean_square(y: IrValue) -> IrValue:
         x = require(_squared_in(mean_square), "it is no mean of squares")
         require(mean_square["axes"] == (x.rank - 1,), "it is not over the last axis")
         require(built_ins.module_of("RMSNormalization"), "the installed Keras has no such layer")
-        product = product_of(y, unsplit=[x])
+        product = product_of(y, unsplit=[x])  # `x` may itself be a product, and must stay whole.
         require(
             x in product.factors and root in (*product.factors, *product.divisors),
             "x is not scaled",
         )
         for scale in product.factors:
             # The scale has one value for each feature, in a shape such as (8,) or (1, 1, 8).
-            if scale.weight and ir.without_units(scale.shape) == scale.shape[-1:] == x.shape[-1:]:
+            lies_along_the_last_axis = ir.without_units(scale.shape) == scale.shape[-1:]
+            if scale.weight and lies_along_the_last_axis and scale.shape[-1:] == x.shape[-1:]:
                 weights = {"scale": ir.per_feature(scale.weight)}
                 spec = ir.LayerSpec(
                     "RMSNormalization", {"epsilon": float(f"{epsilon:.6g}")}, weights
