@@ -27,6 +27,7 @@ _ELEMENTWISE_OPS = {
 }
 # The `axis` of these is one of their output's, which has one more than their input.
 _ADD_AN_AXIS = {"ExpandDims", "Stack", "OneHot"}
+REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Amax", "Amin", "Any", "All", "Std", "Var")
 
 
 def is_commutative(kind: str) -> bool:

@@ -200,3 +200,13 @@ def _resize_bilinear(images: Any, size: Any, *more: Any, **named: Any) -> Any:
 @TENSORFLOW.handles("image.resize_nearest_neighbor")
 def _resize_nearest_neighbor(images: Any, size: Any, *more: Any, **named: Any) -> Any:
     return _resize_v1(images, size, "nearest", *more, **named)
+
+
+@TENSORFLOW.handles("image.convert_image_dtype")
+def _convert_image_dtype(image: Any, dtype: Any, saturate: bool = False) -> Any:
+    """Whole numbers become floats from 0 to 1. Floats only change their dtype."""
+    wanted = str(dtype)
+    if "float" not in wanted or image.dtype == "bool":
+        raise UnsupportedError(f"it converts an image from {image.dtype} to {wanted}")
+    floats = keras_ops().cast(image, wanted)
+    return floats * (1 / int(np.iinfo(image.dtype).max)) if is_whole(image) else floats

@@ -49,7 +49,9 @@ def _warnings_on_defaults(model: Reference) -> Iterator[Finding]:
         layer: Any = model.objects.get(path)
         built_in_class = live(node).base or ""
         epsilon = getattr(layer, "epsilon", _PYTORCH_EPSILON)
-        if "Normalization" in built_in_class and epsilon != _PYTORCH_EPSILON:
+        # PyTorch's RMSNorm has no fixed default.
+        has_a_default = "Normalization" in built_in_class and built_in_class != "RMSNormalization"
+        if has_a_default and epsilon != _PYTORCH_EPSILON:
             epsilons.setdefault(epsilon, []).append(str(node.name))
         if getattr(layer, "padding", None) == "same" and np.max(getattr(layer, "strides", 1)) > 1:
             if "Transpose" not in built_in_class:
@@ -76,6 +78,24 @@ def _warnings_on_defaults(model: Reference) -> Iterator[Finding]:
         yield Finding("unchecked", "", message, 'use "valid", and then a Cropping layer')
 
 
+def _warnings_on_square_kernels(modules: list[Module]) -> Iterator[Finding]:
+    """A warning if the file stores some matrices as (in, out), and others could be either way."""
+    if not any(module.is_stored_transposed for module in modules):
+        return
+    doubtful = [
+        module.name
+        for module in modules
+        if module.kind == LINEAR and not module.is_stored_transposed
+        if len(set(module.weights["weight"].tensor.shape)) == 1
+    ]
+    if doubtful:
+        message = (
+            f"Some matrices are stored as (in, out), like GPT-2's. That of {_listed(doubtful)} is "
+            "square, and was taken for a Linear's (out, in)."
+        )
+        yield Finding("unchecked", "", message, "check with `inputs` and `expected`")
+
+
 def _reorder_flattened(
     weights: dict[str, OwnedWeight], root: Node, flow: Dataflow | None
 ) -> tuple[list[Step], list[Finding]]:
@@ -99,7 +119,7 @@ def _reorder_flattened(
             steps.append(Step("reorder", None, path, "PyTorch has an image's channels first"))
     for name in dict.fromkeys(unsure):
         message = (
-            f"{name!r} orders an image's values otherwise than PyTorch, and nothing was moved."
+            f"{name!r} may order an image's values otherwise than PyTorch, and nothing was moved."
         )
         fix = "let it work on channels-first data, with a Permute"
         warnings.append(Finding("unchecked", "", message, fix))
@@ -182,7 +202,11 @@ def repair_for(
             weights |= layouts.converted(module, place, root)
             steps.append(Step("import", module.name, place.path, evidence))
     reorder_steps, warnings = _reorder_flattened(weights, root, flow)
-    warnings += [*_warnings_on_defaults(model), *hinted.warnings]
+    warnings += [
+        *_warnings_on_defaults(model),
+        *_warnings_on_square_kernels(free_modules),
+        *hinted.warnings,
+    ]
     weights |= hinted.weights
     steps += [*reorder_steps, *hinted.steps, *_drops(saved, modules, weights)]
     repair = filled(saved, weights, model, steps, warnings, fill)

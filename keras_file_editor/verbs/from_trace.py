@@ -239,6 +239,16 @@ def _notes_on_64_bits(check: Check) -> Iterator[str]:
         )
 
 
+def _notes_on_lengths(check: Check) -> Iterator[str]:
+    if length := check.samples.only_length:
+        yield (
+            f"The file declares a free length, but its graph works only at {length}, so the model "
+            "takes that. From PyTorch, `from_torch` with `shapes` can keep it free."
+        )
+    if check.differs_on_an_empty_sequence():
+        yield "The graph has an answer for a length of 0, and the model needs at least one step."
+
+
 class FromTrace(NamedTuple):
     """A repair, and if the graph was run, the loaded model and some inputs of that check."""
 
@@ -316,11 +326,7 @@ def repair_from(
         training = compare_training(check, notes)
         notes += [*notes_on_frozen_layers(check.model.model), *training.notes]
         notes += [*_notes_on_masks(check), *_notes_on_64_bits(check)]
-        if length := check.samples.only_length:
-            notes.append(
-                f"The file declares a free length, but its graph works only at {length}, so the "
-                "model takes that. From PyTorch, `from_torch` with `shapes` can keep it free."
-            )
+        notes += _notes_on_lengths(check)
         other_side = trace.source if traced is saved else "the original"
         proof = proofs.of_a_run(other_side, check.sample_count, training.is_same)
     else:

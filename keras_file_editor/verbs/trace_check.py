@@ -191,6 +191,10 @@ class Check:
         name = None if self.trace.levels else self.first_differing_layer(self.trace, sample, fetch)
         return Difference(problems[0] + (f", from the layer {name!r} on" if name else ""), sample)
 
+    def differs_on_an_empty_sequence(self) -> bool:
+        sample = self.samples.empty_sequence()
+        return sample is not None and self._difference_on(sample) is not None
+
     def first_difference(self) -> Difference | None:
         return next(filter(None, map(self._difference_on, self.samples.all)), None)
 

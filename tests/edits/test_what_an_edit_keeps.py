@@ -142,3 +142,12 @@ def test_the_root_of_an_old_length_is_named():
     editor = opened(keras.Model(steps, keras.ops.sum(steps, 1) / np.sqrt(5).item()))
     with pytest.warns(match="may have come from the old size"):
         editor.set_input_shape((None, 9, 1))
+
+
+def test_a_cast_to_the_old_compute_dtype_goes_along_with_the_policy():
+    given = keras.Input((1,))
+    x = L.Dense(1, kernel_initializer="ones", dtype="mixed_float16")(given)
+    editor = opened(keras.Model(given, x + keras.ops.cast(given, x.dtype)))
+    editor.set_dtype_policy("float32")
+    large = np.float32([[2049], [1e5]])
+    np.testing.assert_array_equal(result(editor)(large), 2 * large)

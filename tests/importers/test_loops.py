@@ -381,3 +381,77 @@ def test_a_rebuilt_bidirectional_is_saved_with_both_its_layers():
     with zipfile.ZipFile("both.keras") as archive:
         assert b'"backward_layer"' in archive.read("config.json")
     assert_agrees(keras.saving.load_model("both.keras"), old, drawn(2, 4, 3))
+
+
+def test_a_branch_that_guards_against_nan_keeps_it_from_the_weights():
+    w = tf.Variable(drawn(3, 3))
+
+    def function(x):
+        is_finite = tf.math.is_finite(x)
+        return tf.cond(
+            tf.reduce_all(is_finite), lambda: x @ w, lambda: tf.where(is_finite, x, 0.0) @ w
+        )
+
+    new = rebuilt(exported_function(function, tf.TensorSpec((None, 3)), held=[w]))
+    (step,) = trained_gradients(new, np.float32([[1, np.nan, 2]]))
+    np.testing.assert_allclose(step, np.float32([[1] * 3, [0] * 3, [2] * 3]), atol=1e-5)
+
+
+def test_a_scan_that_goes_backwards_and_whose_kernel_is_used_again():
+    w, u = tf.Variable(drawn(3, 2)), tf.Variable(drawn(2, 2) / 2)
+
+    def function(x):
+        steps, start = tf.transpose(x, [1, 0, 2]), tf.zeros([tf.shape(x)[0], 2])
+        states = tf.scan(lambda h, v: tf.tanh(v @ w + h @ u), steps, start, reverse=True)
+        return tf.transpose(states, [1, 0, 2]) + (x[:, 0] @ w)[:, None]
+
+    editor = KerasFileEditor(exported_function(function, STEPS, held=[w, u]))
+    assert "hold a copy for each place" in str(editor.plan_repair())
+    new = rebuilt(editor)
+    assert classes_in(new)["SimpleRNN"] == 1
+    for x in drawn(2, 6, 3), drawn(1, 1, 3):
+        np.testing.assert_allclose(new(x), function(x), atol=1e-5)
+
+
+def test_a_flag_for_training_leaves_the_dropout_inside_its_branch():
+    w = tf.Variable(drawn(3, 3))
+
+    def function(x, training):
+        return tf.cond(training, lambda: tf.nn.dropout(x @ w, 0.5) @ w, lambda: x @ w @ w)
+
+    specs = tf.TensorSpec((None, 3), name="x"), tf.TensorSpec((), "bool", "training")
+    editor = KerasFileEditor(exported_function(function, *specs, held=[w]))
+    editor.bind_input("training", False)
+    new, x = rebuilt(editor), drawn(2, 3)
+    assert [layer.rate for layer in new.layers if isinstance(layer, keras.layers.Dropout)] == [0.5]
+    np.testing.assert_allclose(new(x), function(x, tf.constant(False)), atol=1e-5)
+
+
+def test_another_flag_stays_an_input():
+    def function(x, is_left):
+        return tf.cond(is_left, lambda: tf.sin(x), lambda: tf.cos(x))
+
+    specs = tf.TensorSpec((None, 3), name="x"), tf.TensorSpec((), "bool", "is_left")
+    new, x = rebuilt(exported_function(function, *specs)), drawn(2, 3)
+    for is_left, wanted in (True, np.sin(x)), (False, np.cos(x)):
+        np.testing.assert_allclose(new({"x": x, "is_left": np.array(is_left)}), wanted, atol=1e-5)
+
+
+def test_a_frozen_switch_among_three_sides():
+    def function(x):
+        sides = [lambda: tf.sin(x), lambda: x * 2, lambda: x + 5]
+        return tf.switch_case(tf.cast(x[0, 0, 0], "int32"), sides)
+
+    old = model_of([L.Lambda(function)])
+    new = rebuilt(frozen(old))
+    for index in -1, 0, 1, 2, 7:
+        assert_agrees(new, old, np.full((1, 2, 3), index, "float32"))
+
+
+def test_a_branch_for_an_empty_sequence_is_named():
+    def function(x):
+        return tf.cond(
+            tf.shape(x)[1] > 0, lambda: tf.reduce_mean(x, 1), lambda: tf.reduce_sum(x, 1)
+        )
+
+    assert "a length of 0" in str(KerasFileEditor(exported_function(function, STEPS)).repair())

@@ -406,3 +406,21 @@ def test_a_length_that_the_exporter_wrote_into_a_reshape_is_fixed(length):
     model = imported()
     assert model.input_shape == (None, length, 4)
     assert_agrees(model, drawn(3, length, 4))
+
+
+def test_a_loop_that_compares_its_counter_in_floats():
+    text = """(float[n, 3] x) => (float[n, 3] y) {
+        sizes = Shape (x)
+        count = Gather (sizes, zero)
+        limit = Cast <to = 1> (count)
+        starts = Less (none, limit)
+        y = Loop (count, starts) <body = step (int64 i, bool on) => (bool more, float[3] row) {
+            item = Gather (x, i)
+            row = Tanh (item)
+            next = Add (i, one)
+            as_float = Cast <to = 1> (next)
+            more = Less (as_float, limit)
+        }>
+    }"""
+    written(text, zero=np.int64(0), one=np.int64(1), none=np.float32(0))
+    assert_agrees(imported(), drawn(5, 3))

@@ -143,4 +143,4 @@ def test_channels_that_are_merged_into_another_axis_are_named():
     model = images()
     merged = keras.Sequential([model.inputs[0], *model.layers[:5], L.Reshape((2, -1), name="rows")])
     notes = KerasFileEditor(FOLDER / "images.pt").plan_repair(merged).notes
-    assert any("'rows' orders" in note for note in notes)
+    assert any("'rows' may order" in note for note in notes)

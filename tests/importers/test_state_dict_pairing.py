@@ -116,3 +116,49 @@ def test_a_hinted_weight_is_placed_as_stored_and_the_rest_is_paired():
     new, plan = filled(tensors, model, hints=hints, inputs=x, expected=y)
     assert plan.proof == "run"
     np.testing.assert_allclose(new(x), y, atol=1e-5)
+
+
+def test_a_flatten_behind_a_mean_over_the_height_has_its_rows_moved():
+    tensors, x = {"conv.weight": drawn(3, 2, 1, 1), "fc.weight": drawn(2, 12)}, drawn(2, 5, 4, 2)
+    image = keras.Input((5, 4, 2))
+    columns = keras.ops.mean(L.Conv2D(3, 1, use_bias=False)(image), axis=1)
+    model = keras.Model(image, L.Dense(2, use_bias=False)(L.Flatten()(columns)))
+    features = np.einsum("nhwi,oi->nohw", x, tensors["conv.weight"][..., 0, 0]).mean(2)
+    wanted = features.reshape(2, -1) @ tensors["fc.weight"].T
+    np.testing.assert_allclose(filled(tensors, model)[0](x), wanted, atol=1e-5)
+
+
+class Holder(L.Layer):
+    def __init__(self, *layers):
+        super().__init__()
+        self.held = list(layers)
+
+    def call(self, x):
+        for layer in self.held:
+            x = layer(x)
+        return x
+
+
+@pytest.mark.parametrize("held_count", [1, 2, 3])
+def test_an_image_from_a_custom_layer_is_not_flattened_without_a_word(held_count):
+    layers = [L.Conv2D(3, 1, use_bias=False), L.Flatten(), L.Dense(2, use_bias=False)]
+    model = keras.Sequential(
+        [keras.Input((2, 2, 5)), Holder(*layers[:held_count]), *layers[held_count:]]
+    )
+    save_file({"conv.weight": drawn(3, 5, 1, 1), "fc.weight": drawn(2, 12)}, "m.safetensors")
+    assert "may order an image's values" in str(KerasFileEditor("m.safetensors").plan_repair(model))
+
+
+@pytest.mark.parametrize("units", [3, 4])
+def test_an_einsum_dense_gets_the_layout_of_its_equation(units):
+    tensors, x = {"fc.weight": drawn(units, 3), "fc.bias": drawn(units)}, drawn(2, 3)
+    model = keras.Sequential([keras.Input((3,)), L.EinsumDense("ac,dc->ad", units, bias_axes="d")])
+    wanted = x @ tensors["fc.weight"].T + tensors["fc.bias"]
+    np.testing.assert_allclose(filled(tensors, model)[0](x), wanted, atol=1e-5)
+
+
+def test_a_square_matrix_beside_transposed_ones_is_named():
+    tensors = {"a.weight": drawn(3, 4), "a.bias": drawn(4), "b.weight": drawn(4, 4)}
+    model = keras.Sequential([keras.Input((3,)), L.Dense(4), L.Dense(4, use_bias=False)])
+    with pytest.warns(UserWarning, match="'b' is square"):
+        filled(tensors, model)

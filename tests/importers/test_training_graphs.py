@@ -190,3 +190,17 @@ def test_a_graph_model_for_javascript():
     y = X[1] @ weights["kernel"].astype("float32") + weights["bias"]
     wanted = np.where(y > 0, y, y * weights["alpha"])
     np.testing.assert_allclose(result(KerasFileEditor("model.json"))(X[1]), wanted, atol=1e-5)
+
+
+def test_a_normalization_keeps_the_momentum_of_its_updates():
+    from tf_keras.src.legacy_tf_layers import normalization
+
+    with old_graph() as session:
+        x = v1.placeholder("float32", (None, 4), "x")
+        training = v1.placeholder("bool", (), "training")
+        tf.identity(normalization.batch_normalization(x, momentum=0.8, training=training), "y")
+        editor = KerasFileEditor(saved(session))
+    editor.bind_input("training", False)
+    editor.extract(outputs="y")
+    (layer,) = layers_of(result(editor), keras.layers.BatchNormalization)
+    assert layer.momentum == 0.8

@@ -14,7 +14,6 @@ from ..dataflow import Op, Port
 from .labels import UNLABELLED, Channels, NotFollowedError, Passage, along_the_last_axis, axes_in
 
 Inputs = Sequence[Channels | None]
-_REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Amax", "Amin", "Any", "All", "Std", "Var")
 _ANY_SIZE = 1 << 20  # It stands for a free size, in an array that takes no memory.
 
 
@@ -148,7 +147,7 @@ def _through_one_input(op: Op, given: Channels) -> Passage:
         return _indexed(op, given)
     if op.kind == "Split":
         return _split(op, given)
-    if op.kind in _REDUCTIONS:
+    if op.kind in op_kinds.REDUCTIONS:
         return _reduced(op, given)
     if op.kind in ("Transpose", "ExpandDims", "Squeeze"):
         return Passage([_with_axes_moved(op, given)])

@@ -58,6 +58,19 @@ def _follow_with_casts(model: Component, old_dtypes: dict[Component, str]) -> No
                     layer.settings["dtype"] = dtypes.pop() if len(dtypes) == 1 else "float32"
 
 
+def _retire_casts(model: Component, old_dtypes: set[str], new_dtype: str) -> None:
+    """For a whole model that leaves half precision, its casts to that go along.
+
+    `ops.cast(mask, x.dtype)` is saved as a cast to "float16", which would go on rounding.
+    """
+    if new_dtype in _HALF_PRECISION:
+        return
+    for layer in model.walk():
+        dtype = layer.settings.get("dtype")
+        if layer.class_name == "Cast" and dtype in _HALF_PRECISION and dtype in old_dtypes:
+            layer.settings["dtype"] = new_dtype
+
+
 def _mend_loss_scaling(model: Component, policy: str) -> None:
     """Keras wraps the optimizer of a `mixed_float16` model, and the stored state must match."""
     compiled = model.fields.get("compile_config") or {}
@@ -144,6 +157,7 @@ def set_dtype_policy(model: Component, policy: str, pattern: str | None) -> Outc
         layer.settings["dtype"] = own_policy
     _follow_with_casts(model, old_dtypes)
     if pattern is None:
+        _retire_casts(model, set(old_dtypes.values()), policy.removeprefix("mixed_"))
         _mend_loss_scaling(model, policy)
     effect = SAME if is_same else _effect(policies, policy)
     return Outcome(effect, set(layers), notes=notes, casts_weights=True, keeps_shapes=True)

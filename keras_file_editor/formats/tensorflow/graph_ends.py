@@ -14,6 +14,10 @@ _OF_A_LOSS = re.compile(
     r"CrossEntropy|^(Mean|Sum|Square|SquaredDifference|Sub|Pow|Neg|Log|Abs|Sqrt|L2Loss|Equal|Cast"
     r"|ArgMax|Slice|Shape|Rank|Size|ZerosLike|Maximum|Minimum|ClipByValue|InTopK.*)$"
 )
+_TRAINING_FLAG = re.compile(r"train|phase|learning|dropout", re.IGNORECASE)
+_PREDICTION_FLAG = re.compile(r"(^|is_?|_)(test|infer|eval)", re.IGNORECASE)
+_DIFFERS_IN_TRAINING = re.compile(r"Random|FusedBatchNorm|Assign|SquaredDifference")
+_MOVING_AVERAGE = re.compile(r"(.*AssignMovingAvg(_\d+)?)/.*")
 _TELLING_NAME = re.compile(r"logit|output|pred|prob|score|softmax|^y(_|$)", re.IGNORECASE)
 
 
@@ -101,6 +105,16 @@ def _values_without_dropout(
             yield from _values_without_dropout(user, users, is_turned != (user.type == "Sub"))
 
 
+def _may_differ_in_training(ops: list[TracedOp]) -> bool:
+    """Whether any operation, also in a branch, draws at random or takes a batch's statistics."""
+    for op in ops:
+        subgraphs = op.subgraphs().values() if op.subgraphs else ()
+        inner = [each for subgraph in subgraphs for each in subgraph.ops_for(subgraph.outputs)]
+        if _DIFFERS_IN_TRAINING.search(op.type) or _may_differ_in_training(inner):
+            return True
+    return False
+
+
 def steering_inputs(outputs: list[Port]) -> dict[str, Any]:
     """The inputs that only switch training on or set its dropout, with their values for
     predictions.
@@ -111,9 +125,33 @@ def steering_inputs(outputs: list[Port]) -> dict[str, Any]:
     users = _users(ops) if candidates else {}
     for op in candidates:
         if op.dtypes[0] == "bool":
-            found[op.name] = False
+            if _PREDICTION_FLAG.search(op.name):
+                found[op.name] = True
+            elif _TRAINING_FLAG.search(op.name) or _may_differ_in_training(ops):
+                found[op.name] = False
         elif values := list(_values_without_dropout(op, users)):
             found[op.name] = values[0]
         elif "keep_prob" in op.name and any(each.subgraphs or each.type == "Enter" for each in ops):
             found[op.name] = 1.0  # A `DropoutWrapper` uses it inside the loop.
     return found
+
+
+def momentums_in(graph: Any) -> set[float | None]:
+    """The momentums with which a GraphDef updates moving averages. None for one that is computed.
+
+    An update is `average -= (average - value) * decay`, in a scope called `AssignMovingAvg`.
+    """
+    momentums: set[float | None] = set()
+    for nodes in graph.node, *(function.node_def for function in graph.library.function):
+        by_scope: dict[str, float | None] = {}
+        for node in nodes:
+            if node.op.startswith("FusedBatchNorm") and "exponential_avg_factor" in node.attr:
+                if (factor := node.attr["exponential_avg_factor"].f) != 1:  # 1 updates nothing.
+                    momentums.add(round(1 - factor, 6))
+            elif found := _MOVING_AVERAGE.fullmatch(node.name):
+                by_scope.setdefault(found[1], None)
+                if node.op == "Const" and node.name.endswith("/decay"):
+                    decays = node.attr["value"].tensor.float_val
+                    by_scope[found[1]] = round(1 - decays[0], 6) if decays else None
+        momentums.update(by_scope.values())
+    return momentums

@@ -18,7 +18,14 @@ from .graphdef_run import needed_nodes, tensor_name
 from .saved_model_trace import TABLE_FILLERS, fill_table, trace_of
 
 _NEVER_OUTPUTS = ("NoOp", "Const", "Placeholder", "PlaceholderWithDefault", "Assert")
-_OF_LOOPS_AND_BRANCHES = ("Switch", "Enter", "Exit", "NextIteration", "TensorArraySizeV3")
+_OF_LOOPS_AND_BRANCHES = (
+    "Switch",
+    "_SwitchN",
+    "Enter",
+    "Exit",
+    "NextIteration",
+    "TensorArraySizeV3",
+)
 # Beside their result, these give what only a gradient needs.
 _WITH_HELPERS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", "Merge")
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")

@@ -383,6 +383,8 @@ def trace_of(
     runner = functools.partial(tf_trace_run.SessionRunner, trace.leaves(inputs), ops, graph_def)
     tf_frames.restructure(ports)
     assigned = assigned_by(everything)
+    if not more.get("layers"):  # Keras's record of a layer has its momentum.
+        more["momentums"] = functools.partial(graph_ends.momentums_in, graph_def)
     return Trace(inputs, trace.with_leaves(outputs, ports), runner, assigned=assigned, **more)
 
 

@@ -9,16 +9,16 @@ Each tensor that a branch reads passes a Switch, and a Merge takes whichever sid
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 
 from ...base.ordering import inputs_first
 from ...model.trace import Port, Subgraph, TracedOp, constant_at, without_identities
 
-_SWITCHES = ("Switch", "RefSwitch")
+_SWITCHES = ("Switch", "RefSwitch", "_SwitchN")  # The last has a side for each index.
 _ENTERS = ("Enter", "RefEnter")
-Sides = Mapping[
-    Port, int
-]  # For each condition around an operation, 1 if it runs when that is true.
+# For each condition around an operation, the side that it lies on: 1 for true, or a Case's index.
+Sides = Mapping[Port, int]
 
 
 def _is_in_a_loop(merge: TracedOp) -> bool:
@@ -70,12 +70,17 @@ def _sides(ops: list[TracedOp]) -> dict[TracedOp, Sides]:
 
 def those_that_may_run(ops: list[TracedOp]) -> list[TracedOp]:
     """Without those on the side that a constant condition rules out."""
+
+    def is_ruled_out(condition: Port, side: int) -> bool:
+        # An index rules nothing out, because one that is out of range takes the last side.
+        return condition.dtype == "bool" and constant_at(condition) not in (None, side)
+
     if not any(op.type in _SWITCHES for op in ops):
         return ops
     return [
         op
         for op, sides in _sides(ops).items()
-        if all(constant_at(condition) in (None, side) for condition, side in sides.items())
+        if not any(itertools.starmap(is_ruled_out, sides.items()))
     ]
 
 
@@ -116,10 +121,14 @@ def _as_a_while(
             leaving.type, leaving.inputs = "Identity", [Port(loop, number)]
 
 
-def _as_an_if(merge: TracedOp, sides: Mapping[TracedOp, Sides]) -> None:
-    first, *others = (_sides_at(port, sides) for port in merge.inputs)
+def _as_a_branch(merge: TracedOp, sides: Mapping[TracedOp, Sides]) -> None:
+    """Turns a Merge into an If, or into a Case if an index chooses among its inputs."""
+    sides_of_inputs = [_sides_at(port, sides) for port in merge.inputs]
+    all_sides = set(range(len(merge.inputs)))
     conditions = [
-        key for key, side in first.items() if len(others) == 1 and others[0].get(key) == 1 - side
+        condition
+        for condition in sides_of_inputs[0]
+        if {each.get(condition) for each in sides_of_inputs} == all_sides
     ]
     if not conditions:
         return  # It stays a Merge, and is refused by that name.
@@ -129,12 +138,16 @@ def _as_an_if(merge: TracedOp, sides: Mapping[TracedOp, Sides]) -> None:
         lambda op: [] if _condition_of(op) == condition else [port.op for port in op.inputs],
     )
     switches = [op for op in inside if _condition_of(op) == condition]
-    results = merge.inputs if first[condition] == 0 else merge.inputs[::-1]
+    results = {each[condition]: port for each, port in zip(sides_of_inputs, merge.inputs)}
+    if condition.dtype == "bool":
+        merge.type, names = "If", ["else_branch", "then_branch"]
+    else:
+        merge.type, names = "Case", [f"branch {side}" for side in range(len(results))]
     subgraphs = {
         name: Subgraph([Port(each, side) for each in switches], [results[side]])
-        for side, name in enumerate(("else_branch", "then_branch"))
+        for side, name in enumerate(names)
     }
-    merge.type, merge.subgraphs, merge.dtypes = "If", lambda: subgraphs, merge.dtypes[:1]
+    merge.subgraphs, merge.dtypes = lambda: subgraphs, merge.dtypes[:1]
     merge.inputs = [condition, *(each.inputs[0] for each in switches)]
 
 
@@ -143,10 +156,8 @@ def restructure(outputs: list[Port]) -> None:
     ops = needed_to_run(outputs)
     if not any(op.type == "Merge" for op in ops):
         return
-    sides, branches = (
-        _sides(ops),
-        [op for op in ops if op.type == "Merge" and not _is_in_a_loop(op)],
-    )
+    sides = _sides(ops)
+    branches = [op for op in ops if op.type == "Merge" and not _is_in_a_loop(op)]
     users: dict[Port, list[TracedOp]] = {}
     merges: dict[str, list[TracedOp]] = {}
     unchanged: dict[str, list[TracedOp]] = {}
@@ -160,4 +171,4 @@ def restructure(outputs: list[Port]) -> None:
     for frame in merges:
         _as_a_while(merges[frame], unchanged.get(frame, []), users)
     for merge in branches:
-        _as_an_if(merge, sides)
+        _as_a_branch(merge, sides)

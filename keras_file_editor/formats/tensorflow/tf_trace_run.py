@@ -49,7 +49,7 @@ _COMPUTING = """
     While EmptyTensorList OptionalFromValue OptionalNone TensorListFromTensor TensorListGetItem
     TensorListLength TensorListPushBack TensorListReserve TensorListSetItem TensorListStack
 
-    Enter Exit LoopCond Merge NextIteration RefEnter RefSwitch Switch
+    Enter Exit LoopCond Merge NextIteration RefEnter RefSwitch Switch _SwitchN
     TensorArrayGatherV3 TensorArrayReadV3
     TensorArrayScatterV3 TensorArraySizeV3 TensorArrayV3 TensorArrayWriteV3
 
@@ -74,7 +74,7 @@ ALLOWED = frozenset([*_COMPUTING.split(), *elementwise.BY_TENSORFLOW_NAME])
 # These reach outside the graph. A graph that has one is not run, even if no output needs it.
 OUTWARD = re.compile(
     r"File|PyFunc|^Save|Restore|Reader|Dataset|Summary|Checkpoint|Debug|Print|Remote|Rpc|^Immutable"
-    r"|Vocab|LoadAndRemap|Send|Recv|Abort|Xla|^_"
+    r"|Vocab|LoadAndRemap|Send|Recv|Abort|Xla|^_(?!SwitchN$)"
 )
 # A call may run these for their effect alone. They are left out, and no output misses them.
 _ONLY_REPORTING = ("Print", "PrintV2")

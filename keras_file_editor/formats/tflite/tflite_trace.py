@@ -117,6 +117,8 @@ class _Reader:
         return self.new("constant", "Const", constant=lambda: array, **described)
 
     def port(self, index: int) -> Port:
+        if index not in self.ports and self.tensor(index).isVariable:  # A state starts at zero.
+            self.ports[index] = self.constant_port(np.zeros(self.tensor(index).shape, "float32"))
         if index not in self.ports:
             path, stored = self.constants[self.model.names[self.number, index]]
             tensor = self.tensor(index)

@@ -329,6 +329,25 @@ def _optimized(
         options.loose = {*options.loose, *contested}
 
 
+def _set_momentums(graph: IrGraph, trace: Trace) -> None:
+    """Gives each BatchNormalization the momentum of the file's updates, if they all have one."""
+    normalizations = [
+        node
+        for node in graph.nodes()
+        if node.op == "batch_norm" and "momentum" not in node.attributes["layer"].settings
+    ]
+    momentums = trace.momentums() if normalizations else set()
+    if len(momentums) == 1 and None not in momentums:
+        (momentum,) = momentums
+        for node in normalizations:
+            node.attributes["layer"] = node.attributes["layer"].changed(momentum=momentum)
+    elif momentums:
+        graph.notes.append(
+            "Each BatchNormalization has Keras's momentum of 0.99, and not the file's own. "
+            "`update_layer` sets another."
+        )
+
+
 class _Emitted(NamedTuple):
     """A model, with the lines of its outermost graph. `Rebuilt` explains the other fields."""
 
@@ -402,6 +421,7 @@ def rebuild(
         finds_attention=not is_careful,
         joins_separable=wishes.joins_separable,
     )
+    _set_momentums(optimized, trace)
     emitted = _emit_model(optimized, trace, custom)
 
     model = emitted.model
@@ -422,6 +442,7 @@ def rebuild(
         lost_gradients=_with_own_gradients(steps, trace),
         notes=[
             *spreading_training.contain(model),
+            *dict.fromkeys(optimized.notes),
             *attention.notes_on(optimized),
             *recurrent.notes_on(optimized),
             *notes_on_copies(optimized),

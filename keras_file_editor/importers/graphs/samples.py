@@ -410,6 +410,15 @@ class Samples:
             return None
         return length
 
+    def empty_sequence(self) -> Sample | None:
+        """A sample without steps, if the graph has a branch and gives a real answer for it.
+
+        A free size counts as at least 1, so a branch on `length > 0` is taken for always true.
+        """
+        if not self._has_branches or self._most_free_axes != 1:
+            return None
+        return self._of_size([0], batch=1)
+
     @functools.cached_property
     def with_other_batches(self) -> Sample | None:
         """A sample whose inputs differ in their first axis, as queries and candidates may."""

@@ -18,6 +18,7 @@ from ...analysis.channels import Channels
 from ...analysis.dataflow import Dataflow, Op, Port
 from ...model import layer_facts
 from ...model.checkpoint import Node
+from ...model.live import live
 
 _MOST_COLOURS = 4
 
@@ -84,6 +85,43 @@ def _has_channels_last(model_input: Op) -> bool | None:
     return None
 
 
+def _classes_inside(op: Op, model: Node) -> list[str]:
+    """The built-in classes of the layers that a custom layer holds. Empty for any other op."""
+    layer = model.get(op.path) if op.is_custom and op.path else None
+    return [live(node).base or "" for _, node in layer.walk()] if layer else []
+
+
+def _works_on_images(class_name: str) -> bool:
+    is_a_local_pooling = "Pooling" in class_name and not class_name.startswith("Global")
+    return "Conv" in class_name or is_a_local_pooling
+
+
+def _reduces_only_pixels(op: Op) -> bool:
+    """Whether it is an op such as `mean(x, axis=1)`, after which the channels are still last."""
+    axis = op.settings.get("axis")
+    axes = axis if isinstance(axis, list) else [axis]
+    return op.kind in op_kinds.REDUCTIONS and all(isinstance(a, int) and a < -1 for a in axes)
+
+
+def _ops_that_may_give_images(flow: Dataflow, model: Node, images: set[Op]) -> set[Op]:
+    """The ops that we do not know, such as custom layers, if they take or convolve an image.
+
+    Only their code says where their outputs have the channels. The same goes for what follows, up
+    to a layer such as a Dense or an LSTM, which has its features last in PyTorch too.
+    """
+    doubtful: set[Op] = set()
+    for op in flow.ops:
+        facts = layer_facts.of(op.kind)
+        sets_the_layout = facts.makes_features or facts.is_recurrent or facts.projections
+        if op in images or sets_the_layout or _new_shape(op) is not None:
+            continue
+        sources = {port.op for port in op.inputs if not _is_transposed(port)}
+        convolves = any(map(_works_on_images, _classes_inside(op, model)))
+        if convolves or sources & images or sources & doubtful:
+            doubtful.add(op)
+    return doubtful
+
+
 def _ops_that_give_images(flow: Dataflow) -> set[Op]:
     """The ops whose output has its channels last here, and had them first in PyTorch.
 
@@ -94,8 +132,11 @@ def _ops_that_give_images(flow: Dataflow) -> set[Op]:
     images = [op for op in flow.inputs if _has_channels_last(op)]
     for op in flow.ops:
         sources = [port.op for port in op.inputs if not _is_transposed(port)]
-        if "Conv" in op.kind or ("Pooling" in op.kind and not op.kind.startswith("Global")):
+        if _works_on_images(op.kind):
             images += [op, *sources]
+        elif _reduces_only_pixels(op):
+            for source in sources:  # Its result says nothing of its input's layout.
+                neighbours.setdefault(source, []).append(op)
         elif _keeps_layout(op):
             for source in sources:
                 neighbours.setdefault(source, []).append(op)
@@ -140,12 +181,14 @@ class _Search:
     Attributes:
         orders: For each op that gives a flat tensor made from images, PyTorch's position of each
             of its values.
+        doubtful: The ops whose outputs may or may not be images with their channels last.
         reorderings: The weights to reorder, so far.
         unsure: The names of the ops through which the order could not be followed.
     """
 
     def __init__(self, flow: Dataflow, model: Node) -> None:
         self.model, self.images = model, _ops_that_give_images(flow)
+        self.doubtful = _ops_that_may_give_images(flow, model, self.images)
         self.use_counts: dict[Op, int] = {}
         for port in (port for op in flow.ops for port in op.inputs):
             self.use_counts[port.op] = self.use_counts.get(port.op, 0) + 1
@@ -186,6 +229,8 @@ class _Search:
         may_have_pixels = not given.rank or given.rank > 2  # Its rank may be unknown.
         if given.op in self.images and not _is_transposed(given) and may_have_pixels:
             self.follow_reshape_of_an_image(op, shape)
+        elif given.op in self.doubtful and not _is_transposed(given) and may_have_pixels:
+            self.unsure.append(str(op.name))
         elif given.op in self.orders and is_flat:  # A flattened image stays as it is.
             self.orders[op] = self.orders[given.op]
         elif op in self.images and len(shape) > 1 and shape[-1] > 1:
@@ -250,7 +295,9 @@ def reorderings(flow: Dataflow, model: Node) -> tuple[list[Reordering], list[str
     """(the weights to reorder, the names of the layers whose new order could not be followed)"""
     search = _Search(flow, model)
     for op in flow.ops:
-        if (shape := _new_shape(op)) is not None:
+        if op in search.doubtful and {"Flatten", "Reshape"} & set(_classes_inside(op, model)):
+            search.unsure.append(str(op.name))
+        elif (shape := _new_shape(op)) is not None:
             search.follow_reshape(op, shape)
         elif any(port.op in search.orders for port in op.inputs):
             if op.kind == "Concatenate":

@@ -13,7 +13,7 @@ from ...model.live import live
 from ...model.owned import OwnedWeight
 from ...tensors import recipes
 from .modules import CONVOLUTION, LINEAR, PROJECTIONS, Module, Weights
-from .places import NORM_ROLES, Place, Shape, shapes_by_role
+from .places import NORM_ROLES, Place, Shape, has_its_outputs_first, shapes_by_role
 
 _PYTORCH_GATE_FOR_EACH_OF_KERAS = (1, 0, 2)  # Keras has update, reset, new; PyTorch reset first.
 
@@ -148,6 +148,8 @@ def _weights_for_part(module: Module, place: Place, part: str, node: Node) -> We
         return {part: kernel, **weights}
     if "embeddings" in shapes:
         return {"embeddings": module.weights["weight"]}
+    if place.base == "EinsumDense" and has_its_outputs_first(node):
+        return _kernel_and_bias(module.weights, "", shapes) | {"kernel": module.weights["weight"]}
     if place.kind in (LINEAR, CONVOLUTION):
         return _kernel_and_bias(module.weights, "", shapes)
     return _normalization(module, shapes)

@@ -51,12 +51,14 @@ class Module:
         weights: By PyTorch's names for them.
         parts: For each weight that PyTorch computes, the tensors that it is computed from. See
             `reparametrized.py`.
+        is_stored_transposed: Whether the file has its matrix as (in, out), unlike a Linear's.
     """
 
     name: str
     kind: str
     weights: Weights = field(default_factory=dict)
     parts: dict[str, Weights] = field(default_factory=dict)
+    is_stored_transposed: bool = False
 
     @property
     def holder(self) -> str:
@@ -152,6 +154,7 @@ def _transpose_gpt2_matrices(modules: list[Module]) -> None:
     for module in linears:
         if module.key in transposed_keys:
             module.weights["weight"] = _transposed(module.weights["weight"])
+            module.is_stored_transposed = True
 
 
 def _thirds(weight: OwnedWeight) -> list[OwnedWeight]:

@@ -84,11 +84,21 @@ def _as_convolution(keras_shapes: dict[str, Shape], is_depthwise: bool) -> dict[
     return shapes
 
 
+def has_its_outputs_first(node: Node) -> bool:
+    """Whether it is an EinsumDense such as "ac,dc->ad", whose kernel is (out, in) as in PyTorch."""
+    operands, _, output = str(live(node).options.get("equation", "")).partition("->")
+    _input, _, kernel = operands.partition(",")
+    return len(kernel) == 2 and kernel[0] in output and kernel[1] not in output
+
+
 def _plain(path: str, node: Node, base: str) -> Place | None:
     """The place for a Dense, an Embedding, a convolution or a normalization. None for any other."""
     keras_shapes, parts = shapes_by_role(node), {"": path}
     roles = keras_shapes.keys()
-    # An EinsumDense whose kernel is a matrix is a Dense.
+    if base == "EinsumDense" and has_its_outputs_first(node):
+        shapes = {"weight" if role == "kernel" else role: s for role, s in keras_shapes.items()}
+        return Place(path, LINEAR, base, shapes, parts)
+    # Any other EinsumDense whose kernel is a matrix is a Dense.
     if base == LINEAR or (base == "EinsumDense" and len(keras_shapes.get("kernel", ())) == 2):
         return Place(path, LINEAR, base, _as_linear(node, input_axes=1), parts)
     if roles == {"embeddings"}:

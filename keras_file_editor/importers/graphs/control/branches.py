@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -29,34 +28,71 @@ _COMPARISONS = {
 class Branch(NamedTuple):
     """`if_true(*arguments) if condition else if_false(*arguments)`
 
-    Each side gives None for an output that the graph does not read.
+    Each side gives None for an output that the graph does not read. `has_dropout` says that a side
+    may have a Dropout.
     """
 
     condition: IrValue
     arguments: Sequence[Any]
     if_true: Callable[..., list[Any]]
     if_false: Callable[..., list[Any]]
+    has_dropout: bool = False
+
+
+def _is_the_same_without_dropout(first: IrValue, second: IrValue) -> bool:
+    """Whether the two are computed by the same operations, once `first` has lost its Dropouts."""
+    pending, seen = [(first, second)], set()
+    while pending:
+        a, b = pending.pop()
+        while a.op == "dropout" and b.op != "dropout":
+            a = a.inputs[0]
+        if a is b or (a, b) in seen:
+            continue
+        seen.add((a, b))
+        is_same_call = (a.op, a.shape, a.node.attributes) == (b.op, b.shape, b.node.attributes)
+        if not is_same_call or not a.inputs or len(a.inputs) != len(b.inputs):
+            return False
+        pending += zip(a.inputs, b.inputs)
+    return True
+
+
+def _with_dropout_for_training(taken: Any, other: Any, arguments: Sequence[Any]) -> Any:
+    """One output of the side that is taken, or the other side's if that only adds Dropouts.
+
+    Those then act in training alone, so that the model trains as it did.
+    """
+    if not isinstance(taken, IrValue) or not isinstance(other, IrValue):
+        return taken
+    dropouts = [x for x in _made_inside([other], arguments) if x.op == "dropout"]
+    if not dropouts or any(x.op == "dropout" for x in _made_inside([taken], arguments)):
+        return taken
+    if not _is_the_same_without_dropout(other, taken):
+        taken.graph.notes.append(
+            "The branch for training is left out, with its dropout. `insert_layer` adds a Dropout."
+        )
+        return taken
+    for always in dropouts:
+        in_training = ir.dropout(always.inputs[0], always["layer"].settings["rate"])
+        always.graph.replace(always, in_training)
+        other = in_training if other is always else other
+    return other
 
 
 def _resolved(branch: Branch) -> list[Any]:
-    """The results of the side that a constant condition takes.
-
-    In `dropout(x) if training else x`, the Dropout stays, so that the model trains as it did.
-    """
+    """The results of the side that a constant condition takes."""
     if branch.condition.number:
         taken_side, other_side = branch.if_true, branch.if_false
     else:
         taken_side, other_side = branch.if_false, branch.if_true
     results = taken_side(*branch.arguments)
-    passes_one_on = any(result is argument for result in results for argument in branch.arguments)
-    if not passes_one_on:  # Then no result is the `x` of such a branch.
+    if not branch.has_dropout:
         return results
-    with contextlib.suppress(KerasFileError):  # The side that is not taken may be unsupported.
-        for number, value in enumerate(other_side(*branch.arguments)):
-            is_a_dropout = isinstance(value, IrValue) and value.op == "dropout"
-            if is_a_dropout and value.inputs[0] is results[number]:
-                results[number] = ir.dropout(results[number], value["layer"].settings["rate"])
-    return results
+    try:
+        others = other_side(*branch.arguments)
+    except KerasFileError:  # The side that is not taken may be unsupported.
+        return results
+    pairs = zip(results, others)
+    return [_with_dropout_for_training(taken, other, branch.arguments) for taken, other in pairs]
 
 
 def _take_within_bounds(value: IrValue) -> IrValue:
@@ -125,6 +161,13 @@ def _may_give_nan(value: IrValue) -> bool:
     return value.op in _MAY_GIVE_NAN
 
 
+def _may_spoil_a_gradient(value: IrValue) -> bool:
+    """Whether it may give NaN, or uses a weight, whose gradient is NaN if its input is."""
+    operands = [x.weight for x in value.inputs]
+    has_a_weight = any(weight and weight.trains for weight in operands)
+    return _may_give_nan(value) or has_a_weight or "layer" in value.node.attributes
+
+
 def _guarded(value: IrValue, is_taken: IrValue, arguments: Sequence[Any]) -> IrValue:
     """The value, such that no NaN gets from it to a weight's gradient when it is not taken.
 
@@ -157,10 +200,10 @@ def _lower_side_safely(
     """Lowers one side of a branch, so that it does no harm when it runs without being taken.
 
     `where` keeps a NaN of the other side out of the result, but not out of the gradient. So a side
-    that may give one gets ones, in place of its inputs, whenever it is not taken.
+    that may give one, or that has weights, gets ones for its inputs whenever it is not taken.
     """
     safe_arguments, results = list(arguments), function(*arguments)
-    if any(map(_may_give_nan, _made_inside(results, arguments))):
+    if any(map(_may_spoil_a_gradient, _made_inside(results, arguments))):
         safe_arguments = [_ones_unless(is_taken, each) for each in arguments]
         results = function(*safe_arguments)
     inside = _made_inside(results, safe_arguments)

@@ -68,13 +68,18 @@ class _AllStepsAtOnce:
         variables: What stands for each variable of the loop at the start of any step.
         updated: What the body makes of each.
         states: The tensors among the variables that the body changes, other than counters.
+        falling: The numbers of the variables that count down.
         sample_lengths: Tensors with a length for each sample. The loop stops at the longest.
     """
 
     def __init__(self, graph: IrGraph, loop: Loop) -> None:
         self.loop, self.step = loop, OneStep(graph)
-        self.variables = [self._variable(n, initial) for n, initial in enumerate(loop.initial)]
-        self.updated = loop.body(*self.variables)
+        self.falling: set[int] = set()
+        self._lower_the_body()
+        # `tf.scan(reverse=True)` counts down, which only the lowered body shows.
+        self.falling = {n for n in range(len(loop.initial)) if self._increment_of(n) == -1}
+        if self.falling:
+            self._lower_the_body()
         self.states: dict[IrValue, State] = {}
         for initial, variable, updated in zip(loop.initial, self.variables, self.updated):
             is_a_changed_tensor = isinstance(variable, IrValue) and variable is not initial
@@ -87,6 +92,21 @@ class _AllStepsAtOnce:
         self.layers = RecurrentLayers(self.step, self.states)
         self._require_steps_past_the_end_to_be_masked()
 
+    def _lower_the_body(self) -> None:
+        self.variables = [self._variable(n, initial) for n, initial in enumerate(self.loop.initial)]
+        self.updated = self.loop.body(*self.variables)
+
+    def _increment_of(self, number: int) -> Dim | None:
+        """What a step adds to this variable. None unless it is a counter that the body changes."""
+        variable, updated = self.variables[number], self.updated[number]
+        if variable is self.loop.initial[number] or not _is_a_counter(variable):
+            return None
+        require(_is_a_counter(updated), "the data change a counter")
+        return updated.number - variable.number
+
+    def _direction_of(self, number: int) -> int:
+        return -1 if number in self.falling else 1
+
     def _variable(self, number: int, initial: Any) -> Any:
         """What stands for this variable at the start of any step."""
         if number in self.loop.unchanged:
@@ -97,7 +117,7 @@ class _AllStepsAtOnce:
             return TensorList(self.step.index if grows else initial.length)
         require(isinstance(initial, IrValue), "a variable is no tensor")
         if _is_a_counter(initial):  # Assume that it counts in ones. That is checked afterwards.
-            count = initial.array.astype(object) + self.step.index
+            count = initial.array.astype(object) + self.step.index * self._direction_of(number)
             return self.step.graph.constant(count, initial.dtype)
         return self.step.variable_like(initial)
 
@@ -110,10 +130,10 @@ class _AllStepsAtOnce:
         return items + [state.updated for state in self.states.values()]
 
     def _require_counters_to_count(self) -> None:
-        """Misses unless the body adds 1 to each counter that it does not just pass on."""
-        for initial, variable, updated in zip(self.loop.initial, self.variables, self.updated):
-            if _is_a_counter(variable) and variable is not initial:
-                require(updated.number == variable.number + 1, "it does not count in ones")
+        """Misses unless the body changes each counter by 1, if it does not just pass that on."""
+        for number in range(len(self.variables)):
+            increment = self._increment_of(number)
+            require(increment in (None, self._direction_of(number)), "it does not count in ones")
 
     def _bounds_in(self, limit: IrValue) -> list[Dim]:
         """The sizes whose minimum is a counter's limit. A `max(lengths)` goes to `sample_lengths`.
@@ -146,6 +166,12 @@ class _AllStepsAtOnce:
             if test in self.states and steps_ahead == 0:
                 require(self.states[test].initial.number is True, "it may not start")
                 yield from self._counts_in(self.states[test].updated, steps_ahead=1)
+                continue
+            if test.op == "greater_equal":  # A counter that falls, as in `while i >= 0`.
+                counter, lowest = test.inputs
+                require(_is_a_counter(counter) and _is_a_counter(lowest), "it does not count")
+                first_value = counter.number + self.step.index
+                yield first_value - lowest.number + 1 + steps_ahead
                 continue
             require(test.op in ("less", "greater"), "its condition is no comparison")
             counter, limit = test.inputs if test.op == "less" else test.inputs[::-1]
@@ -223,7 +249,8 @@ class _AllStepsAtOnce:
             return self._final_list(initial, self.updated[number])
         if _is_a_counter(initial):
             require(not self.sample_lengths, "its length depends on the data")
-            return ir.add(initial, self.step.graph.constant(self.step.count, initial.dtype))
+            change = self.step.count * self._direction_of(number)
+            return ir.add(initial, self.step.graph.constant(change, initial.dtype))
         return self._final_tensor(variable, self.updated[number])
 
 

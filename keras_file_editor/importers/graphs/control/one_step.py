@@ -5,7 +5,8 @@ The number of the step is a named size, so an index such as `length - 1 - step` 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping, Sequence
 
 from ....base.ordering import inputs_first
 from .. import ir
@@ -29,7 +30,7 @@ class OneStep:
         self.graph, self._name = graph, graph.new_name("step")
         self.index: Dim = dims.named(self._name) - 1  # A name stands for at least 1.
         self.count: Dim = 1
-        self.sequences: dict[IrValue, IrValue] = {}
+        self.sequences: MutableMapping[IrValue, IrValue] = {}
         self._varying: set[IrNode] = set()
 
     def variable_like(self, initial: IrValue) -> IrValue:
@@ -85,10 +86,10 @@ class OneStep:
             self.sequences[value] = self._computed_at_once(value)
         return self.sequences[value]
 
-    def over_all_steps_given(self, value: IrValue, given: Mapping[IrValue, IrValue]) -> IrValue:
-        """As `over_all_steps`, with more sequences that hold for this one value only."""
+    def over_all_steps_given(self, value: IrValue, given: dict[IrValue, IrValue]) -> IrValue:
+        """As `over_all_steps`, with more sequences. Those that it computes are added to `given`."""
         lasting = self.sequences
-        self.sequences = {**lasting, **given}
+        self.sequences = ChainMap(given, lasting)
         try:
             return self.over_all_steps(value)
         finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -32,8 +33,9 @@ class Masked(NamedTuple):
     mask: IrValue | None = None
     is_inverted: bool = False
 
-    def has_the_mask_of(self, other: Masked) -> bool:
-        return self.mask is other.mask and self.is_inverted == other.is_inverted
+    @property
+    def which_mask(self) -> tuple[IrValue | None, bool]:
+        return self.mask, self.is_inverted
 
 
 def _without_broadcast(mask: IrValue) -> IrValue:
@@ -66,11 +68,14 @@ def _after_its_dropouts(x: IrValue) -> IrValue:
 
     Cells are recognised as if those were not there. They stay, so that the user can set the rates.
     """
-    for node in x.uses:
-        if node.op == "dropout":
-            dropped = _after_its_dropouts(node.outputs[0])
-            if any(user.op in ("concatenate", "matmul") for user in dropped.uses):
-                return dropped
+    same_values = [x]
+    for value in same_values:  # The list grows, by what only passes one of them on.
+        results = (node.outputs[0] for node in value.uses)
+        same_values += [result for result in results if passed_on_by(result) is value]
+    for value in reversed(same_values):
+        is_read_by_gates = any(user.op in ("concatenate", "matmul") for user in value.uses)
+        if is_read_by_gates and _has_a_dropout(value):
+            return value
     return x
 
 
@@ -81,6 +86,13 @@ def _has_a_dropout(value: IrValue) -> bool:
             return True
         value = source
     return False
+
+
+def _drops_its_state(state: State) -> bool:
+    """Whether a Dropout lies between the cell and its next state, before or behind a mask."""
+    updated = skip_no_ops(state.updated)
+    sides = updated.inputs[1:] if updated.op == "where" else []
+    return any(map(_has_a_dropout, [state.updated, *sides]))
 
 
 class RecurrentLayers:
@@ -99,7 +111,8 @@ class RecurrentLayers:
         self._updates = {
             variable: _update_of(variable, state) for variable, state in states.items()
         }
-        self._outputs: dict[Masked, IrValue] = {}  # For the next of several stacked cells.
+        # For each mask, the sequences of values that are right only in the steps it lets through.
+        self._in_real_steps: dict[object, dict[IrValue, IrValue]] = defaultdict(dict)
         self.last: dict[IrValue, IrValue] = {}
         self.masks: list[IrValue | None] = []
         self.zeroed: set[IrValue] = set()
@@ -147,12 +160,9 @@ class RecurrentLayers:
 
         In those steps, the output of a layer with the same mask is the output of its cell.
         """
-        given = {
-            update.new: self._with_steps_first(sequence, update.new)
-            for update, sequence in self._outputs.items()
-            if update.has_the_mask_of(masked)
-        }
-        return self._step.over_all_steps_given(value, given)
+        if masked.mask is None:
+            return self._step.over_all_steps(value)
+        return self._step.over_all_steps_given(value, self._in_real_steps[masked.which_mask])
 
     def _input_sequence(self, x: IrValue, update: Masked, batch: ir.dims.Dim) -> IrValue:
         """An input of a cell, as (batch, steps, features). An earlier layer may have given it."""
@@ -166,7 +176,7 @@ class RecurrentLayers:
         """
         item = skip_no_ops(item)
         for (masked, otherwise), chosen in zip(_choices(item), item.inputs[1:]):
-            has_a_layers_mask = any(map(masked.has_the_mask_of, self._outputs))
+            has_a_layers_mask = masked.which_mask in self._in_real_steps
             if not has_a_layers_mask or not ir.is_zero(otherwise):
                 continue
             if item in self.zeroed and not _has_a_dropout(chosen):
@@ -183,7 +193,7 @@ class RecurrentLayers:
         """Adds the layer for a cell, and notes which values of the body that layer gives."""
         h = cell.states[0]  # The output. An LSTM has `c` after it.
         update = self._updates[h]
-        masks = {(self._updates[s].mask, self._updates[s].is_inverted) for s in cell.states}
+        masks = {self._updates[state].which_mask for state in cell.states}
         require(len(masks) == 1, "its masks differ")
         require(h.rank <= 2, "its state is no batch of vectors")
         batch = ir.with_rank(update.new, 2).shape[-2]  # A state of (units,) is a batch of 1.
@@ -195,7 +205,13 @@ class RecurrentLayers:
         initial_states = [self._states[variable].initial for variable in cell.states]
         layer = ir.recurrence(spec, ir.concatenate(*inputs, axis=-1), initial_states, mask)
 
-        self._outputs[update] = layer.sequence
+        if any(_drops_its_state(self._states[variable]) for variable in cell.states):
+            h.graph.notes.append(
+                "The dropout on a recurrent cell's state is left out. Keras's nearest is the "
+                "layer's `recurrent_dropout`, which `update_layer` sets."
+            )
+        real_steps = self._in_real_steps[update.which_mask]
+        real_steps[update.new] = self._with_steps_first(layer.sequence, update.new)
         self.masks.append(mask)
         self.zeroed.update(value for value, _ in zeroed)
         if mask is None:

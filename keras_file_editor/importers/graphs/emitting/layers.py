@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ....base import names, text
 from ....model import layer_facts
@@ -122,40 +123,52 @@ def _have_different_slices(cuts_by_owner: list[list[tuple[int, int, int]]]) -> b
 
 
 def notes_on_copies(graph: IrGraph) -> Iterator[str]:
-    """Yields a note for each variable that recurrent layers hold more than once.
-
-    They must own their weights, so `contested_weights` cannot keep those as one.
-    """
+    """Yields a note on the weights that the model has more than once. See `contested_weights`."""
     specs = [node.attributes["layer"] for node in graph.nodes() if node.op == "recurrent"]
     distinct = {identity_of(spec): spec for spec in specs}.values()
     weights = [weight for spec in distinct for weight in spec.weights.values()]
-    copies = Counter((w.path, repr(w.recipe)) for w in weights if w.trains and not w.is_constant)
-    if paths := sorted({path for (path, _), count in copies.items() if count > 1}):
+    counts = Counter((w.path, repr(w.recipe)) for w in weights if w.trains and not w.is_constant)
+    paths = {path for (path, _recipe), count in counts.items() if count > 1}
+    for weight, ops in _copied_weights(graph):
+        # Two constant vectors may be equal by chance, as biases of zeros are, but no two kernels.
+        is_tied = not weight.is_constant or weight.tensor.ndim > 1
+        if weight.trains and is_tied and ops != {"weight"}:
+            paths.add(weight.path)
+    if paths:
         yield (
-            f"The source uses {text.quoted(paths)} in several places of its recurrences. The "
-            "Keras layers hold a copy for each place, and training moves those copies apart."
+            f"The source uses {text.quoted(sorted(paths))} in several places. The Keras layers "
+            "hold a copy for each place, and training moves those copies apart."
         )
 
 
-def contested_weights(graph: IrGraph) -> set[str]:
-    """The paths of the weights that several layers would each have a copy of, and train apart.
+class _Copied(NamedTuple):
+    """A weight of which several layers would each have a copy. `ops` are the kinds of those."""
 
-    Layers may have different slices of one weight. And a converter stores equal constants once,
-    such as two biases of zeros, so of constants only a table that is also a kernel counts.
-    """
-    uses_by_path: dict[str, list[tuple[TracedWeight, str | None]]] = {}
-    tables = set()
+    weight: TracedWeight
+    ops: set[str]
+
+
+def _copied_weights(graph: IrGraph) -> Iterator[_Copied]:
+    """Yields the weights that several layers use. Different slices of one weight do not count."""
+    uses_by_path: dict[str, list[tuple[TracedWeight, str | None, str]]] = {}
     for node in graph.nodes():
         for weight, owner in _uses_of_weights(node):
-            uses_by_path.setdefault(weight.path, []).append((weight, owner))
-            if node.op == "embedding":
-                tables.add(weight.path)
-    contested = set()
-    for path, uses in uses_by_path.items():
-        first_weight, _ = uses[0]
-        if first_weight.is_constant and path not in tables:
-            continue
-        cuts_by_owner = {owner: _cuts(weight) for weight, owner in uses}
+            uses_by_path.setdefault(weight.path, []).append((weight, owner, node.op))
+    for uses in uses_by_path.values():
+        cuts_by_owner = {owner: _cuts(weight) for weight, owner, _op in uses}
         if len(cuts_by_owner) > 1 and not _have_different_slices(list(cuts_by_owner.values())):
-            contested.add(path)
-    return contested
+            first_weight, _owner, _op = uses[0]
+            yield _Copied(first_weight, {op for _weight, _owner, op in uses})
+
+
+def contested_weights(graph: IrGraph) -> set[str]:
+    """The paths of the weights that no layer may own, because its copy would train apart.
+
+    A recurrent layer must own its weights. And a converter stores equal constants once, such as two
+    biases of zeros, so of constants only a table that is also a kernel counts.
+    """
+    return {
+        weight.path
+        for weight, ops in _copied_weights(graph)
+        if "recurrent" not in ops and (not weight.is_constant or "embedding" in ops)
+    }

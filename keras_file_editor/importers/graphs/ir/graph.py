@@ -155,6 +155,7 @@ class IrGraph:
         is_lowered: Whether the whole trace has been read, so that only passes change the graph.
         measured_at: For each size that an operation leaves open, the tensor that has it.
         unscaled: The paths of quantized kernels whose step the graph multiplies by afterwards.
+        notes: What lowering has to tell the user, such as a dropout that it could not keep.
         has_folded_statistics: Whether a converter turned normalizations into a scale and a shift.
     """
 
@@ -164,6 +165,7 @@ class IrGraph:
         self.end = IrNode(self, "outputs", [], {}, Site(position=_LAST_POSITION))
         self.measured_at: dict[str, IrValue] = {}
         self.unscaled: set[str] = set()
+        self.notes: list[str] = []
         self.has_folded_statistics = self.is_lowered = False
         self.loose, self._equal_names = loose, equal_names
         self._input_names: list[str] = []

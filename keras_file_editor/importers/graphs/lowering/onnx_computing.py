@@ -34,7 +34,7 @@ def _unchanged(op: TracedOp, x: Any = None) -> Any:
     return x
 
 
-@HANDLERS.handles(*_BY_ONNX_NAME.keys() - {"Add", "Div", "Pow", *_VARIADIC})
+@HANDLERS.handles(*_BY_ONNX_NAME.keys() - {"Add", "Less", "Div", "Pow", *_VARIADIC})
 def _elementwise(op: TracedOp, *inputs: IrValue) -> IrValue:
     return ir.apply(_BY_ONNX_NAME[op.type], *inputs)
 
@@ -62,6 +62,22 @@ def _add(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
         if is_tiny and total.dtype == "float32" and _has_a_number_in_its_sum(total):
             return ir.add(ir.apply("maximum", total, _LOWEST_FLOAT), epsilon)
     return ir.add(x, y)
+
+
+def _as_a_size(x: IrValue) -> IrValue | None:
+    """The size that `x` has as a float, or a whole float constant as an integer. Else None."""
+    if x.op == "cast" and not x.inputs[0].is_float and x.inputs[0].known is not None:
+        return ir.cast(x.inputs[0], "int32")
+    if x.is_constant and x.rank == 0 and isinstance(x.number, float) and x.number.is_integer():
+        return x.graph.constant(int(x.number), "int32") if abs(x.number) < 2**24 else None
+    return None
+
+
+@HANDLERS.handles("Less")
+def _less(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
+    """tf2onnx compares a loop's counter with its limit in floats, which would hide both."""
+    x_size, y_size = _as_a_size(x), _as_a_size(y)
+    return ir.apply("less", x_size, y_size) if x_size and y_size else ir.apply("less", x, y)
 
 
 @HANDLERS.handles("Div")

@@ -53,6 +53,8 @@ def _all_unchanged(op: TracedOp, *inputs: IrValue) -> Any:
 def _elementwise(op: TracedOp, *inputs: IrValue) -> IrValue:
     name = _OTHER_NAMES.get(op.type) or elementwise.BY_TENSORFLOW_NAME[op.type].name
     x = inputs[0]
+    if op.type == "StopGradient" and not isinstance(x, IrValue):  # A list has no operations.
+        return x
     if name == "add" and x.weight and x.rank > 0:
         addend = inputs[1].number
         if x.is_float and addend is not None and 0 < addend < _EPSILON_LIMIT:

@@ -40,9 +40,11 @@ def _loop(op: TracedOp, inner: Inner, *initial: Any) -> list[Any]:
 def branch(op: TracedOp, inner: Inner, condition: IrValue, *arguments: Any) -> list[Any]:
     """Lowers an If. ONNX's has the same form, and uses this handler too."""
     assert op.subgraphs
-    sides = (op.subgraphs()[name] for name in ("then_branch", "else_branch"))
+    sides = [op.subgraphs()[name] for name in ("then_branch", "else_branch")]
     if_true, if_false = (functools.partial(inner.call, side, wanted=inner.used) for side in sides)
-    return branches.lower(branches.Branch(condition, arguments, if_true, if_false))
+    types = {each.type for side in sides for each in side.ops_for(side.outputs)}
+    has_dropout = bool(types & {"RandomUniform", "Dropout"})
+    return branches.lower(branches.Branch(condition, arguments, if_true, if_false, has_dropout))
 
 
 @HANDLERS.handles("Case", "StatelessCase")

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ....base import text
+from ....base import names, text
 from ....model.graph import built_in
 from ....tensors import recipes
 from .. import ir
@@ -196,7 +196,7 @@ def notes_on(graph: IrGraph) -> Iterator[str]:
     """Yields notes on recurrent layers that predict as their source did, but train differently."""
     rescaled, summed = [], []
     for spec in (node.attributes["layer"] for node in graph.nodes() if node.op == "recurrent"):
-        name, steps = spec.name or spec.class_name, _calculations_in(spec)
+        name, steps = spec.name or names.class_key(spec.class_name), _calculations_in(spec)
         # `right` is a step's second operand: here a factor, and below another bias or a number.
         if any(step.operator == "*" and step.right not in (1, -1) for step in steps):
             rescaled.append(name)
