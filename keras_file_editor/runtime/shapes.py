@@ -21,7 +21,7 @@ from ..model.graph import Call, Component, Graph, Value, map_nested
 from .computed_indices import ComputedIndices
 from .screening import UnbuildableError
 from .symbolic import Called, Caller
-from .trial_run import why_layer_fails
+from .trial_run import why_augmentation_fails, why_layer_fails
 
 Shape = list[int | None]
 
@@ -50,6 +50,23 @@ def recorded_inputs(model: Component) -> dict[Call, list[Shape | None]]:
 def _is_several(setting: Any) -> bool:
     """Keras saves an array as a dict."""
     return isinstance(setting, dict) or (isinstance(setting, list) and len(setting) > 1)
+
+
+def _require_augmentation_to_run(
+    layer: Component, called: Called, old: Shape | None, new: Shape | None
+) -> None:
+    """Such a layer does nothing in a prediction, so only `fit` would show that it needs colours."""
+    augments = layer_facts.of(layer.class_name).outside_training == "casts its input"
+    if not (augments and layer.is_built_in and new):
+        return
+    axis = 1 if layer.settings.get("data_format") == "channels_first" else -1
+    if new[axis] == 3 or (old and old[axis] == new[axis]):
+        return
+    if reason := why_augmentation_fails(called.layer, new):
+        raise KerasFileError(
+            f"{layer.name!r} could not augment images with {new[axis]} channels in training: "
+            f"{reason}. Take it out with `remove_layer` first."
+        )
 
 
 def _fixed_size_in_the_way(layer: Component, old: Any, new: Any, output: Any) -> str | None:
@@ -190,6 +207,8 @@ class Shapes:
                 layer.fields["build_config"] = json.loads(json.dumps(built_for))
         outputs = [Spec(list(tensor.shape), tensor.dtype) for tensor in called.outputs]
         old = (self._before.get(call) or [None])[0]
+        if given and self._checks:
+            _require_augmentation_to_run(layer, called, old, given[0].shape)
         if given and (why := _fixed_size_in_the_way(layer, old, given[0].shape, outputs[0].shape)):
             raise KerasFileError(
                 f"{layer.fields.get('name', layer.name)!r} {why}, so it cannot take the shape "

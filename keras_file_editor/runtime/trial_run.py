@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from ..model import layer_facts
 from .keras_errors import advice_on_tensorflow_code, innermost
@@ -154,6 +156,17 @@ def why_layer_fails(called: Called) -> str | None:
                 return None
             reason = reason or innermost(error)
     return reason
+
+
+def why_augmentation_fails(layer: Any, shape: Sequence[int | None]) -> str | None:
+    """Why a layer that augments images would fail in training, as RandomHue does on grey ones."""
+    sizes = [1, *(size or _FREE_SIZES[-1] for size in shape[1:])]
+    try:
+        copy = type(layer).from_config(layer.get_config())  # The given one has no real state.
+        copy(np.ones(sizes, "float32"), training=True)
+    except Exception as error:  # Each backend has errors of its own.
+        return innermost(error)
+    return None
 
 
 def why_not_callable(model: Any) -> str | None:

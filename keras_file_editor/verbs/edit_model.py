@@ -275,7 +275,11 @@ class Editing:
 
     def _step(self, call: str, outcome: Outcome, fitter: WeightFitter) -> Step:
         """The row that explains the edit. Of several kinds of loss, it has the last in `LOSSES`."""
-        effect = _effect(self.model, outcome, fitter)
+        model = self.model
+        if self.saved.provenance.is_old and (outcome.grown_inputs or outcome.greyed_inputs):
+            _shapes, copies = self.shapes(outcome)  # Channels are followed through today's layers.
+            model = copies[model]
+        effect = _effect(model, outcome, fitter)
         losses = {outcome.loss, *(change.loss for change in fitter.changes)}
         shown_loss = next((loss for loss in reversed(LOSSES) if loss in losses), None)
         seeded = f" with the seed {self.seed}" if fitter.has_drawn else ""
@@ -311,6 +315,10 @@ def _effect(model: Component, outcome: Outcome, fitter: WeightFitter) -> str:
         return outcome.effect
     has_only_summed_colours = fitter.summed_count == len(changes)  # As from RGB to grey.
     if has_only_summed_colours and not outcome.loss:
+        if name := new_channels.first_to_read_across(model, outcome.greyed_inputs):
+            return (
+                f"{CHANGED}: the kernels are summed, but {name!r} reads across the channels first"
+            )
         return "a grey image gives what the same image in three channels gave"
     if fitter.has_only_added_zeros:
         if name := new_channels.first_to_read_across(model, outcome.grown_inputs):

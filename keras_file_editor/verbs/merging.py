@@ -102,7 +102,10 @@ def _joined(
     others = [_as_part(_repaired(other, workspace), workspace) for other in given]
 
     def change(editing: Editing) -> Outcome:
-        outcome = join(Part(editing.model, editing.specs(), "this model"), others)
+        own = Part(editing.model, editing.specs(), "this model")
+        on_thawing = list(joining.notes_on_thawing([own, *others]))
+        outcome = join(own, others)
+        outcome.notes += on_thawing
         # Keep one model's `training=` argument from reaching the layers of the next.
         outcome.notes += spreading_training.contain(editing.model)
         return outcome

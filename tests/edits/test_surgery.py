@@ -477,3 +477,41 @@ def test_new_channels_that_only_kernels_read_are_no_cause_for_alarm():
     editor = opened(old)
     assert "add nothing" in editor.set_input_shape((None, 4, 3), allow="resize", fill=0).reason
     np.testing.assert_allclose(result(editor)(x), old(x[..., :2]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("first", "is_the_same"), [(lambda x: x / 2, True), (L.UnitNormalization(), False)]
+)
+def test_a_grey_image_is_promised_the_same_only_if_it_gets_that(first, is_the_same):
+    old, grey = of_images(lambda x: stem(first(x))), IMAGES[..., :1]
+    editor = opened(old)
+    reason = editor.set_input_shape((None, 4, 4, 1), allow="resize").reason
+    assert ("a grey image gives" in reason) == is_the_same
+    assert np.allclose(result(editor)(grey), old(grey.repeat(3, -1)), atol=1e-5) == is_the_same
+
+
+@pytest.mark.skipif(not hasattr(L, "RandomHue"), reason="This Keras has no RandomHue.")
+def test_an_augmentation_that_needs_three_colours_must_go_first():
+    editor = opened(of_images(lambda x: stem(L.RandomHue(0.2, name="hue")(L.RandomFlip()(x)))))
+    with pytest.raises(KerasFileError, match="'hue' could not augment"):
+        editor.set_input_shape((None, 4, 4, 4), allow="resize", fill=0)
+    editor.remove_layer("hue")
+    editor.set_input_shape((None, 4, 4, 4), allow="resize", fill=0)
+    assert result(editor)(np.ones((1, 4, 4, 4)), training=True).shape == (1, 4, 4, 8)
+
+
+def test_a_top_k_stays_within_the_classes():
+    model = chain((3,), L.Dense(10, name="head"))
+    model.compile("sgd", "mse", metrics=[keras.metrics.SparseTopKCategoricalAccuracy(5)])
+    editor = opened(model)
+    with pytest.warns(KerasFileWarning, match="`k`"):
+        editor.delete_channels("head", range(3, 10))
+    assert result(editor).get_compile_config()["metrics"][0]["config"]["k"] == 3
+
+
+def test_a_layer_that_only_its_model_held_still_is_named_in_a_join():
+    model = chain((3,), L.Dense(3, name="top"))
+    model.trainable = False
+    model.get_layer("top").trainable = True
+    with pytest.warns(KerasFileWarning, match="'top' now trains"):
+        opened(model).append(chain((3,), L.Dense(2)))

@@ -13,7 +13,9 @@ from ...model.graph import Component
 
 _COUNTS = ("num_labels", "num_classes")
 _ONE_FOR_EACH_CLASS = ("alpha", "label_weights")
-_BY_CLASS = (*_COUNTS, *_ONE_FOR_EACH_CLASS, "ignore_class", "target_class_ids", "class_id")
+_AT_MOST_ALL = ("k", "top_k")
+_NAME_CLASSES = ("ignore_class", "target_class_ids", "class_id")
+_BY_CLASS = (*_COUNTS, *_ONE_FOR_EACH_CLASS, *_AT_MOST_ALL, *_NAME_CLASSES)
 
 
 def _items(setting: Any) -> list[Any] | None:
@@ -29,6 +31,9 @@ def _renumber(settings: dict[str, Any], kept: Sequence[int], old_count: int) -> 
     for key in _COUNTS:
         if settings.get(key) == old_count:
             settings[key] = len(kept)
+    for key in _AT_MOST_ALL:
+        if isinstance(settings.get(key), int):
+            settings[key] = min(settings[key], len(kept))
     for key in _ONE_FOR_EACH_CLASS:
         values = _items(settings.get(key))
         if values and len(values) == old_count:

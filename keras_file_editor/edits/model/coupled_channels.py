@@ -42,7 +42,8 @@ class Passed(NamedTuple):
 
 
 def _may_make_channels(op: Op) -> bool:
-    return op.is_custom or layer_facts.of(op.kind).is_recurrent
+    facts = layer_facts.of(op.kind)
+    return op.is_custom or facts.is_recurrent or bool(facts.wraps)
 
 
 def dataflow_of(model: Component) -> tuple[Node, Dataflow]:

@@ -136,6 +136,20 @@ def _grown_inputs(
     return grown
 
 
+def _greyed_inputs(
+    graph: Graph, shapes: Mapping[str | None, list[int | None]]
+) -> dict[str, tuple[int, int]]:
+    """As `_grown_inputs`, for each input that goes from three channels to one."""
+    greyed: dict[str, tuple[int, int]] = {}
+    for name, shape in shapes.items():
+        source = input_layer(graph, name)
+        old = source.settings.get("batch_input_shape") or source.settings.get("batch_shape") or []
+        for axis in -1, 1 - len(shape):  # The channels may be last or first.
+            if len(old) == len(shape) > 2 and (old[axis], shape[axis]) == (3, 1):
+                greyed.setdefault(str(source.name), (axis, 1))
+    return greyed
+
+
 def set_input_shapes(
     model: Component, shapes: Mapping[str | None, list[int | None]], may_resize: bool
 ) -> Outcome:
@@ -143,7 +157,7 @@ def set_input_shapes(
     assert model.graph
     if model.graph.is_sequential:
         add_input_layer(model, next(iter(shapes.values())))
-    grown = _grown_inputs(model.graph, shapes)
+    grown, greyed = _grown_inputs(model.graph, shapes), _greyed_inputs(model.graph, shapes)
     cut = [
         layer
         for name, shape in shapes.items()
@@ -151,7 +165,7 @@ def set_input_shapes(
     ]
     model.fields.pop("build_config", None)
     outcome = Outcome("each layer computes what it did, on the new shape", frees_axes=True)
-    outcome.grown_inputs = grown
+    outcome.grown_inputs, outcome.greyed_inputs = grown, greyed
     if cut:
         outcome.loss = "resize"
         outcome.notes.append(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ...base import text
 from ...base.errors import KerasFileError
 from ...model.automatic_names import is_automatic
 from ...model.graph import (
@@ -120,6 +121,19 @@ def _pair(first: Part, given: Any, second: Part, taken: Any, verbs: tuple[str, s
             "`extract`."
         )
     return places
+
+
+def notes_on_thawing(parts: Sequence[Part]) -> Iterator[str]:
+    """A model with `trainable=False` holds all its layers still, but only as the outermost one."""
+    for part in parts:
+        if part.model.settings.get("trainable") is not False:
+            continue
+        inner = (layer for layer in part.model.walk() if layer.weights())
+        if thawed := [layer.name for layer in inner if layer.settings.get("trainable")]:
+            yield (
+                f"{text.quoted(thawed)} now trains. It was not frozen itself, and only the flag of "
+                "its model held it still. `update_layer` sets its `trainable`."
+            )
 
 
 def _in_its_structure(ends: Any, values: Sequence[Value]) -> Any:

@@ -19,17 +19,13 @@ from .coupled_channels import dataflow_of, weights_of
 
 
 def _only_its_kernels_read_them(op: Op, given: Channels) -> bool:
-    """Whether the op is a layer such as a Dense or an LSTM, which takes the channels last.
-
-    This goes by the class's name, because an old config does not say whose a class is.
-    """
+    """Whether the op is a layer such as a Dense or an LSTM, which takes the channels last."""
     if op.layer is None or op.is_substep or given.axis != -1 or len(op.inputs) > 1:
         return False
     facts, settings = layer_facts.of(op.layer.class_name), op.layer.settings
-    is_keras_own = op.layer.is_built_in or "module" not in op.layer.fields
     is_plain = settings.get("data_format") != "channels_first" and settings.get("groups", 1) == 1
     has_kernels = (facts.makes_features and not facts.takes_ids) or bool(facts.directions)
-    return is_keras_own and is_plain and has_kernels
+    return op.layer.is_built_in and is_plain and has_kernels
 
 
 def first_to_read_across(model: Component, grown: Mapping[str, tuple[int, int]]) -> str | None:

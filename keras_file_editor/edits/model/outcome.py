@@ -30,6 +30,7 @@ class Outcome:
         fill: What a kernel gets where a resize has added entries. None stands for initial values.
         shapes_before: The model's shapes before its input got another size.
         grown_inputs: For each input that has more channels, (their axis, their new number).
+        greyed_inputs: The same for each that had three channels, and has one.
     """
 
     effect: str
@@ -45,3 +46,4 @@ class Outcome:
     fill: float | None = None
     shapes_before: Shapes | None = None
     grown_inputs: dict[str, tuple[int, int]] = field(default_factory=dict)
+    greyed_inputs: dict[str, tuple[int, int]] = field(default_factory=dict)
