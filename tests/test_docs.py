@@ -21,6 +21,8 @@ SAMPLES = {
     "model.pt": "pytorch/generator.pt",
     "model.tflite": "exports/small.tflite",
 }
+# The README names these, and the guides run the same commands on files that they make.
+NOT_AT_HAND = {"large.keras", "first.keras", "model.onnx", "deployed.tflite"}
 NEEDED_MODULES = {"docs/custom-layers.md": ["tf_keras"], "docs/tflite.md": ["ai_edge_litert"]}
 MY_MODELS = """import keras
 def build():
@@ -55,7 +57,7 @@ def test_the_examples_run(page, monkeypatch):
     for code, line in examples(page):
         if code:
             exec(code, names)
-        else:
+        elif page != "README.md" or NOT_AT_HAND.isdisjoint(line.split()):
             assert cli.run(shlex.split(line, comments=True)) == ("Exits with 1" in line), line
 
 

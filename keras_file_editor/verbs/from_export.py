@@ -20,7 +20,7 @@ import numpy as np
 from ..analysis.dataflow import Op
 from ..analysis.dataflow_builder import DataflowBuilder
 from ..analysis.findings import Finding
-from ..base import names
+from ..base import names, text
 from ..base.errors import KerasFileError, RepairError
 from ..edits.rebuild import Rebuild
 from ..edits.steps import Proof, Step
@@ -112,6 +112,7 @@ class _Filler:
     Attributes:
         by_role: {the path of a layer of the user's model: {role: the weight that it gets}}
         steps: What has been done so far, as rows of the plan.
+        other_epsilons: {an epsilon in the export: the user's layers that have another in its place}
     """
 
     def __init__(
@@ -124,6 +125,7 @@ class _Filler:
         self.normalization_after = _normalizations_after(self.ops)
         self.by_role: dict[str, dict[str, OwnedWeight]] = {}
         self.hinted, self.steps = hinted.weights, list(hinted.steps)
+        self.other_epsilons: dict[float, list[str | None]] = {}
         self.pairs: dict[str, str] = {}  # {the model's path: the rebuilt model's}
 
     def _rebuilt_weights(self, path: str) -> dict[str, OwnedWeight]:
@@ -146,6 +148,7 @@ class _Filler:
         shift = exported_epsilon - self.layers[match.target].epsilon
         if not shift:
             return variance
+        self.other_epsilons.setdefault(exported_epsilon, []).append(self.root[match.target].name)
         return variance.rewritten(lambda recipe: recipes.Calculated("+", recipe, shift))
 
     def add(self, match: Match) -> None:
@@ -219,6 +222,14 @@ class _Filler:
                 )
                 reason = f"the converter folded the {number:g} that is added next into its {role}"
                 self.steps.append(Step("shift", None, path, reason))
+
+    def notes(self) -> Iterator[str]:
+        for epsilon, layers in self.other_epsilons.items():
+            yield (
+                f"The source has another epsilon than {text.quoted(layers)}. The difference went "
+                "into the moving variance, which keeps the predictions. To train as the source "
+                f"did, write `epsilon={epsilon:g}` in your model, and repair again."
+            )
 
     def weights(self) -> Weights:
         """The gathered weights by their paths in the user's model. A hinted weight wins."""
@@ -304,10 +315,12 @@ def _from_rebuilt_model(
             warnings.append(Finding("unchecked", "", message, f"verify({saved.label!r})"))
         repair = filled(saved, weights, model, [*steps, *drops, *own_losses], warnings, fill)
         repair.plan._fits = own_plan._fits  # That fingerprint also has the export's graph.
-        plan = repair.plan._with(proof=_proof(own, is_whole=is_whole), more_notes=notes)
+        proof = _proof(own, is_whole=is_whole)
+        plan = repair.plan._with(proof=proof, more_notes=[*notes, *filler.notes()])
         return repair._replace(plan=plan)
     other_way = ""
-    if saved.format == "onnx":
+    has_a_reshape = any(live(node).base == "Reshape" for _, node in model.checkpoint.root.walk())
+    if saved.format == "onnx" and has_a_reshape:
         other_way = " If your model reshapes a vector into an image, fill it from the state dict."
     raise RepairError(
         f"it does not fit this model: {problem} Check that the model is the one that was "

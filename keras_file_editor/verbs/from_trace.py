@@ -143,6 +143,11 @@ def _rebuild_and_check(
             break
     sizes = (size for op in trace.input_ops for size in (op.shapes[0] or ())[1:])
     advice = " An export with fixed sizes may get past it." if None in sizes else ""
+    if any(samples.computes_with_64_bits):
+        raise KerasFileError(
+            f"when the rebuilt model is run against the graph, {problem}. The graph computes with "
+            "whole numbers in 64 bits, and Keras in 32. Do that arithmetic outside the model."
+        )
     raise KerasFileError(
         f"when the rebuilt model is run against the graph, {problem}. That is a gap in "
         f"keras-file-editor.{advice}"
@@ -240,10 +245,12 @@ def _notes_on_64_bits(check: Check) -> Iterator[str]:
 
 
 def _notes_on_lengths(check: Check) -> Iterator[str]:
-    if length := check.samples.only_length:
+    if lengths := check.samples.only_lengths:
+        names = text.quoted(check.trace.input_ops[number].name for number in lengths)
         yield (
-            f"The file declares a free length, but its graph works only at {length}, so the model "
-            "takes that. From PyTorch, `from_torch` with `shapes` can keep it free."
+            f"The file declares a free length for {names}, but its graph works only at "
+            f"{max(lengths.values())}, so the model takes that. From PyTorch, `from_torch` with "
+            "`shapes` can keep it free."
         )
     if check.differs_on_an_empty_sequence():
         yield "The graph has an answer for a length of 0, and the model needs at least one step."

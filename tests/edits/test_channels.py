@@ -44,7 +44,7 @@ def test_a_model_with_its_channels_first_gets_them_last(head, permutes):
 
 def test_a_model_with_nothing_to_move_is_refused():
     model = keras.Sequential([keras.Input((4, 4, 3)), L.Conv2D(2, 3)])
-    with pytest.raises(KerasFileError, match="no input, output or layer with its channels first"):
+    with pytest.raises(KerasFileError, match="no layer with its channels first"):
         opened(model).to_channels_last()
 
 

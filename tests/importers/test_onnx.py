@@ -424,3 +424,15 @@ def test_a_loop_that_compares_its_counter_in_floats():
     }"""
     written(text, zero=np.int64(0), one=np.int64(1), none=np.float32(0))
     assert_agrees(imported(), drawn(5, 3))
+
+
+def test_only_the_input_with_a_written_length_is_fixed():
+    text = """(float[n, a, 4] x, float[n, b, 4] keys) => (float[n, a, 7] y) {
+        fixed = Reshape (keys, target)
+        turned = Transpose <perm = [0, 2, 1]> (fixed)
+        y = MatMul (x, turned)
+    }"""
+    written(text, target=np.int64([0, 7, 4]))
+    model = imported()
+    assert model.input_shape == [(None, None, 4), (None, 7, 4)]
+    assert_agrees(model, drawn(3, 5, 4), drawn(3, 7, 4))

@@ -309,7 +309,7 @@ def two_grus(change):
         (lambda: Noisy(4, 4), "'Noisy' runs other code in training"),
         (lambda: Masked(4, 4), "'Masked' changed a weight in each call"),
         (lambda: Reversing(4, 4), "a hook on a gradient"),
-        (lambda: Still(nn.BatchNorm1d(4)), "keeps '0' in `eval` mode"),
+        (lambda: Still(nn.BatchNorm1d(4)), "'0' kept to `eval` mode"),
         (lambda: two_grus(lambda a, b: a.weight_ih_l0.requires_grad_(False)), "of 'parts.a' were"),
         (lambda: two_grus(lambda a, b: setattr(b, "weight_hh_l0", a.weight_hh_l0)), "train apart"),
     ],
@@ -398,3 +398,58 @@ def test_packed_sequences_become_masks(recurrent, ending, takes_lengths):
     assert pack is nn.utils.rnn.pack_padded_sequence and "forward" not in vars(net.recurrent)
     for lengths in (2, 7, 1, 4), (1,):
         assert_agrees(model, net, *inputs_for(*lengths))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda parts, x: torch.cat([parts.drop(x), x], 1),
+        lambda parts, x: torch.cat([parts.drop(x), parts.drop(x) - parts.drop(x)], 1),
+        lambda parts, x: torch.cat([nn.functional.dropout(x, 0.4, False), parts.drop(x)], 1),
+    ],
+    ids=["a path beside it", "several calls", "one that is always off"],
+)
+def test_a_dropout_acts_where_it_did_and_nowhere_else(function):
+    net, x = Calling(function, drop=nn.Dropout(0.5)), torch.ones(4000, 1)
+    model, _ = imported(net, x[:2])
+    spread = keras.ops.convert_to_numpy(model(x.numpy(), training=True)).std(0)
+    np.testing.assert_allclose(spread, net.train()(x).std(0), atol=0.1)
+
+
+def test_a_normalization_that_never_takes_a_batch_s_statistics_is_named():
+    def function(parts, x):
+        stored = parts.norm.running_mean, parts.norm.running_var
+        return nn.functional.batch_norm(x, *stored, parts.norm.weight, parts.norm.bias)
+
+    _, plan = imported(Calling(function, norm=nn.BatchNorm1d(3)), torch.randn(2, 3))
+    assert "kept to `eval` mode" in str(plan)
+
+
+def test_a_pooling_over_the_whole_free_length():
+    def function(parts, x):
+        features = parts.conv(x)
+        return nn.functional.max_pool1d(features, features.size(2)).squeeze(2)
+
+    net = Calling(function, conv=nn.Conv1d(3, 2, 2))
+    model, _ = imported(net, torch.randn(2, 3, 6), shapes=(None, 3, None))
+    assert_agrees(model, net, torch.randn(1, 3, 11))
+
+
+def test_a_query_that_sees_no_key_leaves_the_weights_finite():
+    def function(parts, x):
+        is_seen = (x[:, None, None, :, 0] > 0) & torch.ones(4, 4, dtype=torch.bool).tril()
+        query = parts.query(x)[:, None]
+        return nn.functional.scaled_dot_product_attention(query, query, x[:, None], is_seen)
+
+    x = torch.randn(2, 4, 3)
+    x[:, 0, 0] = -1
+    model, _ = imported(Calling(function, query=nn.Linear(3, 3)), x)
+    model.compile("sgd", "mse")
+    model.train_on_batch(x.numpy(), np.zeros((2, 1, 4, 3)))
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
+
+
+def test_another_epsilon_in_the_user_s_model_is_named():
+    own = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization()])
+    editor = KerasFileEditor.from_torch(nn.Sequential(nn.BatchNorm1d(3)), torch.randn(2, 3))
+    assert "write `epsilon=1e-05`" in str(editor.repair(own))

@@ -116,7 +116,7 @@ def _turn_slopes(layer: Component, rank: int) -> None:
 
 
 def _flattens(layer: Component) -> bool:
-    if layer.class_name == "Reshape":
+    if layer.class_name == "Reshape" and not layer.is_operation:
         return len(layer.settings["target_shape"]) == 1
     return layer.class_name == "Flatten" and not has_channels_first(layer)
 
@@ -296,7 +296,10 @@ def to_channels_last(model: Component, specs: dict[Value, Spec]) -> Outcome:
     }
     graph.outputs = map_nested(lambda x: new[x] if isinstance(x, Value) else x, graph.outputs)
     if not (images or moved or converted):
-        raise KerasFileError("it has no input, output or layer with its channels first.")
+        raise KerasFileError(
+            "it has no layer with its channels first, and no input or output that is only a "
+            "Permute away from having them last."
+        )
     gone = graph.drop_unused_calls()
     for old, value in new.items():  # An output is called after its layer.
         is_named = old.layer in gone and not is_automatic(name_in_graph(old.layer), "Permute")

@@ -5,7 +5,16 @@ from __future__ import annotations
 from . import rules
 from .ir import IrGraph
 from .passes import indices, layout, reshapes, shortening, simplifying
-from .patterns import activations, attention, dense, embedding, normalization, recurrent, windows
+from .patterns import (
+    activations,
+    attention,
+    attention_masks,
+    dense,
+    embedding,
+    normalization,
+    recurrent,
+    windows,
+)
 
 # For one operation, an earlier rule is tried first.
 _PLAIN = (
@@ -26,6 +35,7 @@ _LAST = (
     windows.padding_as_a_setting,
     windows.pixels_moved_by_reshapes,
     simplifying.merge_rearrangements,
+    attention_masks.hidden_rows_without_nan,
     *activations.LAST_RULES,
     *shortening.RULES,
 )

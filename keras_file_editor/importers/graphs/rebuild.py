@@ -402,6 +402,7 @@ def rebuild(
     # The scopes of the recorded layers that stay layers, and do not become operations.
     kept = {step.own_scope for step in steps if isinstance(step, Replacement)}
     upgrade = functools.partial(upgraded_layer, saved, custom=custom)
+    only_lengths = samples.only_lengths if samples else {}
     options = Options(
         custom,
         holders=_holders_by_op(regions, kept, has_layers=bool(trace.layers)),
@@ -410,7 +411,7 @@ def rebuild(
         # All inputs have one batch size, unless the graph was seen to run on different ones.
         shares_a_batch=samples is None or samples.with_other_batches is None,
         takes_one_sample=samples is not None and samples.takes_one_sample,
-        only_length=samples.only_length if samples else None,
+        only_lengths={trace.input_ops[number]: length for number, length in only_lengths.items()},
         clips=wishes.clips,
     )
     optimized = _optimized(

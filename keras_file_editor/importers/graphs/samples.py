@@ -30,6 +30,7 @@ _SEQUENCE_LENGTHS = (13, 10, 40, 131, 1024, 1501, 16_384, 20_000, 7, 4, 3, 2, 1)
 _IMAGE_SIDES = (16, 27, 32, 64, 96, 128, 224, 256, 512, 8, 4)
 # Free sizes are not raised past this. Three free axes of 512 would take gigabytes.
 _MOST_FREE_PLACES = 1 << 21
+_MOST_SEQUENCES = 4  # Each subset of that many inputs is tried with another length.
 _NONSENSE_WORD = b"qzxv"  # No vocabulary is likely to have it.
 _GATHERS = ("ResourceGather", "GatherV2", "Gather")
 _DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod", "TruncateDiv")
@@ -393,22 +394,48 @@ class Samples:
         attempts = (inputs for size in sizes for inputs in self._attempts(size, batch))
         return self._first_that_works(attempts, is_extreme)
 
+    def _takes_another_length(self, numbers: Collection[int]) -> bool:
+        """Whether the graph works if just these inputs get another length than in `first`."""
+        length = self._first_size
+        for other in length + 1, 2 * length, length // 2, length - 1:
+            inputs = list(self.first.inputs)
+            for number in numbers:
+                axis = self._drawers[number].shape.index(None, 1)
+                inputs[number] = inputs[number].take(np.arange(other) % length, axis)
+            if self._first_that_works([inputs]):
+                return True
+        return False
+
     @functools.cached_property
-    def only_length(self) -> int | None:
-        """The one length that the graph takes, though its file declares any. Usually None."""
+    def only_lengths(self) -> dict[int, int]:
+        """{the number of an input: the one length that it may have, though its file declares any}
+
+        Usually it is empty. Inputs such as ids and their mask must change their length together.
+        """
         length = self._first_size
         if self._most_free_axes != 1 or length not in self._reshaped_sizes:
-            return None
-        free_sizes = {
-            size
-            for drawer, x in zip(self._drawers, self.first.inputs)
-            for size, fixed in zip(x.shape[1:], drawer.shape[1:])
-            if fixed is None
+            return {}
+        sequences = [n for n, drawer in enumerate(self._drawers) if None in drawer.shape[1:]]
+        lengths = {
+            self.first.inputs[n].shape[self._drawers[n].shape.index(None, 1)] for n in sequences
         }
-        others = (length + 1, 2 * length, length // 2, length - 1)
-        if free_sizes != {length} or self._of_size(others, batch=1):
-            return None
-        return length
+        if lengths != {length} or len(sequences) > _MOST_SEQUENCES:
+            return {}
+        fixed = set(sequences)
+        for count in range(len(sequences), 0, -1):
+            for numbers in itertools.combinations(sequences, count):
+                if fixed.intersection(numbers) and self._takes_another_length(numbers):
+                    fixed -= set(numbers)
+        return dict.fromkeys(sorted(fixed), length)
+
+    def _with_the_other_lengths_changed(self, length: int) -> Sample | None:
+        """The first sample, with this length for each input that may have another."""
+        inputs = list(self.first.inputs)
+        for number, drawer in enumerate(self._drawers):
+            if number not in self.only_lengths and None in drawer.shape[1:]:
+                axis = drawer.shape.index(None, 1)
+                inputs[number] = inputs[number].take(np.arange(length) % self._first_size, axis)
+        return self._first_that_works([inputs])
 
     def empty_sequence(self) -> Sample | None:
         """A sample without steps, if the graph has a branch and gives a real answer for it.
@@ -436,8 +463,9 @@ class Samples:
 
     def _with_other_sizes(self) -> list[Sample | None]:
         """A sample with the smallest sizes that work, and one with large sizes."""
-        if self.only_length:
-            return [self._of_size([self.only_length], batch=1)]
+        if self.only_lengths:
+            one_sample = self._of_size([self._first_size], batch=1)
+            return [one_sample, *map(self._with_the_other_lengths_changed, (1, 41))]
         if not self._most_free_axes:  # At most the batch can change.
             if not self._has_free_batch:
                 return []

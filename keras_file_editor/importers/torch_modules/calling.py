@@ -94,6 +94,7 @@ class FlatModule(torch.nn.Module):
         shapes: Their shapes, with None for a free size.
         output_keys: If the module gives a dict of tensors, its keys.
         parts_that_show_dropout: Submodules to export as in training, which changes only a rate.
+        shows_every_dropout: Whether no other part of the user's own calls a dropout.
     """
 
     def __init__(self, module: Any, inputs: Any, shapes: Any) -> None:
@@ -120,6 +121,7 @@ class FlatModule(torch.nn.Module):
         self.output_keys: list[str] = []
         self.packing = FullLength()
         self.parts_that_show_dropout: frozenset[Any] = frozenset()
+        self.shows_every_dropout = False
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         """Calls the module, and flattens its result. For a dict, it also sets `output_keys`."""

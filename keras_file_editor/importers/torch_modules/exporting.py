@@ -24,6 +24,7 @@ from .packing import as_padded_batches
 from .stable_functions import StableFunctions
 
 _OPSET = 18
+_WITH_DROPOUT = "Attention|^Dropout$"  # The names of such classes.
 _FEWEST_IN_AN_EXAMPLE = 2  # PyTorch's present exporter takes a size of 1 for a fixed one.
 
 
@@ -34,12 +35,37 @@ def _dropout_with_its_rate(graph: Any, x: Any, rate: Any, is_training: Any) -> A
     return output
 
 
+class _Dropouts(torch.overrides.TorchFunctionMode):
+    """A context in which each dropout that acts in training is traced as acting.
+
+    One that is off gives its input itself. A trace would then take every later use of that input
+    for a use of the dropout, and two calls on one input for one.
+
+    Args:
+        trusts_the_flag: Whether every part that calls `dropout` is traced in training mode, so that
+            `training=False` means that it never acts.
+    """
+
+    def __init__(self, trusts_the_flag: bool) -> None:
+        super().__init__()
+        self._trusts_the_flag = trusts_the_flag
+
+    def _dropout(self, input: Any, p: float = 0.5, training: bool = True, **_inplace: Any) -> Any:
+        is_off = not p or (self._trusts_the_flag and not training)
+        return input if is_off else torch.dropout(input, p, True)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        called = self._dropout if function is torch.nn.functional.dropout else function
+        return called(*args, **(kwargs or {}))
+
+
 @contextlib.contextmanager
-def _exporting(module: FlatModule, kinds_that_train: str) -> Iterator[None]:
+def _exporting(module: FlatModule) -> Iterator[None]:
     """Prepares the module for an export, and keeps the exporter quiet.
 
-    Submodules whose class name matches the pattern `kinds_that_train` are traced as in training,
-    which shows their dropout.
+    Submodules with a dropout are traced as in training, which shows it.
     """
     disabled_before = logging.root.manager.disable
     logging.disable(max(disabled_before, logging.WARNING))
@@ -47,11 +73,12 @@ def _exporting(module: FlatModule, kinds_that_train: str) -> Iterator[None]:
         with evaluating(module), without_fast_path(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for part in module.modules():
-                is_of_that_kind = bool(re.search(kinds_that_train, type(part).__name__))
+                is_of_that_kind = bool(re.search(_WITH_DROPOUT, type(part).__name__))
                 part.training = is_of_that_kind or part in module.parts_that_show_dropout
             # A failing exporter prints its whole graph, and from C++.
             quiet = mock.patch.object(torch._C, "_jit_onnx_log", create=True)
-            with quiet, contextlib.redirect_stdout(io.StringIO()), StableFunctions():
+            dropouts = _Dropouts(trusts_the_flag=module.shows_every_dropout)
+            with quiet, contextlib.redirect_stdout(io.StringIO()), StableFunctions(), dropouts:
                 yield
     finally:
         logging.disable(disabled_before)
@@ -68,7 +95,7 @@ def with_torchscript(module: FlatModule, path: Path, output_count: int) -> None:
     }
     torch.onnx.register_custom_op_symbolic("aten::dropout", _dropout_with_its_rate, _OPSET)
     try:
-        with _exporting(module, kinds_that_train="Attention"), as_padded_batches(module):
+        with _exporting(module), as_padded_batches(module):
             # No trace may call a ScriptModule, so that is exported without the wrapper.
             is_scripted = isinstance(module.module, torch.jit.ScriptModule)
             torch.onnx.export(
@@ -97,7 +124,7 @@ def with_dynamo(module: FlatModule, path: Path, output_count: int) -> None:
                 array = np.repeat(array, _FEWEST_IN_AN_EXAMPLE, axis)
         example.append(array)
         free_axes.append(dict.fromkeys(axes, torch.export.Dim.DYNAMIC))
-    with _exporting(module, kinds_that_train="Attention|^Dropout$"):
+    with _exporting(module):
         program: Any = torch.onnx.export(
             module,
             module.tensors_for(example),

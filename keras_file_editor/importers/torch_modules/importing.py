@@ -162,6 +162,7 @@ def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkp
     example = _example_case(flat)
     modes = training_mode.of(flat)
     flat.parts_that_show_dropout = modes.with_only_dropout
+    flat.shows_every_dropout = modes.shows_every_dropout
     has_branches = edge_cases.branches_on_values(flat)
     cases = [example, *edge_cases.cases_for(flat, has_branches)]
     try:

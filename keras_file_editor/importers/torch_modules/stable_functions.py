@@ -6,7 +6,7 @@ module is exported, each of these is replaced by a form that stays right.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -97,6 +97,23 @@ def _embedding_bag(input: Any, weight: Any, **options: Any) -> Any:
     return reduction(functional.embedding(input, weight), 1)
 
 
+def _pooling(reduce: Callable[..., Any], rank: int) -> Callable[..., Any]:
+    """For a pooling whose window is the input's own size, as in `max_pool1d(x, x.size(2))`.
+
+    While a module is traced, such a size is a tensor. An exporter takes only a fixed window.
+    """
+
+    def over_everything(input: Any, kernel_size: Any, *others: Any, **options: Any) -> Any:
+        window = list(kernel_size) if isinstance(kernel_size, Sequence) else [kernel_size] * rank
+        is_traced = all(map(torch.is_tensor, window))
+        has_options = any(others[1:]) or options.get("padding") or options.get("return_indices")
+        if not is_traced or has_options or [*map(int, window)] != [*map(int, input.shape[-rank:])]:
+            return NotImplemented
+        return reduce(input, tuple(range(-rank, 0)), keepdim=True)
+
+    return over_everything
+
+
 def reads_data(function: Any, args: Any) -> bool:
     """Whether the call is `x.data` for a computed tensor, which is the old way to `detach`."""
     is_the_getter = getattr(function, "__self__", None) is torch.Tensor.data
@@ -111,6 +128,10 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     functional.embedding_bag: _embedding_bag,
     functional.logsigmoid: _log_sigmoid,
     functional.binary_cross_entropy_with_logits: _cross_entropy_of_logits,
+    functional.max_pool1d: _pooling(torch.amax, rank=1),
+    functional.max_pool2d: _pooling(torch.amax, rank=2),
+    functional.avg_pool1d: _pooling(torch.mean, rank=1),
+    functional.avg_pool2d: _pooling(torch.mean, rank=2),
     torch.cdist: _cdist,
     functional.pairwise_distance: _pairwise_distance,
     functional.cosine_similarity: _cosine_similarity,

@@ -94,7 +94,7 @@ def _how_its_mode_matters(module: Any, modes: Modes) -> str | None:
         return "{} runs other code in training than in a prediction. That code is left out."
     if module in modes.held_in_eval and all(weight.requires_grad for weight in module.parameters()):
         return (
-            "The module's `train()` keeps {} in `eval` mode, and in Keras it acts in training. To "
+            "{} kept to `eval` mode even in training, and in Keras it acts in training. To "
             "keep it still, freeze a normalization, or set a dropout's rate to 0."
         )
     return None

@@ -21,6 +21,14 @@ _IN_PLACE = re.compile(r"[a-z]\w*[a-z]_|__i(add|sub|mul|truediv)__|__setitem__")
 _HAVE_TWO_MODES = re.compile(r"BatchNorm|Dropout")
 
 
+def _trains_only_its_scale(weight: Any = None, training: bool = False, **others: Any) -> bool:
+    """Whether a call of `batch_norm` uses its stored statistics, and has a scale that trains.
+
+    A Keras layer cannot do that: it either is frozen, or takes each batch's statistics.
+    """
+    return not training and weight is not None and weight.requires_grad
+
+
 class _Recorder(TorchFunctionMode):
     """Lists the names of the functions that each part of a module calls itself."""
 
@@ -28,6 +36,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.calls: dict[Any, list[str]] = defaultdict(list)
         self.changing_weights: set[Any] = set()
+        self.with_stored_statistics: set[Any] = set()
         self.packs_sequences = False
         self._running = [module.module]  # The innermost part is the last.
         self._weight_addresses = {weight.data_ptr() for weight in module.parameters()}
@@ -46,6 +55,8 @@ class _Recorder(TorchFunctionMode):
         if torch.is_tensor(result) and name != "__get__":  # Reading `x.shape` computes nothing.
             self.calls[part].append(name)
         self.packs_sequences |= name == "_pack_padded_sequence"
+        if function is torch.nn.functional.batch_norm and _trains_only_its_scale(**(kwargs or {})):
+            self.with_stored_statistics.add(part)
         is_in_place = _IN_PLACE.fullmatch(name) and args and torch.is_tensor(args[0])
         if is_in_place and args[0].data_ptr() in self._weight_addresses:
             self.changing_weights.add(part)
@@ -73,6 +84,7 @@ class Modes(NamedTuple):
         held_in_eval: Normalizations and dropouts that the module's own `train()` switches off.
         changing_weights: They change a weight in place, as in `self.weight.data *= self.mask`.
         packs_sequences: Whether any part calls `pack_padded_sequence`.
+        shows_every_dropout: Whether `with_only_dropout` has each of the user's parts with one.
     """
 
     with_other_code: frozenset[Any] = frozenset()
@@ -80,6 +92,7 @@ class Modes(NamedTuple):
     held_in_eval: frozenset[Any] = frozenset()
     changing_weights: frozenset[Any] = frozenset()
     packs_sequences: bool = False
+    shows_every_dropout: bool = False
 
 
 def _is_pytorchs_own(part: Any) -> bool:
@@ -109,17 +122,17 @@ def of(module: FlatModule) -> Modes:
                 weight.data.copy_(values)
     # A part that runs in only one mode, as an auxiliary head does, is named too.
     differing = {p for p in parts if in_eval.calls.get(p, []) != in_training.calls.get(p, [])}
-    with_only_dropout = (
-        part
-        for part, names in in_eval.calls.items()
-        if _WITH_A_RATE & set(names) and "batch_norm" not in names and not _is_pytorchs_own(part)
-    )
+    own_calls = {part: names for part, names in in_eval.calls.items() if not _is_pytorchs_own(part)}
+    with_dropout = {part for part, names in own_calls.items() if _WITH_A_RATE & set(names)}
+    # A normalization would take the example's statistics in training mode.
+    with_only_dropout = {p for p in with_dropout - differing if "batch_norm" not in own_calls[p]}
     return Modes(
-        frozenset(differing),
-        frozenset(with_only_dropout) - differing,
-        held_in_eval,
-        frozenset(in_eval.changing_weights | in_training.changing_weights),
-        in_eval.packs_sequences,
+        with_other_code=frozenset(differing),
+        with_only_dropout=frozenset(with_only_dropout),
+        held_in_eval=held_in_eval | (in_training.with_stored_statistics & own_calls.keys()),
+        changing_weights=frozenset(in_eval.changing_weights | in_training.changing_weights),
+        packs_sequences=in_eval.packs_sequences,
+        shows_every_dropout=with_dropout == with_only_dropout,
     )
 
 

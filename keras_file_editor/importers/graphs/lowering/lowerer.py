@@ -67,7 +67,7 @@ class Options:
         loose: The paths of the weights that no single layer may own.
         shares_a_batch: Whether the inputs' free first axes are one size.
         takes_one_sample: Whether the graph fails on a larger batch, though its file declares any.
-        only_length: The one size that the graph takes for its free axes, other than the batch.
+        only_lengths: For an input whose length is declared free, the one that the graph takes.
         clips: Whether a quantized tensor is clipped to its range.
     """
 
@@ -78,7 +78,7 @@ class Options:
     loose: Collection[str] = ()
     shares_a_batch: bool = True
     takes_one_sample: bool = False
-    only_length: int | None = None
+    only_lengths: Mapping[TracedOp, int] = field(default_factory=dict)
     clips: bool = True
 
 
@@ -118,8 +118,8 @@ class _Lowerer:
         for axis, (size, name) in enumerate(zip(shape, names)):
             if size:  # The file fixes it.
                 sizes.append(size)
-            elif axis > 0 and self.options.only_length:
-                sizes.append(self.options.only_length)
+            elif axis > 0 and op in self.options.only_lengths:
+                sizes.append(self.options.only_lengths[op])
             elif axis == 0 and self.options.takes_one_sample:
                 sizes.append(1)
             elif axis == 0 and self.options.shares_a_batch:

@@ -133,6 +133,8 @@ def _dropout(
     rate = ratio.array.item() if ratio else op.attributes.get("ratio", 0.5)
     if is_training and is_training.array.item() and rate:
         raise UnsupportedError("it drops at random in predictions too. Export it after `eval()`")
+    if rate and not x.depends_on_inputs:
+        x.graph.notes.append("A dropout on a weight is left out, since it is no layer in Keras.")
     return ir.dropout(x, rate) if rate and x.depends_on_inputs else x
 
 

@@ -7,6 +7,7 @@ condition, with 0 for a step that counts, and a number far below that for one th
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from .. import ir
 from ..ir import IrValue
 from ..passes.indices import Ramp, ramp_of
-from ..rules import MissError, again, require
+from ..rules import MissError, again, require, rule
 
 HIDDEN = -9999  # A score that is lowered by this much has no weight after a softmax.
 _REARRANGING = ("reshape", "transpose", "getitem", "broadcast_to", "tile")
@@ -185,3 +186,19 @@ def mask_of(conditions: list[IrValue]) -> Mask:
     if non_causal:
         tensor = functools.reduce(functools.partial(ir.apply, "logical_and"), non_causal)
     return Mask(tensor, is_causal=len(non_causal) < len(parts))
+
+
+@rule("where")
+def hidden_rows_without_nan(y: IrValue) -> IrValue:
+    """`where(isnan(softmax(scores)), 0, softmax(scores))`, in a form with a finite gradient.
+
+    PyTorch writes that for a query that may see no key, whose scores are all minus infinity. The
+    NaN that it hides would still reach the weights, so such a row gets scores of 0 first.
+    """
+    is_nan, zeros, shares = y.inputs
+    is_a_guard = is_nan.op == "isnan" and is_nan.inputs == [shares] and zeros.number == 0
+    require(is_a_guard and shares.op == "softmax", "it guards no softmax")
+    scores, axis = shares.inputs[0], shares["axis"]
+    is_hidden = ir.apply("equal", ir.reduce("max", scores, [axis]), -math.inf)
+    safe_shares = ir.along_axis("softmax", ir.where(is_hidden, zeros, scores), axis)
+    return ir.where(is_hidden, zeros, safe_shares)
