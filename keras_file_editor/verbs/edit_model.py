@@ -24,11 +24,13 @@ from ..model import layer_facts, owners
 from ..model.checkpoint import Checkpoint
 from ..model.config import write_config, write_nested
 from ..model.graph import Component, Dialect, Value
+from ..model.optimizer_facts import slot_starts
 from ..model.owners import Objects
 from ..runtime.keras_internals import import_keras
 from ..runtime.shapes import Shapes, Spec, recorded_inputs
 from ..versions import migrate, pass_order
 from ..versions.interface import Migration
+from ..versions.passes import spreading_training
 from ..versions.passes.shared_layers import may_share_between_models
 from . import load_check
 from .repair import allowed_losses, repair_view
@@ -64,6 +66,7 @@ class Editing:
         model: The graph, whose layers own their weights.
         dialect: How a graph that the edit makes is to be written down.
         spells_masks_out: Whether the file's writer saved automatic masks as arguments of calls.
+        imposed_modes: The layers that got an earlier call's `training=`, before the edit.
         seed: What new weights are drawn from. It is the same for the same edit of the same file.
     """
 
@@ -81,6 +84,7 @@ class Editing:
         self._inputs_before = recorded_inputs(self.model)
         self._outputs_before = compile_settings.outputs_of(self.model)
         self._compiled_before = write_nested(self.model.fields.get("compile_config") or {})
+        self.imposed_modes = {} if writer.is_old else spreading_training.imposed_modes(self.model)
         self._trained_before = self._what_trains(owners.place(self.model))
 
     def _what_trains(self, objects: Objects) -> list[Any]:
@@ -208,7 +212,8 @@ class Editing:
         Raises if that takes a kind of loss that is not `allowed`. The fitter lists what has
         changed.
         """
-        fitter = WeightFitter(outcome, allowed)
+        starts = slot_starts(*owned_slots.optimizer_settings(self.model))
+        fitter = WeightFitter(outcome, allowed, starts)
         shapes, copies = self._checked_shapes(outcome)
         if shapes is None:
             if any(layer.class_name in layer_facts.WITH_WEIGHTS for layer in outcome.new):
@@ -294,6 +299,7 @@ class Editing:
         """
         fitter = self._fit_weights(outcome, allowed)
         self._follow_outputs(outcome)
+        outcome.notes += spreading_training.notes_on_release(self.model, self.imposed_modes)
         objects = owners.place(self.model)
         trained = self._add_optimizer(objects, outcome.notes)
         step = self._step(call, outcome, fitter)

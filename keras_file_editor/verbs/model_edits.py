@@ -272,7 +272,9 @@ def prune(workspace: Workspace, fraction: Any, pattern: str | None) -> Step:
 def fold_batch_norm(workspace: Workspace, pattern: str | None) -> Step:
     def change(editing: Editing) -> Outcome:
         before = pruning.parameters_in(editing.model)
-        outcome = folding.fold_batch_norm(editing.model, pattern, editing.specs())
+        outcome = folding.fold_batch_norm(
+            editing.model, pattern, editing.specs(), editing.imposed_modes
+        )
         outcome.effect += (
             f". {pruning.parameters_in(editing.model):,} of {before:,} parameters are left"
         )

@@ -1,5 +1,7 @@
 """Deleting channels, folding and joining. Stock Keras is the oracle."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -515,3 +517,36 @@ def test_a_layer_that_only_its_model_held_still_is_named_in_a_join():
     model.get_layer("top").trainable = True
     with pytest.warns(KerasFileWarning, match="'top' now trains"):
         opened(model).append(chain((3,), L.Dense(2)))
+
+
+def test_folding_keeps_the_predictions_after_a_dropout_that_always_acts():
+    old = of_images(lambda x: L.BatchNormalization()(stem(L.Dropout(1e-9)(x, training=True))))
+    editor = opened(old)
+    editor.fold_batch_norm()
+    assert_same_outputs(result(editor), old, IMAGES)
+
+
+def test_a_dropout_that_folding_wakes_is_named():
+    old = of_images(
+        lambda x: L.Dropout(0.5, name="drop")(L.BatchNormalization()(stem(x), training=False))
+    )
+    was_asleep = np.array(old(IMAGES, training=True)).all()
+    with warnings.catch_warnings(action="ignore"):
+        assert ("'drop' ran with" in opened(old).fold_batch_norm().reason) == was_asleep
+
+
+@pytest.mark.beyond_numpy
+def test_a_moving_average_does_not_undo_a_fill():
+    model = chain((2,), L.Dense(1, use_bias=False))
+    model.compile(keras.optimizers.SGD(0.0, use_ema=True), "mse", run_eagerly=True)
+    model.train_on_batch(np.ones((1, 2)), np.ones((1, 1)))
+    editor = opened(model)
+    editor.set_input_shape((None, 3), allow="resize", fill=0.5)
+    new = result(editor)
+    new.optimizer.finalize_variable_values(new.trainable_variables)  # As `fit` does in the end.
+    assert new.get_weights()[0][2, 0] == 0.5
+
+
+def test_an_ensemble_of_logits_and_probabilities_is_named():
+    with pytest.warns(KerasFileWarning, match="ends in a softmax"):
+        opened(chain((3,), L.Dense(2))).ensemble([chain((3,), L.Dense(2), L.Softmax())])

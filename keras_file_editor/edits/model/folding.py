@@ -252,7 +252,13 @@ def _given_a_mask_by_their_author(model: Component) -> set[Component]:
     return masked
 
 
-def fold_batch_norm(model: Component, pattern: str | None, specs: Mapping[Value, Spec]) -> Outcome:
+def fold_batch_norm(
+    model: Component,
+    pattern: str | None,
+    specs: Mapping[Value, Spec],
+    imposed_modes: Mapping[Component, bool],
+) -> Outcome:
+    """`imposed_modes` has the layers that Keras gives an earlier call's `training=`."""
     chosen = finding.all_layers(model) if pattern is None else finding.matching(model, pattern)
     inside = {part for found in chosen for part in found.layer.walk()}
     entries = Counter(sharing_key(found.layer) for found in finding.all_layers(model))
@@ -275,6 +281,8 @@ def fold_batch_norm(model: Component, pattern: str | None, specs: Mapping[Value,
         try:
             if sharing_key(found.around[-1]) in shared:
                 raise _NotFoldableError("its model is shared")
+            if imposed_modes.get(own):
+                raise _NotFoldableError("it gets the `training=True` of an earlier call")
             folders[graph].fold(found)
             folded.setdefault(graph, []).append(found.layer)
         except _NotFoldableError as reason:

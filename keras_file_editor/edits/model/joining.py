@@ -20,6 +20,7 @@ from ...model.graph import (
     name_in_graph,
 )
 from ...runtime.shapes import Spec
+from .compile_settings import outputs_of
 from .finding import free_name
 from .outcome import Outcome
 from .sequential import add_input_layer, as_functional, as_sequential_if_possible
@@ -230,6 +231,10 @@ def _width_of(dtype: str) -> tuple[bool, int]:
     return "float" in dtype, int("".join(filter(str.isdigit, dtype)) or 1)
 
 
+def _squashed_output_count(part: Part) -> int:
+    return sum(each in ("softmax", "sigmoid") for each in outputs_of(part.model).activations)
+
+
 def ensemble(own: Part, others: Sequence[Part], shares: Sequence[float]) -> Outcome:
     """The shares add up to 1."""
     pairings = []
@@ -247,6 +252,12 @@ def ensemble(own: Part, others: Sequence[Part], shares: Sequence[float]) -> Outc
     for part in own, *others:
         if any("float" not in part.spec_of(value).dtype for value in part.graph.output_values):
             raise KerasFileError(f"{part.label} gives no floats, so their mean would mean nothing.")
+    notes = [
+        f"Only one of {own.label} and {other.label} ends in a softmax or a sigmoid. If the other "
+        "gives logits, their mean means little: give it that activation with `update_layer` first."
+        for other in others
+        if _squashed_output_count(other) != _squashed_output_count(own)
+    ]
     joiner = _Joiner(own)
     graph = joiner.graph
     results = [graph.output_values]
@@ -272,5 +283,7 @@ def ensemble(own: Part, others: Sequence[Part], shares: Sequence[float]) -> Outc
     graph.outputs = _in_its_structure(graph.outputs, means)
     joiner.finish()
     return Outcome(
-        f"the model gives the mean of the outputs of {len(results)} models", keeps_activations=True
+        f"the model gives the mean of the outputs of {len(results)} models",
+        notes=notes,
+        keeps_activations=True,
     )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,11 +14,13 @@ from ...model import layer_facts
 from ...model.checkpoint import Node, Weight, gate_count
 from ...model.graph import Component, Value
 from ...model.live import live
+from ...model.optimizer_facts import SlotStart
 from ...model.owned import OwnedObject, OwnedWeight
 from ...model.placement import owner_of, owning_layers, placed_layers
 from ...runtime.record import describe
 from ...tensors import recipes
 from ...tensors.tensor import Shape, dtype_name, is_float
+from ..owned_slots import fresh_slot
 from ..steps import Loss, allow_argument
 from .outcome import Outcome
 
@@ -61,15 +64,20 @@ def _summed_over_channels(kernel: OwnedWeight, shape: Shape) -> OwnedWeight:
     return kernel.rewritten(summed)
 
 
-def _resized(old: OwnedWeight, fresh: OwnedWeight, gates: int) -> OwnedWeight:
-    """The old values over the corner of the fresh ones. Its slots are cut or padded with zeros."""
+def _resized(
+    old: OwnedWeight, fresh: OwnedWeight, gates: int, starts: Sequence[SlotStart]
+) -> OwnedWeight:
+    """The old values over the corner of the fresh ones, and the same for each optimizer slot.
 
-    def padded(slot: OwnedWeight) -> OwnedWeight:
-        zeros = recipes.Filled(fresh.tensor.shape, dtype_name(slot.tensor.dtype), 0)
-        return slot.rewritten(lambda saved: recipes.Resized(saved, zeros, gates))
+    `starts` says what the first slots of a new weight start at. Any others start at zero.
+    """
 
-    resized = old.rewritten(lambda saved: recipes.Resized(saved, fresh.recipe, gates))
-    return replace(resized, slots=tuple(map(padded, old.slots)))
+    def over(corner: OwnedWeight, whole: OwnedWeight) -> OwnedWeight:
+        return corner.rewritten(lambda saved: recipes.Resized(saved, whole.recipe, gates))
+
+    all_starts = itertools.chain(starts, itertools.repeat(0.0))
+    slots = [over(slot, fresh_slot(fresh, start)) for slot, start in zip(old.slots, all_starts)]
+    return replace(over(old, fresh), slots=tuple(slots))
 
 
 def _cast(weight: OwnedWeight, dtype: str) -> OwnedWeight:
@@ -86,8 +94,10 @@ class WeightFitter:
         has_only_added_zeros: Whether each change was a resize that only added, with a `fill` of 0.
     """
 
-    def __init__(self, outcome: Outcome, allowed: Collection[str]) -> None:
-        self._outcome, self._allowed = outcome, allowed
+    def __init__(
+        self, outcome: Outcome, allowed: Collection[str], slot_starts: Sequence[SlotStart]
+    ) -> None:
+        self._outcome, self._allowed, self._slot_starts = outcome, allowed, slot_starts
         self._refused: list[tuple[str, list[Loss]]] = []
         self.changes: list[WeightChange] = []
         self.summed_count = 0
@@ -166,14 +176,16 @@ class WeightFitter:
                 if "kernel" in (needed.role or "")
                 else _NEUTRAL.get(needed.role, 0)
             )
-            return _resized(old, OwnedWeight.new(recipes.Filled(shape, dtype, value)), gates)
+            filled = OwnedWeight.new(recipes.Filled(shape, dtype, value))
+            return _resized(old, filled, gates, self._slot_starts)
         if old and loss == "resize" and _turns_grey(layer, old, needed):
             self.summed_count += 1
             return _summed_over_channels(old, shape)
         self.has_drawn = True
         fresh = OwnedWeight.new(recipes.Value(recipes.Snapshot(needed.tensor)), needed.role)
         if old and loss == "resize":
-            return _resized(_cast(old, dtype) if old.tensor.dtype != dtype else old, fresh, gates)
+            kept = _cast(old, dtype) if old.tensor.dtype != dtype else old
+            return _resized(kept, fresh, gates, self._slot_starts)
         return fresh
 
     @staticmethod
@@ -215,7 +227,8 @@ class WeightFitter:
         elif "resize" in self._allowed and self._has_values_that_would_move:
             advice += (
                 ". Resizing is not enough, because the old values would move to other inputs, as "
-                "they do after a Flatten or a Concatenate, in groups, or in another window"
+                "they do after a Flatten or a Concatenate, in groups or in another window, or "
+                "because they are quantized"
             )
         raise RepairError(advice + ".", allow=needed)
 

@@ -7,7 +7,7 @@ say "as the model" again, so predictions come first, and what training loses is 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ...base import text
@@ -97,6 +97,35 @@ def contain(model: Component) -> Iterator[str]:
             "train as before, call these layers from a subclassed model, each with "
             "`training=training`."
         )
+
+
+def imposed_modes(model: Component) -> dict[Component, bool]:
+    """For each layer that the installed Keras gives an earlier call's `training=`, that value."""
+    reached = _reached(model)
+    if not reached or not run.training_argument_spreads():
+        return {}
+    return {
+        part: spread.source_call.kwargs["training"]
+        for spread in reached
+        for part in spread.layer.walk()
+        if not part.graph and layer_facts.acts_in_training(part)
+    }
+
+
+def notes_on_release(model: Component, before: Mapping[Component, bool]) -> Iterator[str]:
+    """Yields a note on the layers that an edit has freed from their `imposed_modes`."""
+    remaining, now = set(model.walk()), imposed_modes(model) if before else {}
+    for mode, effect in (True, "predictions"), (False, "training"):
+        released = (
+            layer
+            for layer in before
+            if before[layer] is mode and layer in remaining and now.get(layer) is not mode
+        )
+        if names := _names(released):
+            yield (
+                f"Keras {built_ins.version()} {SPREADS}, so {names} ran with `training={mode}`. "
+                f"After this edit it does not, which changes the {effect}."
+            )
 
 
 def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
