@@ -200,7 +200,7 @@ def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
             )
     if not is_from_keras and channels.has_them_first_at_its_ends(rebuilt.model):
         yield (
-            "The model takes and gives images as its source did, with their channels first. "
+            "The model takes and gives its channels first, as its source did. "
             "`to_channels_last` (`edit --channels-last`) removes the Permute layers for that."
         )
     if rebuilt.lost_layers:

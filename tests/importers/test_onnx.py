@@ -436,3 +436,12 @@ def test_only_the_input_with_a_written_length_is_fixed():
     model = imported()
     assert model.input_shape == [(None, None, 4), (None, 7, 4)]
     assert_agrees(model, drawn(3, 5, 4), drawn(3, 7, 4))
+
+
+def test_a_product_in_64_bits_is_named():
+    text = """(int32[n, 2] x) => (int64[n, 2] y) {
+        wide = Cast <to = 7> (x)
+        y = Mul (wide, factor)
+    }"""
+    written(text, factor=np.int64(1_000_003))
+    assert "passes 2**31" in str(KerasFileEditor("m.onnx").plan_repair())

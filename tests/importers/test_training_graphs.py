@@ -204,3 +204,16 @@ def test_a_normalization_keeps_the_momentum_of_its_updates():
     editor.extract(outputs="y")
     (layer,) = layers_of(result(editor), keras.layers.BatchNormalization)
     assert layer.momentum == 0.8
+
+
+def test_the_command_takes_a_whole_normalization_and_the_flag_behind_a_keep_prob(capsys):
+    with old_graph() as session:
+        x = v1.placeholder("float32", (None, 4), "x")
+        training = v1.placeholder("bool", (), "is_training")
+        hidden = v1.nn.dropout(x @ variable(4, 3), tf.cond(training, lambda: 0.6, lambda: 1.0))
+        mean, variance = tf.nn.moments(hidden, [1], keepdims=True)
+        y = tf.nn.batch_normalization(hidden, mean, variance, variable(3), variable(3), 1e-3)
+        labels = v1.placeholder("float32", (None, 3))
+        v1.train.AdamOptimizer().minimize(tf.reduce_mean(tf.square(labels - y)))
+        path, wanted = saved(session), session.run(y, {x: X[0], training: False})
+    np.testing.assert_allclose(follow_the_advice(path, capsys)(X[0]), wanted, atol=1e-4)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...model.trace import Port, TracedOp, upstream, without_identities
+from .tf_frames import needed_to_run
 
 _FOR_TRAINING = re.compile(r"(^|/)(gradients|gradient_tape|save|report_uninitialized\w*)(_\d+)?/")
 _CHANGES_A_VARIABLE = re.compile(r"Apply|Assign|Scatter(Add|Sub|Update)|Summary|^Save|^Restore")
@@ -14,6 +15,7 @@ _OF_A_LOSS = re.compile(
     r"CrossEntropy|^(Mean|Sum|Square|SquaredDifference|Sub|Pow|Neg|Log|Abs|Sqrt|L2Loss|Equal|Cast"
     r"|ArgMax|Slice|Shape|Rank|Size|ZerosLike|Maximum|Minimum|ClipByValue|InTopK.*)$"
 )
+_OF_A_NORMALIZATION = re.compile(r"(^|/)(batchnorm|moments)(_\d+)?/")
 _TRAINING_FLAG = re.compile(r"train|phase|learning|dropout", re.IGNORECASE)
 _PREDICTION_FLAG = re.compile(r"(^|is_?|_)(test|infer|eval)", re.IGNORECASE)
 _DIFFERS_IN_TRAINING = re.compile(r"Random|FusedBatchNorm|Assign|SquaredDifference")
@@ -63,6 +65,8 @@ def likely_outputs(ends: list[TracedOp]) -> list[TracedOp]:
             sources
         )
         is_of_a_loss = takes_labels or _OF_A_LOSS.search(op.type) or "loss" in op.name.lower()
+        if _OF_A_NORMALIZATION.search(op.name):  # It takes means and squares, as a loss does.
+            is_of_a_loss = False
         if op not in leads_to_weights and (is_of_a_loss or not of_the_loss.isdisjoint(sources)):
             of_the_loss.add(op)
     own = {
@@ -119,7 +123,7 @@ def steering_inputs(outputs: list[Port]) -> dict[str, Any]:
     """The inputs that only switch training on or set its dropout, with their values for
     predictions.
     """
-    ops = upstream(outputs)
+    ops = needed_to_run(outputs)  # A branch between two constants only waits for its condition.
     found: dict[str, Any] = {}
     candidates = list(filter(_is_one_value, ops))
     users = _users(ops) if candidates else {}

@@ -53,6 +53,7 @@ from .recorded.sublayers import Recogniser, upgraded_layer
 from .samples import Samples
 
 DIALECTS = {"tensorflow": tensorflow.DIALECT, "onnx": onnx.DIALECT}
+_LARGE_FACTOR = 2**4  # A smaller one is a stride or the like, and no part of a hash.
 _IN_A_NUMBERED_BLOCK = re.compile(r"[a-z]_\d+_[A-Za-z]")  # As in `encoder_5_norm`.
 
 
@@ -348,6 +349,20 @@ def _set_momentums(graph: IrGraph, trace: Trace) -> None:
         )
 
 
+def _notes_on_large_products(graph: IrGraph) -> Iterator[str]:
+    """A note if whole numbers from the data are multiplied in 64 bits, as in a hash."""
+    for value in (node.outputs[0] for node in graph.nodes() if node.op == "multiply"):
+        is_from_the_data = value.depends_on_inputs and value.known is None
+        factors = [x.array for x in value.inputs if x.is_constant]
+        is_large = any(abs(factor).max(initial=0) >= _LARGE_FACTOR for factor in factors)
+        if value.dtype.endswith("int64") and is_from_the_data and is_large:
+            yield (
+                "The graph multiplies whole numbers in 64 bits, which Keras has only on "
+                "TensorFlow. On another backend, the model is wrong once a product passes 2**31."
+            )
+            return
+
+
 class _Emitted(NamedTuple):
     """A model, with the lines of its outermost graph. `Rebuilt` explains the other fields."""
 
@@ -444,6 +459,7 @@ def rebuild(
         notes=[
             *spreading_training.contain(model),
             *dict.fromkeys(optimized.notes),
+            *_notes_on_large_products(optimized),
             *attention.notes_on(optimized),
             *recurrent.notes_on(optimized),
             *notes_on_copies(optimized),
