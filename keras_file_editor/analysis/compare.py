@@ -120,7 +120,7 @@ class _Judge:
         for path, kind in self.saved_state.items():
             if path not in self.optimizers.values() and self.saved[path].holds_data():
                 why = (
-                    "the model has no such optimizer"
+                    "the model is not compiled with it"
                     if kind == "optimizer"
                     else "Keras 3 keeps none"
                 )

@@ -86,7 +86,8 @@ def check(files: tuple[str, ...], fail_on: str, imports: tuple[str, ...], as_jso
     else:
         click.echo(f"Looked for: {'; '.join(KINDS[kind] for kind in kinds)}.")
         if paths[1:]:
-            total = f"{text.count(len(findings), 'finding')} in {len(paths):,} files"
+            with_findings = {each["file"] for each in findings}
+            total = f"There are findings in {len(with_findings):,} of {len(paths):,} files"
             click.echo(f"{total}; {len(errors):,} could not be read." if errors else f"{total}.")
     return 2 if errors else int(bool(findings))
 

@@ -88,11 +88,12 @@ def as_rows(steps: Sequence[Step], parameters: Parameters) -> tuple[list[list[st
         if loss != "exact" or exact_count <= _MOST_EXACT_SHOWN:
             _rule, message = _rule_and_message(step)
             rows.append([step.action, step.source or "", step.target or "", loss, message])
+    if respelled := respellings(steps):
+        reason = f"{text.count(len(respelled), 'setting')}, in Keras 3's form"
+        rows.append(["upgrade", "the config", "", "exact", reason])
     closing = []
     if exact_count > _MOST_EXACT_SHOWN:
         closing.append(f"... and {exact_count - _MOST_EXACT_SHOWN:,} more exact steps.")
-    if respelled := respellings(steps):
-        closing.append(f"The config has {text.count(len(respelled), 'change')} of spelling.")
     kept, dropped, initialized = msgspec.structs.astuple(parameters)
     counts = f"{kept:,} kept, {dropped:,} dropped, {initialized:,} initialized"
     return rows, [*closing, f"Parameters: {counts}."]

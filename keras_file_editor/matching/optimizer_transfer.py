@@ -87,9 +87,7 @@ class _Decision:
             self.result.kept[new_path] = path
             return None
         self.result.slots, self.result.slot_starts = found
-        reason = "slots follow their weights"
-        if any(slot.source is None for slot in slots):
-            reason += "; new ones start as the optimizer starts them"
+        reason = "its state, such as momentum, moves with the weights"
         self.result.steps.append(Step("rearrange", path, path, reason))
         return None
 

@@ -122,8 +122,10 @@ def _advice(outcome: Repair | KerasFileError, has_model: bool) -> tuple[str, str
         arguments.append(allow_argument(plan.losses))
     call = f"repair({', '.join(arguments)})"
     is_exact = not plan.losses and not outcome.warnings
-    flags = ["--model" if argument == model else for_shell(argument) for argument in arguments]
-    command = Advice(call, f"`{' '.join(['repair', *flags])}`")
+    flags = [f"`{for_shell(allow_argument(plan.losses))}`"] if plan.losses else []
+    if has_model:
+        flags.insert(0, "the same `--model`")
+    command = Advice(call, f"`repair` with {' and '.join(flags)}" if flags else "`repair`")
     outlook = command + f" can fix this{' exactly' if is_exact else ''}."
     return call, joined("\n", [outlook, *plan._remarks])
 

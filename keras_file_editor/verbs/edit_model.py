@@ -332,7 +332,9 @@ def _effect(model: Component, outcome: Outcome, fitter: WeightFitter) -> str:
         return "the kernels get zeros for the new entries, so those add nothing to their results"
     shown, others = changes[:_MOST_CHANGES_SHOWN], changes[_MOST_CHANGES_SHOWN:]
     more = f"; and {len(others)} more" if others else ""
-    return f"{CHANGED}: {'; '.join(change.words for change in shown)}{more}"
+    are_all_new = all(change.loss == "initialize" for change in changes)
+    afresh = ". All their values are new" if are_all_new else ""
+    return f"{CHANGED}: {'; '.join(change.words for change in shown)}{more}{afresh}"
 
 
 def _take_input_shapes(copies: dict[Component, Component]) -> bool:

@@ -312,7 +312,9 @@ def _from_rebuilt_model(
             steps += unfolding.steps
         else:
             message = "The filled model was not run against the export."
-            warnings.append(Finding("unchecked", "", message, f"verify({saved.label!r})"))
+            is_a_module = saved.export.trace().source == "the module"  # It has no file to name.
+            fix = "verify(inputs=..., expected=...)" if is_a_module else f"verify({saved.label!r})"
+            warnings.append(Finding("unchecked", "", message, fix))
         repair = filled(saved, weights, model, [*steps, *drops, *own_losses], warnings, fill)
         repair.plan._fits = own_plan._fits  # That fingerprint also has the export's graph.
         proof = _proof(own, is_whole=is_whole)
@@ -344,7 +346,9 @@ def repair_for(
     # Rebuild it as the user's model is: with no clipping to quantized ranges, and with separable
     # convolutions as one layer only if that model has any.
     wishes = Wishes(
-        clips=False, joins_separable=any(name.startswith("Separable") for name in classes)
+        clips=False,
+        keeps_frozen=False,
+        joins_separable=any(name.startswith("Separable") for name in classes),
     )
     try:
         own = from_trace.repair_from(saved, saved, custom, may_run=may_run, wishes=wishes)

@@ -151,7 +151,8 @@ def work_out(
     if model:
         plan = plan._with(more_notes=[note for note in model.notes if note not in plan.notes])
     if not plan._proof.sentence:  # The route has not given it a proof.
-        plan = plan._with(proof=proofs.without_a_run(saved, has_rules=saved.config is not None))
+        has_rules, is_exact = saved.config is not None, not plan.losses
+        plan = plan._with(proof=proofs.without_a_run(saved, has_rules=has_rules, is_exact=is_exact))
     return repair._replace(plan=plan)
 
 

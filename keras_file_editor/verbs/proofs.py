@@ -46,13 +46,18 @@ def not_runnable(reason: str) -> Proof:
     )
 
 
-def without_a_run(saved: Checkpoint, *, has_rules: bool) -> Proof:
+def without_a_run(saved: Checkpoint, *, has_rules: bool, is_exact: bool = True) -> Proof:
     """What stands behind a plan that was not run, and how the user could prove it.
 
     `has_rules` says that a config or a graph describes the file's model.
     """
     if saved.export.trace and has_rules:  # It could be run, but was only planned.
         return Proof("rules", "Proof: rules only. `repair` also runs it against the file's graph.")
+    if not is_exact and not saved.provenance.is_old and not saved.provenance.is_read_only:
+        # The weights are only moved, and the result is meant to differ from any recording.
+        if has_rules:
+            return Proof("rules", "Proof: rules only.")
+        return Proof("none", "Proof: none. Only names, shapes and order were matched.")
     if not has_rules:
         return Proof(
             "none",

@@ -33,7 +33,9 @@ def as_findings(changes: list[Change], *, keras_loads_it: bool) -> list[Finding]
         if changes_meaning and keras_loads_it:
             message += " Keras loads this without an error and predicts wrongly."
         kind = "changed_meaning" if changes_meaning else "config"
-        findings.append(Finding(kind, "", message, layer=first.layer))
+        # A refusal's message names the inner layer itself.
+        layer = first.layer if first.effect == "refused" else first.inner_layer or first.layer
+        findings.append(Finding(kind, "", message, layer=layer))
     return findings
 
 

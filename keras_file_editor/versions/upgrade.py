@@ -82,7 +82,8 @@ def rule_steps(migration: Migration) -> list[Step]:
             by_message.setdefault(change.message, []).append(change)
     steps = []
     for message, changes in by_message.items():
-        subject = changes[0].layer if len(changes) == 1 else f"{len(changes)} layers"
+        first_layer = changes[0].inner_layer or changes[0].layer
+        subject = first_layer if len(changes) == 1 else f"{len(changes)} layers"
         steps.append(Step("upgrade", subject, None, f"{changes[0].rule}: {message}"))
     return steps
 

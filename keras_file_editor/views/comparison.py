@@ -50,6 +50,8 @@ def has_own_fix(finding: Finding, comparison: Comparison) -> bool:
 def _listed(findings: list[Finding], comparison: Comparison) -> list[str]:
     """A line or two for each finding. The old spellings in a config share one line."""
     respelled = [each for each in findings if each.message.startswith(comparison._respellings)]
+    # A layer's setting is what Keras's own error names, so that makes the best example.
+    respelled.sort(key=lambda each: "no longer takes" not in each.message)
     if len(respelled) < 2:
         respelled = []
     others = [finding for finding in findings if finding not in respelled]
@@ -61,7 +63,8 @@ def _listed(findings: list[Finding], comparison: Comparison) -> list[str]:
     if rest := others[_MOST_SHOWN:]:
         shown.append(f"  ... and {len(rest):,} more; the result and --json hold them all.")
     if respelled:
-        shown.append(f"  the config: {len(respelled):,} settings have an old spelling.")
+        count = f"{len(respelled):,} settings are in an old form"
+        shown.append(f"  the config: {count}. For one, {respelled[0].message}")
     return shown
 
 

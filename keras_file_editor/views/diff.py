@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_CASTS = 10  # More changes of dtype than this are counted, not listed.
+_SEEN_AT_A_GLANCE = 20  # In a longer list of changed values, the largest change is named.
 _TITLES = {
     "config": "Config",
     "only_first": "Only in the first",
@@ -159,7 +160,7 @@ class Diff:
             count = text.count(len(unlisted), "tensor")
             lines += ["", f"The state of the optimizer and the metrics differs in {count}."]
         sized = [d for d in listed if d.relative_difference is not None]
-        if len(sized) > 1:
+        if len(sized) > _SEEN_AT_A_GLANCE:
             worst = max(sized, key=lambda found: found.relative_difference or 0)
             label = self._label_of(worst, weights)
             where = f"{worst.path} ({label})" if label else worst.path

@@ -16,15 +16,15 @@ OLD = str(DATA / "k2.15_lstm_hard_sigmoid.h5")
 def test_idle_arguments_are_counted_in_one_line(capsys):
     assert cli.run(["repair", OLD, "-o", "new.keras"]) == 0
     printed = capsys.readouterr()
-    assert "The config has 2 changes of spelling" in printed.out and "`Original`" not in printed.out
+    assert "2 settings, in Keras 3's form" in printed.out and "`Original`" not in printed.out
     assert "no longer takes" not in printed.out and printed.err == "Wrote new.keras.\n"
 
 
 def test_compare_counts_old_spellings_in_one_line(capsys):
     assert cli.run(["compare", OLD]) == 1
     printed = capsys.readouterr().out
-    assert "2 settings have an old spelling" in printed and "layer 'lstm': hard_sigmoid" in printed
-    assert "no longer takes" not in printed and "matching weights" not in printed
+    assert "2 settings are in an old form" in printed and "layer 'lstm': hard_sigmoid" in printed
+    assert printed.count("no longer takes") == 1 and "matching weights" not in printed
 
 
 def test_an_error_advises_a_command(capsys):
@@ -39,8 +39,8 @@ def test_an_old_file_with_a_replaced_layer_is_repaired():
 
 
 def test_an_optimizer_s_slot_is_never_the_most_changed(capsys):
-    model, x = stack("a"), np.ones((2, 4))
-    model.compile("adam", "mse")
+    model, x = stack(*"abcdefghijkl"), np.ones((2, 4))
+    model.compile("adam", "mse", run_eagerly=True)
     for name, target in ("first", 0.01), ("second", 900):
         model.train_on_batch(x, model(x) + target)
         model.save(f"{name}.keras")

@@ -445,3 +445,17 @@ def test_a_product_in_64_bits_is_named():
     }"""
     written(text, factor=np.int64(1_000_003))
     assert "passes 2**31" in str(KerasFileEditor("m.onnx").plan_repair())
+
+
+def test_a_batch_that_is_sorted_and_put_back():
+    text = """(float[n, 3] x, int64[n] lengths) => (float[n, 3] sorted, float[n, 3] back) {
+        count = Shape (lengths)
+        longest, order = TopK (lengths, count)
+        sorted = Gather (x, order)
+        size = Squeeze (count)
+        places = Range (zero, size, one)
+        inverse = ScatterElements (order, order, places)
+        back = Gather (sorted, inverse)
+    }"""
+    written(text, zero=np.int64(0), one=np.int64(1))
+    assert_agrees(imported(), drawn(5, 3), np.int64([2, 7, 2, 9, 1]))

@@ -453,3 +453,23 @@ def test_another_epsilon_in_the_user_s_model_is_named():
     own = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization()])
     editor = KerasFileEditor.from_torch(nn.Sequential(nn.BatchNorm1d(3)), torch.randn(2, 3))
     assert "write `epsilon=1e-05`" in str(editor.repair(own))
+
+
+def test_a_normalization_without_a_scale_still_takes_the_batch_s_statistics():
+    net, x = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4, affine=False)), torch.randn(8, 3)
+    model, _ = imported(net, x)
+    got = keras.ops.convert_to_numpy(model(x.numpy(), training=True))
+    np.testing.assert_allclose(got, net.train()(x).detach(), atol=1e-4)
+
+
+def test_a_cropped_or_frozen_layer_fills_its_twin_with_its_bias():
+    net = nn.Sequential(nn.ConvTranspose2d(4, 2, 3, 2, 1, 1), nn.Conv2d(2, 3, 1))
+    net[1].weight.requires_grad = False
+    layers, x = keras.layers, torch.randn(2, 4, 3, 3)
+    first = [layers.Conv2DTranspose(2, 3, 2), layers.Cropping2D(((1, 0), (1, 0)))]
+    own = keras.Sequential([keras.Input((3, 3, 4)), *first, layers.Conv2D(3, 1)])
+    editor = KerasFileEditor.from_torch(net, x)
+    editor.repair(own)
+    editor.load_into(own)
+    wanted = net(x).detach().movedim(1, -1)
+    np.testing.assert_allclose(own.predict_on_batch(x.movedim(1, -1).numpy()), wanted, atol=1e-4)

@@ -38,8 +38,7 @@ def _deleted(
     ]
     effect = (
         f"{text.quoted(narrowed)} {'lose' if narrowed[1:] else 'loses'} channels, and "
-        f"{parameters_in(model):,} of {before:,} parameters are left. The predictions lose what "
-        "those channels gave"
+        f"{parameters_in(model):,} of {before:,} parameters are left, so the predictions change"
     )
     notes = []
     narrower = {at: each for at, each in coupled.outputs.items() if not narrowing.kept(each).all()}
@@ -177,5 +176,7 @@ def prune(model: Component, fraction: float, pattern: str | None, specs: Specs) 
         )
         raise KerasFileError(f"it has nothing to prune. {why}.")
     outcome = _deleted(model, coupled, sets, old, specs)
-    outcome.effect = ". ".join([outcome.effect, "Fine-tune it to win that back", *sentences])
+    outcome.effect = ". ".join(
+        [outcome.effect, "Fine-tune it to win its accuracy back", *sentences]
+    )
     return outcome

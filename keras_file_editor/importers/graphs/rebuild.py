@@ -62,10 +62,12 @@ class Wishes(NamedTuple):
 
     Attributes:
         clips: Whether a quantized tensor is clipped to its range.
+        keeps_frozen: Whether frozen weights stay so. If not, a frozen kernel still gets its bias.
         joins_separable: Whether a depthwise and a pointwise convolution become one layer.
     """
 
     clips: bool = True
+    keeps_frozen: bool = True
     joins_separable: bool = False
 
 
@@ -427,6 +429,7 @@ def rebuild(
         shares_a_batch=samples is None or samples.with_other_batches is None,
         takes_one_sample=samples is not None and samples.takes_one_sample,
         only_lengths={trace.input_ops[number]: length for number, length in only_lengths.items()},
+        keeps_frozen=wishes.keeps_frozen,
         clips=wishes.clips,
     )
     optimized = _optimized(

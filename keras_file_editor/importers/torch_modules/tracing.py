@@ -31,6 +31,18 @@ def _sources_of_recurrent_weights(ops: list[TracedOp]) -> set[TracedOp]:
     return {source for op in ops if op.type in _RECURRENT for source in upstream(op.inputs[1:4])}
 
 
+def _changes_a_weight(ops: list[TracedOp]) -> bool:
+    """Whether any of these computes with a weight's values, and not just with its sizes."""
+    with_values: set[TracedOp] = set()
+    for op in ops:
+        takes_values = any(port.op in with_values for port in op.inputs) and op.type != "Shape"
+        if takes_values and op.type not in _KEEP_A_WEIGHT:
+            return True
+        if takes_values or (op.weight and "float" in op.dtypes[0]):
+            with_values.add(op)
+    return False
+
+
 def _sources_of_computed_kernels(ops: list[TracedOp]) -> list[list[TracedOp]]:
     """For each kernel that the module computes in its call, the operations that it comes from.
 
@@ -46,7 +58,7 @@ def _sources_of_computed_kernels(ops: list[TracedOp]) -> list[list[TracedOp]]:
         x, kernel = op.inputs[:2]
         if x.op in from_inputs and kernel.op not in from_inputs:
             sources = upstream([kernel])
-            if any(source.type not in _KEEP_A_WEIGHT for source in sources):
+            if _changes_a_weight(sources):
                 kernels.append(sources)
     return kernels
 
@@ -89,6 +101,11 @@ def _how_its_mode_matters(module: Any, modes: Modes) -> str | None:
         return (
             "{} changed a weight in each call, and no longer does. If that kept the weight in "
             "bounds or masked, give the layer a `kernel_constraint` that does the same."
+        )
+    if module in modes.shared_normalizations:
+        return (
+            "{} is called several times, and Keras may update its moving statistics in another "
+            "order of those calls."
         )
     if module in modes.with_other_code:
         return "{} runs other code in training than in a prediction. That code is left out."
@@ -187,6 +204,19 @@ def _train_as_a_whole(sources: list[TracedOp]) -> None:
             op.weight = replace(op.weight, trains=trains)
 
 
+def _mark_normalizations_without_a_scale(ops: list[TracedOp], flat: FlatModule) -> None:
+    """For `affine=False` an export has constant ones and zeros, which would freeze the layer."""
+    means = {
+        f"{name}.running_mean"
+        for name, part in flat.module.named_modules()
+        if isinstance(part, torch.nn.modules.batchnorm._BatchNorm) and not part.affine
+    }
+    for op in ops:
+        # The operation takes (x, scale, shift, mean, variance).
+        if op.type == "BatchNormalization" and op.inputs[3].op.name in means:
+            op.attributes = {**op.attributes, "affine": False}
+
+
 def for_the_module(trace: Trace, flat: FlatModule, modes: Modes) -> Trace:
     """Adds what only the module knows to the trace of its export, and makes the module its runner.
 
@@ -214,6 +244,7 @@ def for_the_module(trace: Trace, flat: FlatModule, modes: Modes) -> Trace:
             op.weight = replace(op.weight, trains=_trains(parameter, flow), is_constant=is_constant)
         if op.type != "Placeholder":
             op.name = _PREFIX.sub("", op.name)
+    _mark_normalizations_without_a_scale(ops, flat)
     for sources in kernels:
         _train_as_a_whole(sources)
     inputs = _all_inputs(trace, flat)

@@ -83,6 +83,7 @@ class Modes(NamedTuple):
         with_only_dropout: They call the same ones, among them one whose rate may go by the mode.
         held_in_eval: Normalizations and dropouts that the module's own `train()` switches off.
         changing_weights: They change a weight in place, as in `self.weight.data *= self.mask`.
+        shared_normalizations: Those that keep moving statistics, and are called several times.
         packs_sequences: Whether any part calls `pack_padded_sequence`.
         shows_every_dropout: Whether `with_only_dropout` has each of the user's parts with one.
     """
@@ -91,6 +92,7 @@ class Modes(NamedTuple):
     with_only_dropout: frozenset[Any] = frozenset()
     held_in_eval: frozenset[Any] = frozenset()
     changing_weights: frozenset[Any] = frozenset()
+    shared_normalizations: frozenset[Any] = frozenset()
     packs_sequences: bool = False
     shows_every_dropout: bool = False
 
@@ -131,6 +133,11 @@ def of(module: FlatModule) -> Modes:
         with_only_dropout=frozenset(with_only_dropout),
         held_in_eval=held_in_eval | (in_training.with_stored_statistics & own_calls.keys()),
         changing_weights=frozenset(in_eval.changing_weights | in_training.changing_weights),
+        shared_normalizations=frozenset(
+            part
+            for part, names in in_eval.calls.items()
+            if names.count("batch_norm") > 1 and getattr(part, "track_running_stats", False)
+        ),
         packs_sequences=in_eval.packs_sequences,
         shows_every_dropout=with_dropout == with_only_dropout,
     )

@@ -100,7 +100,9 @@ def _translation_note(function: Any) -> Note:
         for name, module in function.assumed.items()
         if name != module  # Taking `K` for `keras.backend` is worth a word, `math` for `math` not.
     )
-    return Note(f"The Lambda {function} is old bytecode. Keras operations replace it{assumptions}.")
+    return Note(
+        f"The Lambda {function} is stored as bytecode. Keras operations replace it{assumptions}."
+    )
 
 
 class _Translation:
@@ -173,7 +175,7 @@ class _Translation:
             why = f"Its layer {layer.name!r} calls {shown}, and {why_untranslatable(error)}."
             self.notes.append(refusal(why, layer.name))
             return None
-        self.notes.append(_translation_note(function))
+        self.notes.append(_translation_note(function)._replace(inner_layer=layer.name))
         return _Translated(result)
 
     def as_model(self, layer: Component, example: Any) -> bool:

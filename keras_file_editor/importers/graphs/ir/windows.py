@@ -10,6 +10,7 @@ from ....ops import windows as keras_windows
 from ....ops.sizes import UnsupportedError
 from ....ops.tables import TENSORFLOW
 from . import calls, computing, dims, rearranging
+from .computing import add
 from .dims import Dim, Shape
 from .graph import IrValue
 from .layers import LayerSpec, layer
@@ -135,7 +136,12 @@ def _crops_like_same(crops: Widths, overlaps: list[int]) -> bool:
 
 
 def conv_transpose(
-    x: IrValue, kernel: IrValue, strides: Sequence[int], rates: Sequence[int], crops: Widths
+    x: IrValue,
+    kernel: IrValue,
+    strides: Sequence[int],
+    rates: Sequence[int],
+    crops: Widths,
+    bias: IrValue | None = None,
 ) -> IrValue:
     """A transposed convolution, with a layer if that can own the kernel.
 
@@ -166,12 +172,16 @@ def conv_transpose(
         spec = LayerSpec(f"Conv{len(sizes)}DTranspose", settings, {"kernel": weight})
         result = layer("conv_transpose", spec, [x], shape)
     if padding == "same":
-        return result
+        return add(result, bias) if bias else result
     # A negative width crops. Where there are gaps, Keras has added zeros at the end already.
     widths = [
         (-before, min(overlap, 0) - after) for (before, after), overlap in zip(crops, overlaps)
     ]
-    return pad_sides(result, widths)
+    if bias is None:
+        return pad_sides(result, widths)
+    if all(dims.is_fixed(pair) and max(dims.fixed(pair)) <= 0 for pair in widths):
+        return pad_sides(add(result, bias), widths)  # Ahead of a crop, the layer can own the bias.
+    return add(pad_sides(result, widths), bias)
 
 
 def pool(

@@ -68,6 +68,7 @@ class Options:
         shares_a_batch: Whether the inputs' free first axes are one size.
         takes_one_sample: Whether the graph fails on a larger batch, though its file declares any.
         only_lengths: For an input whose length is declared free, the one that the graph takes.
+        keeps_frozen: Whether frozen variables stay so, which may keep one out of its layer.
         clips: Whether a quantized tensor is clipped to its range.
     """
 
@@ -79,6 +80,7 @@ class Options:
     shares_a_batch: bool = True
     takes_one_sample: bool = False
     only_lengths: Mapping[TracedOp, int] = field(default_factory=dict)
+    keeps_frozen: bool = True
     clips: bool = True
 
 
@@ -135,6 +137,8 @@ class _Lowerer:
         is_a_constant_scalar = weight and weight.is_constant and weight.tensor.ndim == 0
         if weight and not is_a_constant_scalar:
             trains = weight.trains and weight.path not in self.options.frozen
+            if not self.options.keeps_frozen and not weight.is_constant:
+                trains = True
             return self.graph.weight(replace(weight, trains=trains))
         if op.constant:
             return self.graph.constant(op.constant())

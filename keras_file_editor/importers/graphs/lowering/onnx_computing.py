@@ -301,11 +301,18 @@ def _cumulative_sum(op: TracedOp, x: IrValue, axis: IrValue) -> list[IrValue]:
 @HANDLERS.handles("TopK")
 def _top_k(op: TracedOp, x: IrValue, count: IrValue | None = None) -> list[IrValue]:
     """Returns [values, indices]. The smallest of `x` are found as the largest of `-x`."""
-    (k,) = ir.dims.fixed(ir.sizes_in(count) if count else [op.attributes["k"]])
+    (k,) = ir.sizes_in(count) if count else [op.attributes["k"]]
     axis = op.attributes.get("axis", -1)
     sign = 1 if op.attributes.get("largest", 1) else -1
     scores = ir.move_axis(ir.multiply(x, sign), axis, -1)
-    top_scores, indices = ir.call(lambda tensor: keras_ops().top_k(tensor, k), scores)
+    if isinstance(k, int):
+        top_scores, indices = ir.call(lambda tensor: keras_ops().top_k(tensor, k), scores)
+    elif k == scores.shape[-1]:  # It sorts a free axis, as for packed sequences.
+        result = (scores.shape, "int32")
+        (indices,) = ir.call(lambda tensor: keras_ops().argsort(-tensor), scores, result=result)
+        top_scores = ir.take_along_axis(scores, indices, scores.rank - 1)
+    else:
+        raise UnsupportedError("it takes a number of entries that is only known when it runs")
     values = ir.multiply(top_scores, sign)
     return [ir.move_axis(values, -1, axis), ir.move_axis(indices, -1, axis)]
 
@@ -332,6 +339,8 @@ def _batch_norm(
         normalized = ir.divide(centred, ir.apply("sqrt", ir.add(batch_variance, epsilon)))
     else:
         normalized = ir.batch_norm(channels_last(x), mean, variance, epsilon, momentum=momentum)
+    if not op.attributes.get("affine", True):  # A module has said that those are ones and zeros.
+        return channels_first(normalized)
     return channels_first(_scaled_and_shifted(normalized, scale, shift))
 
 

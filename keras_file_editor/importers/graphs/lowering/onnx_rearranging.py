@@ -205,6 +205,14 @@ def _scatter_nd(op: TracedOp, x: IrValue, indices: IrValue, updates: IrValue) ->
     return ir.reshape(updated, x.shape)
 
 
+@HANDLERS.handles("ScatterElements")
+def _scatter_elements(op: TracedOp, x: IrValue, indices: IrValue, updates: IrValue) -> IrValue:
+    """`x[indices] = updates`, for a vector. PyTorch undoes a sorting with that."""
+    if x.rank != 1:
+        raise UnsupportedError("it writes into more than a vector")
+    return _scatter_nd(op, x, ir.expand_dims(indices, 1), updates)
+
+
 @HANDLERS.handles("OneHot")
 def _one_hot(op: TracedOp, indices: IrValue, depth: IrValue, values: IrValue) -> IrValue:
     """A negative index counts from the end, and `values` is [off, on]."""

@@ -122,12 +122,14 @@ def _transposed_convolution(
     groups = op.attributes.get("group", 1)
     group_sizes = [kernel.shape[0] // groups] * groups
     images, kernels = ir.split(image, group_sizes, axis=-1), ir.split(kernel, group_sizes, axis=0)
+    biases: list[Any] = [None] * groups
+    if bias:
+        biases = ir.split(bias, [kernel.shape[1]] * groups, axis=0)
     results = [
-        ir.conv_transpose(part, _as_keras_has_it(weights), window.strides, window.rates, crops)
-        for part, weights in zip(images, kernels)
+        ir.conv_transpose(part, _as_keras_has_it(weights), window.strides, window.rates, crops, own)
+        for part, weights, own in zip(images, kernels, biases)
     ]
-    result = ir.concatenate(*results, axis=-1)
-    return channels_first(ir.add(result, bias) if bias else result)
+    return channels_first(ir.concatenate(*results, axis=-1))
 
 
 def _rounded_up(image: IrValue, window: ir.Window, widths: Widths) -> Widths:
