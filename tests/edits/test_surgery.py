@@ -550,3 +550,15 @@ def test_a_moving_average_does_not_undo_a_fill():
 def test_an_ensemble_of_logits_and_probabilities_is_named():
     with pytest.warns(KerasFileWarning, match="ends in a softmax"):
         opened(chain((3,), L.Dense(2))).ensemble([chain((3,), L.Dense(2), L.Softmax())])
+
+
+def test_an_ensemble_names_the_mask_and_the_logits_that_its_loss_loses():
+    def tagger(masks):
+        ids = keras.Input((3,), dtype="int32")
+        return keras.Model(ids, L.Dense(2, "softmax")(L.Embedding(5, 2, mask_zero=masks)(ids)))
+
+    model = tagger(masks=True)
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    with pytest.warns(KerasFileWarning):
+        reason = opened(model).ensemble([tagger(masks=False)]).reason
+    assert "has no mask" in reason and "`from_logits=False`" in reason

@@ -287,7 +287,10 @@ def fold_batch_norm(
             folded.setdefault(graph, []).append(found.layer)
         except _NotFoldableError as reason:
             left.setdefault(str(reason), []).append(found.name)
-    sentences = [f"{text.quoted(names)} stays, because {reason}" for reason, names in left.items()]
+    sentences = [
+        f"{text.quoted(names)} {'each stay' if names[1:] else 'stays'}, because {reason}"
+        for reason, names in left.items()
+    ]
     if not (folded or left):
         raise KerasFileError("it has no BatchNormalization to fold.")
     for graph, layers in folded.items():

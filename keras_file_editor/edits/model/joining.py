@@ -21,6 +21,7 @@ from ...model.graph import (
 )
 from ...runtime.shapes import Spec
 from .compile_settings import outputs_of
+from .coupled_channels import dataflow_of
 from .finding import free_name
 from .outcome import Outcome
 from .sequential import add_input_layer, as_functional, as_sequential_if_possible
@@ -235,6 +236,33 @@ def _squashed_output_count(part: Part) -> int:
     return sum(each in ("softmax", "sigmoid") for each in outputs_of(part.model).activations)
 
 
+def _masked_output_count(part: Part) -> int:
+    _tree, flow = dataflow_of(part.model)
+    return sum(bool(port.mask) for port in flow.outputs)
+
+
+def _notes_on_a_mean(own: Part, others: Sequence[Part]) -> Iterator[str]:
+    """Yields what the mean of the outputs loses that the outputs of `own` had."""
+    for other in others:
+        if _squashed_output_count(other) != _squashed_output_count(own):
+            yield (
+                f"Only one of {own.label} and {other.label} ends in a softmax or a sigmoid. If the "
+                "other gives logits, their mean means little: give it that activation with "
+                "`update_layer` first."
+            )
+        if _masked_output_count(other) != _masked_output_count(own):
+            yield (
+                f"Only one of {own.label} and {other.label} masks its output, so the mean has no "
+                "mask, and a loss counts padded steps. Give `fit` a `sample_weight` of 0 for those."
+            )
+    losses = find_all(Component, [(own.model.fields.get("compile_config") or {}).get("loss")])
+    if _squashed_output_count(own) and any(loss.settings.get("from_logits") for loss in losses):
+        yield (
+            "A loss has `from_logits=True`. If its output is a probability, TensorFlow went back "
+            "to the logits, and a mean has none. Compile it again with `from_logits=False`."
+        )
+
+
 def ensemble(own: Part, others: Sequence[Part], shares: Sequence[float]) -> Outcome:
     """The shares add up to 1."""
     pairings = []
@@ -252,12 +280,7 @@ def ensemble(own: Part, others: Sequence[Part], shares: Sequence[float]) -> Outc
     for part in own, *others:
         if any("float" not in part.spec_of(value).dtype for value in part.graph.output_values):
             raise KerasFileError(f"{part.label} gives no floats, so their mean would mean nothing.")
-    notes = [
-        f"Only one of {own.label} and {other.label} ends in a softmax or a sigmoid. If the other "
-        "gives logits, their mean means little: give it that activation with `update_layer` first."
-        for other in others
-        if _squashed_output_count(other) != _squashed_output_count(own)
-    ]
+    notes = list(_notes_on_a_mean(own, others))
     joiner = _Joiner(own)
     graph = joiner.graph
     results = [graph.output_values]

@@ -49,8 +49,8 @@ def _deleted(
         notes += compile_settings.follow_classes(model, place, kept, len(labels))
     if mixing := [each.op.name for each in narrowing.affected() if each.way.mixes]:
         effect += (
-            f". {text.quoted(mixing)} mixes its channels, so the others change too, even if those "
-            "gave nothing"
+            f". {text.quoted(mixing)} {'mix their' if mixing[1:] else 'mixes its'} channels, so "
+            "the others change too, even if those gave nothing"
         )
     return Outcome(effect, notes=notes, loss="drop")
 
@@ -68,6 +68,8 @@ def delete_channels(model: Component, name: str, numbers: Sequence[int], specs: 
     ]
     if not given:
         reason = coupled.obstacle_for(made[0].labels) if made else None
+        if not reason and found.layer.name in coupled.without_labels:
+            reason = "it is not known which of its weights belong to which channel"
         reason = reason or "no layer that we can narrow makes them"
         raise KerasFileError(f"the channels of {found.name!r} cannot be deleted: {reason}.")
     if outside := [number for number in numbers if not -len(given[0]) <= number < len(given[0])]:
@@ -165,10 +167,13 @@ def prune(model: Component, fraction: float, pattern: str | None, specs: Specs) 
     if coupled.without_labels and pattern is None:
         reason = "it is not known which of its weights belong to which channel"
         left.setdefault(reason, []).extend(coupled.without_labels)
-    sentences = [f"{text.quoted(layers)} stays whole: {reason}" for reason, layers in left.items()]
+    sentences = [
+        f"{text.quoted(layers)} {'stay' if layers[1:] else 'stays'} whole: {reason}"
+        for reason, layers in left.items()
+    ]
     if sentences[_MOST_REASONS:]:
         others = [layer for layers in list(left.values())[_MOST_REASONS:] for layer in layers]
-        sentences[_MOST_REASONS:] = [f"For such reasons, so does {text.quoted(others)}"]
+        sentences[_MOST_REASONS:] = [f"The same goes for {text.quoted(others)}"]
     if not sets:
         why = (
             ". ".join(sentences)
