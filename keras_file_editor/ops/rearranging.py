@@ -239,7 +239,7 @@ def _pad(tensor: Any, paddings: Any, mode: str = "constant", constant_values: An
 
 @TENSORFLOW.handles("squeeze")
 def _squeeze(input: Any, axis: Any = None, squeeze_dims: Any = None) -> Any:
-    """Remove axes of the size 1. Without `axis`, a tensor with a free size is refused.
+    """Remove axes of the size 1. Without `axis`, a free size other than the batch's is refused.
 
     TensorFlow would also remove that free axis whenever its size happens to be 1. What follows
     then works on another axis: a softmax over one step becomes one over the batch.

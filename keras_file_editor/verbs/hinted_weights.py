@@ -60,6 +60,7 @@ def take_out(hints: Hints, saved: Checkpoint, model: Checkpoint) -> HintedWeight
             return True
         if not tensors.keys().isdisjoint(paths_of(source)):
             return True
+        # A pattern such as "fc*.weight" is no key of the file, and still means single weights.
         return str(source).endswith((".weight", ".bias"))
 
     # A hint without a target says to drop its source, and is left to the pairing.
@@ -78,7 +79,8 @@ def take_out(hints: Hints, saved: Checkpoint, model: Checkpoint) -> HintedWeight
             weights[path] = OwnedWeight(recipe, tensor, role)
             steps.append(Step("import", ", ".join(sources), path, "hinted"))
             # Transposing does not reorder a single row or a single column.
-            if has_outputs_first and role == "kernel" and 1 < len(tensor) < tensor.size:
+            is_a_matrix = sum(size > 1 for size in tensor.shape) > 1
+            if has_outputs_first and role == "kernel" and is_a_matrix:
                 fix = "leave out that hint, or check with `inputs` and `expected`"
                 warnings.append(Finding("unchecked", next(iter(sources)), _AS_STORED, fix))
     return HintedWeights(weights, steps, warnings, other_hints)

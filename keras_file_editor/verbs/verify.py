@@ -115,10 +115,15 @@ def _borrowed(saved: Checkpoint, model: Reference) -> Iterator[Reference]:
 
 
 def side_of(saved: Checkpoint, candidates: Iterable[Any], workspace: Workspace) -> Side:
-    """The side that runs the checkpoint in the first of `candidates` that it fits, or else in its
-    own model.
+    """The side of a verification that runs this checkpoint's weights in a model.
 
-    A candidate is a Keras model, a file or an editor. Those that are None are skipped.
+    Each candidate is a Keras model, a file, an editor or None. The first that can serve is taken:
+
+    - an architecture file, for old weights that have no config;
+    - a Keras model that the weights fit, which borrows them;
+    - a file or an editor that they fit, which lends its config and metadata, its `documents`.
+
+    If none can, the checkpoint runs in the model of its own config.
     """
     if preset.is_adapter(saved):
         raise KerasFileError(
@@ -138,11 +143,12 @@ def side_of(saved: Checkpoint, candidates: Iterable[Any], workspace: Workspace) 
             continue
         if not is_saved(given):  # A Keras model can take the weights itself.
             return functools.partial(_borrowed, saved, model)
-        if model.documents and not saved.provenance.is_old:  # A file or an editor lends its config.
+        # Old weights need their own config, whose upgrade may change them.
+        if model.documents and not saved.provenance.is_old:
             return functools.partial(
                 _own_model, with_config(saved, *model.documents), custom_objects
             )
-    # Only the editor's own file is rebuilt by way of the editor's original.
+    # An `Original` is the old Keras that the user named for the editor's file, and for no other.
     is_own_file = saved.path == workspace.view.path
     original = workspace.original if is_own_file else None
     return functools.partial(_own_model, saved, custom_objects, original)

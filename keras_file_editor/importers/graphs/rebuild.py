@@ -31,11 +31,10 @@ from ...model.graph import (
     Value,
     built_in,
     functional,
-    name_in_graph,
 )
 from ...model.selection import NeedsSelectionError, cut_without
 from ...model.trace import Port, Trace, TracedLayer, TracedOp, listed_by_place, without_identities
-from ...runtime import built_ins, symbolic
+from ...runtime import symbolic
 from ...runtime.keras_internals import without_tensorflow
 from ...versions.passes import spreading_training
 from . import nesting
@@ -45,7 +44,9 @@ from .ir import IrGraph
 from .lowering import onnx, tensorflow
 from .lowering.lowerer import Dialect, Options, lower
 from .optimizing import optimize
-from .patterns import attention, recurrent
+from .origins import origins_of
+from .passes import indices
+from .patterns import attention, normalization, recurrent
 from .recorded import idle_layers, penalties, training_layers
 from .recorded.regions import Region, layer_name_of, regions_of
 from .recorded.replacement import Replacement, Step, choose_steps
@@ -53,7 +54,6 @@ from .recorded.sublayers import Recogniser, upgraded_layer
 from .samples import Samples
 
 DIALECTS = {"tensorflow": tensorflow.DIALECT, "onnx": onnx.DIALECT}
-_LARGE_FACTOR = 2**4  # A smaller one is a stride or the like, and no part of a hash.
 _IN_A_NUMBERED_BLOCK = re.compile(r"[a-z]_\d+_[A-Za-z]")  # As in `encoder_5_norm`.
 
 
@@ -269,52 +269,6 @@ def _with_own_gradients(steps: list[Step], trace: Trace) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _modules_by_layer(trace: Trace, lines: list[Line]) -> dict[str, str]:
-    """{a layer's name: the path of the PyTorch module that it came from, or ""}"""
-    path_by_name = {for_a_layer(path): path for path in trace.module_classes}
-    modules = {}
-    for line in lines:
-        name = name_in_graph(line.layer)
-        # A layer that stands for several modules is named after their holder.
-        if not line.layer.is_operation and name in path_by_name:
-            modules[name] = path_by_name[name]
-        else:
-            modules[name] = path_by_name.get(line.module or "", "")
-    return modules
-
-
-def _custom_classes(trace: Trace) -> dict[str, str]:
-    """{a recorded layer's name: its class}, for the classes that Keras does not have."""
-    sublayers = trace.layers[1:]  # The first is the whole model.
-    classes = {for_a_layer(layer.name): layer.entry["class_name"] for layer in sublayers}
-    stock = {*layer_facts.MODELS, *TF_OP_LAYERS}
-    return {
-        name: class_name
-        for name, class_name in classes.items()
-        if class_name not in stock and not built_ins.module_of(class_name)
-    }
-
-
-def _origins(
-    trace: Trace, lines: list[Line], from_operations: dict[str, str]
-) -> dict[str, dict[str, str]]:
-    """The metadata that says which of the author's classes each layer came from."""
-    if trace.module_classes:  # It is a PyTorch module. PyTorch's own classes are None there.
-        classes = {path: name for path, name in trace.module_classes.items() if name}
-        return {traces.CLASSES: classes, traces.MODULES: _modules_by_layer(trace, lines)}
-    # `from_operations` also has an author's class that has a built-in one's name.
-    classes = _custom_classes(trace) | from_operations
-    if not classes:
-        return {}
-    # Such as {"encoder_block/dense_3": "feed_forward"}. The last holder is the innermost.
-    attributes = {
-        f"{for_a_layer(layer.holders[-1])}/{for_a_layer(layer.name)}": layer.attribute
-        for layer in trace.layers
-        if layer.attribute
-    }
-    return {traces.CLASSES: classes, traces.ATTRIBUTES: attributes}
-
-
 def _optimized(
     trace: Trace, steps: list[Step], dialect: Dialect, options: Options, **choices: bool
 ) -> IrGraph:
@@ -330,39 +284,6 @@ def _optimized(
         if not contested:
             return graph
         options.loose = {*options.loose, *contested}
-
-
-def _set_momentums(graph: IrGraph, trace: Trace) -> None:
-    """Gives each BatchNormalization the momentum of the file's updates, if they all have one."""
-    normalizations = [
-        node
-        for node in graph.nodes()
-        if node.op == "batch_norm" and "momentum" not in node.attributes["layer"].settings
-    ]
-    momentums = trace.momentums() if normalizations else set()
-    if len(momentums) == 1 and None not in momentums:
-        (momentum,) = momentums
-        for node in normalizations:
-            node.attributes["layer"] = node.attributes["layer"].changed(momentum=momentum)
-    elif momentums:
-        graph.notes.append(
-            "Each BatchNormalization has Keras's momentum of 0.99, and not the file's own. "
-            "`update_layer` sets another."
-        )
-
-
-def _notes_on_large_products(graph: IrGraph) -> Iterator[str]:
-    """A note if whole numbers from the data are multiplied in 64 bits, as in a hash."""
-    for value in (node.outputs[0] for node in graph.nodes() if node.op == "multiply"):
-        is_from_the_data = value.depends_on_inputs and value.known is None
-        factors = [x.array for x in value.inputs if x.is_constant]
-        is_large = any(abs(factor).max(initial=0) >= _LARGE_FACTOR for factor in factors)
-        if value.dtype.endswith("int64") and is_from_the_data and is_large:
-            yield (
-                "The graph multiplies whole numbers in 64 bits, which Keras has only on "
-                "TensorFlow. On another backend, the model is wrong once a product passes 2**31."
-            )
-            return
 
 
 class _Emitted(NamedTuple):
@@ -408,6 +329,8 @@ def rebuild(
     """Makes a Keras model that computes what the trace does. Raises if an operation has no handler.
 
     Args:
+        saved: The file that has the trace.
+        samples: Inputs that the trace has been run on. None if it may not be run.
         is_careful: Whether an earlier result has failed its check. Each recorded layer is then
             tried by itself, and attention, whose masks may differ in a corner, stays written out.
     """
@@ -440,7 +363,7 @@ def rebuild(
         finds_attention=not is_careful,
         joins_separable=wishes.joins_separable,
     )
-    _set_momentums(optimized, trace)
+    normalization.set_momentums(optimized, trace)
     emitted = _emit_model(optimized, trace, custom)
 
     model = emitted.model
@@ -449,6 +372,7 @@ def rebuild(
     # The first recorded layer is the whole model.
     if trace.layers and trace.layers[0].entry["class_name"] == "Sequential":
         model = _as_sequential(model, _switched_off_layers(model, trace))
+    notes_on_training_modes = list(spreading_training.contain(model))  # This changes its calls.
     from_operations = {
         layer.name: layer.entry["class_name"] for layer in _recorded_but_rebuilt(regions, kept)
     }
@@ -460,13 +384,13 @@ def rebuild(
         lost_layers=lost_layers,
         lost_gradients=_with_own_gradients(steps, trace),
         notes=[
-            *spreading_training.contain(model),
+            *notes_on_training_modes,
             *dict.fromkeys(optimized.notes),
-            *_notes_on_large_products(optimized),
+            *indices.notes_on_large_products(optimized),
             *attention.notes_on(optimized),
             *recurrent.notes_on(optimized),
             *notes_on_copies(optimized),
             *notes_on_constraints,
         ],
-        origins=_origins(trace, emitted.lines, from_operations),
+        origins=origins_of(trace, emitted.lines, from_operations),
     )

@@ -79,9 +79,8 @@ def _activations(layer: Component, migration: Migration) -> Iterator[Note]:
         function = supplied_objects(migration.custom).get(name)
         if function is None:
             yield Note(
-                f"Its activation {name!r} is a function of the model's author: Keras "
-                f"{writer.stated_version or 2} had none of that name, and today's may compute "
-                "something else. Give it when you open the file, as "
+                f"Its activation {name!r} is a function of the model's author, and Keras's own of "
+                "that name may compute something else. Give it when you open the file, as "
                 f"custom_objects={{{name!r}: ...}}. If it is the usual one, that is "
                 f"custom_objects={{{name!r}: keras.activations.{name}}}.",
                 "refused",

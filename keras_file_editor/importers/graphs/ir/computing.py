@@ -239,6 +239,8 @@ def reduce(op: str, x: IrValue, axes: Sequence[int], keepdims: bool = True) -> I
 
     The node itself always keeps the axes, so that patterns see one form. A reshape drops them.
     """
+    if not x.rank and op.startswith("arg"):
+        return x.graph.constant(0, "int32")
     if not x.rank or not axes:
         return x
     axes = tuple(sorted({axis % x.rank for axis in axes}))

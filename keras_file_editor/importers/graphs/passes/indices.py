@@ -6,12 +6,13 @@ arange(length)`. That takes every element in its order, so it is a reshape.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from .. import ir
-from ..ir import IrValue, dims
+from ..ir import IrGraph, IrValue, dims
 from ..ir.dims import Dim
 from ..rules import MissError, either_order, require, rule
 
@@ -130,3 +131,20 @@ def never_negative(y: IrValue) -> IrValue:
 
 
 RULES = (take_in_order, slice_of_a_ramp, never_negative)
+
+
+_LARGE_FACTOR = 2**4  # A smaller one is a stride or the like, and no part of a hash.
+
+
+def notes_on_large_products(graph: IrGraph) -> Iterator[str]:
+    """A note if whole numbers from the data are multiplied in 64 bits, as in a hash."""
+    for value in (node.outputs[0] for node in graph.nodes() if node.op == "multiply"):
+        is_from_the_data = value.depends_on_inputs and value.known is None
+        factors = [x.array for x in value.inputs if x.is_constant]
+        is_large = any(abs(factor).max(initial=0) >= _LARGE_FACTOR for factor in factors)
+        if value.dtype.endswith("int64") and is_from_the_data and is_large:
+            yield (
+                "The graph multiplies whole numbers in 64 bits, which Keras has only on "
+                "TensorFlow. On another backend, the model is wrong once a product passes 2**31."
+            )
+            return

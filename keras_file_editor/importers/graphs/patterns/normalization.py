@@ -12,9 +12,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ....model.trace import Trace
 from ....runtime import built_ins
 from .. import ir
-from ..ir import IrValue, dims
+from ..ir import IrGraph, IrValue, dims
 from ..rules import MissError, either_order, has_one_use, require, rule, scalar
 from .products import Product, product_of
 
@@ -235,3 +236,22 @@ def folded_statistics(y: IrValue) -> IrValue:
 
 
 RULES = (as_tensorflow_writes_it, gamma_and_beta, standardization, root_mean_square)
+
+
+def set_momentums(graph: IrGraph, trace: Trace) -> None:
+    """Gives each BatchNormalization the momentum of the file's updates, if they all have one."""
+    normalizations = [
+        node
+        for node in graph.nodes()
+        if node.op == "batch_norm" and "momentum" not in node.attributes["layer"].settings
+    ]
+    momentums = trace.momentums() if normalizations else set()
+    if len(momentums) == 1 and None not in momentums:
+        (momentum,) = momentums
+        for node in normalizations:
+            node.attributes["layer"] = node.attributes["layer"].changed(momentum=momentum)
+    elif momentums:
+        graph.notes.append(
+            "Each BatchNormalization has Keras's momentum of 0.99, and not the file's own. "
+            "`update_layer` sets another."
+        )
