@@ -455,3 +455,26 @@ def test_a_branch_for_an_empty_sequence_is_named():
         )
 
     assert "a length of 0" in str(KerasFileEditor(exported_function(function, STEPS)).repair())
+
+
+def test_a_branch_that_changes_a_variable_is_refused():
+    peak = tf.Variable(1.0, trainable=False)
+
+    def function(x):
+        if tf.reduce_max(x) > 1000:
+            peak.assign(tf.reduce_max(x))
+        return x / peak
+
+    with pytest.raises(KerasFileError, match="changes its variable"):
+        rebuilt(exported_function(function, STEPS, held=[peak]))
+
+
+def test_a_number_that_becomes_a_bias_is_named():
+    w, u = tf.Variable(drawn(3, 2)), tf.Variable(drawn(2, 2) / 2)
+
+    def function(x):
+        steps, start = tf.transpose(x, [1, 0, 2]), tf.zeros([tf.shape(x)[0], 2])
+        return tf.scan(lambda h, v: tf.tanh(v @ w + h @ u + 1.0), steps, start)[-1]
+
+    plan = KerasFileEditor(exported_function(function, STEPS, held=[w, u])).plan_repair()
+    assert "a bias that trains" in str(plan)

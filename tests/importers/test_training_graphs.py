@@ -217,3 +217,24 @@ def test_the_command_takes_a_whole_normalization_and_the_flag_behind_a_keep_prob
         v1.train.AdamOptimizer().minimize(tf.reduce_mean(tf.square(labels - y)))
         path, wanted = saved(session), session.run(y, {x: X[0], training: False})
     np.testing.assert_allclose(follow_the_advice(path, capsys)(X[0]), wanted, atol=1e-4)
+
+
+def test_a_spatial_dropout_stays_and_a_loop_without_a_gradient_is_named():
+    with old_graph() as session:
+        x = v1.placeholder("float32", (None, None, 4), "x")
+        training, kernel = v1.placeholder("bool", (), "training"), variable(4, 3)
+        hidden = v1.map_fn(lambda steps: tf.tanh(steps @ kernel), x, back_prop=False)
+
+        def dropped():
+            return tf.nn.dropout(hidden, 0.3, noise_shape=[tf.shape(hidden)[0], 1, 3])
+
+        y = tf.identity(tf.cond(training, dropped, lambda: hidden), "y")
+        editor = KerasFileEditor(saved(session))
+        wanted = session.run(y, {x: X, training: False})
+    editor.bind_input("training", False)
+    editor.extract(outputs="y")
+    assert "No gradient passed" in str(editor.plan_repair())
+    new = result(editor)
+    (layer,) = layers_of(new, keras.layers.Dropout)
+    assert (layer.rate, list(layer.noise_shape)) == (0.3, [None, 1, None])
+    np.testing.assert_allclose(new(X), wanted, atol=1e-5)

@@ -81,10 +81,20 @@ def _no_clear_output(ops: list[TracedOp], selection: Selection) -> KerasFileErro
     )
 
 
+def _without_updates(ends: list[TracedOp]) -> list[TracedOp]:
+    """The ends other than a branch around an update, such as that of a moving average."""
+    updating: set[TracedOp] = set()
+    for op in upstream(map(Port, ends)):
+        if "Assign" in op.type or any(port.op in updating for port in op.inputs):
+            updating.add(op)
+    return [op for op in ends if op not in updating or op.type != "Merge"]
+
+
 def _own_outputs(graph: Any, ops: Mapping[str, TracedOp], selection: Selection) -> Any:
     if any(op.inputs and "Apply" in op.type for op in ops.values()):
         raise _no_clear_output(list(ops.values()), selection)
     ends = [op for op in _unread_ops(graph, ops) if not graph_ends.is_for_training(op)]
+    ends = _without_updates(ends)
     if any("CrossEntropy" in op.type for op in upstream(map(Port, ends))):
         raise _no_clear_output(list(ops.values()), selection)
     # `dynamic_rnn` works out some sizes, such as its shortest length, that it then does not use.

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from ...base import text
 from ...base.errors import KerasFileError
 from ...model.checkpoint import Checkpoint
 from ...model.selection import Selection
@@ -13,6 +16,26 @@ from ...tensors import recipes
 from .. import exported
 from . import graphdef, graphdef_trace
 from .saved_model_trace import trained_variables
+
+
+def _notes_on_loops(meta: Any, trace: Trace) -> Iterator[str]:
+    """A note on the loops with `back_prop=False`, which the file records beside its graph."""
+    from tensorflow.core.protobuf.control_flow_pb2 import WhileContextDef
+
+    with exported.parsing("a .meta graph"):
+        records = meta.collection_def["while_context"].bytes_list.value
+        loops = [WhileContextDef.FromString(record) for record in records]
+    used = {op.name for op in trace.ops if op.type == "While"}  # Each is named after its pivot.
+    names = [
+        loop.context_name.removesuffix("/while_context")
+        for loop in loops
+        if not loop.back_prop and loop.pivot_name.removesuffix(":0") in used
+    ]
+    if names:
+        yield (
+            f"No gradient passed through the loop {text.quoted(names)}, and now one does. To train "
+            "as before, freeze the layers that only lead into it, and those inside it."
+        )
 
 
 def with_its_graph(variables: Checkpoint, path: Path) -> Checkpoint:
@@ -33,7 +56,8 @@ def with_its_graph(variables: Checkpoint, path: Path) -> Checkpoint:
     }
 
     def read_trace(signature: str | None, selection: Selection) -> Trace:
-        return graphdef_trace.read(meta.graph_def, weights, selection)
+        trace = graphdef_trace.read(meta.graph_def, weights, selection)
+        return replace(trace, notes=[*trace.notes, *_notes_on_loops(meta, trace)])
 
     export = replace(export, facts={**variables.export.facts, **export.facts})
     return replace(variables, export=export.traced_by(read_trace))

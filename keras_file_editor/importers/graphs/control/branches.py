@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ....base.errors import KerasFileError
@@ -16,6 +17,9 @@ from ..ir import IrValue, dims
 _MAY_GIVE_NAN = (
     *("true_divide", "reciprocal", "power", "sqrt", "rsqrt", "log", "log1p", "exp", "expm1"),
     *("arccos", "arccosh", "arcsin", "arctanh", "erfinv", "sinh", "cosh", "mod", "call"),
+)
+_WITHOUT_ITS_DROPOUT = (
+    "The branch for training is left out, with its dropout. `insert_layer` adds a Dropout."
 )
 _COMPARISONS = {
     "less": operator.lt,
@@ -39,12 +43,16 @@ class Branch(NamedTuple):
     has_dropout: bool = False
 
 
+def _is_a_dropout(value: IrValue) -> bool:
+    return value.op in ("dropout", "augmentation") and value["layer"].class_name == "Dropout"
+
+
 def _is_the_same_without_dropout(first: IrValue, second: IrValue) -> bool:
     """Whether the two are computed by the same operations, once `first` has lost its Dropouts."""
     pending, seen = [(first, second)], set()
     while pending:
         a, b = pending.pop()
-        while a.op == "dropout" and b.op != "dropout":
+        while _is_a_dropout(a) and not _is_a_dropout(b):
             a = a.inputs[0]
         if a is b or (a, b) in seen:
             continue
@@ -63,16 +71,16 @@ def _with_dropout_for_training(taken: Any, other: Any, arguments: Sequence[Any])
     """
     if not isinstance(taken, IrValue) or not isinstance(other, IrValue):
         return taken
-    dropouts = [x for x in _made_inside([other], arguments) if x.op == "dropout"]
-    if not dropouts or any(x.op == "dropout" for x in _made_inside([taken], arguments)):
+    dropouts = list(filter(_is_a_dropout, _made_inside([other], arguments)))
+    if any(map(_is_a_dropout, _made_inside([taken], arguments))):
         return taken
     if not _is_the_same_without_dropout(other, taken):
-        taken.graph.notes.append(
-            "The branch for training is left out, with its dropout. `insert_layer` adds a Dropout."
-        )
+        if dropouts or any(x.op == "random_uniform" for x in _made_inside([other], arguments)):
+            taken.graph.notes.append(_WITHOUT_ITS_DROPOUT)
         return taken
     for always in dropouts:
-        in_training = ir.dropout(always.inputs[0], always["layer"].settings["rate"])
+        spec = replace(always["layer"], keywords={})
+        in_training = ir.with_spec(always, spec)
         always.graph.replace(always, in_training)
         other = in_training if other is always else other
     return other
@@ -90,6 +98,7 @@ def _resolved(branch: Branch) -> list[Any]:
     try:
         others = other_side(*branch.arguments)
     except KerasFileError:  # The side that is not taken may be unsupported.
+        branch.condition.graph.notes.append(_WITHOUT_ITS_DROPOUT)
         return results
     pairs = zip(results, others)
     return [_with_dropout_for_training(taken, other, branch.arguments) for taken, other in pairs]

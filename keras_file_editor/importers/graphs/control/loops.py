@@ -264,8 +264,8 @@ def _unrolled(loop: Loop) -> list[Any]:
             if any(source.op == "input" for source in sources):
                 raise UnsupportedError("its number of steps depends on the data")
             raise UnsupportedError(
-                "its body is no LSTM, GRU or SimpleRNN, and its number of steps is free. Export "
-                "the model with a fixed length, and the loop is unrolled"
+                "its body is no LSTM, GRU or SimpleRNN, and its number of steps is free. A loop "
+                "is unrolled if it is exported with one fixed length for all samples"
             )
         if not test.number:  # The condition is the constant False.
             return variables

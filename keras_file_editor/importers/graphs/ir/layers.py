@@ -84,11 +84,16 @@ def dense(x: IrValue, kernel: TracedWeight) -> IrValue:
     return layer("dense", spec, [x], (*x.shape[:-1], units))
 
 
-def dropout(x: IrValue, rate: float, *, always: bool = False) -> IrValue:
+def dropout(
+    x: IrValue, rate: float, *, always: bool = False, noise_shape: list[int | None] | None = None
+) -> IrValue:
     """Adds a Dropout layer. With `always`, it drops in predictions too."""
     keywords = {"training": True} if always else {}
     spec = LayerSpec("Dropout", {"rate": _as_written(rate)}, keywords=keywords)
-    return layer("dropout", spec, [x], x.shape)
+    if noise_shape is None:
+        return layer("dropout", spec, [x], x.shape)
+    # Passes may move a "dropout" past a reshape, and this one must stay where its axes are.
+    return layer("augmentation", spec.changed(noise_shape=noise_shape), [x], x.shape)
 
 
 def batch_norm(

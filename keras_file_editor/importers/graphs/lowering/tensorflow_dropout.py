@@ -14,28 +14,29 @@ from ..control.affine import affine
 from ..ir import IrValue
 
 
-def _shift_of_a_draw(value: IrValue, shape: ir.dims.Shape) -> float | None:
-    """Returns `shift` if the value is `random_uniform(shape) + shift`, and otherwise None."""
+def _draw_and_shift(value: IrValue) -> tuple[IrValue, float] | None:
+    """Returns (draw, shift) if the value is `random_uniform(...) + shift`, and otherwise None."""
     terms, shift = affine(value)
     if len(terms) != 1:
         return None
     draw, weight, factor = terms[0]
     # The term must be a tensor as it is: no bias, no product with a weight, and not scaled.
-    if draw is None or weight is not None or factor != 1:
+    if draw is None or weight is not None or factor != 1 or draw.op != "random_uniform":
         return None
-    return shift if draw.op == "random_uniform" and draw.shape == shape else None
+    return draw, shift
 
 
-def _rate_of(is_kept: IrValue, shape: ir.dims.Shape) -> float | None:
-    """The rate of dropout, if `is_kept` is `uniform >= rate` or `floor(keep_prob + uniform)`."""
+def _draw_and_rate(is_kept: IrValue) -> tuple[IrValue, float] | None:
+    """For `uniform >= rate` or `floor(keep_prob + uniform)`, the draw and the rate of dropout."""
     is_kept = is_kept.inputs[0] if is_kept.op == "cast" else is_kept
-    if is_kept.op == "greater_equal":
-        draw, rate = is_kept.inputs
-        if _shift_of_a_draw(draw, shape) == 0:
-            return rate.number
-    if is_kept.op == "floor" and (keep_prob := _shift_of_a_draw(is_kept.inputs[0], shape)):
-        return 1 - keep_prob
-    return None
+    found = _draw_and_shift(is_kept.inputs[0]) if is_kept.op in ("greater_equal", "floor") else None
+    if found is None:
+        return None
+    draw, shift = found
+    if is_kept.op == "floor":
+        return draw, 1 - shift
+    rate = is_kept.inputs[1].number
+    return (draw, rate) if shift == 0 and rate is not None else None
 
 
 def as_dropout(scaled: IrValue, is_kept: IrValue) -> IrValue | None:
@@ -43,8 +44,12 @@ def as_dropout(scaled: IrValue, is_kept: IrValue) -> IrValue | None:
 
     With a rate above 0, the layer acts in predictions too, as for Monte Carlo estimates.
     """
-    rate = _rate_of(is_kept, scaled.shape)
-    if rate is None or not 0 <= rate < 1:
+    found = _draw_and_rate(is_kept)
+    if found is None or not 0 <= found[1] < 1:
+        return None
+    draw, rate = found
+    sizes = list(zip(draw.shape, scaled.shape))
+    if draw.rank != scaled.rank or any(drawn not in (1, size) for drawn, size in sizes):
         return None
     x, scale = scaled, 1.0
     if scaled.op in ("multiply", "true_divide"):
@@ -55,4 +60,8 @@ def as_dropout(scaled: IrValue, is_kept: IrValue) -> IrValue | None:
     # Keras's layer scales what it keeps by `1 / (1 - rate)`, so the graph must do the same.
     if not math.isclose(scale * (1 - rate), 1, rel_tol=1e-3):
         return None
-    return ir.dropout(x, rate, always=rate > 0)
+    if draw.shape == scaled.shape:
+        return ir.dropout(x, rate, always=rate > 0)
+    # One draw serves a whole axis, as in a SpatialDropout.
+    noise_shape = [None if drawn == size else 1 for drawn, size in sizes]
+    return ir.dropout(x, rate, always=rate > 0, noise_shape=noise_shape)

@@ -194,7 +194,7 @@ def _frozen_among_trained(spec: LayerSpec) -> list[str]:
 
 def notes_on(graph: IrGraph) -> Iterator[str]:
     """Yields notes on recurrent layers that predict as their source did, but train differently."""
-    rescaled, summed = [], []
+    rescaled, summed, with_new_biases = [], [], []
     for spec in (node.attributes["layer"] for node in graph.nodes() if node.op == "recurrent"):
         name, steps = spec.name or names.class_key(spec.class_name), _calculations_in(spec)
         # `right` is a step's second operand: here a factor, and below another bias or a number.
@@ -202,6 +202,11 @@ def notes_on(graph: IrGraph) -> Iterator[str]:
             rescaled.append(name)
         if any(step.operator == "+" and not isinstance(step.right, int | float) for step in steps):
             summed.append(name)
+        recipes_that_train = (weight.recipe for weight in spec.weights.values() if weight.trains)
+        if any(
+            isinstance(step, recipes.Filled) for each in recipes_that_train for step in each.walk()
+        ):
+            with_new_biases.append(name)
         for role in _frozen_among_trained(spec):
             yield (
                 f"The {role} of {name!r} was frozen, and its other weights were not, which a file "
@@ -213,6 +218,8 @@ def notes_on(graph: IrGraph) -> Iterator[str]:
             f"A constant factor went into the weights of {text.quoted(rescaled)}, so the same "
             "learning rate takes other steps there."
         )
+    if with_new_biases:
+        yield f"{text.quoted(with_new_biases)} has a bias that trains where its source had none."
     if summed:
         yield (
             f"{text.quoted(summed)} had two biases for each gate. Keras has their sum, which the "
