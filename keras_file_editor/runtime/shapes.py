@@ -12,6 +12,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..base.errors import KerasFileError
 from ..model import layer_facts
 from ..model.config import write_config, write_nested
@@ -47,9 +49,20 @@ def recorded_inputs(model: Component) -> dict[Call, list[Shape | None]]:
     return found
 
 
-def _is_several(setting: Any) -> bool:
-    """Keras saves an array as a dict."""
-    return isinstance(setting, dict) or (isinstance(setting, list) and len(setting) > 1)
+def _require_a_value_for_each_channel(
+    layer: Component, called: Called, shape: Shape | None
+) -> None:
+    """Keras builds a Rescaling with a list of any length, and only a call would fail."""
+    if layer.class_name != "Rescaling" or not layer.is_built_in or not shape or not shape[-1]:
+        return
+    for key in "scale", "offset":
+        sizes = np.shape(getattr(called.layer, key))
+        if sizes and sizes[-1] not in (1, shape[-1]):
+            raise KerasFileError(
+                f"{layer.name!r} has {sizes[-1]} values as its `{key}`, and gets {shape[-1]} "
+                "channels. Give it one number with `update_layer` until the input has its new "
+                "shape."
+            )
 
 
 def _require_augmentation_to_run(
@@ -76,9 +89,6 @@ def _fixed_size_in_the_way(layer: Component, old: Any, new: Any, output: Any) ->
     if layer.class_name == "Take" and isinstance(axis := layer.settings.get("axis"), int):
         is_fixed = len(layer.calls[0].inputs) == 1 and old[axis] != new[axis]
         return "picks fixed positions" if is_fixed else None
-    if layer.class_name == "Rescaling":
-        lists = [each for each in map(layer.settings.get, ("scale", "offset")) if _is_several(each)]
-        return "has a value for each channel" if lists and old[-1] != new[-1] else None
     if layer.class_name != "Reshape" or None in output[1:]:
         return None
     kept_samples_apart = math.prod(old[1:]) == math.prod(output[1:])
@@ -209,6 +219,7 @@ class Shapes:
         old = (self._before.get(call) or [None])[0]
         if given and self._checks:
             _require_augmentation_to_run(layer, called, old, given[0].shape)
+            _require_a_value_for_each_channel(layer, called, given[0].shape)
         if given and (why := _fixed_size_in_the_way(layer, old, given[0].shape, outputs[0].shape)):
             raise KerasFileError(
                 f"{layer.fields.get('name', layer.name)!r} {why}, so it cannot take the shape "

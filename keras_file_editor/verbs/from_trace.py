@@ -38,7 +38,6 @@ from . import proofs, references
 from .trace_check import Check, may_squeeze_a_free_axis
 from .training_check import compare_training, notes_on_frozen_layers
 
-_MOST_FEEDS = 3  # How many of the check's samples are handed on, to run a filled model on.
 _UNCHECKED = (
     "The model was rebuilt from its trace, and not checked against that, because only `repair` "
     "and `verify` run a graph."
@@ -349,5 +348,5 @@ def repair_from(
     repair = Repair(plan, [cause], warnings=[], matches=[], keeps_what_predicts=True)
     if check is None:
         return FromTrace(repair, None, [])
-    feeds = [check.feed_for(sample) for sample in check.samples.all[:_MOST_FEEDS]]
+    feeds = [check.feed_for(sample) for sample in check.samples.all]
     return FromTrace(repair, check.model, feeds)

@@ -562,3 +562,23 @@ def test_an_ensemble_names_the_mask_and_the_logits_that_its_loss_loses():
     with pytest.warns(KerasFileWarning):
         reason = opened(model).ensemble([tagger(masks=False)]).reason
     assert "has no mask" in reason and "`from_logits=False`" in reason
+
+
+def test_a_normalization_along_another_axis_mixes_the_channels_or_stops_them():
+    def with_normalization(layer):
+        return opened(chain((4, 3), L.Dense(6, name="a"), layer, L.Dense(2)))
+
+    editor = with_normalization(L.BatchNormalization(axis=1))
+    assert "mixes its channels" in editor.delete_channels("a", [0]).reason
+    with pytest.raises(KerasFileError, match="on another axis"):
+        with_normalization(L.GroupNormalization(-1, axis=1)).delete_channels("a", [0])
+
+
+def test_a_rescaling_has_one_value_for_each_channel():
+    old = of_images(lambda x: stem(L.Rescaling([1.0, 2.0, 3.0], name="scale")(x)))
+    editor = opened(old)
+    with pytest.raises(KerasFileError, match="4 values as its `scale`"):
+        editor.update_layer("scale", {"scale": [1.0, 2.0, 3.0, 4.0]})
+    editor.set_input_shape((None, 4, 4, 4), allow="resize", fill=0)
+    wider = np.concatenate([IMAGES, IMAGES[..., :1]], -1)
+    np.testing.assert_allclose(result(editor)(wider), old(IMAGES), atol=1e-5)

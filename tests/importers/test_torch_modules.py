@@ -383,6 +383,7 @@ class Packing(nn.Module):
         (lambda: nn.LSTM(3, 2, num_layers=2, bidirectional=True), "state", True),
         (lambda: nn.GRU(3, 2, batch_first=True, bidirectional=True), "steps", False),
         (lambda: nn.LSTM(3, 2), "maximum", True),
+        (lambda: nn.LSTM(3, 2), "state", False),
     ],
 )
 def test_packed_sequences_become_masks(recurrent, ending, takes_lengths):
@@ -473,3 +474,12 @@ def test_a_cropped_or_frozen_layer_fills_its_twin_with_its_bias():
     editor.load_into(own)
     wanted = net(x).detach().movedim(1, -1)
     np.testing.assert_allclose(own.predict_on_batch(x.movedim(1, -1).numpy()), wanted, atol=1e-4)
+
+
+def test_a_model_that_differs_only_for_large_values_is_not_filled():
+    net = nn.Sequential(nn.Linear(3, 8), nn.ReLU6(), nn.Linear(8, 2))
+    layers = [keras.layers.Dense(8, "relu"), keras.layers.Dense(2)]
+    with pytest.raises(KerasFileError, match="does not fit"):
+        KerasFileEditor.from_torch(net, torch.randn(2, 3)).repair(
+            keras.Sequential([keras.Input((3,)), *layers])
+        )

@@ -210,8 +210,14 @@ def _through_weights_for_each_feature(op: Op, given: Channels, weights: Weights)
     if "axis" in op.settings:
         spanned = axes_in(op.settings["axis"])
         has_statistics = any(not weight.trains for weight in facts.weights)
-        result.mixes = given.axis in spanned and not has_statistics
+        # A LayerNormalization pools along its axes. A BatchNormalization pools along all others.
+        if op.kind == "BatchNormalization":
+            result.mixes = given.axis not in spanned
+        else:
+            result.mixes = given.axis in spanned and not has_statistics
     if "groups" in op.settings:
+        if given.axis not in spanned:
+            raise NotFollowedError("it has its channels on another axis")
         along_the_last_axis(op.settings, given)
         result.mixes = op.settings["groups"] not in (-1, len(given.labels))
         result.couple_groups(given.labels, op.settings["groups"] if result.mixes else 1)
@@ -220,8 +226,6 @@ def _through_weights_for_each_feature(op: Op, given: Channels, weights: Weights)
         for path, weight in weights.items():
             if weight.tensor.ndim and weight.tensor.shape[axis] > 1:  # Otherwise all share it.
                 _index(result, {path: weight}, str(weight.role), axis, given.labels)
-    elif "groups" in op.settings:
-        raise NotFollowedError("it has its channels on another axis")
     return result
 
 

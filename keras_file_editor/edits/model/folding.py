@@ -30,7 +30,7 @@ from .finding import Found
 from .outcome import SAME, Outcome
 
 Weights = dict[str, OwnedWeight]
-_NO_KERNEL = "no Dense or convolution is next to it"
+_NO_KERNEL = "no Dense or convolution of the same model is next to it"
 # A kernel that also takes the mean off subtracts two large numbers, and rounding grows by
 # `mean / deviation`. These are the most that each precision bears.
 _LARGEST_MEAN = {"float16": 4.0, "bfloat16": 4.0, "float32": 300.0}
@@ -209,7 +209,7 @@ class _Folder:
             and math.prod(layer.weights()[0].shape[:-2]) > 1
         )
         if not is_plain or pads:
-            raise _NotFoldableError("the convolution after it pads, or has its channels in groups")
+            raise _NotFoldableError("the convolution after it pads, or is no plain one")
         _require_enough_precision(normalization.innermost, folds_forwards=True)
         _into_the_layer_after(layer, _line_of(normalization.innermost))
         self._drop_penalties(layer)

@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch.nn.utils import rnn
+from torch.utils import _pytree as pytree
 
 _PACK, _PAD = rnn.pack_padded_sequence, rnn.pad_packed_sequence
 
@@ -23,8 +25,12 @@ _PACK, _PAD = rnn.pack_padded_sequence, rnn.pad_packed_sequence
 def _replacing(module: Any, replacements: dict[Any, Callable[..., Any]]) -> Iterator[None]:
     """Replaces these functions in PyTorch, and in the user's files that import them by name."""
     forwards = (getattr(type(part), "forward", None) for part in module.modules())
-    namespaces = {id(vars(rnn)): vars(rnn)}
-    for forward in filter(inspect.isfunction, forwards):
+    namespaces = {}
+    for loaded in list(sys.modules.values()):
+        namespace = getattr(loaded, "__dict__", {})
+        if _PACK.__name__ in namespace or _PAD.__name__ in namespace:
+            namespaces[id(namespace)] = namespace
+    for forward in filter(inspect.isfunction, forwards):  # Its file may use other names.
         namespace = inspect.unwrap(forward).__globals__
         namespaces[id(namespace)] = namespace
     with contextlib.ExitStack() as stack:
@@ -102,6 +108,21 @@ def _unpacked(
     return steps.transpose(0, 1) if batch_first else steps, lengths
 
 
+class _KeepingAlive(torch.autograd.Function):
+    """Gives `state`, and makes the export read `steps` too.
+
+    The exporter fails on a packed sequence of which only the last state is used.
+    """
+
+    @staticmethod
+    def forward(context: Any, state: Any, steps: Any) -> Any:
+        return state.clone()
+
+    @staticmethod
+    def symbolic(graph: Any, state: Any, steps: Any) -> Any:
+        return graph.op("CastLike", state, steps).setType(state.type())
+
+
 def _forward_with_lengths(forward: Callable[..., Any], input: Any, hx: Any = None) -> Any:
     """A recurrent module's `forward`, which also takes a `_Padded`.
 
@@ -118,6 +139,7 @@ def _forward_with_lengths(forward: Callable[..., Any], input: Any, hx: Any = Non
     torch._C._set_tracing_state(trace)
     outputs, states = forward(_PACK(input.steps_first, lengths), hx)
     steps_first, _lengths = _PAD(outputs)
+    states = pytree.tree_map(lambda state: _KeepingAlive.apply(state, steps_first), states)
     return _Padded(steps_first, input.lengths), states
 
 

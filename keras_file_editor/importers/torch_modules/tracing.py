@@ -21,7 +21,10 @@ from .training_mode import Modes
 _PREFIX = re.compile(r"^module[._/]")  # That of the `FlatModule` around the user's.
 _WITH_KERNELS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _RECURRENT = ("LSTM", "GRU", "RNN")
-_KEEP_A_WEIGHT = ("Constant", "Identity", "Transpose", "Slice", "Split", "Reshape", "Unsqueeze")
+_KEEP_A_WEIGHT = (
+    *("Constant", "Identity", "Transpose", "Slice", "Split", "Reshape", "Unsqueeze", "Squeeze"),
+    *("SplitToSequence", "SequenceAt"),
+)
 _ONLY_FOR_TRAINING = re.compile(r"Dropout[123]d|AlphaDropout|DropPath|StochasticDepth|DropBlock")
 
 
@@ -69,7 +72,7 @@ def _rate_of(module: Any) -> float:
     return next((rate for rate in rates if isinstance(rate, int | float)), 0)
 
 
-def _how_it_trains_otherwise(module: Any) -> str | None:
+def _how_it_trains_otherwise(module: Any, flow: gradients.Gradients) -> str | None:
     """A sentence on how the module trains differently in Keras, with `{}` for its name."""
     kind = type(module).__name__
     is_stacked = kind in _RECURRENT and getattr(module, "num_layers", 1) > 1
@@ -90,7 +93,7 @@ def _how_it_trains_otherwise(module: Any) -> str | None:
     # What is left is a normalization with statistics. Without momentum, it keeps a plain average.
     if "InstanceNorm" in kind or module.momentum is None:
         return "In training, {} is a BatchNormalization with a moving average, unlike the module."
-    if module.affine and not module.weight.requires_grad:
+    if module.affine and not _trains(module.weight, flow):
         return "A frozen BatchNormalization keeps its statistics in Keras, so {} does."
     return None
 
@@ -125,7 +128,7 @@ def _notes(flat: FlatModule, flow: gradients.Gradients, modes: Modes) -> Iterato
     )
     names_by_sentence: dict[str, list[str]] = {}
     for name, module in modules.items():
-        sentences = [_how_it_trains_otherwise(module) or _how_its_mode_matters(module, modes)]
+        sentences = [_how_it_trains_otherwise(module, flow) or _how_its_mode_matters(module, modes)]
         is_recurrent = isinstance(module, torch.nn.RNNBase)
         if is_recurrent and any(holder_counts[id(weight)] > 1 for weight in module.parameters()):
             sentences.append("A weight that {} shared is now a copy in each, and they train apart.")
