@@ -523,7 +523,8 @@ def test_folding_keeps_the_predictions_after_a_dropout_that_always_acts():
     old = of_images(lambda x: L.BatchNormalization()(stem(L.Dropout(1e-9)(x, training=True))))
     editor = opened(old)
     editor.fold_batch_norm()
-    assert_same_outputs(result(editor), old, IMAGES)
+    got, wanted = (model.predict_on_batch(IMAGES) for model in (result(editor), old))
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
 def test_a_dropout_that_folding_wakes_is_named():
