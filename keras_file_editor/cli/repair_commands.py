@@ -28,6 +28,9 @@ def _with_verification(plan: Plan, checked: Verification) -> Advice:
     """The plan and the run as one text, which says only once what would prove the result."""
     if plan.proof == "rules" and checked.ok:
         plan = plan._with(proof=Proof("rules", "Proof: rules only."))
+    elif plan._proof.sentence.startswith("Proof: a run. It gives the recorded") and checked.ok:
+        # The verification has repeated the very run that the proof reports.
+        return plan._with(more_notes=checked.notes)._text
     return plan._text + f"\n{checked}"
 
 

@@ -33,7 +33,7 @@ _TITLES = {
     "moved": "Moved, with the same values",
     "shape": "Shape",
     "dtype": "Dtype",
-    "values": "Values (relative: the norm of the difference over that of the second)",
+    "values": "Values (largest: of any element's difference; relative: its norm over the second's)",
     "asset": "Assets",
 }
 

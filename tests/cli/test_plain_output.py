@@ -126,3 +126,11 @@ def test_allow_fits_the_weights_to_a_replaced_layer():
     words = ["edit", "m.keras", "--replace-layer", "a", "Dense(5)", "-o", "new.keras"]
     assert cli.run([*words, "--allow", "resize"]) == 0
     assert keras.saving.load_model("new.keras").output_shape == (None, 5)
+
+
+def test_a_run_against_a_recording_is_reported_once(capsys):
+    recording = OLD.replace(".h5", ".io.npz")
+    arguments = ["--inputs", recording, "--expected", recording]
+    assert cli.run(["repair", OLD, "-o", "new.keras", *arguments]) == 0
+    printed = capsys.readouterr().out
+    assert "It gives the recorded outputs" in printed and "other side" not in printed
