@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 
@@ -8,12 +6,6 @@ def pytest_addoption(parser):
     parser.addoption("--refactors", type=int, default=80, help="how many random refactors to try")
     parser.addoption("--fuzz", type=int, default=60, help="how many cases each fuzz test tries")
     parser.addoption("--arguments", type=int, default=60, help="how many layer arguments to change")
-
-
-def pytest_collection_finish(session):
-    """The backends are imported by now, and each garbage collection would walk their objects."""
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_runtest_setup(item):
