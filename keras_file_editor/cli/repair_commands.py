@@ -25,7 +25,7 @@ from .repair_request import ManyRepairs, Request
 
 
 def _with_verification(plan: Plan, checked: Verification) -> Advice:
-    """The plan and the run as one text, which says only once what would prove the result."""
+    """The plan and the result of `--verify` as one text, without what both would say."""
     if plan.proof == "rules" and checked.ok:
         plan = plan._with(proof=Proof("rules", "Proof: rules only."))
     elif plan._proof.sentence.startswith("Proof: a run. It gives the recorded") and checked.ok:

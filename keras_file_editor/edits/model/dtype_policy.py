@@ -59,7 +59,7 @@ def _follow_with_casts(model: Component, old_dtypes: dict[Component, str]) -> No
 
 
 def _retire_casts(model: Component, old_dtypes: set[str], new_dtype: str) -> None:
-    """For a whole model that leaves half precision, its casts to that go along.
+    """When a model leaves half precision, give its casts to that precision the new dtype too.
 
     `ops.cast(mask, x.dtype)` is saved as a cast to "float16", which would go on rounding.
     """

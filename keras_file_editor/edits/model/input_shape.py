@@ -115,6 +115,11 @@ def _set_shape(
     return resized if after < before else []
 
 
+def _declared_shape(source: Component) -> list[int | None]:
+    """An input's shape, under Keras 2's name for the setting or Keras 3's. Empty without one."""
+    return source.settings.get("batch_input_shape") or source.settings.get("batch_shape") or []
+
+
 def _grown_inputs(
     graph: Graph, shapes: Mapping[str | None, list[int | None]]
 ) -> dict[str, tuple[int, int]]:
@@ -125,7 +130,7 @@ def _grown_inputs(
     grown = {}
     for name, shape in shapes.items():
         source = input_layer(graph, name)
-        old = source.settings.get("batch_input_shape") or source.settings.get("batch_shape") or []
+        old = _declared_shape(source)
         larger = [
             (axis, size)
             for axis, before, size in zip(range(-1, -len(shape), -1), old[::-1], shape[::-1])
@@ -143,8 +148,9 @@ def _greyed_inputs(
     greyed: dict[str, tuple[int, int]] = {}
     for name, shape in shapes.items():
         source = input_layer(graph, name)
-        old = source.settings.get("batch_input_shape") or source.settings.get("batch_shape") or []
-        for axis in -1, 1 - len(shape):  # The channels may be last or first.
+        old = _declared_shape(source)
+        last_axis, axis_after_the_batch = -1, 1 - len(shape)  # Both count from the end.
+        for axis in last_axis, axis_after_the_batch:  # The channels may be on either.
             if len(old) == len(shape) > 2 and (old[axis], shape[axis]) == (3, 1):
                 greyed.setdefault(str(source.name), (axis, 1))
     return greyed

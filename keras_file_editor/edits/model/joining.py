@@ -126,7 +126,10 @@ def _pair(first: Part, given: Any, second: Part, taken: Any, verbs: tuple[str, s
 
 
 def notes_on_thawing(parts: Sequence[Part]) -> Iterator[str]:
-    """A model with `trainable=False` holds all its layers still, but only as the outermost one."""
+    """Yields a note on the layers that begin to train once their models are joined.
+
+    `model.trainable = False` stops even an unfrozen layer, but only on the outermost model.
+    """
     for part in parts:
         if part.model.settings.get("trainable") is not False:
             continue

@@ -15,7 +15,8 @@ from collections.abc import Iterable, Mapping
 from ...base.ordering import inputs_first
 from ...model.trace import Port, Subgraph, TracedOp, constant_at, without_identities
 
-_SWITCHES = ("Switch", "RefSwitch", "_SwitchN")  # The last has a side for each index.
+# `tf.cond` writes a Switch, with two outputs. `tf.switch_case` writes a _SwitchN, with N.
+_SWITCHES = ("Switch", "RefSwitch", "_SwitchN")
 _ENTERS = ("Enter", "RefEnter")
 # For each condition around an operation, the side that it lies on: 1 for true, or a Case's index.
 Sides = Mapping[Port, int]

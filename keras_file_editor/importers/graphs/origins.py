@@ -44,7 +44,8 @@ def origins_of(
     trace: Trace, lines: list[Line], from_operations: dict[str, str]
 ) -> dict[str, dict[str, str]]:
     """The metadata that says which of the author's classes each layer came from."""
-    if trace.module_classes:  # It is a PyTorch module. PyTorch's own classes are None there.
+    if trace.module_classes:  # Only a PyTorch module has these.
+        # A stock module, such as `nn.Linear`, has None for its class, and is left out.
         classes = {path: name for path, name in trace.module_classes.items() if name}
         return {traces.CLASSES: classes, traces.MODULES: _modules_by_layer(trace, lines)}
     # `from_operations` also has an author's class that has a built-in one's name.

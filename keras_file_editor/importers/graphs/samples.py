@@ -194,17 +194,24 @@ class Samples:
         attempts = (inputs for size in sizes for inputs in self._attempts(size, batch))
         return self._first_that_works(attempts, is_extreme)
 
+    def _with_length(self, numbers: Collection[int], length: int) -> Sample | None:
+        """The first sample, with these of its inputs cut or repeated to this length."""
+        inputs = list(self.first.inputs)
+        for number in numbers:
+            axis = self._drawers[number].shape.index(None, 1)
+            inputs[number] = inputs[number].take(np.arange(length) % self._first_size, axis)
+        return self._first_that_works([inputs])
+
     def _takes_another_length(self, numbers: Collection[int]) -> bool:
         """Whether the graph works if just these inputs get another length than in `first`."""
         length = self._first_size
-        for other in length + 1, 2 * length, length // 2, length - 1:
-            inputs = list(self.first.inputs)
-            for number in numbers:
-                axis = self._drawers[number].shape.index(None, 1)
-                inputs[number] = inputs[number].take(np.arange(other) % length, axis)
-            if self._first_that_works([inputs]):
-                return True
-        return False
+        others = length + 1, 2 * length, length // 2, length - 1
+        return any(self._with_length(numbers, other) for other in others)
+
+    @property
+    def _sequences(self) -> list[int]:
+        """The numbers of the inputs that have a free axis beside the batch."""
+        return [number for number, drawer in enumerate(self._drawers) if None in drawer.shape[1:]]
 
     @functools.cached_property
     def only_lengths(self) -> dict[int, int]:
@@ -215,7 +222,7 @@ class Samples:
         length = self._first_size
         if self._most_free_axes != 1 or length not in self._reshaped_sizes:
             return {}
-        sequences = [n for n, drawer in enumerate(self._drawers) if None in drawer.shape[1:]]
+        sequences = self._sequences
         lengths = {
             self.first.inputs[n].shape[self._drawers[n].shape.index(None, 1)] for n in sequences
         }
@@ -227,15 +234,6 @@ class Samples:
                 if fixed.intersection(numbers) and self._takes_another_length(numbers):
                     fixed -= set(numbers)
         return dict.fromkeys(sorted(fixed), length)
-
-    def _with_the_other_lengths_changed(self, length: int) -> Sample | None:
-        """The first sample, with this length for each input that may have another."""
-        inputs = list(self.first.inputs)
-        for number, drawer in enumerate(self._drawers):
-            if number not in self.only_lengths and None in drawer.shape[1:]:
-                axis = drawer.shape.index(None, 1)
-                inputs[number] = inputs[number].take(np.arange(length) % self._first_size, axis)
-        return self._first_that_works([inputs])
 
     def empty_sequence(self) -> Sample | None:
         """A sample without steps, if the graph has a branch and gives a real answer for it.
@@ -265,7 +263,8 @@ class Samples:
         """A sample with the smallest sizes that work, and one with large sizes."""
         if self.only_lengths:
             one_sample = self._of_size([self._first_size], batch=1)
-            return [one_sample, *map(self._with_the_other_lengths_changed, (1, 41))]
+            free = [number for number in self._sequences if number not in self.only_lengths]
+            return [one_sample, self._with_length(free, 1), self._with_length(free, 41)]
         if not self._most_free_axes:  # At most the batch can change.
             if not self._has_free_batch:
                 return []

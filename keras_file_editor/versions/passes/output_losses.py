@@ -140,7 +140,7 @@ def _notes_on_fit(losses: list[Any], outputs: _Outputs) -> Iterator[str]:
 
 
 def _outputs_of(graph: Graph, old_names: list[str]) -> _Outputs | None:
-    """None if the outputs are not those that were named, or lie in nested lists or dicts."""
+    """None if `old_names` has another count than the outputs, or a dict holds lists or dicts."""
     values = graph.output_values
     if len(old_names) != len(values):
         return None

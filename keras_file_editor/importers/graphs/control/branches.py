@@ -195,7 +195,10 @@ def _guarded(value: IrValue, is_taken: IrValue, arguments: Sequence[Any]) -> IrV
 
 
 def _computed_from(sources: set[IrValue], values: list[IrValue]) -> set[IrValue]:
-    """Those of the values that depend on any of the sources. `values` has inputs before users."""
+    """The sources, and those of the values that are computed from them.
+
+    `values` must be in the order in which they are computed.
+    """
     found = set(sources)
     for value in values:
         if found.intersection(value.inputs):

@@ -80,7 +80,7 @@ def _after_its_dropouts(x: IrValue) -> IrValue:
 
 
 def _has_a_dropout(value: IrValue) -> bool:
-    """Whether a Dropout is among the operations that only pass the value on."""
+    """Whether the value comes from a Dropout with a rate of 0, perhaps by way of a reshape."""
     while source := passed_on_by(value):
         if value.op == "dropout":
             return True
@@ -111,7 +111,8 @@ class RecurrentLayers:
         self._updates = {
             variable: _update_of(variable, state) for variable, state in states.items()
         }
-        # For each mask, the sequences of values that are right only in the steps it lets through.
+        # {a mask: {a value of the loop's body: that value in all steps}}. At padded steps a Keras
+        # layer gives other numbers than the cell did, so these serve only behind the same mask.
         self._in_real_steps: dict[object, dict[IrValue, IrValue]] = defaultdict(dict)
         self.last: dict[IrValue, IrValue] = {}
         self.masks: list[IrValue | None] = []
