@@ -13,7 +13,8 @@ from typing import Any
 from ..base import collector, names
 from ..base.errors import KerasFileError, about_file, warn
 from ..edits import owned_slots
-from ..edits.model import compile_settings, new_channels, old_numbers
+from ..edits.model import compile_settings, old_numbers
+from ..edits.model.new_channels import NewChannels
 from ..edits.model.outcome import CHANGED, Outcome
 from ..edits.model.weights import WeightFitter
 from ..edits.model_edit import EditModel
@@ -221,6 +222,9 @@ class Editing:
                     "the new layer's shapes are not known yet. Repair the file first."
                 )
             return fitter
+        if changed_inputs := outcome.grown_inputs | outcome.greyed_inputs:
+            # An old model's channels are followed through its upgraded copy.
+            fitter.follow(NewChannels(copies[self.model], changed_inputs), copies)
         layers = [layer for model in self.model.walk() for layer in model.layers]
         for seed, layer in enumerate(layers, self.seed):  # No two layers draw the same numbers.
             # A pass may have put a layer inside a nested model, beside one that pads its input.
@@ -280,11 +284,7 @@ class Editing:
 
     def _step(self, call: str, outcome: Outcome, fitter: WeightFitter) -> Step:
         """The row that explains the edit. Of several kinds of loss, it has the last in `LOSSES`."""
-        model = self.model
-        if self.saved.provenance.is_old and (outcome.grown_inputs or outcome.greyed_inputs):
-            _shapes, copies = self.shapes(outcome)  # Channels are followed through today's layers.
-            model = copies[model]
-        effect = _effect(model, outcome, fitter)
+        effect = _effect(outcome, fitter)
         losses = {outcome.loss, *(change.loss for change in fitter.changes)}
         shown_loss = next((loss for loss in reversed(LOSSES) if loss in losses), None)
         seeded = f" with the seed {self.seed}" if fitter.has_drawn else ""
@@ -310,24 +310,22 @@ class Editing:
         return EditModel(call, step, as_placed(objects), config, compiled, trained)
 
 
-def _effect(model: Component, outcome: Outcome, fitter: WeightFitter) -> str:
+def _effect(outcome: Outcome, fitter: WeightFitter) -> str:
     """What the edit does to the predictions, given what had to be done to the weights."""
-    changes = fitter.changes
+    changes, name = fitter.changes, fitter.first_to_read_across
     if not changes:
-        if outcome.grown_inputs and (
-            name := new_channels.first_to_read_across(model, outcome.grown_inputs)
-        ):
+        if outcome.grown_inputs and name:
             return f"{outcome.effect}, but {name!r} mixes the new entries with the old ones"
         return outcome.effect
     has_only_summed_colours = fitter.summed_count == len(changes)  # As from RGB to grey.
     if has_only_summed_colours and not outcome.loss:
-        if name := new_channels.first_to_read_across(model, outcome.greyed_inputs):
+        if name:
             return (
                 f"{CHANGED}: the kernels are summed, but {name!r} reads across the channels first"
             )
         return "a grey image gives what the same image in three channels gave"
     if fitter.has_only_added_zeros:
-        if name := new_channels.first_to_read_across(model, outcome.grown_inputs):
+        if name:
             return f"{CHANGED}: the kernels get zeros, but {name!r} reads the new entries first"
         return "the kernels get zeros for the new entries, so those add nothing to their results"
     shown, others = changes[:_MOST_CHANGES_SHOWN], changes[_MOST_CHANGES_SHOWN:]

@@ -431,7 +431,52 @@ def test_new_channels_that_are_averaged_before_any_kernel_are_named():
 def test_a_refusal_says_why_resizing_is_not_enough():
     keras.Sequential([keras.Input((4, 4, 3)), L.Flatten(), L.Dense(2)]).save("m.keras")
     with pytest.raises(KerasFileError, match="Resizing is not enough"):
-        KerasFileEditor("m.keras").set_input_shape((None, 4, 4, 4), allow="resize")
+        KerasFileEditor("m.keras").set_input_shape((None, 2, 8, 4), allow="resize")
+
+
+def beside_features(x):
+    return L.Concatenate()([x, stem(x), x])
+
+
+def two_flattened(x):
+    return L.Concatenate()([L.Flatten()(x), L.Flatten()(stem(x))])
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        lambda x: L.Dense(2)(L.Flatten()(x)),
+        lambda x: L.Dense(2)(L.BatchNormalization()(L.Dropout(0.1)(two_flattened(x)))),
+        lambda x: L.Dense(2)(L.Flatten()(L.Permute((3, 1, 2))(L.MaxPooling2D()(x)))),
+        lambda x: L.Conv2D(2, 3)(beside_features(x)),
+        lambda x: L.SeparableConv2D(2, 3, depth_multiplier=2)(beside_features(x)),
+        lambda x: stem(L.DepthwiseConv2D(3, depth_multiplier=2)(beside_features(x)), "last"),
+        lambda x: keras.Sequential([L.PReLU(), L.Dense(2)])(beside_features(x)),
+        lambda x: L.Bidirectional(L.GRU(2))(L.Reshape((16, -1))(beside_features(x))),
+        lambda x: L.TimeDistributed(L.Dense(2))(L.Reshape((4, -1))(x)),
+    ],
+)
+def test_a_new_channel_gets_its_zeros_wherever_its_entries_land(network):
+    old = of_images(network)
+    editor = opened(old)
+    assert "add nothing" in editor.set_input_shape((None, 4, 4, 4), allow="resize", fill=0).reason
+    with_a_fourth = np.concatenate([IMAGES, 5 + IMAGES[..., :1]], -1)
+    np.testing.assert_allclose(result(editor)(with_a_fourth), old(IMAGES), atol=1e-5)
+
+
+@pytest.mark.beyond_numpy
+def test_a_new_feature_in_the_first_of_two_inputs_moves_the_slots_of_the_second():
+    inputs = [keras.Input((2,), name="first"), keras.Input((3,), name="second")]
+    old = keras.Model(inputs, L.Dense(1)(L.Concatenate()(inputs)))
+    old.compile("adam", "mse")
+    first, second = IMAGES[0, 0, :, :2], IMAGES[0, 1]
+    old.train_on_batch([first, second], np.ones(4))
+    editor = opened(old)
+    editor.set_input_shape({"first": (None, 3)}, allow="resize", fill=0)
+    new, wider = result(editor), np.pad(first, [(0, 0), (0, 1)])
+    old.train_on_batch([first, second], np.ones(4))
+    new.train_on_batch([wider, second], np.ones(4))
+    np.testing.assert_allclose(new([wider, second]), old([first, second]), atol=1e-6)
 
 
 def of_two_inputs(*names):

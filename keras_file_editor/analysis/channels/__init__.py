@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ...model import layer_facts
 from ...model.checkpoint import Weight
 from ..dataflow import Op
 from . import weighted, weightless
@@ -27,6 +28,7 @@ __all__ = [
     "WeightAxis",
     "count_made",
     "passage",
+    "passage_by_settings",
 ]
 
 
@@ -48,3 +50,11 @@ def passage(
     if weights:
         return weighted.passage(op, inputs, weights, made)
     return weightless.passage(op, inputs)
+
+
+def passage_by_settings(op: Op, inputs: Sequence[Channels | None]) -> Passage:
+    """As `passage`, for an op whose weights may not fit its inputs yet. It has no `weight_axes`."""
+    facts = layer_facts.of(op.kind)
+    if not op.is_custom and (facts.roles or facts.makes_features):
+        return weighted.passage(op, inputs, {}, None)
+    return passage(op, inputs, {})

@@ -148,11 +148,11 @@ def _through_a_recurrent_layer(
 
 def _through_a_depthwise_kernel(op: Op, given: Channels, weights: Weights) -> Passage:
     result, labels = Passage(), along_the_last_axis(op.settings, given)
-    multiplier = _shape_of("kernel", weights)[-1]
     if layer_facts.of(op.kind).keeps_features:
+        multiplier = op.settings.get("depth_multiplier", 1)
         _index_inputs(result, op, weights, labels)
     else:  # A grouped convolution's kernel lists the outputs of all its groups.
-        multiplier //= len(labels)
+        multiplier = _shape_of("kernel", weights)[-1] // len(labels)
         _index_outputs(result, op, weights, np.repeat(labels, multiplier))
     result.outputs = [Channels(np.repeat(labels, multiplier))]
     return result

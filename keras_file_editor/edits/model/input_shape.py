@@ -13,6 +13,7 @@ from ...base.errors import KerasFileError
 from ...model import layer_facts
 from ...model.addressing import suggest
 from ...model.graph import Component, Graph, Value
+from .new_channels import ChangedAxis
 from .outcome import Outcome
 from .sequential import add_input_layer
 
@@ -120,40 +121,28 @@ def _declared_shape(source: Component) -> list[int | None]:
     return source.settings.get("batch_input_shape") or source.settings.get("batch_shape") or []
 
 
-def _grown_inputs(
-    graph: Graph, shapes: Mapping[str | None, list[int | None]]
-) -> dict[str, tuple[int, int]]:
-    """For each input that gets larger, (the axis of its channels, from the end; its new size).
-
-    If an image grows along several axes, the smallest of those is taken for its channels.
-    """
-    grown = {}
-    for name, shape in shapes.items():
-        source = input_layer(graph, name)
-        old = _declared_shape(source)
-        larger = [
-            (axis, size)
-            for axis, before, size in zip(range(-1, -len(shape), -1), old[::-1], shape[::-1])
-            if before and size and size > before
-        ]
-        if larger:
-            grown[str(source.name)] = min(larger, key=lambda each: each[1])
-    return grown
+def _changed_axes(source: Component, shape: list[int | None]) -> list[ChangedAxis]:
+    """The axes of a sample that get another fixed size."""
+    old = _declared_shape(source)
+    return [
+        ChangedAxis(axis, before, after)
+        for axis, before, after in zip(range(-1, -len(shape), -1), old[::-1], shape[::-1])
+        if before and after and before != after
+    ]
 
 
-def _greyed_inputs(
-    graph: Graph, shapes: Mapping[str | None, list[int | None]]
-) -> dict[str, tuple[int, int]]:
-    """As `_grown_inputs`, for each input that goes from three channels to one."""
-    greyed: dict[str, tuple[int, int]] = {}
-    for name, shape in shapes.items():
-        source = input_layer(graph, name)
-        old = _declared_shape(source)
-        last_axis, axis_after_the_batch = -1, 1 - len(shape)  # Both count from the end.
-        for axis in last_axis, axis_after_the_batch:  # The channels may be on either.
-            if len(old) == len(shape) > 2 and (old[axis], shape[axis]) == (3, 1):
-                greyed.setdefault(str(source.name), (axis, 1))
-    return greyed
+def _note_changed_axes(outcome: Outcome, source: Component, shape: list[int | None]) -> None:
+    """Note in `outcome` whether the input gets more channels, or goes from three to one."""
+    name, changed = str(source.name), _changed_axes(source, shape)
+    if larger := [each for each in changed if each.after > each.before]:
+        # If an image grows along several axes, the smallest of those is taken for its channels.
+        outcome.grown_inputs[name] = min(larger, key=lambda each: each.after)
+    if changed and (len(changed) > 1 or not larger):
+        outcome.only_adds_channels = False
+    axes_of_channels = (-1, 1 - len(shape)) if len(shape) > 2 else ()  # The last, or the first.
+    for each in changed:
+        if each.axis in axes_of_channels and (each.before, each.after) == (3, 1):
+            outcome.greyed_inputs.setdefault(name, each)
 
 
 def set_input_shapes(
@@ -163,15 +152,15 @@ def set_input_shapes(
     assert model.graph
     if model.graph.is_sequential:
         add_input_layer(model, next(iter(shapes.values())))
-    grown, greyed = _grown_inputs(model.graph, shapes), _greyed_inputs(model.graph, shapes)
+    outcome = Outcome("each layer computes what it did, on the new shape", frees_axes=True)
+    for name, shape in shapes.items():
+        _note_changed_axes(outcome, input_layer(model.graph, name), shape)
     cut = [
         layer
         for name, shape in shapes.items()
         for layer in _set_shape(model.graph, shape, name, may_resize)
     ]
     model.fields.pop("build_config", None)
-    outcome = Outcome("each layer computes what it did, on the new shape", frees_axes=True)
-    outcome.grown_inputs, outcome.greyed_inputs = grown, greyed
     if cut:
         outcome.loss = "resize"
         outcome.notes.append(

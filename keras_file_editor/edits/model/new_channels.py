@@ -1,65 +1,98 @@
-"""Whether an input's new channels leave the results for the old ones alone.
+"""Where an input's new channels go, and whether they leave the results for the old ones alone.
 
 Zeros in the kernels only see to that if nothing reads across the channels before a kernel does, as
-`x - mean(x)` or a LayerNormalization would.
+`x - mean(x)` or a LayerNormalization would. And the zeros must be in the right rows: after a
+Flatten, a fourth channel is every fourth entry.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ...analysis import channels
-from ...analysis.channels import Channels, NotFollowedError
+from ...analysis.channels import Channels, NotFollowedError, Passage
 from ...analysis.dataflow import Op, Port
-from ...model import layer_facts
 from ...model.graph import Component
-from .coupled_channels import dataflow_of, weights_of
+from .coupled_channels import dataflow_of
+
+_FIRST_NEW_LABEL = 1 << 30
 
 
-def _only_its_kernels_read_them(op: Op, given: Channels) -> bool:
-    """Whether the op is a layer such as a Dense or an LSTM, which takes the channels last."""
-    if op.layer is None or op.is_substep or given.axis != -1 or len(op.inputs) > 1:
-        return False
-    facts, settings = layer_facts.of(op.layer.class_name), op.layer.settings
-    is_plain = settings.get("data_format") != "channels_first" and settings.get("groups", 1) == 1
-    has_kernels = (facts.makes_features and not facts.takes_ids) or bool(facts.directions)
-    return op.layer.is_built_in and is_plain and has_kernels
+class ChangedAxis(NamedTuple):
+    """An axis of an input, counted from the end, and its two sizes."""
+
+    axis: int
+    before: int
+    after: int
+
+    def labels(self) -> Channels:
+        places = np.arange(self.after)
+        return Channels(
+            np.where(places < self.before, places, _FIRST_NEW_LABEL + places), self.axis
+        )
 
 
-def first_to_read_across(model: Component, grown: Mapping[str, tuple[int, int]]) -> str | None:
-    """The name of a layer whose old results may change with the new channels, if there is one.
+def _passage(op: Op, inputs: Sequence[Channels | None], first: Channels) -> Passage:
+    """What cannot be followed counts as reading across the channels."""
+    if op.kind in ("Normalization", "Rescaling"):  # These may have their values in the config.
+        return Passage([first])
+    if op.kind == "RNN" and op.layer and all(part.is_built_in for part in op.layer.walk()):
+        return Passage()  # Only the kernels of its first cell read them.
+    try:
+        return channels.passage_by_settings(op, inputs)
+    except NotFollowedError:
+        return Passage(mixes=True)
 
-    Args:
-        grown: For each input's name, (the axis that has grown, from the end; its new size).
+
+class NewChannels:
+    """Follows the changed axes from the inputs to the first kernels.
+
+    It reads the layers' settings and shapes, so it works before their weights are resized.
+
+    Attributes:
+        first_to_read_across: A layer whose old results may change with the new channels, by name.
+        new_features: For each layer with weights that they reach, which of its input's features
+            are new.
     """
-    tree, flow = dataflow_of(model)
-    labelled: dict[Op, list[Channels]] = {}
-    for op in flow.inputs:
-        if op.name in grown:
-            axis, size = grown[str(op.name)]
-            labelled[op] = [Channels(np.arange(size), axis)]
 
-    def channels_at(port: Port) -> Channels | None:
-        outputs = labelled.get(port.op, [])
+    def __init__(self, model: Component, changed_inputs: Mapping[str, ChangedAxis]) -> None:
+        self.first_to_read_across: str | None = None
+        self.new_features: dict[Component, np.ndarray] = {}
+        self._labelled: dict[Op, list[Channels]] = {}
+        _tree, flow = dataflow_of(model)
+        for op in flow.inputs:
+            if op.name in changed_inputs:
+                self._labelled[op] = [changed_inputs[str(op.name)].labels()]
+        calls: dict[Component, list[Channels | None]] = {}
+        for op in flow.ops:
+            inputs = [self._at(port) for port in op.inputs]
+            if op.has_weights and op.layer and not op.is_substep:
+                calls.setdefault(op.layer.innermost, []).append(inputs[0])
+            if any(inputs):
+                self._follow(op, inputs)
+        for layer, given in calls.items():
+            self._note_new_features(layer, given)
+
+    def _at(self, port: Port) -> Channels | None:
+        outputs = self._labelled.get(port.op, [])
         return outputs[port.output] if port.output < len(outputs) else None
 
-    for op in flow.ops:
-        inputs = [channels_at(port) for port in op.inputs]
-        first = next(filter(None, inputs), None)
-        if first is None or _only_its_kernels_read_them(op, first):
-            continue
-        if op.kind in ("Normalization", "Rescaling"):  # These may have their values in the config.
-            labelled[op] = [first]
-            continue
-        try:
-            way = channels.passage(op, inputs, weights_of(op, tree))
-        except NotFollowedError:
-            return op.name
+    def _follow(self, op: Op, inputs: Sequence[Channels | None]) -> None:
+        first = next(filter(None, inputs))
+        way = _passage(op, inputs, first)
         # A slice that counts from the end, or a split into halves, now takes other channels.
-        picks = op.kind in ("GetItem", "Split")
-        if way.mixes or (picks and not np.array_equal(way.outputs[0].labels, first.labels)):
-            return op.name
-        labelled[op] = way.outputs
-    return None
+        is_a_cut = op.kind in ("GetItem", "Split") and way.outputs
+        if is_a_cut and not np.array_equal(way.outputs[0].labels, first.labels):
+            way = Passage(mixes=True)
+        if way.mixes and not self.first_to_read_across:
+            self.first_to_read_across = op.name
+        self._labelled[op] = way.outputs
+
+    def _note_new_features(self, layer: Component, given: list[Channels | None]) -> None:
+        """`given` has the channels of each call's input. All the calls of a layer must agree."""
+        known = [each.labels >= _FIRST_NEW_LABEL for each in given if each and each.axis == -1]
+        if len(known) == len(given) and all(np.array_equal(known[0], each) for each in known):
+            self.new_features[layer] = known[0]

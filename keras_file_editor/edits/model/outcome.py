@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ...model.graph import Component
 from ...runtime.shapes import Shapes
 from ..steps import Loss
+from .new_channels import ChangedAxis
 
 SAME = "the predictions stay the same"
 CHANGED = "the predictions change"
@@ -29,8 +30,9 @@ class Outcome:
         loss: What the edit itself has done to the weights.
         fill: What a kernel gets where a resize has added entries. None stands for initial values.
         shapes_before: The model's shapes before its input got another size.
-        grown_inputs: For each input that has more channels, (their axis, their new number).
+        grown_inputs: For each input that has more channels, their axis.
         greyed_inputs: The same for each that had three channels, and has one.
+        only_adds_channels: Whether `grown_inputs` is all that has changed about the inputs' sizes.
     """
 
     effect: str
@@ -45,5 +47,6 @@ class Outcome:
     loss: Loss | None = None
     fill: float | None = None
     shapes_before: Shapes | None = None
-    grown_inputs: dict[str, tuple[int, int]] = field(default_factory=dict)
-    greyed_inputs: dict[str, tuple[int, int]] = field(default_factory=dict)
+    grown_inputs: dict[str, ChangedAxis] = field(default_factory=dict)
+    greyed_inputs: dict[str, ChangedAxis] = field(default_factory=dict)
+    only_adds_channels: bool = True

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ...base.errors import RepairError
 from ...model import layer_facts
@@ -22,6 +25,7 @@ from ...tensors import recipes
 from ...tensors.tensor import Shape, dtype_name, is_float
 from ..owned_slots import fresh_slot
 from ..steps import Loss, allow_argument
+from .new_channels import NewChannels
 from .outcome import Outcome
 
 _MOST_NAMED = 5
@@ -80,6 +84,25 @@ def _resized(
     return replace(over(old, fresh), slots=tuple(slots))
 
 
+def _input_axis(weight: Weight, node: Node) -> int | None:
+    """The weight's axis that has an entry for each feature of the layer's input."""
+    facts = layer_facts.of(live(node).base or "")
+    return next((each.input_axis for each in facts.weights if each.role == weight.role), None)
+
+
+def _interleaved(weight: OwnedWeight, axis: int, is_new: np.ndarray) -> OwnedWeight:
+    """Move the new entries, which a resize has put last, to the places that `is_new` marks.
+
+    With [False, True, False], the entries (old 0, old 1, new) become (old 0, new, old 1).
+    """
+    places = np.argsort(is_new, kind="stable")
+    order = tuple(np.argsort(places).tolist())
+    if order == tuple(range(len(order))):
+        return weight
+    moved = weight.rewritten(functools.partial(recipes.Reordered, axis=axis, order=order))
+    return replace(moved, slots=tuple(_interleaved(slot, axis, is_new) for slot in weight.slots))
+
+
 def _cast(weight: OwnedWeight, dtype: str) -> OwnedWeight:
     cast = weight.rewritten(lambda saved: recipes.Converted(saved, dtype))
     return replace(cast, slots=tuple(_cast(slot, dtype) for slot in weight.slots))
@@ -92,6 +115,7 @@ class WeightFitter:
         summed_count: How many of those are kernels that were summed for grey images.
         has_drawn: Whether any weight got values from its initializer.
         has_only_added_zeros: Whether each change was a resize that only added, with a `fill` of 0.
+        first_to_read_across: As `NewChannels` has it.
     """
 
     def __init__(
@@ -103,7 +127,17 @@ class WeightFitter:
         self.summed_count = 0
         self.has_drawn = False
         self.has_only_added_zeros = outcome.fill == 0
+        self.first_to_read_across: str | None = None
+        self._new_features: dict[Component, np.ndarray] = {}
         self._has_values_that_would_move = False
+
+    def follow(self, channels: NewChannels, copies: Mapping[Component, Component]) -> None:
+        """Take note of where the inputs' new channels go. They were followed through `copies`."""
+        self.first_to_read_across = channels.first_to_read_across
+        if self._outcome.only_adds_channels:
+            for layer, copied in copies.items():
+                if copied.innermost in channels.new_features:
+                    self._new_features[layer] = channels.new_features[copied.innermost]
 
     def fit(self, layer: Component, built: Any, build_afresh: Callable[[], Any]) -> None:
         """`built` is Keras's own layer for the settings and the input that `layer` has now."""
@@ -163,34 +197,44 @@ class WeightFitter:
             return OwnedWeight(recipes.Filled(shape, dtype, 0), needed.tensor)
         has_grown = old and loss == "resize" and all(map(operator.le, old.shape, shape))
         self.has_only_added_zeros &= bool(has_grown)
-        if (
-            old
-            and loss == "resize"
-            and self._outcome.fill is not None
-            and not (self._outcome.fill == 0 and _is_a_depthwise_kernel(needed, node))
-            and not _turns_grey(layer, old, needed)
-        ):
-            # A variance of 0 would divide by it, so only a kernel gets the `fill`.
-            value = (
-                self._outcome.fill
-                if "kernel" in (needed.role or "")
-                else _NEUTRAL.get(needed.role, 0)
-            )
-            filled = OwnedWeight.new(recipes.Filled(shape, dtype, value))
-            return _resized(old, filled, gates, self._slot_starts)
-        if old and loss == "resize" and _turns_grey(layer, old, needed):
+        if not old or loss != "resize":
+            return self._drawn(needed)
+        if _turns_grey(layer, old, needed):
             self.summed_count += 1
             return _summed_over_channels(old, shape)
-        self.has_drawn = True
-        fresh = OwnedWeight.new(recipes.Value(recipes.Snapshot(needed.tensor)), needed.role)
-        if old and loss == "resize":
-            kept = _cast(old, dtype) if old.tensor.dtype != dtype else old
-            return _resized(kept, fresh, gates, self._slot_starts)
-        return fresh
+        kept = _cast(old, dtype) if old.tensor.dtype != dtype else old
+        resized = _resized(kept, self._new_entries(needed, node), gates, self._slot_starts)
+        axis, is_new = _input_axis(needed, node), self._new_rows(layer, old.shape, needed, node)
+        return resized if axis is None or is_new is None else _interleaved(resized, axis, is_new)
 
-    @staticmethod
-    def _can_resize(layer: Component, old: Shape, needed: Weight, node: Node) -> bool:
-        """Whether the overlap of the two shapes would still mean what it did."""
+    def _drawn(self, needed: Weight) -> OwnedWeight:
+        self.has_drawn = True
+        return OwnedWeight.new(recipes.Value(recipes.Snapshot(needed.tensor)), needed.role)
+
+    def _new_entries(self, needed: Weight, node: Node) -> OwnedWeight:
+        """A whole weight, from which a resize takes the entries that it adds."""
+        fill = self._outcome.fill
+        if fill is None or (fill == 0 and _is_a_depthwise_kernel(needed, node)):
+            return self._drawn(needed)
+        # A variance of 0 would divide by it, so only a kernel gets the `fill`.
+        value = fill if "kernel" in (needed.role or "") else _NEUTRAL.get(needed.role, 0)
+        dtype = dtype_name(needed.tensor.dtype)
+        return OwnedWeight.new(recipes.Filled(needed.tensor.shape, dtype, value))
+
+    def _new_rows(
+        self, layer: Component, old: Shape, needed: Weight, node: Node
+    ) -> np.ndarray | None:
+        """Which entries along the weight's input axis are for new channels, where that is known."""
+        axis, is_new = _input_axis(needed, node), self._new_features.get(layer)
+        if axis is None or is_new is None:
+            return None
+        # A depthwise multiplier gives each channel several entries in a row.
+        entries_for_each, rest = divmod(needed.tensor.shape[axis], len(is_new))
+        rows = np.repeat(is_new, entries_for_each)
+        return rows if not rest and np.count_nonzero(~rows) == old[axis] else None
+
+    def _can_resize(self, layer: Component, old: Shape, needed: Weight, node: Node) -> bool:
+        """Whether the old values can be kept in places where they still mean what they did."""
         new, kind = needed.tensor.shape, live(node).base or ""
         if len(old) != len(new) or not new or not is_float(needed.tensor.dtype):
             return False
@@ -198,9 +242,10 @@ class WeightFitter:
             old[:-2] != new[:-2] or layer.innermost.settings.get("groups", 1) > 1
         ):
             return False
-        axes = {weight.role: weight.input_axis for weight in layer_facts.of(kind).weights}
-        axis = axes.get(needed.role or "")
-        return axis is None or old[axis] == new[axis] or not _is_packed(layer)
+        axis = _input_axis(needed, node)
+        if axis is None or old[axis] == new[axis] or not _is_packed(layer):
+            return True
+        return self._new_rows(layer, old, needed, node) is not None
 
     def _choose(self, words: str, losses: list[Loss]) -> Loss | None:
         """The first of these losses that is allowed. None if none is."""
