@@ -24,13 +24,13 @@ from . import options, survey
 from .repair_request import ManyRepairs, Request
 
 
-def _with_verification(plan: Plan, checked: Verification) -> Advice:
+def _with_verification(plan: Plan, checked: Verification, has_a_recording: bool) -> Advice:
     """The plan and the result of `--verify` as one text, without what both would say."""
-    if plan.proof == "rules" and checked.ok:
-        plan = plan._with(proof=Proof("rules", "Proof: rules only."))
-    elif plan._proof.sentence.startswith("Proof: a run. It gives the recorded") and checked.ok:
+    if checked.ok and plan.proof == "run" and has_a_recording:
         # The verification has repeated the very run that the proof reports.
         return plan._with(more_notes=checked.notes)._text
+    if checked.ok and plan.proof == "rules":  # The verification says what was run.
+        plan = plan._with(proof=Proof("rules"))
     return plan._text + f"\n{checked}"
 
 
@@ -149,8 +149,10 @@ def repair(
         plan.save(as_path(plan_path))
     if as_json:
         options.print_json(json_results.of_repair(plan, checked))
+    elif checked is None:
+        click.echo(for_shell(plan._text))
     else:
-        click.echo(for_shell(plan._text if checked is None else _with_verification(plan, checked)))
+        click.echo(for_shell(_with_verification(plan, checked, bool(request.expected))))
     if checked is not None and not checked.ok:
         why = "could not be compared" if checked.undecided else "differ"
         click.echo(f"Nothing was written, because the predictions {why}.", err=True)

@@ -103,6 +103,8 @@ def as_table(steps: Sequence[Step], parameters: Parameters) -> list[str]:
     rows, closing = as_rows(steps, parameters)
     if not steps:
         return ["Nothing to repair.", *closing]
+    if [(step.action, step.source) for step in steps] == [("rebuild", "the model")]:
+        return [f"The model is made of {steps[0].reason}.", *closing]  # One row needs no table.
     return [*(text.table([HEADINGS, *rows]) if rows else []), *closing]
 
 

@@ -56,7 +56,9 @@ def without_a_run(saved: Checkpoint, *, has_rules: bool, is_exact: bool = True) 
     if not is_exact and not saved.provenance.is_old and not saved.provenance.is_read_only:
         # The weights are only moved, and the result is meant to differ from any recording.
         if has_rules:
-            return Proof("rules", "Proof: rules only.")
+            return Proof(
+                "rules", "Proof: rules only. The two configs were matched, and nothing was run."
+            )
         return Proof("none", "Proof: none. Only names, shapes and order were matched.")
     if not has_rules:
         return Proof(

@@ -16,7 +16,7 @@ from ..edits import replay
 from ..edits.backbone_only import on_backbone
 from ..edits.config_edits import RenameLayer
 from ..edits.plan import Plan, as_caution
-from ..edits.steps import LOSSES, allow_argument
+from ..edits.steps import LOSSES, Proof, allow_argument
 from ..importers.state_dicts.modules import is_state_dict
 from ..matching.hints import Hints
 from ..matching.pairing import TieError
@@ -74,14 +74,13 @@ def _require_permission(repair: Repair, allowed: set[str], label: str) -> None:
     plan = repair.plan
     if allowed.issuperset(plan.losses):
         return
+    shown = plan._with(proof=Proof(plan.proof))._text  # There is no result yet to have a proof.
     if repair.objection:
-        raise RepairError(
-            f"there is no sound repair: {repair.objection}\n" + plan._text, file=label
-        )
+        raise RepairError(f"there is no sound repair: {repair.objection}\n" + shown, file=label)
     allow = allow_argument(plan.losses)
     raise RepairError(
         "the best repair is not exact.\n"
-        + plan._text
+        + shown
         + "\nTo accept that, pass "
         + Advice(f"{allow}.", allow.in_shell),
         allow=plan.losses,

@@ -23,7 +23,10 @@ def test_idle_arguments_are_counted_in_one_line(capsys):
 def test_compare_counts_old_spellings_in_one_line(capsys):
     assert cli.run(["compare", OLD]) == 1
     printed = capsys.readouterr().out
-    assert "2 settings are in an old form" in printed and "layer 'lstm': hard_sigmoid" in printed
+    assert (
+        "2 errors, each a setting in an old form" in printed
+        and "layer 'lstm': hard_sigmoid" in printed
+    )
     assert printed.count("no longer takes") == 1 and "matching weights" not in printed
 
 

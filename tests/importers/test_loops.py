@@ -478,3 +478,11 @@ def test_a_number_that_becomes_a_bias_is_named():
 
     plan = KerasFileEditor(exported_function(function, STEPS, held=[w, u])).plan_repair()
     assert "a bias that trains" in str(plan)
+
+
+def test_cells_with_a_leaky_or_a_clipped_activation_come_back():
+    activations = tf.nn.leaky_relu, lambda x: tf.clip_by_value(x, 0, 6), lambda x: tf.maximum(x, 0)
+    old = model_of([L.SimpleRNN(3, each, **SEQUENCES) for each in activations])
+    new = rebuilt(serving(old))
+    assert classes_in(new)["SimpleRNN"] == 3
+    assert_agrees(new, old, 5 * drawn(2, 7, 3))

@@ -238,3 +238,12 @@ def test_a_spatial_dropout_stays_and_a_loop_without_a_gradient_is_named():
     (layer,) = layers_of(new, keras.layers.Dropout)
     assert (layer.rate, list(layer.noise_shape)) == (0.3, [None, 1, None])
     np.testing.assert_allclose(new(X), wanted, atol=1e-5)
+
+
+def test_a_loss_is_no_output_even_without_an_optimizer(capsys):
+    with old_graph() as session:
+        x, targets = v1.placeholder("float32", (None, 4), "x"), v1.placeholder("float32", (None, 2))
+        y = tf.tanh(x @ variable(4, 2) + variable(2))
+        tf.reduce_mean(tf.square(y - targets))
+        path, wanted = saved(session), session.run(y, {x: X[0]})
+    np.testing.assert_allclose(follow_the_advice(path, capsys)(X[0]), wanted, atol=1e-5)

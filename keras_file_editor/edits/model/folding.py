@@ -288,7 +288,7 @@ def fold_batch_norm(
         except _NotFoldableError as reason:
             left.setdefault(str(reason), []).append(found.name)
     sentences = [
-        f"{text.quoted(names)} {'each stay' if names[1:] else 'stays'}, because {reason}"
+        f"{text.quoted(names)} {'stay' if names[1:] else 'stays'}, because {reason}"
         for reason, names in left.items()
     ]
     if not (folded or left):

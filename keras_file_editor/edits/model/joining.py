@@ -244,22 +244,28 @@ def _masked_output_count(part: Part) -> int:
     return sum(bool(port.mask) for port in flow.outputs)
 
 
+def _has_penalties(part: Part) -> bool:
+    settings = (item for layer in part.model.walk() for item in layer.settings.items())
+    return any(value and key.endswith("_regularizer") for key, value in settings)
+
+
 def _notes_on_a_mean(own: Part, others: Sequence[Part]) -> Iterator[str]:
     """Yields what the mean of the outputs loses that the outputs of `own` had."""
+    squashed, masked = _squashed_output_count(own), _masked_output_count(own)
     for other in others:
-        if _squashed_output_count(other) != _squashed_output_count(own):
+        if _squashed_output_count(other) != squashed:
             yield (
                 f"Only one of {own.label} and {other.label} ends in a softmax or a sigmoid. If the "
                 "other gives logits, their mean means little: give it that activation with "
                 "`update_layer` first."
             )
-        if _masked_output_count(other) != _masked_output_count(own):
+        if _masked_output_count(other) != masked:
             yield (
                 f"Only one of {own.label} and {other.label} masks its output, so the mean has no "
                 "mask, and a loss counts padded steps. Give `fit` a `sample_weight` of 0 for those."
             )
     losses = find_all(Component, [(own.model.fields.get("compile_config") or {}).get("loss")])
-    if _squashed_output_count(own) and any(loss.settings.get("from_logits") for loss in losses):
+    if squashed and any(loss.settings.get("from_logits") for loss in losses):
         yield (
             "A loss has `from_logits=True`. If its output is a probability, TensorFlow went back "
             "to the logits, and a mean has none. Compile it again with `from_logits=False`."
@@ -308,8 +314,7 @@ def ensemble(own: Part, others: Sequence[Part], shares: Sequence[float]) -> Outc
         means.append(joiner.add(built_in("Add", name=name, dtype=dtype), scaled))
     graph.outputs = _in_its_structure(graph.outputs, means)
     joiner.finish()
-    return Outcome(
-        f"the model gives the mean of the outputs of {len(results)} models",
-        notes=notes,
-        keeps_activations=True,
-    )
+    effect = f"the model gives the mean of the outputs of {len(results)} models"
+    if any(map(_has_penalties, others)):
+        effect += ", and its loss has the regularizers of them all"
+    return Outcome(effect, notes=notes, keeps_activations=True)

@@ -10,7 +10,7 @@ from ...model.trace import Port, TracedOp, upstream, without_identities
 from .tf_frames import needed_to_run
 
 _FOR_TRAINING = re.compile(r"(^|/)(gradients|gradient_tape|save|report_uninitialized\w*)(_\d+)?/")
-_CHANGES_A_VARIABLE = re.compile(r"Apply|Assign|Scatter(Add|Sub|Update)|Summary|^Save|^Restore")
+_UPDATES_SAVES_OR_LOGS = re.compile(r"Apply|Assign|Scatter(Add|Sub|Update)|Summary|^Save|^Restore")
 _OF_A_LOSS = re.compile(
     r"CrossEntropy|^(Mean|Sum|Square|SquaredDifference|Sub|Pow|Neg|Log|Abs|Sqrt|L2Loss|Equal|Cast"
     r"|ArgMax|Slice|Shape|Rank|Size|ZerosLike|Maximum|Minimum|ClipByValue|InTopK.*)$"
@@ -24,7 +24,7 @@ _TELLING_NAME = re.compile(r"logit|output|pred|prob|score|softmax|^y(_|$)", re.I
 
 
 def is_for_training(op: TracedOp) -> bool:
-    return bool(_FOR_TRAINING.search(op.name) or _CHANGES_A_VARIABLE.search(op.type))
+    return bool(_FOR_TRAINING.search(op.name) or _UPDATES_SAVES_OR_LOGS.search(op.type))
 
 
 def _is_one_value(op: TracedOp) -> bool:

@@ -90,12 +90,22 @@ def _without_updates(ends: list[TracedOp]) -> list[TracedOp]:
     return [op for op in ends if op not in updating or op.type != "Merge"]
 
 
+def _ends_in_a_loss(ends: list[TracedOp]) -> bool:
+    """Whether there is a cross-entropy, or a graph that is not frozen reduces all to one number."""
+    types = {op.type for op in upstream(map(Port, ends))}
+    if any("CrossEntropy" in each for each in types):
+        return True
+    scalars = [Port(op) for op in ends if op.dtypes and Port(op).shape == ()]
+    before_a_scalar = {op.type for op in upstream(scalars)}
+    return not types.isdisjoint(_VARIABLES) and not before_a_scalar.isdisjoint(("Mean", "Sum"))
+
+
 def _own_outputs(graph: Any, ops: Mapping[str, TracedOp], selection: Selection) -> Any:
     if any(op.inputs and "Apply" in op.type for op in ops.values()):
         raise _no_clear_output(list(ops.values()), selection)
     ends = [op for op in _unread_ops(graph, ops) if not graph_ends.is_for_training(op)]
     ends = _without_updates(ends)
-    if any("CrossEntropy" in op.type for op in upstream(map(Port, ends))):
+    if _ends_in_a_loss(ends):
         raise _no_clear_output(list(ops.values()), selection)
     # `dynamic_rnn` works out some sizes, such as its shortest length, that it then does not use.
     of_loops = {op.scope[:-1] for op in ops.values() if op.type == "Enter" and op.scope[1:]}

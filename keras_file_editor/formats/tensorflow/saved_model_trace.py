@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -27,13 +26,13 @@ from ...model.trace import Port, Shape, Table, Trace, TracedLayer, TracedOp, Tra
 from ...tensors import recipes
 from .. import exported
 from . import graph_ends, tf_frames, tf_selection, tf_trace, tf_trace_run
+from .assigned_variables import assigned_by, assigned_in_branches
 from .graphdef_run import needed_nodes
 from .saved_model_objects import Objects
 
 _OTHER_WAYS_TO_THE_SAME = ("keras_api", "signatures", "optimizer", "metrics", "layer_metrics")
 _HOW_TO_CHOOSE = "Choose one with `signature=` (`--signature`)."
 TABLE_FILLERS = ("LookupTableImportV2", "InitializeTableV2")
-_CHANGES_A_VARIABLE = re.compile(r"Assign|ResourceScatter|ResourceApply")
 
 
 def signatures_of(objects: Objects) -> list[str]:
@@ -350,33 +349,6 @@ def fill_table(table: TracedOp, filler: TracedOp) -> None:
         table.attributes = {**table.attributes, "table": Table(keys, values)}
 
 
-def assigned_by(ops: list[TracedOp]) -> frozenset[str]:
-    """The paths of the variables that these operations change."""
-    targets = (op.inputs[0].op.weight for op in ops if "Assign" in op.type and op.inputs)
-    return frozenset(weight.path for weight in targets if weight)
-
-
-def _assigned_in_branches(ops: list[TracedOp], library: Any) -> set[str]:
-    """The paths of the variables that a loop, or a branch on the data, may change.
-
-    It does not follow a variable into the functions. If one of those assigns, each variable that
-    is passed in counts, or of those only the ones that do not train.
-    """
-    paths: set[str] = set()
-    for op in (op for op in ops if op.subgraphs):
-        if not any(map(_CHANGES_A_VARIABLE.search, tf_trace_run.types_run_by(op, library))):
-            continue
-        sources = trace.upstream(op.inputs[:1])  # Of a branch's condition.
-        is_decided = not any(each.type in ("Placeholder", "VarHandleOp") for each in sources)
-        if is_decided and "While" not in op.type:
-            continue
-        passed = (trace.without_identities(port).op.weight for port in op.inputs)
-        weights = [weight for weight in passed if weight and not weight.is_constant]
-        states = [weight for weight in weights if not weight.trains]
-        paths.update(weight.path for weight in states or weights)
-    return paths
-
-
 def _require_no_steering(outputs: list[Port]) -> None:
     if steering := graph_ends.steering_inputs(outputs):
         raise NeedsSelectionError(
@@ -402,11 +374,11 @@ def trace_of(
     everything = tf_frames.those_that_may_run(everything)
     tf_trace_run.require_harmless(ports, everything, graph_def.library)
     _require_no_steering(ports)
-    assigned_in_branches = _assigned_in_branches(everything, graph_def.library)
+    in_branches = assigned_in_branches(everything, graph_def.library)
     ops = tf_trace_run.copy_of(ports)
     runner = functools.partial(tf_trace_run.SessionRunner, trace.leaves(inputs), ops, graph_def)
     tf_frames.restructure(ports)
-    assigned = assigned_by(everything) | assigned_in_branches
+    assigned = assigned_by(everything) | in_branches
     if not more.get("layers"):  # Keras's record of a layer has its momentum.
         more["momentums"] = functools.partial(graph_ends.momentums_in, graph_def)
     return Trace(inputs, trace.with_leaves(outputs, ports), runner, assigned=assigned, **more)

@@ -12,8 +12,9 @@ from ...model.selection import Selection
 from ...model.trace import Port, Runner, Trace, TracedLayer, TracedOp, Training, leaves
 from .. import exported
 from . import saved_model_trace, tf_trace_run
+from .assigned_variables import assigned_by
 from .saved_model_objects import Objects
-from .saved_model_trace import GraphReader, assigned_by, flags_in, structure_of
+from .saved_model_trace import GraphReader, flags_in, structure_of
 
 
 def _function_for(reader: GraphReader, is_training: bool, input_count: int) -> str | None:

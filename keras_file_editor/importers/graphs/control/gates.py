@@ -16,6 +16,12 @@ from ..rules import either_order, is_about, require, scalar
 from .affine import Affine, Term, affine, columns_of, skip_no_ops
 
 _NEGLIGIBLE_OFFSET = 1e-6  # Rounding can leave this much of numbers that should cancel.
+_KERAS_LEAKY_SLOPE = 0.2  # A cell names its activation, so it can have no other slope.
+_CLIPS: dict[tuple[float, float], str] = {
+    (0, math.inf): "relu",
+    (0, 6): "relu6",
+    (-1, 1): "hard_tanh",
+}
 
 
 class Gate(NamedTuple):
@@ -59,6 +65,11 @@ def activation_of(value: IrValue) -> tuple[str, IrValue]:
     record = elementwise.BY_NAME.get(value.op)
     if record and record.is_activation:
         return value.op, skip_no_ops(value.inputs[0])
+    if value.op == "leaky_relu" and is_about(value["negative_slope"], _KERAS_LEAKY_SLOPE):
+        return value.op, skip_no_ops(value.inputs[0])
+    x, low, high = _as_clip(value)
+    if (low, high) in _CLIPS:
+        return _CLIPS[low, high], skip_no_ops(x)
     return "linear", value
 
 
