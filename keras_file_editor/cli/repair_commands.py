@@ -199,11 +199,12 @@ def apply(
             is_itself = os.path.realpath(target) == os.path.realpath(path)
             if os.path.realpath(target) in inputs and not is_itself:
                 raise RepairError(f"its result would replace the input {target}.", file=shown(path))
+            origin = results.origin_for(target, path, places[path])
             if not is_name and not overwrite:
                 with about_file(shown(path)):
-                    results.require_free_or_ours(target, places[path])
+                    results.require_free_or_ours(target, origin)
             target.parent.mkdir(parents=True, exist_ok=True)
-            made_from = None if is_name or is_itself else places[path]
+            made_from = None if is_name or is_itself else origin
             with results.overwriting(target, overwrite):
                 save(opened, target, zipped=bool(is_name or kind.suffixes), made_from=made_from)
             written.add(target)

@@ -89,9 +89,10 @@ class ManyRepairs(NamedTuple):
             if _holds_the_same(editor, target):  # It needs no repair.
                 return target
         outputs.require_outside_sources(target)
+        origin = results.origin_for(target, source.path, source.place)
         if not self.overwrite:
             try:
-                results.require_free_or_ours(target, source.place)
+                results.require_free_or_ours(target, origin)
             except RepairError:
                 if _holds_the_same(editor, target):
                     return target
@@ -104,7 +105,7 @@ class ManyRepairs(NamedTuple):
                 target,
                 zipped=bool(kind.suffixes),
                 max_shard_size=self.max_shard_size if kind.can_shard else None,
-                made_from=source.place,
+                made_from=origin,
             )
         return target
 

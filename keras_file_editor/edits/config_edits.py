@@ -9,6 +9,7 @@ from typing import Any
 
 from ..base import names, text
 from ..base.errors import KerasFileError
+from ..model import layer_facts
 from ..model.checkpoint import Checkpoint, Document, Layer, Node, assemble
 from ..model.config import read_config, read_nested, write_config
 from ..model.graph import TF_OP_LAYERS, Call, Component, name_in_graph, rename_layer
@@ -122,6 +123,22 @@ def rename_at(model: Component, path: str, new_name: str) -> set[str | None]:
     return {other.name for other in holder.layers if other is not layer}
 
 
+def _require_the_same_roles(old: Component, new: Component, label: str) -> None:
+    """Weights stay by their places, so a saved beta would become the gamma of a `center=False`."""
+
+    def roles_of(layer: Component) -> list[str]:
+        weights = layer_facts.of(layer.class_name).weights if layer.is_built_in else ()
+        return [weight.role for weight in weights if weight.exists(layer.settings)]
+
+    for saved, wanted in zip(roles_of(old), roles_of(new)):
+        if saved != wanted and saved in layer_facts.of(new.class_name).roles:
+            raise KerasFileError(
+                f"the {saved} of {old.name!r} would become the new layer's {wanted}. To change a "
+                "setting, use `update_layer`, which pairs the weights by their roles.",
+                file=label,
+            )
+
+
 class ReplaceLayer(weight_edits.Edit, frozen=True):
     layer_name: str
     entry: dict[str, Any]
@@ -148,6 +165,7 @@ class ReplaceLayer(weight_edits.Edit, frozen=True):
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         def change(model: Component) -> None:
             old, new = self._find(checkpoint, model), read_config(self.entry)
+            _require_the_same_roles(old, new, checkpoint.label)
             new.mark_as_written_for_keras_3()
             if "batch_input_shape" in old.settings:
                 new.settings["batch_input_shape"] = old.settings["batch_input_shape"]

@@ -58,6 +58,21 @@ def _lacks_its_state(placed: PlacedObject, saved: Mapping[str, Weight]) -> bool:
     return placed.class_name == "Optimizer" and any(path not in saved for path in sources)
 
 
+def _with_the_users_own(root: Node, checkpoint: Checkpoint) -> Node:
+    """Add the attributes and datasets that the user had put into a legacy `.h5`."""
+    own: Node | None = checkpoint.format_data.get("users_own")
+    if own is None or checkpoint.provenance.layout is not Layout.FLAT:
+        return root
+
+    def free(path: str) -> str:
+        is_taken = path.split("/")[0] in ("vars", *root.children)
+        return f"own_{path}" if is_taken else path
+
+    groups = {free(path): attributes for path, attributes in own.groups.items()}
+    extras = {free(path): dataset for path, dataset in own.extras.items()}
+    return replace(root, groups={**root.groups, **groups}, extras={**root.extras, **extras})
+
+
 class Rebuild(weight_edits.Edit, frozen=True):
     """
     Attributes:
@@ -167,6 +182,7 @@ class Rebuild(weight_edits.Edit, frozen=True):
         for path, source in self.kept.items():
             root = root.with_node(path, node) if (node := checkpoint.root.get(source)) else root
         root = self._with_optimizer(root, checkpoint.root.get("optimizer"))
+        root = _with_the_users_own(root, checkpoint)
         result = replace(
             checkpoint,
             root=root,

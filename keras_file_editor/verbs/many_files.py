@@ -140,9 +140,10 @@ def _earlier_results(paths: list[Path], models: list[Source], output: Path) -> d
     for path in paths:
         if _real(path.parent) not in output_folders:
             continue
-        place = results.source_of(path)  # What the file says that it was made from.
-        if place is None or place not in sources:
+        origin = results.origin_of(path)  # What the file says that it was made from.
+        if origin is None or origin.place not in sources:
             continue
+        place = origin.place
         is_the_source_itself = _real(sources[place].path) == _real(path)
         is_where_its_result_goes = _real(path.parent) == _real(output / place.parent)
         if is_where_its_result_goes and not is_the_source_itself:

@@ -7,38 +7,63 @@ source, and replaces any other only on request.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import stat
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from .. import formats
 from ..base.errors import KerasFileError, RepairError
+from ..base.url import is_url, shown
 from ..model.checkpoint import Checkpoint, Document
 from ..storage.files import Files
 
-_SOURCE = "keras_file_editor_source"
+_SOURCE, _WAY = "keras_file_editor_source", "keras_file_editor_way_to_source"
 
 
-def _recorded_source(checkpoint: Checkpoint) -> str | None:
-    """The source that the metadata names, or else the root group's attributes."""
+class Origin(NamedTuple):
+    """The source that a result was made from.
+
+    Attributes:
+        place: Where it lies below the folder that was migrated.
+        way: A digest of the way from the result to it. That tells `cats/m.h5` from `dogs/m.h5`,
+            and puts no name of the user's folders into the file. None in an older result.
+    """
+
+    place: Path
+    way: str | None
+
+
+def origin_for(target: Path, source: str, place: Path) -> Origin:
+    if is_url(source):
+        way = shown(source)
+    else:
+        way = os.path.relpath(os.path.realpath(source), os.path.realpath(target.parent))
+    return Origin(place, hashlib.sha256(os.fsencode(way)).hexdigest()[:16])
+
+
+def _recorded(checkpoint: Checkpoint, key: str) -> str | None:
+    """What the metadata has under the key, or else the root group's attributes."""
     root_attributes = checkpoint.root.groups.get("", {})
-    recorded = root_attributes.get(_SOURCE)
+    recorded = root_attributes.get(key)
     if checkpoint.metadata:
-        recorded = checkpoint.metadata.value.get(_SOURCE, recorded)
+        recorded = checkpoint.metadata.value.get(key, recorded)
     return recorded if isinstance(recorded, str) else None
 
 
-def with_source(checkpoint: Checkpoint, place: Path, *, has_metadata: bool) -> Checkpoint:
-    """The checkpoint with a record that it was made from the source at `place`.
+def with_source(checkpoint: Checkpoint, origin: Origin, *, has_metadata: bool) -> Checkpoint:
+    """The checkpoint with a record of the source that it was made from.
 
     A weights file has no metadata, so there the record is an attribute of its root group.
     """
     checkpoint = without_source(checkpoint)
     # A file's name may have bytes that are no UTF-8. Those are stored as escapes, such as `\xff`.
-    record = {_SOURCE: os.fsencode(place.as_posix()).decode(errors="backslashreplace")}
+    place = os.fsencode(origin.place.as_posix()).decode(errors="backslashreplace")
+    record = {_SOURCE: place, _WAY: origin.way}
     if has_metadata:
         metadata = checkpoint.metadata.value if checkpoint.metadata else {}
         return replace(checkpoint, metadata=Document.of({**metadata, **record}))
@@ -52,19 +77,21 @@ def without_source(checkpoint: Checkpoint) -> Checkpoint:
 
     Once the user has edited a result, it is their file, and no later run may renew it.
     """
+
+    def others(entries: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in entries.items() if key not in (_SOURCE, _WAY)}
+
     if checkpoint.metadata and _SOURCE in checkpoint.metadata.value:
-        metadata = {k: v for k, v in checkpoint.metadata.value.items() if k != _SOURCE}
-        checkpoint = replace(checkpoint, metadata=Document.of(metadata))
+        checkpoint = replace(checkpoint, metadata=Document.of(others(checkpoint.metadata.value)))
     root_attributes = checkpoint.root.groups.get("", {})
     if _SOURCE in root_attributes:
-        others = {key: value for key, value in root_attributes.items() if key != _SOURCE}
-        groups = {**checkpoint.root.groups, "": others}
+        groups = {**checkpoint.root.groups, "": others(root_attributes)}
         checkpoint = checkpoint.with_root(replace(checkpoint.root, groups=groups))
     return checkpoint
 
 
-def source_of(path: Path) -> Path | None:
-    """The place of the source that the file was made from. None if it is no result of ours."""
+def origin_of(path: Path) -> Origin | None:
+    """The source that the file was made from. None if it is no result of ours."""
     if not path.exists():
         return None
     try:
@@ -72,17 +99,16 @@ def source_of(path: Path) -> Path | None:
             checkpoint = formats.read(path, files)
     except (KerasFileError, OSError):
         return None
-    recorded = _recorded_source(checkpoint)
-    # A folder or an archive that merely holds a result is not that result.
-    return Path(recorded) if recorded and not checkpoint.packaging else None
+    place = _recorded(checkpoint, _SOURCE)
+    if not place or checkpoint.packaging:  # A folder or an archive may merely hold a result.
+        return None
+    return Origin(Path(place), _recorded(checkpoint, _WAY))
 
 
-def require_free_or_ours(target: Path, place: Path) -> None:
-    """Raise unless `target` is free, an empty folder, or an earlier result of the source at
-    `place`.
-    """
+def require_free_or_ours(target: Path, origin: Origin) -> None:
+    """Raise unless `target` is free, an empty folder, or an earlier result of the same source."""
     is_empty_folder = target.is_dir() and not any(target.iterdir())
-    if os.path.lexists(target) and not is_empty_folder and source_of(target) != place:
+    if os.path.lexists(target) and not is_empty_folder and origin_of(target) != origin:
         raise RepairError(
             f"{target} exists, and is not an earlier result of this file. Choose another output "
             "folder, or pass --overwrite to replace it."

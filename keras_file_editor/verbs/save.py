@@ -284,13 +284,13 @@ def save(
     *,
     zipped: bool = True,
     max_shard_size: float | None = None,
-    made_from: Path | None = None,
+    made_from: results.Origin | None = None,
 ) -> None:
     """Write the edited view.
 
     Args:
         given: The model that its weights fit, if the user named one.
-        made_from: For a target whose name we derived, the source's place, which it records.
+        made_from: For a target whose name we derived, its source, which it records.
     """
     if zipped and target.suffix == ".onnx":
         from . import to_onnx

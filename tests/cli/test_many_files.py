@@ -54,3 +54,19 @@ def test_with_json_a_failure_is_json(words, code, capsys):
     assert run([*words.split(), "--json"]) == code
     failure = json.loads(capsys.readouterr().out)
     assert failure["ok"] is False and failure["error"]
+
+
+@pytest.mark.parametrize("command", ["repair {} -o out", "apply plan.json {}/m.keras -o out"])
+def test_a_file_of_the_same_name_in_another_folder_is_another_source(command):
+    for seed, folder in enumerate(["cats", "dogs"]):
+        Path(folder).mkdir()
+        stack("a", seed=seed).save(f"{folder}/other.keras")
+        editor = opened(stack("a", seed=seed), f"{folder}/m.keras")
+    editor.rename_layer("a", "b")
+    editor.history.save("plan.json")
+    assert run(command.format("cats").split()) == 0
+    assert run(command.format("dogs").split()) == 1
+    assert_same_weights(keras.saving.load_model("out/m.keras"), stack("a", seed=0))
+    stack("a", seed=2).save("cats/m.keras")
+    assert run(command.format("cats").split()) == 0
+    assert_same_weights(keras.saving.load_model("out/m.keras"), stack("a", seed=2))

@@ -151,3 +151,11 @@ def test_a_cast_to_the_old_compute_dtype_goes_along_with_the_policy():
     editor.set_dtype_policy("float32")
     large = np.float32([[2049], [1e5]])
     np.testing.assert_array_equal(result(editor)(large), 2 * large)
+
+
+def test_a_replaced_layer_takes_no_weight_in_another_role():
+    editor = opened(chain((4,), L.LayerNormalization(scale=False, name="norm")))
+    with pytest.raises(KerasFileError, match="beta of 'norm' would become the new layer's gamma"):
+        editor.replace_layer("norm", L.LayerNormalization(center=False))
+    editor.replace_layer("norm", L.GroupNormalization(1, scale=False))
+    assert [weight.name for weight in result(editor).weights] == ["beta"]

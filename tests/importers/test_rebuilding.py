@@ -268,3 +268,33 @@ def test_a_python_that_fails_leaves_nothing_behind(script, message, monkeypatch)
     with pytest.raises(KerasFileError, match=message):
         editor.verify()
     assert not os.listdir("scratch")
+
+
+def attention_with_keys_as_queries(x, first, second):
+    scores = tf.matmul(x @ first, x @ first, transpose_b=True) / 2
+    return tf.nn.softmax(scores) @ (x @ second) @ tf.constant(drawn(4, 4))
+
+
+def normalization_with_gain_as_bias(x, first, second):
+    centred = x - tf.reduce_mean(x, -1, keepdims=True)
+    variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
+    return (centred * tf.math.rsqrt(variance + 1e-5) * first + first) @ second
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [(attention_with_keys_as_queries, (4, 4)), (normalization_with_gain_as_bias, (4,))],
+)
+def test_a_variable_with_two_roles_in_one_layer_stays_one_weight(function, shape):
+    class Tied(keras_2.layers.Layer):
+        def build(self, _):
+            self.first, self.second = self.add_weight("a", shape), self.add_weight("b", (4, 4))
+
+        def call(self, x):
+            return function(x, self.first, self.second)
+
+    old = keras_2.Sequential([keras_2.Input((5, 4)), Tied()])
+    old.save("saved")
+    new = repaired()
+    assert sum(np.prod(weight.shape) for weight in new.trainable_weights) == old.count_params()
+    assert_close(new(drawn(2, 5, 4)), old(drawn(2, 5, 4)))

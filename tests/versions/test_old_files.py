@@ -1,6 +1,9 @@
 """Files that other Keras versions wrote, against those versions' own predictions."""
 
+import io
 import json
+import shutil
+import zipfile
 
 import h5py
 import keras
@@ -220,3 +223,17 @@ def test_keras_1_gates_are_put_in_order():
     np.testing.assert_allclose(
         keras.saving.load_model("new.keras").predict(x, verbose=0), wanted, atol=1e-6
     )
+
+
+def test_what_the_user_put_into_a_legacy_file_comes_through_a_repair():
+    shutil.copy(DATA / "k2.15_attention.h5", "old.h5")
+    with h5py.File("old.h5", "a") as file:
+        file.attrs["class_names"] = "cat,dog"
+        file["scaler/mean"], file["layers"] = np.arange(3.0), 7
+    editor = KerasFileEditor("old.h5")
+    editor.repair()
+    editor.save("new.keras")
+    assert_predicts(keras.saving.load_model("new.keras"), "k2.15_attention")
+    with h5py.File(io.BytesIO(zipfile.ZipFile("new.keras").read("model.weights.h5"))) as file:
+        assert dict(file.attrs) == {"class_names": "cat,dog"}
+        assert (file["scaler/mean"][:].tolist(), file["own_layers"][()]) == ([0, 1, 2], 7)

@@ -22,6 +22,9 @@ from ..interface import Format
 
 _WEIGHTS, _OPTIMIZER, _OWN = "model_weights", "optimizer_weights", "top_level_model_weights"
 _NAMES_PER_ATTRIBUTE = 3000  # An attribute holds 64 KiB, and each name takes 16 bytes of it.
+_KERAS_ATTRIBUTE = re.compile(
+    r"keras_version|backend|model_config|training_config|layer_names\d*|keras_file_editor_\w+"
+)
 
 
 def _has_layers(attributes: Attributes) -> bool:
@@ -100,6 +103,26 @@ def _inferred(stated_version: str | None, layers: Iterable[Node]) -> Provenance:
     return Provenance(version=(1, 0), backend="tensorflow" if is_tensorflow else "theano")
 
 
+def _users_own(rest: Listing, layer_names: Iterable[str]) -> Node:
+    """What the user has put beside Keras's data, such as an attribute with the classes' names."""
+    of_keras = {
+        _WEIGHTS,
+        _OPTIMIZER,
+        _OWN,
+        *(name.strip("/").split("/")[0] for name in layer_names),
+    }
+
+    def is_the_users(path: str) -> bool:
+        return bool(path) and path.split("/")[0] not in of_keras
+
+    groups = {path: attributes for path, attributes in rest.groups.items() if is_the_users(path)}
+    top = rest.groups[""]
+    if attributes := {key: top[key] for key in top if not _KERAS_ATTRIBUTE.fullmatch(key)}:
+        groups[""] = attributes
+    extras = {path: dataset for path, dataset in rest.datasets.items() if is_the_users(path)}
+    return Node(groups=groups, extras=extras)
+
+
 def read(listing: Listing) -> Checkpoint:
     """What no `layer_names` or `weight_names` lists stays in `format_data`, and is saved back."""
     home = "" if _has_layers(listing.groups[""]) else _WEIGHTS
@@ -148,13 +171,14 @@ def read(listing: Listing) -> Checkpoint:
         for key in ("keras_version", "backend")
     }
     model_name = model.name if model else None
+    users_own = _users_own(rest, [] if home else _names(top, "layer_names"))
     return Checkpoint(
         replace(root, children=children, name=model_name),
         provenance=_inferred(facts["keras_version"], layers.values()),
         config=config,
         metadata=Document.of({key: value for key, value in facts.items() if value}),
         training_config=training.value if training else None,
-        format_data={"rest": rest, "home": home},
+        format_data={"rest": rest, "home": home, "users_own": users_own},
     )
 
 

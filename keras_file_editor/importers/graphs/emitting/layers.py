@@ -95,11 +95,24 @@ def holder_for(weight: TracedWeight) -> Component:
 
 
 def _uses_of_weights(node: IrNode) -> Iterator[tuple[TracedWeight, str | None]]:
-    """(a weight, the identity of the layer that owns it here, or None for a plain operation)"""
+    """(a weight, the identity of the layer that owns it here, or None for a plain operation)
+
+    A layer that takes all of one variable in two roles, as query and key, counts as two owners.
+    """
     if node.op == "weight":
         yield node.attributes["weight"], None
     elif isinstance(spec := node.attributes.get("layer"), LayerSpec):
-        yield from ((weight, identity_of(spec)) for weight in spec.weights.values())
+        taken_whole: set[str] = set()
+        for role, weight in spec.weights.items():
+            is_a_second_use = weight.path in taken_whole and _is_a_whole_variable(weight)
+            yield weight, f"{identity_of(spec)} {role}" if is_a_second_use else identity_of(spec)
+            if _is_a_whole_variable(weight):
+                taken_whole.add(weight.path)
+
+
+def _is_a_whole_variable(weight: TracedWeight) -> bool:
+    is_cut = any(isinstance(step, recipes.Sliced | recipes.Picked) for step in weight.recipe.walk())
+    return weight.path in weight.recipe.sources() and not weight.is_constant and not is_cut
 
 
 def _cuts(weight: TracedWeight) -> list[tuple[int, int, int]]:
