@@ -201,6 +201,7 @@ class Trace:
         source: What a `Runner` runs, for a message.
         makes_masks: Whether a layer marked steps as padding, even if no output depends on that.
         module_classes: For a PyTorch module, the class of each part. None for PyTorch's own.
+        unused_parameters: For a PyTorch module, the size of each one that its export lacks.
         momentums: Reads those of the file's moving averages. None stands for one that is unclear.
         training: Reads the function that `fit` calls, with `training` True or False.
     """
@@ -219,6 +220,7 @@ class Trace:
     source: str = "the file's graph"
     makes_masks: bool = False
     module_classes: Mapping[str, str | None] = field(default_factory=dict)
+    unused_parameters: Mapping[str, int] = field(default_factory=dict)
     momentums: Callable[[], Collection[float | None]] = frozenset
     training: Callable[[bool], Training | None] = lambda is_training: None
 

@@ -321,9 +321,14 @@ def _from_rebuilt_model(
         plan = repair.plan._with(proof=proof, more_notes=[*notes, *filler.notes()])
         return repair._replace(plan=plan)
     other_way = ""
-    has_a_reshape = any(live(node).base == "Reshape" for _, node in model.checkpoint.root.walk())
-    if saved.format == "onnx" and has_a_reshape:
-        other_way = " If your model reshapes a vector into an image, fill it from the state dict."
+    classes = {live(node).base for _, node in model.checkpoint.root.walk()}
+    if saved.format == "onnx" and (
+        "Reshape" in classes or {"Flatten", "BatchNormalization"} <= classes
+    ):
+        other_way = (
+            " If your model reshapes a vector into an image, or normalizes a flattened one, fill "
+            "it from the state dict."
+        )
     raise RepairError(
         f"it does not fit this model: {problem} Check that the model is the one that was "
         f"converted. `repair` without a model rebuilds the export as it is.{other_way}",

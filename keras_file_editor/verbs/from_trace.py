@@ -287,16 +287,17 @@ def _fate_of_weights(
     trace: Trace, traced: Checkpoint, rebuilt: Rebuilt, edit: Rebuild
 ) -> tuple[list[Step], Parameters]:
     """(steps for the weights that are left out or dequantized, how many parameters are kept)"""
-    weights, unused = traced.root.all_weights(), _unused_weights(trace, traced, edit)
+    weights, unused = traced.root.all_weights(), dict(trace.unused_parameters)
+    for path in _unused_weights(trace, traced, edit):
+        unused[weights[path].stored_name or path] = weights[path].tensor.size
     steps = []
     if unused:
-        names = text.quoted(weights[path].stored_name or path for path in unused)
+        names = text.some_of([*map(repr, unused)])
         steps.append(Step("leave out", None, None, f"no output depends on the weights {names}"))
     if trace.has_quantized_weights:
         reason = "its quantized weights become floats, and nothing is rounded any more"
         steps.append(Step("dequantize", None, None, reason, "cast"))
-    dropped = sum(weights[path].tensor.size for path in unused)
-    return steps, Parameters(_parameter_count(rebuilt.model), dropped)
+    return steps, Parameters(_parameter_count(rebuilt.model), sum(unused.values()))
 
 
 def repair_from(

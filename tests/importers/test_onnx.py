@@ -459,3 +459,14 @@ def test_a_batch_that_is_sorted_and_put_back():
     }"""
     written(text, zero=np.int64(0), one=np.int64(1))
     assert_agrees(imported(), drawn(5, 3), np.int64([2, 7, 2, 9, 1]))
+
+
+def test_a_resize_on_pytorchs_old_grid_takes_the_first_pixel_if_it_makes_only_one():
+    text = """(float[n, 1, h, w] x) => (float[n, 1, a, b] y) {
+        y = Resize <mode = "linear", coordinate_transformation_mode = "pytorch_half_pixel">
+            (x, , by)
+    }"""
+    written(text, by=np.float32([1, 1, 0.5, 0.5]))
+    model = imported()
+    assert_agrees(model, drawn(2, 1, 2, 6))
+    assert_agrees(model, drawn(1, 1, 5, 3))

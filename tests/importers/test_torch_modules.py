@@ -483,3 +483,71 @@ def test_a_model_that_differs_only_for_large_values_is_not_filled():
         KerasFileEditor.from_torch(net, torch.randn(2, 3)).repair(
             keras.Sequential([keras.Input((3,)), *layers])
         )
+
+
+class BehindALinear(nn.Module):
+    """A Linear with a function behind it, which gets the module too."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.first, self.spare, self.function = nn.Linear(2, 2), nn.Linear(2, 2), function
+        self.register_buffer("mean", torch.zeros(2))
+        self.register_buffer("variance", torch.ones(2))
+        self.calls = 0
+
+    def forward(self, x):
+        return self.function(self, self.first(x))
+
+
+def test_a_call_in_training_mode_leaves_nothing_behind():
+    def normalized(net, x):
+        y = nn.functional.batch_norm(x, net.mean, net.variance, training=net.training)
+        if net.training:
+            net.calls += 1
+            net.variance = net.variance * 2
+        return y
+
+    net = BehindALinear(normalized)
+    model, _ = imported(net, torch.randn(8, 2))
+    assert (net.mean.tolist(), net.variance.tolist(), net.calls) == ([0, 0], [1, 1], 0)
+    assert_agrees(model, net, torch.randn(3, 2))
+
+
+def test_a_dropout_in_place_reaches_every_later_use():
+    def dropping(net, x):
+        nn.functional.dropout(x, 0.5, net.training, inplace=True)
+        return x
+
+    model, _ = imported(BehindALinear(dropping), torch.randn(8, 2))
+    y = keras.ops.convert_to_numpy(model(np.ones((200, 2), "float32"), training=True))
+    assert 0.35 < (y == 0).mean() < 0.65
+
+
+def test_parameters_that_no_output_needs_are_named_and_counted():
+    _, plan = imported(BehindALinear(lambda net, x: x), torch.randn(8, 2))
+    assert "'spare.weight'" in str(plan) and (plan.kept, plan.dropped) == (6, 6)
+
+
+class Angle(nn.Module):
+    def forward(self, x):
+        return torch.atan2(x[:, 0], x[:, 1])
+
+
+def test_an_angle_is_right_on_the_axes():
+    model, _ = imported(Angle(), torch.randn(2, 2))
+    values = torch.tensor([-2.0, -0.0, 0.0, 1e-20, 3.0])
+    assert_agrees(model, Angle(), torch.cartesian_prod(values, values))
+
+
+@pytest.mark.parametrize("shift", [3, -3])
+def test_a_roll_wraps_around_a_short_sequence(shift):
+    net = BehindALinear(lambda net, x: x.roll(shift, 1))
+    model, _ = imported(net, torch.randn(2, 6, 2), shapes=(None, None, 2))
+    for length in 1, 2, 3, 5:
+        assert_agrees(model, net, torch.randn(2, length, 2))
+
+
+def test_a_bound_that_wraps_for_a_short_sequence_is_named():
+    net = BehindALinear(lambda net, x: x[:, x.size(1) - 3 :].sum(1))
+    _, plan = imported(net, torch.randn(2, 6, 2), shapes=(None, None, 2))
+    assert "For a size below 3" in str(plan)

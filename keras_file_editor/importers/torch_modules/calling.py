@@ -21,7 +21,7 @@ Shape = tuple[int | None, ...]
 @contextlib.contextmanager
 def evaluating(module: Any) -> Iterator[None]:
     """Puts the module in `eval` mode, and then restores its modes, buffers and the random state."""
-    buffers = [(buffer, buffer._version, buffer.clone()) for buffer in module.buffers()]
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     modes = {part: part.training for part in module.modules()}
     try:
         with torch.random.fork_rng(devices=[]):  # Only the CPU's generator, and no GPU's.
@@ -31,8 +31,8 @@ def evaluating(module: Any) -> Iterator[None]:
     finally:
         for part, mode in modes.items():
             part.training = mode
-        for buffer, version, values in buffers:
-            if buffer._version != version:  # PyTorch counts a tensor's changes in place.
+        for buffer, values in buffers:
+            if not buffer.is_sparse and not torch.equal(buffer, values):
                 buffer.data.copy_(values)
 
 

@@ -66,16 +66,21 @@ def _with_other_sizes(module: FlatModule) -> Iterator[Arrays]:
         ]
 
 
+def _with_free_sizes(module: FlatModule, batch: int, others: int | None = None) -> Arrays:
+    """The example with this batch, and with this size along the other free axes."""
+    return [
+        _resized(x, shape, [batch, *(others or size for size in x.shape[1:])])
+        for x, shape in zip(module.example, module.shapes)
+    ]
+
+
 def _with_long_sequences(module: FlatModule) -> Iterator[Arrays]:
     """Yields one long sample, at falling lengths, for a module that takes sequences."""
     most_free_axes = max(shape[1:].count(None) for shape in module.shapes)  # Beside the batch.
     if most_free_axes != 1:  # With more, it is an image.
         return
     for length in _LONG_SEQUENCES:
-        arrays = [  # A free batch gets the size 1, and any other free axis the length.
-            _resized(x, shape, [1] + [length] * (x.ndim - 1))
-            for x, shape in zip(module.example, module.shapes)
-        ]
+        arrays = _with_free_sizes(module, batch=1, others=length)
         # Repeated steps would hide which of them the module has used.
         yield [_with_a_slope(x) if _is_measurement(x) else x for x in arrays]
 
@@ -160,6 +165,7 @@ def cases_for(module: FlatModule, has_branches: bool) -> Iterator[Case]:
     """Yields one edge case of each kind, as far as the module itself takes one."""
     attempts: dict[str, Iterable[Arrays]] = {
         "at other sizes": _with_other_sizes(module),
+        "for a batch of one": [_with_free_sizes(module, batch=1)],
         "for a long sequence": _with_long_sequences(module),
         "for whole numbers below 0": _with_negative_numbers(module.example),
         "for a sample that is all padding": _with_a_padded_sample(module.example),

@@ -50,9 +50,13 @@ class _Dropouts(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._trusts_the_flag = trusts_the_flag
 
-    def _dropout(self, input: Any, p: float = 0.5, training: bool = True, **_inplace: Any) -> Any:
-        is_off = not p or (self._trusts_the_flag and not training)
-        return input if is_off else torch.dropout(input, p, True)
+    def _dropout(
+        self, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Any:
+        if not p or (self._trusts_the_flag and not training):
+            return input
+        # In place, every later use of the input is a use of the dropout too.
+        return torch.dropout_(input, p, True) if inplace else torch.dropout(input, p, True)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -78,7 +82,8 @@ def _exporting(module: FlatModule) -> Iterator[None]:
             # A failing exporter prints its whole graph, and from C++.
             quiet = mock.patch.object(torch._C, "_jit_onnx_log", create=True)
             dropouts = _Dropouts(trusts_the_flag=module.shows_every_dropout)
-            with quiet, contextlib.redirect_stdout(io.StringIO()), StableFunctions(), dropouts:
+            stable = StableFunctions(any(None in shape[1:] for shape in module.shapes))
+            with quiet, contextlib.redirect_stdout(io.StringIO()), stable, dropouts:
                 yield
     finally:
         logging.disable(disabled_before)

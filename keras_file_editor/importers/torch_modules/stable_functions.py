@@ -6,6 +6,7 @@ module is exported, each of these is replaced by a form that stays right.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -88,6 +89,30 @@ def _std(*args: Any, **kwargs: Any) -> Any:
     return torch.where(is_zero, torch.zeros_like(root), root)
 
 
+def _atan2(input: Any, other: Any) -> Any:
+    """The angle of the point (other, input). The exported `atan(y / x)` is wrong on the axes."""
+    y, x = torch.broadcast_tensors(input, other)
+    is_steep = y.abs() > x.abs()
+    larger, smaller = torch.where(is_steep, y, x), torch.where(is_steep, x, y)
+    angle = torch.atan(smaller / torch.where(larger == 0, torch.ones_like(larger), larger))
+    # `1 / y` also shows the sign of a zero.
+    half_turn = torch.where(1 / y < 0, -math.pi, math.pi).to(angle.dtype)
+    flat_angle = torch.where(1 / x < 0, angle + half_turn, angle)
+    return torch.where(is_steep, half_turn / 2 - angle, flat_angle)
+
+
+def _roll(input: Any, shifts: Any, dims: Any = None) -> Any:
+    """An exported roll does not wrap around an axis that is shorter than the shift."""
+    shifts, dims = (each if isinstance(each, Sequence) else [each] for each in (shifts, dims))
+    if None in dims or all(isinstance(shift, int) and abs(shift) < 2 for shift in shifts):
+        return NotImplemented
+    for shift, dim in zip(shifts, dims):
+        size = input.size(dim)
+        places = torch.arange(size, device=input.device)
+        input = input.index_select(dim, (places - shift) % size)
+    return input
+
+
 def _embedding_bag(input: Any, weight: Any, **options: Any) -> Any:
     """For bags of equal length, a lookup and a reduction. PyTorch would export a loop."""
     others = ("offsets", "max_norm", "per_sample_weights", "padding_idx")
@@ -125,6 +150,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.expm1, torch.Tensor.expm1), _expm1),
     **dict.fromkeys((torch.logaddexp, torch.Tensor.logaddexp), _logaddexp),
     **dict.fromkeys((torch.std, torch.Tensor.std), _std),
+    **dict.fromkeys((torch.atan2, torch.Tensor.atan2, torch.arctan2, torch.Tensor.arctan2), _atan2),
     functional.embedding_bag: _embedding_bag,
     functional.logsigmoid: _log_sigmoid,
     functional.binary_cross_entropy_with_logits: _cross_entropy_of_logits,
@@ -137,17 +163,23 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     functional.cosine_similarity: _cosine_similarity,
 }
 
+_FOR_FREE_SIZES = dict.fromkeys((torch.roll, torch.Tensor.roll), _roll)
+
 
 class StableFunctions(torch.overrides.TorchFunctionMode):
     """A context in which PyTorch calls each replacement, unless that gives `NotImplemented`."""
+
+    def __init__(self, has_free_sizes: bool) -> None:
+        super().__init__()
+        self._replacements = _REPLACEMENTS | (_FOR_FREE_SIZES if has_free_sizes else {})
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if reads_data(function, args):  # An exporter would take its values for constants.
             return args[0].detach()
-        if function in _REPLACEMENTS:
-            result = _REPLACEMENTS[function](*args, **(kwargs or {}))
+        if function in self._replacements:
+            result = self._replacements[function](*args, **(kwargs or {}))
             if result is not NotImplemented:
                 return result
         return function(*args, **(kwargs or {}))

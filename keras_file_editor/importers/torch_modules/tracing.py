@@ -196,6 +196,19 @@ def _trains(parameter: Any, flow: gradients.Gradients) -> bool:
     return id(parameter) in flow.reached or not flow.is_stopped
 
 
+def _unused_parameters(
+    parameters: dict[str, Any], ops: list[TracedOp], flow: gradients.Gradients
+) -> dict[str, int]:
+    """{name: size} of those that no output depends on, such as a second head's."""
+    used = flow.reached | {id(parameters[op.name]) for op in ops if op.name in parameters}
+    names = {id(parameter): name for name, parameter in parameters.items()}  # One for a tied one.
+    return {
+        _PREFIX.sub("", name): parameters[name].numel()
+        for identity, name in names.items()
+        if identity not in used
+    }
+
+
 def _train_as_a_whole(sources: list[TracedOp]) -> None:
     """Marks all the weights behind one computed kernel as training, if any of them is.
 
@@ -233,6 +246,7 @@ def for_the_module(trace: Trace, flat: FlatModule, modes: Modes) -> Trace:
     # into one weight.
     folded = _sources_of_recurrent_weights(ops) | kernel_sources
     flow = gradients.of(flat)
+    unused = _unused_parameters(parameters, ops, flow)
     notes = [*trace.notes, *_notes(flat, flow, modes)]
     if names := [op.name for op in ops if op in kernel_sources and op.name in parameters]:
         listed = text.some_of([repr(_PREFIX.sub("", name)) for name in names])
@@ -261,4 +275,5 @@ def for_the_module(trace: Trace, flat: FlatModule, modes: Modes) -> Trace:
         output_names=sorted(flat.output_keys),
         example=flat.example,
         source="the module",
+        unused_parameters=unused,
     )

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -113,15 +114,12 @@ def of(module: FlatModule) -> Modes:
         held_in_eval = frozenset(part for part in with_two_modes if not part.training)
         for part in filter(_is_pytorchs_own, parts):
             part.training = False  # We know what those do, and a BatchNorm would refuse one sample.
-        weights = [(weight, weight.detach().clone()) for weight in _weights_of_own_parts(parts)]
         try:
-            in_training = _record(module)
+            with _restoring(parts):
+                in_training = _record(module)
         except Exception:  # It is the user's code, which may need targets in training.
             in_training = _Recorder(module)
             in_training.calls = {**in_eval.calls, module.module: ["it failed"]}
-        finally:
-            for weight, values in weights:  # A codebook, for one, updates itself in training.
-                weight.data.copy_(values)
     # A part that runs in only one mode, as an auxiliary head does, is named too.
     differing = {p for p in parts if in_eval.calls.get(p, []) != in_training.calls.get(p, [])}
     own_calls = {part: names for part, names in in_eval.calls.items() if not _is_pytorchs_own(part)}
@@ -143,7 +141,24 @@ def of(module: FlatModule) -> Modes:
     )
 
 
-def _weights_of_own_parts(parts: list[Any]) -> list[Any]:
-    """The parameters that the user's own classes hold themselves, or in an Embedding."""
+@contextlib.contextmanager
+def _restoring(parts: list[Any]) -> Iterator[None]:
+    """Takes back what a call in training mode does to the parts, beside changing a buffer in place.
+
+    A codebook updates its own weights. Other code has `self.steps += 1`, or `self.mean = ...`.
+    """
     holders = (p for p in parts if not _is_pytorchs_own(p) or isinstance(p, torch.nn.Embedding))
-    return [weight for part in holders for weight in part.parameters(recurse=False)]
+    weights = [
+        (weight, weight.detach().clone())
+        for part in holders
+        for weight in part.parameters(recurse=False)
+    ]
+    tables = [(table, dict(table)) for part in parts for table in (vars(part), part._buffers)]
+    try:
+        yield
+    finally:
+        for weight, values in weights:
+            weight.data.copy_(values)
+        for table, entries in tables:
+            table.clear()
+            table.update(entries)

@@ -246,6 +246,17 @@ def _backwards(item: slice, size: Dim) -> slice:
     return slice(mirrored(item.start), mirrored(item.stop), -item.step)
 
 
+def _note_a_bound_that_may_wrap(x: IrValue, item: slice, size: Dim) -> None:
+    """`x[len(x) - 3 :]` becomes `x[-3:]`. For two steps the first is `x[-1:]`, and so differs."""
+    for bound in (each for each in (item.start, item.stop) if isinstance(each, Formula)):
+        steps = size - bound
+        if isinstance(steps, int) and steps > 2 and dims.lowest(bound) < 0:
+            x.graph.notes.append(
+                f"A slice has the bound `size - {steps}`. For a size below {steps}, that was "
+                "negative, and the source counted it from the end. The model takes it for 0."
+            )
+
+
 def getitem(x: IrValue, index: Sequence[slice]) -> IrValue:
     """`x[index]`, with one slice for each of the leading axes. A bound may be a size."""
     slices = list(index) + [slice(None)] * (x.rank - len(index))
@@ -253,6 +264,8 @@ def getitem(x: IrValue, index: Sequence[slice]) -> IrValue:
         if (item.step or 1) < 0:
             x = flip(x, axis)
             slices[axis] = _backwards(item, x.shape[axis])
+        else:
+            _note_a_bound_that_may_wrap(x, item, x.shape[axis])
     simplified = [_simplest_slice(item, size) for item, size in zip(slices, x.shape)]
     simplest = tuple(item for item, _ in simplified)
     shape: tuple[Any, ...] = tuple(length for _, length in simplified)

@@ -220,12 +220,14 @@ class Sampling(NamedTuple):
         grid: Which points of the two images lie on each other: "centres", "origin" or "corners".
         rounding: For "nearest", which of two neighbours: "floor", "ceil", "up" or "down" at a tie.
         sharpness: The coefficient of the cubic polynomial.
+        one_pixel_is_the_first: Whether a resize to a single pixel takes the first, on any grid.
     """
 
     method: str
     grid: str
     rounding: str = "floor"
     sharpness: float = -0.75
+    one_pixel_is_the_first: bool = False
 
 
 def _positions(x: IrValue, axis: int, new_size: Dim, scale: float | None, grid: str) -> IrValue:
@@ -353,5 +355,11 @@ def resize(x: IrValue, shape: Shape, how: Sampling, scales: Sequence[float | Non
     for axis, (new_size, scale) in enumerate(zip(shape, scales or [None] * x.rank)):
         if new_size != x.shape[axis]:
             positions = _positions(x, axis, new_size, scale, how.grid)
+            may_shrink_to_one = (
+                dims.lowest(new_size) < 2 and dims.lowest(new_size - x.shape[axis]) < 0
+            )
+            if how.one_pixel_is_the_first and may_shrink_to_one:
+                has_several = x.graph.constant(dims.minimum(new_size - 1, 1), "int32")
+                positions = computing.multiply(positions, computing.cast(has_several, "float32"))
             x = _resized_along(x, axis, positions, how, is_scaled=bool(scale))
     return x

@@ -240,7 +240,11 @@ def _sampling(op: TracedOp) -> ir.Sampling:
         return ir.Sampling(method, "centres", "up")
     sharpness = attributes.get("cubic_coeff_a", -0.75)
     return ir.Sampling(
-        method, _GRIDS.get(grid, grid), _ROUNDINGS.get(rounding, rounding), sharpness
+        method,
+        _GRIDS.get(grid, grid),
+        _ROUNDINGS.get(rounding, rounding),
+        sharpness,
+        one_pixel_is_the_first=grid == "pytorch_half_pixel",
     )
 
 
@@ -269,10 +273,6 @@ def _resize(op: TracedOp, x: IrValue, *others: IrValue | None) -> IrValue:
         others = others[1:]  # The region only matters for a grid that is not supported.
     given_scales, given_sizes = [*others, None, None][:2]
     shape, scales = _resized_shape(op, x, given_scales, given_sizes)
-    is_pytorchs = op.attributes.get("coordinate_transformation_mode") == "pytorch_half_pixel"
-    if is_pytorchs and any(new == 1 and old != 1 for old, new in zip(x.shape, shape)):
-        # Only there does this grid differ from "centres": it takes the first pixel.
-        raise UnsupportedError("it resizes to a single pixel")
     # tf2onnx may leave the channels last. Axis 1 is then the height, and so changes its size.
     has_channels_first = x.rank > 2 and shape[1] == x.shape[1]
     # This order of the axes has the channels last, as `ir.resize` needs them.
