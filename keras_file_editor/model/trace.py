@@ -7,7 +7,7 @@ no code, and nothing runs until a `Runner` is called.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -136,6 +136,14 @@ class Subgraph(NamedTuple):
     def passes_on(self, argument: int, output: int) -> bool:
         """Whether that output is just that argument."""
         return without_identities(self.outputs[output]) == self.arguments[argument]
+
+
+def with_inner_ops(ops: Iterable[TracedOp]) -> Iterator[TracedOp]:
+    """Yields the operations, and all those in their loops and branches."""
+    for op in ops:
+        yield op
+        for subgraph in op.subgraphs().values() if op.subgraphs else ():
+            yield from with_inner_ops(subgraph.ops_for(subgraph.outputs))
 
 
 class TracedLayer(NamedTuple):

@@ -284,7 +284,7 @@ def _from_rebuilt_model(
     rebuilt = layer_names.without_lost_names(edit.apply(saved), model.checkpoint)
     own_losses = [step for step in own_plan.steps if step.loss]
     assert saved.export.trace
-    notes = saved.export.trace().notes
+    notes = [*saved.export.trace().notes, *own.notes_on_weights]
     problem = "several of its layers fit equally well."  # It stays if every answer is a tie.
     for matches in _answers(choice.pairing_with(rebuilt, model)):
         filler = _Filler(edit, rebuilt, model, hinted)

@@ -261,6 +261,7 @@ class FromTrace(NamedTuple):
     repair: Repair
     model: Reference | None
     feeds: list[list[np.ndarray]]
+    notes_on_weights: list[str]
 
 
 def _fingerprint(saved: Checkpoint, *, has_own_graph: bool) -> Fingerprint:
@@ -348,6 +349,6 @@ def repair_from(
         cause = "its model is only there as a traced graph"
     repair = Repair(plan, [cause], warnings=[], matches=[], keeps_what_predicts=True)
     if check is None:
-        return FromTrace(repair, None, [])
+        return FromTrace(repair, None, [], rebuilt.notes_on_weights)
     feeds = [check.feed_for(sample) for sample in check.samples.all]
-    return FromTrace(repair, check.model, feeds)
+    return FromTrace(repair, check.model, feeds, rebuilt.notes_on_weights)

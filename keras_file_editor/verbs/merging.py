@@ -18,6 +18,7 @@ from ..edits import owned_slots
 from ..edits.model import joining
 from ..edits.model.joining import Part
 from ..edits.model.outcome import Outcome
+from ..edits.optimizer_slots import has_slots
 from ..edits.steps import Step
 from ..edits.weight_edits import Average
 from ..model import owners
@@ -99,13 +100,23 @@ def _joined(
     workspace: Workspace, method: str, given: list[Any], join: Callable[..., Outcome]
 ) -> Step:
     """Join the `given` models to this one with `join`, and record that as a call of `method`."""
-    others = [_as_part(_repaired(other, workspace), workspace) for other in given]
+    checkpoints = [_repaired(other, workspace) for other in given]
+    others = [_as_part(other, workspace) for other in checkpoints]
+    optimizers = (other.root.get("optimizer") for other in checkpoints)
+    has_trained = any(optimizer and has_slots(optimizer) for optimizer in optimizers)
 
     def change(editing: Editing) -> Outcome:
         own = Part(editing.model, editing.specs(), "this model")
         on_thawing = list(joining.notes_on_thawing([own, *others]))
         outcome = join(own, others)
         outcome.notes += on_thawing
+        if editing.model.optimizer and any(other.model.owns_data for other in others):
+            outcome.effect += (
+                ". Only this model's optimizer state is kept, and the slots for the other weights "
+                "start afresh"
+            )
+        elif has_trained:
+            outcome.effect += ". The optimizer state of the other model is left out"
         # Keep one model's `training=` argument from reaching the layers of the next.
         outcome.notes += spreading_training.contain(editing.model)
         return outcome

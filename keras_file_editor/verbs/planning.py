@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -128,7 +129,12 @@ def _for_model(
         trusts_order = not may_run or may_run.trusts_order
         return from_pytorch.repair_for(saved, model, hints, fill, trusts_order)
     as_one_model = None if hints else _as_one_model(saved, model)
-    return as_one_model or from_config(saved, model, hints, custom, fill)
+    repair = as_one_model or from_config(saved, model, hints, custom, fill)
+    if repair.objection and own_proof.has_a_trace(saved) and not saved.config:
+        # A module may hold its variables in a plain list. Only its graph then says what each is.
+        with contextlib.suppress(RepairError):
+            return from_export.repair_for(saved, model, hints, custom, fill, may_run=bool(may_run))
+    return repair
 
 
 def work_out(

@@ -121,6 +121,26 @@ def _widened(feed: list[np.ndarray]) -> list[np.ndarray]:
     return [array * _WIDENING if array.dtype.kind == "f" else array for array in feed]
 
 
+def _padded(feed: list[np.ndarray], value: float) -> list[np.ndarray]:
+    """The inputs, with `value` in the second half of the steps of each sequence of floats."""
+    arrays = [array.copy() for array in feed]
+    for array in arrays:
+        if array.dtype.kind == "f" and array.ndim > 2:
+            array[:, (array.shape[1] + 1) // 2 :] = value
+    return arrays
+
+
+def _caller_of(path: str, model: Reference) -> Any:
+    """The layer whose input shows what the weights at `path` are given. None if there is none.
+
+    On JAX, a cell runs inside a compiled loop, where its inputs have no values.
+    """
+    holder, key = names.split(path)
+    if key == "cell":
+        return model.objects[holder]
+    return None if "cell" in path.split("/") else model.objects[path]
+
+
 def _constant(values: np.ndarray) -> recipes.Value:
     return recipes.Value(ArrayTensor(values.astype("float32")))
 
@@ -233,9 +253,9 @@ class Unfolding:
         self.shifted = {}
         with contextlib.ExitStack() as stack:
             for layer, source in self.pairs.items():
-                if source in inputs:
+                if source in inputs and (caller := _caller_of(layer, self.model)):
                     before = functools.partial(self._scale_kernel, layer, wanted=inputs[source])
-                    stack.enter_context(run.before_first_call(self.model.objects[layer], before))
+                    stack.enter_context(run.before_first_call(caller, before))
             return run.arrays_in(run.predict(self.model.model, feed))
 
     def _set_normalization(self, feed: list[np.ndarray], inputs: Mapping[str, np.ndarray]) -> bool:
@@ -305,8 +325,9 @@ class Unfolding:
             inputs.setdefault(source, run.arrays_in(given)[0])
 
         listeners = [
-            (self.rebuilt.objects[source], functools.partial(keep, source))
+            (caller, functools.partial(keep, source))
             for source in self.pairs.values()
+            if (caller := _caller_of(source, self.rebuilt))
         ]
         return run.arrays_in(run.predict(self.rebuilt.model, feed, listeners)), inputs
 
@@ -322,6 +343,11 @@ class Unfolding:
             for layer in dict.fromkeys(owner for owner, _key in map(names.split, self.weights)):
                 self._load(layer)
             yield
+
+    def _mask_values(self) -> set[float]:
+        """What the Masking layers of the user's model take for padding."""
+        layers = self.model.objects.values()
+        return {float(layer.mask_value) for layer in layers if hasattr(layer, "mask_value")}
 
     def _missing_output(self, ours: list[np.ndarray], theirs: list[np.ndarray]) -> str | None:
         """A clause on the first of the export's outputs that none of ours is close to, if any.
@@ -353,6 +379,8 @@ class Unfolding:
                 has_changed_weights = bool(self.steps)
                 if has_changed_weights or takes_images:
                     other_feeds.append(_widened(feeds[0]))
+                # The export's own samples are only padded where it has a mask itself.
+                other_feeds += [_padded(feeds[0], value) for value in self._mask_values()]
                 outputs += [self._run(self._in_the_models_order(feed), {}) for feed in other_feeds]
             except KerasFileError as error:
                 return f"the model does not run on the export's inputs ({error.reason})"

@@ -628,3 +628,43 @@ def test_a_rescaling_has_one_value_for_each_channel():
     editor.set_input_shape((None, 4, 4, 4), allow="resize", fill=0)
     wider = np.concatenate([IMAGES, IMAGES[..., :1]], -1)
     np.testing.assert_allclose(result(editor)(wider), old(IMAGES), atol=1e-5)
+
+
+def attending(attention):
+    def network(x):
+        sequence = steps(stem(x))
+        return L.Dense(2)(attention(sequence, sequence))
+
+    return of_images(network)
+
+
+@pytest.mark.parametrize("output_shape", [None, (5,)])
+def test_attention_keeps_its_outputs_when_its_inputs_lose_channels(output_shape):
+    old = attending(L.MultiHeadAttention(2, 2, output_shape=output_shape, name="looking"))
+    kernel = old.get_layer("stem").kernel
+    kernel.assign(kernel * np.float32([1, 0, 0, 1, 1, 1, 1, 1]))
+    editor = opened(old)
+    editor.delete_channels("stem", [1, 2])
+    np.testing.assert_allclose(result(editor)(IMAGES), old(IMAGES), atol=1e-5)
+    editor.delete_channels("looking", [0])
+    assert result(editor).layers[-1].kernel.shape[0] == (output_shape or (8,))[0] - 1
+
+
+def test_attention_that_must_lose_its_outputs_too_is_named():
+    editor = opened(attending(L.GroupQueryAttention(2, 2, 1, name="looking")))
+    assert "'stem', 'looking' lose channels" in editor.delete_channels("stem", [1]).reason
+    assert result(editor)(IMAGES).shape == (2, 16, 2)
+
+
+@pytest.mark.beyond_numpy
+def test_a_join_says_whose_optimizer_state_it_keeps():
+    model = chain((4,), L.Dense(4))
+    model.compile("adam", "mse")
+    model.train_on_batch(np.ones((2, 4)), np.ones((2, 4)))
+    assert "start afresh" in opened(model).prepend(chain((2,), L.Dense(4))).reason
+    assert "other model is left out" in opened(chain((4,), L.Dense(4))).append(model).reason
+
+
+def test_folding_into_a_frozen_layer_is_named():
+    model = chain((4,), L.Dense(3, trainable=False), L.BatchNormalization(name="norm"))
+    assert "'norm' went into a frozen kernel" in opened(model).fold_batch_norm().reason

@@ -486,3 +486,53 @@ def test_cells_with_a_leaky_or_a_clipped_activation_come_back():
     new = rebuilt(serving(old))
     assert classes_in(new)["SimpleRNN"] == 3
     assert_agrees(new, old, 5 * drawn(2, 7, 3))
+
+
+def own_lstm(*in_front):
+    return keras.Sequential([keras.Input((None, 3)), *in_front, keras.layers.LSTM(2)])
+
+
+@pytest.mark.parametrize(("exported", "own"), [([-1.0], []), ([], [0.0]), ([-1.0], [0.0])])
+def test_a_model_that_masks_other_steps_than_its_export_is_not_filled(exported, own):
+    path = frozen(model_of([*map(L.Masking, exported), L.LSTM(2)]))
+    with pytest.raises(KerasFileError, match="does not fit this model"):
+        KerasFileEditor(path).repair(own_lstm(*map(keras.layers.Masking, own)))
+
+
+def test_a_model_is_filled_from_a_module_that_only_lists_its_variables():
+    old = model_of([L.Masking(), L.LSTM(2, recurrent_activation="hard_sigmoid")])
+    editor = KerasFileEditor(serving(old))
+    layers = keras.layers.Masking(), keras.layers.LSTM(2, recurrent_activation="hard_sigmoid")
+    plan = editor.repair(keras.Sequential([keras.Input((None, 3)), *layers]))
+    assert "A constant factor went into the weights" in str(plan)
+    editor.save("m.keras")
+    assert_agrees(keras.saving.load_model("m.keras"), old, padded(2, 6))
+
+
+def test_a_gradient_of_its_own_inside_a_loop_is_named():
+    reverse = tf.custom_gradient(lambda x: (tf.identity(x), lambda upstream: -upstream))
+    kernel, spec = tf.Variable(drawn(3, 2)), tf.TensorSpec((None, 4, 3))
+    path = exported_function(
+        lambda x: tf.map_fn(lambda sample: reverse(sample @ kernel), x), spec, held=[kernel]
+    )
+    assert "had a gradient of its own" in str(KerasFileEditor(path).repair())
+
+
+def test_a_loop_without_a_gradient_stays_so():
+    kernel, spec = tf.Variable(drawn(3, 2)), tf.TensorSpec((None, 4, 3))
+    path = exported_function(
+        lambda x: tf.map_fn(lambda sample: sample @ kernel, x, back_prop=False), spec, held=[kernel]
+    )
+    assert not np.any(trained_gradients(rebuilt(path), drawn(2, 4, 3)))
+
+
+def test_layers_that_run_for_each_step_are_filled():
+    def layers(module):
+        wrapped = module.TimeDistributed(module.Dense(3, "tanh"))
+        return [wrapped, module.Bidirectional(module.GRU(2, **SEQUENCES)), module.LSTM(2)]
+
+    old = model_of(layers(L))
+    editor = KerasFileEditor(frozen(old))
+    editor.repair(keras.Sequential([keras.Input((None, 3)), *layers(keras.layers)]))
+    editor.save("m.keras")
+    assert_agrees(keras.saving.load_model("m.keras"), old, drawn(2, 6, 3))

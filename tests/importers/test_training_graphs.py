@@ -247,3 +247,23 @@ def test_a_loss_is_no_output_even_without_an_optimizer(capsys):
         tf.reduce_mean(tf.square(y - targets))
         path, wanted = saved(session), session.run(y, {x: X[0]})
     np.testing.assert_allclose(follow_the_advice(path, capsys)(X[0]), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("in_training", "words"),
+    [
+        (lambda x, flag: v1.nn.dropout(x, tf.where(flag, 0.6, 1.0)), "has the rate 0"),
+        (
+            lambda x, flag: tf.cond(flag, lambda: x + tf.random.normal(tf.shape(x)), lambda: x),
+            "dropout or noise",
+        ),
+    ],
+)
+def test_what_a_flag_only_switches_on_in_training_is_named(in_training, words):
+    with old_graph() as session:
+        x, flag = v1.placeholder("float32", (None, 4), "x"), v1.placeholder("bool", (), "flag")
+        tf.identity(in_training(x @ variable(4, 2), flag), "y")
+        editor = KerasFileEditor(saved(session))
+    editor.bind_input("flag", False)
+    editor.extract(["y"])
+    assert words in str(editor.repair())

@@ -54,6 +54,11 @@ def _einsum_letters(op: Op) -> list[str]:
     return op.settings["equation"].replace("->", ",").split(",")
 
 
+def _of_projection(name: str, weights: Weights) -> Weights:
+    """The weights of one of an attention layer's projections, such as "query"."""
+    return {path: w for path, w in weights.items() if f"{name}_dense" in path.split("/")[-2]}
+
+
 def count_made(op: Op, weights: Weights) -> int:
     """How many channels of its own the op makes. A grouped convolution counts one group's."""
     try:
@@ -62,6 +67,10 @@ def count_made(op: Op, weights: Weights) -> int:
             is_new = output[-1] in kernel and output[-1] not in given
             return _shape_of("kernel", weights)[kernel.index(output[-1])] if is_new else 0
         facts = _facts_of_weights(op)
+        if facts.projections and weights:
+            # (heads, features of a head, channels), unless an `output_shape` has several axes.
+            shape = _shape_of("kernel", _of_projection("output", weights))
+            return shape[-1] if len(shape) == 3 else 0
         for weight in facts.weights if weights else ():
             if weight.output_axis is not None and not _is_one_group_for_each_channel(op, weights):
                 size = _shape_of(weight.role, weights)[weight.output_axis]
@@ -176,12 +185,8 @@ def _through_an_einsum(
     return result
 
 
-def _through_attention(op: Op, inputs: Inputs, weights: Weights) -> Passage:
+def _through_attention(op: Op, inputs: Inputs, weights: Weights, made: Labels | None) -> Passage:
     """Without an `output_shape`, it gives as many channels as its query has."""
-
-    def of_part(name: str) -> Weights:
-        return {path: w for path, w in weights.items() if f"{name}_dense" in path.split("/")[-2]}
-
     passed = sorted(
         key
         for key in ("attention_mask", "key", "query", "value")
@@ -193,13 +198,18 @@ def _through_attention(op: Op, inputs: Inputs, weights: Weights) -> Passage:
     for name, channels in given.items():
         if channels:
             labels = along_the_last_axis(op.settings, channels)
-            _index(result, of_part(name), "kernel", 0, labels)
+            _index(result, _of_projection(name, weights), "kernel", 0, labels)
     if query := given.get("query"):
-        _index(result, of_part("gate"), "kernel", 0, query.labels)
-        if not op.settings.get("output_shape"):
-            _index(result, of_part("output"), "kernel", -1, query.labels)
-            _index(result, of_part("output"), "bias", -1, query.labels)
-            result.outputs = [query]
+        _index(result, _of_projection("gate", weights), "kernel", 0, query.labels)
+    if made is not None:
+        result.outputs = [Channels(made)]
+        if op.kind != "MultiHeadAttention":  # Only that class can be given an `output_shape`.
+            result.couple(made, query)
+    elif query and not op.settings.get("output_shape"):
+        result.outputs = [query]
+    for output in result.outputs:
+        _index(result, _of_projection("output", weights), "kernel", -1, output.labels)
+        _index(result, _of_projection("output", weights), "bias", -1, output.labels)
     return result
 
 
@@ -234,7 +244,7 @@ def passage(op: Op, inputs: Inputs, weights: Weights, made: Labels | None) -> Pa
     if not all(is_float(each.tensor.dtype) for each in weights.values() if each.tensor.ndim):
         raise NotFollowedError("it is quantized")
     if facts.projections:
-        return _through_attention(op, inputs, weights)
+        return _through_attention(op, inputs, weights, made)
     if facts.wraps or not {each.role for each in weights.values()} <= set(facts.roles):
         raise NotFollowedError("it is not known which of its weights belong to which channel")
     if op.kind == "EinsumDense":

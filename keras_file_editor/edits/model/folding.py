@@ -141,6 +141,7 @@ class _Folder:
         with_own_masks: set[Component],
     ) -> None:
         self._specs, self._shared, self._with_own_masks = specs, shared, with_own_masks
+        self.into_frozen_layers: list[str | None] = []
         self.unpenalized: dict[str | None, None] = {}
         self._users: dict[Value, list[Component | None]] = {
             value: [None] for value in graph.output_values
@@ -174,6 +175,11 @@ class _Folder:
             raise _NotFoldableError("it works along another axis than the channels")
         return layer
 
+    def _note_if_frozen(self, normalization: Component, layer: Component) -> None:
+        own = normalization.innermost.settings
+        if own.get("trainable", True) and not layer.settings.get("trainable", True):
+            self.into_frozen_layers.append(normalization.name)
+
     def _drop_penalties(self, layer: Component) -> None:
         """They were meant for the old scale. A `unit_norm` would undo the folding in one step."""
         for key, value in layer.settings.items():
@@ -191,6 +197,7 @@ class _Folder:
         _require_enough_precision(normalization.innermost, folds_forwards=False)
         _into_the_layer_before(layer, _line_of(normalization.innermost))
         self._drop_penalties(layer)
+        self._note_if_frozen(normalization, layer)
 
     def _fold_forwards(self, normalization: Component) -> None:
         """Padding would have to be shifted too, so this needs a layer without any."""
@@ -213,6 +220,7 @@ class _Folder:
         _require_enough_precision(normalization.innermost, folds_forwards=True)
         _into_the_layer_after(layer, _line_of(normalization.innermost))
         self._drop_penalties(layer)
+        self._note_if_frozen(normalization, layer)
 
     def fold(self, found: Found) -> None:
         normalization = found.layer
@@ -303,4 +311,6 @@ def fold_batch_norm(
         effect += ", and those kernels' optimizer slots start afresh"
     if unpenalized := [name for each in folders.values() for name in each.unpenalized]:
         effect += f", and the constraints and regularizers of {text.quoted(unpenalized)} are gone"
+    if stilled := [name for each in folders.values() for name in each.into_frozen_layers]:
+        effect += f". {text.quoted(stilled)} went into a frozen kernel, so nothing trains there now"
     return Outcome(". ".join([effect, *sentences]), keeps_shapes=True, keeps_activations=True)

@@ -57,7 +57,10 @@ class Narrowing:
         changed: dict[Component, Passed] = {}
         for each in self.affected():
             if not all(self._count(tensor.labels) for tensor in each.way.outputs):
-                raise KerasFileError(f"that would leave {each.op.name!r} without any channel.")
+                raise KerasFileError(
+                    f"that would leave {each.op.name!r} without any channel. Channels go together "
+                    "if they are added, or if they have the same place in several groups."
+                )
             if each.op.layer:
                 changed.setdefault(each.op.layer, each)
         for layer, passed in changed.items():
@@ -109,11 +112,22 @@ class Narrowing:
             settings["output_shape"] = (
                 count if isinstance(sizes, int) else [*without_tuple_mark(sizes)[:-1], count]
             )
+        if op.kind == "MultiHeadAttention":
+            self._narrow_attention(layer, passed, count)
         if given and op.kind == "Split" and len(labels) < len(given.labels):
             ends = np.cumsum([self._count(each.labels) for each in way.outputs])
             settings["indices_or_sections"] = ends[:-1].tolist()
         if given and op.kind == "GetItem":
             self._narrow_slice(layer, given.labels, given.axis, len(op.inputs[0].shape or ()))
+
+    def _narrow_attention(self, layer: Component, passed: Passed, count: int) -> None:
+        """By default it gives as many channels as its query has, which may no longer be `count`."""
+        weights = self._coupled.weights_of(passed.op)
+        kernel = next(p for p in weights if "query_dense" in p and weights[p].role == "kernel")
+        labels = self._coupled.weight_axes.get((kernel, 0))
+        query_count = weights[kernel].tensor.shape[0] if labels is None else self._count(labels)
+        if layer.settings.get("output_shape") or count != query_count:
+            layer.settings["output_shape"] = [count]
 
     def _narrow_slice(self, layer: Component, labels: Labels, axis: int, rank: int) -> None:
         """In `x[..., 2:5]`, each bound becomes the number of channels that are kept before it."""

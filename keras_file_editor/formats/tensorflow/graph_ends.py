@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ...model.trace import Port, TracedOp, upstream, without_identities
+from ...model.trace import Port, TracedOp, upstream, with_inner_ops, without_identities
 from .tf_frames import needed_to_run
 
 _FOR_TRAINING = re.compile(r"(^|/)(gradients|gradient_tape|save|report_uninitialized\w*)(_\d+)?/")
@@ -111,12 +111,7 @@ def _values_without_dropout(
 
 def _may_differ_in_training(ops: list[TracedOp]) -> bool:
     """Whether any operation, also in a branch, draws at random or takes a batch's statistics."""
-    for op in ops:
-        subgraphs = op.subgraphs().values() if op.subgraphs else ()
-        inner = [each for subgraph in subgraphs for each in subgraph.ops_for(subgraph.outputs)]
-        if _DIFFERS_IN_TRAINING.search(op.type) or _may_differ_in_training(inner):
-            return True
-    return False
+    return any(_DIFFERS_IN_TRAINING.search(op.type) for op in with_inner_ops(ops))
 
 
 def steering_inputs(outputs: list[Port]) -> dict[str, Any]:

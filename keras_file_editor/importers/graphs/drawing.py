@@ -11,7 +11,7 @@ import numpy as np
 
 from ...base import limits
 from ...base.errors import KerasFileError
-from ...model.trace import Levels, Table, TracedOp
+from ...model.trace import Levels, Table, TracedOp, with_inner_ops, without_identities
 
 _NONSENSE_WORD = b"qzxv"  # No vocabulary is likely to have it.
 _GATHERS = ("ResourceGather", "GatherV2", "Gather")
@@ -53,7 +53,7 @@ def _is_divided(source: TracedOp, ops: list[TracedOp]) -> bool:
     reached = {source}
     for op in ops:
         if any(port.op in reached for port in op.inputs):
-            if op.type in _DIVISIONS:
+            if any(each.type in _DIVISIONS for each in with_inner_ops([op])):
                 return True
             if op.type in _KEEP_WHOLE_NUMBERS:
                 reached.add(op)
@@ -91,6 +91,15 @@ def _vocabulary(readers: list[tuple[TracedOp, int]]) -> list[Any]:
     return keys
 
 
+def _compared_numbers(source: TracedOp, ops: list[TracedOp]) -> Iterator[Any]:
+    """Yields each number that the graph tests the input for, as the -1 of `x != -1`."""
+    for op in (op for op in ops if op.type in ("NotEqual", "Equal")):
+        operands = [without_identities(port).op for port in op.inputs]
+        for other in operands if source in operands else ():
+            if other.constant and np.size(other.constant()) == 1:
+                yield other.constant().item()
+
+
 class Drawer:
     """Draws one input: ids if it indexes a table, words if it is looked up, and else numbers."""
 
@@ -109,6 +118,12 @@ class Drawer:
         self.is_cast = any(op.type == "Cast" and "float" in op.dtypes[0] for op, _ in readers)
         # A mask is made by a comparison, such as `ids != 0`.
         self.may_be_masked = any(op.type in ("NotEqual", "Equal") for op, _ in readers)
+        self.padding = next(filter(self._may_be_padding, _compared_numbers(source, ops)), 0)
+
+    def _may_be_padding(self, number: Any) -> bool:
+        if self.id_count:
+            return number in range(self.id_count)
+        return self.is_measurement and math.isfinite(number)
 
     @property
     def is_measurement(self) -> bool:
@@ -186,7 +201,7 @@ class Drawer:
         values = np.asarray(self._numbers(random, shape, is_tame))
         is_padded = self.may_be_masked or self.id_count or "float" not in self.dtype
         if is_padded and not is_tame:
-            self._pad(values, 0)
+            self._pad(values, self.padding)
         return values.astype(self.dtype)
 
 

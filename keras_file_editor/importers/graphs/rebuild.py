@@ -83,6 +83,7 @@ class Rebuilt(NamedTuple):
         from_operations: The recorded layers that became nested models, as {name: class}.
         lost_layers: The names of the layers that only act in training, and are gone.
         lost_gradients: The names of the layers whose code gave an operation its own gradient.
+        notes_on_weights: Those of the `notes` that hold for any model which gets these weights.
         origins: What the file's metadata is to say of the classes that the layers came from.
     """
 
@@ -93,6 +94,7 @@ class Rebuilt(NamedTuple):
     lost_layers: list[str]
     lost_gradients: list[str]
     notes: list[str]
+    notes_on_weights: list[str]
     origins: dict[str, dict[str, str]]
 
 
@@ -261,10 +263,10 @@ def _with_own_gradients(steps: list[Step], trace: Trace) -> list[str]:
     gives it one only to save memory, and the gradient is the usual one.
     """
     names = []
-    for step in steps:
-        if isinstance(step, TracedOp) and step.type == "IdentityN":
-            is_marked = "_gradient_op_type" in getattr(step.definition, "attr", ())
-            if is_marked and not _is_silu(without_identities(step.inputs[0]).op):
+    for step in (step for step in steps if isinstance(step, TracedOp)):
+        for op in (op for op in traces.with_inner_ops([step]) if op.type == "IdentityN"):
+            is_marked = "_gradient_op_type" in getattr(op.definition, "attr", ())
+            if is_marked and not _is_silu(without_identities(op.inputs[0]).op):
                 names.append(layer_name_of(step, trace.layers))
     return list(dict.fromkeys(names))
 
@@ -376,6 +378,7 @@ def rebuild(
     from_operations = {
         layer.name: layer.entry["class_name"] for layer in _recorded_but_rebuilt(regions, kept)
     }
+    notes_on_weights = [*recurrent.notes_on(optimized), *notes_on_copies(optimized)]
     return Rebuilt(
         model=model,
         inputs=emitted.inputs,
@@ -388,9 +391,9 @@ def rebuild(
             *dict.fromkeys(optimized.notes),
             *indices.notes_on_large_products(optimized),
             *attention.notes_on(optimized),
-            *recurrent.notes_on(optimized),
-            *notes_on_copies(optimized),
+            *notes_on_weights,
             *notes_on_constraints,
         ],
+        notes_on_weights=notes_on_weights,
         origins=origins_of(trace, emitted.lines, from_operations),
     )

@@ -19,7 +19,8 @@ _MAY_GIVE_NAN = (
     *("arccos", "arccosh", "arcsin", "arctanh", "erfinv", "sinh", "cosh", "mod", "call"),
 )
 _WITHOUT_ITS_DROPOUT = (
-    "The branch for training is left out, with its dropout. `insert_layer` adds a Dropout."
+    "The branch for training is left out, with its dropout or noise. `insert_layer` adds a Dropout "
+    "or a GaussianNoise."
 )
 _COMPARISONS = {
     "less": operator.lt,
@@ -32,15 +33,15 @@ _COMPARISONS = {
 class Branch(NamedTuple):
     """`if_true(*arguments) if condition else if_false(*arguments)`
 
-    Each side gives None for an output that the graph does not read. `has_dropout` says that a side
-    may have a Dropout.
+    Each side gives None for an output that the graph does not read. `is_random` says that a side
+    draws random numbers, as a Dropout does.
     """
 
     condition: IrValue
     arguments: Sequence[Any]
     if_true: Callable[..., list[Any]]
     if_false: Callable[..., list[Any]]
-    has_dropout: bool = False
+    is_random: bool = False
 
 
 def _is_a_dropout(value: IrValue) -> bool:
@@ -75,8 +76,7 @@ def _with_dropout_for_training(taken: Any, other: Any, arguments: Sequence[Any])
     if any(map(_is_a_dropout, _made_inside([taken], arguments))):
         return taken
     if not _is_the_same_without_dropout(other, taken):
-        if dropouts or any(x.op == "random_uniform" for x in _made_inside([other], arguments)):
-            taken.graph.notes.append(_WITHOUT_ITS_DROPOUT)
+        taken.graph.notes.append(_WITHOUT_ITS_DROPOUT)
         return taken
     for always in dropouts:
         spec = replace(always["layer"], keywords={})
@@ -93,7 +93,7 @@ def _resolved(branch: Branch) -> list[Any]:
     else:
         taken_side, other_side = branch.if_false, branch.if_true
     results = taken_side(*branch.arguments)
-    if not branch.has_dropout:
+    if not branch.is_random:
         return results
     try:
         others = other_side(*branch.arguments)

@@ -44,6 +44,15 @@ class TensorList:
             length = max(length, place + 1)
         return replace(self, length=length, written={**self.written, place: item})
 
+    def without_gradient(self) -> TensorList:
+        """A copy whose items pass no gradient on, as after a loop with `back_prop=False`."""
+
+        def stopped(x: IrValue) -> IrValue:
+            return ir.apply("stop_gradient", x) if x.is_float else x
+
+        written = {place: stopped(item) for place, item in self.written.items()}
+        return TensorList(self.length, self.stacked and stopped(self.stacked), written)
+
     def appended(self, item: IrValue) -> TensorList:
         return replace(self.with_item(self.length, item), length=self.length + 1)
 

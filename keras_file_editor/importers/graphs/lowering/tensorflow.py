@@ -14,6 +14,7 @@ from ....ops.handlers import Handlers
 from ....ops.sizes import UnsupportedError
 from ....ops.tf_graph_ops import strided_index
 from .. import ir
+from ..control.lists import TensorList
 from ..ir import IrValue
 from . import (
     tensorflow_complex,
@@ -53,8 +54,8 @@ def _all_unchanged(op: TracedOp, *inputs: IrValue) -> Any:
 def _elementwise(op: TracedOp, *inputs: IrValue) -> IrValue:
     name = _OTHER_NAMES.get(op.type) or elementwise.BY_TENSORFLOW_NAME[op.type].name
     x = inputs[0]
-    if op.type == "StopGradient" and not isinstance(x, IrValue):  # A list has no operations.
-        return x
+    if op.type == "StopGradient" and not isinstance(x, IrValue):
+        return x.without_gradient() if isinstance(x, TensorList) else x
     if name == "add" and x.weight and x.rank > 0:
         addend = inputs[1].number
         if x.is_float and addend is not None and 0 < addend < _EPSILON_LIMIT:

@@ -43,8 +43,8 @@ def branch(op: TracedOp, inner: Inner, condition: IrValue, *arguments: Any) -> l
     sides = [op.subgraphs()[name] for name in ("then_branch", "else_branch")]
     if_true, if_false = (functools.partial(inner.call, side, wanted=inner.used) for side in sides)
     types = {each.type for side in sides for each in side.ops_for(side.outputs)}
-    has_dropout = bool(types & {"RandomUniform", "Dropout"})
-    return branches.lower(branches.Branch(condition, arguments, if_true, if_false, has_dropout))
+    is_random = any("Random" in each or each in ("Dropout", "TruncatedNormal") for each in types)
+    return branches.lower(branches.Branch(condition, arguments, if_true, if_false, is_random))
 
 
 @HANDLERS.handles("Case", "StatelessCase")

@@ -60,6 +60,11 @@ def as_dropout(scaled: IrValue, is_kept: IrValue) -> IrValue | None:
     # Keras's layer scales what it keeps by `1 / (1 - rate)`, so the graph must do the same.
     if not math.isclose(scale * (1 - rate), 1, rel_tol=1e-3):
         return None
+    if rate == 0:
+        x.graph.notes.append(
+            "A Dropout has the rate 0, as in a prediction. To train with the rate that the source "
+            "had then, set it with `update_layer`."
+        )
     if draw.shape == scaled.shape:
         return ir.dropout(x, rate, always=rate > 0)
     # One draw serves a whole axis, as in a SpatialDropout.
