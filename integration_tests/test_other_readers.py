@@ -43,13 +43,6 @@ def repaired(folder):
     return json.loads(lines.splitlines()[-1])
 
 
-@pytest.fixture(scope="module")
-def keras_3_models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    in_python([GENERATOR, folder, "30"], {"KERAS_BACKEND": "tensorflow"})
-    return folder
-
-
 @pytest.mark.sweep
 def test_keras_2_models_are_repaired_to_predict_the_same(tmp_path):
     in_python([GENERATOR, tmp_path, "30"], KERAS_2)
@@ -69,16 +62,15 @@ def test_models_that_are_easy_to_get_wrong_predict_the_same(tmp_path):
 
 
 @pytest.mark.sweep
-def test_keras_2_predicts_the_same(keras_3_models):
-    counts = check_random_models.check(keras_3_models, Path(sys.executable), **KERAS_2)
+def test_keras_2_and_tensorflow_js_predict_the_same(tmp_path):
+    """One test for both, since making the models takes longer than reading them."""
+    in_python([GENERATOR, tmp_path, "30"], {"KERAS_BACKEND": "tensorflow"})
+    counts = check_random_models.check(tmp_path, Path(sys.executable), **KERAS_2)
     assert not counts["wrong"]
     assert counts["equal"] >= 26
-
-
-@pytest.mark.skipif(not NODE_MODULES.is_dir(), reason="Run `npm install` in integration_tests.")
-@pytest.mark.sweep
-def test_tensorflow_js_predicts_the_same(keras_3_models):
-    counts = check_random_models.check(keras_3_models, NODE_MODULES)
+    if not NODE_MODULES.is_dir():
+        pytest.skip("For TensorFlow.js, run `npm install` in integration_tests.")
+    counts = check_random_models.check(tmp_path, NODE_MODULES)
     assert not counts["wrong"]
     assert counts["equal"] >= 3
 
