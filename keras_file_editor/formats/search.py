@@ -134,7 +134,7 @@ def _earlier_orbax_steps(folder: Path) -> Iterator[PassedOver]:
 def _others_in_model_folder(folder: Path, entries: list[str]) -> list[str]:
     """People also keep checkpoints in the folder that they saved a model to."""
     if "saved_model.pb" in entries:
-        return [n for n in entries if n not in ("variables", "assets") and not n.endswith(".pb")]
+        return [n for n in entries if n != "variables" and not n.endswith(".pb")]
     if bundle.CONFIG in entries:
         return [n for n in entries if n != "assets" and not bundle.is_model_file(n)]
     return []

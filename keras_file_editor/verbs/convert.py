@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import formats
-from ..base import names
+from ..base import names, text
 from ..base.errors import KerasFileError, RepairError, about_file, warn
 from ..edits.config_edits import with_config
 from ..edits.plan import as_caution
@@ -22,7 +22,7 @@ from ..exporters.downgrade import downgrade
 from ..exporters.reader_layout import FlatLayers
 from ..formats.interface import Format
 from ..formats.keras_files import legacy
-from ..model.checkpoint import Checkpoint, Document
+from ..model.checkpoint import Checkpoint, Document, Node
 from ..model.config import write_config
 from ..model.provenance import JAVASCRIPT, Layout, Provenance, Reader, parse_version
 from ..model.training_state import training_state, weight_places
@@ -242,10 +242,20 @@ def _has_training_state(saved: Checkpoint) -> bool:
     return bool(is_compiled) or any(saved.root[path].holds_data() for path in states)
 
 
+def _users_own(saved: Checkpoint) -> set[str]:
+    """The names of the files, datasets and attributes that the user has put beside the model."""
+    found = {name for name in saved.members if not name.startswith("__MACOSX/")}
+    found |= {f"assets/{name}" for name in saved.root.assets}
+    is_legacy = saved.provenance.layout is Layout.FLAT
+    root = saved.format_data.get("users_own", Node()) if is_legacy else saved.root
+    found |= {key for key in root.groups.get("", {}) if not key.startswith("keras_")}
+    return found | {names.join(path, key) for path, node in root.walk() for key in node.extras}
+
+
 def _reader(keras_version: object) -> Reader:
     """The reader for a version such as "2.15". Warns if there is no record of that release."""
-    text = keras_version if isinstance(keras_version, str) else ""
-    version = parse_version(text) if re.fullmatch(r"\d+\.\d+(\.\w+)*", text) else None
+    given = keras_version if isinstance(keras_version, str) else ""
+    version = parse_version(given) if re.fullmatch(r"\d+\.\d+(\.\w+)*", given) else None
     if version is None or not (2, 10) <= version < (4,):
         raise KerasFileError(
             'Expected `keras_version` as text, from "2.10" on, such as "2.15" or "3.3". '
@@ -286,6 +296,11 @@ def for_reader(
     written, left_out = _converted(saved, model, custom, reader, kind)
     if _has_training_state(saved):
         left_out = ["the optimizer and the compile settings, so compile it to train", *left_out]
+    if lost := sorted(_users_own(saved) - _users_own(written)):
+        left_out = [
+            *left_out,
+            f"what the file has beside its model: {text.some_of([*map(repr, lost)])}",
+        ]
     if left_out:
         warn(f"{target} leaves out {'; '.join(dict.fromkeys(left_out))}.")
     # Before 2.12, Keras takes even a `.weights.h5` for a legacy file.

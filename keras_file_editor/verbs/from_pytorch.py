@@ -104,9 +104,9 @@ def _reorder_flattened(
     Returns a step for each, and a warning for each layer whose values could not be followed.
     """
     if flow:
-        reorderings, unsure = flattening.reorderings(flow, root)
+        reorderings, unsure, sequences = flattening.reorderings(flow, root)
     else:  # Without a dataflow, any Flatten in a model with convolutions may read an image.
-        reorderings = []
+        reorderings, sequences = [], []
         has_convolution = any("Conv" in (live(node).base or "") for _, node in root.walk())
         flattens = [str(node.name) for _, node in root.walk() if live(node).base == "Flatten"]
         unsure = flattens if has_convolution else []
@@ -123,6 +123,12 @@ def _reorder_flattened(
         )
         fix = "let it work on channels-first data, with a Permute"
         warnings.append(Finding("unchecked", "", message, fix))
+    for name in sequences:
+        message = (
+            f"{name!r} is taken for PyTorch's `view(-1, channels, steps)`. The result is wrong if "
+            "that had the steps first, and a transpose after it."
+        )
+        warnings.append(Finding("unchecked", "", message, "check with `inputs` and `expected`"))
     return steps, warnings
 
 

@@ -170,6 +170,7 @@ class Unfolding:
         nodes = model.checkpoint.root.walk()
         self.normalizations = [path for path, node in nodes if live(node).base == "Normalization"]
         self.steps: list[Step] = []
+        self.given_other_values: list[str] = []  # The layers whose inputs no factor explains.
         # (factor, shift) for the layers whose inputs differ by more than a factor.
         self.shifted: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
@@ -224,6 +225,8 @@ class Unfolding:
         if kernel is None or given.shape != wanted.shape or is_close(given, wanted):
             return
         line = _line_through(_rows(given), _rows(wanted))
+        if line is None:
+            self.given_other_values.append(layer)
         # A kernel is (..., inputs, outputs), except that a transposed convolution swaps the two.
         if line is None or "Transpose" in str(live(self.model.checkpoint.root[layer]).base):
             return
@@ -363,6 +366,12 @@ class Unfolding:
                 return f"an output differs from the export's by {nearest:.2g} of its size"
         return None
 
+    def _where_it_starts(self) -> str:
+        if not self.given_other_values:
+            return ""
+        path = self.given_other_values[0].removesuffix("/cell")
+        return f", and the difference starts ahead of {self.model.objects[path].name!r}"
+
     def difference_on(self, feeds: list[list[np.ndarray]]) -> str | None:
         """Change the weights as the first feed shows is needed, and then try all the feeds.
 
@@ -388,5 +397,5 @@ class Unfolding:
         wanted += [run.arrays_in(run.predict(self.rebuilt.model, feed)) for feed in other_feeds]
         for ours, theirs in zip(outputs, wanted):
             if difference := self._missing_output(ours, theirs):
-                return difference
+                return difference + self._where_it_starts()
         return None

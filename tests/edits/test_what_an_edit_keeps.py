@@ -159,3 +159,10 @@ def test_a_replaced_layer_takes_no_weight_in_another_role():
         editor.replace_layer("norm", L.LayerNormalization(center=False))
     editor.replace_layer("norm", L.GroupNormalization(1, scale=False))
     assert [weight.name for weight in result(editor).weights] == ["beta"]
+
+
+def test_ids_pass_a_wrapper_without_being_rounded():
+    old, ids = chain((1, 2), L.TimeDistributed(L.Embedding(3002, 2))), np.float32([[[2049, 3001]]])
+    editor = opened(old)
+    editor.set_dtype_policy("mixed_bfloat16")
+    np.testing.assert_allclose(np.float32(result(editor)(ids)), old(ids), atol=0.02)

@@ -470,3 +470,18 @@ def test_a_resize_on_pytorchs_old_grid_takes_the_first_pixel_if_it_makes_only_on
     model = imported()
     assert_agrees(model, drawn(2, 1, 2, 6))
     assert_agrees(model, drawn(1, 1, 5, 3))
+
+
+def test_equal_parameters_that_pytorch_stored_once_train_apart():
+    text = """(float[n, 4] x) => (float[n, 4] y) {
+        second = Identity (first)
+        a = MatMul (x, first)
+        b = Tanh (a)
+        y = MatMul (b, second)
+    }"""
+    model = written(text, first=(4, 4))
+    model.producer_name = "pytorch"
+    onnx.save(model, "m.onnx")
+    model = imported()
+    assert len(model.trainable_weights) == 2
+    assert_agrees(model, drawn(3, 4))

@@ -162,3 +162,24 @@ def test_a_square_matrix_beside_transposed_ones_is_named():
     model = keras.Sequential([keras.Input((3,)), L.Dense(4), L.Dense(4, use_bias=False)])
     with pytest.warns(UserWarning, match="'b' is square"):
         filled(tensors, model)
+
+
+def test_a_flatten_that_turns_its_image_has_its_rows_moved():
+    layers = L.PReLU(shared_axes=[2, 3]), L.Flatten("channels_first"), L.Dense(4, use_bias=False)
+    model, x = keras.Sequential([keras.Input((3, 5, 6)), *layers]), np.abs(drawn(2, 3, 5, 6))
+    tensors = {"act.weight": drawn(3), "fc.weight": drawn(4, 90)}
+    wanted = x.reshape(2, -1) @ tensors["fc.weight"].T
+    np.testing.assert_allclose(filled(tensors, model)[0](x), wanted, atol=1e-4)
+
+
+def test_a_reshape_that_pytorch_may_have_had_in_two_ways_is_named():
+    def plan_for(shape, *layers):
+        model = keras.Sequential([keras.Input(shape), *layers])
+        return str(KerasFileEditor("m.safetensors").plan_repair(model))
+
+    save_file({"conv.weight": drawn(3, 5, 1, 1), "fc.weight": drawn(2, 12)}, "m.safetensors")
+    layers = L.Conv2D(3, 1, use_bias=False), L.Reshape((4, 3)), L.Flatten()
+    assert "may order" in plan_for((2, 2, 5), *layers, L.Dense(2, use_bias=False))
+    save_file({"fc.weight": drawn(12, 5), "conv.weight": drawn(2, 3, 1)}, "m.safetensors")
+    layers = L.Dense(12, use_bias=False), L.Reshape((4, 3)), L.Conv1D(2, 1, use_bias=False)
+    assert "view(-1, channels, steps)" in plan_for((5,), *layers)

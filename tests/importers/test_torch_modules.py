@@ -551,3 +551,20 @@ def test_a_bound_that_wraps_for_a_short_sequence_is_named():
     net = BehindALinear(lambda net, x: x[:, x.size(1) - 3 :].sum(1))
     _, plan = imported(net, torch.randn(2, 6, 2), shapes=(None, None, 2))
     assert "For a size below 3" in str(plan)
+
+
+def test_a_mask_that_is_true_for_padding_needs_no_long_sample():
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+
+        def forward(self, x, is_padding):
+            lengths.append(x.shape[1])
+            return self.attention(x, x, x, key_padding_mask=is_padding)[0]
+
+    lengths, net = [], Attending()
+    example = torch.randn(2, 6, 4), torch.arange(6) > torch.tensor([[3], [5]])
+    model, _ = imported(net, example, shapes=((None, None, 4), (None, None)))
+    assert_agrees(model, net, *example)
+    assert max(length for length in lengths if isinstance(length, int)) < 2000

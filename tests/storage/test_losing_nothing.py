@@ -432,3 +432,21 @@ def test_a_save_onto_a_shard_is_refused():
     with pytest.raises(KerasFileError, match=r"one of the shards that m.weights.json lists"):
         KerasFileEditor("m.weights.json").save("m_00001.weights.h5")
     assert len(KerasFileEditor("m.weights.json").weights) == 3
+
+
+def test_a_file_that_the_user_put_among_a_folders_assets_is_not_replaced():
+    editor = opened(stack("a"))
+    editor.save("folder", zipped=False)
+    Path("folder/assets").mkdir(exist_ok=True)
+    Path("folder/assets/labels.txt").write_text("cat")
+    with pytest.raises(KerasFileError, match=r"unrelated files, such as 'assets/labels\.txt'"):
+        editor.save("folder", zipped=False)
+    assert Path("folder/assets/labels.txt").read_text() == "cat"
+
+
+def test_a_file_for_keras_2_names_the_users_files_that_it_lacks():
+    stack("a").save("m.keras")
+    with zipfile.ZipFile("m.keras", "a") as archive:
+        archive.writestr("labels.txt", "cat")
+    with pytest.warns(KerasFileWarning, match=r"beside its model: 'labels\.txt'"):
+        KerasFileEditor("m.keras").save("old.h5", keras_version="2.15")

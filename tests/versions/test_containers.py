@@ -7,6 +7,7 @@ import random
 import shlex
 import shutil
 import warnings
+import zipfile
 from pathlib import Path
 
 import h5py
@@ -271,3 +272,13 @@ def test_a_keyword_that_is_off_still_reaches_a_keras_operation():
 def test_an_old_random_crop_does_not_pass_as_fitting():
     comparison = KerasFileEditor(DATA / "keras3/3.3_cropped.keras").compare()
     assert not comparison.ok and "RandomCrop no longer resizes" in str(comparison.errors[0])
+
+
+def test_the_extra_assets_of_a_saved_model_come_along():
+    pytest.importorskip("tensorflow")
+    shutil.copytree(DATA / "tf2.8_trained.savedmodel", "old")
+    Path("old/assets.extra").mkdir()
+    Path("old/assets.extra/labels.txt").write_text("cat")
+    assert run(["repair", "old", "-o", "new.keras"]) == 0
+    assert zipfile.ZipFile("new.keras").read("assets.extra/labels.txt") == b"cat"
+    assert_as_written(keras.saving.load_model("new.keras"), "tf2.8_trained")

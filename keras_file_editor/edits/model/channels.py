@@ -25,6 +25,7 @@ import numpy as np
 
 from ...analysis import op_kinds
 from ...analysis.inference_settings import CallContext, inference_settings
+from ...base import text
 from ...base.errors import KerasFileError
 from ...model import layer_facts
 from ...model.automatic_names import is_automatic
@@ -311,5 +312,8 @@ def to_channels_last(model: Component, specs: dict[Value, Spec]) -> Outcome:
     effect = "the predictions stay the same"
     effect += f", with the channels last in {' and '.join(ends)}" if ends else ""
     effect += "" if ends else ", and so do the model's inputs and outputs"
+    staying = [v.layer.name for v in graph.input_values if v not in images and mover.rank_of(v) > 3]
+    if ends and staying:
+        effect += f". The input {text.quoted(staying)} stays as it was"
     notes = _follow_with_the_losses(model, len(moved) == len(old_outputs)) if moved else []
     return Outcome(effect, changed=set(converted), notes=notes)

@@ -142,6 +142,9 @@ def must_stay_in_float32(model: Component, dtype: str) -> set[Component]:
 
     ids = {source for each in layers for source in _sources_of_ids(each, producers)}
     kept |= ids | _reached(ids, producers, _is_untrained)
+    for found in everything:  # A TimeDistributed casts the ids before its Embedding gets them.
+        if layer_facts.of(found.layer.class_name).takes_ids and not found.around[-1].graph:
+            kept.add(found.around[-1])
 
     readers = {each for each in layers if _reads_large_values(each, limits)}
     kept |= readers | _reached(readers, producers, _keeps_magnitudes)

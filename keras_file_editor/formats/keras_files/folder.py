@@ -120,6 +120,14 @@ def _read(probe: Probe) -> Checkpoint:
     return _read_remote(probe) if isinstance(probe, RemoteProbe) else read(probe.path, probe.files)
 
 
+def _is_a_users_asset(name: str) -> bool:
+    """Whether it is a file such as `assets/labels.txt`, which none of Keras's layers writes."""
+    is_of_a_layer = name.startswith(("assets/layers/", "assets/tokenizer/"))
+    return name.startswith("assets/") and not (
+        is_of_a_layer or name.endswith(("/", "/vocabulary.txt"))
+    )
+
+
 def _require_replaceable(checkpoint: Checkpoint, target: Path, is_source: bool) -> None:
     if target.exists() and not target.is_dir():
         raise KerasFileError("it is a file. Choose another name for the folder.", file=target)
@@ -129,11 +137,14 @@ def _require_replaceable(checkpoint: Checkpoint, target: Path, is_source: bool) 
             f"{folder_swap.previous_name(target)} is in the way. If an interrupted save left it, "
             "it holds the folder as it was before: delete it or move it."
         )
-    is_model = holds_model(target)
+    is_model, new_names = (
+        holds_model(target),
+        {*checkpoint.members, *bundle.assets(checkpoint.root)},
+    )
     for name in itertools.filterfalse(_is_desktop_file, _member_names(target)):
-        if is_model and (
-            bundle.is_model_file(name) or (name in checkpoint.members and not is_source)
-        ):
+        is_written = name in new_names and not is_source
+        is_the_models = bundle.is_model_file(name) and (is_source or not _is_a_users_asset(name))
+        if is_model and (is_written or is_the_models):
             atomic.require_replaceable(target / name)
         elif not is_source:
             raise KerasFileError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,11 @@ def _levels(op: TracedOp) -> Levels | None:
         return None
     step, whole = scale.constant().item(), np.iinfo(zero_point.dtype)
     return Levels(step, *((limit - zero_point.item()) * step for limit in (whole.min, whole.max)))
+
+
+def _copy_of_a_constant(op: TracedOp, name: str) -> TracedOp:
+    assert op.weight
+    return replace(op, name=name, weight=replace(op.weight, path=name))
 
 
 class _Reader:
@@ -102,6 +108,15 @@ class _Reader:
         outputs, self.ports = [*map(self.port, ends)], around
         return Subgraph(arguments, outputs)
 
+    def _stands_for_an_equal_parameter(self, op: TracedOp) -> bool:
+        """PyTorch stores parameters with equal values once, and makes the others with an Identity.
+
+        They are still parameters of their own. One that is really tied has only one name.
+        """
+        is_from_pytorch = self.model.proto.producer_name == "pytorch"
+        source = op.inputs[0].op if op.type == "Identity" and is_from_pytorch else None
+        return bool(source and source.weight and source.name in self.model.initializers)
+
     def add_node(self, node: Any, used_names: set[str]) -> TracedOp:
         """`used_names` are the tensors that a node takes, or that the graph gives."""
         attributes = attributes_of(node) | {"opset": self.model.opset}
@@ -119,6 +134,8 @@ class _Reader:
             definition=node,
             output_names=list(node.output),
         )
+        if self._stands_for_an_equal_parameter(op):
+            op = _copy_of_a_constant(op.inputs[0].op, node.output[0])
         if graphs := subgraphs_of(node):
             outer = outer_names(node)
             subgraphs = {key: self.subgraph(graph, outer) for key, graph in graphs.items()}

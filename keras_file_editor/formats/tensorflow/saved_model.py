@@ -6,12 +6,31 @@ import functools
 from dataclasses import replace
 from pathlib import Path
 
+from ...base import limits
+from ...base.blob import Blob
 from ...base.errors import KerasFileError
 from ...model.checkpoint import Checkpoint, Document
+from ...storage.files import Files
+from ...storage.windows import Window
 from .. import exported
 from .saved_model_objects import GRAPH_FILE, Objects
 from .saved_model_trace import signatures_of
 from .saved_model_training import read_with_training
+
+
+def extra_assets(folder: Path, files: Files) -> dict[str, Blob]:
+    """The files in `assets.extra`, which is where a SavedModel has its user's, such as labels.
+
+    A link that leads out of the folder is no part of the model.
+    """
+    found = sorted(folder.glob("assets.extra/**/*"))
+    limits.check(len(found), limits.ENTRIES, "The number of files in assets.extra")
+    inside = (path for path in found if path.resolve().is_relative_to(folder.resolve()))
+    return {
+        path.relative_to(folder).as_posix(): Window(files.open(path, one_of_many=True))
+        for path in inside
+        if path.is_file()
+    }
 
 
 def with_keras_model(variables: Checkpoint, folder: Path) -> Checkpoint:

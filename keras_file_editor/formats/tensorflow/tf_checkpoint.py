@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -179,7 +180,9 @@ def read(prefix: str, files: Files) -> Checkpoint:
         export=Export(facts, objects=graph or ()),
     )
     if Path(prefix).parts[-2:] == ("variables", "variables"):
-        return saved_model.with_keras_model(variables, Path(prefix).parent.parent)
+        folder = Path(prefix).parent.parent
+        variables = replace(variables, members=saved_model.extra_assets(folder, files))
+        return saved_model.with_keras_model(variables, folder)
     if not graph and (meta := Path(f"{prefix}.meta")).is_file():
         return meta_graph.with_its_graph(variables, meta)
     return variables

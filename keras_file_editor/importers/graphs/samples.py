@@ -105,7 +105,10 @@ class Samples:
             tried.append(shapes)
             for is_tame in False, True:
                 random = np.random.default_rng(seed=batch)
-                yield [drawer.draw(random, shape, is_tame) for drawer, shape in pairs]
+                inputs = [drawer.draw(random, shape, is_tame) for drawer, shape in pairs]
+                yield inputs
+                if any(x.dtype == bool for x in inputs):  # True may mark the padding instead.
+                    yield [~x if x.dtype == bool else x for x in inputs]
 
     @property
     def _has_free_batch(self) -> bool:
@@ -129,6 +132,8 @@ class Samples:
         It sets `takes_one_sample` if only a batch of one works.
         """
         for size in self._usual_sizes:
+            if self._example and size > _LARGEST_SEQUENCE:  # Attention would take gigabytes.
+                continue
             if sample := self._first_that_works(self._attempts(size, batch=2)):
                 return sample, size
         if self._example and (sample := self._first_that_works([self._example])):

@@ -106,14 +106,16 @@ def _reduces_only_pixels(op: Op) -> bool:
 def _ops_that_may_give_images(flow: Dataflow, model: Node, images: set[Op]) -> set[Op]:
     """The ops that we do not know, such as custom layers, if they take or convolve an image.
 
-    Only their code says where their outputs have the channels. The same goes for what follows, up
+    Only their code says where their outputs have the channels. A Reshape from (4, 4, 8) to (16, 8)
+    counts too, since PyTorch may have had a transpose with it. The same goes for what follows, up
     to a layer such as a Dense or an LSTM, which has its features last in PyTorch too.
     """
     doubtful: set[Op] = set()
     for op in flow.ops:
         facts = layer_facts.of(op.kind)
         sets_the_layout = facts.makes_features or facts.is_recurrent or facts.projections
-        if op in images or sets_the_layout or _new_shape(op) is not None:
+        is_flat = len(_new_shape(op) or ()) == 1
+        if op in images or sets_the_layout or is_flat:
             continue
         sources = {port.op for port in op.inputs if not _is_transposed(port)}
         convolves = any(map(_works_on_images, _classes_inside(op, model)))
@@ -184,6 +186,7 @@ class _Search:
         doubtful: The ops whose outputs may or may not be images with their channels last.
         reorderings: The weights to reorder, so far.
         unsure: The names of the ops through which the order could not be followed.
+        sequences: The names of the reshapes whose sequence is taken to have had its channels first.
     """
 
     def __init__(self, flow: Dataflow, model: Node) -> None:
@@ -195,6 +198,7 @@ class _Search:
         self.orders: dict[Op, np.ndarray] = {}
         self.reorderings: list[Reordering] = []
         self.unsure: list[str] = []
+        self.sequences: list[str] = []
 
     def follow(
         self, op: Op, orders: list[np.ndarray | None], made: np.ndarray | None = None
@@ -227,7 +231,10 @@ class _Search:
         given = op.inputs[0]
         is_flat = len(shape) == 1
         may_have_pixels = not given.rank or given.rank > 2  # Its rank may be unknown.
-        if given.op in self.images and not _is_transposed(given) and may_have_pixels:
+        # Such a Flatten moves the channels last itself, which PyTorch's does not.
+        turns_an_image = op.layer and op.layer.settings.get("data_format") == "channels_first"
+        is_an_image = turns_an_image or (given.op in self.images and not _is_transposed(given))
+        if is_an_image and may_have_pixels:
             self.follow_reshape_of_an_image(op, shape)
         elif given.op in self.doubtful and not _is_transposed(given) and may_have_pixels:
             self.unsure.append(str(op.name))
@@ -276,6 +283,8 @@ class _Search:
             self.follow(source, [None], made=order)
             for op in chain:
                 self.follow(op, [order])
+            if len(_new_shape(reshape) or ()) == 2:
+                self.sequences.append(str(reshape.name))
 
     def follow_concatenation(self, op: Op) -> None:
         """Notes the order of joined vectors: each keeps its own, shifted by where it starts."""
@@ -291,8 +300,8 @@ class _Search:
         self.orders[op] = np.concatenate(parts)
 
 
-def reorderings(flow: Dataflow, model: Node) -> tuple[list[Reordering], list[str]]:
-    """(the weights to reorder, the names of the layers whose new order could not be followed)"""
+def reorderings(flow: Dataflow, model: Node) -> tuple[list[Reordering], list[str], list[str]]:
+    """The `reorderings`, `unsure` and `sequences` of a whole search."""
     search = _Search(flow, model)
     for op in flow.ops:
         if op in search.doubtful and {"Flatten", "Reshape"} & set(_classes_inside(op, model)):
@@ -304,4 +313,4 @@ def reorderings(flow: Dataflow, model: Node) -> tuple[list[Reordering], list[str
                 search.follow_concatenation(op)
             else:
                 search.follow(op, [search.orders.get(port.op) for port in op.inputs])
-    return list(dict.fromkeys(search.reorderings)), search.unsure
+    return list(dict.fromkeys(search.reorderings)), search.unsure, search.sequences

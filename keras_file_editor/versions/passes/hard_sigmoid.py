@@ -29,6 +29,7 @@ from ..pass_tools import built_in_layers, caution, replace_with_sequential
 
 _FACTOR = 1.2
 _MESSAGE = "hard_sigmoid had the slope 0.2 and has 1/6 now, so its input is scaled by 1.2."
+_OF_SCALED_WEIGHTS = " Those weights then learn a little more slowly."
 _OLD_ACTIVATION = "use the activation lambda x: keras.ops.hard_sigmoid(1.2 * x)"
 _SETTINGS = ("activation", "recurrent_activation", "inner_activation")
 Factors = tuple[float, ...]  # One for each gate.
@@ -85,12 +86,13 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         activation.fields[REPLACED] = True  # So that it is not converted once more.
         slope = built_in("Rescaling", name=f"{layer.name}_slope", scale=_FACTOR, offset=0.0)
         replace_with_sequential(layer, slope, activation)
-    elif not _factors(layer.class_name, layer.settings):
+        yield Note(_MESSAGE, "silent")
+    elif _factors(layer.class_name, layer.settings):
+        yield Note(_MESSAGE + _OF_SCALED_WEIGHTS, "silent")
+    else:
         yield refusal(
             "hard_sigmoid has another slope now, and no scaling of this layer makes up for it."
         )
-        return
-    yield Note(_MESSAGE, "silent")
 
 
 def _divide_inputs_of_activations(model: Component, migration: Migration) -> Iterator[Note]:
