@@ -668,3 +668,14 @@ def test_a_join_says_whose_optimizer_state_it_keeps():
 def test_folding_into_a_frozen_layer_is_named():
     model = chain((4,), L.Dense(3, trainable=False), L.BatchNormalization(name="norm"))
     assert "'norm' went into a frozen kernel" in opened(model).fold_batch_norm().reason
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "float16"])
+def test_a_normalization_stays_if_its_kernel_would_overflow(policy):
+    dense = L.Dense(2, kernel_initializer=keras.initializers.Constant(1000), dtype=policy)
+    model = keras.Sequential([keras.Input((1,)), dense, L.BatchNormalization(dtype=policy)])
+    model.layers[1].gamma.assign([3, 3])
+    model.layers[1].moving_variance.assign([1e-3, 1e-3])
+    editor, x = opened(model), np.float32([[1e-3]])
+    assert "too large for float16" in editor.fold_batch_norm().reason
+    np.testing.assert_allclose(result(editor)(x), model(x))

@@ -88,6 +88,10 @@ def _require_enough_precision(normalization: Component, *, folds_forwards: bool)
 
 def _store(layer: Component, weights: Weights) -> None:
     """The new weights keep the kernel's dtype. Their optimizer slots start afresh."""
+    if compute_dtype(layer) == "float16":
+        largest = max(float(np.abs(np.asarray(each.tensor)).max()) for each in weights.values())
+        if largest > float(np.finfo("float16").max):
+            raise _NotFoldableError("the folded weights would be too large for float16")
     dtype = dtype_name(layer.weights()[0].tensor.dtype)
     layer.settings["use_bias"] = True
     listed = []
