@@ -121,7 +121,7 @@ def _rebuild_and_check(
     samples = suspect.samples if suspect else Samples(trace)
     # Whether each attempt is careful. A second careful one has the sample that the first failed on.
     attempts = (True, True) if suspect else (False, True, True)
-    problem = None
+    problem, has_failed = None, False
     for is_careful in attempts:
         try:
             rebuilt = rebuild(traced, trace, samples, custom, is_careful=is_careful, wishes=wishes)
@@ -136,12 +136,17 @@ def _rebuild_and_check(
         difference = check.first_difference()
         if difference is None:
             return check
-        problem = difference.description
+        problem, has_failed = difference.description, not difference.has_run
         is_a_new_sample = samples.learn_from(difference.sample)
         if is_careful and not is_a_new_sample:  # Another attempt would end in the same way.
             break
-    sizes = (size for op in trace.input_ops for size in (op.shapes[0] or ())[1:])
+    sizes = [size for op in trace.input_ops for size in (op.shapes[0] or ())[1:]]
     advice = " An export with fixed sizes may get past it." if None in sizes else ""
+    if has_failed and samples.has_branches and None in sizes:
+        raise KerasFileError(
+            "the rebuilt model fails at a size that the graph takes. It runs both sides of a "
+            f"branch, and one of them may work only at some sizes.{advice}"
+        )
     if any(samples.computes_with_64_bits):
         raise KerasFileError(
             f"when the rebuilt model is run against the graph, {problem}. The graph computes with "
@@ -251,7 +256,9 @@ def _notes_on_lengths(check: Check) -> Iterator[str]:
             f"{max(lengths.values())}, so the model takes that. From PyTorch, `from_torch` with "
             "`shapes` can keep it free."
         )
-    if check.differs_on_an_empty_sequence():
+    if check.rejects_the_smallest_input:
+        yield "The graph has an answer for a free size of 1, and the model needs a larger input."
+    elif check.differs_on_an_empty_sequence():
         yield "The graph has an answer for a length of 0, and the model needs at least one step."
 
 

@@ -72,12 +72,16 @@ class Check:
 
     Args:
         rebuilt: What the model was made from, if it was rebuilt from this trace.
+
+    Attributes:
+        rejects_the_smallest_input: Whether it has failed on free sizes of 1, which the graph takes.
     """
 
     def __init__(
         self, model: Reference, trace: Trace, samples: Samples, rebuilt: Rebuilt | None = None
     ) -> None:
         self.model, self.trace, self.samples, self.rebuilt = model, trace, samples, rebuilt
+        self.rejects_the_smallest_input = False
         self._may_lose_axes = any(map(may_squeeze_a_free_axis, trace.ops))
 
     def feed_for(self, sample: Sample) -> Any:
@@ -177,6 +181,7 @@ class Check:
                 outputs = self.outputs_for(sample)
         except KerasFileError as error:
             if sample.has_extreme_sizes:  # A model need not run on those.
+                self.rejects_the_smallest_input = True
                 return None
             return Difference(f"it fails ({error.reason})", sample, has_run=False)
         if len(outputs) != len(self.trace.output_ports):

@@ -481,10 +481,15 @@ def test_a_number_that_becomes_a_bias_is_named():
 
 
 def test_cells_with_a_leaky_or_a_clipped_activation_come_back():
-    activations = tf.nn.leaky_relu, lambda x: tf.clip_by_value(x, 0, 6), lambda x: tf.maximum(x, 0)
+    activations = (
+        tf.nn.leaky_relu,
+        lambda x: tf.clip_by_value(x, 0, 6),
+        lambda x: tf.minimum(tf.nn.relu(x), 2),
+        lambda x: tf.nn.leaky_relu(x, 0.1),
+    )
     old = model_of([L.SimpleRNN(3, each, **SEQUENCES) for each in activations])
     new = rebuilt(serving(old))
-    assert classes_in(new)["SimpleRNN"] == 3
+    assert classes_in(new)["SimpleRNN"] == 4
     assert_agrees(new, old, 5 * drawn(2, 7, 3))
 
 
@@ -536,3 +541,46 @@ def test_layers_that_run_for_each_step_are_filled():
     editor.repair(keras.Sequential([keras.Input((None, 3)), *layers(keras.layers)]))
     editor.save("m.keras")
     assert_agrees(keras.saving.load_model("m.keras"), old, drawn(2, 6, 3))
+
+
+def test_a_branch_that_guards_a_greatest_length_is_refused():
+    table = tf.Variable(drawn(128, 3))
+
+    def function(x):
+        length = tf.shape(x)[1]
+        return tf.cond(length <= 128, lambda: x + table[:length], lambda: x)
+
+    with pytest.raises(KerasFileError, match="may work only at some sizes"):
+        KerasFileEditor(exported_function(function, STEPS, held=[table])).repair()
+
+
+def test_a_loop_that_has_no_step_for_one_input_is_named():
+    kernel, recurrent = tf.Variable(drawn(3, 2)), tf.Variable(drawn(2, 2))
+
+    def function(x):
+        state = tf.zeros((tf.shape(x)[0], 2))
+        earlier = tf.transpose(x[:, :-1], (1, 0, 2))
+        return tf.foldl(lambda h, step: tf.tanh(step @ kernel + h @ recurrent), earlier, state)
+
+    editor = KerasFileEditor(exported_function(function, STEPS, held=[kernel, recurrent]))
+    is_named = "the model needs a larger input" in str(editor.repair())
+    editor.save("m.keras")
+    if not is_named:
+        assert_agrees(keras.saving.load_model("m.keras"), function, drawn(2, 1, 3))
+
+
+def test_a_kernel_that_two_sides_share_in_tflite_is_not_untied_without_a_word():
+    pytest.importorskip("ai_edge_litert")
+    module = tf.Module()
+    module.kernel = tf.Variable(drawn(16, 16))
+
+    @tf.function(input_signature=[tf.TensorSpec((None, 16))])
+    def function(x):
+        sides = (lambda f=f: f(x @ module.kernel) for f in (tf.tanh, tf.sigmoid))
+        return tf.cond(tf.reduce_max(x) > 1, *sides)
+
+    functions = [function.get_concrete_function()]
+    converter = tf.lite.TFLiteConverter.from_concrete_functions(functions, module)
+    Path("m.tflite").write_bytes(converter.convert())
+    plan = KerasFileEditor("m.tflite").repair()
+    assert plan.kept == 256 or "moves those copies apart" in str(plan)

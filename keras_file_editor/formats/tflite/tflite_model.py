@@ -5,6 +5,7 @@ Its interpreter is of no use for that, because it rejects compressed files.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -116,6 +117,22 @@ class TfliteModel:
         if buffer.offset + buffer.size > self.window.size:
             raise KerasFileError("It is truncated. Copy or download it again.")
         return (buffer.offset, buffer.size) if buffer.offset > 1 else (0, 0)
+
+    def holder_of(self, place: Place) -> Place:
+        """The first tensor with these values. Each subgraph lists a shared kernel anew."""
+        subgraph, _index = place
+        return self._first_kernels.get(self._kernel_key(place), place) if subgraph else place
+
+    def _kernel_key(self, place: Place) -> tuple[Any, ...] | None:
+        tensor = self.tensors[place]
+        shape, (offset, size) = tuple(listed(tensor.shape)), self.extent(tensor.buffer)
+        is_a_kernel = size and len(shape) > 1 and place not in self.luts
+        return (offset, shape, tensor.type) if is_a_kernel else None
+
+    @functools.cached_property
+    def _first_kernels(self) -> dict[Any, Place]:
+        keyed = ((self._kernel_key(place), place) for place in reversed(self.tensors))
+        return {key: place for key, place in keyed if key}
 
     def data(self, index: int) -> bytes:
         return self.window.read(*self.extent(index))

@@ -120,7 +120,8 @@ class _Reader:
         if index not in self.ports and self.tensor(index).isVariable:  # A state starts at zero.
             self.ports[index] = self.constant_port(np.zeros(self.tensor(index).shape, "float32"))
         if index not in self.ports:
-            path, stored = self.constants[self.model.names[self.number, index]]
+            holder = self.model.holder_of((self.number, index))
+            path, stored = self.constants[self.model.names[holder]]
             tensor = self.tensor(index)
             if tensor.sparsity is not None:
                 raise NotRunnableError(

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from ...base.errors import KerasFileError
-from ...model.trace import Port, Trace, TracedOp, upstream
+from ...model.trace import Port, Trace, TracedOp, upstream, without_identities
 from .closeness import relative_error
 from .drawing import Drawer, shapes_for
 
@@ -30,6 +30,7 @@ _SEQUENCE_LENGTHS = (13, 10, 40, 131, 1024, 1501, 16_384, 20_000, 7, 4, 3, 2, 1)
 _IMAGE_SIDES = (16, 27, 32, 64, 96, 128, 224, 256, 512, 8, 4)
 # Free sizes are not raised past this. Three free axes of 512 would take gigabytes.
 _MOST_FREE_PLACES = 1 << 21
+_LARGEST_THRESHOLD = 4097
 _MOST_SEQUENCES = 4  # Each subset of that many inputs is tried with another length.
 
 
@@ -62,6 +63,15 @@ def _sizes_in_reshapes(ops: list[TracedOp]) -> list[int]:
     return sorted(size for size in sizes if size > 1)
 
 
+def _thresholds(ops: list[TracedOp]) -> list[int]:
+    """The whole numbers that something is compared with, as the 128 of `if length <= 128`."""
+    comparisons = (op for op in ops if op.type.startswith(("Less", "Greater")))
+    operands = (without_identities(port).op for op in comparisons for port in op.inputs)
+    constants = (np.asarray(op.constant()) for op in operands if op.constant)
+    numbers = {each.item() for each in constants if each.size == 1 and each.dtype.kind == "i"}
+    return sorted(number for number in numbers if 1 < number < _LARGEST_THRESHOLD)
+
+
 def _is_telling(outputs: list[np.ndarray]) -> bool:
     """Whether outputs are fit for a comparison: none is empty, and none has NaN or infinity."""
     return all(y.size and (y.dtype.kind != "f" or np.isfinite(y).all()) for y in outputs)
@@ -82,7 +92,8 @@ class Samples:
         strides = (max(op.attributes.get("strides") or [1]) for op in ops)
         self._total_stride = math.prod(strides)
         # A branch may be there for the smallest inputs, so the result must take those too.
-        self._has_branches = any(op.type.removeprefix("Stateless") in ("If", "Case") for op in ops)
+        self.has_branches = any(op.type.removeprefix("Stateless") in ("If", "Case") for op in ops)
+        self._thresholds = _thresholds(ops) if self.has_branches else []
         self._reshaped_sizes = _sizes_in_reshapes(ops)
         self._problem = "it gives NaN, infinity or an empty output."
         self._ports_to_keep = {*self._outputs, *trace.levels}
@@ -245,7 +256,7 @@ class Samples:
 
         A free size counts as at least 1, so a branch on `length > 0` is taken for always true.
         """
-        if not self._has_branches or self._most_free_axes != 1:
+        if not self.has_branches or self._most_free_axes != 1:
             return None
         return self._of_size([0], batch=1)
 
@@ -276,14 +287,16 @@ class Samples:
             # If a batch of one fails, that axis may be a waveform's, so try another length.
             return [self._of_size([1], batch=1) or self._waveform(20_001)]
         other_sizes = [size for size in self._usual_sizes if size != self._first_size]
-        small = self._of_size([1], batch=1, is_extreme=not self._has_branches)
+        small = self._of_size([1], batch=1, is_extreme=not self.has_branches)
         if small is None:
             small = self._of_size(other_sizes, batch=1)
         largest_size = _LARGEST_SEQUENCE if self._most_free_axes == 1 else _LARGEST_SIDE
         # At least 41, and enough to leave several pixels after all the strides, with a remainder.
         large_size = min(largest_size, max(41, 3 * self._total_stride + 1))
         large = self._of_size([large_size, *other_sizes], batch=1 if self.takes_one_sample else 3)
-        return [small, large]
+        # A branch may also be there for the inputs beyond some length.
+        beyond = [size + 1 for size in self._thresholds[-1:] if size >= large_size]
+        return [small, large, self._of_size(beyond, batch=1)]
 
     @functools.cached_property
     def all(self) -> list[Sample]:

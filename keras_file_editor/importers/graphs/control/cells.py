@@ -17,7 +17,7 @@ from .. import ir
 from ..ir import IrValue, LayerSpec
 from ..rules import MissError, either_order, require
 from .affine import Affine, Term, affine, skip_no_ops
-from .gates import Gate, activation_of, bias_for, gate_of, has_a_bias, kernel_for
+from .gates import Gate, activation_of, as_setting, bias_for, gate_of, has_a_bias, kernel_for
 
 _LOG = logging.getLogger(__name__)
 Updates = Mapping[IrValue, IrValue]  # For each state, its value after a step that is not masked.
@@ -96,7 +96,10 @@ def cell_of(
 def _activations(gates: Sequence[Gate], candidate: Gate) -> dict[str, Any]:
     """Keras's two settings for the activations. It misses unless all the gates share one."""
     require(len({gate.activation for gate in gates}) == 1, "its gates have different activations")
-    return {"activation": candidate.activation, "recurrent_activation": gates[0].activation}
+    return {
+        "activation": as_setting(candidate.activation),
+        "recurrent_activation": as_setting(gates[0].activation),
+    }
 
 
 def _lstm_gates(c: IrValue, new_c: IrValue) -> Iterator[tuple[IrValue, IrValue, IrValue]]:
@@ -206,7 +209,7 @@ def _split_off_second_bias(argument: Affine) -> tuple[Affine, Affine]:
 
 def _simple_cells(h: IrValue, updates: Updates) -> Iterator[Cell]:
     gate = gate_of(updates[h])
-    yield cell_of("SimpleRNN", [gate.argument], [h], {"activation": gate.activation})
+    yield cell_of("SimpleRNN", [gate.argument], [h], {"activation": as_setting(gate.activation)})
 
 
 def cell_with_output(h: IrValue, updates: Updates) -> Cell | None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....model import elementwise
+from ....model.graph import Component, built_in
 from ....model.trace import TracedWeight
 from ....tensors import recipes
 from .. import ir
@@ -16,7 +17,6 @@ from ..rules import either_order, is_about, require, scalar
 from .affine import Affine, Term, affine, columns_of, skip_no_ops
 
 _NEGLIGIBLE_OFFSET = 1e-6  # Rounding can leave this much of numbers that should cancel.
-_KERAS_LEAKY_SLOPE = 0.2  # A cell names its activation, so it can have no other slope.
 _CLIPS: dict[tuple[float, float], str] = {
     (0, math.inf): "relu",
     (0, 6): "relu6",
@@ -24,10 +24,26 @@ _CLIPS: dict[tuple[float, float], str] = {
 }
 
 
+class Rectifier(NamedTuple):
+    """An activation that has no name in Keras, so that a cell takes it as a `ReLU` layer."""
+
+    negative_slope: float = 0
+    max_value: float | None = None
+
+
+Activation = str | Rectifier
+
+
+def as_setting(activation: Activation) -> str | Component:
+    if isinstance(activation, str):
+        return activation
+    return built_in("ReLU", name="activation", **activation._asdict())
+
+
 class Gate(NamedTuple):
     """`activation(argument)`, such as `sigmoid(x @ W + h @ U + b)`."""
 
-    activation: str
+    activation: Activation
     argument: Affine
 
     def complement(self) -> Gate:
@@ -59,17 +75,20 @@ def _as_clip(value: IrValue) -> tuple[IrValue, float, float]:
     return value, -math.inf, math.inf
 
 
-def activation_of(value: IrValue) -> tuple[str, IrValue]:
+def activation_of(value: IrValue) -> tuple[Activation, IrValue]:
     """Returns (the activation that gave the value, its input), or else ("linear", the value)."""
     value = skip_no_ops(value)
     record = elementwise.BY_NAME.get(value.op)
     if record and record.is_activation:
         return value.op, skip_no_ops(value.inputs[0])
-    if value.op == "leaky_relu" and is_about(value["negative_slope"], _KERAS_LEAKY_SLOPE):
-        return value.op, skip_no_ops(value.inputs[0])
+    if value.op == "leaky_relu" and (slope := value["negative_slope"]) > 0:
+        has_keras_slope = is_about(slope, 0.2)
+        return value.op if has_keras_slope else Rectifier(slope), skip_no_ops(value.inputs[0])
     x, low, high = _as_clip(value)
     if (low, high) in _CLIPS:
         return _CLIPS[low, high], skip_no_ops(x)
+    if low == 0 and high > 0:
+        return Rectifier(max_value=float(high)), skip_no_ops(x)
     return "linear", value
 
 
