@@ -207,3 +207,22 @@ def test_an_export_fills_a_u_net_with_separable_convolutions():
     editor.load_into(new)
     x = random.normal(size=(2, 8, 8, 3)).astype("float32")
     np.testing.assert_allclose(new(x), old(x), atol=1e-5)
+
+
+def test_a_layer_that_two_models_share_in_a_saved_model_is_named():
+    tied, inputs = OLD.Dense(4, name="tied"), old_keras.Input((4,))
+    inner = old_keras.Sequential([old_keras.Input((4,)), tied])
+    old_keras.Model(inputs, tied(inner(inputs))).save("old")
+    assert "each gets a copy of 'tied'" in str(KerasFileEditor("old").repair())
+
+
+def test_the_root_of_a_negative_number_trains_without_nan():
+    root = OLD.Lambda(lambda x: K.sqrt(x))
+    old_keras.Sequential([old_keras.Input((2,)), OLD.Dense(1), root]).save("old.h5")
+    editor = KerasFileEditor("old.h5")
+    editor.repair()
+    editor.save("new.keras")
+    new = keras.saving.load_model("new.keras")
+    new.compile("sgd", "mse")
+    new.train_on_batch(np.float32([[1, 2], [-1, -2]]), np.ones(2))
+    assert all(np.isfinite(weight).all() for weight in new.get_weights())

@@ -101,7 +101,8 @@ def _dtype(x: Any) -> Any:
 
 @KERAS_BACKEND.handles("sqrt")
 def _sqrt(x: Any) -> Any:
-    return TENSORFLOW["sqrt"](TENSORFLOW["maximum"](x, 0.0))  # It clipped at zero first.
+    # It clipped at zero first. On JAX, `maximum` would give a negative x a gradient of NaN.
+    return TENSORFLOW["sqrt"](TENSORFLOW["relu"](x))
 
 
 @KERAS_BACKEND.handles("pow")

@@ -161,7 +161,7 @@ def _notes_on_penalties(
         return
     if unknown:
         yield (
-            f"The regularizer of {_layers_of(unknown, trace)} is the author's own, and is left "
+            f"The regularizer of {_layers_of(unknown, trace)} is no L1 or L2, and is left "
             "out. To train with it, set `weight.regularizer = your_function` on that weight."
         )
     if not is_right_without([*added, *unknown]):

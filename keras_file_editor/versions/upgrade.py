@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..base import names
@@ -12,10 +13,13 @@ from ..edits.steps import Step
 from ..model import owners
 from ..model.checkpoint import Checkpoint
 from ..model.config import write_config
+from ..model.graph import Component
 from ..model.provenance import Layout
 from ..runtime import built_ins
+from ..tensors import recipes
 from . import attaching, lora
 from .interface import Change, Migration
+from .passes.shared_layers import note_on_a_copy
 
 _WHY_REARRANGED = {
     Layout.FLAT: "the weights, in Keras 3's layout",
@@ -88,6 +92,17 @@ def rule_steps(migration: Migration) -> list[Step]:
     return steps
 
 
+def _notes_on_copies(model: Component, objects: owners.Objects) -> Iterator[str]:
+    """A SavedModel's config lists a shared layer in each of its models, and does not mark it."""
+    paths_by_source: dict[str, list[str]] = {}
+    for path, key in map(names.split, owned_slots.trained_weights(model, objects)):
+        if isinstance(recipe := objects[path].weights[key].recipe, recipes.Saved):
+            paths_by_source.setdefault(recipe.path, []).append(path)
+    copied = (paths[0] for paths in paths_by_source.values() if len(paths) > 1)
+    for name in dict.fromkeys(objects[path].name for path in copied):
+        yield note_on_a_copy(name)
+
+
 def upgrade(saved: Checkpoint, migration: Migration) -> Upgrade:
     """The edit that gives the file the config and the weights of the migrated model."""
     if migration.attached.failure:
@@ -118,5 +133,7 @@ def upgrade(saved: Checkpoint, migration: Migration) -> Upgrade:
         metadata={"keras_version": built_ins.version()},
         keeps_compile_settings=False,
     )
-    notes = [] if migration.is_for_users_model else migration.left_out
+    notes = []
+    if not migration.is_for_users_model:
+        notes = list(dict.fromkeys([*migration.left_out, *_notes_on_copies(model, objects)]))
     return Upgrade(edit, [*steps, *state_steps], migration.attached.is_by_order, notes)

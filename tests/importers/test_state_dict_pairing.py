@@ -180,6 +180,8 @@ def test_a_reshape_that_pytorch_may_have_had_in_two_ways_is_named():
     save_file({"conv.weight": drawn(3, 5, 1, 1), "fc.weight": drawn(2, 12)}, "m.safetensors")
     layers = L.Conv2D(3, 1, use_bias=False), L.Reshape((4, 3)), L.Flatten()
     assert "may order" in plan_for((2, 2, 5), *layers, L.Dense(2, use_bias=False))
+    layers = L.Conv2D(3, 1, use_bias=False), L.Flatten("channels_first")
+    assert "may order" in plan_for((2, 2, 5), *layers, L.Dense(2, use_bias=False))
     save_file({"fc.weight": drawn(12, 5), "conv.weight": drawn(2, 3, 1)}, "m.safetensors")
     layers = L.Dense(12, use_bias=False), L.Reshape((4, 3)), L.Conv1D(2, 1, use_bias=False)
     assert "view(-1, channels, steps)" in plan_for((5,), *layers)

@@ -234,7 +234,9 @@ class _Search:
         # Such a Flatten moves the channels last itself, which PyTorch's does not.
         turns_an_image = op.layer and op.layer.settings.get("data_format") == "channels_first"
         is_an_image = turns_an_image or (given.op in self.images and not _is_transposed(given))
-        if is_an_image and may_have_pixels:
+        if turns_an_image and given.op in self.images and _is_transposed(given):
+            self.unsure.append(str(op.name))  # Its image had the channels last already.
+        elif is_an_image and may_have_pixels:
             self.follow_reshape_of_an_image(op, shape)
         elif given.op in self.doubtful and not _is_transposed(given) and may_have_pixels:
             self.unsure.append(str(op.name))

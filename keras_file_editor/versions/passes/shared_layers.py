@@ -26,17 +26,20 @@ def may_share_between_models(model: Component) -> bool:
     return any(sharing_key(layer) for each in model.walk() for layer in each.layers)
 
 
+def note_on_a_copy(name: str | None) -> str:
+    return (
+        f"Keras cannot load a layer that two models share, so each gets a copy of {name!r}. They "
+        "predict the same, but will grow apart in training."
+    )
+
+
 def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
     if model is not migration.model or migration.is_for_users_model:
         return
     for layer in shared_between_models(model):
         layer.stop_sharing()
         if layer.owns_data:
-            yield Note(
-                f"Keras cannot load a layer that two models share, so each gets a copy of "
-                f"{layer.name!r}. They predict the same, but will grow apart in training.",
-                "left out",
-            )
+            yield Note(note_on_a_copy(layer.name), "left out")
 
 
 PASS = Pass("shared_layers", _rewrite)
