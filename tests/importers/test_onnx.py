@@ -485,3 +485,17 @@ def test_equal_parameters_that_pytorch_stored_once_train_apart():
     model = imported()
     assert len(model.trainable_weights) == 2
     assert_agrees(model, drawn(3, 4))
+
+
+def test_the_top_scores_of_a_gate_are_spread_over_all_experts():
+    text = """(float[n, 4] x) => (float[n, 5] y) {
+        scores = MatMul (x, kernel)
+        best, places = TopK (scores, two)
+        shares = Softmax (best)
+        zeros = Sub (scores, scores)
+        y = ScatterElements <axis = 1> (zeros, places, shares)
+    }"""
+    written(text, kernel=(4, 5), two=np.int64([2]))
+    model = imported()
+    assert_agrees(model, drawn(3, 4))
+    assert_agrees(model, drawn(1, 4))

@@ -568,3 +568,25 @@ def test_a_mask_that_is_true_for_padding_needs_no_long_sample():
     model, _ = imported(net, example, shapes=((None, None, 4), (None, None)))
     assert_agrees(model, net, *example)
     assert max(length for length in lengths if isinstance(length, int)) < 2000
+
+
+@pytest.mark.parametrize("scale", [0.5, 1])
+def test_a_scale_that_goes_into_the_queries_is_named(scale):
+    def attend(parts, x):
+        query, key, value = (parts[name](x) for name in "qkv")
+        return parts["o"]((query @ key.transpose(1, 2) * scale).softmax(-1) @ value)
+
+    net = Calling(attend, **{name: nn.Linear(4, 4) for name in "qkvo"})
+    _, plan = imported(net, torch.randn(2, 3, 4))
+    assert ("has a fixed scale" in str(plan)) == (scale != 0.5)
+
+
+def test_an_encoder_without_dropout_takes_a_mask_that_is_true_for_padding():
+    net = Calling(
+        lambda parts, x, is_padding: parts["block"](x, src_key_padding_mask=is_padding),
+        block=nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True),
+    )
+    example = torch.randn(2, 6, 4), torch.arange(6) > torch.tensor([[3], [5]])
+    model, _ = imported(net, example)
+    assert layers_of(model)["MultiHeadAttention"]
+    assert_agrees(model, net, *example)

@@ -117,6 +117,9 @@ class Samples:
             for is_tame in False, True:
                 random = np.random.default_rng(seed=batch)
                 inputs = [drawer.draw(random, shape, is_tame) for drawer, shape in pairs]
+                for number, example in enumerate(self._example):
+                    if example.dtype == bool and example.mean() < 0.5:  # True marks its padding.
+                        inputs[number] = ~inputs[number]
                 yield inputs
                 if any(x.dtype == bool for x in inputs):  # True may mark the padding instead.
                     yield [~x if x.dtype == bool else x for x in inputs]

@@ -183,6 +183,12 @@ def _gather_nd(op: TracedOp, x: IrValue, indices: IrValue) -> IrValue:
     return ir.take_places(x, [*samples, *places])
 
 
+def _with_rows_replaced(rows: Any, row_numbers: Any, new_rows: Any) -> Any:
+    if new_rows.dtype != rows.dtype:  # Keras counts in int32, and TensorFlow wants one dtype here.
+        new_rows = keras_ops().cast(new_rows, rows.dtype)
+    return keras_ops().scatter_update(rows, row_numbers, new_rows)
+
+
 @HANDLERS.handles("ScatterND")
 def _scatter_nd(op: TracedOp, x: IrValue, indices: IrValue, updates: IrValue) -> IrValue:
     """`x`, with `updates` written at the indices. PyTorch exports `x[:, :2] = y` as this."""
@@ -200,17 +206,25 @@ def _scatter_nd(op: TracedOp, x: IrValue, indices: IrValue, updates: IrValue) ->
     rows = ir.reshape(x, (-1, *row_shape))
     row_numbers = ir.reshape(ir.broadcast_to(flat_index, indices.shape[:-1]), (-1, 1))
     new_rows = ir.reshape(updates, (-1, *row_shape))
-    scatter = keras_ops().scatter_update
-    (updated,) = ir.call(scatter, rows, row_numbers, new_rows, result=(rows.shape, x.dtype))
+    (updated,) = ir.call(
+        _with_rows_replaced, rows, row_numbers, new_rows, result=(rows.shape, x.dtype)
+    )
     return ir.reshape(updated, x.shape)
 
 
 @HANDLERS.handles("ScatterElements")
 def _scatter_elements(op: TracedOp, x: IrValue, indices: IrValue, updates: IrValue) -> IrValue:
-    """`x[indices] = updates`, for a vector. PyTorch undoes a sorting with that."""
-    if x.rank != 1:
-        raise UnsupportedError("it writes into more than a vector")
-    return _scatter_nd(op, x, ir.expand_dims(indices, 1), updates)
+    """Writes each update to its own place, but along `axis` to the place that `indices` has.
+
+    PyTorch undoes a sorting with that, and spreads the top k scores of a gate over all experts.
+    """
+    axis = op.attributes.get("axis", 0) % x.rank
+    places = [
+        indices if number == axis else ir.arange_along(x.graph, size, number, x.rank)
+        for number, size in enumerate(indices.shape)
+    ]
+    columns = (ir.broadcast_to(ir.cast(each, "int32"), indices.shape) for each in places)
+    return _scatter_nd(op, x, ir.stack(*columns, axis=x.rank), updates)
 
 
 @HANDLERS.handles("OneHot")

@@ -379,6 +379,14 @@ def _has_gained_a_bias(spec: ir.LayerSpec) -> bool:
     )
 
 
+def _has_taken_a_factor(spec: ir.LayerSpec) -> bool:
+    """Whether a kernel that trains was multiplied by a number, and not only by its rounding."""
+    steps = (step for each in spec.weights.values() if each.trains for step in each.recipe.walk())
+    products = (s for s in steps if isinstance(s, recipes.Calculated) and s.operator == "*")
+    factors = (step.right for step in products if isinstance(step.right, int | float))
+    return any(not math.isclose(abs(factor), 1, rel_tol=1e-2) for factor in factors)
+
+
 def notes_on(graph: ir.IrGraph) -> Iterator[str]:
     """Yields notes for the user on where an attention layer may differ from its source."""
     calls = [node.attributes for node in graph.nodes() if node.op == "attention"]
@@ -388,7 +396,12 @@ def notes_on(graph: ir.IrGraph) -> Iterator[str]:
         # With every key hidden, a source gives whatever its softmax makes of very low scores.
         yield (
             "For a query whose every key is masked, as in a sample that is all padding, Keras's "
-            "attention may give other numbers than the source did."
+            "attention may give other numbers and gradients than the source did."
+        )
+    if names := [repr(spec.name or "attention") for spec in specs if _has_taken_a_factor(spec)]:
+        yield (
+            f"Keras's attention has a fixed scale, so the rest went into the weights of "
+            f"{text.some_of(names)}. The same learning rate takes other steps there."
         )
     if names := [repr(spec.name or "attention") for spec in specs if _has_gained_a_bias(spec)]:
         yield (
