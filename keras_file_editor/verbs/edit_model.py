@@ -55,6 +55,10 @@ def _require_a_graph(saved: Checkpoint) -> None:
         )
 
 
+def _has_only_a_trace(saved: Checkpoint) -> bool:
+    return saved.config is None and saved.export.trace is not None
+
+
 def _no_change() -> Outcome:
     """The outcome of an edit that did nothing, for asking about the model as it is."""
     return Outcome("")
@@ -356,7 +360,7 @@ def edit_model(
     allow: str | Iterable[str] = (),
 ) -> Step:
     """Make one edit and record it. `call` is how it prints. If it raises, nothing has changed."""
-    if workspace.view.is_only_a_graph:  # It has no layers to edit before its repair.
+    if _has_only_a_trace(workspace.view):  # It has no layers to edit before its repair.
         return edit_current_model(workspace, call, change, allow)
     allowed = allowed_losses(allow)
     with about_file(workspace.view.label):
@@ -370,7 +374,7 @@ def edit_model(
 
 
 def _needs_a_repair_first(view: Checkpoint, custom_objects: Mapping[str, Any]) -> bool:
-    if view.is_only_a_graph or (view.config and view.provenance.is_old):
+    if _has_only_a_trace(view) or (view.config and view.provenance.is_old):
         return True
     # Keras saves a layer that two models share, but often cannot load that again.
     if view.architecture and may_share_between_models(view.architecture):

@@ -356,7 +356,9 @@ def repair_for(
         joins_separable=any(name.startswith("Separable") for name in classes),
     )
     try:
-        own = from_trace.repair_from(saved, saved, custom, may_run=may_run, wishes=wishes)
+        own = from_trace.repair_from(
+            saved, saved, custom, may_run=may_run, wishes=wishes, to_fill=model
+        )
     except KerasFileError as error:
         if hinted.weights:  # They are all that is known of a graph that cannot be rebuilt.
             return filled(saved, hinted.weights, model, hinted.steps, hinted.warnings, fill)

@@ -316,12 +316,14 @@ def repair_from(
     may_run: bool,
     suspect: Suspect | None = None,
     wishes: Wishes = AS_IT_IS,
+    to_fill: Reference | None = None,
 ) -> FromTrace:
     """Rebuild the model from a trace, and if `may_run`, check it against that trace.
 
     Args:
         traced: What has the trace: the file itself, or the SavedModel that its original made.
         saved: The file.
+        to_fill: The user's model, if the result only serves to fill that.
     """
     assert traced.export.trace
     import_keras()
@@ -357,5 +359,7 @@ def repair_from(
     repair = Repair(plan, [cause], warnings=[], matches=[], keeps_what_predicts=True)
     if check is None:
         return FromTrace(repair, None, [], rebuilt.notes_on_weights)
+    if to_fill:
+        check.samples.add_those_for(to_fill.model)
     feeds = [check.feed_for(sample) for sample in check.samples.all]
     return FromTrace(repair, check.model, feeds, rebuilt.notes_on_weights)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -132,8 +131,7 @@ def _for_model(
     repair = as_one_model or from_config(saved, model, hints, custom, fill)
     if repair.objection and own_proof.has_a_trace(saved) and not saved.config:
         # A module may hold its variables in a plain list. Only its graph then says what each is.
-        with contextlib.suppress(RepairError):
-            return from_export.repair_for(saved, model, hints, custom, fill, may_run=bool(may_run))
+        return from_export.repair_for(saved, model, hints, custom, fill, may_run=bool(may_run))
     return repair
 
 

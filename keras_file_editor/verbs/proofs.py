@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..base import text
-from ..edits.steps import Proof
+from ..edits.steps import Proof, ProofKind
 from ..model.checkpoint import Checkpoint
 
 _RECORDING = "a recording as `inputs` and `expected`"
@@ -36,6 +36,12 @@ def before(changes: Sequence[str], proof: Proof) -> Proof:
     """Reword a proof of the file's own model, for a result that `changes` have then made of it."""
     sentence = proof.sentence.replace("It gives", "The file's own model gives")
     return Proof("run", f"{sentence} After that came {' and '.join(changes)}.")
+
+
+def despite_a_run(kind: ProofKind) -> Proof:
+    """For a result that was run, and that differed."""
+    word = "rules only" if kind == "rules" else "none"
+    return Proof(kind, f"Proof: {word}, since the run showed a difference.")
 
 
 def not_runnable(reason: str) -> Proof:

@@ -70,7 +70,10 @@ def _against_trace(plan: Plan, workspace: Workspace, user_model: Any, traced: Ch
     opened, trace = workspace.opened, traced.export.trace()
     other_side = own_proof.name_of_other_side(opened)
     with _side_of_result(plan, workspace, user_model)() as model:
-        check = Check(model, trace, Samples(trace))
+        samples = Samples(trace)
+        if user_model is not None:
+            samples.add_those_for(model.model)
+        check = Check(model, trace, samples)
         difference = check.first_difference()
     if difference is None:
         return plan._with(proof=proofs.of_a_run(other_side, check.sample_count, None))
@@ -93,7 +96,8 @@ def _against_trace(plan: Plan, workspace: Workspace, user_model: Any, traced: Ch
     # inputs or outputs is which. That could explain the difference, and so could an allowed loss.
     is_in_order = trace.layers or len(trace.input_ops) == len(trace.output_ports) == 1
     if difference.has_run and is_in_order and not plan.losses:
-        return plan._with(more_cautions=[f"Run against {other_side}, {difference.description}."])
+        caution = f"Run against {other_side}, {difference.description}."
+        return plan._with(more_cautions=[caution], proof=proofs.despite_a_run(plan.proof))
     return plan
 
 

@@ -121,15 +121,6 @@ def _widened(feed: list[np.ndarray]) -> list[np.ndarray]:
     return [array * _WIDENING if array.dtype.kind == "f" else array for array in feed]
 
 
-def _padded(feed: list[np.ndarray], value: float) -> list[np.ndarray]:
-    """The inputs, with `value` in the second half of the steps of each sequence of floats."""
-    arrays = [array.copy() for array in feed]
-    for array in arrays:
-        if array.dtype.kind == "f" and array.ndim > 2:
-            array[:, (array.shape[1] + 1) // 2 :] = value
-    return arrays
-
-
 def _caller_of(path: str, model: Reference) -> Any:
     """The layer whose input shows what the weights at `path` are given. None if there is none.
 
@@ -347,11 +338,6 @@ class Unfolding:
                 self._load(layer)
             yield
 
-    def _mask_values(self) -> set[float]:
-        """What the Masking layers of the user's model take for padding."""
-        layers = self.model.objects.values()
-        return {float(layer.mask_value) for layer in layers if hasattr(layer, "mask_value")}
-
     def _missing_output(self, ours: list[np.ndarray], theirs: list[np.ndarray]) -> str | None:
         """A clause on the first of the export's outputs that none of ours is close to, if any.
 
@@ -388,8 +374,6 @@ class Unfolding:
                 has_changed_weights = bool(self.steps)
                 if has_changed_weights or takes_images:
                     other_feeds.append(_widened(feeds[0]))
-                # The export's own samples are only padded where it has a mask itself.
-                other_feeds += [_padded(feeds[0], value) for value in self._mask_values()]
                 outputs += [self._run(self._in_the_models_order(feed), {}) for feed in other_feeds]
             except KerasFileError as error:
                 return f"the model does not run on the export's inputs ({error.reason})"

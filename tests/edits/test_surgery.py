@@ -679,3 +679,14 @@ def test_a_normalization_stays_if_its_kernel_would_overflow(policy):
     editor, x = opened(model), np.float32([[1e-3]])
     assert "too large for float16" in editor.fold_batch_norm().reason
     np.testing.assert_allclose(result(editor)(x), model(x))
+
+
+def test_folding_a_frozen_normalization_into_a_kernel_that_trains_is_named():
+    model = chain((4,), L.Dense(3), L.BatchNormalization(name="norm", trainable=False))
+    assert "frozen 'norm' now train" in opened(model).fold_batch_norm().reason
+
+
+def test_an_ensemble_says_that_ids_now_pass_through_floats():
+    of_ids = keras.Sequential([keras.Input((4,), dtype="int32"), L.Dense(2)])
+    with pytest.warns(KerasFileWarning, match="rounds large whole numbers"):
+        opened(chain((4,), L.Dense(2))).ensemble([of_ids])

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_file_editor import KerasFileEditor, KerasFileError
+from keras_file_editor import KerasFileEditor, KerasFileError, KerasFileWarning
 
 tf = pytest.importorskip("tensorflow")
 K2 = pytest.importorskip("tf_keras")
@@ -584,3 +584,28 @@ def test_a_kernel_that_two_sides_share_in_tflite_is_not_untied_without_a_word():
     Path("m.tflite").write_bytes(converter.convert())
     plan = KerasFileEditor("m.tflite").repair()
     assert plan.kept == 256 or "moves those copies apart" in str(plan)
+
+
+@pytest.mark.parametrize(
+    "in_front",
+    [lambda x: x[:, :60], lambda x: tf.cond(tf.reduce_max(x) > 200, lambda: x / 255, lambda: x)],
+    ids=["a greatest length", "a branch for large values"],
+)
+def test_a_model_without_what_the_export_does_to_unusual_inputs_is_named(in_front):
+    kernel = tf.Variable(drawn(3, 2))
+    path = exported_function(lambda x: in_front(x) @ kernel, STEPS, held=[kernel])
+    own = keras.Sequential([keras.Input((None, 3)), keras.layers.Dense(2, use_bias=False)])
+    with pytest.warns(KerasFileWarning, match="Run against the file's graph, an output differs"):
+        assert KerasFileEditor(path).repair(own).proof == "none"
+
+
+def test_a_branch_that_keeps_short_inputs_from_a_pooling_is_refused():
+    def function(x):
+        def pooled():
+            return tf.reduce_mean(tf.nn.max_pool1d(x, 2, 2, "VALID"), 1)
+
+        return tf.cond(tf.shape(x)[1] >= 2, pooled, lambda: x[:, 0]) @ kernel
+
+    kernel = tf.Variable(drawn(3, 2))
+    with pytest.raises(KerasFileError, match="needs a least length"):
+        KerasFileEditor(exported_function(function, STEPS, held=[kernel])).repair()

@@ -590,3 +590,11 @@ def test_an_encoder_without_dropout_takes_a_mask_that_is_true_for_padding():
     model, _ = imported(net, example)
     assert layers_of(model)["MultiHeadAttention"]
     assert_agrees(model, net, *example)
+
+
+def test_an_edit_of_a_module_imports_it_first():
+    net = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    editor = KerasFileEditor.from_torch(net, torch.randn(2, 4))
+    editor.prune(0.5)
+    editor.save("m.keras")
+    assert keras.saving.load_model("m.keras").layers[-1].kernel.shape == (4, 2)

@@ -145,6 +145,7 @@ class _Folder:
         with_own_masks: set[Component],
     ) -> None:
         self._specs, self._shared, self._with_own_masks = specs, shared, with_own_masks
+        self.thawed: list[str | None] = []
         self.into_frozen_layers: list[str | None] = []
         self.unpenalized: dict[str | None, None] = {}
         self._users: dict[Value, list[Component | None]] = {
@@ -179,10 +180,13 @@ class _Folder:
             raise _NotFoldableError("it works along another axis than the channels")
         return layer
 
-    def _note_if_frozen(self, normalization: Component, layer: Component) -> None:
-        own = normalization.innermost.settings
-        if own.get("trainable", True) and not layer.settings.get("trainable", True):
+    def _note_what_trains(self, normalization: Component, layer: Component) -> None:
+        trained = normalization.innermost.settings.get("trainable", True)
+        trains = layer.settings.get("trainable", True)
+        if trained and not trains:
             self.into_frozen_layers.append(normalization.name)
+        if trains and not trained:
+            self.thawed.append(normalization.name)
 
     def _drop_penalties(self, layer: Component) -> None:
         """They were meant for the old scale. A `unit_norm` would undo the folding in one step."""
@@ -201,7 +205,7 @@ class _Folder:
         _require_enough_precision(normalization.innermost, folds_forwards=False)
         _into_the_layer_before(layer, _line_of(normalization.innermost))
         self._drop_penalties(layer)
-        self._note_if_frozen(normalization, layer)
+        self._note_what_trains(normalization, layer)
 
     def _fold_forwards(self, normalization: Component) -> None:
         """Padding would have to be shifted too, so this needs a layer without any."""
@@ -224,7 +228,7 @@ class _Folder:
         _require_enough_precision(normalization.innermost, folds_forwards=True)
         _into_the_layer_after(layer, _line_of(normalization.innermost))
         self._drop_penalties(layer)
-        self._note_if_frozen(normalization, layer)
+        self._note_what_trains(normalization, layer)
 
     def fold(self, found: Found) -> None:
         normalization = found.layer
@@ -317,4 +321,8 @@ def fold_batch_norm(
         effect += f", and the constraints and regularizers of {text.quoted(unpenalized)} are gone"
     if stilled := [name for each in folders.values() for name in each.into_frozen_layers]:
         effect += f". {text.quoted(stilled)} went into a frozen kernel, so nothing trains there now"
+    if thawed := [name for each in folders.values() for name in each.thawed]:
+        effect += (
+            f". The scale and the shift of the frozen {text.quoted(thawed)} now train with a kernel"
+        )
     return Outcome(". ".join([effect, *sentences]), keeps_shapes=True, keeps_activations=True)

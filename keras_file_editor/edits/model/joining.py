@@ -274,7 +274,7 @@ def _notes_on_a_mean(own: Part, others: Sequence[Part]) -> Iterator[str]:
 
 def ensemble(own: Part, others: Sequence[Part], shares: Sequence[float]) -> Outcome:
     """The shares add up to 1."""
-    pairings = []
+    pairings, notes = [], []
     for other in others:
         inputs = _pair(own, own.graph.inputs, other, other.graph.inputs, ("takes", "takes"))
         outputs = _pair(other, other.graph.outputs, own, own.graph.outputs, ("gives", "gives"))
@@ -286,10 +286,20 @@ def ensemble(own: Part, others: Sequence[Part], shares: Sequence[float]) -> Outc
                     f"{own.label} takes {ours.dtype}, which cannot hold the {theirs.dtype} that "
                     f"{other.label} takes. Start from that model, and give this one as the other."
                 )
+            if "float" in str(ours.dtype) and theirs.dtype in (
+                "int32",
+                "int64",
+                "uint32",
+                "uint64",
+            ):
+                notes.append(
+                    f"{other.label} took {theirs.dtype}, and now gets that by way of {ours.dtype}, "
+                    "which rounds large whole numbers: for float32, those above 16,777,216."
+                )
     for part in own, *others:
         if any("float" not in part.spec_of(value).dtype for value in part.graph.output_values):
             raise KerasFileError(f"{part.label} gives no floats, so their mean would mean nothing.")
-    notes = list(_notes_on_a_mean(own, others))
+    notes += _notes_on_a_mean(own, others)
     joiner = _Joiner(own)
     graph = joiner.graph
     results = [graph.output_values]

@@ -63,13 +63,24 @@ def _sizes_in_reshapes(ops: list[TracedOp]) -> list[int]:
     return sorted(size for size in sizes if size > 1)
 
 
-def _thresholds(ops: list[TracedOp]) -> list[int]:
-    """The whole numbers that something is compared with, as the 128 of `if length <= 128`."""
+def _thresholds(ops: list[TracedOp], kind: str) -> list[Any]:
+    """The numbers that something is compared with, as the 128 of `if length <= 128`.
+
+    `kind` is "i" for whole numbers, and "f" for floats.
+    """
     comparisons = (op for op in ops if op.type.startswith(("Less", "Greater")))
     operands = (without_identities(port).op for op in comparisons for port in op.inputs)
     constants = (np.asarray(op.constant()) for op in operands if op.constant)
-    numbers = {each.item() for each in constants if each.size == 1 and each.dtype.kind == "i"}
+    numbers = {each.item() for each in constants if each.size == 1 and each.dtype.kind == kind}
     return sorted(number for number in numbers if 1 < number < _LARGEST_THRESHOLD)
+
+
+def _padded(x: np.ndarray, value: float) -> np.ndarray:
+    """A sequence with `value` in the second half of its steps. Any other input stays as it is."""
+    padded = x.copy()
+    if x.ndim > 2:
+        padded[:, (x.shape[1] + 1) // 2 :] = value
+    return padded
 
 
 def _is_telling(outputs: list[np.ndarray]) -> bool:
@@ -93,7 +104,8 @@ class Samples:
         self._total_stride = math.prod(strides)
         # A branch may be there for the smallest inputs, so the result must take those too.
         self.has_branches = any(op.type.removeprefix("Stateless") in ("If", "Case") for op in ops)
-        self._thresholds = _thresholds(ops) if self.has_branches else []
+        self._size_thresholds = _thresholds(ops, "i") if self.has_branches else []
+        self._value_thresholds = _thresholds(ops, "f") if self.has_branches else []
         self._reshaped_sizes = _sizes_in_reshapes(ops)
         self._problem = "it gives NaN, infinity or an empty output."
         self._ports_to_keep = {*self._outputs, *trace.levels}
@@ -298,7 +310,7 @@ class Samples:
         large_size = min(largest_size, max(41, 3 * self._total_stride + 1))
         large = self._of_size([large_size, *other_sizes], batch=1 if self.takes_one_sample else 3)
         # A branch may also be there for the inputs beyond some length.
-        beyond = [size + 1 for size in self._thresholds[-1:] if size >= large_size]
+        beyond = [size + 1 for size in self._size_thresholds[-1:] if size >= large_size]
         return [small, large, self._of_size(beyond, batch=1)]
 
     @functools.cached_property
@@ -306,7 +318,8 @@ class Samples:
         """The first sample, and those that are built to find differences. The graph takes each."""
         candidates = [self.first, *self._with_other_sizes(), self.with_other_batches]
         if any(drawer.is_measurement for drawer in self._drawers) and not self._is_rounded:
-            for scale in _SCALES:
+            # Four times a threshold takes some values well past it, as for `if max(x) > 100`.
+            for scale in (*_SCALES, *(4 * number for number in self._value_thresholds[-1:])):
                 scaled = self._with_measurements_changed(
                     self.first, functools.partial(np.multiply, scale)
                 )
@@ -318,6 +331,24 @@ class Samples:
         if self._example and any(self.computes_with_64_bits):
             candidates.append(self._first_that_works([self._example]))
         return [sample for sample in candidates if sample]
+
+    def add_those_for(self, model: Any) -> None:
+        """Add samples to `all` on which a Keras model of the user's own may differ from the graph.
+
+        It may mask steps that the graph does not, or read all of a sequence that the graph cuts.
+        """
+        values = {
+            each.mask_value for each in model._flatten_layers() if hasattr(each, "mask_value")
+        }
+        more = []
+        for value in sorted(values):
+            padded = functools.partial(_padded, value=value)
+            more.append(
+                self._first_that_works([self._with_measurements_changed(self.first, padded)])
+            )
+        if self._most_free_axes == 1 and not self.only_lengths:
+            more.append(self._of_size([_LARGEST_SEQUENCE], batch=1, is_extreme=True))
+        self.all += filter(None, more)
 
     def draw_all(self) -> None:
         """Run the graph on every sample now, and not when `all` is first read."""

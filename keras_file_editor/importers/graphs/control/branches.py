@@ -206,6 +206,21 @@ def _computed_from(sources: set[IrValue], values: list[IrValue]) -> set[IrValue]
     return found
 
 
+def _compares_sizes(condition: IrValue) -> bool:
+    if condition.op == "logical_not":
+        return _compares_sizes(condition.inputs[0])
+    return condition.op in _COMPARISONS and all(x.known is not None for x in condition.inputs)
+
+
+def _may_outgrow_its_input(value: IrValue) -> bool:
+    """Whether it is a convolution or a pooling that leaves no step of a short input."""
+    spec = value.node.attributes.get("layer")
+    has_a_window = spec is not None and not spec.settings.keys().isdisjoint(
+        ["pool_size", "kernel_size"]
+    )
+    return has_a_window and any(dims.lowest(size) < 1 for size in value.shape)
+
+
 def _lower_side_safely(
     function: Callable[..., list[Any]], arguments: Sequence[Any], is_taken: IrValue
 ) -> list[Any]:
@@ -219,6 +234,11 @@ def _lower_side_safely(
         safe_arguments = [_ones_unless(is_taken, each) for each in arguments]
         results = function(*safe_arguments)
     inside = _made_inside(results, safe_arguments)
+    if _compares_sizes(is_taken) and any(map(_may_outgrow_its_input, inside)):
+        raise UnsupportedError(
+            "one of its sides has a window that needs a least length, and Keras runs both sides. "
+            "Export it with a fixed length"
+        )
     # Only values that are computed from the new arguments may get a guard. The graph reuses equal
     # nodes, so any other value may also be read outside this side, where it must not change.
     new_arguments = {new for old, new in zip(arguments, safe_arguments) if new is not old}
