@@ -15,6 +15,7 @@ from keras_file_editor import KerasFileEditor
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.beyond_numpy
 def test_the_example_runs():
     printed = subprocess.check_output(
         [sys.executable, ROOT / "examples/fix_checkpoint.py"], text=True

@@ -41,6 +41,7 @@ def test_an_old_file_with_a_replaced_layer_is_repaired():
     assert isinstance(keras.saving.load_model("new.keras").get_layer("lstm"), L.LSTM)
 
 
+@pytest.mark.beyond_numpy
 def test_an_optimizer_s_slot_is_never_the_most_changed(capsys):
     model, x = stack(*"abcdefghijkl"), np.ones((2, 4))
     model.compile("adam", "mse", run_eagerly=True)
@@ -85,6 +86,7 @@ def test_a_custom_layer_without_a_name_is_not_called_after_the_input():
     assert "start" not in str(caught.value)
 
 
+@pytest.mark.beyond_numpy
 def test_diff_names_its_weights_and_only_counts_the_slots(capsys):
     model, x = stack("a"), np.ones((2, 4))
     model.compile("adam", "mse")

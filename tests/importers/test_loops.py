@@ -31,7 +31,8 @@ def model_of(layers, batch=None, length=None):
     for layer in layers:
         x = layer(x)
     model = K2.Model(first, x)
-    model.set_weights([drawn(*weight.shape) / 2 for weight in model.weights])
+    random = np.random.default_rng(0)  # No two kernels are equal, or TFLite would store them once.
+    model.set_weights([random.normal(0, 0.5, weight.shape) for weight in model.weights])
     return model
 
 

@@ -125,6 +125,7 @@ def test_a_class_that_only_keras_3_has_is_the_authors_own():
         repaired(path)
 
 
+@pytest.mark.on_jax  # TensorFlow takes NumPy's arrays.
 def test_tensorflow_code_on_another_backend_is_named():
     tf = pytest.importorskip("tensorflow")
     if keras.backend.backend() == "tensorflow":
