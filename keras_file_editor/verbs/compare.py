@@ -27,6 +27,11 @@ from .workspace import Workspace
 
 _SAME_START = 120  # Two messages that share this many first characters count as one.
 
+_WITHOUT_STATE = Advice(
+    "That does not change the predictions. `strip_optimizer()` takes such state out.",
+    "That does not change the predictions. `edit --strip-optimizer` takes such state out.",
+)
+
 
 def _misplaced_by_evidence(
     saved: Checkpoint, model: Reference, repair: Repair
@@ -228,7 +233,8 @@ def verdict(
     advised = [_with_fix(f, fix, has_plan=repair is not None) for f in dict.fromkeys(findings)]
     result = sort_findings(saved.label, load["match_count"], [*advised, *beyond_repair], strict)
     if not result.ok:
-        result.outlook = outlook
+        only_skips_state = {error.kind for error in result.errors} == {"state_skipped"}
+        result.outlook = _WITHOUT_STATE if only_skips_state and not result.misplaced else outlook
         result.cause = _cause(result, repair).removesuffix(".")
         result._respellings = tuple(respellings(repair.plan.steps)) if repair else ()
     return Verdict(result, repair, refusal)

@@ -318,7 +318,9 @@ def _effect(outcome: Outcome, fitter: WeightFitter) -> str:
     """What the edit does to the predictions, given what had to be done to the weights."""
     changes, name = fitter.changes, fitter.first_to_read_across
     if not changes:
-        if outcome.grown_inputs and name:
+        # A larger image has no new channels, only more of the same pixels.
+        has_new_channels = any(each.axis == -1 for each in outcome.grown_inputs.values())
+        if has_new_channels and outcome.only_adds_channels and name:
             return f"{outcome.effect}, but {name!r} mixes the new entries with the old ones"
         return outcome.effect
     has_only_summed_colours = fitter.summed_count == len(changes)  # As from RGB to grey.

@@ -112,8 +112,8 @@ def _joined(
         outcome.notes += on_thawing
         if editing.model.optimizer and any(other.model.owns_data for other in others):
             outcome.effect += (
-                ". Only this model's optimizer state is kept, and the slots for the other weights "
-                "start afresh"
+                f". The optimizer's state is that of {editing.saved.label}. For the other weights "
+                "it starts afresh"
             )
         elif has_trained:
             outcome.effect += ". The optimizer state of the other model is left out"

@@ -139,3 +139,16 @@ def test_a_run_against_a_recording_is_reported_once(capsys):
     assert cli.run(["repair", OLD, "-o", "new.keras", *arguments]) == 0
     printed = capsys.readouterr().out
     assert "It gives the recorded outputs" in printed and "other side" not in printed
+
+
+@pytest.mark.beyond_numpy
+def test_a_strict_comparison_says_how_to_pass_with_a_trained_file(capsys):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.save("model.keras")
+    model.compile("adam", "mse")
+    model.train_on_batch(np.ones((2, 2)), np.ones(2))
+    model.save("trained.keras")
+    assert cli.run(["compare", "trained.keras", "--model", "model.keras", "--strict"]) == 1
+    assert "--strip-optimizer" in capsys.readouterr().out
+    assert cli.run(["edit", "trained.keras", "--strip-optimizer", "-o", "release.keras"]) == 0
+    assert cli.run(["compare", "release.keras", "--model", "model.keras", "--strict"]) == 0

@@ -661,7 +661,7 @@ def test_a_join_says_whose_optimizer_state_it_keeps():
     model = chain((4,), L.Dense(4))
     model.compile("adam", "mse")
     model.train_on_batch(np.ones((2, 4)), np.ones((2, 4)))
-    assert "start afresh" in opened(model).prepend(chain((2,), L.Dense(4))).reason
+    assert "starts afresh" in opened(model).prepend(chain((2,), L.Dense(4))).reason
     assert "other model is left out" in opened(chain((4,), L.Dense(4))).append(model).reason
 
 
@@ -690,3 +690,8 @@ def test_an_ensemble_says_that_ids_now_pass_through_floats():
     of_ids = keras.Sequential([keras.Input((4,), dtype="int32"), L.Dense(2)])
     with pytest.warns(KerasFileWarning, match="rounds large whole numbers"):
         opened(chain((4,), L.Dense(2))).ensemble([of_ids])
+
+
+def test_a_larger_image_is_not_said_to_mix_anything():
+    editor = opened(of_images(lambda x: L.Conv2D(2, 3)(x)))
+    assert "mixes" not in editor.set_input_shape((None, 8, 8, 3)).reason

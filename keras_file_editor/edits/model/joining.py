@@ -215,7 +215,7 @@ def prepend(own: Part, other: Part) -> Outcome:
     graph.replace_values(lambda value: replacements.get(value, value))
     graph.inputs = _in_its_structure(other.graph.inputs, inputs)
     joiner.finish()
-    return Outcome(f"the model now takes what {other.label} takes, and gets what that gives")
+    return Outcome(f"the model's inputs now go through {other.label} first")
 
 
 def append(own: Part, other: Part) -> Outcome:

@@ -271,9 +271,8 @@ class WeightFitter:
             advice += allow_argument(("initialize",))
         elif "resize" in self._allowed and self._has_values_that_would_move:
             advice += (
-                ". Resizing is not enough, because the old values would move to other inputs, as "
-                "they do after a Flatten or a Concatenate, in groups or in another window, or "
-                "because they are quantized"
+                ". Resizing is not enough, because the old values would no longer meet the inputs "
+                "that they were trained for"
             )
         raise RepairError(advice + ".", allow=needed)
 
