@@ -124,13 +124,16 @@ def rename_at(model: Component, path: str, new_name: str) -> set[str | None]:
 
 
 def _require_the_same_roles(old: Component, new: Component, label: str) -> None:
-    """Weights stay by their places, so a saved beta would become the gamma of a `center=False`."""
+    """Raise if a saved weight would get another role in the new layer.
 
-    def roles_of(layer: Component) -> list[str]:
-        weights = layer_facts.of(layer.class_name).weights if layer.is_built_in else ()
-        return [weight.role for weight in weights if weight.exists(layer.settings)]
-
-    for saved, wanted in zip(roles_of(old), roles_of(new)):
+    Weights are kept by position. A normalization with `scale=False` has its beta first, and one
+    with `center=False` would load that as its gamma.
+    """
+    if not (old.is_built_in and new.is_built_in):
+        return
+    saved_roles = layer_facts.configured_roles(old.class_name, old.settings)
+    wanted_roles = layer_facts.configured_roles(new.class_name, new.settings)
+    for saved, wanted in zip(saved_roles, wanted_roles):
         if saved != wanted and saved in layer_facts.of(new.class_name).roles:
             raise KerasFileError(
                 f"the {saved} of {old.name!r} would become the new layer's {wanted}. To change a "

@@ -242,7 +242,7 @@ def _has_training_state(saved: Checkpoint) -> bool:
     return bool(is_compiled) or any(saved.root[path].holds_data() for path in states)
 
 
-def _users_own(saved: Checkpoint) -> set[str]:
+def _names_of_own_data(saved: Checkpoint) -> set[str]:
     """The names of the files, datasets and attributes that the user has put beside the model."""
     found = {name for name in saved.members if not name.startswith("__MACOSX/")}
     found |= {f"assets/{name}" for name in saved.root.assets}
@@ -296,7 +296,7 @@ def for_reader(
     written, left_out = _converted(saved, model, custom, reader, kind)
     if _has_training_state(saved):
         left_out = ["the optimizer and the compile settings, so compile it to train", *left_out]
-    if lost := sorted(_users_own(saved) - _users_own(written)):
+    if lost := sorted(_names_of_own_data(saved) - _names_of_own_data(written)):
         left_out = [
             *left_out,
             f"what the file has beside its model: {text.some_of([*map(repr, lost)])}",

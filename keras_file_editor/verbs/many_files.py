@@ -140,7 +140,7 @@ def _earlier_results(paths: list[Path], models: list[Source], output: Path) -> d
     for path in paths:
         if _real(path.parent) not in output_folders:
             continue
-        origin = results.origin_of(path)  # What the file says that it was made from.
+        origin = results.origin_of(path)  # Each result of ours records its source.
         if origin is None or origin.place not in sources:
             continue
         place = origin.place

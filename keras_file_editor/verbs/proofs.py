@@ -39,7 +39,7 @@ def before(changes: Sequence[str], proof: Proof) -> Proof:
 
 
 def despite_a_run(kind: ProofKind) -> Proof:
-    """For a result that was run, and that differed."""
+    """The proof of a repaired model that was run against its source, and gave other outputs."""
     word = "rules only" if kind == "rules" else "none"
     return Proof(kind, f"Proof: {word}, since the run showed a difference.")
 

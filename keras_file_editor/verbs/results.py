@@ -30,7 +30,7 @@ class Origin(NamedTuple):
 
     Attributes:
         place: Where it lies below the folder that was migrated.
-        way: A digest of the way from the result to it. That tells `cats/m.h5` from `dogs/m.h5`,
+        way: A hash of its path relative to the result. That tells `cats/m.h5` from `dogs/m.h5`,
             and puts no name of the user's folders into the file. None in an older result.
     """
 
@@ -47,7 +47,7 @@ def origin_for(target: Path, source: str, place: Path) -> Origin:
 
 
 def _recorded(checkpoint: Checkpoint, key: str) -> str | None:
-    """What the metadata has under the key, or else the root group's attributes."""
+    """Read one entry that `with_source` wrote, from the metadata or the HDF5 root's attributes."""
     root_attributes = checkpoint.root.groups.get("", {})
     recorded = root_attributes.get(key)
     if checkpoint.metadata:
@@ -100,7 +100,8 @@ def origin_of(path: Path) -> Origin | None:
     except (KerasFileError, OSError):
         return None
     place = _recorded(checkpoint, _SOURCE)
-    if not place or checkpoint.packaging:  # A folder or an archive may merely hold a result.
+    # If the model was found inside a zip or a folder, that container is not itself our result.
+    if not place or checkpoint.packaging:
         return None
     return Origin(Path(place), _recorded(checkpoint, _WAY))
 

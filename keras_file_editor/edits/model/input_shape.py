@@ -122,7 +122,7 @@ def _declared_shape(source: Component) -> list[int | None]:
 
 
 def _changed_axes(source: Component, shape: list[int | None]) -> list[ChangedAxis]:
-    """The axes of a sample that get another fixed size."""
+    """The axes whose size differs in the new shape, without the batch axis and any None size."""
     old = _declared_shape(source)
     return [
         ChangedAxis(axis, before, after)
@@ -132,10 +132,10 @@ def _changed_axes(source: Component, shape: list[int | None]) -> list[ChangedAxi
 
 
 def _note_changed_axes(outcome: Outcome, source: Component, shape: list[int | None]) -> None:
-    """Note in `outcome` whether the input gets more channels, or goes from three to one."""
+    """Record in `outcome` if this input gains channels, or goes from RGB to grey."""
     name, changed = str(source.name), _changed_axes(source, shape)
     if larger := [each for each in changed if each.after > each.before]:
-        # If an image grows along several axes, the smallest of those is taken for its channels.
+        # From (32, 32, 3) to (64, 64, 4), all three axes grow. The shortest holds the channels.
         outcome.grown_inputs[name] = min(larger, key=lambda each: each.after)
     if changed and (len(changed) > 1 or not larger):
         outcome.only_adds_channels = False

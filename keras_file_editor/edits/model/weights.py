@@ -212,7 +212,7 @@ class WeightFitter:
         return OwnedWeight.new(recipes.Value(recipes.Snapshot(needed.tensor)), needed.role)
 
     def _new_entries(self, needed: Weight, node: Node) -> OwnedWeight:
-        """A whole weight, from which a resize takes the entries that it adds."""
+        """A weight of the new shape, with `fill` or initial values. The old values go over it."""
         fill = self._outcome.fill
         if fill is None or (fill == 0 and _is_a_depthwise_kernel(needed, node)):
             return self._drawn(needed)

@@ -137,10 +137,8 @@ def _require_replaceable(checkpoint: Checkpoint, target: Path, is_source: bool) 
             f"{folder_swap.previous_name(target)} is in the way. If an interrupted save left it, "
             "it holds the folder as it was before: delete it or move it."
         )
-    is_model, new_names = (
-        holds_model(target),
-        {*checkpoint.members, *bundle.assets(checkpoint.root)},
-    )
+    is_model = holds_model(target)
+    new_names = {*checkpoint.members, *bundle.assets(checkpoint.root)}
     for name in itertools.filterfalse(_is_desktop_file, _member_names(target)):
         is_written = name in new_names and not is_source
         is_the_models = bundle.is_model_file(name) and (is_source or not _is_a_users_asset(name))

@@ -157,7 +157,8 @@ def read(listing: Listing) -> Checkpoint:
         for path, layer in (sublayers(model) if model else ())
     }
     layers = {}
-    for name in _names(listing.groups[home], "layer_names"):
+    layer_names = _names(listing.groups[home], "layer_names")
+    for name in layer_names:
         layer = described.get(name, Layer(""))
         layers[key_for(name)] = replace(take(names.join(home, name.strip("/")), name), layer=layer)
     own = names.join(home, _OWN)
@@ -171,7 +172,8 @@ def read(listing: Listing) -> Checkpoint:
         for key in ("keras_version", "backend")
     }
     model_name = model.name if model else None
-    users_own = _users_own(rest, [] if home else _names(top, "layer_names"))
+    # In a file of weights alone, the layers lie at the top, beside anything of the user's.
+    users_own = _users_own(rest, [] if home else layer_names)
     return Checkpoint(
         replace(root, children=children, name=model_name),
         provenance=_inferred(facts["keras_version"], layers.values()),

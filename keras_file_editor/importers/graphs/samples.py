@@ -133,7 +133,9 @@ class Samples:
                     if example.dtype == bool and example.mean() < 0.5:  # True marks its padding.
                         inputs[number] = ~inputs[number]
                 yield inputs
-                if any(x.dtype == bool for x in inputs):  # True may mark the padding instead.
+                # Keras's masks are True for real steps, and PyTorch's `key_padding_mask` is True
+                # for padding. If the graph fails on one reading of a mask, try the other.
+                if any(x.dtype == bool for x in inputs):
                     yield [~x if x.dtype == bool else x for x in inputs]
 
     @property
@@ -241,7 +243,7 @@ class Samples:
 
     @property
     def _sequences(self) -> list[int]:
-        """The numbers of the inputs that have a free axis beside the batch."""
+        """The indices of the inputs whose length may vary, such as one of shape (None, None, 8)."""
         return [number for number, drawer in enumerate(self._drawers) if None in drawer.shape[1:]]
 
     @functools.cached_property

@@ -90,7 +90,7 @@ def _std(*args: Any, **kwargs: Any) -> Any:
 
 
 def _atan2(input: Any, other: Any) -> Any:
-    """The angle of the point (other, input). The exported `atan(y / x)` is wrong on the axes."""
+    """`atan2(y, x)`. PyTorch exports it by way of `atan(y / x)`, which is wrong where y is 0."""
     y, x = torch.broadcast_tensors(input, other)
     is_steep = y.abs() > x.abs()
     larger, smaller = torch.where(is_steep, y, x), torch.where(is_steep, x, y)

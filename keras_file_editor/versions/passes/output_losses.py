@@ -140,7 +140,10 @@ def _notes_on_fit(losses: list[Any], outputs: _Outputs) -> Iterator[str]:
 
 
 def _outputs_of(graph: Graph, old_names: list[str]) -> _Outputs | None:
-    """None if `old_names` has another count than the outputs, or a dict holds lists or dicts."""
+    """The model's outputs, with the names that Keras 2 gave them.
+
+    Returns None if there is not one name for each output, or if a dict of outputs is nested.
+    """
     values = graph.output_values
     if len(old_names) != len(values):
         return None
