@@ -226,3 +226,37 @@ def test_the_root_of_a_negative_number_trains_without_nan():
     new.compile("sgd", "mse")
     new.train_on_batch(np.float32([[1, 2], [-1, -2]]), np.ones(2))
     assert all(np.isfinite(weight).all() for weight in new.get_weights())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: K.dropout(x, level=0.25),
+        lambda x: tf.nn.dropout(x, 0.25),
+        lambda x: tf.compat.v1.nn.dropout(x, 0.75),
+    ],
+)
+def test_dropout_in_a_lambda_still_acts_in_predictions(function):
+    ones = np.ones((50, 40), "float32")
+    old = sequence(ones, OLD.Lambda(function), OLD.Dropout(0.9))
+    old.save("old.h5")
+    editor = KerasFileEditor("old.h5")
+    editor.repair()
+    editor.save("new.keras")
+    got, wanted = keras.saving.load_model("new.keras").predict_on_batch(ones), old(ones).numpy()
+    np.testing.assert_allclose(np.unique(got), np.unique(wanted), rtol=1e-5)
+    assert np.mean(got == 0) == pytest.approx(0.25, abs=0.05)
+
+
+def test_noise_inside_a_nested_model_does_not_turn_on_the_dropout_after_it():
+    ones = np.ones((50, 40), "float32")
+    inner = old_keras.Input((40,))
+    noisy = old_keras.Model(inner, OLD.Dropout(0.9)(OLD.GaussianNoise(1e-6)(inner, training=True)))
+    x = old_keras.Input((40,))
+    old = old_keras.Model(x, OLD.Dropout(0.9)(noisy(OLD.BatchNormalization()(x, training=False))))
+    old.save("old.h5")
+    editor = KerasFileEditor("old.h5")
+    editor.repair()
+    editor.save("new.keras")
+    got = keras.saving.load_model("new.keras").predict_on_batch(ones)
+    np.testing.assert_allclose(got, old(ones), atol=1e-4)

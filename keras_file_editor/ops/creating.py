@@ -144,3 +144,24 @@ def _random_normal(
     if is_tensor(stddev) or np.any(np.not_equal(stddev, 1)):
         noise = TENSORFLOW["multiply"](noise, stddev)
     return TENSORFLOW["add"](noise, mean) if is_tensor(mean) or np.any(mean) else noise
+
+
+@TENSORFLOW.handles("dropout")
+def _dropout(x: Any, rate: Any, noise_shape: Any = None, seed: Any = None) -> Any:
+    """Dropout that acts in predictions too, as people write it for Monte Carlo estimates."""
+    if is_tensor(rate) or not 0 <= rate < 1:
+        raise UnsupportedError("it calls `dropout` with a rate that is no number below 1")
+    sizes = noise_shape and [None if has_free_size([size]) else size for size in noise_shape]
+    return import_keras().layers.Dropout(rate, sizes, dtype=x.dtype)(x, training=True)
+
+
+@TENSORFLOW.handles("v1.dropout")
+def _dropout_v1(
+    x: Any, keep_prob: Any = None, noise_shape: Any = None, seed: Any = None, *, rate: Any = None
+) -> Any:
+    return _dropout(x, rate if keep_prob is None else 1 - keep_prob, noise_shape)
+
+
+@KERAS_BACKEND.handles("dropout")
+def _backend_dropout(x: Any, level: Any, noise_shape: Any = None, seed: Any = None) -> Any:
+    return _dropout(x, level, noise_shape)

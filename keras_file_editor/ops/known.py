@@ -42,6 +42,10 @@ _CHANGE_NO_VALUE = (
     *("shift", "align", "optimize", "bad_indices_policy"),
 )
 _DEFAULTS = {"k": 0, "num_rows": -1, "num_cols": -1, "padding_value": 0, "index_type": "int32"}
+_CHANGED_IN_TENSORFLOW_2 = {
+    "tensorflow.image.resize": "tf.image.resize, which has another grid",
+    "tensorflow.dropout": "tf.nn.dropout, whose second argument means something else",
+}
 _ALIASES = (
     (r"^(tf_keras|keras\.api|keras\.src|tensorflow(\.python|\.compat\.v[12])?\.keras)\b", "keras"),
     (r"^keras\.backend\.(tensorflow|theano)_backend\b", "keras.backend"),
@@ -156,10 +160,10 @@ class KnownFunctions:
         Raises if there is none.
         """
         key = canonical(name)
-        if key == "tensorflow.image.resize" and self._source.is_before(2, 3):
+        if key in _CHANGED_IN_TENSORFLOW_2 and self._source.is_before(2, 3):
             raise UnsupportedError(
-                "it calls tf.image.resize, which has another grid in TensorFlow 1 than in 2, and "
-                "the file does not say which it ran on"
+                f"it calls {_CHANGED_IN_TENSORFLOW_2[key]} in TensorFlow 1 than in 2, and the file "
+                "does not say which it ran on"
             )
         # A TensorFlow 1 function has a `v1.` handler only if it differs from TensorFlow 2's.
         handler = self._functions.get(key) or self._functions.get(key.replace(".v1.", "."))

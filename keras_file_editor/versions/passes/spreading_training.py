@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ...base import text
+from ...edits.model.sequential import as_functional
 from ...model import layer_facts
 from ...model.graph import Call, Component
 from ...runtime import built_ins, run
@@ -22,10 +23,21 @@ SPREADS = "passes one layer's `training=` on to those after it"
 class _Reached(NamedTuple):
     """A call that should follow the model's mode, and gets that of an earlier call."""
 
+    holder: Component  # The model that makes the call.
     layer: Component
     call: Call
     source: Component
     source_call: Call
+
+
+def _mode_of(call: Call) -> bool | None:
+    mode = call.kwargs.get("training")
+    return mode if isinstance(mode, bool) else None
+
+
+def _sets_a_mode_inside(layer: Component) -> bool:
+    parts = (part for part in layer.walk() if part is not layer)
+    return any(_mode_of(call) is not None for part in parts for call in part.calls)
 
 
 def _reached(model: Component) -> list[_Reached]:
@@ -33,20 +45,23 @@ def _reached(model: Component) -> list[_Reached]:
     reached: list[_Reached] = []
     sources: list[tuple[Component, Call]] = []  # The calls with that argument so far.
 
-    def visit(holder: Component) -> None:
+    def visit(holder: Component, asked_for: bool | None) -> None:
+        """`asked_for` is the `training=` with which a nested model is called, if any."""
         assert holder.graph
         for layer, number in holder.graph.calls_as_keras_runs_them():
             call = layer.calls[number]
-            if isinstance(call.kwargs.get("training"), bool):
+            mode = _mode_of(call)
+            if mode is not None:
                 sources.append((layer, call))
-            elif layer.graph and not sources:
-                visit(layer)  # A nested model may have the first such call inside it.
-            elif sources and layer_facts.acts_in_training(layer):
+            if layer.graph and _sets_a_mode_inside(layer):
+                visit(layer, asked_for if mode is None else mode)
+            elif mode is None and sources and layer_facts.acts_in_training(layer):
                 source, source_call = sources[-1]  # The latest argument is the one that holds.
-                reached.append(_Reached(layer, call, source, source_call))
+                if _mode_of(source_call) is not asked_for:
+                    reached.append(_Reached(holder, layer, call, source, source_call))
 
     if model.graph:
-        visit(model)
+        visit(model, None)
     return reached
 
 
@@ -88,6 +103,7 @@ def contain(model: Component) -> Iterator[str]:
     reached = _reached(model)
     for spread in reached:
         if spread.source_call.kwargs["training"]:  # A True would change the predictions.
+            as_functional(spread.holder)  # A Sequential cannot store a call's arguments.
             spread.call.kwargs["training"] = False
     if reached:
         sources = _names(spread.source for spread in reached)
