@@ -133,6 +133,8 @@ class FeatureOrder:
 
     def _can_undo(self, saved: Op, op: Op, way: Passage) -> bool:
         """Whether the op does the same in both models once its rows have moved."""
+        if way.axis_in_constants is not None:  # Those stay in the model's order.
+            return False
         orders = [each.labels for each in way.weight_axes] + [each.labels for each in way.outputs]
         are_shuffles = all(sorted(order) == list(range(len(order))) for order in orders)
         stays_last = [each.axis for each in way.outputs] in ([], [-1])

@@ -59,6 +59,11 @@ class OwnedWeight:
         recipe = step(*(each.recipe for each in weights))
         return replace(self, recipe=recipe, tensor=tensor, slots=())
 
+    def with_slots_rewritten(self, step: Callable[[Recipe], Recipe]) -> OwnedWeight:
+        """As `rewritten`, for a step that suits the slots too, such as a transposition."""
+        slots = tuple(slot.with_slots_rewritten(step) for slot in self.slots)
+        return replace(self.rewritten(step), slots=slots)
+
 
 @dataclass(frozen=True)
 class OwnedObject:

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from keras import layers as L
 from keras import ops
-from models import assert_same_outputs, chain, opened, train_step
+from models import DATA, assert_same_outputs, chain, opened, train_step
 
 from keras_file_editor import KerasFileEditor, KerasFileError, KerasFileWarning, cli
 
 IMAGES = np.random.default_rng(0).normal(size=(2, 4, 4, 3)).astype("float32")
+EACH = np.arange(1, 9, dtype="float32")
 
 
 def result(editor):
@@ -50,6 +51,17 @@ def through_attention(x):
     return L.MultiHeadAttention(2, 3)(L.Dense(5)(ops.mean(x, 1, keepdims=True)), x)
 
 
+def normalized_with_channels_first(x):
+    mean = np.where(np.arange(8) == 1, 0, EACH)
+    normalized = L.Normalization(1, mean=mean, variance=EACH)(L.Permute((3, 1, 2))(x))
+    return L.Flatten()(normalized)
+
+
+def through_a_shared_factor(x):
+    shared = L.Rescaling(EACH.tolist())
+    return L.Dense(2)(shared(x)) + L.Dense(2)(shared(stem(x, "other")))
+
+
 # For what follows the stem: the channels that go, if 1 is deleted.
 FOLLOWERS = {
     "flatten": (lambda x: L.Flatten()(L.Dropout(0.1, (None, 1, 1, 8))(L.PReLU()(x))), [1]),
@@ -62,6 +74,11 @@ FOLLOWERS = {
     "wrappers": (lambda x: L.Bidirectional(L.GRU(2))(L.TimeDistributed(L.Flatten())(x)), [1]),
     "attention": (through_attention, [1]),
     "a shared layer": (through_a_shared_layer, [1]),
+    "a factor for each": (lambda x: L.Rescaling(EACH.tolist())(x) * EACH[None, None], [1]),
+    "statistics in the config": (normalized_with_channels_first, [1]),
+    "a shared factor": (through_a_shared_factor, [1]),
+    "padding": (lambda x: ops.pad(x, [(0, 0), (1, 2), (0, 1), (0, 0)]), [1]),
+    "a stack": (lambda x: L.Flatten()(ops.stack([x, ops.flip(x, 1), ops.cumsum(x, 2)], -1)), [1]),
     "an einsum": (lambda x: L.EinsumDense("abc,cd->abd", (16, 3))(steps(x)), [1]),
 }
 
@@ -100,7 +117,7 @@ def test_a_recurrent_layer_loses_units_with_those_that_give_its_state():
 def test_what_mixes_channels_is_named_and_what_cannot_be_followed_stays():
     def network(x):
         x = L.LayerNormalization(name="norm")(stem(x))
-        return L.Dense(2)(stem(x, "scaled") * np.arange(8.0, dtype="float32"))
+        return L.Dense(2)(ops.roll(stem(x, "scaled"), 1, -1))
 
     editor = opened(of_images(network))
     with pytest.raises(KerasFileError, match="cannot be followed"):
@@ -695,3 +712,14 @@ def test_an_ensemble_says_that_ids_now_pass_through_floats():
 def test_a_larger_image_is_not_said_to_mix_anything():
     editor = opened(of_images(lambda x: L.Conv2D(2, 3)(x)))
     assert "mixes" not in editor.set_input_shape((None, 8, 8, 3)).reason
+
+
+def test_an_edited_old_model_is_saved_without_a_call_of_repair():
+    editor = KerasFileEditor(DATA / "k2.2_sequential.h5")
+    editor.set_dtype_policy("float32")
+    recorded = np.load(DATA / "k2.2_sequential.io.npz")
+    np.testing.assert_allclose(
+        result(editor).predict_on_batch(recorded["x"]), recorded["y"], atol=1e-5
+    )
+    editor.undo()
+    assert editor.diff(DATA / "k2.2_sequential.h5").identical

@@ -18,6 +18,7 @@ from ..dataflow import Op
 from . import weighted, weightless
 from .labels import UNLABELLED, Channels, Labels, NotFollowedError, Passage, WeightAxis
 from .weighted import count_made
+from .weightless import constants_of
 
 __all__ = [
     "UNLABELLED",
@@ -26,6 +27,7 @@ __all__ = [
     "NotFollowedError",
     "Passage",
     "WeightAxis",
+    "constants_of",
     "count_made",
     "passage",
     "passage_by_settings",

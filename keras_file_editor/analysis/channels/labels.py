@@ -37,12 +37,15 @@ class Passage:
         outputs: The channels of each output. Empty if the op uses them up.
         coupled: Pairs of labels that meet entry by entry, as in a sum.
         mixes: Whether each channel's result depends on the others, as in a softmax.
+        axis_in_constants: If the op's config has arrays with a number for each channel, as
+            `Rescaling([...])` has, the axis of those arrays that the channels index.
     """
 
     outputs: list[Channels] = field(default_factory=list)
     weight_axes: list[WeightAxis] = field(default_factory=list)
     coupled: list[tuple[Labels, Labels]] = field(default_factory=list)
     mixes: bool = False
+    axis_in_constants: int | None = None
 
     @property
     def couples_only_equals(self) -> bool:

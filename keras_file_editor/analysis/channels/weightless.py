@@ -15,6 +15,7 @@ from .labels import UNLABELLED, Channels, NotFollowedError, Passage, along_the_l
 
 Inputs = Sequence[Channels | None]
 _ANY_SIZE = 1 << 20  # It stands for a free size, in an array that takes no memory.
+_MOVE_ALONG_AN_AXIS = ("Flip", "Roll", "Repeat", "Cumsum", "Cumprod")
 
 
 def _is_broadcast(port: Port, axis: int) -> bool:
@@ -32,6 +33,53 @@ def _joined(op: Op, inputs: Inputs, first: Channels) -> Passage:
             raise NotFollowedError("its inputs have their channels on different axes")
         if channels is not first and not _is_broadcast(port, first.axis):
             result.couple(first.labels, channels)
+    return result
+
+
+def constants_of(op: Op) -> list[list[Any]]:
+    """The arrays that an op combines with its input, element by element."""
+    if op.kind == "Normalization":
+        values = [op.settings.get("mean"), op.settings.get("variance")]
+    elif op.kind == "Rescaling" or (op.layer and op.layer.is_operation):
+        values = list(op.settings.values()) if op_kinds.is_elementwise(op.kind, {}) else []
+    else:
+        values = []
+    return [value for value in values if isinstance(value, list)]
+
+
+def _with_constants(result: Passage, op: Op, axis: int) -> Passage:
+    """Notes whether the op's constants have a number for each channel along their `axis`."""
+    shapes = [np.shape(constant) for constant in constants_of(op)]
+    sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+    if sizes - {len(result.outputs[0].labels)}:
+        raise NotFollowedError("its constants do not have one number for each channel")
+    if sizes:
+        result.axis_in_constants = axis
+    return result
+
+
+def _normalized(op: Op, given: Channels) -> Passage:
+    """For a Normalization with its statistics in its config. They span only its `axis`."""
+    axes = axes_in(op.settings.get("axis", []))
+    if given.axis not in axes:
+        return Passage([given])
+    return _with_constants(Passage([given]), op, axes.index(given.axis) - len(axes))
+
+
+def _padded(op: Op, given: Channels) -> Passage:
+    widths = op.settings.get("pad_width", [])
+    is_for_each_axis = np.ndim(widths) == 2 and len(widths) >= -given.axis
+    if not is_for_each_axis or np.any(widths[given.axis]):
+        raise NotFollowedError("it pads their axis")
+    return Passage([given])
+
+
+def _stacked(op: Op, inputs: Inputs, first: Channels) -> Passage:
+    result = Passage([_with_axes_moved(op, first)])
+    for channels in inputs:
+        if channels and (channels.axis, len(channels.labels)) != (first.axis, len(first.labels)):
+            raise NotFollowedError("its inputs have their channels on different axes")
+        result.couple(first.labels, channels)
     return result
 
 
@@ -132,7 +180,7 @@ def _with_axes_moved(op: Op, given: Channels) -> Channels:
         return given._replace(axis=order.index(given.axis) - len(axes))
     axis = given.axis
     for other in reversed(axes_in(op.settings.get("axis"))):
-        if op.kind == "ExpandDims" and other >= axis:
+        if op.kind in ("ExpandDims", "Stack") and other >= axis:
             axis -= 1
         elif op.kind == "Squeeze" and other > given.axis:
             axis += 1
@@ -151,6 +199,12 @@ def _through_one_input(op: Op, given: Channels) -> Passage:
         return _reduced(op, given)
     if op.kind in ("Transpose", "ExpandDims", "Squeeze"):
         return Passage([_with_axes_moved(op, given)])
+    if op.kind == "Normalization":
+        return _normalized(op, given)
+    if op.kind == "Pad":
+        return _padded(op, given)
+    if op.kind in _MOVE_ALONG_AN_AXIS and given.axis not in axes_in(op.settings.get("axis")):
+        return Passage([given])
     if facts.is_spatial:
         return Passage([Channels(along_the_last_axis(op.settings, given))])
     if facts.works_along_axis or op.kind == "LogSoftmax":
@@ -164,9 +218,13 @@ def _through_one_input(op: Op, given: Channels) -> Passage:
 
 def passage(op: Op, inputs: Inputs) -> Passage:
     first = next(filter(None, inputs))
+    widest = max(filter(None, inputs), key=lambda each: len(each.labels))
     if op_kinds.is_elementwise(op.kind, op.settings):
-        widest = max(filter(None, inputs), key=lambda each: len(each.labels))
         return _joined(op, inputs, widest)
+    if op.kind != "Normalization" and constants_of(op):
+        return _with_constants(_joined(op, inputs, widest), op, widest.axis)
+    if op.kind == "Stack":
+        return _stacked(op, inputs, first)
     if op.kind == "Concatenate":
         return _concatenated(op, inputs, first)
     if any(inputs[1:]):

@@ -18,7 +18,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,6 @@ from ...model.graph import (
     map_nested,
     name_in_graph,
 )
-from ...model.owned import OwnedWeight
 from ...runtime.shapes import Spec
 from ...tensors import recipes
 from .finding import free_name
@@ -99,11 +97,8 @@ def _key_with_one_channel(layer: Component, call: Call, rank: int) -> list[Any] 
 
 
 def _rearrange_first_weight(layer: Component, step: Callable[..., recipes.Recipe]) -> None:
-    def rearranged(weight: OwnedWeight) -> OwnedWeight:
-        return replace(weight.rewritten(step), slots=tuple(map(rearranged, weight.slots)))
-
     first, *others = layer.weights()
-    layer.set_weights([rearranged(first), *others])
+    layer.set_weights([first.with_slots_rewritten(step), *others])
 
 
 def _turn_slopes(layer: Component, rank: int) -> None:

@@ -144,7 +144,9 @@ class CoupledChannels:
         """A layer has one set of weights and settings, so each of its calls must lose the same."""
 
         def identity(op: Op) -> object:
-            return op.path if op.has_weights else op.layer if op.kind in _HOLD_A_WIDTH else None
+            if op.has_weights:
+                return op.path
+            return op.layer if op.kind in _HOLD_A_WIDTH or channels.constants_of(op) else None
 
         counts = Counter(map(identity, ops))
         calls: dict[object, list[Passed]] = {}

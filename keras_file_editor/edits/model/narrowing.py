@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,17 +15,24 @@ from ...base.errors import KerasFileError
 from ...model.entries import without_tuple_mark
 from ...model.graph import Component, Value
 from ...model.layer_record import WIDTH_SETTINGS
-from ...model.owned import OwnedWeight
 from ...model.owners import sharing_key
 from ...model.placement import owner_of, owning_layers, placed_layers
 from ...runtime.shapes import Spec
 from ...tensors import recipes
 from .coupled_channels import CoupledChannels, Passed
 
+_MARKS_OF_ARRAYS = ("__numpy__", "__tensor__", "__tuple__")
+_SETTINGS_WITH_CONSTANTS = {"scale", "offset", "mean", "variance"}
 
-def _picked(weight: OwnedWeight, axis: int, entries: tuple[int, ...]) -> OwnedWeight:
-    picked = weight.rewritten(functools.partial(recipes.Picked, axis=axis, entries=entries))
-    return replace(picked, slots=tuple(_picked(slot, axis, entries) for slot in weight.slots))
+
+def _narrowed_constant(saved: Any, axis: int, kept: np.ndarray) -> Any:
+    """A setting or an argument, without the deleted channels if it has a number for each."""
+    if isinstance(saved, dict) and saved.get("class_name") in _MARKS_OF_ARRAYS:
+        value = _narrowed_constant(saved["config"]["value"], axis, kept)
+        return saved | {"config": saved["config"] | {"value": value}}
+    if not isinstance(saved, list) or np.ndim(saved) < -axis or np.shape(saved)[axis] == 1:
+        return saved
+    return np.compress(kept, saved, axis).tolist()
 
 
 def _drop_constant_initializers(layer: Component) -> None:
@@ -79,11 +87,10 @@ class Narrowing:
                 continue
             holder, key = names.split(path)
             layer, relative = owner_of(holder, owning)
-            owned, entries = (
-                layer.objects[relative],
-                tuple(np.flatnonzero(self.kept(labels)).tolist()),
-            )
-            weights = {**owned.weights, key: _picked(owned.weights[key], axis, entries)}
+            entries = tuple(np.flatnonzero(self.kept(labels)).tolist())
+            pick = functools.partial(recipes.Picked, axis=axis, entries=entries)
+            owned = layer.objects[relative]
+            weights = {**owned.weights, key: owned.weights[key].with_slots_rewritten(pick)}
             layer.objects[relative] = replace(owned, weights=weights)
             _drop_constant_initializers(layer)
         stored: dict[object, Component] = {}
@@ -112,6 +119,8 @@ class Narrowing:
             settings["output_shape"] = (
                 count if isinstance(sizes, int) else [*without_tuple_mark(sizes)[:-1], count]
             )
+        if way.axis_in_constants is not None:
+            self._narrow_constants(layer, way.axis_in_constants, labels)
         if op.kind == "MultiHeadAttention":
             self._narrow_attention(layer, passed, count)
         if given and op.kind == "Split" and len(labels) < len(given.labels):
@@ -119,6 +128,15 @@ class Narrowing:
             settings["indices_or_sections"] = ends[:-1].tolist()
         if given and op.kind == "GetItem":
             self._narrow_slice(layer, given.labels, given.axis, len(op.inputs[0].shape or ()))
+
+    def _narrow_constants(self, layer: Component, axis: int, labels: Labels) -> None:
+        """For `Rescaling([...])`, `Normalization(mean=[...])` and `x * array`."""
+        narrowed = functools.partial(_narrowed_constant, axis=axis, kept=self.kept(labels))
+        for key in layer.settings.keys() & _SETTINGS_WITH_CONSTANTS:
+            layer.settings[key] = narrowed(layer.settings[key])
+        for call in layer.calls if layer.is_operation else ():
+            call.args = [narrowed(argument) for argument in call.args]
+            call.kwargs = {key: narrowed(argument) for key, argument in call.kwargs.items()}
 
     def _narrow_attention(self, layer: Component, passed: Passed, count: int) -> None:
         """By default it gives as many channels as its query has, which may no longer be `count`."""

@@ -99,13 +99,11 @@ def _interleaved(weight: OwnedWeight, axis: int, is_new: np.ndarray) -> OwnedWei
     order = tuple(np.argsort(places).tolist())
     if order == tuple(range(len(order))):
         return weight
-    moved = weight.rewritten(functools.partial(recipes.Reordered, axis=axis, order=order))
-    return replace(moved, slots=tuple(_interleaved(slot, axis, is_new) for slot in weight.slots))
+    return weight.with_slots_rewritten(functools.partial(recipes.Reordered, axis=axis, order=order))
 
 
 def _cast(weight: OwnedWeight, dtype: str) -> OwnedWeight:
-    cast = weight.rewritten(lambda saved: recipes.Converted(saved, dtype))
-    return replace(cast, slots=tuple(_cast(slot, dtype) for slot in weight.slots))
+    return weight.with_slots_rewritten(lambda saved: recipes.Converted(saved, dtype))
 
 
 class WeightFitter:
