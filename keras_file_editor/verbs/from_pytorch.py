@@ -132,6 +132,14 @@ def _reorder_flattened(
     return steps, warnings
 
 
+def _remark_on_slopes(module: Module, place: Place) -> str:
+    """What to add to a step's reason if one slope fills many. Otherwise it is empty."""
+    has_one_slope = [weight.tensor.size for weight in module.weights.values()] == [1]
+    if place.base == "PReLU" and has_one_slope and place.shapes["weight"] != (1,):
+        return "; each feature gets its one slope, and those will grow apart in training"
+    return ""
+
+
 def _sources_of(weights: Mapping[str, OwnedWeight]) -> list[str]:
     """The paths of the saved tensors that these weights are made from, each once."""
     paths = (path for weight in weights.values() for path in weight.recipe.sources())
@@ -206,7 +214,8 @@ def repair_for(
         pairing = ModulePairing(saved, free_modules, free_places, described, flow, trusts_order)
         for place, (module, evidence) in pairing.pairs(hinted.other_hints).items():
             weights |= layouts.converted(module, place, root)
-            steps.append(Step("import", module.name, place.path, evidence))
+            reason = evidence + _remark_on_slopes(module, place)
+            steps.append(Step("import", module.name, place.path, reason))
     reorder_steps, warnings = _reorder_flattened(weights, root, flow)
     warnings += [
         *_warnings_on_defaults(model),

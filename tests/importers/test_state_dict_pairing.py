@@ -185,3 +185,17 @@ def test_a_reshape_that_pytorch_may_have_had_in_two_ways_is_named():
     save_file({"fc.weight": drawn(12, 5), "conv.weight": drawn(2, 3, 1)}, "m.safetensors")
     layers = L.Dense(12, use_bias=False), L.Reshape((4, 3)), L.Conv1D(2, 1, use_bias=False)
     assert "view(-1, channels, steps)" in plan_for((5,), *layers)
+
+
+def test_the_one_slope_of_a_default_prelu_goes_to_each_feature():
+    x, tensors, layers = drawn(2, 3), {}, []
+    y = x
+    for number, slope in enumerate([0.25, -0.5]):
+        tensors[f"{2 * number}.weight"] = drawn(3, 3)
+        tensors[f"{2 * number + 1}.weight"] = np.float32([slope])
+        layers += [L.Dense(3, use_bias=False), L.PReLU()]
+        y = y @ tensors[f"{2 * number}.weight"].T
+        y = np.where(y > 0, y, slope * y)
+    result, plan = filled(tensors, keras.Sequential([keras.Input((3,)), *layers]))
+    np.testing.assert_allclose(result(x), y, atol=1e-5)
+    assert "grow apart in training" in str(plan)

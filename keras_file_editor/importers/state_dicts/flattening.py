@@ -221,6 +221,9 @@ class _Search:
         if way is None or not gives_one_vector or not way.couples_only_equals:
             self.unsure.append(str(op.name))
             return
+        if way.axis_in_constants is not None:  # Nothing says in whose order the user wrote those.
+            self.unsure.append(str(op.name))
+            return
         for path, axis, order in way.weight_axes:
             self.reorderings.append(Reordering(path, axis, tuple(order.tolist())))
         if way.outputs:

@@ -122,6 +122,12 @@ def _kernel_and_bias(saved: Weights, prefix: str, shapes: dict[str, Shape]) -> W
     return weights
 
 
+def _repeated(slope: OwnedWeight, shape: Shape) -> OwnedWeight:
+    """PyTorch's PReLU has one slope by default, and Keras's has one for each feature."""
+    ones = OwnedWeight.new(recipes.Filled(shape, slope.tensor.dtype.name, 1.0))
+    return slope.rewritten(functools.partial(recipes.Calculated, "*"), ones)
+
+
 def _normalization(module: Module, shapes: dict[str, Shape]) -> Weights:
     """The weights for a normalization or a PReLU layer that has these shapes."""
     keras_roles = {NORM_ROLES[role]: role for role in shapes if role in NORM_ROLES}
@@ -129,7 +135,10 @@ def _normalization(module: Module, shapes: dict[str, Shape]) -> Weights:
     for pytorch_role, weight in module.weights.items():
         if pytorch_role in keras_roles:
             role = keras_roles[pytorch_role]
-            weights[role] = _with_channels_last(weight, shapes[role], module)
+            if role == "alpha" and weight.tensor.size == 1:
+                weights[role] = _repeated(weight, shapes[role])
+            else:
+                weights[role] = _with_channels_last(weight, shapes[role], module)
     return weights
 
 
