@@ -15,6 +15,7 @@ from ..base.url import shown
 from ..editor import KerasFileEditor
 from ..edits.plan import Plan, as_caution
 from ..edits.steps import Proof
+from ..formats.outputs import require_no_checkpoint
 from ..runtime.original import Original
 from ..verbs import results
 from ..verbs.many_files import Outputs, Source, distinct_places, find_sources
@@ -32,6 +33,13 @@ def _with_verification(plan: Plan, checked: Verification, has_a_recording: bool)
     if checked.ok and plan.proof == "rules":  # The verification says what was run.
         plan = plan._with(proof=Proof("rules"))
     return plan._text + f"\n{checked}"
+
+
+def _require_place_for_plan(plan_path: str, output: str | None) -> None:
+    """A mistake in the name should show before the model is written, and not after it."""
+    if output and os.path.realpath(plan_path) == os.path.realpath(output):
+        raise click.UsageError("--plan and -o name the same file.")
+    require_no_checkpoint(as_path(plan_path))
 
 
 @click.command()
@@ -126,6 +134,8 @@ def repair(
 
         return survey.run(sources, open_source, job.repair, table, as_json)
 
+    if plan_path:
+        _require_place_for_plan(plan_path, output)
     if torch_module and example:
         opened = options.open_torch_module(torch_module, paths[0], example)
     else:

@@ -14,6 +14,7 @@ from ..base.names import printable
 from ..base.url import shown
 from ..editor import KerasFileEditor
 from ..formats import outputs
+from ..formats.reading import SeveralModelsError
 from ..verbs.many_files import Source, Sources, is_tree
 from ..verbs.workspace import as_path
 from ..views import json_results, survey
@@ -82,6 +83,8 @@ def _outcome(source: Source, open_source: Opener, job: Job) -> Outcome:
             return job(source, editor)
     except BrokenPipeError:
         raise
+    except SeveralModelsError as error:
+        return _failure(error, "refused")
     except Exception as error:  # Nothing that one file does may stop the others.
         return _failure(error, status)
 
@@ -122,8 +125,9 @@ def run(
     ]
     try:
         for number, source in enumerate(sources.models, 1):
-            progress = f"[{number}/{len(sources.models)}] {shown(source.path)}"
-            click.echo(printable(progress), err=True)
+            if len(sources.models) > 1:
+                progress = f"[{number}/{len(sources.models)}] {shown(source.path)}"
+                click.echo(printable(progress), err=True)
             row, result = _row_and_json(source, open_source, job)
             rows.append(row)
             if as_json:

@@ -25,6 +25,10 @@ from .registry import for_file_name, format_of
 _MOST_MODELS_LISTED = 1000  # The search stops here, in case it was given a whole disk.
 
 
+class SeveralModelsError(KerasFileError):
+    """Nothing is wrong with the folder or the archive, but it is not one model."""
+
+
 def _unrecognised(probe: Probe) -> Exception:
     if isinstance(probe, RemoteProbe):
         reason = detect.why_unreadable(probe.head) if probe.is_file else "It is no model folder."
@@ -85,7 +89,7 @@ def _the_one_model(
         )
         return latest
     advice = "Open one" if kind == "folder" else "Unpack it and open one"
-    raise KerasFileError(
+    raise SeveralModelsError(
         f"It holds several models. {advice}, such as {places[0]!r} or {places[1]!r}. The commands "
         "`repair` and `compare` also take a whole folder."
     )

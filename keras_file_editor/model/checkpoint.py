@@ -230,8 +230,13 @@ class Checkpoint:
 
     @property
     def is_only_a_graph(self) -> bool:
+        """Whether it has a traced graph, and no layers until its repair."""
+        return self.config is None and self.export.trace is not None
+
+    @property
+    def has_a_graph_to_cut(self) -> bool:
         """Whether `extract` and `bind_input` go by the names of a traced graph's tensors."""
-        return self.config is None and self.export.read_trace is not None
+        return self.is_only_a_graph and self.export.read_trace is not None
 
     def require_writable(self) -> None:
         if not self.provenance.is_read_only:

@@ -31,5 +31,7 @@ def innermost(error: BaseException) -> str:
     text = re.sub(r"\x1b\[\d+m", "", str(error)).rpartition("Exception encountered: ")[2]
     layers = re.findall(r"deserializing class '(\w+)' using config=\{'name': '([^']*)'", str(error))
     where = f"{layers[-1][0]} {layers[-1][1]!r}: " if layers else ""
-    reason = where + " ".join(text.partition("Full object config")[0].split())[:400]
+    text = re.split("Full object config|Arguments received by", text)[0]
+    text = re.sub(r"<KerasTensor shape=(\([^)]*\))[^>]*>", r"a tensor of the shape \1", text)
+    reason = where + " ".join(text.split())[:400]
     return advice_on_tensorflow_code(error) or reason

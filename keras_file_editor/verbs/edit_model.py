@@ -18,7 +18,6 @@ from ..edits.model.new_channels import NewChannels
 from ..edits.model.outcome import CHANGED, Outcome
 from ..edits.model.weights import WeightFitter
 from ..edits.model_edit import EditModel
-from ..edits.plan import Plan
 from ..edits.rebuild import as_placed
 from ..edits.steps import LOSSES, Step
 from ..model import layer_facts, owners
@@ -53,10 +52,6 @@ def _require_a_graph(saved: Checkpoint) -> None:
             f"it is a model of the class {model.class_name}, whose layers and wiring are in that "
             "class's code and not in the file. Change the code, and call `repair(model)`."
         )
-
-
-def _has_only_a_trace(saved: Checkpoint) -> bool:
-    return saved.config is None and saved.export.trace is not None
 
 
 def _no_change() -> Outcome:
@@ -362,7 +357,7 @@ def edit_model(
     allow: str | Iterable[str] = (),
 ) -> Step:
     """Make one edit and record it. `call` is how it prints. If it raises, nothing has changed."""
-    if _has_only_a_trace(workspace.view):  # It has no layers to edit before its repair.
+    if workspace.view.is_only_a_graph:  # It has no layers to edit before its repair.
         return edit_current_model(workspace, call, change, allow)
     allowed = allowed_losses(allow)
     with about_file(workspace.view.label):
@@ -376,7 +371,7 @@ def edit_model(
 
 
 def _needs_a_repair_first(view: Checkpoint, custom_objects: Mapping[str, Any]) -> bool:
-    if _has_only_a_trace(view) or (view.config and view.provenance.is_old):
+    if view.is_only_a_graph or (view.config and view.provenance.is_old):
         return True
     # Keras saves a layer that two models share, but often cannot load that again.
     if view.architecture and may_share_between_models(view.architecture):
@@ -384,29 +379,32 @@ def _needs_a_repair_first(view: Checkpoint, custom_objects: Mapping[str, Any]) -
     return False
 
 
-def _what_training_loses(plan: Plan) -> list[str]:
-    """What a repair's plan would have told the user, had they seen it."""
+def repair_first(workspace: Workspace) -> str | None:
+    """Repair the view. Returns what its plan, which the user will not see, says of training."""
+    label = workspace.view.label
+    plan = repair_view(workspace, given=None, allow=(), hints=None)
     left_out = [step.reason for step in plan.steps if step.action == "leave out"]
+    sentences = [f"{reason[:1].upper()}{reason[1:]}." for reason in left_out]
     # The advice to call `to_channels_last` is no loss, and that may be the very edit being made.
-    notes = [note for note in plan._remarks if "`to_channels_last`" not in note]
-    return [*(f"{reason[:1].upper()}{reason[1:]}." for reason in left_out), *notes]
+    sentences += [note for note in plan._remarks if "`to_channels_last`" not in note]
+    return f"{label}: It was repaired first. {' '.join(sentences)}" if sentences else None
 
 
 @contextlib.contextmanager
 def as_the_current_keras_has_it(workspace: Workspace) -> Iterator[None]:
     """Repairs an old file or a graph first. If the block then fails, that is taken back."""
     view, session = workspace.view, workspace.session
-    states_before, notes = len(session.states), []
+    states_before, remark = len(session.states), None
     try:
         if _needs_a_repair_first(view, workspace.custom_objects):
-            notes = _what_training_loses(repair_view(workspace, given=None, allow=(), hints=None))
+            remark = repair_first(workspace)
         yield
     except KerasFileError:
         while len(session.states) > states_before:
             session.undo()
         raise
-    if notes:
-        warn(f"{view.label}: It was repaired first. {' '.join(notes)}")
+    if remark:
+        warn(remark)
 
 
 def edit_current_model(

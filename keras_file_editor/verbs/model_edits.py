@@ -174,7 +174,7 @@ def extract_part(workspace: Workspace, outputs: Any, inputs: Any) -> Step:
         raise KerasFileError("Name the layers to cut at, as `outputs`, as `inputs` or as both.")
     call = _call("extract", outputs=outputs, inputs=inputs)
 
-    if workspace.view.is_only_a_graph:
+    if workspace.view.has_a_graph_to_cut:
         workspace.session.record(CutGraph(tuple(ends), tuple(starts)))
         return Step(
             "extract", None, None, f"{call}: the graph is cut, and `repair` rebuilds that part."
@@ -191,7 +191,7 @@ def extract_part(workspace: Workspace, outputs: Any, inputs: Any) -> Step:
 def bind_input(workspace: Workspace, name: str, value: Any) -> Step:
     plain = np.asarray(value).tolist()
     call = _call("bind_input", name, plain)
-    if workspace.view.is_only_a_graph:
+    if workspace.view.has_a_graph_to_cut:
         workspace.session.record(BindInput(name, plain))
         return Step(
             "bind_input", None, None, f"{call}: `repair` rebuilds the graph with that constant."

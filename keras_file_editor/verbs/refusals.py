@@ -110,7 +110,7 @@ def not_rebuilt(
 ) -> RepairError:
     """The refusal for a file whose trace did not help either. `refusal` is that of its config."""
     why = f"It cannot be rebuilt from its traced graph: {error.reason}"
-    if saved.is_only_a_graph and (advised := _part_that_can_be_rebuilt(saved, error)):
+    if saved.has_a_graph_to_cut and (advised := _part_that_can_be_rebuilt(saved, error)):
         advice = "\nTo go on, " + for_a_part(saved, advised)
         return UnrepairableError(saved, [Finding("config", "", why)], advice)
     if not has_run:

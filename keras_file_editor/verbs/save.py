@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +13,7 @@ from .. import formats
 from ..analysis import stored_shapes, vocabularies
 from ..analysis.loading import Loading
 from ..base import names
-from ..base.errors import KerasFileError, warn
+from ..base.errors import KerasFileError, RepairError, warn
 from ..edits import optimizer_slots
 from ..edits.config_edits import CONFIG_EDITS, RenameLayer, rename_at, with_config
 from ..edits.model_edit import EditModel
@@ -276,6 +278,28 @@ def _ready_to_write(
     return checkpoint, note
 
 
+@contextlib.contextmanager
+def _repaired_if_edited_in_an_old_form(workspace: Workspace) -> Iterator[None]:
+    """No Keras loads an old model as an edit leaves it, so the block gets it repaired.
+
+    The repair is taken back afterwards, so that `undo` still means the user's last edit.
+    """
+    session = workspace.session
+    state_count = len(session.states)
+    if workspace.view.provenance.has_old_config:
+        from .edit_model import repair_first
+
+        # If there is no exact repair, `target_format` tells the user to call `repair`.
+        with contextlib.suppress(RepairError):
+            if remark := repair_first(workspace):
+                warn(remark)
+    try:
+        yield
+    finally:
+        while len(session.states) > state_count:
+            session.undo()
+
+
 def save(
     workspace: Workspace,
     target: Path,
@@ -305,9 +329,10 @@ def save(
         )
         write(results.without_source(saved), kind, Target(target, workspace.files, max_shard_size))
         return
-    kind = formats.target_format(workspace.view, target, zipped, max_shard_size)
-    workspace.files.check_unchanged()
-    checkpoint, note = _ready_to_write(workspace, target, kind, given)
+    with _repaired_if_edited_in_an_old_form(workspace):
+        kind = formats.target_format(workspace.view, target, zipped, max_shard_size)
+        workspace.files.check_unchanged()
+        checkpoint, note = _ready_to_write(workspace, target, kind, given)
     if made_from:
         checkpoint = results.with_source(checkpoint, made_from, has_metadata=kind.holds_model)
     elif workspace.session.steps or given is not None:  # The user has changed it, so it is theirs.
