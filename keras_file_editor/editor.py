@@ -319,7 +319,7 @@ class KerasFileEditor(ModelEditing):
         from .verbs.compare import compare_view
 
         found = compare_view(self._workspace, _unwrapped(reference_model), strict=strict)
-        print("\n".join(comparison_view.lines(found.comparison, found.question)))
+        print("\n".join(comparison_view.lines(found)))
         return found.comparison
 
     def diff(self, other: Any, *, rtol: float = 0, atol: float = 0) -> Diff:

@@ -251,8 +251,31 @@ def _are_equal_as_json(first: Any, second: Any) -> bool:
     )
 
 
+def _paired(
+    first: Mapping[str, dict[str, Any]], second: Mapping[str, dict[str, Any]]
+) -> list[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """(path, settings in the first, settings in the second). A side that lacks a layer has none.
+
+    Layers pair by their paths. A new layer shifts the paths after it, so if one side has all of the
+    other's names and more, they pair by those.
+    """
+    old, new = (
+        {layer.get("name"): path for path, layer in side.items() if path}
+        for side in (first, second)
+    )
+    are_unique = len(old) == len(first.keys() - {""}) and len(new) == len(second.keys() - {""})
+    if are_unique and (old.keys() < new.keys() or new.keys() < old.keys()):
+        pairs = [("", first.get("", {}), second.get("", {}))]
+        for name, path in old.items():
+            pairs.append((path, first[path], second[new[name]] if name in new else {}))
+        pairs += [(path, {}, second[path]) for name, path in new.items() if name not in old]
+    else:
+        pairs = [(path, first.get(path, {}), second.get(path, {})) for path in {*first, *second}]
+    return sorted(pairs, key=lambda pair: names.natural(pair[0]))
+
+
 def _configs(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
-    """Each setting that differs between the layers that the two configs have at the same path."""
+    """Each setting that differs between the layers of the two configs."""
     if not first.config or not second.config or first.config.data == second.config.data:
         return
     first_layers, second_layers = settings.by_layer(first), settings.by_layer(second)
@@ -260,8 +283,7 @@ def _configs(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
         # A legacy file keeps its compile settings outside its config, and in other words.
         for side, layers in (first, first_layers), (second, second_layers):
             layers[""] = settings.with_only_the_loss(layers.get("", {}), side.training_config)
-    for path in sorted({*first_layers, *second_layers}, key=names.natural):
-        old, new = first_layers.get(path, {}), second_layers.get(path, {})
+    for path, old, new in _paired(first_layers, second_layers):
         # For a layer that only one side has, one row with its class says enough.
         keys = list(old | new) if old and new else ["class"]
         for key in keys:

@@ -1,5 +1,6 @@
 """The `keras-file-editor` command, a thin layer over `KerasFileEditor`."""
 
+import faulthandler
 import io
 import os
 import signal
@@ -25,6 +26,7 @@ from . import (
 from .options import complain, fail, print_json
 
 _CLOSED_PIPE = 141  # As a shell reports a program that SIGPIPE ended.
+_STDERR = 2
 
 
 class _Commands(click.Group):
@@ -103,8 +105,24 @@ def run(arguments: Sequence[str] | None = None) -> int:
     return code
 
 
+def _hide_native_logs() -> None:
+    """TensorFlow's C++ code logs to stderr while it is imported, whatever level it is given.
+
+    So the process's own stderr is discarded, and Python writes to a copy of it.
+    `TF_CPP_MIN_LOG_LEVEL=0` brings the logs back.
+    """
+    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0" or sys.stderr is None:
+        return
+    sys.stderr = os.fdopen(
+        os.dup(_STDERR), "w", buffering=1, encoding=sys.stderr.encoding, errors="backslashreplace"
+    )
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), _STDERR)
+    faulthandler.enable(sys.stderr)  # A crash in native code must still be seen.
+
+
 def main() -> NoReturn:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Such as its errors about a missing GPU.
+    _hide_native_logs()
     # Leaving by an exception lets a save in progress remove its temporary files.
     for name in "SIGTERM", "SIGHUP":
         number = getattr(signal, name, None)  # Windows has no SIGHUP.

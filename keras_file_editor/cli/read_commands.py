@@ -67,7 +67,7 @@ def _print_comparison(editor: KerasFileEditor, model: Any, strict: bool) -> Comp
     from ..verbs.compare import compare_view
 
     verdict = compare_view(editor._workspace, _unwrapped(model), strict=strict)
-    click.echo("\n".join(comparison.lines(verdict.comparison, verdict.question, in_a_shell=True)))
+    click.echo("\n".join(comparison.lines(verdict, in_a_shell=True)))
     return verdict.comparison
 
 

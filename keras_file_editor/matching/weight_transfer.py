@@ -12,7 +12,7 @@ from ..base import names
 from ..base.errors import RepairError
 from ..edits.steps import Loss, Step
 from ..model import layer_facts
-from ..model.addressing import TensorsByPath
+from ..model.addressing import TensorsByPath, layer_name_at
 from ..model.automatic_names import class_behind
 from ..model.checkpoint import Node, Weight, gate_count
 from ..model.int8_scales import scale_layout
@@ -172,6 +172,9 @@ class _Transferrer:
         if old.shape != new.shape:
             gates = gate_count(self.model.root, match.target)
             how = f"{old.shape} to {new.shape}" + (", gate by gate" if gates > 1 else "")
+            layer_name = layer_name_at(self.model.root, match.target)
+            if layer_name and needed.role:
+                how = f"the {needed.role} of {layer_name!r}, from {how}"
             rest: recipes.Recipe = recipes.Value(recipes.Snapshot(new))
             if self.fill is not None:
                 rest = recipes.Filled(new.shape, new.dtype.name, self.fill)

@@ -61,11 +61,10 @@ def without_a_run(saved: Checkpoint, *, has_rules: bool, is_exact: bool = True) 
         return Proof("rules", "Proof: rules only. `repair` also runs it against the file's graph.")
     if not is_exact and not saved.provenance.is_old and not saved.provenance.is_read_only:
         # The weights are only moved, and the result is meant to differ from any recording.
+        why = "The result is meant to differ from the file, so no predictions were compared."
         if has_rules:
-            return Proof(
-                "rules", "Proof: rules only. The two configs were matched, and nothing was run."
-            )
-        return Proof("none", "Proof: none. Only names, shapes and order were matched.")
+            return Proof("rules", f"Proof: rules only. {why}")
+        return Proof("none", f"Proof: none. Only names, shapes and order were matched. {why}")
     if not has_rules:
         return Proof(
             "none",

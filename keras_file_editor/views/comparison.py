@@ -5,25 +5,28 @@ from ..analysis.findings import Comparison, Finding
 from ..base import text
 from ..base.advice import for_shell
 from ..base.names import printable
+from ..verbs.compare import Verdict
 
 _MOST_SHOWN = 25
 
 
-def headline(comparison: Comparison) -> str:
+def headline(verdict: Verdict) -> str:
+    comparison = verdict.comparison
     # Where the config does not build, no weights were compared.
     has_config_errors = any(error.kind == "config" for error in comparison.errors)
     is_unbuilt = has_config_errors and not comparison["match_count"]
     counts = [] if is_unbuilt else [text.count(comparison["match_count"], "matching weight")]
-    counts += [text.count(len(comparison.errors), "error")]
+    counts += [text.count(len(comparison.errors), "error")] if comparison.errors else []
     counts += [f"{len(comparison.misplaced):,} misplaced"] if comparison.misplaced else []
     counts += [text.count(len(comparison.warnings), "warning")] if comparison.warnings else []
     if not comparison.ok:
-        verdict = "It does not fit"
+        has_own_config = verdict.model is None
+        answer = "It does not load rightly in this Keras" if has_own_config else "It does not fit"
     elif any(warning.kind in CAUTIONS for warning in comparison.warnings):
-        verdict = "It loads, but predictions may differ"
+        answer = "It loads, but predictions may differ"
     else:
-        verdict = "It fits"
-    return f"{verdict}: {', '.join(counts)}."
+        answer = "It fits"
+    return f"{answer}: {', '.join(counts)}." if counts else f"{answer}."
 
 
 def settings_first(findings: list[Finding]) -> list[Finding]:
@@ -68,9 +71,10 @@ def _listed(findings: list[Finding], comparison: Comparison) -> list[str]:
     return shown
 
 
-def lines(comparison: Comparison, question: str, *, in_a_shell: bool = False) -> list[str]:
+def lines(verdict: Verdict, *, in_a_shell: bool = False) -> list[str]:
+    comparison = verdict.comparison
     outlook = for_shell(comparison.outlook) if in_a_shell else comparison.outlook
-    shown = [question, "", headline(comparison)]
+    shown = [verdict.question, "", headline(verdict)]
     if not comparison.ok:
         shown += [f"Cause: {comparison.cause}.", *outlook.splitlines()]
     elif setting := changed_setting(comparison):

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..analysis.diff import Difference, differences, require_tolerances, subtract
 from ..analysis.statistics import not_finite
-from ..base import text
+from ..base import names, text
 from ..base.errors import KerasFileError
-from ..base.names import printable
 from ..model import addressing
 from ..model.addressing import TensorsByPath
 from ..model.checkpoint import Checkpoint, Weight
@@ -33,7 +32,7 @@ _TITLES = {
     "moved": "Moved, with the same values",
     "shape": "Shape",
     "dtype": "Dtype",
-    "values": "Values (largest: of any element's difference; relative: its norm over the second's)",
+    "values": "Values",
     "asset": "Assets",
 }
 
@@ -57,8 +56,10 @@ def _describe(found: Difference) -> str:
         share = f"{100 * (found.share or 0):.3g}% of elements"
         if found.max_difference is None:
             return share
-        largest, relative = map(text.number, (found.max_difference, found.relative_difference))
-        return f"largest {largest}, relative {relative}, {share}"
+        size = f"by up to {text.number(found.max_difference)}"
+        if math.isfinite(relative := found.relative_difference or 0):
+            size += f", or {100 * relative:.3g}% of the norm"
+        return size if found.share == 1 else f"{size}, in {share}"
     if found.kind == "config":
         shown = [json.dumps(value, ensure_ascii=False) for value in (found.first, found.second)]
         change = " -> ".join(shown) if max(map(len, shown)) < 60 else "differs"
@@ -118,6 +119,24 @@ class Diff:
         is_new = found.kind == "only_second" or (found.setting == "class" and not found.first)
         return addressing.layer_name_at(self._sides[1 if is_new else 0].root, found.path)
 
+    def _place_in_model(self, found: Difference) -> list[float]:
+        """A key that sorts by the order of the layers, where the first side knows that."""
+        nodes = map(self._sides[0].root.get, names.ancestors(found.path))
+        positions = [node.layer.position for node in nodes if node and node.layer]
+        return [math.inf if position is None else position for position in positions]
+
+    def _split_off_state(self) -> tuple[list[Difference], set[str]]:
+        """The model's own differences, and the paths at which only its training state differs.
+
+        An optimizer's slots would fill the report, so they are counted and not listed.
+        """
+        roots = [side.root for side in self._sides]
+        stored = {path for root in roots for path in root.all_weights()}
+        of_models = {path for root in roots for path in without_state(root).all_weights()}
+        of_training = stored - of_models
+        listed = [d for d in self.differences if d.path not in of_training]
+        return listed, {d.path for d in self.differences} & of_training
+
     @property
     def _verdict(self) -> str:
         if self.identical:
@@ -126,7 +145,13 @@ class Diff:
         for number, side in enumerate(self._sides):
             odd = {path: both[number] for path, both in self._nan_and_inf.items() if both[number]}
             sentences.append(text_for_nan_and_inf(side, odd))
-        sentences.append(f"{text.count(len(self.differences), 'difference')}.")
+        listed, of_training = self._split_off_state()
+        state = f"{text.count(len(of_training), 'tensor')} of the optimizer and the metrics"
+        if not listed:
+            sentences.append(f"The model is the same, apart from {state}.")
+        else:
+            besides = f", besides {state}" if of_training else ""
+            sentences.append(f"{text.count(len(listed), 'difference')}{besides}.")
         return " ".join(filter(None, sentences))
 
     @property
@@ -142,10 +167,10 @@ class Diff:
     def __repr__(self) -> str:
         first, second = self._sides
         weights = without_state(second.root).all_weights() | without_state(first.root).all_weights()
-        stored = first.root.all_weights().keys() | second.root.all_weights().keys()
-        of_training = stored - weights.keys()  # An optimizer's slots would fill the report.
-        listed = [d for d in self.differences if d.path not in of_training]
-        lines = [f"First:  {first.label}", f"Second: {second.label}"]
+        listed = sorted(self._split_off_state()[0], key=self._place_in_model)
+        lines = []
+        if any(found.kind != "values" for found in listed):  # Those rows speak of either side.
+            lines = [f"First:  {first.label}", f"Second: {second.label}", ""]
         for kind, title in _TITLES.items():
             rows = [
                 [f"  {d.path or 'the model'}", self._label_of(d, weights), self._describe(d)]
@@ -155,17 +180,14 @@ class Diff:
             if kind == "dtype" and len(rows) > _MOST_CASTS:
                 counts = Counter(change for *_, change in rows)
                 rows = [[f"  {text.count(n, 'tensor')}", change] for change, n in counts.items()]
-            lines += ["", f"{title}:", *text.table(rows)] if rows else []
-        if unlisted := {d.path for d in self.differences} & of_training:
-            count = text.count(len(unlisted), "tensor")
-            lines += ["", f"The state of the optimizer and the metrics differs in {count}."]
+            lines += [f"{title}:", *text.table(rows), ""] if rows else []
         sized = [d for d in listed if d.relative_difference is not None]
         if len(sized) > _SEEN_AT_A_GLANCE:
             worst = max(sized, key=lambda found: found.relative_difference or 0)
             label = self._label_of(worst, weights)
             where = f"{worst.path} ({label})" if label else worst.path
-            lines += ["", f"Most changed: {where}, {self._describe(worst)}"]
-        return "\n".join(map(printable, [*lines, "", self._verdict]))
+            lines += [f"Most changed: {where}, {self._describe(worst)}", ""]
+        return "\n".join(map(names.printable, [*lines, self._verdict]))
 
     def plot(self, path: str | None = None) -> Figure:
         """Plot how far each tensor has changed, or one tensor's or layer's change element by

@@ -44,11 +44,8 @@ def _of_verdict(saved: Checkpoint, found: Verdict, commands: Commands | None) ->
         for f in findings
     ]
     is_unsure = any(warning.kind in CAUTIONS for warning in result.warnings)
-    title = comparison.headline(result)
-    if found.model is None and not result.ok:  # It was compared with its own config.
-        title = title.replace("It does not fit", "It does not load rightly in this Keras")
     verdict = {
-        "title": title,
+        "title": comparison.headline(found),
         "level": "error" if not result.ok else "warning" if is_unsure else "ok",
         "lead": f"Cause: {result.cause}." if result.cause else comparison.changed_setting(result),
         "question": found.question,

@@ -68,3 +68,11 @@ def test_config_differences_come_by_layer_and_set_the_exit_code(capsys):
         "relu",
     ]
     assert run(["diff", "a.keras", "a.keras"]) == 0
+
+
+def test_a_new_layer_does_not_change_the_settings_of_those_after_it():
+    chain((4,), L.Dense(2, "softmax", name="head")).save("a.keras")
+    chain((4,), L.Dense(4, name="more"), L.Dense(2, "softmax", name="head")).save("b.keras")
+    found = KerasFileEditor("a.keras").diff("b.keras").differences
+    of_layers = [(d.setting, d.second) for d in found if d.kind == "config" and d.path]
+    assert of_layers == [("class", "Dense")]

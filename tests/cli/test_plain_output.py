@@ -1,5 +1,8 @@
 """The command says each thing once, and in a shell's words."""
 
+import os
+import subprocess
+import sys
 import warnings
 
 import keras
@@ -152,3 +155,23 @@ def test_a_strict_comparison_says_how_to_pass_with_a_trained_file(capsys):
     assert "--strip-optimizer" in capsys.readouterr().out
     assert cli.run(["edit", "trained.keras", "--strip-optimizer", "-o", "release.keras"]) == 0
     assert cli.run(["compare", "release.keras", "--model", "model.keras", "--strict"]) == 0
+
+
+def test_a_diff_lists_layers_in_the_model_s_order(capsys):
+    for name in "first", "second":
+        layers = L.Dense(2, name="early"), L.Conv1D(2, 1, name="late")
+        keras.Sequential([keras.Input((3, 2)), *layers]).save(f"{name}.keras")
+    assert cli.run(["diff", "first.keras", "second.keras"]) == 1
+    printed = capsys.readouterr().out
+    assert printed.index("early/kernel") < printed.index("late/kernel")
+
+
+@pytest.mark.parametrize("level, expected", [("2", "ours\n"), ("0", "native\nours\n")])
+def test_what_native_code_logs_is_hidden_unless_it_is_asked_for(level, expected):
+    script = (
+        "import os, sys; from keras_file_editor import cli; "
+        "cli.run = lambda: os.write(2, b'native\\n') and print('ours', file=sys.stderr); cli.main()"
+    )
+    environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": level}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert done.stderr.decode() == expected

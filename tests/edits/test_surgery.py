@@ -669,7 +669,7 @@ def test_attention_keeps_its_outputs_when_its_inputs_lose_channels(output_shape)
 
 def test_attention_that_must_lose_its_outputs_too_is_named():
     editor = opened(attending(L.GroupQueryAttention(2, 2, 1, name="looking")))
-    assert "'stem', 'looking' lose channels" in editor.delete_channels("stem", [1]).reason
+    assert "deleted from 'stem', 'looking'" in editor.delete_channels("stem", [1]).reason
     assert result(editor)(IMAGES).shape == (2, 16, 2)
 
 

@@ -37,8 +37,8 @@ def _deleted(
         each.op.name for each in coupled.sources.values() if not narrowing.kept(each.labels).all()
     ]
     effect = (
-        f"{text.quoted(narrowed)} {'lose' if narrowed[1:] else 'loses'} channels, and "
-        f"{parameters_in(model):,} of {before:,} parameters are left, so the predictions change"
+        f"channels are deleted from {text.quoted(narrowed)}, which leaves "
+        f"{parameters_in(model):,} of {before:,} parameters. The predictions change"
     )
     notes = []
     narrower = {at: each for at, each in coupled.outputs.items() if not narrowing.kept(each).all()}

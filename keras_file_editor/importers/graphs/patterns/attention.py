@@ -396,7 +396,8 @@ def notes_on(graph: ir.IrGraph) -> Iterator[str]:
         # With every key hidden, a source gives whatever its softmax makes of very low scores.
         yield (
             "For a query whose every key is masked, as in a sample that is all padding, Keras's "
-            "attention may give other numbers and gradients than the source did."
+            "attention may give other numbers and gradients than the source did. So it may for "
+            "scores that are as large as the number by which the source hides a key, such as 1e4."
         )
     if names := [repr(spec.name or "attention") for spec in specs if _has_taken_a_factor(spec)]:
         yield (
