@@ -209,17 +209,36 @@ def test_an_export_fills_a_u_net_with_separable_convolutions():
     np.testing.assert_allclose(new(x), old(x), atol=1e-5)
 
 
-def test_a_layer_that_two_models_share_in_a_saved_model_is_named():
+@pytest.mark.parametrize("path", ["old", "old.h5"])
+@pytest.mark.parametrize("both_are_nested", [False, True])
+def test_a_layer_that_two_models_share_is_named(path, both_are_nested):
     tied, inputs = OLD.Dense(4, name="tied"), old_keras.Input((4,))
-    inner = old_keras.Sequential([old_keras.Input((4,)), tied])
-    old_keras.Model(inputs, tied(inner(inputs))).save("old")
-    assert "each gets a copy of 'tied'" in str(KerasFileEditor("old").repair())
+    first, second = (old_keras.Sequential([old_keras.Input((4,)), tied]) for _ in range(2))
+    old_keras.Model(inputs, (second if both_are_nested else tied)(first(inputs))).save(path)
+    assert str(KerasFileEditor(path).repair()).count("each gets a copy of 'tied'") == 1
 
 
-def test_the_root_of_a_negative_number_trains_without_nan():
-    root = OLD.Lambda(lambda x: K.sqrt(x))
-    old_keras.Sequential([old_keras.Input((2,)), OLD.Dense(1), root]).save("old.h5")
-    editor = KerasFileEditor("old.h5")
+class Root(OLD.Layer):
+    def call(self, x):
+        return K.sqrt(x)
+
+
+@pytest.mark.beyond_numpy
+@pytest.mark.parametrize(
+    "path, root",
+    [
+        ("old.h5", OLD.Lambda(lambda x: K.sqrt(x))),
+        ("old.h5", OLD.Lambda(lambda x: tf.sqrt(tf.maximum(x, 0.0)))),
+        ("old.h5", OLD.Lambda(lambda x: tf.math.xlogy(tf.maximum(x, 0.0), tf.maximum(x, 0.0)))),
+        ("old.h5", K.sqrt),
+        ("old", K.sqrt),
+        ("old", Root()),
+    ],
+)
+def test_a_function_that_is_clamped_at_zero_trains_without_nan(path, root):
+    inputs = old_keras.Input((2,))
+    old_keras.Model(inputs, root(OLD.Dense(1)(inputs))).save(path)
+    editor = KerasFileEditor(path)
     editor.repair()
     editor.save("new.keras")
     new = keras.saving.load_model("new.keras")

@@ -101,7 +101,7 @@ def _dtype(x: Any) -> Any:
 
 @KERAS_BACKEND.handles("sqrt")
 def _sqrt(x: Any) -> Any:
-    # It clipped at zero first. On JAX, `maximum` would give a negative x a gradient of NaN.
+    # It clipped at zero first.
     return TENSORFLOW["sqrt"](TENSORFLOW["relu"](x))
 
 

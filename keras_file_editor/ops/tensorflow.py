@@ -362,7 +362,10 @@ def _multiply_no_nan(x: Any, y: Any) -> Any:
 
 def _unless_x_is_zero(function: Any, x: Any, y: Any) -> Any:
     """`x * function(y)`, but 0 wherever `x` is 0, even if `function(y)` is not finite there."""
-    return keras_ops().where(_binary("equal", x, 0), 0.0, _binary("multiply", x, function(y)))
+    is_zero = _binary("equal", x, 0)
+    if is_tensor(y):  # An infinite factor would make the gradient NaN, though its value is unused.
+        y = keras_ops().where(is_zero, 1.0, y)
+    return keras_ops().where(is_zero, 0.0, _binary("multiply", x, function(y)))
 
 
 for _name, _factor in ("xlogy", "log"), ("xlog1py", "log1p"), ("xdivy", "reciprocal"):

@@ -22,7 +22,7 @@ from ...model.graph import (
     map_nested,
     name_in_graph,
 )
-from ...ops import tf_graph_ops
+from ...ops import roots, tf_graph_ops
 from ...ops.known import KnownFunctions
 from ...ops.lambda_functions import LambdaFunction, needs_translation
 from ...ops.sizes import UnsupportedError
@@ -183,6 +183,8 @@ class _Translation:
 
         def become_model(function: Callable[[Any], Any]) -> None:
             self.rewriter.become_model(layer, function, example)
+            assert layer.graph
+            roots.guard(layer.graph, self.rewriter)
 
         return self.attempt(layer, become_model) is not None
 
@@ -255,6 +257,7 @@ class _Translation:
                 return False
         graph.outputs = map_nested(replacement, graph.outputs)
         graph.drop_unused_layers()
+        roots.guard(graph, self.rewriter)
         return True
 
 

@@ -33,10 +33,22 @@ def note_on_a_copy(name: str | None) -> str:
     )
 
 
+def _copied_when_saved(model: Component) -> list[Component]:
+    """The shared layers of which a legacy file already holds a copy for each model.
+
+    Keras numbers a layer when it meets it again, so a number that no other entry has points back to
+    an earlier entry with the same class and name.
+    """
+    members = [layer for each in model.walk() for layer in each.layers if layer.owns_data]
+    unnumbered = {(layer.class_name, layer.name) for layer in members if not sharing_key(layer)}
+    numbered = (layer for layer in members if sharing_key(layer))
+    return [layer for layer in numbered if (layer.class_name, layer.name) in unnumbered]
+
+
 def _rewrite(model: Component, migration: Migration) -> Iterator[Note]:
     if model is not migration.model or migration.is_for_users_model:
         return
-    for layer in shared_between_models(model):
+    for layer in [*shared_between_models(model), *_copied_when_saved(model)]:
         layer.stop_sharing()
         if layer.owns_data:
             yield Note(note_on_a_copy(layer.name), "left out")

@@ -93,6 +93,16 @@ def log_sigmoid(y: IrValue) -> IrValue:
     return ir.apply("log_sigmoid", x)
 
 
+@rule("sqrt", "power")
+def root_of_a_relu(y: IrValue) -> IrValue:
+    """`sqrt(relu(x))` gets a `where` for its ReLU. `ops/roots.py` says why."""
+    clamped, *exponent = y.inputs
+    require(clamped.op == "relu", "it is no ReLU")
+    require(all(0 < (scalar(each) or 0) < 1 for each in exponent), "it is no root")
+    (x,) = clamped.inputs
+    return ir.apply(y.op, ir.where(ir.apply("less_equal", x, 0.0), 0.0, x), *exponent)
+
+
 @rule("maximum")
 def norm_with_a_floor(y: IrValue) -> IrValue:
     """`maximum(norm(x), floor)` becomes `sqrt(maximum(squares, floor ** 2))`.
@@ -205,5 +215,14 @@ def prelu_layer(y: IrValue) -> IrValue:
     return ir.layer("prelu_layer", spec, [x], y.shape)
 
 
-RULES = (norm_with_a_floor, log_sigmoid, as_clip, leaky_relu, clipped, hard_sigmoid, gated)
+RULES = (
+    root_of_a_relu,
+    norm_with_a_floor,
+    log_sigmoid,
+    as_clip,
+    leaky_relu,
+    clipped,
+    hard_sigmoid,
+    gated,
+)
 LAST_RULES = (inside_its_layer, prelu_layer)
