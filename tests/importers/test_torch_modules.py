@@ -598,3 +598,35 @@ def test_an_edit_of_a_module_imports_it_first():
     editor.prune(0.5)
     editor.save("m.keras")
     assert keras.saving.load_model("m.keras").layers[-1].kernel.shape == (4, 2)
+
+
+def test_a_negative_index_stays_in_its_sample():
+    net = Calling(lambda parts, x, lengths: x[torch.arange(x.size(0)), lengths - 1])
+    x = torch.randn(3, 4, 2)
+    model, _ = imported(net, (x, torch.tensor([1, 2, 3])))
+    assert_agrees(model, net, x, torch.tensor([0, 0, 2]))
+
+
+def test_a_branch_on_a_size_far_from_the_example_is_refused():
+    net = Calling(lambda parts, x: x[:, :3000] * 2 if x.size(1) > 3000 else x + 1)
+    with pytest.raises(KerasFileError, match="branches on a size"):
+        imported(net, torch.randn(2, 40), shapes=(None, None))
+
+
+def test_noise_that_a_number_turns_on_in_training_is_named():
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + torch.randn_like(x) * (0.5 if self.training else 0.0))
+
+    _, plan = imported(Noisy(4, 2), torch.randn(2, 4))
+    assert "runs other code in training" in str(plan)
+
+
+def test_an_encoder_that_pytorch_runs_in_two_ways_is_named():
+    block = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+    net = Calling(
+        lambda parts, x, is_padding: parts["encoder"](x, src_key_padding_mask=is_padding),
+        encoder=nn.TransformerEncoder(block, 1),
+    )
+    _, plan = imported(net, (torch.randn(2, 6, 4), torch.arange(6) > torch.tensor([[3], [5]])))
+    assert "gives zeros for padded steps" in str(plan)

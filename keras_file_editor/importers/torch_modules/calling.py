@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from ...base.errors import KerasFileError
 from ...model.trace import NotRunnableError, Port
 from .packing import FullLength
+from .size_tests import SizeTests
 
 Shape = tuple[int | None, ...]
 
@@ -120,6 +121,7 @@ class FlatModule(torch.nn.Module):
         self.shapes = [_checked_shape(n, by_name.get(n), x) for n, x in zip(self.names, tensors)]
         self.output_keys: list[str] = []
         self.packing = FullLength()
+        self.size_tests = SizeTests()
         self.parts_that_show_dropout: frozenset[Any] = frozenset()
         self.shows_every_dropout = False
 

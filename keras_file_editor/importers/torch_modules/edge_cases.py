@@ -7,7 +7,9 @@ some operators only agree for ordinary values: one exporter rounds `-15 // 7` to
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +34,8 @@ _OTHER_VALUES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 _READ_A_VALUE = ("__bool__", "__float__", "__int__", "item", "tolist", "numpy", "equal", "allclose")
 _LONG_SEQUENCES = (1025, 512, 256, 128)
+_MOST_VALUES = 2**21  # In the inputs for the other side of a test on a size.
+_LONGEST_FOR_ATTENTION = 2049  # Its scores grow with the square of the length.
 _HIDDEN = -1e4  # A float this low is a mask that is added to attention scores.
 
 
@@ -178,3 +182,36 @@ def cases_for(module: FlatModule, has_branches: bool) -> Iterator[Case]:
         if working := _first_that_works(module, candidates):
             inputs, outputs = working
             yield Case(description, inputs, outputs, is_rare="padding" in description)
+
+
+def _is_affordable(module: FlatModule, factor: Fraction, has_attention: bool) -> bool:
+    """Whether one sample can be run with its free sizes multiplied by the factor."""
+    for x, shape in zip(module.example, module.shapes):
+        free = [size * factor for size, fixed in zip(x.shape[1:], shape[1:]) if fixed is None]
+        if math.prod(x.shape[1:]) * factor ** len(free) > _MOST_VALUES:
+            return False
+        if has_attention and math.prod(free) > _LONGEST_FOR_ATTENTION ** len(free):
+            return False
+    return True
+
+
+def beyond_size_tests(module: FlatModule, has_attention: bool) -> tuple[list[Case], list[str]]:
+    """Cases on the other side of each test on a size, and a note if one is too large to run."""
+    if not any(None in shape[1:] for shape in module.shapes):
+        return [], []
+    cases, notes = [], []
+    for factor in sorted(module.size_tests.factors):
+        if not _is_affordable(module, factor, has_attention):
+            notes.append(
+                f"The module's code may branch on a size from {float(factor):,.0f} times the "
+                "example's on. The model always takes the path that the example took."
+            )
+            break
+        inputs = [
+            _resized(x, shape, [1, *(math.ceil(size * factor) for size in x.shape[1:])])
+            for x, shape in zip(module.example, module.shapes)
+        ]
+        inputs = [_with_a_slope(x) if _is_measurement(x) else x for x in inputs]
+        if working := _first_that_works(module, [inputs]):
+            cases.append(Case(f"for an input of the shape {inputs[0].shape}", *working))
+    return cases, notes

@@ -20,6 +20,7 @@ import onnx
 import torch
 
 from .calling import FlatModule, evaluating, without_fast_path
+from .indexing import IndicesFromTheStart
 from .packing import as_padded_batches
 from .stable_functions import StableFunctions
 
@@ -100,7 +101,12 @@ def with_torchscript(module: FlatModule, path: Path, output_count: int) -> None:
     }
     torch.onnx.register_custom_op_symbolic("aten::dropout", _dropout_with_its_rate, _OPSET)
     try:
-        with _exporting(module), as_padded_batches(module):
+        with (
+            _exporting(module),
+            as_padded_batches(module),
+            module.size_tests,
+            IndicesFromTheStart(),
+        ):
             # No trace may call a ScriptModule, so that is exported without the wrapper.
             is_scripted = isinstance(module.module, torch.jit.ScriptModule)
             torch.onnx.export(

@@ -83,7 +83,9 @@ def _rare_differences(trace: Trace, module: FlatModule, cases: list[Case]) -> li
         if not case.is_rare:
             advice = ""
             has_other_sizes = case.inputs[0].shape != module.example[0].shape
-            if has_other_sizes:
+            if any(x.dtype == "float64" for x in module.example):
+                advice = " An export has some constants in 32 bits only. Try `net.float()`."
+            elif has_other_sizes:
                 advice = " If its code branches on a size, give that size a number in `shapes`."
             raise KerasFileError(f"its graph differs from the module {case.description}.{advice}")
         notes.append(f"PyTorch's export gives other outputs than the module {case.description}.")
@@ -91,11 +93,12 @@ def _rare_differences(trace: Trace, module: FlatModule, cases: list[Case]) -> li
 
 
 class _Export(NamedTuple):
-    """A usable export. `notes` has its `_rare_differences`."""
+    """A usable export. `notes` has its `_rare_differences`, and `untried` what was not run."""
 
     saved: Checkpoint
     trace: Trace
     notes: list[str]
+    untried: list[str]
 
 
 def _checked_export(
@@ -107,7 +110,10 @@ def _checked_export(
     trace = saved.export.trace()
     _as_in_a_prediction(trace)
     require_rebuildable(trace)
-    return _Export(saved, trace, _rare_differences(trace, module, cases))
+    # The export has shown which sizes the module's code tests.
+    has_attention = any(op.type in ("Softmax", "Attention") for op in trace.ops)
+    more_cases, untried = edge_cases.beyond_size_tests(module, has_attention)
+    return _Export(saved, trace, _rare_differences(trace, module, [*cases, *more_cases]), untried)
 
 
 def _best_export(module: FlatModule, files: Files, cases: list[Case]) -> _Export:
@@ -166,7 +172,7 @@ def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkp
     has_branches = edge_cases.branches_on_values(flat)
     cases = [example, *edge_cases.cases_for(flat, has_branches)]
     try:
-        saved, exported_trace, notes = _best_export(flat, files, cases)
+        saved, exported_trace, notes, untried = _best_export(flat, files, cases)
     except KerasFileError:
         if not modes.packs_sequences:
             raise
@@ -175,6 +181,7 @@ def checkpoint_of(module: Any, inputs: Any, shapes: Any, files: Files) -> Checkp
             "tensor, with `enforce_sorted=False` in the place of any sorting, and pass its result "
             "straight to an LSTM, a GRU or an RNN."
         ) from None
+    notes += untried
     if flat.packing.has_lengthened:
         notes.append(
             "`pad_packed_sequence` cut a batch to its longest sample, and the model keeps all the "

@@ -110,6 +110,11 @@ def _how_its_mode_matters(module: Any, modes: Modes) -> str | None:
             "{} is called several times, and Keras may update its moving statistics in another "
             "order of those calls."
         )
+    if module in modes.skipping_padding:
+        return (
+            "Under `eval()` and `no_grad()`, {} gives zeros for padded steps. The model gives what "
+            "it does otherwise, so mask those steps before you pool them."
+        )
     if module in modes.with_other_code:
         return "{} runs other code in training than in a prediction. That code is left out."
     if module in modes.held_in_eval and all(weight.requires_grad for weight in module.parameters()):

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from .calling import FlatModule, evaluating, without_fast_path
 
 _WITH_A_RATE = {"dropout", "scaled_dot_product_attention"}
+_FOLLOW_THE_MODE = {*_WITH_A_RATE, "batch_norm"}  # Their Keras layers do so too.
 _IN_PLACE = re.compile(r"[a-z]\w*[a-z]_|__i(add|sub|mul|truediv)__|__setitem__")
 _HAVE_TWO_MODES = re.compile(r"BatchNorm|Dropout")
 
@@ -31,19 +32,26 @@ def _trains_only_its_scale(weight: Any = None, training: bool = False, **others:
 
 
 class _Recorder(TorchFunctionMode):
-    """Lists the names of the functions that each part of a module calls itself."""
+    """Lists the functions that each part of a module calls itself, and the numbers it passes."""
 
     def __init__(self, module: FlatModule) -> None:
         super().__init__()
         self.calls: dict[Any, list[str]] = defaultdict(list)
+        self.numbers: dict[Any, list[float]] = defaultdict(list)
+        self.skipping_padding: set[Any] = set()
         self.changing_weights: set[Any] = set()
         self.with_stored_statistics: set[Any] = set()
         self.packs_sequences = False
         self._running = [module.module]  # The innermost part is the last.
         self._weight_addresses = {weight.data_ptr() for weight in module.parameters()}
 
-    def enter(self, part: Any, inputs: Any) -> None:
+    def enter(self, part: Any, args: Any, kwargs: Any) -> None:
         self._running.append(part)
+        if isinstance(part, torch.nn.TransformerEncoder) and part.use_nested_tensor:
+            names = "src", "mask", "src_key_padding_mask"
+            given = dict(zip(names, args)) | kwargs
+            if given.get("src_key_padding_mask") is not None and given.get("mask") is None:
+                self.skipping_padding.add(part)
 
     def leave(self, part: Any, inputs: Any, outputs: Any) -> None:
         self._running.pop()
@@ -55,6 +63,9 @@ class _Recorder(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         if torch.is_tensor(result) and name != "__get__":  # Reading `x.shape` computes nothing.
             self.calls[part].append(name)
+        if name not in _FOLLOW_THE_MODE:  # As in `noise * (0.5 if self.training else 0)`.
+            given = (*args, *(kwargs or {}).values())
+            self.numbers[part] += [n for n in given if isinstance(n, int | float)]
         self.packs_sequences |= name == "_pack_padded_sequence"
         if function is torch.nn.functional.batch_norm and _trains_only_its_scale(**(kwargs or {})):
             self.with_stored_statistics.add(part)
@@ -69,7 +80,7 @@ def _record(module: FlatModule) -> _Recorder:
     recorder = _Recorder(module)
     with contextlib.ExitStack() as stack:
         for part in module.module.modules():
-            stack.enter_context(part.register_forward_pre_hook(recorder.enter))
+            stack.enter_context(part.register_forward_pre_hook(recorder.enter, with_kwargs=True))
             stack.enter_context(part.register_forward_hook(recorder.leave))
         with torch.no_grad(), without_fast_path(), recorder:
             module(*module.tensors_for(module.example))
@@ -85,6 +96,7 @@ class Modes(NamedTuple):
         held_in_eval: Normalizations and dropouts that the module's own `train()` switches off.
         changing_weights: They change a weight in place, as in `self.weight.data *= self.mask`.
         shared_normalizations: Those that keep moving statistics, and are called several times.
+        skipping_padding: Encoders that give zeros for padded steps on PyTorch's fast path.
         packs_sequences: Whether any part calls `pack_padded_sequence`.
         shows_every_dropout: Whether `with_only_dropout` has each of the user's parts with one.
     """
@@ -94,6 +106,7 @@ class Modes(NamedTuple):
     held_in_eval: frozenset[Any] = frozenset()
     changing_weights: frozenset[Any] = frozenset()
     shared_normalizations: frozenset[Any] = frozenset()
+    skipping_padding: frozenset[Any] = frozenset()
     packs_sequences: bool = False
     shows_every_dropout: bool = False
 
@@ -120,8 +133,11 @@ def of(module: FlatModule) -> Modes:
         except Exception:  # It is the user's code, which may need targets in training.
             in_training = _Recorder(module)
             in_training.calls = {**in_eval.calls, module.module: ["it failed"]}
+            in_training.numbers = in_eval.numbers
     # A part that runs in only one mode, as an auxiliary head does, is named too.
     differing = {p for p in parts if in_eval.calls.get(p, []) != in_training.calls.get(p, [])}
+    # As text, a NaN equals itself.
+    differing |= {p for p in parts if str(in_eval.numbers[p]) != str(in_training.numbers[p])}
     own_calls = {part: names for part, names in in_eval.calls.items() if not _is_pytorchs_own(part)}
     with_dropout = {part for part, names in own_calls.items() if _WITH_A_RATE & set(names)}
     # A normalization would take the example's statistics in training mode.
@@ -136,6 +152,7 @@ def of(module: FlatModule) -> Modes:
             for part, names in in_eval.calls.items()
             if names.count("batch_norm") > 1 and getattr(part, "track_running_stats", False)
         ),
+        skipping_padding=frozenset(in_eval.skipping_padding),
         packs_sequences=in_eval.packs_sequences,
         shows_every_dropout=with_dropout == with_only_dropout,
     )
