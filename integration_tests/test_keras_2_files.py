@@ -279,3 +279,14 @@ def test_noise_inside_a_nested_model_does_not_turn_on_the_dropout_after_it():
     editor.save("new.keras")
     got = keras.saving.load_model("new.keras").predict_on_batch(ones)
     np.testing.assert_allclose(got, old(ones), atol=1e-4)
+
+
+def test_a_nested_model_ahead_of_an_op_layer_gets_another_channel():
+    x, inputs = np.ones((2, 6, 4), "float32"), old_keras.Input((6, 3))
+    backbone = old_keras.Sequential([OLD.Conv1D(4, 3, input_shape=(6, 3))])
+    old = old_keras.Model(inputs, backbone(inputs) * 2.0)
+    old.save("old.h5")
+    editor = KerasFileEditor("old.h5")
+    editor.set_input_shape((None, 6, 4), fill=0, allow="resize")
+    editor.save("new.keras")
+    np.testing.assert_allclose(keras.saving.load_model("new.keras")(x), old(x[..., :3]), atol=1e-5)

@@ -60,6 +60,7 @@ class Verification:
     undecided: str | None = None
     other_side: str | None = None
     is_independent: bool = True
+    _is_other_side_obvious: bool = False  # It is a file or a model that the user has just named.
 
     def __bool__(self) -> bool:
         return self.ok
@@ -74,7 +75,7 @@ class Verification:
                 f"They part at the layer {first.layer!r} ({first.path}), by "
                 f"{first.max_difference:.3g}."
             )
-        if self.other_side:
+        if self.other_side and not self._is_other_side_obvious:
             lines.append(f"The other side was {self.other_side}.")
         return "\n".join(map(printable, [*lines, *self.notes]))
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 _A_CALL = re.compile(r"([Cc]all )?`([a-z_]+(?:\([^`]*\))?)`")
-_WITH_ITS_FLAG = re.compile(r"`[a-z_]+` \((`--[a-z-]+`)\)")
+_WITH_ITS_FLAG = re.compile(r"`[a-z_]+` \((`(?:edit )?--[a-z-]+`)\)")
 _IN_A_SHELL = {
     "repair()": "repair",
     "repair(model)": "repair --model",

@@ -75,7 +75,9 @@ def respellings(steps: Sequence[Step]) -> list[str]:
 def _is_worth_a_row(step: Step) -> bool:
     # A metric's totals are no loss, because each epoch resets them.
     drops_metric_state = step.action == "leave out" and step.reason.startswith("metrics state")
-    return not drops_metric_state and not respellings([step])
+    # That the optimizer's slots follow their weights is what a user takes for granted.
+    only_moves_slots = step.action == "rearrange"
+    return not drops_metric_state and not only_moves_slots and not respellings([step])
 
 
 def as_rows(steps: Sequence[Step], parameters: Parameters) -> tuple[list[list[str]], list[str]]:

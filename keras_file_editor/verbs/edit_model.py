@@ -18,6 +18,7 @@ from ..edits.model.new_channels import NewChannels
 from ..edits.model.outcome import CHANGED, Outcome
 from ..edits.model.weights import WeightFitter
 from ..edits.model_edit import EditModel
+from ..edits.plan import Plan
 from ..edits.rebuild import as_placed
 from ..edits.steps import LOSSES, Step
 from ..model import layer_facts, owners
@@ -370,7 +371,7 @@ def edit_model(
     return edit.step
 
 
-def _needs_a_repair_first(view: Checkpoint, custom_objects: Mapping[str, Any]) -> bool:
+def needs_a_repair_first(view: Checkpoint, custom_objects: Mapping[str, Any]) -> bool:
     if view.is_only_a_graph or (view.config and view.provenance.is_old):
         return True
     # Keras saves a layer that two models share, but often cannot load that again.
@@ -379,15 +380,19 @@ def _needs_a_repair_first(view: Checkpoint, custom_objects: Mapping[str, Any]) -
     return False
 
 
-def repair_first(workspace: Workspace) -> str | None:
-    """Repair the view. Returns what its plan, which the user will not see, says of training."""
-    label = workspace.view.label
-    plan = repair_view(workspace, given=None, allow=(), hints=None)
+def remark_on_a_repair(label: str, plan: Plan) -> str | None:
+    """What the plan of a repair that came before an edit says. The user will not see that plan."""
     left_out = [step.reason for step in plan.steps if step.action == "leave out"]
     sentences = [f"{reason[:1].upper()}{reason[1:]}." for reason in left_out]
     # The advice to call `to_channels_last` is no loss, and that may be the very edit being made.
     sentences += [note for note in plan._remarks if "`to_channels_last`" not in note]
     return f"{label}: It was repaired first. {' '.join(sentences)}" if sentences else None
+
+
+def repair_first(workspace: Workspace) -> str | None:
+    """Repair the view, and return the remark on that, if there is one."""
+    label = workspace.view.label
+    return remark_on_a_repair(label, repair_view(workspace, given=None, allow=(), hints=None))
 
 
 @contextlib.contextmanager
@@ -396,7 +401,7 @@ def as_the_current_keras_has_it(workspace: Workspace) -> Iterator[None]:
     view, session = workspace.view, workspace.session
     states_before, remark = len(session.states), None
     try:
-        if _needs_a_repair_first(view, workspace.custom_objects):
+        if needs_a_repair_first(view, workspace.custom_objects):
             remark = repair_first(workspace)
         yield
     except KerasFileError:

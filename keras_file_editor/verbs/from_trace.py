@@ -90,7 +90,7 @@ def _add_compile_settings(
             old_names = [f"output_{number + 1}" for number in range(count)]
         finds_logits = writer.is_at_least(2, 4)  # Its losses went back from a softmax to logits.
         notes += output_losses.fit_to_outputs(rebuilt.model, old_names, finds_logits)
-    return [*notes, "The optimizer's state is left out, so it starts afresh."]
+    return [*notes, "The optimizer's state is left out, so it starts afresh, as Keras will warn."]
 
 
 def _edit(rebuilt: Rebuilt) -> Rebuild:
@@ -165,7 +165,7 @@ def _steps(rebuilt: Rebuilt, suspect: Suspect | None) -> Iterator[Step]:
     for class_name, layers in by_class.items():
         source = text.count(len(layers), "layer") if len(layers) > 1 else layers[0]
         yield Step("rebuild", source, None, f"{class_name}, from the operations of its trace")
-    reason = "built-in layers and Keras operations, from the traced graph"
+    reason = "built-in layers and Keras operations, from its graph"
     if suspect:
         reason += f"; when it is built from its config, {suspect.description}"
     yield Step("rebuild", "the model", None, reason)
@@ -204,8 +204,8 @@ def _notes(rebuilt: Rebuilt, trace: Trace) -> Iterator[str]:
             )
     if not is_from_keras and channels.has_them_first_at_its_ends(rebuilt.model):
         yield (
-            "The model takes and gives its channels first, as its source did. "
-            "`to_channels_last` (`edit --channels-last`) removes the Permute layers for that."
+            "The model takes and gives its channels first, as its source did. To have them last, "
+            "use `to_channels_last` (`edit --channels-last`)."
         )
     if rebuilt.lost_layers:
         yield (

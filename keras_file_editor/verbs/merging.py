@@ -34,7 +34,13 @@ from ..tensors.tensor import Tensor, dtype_name, is_float
 from ..versions import migrate
 from ..versions.passes import spreading_training
 from . import planning
-from .edit_model import Editing, as_the_current_keras_has_it, edit_current_model
+from .edit_model import (
+    Editing,
+    as_the_current_keras_has_it,
+    edit_current_model,
+    needs_a_repair_first,
+    remark_on_a_repair,
+)
 from .from_trace import MayRun
 from .old_files import needs_upgrade
 from .workspace import Workspace, checkpoint_of, is_saved
@@ -52,15 +58,19 @@ def _repaired(given: Any, workspace: Workspace) -> Checkpoint:
     other = checkpoint_of(given)
     if not (other.config or other.export.trace):  # Weights alone describe no model to repair.
         return other
-    if not (other.provenance.is_read_only or needs_upgrade(other, workspace.custom_objects)):
+    custom = workspace.custom_objects
+    is_outdated = other.provenance.is_read_only or needs_upgrade(other, custom)
+    if not is_outdated and not needs_a_repair_first(other, custom):
         return other
-    plan = planning.work_out(other, None, {}, workspace.custom_objects, may_run=MayRun()).plan
+    plan = planning.work_out(other, None, {}, custom, may_run=MayRun()).plan
     if plan.losses:
         raise KerasFileError(
             "its repair is not exact. Repair it first, and join the result.", file=other.label
         )
     for caution in plan._cautions:
         warn(f"{other.label}: {caution}")
+    if remark := remark_on_a_repair(other.label, plan):
+        warn(remark)
     return plan._applied_to(other)
 
 

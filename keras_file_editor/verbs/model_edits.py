@@ -28,7 +28,7 @@ from ..edits.model.outcome import Outcome
 from ..edits.steps import Step
 from ..model import layer_facts, owners
 from ..model.config import read_config
-from ..model.graph import Component
+from ..model.graph import TF_OP_LAYERS, Component
 from ..model.live import live
 from ..model.owned import OwnedWeight
 from ..model.training_state import without_state
@@ -84,7 +84,16 @@ def set_input_shape(
         )
         return replace(outcome, shapes_before=before, fill=as_fill(fill))
 
+    if _has_op_layers_and_nested_models(workspace.view.architecture):
+        # An op layer is upgraded for its input's shape, which a nested model gives only afterwards.
+        return edit_current_model(workspace, call, change, allow)
     return edit_model(workspace, call, change, allow)
+
+
+def _has_op_layers_and_nested_models(model: Component | None) -> bool:
+    inside = [layer for layer in model.walk() if layer is not model] if model else []
+    has_op_layers = any(layer.class_name in (*TF_OP_LAYERS, "Lambda") for layer in inside)
+    return has_op_layers and any(layer.graph for layer in inside)
 
 
 def _is_built_by_keras_hub(model: Component | None) -> bool:

@@ -18,7 +18,7 @@ from ..edits.config_edits import RenameLayer
 from ..edits.plan import Plan, as_caution
 from ..edits.steps import LOSSES, Proof, allow_argument
 from ..importers.state_dicts.modules import is_state_dict
-from ..matching.hints import Hints
+from ..matching.hints import Hints, as_argument
 from ..matching.pairing import TieError
 from ..matching.planner import Repair
 from ..model import preset
@@ -69,6 +69,18 @@ def allowed_losses(allow: str | Iterable[str]) -> set[str]:
     return kinds
 
 
+def _advice_on_starting_afresh(plan: Plan, allowed: set[str]) -> str:
+    """For a user who allows new values where the plan would resize, as for a head's new classes."""
+    resized = [step.source for step in plan.steps if step.loss == "resize" and step.source]
+    if not resized or "initialize" not in allowed:
+        return ""
+    hints = as_argument(dict.fromkeys(names.split(path)[0] for path in resized))
+    losses = {*plan.losses, "drop", "initialize"} - {"resize"}
+    allow = allow_argument(tuple(loss for loss in LOSSES if loss in losses))
+    both = Advice(f"{hints}, {allow}.", f"{hints.in_shell} {allow.in_shell}")
+    return "\nFor new values in those layers instead, pass " + both
+
+
 def _require_permission(repair: Repair, allowed: set[str], label: str) -> None:
     """Raise unless the user has allowed every kind of loss that the repair has."""
     plan = repair.plan
@@ -82,7 +94,8 @@ def _require_permission(repair: Repair, allowed: set[str], label: str) -> None:
         "the best repair is not exact.\n"
         + shown
         + "\nTo accept that, pass "
-        + Advice(f"{allow}.", allow.in_shell),
+        + Advice(f"{allow}.", allow.in_shell)
+        + _advice_on_starting_afresh(plan, allowed),
         allow=plan.losses,
         file=label,
     )

@@ -376,6 +376,7 @@ class _OtherRun:
         recording: The other side's run, if the installed Keras made it.
         config_changes: What the two sides' configs differ in.
         is_independent: Whether this side could refute ours.
+        is_obvious: Whether it is a current file or a model that the user has named.
     """
 
     outputs: list[np.ndarray]
@@ -386,6 +387,7 @@ class _OtherRun:
     recording: Recording | None = None
     config_changes: list[Finding] = field(default_factory=list)
     is_independent: bool = True
+    is_obvious: bool = False
 
 
 def _run_of_real_side(real: RealSide, ours: Recording, rtol: float, atol: float) -> _OtherRun:
@@ -429,9 +431,11 @@ def _run_in_installed_keras(
             "`expected`."
         )
     is_independent = other is not None or _is_more_than_an_upgrade(workspace)
-    return _OtherRun(
+    run = _OtherRun(
         theirs.outputs, description, atol, layers, notes, theirs, config_changes, is_independent
     )
+    run.is_obvious = other is not None and not (saved and saved.provenance.is_old)
+    return run
 
 
 def _verification(
@@ -453,6 +457,7 @@ def _verification(
             notes=(*_note_on_hidden_differences(unfolded), *notes),
             other_side=other_run.description,
             is_independent=other_run.is_independent,
+            _is_other_side_obvious=other_run.is_obvious,
         )
     undecided = _why_undecided(ours, other_run.recording, layers, is_drawn)
     first_difference = next((layer for layer in layers if not layer.ok), None)
@@ -464,6 +469,7 @@ def _verification(
         notes=tuple(notes),
         undecided=undecided,
         other_side=other_run.description,
+        _is_other_side_obvious=other_run.is_obvious,
     )
 
 

@@ -58,7 +58,7 @@ def _describe(found: Difference) -> str:
             return share
         size = f"by up to {text.number(found.max_difference)}"
         if math.isfinite(relative := found.relative_difference or 0):
-            size += f", or {100 * relative:.3g}% of the norm"
+            size += f" ({100 * relative:.3g}% overall)"
         return size if found.share == 1 else f"{size}, in {share}"
     if found.kind == "config":
         shown = [json.dumps(value, ensure_ascii=False) for value in (found.first, found.second)]

@@ -34,7 +34,9 @@ def of_plan(plan: Plan) -> dict[str, Any]:
 
 
 def of_verification(result: Verification) -> dict[str, Any]:
-    return dataclasses.asdict(result)
+    return {
+        key: value for key, value in dataclasses.asdict(result).items() if not key.startswith("_")
+    }
 
 
 def of_repair(plan: Plan, checked: Verification | None) -> dict[str, Any]:

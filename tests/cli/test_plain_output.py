@@ -175,3 +175,14 @@ def test_what_native_code_logs_is_hidden_unless_it_is_asked_for(level, expected)
     environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": level}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert done.stderr.decode() == expected
+
+
+def test_the_advice_for_a_fresh_head_works(capsys):
+    for classes in 3, 5:
+        layers = L.Dense(4, name="body"), L.Dense(classes, name="head")
+        keras.Sequential([keras.Input((4,)), *layers]).save(f"{classes}.keras")
+    command = ["repair", "3.keras", "--model", "5.keras", "-o", "new.keras"]
+    assert cli.run([*command, "--allow", "initialize"]) == 1
+    assert cli.run([*command, *capsys.readouterr().err.split("instead, pass ")[1].split()]) == 0
+    new, old, fresh = (keras.saving.load_model(f"{n}.keras").get_weights() for n in ("new", 3, 5))
+    np.testing.assert_equal(new, [*old[:2], *fresh[2:]])

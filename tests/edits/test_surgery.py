@@ -723,3 +723,15 @@ def test_an_edited_old_model_is_saved_without_a_call_of_repair():
     )
     editor.undo()
     assert editor.diff(DATA / "k2.2_sequential.h5").identical
+
+
+def test_what_the_repair_of_the_other_model_leaves_out_is_told():
+    tied = L.Dense(4, name="tied")
+    keras.Model(x := keras.Input((4,)), tied(chain((4,), tied)(x))).save("other.keras")
+    with pytest.warns(KerasFileWarning, match="other.keras: It was repaired first.*'tied'"):
+        opened(chain((4,), L.Dense(4))).append("other.keras")
+
+
+def test_picking_an_old_channel_does_not_read_the_new_ones():
+    editor = opened(of_images(lambda x: L.Conv2D(2, 1)(x) * x[:, :1, :1, 0][..., None]))
+    assert "add nothing" in editor.set_input_shape((None, 4, 4, 4), fill=0, allow="resize").reason

@@ -116,7 +116,7 @@ def _through_a_kernel(
     result, groups = Passage(), op.settings.get("groups", 1)
     if given:
         if layer_facts.of(op.kind).takes_ids:
-            raise NotFollowedError("it reads them as ids")
+            raise NotFollowedError("it is an embedding, which cannot lose input features")
         labels = along_the_last_axis(op.settings, given)
         _index_inputs(result, op, weights, result.couple_groups(labels, groups))
     if made is not None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from ...analysis import channels
 from ...analysis.channels import Channels, NotFollowedError, Passage
+from ...analysis.channels.weightless import index_of
 from ...analysis.dataflow import Op, Port
 from ...model.graph import Component
 from .coupled_channels import dataflow_of
@@ -35,6 +36,19 @@ class ChangedAxis(NamedTuple):
         )
 
 
+def _picks_an_old_channel(op: Op, given: Channels) -> bool:
+    """As `x[:, 0, 0, 0]` does, with which a rebuilt model measures its batch."""
+    key = index_of(op.settings.get("argument 1"))
+    if not isinstance(key, tuple) or None in key or ... in key:
+        return False
+    port = op.inputs[0]
+    if port.shape is None or len(key) != len(port.shape):
+        return False
+    axis = given.axis % len(key)
+    place = key[port.axes.index(axis) if port.axes else axis]
+    return isinstance(place, int) and 0 <= place == given.labels[place]
+
+
 def _passage(op: Op, inputs: Sequence[Channels | None], first: Channels) -> Passage:
     """What cannot be followed counts as reading across the channels."""
     if op.kind in ("Normalization", "Rescaling"):  # These may have their values in the config.
@@ -42,6 +56,8 @@ def _passage(op: Op, inputs: Sequence[Channels | None], first: Channels) -> Pass
     if op.kind == "RNN" and op.layer and all(part.is_built_in for part in op.layer.walk()):
         return Passage()  # Only the kernels of its first cell read them.
     try:
+        if op.kind == "GetItem" and _picks_an_old_channel(op, first):
+            return Passage()
         return channels.passage_by_settings(op, inputs)
     except NotFollowedError:
         return Passage(mixes=True)
