@@ -499,3 +499,34 @@ def test_the_top_scores_of_a_gate_are_spread_over_all_experts():
     model = imported()
     assert_agrees(model, drawn(3, 4))
     assert_agrees(model, drawn(1, 4))
+
+
+def test_a_loop_whose_mask_is_two_products_is_a_recurrent_layer():
+    text = """(float[n, t, 3] x) => (float[n, 3] y) {
+        steps = Transpose <perm = [1, 0, 2]> (x)
+        sizes = Shape (steps)
+        count = Gather (sizes, zero)
+        start = Gather (steps, zero)
+        y = Loop (count, yes, start) <body = step (int64 i, bool on, float[n, 3] h)
+                                           => (bool more, float[n, 3] next) {
+            more = Identity (on)
+            item = Gather (steps, i)
+            total = ReduceSum (item, last)
+            is_real = Greater (total, none)
+            is_padding = Not (is_real)
+            real = Cast <to = 1> (is_real)
+            padding = Cast <to = 1> (is_padding)
+            of_input = MatMul (item, kernel)
+            of_state = MatMul (h, recurrent)
+            both = Add (of_input, of_state)
+            new = Tanh (both)
+            taken = Mul (real, new)
+            kept = Mul (h, padding)
+            next = Add (taken, kept)
+        }>
+    }"""
+    constants = {"zero": np.int64(0), "last": np.int64([1]), "none": np.float32(0), "yes": np.True_}
+    written(text, **constants, kernel=(3, 3), recurrent=(3, 3))
+    model = imported()
+    assert any(isinstance(layer, keras.layers.SimpleRNN) for layer in model.layers)
+    assert_agrees(model, drawn(4, 6, 3))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from ....ops.sizes import UnsupportedError
 from ....ops.tables import TENSORFLOW
 from .. import ir
 from ..ir import IrValue
+from ..rules import either_order
 from .onnx_arguments import channels_first, channels_last, float_attribute, list_argument
 
 HANDLERS = Handlers()
@@ -50,6 +53,21 @@ def _has_a_number_in_its_sum(x: IrValue) -> bool:
     return is_a_sum and any(operand.number for operand in x.inputs)
 
 
+def _gated(x: IrValue) -> Iterator[tuple[IrValue, IrValue]]:
+    """Yields (condition, value) for each way to read `x` as `cast(condition) * value`."""
+    for gate, value in either_order(x) if x.op == "multiply" else ():
+        if gate.op == "cast" and gate.inputs[0].dtype == "bool":
+            yield gate.inputs[0], value
+
+
+def _as_a_choice(x: IrValue, y: IrValue) -> IrValue | None:
+    """tf2onnx writes `where(c, a, b)` as `cast(c) * a + cast(not c) * b`, as in a masked loop."""
+    for (condition, if_true), (opposite, if_false) in itertools.product(_gated(x), _gated(y)):
+        if opposite.op == "logical_not" and opposite.inputs[0] is condition:
+            return ir.where(condition, if_true, if_false)
+    return None
+
+
 @HANDLERS.handles("Add")
 def _add(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
     """Adds, and keeps an epsilon from being rounded away.
@@ -61,7 +79,7 @@ def _add(op: TracedOp, x: IrValue, y: IrValue) -> IrValue:
         is_tiny = isinstance(epsilon.number, float) and 0 < epsilon.number <= _LARGEST_EPSILON
         if is_tiny and total.dtype == "float32" and _has_a_number_in_its_sum(total):
             return ir.add(ir.apply("maximum", total, _LOWEST_FLOAT), epsilon)
-    return ir.add(x, y)
+    return _as_a_choice(x, y) or ir.add(x, y)
 
 
 def _as_a_size(x: IrValue) -> IrValue | None:
