@@ -237,7 +237,11 @@ class Editing:
                 fitter.fit(layer, shapes.built[counterpart], build_afresh)
         fitter.require_consent()
         if outcome.shapes_before:
-            outcome.notes += old_numbers.notes_on(outcome.shapes_before.specs, shapes.specs)
+            suspects = old_numbers.suspects(outcome.shapes_before.specs, shapes.specs)
+            outcome.notes += suspects.notes()
+            if suspects.hiding:
+                outcome.effect = "the weights stay, but the predictions may change"
+                fitter.first_to_read_across = fitter.first_to_read_across or suspects.hiding[0]
         # `unchecked` lists the layers that could not be built, in order.
         if shapes.unchecked and not outcome.keeps_shapes and not self.saved.provenance.is_old:
             outcome.notes.append(

@@ -735,3 +735,18 @@ def test_what_the_repair_of_the_other_model_leaves_out_is_told():
 def test_picking_an_old_channel_does_not_read_the_new_ones():
     editor = opened(of_images(lambda x: L.Conv2D(2, 1)(x) * x[:, :1, :1, 0][..., None]))
     assert "add nothing" in editor.set_input_shape((None, 4, 4, 4), fill=0, allow="resize").reason
+
+
+def test_widths_that_change_behind_a_concatenation_of_the_same_width_are_named():
+    inputs = [keras.Input((3,), name=name) for name in "ab"]
+    editor = opened(keras.Model(inputs, L.Dense(2)(L.Concatenate(name="both")(inputs))))
+    with pytest.warns(KerasFileWarning, match="'both' keeps its shape"):
+        assert "may change" in editor.set_input_shape({"a": (None, 4), "b": (None, 2)}).reason
+
+
+def test_new_channels_in_the_place_of_a_broadcast_change_the_predictions():
+    x = keras.Input((4, 1))
+    editor = opened(keras.Model(x, L.Dense(2)(L.Add(name="sum")([x, L.Dense(3)(x)]))))
+    with pytest.warns(KerasFileWarning):
+        step = editor.set_input_shape((None, 4, 3), allow="resize", fill=0)
+    assert "the predictions change" in step.reason and "'sum' reads" in step.reason

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base import text
 from ...model.graph import Component, Value, name_in_graph
@@ -16,7 +16,7 @@ from ...runtime.shapes import Spec
 
 _AXES = ("axis", "axes", "axis1", "axis2", "source", "destination", "keras_history")
 _PICK_POSITIONS = ("GetItem", "Slice", "Split")
-_SHOULD_FOLLOW_THEIR_INPUT = ("Flatten", "Reshape", "Add", "Subtract", "Multiply")
+_SHOULD_FOLLOW_THEIR_INPUT = ("Flatten", "Reshape", "Concatenate", "Add", "Subtract", "Multiply")
 _SMALLEST_TELLING_SIZE = 3  # A 1 or a 2 is in most models for other reasons.
 
 
@@ -50,25 +50,50 @@ def _has_an_old_number(layer: Component, own_sizes: set[int], all_sizes: set[int
     return any(math.isclose(n, each, rel_tol=1e-6) for n in numbers for each in suspects)
 
 
-def notes_on(before: dict[Value, Spec], after: dict[Value, Spec]) -> list[str]:
+def _changed_sizes(before: dict[Value, Spec], after: dict[Value, Spec]) -> dict[Value, set[int]]:
+    """For each tensor, the old sizes that it no longer has."""
     old_shapes = {_key(value): spec.shape for value, spec in before.items()}
     changed_sizes: dict[Value, set[int]] = {}
     for value, spec in after.items():
         sizes = zip((old_shapes.get(_key(value)) or [])[1:], (spec.shape or [])[1:])
         changed_sizes[value] = {old for old, new in sizes if old and old != new}
+    return changed_sizes
+
+
+class Suspects(NamedTuple):
+    """The names of the layers that the user should check.
+
+    Attributes:
+        hiding: Their inputs change and their outputs do not. (4, 6) and (6, 4) flatten to one size,
+            and a table of 5 steps stretches 1 step to 5.
+    """
+
+    with_old_numbers: list[str]
+    hiding: list[str]
+
+    def notes(self) -> Iterator[str]:
+        if self.with_old_numbers:
+            yield (
+                "A fixed number that may have come from the old size stays in "
+                f"{text.quoted(self.with_old_numbers)}. Check that it still means what it should."
+            )
+        if self.hiding:
+            yield (
+                f"The output of {text.quoted(self.hiding)} keeps its shape though the input has "
+                "changed, so later weights may meet other entries than they were trained for."
+            )
+
+
+def suspects(before: dict[Value, Spec], after: dict[Value, Spec]) -> Suspects:
+    changed_sizes = _changed_sizes(before, after)
     all_sizes = {n for each in changed_sizes.values() for n in each if n >= _SMALLEST_TELLING_SIZE}
-    found = []
+    found = Suspects([], [])
     for layer in dict.fromkeys(value.layer for value in after):
         inputs = (value for call in layer.calls for value in call.inputs)
         own_sizes = {size for value in inputs for size in changed_sizes.get(value, ())}
-        # (4, 6) and (6, 4) flatten to one size, and a table of 5 steps stretches 1 step to 5.
         hides_the_change = own_sizes and not changed_sizes.get(Value(layer))
-        is_suspect = hides_the_change and layer.class_name in _SHOULD_FOLLOW_THEIR_INPUT
-        if is_suspect or _has_an_old_number(layer, own_sizes, all_sizes):
-            found.append(repr(name_in_graph(layer)))
-    if not found:
-        return []
-    return [
-        f"A fixed number that may have come from the old size stays in {text.some_of(found)}. "
-        "Check that it still means what it should."
-    ]
+        if hides_the_change and layer.class_name in _SHOULD_FOLLOW_THEIR_INPUT:
+            found.hiding.append(name_in_graph(layer))
+        elif _has_an_old_number(layer, own_sizes, all_sizes):
+            found.with_old_numbers.append(name_in_graph(layer))
+    return found
