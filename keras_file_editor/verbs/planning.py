@@ -129,10 +129,20 @@ def _for_model(
         return from_pytorch.repair_for(saved, model, hints, fill, trusts_order)
     as_one_model = None if hints else _as_one_model(saved, model)
     repair = as_one_model or from_config(saved, model, hints, custom, fill)
-    if repair.objection and own_proof.has_a_trace(saved) and not saved.config:
-        # A module may hold its variables in a plain list. Only its graph then says what each is.
-        return from_export.repair_for(saved, model, hints, custom, fill, may_run=bool(may_run))
-    return repair
+    if not own_proof.has_a_trace(saved) or saved.config or not _drops_weights(repair):
+        return repair
+    # A module may hold its variables in a plain list. Only its graph then says what each is.
+    try:
+        by_graph = from_export.repair_for(saved, model, hints, custom, fill, may_run=bool(may_run))
+    except KerasFileError:
+        if repair.objection:
+            raise
+        return repair
+    return by_graph if repair.objection or not by_graph.plan.losses else repair
+
+
+def _drops_weights(repair: Repair) -> bool:
+    return bool(repair.objection) or "drop" in repair.plan.losses
 
 
 def work_out(

@@ -610,3 +610,36 @@ def test_a_branch_that_keeps_short_inputs_from_a_pooling_is_refused():
     kernel = tf.Variable(drawn(3, 2))
     with pytest.raises(KerasFileError, match="needs a least length"):
         KerasFileEditor(exported_function(function, STEPS, held=[kernel])).repair()
+
+
+def test_a_module_with_a_plain_list_of_variables_fills_a_model_by_its_graph():
+    def network(framework):
+        layers = framework.layers
+        ids = framework.Input((None,), dtype="int32")
+        return framework.Sequential([ids, layers.Embedding(9, 3), layers.GRU(4), layers.Dense(2)])
+
+    old, new, module = network(K2), network(keras), tf.Module()
+    module.listed = list(old.variables)
+    function = tf.function(lambda x: old(x)).get_concrete_function(
+        tf.TensorSpec([None, None], "int32")
+    )
+    tf.saved_model.save(module, "saved", signatures=function)
+    editor = KerasFileEditor("saved")
+    editor.repair(new)
+    editor.load_into(new)
+    ids = np.int32([[1, 2, 3], [4, 5, 0]])
+    np.testing.assert_allclose(new.predict_on_batch(ids), old(ids), atol=1e-5)
+
+
+def test_a_counter_is_held_in_a_layer_that_every_backend_can_build():
+    module = tf.Module()
+    module.step = tf.Variable(7, dtype="int64", trainable=False)
+    scaled = tf.function(lambda x: x * tf.cast(module.step // 2, "float32"))
+    signature = scaled.get_concrete_function(tf.TensorSpec([None, 3]))
+    tf.saved_model.save(module, "saved", signatures=signature)
+    editor = KerasFileEditor("saved")
+    editor.repair()
+    editor.save("m.keras")
+    model = keras.saving.load_model("m.keras")
+    assert [weight.dtype for weight in model.weights] == ["float32"]
+    np.testing.assert_allclose(keras.tree.flatten(model(np.ones((2, 3))))[0], 3)

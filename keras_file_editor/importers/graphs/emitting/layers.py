@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from ....base import names, text
 from ....model import layer_facts
 from ....model.graph import Component, built_in, find_all
@@ -18,6 +20,7 @@ from ....tensors.tensor import dtype_name, is_float
 from .. import ir
 from ..ir import IrGraph, IrNode, LayerSpec
 
+_EXACT_IN_FLOAT32 = 2**24  # Every whole number up to this one.
 _STORED_ORDER = (
     "kernel",
     "depthwise_kernel",
@@ -78,10 +81,11 @@ def component_for(spec: LayerSpec, dtype: str) -> Component:
 
 
 def holder_for(weight: TracedWeight) -> Component:
-    """An Embedding that holds a weight which no layer owns, as its one row and in its dtype."""
+    """An Embedding that holds a weight which no layer owns, as its one row."""
     size, is_a_float = math.prod(weight.tensor.shape), is_float(weight.tensor.dtype)
     dtype = dtype_name(weight.tensor.dtype)
-    if dtype == "bool":
+    # On PyTorch, Keras cannot build an Embedding of whole numbers.
+    if not is_a_float and np.abs(np.asarray(weight.tensor)).max(initial=0) <= _EXACT_IN_FLOAT32:
         weight, dtype = weight.as_dtype("float32"), "float32"
     settings = {"input_dim": 1, "output_dim": size, "embeddings_initializer": "zeros"}
     _, weight_name = names.split(weight.path)
