@@ -290,3 +290,13 @@ def test_a_nested_model_ahead_of_an_op_layer_gets_another_channel():
     editor.set_input_shape((None, 6, 4), fill=0, allow="resize")
     editor.save("new.keras")
     np.testing.assert_allclose(keras.saving.load_model("new.keras")(x), old(x[..., :3]), atol=1e-5)
+
+
+def test_a_constraint_that_keras_3_lacks_is_left_out():
+    x = np.ones((2, 4, 4, 1), "float32")
+    old = sequence(x, OLD.Conv2D(1, 3, kernel_constraint=old_keras.constraints.RadialConstraint()))
+    old.save("old.h5")
+    editor = KerasFileEditor("old.h5")
+    assert "'RadialConstraint' is not here" in str(editor.repair())
+    editor.save("new.keras")
+    np.testing.assert_allclose(keras.saving.load_model("new.keras")(x), old(x), atol=1e-5)

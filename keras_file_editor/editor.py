@@ -562,6 +562,8 @@ class KerasFileEditor(ModelEditing):
     def replace_layer(self, layer_name: str, layer: Any) -> None:
         """Put a Keras 3 layer in a layer's place in the config. The name and saved weights stay.
 
+        A frozen layer stays frozen.
+
         Args:
             layer_name: The layer's name, or its path.
             layer: The layer to use instead.
@@ -570,14 +572,9 @@ class KerasFileEditor(ModelEditing):
             >>> editor.replace_layer("lambda", keras.layers.Rescaling(1 / 255))
             >>> editor.repair()
         """
-        from .edits import config_edits
-        from .runtime import built_ins
-        from .runtime.build import custom_classes_of
+        from .verbs.replace_layer import replace_layer
 
-        self._session.record(
-            config_edits.ReplaceLayer(_text(layer_name), built_ins.layer_entry(layer))
-        )
-        self._workspace.custom_objects |= custom_classes_of(layer)
+        replace_layer(self._workspace, _text(layer_name), layer)
 
     def rename_class(self, class_name: str, new_class: type | str) -> None:
         """Point a saved class at its new name, in the config and in its layers' keys.

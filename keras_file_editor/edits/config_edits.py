@@ -17,6 +17,8 @@ from ..model.old_keys import current_paths
 from ..model.placement import placed_layers
 from ..model.provenance import Layout
 from . import weight_edits
+from .model import compile_settings
+from .model.finding import all_layers
 
 
 def _edited(checkpoint: Checkpoint, change: Callable[[Component], None]) -> Checkpoint:
@@ -157,6 +159,8 @@ class ReplaceLayer(weight_edits.Edit, frozen=True):
             return placed[path]
         layers = (each for holder in placed.values() for each in (holder, *holder.layers))
         found = {layer for layer in layers if layer.name == self.layer_name}
+        if not found:  # It may be a name such as `backbone/stem`.
+            found = {each.layer for each in all_layers(model) if each.full_name == self.layer_name}
         if len(found) != 1:
             raise KerasFileError(
                 f"{'several layers are' if found else 'no layer is'} named {self.layer_name!r} "
@@ -173,6 +177,10 @@ class ReplaceLayer(weight_edits.Edit, frozen=True):
             if "batch_input_shape" in old.settings:
                 new.settings["batch_input_shape"] = old.settings["batch_input_shape"]
             new.settings["name"] = old.name
+            if old.settings.get("trainable") is False:
+                for part in (part for part in new.walk() if "trainable" in part.settings):
+                    part.settings["trainable"] = False
+            outputs = compile_settings.outputs_of(model) if model.graph else None
             if old.class_name in TF_OP_LAYERS:  # An op's constants are not the new layer's.
                 tensors = (call.inputs for call in old.calls)
                 old.calls = [Call([each] if len(each) > 1 else each) for each in tensors]
@@ -182,6 +190,8 @@ class ReplaceLayer(weight_edits.Edit, frozen=True):
                 if call.kwargs.get("mask") is None:
                     call.kwargs.pop("mask", None)
             old.replace_with(new)
+            if outputs:
+                compile_settings.follow_outputs(model, outputs, kept=None)
 
         return _edited(checkpoint, change)
 

@@ -750,3 +750,21 @@ def test_new_channels_in_the_place_of_a_broadcast_change_the_predictions():
     with pytest.warns(KerasFileWarning):
         step = editor.set_input_shape((None, 4, 3), allow="resize", fill=0)
     assert "the predictions change" in step.reason and "'sum' reads" in step.reason
+
+
+def test_a_replaced_layer_of_a_frozen_backbone_stays_frozen():
+    backbone = keras.Sequential([keras.Input((4,)), L.Dense(3, name="stem")], name="backbone")
+    backbone.trainable = False
+    editor = opened(chain((4,), backbone, L.Dense(2)))
+    editor.replace_layer("backbone/stem", L.Dense(3, "relu"))
+    assert len(result(editor).trainable_weights) == 2
+
+
+@pytest.mark.beyond_numpy
+def test_the_loss_follows_a_replaced_softmax():
+    model = chain((4,), L.Dense(3), L.Softmax(name="last"))
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    editor, batch = opened(model), (np.ones((3, 4)), np.arange(3))
+    with pytest.warns(KerasFileWarning, match="gives logits now"):
+        editor.replace_layer("last", L.Activation("linear"))
+    assert result(editor).test_on_batch(*batch) == pytest.approx(model.test_on_batch(*batch), 1e-4)

@@ -199,3 +199,11 @@ def test_the_one_slope_of_a_default_prelu_goes_to_each_feature():
     result, plan = filled(tensors, keras.Sequential([keras.Input((3,)), *layers]))
     np.testing.assert_allclose(result(x), y, atol=1e-5)
     assert "grow apart in training" in str(plan)
+
+
+def test_names_that_count_from_another_start_pair_by_their_order():
+    x, tensors = drawn(2, 3), {"fc1.weight": drawn(3, 3), "fc2.weight": -drawn(3, 3).T.copy()}
+    layers = [L.Dense(3, "tanh", use_bias=False, name=f"fc{number}") for number in range(2)]
+    result, _ = filled(tensors, keras.Sequential([keras.Input((3,)), *layers]))
+    wanted = np.tanh(np.tanh(x @ tensors["fc1.weight"].T) @ tensors["fc2.weight"].T)
+    np.testing.assert_allclose(result(x), wanted, atol=1e-5)

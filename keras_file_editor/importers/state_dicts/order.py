@@ -35,6 +35,26 @@ def without_numbers(name: str) -> str:
     return _NUMBER.sub("#", name)
 
 
+def _numbers_by_pattern(listed: Sequence[str]) -> dict[str, set[tuple[int, ...]]]:
+    """`{"fc#": {(1,), (2,)}}` for the names `fc1` and `fc2`."""
+    found: dict[str, set[tuple[int, ...]]] = {}
+    for name in listed:
+        found.setdefault(without_numbers(name), set()).add(tuple(map(int, _NUMBER.findall(name))))
+    return found
+
+
+def numbered_from_another_start(first: Sequence[str], second: Sequence[str]) -> set[str]:
+    """The patterns, such as `fc#`, that one side counts from 0 and the other from 1."""
+    ours, theirs = _numbers_by_pattern(first), _numbers_by_pattern(second)
+    shifted = set()
+    for pattern in ours.keys() & theirs.keys():
+        for place in range(min(map(len, ours[pattern] | theirs[pattern]))):
+            starts = {min(each[place] for each in side[pattern]) for side in (ours, theirs)}
+            if starts == {0, 1} and len(ours[pattern]) == len(theirs[pattern]):
+                shifted.add(pattern)
+    return shifted
+
+
 def _is_key_before(first: str, second: str) -> bool:
     """Whether two parts of names are in order, by their numbers or by one of `USUAL_ORDERS`."""
     if without_numbers(first) == without_numbers(second):

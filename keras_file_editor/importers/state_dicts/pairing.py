@@ -27,7 +27,7 @@ from ...model.live import LiveLayer, LiveModel, live
 from ...tensors.tensor import Tensor
 from .look_alikes import Answer, Group, LookAlikes
 from .modules import LINEAR, Module
-from .order import USUAL_ORDERS, LayerOrder
+from .order import USUAL_ORDERS, LayerOrder, numbered_from_another_start, without_numbers
 from .places import Place, Shape, any_layout
 
 Pairs = dict[Place, tuple[Module, str]]  # With the evidence for each.
@@ -105,7 +105,8 @@ class _ModuleIndex:
 def _by_name(modules: list[Module], places: list[Place], model: LiveModel) -> dict[Place, Module]:
     """Pairs each layer with the one module of its family that has its name, in any spelling.
 
-    A module that several layers are named after stays unpaired.
+    A module that several layers are named after stays unpaired. So does `fc1` of `fc1, fc2`, if the
+    model has `fc0, fc1`.
     """
     index, spellings_by_path = _ModuleIndex(modules), _names_in_model(model)
     pairs = {}
@@ -114,7 +115,15 @@ def _by_name(modules: list[Module], places: list[Place], model: LiveModel) -> di
         if len(candidates) == 1 and candidates[0].kind == place.kind:
             pairs[place] = candidates[0]
     counts = Counter(pairs.values())
-    return {place: module for place, module in pairs.items() if counts[module] == 1}
+    shifted = numbered_from_another_start(
+        [_spelling(module.name) for module in modules],
+        [name for place in places for name in _spellings_of(place, model, spellings_by_path)],
+    )
+    return {
+        place: module
+        for place, module in pairs.items()
+        if counts[module] == 1 and without_numbers(_spelling(module.name)) not in shifted
+    }
 
 
 def _sort_key(name: str, stem_numbers: Mapping[str, int]) -> str:

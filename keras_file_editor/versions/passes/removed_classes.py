@@ -17,7 +17,6 @@ _GONE = (
     "LocallyConnected1D",
     "LocallyConnected2D",
     "DenseFeatures",
-    "RadialConstraint",
     "Deconvolution2D",
     "Highway",
     "MaxoutDense",

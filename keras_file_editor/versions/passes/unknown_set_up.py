@@ -16,6 +16,7 @@ from ..interface import Migration, Note, Pass
 from .own_classes import why_it_is_the_authors
 
 _KINDS = ("initializer", "regularizer", "constraint")
+_GONE = ("RadialConstraint",)  # Keras 2 had these.
 
 
 def _unknown_name(value: Any, kind: str, migration: Migration) -> str | None:
@@ -24,7 +25,8 @@ def _unknown_name(value: Any, kind: str, migration: Migration) -> str | None:
     Returns None for one that is known.
     """
     if isinstance(value, Component) and value.is_built_in:
-        return value.class_name if why_it_is_the_authors(value, migration) else None
+        is_gone = value.class_name in _GONE and value.class_name not in migration.custom
+        return value.class_name if is_gone or why_it_is_the_authors(value, migration) else None
     if isinstance(value, str):  # Keras 2 saved a function by its name alone.
         is_known = built_ins.is_built_in_name(f"{kind}s", value)
         return None if is_known or value in supplied_objects(migration.custom) else value
