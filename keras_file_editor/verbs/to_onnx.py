@@ -40,7 +40,8 @@ def _export(model: Any, path: Path, label: str) -> None:
     except Exception as error:  # Keras's exporter raises whatever its converter does.
         raise KerasFileError(
             f"Keras cannot export it as ONNX ({type(error).__name__}: {str(error)[:300]}). "
-            "Each backend has an exporter of its own, so another KERAS_BACKEND may work.",
+            "Try another KERAS_BACKEND, since each has an exporter of its own, or fix the model's "
+            "free sizes with `set_input_shape`.",
             file=label,
         ) from None
 

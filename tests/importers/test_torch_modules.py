@@ -630,3 +630,33 @@ def test_an_encoder_that_pytorch_runs_in_two_ways_is_named():
     )
     _, plan = imported(net, (torch.randn(2, 6, 4), torch.arange(6) > torch.tensor([[3], [5]])))
     assert "gives zeros for padded steps" in str(plan)
+
+
+def test_statistics_that_were_switched_off_stay_in_training():
+    net = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+    net[1].track_running_stats = False
+    model, _ = imported(net, torch.randn(2, 4))
+    model(np.float32([[1, 2, 3, 4], [5, 6, 7, 9]]), training=True)
+    assert not keras.ops.any(layers_of(model)["BatchNormalization"][0].moving_mean)
+
+
+def test_a_normalization_that_one_sample_skips_is_named():
+    net = Calling(lambda parts, x: parts["norm"](x) if len(x) > 1 else x, norm=nn.BatchNorm1d(4))
+    assert "runs only for some batch sizes" in str(imported(net, torch.randn(3, 4))[1])
+
+
+def test_the_padding_row_of_the_embedding_function_is_named():
+    net = Calling(
+        lambda parts, ids: nn.functional.embedding(ids, parts["table"].weight, padding_idx=0),
+        table=nn.Linear(3, 9, bias=False),
+    )
+    assert "`padding_idx` now trains" in str(imported(net, torch.tensor([[1, 0], [2, 3]]))[1])
+
+
+def test_an_output_that_keeps_its_channels_first_is_named():
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.LocalResponseNorm(2))
+    editor = KerasFileEditor.from_torch(net, torch.randn(2, 3, 5, 7))
+    reason = editor.to_channels_last().reason
+    editor.save("m.keras")
+    is_first = keras.saving.load_model("m.keras").output_shape == (None, 4, 3, 5)
+    assert is_first and "stays as it was" in reason

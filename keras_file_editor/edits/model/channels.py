@@ -272,6 +272,7 @@ def to_channels_last(model: Component, specs: dict[Value, Spec]) -> Outcome:
     assert graph
     mover = _Mover(graph, specs)
     images = [value for value in _images_among_inputs(graph) if mover.rank_of(value) > 2]
+    image_ranks = {4, 5, *map(mover.rank_of, images)}
     converted = [layer for layer in graph.layers if has_channels_first(layer)]
     for value in images:
         mover.is_its_own_twin(value)
@@ -310,5 +311,8 @@ def to_channels_last(model: Component, specs: dict[Value, Spec]) -> Outcome:
     staying = [v.layer.name for v in graph.input_values if v not in images and mover.rank_of(v) > 3]
     if ends and staying:
         effect += f". The input {text.quoted(staying)} stays as it was"
+    like_images = [value for value in old_outputs if mover.rank_of(value) in image_ranks]
+    if ends and (left := [name_in_graph(new[v].layer) for v in like_images if v not in moved]):
+        effect += f". The output {text.quoted(left)} stays as it was"
     notes = _follow_with_the_losses(model, len(moved) == len(old_outputs)) if moved else []
     return Outcome(effect, changed=set(converted), notes=notes)

@@ -70,7 +70,7 @@ def _with_other_sizes(module: FlatModule) -> Iterator[Arrays]:
         ]
 
 
-def _with_free_sizes(module: FlatModule, batch: int, others: int | None = None) -> Arrays:
+def with_free_sizes(module: FlatModule, batch: int, others: int | None = None) -> Arrays:
     """The example with this batch, and with this size along the other free axes."""
     return [
         _resized(x, shape, [batch, *(others or size for size in x.shape[1:])])
@@ -84,7 +84,7 @@ def _with_long_sequences(module: FlatModule) -> Iterator[Arrays]:
     if most_free_axes != 1:  # With more, it is an image.
         return
     for length in _LONG_SEQUENCES:
-        arrays = _with_free_sizes(module, batch=1, others=length)
+        arrays = with_free_sizes(module, batch=1, others=length)
         # Repeated steps would hide which of them the module has used.
         yield [_with_a_slope(x) if _is_measurement(x) else x for x in arrays]
 
@@ -169,7 +169,7 @@ def cases_for(module: FlatModule, has_branches: bool) -> Iterator[Case]:
     """Yields one edge case of each kind, as far as the module itself takes one."""
     attempts: dict[str, Iterable[Arrays]] = {
         "at other sizes": _with_other_sizes(module),
-        "for a batch of one": [_with_free_sizes(module, batch=1)],
+        "for a batch of one": [with_free_sizes(module, batch=1)],
         "for a long sequence": _with_long_sequences(module),
         "for whole numbers below 0": _with_negative_numbers(module.example),
         "for a sample that is all padding": _with_a_padded_sample(module.example),

@@ -25,6 +25,7 @@ _KEEP_A_WEIGHT = (
     *("Constant", "Identity", "Transpose", "Slice", "Split", "Reshape", "Unsqueeze", "Squeeze"),
     *("SplitToSequence", "SequenceAt"),
 )
+_ON_PADDING = "In {}, the row for `padding_idx` now trains like any other."
 _ONLY_FOR_TRAINING = re.compile(r"Dropout[123]d|AlphaDropout|DropPath|StochasticDepth|DropBlock")
 
 
@@ -80,7 +81,7 @@ def _how_it_trains_otherwise(module: Any, flow: gradients.Gradients) -> str | No
     if kind == "RReLU" or ((_ONLY_FOR_TRAINING.search(kind) or is_stacked) and _rate_of(module)):
         return "What {} draws at random in training is left out."
     if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
-        return "In {}, the row for `padding_idx` now trains like any other."
+        return _ON_PADDING
     if getattr(module, "scale_grad_by_freq", False):
         return "In {}, a row's gradient is no longer divided by how often its id occurs."
     if kind in _RECURRENT and len({weight.requires_grad for weight in module.parameters()}) > 1:
@@ -110,6 +111,10 @@ def _how_its_mode_matters(module: Any, modes: Modes) -> str | None:
             "{} is called several times, and Keras may update its moving statistics in another "
             "order of those calls."
         )
+    if module in modes.with_a_padding_row:
+        return _ON_PADDING
+    if module in modes.depending_on_the_batch:
+        return "{} runs only for some batch sizes. The model always does as for the example."
     if module in modes.skipping_padding:
         return (
             "Under `eval()` and `no_grad()`, {} gives zeros for padded steps. The model gives what "
@@ -225,17 +230,22 @@ def _train_as_a_whole(sources: list[TracedOp]) -> None:
             op.weight = replace(op.weight, trains=trains)
 
 
-def _mark_normalizations_without_a_scale(ops: list[TracedOp], flat: FlatModule) -> None:
-    """For `affine=False` an export has constant ones and zeros, which would freeze the layer."""
-    means = {
-        f"{name}.running_mean"
+def _mark_normalizations(ops: list[TracedOp], flat: FlatModule) -> None:
+    """Adds the settings of a BatchNorm that its export has lost."""
+    by_mean = {
+        f"{name}.running_mean": part
         for name, part in flat.module.named_modules()
-        if isinstance(part, torch.nn.modules.batchnorm._BatchNorm) and not part.affine
+        if isinstance(part, torch.nn.modules.batchnorm._BatchNorm)
     }
     for op in ops:
         # The operation takes (x, scale, shift, mean, variance).
-        if op.type == "BatchNormalization" and op.inputs[3].op.name in means:
+        part = by_mean.get(op.inputs[3].op.name) if op.type == "BatchNormalization" else None
+        if part is None:
+            continue
+        if not part.affine:  # The export has constant ones and zeros, which would freeze the layer.
             op.attributes = {**op.attributes, "affine": False}
+        if not part.track_running_stats:  # It was switched off later, so the statistics stay.
+            op.attributes = {**op.attributes, "momentum": 1.0}
 
 
 def for_the_module(trace: Trace, flat: FlatModule, modes: Modes) -> Trace:
@@ -266,7 +276,7 @@ def for_the_module(trace: Trace, flat: FlatModule, modes: Modes) -> Trace:
             op.weight = replace(op.weight, trains=_trains(parameter, flow), is_constant=is_constant)
         if op.type != "Placeholder":
             op.name = _PREFIX.sub("", op.name)
-    _mark_normalizations_without_a_scale(ops, flat)
+    _mark_normalizations(ops, flat)
     for sources in kernels:
         _train_as_a_whole(sources)
     inputs = _all_inputs(trace, flat)

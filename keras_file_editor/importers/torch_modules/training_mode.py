@@ -16,6 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .calling import FlatModule, evaluating, without_fast_path
+from .edge_cases import Arrays, with_free_sizes
 
 _WITH_A_RATE = {"dropout", "scaled_dot_product_attention"}
 _FOLLOW_THE_MODE = {*_WITH_A_RATE, "batch_norm"}  # Their Keras layers do so too.
@@ -39,6 +40,7 @@ class _Recorder(TorchFunctionMode):
         self.calls: dict[Any, list[str]] = defaultdict(list)
         self.numbers: dict[Any, list[float]] = defaultdict(list)
         self.skipping_padding: set[Any] = set()
+        self.with_a_padding_row: set[Any] = set()
         self.changing_weights: set[Any] = set()
         self.with_stored_statistics: set[Any] = set()
         self.packs_sequences = False
@@ -66,6 +68,8 @@ class _Recorder(TorchFunctionMode):
         if name not in _FOLLOW_THE_MODE:  # As in `noise * (0.5 if self.training else 0)`.
             given = (*args, *(kwargs or {}).values())
             self.numbers[part] += [n for n in given if isinstance(n, int | float)]
+        if name == "embedding" and (kwargs or {}).get("padding_idx") is not None:
+            self.with_a_padding_row.add(part)
         self.packs_sequences |= name == "_pack_padded_sequence"
         if function is torch.nn.functional.batch_norm and _trains_only_its_scale(**(kwargs or {})):
             self.with_stored_statistics.add(part)
@@ -75,15 +79,15 @@ class _Recorder(TorchFunctionMode):
         return result
 
 
-def _record(module: FlatModule) -> _Recorder:
-    """Calls the module on its example, in the modes that its parts have now."""
+def _record(module: FlatModule, inputs: Arrays) -> _Recorder:
+    """Calls the module, in the modes that its parts have now."""
     recorder = _Recorder(module)
     with contextlib.ExitStack() as stack:
         for part in module.module.modules():
             stack.enter_context(part.register_forward_pre_hook(recorder.enter, with_kwargs=True))
             stack.enter_context(part.register_forward_hook(recorder.leave))
         with torch.no_grad(), without_fast_path(), recorder:
-            module(*module.tensors_for(module.example))
+            module(*module.tensors_for(inputs))
     return recorder
 
 
@@ -97,6 +101,8 @@ class Modes(NamedTuple):
         changing_weights: They change a weight in place, as in `self.weight.data *= self.mask`.
         shared_normalizations: Those that keep moving statistics, and are called several times.
         skipping_padding: Encoders that give zeros for padded steps on PyTorch's fast path.
+        with_a_padding_row: They call `embedding` with a `padding_idx`.
+        depending_on_the_batch: Normalizations that run only for some batch sizes.
         packs_sequences: Whether any part calls `pack_padded_sequence`.
         shows_every_dropout: Whether `with_only_dropout` has each of the user's parts with one.
     """
@@ -107,6 +113,8 @@ class Modes(NamedTuple):
     changing_weights: frozenset[Any] = frozenset()
     shared_normalizations: frozenset[Any] = frozenset()
     skipping_padding: frozenset[Any] = frozenset()
+    with_a_padding_row: frozenset[Any] = frozenset()
+    depending_on_the_batch: frozenset[Any] = frozenset()
     packs_sequences: bool = False
     shows_every_dropout: bool = False
 
@@ -115,13 +123,30 @@ def _is_pytorchs_own(part: Any) -> bool:
     return type(part).__module__.startswith("torch.")
 
 
+def _depending_on_the_batch(module: FlatModule, on_example: _Recorder) -> set[Any]:
+    """The normalizations that are skipped for one sample, as in `bn(x) if len(x) > 1 else x`.
+
+    An untrained one changes so little that no comparison of outputs would show that.
+    """
+    parts = [part for part in module.module.modules() if "Norm" in type(part).__name__]
+    if not parts:
+        return set()
+    is_one = module.example[0].shape[:1] == (1,)
+    try:
+        on_other = _record(module, with_free_sizes(module, batch=2 if is_one else 1))
+    except Exception:  # It is the user's code, which need not take that batch.
+        return set()
+    return {part for part in parts if (part in on_example.calls) != (part in on_other.calls)}
+
+
 def of(module: FlatModule) -> Modes:
     """Nothing stands out in a scripted module or an exported program, whose calls are not seen."""
     parts = list(module.module.modules())
     if any(isinstance(part, torch.jit.ScriptModule | torch.fx.GraphModule) for part in parts):
         return Modes()
     with evaluating(module):
-        in_eval = _record(module)
+        in_eval = _record(module, module.example)
+        depending_on_the_batch = _depending_on_the_batch(module, in_eval)
         module.module.train()
         with_two_modes = (part for part in parts if _HAVE_TWO_MODES.search(type(part).__name__))
         held_in_eval = frozenset(part for part in with_two_modes if not part.training)
@@ -129,7 +154,7 @@ def of(module: FlatModule) -> Modes:
             part.training = False  # We know what those do, and a BatchNorm would refuse one sample.
         try:
             with _restoring(parts):
-                in_training = _record(module)
+                in_training = _record(module, module.example)
         except Exception:  # It is the user's code, which may need targets in training.
             in_training = _Recorder(module)
             in_training.calls = {**in_eval.calls, module.module: ["it failed"]}
@@ -153,6 +178,8 @@ def of(module: FlatModule) -> Modes:
             if names.count("batch_norm") > 1 and getattr(part, "track_running_stats", False)
         ),
         skipping_padding=frozenset(in_eval.skipping_padding),
+        with_a_padding_row=frozenset(in_eval.with_a_padding_row),
+        depending_on_the_batch=frozenset(depending_on_the_batch),
         packs_sequences=in_eval.packs_sequences,
         shows_every_dropout=with_dropout == with_only_dropout,
     )
