@@ -768,3 +768,13 @@ def test_the_loss_follows_a_replaced_softmax():
     with pytest.warns(KerasFileWarning, match="gives logits now"):
         editor.replace_layer("last", L.Activation("linear"))
     assert result(editor).test_on_batch(*batch) == pytest.approx(model.test_on_batch(*batch), 1e-4)
+
+
+def test_channels_are_followed_through_the_normalize_operation():
+    model = of_images(lambda x: L.Dense(2)(ops.normalize(L.Dense(5, name="wide")(x))))
+    kernel, bias = model.get_layer("wide").get_weights()
+    kernel[:, 1], bias[1] = 0, 0
+    model.get_layer("wide").set_weights([kernel, bias])
+    editor = opened(model)
+    editor.delete_channels("wide", [1])
+    np.testing.assert_allclose(result(editor)(IMAGES), model(IMAGES), atol=1e-5)

@@ -207,7 +207,7 @@ def _through_one_input(op: Op, given: Channels) -> Passage:
         return Passage([given])
     if facts.is_spatial:
         return Passage([Channels(along_the_last_axis(op.settings, given))])
-    if facts.works_along_axis or op.kind == "LogSoftmax":
+    if facts.works_along_axis or op.kind in ("LogSoftmax", "Normalize"):
         return Passage([given], mixes=given.axis in axes_in(op.settings.get("axis")))
     if op.kind == "Masking" or op.settings.get("activation") == "log_softmax":
         return Passage([given], mixes=given.axis == -1)
