@@ -300,3 +300,12 @@ def test_a_constraint_that_keras_3_lacks_is_left_out():
     assert "'RadialConstraint' is not here" in str(editor.repair())
     editor.save("new.keras")
     np.testing.assert_allclose(keras.saving.load_model("new.keras")(x), old(x), atol=1e-5)
+
+
+def test_the_parts_of_top_k_go_by_their_names():
+    x = np.float32([[3, 1, 4, 1.5], [9, 2, 6, 5]])
+    assert_repaired(sequence(x, OLD.Lambda(lambda x: tf.math.top_k(x, 2).values)), x)
+    inputs = old_keras.Input((4,))
+    assert_repaired(old_keras.Model(inputs, tf.math.top_k(inputs, 2).values), x)
+    both = OLD.Lambda(lambda x: tf.math.top_k(x, 2))(inputs)
+    assert_repaired(old_keras.Model(inputs, OLD.Dense(1)(both[0])), x)

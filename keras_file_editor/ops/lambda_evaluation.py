@@ -210,6 +210,8 @@ class Evaluation:
                 return value
             case ast.Name(name):
                 return self._name(name)
+            case ast.Attribute(ast.Call(ast.Attribute(_, "top_k")) as call, "values" | "indices"):
+                return self.value(call)[("values", "indices").index(node.attr)]
             case ast.Attribute(owner, name):
                 return self._attribute(self.value(owner), name)
             case ast.Tuple(items):
