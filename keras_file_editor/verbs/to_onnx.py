@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import io
 import shutil
+import sys
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -26,17 +29,27 @@ from .workspace import Workspace
 _FREE_SIZE = 32  # What an axis of size None gets in the one call before the export.
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as stack:
+        if torch := sys.modules.get("torch"):  # When it fails, it prints its graph from C++.
+            stack.enter_context(mock.patch.object(torch._C, "_jit_onnx_log", create=True))
+        yield
+
+
 def _export(model: Any, path: Path, label: str) -> None:
     """Let Keras write the model as ONNX, without printing.
 
     Keras exports only a model that has been called, so it is first called once on zeros.
     """
     try:
-        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+        with _quietly(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             zeros = [np.zeros([n or _FREE_SIZE for n in x.shape], x.dtype) for x in model.inputs]
             run.predict(model, zeros)
             model.export(str(path), format="onnx")
+    except ImportError as error:
+        raise KerasFileError(f"Keras cannot export it as ONNX: {error}", file=label) from None
     except Exception as error:  # Keras's exporter raises whatever its converter does.
         raise KerasFileError(
             f"Keras cannot export it as ONNX ({type(error).__name__}: {str(error)[:300]}). "

@@ -530,3 +530,13 @@ def test_a_loop_whose_mask_is_two_products_is_a_recurrent_layer():
     model = imported()
     assert any(isinstance(layer, keras.layers.SimpleRNN) for layer in model.layers)
     assert_agrees(model, drawn(4, 6, 3))
+
+
+def test_a_head_that_is_a_transposed_copy_of_the_embedding_is_named():
+    text = """(int64[n, 4] ids) => (float[n, 4, 9] y) {
+        rows = Gather (table, ids)
+        y = MatMul (rows, head)
+    }"""
+    table = drawn(9, 3)
+    written(text, table=table, head=table.T.copy())
+    assert "uses 'table' in several places" in str(KerasFileEditor("m.onnx").repair())

@@ -660,3 +660,10 @@ def test_an_output_that_keeps_its_channels_first_is_named():
     editor.save("m.keras")
     is_first = keras.saving.load_model("m.keras").output_shape == (None, 4, 3, 5)
     assert is_first and "stays as it was" in reason
+
+
+def test_log1p_keeps_its_digits_in_a_compiled_prediction():
+    model, _ = imported(Calling(lambda parts, x: torch.log1p(x)), torch.rand(2, 3))
+    assert [type(each).__name__ for each in model.operations[1:]] == ["Log1p"]
+    x = np.float32([[1e-7, 1e-6, 1e-3]])
+    np.testing.assert_allclose(model.predict_on_batch(x), np.log1p(x), rtol=1e-5)

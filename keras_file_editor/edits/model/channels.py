@@ -272,7 +272,6 @@ def to_channels_last(model: Component, specs: dict[Value, Spec]) -> Outcome:
     assert graph
     mover = _Mover(graph, specs)
     images = [value for value in _images_among_inputs(graph) if mover.rank_of(value) > 2]
-    image_ranks = {4, 5, *map(mover.rank_of, images)}
     converted = [layer for layer in graph.layers if has_channels_first(layer)]
     for value in images:
         mover.is_its_own_twin(value)
@@ -308,7 +307,9 @@ def to_channels_last(model: Component, specs: dict[Value, Spec]) -> Outcome:
     effect = "the predictions stay the same"
     effect += f", with the channels last in {' and '.join(ends)}" if ends else ""
     effect += "" if ends else ", and so do the model's inputs and outputs"
-    staying = [v.layer.name for v in graph.input_values if v not in images and mover.rank_of(v) > 3]
+    image_ranks = {4, 5, *map(mover.rank_of, [*images, *moved])}
+    others = (value for value in graph.input_values if value not in images)
+    staying = [value.layer.name for value in others if mover.rank_of(value) in image_ranks]
     if ends and staying:
         effect += f". The input {text.quoted(staying)} stays as it was"
     like_images = [value for value in old_outputs if mover.rank_of(value) in image_ranks]

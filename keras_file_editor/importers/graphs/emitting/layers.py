@@ -139,6 +139,19 @@ def _have_different_slices(cuts_by_owner: list[list[tuple[int, int, int]]]) -> b
     )
 
 
+def _tables_with_a_transposed_copy(graph: IrGraph) -> Iterator[str]:
+    """An export stores the head that is tied to an embedding as a kernel of its own."""
+    specs = [spec for node in graph.nodes() if (spec := node.attributes.get("layer"))]
+    tables = [spec.weights["embeddings"] for spec in specs if spec.class_name == "Embedding"]
+    kernels = [spec.weights["kernel"] for spec in specs if spec.class_name == "Dense"]
+    for table, kernel in itertools.product(tables, kernels):
+        could_be_tied = table.trains and table.tensor.shape == kernel.tensor.shape[::-1]
+        if could_be_tied and table.path != kernel.path:
+            values = np.asarray(table.tensor)
+            if values.any() and np.array_equal(values.T, kernel.tensor):
+                yield table.path
+
+
 def notes_on_copies(graph: IrGraph) -> Iterator[str]:
     """Yields a note on the weights that the model has more than once. See `contested_weights`."""
     specs = [node.attributes["layer"] for node in graph.nodes() if node.op == "recurrent"]
@@ -151,6 +164,7 @@ def notes_on_copies(graph: IrGraph) -> Iterator[str]:
         is_tied = not weight.is_constant or weight.tensor.ndim > 1
         if weight.trains and is_tied and ops != {"weight"}:
             paths.add(weight.path)
+    paths.update(_tables_with_a_transposed_copy(graph))
     if paths:
         yield (
             f"The source uses {text.quoted(sorted(paths))} in several places. The Keras layers "

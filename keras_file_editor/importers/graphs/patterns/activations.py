@@ -93,6 +93,27 @@ def log_sigmoid(y: IrValue) -> IrValue:
     return ir.apply("log_sigmoid", x)
 
 
+@rule("where")
+def log1p(y: IrValue) -> IrValue:
+    """`where(1 + x == 1, x, log(1 + x) * (x / added))`, as `stable_functions.py` exports it.
+
+    A compiler would simplify `added = (1 + x) - 1` to `x`, and so undo the correction.
+    """
+    condition, x, product = y.inputs
+    require(condition.op == "equal" and product.op == "multiply", "it is no log1p")
+    total, one = _tensor_and_number(condition)
+    require(one == 1 and total.op == "add" and _tensor_and_number(total) == (x, 1), "it is no sum")
+    logarithm, correction = product.inputs
+    require(logarithm.op == "log" and logarithm.inputs[0] is total, "it is no logarithm")
+    require(correction.op == "true_divide" and correction.inputs[0] is x, "it is not corrected")
+    added = correction.inputs[1]
+    require(added.op == "where" and added.inputs[0] is condition, "it is not corrected")
+    difference = added.inputs[2]
+    is_what_was_added = difference.op == "subtract" and difference.inputs[0] is total
+    require(is_what_was_added and scalar(difference.inputs[1]) == 1, "it is not corrected")
+    return ir.apply("log1p", x)
+
+
 @rule("sqrt", "power")
 def root_of_a_relu(y: IrValue) -> IrValue:
     """`sqrt(relu(x))` gets a `where` for its ReLU. `ops/roots.py` says why."""
@@ -216,6 +237,7 @@ def prelu_layer(y: IrValue) -> IrValue:
 
 
 RULES = (
+    log1p,
     root_of_a_relu,
     norm_with_a_floor,
     log_sigmoid,
