@@ -309,3 +309,23 @@ def test_the_parts_of_top_k_go_by_their_names():
     assert_repaired(old_keras.Model(inputs, tf.math.top_k(inputs, 2).values), x)
     both = OLD.Lambda(lambda x: tf.math.top_k(x, 2))(inputs)
     assert_repaired(old_keras.Model(inputs, OLD.Dense(1)(both[0])), x)
+
+
+@keras.saving.register_keras_serializable()
+def old_hard_sigmoid(x):
+    return keras.ops.hard_sigmoid(1.2 * x)
+
+
+def test_the_advice_on_training_with_the_old_hard_sigmoid_works():
+    def network(framework, activation):
+        recurrent = framework.layers.LSTM(2, recurrent_activation=activation)
+        bidirectional = framework.layers.Bidirectional(recurrent)
+        return framework.Sequential([framework.Input((3, 2)), bidirectional])
+
+    old, x = network(old_keras, "hard_sigmoid"), np.ones((2, 3, 2), "float32")
+    old.compile("sgd", "mse")
+    old.save("old.h5")
+    assert "register_keras_serializable" in str(KerasFileEditor("old.h5").plan_repair())
+    new = network(keras, old_hard_sigmoid)
+    plan = KerasFileEditor("old.h5").repair(new, inputs=x, expected=old(x).numpy())
+    assert plan.proof == "run" and "may differ" not in str(plan)

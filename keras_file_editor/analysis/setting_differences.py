@@ -10,6 +10,7 @@ from .findings import Finding
 from .inference_settings import CUSTOM, HeldModel
 from .vocabularies import Vocabulary
 
+YOUR_OWN = "your own"  # How a message brings in a function whose code is not known.
 _LONGEST_SHOWN = 60
 # Where only one side has such a setting, the comparison of the weights says what differs.
 _ALSO_IN_THE_WEIGHTS = ("idf_weights", "quantization_config")
@@ -80,7 +81,7 @@ def _shown(key: str, value: Any) -> str:
     if value is _NotSet:
         return "'float32'" if key == "dtype" else "off"
     if isinstance(value, str) and value.startswith(CUSTOM):
-        return f"your own {value.removeprefix(CUSTOM)!r}"
+        return f"{YOUR_OWN} {value.removeprefix(CUSTOM)!r}"
     text = repr(value)
     return text if len(text) <= _LONGEST_SHOWN else f"{text[: _LONGEST_SHOWN - 3]}..."
 

@@ -88,6 +88,8 @@ def check(files: tuple[str, ...], fail_on: str, imports: tuple[str, ...], as_jso
         if paths[1:]:
             with_findings = {each["file"] for each in findings}
             total = f"There are findings in {len(with_findings):,} of {len(paths):,} files"
+            if not with_findings:
+                total = f"No findings in {len(paths) - len(errors):,} files"
             click.echo(f"{total}; {len(errors):,} could not be read." if errors else f"{total}.")
     return 2 if errors else int(bool(findings))
 

@@ -97,9 +97,10 @@ class Plan:
             proof or self._proof,
         )
 
-    def _without_cautions(self) -> Plan:
+    def _without_cautions(self, containing: str = "") -> Plan:
         parts = self._fits, self._edits, self.steps, self._parameters, self._remarks
-        return Plan(*parts, proof=self._proof)
+        others = [caution for caution in self._cautions if containing not in caution]
+        return Plan(*parts, others, self._proof)
 
     def _applied_to(self, saved: Checkpoint) -> Checkpoint:
         for edit in self._edits:

@@ -152,7 +152,7 @@ class _Planner:
         why_not = self.transfer.why_not
         for path in _topmost(self.saved_tree, self.dropped):
             reason = why_not.get(
-                path, f"the model has no place for {_about(self.saved_tree, path)}"
+                path, f"nothing in the model is paired with {_about(self.saved_tree, path)}"
             )
             yield Step("drop", path, None, reason, "drop")
         taken = set(self.source_of.values())
@@ -165,7 +165,9 @@ class _Planner:
             ):
                 yield Step("drop", path, None, "the model has no place for its assets", "drop")
         for path in _topmost(self.model_tree, self.initialized):
-            reason = why_not.get(path, f"the file has nothing for {_about(self.model_tree, path)}")
+            reason = why_not.get(
+                path, f"nothing in the file is paired with {_about(self.model_tree, path)}"
+            )
             yield Step("initialize", None, path, reason, "initialize")
         for path in dict.fromkeys(
             p.removesuffix("/_lookup_layer") for p in self.initial_idf_weights()

@@ -23,6 +23,7 @@ from ..runtime.reference import Reference
 from ..runtime.screening import UnbuildableError
 from ..versions.judging import changed_meanings, judge
 from ..versions.migrate import migrate
+from ..versions.passes import training_differences
 from . import references, refusals
 
 
@@ -128,7 +129,11 @@ def against_config(
         changes = migrate(checkpoint, custom_objects).changes
         if error.cause == "class" and not changes:  # Only the missing class is in the way.
             raise
-        known_changes = [change for change in changes if change.effect != "unknown class"]
+        known_changes = [
+            change
+            for change in changes  # How a layer trains is no reason why it does not load.
+            if change.effect != "unknown class" and change.rule != training_differences.PASS.name
+        ]
         reasons = refusals.as_findings(known_changes, keras_loads_it=False)
         if not reasons:
             reasons = [Finding("config", "", error.reason)]

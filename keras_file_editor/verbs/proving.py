@@ -11,9 +11,11 @@ from __future__ import annotations
 import contextlib
 from typing import Any, NamedTuple
 
+from ..analysis.setting_differences import YOUR_OWN
 from ..analysis.verification import Verification
 from ..base.errors import KerasFileError, RepairError
 from ..edits.plan import Plan
+from ..edits.steps import Proof
 from ..importers.graphs.samples import Samples
 from ..importers.state_dicts.modules import is_state_dict
 from ..matching.planner import Repair
@@ -60,6 +62,11 @@ def _own_repair_by_config(opened: Checkpoint, workspace: Workspace) -> Repair | 
     return None if repair.objection else repair
 
 
+def _proved(plan: Plan, proof: Proof) -> Plan:
+    """A function of the user's was in doubt only because it was unknown. Now it has been run."""
+    return plan._without_cautions(containing=f" and {YOUR_OWN} ")._with(proof=proof)
+
+
 def _against_trace(plan: Plan, workspace: Workspace, user_model: Any, traced: Checkpoint) -> Plan:
     """Run the plan's result against the trace, and return the plan with a proof or a caution.
 
@@ -76,7 +83,7 @@ def _against_trace(plan: Plan, workspace: Workspace, user_model: Any, traced: Ch
         check = Check(model, trace, samples)
         difference = check.first_difference()
     if difference is None:
-        return plan._with(proof=proofs.of_a_run(other_side, check.sample_count, None))
+        return _proved(plan, proofs.of_a_run(other_side, check.sample_count, None))
     own_repair = _own_repair_by_config(opened, workspace)
     outcome = own_repair and own_proof.against_trace(
         own_repair, opened, traced, workspace.custom_objects
@@ -185,7 +192,7 @@ def with_a_recording(plan: Plan, workspace: Workspace, user_model: Any, recorded
         if result.ok:
             if view.provenance.layout is Layout.EXPORT and is_state_dict(view):
                 plan = plan._without_cautions()  # They guess at settings, which the run has tried.
-            return plan._with(proof=proofs.of_a_recording(result.max_difference))
+            return _proved(plan, proofs.of_a_recording(result.max_difference))
         own_result = _own_model_on(recorded, workspace) if changes else None
     if own_result is not None:
         return _judged_by(own_result, plan, changes)

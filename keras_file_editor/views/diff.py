@@ -59,7 +59,7 @@ def _describe(found: Difference) -> str:
         size = f"by up to {text.number(found.max_difference)}"
         if math.isfinite(relative := found.relative_difference or 0):
             size += f" ({100 * relative:.3g}% overall)"
-        return size if found.share == 1 else f"{size}, in {share}"
+        return size if found.share == 1 else f"{size}; {share} differ"
     if found.kind == "config":
         shown = [json.dumps(value, ensure_ascii=False) for value in (found.first, found.second)]
         change = " -> ".join(shown) if max(map(len, shown)) < 60 else "differs"

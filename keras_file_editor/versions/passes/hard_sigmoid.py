@@ -30,7 +30,7 @@ from ..pass_tools import built_in_layers, caution, replace_with_sequential
 _FACTOR = 1.2
 _MESSAGE = "hard_sigmoid had the slope 0.2 and has 1/6 now, so its input is scaled by 1.2."
 _OF_SCALED_WEIGHTS = " Those weights then learn a little more slowly."
-_OLD_ACTIVATION = "use the activation lambda x: keras.ops.hard_sigmoid(1.2 * x)"
+_OLD_ACTIVATION = "use a registered function that returns keras.ops.hard_sigmoid(1.2 * x)"
 _SETTINGS = ("activation", "recurrent_activation", "inner_activation")
 Factors = tuple[float, ...]  # One for each gate.
 

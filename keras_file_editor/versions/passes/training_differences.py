@@ -105,9 +105,10 @@ def _on_scaled_weights(model: Component) -> str | None:
     if not scaled or not (has_penalties or model.fields.get("compile_config")):
         return None
     return (
-        f"In {text.quoted(layer.name for layer in scaled)}, the learning rate and any regularizers "
-        "now act on weights that are scaled by 1.2. To train as before, write the model with "
-        "`lambda x: keras.ops.hard_sigmoid(1.2 * x)` for that activation, and give it to `repair`."
+        f"To train {text.quoted(layer.name for layer in scaled)} just as before, with its learning "
+        "rate and regularizers on unscaled weights, give `repair` a model whose activation there "
+        "is a function with `@keras.saving.register_keras_serializable()` that returns "
+        "`keras.ops.hard_sigmoid(1.2 * x)`."
     )
 
 
