@@ -64,13 +64,16 @@ class WithOwnWeights:
     def __init__(self, inner, formula, passes_masks):
         super().__init__()
         self.inner, self.formula, self.supports_masking = inner, formula, passes_masks
+        self.has_a_free_width = False
 
     def build(self, shape):
         self.built = True
 
     def call(self, x):
         y = self.inner(x)
-        if not y.dtype.is_floating or y.shape[-1] is None or y.shape.rank < 2:
+        # A real batch has every size, so without this a call would do more than the saved graph.
+        self.has_a_free_width |= y.shape[-1] is None
+        if not y.dtype.is_floating or self.has_a_free_width or y.shape.rank < 2:
             return y
         if not hasattr(self, "scale"):
             width = y.shape[-1]
