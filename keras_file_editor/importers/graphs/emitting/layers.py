@@ -141,7 +141,8 @@ def _have_different_slices(cuts_by_owner: list[list[tuple[int, int, int]]]) -> b
 
 def _tables_with_a_transposed_copy(graph: IrGraph) -> Iterator[str]:
     """An export stores the head that is tied to an embedding as a kernel of its own."""
-    specs = [spec for node in graph.nodes() if (spec := node.attributes.get("layer"))]
+    layers = (node.attributes.get("layer") for node in graph.nodes())
+    specs = [layer for layer in layers if isinstance(layer, LayerSpec)]
     tables = [spec.weights["embeddings"] for spec in specs if spec.class_name == "Embedding"]
     kernels = [spec.weights["kernel"] for spec in specs if spec.class_name == "Dense"]
     for table, kernel in itertools.product(tables, kernels):
