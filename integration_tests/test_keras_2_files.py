@@ -1,5 +1,6 @@
 """Single cases for which Keras 2 has to write the file, and says what is right."""
 
+import gc
 import operator
 
 import keras
@@ -329,3 +330,21 @@ def test_the_advice_on_training_with_the_old_hard_sigmoid_works():
     new = network(keras, old_hard_sigmoid)
     plan = KerasFileEditor("old.h5").repair(new, inputs=x, expected=old(x).numpy())
     assert plan.proof == "run" and "may differ" not in str(plan)
+
+
+@pytest.mark.parametrize("path", ["old.h5", "old"])
+def test_several_bidirectional_layers_load_every_time(path):
+    x = np.ones((2, 3, 2), "float32")
+    layers = [OLD.Bidirectional(OLD.SimpleRNN(1, return_sequences=True)) for _ in range(5)]
+    old = sequence(x, *layers, *([Root()] if path == "old" else []))
+    old.save(path)
+    editor = KerasFileEditor(path)
+    editor.repair()
+    editor.save("new.keras")
+    gc.set_threshold(20, 1, 1000)  # Addresses are then soon used again.
+    try:
+        loaded = [keras.saving.load_model("new.keras") for _ in range(12)]
+    finally:
+        gc.set_threshold(700, 10, 10)
+    for new in loaded:
+        np.testing.assert_equal(new.get_weights(), old.get_weights())

@@ -77,7 +77,9 @@ def _is_worth_a_row(step: Step) -> bool:
     drops_metric_state = step.action == "leave out" and step.reason.startswith("metrics state")
     # That the optimizer's slots follow their weights is what a user takes for granted.
     only_moves_slots = step.action == "rearrange"
-    return not drops_metric_state and not only_moves_slots and not respellings([step])
+    # Nor is it news that an old file gets today's layout.
+    only_lays_out = step.action == "upgrade" and step.source is None and "layout" in step.reason
+    return not (drops_metric_state or only_moves_slots or only_lays_out or respellings([step]))
 
 
 def as_rows(steps: Sequence[Step], parameters: Parameters) -> tuple[list[list[str]], list[str]]:
@@ -89,7 +91,8 @@ def as_rows(steps: Sequence[Step], parameters: Parameters) -> tuple[list[list[st
             exact_count += 1
         if loss != "exact" or exact_count <= _MOST_EXACT_SHOWN:
             _rule, message = _rule_and_message(step)
-            rows.append([step.action, step.source or "", step.target or "", loss, message])
+            target = "" if step.target == step.source else step.target
+            rows.append([step.action, step.source or "", target or "", loss, message])
     if respelled := respellings(steps):
         reason = f"{text.count(len(respelled), 'setting')}, in Keras 3's form"
         rows.append(["upgrade", "the config", "", "exact", reason])

@@ -7,6 +7,7 @@ A component keeps its identity through every change, so it can be the key of a d
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -170,6 +171,21 @@ class Component:
         backward.settings["go_backwards"] = not forward.settings.get("go_backwards")
         backward.settings["name"] = f"backward_{forward.name.removeprefix('forward_')}"
         self.settings["backward_layer"] = backward
+
+    def keep_wrapped_layers_alive(self) -> None:
+        """Give the `layer` of each Bidirectional a `shared_object_id`, if there are several.
+
+        While Keras loads one, it copies that layer, notes the addresses of its parts, and frees it.
+        The next may get the same addresses, and about one load in ten then fails. Keras keeps a
+        layer that has a number. An odd one is no object's address.
+        """
+        parts = list(self.walk())
+        inner = [part.settings.get("layer") for part in parts if part.class_name == "Bidirectional"]
+        taken = {part.fields.get("shared_object_id") for part in parts}
+        numbers = (number for number in itertools.count(1, 2) if number not in taken)
+        for layer in inner if inner[1:] else ():
+            if isinstance(layer, Component) and "shared_object_id" not in layer.fields:
+                layer.fields["shared_object_id"] = next(numbers)
 
     def rename(self, name: str) -> None:
         self.settings["name"] = name

@@ -70,15 +70,16 @@ def allowed_losses(allow: str | Iterable[str]) -> set[str]:
 
 
 def _advice_on_starting_afresh(plan: Plan, allowed: set[str]) -> str:
-    """For a user who allows new values where the plan would resize, as for a head's new classes."""
-    resized = [step.source for step in plan.steps if step.loss == "resize" and step.source]
-    if not resized or "initialize" not in allowed:
+    """Resizing keeps the old values, which is wrong for a head whose classes are all new."""
+    resized = (step.source for step in plan.steps if step.loss == "resize" and step.source)
+    layers = dict.fromkeys(names.split(path)[0] for path in resized)
+    if not layers or (len(layers) > 1 and "initialize" not in allowed):
         return ""
-    hints = as_argument(dict.fromkeys(names.split(path)[0] for path in resized))
+    hints = as_argument(layers)
     losses = {*plan.losses, "drop", "initialize"} - {"resize"}
     allow = allow_argument(tuple(loss for loss in LOSSES if loss in losses))
     both = Advice(f"{hints}, {allow}.", f"{hints.in_shell} {allow.in_shell}")
-    return "\nFor new values in those layers instead, pass " + both
+    return "\nThat keeps the old values. For all new ones instead, pass " + both
 
 
 def _require_permission(repair: Repair, allowed: set[str], label: str) -> None:

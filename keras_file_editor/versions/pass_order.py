@@ -115,6 +115,7 @@ PASSES: tuple[Pass, ...] = (
     output_losses.PASS,
     training_differences.PASS,
     spreading_training.PASS,
+    reversed_bidirectional.SAFE_LOAD,
 )
 # These need no backend.
 ABOUT_WEIGHTS = recurrent_defaults.PASS, hard_sigmoid.PASS

@@ -67,7 +67,7 @@ def _listed(findings: list[Finding], comparison: Comparison) -> list[str]:
         shown.append(f"  ... and {len(rest):,} more; the result and --json hold them all.")
     if respelled:
         count = f"{len(respelled):,} errors, each a setting in an old form"
-        shown.append(f"  the config: {count}. For one, {respelled[0].message}")
+        shown.append(f"  the config: {count}. For example: {respelled[0].message}")
     return shown
 
 

@@ -540,3 +540,9 @@ def test_a_head_that_is_a_transposed_copy_of_the_embedding_is_named():
     table = drawn(9, 3)
     written(text, table=table, head=table.T.copy())
     assert "uses 'table' in several places" in str(KerasFileEditor("m.onnx").repair())
+
+
+def test_the_depth_of_a_one_hot_may_be_a_vector():
+    text = "(int64[n] ids) => (float[n, 5] y) { y = OneHot (ids, depth, values) }"
+    written(text, depth=np.int64([5]), values=np.float32([0, 1]))
+    assert_agrees(imported(), np.int64([1, 4, 0]))

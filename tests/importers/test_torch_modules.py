@@ -667,3 +667,10 @@ def test_log1p_keeps_its_digits_in_a_compiled_prediction():
     assert [type(each).__name__ for each in model.operations[1:]] == ["Log1p"]
     x = np.float32([[1e-7, 1e-6, 1e-3]])
     np.testing.assert_allclose(model.predict_on_batch(x), np.log1p(x), rtol=1e-5)
+
+
+@pytest.mark.parametrize("shapes", [None, (None, 1, None, None)])
+def test_a_nearest_resize_picks_the_pixels_that_pytorch_does(shapes):
+    net, x = nn.Upsample(size=(14, 46)), torch.randn(1, 1, 62, 30)
+    model, _ = imported(net, torch.randn(2, 1, 12, 12) if shapes else x, shapes=shapes)
+    assert_agrees(model, net, x)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ...base import text
 from ...base.errors import KerasFileError
 from ...model.graph import Component, Dialect, Graph, Value, built_in, name_in_graph
 from ...model.mask_rules import makes_a_mask
@@ -159,5 +160,6 @@ def extract(
         notes.append(
             "The layer that made the mask is cut off, so padded steps are no longer masked."
         )
-    effect = "each layer that is left computes what it did"
+    ends_now = text.quoted(name_in_graph(value.layer) for value in graph.output_values)
+    effect = f"the model ends at {ends_now}, and its layers compute what they did"
     return Outcome(effect, notes=notes, outputs_kept=kept, keeps_shapes=True)

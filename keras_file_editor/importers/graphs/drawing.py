@@ -76,7 +76,7 @@ def _id_count(readers: list[tuple[TracedOp, int]]) -> int | None:
     counts = [_entry_count(op) for op, place in readers if op.type in _GATHERS and place == 1]
     for op, _ in readers:
         if op.type == "OneHot" and (read_depth := op.inputs[1].op.constant):
-            counts.append(int(read_depth()))
+            counts.append(int(np.ravel(read_depth())[0]))
     return min(filter(None, counts), default=None)
 
 

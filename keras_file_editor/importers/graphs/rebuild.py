@@ -374,6 +374,7 @@ def rebuild(
     # The first recorded layer is the whole model.
     if trace.layers and trace.layers[0].entry["class_name"] == "Sequential":
         model = _as_sequential(model, _switched_off_layers(model, trace))
+    model.keep_wrapped_layers_alive()
     notes_on_training_modes = list(spreading_training.contain(model))  # This changes its calls.
     from_operations = {
         layer.name: layer.entry["class_name"] for layer in _recorded_but_rebuilt(regions, kept)

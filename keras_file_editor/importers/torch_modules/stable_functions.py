@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -122,6 +123,20 @@ def _embedding_bag(input: Any, weight: Any, **options: Any) -> Any:
     return reduction(functional.embedding(input, weight), 1)
 
 
+def _interpolate(input: Any, size: Any = None, mode: str = "nearest", **options: Any) -> Any:
+    """For fixed sizes. onnxruntime rounds some positions to another pixel than PyTorch does."""
+    if size is None or mode != "nearest":
+        return NotImplemented
+    old_sizes = [int(each) for each in input.shape[2:]]
+    sizes = [*map(int, size if isinstance(size, Sequence) else [size] * len(old_sizes))]
+    if not any(new % old for old, new in zip(old_sizes, sizes)):  # That is an UpSampling layer.
+        return NotImplemented
+    for axis, (old, new) in enumerate(zip(old_sizes, sizes), start=2):
+        positions = np.arange(new, dtype="float32") * (np.float32(old) / np.float32(new))
+        input = input.index_select(axis, torch.tensor(positions.astype("int64").clip(max=old - 1)))
+    return input
+
+
 def _pooling(reduce: Callable[..., Any], rank: int) -> Callable[..., Any]:
     """For a pooling whose window is the input's own size, as in `max_pool1d(x, x.size(2))`.
 
@@ -164,6 +179,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 }
 
 _FOR_FREE_SIZES = dict.fromkeys((torch.roll, torch.Tensor.roll), _roll)
+_FOR_FIXED_SIZES: dict[Any, Callable[..., Any]] = {functional.interpolate: _interpolate}
 
 
 class StableFunctions(torch.overrides.TorchFunctionMode):
@@ -171,7 +187,9 @@ class StableFunctions(torch.overrides.TorchFunctionMode):
 
     def __init__(self, has_free_sizes: bool) -> None:
         super().__init__()
-        self._replacements = _REPLACEMENTS | (_FOR_FREE_SIZES if has_free_sizes else {})
+        self._replacements = _REPLACEMENTS | (
+            _FOR_FREE_SIZES if has_free_sizes else _FOR_FIXED_SIZES
+        )
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None

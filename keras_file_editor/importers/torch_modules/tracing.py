@@ -274,6 +274,8 @@ def for_the_module(trace: Trace, flat: FlatModule, modes: Modes) -> Trace:
             parameter = parameters.get(op.name)
             is_constant = parameter is None or op in folded
             op.weight = replace(op.weight, trains=_trains(parameter, flow), is_constant=is_constant)
+        if op.type == "Resize":
+            op.attributes = {**op.attributes, "is_of_a_module": True}
         if op.type != "Placeholder":
             op.name = _PREFIX.sub("", op.name)
     _mark_normalizations(ops, flat)

@@ -18,4 +18,11 @@ def _rewrite(layer: Component, migration: Migration) -> Iterator[Note]:
         yield Note("Keras 3 needs both layers of a Bidirectional whose first one goes backwards.")
 
 
+def _for_a_safe_load(layer: Component, migration: Migration) -> Iterator[Note]:
+    if layer is migration.model and not migration.is_for_another_reader:
+        layer.keep_wrapped_layers_alive()
+    yield from ()  # The model stays the same, so there is nothing to say.
+
+
 PASS = Pass("reversed_bidirectional", _rewrite, changed_in=(3,))
+SAFE_LOAD = Pass("reversed_bidirectional", _for_a_safe_load, changed_in=(3,))

@@ -243,7 +243,13 @@ def _positions(x: IrValue, axis: int, new_size: Dim, scale: float | None, grid: 
 
     old_extent, new_extent = extent(x.shape[axis]), extent(new_size)
     # A single new pixel has an extent of 0 on the grid "corners", which must not be the divisor.
-    step = computing.divide(old_extent, computing.apply("maximum", new_extent, 1))
+    divisor = computing.apply("maximum", new_extent, 1)
+    if divisor.is_constant and not old_extent.is_constant:
+        # A compiler would multiply by the reciprocal of a constant, which rounds otherwise, and so
+        # picks other pixels. This is the same number, but is no constant.
+        smaller = computing.apply("minimum", old_extent, divisor)
+        divisor = computing.apply("maximum", smaller, divisor)
+    step = computing.divide(old_extent, divisor)
     new_pixels = computing.cast(rearranging.arange(x.graph, new_size), "float32")
     if grid == "centres":
         new_pixels = computing.add(new_pixels, 0.5)

@@ -266,6 +266,12 @@ def _resized_shape(
     return shape, scales
 
 
+def _has_a_free_ratio(old: dims.Dim, new: dims.Dim) -> bool:
+    factor = new // old
+    is_whole = isinstance(factor, int) and factor * old == new
+    return not is_whole and not dims.is_fixed((old, new))
+
+
 @HANDLERS.handles("Resize", "Upsample")
 def _resize(op: TracedOp, x: IrValue, *others: IrValue | None) -> IrValue:
     """`others` is (scales,), or from opset 11 on (region, scales, sizes). Any may be missing."""
@@ -273,6 +279,13 @@ def _resize(op: TracedOp, x: IrValue, *others: IrValue | None) -> IrValue:
         others = others[1:]  # The region only matters for a grid that is not supported.
     given_scales, given_sizes = [*others, None, None][:2]
     shape, scales = _resized_shape(op, x, given_scales, given_sizes)
+    if _sampling(op).method == "nearest" and not op.attributes.get("is_of_a_module"):
+        pairs = zip(x.shape, shape, scales)
+        if any(not scale and _has_a_free_ratio(old, new) for old, new, scale in pairs):
+            x.graph.notes.append(
+                "Where a resize finds a position just between two pixels, the model rounds as "
+                "PyTorch does. At some sizes, onnxruntime takes the other pixel."
+            )
     # tf2onnx may leave the channels last. Axis 1 is then the height, and so changes its size.
     has_channels_first = x.rank > 2 and shape[1] == x.shape[1]
     # This order of the axes has the channels last, as `ir.resize` needs them.
