@@ -674,3 +674,32 @@ def test_a_nearest_resize_picks_the_pixels_that_pytorch_does(shapes):
     net, x = nn.Upsample(size=(14, 46)), torch.randn(1, 1, 62, 30)
     model, _ = imported(net, torch.randn(2, 1, 12, 12) if shapes else x, shapes=shapes)
     assert_agrees(model, net, x)
+
+
+def test_a_recurrent_module_that_is_called_in_several_ways_stays_one_layer():
+    def forecast(parts, x):
+        steps, state = parts["rnn"](x)
+        first, state = parts["rnn"](steps[:, -1:], state)
+        return first + parts["rnn"](first, state)[0]
+
+    net = Calling(forecast, rnn=nn.GRU(2, 2, batch_first=True))
+    model, _ = imported(net, torch.randn(2, 4, 2))
+    assert len(layers_of(model)["GRU"]) == 1
+    assert_agrees(model, net, torch.randn(3, 4, 2))
+
+
+def test_a_weight_that_is_assigned_in_each_call_is_named():
+    class Bounded(nn.Linear):
+        def forward(self, x):
+            self.weight.data = torch.renorm(self.weight.data, p=2, dim=0, maxnorm=0.25)
+            return super().forward(x)
+
+    assert "changed a weight in each call" in str(imported(Bounded(4, 2), torch.randn(2, 4))[1])
+
+
+def test_one_layer_normalization_serves_inputs_of_two_ranks():
+    net = Calling(lambda parts, x: parts["norm"](parts["norm"](x).amax(1)), norm=nn.LayerNorm(4))
+    nn.init.normal_(next(net.parameters()))
+    model, _ = imported(net, torch.randn(2, 3, 4))
+    assert len(layers_of(model)["LayerNormalization"]) == 1
+    assert_agrees(model, net, torch.randn(5, 3, 4))

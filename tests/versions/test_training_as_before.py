@@ -105,7 +105,10 @@ def test_a_thawed_normalization_in_a_frozen_model_uses_the_batch_again():
     ("layer", "words"),
     [
         (lambda: K.TimeDistributed(K.BatchNormalization(), name="it"), "pooled all the steps"),
-        (lambda: K.Dense(2, "hard_sigmoid", kernel_regularizer="l2", name="it"), "on unscaled weights"),
+        (
+            lambda: K.Dense(2, "hard_sigmoid", kernel_regularizer="l2", name="it"),
+            "on unscaled weights",
+        ),
     ],
 )
 def test_what_trains_otherwise_is_named(layer, words):

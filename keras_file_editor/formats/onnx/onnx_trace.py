@@ -12,7 +12,17 @@ import numpy as np
 
 from ...base import limits
 from ...base.errors import KerasFileError
-from ...model.trace import Levels, Port, Shape, Subgraph, Trace, TracedOp, TracedWeight, one_or_list
+from ...model.trace import (
+    Levels,
+    Port,
+    Shape,
+    Subgraph,
+    Trace,
+    TracedOp,
+    TracedWeight,
+    one_or_list,
+    upstream,
+)
 from ...tensors import recipes
 from ...tensors.tensor import dtype_name, is_float
 from .. import exported
@@ -144,6 +154,19 @@ class _Reader:
         return op
 
 
+def _use_shared_cells_alike(ops: list[TracedOp]) -> None:
+    """Calls of one recurrent cell share a Keras layer only if they give the same outputs."""
+    by_weights: dict[object, list[TracedOp]] = {}
+    for op in (op for op in ops if op.type in ("LSTM", "GRU", "RNN")):
+        # It takes (x, kernel, recurrent kernel, ...).
+        kernels = frozenset(source.name for source in upstream(op.inputs[1:3]) if source.weight)
+        by_weights.setdefault(kernels or op, []).append(op)
+    for calls in by_weights.values():
+        used = sorted({number for op in calls for number in op.attributes["used_outputs"]})
+        for op in calls:
+            op.attributes = {**op.attributes, "used_outputs": used}
+
+
 def read(model: OnnxModel, paths: Mapping[str, str]) -> Trace:
     """`paths` has the path of each weight, by its name."""
     if 0 < model.opset < OLDEST_OPSET:
@@ -161,6 +184,7 @@ def read(model: OnnxModel, paths: Mapping[str, str]) -> Trace:
         nodes = sorted(model.nodes_for(ends), key=lambda node: model.producers[max(node.output)])
         used_names = {*ends, *(name for node in nodes for name in names_read_by(node) if name)}
         ops = [reader.add_node(node, used_names) for node in nodes]
+        _use_shared_cells_alike(ops)
         levels = {Port(op): _levels(op) for op in ops if op.type == "DequantizeLinear"}
         outputs = [*map(reader.port, ends)]
     if any(port.op.type in _GIVE_WHOLE_NUMBERS for port in outputs):

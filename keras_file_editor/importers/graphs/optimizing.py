@@ -56,3 +56,4 @@ def optimize(graph: IrGraph, *, finds_attention: bool, joins_separable: bool) ->
     if joins_separable:
         final_rules.append(windows.separable)
     rules.run(graph, final_rules)
+    normalization.give_shared_layers_one_rank(graph)

@@ -74,6 +74,9 @@ class _Recorder(TorchFunctionMode):
         if function is torch.nn.functional.batch_norm and _trains_only_its_scale(**(kwargs or {})):
             self.with_stored_statistics.add(part)
         is_in_place = _IN_PLACE.fullmatch(name) and args and torch.is_tensor(args[0])
+        is_assigned = name == "__set__" and getattr(function, "__self__", None) is torch.Tensor.data
+        if is_assigned and isinstance(args[0], torch.nn.Parameter):  # As in `weight.data = ...`.
+            self.changing_weights.add(part)
         if is_in_place and args[0].data_ptr() in self._weight_addresses:
             self.changing_weights.add(part)
         return result

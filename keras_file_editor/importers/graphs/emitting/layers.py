@@ -158,7 +158,8 @@ def notes_on_copies(graph: IrGraph) -> Iterator[str]:
     specs = [node.attributes["layer"] for node in graph.nodes() if node.op == "recurrent"]
     distinct = {identity_of(spec): spec for spec in specs}.values()
     weights = [weight for spec in distinct for weight in spec.weights.values()]
-    counts = Counter((w.path, repr(w.recipe)) for w in weights if w.trains and not w.is_constant)
+    trained = (w for w in weights if w.trains and (w.tensor.ndim > 1 or not w.is_constant))
+    counts = Counter((weight.path, repr(weight.recipe)) for weight in trained)
     paths = {path for (path, _recipe), count in counts.items() if count > 1}
     for weight, ops in _copied_weights(graph):
         # Two constant vectors may be equal by chance, as biases of zeros are, but no two kernels.

@@ -255,3 +255,21 @@ def set_momentums(graph: IrGraph, trace: Trace) -> None:
             "Each BatchNormalization has Keras's momentum of 0.99, and not the file's own. "
             "`update_layer` sets another."
         )
+
+
+def give_shared_layers_one_rank(graph: ir.IrGraph) -> None:
+    """A built LayerNormalization counts its axis from the front, so its calls need one rank.
+
+    An input with fewer axes than the others gets some of size 1.
+    """
+    calls: dict[str, list[IrValue]] = {}
+    for y in (node.outputs[0] for node in graph.recount_uses() if node.op == "layer_norm"):
+        if y["layer"].weights and y["layer"].settings.get("axis") == -1:
+            paths = [weight.path for weight in y["layer"].weights.values()]
+            calls.setdefault(repr(paths), []).append(y)
+    for results in calls.values():
+        rank = max(y.rank for y in results)
+        for y in (y for y in results if y.rank < rank):
+            graph.site = y.node.site
+            x = ir.reshape(y.inputs[0], (*y.shape[:-1], *[1] * (rank - y.rank), y.shape[-1]))
+            graph.replace(y, ir.reshape(ir.layer(y.op, y["layer"], [x], x.shape), y.shape))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....base import names, text
 from ....model.graph import built_in
@@ -44,14 +44,14 @@ def last_step(y: IrValue) -> IrValue:
     return ir.reshape(last_output, y.shape)
 
 
-def _needs_states(recurrence: IrNode) -> bool:
+def _needs_states(recurrence: IrNode, gives_sequence: bool) -> bool:
     """Whether the graph reads a state that the layer can only give with `return_state`."""
-    sequence, _last_output, first_state, *other_states = recurrence.outputs
+    _sequence, _last_output, first_state, *other_states = recurrence.outputs
     if any(state.uses for state in other_states):
         return True
     if not first_state.uses:
         return False
-    if sequence.uses:  # The layer then gives the sequence, and no last output to stand in.
+    if gives_sequence:  # The layer then gives no last output that could stand in.
         return True
     # The last output is the first state, unless masked steps give zeros or keep an initial state.
     spec = recurrence.attributes["layer"]
@@ -61,7 +61,23 @@ def _needs_states(recurrence: IrNode) -> bool:
     return has_initial_states or bool(spec.settings.get("zero_output_for_mask"))
 
 
-def _as_a_layer(node: IrNode, runs_both_ways: bool) -> None:
+class _Needs(NamedTuple):
+    """What the calls with one set of weights need, all together. So they can share one layer."""
+
+    sequence: bool
+    states: bool
+    both_directions: bool
+
+
+def _needs_of(calls: list[IrNode]) -> _Needs:
+    sequence = any(call.outputs[0].uses for call in calls)
+    # A recurrence runs backwards if its input is flipped.
+    directions = {call.inputs[0].op == "flip" for call in calls}
+    states = any(_needs_states(call, sequence) for call in calls)
+    return _Needs(sequence, states, both_directions=len(directions) > 1)
+
+
+def _as_a_layer(node: IrNode, needs: _Needs) -> None:
     """Replaces a recurrence by a layer that gives only what the graph reads.
 
     A flip of its input becomes `go_backwards`. But if the same weights run in both directions, the
@@ -70,24 +86,23 @@ def _as_a_layer(node: IrNode, runs_both_ways: bool) -> None:
     graph, spec = node.graph, node.attributes["layer"]
     graph.site = node.site
     x, *states_and_mask = node.inputs
-    if x.op == "flip" and x["axis"] == _STEP_AXIS and not runs_both_ways:
+    if x.op == "flip" and x["axis"] == _STEP_AXIS and not needs.both_directions:
         x, spec = x.inputs[0], spec.changed(go_backwards=True)
         if "mask" in spec.tensor_keywords:
             # The mask comes last. `go_backwards` reverses that too, so its flip must be undone.
             states_and_mask[-1] = ir.flip(states_and_mask[-1], _STEP_AXIS)
     sequence, last_output, *states = node.outputs
-    needs_states = _needs_states(node)
-    spec = spec.changed(return_sequences=bool(sequence.uses), return_state=needs_states)
-    old_outputs = [sequence if sequence.uses else last_output]
-    if needs_states:
+    spec = spec.changed(return_sequences=needs.sequence, return_state=needs.states)
+    old_outputs = [sequence if needs.sequence else last_output]
+    if needs.states:
         old_outputs += states
     results = [(output.shape, output.dtype) for output in old_outputs]
     new_outputs = graph.add_node("recurrent", [x, *states_and_mask], results, layer=spec).outputs
     main_output = new_outputs[0]  # The sequence if that is used, and else the last output.
-    if sequence.uses and last_output.uses:
+    if needs.sequence and last_output.uses:
         last_entry = ir.entry(main_output, _STEP_AXIS, -1)
         graph.replace(last_output, ir.squeeze(last_entry, [_STEP_AXIS]))
-    if not needs_states:  # The first state is then unused, or equal to the last output.
+    if not needs.states:  # The first state is then unused, or equal to the last output.
         graph.replace(states[0], main_output)
     for old, new in zip(old_outputs, new_outputs):
         graph.replace(old, new)
@@ -102,12 +117,12 @@ def _kernel_of(node: IrNode) -> tuple[str, Any]:
 def turn_into_layers(graph: IrGraph) -> bool:
     """Turns each recurrence into a layer, and returns whether the graph had any."""
     recurrences = [node for node in graph.recount_uses() if node.op == "recurrence"]
-    kernels = [_kernel_of(node) for node in recurrences]
-    for node, kernel in zip(recurrences, kernels):
-        sharing = [other for other, its_kernel in zip(recurrences, kernels) if its_kernel == kernel]
-        # A recurrence runs backwards if its input is flipped.
-        directions = {other.inputs[0].op == "flip" for other in sharing}
-        _as_a_layer(node, runs_both_ways=len(directions) > 1)
+    calls_by_kernel: dict[object, list[IrNode]] = {}
+    for node in recurrences:
+        calls_by_kernel.setdefault(_kernel_of(node), []).append(node)
+    needs = {kernel: _needs_of(calls) for kernel, calls in calls_by_kernel.items()}
+    for node in recurrences:
+        _as_a_layer(node, needs[_kernel_of(node)])
     return bool(recurrences)
 
 
