@@ -10,7 +10,7 @@ import numpy as np
 
 from ..base import limits
 from ..runtime.keras_internals import import_keras
-from .sizes import Size, UnsupportedError, as_numbers
+from .sizes import NEEDS_A_SIZE, Size, UnsupportedError, as_numbers
 
 
 def keras_ops() -> Any:
@@ -29,7 +29,7 @@ def is_whole(tensor: Any) -> bool:
 def fixed(value: Any) -> Any:
     """An axis, a shape or the like, as plain Python values. Raises if only a run will tell it."""
     if is_tensor(value) or isinstance(value, Size):
-        raise UnsupportedError("it needs a size that is only known when the model runs")
+        raise UnsupportedError(NEEDS_A_SIZE)
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return [*map(fixed, value)] if isinstance(value, list | tuple) else value

@@ -19,6 +19,7 @@ from .operands import (
     require_small,
 )
 from .sizes import (
+    NEEDS_A_SIZE,
     Size,
     Sizes,
     UnsupportedError,
@@ -157,7 +158,7 @@ def reshape(tensor: Any, shape: Any) -> Any:
     reshape is done by gathering.
     """
     if is_tensor(shape):
-        raise UnsupportedError("it needs a size that is only known when the model runs")
+        raise UnsupportedError(NEEDS_A_SIZE)
     sizes = [size if isinstance(size, Size) else fixed(size) for size in shape]
     is_free = [isinstance(size, Size) or size == -1 for size in sizes]
     numbers = [-1 if free else size for size, free in zip(sizes, is_free)]
@@ -347,7 +348,7 @@ def _broadcast_free_axes(tensor: Any, shape: Any) -> Any:
         if axis == 0 or tensor.shape[axis] is not None or wanted == 1:
             continue
         if not isinstance(wanted, Size):
-            raise UnsupportedError("it needs a size that is only known when the model runs")
+            raise UnsupportedError(NEEDS_A_SIZE)
         ones_shape[axis] = wanted
     if not has_free_size(ones_shape):
         return tensor

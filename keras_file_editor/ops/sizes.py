@@ -26,6 +26,9 @@ from ..runtime.keras_internals import import_keras
 NO_AXIS = -1
 
 
+NEEDS_A_SIZE = "it needs a size that is only known when the model runs"
+
+
 class UnsupportedError(KerasFileError):
     """No Keras operations compute the same. The message says why."""
 
@@ -82,7 +85,7 @@ class Size:
     def ruler(self) -> Any:
         """A vector of ones of this length. Raises for a formula that has none."""
         if self.make_ruler is None:
-            raise UnsupportedError("it needs a size that is only known when the model runs")
+            raise UnsupportedError(NEEDS_A_SIZE)
         return self.make_ruler()
 
     def number(self) -> Any:

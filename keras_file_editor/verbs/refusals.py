@@ -11,6 +11,7 @@ from ..model.config import write_config
 from ..model.graph import TF_OP_LAYERS
 from ..model.provenance import Layout
 from ..model.selection import WHOLE_GRAPH, NeedsSelectionError, Selection
+from ..ops.sizes import NEEDS_A_SIZE
 from ..runtime.screening import unknown_names, unknown_names_error
 from ..versions.interface import Change, Migration
 from .ways_forward import for_a_part, ways_forward
@@ -113,6 +114,8 @@ def not_rebuilt(
     if saved.has_a_graph_to_cut and (advised := _part_that_can_be_rebuilt(saved, error)):
         advice = "\nTo go on, " + for_a_part(saved, advised)
         return UnrepairableError(saved, [Finding("config", "", why)], advice)
+    if NEEDS_A_SIZE in error.reason:
+        why += " An export with fixed sizes may get past it."
     if not has_run:
         why += " `repair` may get further, because it may run the graph."
     if refusal is None:

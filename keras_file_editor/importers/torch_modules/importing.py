@@ -58,8 +58,10 @@ def _exported(
     try:
         export(module, path, output_count)
     except Exception as error:  # The exporters raise what the module's code leads them to.
-        first_line, _, _ = str(error.__cause__ or error).strip().partition("\n")
-        raise KerasFileError(f"{type(error).__name__}: {first_line[:300]}") from error
+        lines = str(error.__cause__ or error).strip().splitlines()
+        # A first line that ends in a colon only leads up to the cause.
+        start = " ".join(lines[:2] if lines and lines[0].rstrip().endswith(":") else lines[:1])
+        raise KerasFileError(f"{type(error).__name__}: {start[:400]}") from error
     return formats.read(path, files)
 
 
