@@ -1,11 +1,17 @@
 """A comparison as text."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from ..analysis.compare import CAUTIONS
 from ..analysis.findings import Comparison, Finding
 from ..base import text
 from ..base.advice import for_shell
 from ..base.names import printable
-from ..verbs.compare import Verdict
+
+if TYPE_CHECKING:  # Importing it would slow the start of every command.
+    from ..verbs.compare import Verdict
 
 _MOST_SHOWN = 25
 
