@@ -52,6 +52,7 @@ CALLS = [
 GIVE_NO_TENSOR = {"dtype", "int_shape", "ndim", "rank", "shape", "size"}
 # These take a matrix or a fixed kernel, and the calls above give them a batch of images.
 NEED_OTHER_OPERANDS = {"batch_dot", "cholesky", "convolution", "dot", "embedding_lookup"}
+DRAW_AT_RANDOM = {"dropout"}  # No call here gives it a rate. See `test_keras_2_files.py`.
 
 
 def values(dtype, seed):
@@ -139,7 +140,7 @@ def test_each_function_computes_what_tensorflow_does(part):
     assert [fault for name in names for fault in faults_of(name, translated)] == []
     assert len(translated) > 0.7 * len(names)
     refused = {name.rpartition(".")[2] for name in translated if not any(translated[name])}
-    assert refused <= GIVE_NO_TENSOR | NEED_OTHER_OPERANDS
+    assert refused <= GIVE_NO_TENSOR | NEED_OTHER_OPERANDS | DRAW_AT_RANDOM
 
 
 def test_a_rare_keyword_is_translated_or_refused_by_its_name():
