@@ -109,15 +109,16 @@ def _by_name(modules: list[Module], places: list[Place], model: LiveModel) -> di
     model has `fc0, fc1`.
     """
     index, spellings_by_path = _ModuleIndex(modules), _names_in_model(model)
+    spellings = {place: _spellings_of(place, model, spellings_by_path) for place in places}
     pairs = {}
     for place in places:
-        candidates = index.find(_spellings_of(place, model, spellings_by_path))
+        candidates = index.find(spellings[place])
         if len(candidates) == 1 and candidates[0].kind == place.kind:
             pairs[place] = candidates[0]
     counts = Counter(pairs.values())
     shifted = numbered_from_another_start(
         [_spelling(module.name) for module in modules],
-        [name for place in places for name in _spellings_of(place, model, spellings_by_path)],
+        [name for place in places for name in spellings[place]],
     )
     return {
         place: module
