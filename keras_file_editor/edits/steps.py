@@ -75,9 +75,9 @@ def respellings(steps: Sequence[Step]) -> list[str]:
 def _is_worth_a_row(step: Step) -> bool:
     # A metric's totals are no loss, because each epoch resets them.
     drops_metric_state = step.action == "leave out" and step.reason.startswith("metrics state")
-    # That the optimizer's slots follow their weights is what a user takes for granted.
+    # Users expect an optimizer's state to move with its weights, so that needs no row.
     only_moves_slots = step.action == "rearrange"
-    # Nor is it news that an old file gets today's layout.
+    # Every old file has its weights put into Keras 3's layout, so that needs no row either.
     only_lays_out = step.action == "upgrade" and step.source is None and "layout" in step.reason
     return not (drops_metric_state or only_moves_slots or only_lays_out or respellings([step]))
 

@@ -101,7 +101,7 @@ def _dtype(x: Any) -> Any:
 
 @KERAS_BACKEND.handles("sqrt")
 def _sqrt(x: Any) -> Any:
-    # It clipped at zero first.
+    # Keras 2's `K.sqrt` gave 0 for a negative number. `roots.py` keeps its gradient finite.
     return TENSORFLOW["sqrt"](TENSORFLOW["relu"](x))
 
 

@@ -30,7 +30,7 @@ def _before_the_clamp(value: Value) -> Value | None:
 
 
 def guard(graph: Graph, rewriter: Rewriter) -> None:
-    """Put a `where` in the place of each clamp at 0 whose root is taken."""
+    """Rewrite each `sqrt(maximum(x, 0))` in the graph as `sqrt(where(x <= 0, 0, x))`."""
     roots = [layer for layer in graph.layers if layer.is_operation and layer.class_name == "Sqrt"]
     for call in (call for root in roots for call in root.calls):
         if x := _before_the_clamp(call.inputs[0]):

@@ -85,7 +85,8 @@ def set_input_shape(
         return replace(outcome, shapes_before=before, fill=as_fill(fill))
 
     if _has_op_layers_and_nested_models(workspace.view.architecture):
-        # An op layer is upgraded for its input's shape, which a nested model gives only afterwards.
+        # Upgrading an op layer builds the nested model before it, which still has its old input
+        # shape and would fail. So an old file is repaired before the edit.
         return edit_current_model(workspace, call, change, allow)
     return edit_model(workspace, call, change, allow)
 

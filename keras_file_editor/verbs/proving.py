@@ -63,7 +63,7 @@ def _own_repair_by_config(opened: Checkpoint, workspace: Workspace) -> Repair | 
 
 
 def _proved(plan: Plan, proof: Proof) -> Plan:
-    """A function of the user's was in doubt only because it was unknown. Now it has been run."""
+    """The plan with this proof, less its warnings on the user's own functions, which have run."""
     return plan._without_cautions(containing=f" and {YOUR_OWN} ")._with(proof=proof)
 
 

@@ -70,7 +70,10 @@ def allowed_losses(allow: str | Iterable[str]) -> set[str]:
 
 
 def _advice_on_starting_afresh(plan: Plan, allowed: set[str]) -> str:
-    """Resizing keeps the old values, which is wrong for a head whose classes are all new."""
+    """A line with the hints that give the resized layers new weights instead, or an empty text.
+
+    Resizing keeps the old values, which is wrong for a head whose classes are all new.
+    """
     resized = (step.source for step in plan.steps if step.loss == "resize" and step.source)
     layers = dict.fromkeys(names.split(path)[0] for path in resized)
     if not layers or (len(layers) > 1 and "initialize" not in allowed):

@@ -37,7 +37,7 @@ class ChangedAxis(NamedTuple):
 
 
 def _picks_an_old_channel(op: Op, given: Channels) -> bool:
-    """As `x[:, 0, 0, 0]` does, with which a rebuilt model measures its batch."""
+    """Whether an index takes one channel that the input had before, as `x[:, 0, 0, 0]` does."""
     key = index_of(op.settings.get("argument 1"))
     if not isinstance(key, tuple) or None in key or ... in key:
         return False

@@ -155,10 +155,14 @@ class _Reader:
 
 
 def _use_shared_cells_alike(ops: list[TracedOp]) -> None:
-    """Calls of one recurrent cell share a Keras layer only if they give the same outputs."""
+    """Make all calls with the same recurrent weights give every output that any of them needs.
+
+    `return_sequences` and `return_state` are settings of a Keras layer, and not of a call. If two
+    calls differed in those, each would get a layer, and the weights would no longer be shared.
+    """
     by_weights: dict[object, list[TracedOp]] = {}
     for op in (op for op in ops if op.type in ("LSTM", "GRU", "RNN")):
-        # It takes (x, kernel, recurrent kernel, ...).
+        # Inputs 1 and 2 of these operators are the kernel and the recurrent kernel.
         kernels = frozenset(source.name for source in upstream(op.inputs[1:3]) if source.weight)
         by_weights.setdefault(kernels or op, []).append(op)
     for calls in by_weights.values():

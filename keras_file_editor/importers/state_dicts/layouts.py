@@ -123,7 +123,7 @@ def _kernel_and_bias(saved: Weights, prefix: str, shapes: dict[str, Shape]) -> W
 
 
 def _repeated(slope: OwnedWeight, shape: Shape) -> OwnedWeight:
-    """PyTorch's PReLU has one slope by default, and Keras's has one for each feature."""
+    """The one slope of a default `nn.PReLU()`, repeated for each feature as Keras needs it."""
     ones = OwnedWeight.new(recipes.Filled(shape, slope.tensor.dtype.name, 1.0))
     return slope.rewritten(functools.partial(recipes.Calculated, "*"), ones)
 

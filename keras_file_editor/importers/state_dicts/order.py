@@ -44,7 +44,10 @@ def _numbers_by_pattern(listed: Sequence[str]) -> dict[str, set[tuple[int, ...]]
 
 
 def numbered_from_another_start(first: Sequence[str], second: Sequence[str]) -> set[str]:
-    """The patterns, such as `fc#`, that one side counts from 0 and the other from 1."""
+    """The names that one side counts from 0 and the other from 1, with `#` for the number.
+
+    For `fc0, fc1` against `fc1, fc2`, that is `{"fc#"}`.
+    """
     ours, theirs = _numbers_by_pattern(first), _numbers_by_pattern(second)
     shifted = set()
     for pattern in ours.keys() & theirs.keys():

@@ -31,14 +31,16 @@ class IndicesFromTheStart(torch.overrides.TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._counted: dict[int, Any] = {}  # By id. Each is kept, so that no id is reused.
+        # The tensors that come from `arange` alone, by their `id`. Holding them keeps Python from
+        # giving the same `id` to a later tensor.
+        self._from_arange: dict[int, Any] = {}
 
     def _from_the_start(self, x: Any, index: tuple[Any, ...]) -> tuple[Any, ...]:
         items, axis = [], 0
         for item in index:
             if item is Ellipsis:
                 axis += x.ndim - sum(map(_axis_count, index))
-            if _is_list_of_places(item) and id(item) not in self._counted:
+            if _is_list_of_places(item) and id(item) not in self._from_arange:
                 items.append(torch.where(item < 0, item + x.size(axis), item))
             else:
                 items.append(item)
@@ -55,7 +57,7 @@ class IndicesFromTheStart(torch.overrides.TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         # While a module is traced, a size is a tensor without axes.
         given = [x for x in pytree.tree_leaves([args, kwargs]) if torch.is_tensor(x) and x.ndim]
-        is_from_counted = given and all(id(x) in self._counted for x in given)
-        if torch.is_tensor(result) and (function is torch.arange or is_from_counted):
-            self._counted[id(result)] = result
+        is_from_arange = given and all(id(x) in self._from_arange for x in given)
+        if torch.is_tensor(result) and (function is torch.arange or is_from_arange):
+            self._from_arange[id(result)] = result
         return result

@@ -242,9 +242,13 @@ def _mark_normalizations(ops: list[TracedOp], flat: FlatModule) -> None:
         part = by_mean.get(op.inputs[3].op.name) if op.type == "BatchNormalization" else None
         if part is None:
             continue
-        if not part.affine:  # The export has constant ones and zeros, which would freeze the layer.
+        # For `affine=False`, the export has constants for gamma and beta. Without this mark, they
+        # would count as frozen weights, and a frozen Keras layer never updates its statistics.
+        if not part.affine:
             op.attributes = {**op.attributes, "affine": False}
-        if not part.track_running_stats:  # It was switched off later, so the statistics stay.
+        # After `bn.track_running_stats = False`, training no longer changes the stored statistics.
+        # A momentum of 1 does the same in Keras.
+        if not part.track_running_stats:
             op.attributes = {**op.attributes, "momentum": 1.0}
 
 

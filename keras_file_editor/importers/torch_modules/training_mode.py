@@ -19,7 +19,8 @@ from .calling import FlatModule, evaluating, without_fast_path
 from .edge_cases import Arrays, with_free_sizes
 
 _WITH_A_RATE = {"dropout", "scaled_dot_product_attention"}
-_FOLLOW_THE_MODE = {*_WITH_A_RATE, "batch_norm"}  # Their Keras layers do so too.
+# These get other arguments in training, and their Keras layers switch in the same way.
+_FOLLOW_THE_MODE = {*_WITH_A_RATE, "batch_norm"}
 _IN_PLACE = re.compile(r"[a-z]\w*[a-z]_|__i(add|sub|mul|truediv)__|__setitem__")
 _HAVE_TWO_MODES = re.compile(r"BatchNorm|Dropout")
 
@@ -65,7 +66,9 @@ class _Recorder(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         if torch.is_tensor(result) and name != "__get__":  # Reading `x.shape` computes nothing.
             self.calls[part].append(name)
-        if name not in _FOLLOW_THE_MODE:  # As in `noise * (0.5 if self.training else 0)`.
+        # Both modes may call the same functions with other numbers, as in
+        # `noise * (0.5 if self.training else 0)`. So the numbers are recorded too.
+        if name not in _FOLLOW_THE_MODE:
             given = (*args, *(kwargs or {}).values())
             self.numbers[part] += [n for n in given if isinstance(n, int | float)]
         if name == "embedding" and (kwargs or {}).get("padding_idx") is not None:
@@ -164,7 +167,7 @@ def of(module: FlatModule) -> Modes:
             in_training.numbers = in_eval.numbers
     # A part that runs in only one mode, as an auxiliary head does, is named too.
     differing = {p for p in parts if in_eval.calls.get(p, []) != in_training.calls.get(p, [])}
-    # As text, a NaN equals itself.
+    # The numbers are compared as text, because a NaN would never equal itself.
     differing |= {p for p in parts if str(in_eval.numbers[p]) != str(in_training.numbers[p])}
     own_calls = {part: names for part, names in in_eval.calls.items() if not _is_pytorchs_own(part)}
     with_dropout = {part for part, names in own_calls.items() if _WITH_A_RATE & set(names)}
